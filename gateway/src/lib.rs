@@ -1,0 +1,1 @@
+//! Spillway's HTTP APIs: text in, text out.

@@ -1,0 +1,141 @@
+//! One step's input and output. Prefill and decode differ only in how many tokens a sequence brings.
+
+use crate::{Layout, Op, Program, Result, ensure};
+
+/// Tokens in a page of the KV cache.
+pub const PAGE_TOKENS: usize = 64;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Token {
+    Id(u32),
+    /// The token last drawn into this lane, which lets a step start before the one ahead of it is read.
+    Lane(u32),
+}
+
+/// A run of consecutive rows that belong to one request.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sequence {
+    pub rows: usize,
+    /// Tokens already in the cache. At 0 the recurrent state starts from zero, whatever its slot holds.
+    pub position: usize,
+    /// Page ids that cover at least `position + rows` tokens.
+    pub pages: Vec<u32>,
+    /// The slot that holds the committed recurrent state.
+    pub state_from: u32,
+    /// The slot that gets the new state. If it differs, `state_from` is left intact and the step can be undone.
+    pub state_to: u32,
+}
+
+/// How a token is drawn: the largest `logit / temperature + gumbel(seed, position, id)` among the ids kept, where
+/// `position` is that of the picked row and the lowest id wins a tie.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sampling {
+    /// 0 takes the largest logit.
+    pub temperature: f32,
+    /// Keeps logits no smaller than the k-th largest; 0 keeps all.
+    pub top_k: u32,
+    /// Of those, keeps a logit while the strictly larger ones hold less than this share of their probability, after
+    /// temperature. The largest always stays.
+    pub top_p: f32,
+    pub seed: u64,
+}
+
+impl Sampling {
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
+}
+
+/// A request for the token that follows one row.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Pick {
+    pub row: usize,
+    pub sampling: Sampling,
+    /// Scores this token instead of drawing one.
+    pub forced: Option<u32>,
+    /// Keeps the token on the device for [`Token::Lane`].
+    pub lane: Option<u32>,
+    pub top_logprobs: usize,
+}
+
+/// The answer to a [`Pick`]. Log-probabilities are the model's own, before temperature and filters.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Picked {
+    /// Always a valid id, but meaningless unless `logprob` is finite.
+    pub token: u32,
+    /// NaN if any logit was NaN or infinite.
+    pub logprob: f32,
+    /// The likeliest ids, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Batch {
+    /// One per row, sequence after sequence.
+    pub tokens: Vec<Token>,
+    pub sequences: Vec<Sequence>,
+    /// In rising order of row, at most one for each.
+    pub picks: Vec<Pick>,
+}
+
+impl Batch {
+    /// Each row's position in its sequence.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.sequences.iter().flat_map(|sequence| sequence.position..sequence.position + sequence.rows)
+    }
+
+    /// Checks every index against what was allocated. Back ends call this first, and their unsafe code relies on it.
+    pub fn check(&self, program: &Program, layout: &Layout) -> Result<()> {
+        let rows = self.tokens.len();
+        ensure!((1..=layout.step_tokens).contains(&rows), "a step takes 1 to {} tokens: {rows}", layout.step_tokens);
+        ensure!(self.sequences.len() <= layout.sequences, "a step takes at most {} sequences", layout.sequences);
+        ensure!(self.sequences.iter().map(|s| s.rows).sum::<usize>() == rows, "sequences must cover the {rows} rows");
+        for (index, s) in self.sequences.iter().enumerate() {
+            let needed = (s.position + s.rows).div_ceil(PAGE_TOKENS);
+            ensure!(s.rows > 0 && needed <= s.pages.len().min(layout.pages), "sequence {index} lacks rows or pages");
+            ensure!(s.pages.iter().all(|&page| (page as usize) < layout.pages), "sequence {index} has a stray page");
+            ensure!((s.state_from.max(s.state_to) as usize) < layout.state_slots, "sequence {index} has a stray state");
+            let clash =
+                |o: &Sequence| o.state_to == s.state_to || o.state_to == s.state_from || o.state_from == s.state_to;
+            ensure!(!self.sequences[..index].iter().any(clash), "sequence {index} shares a state slot that is written");
+        }
+        let ids_in = match program.ops.first() {
+            Some(Op::Embed(op)) => op.table.rows,
+            _ => usize::MAX,
+        };
+        for token in &self.tokens {
+            let (index, limit) = match *token {
+                Token::Id(id) => (id, ids_in),
+                Token::Lane(lane) => (lane, layout.sequences),
+            };
+            ensure!((index as usize) < limit, "{token:?} is not below {limit}");
+        }
+        let ids_out = match program.ops.last() {
+            Some(Op::Sample(op)) => op.head.rows,
+            _ => 0,
+        };
+        ensure!(self.picks.is_empty() || ids_out > 0, "this program cannot pick tokens");
+        ensure!(self.picks.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
+        for pick in &self.picks {
+            let fits = pick.row < rows
+                && pick.top_logprobs <= MAX_TOP_LOGPROBS
+                && pick.forced.is_none_or(|id| (id as usize) < ids_out)
+                && pick.lane.is_none_or(|lane| (lane as usize) < layout.sequences);
+            ensure!(fits, "{pick:?} is out of range");
+        }
+        Ok(())
+    }
+}
+
+/// The noise that [`Sampling`] adds. It depends on nothing else, so a request resumes anywhere with the same draws.
+pub fn gumbel(seed: u64, position: usize, id: u32) -> f32 {
+    fn mix(mut x: u64) -> u64 {
+        x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    }
+    let counter = (position as u64) << 32 | u64::from(id);
+    let bits = mix(mix(seed).wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+    // Winners have a uniform close to 1, so it is drawn as 1 − u, where f32 is finest.
+    let u = (((bits >> 32) as f32 + 0.5) / 4_294_967_296.0).min(0.999_999_94);
+    -(-(-u).ln_1p()).ln()
+}

@@ -1,0 +1,112 @@
+//! The two traits that a device family implements.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::{Batch, Buf, Footprint, Layout, Op, Picked, Program, Result};
+
+/// The variant that every kernel has on every device.
+pub const PORTABLE: &str = "portable";
+
+/// An operation on a weight format: the unit of kernel selection.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct KernelKey {
+    pub op: &'static str,
+    /// Format names, joined by `+` when an op mixes them.
+    pub format: String,
+}
+
+/// One way to run an op.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Candidate {
+    pub variant: &'static str,
+    /// Why this hardware or this shape rules it out, which is no fault.
+    pub unsuited: Option<String>,
+}
+
+/// The variant to use for each kernel.
+#[derive(Debug, Clone, Default)]
+pub struct Choices(pub BTreeMap<KernelKey, &'static str>);
+
+impl Choices {
+    /// The variant for an op; [`PORTABLE`] if none was chosen.
+    pub fn variant(&self, op: &Op) -> &'static str {
+        self.0.get(&op.key()).copied().unwrap_or(PORTABLE)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// As `--device` spells it: `cpu`, `cuda:0`.
+    pub id: String,
+    /// The first part of its kernels' names: `cpu`, `cuda`.
+    pub family: &'static str,
+    pub name: String,
+    /// Device memory that was free on opening, plus what opening took. `None` for a device that computes in host
+    /// memory.
+    pub memory: Option<u64>,
+}
+
+/// Called with bytes loaded and bytes in all.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// An opened device. It may load many programs, as kernel selection does.
+pub trait Device: Send {
+    fn info(&self) -> DeviceInfo;
+
+    /// Ways to run the op, fastest first and [`PORTABLE`] last.
+    fn candidates(&self, op: &Op) -> Vec<Candidate>;
+
+    /// What [`Device::load`] would take. It is cheap, and never shrinks as a figure of the layout grows.
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint;
+
+    fn load(
+        &self,
+        program: Arc<Program>,
+        layout: &Layout,
+        choices: &Choices,
+        progress: Progress<'_>,
+    ) -> Result<Box<dyn Backend>>;
+}
+
+/// Running totals since loading.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Experts that a layer needed and found on the device.
+    pub expert_hits: u64,
+    /// Experts copied to the device while serving.
+    pub expert_pulls: u64,
+    /// Experts that the CPU computed for a GPU.
+    pub expert_cpu_runs: u64,
+    pub pulled_bytes: u64,
+    pub cpu_bytes: u64,
+}
+
+/// A loaded program.
+pub trait Backend: Send {
+    /// Starts a step. At most two may be in flight; they run in order.
+    fn launch(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Waits for the oldest step in flight and returns one answer per pick.
+    fn collect(&mut self) -> Result<Vec<Picked>>;
+
+    /// Whether `launch` returns before the step is done, so that launching ahead gains time.
+    fn runs_ahead(&self) -> bool {
+        false
+    }
+
+    /// Sets the leading rows of a buffer for the next step. No step may be in flight.
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()>;
+
+    /// The leading rows of a buffer after the last step. No step may be in flight.
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>>;
+
+    fn stats(&self) -> Stats {
+        Stats::default()
+    }
+
+    /// What did not go as planned while loading but still works, such as pinning that was refused.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+}

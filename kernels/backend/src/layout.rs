@@ -1,0 +1,71 @@
+//! How much of everything a back end allocates, and what that costs.
+
+/// Where routed experts run. These are settings of one mechanism; a CPU device ignores them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Strategy {
+    /// Every expert is in device memory, and none in host memory.
+    Resident,
+    /// A miss is pulled into the cache. Only one that cannot be (it is unpinned, or no slot is free) goes to the CPU.
+    Offload,
+    /// Misses are split between the bus and the CPU by their measured rates.
+    Hybrid,
+    /// There is no cache, and the CPU computes every expert of a decode step.
+    Cpu,
+}
+
+impl Strategy {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Resident => "resident",
+            Self::Offload => "offload",
+            Self::Hybrid => "hybrid",
+            Self::Cpu => "cpu",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ExpertSettings {
+    pub strategy: Strategy,
+    /// Experts cached on the device, over all layers, for `Offload` and `Hybrid`.
+    pub cache_slots: usize,
+    /// Bytes of host memory that may be pinned.
+    pub pin_limit: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Layout {
+    /// Rows in a batch.
+    pub step_tokens: usize,
+    /// Sequences in a batch, and lanes.
+    pub sequences: usize,
+    pub state_slots: usize,
+    pub pages: usize,
+    pub experts: ExpertSettings,
+    /// Threads that compute on the CPU; `None` lets the back end choose.
+    pub cpu_threads: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Device,
+    Host,
+}
+
+/// One line of a memory plan.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Use {
+    pub name: &'static str,
+    pub place: Place,
+    pub bytes: u64,
+}
+
+/// All the memory that a program would take with some [`Layout`].
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Footprint(pub Vec<Use>);
+
+impl Footprint {
+    pub fn total(&self, place: Place) -> u64 {
+        self.0.iter().filter(|line| line.place == place).map(|line| line.bytes).sum()
+    }
+}

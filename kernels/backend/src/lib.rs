@@ -1,0 +1,22 @@
+//! The operations, weight formats and traits that every back end shares.
+//!
+//! A model describes its forward pass once, as a [`Program`] of coarse [`Op`]s. A [`Device`] loads the program and
+//! returns a [`Backend`], which runs it over ragged [`Batch`]es.
+
+mod batch;
+mod blob;
+mod device;
+mod error;
+mod format;
+mod layout;
+mod op;
+mod program;
+
+pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, gumbel};
+pub use blob::Blob;
+pub use device::{Backend, Candidate, Choices, Device, DeviceInfo, KernelKey, PORTABLE, Progress, Stats};
+pub use error::{Error, Result};
+pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
+pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
+pub use op::{Attention, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector};
+pub use program::{Buf, Buffer, Precision, Program};

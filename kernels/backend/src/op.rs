@@ -1,0 +1,228 @@
+//! The operations a model is written in. Each acts on every row (token) of a batch.
+
+use std::sync::Arc;
+
+use crate::{Buf, KernelKey, Matrix};
+
+/// A small weight, held in f32 whatever the checkpoint stores.
+pub type Vector = Arc<[f32]>;
+
+#[derive(Debug, Clone)]
+pub enum Op {
+    Embed(Embed),
+    Norm(Norm),
+    Linear(Linear),
+    Feed(Feed),
+    Attention(Attention),
+    GatedDelta(GatedDelta),
+    Moe(Moe),
+    Sample(Sample),
+}
+
+/// `out = scale · table[token]`. `out` is wide.
+#[derive(Debug, Clone)]
+pub struct Embed {
+    pub table: Matrix,
+    pub scale: f32,
+    pub out: Buf,
+}
+
+/// `out = weight · input / sqrt(mean(input²) + eps)`, from a wide buffer to an operand.
+#[derive(Debug, Clone)]
+pub struct Norm {
+    pub input: Buf,
+    pub weight: Vector,
+    pub eps: f32,
+    pub out: Buf,
+}
+
+/// The products of `weights` with `input`, laid end to end, plus `bias`; from an operand to a wide buffer.
+#[derive(Debug, Clone)]
+pub struct Linear {
+    pub input: Buf,
+    /// Parts may differ in format.
+    pub weights: Vec<Matrix>,
+    pub bias: Option<Vector>,
+    pub out: Buf,
+    /// With `Some(scale)`, `out += scale · result` instead of `out = result`.
+    pub add: Option<f32>,
+}
+
+/// The weights of `down(silu(gate x) · up x)`. `gate` and `up` have one format.
+#[derive(Debug, Clone)]
+pub struct Mlp {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+impl Mlp {
+    pub fn matrices(&self) -> [&Matrix; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    /// Packed bytes, without block scales.
+    pub fn bytes(&self) -> usize {
+        self.matrices().iter().map(|matrix| matrix.data.len()).sum()
+    }
+}
+
+/// A dense feed-forward block: `out += scale · mlp(input)`, from an operand to a wide buffer.
+#[derive(Debug, Clone)]
+pub struct Feed {
+    pub input: Buf,
+    pub mlp: Mlp,
+    pub scale: f32,
+    pub out: Buf,
+}
+
+/// Causal grouped-query attention over the paged cache, from a wide buffer to an operand.
+///
+/// A row of `input` is all query heads, then all key heads, then all value heads. Queries and keys are normalized per
+/// head if weights are given, then rotated; keys and values join the cache, which may hold them in 16 bits. Each
+/// attention op of a program has its own part of every page.
+#[derive(Debug, Clone)]
+pub struct Attention {
+    pub input: Buf,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Each query head is followed by `head_dim` gate values, and the result is multiplied by their sigmoid.
+    pub gated: bool,
+    /// RMS-norm weights for queries and for keys, `head_dim` each.
+    pub qk_norm: Option<(Vector, Vector)>,
+    pub eps: f32,
+    /// With n frequencies, dimensions j and j + n turn by the f32 product `position · frequencies[j]`.
+    pub frequencies: Vector,
+    /// Multiplies the cosine and the sine.
+    pub rotary_scale: f32,
+    /// Multiplies the scores.
+    pub scale: f32,
+    pub out: Buf,
+}
+
+impl Attention {
+    /// Where the keys start in a row of `input`.
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_dim * if self.gated { 2 } else { 1 }
+    }
+
+    pub fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    pub fn input_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+}
+
+/// A Gated DeltaNet mixer between its projections, from a wide buffer to an operand.
+///
+/// A row of `input` is `q | k | v | z | b | a`. `q | k | v` pass a causal depthwise convolution and SiLU. Heads of q
+/// and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)`. Value head j reads key head
+/// `j / (value_heads / key_heads)`. With `β = sigmoid(b)` and `g = decay · softplus(a + dt_bias)`, the f32 state
+/// becomes `S = exp(g) S`, then `S += k (β (v − Sᵀk))ᵀ`. The result is `rms_norm(Sᵀq) · norm · silu(z)`. Each such op
+/// of a program has its own part of every state slot.
+#[derive(Debug, Clone)]
+pub struct GatedDelta {
+    pub input: Buf,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub taps: usize,
+    /// `[channel][tap]`; the last tap weighs the current token.
+    pub conv: Vector,
+    /// `−exp(A_log)` for each value head.
+    pub decay: Vector,
+    pub dt_bias: Vector,
+    pub norm: Vector,
+    pub eps: f32,
+    pub out: Buf,
+}
+
+impl GatedDelta {
+    /// The width of `q | k | v`.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.value_width()
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    pub fn input_width(&self) -> usize {
+        self.channels() + self.value_width() + 2 * self.value_heads
+    }
+}
+
+/// Routed experts: `out += scale · (Σ weightₑ · expertₑ(input) + shared)`, from an operand to a wide buffer.
+///
+/// The weights are the `top_k` largest of `softmax(router · input)`, the lower index winning a tie. The router's
+/// arithmetic must not depend on the shape of the batch.
+#[derive(Debug, Clone)]
+pub struct Moe {
+    pub input: Buf,
+    pub router: Matrix,
+    pub top_k: usize,
+    /// Rescales the kept weights to sum to 1.
+    pub normalize: bool,
+    /// All of one shape and format.
+    pub experts: Vec<Mlp>,
+    pub shared: Option<SharedExpert>,
+    pub scale: f32,
+    pub out: Buf,
+}
+
+/// `sigmoid(gate · x) · mlp(x)`, where `gate` has one row.
+#[derive(Debug, Clone)]
+pub struct SharedExpert {
+    pub mlp: Mlp,
+    pub gate: Matrix,
+}
+
+/// Answers the batch's picks from the logits `scale · head · input`. `input` is an operand.
+#[derive(Debug, Clone)]
+pub struct Sample {
+    pub input: Buf,
+    pub head: Matrix,
+    pub scale: f32,
+    /// Ids from here up are padding: they count in log-probabilities, but are never drawn or listed.
+    pub vocabulary: usize,
+}
+
+impl Op {
+    /// Names the kernel that runs this op.
+    pub fn key(&self) -> KernelKey {
+        let (op, matrices): (_, Vec<&Matrix>) = match self {
+            Self::Embed(op) => ("embed", vec![&op.table]),
+            Self::Norm(_) => ("norm", vec![]),
+            Self::Linear(op) => ("linear", op.weights.iter().collect()),
+            Self::Feed(op) => ("feed", op.mlp.matrices().into()),
+            Self::Attention(_) => ("attention", vec![]),
+            Self::GatedDelta(_) => ("gated-delta", vec![]),
+            Self::Moe(op) => ("experts", op.experts.iter().take(1).flat_map(Mlp::matrices).collect()),
+            Self::Sample(op) => ("sample", vec![&op.head]),
+        };
+        let mut formats: Vec<&str> = matrices.iter().map(|matrix| matrix.format.name()).collect();
+        formats.sort_unstable();
+        formats.dedup();
+        KernelKey { op, format: if formats.is_empty() { "f32".into() } else { formats.join("+") } }
+    }
+
+    /// Every matrix but those of routed experts.
+    pub fn dense_matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Embed(op) => vec![&op.table],
+            Self::Linear(op) => op.weights.iter().collect(),
+            Self::Feed(op) => op.mlp.matrices().into(),
+            Self::Moe(op) => {
+                let shared =
+                    op.shared.iter().flat_map(|shared| shared.mlp.matrices().into_iter().chain([&shared.gate]));
+                shared.chain([&op.router]).collect()
+            }
+            Self::Sample(op) => vec![&op.head],
+            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) => vec![],
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! A forward pass as data: buffers, and the ops that fill them in order.
+
+use crate::{Attention, GatedDelta, Mlp, Moe, Op, Result, ensure};
+
+/// An index into [`Program::buffers`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buf(pub usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Held in f32.
+    Wide,
+    /// Only ever multiplied by matrices, so a back end may round it to bf16.
+    Operand,
+}
+
+/// `width` activations for each row of a batch. Layers reuse buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buffer {
+    pub width: usize,
+    pub precision: Precision,
+}
+
+/// A model, or a range of its layers. Without [`Op::Embed`] the caller writes the hidden states in, and without
+/// [`Op::Sample`] it reads them out.
+#[derive(Debug, Clone, Default)]
+pub struct Program {
+    pub buffers: Vec<Buffer>,
+    pub ops: Vec<Op>,
+}
+
+impl Program {
+    pub fn buffer(&mut self, width: usize, precision: Precision) -> Buf {
+        self.buffers.push(Buffer { width, precision });
+        Buf(self.buffers.len() - 1)
+    }
+
+    pub fn moes(&self) -> impl Iterator<Item = &Moe> {
+        self.ops.iter().filter_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None })
+    }
+
+    /// Routed experts over all layers.
+    pub fn expert_count(&self) -> usize {
+        self.moes().map(|moe| moe.experts.len()).sum()
+    }
+
+    /// Checks that every shape agrees. Back ends call this before loading, and their unsafe code relies on it.
+    pub fn check(&self) -> Result<()> {
+        self.ops.iter().enumerate().try_for_each(|(index, op)| {
+            self.check_op(op).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
+        })
+    }
+
+    fn check_op(&self, op: &Op) -> Result<()> {
+        use Precision::{Operand, Wide};
+        match op {
+            Op::Embed(op) => self.expect(op.out, op.table.cols, Wide),
+            Op::Norm(op) => {
+                self.expect(op.input, op.weight.len(), Wide)?;
+                self.expect(op.out, op.weight.len(), Operand)
+            }
+            Op::Linear(op) => {
+                let rows = op.weights.iter().map(|matrix| matrix.rows).sum();
+                op.weights.iter().try_for_each(|matrix| self.expect(op.input, matrix.cols, Operand))?;
+                ensure!(op.bias.as_ref().is_none_or(|bias| bias.len() == rows), "the bias must have {rows} values");
+                self.expect(op.out, rows, Wide)
+            }
+            Op::Feed(op) => self.check_mlp(&op.mlp, op.input, op.out),
+            Op::Attention(op) => self.check_attention(op),
+            Op::GatedDelta(op) => self.check_gated_delta(op),
+            Op::Moe(op) => self.check_moe(op),
+            Op::Sample(op) => {
+                let rows = op.head.rows;
+                ensure!((1..=rows).contains(&op.vocabulary), "{} tokens do not fit {rows} rows", op.vocabulary);
+                self.expect(op.input, op.head.cols, Operand)
+            }
+        }
+    }
+
+    fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
+        let (found, wanted) = (self.buffers.get(buf.0), Buffer { width, precision });
+        ensure!(width > 0 && found == Some(&wanted), "needs {wanted:?}, but buffer {} is {found:?}", buf.0);
+        Ok(())
+    }
+
+    fn check_mlp(&self, Mlp { gate, up, down }: &Mlp, input: Buf, out: Buf) -> Result<()> {
+        ensure!((gate.format, gate.rows, gate.cols) == (up.format, up.rows, up.cols), "gate and up must be alike");
+        ensure!(down.cols == up.rows, "down takes {} inputs, but up gives {}", down.cols, up.rows);
+        self.expect(input, up.cols, Precision::Operand)?;
+        self.expect(out, down.rows, Precision::Wide)
+    }
+
+    fn check_attention(&self, op: &Attention) -> Result<()> {
+        let Attention { heads, kv_heads, head_dim, .. } = *op;
+        ensure!(kv_heads > 0 && heads % kv_heads == 0, "{heads} heads cannot share {kv_heads} key heads");
+        ensure!(2 * op.frequencies.len() <= head_dim, "more rotated dimensions than a head's {head_dim}");
+        let norms_fit = op.qk_norm.as_ref().is_none_or(|(q, k)| q.len() == head_dim && k.len() == head_dim);
+        ensure!(norms_fit, "query and key norms must have {head_dim} values");
+        self.expect(op.input, op.input_width(), Precision::Wide)?;
+        self.expect(op.out, heads * head_dim, Precision::Operand)
+    }
+
+    fn check_gated_delta(&self, op: &GatedDelta) -> Result<()> {
+        let GatedDelta { key_heads, value_heads, .. } = *op;
+        ensure!(key_heads > 0 && value_heads % key_heads == 0, "{value_heads} heads cannot share {key_heads} keys");
+        ensure!(op.key_dim > 0 && op.taps > 0, "keys and the convolution cannot be empty");
+        let found = [op.conv.len(), op.decay.len(), op.dt_bias.len(), op.norm.len()];
+        let wanted = [op.channels() * op.taps, value_heads, value_heads, op.value_dim];
+        ensure!(found == wanted, "conv, decay, dt_bias and norm have {found:?} values, not {wanted:?}");
+        self.expect(op.input, op.input_width(), Precision::Wide)?;
+        self.expect(op.out, op.value_width(), Precision::Operand)
+    }
+
+    fn check_moe(&self, op: &Moe) -> Result<()> {
+        let count = op.experts.len();
+        ensure!(op.router.rows == count, "the router scores {} experts of {count}", op.router.rows);
+        ensure!((1..=count).contains(&op.top_k), "cannot pick {} of {count} experts", op.top_k);
+        let shape = |mlp: &Mlp| mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols));
+        let first = shape(&op.experts[0]);
+        ensure!(op.experts.iter().all(|mlp| shape(mlp) == first), "a layer's experts must share shape and format");
+        if let Some(shared) = &op.shared {
+            ensure!(shared.gate.rows == 1, "the shared expert's gate must have one row");
+            self.expect(op.input, shared.gate.cols, Precision::Operand)?;
+            self.check_mlp(&shared.mlp, op.input, op.out)?;
+        }
+        self.expect(op.input, op.router.cols, Precision::Operand)?;
+        self.check_mlp(&op.experts[0], op.input, op.out)
+    }
+}

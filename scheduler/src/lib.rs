@@ -1,0 +1,1 @@
+//! Spillway's queue, admission and routing.

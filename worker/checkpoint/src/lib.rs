@@ -1,0 +1,1 @@
+//! Checkpoint files read as one canonical set of tensors.

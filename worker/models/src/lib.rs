@@ -1,0 +1,1 @@
+//! Model architectures, written once for every back end.

@@ -1,0 +1,1 @@
+//! Spillway's step loop, memory plan and caches for one device.
