@@ -1,0 +1,30 @@
+//! What the operator may set.
+
+use std::time::Duration;
+
+/// Settings of one gateway. Build it with `..Config::default()`, since fields will be added.
+#[derive(Clone)]
+pub struct Config {
+    /// The scheduler's address, as `host:port` or `http://host:port`. It need not be up yet.
+    pub scheduler: String,
+    /// The bearer token that every route but the probes asks for.
+    pub api_key: Option<String>,
+    /// The name that clients use for the model, in place of the one on its card.
+    pub served_model_name: Option<String>,
+    /// The output limit of requests that give none. Without it they may fill the context.
+    pub max_output_tokens: Option<u32>,
+    /// How long running requests wait for a lost scheduler before they fail.
+    pub resubmit_deadline: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            scheduler: "127.0.0.1:1920".into(),
+            api_key: None,
+            served_model_name: None,
+            max_output_tokens: None,
+            resubmit_deadline: Duration::from_secs(30),
+        }
+    }
+}
