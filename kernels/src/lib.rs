@@ -1,1 +1,5 @@
 //! Opens devices and selects their kernels.
+
+mod spec;
+
+pub use spec::DeviceSpec;

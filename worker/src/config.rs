@@ -1,0 +1,45 @@
+//! What a worker is told at its start.
+
+use std::path::PathBuf;
+
+use spillway_backend::Strategy;
+use spillway_kernels::DeviceSpec;
+
+#[derive(Debug, Clone, Default)]
+pub struct Config {
+    /// The scheduler's gRPC address, such as `http://127.0.0.1:1920`.
+    pub scheduler: String,
+    /// Names this worker among those of one scheduler.
+    pub id: String,
+    /// A checkpoint on this machine.
+    pub model: PathBuf,
+    /// The name that clients know the model by.
+    pub served_model_name: String,
+    pub device: DeviceSpec,
+    /// Globs over kernel names or bare variants.
+    pub disable_kernels: Vec<String>,
+    pub memory: MemoryConfig,
+}
+
+/// The flags that shape the memory plan. What is `None` is sized to fit.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct MemoryConfig {
+    /// Bytes of device memory that the worker may take in all.
+    pub vram_limit: Option<u64>,
+    /// The share of free memory to take when there is no `vram_limit`.
+    pub memory_ratio: Option<f64>,
+    /// Tokens that the KV cache holds.
+    pub num_tokens: Option<usize>,
+    pub max_running_requests: Option<usize>,
+    /// Tokens in one step.
+    pub max_prefill_length: Option<usize>,
+    /// `None` is `auto`.
+    pub moe_strategy: Option<Strategy>,
+    /// Experts cached on the device.
+    pub moe_cache_size: Option<usize>,
+    /// The same, in bytes.
+    pub moe_cache_mem: Option<u64>,
+    /// Bytes of host memory that may be pinned.
+    pub pin_limit: Option<u64>,
+    pub moe_cpu_threads: Option<usize>,
+}
