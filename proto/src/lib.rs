@@ -1,1 +1,40 @@
-//! The gRPC contract between Spillway's roles.
+//! The gRPC contract between gateway, scheduler and worker. The `.proto` files say what each message means.
+
+mod card;
+mod transport;
+
+#[allow(clippy::large_enum_variant, clippy::doc_lazy_continuation, clippy::doc_overindented_list_items)]
+mod generated {
+    tonic::include_proto!("spillway.v1");
+}
+
+pub use card::{CardAssembler, CardError};
+pub use generated::*;
+pub use transport::{MAX_MESSAGE_BYTES, channel, server};
+
+/// The encoded descriptors of every `.proto` file, for gRPC reflection.
+pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+impl Health {
+    /// Whether a completion would succeed.
+    pub fn serves(self) -> bool {
+        matches!(self, Self::Ok | Self::Degraded)
+    }
+
+    /// The word that `/health` uses.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Loading => "loading",
+            Self::Ok => "ok",
+            Self::Degraded => "degraded",
+            Self::Unavailable | Self::Unspecified => "unavailable",
+        }
+    }
+}
+
+impl Ending {
+    /// An ending with no remedy.
+    pub fn new(reason: EndReason, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into(), remedy: String::new() }
+    }
+}
