@@ -1,1 +1,17 @@
 //! Model architectures, written once for every back end.
+//!
+//! Each architecture is one file that reads its settings and wires the blocks of `builder` into layers.
+
+mod attention;
+mod builder;
+mod delta;
+mod feed;
+mod granite_moe;
+mod llama;
+mod model;
+mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
+mod rope;
+
+pub use model::Model;

@@ -1,0 +1,142 @@
+//! What turns text into tokens and back, and how the publisher means the model to be sampled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::settings::one_or_many;
+use crate::{Error, Result, Settings, files};
+
+/// The files beside the weights, with their various spellings resolved.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Card {
+    /// The bytes of `tokenizer.json`.
+    pub tokenizer: Vec<u8>,
+    /// The tokenizer's largest id plus one.
+    pub vocabulary: usize,
+    /// Jinja source. A base model has none.
+    pub chat_template: Option<String>,
+    /// Text by the name that templates use: `bos_token`, `eos_token` and so on.
+    pub special_tokens: BTreeMap<String, String>,
+    /// Ids that end a reply, in rising order.
+    pub stop_ids: Vec<u32>,
+    pub temperature: Option<f32>,
+    /// 0 keeps all tokens.
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+}
+
+impl Card {
+    pub(crate) fn read(folder: &Path, config: &Settings) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let text = files::read_text(&path)?;
+        let tokenizer: Tokenizer = files::parse_json(&path, &text)?;
+        let largest = tokenizer.tokens().map(|(_, id)| id).max().and_then(|id| u32::try_from(id).ok());
+        let largest = largest.ok_or_else(|| Error::new(&path, "the vocabulary is empty or has ids beyond 32 bits"))?;
+
+        let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
+        let generation = Settings::read_optional(&folder.join("generation_config.json"))?;
+        let special_tokens = special_tokens(folder, &settings)?;
+        let eos = special_tokens.get("eos_token").and_then(|eos| tokenizer.tokens().find(|(text, _)| text == eos));
+        let mut stop_ids: BTreeSet<u32> = eos.map(|(_, id)| id as u32).into_iter().collect();
+        stop_ids.extend(eos_ids(config, largest)?);
+        stop_ids.extend(eos_ids(&generation, largest)?);
+
+        let temperature = bounded(&generation, "temperature", f32::MAX, "it must be 0 or more")?;
+        Ok(Self {
+            tokenizer: text.into_bytes(),
+            vocabulary: largest as usize + 1,
+            chat_template: chat_template(folder, &settings)?,
+            special_tokens,
+            stop_ids: stop_ids.into_iter().collect(),
+            temperature: if generation.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
+            top_k: generation.get::<i64>("top_k")?.map(|k| u32::try_from(k).unwrap_or(0)),
+            top_p: bounded(&generation, "top_p", 1.0, "it must be from 0 to 1")?,
+        })
+    }
+}
+
+/// The parts of `tokenizer.json` that hold ids.
+#[derive(Deserialize)]
+struct Tokenizer {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    model: TokenizerModel,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u64,
+    content: String,
+}
+
+#[derive(Deserialize)]
+struct TokenizerModel {
+    /// Ids by text or, for Unigram, `[text, score]` pairs in order of id.
+    vocab: Value,
+}
+
+impl Tokenizer {
+    /// Added tokens come first, as they take precedence.
+    fn tokens(&self) -> impl Iterator<Item = (&str, u64)> {
+        let added = self.added_tokens.iter().map(|token| (token.content.as_str(), token.id));
+        let mapped = self.model.vocab.as_object().into_iter().flatten();
+        let listed = self.model.vocab.as_array().into_iter().flatten().zip(0..);
+        added
+            .chain(mapped.filter_map(|(text, id)| Some((text.as_str(), id.as_u64()?))))
+            .chain(listed.filter_map(|(pair, id)| Some((pair[0].as_str()?, id))))
+    }
+}
+
+fn special_tokens(folder: &Path, settings: &Settings) -> Result<BTreeMap<String, String>> {
+    let map = Settings::read_optional(&folder.join("special_tokens_map.json"))?;
+    // The later file wins. transformers lets the map override only a config from before `added_tokens_decoder`.
+    let sources = if settings.value("added_tokens_decoder").is_some() { [&map, settings] } else { [settings, &map] };
+    let named = sources.into_iter().flat_map(Settings::entries).filter(|(key, _)| key.ends_with("_token"));
+    let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(String::from);
+    Ok(named.filter_map(|(key, token)| Some((key.clone(), text(token)?))).collect())
+}
+
+/// Leaves out ids that can never be drawn, such as the -1 that stands for none.
+fn eos_ids(settings: &Settings, largest: u32) -> Result<Vec<u32>> {
+    let listed = settings.value("eos_token_id").map_or(&[][..], one_or_many);
+    let ids: Option<Vec<i64>> = listed.iter().map(Value::as_i64).collect();
+    let ids = ids.ok_or_else(|| settings.refuse("eos_token_id", "it must be a token id or a list of them"))?;
+    Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| id <= largest).collect())
+}
+
+fn bounded(settings: &Settings, key: &str, largest: f32, rule: &str) -> Result<Option<f32>> {
+    match settings.get::<f32>(key)? {
+        Some(value) if !(0.0..=largest).contains(&value) => Err(settings.refuse(key, rule)),
+        value => Ok(value),
+    }
+}
+
+fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
+    let path = folder.join("chat_template.jinja");
+    let template = if files::is_listed(&path) {
+        Some(files::read_text(&path)?)
+    } else if let Some(template) = embedded_template(settings)? {
+        Some(template)
+    } else {
+        embedded_template(&Settings::read_optional(&folder.join("chat_template.json"))?)?
+    };
+    // Jinja reads every line ending as \n, so a checkout with CRLF must give the same prompts.
+    Ok(template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n")))
+}
+
+fn embedded_template(settings: &Settings) -> Result<Option<String>> {
+    let Some(value) = settings.value("chat_template") else { return Ok(None) };
+    let template = match value {
+        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"]),
+        Value::Object(named) => named.get("default"),
+        _ => Some(value),
+    };
+    match template.and_then(Value::as_str) {
+        Some(template) => Ok(Some(template.to_owned())),
+        None => Err(settings.refuse("chat_template", "it must be text, or a list with a template named \"default\"")),
+    }
+}

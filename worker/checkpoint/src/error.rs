@@ -1,0 +1,26 @@
+//! Why a checkpoint cannot be served.
+
+use std::path::{Path, PathBuf};
+
+/// A refusal, worded for the person who runs the server.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{}: {reason}", path.display())]
+pub struct Error {
+    path: PathBuf,
+    reason: String,
+}
+
+impl Error {
+    pub(crate) fn new(path: &Path, reason: impl ToString) -> Self {
+        /// Reasons quote what the file holds, which may be megabytes long and have line breaks.
+        const LONGEST: usize = 500;
+        let reason = reason.to_string();
+        let mut line: String = reason.chars().take(LONGEST).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        if reason.chars().nth(LONGEST).is_some() {
+            line.push('…');
+        }
+        Self { path: path.to_owned(), reason: line }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

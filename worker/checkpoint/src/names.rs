@@ -1,0 +1,31 @@
+//! Published tensor names to canonical ones.
+
+const WRAPPERS: [&str; 2] = ["model.", "language_model."];
+/// What the language model's trunk consists of. Vision towers and MTP heads lie outside it.
+const TRUNK: [&str; 4] = ["layers.", "embed_tokens.", "norm.", "lm_head."];
+/// Granite's spellings, as published and as transformers holds them. The first that matches applies.
+const RENAMES: [(&str, &str); 5] = [
+    ("input_linear.weight", "experts.gate_up_proj"),
+    ("output_linear.weight", "experts.down_proj"),
+    ("router.layer.", "gate."),
+    ("router.", "gate."),
+    ("", ""),
+];
+
+/// The canonical name of a tensor, or `None` for one that is not served.
+pub fn canonical(mut name: &str) -> Option<String> {
+    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = rest;
+    }
+    if !TRUNK.iter().any(|part| name.starts_with(part)) {
+        return None;
+    }
+    let Some((layer, leaf)) = name.split_once(".block_sparse_moe.") else { return Some(name.to_owned()) };
+    RENAMES.iter().find_map(|(from, to)| leaf.strip_prefix(from).map(|rest| format!("{layer}.mlp.{to}{rest}")))
+}
+
+/// The names that a matrix's block scales go by.
+pub fn scales(matrix: &str) -> impl Iterator<Item = String> {
+    let short = matrix.strip_suffix("weight").into_iter().map(|module| format!("{module}scale"));
+    std::iter::once(format!("{matrix}_scale_inv")).chain(short)
+}

@@ -1,0 +1,117 @@
+//! Typed access to a JSON settings file.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, files};
+
+/// Far above any model's sizes, yet small enough that a product of two cannot overflow.
+const LARGEST_SIZE: usize = 1 << 24;
+
+/// A JSON object whose errors name the file, the key and the value. A null counts as absent.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    file: PathBuf,
+    /// The keys that lead here, each followed by a dot.
+    prefix: String,
+    values: Map<String, Value>,
+}
+
+impl Settings {
+    pub(crate) fn read(file: &Path) -> Result<Self> {
+        let values = files::parse_json(file, &files::read_text(file)?)?;
+        Ok(Self { file: file.to_owned(), prefix: String::new(), values })
+    }
+
+    /// Like [`Self::read`], with no settings for a file that is not there.
+    pub(crate) fn read_optional(file: &Path) -> Result<Self> {
+        if files::is_listed(file) {
+            return Self::read(file);
+        }
+        Ok(Self { file: file.to_owned(), prefix: String::new(), values: Map::new() })
+    }
+
+    /// Descends into a multimodal config's `text_config`, keeping the outer settings that concern the text model.
+    pub(crate) fn into_text_model(self) -> Result<Self> {
+        let Some(mut text) = self.section("text_config")? else { return Ok(self) };
+        for key in ["model_type", "quantization_config", "tie_word_embeddings", "eos_token_id"] {
+            let merged = match (self.value(key), text.value(key)) {
+                (None, _) => continue,
+                (Some(Value::Bool(outer)), Some(Value::Bool(inner))) => Value::Bool(*outer || *inner),
+                (Some(outer), Some(inner)) if key == "eos_token_id" => {
+                    one_or_many(outer).iter().chain(one_or_many(inner)).cloned().collect()
+                }
+                (Some(outer), _) => outer.clone(),
+            };
+            text.values.insert(key.into(), merged);
+        }
+        // Keys now come from two levels, so errors name them bare.
+        text.prefix.clear();
+        Ok(text)
+    }
+
+    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.values.iter()
+    }
+
+    /// The object under a key, unless it is absent or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let values = self.get::<Map<String, Value>>(key)?.filter(|values| !values.is_empty());
+        Ok(values.map(|values| Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), values }))
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(|value| T::deserialize(value).map_err(|error| self.refuse(key, error))).transpose()
+    }
+
+    /// A switch that is off unless set.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// A count or a width, which is required unless it has a default.
+    pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        let fits = |size: &f64| size.fract() == 0.0 && (1.0..=LARGEST_SIZE as f64).contains(size);
+        let size = self.value(key).map_or(default.map(|size| size as f64), Value::as_f64).filter(fits);
+        size.map(|size| size as usize)
+            .ok_or_else(|| self.refuse(key, format_args!("it must be a whole number from 1 to {LARGEST_SIZE}")))
+    }
+
+    /// A number above zero that f32 can hold, which is required unless it has a default.
+    pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
+        let fits = |number: &f64| *number > 0.0 && (*number as f32).is_normal();
+        let number = self.value(key).map_or(default, Value::as_f64).filter(fits);
+        number.ok_or_else(|| self.refuse(key, "it must be a positive number within the range of float32"))
+    }
+
+    /// Refuses a setting that is present with any value but the supported ones.
+    pub fn only<T: Clone + Into<Value>>(&self, key: &str, supported: &[T]) -> Result<()> {
+        let supported: Vec<Value> = supported.iter().cloned().map(Into::into).collect();
+        if self.value(key).is_none_or(|value| supported.contains(value)) {
+            return Ok(());
+        }
+        let supported: Vec<String> = supported.iter().map(Value::to_string).collect();
+        Err(self.refuse(key, format_args!("only {} is supported", supported.join(" or "))))
+    }
+
+    /// An error that quotes the setting and says what is wrong with it.
+    pub fn refuse(&self, key: &str, why: impl Display) -> Error {
+        const LONGEST: usize = 80;
+        let mut value = self.value(key).map_or("missing".into(), Value::to_string);
+        if let Some((end, _)) = value.char_indices().nth(LONGEST) {
+            value.replace_range(end.., "…");
+        }
+        Error::new(&self.file, format!("{}{key} is {value}: {why}", self.prefix))
+    }
+}
+
+pub(crate) fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}

@@ -1,0 +1,81 @@
+//! One tensor, as its file stores it.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use spillway_backend::{Blob, Format, MatrixView};
+
+use crate::{Error, Result};
+
+pub struct Tensor {
+    pub file: Arc<Path>,
+    /// As published, for messages.
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// Exactly the bytes that the type and the shape call for.
+    pub data: Blob,
+}
+
+impl Tensor {
+    pub fn refuse(&self, why: impl Display) -> Error {
+        Error::new(&self.file, format!("tensor {} {why}", self.name))
+    }
+
+    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
+        if self.shape != shape {
+            return Err(self.refuse(format_args!("has shape {:?}, but config.json calls for {shape:?}", self.shape)));
+        }
+        Ok(())
+    }
+
+    pub fn format(&self) -> Result<Format> {
+        match self.dtype {
+            Dtype::F32 => Ok(Format::F32),
+            Dtype::F16 => Ok(Format::F16),
+            Dtype::BF16 => Ok(Format::Bf16),
+            Dtype::F8_E4M3 => Ok(Format::Fp8Block),
+            other => Err(self.refuse(format_args!("is {other}; only F32, F16, BF16 and F8_E4M3 are supported"))),
+        }
+    }
+
+    /// Reads a tensor of plain floats.
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        let Ok(format @ (Format::F32 | Format::F16 | Format::Bf16)) = self.format() else {
+            return Err(self.refuse(format_args!("is {}, but must be F32, F16 or BF16", self.dtype)));
+        };
+        let data = &self.read()?;
+        let mut values = vec![0.0; data.len() / format.row_bytes(1)];
+        MatrixView { format, rows: 1, cols: values.len(), data, scales: &[] }.decode_row(0, &mut values);
+        Ok(values)
+    }
+
+    /// Reads a tensor of block scales.
+    pub fn scales(&self) -> Result<Vec<f32>> {
+        let scales = match self.dtype {
+            Dtype::F8_E8M0 | Dtype::U8 => self.read()?.into_iter().map(e8m0).collect(),
+            _ => self.floats()?,
+        };
+        match scales.iter().position(|scale| !scale.is_finite()) {
+            Some(index) => Err(self.refuse(format_args!("holds {} at index {index}", scales[index]))),
+            None => Ok(scales),
+        }
+    }
+
+    fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.data.len()];
+        self.data.read_at(0, &mut bytes).map_err(|error| self.refuse(format_args!("is unreadable: {error}")))?;
+        Ok(bytes)
+    }
+}
+
+/// `2^(code − 127)`. An f32's exponent field has the same bias, but other meanings at both ends.
+fn e8m0(code: u8) -> f32 {
+    match code {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        _ => f32::from_bits(u32::from(code) << 23),
+    }
+}

@@ -1,0 +1,79 @@
+//! The softmax attention block.
+
+use spillway_backend::{Attention, Op};
+use spillway_checkpoint::{Result, Settings};
+
+use crate::builder::{Layer, expect_multiple, layer_types};
+use crate::rope::Rope;
+
+pub const FULL_ATTENTION: &str = "full_attention";
+
+pub struct AttentionBlock {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub biased: bool,
+    pub gated: bool,
+    pub qk_norm: bool,
+    pub scale: f32,
+    pub rope: Rope,
+}
+
+impl AttentionBlock {
+    /// Llama's attention, for a model that has it in every layer and rotates whole heads. `head_dim` is the default
+    /// for a config without one; `None` divides the hidden size among the heads.
+    pub fn in_every_layer(config: &Settings, head_dim: Option<usize>) -> Result<Self> {
+        layer_types(config, &[FULL_ATTENTION])?;
+        Self::read(config, head_dim, None)
+    }
+
+    /// `rotated` is the default share of a head that turns, for architectures that can turn less than all of it.
+    pub fn read(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>) -> Result<Self> {
+        let heads = config.size("num_attention_heads", None)?;
+        let kv_heads = config.size("num_key_value_heads", Some(heads))?;
+        expect_multiple(config, ("num_attention_heads", heads), ("num_key_value_heads", kv_heads))?;
+        let head_dim = config.size("head_dim", head_dim.or(Some(config.size("hidden_size", None)? / heads)))?;
+        let rope = Rope::read(config, head_dim, rotated)?;
+        refuse_sliding_window(config, rope.max_context)?;
+        let (biased, scale) = (config.flag("attention_bias")?, (head_dim as f64).powf(-0.5) as f32);
+        Ok(Self { heads, kv_heads, head_dim, biased, gated: false, qk_norm: false, scale, rope })
+    }
+
+    pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
+        let Self { heads, kv_heads, head_dim, biased, gated, scale, .. } = *self;
+        let (queries, keys) = (heads * head_dim * if gated { 2 } else { 1 }, kv_heads * head_dim);
+        let parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        let input = layer.project_in(&parts, biased)?;
+        let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
+        let qk_norm = if self.qk_norm {
+            Some((norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?))
+        } else {
+            None
+        };
+        let out = layer.operand(heads * head_dim);
+        layer.push(Op::Attention(Attention {
+            input,
+            heads,
+            kv_heads,
+            head_dim,
+            gated,
+            qk_norm,
+            eps: layer.eps,
+            frequencies: self.rope.frequencies.clone(),
+            rotary_scale: self.rope.scale,
+            scale,
+            out,
+        }));
+        layer.project_out("self_attn.o_proj", biased, out)
+    }
+}
+
+/// A window is harmless when it is switched off or spans the whole context.
+fn refuse_sliding_window(config: &Settings, max_context: usize) -> Result<()> {
+    config.only("use_sliding_window", &[false])?;
+    let switched_off = config.get("use_sliding_window")? == Some(false);
+    if !switched_off && config.get::<usize>("sliding_window")?.is_some_and(|window| window < max_context) {
+        return Err(config.refuse("sliding_window", "sliding-window attention is not supported"));
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! The pre-norm residual decoder that every architecture is, and the pieces that its blocks share.
+
+use spillway_backend::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Sample, Vector};
+use spillway_checkpoint::{Checkpoint, Result, Settings};
+
+use crate::Model;
+use crate::rope::Rope;
+
+/// How a family departs from Llama throughout the model.
+#[derive(Clone, Copy)]
+pub struct Style {
+    /// Added to stored norm weights.
+    pub norm_offset: f32,
+    pub embedding_scale: f32,
+    /// Multiplies what each block adds to the hidden states.
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self { norm_offset: 0.0, embedding_scale: 1.0, residual_scale: 1.0, logit_scale: 1.0 }
+    }
+}
+
+/// One layer under construction. Each block appends its ops, starting with its norm.
+pub struct Layer<'a> {
+    pub index: usize,
+    pub checkpoint: &'a Checkpoint,
+    pub hidden: usize,
+    pub eps: f32,
+    pub style: Style,
+    program: Program,
+}
+
+/// Builds the embedding, then each layer through `blocks`, then the final norm and the head.
+pub fn decoder(
+    checkpoint: &Checkpoint,
+    style: Style,
+    rope: &Rope,
+    blocks: impl Fn(&mut Layer<'_>) -> Result<()>,
+) -> Result<Model> {
+    let config = checkpoint.config();
+    refuse_unimplemented(config)?;
+    let (hidden, vocabulary) = (config.size("hidden_size", None)?, config.size("vocab_size", None)?);
+    let eps = config.positive("rms_norm_eps", Some(1e-6))? as f32;
+    let mut layer = Layer { index: 0, checkpoint, hidden, eps, style, program: Program::default() };
+    let out = layer.program.buffer(hidden, Precision::Wide);
+
+    let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
+    layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out }));
+    let mut bounds = vec![layer.program.ops.len()];
+    for index in 0..config.size("num_hidden_layers", None)? {
+        layer.index = index;
+        blocks(&mut layer)?;
+        bounds.push(layer.program.ops.len());
+    }
+    let input = layer.norm("norm.weight")?;
+    layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
+    Ok(Model { architecture: "", max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
+}
+
+fn refuse_unimplemented(config: &Settings) -> Result<()> {
+    config.only("hidden_act", &["silu", "swish"])?;
+    config.only("mlp_bias", &[false])?;
+    config.only("is_causal", &[true])?;
+    if config.section("per_layer_config")?.is_some() {
+        return Err(config.refuse("per_layer_config", "settings that differ by layer are not supported"));
+    }
+    Ok(())
+}
+
+/// Tied weights may be stored under either name. If both are stored, both are used, as in transformers.
+fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize) -> Result<(Matrix, Matrix)> {
+    const EMBEDDING: &str = "embed_tokens.weight";
+    const HEAD: &str = "lm_head.weight";
+    let tied = checkpoint.config().flag("tie_word_embeddings")?;
+    let read = |name, twin| {
+        let borrowed = tied && !checkpoint.contains(name) && checkpoint.contains(twin);
+        checkpoint.matrix(if borrowed { twin } else { name }, vocabulary, hidden)
+    };
+    Ok((read(EMBEDDING, HEAD)?, read(HEAD, EMBEDDING)?))
+}
+
+/// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of its
+/// precision is written, and every op reads one precision and writes the other.
+pub fn scratch(program: &mut Program, buffer: Buffer) -> Buf {
+    let mut candidates = (0..program.buffers.len()).map(Buf).filter(|&buf| buf != Model::HIDDEN);
+    let found = candidates.find(|buf| program.buffers[buf.0] == buffer);
+    found.unwrap_or_else(|| program.buffer(buffer.width, buffer.precision))
+}
+
+impl Layer<'_> {
+    /// The canonical name of one of this layer's tensors or modules.
+    pub fn name(&self, leaf: &str) -> String {
+        format!("layers.{}.{leaf}", self.index)
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.program.ops.push(op);
+    }
+
+    pub fn operand(&mut self, width: usize) -> Buf {
+        scratch(&mut self.program, Buffer { width, precision: Precision::Operand })
+    }
+
+    pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        self.checkpoint.matrix(&self.name(&format!("{module}.weight")), rows, cols)
+    }
+
+    pub fn vector(&self, leaf: &str, shape: &[usize]) -> Result<Vector> {
+        self.checkpoint.vector(&self.name(leaf), shape)
+    }
+
+    pub fn norm_weight(&self, name: &str, width: usize) -> Result<Vector> {
+        Ok(self.checkpoint.vector(name, &[width])?.iter().map(|weight| weight + self.style.norm_offset).collect())
+    }
+
+    /// Normalizes the hidden states into an operand.
+    pub fn norm(&mut self, name: &str) -> Result<Buf> {
+        let (weight, out) = (self.norm_weight(name, self.hidden)?, self.operand(self.hidden));
+        self.push(Op::Norm(Norm { input: Model::HIDDEN, weight, eps: self.eps, out }));
+        Ok(out)
+    }
+
+    /// Opens a mixer: its norm, then all its input projections (module and rows) as one op.
+    pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
+        let input = self.norm(&self.name("input_layernorm.weight"))?;
+        let width = parts.iter().map(|(_, rows)| rows).sum();
+        let out = scratch(&mut self.program, Buffer { width, precision: Precision::Wide });
+        let linear = self.linear(parts, biased, input, out)?;
+        self.push(Op::Linear(linear));
+        Ok(out)
+    }
+
+    /// Closes a mixer: adds its output projection to the hidden states.
+    pub fn project_out(&mut self, module: &str, biased: bool, input: Buf) -> Result<()> {
+        let linear = self.linear(&[(module, self.hidden)], biased, input, Model::HIDDEN)?;
+        self.push(Op::Linear(Linear { add: Some(self.style.residual_scale), ..linear }));
+        Ok(())
+    }
+
+    fn linear(&self, parts: &[(&str, usize)], biased: bool, input: Buf, out: Buf) -> Result<Linear> {
+        let cols = self.program.buffers[input.0].width;
+        let weights = parts.iter().map(|&(module, rows)| self.matrix(module, rows, cols)).collect::<Result<_>>()?;
+        let biases = parts.iter().map(|&(module, rows)| self.vector(&format!("{module}.bias"), &[rows]));
+        let bias = if biased { Some(biases.collect::<Result<Vec<_>>>()?.concat().into()) } else { None };
+        Ok(Linear { input, weights, bias, out, add: None })
+    }
+}
+
+/// The `layer_types` list, if there is one, checked against the kinds that the architecture implements.
+pub fn layer_types(config: &Settings, supported: &[&str]) -> Result<Option<Vec<String>>> {
+    let Some(types) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    let layers = config.size("num_hidden_layers", None)?;
+    if types.len() != layers {
+        let why = format!("it lists {} layers, but num_hidden_layers is {layers}", types.len());
+        return Err(config.refuse("layer_types", why));
+    }
+    match types.iter().find(|kind| !supported.contains(&kind.as_str())) {
+        Some(kind) => Err(config.refuse("layer_types", format_args!("{kind:?} layers are not supported"))),
+        None => Ok(Some(types)),
+    }
+}
+
+/// Refuses head counts that cannot be grouped.
+pub fn expect_multiple(config: &Settings, (key, count): (&str, usize), (of_key, of): (&str, usize)) -> Result<()> {
+    if !count.is_multiple_of(of) {
+        return Err(config.refuse(key, format_args!("it must be a multiple of {of_key}, which is {of}")));
+    }
+    Ok(())
+}

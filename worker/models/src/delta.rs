@@ -1,0 +1,59 @@
+//! The Gated DeltaNet block.
+
+use spillway_backend::{GatedDelta, Op};
+use spillway_checkpoint::{Result, Settings};
+
+use crate::builder::{Layer, expect_multiple};
+
+pub struct DeltaBlock {
+    key_heads: usize,
+    value_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    taps: usize,
+}
+
+impl DeltaBlock {
+    pub fn read(config: &Settings) -> Result<Self> {
+        config.only("output_gate_type", &["silu", "swish"])?;
+        let key_heads = config.size("linear_num_key_heads", Some(16))?;
+        let value_heads = config.size("linear_num_value_heads", Some(32))?;
+        expect_multiple(config, ("linear_num_value_heads", value_heads), ("linear_num_key_heads", key_heads))?;
+        Ok(Self {
+            key_heads,
+            value_heads,
+            key_dim: config.size("linear_key_head_dim", Some(128))?,
+            value_dim: config.size("linear_value_head_dim", Some(128))?,
+            taps: config.size("linear_conv_kernel_dim", Some(4))?,
+        })
+    }
+
+    pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
+        let Self { key_heads, value_heads, key_dim, value_dim, taps } = *self;
+        let values = value_heads * value_dim;
+        let channels = 2 * key_heads * key_dim + values;
+        let parts = [
+            ("linear_attn.in_proj_qkv", channels),
+            ("linear_attn.in_proj_z", values),
+            ("linear_attn.in_proj_b", value_heads),
+            ("linear_attn.in_proj_a", value_heads),
+        ];
+        let (input, out) = (layer.project_in(&parts, false)?, layer.operand(values));
+        layer.push(Op::GatedDelta(GatedDelta {
+            input,
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            taps,
+            conv: layer.vector("linear_attn.conv1d.weight", &[channels, 1, taps])?,
+            decay: layer.vector("linear_attn.A_log", &[value_heads])?.iter().map(|log| -log.exp()).collect(),
+            dt_bias: layer.vector("linear_attn.dt_bias", &[value_heads])?,
+            // Unlike the family's other norms, this one is stored without an offset.
+            norm: layer.vector("linear_attn.norm.weight", &[value_dim])?,
+            eps: layer.eps,
+            out,
+        }));
+        layer.project_out("linear_attn.out_proj", false, out)
+    }
+}

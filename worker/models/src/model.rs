@@ -1,0 +1,102 @@
+//! A whole forward pass, and the part of it that a range of layers needs.
+
+use std::ops::Range;
+
+use spillway_backend::{Buf, Op, Program};
+use spillway_checkpoint::Checkpoint;
+
+use crate::builder::scratch;
+use crate::{granite_moe, llama, qwen3, qwen3_5, qwen3_moe};
+
+type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
+
+/// By `model_type`. Text-only saves of the multimodal models add `_text` to it.
+const ARCHITECTURES: [(&str, Build); 6] = [
+    ("llama", llama::build),
+    ("granitemoe", granite_moe::build),
+    ("qwen3", qwen3::build),
+    ("qwen3_moe", qwen3_moe::build),
+    ("qwen3_5", qwen3_5::build_dense),
+    ("qwen3_5_moe", qwen3_5::build_moe),
+];
+
+/// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
+pub struct Model {
+    pub(crate) architecture: &'static str,
+    pub(crate) max_context: usize,
+    pub(crate) vocabulary: usize,
+    pub(crate) whole: Program,
+    /// Where each layer's ops start, and where the last one's end.
+    pub(crate) bounds: Vec<usize>,
+}
+
+impl Model {
+    /// The wide buffer that holds the hidden states in every program. The caller fills it for a range that lacks the
+    /// first layer, and reads it after one that lacks the last.
+    pub const HIDDEN: Buf = Buf(0);
+
+    pub fn from_checkpoint(checkpoint: &Checkpoint) -> spillway_checkpoint::Result<Self> {
+        let config = checkpoint.config();
+        let name: String = config.get("model_type")?.unwrap_or_default();
+        let name = name.strip_suffix("_text").unwrap_or(&name);
+        let Some(&(architecture, build)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
+            let known = ARCHITECTURES.map(|(known, _)| known).join(", ");
+            return Err(config.refuse("model_type", format_args!("the supported architectures are {known}")));
+        };
+        Ok(Self { architecture, ..build(checkpoint)? })
+    }
+
+    /// The `model_type`, as in `qwen3_moe`.
+    pub fn architecture(&self) -> &'static str {
+        self.architecture
+    }
+
+    pub fn layers(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// The longest sequence that the model was made for, in tokens.
+    pub fn max_context(&self) -> usize {
+        self.max_context
+    }
+
+    /// Rows of the embedding. The tokenizer may have fewer tokens or, rarely, a few more.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The ops of some layers: with the embedding if they include the first, and with the final norm and sampling if
+    /// they include the last. Ids from `vocabulary`, the tokenizer's size, up are never drawn.
+    pub fn program(&self, layers: Range<usize>, vocabulary: usize) -> spillway_backend::Result<Program> {
+        let count = self.layers();
+        spillway_backend::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");
+        let start = if layers.start == 0 { 0 } else { self.bounds[layers.start] };
+        let end = if layers.end == count { self.whole.ops.len() } else { self.bounds[layers.end] };
+        let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ops: Vec::new() };
+        for mut op in self.whole.ops[start..end].iter().cloned() {
+            // Renumbering leaves out the buffers that only other layers use.
+            for buf in buffers(&mut op).into_iter().filter(|buf| **buf != Self::HIDDEN) {
+                *buf = scratch(&mut program, self.whole.buffers[buf.0]);
+            }
+            if let Op::Sample(sample) = &mut op {
+                sample.vocabulary = vocabulary.min(self.vocabulary);
+            }
+            program.ops.push(op);
+        }
+        program.check()?;
+        Ok(program)
+    }
+}
+
+fn buffers(op: &mut Op) -> Vec<&mut Buf> {
+    match op {
+        Op::Embed(op) => vec![&mut op.out],
+        Op::Norm(op) => vec![&mut op.input, &mut op.out],
+        Op::Linear(op) => vec![&mut op.input, &mut op.out],
+        Op::Feed(op) => vec![&mut op.input, &mut op.out],
+        Op::Attention(op) => vec![&mut op.input, &mut op.out],
+        Op::GatedDelta(op) => vec![&mut op.input, &mut op.out],
+        Op::Moe(op) => vec![&mut op.input, &mut op.out],
+        Op::Sample(op) => vec![&mut op.input],
+    }
+}

@@ -1,0 +1,44 @@
+//! Qwen3.5 and Qwen3.6, dense and MoE: Gated DeltaNet, with gated attention every few layers.
+
+use spillway_checkpoint::{Checkpoint, Result};
+
+use crate::Model;
+use crate::attention::{AttentionBlock, FULL_ATTENTION};
+use crate::builder::{Layer, Style, decoder, layer_types};
+use crate::delta::DeltaBlock;
+use crate::feed::{self, MoeBlock};
+
+pub fn build_dense(checkpoint: &Checkpoint) -> Result<Model> {
+    build(checkpoint, feed::append_dense)
+}
+
+pub fn build_moe(checkpoint: &Checkpoint) -> Result<Model> {
+    let config = checkpoint.config();
+    config.only("norm_topk_prob", &[true])?;
+    let shared_width = Some(config.size("shared_expert_intermediate_size", None)?);
+    let moe = MoeBlock { shared_width, ..MoeBlock::read(config, "moe_intermediate_size")? };
+    build(checkpoint, |layer| moe.append(layer))
+}
+
+fn build(checkpoint: &Checkpoint, feed: impl Fn(&mut Layer<'_>) -> Result<()>) -> Result<Model> {
+    let config = checkpoint.config();
+    config.only("attn_output_gate", &[true])?;
+    // For text the three axes of M-RoPE hold the same position, which makes it ordinary RoPE.
+    let attention =
+        AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config, Some(256), Some(0.25))? };
+    let delta = DeltaBlock::read(config)?;
+    let types = layer_types(config, &[FULL_ATTENTION, "linear_attention"])?;
+    let interval = config.size("full_attention_interval", Some(4))?;
+    decoder(checkpoint, Style { norm_offset: 1.0, ..Style::default() }, &attention.rope, |layer| {
+        let full = match &types {
+            Some(types) => types[layer.index] == FULL_ATTENTION,
+            None => (layer.index + 1).is_multiple_of(interval),
+        };
+        if full {
+            attention.append(layer)?
+        } else {
+            delta.append(layer)?
+        }
+        feed(layer)
+    })
+}

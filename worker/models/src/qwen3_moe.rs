@@ -1,0 +1,22 @@
+//! Qwen3-MoE: Qwen3 with experts in some or all layers.
+
+use spillway_checkpoint::{Checkpoint, Result};
+
+use crate::Model;
+use crate::attention::AttentionBlock;
+use crate::builder::{Style, decoder};
+use crate::feed::{self, MoeBlock};
+
+pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
+    let config = checkpoint.config();
+    let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::in_every_layer(config, None)? };
+    let moe =
+        MoeBlock { normalize: config.flag("norm_topk_prob")?, ..MoeBlock::read(config, "moe_intermediate_size")? };
+    let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
+    let step = config.size("decoder_sparse_step", Some(1))?;
+    decoder(checkpoint, Style::default(), &attention.rope, |layer| {
+        attention.append(layer)?;
+        let sparse = (layer.index + 1).is_multiple_of(step) && !dense_layers.contains(&layer.index);
+        if sparse { moe.append(layer) } else { feed::append_dense(layer) }
+    })
+}
