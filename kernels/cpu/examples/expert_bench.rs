@@ -1,0 +1,107 @@
+//! Times [`ExpertRunner`] on cold block-FP8 experts of 2048 × 512.
+//!
+//!     expert_bench [--gib 2] [--threads 1,8,14] [--variants avx512,avx2] [--pages huge|small] [--ms 40]
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use spillway_backend::{Format, MatrixView};
+use spillway_cpu::{ExpertRunner, ExpertTask};
+
+const WIDTH: usize = 2048;
+const INTERMEDIATE: usize = 512;
+const MATRIX_BYTES: usize = WIDTH * INTERMEDIATE;
+const EXPERT_BYTES: usize = 3 * MATRIX_BYTES;
+/// Experts in a call, and tokens for each.
+const CASES: [(usize, usize); 9] = [(1, 1), (2, 1), (3, 1), (5, 1), (20, 1), (20, 2), (20, 4), (20, 16), (100, 2)];
+
+fn random(state: &mut u64) -> u64 {
+    *state ^= *state << 13;
+    *state ^= *state >> 7;
+    *state ^= *state << 17;
+    *state
+}
+
+fn random_experts(count: usize, huge: bool) -> std::io::Result<MmapMut> {
+    let mut experts = MmapMut::map_anon(count * EXPERT_BYTES)?;
+    #[cfg(target_os = "linux")]
+    if let Err(error) = experts.advise(if huge { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage }) {
+        eprintln!("the page size is the system's default: {error}");
+    }
+    let mut state = 1;
+    // Without its lowest bit, no code is NaN.
+    bytemuck::cast_slice_mut(&mut experts).fill_with(|| random(&mut state) & 0xfefe_fefe_fefe_fefe);
+    Ok(experts)
+}
+
+/// The times of calls on experts that follow each other in no order, sorted.
+fn time(runner: &mut ExpertRunner, pool: &[u8], case: (usize, usize), turn: &mut usize, span: Duration) -> Vec<f64> {
+    let ((experts, tokens), count) = (case, pool.len() / EXPERT_BYTES);
+    let scales = vec![1e-3; Format::Fp8Block.scale_count(WIDTH, INTERMEDIATE)];
+    let len = experts * tokens * WIDTH;
+    let mut rows: Vec<f32> = (0..2 * len + 16).map(|index| (index % 61) as f32 / 30.0 - 1.0).collect();
+    let aligned = rows.as_ptr().align_offset(64);
+    let (inputs, outputs) = rows[aligned..].split_at_mut(len);
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || start.elapsed() < span {
+        let task = |index: usize| {
+            // A step that is prime visits every expert before any comes again.
+            *turn = (*turn + 1_000_003) % count;
+            let matrix = |part: usize, rows, cols| {
+                let data = &pool[*turn * EXPERT_BYTES + part * MATRIX_BYTES..][..MATRIX_BYTES];
+                MatrixView { format: Format::Fp8Block, rows, cols, data, scales: &scales }
+            };
+            let (gate, up) = (matrix(0, INTERMEDIATE, WIDTH), matrix(1, INTERMEDIATE, WIDTH));
+            ExpertTask { gate, up, down: matrix(2, WIDTH, INTERMEDIATE), rows: index * tokens..(index + 1) * tokens }
+        };
+        let tasks: Vec<_> = (0..experts).map(task).collect();
+        let before = Instant::now();
+        runner.run(&tasks, inputs, outputs);
+        times.push(before.elapsed().as_secs_f64() * 1e6);
+    }
+    times.sort_by(f64::total_cmp);
+    times
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let cores = std::thread::available_parallelism()?.get();
+    let mut counts = vec![1, cores.div_ceil(2), cores.saturating_sub(2).max(1), cores];
+    counts.sort_unstable();
+    counts.dedup();
+    let counts = counts.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    let variants = ExpertRunner::variants().join(",");
+    let defaults =
+        [("--gib", "2"), ("--threads", &counts), ("--variants", &variants), ("--pages", "huge"), ("--ms", "40")];
+    let mut flags = HashMap::from(defaults.map(|(flag, value)| (flag, value.to_owned())));
+    let mut arguments = std::env::args().skip(1);
+    while let Some(flag) = arguments.next() {
+        let value = flags.get_mut(&*flag).ok_or(format!("the flags and their defaults are {defaults:?}"))?;
+        *value = arguments.next().ok_or(format!("{flag} needs a value"))?;
+    }
+    let count = (flags["--gib"].parse::<f64>()? * f64::from(1 << 30)) as usize / EXPERT_BYTES;
+    let (pool, mut turn) = (random_experts(count.max(1), flags["--pages"] == "huge")?, 0);
+    let span = Duration::from_millis(flags["--ms"].parse()?);
+
+    let default = ExpertRunner::new(None)?;
+    println!("by default: {} on {} threads", default.variant(), default.threads());
+    drop(default);
+    println!("variant  threads experts tokens   best µs median µs    p95 µs  median GB/s");
+    for variant in ExpertRunner::variants().into_iter().filter(|variant| flags["--variants"].contains(variant)) {
+        for threads in flags["--threads"].split(',') {
+            let mut runner = ExpertRunner::with_variant(Some(threads.parse()?), variant)?;
+            runner.set_alert(true);
+            let mut report = |label: &str, pool: &[u8], case: (usize, usize)| {
+                let (times, (experts, tokens)) = (time(&mut runner, pool, case, &mut turn, span), case);
+                let [best, median, slow] = [0, 50, 95].map(|percent| times[times.len() * percent / 100]);
+                let rate = (experts * EXPERT_BYTES) as f64 / median / 1e3;
+                print!("{variant:8} {threads:>7} {experts:7} {tokens:6} ");
+                println!("{best:9.1} {median:9.1} {slow:9.1} {rate:12.1}{label}");
+            };
+            report("  (the same expert, from cache)", &pool[..EXPERT_BYTES], (1, 1));
+            CASES.into_iter().for_each(|case| report("", &pool, case));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! A loaded program: its memory, and the loop over its ops.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use spillway_backend::{Backend, Batch, Buf, Choices, Error, Layout, Op, Picked, Program, Progress, Result, ensure};
+
+use crate::memory::Zeroed;
+use crate::ops::delta::DeltaState;
+use crate::ops::kv::KvCache;
+use crate::ops::{self, Step, attention, delta, dense, moe, sample};
+use crate::pool::Pool;
+use crate::simd::Isa;
+use crate::weights;
+
+pub fn scratch_len(program: &Program, layout: &Layout, threads: usize) -> usize {
+    program.ops.iter().map(|op| ops::scratch_len(op, layout, threads)).max().unwrap_or(0)
+}
+
+pub struct CpuBackend {
+    program: Arc<Program>,
+    layout: Layout,
+    pool: Pool,
+    /// One for each op.
+    kernels: Vec<Isa>,
+    buffers: Vec<Zeroed<f32>>,
+    scratch: Zeroed<f32>,
+    /// One for each op of their kind, in order.
+    caches: Vec<KvCache>,
+    states: Vec<DeltaState>,
+    lanes: Vec<u32>,
+    /// Steps run within `launch`, and their answers wait here.
+    finished: VecDeque<Vec<Picked>>,
+}
+
+impl CpuBackend {
+    pub fn load(
+        program: Arc<Program>,
+        layout: &Layout,
+        choices: &Choices,
+        threads: usize,
+        progress: Progress<'_>,
+    ) -> Result<Self> {
+        program.check()?;
+        let kernels = program.ops.iter().map(|op| Isa::named(choices.variant(op))).collect::<Result<_>>()?;
+        let pool = Pool::new(threads)?;
+        let buffers = program.buffers.iter().map(|buffer| Zeroed::new(buffer.width.saturating_mul(layout.step_tokens)));
+        let buffers = buffers.collect::<Result<_>>()?;
+        let scratch = Zeroed::new(scratch_len(&program, layout, threads))?;
+        let (mut caches, mut states) = (Vec::new(), Vec::new());
+        for op in &program.ops {
+            match op {
+                Op::Attention(op) => caches.push(KvCache::new(op, layout.pages)?),
+                Op::GatedDelta(op) => states.push(DeltaState::new(op, layout.state_slots)?),
+                _ => {}
+            }
+        }
+        weights::load(&program, progress)?;
+        let (lanes, finished) = (vec![0; layout.sequences], VecDeque::new());
+        Ok(Self { program, layout: *layout, pool, kernels, buffers, scratch, caches, states, lanes, finished })
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<Vec<Picked>> {
+        let (mut caches, mut states) = (self.caches.iter_mut(), self.states.iter_mut());
+        let mut rows = Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() };
+        let mut answers = Vec::new();
+        for (op, &isa) in self.program.ops.iter().zip(&self.kernels) {
+            let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
+            match op {
+                Op::Embed(op) => dense::embed(op, step, &self.lanes, rows.of(op.out))?,
+                Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
+                Op::Linear(op) => rows.map(op.input, op.out, |input, out| dense::linear(op, step, input, out)),
+                Op::Feed(op) => rows.map(op.input, op.out, |input, out| dense::feed(op, step, input, out)),
+                Op::Moe(op) => rows.map(op.input, op.out, |input, out| moe::moe(op, step, input, out)),
+                Op::Attention(op) => {
+                    let cache = caches.next().expect("each attention op has a cache");
+                    rows.map(op.input, op.out, |input, out| attention::attention(op, step, cache, input, out));
+                }
+                Op::GatedDelta(op) => {
+                    let state = states.next().expect("each gated-delta op has a state");
+                    rows.map(op.input, op.out, |input, out| delta::gated_delta(op, step, state, input, out));
+                }
+                Op::Sample(op) => answers = sample::sample(op, step, rows.of(op.input)),
+            }
+        }
+        for (pick, answer) in batch.picks.iter().zip(&answers) {
+            if let Some(lane) = pick.lane {
+                self.lanes[lane as usize] = answer.token;
+            }
+        }
+        Ok(answers)
+    }
+
+    /// A buffer's width and values, while no step is in flight.
+    fn idle_buffer(&mut self, buf: Buf) -> Result<(usize, &mut [f32])> {
+        ensure!(self.finished.is_empty(), "buffers are out of reach while a step is in flight");
+        ensure!(buf.0 < self.buffers.len(), "there is no buffer {}", buf.0);
+        Ok((self.program.buffers[buf.0].width, &mut self.buffers[buf.0]))
+    }
+}
+
+/// The rows of the buffers that a batch uses.
+struct Rows<'a> {
+    program: &'a Program,
+    buffers: &'a mut [Zeroed<f32>],
+    count: usize,
+}
+
+impl Rows<'_> {
+    fn len(&self, buf: Buf) -> usize {
+        self.count * self.program.buffers[buf.0].width
+    }
+
+    fn of(&mut self, buf: Buf) -> &mut [f32] {
+        let len = self.len(buf);
+        &mut self.buffers[buf.0][..len]
+    }
+
+    fn map(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32])) {
+        let (input_len, out_len) = (self.len(input), self.len(out));
+        let [input, out] =
+            self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ in precision");
+        kernel(&input[..input_len], &mut out[..out_len]);
+    }
+}
+
+impl Backend for CpuBackend {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        ensure!(self.finished.len() < 2, "two steps are already in flight");
+        batch.check(&self.program, &self.layout)?;
+        let answers = self.run(batch)?;
+        self.finished.push_back(answers);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))
+    }
+
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
+        let (width, buffer) = self.idle_buffer(buf)?;
+        let fits = values.len() <= buffer.len() && values.len().is_multiple_of(width);
+        ensure!(fits, "{} values are not whole rows within buffer {}", values.len(), buf.0);
+        buffer[..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
+        ensure!(rows <= self.layout.step_tokens, "a buffer has {} rows, not {rows}", self.layout.step_tokens);
+        let (width, buffer) = self.idle_buffer(buf)?;
+        Ok(buffer[..rows * width].to_vec())
+    }
+}

@@ -1,0 +1,86 @@
+//! The processor as a [`Device`].
+
+use std::sync::Arc;
+
+use spillway_backend::{
+    Backend, Candidate, Choices, Device, DeviceInfo, Footprint, Layout, Op, Place, Program, Progress, Result, Use,
+};
+
+use crate::backend::{CpuBackend, scratch_len};
+use crate::ops::delta::DeltaState;
+use crate::ops::kv::KvCache;
+use crate::pool::{Pool, usable_cores};
+use crate::simd::Isa;
+use crate::weights;
+
+/// The processor as a device.
+pub struct CpuDevice {
+    threads: usize,
+}
+
+impl CpuDevice {
+    /// Without a thread count, it takes every physical core that the process may use. A layout's count overrides it.
+    pub fn open(threads: Option<usize>) -> Result<Self> {
+        let threads = threads.unwrap_or_else(usable_cores);
+        Pool::check_threads(threads)?;
+        Ok(Self { threads })
+    }
+
+    fn threads(&self, layout: &Layout) -> usize {
+        layout.cpu_threads.unwrap_or(self.threads)
+    }
+}
+
+fn processor_name() -> Option<String> {
+    let info = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+    Some(info.lines().find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().to_owned())
+}
+
+impl Device for CpuDevice {
+    fn info(&self) -> DeviceInfo {
+        let name = processor_name().unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH));
+        DeviceInfo { id: "cpu".into(), family: "cpu", name, memory: None }
+    }
+
+    fn candidates(&self, _: &Op) -> Vec<Candidate> {
+        Isa::all()
+            .into_iter()
+            .map(|(variant, isa)| Candidate { variant, unsuited: isa.err().map(Into::into) })
+            .collect()
+    }
+
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+        let (mut dense, mut experts, mut page, mut slot) = (0, 0, 0, 0);
+        for (matrix, routed) in weights::matrices(program) {
+            *if routed { &mut experts } else { &mut dense } += matrix.data.len() + size_of_val(&*matrix.scales);
+        }
+        for op in &program.ops {
+            match op {
+                Op::Attention(op) => page += KvCache::page_bytes(op),
+                Op::GatedDelta(op) => slot += DeltaState::slot_bytes(op),
+                _ => {}
+            }
+        }
+        let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();
+        let activations = row * layout.step_tokens + scratch_len(program, layout, self.threads(layout));
+        let lines = [
+            ("weights", dense),
+            ("experts", experts),
+            ("KV cache", page.saturating_mul(layout.pages)),
+            ("recurrent state", slot.saturating_mul(layout.state_slots)),
+            ("activations", activations * size_of::<f32>()),
+        ];
+        let used = lines.into_iter().filter(|&(_, bytes)| bytes > 0);
+        Footprint(used.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 }).collect())
+    }
+
+    fn load(
+        &self,
+        program: Arc<Program>,
+        layout: &Layout,
+        choices: &Choices,
+        progress: Progress<'_>,
+    ) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(CpuBackend::load(program, layout, choices, self.threads(layout), progress)?))
+    }
+}

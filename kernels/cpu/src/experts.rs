@@ -1,0 +1,118 @@
+//! Feed-forward blocks, each split over all threads.
+
+use std::ops::Range;
+
+use spillway_backend::MatrixView;
+
+use crate::math::silu;
+use crate::memory::{Grid, block, carve, whole_lines};
+use crate::pool::{Pool, share};
+use crate::product::{Inputs, Product, address, item_rows};
+use crate::simd::{Isa, vectorized};
+
+/// The most that a thread prefetches of the down weights while it waits for the others.
+const UPCOMING_BYTES: usize = 128 << 10;
+
+/// One expert, and the consecutive rows of the inputs and outputs that it owns.
+pub struct ExpertTask<'a> {
+    pub gate: MatrixView<'a>,
+    pub up: MatrixView<'a>,
+    pub down: MatrixView<'a>,
+    pub rows: Range<usize>,
+}
+
+impl<'a> ExpertTask<'a> {
+    pub(crate) fn new(mlp: &'a spillway_backend::Mlp, rows: Range<usize>) -> Self {
+        Self { gate: mlp.gate.view(), up: mlp.up.view(), down: mlp.down.view(), rows }
+    }
+}
+
+/// The scratch values that [`run`] needs for this many rows of experts with this intermediate size.
+pub fn scratch_len(rows: usize, intermediate: usize) -> usize {
+    2 * rows * whole_lines(intermediate)
+}
+
+/// The items of a job over one matrix of every task.
+struct Split<'a, F> {
+    tasks: &'a [ExpertTask<'a>],
+    matrix: F,
+    rows: usize,
+    per_task: usize,
+}
+
+impl<'a, F: Fn(&'a ExpertTask<'a>) -> &'a MatrixView<'a>> Split<'a, F> {
+    fn new(tasks: &'a [ExpertTask<'a>], threads: usize, matrix: F) -> Self {
+        let height = tasks.iter().map(|task| matrix(task).rows).max().unwrap_or(0);
+        let tokens = tasks.iter().map(|task| task.rows.len()).max().unwrap_or(0);
+        let rows = item_rows(matrix(&tasks[0]), height * tasks.len(), tokens, threads);
+        Self { tasks, matrix, rows, per_task: height.div_ceil(rows) }
+    }
+
+    fn items(&self) -> usize {
+        self.tasks.len() * self.per_task
+    }
+
+    fn item(&self, item: usize) -> (&'a ExpertTask<'a>, Range<usize>) {
+        let task = &self.tasks[item / self.per_task];
+        (task, block(item % self.per_task, self.rows, (self.matrix)(task).rows))
+    }
+
+    /// The addresses from an item's weights to the end of their matrix. Past the last item, those of the last.
+    fn weights(&self, item: usize) -> Range<usize> {
+        let (task, rows) = self.item(item.min(self.items() - 1));
+        let matrix = (self.matrix)(task);
+        address(matrix, rows.start)..address(matrix, matrix.rows)
+    }
+}
+
+/// Writes `down(silu(gate x) · up x)` for the rows of every task.
+///
+/// # Safety
+///
+/// No two tasks may own the same row.
+pub unsafe fn run(
+    pool: &mut Pool,
+    isa: Isa,
+    tasks: &[ExpertTask<'_>],
+    inputs: Inputs<'_>,
+    mut scratch: &mut [f32],
+    outputs: &mut [f32],
+) {
+    let Some(first) = tasks.first() else { return };
+    let threads = pool.threads();
+    let stride = whole_lines(tasks.iter().map(|task| task.up.rows).max().unwrap_or(0));
+    let len = stride * tasks.iter().map(|task| task.rows.end).max().unwrap_or(0);
+    let (hidden, ups) = (carve(&mut scratch, len), carve(&mut scratch, len));
+    let (rising, falling) =
+        (Split::new(tasks, threads, |task| &task.gate), Split::new(tasks, threads, |task| &task.down));
+
+    let (gates, ups) = (Grid::new(hidden, stride), Grid::new(ups, stride));
+    let activate = |item, _| {
+        let (task, rows) = rising.item(item);
+        let product =
+            |matrix, out, next| Product { matrix, rows: rows.clone(), inputs, tokens: task.rows.clone(), out, next };
+        // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
+        unsafe {
+            product(&task.gate, gates, address(&task.up, rows.start)).run(isa);
+            product(&task.up, ups, rising.weights(item + 1).start).run(isa);
+            vectorized!(isa, |_| for token in task.rows.clone() {
+                for (gate, up) in gates.part(token, rows.clone()).iter_mut().zip(ups.part(token, rows.clone())) {
+                    *gate = silu(*gate) * *up;
+                }
+            });
+        }
+    };
+    pool.run_before(rising.items(), activate, |thread| {
+        let items = share(falling.items(), thread, threads);
+        let weights = falling.weights(items.start);
+        let bytes = items.len() * falling.rows * first.down.format.row_bytes(first.down.cols);
+        weights.start..weights.end.min(weights.start + bytes.min(UPCOMING_BYTES))
+    });
+
+    let (inputs, out) = (Inputs::new(hidden, stride), Grid::new(outputs, first.down.rows));
+    pool.run(falling.items(), |item, _| {
+        let ((task, rows), next) = (falling.item(item), falling.weights(item + 1).start);
+        // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
+        unsafe { Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next }.run(isa) };
+    });
+}

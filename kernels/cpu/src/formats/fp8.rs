@@ -1,0 +1,25 @@
+//! E4M3 codes with one scale for each 128 × 128 block.
+
+use spillway_backend::{FP8_BLOCK, MatrixView};
+
+use super::{Decoder, STEP};
+use crate::simd::{E4M3_DIVISOR, Simd};
+
+pub struct Fp8Block;
+
+impl Decoder for Fp8Block {
+    const STEP_BYTES: usize = STEP;
+    const SCALED_STEPS: Option<usize> = Some(FP8_BLOCK / STEP);
+
+    #[inline(always)]
+    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector {
+        // Callers unroll over `part`, so the compiler decodes each pair once.
+        // SAFETY: the pair of vectors lies within the step, which the caller provides.
+        unsafe { simd.load_e4m3(row.add(step * STEP + part / 2 * 2 * S::LANES))[part % 2] }
+    }
+
+    #[inline(always)]
+    fn scale(matrix: &MatrixView<'_>, row: usize, step: usize) -> f32 {
+        matrix.scales[row / FP8_BLOCK * matrix.cols.div_ceil(FP8_BLOCK) + step * STEP / FP8_BLOCK] * E4M3_DIVISOR
+    }
+}

@@ -1,0 +1,118 @@
+//! How each weight format becomes vectors. A new format is a [`Decoder`] and a line in [`with_decoder`].
+
+mod float;
+mod fp8;
+
+pub use float::{Bf16, F16, F32};
+pub use fp8::Fp8Block;
+use spillway_backend::MatrixView;
+
+use crate::simd::Simd;
+
+/// Columns that are decoded at a time.
+pub const STEP: usize = 32;
+const MAX_STEP_BYTES: usize = 4 * STEP;
+
+pub trait Decoder {
+    /// The bytes that a step takes, rounded up.
+    const STEP_BYTES: usize;
+    /// How many steps share a factor that [`Self::vector`] leaves out, if there is one.
+    const SCALED_STEPS: Option<usize> = None;
+
+    /// The values from column `step · STEP + part · LANES` on.
+    ///
+    /// # Safety
+    ///
+    /// The row must hold the whole step, and `part` be below `STEP / LANES`.
+    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector;
+
+    /// The factor for a step. Rows `4n` to `4n + 3` must share it.
+    #[inline(always)]
+    fn scale(_matrix: &MatrixView<'_>, _row: usize, _step: usize) -> f32 {
+        1.0
+    }
+}
+
+/// Evaluates an expression with a format's [`Decoder`] bound to the type name given.
+macro_rules! with_decoder {
+    ($format:expr, |$decoder:ident| $body:expr) => {
+        $crate::formats::with_decoder!(@ $format, $decoder, $body, F32, F16, Bf16, Fp8Block)
+    };
+    (@ $format:expr, $decoder:ident, $body:expr, $($name:ident),+) => {
+        match $format {
+            $(spillway_backend::Format::$name => {
+                type $decoder = $crate::formats::$name;
+                $body
+            })+
+            other => unreachable!("{} has no decoder", other.name()),
+        }
+    };
+}
+pub(crate) use with_decoder;
+
+/// The values of one step of a row. The last step may be partial, and is then filled with zeros.
+#[inline(always)]
+pub fn decode_step<S: Simd, D: Decoder>(simd: S, matrix: &MatrixView<'_>, row: usize, step: usize) -> [f32; STEP] {
+    const { assert!(D::STEP_BYTES <= MAX_STEP_BYTES) };
+    assert!(step * STEP < matrix.cols);
+    let width = matrix.format.row_bytes(matrix.cols);
+    let bytes = &matrix.data[row * width..][..width];
+    let mut padded = [0; MAX_STEP_BYTES];
+    let (bytes, index) = if (step + 1) * STEP <= matrix.cols {
+        (bytes, step)
+    } else {
+        let rest = &bytes[matrix.format.row_bytes(step * STEP)..];
+        padded[..rest.len()].copy_from_slice(rest);
+        (&padded[..], 0)
+    };
+    let mut values = [0.0; STEP];
+    for (part, values) in values.chunks_exact_mut(S::LANES).enumerate() {
+        // SAFETY: `bytes` holds the whole step, and `values` one vector.
+        unsafe { simd.store(values.as_mut_ptr(), D::vector(simd, bytes.as_ptr(), index, part)) };
+    }
+    let scale = D::scale(matrix, row, step);
+    values.iter_mut().for_each(|value| *value *= scale);
+    values
+}
+
+/// Writes the values of one row.
+#[inline(always)]
+pub fn decode_row<S: Simd>(simd: S, matrix: &MatrixView<'_>, row: usize, out: &mut [f32]) {
+    for (step, out) in out.chunks_mut(STEP).enumerate() {
+        let values = with_decoder!(matrix.format, |D| decode_step::<S, D>(simd, matrix, row, step));
+        out.copy_from_slice(&values[..out.len()]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_backend::Format;
+
+    use super::*;
+    use crate::simd::{Isa, vectorized};
+
+    #[test]
+    fn every_code_decodes_as_the_contract_says() {
+        // Every 16-bit pattern, from an odd address, in rows that end in a partial step and a partial block.
+        let bytes: Vec<u8> =
+            [0].into_iter().chain((0..=u16::MAX).cycle().flat_map(u16::to_le_bytes)).take(1 << 18).collect();
+        let cols = 301;
+        for &format in Format::ALL {
+            let rows = (1usize << 17).div_ceil(format.row_bytes(cols));
+            let scales: Vec<f32> = (0..format.scale_count(rows, cols)).map(|index| 0.3 + index as f32).collect();
+            let data = &bytes[1..][..rows * format.row_bytes(cols)];
+            let matrix = MatrixView { format, rows, cols, data, scales: &scales };
+            let (mut found, mut wanted) = (vec![0.0; cols], vec![0.0; cols]);
+            for (name, isa) in Isa::available() {
+                for row in 0..rows {
+                    matrix.decode_row(row, &mut wanted);
+                    vectorized!(isa, |simd| decode_row(simd, &matrix, row, &mut found));
+                    for (found, wanted) in found.iter().zip(&wanted) {
+                        let same = found.to_bits() == wanted.to_bits() || found.is_nan() && wanted.is_nan();
+                        assert!(same, "{name} {format:?} row {row}: {found} is not {wanted}");
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Attention over the paged cache, a page at a time with a running softmax.
+
+use std::ops::Range;
+
+use spillway_backend::{Attention, PAGE_TOKENS, Sequence, Vector};
+
+use super::dense::for_rows;
+use super::kv::{Block, KvCache, ROW_MULTIPLE, value_stride};
+use super::{Step, sequences};
+use crate::math::{exp, max_of, rms_norm, scale, sigmoid, sum_of};
+use crate::memory::{Grid, block, carve, whole_lines};
+use crate::simd::{Simd, prefetch, vectorized};
+
+/// The most queries that share one reading of the cache.
+const ITEM_QUERIES: usize = 32;
+/// Queries whose sums stay in registers together.
+const TILE_QUERIES: usize = 4;
+
+pub fn scratch_len(op: &Attention, rows: usize, threads: usize) -> usize {
+    whole_lines(rows * 2 * op.frequencies.len()) + threads * thread_scratch_len(op)
+}
+
+fn thread_scratch_len(op: &Attention) -> usize {
+    2 * ITEM_QUERIES * value_stride(op)
+}
+
+pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
+    let Step { pool, isa, batch, mut scratch } = step;
+    let (rows, pairs) = (batch.tokens.len(), op.frequencies.len());
+    let turns = carve(&mut scratch, rows * 2 * pairs);
+    if pairs > 0 {
+        let positions: Vec<usize> = batch.positions().collect();
+        for_rows(pool, isa, turns, 2 * pairs, |row, turns| {
+            for (pair, frequency) in op.frequencies.iter().enumerate() {
+                let (sin, cos) = (positions[row] as f32 * frequency).sin_cos();
+                (turns[pair], turns[pairs + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
+            }
+        });
+    }
+    let (heads, scratch) = (Heads { op, input, turns }, Grid::new(scratch, thread_scratch_len(op)));
+
+    let writer = cache.writer(op);
+    pool.run(op.kv_heads, |head, thread| {
+        // SAFETY: a thread runs one item at a time.
+        let key = unsafe { scratch.part(thread, 0..op.head_dim) };
+        let start = op.query_width() + head * op.head_dim;
+        vectorized!(isa, |_| for (first, sequence) in sequences(batch) {
+            for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
+                heads.rotated(row, start, op.qk_norm.as_ref().map(|norms| &norms.1), key);
+                let (page, value) = (sequence.pages[position / PAGE_TOKENS], heads.plain(row, start + op.kv_width()));
+                // SAFETY: each head belongs to one item.
+                unsafe { writer.write(page, head, position % PAGE_TOKENS, key, value) };
+            }
+        })
+    });
+
+    let group = op.heads / op.kv_heads;
+    let size = 1 << (rows * op.heads / pool.threads()).clamp(1, ITEM_QUERIES).ilog2();
+    let mut parts = Vec::new();
+    for (first, sequence) in sequences(batch) {
+        let queries = sequence.rows * group;
+        parts.extend((0..queries.div_ceil(size)).map(|index| (first, sequence, block(index, size, queries))));
+    }
+    let (cache, out) = (&*cache, Grid::new(out, op.heads * op.head_dim));
+    pool.run(op.kv_heads * parts.len(), |item, thread| {
+        let (first, sequence, queries) = parts[item % parts.len()].clone();
+        let item = Item { heads: &heads, cache, sequence, first, kv_head: item / parts.len(), queries };
+        // SAFETY: a thread runs one item at a time, and each query belongs to one item.
+        vectorized!(isa, |simd| unsafe { item.run(simd, scratch.row(thread), out) })
+    });
+}
+
+/// The heads in the rows of the input.
+struct Heads<'a> {
+    op: &'a Attention,
+    input: &'a [f32],
+    /// Each row's cosines, then its sines.
+    turns: &'a [f32],
+}
+
+impl Heads<'_> {
+    #[inline(always)]
+    fn plain(&self, row: usize, start: usize) -> &[f32] {
+        &self.input[row * self.op.input_width() + start..][..self.op.head_dim]
+    }
+
+    #[inline(always)]
+    fn rotated(&self, row: usize, start: usize, norm: Option<&Vector>, out: &mut [f32]) {
+        out.copy_from_slice(self.plain(row, start));
+        if let Some(weight) = norm {
+            rms_norm(out, weight, self.op.eps);
+        }
+        let pairs = self.op.frequencies.len();
+        let (cos, sin) = self.turns[row * 2 * pairs..][..2 * pairs].split_at(pairs);
+        let (low, high) = out.split_at_mut(pairs);
+        for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
+            (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+        }
+    }
+}
+
+/// A query's softmax so far.
+#[derive(Clone, Copy)]
+struct Softmax {
+    /// The tokens that the query sees in all.
+    visible: usize,
+    largest: f32,
+    total: f32,
+}
+
+/// Some of the queries that one sequence puts to one key head.
+struct Item<'a> {
+    heads: &'a Heads<'a>,
+    cache: &'a KvCache,
+    sequence: &'a Sequence,
+    /// The sequence's first row in the batch.
+    first: usize,
+    kv_head: usize,
+    /// Counted row by row, over the query heads that share the key head.
+    queries: Range<usize>,
+}
+
+impl Item<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use these queries' parts of `out` meanwhile.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, simd: S, scratch: &mut [f32], out: Grid<'_>) {
+        let op = self.heads.op;
+        let (group, stride, count) = (op.heads / op.kv_heads, value_stride(op), self.queries.len());
+        let locate = |index: usize| {
+            let query = self.queries.start + index;
+            (self.first + query / group, self.kv_head * group + query % group)
+        };
+        let head_width = op.query_width() / op.heads;
+        let (queries, sums) = scratch[..2 * count * stride].split_at_mut(count * stride);
+        sums.fill(0.0);
+        let softmaxes = &mut [Softmax { visible: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
+        for (index, query) in queries.chunks_mut(stride).enumerate() {
+            let ((row, head), query) = (locate(index), &mut query[..op.head_dim]);
+            self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norms| &norms.0), query);
+            scale(query, op.scale);
+            softmaxes[index].visible = self.sequence.position + row - self.first + 1;
+        }
+
+        let pages = &self.sequence.pages[..softmaxes[count - 1].visible.div_ceil(PAGE_TOKENS)];
+        for (index, &page) in pages.iter().enumerate() {
+            let next = self.cache.block(op, *pages.get(index + 1).unwrap_or(&page), self.kv_head);
+            let page = Page { op, block: self.cache.block(op, page, self.kv_head), next, start: index * PAGE_TOKENS };
+            let tiles = queries.chunks(TILE_QUERIES * stride).zip(sums.chunks_mut(TILE_QUERIES * stride));
+            for ((queries, sums), softmaxes) in tiles.zip(softmaxes.chunks_mut(TILE_QUERIES)) {
+                match softmaxes.len() {
+                    1 => page.attend::<S, 1>(simd, queries, softmaxes, sums),
+                    2 => page.attend::<S, 2>(simd, queries, softmaxes, sums),
+                    3 => page.attend::<S, 3>(simd, queries, softmaxes, sums),
+                    _ => page.attend::<S, TILE_QUERIES>(simd, queries, softmaxes, sums),
+                }
+            }
+        }
+
+        for (index, sums) in sums.chunks(stride).enumerate() {
+            let (row, head) = locate(index);
+            // SAFETY: the caller has this query's part to itself.
+            let out = unsafe { out.part(row, head * op.head_dim..(head + 1) * op.head_dim) };
+            out.copy_from_slice(&sums[..op.head_dim]);
+            scale(out, 1.0 / softmaxes[index].total);
+            if op.gated {
+                for (out, &gate) in out.iter_mut().zip(self.heads.plain(row, head * head_width + op.head_dim)) {
+                    *out *= sigmoid(gate);
+                }
+            }
+        }
+    }
+}
+
+struct Page<'a> {
+    op: &'a Attention,
+    block: Block<'a>,
+    /// The block to prefetch.
+    next: Block<'a>,
+    /// The position of the first token.
+    start: usize,
+}
+
+impl Page<'_> {
+    /// Adds this page's weighted values to the sums of `Q` queries in rising order of position.
+    #[inline(always)]
+    fn attend<S: Simd, const Q: usize>(&self, simd: S, queries: &[f32], softmaxes: &mut [Softmax], sums: &mut [f32]) {
+        let Self { op, block, next, .. } = self;
+        let seen = |softmax: &Softmax| softmax.visible.saturating_sub(self.start).min(PAGE_TOKENS);
+        let (tokens, stride) = (seen(&softmaxes[Q - 1]), value_stride(op));
+        if tokens == 0 {
+            return;
+        }
+        let mut scores = [[0.0; PAGE_TOKENS]; Q];
+        let scores = scores.as_flattened_mut();
+        accumulate::<S, Q>(simd, queries, block.keys, next.keys, scores);
+        let rows = scores.chunks_mut(PAGE_TOKENS).zip(sums.chunks_mut(stride));
+        for ((scores, sums), softmax) in rows.zip(softmaxes) {
+            let (scores, unseen) = scores.split_at_mut(seen(softmax));
+            unseen.fill(0.0);
+            for (score, scale) in scores.iter_mut().zip(block.key_scales) {
+                *score *= scale;
+            }
+            let largest = max_of(scores, |score| score);
+            if largest > softmax.largest {
+                let shrink = exp(softmax.largest - largest);
+                scale(sums, shrink);
+                (softmax.largest, softmax.total) = (largest, softmax.total * shrink);
+            }
+            for score in scores.iter_mut() {
+                *score = weight(*score - softmax.largest);
+            }
+            softmax.total += sum_of(scores, |weight| weight);
+            for (weight, scale) in scores.iter_mut().zip(block.value_scales) {
+                *weight *= scale;
+            }
+        }
+        accumulate::<S, Q>(simd, scores, &block.values[..tokens * stride], next.values, sums);
+    }
+}
+
+/// `exp`, but zero for weights too small to count, whose products could be subnormal and slow.
+#[inline(always)]
+fn weight(score: f32) -> f32 {
+    exp(if score < -50.0 { f32::NEG_INFINITY } else { score })
+}
+
+/// `out += factors · table`, where `factors` and `out` have `Q` rows, and rows of `table` are as long as those of
+/// `out`. Factors beyond the rows of the table are ignored. Prefetches as much of `next`.
+#[inline(always)]
+fn accumulate<S: Simd, const Q: usize>(simd: S, factors: &[f32], table: &[i16], next: &[i16], out: &mut [f32]) {
+    let (stride, width) = (factors.len() / Q, out.len() / Q);
+    let depth = table.len() / width;
+    assert!(depth <= stride && width.is_multiple_of(ROW_MULTIPLE));
+    let (mut ahead, out) = (next.as_ptr().addr(), out.as_mut_ptr());
+    for col in (0..width).step_by(2 * S::LANES) {
+        // SAFETY: the two vectors from `col` are within a row, and the assertion bounds the rows and factors.
+        unsafe {
+            let mut sums = [[simd.splat(0.0); 2]; Q];
+            for (query, sums) in sums.iter_mut().enumerate() {
+                let from = out.add(query * width + col);
+                *sums = [simd.load(from), simd.load(from.add(S::LANES))];
+            }
+            for row in 0..depth {
+                prefetch(ahead);
+                ahead += 2 * S::LANES * size_of::<i16>();
+                let from = table.as_ptr().add(row * width + col);
+                let (low, high) = (simd.load_i16(from), simd.load_i16(from.add(S::LANES)));
+                for (query, sums) in sums.iter_mut().enumerate() {
+                    let factor = simd.splat(*factors.get_unchecked(query * stride + row));
+                    *sums = [simd.mul_add(factor, low, sums[0]), simd.mul_add(factor, high, sums[1])];
+                }
+            }
+            for (query, [low, high]) in sums.into_iter().enumerate() {
+                let to = out.add(query * width + col);
+                simd.store(to, low);
+                simd.store(to.add(S::LANES), high);
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Embedding, norm, linear and feed-forward ops.
+
+use std::ops::Range;
+
+use spillway_backend::{Embed, Feed, Linear, Matrix, Mlp, Norm, Result, Token, ensure};
+
+use super::{CHUNK_ROWS, Step};
+use crate::experts::{self, ExpertTask};
+use crate::formats::decode_row;
+use crate::math::{add_scaled, rms_norm};
+use crate::memory::{Grid, block, carve, whole_lines};
+use crate::pool::Pool;
+use crate::product::{Inputs, Product, address, item_rows};
+use crate::simd::{Isa, vectorized};
+
+/// Rows in one item of a job that does little for each.
+const LIGHT_ROWS: usize = 8;
+
+/// Calls `work(row, values)` for each row of `out`. Mark `work` as `#[inline(always)]` to have it vectorized.
+pub fn for_rows(pool: &mut Pool, isa: Isa, out: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    let rows = out.len() / width;
+    let out = Grid::new(out, width);
+    pool.run(rows.div_ceil(LIGHT_ROWS), |item, _| {
+        vectorized!(isa, |_| for row in block(item, LIGHT_ROWS, rows) {
+            // SAFETY: each row belongs to one item.
+            work(row, unsafe { out.row(row) });
+        })
+    });
+}
+
+/// Writes the products of `weights` with each row of `input` end to end, and calls `finish(token, cols, products)`
+/// once for each part of the result.
+pub fn multiply(
+    pool: &mut Pool,
+    isa: Isa,
+    weights: &[Matrix],
+    input: &[f32],
+    out: &mut [f32],
+    finish: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
+) {
+    let (cols, width) = (weights[0].cols, weights.iter().map(|matrix| matrix.rows).sum());
+    let (inputs, tokens, out) = (Inputs::new(input, cols), input.len() / cols, Grid::new(out, width));
+    let size = item_rows(&weights[0].view(), width, tokens, pool.threads());
+    let items = |matrix: &Matrix| matrix.rows.div_ceil(size);
+    pool.run(weights.iter().map(items).sum(), |mut item, _| {
+        let (mut part, mut offset) = (0, 0);
+        while item >= items(&weights[part]) {
+            (item, offset, part) = (item - items(&weights[part]), offset + weights[part].rows, part + 1);
+        }
+        let matrix = &weights[part].view();
+        let rows = block(item, size, matrix.rows);
+        let next = match weights.get(part + 1) {
+            Some(following) if rows.end == matrix.rows => address(&following.view(), 0),
+            _ => address(matrix, rows.end),
+        };
+        let cols = offset + rows.start..offset + rows.end;
+        // SAFETY: each column of the result belongs to one item.
+        unsafe {
+            Product { matrix, rows, inputs, tokens: 0..tokens, out: out.at(0, offset), next }.run(isa);
+            (0..tokens).for_each(|token| finish(token, cols.clone(), out.part(token, cols.clone())));
+        }
+    });
+}
+
+pub fn embed(op: &Embed, step: Step<'_>, lanes: &[u32], out: &mut [f32]) -> Result<()> {
+    let id = |row: usize| match step.batch.tokens[row] {
+        Token::Id(id) => id as usize,
+        Token::Lane(lane) => lanes[lane as usize] as usize,
+    };
+    for id in (0..step.batch.tokens.len()).map(id) {
+        ensure!(id < op.table.rows, "token {id} is not among the {} embeddings", op.table.rows);
+    }
+    for_rows(step.pool, step.isa, out, op.table.cols, |row, out| {
+        vectorized!(step.isa, |simd| decode_row(simd, &op.table.view(), id(row), out));
+        crate::math::scale(out, op.scale);
+    });
+    Ok(())
+}
+
+pub fn norm(op: &Norm, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+    let width = op.weight.len();
+    for_rows(
+        step.pool,
+        step.isa,
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            out.copy_from_slice(&input[row * width..][..width]);
+            rms_norm(out, &op.weight, op.eps);
+        },
+    );
+}
+
+fn linear_width(op: &Linear) -> usize {
+    op.weights.iter().map(|matrix| matrix.rows).sum()
+}
+
+pub fn linear_scratch_len(op: &Linear, rows: usize) -> usize {
+    op.add.map_or(0, |_| rows * linear_width(op))
+}
+
+pub fn linear(op: &Linear, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+    let width = linear_width(op);
+    let add_bias = |cols: Range<usize>, products: &mut [f32]| {
+        if let Some(bias) = &op.bias {
+            add_scaled(products, 1.0, &bias[cols]);
+        }
+    };
+    for (input, out) in input.chunks(CHUNK_ROWS * op.weights[0].cols).zip(out.chunks_mut(CHUNK_ROWS * width)) {
+        if let Some(scale) = op.add {
+            let out = Grid::new(out, width);
+            multiply(step.pool, step.isa, &op.weights, input, step.scratch, |token, cols, products| {
+                add_bias(cols.clone(), products);
+                // SAFETY: each part of the result is finished once.
+                add_scaled(unsafe { out.part(token, cols) }, scale, products);
+            });
+        } else {
+            multiply(step.pool, step.isa, &op.weights, input, out, |_, cols, products| add_bias(cols, products));
+        }
+    }
+}
+
+pub fn mlp_scratch_len(mlp: &Mlp, rows: usize) -> usize {
+    whole_lines(rows * mlp.down.rows) + experts::scratch_len(rows, mlp.up.rows)
+}
+
+/// `out += weight(row) · mlp(input)` for a chunk of rows.
+pub fn add_mlp(mlp: &Mlp, step: Step<'_>, input: &[f32], out: &mut [f32], weight: impl Fn(usize) -> f32 + Sync) {
+    let Step { pool, isa, mut scratch, .. } = step;
+    let (results, width) = (carve(&mut scratch, out.len()), mlp.down.rows);
+    let tasks = [ExpertTask::new(mlp, 0..out.len() / width)];
+    // SAFETY: there is only one task.
+    unsafe { experts::run(pool, isa, &tasks, Inputs::new(input, mlp.up.cols), scratch, results) };
+    for_rows(
+        pool,
+        isa,
+        out,
+        width,
+        #[inline(always)]
+        |row, out| add_scaled(out, weight(row), &results[row * width..]),
+    );
+}
+
+pub fn feed(op: &Feed, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+    let chunks = input.chunks(CHUNK_ROWS * op.mlp.up.cols).zip(out.chunks_mut(CHUNK_ROWS * op.mlp.down.rows));
+    for (input, out) in chunks {
+        add_mlp(&op.mlp, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out, |_| op.scale);
+    }
+}

@@ -1,0 +1,202 @@
+//! From one row of logits to a token, in time linear in the vocabulary.
+
+use spillway_backend::{Pick, Picked, Sampling, gumbel};
+
+use crate::math::{exp, max_of, sum_of};
+
+/// More than [`gumbel`] ever returns, which is `ln 2³³`.
+const MAX_GUMBEL: f32 = 23.0;
+/// Logits that are passed over together when none is large enough.
+const RUN: usize = 32;
+
+/// Answers a pick. `scratch` has one value for each id that may be drawn.
+#[inline(always)]
+pub fn answer(pick: &Pick, position: usize, logits: &[f32], scratch: &mut [f32]) -> Picked {
+    if max_of(logits, |logit| if logit.is_finite() { 0.0 } else { 1.0 }) > 0.0 {
+        return Picked { token: pick.forced.unwrap_or(0), logprob: f32::NAN, top: Vec::new() };
+    }
+    let largest = max_of(logits, |logit| logit);
+    let log_total = mass(logits, largest, 1.0).ln() as f32;
+    let logprob = |id: u32| logits[id as usize] - largest - log_total;
+
+    let drawable = &logits[..scratch.len()];
+    let token = match pick.forced {
+        Some(token) => token,
+        None => draw(&pick.sampling, position, drawable, scratch),
+    };
+    let mut top = Vec::new();
+    if pick.top_logprobs > 0 {
+        let floor = kth_largest(drawable, pick.top_logprobs, scratch);
+        for_at_least(drawable, floor, |id, logit| {
+            let place = top.partition_point(|&(_, other)| other >= logit);
+            top.insert(place, (id, logit));
+            top.truncate(pick.top_logprobs);
+        });
+        top.iter_mut().for_each(|(id, value)| *value = logprob(*id));
+    }
+    Picked { token, logprob: logprob(token), top }
+}
+
+#[inline(always)]
+fn draw(sampling: &Sampling, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
+    let Sampling { temperature, top_k, top_p, seed } = *sampling;
+    let largest = max_of(logits, |logit| logit);
+    let greedy = logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32;
+    if temperature <= 0.0 {
+        return greedy;
+    }
+    let mut floor = if top_k == 0 { f32::MIN } else { kth_largest(logits, top_k as usize, scratch) };
+    if top_p < 1.0 {
+        let kept = gather(logits, floor, scratch);
+        floor = nucleus_floor(kept, largest, temperature, top_p);
+    }
+    let score = |id, logit: f32| logit / temperature + gumbel(seed, position, id);
+    let mut best = (score(greedy, largest), greedy);
+    for_at_least(logits, floor, |id, logit| {
+        if logit / temperature + MAX_GUMBEL >= best.0 {
+            let score = score(id, logit);
+            if score > best.0 || score == best.0 && id < best.1 {
+                best = (score, id);
+            }
+        }
+    });
+    best.1
+}
+
+/// The sum of `exp((logit − largest) / temperature)`.
+#[inline(always)]
+fn mass(logits: &[f32], largest: f32, temperature: f32) -> f64 {
+    let mut total = 0.0;
+    for logits in logits.chunks(512) {
+        total += f64::from(sum_of(
+            logits,
+            #[inline(always)]
+            |logit| exp((logit - largest) / temperature),
+        ));
+    }
+    total
+}
+
+#[inline(always)]
+fn any_at_least(logits: &[f32], floor: f32) -> bool {
+    logits.iter().fold(false, |any, &logit| any | (logit >= floor))
+}
+
+/// Visits the ids whose logit reaches `floor`, in order.
+#[inline(always)]
+fn for_at_least(logits: &[f32], floor: f32, mut visit: impl FnMut(u32, f32)) {
+    for (index, run) in logits.chunks(RUN).enumerate() {
+        if any_at_least(run, floor) {
+            let ids = ((index * RUN) as u32..).zip(run);
+            ids.filter(|&(_, &logit)| logit >= floor).for_each(|(id, &logit)| visit(id, logit));
+        }
+    }
+}
+
+/// Copies the logits that reach `floor` to the front of `scratch`.
+#[inline(always)]
+fn gather<'a>(logits: &[f32], floor: f32, scratch: &'a mut [f32]) -> &'a mut [f32] {
+    let mut len = 0;
+    for_at_least(logits, floor, |_, logit| {
+        scratch[len] = logit;
+        len += 1;
+    });
+    &mut scratch[..len]
+}
+
+/// Moves the `rank` largest values to the front, and returns the one that follows them.
+fn partition(values: &mut [f32], rank: usize) -> f32 {
+    *values.select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1
+}
+
+/// The k-th largest logit, or less than any if there are no more than k.
+#[inline(always)]
+fn kth_largest(logits: &[f32], k: usize, scratch: &mut [f32]) -> f32 {
+    if k >= logits.len() {
+        return f32::MIN;
+    }
+    let (mut floor, mut len) = (f32::MIN, 0);
+    for run in logits.chunks(RUN) {
+        if any_at_least(run, floor) {
+            scratch[len..][..run.len()].copy_from_slice(run);
+            len += run.len();
+            if len >= 4 * k + 8 * RUN {
+                (floor, len) = (partition(&mut scratch[..len], k - 1).next_up(), k);
+            }
+        }
+    }
+    partition(&mut scratch[..len], k - 1)
+}
+
+/// The smallest logit that top-p keeps, found by halving the candidates, which are reordered.
+#[inline(always)]
+fn nucleus_floor(mut candidates: &mut [f32], largest: f32, temperature: f32, top_p: f32) -> f32 {
+    let limit = f64::from(top_p) * mass(candidates, largest, temperature);
+    let (mut floor, mut above) = (largest, 0.0);
+    while !candidates.is_empty() {
+        let middle = candidates.len() / 2;
+        let pivot = partition(candidates, middle);
+        let (larger, rest) = candidates.split_at_mut(middle);
+        let before = above + mass(larger, largest, temperature);
+        if before < limit {
+            (floor, above) = (pivot, before + mass(&[pivot], largest, temperature));
+            candidates = &mut rest[1..];
+        } else {
+            candidates = larger;
+        }
+    }
+    floor
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::Noise;
+
+    /// The contract's wording, at any cost.
+    fn draw_slowly(Sampling { temperature, top_k, top_p, seed }: Sampling, position: usize, logits: &[f32]) -> u32 {
+        let mut sorted = logits.to_vec();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        let kth = sorted[if top_k == 0 { usize::MAX } else { top_k as usize }.min(logits.len()) - 1];
+        let weight = |&logit: &f32| f64::from((logit - sorted[0]) / temperature).exp();
+        let total: f64 = sorted.iter().filter(|&&logit| logit >= kth).map(weight).sum();
+        let above = |logit: f32| sorted.iter().take_while(|&&other| other > logit).map(weight).sum::<f64>();
+        let kept = |logit| logit == sorted[0] || logit >= kth && above(logit) < f64::from(top_p) * total;
+        let ids = (0..).zip(logits).filter(|&(_, &logit)| kept(logit));
+        let scores = ids.map(|(id, logit)| (id, logit / temperature + gumbel(seed, position, id)));
+        scores.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap().0
+    }
+
+    #[test]
+    fn draws_and_lists_follow_the_definition_with_ties() {
+        let mut noise = Noise::default();
+        for seed in 0..720 {
+            let case = seed as usize;
+            let (vocabulary, levels) = ([1, 37, 700][case % 3], [3.0, 1e4][case / 3 % 2]);
+            let logits: Vec<f32> =
+                noise.values(vocabulary + 2).iter().map(|x| (x * levels).round() * 6.0 / levels).collect();
+            let (top_k, top_p) = ([0, 1, 20, 5000][case / 6 % 4], [0.0, 0.31, 0.93, 1.0][case / 24 % 4]);
+            let sampling = Sampling { temperature: [0.4, 1.0, 9.0][case / 96 % 3], top_k, top_p, seed };
+            let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 5 };
+            let found = answer(&pick, case, &logits, &mut vec![0.0; vocabulary]);
+            assert_eq!(found.token, draw_slowly(sampling, case, &logits[..vocabulary]), "{sampling:?}");
+
+            let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
+            let mut ids: Vec<u32> = (0..vocabulary as u32).collect();
+            ids.sort_by(|&a, &b| logits[b as usize].partial_cmp(&logits[a as usize]).unwrap());
+            assert_eq!(found.top.iter().map(|entry| entry.0).collect::<Vec<_>>(), ids[..vocabulary.min(5)]);
+            for (id, logprob) in found.top.into_iter().chain([(found.token, found.logprob)]) {
+                assert!((logits[id as usize] - log_total - logprob).abs() < 1e-5);
+            }
+        }
+    }
+
+    #[test]
+    fn a_logit_that_is_not_finite_spoils_the_answer() {
+        let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 1 };
+        for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            let found = answer(&pick, 0, &[1.0, 2.0, bad], &mut [0.0; 2]);
+            assert!(found.logprob.is_nan() && found.token < 2);
+        }
+    }
+}

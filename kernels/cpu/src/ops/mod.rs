@@ -1,0 +1,44 @@
+//! The kernels of each op. Each gets the batch's rows of its input and output buffers.
+
+pub mod attention;
+pub mod delta;
+pub mod dense;
+mod draw;
+pub mod kv;
+pub mod moe;
+pub mod sample;
+
+use spillway_backend::{Batch, Layout, Op};
+
+use crate::pool::Pool;
+use crate::simd::Isa;
+
+/// Rows that a matrix op takes at a time, which bounds its scratch memory.
+pub const CHUNK_ROWS: usize = 512;
+
+/// What every kernel runs with.
+pub struct Step<'a> {
+    pub pool: &'a mut Pool,
+    pub isa: Isa,
+    pub batch: &'a Batch,
+    /// At least [`scratch_len`] values, left over from other ops.
+    pub scratch: &'a mut [f32],
+}
+
+pub fn scratch_len(op: &Op, layout: &Layout, threads: usize) -> usize {
+    let (rows, chunk) = (layout.step_tokens, layout.step_tokens.min(CHUNK_ROWS));
+    match op {
+        Op::Embed(_) | Op::Norm(_) => 0,
+        Op::Linear(op) => dense::linear_scratch_len(op, chunk),
+        Op::Feed(op) => dense::mlp_scratch_len(&op.mlp, chunk),
+        Op::Attention(op) => attention::scratch_len(op, rows, threads),
+        Op::GatedDelta(op) => delta::scratch_len(op, rows, threads),
+        Op::Moe(op) => moe::scratch_len(op, chunk),
+        Op::Sample(op) => sample::scratch_len(op, rows, threads),
+    }
+}
+
+/// Each sequence of a batch with its first row.
+fn sequences(batch: &Batch) -> impl Iterator<Item = (usize, &spillway_backend::Sequence)> {
+    batch.sequences.iter().scan(0, |row, sequence| Some((std::mem::replace(row, *row + sequence.rows), sequence)))
+}

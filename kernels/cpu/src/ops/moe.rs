@@ -1,0 +1,116 @@
+//! Routing, and the routed and shared experts.
+
+use std::slice::from_ref;
+
+use spillway_backend::Moe;
+
+use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
+use super::{CHUNK_ROWS, Step};
+use crate::experts::{self, ExpertTask};
+use crate::math::{add_scaled, exp, max_of, sigmoid, sum_of};
+use crate::memory::{Grid, carve, whole_lines};
+use crate::product::Inputs;
+
+/// One of a token's experts.
+#[derive(Clone, Copy, Default)]
+struct Route {
+    expert: usize,
+    weight: f32,
+    /// Where the pair's result is, once pairs are grouped by expert.
+    slot: usize,
+}
+
+pub fn scratch_len(op: &Moe, rows: usize) -> usize {
+    let routed = op.experts.first().map_or(0, |mlp| mlp_scratch_len(mlp, rows * op.top_k));
+    let shared = op.shared.as_ref().map_or(0, |shared| whole_lines(rows) + mlp_scratch_len(&shared.mlp, rows));
+    routed.max(shared).max(rows * op.experts.len())
+}
+
+pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+    let chunks = input.chunks(CHUNK_ROWS * op.router.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
+    for (input, out) in chunks {
+        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out);
+        if let Some(shared) = &op.shared {
+            let mut scratch = &mut *step.scratch;
+            let gates = carve(&mut scratch, input.len() / op.router.cols);
+            multiply(step.pool, step.isa, from_ref(&shared.gate), input, gates, |_, _, _| {});
+            let weight = |row: usize| op.scale * sigmoid(gates[row]);
+            add_mlp(&shared.mlp, Step { pool: step.pool, scratch, ..step }, input, out, weight);
+        }
+    }
+}
+
+fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+    let Step { pool, isa, mut scratch, .. } = step;
+    let (rows, count, width) = (input.len() / op.router.cols, op.experts.len(), op.experts[0].down.rows);
+
+    let logits = &mut scratch[..rows * count];
+    multiply(pool, isa, from_ref(&op.router), input, logits, |_, _, _| {});
+    let mut routes = vec![Route::default(); rows * op.top_k];
+    let grid = Grid::new(&mut routes, op.top_k);
+    // SAFETY: each row is visited once.
+    for_rows(
+        pool,
+        isa,
+        logits,
+        count,
+        #[inline(always)]
+        |row, logits| route(logits, op.normalize, unsafe { grid.row(row) }),
+    );
+
+    let mut groups = vec![0..0; count];
+    routes.iter().for_each(|route| groups[route.expert].end += 1);
+    let mut start = 0;
+    for group in &mut groups {
+        (*group, start) = (start..start, start + group.end);
+    }
+    let mut order = vec![0; routes.len()];
+    for (pair, route) in routes.iter_mut().enumerate() {
+        route.slot = groups[route.expert].end;
+        groups[route.expert].end += 1;
+        order[route.slot] = (pair / op.top_k) as u32;
+    }
+    let used = op.experts.iter().zip(groups).filter(|(_, group)| !group.is_empty());
+    let tasks: Vec<_> = used.map(|(mlp, group)| ExpertTask::new(mlp, group)).collect();
+
+    let results = carve(&mut scratch, routes.len() * width);
+    let inputs = Inputs { values: input, stride: op.router.cols, order: Some(&order) };
+    // SAFETY: the groups lie end to end.
+    unsafe { experts::run(pool, isa, &tasks, inputs, scratch, results) };
+    for_rows(
+        pool,
+        isa,
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            for route in &routes[row * op.top_k..][..op.top_k] {
+                add_scaled(out, op.scale * route.weight, &results[route.slot * width..]);
+            }
+        },
+    );
+}
+
+/// Fills `routes` with the best experts in order, the lower index winning a tie.
+#[inline(always)]
+fn route(logits: &[f32], normalize: bool, routes: &mut [Route]) {
+    let mut filled = 0;
+    for (expert, &logit) in logits.iter().enumerate() {
+        let place = routes[..filled].iter().rposition(|route| route.weight >= logit).map_or(0, |index| index + 1);
+        if place < routes.len() {
+            filled = routes.len().min(filled + 1);
+            routes.copy_within(place..filled - 1, place + 1);
+            routes[place] = Route { expert, weight: logit, slot: 0 };
+        }
+    }
+    let largest = max_of(logits, |logit| logit);
+    routes.iter_mut().for_each(|route| route.weight = exp(route.weight - largest));
+    // A NaN logit reaches the weights either way.
+    let all = sum_of(
+        logits,
+        #[inline(always)]
+        |logit| exp(logit - largest),
+    );
+    let total = if normalize && !all.is_nan() { routes.iter().map(|route| route.weight).sum() } else { all };
+    routes.iter_mut().for_each(|route| route.weight /= total);
+}

@@ -1,0 +1,302 @@
+//! The one matrix kernel: some rows of a packed matrix times some tokens, on one thread.
+//!
+//! Each result is summed along its row in the same order whatever else is computed with it, so it does not depend on
+//! the shape of the batch or on the number of threads.
+
+use std::ops::Range;
+
+use spillway_backend::MatrixView;
+
+use crate::formats::{Decoder, STEP, decode_step, with_decoder};
+use crate::memory::Grid;
+use crate::simd::{CACHE_LINE, Isa, Simd, prefetch, vectorized};
+
+/// Matrix rows that are multiplied together.
+const TILE_ROWS: usize = 4;
+/// How far ahead of the weights in use others are fetched, at least.
+const PREFETCH_BYTES: usize = 4096;
+
+/// The activations to multiply.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub values: &'a [f32],
+    pub stride: usize,
+    /// The row of `values` for each token, if they are not in order.
+    pub order: Option<&'a [u32]>,
+}
+
+impl<'a> Inputs<'a> {
+    pub fn new(values: &'a [f32], stride: usize) -> Self {
+        Self { values, stride, order: None }
+    }
+
+    #[inline(always)]
+    fn token(&self, token: usize, cols: usize) -> &'a [f32] {
+        &self.values[self.order.map_or(token, |order| order[token] as usize) * self.stride..][..cols]
+    }
+}
+
+/// Where a row of a matrix starts in memory.
+pub fn address(matrix: &MatrixView<'_>, row: usize) -> usize {
+    matrix.data.as_ptr().addr() + row * matrix.format.row_bytes(matrix.cols)
+}
+
+/// How many matrix rows to make one item of a job over `rows` in all.
+pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
+    // Small enough to balance the threads, and to stay in the second-level cache while the tokens pass. With many
+    // tokens, large enough to pay for bringing each into the first-level cache.
+    let balanced = (rows / (8 * threads)).max(if tokens > 6 { 16 } else { 0 });
+    let cached = (128 << 10) / matrix.format.row_bytes(matrix.cols).max(1);
+    1 << balanced.min(cached).clamp(TILE_ROWS, 64).ilog2()
+}
+
+/// `out[token][row] = matrix[row] · inputs[token]` for the given rows and tokens.
+pub struct Product<'a> {
+    pub matrix: &'a MatrixView<'a>,
+    /// Starts at a multiple of [`item_rows`].
+    pub rows: Range<usize>,
+    pub inputs: Inputs<'a>,
+    pub tokens: Range<usize>,
+    pub out: Grid<'a>,
+    /// The address of the weights that this thread is likely to need next.
+    pub next: usize,
+}
+
+impl Product<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may use these rows and tokens of `out` meanwhile.
+    pub unsafe fn run(&self, isa: Isa) {
+        // SAFETY: passed on to the caller.
+        vectorized!(isa, |simd| unsafe { self.run_on(simd) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline(always)]
+    unsafe fn run_on<S: Simd>(&self, simd: S) {
+        let Self { matrix, rows, tokens, .. } = self;
+        if rows.is_empty() || tokens.is_empty() {
+            return;
+        }
+        assert!(rows.start % TILE_ROWS == 0 && rows.end * matrix.format.row_bytes(matrix.cols) <= matrix.data.len());
+        // SAFETY: the rows are within the matrix, and the caller answers for `out`.
+        with_decoder!(matrix.format, |D| unsafe { self.passes::<S, D>(simd) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::run`], and the rows must be within the matrix.
+    #[inline(always)]
+    unsafe fn passes<S: Simd, D: Decoder>(&self, simd: S) {
+        let passes = self.tokens.len().div_ceil(S::TOKENS);
+        let mut first = self.tokens.start;
+        for pass in 0..passes {
+            let count = (self.tokens.end - first).div_ceil(passes - pass);
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match count {
+                    1 => self.pass::<S, D, 1>(simd, first, pass, passes),
+                    2 if S::TOKENS >= 2 => self.pass::<S, D, 2>(simd, first, pass, passes),
+                    3 if S::TOKENS >= 3 => self.pass::<S, D, 3>(simd, first, pass, passes),
+                    4 if S::TOKENS >= 4 => self.pass::<S, D, 4>(simd, first, pass, passes),
+                    5 if S::TOKENS >= 5 => self.pass::<S, D, 5>(simd, first, pass, passes),
+                    6 if S::TOKENS >= 6 => self.pass::<S, D, 6>(simd, first, pass, passes),
+                    _ => unreachable!("a pass takes at most 6 tokens"),
+                }
+            }
+            first += count;
+        }
+        if !self.matrix.cols.is_multiple_of(STEP) {
+            // SAFETY: passed on to the caller.
+            unsafe { self.add_partial_step::<S, D>(simd) };
+        }
+    }
+
+    /// Multiplies all the rows by `T` tokens, over whole steps.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::passes`].
+    #[inline(always)]
+    unsafe fn pass<S: Simd, D: Decoder, const T: usize>(&self, simd: S, first: usize, pass: usize, passes: usize) {
+        let Self { matrix, rows, .. } = self;
+        let width = matrix.format.row_bytes(matrix.cols);
+        let inputs: [_; T] = std::array::from_fn(|token| self.inputs.token(first + token, matrix.cols).as_ptr());
+        let (start, bytes) = (address(matrix, rows.start), rows.len() * width);
+        let distance = PREFETCH_BYTES.next_multiple_of(TILE_ROWS * width).min(bytes);
+        for row in rows.clone().step_by(TILE_ROWS) {
+            let offset = (row - rows.start) * width;
+            // A single pass fetches just ahead of itself. Several share the fetching of the next item evenly.
+            let ahead = match offset + distance {
+                _ if passes > 1 => self.next + (pass * bytes + offset) / passes,
+                ahead if ahead < bytes => start + ahead,
+                ahead => self.next + (ahead - bytes),
+            };
+            // A tile that passes the last row repeats it.
+            let weights = std::array::from_fn(|index| matrix.data[(row + index).min(rows.end - 1) * width..].as_ptr());
+            let mut tile = Tile { weights, inputs, ahead, pace: CACHE_LINE.div_ceil(passes) };
+            // SAFETY: the pointers are to whole rows and tokens.
+            let results = unsafe { tile.multiply::<S, D>(simd, matrix, row) };
+            for (token, results) in results.iter().enumerate() {
+                // SAFETY: the caller has this part of `out` to itself.
+                let out = unsafe { self.out.part(first + token, row..rows.end.min(row + TILE_ROWS)) };
+                match out.first_chunk_mut() {
+                    Some(whole) => *whole = *results,
+                    None => out.copy_from_slice(&results[..out.len()]),
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline(always)]
+    unsafe fn add_partial_step<S: Simd, D: Decoder>(&self, simd: S) {
+        let step = self.matrix.cols / STEP;
+        for row in self.rows.clone() {
+            let weights = decode_step::<S, D>(simd, self.matrix, row, step);
+            for token in self.tokens.clone() {
+                let inputs = &self.inputs.token(token, self.matrix.cols)[step * STEP..];
+                // SAFETY: the caller has this part of `out` to itself.
+                let out = unsafe { self.out.part(token, row..row + 1) };
+                out[0] += inputs.iter().zip(&weights).map(|(input, weight)| input * weight).sum::<f32>();
+            }
+        }
+    }
+}
+
+/// Four rows by `T` tokens, whose sums stay in registers.
+struct Tile<const T: usize> {
+    weights: [*const u8; TILE_ROWS],
+    inputs: [*const f32; T],
+    /// The next address to prefetch, and how far it moves for each cache line of weights that is used.
+    ahead: usize,
+    pace: usize,
+}
+
+impl<const T: usize> Tile<T> {
+    /// # Safety
+    ///
+    /// The pointers must be to rows and tokens of `matrix.cols` values.
+    #[inline(always)]
+    unsafe fn multiply<S: Simd, D: Decoder>(
+        &mut self,
+        simd: S,
+        matrix: &MatrixView<'_>,
+        row: usize,
+    ) -> [[f32; TILE_ROWS]; T] {
+        let steps = matrix.cols / STEP;
+        let mut totals = [[simd.splat(0.0); TILE_ROWS]; T];
+        if let Some(run) = D::SCALED_STEPS {
+            let mut first = 0;
+            while first < steps {
+                // SAFETY: the steps are whole and within the rows.
+                let sums = unsafe { self.steps::<S, D>(simd, first..steps.min(first + run)) };
+                let scale = simd.splat(D::scale(matrix, row, first));
+                for (totals, sums) in totals.iter_mut().zip(&sums) {
+                    for (total, &sum) in totals.iter_mut().zip(sums) {
+                        *total = simd.mul_add(sum, scale, *total);
+                    }
+                }
+                first += run;
+            }
+        } else {
+            // SAFETY: the steps are whole and within the rows.
+            totals = unsafe { self.steps::<S, D>(simd, 0..steps) };
+        }
+        let mut results = [[0.0; TILE_ROWS]; T];
+        for (results, totals) in results.iter_mut().zip(totals) {
+            *results = simd.sums(totals);
+        }
+        results
+    }
+
+    /// # Safety
+    ///
+    /// The rows and tokens must hold these steps.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices address several arrays that live in registers")]
+    unsafe fn steps<S: Simd, D: Decoder>(&mut self, simd: S, steps: Range<usize>) -> [[S::Vector; TILE_ROWS]; T] {
+        let mut sums = [[simd.splat(0.0); TILE_ROWS]; T];
+        for step in steps {
+            for _ in 0..(TILE_ROWS * D::STEP_BYTES).div_ceil(CACHE_LINE) {
+                prefetch(self.ahead);
+                self.ahead += self.pace;
+            }
+            for part in 0..STEP / S::LANES {
+                let mut inputs = [simd.splat(0.0); T];
+                for token in 0..T {
+                    // SAFETY: the vector lies within the step.
+                    inputs[token] = unsafe { simd.load(self.inputs[token].add(step * STEP + part * S::LANES)) };
+                }
+                for row in 0..TILE_ROWS {
+                    // SAFETY: the row holds the step.
+                    let weights = unsafe { D::vector(simd, self.weights[row], step, part) };
+                    for token in 0..T {
+                        sums[token][row] = simd.mul_add(weights, inputs[token], sums[token][row]);
+                    }
+                }
+            }
+        }
+        sums
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_backend::Format;
+
+    use super::*;
+    use crate::probe::Noise;
+    use crate::simd::Portable;
+
+    const TOKENS: usize = 13;
+
+    fn check(name: &str, run: impl Fn(&Product<'_>)) {
+        let mut noise = Noise::default();
+        for &format in Format::ALL {
+            for (rows, cols) in [(1, 1), (3, 31), (4, 32), (7, 128), (133, 161), (260, 300)] {
+                let (matrix, inputs) = (noise.matrix(format, rows, cols), noise.values(TOKENS * cols));
+                let matrix = &matrix.view();
+                let multiply = |tokens: Range<usize>| {
+                    let mut values = vec![f32::NAN; TOKENS * rows];
+                    let (inputs, out) = (Inputs::new(&inputs, cols), Grid::new(&mut values, rows));
+                    run(&Product { matrix, rows: 0..rows, inputs, tokens: tokens.clone(), out, next: 0 });
+                    assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), tokens.len() * rows);
+                    values[tokens.start * rows..tokens.end * rows].to_vec()
+                };
+                let all = multiply(0..TOKENS);
+                let mut weights = vec![0.0; cols];
+                for row in 0..rows {
+                    matrix.decode_row(row, &mut weights);
+                    for (token, inputs) in inputs.chunks(cols).enumerate() {
+                        let terms = weights.iter().zip(inputs).map(|(&a, &b)| f64::from(a) * f64::from(b));
+                        let error = f64::from(all[token * rows + row]) - terms.clone().sum::<f64>();
+                        let limit = 1e-6 * terms.map(f64::abs).sum::<f64>();
+                        assert!(error.abs() <= limit, "{name} {format:?} {rows} × {cols} is off by {error}");
+                    }
+                }
+                for first in 1..TOKENS {
+                    assert_eq!(multiply(first..TOKENS), all[first * rows..], "{name} {format:?} depends on the batch");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn products_are_right_and_independent_of_the_batch() {
+        for (name, isa) in Isa::available() {
+            // SAFETY: only this thread uses the output.
+            check(name, |product| unsafe { product.run(isa) });
+        }
+    }
+
+    #[test]
+    fn the_shapes_of_avx512_work_on_any_processor() {
+        // SAFETY: only this thread uses the output.
+        check("16 lanes", |product| unsafe { product.run_on(Portable::<16, 6>) });
+    }
+}

@@ -1,0 +1,177 @@
+//! Experts computed on the CPU for another device.
+
+use spillway_backend::{Format, Mlp, PORTABLE, Result};
+
+use crate::experts::{self, ExpertTask};
+use crate::pool::{Pool, usable_cores};
+use crate::probe::Noise;
+use crate::product::Inputs;
+use crate::simd::{CACHE_LINE, Isa};
+
+/// Scratch values reserved at the start, so that usual calls never allocate. Untouched ones take no memory.
+const RESERVED_SCRATCH: usize = 4 << 20;
+
+/// Runs experts on a pool of threads, of which the caller is one.
+pub struct ExpertRunner {
+    pool: Pool,
+    variant: &'static str,
+    isa: Isa,
+    scratch: Vec<f32>,
+    /// Which rows a task has claimed.
+    owned: Vec<bool>,
+}
+
+impl ExpertRunner {
+    /// Takes the fastest instruction set that agrees with the portable kernels. Without a thread count, it leaves two
+    /// cores free, or one on a machine with up to four.
+    pub fn new(threads: Option<usize>) -> Result<Self> {
+        let mut reference = Self::with_variant(Some(1), PORTABLE)?;
+        let wanted = reference.probe();
+        let limit = 1e-4 * wanted.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE) {
+            let found = Self::with_variant(Some(1), variant)?.probe();
+            if found.iter().zip(&wanted).all(|(found, wanted)| (found - wanted).abs() <= limit) {
+                return Self::with_variant(threads, variant);
+            }
+        }
+        Self::with_variant(threads, PORTABLE)
+    }
+
+    /// Takes one of [`Self::variants`], unchecked.
+    pub fn with_variant(threads: Option<usize>, variant: &'static str) -> Result<Self> {
+        let threads = threads.unwrap_or_else(|| match usable_cores() {
+            cores @ 5.. => cores - 2,
+            cores => (cores - 1).max(1),
+        });
+        let (isa, pool) = (Isa::named(variant)?, Pool::new(threads)?);
+        Ok(Self { pool, variant, isa, scratch: vec![0.0; RESERVED_SCRATCH], owned: Vec::with_capacity(1 << 16) })
+    }
+
+    /// The instruction sets that this processor has, fastest first.
+    pub fn variants() -> Vec<&'static str> {
+        Isa::available().map(|(name, _)| name).collect()
+    }
+
+    pub fn variant(&self) -> &'static str {
+        self.variant
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// While true, threads keep spinning or yielding between runs instead of parking.
+    pub fn set_alert(&self, alert: bool) {
+        self.pool.set_alert(alert);
+    }
+
+    /// Writes `down(silu(gate x) · up x)` for the rows of every task, and leaves other rows alone. `inputs` and
+    /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes.
+    ///
+    /// # Panics
+    ///
+    /// If shapes disagree, or a task's rows are out of bounds or belong to another task too.
+    pub fn run(&mut self, tasks: &[ExpertTask<'_>], inputs: &[f32], outputs: &mut [f32]) {
+        let Some(first) = tasks.first() else { return };
+        let (width, out_width) = (first.up.cols, first.down.rows);
+        assert!(width > 0 && out_width > 0, "an expert cannot be empty");
+        let rows = tasks.iter().map(|task| task.rows.end).max().unwrap_or(0);
+        assert!(rows <= inputs.len() / width && rows <= outputs.len() / out_width, "a task's rows are out of bounds");
+        self.owned.clear();
+        self.owned.resize(rows, false);
+        let mut intermediate = 0;
+        for ExpertTask { gate, up, down, rows } in tasks {
+            let shapes = [gate.rows, gate.cols, up.cols, down.rows, down.cols];
+            assert!(up.rows > 0 && shapes == [up.rows, width, width, out_width, up.rows], "experts' shapes disagree");
+            assert!(rows.clone().all(|row| !std::mem::replace(&mut self.owned[row], true)), "tasks share a row");
+            intermediate = intermediate.max(up.rows);
+        }
+        let needed = experts::scratch_len(rows, intermediate) + CACHE_LINE;
+        if self.scratch.len() < needed {
+            self.scratch = vec![0.0; needed.next_power_of_two()];
+        }
+        let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
+        let (inputs, scratch) = (Inputs::new(inputs, width), &mut self.scratch[aligned..]);
+        // SAFETY: no two tasks own the same row, as checked above.
+        unsafe { experts::run(&mut self.pool, self.isa, tasks, inputs, scratch, outputs) };
+    }
+
+    /// The results for made-up experts that reach every format, tile and tail.
+    fn probe(&mut self) -> Vec<f32> {
+        let (width, intermediate, rows) = (165, 38, 21);
+        let mut noise = Noise::default();
+        let mut outputs = vec![0.0; Format::ALL.len() * rows * width];
+        for (&format, outputs) in Format::ALL.iter().zip(outputs.chunks_mut(rows * width)) {
+            let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
+            let mlp = Mlp { gate, up, down: noise.matrix(format, width, intermediate) };
+            let tasks = [0..1, 1..3, 3..6, 6..10, 10..15, 15..rows].map(|rows| ExpertTask::new(&mlp, rows));
+            self.run(&tasks, &noise.values(rows * width), outputs);
+        }
+        outputs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_backend::Matrix;
+
+    use super::*;
+
+    fn mlp(noise: &mut Noise, format: Format, width: usize, intermediate: usize) -> Mlp {
+        let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
+        Mlp { gate, up, down: noise.matrix(format, width, intermediate) }
+    }
+
+    fn times(matrix: &Matrix, input: &[f64]) -> Vec<f64> {
+        let mut weights = vec![0.0; matrix.cols];
+        let row = |row| {
+            matrix.view().decode_row(row, &mut weights);
+            weights.iter().zip(input).map(|(&weight, input)| f64::from(weight) * input).sum()
+        };
+        (0..matrix.rows).map(row).collect()
+    }
+
+    #[test]
+    fn the_fastest_variant_passes_its_check() {
+        assert_eq!(ExpertRunner::new(None).unwrap().variant(), ExpertRunner::variants()[0]);
+    }
+
+    #[test]
+    fn unlike_experts_in_any_order_match_plain_arithmetic_on_any_number_of_threads() {
+        let (mut noise, width) = (Noise::default(), 200);
+        let experts = [
+            (mlp(&mut noise, Format::Fp8Block, width, 150), 20..21),
+            (mlp(&mut noise, Format::Bf16, width, 7), 0..17),
+            (mlp(&mut noise, Format::F32, width, 64), 3..3),
+            (mlp(&mut noise, Format::F16, width, 260), 18..20),
+        ];
+        let tasks: Vec<_> = experts.iter().map(|(mlp, rows)| ExpertTask::new(mlp, rows.clone())).collect();
+        let inputs = noise.values(21 * width);
+        let mut wanted = vec![7.0; inputs.len()];
+        for (mlp, row) in experts.iter().flat_map(|(mlp, rows)| rows.clone().map(move |row| (mlp, row))) {
+            let input: Vec<f64> = inputs[row * width..][..width].iter().map(|&value| value.into()).collect();
+            let pairs = times(&mlp.gate, &input).into_iter().zip(times(&mlp.up, &input));
+            let hidden: Vec<f64> = pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+            wanted[row * width..][..width].copy_from_slice(&times(&mlp.down, &hidden));
+        }
+        for variant in ExpertRunner::variants() {
+            let [alone, together] = [1, 5].map(|threads| {
+                let mut outputs = vec![7.0; inputs.len()];
+                ExpertRunner::with_variant(Some(threads), variant).unwrap().run(&tasks, &inputs, &mut outputs);
+                outputs
+            });
+            assert_eq!(alone, together);
+            for (&found, wanted) in alone.iter().zip(&wanted) {
+                assert!((f64::from(found) - wanted).abs() < 1e-3, "{variant}: {found} is not {wanted}");
+            }
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "tasks share a row")]
+    fn tasks_cannot_share_a_row() {
+        let mlp = mlp(&mut Noise::default(), Format::F32, 2, 2);
+        let tasks = [ExpertTask::new(&mlp, 0..2), ExpertTask::new(&mlp, 1..3)];
+        ExpertRunner::new(Some(1)).unwrap().run(&tasks, &[0.0; 6], &mut [0.0; 6]);
+    }
+}
