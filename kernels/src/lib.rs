@@ -1,5 +1,17 @@
 //! Opens devices and selects their kernels.
+//!
+//! Nothing that a device promises is trusted: [`select`] tries each kernel against the [`Reference`] before it serves,
+//! and [`parity`] does the same for every kernel that a device has.
 
+mod noise;
+mod open;
+pub mod parity;
+mod probe;
+mod reference;
+mod selection;
 mod spec;
 
+pub use open::{Opened, open};
+pub use reference::Reference;
+pub use selection::{Kernel, Rejection, Selection, select};
 pub use spec::DeviceSpec;

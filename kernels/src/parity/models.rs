@@ -1,0 +1,128 @@
+//! Small whole models, for what only shows between ops: fusion, reused buffers, lanes and steps in flight.
+
+use spillway_backend::Precision::{Operand, Wide};
+use spillway_backend::{
+    Attention, Buf, Embed, Feed, Format, GatedDelta, Linear, Matrix, Mlp, Moe, Norm, Op, Program, Sample, SharedExpert,
+};
+
+use crate::noise::{Noise, encode};
+
+const IDS: usize = 160;
+/// Routers read only this many leading dimensions, which the embedding sets far apart and no layer writes. Rounding
+/// thus never changes a token's experts, and every row can be held to the tolerance.
+const EXPERTS: usize = 8;
+
+/// A Gated DeltaNet layer and an attention layer, both with routed experts.
+pub fn hybrid(format: Format) -> Program {
+    let mut model = Model::new(128, format);
+    model.gated_delta([1, 2, 64, 64]);
+    model.moe(true);
+    model.attention([2, 1, 64, 16], true);
+    model.moe(false);
+    model.finish()
+}
+
+/// Two dense attention layers in widths that suit no tile.
+pub fn dense(format: Format) -> Program {
+    let mut model = Model::new(72, format);
+    for _ in 0..2 {
+        model.attention([3, 1, 16, 16], false);
+        model.feed(88);
+    }
+    model.finish()
+}
+
+struct Model {
+    program: Program,
+    noise: Noise,
+    format: Format,
+    hidden: usize,
+    residual: Buf,
+    normed: Buf,
+}
+
+impl Model {
+    fn new(hidden: usize, format: Format) -> Self {
+        let (mut program, mut noise) = (Program::default(), Noise::new(3));
+        let (residual, normed) = (program.buffer(hidden, Wide), program.buffer(hidden, Operand));
+        let mut values = Vec::new();
+        for _ in 0..IDS {
+            values.extend(noise.shuffled(EXPERTS).into_iter().map(|rank| 0.25 * rank as f32 - 1.0));
+            values.extend(noise.vector(hidden - EXPERTS, 0.0, 0.7).iter());
+        }
+        program.ops.push(Op::Embed(Embed { table: bf16_matrix(IDS, hidden, values), scale: 1.5, out: residual }));
+        Self { program, noise, format, hidden, residual, normed }
+    }
+
+    fn norm(&mut self) -> Buf {
+        let weight = [&[1.0; EXPERTS][..], &self.noise.vector(self.hidden - EXPERTS, 1.0, 0.2)].concat().into();
+        self.program.ops.push(Op::Norm(Norm { input: self.residual, weight, eps: 1e-6, out: self.normed }));
+        self.normed
+    }
+
+    /// Puts a mixer between its projections.
+    fn mixer(&mut self, parts: &[(Format, usize)], width: usize, mixer: impl FnOnce(Buf, Buf) -> Op) {
+        let input = self.norm();
+        let wide = self.program.buffer(parts.iter().map(|part| part.1).sum(), Wide);
+        let mixed = self.program.buffer(width, Operand);
+        let first = Linear { input, out: wide, ..self.noise.linear(parts, self.hidden, false, None) };
+        let weights = vec![sparing_routes(&self.noise.matrix(self.format, self.hidden, width))];
+        let last = Linear { input: mixed, weights, bias: None, out: self.residual, add: Some(0.8) };
+        self.program.ops.extend([Op::Linear(first), mixer(wide, mixed), Op::Linear(last)]);
+    }
+
+    fn attention(&mut self, shape: [usize; 4], gated: bool) {
+        let op = self.noise.attention(shape, gated, gated);
+        let parts = [op.query_width(), op.kv_width(), op.kv_width()].map(|rows| (self.format, rows));
+        self.mixer(&parts, op.heads * op.head_dim, |input, out| Op::Attention(Attention { input, out, ..op }));
+    }
+
+    fn gated_delta(&mut self, shape: [usize; 4]) {
+        let op = self.noise.gated_delta(shape, 4);
+        let gates = (Format::Bf16, op.value_heads);
+        let parts = [(self.format, op.channels()), (self.format, op.value_width()), gates, gates];
+        self.mixer(&parts, op.value_width(), |input, out| Op::GatedDelta(GatedDelta { input, out, ..op }));
+    }
+
+    fn feed(&mut self, inner: usize) {
+        let (input, mlp) = (self.norm(), mlp_sparing_routes(self.noise.mlp(self.format, self.hidden, inner)));
+        self.program.ops.push(Op::Feed(Feed { input, mlp, scale: 0.8, out: self.residual }));
+    }
+
+    fn moe(&mut self, shared: bool) {
+        let (input, hidden) = (self.norm(), self.hidden);
+        let op = self.noise.moe(self.format, [hidden, 128, 2, EXPERTS], shared.then_some(128));
+        let reads = self.noise.shuffled(EXPERTS).into_iter();
+        let one_hot = reads.flat_map(|read| (0..hidden as u32).map(move |col| f32::from(col == read))).collect();
+        self.program.ops.push(Op::Moe(Moe {
+            input,
+            router: bf16_matrix(EXPERTS, hidden, one_hot),
+            experts: op.experts.into_iter().map(mlp_sparing_routes).collect(),
+            shared: op.shared.map(|shared| SharedExpert { mlp: mlp_sparing_routes(shared.mlp), ..shared }),
+            out: self.residual,
+            ..op
+        }));
+    }
+
+    fn finish(mut self) -> Program {
+        let (input, head) = (self.norm(), self.noise.matrix(Format::Bf16, IDS, self.hidden));
+        self.program.ops.push(Op::Sample(Sample { input, head, scale: 2.0, vocabulary: IDS - 9 }));
+        self.program
+    }
+}
+
+fn bf16_matrix(rows: usize, cols: usize, values: Vec<f32>) -> Matrix {
+    let data = encode(Format::Bf16, values.into_iter()).into();
+    Matrix { format: Format::Bf16, rows, cols, data, scales: [].into() }
+}
+
+/// The matrix with zeros in the rows that would write what routers read.
+fn sparing_routes(matrix: &Matrix) -> Matrix {
+    let mut bytes = matrix.data.bytes().to_vec();
+    bytes[..EXPERTS * matrix.format.row_bytes(matrix.cols)].fill(0);
+    Matrix { data: bytes.into(), ..matrix.clone() }
+}
+
+fn mlp_sparing_routes(mlp: Mlp) -> Mlp {
+    Mlp { down: sparing_routes(&mlp.down), ..mlp }
+}

@@ -1,0 +1,187 @@
+//! Fills a script with inputs, and has the reference say what must come of them.
+
+use std::sync::Arc;
+
+use half::bf16;
+use spillway_backend::{
+    Backend, Batch, Buf, MAX_TOP_LOGPROBS, Moe, Op, PAGE_TOKENS, Pick, Precision, Program, Result, Sample, Sampling,
+    Sequence, Token,
+};
+
+use super::Step;
+use crate::noise::Noise;
+use crate::reference::{Logits, project};
+
+/// What a program takes from its caller and leaves behind.
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub input: Option<Buf>,
+    pub output: Option<Buf>,
+    /// The output is added to, not replaced.
+    pub adds: bool,
+}
+
+impl Ports {
+    /// For a program of one op, or one from `Embed` to `Sample`.
+    pub fn of(program: &Program) -> Self {
+        let (input, output, adds) = match &program.ops[..] {
+            [Op::Embed(op)] => (None, Some(op.out), false),
+            [Op::Norm(op)] => (Some(op.input), Some(op.out), false),
+            [Op::Linear(op)] => (Some(op.input), Some(op.out), op.add.is_some()),
+            [Op::Feed(op)] => (Some(op.input), Some(op.out), true),
+            [Op::Attention(op)] => (Some(op.input), Some(op.out), false),
+            [Op::GatedDelta(op)] => (Some(op.input), Some(op.out), false),
+            [Op::Moe(op)] => (Some(op.input), Some(op.out), true),
+            [Op::Sample(op)] => (Some(op.input), None, false),
+            _ => (None, None, false),
+        };
+        Self { input, output, adds }
+    }
+}
+
+pub struct Author<'a> {
+    pub program: &'a Program,
+    pub reference: Box<dyn Backend>,
+    pub noise: Noise,
+}
+
+impl<'a> Author<'a> {
+    /// Runs every step on the reference.
+    pub fn in_order(mut self, script: Vec<Vec<Sequence>>) -> Result<Vec<Step>> {
+        let mut batches: Vec<Batch> = script.into_iter().map(|sequences| self.batch(sequences)).collect();
+        if let ([Op::Embed(_), .., Op::Sample(_)], [.., first, second]) = (&self.program.ops[..], &mut batches[..]) {
+            self.chain(first, second);
+        }
+        batches.into_iter().map(|batch| self.step(batch)).collect()
+    }
+
+    /// For an op that treats rows alike: runs `distinct` rows on the reference, and deals them out to every step.
+    pub fn pooled(mut self, script: Vec<Vec<Sequence>>, distinct: usize) -> Result<Vec<Step>> {
+        let pages = (0..distinct.div_ceil(PAGE_TOKENS) as u32).collect();
+        let mut batch = self.batch(vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }]);
+        batch.picks = self.sample().map_or(Vec::new(), |op| (0..distinct).map(|row| self.pick(op, row)).collect());
+        let pool = self.step(batch)?;
+        let mut dealt = 0;
+        let deal = |sequences| {
+            let batch = self.batch(sequences);
+            let rows: Vec<usize> = (dealt..dealt + batch.tokens.len()).map(|row| row % distinct).collect();
+            // No row of a step gets what it had in the step before.
+            dealt += 1 + self.noise.below(distinct - 1);
+            let gather = |values: &[f32]| {
+                let width = values.len() / distinct;
+                rows.iter().map(|row| &values[row * width..][..width]).collect::<Vec<_>>().concat()
+            };
+            let logits = batch.picks.iter().map(|pick| pool.logits[rows[pick.row]].clone()).collect();
+            Step { input: gather(&pool.input), before: gather(&pool.before), after: gather(&pool.after), logits, batch }
+        };
+        Ok(script.into_iter().map(deal).collect())
+    }
+
+    fn step(&mut self, batch: Batch) -> Result<Step> {
+        let (ports, rows) = (Ports::of(self.program), batch.tokens.len());
+        let input = ports.input.map_or(Vec::new(), |buf| (0..rows).flat_map(|_| self.input_row(buf)).collect());
+        let before = ports.output.map_or(Vec::new(), |buf| (0..rows).flat_map(|_| self.row(buf, 1.0)).collect());
+        let mut step = Step { batch, input, before, after: Vec::new(), logits: Vec::new() };
+        step.launch(ports, &mut *self.reference)?;
+        self.reference.collect()?;
+        if let Some(buf) = ports.output {
+            step.after = self.reference.read(buf, rows)?;
+        }
+        if let Some(op) = self.sample() {
+            let hidden = self.reference.read(op.input, rows)?;
+            let inputs: Vec<_> =
+                step.batch.picks.iter().map(|p| &hidden[p.row * op.head.cols..][..op.head.cols]).collect();
+            step.logits = Logits::of(op, &inputs).into_iter().map(Arc::new).collect();
+        }
+        Ok(step)
+    }
+
+    fn row(&mut self, buf: Buf, deviation: f32) -> Vec<f32> {
+        let buffer = self.program.buffers[buf.0];
+        let round = |x: f32| if buffer.precision == Precision::Operand { bf16::from_f32(x).to_f32() } else { x };
+        (0..buffer.width).map(|_| round(deviation * self.noise.normal())).collect()
+    }
+
+    fn input_row(&mut self, buf: Buf) -> Vec<f32> {
+        match &self.program.ops[0] {
+            // From rows where eps decides to rows whose squares overflow an f16.
+            Op::Norm(_) => {
+                let deviation = 10f32.powi(self.noise.below(7) as i32 - 3);
+                self.row(buf, deviation)
+            }
+            Op::Moe(op) => {
+                let mut row = self.row(buf, 1.0);
+                for _ in 0..8 {
+                    if routes_clearly(op, &row) {
+                        break;
+                    }
+                    row = self.row(buf, 1.0);
+                }
+                row
+            }
+            _ => self.row(buf, 1.0),
+        }
+    }
+
+    fn batch(&mut self, sequences: Vec<Sequence>) -> Batch {
+        let ids = if let Some(Op::Embed(op)) = self.program.ops.first() { op.table.rows } else { 1 };
+        let mut batch = Batch::default();
+        for sequence in &sequences {
+            // Some chunks are echoed, so that there are more picks than sequences, and some get no pick at all.
+            let picked = match sequence.rows {
+                1 => 1,
+                rows if rows == 2 || sequences.len() == 1 => 0,
+                rows => rows.min(24),
+            };
+            batch.tokens.extend((0..sequence.rows).map(|_| Token::Id(self.noise.below(ids) as u32)));
+            for row in batch.tokens.len() - picked..batch.tokens.len() {
+                batch.picks.extend(self.sample().map(|op| self.pick(op, row)));
+            }
+        }
+        Batch { sequences, ..batch }
+    }
+
+    fn pick(&mut self, op: &Sample, row: usize) -> Pick {
+        let kind = self.noise.below(8);
+        let (temperature, top_k, top_p) = [
+            (0.0, 0, 1.0),
+            (1.0, 0, 1.0),
+            (4.0, 3, 1.0),
+            (0.8, 0, 0.6),
+            (2.5, 20, 0.5),
+            (0.0, 0, 1.0),
+            (1.5, 1 << 30, 0.95),
+            (3.0, 0, 1e-4),
+        ][kind];
+        Pick {
+            row,
+            sampling: Sampling { temperature, top_k, top_p, seed: self.noise.seed() },
+            forced: (kind == 5).then(|| self.noise.below(op.head.rows) as u32),
+            lane: None,
+            top_logprobs: [0, 0, 1, 5, MAX_TOP_LOGPROBS][self.noise.below(5)],
+        }
+    }
+
+    /// Has the second step take its tokens from the lanes that the first one draws into.
+    fn chain(&mut self, first: &mut Batch, second: &mut Batch) {
+        let lanes = self.noise.shuffled(first.picks.len());
+        for ((pick, token), lane) in first.picks.iter_mut().zip(second.tokens.iter_mut().rev()).zip(lanes) {
+            // So hot that the noise alone decides, and no near tie sends the two devices different ways.
+            let sampling = Sampling { temperature: 1e4, top_k: 0, top_p: 1.0, ..pick.sampling };
+            *pick = Pick { sampling, forced: None, lane: Some(lane), ..*pick };
+            *token = Token::Lane(lane);
+        }
+    }
+
+    fn sample(&self) -> Option<&'a Sample> {
+        if let Some(Op::Sample(op)) = self.program.ops.last() { Some(op) } else { None }
+    }
+}
+
+/// Whether the last expert chosen leads the first one left out by more than rounding could undo.
+fn routes_clearly(op: &Moe, row: &[f32]) -> bool {
+    let mut scores = project(&op.router, &[row]).remove(0);
+    scores.sort_by(|a, b| b.total_cmp(a));
+    let size = (scores.iter().map(|score| score * score).sum::<f32>() / scores.len() as f32).sqrt();
+    scores.get(op.top_k).is_none_or(|next| scores[op.top_k - 1] - next >= 0.015 * size)
+}

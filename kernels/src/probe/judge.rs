@@ -1,0 +1,126 @@
+//! Whether a kernel's numbers are the reference's.
+//!
+//! Rounding to bf16 moves a value by at most 0.39%, and a row of them by about 0.17%. Each tolerance is about three
+//! times what the roundings that a back end may make add up to.
+
+use spillway_backend::{Format, Op, Pick, Picked, Program, Sampling};
+
+use crate::reference::Logits;
+
+/// The relative error that a row may have.
+pub fn tolerance(program: &Program) -> f64 {
+    // Operands arrive as bf16, so products with bf16 weights are exact. Other weights may be rounded to bf16.
+    let product = |op: &Op| if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) { 5e-4 } else { 5e-3 };
+    match &program.ops[..] {
+        [Op::Embed(_)] => 1e-6,
+        [Op::Norm(_)] => 4e-3,
+        [op @ (Op::Linear(_) | Op::Sample(_))] => product(op),
+        // Three matrices, the hidden activations, and each expert's output.
+        [Op::Feed(_) | Op::Moe(_)] => 1.2e-2,
+        // Queries, keys, values, probabilities and the output.
+        [Op::Attention(_) | Op::GatedDelta(_)] => 1.5e-2,
+        _ => 2.5e-2,
+    }
+}
+
+/// The error of a row, relative to what the op contributed on top of `base`. NaN if a value is not finite.
+pub fn row_error(found: &[f32], wanted: &[f32], base: Option<&[f32]>) -> f64 {
+    let length = |squares: f64| (squares / wanted.len() as f64).sqrt();
+    let (mut error, mut contribution, mut whole) = (0.0, 0.0, 0.0);
+    for (index, (&found, &wanted)) in found.iter().zip(wanted).enumerate() {
+        let (miss, part) = (found as f64 - wanted as f64, wanted as f64 - base.map_or(0.0, |base| base[index] as f64));
+        error += miss * miss;
+        contribution += part * part;
+        whole += wanted as f64 * wanted as f64;
+    }
+    if !error.is_finite() {
+        return f64::NAN;
+    }
+    // A contribution far smaller than the sum it joins is lost to f32 rounding.
+    let size = length(contribution) + 1e-3 * length(whole) + f64::MIN_POSITIVE;
+    // One wrong value hardly shows in the length of a wide row, so each is also held to 16 times the tolerance.
+    let single = |(&found, &wanted): (&f32, &f32)| (found - wanted).abs() as f64 / (size + wanted.abs() as f64) / 16.0;
+    found.iter().zip(wanted).map(single).fold(length(error) / size, f64::max)
+}
+
+/// The largest error among an answer's log-probabilities, relative to the logits' size, or what is wrong with its ids.
+pub fn pick_error(
+    found: &Picked,
+    logits: &Logits,
+    pick: &Pick,
+    position: usize,
+    tolerance: f64,
+) -> Result<f64, String> {
+    let wanted = logits.answer(pick, position);
+    // One logit may be off by several times what a row of them is.
+    let size = 3.0 * (logits.values.iter().map(|value| value * value).sum::<f64>() / logits.values.len() as f64).sqrt();
+    let slack = size * tolerance;
+    let drawable = |id: u32| (id as usize) < logits.ranked.len();
+
+    let near_tie = || drawable(found.token) && could_win(found.token, logits, &pick.sampling, position, slack);
+    if found.token != wanted.token && (pick.forced.is_some() || !near_tie()) {
+        return Err(format!("token {} instead of {} for {pick:?}", found.token, wanted.token));
+    }
+    let listed_well = |rank: usize| {
+        let (id, wanted_id) = (found.top[rank].0, wanted.top[rank].0);
+        let near = id == wanted_id || drawable(id) && (logits.value(id) - logits.value(wanted_id)).abs() < slack;
+        near && found.top[..rank].iter().all(|&(earlier, _)| earlier != id)
+    };
+    if found.top.len() != wanted.top.len() || !(0..found.top.len()).all(listed_well) {
+        return Err(format!("likeliest ids {:?} instead of {:?}", found.top, wanted.top));
+    }
+    let logprobs = found.top.iter().copied().chain([(found.token, found.logprob)]);
+    Ok(logprobs.map(|(id, logprob)| (logprob as f64 - logits.logprob(id)).abs() / (size + 0.1)).fold(0.0, worse))
+}
+
+/// The larger error, where NaN is the largest.
+pub fn worse(a: f64, b: f64) -> f64 {
+    if a.is_nan() || a > b { a } else { b }
+}
+
+/// Whether logits that differ by less than `slack` could have drawn this id.
+fn could_win(id: u32, logits: &Logits, sampling: &Sampling, position: usize, slack: f64) -> bool {
+    let share = if sampling.top_p < 1.0 { (slack / sampling.temperature as f64) as f32 } else { 0.0 };
+    let at_most = logits.kept(&Sampling { top_p: sampling.top_p + share, ..*sampling });
+    let at_least = logits.kept(&Sampling { top_p: sampling.top_p - share, ..*sampling });
+    let maybe_kept = at_most.last().is_some_and(|&last| logits.value(id) > logits.value(last) - slack);
+    let best_dropped = logits.ranked.get(at_least.len()).map_or(f64::NEG_INFINITY, |&id| logits.value(id));
+    let mut surely_kept = at_least.iter().filter(|&&rival| logits.value(rival) > best_dropped + slack);
+    let score = logits.score(id, sampling, position);
+    maybe_kept && surely_kept.all(|&rival| score > logits.score(rival, sampling, position) - slack)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_are_judged_by_what_the_op_added() {
+        let (base, wanted) = ([10.0; 4], [10.1; 4]);
+        assert!(row_error(&base, &wanted, None) < 0.011);
+        assert!(row_error(&base, &wanted, Some(&base)) > 0.9, "an op that added nothing passed");
+        assert!(row_error(&[10.1, f32::NAN, 10.1, 10.1], &wanted, None).is_nan());
+        assert_eq!(row_error(&[0.0], &[0.0], None), 0.0);
+    }
+
+    #[test]
+    fn one_lost_value_shows_in_a_wide_row() {
+        let wanted = vec![1.0; 16_384];
+        let mut found = wanted.clone();
+        found[9] = 0.0;
+        assert!(row_error(&found, &wanted, None) > 0.03);
+    }
+
+    #[test]
+    fn another_token_passes_only_at_a_near_tie() {
+        let logits = Logits::new(vec![1.0, 2.0, 1.9999, 0.0, 2.0], 4);
+        let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 0 };
+        let judge = |token, pick: &Pick| {
+            pick_error(&Picked { token, logprob: logits.logprob(token) as f32, top: vec![] }, &logits, pick, 0, 5e-4)
+        };
+        assert!(judge(1, &pick).is_ok() && judge(2, &pick).is_ok());
+        assert!(judge(0, &pick).is_err());
+        assert!(judge(4, &pick).is_err(), "padding was drawn");
+        assert!(judge(2, &Pick { forced: Some(1), ..pick }).is_err());
+    }
+}

@@ -1,0 +1,205 @@
+//! Runs a program on a device and holds its numbers against the reference.
+
+mod expect;
+mod judge;
+mod script;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use spillway_backend::{
+    Backend, Batch, Buf, Choices, Device, Error, ExpertSettings, Layout, Op, Picked, Precision, Program, Result,
+    Strategy, Token,
+};
+
+use crate::Reference;
+use crate::noise::Noise;
+use crate::reference::Logits;
+use expect::{Author, Ports};
+use script::{STREAMS, Script};
+
+/// How much a probe covers beyond the batches that every probe has.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    /// Different rows for an op without state. A prime keeps equal rows from lining up with a kernel's tiles.
+    pub distinct_rows: usize,
+    /// Further tokens in one sequence.
+    pub long: usize,
+}
+
+/// Why a kernel did not pass.
+#[derive(Debug)]
+pub enum Fault {
+    Failed(String),
+    WrongNumbers(String),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(reason) => write!(f, "failed: {reason}"),
+            Self::WrongNumbers(reason) => write!(f, "wrong numbers: {reason}"),
+        }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// A batch, what is written for it, and what must come of it.
+struct Step {
+    batch: Batch,
+    input: Vec<f32>,
+    /// Noise in the output buffer, so that values which are left unwritten or wrongly added to show.
+    before: Vec<f32>,
+    after: Vec<f32>,
+    /// One for each pick.
+    logits: Vec<Arc<Logits>>,
+}
+
+impl Step {
+    fn launch(&self, ports: Ports, backend: &mut dyn Backend) -> Result<()> {
+        for (buf, values) in [(ports.input, &self.input), (ports.output, &self.before)] {
+            buf.map_or(Ok(()), |buf| backend.write(buf, values))?;
+        }
+        backend.launch(&self.batch)
+    }
+
+    fn runs_ahead(&self) -> bool {
+        matches!(self.batch.tokens[0], Token::Lane(_))
+    }
+}
+
+/// A program with seeded steps and the reference's results, ready for any number of kernels.
+pub struct Probe {
+    program: Arc<Program>,
+    layout: Layout,
+    steps: Vec<Step>,
+    pub tolerance: f64,
+}
+
+impl Probe {
+    /// `program` is one op, or runs from `Embed` to `Sample`.
+    pub fn new(program: Arc<Program>, effort: Effort) -> Result<Self> {
+        let mut noise = Noise::new(1);
+        let Script { steps, pages, .. } = Script::new(effort.long, &mut noise);
+        let rows = steps.iter().map(|sequences| sequences.iter().map(|sequence| sequence.rows).sum());
+        let layout = Layout {
+            step_tokens: rows.fold(effort.distinct_rows, usize::max),
+            sequences: STREAMS,
+            state_slots: 2 * STREAMS,
+            pages,
+            experts: RESIDENT,
+            cpu_threads: None,
+        };
+        let reference = Reference.load(program.clone(), &layout, &Choices::default(), &|_, _| ())?;
+        let author = Author { program: &program, reference, noise };
+        let steps = match program.ops[..] {
+            [Op::Norm(_) | Op::Linear(_) | Op::Feed(_) | Op::Moe(_) | Op::Sample(_)] => {
+                author.pooled(steps, effort.distinct_rows)?
+            }
+            _ => author.in_order(steps)?,
+        };
+        let finite = |step: &Step| {
+            step.after.iter().all(|value| value.is_finite()) && step.logits.iter().all(|row| row.log_total.is_finite())
+        };
+        if !steps.iter().all(finite) {
+            let reason = format!("the model's {} weights give NaN or infinity", program.ops[0].key().op);
+            return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
+        }
+        Ok(Self { tolerance: judge::tolerance(&program), program, layout, steps })
+    }
+
+    /// Returns the largest error, which is within the tolerance.
+    pub fn check(
+        &self,
+        device: &dyn Device,
+        choices: &Choices,
+        experts: ExpertSettings,
+        cpu_threads: Option<usize>,
+    ) -> std::result::Result<f64, Fault> {
+        let layout = Layout { experts, cpu_threads, ..self.layout };
+        let run = || self.run(&mut *device.load(self.program.clone(), &layout, choices, &|_, _| ())?);
+        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Fault::Failed("it panicked".into())))
+    }
+
+    fn run(&self, backend: &mut dyn Backend) -> std::result::Result<f64, Fault> {
+        let (ports, mut worst) = (Ports::of(&self.program), 0.0);
+        for (index, step) in self.steps.iter().enumerate() {
+            if !step.runs_ahead() {
+                step.launch(ports, backend)?;
+            }
+            if let Some(next) = self.steps.get(index + 1).filter(|next| next.runs_ahead()) {
+                next.launch(ports, backend)?;
+            }
+            let picked = backend.collect()?;
+            let output = ports.output.map_or(Ok(Vec::new()), |buf| backend.read(buf, step.batch.tokens.len()))?;
+            let error = self.compare(step, ports, &output, &picked).map_err(|reason| {
+                let runs = step.batch.sequences.iter().map(|run| format!("{}@{}", run.rows, run.position));
+                Fault::WrongNumbers(format!(
+                    "{reason} in step {index} (rows@position: {})",
+                    Vec::from_iter(runs).join(" ")
+                ))
+            })?;
+            worst = error.max(worst);
+        }
+        Ok(worst)
+    }
+
+    fn compare(
+        &self,
+        step: &Step,
+        ports: Ports,
+        output: &[f32],
+        picked: &[Picked],
+    ) -> std::result::Result<f64, String> {
+        if (output.len(), picked.len()) != (step.after.len(), step.batch.picks.len()) {
+            return Err(format!("{} values and {} answers came back", output.len(), picked.len()));
+        }
+        let mut errors = Vec::new();
+        let width = output.len() / step.batch.tokens.len();
+        for row in (0..step.batch.tokens.len()).filter(|_| width > 0) {
+            let span = row * width..(row + 1) * width;
+            let base = ports.adds.then(|| &step.before[span.clone()]);
+            errors.push((row, judge::row_error(&output[span.clone()], &step.after[span], base)));
+        }
+        let positions: Vec<usize> = step.batch.positions().collect();
+        for ((pick, logits), picked) in step.batch.picks.iter().zip(&step.logits).zip(picked) {
+            errors.push((pick.row, judge::pick_error(picked, logits, pick, positions[pick.row], self.tolerance)?));
+        }
+        match errors.iter().find(|(_, error)| error.is_nan() || *error > self.tolerance) {
+            Some((row, error)) => {
+                Err(format!("error {error:.1e} against a tolerance of {:.1e} at row {row}", self.tolerance))
+            }
+            None => Ok(errors.iter().map(|&(_, error)| error).fold(0.0, f64::max)),
+        }
+    }
+}
+
+pub const RESIDENT: ExpertSettings = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
+
+/// A program of this op alone, with buffers of its own.
+pub fn alone(mut op: Op) -> Program {
+    use Precision::{Operand, Wide};
+    let mut program = Program::default();
+    let mut new = |width, precision| -> Buf { program.buffer(width, precision) };
+    match &mut op {
+        Op::Embed(op) => op.out = new(op.table.cols, Wide),
+        Op::Norm(op) => (op.input, op.out) = (new(op.weight.len(), Wide), new(op.weight.len(), Operand)),
+        Op::Linear(op) => {
+            let rows = op.weights.iter().map(|matrix| matrix.rows).sum();
+            (op.input, op.out) = (new(op.weights[0].cols, Operand), new(rows, Wide));
+        }
+        Op::Feed(op) => (op.input, op.out) = (new(op.mlp.up.cols, Operand), new(op.mlp.down.rows, Wide)),
+        Op::Attention(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.heads * op.head_dim, Operand)),
+        Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.value_width(), Operand)),
+        Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Operand), new(op.experts[0].down.rows, Wide)),
+        Op::Sample(op) => op.input = new(op.head.cols, Operand),
+    }
+    program.ops.push(op);
+    program
+}

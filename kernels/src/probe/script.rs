@@ -1,0 +1,99 @@
+//! The batches that take a kernel down each of its paths.
+
+use spillway_backend::{PAGE_TOKENS, Sequence};
+
+use crate::noise::Noise;
+
+/// The most sequences in a step: past the 16 of a GPU's largest small-batch path.
+pub const STREAMS: usize = 19;
+
+/// What becomes of a step's recurrent state.
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    InPlace,
+    /// Written to the stream's other slot, which then counts as committed.
+    Moved,
+    /// Written to the other slot and forgotten, so that the next step redoes its positions.
+    Undone,
+}
+
+struct Stream {
+    position: usize,
+    pages: Vec<u32>,
+    /// The committed slot, then the spare one.
+    slots: [u32; 2],
+}
+
+pub struct Script {
+    /// The sequences of each step. The last two steps decode the same streams in opposite orders.
+    pub steps: Vec<Vec<Sequence>>,
+    pub pages: usize,
+    streams: Vec<Stream>,
+    free_pages: Vec<u32>,
+}
+
+impl Script {
+    /// About 330 rows, and `long` more in two chunks of one sequence.
+    pub fn new(long: usize, noise: &mut Noise) -> Self {
+        use State::{InPlace, Moved, Undone};
+        let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
+        let slots = noise.shuffled(2 * STREAMS);
+        let streams = slots.as_chunks().0.iter().map(|&slots| Stream { position: 0, pages: vec![], slots }).collect();
+        let mut script = Self { steps: Vec::new(), pages, streams, free_pages: noise.shuffled(pages) };
+
+        // Over 128 rows, with chunks shorter than a convolution's taps.
+        script.step(InPlace, [(1, 2), (0, 70), (2, 1), (3, 3), (4, 61)]);
+        // A size comes twice, since a GPU replays the graph that it captured the first time.
+        script.decode(Moved, 0..1);
+        script.decode(InPlace, 4..5);
+        // Chunks that start mid-page. Stream 4 ends one token short of a page's end, and decodes across it.
+        script.step(Moved, [(0, 2), (1, 1), (2, 5), (4, 1), (3, 2)]);
+        script.decode(Undone, 0..5);
+        script.decode(Moved, 0..5);
+        script.step(Undone, [(3, 4), (1, 1)]);
+        // New requests in dirty pages and slots: one starts with a chunk, and one with a single token.
+        script.restart(2);
+        script.step(InPlace, [(2, 17), (3, 2), (4, 1)]);
+        script.restart(3);
+        script.decode(InPlace, 0..12);
+        script.decode(Moved, 2..14);
+        script.step(Moved, [(0, 67)]);
+        if long > 0 {
+            script.step(InPlace, [(0, long / 2)]);
+            script.step(Moved, [(5, 1), (0, long - long / 2), (1, 9)]);
+            script.decode(InPlace, 0..1);
+            script.decode(Moved, 0..8);
+            script.decode(Moved, 0..16);
+        }
+        script.decode(Moved, 0..STREAMS);
+        script.decode(Moved, (0..STREAMS).rev());
+        script
+    }
+
+    fn decode(&mut self, state: State, streams: impl Iterator<Item = usize>) {
+        self.step(state, streams.map(|stream| (stream, 1)));
+    }
+
+    fn step(&mut self, state: State, runs: impl IntoIterator<Item = (usize, usize)>) {
+        let sequences = runs.into_iter().map(|(stream, rows)| {
+            let Stream { position, pages, slots } = &mut self.streams[stream];
+            while pages.len() * PAGE_TOKENS < *position + rows {
+                pages.push(self.free_pages.pop().expect("the script counts its pages"));
+            }
+            let state_to = slots[usize::from(state != State::InPlace)];
+            let sequence = Sequence { rows, position: *position, pages: pages.clone(), state_from: slots[0], state_to };
+            if state != State::Undone {
+                *position += rows;
+            }
+            if state == State::Moved {
+                slots.reverse();
+            }
+            sequence
+        });
+        self.steps.push(sequences.collect());
+    }
+
+    fn restart(&mut self, stream: usize) {
+        self.streams[stream].position = 0;
+    }
+}

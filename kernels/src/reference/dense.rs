@@ -1,0 +1,121 @@
+//! The ops that treat each row on its own.
+
+use rayon::prelude::*;
+use spillway_backend::{Embed, Linear, Matrix, Mlp, Moe};
+
+pub type Rows = Vec<Vec<f32>>;
+
+pub fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sum: f64 = a_rest.iter().zip(b_rest).map(|(&a, &b)| a as f64 * b as f64).sum();
+    // Eight terms at a time keep the wait at each start short, in unoptimized builds too.
+    for (a, b) in a.iter().zip(b) {
+        sum += (a[0] as f64 * b[0] as f64 + a[1] as f64 * b[1] as f64)
+            + (a[2] as f64 * b[2] as f64 + a[3] as f64 * b[3] as f64)
+            + (a[4] as f64 * b[4] as f64 + a[5] as f64 * b[5] as f64)
+            + (a[6] as f64 * b[6] as f64 + a[7] as f64 * b[7] as f64);
+    }
+    sum
+}
+
+pub fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn silu(x: f64) -> f64 {
+    x * sigmoid(x)
+}
+
+pub fn softmax(scores: &[f64]) -> Vec<f64> {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
+    let total: f64 = weights.iter().sum();
+    weights.iter().map(|weight| weight / total).collect()
+}
+
+pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
+    let root = (dot(x, x) / x.len() as f64 + eps as f64).sqrt();
+    x.iter().zip(weight).map(|(&x, &weight)| (weight as f64 * x as f64 / root) as f32).collect()
+}
+
+/// `matrix · input` for each input.
+pub fn project(matrix: &Matrix, inputs: &[impl AsRef<[f32]> + Sync]) -> Rows {
+    if inputs.is_empty() {
+        return Vec::new();
+    }
+    let view = matrix.view();
+    let by_output: Rows = (0..matrix.rows)
+        .into_par_iter()
+        .map_init(
+            || vec![0.0; matrix.cols],
+            |weights, row| {
+                view.decode_row(row, weights);
+                inputs.iter().map(|input| dot(weights, input.as_ref()) as f32).collect()
+            },
+        )
+        .collect();
+    (0..inputs.len()).map(|input| by_output.iter().map(|products| products[input]).collect()).collect()
+}
+
+pub fn embed(op: &Embed, id: u32) -> Vec<f32> {
+    let mut row = vec![0.0; op.table.cols];
+    op.table.view().decode_row(id as usize, &mut row);
+    row.iter().map(|value| op.scale * value).collect()
+}
+
+pub fn linear(op: &Linear, inputs: &[&[f32]]) -> Rows {
+    let mut results = vec![Vec::new(); inputs.len()];
+    for matrix in &op.weights {
+        results.iter_mut().zip(project(matrix, inputs)).for_each(|(result, part)| result.extend(part));
+    }
+    if let Some(bias) = &op.bias {
+        results.iter_mut().for_each(|result| add(result, 1.0, bias));
+    }
+    results
+}
+
+pub fn mlp(mlp: &Mlp, inputs: &[&[f32]]) -> Rows {
+    let activate = |(gate, up): (Vec<f32>, Vec<f32>)| {
+        gate.iter().zip(up).map(|(&gate, up)| (silu(gate as f64) * up as f64) as f32).collect()
+    };
+    let hidden: Rows = project(&mlp.gate, inputs).into_iter().zip(project(&mlp.up, inputs)).map(activate).collect();
+    project(&mlp.down, &hidden)
+}
+
+pub fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
+    let mut routed = vec![Vec::new(); op.experts.len()];
+    for (row, scores) in project(&op.router, inputs).iter().enumerate() {
+        route(op, scores).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));
+    }
+    let mut results = vec![vec![0.0; op.experts[0].down.rows]; inputs.len()];
+    for (expert, routed) in op.experts.iter().zip(routed) {
+        let inputs: Vec<_> = routed.iter().map(|&(row, _)| inputs[row]).collect();
+        for ((row, weight), output) in routed.into_iter().zip(mlp(expert, &inputs)) {
+            add(&mut results[row], weight, &output);
+        }
+    }
+    if let Some(shared) = &op.shared {
+        let gates = project(&shared.gate, inputs);
+        for ((result, gate), output) in results.iter_mut().zip(gates).zip(mlp(&shared.mlp, inputs)) {
+            add(result, sigmoid(gate[0] as f64), &output);
+        }
+    }
+    results
+}
+
+/// The chosen experts and their weights.
+fn route(op: &Moe, scores: &[f32]) -> Vec<(usize, f64)> {
+    let scores: Vec<f64> = scores.iter().map(|&score| score as f64).collect();
+    let mut ranked: Vec<(usize, f64)> = softmax(&scores).into_iter().enumerate().collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    ranked.truncate(op.top_k);
+    let total: f64 = if op.normalize { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
+    ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
+}
+
+/// `sum += weight · values`.
+pub fn add(sum: &mut [f32], weight: f64, values: &[f32]) {
+    for (sum, &value) in sum.iter_mut().zip(values) {
+        *sum = (*sum as f64 + weight * value as f64) as f32;
+    }
+}

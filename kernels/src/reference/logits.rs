@@ -1,0 +1,104 @@
+//! From a row's logits to the answer to a pick.
+
+use rayon::prelude::*;
+use spillway_backend::{Pick, Picked, Sample, Sampling, gumbel};
+
+use super::dense::project;
+
+pub struct Logits {
+    /// One for each row of the head, padding included.
+    pub values: Vec<f64>,
+    /// The ids that are not padding, best first.
+    pub ranked: Vec<u32>,
+    /// `ln Σ exp(value)`; NaN if a value is not finite.
+    pub log_total: f64,
+}
+
+impl Logits {
+    pub fn of(op: &Sample, inputs: &[&[f32]]) -> Vec<Self> {
+        let scale = |row: Vec<f32>| row.iter().map(|&product| op.scale as f64 * product as f64).collect();
+        project(&op.head, inputs).into_par_iter().map(|row| Self::new(scale(row), op.vocabulary)).collect()
+    }
+
+    pub fn new(values: Vec<f64>, vocabulary: usize) -> Self {
+        let mut ranked: Vec<u32> = (0..vocabulary as u32).collect();
+        // Adding zero makes −0 equal to 0.
+        ranked.sort_by(|&a, &b| (values[b as usize] + 0.0).total_cmp(&(values[a as usize] + 0.0)));
+        let largest = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let log_total = largest + values.iter().map(|value| (value - largest).exp()).sum::<f64>().ln();
+        let finite = values.iter().all(|value| value.is_finite());
+        Self { values, ranked, log_total: if finite { log_total } else { f64::NAN } }
+    }
+
+    pub fn value(&self, id: u32) -> f64 {
+        self.values[id as usize]
+    }
+
+    pub fn logprob(&self, id: u32) -> f64 {
+        self.value(id) - self.log_total
+    }
+
+    /// The ids that the filters keep, best first.
+    pub fn kept(&self, sampling: &Sampling) -> &[u32] {
+        let down_to = |id: u32| self.ranked.partition_point(|&other| self.value(other) >= self.value(id)).max(1);
+        if sampling.temperature == 0.0 {
+            return &self.ranked[..down_to(self.ranked[0])];
+        }
+        let last = (sampling.top_k as usize).checked_sub(1).and_then(|index| self.ranked.get(index));
+        let ids = &self.ranked[..last.map_or(self.ranked.len(), |&id| down_to(id))];
+        let weight = |id: u32| ((self.value(id) - self.value(ids[0])) / sampling.temperature as f64).exp();
+        let share = sampling.top_p as f64 * ids.iter().map(|&id| weight(id)).sum::<f64>();
+        let mut held = 0.0;
+        let last = ids.iter().find(|&&id| {
+            held += weight(id);
+            held >= share
+        });
+        last.map_or(ids, |&id| &ids[..down_to(id)])
+    }
+
+    /// What a draw maximizes, in units of logits.
+    pub fn score(&self, id: u32, sampling: &Sampling, position: usize) -> f64 {
+        self.value(id) + sampling.temperature as f64 * gumbel(sampling.seed, position, id) as f64
+    }
+
+    pub fn answer(&self, pick: &Pick, position: usize) -> Picked {
+        let token = pick.forced.unwrap_or_else(|| {
+            let scored = self.kept(&pick.sampling).iter().map(|&id| (self.score(id, &pick.sampling, position), id));
+            scored.max_by(|a, b| (a.0 + 0.0).total_cmp(&(b.0 + 0.0)).then(b.1.cmp(&a.1))).map_or(0, |(_, id)| id)
+        });
+        let top = self.ranked.iter().take(pick.top_logprobs).map(|&id| (id, self.logprob(id) as f32)).collect();
+        Picked { token, logprob: self.logprob(token) as f32, top }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn logits(probabilities: &[f64]) -> Logits {
+        Logits::new(probabilities.iter().map(|p| p.ln()).collect(), probabilities.len())
+    }
+
+    #[test]
+    fn filters_follow_their_definition() {
+        let logits = logits(&[0.1, 0.4, 0.2, 0.2, 0.1]);
+        let kept = |top_k, top_p| logits.kept(&Sampling { temperature: 1.0, top_k, top_p, seed: 0 }).to_vec();
+        assert_eq!(kept(0, 1.0), [1, 2, 3, 0, 4]);
+        assert_eq!(kept(2, 1.0), [1, 2, 3], "a tie with the k-th stays");
+        assert_eq!(kept(0, 0.0), [1]);
+        assert_eq!(kept(0, 0.45), [1, 2, 3]);
+        assert_eq!(kept(3, 0.45), [1], "top-p is a share of what top-k kept");
+    }
+
+    #[test]
+    fn draws_follow_the_tempered_distribution() {
+        let logits = logits(&[0.64, 0.04, 0.16, 0.16]);
+        let sampling = Sampling { temperature: 2.0, seed: 5, ..Sampling::GREEDY };
+        let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 0 };
+        let mut counts = [0.0; 4];
+        (0..18_000).for_each(|position| counts[logits.answer(&pick, position).token as usize] += 1.0);
+        for (count, expected) in counts.into_iter().zip([8000.0, 2000.0, 4000.0, 4000.0_f64]) {
+            assert!((count - expected).abs() < 4.0 * expected.sqrt(), "{counts:?}");
+        }
+    }
+}

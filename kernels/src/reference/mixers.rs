@@ -1,0 +1,135 @@
+//! The ops that carry something from one token to the next.
+
+use rayon::prelude::*;
+use spillway_backend::{Attention, Batch, GatedDelta, Layout, Op, PAGE_TOKENS, Sequence};
+
+use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
+
+/// How many values an op keeps between steps.
+pub fn cache_len(op: &Op, layout: &Layout) -> usize {
+    match op {
+        Op::Attention(op) => layout.pages * PAGE_TOKENS * 2 * op.kv_width(),
+        Op::GatedDelta(op) => layout.state_slots * slot_len(op),
+        _ => 0,
+    }
+}
+
+/// Each sequence with its own rows.
+fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item = (&'a Sequence, &'a [&'a [f32]])> {
+    batch.sequences.iter().map(move |sequence| {
+        let own;
+        (own, rows) = rows.split_at(sequence.rows);
+        (sequence, own)
+    })
+}
+
+/// `cache` holds, for each token of each page, all keys and then all values.
+pub fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
+    let (dim, width) = (op.head_dim, op.kv_width());
+    let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(query, key)| (&query[..], &key[..])).unzip();
+    let mut results = Vec::new();
+    for (sequence, inputs) in runs(batch, inputs) {
+        let entry = |position: usize| {
+            (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * width
+        };
+        for (position, input) in (sequence.position..).zip(inputs) {
+            let (keys, values) = input[op.query_width()..].split_at(width);
+            let keys: Vec<f32> = keys.chunks(dim).flat_map(|key| rotate(op, key, key_norm, position)).collect();
+            cache[entry(position)..][..2 * width].copy_from_slice(&[&keys, values].concat());
+        }
+        let attend = |position: usize, head: usize, input: &[f32]| {
+            let (query, gate) = input.split_at(dim);
+            let query = rotate(op, query, query_norm, position);
+            let key_at = |past: usize| entry(past) + head / (op.heads / op.kv_heads) * dim;
+            let score = |past| op.scale as f64 * dot(&query, &cache[key_at(past)..][..dim]);
+            let weights = softmax(&(0..=position).map(score).collect::<Vec<_>>());
+            let mut result = vec![0.0; dim];
+            for (past, weight) in weights.into_iter().enumerate() {
+                let values = &cache[key_at(past) + width..][..dim];
+                result.iter_mut().zip(values).for_each(|(result, &value)| *result += weight * value as f64);
+            }
+            result.iter_mut().zip(gate).for_each(|(result, &gate)| *result *= sigmoid(gate as f64));
+            result.into_iter().map(|value| value as f32)
+        };
+        results.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
+            let heads = input[..op.query_width()].chunks(op.query_width() / op.heads).enumerate();
+            heads.flat_map(|(head, input)| attend(sequence.position + row, head, input)).collect()
+        }));
+    }
+    results
+}
+
+/// Normalizes and turns one head of a query or key.
+fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usize) -> Vec<f32> {
+    let mut head = norm.map_or_else(|| head.to_vec(), |weight| rms_norm(head, weight, op.eps));
+    let half = op.frequencies.len();
+    for (j, frequency) in op.frequencies.iter().enumerate() {
+        let (sin, cos) = ((position as f32 * frequency) as f64).sin_cos();
+        let (a, b) = (head[j] as f64, head[j + half] as f64);
+        head[j] = (op.rotary_scale as f64 * (a * cos - b * sin)) as f32;
+        head[j + half] = (op.rotary_scale as f64 * (b * cos + a * sin)) as f32;
+    }
+    head
+}
+
+/// The convolution's past inputs, oldest first, which lead a state slot.
+fn history_len(op: &GatedDelta) -> usize {
+    (op.taps - 1) * op.channels()
+}
+
+/// After the history comes `Sᵀ` for each value head.
+fn slot_len(op: &GatedDelta) -> usize {
+    history_len(op) + op.value_width() * op.key_dim
+}
+
+pub fn gated_delta(op: &GatedDelta, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32]) -> Rows {
+    let (channels, len) = (op.channels(), slot_len(op));
+    let mut results = Vec::new();
+    for (sequence, inputs) in runs(batch, inputs) {
+        let from = &slots[sequence.state_from as usize * len..][..len];
+        let mut slot = if sequence.position == 0 { vec![0.0; len] } else { from.to_vec() };
+        let (history, states) = slot.split_at_mut(history_len(op));
+
+        let mut stream = history.to_vec();
+        inputs.iter().for_each(|input| stream.extend(&input[..channels]));
+        history.copy_from_slice(&stream[inputs.len() * channels..]);
+        let convolve = |row: usize, channel: usize| {
+            let term = |tap| op.conv[channel * op.taps + tap] as f64 * stream[(row + tap) * channels + channel] as f64;
+            silu((0..op.taps).map(term).sum()) as f32
+        };
+        let mixed: Rows =
+            (0..inputs.len()).into_par_iter().map(|row| (0..channels).map(|c| convolve(row, c)).collect()).collect();
+
+        let by_head: Vec<Rows> = (states.par_chunks_mut(op.value_dim * op.key_dim).enumerate())
+            .map(|(head, state)| mixed.iter().zip(inputs).map(|(qkv, row)| delta(op, head, qkv, row, state)).collect())
+            .collect();
+        results.extend((0..inputs.len()).map(|row| by_head.iter().flat_map(|rows| &rows[row]).copied().collect()));
+        slots[sequence.state_to as usize * len..][..len].copy_from_slice(&slot);
+    }
+    results
+}
+
+/// Advances one value head by one token.
+fn delta(op: &GatedDelta, head: usize, qkv: &[f32], input: &[f32], state: &mut [f32]) -> Vec<f32> {
+    let unit = |index: usize, scale: f64| -> Vec<f32> {
+        let x = &qkv[index * op.key_dim..][..op.key_dim];
+        let length = (dot(x, x) + 1e-6).sqrt();
+        x.iter().map(|&x| (scale * x as f64 / length) as f32).collect()
+    };
+    let key_head = head / (op.value_heads / op.key_heads);
+    let (q, k) = (unit(key_head, (op.key_dim as f64).sqrt().recip()), unit(op.key_heads + key_head, 1.0));
+    let v = &qkv[2 * op.key_heads * op.key_dim + head * op.value_dim..][..op.value_dim];
+    let (z, gates) = input[op.channels()..].split_at(op.value_width());
+    let beta = sigmoid(gates[head] as f64);
+    let step = gates[op.value_heads + head] as f64 + op.dt_bias[head] as f64;
+    let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
+    let keep = (op.decay[head] as f64 * softplus).exp();
+
+    let read = state.chunks_mut(op.key_dim).zip(v).map(|(column, &v)| {
+        column.iter_mut().for_each(|s| *s = (keep * *s as f64) as f32);
+        add(column, beta * (v as f64 - dot(column, &k)), &k);
+        dot(column, &q) as f32
+    });
+    let normed = rms_norm(&read.collect::<Vec<_>>(), &op.norm, op.eps);
+    normed.iter().zip(&z[head * op.value_dim..]).map(|(&x, &z)| (x as f64 * silu(z as f64)) as f32).collect()
+}

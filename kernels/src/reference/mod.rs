@@ -1,0 +1,132 @@
+//! The oracle that every kernel is held against: each op as its definition reads, with sums in f64.
+//!
+//! It rounds no operand and is far too slow to serve.
+
+mod dense;
+mod logits;
+mod mixers;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use spillway_backend::{
+    Backend, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, PORTABLE, Picked, Place,
+    Program, Progress, Result, Token, Use, ensure,
+};
+
+pub(crate) use dense::project;
+pub(crate) use logits::Logits;
+
+/// A [`Device`] that interprets programs.
+pub struct Reference;
+
+impl Device for Reference {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { id: "reference".into(), family: "reference", name: "reference interpreter".into(), memory: None }
+    }
+
+    fn candidates(&self, _: &Op) -> Vec<Candidate> {
+        vec![Candidate { variant: PORTABLE, unsuited: None }]
+    }
+
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+        let activations = program.buffers.iter().map(|buffer| buffer.width * layout.step_tokens).sum();
+        let caches = program.ops.iter().map(|op| mixers::cache_len(op, layout)).sum();
+        let line = |name, values: usize| Use { name, place: Place::Host, bytes: 4 * values as u64 };
+        Footprint(vec![line("activations", activations), line("caches", caches)])
+    }
+
+    fn load(&self, program: Arc<Program>, layout: &Layout, _: &Choices, _: Progress<'_>) -> Result<Box<dyn Backend>> {
+        program.check()?;
+        Ok(Box::new(Interpreter {
+            buffers: program.buffers.iter().map(|buffer| vec![0.0; buffer.width * layout.step_tokens]).collect(),
+            caches: program.ops.iter().map(|op| vec![0.0; mixers::cache_len(op, layout)]).collect(),
+            lanes: vec![0; layout.sequences],
+            answers: VecDeque::new(),
+            layout: *layout,
+            program,
+        }))
+    }
+}
+
+struct Interpreter {
+    program: Arc<Program>,
+    layout: Layout,
+    buffers: Vec<Vec<f32>>,
+    /// For each op, its KV pages or its state slots.
+    caches: Vec<Vec<f32>>,
+    lanes: Vec<u32>,
+    answers: VecDeque<Vec<Picked>>,
+}
+
+impl Interpreter {
+    /// Runs one op and returns the picks that it answers.
+    fn run(&mut self, index: usize, batch: &Batch) -> Vec<Picked> {
+        let Self { program, buffers, caches, lanes, .. } = self;
+        let rows = |buf: Buf| -> Vec<&[f32]> {
+            buffers[buf.0].chunks(program.buffers[buf.0].width).take(batch.tokens.len()).collect()
+        };
+        let (out, add, results) = match &program.ops[index] {
+            Op::Embed(op) => {
+                let id = |token: &Token| match *token {
+                    Token::Id(id) => id,
+                    Token::Lane(lane) => lanes[lane as usize],
+                };
+                (op.out, None, batch.tokens.iter().map(|token| dense::embed(op, id(token))).collect())
+            }
+            Op::Norm(op) => {
+                (op.out, None, rows(op.input).iter().map(|row| dense::rms_norm(row, &op.weight, op.eps)).collect())
+            }
+            Op::Linear(op) => (op.out, op.add, dense::linear(op, &rows(op.input))),
+            Op::Feed(op) => (op.out, Some(op.scale), dense::mlp(&op.mlp, &rows(op.input))),
+            Op::Moe(op) => (op.out, Some(op.scale), dense::moe(op, &rows(op.input))),
+            Op::Attention(op) => (op.out, None, mixers::attention(op, batch, &rows(op.input), &mut caches[index])),
+            Op::GatedDelta(op) => (op.out, None, mixers::gated_delta(op, batch, &rows(op.input), &mut caches[index])),
+            Op::Sample(op) => {
+                let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
+                let inputs: Vec<_> = batch.picks.iter().map(|pick| rows[pick.row]).collect();
+                let answers = batch.picks.iter().zip(Logits::of(op, &inputs)).map(|(pick, logits)| {
+                    let picked = logits.answer(pick, positions[pick.row]);
+                    if let Some(lane) = pick.lane {
+                        lanes[lane as usize] = picked.token;
+                    }
+                    picked
+                });
+                return answers.collect();
+            }
+        };
+        for (out, result) in buffers[out.0].iter_mut().zip(results.concat()) {
+            *out = add.map_or(result, |scale| *out + scale * result);
+        }
+        Vec::new()
+    }
+
+    fn leading(&mut self, buf: Buf, len: impl FnOnce(usize) -> usize) -> Result<&mut [f32]> {
+        ensure!(self.answers.is_empty(), "a step is in flight");
+        let values =
+            self.program.buffers.get(buf.0).and_then(|buffer| self.buffers[buf.0].get_mut(..len(buffer.width)));
+        values.ok_or_else(|| Error::Invalid(format!("buffer {} is absent or too short", buf.0)))
+    }
+}
+
+impl Backend for Interpreter {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        batch.check(&self.program, &self.layout)?;
+        ensure!(self.answers.len() < 2, "two steps are already in flight");
+        let answers = (0..self.program.ops.len()).flat_map(|index| self.run(index, batch)).collect();
+        self.answers.push_back(answers);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.answers.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))
+    }
+
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
+        self.leading(buf, |_| values.len()).map(|leading| leading.copy_from_slice(values))
+    }
+
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
+        self.leading(buf, |width| rows * width).map(|leading| leading.to_vec())
+    }
+}

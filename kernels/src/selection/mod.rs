@@ -1,0 +1,157 @@
+//! Chooses each kernel of a program: the first candidate that loads, launches and agrees with the reference.
+
+mod shrink;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use spillway_backend::{
+    Candidate, Choices, Device, Error, ExpertSettings, KernelKey, Layout, Op, PORTABLE, Program, Result,
+};
+use wildmatch::WildMatch;
+
+use crate::probe::{Effort, Probe, alone};
+
+const EFFORT: Effort = Effort { distinct_rows: 7, long: 0 };
+
+/// A candidate that was passed over.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rejection {
+    pub name: String,
+    /// Starts with `unsuited`, `disabled`, `failed` or `wrong numbers`.
+    pub reason: String,
+    /// False if the hardware or the shape rules the candidate out.
+    pub degrades: bool,
+}
+
+/// What selection found for one op and format.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Kernel {
+    pub key: KernelKey,
+    /// The full name of the winner.
+    pub chosen: Option<String>,
+    pub rejected: Vec<Rejection>,
+    variant: Option<&'static str>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    /// Those with the most alternatives come first.
+    pub kernels: Vec<Kernel>,
+}
+
+impl Selection {
+    /// The variants to load, or why the program cannot run.
+    pub fn choices(&self) -> Result<Choices> {
+        let variants = self.kernels.iter().map(|kernel| {
+            let variant = kernel.variant.ok_or_else(|| {
+                let KernelKey { op, format } = &kernel.key;
+                let reason = format!("no kernel is left for {op} on {format}: {}", describe(kernel.rejected.iter()));
+                let remedy = if kernel.rejected.iter().any(|rejection| rejection.reason == DISABLED) {
+                    "narrow or remove --disable-kernels"
+                } else {
+                    "run `spillway parity` for details, update the driver, or choose another --device"
+                };
+                Error::unavailable(reason, remedy)
+            })?;
+            Ok((kernel.key.clone(), variant))
+        });
+        variants.collect::<Result<_>>().map(Choices)
+    }
+
+    /// Why the program runs on slower kernels than this device has, if it does.
+    pub fn degraded(&self) -> Option<String> {
+        let lost: Vec<_> = self.kernels.iter().flat_map(|kernel| &kernel.rejected).filter(|r| r.degrades).collect();
+        (!lost.is_empty()).then(|| format!("serving on fallback kernels: {}", describe(lost.into_iter())))
+    }
+}
+
+const DISABLED: &str = "disabled by --disable-kernels";
+
+fn describe<'a>(rejections: impl Iterator<Item = &'a Rejection>) -> String {
+    rejections.map(|rejection| format!("{} ({})", rejection.name, rejection.reason)).collect::<Vec<_>>().join(", ")
+}
+
+pub(crate) fn kernel_name(family: &str, key: &KernelKey, variant: &str) -> String {
+    format!("{family}.{}.{}.{variant}", key.op, key.format)
+}
+
+/// A program's ops by the kernel that runs them.
+pub(crate) fn by_kernel(program: &Program) -> BTreeMap<KernelKey, Vec<&Op>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    program.ops.iter().for_each(|op| groups.entry(op.key()).or_default().push(op));
+    groups
+}
+
+/// The candidates for ops that share a kernel. One that is unsuited to any of them is unsuited.
+pub(crate) fn candidates(device: &dyn Device, ops: &[&Op]) -> Vec<Candidate> {
+    let mut merged = device.candidates(ops[0]);
+    for offered in ops[1..].iter().map(|op| device.candidates(op)) {
+        for candidate in merged.iter_mut().filter(|candidate| candidate.unsuited.is_none()) {
+            let same = offered.iter().find(|other| other.variant == candidate.variant);
+            candidate.unsuited = same.map_or(Some("not offered for every shape".into()), |same| same.unsuited.clone());
+        }
+    }
+    merged
+}
+
+/// Tries the candidates for each kernel of `program`, with its experts placed as `layout` will have them.
+///
+/// A glob in `disabled` matches a full name (`cpu.linear.bf16.avx2`) or a bare variant (`avx2`). It is an error only if
+/// the weights are unreadable or not finite; [`Selection::choices`] tells whether every kernel was found.
+pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled: &[String]) -> Result<Selection> {
+    program.check()?;
+    let family = device.info().family;
+    let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
+    let mut kernels = Vec::new();
+    for (key, mut ops) in by_kernel(program) {
+        let candidates = candidates(device, &ops);
+        let mut shapes = HashSet::new();
+        ops.retain(|op| shapes.insert(shrink::shape(op)));
+        let mut probes = None;
+        let mut kernel = Kernel { key, chosen: None, rejected: Vec::new(), variant: None };
+        for Candidate { variant, unsuited } in &candidates {
+            let name = kernel_name(family, &kernel.key, variant);
+            let reason = if let Some(why) = unsuited {
+                format!("unsuited: {why}")
+            } else if disabled.iter().any(|glob| glob.matches(&name) || glob.matches(variant)) {
+                DISABLED.into()
+            } else {
+                let probes = match &mut probes {
+                    Some(probes) => probes,
+                    none => none.insert(prepare(&ops)?),
+                };
+                let choices = Choices([(kernel.key.clone(), *variant)].into());
+                let check = |(probe, experts): &(Probe, usize)| {
+                    // Fewer slots than a step needs, so that it hits, misses and evicts.
+                    let cache_slots = layout.experts.cache_slots.min(experts.div_ceil(2));
+                    probe
+                        .check(device, &choices, ExpertSettings { cache_slots, ..layout.experts }, layout.cpu_threads)
+                        .err()
+                };
+                let Some(fault) = probes.iter().find_map(check) else {
+                    (kernel.chosen, kernel.variant) = (Some(name), Some(*variant));
+                    break;
+                };
+                fault.to_string()
+            };
+            kernel.rejected.push(Rejection { name, reason, degrades: unsuited.is_none() });
+        }
+        let alternatives = candidates.iter().any(|candidate| candidate.variant != PORTABLE);
+        kernels.push(((!alternatives, kernel.key.op != "linear", kernel.key.op != "experts"), kernel));
+    }
+    kernels.sort_by_key(|(rank, _)| *rank);
+    Ok(Selection { kernels: kernels.into_iter().map(|(_, kernel)| kernel).collect() })
+}
+
+/// A probe for each op, with the number of experts in it.
+fn prepare(ops: &[&Op]) -> Result<Vec<(Probe, usize)>> {
+    let probe = |op: &&Op| {
+        let program = Arc::new(alone(shrink::shrink(op)?));
+        Ok((Probe::new(program.clone(), EFFORT)?, program.expert_count()))
+    };
+    ops.par_iter().map(probe).collect()
+}

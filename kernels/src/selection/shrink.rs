@@ -1,0 +1,76 @@
+//! Cuts a model's op down to what a probe needs: its real columns and head shapes, but few rows and experts.
+
+use spillway_backend::{
+    Attention, Embed, FP8_BLOCK, Feed, Linear, Matrix, Mlp, Moe, Op, Result, Sample, SharedExpert, Vector,
+};
+
+use crate::noise::Noise;
+
+/// Equal for ops that take the same paths through a kernel.
+pub fn shape(op: &Op) -> String {
+    let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols);
+    let dense: Vec<_> = op.dense_matrices().into_iter().map(dimensions).collect();
+    let rest = match op {
+        Op::Norm(op) => vec![op.weight.len()],
+        Op::Linear(op) => vec![op.bias.is_some().into(), op.add.is_some().into()],
+        Op::Attention(op) => {
+            vec![op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), op.gated.into(), op.qk_norm.is_some().into()]
+        }
+        Op::GatedDelta(op) => vec![op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps],
+        Op::Moe(op) => vec![op.top_k, op.normalize.into(), op.experts[0].up.rows],
+        Op::Embed(_) | Op::Feed(_) | Op::Sample(_) => vec![],
+    };
+    format!("{dense:?} {rest:?}")
+}
+
+pub fn shrink(op: &Op) -> Result<Op> {
+    Ok(match op {
+        Op::Embed(op) => Op::Embed(Embed { table: few_rows(&op.table)?, ..*op }),
+        Op::Linear(op) => {
+            let weights: Vec<Matrix> = op.weights.iter().map(few_rows).collect::<Result<_>>()?;
+            let rows = weights.iter().map(|matrix| matrix.rows).sum();
+            Op::Linear(Linear { weights, bias: op.bias.as_ref().map(|bias| bias[..rows].into()), ..*op })
+        }
+        Op::Feed(op) => Op::Feed(Feed { mlp: whole(&op.mlp)?, ..*op }),
+        Op::Attention(op) => {
+            // Trained norms and scales suit trained inputs. On noise they make scores so flat that a wrong key goes
+            // unseen, or so sharp that rounding a right one fails.
+            let mut noise = Noise::new(2);
+            let mut norm = || -> Vector { noise.vector(op.head_dim, 1.0, 0.2) };
+            let qk_norm = op.qk_norm.as_ref().map(|_| (norm(), norm()));
+            let scale = 1.25 / (op.head_dim as f32).sqrt() / op.rotary_scale.powi(2).max(1.0);
+            Op::Attention(Attention { qk_norm, scale, ..op.clone() })
+        }
+        Op::Moe(op) => {
+            let count = (op.top_k + 2).next_multiple_of(8).min(op.experts.len());
+            let shared = op.shared.as_ref().map(|shared| -> Result<_> {
+                Ok(SharedExpert { mlp: whole(&shared.mlp)?, gate: leading(&shared.gate, 1)? })
+            });
+            let experts = op.experts[..count].iter().map(whole).collect::<Result<_>>()?;
+            Op::Moe(Moe { router: leading(&op.router, count)?, experts, shared: shared.transpose()?, ..*op })
+        }
+        Op::Sample(op) => {
+            let head = few_rows(&op.head)?;
+            Op::Sample(Sample { vocabulary: head.rows - head.rows / 8, head, ..*op })
+        }
+        Op::Norm(_) | Op::GatedDelta(_) => op.clone(),
+    })
+}
+
+/// Two blocks of rows, and whatever ragged edge the matrix has.
+fn few_rows(matrix: &Matrix) -> Result<Matrix> {
+    leading(matrix, matrix.rows.min(2 * FP8_BLOCK + matrix.rows % FP8_BLOCK))
+}
+
+fn whole(mlp: &Mlp) -> Result<Mlp> {
+    let [gate, up, down] = mlp.matrices().map(|matrix| leading(matrix, matrix.rows));
+    Ok(Mlp { gate: gate?, up: up?, down: down? })
+}
+
+/// A copy of the first rows. Reading them in place would leave the file's pages in this process's memory.
+fn leading(matrix: &Matrix, rows: usize) -> Result<Matrix> {
+    let mut bytes = vec![0; rows * matrix.format.row_bytes(matrix.cols)];
+    matrix.data.read_at(0, &mut bytes)?;
+    let scales = matrix.scales[..matrix.format.scale_count(rows, matrix.cols)].into();
+    Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)
+}
