@@ -1,14 +1,24 @@
 //! Spillway's HTTP APIs: text in, text out.
+//!
+//! An API module translates its protocol to one [`request::Request`], and the parts of a [`reply::Reply`] back.
+//! Beneath those, [`generation`] deals in token ids and hides a lost scheduler.
 
+mod auth;
+mod cluster;
 mod config;
+mod error;
+mod fields;
+mod generation;
+mod health;
+mod model;
+mod offload;
+mod openai;
+mod reply;
+mod request;
+mod server;
+#[cfg(test)]
+mod testing;
+mod text;
 
 pub use config::Config;
-
-/// Serves HTTP on `listener` until `shutdown` resolves.
-pub async fn run(
-    _config: Config,
-    _listener: std::net::TcpListener,
-    _shutdown: impl Future<Output = ()> + Send + 'static,
-) -> std::io::Result<()> {
-    Err(std::io::ErrorKind::Unsupported.into())
-}
+pub use server::run;

@@ -1,0 +1,83 @@
+//! Every way in which a request can fail.
+
+use axum::http::StatusCode;
+use spillway_proto::{EndReason, Ending};
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{0}")]
+    BadRequest(String),
+    #[error("`{param}` {problem}")]
+    BadParameter { param: String, problem: String },
+    #[error("`{0}` is not supported; leave it out")]
+    Unsupported(String),
+    #[error("{0}")]
+    ContextLengthExceeded(String),
+    #[error("this server needs its API key, sent as `Authorization: Bearer KEY`")]
+    Unauthorized,
+    #[error("there is no such route; see /v1/chat/completions, /v1/completions and /v1/models")]
+    UnknownRoute,
+    #[error("this route does not take that method")]
+    WrongMethod,
+    #[error("there is no such model; this server has `{served}`")]
+    UnknownModel { served: String },
+    #[error("the request body is larger than {limit} bytes")]
+    BodyTooLarge { limit: usize },
+    #[error("the queue is full; try again shortly")]
+    QueueFull,
+    #[error("{reason}{}{remedy}", if remedy.is_empty() { "" } else { "; remedy: " })]
+    Unavailable { reason: String, remedy: String },
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl ApiError {
+    pub fn parameter(param: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::BadParameter { param: param.into(), problem: problem.into() }
+    }
+
+    pub fn unavailable(reason: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::Unavailable { reason: reason.into(), remedy: remedy.into() }
+    }
+
+    /// The status, and the code by which programs tell errors apart.
+    pub fn kind(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::BadRequest(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::BadParameter { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
+            Self::Unsupported(_) => (StatusCode::BAD_REQUEST, "unsupported_parameter"),
+            Self::ContextLengthExceeded(_) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
+            Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            Self::BodyTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+            Self::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        }
+    }
+
+    pub fn param(&self) -> Option<&str> {
+        match self {
+            Self::BadParameter { param, .. } | Self::Unsupported(param) => Some(param),
+            Self::UnknownModel { .. } => Some("model"),
+            _ => None,
+        }
+    }
+}
+
+/// For endings other than a stop or the length limit.
+impl From<Ending> for ApiError {
+    fn from(ending: Ending) -> Self {
+        match ending.reason() {
+            EndReason::Invalid => Self::BadRequest(ending.message),
+            EndReason::TooLong => Self::ContextLengthExceeded(ending.message),
+            EndReason::QueueFull => Self::QueueFull,
+            EndReason::Unavailable => Self::unavailable(ending.message, ending.remedy),
+            _ => Self::Internal(format!("generation failed: {}", ending.message)),
+        }
+    }
+}

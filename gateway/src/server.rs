@@ -1,0 +1,64 @@
+//! The HTTP server and its routes.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::serve::ListenerExt;
+use futures_util::FutureExt;
+
+use crate::auth::is_authorized;
+use crate::cluster::Cluster;
+use crate::error::{ApiError, Result};
+use crate::{Config, health, openai};
+
+/// How long running requests may go on after the shutdown signal.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+
+/// Serves HTTP on `listener` until `shutdown` resolves. The scheduler may start later, and may come and go.
+pub async fn run(
+    config: Config,
+    listener: std::net::TcpListener,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<()> {
+    let address = config.scheduler.clone();
+    let cluster = Arc::new(Cluster::new(config).map_err(|error| {
+        io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is no scheduler address: {error}"))
+    })?);
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| {
+        // Tokens are small and milliseconds apart, which Nagle's algorithm would turn into bursts.
+        if let Err(error) = socket.set_nodelay(true) {
+            tracing::debug!(%error, "cannot set TCP_NODELAY");
+        }
+    });
+    let shutdown = shutdown.shared();
+    let server = axum::serve(listener, router(cluster.clone())).with_graceful_shutdown(shutdown.clone());
+    tokio::select! {
+        result = server => result,
+        () = shutdown.then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => Ok(()),
+        never = cluster.follow() => never,
+    }
+}
+
+fn router(cluster: Arc<Cluster>) -> Router {
+    let wrong_method = async || ApiError::WrongMethod;
+    openai::routes()
+        .fallback(async || ApiError::UnknownRoute)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(from_fn_with_state(cluster.clone(), require_key))
+        .merge(health::routes().method_not_allowed_fallback(wrong_method))
+        .with_state(cluster)
+}
+
+async fn require_key(State(cluster): State<Arc<Cluster>>, request: Request, next: Next) -> Result<Response> {
+    if is_authorized(&cluster.config, request.headers()) {
+        Ok(next.run(request).await)
+    } else {
+        Err(ApiError::Unauthorized)
+    }
+}

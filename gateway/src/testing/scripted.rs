@@ -1,0 +1,194 @@
+//! The gateway against a scheduler that does what no healthy one can be made to.
+
+use std::time::Duration;
+
+use serde_json::json;
+use spillway_proto::{Alternative, EndReason, Event, Health, ModelCard, Sampling};
+
+use super::stage::{CONTEXT, END, Stage, card, draw, soon};
+use crate::Config;
+
+#[tokio::test]
+async fn readiness_follows_the_cluster() {
+    let stage = Stage::empty(Config::default()).await;
+    let expect = async |status: &str, code: u16| {
+        stage.await_status(status).await;
+        assert_eq!((stage.get("/livez").await.status, stage.get("/readyz").await.status), (200, code), "{status}");
+        assert_eq!(stage.get("/health").await.status, code);
+    };
+    let refusal = async || {
+        let answer = stage.send("POST", "/v1/completions", json!({"prompt": "a"})).await.answer().await;
+        assert_eq!(answer.status, 503);
+        answer.json()["error"]["message"].as_str().unwrap().to_owned()
+    };
+    expect("loading", 503).await;
+    assert_eq!(refusal().await, "the scheduler is starting");
+    stage.publish(Health::Unavailable, card());
+    expect("unavailable", 503).await;
+    assert_eq!(refusal().await, "no kernel; remedy: enable one");
+    stage.publish(Health::Degraded, card());
+    expect("degraded", 200).await;
+    stage.state.send_replace(None);
+    expect("unavailable", 503).await;
+
+    // Larger than one gRPC message.
+    let tokenizer_json = [card().tokenizer_json, vec![b' '; 5 << 20]].concat();
+    stage.publish(Health::Ok, ModelCard { tokenizer_json, name: "big".into(), ..card() });
+    expect("ok", 200).await;
+    let model = stage.get("/v1/models").await.json()["data"][0].take();
+    assert_eq!((&model["id"], &model["max_model_len"]), (&json!("big"), &json!(CONTEXT)));
+
+    stage.publish(Health::Ok, ModelCard { tokenizer_json: b"{".into(), ..card() });
+    expect("unavailable", 503).await;
+    assert!(refusal().await.contains("tokenizer.json"));
+}
+
+#[tokio::test]
+async fn defaults_come_from_the_model_and_the_flags() {
+    let mut stage = Stage::serving(Config { max_output_tokens: Some(10), ..Config::default() }).await;
+    let messages = json!([{"role": "user", "content": "a"}]);
+    let (_, call) =
+        stage.complete(json!({"messages": messages, "seed": 3, "chat_template_kwargs": {"tail": "b"}})).await;
+    assert_eq!(call.request.prompt, [97, END, 98]);
+    assert_eq!(call.request.sampling, Some(Sampling { temperature: 0.5, top_k: 20, top_p: 1.0, seed: 3 }));
+    assert_eq!((call.request.max_tokens, call.request.stop_token_ids), (10, vec![END]));
+
+    let body = json!({"prompt": [1, 2], "max_tokens": 1000, "top_k": -1, "ignore_eos": true});
+    let (first, second) = (stage.complete(body.clone()).await.1.request, stage.complete(body).await.1.request);
+    assert_eq!((first.max_tokens, first.stop_token_ids, first.sampling.unwrap().top_k), (CONTEXT - 2, vec![], 0));
+    assert_ne!(first.sampling.unwrap().seed, second.sampling.unwrap().seed);
+}
+
+#[tokio::test]
+async fn held_text_is_flushed_and_streams_equal_whole_replies() {
+    let mut stage = Stage::serving(Config::default()).await;
+    for stream in [true, false] {
+        let (client, call) = stage.complete(json!({"prompt": "a", "stop": "xyz", "stream": stream})).await;
+        call.send(draw(0, b"\xe4\xbd\xa0xy!xy\xf0\x9f"));
+        call.end(EndReason::Length);
+        let pieces = ["你", "xy!", "xy\u{fffd}"].map(String::from);
+        let expected = if stream { pieces.to_vec() } else { vec![pieces.concat()] };
+        assert_eq!(client.answer().await.texts(), (expected, "length".into()));
+    }
+}
+
+#[tokio::test]
+async fn a_stop_string_ends_the_reply_and_cancels_the_rest() {
+    let mut stage = Stage::serving(Config::default()).await;
+    let (client, call) = stage.complete(json!({"prompt": "a", "stop": ["cd"]})).await;
+    call.send(draw(0, "abcdef"));
+    let answer = client.answer().await;
+    assert_eq!(answer.texts(), (vec!["ab".into()], "stop".into()));
+    assert_eq!(answer.json()["usage"], json!({"prompt_tokens": 1, "completion_tokens": 4, "total_tokens": 5}));
+    soon(call.events.closed()).await;
+}
+
+#[tokio::test]
+async fn hanging_up_cancels_at_any_point() {
+    let mut stage = Stage::serving(Config::default()).await;
+    for (stream, drawn) in [(true, ""), (true, "ab"), (false, ""), (false, "ab")] {
+        let (client, call) = stage.complete(json!({"prompt": "a", "stream": stream})).await;
+        call.send(draw(0, drawn));
+        stage.get("/livez").await;
+        drop(client);
+        soon(call.events.closed()).await;
+    }
+}
+
+#[tokio::test]
+async fn no_token_is_lost_or_repeated_across_schedulers() {
+    let mut stage = Stage::serving(Config::default()).await;
+    let (client, first) = stage.complete(json!({"prompt": "a", "stream": true, "max_tokens": 6})).await;
+    first.send(Event { attempt: 2, ..draw(0, "ab") });
+    first.send(Event { attempt: 1, ..draw(2, "X") });
+    first.send(Event { attempt: 2, epoch: 9, ..draw(2, "Y") });
+    first.send(Event { attempt: 3, ..draw(1, "Zc") });
+    drop(first.events);
+
+    let second = stage.call().await;
+    assert!(second.resumed && !first.resumed);
+    assert_eq!(second.request, spillway_proto::Request { generated: vec![97, 98, 99], ..first.request });
+    second.send(Event { epoch: 1, ..draw(3, "d") });
+    second.send(Event { epoch: 1, ..draw(5, "gap") });
+
+    // The last scheduler is lost between the last token and the ending.
+    stage.call().await.send(Event { epoch: 2, ..draw(4, "ef") });
+    let (texts, finish) = client.answer().await.texts();
+    assert_eq!((&*texts.concat(), &*finish), ("abcdef", "length"));
+}
+
+#[tokio::test]
+async fn prompt_scores_resume_where_they_stopped() {
+    let mut stage = Stage::serving(Config::default()).await;
+    let score = |first, bytes| Event { prompt_scores: draw(first, bytes).tokens, ..Event::default() };
+    let (client, call) = stage.complete(json!({"prompt": "é!", "echo": true, "logprobs": 1})).await;
+    assert_eq!(call.request.score_prompt_from, Some(1));
+    call.send(score(1, b"\xa9"));
+    drop(call);
+    let call = stage.call().await;
+    assert_eq!(call.request.score_prompt_from, Some(2));
+    call.send(score(2, b"!"));
+    let mut last = draw(0, "?");
+    (last.tokens[0].id, last.tokens[0].top) = (END, vec![Alternative { id: 97, logprob: f32::NEG_INFINITY }]);
+    call.send(last);
+    call.end(EndReason::Stop);
+    let answer = client.answer().await;
+    assert_eq!(answer.texts(), (vec!["é!".into()], "stop".into()));
+    let expected = json!({
+        "tokens": [r"bytes:\xc3", r"bytes:\xa9", "!", "<end>"],
+        "token_logprobs": [null, -1.0, -2.0, 0.0],
+        "top_logprobs": [null, {r"bytes:\xa9": -1.0}, {"!": -2.0}, {"a": -9999.0, "<end>": 0.0}],
+        "text_offset": [0, 0, 1, 2],
+    });
+    assert_eq!(answer.json()["choices"][0]["logprobs"], expected);
+}
+
+#[tokio::test]
+async fn a_scheduler_that_stays_away_ends_the_stream_with_an_error() {
+    let mut stage = Stage::serving(Config { resubmit_deadline: Duration::from_secs(1), ..Config::default() }).await;
+    let (client, call) = stage.complete(json!({"prompt": "a", "stream": true})).await;
+    call.send(draw(0, "a"));
+    stage.state.send_replace(None);
+    drop(call);
+    let chunks = client.answer().await.chunks();
+    assert_eq!(chunks.len(), 2);
+    assert_eq!((&chunks[0]["choices"][0]["text"], &chunks[1]["error"]["code"]), (&json!("a"), &json!("unavailable")));
+}
+
+#[tokio::test]
+async fn a_request_does_not_resume_on_another_model() {
+    let mut stage = Stage::serving(Config::default()).await;
+    let (client, call) = stage.complete(json!({"prompt": "a"})).await;
+    call.send(draw(0, "a"));
+    stage.publish(Health::Degraded, ModelCard { name: "other".into(), ..card() });
+    stage.await_status("degraded").await;
+    drop(call);
+    stage.call().await.send(draw(1, "b"));
+    assert_eq!(client.answer().await.json()["error"]["message"], "the model was replaced during the request");
+}
+
+#[tokio::test]
+async fn a_refusal_is_an_http_status_even_for_a_stream() {
+    use EndReason::*;
+    let mut stage = Stage::serving(Config::default()).await;
+    for (reason, status) in [(QueueFull, 429), (Unavailable, 503), (TooLong, 400), (Invalid, 400), (Failed, 500)] {
+        let (client, call) = stage.complete(json!({"prompt": "a", "stream": true})).await;
+        call.end(reason);
+        let answer = client.answer().await;
+        assert_eq!((answer.status, answer.head.contains("retry-after: 1")), (status, reason == QueueFull));
+        assert!(answer.json()["error"]["message"].is_string());
+    }
+}
+
+#[tokio::test]
+async fn a_model_with_no_usable_template_still_completes() {
+    for chat_template in [None, Some("{% if".into())] {
+        let mut stage = Stage::empty(Config::default()).await;
+        stage.publish(Health::Ok, ModelCard { chat_template, ..card() });
+        stage.await_status("ok").await;
+        let chat = json!({"messages": [{"role": "user", "content": "a"}]});
+        let answer = stage.send("POST", "/v1/chat/completions", chat).await.answer().await;
+        assert!(answer.status == 400 && answer.body.contains("chat template"), "{}", answer.body);
+        assert_eq!(stage.complete(json!({"prompt": "a"})).await.1.request.prompt, [97]);
+    }
+}

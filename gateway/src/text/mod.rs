@@ -1,0 +1,12 @@
+//! Text to token ids and back.
+
+mod detokenizer;
+mod stop;
+mod template;
+mod tojson;
+mod vocabulary;
+
+pub use detokenizer::Detokenizer;
+pub use stop::StopStrings;
+pub use template::ChatTemplate;
+pub use vocabulary::Vocabulary;
