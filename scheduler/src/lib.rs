@@ -1,1 +1,10 @@
-//! Spillway's queue, admission and routing.
+//! Spillway's scheduler: the queue, admission, routing and the order of preemption.
+//!
+//! `core` makes every decision, from counts alone. `shell` holds the tokens and the streams, and speaks gRPC.
+
+mod config;
+mod core;
+mod shell;
+
+pub use config::Config;
+pub use shell::{Error, run};

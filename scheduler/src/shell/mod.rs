@@ -1,0 +1,90 @@
+//! The gRPC server around the core.
+
+mod request;
+mod roster;
+mod service;
+mod state;
+
+use std::{io, net::TcpListener, time::Duration};
+
+use spillway_proto::{self as proto, scheduler_server::SchedulerServer, worker_link_server::WorkerLinkServer};
+use tokio::sync::Notify;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::Config;
+use service::Service;
+
+/// How often waits are checked, and counters that change with every step are published.
+const TICK: Duration = Duration::from_millis(250);
+/// How long peers get to hang up after a shutdown.
+const GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the scheduler cannot listen: {0}")]
+    Listen(#[from] io::Error),
+    #[error("the scheduler's server failed: {0}")]
+    Serve(#[from] tonic::transport::Error),
+    #[error("gRPC reflection cannot start: {0}")]
+    Reflection(#[from] tonic_reflection::server::Error),
+}
+
+/// Serves gateways and workers on `listener` until `shutdown` completes.
+pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+    listener.set_nonblocking(true)?;
+    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));
+    let service = Service::new(config);
+    let (reporter, health) = tonic_health::server::health_reporter();
+    report_health(&reporter, false).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let closed = Notify::new();
+    let server = proto::server()
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(SchedulerServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES))
+        .add_service(WorkerLinkServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES))
+        .serve_with_incoming_shutdown(incoming, closed.notified());
+    let stop = async {
+        shutdown.await;
+        service.state().close();
+        closed.notify_one();
+        tokio::time::sleep(GRACE).await;
+    };
+    tokio::select! {
+        result = server => result?,
+        () = keep_time(&service, &reporter) => {}
+        () = stop => {}
+    }
+    Ok(())
+}
+
+/// Gives the core its clock, and keeps grpc.health.v1 in step with the cluster's state. Never returns.
+async fn keep_time(service: &Service, reporter: &HealthReporter) {
+    let mut changes = service.state().watch();
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut reported = false;
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => service.state().tick(),
+            Ok(()) = changes.changed() => {}
+        }
+        let serves = service.state().serves();
+        if std::mem::replace(&mut reported, serves) != serves {
+            report_health(reporter, serves).await;
+        }
+    }
+}
+
+async fn report_health(reporter: &HealthReporter, serves: bool) {
+    let status = if serves { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for name in ["", proto::scheduler_server::SERVICE_NAME] {
+        reporter.set_service_status(name, status).await;
+    }
+}

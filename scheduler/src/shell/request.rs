@@ -1,0 +1,45 @@
+//! A request's tokens: checked on arrival, and kept current so that it can resume.
+
+use spillway_proto::{EndReason, Ending, Request, Update};
+
+use crate::core::Lengths;
+
+const MAX_TOP_LOGPROBS: u32 = 20;
+
+pub fn lengths(request: &Request) -> Lengths {
+    Lengths {
+        prompt: request.prompt.len() as u64,
+        generated: request.generated.len() as u64,
+        max_tokens: request.max_tokens.into(),
+    }
+}
+
+/// Why no worker could ever run the request, if so.
+pub fn fault(request: &Request) -> Option<&'static str> {
+    let Some(sampling) = &request.sampling else { return Some("the request has no sampling settings") };
+    let rules = [
+        (!request.prompt.is_empty(), "the prompt is empty"),
+        (request.generated.len() <= request.max_tokens as usize, "more tokens were generated than max_tokens allows"),
+        (sampling.temperature.is_finite() && sampling.temperature >= 0.0, "temperature must be 0 or more"),
+        ((0.0..=1.0).contains(&sampling.top_p), "top_p must be from 0 to 1"),
+        (request.top_logprobs <= MAX_TOP_LOGPROBS, "top_logprobs must be 20 or less"),
+        (request.score_prompt_from != Some(0), "the first token of a prompt has no score"),
+    ];
+    rules.into_iter().find(|(holds, _)| !holds).map(|(_, fault)| fault)
+}
+
+/// The ending of a request that has no work left.
+pub fn finished(request: &Request) -> Option<Ending> {
+    if request.generated.last().is_some_and(|id| request.stop_token_ids.contains(id)) {
+        return Some(Ending::new(EndReason::Stop, ""));
+    }
+    let scoring = request.score_prompt_from.is_some_and(|from| (from as usize) < request.prompt.len());
+    (!scoring && request.generated.len() >= request.max_tokens as usize).then(|| Ending::new(EndReason::Length, ""))
+}
+
+pub fn advance(request: &mut Request, update: &Update) {
+    request.generated.extend(update.tokens.iter().map(|token| token.id));
+    if let Some(last) = update.prompt_scores.last() {
+        request.score_prompt_from = Some(last.index.saturating_add(1));
+    }
+}
