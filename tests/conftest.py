@@ -1,0 +1,25 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+import harness
+
+
+@pytest.fixture(scope="session")
+def smollm2() -> Path:
+    """SmolLM2-135M-Instruct's folder."""
+    return harness.hub_folder(harness.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def granite() -> Path:
+    """The default model's folder."""
+    return harness.hub_folder(harness.GRANITE)
+
+
+@pytest.fixture(scope="module")
+def server(smollm2: Path) -> Iterator[harness.Server]:
+    """One server of SmolLM2 on the CPU for all of a module's tests, which must leave it as they found it."""
+    with harness.serve("--served-model-name", harness.SMOLLM2, model=smollm2) as server:
+        yield server
