@@ -47,9 +47,21 @@ impl ChatTemplate {
     /// The prompt for the assistant's next turn. `variables` override everything but the messages.
     pub fn render(&self, messages: &[Json], variables: &Map<String, Json>) -> Result<String, Error> {
         let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        let context = Value::from_pairs(variables.chain([("messages", Value::from(Serde(messages)))]));
+        let context = Value::from_pairs(variables.chain([("messages", messages.iter().map(message).collect())]));
         self.environment.get_template(NAME)?.render(context)
     }
+}
+
+/// Clients and templates disagree on what an earlier turn's reasoning is called, so it goes under each name.
+fn message(message: &Json) -> Value {
+    let names = ["reasoning_content", "thinking", "reasoning"];
+    let (Some(fields), Some(reasoning)) = (message.as_object(), names.iter().find_map(|name| message.get(name))) else {
+        return Serde(message).into();
+    };
+    let mut fields = fields.clone();
+    fields.entry("thinking").or_insert_with(|| reasoning.clone());
+    fields.insert("reasoning_content".into(), reasoning.clone());
+    Serde(fields).into()
 }
 
 fn raise_exception(message: String) -> Result<Value, Error> {
@@ -79,7 +91,8 @@ mod tests {
     use super::*;
 
     fn render(source: &str, variables: Json) -> Result<String, Error> {
-        let messages = [json!({"role": "user", "content": " Hi <b> "}), json!({"role": "assistant", "content": "Yo"})];
+        let answer = json!({"role": "assistant", "content": "Yo", "reasoning": "Hm"});
+        let messages = [json!({"role": "user", "content": " Hi <b> "}), answer];
         let template = ChatTemplate::new(source, [("bos_token".into(), "<s>".into())])?;
         template.render(&messages, variables.as_object().unwrap())
     }
@@ -98,6 +111,7 @@ mod tests {
             ("{{ x.a | tojson(ensure_ascii=true) }}", r#""\u00e9<'\n\ud83d\ude00""#),
             ("{{ {'k': [true], 'e': []} | tojson(indent=1) }}", "{\n \"k\": [\n  true\n ],\n \"e\": []\n}"),
             ("{{ {'k': 1, 'e': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"e":2,"k":1}"#),
+            ("{{ messages[1].thinking }} {{ messages[1].reasoning_content }}", "Hm Hm"),
             ("{{ strftime_now('%Y') | length }}", "4"),
         ];
         for (source, expected) in cases {
