@@ -1,7 +1,6 @@
 //! A loaded program: its memory, and the loop over its ops.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use spillway_backend::{Backend, Batch, Buf, Choices, Error, Layout, Op, Picked, Program, Progress, Result, ensure};
 
@@ -18,7 +17,7 @@ pub fn scratch_len(program: &Program, layout: &Layout, threads: usize) -> usize 
 }
 
 pub struct CpuBackend {
-    program: Arc<Program>,
+    program: Program,
     layout: Layout,
     pool: Pool,
     /// One for each op.
@@ -35,7 +34,7 @@ pub struct CpuBackend {
 
 impl CpuBackend {
     pub fn load(
-        program: Arc<Program>,
+        program: &Program,
         layout: &Layout,
         choices: &Choices,
         threads: usize,
@@ -43,10 +42,10 @@ impl CpuBackend {
     ) -> Result<Self> {
         program.check()?;
         let kernels = program.ops.iter().map(|op| Isa::named(choices.variant(op))).collect::<Result<_>>()?;
-        let pool = Pool::new(threads)?;
+        let mut pool = Pool::new(threads)?;
         let buffers = program.buffers.iter().map(|buffer| Zeroed::new(buffer.width.saturating_mul(layout.step_tokens)));
         let buffers = buffers.collect::<Result<_>>()?;
-        let scratch = Zeroed::new(scratch_len(&program, layout, threads))?;
+        let scratch = Zeroed::new(scratch_len(program, layout, threads))?;
         let (mut caches, mut states) = (Vec::new(), Vec::new());
         for op in &program.ops {
             match op {
@@ -55,7 +54,7 @@ impl CpuBackend {
                 _ => {}
             }
         }
-        weights::load(&program, progress)?;
+        let program = weights::load(program, &mut pool, progress)?;
         let (lanes, finished) = (vec![0; layout.sequences], VecDeque::new());
         Ok(Self { program, layout: *layout, pool, kernels, buffers, scratch, caches, states, lanes, finished })
     }

@@ -11,7 +11,7 @@ use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
 use crate::pool::{Pool, usable_cores};
 use crate::simd::Isa;
-use crate::weights;
+use crate::weights::Placement;
 
 /// The processor as a device.
 pub struct CpuDevice {
@@ -50,10 +50,8 @@ impl Device for CpuDevice {
     }
 
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        let (mut dense, mut experts, mut page, mut slot) = (0, 0, 0, 0);
-        for (matrix, routed) in weights::matrices(program) {
-            *if routed { &mut experts } else { &mut dense } += matrix.data.len() + size_of_val(&*matrix.scales);
-        }
+        let (_, [dense, experts]) = Placement::new(program);
+        let (mut page, mut slot) = (0, 0);
         for op in &program.ops {
             match op {
                 Op::Attention(op) => page += KvCache::page_bytes(op),
@@ -81,6 +79,6 @@ impl Device for CpuDevice {
         choices: &Choices,
         progress: Progress<'_>,
     ) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(CpuBackend::load(program, layout, choices, self.threads(layout), progress)?))
+        Ok(Box::new(CpuBackend::load(&program, layout, choices, self.threads(layout), progress)?))
     }
 }

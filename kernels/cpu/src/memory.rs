@@ -36,6 +36,22 @@ impl<T: Pod> DerefMut for Zeroed<T> {
     }
 }
 
+/// Asks for untouched memory to be backed by huge pages. Where the system declines, it is merely slower.
+pub fn advise_huge_pages(bytes: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        let skipped = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
+        let aligned = &mut bytes[skipped..];
+        // SAFETY: the range is within the slice, and this advice leaves its contents alone.
+        unsafe {
+            libc::madvise(aligned.as_mut_ptr().cast(), aligned.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
+        };
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = bytes;
+}
+
 /// Rounds a count of `f32` up to whole cache lines.
 pub fn whole_lines(len: usize) -> usize {
     len.next_multiple_of(crate::simd::CACHE_LINE / size_of::<f32>())

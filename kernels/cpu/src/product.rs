@@ -45,7 +45,7 @@ pub fn address(matrix: &MatrixView<'_>, row: usize) -> usize {
 pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
     // Small enough to balance the threads, and to stay in the second-level cache while the tokens pass. With many
     // tokens, large enough to pay for bringing each into the first-level cache.
-    let balanced = (rows / (8 * threads)).max(if tokens > 6 { 16 } else { 0 });
+    let balanced = (rows / (8 * threads)).max(if tokens > 5 { 16 } else { 0 });
     let cached = (128 << 10) / matrix.format.row_bytes(matrix.cols).max(1);
     1 << balanced.min(cached).clamp(TILE_ROWS, 64).ilog2()
 }
@@ -102,8 +102,7 @@ impl Product<'_> {
                     3 if S::TOKENS >= 3 => self.pass::<S, D, 3>(simd, first, pass, passes),
                     4 if S::TOKENS >= 4 => self.pass::<S, D, 4>(simd, first, pass, passes),
                     5 if S::TOKENS >= 5 => self.pass::<S, D, 5>(simd, first, pass, passes),
-                    6 if S::TOKENS >= 6 => self.pass::<S, D, 6>(simd, first, pass, passes),
-                    _ => unreachable!("a pass takes at most 6 tokens"),
+                    _ => unreachable!("a pass takes at most 5 tokens"),
                 }
             }
             first += count;
@@ -297,6 +296,6 @@ mod tests {
     #[test]
     fn the_shapes_of_avx512_work_on_any_processor() {
         // SAFETY: only this thread uses the output.
-        check("16 lanes", |product| unsafe { product.run_on(Portable::<16, 6>) });
+        check("16 lanes", |product| unsafe { product.run_on(Portable::<16, 5>) });
     }
 }

@@ -98,7 +98,7 @@ impl ExpertRunner {
 
     /// The results for made-up experts that reach every format, tile and tail.
     fn probe(&mut self) -> Vec<f32> {
-        let (width, intermediate, rows) = (165, 38, 21);
+        let (width, intermediate, rows) = (165, 38, 23);
         let mut noise = Noise::default();
         let mut outputs = vec![0.0; Format::ALL.len() * rows * width];
         for (&format, outputs) in Format::ALL.iter().zip(outputs.chunks_mut(rows * width)) {

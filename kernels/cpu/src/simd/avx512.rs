@@ -27,7 +27,7 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
-    const TOKENS: usize = 6;
+    const TOKENS: usize = 5;
     type Vector = __m512;
 
     #[inline(always)]

@@ -24,7 +24,7 @@ pub const CACHE_LINE: usize = 64;
 pub trait Simd: Copy {
     /// A divisor of 16.
     const LANES: usize;
-    /// How many tokens' sums for four matrix rows fit the registers; at most 6.
+    /// How many tokens' sums for four matrix rows fit the registers; at most 5.
     const TOKENS: usize;
     type Vector: Copy;
 

@@ -1,25 +1,36 @@
 //! Vectors as arrays, for any processor.
 
-use std::array::from_fn;
-
-use half::f16;
-
 use super::Simd;
 
 /// The parameters let tests run the shapes of instruction sets that the machine lacks.
 #[derive(Clone, Copy)]
 pub struct Portable<const LANES: usize = 4, const TOKENS: usize = 2>;
 
-static E4M3: [f32; 256] = {
-    let mut table = [f32::NAN; 256];
-    let mut code = 0;
-    while code < 0x7f {
-        table[code] = f16::from_bits((code as u16) << 7).to_f32_const();
-        table[code | 0x80] = -table[code];
-        code += 1;
+/// The value of an f16 whose magnitudes from `special` on are infinite or NaN. It has no branches, so it vectorizes.
+#[inline(always)]
+fn widen(bits: u32, special: u32) -> f32 {
+    let (sign, magnitude) = ((bits & 0x8000) << 16, (bits & 0x7fff).cast_signed());
+    let normal = (magnitude << 13) + (112 << 23);
+    let subnormal = (magnitude as f32 / 16_777_216.0).to_bits().cast_signed();
+    let value = if magnitude < 0x400 { subnormal } else { normal };
+    let exponent = if magnitude < special.cast_signed() { 0 } else { 0xff << 23 };
+    f32::from_bits(sign | exponent | value.cast_unsigned())
+}
+
+#[inline(always)]
+fn widen_e4m3(code: u8) -> f32 {
+    widen(u32::from(code & 0x80) << 8 | u32::from(code & 0x7f) << 7, 0x7f << 7)
+}
+
+/// As `std::array::from_fn`, but always inlined.
+#[inline(always)]
+fn lanes<const LANES: usize>(value: impl Fn(usize) -> f32) -> [f32; LANES] {
+    let mut values = [0.0; LANES];
+    for (lane, out) in values.iter_mut().enumerate() {
+        *out = value(lane);
     }
-    table
-};
+    values
+}
 
 impl<const LANES: usize, const TOKENS: usize> Simd for Portable<LANES, TOKENS> {
     const LANES: usize = LANES;
@@ -38,7 +49,7 @@ impl<const LANES: usize, const TOKENS: usize> Simd for Portable<LANES, TOKENS> {
 
     #[inline(always)]
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        from_fn(|lane| a[lane] * b[lane] + c[lane])
+        lanes(|lane| a[lane] * b[lane] + c[lane])
     }
 
     // Inlined, it leads the compiler to vectorize the caller's loop across the four vectors instead of along them.
@@ -68,7 +79,8 @@ impl<const LANES: usize, const TOKENS: usize> Simd for Portable<LANES, TOKENS> {
     #[inline(always)]
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector {
         // SAFETY: the caller provides the elements.
-        unsafe { from.cast::<[f16; LANES]>().read_unaligned() }.map(f16::to_f32_const)
+        let halves = unsafe { from.cast::<[u16; LANES]>().read_unaligned() };
+        lanes(|lane| widen(halves[lane].into(), 0x7c00))
     }
 
     #[inline(always)]
@@ -81,6 +93,6 @@ impl<const LANES: usize, const TOKENS: usize> Simd for Portable<LANES, TOKENS> {
     unsafe fn load_e4m3(self, from: *const u8) -> [Self::Vector; 2] {
         // SAFETY: the caller provides the bytes.
         let [low, high] = unsafe { &*from.cast::<[[u8; LANES]; 2]>() };
-        [from_fn(|lane| E4M3[usize::from(low[lane])]), from_fn(|lane| E4M3[usize::from(high[lane])])]
+        [lanes(|lane| widen_e4m3(low[lane])), lanes(|lane| widen_e4m3(high[lane]))]
     }
 }
