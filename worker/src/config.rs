@@ -43,3 +43,25 @@ pub struct MemoryConfig {
     pub pin_limit: Option<u64>,
     pub moe_cpu_threads: Option<usize>,
 }
+
+impl MemoryConfig {
+    /// Refuses figures that no machine could honour.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let counts = [
+            ("--num-tokens", self.num_tokens, 2..=1 << 30),
+            ("--max-running-requests", self.max_running_requests, 1..=1 << 12),
+            ("--max-prefill-length", self.max_prefill_length, 1..=1 << 20),
+        ];
+        for (flag, count, range) in counts {
+            if let Some(count) = count.filter(|count| !range.contains(count)) {
+                return Err(format!("{flag} must be from {} to {}, not {count}", range.start(), range.end()));
+            }
+        }
+        match self.memory_ratio {
+            Some(ratio) if !(ratio > 0.0 && ratio <= 1.0) => {
+                Err(format!("--memory-ratio must be above 0 and at most 1, not {ratio}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,18 +1,100 @@
 //! Spillway's step loop, memory plan and caches for one device.
+//!
+//! One thread owns the device and runs the steps. The async side only carries messages to and from it.
 
 mod config;
+mod engine;
+mod link;
+mod plan;
+mod serve;
+mod startup;
+mod status;
 
-use std::io;
 use std::net::TcpListener;
+use std::time::Duration;
+use std::{io, thread};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::ServingStatus;
 
 pub use config::{Config, MemoryConfig};
 pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
+use status::Status;
+
+/// How long running requests get to finish after `shutdown`. The scheduler resumes the rest elsewhere.
+const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+/// How long the device gets to finish its step and be released.
+const RELEASE_LIMIT: Duration = Duration::from_secs(3);
 
 /// Serves the scheduler until `shutdown` completes, and answers `grpc.health.v1` on `listener`.
 ///
 /// A missing device, kernel or memory is reported as the worker's status. Only a fault in the configuration is an error.
-pub async fn run(_config: Config, _listener: TcpListener, shutdown: impl Future<Output = ()> + Send) -> io::Result<()> {
-    shutdown.await;
+pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()> + Send) -> io::Result<()> {
+    let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
+    config.memory.check().map_err(invalid)?;
+    let channel = spillway_proto::channel(&config.scheduler)
+        .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+
+    let status = Status::new(config.id.clone(), config.device.to_string());
+    let (sessions, session_queue) = mpsc::channel(1);
+    let (releasing, released) = oneshot::channel::<()>();
+    thread::Builder::new().name("device".into()).spawn({
+        let status = status.clone();
+        move || {
+            serve::run(&config, &status, session_queue);
+            drop(releasing);
+        }
+    })?;
+
+    let stop = async {
+        shutdown.await;
+        status.edit(|status| status.draining = true);
+        tokio::time::sleep(DRAIN_LIMIT).await;
+    };
+    tokio::select! {
+        () = link::run(channel, status.clone(), sessions) => {}
+        () = stop => {}
+        result = answer_health(listener, &status) => result.map_err(io::Error::other)?,
+    }
+    // A load cannot be interrupted, so it is not waited for.
+    if status.watch().borrow().health().serves() {
+        let _ = timeout(RELEASE_LIMIT, released).await;
+    }
     Ok(())
+}
+
+async fn answer_health(listener: tokio::net::TcpListener, status: &Status) -> Result<(), tonic::transport::Error> {
+    let (reporter, service) = tonic_health::server::health_reporter();
+    let mut watch = status.watch();
+    let follow = async {
+        loop {
+            let serves = {
+                let status = watch.borrow_and_update();
+                status.health().serves() && !status.draining
+            };
+            reporter
+                .set_service_status("", if serves { ServingStatus::Serving } else { ServingStatus::NotServing })
+                .await;
+            if watch.changed().await.is_err() {
+                return Ok(());
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        result = follow => result,
+        result = spillway_proto::server().serve_with_incoming(service, TcpIncoming::from(listener)) => result,
+    }
+}
+
+/// Settings for a property test that tries the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

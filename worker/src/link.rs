@@ -1,0 +1,101 @@
+//! Keeps one stream to the scheduler, dialling again whenever it ends.
+
+use std::time::Duration;
+
+use spillway_proto::worker_link_client::WorkerLinkClient;
+use spillway_proto::worker_message::Kind;
+use spillway_proto::{Health, MAX_MESSAGE_BYTES, WorkerMessage, WorkerStatus};
+use tokio::sync::mpsc::{self, Sender};
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+
+use crate::serve::Session;
+use crate::status::Status;
+
+/// Messages that may wait in each direction. A scheduler that falls further behind stalls the step loop.
+const QUEUE: usize = 256;
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+/// How long the scheduler gets to read the last reports of a stream.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+type Lost = Box<dyn std::error::Error + Send + Sync>;
+
+/// Returns once the worker is draining and has no request left.
+pub async fn run(channel: Channel, status: Status, sessions: Sender<Session>) {
+    let mut client = WorkerLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let (mut watch, mut pause) = (status.watch(), FIRST_RETRY);
+    while !watch.borrow().draining {
+        let mut attached = false;
+        let outcome = attach(&mut client, &status, &sessions, &mut attached).await;
+        if let Err(error) = outcome
+            && !watch.borrow().draining
+        {
+            if attached {
+                tracing::warn!("lost the scheduler, and dialling again: {error}");
+            } else if pause < SLOWEST_RETRY && 2 * pause >= SLOWEST_RETRY {
+                tracing::warn!("cannot reach the scheduler, and still trying: {error}");
+            }
+        }
+        pause = if attached { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
+        tokio::select! {
+            () = sleep(pause) => {}
+            _ = watch.wait_for(|status| status.draining) => {}
+        }
+    }
+}
+
+async fn attach(
+    client: &mut WorkerLinkClient<Channel>,
+    status: &Status,
+    sessions: &Sender<Session>,
+    attached: &mut bool,
+) -> Result<(), Lost> {
+    let (outbound, queued) = mpsc::channel(QUEUE);
+    let send = async |kind| outbound.send(WorkerMessage { kind: Some(kind) }).await;
+    let mut watch = status.watch();
+    // The scheduler must have the card before it hears that the worker serves.
+    let mut hello: WorkerStatus = watch.borrow().clone();
+    if hello.health().serves() {
+        hello.set_health(Health::Loading);
+    }
+    send(Kind::Status(hello)).await?;
+    let mut inbound = tokio::select! {
+        response = client.attach(ReceiverStream::new(queued)) => response?.into_inner(),
+        _ = watch.wait_for(|status| status.draining) => return Ok(()),
+    };
+    *attached = true;
+
+    let (changes, receiver) = mpsc::channel(QUEUE);
+    let mut unopened = Some(receiver);
+    watch.mark_changed();
+    loop {
+        tokio::select! {
+            // The status that explains why the step loop let go comes before the stream's end.
+            biased;
+            _ = watch.changed() => {
+                let now = watch.borrow_and_update().clone();
+                let (serves, draining) = (now.health().serves(), now.draining);
+                let opening = unopened.take_if(|_| serves);
+                for chunk in status.card().iter().filter(|_| opening.is_some()) {
+                    send(Kind::CardChunk(chunk.clone())).await?;
+                }
+                send(Kind::Status(now)).await?;
+                if let Some(changes) = opening {
+                    sessions.send(Session { changes, reports: outbound.clone() }).await?;
+                } else if !serves && (draining || unopened.is_none()) {
+                    break;
+                }
+            }
+            () = changes.closed() => break,
+            change = inbound.message() => {
+                // If the step loop has let go, the next turn sees that.
+                let _ = changes.send(change?.ok_or("it closed the stream")?).await;
+            }
+        }
+    }
+    drop((outbound, changes));
+    let _ = timeout(FAREWELL, async { while let Ok(Some(_)) = inbound.message().await {} }).await;
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! How much more host memory this process may take.
+
+use std::fs;
+use std::path::Path;
+
+/// The least of what the machine and each enclosing cgroup have left. `None` where the system does not say.
+pub fn available() -> Option<u64> {
+    available_under(Path::new("/"))
+}
+
+fn available_under(root: &Path) -> Option<u64> {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:").map(|kib| kib << 10);
+    let mut limits = Vec::new();
+    for line in read(&root.join("proc/self/cgroup")).lines() {
+        let (mount, limit, usage, prefix, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("sys/fs/cgroup", "memory.max", "memory.current", "", group),
+            [_, "memory", group] => {
+                ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", group)
+            }
+            _ => continue,
+        };
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let file = |name| read(&root.join(mount).join(group).join(name));
+            let (Ok(limit), Ok(usage)) = (file(limit).trim().parse::<u64>(), file(usage).trim().parse::<u64>()) else {
+                continue;
+            };
+            // Cached files count as used, but give way.
+            let stat = file("memory.stat");
+            let cached = ["active_file", "inactive_file"].map(|name| field(&stat, &format!("{prefix}{name}")));
+            limits.push(limit.saturating_sub(usage.saturating_sub(cached.into_iter().flatten().sum())));
+        }
+    }
+    limits.into_iter().chain(machine).min()
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_with(files: &[(&str, &str)]) -> Option<u64> {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        available_under(root.path())
+    }
+
+    #[test]
+    fn the_tightest_limit_counts_and_cached_files_do_not() {
+        let machine = ("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:   10 kB\n");
+        assert_eq!(available_with(&[]), None);
+        assert_eq!(available_with(&[machine]), Some(10_240));
+        let v2 = [
+            machine,
+            ("proc/self/cgroup", "0::/pod/worker\n"),
+            ("sys/fs/cgroup/pod/worker/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/worker/memory.current", "100\n"),
+            ("sys/fs/cgroup/pod/memory.max", "5000\n"),
+            ("sys/fs/cgroup/pod/memory.current", "4000\n"),
+            ("sys/fs/cgroup/pod/memory.stat", "anon 1000\ninactive_file 2500\nactive_file 500\n"),
+        ];
+        assert_eq!(available_with(&v2), Some(4000));
+        let v1 = [
+            machine,
+            ("proc/self/cgroup", "5:cpu:/\n4:memory:/not/mounted/here\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "2000\n"),
+            ("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 500\n"),
+        ];
+        assert_eq!(available_with(&v1), Some(1500));
+    }
+}

@@ -1,0 +1,245 @@
+//! Turns the memory flags into a [`Layout`] that fits. Flags are honoured or refused; the rest is sized.
+
+pub mod host;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use spillway_backend::{Error, ExpertSettings, Footprint, Layout, PAGE_TOKENS, Place, Result, Strategy};
+
+use crate::MemoryConfig;
+use table::size;
+
+const DEFAULT_MEMORY_RATIO: f64 = 0.9;
+
+/// What a plan is made for.
+pub struct Facts<'a> {
+    pub footprint: &'a dyn Fn(&Layout) -> Footprint,
+    /// Free bytes on a device with memory of its own.
+    pub device_memory: Option<u64>,
+    pub host_memory: Option<u64>,
+    pub max_context: usize,
+    /// Routed experts over all layers, and the bytes of the largest.
+    pub experts: usize,
+    pub expert_bytes: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub layout: Layout,
+    /// The most prompt tokens in a step.
+    pub prefill_tokens: usize,
+    /// The longest prompt plus output.
+    pub context: usize,
+    pub footprint: Footprint,
+    /// Flags that have no effect here.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Figure {
+    StepTokens,
+    Sequences,
+    KvTokens,
+    CacheSlots,
+}
+
+pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
+    let on_gpu = facts.device_memory.is_some();
+    let slots_in_bytes = flags.moe_cache_mem.map(|bytes| (bytes / facts.expert_bytes.max(1)) as usize);
+    let slots = flags.moe_cache_size.into_iter().chain(slots_in_bytes).min().map(|slots| slots.min(facts.experts));
+    let start = |strategy| Sizer::least(flags, facts, strategy, slots);
+    let strategy = match (flags.moe_strategy, slots) {
+        _ if !on_gpu || facts.experts == 0 => Strategy::Resident,
+        (None | Some(Strategy::Offload | Strategy::Hybrid), Some(0)) => Strategy::Cpu,
+        (Some(strategy), _) => strategy,
+        (None, Some(slots)) if slots == facts.experts => Strategy::Resident,
+        (None, Some(_)) => Strategy::Hybrid,
+        (None, None) => {
+            let comfortable = start(Strategy::Resident).is_ok_and(|mut sizer| sizer.grow_to_basics());
+            // A cramped resident model still beats one whose experts do not fit in host memory.
+            let only_way = start(Strategy::Resident).is_ok() && start(Strategy::Hybrid).is_err();
+            if comfortable || only_way { Strategy::Resident } else { Strategy::Hybrid }
+        }
+    };
+    let mut sizer = start(strategy)?;
+    sizer.grow_to_basics();
+    if on_gpu {
+        sizer.fill_gpu();
+    } else {
+        sizer.fill_host();
+    }
+
+    let layout = sizer.layout;
+    let idle = [
+        (!on_gpu && flags.vram_limit.is_some(), "--vram-limit has no effect on the CPU"),
+        (!on_gpu && flags.moe_strategy.is_some(), "--moe-strategy has no effect on the CPU"),
+        (
+            !caches(strategy) && slots.is_some_and(|slots| slots != 0 && (slots < facts.experts || !on_gpu)),
+            "the expert cache's size has no effect, as only a GPU's offload and hybrid strategies have one",
+        ),
+    ];
+    Ok(Plan {
+        layout,
+        prefill_tokens: flags.max_prefill_length.unwrap_or(layout.step_tokens),
+        context: flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context),
+        footprint: (facts.footprint)(&layout),
+        warnings: idle.into_iter().filter(|&(idle, _)| idle).map(|(_, warning)| warning.into()).collect(),
+    })
+}
+
+fn caches(strategy: Strategy) -> bool {
+    matches!(strategy, Strategy::Offload | Strategy::Hybrid)
+}
+
+/// A layout that fits, and goes on fitting as its unset figures grow.
+struct Sizer<'a> {
+    flags: &'a MemoryConfig,
+    facts: &'a Facts<'a>,
+    layout: Layout,
+    sized_cache: bool,
+    /// Where the device computes, and the bytes that it may take there.
+    place: Place,
+    budget: u64,
+}
+
+impl<'a> Sizer<'a> {
+    /// The smallest layout that honours the flags.
+    fn least(flags: &'a MemoryConfig, facts: &'a Facts, strategy: Strategy, slots: Option<usize>) -> Result<Self> {
+        let sequences = flags.max_running_requests.unwrap_or(1);
+        let cache_slots = if caches(strategy) { slots.unwrap_or(1) } else { 0 };
+        let layout = Layout {
+            step_tokens: flags.max_prefill_length.unwrap_or(64).max(sequences),
+            sequences,
+            state_slots: sequences,
+            pages: flags.num_tokens.unwrap_or(facts.max_context.min(1024)).div_ceil(PAGE_TOKENS),
+            experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
+            cpu_threads: flags.moe_cpu_threads,
+        };
+        let share = |free: u64| (free as f64 * flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO)) as u64;
+        let (place, budget) = match facts.device_memory {
+            Some(free) => (Place::Device, flags.vram_limit.map_or(share(free), |limit| limit.min(free - free / 50))),
+            None => (Place::Host, facts.host_memory.map_or(u64::MAX, share)),
+        };
+        let sizer = Self { flags, facts, layout, sized_cache: caches(strategy) && slots.is_none(), place, budget };
+        if sizer.fits(&layout, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
+    }
+
+    /// What it takes to serve a few clients well. Returns whether all of it fit.
+    fn grow_to_basics(&mut self) -> bool {
+        let wishes = [
+            (Figure::KvTokens, self.facts.max_context.min(4096)),
+            (Figure::StepTokens, 256),
+            (Figure::Sequences, 8),
+            (Figure::KvTokens, self.facts.max_context.min(8192)),
+        ];
+        wishes.map(|(figure, wish)| self.grow(figure, wish, u64::MAX)) == [true; 4]
+    }
+
+    /// Prefill, context and sequences each get a share of the spare memory before the expert cache takes the rest.
+    fn fill_gpu(&mut self) {
+        let spare = self.budget - self.used(&self.layout);
+        let share = |parts: u64| if self.sized_cache { spare / parts } else { u64::MAX };
+        let shares = [share(4), share(4), share(16), share(16)];
+        let context = self.facts.max_context;
+        self.grow(Figure::KvTokens, context.min(32_768), shares[0].min(spare / 2));
+        self.grow(Figure::StepTokens, 8192, shares[1]);
+        self.grow(Figure::KvTokens, context, shares[2].min(spare / 4));
+        self.grow(Figure::Sequences, 64, shares[3]);
+        if self.grow(Figure::CacheSlots, self.facts.experts, u64::MAX) {
+            self.grow(Figure::StepTokens, 8192, u64::MAX);
+            self.grow(Figure::Sequences, 64, u64::MAX);
+            self.grow(Figure::KvTokens, context.saturating_mul(self.layout.sequences).min(1 << 22), u64::MAX);
+        }
+    }
+
+    /// Other programs need host memory too, and a CPU is too slow for a longer context.
+    fn fill_host(&mut self) {
+        let spare = self.budget - self.used(&self.layout);
+        self.grow(Figure::StepTokens, 512, spare / 8);
+        self.grow(Figure::Sequences, 64, spare / 8);
+        self.grow(
+            Figure::KvTokens,
+            self.facts.max_context.saturating_mul(self.layout.sequences).min(32_768),
+            spare / 4,
+        );
+    }
+
+    /// Raises a figure that no flag sets toward `wish`, for at most `allowance` bytes. False if it stops short.
+    fn grow(&mut self, figure: Figure, wish: usize, allowance: u64) -> bool {
+        let (unset, unit, now) = match figure {
+            Figure::StepTokens => (self.flags.max_prefill_length.is_none(), 64, self.layout.step_tokens),
+            Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.layout.sequences),
+            Figure::KvTokens => (self.flags.num_tokens.is_none(), PAGE_TOKENS, self.layout.pages * PAGE_TOKENS),
+            Figure::CacheSlots => (self.sized_cache, 1, self.layout.experts.cache_slots),
+        };
+        if !unset || now >= wish {
+            return true;
+        }
+        let with = |units: usize| {
+            let (mut layout, value) = (self.layout, now.max(units * unit));
+            match figure {
+                Figure::StepTokens => layout.step_tokens = value,
+                Figure::Sequences => (layout.sequences, layout.state_slots) = (value, value),
+                Figure::KvTokens => layout.pages = value / PAGE_TOKENS,
+                Figure::CacheSlots => layout.experts.cache_slots = value,
+            }
+            Layout { step_tokens: layout.step_tokens.max(layout.sequences), ..layout }
+        };
+        let budget = self.budget.min(self.used(&self.layout).saturating_add(allowance));
+        let (mut fitting, mut too_many) = (now / unit, wish.div_ceil(unit) + 1);
+        while too_many - fitting > 1 {
+            let middle = fitting.midpoint(too_many);
+            *if self.fits(&with(middle), budget) { &mut fitting } else { &mut too_many } = middle;
+        }
+        self.layout = with(fitting);
+        fitting * unit >= wish
+    }
+
+    fn used(&self, layout: &Layout) -> u64 {
+        (self.facts.footprint)(layout).total(self.place)
+    }
+
+    fn fits(&self, layout: &Layout, budget: u64) -> bool {
+        let footprint = (self.facts.footprint)(layout);
+        footprint.total(self.place) <= budget
+            && self.facts.host_memory.is_none_or(|free| footprint.total(Place::Host) <= free)
+    }
+
+    fn refusal(&self) -> Error {
+        let (flags, footprint) = (self.flags, (self.facts.footprint)(&self.layout));
+        let place = if footprint.total(self.place) > self.budget { self.place } else { Place::Host };
+        let (memory, free) = match place {
+            Place::Device => ("device memory", self.facts.device_memory.unwrap_or(0)),
+            Place::Host => ("host memory", self.facts.host_memory.unwrap_or(0)),
+        };
+        let needed = footprint.total(place);
+        let limiter = match flags.vram_limit {
+            _ if place != self.place || needed > free => None,
+            Some(limit) if place == Place::Device => (needed > limit).then_some("--vram-limit"),
+            _ => Some("--memory-ratio"),
+        };
+        let have = match limiter {
+            Some(flag) => format!("{flag} allows {} of the {} that is free", size(self.budget), size(free)),
+            None => format!("only {} is free", size(free)),
+        };
+        let lines = footprint.0.iter().filter(|line| line.place == place);
+        let parts: Vec<_> = lines.map(|line| format!("{} {}", line.name, size(line.bytes))).collect();
+        let reason = format!("the model needs {} of {memory} ({}), but {have}", size(needed), parts.join(", "));
+
+        let experts = self.layout.experts;
+        let for_experts = place == Place::Device && self.facts.experts > 0;
+        let may_spill = for_experts && experts.strategy == Strategy::Resident;
+        let remedies = [
+            (for_experts && flags.moe_cache_size.is_some(), "lower --moe-cache-size"),
+            (for_experts && flags.moe_cache_mem.is_some(), "lower --moe-cache-mem"),
+            (may_spill && flags.moe_strategy.is_some(), "use --moe-strategy hybrid"),
+            (place == self.place && flags.num_tokens.is_some(), "lower --num-tokens"),
+            (flags.max_running_requests.is_some(), "lower --max-running-requests"),
+            (flags.max_prefill_length.is_some(), "lower --max-prefill-length"),
+        ];
+        let mut remedies: Vec<String> = remedies.iter().filter(|r| r.0).map(|r| r.1.to_owned()).collect();
+        remedies.push(limiter.map_or(format!("free some {memory}"), |flag| format!("raise {flag}")));
+        Error::unavailable(reason, format!("{}, or serve a smaller model", remedies.join(", ")))
+    }
+}

@@ -1,0 +1,153 @@
+//! From a configuration to a loaded model: read the checkpoint, open a device, plan, select kernels, load, warm up.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use spillway_backend::{Backend, Batch, Choices, Device, Error, Pick, Program, Result, Sampling, Sequence, Token};
+use spillway_checkpoint::Checkpoint;
+use spillway_models::Model;
+use spillway_proto::{ModelCard, SamplingDefaults};
+
+use crate::Config;
+use crate::engine::{Limits, NOT_FINITE_REMEDY};
+use crate::plan::{Facts, Plan, host, plan};
+use crate::status::Status;
+
+/// All that it takes to load the model, the first time or after a failure.
+pub struct Setup {
+    pub device: Box<dyn Device>,
+    pub program: Arc<Program>,
+    pub choices: Choices,
+    pub limits: Limits,
+    /// Why the worker is degraded for as long as it runs.
+    pub degraded: Vec<String>,
+}
+
+pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend>)> {
+    status.loading("opening the device", 0, 0);
+    let mut opened = spillway_kernels::open(config.device, config.memory.moe_cpu_threads)?;
+    status.loading("reading the checkpoint", 0, 0);
+    let (model, program) = read(config, status)?;
+    loop {
+        let info = opened.device.info();
+        status.edit(|status| (status.device, status.kernels) = (info.id.clone(), Vec::new()));
+        let facts = Facts {
+            footprint: &|layout| opened.device.footprint(&program, layout),
+            device_memory: info.memory,
+            host_memory: host::available(),
+            max_context: model.max_context(),
+            experts: program.expert_count(),
+            expert_bytes: program.moes().map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
+        };
+        let attempt = match plan(&config.memory, &facts) {
+            // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
+            Err(refusal) if plan(&Default::default(), &facts).is_ok() => return Err(refusal),
+            Err(error) => Err(error),
+            Ok(plan) => prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, ready)),
+        };
+        match attempt {
+            Ok((Plan { layout, prefill_tokens, context, .. }, (choices, fallbacks, backend))) => {
+                let limits = Limits { layout, prefill_tokens, context, vocabulary: model.vocabulary() };
+                let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
+                return Ok((Setup { device: opened.device, program, choices, limits, degraded }, backend));
+            }
+            Err(error) => {
+                if let Some(degraded) = &opened.degraded {
+                    status.edit(|status| status.warnings.push(degraded.clone()));
+                }
+                opened = opened.fall_back(error)?;
+            }
+        }
+    }
+}
+
+fn read(config: &Config, status: &Status) -> Result<(Model, Arc<Program>)> {
+    let refused = |error: spillway_checkpoint::Error| {
+        Error::unavailable(error.to_string(), "point --model at a complete checkpoint of a supported architecture")
+    };
+    let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
+    let model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
+    let card = checkpoint.card().map_err(refused)?;
+    let program = model.program(0..model.layers(), card.vocabulary)?;
+    status.set_card(&ModelCard {
+        name: config.served_model_name.clone(),
+        tokenizer_json: card.tokenizer,
+        chat_template: card.chat_template,
+        special_tokens: card.special_tokens.into_iter().collect(),
+        stop_token_ids: card.stop_ids,
+        defaults: Some(SamplingDefaults { temperature: card.temperature, top_k: card.top_k, top_p: card.top_p }),
+        vocab_size: model.vocabulary() as u32,
+    });
+    Ok((model, Arc::new(program)))
+}
+
+/// Selects kernels and loads. Also returns why the kernels are fallbacks, if they are.
+fn prepare(
+    device: &dyn Device,
+    program: &Arc<Program>,
+    plan: &Plan,
+    config: &Config,
+    status: &Status,
+) -> Result<(Choices, Option<String>, Box<dyn Backend>)> {
+    let (info, layout) = (device.info(), &plan.layout);
+    tracing::info!(
+        device = info.id,
+        name = info.name,
+        context = plan.context,
+        requests = layout.sequences,
+        step_tokens = layout.step_tokens,
+        strategy = layout.experts.strategy.name(),
+        cache_slots = layout.experts.cache_slots,
+        "planned memory"
+    );
+    status.edit(|status| {
+        status.memory_plan = plan.lines(&info.id, program.expert_count());
+        status.capacity = Some(plan.capacity());
+        status.warnings.clone_from(&plan.warnings);
+    });
+
+    status.loading("selecting kernels", 0, 0);
+    let started = Instant::now();
+    let selection = spillway_kernels::select(device, program, layout, &config.disable_kernels)?;
+    status.kernels(&selection);
+    let choices = selection.choices()?;
+    let selecting = started.elapsed();
+
+    let backend = load(device, program, layout, &choices, status)?;
+    tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
+    status.edit(|status| status.warnings.extend(backend.warnings()));
+    Ok((choices, selection.degraded(), backend))
+}
+
+/// Loads the program and proves it with a short prefill and a decode step.
+pub fn load(
+    device: &dyn Device,
+    program: &Arc<Program>,
+    layout: &spillway_backend::Layout,
+    choices: &Choices,
+    status: &Status,
+) -> Result<Box<dyn Backend>> {
+    status.loading("loading weights", 0, 0);
+    let shown = AtomicU64::new(0);
+    let progress = |done: u64, total: u64| {
+        let percent = done * 100 / total.max(1);
+        if shown.fetch_max(percent, Ordering::Relaxed) < percent {
+            status.loading("loading weights", done, total);
+        }
+    };
+    let mut backend = device.load(program.clone(), layout, choices, &progress)?;
+
+    status.loading("warming up", 0, 0);
+    let prompt = vec![Token::Id(0); layout.step_tokens.min(8)];
+    for (position, tokens) in [(0, prompt.clone()), (prompt.len(), vec![Token::Lane(0)])] {
+        let rows = tokens.len();
+        let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
+        let pick = Pick { row: rows - 1, sampling: Sampling::GREEDY, forced: None, lane: Some(0), top_logprobs: 0 };
+        backend.launch(&Batch { tokens, sequences, picks: vec![pick] })?;
+        if !backend.collect()?.first().is_some_and(|picked| picked.logprob.is_finite()) {
+            return Err(Error::unavailable("the model's logits are not finite", NOT_FINITE_REMEDY));
+        }
+    }
+    Ok(backend)
+}

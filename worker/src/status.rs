@@ -1,0 +1,91 @@
+//! What the worker says of itself. The device thread writes it, and the link and the health service read it.
+
+use std::sync::{Arc, OnceLock};
+
+use spillway_backend::Error;
+use spillway_kernels::Selection;
+use spillway_proto::{CardChunk, Health, Kernel, LoadProgress, ModelCard, RejectedKernel, WorkerStatus};
+use tokio::sync::watch;
+
+#[derive(Clone)]
+pub struct Status {
+    status: watch::Sender<WorkerStatus>,
+    card: Arc<OnceLock<Vec<CardChunk>>>,
+}
+
+impl Status {
+    pub fn new(id: String, device: String) -> Self {
+        let status = WorkerStatus { id, pid: std::process::id(), device, ..Default::default() };
+        let this = Self { status: watch::Sender::new(status), card: Arc::default() };
+        this.loading("starting", 0, 0);
+        this
+    }
+
+    pub fn watch(&self) -> watch::Receiver<WorkerStatus> {
+        self.status.subscribe()
+    }
+
+    /// Wakes readers only if something changed.
+    pub fn edit(&self, edit: impl FnOnce(&mut WorkerStatus)) {
+        self.status.send_if_modified(|status| {
+            let before = status.clone();
+            edit(status);
+            *status != before
+        });
+    }
+
+    pub fn set_card(&self, card: &ModelCard) {
+        self.card.get_or_init(|| card.chunks());
+    }
+
+    /// Empty until the checkpoint has been read.
+    pub fn card(&self) -> &[CardChunk] {
+        self.card.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn loading(&self, stage: &str, done: u64, total: u64) {
+        self.edit(|status| {
+            status.set_health(Health::Loading);
+            status.progress = Some(LoadProgress { stage: stage.into(), done, total });
+        });
+    }
+
+    pub fn kernels(&self, selection: &Selection) {
+        let kernels = selection.kernels.iter().map(|kernel| {
+            let rejected =
+                kernel.rejected.iter().map(|r| RejectedKernel { name: r.name.clone(), reason: r.reason.clone() });
+            Kernel {
+                op: kernel.key.op.into(),
+                format: kernel.key.format.clone(),
+                chosen: kernel.chosen.clone(),
+                rejected: rejected.collect(),
+            }
+        });
+        self.edit(|status| status.kernels = kernels.collect());
+    }
+
+    /// OK if there are no reasons to be degraded.
+    pub fn serving(&self, degraded: &[String]) {
+        self.settle(
+            if degraded.is_empty() { Health::Ok } else { Health::Degraded },
+            degraded.join("; "),
+            String::new(),
+        );
+    }
+
+    pub fn unavailable(&self, error: Error) {
+        let (reason, remedy) = match error {
+            Error::Unavailable { reason, remedy } => (reason, remedy),
+            other => (other.to_string(), "restart the worker, or choose another --device".into()),
+        };
+        tracing::error!("unavailable: {reason}; {remedy}");
+        self.settle(Health::Unavailable, reason, remedy);
+    }
+
+    fn settle(&self, health: Health, reason: String, remedy: String) {
+        self.edit(|status| {
+            status.set_health(health);
+            (status.reason, status.remedy, status.progress) = (reason, remedy, None);
+        });
+    }
+}
