@@ -1,1 +1,53 @@
-fn main() {}
+//! The `spillway` binary: flags, logging, and the supervisor that runs the three roles on one machine.
+
+mod cli;
+mod logging;
+mod model;
+#[cfg(unix)]
+mod os;
+mod parity;
+mod roles;
+mod serve;
+mod values;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use cli::{Cli, Command};
+use tokio::runtime::Builder;
+
+fn main() -> ExitCode {
+    let (cli, flags) = match Cli::read() {
+        Ok(parsed) => parsed,
+        Err(mistake) => return fail(&mistake, 2),
+    };
+    logging::init(cli.log_level);
+    let outcome = match cli.command {
+        Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
+        Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
+        Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
+        Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
+        Command::Parity(args) => parity::run(args),
+    };
+    outcome.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)
+}
+
+fn block_on(mut builder: Builder, command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A blocking task, such as a model half loaded, must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn fail(message: &str, code: u8) -> ExitCode {
+    let _ = writeln!(io::stderr(), "error: {}", message.replace(char::is_control, " "));
+    ExitCode::from(code)
+}
+
+/// Prints a line. Unlike `println!`, it outlives a reader that has gone away.
+fn say(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}

@@ -60,10 +60,19 @@ def environment(changes: Variables | None = None) -> dict[str, str]:
     return {name: value for name, value in {**inherited, **(changes or {})}.items() if value is not None}
 
 
-def run(*arguments: object, env: Variables | None = None) -> subprocess.CompletedProcess[str]:
+class Finished(subprocess.CompletedProcess[str]):
+    def assert_mistake(self, *words: str) -> None:
+        """Checks that the command failed with one line of output, which holds all of `words`."""
+        assert self.returncode in (1, 2) and self.stdout == "", self
+        assert len(self.stderr.splitlines()) == 1 and self.stderr.startswith("error: "), self.stderr
+        assert all(word in self.stderr for word in words), self.stderr
+
+
+def run(*arguments: object, env: Variables | None = None) -> Finished:
     """Runs a command that ends by itself."""
     command = [BINARY, *map(str, arguments)]
-    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE, check=False)
+    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE, check=False)
+    return Finished(done.args, done.returncode, done.stdout, done.stderr)
 
 
 @dataclass

@@ -1,0 +1,40 @@
+//! The standard Hugging Face hub cache, which other tools fill and read too.
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use super::HubId;
+
+/// Without these there is nothing to serve.
+pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
+pub const INDEX: &str = "model.safetensors.index.json";
+
+pub fn folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("HF_HUB_CACHE")
+        .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+        .or_else(|| Some(variable("HF_HOME")?.join("hub")))
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("huggingface/hub")))
+        .or_else(|| Some(env::home_dir()?.join(".cache/huggingface/hub")))
+}
+
+/// The cached main branch, if it has every file that serving needs.
+pub fn complete_snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
+    let repository = cache.join(format!("models--{}--{}", id.owner, id.name));
+    let commit = fs::read_to_string(repository.join("refs/main")).ok()?;
+    let snapshot = repository.join("snapshots").join(commit.trim());
+    let weights = weight_files(&snapshot)?;
+    let mut needed = weights.iter().map(String::as_str).chain(REQUIRED);
+    needed.all(|name| snapshot.join(name).is_file()).then_some(snapshot)
+}
+
+/// The shards that the index names, or the single file of a model that has no index. `None` if the index is broken.
+pub fn weight_files(snapshot: &Path) -> Option<BTreeSet<String>> {
+    let Ok(index) = fs::read(snapshot.join(INDEX)) else { return Some(["model.safetensors".into()].into()) };
+    let index: serde_json::Value =
+        serde_json::from_slice(index.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&index)).ok()?;
+    index["weight_map"].as_object()?.values().map(|shard| shard.as_str().map(String::from)).collect()
+}

@@ -1,0 +1,108 @@
+//! Fetches the files that serving needs, and no others, into the hub cache.
+
+use std::{
+    collections::HashMap,
+    io::IsTerminal,
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use hf_hub::{
+    HFClient, HFError,
+    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{HubId, cache};
+
+/// Read where a model has them.
+const OPTIONAL: [&str; 6] = [
+    cache::INDEX,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+];
+
+/// A network that drops packets gives no error, only silence.
+const FIRST_ANSWER: Duration = Duration::from_secs(20);
+
+pub async fn snapshot(folder: &Path, id: HubId<'_>) -> Result<PathBuf> {
+    let client = HFClient::builder().cache_dir(folder).retry_max_attempts(3).build().context("cannot use the hub")?;
+    let repository = client.model(id.owner, id.name);
+    let unreachable = |why: &dyn std::fmt::Display| {
+        anyhow!("{id} is not a folder or in the hub cache, and {} cannot be reached: {why}", client.endpoint())
+    };
+    let info = match tokio::time::timeout(FIRST_ANSWER, repository.info().send()).await {
+        Ok(Ok(info)) => info,
+        Ok(Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. })) => {
+            bail!("no such model: {id} is not a folder here or a public model on the hub; a private one needs HF_TOKEN")
+        }
+        Ok(Err(error)) => return Err(unreachable(&anyhow!(error).root_cause())),
+        Err(timeout) => return Err(unreachable(&timeout)),
+    };
+    let listed: Vec<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
+    let has = |name: &str| listed.iter().any(|file| file == name);
+    ensure!(has(cache::INDEX) || has("model.safetensors"), "{id} has no safetensors weights");
+    for name in cache::REQUIRED {
+        ensure!(has(name), "{id} has no {name}");
+    }
+
+    let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
+    // The weights come last, so that an interrupted download never looks complete.
+    let small = cache::REQUIRED.into_iter().chain(OPTIONAL).map(String::from).collect();
+    let snapshot = repository.snapshot_download().allow_patterns(small).send().await.map_err(failed)?;
+    let weights = cache::weight_files(&snapshot).with_context(|| format!("{id} has a broken {}", cache::INDEX))?;
+    let download = repository.snapshot_download().allow_patterns(weights.into_iter().collect());
+    download.progress(Bar::new(id)?).send().await.map_err(failed)?;
+    cache::complete_snapshot(folder, id).with_context(|| format!("{id} lacks a shard that its index names"))
+}
+
+struct Bar {
+    bar: ProgressBar,
+    /// Bytes received, by file.
+    received: Mutex<HashMap<String, u64>>,
+}
+
+impl Bar {
+    fn new(id: HubId) -> Result<Self> {
+        let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left")?;
+        Ok(Self {
+            bar: ProgressBar::no_length().with_style(style).with_message(id.to_string()),
+            received: Mutex::default(),
+        })
+    }
+
+    /// Counts per file and in total arrive mixed, and either may lag.
+    fn advance(&self, bytes: u64) {
+        let (before, total) = (self.bar.position(), self.bar.length().unwrap_or(0).max(1));
+        self.bar.set_position(bytes.max(before));
+        // A log has no bar, and gets a line for each tenth.
+        if !std::io::stderr().is_terminal() && bytes * 10 / total > before * 10 / total {
+            tracing::info!("downloaded {} of {}", ByteSize(bytes), ByteSize(total));
+        }
+    }
+}
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } if self.bar.length().is_none() => {
+                tracing::info!("downloading {} ({})", self.bar.message(), ByteSize(*total_bytes));
+                self.bar.set_length(*total_bytes);
+            }
+            DownloadEvent::Progress { files } => {
+                let mut received = self.received.lock().unwrap_or_else(PoisonError::into_inner);
+                received.extend(files.iter().map(|file| (file.filename.clone(), file.bytes_completed)));
+                self.advance(received.values().sum());
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.advance(*bytes_completed),
+            DownloadEvent::Start { .. } | DownloadEvent::Complete => {}
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Every call that only Unix has: signals, and what a child inherits.
+
+use std::{
+    io,
+    net::TcpListener,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use tokio::{
+    process::{Child, Command},
+    signal::unix::{SignalKind, signal},
+};
+
+/// Completes on SIGTERM or Ctrl-C. They are caught from this call on, not from the first poll.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+pub fn ask_to_stop(child: &Child) {
+    if let Some(pid) = child.id() {
+        // SAFETY: `kill` touches no memory, and a child that has an id is not yet reaped, so the id is still its own.
+        unsafe { libc::kill(pid as libc::pid_t, libc::SIGTERM) };
+    }
+}
+
+/// Gives each run of `command` the listening socket, which it takes with [`inherited_listener`].
+pub fn pass_listener(command: &mut Command, listener: TcpListener) {
+    command.stdin(OwnedFd::from(listener));
+}
+
+pub fn inherited_listener() -> io::Result<TcpListener> {
+    let listener = TcpListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    listener.local_addr().map(|_| listener)
+}
+
+/// Has the kernel kill the child when the thread that spawns it ends, however that happens.
+#[cfg(target_os = "linux")]
+pub fn die_with_parent(command: &mut Command) {
+    let parent = std::process::id();
+    let arm = move || {
+        // SAFETY: this form of `prctl` takes only integers.
+        if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // A parent that died before that call sends no signal.
+        if std::os::unix::process::parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+    };
+    // SAFETY: between fork and exec, `arm` makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(arm) };
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn die_with_parent(_: &mut Command) {}

@@ -1,0 +1,93 @@
+//! Runs one role in this process.
+
+use std::net::TcpListener;
+
+use anyhow::{Context, Result};
+use spillway_worker::MemoryConfig;
+
+use crate::{cli, model, os};
+
+pub fn bind(host: &str, port: u16) -> Result<TcpListener> {
+    TcpListener::bind((host, port)).map_err(|error| {
+        let flag = match error.kind() {
+            std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied => "--port",
+            _ => "--host",
+        };
+        anyhow::anyhow!("cannot listen on {host}:{port}: {error}; choose another {flag}")
+    })
+}
+
+fn listen(host: &str, port: u16, child: &cli::ChildFlags) -> Result<TcpListener> {
+    if child.supervised {
+        return os::inherited_listener().context("--supervised is for the processes that `spillway serve` starts");
+    }
+    bind(host, port)
+}
+
+fn announce(role: &str, listener: &TcpListener, child: &cli::ChildFlags) -> Result<()> {
+    if !child.supervised {
+        tracing::info!("the {role} listens on {}", listener.local_addr()?);
+    }
+    Ok(())
+}
+
+pub async fn gateway(args: cli::Gateway) -> Result<()> {
+    let stop = os::stop_signal()?;
+    let listener = listen(&args.api.host, args.api.port, &args.child)?;
+    announce("gateway", &listener, &args.child)?;
+    let config = spillway_gateway::Config {
+        scheduler: args.scheduler,
+        api_key: args.api.api_key,
+        served_model_name: args.served_model_name,
+        max_output_tokens: args.api.max_output_tokens,
+        ..Default::default()
+    };
+    Ok(spillway_gateway::run(config, listener, stop).await?)
+}
+
+pub async fn scheduler(args: cli::Scheduler) -> Result<()> {
+    let stop = os::stop_signal()?;
+    let listener = listen(&args.host, args.port, &args.child)?;
+    announce("scheduler", &listener, &args.child)?;
+    let config = spillway_scheduler::Config {
+        max_queued_requests: args.queue.max_queued_requests as usize,
+        max_prefill_tokens: args.max_prefill_length,
+        expected_workers: args.expected_workers,
+        ..Default::default()
+    };
+    Ok(spillway_scheduler::run(config, listener, stop).await?)
+}
+
+pub async fn worker(args: cli::Worker) -> Result<()> {
+    let mut stop = Box::pin(os::stop_signal()?);
+    let listener = listen(&args.host, args.port, &args.child)?;
+    let model = tokio::select! {
+        model = model::find(&args.model) => model?,
+        () = &mut stop => return Ok(()),
+    };
+    announce("worker", &listener, &args.child)?;
+    let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
+    let engine = args.engine;
+    let widen = |count: Option<u32>| count.map(|count| count as usize);
+    let config = spillway_worker::Config {
+        scheduler: args.scheduler,
+        id: args.worker_id.unwrap_or(own_id),
+        model: model.path,
+        served_model_name: model.name,
+        device: args.device,
+        disable_kernels: engine.disable_kernels,
+        memory: MemoryConfig {
+            vram_limit: engine.vram_limit,
+            memory_ratio: engine.memory_ratio,
+            num_tokens: widen(engine.num_tokens),
+            max_running_requests: widen(engine.max_running_requests),
+            max_prefill_length: widen(engine.max_prefill_length),
+            moe_strategy: engine.moe_strategy.0,
+            moe_cache_size: widen(engine.moe_cache_size),
+            moe_cache_mem: engine.moe_cache_mem,
+            pin_limit: engine.pin_limit,
+            moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
+        },
+    };
+    Ok(spillway_worker::run(config, listener, stop).await?)
+}

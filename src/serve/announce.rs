@@ -1,0 +1,104 @@
+//! What `serve` prints: each worker's memory plan, and a request to try once the server is ready.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde_json::json;
+use spillway_proto::{
+    ClusterState, Health, MemoryUse, WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::sleep,
+};
+
+use crate::say;
+
+const RETRY: Duration = Duration::from_millis(100);
+
+pub async fn follow(scheduler: &str, mut address: SocketAddr, model: &str, has_key: bool) -> Result<Infallible> {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let mut client = SchedulerClient::new(spillway_proto::channel(scheduler)?);
+    let mut shown = Shown::default();
+    loop {
+        if let Ok(mut states) = client.watch_cluster(WatchClusterRequest {}).await {
+            while let Ok(Some(state)) = states.get_mut().message().await {
+                shown.plans(&state);
+                if state.health() == Health::Unavailable && shown.trouble != state.reason {
+                    say(&format!(
+                        "Not serving: {}\nRemedy: {}\nSee http://{address}/health",
+                        state.reason, state.remedy
+                    ));
+                    shown.trouble.clone_from(&state.reason);
+                }
+                if state.health().serves() && (!shown.ready || !shown.trouble.is_empty()) {
+                    // The gateway still has the tokenizer to load.
+                    while !is_ready(address).await.unwrap_or(false) {
+                        sleep(RETRY).await;
+                    }
+                    let length = state.max_model_len;
+                    say(&format!("Serving {model} at http://{address}, with a context of {length} tokens."));
+                    shown.trouble.clear();
+                    if !std::mem::replace(&mut shown.ready, true) {
+                        say(&format!("\n{}\n", example(address, model, has_key)));
+                    }
+                }
+            }
+        }
+        sleep(RETRY).await;
+    }
+}
+
+#[derive(Default)]
+struct Shown {
+    plans: HashMap<String, Vec<MemoryUse>>,
+    trouble: String,
+    ready: bool,
+}
+
+impl Shown {
+    fn plans(&mut self, state: &ClusterState) {
+        for worker in state.workers.iter().filter_map(|worker| worker.status.as_ref()) {
+            if !worker.memory_plan.is_empty() && self.plans.get(&worker.id) != Some(&worker.memory_plan) {
+                say(&plan(worker));
+                self.plans.insert(worker.id.clone(), worker.memory_plan.clone());
+            }
+        }
+    }
+}
+
+fn plan(worker: &WorkerStatus) -> String {
+    let width = worker.memory_plan.iter().map(|line| line.name.len()).max().unwrap_or(0);
+    let mut text = format!("Memory plan of {} ({}):", worker.id, worker.device);
+    for MemoryUse { name, place, bytes, detail } in &worker.memory_plan {
+        text += format!("\n  {name:width$}  {place:7} {:>10}  {detail}", ByteSize(*bytes).to_string()).trim_end();
+    }
+    text
+}
+
+async fn is_ready(address: SocketAddr) -> io::Result<bool> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream
+        .write_all(format!("GET /readyz HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes())
+        .await?;
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply).await?;
+    Ok(reply.starts_with(b"HTTP/1.1 200"))
+}
+
+fn example(address: SocketAddr, model: &str, has_key: bool) -> String {
+    let body = json!({"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32});
+    let body = body.to_string().replace('\'', r"'\''");
+    let key = if has_key { r#" -H "Authorization: Bearer $SPILLWAY_API_KEY""# } else { "" };
+    format!("curl 'http://{address}/v1/chat/completions' -H 'Content-Type: application/json'{key} \\\n  -d '{body}'")
+}

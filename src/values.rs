@@ -1,0 +1,75 @@
+//! Parsers for the values of flags. Each error says what would be accepted.
+
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+use spillway_worker::Strategy;
+
+/// `None` is `auto`.
+#[derive(Debug, Clone, Copy)]
+pub struct StrategyChoice(pub Option<Strategy>);
+
+pub fn strategy(text: &str) -> Result<StrategyChoice, &'static str> {
+    let fixed = [Strategy::Resident, Strategy::Offload, Strategy::Hybrid, Strategy::Cpu];
+    match fixed.into_iter().find(|strategy| strategy.name() == text) {
+        None if text != "auto" => Err("use auto, resident, offload, hybrid or cpu"),
+        choice => Ok(StrategyChoice(choice)),
+    }
+}
+
+/// Bytes. A small number with no unit is surely a slip: `16` for `16GiB`.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let bare = text.parse::<f64>().is_ok_and(|bytes| bytes != 0.0 && bytes < 1024.0);
+    let size = ByteSize::from_str(text).ok().filter(|size| !bare && size.0 < 1 << 60);
+    size.map(|size| size.0).ok_or("give a size with its unit, such as 16GiB or 512MiB")
+}
+
+pub fn ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&ratio| ratio > 0.0 && ratio <= 1.0).ok_or("give a number above 0 and at most 1")
+}
+
+pub fn count(text: &str) -> Result<u32, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("give a whole number from 1 to 4294967295")
+}
+
+pub fn word(text: &str) -> Result<String, &'static str> {
+    let fits = !text.trim().is_empty() && !text.contains(char::is_control);
+    fits.then(|| text.to_owned()).ok_or("it must not be empty or hold control characters")
+}
+
+/// A scheduler's address, as a URL.
+pub fn address(text: &str) -> Result<String, &'static str> {
+    let authority = text.strip_prefix("http://").unwrap_or(text);
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-._[]:".contains(c);
+    match authority.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && host.chars().all(plain) && port.parse::<u16>().is_ok() => {
+            Ok(format!("http://{authority}"))
+        }
+        _ => Err("give HOST:PORT, such as 127.0.0.1:1920"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        let good = [("16GiB", 16 << 30), ("1.5 gib", 3 << 29), ("2GB", 2_000_000_000), ("0", 0), ("65536", 65536)];
+        for (text, bytes) in good {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "16", "0.5", "-1GiB", "-4096", "GiB", "1 lot", "NaN", "inf", "1e30", "99999999999TiB"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn addresses() {
+        assert_eq!(address("[::1]:1920").unwrap(), "http://[::1]:1920");
+        assert_eq!(address("http://scheduler.ns:1").unwrap(), "http://scheduler.ns:1");
+        for text in ["", "host", ":1", "host:", "host:65536", "https://host:1", "a b:1"] {
+            assert!(address(text).is_err(), "{text}");
+        }
+    }
+}
