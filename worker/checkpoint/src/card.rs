@@ -17,7 +17,7 @@ pub struct Card {
     pub tokenizer: Vec<u8>,
     /// The tokenizer's largest id plus one.
     pub vocabulary: usize,
-    /// Jinja source. A base model has none.
+    /// Jinja source. A base model has none, and a blank one would drop every message.
     pub chat_template: Option<String>,
     /// Text by the name that templates use: `bos_token`, `eos_token` and so on.
     pub special_tokens: BTreeMap<String, String>,
@@ -124,6 +124,7 @@ fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
     } else {
         embedded_template(&Settings::read_optional(&folder.join("chat_template.json"))?)?
     };
+    let template = template.filter(|template| !template.trim().is_empty());
     // Jinja reads every line ending as \n, so a checkout with CRLF must give the same prompts.
     Ok(template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n")))
 }

@@ -57,7 +57,8 @@ pub fn decoder(
     }
     let input = layer.norm("norm.weight")?;
     layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
-    Ok(Model { architecture: "", max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
+    let architecture = config.get("model_type")?.unwrap_or_default();
+    Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
 }
 
 fn refuse_unimplemented(config: &Settings) -> Result<()> {

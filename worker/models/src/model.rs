@@ -22,7 +22,7 @@ const ARCHITECTURES: [(&str, Build); 6] = [
 
 /// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
 pub struct Model {
-    pub(crate) architecture: &'static str,
+    pub(crate) architecture: String,
     pub(crate) max_context: usize,
     pub(crate) vocabulary: usize,
     pub(crate) whole: Program,
@@ -39,16 +39,16 @@ impl Model {
         let config = checkpoint.config();
         let name: String = config.get("model_type")?.unwrap_or_default();
         let name = name.strip_suffix("_text").unwrap_or(&name);
-        let Some(&(architecture, build)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
+        let Some((_, build)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
             let known = ARCHITECTURES.map(|(known, _)| known).join(", ");
             return Err(config.refuse("model_type", format_args!("the supported architectures are {known}")));
         };
-        Ok(Self { architecture, ..build(checkpoint)? })
+        build(checkpoint)
     }
 
     /// The `model_type`, as in `qwen3_moe`.
-    pub fn architecture(&self) -> &'static str {
-        self.architecture
+    pub fn architecture(&self) -> &str {
+        &self.architecture
     }
 
     pub fn layers(&self) -> usize {

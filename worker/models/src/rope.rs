@@ -37,6 +37,9 @@ impl Rope {
         }
 
         let theta = holder("rope_theta")?.positive("rope_theta", Some(10_000.0))?;
+        if theta <= 1.0 {
+            return Err(holder("rope_theta")?.refuse("rope_theta", "it must be above 1"));
+        }
         let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, rotated)?;
         let periods = (0..dims / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / dims as f32)).collect();
         let max_context = config.size("max_position_embeddings", None)?;
@@ -110,7 +113,11 @@ impl Unscaled<'_> {
     fn yarn(&self) -> Result<Rope> {
         let (scaling, context) = (self.scaling, self.original_context()?);
         let factor = scaling.positive("factor", Some(self.max_context as f64 / context))?;
-        let nonzero = |key| Ok(scaling.get::<f64>(key)?.filter(|&value| value != 0.0));
+        // transformers takes a 0 in these settings to mean that they are absent.
+        let nonzero = |key| {
+            let present = scaling.get::<f64>(key)?.filter(|&value| value != 0.0);
+            present.map(|_| scaling.positive(key, None)).transpose()
+        };
         let sharpening = |weight: f64| if factor > 1.0 { 0.1 * weight * factor.ln() + 1.0 } else { 1.0 };
         let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
             (Some(above), Some(below)) => sharpening(above) / sharpening(below),

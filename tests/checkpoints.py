@@ -1,0 +1,290 @@
+"""Small seeded checkpoints of every architecture, built with transformers.
+
+    python tests/checkpoints.py OUT_DIR [CASE...]
+
+transformers names and saves the tensors. They are then stored as the case asks (rounded, quantized,
+renamed, sharded), and transformers loads the exact values of what was stored as the reference.
+Token N is the word `tN`.
+"""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+Json = dict[str, Any]
+Tensors = dict[str, torch.Tensor]
+VOCABULARY, BLOCK = 301, 128
+
+# The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
+sys.modules.update(fla=None, causal_conv1d=None)
+
+
+@dataclass(frozen=True)
+class Case:
+    config: Json
+    dtype: torch.dtype = torch.bfloat16
+    #: Quantizes projections to block FP8, with scales of this type. uint8 holds raw E8M0, named `.scale`.
+    scales: torch.dtype | None = None
+    #: Serves config.json as transformers saves it today, rather than as it is spelled here.
+    resaved_config: bool = False
+    #: Saves tensors as transformers holds them in memory (experts fused), rather than as they were published.
+    memory_layout: bool = False
+    #: With `memory_layout`, these layers are still stored expert by expert.
+    unfused_layers: tuple[int, ...] = ()
+    #: Replacements for the starts of tensor names.
+    prefixes: dict[str, str] = field(default_factory=dict)
+    shards: int = 1
+
+
+def settings(model_type: str, *parts: Json, **more: Any) -> Json:
+    common = {
+        "model_type": model_type, "vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 0,
+    }  # fmt: skip
+    return {key: value for part in (common, *parts, more) for key, value in part.items()}
+
+
+def multimodal(text: Json) -> Json:
+    """The published form of Qwen3.5: the text model nested beside a vision tower."""
+    vision = {
+        "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2,
+        "num_position_embeddings": 4, "out_hidden_size": text["hidden_size"],
+    }  # fmt: skip
+    outer = {"model_type": text["model_type"].removesuffix("_text"), "tie_word_embeddings": text["tie_word_embeddings"]}
+    return outer | {"text_config": text, "vision_config": vision}
+
+
+# Aligned shapes reach the tuned kernels. Awkward ones leave partial vectors, tiles and FP8 blocks.
+# fmt: off
+ALIGNED = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+AWKWARD = {
+    "hidden_size": 150, "intermediate_size": 139, "num_attention_heads": 3, "num_key_value_heads": 1,
+    "head_dim": 24, "rms_norm_eps": 0.05,
+}
+ALIGNED_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+AWKWARD_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 131}
+ALIGNED_HYBRID = ALIGNED | {
+    "num_hidden_layers": 4, "head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True, "mrope_section": [6, 5, 5],
+    },
+}
+AWKWARD_HYBRID = AWKWARD | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 12, "linear_value_head_dim": 20,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5,
+        "mrope_interleaved": True, "mrope_section": [2, 2, 2],
+    },
+}
+GRANITE = {
+    "num_local_experts": 6, "num_experts_per_tok": 3, "embedding_multiplier": 3.0, "attention_multiplier": 0.09,
+    "residual_multiplier": 0.6, "logits_scaling": 1.5,
+}
+LLAMA3 = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+TUNED_YARN = YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+
+CASES = {
+    "llama-tied": Case(settings("llama", ALIGNED, tie_word_embeddings=True, rope_theta=100000, rope_scaling=None)),
+    "llama-biases-llama3": Case(
+        settings("llama", AWKWARD, attention_bias=True, rope_theta=500.0, rope_scaling=LLAMA3), torch.float32,
+    ),
+    "llama-linear-rope": Case(
+        settings("llama", ALIGNED, num_key_value_heads=4, rope_scaling={"type": "linear", "factor": 3.0}),
+        torch.float16, shards=2,
+    ),
+    "llama-yarn": Case(settings("llama", AWKWARD, rope_theta=900.0, rope_scaling=YARN), resaved_config=True),
+    "granite": Case(settings("granitemoe", ALIGNED, GRANITE, intermediate_size=128, tie_word_embeddings=True)),
+    "granite-resaved": Case(
+        settings("granitemoe", AWKWARD, GRANITE, head_dim=50, attention_bias=True),
+        torch.float16, resaved_config=True, memory_layout=True,
+    ),
+    "qwen3-tied": Case(settings("qwen3", ALIGNED, head_dim=128, tie_word_embeddings=True), torch.float32),
+    "qwen3-fp8-edges-yarn": Case(settings("qwen3", AWKWARD, rope_scaling=TUNED_YARN), scales=torch.float32),
+    "qwen3-moe-fp8": Case(
+        settings("qwen3_moe", ALIGNED, ALIGNED_EXPERTS, head_dim=128, norm_topk_prob=True, rope_theta=1e6),
+        scales=torch.float32, shards=3,
+    ),
+    "qwen3-moe-dense-layers": Case(
+        settings(
+            "qwen3_moe", AWKWARD, AWKWARD_EXPERTS, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3],
+        ),
+        torch.float32, resaved_config=True, memory_layout=True, unfused_layers=(5,),
+    ),
+    "qwen3.5-tied": Case(multimodal(settings("qwen3_5_text", ALIGNED_HYBRID, tie_word_embeddings=True))),
+    "qwen3.5-text-only": Case(
+        settings("qwen3_5_text", AWKWARD_HYBRID, attention_bias=True), torch.float32, resaved_config=True,
+        prefixes={"model.language_model.": "model."},
+    ),
+    "qwen3.5-moe-fused": Case(
+        multimodal(settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45)),
+        resaved_config=True, memory_layout=True, prefixes={"model.language_model.": "language_model."},
+    ),
+    "qwen3.6-moe-fp8": Case(
+        multimodal(settings("qwen3_5_moe_text", ALIGNED_HYBRID, ALIGNED_EXPERTS, shared_expert_intermediate_size=128)),
+        scales=torch.bfloat16, shards=3,
+    ),
+    "qwen3.6-moe-fused-e8m0": Case(
+        multimodal(settings(
+            "qwen3_5_moe_text", ALIGNED_HYBRID, ALIGNED_EXPERTS, moe_intermediate_size=256,
+            shared_expert_intermediate_size=128, head_dim=256, num_hidden_layers=2, full_attention_interval=2,
+        )),
+        scales=torch.float8_e8m0fnu, memory_layout=True,
+    ),
+    "qwen3.6-moe-raw-e8m0-edges": Case(
+        multimodal(settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45)),
+        scales=torch.uint8, shards=2,
+        prefixes={"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
+    ),
+}
+# fmt: on
+
+
+def randomize(model: Any) -> None:
+    """Makes each block add about as much as the hidden states hold, so that a mistake in any of them shows."""
+    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape)
+        if "norm" in name:
+            values = parameter + 0.3 * noise  # Around the neutral weight, which is 0 or 1.
+        elif name.endswith("A_log"):
+            values = noise - 2
+        elif parameter.dim() == 1 or "conv1d" in name:
+            values = 0.5 * noise
+        elif "embed_tokens" in name and not tied:
+            values = noise
+        else:
+            gain = 2 if re.search("embed_tokens|lm_head|down_proj|output_linear|o_proj", name) else 1
+            values = gain * noise * parameter.shape[-1] ** -0.5
+        parameter.data.copy_(values)
+
+
+def quantize(weight: torch.Tensor, scale_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, scales and their exact product. Scales differ widely, so that a block read with another's shows."""
+    *stack, rows, cols = weight.shape
+    grid = (*stack, -(-rows // BLOCK), -(-cols // BLOCK))
+    exponents = (weight.abs().max() / 400).log2() + 4 * torch.rand(grid)
+    if scale_type in (torch.uint8, torch.float8_e8m0fnu):
+        factors, scales = exponents.ceil().exp2(), (exponents.ceil() + 127).to(torch.uint8).view(scale_type)
+    else:
+        scales = exponents.exp2().to(scale_type)
+        factors = scales.float()
+    factors = factors.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)[..., :rows, :cols]
+    codes = (weight / factors).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * factors
+
+
+def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """The tensors in the case's formats, and the float32 values that those stand for."""
+    stored, exact = {}, {}
+    for name, tensor in sorted(tensors.items()):
+        if case.scales and re.search(r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)(\.weight)?$", name):
+            scale_name = name.removesuffix("weight") + "scale" if case.scales == torch.uint8 else f"{name}_scale_inv"
+            stored[name], stored[scale_name], exact[name] = quantize(tensor, case.scales)
+        else:
+            stored[name] = tensor if name.endswith("A_log") else tensor.to(case.dtype)
+            exact[name] = stored[name].float()
+    return stored, exact
+
+
+def rearrange(case: Case, tensors: Tensors) -> Tensors:
+    tensors = dict(tensors)
+    for layer in case.unfused_layers:
+        at = f"model.layers.{layer}.mlp.experts"
+        gates, ups = tensors.pop(f"{at}.gate_up_proj").chunk(2, dim=1)
+        for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{at}.down_proj")}.items():
+            tensors |= {f"{at}.{expert}.{part}_proj.weight": matrix.clone() for expert, matrix in enumerate(stack)}
+    if "text_config" in case.config:
+        for name in ("mtp.fc.weight", "mtp.norm.weight", "mtp.layers.0.input_layernorm.weight"):
+            tensors[name] = torch.full((3,), torch.nan)
+    for old, new in case.prefixes.items():
+        tensors = {re.sub(f"^{re.escape(old)}", new, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def write_weights(folder: Path, tensors: Tensors, shards: int = 1) -> None:
+    """Deals tensors to the shards in turn, which parts matrices from their scales."""
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return
+    homes = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(sorted(tensors))}
+    for shard in set(homes.values()):
+        save_file({name: tensors[name] for name in tensors if homes[name] == shard}, folder / shard, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+
+def write_tokenizer(folder: Path) -> None:
+    vocab = {"<eos>": 0, "<unk>": 1} | {f"t{i}": i for i in range(2, VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<eos>", "chat_template": "{% for m in messages %}{{ m.content }} {% endfor %}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def build(name: str, folder: Path) -> dict[torch.dtype, Any]:
+    """Writes a case's checkpoint, and returns transformers' model of it in float32 and in bfloat16."""
+    case = CASES[name]
+    auto = (
+        transformers.AutoModelForImageTextToText if "text_config" in case.config else transformers.AutoModelForCausalLM
+    )
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        plain = Path(scratch)
+        (plain / "config.json").write_text(json.dumps(case.config))
+        model = auto.from_config(transformers.AutoConfig.from_pretrained(plain), dtype=torch.float32)
+        randomize(model)
+        model.save_pretrained(plain / "saved", save_original_format=not case.memory_layout)
+        stored, exact = store(case, load_file(plain / "saved/model.safetensors"))
+        if case.resaved_config:
+            shutil.copy(plain / "saved/config.json", plain)
+        config = json.loads((plain / "config.json").read_text())
+        write_weights(plain, exact)
+        references = {}
+        for dtype in (torch.float32, torch.bfloat16):
+            references[dtype], report = auto.from_pretrained(
+                plain,
+                dtype=dtype,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                output_loading_info=True,
+            )
+            assert not any(report.values()), report
+
+    if case.scales:
+        config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_weights(folder, rearrange(case, stored), case.shards)
+    write_tokenizer(folder)
+    return references
+
+
+def logprobs(model: Any, ids: list[int]) -> torch.Tensor:
+    """Row i holds the log-probabilities of the token after `ids[i]`."""
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
+
+
+if __name__ == "__main__":
+    out, *names = sys.argv[1:]
+    for chosen in names or CASES:
+        build(chosen, Path(out) / chosen)

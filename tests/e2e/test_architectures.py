@@ -1,0 +1,92 @@
+"""Every architecture and way of storing it, served by real processes, against transformers in float32.
+
+SPILLWAY_TEST_DEVICE picks the device (default `cpu`), and SPILLWAY_TEST_FLAGS adds flags such as `--moe-strategy cpu`.
+"""
+
+import functools
+import os
+import random
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from statistics import mean
+
+import pytest
+import torch
+
+import checkpoints
+from harness import serve
+
+DEVICE = os.environ.get("SPILLWAY_TEST_DEVICE", "cpu")
+FLAGS = shlex.split(os.environ.get("SPILLWAY_TEST_FLAGS", ""))
+# The allowed mean error, as a multiple of that of transformers' own bfloat16 run. A GPU rounds activations to
+# bfloat16 too, and gets check_golden.py's allowance. The CPU keeps them in float32.
+ALLOWANCE = 0.1 if DEVICE == "cpu" else 2.0
+# With pages of 64 tokens, the third prompt crosses a page while decoding, and the last crosses two in prefill.
+PROMPT_LENGTHS, NEW_TOKENS = (1, 23, 59, 135), 16
+# A cut of 7 falls inside convolution windows and pages. 512 takes all prompts whole, as the matrix kernels like them.
+RUNS = [(name, 7) for name in checkpoints.CASES] + [
+    (name, 512) for name in ("granite", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused", "qwen3.6-moe-fp8")
+]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """Gives a case's folder and reference models."""
+    torch.set_num_threads(1)
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp("模型 with spaces")
+        return folder, checkpoints.build(name, folder)
+
+    return build
+
+
+def complete(server, **body):
+    reply = server.post("/v1/completions", {"model": "tiny", "temperature": 0, "logprobs": 1} | body)
+    assert reply.status == 200, reply.text
+    return reply.json()["choices"][0]
+
+
+def generate(server, prompt):
+    """The prompt with its greedy continuation, and the log-probabilities of the continuation."""
+    choice = complete(server, prompt=prompt, max_tokens=NEW_TOKENS, ignore_eos=True, return_token_ids=True)
+    assert len(choice["token_ids"]) == NEW_TOKENS
+    return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+def echo(server, ids):
+    return complete(server, prompt=ids, max_tokens=1, echo=True)["logprobs"]["token_logprobs"][1 : len(ids)]
+
+
+def distances(found, expected):
+    return [abs(a - b) for a, b in zip(found, expected.tolist(), strict=True)]
+
+
+@pytest.mark.parametrize(("name", "cut"), RUNS)
+def test_matches_transformers(built, name, cut):
+    folder, references = built(name)
+    seeded = random.Random(1)
+    prompts = [seeded.choices(range(checkpoints.VOCABULARY), k=length) for length in PROMPT_LENGTHS]
+    flags = ("--device", DEVICE, "--served-model-name", "tiny", "--num-tokens", 4096, "--max-prefill-length", cut)
+    # "ok" rules out that a kernel failed its check at start and left the work to a fallback.
+    with serve(*flags, *FLAGS, model=folder, expect="ok") as server, ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(pool.map(lambda prompt: generate(server, prompt), prompts))
+        # One more runs alone, on pages and recurrent state that the others have left dirty.
+        replies.append(generate(server, prompts[2][::-1]))
+        echoes = list(pool.map(lambda reply: echo(server, reply[0]), replies))
+
+    noise, errors = [], {"prefill": [], "decode": [], "greedy choice": []}
+    for (ids, decoded), echoed in zip(replies, echoes, strict=True):
+        exact, rounded = (checkpoints.logprobs(references[t], ids[:-1]) for t in (torch.float32, torch.bfloat16))
+        taken = (range(len(ids) - 1), ids[1:])
+        noise += distances(rounded[taken].tolist(), exact[taken])
+        errors["prefill"] += distances(echoed, exact[taken])
+        errors["decode"] += distances(decoded, exact[taken][-NEW_TOKENS:])
+        errors["greedy choice"] += distances(exact[taken][-NEW_TOKENS:].tolist(), exact[-NEW_TOKENS:].amax(-1))
+    means, allowed = {phase: mean(values) for phase, values in errors.items()}, ALLOWANCE * mean(noise)
+    report = (
+        f"mean errors: {', '.join(f'{phase} {error:.6f}' for phase, error in means.items())}; allowed {allowed:.6f}"
+    )
+    print(report)
+    assert all(error <= allowed for error in means.values()), report

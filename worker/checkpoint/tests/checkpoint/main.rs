@@ -1,0 +1,7 @@
+//! Opens model folders written byte by byte.
+
+mod card;
+mod folder;
+mod mutations;
+mod refusals;
+mod weights;

@@ -1,0 +1,32 @@
+//! Times opening a checkpoint: `cargo run --release -p spillway-models --example open -- MODEL`.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use spillway_checkpoint::Checkpoint;
+use spillway_models::Model;
+
+fn main() -> ExitCode {
+    open().inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn open() -> Result<(), Box<dyn Error>> {
+    let path = PathBuf::from(std::env::args_os().nth(1).ok_or("usage: open MODEL")?);
+    let start = Instant::now();
+    let checkpoint = Checkpoint::open(&path)?;
+    let opened = start.elapsed();
+    let model = Model::from_checkpoint(&checkpoint)?;
+    let card = checkpoint.card()?;
+    let program = model.program(0..model.layers(), card.vocabulary)?;
+    eprintln!("headers in {opened:.2?}, card and program in {:.2?}", start.elapsed() - opened);
+    println!("{}: {} layers, {} experts", model.architecture(), model.layers(), program.expert_count());
+    println!("context {}, {} tokens, stop ids {:?}", model.max_context(), card.vocabulary, card.stop_ids);
+    println!("temperature {:?}, top-k {:?}, top-p {:?}", card.temperature, card.top_k, card.top_p);
+    println!(
+        "buffers {:?}\nspecial tokens {:?}\ntemplate {:?}",
+        program.buffers, card.special_tokens, card.chat_template
+    );
+    Ok(())
+}

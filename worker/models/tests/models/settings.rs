@@ -1,0 +1,85 @@
+use proptest::prelude::*;
+use serde_json::json;
+use spillway_backend::Op;
+
+use crate::folder::{assert_refused, mutate, mutations, seeded};
+use crate::{hybrid, llama, load};
+
+#[test]
+fn unimplemented_or_impossible_settings_are_refused_by_name() {
+    let for_both = json!([
+        ["model_type", "gpt2", "\"gpt2\": the supported architectures are llama, granitemoe"],
+        ["model_type", null, "missing"],
+        ["hidden_act", "gelu", "\"gelu\""],
+        ["mlp_bias", true, "true"],
+        ["is_causal", false, "false"],
+        ["use_sliding_window", true, "true"],
+        ["sliding_window", 16, "16"],
+        ["rope_scaling", {"type": "dynamic", "factor": 2}, "type is \"dynamic\""],
+        ["rope_scaling", {"rope_type": "linear"}, "factor is missing"],
+        ["rope_scaling", {"rope_type": "yarn", "beta_fast": -1}, "beta_fast is -1"],
+        ["rope_scaling", {"rope_theta": 0.5}, "rope_theta is 0.5"],
+        ["rope_parameters", {"full_attention": {"rope_theta": 5}}, "by layer type"],
+        ["per_layer_config", {"0": {"rms_norm_eps": 1}}, "differ by layer"],
+        ["layer_types", [], "lists 0 layers"],
+        ["num_key_value_heads", 3, "num_attention_heads is 1"],
+        ["head_dim", 3, "pairs"],
+        ["hidden_size", 1u64 << 40, "1099511627776"],
+        ["vocab_size", "5", "whole number"],
+        ["num_hidden_layers", 0, "whole number"],
+        ["rms_norm_eps", -1, "positive"],
+    ]);
+    let for_llama = json!([
+        ["partial_rotary_factor", 0.5, "whole heads"],
+        ["rope_interleaved", true, "true"],
+        ["layer_types", ["sliding_attention"], "\"sliding_attention\" layers"],
+    ]);
+    let for_hybrid = json!([
+        ["attn_output_gate", false, "false"],
+        ["output_gate_type", "sigmoid", "\"sigmoid\""],
+        ["norm_topk_prob", false, "false"],
+        ["num_experts_per_tok", 3, "only 2 experts"],
+        ["linear_num_key_heads", 4, "linear_num_value_heads is 2"],
+    ]);
+    for (model, cases) in [(llama as fn() -> _, [&for_both, &for_llama]), (hybrid, [&for_both, &for_hybrid])] {
+        for case in cases.into_iter().flat_map(|cases| cases.as_array().unwrap()) {
+            let (key, reason) = (case[0].as_str().unwrap(), case[2].as_str().unwrap());
+            assert_refused(load(model(), json!({key: case[1]})), &["config.json", key, reason]);
+        }
+    }
+}
+
+#[test]
+fn settings_that_change_nothing_are_accepted() {
+    for changes in [
+        json!({"use_sliding_window": false, "sliding_window": 16}),
+        json!({"sliding_window": 64}),
+        json!({"output_gate_type": "swish", "rope_scaling": {}, "quantization_config": null}),
+    ] {
+        assert_eq!(load(hybrid(), changes).unwrap().layers(), 4);
+    }
+}
+
+#[test]
+fn a_config_that_outgrows_the_weights_names_the_tensor() {
+    assert_refused(load(llama(), json!({"tie_word_embeddings": false})), &["lm_head.weight is missing"]);
+    assert_refused(load(llama(), json!({"attention_bias": true})), &["layers.0.self_attn.q_proj.bias is missing"]);
+    assert_refused(load(hybrid(), json!({"num_hidden_layers": 1 << 24})), &["layers.4.input_layernorm.weight"]);
+    assert_refused(load(hybrid(), json!({"num_experts": 1 << 24})), &["mlp.gate.weight", "[2, 8]", "[16777216, 8]"]);
+}
+
+proptest! {
+    #![proptest_config(seeded(600))]
+
+    #[test]
+    fn a_changed_config_is_refused_or_gives_a_sound_program(is_hybrid: bool, changes in mutations()) {
+        let (config, folder) = if is_hybrid { hybrid() } else { llama() };
+        if let Ok(model) = load((mutate(config, changes), folder), json!({})) {
+            for op in model.program(0..model.layers(), 5)?.ops {
+                if let Op::Attention(op) = op {
+                    prop_assert!(op.frequencies.iter().all(|frequency| frequency.is_finite()));
+                }
+            }
+        }
+    }
+}
