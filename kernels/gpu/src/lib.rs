@@ -1,1 +1,36 @@
-//! The GPU back end.
+//! The GPU back end, written once over a small [`driver::Driver`] trait.
+//!
+//! Kernel source lies in `device/`. It is embedded here, and compiled for the card at hand when a program is loaded.
+
+mod abi;
+mod arena;
+mod backend;
+mod blueprint;
+mod builder;
+mod cuda;
+mod device;
+#[doc(hidden)]
+pub mod driver;
+mod experts;
+mod host_memory;
+mod library;
+mod load;
+mod ops;
+mod parallel;
+mod queue;
+mod shared;
+mod source;
+mod step;
+
+use std::sync::Arc;
+
+use spillway_backend::{Device, Result};
+
+pub use self::cuda::device_count as cuda_device_count;
+#[doc(hidden)]
+pub use self::{cuda::Nvrtc, device::GpuDevice};
+
+/// Opens an NVIDIA card.
+pub fn open_cuda(index: usize) -> Result<Box<dyn Device>> {
+    Ok(Box::new(GpuDevice::new(Arc::new(cuda::Cuda::open(index)?))))
+}

@@ -1,0 +1,17 @@
+// A layer's part of a page is [key head][keys, values][token][dimension] in bf16.
+
+DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 page, u32 kv_head, bool values) {
+    return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) + (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
+}
+
+DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) { return ((u64)row * args.heads + head) * args.head_dim; }
+
+// What one dimension of a head's result is multiplied by.
+DEVICE float output_gate(const AttentionArgs& args, u32 row, u32 head, u32 dim) {
+    return args.gated ? sigmoid(args.input[(u64)row * args.input_width + (2 * head + 1) * args.head_dim + dim]) : 1.0f;
+}
+
+// A split's record for one head: its unnormalized result, then its largest score (base 2) and its sum of weights.
+DEVICE float* partial_of(const AttentionArgs& args, u32 sequence, u32 head, u32 split) {
+    return args.partials + (((u64)sequence * args.heads + head) * args.splits + split) * (args.head_dim + 2);
+}

@@ -1,0 +1,40 @@
+// Attention of any shape: a block for each head of a token, a page at a time.
+#include "attention.cuh"
+
+KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
+    DYNAMIC_SHARED(shared);
+    __shared__ float weights[PAGE_TOKENS];
+    begin();
+    u32 head = blockIdx.y, dims = args.head_dim, kv_head = head / (args.heads / args.kv_heads);
+    float *query = (float*)shared, *result = query + dims;
+    Row row = args.rows[blockIdx.x];
+    Sequence sequence = args.sequences[row.sequence];
+    for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
+        query[dim] = bf16_value(args.queries[head_index(args, blockIdx.x, head) + dim]) * args.scale;
+        result[dim] = 0;
+    }
+    __syncthreads();
+
+    float largest = NEGATIVE_INFINITY, total = 0;
+    for (u32 page = 0; page * PAGE_TOKENS <= row.position; page++) {
+        u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
+        float score = NEGATIVE_INFINITY;
+        if (threadIdx.x < tokens) {
+            const bf16* key = cached(args, sequence, page, kv_head, false) + threadIdx.x * dims;
+            score = 0;
+            for (u32 dim = 0; dim < dims; dim++) score += query[dim] * bf16_value(key[dim]);
+        }
+        float raised = fmaxf(largest, block_max(score)), shrink = exp2f(largest - raised);
+        largest = raised;
+        weights[threadIdx.x] = exp2f(score - largest);
+        total = total * shrink + block_sum(weights[threadIdx.x]);
+        const bf16* values = cached(args, sequence, page, kv_head, true);
+        for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
+            float sum = result[dim] * shrink;
+            for (u32 token = 0; token < tokens; token++) sum += weights[token] * bf16_value(values[token * dims + dim]);
+            result[dim] = sum;
+        }
+    }
+    for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS)
+        args.out[head_index(args, blockIdx.x, head) + dim] = to_bf16(result[dim] / total * output_gate(args, blockIdx.x, head, dim));
+}

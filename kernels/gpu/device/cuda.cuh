@@ -1,0 +1,125 @@
+// Everything that names NVIDIA instructions. Another target supplies the same few definitions.
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(threads, blocks, Args) extern "C" __global__ void __launch_bounds__(threads, blocks) run(const Args args)
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(128) unsigned char name[]
+
+DEVICE unsigned shuffle(unsigned value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE unsigned shuffle_xor(unsigned value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+DEVICE unsigned warp_max(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int mask = 16; mask; mask /= 2) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
+
+// From Hopper on, a kernel may start while the one before it runs. It calls await_previous() before it touches what
+// that one reads or writes, and on every path, so that its own end implies the end of all before it. It calls
+// admit_next() only once the kernel two places back is known to be over.
+DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void admit_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+    return now;
+}
+
+// A load of data that is read once.
+DEVICE uint4 load_streaming(const void* from) {
+#if __CUDA_ARCH__ >= 700
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
+#else
+    return *(const uint4*)from;
+#endif
+}
+
+// A load of what the host may have just written.
+DEVICE uint4 load_fresh(const void* from) {
+    uint4 v;
+    asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
+}
+
+// Spins until the host sets a flag; what it wrote before is then visible.
+DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
+#if __CUDA_ARCH__ >= 700
+    unsigned value;
+    do asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    while (value != wanted);
+#else
+    while (*(const volatile unsigned*)flag != wanted) {}
+    __threadfence_system();
+#endif
+}
+
+DEVICE float half_value(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// Bytes 2·pair and 2·pair + 1 of a word, each sign-extended to 16 bits.
+DEVICE unsigned widen_bytes(unsigned word, int pair) {
+    unsigned wide;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(wide) : "r"(word), "r"(pair ? 0xB3A2 : 0x9180));
+    return wide;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_PACK_BF16
+DEVICE unsigned pack_bf16(float low, float high) {
+    unsigned packed;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+}
+
+DEVICE unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    unsigned product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+    return product;
+}
+
+// c (16 × 8) += a (16 × 16) · b (16 × 8). With g = lane / 4 and t = lane % 4, a lane holds columns 2t and 2t + 1 of
+// rows g and g + 8 of c and of each half of a, and rows 2t and 2t + 1 of column g of each half of b.
+DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
+
+// Four 8 × 8 matrices of 16-bit values from shared memory; each lane names one row.
+DEVICE void load_matrices(unsigned (&r)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+}
+DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// Starts a copy of 16 bytes to shared memory, or of zeros unless `valid`.
+DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+#endif

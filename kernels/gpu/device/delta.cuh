@@ -1,0 +1,59 @@
+// A layer's part of a state slot is the matrices, [value head][value][key], and then the convolution's history,
+// [position % taps][channel]. The ring has a spare entry, so a decode step writes none that it reads.
+
+DEVICE u32 key_width(const DeltaArgs& args) { return args.key_heads * args.key_dim; }
+DEVICE u32 channels(const DeltaArgs& args) { return 2 * key_width(args) + args.value_heads * args.value_dim; }
+
+DEVICE float* matrix_in(const DeltaArgs& args, u64 slot, u32 head) {
+    return (float*)(slot + args.state_offset) + head * args.key_dim * args.value_dim;
+}
+DEVICE float* history_in(const DeltaArgs& args, u64 slot, u32 position) {
+    return matrix_in(args, slot, args.value_heads) + position % args.taps * channels(args);
+}
+
+DEVICE const float* input_row(const DeltaArgs& args, const Sequence& sequence, u32 token) {
+    return args.input + (u64)(sequence.first_row + token) * args.input_width;
+}
+
+// A channel's input at `token`, counted from the start of this step; earlier ones come from the history.
+DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token) {
+    if (token >= 0) return input_row(args, sequence, token)[channel];
+    int position = (int)sequence.position + token;
+    return position < 0 ? 0.0f : history_in(args, sequence.state_from, position)[channel];
+}
+
+// The part of the convolution that comes from tokens before `token`.
+DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token) {
+    float sum = 0;
+    for (u32 back = 1; back < args.taps; back++)
+        sum += args.conv[(channel + 1) * args.taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
+    return sum;
+}
+DEVICE float current_tap(const DeltaArgs& args, u32 channel) { return args.conv[(channel + 1) * args.taps - 1]; }
+
+DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 channel) {
+    int first = max((int)sequence.rows + 1 - (int)args.taps, sequence.state_from == sequence.state_to ? 0 : -(int)sequence.position);
+    for (int token = first; token < (int)sequence.rows; token++)
+        history_in(args, sequence.state_to, sequence.position + token)[channel] = channel_input(args, sequence, channel, token);
+}
+
+// The channel of the i-th of a value head's q, k and v, laid end to end.
+DEVICE u32 head_channel(const DeltaArgs& args, u32 head, u32 i) {
+    u32 key_head = head / (args.value_heads / args.key_heads);
+    if (i >= 2 * args.key_dim) return 2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim;
+    return i / args.key_dim * key_width(args) + key_head * args.key_dim + i % args.key_dim;
+}
+
+DEVICE const float* z_of(const DeltaArgs& args, const float* row, u32 head) { return row + channels(args) + head * args.value_dim; }
+DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) { return sigmoid(z_of(args, row, args.value_heads)[head]); }
+DEVICE float log_decay_of(const DeltaArgs& args, const float* row, u32 head) {
+    float x = z_of(args, row, args.value_heads)[args.value_heads + head] + args.dt_bias[head];
+    return args.decay[head] * (x > 20.0f ? x : log1pf(expf(x)));
+}
+
+DEVICE float key_factor(float squares) { return rsqrtf(squares + 1e-6f); }
+DEVICE float query_factor(const DeltaArgs& args, float squares) { return key_factor(squares) * rsqrtf((float)args.key_dim); }
+DEVICE float output_factor(const DeltaArgs& args, float squares) { return rsqrtf(squares / args.value_dim + args.eps); }
+DEVICE bf16* output_of(const DeltaArgs& args, const Sequence& sequence, u32 token, u32 head) {
+    return args.out + ((u64)(sequence.first_row + token) * args.value_heads + head) * args.value_dim;
+}

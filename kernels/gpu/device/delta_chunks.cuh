@@ -1,0 +1,30 @@
+// The delta rule in chunks of 32 tokens. With G the running sum of log decays in a chunk and S the state before it:
+//   T = (I + strictly_lower(βᵢ kᵢ·kⱼ exp(Gᵢ − Gⱼ)))⁻¹        A = lower(qᵢ·kⱼ exp(Gᵢ − Gⱼ))
+//   U = T (β (V − exp(G) K S))        O = exp(G) Q S + A U        S' = exp(G₃₁) S + Kᵀ (exp(G₃₁ − G) U)
+// delta_prepare.cu finds T and A for all chunks at once, delta_scan.cu walks the chunks, and delta_finish.cu
+// normalizes O. Records are laid out as shared memory wants them, with rows padded against bank conflicts.
+#include "delta.cuh"
+
+constexpr int CHUNK = DELTA_CHUNK, KEY_STRIDE = 2 * KEY_DIM + 16, SQUARE_STRIDE = 2 * CHUNK + 16;
+
+struct alignas(16) KeyRecord {
+    u8 q[CHUNK * KEY_STRIDE], k[CHUNK * KEY_STRIDE];
+};
+
+struct alignas(16) MixRecord {
+    u8 t[CHUNK * SQUARE_STRIDE], a[CHUNK * SQUARE_STRIDE];
+    float beta[CHUNK], decay_so_far[CHUNK], decay_to_come[CHUNK];
+};
+
+struct ValueRecord {
+    MixRecord mix;
+    // V, and then O in its place.
+    float values[CHUNK][VALUE_DIM];
+};
+
+DEVICE KeyRecord* key_record(const DeltaArgs& args, const Sequence& sequence, u32 chunk, u32 key_head) {
+    return (KeyRecord*)args.key_records + (u64)(sequence.first_chunk + chunk) * args.key_heads + key_head;
+}
+DEVICE ValueRecord* value_record(const DeltaArgs& args, const Sequence& sequence, u32 chunk, u32 head) {
+    return (ValueRecord*)args.value_records + (u64)(sequence.first_chunk + chunk) * args.value_heads + head;
+}

@@ -1,0 +1,116 @@
+// A block for each token: adds the experts' results to the residual (with COMBINE), then takes its RMS norm (with a
+// weight). A thread handles VECTOR columns at a time.
+
+struct Values {
+    float at[VECTOR];
+};
+
+DEVICE Values load_f32(const float* from) {
+#if VECTOR == 4
+    float4 v = *(const float4*)from;
+    return {{v.x, v.y, v.z, v.w}};
+#else
+    return {{*from}};
+#endif
+}
+
+DEVICE Values load_from_host(const float* from) {
+#if VECTOR == 4
+    uint4 v = load_fresh(from);
+    return {{__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)}};
+#else
+    return {{*(const volatile float*)from}};
+#endif
+}
+
+DEVICE Values load_bf16(const bf16* from) {
+#if VECTOR == 4
+    uint2 v = *(const uint2*)from;
+    return {{low_value(v.x), high_value(v.x), low_value(v.y), high_value(v.y)}};
+#else
+    return {{bf16_value(*from)}};
+#endif
+}
+
+DEVICE void store(float* to, const Values& v) {
+#if VECTOR == 4
+    *(float4*)to = make_float4(v.at[0], v.at[1], v.at[2], v.at[3]);
+#else
+    *to = v.at[0];
+#endif
+}
+
+DEVICE void store(bf16* to, const Values& v) {
+#if VECTOR == 4
+    *(uint2*)to = make_uint2(pack_bf16(v.at[0], v.at[1]), pack_bf16(v.at[2], v.at[3]));
+#else
+    *to = to_bf16(v.at[0]);
+#endif
+}
+
+DEVICE void add_scaled(Values& sum, const Values& v, float scale) {
+    UNROLL for (int i = 0; i < VECTOR; i++) sum.at[i] += scale * v.at[i];
+}
+
+// Sums in routing order, wherever each expert ran. Loads are issued eight at a time, as they are mostly latency.
+DEVICE Values mixture(const Combine& from, const Routed* routes, u32 width, u32 col) {
+    Values sum = {}, shared = {};
+    if (from.shared) shared = load_bf16(from.shared + (u64)blockIdx.x * width + col);
+    for (u32 first = 0; first < from.top_k; first += 8) {
+        Values results[8];
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (first + i >= from.top_k) break;
+            u32 cpu_row = routes[first + i].cpu_row;
+            results[i] = cpu_row == NONE ? load_bf16(from.results + ((u64)blockIdx.x * from.top_k + first + i) * width + col)
+                                         : load_from_host(from.cpu_results + (u64)cpu_row * width + col);
+        }
+        UNROLL for (int i = 0; i < 8; i++)
+            if (first + i < from.top_k) add_scaled(sum, results[i], routes[first + i].weight);
+    }
+    if (from.shared) add_scaled(sum, shared, routes[from.top_k].weight);
+    return sum;
+}
+
+KERNEL(1024, 1, NormArgs) {
+    __shared__ Routed routes[MAX_TOP_K + 1];
+    const Combine& from = args.combine;
+    u32 first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
+    float* residual = args.residual + (u64)blockIdx.x * args.width;
+    Values weight = {};
+    if (args.weight && first < args.width) weight = load_f32(args.weight + first);
+    bool on_cpu = false;
+    if (COMBINE) {
+        // Routing ended two kernels ago or earlier.
+        if (threadIdx.x < from.top_k) {
+            routes[threadIdx.x] = from.routes[blockIdx.x * from.top_k + threadIdx.x];
+            on_cpu = routes[threadIdx.x].cpu_row != NONE;
+        }
+        if (from.shared && threadIdx.x == blockDim.x - 1)
+            routes[from.top_k].weight = sigmoid(from.shared_gate[(u64)blockIdx.x * from.gate_stride]);
+        on_cpu = __syncthreads_count(on_cpu);
+    }
+    begin();
+    if (on_cpu && from.flag) {
+        if (threadIdx.x == 0) await_flag(from.flag, FLAG_IDLE);
+        __syncthreads();
+    }
+
+    Values held = {};
+    float squares = 0;
+    for (u32 col = first; col < args.width; col += stride) {
+        Values x = load_f32(residual + col);
+        if (COMBINE) {
+            add_scaled(x, mixture(from, routes, args.width, col), from.scale);
+            store(residual + col, x);
+        }
+        if (col == first) held = x;
+        UNROLL for (int i = 0; i < VECTOR; i++) squares += x.at[i] * x.at[i];
+    }
+    if (!args.weight) return;
+    float factor = rsqrtf(block_sum(squares) / args.width + args.eps);
+    for (u32 col = first; col < args.width; col += stride) {
+        if (col != first) held = load_f32(residual + col), weight = load_f32(args.weight + col);
+        UNROLL for (int i = 0; i < VECTOR; i++) held.at[i] *= factor * weight.at[i];
+        store(args.out + (u64)blockIdx.x * args.width + col, held);
+    }
+}

@@ -1,0 +1,33 @@
+// A matrix product of any shape: a warp for each row of weights, eight tokens at a time.
+#include "product.cuh"
+
+constexpr int TOKENS = 8, ROWS = 4;
+
+KERNEL(32 * ROWS, 1, ProductArgs) {
+    begin();
+    Work work = find_work(args, TOKENS);
+    if (!work.count) return;
+    pull_rows(args, work, blockIdx.x * ROWS, ROWS);
+    u32 row = blockIdx.x * ROWS + WARP;
+    WeightRow first = row_of(args, work, false, row), second = row_of(args, work, GLU, row);
+    for (u32 base = 0; base < work.count; base += TOKENS) {
+        const bf16* inputs[TOKENS];
+        UNROLL for (int i = 0; i < TOKENS; i++) inputs[i] = input_of(args, output_row(work, min(base + i, work.count - 1)));
+        float sums[TOKENS][2] = {};
+        for (u32 col = LANE; col < args.cols; col += 32) {
+            float a = weight_at(first, col), b = GLU ? weight_at(second, col) : 0.0f;
+            UNROLL for (int i = 0; i < TOKENS; i++) {
+                if (base + i >= work.count) break;
+                float x = bf16_value(inputs[i][col]);
+                sums[i][0] += a * x;
+                sums[i][1] += b * x;
+            }
+        }
+        UNROLL for (int i = 0; i < TOKENS; i++) {
+            if (base + i >= work.count) break;
+            float sum = warp_sum(sums[i][0]);
+            if (GLU) sum = silu(sum) * warp_sum(sums[i][1]);
+            if (LANE == 0) emit(args, output_row(work, base + i), row, sum);
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! The structs and constants that the host and the kernels share. Their C declarations are generated from here.
+
+use spillway_backend::{MAX_TOP_LOGPROBS, PAGE_TOKENS};
+
+use crate::shared::{Bf16, Ptr, Shared, shared_structs};
+
+/// Marks an absent index.
+pub const NONE: u32 = u32::MAX;
+/// The mailbox's flag: the device sets it to posted, and the host back to idle once the results are in.
+pub const FLAG_POSTED: u32 = 0;
+pub const FLAG_IDLE: u32 = 1;
+/// A lane keeps each of a token's experts.
+pub const MAX_TOP_K: usize = 32;
+pub const DELTA_CHUNK: usize = 32;
+/// A token, its log-probability, and pairs of the same for the likeliest.
+pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
+/// How many passes of the clock's hand a much-used slot survives.
+const MAX_HEAT: u32 = 1;
+/// How many a newly filled slot survives.
+const NEW_HEAT: u32 = 1;
+
+/// What a product needs of the kernel launched just before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// Its work list.
+    After,
+    /// Only its input, so weights are fetched meanwhile.
+    WeightsEarly,
+    /// Nothing.
+    Beside,
+}
+
+/// What a product does with its results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    F32,
+    Add,
+    Bf16,
+}
+
+/// The C declarations of everything here.
+pub fn header() -> String {
+    let constants = [
+        ("PAGE_TOKENS", PAGE_TOKENS as u32),
+        ("FLAG_POSTED", FLAG_POSTED),
+        ("FLAG_IDLE", FLAG_IDLE),
+        ("MAX_TOP_K", MAX_TOP_K as u32),
+        ("DELTA_CHUNK", DELTA_CHUNK as u32),
+        ("ANSWER_WORDS", ANSWER_WORDS as u32),
+        ("MAX_HEAT", MAX_HEAT),
+        ("NEW_HEAT", NEW_HEAT),
+        ("ORDER_AFTER", Order::After as u32),
+        ("ORDER_WEIGHTS_EARLY", Order::WeightsEarly as u32),
+        ("ORDER_BESIDE", Order::Beside as u32),
+        ("STORE_ADD", Store::Add as u32),
+        ("STORE_BF16", Store::Bf16 as u32),
+    ];
+    constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n")).concat() + &declarations()
+}
+
+shared_structs! {
+    /// One token of a step.
+    Row { token: u32, lane: u32, position: u32, sequence: u32 }
+
+    Sequence {
+        /// Addresses of state slots.
+        state_from: u64,
+        state_to: u64,
+        first_row: u32,
+        rows: u32,
+        position: u32,
+        /// Where its page addresses start in the step's table.
+        first_page: u32,
+        /// Where its records start in the chunked delta rule.
+        first_chunk: u32,
+    }
+
+    Pick {
+        seed: u64,
+        row: u32,
+        position: u32,
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        forced: u32,
+        lane: u32,
+        top_logprobs: u32,
+    }
+
+    /// One set of weights and the tokens to run through it.
+    Work {
+        weights: Ptr<u8>,
+        /// If set, the weights are first copied from here.
+        source: Ptr<u8>,
+        scales: Ptr<f32>,
+        /// Output rows are `pairs[first..][..count]`, or that range itself if this is null.
+        pairs: Ptr<u32>,
+        first: u32,
+        count: u32,
+    }
+
+    ProductArgs {
+        /// One entry for each row of the grid; null for a dense product.
+        list: Ptr<Work>,
+        dense: Work,
+        /// Where the matrices and their scales start within a work item's.
+        first_offset: u64,
+        second_offset: u64,
+        first_scales: u32,
+        second_scales: u32,
+        input: Ptr<Bf16>,
+        bias: Ptr<f32>,
+        out: Ptr<u8>,
+        pulls_ended: Ptr<u64>,
+        rows: u32,
+        cols: u32,
+        out_stride: u32,
+        outputs_per_input: u32,
+        scale: f32,
+        store: u32,
+        order: u32,
+    }
+
+    EmbedArgs { rows: Ptr<Row>, lanes: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
+
+    CopyArgs {
+        to: Ptr<u8>,
+        /// If `to` is null, the address is read from here, and 0 means not to copy.
+        to_at: Ptr<u64>,
+        from: Ptr<u8>,
+        bytes: u64,
+    }
+
+    /// A (token, expert) pair's weight, and its row in the mailbox if the CPU computes it.
+    Routed { weight: f32, cpu_row: u32 }
+
+    Combine {
+        routes: Ptr<Routed>,
+        results: Ptr<Bf16>,
+        cpu_results: Ptr<f32>,
+        /// If set, the kernel itself waits for the CPU.
+        flag: Ptr<u32>,
+        shared: Ptr<Bf16>,
+        shared_gate: Ptr<f32>,
+        gate_stride: u32,
+        top_k: u32,
+        scale: f32,
+    }
+
+    NormArgs { combine: Combine, residual: Ptr<f32>, weight: Ptr<f32>, out: Ptr<Bf16>, width: u32, eps: f32 }
+
+    AttentionArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        pages: Ptr<u64>,
+        input: Ptr<f32>,
+        query_norm: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        frequencies: Ptr<f32>,
+        queries: Ptr<Bf16>,
+        partials: Ptr<f32>,
+        out: Ptr<Bf16>,
+        page_offset: u64,
+        input_width: u32,
+        heads: u32,
+        kv_heads: u32,
+        head_dim: u32,
+        gated: u32,
+        rotated_pairs: u32,
+        splits: u32,
+        eps: f32,
+        rotary_scale: f32,
+        /// Includes log₂ e.
+        scale: f32,
+    }
+
+    DeltaArgs {
+        sequences: Ptr<Sequence>,
+        input: Ptr<f32>,
+        conv: Ptr<f32>,
+        decay: Ptr<f32>,
+        dt_bias: Ptr<f32>,
+        norm: Ptr<f32>,
+        key_records: Ptr<u8>,
+        value_records: Ptr<u8>,
+        out: Ptr<Bf16>,
+        state_offset: u64,
+        input_width: u32,
+        key_heads: u32,
+        value_heads: u32,
+        key_dim: u32,
+        value_dim: u32,
+        taps: u32,
+        eps: f32,
+    }
+
+    RouteArgs {
+        scores: Ptr<f32>,
+        routes: Ptr<Routed>,
+        /// `[expert][tokens]`: the pairs that each expert was given.
+        pairs: Ptr<u32>,
+        counts: Ptr<u32>,
+        score_stride: u32,
+        tokens: u32,
+        experts: u32,
+        top_k: u32,
+        normalize: u32,
+    }
+
+    ReportArgs { counts: Ptr<u32>, host_counts: Ptr<u32>, experts: u32 }
+
+    /// Host memory through which the device gives the CPU work.
+    Mailbox {
+        flag: Ptr<u32>,
+        /// The layer, the number of tasks, whether to stage the first one's expert, and whether the host planned it.
+        job: Ptr<u32>,
+        /// Each task's expert and number of rows.
+        tasks: Ptr<u32>,
+        /// Which of `inputs` each row reads.
+        input_rows: Ptr<u32>,
+        inputs: Ptr<Bf16>,
+        outputs: Ptr<f32>,
+        staged: Ptr<u8>,
+    }
+
+    PostArgs {
+        mailbox: Mailbox,
+        /// Each row's place in `pairs`.
+        places: Ptr<u32>,
+        pairs: Ptr<u32>,
+        routes: Ptr<Routed>,
+        input: Ptr<Bf16>,
+        posted: Ptr<u32>,
+        width: u32,
+        top_k: u32,
+    }
+
+    /// The expert cache's tables. Experts are numbered across layers.
+    Cache {
+        slot_of: Ptr<u32>,
+        /// Each expert's address in pinned host memory, or 0.
+        sources: Ptr<u64>,
+        addresses: Ptr<u64>,
+        owners: Ptr<u32>,
+        heat: Ptr<u32>,
+    }
+
+    /// Nanoseconds, as last observed.
+    Costs {
+        pull_byte: f32,
+        cpu_start: f32,
+        cpu_byte: f32,
+        /// What each token after the first adds to an expert, as a share of it.
+        cpu_extra_token: f32,
+        /// The least share of misses that enters the cache.
+        fill_share: f32,
+    }
+
+    Totals { hits: u64, pulls: u64, pulled_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
+
+    PlanState {
+        totals: Totals,
+        pulls_ended: u64,
+        /// The slot that the staged expert goes to, or 0.
+        fill: u64,
+        pulls_began: u64,
+        timed_bytes: u64,
+        credit: f32,
+    }
+
+    PlanArgs {
+        route: RouteArgs,
+        cache: Cache,
+        mailbox: Mailbox,
+        state: Ptr<PlanState>,
+        costs: Ptr<Costs>,
+        hand: Ptr<u32>,
+        list: Ptr<Work>,
+        scales: Ptr<f32>,
+        input: Ptr<Bf16>,
+        scales_per_expert: u32,
+        list_length: u32,
+        layer: u32,
+        first_expert: u32,
+        first_slot: u32,
+        slots: u32,
+        width: u32,
+        hybrid: u32,
+        /// Whether the flag must have reached the host before the kernel ends.
+        flush_flag: u32,
+        expert_bytes: f32,
+    }
+
+    GatherArgs { picks: Ptr<Pick>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
+
+    Summary { best: u64, largest: f32, mass: f32 }
+
+    SampleArgs {
+        picks: Ptr<Pick>,
+        logits: Ptr<f32>,
+        summaries: Ptr<Summary>,
+        answers: Ptr<u32>,
+        lanes: Ptr<u32>,
+        width: u32,
+        vocabulary: u32,
+        /// 0 if no summaries were made beforehand.
+        parts: u32,
+    }
+}

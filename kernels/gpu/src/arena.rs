@@ -1,0 +1,123 @@
+//! One allocation on the device and one in pinned host memory, each divided into regions.
+//!
+//! A program is laid out twice by the same code: once from address 0 to measure it, and once for real. So the memory
+//! plan cannot differ from what is allocated.
+
+use spillway_backend::{Place, Use};
+
+use crate::shared::Ptr;
+
+const ALIGNMENT: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Region {
+    Weights,
+    /// Small tables, zeroed at the start.
+    Tables,
+    Activations,
+    /// Reused by every op for what it alone needs.
+    Scratch,
+    Staging,
+    Pages,
+    States,
+    Slots,
+    HostBuffers,
+    HostEmbedding,
+}
+
+const REGIONS: [(Region, Place, &str); 10] = [
+    (Region::Weights, Place::Device, "dense weights"),
+    (Region::Tables, Place::Device, "tables"),
+    (Region::Activations, Place::Device, "activations"),
+    (Region::Scratch, Place::Device, "kernel scratch"),
+    (Region::Staging, Place::Device, "expert staging"),
+    (Region::Pages, Place::Device, "KV cache"),
+    (Region::States, Place::Device, "recurrent state"),
+    (Region::Slots, Place::Device, "experts"),
+    (Region::HostBuffers, Place::Host, "transfer buffers"),
+    (Region::HostEmbedding, Place::Host, "embedding"),
+];
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Extent {
+    start: u64,
+    used: usize,
+    peak: usize,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Arena([Extent; REGIONS.len()]);
+
+impl Arena {
+    /// Room for `count` values. Sizes saturate, so an absurd layout measures as too large instead of wrapping.
+    pub fn take<T>(&mut self, region: Region, count: usize) -> Ptr<T> {
+        let extent = &mut self.0[region as usize];
+        let address = extent.start + extent.used as u64;
+        extent.used = (extent.used + aligned(count.saturating_mul(size_of::<T>()))).min(ABSURD);
+        extent.peak = extent.peak.max(extent.used);
+        Ptr::new(address)
+    }
+
+    /// Starts a region over, keeping its size.
+    pub fn rewind(&mut self, region: Region) {
+        self.0[region as usize].used = 0;
+    }
+
+    /// A region's address and size.
+    pub fn extent(&self, region: Region) -> (Ptr<u8>, usize) {
+        (Ptr::new(self.0[region as usize].start), self.0[region as usize].peak)
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = Use> {
+        REGIONS.into_iter().map(|(region, place, name)| Use { name, place, bytes: self.extent(region).1 as u64 })
+    }
+
+    pub fn total(&self, place: Place) -> usize {
+        self.uses().filter(|line| line.place == place).map(|line| line.bytes as usize).sum()
+    }
+
+    /// An empty arena whose regions have the sizes measured in this one, at real addresses.
+    pub fn placed_at(&self, mut device: u64, mut host: u64) -> Self {
+        Self(REGIONS.map(|(region, place, _)| {
+            let next = if place == Place::Device { &mut device } else { &mut host };
+            let start = *next;
+            *next += self.extent(region).1 as u64;
+            Extent { start, ..Extent::default() }
+        }))
+    }
+}
+
+const ABSURD: usize = 1 << 56;
+
+pub fn aligned(bytes: usize) -> usize {
+    bytes.min(ABSURD).next_multiple_of(ALIGNMENT)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_second_pass_fits_what_the_first_measured(takes in prop::collection::vec((0..REGIONS.len(), 1..5000usize), 0..40)) {
+            let lay_out = |arena: &mut Arena| -> Vec<_> {
+                takes.iter().map(|&(i, count)| (REGIONS[i].1, arena.take::<f32>(REGIONS[i].0, count).0, 4 * count as u64)).collect()
+            };
+            let mut measured = Arena::default();
+            lay_out(&mut measured);
+            let base = |place| if place == Place::Device { 1 << 30 } else { 1 << 40 };
+            let mut spans = lay_out(&mut measured.placed_at(base(Place::Device), base(Place::Host)));
+            spans.sort_by_key(|span| span.1);
+            prop_assert!(spans.windows(2).all(|pair| pair[0].1 + pair[0].2 <= pair[1].1));
+            for (place, start, bytes) in spans {
+                prop_assert!(start % 256 == 0 && start >= base(place));
+                prop_assert!(start + bytes <= base(place) + measured.total(place) as u64);
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Running steps of a loaded program, two at a time.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use half::bf16;
+use spillway_backend::{Backend, Batch, Buf, Error, Layout, Op, Picked, Precision, Program, Result, Stats, ensure};
+
+use crate::abi::{ANSWER_WORDS, PlanState};
+use crate::blueprint::{Wiring, answers_offset};
+use crate::driver::{Event, Graph};
+use crate::experts::Experts;
+use crate::host_memory::Pinned;
+use crate::queue::Queue;
+use crate::shared::{Ptr, get_all, to_bytes};
+use crate::step::Step;
+
+/// The queue comes first: it must finish its work and release its pins before the memory under them goes.
+pub struct Memory {
+    pub queue: Queue,
+    pub experts: Experts,
+    pub pinned: Arc<Pinned>,
+}
+
+struct InFlight {
+    side: usize,
+    decode: bool,
+    /// How many of the likeliest tokens each pick lists.
+    tops: Vec<usize>,
+}
+
+pub struct GpuBackend {
+    memory: Memory,
+    program: Arc<Program>,
+    layout: Layout,
+    wiring: Wiring,
+    /// Decode steps by their number of tokens.
+    graphs: HashMap<usize, Graph>,
+    ended: [Event; 2],
+    in_flight: VecDeque<InFlight>,
+    next_side: usize,
+    /// Set once a step fails part way, after which the device's state is unknown.
+    broken: Option<Error>,
+}
+
+impl GpuBackend {
+    pub fn new(mut memory: Memory, program: Arc<Program>, layout: Layout, wiring: Wiring) -> Result<Self> {
+        let ended = [memory.queue.event()?, memory.queue.event()?];
+        let (graphs, in_flight) = Default::default();
+        Ok(Self { memory, program, layout, wiring, graphs, ended, in_flight, next_side: 0, broken: None })
+    }
+
+    /// How many tokens the program can pick from.
+    fn vocabulary(&self) -> usize {
+        if let Some(Op::Sample(op)) = self.program.ops.last() { op.vocabulary } else { 0 }
+    }
+
+    /// The graph for a step, if it is an ordinary decode step. The first of each size is captured here.
+    fn graph(&mut self, step: &Step) -> Result<Option<Graph>> {
+        if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
+            return Ok(None);
+        }
+        if !self.graphs.contains_key(&step.tokens) {
+            let Memory { queue, experts, .. } = &mut self.memory;
+            // Capture allocates, which may block on the device, so nothing must be running.
+            self.in_flight.iter().try_for_each(|flight| experts.wait(queue, self.ended[flight.side]))?;
+            self.graphs.insert(step.tokens, queue.capture(|queue| self.wiring.pass.launch(queue, step, experts))?);
+        }
+        Ok(self.graphs.get(&step.tokens).copied())
+    }
+
+    fn enqueue(&mut self, step: &Step, side: usize) -> Result<()> {
+        let graph = self.graph(step)?;
+        let (Memory { queue, experts, .. }, Wiring { pass, tables, report, .. }) = (&mut self.memory, &self.wiring);
+        experts.set_active(true);
+        queue.copy(tables.device, tables.host[side], step.table_bytes)?;
+        if !step.is_decode() {
+            experts.begin_prefill(queue, step.tokens)?;
+        }
+        match graph {
+            Some(graph) => queue.replay(graph)?,
+            None => pass.launch(queue, step, experts)?,
+        }
+        queue.copy(report.host[side], report.device, answers_offset() + step.picks * ANSWER_WORDS * 4)?;
+        queue.record(self.ended[side])
+    }
+
+    fn usable(&self) -> Result<()> {
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    /// Marks the back end broken, once the device has stopped needing the CPU.
+    fn fail(&mut self, error: Error) -> Error {
+        self.drain();
+        self.broken.insert(error).clone()
+    }
+
+    fn drain(&mut self) {
+        let Memory { queue, experts, .. } = &mut self.memory;
+        // The outcome no longer matters, only that the watchdog is there to release the device.
+        let _ = queue.record(self.ended[0]).and_then(|()| experts.wait(queue, self.ended[0]));
+        experts.set_active(false);
+        self.in_flight.clear();
+    }
+
+    /// A buffer's address, width and precision, for use between steps.
+    fn idle_buffer(&self, buf: Buf, values: impl Fn(usize) -> usize) -> Result<(Ptr<u8>, usize, Precision)> {
+        self.usable()?;
+        ensure!(self.in_flight.is_empty(), "a step is in flight");
+        ensure!(buf.0 < self.program.buffers.len(), "there is no buffer {}", buf.0);
+        let buffer = self.program.buffers[buf.0];
+        let count = values(buffer.width);
+        ensure!(count <= self.layout.step_tokens * buffer.width, "buffer {} cannot hold {count} values", buf.0);
+        Ok((self.wiring.buffers[buf.0], count, buffer.precision))
+    }
+}
+
+impl Backend for GpuBackend {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        self.usable()?;
+        ensure!(self.in_flight.len() < 2, "two steps are already in flight");
+        batch.check(&self.program, &self.layout)?;
+        let (side, Wiring { pages, states, tables, .. }) = (self.next_side, &self.wiring);
+        // SAFETY: the step that last used this side has been collected.
+        let out = unsafe { self.memory.pinned.slice(tables.host[side], tables.bytes) };
+        let step = Step::write(batch, self.memory.experts.costs(), *pages, *states, out, tables.device)?;
+        self.enqueue(&step, side).map_err(|error| self.fail(error))?;
+        let tops = batch.picks.iter().map(|pick| pick.top_logprobs.min(self.vocabulary())).collect();
+        self.in_flight.push_back(InFlight { side, decode: step.is_decode(), tops });
+        self.next_side = 1 - side;
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.usable()?;
+        let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
+        self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
+        let (Memory { experts, pinned, .. }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
+        experts.set_active(!self.in_flight.is_empty());
+        // SAFETY: the step that wrote this side has ended.
+        let (state, words) = unsafe {
+            (
+                pinned.read(report.cast::<PlanState>(), 1),
+                pinned.slice(report.at(answers_offset()).cast::<u32>(), flight.tops.len() * ANSWER_WORDS),
+            )
+        };
+        experts.observe(state[0].totals, flight.decode);
+        let answers = words.chunks(ANSWER_WORDS).zip(flight.tops).map(|(words, top)| {
+            let mut pairs = words.as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits)));
+            let (token, logprob) = pairs.next().unwrap_or((0, f32::NAN));
+            Picked { token, logprob, top: pairs.take(top).collect() }
+        });
+        Ok(answers.collect())
+    }
+
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
+        let (to, _, precision) = self.idle_buffer(buf, |_| values.len())?;
+        let bytes = match precision {
+            Precision::Wide => to_bytes(values),
+            Precision::Operand => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+        };
+        // SAFETY: the buffer holds this many values, and no step is in flight.
+        unsafe { self.memory.queue.driver.upload(to.0, &bytes)? };
+        self.memory.queue.driver.synchronize()
+    }
+
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
+        let (from, count, precision) = self.idle_buffer(buf, |width| rows.saturating_mul(width))?;
+        let mut bytes = vec![0; count * if precision == Precision::Wide { 4 } else { 2 }];
+        // SAFETY: the buffer holds this many values, and no step is in flight.
+        unsafe { self.memory.queue.driver.download(&mut bytes, from.0)? };
+        Ok(match precision {
+            Precision::Wide => get_all(&bytes),
+            Precision::Operand => get_all(&bytes).into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
+        })
+    }
+
+    fn stats(&self) -> Stats {
+        self.memory.experts.stats()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.memory.experts.warnings()
+    }
+}
+
+impl Drop for GpuBackend {
+    fn drop(&mut self) {
+        if !self.in_flight.is_empty() {
+            self.drain();
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A program laid out for one device, before anything is allocated or loaded.
+
+use spillway_backend::{Blob, Choices, Footprint, Layout, Op, Place, Program, Use};
+
+use crate::abi::{ANSWER_WORDS, PlanState};
+use crate::arena::{Arena, Region, aligned};
+use crate::builder::{Builder, Content};
+use crate::driver::Target;
+use crate::experts::Map;
+use crate::ops::Pass;
+use crate::shared::Ptr;
+use crate::source::Spec;
+use crate::step::{MAX_DECODE, Parts, Step};
+
+/// Device memory that the driver takes for compiled kernels and its own buffers, and for each op of a graph.
+const DRIVER_RESERVE: u64 = 48 << 20;
+const GRAPH_RESERVE_PER_OP: u64 = 16 << 10;
+
+/// A buffer on the device, and its counterparts on the host for the two steps in flight.
+#[derive(Debug, Clone, Copy)]
+pub struct Exchange {
+    pub device: Ptr<u8>,
+    pub host: [Ptr<u8>; 2],
+    pub bytes: usize,
+}
+
+impl Exchange {
+    fn new(arena: &mut Arena, bytes: usize) -> Self {
+        Self {
+            device: arena.take(Region::Tables, bytes),
+            host: [(); 2].map(|()| arena.take(Region::HostBuffers, bytes)),
+            bytes,
+        }
+    }
+}
+
+/// A step's report is the planner's state, and from here on its answers.
+pub fn answers_offset() -> usize {
+    aligned(size_of::<PlanState>())
+}
+
+/// What running a step needs.
+pub struct Wiring {
+    pub pass: Pass,
+    pub buffers: Vec<Ptr<u8>>,
+    pub pages: Parts,
+    pub states: Parts,
+    pub tables: Exchange,
+    pub report: Exchange,
+}
+
+pub struct Blueprint {
+    pub wiring: Wiring,
+    pub map: Map,
+    pub arena: Arena,
+    pub specs: Vec<Spec>,
+    pub uploads: Vec<(Ptr<u8>, Content)>,
+    pub host_copies: Vec<(Ptr<u8>, Blob)>,
+}
+
+impl Blueprint {
+    /// Lays out a checked program. Its sizes do not depend on the choices.
+    pub fn new(target: &Target, program: &Program, layout: &Layout, choices: &Choices, arena: Arena) -> Self {
+        let mut b = Builder::new(target, program, layout, arena);
+        let picks = if matches!(program.ops.last(), Some(Op::Sample(_))) { layout.step_tokens } else { 0 };
+        let tables = Exchange::new(&mut b.arena, Step::capacity(layout));
+        let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
+        let map = Map::new(&mut b, program, report.device.cast());
+        let pass = Pass::new(&mut b, program, choices, &map, report.device.at(answers_offset()).cast());
+        let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
+        let mut parts =
+            |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
+        let (pages, states) =
+            (parts(Region::Pages, layout.pages, page_bytes), parts(Region::States, layout.state_slots, state_bytes));
+        Self {
+            wiring: Wiring { pass, buffers, pages, states, tables, report },
+            map,
+            arena,
+            specs,
+            uploads,
+            host_copies,
+        }
+    }
+
+    pub fn footprint(&self, target: &Target, program: &Program, layout: &Layout) -> Footprint {
+        let graphs = (layout.sequences.min(MAX_DECODE) * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
+        let driver =
+            Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
+        let experts = Use { name: "experts", place: Place::Host, bytes: self.map.host_bytes as u64 };
+        Footprint(self.arena.uses().chain([driver, experts]).filter(|line| line.bytes > 0).collect())
+    }
+}

@@ -1,0 +1,157 @@
+//! Collects what a program needs (memory, weights to upload, kernels to compile) without touching the device.
+
+use spillway_backend::{Blob, Buf, Format, Layout, Matrix, Precision, Program, Vector};
+
+use crate::arena::{Arena, Region, aligned};
+use crate::driver::Target;
+use crate::queue::Kernel;
+use crate::shared::Ptr;
+use crate::source::Spec;
+
+/// Bytes for an address.
+pub enum Content {
+    Blob(Blob),
+    Floats(Vector),
+}
+
+impl Content {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Blob(blob) => blob.len(),
+            Self::Floats(values) => size_of_val(&**values),
+        }
+    }
+}
+
+/// A matrix where the device can read it.
+#[derive(Debug, Clone, Copy)]
+pub struct Placed {
+    pub format: Format,
+    pub rows: usize,
+    pub cols: usize,
+    pub data: Ptr<u8>,
+    pub scales: Ptr<f32>,
+}
+
+pub struct Builder<'a> {
+    pub target: &'a Target,
+    pub layout: &'a Layout,
+    pub arena: Arena,
+    pub specs: Vec<Spec>,
+    pub uploads: Vec<(Ptr<u8>, Content)>,
+    /// What goes to pinned host memory instead.
+    pub host_copies: Vec<(Ptr<u8>, Blob)>,
+    pub buffers: Vec<Ptr<u8>>,
+    pub lanes: Ptr<u32>,
+    pub page_bytes: usize,
+    pub state_bytes: usize,
+    /// The embedding, which a tied head shares.
+    pub table: Option<(Matrix, Placed)>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(target: &'a Target, program: &Program, layout: &'a Layout, mut arena: Arena) -> Self {
+        let buffers = program.buffers.iter().map(|buffer| {
+            let bytes = if buffer.precision == Precision::Wide { 4 } else { 2 };
+            arena.take(Region::Activations, layout.step_tokens * buffer.width * bytes)
+        });
+        Self {
+            target,
+            layout,
+            buffers: buffers.collect(),
+            lanes: arena.take(Region::Tables, layout.sequences),
+            arena,
+            specs: vec![Spec::new("copy.cu")],
+            uploads: Vec::new(),
+            host_copies: Vec::new(),
+            page_bytes: 0,
+            state_bytes: 0,
+            table: None,
+        }
+    }
+
+    pub fn kernel(&mut self, spec: Spec) -> Kernel {
+        Kernel(self.specs.iter().position(|known| *known == spec).unwrap_or_else(|| {
+            self.specs.push(spec);
+            self.specs.len() - 1
+        }))
+    }
+
+    pub fn buffer<T>(&self, buf: Buf) -> Ptr<T> {
+        self.buffers[buf.0].cast()
+    }
+
+    pub fn scratch<T>(&mut self, count: usize) -> Ptr<T> {
+        self.arena.take(Region::Scratch, count)
+    }
+
+    /// Scratch for `width` values of every row of a step.
+    pub fn scratch_rows<T>(&mut self, width: usize) -> Ptr<T> {
+        self.scratch(self.layout.step_tokens * width)
+    }
+
+    /// An op's offset in every page.
+    pub fn page_part(&mut self, bytes: usize) -> u64 {
+        self.page_bytes += aligned(bytes);
+        (self.page_bytes - aligned(bytes)) as u64
+    }
+
+    /// An op's offset in every state slot.
+    pub fn state_part(&mut self, bytes: usize) -> u64 {
+        self.state_bytes += aligned(bytes);
+        (self.state_bytes - aligned(bytes)) as u64
+    }
+
+    pub fn vector(&mut self, values: &Vector) -> Ptr<f32> {
+        self.weights(vec![Content::Floats(values.clone())]).cast()
+    }
+
+    /// Places weights one after another, with no gap.
+    fn weights(&mut self, parts: Vec<Content>) -> Ptr<u8> {
+        let start = self.arena.take(Region::Weights, parts.iter().map(Content::len).sum());
+        let mut next = start;
+        for part in parts {
+            let bytes = part.len();
+            self.uploads.push((next, part));
+            next = next.at(bytes);
+        }
+        start
+    }
+
+    pub fn matrix(&mut self, matrix: &Matrix) -> Placed {
+        match &self.table {
+            Some((table, placed)) if table == matrix => *placed,
+            _ => self.stack(&[matrix]),
+        }
+    }
+
+    pub fn matrix_on_host(&mut self, matrix: &Matrix) -> Placed {
+        let data = self.arena.take(Region::HostEmbedding, matrix.data.len());
+        self.host_copies.push((data, matrix.data.clone()));
+        Placed {
+            format: matrix.format,
+            rows: matrix.rows,
+            cols: matrix.cols,
+            data,
+            scales: self.vector(&matrix.scales),
+        }
+    }
+
+    /// Places matrices whose products lie end to end, as few matrices as their formats allow.
+    pub fn matrices(&mut self, parts: &[&Matrix]) -> Vec<Placed> {
+        // A part can follow another if it would start a new row of scale blocks.
+        let whole_blocks =
+            |m: &Matrix| m.format.scale_count(m.rows + 1, m.cols) > m.scales.len() || m.scales.is_empty();
+        parts.chunk_by(|a, b| a.format == b.format && whole_blocks(a)).map(|run| self.stack(run)).collect()
+    }
+
+    fn stack(&mut self, parts: &[&Matrix]) -> Placed {
+        Placed {
+            format: parts[0].format,
+            rows: parts.iter().map(|part| part.rows).sum(),
+            cols: parts[0].cols,
+            data: self.weights(parts.iter().map(|part| Content::Blob(part.data.clone())).collect()),
+            scales: self.weights(parts.iter().map(|part| Content::Floats(part.scales.clone())).collect()).cast(),
+        }
+    }
+}

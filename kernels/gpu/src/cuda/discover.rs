@@ -1,0 +1,109 @@
+//! Finding and opening NVIDIA cards, without a panic where the driver is missing or old.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use spillway_backend::{Error, Result};
+
+use super::{Cuda, Nvrtc, call};
+use crate::driver::Target;
+
+/// The oldest CUDA whose driver has every call that we make. `cudarc` panics on one that is missing.
+const OLDEST_DRIVER: i32 = 12_000;
+const INSTALL_DRIVER: &str =
+    "install an NVIDIA driver of version 525 or later (in a container, pass the GPU in), or use --device cpu";
+
+fn has_driver() -> bool {
+    // SAFETY: the driver's initializers have no preconditions.
+    unsafe { sys::is_culib_present() }
+}
+
+/// Whether the kernel module is loaded and this process was given its device.
+fn has_card() -> bool {
+    std::path::Path::new("/dev/nvidiactl").exists()
+}
+
+/// Starts the driver, and returns its CUDA version and the number of cards.
+fn start() -> Result<(i32, usize)> {
+    if !has_driver() {
+        return Err(Error::unavailable("the NVIDIA driver (libcuda) was not found", INSTALL_DRIVER));
+    }
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: the library is present, every version of it has these calls, and the pointers are to locals.
+    let started = unsafe {
+        match sys::cuInit(0) {
+            CUresult::CUDA_SUCCESS => call!(cuDriverGetVersion(&mut version)).and(call!(cuDeviceGetCount(&mut count))),
+            CUresult::CUDA_ERROR_NO_DEVICE => return Ok((0, 0)),
+            status => Err(Error::Failed(format!("cuInit failed with {status:?}"))),
+        }
+    };
+    let remedy = "check that nvidia-smi works (a driver update needs a reboot), or use --device cpu";
+    started.map_err(|error| Error::unavailable(format!("the NVIDIA driver does not start: {error}"), remedy))?;
+    if version < OLDEST_DRIVER {
+        let reason =
+            format!("the NVIDIA driver is for CUDA {}.{}, which is too old", version / 1000, version % 1000 / 10);
+        return Err(Error::unavailable(reason, INSTALL_DRIVER));
+    }
+    Ok((version, count as usize))
+}
+
+/// The number of NVIDIA cards. It is an error only if there seems to be one that cannot be used.
+pub fn device_count() -> Result<usize> {
+    if has_driver() || has_card() { start().map(|(_, count)| count) } else { Ok(0) }
+}
+
+impl Cuda {
+    pub fn open(index: usize) -> Result<Self> {
+        let (version, count) = start()?;
+        if index >= count {
+            let reason = format!("there is no cuda:{index}: the NVIDIA driver sees {count} GPUs");
+            return Err(Error::unavailable(
+                reason,
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or name another --device",
+            ));
+        }
+        Self::connect(index, version).map_err(|error| match error {
+            Error::Failed(cause) => Error::unavailable(
+                format!("cuda:{index} cannot be opened: {cause}"),
+                "see in nvidia-smi whether another program holds the card or its memory",
+            ),
+            other => other,
+        })
+    }
+
+    fn connect(index: usize, version: i32) -> Result<Self> {
+        let (mut device, mut context, mut name, mut free, mut total) = (0, null_mut(), [0u8; 256], 0, 0);
+        // SAFETY: the driver is started, and the pointers are to locals of the sizes given.
+        unsafe {
+            call!(cuDeviceGet(&mut device, index as i32))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuMemGetInfo_v2(&mut free, &mut total))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as usize)
+        };
+        let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let compiler = Nvrtc::open(architecture as u32, version / 1000)?;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        // The driver does not say what a context takes. It is mostly a stack for every thread that can be resident.
+        let context_memory = (160 + 3 * multiprocessors as u64) << 20;
+        let target = Target {
+            family: "cuda",
+            index,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            compiler: compiler.identity(),
+            multiprocessors,
+            shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            tensor_cores: architecture >= 80,
+            free_memory: free as u64,
+            context_memory: context_memory.min((total - free) as u64),
+        };
+        Ok(Self { context: context as usize, target, compiler, overlaps_kernels: architecture >= 90 })
+    }
+}

@@ -1,0 +1,79 @@
+//! A GPU as a [`Device`].
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use spillway_backend::{
+    Backend, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, Program, Progress, Result, ensure,
+};
+
+use crate::abi::MAX_TOP_K;
+use crate::arena::Arena;
+use crate::blueprint::Blueprint;
+use crate::driver::Driver;
+use crate::library::Library;
+use crate::{load, ops};
+
+/// `plan.cu` has a thread for each expert of a layer.
+const MAX_EXPERTS: usize = 1024;
+/// A grid's second and third sides are 16-bit, and `product_portable.cu` takes 8 tokens in a row of blocks.
+const MAX_STEP_TOKENS: usize = 8 * 65_535;
+const MAX_SEQUENCES: usize = 65_535;
+
+pub struct GpuDevice {
+    driver: Arc<dyn Driver>,
+    library: Mutex<Library>,
+}
+
+impl GpuDevice {
+    pub fn new(driver: Arc<dyn Driver>) -> Self {
+        Self { driver, library: Mutex::default() }
+    }
+}
+
+impl Device for GpuDevice {
+    fn info(&self) -> DeviceInfo {
+        let target = self.driver.target();
+        DeviceInfo {
+            id: format!("{}:{}", target.family, target.index),
+            family: target.family,
+            name: target.name.clone(),
+            memory: Some(target.free_memory + target.context_memory),
+        }
+    }
+
+    fn candidates(&self, op: &Op) -> Vec<Candidate> {
+        ops::candidates(self.driver.target(), op)
+    }
+
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+        let target = self.driver.target();
+        Blueprint::new(target, program, layout, &Choices::default(), Arena::default())
+            .footprint(target, program, layout)
+    }
+
+    fn load(
+        &self,
+        program: Arc<Program>,
+        layout: &Layout,
+        choices: &Choices,
+        progress: Progress<'_>,
+    ) -> Result<Box<dyn Backend>> {
+        program.check()?;
+        let fits = layout.step_tokens <= MAX_STEP_TOKENS && layout.sequences <= MAX_SEQUENCES;
+        ensure!(fits, "a GPU step takes at most {MAX_STEP_TOKENS} tokens of {MAX_SEQUENCES} sequences");
+        if let Some(moe) = program.moes().find(|moe| moe.experts.len() > MAX_EXPERTS || moe.top_k > MAX_TOP_K) {
+            let (top_k, count) = (moe.top_k, moe.experts.len());
+            let reason = format!(
+                "the GPU kernels route to at most {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {count}"
+            );
+            return Err(Error::unavailable(reason, "use --device cpu"));
+        }
+        for op in &program.ops {
+            let variant = choices.variant(op);
+            let suits = self.candidates(op).iter().any(|c| c.variant == variant && c.unsuited.is_none());
+            ensure!(suits, "the {variant} kernel cannot run this {}", op.key().op);
+        }
+        let mut library = self.library.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Box::new(load::load(&self.driver, &mut library, program, layout, choices, progress)?))
+    }
+}

@@ -1,0 +1,204 @@
+//! Where experts and their tables lie, on the device and on the host.
+
+use spillway_backend::{Mlp, Program, Strategy};
+
+use crate::abi::{Cache, Mailbox, PlanState, Work};
+use crate::arena::{Region, aligned};
+use crate::builder::{Builder, Placed};
+use crate::ops::product::MANY_TOKENS;
+use crate::queue::Kernel;
+use crate::shared::Ptr;
+use crate::source::Spec;
+use crate::step::MAX_DECODE;
+
+/// Pinning works on whole pages, so every expert starts on one.
+const HOST_PAGE: usize = 4096;
+/// Staging covers the copies that fit while a long prompt's other kernels run.
+const STAGING_BYTES: usize = 384 << 20;
+const STAGING_GROUPS: usize = 4;
+/// Rows that a prefill step may give the CPU in one layer.
+const CPU_ROWS: usize = 1024;
+
+/// One layer's experts. Each is gate, up and down in one run of bytes, the same in a slot as in host memory.
+pub struct Layer {
+    pub first_expert: usize,
+    pub count: usize,
+    pub top_k: usize,
+    pub bytes: usize,
+    /// An expert's matrices, with addresses counted from its start.
+    pub matrices: [Placed; 3],
+    /// Block scales are small, so those of all experts stay on the device.
+    pub scales: Ptr<f32>,
+    pub scales_per_expert: usize,
+    pub class: usize,
+    pub host_offset: usize,
+}
+
+/// The slots for experts of one size.
+pub struct Class {
+    pub bytes: usize,
+    pub experts: usize,
+    pub first_slot: usize,
+    pub slots: usize,
+    pub start: Ptr<u8>,
+}
+
+/// A ring of groups of slots, through which prefill streams the experts that the cache lacks.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Staging {
+    pub start: Ptr<u8>,
+    pub groups: usize,
+    pub group_slots: usize,
+    pub slot_bytes: usize,
+}
+
+/// What the host uses to plan a prefill step.
+pub struct Planning {
+    pub report: Kernel,
+    pub post: Kernel,
+    pub posted: Ptr<u32>,
+    pub host_counts: Ptr<u32>,
+    pub host_slot_of: Ptr<u32>,
+    pub host_tables: Ptr<u8>,
+    pub tables: Ptr<u8>,
+    pub table_bytes: usize,
+}
+
+pub struct Map {
+    pub strategy: Strategy,
+    pub layers: Vec<Layer>,
+    pub classes: Vec<Class>,
+    pub host_bytes: usize,
+    pub cache: Cache,
+    pub hands: Ptr<u32>,
+    pub counts: Ptr<u32>,
+    pub state: Ptr<PlanState>,
+    pub mailbox: Mailbox,
+    pub mailbox_rows: usize,
+    pub staging: Staging,
+    pub planning: Planning,
+}
+
+impl Map {
+    pub fn new(b: &mut Builder, program: &Program, state: Ptr<PlanState>) -> Self {
+        let experts = program.expert_count();
+        let strategy = if experts == 0 { Strategy::Resident } else { b.layout.experts.strategy };
+        let offloaded = strategy != Strategy::Resident;
+        let (layers, mut classes) = place_layers(b, program);
+        let wanted = match strategy {
+            Strategy::Resident => experts,
+            Strategy::Cpu => 0,
+            Strategy::Offload | Strategy::Hybrid => b.layout.experts.cache_slots.min(experts),
+        };
+        let mut slots = 0;
+        for class in &mut classes {
+            (class.first_slot, class.slots) = (slots, wanted * class.experts / experts);
+            class.start = b.arena.take(Region::Slots, class.slots * class.bytes);
+            slots += class.slots;
+        }
+
+        let most = |size: fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
+        let (count, top_k, bytes) = (most(|layer| layer.count), most(|layer| layer.top_k), most(|layer| layer.bytes));
+        let (inputs, outputs) = (most(|layer| layer.matrices[0].cols), most(|layer| layer.matrices[2].rows));
+        let pairs = b.layout.step_tokens * top_k;
+        let mailbox_rows = if offloaded { pairs.min(CPU_ROWS.max(MAX_DECODE * top_k)) } else { 0 };
+        let arena = &mut b.arena;
+        let mailbox = Mailbox {
+            flag: arena.take(Region::HostBuffers, 1),
+            job: arena.take(Region::HostBuffers, 4),
+            tasks: arena.take(Region::HostBuffers, 2 * count),
+            input_rows: arena.take(Region::HostBuffers, mailbox_rows),
+            inputs: arena.take(Region::HostBuffers, mailbox_rows * inputs),
+            outputs: arena.take(Region::HostBuffers, mailbox_rows * outputs),
+            staged: arena.take(Region::HostBuffers, if offloaded { bytes } else { 0 }),
+        };
+        let cache = Cache {
+            slot_of: arena.take(Region::Tables, experts),
+            sources: arena.take(Region::Tables, experts),
+            addresses: arena.take(Region::Tables, slots),
+            owners: arena.take(Region::Tables, slots),
+            heat: arena.take(Region::Tables, slots),
+        };
+        let mut staging = Staging::default();
+        if offloaded {
+            let slots = (STAGING_BYTES / bytes).min(count / 2).max(2);
+            let groups = slots.min(STAGING_GROUPS);
+            let start = arena.take(Region::Staging, slots / groups * groups * bytes);
+            staging = Staging { start, groups, group_slots: slots / groups, slot_bytes: bytes };
+        }
+        let table_bytes = aligned((count + pairs / MANY_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
+        let (hands, counts) = (arena.take(Region::Tables, classes.len()), arena.take(Region::Tables, count));
+        let planning = Planning {
+            posted: arena.take(Region::Tables, 1),
+            host_counts: arena.take(Region::HostBuffers, count),
+            host_slot_of: arena.take(Region::HostBuffers, experts),
+            host_tables: arena.take(Region::HostBuffers, table_bytes),
+            tables: arena.take(Region::Tables, table_bytes),
+            table_bytes,
+            report: b.kernel(Spec::new("route_report.cu")),
+            post: b.kernel(Spec::new("post.cu")),
+        };
+        let host_bytes = if offloaded { layers.iter().map(|layer| layer.count * layer.bytes).sum() } else { 0 };
+        Self {
+            strategy,
+            layers,
+            classes,
+            host_bytes,
+            cache,
+            hands,
+            counts,
+            state,
+            mailbox,
+            mailbox_rows,
+            staging,
+            planning,
+        }
+    }
+
+    /// The address of a slot of a layer's class.
+    pub fn slot_address(&self, layer: &Layer, slot: usize) -> Ptr<u8> {
+        let class = &self.classes[layer.class];
+        class.start.at((slot - class.first_slot) * class.bytes)
+    }
+}
+
+fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) {
+    let (mut layers, mut classes) = (Vec::new(), Vec::<Class>::new());
+    let (mut first_expert, mut host_offset) = (0, 0);
+    for moe in program.moes() {
+        let (count, (matrices, bytes, scales_per_expert)) = (moe.experts.len(), place_expert(&moe.experts[0]));
+        let class = classes.iter().position(|class| class.bytes == bytes).unwrap_or_else(|| {
+            classes.push(Class { bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
+            classes.len() - 1
+        });
+        classes[class].experts += count;
+        let (scales, top_k) = (b.arena.take(Region::Weights, count * scales_per_expert), moe.top_k);
+        layers.push(Layer {
+            first_expert,
+            count,
+            top_k,
+            bytes,
+            matrices,
+            scales,
+            scales_per_expert,
+            class,
+            host_offset,
+        });
+        first_expert += count;
+        host_offset += count * bytes;
+    }
+    (layers, classes)
+}
+
+/// An expert's matrices from address 0, its bytes, and its number of scales.
+fn place_expert(mlp: &Mlp) -> ([Placed; 3], usize, usize) {
+    let (mut bytes, mut scales) = (0, 0);
+    let matrices = mlp.matrices().map(|matrix| {
+        let (format, rows, cols) = (matrix.format, matrix.rows, matrix.cols);
+        let placed = Placed { format, rows, cols, data: Ptr::default().at(bytes), scales: Ptr::default().at(scales) };
+        bytes += aligned(matrix.data.len());
+        scales += matrix.scales.len();
+        placed
+    });
+    (matrices, bytes.next_multiple_of(HOST_PAGE), scales)
+}

@@ -1,0 +1,225 @@
+//! Routed experts: the host's copy, the device's cache, and the CPU's share of the misses.
+//!
+//! In a decode step the device looks experts up and evicts by itself (`plan.cu`). Other steps are planned in
+//! [`prefill`].
+
+mod map;
+mod prefill;
+mod rates;
+mod service;
+mod store;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Instant;
+
+use spillway_backend::{Layout, Program, Result, Stats, Strategy, Vector};
+use spillway_cpu::ExpertRunner;
+
+pub use self::map::Map;
+use self::prefill::Prefill;
+use self::rates::{Rates, Tally};
+use self::service::Service;
+pub use self::store::Store;
+use crate::abi::{Costs, FLAG_IDLE, NONE, Totals};
+use crate::builder::Content;
+use crate::driver::Event;
+use crate::host_memory::Pinned;
+use crate::queue::Queue;
+use crate::shared::{Ptr, to_bytes};
+
+pub struct Experts {
+    pub map: Arc<Map>,
+    store: Arc<Store>,
+    pinned: Arc<Pinned>,
+    service: Option<Service>,
+    prefill: Prefill,
+    rates: Rates,
+    /// What the device has counted in decode steps.
+    totals: Totals,
+    /// What the host has counted in the others.
+    hits: u64,
+    copies: u64,
+    copied_bytes: u64,
+}
+
+/// The layer and expert that each slot starts with: the first experts of all layers in turn.
+fn first_owners(map: &Map) -> impl Iterator<Item = (usize, usize)> {
+    let most = map.layers.iter().map(|layer| layer.count).max().unwrap_or(0);
+    map.classes.iter().enumerate().flat_map(move |(index, class)| {
+        let all = (0..most).flat_map(|expert| (0..map.layers.len()).map(move |layer| (layer, expert)));
+        all.filter(move |&(layer, expert)| map.layers[layer].class == index && expert < map.layers[layer].count)
+            .take(class.slots)
+    })
+}
+
+/// What goes from the checkpoint straight to the device: all scales, and the experts themselves if they are resident.
+pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
+    let moes: Vec<_> = program.moes().collect();
+    let mut uploads = Vec::new();
+    for (moe, layer) in moes.iter().zip(&map.layers) {
+        let scales: Vector =
+            moe.experts.iter().flat_map(|mlp| mlp.matrices()).flat_map(|m| m.scales.iter().copied()).collect();
+        uploads.push((layer.scales.cast(), Content::Floats(scales)));
+    }
+    if map.strategy == Strategy::Resident {
+        for (slot, (index, expert)) in first_owners(map).enumerate() {
+            let layer = &map.layers[index];
+            for (matrix, placed) in moes[index].experts[expert].matrices().iter().zip(&layer.matrices) {
+                uploads.push((
+                    map.slot_address(layer, slot).at(placed.data.0 as usize),
+                    Content::Blob(matrix.data.clone()),
+                ));
+            }
+        }
+    }
+    uploads
+}
+
+impl Experts {
+    /// Fills the cache from the store, and starts the CPU's thread if it can ever have work.
+    pub fn start(
+        queue: &mut Queue,
+        program: &Arc<Program>,
+        layout: &Layout,
+        map: Map,
+        store: Arc<Store>,
+        pinned: Arc<Pinned>,
+    ) -> Result<Self> {
+        pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
+        let (slot_of, copy) = fill_cache(queue, &map, &store)?;
+        let mut experts = Self {
+            prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
+            map: Arc::new(map),
+            store,
+            pinned,
+            service: None,
+            rates: Rates::new(copy, 1),
+            totals: Totals::default(),
+            hits: 0,
+            copies: 0,
+            copied_bytes: 0,
+        };
+        if (0..experts.map.layers.len()).any(|layer| experts.decode_may_use_cpu(layer)) {
+            let runner = ExpertRunner::new(layout.cpu_threads)?;
+            experts.rates = Rates::new(copy, runner.threads());
+            let Self { map, store, pinned, .. } = &experts;
+            experts.service =
+                Some(Service::start(runner, program.clone(), map.clone(), store.clone(), pinned.clone())?);
+        }
+        Ok(experts)
+    }
+
+    pub fn has_unpinned(&self, layer: usize) -> bool {
+        let layer = &self.map.layers[layer];
+        self.map.strategy != Strategy::Resident && (0..layer.count).any(|expert| !self.store.is_pinned(layer, expert))
+    }
+
+    pub fn decode_may_use_cpu(&self, index: usize) -> bool {
+        let layer = &self.map.layers[index];
+        match self.map.strategy {
+            Strategy::Resident => false,
+            Strategy::Offload => self.has_unpinned(index) || self.map.classes[layer.class].slots < layer.count,
+            Strategy::Hybrid | Strategy::Cpu => true,
+        }
+    }
+
+    pub fn costs(&self) -> Costs {
+        self.rates.costs()
+    }
+
+    pub fn set_active(&mut self, active: bool) {
+        self.service.iter_mut().for_each(|service| service.set_active(active));
+    }
+
+    /// Blocks until an event is reached, with the watchdog on the CPU's share.
+    pub fn wait(&mut self, queue: &Queue, event: Event) -> Result<()> {
+        queue.wait(event, || self.service.iter_mut().for_each(Service::watch))?;
+        self.service.iter().try_for_each(Service::check)
+    }
+
+    /// Takes in what a finished step counted.
+    pub fn observe(&mut self, totals: Totals, decode: bool) {
+        self.totals = totals;
+        let cpu = self.service.as_ref().map(|service| service.counters().tally(!decode)).unwrap_or_default();
+        if decode {
+            self.rates.pull.observe(Tally { bytes: totals.timed_bytes, nanoseconds: totals.timed_nanoseconds }, 0.1);
+            self.rates.cpu_in_decode.observe(cpu, 0.1);
+        } else {
+            self.rates.cpu_in_prefill.observe(cpu, 0.6);
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let cpu = self.service.as_ref().map(Service::counters);
+        Stats {
+            expert_hits: self.totals.hits + self.hits,
+            expert_pulls: self.totals.pulls + self.copies,
+            pulled_bytes: self.totals.pulled_bytes + self.copied_bytes,
+            expert_cpu_runs: cpu.map_or(0, |cpu| cpu.experts.load(Relaxed)),
+            cpu_bytes: cpu.map_or(0, |cpu| cpu.bytes.load(Relaxed)),
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let pinned = self.store.sources.iter().filter(|&&source| source != 0).count();
+        let warning = self.store.refusal.iter().map(|error| {
+            let all = self.store.sources.len();
+            format!("only {pinned} of {all} experts could be pinned ({error}); misses on the others run on the CPU")
+        });
+        warning.collect()
+    }
+}
+
+/// Gives every slot an expert. Returns each expert's slot, and the nanoseconds that a byte takes to copy.
+fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)> {
+    let driver = &queue.driver;
+    let (mut slot_of, mut owners, mut addresses) = (vec![NONE; store.sources.len()], Vec::new(), Vec::new());
+    let mut copy = 0.0;
+    if let Some(layer) = map.layers.first().filter(|_| map.strategy != Strategy::Resident) {
+        let mut time_copies = || {
+            let (began, count) = (Instant::now(), map.staging.groups * map.staging.group_slots);
+            for slot in 0..count {
+                // SAFETY: the ring is allocated and idle, and the store outlives the queue.
+                unsafe {
+                    driver.copy_in(
+                        queue.stream,
+                        map.staging.start.at(slot * map.staging.slot_bytes).0,
+                        store.expert(layer, 0),
+                    )?
+                };
+            }
+            driver.synchronize()?;
+            copy = began.elapsed().as_nanos() as f32 / (count * layer.bytes) as f32;
+            Ok(())
+        };
+        // The first round wakes the link.
+        (0..2).try_for_each(|_| time_copies())?;
+        if !store.is_pinned(layer, 0) {
+            copy /= prefill::PAGEABLE_COST;
+        }
+    }
+    for (slot, (layer, expert)) in first_owners(map).enumerate() {
+        let layer = &map.layers[layer];
+        slot_of[layer.first_expert + expert] = slot as u32;
+        owners.push((layer.first_expert + expert) as u32);
+        addresses.push(map.slot_address(layer, slot).0);
+        if map.strategy != Strategy::Resident {
+            // SAFETY: the slot is allocated and idle, and the store outlives the queue.
+            unsafe { driver.copy_in(queue.stream, addresses[slot], store.expert(layer, expert))? };
+        }
+    }
+    let cache = map.cache;
+    let tables = [
+        (cache.slot_of.0, to_bytes(&slot_of)),
+        (cache.sources.0, to_bytes(&store.sources)),
+        (cache.owners.0, to_bytes(&owners)),
+        (cache.addresses.0, to_bytes(&addresses)),
+    ];
+    for (table, bytes) in tables.iter().filter(|(_, bytes)| !bytes.is_empty()) {
+        // SAFETY: the map sized each table for these experts and slots, and no step has run.
+        unsafe { driver.upload(*table, bytes)? };
+    }
+    driver.synchronize()?;
+    Ok((slot_of, copy))
+}

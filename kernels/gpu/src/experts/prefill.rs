@@ -1,0 +1,294 @@
+//! A layer's experts in a step that the host plans.
+//!
+//! The host reads each expert's token count. Cached experts run in place, those with few tokens may go to the CPU, and
+//! the rest stream through the staging ring in waves, so that copies overlap compute and the cache stays as decode
+//! left it. Experts that the next layer is all but sure to need are sent while its other kernels run.
+
+use std::ops::Range;
+
+use spillway_backend::{Result, Strategy};
+
+use super::Experts;
+use super::map::Layer;
+use super::rates::cpu_work;
+use crate::abi::{NONE, Order, PostArgs, ReportArgs, Work};
+use crate::driver::{Event, Stream};
+use crate::ops::product::{Feed, MANY_TOKENS};
+use crate::queue::{Queue, Shape};
+use crate::shared::Ptr;
+use crate::step::Tables;
+
+/// An expert with no more tokens than this is bound by reading its weights.
+const FEW_TOKENS: usize = 16;
+/// An expert is sent ahead if it is expected to get this many tokens.
+const SURE_TOKENS: f32 = 4.0;
+/// How much slower a copy from pageable memory is taken to be.
+pub const PAGEABLE_COST: f32 = 5.0;
+
+/// Experts that share a group of the staging ring.
+struct Wave {
+    group: usize,
+    experts: Vec<usize>,
+}
+
+pub struct Prefill {
+    copies: Stream,
+    counted: Event,
+    /// For each group: its copies have landed, and its kernels have ended.
+    groups: Vec<(Event, Event)>,
+    next_group: usize,
+    /// Waves already sent for the coming layer.
+    ahead: Vec<Wave>,
+    /// The cache as of this step.
+    pub slot_of: Vec<u32>,
+    /// Each expert's tokens per token of recent steps. Before the first, it is set low to send little on a guess.
+    shares: Vec<f32>,
+}
+
+impl Prefill {
+    pub fn new(queue: &mut Queue, layers: &[Layer], groups: usize, slot_of: Vec<u32>) -> Result<Self> {
+        let guesses = layers.iter().flat_map(|layer| vec![0.25 * layer.top_k as f32 / layer.count as f32; layer.count]);
+        Ok(Self {
+            copies: queue.side_stream()?,
+            counted: queue.event()?,
+            groups: (0..groups).map(|_| Ok((queue.event()?, queue.event()?))).collect::<Result<_>>()?,
+            next_group: 0,
+            ahead: Vec::new(),
+            slot_of,
+            shares: guesses.collect(),
+        })
+    }
+
+    fn waves(&mut self, experts: &[usize], group_slots: usize) -> Vec<Wave> {
+        let waves = experts.chunks(group_slots.max(1)).map(|experts| {
+            self.next_group = (self.next_group + 1) % self.groups.len();
+            Wave { group: self.next_group, experts: experts.to_vec() }
+        });
+        waves.collect()
+    }
+}
+
+/// How many of the misses, given as (CPU time, copy time, tokens) in the order that suits the CPU, it should take so
+/// that it finishes with the bus, which is already busy for `busy`.
+fn cpu_share(misses: &[(f32, f32, usize)], busy: f32, most_rows: usize) -> usize {
+    let (mut cpu, mut bus, mut rows) = (0.0, busy + misses.iter().map(|miss| miss.1).sum::<f32>(), 0);
+    let taken = misses.iter().take_while(|&&(cpu_time, copy_time, tokens)| {
+        (cpu, rows) = (cpu + cpu_time, rows + tokens);
+        let gains = cpu < bus && rows <= most_rows;
+        bus -= copy_time;
+        gains
+    });
+    taken.count()
+}
+
+/// A wave's items in the work list: those with few tokens, and those with many.
+type Items = (Range<usize>, Range<usize>);
+
+impl Experts {
+    /// Learns what the cache holds, and starts sending the first layer's experts.
+    pub fn begin_prefill(&mut self, queue: &mut Queue, tokens: usize) -> Result<()> {
+        if self.map.strategy == Strategy::Resident {
+            return Ok(());
+        }
+        let (host_slot_of, count) = (self.map.planning.host_slot_of, self.prefill.slot_of.len());
+        queue.copy(host_slot_of, self.map.cache.slot_of, count)?;
+        queue.record(self.prefill.counted)?;
+        self.wait(queue, self.prefill.counted)?;
+        // SAFETY: the copy that wrote the table has ended.
+        self.prefill.slot_of = unsafe { self.pinned.read(host_slot_of, count) };
+        self.send_ahead(queue, 0, tokens)
+    }
+
+    /// Queues the report of a layer's routing that [`Experts::run_layer`] waits for.
+    pub fn request_counts(&mut self, queue: &mut Queue, layer: usize) -> Result<()> {
+        let (planning, experts) = (&self.map.planning, self.map.layers[layer].count as u32);
+        let args = ReportArgs { counts: self.map.counts, host_counts: planning.host_counts, experts };
+        queue.launch(planning.report, Shape([1, 1, 1], 256, 0), &args)?;
+        queue.record(self.prefill.counted)
+    }
+
+    /// Queues a layer's routed experts, and returns whether the CPU has a share.
+    pub fn run_layer(
+        &mut self,
+        queue: &mut Queue,
+        index: usize,
+        tokens: usize,
+        mut post: PostArgs,
+        feed: &Feed,
+    ) -> Result<bool> {
+        self.wait(queue, self.prefill.counted)?;
+        let map = self.map.clone();
+        let (layer, planning) = (&map.layers[index], &map.planning);
+        // SAFETY: the report has ended.
+        let counts: Vec<u32> = unsafe { self.pinned.read(planning.host_counts, layer.count) };
+        let counts: Vec<usize> = counts.into_iter().map(|count| (count as usize).min(tokens)).collect();
+        let weight = (tokens as f32 / 1024.0).min(0.7);
+        for (share, &count) in self.prefill.shares[layer.first_expert..].iter_mut().zip(&counts) {
+            *share += weight * (count as f32 / tokens as f32 - *share);
+        }
+
+        let mut waves = std::mem::take(&mut self.prefill.ahead);
+        let sent = waves.len();
+        let slot_of = &self.prefill.slot_of[layer.first_expert..];
+        let (hits, mut misses): (Vec<_>, Vec<_>) =
+            (0..layer.count).filter(|&e| counts[e] > 0).partition(|&e| slot_of[e] != NONE);
+        let hits: Vec<_> = hits.into_iter().map(|e| (e, map.slot_address(layer, slot_of[e] as usize))).collect();
+        self.hits += hits.len() as u64;
+        misses.retain(|expert| !waves.iter().any(|wave| wave.experts.contains(expert)));
+        let on_cpu = self.take_for_cpu(queue, layer, &counts, &waves, &mut misses)?;
+        waves.extend(self.prefill.waves(&misses, map.staging.group_slots));
+
+        let mut list = Vec::new();
+        let mut list_all =
+            |experts: &[(usize, Ptr<u8>)]| list_work(&mut list, layer, experts, &counts, tokens, post.pairs);
+        let cached = list_all(&hits);
+        let streamed: Vec<Items> = waves.iter().map(|wave| list_all(&self.staged(wave))).collect();
+        let places: Vec<u32> =
+            on_cpu.iter().flat_map(|&e| e * tokens..e * tokens + counts[e]).map(|place| place as u32).collect();
+        // SAFETY: the last layer's tables were copied, and its job done, before this layer was routed.
+        let mut tables = Tables {
+            out: unsafe { self.pinned.slice(planning.host_tables, planning.table_bytes) },
+            device: planning.tables,
+            used: 0,
+        };
+        let list = tables.append(&list)?;
+        (post.places, post.posted) = (tables.append(&places)?, planning.posted);
+        queue.copy(planning.tables, planning.host_tables, tables.used)?;
+        if !on_cpu.is_empty() {
+            let tasks: Vec<u32> = on_cpu.iter().flat_map(|&e| [e as u32, counts[e] as u32]).collect();
+            // SAFETY: the flag says idle until the kernel launched next, so the mailbox is this thread's.
+            unsafe {
+                self.pinned.write(map.mailbox.job, &[index as u32, on_cpu.len() as u32, 0, 1]);
+                self.pinned.write(map.mailbox.tasks, &tasks);
+                self.pinned.write(map.mailbox.input_rows, &(0..places.len() as u32).collect::<Vec<_>>());
+            }
+            queue.launch(planning.post, Shape([places.len(), 1, 1], 256, 0), &post)?;
+        }
+
+        run_items(queue, feed, list, cached)?;
+        for (number, (wave, items)) in waves.iter().zip(streamed).enumerate() {
+            if number >= sent {
+                self.send(queue, layer, wave)?;
+            }
+            let (landed, used) = self.prefill.groups[wave.group];
+            queue.await_event(landed)?;
+            run_items(queue, feed, list, items)?;
+            queue.record(used)?;
+        }
+        self.send_ahead(queue, index + 1, tokens)?;
+        Ok(!on_cpu.is_empty())
+    }
+
+    /// Moves the misses that the CPU should compute out of `misses`.
+    fn take_for_cpu(
+        &self,
+        queue: &Queue,
+        layer: &Layer,
+        counts: &[usize],
+        sent: &[Wave],
+        misses: &mut Vec<usize>,
+    ) -> Result<Vec<usize>> {
+        if self.map.strategy == Strategy::Offload || self.service.is_none() {
+            return Ok(Vec::new());
+        }
+        let copy_time = |expert| {
+            layer.bytes as f32 * self.rates.copy * if self.store.is_pinned(layer, expert) { 1.0 } else { PAGEABLE_COST }
+        };
+        let cpu_time = |expert: usize| cpu_work(layer.bytes, counts[expert]) * self.rates.cpu_in_prefill.now;
+        let mut busy = 0.0;
+        for wave in sent {
+            if !queue.driver.is_done(self.prefill.groups[wave.group].0)? {
+                busy += wave.experts.iter().map(|&expert| copy_time(expert)).sum::<f32>();
+            }
+        }
+        misses.sort_by(|&a, &b| (cpu_time(a) / copy_time(a)).total_cmp(&(cpu_time(b) / copy_time(b))));
+        let costs: Vec<_> =
+            misses.iter().map(|&expert| (cpu_time(expert), copy_time(expert), counts[expert])).collect();
+        Ok(misses.drain(..cpu_share(&costs, busy, self.map.mailbox_rows)).collect())
+    }
+
+    fn send_ahead(&mut self, queue: &mut Queue, index: usize, tokens: usize) -> Result<()> {
+        let map = self.map.clone();
+        let Some(layer) = map.layers.get(index) else { return Ok(()) };
+        let (slot_of, shares) =
+            (&self.prefill.slot_of[layer.first_expert..], &self.prefill.shares[layer.first_expert..]);
+        let mut likely: Vec<_> =
+            (0..layer.count).filter(|&e| slot_of[e] == NONE && shares[e] * tokens as f32 >= SURE_TOKENS).collect();
+        likely.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+        likely.truncate(map.staging.groups * map.staging.group_slots);
+        let waves = self.prefill.waves(&likely, map.staging.group_slots);
+        waves.iter().try_for_each(|wave| self.send(queue, layer, wave))?;
+        self.prefill.ahead = waves;
+        Ok(())
+    }
+
+    /// A wave's experts with their places in the ring.
+    fn staged(&self, wave: &Wave) -> Vec<(usize, Ptr<u8>)> {
+        let staging = self.map.staging;
+        let slots = (wave.group * staging.group_slots..).map(|slot| staging.start.at(slot * staging.slot_bytes));
+        wave.experts.iter().copied().zip(slots).collect()
+    }
+
+    fn send(&mut self, queue: &Queue, layer: &Layer, wave: &Wave) -> Result<()> {
+        let (driver, copies, (landed, used)) = (&queue.driver, self.prefill.copies, self.prefill.groups[wave.group]);
+        driver.await_event(copies, used)?;
+        for (expert, slot) in self.staged(wave) {
+            // SAFETY: the slot is in the ring, whose last reader was just awaited, and the store outlives the queue.
+            unsafe { driver.copy_in(copies, slot.0, self.store.expert(layer, expert))? };
+        }
+        self.copies += wave.experts.len() as u64;
+        self.copied_bytes += (wave.experts.len() * layer.bytes) as u64;
+        driver.record(copies, landed)
+    }
+}
+
+/// Adds work for experts at the given addresses, cutting those with many tokens into blocks.
+fn list_work(
+    list: &mut Vec<Work>,
+    layer: &Layer,
+    experts: &[(usize, Ptr<u8>)],
+    counts: &[usize],
+    tokens: usize,
+    pairs: Ptr<u32>,
+) -> Items {
+    let blocks = experts.iter().flat_map(|&(expert, weights)| {
+        (0..counts[expert]).step_by(MANY_TOKENS).map(move |done| Work {
+            weights,
+            source: Ptr::default(),
+            scales: layer.scales.at(expert * layer.scales_per_expert),
+            pairs,
+            first: (expert * tokens + done) as u32,
+            count: (counts[expert] - done).min(MANY_TOKENS) as u32,
+        })
+    });
+    let (few, many): (Vec<_>, Vec<_>) = blocks.partition(|work| work.count as usize <= FEW_TOKENS);
+    let (start, middle) = (list.len(), list.len() + few.len());
+    list.extend(few.into_iter().chain(many));
+    (start..middle, middle..list.len())
+}
+
+fn run_items(queue: &mut Queue, feed: &Feed, list: Ptr<Work>, (few, many): Items) -> Result<()> {
+    for product in [&feed.up, &feed.down] {
+        if !few.is_empty() {
+            product.listed(queue, list.at(few.start), few.len(), FEW_TOKENS, Order::WeightsEarly)?;
+        }
+        if !many.is_empty() {
+            product.listed_many(queue, list.at(many.start), many.len())?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cpu_share;
+
+    #[test]
+    fn the_cpu_takes_misses_until_it_would_finish_last() {
+        let misses = [(1.0, 2.0, 1); 9];
+        assert_eq!(cpu_share(&misses, 0.0, 100), 6);
+        assert_eq!(cpu_share(&misses, 100.0, 100), 9);
+        assert_eq!(cpu_share(&misses, 0.0, 4), 4);
+        assert_eq!(cpu_share(&[(50.0, 2.0, 1); 9], 0.0, 100), 0);
+    }
+}

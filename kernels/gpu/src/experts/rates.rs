@@ -1,0 +1,90 @@
+//! What the bus and the CPU cost, as observed while serving.
+
+use crate::abi::Costs;
+
+/// What each token after the first adds to an expert on the CPU, as a share of reading it.
+pub const CPU_EXTRA_TOKEN: f32 = 0.2;
+/// Nanoseconds from posting a job to the CPU's first byte, and from its last to the device seeing it.
+const CPU_START: f32 = 5000.0;
+const FILL_SHARE: f32 = 1.0 / 8.0;
+
+/// Running totals of bytes and the time they took.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    pub bytes: u64,
+    pub nanoseconds: u64,
+}
+
+/// Nanoseconds for a byte.
+#[derive(Debug, Clone, Copy)]
+pub struct Rate {
+    pub now: f32,
+    best: f32,
+    seen: Tally,
+}
+
+impl Rate {
+    pub fn new(guess: f32) -> Self {
+        Self { now: guess, best: guess, seen: Tally::default() }
+    }
+
+    /// Takes in one step. A path that went unused drifts back to its best, so that a bad spell does not bar it for good.
+    pub fn observe(&mut self, tally: Tally, weight: f32) {
+        let (bytes, time) = (tally.bytes - self.seen.bytes, tally.nanoseconds - self.seen.nanoseconds);
+        self.seen = tally;
+        if bytes == 0 {
+            self.now += 0.02 * (self.best - self.now);
+            return;
+        }
+        // One descheduled thread should not count as a slow machine.
+        self.now += weight * ((time as f32 / bytes as f32).min(8.0 * self.now) - self.now);
+        self.best = self.best.min(self.now);
+    }
+}
+
+pub struct Rates {
+    /// Copies by the device's copy engine, measured while loading.
+    pub copy: f32,
+    pub pull: Rate,
+    pub cpu_in_decode: Rate,
+    pub cpu_in_prefill: Rate,
+}
+
+impl Rates {
+    pub fn new(copy: f32, cpu_threads: usize) -> Self {
+        let cpu = Rate::new(1.0 / (6.0 * cpu_threads.clamp(1, 8) as f32));
+        Self { copy, pull: Rate::new(copy), cpu_in_decode: cpu, cpu_in_prefill: cpu }
+    }
+
+    pub fn costs(&self) -> Costs {
+        Costs {
+            pull_byte: self.pull.now,
+            cpu_start: CPU_START,
+            cpu_byte: self.cpu_in_decode.now,
+            cpu_extra_token: CPU_EXTRA_TOKEN,
+            fill_share: FILL_SHARE,
+        }
+    }
+}
+
+/// An expert's bytes, counted again in part for each further token.
+pub fn cpu_work(bytes: usize, tokens: usize) -> f32 {
+    bytes as f32 * (1.0 + CPU_EXTRA_TOKEN * tokens.saturating_sub(1) as f32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_follows_a_slowdown_and_is_tried_again_when_unused() {
+        let (mut rate, mut tally) = (Rate::new(0.01), Tally::default());
+        for _ in 0..60 {
+            tally = Tally { bytes: tally.bytes + 1000, nanoseconds: tally.nanoseconds + 500 };
+            rate.observe(tally, 0.1);
+        }
+        assert!((rate.now - 0.5).abs() < 0.01, "{}", rate.now);
+        (0..400).for_each(|_| rate.observe(tally, 0.1));
+        assert!(rate.now < 0.011, "{}", rate.now);
+    }
+}

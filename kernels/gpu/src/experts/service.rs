@@ -1,0 +1,198 @@
+//! The thread that computes the CPU's share of a layer, and the watchdog over it.
+//!
+//! It meets the device only through the mailbox's flag. It never calls the driver or takes a lock, since the device
+//! may be waiting for it while another thread holds the driver's.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use spillway_backend::{Error, Moe, Program, Result};
+use spillway_cpu::{ExpertRunner, ExpertTask};
+
+use super::map::Map;
+use super::rates::{Tally, cpu_work};
+use super::store::Store;
+use crate::abi::{FLAG_IDLE, FLAG_POSTED};
+use crate::host_memory::Pinned;
+
+/// A job that takes longer than this is given up.
+const STALL: Duration = Duration::from_secs(60);
+/// How long after a job the pool keeps spinning for the next.
+const ALERT: Duration = Duration::from_millis(30);
+
+#[derive(Default)]
+pub struct Counters {
+    pub experts: AtomicU64,
+    pub bytes: AtomicU64,
+    /// Work and nanoseconds in decode steps, and in prefill steps.
+    timed: [[AtomicU64; 2]; 2],
+}
+
+impl Counters {
+    pub fn tally(&self, prefill: bool) -> Tally {
+        let [bytes, nanoseconds] = self.timed[usize::from(prefill)].each_ref().map(|total| total.load(Relaxed));
+        Tally { bytes, nanoseconds }
+    }
+}
+
+struct Shared {
+    program: Arc<Program>,
+    map: Arc<Map>,
+    store: Arc<Store>,
+    pinned: Arc<Pinned>,
+    counters: Counters,
+    active: AtomicBool,
+    stopping: AtomicBool,
+    failed: AtomicBool,
+}
+
+impl Shared {
+    fn flag(&self) -> &AtomicU32 {
+        self.pinned.flag(self.map.mailbox.flag)
+    }
+}
+
+pub struct Service {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    /// The experts done when the watchdog last saw progress, and when that was.
+    progress: (u64, Instant),
+}
+
+impl Service {
+    pub fn start(
+        runner: ExpertRunner,
+        program: Arc<Program>,
+        map: Arc<Map>,
+        store: Arc<Store>,
+        pinned: Arc<Pinned>,
+    ) -> Result<Self> {
+        let (counters, [active, stopping, failed]) = Default::default();
+        let shared = Arc::new(Shared { program, map, store, pinned, counters, active, stopping, failed });
+        let theirs = shared.clone();
+        let thread = thread::Builder::new().name("experts".into()).spawn(move || serve(&theirs, runner));
+        let thread = thread.map_err(|error| Error::Failed(format!("cannot start the experts' thread: {error}")))?;
+        Ok(Self { shared, thread: Some(thread), progress: (0, Instant::now()) })
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.shared.counters
+    }
+
+    /// The thread watches the flag only while steps are in flight.
+    pub fn set_active(&mut self, active: bool) {
+        if active && !self.shared.active.load(Relaxed) {
+            self.progress.1 = Instant::now();
+        }
+        self.shared.active.store(active, Release);
+        self.thread.iter().filter(|_| active).for_each(|thread| thread.thread().unpark());
+    }
+
+    /// Called while waiting for the device: lets it go on if the CPU is stuck. [`Service::check`] then fails.
+    pub fn watch(&mut self) {
+        let done = self.shared.counters.experts.load(Relaxed);
+        if done != self.progress.0 || self.shared.flag().load(Relaxed) == FLAG_IDLE {
+            self.progress = (done, Instant::now());
+        } else if self.progress.1.elapsed() > STALL || self.shared.failed.load(Relaxed) {
+            self.shared.failed.store(true, Release);
+            self.shared.flag().store(FLAG_IDLE, Release);
+        }
+    }
+
+    /// Whether every job so far was really done. After a failure no step can be trusted.
+    pub fn check(&self) -> Result<()> {
+        if self.shared.failed.load(Acquire) {
+            return Err(Error::Failed(
+                "the CPU's share of the experts crashed or stalled, so the steps in flight were discarded".into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, Release);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            // A stuck thread is left behind; it owns all that it uses.
+            if self.check().is_ok() {
+                let _ = thread.join();
+            }
+        }
+    }
+}
+
+fn serve(shared: &Shared, mut runner: ExpertRunner) {
+    let moes: Vec<&Moe> = shared.program.moes().collect();
+    let (mut inputs, mut last_job) = (Vec::new(), None);
+    while !shared.stopping.load(Acquire) {
+        if (0..256).any(|_| {
+            std::hint::spin_loop();
+            shared.flag().load(Acquire) == FLAG_POSTED
+        }) {
+            runner.set_alert(true);
+            let job = AssertUnwindSafe(|| run_job(shared, &moes, &mut runner, &mut inputs));
+            if shared.failed.load(Relaxed) || catch_unwind(job).is_err() {
+                shared.failed.store(true, Release);
+            }
+            shared.flag().store(FLAG_IDLE, Release);
+            last_job = Some(Instant::now());
+            continue;
+        }
+        let active = shared.active.load(Acquire);
+        if last_job.take_if(|at| !active || at.elapsed() > ALERT).is_some() {
+            runner.set_alert(false);
+        }
+        if active { thread::yield_now() } else { thread::park() }
+    }
+}
+
+fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &mut Vec<f32>) {
+    let (began, Shared { map, store, pinned, counters, .. }) = (Instant::now(), shared);
+    let mailbox = &map.mailbox;
+    // SAFETY: while the flag says posted, the mailbox is this thread's alone. Its parts do not overlap.
+    let job = unsafe { pinned.slice(mailbox.job, 4) };
+    let [index, count, stage, prefill] = [0, 1, 2, 3].map(|word| job[word] as usize);
+    let (layer, moe) = (&map.layers[index], moes[index]);
+    let (width, out_width) = (layer.matrices[0].cols, layer.matrices[2].rows);
+    // SAFETY: as above.
+    let (listed, input_rows, sent, outputs) = unsafe {
+        (
+            pinned.slice(mailbox.tasks, 2 * count.min(layer.count)),
+            pinned.slice(mailbox.input_rows, map.mailbox_rows),
+            pinned.slice(mailbox.inputs, map.mailbox_rows * width),
+            pinned.slice(mailbox.outputs, map.mailbox_rows * out_width),
+        )
+    };
+
+    let (mut rows, mut work) = (0, 0.0);
+    let tasks = listed.as_chunks().0.iter().map(|&[expert, tokens]| {
+        let (bytes, matrices) = (store.expert(layer, expert as usize), moe.experts[expert as usize].matrices());
+        let [gate, up, down] = [0, 1, 2]
+            .map(|i| matrices[i].view_of(&bytes[layer.matrices[i].data.0 as usize..][..matrices[i].data.len()]));
+        rows += tokens as usize;
+        work += cpu_work(layer.bytes, tokens as usize);
+        ExpertTask { gate, up, down, rows: rows - tokens as usize..rows }
+    });
+    let tasks: Vec<_> = tasks.collect();
+    inputs.resize(inputs.len().max(rows * width), 0.0);
+    for (&row, out) in input_rows[..rows].iter().zip(inputs.chunks_mut(width)) {
+        sent[row as usize * width..][..width].reinterpret_cast::<half::bf16>().convert_to_f32_slice(out);
+    }
+    runner.run(&tasks, &inputs[..rows * width], &mut outputs[..rows * out_width]);
+
+    counters.timed[prefill][0].fetch_add(work as u64, Relaxed);
+    counters.timed[prefill][1].fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+    counters.experts.fetch_add(count as u64, Relaxed);
+    counters.bytes.fetch_add((count * layer.bytes) as u64, Relaxed);
+    if stage != 0 {
+        // SAFETY: as above.
+        unsafe { pinned.slice(mailbox.staged, layer.bytes) }.copy_from_slice(store.expert(layer, listed[0] as usize));
+    }
+}

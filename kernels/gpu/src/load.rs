@@ -1,0 +1,121 @@
+//! Turns a blueprint into a running back end: allocates, compiles, and reads the weights in.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::MmapRaw;
+use spillway_backend::{Blob, Choices, Error, Layout, Place, Program, Progress, Result, Strategy};
+
+use crate::arena::{Arena, Region};
+use crate::backend::{GpuBackend, Memory};
+use crate::blueprint::Blueprint;
+use crate::builder::Content;
+use crate::driver::{Driver, Resource};
+use crate::experts::{self, Experts, Store};
+use crate::host_memory::{self, Pinned};
+use crate::library::Library;
+use crate::parallel;
+use crate::queue::Queue;
+use crate::shared::Ptr;
+
+/// Weights are read in pieces of this size, so that no more than one per thread is ever in host memory.
+const PIECE: usize = 4 << 20;
+
+pub fn load(
+    driver: &Arc<dyn Driver>,
+    library: &mut Library,
+    program: Arc<Program>,
+    layout: &Layout,
+    choices: &Choices,
+    progress: Progress<'_>,
+) -> Result<GpuBackend> {
+    let target = driver.target();
+    let measured = Blueprint::new(target, &program, layout, choices, Arena::default());
+    // Declared before the queue, so that on failure they outlive its pins.
+    let mut store = Store::new(&measured.map, program.expert_count())?;
+    let buffers = MmapRaw::from(host_memory::map(measured.arena.total(Place::Host))?);
+    let pin_limit = layout.experts.pin_limit.map(|limit| limit.saturating_sub(buffers.len() as u64));
+    let pinned;
+    let shared_store;
+    let mut queue = Queue::new(driver.clone())?;
+
+    queue.functions = library.functions(driver.as_ref(), &measured.specs)?;
+    let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
+    let host = pin(&mut queue, &buffers)?;
+    pinned = Arc::new(Pinned::new(buffers, host));
+    let Blueprint { wiring, map, arena, mut uploads, host_copies, .. } =
+        Blueprint::new(target, &program, layout, choices, measured.arena.placed_at(device, pinned.start()));
+
+    uploads.extend(experts::uploads(&program, &map));
+    let (tables, table_bytes) = arena.extent(Region::Tables);
+    uploads.push((tables, Content::Blob(vec![0; table_bytes].into())));
+    let offloaded = map.strategy != Strategy::Resident;
+    let stored = program.moes().flat_map(|moe| &moe.experts).map(|mlp| if offloaded { mlp.bytes() } else { 0 });
+    let sizes = uploads.iter().map(|(_, content)| content.len()).chain(host_copies.iter().map(|(_, blob)| blob.len()));
+    let (total, done) = (sizes.chain(stored).sum::<usize>() as u64, AtomicU64::new(0));
+    let loaded = |bytes: usize| progress(done.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64, total);
+
+    upload(driver.as_ref(), uploads, &loaded)?;
+    parallel::map(pieces(host_copies), |(to, piece)| {
+        // SAFETY: pieces do not overlap, and no step has run.
+        piece.read_at(0, unsafe { pinned.slice(to, piece.len()) }).inspect(|()| loaded(piece.len()))
+    })?;
+    if offloaded {
+        let mut pins = Vec::new();
+        // SAFETY: the queue takes the pins, and is dropped before the store here and in the back end.
+        let filled = unsafe { store.fill(driver.as_ref(), &program, &map, pin_limit, &mut pins, &loaded) };
+        pins.into_iter().for_each(|pin| queue.hold(pin));
+        filled?;
+    }
+    shared_store = Arc::new(store);
+    let experts = Experts::start(&mut queue, &program, layout, map, shared_store.clone(), pinned.clone())?;
+    GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *layout, wiring)
+}
+
+fn allocate(queue: &mut Queue, bytes: usize) -> Result<u64> {
+    let address = queue.driver.allocate(bytes).map_err(|error| {
+        Error::unavailable(
+            format!("cannot allocate {} MiB on the GPU: {error}", bytes >> 20),
+            "close other programs that use it, or lower --vram-limit",
+        )
+    })?;
+    queue.hold(Resource::Memory(address));
+    Ok(address)
+}
+
+fn pin(queue: &mut Queue, buffers: &MmapRaw) -> Result<u64> {
+    // SAFETY: the queue takes the pin, and is dropped before the mapping here and in the back end.
+    let address = unsafe { queue.driver.pin(buffers.as_mut_ptr(), buffers.len()) }.map_err(|error| {
+        Error::unavailable(
+            format!("cannot pin {} MiB of host memory: {error}", buffers.len() >> 20),
+            "set --pin-limit to what this system allows",
+        )
+    })?;
+    queue.hold(Resource::Pinned(buffers.as_ptr() as usize));
+    Ok(address)
+}
+
+fn pieces(blobs: Vec<(Ptr<u8>, Blob)>) -> Vec<(Ptr<u8>, Blob)> {
+    let cut = blobs.iter().flat_map(|(to, blob)| {
+        (0..blob.len()).step_by(PIECE).filter_map(|at| Some((to.at(at), blob.slice(at..blob.len().min(at + PIECE))?)))
+    });
+    cut.collect()
+}
+
+fn upload(driver: &dyn Driver, uploads: Vec<(Ptr<u8>, Content)>, loaded: &(dyn Fn(usize) + Sync)) -> Result<()> {
+    let blobs = uploads.into_iter().map(|(to, content)| match content {
+        Content::Blob(blob) => (to, blob),
+        Content::Floats(values) => (to, bytemuck::cast_slice(&values).to_vec().into()),
+    });
+    let pieces = pieces(blobs.collect());
+    parallel::map(pieces.chunks(16).collect(), |batch| {
+        let mut buffer = vec![0; batch.iter().map(|(_, piece)| piece.len()).max().unwrap_or(0)];
+        batch.iter().try_for_each(|(to, piece)| {
+            let bytes = &mut buffer[..piece.len()];
+            piece.read_at(0, bytes)?;
+            // SAFETY: the builder took room for these bytes at this address, and no step has run.
+            unsafe { driver.upload(to.0, bytes) }.inspect(|()| loaded(bytes.len()))
+        })
+    })?;
+    driver.synchronize()
+}

@@ -1,0 +1,107 @@
+//! Paged attention.
+
+use spillway_backend::{self as model, PAGE_TOKENS, Result};
+
+use crate::abi::AttentionArgs;
+use crate::builder::Builder;
+use crate::driver::Target;
+use crate::queue::{Kernel, Queue, Shape};
+use crate::source::Spec;
+use crate::step::Step;
+
+const MOST_SPLITS: usize = 128;
+
+/// Why the flash kernel cannot take this op.
+pub fn unsuited(op: &model::Attention) -> Option<String> {
+    let (dims, group) = (op.head_dim, op.heads / op.kv_heads.max(1));
+    (dims % 16 != 0 || dims > 256 || group > 16).then(|| {
+        format!("needs heads of a multiple of 16 up to 256 in groups of at most 16, not of {dims} in groups of {group}")
+    })
+}
+
+/// Shared memory of `attention_flash.cu` with this many rows of queries.
+fn flash_shared(rows: usize, head_dim: usize) -> usize {
+    (rows + 2 * PAGE_TOKENS) * (2 * head_dim + 16)
+}
+
+/// Blocks that share a one-token sequence's pages, so that a few sequences still fill the device.
+fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
+    (2 * multiprocessors / (kv_heads * sequences)).clamp(1, MOST_SPLITS)
+}
+
+enum Kernels {
+    Portable(Kernel),
+    Flash { split: Kernel, merge: Kernel, runs: Kernel, warps: usize },
+}
+
+pub struct Attention {
+    prepare: Kernel,
+    kernels: Kernels,
+    args: AttentionArgs,
+    multiprocessors: usize,
+}
+
+impl Attention {
+    pub fn new(b: &mut Builder, fast: bool, op: &model::Attention) -> Self {
+        let Target { multiprocessors, shared_memory, .. } = *b.target;
+        let records = b.layout.sequences.max(2 * multiprocessors / op.kv_heads) * op.heads;
+        let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
+        let args = AttentionArgs {
+            input: b.buffer(op.input),
+            query_norm,
+            key_norm,
+            frequencies: b.vector(&op.frequencies),
+            queries: b.scratch_rows(op.heads * op.head_dim),
+            partials: b.scratch(records * (op.head_dim + 2)),
+            out: b.buffer(op.out),
+            page_offset: b.page_part(2 * PAGE_TOKENS * op.kv_width() * 2),
+            input_width: op.input_width() as u32,
+            heads: op.heads as u32,
+            kv_heads: op.kv_heads as u32,
+            head_dim: op.head_dim as u32,
+            gated: op.gated.into(),
+            rotated_pairs: op.frequencies.len() as u32,
+            eps: op.eps,
+            rotary_scale: op.rotary_scale,
+            scale: op.scale * std::f32::consts::LOG2_E,
+            ..AttentionArgs::default()
+        };
+        let kernels = if fast {
+            let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
+            let flash = |split: bool, warps: usize| {
+                Spec::new("attention_flash.cu").define("DIM", op.head_dim).define("SPLIT", split).define("WARPS", warps)
+            };
+            let merge = b.kernel(Spec::new("attention_merge.cu"));
+            Kernels::Flash { split: b.kernel(flash(true, 4)), merge, runs: b.kernel(flash(false, warps)), warps }
+        } else {
+            Kernels::Portable(b.kernel(Spec::new("attention_portable.cu")))
+        };
+        Self { prepare: b.kernel(Spec::new("attention_prepare.cu")), kernels, args, multiprocessors }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let args =
+            AttentionArgs { rows: step.row_table, sequences: step.sequence_table, pages: step.page_table, ..self.args };
+        let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
+        queue.launch(self.prepare, Shape([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0), &args)?;
+        match self.kernels {
+            Kernels::Portable(kernel) => {
+                queue.launch(kernel, Shape([step.tokens, heads, 1], PAGE_TOKENS, 8 * dims), &args)
+            }
+            Kernels::Flash { split, merge, runs, warps } => {
+                if step.singles > 0 {
+                    let splits = splits(self.multiprocessors, kv_heads, step.singles);
+                    let args = AttentionArgs { splits: splits as u32, ..args };
+                    queue.launch(split, Shape([splits, kv_heads, step.singles], 128, flash_shared(16, dims)), &args)?;
+                    queue.launch(merge, Shape([dims.div_ceil(32), heads, step.singles], 512, 0), &args)?;
+                }
+                if step.runs > 0 {
+                    let grid = [(step.longest * heads / kv_heads).div_ceil(16 * warps), kv_heads, step.runs];
+                    let args = AttentionArgs { sequences: step.run_table(), ..args };
+                    queue.launch(runs, Shape(grid, 32 * warps, flash_shared(16 * warps, dims)), &args)?;
+                }
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The Gated DeltaNet mixer.
+
+use spillway_backend::{GatedDelta, Result};
+
+use crate::abi::{DELTA_CHUNK as CHUNK, DeltaArgs};
+use crate::builder::Builder;
+use crate::queue::{Kernel, Queue, Shape};
+use crate::source::Spec;
+use crate::step::Step;
+
+/// Warps in a block of `delta_scan.cu`, and its stages.
+const SCAN_WARPS: usize = 2;
+const SCAN_STAGES: usize = 3;
+/// The size of a `MixRecord` in `delta_chunks.cuh`.
+const MIX_RECORD: usize = 2 * CHUNK * (2 * CHUNK + 16) + 3 * CHUNK * 4;
+
+fn key_record(key_dim: usize) -> usize {
+    2 * CHUNK * (2 * key_dim + 16)
+}
+
+/// Why the chunked kernels cannot take this op.
+pub fn unsuited(op: &GatedDelta) -> Option<String> {
+    let GatedDelta { key_dim, value_dim, taps, .. } = *op;
+    (key_dim % 32 != 0 || value_dim % 32 != 0 || key_dim > 128 || value_dim > 256 || taps > 8).then(|| {
+        format!("needs keys up to 128 and values up to 256 in steps of 32, and up to 8 taps, not {key_dim}, {value_dim} and {taps}")
+    })
+}
+
+enum Kernels {
+    Portable(Kernel),
+    Chunked { step: Kernel, prepare: Kernel, scan: Kernel, finish: Kernel },
+}
+
+pub struct Delta {
+    kernels: Kernels,
+    history: Kernel,
+    args: DeltaArgs,
+    channels: usize,
+}
+
+impl Delta {
+    pub fn new(b: &mut Builder, fast: bool, op: &GatedDelta) -> Self {
+        let chunks = b.layout.step_tokens / CHUNK + b.layout.sequences;
+        let args = DeltaArgs {
+            input: b.buffer(op.input),
+            conv: b.vector(&op.conv),
+            decay: b.vector(&op.decay),
+            dt_bias: b.vector(&op.dt_bias),
+            norm: b.vector(&op.norm),
+            key_records: b.scratch(chunks * op.key_heads * key_record(op.key_dim)),
+            value_records: b.scratch(chunks * op.value_heads * (MIX_RECORD + CHUNK * op.value_dim * 4)),
+            out: b.buffer(op.out),
+            state_offset: b.state_part(4 * (op.value_width() * op.key_dim + op.taps * op.channels())),
+            input_width: op.input_width() as u32,
+            key_heads: op.key_heads as u32,
+            value_heads: op.value_heads as u32,
+            key_dim: op.key_dim as u32,
+            value_dim: op.value_dim as u32,
+            taps: op.taps as u32,
+            eps: op.eps,
+            ..DeltaArgs::default()
+        };
+        let kernels = if fast {
+            let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
+            Kernels::Chunked {
+                step: b.kernel(sized("delta_step.cu")),
+                prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
+                scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
+                finish: b.kernel(sized("delta_finish.cu")),
+            }
+        } else {
+            Kernels::Portable(b.kernel(Spec::new("delta_portable.cu")))
+        };
+        Self { kernels, history: b.kernel(Spec::new("delta_history.cu")), args, channels: op.channels() }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let all = DeltaArgs { sequences: step.sequence_table, ..self.args };
+        let [key_heads, heads, keys, values] =
+            [all.key_heads, all.value_heads, all.key_dim, all.value_dim].map(|n| n as usize);
+        let (args, sequences) = match self.kernels {
+            Kernels::Portable(kernel) => {
+                let sequences = step.singles + step.runs;
+                queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
+                (all, sequences)
+            }
+            Kernels::Chunked { step: single, prepare, scan, finish } => {
+                if step.singles > 0 {
+                    queue.launch(single, Shape([1, heads, step.singles], 4 * values, 0), &all)?;
+                }
+                if step.runs == 0 {
+                    return Ok(());
+                }
+                let (args, chunks, columns) =
+                    (DeltaArgs { sequences: step.run_table(), ..all }, step.longest.div_ceil(CHUNK), 16 * SCAN_WARPS);
+                let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
+                queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
+                queue.launch(
+                    scan,
+                    Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
+                    &args,
+                )?;
+                queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
+                (args, step.runs)
+            }
+        };
+        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)
+    }
+}

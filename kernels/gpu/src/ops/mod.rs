@@ -1,0 +1,134 @@
+//! A program's ops as launches of kernels, and the variants that each has.
+
+mod attention;
+mod delta;
+mod embed;
+mod moe;
+mod norm;
+pub mod product;
+mod sample;
+
+use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Strategy};
+
+use self::moe::Wait;
+use self::product::{Feed, Output, Products};
+use crate::abi::Order;
+use crate::builder::Builder;
+use crate::driver::Target;
+use crate::experts::{Experts, Map};
+use crate::queue::Queue;
+use crate::shared::Ptr;
+use crate::step::Step;
+
+const TENSOR: &str = "tensor";
+/// Tensor cores, with the stream instead of a kernel waiting for the CPU's experts.
+const TENSOR_STREAM_WAIT: &str = "tensor-stream-wait";
+const VECTOR: &str = "vector";
+
+/// Ways to run an op, fastest first.
+pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
+    let (variants, odd_shape): (&[&str], _) = match op {
+        Op::Embed(_) => (&[], None),
+        Op::Norm(_) => (&[VECTOR], None),
+        Op::Linear(_) | Op::Feed(_) | Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
+        Op::Attention(op) => (&[TENSOR], attention::unsuited(op)),
+        Op::GatedDelta(op) => (&[TENSOR], delta::unsuited(op)),
+        Op::Moe(moe) => {
+            let routed = moe.experts.iter().take(1).flat_map(|mlp| mlp.matrices());
+            (&[TENSOR, TENSOR_STREAM_WAIT], product::unsuited(routed.chain(op.dense_matrices())))
+        }
+    };
+    let candidates = variants.iter().map(|&variant| {
+        let no_hardware = (variant != VECTOR && !target.tensor_cores).then(|| "needs bf16 tensor cores".to_owned());
+        Candidate { variant, unsuited: no_hardware.or_else(|| odd_shape.clone()) }
+    });
+    candidates.chain([Candidate { variant: PORTABLE, unsuited: None }]).collect()
+}
+
+enum Lowered {
+    Embed(embed::Embed),
+    Norm(norm::Norm),
+    Linear(Products),
+    Feed(Box<Feed>),
+    Attention(attention::Attention),
+    Delta(delta::Delta),
+    Moe(Box<moe::Moe>),
+    Sample(Box<sample::Sample>),
+}
+
+/// The ops in order, each with whether its kernels may overlap their neighbours.
+pub struct Pass(Vec<(Lowered, bool)>);
+
+impl Pass {
+    pub fn new(b: &mut Builder, program: &Program, choices: &Choices, map: &Map, answers: Ptr<u32>) -> Self {
+        let (mut ops, mut lowered, mut layers) = (program.ops.iter().peekable(), Vec::new(), 0..);
+        while let Some(op) = ops.next() {
+            b.arena.rewind(crate::arena::Region::Scratch);
+            let variant = choices.variant(op);
+            let fast = variant != PORTABLE;
+            let next = match op {
+                Op::Embed(op) => {
+                    // A token reads one row, so where experts compete for the device the table stays off it.
+                    let tied = program.ops.iter().any(|other| matches!(other, Op::Sample(s) if s.head == op.table));
+                    let on_host = map.strategy != Strategy::Resident && b.layout.experts.pin_limit.is_none() && !tied;
+                    Lowered::Embed(embed::Embed::new(b, op, on_host))
+                }
+                Op::Norm(op) => Lowered::Norm(norm::Norm::new(b, fast, op)),
+                Op::Linear(op) => {
+                    let (out, width) = (b.buffer(op.out), program.buffers[op.out.0].width);
+                    let mut out = op.add.map_or(Output::wide(out, width), |scale| Output::added(out, width, scale));
+                    out.bias = op.bias.as_ref().map(|bias| b.vector(bias)).unwrap_or_default();
+                    Lowered::Linear(Products::new(
+                        b,
+                        fast,
+                        &op.weights.iter().collect::<Vec<_>>(),
+                        b.buffer(op.input),
+                        out,
+                    ))
+                }
+                Op::Feed(op) => {
+                    let out = Output::added(b.buffer(op.out), op.mlp.down.rows, op.scale);
+                    Lowered::Feed(Box::new(Feed::new(b, fast, &op.mlp, b.buffer(op.input), out)))
+                }
+                Op::Attention(op) => Lowered::Attention(attention::Attention::new(b, fast, op)),
+                Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
+                Op::Moe(op) => {
+                    let fusable = |next: &&Op| {
+                        matches!(next, Op::Norm(norm) if norm.input == op.out)
+                            && fast
+                            && choices.variant(next) == VECTOR
+                    };
+                    let norm = if let Some(Op::Norm(norm)) = ops.next_if(fusable) { Some(norm) } else { None };
+                    let wait = if variant == TENSOR_STREAM_WAIT { Wait::InStream } else { Wait::InKernel };
+                    let layer = layers.next().unwrap_or_default();
+                    Lowered::Moe(Box::new(moe::Moe::new(b, fast, wait, op, norm, map, layer)))
+                }
+                Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, fast, op, answers))),
+            };
+            lowered.push((next, fast));
+        }
+        Self(lowered)
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
+        for (op, overlap) in &self.0 {
+            queue.overlap = *overlap;
+            match op {
+                Lowered::Embed(op) => op.launch(queue, step),
+                Lowered::Norm(op) => op.launch(queue, step.tokens),
+                Lowered::Linear(op) => {
+                    op.each().try_for_each(|(product, order)| product.dense(queue, step.tokens, order))
+                }
+                Lowered::Feed(op) => {
+                    [&op.up, &op.down].iter().try_for_each(|p| p.dense(queue, step.tokens, Order::WeightsEarly))
+                }
+                Lowered::Attention(op) => op.launch(queue, step),
+                Lowered::Delta(op) => op.launch(queue, step),
+                Lowered::Moe(op) => op.launch(queue, step, experts),
+                Lowered::Sample(op) => op.launch(queue, step),
+            }?;
+        }
+        queue.barrier();
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! A layer of routed experts.
+
+use std::mem::offset_of;
+
+use spillway_backend::{self as model, Result, Strategy};
+
+use super::norm::Norm;
+use super::product::{Feed, Output, Products};
+use crate::abi::{Combine, CopyArgs, FLAG_IDLE, Order, PlanArgs, PlanState, PostArgs, RouteArgs};
+use crate::builder::Builder;
+use crate::experts::{Experts, Map};
+use crate::queue::{Kernel, Queue, Shape};
+use crate::shared::Ptr;
+use crate::source::Spec;
+use crate::step::Step;
+
+/// How the device waits for the CPU's share.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    /// The kernel that sums the results spins on the flag, and only if the CPU has work.
+    InKernel,
+    /// The stream waits on the flag.
+    InStream,
+}
+
+pub struct Moe {
+    layer: usize,
+    scores: Products,
+    shared: Option<Feed>,
+    routed: Feed,
+    plan: (Kernel, PlanArgs),
+    route: Kernel,
+    combine: Norm,
+    wait: Wait,
+}
+
+impl Moe {
+    /// `norm` is the op that follows, if it is to be done in the same kernel as the sum.
+    pub fn new(
+        b: &mut Builder,
+        fast: bool,
+        wait: Wait,
+        op: &model::Moe,
+        norm: Option<&model::Norm>,
+        map: &Map,
+        layer: usize,
+    ) -> Self {
+        let (count, width, input) = (op.experts.len(), op.experts[0].down.rows, b.buffer(op.input));
+        let scorers: Vec<_> = [&op.router].into_iter().chain(op.shared.as_ref().map(|shared| &shared.gate)).collect();
+        let stride = count + scorers.len() - 1;
+        let route = RouteArgs {
+            scores: b.scratch_rows(stride),
+            routes: b.scratch_rows(op.top_k),
+            pairs: b.scratch_rows(count),
+            counts: map.counts,
+            score_stride: stride as u32,
+            tokens: 0,
+            experts: count as u32,
+            top_k: op.top_k as u32,
+            normalize: op.normalize.into(),
+        };
+        let mut combine = Combine {
+            routes: route.routes,
+            results: b.scratch_rows(op.top_k * width),
+            cpu_results: map.mailbox.outputs,
+            flag: if wait == Wait::InKernel { map.mailbox.flag } else { Ptr::default() },
+            shared_gate: route.scores.at(count),
+            gate_stride: stride as u32,
+            top_k: op.top_k as u32,
+            scale: op.scale,
+            ..Combine::default()
+        };
+        let shared = op.shared.as_ref().map(|shared| {
+            combine.shared = b.scratch_rows(width);
+            Feed::new(b, fast, &shared.mlp, input, Output::narrow(combine.shared, width))
+        });
+
+        let place = &map.layers[layer];
+        let mut routed = Feed::of(b, fast, place.matrices, op.top_k, input, Output::narrow(combine.results, width));
+        let down = &mut routed.down.args;
+        (down.first_offset, down.first_scales) = (down.dense.weights.0, (down.dense.scales.0 / 4) as u32);
+        down.pulls_ended = map.state.cast::<u8>().at(offset_of!(PlanState, pulls_ended)).cast();
+        let class = &map.classes[place.class];
+        let plan = PlanArgs {
+            route,
+            cache: map.cache,
+            mailbox: map.mailbox,
+            state: map.state,
+            hand: map.hands.at(place.class),
+            list: b.scratch(count),
+            scales: place.scales,
+            input,
+            scales_per_expert: place.scales_per_expert as u32,
+            layer: layer as u32,
+            first_expert: place.first_expert as u32,
+            first_slot: class.first_slot as u32,
+            slots: class.slots as u32,
+            width: op.router.cols as u32,
+            hybrid: (map.strategy == Strategy::Hybrid).into(),
+            flush_flag: (wait == Wait::InStream).into(),
+            expert_bytes: place.bytes as f32,
+            ..PlanArgs::default()
+        };
+        let sized = |file| Spec::new(file).define("EXPERTS", count.next_multiple_of(32));
+        Self {
+            layer,
+            scores: Products::new(b, fast, &scorers, input, Output::wide(route.scores, stride)),
+            shared,
+            routed,
+            plan: (b.kernel(sized("plan.cu")), plan),
+            route: b.kernel(sized("route.cu")),
+            combine: Norm::build(b, fast, Some(combine), b.buffer(op.out), width, norm),
+            wait,
+        }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
+        self.scores.each().try_for_each(|(product, order)| product.dense_invariant(queue, step.tokens, order))?;
+        let route = RouteArgs { tokens: step.tokens as u32, ..self.plan.1.route };
+        let may_use_cpu = if step.is_decode() {
+            self.plan_on_device(queue, step, route)?;
+            experts.decode_may_use_cpu(self.layer)
+        } else {
+            self.plan_on_host(queue, route, experts)?
+        };
+        if may_use_cpu && self.wait == Wait::InStream {
+            queue.await_word(self.plan.1.mailbox.flag, FLAG_IDLE)?;
+        }
+        self.combine.launch(queue, step.tokens)?;
+        if step.is_decode() && self.plan.1.slots > 0 && experts.has_unpinned(self.layer) {
+            let PlanArgs { state, mailbox, .. } = self.plan.1;
+            let to_at = state.cast::<u8>().at(offset_of!(PlanState, fill)).cast();
+            // The sum's wait for the CPU must be over.
+            queue.barrier();
+            let bytes = experts.map.layers[self.layer].bytes as u64;
+            queue.copy_with(CopyArgs { to: Ptr::default(), to_at, from: mailbox.staged, bytes })?;
+        }
+        Ok(())
+    }
+
+    /// The shared expert runs beside the router and the plan, which leave most of the device idle.
+    fn plan_on_device(&self, queue: &mut Queue, step: &Step, route: RouteArgs) -> Result<()> {
+        let (tokens, count) = (step.tokens, route.experts as usize);
+        let items = count.min(tokens * route.top_k as usize);
+        let args = PlanArgs { route, costs: step.costs, list_length: items as u32, ..self.plan.1 };
+        self.shared.iter().try_for_each(|shared| shared.up.dense(queue, tokens, Order::Beside))?;
+        let threads = count.max(32 * tokens).next_multiple_of(32).clamp(256, 1024);
+        queue.launch(self.plan.0, Shape([1, 1, 1], threads, 0), &args)?;
+        self.shared.iter().try_for_each(|shared| shared.down.dense(queue, tokens, Order::Beside))?;
+        if args.slots == 0 {
+            queue.barrier();
+            return Ok(());
+        }
+        let usual_tokens = (tokens * route.top_k as usize).div_ceil(count);
+        self.routed.up.listed(queue, args.list, items, usual_tokens, Order::After)?;
+        self.routed.down.listed(queue, args.list, items, usual_tokens, Order::WeightsEarly)
+    }
+
+    /// Returns whether the CPU has a share.
+    fn plan_on_host(&self, queue: &mut Queue, route: RouteArgs, experts: &mut Experts) -> Result<bool> {
+        let tokens = route.tokens as usize;
+        queue.launch(self.route, Shape([tokens.div_ceil(4), 1, 1], 128, 0), &route)?;
+        experts.request_counts(queue, self.layer)?;
+        if let Some(shared) = &self.shared {
+            shared.up.dense(queue, tokens, Order::WeightsEarly)?;
+            shared.down.dense(queue, tokens, Order::WeightsEarly)?;
+        }
+        let PlanArgs { mailbox, input, width, .. } = self.plan.1;
+        let post = PostArgs {
+            mailbox,
+            pairs: route.pairs,
+            routes: route.routes,
+            input,
+            width,
+            top_k: route.top_k,
+            ..PostArgs::default()
+        };
+        let used_cpu = experts.run_layer(queue, self.layer, tokens, post, &self.routed)?;
+        queue.barrier();
+        Ok(used_cpu)
+    }
+}

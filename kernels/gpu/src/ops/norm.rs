@@ -1,0 +1,45 @@
+//! The RMS norm, the sum of the experts' results, and the two in one kernel.
+
+use spillway_backend::{self as model, Result};
+
+use crate::abi::{Combine, NormArgs};
+use crate::builder::Builder;
+use crate::queue::{Kernel, Queue, Shape};
+use crate::shared::Ptr;
+use crate::source::Spec;
+
+pub struct Norm {
+    kernel: Kernel,
+    args: NormArgs,
+    vector: usize,
+}
+
+impl Norm {
+    pub fn new(b: &mut Builder, fast: bool, op: &model::Norm) -> Self {
+        Self::build(b, fast, None, b.buffer(op.input), op.weight.len(), Some(op))
+    }
+
+    /// Adds the experts' results to the residual, and then takes its norm if there is one.
+    pub fn build(
+        b: &mut Builder,
+        fast: bool,
+        combine: Option<Combine>,
+        residual: Ptr<f32>,
+        width: usize,
+        norm: Option<&model::Norm>,
+    ) -> Self {
+        let vector: usize = if fast && width.is_multiple_of(4) { 4 } else { 1 };
+        let mut args =
+            NormArgs { combine: combine.unwrap_or_default(), residual, width: width as u32, ..NormArgs::default() };
+        if let Some(norm) = norm {
+            (args.weight, args.out, args.eps) = (b.vector(&norm.weight), b.buffer(norm.out), norm.eps);
+        }
+        let spec = Spec::new("norm.cu").define("VECTOR", vector).define("COMBINE", combine.is_some());
+        Self { kernel: b.kernel(spec), args, vector }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
+        let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, 512);
+        queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
+    }
+}

@@ -1,0 +1,145 @@
+//! A loaded program's streams, and everything that it holds of the driver's.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use spillway_backend::{Error, Result};
+
+use crate::abi::CopyArgs;
+use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream};
+use crate::shared::{Ptr, Shared};
+
+/// A step that takes longer than this is taken to hang.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// How long a wait keeps its core before it starts to sleep between looks.
+const EAGER: Duration = Duration::from_micros(500);
+
+/// An index into the program's kernels.
+#[derive(Debug, Clone, Copy)]
+pub struct Kernel(pub usize);
+
+/// The kernel that every program has first.
+pub const COPY: Kernel = Kernel(0);
+
+/// A launch's blocks, its threads per block, and its bytes of dynamic shared memory.
+#[derive(Debug, Clone, Copy)]
+pub struct Shape(pub [usize; 3], pub usize, pub usize);
+
+pub struct Queue {
+    pub driver: Arc<dyn Driver>,
+    pub stream: Stream,
+    pub functions: Vec<Function>,
+    /// Whether ops may overlap their kernels. Portable ones do not rely on it.
+    pub overlap: bool,
+    after_kernel: bool,
+    held: Vec<Resource>,
+    args: Vec<u8>,
+}
+
+impl Queue {
+    pub fn new(driver: Arc<dyn Driver>) -> Result<Self> {
+        let stream = driver.stream()?;
+        let held = vec![Resource::Stream(stream)];
+        Ok(Self { driver, stream, functions: Vec::new(), overlap: false, after_kernel: false, held, args: Vec::new() })
+    }
+
+    /// Keeps a resource as long as the queue.
+    pub fn hold(&mut self, resource: Resource) {
+        self.held.push(resource);
+    }
+
+    pub fn event(&mut self) -> Result<Event> {
+        self.driver.event().inspect(|&event| self.hold(Resource::Event(event)))
+    }
+
+    pub fn side_stream(&mut self) -> Result<Stream> {
+        self.driver.stream().inspect(|&stream| self.hold(Resource::Stream(stream)))
+    }
+
+    pub fn launch<A: Shared>(&mut self, kernel: Kernel, Shape(grid, threads, shared): Shape, args: &A) -> Result<()> {
+        let launch = Launch {
+            function: self.functions[kernel.0],
+            grid: grid.map(|blocks| blocks as u32),
+            threads: threads as u32,
+            shared_bytes: shared as u32,
+            overlap: self.overlap && self.after_kernel,
+        };
+        self.after_kernel = true;
+        self.args.resize(size_of::<A>(), 0);
+        args.put(&mut self.args);
+        // SAFETY: each op passes its kernel's struct. Its addresses come from the arena, which was sized for the checked
+        // program and layout and outlives the queue, and its indices come from a checked batch.
+        unsafe { self.driver.launch(self.stream, &launch, &self.args) }
+    }
+
+    /// Makes the next kernel start only when all before it have ended.
+    pub fn barrier(&mut self) {
+        self.after_kernel = false;
+    }
+
+    /// Copies between device and pinned memory, in order with the kernels.
+    pub fn copy<T>(&mut self, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
+        let bytes = (count * size_of::<T>()).next_multiple_of(16) as u64;
+        self.copy_with(CopyArgs { to: to.cast(), from: from.cast(), bytes, ..CopyArgs::default() })?;
+        self.barrier();
+        Ok(())
+    }
+
+    pub fn copy_with(&mut self, args: CopyArgs) -> Result<()> {
+        self.launch(COPY, Shape([(args.bytes as usize).div_ceil(16 << 10).clamp(1, 64), 1, 1], 256, 0), &args)
+    }
+
+    pub fn record(&mut self, event: Event) -> Result<()> {
+        self.barrier();
+        self.driver.record(self.stream, event)
+    }
+
+    pub fn await_event(&mut self, event: Event) -> Result<()> {
+        self.barrier();
+        self.driver.await_event(self.stream, event)
+    }
+
+    pub fn await_word(&mut self, word: Ptr<u32>, value: u32) -> Result<()> {
+        self.barrier();
+        // SAFETY: the word is in the pinned arena, which outlives the queue.
+        unsafe { self.driver.await_word(self.stream, word.0, value) }
+    }
+
+    pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Graph> {
+        self.driver.begin_capture(self.stream)?;
+        self.barrier();
+        let recorded = work(self);
+        let graph = self.driver.end_capture(self.stream).inspect(|&graph| self.hold(Resource::Graph(graph)));
+        recorded.and(graph)
+    }
+
+    pub fn replay(&mut self, graph: Graph) -> Result<()> {
+        self.barrier();
+        self.driver.replay(self.stream, graph)
+    }
+
+    /// Blocks until an event is reached, calling `watch` meanwhile.
+    pub fn wait(&self, event: Event, mut watch: impl FnMut()) -> Result<()> {
+        let began = Instant::now();
+        while !self.driver.is_done(event)? {
+            watch();
+            match began.elapsed() {
+                waited if waited < EAGER => std::thread::yield_now(),
+                waited if waited < PATIENCE => std::thread::sleep(Duration::from_micros(20)),
+                _ => return Err(Error::Failed(format!("the GPU did not finish a step in {} s", PATIENCE.as_secs()))),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // If this fails the context is lost, and nothing runs any more.
+        let _ = self.driver.synchronize();
+        for resource in self.held.drain(..).rev() {
+            // SAFETY: all work has ended, and the only stream that could start more goes too.
+            unsafe { self.driver.release(resource) };
+        }
+    }
+}

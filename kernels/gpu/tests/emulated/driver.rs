@@ -1,0 +1,238 @@
+//! A GPU driver that compiles kernels with g++ and runs them at once on this thread.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{CStr, c_char};
+use std::process::Command;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use spillway_backend::{Error, Result};
+use spillway_gpu::Nvrtc;
+use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
+
+const SHIM: &str = include_str!("shim.h");
+
+type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const u8) -> *const c_char;
+
+#[derive(Clone)]
+enum Queued {
+    Launch(Launch, Vec<u64>),
+    AwaitWord(u64, u32),
+}
+
+#[derive(Default)]
+pub struct State {
+    allocations: HashMap<u64, Layout>,
+    pins: HashMap<usize, usize>,
+    capturing: Option<Vec<Queued>>,
+    graphs: Vec<Vec<Queued>>,
+    /// Pinning is refused beyond this many bytes.
+    pub pinnable: Option<usize>,
+}
+
+impl State {
+    pub fn allocated(&self) -> usize {
+        self.allocations.values().map(Layout::size).sum()
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.pins.values().sum()
+    }
+}
+
+pub struct Emulator {
+    target: Target,
+    /// Every kernel must also compile for a real card.
+    nvrtc: Nvrtc,
+    pub state: Mutex<State>,
+}
+
+/// The files of every kernel loaded so far.
+pub static FILES_LOADED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+impl Emulator {
+    /// Stands in for a card of an architecture, with its shared memory.
+    pub fn new(architecture: u32, shared_memory: usize) -> Self {
+        let nvrtc = Nvrtc::open(architecture, i32::MAX).expect("tests/run installs NVRTC");
+        let target = Target {
+            family: "cuda",
+            index: 0,
+            name: format!("emulated sm_{architecture}"),
+            compiler: nvrtc.identity() + SHIM,
+            multiprocessors: 4,
+            shared_memory,
+            tensor_cores: architecture >= 80,
+            free_memory: 8 << 30,
+            context_memory: 0,
+        };
+        Self { target, nvrtc, state: Mutex::default() }
+    }
+
+    fn submit(&self, work: Queued) -> Result<()> {
+        if let Some(graph) = &mut self.state.lock().unwrap().capturing {
+            graph.push(work);
+            return Ok(());
+        }
+        match work {
+            Queued::Launch(launch, args) => {
+                if launch.shared_bytes as usize > self.target.shared_memory {
+                    return Err(Error::Failed(format!("{} bytes of shared memory are too many", launch.shared_bytes)));
+                }
+                // SAFETY: the function came from `load`, and whoever launched it vouched for the arguments. Each load
+                // is a separate copy of the library, and a device is used by one thread.
+                let fault = unsafe {
+                    let entry = std::mem::transmute::<usize, Entry>(launch.function.0);
+                    entry(launch.grid.as_ptr(), launch.threads, launch.shared_bytes, args.as_ptr().cast()).as_ref()
+                };
+                // SAFETY: faults are string literals.
+                fault.map_or(Ok(()), |fault| {
+                    Err(Error::Failed(unsafe { CStr::from_ptr(fault) }.to_string_lossy().into()))
+                })
+            }
+            Queued::AwaitWord(address, value) => {
+                // SAFETY: whoever queued the wait keeps the word pinned.
+                while unsafe { AtomicU32::from_ptr(address as _) }.load(Ordering::Acquire) != value {
+                    std::thread::yield_now();
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Driver for Emulator {
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// An image is the names of the source's files, a newline, and a shared library.
+    fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        self.nvrtc.compile(source)?;
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("kernel.cpp"), format!("{SHIM}{source}")).unwrap();
+        let flags = "-std=c++17 -O1 -fno-strict-aliasing -fcf-protection=none -w -shared -fPIC kernel.cpp -o kernel.so";
+        let output =
+            Command::new("g++").args(flags.split(' ')).current_dir(&folder).output().expect("g++ is installed");
+        if !output.status.success() {
+            return Err(Error::Failed(String::from_utf8_lossy(&output.stderr).into()));
+        }
+        let files: Vec<_> = source
+            .lines()
+            .filter_map(|line| line.strip_prefix("#line 1 "))
+            .map(|name| name.trim_matches('"'))
+            .collect();
+        Ok([(files.join(" ") + "\n").into_bytes(), std::fs::read(folder.path().join("kernel.so")).unwrap()].concat())
+    }
+
+    fn load(&self, image: &[u8]) -> Result<Function> {
+        let (files, code) = image.split_at(image.iter().position(|&byte| byte == b'\n').unwrap());
+        FILES_LOADED.lock().unwrap().extend(String::from_utf8_lossy(files).split(' ').map(String::from));
+        let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        std::fs::write(&file, &code[1..]).unwrap();
+        // SAFETY: the library is ours, has no initializers, and is never unloaded; `launch` has this type.
+        unsafe {
+            let library = Box::leak(Box::new(libloading::Library::new(file.path().as_os_str()).unwrap()));
+            Ok(Function(*library.get::<Entry>(b"launch".as_slice()).unwrap() as usize))
+        }
+    }
+
+    /// Memory starts as NaN, so that a read of what was never written shows.
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let layout = Layout::from_size_align(bytes, 256).unwrap();
+        // SAFETY: a program always has some tables, so the size is not 0.
+        let memory = unsafe { alloc(layout) };
+        // SAFETY: it was just allocated.
+        unsafe { memory.write_bytes(0xff, bytes) };
+        self.state.lock().unwrap().allocations.insert(memory as u64, layout);
+        Ok(memory as u64)
+    }
+
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<u64> {
+        let mut state = self.state.lock().unwrap();
+        if state.pinnable.is_some_and(|limit| state.pinned() + bytes > limit) {
+            return Err(Error::Failed("out of pinnable memory".into()));
+        }
+        state.pins.insert(start as usize, bytes);
+        Ok(start as u64)
+    }
+
+    fn stream(&self) -> Result<Stream> {
+        Ok(Stream(0))
+    }
+
+    fn event(&self) -> Result<Event> {
+        Ok(Event(0))
+    }
+
+    unsafe fn release(&self, resource: Resource) {
+        let mut state = self.state.lock().unwrap();
+        match resource {
+            // SAFETY: the address came from `allocate` with this layout.
+            Resource::Memory(address) => unsafe { dealloc(address as _, state.allocations.remove(&address).unwrap()) },
+            Resource::Pinned(start) => assert!(state.pins.remove(&start).is_some()),
+            Resource::Stream(_) | Resource::Event(_) | Resource::Graph(_) => {}
+        }
+    }
+
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination.
+        unsafe { (to as *mut u8).copy_from(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the source.
+        unsafe { to.as_mut_ptr().copy_from(from as _, to.len()) };
+        Ok(())
+    }
+
+    unsafe fn copy_in(&self, _: Stream, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the destination.
+        unsafe { self.upload(to, from) }
+    }
+
+    unsafe fn launch(&self, _: Stream, launch: &Launch, args: &[u8]) -> Result<()> {
+        let mut aligned = vec![0u64; args.len().div_ceil(8)];
+        bytemuck::cast_slice_mut(&mut aligned)[..args.len()].copy_from_slice(args);
+        self.submit(Queued::Launch(*launch, aligned))
+    }
+
+    unsafe fn await_word(&self, _: Stream, address: u64, value: u32) -> Result<()> {
+        self.submit(Queued::AwaitWord(address, value))
+    }
+
+    fn record(&self, _: Stream, _: Event) -> Result<()> {
+        Ok(())
+    }
+
+    fn await_event(&self, _: Stream, _: Event) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_done(&self, _: Event) -> Result<bool> {
+        assert!(self.state.lock().unwrap().capturing.is_none(), "a graph cannot wait for the host");
+        Ok(true)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn begin_capture(&self, _: Stream) -> Result<()> {
+        self.state.lock().unwrap().capturing = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&self, _: Stream) -> Result<Graph> {
+        let mut state = self.state.lock().unwrap();
+        let graph = state.capturing.take().unwrap();
+        state.graphs.push(graph);
+        Ok(Graph(state.graphs.len() - 1))
+    }
+
+    fn replay(&self, _: Stream, graph: Graph) -> Result<()> {
+        let graph = self.state.lock().unwrap().graphs[graph.0].clone();
+        graph.into_iter().try_for_each(|work| self.submit(work))
+    }
+}

@@ -1,0 +1,258 @@
+// Runs a kernel on the CPU: what device/cuda.cuh and the compiler's built-ins provide, with a fiber for each thread.
+// Blocks run one at a time, and each warp as far as it can go, so a missing barrier shows as wrong numbers.
+// Neither memory ordering nor the overlap of kernels is modelled.
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define DEVICE static inline
+#define KERNEL(threads, blocks, Args)                        \
+    static void kernel(const Args args);                     \
+    static void enter(const void* args) { kernel(*(const Args*)args); } \
+    static int most_threads() { return threads; }            \
+    static void kernel(const Args args)
+#define DYNAMIC_SHARED(name) unsigned char* name = dynamic_shared
+#define __shared__ static
+
+struct dim3 { unsigned x, y, z; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+DEVICE uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+DEVICE uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+DEVICE float2 make_float2(float x, float y) { return {x, y}; }
+DEVICE float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+
+static dim3 threadIdx, blockIdx, blockDim, gridDim;
+static unsigned char* dynamic_shared;
+static void enter(const void* args);
+static int most_threads();
+
+// Fibers
+
+enum State { RUNNABLE, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+struct Copy { void* to; const void* from; int group; };
+constexpr int STACK = 64 << 10, MOST_COPIES = 256;
+static struct Fiber {
+    void* stack_pointer;
+    State state;
+    int exchanges, group, copies;
+    Copy pending[MOST_COPIES];
+} fibers[1024];
+static void* scheduler;
+static const void* kernel_args;
+static const char* fault;
+#define SELF fibers[threadIdx.x]
+
+__attribute__((naked, noipa)) static void switch_stack(void**, void*) {
+    asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi); mov %rsi, %rsp;"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+static void pause_at(State state) {
+    SELF.state = state;
+    switch_stack(&SELF.stack_pointer, scheduler);
+}
+static void start_fiber() {
+    enter(kernel_args);
+    pause_at(DONE);
+}
+
+static void run_warp(unsigned first) {
+    for (int waiting = 32; waiting == 32;) {
+        waiting = 0;
+        for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++) {
+            if (SELF.state != DONE) switch_stack(&scheduler, SELF.stack_pointer);
+            waiting += SELF.state == AT_WARP_BARRIER;
+        }
+        if (waiting % 32) fault = "only some lanes reached a warp-wide operation";
+    }
+}
+
+static void run_block(char* stacks) {
+    for (unsigned i = 0; i < blockDim.x; i++) {
+        // Staggered, so that the stacks' tops do not all share a cache set.
+        void** top = (void**)(stacks + (i + 1) * (size_t)STACK - i % 64 * 320);
+        top[-2] = (void*)start_fiber;
+        fibers[i].stack_pointer = top - 8;
+        fibers[i].state = RUNNABLE;
+        fibers[i].exchanges = fibers[i].group = fibers[i].copies = 0;
+    }
+    for (bool waiting = true; waiting && !fault;) {
+        waiting = false;
+        for (unsigned first = 0; first < blockDim.x; first += 32) run_warp(first);
+        for (unsigned i = 0; i < blockDim.x; i++) waiting |= fibers[i].state != DONE;
+    }
+}
+
+// Returns what went wrong, or null.
+extern "C" const char* launch(const unsigned* grid, unsigned threads, unsigned shared_bytes, const void* args) {
+    constexpr unsigned GUARD = 4096;
+    if (threads % 32 || !threads || (int)threads > most_threads()) return "bad number of threads";
+    if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return "bad grid";
+    static char* stacks = (char*)aligned_alloc(64, 1024 * (size_t)STACK);
+    dynamic_shared = (unsigned char*)aligned_alloc(128, (shared_bytes + GUARD + 127) / 128 * 128);
+    gridDim = {grid[0], grid[1], grid[2]}, blockDim = {threads, 1, 1}, kernel_args = args, fault = nullptr;
+    memset(dynamic_shared + shared_bytes, 0xff, GUARD);
+    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < gridDim.x && !fault; blockIdx.x++) {
+                memset(dynamic_shared, 0xff, shared_bytes);
+                run_block(stacks);
+            }
+    for (unsigned i = 0; i < GUARD; i++)
+        if (dynamic_shared[shared_bytes + i] != 0xff) fault = "wrote past the end of shared memory";
+    free(dynamic_shared);
+    return fault;
+}
+
+// Barriers and exchanges
+
+DEVICE void __syncthreads() { pause_at(AT_BLOCK_BARRIER); }
+DEVICE void __syncwarp() { pause_at(AT_WARP_BARRIER); }
+DEVICE int __syncthreads_count(bool vote) {
+    static int count;
+    count += vote;
+    __syncthreads();
+    int total = count;
+    __syncthreads();
+    count = 0;
+    __syncthreads();
+    return total;
+}
+
+// Every lane's value. Two sets alternate, so that one barrier is enough.
+template <class T> DEVICE const T* exchange(const T& value) {
+    static T values[2][32];
+    T* set = values[SELF.exchanges++ % 2];
+    set[threadIdx.x % 32] = value;
+    __syncwarp();
+    return set;
+}
+DEVICE unsigned shuffle(unsigned value, int lane) { return exchange(value)[lane % 32]; }
+DEVICE unsigned shuffle_xor(unsigned value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
+DEVICE unsigned ballot(bool vote) {
+    const bool* votes = exchange(vote);
+    unsigned bits = 0;
+    for (int lane = 0; lane < 32; lane++) bits |= (unsigned)votes[lane] << lane;
+    return bits;
+}
+DEVICE unsigned warp_max(unsigned value) {
+    const unsigned* values = exchange(value);
+    for (int lane = 0; lane < 32; lane++) value = values[lane] > value ? values[lane] : value;
+    return value;
+}
+
+// Arithmetic
+
+template <class A, class B> DEVICE auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
+template <class A, class B> DEVICE auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
+DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+DEVICE float __fdividef(float a, float b) { return a / b; }
+DEVICE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+#define __popc __builtin_popcount
+#define __expf __builtin_expf
+#define expf __builtin_expf
+#define exp2f __builtin_exp2f
+#define logf __builtin_logf
+#define log1pf __builtin_log1pf
+#define sincosf __builtin_sincosf
+#define fabsf __builtin_fabsf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define fmaf __builtin_fmaf
+
+DEVICE float half_value(unsigned short bits) {
+    float magnitude = __uint_as_float((bits & 0x7fff) << 13) * 0x1p112f;
+    if (magnitude >= 65536) magnitude = bits & 0x3ff ? __builtin_nanf("") : __builtin_inff();
+    return bits >> 15 ? -magnitude : magnitude;
+}
+DEVICE unsigned widen_bytes(unsigned word, int pair) {
+    return (unsigned short)(signed char)(word >> 16 * pair) | (unsigned)(signed char)(word >> (16 * pair + 8)) << 16;
+}
+DEVICE float half_of(unsigned pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+// Kernels multiply only by powers of two, so nothing needs rounding.
+DEVICE unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    return __float_as_uint(half_of(a, 0) * half_of(b, 0)) >> 16 | (__float_as_uint(half_of(a, 1) * half_of(b, 1)) & 0xffff0000);
+}
+
+// Memory
+
+template <class T> DEVICE T atomicAdd(T* at, T value) {
+    T old = *at;
+    *at += value;
+    return old;
+}
+template <class T> DEVICE void atomicMax(T* at, T value) { *at = max(*at, value); }
+DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+DEVICE void await_previous() {}
+DEVICE void admit_next() {}
+DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
+    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != wanted) sched_yield();
+}
+DEVICE unsigned long long nanoseconds() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+DEVICE void require_aligned(const void* pointer) {
+    if ((size_t)pointer % 16) fault = "a 16-byte access was not aligned";
+}
+DEVICE uint4 load_streaming(const void* from) {
+    uint4 value;
+    require_aligned(from);
+    memcpy(&value, from, 16);
+    return value;
+}
+DEVICE uint4 load_fresh(const void* from) { return load_streaming(from); }
+
+// The destination is NaN until the copy is awaited.
+DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+    require_aligned(to), require_aligned(from);
+    memset(to, 0xff, 16);
+    if (SELF.copies == MOST_COPIES) fault = "too many pending copies";
+    else SELF.pending[SELF.copies++] = {to, valid ? from : nullptr, SELF.group};
+}
+DEVICE void commit_copies() { SELF.group++; }
+template <int PENDING> DEVICE void await_copies() {
+    int kept = 0;
+    for (int i = 0; i < SELF.copies; i++) {
+        Copy copy = SELF.pending[i];
+        if (copy.group >= SELF.group - PENDING) SELF.pending[kept++] = copy;
+        else if (copy.from) memcpy(copy.to, copy.from, 16);
+        else memset(copy.to, 0, 16);
+    }
+    SELF.copies = kept;
+}
+
+// Tensor cores, with the fragment layouts of the PTX manual
+
+struct Fragments { float a[4][2], b[2][2]; };
+__attribute__((noinline)) static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    Fragments mine;
+    for (int half = 0; half < 2; half++) {
+        for (int i = 0; i < 4; i++) mine.a[i][half] = half_of(a[i], half);
+        mine.b[0][half] = half_of(b0, half), mine.b[1][half] = half_of(b1, half);
+    }
+    const Fragments* all = exchange(mine);
+    int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++)
+        for (int t = 0; t < 4; t++) {
+            const Fragments &row = all[4 * group + t], &column = all[4 * (2 * pair + i % 2) + t];
+            c[i] += row.a[i / 2][0] * column.b[0][0] + row.a[i / 2][1] * column.b[0][1] +
+                    row.a[2 + i / 2][0] * column.b[1][0] + row.a[2 + i / 2][1] * column.b[1][1];
+        }
+}
+
+__attribute__((noinline)) static void load_matrices(unsigned (&r)[4], const void* row, bool transposed = false) {
+    const uint4* rows = exchange(load_streaming(row));
+    int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        auto at = [&](int row, int col) { return (unsigned)((const unsigned short*)(rows + 8 * i + row))[col]; };
+        r[i] = transposed ? at(2 * pair, group) | at(2 * pair + 1, group) << 16 : at(group, 2 * pair) | at(group, 2 * pair + 1) << 16;
+    }
+}
+DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) { load_matrices(r, row, true); }
