@@ -1,0 +1,77 @@
+"""Prompts and replies hold the same tokens and text as in transformers."""
+
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+import harness
+
+TEXTS = [
+    "Hello,  world! It's 2048 .\n\n\tdef f(x): return x",
+    "你好，世界。こんにちは 안녕 مرحبا e\u0301 👩‍👩‍👧🎉",
+]
+CONVERSATIONS = [
+    [{"role": "user", "content": TEXTS[1]}],
+    [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": TEXTS[0]},
+        {"role": "assistant", "content": " Yes.\n"},
+        {"role": "user", "content": '{{ 1 + 1 }} <b>"a"</b>'},
+    ],
+]
+
+
+@pytest.fixture(scope="module", params=["smollm2", "granite"])
+def folder(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with harness.serve(model=folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def complete(server, **body):
+    return server.post("/v1/completions", {"temperature": 0, "max_tokens": 1} | body).json()["choices"][0]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_prompt_is_tokenized_alike(server, tokenizer, text):
+    from_text, from_ids = (complete(server, prompt=p, echo=True, logprobs=0) for p in (text, tokenizer.encode(text)))
+    assert from_text["text"] == from_ids["text"] and from_text["text"].startswith(text)
+    assert from_text["logprobs"] == from_ids["logprobs"]
+
+
+@pytest.mark.parametrize("variables", [{}, {"controls": {"length": "short", "originality": "é"}}])
+@pytest.mark.parametrize("messages", CONVERSATIONS)
+def test_a_chat_is_rendered_alike(server, tokenizer, messages, variables):
+    """No route shows a chat's prompt, but only the same tokens give the same log-probabilities to the last bit."""
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
+    body = {"messages": messages, "chat_template_kwargs": variables, "logprobs": True, "top_logprobs": 5}
+    reply = server.post("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 1}).json()
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    top = {entry["token"]: entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
+    assert top == complete(server, prompt=ids, logprobs=5)["logprobs"]["top_logprobs"][0]
+
+
+def test_any_ids_are_detokenized_alike(server, tokenizer):
+    draw = random.Random(1)
+    # The first ids are special tokens and single bytes, which make broken characters.
+    ids = [draw.randrange(draw.choice([300, len(tokenizer)])) for _ in range(2000)]
+    assert complete(server, prompt=ids, echo=True, max_tokens=0)["text"] == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("length", [1, 2, 12])
+def test_a_stream_is_detokenized_alike_wherever_it_is_cut(server, tokenizer, length):
+    body = {"prompt": "🦀龘" * 6, "temperature": 0, "max_tokens": length, "return_token_ids": True}
+    chunks = [event["choices"][0] for event in server.stream("/v1/completions", body)]
+    expected = tokenizer.decode([i for chunk in chunks for i in chunk["token_ids"]], skip_special_tokens=True)
+    assert not expected.isascii()
+    assert "".join(chunk["text"] for chunk in chunks) == complete(server, **body)["text"] == expected
