@@ -8,6 +8,7 @@ Token N is the word `tN`.
 """
 
 import json
+import math
 import re
 import shutil
 import sys
@@ -162,8 +163,13 @@ def randomize(model: Any) -> None:
     tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape)
-        if "norm" in name:
-            values = parameter + 0.3 * noise  # Around the neutral weight, which is 0 or 1.
+        # Norms start at their neutral weight, which is stored as 0 or as 1.
+        if name.endswith("model.norm.weight"):
+            values = parameter - 1 + noise  # Mixed signs keep a tied head from repeating its input.
+        elif "q_norm" in name:
+            values = parameter + 1 + 0.3 * noise  # Flat attention would average its values away.
+        elif "norm" in name:
+            values = parameter + 0.3 * noise
         elif name.endswith("A_log"):
             values = noise - 2
         elif parameter.dim() == 1 or "conv1d" in name:
@@ -180,7 +186,7 @@ def quantize(weight: torch.Tensor, scale_type: torch.dtype) -> tuple[torch.Tenso
     """Codes, scales and their exact product. Scales differ widely, so that a block read with another's shows."""
     *stack, rows, cols = weight.shape
     grid = (*stack, -(-rows // BLOCK), -(-cols // BLOCK))
-    exponents = (weight.abs().max() / 400).log2() + 4 * torch.rand(grid)
+    exponents = (weight.abs().max() / 400).log2() + (2.3 * torch.arange(math.prod(grid)) % 5).view(grid)
     if scale_type in (torch.uint8, torch.float8_e8m0fnu):
         factors, scales = exponents.ceil().exp2(), (exponents.ceil() + 127).to(torch.uint8).view(scale_type)
     else:
