@@ -167,6 +167,8 @@ impl Product<'_> {
     }
 }
 
+type Sums<S, const T: usize> = [[<S as Simd>::Vector; TILE_ROWS]; T];
+
 /// Four rows by `T` tokens, whose sums stay in registers.
 struct Tile<const T: usize> {
     weights: [*const u8; TILE_ROWS],
@@ -217,30 +219,47 @@ impl<const T: usize> Tile<T> {
     ///
     /// The rows and tokens must hold these steps.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices address several arrays that live in registers")]
-    unsafe fn steps<S: Simd, D: Decoder>(&mut self, simd: S, steps: Range<usize>) -> [[S::Vector; TILE_ROWS]; T] {
+    unsafe fn steps<S: Simd, D: Decoder>(&mut self, simd: S, steps: Range<usize>) -> Sums<S, T> {
         let mut sums = [[simd.splat(0.0); TILE_ROWS]; T];
         for step in steps {
             for _ in 0..(TILE_ROWS * D::STEP_BYTES).div_ceil(CACHE_LINE) {
                 prefetch(self.ahead);
                 self.ahead += self.pace;
             }
-            for part in 0..STEP / S::LANES {
-                let mut inputs = [simd.splat(0.0); T];
-                for token in 0..T {
-                    // SAFETY: the vector lies within the step.
-                    inputs[token] = unsafe { simd.load(self.inputs[token].add(step * STEP + part * S::LANES)) };
-                }
-                for row in 0..TILE_ROWS {
-                    // SAFETY: the row holds the step.
-                    let weights = unsafe { D::vector(simd, self.weights[row], step, part) };
-                    for token in 0..T {
-                        sums[token][row] = simd.mul_add(weights, inputs[token], sums[token][row]);
+            for pair in 0..STEP / (2 * S::LANES) {
+                let col = step * STEP + pair * 2 * S::LANES;
+                // SAFETY: the pair of vectors lies within the step.
+                unsafe {
+                    if D::DECODES_PAIRS {
+                        for row in 0..TILE_ROWS {
+                            let [low, high] = D::pair(simd, self.weights[row], col);
+                            self.add(simd, &mut sums, row, col, low);
+                            self.add(simd, &mut sums, row, col + S::LANES, high);
+                        }
+                    } else {
+                        // Half as many inputs are needed at once in this order, so they stay in registers.
+                        for row in 0..TILE_ROWS {
+                            self.add(simd, &mut sums, row, col, D::pair(simd, self.weights[row], col)[0]);
+                        }
+                        for row in 0..TILE_ROWS {
+                            self.add(simd, &mut sums, row, col + S::LANES, D::pair(simd, self.weights[row], col)[1]);
+                        }
                     }
                 }
             }
         }
         sums
+    }
+
+    /// # Safety
+    ///
+    /// The tokens must hold a vector from `col` on.
+    #[inline(always)]
+    unsafe fn add<S: Simd>(&self, simd: S, sums: &mut Sums<S, T>, row: usize, col: usize, weights: S::Vector) {
+        for (sums, input) in sums.iter_mut().zip(self.inputs) {
+            // SAFETY: passed on to the caller.
+            sums[row] = simd.in_order(simd.mul_add(weights, unsafe { simd.load(input.add(col)) }, sums[row]));
+        }
     }
 }
 

@@ -9,9 +9,9 @@ impl Decoder for F32 {
     const STEP_BYTES: usize = 4 * STEP;
 
     #[inline(always)]
-    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector {
-        // SAFETY: the vector lies within the step, which the caller provides.
-        unsafe { simd.load(row.cast::<f32>().add(step * STEP + part * S::LANES)) }
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2] {
+        // SAFETY: the pair lies within the step, which the caller provides.
+        unsafe { [simd.load(row.cast::<f32>().add(col)), simd.load(row.cast::<f32>().add(col + S::LANES))] }
     }
 }
 
@@ -21,9 +21,9 @@ impl Decoder for F16 {
     const STEP_BYTES: usize = 2 * STEP;
 
     #[inline(always)]
-    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector {
-        // SAFETY: the vector lies within the step, which the caller provides.
-        unsafe { simd.load_f16(row.cast::<u16>().add(step * STEP + part * S::LANES)) }
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2] {
+        // SAFETY: the pair lies within the step, which the caller provides.
+        unsafe { [simd.load_f16(row.cast::<u16>().add(col)), simd.load_f16(row.cast::<u16>().add(col + S::LANES))] }
     }
 }
 
@@ -33,8 +33,8 @@ impl Decoder for Bf16 {
     const STEP_BYTES: usize = 2 * STEP;
 
     #[inline(always)]
-    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector {
-        // SAFETY: the vector lies within the step, which the caller provides.
-        unsafe { simd.load_bf16(row.cast::<u16>().add(step * STEP + part * S::LANES)) }
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2] {
+        // SAFETY: the pair lies within the step, which the caller provides.
+        unsafe { [simd.load_bf16(row.cast::<u16>().add(col)), simd.load_bf16(row.cast::<u16>().add(col + S::LANES))] }
     }
 }

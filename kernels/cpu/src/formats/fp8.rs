@@ -10,12 +10,12 @@ pub struct Fp8Block;
 impl Decoder for Fp8Block {
     const STEP_BYTES: usize = STEP;
     const SCALED_STEPS: Option<usize> = Some(FP8_BLOCK / STEP);
+    const DECODES_PAIRS: bool = true;
 
     #[inline(always)]
-    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector {
-        // Callers unroll over `part`, so the compiler decodes each pair once.
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2] {
         // SAFETY: the pair of vectors lies within the step, which the caller provides.
-        unsafe { simd.load_e4m3(row.add(step * STEP + part / 2 * 2 * S::LANES))[part % 2] }
+        unsafe { simd.load_e4m3(row.add(col)) }
     }
 
     #[inline(always)]

@@ -16,15 +16,17 @@ const MAX_STEP_BYTES: usize = 4 * STEP;
 pub trait Decoder {
     /// The bytes that a step takes, rounded up.
     const STEP_BYTES: usize;
-    /// How many steps share a factor that [`Self::vector`] leaves out, if there is one.
+    /// How many steps share a factor that [`Self::pair`] leaves out, if there is one.
     const SCALED_STEPS: Option<usize> = None;
+    /// Whether the two vectors of a pair share some of their decoding.
+    const DECODES_PAIRS: bool = false;
 
-    /// The values from column `step · STEP + part · LANES` on.
+    /// The two vectors from column `col` on.
     ///
     /// # Safety
     ///
-    /// The row must hold the whole step, and `part` be below `STEP / LANES`.
-    unsafe fn vector<S: Simd>(simd: S, row: *const u8, step: usize, part: usize) -> S::Vector;
+    /// `col` must be a multiple of `2 · LANES`, and the row must hold its whole step.
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2];
 
     /// The factor for a step. Rows `4n` to `4n + 3` must share it.
     #[inline(always)]
@@ -58,17 +60,21 @@ pub fn decode_step<S: Simd, D: Decoder>(simd: S, matrix: &MatrixView<'_>, row: u
     let width = matrix.format.row_bytes(matrix.cols);
     let bytes = &matrix.data[row * width..][..width];
     let mut padded = [0; MAX_STEP_BYTES];
-    let (bytes, index) = if (step + 1) * STEP <= matrix.cols {
-        (bytes, step)
+    let (bytes, start) = if (step + 1) * STEP <= matrix.cols {
+        (bytes, step * STEP)
     } else {
         let rest = &bytes[matrix.format.row_bytes(step * STEP)..];
         padded[..rest.len()].copy_from_slice(rest);
         (&padded[..], 0)
     };
     let mut values = [0.0; STEP];
-    for (part, values) in values.chunks_exact_mut(S::LANES).enumerate() {
-        // SAFETY: `bytes` holds the whole step, and `values` one vector.
-        unsafe { simd.store(values.as_mut_ptr(), D::vector(simd, bytes.as_ptr(), index, part)) };
+    for col in (0..STEP).step_by(2 * S::LANES) {
+        // SAFETY: `bytes` and `values` hold the whole step.
+        unsafe {
+            let [low, high] = D::pair(simd, bytes.as_ptr(), start + col);
+            simd.store(values.as_mut_ptr().add(col), low);
+            simd.store(values.as_mut_ptr().add(col + S::LANES), high);
+        }
     }
     let scale = D::scale(matrix, row, step);
     values.iter_mut().for_each(|value| *value *= scale);

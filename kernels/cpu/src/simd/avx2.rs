@@ -42,6 +42,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn in_order(self, vector: __m256) -> __m256 {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn pinned(mut vector: __m256) -> __m256 {
+            // SAFETY: there are no instructions.
+            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+            vector
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { pinned(vector) }
+    }
+
+    #[inline(always)]
     fn sums(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
         // SAFETY: `self` proves the features.
         bytemuck::cast(unsafe {

@@ -33,6 +33,12 @@ pub trait Simd: Copy {
     fn splat(self, value: f32) -> Self::Vector;
     /// `a · b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The same vector, finished before any later work starts. Where sums fill the registers, the compiler would
+    /// otherwise start loads early and move sums to the stack for them.
+    #[inline(always)]
+    fn in_order(self, vector: Self::Vector) -> Self::Vector {
+        vector
+    }
     /// The sum of each vector's lanes.
     fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);

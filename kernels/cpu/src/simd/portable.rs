@@ -4,7 +4,7 @@ use super::Simd;
 
 /// The parameters let tests run the shapes of instruction sets that the machine lacks.
 #[derive(Clone, Copy)]
-pub struct Portable<const LANES: usize = 4, const TOKENS: usize = 2>;
+pub struct Portable<const LANES: usize = 8, const TOKENS: usize = 2>;
 
 /// The value of an f16 whose magnitudes from `special` on are infinite or NaN. It has no branches, so it vectorizes.
 #[inline(always)]
