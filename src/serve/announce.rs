@@ -12,13 +12,15 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use spillway_proto::{
-    ClusterState, Health, MemoryUse, WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
+    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, WatchClusterRequest, WorkerStatus,
+    scheduler_client::SchedulerClient,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::sleep,
 };
+use tonic::transport::Channel;
 
 use crate::say;
 
@@ -50,7 +52,9 @@ pub async fn follow(scheduler: &str, mut address: SocketAddr, model: &str, has_k
                     say(&format!("Serving {model} at http://{address}, with a context of {length} tokens."));
                     shown.trouble.clear();
                     if !std::mem::replace(&mut shown.ready, true) {
-                        say(&format!("\n{}\n", example(address, model, has_key)));
+                        let card = fetch_card(&mut client, state.card_digest).await;
+                        let chats = card.is_some_and(|card| card.chat_template.is_some());
+                        say(&format!("\n{}\n", example(address, model, chats, has_key)));
                     }
                 }
             }
@@ -96,9 +100,22 @@ async fn is_ready(address: SocketAddr) -> io::Result<bool> {
     Ok(reply.starts_with(b"HTTP/1.1 200"))
 }
 
-fn example(address: SocketAddr, model: &str, has_key: bool) -> String {
-    let body = json!({"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32});
-    let body = body.to_string().replace('\'', r"'\''");
+async fn fetch_card(client: &mut SchedulerClient<Channel>, digest: String) -> Option<ModelCard> {
+    let mut chunks = client.get_model_card(GetModelCardRequest { digest }).await.ok()?.into_inner();
+    let mut assembler = CardAssembler::default();
+    loop {
+        if let Some(card) = assembler.push(&chunks.message().await.ok()??).ok()? {
+            return Some(card);
+        }
+    }
+}
+
+fn example(address: SocketAddr, model: &str, chats: bool, has_key: bool) -> String {
+    let (route, field, input) = match chats {
+        true => ("chat/completions", "messages", json!([{"role": "user", "content": "Say hello."}])),
+        false => ("completions", "prompt", json!("Once upon a time")),
+    };
+    let body = json!({"model": model, field: input, "max_tokens": 32}).to_string().replace('\'', r"'\''");
     let key = if has_key { r#" -H "Authorization: Bearer $SPILLWAY_API_KEY""# } else { "" };
-    format!("curl 'http://{address}/v1/chat/completions' -H 'Content-Type: application/json'{key} \\\n  -d '{body}'")
+    format!("curl 'http://{address}/v1/{route}' -H 'Content-Type: application/json'{key} \\\n  -d '{body}'")
 }

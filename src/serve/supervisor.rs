@@ -3,19 +3,14 @@
 //! The supervisor binds each child's socket and holds it for life. No other program can take the port between two runs
 //! of a child, and callers wait in the socket's queue instead of being refused.
 
-use std::{
-    ffi::OsString,
-    net::TcpListener,
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::{ffi::OsString, net::TcpListener, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
     process::{Child, Command},
-    sync::watch,
-    task::JoinSet,
-    time::{sleep, timeout},
+    sync::oneshot,
+    task::JoinHandle,
+    time::{Instant, sleep, timeout_at},
 };
 
 use crate::{cli::Environment, os};
@@ -31,18 +26,31 @@ pub struct Supervisor {
     program: PathBuf,
     /// The flags of `serve`. Children read theirs from the environment, which keeps the API key out of `ps`.
     environment: Environment,
-    stopping: watch::Sender<()>,
-    children: JoinSet<()>,
+    children: Vec<Supervised>,
+}
+
+struct Supervised {
+    role: &'static str,
+    name: String,
+    /// Dropping this ends `task`, which then gives the child back.
+    keep: oneshot::Sender<()>,
+    task: JoinHandle<Child>,
 }
 
 impl Supervisor {
     pub fn new(environment: Environment) -> Result<Self> {
         let program = std::env::current_exe().context("cannot find this program's file")?;
-        Ok(Self { program, environment, stopping: watch::Sender::new(()), children: JoinSet::new() })
+        Ok(Self { program, environment, children: Vec::new() })
     }
 
     /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.
-    pub fn start(&mut self, name: &str, role: &str, flags: &[(&str, OsString)], listener: TcpListener) -> Result<()> {
+    pub fn start(
+        &mut self,
+        name: &str,
+        role: &'static str,
+        flags: &[(&str, OsString)],
+        listener: TcpListener,
+    ) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args([role, "--supervised"]).envs(self.environment.iter().cloned()).kill_on_drop(true);
         for (flag, value) in flags {
@@ -51,28 +59,40 @@ impl Supervisor {
         os::pass_listener(&mut command, listener);
         os::die_with_parent(&mut command);
         let child = command.spawn().with_context(|| format!("cannot start the {role}"))?;
-        self.children.spawn(keep_running(name.to_owned(), command, child, self.stopping.subscribe()));
+        let (keep, kept) = oneshot::channel();
+        let task = tokio::spawn(keep_running(name.into(), command, child, kept));
+        self.children.push(Supervised { role, name: name.into(), keep, task });
         Ok(())
     }
 
-    /// Returns when every child has ended.
-    pub async fn stop(self) {
-        self.stopping.send_replace(());
-        self.children.join_all().await;
+    /// Ends all restarts, and then stops the children one role after another.
+    pub async fn stop(self, roles: &[&str]) {
+        let mut children = Vec::new();
+        for Supervised { role, name, keep, task } in self.children {
+            drop(keep);
+            children.extend(task.await.map(|child| (role, name, child)));
+        }
+        for wanted in roles {
+            let mut stage: Vec<_> = children.iter_mut().filter(|(role, ..)| role == wanted).collect();
+            stage.iter().for_each(|(.., child)| os::ask_to_stop(child));
+            let deadline = Instant::now() + GRACE;
+            for (_, name, child) in &mut stage {
+                if timeout_at(deadline, child.wait()).await.is_err() {
+                    tracing::warn!("{name} did not stop within {GRACE:?}, so it is killed");
+                    let _ = child.kill().await;
+                }
+            }
+        }
     }
 }
 
-async fn keep_running(name: String, mut command: Command, mut child: Child, mut stopping: watch::Receiver<()>) {
+async fn keep_running(name: String, mut command: Command, mut child: Child, kept: oneshot::Receiver<()>) -> Child {
     tokio::select! {
         biased;
-        _ = stopping.changed() => {}
+        _ = kept => {}
         () = restart_forever(&name, &mut command, &mut child) => {}
     }
-    os::ask_to_stop(&child);
-    if timeout(GRACE, child.wait()).await.is_err() {
-        tracing::warn!("{name} did not stop within {GRACE:?}, so it is killed");
-        let _ = child.kill().await;
-    }
+    child
 }
 
 async fn restart_forever(name: &str, command: &mut Command, child: &mut Child) {

@@ -1,0 +1,204 @@
+//! The scheduler over real gRPC, with the test playing gateway and worker.
+
+use spillway_proto::{
+    self as proto, EndReason, Ending, Health, change, scheduler_client::SchedulerClient,
+    worker_link_client::WorkerLinkClient, worker_message::Kind,
+};
+use tokio::sync::mpsc;
+use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
+use tonic::{Code, Streaming, transport::Channel};
+use tonic_reflection::pb::v1::{
+    ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+    server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
+};
+
+const CONTEXT: u32 = 1 << 20;
+
+fn start() -> Channel {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let channel = proto::channel(&listener.local_addr().unwrap().to_string()).unwrap();
+    tokio::spawn(spillway_scheduler::run(Default::default(), listener, std::future::pending()));
+    channel
+}
+
+async fn state_when(channel: &Channel, holds: impl Fn(&proto::ClusterState) -> bool) -> proto::ClusterState {
+    let states = SchedulerClient::new(channel.clone()).watch_cluster(proto::WatchClusterRequest {}).await.unwrap();
+    states.into_inner().map(Result::unwrap).filter(holds).next().await.unwrap()
+}
+
+fn request(max_tokens: u32) -> proto::Request {
+    let sampling = Some(proto::Sampling { top_p: 1.0, ..Default::default() });
+    proto::Request { prompt: vec![1, 2, 3], sampling, max_tokens, ..Default::default() }
+}
+
+/// The first event, and the stream of the rest.
+async fn generate(channel: &Channel, request: proto::Request) -> (proto::Event, Streaming<proto::Event>) {
+    let call = proto::GenerateRequest { request: Some(request), resumed: false };
+    let mut events = SchedulerClient::new(channel.clone()).generate(call).await.unwrap().into_inner();
+    (events.message().await.unwrap().unwrap(), events)
+}
+
+fn token(index: u32) -> proto::Token {
+    proto::Token { index, id: 100 + index, ..Default::default() }
+}
+
+fn card(name: &str) -> proto::ModelCard {
+    proto::ModelCard { name: name.into(), tokenizer_json: vec![7; 5 << 20], ..Default::default() }
+}
+
+struct Worker {
+    up: mpsc::UnboundedSender<proto::WorkerMessage>,
+    down: Streaming<proto::Change>,
+}
+
+impl Worker {
+    async fn attach(channel: &Channel, id: &str, card: &proto::ModelCard) -> Self {
+        let (up, messages) = mpsc::unbounded_channel();
+        let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
+        let worker = Self { up, down: down.into_inner() };
+        let capacity = Some(proto::Capacity {
+            pages: CONTEXT,
+            page_tokens: 64,
+            max_running: 64,
+            max_prefill_tokens: 64,
+            max_model_len: CONTEXT,
+        });
+        let status = |health: Health| {
+            Kind::Status(proto::WorkerStatus { id: id.into(), health: health.into(), capacity, ..Default::default() })
+        };
+        worker.send(status(Health::Loading));
+        card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));
+        worker.send(status(Health::Ok));
+        worker
+    }
+
+    async fn serving(channel: &Channel) -> Self {
+        let mut worker = Self::attach(channel, "w", &proto::ModelCard::default()).await;
+        assert!(matches!(worker.change().await, change::Kind::Budget(_)));
+        worker
+    }
+
+    fn send(&self, kind: Kind) {
+        self.up.send(proto::WorkerMessage { kind: Some(kind) }).unwrap();
+    }
+
+    fn report(&self, admit: &proto::Admit, update: proto::Update) {
+        let updates = vec![proto::Update { request_id: admit.request_id, attempt: admit.attempt, ..update }];
+        self.send(Kind::Report(proto::Report { last_change: u64::MAX, free_pages: CONTEXT, updates, experts: None }));
+    }
+
+    async fn change(&mut self) -> change::Kind {
+        self.down.message().await.unwrap().unwrap().kind.unwrap()
+    }
+
+    async fn admit(&mut self) -> proto::Admit {
+        let change::Kind::Admit(admit) = self.change().await else { panic!("not an admission") };
+        admit
+    }
+}
+
+#[tokio::test]
+async fn a_request_resumes_with_its_tokens_and_scores_and_is_cancelled_by_a_drop() {
+    let channel = start();
+    let mut worker = Worker::serving(&channel).await;
+    let (_, mut events) = generate(&channel, proto::Request { score_prompt_from: Some(1), ..request(9) }).await;
+    let first = worker.admit().await;
+    let preempted = Some(Ending::new(EndReason::Preempted, ""));
+    worker.report(&first, proto::Update { prompt_scores: vec![token(1)], ending: preempted, ..Default::default() });
+    let second = worker.admit().await;
+    assert_eq!(second.request, Some(proto::Request { score_prompt_from: Some(2), ..request(9) }));
+    worker
+        .report(&second, proto::Update { prompt_scores: vec![token(2)], tokens: vec![token(0)], ..Default::default() });
+    for attempt in [1, 2] {
+        let event = events.message().await.unwrap().unwrap();
+        assert_eq!((event.attempt, event.prompt_scores, event.ending), (attempt, vec![token(attempt)], None));
+    }
+
+    // The old stream is still open, as that of a frozen process would be.
+    let mut successor = Worker::serving(&channel).await;
+    assert_eq!(worker.down.message().await.unwrap(), None);
+    let third = successor.admit().await;
+    assert_eq!((third.attempt, third.rank), (3, first.rank));
+    assert_eq!(third.request, Some(proto::Request { score_prompt_from: Some(3), generated: vec![100], ..request(9) }));
+
+    drop(events);
+    assert_eq!(successor.change().await, change::Kind::Cancel(proto::Cancel { request_id: first.request_id }));
+}
+
+#[tokio::test]
+async fn readers_that_stall_hold_up_nobody_and_lose_nothing() {
+    const TOKENS: u32 = 40_000;
+    let channel = start();
+    let mut worker = Worker::serving(&channel).await;
+    let ending = Some(Ending::new(EndReason::Length, ""));
+    let mut stalled = Vec::new();
+    // Each is sent more than its stream's window, and together more than a default connection's.
+    for _ in 0..8 {
+        stalled.push(generate(&channel, request(TOKENS)).await.1);
+        let admit = worker.admit().await;
+        for start in (0..TOKENS).step_by(1000) {
+            let tokens = (start..start + 1000).map(token).collect();
+            let ending = ending.clone().filter(|_| start + 1000 == TOKENS);
+            worker.report(&admit, proto::Update { tokens, ending, ..Default::default() });
+        }
+    }
+    let (_, mut prompt) = generate(&channel, request(1)).await;
+    let admit = worker.admit().await;
+    worker.report(&admit, proto::Update { tokens: vec![token(0)], ending: ending.clone(), ..Default::default() });
+    assert_eq!(prompt.message().await.unwrap().unwrap().ending, ending);
+
+    let events: Vec<_> = stalled.remove(0).map(Result::unwrap).collect().await;
+    assert!(events.into_iter().flat_map(|event| event.tokens).eq((0..TOKENS).map(token)));
+}
+
+#[tokio::test]
+async fn requests_with_no_work_or_no_chance_end_at_once() {
+    let channel = start();
+    let reason = async |request| generate(&channel, request).await.0.ending.unwrap().reason();
+    assert_eq!(reason(request(1)).await, EndReason::Unavailable);
+    let _worker = Worker::serving(&channel).await;
+    let nan = Some(proto::Sampling { temperature: f32::NAN, ..Default::default() });
+    let cases = [
+        (request(0), EndReason::Length),
+        (proto::Request { generated: vec![5], ..request(1) }, EndReason::Length),
+        (proto::Request { generated: vec![5], stop_token_ids: vec![5], ..request(1) }, EndReason::Stop),
+        (request(CONTEXT - 2), EndReason::TooLong),
+        (request(u32::MAX), EndReason::TooLong),
+        (proto::Request::default(), EndReason::Invalid),
+        (proto::Request { prompt: Vec::new(), ..request(1) }, EndReason::Invalid),
+        (proto::Request { sampling: nan, ..request(1) }, EndReason::Invalid),
+        (proto::Request { top_logprobs: 21, ..request(1) }, EndReason::Invalid),
+    ];
+    for (request, expected) in cases {
+        assert_eq!(reason(request.clone()).await, expected, "{request:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_large_card_is_passed_on_and_a_worker_with_another_is_not_used() {
+    let channel = start();
+    let _first = Worker::attach(&channel, "a", &card("one")).await;
+    state_when(&channel, |state| state.health() == Health::Ok).await;
+    let _second = Worker::attach(&channel, "b", &card("another")).await;
+    let state = state_when(&channel, |state| state.reason.contains("model differs")).await;
+    assert_eq!(state.health(), Health::Degraded);
+
+    let fetch = async |digest| {
+        SchedulerClient::new(channel.clone()).get_model_card(proto::GetModelCardRequest { digest }).await
+    };
+    let chunks: Vec<_> = fetch(state.card_digest).await.unwrap().into_inner().map(Result::unwrap).collect().await;
+    assert!(chunks == card("one").chunks());
+    assert_eq!(fetch("stale".into()).await.unwrap_err().code(), Code::NotFound);
+}
+
+#[tokio::test]
+async fn reflection_lists_the_services() {
+    let message_request = Some(MessageRequest::ListServices(String::new()));
+    let question = tokio_stream::once(ServerReflectionRequest { host: String::new(), message_request });
+    let mut answers = ServerReflectionClient::new(start()).server_reflection_info(question).await.unwrap().into_inner();
+    let answer = answers.message().await.unwrap().unwrap().message_response;
+    let Some(MessageResponse::ListServicesResponse(list)) = answer else { panic!("{answer:?}") };
+    for name in ["spillway.v1.Scheduler", "spillway.v1.WorkerLink", "grpc.health.v1.Health"] {
+        assert!(list.service.iter().any(|service| service.name == name), "{name}");
+    }
+}
