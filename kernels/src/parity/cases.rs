@@ -55,7 +55,7 @@ fn zeros(rows: usize, cols: usize) -> Matrix {
 /// `odd` widths suit no vector, `ragged` ones are multiples of 16 with partial blocks, and `tiled` ones suit tensor cores.
 pub fn quick() -> Vec<Case> {
     let noise = &mut Noise::new(4);
-    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 37, long: 0 } };
+    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 37, long: 0, poison: false } };
     for &format in Format::ALL {
         table.add("odd", embed(noise.matrix(format, 131, 141), 1.7));
         table.add("tiled", embed(noise.matrix(format, 256, 256), 1.0));
@@ -110,6 +110,11 @@ pub fn quick() -> Vec<Case> {
 
     table.effort.long = 500;
     table.add("dim64-long", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
+
+    table.effort = Effort { long: 0, poison: true, ..table.effort };
+    table.add("after-nan", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
+    table.add("after-nan", Op::GatedDelta(noise.gated_delta([1, 2, 128, 128], 4)));
+    table.add("after-nan", Op::Moe(noise.moe(Bf16, [128, 128, 2, 6], None)));
     table.cases
 }
 
@@ -117,7 +122,7 @@ pub fn quick() -> Vec<Case> {
 pub fn full() -> Vec<Case> {
     const NAME: &str = "qwen3.6";
     let noise = &mut Noise::new(5);
-    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 61, long: 2300 } };
+    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 61, long: 2300, poison: false } };
     for format in [Fp8Block, Bf16] {
         let attention = [(format, 8192), (format, 512), (format, 512)];
         table.add("qwen3.6-attention", Op::Linear(noise.linear(&attention, 2048, false, None)));
@@ -132,7 +137,7 @@ pub fn full() -> Vec<Case> {
     table.add(NAME, norm(noise, 2048));
     let head = noise.matrix(Bf16, 248_320, 2048);
     table.add(NAME, embed(head.clone(), 1.0));
-    table.effort = Effort { distinct_rows: 13, long: 0 };
+    table.effort = Effort { distinct_rows: 13, long: 0, poison: false };
     table.add(NAME, sample(head, 248_070));
     table.cases
 }

@@ -26,6 +26,8 @@ pub struct Effort {
     pub distinct_rows: usize,
     /// Further tokens in one sequence.
     pub long: usize,
+    /// Starts with a request whose inputs are NaN. It must not harm the one that inherits its page and state slot.
+    pub poison: bool,
 }
 
 /// Why a kernel did not pass.
@@ -86,7 +88,7 @@ impl Probe {
     /// `program` is one op, or runs from `Embed` to `Sample`.
     pub fn new(program: Arc<Program>, effort: Effort) -> Result<Self> {
         let mut noise = Noise::new(1);
-        let Script { steps, pages, .. } = Script::new(effort.long, &mut noise);
+        let Script { steps, pages, .. } = Script::new(effort, &mut noise);
         let rows = steps.iter().map(|sequences| sequences.iter().map(|sequence| sequence.rows).sum());
         let layout = Layout {
             step_tokens: rows.fold(effort.distinct_rows, usize::max),
@@ -98,7 +100,7 @@ impl Probe {
         };
         let reference = Reference.load(program.clone(), &layout, &Choices::default(), &|_, _| ())?;
         let author = Author { program: &program, reference, noise };
-        let steps = match program.ops[..] {
+        let mut steps = match program.ops[..] {
             [Op::Norm(_) | Op::Linear(_) | Op::Feed(_) | Op::Moe(_) | Op::Sample(_)] => {
                 author.pooled(steps, effort.distinct_rows)?
             }
@@ -110,6 +112,9 @@ impl Probe {
         if !steps.iter().all(finite) {
             let reason = format!("the model's {} weights give NaN or infinity", program.ops[0].key().op);
             return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
+        }
+        if effort.poison {
+            steps[0].input.fill(f32::NAN);
         }
         Ok(Self { tolerance: judge::tolerance(&program), program, layout, steps })
     }
@@ -137,6 +142,9 @@ impl Probe {
                 next.launch(ports, backend)?;
             }
             let picked = backend.collect()?;
+            if step.input.first().is_some_and(|value| value.is_nan()) {
+                continue;
+            }
             let output = ports.output.map_or(Ok(Vec::new()), |buf| backend.read(buf, step.batch.tokens.len()))?;
             let error = self.compare(step, ports, &output, &picked).map_err(|reason| {
                 let runs = step.batch.sequences.iter().map(|run| format!("{}@{}", run.rows, run.position));

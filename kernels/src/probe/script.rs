@@ -2,6 +2,7 @@
 
 use spillway_backend::{PAGE_TOKENS, Sequence};
 
+use super::Effort;
 use crate::noise::Noise;
 
 /// The most sequences in a step: past the 16 of a GPU's largest small-batch path.
@@ -34,13 +35,17 @@ pub struct Script {
 
 impl Script {
     /// About 330 rows, and `long` more in two chunks of one sequence.
-    pub fn new(long: usize, noise: &mut Noise) -> Self {
+    pub fn new(Effort { long, poison, .. }: Effort, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
         let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * STREAMS);
         let streams = slots.as_chunks().0.iter().map(|&slots| Stream { position: 0, pages: vec![], slots }).collect();
         let mut script = Self { steps: Vec::new(), pages, streams, free_pages: noise.shuffled(pages) };
 
+        if poison {
+            script.step(InPlace, [(2, PAGE_TOKENS)]);
+            script.restart(2);
+        }
         // Over 128 rows, with chunks shorter than a convolution's taps.
         script.step(InPlace, [(1, 2), (0, 70), (2, 1), (3, 3), (4, 61)]);
         // A size comes twice, since a GPU replays the graph that it captured the first time.
