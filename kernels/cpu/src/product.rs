@@ -7,14 +7,18 @@ use std::ops::Range;
 
 use spillway_backend::MatrixView;
 
-use crate::formats::{Decoder, STEP, decode_step, with_decoder};
+use crate::formats::{BAND_ROWS, Decoder, STEP, decode_step, with_decoder};
 use crate::memory::Grid;
 use crate::simd::{CACHE_LINE, Isa, Simd, prefetch, vectorized};
 
 /// Matrix rows that are multiplied together.
 const TILE_ROWS: usize = 4;
-/// How far ahead of the weights in use others are fetched, at least.
+/// How far ahead of the weights in use others are fetched, at least, when rows are read in order.
 const PREFETCH_BYTES: usize = 4096;
+/// Rows are read as four separate streams when each would be this long, which a core does up to 40% faster.
+const MIN_STREAM_BYTES: usize = 8192;
+/// How far ahead each of those streams is fetched.
+const STREAM_PREFETCH_BYTES: usize = 512;
 
 /// The activations to multiply.
 #[derive(Clone, Copy)]
@@ -43,17 +47,18 @@ pub fn address(matrix: &MatrixView<'_>, row: usize) -> usize {
 
 /// How many matrix rows to make one item of a job over `rows` in all.
 pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
-    // Small enough to balance the threads, and to stay in the second-level cache while the tokens pass. With many
-    // tokens, large enough to pay for bringing each into the first-level cache.
-    let balanced = (rows / (8 * threads)).max(if tokens > 5 { 16 } else { 0 });
-    let cached = (128 << 10) / matrix.format.row_bytes(matrix.cols).max(1);
-    1 << balanced.min(cached).clamp(TILE_ROWS, 64).ilog2()
+    let mut size = rows / (8 * threads);
+    if tokens > 5 {
+        // Enough to pay for bringing each token into the first-level cache, and few enough to stay in the second.
+        size = size.max(16).min((128 << 10) / matrix.format.row_bytes(matrix.cols).max(1));
+    }
+    1 << size.clamp(TILE_ROWS, BAND_ROWS).ilog2()
 }
 
 /// `out[token][row] = matrix[row] · inputs[token]` for the given rows and tokens.
 pub struct Product<'a> {
     pub matrix: &'a MatrixView<'a>,
-    /// Starts at a multiple of [`item_rows`].
+    /// Within one band of [`BAND_ROWS`].
     pub rows: Range<usize>,
     pub inputs: Inputs<'a>,
     pub tokens: Range<usize>,
@@ -80,7 +85,8 @@ impl Product<'_> {
         if rows.is_empty() || tokens.is_empty() {
             return;
         }
-        assert!(rows.start % TILE_ROWS == 0 && rows.end * matrix.format.row_bytes(matrix.cols) <= matrix.data.len());
+        assert!(rows.start / BAND_ROWS == (rows.end - 1) / BAND_ROWS);
+        assert!(rows.end * matrix.format.row_bytes(matrix.cols) <= matrix.data.len());
         // SAFETY: the rows are within the matrix, and the caller answers for `out`.
         with_decoder!(matrix.format, |D| unsafe { self.passes::<S, D>(simd) })
     }
@@ -123,27 +129,42 @@ impl Product<'_> {
         let Self { matrix, rows, .. } = self;
         let width = matrix.format.row_bytes(matrix.cols);
         let inputs: [_; T] = std::array::from_fn(|token| self.inputs.token(first + token, matrix.cols).as_ptr());
+        // SAFETY: the caller has this part of `out` to itself.
+        let mut out: [_; T] = std::array::from_fn(|token| unsafe { self.out.part(first + token, rows.clone()) });
         let (start, bytes) = (address(matrix, rows.start), rows.len() * width);
         let distance = PREFETCH_BYTES.next_multiple_of(TILE_ROWS * width).min(bytes);
-        for row in rows.clone().step_by(TILE_ROWS) {
-            let offset = (row - rows.start) * width;
+        let tiles = rows.len().div_ceil(TILE_ROWS);
+        let streams = passes == 1 && tiles * width >= MIN_STREAM_BYTES;
+        // The rows from one tile to the next, and from one row of a tile to the next.
+        let (advance, spacing) = if streams { (1, tiles) } else { (TILE_ROWS, 1) };
+        let (gap, pace) = match streams {
+            true => (tiles * width, D::STEP_BYTES),
+            false => (D::STEP_BYTES / passes, (TILE_ROWS * D::STEP_BYTES).div_ceil(passes)),
+        };
+        for tile in 0..tiles {
+            let offset = tile * advance * width;
             // A single pass fetches just ahead of itself. Several share the fetching of the next item evenly.
             let ahead = match offset + distance {
+                _ if streams => start + offset + STREAM_PREFETCH_BYTES,
                 _ if passes > 1 => self.next + (pass * bytes + offset) / passes,
                 ahead if ahead < bytes => start + ahead,
                 ahead => self.next + (ahead - bytes),
             };
+            if streams && tile + 1 == tiles {
+                for line in (0..STREAM_PREFETCH_BYTES).step_by(CACHE_LINE) {
+                    (0..TILE_ROWS).for_each(|stream| prefetch(self.next + stream * gap + line));
+                }
+            }
             // A tile that passes the last row repeats it.
-            let weights = std::array::from_fn(|index| matrix.data[(row + index).min(rows.end - 1) * width..].as_ptr());
-            let mut tile = Tile { weights, inputs, ahead, pace: CACHE_LINE.div_ceil(passes) };
+            let places: [_; TILE_ROWS] =
+                std::array::from_fn(|row| (tile * advance + row * spacing).min(rows.len() - 1));
+            let weights = places.map(|place| matrix.data.as_ptr().wrapping_add((rows.start + place) * width));
             // SAFETY: the pointers are to whole rows and tokens.
-            let results = unsafe { tile.multiply::<S, D>(simd, matrix, row) };
-            for (token, results) in results.iter().enumerate() {
-                // SAFETY: the caller has this part of `out` to itself.
-                let out = unsafe { self.out.part(first + token, row..rows.end.min(row + TILE_ROWS)) };
-                match out.first_chunk_mut() {
-                    Some(whole) => *whole = *results,
-                    None => out.copy_from_slice(&results[..out.len()]),
+            let results =
+                unsafe { Tile { weights, inputs, ahead, gap, pace }.multiply::<S, D>(simd, matrix, rows.start) };
+            for (out, results) in out.iter_mut().zip(results) {
+                for (place, result) in places.into_iter().zip(results) {
+                    out[place] = result;
                 }
             }
         }
@@ -173,8 +194,9 @@ type Sums<S, const T: usize> = [[<S as Simd>::Vector; TILE_ROWS]; T];
 struct Tile<const T: usize> {
     weights: [*const u8; TILE_ROWS],
     inputs: [*const f32; T],
-    /// The next address to prefetch, and how far it moves for each cache line of weights that is used.
+    /// Each step prefetches a step's bytes at four addresses, `gap` apart from `ahead` on, and moves on by `pace`.
     ahead: usize,
+    gap: usize,
     pace: usize,
 }
 
@@ -222,10 +244,12 @@ impl<const T: usize> Tile<T> {
     unsafe fn steps<S: Simd, D: Decoder>(&mut self, simd: S, steps: Range<usize>) -> Sums<S, T> {
         let mut sums = [[simd.splat(0.0); TILE_ROWS]; T];
         for step in steps {
-            for _ in 0..(TILE_ROWS * D::STEP_BYTES).div_ceil(CACHE_LINE) {
-                prefetch(self.ahead);
-                self.ahead += self.pace;
+            for row in 0..TILE_ROWS {
+                for line in 0..D::STEP_BYTES.div_ceil(CACHE_LINE) {
+                    prefetch(self.ahead + row * self.gap + line * CACHE_LINE);
+                }
             }
+            self.ahead += self.pace;
             for pair in 0..STEP / (2 * S::LANES) {
                 let col = step * STEP + pair * 2 * S::LANES;
                 // SAFETY: the pair of vectors lies within the step.
@@ -268,6 +292,7 @@ mod tests {
     use spillway_backend::Format;
 
     use super::*;
+    use crate::memory::block;
     use crate::probe::Noise;
     use crate::simd::Portable;
 
@@ -276,13 +301,15 @@ mod tests {
     fn check(name: &str, run: impl Fn(&Product<'_>)) {
         let mut noise = Noise::default();
         for &format in Format::ALL {
-            for (rows, cols) in [(1, 1), (3, 31), (4, 32), (7, 128), (133, 161), (260, 300)] {
+            for (rows, cols) in [(1, 1), (3, 31), (4, 32), (7, 128), (133, 161), (260, 300), (21, 1400)] {
                 let (matrix, inputs) = (noise.matrix(format, rows, cols), noise.values(TOKENS * cols));
                 let matrix = &matrix.view();
                 let multiply = |tokens: Range<usize>| {
                     let mut values = vec![f32::NAN; TOKENS * rows];
                     let (inputs, out) = (Inputs::new(&inputs, cols), Grid::new(&mut values, rows));
-                    run(&Product { matrix, rows: 0..rows, inputs, tokens: tokens.clone(), out, next: 0 });
+                    for rows in (0..rows.div_ceil(BAND_ROWS)).map(|band| block(band, BAND_ROWS, rows)) {
+                        run(&Product { matrix, rows, inputs, tokens: tokens.clone(), out, next: 0 });
+                    }
                     assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), tokens.len() * rows);
                     values[tokens.start * rows..tokens.end * rows].to_vec()
                 };

@@ -11,6 +11,8 @@ use crate::simd::Simd;
 
 /// Columns that are decoded at a time.
 pub const STEP: usize = 32;
+/// Rows that may be multiplied together.
+pub const BAND_ROWS: usize = 128;
 const MAX_STEP_BYTES: usize = 4 * STEP;
 
 pub trait Decoder {
@@ -28,7 +30,7 @@ pub trait Decoder {
     /// `col` must be a multiple of `2 · LANES`, and the row must hold its whole step.
     unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2];
 
-    /// The factor for a step. Rows `4n` to `4n + 3` must share it.
+    /// The factor for a step. All rows of a band of [`BAND_ROWS`] must share it.
     #[inline(always)]
     fn scale(_matrix: &MatrixView<'_>, _row: usize, _step: usize) -> f32 {
         1.0
