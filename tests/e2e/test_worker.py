@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import checkpoints
 from harness import serve
 
-# Tokens, for the prompt and the output together.
-SMALL_CACHE = 192
+# Five pages: enough to admit two requests, but not for both to finish.
+SMALL_CACHE = 320
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def request(seed, prompt_length, max_tokens):
     } | sampling
 
 
-# Each starts within one page and grows into a third, so a small cache admits several and cannot keep them.
+# Each grows into a third page.
 REQUESTS = [request(seed, length, 180 - length) for seed, length in enumerate([1, 2, 9, 31, 50, 63, 64, 130])]
 
 
@@ -59,8 +59,9 @@ def alone(hybrid):
     ids=["batched", "chunked", "queued", "preempted"],
 )
 def test_seeded_output_is_the_same_as_alone(hybrid, alone, flags):
-    with serve(*flags, model=hybrid) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
+    with serve(*flags, "--log-level", "debug", model=hybrid) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
         together = list(pool.map(lambda body: complete(server, body), REQUESTS))
+        assert ("is evicted" in server.log()) == ("--num-tokens" in flags)
     for (ids, logprobs), (wanted_ids, wanted_logprobs) in zip(together, alone, strict=True):
         assert ids == wanted_ids
         assert len(logprobs) == 179 and logprobs == pytest.approx(wanted_logprobs, abs=2e-3)

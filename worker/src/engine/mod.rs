@@ -178,6 +178,7 @@ impl<'a> Engine<'a> {
             if self.pages.grow(&mut request.pages, needed) {
                 return;
             }
+            tracing::debug!("the KV cache is full, so a request is evicted");
             self.preempt(self.running.len() - 1);
         }
     }
