@@ -47,6 +47,22 @@ pub struct DeviceInfo {
     pub memory: Option<u64>,
 }
 
+/// Bytes a second.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Bandwidths {
+    /// The device reading its own memory.
+    pub memory: f64,
+    /// Copies from the host, for a device with memory of its own.
+    pub bus: Option<f64>,
+}
+
+/// One kernel's part of a step.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KernelTime {
+    pub name: String,
+    pub nanoseconds: u64,
+}
+
 /// Called with bytes loaded and bytes in all.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
@@ -59,6 +75,12 @@ pub trait Device: Send {
 
     /// What [`Device::load`] would take. It is cheap, and never shrinks as a figure of the layout grows.
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint;
+
+    /// Measures how fast weights can be read, in some tens of milliseconds and with little memory. No step may be in
+    /// flight. `None` if the device cannot say.
+    fn bandwidths(&self) -> Option<Bandwidths> {
+        None
+    }
 
     fn load(
         &self,
@@ -103,6 +125,14 @@ pub trait Backend: Send {
 
     fn stats(&self) -> Stats {
         Stats::default()
+    }
+
+    /// Turns the timing of kernels on or off. While it is on, steps do not run ahead. No step may be in flight.
+    fn set_profiling(&mut self, _on: bool) {}
+
+    /// One entry for each launch of the step last collected, while profiling. The times add up to the step's.
+    fn kernel_times(&self) -> Vec<KernelTime> {
+        Vec::new()
     }
 
     /// What did not go as planned while loading but still works, such as pinning that was refused.

@@ -14,7 +14,9 @@ mod program;
 
 pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, gumbel};
 pub use blob::Blob;
-pub use device::{Backend, Candidate, Choices, Device, DeviceInfo, KernelKey, PORTABLE, Progress, Stats};
+pub use device::{
+    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, KernelKey, KernelTime, PORTABLE, Progress, Stats,
+};
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
 pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
