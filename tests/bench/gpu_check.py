@@ -1,0 +1,149 @@
+#!/usr/bin/env python3
+"""Run the accuracy checks or the speed cases of docs/performance.md on a GPU host.
+
+    gpu_check.py golden CHECKPOINT [SETUP...]     on synth_checkpoint.py's output with --layers 8
+    gpu_check.py speed CHECKPOINT [SETUP...]      on its full output
+
+Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BINARY = os.environ.get("SPILLWAY_BIN", str(HERE.parent.parent / "target/release/spillway"))
+
+# 300 slots hold a seventh of the 2,048 experts, so every layer evicts.
+GOLDEN = {
+    "resident": "--moe-strategy resident",
+    "offload": "--moe-strategy offload --moe-cache-size 300",
+    "hybrid": "--moe-strategy hybrid --moe-cache-size 300",
+    "cpu": "--moe-strategy cpu",
+    "offload-pin-limit": "--moe-strategy offload --moe-cache-size 300 --pin-limit 1GiB",
+    "hybrid-pin-limit": "--moe-strategy hybrid --moe-cache-size 300 --pin-limit 1GiB",
+}
+GOLDEN_FLAGS = "--max-running-requests 64 --num-tokens 40000 --moe-cpu-threads 2"
+GOLDEN_RUNS = [("synth-8-layers", 1), ("synth-8-layers", 8), ("synth-8-layers", 64), ("synth-8-layers-long", 1)]
+
+CACHED_30 = "--moe-cache-size 3072 --num-tokens 70000 --vram-limit 16GiB"
+SPEED = {
+    "30%": (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1"),
+    "10%": ("--moe-cache-size 1024 --num-tokens 70000 --vram-limit 10GiB", "512:256:1"),
+    "all": ("--num-tokens 70000", "512:256:1 512:128:64 8192:4:1"),
+    "30%-offload": (f"{CACHED_30} --moe-strategy offload", "512:256:1"),
+    "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
+}
+
+
+def health(port: int) -> Any:
+    try:
+        return json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=10))
+    except urllib.error.HTTPError as refusal:
+        return json.load(refusal)
+    except OSError:
+        return {"status": "loading", "workers": []}
+
+
+@contextlib.contextmanager
+def serving(checkpoint: Path, flags: str) -> Iterator[int]:
+    """A server that is up on its fastest kernels, and its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    command = [BINARY, "serve", "--model", str(checkpoint), "--port", str(port), "--device", "cuda:0"]
+    with subprocess.Popen(command + shlex.split(flags), stdout=sys.stderr) as server:
+        try:
+            while (state := health(port))["status"] == "loading" and server.poll() is None:
+                time.sleep(0.05)
+            if state["status"] != "ok":
+                raise RuntimeError(f"{state['status']}: {[worker['reason'] for worker in state['workers']]}")
+            yield port
+        finally:
+            server.send_signal(signal.SIGTERM)
+
+
+def script(name: str, *arguments: object) -> tuple[bool, str]:
+    command = [sys.executable, str(HERE / name), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.returncode == 0, (done.stdout + done.stderr[-300:]).strip()
+
+
+def memory(port: int) -> str:
+    """What the worker holds on the host, and what is in use on the whole card."""
+    status = Path(f"/proc/{health(port)['workers'][0]['pid']}/status").read_text().splitlines()
+    host = [" ".join(line.split()) for line in status if line.startswith(("VmHWM", "VmRSS"))]
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader"]
+    return ", ".join([*host, f"GPU: {subprocess.check_output(query, text=True).strip()}"])
+
+
+def golden(checkpoint: Path, setup: str, extra: str) -> bool:
+    passed = True
+    with serving(checkpoint, f"{GOLDEN[setup]} {GOLDEN_FLAGS} {extra}") as port:
+        for file, streams in GOLDEN_RUNS:
+            ok, text = script("check_golden.py", port, HERE / f"golden/{file}.json", "--streams", streams)
+            print(f"{'ok  ' if ok else 'FAIL'} {setup}, {file}, {streams} streams: {text}", flush=True)
+            passed &= ok
+        print(f"     {setup}: {health(port)['workers'][0]['experts']}", flush=True)
+    return passed
+
+
+def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
+    flags, usual = SPEED[setup]
+    passed, began = True, time.monotonic()
+    with serving(checkpoint, f"{flags} {extra}") as port:
+        body = json.dumps({"prompt": "t5", "max_tokens": 1}).encode()
+        url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=60).close()
+        print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
+        for case in (cases or usual).split():
+            before = health(port)["workers"][0]["experts"]
+            ok, text = script("serve_bench.py", port, case, "--rounds", rounds)
+            counted = {name: count - before[name] for name, count in health(port)["workers"][0]["experts"].items()}
+            print(f"{setup}: {text} {counted}", flush=True)
+            passed &= ok
+        print(f"{setup}: {memory(port)}", flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=["golden", "speed"])
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("setups", nargs="*")
+    parser.add_argument("--flags", default="", help="more flags for every server, as --flags='--one 1'")
+    parser.add_argument("--cases", help="speed cases to run instead of each setup's own")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    known = GOLDEN if args.command == "golden" else SPEED
+    if unknown := set(args.setups) - set(known):
+        parser.error(f"no setup {', '.join(unknown)}; there are {', '.join(known)}")
+
+    def run(setup: str) -> bool:
+        try:
+            if args.command == "golden":
+                return golden(args.checkpoint, setup, args.flags)
+            return speed(args.checkpoint, setup, args.flags, args.cases, args.rounds)
+        except (RuntimeError, OSError) as error:
+            print(f"FAIL {setup}: {error}", flush=True)
+            return False
+
+    # Accuracy checks share the card; timings have it alone.
+    with ThreadPoolExecutor(len(known) if args.command == "golden" else 1) as pool:
+        sys.exit(not all(list(pool.map(run, args.setups or known))))
+
+
+if __name__ == "__main__":
+    main()
