@@ -1,8 +1,11 @@
 //! A loaded program: its memory, and the loop over its ops.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
-use spillway_backend::{Backend, Batch, Buf, Choices, Error, Layout, Op, Picked, Program, Progress, Result, ensure};
+use spillway_backend::{
+    Backend, Batch, Buf, Choices, Error, KernelTime, Layout, Op, Picked, Program, Progress, Result, ensure,
+};
 
 use crate::memory::Zeroed;
 use crate::ops::delta::DeltaState;
@@ -29,7 +32,18 @@ pub struct CpuBackend {
     states: Vec<DeltaState>,
     lanes: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
-    finished: VecDeque<Vec<Picked>>,
+    finished: VecDeque<Finished>,
+    /// Each op's kernel.
+    names: Vec<String>,
+    profiling: bool,
+    /// Those of the step last collected.
+    nanoseconds: Vec<u64>,
+}
+
+struct Finished {
+    answers: Vec<Picked>,
+    /// One for each op, while profiling.
+    nanoseconds: Vec<u64>,
 }
 
 impl CpuBackend {
@@ -55,14 +69,32 @@ impl CpuBackend {
             }
         }
         let program = weights::load(program, &mut pool, progress)?;
-        let (lanes, finished) = (vec![0; layout.sequences], VecDeque::new());
-        Ok(Self { program, layout: *layout, pool, kernels, buffers, scratch, caches, states, lanes, finished })
+        let name = |op: &Op| {
+            let key = op.key();
+            format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
+        };
+        Ok(Self {
+            names: program.ops.iter().map(name).collect(),
+            program,
+            layout: *layout,
+            pool,
+            kernels,
+            buffers,
+            scratch,
+            caches,
+            states,
+            lanes: vec![0; layout.sequences],
+            finished: VecDeque::new(),
+            profiling: false,
+            nanoseconds: Vec::new(),
+        })
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<Vec<Picked>> {
+    fn run(&mut self, batch: &Batch) -> Result<Finished> {
         let (mut caches, mut states) = (self.caches.iter_mut(), self.states.iter_mut());
         let mut rows = Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() };
-        let mut answers = Vec::new();
+        let (mut answers, mut nanoseconds) = (Vec::new(), Vec::new());
+        let mut clock = self.profiling.then(Instant::now);
         for (op, &isa) in self.program.ops.iter().zip(&self.kernels) {
             let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
             match op {
@@ -81,13 +113,17 @@ impl CpuBackend {
                 }
                 Op::Sample(op) => answers = sample::sample(op, step, rows.of(op.input)),
             }
+            if let Some(clock) = &mut clock {
+                let start = std::mem::replace(clock, Instant::now());
+                nanoseconds.push((*clock - start).as_nanos() as u64);
+            }
         }
         for (pick, answer) in batch.picks.iter().zip(&answers) {
             if let Some(lane) = pick.lane {
                 self.lanes[lane as usize] = answer.token;
             }
         }
-        Ok(answers)
+        Ok(Finished { answers, nanoseconds })
     }
 
     /// A buffer's width and values, while no step is in flight.
@@ -127,13 +163,25 @@ impl Backend for CpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         ensure!(self.finished.len() < 2, "two steps are already in flight");
         batch.check(&self.program, &self.layout)?;
-        let answers = self.run(batch)?;
-        self.finished.push_back(answers);
+        let step = self.run(batch)?;
+        self.finished.push_back(step);
         Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<Picked>> {
-        self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))
+        let step = self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
+        self.nanoseconds = step.nanoseconds;
+        Ok(step.answers)
+    }
+
+    fn set_profiling(&mut self, on: bool) {
+        self.profiling = on;
+        self.nanoseconds.clear();
+    }
+
+    fn kernel_times(&self) -> Vec<KernelTime> {
+        let times = self.names.iter().zip(&self.nanoseconds);
+        times.map(|(name, &nanoseconds)| KernelTime { name: name.clone(), nanoseconds }).collect()
     }
 
     fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {

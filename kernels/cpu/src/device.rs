@@ -72,6 +72,11 @@ impl Device for CpuDevice {
         Footprint(used.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 }).collect())
     }
 
+    #[cfg(target_arch = "x86_64")]
+    fn bandwidths(&self) -> Option<spillway_backend::Bandwidths> {
+        Some(spillway_backend::Bandwidths { memory: crate::bandwidth::measure(self.threads)?, bus: None })
+    }
+
     fn load(
         &self,
         program: Arc<Program>,

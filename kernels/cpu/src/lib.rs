@@ -7,6 +7,8 @@
 compile_error!("weights are read in place, which takes a little-endian processor");
 
 mod backend;
+#[cfg(target_arch = "x86_64")]
+mod bandwidth;
 mod device;
 mod experts;
 mod formats;
