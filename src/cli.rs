@@ -2,11 +2,16 @@
 
 use std::ffi::OsString;
 
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use clap::{
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource,
+};
 use spillway_worker::DeviceSpec;
 use tracing::Level;
 
-use crate::values::{self, StrategyChoice};
+use crate::{
+    bench::{Case, Url},
+    values::{self, StrategyChoice},
+};
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_SCHEDULER: &str = "127.0.0.1:1920";
@@ -35,6 +40,8 @@ pub enum Command {
     Scheduler(Scheduler),
     /// Run only a worker, which runs the model on one device
     Worker(Worker),
+    /// Measure the speed of a model, or of a running server
+    Bench(Bench),
     /// Check every kernel of a device against the reference
     Parity(Parity),
 }
@@ -111,6 +118,35 @@ pub struct Worker {
     pub engine: EngineFlags,
     #[command(flatten)]
     pub child: ChildFlags,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// Prompt tokens, output tokens and requests at once [default: 512:128:1 64:64:8, cut down to fit]
+    #[arg(value_name = "PROMPT:OUTPUT:STREAMS", value_delimiter = ',')]
+    pub cases: Vec<Case>,
+    /// A running server to measure, instead of starting one
+    #[arg(long, value_name = "URL")]
+    pub url: Option<Url>,
+    /// That server's bearer token
+    #[arg(long, value_name = "KEY", value_parser = values::word)]
+    pub api_key: Option<String>,
+    /// Timed runs of each case, after one that warms up
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = values::count)]
+    pub rounds: u32,
+    /// Break each case's prefill and decode steps down by kernel instead
+    #[arg(long)]
+    pub by_kernel: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// auto, cpu, cuda:N or hip:N; a list starts one worker for each
+    #[arg(long, default_value = "auto", value_delimiter = ',')]
+    pub device: Vec<DeviceSpec>,
+    #[command(flatten)]
+    pub engine: EngineFlags,
 }
 
 #[derive(Args)]
@@ -212,7 +248,10 @@ impl Cli {
     /// Parses the process's arguments, or says in one line what is wrong with them. Exits after `--help`.
     pub fn read() -> Result<(Self, Environment), String> {
         let command = command();
-        let parse = |matches: ArgMatches| Ok((Self::from_arg_matches(&matches)?, environment(&command, &matches)));
+        let parse = |matches: ArgMatches| {
+            check_bench(&command, &matches)?;
+            Ok((Self::from_arg_matches(&matches)?, environment(&command, &matches)))
+        };
         command.clone().try_get_matches().and_then(parse).map_err(|error| {
             if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
                 error.exit();
@@ -236,6 +275,23 @@ fn command() -> clap::Command {
     };
     // With `args_override_self`, a flag appended to a stock command line replaces the one already there.
     Cli::command().args_override_self(true).mut_args(with_variable).mut_subcommands(|role| role.mut_args(with_variable))
+}
+
+/// Refuses flags that `bench --url` would ignore. Their variables are let be, as they may be set for the server.
+fn check_bench(command: &clap::Command, matches: &ArgMatches) -> Result<(), clap::Error> {
+    const WITH_URL: [&str; 5] = ["url", "api-key", "rounds", "json", "log-level"];
+    let Some(matches) = matches.subcommand_matches("bench").filter(|bench| bench.contains_id("url")) else {
+        return Ok(());
+    };
+    let flags = command.find_subcommand("bench").into_iter().flat_map(clap::Command::get_arguments);
+    let typed = flags.filter(|flag| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine));
+    match typed.filter_map(clap::Arg::get_long).find(|flag| !WITH_URL.contains(flag)) {
+        Some(flag) => {
+            let message = format!("--{flag} is for a model that bench loads itself, so it cannot go with --url");
+            Err(clap::Error::raw(ErrorKind::ArgumentConflict, message))
+        }
+        None => Ok(()),
+    }
 }
 
 fn environment(command: &clap::Command, matches: &ArgMatches) -> Environment {

@@ -1,5 +1,6 @@
 //! The `spillway` binary: flags, logging, and the supervisor that runs the three roles on one machine.
 
+mod bench;
 mod cli;
 mod logging;
 mod model;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
         Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
         Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
+        Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Parity(args) => parity::run(args),
     };
     outcome.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)

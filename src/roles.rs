@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use anyhow::{Context, Result};
-use spillway_worker::MemoryConfig;
+use spillway_worker::{DeviceSpec, MemoryConfig};
 
 use crate::{cli, model, os};
 
@@ -67,14 +67,21 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     };
     announce("worker", &listener, &args.child)?;
     let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
-    let engine = args.engine;
-    let widen = |count: Option<u32>| count.map(|count| count as usize);
     let config = spillway_worker::Config {
         scheduler: args.scheduler,
         id: args.worker_id.unwrap_or(own_id),
+        ..worker_config(model, args.device, args.engine)
+    };
+    Ok(spillway_worker::run(config, listener, stop).await?)
+}
+
+/// With no scheduler or id.
+pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::EngineFlags) -> spillway_worker::Config {
+    let widen = |count: Option<u32>| count.map(|count| count as usize);
+    spillway_worker::Config {
         model: model.path,
         served_model_name: model.name,
-        device: args.device,
+        device,
         disable_kernels: engine.disable_kernels,
         memory: MemoryConfig {
             vram_limit: engine.vram_limit,
@@ -88,6 +95,6 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
             pin_limit: engine.pin_limit,
             moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
         },
-    };
-    Ok(spillway_worker::run(config, listener, stop).await?)
+        ..Default::default()
+    }
 }

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use spillway_proto::{Health, Kernel, WorkerState};
+use spillway_proto::{ExpertCounters, Health, Kernel, Phase, WorkerState};
 
 use crate::auth::is_authorized;
 use crate::cluster::{Cluster, Verdict};
@@ -40,6 +40,7 @@ async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (Sta
         "remedy": non_empty(remedy),
         "model": served.as_ref().map(|served| &served.model.name),
         "max_model_len": served.as_ref().map(|served| served.context),
+        "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
         "gateway": {"pid": std::process::id()},
         "scheduler": {"pid": state.map(|s| s.scheduler_pid), "queued_requests": state.map(|s| s.queued_requests)},
         "workers": state.iter().flat_map(|state| &state.workers).filter_map(worker).collect::<Value>(),
@@ -75,14 +76,37 @@ fn worker(state: &WorkerState) -> Option<Value> {
             "max_model_len": capacity.max_model_len,
         })),
         "memory_plan": memory_plan.collect::<Value>(),
-        "experts": status.experts.as_ref().map(|experts| json!({
-            "hits": experts.hits,
-            "pulls": experts.pulls,
-            "cpu_runs": experts.cpu_runs,
-            "pulled_bytes": experts.pulled_bytes,
-            "cpu_bytes": experts.cpu_bytes,
+        "experts": status.experts.map(experts),
+        "work": status.work.map(|work| json!({"prefill": work.prefill.map(phase), "decode": work.decode.map(phase)})),
+        "reads": status.reads.map(|reads| json!({
+            "dense_bytes": reads.dense_bytes,
+            "expert_bytes": reads.expert_bytes,
+            "experts": reads.experts,
+            "experts_per_token": reads.experts_per_token,
+            "kv_bytes_per_token": reads.kv_bytes_per_token,
+            "state_bytes_per_sequence": reads.state_bytes_per_sequence,
         })),
+        "bandwidths": status.bandwidths.map(|rates| json!({"memory": rates.memory, "bus": rates.bus, "cpu": rates.cpu})),
     }))
+}
+
+fn phase(phase: Phase) -> Value {
+    json!({
+        "steps": phase.steps,
+        "tokens": phase.tokens,
+        "context_tokens": phase.context_tokens,
+        "experts": phase.experts.map(experts),
+    })
+}
+
+fn experts(experts: ExpertCounters) -> Value {
+    json!({
+        "hits": experts.hits,
+        "pulls": experts.pulls,
+        "cpu_runs": experts.cpu_runs,
+        "pulled_bytes": experts.pulled_bytes,
+        "cpu_bytes": experts.cpu_bytes,
+    })
 }
 
 fn kernel(kernel: &Kernel) -> Value {

@@ -84,7 +84,12 @@ impl Worker {
 
     fn report(&self, admit: &proto::Admit, update: proto::Update) {
         let updates = vec![proto::Update { request_id: admit.request_id, attempt: admit.attempt, ..update }];
-        self.send(Kind::Report(proto::Report { last_change: u64::MAX, free_pages: CONTEXT, updates, experts: None }));
+        self.send(Kind::Report(proto::Report {
+            last_change: u64::MAX,
+            free_pages: CONTEXT,
+            updates,
+            ..Default::default()
+        }));
     }
 
     async fn change(&mut self) -> change::Kind {

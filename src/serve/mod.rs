@@ -6,9 +6,10 @@ mod supervisor;
 use std::{convert::Infallible, ffi::OsString, net::TcpListener};
 
 use anyhow::Result;
+use spillway_worker::DeviceSpec;
 
 use crate::{cli, model, os, roles::bind};
-use supervisor::Supervisor;
+pub use supervisor::Supervisor;
 
 pub async fn run(args: cli::Serve, flags: cli::Environment) -> Result<()> {
     let stop = os::stop_signal()?;
@@ -19,24 +20,40 @@ pub async fn run(args: cli::Serve, flags: cli::Environment) -> Result<()> {
         () = stop => Ok(()),
         Err(error) = start(&args, http, &mut supervisor) => Err(error),
     };
-    // The gateway goes first, so that the requests which it lets finish still have a worker.
-    supervisor.stop(&["gateway", "worker", "scheduler"]).await;
+    self::stop(supervisor).await;
     outcome
 }
 
+pub async fn stop(supervisor: Supervisor) {
+    // The gateway goes first, so that the requests which it lets finish still have a worker.
+    supervisor.stop(&["gateway", "worker", "scheduler"]).await;
+}
+
 async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor) -> Result<Infallible> {
+    let address = http.local_addr()?;
+    let (scheduler, name) = launch(&args.model, &args.device, http, supervisor).await?;
+    if !address.ip().is_loopback() && args.api.api_key.is_none() {
+        tracing::warn!("anyone who can reach {address} can use this server; --api-key would prevent that");
+    }
+    announce::follow(&scheduler, address, &name, args.api.api_key.is_some()).await
+}
+
+/// Starts every role, and returns the scheduler's address and the model's name.
+pub async fn launch(
+    model: &cli::ModelFlags,
+    devices: &[DeviceSpec],
+    http: TcpListener,
+    supervisor: &mut Supervisor,
+) -> Result<(String, String)> {
     let grpc = bind(cli::LOOPBACK, 0)?;
-    let (address, scheduler) = (http.local_addr()?, grpc.local_addr()?.to_string());
-    let ids: Vec<_> = (0..args.device.len()).map(|index| format!("worker-{index}")).collect();
+    let scheduler = grpc.local_addr()?.to_string();
+    let ids: Vec<_> = (0..devices.len()).map(|index| format!("worker-{index}")).collect();
 
     // These two need no model, and answer the probes while it downloads.
     supervisor.start("scheduler", "scheduler", &[("expected-workers", ids.join(",").into())], grpc)?;
     supervisor.start("gateway", "gateway", &[("scheduler", scheduler.clone().into())], http)?;
-    let model = model::find(&args.model).await?;
-    if !address.ip().is_loopback() && args.api.api_key.is_none() {
-        tracing::warn!("anyone who can reach {address} can use this server; --api-key would prevent that");
-    }
-    for (id, device) in ids.iter().zip(&args.device) {
+    let model = model::find(model).await?;
+    for (id, device) in ids.iter().zip(devices) {
         let flags: [(_, OsString); _] = [
             ("worker-id", id.into()),
             ("device", device.to_string().into()),
@@ -46,5 +63,5 @@ async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor
         ];
         supervisor.start(id, "worker", &flags, bind(cli::LOOPBACK, 0)?)?;
     }
-    announce::follow(&scheduler, address, &model.name, args.api.api_key.is_some()).await
+    Ok((scheduler, model.name))
 }

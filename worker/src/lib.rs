@@ -6,6 +6,8 @@ mod config;
 mod engine;
 mod link;
 mod plan;
+mod profile;
+mod reads;
 mod serve;
 mod startup;
 mod status;
@@ -20,6 +22,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
 pub use config::{Config, MemoryConfig};
+pub use profile::{KernelCost, MeanStep, Profiler};
 pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
 use status::Status;

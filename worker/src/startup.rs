@@ -12,6 +12,7 @@ use spillway_proto::{ModelCard, SamplingDefaults};
 use crate::Config;
 use crate::engine::{Limits, NOT_FINITE_REMEDY};
 use crate::plan::{Facts, Plan, host, plan};
+use crate::reads::{bandwidths, reads};
 use crate::status::Status;
 
 /// All that it takes to load the model, the first time or after a failure.
@@ -101,7 +102,9 @@ fn prepare(
         cache_slots = layout.experts.cache_slots,
         "planned memory"
     );
+    let bandwidths = bandwidths(device, layout.cpu_threads);
     status.edit(|status| {
+        (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
         status.memory_plan = plan.lines(&info.id, program.expert_count());
         status.capacity = Some(plan.capacity());
         status.warnings.clone_from(&plan.warnings);

@@ -137,7 +137,9 @@ impl Roster {
             },
         };
         if let Some(member) = self.members.get_mut(&worker) {
-            member.status = WorkerStatus { id: std::mem::take(&mut member.status.id), ..status };
+            // Counters come with reports, so a status without them must not erase them.
+            let (experts, work) = (status.experts.or(member.status.experts), member.status.work);
+            member.status = WorkerStatus { id: std::mem::take(&mut member.status.id), experts, work, ..status };
         }
         condition
     }

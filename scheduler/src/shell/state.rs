@@ -147,8 +147,9 @@ impl State {
         if !self.roster.is_current(link) {
             return;
         }
-        if let (Some(member), Some(experts)) = (self.roster.members.get_mut(&link.worker), report.experts) {
-            member.status.experts = Some(experts);
+        if let Some(member) = self.roster.members.get_mut(&link.worker) {
+            member.status.experts = report.experts.or(member.status.experts);
+            member.status.work = report.work.or(member.status.work);
         }
         let updates = report.updates.into_iter().map(|mut update| {
             let outcome = match update.ending.take_if(|ending| ending.reason() == EndReason::Preempted) {

@@ -2,18 +2,20 @@
 
 mod pool;
 mod running;
+mod tally;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use spillway_backend::{Backend, Batch, Error, Layout, Result, Stats};
+use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, Result, Stats};
 use spillway_proto::change::Kind;
 use spillway_proto::{Admit, Change, EndReason, Ending, ExpertCounters, Report, Update};
 
 use pool::Pool;
 pub use running::NOT_FINITE_REMEDY;
 use running::Running;
+use tally::Tally;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -42,12 +44,14 @@ pub struct Engine<'a> {
     in_flight: VecDeque<Vec<Claim>>,
     last_change: u64,
     updates: Vec<Update>,
+    tally: Tally,
 }
 
 impl<'a> Engine<'a> {
     /// No step may be in flight on the back end.
     pub fn new(backend: &'a mut dyn Backend, limits: Limits) -> Self {
         Self {
+            tally: Tally::new(backend.stats()),
             backend,
             limits,
             running: Vec::new(),
@@ -115,7 +119,13 @@ impl<'a> Engine<'a> {
             free_pages: self.pages.free() as u32,
             updates: std::mem::take(&mut self.updates),
             experts: Some(experts),
+            work: Some(self.tally.work()),
         })
+    }
+
+    /// Those of the last step, if the back end is profiling.
+    pub fn kernel_times(&self) -> Vec<KernelTime> {
+        self.backend.kernel_times()
     }
 
     /// Drops every request, and leaves the back end with no step in flight.
@@ -188,6 +198,7 @@ impl<'a> Engine<'a> {
         (0..self.running.len()).for_each(|index| self.reserve(index));
         let decoding = self.running.iter().filter(|request| !request.is_prefilling()).map(Running::rows_ready);
         let mut budget = self.budget.min(self.limits.layout.step_tokens - decoding.sum::<usize>());
+        let allowed = budget;
         let Batch { tokens, sequences, picks } = &mut self.batch;
         tokens.clear();
         sequences.clear();
@@ -206,6 +217,7 @@ impl<'a> Engine<'a> {
         if !self.batch.tokens.is_empty() {
             self.backend.launch(&self.batch)?;
             self.in_flight.push_back(claims);
+            self.tally.launched(&self.batch, budget < allowed);
         }
         Ok(())
     }
@@ -213,6 +225,7 @@ impl<'a> Engine<'a> {
     fn collect(&mut self) -> Result<()> {
         let Some(claims) = self.in_flight.pop_front() else { return Ok(()) };
         let answers = self.backend.collect()?;
+        self.tally.collected(self.backend.stats());
         if answers.len() != claims.len() {
             return Err(Error::Failed(format!("{} answers came back for {} picks", answers.len(), claims.len())));
         }

@@ -1,0 +1,81 @@
+//! Running totals of the steps, with decode kept apart from prefill.
+
+use std::collections::VecDeque;
+
+use spillway_backend::{Batch, Stats};
+use spillway_proto::{ExpertCounters, Phase, Work};
+
+struct Step {
+    prefills: bool,
+    tokens: u64,
+    context_tokens: u64,
+}
+
+pub struct Tally {
+    in_flight: VecDeque<Step>,
+    /// The back end's totals when the last step ended.
+    seen: Stats,
+    prefill: Phase,
+    decode: Phase,
+}
+
+impl Tally {
+    pub fn new(seen: Stats) -> Self {
+        let zero = Phase { experts: Some(ExpertCounters::default()), ..Phase::default() };
+        Self { in_flight: VecDeque::new(), seen, prefill: zero, decode: zero }
+    }
+
+    pub fn launched(&mut self, batch: &Batch, prefills: bool) {
+        let context_tokens = batch.sequences.iter().map(|sequence| (sequence.position + sequence.rows) as u64).sum();
+        self.in_flight.push_back(Step { prefills, tokens: batch.tokens.len() as u64, context_tokens });
+    }
+
+    /// Charges the oldest step in flight with all that the back end has counted since the one before it.
+    pub fn collected(&mut self, stats: Stats) {
+        let Some(step) = self.in_flight.pop_front() else { return };
+        let seen = std::mem::replace(&mut self.seen, stats);
+        let phase = if step.prefills { &mut self.prefill } else { &mut self.decode };
+        phase.steps += 1;
+        phase.tokens += step.tokens;
+        phase.context_tokens += step.context_tokens;
+        let experts = phase.experts.get_or_insert_default();
+        experts.hits += stats.expert_hits.saturating_sub(seen.expert_hits);
+        experts.pulls += stats.expert_pulls.saturating_sub(seen.expert_pulls);
+        experts.cpu_runs += stats.expert_cpu_runs.saturating_sub(seen.expert_cpu_runs);
+        experts.pulled_bytes += stats.pulled_bytes.saturating_sub(seen.pulled_bytes);
+        experts.cpu_bytes += stats.cpu_bytes.saturating_sub(seen.cpu_bytes);
+    }
+
+    pub fn work(&self) -> Work {
+        Work { prefill: Some(self.prefill), decode: Some(self.decode) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_backend::{Sequence, Token};
+
+    use super::*;
+
+    fn batch(position: usize, rows: usize) -> Batch {
+        let sequence = Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 };
+        Batch { tokens: vec![Token::Id(0); rows], sequences: vec![sequence], picks: Vec::new() }
+    }
+
+    #[test]
+    fn a_step_is_charged_by_its_own_kind_even_with_the_next_in_flight() {
+        let stats = |expert_hits, pulled_bytes| Stats { expert_hits, pulled_bytes, ..Stats::default() };
+        let mut tally = Tally::new(stats(5, 50));
+        tally.launched(&batch(0, 9), true);
+        tally.launched(&batch(9, 1), false);
+        tally.collected(stats(6, 950));
+        tally.launched(&batch(10, 1), false);
+        tally.collected(stats(9, 960));
+        tally.collected(stats(13, 960));
+        let phase = |steps, tokens, context_tokens, hits, pulled_bytes| {
+            let experts = Some(ExpertCounters { hits, pulled_bytes, ..Default::default() });
+            Some(Phase { steps, tokens, context_tokens, experts })
+        };
+        assert_eq!(tally.work(), Work { prefill: phase(1, 9, 9, 1, 900), decode: phase(2, 2, 21, 7, 10) });
+    }
+}
