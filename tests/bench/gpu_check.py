@@ -46,6 +46,7 @@ SPEED = {
     "all": ("--num-tokens 70000", "512:256:1 512:128:64 8192:4:1"),
     "30%-offload": (f"{CACHED_30} --moe-strategy offload", "512:256:1"),
     "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
+    "20GiB": ("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
 }
 
 
@@ -102,6 +103,8 @@ def golden(checkpoint: Path, setup: str, extra: str) -> bool:
 
 def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
     flags, usual = SPEED[setup]
+    config = json.loads((checkpoint / "config.json").read_text())
+    vocabulary = config.get("text_config", config)["vocab_size"]
     passed, began = True, time.monotonic()
     with serving(checkpoint, f"{flags} {extra}") as port:
         body = json.dumps({"prompt": "t5", "max_tokens": 1}).encode()
@@ -110,7 +113,7 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
         print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
         for case in (cases or usual).split():
             before = health(port)["workers"][0]["experts"]
-            ok, text = script("serve_bench.py", port, case, "--rounds", rounds)
+            ok, text = script("serve_bench.py", port, case, "--rounds", rounds, "--vocabulary", vocabulary)
             counted = {name: count - before[name] for name, count in health(port)["workers"][0]["experts"].items()}
             print(f"{setup}: {text} {counted}", flush=True)
             passed &= ok

@@ -1,6 +1,7 @@
 // Flash attention on tensor cores. Its rows are (token, head) pairs that share a key head.
 // Without SPLIT, a warp takes 16 rows of a sequence over all pages. With SPLIT, a sequence has one token: blocks share
 // out its pages and warps the keys of a page, and attention_merge.cu joins what they find.
+#define F16_FRAGMENTS false
 #include "attention.cuh"
 #include "fragments.cuh"
 

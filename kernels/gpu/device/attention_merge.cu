@@ -1,10 +1,11 @@
 // Joins the splits of one-token sequences. A block takes 32 dimensions of a head, and its warps share out the splits.
 #include "attention.cuh"
 
-constexpr int WARPS = 16;
+constexpr int MOST_WARPS = 16;
 
-KERNEL(32 * WARPS, 1, AttentionArgs) {
-    __shared__ float sums[WARPS][32], tops[WARPS], totals[WARPS];
+KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
+    __shared__ float sums[MOST_WARPS][32], tops[MOST_WARPS], totals[MOST_WARPS];
+    u32 warps = blockDim.x / 32;
     Sequence sequence = args.sequences[blockIdx.z];
     u32 head = blockIdx.y, dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
     u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1);
@@ -16,7 +17,7 @@ KERNEL(32 * WARPS, 1, AttentionArgs) {
         float raised = fmaxf(top, other_top), mine = exp2f(top - raised), theirs = exp2f(other_top - raised);
         top = raised, total = total * mine + other_total * theirs, sum = sum * mine + other_sum * theirs;
     };
-    _Pragma("unroll 4") for (u32 split = WARP; split < splits; split += WARPS) {
+    _Pragma("unroll 4") for (u32 split = WARP; split < splits; split += warps) {
         const float* record = partial_of(args, blockIdx.z, head, split);
         join(record[args.head_dim], record[args.head_dim + 1], record[dim]);
     }
@@ -24,6 +25,6 @@ KERNEL(32 * WARPS, 1, AttentionArgs) {
     if (LANE == 0) tops[WARP] = top, totals[WARP] = total;
     __syncthreads();
     if (WARP || blockIdx.x * 32 + LANE >= args.head_dim) return;
-    for (u32 warp = 1; warp < min(splits, (u32)WARPS); warp++) join(tops[warp], totals[warp], sums[warp][LANE]);
+    for (u32 warp = 1; warp < min(splits, warps); warp++) join(tops[warp], totals[warp], sums[warp][LANE]);
     args.out[head_index(args, sequence.first_row, head) + dim] = to_bf16(sum / total * gate);
 }

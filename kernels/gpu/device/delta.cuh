@@ -19,14 +19,15 @@ DEVICE const float* input_row(const DeltaArgs& args, const Sequence& sequence, u
 DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token) {
     if (token >= 0) return input_row(args, sequence, token)[channel];
     int position = (int)sequence.position + token;
-    return position < 0 ? 0.0f : history_in(args, sequence.state_from, position)[channel];
+    float kept = history_in(args, sequence.state_from, max(position, 0))[channel];
+    return position < 0 ? 0.0f : kept;
 }
 
-// The part of the convolution that comes from tokens before `token`.
-DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token) {
+// The part of the convolution that comes from tokens before `token`. With a constant for `taps`, its loads overlap.
+DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token, u32 taps) {
     float sum = 0;
-    for (u32 back = 1; back < args.taps; back++)
-        sum += args.conv[(channel + 1) * args.taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
+    UNROLL for (u32 back = 1; back < taps; back++)
+        sum += args.conv[(channel + 1) * taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
     return sum;
 }
 DEVICE float current_tap(const DeltaArgs& args, u32 channel) { return args.conv[(channel + 1) * args.taps - 1]; }

@@ -3,6 +3,8 @@
 //   U = T (β (V − exp(G) K S))        O = exp(G) Q S + A U        S' = exp(G₃₁) S + Kᵀ (exp(G₃₁ − G) U)
 // delta_prepare.cu finds T and A for all chunks at once, delta_scan.cu walks the chunks, and delta_finish.cu
 // normalizes O. Records are laid out as shared memory wants them, with rows padded against bank conflicts.
+// Operands are f16: q and k are unit vectors and the rest is no larger than V, so precision matters more than range.
+#define F16_FRAGMENTS true
 #include "delta.cuh"
 
 constexpr int CHUNK = DELTA_CHUNK, KEY_STRIDE = 2 * KEY_DIM + 16, SQUARE_STRIDE = 2 * CHUNK + 16;

@@ -4,6 +4,9 @@
 
 constexpr int THREADS = 128;
 
+typedef unsigned short f16;
+DEVICE f16 to_f16(float value) { return (f16)pack_f16(value, 0); }
+
 DEVICE void convolve(float (&out)[CHUNK], const DeltaArgs& args, const Sequence& sequence, u32 channel, u32 first) {
     float in[CHUNK + TAPS - 1], taps[TAPS];
     UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.conv[channel * TAPS + i];
@@ -30,19 +33,19 @@ DEVICE void write_mix(MixRecord& mix, const float (&kk)[CHUNK][CHUNK + 1], const
     UNROLL for (int i = 0; i < CHUNK; i++) {
         float decay = __expf(fminf(shuffle(sum, i) - sum, 0.0f));
         below[i][LANE] = shuffle(beta, i) * kk[i][LANE] * decay;
-        ((bf16*)(mix.a + i * SQUARE_STRIDE))[LANE] = to_bf16(LANE <= i ? qk[i][LANE] * decay : 0.0f);
+        ((f16*)(mix.a + i * SQUARE_STRIDE))[LANE] = to_f16(LANE <= i ? qk[i][LANE] * decay : 0.0f);
     }
     __syncwarp();
     float column[CHUNK];
     UNROLL for (int i = 0; i < CHUNK; i++) {
         column[i] = LANE == i;
         UNROLL for (int j = 0; j < i; j++) column[i] -= below[i][j] * column[j];
-        ((bf16*)(mix.t + i * SQUARE_STRIDE))[LANE] = to_bf16(column[i]);
+        ((f16*)(mix.t + i * SQUARE_STRIDE))[LANE] = to_f16(column[i]);
     }
     __syncwarp();
 }
 
-KERNEL(THREADS, 1, DeltaArgs) {
+KERNEL(THREADS, 3, DeltaArgs) {
     __shared__ KeyRecord keys;
     __shared__ float products[2][CHUNK][CHUNK + 1];
     __shared__ union alignas(16) {
@@ -66,8 +69,8 @@ KERNEL(THREADS, 1, DeltaArgs) {
             UNROLL for (int i = 0; i < KEY_DIM; i += 32) squares += work.unscaled[token][i + LANE] * work.unscaled[token][i + LANE];
             squares = warp_sum(squares);
             float factor = is_key ? key_factor(squares) : query_factor(args, squares);
-            bf16* out = (bf16*)((is_key ? keys.k : keys.q) + token * KEY_STRIDE);
-            UNROLL for (int i = 0; i < KEY_DIM; i += 32) out[i + LANE] = to_bf16(work.unscaled[token][i + LANE] * factor);
+            f16* out = (f16*)((is_key ? keys.k : keys.q) + token * KEY_STRIDE);
+            UNROLL for (int i = 0; i < KEY_DIM; i += 32) out[i + LANE] = to_f16(work.unscaled[token][i + LANE] * factor);
         }
         __syncthreads();
     }

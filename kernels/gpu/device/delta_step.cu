@@ -1,47 +1,48 @@
 // The whole mixer for one-token sequences: a block for each value head, with its matrix in registers. Eight lanes
-// share two of its columns. The state is read while the projection before this kernel still runs.
+// share COLUMNS of its columns. The state is read while the projection before this kernel still runs.
 #include "delta.cuh"
 
-constexpr int THREADS = 4 * VALUE_DIM, QUADS = KEY_DIM / 32, CHANNELS = 2 * KEY_DIM + VALUE_DIM;
+constexpr int THREADS = 8 * VALUE_DIM / COLUMNS, QUADS = KEY_DIM / 32, CHANNELS = 2 * KEY_DIM + VALUE_DIM;
 constexpr int ROUNDS = (CHANNELS + THREADS - 1) / THREADS;
 
 DEVICE float dot(const float4& a, const float4& b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
-KERNEL(THREADS, 1, DeltaArgs) {
+KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
     __shared__ float4 mixed[CHANNELS / 4];
     __shared__ float result[VALUE_DIM];
-    u32 head = blockIdx.y, part = threadIdx.x % 8, column = threadIdx.x / 8 * 2;
+    u32 head = blockIdx.y, part = threadIdx.x % 8, column = threadIdx.x / 8 * COLUMNS;
     Sequence sequence = args.sequences[blockIdx.z];
     const float4* from = (const float4*)matrix_in(args, sequence.state_from, head);
-    float4 state[2][QUADS];
-    UNROLL for (int c = 0; c < 2; c++)
+    float4 state[COLUMNS][QUADS];
+    UNROLL for (int c = 0; c < COLUMNS; c++)
         UNROLL for (int i = 0; i < QUADS; i++)
             state[c][i] = sequence.position ? from[(column + c) * 8 * QUADS + 8 * i + part] : make_float4(0, 0, 0, 0);
     float past[ROUNDS], tap[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
     u32 channel[ROUNDS];
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         channel[r] = head_channel(args, head, min(threadIdx.x + r * THREADS, CHANNELS - 1u));
-        past[r] = convolve_past(args, sequence, channel[r], 0), tap[r] = current_tap(args, channel[r]);
+        past[r] = convolve_past(args, sequence, channel[r], 0, TAPS), tap[r] = current_tap(args, channel[r]);
     }
     begin();
 
     const float* row = input_row(args, sequence, 0);
     float z = z_of(args, row, head)[threadIdx.x % VALUE_DIM];
-    UNROLL for (int r = 0; r < ROUNDS; r++) past[r] += tap[r] * row[channel[r]];
+    float now[ROUNDS];
+    UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r]], past[r] += tap[r] * now[r];
     float beta = beta_of(args, row, head), decay = expf(log_decay_of(args, row, head));
     UNROLL for (int r = 0; r < ROUNDS; r++)
         if (threadIdx.x + r * THREADS < CHANNELS) ((float*)mixed)[threadIdx.x + r * THREADS] = silu(past[r]);
     __syncthreads();
 
-    float qq = 0, kk = 0, qk = 0, recalled[2] = {}, read[2] = {}, change[2];
+    float qq = 0, kk = 0, qk = 0, recalled[COLUMNS] = {}, read[COLUMNS] = {}, change[COLUMNS];
     UNROLL for (int i = 0; i < QUADS; i++) {
         float4 q = mixed[8 * i + part], k = mixed[KEY_DIM / 4 + 8 * i + part];
         qq += dot(q, q), kk += dot(k, k), qk += dot(q, k);
-        UNROLL for (int c = 0; c < 2; c++) recalled[c] += dot(state[c][i], k), read[c] += dot(state[c][i], q);
+        UNROLL for (int c = 0; c < COLUMNS; c++) recalled[c] += dot(state[c][i], k), read[c] += dot(state[c][i], q);
     }
     float q_factor = query_factor(args, warp_sum<8>(qq)), k_factor = key_factor(warp_sum<8>(kk));
     qk = warp_sum<8>(qk);
-    UNROLL for (int c = 0; c < 2; c++) {
+    UNROLL for (int c = 0; c < COLUMNS; c++) {
         float value = ((float*)mixed)[2 * KEY_DIM + column + c];
         change[c] = beta * (value - decay * warp_sum<8>(recalled[c]) * k_factor) * k_factor;
         float out = (decay * warp_sum<8>(read[c]) + change[c] * qk) * q_factor;
@@ -56,7 +57,7 @@ KERNEL(THREADS, 1, DeltaArgs) {
     }
 
     float4* to = (float4*)matrix_in(args, sequence.state_to, head);
-    UNROLL for (int c = 0; c < 2; c++)
+    UNROLL for (int c = 0; c < COLUMNS; c++)
         UNROLL for (int i = 0; i < QUADS; i++) {
             float4 s = state[c][i], k = mixed[KEY_DIM / 4 + 8 * i + part];
             to[(column + c) * 8 * QUADS + 8 * i + part] = make_float4(decay * s.x + change[c] * k.x, decay * s.y + change[c] * k.y,
@@ -66,6 +67,8 @@ KERNEL(THREADS, 1, DeltaArgs) {
     bool first_of_group = head % (args.value_heads / args.key_heads) == 0;
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         u32 i = threadIdx.x + r * THREADS;
-        if (i < CHANNELS && (first_of_group || i >= 2 * KEY_DIM)) save_history(args, sequence, channel[r]);
+        if (i >= CHANNELS || (!first_of_group && i < 2 * KEY_DIM)) continue;
+        if (sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r]] = now[r];
+        else save_history(args, sequence, channel[r]);
     }
 }

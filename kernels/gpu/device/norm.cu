@@ -53,25 +53,27 @@ DEVICE void add_scaled(Values& sum, const Values& v, float scale) {
 }
 
 // Sums in routing order, wherever each expert ran. Loads are issued eight at a time, as they are mostly latency.
-DEVICE Values mixture(const Combine& from, const Routed* routes, u32 width, u32 col) {
-    Values sum = {}, shared = {};
-    if (from.shared) shared = load_bf16(from.shared + (u64)blockIdx.x * width + col);
+DEVICE Values mixture(const Combine& from, const Routed* routes, bool on_cpu, u32 width, u32 col) {
+    Values sum = {}, shared = load_bf16((from.shared ? from.shared : from.results) + (u64)blockIdx.x * width + col);
     for (u32 first = 0; first < from.top_k; first += 8) {
         Values results[8];
+        Routed chosen[8];
         UNROLL for (int i = 0; i < 8; i++) {
-            if (first + i >= from.top_k) break;
-            u32 cpu_row = routes[first + i].cpu_row;
-            results[i] = cpu_row == NONE ? load_bf16(from.results + ((u64)blockIdx.x * from.top_k + first + i) * width + col)
-                                         : load_from_host(from.cpu_results + (u64)cpu_row * width + col);
+            u32 rank = min(first + i, from.top_k - 1);
+            chosen[i] = routes[rank];
+            results[i] = load_bf16(from.results + ((u64)blockIdx.x * from.top_k + rank) * width + col);
         }
-        UNROLL for (int i = 0; i < 8; i++)
-            if (first + i < from.top_k) add_scaled(sum, results[i], routes[first + i].weight);
+        if (on_cpu) {
+            UNROLL for (int i = 0; i < 8; i++)
+                if (chosen[i].cpu_row != NONE) results[i] = load_from_host(from.cpu_results + (u64)chosen[i].cpu_row * width + col);
+        }
+        UNROLL for (int i = 0; i < 8; i++) add_scaled(sum, results[i], first + i < from.top_k ? chosen[i].weight : 0.0f);
     }
     if (from.shared) add_scaled(sum, shared, routes[from.top_k].weight);
     return sum;
 }
 
-KERNEL(1024, 1, NormArgs) {
+KERNEL(512, 1, NormArgs) {
     __shared__ Routed routes[MAX_TOP_K + 1];
     const Combine& from = args.combine;
     u32 first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
@@ -100,7 +102,7 @@ KERNEL(1024, 1, NormArgs) {
     for (u32 col = first; col < args.width; col += stride) {
         Values x = load_f32(residual + col);
         if (COMBINE) {
-            add_scaled(x, mixture(from, routes, args.width, col), from.scale);
+            add_scaled(x, mixture(from, routes, on_cpu, args.width, col), from.scale);
             store(residual + col, x);
         }
         if (col == first) held = x;

@@ -1,18 +1,52 @@
 // Plans one layer of a decode step, in one block: routes the tokens, looks their experts up in the cache, and shares
 // the misses between the bus and the CPU. It leaves a list of work for the product kernels, pulls first so that the
 // bus starts at once, and posts the CPU's share in the mailbox.
+//
+// An expert is worth its uses, cached or not, each halved for every half-life since. Its heat is the time at which that
+// worth falls to 1, which changes only when it is used. A miss takes the slot of the coldest among a window of slots.
 #include "route.cuh"
+
+// Slots that each thread looks at, and the half-lives that a heat can lie ahead or behind.
+constexpr u32 LOOKS = 4, HEAT_RANGE = 16 * HALF_LIFE;
 
 struct Plan {
     u32 counts[EXPERTS];
-    // Missing experts as found, and then in the order in which pulling pays best.
+    // Missing experts as found, under their priorities, and then in that order.
     u32 found[EXPERTS], missing[EXPERTS];
     u32 victims[EXPERTS], first_cpu_row[EXPERTS];
+    // Each thread's coldest slot and its owner, and the warmth and thread that it is ranked by.
+    u32 cold_slots[1024], cold_owners[1024], cold_ranks[1024];
     u32 hits, misses, pinned_misses, pulls, staged;
 };
 
+// From 0 for an expert long unused. The clock wraps, so a heat too far ahead is one from long ago.
+DEVICE u32 warmth(u32 heat, u32 now) { return heat - now + HEAT_RANGE < 2 * HEAT_RANGE ? heat - now + HEAT_RANGE : 0; }
+
+DEVICE u32 heated(u32 heat, u32 now, u32 uses) {
+    float worth = exp2f(((float)warmth(heat, now) - HEAT_RANGE) / HALF_LIFE) + uses;
+    return now + min((u32)(log2f(worth) * HALF_LIFE + 0.5f), HEAT_RANGE - 1);
+}
+
+// Threads look at different slots, so there are always enough to choose from if the cache has them.
+DEVICE void find_coldest(const PlanArgs& args, Plan& plan, u32 hand, u32 now) {
+    u32 slots[LOOKS], owners[LOOKS], heats[LOOKS], best = NONE;
+    if (threadIdx.x < args.slots && args.evicts) {
+        UNROLL for (int i = 0; i < LOOKS; i++) {
+            u32 offset = threadIdx.x + i * blockDim.x;
+            slots[i] = args.first_slot + (hand + (offset < args.slots ? offset : threadIdx.x)) % args.slots;
+            owners[i] = args.cache.owners[slots[i]];
+        }
+        UNROLL for (int i = 0; i < LOOKS; i++) heats[i] = args.cache.heat[owners[i]];
+        UNROLL for (int i = 0; i < LOOKS; i++) {
+            u32 rank = warmth(heats[i], now) << 10 | threadIdx.x;
+            if (rank < best) best = rank, plan.cold_slots[threadIdx.x] = slots[i], plan.cold_owners[threadIdx.x] = owners[i];
+        }
+    }
+    plan.cold_ranks[threadIdx.x] = best;
+}
+
 DEVICE Work work_for(const PlanArgs& args, u32 expert, u32 count, u64 slot, u64 source) {
-    return {(u8*)slot, (const u8*)source, args.scales + (u64)expert * args.scales_per_expert, args.route.pairs,
+    return {(u8*)slot, (u8*)source, args.scales + (u64)expert * args.scales_per_expert, args.route.pairs,
             expert * args.route.tokens, count};
 }
 
@@ -28,32 +62,22 @@ DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs
     return best;
 }
 
-// One warp takes slots for the first `wanted` misses by the clock algorithm, and returns how many it found: the hand
-// cools the slots that it passes and takes those already cold, but never one that this layer uses.
-DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted, u32 hand) {
-    const Cache& cache = args.cache;
-    u32 taken = 0, window = min(32u, args.slots);
-    for (u32 seen = 0; taken < wanted && seen < (MAX_HEAT + 1) * args.slots + window; seen += window) {
-        bool looking = (u32)LANE < window;
-        u32 slot = args.first_slot + (hand + LANE) % args.slots, owner = cache.owners[slot], heat = cache.heat[slot];
-        u32 local = owner - args.first_expert;
-        bool in_use = local < args.route.experts && plan.counts[local], cold = looking && !heat && !in_use;
-        u32 colds = ballot(cold), rank = taken + __popc(colds & ((1u << LANE) - 1));
-        bool reached = looking && rank < wanted;
-        if (reached && cold) {
-            cache.slot_of[owner] = NONE;
-            cache.slot_of[args.first_expert + plan.missing[rank]] = slot;
-            cache.owners[slot] = args.first_expert + plan.missing[rank];
-            cache.heat[slot] = NEW_HEAT;
-            plan.victims[rank] = slot;
-        } else if (reached && heat && !in_use) {
-            cache.heat[slot] = heat - 1;
-        }
-        hand = (hand + __popc(ballot(reached))) % args.slots;
-        taken = min(wanted, taken + __popc(colds));
-        __syncwarp();
+// One warp gives the coldest slots to the first `wanted` misses, and returns how many it found.
+DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
+    u32 taken = 0;
+    for (; taken < wanted; taken++) {
+        u32 coldest = NONE;
+        _Pragma("unroll 8") for (u32 i = LANE; i < blockDim.x; i += 32) coldest = min(coldest, plan.cold_ranks[i]);
+        coldest = ~warp_max(~coldest);
+        if (coldest == NONE) break;
+        u32 thread = coldest % 1024, slot = plan.cold_slots[thread], expert = args.first_expert + plan.missing[taken];
+        if (thread % 32 != (u32)LANE) continue;
+        plan.cold_ranks[thread] = NONE;
+        plan.victims[taken] = slot;
+        args.cache.slot_of[plan.cold_owners[thread]] = NONE;
+        args.cache.slot_of[expert] = slot;
+        args.cache.owners[slot] = expert;
     }
-    if (LANE == 0) *args.hand = hand;
     return taken;
 }
 
@@ -63,8 +87,9 @@ DEVICE void share_misses(const PlanArgs& args, Plan& plan, const Costs& costs, f
     // Every miss earns a share of a fill, so the cache follows the workload even where the CPU is always faster.
     credit = fminf(credit + plan.misses * costs.fill_share, 2.0f);
     if (!wanted && credit >= 1) wanted = 1;
-    u32 taken = args.slots ? evict(args, plan, wanted, hand) : 0;
+    u32 taken = evict(args, plan, wanted);
     if (LANE) return;
+    if (taken) *args.hand = (hand + LOOKS * blockDim.x) % args.slots;
     args.state->credit = fmaxf(credit - taken, 0.0f);
     // An unpinned expert is computed by the CPU, which also leaves a copy where the device can reach it.
     plan.pulls = min(taken, plan.pinned_misses);
@@ -119,11 +144,13 @@ KERNEL(1024, 1, PlanArgs) {
         plan.counts[expert] = 0;
         sources[expert] = args.cache.sources[args.first_expert + expert];
         slot = args.cache.slot_of[args.first_expert + expert];
-        if (slot != NONE) address = args.cache.addresses[slot], heat = args.cache.heat[slot];
+        heat = args.cache.heat[args.first_expert + expert];
+        if (slot != NONE) address = args.cache.addresses[slot];
     }
     if (threadIdx.x == 0) plan.hits = plan.misses = plan.pinned_misses = plan.pulls = plan.staged = 0;
     PlanState before = *args.state;
     Costs costs = *args.costs;
+    find_coldest(args, plan, hand, costs.now);
     __syncthreads();
     begin();
 
@@ -132,20 +159,24 @@ KERNEL(1024, 1, PlanArgs) {
     u32 count = expert < args.route.experts ? plan.counts[expert] : 0;
     if (count && slot != NONE) {
         args.list[args.list_length - 1 - atomicAdd(&plan.hits, 1u)] = work_for(args, expert, count, address, 0);
-        args.cache.heat[slot] = min(heat + 1, MAX_HEAT);
     } else if (count) {
-        plan.found[atomicAdd(&plan.misses, 1u)] = expert;
+        // Pulling pays best for pinned experts, then for those with more tokens, then for warmer ones.
+        u32 priority = (sources[expert] ? 1u << 31 : 0) | count << 23 | warmth(heat, costs.now) * 8192 / (2 * HEAT_RANGE) << 10;
+        plan.found[atomicAdd(&plan.misses, 1u)] = priority | expert;
         if (sources[expert]) atomicAdd(&plan.pinned_misses, 1u);
+    }
+    if (count) args.cache.heat[args.first_expert + expert] = heated(heat, costs.now, count);
+    if (plan.cold_ranks[threadIdx.x] != NONE) {
+        u32 local = plan.cold_owners[threadIdx.x] - args.first_expert;
+        if (local < args.route.experts && plan.counts[local]) plan.cold_ranks[threadIdx.x] = NONE;
     }
     __syncthreads();
 
     if (plan.misses) {
         if (threadIdx.x < plan.misses) {
-            // Pinned experts first, then those with more tokens; the hand stirs the rest so that no id is favoured.
-            auto priority = [&](u32 e) { return (sources[e] ? 1u << 31 : 0) | plan.counts[e] << 10 | (e * 619 + hand * 233) % 1024; };
-            u32 mine = priority(plan.found[threadIdx.x]), rank = 0;
-            for (u32 i = 0; i < plan.misses; i++) rank += priority(plan.found[i]) > mine;
-            plan.missing[rank] = plan.found[threadIdx.x];
+            u32 mine = plan.found[threadIdx.x], rank = 0;
+            for (u32 i = 0; i < plan.misses; i++) rank += plan.found[i] > mine;
+            plan.missing[rank] = mine % 1024;
         }
         __syncthreads();
         if (WARP == 0) share_misses(args, plan, costs, before.credit, hand);

@@ -6,21 +6,24 @@
 
 constexpr int ROWS = GLU ? 8 : 16, VECTORS = 4, SPAN = VECTORS * 4 * VECTOR_COLS;
 
-// A lane's share of SPAN columns of two rows.
+// A lane's share of SPAN columns of two rows. Each two vectors lie in one block of scales.
 struct Span {
     uint4 raw[VECTORS][2];
-    float scales[VECTORS][2];
+    float scales[VECTORS / 2][2];
 };
 
+// Where a lane's v-th vector starts. Past the end of the row it repeats the last one, to be zeroed: a branch here would
+// keep the loads from being issued together.
+DEVICE u32 column_of(u32 start, int v, u32 cols) {
+    return min(start + v * 4 * VECTOR_COLS, cols - 4 * VECTOR_COLS) + LANE % 4 * VECTOR_COLS;
+}
+
 DEVICE void load_span(Span& span, const WeightRow (&rows)[2], u32 start, u32 cols) {
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        u32 col = start + v * 4 * VECTOR_COLS;
-        if (col >= cols) break;
+    UNROLL for (int v = 0; v < VECTORS; v++)
         UNROLL for (int r = 0; r < 2; r++) {
-            span.raw[v][r] = load_streaming(rows[r].bytes + (col + LANE % 4 * VECTOR_COLS) * WEIGHT_BYTES);
-            span.scales[v][r] = v % 2 ? span.scales[v - v % 2][r] : scale_at(rows[r], col);
+            span.raw[v][r] = load_streaming(rows[r].bytes + column_of(start, v, cols) * WEIGHT_BYTES);
+            if (v % 2 == 0) span.scales[v / 2][r] = scale_at(rows[r], column_of(start, v, cols));
         }
-    }
 }
 
 DEVICE void load_input(u32 (&x)[2 * STEPS], const bf16* from) {
@@ -36,10 +39,8 @@ DEVICE void load_input(u32 (&x)[2 * STEPS], const bf16* from) {
 
 DEVICE void multiply_span(float (&sums)[TILES][4], const Span& span, const bf16* const (&inputs)[TILES], u32 start, u32 cols) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
-        u32 col = start + v * 4 * VECTOR_COLS;
-        if (col >= cols) break;
         u32 x[TILES][2 * STEPS];
-        UNROLL for (int tile = 0; tile < TILES; tile++) load_input(x[tile], inputs[tile] + col + LANE % 4 * VECTOR_COLS);
+        UNROLL for (int tile = 0; tile < TILES; tile++) load_input(x[tile], inputs[tile] + column_of(start, v, cols));
         float part[TILES][4] = {};
         UNROLL for (int step = 0; step < STEPS; step++) {
             u32 fragments[TERMS][4];
@@ -48,12 +49,15 @@ DEVICE void multiply_span(float (&sums)[TILES][4], const Span& span, const bf16*
                 UNROLL for (int term = 0; term < TERMS; term++)
                     mma(part[tile], fragments[term], x[tile][2 * step], x[tile][2 * step + 1]);
         }
-        UNROLL for (int tile = 0; tile < TILES; tile++)
-            UNROLL for (int i = 0; i < 4; i++) sums[tile][i] = fmaf(part[tile][i], span.scales[v][i / 2], sums[tile][i]);
+        UNROLL for (int r = 0; r < 2; r++) {
+            float scale = start + v * 4 * VECTOR_COLS < cols ? span.scales[v / 2][r] : 0.0f;
+            UNROLL for (int i = 0; i < 2 * TILES; i++)
+                sums[i / 2][2 * r + i % 2] = fmaf(part[i / 2][2 * r + i % 2], scale, sums[i / 2][2 * r + i % 2]);
+        }
     }
 }
 
-KERNEL(512, TILES == 1 ? 2 : 1, ProductArgs) {
+KERNEL(512, 1, ProductArgs) {
     DYNAMIC_SHARED(shared);
     float4* partial = (float4*)shared;
     before_list(args);

@@ -4,14 +4,12 @@
 #include "product.cuh"
 #include "product_tiles.cuh"
 
-constexpr int THREADS = 64 * BANDS, TOKENS = 128, COLS = 64, BAND_ROWS = GLU ? 32 : 64, RUN = BAND_ROWS / 8;
-constexpr int ROW_VECTORS = COLS / VECTOR_COLS, WEIGHT_VECTORS = 64 * BANDS * ROW_VECTORS;
-constexpr int STAGE_VECTORS = WEIGHT_VECTORS + TOKENS * 8;
-constexpr int WEIGHT_COPIES = WEIGHT_VECTORS / THREADS, INPUT_COPIES = TOKENS * 8 / THREADS;
+constexpr int THREADS = 64 * BANDS, ROWS = 64 * BANDS, BAND_ROWS = GLU ? 32 : 64, RUN = BAND_ROWS / 8;
+constexpr int WEIGHT_VECTORS = ROWS * ROW_VECTORS, STAGE_VECTORS = WEIGHT_VECTORS + TOKENS * 8;
 
 // Neighbouring rows are read together, so odd ones are shuffled onto other banks.
-DEVICE int weight_slot(int row, int vector) { return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 : vector); }
-DEVICE int input_slot(int token, int vector) { return WEIGHT_VECTORS + token * 8 + (vector ^ token % 2 * 5); }
+DEVICE u32 weight_slot(u32 row, u32 vector) { return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 : vector); }
+DEVICE u32 input_slot(u32 token, u32 vector) { return WEIGHT_VECTORS + token * 8 + (vector ^ token % 2 * 5); }
 
 // Rows are dealt out so that each lane ends up with RUN consecutive results for a token.
 DEVICE WeightRow staged_row(const ProductArgs& args, const Work& work, int staged) {
@@ -49,69 +47,29 @@ DEVICE void multiply_stage(float (&sums)[4][8][4], const uint4* stage, int band,
 
 KERNEL(THREADS, 1, ProductArgs) {
     DYNAMIC_SHARED(shared);
+    __shared__ u32 outputs[TOKENS];
     uint4* stages = (uint4*)shared;
     begin();
     Work work = find_work(args, TOKENS);
-
-    // Offsets in vectors, which take half the registers of pointers.
-    u32 weight_from[WEIGHT_COPIES], input_from[INPUT_COPIES];
-    UNROLL for (int i = 0; i < WEIGHT_COPIES; i++) {
-        int index = threadIdx.x + i * THREADS;
-        weight_from[i] = (staged_row(args, work, index / ROW_VECTORS).bytes - work.weights) / 16 + index % ROW_VECTORS;
-    }
-    UNROLL for (int i = 0; i < INPUT_COPIES; i++) {
-        u32 index = threadIdx.x + i * THREADS;
-        input_from[i] = (input_of(args, output_row(work, min(index / 8, work.count - 1))) - args.input) / 8 + index % 8;
-    }
-    u32 steps = args.cols / COLS;
-    auto fetch = [&](u32 step) {
-        if (step < steps) {
-            uint4* stage = stages + step % STAGES * STAGE_VECTORS;
-            UNROLL for (int i = 0; i < WEIGHT_COPIES; i++) {
-                int index = threadIdx.x + i * THREADS;
-                copy_async(stage + weight_slot(index / ROW_VECTORS, index % ROW_VECTORS),
-                           (const uint4*)work.weights + weight_from[i] + step * ROW_VECTORS);
-            }
-            UNROLL for (int i = 0; i < INPUT_COPIES; i++) {
-                u32 index = threadIdx.x + i * THREADS;
-                copy_async(stage + input_slot(index / 8, index % 8), (const uint4*)args.input + input_from[i] + step * 8,
-                           index / 8 < work.count);
-            }
-        }
-        commit_copies();
-    };
+    list_outputs(outputs, work);
+    Sources<THREADS, ROWS> sources;
+    find_sources(sources, args, work, [&](u32 staged) { return staged_row(args, work, staged); });
+    auto fetch = [&](u32 step) { fetch_stage(stages + step % STAGES * STAGE_VECTORS, sources, args, work, step, weight_slot, input_slot); };
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
 
-    int band = WARP % BANDS, first_token = WARP / BANDS * 64;
-    WeightRow scaled[2] = {staged_row(args, work, band * 64), staged_row(args, work, band * 64 + 8)};
-    float scales[2] = {usable_scale(scaled[0], 0), usable_scale(scaled[1], 0)}, next[2] = {scales[0], scales[1]};
-    float sums[4][8][4] = {};
-    for (u32 step = 0; step < steps; step++) {
+    int band = WARP % BANDS, first_token = WARP / BANDS * 64, tokens = (int)work.count - first_token;
+    Scales scales = first_scales(staged_row(args, work, band * 64), staged_row(args, work, band * 64 + 8));
+    float sums[4][8][4] = {}, ratios[2];
+    for (u32 step = 0; step * COLS < args.cols; step++) {
         await_copies<STAGES - 2>();
         __syncthreads();
         fetch(step + STAGES - 1);
-        if ((u32)first_token >= work.count) continue;
+        if (tokens <= 0) continue;
         if (SCALE_BLOCK && step * COLS % SCALE_STEP == 0) {
-            UNROLL for (int r = 0; r < 2; r++) {
-                float ratio = __fdividef(scales[r], next[r]);
-                UNROLL for (int i = 0; i < 64; i++) sums[i / 16][i / 2 % 8][2 * r + i % 2] *= ratio;
-                scales[r] = next[r];
-                next[r] = usable_scale(scaled[r], min(step * COLS + SCALE_STEP, args.cols - 1));
-            }
+            advance_scales(scales, ratios, step * COLS, args.cols);
+            UNROLL for (int m = 0; m < 4; m++) rescale(sums[m], ratios);
         }
         multiply_stage(sums, stages + step % STAGES * STAGE_VECTORS, band, first_token);
     }
-
-    u32 row = (blockIdx.x * BANDS + band) * BAND_ROWS + LANE / 4 * RUN;
-    UNROLL for (int i = 0; i < 16; i++) {
-        u32 token = first_token + i / 2 * 8 + LANE % 4 * 2 + i % 2;
-        if (token >= work.count) break;
-        float run[RUN];
-        UNROLL for (int m = 0; m < 4; m++) {
-            float upper = sums[m][i / 2][i % 2] * scales[0], lower = sums[m][i / 2][2 + i % 2] * scales[1];
-            if (GLU) run[m] = silu(upper) * lower;
-            else run[2 * m % RUN] = upper, run[(2 * m + 1) % RUN] = lower;
-        }
-        emit_run(args, output_row(work, token), row, run);
-    }
+    emit_tiles(args, sums, scales, outputs + first_token, tokens, (blockIdx.x * BANDS + band) * BAND_ROWS + LANE / 4 * RUN);
 }

@@ -1,28 +1,113 @@
-// What the many-token products share: rescaling between blocks of columns, and wide stores.
+// What the many-token products share: the tile of inputs, rescaling between blocks of columns, and wide stores.
+
+constexpr int TOKENS = 128, COLS = 64, ROW_VECTORS = COLS / VECTOR_COLS;
+
+// Looks the block's output rows up once. A barrier must follow before they are read.
+DEVICE void list_outputs(u32 (&rows)[TOKENS], const Work& work) {
+    if (threadIdx.x < TOKENS) rows[threadIdx.x] = output_row(work, min(threadIdx.x, work.count - 1));
+}
 
 // Sums are kept in units of the current block's scale, so that scaled weights need no second set of accumulators.
 // A scale too small to divide by is raised; its weights stay far below anything f32 sums can show.
-DEVICE float usable_scale(const WeightRow& row, u32 col) {
-    float scale = scale_at(row, col);
-    return fabsf(scale) < 1e-20f ? 1e-20f : scale;
+struct Scales {
+    float current[2], next[2];
+    const float* rows[2];
+};
+
+DEVICE Scales first_scales(const WeightRow& upper, const WeightRow& lower) {
+    return {{1, 1}, {scale_at(upper, 0), scale_at(lower, 0)}, {upper.scales, lower.scales}};
 }
 
-// Stores COUNT consecutive results of one token, as vectors where alignment allows.
-template <int COUNT> DEVICE void emit_run(const ProductArgs& args, u32 output_row, u32 row, const float (&sums)[COUNT]) {
-    if (row + COUNT > args.rows || ((u64)args.out | args.out_stride * 2) % 16) {
-        UNROLL for (int i = 0; i < COUNT; i++) emit(args, output_row, row + i, sums[i]);
-        return;
+// On entering the block at `col`, gives the factors that bring the upper and the lower rows' sums into its units.
+DEVICE void advance_scales(Scales& scales, float (&ratios)[2], u32 col, u32 cols) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        float scale = fabsf(scales.next[r]) < 1e-20f ? 1e-20f : scales.next[r];
+        ratios[r] = __fdividef(scales.current[r], scale);
+        scales.current[r] = scale;
+        scales.next[r] = scale_at({nullptr, scales.rows[r]}, min(col + SCALE_STEP, cols - 1));
     }
-    u64 index = (u64)output_row * args.out_stride + row;
-    UNROLL for (int i = 0; i < COUNT; i += 4) {
-        float v[4];
-        UNROLL for (int j = 0; j < 4; j++) v[j] = finish(args, row + i + j, sums[i + j]);
-        if (args.store == STORE_BF16) {
-            *(uint2*)((bf16*)args.out + index + i) = make_uint2(pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]));
-            continue;
+}
+
+template <int TILES_N> DEVICE void rescale(float (&sums)[TILES_N][4], const float (&ratios)[2]) {
+    UNROLL for (int i = 0; i < 4 * TILES_N; i++) sums[i / 4][i % 4] *= ratios[i / 2 % 2];
+}
+
+// Stores a lane's results. Its rows were dealt out so that for each token it has a run of consecutive results from
+// `row` on: each of its TILES_M tiles gives two, or with GLU one.
+template <int TILES_M, int TILES_N>
+DEVICE void emit_tiles(const ProductArgs& args, const float (&sums)[TILES_M][TILES_N][4], const Scales& scales,
+                       const u32* outputs, int tokens, u32 row) {
+    constexpr int RUN = GLU ? TILES_M : 2 * TILES_M;
+    auto each_token = [&](auto store) {
+        UNROLL for (int i = 0; i < 2 * TILES_N; i++) {
+            int token = i / 2 * 8 + LANE % 4 * 2 + i % 2;
+            float run[RUN];
+            UNROLL for (int m = 0; m < TILES_M; m++) {
+                float upper = sums[m][i / 2][i % 2] * scales.current[0], lower = sums[m][i / 2][2 + i % 2] * scales.current[1];
+                if (GLU) run[m] = silu(upper) * lower;
+                else run[2 * m % RUN] = upper, run[(2 * m + 1) % RUN] = lower;
+            }
+            if (token < tokens) store(outputs[token], run);
         }
-        float4* out = (float4*)((float*)args.out + index + i);
-        float4 old = args.store == STORE_ADD ? *out : make_float4(0, 0, 0, 0);
-        *out = make_float4(old.x + v[0], old.y + v[1], old.z + v[2], old.w + v[3]);
+    };
+    auto start = [&](u32 output) { return (u64)output * args.out_stride + row; };
+    float scale = args.scale;
+    if (row >= args.rows) return;
+    if (row + RUN > args.rows || ((u64)args.out | args.out_stride * 2) % 16 || args.bias) {
+        each_token([&](u32 output, const float* run) {
+            UNROLL for (int i = 0; i < RUN; i++) emit(args, output, row + i, run[i]);
+        });
+    } else if (GLU || args.store == STORE_BF16) {
+        each_token([&](u32 output, const float* run) {
+            u32* out = (u32*)((bf16*)args.out + start(output));
+            if (RUN == 2) *out = pack_bf16(run[0] * scale, run[1] * scale);
+            UNROLL for (int i = 0; i + 4 <= RUN; i += 4)
+                *(uint2*)(out + i / 2) = make_uint2(pack_bf16(run[i] * scale, run[i + 1] * scale), pack_bf16(run[i + 2] * scale, run[i + 3] * scale));
+        });
+    } else {
+        each_token([&](u32 output, const float* run) {
+            UNROLL for (int i = 0; i + 4 <= RUN; i += 4) {
+                float4* out = (float4*)((float*)args.out + start(output) + i);
+                float4 values = make_float4(run[i] * scale, run[i + 1] * scale, run[i + 2] * scale, run[i + 3] * scale);
+                if (args.store == STORE_ADD) add_to(out, values);
+                else *out = values;
+            }
+        });
     }
+}
+
+// Where each of a thread's copies of 16 bytes starts, counted in vectors, which take half the registers of pointers.
+template <int THREADS, int ROWS> struct Sources {
+    static constexpr int WEIGHT_COPIES = ROWS * ROW_VECTORS / THREADS, INPUT_COPIES = TOKENS * 8 / THREADS;
+    u32 weights[WEIGHT_COPIES], inputs[INPUT_COPIES];
+};
+
+template <int THREADS, int ROWS, class StagedRow>
+DEVICE void find_sources(Sources<THREADS, ROWS>& sources, const ProductArgs& args, const Work& work, StagedRow staged_row) {
+    UNROLL for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
+        u32 index = threadIdx.x + i * THREADS;
+        sources.weights[i] = (staged_row(index / ROW_VECTORS).bytes - work.weights) / 16 + index % ROW_VECTORS;
+    }
+    UNROLL for (int i = 0; i < sources.INPUT_COPIES; i++) {
+        u32 index = threadIdx.x + i * THREADS;
+        sources.inputs[i] = (input_of(args, output_row(work, min(index / 8, work.count - 1))) - args.input) / 8 + index % 8;
+    }
+}
+
+// Starts the copies of one step's 64 columns. The slot functions place a row's vector within the stage.
+template <int THREADS, int ROWS, class WeightSlot, class InputSlot>
+DEVICE void fetch_stage(uint4* stage, const Sources<THREADS, ROWS>& sources, const ProductArgs& args, const Work& work, u32 step,
+                        WeightSlot weight_slot, InputSlot input_slot) {
+    if (step * COLS < args.cols) {
+        const uint4 *weights = (const uint4*)work.weights + step * ROW_VECTORS, *inputs = (const uint4*)args.input + step * 8;
+        UNROLL for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
+            u32 row = threadIdx.x / ROW_VECTORS + i * (THREADS / ROW_VECTORS);
+            copy_async(stage + weight_slot(row, threadIdx.x % ROW_VECTORS), weights + sources.weights[i]);
+        }
+        UNROLL for (int i = 0; i < sources.INPUT_COPIES; i++) {
+            u32 token = threadIdx.x / 8 + i * (THREADS / 8);
+            if (token < work.count) copy_async(stage + input_slot(token, threadIdx.x % 8), inputs + sources.inputs[i]);
+        }
+    }
+    commit_copies();
 }

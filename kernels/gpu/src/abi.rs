@@ -14,10 +14,8 @@ pub const MAX_TOP_K: usize = 32;
 pub const DELTA_CHUNK: usize = 32;
 /// A token, its log-probability, and pairs of the same for the likeliest.
 pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
-/// How many passes of the clock's hand a much-used slot survives.
-const MAX_HEAT: u32 = 1;
-/// How many a newly filled slot survives.
-const NEW_HEAT: u32 = 1;
+/// Ticks of the cache's clock in which an expert's uses lose half their worth.
+pub const HALF_LIFE: u32 = 1024;
 
 /// What a product needs of the kernel launched just before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,8 +45,7 @@ pub fn header() -> String {
         ("MAX_TOP_K", MAX_TOP_K as u32),
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
-        ("MAX_HEAT", MAX_HEAT),
-        ("NEW_HEAT", NEW_HEAT),
+        ("HALF_LIFE", HALF_LIFE),
         ("ORDER_AFTER", Order::After as u32),
         ("ORDER_WEIGHTS_EARLY", Order::WeightsEarly as u32),
         ("ORDER_BESIDE", Order::Beside as u32),
@@ -242,10 +239,11 @@ shared_structs! {
         sources: Ptr<u64>,
         addresses: Ptr<u64>,
         owners: Ptr<u32>,
+        /// For each expert, cached or not; see `plan.cu`.
         heat: Ptr<u32>,
     }
 
-    /// Nanoseconds, as last observed.
+    /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
     Costs {
         pull_byte: f32,
         cpu_start: f32,
@@ -254,6 +252,8 @@ shared_structs! {
         cpu_extra_token: f32,
         /// The least share of misses that enters the cache.
         fill_share: f32,
+        /// The cache's clock.
+        now: u32,
     }
 
     Totals { hits: u64, pulls: u64, pulled_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
@@ -286,6 +286,8 @@ shared_structs! {
         slots: u32,
         width: u32,
         hybrid: u32,
+        /// Whether there are experts outside the cache.
+        evicts: u32,
         /// Whether the flag must have reached the host before the kernel ends.
         flush_flag: u32,
         expert_bytes: f32,

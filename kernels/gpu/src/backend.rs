@@ -4,14 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use half::bf16;
-use spillway_backend::{Backend, Batch, Buf, Error, Layout, Op, Picked, Precision, Program, Result, Stats, ensure};
+use spillway_backend::{
+    Backend, Batch, Buf, Error, KernelTime, Layout, Op, Picked, Precision, Program, Result, Stats, ensure,
+};
 
 use crate::abi::{ANSWER_WORDS, PlanState};
 use crate::blueprint::{Wiring, answers_offset};
-use crate::driver::{Event, Graph};
+use crate::driver::Event;
 use crate::experts::Experts;
 use crate::host_memory::Pinned;
-use crate::queue::Queue;
+use crate::queue::{Queue, Recording};
 use crate::shared::{Ptr, get_all, to_bytes};
 use crate::step::Step;
 
@@ -34,8 +36,8 @@ pub struct GpuBackend {
     program: Arc<Program>,
     layout: Layout,
     wiring: Wiring,
-    /// Decode steps by their number of tokens.
-    graphs: HashMap<usize, Graph>,
+    /// Decode steps by their number of tokens, and whether they are profiled.
+    graphs: HashMap<(usize, bool), Recording>,
     ended: [Event; 2],
     in_flight: VecDeque<InFlight>,
     next_side: usize,
@@ -55,22 +57,23 @@ impl GpuBackend {
         if let Some(Op::Sample(op)) = self.program.ops.last() { op.vocabulary } else { 0 }
     }
 
-    /// The graph for a step, if it is an ordinary decode step. The first of each size is captured here.
-    fn graph(&mut self, step: &Step) -> Result<Option<Graph>> {
+    /// Whether the step is an ordinary decode step, which has a graph. The first of each size is captured here.
+    fn ensure_graph(&mut self, step: &Step) -> Result<bool> {
         if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
-            return Ok(None);
+            return Ok(false);
         }
-        if !self.graphs.contains_key(&step.tokens) {
+        let key = (step.tokens, self.memory.queue.profile.on);
+        if !self.graphs.contains_key(&key) {
             let Memory { queue, experts, .. } = &mut self.memory;
             // Capture allocates, which may block on the device, so nothing must be running.
             self.in_flight.iter().try_for_each(|flight| experts.wait(queue, self.ended[flight.side]))?;
-            self.graphs.insert(step.tokens, queue.capture(|queue| self.wiring.pass.launch(queue, step, experts))?);
+            self.graphs.insert(key, queue.capture(|queue| self.wiring.pass.launch(queue, step, experts))?);
         }
-        Ok(self.graphs.get(&step.tokens).copied())
+        Ok(true)
     }
 
     fn enqueue(&mut self, step: &Step, side: usize) -> Result<()> {
-        let graph = self.graph(step)?;
+        let graph = self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, self.memory.queue.profile.on)]);
         let (Memory { queue, experts, .. }, Wiring { pass, tables, report, .. }) = (&mut self.memory, &self.wiring);
         experts.set_active(true);
         queue.copy(tables.device, tables.host[side], step.table_bytes)?;
@@ -135,7 +138,10 @@ impl Backend for GpuBackend {
         self.usable()?;
         let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
-        let (Memory { experts, pinned, .. }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
+        let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
+        if queue.profile.on {
+            queue.profile.finish(queue.driver.as_ref())?;
+        }
         experts.set_active(!self.in_flight.is_empty());
         // SAFETY: the step that wrote this side has ended.
         let (state, words) = unsafe {
@@ -154,7 +160,15 @@ impl Backend for GpuBackend {
     }
 
     fn runs_ahead(&self) -> bool {
-        true
+        !self.memory.queue.profile.on
+    }
+
+    fn set_profiling(&mut self, on: bool) {
+        self.memory.queue.profile.on = on;
+    }
+
+    fn kernel_times(&self) -> Vec<KernelTime> {
+        self.memory.queue.profile.last_step.clone()
     }
 
     fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {

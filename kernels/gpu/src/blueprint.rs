@@ -8,6 +8,7 @@ use crate::builder::{Builder, Content};
 use crate::driver::Target;
 use crate::experts::Map;
 use crate::ops::Pass;
+use crate::profile;
 use crate::shared::Ptr;
 use crate::source::Spec;
 use crate::step::{MAX_DECODE, Parts, Step};
@@ -52,6 +53,8 @@ pub struct Wiring {
 pub struct Blueprint {
     pub wiring: Wiring,
     pub map: Map,
+    /// Where kernels note their times while profiling.
+    pub stamps: Ptr<u64>,
     pub arena: Arena,
     pub specs: Vec<Spec>,
     pub uploads: Vec<(Ptr<u8>, Content)>,
@@ -65,6 +68,7 @@ impl Blueprint {
         let picks = if matches!(program.ops.last(), Some(Op::Sample(_))) { layout.step_tokens } else { 0 };
         let tables = Exchange::new(&mut b.arena, Step::capacity(layout));
         let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
+        let stamps = b.arena.take(Region::Tables, profile::MOST_LAUNCHES);
         let map = Map::new(&mut b, program, report.device.cast());
         let pass = Pass::new(&mut b, program, choices, &map, report.device.at(answers_offset()).cast());
         let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
@@ -75,6 +79,7 @@ impl Blueprint {
         Self {
             wiring: Wiring { pass, buffers, pages, states, tables, report },
             map,
+            stamps,
             arena,
             specs,
             uploads,

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use spillway_backend::{
-    Backend, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, Program, Progress, Result, ensure,
+    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, Program, Progress,
+    Result, ensure,
 };
 
 use crate::abi::MAX_TOP_K;
@@ -11,7 +12,7 @@ use crate::arena::Arena;
 use crate::blueprint::Blueprint;
 use crate::driver::Driver;
 use crate::library::Library;
-use crate::{load, ops};
+use crate::{bandwidth, load, ops};
 
 /// `plan.cu` has a thread for each expert of a layer.
 const MAX_EXPERTS: usize = 1024;
@@ -49,6 +50,10 @@ impl Device for GpuDevice {
         let target = self.driver.target();
         Blueprint::new(target, program, layout, &Choices::default(), Arena::default())
             .footprint(target, program, layout)
+    }
+
+    fn bandwidths(&self) -> Option<Bandwidths> {
+        bandwidth::measure(&self.driver).ok()
     }
 
     fn load(

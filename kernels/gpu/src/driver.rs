@@ -3,7 +3,7 @@
 use spillway_backend::Result;
 
 /// What a card says of itself. It orders the candidates; only their self-tests are trusted.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Target {
     /// `cuda`, as in `cuda:0`.
     pub family: &'static str,
@@ -16,6 +16,10 @@ pub struct Target {
     pub shared_memory: usize,
     /// Whether it has bf16 tensor cores and asynchronous copies to shared memory.
     pub tensor_cores: bool,
+    /// Whether it has Hopper's asynchronous products by four warps.
+    pub warpgroups: bool,
+    /// Bytes a second, by its memory's clock and width.
+    pub memory_bandwidth: f64,
     /// Device memory free after opening, and what opening is taken to have used.
     pub free_memory: u64,
     pub context_memory: u64,
@@ -49,6 +53,8 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// Lets the kernel start while the one before it still runs, on hardware that can.
     pub overlap: bool,
+    /// If not 0, the address of a word that is raised to the time at which each block ends.
+    pub ended: u64,
 }
 
 /// Memory, streams, modules and graphs. Handles must come from the same driver and not have been released.
@@ -58,7 +64,7 @@ pub trait Driver: Send + Sync {
     /// Compiles source, which the driver prefixes with its definitions of the device primitives.
     fn compile(&self, source: &str) -> Result<Vec<u8>>;
 
-    /// Loads compiled code for good and returns its function `run`, which takes one struct.
+    /// Loads compiled code for good and returns its function `run`, which takes one struct and [`Launch::ended`].
     fn load(&self, image: &[u8]) -> Result<Function>;
 
     fn allocate(&self, bytes: usize) -> Result<u64>;

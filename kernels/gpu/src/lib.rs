@@ -5,6 +5,7 @@
 mod abi;
 mod arena;
 mod backend;
+mod bandwidth;
 mod blueprint;
 mod builder;
 mod cuda;
@@ -17,6 +18,7 @@ mod library;
 mod load;
 mod ops;
 mod parallel;
+mod profile;
 mod queue;
 mod shared;
 mod source;

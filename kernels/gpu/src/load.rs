@@ -15,6 +15,7 @@ use crate::experts::{self, Experts, Store};
 use crate::host_memory::{self, Pinned};
 use crate::library::Library;
 use crate::parallel;
+use crate::profile::Profile;
 use crate::queue::Queue;
 use crate::shared::Ptr;
 
@@ -43,9 +44,10 @@ pub fn load(
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
     let host = pin(&mut queue, &buffers)?;
     pinned = Arc::new(Pinned::new(buffers, host));
-    let Blueprint { wiring, map, arena, mut uploads, host_copies, .. } =
+    let Blueprint { wiring, map, stamps, arena, specs, mut uploads, host_copies } =
         Blueprint::new(target, &program, layout, choices, measured.arena.placed_at(device, pinned.start()));
 
+    queue.profile = Profile { stamps, names: specs.iter().map(ToString::to_string).collect(), ..Profile::default() };
     uploads.extend(experts::uploads(&program, &map));
     let (tables, table_bytes) = arena.extent(Region::Tables);
     uploads.push((tables, Content::Blob(vec![0; table_bytes].into())));

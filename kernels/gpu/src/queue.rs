@@ -7,6 +7,7 @@ use spillway_backend::{Error, Result};
 
 use crate::abi::CopyArgs;
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream};
+use crate::profile::Profile;
 use crate::shared::{Ptr, Shared};
 
 /// A step that takes longer than this is taken to hang.
@@ -25,12 +26,19 @@ pub const COPY: Kernel = Kernel(0);
 #[derive(Debug, Clone, Copy)]
 pub struct Shape(pub [usize; 3], pub usize, pub usize);
 
+/// A graph, and its launches if they are being profiled.
+pub struct Recording {
+    graph: Graph,
+    launches: Vec<String>,
+}
+
 pub struct Queue {
     pub driver: Arc<dyn Driver>,
     pub stream: Stream,
     pub functions: Vec<Function>,
     /// Whether ops may overlap their kernels. Portable ones do not rely on it.
     pub overlap: bool,
+    pub profile: Profile,
     after_kernel: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
@@ -40,7 +48,16 @@ impl Queue {
     pub fn new(driver: Arc<dyn Driver>) -> Result<Self> {
         let stream = driver.stream()?;
         let held = vec![Resource::Stream(stream)];
-        Ok(Self { driver, stream, functions: Vec::new(), overlap: false, after_kernel: false, held, args: Vec::new() })
+        Ok(Self {
+            driver,
+            stream,
+            functions: Vec::new(),
+            overlap: false,
+            profile: Profile::default(),
+            after_kernel: false,
+            held,
+            args: Vec::new(),
+        })
     }
 
     /// Keeps a resource as long as the queue.
@@ -63,6 +80,7 @@ impl Queue {
             threads: threads as u32,
             shared_bytes: shared as u32,
             overlap: self.overlap && self.after_kernel,
+            ended: self.profile.note(kernel.0, grid[0]).0,
         };
         self.after_kernel = true;
         self.args.resize(size_of::<A>(), 0);
@@ -105,17 +123,21 @@ impl Queue {
         unsafe { self.driver.await_word(self.stream, word.0, value) }
     }
 
-    pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Graph> {
+    /// Records the work that follows a step's first launch.
+    pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Recording> {
+        self.profile.note(COPY.0, 0);
         self.driver.begin_capture(self.stream)?;
         self.barrier();
         let recorded = work(self);
         let graph = self.driver.end_capture(self.stream).inspect(|&graph| self.hold(Resource::Graph(graph)));
-        recorded.and(graph)
+        let launches = self.profile.launches.drain(..).skip(1).collect();
+        Ok(Recording { graph: recorded.and(graph)?, launches })
     }
 
-    pub fn replay(&mut self, graph: Graph) -> Result<()> {
+    pub fn replay(&mut self, recording: &Recording) -> Result<()> {
         self.barrier();
-        self.driver.replay(self.stream, graph)
+        self.profile.launches.extend_from_slice(&recording.launches);
+        self.driver.replay(self.stream, recording.graph)
     }
 
     /// Blocks until an event is reached, calling `watch` meanwhile.

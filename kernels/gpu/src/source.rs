@@ -42,6 +42,7 @@ const FILES: &[(&str, &str)] = embed![
     "product_many.cu",
     "product_portable.cu",
     "product_tiles.cuh",
+    "product_warpgroup.cu",
     "route.cu",
     "route.cuh",
     "route_report.cu",

@@ -101,6 +101,12 @@ impl Cuda {
             multiprocessors,
             shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             tensor_cores: architecture >= 80,
+            warpgroups: architecture == 90,
+            // Kilohertz, two transfers a cycle, and bits.
+            memory_bandwidth: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? as f64
+                * 2e3
+                * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? as f64
+                / 8.0,
             free_memory: free as u64,
             context_memory: context_memory.min((total - free) as u64),
         };

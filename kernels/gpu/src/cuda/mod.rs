@@ -147,7 +147,7 @@ impl Driver for Cuda {
             attrs: &mut overlap,
             numAttrs: (launch.overlap && self.overlaps_kernels).into(),
         };
-        let mut parameters = [args.as_ptr().cast_mut().cast()];
+        let mut parameters = [args.as_ptr().cast_mut().cast(), (&raw const launch.ended).cast_mut().cast()];
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         unsafe { call!(cuLaunchKernelEx(&config, launch.function.0 as _, parameters.as_mut_ptr(), null_mut())) }
     }

@@ -89,8 +89,14 @@ impl Nvrtc {
         type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
         let text = |text: String| CString::new(text).map_err(|error| Error::Invalid(error.to_string()));
         let source = text(format!("{PRIMITIVES}{source}"))?;
-        let architecture = text(format!("--gpu-architecture=sm_{}", self.architecture))?;
-        let options = [architecture.as_ptr(), c"--std=c++17".as_ptr()];
+        let extras = if self.architecture == 90 { "a" } else { "" };
+        let architecture = text(format!("--gpu-architecture=sm_{}{extras}", self.architecture))?;
+        let options = [
+            architecture.as_ptr(),
+            c"--std=c++17".as_ptr(),
+            c"--disable-warnings".as_ptr(),
+            c"-default-device".as_ptr(),
+        ];
         // SAFETY: the signatures are those in nvrtc.h, the strings outlive the calls, and the program is destroyed once.
         unsafe {
             let (compile, destroy) =

@@ -117,7 +117,7 @@ impl Map {
             sources: arena.take(Region::Tables, experts),
             addresses: arena.take(Region::Tables, slots),
             owners: arena.take(Region::Tables, slots),
-            heat: arena.take(Region::Tables, slots),
+            heat: arena.take(Region::Tables, experts),
         };
         let mut staging = Staging::default();
         if offloaded {

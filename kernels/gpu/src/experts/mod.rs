@@ -21,12 +21,15 @@ use self::prefill::Prefill;
 use self::rates::{Rates, Tally};
 use self::service::Service;
 pub use self::store::Store;
-use crate::abi::{Costs, FLAG_IDLE, NONE, Totals};
+use crate::abi::{Costs, FLAG_IDLE, HALF_LIFE, NONE, Totals};
 use crate::builder::Content;
 use crate::driver::Event;
 use crate::host_memory::Pinned;
 use crate::queue::Queue;
 use crate::shared::{Ptr, to_bytes};
+
+/// Decode steps in which an expert's uses lose half their worth to the cache.
+const HALF_LIFE_STEPS: u32 = 64;
 
 pub struct Experts {
     pub map: Arc<Map>,
@@ -35,6 +38,7 @@ pub struct Experts {
     service: Option<Service>,
     prefill: Prefill,
     rates: Rates,
+    clock: u32,
     /// What the device has counted in decode steps.
     totals: Totals,
     /// What the host has counted in the others.
@@ -95,6 +99,8 @@ impl Experts {
             pinned,
             service: None,
             rates: Rates::new(copy, 1),
+            // Heats start at 0, which is to be long ago.
+            clock: 1 << 30,
             totals: Totals::default(),
             hits: 0,
             copies: 0,
@@ -125,7 +131,7 @@ impl Experts {
     }
 
     pub fn costs(&self) -> Costs {
-        self.rates.costs()
+        self.rates.costs(self.clock)
     }
 
     pub fn set_active(&mut self, active: bool) {
@@ -143,6 +149,7 @@ impl Experts {
         self.totals = totals;
         let cpu = self.service.as_ref().map(|service| service.counters().tally(!decode)).unwrap_or_default();
         if decode {
+            self.clock = self.clock.wrapping_add(HALF_LIFE / HALF_LIFE_STEPS);
             self.rates.pull.observe(Tally { bytes: totals.timed_bytes, nanoseconds: totals.timed_nanoseconds }, 0.1);
             self.rates.cpu_in_decode.observe(cpu, 0.1);
         } else {

@@ -146,11 +146,8 @@ impl Experts {
         let places: Vec<u32> =
             on_cpu.iter().flat_map(|&e| e * tokens..e * tokens + counts[e]).map(|place| place as u32).collect();
         // SAFETY: the last layer's tables were copied, and its job done, before this layer was routed.
-        let mut tables = Tables {
-            out: unsafe { self.pinned.slice(planning.host_tables, planning.table_bytes) },
-            device: planning.tables,
-            used: 0,
-        };
+        let out = unsafe { self.pinned.slice(planning.host_tables, planning.table_bytes) };
+        let mut tables = Tables { out, device: planning.tables, used: 0 };
         let list = tables.append(&list)?;
         (post.places, post.posted) = (tables.append(&places)?, planning.posted);
         queue.copy(planning.tables, planning.host_tables, tables.used)?;

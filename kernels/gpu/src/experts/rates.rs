@@ -33,11 +33,10 @@ impl Rate {
         let (bytes, time) = (tally.bytes - self.seen.bytes, tally.nanoseconds - self.seen.nanoseconds);
         self.seen = tally;
         if bytes == 0 {
-            self.now += 0.02 * (self.best - self.now);
+            self.now += 0.1 * weight * (self.best - self.now);
             return;
         }
-        // One descheduled thread should not count as a slow machine.
-        self.now += weight * ((time as f32 / bytes as f32).min(8.0 * self.now) - self.now);
+        self.now += weight * (time as f32 / bytes as f32 - self.now);
         self.best = self.best.min(self.now);
     }
 }
@@ -56,13 +55,14 @@ impl Rates {
         Self { copy, pull: Rate::new(copy), cpu_in_decode: cpu, cpu_in_prefill: cpu }
     }
 
-    pub fn costs(&self) -> Costs {
+    pub fn costs(&self, now: u32) -> Costs {
         Costs {
             pull_byte: self.pull.now,
             cpu_start: CPU_START,
             cpu_byte: self.cpu_in_decode.now,
             cpu_extra_token: CPU_EXTRA_TOKEN,
             fill_share: FILL_SHARE,
+            now,
         }
     }
 }
@@ -84,7 +84,7 @@ mod tests {
             rate.observe(tally, 0.1);
         }
         assert!((rate.now - 0.5).abs() < 0.01, "{}", rate.now);
-        (0..400).for_each(|_| rate.observe(tally, 0.1));
+        (0..800).for_each(|_| rate.observe(tally, 0.1));
         assert!(rate.now < 0.011, "{}", rate.now);
     }
 }

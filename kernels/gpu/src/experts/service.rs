@@ -130,31 +130,39 @@ impl Drop for Service {
 
 fn serve(shared: &Shared, mut runner: ExpertRunner) {
     let moes: Vec<&Moe> = shared.program.moes().collect();
-    let (mut inputs, mut last_job) = (Vec::new(), None);
+    // A job is timed from the last look that found none, so that time without a core counts against the CPU too.
+    let (mut inputs, mut last_job, mut looked) = (Vec::new(), None, Instant::now());
     while !shared.stopping.load(Acquire) {
-        if (0..256).any(|_| {
+        if (0..32).any(|_| {
             std::hint::spin_loop();
             shared.flag().load(Acquire) == FLAG_POSTED
         }) {
             runner.set_alert(true);
-            let job = AssertUnwindSafe(|| run_job(shared, &moes, &mut runner, &mut inputs));
+            let job = AssertUnwindSafe(|| run_job(shared, &moes, &mut runner, &mut inputs, looked));
             if shared.failed.load(Relaxed) || catch_unwind(job).is_err() {
                 shared.failed.store(true, Release);
             }
             shared.flag().store(FLAG_IDLE, Release);
-            last_job = Some(Instant::now());
+            looked = Instant::now();
+            last_job = Some(looked);
             continue;
         }
+        looked = Instant::now();
         let active = shared.active.load(Acquire);
         if last_job.take_if(|at| !active || at.elapsed() > ALERT).is_some() {
             runner.set_alert(false);
         }
-        if active { thread::yield_now() } else { thread::park() }
+        if !active {
+            thread::park();
+            looked = Instant::now();
+        } else if last_job.is_none() {
+            thread::yield_now();
+        }
     }
 }
 
-fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &mut Vec<f32>) {
-    let (began, Shared { map, store, pinned, counters, .. }) = (Instant::now(), shared);
+fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &mut Vec<f32>, began: Instant) {
+    let Shared { map, store, pinned, counters, .. } = shared;
     let mailbox = &map.mailbox;
     // SAFETY: while the flag says posted, the mailbox is this thread's alone. Its parts do not overlap.
     let job = unsafe { pinned.slice(mailbox.job, 4) };
@@ -194,5 +202,66 @@ fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &m
     if stage != 0 {
         // SAFETY: as above.
         unsafe { pinned.slice(mailbox.staged, layer.bytes) }.copy_from_slice(store.expert(layer, listed[0] as usize));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_backend::{Buf, ExpertSettings, Format, Layout, Matrix, Mlp, Op, Place, Strategy};
+
+    use super::*;
+    use crate::arena::Arena;
+    use crate::builder::Builder;
+    use crate::driver::Target;
+    use crate::host_memory;
+    use crate::shared::Ptr;
+
+    fn service() -> Service {
+        let zeros = |rows| Matrix::new(Format::F32, rows, 4, vec![0; 16 * rows].into(), [].into()).unwrap();
+        let experts = vec![Mlp { gate: zeros(4), up: zeros(4), down: zeros(4) }];
+        let (input, out, router) = (Buf(0), Buf(1), zeros(1));
+        let moe = Moe { input, router, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
+        let program = Arc::new(Program { buffers: Vec::new(), ops: vec![Op::Moe(moe)] });
+        let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
+        let layout = Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
+        let target = Target::default();
+        let lay_out = |arena| {
+            let mut builder = Builder::new(&target, &program, &layout, arena);
+            (Map::new(&mut builder, &program, Ptr::default()), builder.arena)
+        };
+        let (_, measured) = lay_out(Arena::default());
+        let (map, _) = lay_out(measured.placed_at(0, 0));
+        let pinned = Pinned::new(host_memory::map(measured.total(Place::Host)).unwrap().into(), 0);
+        pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
+        let (store, runner) = (Store::new(&map, 1).unwrap(), ExpertRunner::new(Some(1)).unwrap());
+        Service::start(runner, program, map.into(), store.into(), pinned.into()).unwrap()
+    }
+
+    #[test]
+    fn a_crashed_job_releases_the_device_and_fails_the_step() {
+        let mut service = service();
+        let Shared { map, pinned, .. } = &*service.shared;
+        // SAFETY: the flag says idle, so the mailbox is this thread's.
+        unsafe { pinned.write(map.mailbox.job, &[7, 1, 0, 0]) };
+        service.shared.flag().store(FLAG_POSTED, Release);
+        service.set_active(true);
+        while service.shared.flag().load(Acquire) != FLAG_IDLE {
+            thread::yield_now();
+        }
+        assert!(service.check().is_err());
+    }
+
+    #[test]
+    fn the_watchdog_releases_the_device_only_after_a_stall() {
+        let mut service = service();
+        service.shared.stopping.store(true, Release);
+        service.set_active(true);
+        service.thread.take().unwrap().join().unwrap();
+        service.shared.flag().store(FLAG_POSTED, Release);
+        service.watch();
+        assert!(service.check().is_ok() && service.shared.flag().load(Acquire) == FLAG_POSTED);
+        service.progress.1 -= STALL;
+        service.watch();
+        assert!(service.check().is_err() && service.shared.flag().load(Acquire) == FLAG_IDLE);
     }
 }

@@ -93,7 +93,11 @@ impl Attention {
                     let splits = splits(self.multiprocessors, kv_heads, step.singles);
                     let args = AttentionArgs { splits: splits as u32, ..args };
                     queue.launch(split, Shape([splits, kv_heads, step.singles], 128, flash_shared(16, dims)), &args)?;
-                    queue.launch(merge, Shape([dims.div_ceil(32), heads, step.singles], 512, 0), &args)?;
+                    queue.launch(
+                        merge,
+                        Shape([dims.div_ceil(32), heads, step.singles], 32 * splits.div_ceil(4).min(16), 0),
+                        &args,
+                    )?;
                 }
                 if step.runs > 0 {
                     let grid = [(step.longest * heads / kv_heads).div_ceil(16 * warps), kv_heads, step.runs];

@@ -8,6 +8,8 @@ use crate::queue::{Kernel, Queue, Shape};
 use crate::source::Spec;
 use crate::step::Step;
 
+/// Columns of the state that a lane of `delta_step.cu` has a share in.
+const STEP_COLUMNS: usize = 4;
 /// Warps in a block of `delta_scan.cu`, and its stages.
 const SCAN_WARPS: usize = 2;
 const SCAN_STAGES: usize = 3;
@@ -63,7 +65,7 @@ impl Delta {
         let kernels = if fast {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
             Kernels::Chunked {
-                step: b.kernel(sized("delta_step.cu")),
+                step: b.kernel(sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS)),
                 prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
                 scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
                 finish: b.kernel(sized("delta_finish.cu")),
@@ -86,7 +88,7 @@ impl Delta {
             }
             Kernels::Chunked { step: single, prepare, scan, finish } => {
                 if step.singles > 0 {
-                    queue.launch(single, Shape([1, heads, step.singles], 4 * values, 0), &all)?;
+                    queue.launch(single, Shape([1, heads, step.singles], 8 * values / STEP_COLUMNS, 0), &all)?;
                 }
                 if step.runs == 0 {
                     return Ok(());

@@ -11,7 +11,7 @@ mod sample;
 use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Strategy};
 
 use self::moe::Wait;
-use self::product::{Feed, Output, Products};
+use self::product::{Engine, Feed, Output, Products};
 use crate::abi::Order;
 use crate::builder::Builder;
 use crate::driver::Target;
@@ -20,6 +20,7 @@ use crate::queue::Queue;
 use crate::shared::Ptr;
 use crate::step::Step;
 
+const WARPGROUP: &str = "warpgroup";
 const TENSOR: &str = "tensor";
 /// Tensor cores, with the stream instead of a kernel waiting for the CPU's experts.
 const TENSOR_STREAM_WAIT: &str = "tensor-stream-wait";
@@ -30,17 +31,22 @@ pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
     let (variants, odd_shape): (&[&str], _) = match op {
         Op::Embed(_) => (&[], None),
         Op::Norm(_) => (&[VECTOR], None),
-        Op::Linear(_) | Op::Feed(_) | Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
+        Op::Linear(_) | Op::Feed(_) => (&[WARPGROUP, TENSOR], product::unsuited(op.dense_matrices())),
+        Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
         Op::Attention(op) => (&[TENSOR], attention::unsuited(op)),
         Op::GatedDelta(op) => (&[TENSOR], delta::unsuited(op)),
         Op::Moe(moe) => {
             let routed = moe.experts.iter().take(1).flat_map(|mlp| mlp.matrices());
-            (&[TENSOR, TENSOR_STREAM_WAIT], product::unsuited(routed.chain(op.dense_matrices())))
+            (&[WARPGROUP, TENSOR, TENSOR_STREAM_WAIT], product::unsuited(routed.chain(op.dense_matrices())))
         }
     };
     let candidates = variants.iter().map(|&variant| {
-        let no_hardware = (variant != VECTOR && !target.tensor_cores).then(|| "needs bf16 tensor cores".to_owned());
-        Candidate { variant, unsuited: no_hardware.or_else(|| odd_shape.clone()) }
+        let lacking = match variant {
+            WARPGROUP if !target.warpgroups => Some("needs Hopper's warpgroup instructions".to_owned()),
+            TENSOR | TENSOR_STREAM_WAIT if !target.tensor_cores => Some("needs bf16 tensor cores".to_owned()),
+            _ => None,
+        };
+        Candidate { variant, unsuited: lacking.or_else(|| odd_shape.clone()) }
     });
     candidates.chain([Candidate { variant: PORTABLE, unsuited: None }]).collect()
 }
@@ -65,7 +71,12 @@ impl Pass {
         while let Some(op) = ops.next() {
             b.arena.rewind(crate::arena::Region::Scratch);
             let variant = choices.variant(op);
-            let fast = variant != PORTABLE;
+            let engine = match variant {
+                PORTABLE => Engine::Portable,
+                WARPGROUP => Engine::Warpgroup,
+                _ => Engine::Tensor,
+            };
+            let fast = engine != Engine::Portable;
             let next = match op {
                 Op::Embed(op) => {
                     // A token reads one row, so where experts compete for the device the table stays off it.
@@ -80,7 +91,7 @@ impl Pass {
                     out.bias = op.bias.as_ref().map(|bias| b.vector(bias)).unwrap_or_default();
                     Lowered::Linear(Products::new(
                         b,
-                        fast,
+                        engine,
                         &op.weights.iter().collect::<Vec<_>>(),
                         b.buffer(op.input),
                         out,
@@ -88,7 +99,7 @@ impl Pass {
                 }
                 Op::Feed(op) => {
                     let out = Output::added(b.buffer(op.out), op.mlp.down.rows, op.scale);
-                    Lowered::Feed(Box::new(Feed::new(b, fast, &op.mlp, b.buffer(op.input), out)))
+                    Lowered::Feed(Box::new(Feed::new(b, engine, &op.mlp, b.buffer(op.input), out)))
                 }
                 Op::Attention(op) => Lowered::Attention(attention::Attention::new(b, fast, op)),
                 Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
@@ -101,9 +112,9 @@ impl Pass {
                     let norm = if let Some(Op::Norm(norm)) = ops.next_if(fusable) { Some(norm) } else { None };
                     let wait = if variant == TENSOR_STREAM_WAIT { Wait::InStream } else { Wait::InKernel };
                     let layer = layers.next().unwrap_or_default();
-                    Lowered::Moe(Box::new(moe::Moe::new(b, fast, wait, op, norm, map, layer)))
+                    Lowered::Moe(Box::new(moe::Moe::new(b, engine, wait, op, norm, map, layer)))
                 }
-                Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, fast, op, answers))),
+                Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, engine, op, answers))),
             };
             lowered.push((next, fast));
         }

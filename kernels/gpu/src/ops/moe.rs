@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use spillway_backend::{self as model, Result, Strategy};
 
 use super::norm::Norm;
-use super::product::{Feed, Output, Products};
+use super::product::{Engine, Feed, Output, Products};
 use crate::abi::{Combine, CopyArgs, FLAG_IDLE, Order, PlanArgs, PlanState, PostArgs, RouteArgs};
 use crate::builder::Builder;
 use crate::experts::{Experts, Map};
@@ -38,7 +38,7 @@ impl Moe {
     /// `norm` is the op that follows, if it is to be done in the same kernel as the sum.
     pub fn new(
         b: &mut Builder,
-        fast: bool,
+        engine: Engine,
         wait: Wait,
         op: &model::Moe,
         norm: Option<&model::Norm>,
@@ -72,14 +72,13 @@ impl Moe {
         };
         let shared = op.shared.as_ref().map(|shared| {
             combine.shared = b.scratch_rows(width);
-            Feed::new(b, fast, &shared.mlp, input, Output::narrow(combine.shared, width))
+            Feed::new(b, engine, &shared.mlp, input, Output::narrow(combine.shared, width))
         });
 
         let place = &map.layers[layer];
-        let mut routed = Feed::of(b, fast, place.matrices, op.top_k, input, Output::narrow(combine.results, width));
-        let down = &mut routed.down.args;
-        (down.first_offset, down.first_scales) = (down.dense.weights.0, (down.dense.scales.0 / 4) as u32);
-        down.pulls_ended = map.state.cast::<u8>().at(offset_of!(PlanState, pulls_ended)).cast();
+        let mut routed =
+            Feed::routed(b, engine, place.matrices, op.top_k, input, Output::narrow(combine.results, width));
+        routed.down.args.pulls_ended = map.state.cast::<u8>().at(offset_of!(PlanState, pulls_ended)).cast();
         let class = &map.classes[place.class];
         let plan = PlanArgs {
             route,
@@ -97,6 +96,7 @@ impl Moe {
             slots: class.slots as u32,
             width: op.router.cols as u32,
             hybrid: (map.strategy == Strategy::Hybrid).into(),
+            evicts: (class.slots < class.experts).into(),
             flush_flag: (wait == Wait::InStream).into(),
             expert_bytes: place.bytes as f32,
             ..PlanArgs::default()
@@ -104,12 +104,12 @@ impl Moe {
         let sized = |file| Spec::new(file).define("EXPERTS", count.next_multiple_of(32));
         Self {
             layer,
-            scores: Products::new(b, fast, &scorers, input, Output::wide(route.scores, stride)),
+            scores: Products::new(b, engine, &scorers, input, Output::wide(route.scores, stride)),
             shared,
             routed,
             plan: (b.kernel(sized("plan.cu")), plan),
             route: b.kernel(sized("route.cu")),
-            combine: Norm::build(b, fast, Some(combine), b.buffer(op.out), width, norm),
+            combine: Norm::build(b, engine != Engine::Portable, Some(combine), b.buffer(op.out), width, norm),
             wait,
         }
     }

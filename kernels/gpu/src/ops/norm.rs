@@ -7,6 +7,7 @@ use crate::builder::Builder;
 use crate::queue::{Kernel, Queue, Shape};
 use crate::shared::Ptr;
 use crate::source::Spec;
+use crate::step::MAX_DECODE;
 
 pub struct Norm {
     kernel: Kernel,
@@ -39,7 +40,9 @@ impl Norm {
     }
 
     pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
-        let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, 512);
+        // Few tokens want every load in flight at once; many want more blocks resident.
+        let most = if tokens <= MAX_DECODE { 512 } else { 128 };
+        let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, most);
         queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
     }
 }

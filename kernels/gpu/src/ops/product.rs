@@ -1,6 +1,6 @@
 //! Matrix products: dense ones, and those over a list of experts.
 
-use spillway_backend::{Format, Matrix, Mlp, Result};
+use spillway_backend::{Matrix, Mlp, Result};
 
 use crate::abi::{Order, ProductArgs, Store, Work};
 use crate::builder::{Builder, Placed};
@@ -8,15 +8,28 @@ use crate::queue::{Kernel, Queue, Shape};
 use crate::shared::{Bf16, Ptr};
 use crate::source::Spec;
 
-/// Tokens in a block of `product_many.cu`.
+/// Tokens in a block of a many-token kernel.
 pub const MANY_TOKENS: usize = 128;
 /// Up to here a dense product is bound by reading its weights.
 const FEW_TOKENS: usize = 64;
+/// A matrix of no more rows than this would leave most of a many-token block idle.
+const FEW_ROWS: usize = 64;
+/// One of more rows than this fills the device with many-token blocks, however few the tokens.
+const MANY_ROWS: usize = 32_768;
 
 /// Why tensor cores cannot take these matrices.
 pub fn unsuited<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> Option<String> {
     let odd = matrices.into_iter().find(|matrix| matrix.cols % 64 != 0)?;
     Some(format!("needs a multiple of 64 columns, not {}", odd.cols))
+}
+
+/// The hardware that a product runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Portable,
+    Tensor,
+    /// Tensor cores, and for many tokens their asynchronous form.
+    Warpgroup,
 }
 
 /// Where a product's results go.
@@ -43,15 +56,40 @@ impl Output {
     }
 }
 
+/// A kernel for many tokens.
+#[derive(Clone, Copy)]
+struct Many {
+    kernel: Kernel,
+    /// Rows of weights in a block, which has as many threads.
+    rows: usize,
+    shared: usize,
+}
+
+impl Many {
+    fn new(b: &mut Builder, engine: Engine, matrix: Placed, spec: impl Fn(&'static str) -> Spec) -> Self {
+        // Both kernels have a small fixed table, and the warpgroup one aligns its stages.
+        const SPARE: usize = 1024;
+        let (limit, row_bytes) = (b.target.shared_memory - 2 * SPARE, matrix.format.row_bytes(64));
+        if engine == Engine::Tensor {
+            // The largest tile and the most stages that fit.
+            let stage = |rows: usize| rows * row_bytes + MANY_TOKENS * 128;
+            let rows = if 2 * stage(256) <= limit { 256 } else { 128 };
+            let stages = (limit / stage(rows)).clamp(2, 4);
+            let spec = spec("product_many.cu").define("BANDS", rows / 64).define("STAGES", stages);
+            return Self { kernel: b.kernel(spec), rows, shared: stages * stage(rows) };
+        }
+        let stage = 128 * (row_bytes + 16) + MANY_TOKENS * 128;
+        Self { kernel: b.kernel(spec("product_warpgroup.cu")), rows: 128, shared: 4 * stage + SPARE }
+    }
+}
+
 enum Kernels {
     Portable(Kernel),
     Tensor {
         /// For 8, 16 and 32 tokens at a time.
         few: [Kernel; 3],
         warps: usize,
-        many: Kernel,
-        bands: usize,
-        many_shared: usize,
+        many: Many,
     },
 }
 
@@ -65,7 +103,7 @@ impl Product {
     /// `first · x`, or with a second matrix `silu(first · x) · (second · x)`. The second lies after the first.
     pub fn new(
         b: &mut Builder,
-        fast: bool,
+        engine: Engine,
         first: Placed,
         second: Option<Placed>,
         input: Ptr<Bf16>,
@@ -88,16 +126,13 @@ impl Product {
             ..ProductArgs::default()
         };
         let spec = |file| Spec::new(file).format(first.format).define("GLU", second.is_some());
-        let kernels = if fast {
-            let (bands, stages, many_shared) = many_shape(first.format, b.target.shared_memory);
+        let kernels = if engine != Engine::Portable {
             // A matrix of few rows needs more warps in a block to keep the memory busy.
-            let most_warps = if first.rows > 4096 { 8 } else { 16 };
+            let most_warps = if first.rows > 4096 { 2 } else { 16 };
             Kernels::Tensor {
                 few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
                 warps: first.format.row_bytes(first.cols).div_ceil(256).min(most_warps),
-                many: b.kernel(spec("product_many.cu").define("BANDS", bands).define("STAGES", stages)),
-                bands,
-                many_shared,
+                many: Many::new(b, engine, first, spec),
             }
         } else {
             Kernels::Portable(b.kernel(spec("product_portable.cu")))
@@ -105,9 +140,21 @@ impl Product {
         Self { kernels, args, gated: second.is_some() }
     }
 
+    /// For routed experts, of which several run at once and so make enough blocks.
+    fn routed(mut self) -> Self {
+        if let Kernels::Tensor { warps, .. } = &mut self.kernels {
+            *warps = (*warps).min(4);
+        }
+        // Work items give each expert's own addresses, so those that it was placed at are offsets.
+        let Work { weights, scales, .. } = self.args.dense;
+        (self.args.first_offset, self.args.first_scales) = (weights.0, (scales.0 / 4) as u32);
+        self
+    }
+
     /// Runs the first `tokens` rows of the input.
     pub fn dense(&self, queue: &mut Queue, tokens: usize, order: Order) -> Result<()> {
-        if tokens <= FEW_TOKENS {
+        let rows = self.args.rows as usize;
+        if rows <= FEW_ROWS || tokens <= if rows > MANY_ROWS { FEW_TOKENS / 2 } else { FEW_TOKENS } {
             return self.dense_invariant(queue, tokens, order);
         }
         self.many(queue, self.dense_args(tokens, order), |per_block| tokens.div_ceil(per_block))
@@ -159,29 +206,21 @@ impl Product {
     }
 
     fn many(&self, queue: &mut Queue, args: ProductArgs, height: impl Fn(usize) -> usize) -> Result<()> {
-        let Kernels::Tensor { many, bands, many_shared, .. } = self.kernels else {
+        let Kernels::Tensor { many: Many { kernel, rows, shared }, .. } = self.kernels else {
             return self.few(queue, args, MANY_TOKENS, height);
         };
-        queue.launch(many, Shape([self.row_blocks(64 * bands), height(MANY_TOKENS), 1], 64 * bands, many_shared), &args)
+        queue.launch(kernel, Shape([self.row_blocks(rows), height(MANY_TOKENS), 1], rows, shared), &args)
     }
-}
-
-/// The bands and stages of `product_many.cu` that fit in shared memory, and the bytes they take.
-fn many_shape(format: Format, limit: usize) -> (usize, usize, usize) {
-    let stage = |bands: usize| 64 * bands * format.row_bytes(64) + MANY_TOKENS * 128;
-    let bands = if 2 * stage(4) <= limit { 4 } else { 2 };
-    let stages = (limit / stage(bands)).clamp(2, 4);
-    (bands, stages, stages * stage(bands))
 }
 
 /// Products of one input whose results lie end to end.
 pub struct Products(pub Vec<Product>);
 
 impl Products {
-    pub fn new(b: &mut Builder, fast: bool, parts: &[&Matrix], input: Ptr<Bf16>, mut out: Output) -> Self {
+    pub fn new(b: &mut Builder, engine: Engine, parts: &[&Matrix], input: Ptr<Bf16>, mut out: Output) -> Self {
         let placed = b.matrices(parts);
         let products = placed.into_iter().map(|matrix| {
-            let product = Product::new(b, fast, matrix, None, input, out);
+            let product = Product::new(b, engine, matrix, None, input, out);
             out.start = out.start.at(4 * matrix.rows);
             if out.bias != Ptr::default() {
                 out.bias = out.bias.at(matrix.rows);
@@ -204,23 +243,35 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(b: &mut Builder, fast: bool, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
+    pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
         let [gate, up, down] = mlp.matrices().map(|matrix| b.matrix(matrix));
-        Self::of(b, fast, [gate, up, down], 1, input, out)
+        Self::of(b, engine, [gate, up, down], 1, input, out)
     }
 
-    /// For matrices already placed, where each row of the input has `fan_out` rows of output.
-    pub fn of(
+    /// For experts laid out from address 0, of which each row of the input has `top_k`.
+    pub fn routed(
         b: &mut Builder,
-        fast: bool,
+        engine: Engine,
+        expert: [Placed; 3],
+        top_k: usize,
+        input: Ptr<Bf16>,
+        out: Output,
+    ) -> Self {
+        let Self { up, down } = Self::of(b, engine, expert, top_k, input, out);
+        Self { up: up.routed(), down: down.routed() }
+    }
+
+    fn of(
+        b: &mut Builder,
+        engine: Engine,
         [gate, up, down]: [Placed; 3],
         fan_out: usize,
         input: Ptr<Bf16>,
         out: Output,
     ) -> Self {
         let hidden = b.scratch_rows(fan_out * up.rows);
-        let mut up = Product::new(b, fast, gate, Some(up), input, Output::narrow(hidden, up.rows));
+        let mut up = Product::new(b, engine, gate, Some(up), input, Output::narrow(hidden, up.rows));
         up.args.outputs_per_input = fan_out as u32;
-        Self { up, down: Product::new(b, fast, down, None, hidden, out) }
+        Self { up, down: Product::new(b, engine, down, None, hidden, out) }
     }
 }

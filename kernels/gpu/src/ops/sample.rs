@@ -2,7 +2,7 @@
 
 use spillway_backend::{self as model, Result};
 
-use super::product::{Output, Product};
+use super::product::{Engine, Output, Product};
 use crate::abi::{ANSWER_WORDS, GatherArgs, Order, SampleArgs};
 use crate::builder::Builder;
 use crate::queue::{Kernel, Queue, Shape};
@@ -25,7 +25,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn new(b: &mut Builder, fast: bool, op: &model::Sample, answers: Ptr<u32>) -> Self {
+    pub fn new(b: &mut Builder, engine: Engine, op: &model::Sample, answers: Ptr<u32>) -> Self {
+        let fast = engine != Engine::Portable;
         let (head, round) = (b.matrix(&op.head), ROUND.min(b.layout.step_tokens));
         let (rows, logits) = (b.scratch(round * head.cols), b.scratch(round * head.rows));
         let gather =
@@ -44,7 +45,7 @@ impl Sample {
             gather: (b.kernel(Spec::new("gather.cu")), gather),
             head: Product::new(
                 b,
-                fast,
+                engine,
                 head,
                 None,
                 rows,

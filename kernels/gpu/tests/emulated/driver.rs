@@ -27,8 +27,10 @@ pub struct State {
     pins: HashMap<usize, usize>,
     capturing: Option<Vec<Queued>>,
     graphs: Vec<Vec<Queued>>,
-    /// Pinning is refused beyond this many bytes.
-    pub pinnable: Option<usize>,
+    /// Pinning is refused beyond this many ranges.
+    pub most_pins: Option<usize>,
+    /// The source files of the kernels loaded.
+    pub files: BTreeSet<String>,
 }
 
 impl State {
@@ -48,9 +50,6 @@ pub struct Emulator {
     pub state: Mutex<State>,
 }
 
-/// The files of every kernel loaded so far.
-pub static FILES_LOADED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-
 impl Emulator {
     /// Stands in for a card of an architecture, with its shared memory.
     pub fn new(architecture: u32, shared_memory: usize) -> Self {
@@ -63,6 +62,8 @@ impl Emulator {
             multiprocessors: 4,
             shared_memory,
             tensor_cores: architecture >= 80,
+            warpgroups: architecture == 90,
+            memory_bandwidth: 1e9,
             free_memory: 8 << 30,
             context_memory: 0,
         };
@@ -127,7 +128,7 @@ impl Driver for Emulator {
 
     fn load(&self, image: &[u8]) -> Result<Function> {
         let (files, code) = image.split_at(image.iter().position(|&byte| byte == b'\n').unwrap());
-        FILES_LOADED.lock().unwrap().extend(String::from_utf8_lossy(files).split(' ').map(String::from));
+        self.state.lock().unwrap().files.extend(String::from_utf8_lossy(files).split(' ').map(String::from));
         let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::write(&file, &code[1..]).unwrap();
         // SAFETY: the library is ours, has no initializers, and is never unloaded; `launch` has this type.
@@ -150,7 +151,7 @@ impl Driver for Emulator {
 
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<u64> {
         let mut state = self.state.lock().unwrap();
-        if state.pinnable.is_some_and(|limit| state.pinned() + bytes > limit) {
+        if state.most_pins == Some(state.pins.len()) {
             return Err(Error::Failed("out of pinnable memory".into()));
         }
         state.pins.insert(start as usize, bytes);

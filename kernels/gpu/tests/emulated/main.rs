@@ -5,30 +5,76 @@ mod driver;
 
 use std::sync::Arc;
 
-use driver::{Emulator, FILES_LOADED};
+use driver::Emulator;
 use spillway_gpu::GpuDevice;
 use spillway_kernels::parity::{self, Options};
 
-const HOPPER: (u32, usize) = (90, 227 << 10);
+fn hopper() -> Emulator {
+    Emulator::new(90, 227 << 10)
+}
 
-fn check_parity((architecture, shared_memory): (u32, usize), filter: &str) {
-    let emulator = Arc::new(Emulator::new(architecture, shared_memory));
-    let options = Options { filter: Some(std::env::var("FILTER").unwrap_or(filter.into())), full: false };
-    let t = std::time::Instant::now();
-    let report = parity::run(&GpuDevice::new(emulator.clone()), &options, &mut |check| {
-        println!("{:?} {} {:?} {:?} {:?}", t.elapsed(), check.name, check.error, check.tolerance, check.failure)
-    });
-    assert!(report.passed(), "{:#?}", report.failures().collect::<Vec<_>>());
+/// Runs the parity checks that match any of the filters, and returns the source files that they compiled.
+fn check(emulator: Emulator, filters: &[&str]) -> Vec<String> {
+    let emulator = Arc::new(emulator);
+    let device = GpuDevice::new(emulator.clone());
+    for filter in filters {
+        let options = Options { filter: Some(filter.to_string()), full: false };
+        let report = parity::run(&device, &options, &mut |_| ());
+        assert!(report.passed(), "{filter}: {:#?}", report.failures().collect::<Vec<_>>());
+    }
     let state = emulator.state.lock().unwrap();
     assert_eq!((state.allocated(), state.pinned()), (0, 0), "memory was left behind");
+    state.files.iter().cloned().collect()
+}
+
+/// Emulation is slow, so this takes each kernel in each format on a case or two. `spillway parity` runs them all.
+#[test]
+fn every_kernel_compiles_and_agrees_with_the_reference() {
+    let filters = [
+        "cuda.embed.*/odd",
+        "cuda.norm.*/odd",
+        "cuda.linear.*/odd-add",
+        "cuda.linear.*/tiled-add",
+        "cuda.feed.fp8-block.*/tiled",
+        "cuda.attention.*/dim16-group2-gated",
+        "cuda.attention.*/after-nan",
+        "cuda.gated-delta.*/odd",
+        "cuda.gated-delta.*.tensor/after-nan",
+        "cuda.sample.bf16.*/few-ids",
+        "cuda.experts.fp8-block.warpgroup/tiled/*",
+    ];
+    let compiled = check(hopper(), &filters);
+    for folder in ["device", "device/formats"] {
+        for entry in std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
+            let name = entry.unwrap().file_name().into_string().unwrap();
+            let used = compiled.iter().any(|file| file.rsplit('/').next() == Some(&name));
+            assert!(used || ["cuda.cuh", "formats"].contains(&name.as_str()), "{name} was never compiled");
+        }
+    }
 }
 
 #[test]
-fn every_kernel_agrees_with_the_reference() {
-    check_parity(HOPPER, "*");
-    let loaded = FILES_LOADED.lock().unwrap();
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/device")).unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        assert!(!name.ends_with(".cu") || loaded.contains(&name), "{name} was never compiled");
-    }
+fn a_whole_model_runs_within_a_consumer_cards_shared_memory() {
+    check(Emulator::new(86, 99 << 10), &["cuda.model.fp8-block.fastest/hybrid/hybrid-evicting"]);
+}
+
+#[test]
+fn portable_kernels_need_no_tensor_cores() {
+    check(
+        Emulator::new(75, 64 << 10),
+        &["cuda.model.*.portable/dense", "cuda.experts.f16.portable/odd/hybrid-evicting"],
+    );
+}
+
+#[test]
+fn the_stream_can_wait_for_the_cpu() {
+    check(hopper(), &["cuda.experts.fp8-block.tensor-stream-wait/tiled/hybrid-one-slot"]);
+}
+
+#[test]
+fn experts_are_served_where_pinning_is_refused() {
+    let emulator = hopper();
+    // The transfer buffers come first.
+    emulator.state.lock().unwrap().most_pins = Some(1);
+    check(emulator, &["cuda.experts.fp8-block.warpgroup/tiled/offload-evicting"]);
 }

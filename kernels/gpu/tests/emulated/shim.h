@@ -156,6 +156,7 @@ DEVICE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 #define __expf __builtin_expf
 #define expf __builtin_expf
 #define exp2f __builtin_exp2f
+#define log2f __builtin_log2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define sincosf __builtin_sincosf
@@ -168,6 +169,9 @@ DEVICE float half_value(unsigned short bits) {
     float magnitude = __uint_as_float((bits & 0x7fff) << 13) * 0x1p112f;
     if (magnitude >= 65536) magnitude = bits & 0x3ff ? __builtin_nanf("") : __builtin_inff();
     return bits >> 15 ? -magnitude : magnitude;
+}
+DEVICE unsigned pack_f16(float low, float high) {
+    return __builtin_bit_cast(unsigned short, (_Float16)low) | __builtin_bit_cast(unsigned short, (_Float16)high) << 16;
 }
 DEVICE unsigned widen_bytes(unsigned word, int pair) {
     return (unsigned short)(signed char)(word >> 16 * pair) | (unsigned)(signed char)(word >> (16 * pair + 8)) << 16;
@@ -186,6 +190,7 @@ template <class T> DEVICE T atomicAdd(T* at, T value) {
     return old;
 }
 template <class T> DEVICE void atomicMax(T* at, T value) { *at = max(*at, value); }
+DEVICE void add_to(float4* at, float4 v) { *at = {at->x + v.x, at->y + v.y, at->z + v.z, at->w + v.w}; }
 DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE void await_previous() {}
 DEVICE void admit_next() {}
@@ -231,11 +236,12 @@ template <int PENDING> DEVICE void await_copies() {
 // Tensor cores, with the fragment layouts of the PTX manual
 
 struct Fragments { float a[4][2], b[2][2]; };
-__attribute__((noinline)) static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <bool F16 = false> __attribute__((noinline)) static void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    auto value = [](unsigned pair, int half) { return F16 ? half_value(pair >> 16 * half) : half_of(pair, half); };
     Fragments mine;
     for (int half = 0; half < 2; half++) {
-        for (int i = 0; i < 4; i++) mine.a[i][half] = half_of(a[i], half);
-        mine.b[0][half] = half_of(b0, half), mine.b[1][half] = half_of(b1, half);
+        for (int i = 0; i < 4; i++) mine.a[i][half] = value(a[i], half);
+        mine.b[0][half] = value(b0, half), mine.b[1][half] = value(b1, half);
     }
     const Fragments* all = exchange(mine);
     int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
@@ -256,3 +262,24 @@ __attribute__((noinline)) static void load_matrices(unsigned (&r)[4], const void
     }
 }
 DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) { load_matrices(r, row, true); }
+
+// Warpgroup products finish at once here.
+DEVICE unsigned shared_address(const void* pointer) { return (size_t)pointer; }
+DEVICE void share_with_tensor_cores() {}
+template <class Operands> DEVICE void begin_warpgroup(float (&)[16][4], Operands&) {}
+DEVICE void commit_warpgroup() {}
+template <int PENDING> DEVICE void await_warpgroup(float (&)[16][4]) {}
+__attribute__((noinline)) static void warpgroup_mma(float (&c)[16][4], const unsigned (&a)[4], const void* tile, int k) {
+    if ((size_t)tile % 1024) fault = "a warpgroup's tile was not aligned";
+    struct Left { unsigned pairs[4]; };
+    const Left* row = exchange(Left{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
+    float left[2][16];
+    for (int i = 0; i < 32; i++) left[i / 16][i % 16] = half_of(row[i % 8 / 2].pairs[i / 16 + i % 16 / 8 * 2], i % 2);
+    for (int i = 0; i < 32; i++) {
+        int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        for (int col = 0; col < 16; col++) {
+            float x = half_of(((const unsigned short*)tile)[token * 64 + ((2 * k + col / 8) ^ token % 8) * 8 + col % 8], 0);
+            c[i / 2][i % 2] += left[0][col] * x, c[i / 2][2 + i % 2] += left[1][col] * x;
+        }
+    }
+}
