@@ -1,21 +1,25 @@
 //! Times [`ExpertRunner`] on cold block-FP8 experts of 2048 × 512.
 //!
 //!     expert_bench [--gib 2] [--threads 1,8,14] [--variants avx512,avx2] [--pages huge|small] [--ms 40]
+//!                  [--cases 1x1,20x4] [--busy 0] [--gap-us 0]
+//!
+//! A case is the experts in a call and the tokens for each. `--busy` starts threads that never rest, as other programs
+//! might, and `--gap-us` spins between calls, as while a GPU runs a layer. Stalls show in the mean and the 99th
+//! percentile. To confine it, run it under `taskset`.
 
 use std::collections::HashMap;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
-use spillway_backend::{Format, MatrixView};
-use spillway_cpu::{ExpertRunner, ExpertTask};
+use spillway_backend::{Device, Format, MatrixView};
+use spillway_cpu::{CpuDevice, ExpertRunner, ExpertTask};
 
 const WIDTH: usize = 2048;
 const INTERMEDIATE: usize = 512;
 const MATRIX_BYTES: usize = WIDTH * INTERMEDIATE;
 const EXPERT_BYTES: usize = 3 * MATRIX_BYTES;
-/// Experts in a call, and tokens for each.
-const CASES: [(usize, usize); 9] = [(1, 1), (2, 1), (3, 1), (5, 1), (20, 1), (20, 2), (20, 4), (20, 16), (100, 2)];
+const CASES: &str = "1x1,2x1,3x1,5x1,20x1,20x2,20x4,20x16,100x2";
 
 fn random(state: &mut u64) -> u64 {
     *state ^= *state << 13;
@@ -37,7 +41,13 @@ fn random_experts(count: usize, huge: bool) -> std::io::Result<MmapMut> {
 }
 
 /// The times of calls on experts that follow each other in no order, sorted.
-fn time(runner: &mut ExpertRunner, pool: &[u8], case: (usize, usize), turn: &mut usize, span: Duration) -> Vec<f64> {
+fn time(
+    runner: &mut ExpertRunner,
+    pool: &[u8],
+    case: (usize, usize),
+    turn: &mut usize,
+    [span, gap]: [Duration; 2],
+) -> Vec<f64> {
     let ((experts, tokens), count) = (case, pool.len() / EXPERT_BYTES);
     let scales = vec![1e-3; Format::Fp8Block.scale_count(WIDTH, INTERMEDIATE)];
     let len = experts * tokens * WIDTH;
@@ -57,6 +67,10 @@ fn time(runner: &mut ExpertRunner, pool: &[u8], case: (usize, usize), turn: &mut
             ExpertTask { gate, up, down: matrix(2, WIDTH, INTERMEDIATE), rows: index * tokens..(index + 1) * tokens }
         };
         let tasks: Vec<_> = (0..experts).map(task).collect();
+        let rested = Instant::now() + gap;
+        while Instant::now() < rested {
+            std::hint::spin_loop();
+        }
         let before = Instant::now();
         runner.run(&tasks, inputs, outputs);
         times.push(before.elapsed().as_secs_f64() * 1e6);
@@ -72,8 +86,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     counts.dedup();
     let counts = counts.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
     let variants = ExpertRunner::variants().join(",");
-    let defaults =
-        [("--gib", "2"), ("--threads", &counts), ("--variants", &variants), ("--pages", "huge"), ("--ms", "40")];
+    let defaults = [
+        ("--gib", "2"),
+        ("--threads", &counts),
+        ("--variants", &variants),
+        ("--pages", "huge"),
+        ("--ms", "40"),
+        ("--cases", CASES),
+        ("--busy", "0"),
+        ("--gap-us", "0"),
+    ];
     let mut flags = HashMap::from(defaults.map(|(flag, value)| (flag, value.to_owned())));
     let mut arguments = std::env::args().skip(1);
     while let Some(flag) = arguments.next() {
@@ -82,25 +104,44 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let count = (flags["--gib"].parse::<f64>()? * f64::from(1 << 30)) as usize / EXPERT_BYTES;
     let (pool, mut turn) = (random_experts(count.max(1), flags["--pages"] == "huge")?, 0);
-    let span = Duration::from_millis(flags["--ms"].parse()?);
+    let span = [Duration::from_millis(flags["--ms"].parse()?), Duration::from_micros(flags["--gap-us"].parse()?)];
+    let mut cases = Vec::new();
+    for case in flags["--cases"].split(',') {
+        let (experts, tokens) = case.split_once('x').ok_or("a case looks like 20x4")?;
+        cases.push((experts.parse()?, tokens.parse()?));
+    }
+    for _ in 0..flags["--busy"].parse()? {
+        std::thread::spawn(|| {
+            loop {
+                std::hint::black_box(());
+            }
+        });
+    }
 
     let default = ExpertRunner::new(None)?;
     println!("by default: {} on {} threads", default.variant(), default.threads());
+    if let Some(rates) = CpuDevice::open(Some(default.threads()))?.bandwidths() {
+        println!("those threads read memory at {:.1} GB/s", rates.memory / 1e9);
+    }
     drop(default);
-    println!("variant  threads experts tokens   best µs median µs    p95 µs  median GB/s");
-    for variant in ExpertRunner::variants().into_iter().filter(|variant| flags["--variants"].contains(variant)) {
+    println!("variant     threads experts tokens   best µs median µs   mean µs    p99 µs  median GB/s");
+    for variant in ExpertRunner::variants()
+        .into_iter()
+        .filter(|variant| flags["--variants"].split(',').any(|name| name == *variant))
+    {
         for threads in flags["--threads"].split(',') {
             let mut runner = ExpertRunner::with_variant(Some(threads.parse()?), variant)?;
             runner.set_alert(true);
             let mut report = |label: &str, pool: &[u8], case: (usize, usize)| {
                 let (times, (experts, tokens)) = (time(&mut runner, pool, case, &mut turn, span), case);
-                let [best, median, slow] = [0, 50, 95].map(|percent| times[times.len() * percent / 100]);
+                let [best, median, slow] = [0, 50, 99].map(|percent| times[times.len() * percent / 100]);
+                let mean = times.iter().sum::<f64>() / times.len() as f64;
                 let rate = (experts * EXPERT_BYTES) as f64 / median / 1e3;
-                print!("{variant:8} {threads:>7} {experts:7} {tokens:6} ");
-                println!("{best:9.1} {median:9.1} {slow:9.1} {rate:12.1}{label}");
+                print!("{variant:11} {threads:>7} {experts:7} {tokens:6} ");
+                println!("{best:9.1} {median:9.1} {mean:9.1} {slow:9.1} {rate:12.1}{label}");
             };
             report("  (the same expert, from cache)", &pool[..EXPERT_BYTES], (1, 1));
-            CASES.into_iter().for_each(|case| report("", &pool, case));
+            cases.iter().for_each(|&case| report("", &pool, case));
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::arch::x86_64::{_mm_clflush, _mm_mfence};
 use std::time::Instant;
 
-use crate::memory::{Grid, Zeroed, advise_huge_pages};
+use crate::memory::{Grid, Zeroed, advise_for_weights};
 use crate::pool::Pool;
 use crate::simd::{CACHE_LINE, prefetch};
 
@@ -20,7 +20,7 @@ pub fn measure(threads: usize) -> Option<f64> {
     let mut pool = Pool::new(threads).ok()?;
     let pieces = (threads * PIECES_PER_THREAD).min(MOST_PIECES);
     let mut bytes = Zeroed::<u8>::new(pieces * PIECE_BYTES).ok()?;
-    advise_huge_pages(&mut bytes);
+    advise_for_weights(&mut bytes);
     pool.set_alert(true);
     let grid = Grid::new(&mut bytes, PIECE_BYTES);
     // SAFETY: each piece belongs to one item.

@@ -7,9 +7,10 @@ use spillway_backend::{
 };
 
 use crate::backend::{CpuBackend, scratch_len};
+use crate::cores::usable_cores;
 use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
-use crate::pool::{Pool, usable_cores};
+use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights::Placement;
 

@@ -27,6 +27,33 @@ impl<'a> ExpertTask<'a> {
     }
 }
 
+/// A way to compute products.
+pub trait Kernel: Sync {
+    /// The instruction set for everything else.
+    fn isa(&self) -> Isa;
+
+    /// As [`item_rows`], with `tokens` the most that any task has.
+    fn item_rows(&self, matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
+        item_rows(matrix, rows, tokens, threads)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Product::run`].
+    unsafe fn multiply(&self, product: &Product<'_>, thread: usize);
+}
+
+impl Kernel for Isa {
+    fn isa(&self) -> Isa {
+        *self
+    }
+
+    unsafe fn multiply(&self, product: &Product<'_>, _: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { product.run(*self) }
+    }
+}
+
 /// The scratch values that [`run`] needs for this many rows of experts with this intermediate size.
 pub fn scratch_len(rows: usize, intermediate: usize) -> usize {
     2 * rows * whole_lines(intermediate)
@@ -41,10 +68,10 @@ struct Split<'a, F> {
 }
 
 impl<'a, F: Fn(&'a ExpertTask<'a>) -> &'a MatrixView<'a>> Split<'a, F> {
-    fn new(tasks: &'a [ExpertTask<'a>], threads: usize, matrix: F) -> Self {
+    fn new(tasks: &'a [ExpertTask<'a>], kernel: &impl Kernel, threads: usize, matrix: F) -> Self {
         let height = tasks.iter().map(|task| matrix(task).rows).max().unwrap_or(0);
         let tokens = tasks.iter().map(|task| task.rows.len()).max().unwrap_or(0);
-        let rows = item_rows(matrix(&tasks[0]), height * tasks.len(), tokens, threads);
+        let rows = kernel.item_rows(matrix(&tasks[0]), height * tasks.len(), tokens, threads);
         Self { tasks, matrix, rows, per_task: height.div_ceil(rows) }
     }
 
@@ -72,7 +99,7 @@ impl<'a, F: Fn(&'a ExpertTask<'a>) -> &'a MatrixView<'a>> Split<'a, F> {
 /// No two tasks may own the same row.
 pub unsafe fn run(
     pool: &mut Pool,
-    isa: Isa,
+    kernel: &impl Kernel,
     tasks: &[ExpertTask<'_>],
     inputs: Inputs<'_>,
     mut scratch: &mut [f32],
@@ -84,18 +111,18 @@ pub unsafe fn run(
     let len = stride * tasks.iter().map(|task| task.rows.end).max().unwrap_or(0);
     let (hidden, ups) = (carve(&mut scratch, len), carve(&mut scratch, len));
     let (rising, falling) =
-        (Split::new(tasks, threads, |task| &task.gate), Split::new(tasks, threads, |task| &task.down));
+        (Split::new(tasks, kernel, threads, |task| &task.gate), Split::new(tasks, kernel, threads, |task| &task.down));
 
     let (gates, ups) = (Grid::new(hidden, stride), Grid::new(ups, stride));
-    let activate = |item, _| {
+    let activate = |item, thread| {
         let (task, rows) = rising.item(item);
         let product =
             |matrix, out, next| Product { matrix, rows: rows.clone(), inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
         unsafe {
-            product(&task.gate, gates, address(&task.up, rows.start)).run(isa);
-            product(&task.up, ups, rising.weights(item + 1).start).run(isa);
-            vectorized!(isa, |_| for token in task.rows.clone() {
+            kernel.multiply(&product(&task.gate, gates, address(&task.up, rows.start)), thread);
+            kernel.multiply(&product(&task.up, ups, rising.weights(item + 1).start), thread);
+            vectorized!(kernel.isa(), |_| for token in task.rows.clone() {
                 for (gate, up) in gates.part(token, rows.clone()).iter_mut().zip(ups.part(token, rows.clone())) {
                     *gate = silu(*gate) * *up;
                 }
@@ -110,9 +137,10 @@ pub unsafe fn run(
     });
 
     let (inputs, out) = (Inputs::new(hidden, stride), Grid::new(outputs, first.down.rows));
-    pool.run(falling.items(), |item, _| {
+    pool.run(falling.items(), |item, thread| {
         let ((task, rows), next) = (falling.item(item), falling.weights(item + 1).start);
+        let product = Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
-        unsafe { Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next }.run(isa) };
+        unsafe { kernel.multiply(&product, thread) };
     });
 }

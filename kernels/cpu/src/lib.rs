@@ -2,6 +2,8 @@
 //!
 //! Kernels are written once, over an instruction set (`simd`) and a weight format (`formats`). Activations and sums
 //! are f32. A row's result depends on the instruction set, but not on the rest of the batch or the number of threads.
+//! The exception is `narrow`, which only [`ExpertRunner`] uses: it rounds activations to bf16, and picks a kernel by
+//! the number of an expert's tokens.
 
 #[cfg(target_endian = "big")]
 compile_error!("weights are read in place, which takes a little-endian processor");
@@ -9,11 +11,14 @@ compile_error!("weights are read in place, which takes a little-endian processor
 mod backend;
 #[cfg(target_arch = "x86_64")]
 mod bandwidth;
+mod cores;
 mod device;
 mod experts;
 mod formats;
 mod math;
 mod memory;
+#[cfg(target_arch = "x86_64")]
+mod narrow;
 mod ops;
 mod pool;
 mod probe;
@@ -24,4 +29,5 @@ mod weights;
 
 pub use device::CpuDevice;
 pub use experts::ExpertTask;
+pub use memory::advise_for_weights;
 pub use runner::ExpertRunner;

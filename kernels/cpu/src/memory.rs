@@ -36,21 +36,27 @@ impl<T: Pod> DerefMut for Zeroed<T> {
     }
 }
 
-/// Asks for untouched memory to be backed by huge pages. Where the system declines, it is merely slower.
-pub fn advise_huge_pages(bytes: &mut [u8]) {
+/// Asks for untouched memory to be backed by huge pages, from every node in use. They stream faster, and a driver pins
+/// them faster. Where the system declines, it is merely slower.
+pub fn advise_for_weights(bytes: &mut [u8]) {
     #[cfg(target_os = "linux")]
     {
         const HUGE_PAGE: usize = 2 << 20;
         let skipped = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
         let aligned = &mut bytes[skipped..];
+        let whole = aligned.len() / HUGE_PAGE * HUGE_PAGE;
+        crate::cores::spread_over_nodes(&mut aligned[..whole]);
         // SAFETY: the range is within the slice, and this advice leaves its contents alone.
-        unsafe {
-            libc::madvise(aligned.as_mut_ptr().cast(), aligned.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
-        };
+        unsafe { libc::madvise(aligned.as_mut_ptr().cast(), whole, libc::MADV_HUGEPAGE) };
     }
     #[cfg(not(target_os = "linux"))]
     let _ = bytes;
 }
+
+/// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Apart<T>(pub T);
 
 /// Rounds a count of `f32` up to whole cache lines.
 pub fn whole_lines(len: usize) -> usize {

@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use spillway_backend::{Error, Result, ensure};
 
+use crate::cores;
+use crate::memory::Apart;
 use crate::simd::{CACHE_LINE, prefetch};
 
 const MAX_THREADS: usize = 1024;
@@ -21,23 +23,16 @@ const MAX_THREADS: usize = 1024;
 const SPIN: Duration = Duration::from_micros(30);
 /// The same while the pool is alert, which covers the gap between two layers on a GPU.
 const ALERT_SPIN: Duration = Duration::from_micros(300);
+/// How long a helper of an alert pool works before it offers its core to other threads. On a shared core it then leaves
+/// between items, instead of being preempted within one, which would hold the job up for another's whole time slice.
+const TURN: Duration = Duration::from_millis(1);
 /// How long a thread waits before it parks, unless the pool is alert.
 const LINGER: Duration = Duration::from_millis(1);
-
-/// Physical cores, as far as affinity and the cgroup's quota allow.
-pub fn usable_cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from).min(num_cpus::get_physical()).max(1)
-}
 
 /// The items that `thread` starts with.
 pub fn share(items: usize, thread: usize, threads: usize) -> Range<usize> {
     (items * thread).div_ceil(threads)..(items * (thread + 1)).div_ceil(threads)
 }
-
-/// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 /// Unclaimed items: the next in the low half, and the end in the high half.
 #[derive(Default)]
@@ -76,12 +71,16 @@ struct Shared {
 }
 
 impl Shared {
-    /// Does items until none is left, and returns the addresses that this thread should prefetch while it waits.
-    fn help(&self, thread: usize) -> Range<usize> {
+    /// Does items until none is left or it has done `enough`, and returns the addresses that this thread should
+    /// prefetch while it waits.
+    fn help(&self, thread: usize, mut enough: impl FnMut() -> bool) -> Range<usize> {
         let (mut done, mut current) = (0, None);
         let (before, after) = self.shares.split_at(thread);
         for share in after.iter().chain(before) {
-            while let Some(item) = share.0.claim() {
+            while share.0.has_items()
+                && !enough()
+                && let Some(item) = share.0.claim()
+            {
                 // SAFETY: the claim follows the job's publication, and the job lives until the item is reported below.
                 let job = *current.get_or_insert_with(|| unsafe { &*self.job.0.load(Relaxed) });
                 self.guard(|| (job.work)(item, thread));
@@ -130,8 +129,17 @@ impl Shared {
 
     fn serve(&self, thread: usize) {
         let ready = || self.shares[thread].0.has_items() || self.closed.load(Relaxed);
+        let mut yielded = Instant::now();
         while !self.closed.load(Relaxed) {
-            if !self.wait(self.help(thread), ready) {
+            let mut due = false;
+            let upcoming = self.help(thread, || {
+                due |= self.alert.load(Relaxed) && yielded.elapsed() > TURN;
+                due
+            });
+            if due {
+                thread::yield_now();
+                yielded = Instant::now();
+            } else if !self.wait(upcoming, ready) {
                 self.sleepers.fetch_add(1, Relaxed);
                 // Pairs with the fence in `wake`: either this thread sees the news, or it is seen as a sleeper.
                 fence(SeqCst);
@@ -160,9 +168,13 @@ impl Pool {
         Self::check_threads(threads)?;
         let shared = Shared { shares: (0..threads).map(|_| Apart::default()).collect(), ..Shared::default() };
         let mut pool = Self { shared: Arc::new(shared), helpers: Vec::new() };
-        for index in 1..threads {
+        // The caller has other work too, so it stays free, and finds the first seat empty.
+        for (index, seat) in cores::seats(threads).into_iter().enumerate().skip(1) {
             let shared = pool.shared.clone();
-            let helper = thread::Builder::new().name(format!("cpu-{index}")).spawn(move || shared.serve(index));
+            let helper = thread::Builder::new().name(format!("cpu-{index}")).spawn(move || {
+                cores::pin(&seat);
+                shared.serve(index);
+            });
             pool.helpers.push(helper.map_err(|error| Error::Failed(format!("cannot start a CPU thread: {error}")))?);
         }
         Ok(pool)
@@ -204,7 +216,7 @@ impl Pool {
             slot.0.0.store((end as u64) << 32 | start as u64, Release);
         }
         self.wake();
-        let mut upcoming = shared.help(0);
+        let mut upcoming = shared.help(0, || false);
         while !shared.wait(std::mem::take(&mut upcoming), || shared.pending.0.load(Acquire) == 0) {}
         if shared.panicked.load(Relaxed) {
             shared.panicked.store(false, Relaxed);
@@ -252,6 +264,7 @@ mod tests {
             let busy: Vec<Mutex<()>> = (0..threads).map(|_| Mutex::new(())).collect();
             for round in 0..3000 {
                 let counts: Vec<AtomicUsize> = (0..round % 41).map(|_| AtomicUsize::new(0)).collect();
+                pool.set_alert(round >= 1500);
                 pool.run(counts.len(), |item, thread| {
                     let _held = busy[thread].try_lock().unwrap();
                     if (round + item) % 997 == 0 {

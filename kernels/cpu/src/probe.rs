@@ -17,6 +17,11 @@ impl Noise {
         (0..len).map(|_| self.bits().cast_signed() as f32 / i32::MAX as f32).collect()
     }
 
+    /// The same, rounded to bf16.
+    pub fn bf16_values(&mut self, len: usize) -> Vec<f32> {
+        self.values(len).into_iter().map(|value| bf16::from_f32(value).to_f32()).collect()
+    }
+
     /// A matrix of values between −1 and 1.
     pub fn matrix(&mut self, format: Format, rows: usize, cols: usize) -> Matrix {
         let values = self.values(rows * cols).into_iter();

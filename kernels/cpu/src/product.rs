@@ -35,7 +35,7 @@ impl<'a> Inputs<'a> {
     }
 
     #[inline(always)]
-    fn token(&self, token: usize, cols: usize) -> &'a [f32] {
+    pub fn token(&self, token: usize, cols: usize) -> &'a [f32] {
         &self.values[self.order.map_or(token, |order| order[token] as usize) * self.stride..][..cols]
     }
 }

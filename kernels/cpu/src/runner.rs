@@ -2,8 +2,11 @@
 
 use spillway_backend::{Format, Mlp, PORTABLE, Result};
 
+use crate::cores::usable_cores;
 use crate::experts::{self, ExpertTask};
-use crate::pool::{Pool, usable_cores};
+#[cfg(target_arch = "x86_64")]
+use crate::narrow::{Narrow, Units};
+use crate::pool::Pool;
 use crate::probe::Noise;
 use crate::product::Inputs;
 use crate::simd::{CACHE_LINE, Isa};
@@ -16,6 +19,8 @@ pub struct ExpertRunner {
     pool: Pool,
     variant: &'static str,
     isa: Isa,
+    #[cfg(target_arch = "x86_64")]
+    narrow: Option<Narrow>,
     scratch: Vec<f32>,
     /// Which rows a task has claimed.
     owned: Vec<bool>,
@@ -29,7 +34,12 @@ impl ExpertRunner {
         let wanted = reference.probe();
         let limit = 1e-4 * wanted.iter().fold(0.0, |largest, value| value.abs().max(largest));
         for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE) {
-            let found = Self::with_variant(Some(1), variant)?.probe();
+            let mut runner = Self::with_variant(Some(1), variant)?;
+            #[cfg(target_arch = "x86_64")]
+            if runner.narrow.as_mut().is_some_and(|narrow| !narrow.agrees()) {
+                continue;
+            }
+            let found = runner.probe();
             if found.iter().zip(&wanted).all(|(found, wanted)| (found - wanted).abs() <= limit) {
                 return Self::with_variant(threads, variant);
             }
@@ -43,13 +53,30 @@ impl ExpertRunner {
             cores @ 5.. => cores - 2,
             cores => (cores - 1).max(1),
         });
-        let (isa, pool) = (Isa::named(variant)?, Pool::new(threads)?);
-        Ok(Self { pool, variant, isa, scratch: vec![0.0; RESERVED_SCRATCH], owned: Vec::with_capacity(1 << 16) })
+        let pool = Pool::new(threads)?;
+        let (scratch, owned) = (vec![0.0; RESERVED_SCRATCH], Vec::with_capacity(1 << 16));
+        #[cfg(target_arch = "x86_64")]
+        if let Some((_, units)) = Units::available().into_iter().find(|&(name, _)| name == variant) {
+            let isa = Isa::named("avx512")?;
+            return Ok(Self { pool, variant, isa, narrow: Some(Narrow::new(units, isa, threads)), scratch, owned });
+        }
+        Ok(Self {
+            pool,
+            variant,
+            isa: Isa::named(variant)?,
+            #[cfg(target_arch = "x86_64")]
+            narrow: None,
+            scratch,
+            owned,
+        })
     }
 
     /// The instruction sets that this processor has, fastest first.
     pub fn variants() -> Vec<&'static str> {
-        Isa::available().map(|(name, _)| name).collect()
+        let names = Isa::available().map(|(name, _)| name);
+        #[cfg(target_arch = "x86_64")]
+        let names = Units::available().into_iter().map(|(name, _)| name).chain(names);
+        names.collect()
     }
 
     pub fn variant(&self) -> &'static str {
@@ -66,7 +93,8 @@ impl ExpertRunner {
     }
 
     /// Writes `down(silu(gate x) · up x)` for the rows of every task, and leaves other rows alone. `inputs` and
-    /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes.
+    /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes. The `amx`
+    /// and `avx512-bf16` variants may round inputs and hidden activations to bf16.
     ///
     /// # Panics
     ///
@@ -92,8 +120,14 @@ impl ExpertRunner {
         }
         let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
         let (inputs, scratch) = (Inputs::new(inputs, width), &mut self.scratch[aligned..]);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(narrow) = &mut self.narrow {
+            narrow.forget_inputs();
+            // SAFETY: no two tasks own the same row, as checked above.
+            return unsafe { experts::run(&mut self.pool, narrow, tasks, inputs, scratch, outputs) };
+        }
         // SAFETY: no two tasks own the same row, as checked above.
-        unsafe { experts::run(&mut self.pool, self.isa, tasks, inputs, scratch, outputs) };
+        unsafe { experts::run(&mut self.pool, &self.isa, tasks, inputs, scratch, outputs) };
     }
 
     /// The results for made-up experts that reach every format, tile and tail.
@@ -131,6 +165,12 @@ mod tests {
         (0..matrix.rows).map(row).collect()
     }
 
+    fn expert(mlp: &Mlp, input: &[f32]) -> Vec<f64> {
+        let input: Vec<f64> = input.iter().map(|&value| value.into()).collect();
+        let pairs = times(&mlp.gate, &input).into_iter().zip(times(&mlp.up, &input));
+        times(&mlp.down, &pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect::<Vec<_>>())
+    }
+
     #[test]
     fn the_fastest_variant_passes_its_check() {
         assert_eq!(ExpertRunner::new(None).unwrap().variant(), ExpertRunner::variants()[0]);
@@ -149,10 +189,7 @@ mod tests {
         let inputs = noise.values(21 * width);
         let mut wanted = vec![7.0; inputs.len()];
         for (mlp, row) in experts.iter().flat_map(|(mlp, rows)| rows.clone().map(move |row| (mlp, row))) {
-            let input: Vec<f64> = inputs[row * width..][..width].iter().map(|&value| value.into()).collect();
-            let pairs = times(&mlp.gate, &input).into_iter().zip(times(&mlp.up, &input));
-            let hidden: Vec<f64> = pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-            wanted[row * width..][..width].copy_from_slice(&times(&mlp.down, &hidden));
+            wanted[row * width..][..width].copy_from_slice(&expert(mlp, &inputs[row * width..][..width]));
         }
         for variant in ExpertRunner::variants() {
             let [alone, together] = [1, 5].map(|threads| {
@@ -163,6 +200,37 @@ mod tests {
             assert_eq!(alone, together);
             for (&found, wanted) in alone.iter().zip(&wanted) {
                 assert!((f64::from(found) - wanted).abs() < 1e-3, "{variant}: {found} is not {wanted}");
+            }
+        }
+    }
+
+    #[test]
+    fn whole_blocks_err_no_more_than_rounding_the_hidden_activations_allows() {
+        let (mut noise, width) = (Noise::default(), 384);
+        let experts = [128, 256].map(|intermediate| mlp(&mut noise, Format::Fp8Block, width, intermediate));
+        for variant in ExpertRunner::variants() {
+            let mut runners = [1, 5].map(|threads| ExpertRunner::with_variant(Some(threads), variant).unwrap());
+            // One buffer serves every call, so that activations kept from the call before would show.
+            let mut inputs = vec![0.0; 40 * width];
+            for tokens in [[1, 0], [1, 0], [1, 1], [2, 1], [3, 4], [5, 16], [1, 17], [35, 2]] {
+                inputs.copy_from_slice(&noise.bf16_values(40 * width));
+                let rows = [0..tokens[0], tokens[0]..tokens[0] + tokens[1]];
+                let tasks: Vec<_> =
+                    experts.iter().zip(rows.clone()).map(|(mlp, rows)| ExpertTask::new(mlp, rows)).collect();
+                let [alone, together] = runners.each_mut().map(|runner| {
+                    let mut outputs = vec![7.0; inputs.len()];
+                    runner.run(&tasks, &inputs, &mut outputs);
+                    outputs
+                });
+                assert_eq!(alone, together);
+                assert!(alone[rows[1].end * width..].iter().all(|&value| value == 7.0));
+                for (mlp, row) in experts.iter().zip(rows).flat_map(|(mlp, rows)| rows.map(move |row| (mlp, row))) {
+                    let wanted = expert(mlp, &inputs[row * width..][..width]);
+                    let errors =
+                        wanted.iter().zip(&alone[row * width..]).map(|(wanted, &found)| wanted - f64::from(found));
+                    let error = errors.map(|x| x * x).sum::<f64>() / wanted.iter().map(|x| x * x).sum::<f64>();
+                    assert!(error.sqrt() < 1.0 / 256.0, "{variant} {tokens:?}: row {row} is off by {}", error.sqrt());
+                }
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use spillway_backend::{Blob, Error, Matrix, Mlp, Op, Program, Progress, Result};
 
-use crate::memory::{Grid, advise_huge_pages};
+use crate::memory::{Grid, advise_for_weights};
 use crate::pool::Pool;
 use crate::simd::CACHE_LINE;
 
@@ -80,7 +80,7 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
     let (placement, _) = Placement::new(program);
     let mut bytes = bytemuck::try_zeroed_vec::<u8>(placement.len + CACHE_LINE)
         .map_err(|()| Error::Failed(format!("cannot reserve {} bytes of host memory for weights", placement.len)))?;
-    advise_huge_pages(&mut bytes);
+    advise_for_weights(&mut bytes);
     let start = bytes.as_ptr().align_offset(CACHE_LINE);
     placement.read(&mut bytes[start..], pool, progress)?;
 

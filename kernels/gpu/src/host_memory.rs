@@ -7,13 +7,12 @@ use spillway_backend::{Error, Result};
 
 use crate::shared::{Ptr, Shared, get_all, put_all};
 
-/// Fresh zeroed memory, in huge pages where the system gives them: they pin faster and spare the CPU's TLB.
+/// Fresh zeroed memory that is quick to pin and to read.
 pub fn map(bytes: usize) -> Result<MmapMut> {
-    let map = MmapMut::map_anon(bytes.max(1)).map_err(|error| {
+    let mut map = MmapMut::map_anon(bytes.max(1)).map_err(|error| {
         Error::unavailable(format!("cannot map {} MiB of host memory: {error}", bytes >> 20), "free some memory")
     })?;
-    #[cfg(target_os = "linux")]
-    let _ = map.advise(memmap2::Advice::HugePage);
+    spillway_cpu::advise_for_weights(&mut map);
     Ok(map)
 }
 

@@ -131,7 +131,7 @@ pub fn add_mlp(mlp: &Mlp, step: Step<'_>, input: &[f32], out: &mut [f32], weight
     let (results, width) = (carve(&mut scratch, out.len()), mlp.down.rows);
     let tasks = [ExpertTask::new(mlp, 0..out.len() / width)];
     // SAFETY: there is only one task.
-    unsafe { experts::run(pool, isa, &tasks, Inputs::new(input, mlp.up.cols), scratch, results) };
+    unsafe { experts::run(pool, &isa, &tasks, Inputs::new(input, mlp.up.cols), scratch, results) };
     for_rows(
         pool,
         isa,

@@ -8,6 +8,8 @@ use crate::math::{exp, max_of, sum_of};
 const MAX_GUMBEL: f32 = 23.0;
 /// Logits that are passed over together when none is large enough.
 const RUN: usize = 32;
+/// Logits that share a bound on the noise that they need to win a draw.
+const DRAW_RUN: usize = 256;
 
 /// Answers a pick. `scratch` has one value for each id that may be drawn.
 #[inline(always)]
@@ -41,7 +43,8 @@ pub fn answer(pick: &Pick, position: usize, logits: &[f32], scratch: &mut [f32])
 fn draw(sampling: &Sampling, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
     let Sampling { temperature, top_k, top_p, seed } = *sampling;
     let largest = max_of(logits, |logit| logit);
-    let greedy = logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32;
+    let mut greedy = u32::MAX;
+    for_at_least(logits, largest, |id, _| greedy = greedy.min(id));
     if temperature <= 0.0 {
         return greedy;
     }
@@ -52,15 +55,49 @@ fn draw(sampling: &Sampling, position: usize, logits: &[f32], scratch: &mut [f32
     }
     let score = |id, logit: f32| logit / temperature + gumbel(seed, position, id);
     let mut best = (score(greedy, largest), greedy);
-    for_at_least(logits, floor, |id, logit| {
-        if logit / temperature + MAX_GUMBEL >= best.0 {
-            let score = score(id, logit);
-            if score > best.0 || score == best.0 && id < best.1 {
-                best = (score, id);
+    let noise = Uniforms::new(seed, position);
+    for (index, run) in logits.chunks(DRAW_RUN).enumerate() {
+        let top = max_of(run, |logit| logit);
+        if top < floor || top / temperature + MAX_GUMBEL < best.0 {
+            continue;
+        }
+        // Noise is at most −ln u, so only a small u can lift a logit to the best score. The slack covers rounding.
+        let slack = 0.01 + 4.0 * f32::EPSILON * best.0.abs();
+        let limit = (exp(top / temperature - best.0 + slack).min(1.0) * u32::MAX as f32) as u32;
+        for (id, &logit) in ((index * DRAW_RUN) as u32..).zip(run) {
+            if noise.bits(id) <= limit && logit >= floor {
+                let score = score(id, logit);
+                if score > best.0 || score == best.0 && id < best.1 {
+                    best = (score, id);
+                }
             }
         }
-    });
+    }
     best.1
+}
+
+/// The uniform u behind [`gumbel`], times 2³², without the logarithms that make that function slow.
+struct Uniforms(u64);
+
+impl Uniforms {
+    const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+    #[inline(always)]
+    fn new(seed: u64, position: usize) -> Self {
+        Self(Self::mix(seed).wrapping_add(((position as u64) << 32 | 1).wrapping_mul(Self::STEP)))
+    }
+
+    #[inline(always)]
+    fn mix(mut x: u64) -> u64 {
+        x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    }
+
+    #[inline(always)]
+    fn bits(&self, id: u32) -> u32 {
+        (Self::mix(self.0.wrapping_add(u64::from(id).wrapping_mul(Self::STEP))) >> 32) as u32
+    }
 }
 
 /// The sum of `exp((logit − largest) / temperature)`.
@@ -188,6 +225,21 @@ mod tests {
             for (id, logprob) in found.top.into_iter().chain([(found.token, found.logprob)]) {
                 assert!((logits[id as usize] - log_total - logprob).abs() < 1e-5);
             }
+        }
+    }
+
+    #[test]
+    fn skipping_ids_by_their_uniform_changes_no_draw() {
+        let mut noise = Noise::default();
+        for seed in 0..120 {
+            let (case, position) = (seed as usize, seed as usize * 7919);
+            let (spread, offset) = ([0.1, 3.0, 15.0][case % 3], [0.0, -3e6][case / 3 % 2]);
+            let logits: Vec<f32> = noise.values(20_000).iter().map(|x| x * spread + offset).collect();
+            let temperature = [1.0, 0.01, 30.0, 1e-38][case / 6 % 4];
+            let scores = (0..).zip(&logits).map(|(id, logit)| (id, logit / temperature + gumbel(seed, position, id)));
+            let wanted = scores.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap().0;
+            let sampling = Sampling { temperature, top_k: 0, top_p: 1.0, seed };
+            assert_eq!(draw(&sampling, position, &logits, &mut vec![0.0; logits.len()]), wanted, "{sampling:?}");
         }
     }
 

@@ -76,7 +76,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let results = carve(&mut scratch, routes.len() * width);
     let inputs = Inputs { values: input, stride: op.router.cols, order: Some(&order) };
     // SAFETY: the groups lie end to end.
-    unsafe { experts::run(pool, isa, &tasks, inputs, scratch, results) };
+    unsafe { experts::run(pool, &isa, &tasks, inputs, scratch, results) };
     for_rows(
         pool,
         isa,
