@@ -2,16 +2,21 @@
 
 use std::fmt;
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
 use crate::{Error, Result};
 
+/// Writes whole units of derived bytes, from the one with the given index on.
+type Fill = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
+
 enum Source {
+    Derived { len: usize, unit: usize, fill: Box<Fill>, whole: OnceLock<Vec<u8>> },
     File { path: PathBuf, file: File, map: Mmap },
     Memory(Vec<u8>),
 }
@@ -32,6 +37,20 @@ impl Blob {
         Ok(Self { range: 0..map.len(), source: Arc::new(Source::File { path: path.to_owned(), file, map }) })
     }
 
+    /// `count` units of `unit` bytes that `fill` makes whenever they are read, such as rows that a file stores in
+    /// another order or layout. `fill` is given the index of a unit, and room for some whole units from there on.
+    pub fn derived(
+        count: usize,
+        unit: usize,
+        fill: impl Fn(usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (len, whole) = (count * unit, OnceLock::new());
+        Self {
+            range: 0..len,
+            source: Arc::new(Source::Derived { len, unit: unit.max(1), fill: Box::new(fill), whole }),
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -48,9 +67,15 @@ impl Blob {
         })
     }
 
-    /// The bytes in place. File pages that are touched count toward this process's memory.
+    /// The bytes in place. File pages that are touched count toward this process's memory, and derived bytes are all
+    /// made and kept, as 0xff if their file has become unreadable. Back ends load through [`Self::read_at`].
     pub fn bytes(&self) -> &[u8] {
         match &*self.source {
+            Source::Derived { len, fill, whole, .. } => &whole.get_or_init(|| {
+                let mut bytes = vec![0; *len];
+                fill(0, &mut bytes).unwrap_or_else(|_| bytes.fill(0xff));
+                bytes
+            })[self.range.clone()],
             Source::File { map, .. } => &map[self.range.clone()],
             Source::Memory(bytes) => &bytes[self.range.clone()],
         }
@@ -62,12 +87,31 @@ impl Blob {
         match &*self.source {
             Source::File { path, file, .. } => read_exact_at(file, out, (self.range.start + offset) as u64)
                 .map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display()))),
+            Source::Derived { unit, fill, .. } => read_derived(*unit, fill, self.range.start + offset, out),
             Source::Memory(_) => {
                 out.copy_from_slice(&self.bytes()[offset..offset + out.len()]);
                 Ok(())
             }
         }
     }
+}
+
+/// Whole units are made in place, and a partial one at either end apart.
+fn read_derived(unit: usize, fill: &Fill, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
+    while !out.is_empty() {
+        let (skipped, whole) = (offset % unit, out.len() / unit * unit);
+        let done = if skipped == 0 && whole > 0 {
+            fill(offset / unit, &mut out[..whole])?;
+            whole
+        } else {
+            let (mut bytes, len) = (vec![0; unit], out.len().min(unit - skipped));
+            fill(offset / unit, &mut bytes)?;
+            out[..len].copy_from_slice(&bytes[skipped..][..len]);
+            len
+        };
+        (offset, out) = (offset + done, &mut out[done..]);
+    }
+    Ok(())
 }
 
 #[cfg(unix)]
@@ -100,8 +144,37 @@ impl PartialEq for Blob {
     }
 }
 
+impl Eq for Blob {}
+
+impl Hash for Blob {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (Arc::as_ptr(&self.source).addr(), &self.range).hash(state);
+    }
+}
+
 impl fmt::Debug for Blob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Blob({} bytes)", self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn derived_bytes_read_the_same_from_any_offset() {
+        let blob = Blob::derived(4, 5, |first, out| {
+            assert_eq!(out.len() % 5, 0);
+            out.iter_mut().zip(5 * first as u8..).for_each(|(byte, value)| *byte = value);
+            Ok(())
+        });
+        let (part, wanted): (_, Vec<u8>) = (blob.slice(2..20).unwrap(), (2..20).collect());
+        for (start, end) in (0..=18).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+            let mut found = vec![0; end - start];
+            part.read_at(start, &mut found).unwrap();
+            assert_eq!(found, wanted[start..end]);
+        }
+        assert_eq!(part.bytes(), wanted);
     }
 }

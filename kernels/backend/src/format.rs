@@ -9,41 +9,86 @@ use crate::{Blob, Result, ensure};
 /// Rows and columns that share one scale in [`Format::Fp8Block`].
 pub const FP8_BLOCK: usize = 128;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Format {
-    F32,
-    F16,
-    Bf16,
+macro_rules! formats {
+    ($($(#[$doc:meta])* $format:ident = ($name:literal, $cols:literal, $bytes:literal),)*) => {
+        /// How a row's values are packed. From `Nvfp4` on, blocks are byte for byte those of the GGUF type of that name.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum Format {
+            $($(#[$doc])* $format,)*
+        }
+
+        impl Format {
+            pub const ALL: &[Self] = &[$(Self::$format),*];
+
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$format => $name,)* }
+            }
+
+            /// The columns that are packed together. A row is a whole number of such blocks.
+            pub const fn block_cols(self) -> usize {
+                match self { $(Self::$format => $cols,)* }
+            }
+
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Self::$format => $bytes,)* }
+            }
+        }
+    };
+}
+
+formats! {
+    F32 = ("f32", 1, 4),
+    F16 = ("f16", 1, 2),
+    Bf16 = ("bf16", 1, 2),
     /// E4M3 codes, multiplied by one scale per 128 × 128 block. Edge blocks may be partial.
-    Fp8Block,
+    Fp8Block = ("fp8-block", 1, 1),
+    /// E4M3 codes, multiplied by one scale per row.
+    Fp8Row = ("fp8-row", 1, 1),
+    /// Also multiplied by one scale per 128 rows, which is where a checkpoint's global scale goes.
+    Nvfp4 = ("nvfp4", 64, 36),
+    Mxfp4 = ("mxfp4", 32, 17),
+    Q4_0 = ("q4_0", 32, 18),
+    Q4_1 = ("q4_1", 32, 20),
+    Q5_0 = ("q5_0", 32, 22),
+    Q5_1 = ("q5_1", 32, 24),
+    Q8_0 = ("q8_0", 32, 34),
+    Q2K = ("q2_k", 256, 84),
+    Q3K = ("q3_k", 256, 110),
+    Q4K = ("q4_k", 256, 144),
+    Q5K = ("q5_k", 256, 176),
+    Q6K = ("q6_k", 256, 210),
+    Iq4Nl = ("iq4_nl", 32, 18),
+    Iq4Xs = ("iq4_xs", 256, 136),
+    Iq3S = ("iq3_s", 256, 110),
+    Iq3Xxs = ("iq3_xxs", 256, 98),
+    Iq2S = ("iq2_s", 256, 82),
+    Iq2Xs = ("iq2_xs", 256, 74),
+    Iq2Xxs = ("iq2_xxs", 256, 66),
+    Iq1M = ("iq1_m", 256, 56),
+    Iq1S = ("iq1_s", 256, 50),
+    Tq1_0 = ("tq1_0", 256, 54),
+    Tq2_0 = ("tq2_0", 256, 66),
+    Tq3_1S = ("tq3_1s", 32, 16),
 }
 
 impl Format {
-    pub const ALL: &[Self] = &[Self::F32, Self::F16, Self::Bf16, Self::Fp8Block];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-            Self::Fp8Block => "fp8-block",
-        }
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 
-    pub fn row_bytes(self, cols: usize) -> usize {
-        match self {
-            Self::F32 => 4 * cols,
-            Self::F16 | Self::Bf16 => 2 * cols,
-            Self::Fp8Block => cols,
-        }
+    /// `cols` must be a whole number of blocks.
+    pub const fn row_bytes(self, cols: usize) -> usize {
+        cols / self.block_cols() * self.block_bytes()
     }
 
     /// How many scales are kept beside the rows.
     pub fn scale_count(self, rows: usize, cols: usize) -> usize {
         match self {
             Self::Fp8Block => rows.div_ceil(FP8_BLOCK) * cols.div_ceil(FP8_BLOCK),
-            Self::F32 | Self::F16 | Self::Bf16 => 0,
+            Self::Fp8Row => rows,
+            Self::Nvfp4 => rows.div_ceil(FP8_BLOCK),
+            _ => 0,
         }
     }
 }
@@ -64,7 +109,7 @@ pub struct Matrix {
     pub rows: usize,
     pub cols: usize,
     pub data: Blob,
-    /// Row-major block scales; empty for float formats.
+    /// Row-major; see [`Format::scale_count`].
     pub scales: Arc<[f32]>,
 }
 
@@ -73,6 +118,8 @@ impl Matrix {
     pub fn new(format: Format, rows: usize, cols: usize, data: Blob, scales: Arc<[f32]>) -> Result<Self> {
         let name = format.name();
         ensure!(rows > 0 && cols > 0 && rows.max(cols) < 1 << 31, "a matrix cannot be {rows} × {cols}");
+        let block = format.block_cols();
+        ensure!(cols.is_multiple_of(block), "{name} rows are blocks of {block} columns, which {cols} is not made of");
         let (bytes, count) = (rows * format.row_bytes(cols), format.scale_count(rows, cols));
         ensure!(data.len() == bytes, "a {rows} × {cols} {name} matrix takes {bytes} bytes, not {}", data.len());
         ensure!(scales.len() == count, "a {rows} × {cols} {name} matrix takes {count} scales, not {}", scales.len());
@@ -115,6 +162,8 @@ impl MatrixView<'_> {
                     decode(bytes, out, |[code]| e4m3(code) * scale);
                 }
             }
+            Format::Fp8Row => decode(bytes, out, |[code]| e4m3(code) * self.scales[row]),
+            _ => unimplemented!(),
         }
     }
 }

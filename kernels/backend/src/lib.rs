@@ -20,5 +20,7 @@ pub use device::{
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
 pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
-pub use op::{Attention, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector};
+pub use op::{
+    Activation, Attention, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector,
+};
 pub use program::{Buf, Buffer, Precision, Program};

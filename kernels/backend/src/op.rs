@@ -48,15 +48,33 @@ pub struct Linear {
     pub add: Option<f32>,
 }
 
-/// The weights of `down(silu(gate x) · up x)`. `gate` and `up` have one format.
+/// How an [`Mlp`] joins its gate g and its up value u.
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
+pub enum Activation {
+    /// `u · g · sigmoid(g)`
+    #[default]
+    Silu,
+    /// `(u + 1) · g · sigmoid(alpha · g)`, after g is capped at `limit` and u is clamped to `±limit`.
+    Clamped { alpha: f32, limit: f32 },
+}
+
+/// The weights of `down(activation(gate x, up x))`. The three may differ in format.
 #[derive(Debug, Clone)]
 pub struct Mlp {
     pub gate: Matrix,
     pub up: Matrix,
     pub down: Matrix,
+    /// Added to the products with `gate`, `up` and `down`.
+    pub biases: Option<[Vector; 3]>,
+    pub activation: Activation,
 }
 
 impl Mlp {
+    /// With SiLU and no biases.
+    pub fn new(gate: Matrix, up: Matrix, down: Matrix) -> Self {
+        Self { gate, up, down, biases: None, activation: Activation::Silu }
+    }
+
     pub fn matrices(&self) -> [&Matrix; 3] {
         [&self.gate, &self.up, &self.down]
     }
@@ -98,6 +116,10 @@ pub struct Attention {
     pub rotary_scale: f32,
     /// Multiplies the scores.
     pub scale: f32,
+    /// A token sees only this many, itself included.
+    pub window: Option<usize>,
+    /// For each head, one more logit in the softmax. It is not scaled, and has no value.
+    pub sinks: Option<Vector>,
     pub out: Buf,
 }
 
@@ -120,7 +142,7 @@ impl Attention {
 ///
 /// A row of `input` is `q | k | v | z | b | a`. `q | k | v` pass a causal depthwise convolution and SiLU. Heads of q
 /// and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)`. Value head j reads key head
-/// `j / (value_heads / key_heads)`. With `β = sigmoid(b)` and `g = decay · softplus(a + dt_bias)`, the f32 state
+/// [`Self::key_head`]. With `β = sigmoid(b)` and `g = decay · softplus(a + dt_bias)`, the f32 state
 /// becomes `S = exp(g) S`, then `S += k (β (v − Sᵀk))ᵀ`. The result is `rms_norm(Sᵀq) · norm · silu(z)`. Each such op
 /// of a program has its own part of every state slot.
 #[derive(Debug, Clone)]
@@ -130,6 +152,8 @@ pub struct GatedDelta {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    /// Value heads take the key heads in turn, as in GGUF files, instead of in runs.
+    pub interleaved: bool,
     pub taps: usize,
     /// `[channel][tap]`; the last tap weighs the current token.
     pub conv: Vector,
@@ -142,6 +166,10 @@ pub struct GatedDelta {
 }
 
 impl GatedDelta {
+    pub fn key_head(&self, value_head: usize) -> usize {
+        if self.interleaved { value_head % self.key_heads } else { value_head / (self.value_heads / self.key_heads) }
+    }
+
     /// The width of `q | k | v`.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_dim + self.value_width()
@@ -158,16 +186,17 @@ impl GatedDelta {
 
 /// Routed experts: `out += scale · (Σ weightₑ · expertₑ(input) + shared)`, from an operand to a wide buffer.
 ///
-/// The weights are the `top_k` largest of `softmax(router · input)`, the lower index winning a tie. The router's
-/// arithmetic must not depend on the shape of the batch.
+/// The weights are the `top_k` largest of `softmax(router · input + router_bias)`, the lower index winning a tie. The
+/// router's arithmetic must not depend on the shape of the batch.
 #[derive(Debug, Clone)]
 pub struct Moe {
     pub input: Buf,
     pub router: Matrix,
+    pub router_bias: Option<Vector>,
     pub top_k: usize,
     /// Rescales the kept weights to sum to 1.
     pub normalize: bool,
-    /// All of one shape and format.
+    /// Alike in shapes, formats, activation and whether they have biases.
     pub experts: Vec<Mlp>,
     pub shared: Option<SharedExpert>,
     pub scale: f32,

@@ -83,8 +83,13 @@ impl Program {
         Ok(())
     }
 
-    fn check_mlp(&self, Mlp { gate, up, down }: &Mlp, input: Buf, out: Buf) -> Result<()> {
-        ensure!((gate.format, gate.rows, gate.cols) == (up.format, up.rows, up.cols), "gate and up must be alike");
+    fn check_mlp(&self, Mlp { gate, up, down, biases, .. }: &Mlp, input: Buf, out: Buf) -> Result<()> {
+        ensure!((gate.rows, gate.cols) == (up.rows, up.cols), "gate and up must have one shape");
+        let rows = [gate.rows, up.rows, down.rows];
+        ensure!(
+            biases.iter().all(|all| all.each_ref().map(|bias| bias.len()) == rows),
+            "biases must have {rows:?} values"
+        );
         ensure!(down.cols == up.rows, "down takes {} inputs, but up gives {}", down.cols, up.rows);
         self.expect(input, up.cols, Precision::Operand)?;
         self.expect(out, down.rows, Precision::Wide)
@@ -96,6 +101,8 @@ impl Program {
         ensure!(2 * op.frequencies.len() <= head_dim, "more rotated dimensions than a head's {head_dim}");
         let norms_fit = op.qk_norm.as_ref().is_none_or(|(q, k)| q.len() == head_dim && k.len() == head_dim);
         ensure!(norms_fit, "query and key norms must have {head_dim} values");
+        ensure!(op.window != Some(0), "a window cannot be empty");
+        ensure!(op.sinks.iter().all(|sinks| sinks.len() == heads), "there must be a sink for each of {heads} heads");
         self.expect(op.input, op.input_width(), Precision::Wide)?;
         self.expect(op.out, heads * head_dim, Precision::Operand)
     }
@@ -114,8 +121,12 @@ impl Program {
     fn check_moe(&self, op: &Moe) -> Result<()> {
         let count = op.experts.len();
         ensure!(op.router.rows == count, "the router scores {} experts of {count}", op.router.rows);
+        ensure!(op.router_bias.iter().all(|bias| bias.len() == count), "the router's bias must have {count} values");
         ensure!((1..=count).contains(&op.top_k), "cannot pick {} of {count} experts", op.top_k);
-        let shape = |mlp: &Mlp| mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols));
+        let shape = |mlp: &Mlp| {
+            let biases = mlp.biases.as_ref().map(|all| all.each_ref().map(|bias| bias.len()));
+            (mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols)), biases, mlp.activation)
+        };
         let first = shape(&op.experts[0]);
         ensure!(op.experts.iter().all(|mlp| shape(mlp) == first), "a layer's experts must share shape and format");
         if let Some(shared) = &op.shared {

@@ -137,7 +137,7 @@ impl ExpertRunner {
         let mut outputs = vec![0.0; Format::ALL.len() * rows * width];
         for (&format, outputs) in Format::ALL.iter().zip(outputs.chunks_mut(rows * width)) {
             let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
-            let mlp = Mlp { gate, up, down: noise.matrix(format, width, intermediate) };
+            let mlp = Mlp::new(gate, up, noise.matrix(format, width, intermediate));
             let tasks = [0..1, 1..3, 3..6, 6..10, 10..15, 15..rows].map(|rows| ExpertTask::new(&mlp, rows));
             self.run(&tasks, &noise.values(rows * width), outputs);
         }
@@ -153,7 +153,7 @@ mod tests {
 
     fn mlp(noise: &mut Noise, format: Format, width: usize, intermediate: usize) -> Mlp {
         let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
-        Mlp { gate, up, down: noise.matrix(format, width, intermediate) }
+        Mlp::new(gate, up, noise.matrix(format, width, intermediate))
     }
 
     fn times(matrix: &Matrix, input: &[f64]) -> Vec<f64> {

@@ -13,15 +13,10 @@ use crate::simd::CACHE_LINE;
 /// The most that one read takes.
 const PIECE_BYTES: usize = 8 << 20;
 
-/// Tells tied matrices from distinct ones, without touching their bytes.
-fn identity(matrix: &Matrix) -> (usize, usize) {
-    (matrix.data.bytes().as_ptr().addr(), matrix.data.len())
-}
-
 /// Where each distinct matrix goes: the dense ones, then the routed experts.
 #[derive(Default)]
 pub struct Placement<'a> {
-    places: HashMap<(usize, usize), Range<usize>>,
+    places: HashMap<&'a Blob, Range<usize>>,
     matrices: Vec<(&'a Matrix, usize)>,
     len: usize,
 }
@@ -31,7 +26,7 @@ impl<'a> Placement<'a> {
     fn add(&mut self, matrices: impl Iterator<Item = &'a Matrix>) -> usize {
         let (start, mut scales) = (self.len, 0);
         for matrix in matrices {
-            self.places.entry(identity(matrix)).or_insert_with(|| {
+            self.places.entry(&matrix.data).or_insert_with(|| {
                 let offset = self.len;
                 self.matrices.push((matrix, offset));
                 self.len += matrix.data.len().next_multiple_of(CACHE_LINE);
@@ -86,7 +81,7 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 
     let (bytes, mut loaded) = (Blob::from(bytes), program.clone());
     for matrix in loaded.ops.iter_mut().flat_map(matrices_mut) {
-        let place = &placement.places[&identity(matrix)];
+        let place = &placement.places[&matrix.data];
         let data = bytes.slice(start + place.start..start + place.end).expect("every place is within the copy");
         *matrix = Matrix::new(matrix.format, matrix.rows, matrix.cols, data, matrix.scales.clone())?;
     }
@@ -94,7 +89,7 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 }
 
 fn matrices_mut(op: &mut Op) -> Vec<&mut Matrix> {
-    fn of(Mlp { gate, up, down }: &mut Mlp) -> [&mut Matrix; 3] {
+    fn of(Mlp { gate, up, down, .. }: &mut Mlp) -> [&mut Matrix; 3] {
         [gate, up, down]
     }
     match op {

@@ -20,16 +20,17 @@ impl Noise {
     fn mlps(&mut self, count: usize, format: Format, hidden: usize, inner: usize) -> Vec<Mlp> {
         let [gates, ups, downs] = [(inner, hidden), (inner, hidden), (hidden, inner)]
             .map(|(rows, cols)| self.matrices(count, format, rows, cols).into_iter());
-        gates.zip(ups).zip(downs).map(|((gate, up), down)| Mlp { gate, up, down }).collect()
+        gates.zip(ups).zip(downs).map(|((gate, up), down)| Mlp::new(gate, up, down)).collect()
     }
 
     /// `top_k` of `count` experts, with a shared one of the given inner width.
     pub fn moe(&mut self, format: Format, [hidden, inner, top_k, count]: [usize; 4], shared: Option<usize>) -> Moe {
         // Checkpoints do not quantize routers and gates.
-        let plain = if format.scale_count(1, 1) == 0 { format } else { Format::Bf16 };
+        let plain = if format.is_float() { format } else { Format::Bf16 };
         Moe {
             input: UNSET,
             router: self.matrix(plain, count, hidden),
+            router_bias: None,
             top_k,
             normalize: true,
             experts: self.mlps(count, format, hidden, inner),
@@ -60,6 +61,8 @@ impl Noise {
             frequencies: (0..rotated / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / rotated as f32)).collect(),
             rotary_scale: 1.0,
             scale: 1.25 / (head_dim as f32).sqrt(),
+            window: None,
+            sinks: None,
             out: UNSET,
         }
     }
@@ -72,6 +75,7 @@ impl Noise {
             value_heads,
             key_dim,
             value_dim,
+            interleaved: false,
             taps,
             conv: self.vector(channels * taps, 0.0, 0.6),
             // Heads that remember hundreds of tokens, a few, and hardly one.

@@ -47,7 +47,14 @@ pub fn shrink(op: &Op) -> Result<Op> {
                 Ok(SharedExpert { mlp: whole(&shared.mlp)?, gate: leading(&shared.gate, 1)? })
             });
             let experts = op.experts[..count].iter().map(whole).collect::<Result<_>>()?;
-            Op::Moe(Moe { router: leading(&op.router, count)?, experts, shared: shared.transpose()?, ..*op })
+            let router_bias = op.router_bias.as_ref().map(|bias| bias[..count].into());
+            Op::Moe(Moe {
+                router: leading(&op.router, count)?,
+                router_bias,
+                experts,
+                shared: shared.transpose()?,
+                ..*op
+            })
         }
         Op::Sample(op) => {
             let head = few_rows(&op.head)?;
@@ -64,7 +71,7 @@ fn few_rows(matrix: &Matrix) -> Result<Matrix> {
 
 fn whole(mlp: &Mlp) -> Result<Mlp> {
     let [gate, up, down] = mlp.matrices().map(|matrix| leading(matrix, matrix.rows));
-    Ok(Mlp { gate: gate?, up: up?, down: down? })
+    Ok(Mlp { gate: gate?, up: up?, down: down?, ..mlp.clone() })
 }
 
 /// A copy of the first rows. Reading them in place would leave the file's pages in this process's memory.

@@ -38,11 +38,11 @@ impl Checkpoint {
     pub fn mlp(&self, module: &str, hidden: usize, width: usize) -> Result<Mlp> {
         let [gate, up, down] = projections(module);
         self.expect_alike(&up, &gate)?;
-        Ok(Mlp {
-            gate: self.matrix(&gate, width, hidden)?,
-            up: self.matrix(&up, width, hidden)?,
-            down: self.matrix(&down, hidden, width)?,
-        })
+        Ok(Mlp::new(
+            self.matrix(&gate, width, hidden)?,
+            self.matrix(&up, width, hidden)?,
+            self.matrix(&down, hidden, width)?,
+        ))
     }
 
     /// The experts of a module, whether they are stored one by one or fused.
@@ -64,11 +64,11 @@ impl Checkpoint {
         let gate_up = self.stack(&names[0], &[count], width.saturating_mul(2), hidden)?;
         let down = self.stack(&names[1], &[count], hidden, width)?;
         let expert = |index| {
-            Ok(Mlp {
-                gate: gate_up.rows(2 * index * width, width)?,
-                up: gate_up.rows((2 * index + 1) * width, width)?,
-                down: down.rows(index * hidden, hidden)?,
-            })
+            Ok(Mlp::new(
+                gate_up.rows(2 * index * width, width)?,
+                gate_up.rows((2 * index + 1) * width, width)?,
+                down.rows(index * hidden, hidden)?,
+            ))
         };
         (0..count).map(expert).collect()
     }

@@ -62,6 +62,8 @@ impl AttentionBlock {
             frequencies: self.rope.frequencies.clone(),
             rotary_scale: self.rope.scale,
             scale,
+            window: None,
+            sinks: None,
             out,
         }));
         layer.project_out("self_attn.o_proj", biased, out)

@@ -45,6 +45,7 @@ impl DeltaBlock {
             value_heads,
             key_dim,
             value_dim,
+            interleaved: false,
             taps,
             conv: layer.vector("linear_attn.conv1d.weight", &[channels, 1, taps])?,
             decay: layer.vector("linear_attn.A_log", &[value_heads])?.iter().map(|log| -log.exp()).collect(),

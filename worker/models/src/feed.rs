@@ -46,6 +46,7 @@ impl MoeBlock {
         layer.push(Op::Moe(Moe {
             input,
             router: layer.matrix("mlp.gate", self.experts, hidden)?,
+            router_bias: None,
             top_k: self.top_k,
             normalize: self.normalize,
             experts: checkpoint.experts(&layer.name("mlp.experts"), self.experts, hidden, self.width)?,

@@ -218,9 +218,10 @@ mod tests {
 
     fn service() -> Service {
         let zeros = |rows| Matrix::new(Format::F32, rows, 4, vec![0; 16 * rows].into(), [].into()).unwrap();
-        let experts = vec![Mlp { gate: zeros(4), up: zeros(4), down: zeros(4) }];
+        let experts = vec![Mlp::new(zeros(4), zeros(4), zeros(4))];
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
-        let moe = Moe { input, router, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
+        let moe =
+            Moe { input, router, router_bias: None, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
         let program = Arc::new(Program { buffers: Vec::new(), ops: vec![Op::Moe(moe)] });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
         let layout = Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
