@@ -1,7 +1,7 @@
 //! The ops that treat each row on its own.
 
 use rayon::prelude::*;
-use spillway_backend::{Embed, Linear, Matrix, Mlp, Moe};
+use spillway_backend::{Activation, Embed, Linear, Matrix, Mlp, Moe, Vector};
 
 pub type Rows = Vec<Vec<f32>>;
 
@@ -68,23 +68,41 @@ pub fn linear(op: &Linear, inputs: &[&[f32]]) -> Rows {
     for matrix in &op.weights {
         results.iter_mut().zip(project(matrix, inputs)).for_each(|(result, part)| result.extend(part));
     }
-    if let Some(bias) = &op.bias {
+    biased(results, op.bias.as_ref())
+}
+
+fn biased(mut results: Rows, bias: Option<&Vector>) -> Rows {
+    if let Some(bias) = bias {
         results.iter_mut().for_each(|result| add(result, 1.0, bias));
     }
     results
 }
 
+fn activate(activation: Activation, gate: f32, up: f32) -> f64 {
+    match activation {
+        Activation::Silu => silu(gate as f64) * up as f64,
+        Activation::Clamped { alpha, limit } => {
+            // Unlike `min`, these keep a NaN.
+            let cap = |x: f32| if x > limit { limit } else { x };
+            let (gate, up) = (cap(gate) as f64, -cap(-cap(up)) as f64);
+            (up + 1.0) * gate * sigmoid(alpha as f64 * gate)
+        }
+    }
+}
+
 pub fn mlp(mlp: &Mlp, inputs: &[&[f32]]) -> Rows {
-    let activate = |(gate, up): (Vec<f32>, Vec<f32>)| {
-        gate.iter().zip(up).map(|(&gate, up)| (silu(gate as f64) * up as f64) as f32).collect()
+    let bias = |part: usize| mlp.biases.as_ref().map(|biases| &biases[part]);
+    let (gates, ups) = (biased(project(&mlp.gate, inputs), bias(0)), biased(project(&mlp.up, inputs), bias(1)));
+    let join = |(gate, up): (Vec<f32>, Vec<f32>)| {
+        gate.into_iter().zip(up).map(|(gate, up)| activate(mlp.activation, gate, up) as f32).collect()
     };
-    let hidden: Rows = project(&mlp.gate, inputs).into_iter().zip(project(&mlp.up, inputs)).map(activate).collect();
-    project(&mlp.down, &hidden)
+    let hidden: Rows = gates.into_iter().zip(ups).map(join).collect();
+    biased(project(&mlp.down, &hidden), bias(2))
 }
 
 pub fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
     let mut routed = vec![Vec::new(); op.experts.len()];
-    for (row, scores) in project(&op.router, inputs).iter().enumerate() {
+    for (row, scores) in biased(project(&op.router, inputs), op.router_bias.as_ref()).iter().enumerate() {
         route(op, scores).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));
     }
     let mut results = vec![vec![0.0; op.experts[0].down.rows]; inputs.len()];

@@ -42,9 +42,11 @@ pub fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [
             let query = rotate(op, query, query_norm, position);
             let key_at = |past: usize| entry(past) + head / (op.heads / op.kv_heads) * dim;
             let score = |past| op.scale as f64 * dot(&query, &cache[key_at(past)..][..dim]);
-            let weights = softmax(&(0..=position).map(score).collect::<Vec<_>>());
+            let seen = op.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position;
+            let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
+            let weights = softmax(&seen.clone().map(score).chain(sink).collect::<Vec<_>>());
             let mut result = vec![0.0; dim];
-            for (past, weight) in weights.into_iter().enumerate() {
+            for (past, weight) in seen.zip(weights) {
                 let values = &cache[key_at(past) + width..][..dim];
                 result.iter_mut().zip(values).for_each(|(result, &value)| *result += weight * value as f64);
             }
@@ -116,7 +118,7 @@ fn delta(op: &GatedDelta, head: usize, qkv: &[f32], input: &[f32], state: &mut [
         let length = (dot(x, x) + 1e-6).sqrt();
         x.iter().map(|&x| (scale * x as f64 / length) as f32).collect()
     };
-    let key_head = head / (op.value_heads / op.key_heads);
+    let key_head = op.key_head(head);
     let (q, k) = (unit(key_head, (op.key_dim as f64).sqrt().recip()), unit(op.key_heads + key_head, 1.0));
     let v = &qkv[2 * op.key_heads * op.key_dim + head * op.value_dim..][..op.value_dim];
     let (z, gates) = input[op.channels()..].split_at(op.value_width());

@@ -102,8 +102,9 @@ impl Heads<'_> {
 /// A query's softmax so far.
 #[derive(Clone, Copy)]
 struct Softmax {
-    /// The tokens that the query sees in all.
-    visible: usize,
+    /// The first position that the query sees, and the one after its last.
+    from: usize,
+    to: usize,
     largest: f32,
     total: f32,
 }
@@ -135,16 +136,21 @@ impl Item<'_> {
         let head_width = op.query_width() / op.heads;
         let (queries, sums) = scratch[..2 * count * stride].split_at_mut(count * stride);
         sums.fill(0.0);
-        let softmaxes = &mut [Softmax { visible: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
+        let softmaxes = &mut [Softmax { from: 0, to: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
         for (index, query) in queries.chunks_mut(stride).enumerate() {
             let ((row, head), query) = (locate(index), &mut query[..op.head_dim]);
             self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norms| &norms.0), query);
             scale(query, op.scale);
-            softmaxes[index].visible = self.sequence.position + row - self.first + 1;
+            let softmax = &mut softmaxes[index];
+            softmax.to = self.sequence.position + row - self.first + 1;
+            softmax.from = op.window.map_or(0, |window| softmax.to.saturating_sub(window));
+            if let Some(sinks) = &op.sinks {
+                (softmax.largest, softmax.total) = (sinks[head], 1.0);
+            }
         }
 
-        let pages = &self.sequence.pages[..softmaxes[count - 1].visible.div_ceil(PAGE_TOKENS)];
-        for (index, &page) in pages.iter().enumerate() {
+        let pages = &self.sequence.pages[..softmaxes[count - 1].to.div_ceil(PAGE_TOKENS)];
+        for (index, &page) in pages.iter().enumerate().skip(softmaxes[0].from / PAGE_TOKENS) {
             let next = self.cache.block(op, *pages.get(index + 1).unwrap_or(&page), self.kv_head);
             let page = Page { op, block: self.cache.block(op, page, self.kv_head), next, start: index * PAGE_TOKENS };
             let tiles = queries.chunks(TILE_QUERIES * stride).zip(sums.chunks_mut(TILE_QUERIES * stride));
@@ -187,9 +193,9 @@ impl Page<'_> {
     #[inline(always)]
     fn attend<S: Simd, const Q: usize>(&self, simd: S, queries: &[f32], softmaxes: &mut [Softmax], sums: &mut [f32]) {
         let Self { op, block, next, .. } = self;
-        let seen = |softmax: &Softmax| softmax.visible.saturating_sub(self.start).min(PAGE_TOKENS);
-        let (tokens, stride) = (seen(&softmaxes[Q - 1]), value_stride(op));
-        if tokens == 0 {
+        let slot = |position: usize| position.saturating_sub(self.start).min(PAGE_TOKENS);
+        let (tokens, stride) = (slot(softmaxes[Q - 1].to), value_stride(op));
+        if slot(softmaxes[0].from) == tokens {
             return;
         }
         let mut scores = [[0.0; PAGE_TOKENS]; Q];
@@ -197,9 +203,11 @@ impl Page<'_> {
         accumulate::<S, Q>(simd, queries, block.keys, next.keys, scores);
         let rows = scores.chunks_mut(PAGE_TOKENS).zip(sums.chunks_mut(stride));
         for ((scores, sums), softmax) in rows.zip(softmaxes) {
-            let (scores, unseen) = scores.split_at_mut(seen(softmax));
-            unseen.fill(0.0);
-            for (score, scale) in scores.iter_mut().zip(block.key_scales) {
+            let (from, to) = (slot(softmax.from), slot(softmax.to));
+            scores[..from].fill(0.0);
+            scores[to..].fill(0.0);
+            let scores = &mut scores[from..to];
+            for (score, scale) in scores.iter_mut().zip(&block.key_scales[from..]) {
                 *score *= scale;
             }
             let largest = max_of(scores, |score| score);
@@ -212,7 +220,7 @@ impl Page<'_> {
                 *score = weight(*score - softmax.largest);
             }
             softmax.total += sum_of(scores, |weight| weight);
-            for (weight, scale) in scores.iter_mut().zip(block.value_scales) {
+            for (weight, scale) in scores.iter_mut().zip(&block.value_scales[from..]) {
                 *weight *= scale;
             }
         }

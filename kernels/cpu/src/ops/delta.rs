@@ -125,7 +125,7 @@ fn advance(
     change: &mut [f32],
     out: &mut [f32],
 ) {
-    let (key_start, key_width) = (head / (op.value_heads / op.key_heads) * op.key_dim, op.key_heads * op.key_dim);
+    let (key_start, key_width) = (op.key_head(head) * op.key_dim, op.key_heads * op.key_dim);
     let (query, key) = (&mixed[key_start..][..op.key_dim], &mixed[key_width + key_start..][..op.key_dim]);
     let value = &mixed[2 * key_width + head * op.value_dim..][..op.value_dim];
     let (gates, scalars) = input[op.channels()..].split_at(op.value_width());
