@@ -42,7 +42,7 @@ FAULTS = {
     "wrong shape": (configure(moe_intermediate_size=64), ["experts.0.gate_proj.weight", "[128, 256]", "[64, 256]"]),
     "missing tensor": (configure(num_hidden_layers=3), ["layers.2.input_layernorm.weight", "missing"]),
     "absurd size": (configure(hidden_size=2**62), ["hidden_size", str(2**62)]),
-    "other quantization": (configure(quantization_config={"quant_method": "gptq"}), ["gptq", "block-FP8"]),
+    "other quantization": (configure(quantization_config={"quant_method": "gptq"}), ["gptq", "NVFP4"]),
     "other architecture": (configure(model_type="mamba"), ["mamba", "qwen3_moe"]),
     "other activation": (configure(hidden_act="gelu"), ["hidden_act", "gelu"]),
 }

@@ -9,6 +9,7 @@ mod error;
 mod files;
 mod header;
 mod names;
+mod quantized;
 mod settings;
 mod shards;
 mod tensor;
@@ -35,8 +36,9 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
         let (folder, file) = shards::locate(path)?;
         let config = Settings::read(&folder.join("config.json"))?.into_text_model()?;
-        weights::check_quantization(&config)?;
+        quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file)?;
+        quantized::check_tensors(&tensors)?;
         Ok(Self { folder: folder.to_owned(), config, tensors })
     }
 

@@ -11,6 +11,7 @@ const RENAMES: [(&str, &str); 5] = [
     ("router.", "gate."),
     ("", ""),
 ];
+const MIXTRAL: [(&str, &str); 3] = [(".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")];
 
 /// The canonical name of a tensor, or `None` for one that is not served.
 pub fn canonical(mut name: &str) -> Option<String> {
@@ -20,12 +21,18 @@ pub fn canonical(mut name: &str) -> Option<String> {
     if !TRUNK.iter().any(|part| name.starts_with(part)) {
         return None;
     }
-    let Some((layer, leaf)) = name.split_once(".block_sparse_moe.") else { return Some(name.to_owned()) };
+    let Some((layer, leaf)) = name.split_once(".block_sparse_moe.") else {
+        return Some(name.replace(".mlp.router.", ".mlp.gate."));
+    };
+    let leaf = MIXTRAL.iter().fold(leaf.to_owned(), |leaf, (from, to)| leaf.replace(from, to));
     RENAMES.iter().find_map(|(from, to)| leaf.strip_prefix(from).map(|rest| format!("{layer}.mlp.{to}{rest}")))
 }
 
-/// The names that a matrix's block scales go by.
+/// The names that a matrix's scales go by.
 pub fn scales(matrix: &str) -> impl Iterator<Item = String> {
     let short = matrix.strip_suffix("weight").into_iter().map(|module| format!("{module}scale"));
-    std::iter::once(format!("{matrix}_scale_inv")).chain(short)
+    ["scale_inv", "scale", "scales", "weight_scale"]
+        .into_iter()
+        .map(move |suffix| format!("{matrix}_{suffix}"))
+        .chain(short)
 }

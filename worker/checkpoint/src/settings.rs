@@ -53,6 +53,18 @@ impl Settings {
         Ok(text)
     }
 
+    /// These settings, with those of a JSON object for the keys that they lack. A null is kept, since it can switch
+    /// something off, unless a whole section would take its place.
+    pub fn with_defaults(&self, defaults: &str) -> Result<Self> {
+        let mut settings = self.clone();
+        for (key, default) in files::parse_json::<Map<String, Value>>(&self.file, defaults)? {
+            if self.values.get(&key).is_none_or(|value| value.is_null() && default.is_object()) {
+                settings.values.insert(key, default);
+            }
+        }
+        Ok(settings)
+    }
+
     pub(crate) fn value(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }

@@ -37,8 +37,25 @@ impl Tensor {
             Dtype::F16 => Ok(Format::F16),
             Dtype::BF16 => Ok(Format::Bf16),
             Dtype::F8_E4M3 => Ok(Format::Fp8Block),
-            other => Err(self.refuse(format_args!("is {other}; only F32, F16, BF16 and F8_E4M3 are supported"))),
+            other => Err(self.refuse(format_args!("is {other}, but must be F32, F16, BF16, FP8 E4M3, NVFP4 or MXFP4"))),
         }
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.dtype == Dtype::U8
+    }
+
+    pub fn is_e4m3(&self) -> bool {
+        self.dtype == Dtype::F8_E4M3
+    }
+
+    pub fn is_e8m0(&self) -> bool {
+        self.is_bytes() || self.dtype == Dtype::F8_E8M0
+    }
+
+    /// Whether the tensor is small enough to read on opening, and all its bits are zero.
+    pub fn is_few_zeros(&self) -> bool {
+        self.data.len() <= 1 << 20 && self.read().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
     }
 
     /// Reads a tensor of plain floats.
@@ -54,10 +71,7 @@ impl Tensor {
 
     /// Reads a tensor of block scales.
     pub fn scales(&self) -> Result<Vec<f32>> {
-        let scales = match self.dtype {
-            Dtype::F8_E8M0 | Dtype::U8 => self.read()?.into_iter().map(e8m0).collect(),
-            _ => self.floats()?,
-        };
+        let scales = if self.is_e8m0() { self.read()?.into_iter().map(e8m0).collect() } else { self.floats()? };
         match scales.iter().position(|scale| !scale.is_finite()) {
             Some(index) => Err(self.refuse(format_args!("holds {} at index {index}", scales[index]))),
             None => Ok(scales),

@@ -3,5 +3,6 @@
 mod card;
 mod folder;
 mod mutations;
+mod quantized;
 mod refusals;
 mod weights;

@@ -54,21 +54,6 @@ fn damaged_configs() {
 }
 
 #[test]
-fn other_quantizations() {
-    let folder = Folder::new(&[counting("norm.weight", &[1])]);
-    let cases = [
-        (json!({"quant_method": "awq"}), "quantization_config.quant_method is \"awq\""),
-        (json!({"quant_method": "fp8"}), "weight_block_size is missing"),
-        (json!({"quant_method": "fp8", "weight_block_size": [64, 64]}), "weight_block_size is [64,64]"),
-        (json!({"quant_method": "fp8", "fmt": "e5m2"}), "fmt is \"e5m2\""),
-    ];
-    for (settings, reason) in cases {
-        folder.write("config.json", json!({"quantization_config": settings, "text_config": {"a": 1}}).to_string());
-        assert_refused(Checkpoint::open(folder.path()), &[reason]);
-    }
-}
-
-#[test]
 fn unusable_tensors() {
     let codes = fp8_ones("lm_head.weight", &[2, 3]);
     let cases: [(Vec<Tensor>, &[&str]); 7] = [
@@ -76,8 +61,8 @@ fn unusable_tensors() {
         (vec![counting("lm_head.weight", &[3, 2])], &["model.safetensors", "lm_head.weight", "[3, 2]", "[2, 3]"]),
         (vec![("lm_head.weight".into(), "I8", vec![2, 3], vec![0; 6])], &["lm_head.weight is I8"]),
         (vec![counting("lm_head.weight", &[2, 3]), counting("model.lm_head.weight", &[2, 3])], &["repeats"]),
-        (vec![codes.clone()], &["lm_head.weight_scale_inv are missing"]),
-        (vec![codes.clone(), counting("lm_head.weight_scale_inv", &[2, 1])], &["scale_inv", "[2, 1]", "[1, 1]"]),
+        (vec![codes.clone()], &["neither lm_head.weight_scale nor lm_head.weight_scale_inv"]),
+        (vec![codes.clone(), counting("lm_head.weight_scale_inv", &[1, 3])], &["scale_inv", "[1, 3]", "[1, 1]"]),
         (vec![codes, ("lm_head.scale".into(), "U8", vec![1, 1], vec![255])], &["lm_head.scale holds NaN"]),
     ];
     for (tensors, parts) in cases {
@@ -87,16 +72,10 @@ fn unusable_tensors() {
 }
 
 #[test]
-fn unusable_experts() {
-    let mut tensors = vec![
-        fp8_ones("layers.0.e.gate_up_proj", &[1, 4, 2]),
-        counting("layers.0.e.gate_up_proj_scale_inv", &[1, 1, 1]),
-        counting("layers.0.e.down_proj", &[1, 2, 2]),
-        fp8_ones("layers.1.e.1.gate_proj.weight", &[2, 2]),
-    ];
-    tensors.extend(["gate", "up", "down"].map(|part| counting(&format!("layers.1.e.0.{part}_proj.weight"), &[2, 2])));
-    let folder = Folder::new(&tensors);
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    assert_refused(checkpoint.experts("layers.0.e", 1, 2, 2), &["gate_up_proj", "width 2", "multiple of 128"]);
-    assert_refused(checkpoint.experts("layers.1.e", 2, 2, 2), &["e.1.gate_proj.weight is F8_E4M3, but must be F32"]);
+fn experts_of_different_formats() {
+    let modules = ["0.gate", "0.up", "0.down", "1.gate", "1.down"];
+    let mut tensors = Vec::from(modules.map(|module| counting(&format!("layers.0.e.{module}_proj.weight"), &[2, 2])));
+    tensors.extend([fp8_ones("layers.0.e.1.up_proj.weight", &[2, 2]), counting("layers.0.e.1.up_proj.scale", &[])]);
+    let experts = Checkpoint::open(Folder::new(&tensors).path()).unwrap().experts("layers.0.e", 2, 2, 2);
+    assert_refused(experts, &["e.1.up_proj.weight is fp8-block, but must be f32"]);
 }

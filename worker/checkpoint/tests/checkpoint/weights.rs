@@ -9,7 +9,7 @@ pub fn fp8_ones(name: &str, shape: &[usize]) -> Tensor {
     (name.into(), "F8_E4M3", shape.into(), vec![0x38; shape.iter().product()])
 }
 
-fn row(matrix: &Matrix, row: usize) -> Vec<f32> {
+pub fn row(matrix: &Matrix, row: usize) -> Vec<f32> {
     let mut values = vec![0.0; matrix.cols];
     matrix.view().decode_row(row, &mut values);
     values
