@@ -8,12 +8,12 @@ Token N is the word `tN`.
 """
 
 import json
-import math
 import re
 import shutil
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import quantizers
+from quantizers import BLOCK, Quantizer
+
 Json = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
-VOCABULARY, BLOCK = 301, 128
+VOCABULARY = 301
 
 # The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
 sys.modules.update(fla=None, causal_conv1d=None)
@@ -34,8 +37,10 @@ sys.modules.update(fla=None, causal_conv1d=None)
 class Case:
     config: Json
     dtype: torch.dtype = torch.bfloat16
-    #: Quantizes projections to block FP8, with scales of this type. uint8 holds raw E8M0, named `.scale`.
-    scales: torch.dtype | None = None
+    #: How to store the modules whose names end in each pattern. The first that matches applies.
+    quantized: dict[str, Quantizer] = field(default_factory=dict)
+    #: config.json's `quantization_config`. ModelOpt's is also written to hf_quant_config.json.
+    quantization: Json | None = None
     #: Serves config.json as transformers saves it today, rather than as it is spelled here.
     resaved_config: bool = False
     #: Saves tensors as transformers holds them in memory (experts fused), rather than as they were published.
@@ -63,6 +68,34 @@ def multimodal(text: Json) -> Json:
     }  # fmt: skip
     outer = {"model_type": text["model_type"].removesuffix("_text"), "tie_word_embeddings": text["tie_word_embeddings"]}
     return outer | {"text_config": text, "vision_config": vision}
+
+
+def block_fp8(scale_type: torch.dtype, suffix: str = "_scale_inv") -> Json:
+    """A case's fields for the projections that Qwen's FP8 releases quantize."""
+    quantizer = partial(quantizers.fp8_block, scale_type=scale_type, suffix=suffix)
+    return {
+        "quantized": {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)": quantizer},
+        "quantization": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]},
+    }
+
+
+def compressed(quantized: dict[str, Quantizer]) -> Json:
+    groups = {
+        f"group_{index}": {"targets": [f"re:.*({pattern})$"], "weights": quantizers.COMPRESSED[quantizer]}
+        for index, (pattern, quantizer) in enumerate(quantized.items())
+    }
+    return {"quantized": quantized, "quantization": {"quant_method": "compressed-tensors", "config_groups": groups}}
+
+
+def modelopt(quantized: dict[str, Quantizer]) -> Json:
+    algorithms: dict[Quantizer, Json] = {
+        quantizers.fp8_tensor: {"quant_algo": "FP8"},
+        quantizers.fp8_channel: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        quantizers.nvfp4_modelopt: {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    }
+    layers = {pattern: algorithms[quantizer] for pattern, quantizer in quantized.items()}
+    described = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return {"quantized": quantized, "quantization": described}
 
 
 # Aligned shapes reach the tuned kernels. Awkward ones leave partial vectors, tiles and FP8 blocks.
@@ -101,11 +134,18 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 TUNED_YARN = YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+PUBLISHED_GPT_OSS = {
+    "hidden_size": 2880, "head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1, "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 131072, "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+}
 
 CASES = {
     "llama-tied": Case(settings("llama", ALIGNED, tie_word_embeddings=True, rope_theta=100000, rope_scaling=None)),
     "llama-biases-llama3": Case(
-        settings("llama", AWKWARD, attention_bias=True, rope_theta=500.0, rope_scaling=LLAMA3), torch.float32,
+        settings("llama", AWKWARD, attention_bias=True, mlp_bias=True, rope_theta=500.0, rope_scaling=LLAMA3),
+        torch.float32,
     ),
     "llama-linear-rope": Case(
         settings("llama", ALIGNED, num_key_value_heads=4, rope_scaling={"type": "linear", "factor": 3.0}),
@@ -117,15 +157,59 @@ CASES = {
         settings("granitemoe", AWKWARD, GRANITE, head_dim=50, attention_bias=True),
         torch.float16, resaved_config=True, memory_layout=True,
     ),
-    "qwen3-tied": Case(settings("qwen3", ALIGNED, head_dim=128, tie_word_embeddings=True), torch.float32),
-    "qwen3-fp8-edges-yarn": Case(settings("qwen3", AWKWARD, rope_scaling=TUNED_YARN), scales=torch.float32),
+    "mistral": Case(settings("mistral", ALIGNED, sliding_window=70)),
+    "ministral-mixed-parts": Case(
+        settings(
+            "mistral", ALIGNED, head_dim=64, sliding_window=64, layer_types=["full_attention", "sliding_attention"],
+        ),
+        resaved_config=True, shards=2,
+        **compressed({
+            "q_proj|down_proj": quantizers.fp8_channel, "k_proj": quantizers.fp8_tensor,
+            "o_proj": quantizers.fp8_block_compressed, "gate_proj": quantizers.mxfp4_compressed,
+            "up_proj": quantizers.nvfp4_compressed,
+        }),
+    ),
+    "mixtral-nvfp4": Case(
+        settings("mixtral", ALIGNED, num_local_experts=4, intermediate_size=192), shards=2,
+        **compressed({"_proj|w[123]": quantizers.nvfp4_compressed}),
+    ),
+    # The up projections start partway through a block of scales.
+    "mixtral-fused-fp8-edges": Case(
+        settings("mixtral", AWKWARD, num_local_experts=3, sliding_window=5),
+        resaved_config=True, memory_layout=True, **block_fp8(torch.float32),
+    ),
+    "gpt-oss": Case(settings("gpt_oss", AWKWARD, GPT_OSS, num_hidden_layers=3, sliding_window=19, swiglu_alpha=1.2)),
+    "gpt-oss-mxfp4": Case(
+        settings("gpt_oss", PUBLISHED_GPT_OSS, GPT_OSS, intermediate_size=192), shards=2,
+        quantized={"experts.*_proj": quantizers.mxfp4_gpt_oss}, quantization={"quant_method": "mxfp4"},
+    ),
+    "qwen2": Case(settings(
+        "qwen2", AWKWARD, num_hidden_layers=3, use_sliding_window=True, sliding_window=40, max_window_layers=1,
+    )),
+    "qwen3-tied": Case(
+        settings(
+            "qwen3", ALIGNED, head_dim=128, tie_word_embeddings=True, use_sliding_window=True, sliding_window=33,
+            max_window_layers=1,
+        ),
+        torch.float32,
+    ),
+    "qwen3-fp8-edges-yarn": Case(settings("qwen3", AWKWARD, rope_scaling=TUNED_YARN), **block_fp8(torch.float32)),
     "qwen3-moe-fp8": Case(
         settings("qwen3_moe", ALIGNED, ALIGNED_EXPERTS, head_dim=128, norm_topk_prob=True, rope_theta=1e6),
-        scales=torch.float32, shards=3,
+        shards=3, **block_fp8(torch.float32),
+    ),
+    "qwen3-moe-fused-modelopt": Case(
+        settings("qwen3_moe", ALIGNED, ALIGNED_EXPERTS, moe_intermediate_size=64, num_hidden_layers=3),
+        memory_layout=True,
+        **modelopt({
+            "0.mlp.experts.*": quantizers.nvfp4_modelopt, "1.mlp.experts.*": quantizers.fp8_channel,
+            "2.mlp.experts.*": quantizers.fp8_tensor,
+        }),
     ),
     "qwen3-moe-dense-layers": Case(
         settings(
             "qwen3_moe", AWKWARD, AWKWARD_EXPERTS, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3],
+            use_sliding_window=True, sliding_window=50,
         ),
         torch.float32, resaved_config=True, memory_layout=True, unfused_layers=(5,),
     ),
@@ -140,18 +224,27 @@ CASES = {
     ),
     "qwen3.6-moe-fp8": Case(
         multimodal(settings("qwen3_5_moe_text", ALIGNED_HYBRID, ALIGNED_EXPERTS, shared_expert_intermediate_size=128)),
-        scales=torch.bfloat16, shards=3,
+        shards=3, **block_fp8(torch.bfloat16),
+    ),
+    # The mixture of NVIDIA's release.
+    "qwen3.6-moe-nvfp4": Case(
+        multimodal(settings("qwen3_5_moe_text", ALIGNED_HYBRID, ALIGNED_EXPERTS, shared_expert_intermediate_size=128)),
+        shards=3,
+        **modelopt({
+            r"\.layers\..*attn.*(_proj|qkv|_z)": quantizers.fp8_tensor,
+            r"\.layers\..*mlp.*_proj|lm_head": quantizers.nvfp4_modelopt,
+        }),
     ),
     "qwen3.6-moe-fused-e8m0": Case(
         multimodal(settings(
             "qwen3_5_moe_text", ALIGNED_HYBRID, ALIGNED_EXPERTS, moe_intermediate_size=256,
             shared_expert_intermediate_size=128, head_dim=256, num_hidden_layers=2, full_attention_interval=2,
         )),
-        scales=torch.float8_e8m0fnu, memory_layout=True,
+        memory_layout=True, **block_fp8(torch.float8_e8m0fnu),
     ),
     "qwen3.6-moe-raw-e8m0-edges": Case(
         multimodal(settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45)),
-        scales=torch.uint8, shards=2,
+        shards=2, **block_fp8(torch.uint8, ".scale"),
         prefixes={"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
     ),
 }
@@ -172,38 +265,28 @@ def randomize(model: Any) -> None:
             values = parameter + 0.3 * noise
         elif name.endswith("A_log"):
             values = noise - 2
-        elif parameter.dim() == 1 or "conv1d" in name:
+        elif name.endswith("sinks"):
+            values = 2 + noise
+        elif parameter.dim() == 1 or name.endswith("bias") or "conv1d" in name:
             values = 0.5 * noise
         elif "embed_tokens" in name and not tied:
             values = noise
         else:
             gain = 2 if re.search("embed_tokens|lm_head|down_proj|output_linear|o_proj", name) else 1
-            values = gain * noise * parameter.shape[-1] ** -0.5
+            transposed = model.config.model_type == "gpt_oss" and parameter.dim() == 3
+            values = gain * noise * parameter.shape[-2 if transposed else -1] ** -0.5
         parameter.data.copy_(values)
-
-
-def quantize(weight: torch.Tensor, scale_type: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Codes, scales and their exact product. Scales differ widely, so that a block read with another's shows."""
-    *stack, rows, cols = weight.shape
-    grid = (*stack, -(-rows // BLOCK), -(-cols // BLOCK))
-    exponents = (weight.abs().max() / 400).log2() + (2.3 * torch.arange(math.prod(grid)) % 5).view(grid)
-    if scale_type in (torch.uint8, torch.float8_e8m0fnu):
-        factors, scales = exponents.ceil().exp2(), (exponents.ceil() + 127).to(torch.uint8).view(scale_type)
-    else:
-        scales = exponents.exp2().to(scale_type)
-        factors = scales.float()
-    factors = factors.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)[..., :rows, :cols]
-    codes = (weight / factors).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * factors
 
 
 def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
     """The tensors in the case's formats, and the float32 values that those stand for."""
     stored, exact = {}, {}
     for name, tensor in sorted(tensors.items()):
-        if case.scales and re.search(r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)(\.weight)?$", name):
-            scale_name = name.removesuffix("weight") + "scale" if case.scales == torch.uint8 else f"{name}_scale_inv"
-            stored[name], stored[scale_name], exact[name] = quantize(tensor, case.scales)
+        module = name.removesuffix(".weight")
+        quantizer = next((way for pattern, way in case.quantized.items() if re.search(f"({pattern})$", module)), None)
+        if quantizer:
+            parts, exact[name] = quantizer(tensor)
+            stored |= {(module if suffix.startswith(".") else name) + suffix: part for suffix, part in parts.items()}
         else:
             stored[name] = tensor if name.endswith("A_log") else tensor.to(case.dtype)
             exact[name] = stored[name].float()
@@ -275,9 +358,11 @@ def build(name: str, folder: Path) -> dict[torch.dtype, Any]:
             )
             assert not any(report.values()), report
 
-    if case.scales:
-        config["quantization_config"] = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
     folder.mkdir(parents=True, exist_ok=True)
+    if case.quantization:
+        config["quantization_config"] = case.quantization
+        if case.quantization["quant_method"] == "modelopt":
+            (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": case.quantization}))
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     write_weights(folder, rearrange(case, stored), case.shards)
     write_tokenizer(folder)

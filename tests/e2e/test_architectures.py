@@ -22,11 +22,14 @@ FLAGS = shlex.split(os.environ.get("SPILLWAY_TEST_FLAGS", ""))
 # bfloat16 too, and gets check_golden.py's allowance. The CPU keeps them in float32.
 ALLOWANCE = 0.1 if DEVICE == "cpu" else 2.0
 # With pages of 64 tokens, the third prompt crosses a page while decoding, and the last crosses two in prefill.
+# The last is also longer than every case's sliding window.
 PROMPT_LENGTHS, NEW_TOKENS = (1, 23, 59, 135), 16
 # A cut of 7 falls inside convolution windows and pages. 512 takes all prompts whole, as the matrix kernels like them.
-RUNS = [(name, 7) for name in checkpoints.CASES] + [
-    (name, 512) for name in ("granite", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused", "qwen3.6-moe-fp8")
-]
+WHOLE = (
+    "granite", "gpt-oss-mxfp4", "mistral", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused",
+    "qwen3.6-moe-fp8", "qwen3.6-moe-nvfp4",
+)  # fmt: skip
+RUNS = [(name, 7) for name in checkpoints.CASES] + [(name, 512) for name in WHOLE]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ use spillway_checkpoint::{Result, Settings};
 
 use crate::builder::{Layer, expect_multiple, layer_types};
 use crate::rope::Rope;
+use crate::window::Windows;
 
 pub const FULL_ATTENTION: &str = "full_attention";
 
@@ -12,11 +13,15 @@ pub struct AttentionBlock {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    pub biased: bool,
+    /// Whether the query, key and value projections have biases.
+    pub biased_in: bool,
+    pub biased_out: bool,
     pub gated: bool,
     pub qk_norm: bool,
+    pub sinks: bool,
     pub scale: f32,
     pub rope: Rope,
+    pub windows: Windows,
 }
 
 impl AttentionBlock {
@@ -27,23 +32,45 @@ impl AttentionBlock {
         Self::read(config, head_dim, None)
     }
 
+    /// The same, for an architecture that has sliding windows.
+    pub fn windowed(config: &Settings, head_dim: Option<usize>, windows: Windows) -> Result<Self> {
+        Self::new(config, head_dim, None, windows)
+    }
+
     /// `rotated` is the default share of a head that turns, for architectures that can turn less than all of it.
     pub fn read(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>) -> Result<Self> {
+        let block = Self::new(config, head_dim, rotated, Windows::default())?;
+        Windows::refuse(config, block.rope.max_context)?;
+        Ok(block)
+    }
+
+    fn new(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>, windows: Windows) -> Result<Self> {
         let heads = config.size("num_attention_heads", None)?;
         let kv_heads = config.size("num_key_value_heads", Some(heads))?;
         expect_multiple(config, ("num_attention_heads", heads), ("num_key_value_heads", kv_heads))?;
         let head_dim = config.size("head_dim", head_dim.or(Some(config.size("hidden_size", None)? / heads)))?;
         let rope = Rope::read(config, head_dim, rotated)?;
-        refuse_sliding_window(config, rope.max_context)?;
         let (biased, scale) = (config.flag("attention_bias")?, (head_dim as f64).powf(-0.5) as f32);
-        Ok(Self { heads, kv_heads, head_dim, biased, gated: false, qk_norm: false, scale, rope })
+        Ok(Self {
+            heads,
+            kv_heads,
+            head_dim,
+            biased_in: biased,
+            biased_out: biased,
+            gated: false,
+            qk_norm: false,
+            sinks: false,
+            scale,
+            rope,
+            windows,
+        })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, biased, gated, scale, .. } = *self;
+        let Self { heads, kv_heads, head_dim, gated, scale, .. } = *self;
         let (queries, keys) = (heads * head_dim * if gated { 2 } else { 1 }, kv_heads * head_dim);
         let parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-        let input = layer.project_in(&parts, biased)?;
+        let input = layer.project_in(&parts, self.biased_in)?;
         let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
         let qk_norm = if self.qk_norm {
             Some((norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?))
@@ -62,20 +89,10 @@ impl AttentionBlock {
             frequencies: self.rope.frequencies.clone(),
             rotary_scale: self.rope.scale,
             scale,
-            window: None,
-            sinks: None,
+            window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
+            sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,
             out,
         }));
-        layer.project_out("self_attn.o_proj", biased, out)
+        layer.project_out("self_attn.o_proj", self.biased_out, out)
     }
-}
-
-/// A window is harmless when it is switched off or spans the whole context.
-fn refuse_sliding_window(config: &Settings, max_context: usize) -> Result<()> {
-    config.only("use_sliding_window", &[false])?;
-    let switched_off = config.get("use_sliding_window")? == Some(false);
-    if !switched_off && config.get::<usize>("sliding_window")?.is_some_and(|window| window < max_context) {
-        return Err(config.refuse("sliding_window", "sliding-window attention is not supported"));
-    }
-    Ok(())
 }

@@ -15,11 +15,22 @@ pub struct Style {
     /// Multiplies what each block adds to the hidden states.
     pub residual_scale: f32,
     pub logit_scale: f32,
+    /// For a config without `rms_norm_eps`.
+    pub eps: f64,
+    /// Whether dense feed-forward blocks have biases.
+    pub mlp_bias: bool,
 }
 
 impl Default for Style {
     fn default() -> Self {
-        Self { norm_offset: 0.0, embedding_scale: 1.0, residual_scale: 1.0, logit_scale: 1.0 }
+        Self {
+            norm_offset: 0.0,
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+            eps: 1e-6,
+            mlp_bias: false,
+        }
     }
 }
 
@@ -41,9 +52,9 @@ pub fn decoder(
     blocks: impl Fn(&mut Layer<'_>) -> Result<()>,
 ) -> Result<Model> {
     let config = checkpoint.config();
-    refuse_unimplemented(config)?;
+    refuse_unimplemented(config, style)?;
     let (hidden, vocabulary) = (config.size("hidden_size", None)?, config.size("vocab_size", None)?);
-    let eps = config.positive("rms_norm_eps", Some(1e-6))? as f32;
+    let eps = config.positive("rms_norm_eps", Some(style.eps))? as f32;
     let mut layer = Layer { index: 0, checkpoint, hidden, eps, style, program: Program::default() };
     let out = layer.program.buffer(hidden, Precision::Wide);
 
@@ -61,9 +72,9 @@ pub fn decoder(
     Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
 }
 
-fn refuse_unimplemented(config: &Settings) -> Result<()> {
+fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
     config.only("hidden_act", &["silu", "swish"])?;
-    config.only("mlp_bias", &[false])?;
+    config.only("mlp_bias", &[style.mlp_bias])?;
     config.only("is_causal", &[true])?;
     if config.section("per_layer_config")?.is_some() {
         return Err(config.refuse("per_layer_config", "settings that differ by layer are not supported"));
@@ -76,11 +87,12 @@ fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize)
     const EMBEDDING: &str = "embed_tokens.weight";
     const HEAD: &str = "lm_head.weight";
     let tied = checkpoint.config().flag("tie_word_embeddings")?;
-    let read = |name, twin| {
-        let borrowed = tied && !checkpoint.contains(name) && checkpoint.contains(twin);
-        checkpoint.matrix(if borrowed { twin } else { name }, vocabulary, hidden)
-    };
-    Ok((read(EMBEDDING, HEAD)?, read(HEAD, EMBEDDING)?))
+    let read = |name| checkpoint.matrix(name, vocabulary, hidden);
+    if tied && checkpoint.contains(EMBEDDING) != checkpoint.contains(HEAD) {
+        let both = read(if checkpoint.contains(HEAD) { HEAD } else { EMBEDDING })?;
+        return Ok((both.clone(), both));
+    }
+    Ok((read(EMBEDDING)?, read(HEAD)?))
 }
 
 /// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of its

@@ -1,6 +1,6 @@
 //! The feed-forward blocks: dense, and a mixture of experts.
 
-use spillway_backend::{Feed, Moe, Op, SharedExpert};
+use spillway_backend::{Activation, Feed, Mlp, Moe, Op, SharedExpert};
 use spillway_checkpoint::{Result, Settings};
 
 use crate::Model;
@@ -11,7 +11,9 @@ const NORM: &str = "post_attention_layernorm.weight";
 pub fn append_dense(layer: &mut Layer<'_>) -> Result<()> {
     let width = layer.checkpoint.config().size("intermediate_size", None)?;
     let input = layer.norm(&layer.name(NORM))?;
-    let mlp = layer.checkpoint.mlp(&layer.name("mlp"), layer.hidden, width)?;
+    let (checkpoint, module) = (layer.checkpoint, layer.name("mlp"));
+    let biases = layer.style.mlp_bias.then(|| checkpoint.mlp_biases(&module, layer.hidden, width)).transpose()?;
+    let mlp = Mlp { biases, ..checkpoint.mlp(&module, layer.hidden, width)? };
     layer.push(Op::Feed(Feed { input, mlp, scale: layer.style.residual_scale, out: Model::HIDDEN }));
     Ok(())
 }
@@ -22,6 +24,9 @@ pub struct MoeBlock {
     pub width: usize,
     pub normalize: bool,
     pub shared_width: Option<usize>,
+    /// Whether the router and the routed experts have biases.
+    pub biased: bool,
+    pub activation: Activation,
 }
 
 impl MoeBlock {
@@ -33,7 +38,8 @@ impl MoeBlock {
         if top_k > experts {
             return Err(config.refuse("num_experts_per_tok", format_args!("there are only {experts} experts")));
         }
-        Ok(Self { experts, top_k, width: config.size(width_key, None)?, normalize: true, shared_width: None })
+        let (width, activation) = (config.size(width_key, None)?, Activation::Silu);
+        Ok(Self { experts, top_k, width, normalize: true, shared_width: None, biased: false, activation })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
@@ -46,14 +52,22 @@ impl MoeBlock {
         layer.push(Op::Moe(Moe {
             input,
             router: layer.matrix("mlp.gate", self.experts, hidden)?,
-            router_bias: None,
+            router_bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
             top_k: self.top_k,
             normalize: self.normalize,
-            experts: checkpoint.experts(&layer.name("mlp.experts"), self.experts, hidden, self.width)?,
+            experts: self.routed(layer)?,
             shared: shared.transpose()?,
             scale: layer.style.residual_scale,
             out: Model::HIDDEN,
         }));
         Ok(())
+    }
+
+    fn routed(&self, layer: &Layer<'_>) -> Result<Vec<Mlp>> {
+        let (checkpoint, module) = (layer.checkpoint, layer.name("mlp.experts"));
+        let experts = checkpoint.experts(&module, self.experts, layer.hidden, self.width)?;
+        let biases = self.biased.then(|| checkpoint.expert_biases(&module, self.experts, layer.hidden, self.width));
+        let mut biases = biases.transpose()?.into_iter().flatten();
+        Ok(experts.into_iter().map(|mlp| Mlp { biases: biases.next(), activation: self.activation, ..mlp }).collect())
     }
 }

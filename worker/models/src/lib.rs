@@ -6,12 +6,17 @@ mod attention;
 mod builder;
 mod delta;
 mod feed;
+mod gpt_oss;
 mod granite_moe;
 mod llama;
+mod mistral;
+mod mixtral;
 mod model;
+mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod rope;
+mod window;
 
 pub use model::Model;

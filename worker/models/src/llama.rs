@@ -8,7 +8,8 @@ use crate::{Model, feed};
 
 pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let attention = AttentionBlock::in_every_layer(checkpoint.config(), None)?;
-    decoder(checkpoint, Style::default(), &attention.rope, |layer| {
+    let style = Style { mlp_bias: checkpoint.config().flag("mlp_bias")?, ..Style::default() };
+    decoder(checkpoint, style, &attention.rope, |layer| {
         attention.append(layer)?;
         feed::append_dense(layer)
     })

@@ -6,14 +6,19 @@ use spillway_backend::{Buf, Op, Program};
 use spillway_checkpoint::Checkpoint;
 
 use crate::builder::scratch;
-use crate::{granite_moe, llama, qwen3, qwen3_5, qwen3_moe};
+use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe};
 
 type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
 
 /// By `model_type`. Text-only saves of the multimodal models add `_text` to it.
-const ARCHITECTURES: [(&str, Build); 6] = [
+const ARCHITECTURES: [(&str, Build); 11] = [
     ("llama", llama::build),
     ("granitemoe", granite_moe::build),
+    ("gpt_oss", gpt_oss::build),
+    ("mistral", mistral::build),
+    ("ministral", mistral::build),
+    ("mixtral", mixtral::build),
+    ("qwen2", qwen2::build),
     ("qwen3", qwen3::build),
     ("qwen3_moe", qwen3_moe::build),
     ("qwen3_5", qwen3_5::build_dense),

@@ -6,10 +6,12 @@ use crate::Model;
 use crate::attention::AttentionBlock;
 use crate::builder::{Style, decoder};
 use crate::feed::{self, MoeBlock};
+use crate::window::Windows;
 
 pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let config = checkpoint.config();
-    let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::in_every_layer(config, None)? };
+    let windows = Windows::everywhere(config, Windows::switched_size(config)?)?;
+    let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::windowed(config, None, windows)? };
     let moe =
         MoeBlock { normalize: config.flag("norm_topk_prob")?, ..MoeBlock::read(config, "moe_intermediate_size")? };
     let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();

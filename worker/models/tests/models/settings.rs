@@ -11,7 +11,6 @@ fn unimplemented_or_impossible_settings_are_refused_by_name() {
         ["model_type", "gpt2", "\"gpt2\": the supported architectures are llama, granitemoe"],
         ["model_type", null, "missing"],
         ["hidden_act", "gelu", "\"gelu\""],
-        ["mlp_bias", true, "true"],
         ["is_causal", false, "false"],
         ["use_sliding_window", true, "true"],
         ["sliding_window", 16, "16"],
@@ -35,6 +34,7 @@ fn unimplemented_or_impossible_settings_are_refused_by_name() {
         ["layer_types", ["sliding_attention"], "\"sliding_attention\" layers"],
     ]);
     let for_hybrid = json!([
+        ["mlp_bias", true, "true"],
         ["attn_output_gate", false, "false"],
         ["output_gate_type", "sigmoid", "\"sigmoid\""],
         ["norm_topk_prob", false, "false"],
@@ -58,6 +58,27 @@ fn settings_that_change_nothing_are_accepted() {
     ] {
         assert_eq!(load(hybrid(), changes).unwrap().layers(), 4);
     }
+}
+
+#[test]
+fn mistrals_window_has_a_default_that_null_switches_off() {
+    let load = |mut changes: serde_json::Value| {
+        (changes["model_type"], changes["num_key_value_heads"]) = (json!("mistral"), json!(1));
+        load(llama(), changes)
+    };
+    let cases = [
+        (json!({}), Some(4096)),
+        (json!({"sliding_window": null}), None),
+        (json!({"sliding_window": 40960}), None),
+        (json!({"layer_types": ["full_attention"]}), None),
+    ];
+    for (changes, window) in cases {
+        let program = load(changes).unwrap().program(0..1, 5).unwrap();
+        assert!(matches!(&program.ops[3], Op::Attention(op) if op.window == window));
+    }
+    assert_refused(load(json!({"sliding_window": 0})), &["sliding_window is 0"]);
+    let contradictory = json!({"sliding_window": null, "layer_types": ["sliding_attention"]});
+    assert_refused(load(contradictory), &["layer_types", "sliding_window is null"]);
 }
 
 #[test]

@@ -1,0 +1,21 @@
+//! Mistral and Ministral: Llama with a sliding window.
+
+use spillway_checkpoint::{Checkpoint, Result};
+
+use crate::attention::AttentionBlock;
+use crate::builder::{Style, decoder};
+use crate::window::Windows;
+use crate::{Model, feed};
+
+const DEFAULTS: &str = r#"{"num_key_value_heads": 8, "sliding_window": 4096}"#;
+
+pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
+    let config = &checkpoint.config().with_defaults(DEFAULTS)?;
+    config.only("attention_bias", &[false])?;
+    let windows = Windows::by_layer(config, Windows::size(config)?, |_| true)?;
+    let attention = AttentionBlock::windowed(config, None, windows)?;
+    decoder(checkpoint, Style::default(), &attention.rope, |layer| {
+        attention.append(layer)?;
+        feed::append_dense(layer)
+    })
+}
