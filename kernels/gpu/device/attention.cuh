@@ -4,6 +4,14 @@ DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 pag
     return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) + (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
 }
 
+// The page of the earliest token that one at this position sees.
+DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) { return (position + 1 - min(position + 1, args.window)) / PAGE_TOKENS; }
+
+// A head's sum of weights, which are relative to 2^largest, with its sink's added.
+DEVICE float with_sink(const AttentionArgs& args, u32 head, float largest, float total) {
+    return args.sinks ? total + exp2f(args.sinks[head] - largest) : total;
+}
+
 DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) { return ((u64)row * args.heads + head) * args.head_dim; }
 
 // What one dimension of a head's result is multiplied by.

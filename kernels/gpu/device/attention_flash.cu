@@ -49,7 +49,8 @@ KERNEL(THREADS, 1, AttentionArgs) {
     // Later rows see more pages, so they start first.
     u32 first_row = SPLIT ? 0 : (gridDim.x - 1 - blockIdx.x) * ROWS;
     u32 length = sequence.position + (min(rows, first_row + ROWS) - 1) / group + 1;
-    u32 page = SPLIT ? blockIdx.x : 0, page_step = SPLIT ? gridDim.x : 1;
+    u32 page = first_seen_page(args, sequence.position + first_row / group) + (SPLIT ? blockIdx.x : 0);
+    u32 page_step = SPLIT ? gridDim.x : 1;
     if (first_row >= rows || page * PAGE_TOKENS >= length) return await_previous();
     auto fetch = [&](u32 wanted, bool of_values) {
         if (wanted * PAGE_TOKENS < length)
@@ -86,10 +87,11 @@ KERNEL(THREADS, 1, AttentionArgs) {
 
         UNROLL for (int r = 0; r < 2; r++) {
             float top = largest[r];
-            int visible = (int)positions[r] - (int)(page * PAGE_TOKENS + first_key + LANE % 4 * 2);
+            // A later key wraps round to a great age.
+            u32 age = positions[r] - (page * PAGE_TOKENS + first_key + LANE % 4 * 2);
             UNROLL for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * r + i % 2];
-                score = i / 2 * 8 + i % 2 <= visible ? score * args.scale : NEGATIVE_INFINITY;
+                score = age - (i / 2 * 8 + i % 2) < args.window ? score * args.scale : NEGATIVE_INFINITY;
                 top = fmaxf(top, score);
             }
             top = fmaxf(top, shuffle_xor(top, 1));
@@ -125,6 +127,7 @@ KERNEL(THREADS, 1, AttentionArgs) {
         u32 row = first_row + warp_row + LANE / 4 + 8 * r;
         if (row >= rows) break;
         u32 token = sequence.first_row + row / group, head = kv_head * group + row % group;
+        total[r] = with_sink(args, head, largest[r], total[r]);
         UNROLL for (int i = 0; i < DIM / 4; i++)
             result[i / 2][2 * r + i % 2] *= __fdividef(output_gate(args, token, head, i / 2 * 8 + LANE % 4 * 2 + i % 2), total[r]);
         UNROLL for (int n = 0; n < DIM / 8; n++)

@@ -8,7 +8,7 @@ KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
     u32 warps = blockDim.x / 32;
     Sequence sequence = args.sequences[blockIdx.z];
     u32 head = blockIdx.y, dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
-    u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1);
+    u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
     float gate = output_gate(args, sequence.first_row, head, dim);
     begin();
 
@@ -26,5 +26,5 @@ KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
     __syncthreads();
     if (WARP || blockIdx.x * 32 + LANE >= args.head_dim) return;
     for (u32 warp = 1; warp < min(splits, warps); warp++) join(tops[warp], totals[warp], sums[warp][LANE]);
-    args.out[head_index(args, sequence.first_row, head) + dim] = to_bf16(sum / total * gate);
+    args.out[head_index(args, sequence.first_row, head) + dim] = to_bf16(sum / with_sink(args, head, top, total) * gate);
 }

@@ -16,10 +16,10 @@ KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
     __syncthreads();
 
     float largest = NEGATIVE_INFINITY, total = 0;
-    for (u32 page = 0; page * PAGE_TOKENS <= row.position; page++) {
+    for (u32 page = first_seen_page(args, row.position); page * PAGE_TOKENS <= row.position; page++) {
         u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
-        if (threadIdx.x < tokens) {
+        if (row.position - (page * PAGE_TOKENS + threadIdx.x) < args.window) {
             const bf16* key = cached(args, sequence, page, kv_head, false) + threadIdx.x * dims;
             score = 0;
             for (u32 dim = 0; dim < dims; dim++) score += query[dim] * bf16_value(key[dim]);
@@ -35,6 +35,7 @@ KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
             result[dim] = sum;
         }
     }
+    total = with_sink(args, head, largest, total);
     for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS)
         args.out[head_index(args, blockIdx.x, head) + dim] = to_bf16(result[dim] / total * output_gate(args, blockIdx.x, head, dim));
 }

@@ -23,6 +23,9 @@ DEVICE u32 pack_bf16(float low, float high) { return round_bf16(low) | round_bf1
 #endif
 DEVICE bf16 to_bf16(float value) { return (bf16)pack_bf16(value, 0); }
 
+// An FP8 code moved into the fields of a wider float keeps its subnormals, and lacks only the difference in exponent bias.
+DEVICE float e4m3_value(u32 code) { return half_value((code & 0x80) << 8 | (code & 0x7f) << 7) * 256.0f; }
+
 DEVICE u32 word(const uint4& v, int index) { return index == 0 ? v.x : index == 1 ? v.y : index == 2 ? v.z : v.w; }
 DEVICE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }

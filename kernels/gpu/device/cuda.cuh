@@ -1,5 +1,6 @@
 // Everything that names NVIDIA instructions. Another target supplies the same few definitions.
 #define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 #define KERNEL(threads, blocks, Args)                                                                            \
     DEVICE void kernel(const Args& args);                                                                        \
     extern "C" __global__ void __launch_bounds__(threads, blocks) run(const Args args, unsigned long long* ended) { \
@@ -53,6 +54,8 @@ DEVICE uint4 load_streaming(const void* from) {
     return *(const uint4*)from;
 #endif
 }
+
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 // A load of what the host may have just written.
 DEVICE uint4 load_fresh(const void* from) {

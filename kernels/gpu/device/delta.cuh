@@ -38,9 +38,17 @@ DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 ch
         history_in(args, sequence.state_to, sequence.position + token)[channel] = channel_input(args, sequence, channel, token);
 }
 
+DEVICE u32 key_head_of(const DeltaArgs& args, u32 head) {
+    return args.interleaved ? head % args.key_heads : head / (args.value_heads / args.key_heads);
+}
+// The i-th value head that reads a key head.
+DEVICE u32 value_head_of(const DeltaArgs& args, u32 key_head, u32 i) {
+    return args.interleaved ? i * args.key_heads + key_head : key_head * (args.value_heads / args.key_heads) + i;
+}
+
 // The channel of the i-th of a value head's q, k and v, laid end to end.
 DEVICE u32 head_channel(const DeltaArgs& args, u32 head, u32 i) {
-    u32 key_head = head / (args.value_heads / args.key_heads);
+    u32 key_head = key_head_of(args, head);
     if (i >= 2 * args.key_dim) return 2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim;
     return i / args.key_dim * key_width(args) + key_head * args.key_dim + i % args.key_dim;
 }

@@ -54,13 +54,13 @@ KERNEL(THREADS, 3, DeltaArgs) {
     } work;
     begin();
     Sequence sequence = args.sequences[blockIdx.z];
-    u32 chunk = blockIdx.x, first = chunk * CHUNK, group = args.value_heads / args.key_heads, first_head = blockIdx.y * group;
+    u32 chunk = blockIdx.x, first = chunk * CHUNK, group = args.value_heads / args.key_heads;
     if (first >= sequence.rows) return;
 
     float mixed[CHUNK];
     for (int is_key = 0; is_key < 2; is_key++) {
         for (u32 i = threadIdx.x; i < KEY_DIM; i += THREADS) {
-            convolve(mixed, args, sequence, head_channel(args, first_head, is_key * KEY_DIM + i), first);
+            convolve(mixed, args, sequence, head_channel(args, value_head_of(args, blockIdx.y, 0), is_key * KEY_DIM + i), first);
             UNROLL for (int token = 0; token < CHUNK; token++) work.unscaled[token][i] = mixed[token];
         }
         __syncthreads();
@@ -88,15 +88,17 @@ KERNEL(THREADS, 3, DeltaArgs) {
         products[WARP / 2][WARP % 2 * 16 + LANE / 4 + i / 2 % 2 * 8][i / 4 * 8 + LANE % 4 * 2 + i % 2] = tile[i / 4][i % 4];
     __syncthreads();
 
-    for (u32 head = first_head + WARP; head < first_head + group; head += 4) {
+    for (u32 i = WARP; i < group; i += 4) {
+        u32 head = value_head_of(args, blockIdx.y, i);
         bool real = first + LANE < sequence.rows;
         const float* row = input_row(args, sequence, real ? first + LANE : first);
         write_mix(value_record(args, sequence, chunk, head)->mix, products[0], products[1], work.below[WARP],
                   real ? beta_of(args, row, head) : 0.0f, real ? log_decay_of(args, row, head) : 0.0f);
     }
     for (u32 i = threadIdx.x; i < group * VALUE_DIM; i += THREADS) {
-        convolve(mixed, args, sequence, head_channel(args, first_head, 2 * KEY_DIM + i), first);
-        ValueRecord* values = value_record(args, sequence, chunk, first_head + i / VALUE_DIM);
+        u32 head = value_head_of(args, blockIdx.y, i / VALUE_DIM);
+        convolve(mixed, args, sequence, head_channel(args, head, 2 * KEY_DIM + i % VALUE_DIM), first);
+        ValueRecord* values = value_record(args, sequence, chunk, head);
         UNROLL for (int token = 0; token < CHUNK; token++) values->values[token][i % VALUE_DIM] = mixed[token];
     }
 }

@@ -35,7 +35,7 @@ KERNEL(THREADS, 1, DeltaArgs) {
     begin();
     Sequence sequence = args.sequences[blockIdx.z];
     u32 head = blockIdx.y, first_column = blockIdx.x * COLUMNS, chunks = divide_up(sequence.rows, CHUNK);
-    u32 key_head = head / (args.value_heads / args.key_heads);
+    u32 key_head = key_head_of(args, head);
     auto fetch = [&](u32 chunk) {
         if (chunk < chunks) {
             Stage& stage = stages[chunk % STAGES];

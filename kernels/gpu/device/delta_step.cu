@@ -64,7 +64,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
                                                                       decay * s.z + change[c] * k.z, decay * s.w + change[c] * k.w);
         }
     // Value heads that share a key head leave its history to the first of them.
-    bool first_of_group = head % (args.value_heads / args.key_heads) == 0;
+    bool first_of_group = head == value_head_of(args, key_head_of(args, head), 0);
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         u32 i = threadIdx.x + r * THREADS;
         if (i >= CHANNELS || (!first_of_group && i < 2 * KEY_DIM)) continue;

@@ -1,4 +1,4 @@
-// What the matrix product kernels share. With GLU, each computes silu(first · x) · (second · x).
+// What the matrix product kernels share. With GLU, each computes activate(first · x, second · x).
 #include "weights.cuh"
 
 // This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense product.
@@ -17,18 +17,41 @@ DEVICE const bf16* input_of(const ProductArgs& args, u32 output_row) {
     return args.input + (u64)(output_row / args.outputs_per_input) * args.cols;
 }
 
+// A field of the place of one of the two matrices.
+#define PART(second, field) ((second) ? args.second.field : args.first.field)
+
+DEVICE const float* floats_at(const Work& work, u64 offset) { return (const float*)((u64)work.scales + offset); }
+
 DEVICE WeightRow row_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
-    return weight_row(work.weights + (second ? args.second_offset : args.first_offset),
-                      work.scales + (second ? args.second_scales : args.first_scales), min(row, args.rows - 1), args.cols);
+    return weight_row(second, work.weights + PART(second, weights), floats_at(work, PART(second, scales)), min(row, args.rows - 1), args.cols);
+}
+
+// A row's own scale and bias.
+struct Affine {
+    float scale, bias;
+    METHOD float operator()(float sum) const { return fmaf(sum, scale, bias); }
+};
+
+DEVICE Affine affine_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+    row = min(row, args.rows - 1);
+    return {row_scale(second, floats_at(work, PART(second, scales)), row), args.biased ? floats_at(work, PART(second, bias))[row] : 0.0f};
+}
+
+// SiLU has no limit and no shift. The comparisons let NaN through.
+DEVICE float activate(const ProductArgs& args, float gate, float up) {
+    gate = gate > args.limit ? args.limit : gate;
+    up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
+    return gate * sigmoid(args.alpha * gate) * (up + args.shift);
 }
 
 // On a cache miss, each block brings the rows that it is about to use from host memory into the expert's slot.
 DEVICE void pull_rows(const ProductArgs& args, const Work& work, u32 first_row, u32 rows) {
     if (!work.source) return;
-    u64 width = (u64)args.cols * WEIGHT_BYTES, bytes = min(rows, args.rows - first_row) * width;
     for (int second = 0; second <= GLU; second++) {
-        u64 offset = (second ? args.second_offset : args.first_offset) + first_row * width;
-        copy_bytes(work.weights + offset, work.source + offset, bytes, threadIdx.x, blockDim.x);
+        // Widened to whole vectors, which stay within the matrix's padding. A neighbour writes the same bytes there.
+        u64 width = row_bytes(second, args.cols), start = first_row * width / 16 * 16;
+        u64 end = (min(first_row + rows, args.rows) * width + 15) / 16 * 16, offset = PART(second, weights) + start;
+        copy_bytes(work.weights + offset, work.source + offset, end - start, threadIdx.x, blockDim.x);
     }
     __syncthreads();
     if (args.pulls_ended && threadIdx.x == 0) atomicMax(args.pulls_ended, nanoseconds());
@@ -47,14 +70,10 @@ DEVICE void before_exit(const ProductArgs& args) {
     if (args.order == ORDER_BESIDE) await_previous();
 }
 
-DEVICE float finish(const ProductArgs& args, u32 row, float sum) {
-    return (args.bias ? sum + args.bias[row] : sum) * args.scale;
-}
-
 DEVICE void emit(const ProductArgs& args, u32 output_row, u32 row, float sum) {
     if (row >= args.rows) return;
     u64 index = (u64)output_row * args.out_stride + row;
-    float value = finish(args, row, sum);
+    float value = sum * args.scale;
     if (args.store == STORE_BF16) ((bf16*)args.out)[index] = to_bf16(value);
     else if (args.store == STORE_ADD) atomicAdd((float*)args.out + index, value);
     else ((float*)args.out)[index] = value;

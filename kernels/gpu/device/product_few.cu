@@ -4,58 +4,13 @@
 #define TENSOR_CORES
 #include "product.cuh"
 
-constexpr int ROWS = GLU ? 8 : 16, VECTORS = 4, SPAN = VECTORS * 4 * VECTOR_COLS;
+#if GROUPED
+#include "span_groups.cuh"
+#else
+#include "span_elements.cuh"
+#endif
 
-// A lane's share of SPAN columns of two rows. Each two vectors lie in one block of scales.
-struct Span {
-    uint4 raw[VECTORS][2];
-    float scales[VECTORS / 2][2];
-};
-
-// Where a lane's v-th vector starts. Past the end of the row it repeats the last one, to be zeroed: a branch here would
-// keep the loads from being issued together.
-DEVICE u32 column_of(u32 start, int v, u32 cols) {
-    return min(start + v * 4 * VECTOR_COLS, cols - 4 * VECTOR_COLS) + LANE % 4 * VECTOR_COLS;
-}
-
-DEVICE void load_span(Span& span, const WeightRow (&rows)[2], u32 start, u32 cols) {
-    UNROLL for (int v = 0; v < VECTORS; v++)
-        UNROLL for (int r = 0; r < 2; r++) {
-            span.raw[v][r] = load_streaming(rows[r].bytes + column_of(start, v, cols) * WEIGHT_BYTES);
-            if (v % 2 == 0) span.scales[v / 2][r] = scale_at(rows[r], column_of(start, v, cols));
-        }
-}
-
-DEVICE void load_input(u32 (&x)[2 * STEPS], const bf16* from) {
-    if (STEPS == 1) {
-        uint2 pair = *(const uint2*)from;
-        x[0] = pair.x, x[1] = pair.y;
-    }
-    UNROLL for (int i = 0; i < STEPS / 2; i++) {
-        uint4 quad = ((const uint4*)from)[i];
-        UNROLL for (int j = 0; j < 4; j++) x[(4 * i + j) % (2 * STEPS)] = word(quad, j);
-    }
-}
-
-DEVICE void multiply_span(float (&sums)[TILES][4], const Span& span, const bf16* const (&inputs)[TILES], u32 start, u32 cols) {
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        u32 x[TILES][2 * STEPS];
-        UNROLL for (int tile = 0; tile < TILES; tile++) load_input(x[tile], inputs[tile] + column_of(start, v, cols));
-        float part[TILES][4] = {};
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            u32 fragments[TERMS][4];
-            weight_fragments(span.raw[v][0], span.raw[v][1], step, fragments);
-            UNROLL for (int tile = 0; tile < TILES; tile++)
-                UNROLL for (int term = 0; term < TERMS; term++)
-                    mma(part[tile], fragments[term], x[tile][2 * step], x[tile][2 * step + 1]);
-        }
-        UNROLL for (int r = 0; r < 2; r++) {
-            float scale = start + v * 4 * VECTOR_COLS < cols ? span.scales[v / 2][r] : 0.0f;
-            UNROLL for (int i = 0; i < 2 * TILES; i++)
-                sums[i / 2][2 * r + i % 2] = fmaf(part[i / 2][2 * r + i % 2], scale, sums[i / 2][2 * r + i % 2]);
-        }
-    }
-}
+constexpr int ROWS = GLU ? 8 : 16;
 
 KERNEL(512, 1, ProductArgs) {
     DYNAMIC_SHARED(shared);
@@ -85,6 +40,7 @@ KERNEL(512, 1, ProductArgs) {
             load_span(span, rows, start, args.cols);
         }
 
+        Affine affines[2] = {affine_of(args, work, false, row), affine_of(args, work, GLU, GLU ? row : row + 8)};
         if (base) __syncthreads();
         UNROLL for (int tile = 0; tile < TILES; tile++)
             partial[(WARP * TILES + tile) * 32 + LANE] = make_float4(sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]);
@@ -100,8 +56,9 @@ KERNEL(512, 1, ProductArgs) {
             UNROLL for (int i = 0; i < 2; i++) {
                 if (token + i >= work.count) break;
                 u32 out = output_row(work, token + i);
-                emit(args, out, row, GLU ? silu(total[i]) * total[2 + i] : total[i]);
-                if (!GLU) emit(args, out, row + 8, total[2 + i]);
+                float upper = affines[0](total[i]), lower = affines[1](total[2 + i]);
+                emit(args, out, row, GLU ? activate(args, upper, lower) : upper);
+                if (!GLU) emit(args, out, row + 8, lower);
             }
         }
     }

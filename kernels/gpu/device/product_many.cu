@@ -1,5 +1,5 @@
 // A matrix product for many tokens, bound by the tensor cores. A block takes 64 · BANDS rows of weights and 128 tokens
-// through STAGES buffers of 64 columns; a warp takes 64 rows and 64 tokens. Weights stay packed in shared memory.
+// through STAGES buffers of 64 columns; a warp takes 64 rows and 64 tokens. Unless GROUPED, weights stay packed there.
 #define TENSOR_CORES
 #include "product.cuh"
 #include "product_tiles.cuh"
@@ -8,7 +8,10 @@ constexpr int THREADS = 64 * BANDS, ROWS = 64 * BANDS, BAND_ROWS = GLU ? 32 : 64
 constexpr int WEIGHT_VECTORS = ROWS * ROW_VECTORS, STAGE_VECTORS = WEIGHT_VECTORS + TOKENS * 8;
 
 // Neighbouring rows are read together, so odd ones are shuffled onto other banks.
-DEVICE u32 weight_slot(u32 row, u32 vector) { return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 : vector); }
+// Decoded rows are also written together, eight at a time.
+DEVICE u32 weight_slot(u32 row, u32 vector) {
+    return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 ^ (GROUPED ? row / 2 % 4 : 0) : vector);
+}
 DEVICE u32 input_slot(u32 token, u32 vector) { return WEIGHT_VECTORS + token * 8 + (vector ^ token % 2 * 5); }
 
 // Rows are dealt out so that each lane ends up with RUN consecutive results for a token.
@@ -71,5 +74,5 @@ KERNEL(THREADS, 1, ProductArgs) {
         }
         multiply_stage(sums, stages + step % STAGES * STAGE_VECTORS, band, first_token);
     }
-    emit_tiles(args, sums, scales, outputs + first_token, tokens, (blockIdx.x * BANDS + band) * BAND_ROWS + LANE / 4 * RUN);
+    emit_tiles(args, work, sums, scales, outputs + first_token, tokens, (blockIdx.x * BANDS + band) * BAND_ROWS + LANE / 4 * RUN);
 }

@@ -5,7 +5,7 @@
 #include "product.cuh"
 #include "product_tiles.cuh"
 
-constexpr int THREADS = 128, ROWS = 128, STAGES = 4, RUN = GLU ? 2 : 4;
+constexpr int THREADS = 128, ROWS = 128, RUN = GLU ? 2 : 4;
 // Inputs come first, in the 128-byte swizzle that the tensor cores read. Weight rows are padded instead.
 constexpr int STRIDE = ROW_VECTORS + 1, STAGE_VECTORS = TOKENS * 8 + ROWS * STRIDE;
 
@@ -78,5 +78,5 @@ KERNEL(THREADS, 1, ProductArgs) {
         prepare(step + 1, 0);
         await_warpgroup<0>(sums[1]);
     }
-    emit_tiles(args, sums, scales, outputs, work.count, ((blockIdx.x * 4 + WARP) * 8 + LANE / 4) * RUN);
+    emit_tiles(args, work, sums, scales, outputs, work.count, ((blockIdx.x * 4 + WARP) * 8 + LANE / 4) * RUN);
 }

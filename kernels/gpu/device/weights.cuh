@@ -1,22 +1,55 @@
-// A weight format is one file in formats/, which defines:
-//   WEIGHT_BYTES, SCALE_BLOCK  the size of a weight, and the side of a block that shares a scale (0 for none)
-//   weight_value(row, col)     one weight, before its scale
-//   weight_pair(raw, i, out)   weights 2i and 2i + 1 of 16 bytes, as a sum of TERMS bf16 pairs, before their scale
-#include FORMAT
+// A weight format is one file in formats/, of one of two kinds: see formats/elements.cuh and formats/blocks.cuh.
+// The host puts a product's two formats in the namespaces first_format and second_format, each with its BLOCK_COLS,
+// BLOCK_BYTES and ROW_SCALE (the rows that share a scale of whole rows, or 0).
 
-constexpr int SCALE_STEP = SCALE_BLOCK ? SCALE_BLOCK : 1;
-
-// One row of a matrix.
+// One row of a matrix, with its row of block scales.
 struct WeightRow {
     const u8* bytes;
     const float* scales;
 };
 
-DEVICE WeightRow weight_row(const u8* matrix, const float* scales, u32 row, u32 cols) {
-    return {matrix + (u64)row * cols * WEIGHT_BYTES, scales + row / SCALE_STEP * divide_up(cols, SCALE_STEP)};
+#include FORMATS
+
+// A constant of one of the two formats.
+#define OF_FORMAT(second, name) ((second) ? second_format::name : first_format::name)
+
+DEVICE u64 row_bytes(bool second, u32 cols) { return (u64)(cols / OF_FORMAT(second, BLOCK_COLS)) * OF_FORMAT(second, BLOCK_BYTES); }
+
+DEVICE WeightRow weight_row(bool second, const u8* matrix, const float* scales, u32 row, u32 cols) {
+    u32 side = OF_FORMAT(second, SCALE_BLOCK);
+    return {matrix + row * row_bytes(second, cols), side ? scales + row / side * divide_up(cols, side) : scales};
 }
+
+// What a row's sum must still be multiplied by.
+DEVICE float row_scale(bool second, const float* scales, u32 row) {
+    u32 rows = OF_FORMAT(second, ROW_SCALE);
+    return rows ? scales[row / rows] : 1.0f;
+}
+
+#if GROUPED
+// Block formats, and products of two different formats, are read in groups of 32 columns. Tensor cores get them as bf16.
+constexpr int WEIGHT_BYTES = 2, TERMS = 1, SCALE_BLOCK = 0;
+DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) { terms[0] = word(raw, pair); }
+
+DEVICE void group_values(bool second, const WeightRow& row, u32 group, u32 cols, float (&out)[32]) {
+    if (MIXED && second) second_format::read_group(row, group, cols, out);
+    else first_format::read_group(row, group, cols, out);
+}
+
+// The 64 columns from 64 · index on.
+DEVICE void packed_weights(bool second, const WeightRow& row, u32 index, u32 cols, u32 (&pairs)[32]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        float values[32];
+        group_values(second, row, 2 * index + half, cols, values);
+        UNROLL for (int i = 0; i < 16; i++) pairs[16 * half + i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+    }
+}
+#else
+using namespace first_format;
+#endif
+
+constexpr int SCALE_STEP = SCALE_BLOCK ? SCALE_BLOCK : 1;
 DEVICE float scale_at(const WeightRow& row, u32 col) { return SCALE_BLOCK ? row.scales[col / SCALE_STEP] : 1.0f; }
-DEVICE float weight_at(const WeightRow& row, u32 col) { return weight_value(row.bytes, col) * scale_at(row, col); }
 
 #ifdef TENSOR_CORES
 // A product may visit its columns in any order, so a lane takes 16 consecutive bytes of a row as they lie in memory,

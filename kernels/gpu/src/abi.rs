@@ -96,17 +96,16 @@ shared_structs! {
         count: u32,
     }
 
+    /// Where a matrix, its scales and its bias start, in bytes from a work item's `weights` and `scales`. These may wrap.
+    Part { weights: u64, scales: u64, bias: u64 }
+
     ProductArgs {
         /// One entry for each row of the grid; null for a dense product.
         list: Ptr<Work>,
         dense: Work,
-        /// Where the matrices and their scales start within a work item's.
-        first_offset: u64,
-        second_offset: u64,
-        first_scales: u32,
-        second_scales: u32,
+        first: Part,
+        second: Part,
         input: Ptr<Bf16>,
-        bias: Ptr<f32>,
         out: Ptr<u8>,
         pulls_ended: Ptr<u64>,
         rows: u32,
@@ -116,6 +115,11 @@ shared_structs! {
         scale: f32,
         store: u32,
         order: u32,
+        biased: u32,
+        /// The activation; see `activate` in `product.cuh`.
+        alpha: f32,
+        limit: f32,
+        shift: f32,
     }
 
     EmbedArgs { rows: Ptr<Row>, lanes: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
@@ -154,6 +158,8 @@ shared_structs! {
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
         frequencies: Ptr<f32>,
+        /// Times log₂ e; null for none.
+        sinks: Ptr<f32>,
         queries: Ptr<Bf16>,
         partials: Ptr<f32>,
         out: Ptr<Bf16>,
@@ -165,6 +171,8 @@ shared_structs! {
         gated: u32,
         rotated_pairs: u32,
         splits: u32,
+        /// At most 2³¹, which stands for none.
+        window: u32,
         eps: f32,
         rotary_scale: f32,
         /// Includes log₂ e.
@@ -188,6 +196,7 @@ shared_structs! {
         key_dim: u32,
         value_dim: u32,
         taps: u32,
+        interleaved: u32,
         eps: f32,
     }
 

@@ -31,6 +31,8 @@ pub struct Placed {
     pub cols: usize,
     pub data: Ptr<u8>,
     pub scales: Ptr<f32>,
+    /// Added to its product.
+    pub bias: Option<Ptr<f32>>,
 }
 
 pub struct Builder<'a> {
@@ -134,6 +136,7 @@ impl<'a> Builder<'a> {
             cols: matrix.cols,
             data,
             scales: self.vector(&matrix.scales),
+            bias: None,
         }
     }
 
@@ -152,6 +155,7 @@ impl<'a> Builder<'a> {
             cols: parts[0].cols,
             data: self.weights(parts.iter().map(|part| Content::Blob(part.data.clone())).collect()),
             scales: self.weights(parts.iter().map(|part| Content::Floats(part.scales.clone())).collect()).cast(),
+            bias: None,
         }
     }
 }

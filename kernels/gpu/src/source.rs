@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use spillway_backend::{Error, Format, Result};
+use spillway_backend::{Error, FP8_BLOCK, Format, Result};
 
 use crate::abi;
 
@@ -28,10 +28,31 @@ const FILES: &[(&str, &str)] = embed![
     "delta_step.cu",
     "embed.cu",
     "formats/bf16.cuh",
+    "formats/blocks.cuh",
+    "formats/e4m3.cuh",
+    "formats/elements.cuh",
     "formats/f16.cuh",
     "formats/f32.cuh",
     "formats/fp8-block.cuh",
+    "formats/fp8-row.cuh",
+    "formats/iq4_nl.cuh",
+    "formats/iq4_xs.cuh",
+    "formats/k_scales.cuh",
+    "formats/mxfp4.cuh",
+    "formats/nibbles.cuh",
+    "formats/nvfp4.cuh",
+    "formats/q2_k.cuh",
+    "formats/q3_k.cuh",
+    "formats/q4_0.cuh",
+    "formats/q4_1.cuh",
+    "formats/q4_k.cuh",
+    "formats/q5_0.cuh",
+    "formats/q5_1.cuh",
+    "formats/q5_k.cuh",
+    "formats/q6_k.cuh",
+    "formats/q8_0.cuh",
     "formats/split.cuh",
+    "formats/tables.cuh",
     "fragments.cuh",
     "gather.cu",
     "norm.cu",
@@ -49,6 +70,8 @@ const FILES: &[(&str, &str)] = embed![
     "sample.cu",
     "sample.cuh",
     "sample_parts.cu",
+    "span_elements.cuh",
+    "span_groups.cuh",
     "weights.cuh",
 ];
 
@@ -56,17 +79,23 @@ const FILES: &[(&str, &str)] = embed![
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Spec {
     file: &'static str,
-    format: Option<Format>,
+    formats: Option<[Format; 2]>,
     defines: Vec<(&'static str, usize)>,
 }
 
 impl Spec {
     pub fn new(file: &'static str) -> Self {
-        Self { file, format: None, defines: Vec::new() }
+        Self { file, formats: None, defines: Vec::new() }
     }
 
-    pub fn format(self, format: Format) -> Self {
-        Self { format: Some(format), ..self }
+    /// Those of a gated product's two matrices, or one twice.
+    pub fn formats(self, formats: [Format; 2]) -> Self {
+        Self { formats: Some(formats), ..self }
+    }
+
+    /// Whether weights are decoded 32 at a time; see `weights.cuh`.
+    pub fn is_grouped(&self) -> bool {
+        self.formats.is_some_and(|[first, second]| first != second || first.block_cols() > 1)
     }
 
     pub fn define(mut self, name: &'static str, value: impl Into<usize>) -> Self {
@@ -88,17 +117,41 @@ impl Spec {
         let (_, body) = found.ok_or_else(|| Error::Invalid(format!("there is no GPU source {file}")))?;
         let _ = writeln!(text, "#line 1 \"{file}\"");
         for (index, line) in body.lines().enumerate() {
-            let included = match (line.strip_prefix("#include "), self.format) {
-                (Some("FORMAT"), Some(format)) => format!("formats/{}.cuh", format.name()),
-                (Some(quoted), _) => quoted.trim_matches('"').to_owned(),
+            match (line.strip_prefix("#include "), self.formats) {
+                (Some("FORMATS"), Some(formats)) => self.append_formats(formats, text)?,
+                (Some(quoted), _) => self.append(quoted.trim_matches('"'), text)?,
                 (None, _) => {
                     text.extend([line, "\n"]);
                     continue;
                 }
-            };
-            self.append(&included, text)?;
+            }
             let _ = writeln!(text, "#line {} \"{file}\"", index + 2);
         }
+        Ok(())
+    }
+
+    fn append_formats(&self, [first, second]: [Format; 2], text: &mut String) -> Result<()> {
+        let (grouped, mixed) = (u8::from(self.is_grouped()), u8::from(first != second));
+        let _ = writeln!(text, "#define GROUPED {grouped}\n#define MIXED {mixed}");
+        self.append_format("first_format", first, text)?;
+        if first == second {
+            *text += "namespace second_format = first_format;\n";
+            return Ok(());
+        }
+        self.append_format("second_format", second, text)
+    }
+
+    fn append_format(&self, namespace: &str, format: Format, text: &mut String) -> Result<()> {
+        let (cols, bytes) = (format.block_cols(), format.block_bytes());
+        let rows = match format {
+            Format::Fp8Row => 1,
+            Format::Nvfp4 => FP8_BLOCK,
+            _ => 0,
+        };
+        let _ = writeln!(text, "namespace {namespace} {{");
+        let _ = writeln!(text, "constexpr u32 BLOCK_COLS = {cols}, BLOCK_BYTES = {bytes}, ROW_SCALE = {rows};");
+        self.append(&format!("formats/{}.cuh", format.name()), text)?;
+        *text += "}\n";
         Ok(())
     }
 }
@@ -106,7 +159,11 @@ impl Spec {
 impl Display for Spec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}", self.file)?;
-        self.format.iter().try_for_each(|format| write!(f, " {}", format.name()))?;
+        match self.formats {
+            Some([first, second]) if first != second => write!(f, " {}+{}", first.name(), second.name())?,
+            Some([format, _]) => write!(f, " {}", format.name())?,
+            None => {}
+        }
         self.defines.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }

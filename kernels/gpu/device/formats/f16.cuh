@@ -1,5 +1,5 @@
 #include "formats/split.cuh"
-constexpr int WEIGHT_BYTES = 2, TERMS = 2, SCALE_BLOCK = 0;
+constexpr int TERMS = 2, SCALE_BLOCK = 0;
 
 DEVICE float weight_value(const u8* row, u32 col) { return half_value(((const unsigned short*)row)[col]); }
 
@@ -8,3 +8,5 @@ DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {
     split_pair(half_value(word(raw, pair) & 0xffff), half_value(word(raw, pair) >> 16), terms);
 }
 #endif
+
+#include "formats/elements.cuh"

@@ -1,5 +1,5 @@
 #include "formats/split.cuh"
-constexpr int WEIGHT_BYTES = 4, TERMS = 2, SCALE_BLOCK = 0;
+constexpr int TERMS = 2, SCALE_BLOCK = 0;
 
 DEVICE float weight_value(const u8* row, u32 col) { return ((const float*)row)[col]; }
 
@@ -8,3 +8,5 @@ DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {
     split_pair(__uint_as_float(word(raw, 2 * pair)), __uint_as_float(word(raw, 2 * pair + 1)), terms);
 }
 #endif
+
+#include "formats/elements.cuh"

@@ -27,7 +27,7 @@ pub struct Layer {
     pub bytes: usize,
     /// An expert's matrices, with addresses counted from its start.
     pub matrices: [Placed; 3],
-    /// Block scales are small, so those of all experts stay on the device.
+    /// Each matrix's scales and then its bias. They are small, so those of all experts stay on the device.
     pub scales: Ptr<f32>,
     pub scales_per_expert: usize,
     pub class: usize,
@@ -190,15 +190,26 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) 
     (layers, classes)
 }
 
-/// An expert's matrices from address 0, its bytes, and its number of scales.
+/// An expert's matrices from address 0, its bytes, and its number of scales and biases.
 fn place_expert(mlp: &Mlp) -> ([Placed; 3], usize, usize) {
     let (mut bytes, mut scales) = (0, 0);
     let matrices = mlp.matrices().map(|matrix| {
         let (format, rows, cols) = (matrix.format, matrix.rows, matrix.cols);
-        let placed = Placed { format, rows, cols, data: Ptr::default().at(bytes), scales: Ptr::default().at(scales) };
+        let (data, first_scale) = (Ptr::default().at(bytes), Ptr::default().at(scales));
+        let bias = mlp.biases.is_some().then(|| first_scale.at(matrix.scales.len()));
         bytes += aligned(matrix.data.len());
-        scales += matrix.scales.len();
-        placed
+        scales += matrix.scales.len() + bias.map_or(0, |_| rows);
+        Placed { format, rows, cols, data, scales: first_scale, bias }
     });
     (matrices, bytes.next_multiple_of(HOST_PAGE), scales)
+}
+
+/// An expert's part of [`Layer::scales`].
+pub fn scales_and_biases(mlp: &Mlp) -> impl Iterator<Item = f32> {
+    let bias = |index: usize| mlp.biases.as_ref().map_or(&[][..], |biases| &biases[index]);
+    mlp.matrices()
+        .into_iter()
+        .enumerate()
+        .flat_map(move |(index, matrix)| matrix.scales.iter().chain(bias(index)))
+        .copied()
 }

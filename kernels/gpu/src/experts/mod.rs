@@ -62,8 +62,7 @@ pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
     let moes: Vec<_> = program.moes().collect();
     let mut uploads = Vec::new();
     for (moe, layer) in moes.iter().zip(&map.layers) {
-        let scales: Vector =
-            moe.experts.iter().flat_map(|mlp| mlp.matrices()).flat_map(|m| m.scales.iter().copied()).collect();
+        let scales: Vector = moe.experts.iter().flat_map(map::scales_and_biases).collect();
         uploads.push((layer.scales.cast(), Content::Floats(scales)));
     }
     if map.strategy == Strategy::Resident {

@@ -1,5 +1,7 @@
 //! Paged attention.
 
+use std::f32::consts::LOG2_E;
+
 use spillway_backend::{self as model, PAGE_TOKENS, Result};
 
 use crate::abi::AttentionArgs;
@@ -46,11 +48,14 @@ impl Attention {
         let Target { multiprocessors, shared_memory, .. } = *b.target;
         let records = b.layout.sequences.max(2 * multiprocessors / op.kv_heads) * op.heads;
         let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
+        let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         let args = AttentionArgs {
             input: b.buffer(op.input),
             query_norm,
             key_norm,
             frequencies: b.vector(&op.frequencies),
+            sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
+            window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
             queries: b.scratch_rows(op.heads * op.head_dim),
             partials: b.scratch(records * (op.head_dim + 2)),
             out: b.buffer(op.out),
@@ -63,7 +68,7 @@ impl Attention {
             rotated_pairs: op.frequencies.len() as u32,
             eps: op.eps,
             rotary_scale: op.rotary_scale,
-            scale: op.scale * std::f32::consts::LOG2_E,
+            scale: op.scale * LOG2_E,
             ..AttentionArgs::default()
         };
         let kernels = if fast {

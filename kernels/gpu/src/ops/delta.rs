@@ -59,6 +59,7 @@ impl Delta {
             key_dim: op.key_dim as u32,
             value_dim: op.value_dim as u32,
             taps: op.taps as u32,
+            interleaved: op.interleaved.into(),
             eps: op.eps,
             ..DeltaArgs::default()
         };

@@ -11,6 +11,7 @@ use crate::step::Step;
 pub struct Embed {
     kernel: Kernel,
     args: EmbedArgs,
+    threads: usize,
 }
 
 impl Embed {
@@ -26,14 +27,15 @@ impl Embed {
             scale: op.scale,
             ..EmbedArgs::default()
         };
-        Self { kernel: b.kernel(Spec::new("embed.cu").format(table.format)), args }
+        let spec = Spec::new("embed.cu").formats([table.format; 2]);
+        let threads = if spec.is_grouped() { (table.cols / 32).min(256) } else { table.cols.min(1024) };
+        Self { kernel: b.kernel(spec), args, threads: threads.next_multiple_of(32) }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
-        let threads = (self.args.width as usize).next_multiple_of(32).min(1024);
         queue.launch(
             self.kernel,
-            Shape([step.tokens, 1, 1], threads, 0),
+            Shape([step.tokens, 1, 1], self.threads, 0),
             &EmbedArgs { rows: step.row_table, ..self.args },
         )
     }

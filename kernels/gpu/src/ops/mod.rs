@@ -87,15 +87,9 @@ impl Pass {
                 Op::Norm(op) => Lowered::Norm(norm::Norm::new(b, fast, op)),
                 Op::Linear(op) => {
                     let (out, width) = (b.buffer(op.out), program.buffers[op.out.0].width);
-                    let mut out = op.add.map_or(Output::wide(out, width), |scale| Output::added(out, width, scale));
-                    out.bias = op.bias.as_ref().map(|bias| b.vector(bias)).unwrap_or_default();
-                    Lowered::Linear(Products::new(
-                        b,
-                        engine,
-                        &op.weights.iter().collect::<Vec<_>>(),
-                        b.buffer(op.input),
-                        out,
-                    ))
+                    let out = op.add.map_or(Output::wide(out, width), |scale| Output::added(out, width, scale));
+                    let parts: Vec<_> = op.weights.iter().collect();
+                    Lowered::Linear(Products::new(b, engine, &parts, op.bias.as_ref(), b.buffer(op.input), out))
                 }
                 Op::Feed(op) => {
                     let out = Output::added(b.buffer(op.out), op.mlp.down.rows, op.scale);

@@ -76,8 +76,7 @@ impl Moe {
         });
 
         let place = &map.layers[layer];
-        let mut routed =
-            Feed::routed(b, engine, place.matrices, op.top_k, input, Output::narrow(combine.results, width));
+        let mut routed = Feed::routed(b, engine, op, place.matrices, input, Output::narrow(combine.results, width));
         routed.down.args.pulls_ended = map.state.cast::<u8>().at(offset_of!(PlanState, pulls_ended)).cast();
         let class = &map.classes[place.class];
         let plan = PlanArgs {
@@ -102,9 +101,10 @@ impl Moe {
             ..PlanArgs::default()
         };
         let sized = |file| Spec::new(file).define("EXPERTS", count.next_multiple_of(32));
+        let bias = op.router_bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
-            scores: Products::new(b, engine, &scorers, input, Output::wide(route.scores, stride)),
+            scores: Products::new(b, engine, &scorers, bias.as_ref(), input, Output::wide(route.scores, stride)),
             shared,
             routed,
             plan: (b.kernel(sized("plan.cu")), plan),

@@ -1,8 +1,8 @@
 //! Matrix products: dense ones, and those over a list of experts.
 
-use spillway_backend::{Matrix, Mlp, Result};
+use spillway_backend::{Activation, Matrix, Mlp, Moe, Result, Vector};
 
-use crate::abi::{Order, ProductArgs, Store, Work};
+use crate::abi::{Order, Part, ProductArgs, Store, Work};
 use crate::builder::{Builder, Placed};
 use crate::queue::{Kernel, Queue, Shape};
 use crate::shared::{Bf16, Ptr};
@@ -39,12 +39,11 @@ pub struct Output {
     pub stride: usize,
     pub store: Store,
     pub scale: f32,
-    pub bias: Ptr<f32>,
 }
 
 impl Output {
     pub fn wide(start: Ptr<f32>, stride: usize) -> Self {
-        Self { start: start.cast(), stride, store: Store::F32, scale: 1.0, bias: Ptr::default() }
+        Self { start: start.cast(), stride, store: Store::F32, scale: 1.0 }
     }
 
     pub fn added(start: Ptr<f32>, stride: usize, scale: f32) -> Self {
@@ -66,10 +65,11 @@ struct Many {
 }
 
 impl Many {
-    fn new(b: &mut Builder, engine: Engine, matrix: Placed, spec: impl Fn(&'static str) -> Spec) -> Self {
+    /// `row_bytes` is what 64 columns of a row take in shared memory.
+    fn new(b: &mut Builder, engine: Engine, row_bytes: usize, spec: impl Fn(&'static str) -> Spec) -> Self {
         // Both kernels have a small fixed table, and the warpgroup one aligns its stages.
         const SPARE: usize = 1024;
-        let (limit, row_bytes) = (b.target.shared_memory - 2 * SPARE, matrix.format.row_bytes(64));
+        let limit = b.target.shared_memory - 2 * SPARE;
         if engine == Engine::Tensor {
             // The largest tile and the most stages that fit.
             let stage = |rows: usize| rows * row_bytes + MANY_TOKENS * 128;
@@ -79,7 +79,10 @@ impl Many {
             return Self { kernel: b.kernel(spec), rows, shared: stages * stage(rows) };
         }
         let stage = 128 * (row_bytes + 16) + MANY_TOKENS * 128;
-        Self { kernel: b.kernel(spec("product_warpgroup.cu")), rows: 128, shared: 4 * stage + SPARE }
+        // Decoding stalls a block, so a second one must fit beside it.
+        let spec = spec("product_warpgroup.cu");
+        let stages: usize = if spec.is_grouped() { 3 } else { 4 };
+        Self { kernel: b.kernel(spec.define("STAGES", stages)), rows: 128, shared: stages * stage + SPARE }
     }
 }
 
@@ -93,6 +96,15 @@ enum Kernels {
     },
 }
 
+/// A matrix's place relative to a work item's addresses.
+fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
+    Part {
+        weights: matrix.data.0.wrapping_sub(weights.0),
+        scales: matrix.scales.0.wrapping_sub(scales.0),
+        bias: matrix.bias.unwrap_or(scales).0.wrapping_sub(scales.0),
+    }
+}
+
 pub struct Product {
     kernels: Kernels,
     pub args: ProductArgs,
@@ -100,22 +112,25 @@ pub struct Product {
 }
 
 impl Product {
-    /// `first · x`, or with a second matrix `silu(first · x) · (second · x)`. The second lies after the first.
+    /// `first · x`, or with a second matrix the activation of both products.
     pub fn new(
         b: &mut Builder,
         engine: Engine,
         first: Placed,
-        second: Option<Placed>,
+        second: Option<(Placed, Activation)>,
         input: Ptr<Bf16>,
         out: Output,
     ) -> Self {
-        let other = second.unwrap_or(first);
+        let (other, activation) = second.unwrap_or((first, Activation::Silu));
+        let (alpha, limit, shift) = match activation {
+            Activation::Silu => (1.0, f32::INFINITY, 0.0),
+            Activation::Clamped { alpha, limit } => (alpha, limit, 1.0),
+        };
         let args = ProductArgs {
             dense: Work { weights: first.data, scales: first.scales, ..Work::default() },
-            second_offset: other.data.0 - first.data.0,
-            second_scales: ((other.scales.0 - first.scales.0) / 4) as u32,
+            first: part(first, first.data, first.scales),
+            second: part(other, first.data, first.scales),
             input,
-            bias: out.bias,
             out: out.start,
             rows: first.rows as u32,
             cols: first.cols as u32,
@@ -123,16 +138,24 @@ impl Product {
             outputs_per_input: 1,
             scale: out.scale,
             store: out.store as u32,
+            biased: first.bias.is_some().into(),
+            alpha,
+            limit,
+            shift,
             ..ProductArgs::default()
         };
-        let spec = |file| Spec::new(file).format(first.format).define("GLU", second.is_some());
+        let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
         let kernels = if engine != Engine::Portable {
             // A matrix of few rows needs more warps in a block to keep the memory busy.
             let most_warps = if first.rows > 4096 { 2 } else { 16 };
+            let (span, staged_bytes) = match spec("product_few.cu").is_grouped() {
+                true => (256, 128),
+                false => (256 / first.format.block_bytes(), first.format.row_bytes(64)),
+            };
             Kernels::Tensor {
                 few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
-                warps: first.format.row_bytes(first.cols).div_ceil(256).min(most_warps),
-                many: Many::new(b, engine, first, spec),
+                warps: first.cols.div_ceil(span).min(most_warps),
+                many: Many::new(b, engine, staged_bytes, spec),
             }
         } else {
             Kernels::Portable(b.kernel(spec("product_portable.cu")))
@@ -141,13 +164,12 @@ impl Product {
     }
 
     /// For routed experts, of which several run at once and so make enough blocks.
-    fn routed(mut self) -> Self {
+    fn routed(mut self, matrices: [Placed; 2]) -> Self {
         if let Kernels::Tensor { warps, .. } = &mut self.kernels {
             *warps = (*warps).min(4);
         }
         // Work items give each expert's own addresses, so those that it was placed at are offsets.
-        let Work { weights, scales, .. } = self.args.dense;
-        (self.args.first_offset, self.args.first_scales) = (weights.0, (scales.0 / 4) as u32);
+        [self.args.first, self.args.second] = matrices.map(|matrix| part(matrix, Ptr::default(), Ptr::default()));
         self
     }
 
@@ -217,14 +239,19 @@ impl Product {
 pub struct Products(pub Vec<Product>);
 
 impl Products {
-    pub fn new(b: &mut Builder, engine: Engine, parts: &[&Matrix], input: Ptr<Bf16>, mut out: Output) -> Self {
-        let placed = b.matrices(parts);
+    pub fn new(
+        b: &mut Builder,
+        engine: Engine,
+        parts: &[&Matrix],
+        bias: Option<&Vector>,
+        input: Ptr<Bf16>,
+        mut out: Output,
+    ) -> Self {
+        let (placed, mut bias) = (b.matrices(parts), bias.map(|bias| b.vector(bias)));
         let products = placed.into_iter().map(|matrix| {
-            let product = Product::new(b, engine, matrix, None, input, out);
+            let product = Product::new(b, engine, Placed { bias, ..matrix }, None, input, out);
             out.start = out.start.at(4 * matrix.rows);
-            if out.bias != Ptr::default() {
-                out.bias = out.bias.at(matrix.rows);
-            }
+            bias = bias.map(|bias| bias.at(matrix.rows));
             product
         });
         Self(products.collect())
@@ -244,33 +271,37 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
-        let [gate, up, down] = mlp.matrices().map(|matrix| b.matrix(matrix));
-        Self::of(b, engine, [gate, up, down], 1, input, out)
+        let mut placed = mlp.matrices().map(|matrix| b.matrix(matrix));
+        for (matrix, bias) in placed.iter_mut().zip(mlp.biases.iter().flatten()) {
+            matrix.bias = Some(b.vector(bias));
+        }
+        Self::of(b, engine, placed, mlp.activation, 1, input, out)
     }
 
-    /// For experts laid out from address 0, of which each row of the input has `top_k`.
+    /// For experts laid out from address 0.
     pub fn routed(
         b: &mut Builder,
         engine: Engine,
+        op: &Moe,
         expert: [Placed; 3],
-        top_k: usize,
         input: Ptr<Bf16>,
         out: Output,
     ) -> Self {
-        let Self { up, down } = Self::of(b, engine, expert, top_k, input, out);
-        Self { up: up.routed(), down: down.routed() }
+        let Self { up, down } = Self::of(b, engine, expert, op.experts[0].activation, op.top_k, input, out);
+        Self { up: up.routed([expert[0], expert[1]]), down: down.routed([expert[2]; 2]) }
     }
 
     fn of(
         b: &mut Builder,
         engine: Engine,
         [gate, up, down]: [Placed; 3],
+        activation: Activation,
         fan_out: usize,
         input: Ptr<Bf16>,
         out: Output,
     ) -> Self {
         let hidden = b.scratch_rows(fan_out * up.rows);
-        let mut up = Product::new(b, engine, gate, Some(up), input, Output::narrow(hidden, up.rows));
+        let mut up = Product::new(b, engine, gate, Some((up, activation)), input, Output::narrow(hidden, up.rows));
         up.args.outputs_per_input = fan_out as u32;
         Self { up, down: Product::new(b, engine, down, None, hidden, out) }
     }

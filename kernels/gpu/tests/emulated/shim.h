@@ -7,6 +7,7 @@
 #include <time.h>
 
 #define DEVICE static inline
+#define METHOD inline
 #define KERNEL(threads, blocks, Args)                        \
     static void kernel(const Args args);                     \
     static void enter(const void* args) { kernel(*(const Args*)args); } \
@@ -152,6 +153,12 @@ DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 DEVICE float __fdividef(float a, float b) { return a / b; }
 DEVICE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+DEVICE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return ((unsigned long long)high << 32 | low) >> by % 32; }
+DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    unsigned bytes = 0;
+    for (int i = 0; i < 4; i++) bytes |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+    return bytes;
+}
 #define __popc __builtin_popcount
 #define __expf __builtin_expf
 #define expf __builtin_expf
@@ -212,6 +219,7 @@ DEVICE uint4 load_streaming(const void* from) {
     memcpy(&value, from, 16);
     return value;
 }
+DEVICE void prefetch(const void*) {}
 DEVICE uint4 load_fresh(const void* from) { return load_streaming(from); }
 
 // The destination is NaN until the copy is awaited.

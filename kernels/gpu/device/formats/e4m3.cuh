@@ -1,0 +1,13 @@
+// FP8 codes.
+constexpr int TERMS = 1;
+
+DEVICE float weight_value(const u8* row, u32 col) { return e4m3_value(row[col]); }
+
+#ifdef TENSOR_CORES
+DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {
+    constexpr u32 TWO_TO_THE_120 = 0x7b807b80;
+    terms[0] = multiply_bf16x2(widen_bytes(word(raw, pair / 2), pair % 2) << 4 & 0x87f087f0, TWO_TO_THE_120);
+}
+#endif
+
+#include "formats/elements.cuh"
