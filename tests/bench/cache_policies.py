@@ -93,7 +93,7 @@ class Lru:
 
 
 class Clock:
-    """The GPU's policy: `evict` in kernels/gpu/device/plan.cu, one slot at a time."""
+    """A hand goes round the slots, cooling each, and evicts the first that is cold."""
 
     def __init__(self, _: Trace, cached: list[int], max_heat: int, new_heat: int) -> None:
         self.owners, self.heat, self.hand = list(cached), dict.fromkeys(cached, 0), 0
@@ -144,7 +144,10 @@ class Ranked:
 
 
 class DecayedLfu(Ranked):
-    """An expert is worth its uses, hits and misses alike, each halved for every `half_life` tokens since."""
+    """An expert is worth its uses, hits and misses alike, each halved for every `half_life` tokens since.
+
+    With 64 this is the GPU's policy (kernels/gpu/device/plan.cu), which looks at a window of slots instead of all.
+    """
 
     def __init__(self, trace: Trace, cached: list[int], half_life: int) -> None:
         super().__init__(trace, cached)
@@ -238,7 +241,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="tokens to take from each text")
     parser.add_argument("--top-k", type=int, default=8, choices=range(1, 9))
     parser.add_argument("--sizes", type=float, nargs="+", default=[0.1, 0.3, 0.5], help="shares of all experts")
-    parser.add_argument("--prefetch-policy", choices=POLICIES, default="clock max=3 new=0", metavar="POLICY")
+    parser.add_argument("--prefetch-policy", choices=POLICIES, default="LFU half-life=64", metavar="POLICY")
     args = parser.parse_args()
     if not args.texts and not args.trace:
         parser.error("give texts or --trace")
