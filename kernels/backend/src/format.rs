@@ -163,7 +163,11 @@ impl MatrixView<'_> {
                 }
             }
             Format::Fp8Row => decode(bytes, out, |[code]| e4m3(code) * self.scales[row]),
-            _ => unimplemented!(),
+            Format::Nvfp4 => {
+                self.format.decode_blocks(bytes, out);
+                out.iter_mut().take(self.cols).for_each(|value| *value *= self.scales[row / FP8_BLOCK]);
+            }
+            format => format.decode_blocks(bytes, out),
         }
     }
 }

@@ -5,15 +5,18 @@
 
 mod batch;
 mod blob;
+mod blocks;
 mod device;
 mod error;
 mod format;
 mod layout;
 mod op;
 mod program;
+mod random;
 
 pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, gumbel};
 pub use blob::Blob;
+pub use blocks::{GROUP_COLS, codebooks};
 pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, KernelKey, KernelTime, PORTABLE, Progress, Stats,
 };
@@ -24,3 +27,4 @@ pub use op::{
     Activation, Attention, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector,
 };
 pub use program::{Buf, Buffer, Precision, Program};
+pub use random::bell;

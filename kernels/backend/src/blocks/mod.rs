@@ -1,0 +1,94 @@
+//! What the bytes of each block format mean. The unit is a group: 32 columns, of which a block has 1, 2 or 8.
+
+pub mod codebooks;
+mod k;
+mod lattice;
+mod small;
+mod ternary;
+
+use std::array;
+
+use half::f16;
+
+use crate::Format;
+
+pub const GROUP_COLS: usize = 32;
+
+type Group = [f32; GROUP_COLS];
+
+/// Takes a block and the index of a group within it.
+type Decoder = fn(&[u8], usize) -> Group;
+
+impl Format {
+    /// The columns from `32 · group` on of a row in a block format, without the scales that are kept beside rows.
+    ///
+    /// # Panics
+    /// For the float and FP8 formats, which have no blocks.
+    pub fn decode_group(self, row: &[u8], group: usize) -> [f32; GROUP_COLS] {
+        let (decode, groups, bytes) = (self.decoder(), self.block_cols() / GROUP_COLS, self.block_bytes());
+        decode(&row[group / groups * bytes..][..bytes], group % groups)
+    }
+
+    /// [`Self::decode_group`] for every group of some whole blocks.
+    pub fn decode_blocks(self, blocks: &[u8], out: &mut [f32]) {
+        let decode = self.decoder();
+        for (block, out) in blocks.chunks_exact(self.block_bytes()).zip(out.chunks_mut(self.block_cols())) {
+            for (group, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+                *out = decode(block, group);
+            }
+        }
+    }
+
+    fn decoder(self) -> Decoder {
+        match self {
+            Self::F32 | Self::F16 | Self::Bf16 | Self::Fp8Block | Self::Fp8Row => panic!("{self:?} has no blocks"),
+            Self::Nvfp4 => small::nvfp4,
+            Self::Mxfp4 => small::mxfp4,
+            Self::Q4_0 => small::q4_0,
+            Self::Q4_1 => small::q4_1,
+            Self::Q5_0 => small::q5_0,
+            Self::Q5_1 => small::q5_1,
+            Self::Q8_0 => small::q8_0,
+            Self::Iq4Nl => small::iq4_nl,
+            Self::Q2K => k::q2_k,
+            Self::Q3K => k::q3_k,
+            Self::Q4K => k::q4_k,
+            Self::Q5K => k::q5_k,
+            Self::Q6K => k::q6_k,
+            Self::Iq4Xs => k::iq4_xs,
+            Self::Iq3S => lattice::iq3_s,
+            Self::Iq3Xxs => lattice::iq3_xxs,
+            Self::Iq2S => lattice::iq2_s,
+            Self::Iq2Xs => lattice::iq2_xs,
+            Self::Iq2Xxs => lattice::iq2_xxs,
+            Self::Iq1M => lattice::iq1_m,
+            Self::Iq1S => lattice::iq1_s,
+            Self::Tq1_0 => ternary::tq1_0,
+            Self::Tq2_0 => ternary::tq2_0,
+            Self::Tq3_1S => ternary::tq3_1s,
+        }
+    }
+}
+
+/// Field `index` of those of `width` bits that start at byte `at`, lowest bits first. The width divides 8.
+fn field(block: &[u8], at: usize, width: usize, index: usize) -> u8 {
+    block[at + index * width / 8] >> (index * width % 8) & u8::MAX >> (8 - width)
+}
+
+/// Column `col` of runs of `run` bytes from byte `at` on. A run's lowest fields come first, then its next ones.
+fn plane(block: &[u8], at: usize, width: usize, run: usize, col: usize) -> u8 {
+    let planes = 8 / width;
+    field(block, at + col / (run * planes) * run + col % run, width, col / run % planes)
+}
+
+fn u16_at(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([block[at], block[at + 1]])
+}
+
+fn u32_at(block: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(array::from_fn(|index| block[at + index]))
+}
+
+fn f16_at(block: &[u8], at: usize) -> f32 {
+    f16::from_bits(u16_at(block, at)).to_f32()
+}
