@@ -12,7 +12,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
-use spillway_backend::{Device, Format, MatrixView};
+use spillway_backend::{Activation, Device, Format, MatrixView};
 use spillway_cpu::{CpuDevice, ExpertRunner, ExpertTask};
 
 const WIDTH: usize = 2048;
@@ -64,7 +64,8 @@ fn time(
                 MatrixView { format: Format::Fp8Block, rows, cols, data, scales: &scales }
             };
             let (gate, up) = (matrix(0, INTERMEDIATE, WIDTH), matrix(1, INTERMEDIATE, WIDTH));
-            ExpertTask { gate, up, down: matrix(2, WIDTH, INTERMEDIATE), rows: index * tokens..(index + 1) * tokens }
+            let (down, rows) = (matrix(2, WIDTH, INTERMEDIATE), index * tokens..(index + 1) * tokens);
+            ExpertTask { gate, up, down, biases: None, activation: Activation::Silu, rows }
         };
         let tasks: Vec<_> = (0..experts).map(task).collect();
         let rested = Instant::now() + gap;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use spillway_backend::MatrixView;
+use spillway_backend::{Activation, MatrixView, Mlp};
 
-use crate::math::silu;
+use crate::math::{add_scaled, sigmoid, silu};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::{Pool, share};
 use crate::product::{Inputs, Product, address, item_rows};
@@ -18,12 +18,45 @@ pub struct ExpertTask<'a> {
     pub gate: MatrixView<'a>,
     pub up: MatrixView<'a>,
     pub down: MatrixView<'a>,
+    /// Added to the products with `gate`, `up` and `down`.
+    pub biases: Option<[&'a [f32]; 3]>,
+    pub activation: Activation,
     pub rows: Range<usize>,
 }
 
 impl<'a> ExpertTask<'a> {
-    pub(crate) fn new(mlp: &'a spillway_backend::Mlp, rows: Range<usize>) -> Self {
-        Self { gate: mlp.gate.view(), up: mlp.up.view(), down: mlp.down.view(), rows }
+    /// An expert whose gate, up and down matrices are read from these views.
+    pub fn over(mlp: &'a Mlp, [gate, up, down]: [MatrixView<'a>; 3], rows: Range<usize>) -> Self {
+        let biases = mlp.biases.as_ref().map(|biases| biases.each_ref().map(|bias| &bias[..]));
+        Self { gate, up, down, biases, activation: mlp.activation, rows }
+    }
+
+    pub(crate) fn new(mlp: &'a Mlp, rows: Range<usize>) -> Self {
+        Self::over(mlp, [mlp.gate.view(), mlp.up.view(), mlp.down.view()], rows)
+    }
+
+    /// Turns the gate's products for the rows from `first` on into hidden activations.
+    #[inline(always)]
+    fn activate(&self, first: usize, gates: &mut [f32], ups: &mut [f32]) {
+        if let Some([gate, up, _]) = self.biases {
+            add_scaled(gates, 1.0, &gate[first..]);
+            add_scaled(ups, 1.0, &up[first..]);
+        }
+        match self.activation {
+            Activation::Silu => {
+                for (gate, up) in gates.iter_mut().zip(ups) {
+                    *gate = silu(*gate) * *up;
+                }
+            }
+            Activation::Clamped { alpha, limit } => {
+                // Unlike `min`, this keeps a NaN.
+                let capped = |value: f32| if value > limit { limit } else { value };
+                for (gate, up) in gates.iter_mut().zip(ups) {
+                    let (value, up) = (capped(*gate), -capped(-capped(*up)));
+                    *gate = value * sigmoid(alpha * value) * (up + 1.0);
+                }
+            }
+        }
     }
 }
 
@@ -92,7 +125,7 @@ impl<'a, F: Fn(&'a ExpertTask<'a>) -> &'a MatrixView<'a>> Split<'a, F> {
     }
 }
 
-/// Writes `down(silu(gate x) · up x)` for the rows of every task.
+/// Writes `down(activation(gate x, up x))` for the rows of every task.
 ///
 /// # Safety
 ///
@@ -123,9 +156,7 @@ pub unsafe fn run(
             kernel.multiply(&product(&task.gate, gates, address(&task.up, rows.start)), thread);
             kernel.multiply(&product(&task.up, ups, rising.weights(item + 1).start), thread);
             vectorized!(kernel.isa(), |_| for token in task.rows.clone() {
-                for (gate, up) in gates.part(token, rows.clone()).iter_mut().zip(ups.part(token, rows.clone())) {
-                    *gate = silu(*gate) * *up;
-                }
+                task.activate(rows.start, gates.part(token, rows.clone()), ups.part(token, rows.clone()));
             });
         }
     };
@@ -141,6 +172,13 @@ pub unsafe fn run(
         let ((task, rows), next) = (falling.item(item), falling.weights(item + 1).start);
         let product = Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
-        unsafe { kernel.multiply(&product, thread) };
+        unsafe {
+            kernel.multiply(&product, thread);
+            if let Some([.., bias]) = task.biases {
+                for token in product.tokens {
+                    add_scaled(out.part(token, product.rows.clone()), 1.0, &bias[product.rows.start..]);
+                }
+            }
+        }
     });
 }

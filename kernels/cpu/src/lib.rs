@@ -12,6 +12,7 @@ mod backend;
 #[cfg(target_arch = "x86_64")]
 mod bandwidth;
 mod cores;
+mod decoded;
 mod device;
 mod experts;
 mod formats;

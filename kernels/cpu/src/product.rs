@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
-use spillway_backend::MatrixView;
+use spillway_backend::{Format, MatrixView};
 
-use crate::formats::{BAND_ROWS, Decoder, STEP, decode_step, with_decoder};
+use crate::decoded;
+use crate::formats::{BAND_ROWS, Decoder, STEP, decode_step, has_decoder, with_decoder};
 use crate::memory::Grid;
-use crate::simd::{CACHE_LINE, Isa, Simd, prefetch, vectorized};
+use crate::simd::{CACHE_LINE, E4M3_DIVISOR, Isa, Simd, prefetch, vectorized};
 
 /// Matrix rows that are multiplied together.
 const TILE_ROWS: usize = 4;
@@ -72,8 +73,31 @@ impl Product<'_> {
     ///
     /// Nothing else may use these rows and tokens of `out` meanwhile.
     pub unsafe fn run(&self, isa: Isa) {
-        // SAFETY: passed on to the caller.
-        vectorized!(isa, |simd| unsafe { self.run_on(simd) })
+        if has_decoder(self.matrix.format) {
+            // SAFETY: passed on to the caller.
+            vectorized!(isa, |simd| unsafe { self.run_on(simd) })
+        } else {
+            // SAFETY: passed on to the caller.
+            unsafe { decoded::multiply(self, isa) }
+        }
+    }
+
+    /// Multiplies the results by `factor` and by their rows' scales, if each row has one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`].
+    #[inline(always)]
+    pub unsafe fn scale_rows(&self, factor: f32) {
+        if self.matrix.format == Format::Fp8Row {
+            for token in self.tokens.clone() {
+                // SAFETY: the caller has this part of `out` to itself.
+                let out = unsafe { self.out.part(token, self.rows.clone()) };
+                for (out, scale) in out.iter_mut().zip(&self.matrix.scales[self.rows.clone()]) {
+                    *out *= scale * factor;
+                }
+            }
+        }
     }
 
     /// # Safety
@@ -88,7 +112,9 @@ impl Product<'_> {
         assert!(rows.start / BAND_ROWS == (rows.end - 1) / BAND_ROWS);
         assert!(rows.end * matrix.format.row_bytes(matrix.cols) <= matrix.data.len());
         // SAFETY: the rows are within the matrix, and the caller answers for `out`.
-        with_decoder!(matrix.format, |D| unsafe { self.passes::<S, D>(simd) })
+        with_decoder!(matrix.format, |D| unsafe { self.passes::<S, D>(simd) });
+        // SAFETY: passed on to the caller.
+        unsafe { self.scale_rows(E4M3_DIVISOR) }
     }
 
     /// # Safety
@@ -289,8 +315,6 @@ impl<const T: usize> Tile<T> {
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::Format;
-
     use super::*;
     use crate::memory::block;
     use crate::probe::Noise;
@@ -298,10 +322,11 @@ mod tests {
 
     const TOKENS: usize = 13;
 
-    fn check(name: &str, run: impl Fn(&Product<'_>)) {
+    fn check(name: &str, formats: &[Format], run: impl Fn(&Product<'_>)) {
         let mut noise = Noise::default();
-        for &format in Format::ALL {
+        for &format in formats {
             for (rows, cols) in [(1, 1), (3, 31), (4, 32), (7, 128), (133, 161), (260, 300), (21, 1400)] {
+                let cols = usize::next_multiple_of(cols, format.block_cols());
                 let (matrix, inputs) = (noise.matrix(format, rows, cols), noise.values(TOKENS * cols));
                 let matrix = &matrix.view();
                 let multiply = |tokens: Range<usize>| {
@@ -335,13 +360,14 @@ mod tests {
     fn products_are_right_and_independent_of_the_batch() {
         for (name, isa) in Isa::available() {
             // SAFETY: only this thread uses the output.
-            check(name, |product| unsafe { product.run(isa) });
+            check(name, Format::ALL, |product| unsafe { product.run(isa) });
         }
     }
 
     #[test]
     fn the_shapes_of_avx512_work_on_any_processor() {
+        let formats: Vec<_> = Format::ALL.iter().copied().filter(|&format| has_decoder(format)).collect();
         // SAFETY: only this thread uses the output.
-        check("16 lanes", |product| unsafe { product.run_on(Portable::<16, 5>) });
+        check("16 lanes", &formats, |product| unsafe { product.run_on(Portable::<16, 5>) });
     }
 }

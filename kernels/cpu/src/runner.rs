@@ -4,6 +4,7 @@ use spillway_backend::{Format, Mlp, PORTABLE, Result};
 
 use crate::cores::usable_cores;
 use crate::experts::{self, ExpertTask};
+use crate::formats::has_decoder;
 #[cfg(target_arch = "x86_64")]
 use crate::narrow::{Narrow, Units};
 use crate::pool::Pool;
@@ -92,7 +93,7 @@ impl ExpertRunner {
         self.pool.set_alert(alert);
     }
 
-    /// Writes `down(silu(gate x) · up x)` for the rows of every task, and leaves other rows alone. `inputs` and
+    /// Writes `down(activation(gate x, up x))` for the rows of every task, and leaves other rows alone. `inputs` and
     /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes. The `amx`
     /// and `avx512-bf16` variants may round inputs and hidden activations to bf16.
     ///
@@ -108,9 +109,11 @@ impl ExpertRunner {
         self.owned.clear();
         self.owned.resize(rows, false);
         let mut intermediate = 0;
-        for ExpertTask { gate, up, down, rows } in tasks {
+        for ExpertTask { gate, up, down, biases, rows, .. } in tasks {
             let shapes = [gate.rows, gate.cols, up.cols, down.rows, down.cols];
             assert!(up.rows > 0 && shapes == [up.rows, width, width, out_width, up.rows], "experts' shapes disagree");
+            let heights = [up.rows, up.rows, down.rows];
+            assert!(biases.is_none_or(|biases| biases.map(<[f32]>::len) == heights), "an expert's biases do not fit");
             assert!(rows.clone().all(|row| !std::mem::replace(&mut self.owned[row], true)), "tasks share a row");
             intermediate = intermediate.max(up.rows);
         }
@@ -134,8 +137,9 @@ impl ExpertRunner {
     fn probe(&mut self) -> Vec<f32> {
         let (width, intermediate, rows) = (165, 38, 23);
         let mut noise = Noise::default();
-        let mut outputs = vec![0.0; Format::ALL.len() * rows * width];
-        for (&format, outputs) in Format::ALL.iter().zip(outputs.chunks_mut(rows * width)) {
+        let formats: Vec<_> = Format::ALL.iter().copied().filter(|&format| has_decoder(format)).collect();
+        let mut outputs = vec![0.0; formats.len() * rows * width];
+        for (format, outputs) in formats.into_iter().zip(outputs.chunks_mut(rows * width)) {
             let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
             let mlp = Mlp::new(gate, up, noise.matrix(format, width, intermediate));
             let tasks = [0..1, 1..3, 3..6, 6..10, 10..15, 15..rows].map(|rows| ExpertTask::new(&mlp, rows));

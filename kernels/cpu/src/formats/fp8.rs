@@ -1,4 +1,4 @@
-//! E4M3 codes with one scale for each 128 × 128 block.
+//! E4M3 codes with one scale for each 128 × 128 block, or for each row.
 
 use spillway_backend::{FP8_BLOCK, MatrixView};
 
@@ -21,5 +21,19 @@ impl Decoder for Fp8Block {
     #[inline(always)]
     fn scale(matrix: &MatrixView<'_>, row: usize, step: usize) -> f32 {
         matrix.scales[row / FP8_BLOCK * matrix.cols.div_ceil(FP8_BLOCK) + step * STEP / FP8_BLOCK] * E4M3_DIVISOR
+    }
+}
+
+/// The codes alone: the rows' scales are applied to finished products.
+pub struct Fp8Row;
+
+impl Decoder for Fp8Row {
+    const STEP_BYTES: usize = STEP;
+    const DECODES_PAIRS: bool = true;
+
+    #[inline(always)]
+    unsafe fn pair<S: Simd>(simd: S, row: *const u8, col: usize) -> [S::Vector; 2] {
+        // SAFETY: passed on to the caller.
+        unsafe { Fp8Block::pair(simd, row, col) }
     }
 }

@@ -1,11 +1,11 @@
-//! How each weight format becomes vectors. A new format is a [`Decoder`] and a line in [`with_decoder`].
+//! How each format without blocks becomes vectors of f32.
 
 mod float;
 mod fp8;
 
 pub use float::{Bf16, F16, F32};
-pub use fp8::Fp8Block;
-use spillway_backend::MatrixView;
+pub use fp8::{Fp8Block, Fp8Row};
+use spillway_backend::{Format, MatrixView};
 
 use crate::simd::Simd;
 
@@ -37,10 +37,14 @@ pub trait Decoder {
     }
 }
 
+pub fn has_decoder(format: Format) -> bool {
+    format.block_cols() == 1
+}
+
 /// Evaluates an expression with a format's [`Decoder`] bound to the type name given.
 macro_rules! with_decoder {
     ($format:expr, |$decoder:ident| $body:expr) => {
-        $crate::formats::with_decoder!(@ $format, $decoder, $body, F32, F16, Bf16, Fp8Block)
+        $crate::formats::with_decoder!(@ $format, $decoder, $body, F32, F16, Bf16, Fp8Block, Fp8Row)
     };
     (@ $format:expr, $decoder:ident, $body:expr, $($name:ident),+) => {
         match $format {
@@ -83,21 +87,21 @@ pub fn decode_step<S: Simd, D: Decoder>(simd: S, matrix: &MatrixView<'_>, row: u
     values
 }
 
-/// Writes the values of one row.
-#[inline(always)]
-pub fn decode_row<S: Simd>(simd: S, matrix: &MatrixView<'_>, row: usize, out: &mut [f32]) {
-    for (step, out) in out.chunks_mut(STEP).enumerate() {
-        let values = with_decoder!(matrix.format, |D| decode_step::<S, D>(simd, matrix, row, step));
-        out.copy_from_slice(&values[..out.len()]);
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use spillway_backend::Format;
-
     use super::*;
-    use crate::simd::{Isa, vectorized};
+    use crate::simd::{E4M3_DIVISOR, Isa, vectorized};
+
+    #[inline(always)]
+    fn decode_row<S: Simd>(simd: S, matrix: &MatrixView<'_>, row: usize, out: &mut [f32]) {
+        for (step, out) in out.chunks_mut(STEP).enumerate() {
+            let values = with_decoder!(matrix.format, |D| decode_step::<S, D>(simd, matrix, row, step));
+            out.copy_from_slice(&values[..out.len()]);
+        }
+        if matrix.format == Format::Fp8Row {
+            crate::math::scale(out, matrix.scales[row] * E4M3_DIVISOR);
+        }
+    }
 
     #[test]
     fn every_code_decodes_as_the_contract_says() {
@@ -105,7 +109,7 @@ mod tests {
         let bytes: Vec<u8> =
             [0].into_iter().chain((0..=u16::MAX).cycle().flat_map(u16::to_le_bytes)).take(1 << 18).collect();
         let cols = 301;
-        for &format in Format::ALL {
+        for &format in Format::ALL.iter().filter(|&&format| has_decoder(format)) {
             let rows = (1usize << 17).div_ceil(format.row_bytes(cols));
             let scales: Vec<f32> = (0..format.scale_count(rows, cols)).map(|index| 0.3 + index as f32).collect();
             let data = &bytes[1..][..rows * format.row_bytes(cols)];

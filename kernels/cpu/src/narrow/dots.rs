@@ -29,7 +29,7 @@ pub fn pack(product: &Product<'_>, packed: &mut [__m512i]) {
 
 /// # Safety
 ///
-/// As for [`Product::run`], and the rows must be within a block-FP8 matrix of whole blocks of columns.
+/// As for [`Product::run`], and the rows must be within an FP8 matrix of whole blocks of columns.
 /// `packed` must come from [`pack`] on the same tokens.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")]
 pub unsafe fn multiply(product: &Product<'_>, packed: &[__m512i]) {

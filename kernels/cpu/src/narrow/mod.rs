@@ -1,4 +1,4 @@
-//! Block-FP8 products on bf16 activations, for the experts of a device that rounds its own the same way.
+//! FP8 products on bf16 activations, for the experts of a device that rounds its own the same way.
 //!
 //! Weights are decoded exactly and sums are f32, so rounding the activations is all that sets these apart from
 //! [`Product::run`].
@@ -23,6 +23,8 @@ use crate::simd::Isa;
 const LANES: usize = 32;
 /// The rows of a tile, of which a matrix must have a whole number.
 const TILE_ROWS: usize = 16;
+/// The scales of the blocks of a matrix that has its scales by row.
+static ONES: [f32; 256] = [1.0; 256];
 
 /// A kernel's instruction sets. Holding a value proves that the process may use them.
 #[derive(Clone, Copy)]
@@ -80,7 +82,7 @@ impl Narrow {
     }
 
     fn suits(matrix: &MatrixView<'_>) -> bool {
-        matrix.format == Format::Fp8Block
+        (matrix.format == Format::Fp8Block || matrix.format == Format::Fp8Row && matrix.cols <= ONES.len() * FP8_BLOCK)
             && matrix.cols.is_multiple_of(FP8_BLOCK)
             && matrix.rows.is_multiple_of(TILE_ROWS)
     }
@@ -88,8 +90,9 @@ impl Narrow {
     /// Whether products match the portable kernel's, on inputs that need no rounding.
     pub fn agrees(&mut self) -> bool {
         let (mut noise, rows, cols) = (Noise::default(), FP8_BLOCK + 3 * TILE_ROWS, 3 * FP8_BLOCK);
-        let matrix = noise.matrix(Format::Fp8Block, rows, cols);
-        [1, 2, 3, 4, 7, 16, 21].into_iter().all(|tokens| {
+        let matrices = [Format::Fp8Block, Format::Fp8Row].map(|format| noise.matrix(format, rows, cols));
+        let mut cases = matrices.iter().flat_map(|matrix| [1, 2, 3, 4, 7, 16, 21].map(|tokens| (matrix, tokens)));
+        cases.all(|(matrix, tokens)| {
             let inputs = noise.bf16_values(tokens * cols);
             let found = self.multiply_all(&matrix.view(), &inputs);
             let wanted = multiply_all(&Isa::PORTABLE, &matrix.view(), &inputs);
@@ -119,7 +122,10 @@ fn multiply_all(kernel: &impl Kernel, matrix: &MatrixView<'_>, inputs: &[f32]) -
 /// The scales of the band that a product's rows lie in.
 fn scales<'a>(Product { matrix, rows, .. }: &Product<'a>) -> &'a [f32] {
     let blocks = matrix.cols / FP8_BLOCK;
-    &matrix.scales[rows.start / FP8_BLOCK * blocks..][..blocks]
+    match matrix.format {
+        Format::Fp8Row => &ONES[..blocks],
+        _ => &matrix.scales[rows.start / FP8_BLOCK * blocks..][..blocks],
+    }
 }
 
 impl Kernel for Narrow {
@@ -151,7 +157,10 @@ impl Kernel for Narrow {
         }
         let multiply = if tiled { tiles::multiply } else { dots::multiply };
         // SAFETY: the units prove the features, the rows are within the matrix, and the caller answers for the output.
-        unsafe { multiply(product, &packed.vectors) }
+        unsafe {
+            multiply(product, &packed.vectors);
+            product.scale_rows(1.0);
+        }
     }
 }
 

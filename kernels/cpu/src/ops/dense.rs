@@ -6,7 +6,6 @@ use spillway_backend::{Embed, Feed, Linear, Matrix, Mlp, Norm, Result, Token, en
 
 use super::{CHUNK_ROWS, Step};
 use crate::experts::{self, ExpertTask};
-use crate::formats::decode_row;
 use crate::math::{add_scaled, rms_norm};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::Pool;
@@ -71,7 +70,7 @@ pub fn embed(op: &Embed, step: Step<'_>, lanes: &[u32], out: &mut [f32]) -> Resu
         ensure!(id < op.table.rows, "token {id} is not among the {} embeddings", op.table.rows);
     }
     for_rows(step.pool, step.isa, out, op.table.cols, |row, out| {
-        vectorized!(step.isa, |simd| decode_row(simd, &op.table.view(), id(row), out));
+        op.table.view().decode_row(id(row), out);
         crate::math::scale(out, op.scale);
     });
     Ok(())

@@ -45,7 +45,11 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let (rows, count, width) = (input.len() / op.router.cols, op.experts.len(), op.experts[0].down.rows);
 
     let logits = &mut scratch[..rows * count];
-    multiply(pool, isa, from_ref(&op.router), input, logits, |_, _, _| {});
+    multiply(pool, isa, from_ref(&op.router), input, logits, |_, experts, logits| {
+        if let Some(bias) = &op.router_bias {
+            add_scaled(logits, 1.0, &bias[experts]);
+        }
+    });
     let mut routes = vec![Route::default(); rows * op.top_k];
     let grid = Grid::new(&mut routes, op.top_k);
     // SAFETY: each row is visited once.

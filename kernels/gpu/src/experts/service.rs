@@ -186,7 +186,7 @@ fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &m
             .map(|i| matrices[i].view_of(&bytes[layer.matrices[i].data.0 as usize..][..matrices[i].data.len()]));
         rows += tokens as usize;
         work += cpu_work(layer.bytes, tokens as usize);
-        ExpertTask { gate, up, down, rows: rows - tokens as usize..rows }
+        ExpertTask::over(&moe.experts[expert as usize], [gate, up, down], rows - tokens as usize..rows)
     });
     let tasks: Vec<_> = tasks.collect();
     inputs.resize(inputs.len().max(rows * width), 0.0);
