@@ -1,0 +1,74 @@
+"""Our block decoders against the gguf package's, on random bytes. Every kernel is in turn held against ours."""
+
+import json
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+import harness
+
+BLOCKS = 4096
+GGUF_TYPES = (
+    "f32 f16 bf16 nvfp4 mxfp4 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs "
+    "iq3_s iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s tq1_0 tq2_0"
+)
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    """The path of the `decode` example. With the whole workspace named, its dependencies are those already built."""
+    build = ["cargo", "build", "--locked", "--workspace", "--example", "decode", "--message-format", "json"]
+    messages = subprocess.run(build, cwd=harness.ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    return next(path for message in messages if (path := json.loads(message).get("executable")))
+
+
+def decode(decoder, name, blocks):
+    values = subprocess.run([decoder, name], input=blocks.tobytes(), check=True, stdout=subprocess.PIPE).stdout
+    return np.frombuffer(values, "<f4").reshape(len(blocks), -1)
+
+
+def random_blocks(size):
+    return np.random.default_rng(size).integers(0, 256, (BLOCKS, size), dtype=np.uint8)
+
+
+def test_every_format_is_checked_here_and_has_the_packages_block_size(decoder):
+    lines = subprocess.run([decoder], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    ours = {name: (int(cols), int(size)) for name, cols, size in map(str.split, lines)}
+    theirs = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]] for name in GGUF_TYPES.split()}
+    assert ours == theirs | {"tq3_1s": (32, 16), "fp8-block": (1, 1), "fp8-row": (1, 1)}
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES.split())
+def test_random_blocks_decode_to_exactly_what_the_gguf_package_gives(decoder, name):
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    blocks = random_blocks(gguf.GGML_QUANT_SIZES[kind][1])
+    with np.errstate(invalid="ignore", over="ignore"):
+        wanted = gguf.quants.dequantize(blocks, kind)
+    assert np.isfinite(wanted).mean() > 0.9
+    np.testing.assert_array_equal(decode(decoder, name, blocks), wanted)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "fp8-row"])
+def test_every_fp8_code_has_torchs_value(decoder, name):
+    import torch
+
+    codes = np.arange(256, dtype=np.uint8)[:, None]
+    wanted = torch.from_numpy(codes).view(torch.float8_e4m3fn).float().numpy()
+    np.testing.assert_array_equal(decode(decoder, name, codes), wanted)
+
+
+def test_tq3_1s_is_a_signed_hadamard_transform_of_its_levels(decoder):
+    levels = np.array([-1.996684, -1.291398, -0.740341, -0.247508, 0.230106, 0.725222, 1.277503, 1.988943])
+    signs = np.array([int(sign + "1") for sign in "+-+-++-+--+-++-+--+-+--+-++-+--+"])
+    hadamard = np.ones((1, 1))
+    while len(hadamard) < 32:
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard)
+
+    blocks = random_blocks(16)
+    scales = np.random.default_rng(0).normal(size=(BLOCKS, 2)).astype("<f2")
+    blocks[:, :4] = scales.view(np.uint8)
+    codes = np.unpackbits(blocks[:, 4:], axis=1, bitorder="little").reshape(BLOCKS, 32, 3) @ [1, 2, 4]
+    wanted = (levels[codes] * scales.repeat(16, axis=1)) @ hadamard * signs / np.sqrt(32)
+    np.testing.assert_allclose(decode(decoder, "tq3_1s", blocks), wanted, rtol=0, atol=1e-5)
