@@ -1,7 +1,6 @@
 //! Seeded values and weights for probes.
 
-use half::{bf16, f16};
-use spillway_backend::{Blob, FP8_BLOCK, Format, Matrix, Vector};
+use spillway_backend::{Format, Matrix, Vector, bell};
 
 pub struct Noise(fastrand::Rng);
 
@@ -26,9 +25,7 @@ impl Noise {
 
     /// Bell-shaped, with mean 0 and variance 1.
     pub fn normal(&mut self) -> f32 {
-        let bits = self.seed();
-        let sum = (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
-        (sum as f32 - 131_070.0) / 37_837.0
+        bell(self.seed())
     }
 
     pub fn vector(&mut self, len: usize, mean: f32, deviation: f32) -> Vector {
@@ -40,41 +37,7 @@ impl Noise {
         self.matrices(1, format, rows, cols).remove(0)
     }
 
-    /// Such matrices, each a row further into the same bytes, so that hundreds cost as little as one.
     pub fn matrices(&mut self, count: usize, format: Format, rows: usize, cols: usize) -> Vec<Matrix> {
-        let deviation = (cols as f32).sqrt().recip();
-        // Every third column of FP8 blocks holds only the smallest codes, so that subnormals weigh as much as the rest.
-        let tiny = |block: usize| block % 3 == 1;
-        let len = (rows + count - 1) * cols;
-        let bytes = Blob::from(match format {
-            Format::Fp8Block => (0..len)
-                .map(|index| match self.0.u8(..) {
-                    code if tiny(index % cols / FP8_BLOCK) => code & 0x8f,
-                    code if code & 0x7f == 0x7f => 0,
-                    code => code,
-                })
-                .collect(),
-            _ => encode(format, (0..len).map(|_| deviation * self.normal())),
-        });
-        let width = format.row_bytes(cols);
-        let window = |index: usize| {
-            let scales = (0..format.scale_count(rows, cols)).map(|block| {
-                let typical_code = if tiny(block % cols.div_ceil(FP8_BLOCK)) { 0.017 } else { 100.0 };
-                (0.5 + self.0.f32()) * deviation / typical_code
-            });
-            let data = bytes.slice(index * width..(index + rows) * width).expect("the bytes cover every window");
-            Matrix { format, rows, cols, data, scales: scales.collect() }
-        };
-        (0..count).map(window).collect()
-    }
-}
-
-/// The bytes of values in a float format.
-pub fn encode(format: Format, values: impl Iterator<Item = f32>) -> Vec<u8> {
-    match format {
-        Format::F32 => values.flat_map(f32::to_le_bytes).collect(),
-        Format::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-        Format::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-        _ => unreachable!("{format:?} is not a float format"),
+        Matrix::random_many(count, format, rows, cols, self.seed())
     }
 }

@@ -2,13 +2,23 @@
 
 use std::sync::Arc;
 
-use spillway_backend::Format::{Bf16, F16, F32, Fp8Block};
-use spillway_backend::{Attention, Embed, Feed, Format, Matrix, Moe, Norm, Op, Program, Sample};
+use spillway_backend::Format::{
+    Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0,
+};
+use spillway_backend::{
+    Activation, Attention, Embed, Feed, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample,
+};
 
 use super::models;
 use super::ops::UNSET;
 use crate::noise::Noise;
 use crate::probe::{Effort, alone};
+
+const USUAL: Effort = Effort { distinct_rows: 37, long: 0, poison: false, brief: false };
+const BRIEF: Effort = Effort { distinct_rows: 13, brief: true, ..USUAL };
+
+/// With a limit that a good share of the values pass.
+const CLAMPED: Activation = Activation::Clamped { alpha: 1.702, limit: 1.1 };
 
 pub struct Case {
     pub name: &'static str,
@@ -39,8 +49,8 @@ fn norm(noise: &mut Noise, width: usize) -> Op {
     Op::Norm(Norm { input: UNSET, weight: noise.vector(width, 1.0, 0.3), eps: 1e-5, out: UNSET })
 }
 
-fn feed(noise: &mut Noise, format: Format, hidden: usize, inner: usize, scale: f32) -> Op {
-    Op::Feed(Feed { input: UNSET, mlp: noise.mlp(format, hidden, inner), scale, out: UNSET })
+fn feed(mlp: Mlp, scale: f32) -> Op {
+    Op::Feed(Feed { input: UNSET, mlp, scale, out: UNSET })
 }
 
 fn sample(head: Matrix, vocabulary: usize) -> Op {
@@ -52,45 +62,127 @@ fn zeros(rows: usize, cols: usize) -> Matrix {
     Matrix { format: Bf16, rows, cols, data: vec![0; 2 * rows * cols].into(), scales: [].into() }
 }
 
-/// `odd` widths suit no vector, `ragged` ones are multiples of 16 with partial blocks, and `tiled` ones suit tensor cores.
 pub fn quick() -> Vec<Case> {
     let noise = &mut Noise::new(4);
-    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 37, long: 0, poison: false } };
-    for &format in Format::ALL {
-        table.add("odd", embed(noise.matrix(format, 131, 141), 1.7));
-        table.add("tiled", embed(noise.matrix(format, 256, 256), 1.0));
-
-        table.add("odd", Op::Linear(noise.linear(&[(format, 131), (format, 7)], 141, true, None)));
-        table.add("odd-add", Op::Linear(noise.linear(&[(format, 37)], 67, true, Some(0.3))));
-        table.add("ragged", Op::Linear(noise.linear(&[(format, 144), (format, 48)], 272, false, Some(1.0))));
-        table.add("tiled", Op::Linear(noise.linear(&[(format, 256), (format, 128)], 256, false, None)));
-        table.add("tiled-add", Op::Linear(noise.linear(&[(format, 139), (format, 2)], 384, true, Some(0.3))));
-        table.add("tiled-deep", Op::Linear(noise.linear(&[(format, 40)], 2176, false, Some(1.0))));
-
-        table.add("odd", feed(noise, format, 67, 141, 0.3));
-        table.add("ragged", feed(noise, format, 144, 80, 1.0));
-        table.add("tiled", feed(noise, format, 128, 256, 0.3));
-
-        let odd = noise.moe(format, [141, 35, 3, 7], Some(21));
-        table.add("odd", Op::Moe(Moe { normalize: false, scale: 0.3, ..odd }));
-        table.add("ragged", Op::Moe(noise.moe(format, [48, 144, 4, 40], None)));
-        table.add("tiled", Op::Moe(noise.moe(format, [256, 128, 2, 8], Some(128))));
-        let deep = noise.moe(format, [128, 256, 2, 5], None);
-        table.add("tiled-deep", Op::Moe(Moe { normalize: false, scale: 0.3, ..deep }));
-
-        table.add("odd", sample(noise.matrix(format, 203, 141), 150));
-        table.add("tiled", sample(noise.matrix(format, 2304, 128), 2200));
+    let mut table = Table { cases: Vec::new(), effort: BRIEF };
+    Format::ALL.iter().for_each(|&format| cells(&mut table, noise, format));
+    table.effort = USUAL;
+    for format in [F32, F16, Bf16, Fp8Block, Fp8Row, Nvfp4, Mxfp4, Q4K] {
+        shapes(&mut table, noise, format);
     }
+    mixtures(&mut table, noise);
+    biases(&mut table, noise);
+    edges(&mut table, noise);
+    mixers(&mut table, noise);
+
+    table.effort = USUAL;
+    for format in [Fp8Block, Bf16, Nvfp4, Q4K] {
+        table.add_program("hybrid", models::hybrid(format));
+    }
+    table.add_program("dense", models::dense(F32));
+    table.cases
+}
+
+/// Every op on one format, in the smallest shapes that tuned kernels take. 131 rows cross a band of scales, and three
+/// blocks to a row leave every other row misaligned.
+fn cells(table: &mut Table, noise: &mut Noise, format: Format) {
+    let (width, odd) = (format.block_cols().max(128), 3 * format.block_cols().max(32));
+    table.add("cell", embed(noise.matrix(format, 131, odd), 1.7));
+    table.add("cell", Op::Linear(noise.linear(&[(format, 131)], 2 * width, true, Some(0.3))));
+    table.add("cell-odd", Op::Linear(noise.linear(&[(format, 37), (format, 3)], odd, false, None)));
+    table.add("cell", feed(noise.mlp(format, width, width), 0.3));
+    table.add("cell", Op::Moe(noise.moe(format, [width, width, 2, 4], None)));
+    table.add("cell", sample(noise.matrix(format, 131, width), 120));
+}
+
+/// `odd` widths suit no vector, `ragged` ones are multiples of 16 with partial blocks, and `tiled` ones suit tensor
+/// cores. Each is rounded up to whole blocks of the format.
+fn shapes(table: &mut Table, noise: &mut Noise, format: Format) {
+    let fit = |cols: usize| cols.next_multiple_of(format.block_cols());
+    table.add("odd", embed(noise.matrix(format, 131, fit(141)), 1.7));
+    table.add("tiled", embed(noise.matrix(format, 256, 256), 1.0));
+
+    table.add("odd", Op::Linear(noise.linear(&[(format, 131), (format, 7)], fit(141), true, None)));
+    table.add("odd-add", Op::Linear(noise.linear(&[(format, 37)], fit(67), true, Some(0.3))));
+    table.add("ragged", Op::Linear(noise.linear(&[(format, 144), (format, 48)], fit(272), false, Some(1.0))));
+    table.add("tiled", Op::Linear(noise.linear(&[(format, 256), (format, 128)], 256, false, None)));
+    table.add("tiled-add", Op::Linear(noise.linear(&[(format, 139), (format, 2)], fit(384), true, Some(0.3))));
+    table.add("tiled-deep", Op::Linear(noise.linear(&[(format, 40)], fit(2176), false, Some(1.0))));
+
+    table.add("odd", feed(noise.mlp(format, fit(67), fit(141)), 0.3));
+    table.add("ragged", feed(noise.mlp(format, fit(144), fit(80)), 1.0));
+    table.add("tiled", feed(noise.mlp(format, fit(128), 256), 0.3));
+
+    let odd = noise.moe(format, [fit(141), fit(35), 3, 7], Some(fit(21)));
+    table.add("odd", Op::Moe(Moe { normalize: false, scale: 0.3, ..odd }));
+    table.add("ragged", Op::Moe(noise.moe(format, [fit(48), fit(144), 4, 40], None)));
+    table.add("tiled", Op::Moe(noise.moe(format, [256, fit(128), 2, 8], Some(fit(128)))));
+    let deep = noise.moe(format, [fit(128), 2 * fit(128), 2, 5], None);
+    table.add("tiled-deep", Op::Moe(Moe { normalize: false, scale: 0.3, ..deep }));
+
+    table.add("odd", sample(noise.matrix(format, 203, fit(141)), 150));
+    table.add("tiled", sample(noise.matrix(format, 2304, fit(128)), 2200));
+}
+
+/// Ops whose matrices differ in format or in scale.
+fn mixtures(table: &mut Table, noise: &mut Noise) {
     let mixed = [(Fp8Block, 130), (F32, 5), (F16, 9), (Bf16, 3)];
     table.add("odd", Op::Linear(noise.linear(&mixed, 141, true, Some(0.3))));
     table.add("tiled", Op::Linear(noise.linear(&[(Fp8Block, 256), (Bf16, 32), (Bf16, 32)], 256, false, None)));
+
+    table.effort = BRIEF;
+    let scaled = [(Fp8Row, 128), (Fp8Row, 5), (Nvfp4, 133), (Nvfp4, 16), (Bf16, 3)];
+    table.add("mixed", Op::Linear(noise.linear(&scaled, 128, true, None)));
+    let packed = [(Q4K, 72), (Q6K, 17), (Q8_0, 7), (Iq3S, 16), (F32, 3)];
+    table.add("mixed", Op::Linear(noise.linear(&packed, 256, false, Some(1.0))));
+
+    // Files fall back to a small block for a width that large ones do not divide.
+    for (formats, inner) in [([Q4K, Q4K, Q6K], 256), ([Q4K, Q4K, Q5_0], 96), ([Q5K, Iq4Nl, Nvfp4], 128)] {
+        table.add("mixed", feed(noise.mlps(1, formats, 256, inner).remove(0), 1.0));
+        let others = Moe { router: noise.matrix(F32, 5, 256), ..noise.moe(Q8_0, [256, 32, 2, 5], Some(64)) };
+        table.add("mixed", Op::Moe(Moe { experts: noise.mlps(5, formats, 256, inner), ..others }));
+    }
+    let router = noise.matrix(Q8_0, 6, 128);
+    table.add("packed-router", Op::Moe(Moe { router, ..noise.moe(Q8_0, [128, 128, 2, 6], None) }));
+    table.effort = USUAL;
+}
+
+/// Biases on experts and routers, and the clamped activation.
+fn biases(table: &mut Table, noise: &mut Noise) {
+    for (name, format, [hidden, inner], activation) in [
+        ("clamped-odd", F32, [67, 35], CLAMPED),
+        ("clamped-odd", Mxfp4, [96, 160], CLAMPED),
+        ("clamped-tiled", Mxfp4, [192, 192], CLAMPED),
+        ("clamped-tiled", Bf16, [128, 128], CLAMPED),
+        ("biased", Fp8Block, [128, 128], Activation::Silu),
+    ] {
+        let mlp = noise.mlp(format, hidden, inner);
+        table.add(name, feed(noise.biased(mlp, activation), 0.3));
+        let moe = noise.moe(format, [hidden, inner, 2, 6], (format != Mxfp4).then_some(inner));
+        table.add(name, Op::Moe(noise.biased_moe(moe, activation)));
+    }
+    table.add("clamped-unbiased", feed(Mlp { activation: CLAMPED, ..noise.mlp(Bf16, 128, 128) }, 1.0));
+}
+
+fn edges(table: &mut Table, noise: &mut Noise) {
     table.add("ties", Op::Moe(Moe { router: zeros(6, 128), ..noise.moe(Bf16, [128, 128, 2, 6], None) }));
     table.add("all-chosen", Op::Moe(noise.moe(Bf16, [64, 32, 3, 3], None)));
     table.add("ties", sample(zeros(70, 128), 50));
     table.add("few-ids", sample(noise.matrix(Bf16, 16, 128), 11));
     table.add("odd", norm(noise, 67));
     table.add("tiled", norm(noise, 2048));
+    table.add("wide", Op::Linear(noise.linear(&[(Mxfp4, 33)], 2880, true, None)));
 
+    // Only the smallest block scales, half of which are subnormal.
+    let mut linear = noise.linear(&[(Nvfp4, 80)], 128, false, None);
+    let (matrix, size) = (&mut linear.weights[0], Nvfp4.block_bytes());
+    let shrunk = matrix.data.bytes().iter().enumerate().map(|(at, byte)| if at % size < 4 { byte & 15 } else { *byte });
+    (matrix.data, matrix.scales) = (Vec::from_iter(shrunk).into(), [2.0].into());
+    table.add("small-scales", Op::Linear(linear));
+}
+
+/// Attention and the delta rule.
+fn mixers(table: &mut Table, noise: &mut Noise) {
     let small = noise.attention([3, 3, 16, 16], false, false);
     table.add("dim16-group1", Op::Attention(Attention { rotary_scale: 1.1, ..small }));
     table.add("dim16-group2-gated", Op::Attention(noise.attention([4, 2, 16, 4], true, true)));
@@ -103,41 +195,53 @@ pub fn quick() -> Vec<Case> {
     table.add("odd", Op::GatedDelta(noise.gated_delta([2, 6, 24, 20], 3)));
     table.add("dim64", Op::GatedDelta(noise.gated_delta([2, 2, 64, 32], 2)));
     table.add("dim128", Op::GatedDelta(noise.gated_delta([2, 4, 128, 128], 4)));
+    for (name, shape) in [("interleaved-odd", [2, 6, 24, 20]), ("interleaved", [2, 4, 128, 128])] {
+        table.add(name, Op::GatedDelta(GatedDelta { interleaved: true, ..noise.gated_delta(shape, 4) }));
+    }
 
-    table.add_program("hybrid", models::hybrid(Fp8Block));
-    table.add_program("hybrid", models::hybrid(Bf16));
-    table.add_program("dense", models::dense(F32));
+    table.add("sinks", noise.windowed([4, 2, 64], None, true));
+    table.add("window1", noise.windowed([2, 1, 64], Some(1), false));
+    table.add("window5-sinks-dim16", noise.windowed([3, 1, 16], Some(5), true));
+    table.add("window19-sinks", noise.windowed([8, 1, 64], Some(19), true));
+    table.add("window70", noise.windowed([2, 1, 128], Some(70), false));
 
     table.effort.long = 500;
     table.add("dim64-long", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
+    table.add("window128-sinks-long", noise.windowed([2, 1, 64], Some(128), true));
+    table.add("window300-long", noise.windowed([2, 1, 64], Some(300), false));
 
-    table.effort = Effort { long: 0, poison: true, ..table.effort };
+    table.effort = Effort { poison: true, ..USUAL };
     table.add("after-nan", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
     table.add("after-nan", Op::GatedDelta(noise.gated_delta([1, 2, 128, 128], 4)));
     table.add("after-nan", Op::Moe(noise.moe(Bf16, [128, 128, 2, 6], None)));
-    table.cases
 }
 
-/// The widths of Qwen3.6-35B-A3B, over a context of 2,400 tokens.
+/// The widths of Qwen3.6-35B-A3B and of gpt-oss-20b, over a context of 2,400 tokens.
 pub fn full() -> Vec<Case> {
     const NAME: &str = "qwen3.6";
     let noise = &mut Noise::new(5);
-    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 61, long: 2300, poison: false } };
-    for format in [Fp8Block, Bf16] {
+    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 61, long: 2300, ..USUAL } };
+    for format in [Fp8Block, Bf16, Fp8Row, Nvfp4, Q4K] {
         let attention = [(format, 8192), (format, 512), (format, 512)];
         table.add("qwen3.6-attention", Op::Linear(noise.linear(&attention, 2048, false, None)));
         let delta = [(format, 8192), (format, 4096), (Bf16, 32), (Bf16, 32)];
         table.add("qwen3.6-delta", Op::Linear(noise.linear(&delta, 2048, false, None)));
         table.add("qwen3.6-out", Op::Linear(noise.linear(&[(format, 2048)], 4096, false, Some(1.0))));
-        table.add(NAME, feed(noise, format, 2048, 512, 1.0));
+        table.add(NAME, feed(noise.mlp(format, 2048, 512), 1.0));
         table.add(NAME, Op::Moe(noise.moe(format, [2048, 512, 8, 256], Some(512))));
     }
     table.add(NAME, Op::Attention(noise.attention([16, 2, 256, 64], true, true)));
     table.add(NAME, Op::GatedDelta(noise.gated_delta([16, 32, 128, 128], 4)));
+    table.add("gpt-oss", noise.windowed([64, 8, 64], Some(128), true));
     table.add(NAME, norm(noise, 2048));
     let head = noise.matrix(Bf16, 248_320, 2048);
     table.add(NAME, embed(head.clone(), 1.0));
-    table.effort = Effort { distinct_rows: 13, long: 0, poison: false };
+    table.effort = Effort { distinct_rows: 13, ..USUAL };
     table.add(NAME, sample(head, 248_070));
+    for format in [Nvfp4, Q6K] {
+        table.add(NAME, sample(noise.matrix(format, 248_320, 2048), 248_070));
+    }
+    let moe = noise.moe(Mxfp4, [2880, 2880, 4, 32], None);
+    table.add("gpt-oss", Op::Moe(noise.biased_moe(moe, CLAMPED)));
     table.cases
 }

@@ -1,6 +1,7 @@
 //! Holds every kernel candidate of a device against the reference, on synthetic weights.
 
 mod cases;
+mod cells;
 pub(crate) mod models;
 mod ops;
 
@@ -12,6 +13,7 @@ use wildmatch::WildMatch;
 
 use crate::probe::{Fault, Probe, RESIDENT};
 use crate::selection::{by_kernel, candidates, kernel_name};
+use cells::Gap;
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -64,7 +66,16 @@ pub fn run(device: &dyn Device, options: &Options, progress: &mut dyn FnMut(&Che
     let filter = WildMatch::new(options.filter.as_deref().unwrap_or("*"));
     let (mut checks, mut tested) = (Vec::new(), BTreeSet::new());
     let mut declined: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-    for case in cases::quick().into_iter().chain(options.full.then(cases::full).into_iter().flatten()) {
+    let cases = Vec::from_iter(cases::quick().into_iter().chain(options.full.then(cases::full).into_iter().flatten()));
+    for Gap { kernel, variant, case, reason } in cells::gaps(device, &cases) {
+        let name = format!("{kernel}/{case}");
+        if [&name, &format!("{name}/resident"), &kernel, variant].into_iter().any(|text| filter.matches(text)) {
+            let check = Check { name, error: None, tolerance: None, failure: Some(format!("missing: {reason}")) };
+            progress(&check);
+            checks.push(check);
+        }
+    }
+    for case in cases {
         let mut probe = None;
         for (key, Candidate { variant, unsuited }, choices) in contenders(device, &case.program) {
             let kernel = kernel_name(info.family, &key, variant);

@@ -1,11 +1,12 @@
 //! Small whole models, for what only shows between ops: fusion, reused buffers, lanes and steps in flight.
 
+use half::bf16;
 use spillway_backend::Precision::{Operand, Wide};
 use spillway_backend::{
     Attention, Buf, Embed, Feed, Format, GatedDelta, Linear, Matrix, Mlp, Moe, Norm, Op, Program, Sample, SharedExpert,
 };
 
-use crate::noise::{Noise, encode};
+use crate::noise::Noise;
 
 const IDS: usize = 160;
 /// Routers read only this many leading dimensions, which the embedding sets far apart and no layer writes. Rounding
@@ -14,10 +15,11 @@ const EXPERTS: usize = 8;
 
 /// A Gated DeltaNet layer and an attention layer, both with routed experts.
 pub fn hybrid(format: Format) -> Program {
-    let mut model = Model::new(128, format);
-    model.gated_delta([1, 2, 64, 64]);
+    let heads = format.block_cols().max(128) / 64;
+    let mut model = Model::new(64 * heads, format);
+    model.gated_delta([1, heads, 64, 64]);
     model.moe(true);
-    model.attention([2, 1, 64, 16], true);
+    model.attention([heads, 1, 64, 16], true);
     model.moe(false);
     model.finish()
 }
@@ -91,7 +93,7 @@ impl Model {
 
     fn moe(&mut self, shared: bool) {
         let (input, hidden) = (self.norm(), self.hidden);
-        let op = self.noise.moe(self.format, [hidden, 128, 2, EXPERTS], shared.then_some(128));
+        let op = self.noise.moe(self.format, [hidden, hidden, 2, EXPERTS], shared.then_some(hidden));
         let reads = self.noise.shuffled(EXPERTS).into_iter();
         let one_hot = reads.flat_map(|read| (0..hidden as u32).map(move |col| f32::from(col == read))).collect();
         self.program.ops.push(Op::Moe(Moe {
@@ -112,7 +114,7 @@ impl Model {
 }
 
 fn bf16_matrix(rows: usize, cols: usize, values: Vec<f32>) -> Matrix {
-    let data = encode(Format::Bf16, values.into_iter()).into();
+    let data = Vec::from_iter(values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes())).into();
     Matrix { format: Format::Bf16, rows, cols, data, scales: [].into() }
 }
 

@@ -1,6 +1,6 @@
 //! Seeded ops of any shape. Their buffers are assigned later.
 
-use spillway_backend::{Attention, Buf, Format, GatedDelta, Linear, Mlp, Moe, SharedExpert};
+use spillway_backend::{Activation, Attention, Buf, Format, GatedDelta, Linear, Mlp, Moe, Op, SharedExpert};
 
 use crate::noise::Noise;
 
@@ -14,13 +14,27 @@ impl Noise {
     }
 
     pub fn mlp(&mut self, format: Format, hidden: usize, inner: usize) -> Mlp {
-        self.mlps(1, format, hidden, inner).remove(0)
+        self.mlps(1, [format; 3], hidden, inner).remove(0)
     }
 
-    fn mlps(&mut self, count: usize, format: Format, hidden: usize, inner: usize) -> Vec<Mlp> {
-        let [gates, ups, downs] = [(inner, hidden), (inner, hidden), (hidden, inner)]
-            .map(|(rows, cols)| self.matrices(count, format, rows, cols).into_iter());
+    pub fn mlps(&mut self, count: usize, [gate, up, down]: [Format; 3], hidden: usize, inner: usize) -> Vec<Mlp> {
+        let [gates, ups, downs] = [(gate, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
+            .map(|(format, rows, cols)| self.matrices(count, format, rows, cols).into_iter());
         gates.zip(ups).zip(downs).map(|((gate, up), down)| Mlp::new(gate, up, down)).collect()
+    }
+
+    pub fn biased(&mut self, mlp: Mlp, activation: Activation) -> Mlp {
+        Mlp { biases: Some(mlp.matrices().map(|matrix| self.vector(matrix.rows, 0.0, 0.5))), activation, ..mlp }
+    }
+
+    /// Gives the router and every expert biases of their own.
+    pub fn biased_moe(&mut self, moe: Moe, activation: Activation) -> Moe {
+        Moe {
+            router_bias: Some(self.vector(moe.experts.len(), 0.0, 0.7)),
+            experts: moe.experts.into_iter().map(|mlp| self.biased(mlp, activation)).collect(),
+            shared: moe.shared.map(|shared| SharedExpert { mlp: self.biased(shared.mlp, activation), ..shared }),
+            ..moe
+        }
     }
 
     /// `top_k` of `count` experts, with a shared one of the given inner width.
@@ -33,7 +47,7 @@ impl Noise {
             router_bias: None,
             top_k,
             normalize: true,
-            experts: self.mlps(count, format, hidden, inner),
+            experts: self.mlps(count, [format; 3], hidden, inner),
             shared: shared.map(|inner| SharedExpert {
                 mlp: self.mlp(format, hidden, inner),
                 gate: self.matrix(plain, 1, hidden),
@@ -65,6 +79,16 @@ impl Noise {
             sinks: None,
             out: UNSET,
         }
+    }
+
+    /// Fully rotated heads. Sinks range from those that outweigh every key to those that hardly count.
+    pub fn windowed(&mut self, [heads, kv_heads, head_dim]: [usize; 3], window: Option<usize>, sinks: bool) -> Op {
+        let sinks = sinks.then(|| self.vector(heads, 3.0, 2.0));
+        Op::Attention(Attention {
+            window,
+            sinks,
+            ..self.attention([heads, kv_heads, head_dim, head_dim], false, false)
+        })
     }
 
     pub fn gated_delta(&mut self, [key_heads, value_heads, key_dim, value_dim]: [usize; 4], taps: usize) -> GatedDelta {

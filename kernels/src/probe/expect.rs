@@ -181,6 +181,7 @@ impl<'a> Author<'a> {
 /// Whether the last expert chosen leads the first one left out by more than rounding could undo.
 fn routes_clearly(op: &Moe, row: &[f32]) -> bool {
     let mut scores = project(&op.router, &[row]).remove(0);
+    scores.iter_mut().zip(op.router_bias.iter().flat_map(|bias| bias.iter())).for_each(|(score, bias)| *score += bias);
     scores.sort_by(|a, b| b.total_cmp(a));
     let size = (scores.iter().map(|score| score * score).sum::<f32>() / scores.len() as f32).sqrt();
     scores.get(op.top_k).is_none_or(|next| scores[op.top_k - 1] - next >= 0.015 * size)

@@ -19,7 +19,7 @@ use crate::reference::Logits;
 use expect::{Author, Ports};
 use script::{STREAMS, Script};
 
-/// How much a probe covers beyond the batches that every probe has.
+/// How much a probe covers.
 #[derive(Clone, Copy)]
 pub struct Effort {
     /// Different rows for an op without state. A prime keeps equal rows from lining up with a kernel's tiles.
@@ -28,6 +28,8 @@ pub struct Effort {
     pub long: usize,
     /// Starts with a request whose inputs are NaN. It must not harm the one that inherits its page and state slot.
     pub poison: bool,
+    /// Only one step of each size, for an op without state whose other paths are probed elsewhere.
+    pub brief: bool,
 }
 
 /// Why a kernel did not pass.

@@ -26,7 +26,7 @@ struct Stream {
 }
 
 pub struct Script {
-    /// The sequences of each step. The last two steps decode the same streams in opposite orders.
+    /// The sequences of each step. Unless it is brief, the last two steps decode the same streams in opposite orders.
     pub steps: Vec<Vec<Sequence>>,
     pub pages: usize,
     streams: Vec<Stream>,
@@ -34,14 +34,19 @@ pub struct Script {
 }
 
 impl Script {
-    /// About 330 rows, and `long` more in two chunks of one sequence.
-    pub fn new(Effort { long, poison, .. }: Effort, noise: &mut Noise) -> Self {
+    /// About 330 rows, and `long` more in two chunks of one sequence. A brief script has 104.
+    pub fn new(Effort { long, poison, brief, .. }: Effort, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
         let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * STREAMS);
         let streams = slots.as_chunks().0.iter().map(|&slots| Stream { position: 0, pages: vec![], slots }).collect();
         let mut script = Self { steps: Vec::new(), pages, streams, free_pages: noise.shuffled(pages) };
 
+        if brief {
+            script.step(InPlace, [(1, 1), (0, 66)]);
+            [1, 5, 12, STREAMS].into_iter().for_each(|streams| script.decode(InPlace, 0..streams));
+            return script;
+        }
         if poison {
             script.step(InPlace, [(2, PAGE_TOKENS)]);
             script.restart(2);

@@ -1,0 +1,102 @@
+//! The grid of formats and operations that every device must fill.
+
+use std::collections::BTreeSet;
+
+use spillway_backend::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Tq1_0, Tq2_0, Tq3_1S};
+use spillway_backend::{Device, Format, KernelKey, PORTABLE};
+
+use super::cases::Case;
+use crate::selection::kernel_name;
+
+/// The operations that read matrices.
+const OPS: [&str; 5] = ["embed", "linear", "feed", "experts", "sample"];
+
+/// The formats for which portable kernels are enough.
+const RARE: [Format; 10] = [Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1M, Iq1S, Tq1_0, Tq2_0, Tq3_1S];
+
+/// A kernel that must exist and does not.
+pub struct Gap {
+    pub kernel: String,
+    pub variant: &'static str,
+    pub case: &'static str,
+    pub reason: &'static str,
+}
+
+/// A device needs a portable kernel for every case. If it has a faster one for an operation on any format, it needs one
+/// for all but the rare formats.
+pub fn gaps(device: &dyn Device, cases: &[Case]) -> Vec<Gap> {
+    let (family, mut gaps) = (device.info().family, Vec::new());
+    let mut report = |key: &KernelKey, variant, case, reason| {
+        gaps.push(Gap { kernel: kernel_name(family, key, variant), variant, case, reason });
+    };
+    let (mut covered, mut tuned) = (BTreeSet::new(), BTreeSet::new());
+    for case in cases {
+        let [op] = &case.program.ops[..] else { continue };
+        let suited = device.candidates(op).into_iter().filter(|candidate| candidate.unsuited.is_none());
+        let (portable, faster): (Vec<_>, Vec<_>) = suited.partition(|candidate| candidate.variant == PORTABLE);
+        if portable.is_empty() {
+            report(&op.key(), PORTABLE, case.name, "no portable kernel takes this case");
+        }
+        tuned.extend(faster.first().map(|_| op.key()));
+        covered.insert(op.key());
+    }
+    for (op, format) in OPS.into_iter().flat_map(|op| Format::ALL.iter().map(move |format| (op, format))) {
+        let key = KernelKey { op, format: format.name().into() };
+        if !covered.contains(&key) {
+            report(&key, PORTABLE, "cell", "the suite has no case for it");
+        } else if !RARE.contains(format) && !tuned.contains(&key) && tuned.iter().any(|other| other.op == op) {
+            report(&key, "tuned", "cell", "other formats have a faster kernel than the portable one, but not this");
+        }
+    }
+    gaps
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use spillway_backend::{Backend, Candidate, Choices, DeviceInfo, Footprint, Layout, Op, Program, Progress, Result};
+
+    use super::*;
+    use crate::Reference;
+    use crate::parity::{Options, cases, run};
+
+    /// The reference with a `fast` variant, where the named kernels decline every op.
+    struct Lacking(&'static [&'static str]);
+
+    impl Device for Lacking {
+        fn info(&self) -> DeviceInfo {
+            DeviceInfo { family: "test", ..Reference.info() }
+        }
+
+        fn candidates(&self, op: &Op) -> Vec<Candidate> {
+            let lacks = |variant| self.0.contains(&kernel_name("test", &op.key(), variant).as_str());
+            ["fast", PORTABLE].map(|variant| Candidate { variant, unsuited: lacks(variant).then(String::new) }).into()
+        }
+
+        fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+            Reference.footprint(program, layout)
+        }
+
+        fn load(&self, program: Arc<Program>, layout: &Layout, _: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+            Reference.load(program, layout, &Choices::default(), p)
+        }
+    }
+
+    #[test]
+    fn a_missing_cell_fails_the_suite() {
+        let device = Lacking(&["test.embed.iq2_s.portable", "test.embed.q5_k.fast", "test.embed.tq2_0.fast"]);
+        let report = run(&device, &Options { filter: Some("*.embed.*".into()), full: false }, &mut |_| ());
+        let failed: Vec<_> = report.failures().map(|check| &check.name).collect();
+        assert_eq!(failed, ["test.embed.iq2_s.portable/cell", "test.embed.q5_k.tuned/cell"]);
+    }
+
+    #[test]
+    fn so_does_a_cell_without_a_case() {
+        let mut cases = cases::quick();
+        assert!(gaps(&Lacking(&[]), &cases).is_empty());
+        cases.retain(|case| case.program.ops[0].key() != KernelKey { op: "feed", format: "iq1_m".into() });
+        let missing: Vec<_> = gaps(&Lacking(&[]), &cases).into_iter().map(|gap| gap.kernel).collect();
+        assert_eq!(missing, ["test.feed.iq1_m.portable"]);
+    }
+}
