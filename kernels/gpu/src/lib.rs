@@ -8,6 +8,7 @@ mod backend;
 mod bandwidth;
 mod blueprint;
 mod builder;
+mod codebook;
 mod cuda;
 mod device;
 #[doc(hidden)]

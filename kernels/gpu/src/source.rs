@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use spillway_backend::{Error, FP8_BLOCK, Format, Result};
 
-use crate::abi;
+use crate::{abi, codebook};
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../device/", $name)))),*] };
@@ -35,9 +35,17 @@ const FILES: &[(&str, &str)] = embed![
     "formats/f32.cuh",
     "formats/fp8-block.cuh",
     "formats/fp8-row.cuh",
+    "formats/iq1_m.cuh",
+    "formats/iq1_s.cuh",
+    "formats/iq2_s.cuh",
+    "formats/iq2_xs.cuh",
+    "formats/iq2_xxs.cuh",
+    "formats/iq3_s.cuh",
+    "formats/iq3_xxs.cuh",
     "formats/iq4_nl.cuh",
     "formats/iq4_xs.cuh",
     "formats/k_scales.cuh",
+    "formats/lattice.cuh",
     "formats/mxfp4.cuh",
     "formats/nibbles.cuh",
     "formats/nvfp4.cuh",
@@ -53,6 +61,9 @@ const FILES: &[(&str, &str)] = embed![
     "formats/q8_0.cuh",
     "formats/split.cuh",
     "formats/tables.cuh",
+    "formats/tq1_0.cuh",
+    "formats/tq2_0.cuh",
+    "formats/tq3_1s.cuh",
     "fragments.cuh",
     "gather.cu",
     "norm.cu",
@@ -106,20 +117,22 @@ impl Spec {
     /// The whole text, with includes resolved, so that it alone decides what is compiled.
     pub fn source(&self) -> Result<String> {
         let mut text: String = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        self.append("common.cuh", &mut text)?;
+        self.append("common.cuh", None, &mut text)?;
         text += &abi::header();
-        self.append(self.file, &mut text)?;
+        self.append(self.file, None, &mut text)?;
         Ok(text)
     }
 
-    fn append(&self, file: &str, text: &mut String) -> Result<()> {
+    /// `within` is the format whose file this is or was included by.
+    fn append(&self, file: &str, within: Option<Format>, text: &mut String) -> Result<()> {
         let found = FILES.iter().find(|(name, _)| *name == file);
         let (_, body) = found.ok_or_else(|| Error::Invalid(format!("there is no GPU source {file}")))?;
         let _ = writeln!(text, "#line 1 \"{file}\"");
         for (index, line) in body.lines().enumerate() {
             match (line.strip_prefix("#include "), self.formats) {
                 (Some("FORMATS"), Some(formats)) => self.append_formats(formats, text)?,
-                (Some(quoted), _) => self.append(quoted.trim_matches('"'), text)?,
+                (Some("CODEBOOK"), _) => text.extend(within.map(codebook::source)),
+                (Some(quoted), _) => self.append(quoted.trim_matches('"'), within, text)?,
                 (None, _) => {
                     text.extend([line, "\n"]);
                     continue;
@@ -150,7 +163,7 @@ impl Spec {
         };
         let _ = writeln!(text, "namespace {namespace} {{");
         let _ = writeln!(text, "constexpr u32 BLOCK_COLS = {cols}, BLOCK_BYTES = {bytes}, ROW_SCALE = {rows};");
-        self.append(&format!("formats/{}.cuh", format.name()), text)?;
+        self.append(&format!("formats/{}.cuh", format.name()), Some(format), text)?;
         *text += "}\n";
         Ok(())
     }

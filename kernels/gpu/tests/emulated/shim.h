@@ -6,6 +6,7 @@
 #include <string.h>
 #include <time.h>
 
+#define __device__
 #define DEVICE static inline
 #define METHOD inline
 #define KERNEL(threads, blocks, Args)                        \
