@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use clap::{
     ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource,
 };
+use spillway_kernels::watch::Injection;
 use spillway_worker::DeviceSpec;
 use tracing::Level;
 
@@ -42,6 +43,10 @@ pub enum Command {
     Worker(Worker),
     /// Measure the speed of a model, or of a running server
     Bench(Bench),
+    /// Show what a checkpoint holds and how it would fit in memory, without loading it
+    Inspect(Inspect),
+    /// Report on this machine, its devices and their kernels, for a bug report
+    Doctor(Doctor),
     /// Check every kernel of a device against the reference
     Parity(Parity),
 }
@@ -150,6 +155,42 @@ pub struct Bench {
 }
 
 #[derive(Args)]
+pub struct Inspect {
+    /// A model's folder, a weights file, or an id on the Hugging Face hub
+    #[arg(value_name = "DIR|FILE|HUB_ID")]
+    pub model: OsString,
+    /// Plan for a GPU with this much free memory instead of this machine's device; 0 is no GPU
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub vram: Option<u64>,
+    /// Plan for this much free host memory instead of this machine's
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub ram: Option<u64>,
+    /// auto, cpu, cuda:N or hip:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceSpec,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Try the kernels on this model, which must be on this machine [default: a small made-up model]
+    #[arg(long, value_name = "DIR|FILE|HUB_ID")]
+    pub model: Option<OsString>,
+    /// The devices to examine [default: the CPU and every GPU]
+    #[arg(long, value_delimiter = ',')]
+    pub device: Vec<DeviceSpec>,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
 pub struct Parity {
     /// auto, cpu, cuda:N or hip:N
     #[arg(long, default_value = "auto")]
@@ -235,6 +276,12 @@ pub struct EngineFlags {
     /// Kernels not to use, by name or variant
     #[arg(long, value_name = "GLOB", value_delimiter = ',')]
     pub disable_kernels: Vec<String>,
+    /// How long a self-test or a step may take before it counts as hung [default: 120; 60 for inspect and doctor]
+    #[arg(long, value_name = "SECONDS", value_parser = values::count)]
+    pub kernel_timeout: Option<u32>,
+    /// Makes kernels misbehave, for tests
+    #[arg(long, hide = true, value_name = "FLAW:GLOB[:serving]", value_delimiter = ',')]
+    pub inject_fault: Vec<Injection>,
 }
 
 #[derive(Args)]

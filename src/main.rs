@@ -2,11 +2,15 @@
 
 mod bench;
 mod cli;
+mod doctor;
+mod inspect;
 mod logging;
 mod model;
 #[cfg(unix)]
 mod os;
 mod parity;
+mod report;
+mod restart;
 mod roles;
 mod serve;
 mod values;
@@ -31,6 +35,8 @@ fn main() -> ExitCode {
         Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
         Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
+        Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
+        Command::Doctor(args) => block_on(Builder::new_current_thread(), doctor::run(args)),
         Command::Parity(args) => parity::run(args),
     };
     outcome.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)
@@ -45,7 +51,7 @@ fn block_on(mut builder: Builder, command: impl Future<Output = anyhow::Result<(
 }
 
 fn fail(message: &str, code: u8) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {}", message.replace(char::is_control, " "));
+    let _ = writeln!(io::stderr(), "error: {}", report::printable(message));
     ExitCode::from(code)
 }
 

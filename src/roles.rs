@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use anyhow::{Context, Result};
 use spillway_worker::{DeviceSpec, MemoryConfig};
 
-use crate::{cli, model, os};
+use crate::{cli, model, os, restart};
 
 pub fn bind(host: &str, port: u16) -> Result<TcpListener> {
     TcpListener::bind((host, port)).map_err(|error| {
@@ -59,8 +59,14 @@ pub async fn scheduler(args: cli::Scheduler) -> Result<()> {
 }
 
 pub async fn worker(args: cli::Worker) -> Result<()> {
-    let mut stop = Box::pin(os::stop_signal()?);
-    let listener = listen(&args.host, args.port, &args.child)?;
+    let signal = os::stop_signal()?;
+    let mut stop = Box::pin(async {
+        signal.await;
+        restart::forbid();
+    });
+    // The port is part of the default id, and a worker that starts over must come back as the same one.
+    let listener = listen(&args.host, if args.port == 0 { restart::kept_port() } else { args.port }, &args.child)?;
+    restart::keep_port(listener.local_addr()?.port());
     let model = tokio::select! {
         model = model::find(&args.model) => model?,
         () = &mut stop => return Ok(()),
@@ -70,12 +76,13 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     let config = spillway_worker::Config {
         scheduler: args.scheduler,
         id: args.worker_id.unwrap_or(own_id),
+        watch: restart::watch(&args.engine, restart::WORKER_TIMEOUT)?,
         ..worker_config(model, args.device, args.engine)
     };
     Ok(spillway_worker::run(config, listener, stop).await?)
 }
 
-/// With no scheduler or id.
+/// With no scheduler, id or watchdog.
 pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::EngineFlags) -> spillway_worker::Config {
     let widen = |count: Option<u32>| count.map(|count| count as usize);
     spillway_worker::Config {

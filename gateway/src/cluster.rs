@@ -109,15 +109,20 @@ impl Cluster {
         self.view.borrow()
     }
 
-    /// Keeps the view current, through any number of schedulers.
-    pub async fn follow(&self) -> ! {
+    /// Keeps the view current, through any number of schedulers. One that is lost just before `shutdown` is no news.
+    pub async fn follow(&self, shutdown: impl Future<Output = ()> + Clone + Send + 'static) -> ! {
         let started = Instant::now();
         loop {
             let outcome = self.follow_one().await;
             self.view.send_modify(|view| {
                 let lost = view.state.take().is_some();
                 if lost {
-                    tracing::warn!(error = outcome.as_ref().err().map(Status::message), "lost the scheduler");
+                    let stopping = tokio::time::timeout(spillway_proto::STOP_SPREAD, shutdown.clone());
+                    tokio::spawn(async move {
+                        if stopping.await.is_err() {
+                            tracing::warn!(error = outcome.as_ref().err().map(Status::message), "lost the scheduler");
+                        }
+                    });
                 }
                 view.overdue |= lost || started.elapsed() > START_PATIENCE;
             });

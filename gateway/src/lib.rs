@@ -21,4 +21,5 @@ mod testing;
 mod text;
 
 pub use config::Config;
+pub use model::check_card;
 pub use server::run;

@@ -38,3 +38,8 @@ impl Model {
         })
     }
 }
+
+/// Loads a card as a gateway would. It fails if nothing could be served, and otherwise says why chat could not be.
+pub fn check_card(card: ModelCard) -> Result<Option<String>, String> {
+    Ok(Model::new(card, String::new())?.template.err())
+}

@@ -40,8 +40,8 @@ pub async fn run(
     let server = axum::serve(listener, router(cluster.clone())).with_graceful_shutdown(shutdown.clone());
     tokio::select! {
         result = server => result,
-        () = shutdown.then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => Ok(()),
-        never = cluster.follow() => never,
+        () = shutdown.clone().then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => Ok(()),
+        never = cluster.follow(shutdown) => never,
     }
 }
 

@@ -10,8 +10,10 @@ mod probe;
 mod reference;
 mod selection;
 mod spec;
+pub mod survey;
+pub mod watch;
 
-pub use open::{Opened, open};
+pub use open::{Opened, open, open_watched};
 pub use reference::Reference;
 pub use selection::{Kernel, Rejection, Selection, select};
 pub use spec::DeviceSpec;

@@ -10,7 +10,7 @@ mod generated {
 
 pub use card::{CardAssembler, CardError};
 pub use generated::*;
-pub use transport::{MAX_MESSAGE_BYTES, channel, server};
+pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
 
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -7,6 +7,9 @@ use tonic::transport::{Channel, Endpoint, Error, Server};
 /// The decoding limit for clients and services: a long prompt's scores can exceed tonic's default.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
+/// How much later than the scheduler another role may hear of a stop that is meant for both.
+pub const STOP_SPREAD: Duration = Duration::from_secs(1);
+
 /// A peer that is frozen or cut off closes no socket, so only a ping finds it out.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);

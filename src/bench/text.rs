@@ -4,6 +4,7 @@ use super::{
     health::Worker,
     measure::{Figures, Traffic},
 };
+use crate::report::printable;
 
 const LIMIT: &str = "\
 The limit is one decode step in: read / memory bandwidth + missed / (bus + CPU bandwidth).
@@ -55,11 +56,6 @@ fn bandwidths(worker: &Worker) -> String {
         text += &format!(", bus {}, CPU {}", rate(known.bus), rate(known.cpu));
     }
     text
-}
-
-/// Names come from the server, and must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 fn cell(figure: Option<f64>, scale: f64, unit: &str) -> String {

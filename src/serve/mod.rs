@@ -6,6 +6,7 @@ mod supervisor;
 use std::{convert::Infallible, ffi::OsString, net::TcpListener};
 
 use anyhow::Result;
+use spillway_kernels::survey::usable_cores;
 use spillway_worker::DeviceSpec;
 
 use crate::{cli, model, os, roles::bind};
@@ -31,7 +32,7 @@ pub async fn stop(supervisor: Supervisor) {
 
 async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor) -> Result<Infallible> {
     let address = http.local_addr()?;
-    let (scheduler, name) = launch(&args.model, &args.device, http, supervisor).await?;
+    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, supervisor).await?;
     if !address.ip().is_loopback() && args.api.api_key.is_none() {
         tracing::warn!("anyone who can reach {address} can use this server; --api-key would prevent that");
     }
@@ -42,6 +43,7 @@ async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor
 pub async fn launch(
     model: &cli::ModelFlags,
     devices: &[DeviceSpec],
+    engine: &cli::EngineFlags,
     http: TcpListener,
     supervisor: &mut Supervisor,
 ) -> Result<(String, String)> {
@@ -54,14 +56,22 @@ pub async fn launch(
     supervisor.start("gateway", "gateway", &[("scheduler", scheduler.clone().into())], http)?;
     let model = model::find(model).await?;
     for (id, device) in ids.iter().zip(devices) {
-        let flags: [(_, OsString); _] = [
+        let mut flags: Vec<(_, OsString)> = vec![
             ("worker-id", id.into()),
             ("device", device.to_string().into()),
             ("scheduler", scheduler.clone().into()),
             ("model", model.path.clone().into()),
             ("served-model-name", model.name.clone().into()),
         ];
+        if devices.len() > 1 && engine.moe_cpu_threads.unwrap_or(0) == 0 {
+            flags.push(("moe-cpu-threads", thread_share(*device, usable_cores(), devices.len()).to_string().into()));
+        }
         supervisor.start(id, "worker", &flags, bind(cli::LOOPBACK, 0)?)?;
     }
     Ok((scheduler, model.name))
+}
+
+/// Workers that each took every core would fight over them. One with a GPU also needs a core to drive it.
+fn thread_share(device: DeviceSpec, cores: usize, workers: usize) -> usize {
+    (cores / workers).saturating_sub(usize::from(device != DeviceSpec::Cpu)).max(1)
 }

@@ -1,4 +1,4 @@
-"""A broken checkpoint leaves the server up, and its reason reaches `/health` and the client."""
+"""A broken checkpoint leaves the server up, and its reason reaches `/health`, the client and `inspect`."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import checkpoints
-from harness import serve
+from harness import run, serve
 
 SHARD = "model-00002-of-00003.safetensors"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -52,6 +52,7 @@ FAULTS = {
 def test_the_reason_is_reported(folder, fault):
     spoil, parts = FAULTS[fault]
     spoil(folder)
+    run("inspect", folder).assert_mistake(*parts)
     with serve(model=folder, expect="unavailable") as server:
         reply = server.post("/v1/completions", {"prompt": "t2", "max_tokens": 1})
         assert reply.status == 503

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -82,7 +83,27 @@ def test_ctrl_c_during_a_request_leaves_no_process(smollm2):
         next(events)
         os.killpg(server.pid, signal.SIGINT)
         assert server.process.wait(30) == 0
-        assert not server.family() and "restarts" not in server.log()
+        assert not server.family() and "restarts" not in server.log() and "lost the" not in server.log()
+
+
+def test_a_scheduler_that_stops_just_before_the_other_roles_is_not_reported_lost(smollm2):
+    with serve(model=smollm2) as server:
+        server.process.send_signal(signal.SIGSTOP)
+        server.children("scheduler")[0].terminate()
+        server.wait_for_health(lambda health: health["status"] != "ok", "the scheduler to go")
+        os.killpg(server.pid, signal.SIGINT)
+        server.process.send_signal(signal.SIGCONT)
+        assert server.process.wait(30) == 0 and "lost the" not in server.log()
+
+
+def test_workers_on_one_machine_divide_its_cores(smollm2):
+    def threads(worker):
+        names = [path.read_text() for path in Path(f"/proc/{worker.pid}/task").glob("*/comm")]
+        return 1 + sum(name.startswith("cpu-") for name in names)
+
+    with serve(model=smollm2) as one, serve("--device", "cpu,cpu", model=smollm2, expect="ok") as two:
+        share = max(threads(*one.children("worker")) // 2, 1)
+        assert [threads(worker) for worker in two.children("worker")] == [share, share]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])

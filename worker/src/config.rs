@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use spillway_backend::Strategy;
 use spillway_kernels::DeviceSpec;
+use spillway_kernels::watch::Watch;
 
 #[derive(Debug, Clone, Default)]
 pub struct Config {
@@ -19,6 +20,8 @@ pub struct Config {
     /// Globs over kernel names or bare variants.
     pub disable_kernels: Vec<String>,
     pub memory: MemoryConfig,
+    /// Is told of all that the device does.
+    pub watch: Watch,
 }
 
 /// The flags that shape the memory plan. What is `None` is sized to fit.

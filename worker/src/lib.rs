@@ -4,11 +4,14 @@
 
 mod config;
 mod engine;
+pub mod examine;
+pub mod inspect;
 mod link;
 mod plan;
 mod profile;
 mod reads;
 mod serve;
+mod source;
 mod startup;
 mod status;
 
@@ -22,7 +25,9 @@ use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
 pub use config::{Config, MemoryConfig};
+pub use plan::{host::HostMemory, size};
 pub use profile::{KernelCost, MeanStep, Profiler};
+pub use source::Source;
 pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
 use status::Status;

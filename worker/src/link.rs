@@ -33,7 +33,7 @@ pub async fn run(channel: Channel, status: Status, sessions: Sender<Session>) {
             && !watch.borrow().draining
         {
             if attached {
-                tracing::warn!("lost the scheduler, and dialling again: {error}");
+                tokio::spawn(report_loss(status.clone(), error));
             } else if pause < SLOWEST_RETRY && 2 * pause >= SLOWEST_RETRY {
                 tracing::warn!("cannot reach the scheduler, and still trying: {error}");
             }
@@ -43,6 +43,13 @@ pub async fn run(channel: Channel, status: Status, sessions: Sender<Session>) {
             () = sleep(pause) => {}
             _ = watch.wait_for(|status| status.draining) => {}
         }
+    }
+}
+
+/// Ctrl-C reaches every role at once, and the scheduler may be the first to hear it.
+async fn report_loss(status: Status, error: Lost) {
+    if timeout(spillway_proto::STOP_SPREAD, status.watch().wait_for(|status| status.draining)).await.is_err() {
+        tracing::warn!("lost the scheduler, and dialling again: {error}");
     }
 }
 

@@ -5,14 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use spillway_backend::{Backend, Batch, Choices, Device, Error, Pick, Program, Result, Sampling, Sequence, Token};
-use spillway_checkpoint::Checkpoint;
-use spillway_models::Model;
-use spillway_proto::{ModelCard, SamplingDefaults};
 
 use crate::Config;
 use crate::engine::{Limits, NOT_FINITE_REMEDY};
-use crate::plan::{Facts, Plan, host, plan};
+use crate::plan::Plan;
+use crate::plan::host::HostMemory;
 use crate::reads::{bandwidths, reads};
+use crate::source::{Refusal, Source};
 use crate::status::Status;
 
 /// All that it takes to load the model, the first time or after a failure.
@@ -27,29 +26,23 @@ pub struct Setup {
 
 pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend>)> {
     status.loading("opening the device", 0, 0);
-    let mut opened = spillway_kernels::open(config.device, config.memory.moe_cpu_threads)?;
+    let mut opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
     status.loading("reading the checkpoint", 0, 0);
-    let (model, program) = read(config, status)?;
+    let (source, card) = Source::read(config)?;
+    status.set_card(&card);
+    drop(card);
+    let program = source.program.clone();
     loop {
-        let info = opened.device.info();
-        status.edit(|status| (status.device, status.kernels) = (info.id.clone(), Vec::new()));
-        let facts = Facts {
-            footprint: &|layout| opened.device.footprint(&program, layout),
-            device_memory: info.memory,
-            host_memory: host::available(),
-            max_context: model.max_context(),
-            experts: program.expert_count(),
-            expert_bytes: program.moes().map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
-        };
-        let attempt = match plan(&config.memory, &facts) {
+        status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
+        let attempt = match source.plan(&*opened.device, &config.memory, HostMemory::read()) {
             // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
-            Err(refusal) if plan(&Default::default(), &facts).is_ok() => return Err(refusal),
-            Err(error) => Err(error),
+            Err(Refusal { error, of_flags: true }) => return Err(error),
+            Err(Refusal { error, .. }) => Err(error),
             Ok(plan) => prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, ready)),
         };
         match attempt {
             Ok((Plan { layout, prefill_tokens, context, .. }, (choices, fallbacks, backend))) => {
-                let limits = Limits { layout, prefill_tokens, context, vocabulary: model.vocabulary() };
+                let limits = Limits { layout, prefill_tokens, context, vocabulary: source.model.vocabulary() };
                 let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
                 return Ok((Setup { device: opened.device, program, choices, limits, degraded }, backend));
             }
@@ -61,26 +54,6 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
             }
         }
     }
-}
-
-fn read(config: &Config, status: &Status) -> Result<(Model, Arc<Program>)> {
-    let refused = |error: spillway_checkpoint::Error| {
-        Error::unavailable(error.to_string(), "point --model at a complete checkpoint of a supported architecture")
-    };
-    let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
-    let model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
-    let card = checkpoint.card().map_err(refused)?;
-    let program = model.program(0..model.layers(), card.vocabulary)?;
-    status.set_card(&ModelCard {
-        name: config.served_model_name.clone(),
-        tokenizer_json: card.tokenizer,
-        chat_template: card.chat_template,
-        special_tokens: card.special_tokens.into_iter().collect(),
-        stop_token_ids: card.stop_ids,
-        defaults: Some(SamplingDefaults { temperature: card.temperature, top_k: card.top_k, top_p: card.top_p }),
-        vocab_size: model.vocabulary() as u32,
-    });
-    Ok((model, Arc::new(program)))
 }
 
 /// Selects kernels and loads. Also returns why the kernels are fallbacks, if they are.
@@ -107,7 +80,7 @@ fn prepare(
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
         status.memory_plan = plan.lines(&info.id, program.expert_count());
         status.capacity = Some(plan.capacity());
-        status.warnings.clone_from(&plan.warnings);
+        status.warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     });
 
     status.loading("selecting kernels", 0, 0);

@@ -82,6 +82,12 @@ pub trait Device: Send {
         None
     }
 
+    /// Whether a fault has left the device useless to this process, so that only a new process can go on. No step may
+    /// be in flight.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     fn load(
         &self,
         program: Arc<Program>,

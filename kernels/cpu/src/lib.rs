@@ -28,6 +28,7 @@ mod runner;
 mod simd;
 mod weights;
 
+pub use cores::usable_cores;
 pub use device::CpuDevice;
 pub use experts::ExpertTask;
 pub use memory::advise_for_weights;

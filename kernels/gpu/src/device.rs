@@ -56,6 +56,10 @@ impl Device for GpuDevice {
         bandwidth::measure(&self.driver).ok()
     }
 
+    fn is_lost(&self) -> bool {
+        self.driver.synchronize().is_err()
+    }
+
     fn load(
         &self,
         program: Arc<Program>,

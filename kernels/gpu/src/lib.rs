@@ -24,6 +24,7 @@ mod queue;
 mod shared;
 mod source;
 mod step;
+pub mod survey;
 
 use std::sync::Arc;
 

@@ -3,19 +3,33 @@
 use std::fs;
 use std::path::Path;
 
-/// The least of what the machine and each enclosing cgroup have left. `None` where the system does not say.
-pub fn available() -> Option<u64> {
-    available_under(Path::new("/"))
+use serde::Serialize;
+
+/// Bytes, each `None` where the system does not say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct HostMemory {
+    pub total: Option<u64>,
+    /// The least of what the machine and each enclosing cgroup have left.
+    pub free: Option<u64>,
+    /// The limit of the cgroup with the least left, if that is less than the machine has.
+    pub cgroup_limit: Option<u64>,
 }
 
-fn available_under(root: &Path) -> Option<u64> {
+impl HostMemory {
+    pub fn read() -> Self {
+        under(Path::new("/"))
+    }
+}
+
+fn under(root: &Path) -> HostMemory {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let machine = field(&read(&root.join("proc/meminfo")), "MemAvailable:").map(|kib| kib << 10);
-    let mut limits = Vec::new();
+    let machine = read(&root.join("proc/meminfo"));
+    let [total, free] = ["MemTotal:", "MemAvailable:"].map(|name| field(&machine, name).map(|kib| kib << 10));
+    let mut memory = HostMemory { total, free, cgroup_limit: None };
     for line in read(&root.join("proc/self/cgroup")).lines() {
         let (mount, limit, usage, prefix, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", group] => ("sys/fs/cgroup", "memory.max", "memory.current", "", group),
-            [_, "memory", group] => {
+            [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
                 ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", group)
             }
             _ => continue,
@@ -28,10 +42,13 @@ fn available_under(root: &Path) -> Option<u64> {
             // Cached files count as used, but give way.
             let stat = file("memory.stat");
             let cached = ["active_file", "inactive_file"].map(|name| field(&stat, &format!("{prefix}{name}")));
-            limits.push(limit.saturating_sub(usage.saturating_sub(cached.into_iter().flatten().sum())));
+            let left = limit.saturating_sub(usage.saturating_sub(cached.into_iter().flatten().sum()));
+            if memory.free.is_none_or(|free| left < free) {
+                (memory.free, memory.cgroup_limit) = (Some(left), Some(limit));
+            }
         }
     }
-    limits.into_iter().chain(machine).min()
+    memory
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {
@@ -45,21 +62,23 @@ fn field(text: &str, name: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn available_with(files: &[(&str, &str)]) -> Option<u64> {
+    /// What is free, and the limit that makes it so.
+    fn available_with(files: &[(&str, &str)]) -> Option<(u64, Option<u64>)> {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = root.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path())
+        let memory = under(root.path());
+        Some((memory.free?, memory.cgroup_limit))
     }
 
     #[test]
     fn the_tightest_limit_counts_and_cached_files_do_not() {
         let machine = ("proc/meminfo", "MemTotal: 99 kB\nMemAvailable:   10 kB\n");
         assert_eq!(available_with(&[]), None);
-        assert_eq!(available_with(&[machine]), Some(10_240));
+        assert_eq!(available_with(&[machine]), Some((10_240, None)));
         let v2 = [
             machine,
             ("proc/self/cgroup", "0::/pod/worker\n"),
@@ -69,7 +88,7 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.current", "4000\n"),
             ("sys/fs/cgroup/pod/memory.stat", "anon 1000\ninactive_file 2500\nactive_file 500\n"),
         ];
-        assert_eq!(available_with(&v2), Some(4000));
+        assert_eq!(available_with(&v2), Some((4000, Some(5000))));
         let v1 = [
             machine,
             ("proc/self/cgroup", "5:cpu:/\n4:memory:/not/mounted/here\n"),
@@ -77,6 +96,8 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "2000\n"),
             ("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 500\n"),
         ];
-        assert_eq!(available_with(&v1), Some(1500));
+        assert_eq!(available_with(&v1), Some((1500, Some(3000))));
+        let unlimited = ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+        assert_eq!(available_with(&[&v1[..], &[unlimited]].concat()), Some((10_240, None)));
     }
 }

@@ -8,7 +8,7 @@ mod tests;
 use spillway_backend::{Error, ExpertSettings, Footprint, Layout, PAGE_TOKENS, Place, Result, Strategy};
 
 use crate::MemoryConfig;
-use table::size;
+pub use table::size;
 
 const DEFAULT_MEMORY_RATIO: f64 = 0.9;
 
@@ -18,6 +18,8 @@ pub struct Facts<'a> {
     /// Free bytes on a device with memory of its own.
     pub device_memory: Option<u64>,
     pub host_memory: Option<u64>,
+    /// The cgroup's limit, where that is what leaves only `host_memory`.
+    pub host_limit: Option<u64>,
     pub max_context: usize,
     /// Routed experts over all layers, and the bytes of the largest.
     pub experts: usize,
@@ -88,7 +90,7 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     })
 }
 
-fn caches(strategy: Strategy) -> bool {
+pub fn caches(strategy: Strategy) -> bool {
     matches!(strategy, Strategy::Offload | Strategy::Hybrid)
 }
 
@@ -219,9 +221,11 @@ impl<'a> Sizer<'a> {
             Some(limit) if place == Place::Device => (needed > limit).then_some("--vram-limit"),
             _ => Some("--memory-ratio"),
         };
+        let cgroup = self.facts.host_limit.filter(|_| place == Place::Host);
+        let under = cgroup.map(|limit| format!(" under the cgroup's limit of {}", size(limit))).unwrap_or_default();
         let have = match limiter {
-            Some(flag) => format!("{flag} allows {} of the {} that is free", size(self.budget), size(free)),
-            None => format!("only {} is free", size(free)),
+            Some(flag) => format!("{flag} allows {} of the {} that is free{under}", size(self.budget), size(free)),
+            None => format!("only {} is free{under}", size(free)),
         };
         let lines = footprint.0.iter().filter(|line| line.place == place);
         let parts: Vec<_> = lines.map(|line| format!("{} {}", line.name, size(line.bytes))).collect();
@@ -237,6 +241,7 @@ impl<'a> Sizer<'a> {
             (place == self.place && flags.num_tokens.is_some(), "lower --num-tokens"),
             (flags.max_running_requests.is_some(), "lower --max-running-requests"),
             (flags.max_prefill_length.is_some(), "lower --max-prefill-length"),
+            (cgroup.is_some(), "raise the container's memory limit"),
         ];
         let mut remedies: Vec<String> = remedies.iter().filter(|r| r.0).map(|r| r.1.to_owned()).collect();
         remedies.push(limiter.map_or(format!("free some {memory}"), |flag| format!("raise {flag}")));

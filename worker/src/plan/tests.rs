@@ -24,11 +24,16 @@ fn footprint(layout: &Layout, device: Place) -> Footprint {
 }
 
 fn plan_on(device_memory: Option<u64>, host_memory: u64, flags: MemoryConfig) -> Result<Plan> {
+    plan_under(None, device_memory, host_memory, flags)
+}
+
+fn plan_under(limit: Option<u64>, device_memory: Option<u64>, host_memory: u64, flags: MemoryConfig) -> Result<Plan> {
     let device = if device_memory.is_some() { Place::Device } else { Place::Host };
     let facts = Facts {
         footprint: &|layout| footprint(layout, device),
         device_memory,
         host_memory: Some(host_memory),
+        host_limit: limit,
         max_context: 262_144,
         experts: EXPERTS,
         expert_bytes: 3 * MIB,
@@ -86,6 +91,10 @@ fn refusals_give_the_numbers_and_the_flags_to_change() {
     let (reason, remedy) = refusal(plan_on(Some(16 * GIB), 20 * GIB, MemoryConfig::default()));
     assert!(reason.contains("30.00 GiB of host memory") && reason.contains("only 20.00 GiB is free"), "{reason}");
     assert_eq!(remedy, "free some host memory, or serve a smaller model");
+
+    let (reason, remedy) = refusal(plan_under(Some(8 * GIB), None, 7 * GIB, MemoryConfig::default()));
+    assert!(reason.ends_with("only 7.00 GiB is free under the cgroup's limit of 8.00 GiB"), "{reason}");
+    assert!(remedy.starts_with("raise the container's memory limit"), "{remedy}");
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn has_card() -> bool {
 }
 
 /// Starts the driver, and returns its CUDA version and the number of cards.
-fn start() -> Result<(i32, usize)> {
+pub fn start() -> Result<(i32, usize)> {
     if !has_driver() {
         return Err(Error::unavailable("the NVIDIA driver (libcuda) was not found", INSTALL_DRIVER));
     }
@@ -51,6 +51,11 @@ fn start() -> Result<(i32, usize)> {
 /// The number of NVIDIA cards. It is an error only if there seems to be one that cannot be used.
 pub fn device_count() -> Result<usize> {
     if has_driver() || has_card() { start().map(|(_, count)| count) } else { Ok(0) }
+}
+
+/// The driver does not say what a context takes. It is mostly a stack for every thread that can be resident.
+pub fn context_memory(multiprocessors: usize) -> u64 {
+    (160 + 3 * multiprocessors as u64) << 20
 }
 
 impl Cuda {
@@ -91,8 +96,6 @@ impl Cuda {
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let compiler = Nvrtc::open(architecture as u32, version / 1000)?;
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        // The driver does not say what a context takes. It is mostly a stack for every thread that can be resident.
-        let context_memory = (160 + 3 * multiprocessors as u64) << 20;
         let target = Target {
             family: "cuda",
             index,
@@ -108,7 +111,7 @@ impl Cuda {
                 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? as f64
                 / 8.0,
             free_memory: free as u64,
-            context_memory: context_memory.min((total - free) as u64),
+            context_memory: context_memory(multiprocessors).min((total - free) as u64),
         };
         Ok(Self { context: context as usize, target, compiler, overlaps_kernels: architecture >= 90 })
     }

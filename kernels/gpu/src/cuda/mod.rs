@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUresult};
 use spillway_backend::{Error, Result};
 
-pub use self::discover::device_count;
+pub use self::discover::{context_memory, device_count, start};
 pub use self::nvrtc::Nvrtc;
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
 

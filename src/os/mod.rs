@@ -1,5 +1,7 @@
 //! Every call that only Unix has: signals, and what a child inherits.
 
+mod crash;
+
 use std::{
     io,
     net::TcpListener,
@@ -10,6 +12,8 @@ use tokio::{
     process::{Child, Command},
     signal::unix::{SignalKind, signal},
 };
+
+pub use crash::{ParentBond, close_files_on_exec, exit_at_once, held_crash, hold_crashes, release_crash};
 
 /// Completes on SIGTERM or Ctrl-C. They are caught from this call on, not from the first poll.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {

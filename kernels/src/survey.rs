@@ -1,0 +1,62 @@
+//! What this machine's devices and their software are, as named facts for a report.
+
+use spillway_backend::{Feed, Format, Op, Program, Result};
+use spillway_cpu::ExpertRunner;
+pub use spillway_cpu::usable_cores;
+use spillway_gpu::survey;
+pub use spillway_gpu::survey::imagined as imagined_gpu;
+
+use crate::DeviceSpec;
+use crate::parity::models;
+use crate::watch::Watch;
+
+pub type Facts = Vec<(&'static str, String)>;
+
+/// The GPUs' software, and every device that it finds or seems to miss. The CPU comes first.
+pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
+    let first = DeviceSpec::Cuda(0);
+    // Where the driver is broken, opening its first card tells how.
+    let cards = watch.query(first, spillway_gpu::cuda_device_count).unwrap_or(1);
+    let describe = |found: Result<String>| found.unwrap_or_else(|error| error.to_string());
+    let cuda = watch.query(first, survey::cuda_version).map(|version| match version {
+        Some(version) => format!("supports CUDA {version}"),
+        None => "sees no GPU".into(),
+    });
+    let facts = vec![("CUDA driver", describe(cuda)), ("NVRTC", describe(watch.query(first, survey::nvrtc_version)))];
+    (facts, [DeviceSpec::Cpu].into_iter().chain((0..cards).map(DeviceSpec::Cuda)).collect())
+}
+
+/// How much host memory a GPU's driver pinned, and why no more if it refused.
+pub type Pinning = (u64, Option<String>);
+
+/// Facts beyond a device's name and memory. For a GPU, it tries to pin `pin` bytes.
+pub fn details(spec: DeviceSpec, pin: u64, watch: &Watch) -> Result<(Facts, Option<Pinning>)> {
+    watch.query(spec, || match spec {
+        DeviceSpec::Cuda(index) => {
+            let survey::Card { target, pinned, refusal } = survey::cuda_card(index, pin)?;
+            let facts = vec![
+                ("compiler", target.compiler.lines().next().unwrap_or_default().into()),
+                ("multiprocessors", target.multiprocessors.to_string()),
+                ("shared memory", format!("{} KiB a block", target.shared_memory >> 10)),
+                ("experts on the CPU", ExpertRunner::new(Some(1))?.variant().into()),
+            ];
+            Ok((facts, Some((pinned, refusal.map(|error| error.to_string())))))
+        }
+        _ => Ok((vec![("usable cores", usable_cores().to_string())], None)),
+    })
+}
+
+/// A small bf16 model with every op, to select kernels for where there is no checkpoint.
+pub fn sample_program() -> Program {
+    let mut program = models::hybrid(Format::Bf16);
+    let feed = program.moes().last().map(|moe| Feed {
+        input: moe.input,
+        mlp: moe.experts[0].clone(),
+        scale: moe.scale,
+        out: moe.out,
+    });
+    // It goes before the last norm and the head.
+    let at = program.ops.len() - 2;
+    program.ops.splice(at..at, feed.map(Op::Feed));
+    program
+}

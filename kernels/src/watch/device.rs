@@ -1,0 +1,258 @@
+//! A device that tells a [`Watch`] of every call, and refuses the kernels that its history bans.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use spillway_backend::{
+    Backend, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelTime, Layout, Op,
+    Picked, Program, Progress, Result, Stats,
+};
+
+use super::Watch;
+use super::history::{Stage, Work};
+use super::inject::Flaw;
+use crate::DeviceSpec;
+use crate::selection::{by_kernel, kernel_name};
+
+/// A step of a whole model gets the watch's patience for each of this many tokens.
+const CPU_TOKENS: usize = 32;
+const GPU_TOKENS: usize = 4096;
+
+#[derive(Clone)]
+pub struct Watched {
+    inner: Arc<Mutex<Box<dyn Device>>>,
+    spec: DeviceSpec,
+    watch: Watch,
+}
+
+impl Watched {
+    pub fn new(inner: Box<dyn Device>, spec: DeviceSpec, watch: Watch) -> Self {
+        Self { inner: Arc::new(Mutex::new(inner)), spec, watch }
+    }
+
+    fn inner(&self) -> MutexGuard<'_, Box<dyn Device>> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Passes on what a call returned, unless it failed and took the device with it.
+    fn checked<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(error @ (Error::Failed(_) | Error::Unavailable { .. })) = &result
+            && self.is_lost()
+        {
+            self.watch.lose(&error.to_string());
+        }
+        result
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Device for Watched {
+    fn info(&self) -> DeviceInfo {
+        self.inner().info()
+    }
+
+    fn candidates(&self, op: &Op) -> Vec<Candidate> {
+        self.inner().candidates(op)
+    }
+
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+        self.inner().footprint(program, layout)
+    }
+
+    fn bandwidths(&self) -> Option<Bandwidths> {
+        self.watch.query(self.spec, || Ok(self.inner().bandwidths())).ok()?
+    }
+
+    fn is_lost(&self) -> bool {
+        self.inner().is_lost()
+    }
+
+    fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+        let (info, shared) = (self.info(), &self.watch.0);
+        let name = |(key, ops): (_, Vec<&Op>)| kernel_name(info.family, &key, choices.variant(ops[0]));
+        let mut kernels: Vec<_> = by_kernel(&program).into_iter().map(name).collect();
+        if let Some(reason) = kernels.iter().find_map(|kernel| shared.history.banned(&info.id, kernel)) {
+            return Err(Error::Failed(reason.into()));
+        }
+        let at = |stage| Arc::new(Work { device: info.id.clone(), stage });
+        let (loading, turns, work, tokens_a_turn) = if program.ops.len() == 1 {
+            let work = at(Stage::SelfTest(kernels.remove(0)));
+            (work.clone(), Some(1), work, usize::MAX)
+        } else {
+            // A model's weights take as long as their disk does.
+            let tokens = if info.memory.is_some() { GPU_TOKENS } else { CPU_TOKENS };
+            (at(Stage::Loading), None, at(Stage::Serving(kernels)), tokens)
+        };
+        let _call = self.watch.begin(&loading, turns, false);
+        let loaded = self.inner().load(program, layout, choices, p);
+        Ok(Box::new(WatchedBackend {
+            inner: Some(self.checked(loaded)?),
+            device: self.clone(),
+            flaw: shared.injections.iter().find_map(|injection| injection.flaw(&work.stage)),
+            work,
+            tokens_a_turn,
+            tokens: [0; 2],
+            steps: 0,
+        }))
+    }
+}
+
+struct WatchedBackend {
+    /// `None` only while this is dropped.
+    inner: Option<Box<dyn Backend>>,
+    device: Watched,
+    work: Arc<Work>,
+    tokens_a_turn: usize,
+    /// Those of the last two steps, as a call may have to wait for either.
+    tokens: [usize; 2],
+    steps: usize,
+    /// An injected flaw, and the steps that pass before it shows.
+    flaw: Option<(Flaw, usize)>,
+}
+
+impl WatchedBackend {
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Backend) -> Result<T>) -> Result<T> {
+        let turns = self.tokens[0].max(self.tokens[1]).div_ceil(self.tokens_a_turn).max(1);
+        let _call = self.device.watch.begin(&self.work, Some(turns as u32), true);
+        let inner = self.inner.as_deref_mut().ok_or_else(|| Error::Invalid("the program is unloaded".into()))?;
+        self.device.checked(call(inner))
+    }
+
+    fn flaw(&self) -> Option<Flaw> {
+        self.flaw.filter(|&(_, sound_steps)| self.steps > sound_steps).map(|(flaw, _)| flaw)
+    }
+
+    fn spoil<'a>(&self, values: impl Iterator<Item = &'a mut f32>) {
+        if let Some(flaw) = self.flaw() {
+            values.for_each(|value| flaw.spoil(value));
+        }
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Backend for WatchedBackend {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        self.steps += 1;
+        self.tokens[self.steps % 2] = batch.tokens.len();
+        let (flaw, spec) = (self.flaw(), self.device.spec);
+        let launched = self.call(|inner| {
+            flaw.map_or(Ok(()), |flaw| flaw.strike(spec))?;
+            inner.launch(batch)
+        });
+        // A CPU has no context to ruin, so its loss is made up.
+        if let (Err(error), Some(Flaw::Poison), DeviceSpec::Cpu) = (&launched, flaw, spec) {
+            self.device.watch.lose(&error.to_string());
+        }
+        launched
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        let mut answers = self.call(|inner| inner.collect())?;
+        self.spoil(answers.iter_mut().map(|answer| &mut answer.logprob));
+        Ok(answers)
+    }
+
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
+        self.call(|inner| inner.write(buf, values))
+    }
+
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
+        let mut values = self.call(|inner| inner.read(buf, rows))?;
+        self.spoil(values.iter_mut());
+        Ok(values)
+    }
+
+    fn runs_ahead(&self) -> bool {
+        self.inner.as_ref().is_some_and(|inner| inner.runs_ahead())
+    }
+
+    fn stats(&self) -> Stats {
+        self.inner.as_ref().map(|inner| inner.stats()).unwrap_or_default()
+    }
+
+    fn set_profiling(&mut self, on: bool) {
+        self.inner.iter_mut().for_each(|inner| inner.set_profiling(on));
+    }
+
+    fn kernel_times(&self) -> Vec<KernelTime> {
+        self.inner.iter().flat_map(|inner| inner.kernel_times()).collect()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.inner.iter().flat_map(|inner| inner.warnings()).collect()
+    }
+}
+
+impl Drop for WatchedBackend {
+    /// Unloading waits for the device. A fault that shows only now must not be laid on the next program.
+    fn drop(&mut self) {
+        let _call = self.device.watch.begin(&self.work, Some(1), false);
+        self.inner = None;
+        if self.device.is_lost() {
+            self.device.watch.lose("found on unloading");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::probe::RESIDENT;
+    use crate::watch::History;
+    use crate::{Reference, Selection, select, survey};
+
+    /// The reference, with a `fast` variant whose first load fails and takes the device with it.
+    #[derive(Default)]
+    struct Brittle(AtomicBool);
+
+    impl Device for Brittle {
+        fn info(&self) -> DeviceInfo {
+            Reference.info()
+        }
+
+        fn candidates(&self, op: &Op) -> Vec<Candidate> {
+            [vec![Candidate { variant: "fast", unsuited: None }], Reference.candidates(op)].concat()
+        }
+
+        fn footprint(&self, _: &Program, _: &Layout) -> Footprint {
+            Footprint::default()
+        }
+
+        fn is_lost(&self) -> bool {
+            self.0.load(Relaxed)
+        }
+
+        fn load(&self, program: Arc<Program>, l: &Layout, c: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+            self.0.fetch_or(c.variant(&program.ops[0]) == "fast", Relaxed);
+            if self.is_lost() { Err(Error::Failed("illegal address".into())) } else { Reference.load(program, l, c, p) }
+        }
+    }
+
+    fn select_norm(watch: Watch) -> Selection {
+        let mut program = survey::sample_program();
+        program.ops.retain(|op| matches!(op, Op::Norm(_)));
+        let experts = RESIDENT;
+        let layout = Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
+        select(&Watched::new(Box::<Brittle>::default(), DeviceSpec::Cpu, watch), &program, &layout, &[]).unwrap()
+    }
+
+    #[test]
+    fn the_kernel_that_loses_the_device_is_blamed_and_those_after_it_are_not() {
+        let watch = |history| Watch::new(history, Duration::MAX, Vec::new());
+        let first = watch(History::default());
+        let doomed = first.clone();
+        // This thread waits for a restart that never comes.
+        std::thread::spawn(move || select_norm(doomed));
+        let pause = || std::thread::sleep(Duration::from_millis(1));
+        let (_, history) = std::iter::repeat_with(pause).find_map(|()| first.poll(Duration::ZERO, None)).unwrap();
+
+        let kernel = select_norm(watch(history)).kernels.remove(0);
+        assert_eq!(kernel.chosen.unwrap(), "reference.norm.f32.portable");
+        assert_eq!(
+            kernel.rejected[0].reason,
+            "failed: it ruined the device's context (illegal address) in its self-test"
+        );
+    }
+}

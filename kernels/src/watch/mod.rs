@@ -1,0 +1,143 @@
+//! Knows what a device is doing, so that a crash, a hang or a lost device can be blamed on it.
+//!
+//! None of these can be survived within a process. Whoever owns the process calls [`Watch::poll`] from a thread of its
+//! own, and starts the process over with the [`History`] that comes back. The next [`Watch`] then keeps clear of what
+//! that history blames.
+
+mod device;
+mod history;
+mod inject;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use spillway_backend::{Device, Error, Result};
+
+use crate::DeviceSpec;
+pub use history::History;
+use history::{Stage, Work};
+pub use inject::Injection;
+
+/// The default is one that nobody polls.
+#[derive(Debug, Clone, Default)]
+pub struct Watch(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    history: History,
+    /// How long one call to a device may take.
+    patience: Option<Duration>,
+    injections: Vec<Injection>,
+    present: Mutex<Present>,
+}
+
+#[derive(Debug, Default)]
+struct Present {
+    /// A loaded program is at work between calls too, on the device or on threads of its own.
+    work: Option<Arc<Work>>,
+    /// The time that the call in progress has had, and may have.
+    clock: Option<(Duration, Duration)>,
+    lost: Option<String>,
+}
+
+impl Watch {
+    /// A watch that must be polled.
+    pub fn new(history: History, patience: Duration, injections: Vec<Injection>) -> Self {
+        Self(Arc::new(Shared { history, patience: Some(patience), injections, present: Mutex::default() }))
+    }
+
+    /// Says what went wrong and what to start over with, if the device has crashed with `signal`, hung or been lost.
+    ///
+    /// Only the time that the caller says has `passed` counts, so a process that was suspended does not seem to hang.
+    pub fn poll(&self, passed: Duration, signal: Option<&str>) -> Option<(String, History)> {
+        let mut present = self.present();
+        let overdue = present.clock.as_mut().and_then(|(spent, limit)| {
+            *spent += passed;
+            (spent > limit).then(|| format!("hung for {} s (--kernel-timeout)", limit.as_secs()))
+        });
+        let fault = signal.map(|signal| format!("crashed with {signal}")).or(present.lost.take()).or(overdue)?;
+        let (mut history, now) = (self.0.history.clone(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        Some((history.record(present.work.as_deref()?, &fault, now.as_secs()), history))
+    }
+
+    /// Restarts that no kernel was blamed for.
+    pub fn warnings(&self) -> Vec<String> {
+        self.0.history.warnings()
+    }
+
+    /// Calls a device's driver outside any program, unless the device has been given up.
+    pub(crate) fn query<T>(&self, device: DeviceSpec, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let work = Arc::new(Work { device: device.to_string(), stage: Stage::Query });
+        if let Some(reason) = self.0.history.given_up(&work.device) {
+            let remedy =
+                "report this with the output of `spillway doctor`, and restart the worker or use another --device";
+            return Err(Error::unavailable(reason, remedy));
+        }
+        let _call = self.begin(&work, Some(1), false);
+        call()
+    }
+
+    pub(crate) fn open(
+        &self,
+        spec: DeviceSpec,
+        open: impl FnOnce() -> Result<Box<dyn Device>>,
+    ) -> Result<Box<dyn Device>> {
+        Ok(Box::new(device::Watched::new(self.query(spec, open)?, spec, self.clone())))
+    }
+
+    /// Starts a call that may take the patience so many times over. Work that `lasts` goes on after the call.
+    fn begin(&self, work: &Arc<Work>, turns: Option<u32>, lasts: bool) -> Call<'_> {
+        let limit = self.0.patience.zip(turns).map(|(patience, turns)| patience.saturating_mul(turns));
+        let mut present = self.present();
+        (present.work, present.clock) = (Some(work.clone()), limit.map(|limit| (Duration::ZERO, limit)));
+        Call { watch: self, lasts }
+    }
+
+    /// Waits for the restart, if there is anyone to make it.
+    fn lose(&self, cause: &str) {
+        if self.0.patience.is_some() {
+            self.present().lost = Some(format!("ruined the device's context ({cause})"));
+            inject::block();
+        }
+    }
+
+    fn present(&self) -> MutexGuard<'_, Present> {
+        self.0.present.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Call<'a> {
+    watch: &'a Watch,
+    lasts: bool,
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let mut present = self.watch.present();
+        present.clock = None;
+        present.work.take_if(|_| !self.lasts);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn only_a_call_in_progress_can_hang_and_only_a_device_at_work_is_blamed() {
+        let watch = Watch::new(History::default(), 2 * SECOND, Vec::new());
+        let polled = |passed, signal| watch.poll(passed, signal).map(|(what, _)| what);
+        for _ in 0..2 {
+            assert_eq!(watch.query(DeviceSpec::Cpu, || Ok(polled(2 * SECOND, None))).unwrap(), None);
+        }
+        assert_eq!(polled(9 * SECOND, Some("SIGSEGV")), None);
+
+        let (what, history) = watch.query(DeviceSpec::Cuda(1), || Ok(watch.poll(3 * SECOND, None))).unwrap().unwrap();
+        assert!(what.starts_with("cuda:1 hung for 2 s"), "{what}");
+        let next = Watch::new(history, SECOND, Vec::new());
+        assert!(next.query(DeviceSpec::Cuda(1), || Ok(())).unwrap_err().to_string().starts_with(&what));
+        next.query(DeviceSpec::Cuda(0), || Ok(())).unwrap();
+    }
+}

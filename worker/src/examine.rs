@@ -1,0 +1,106 @@
+//! Takes a device through a worker's start, short of loading the model, and notes all that it finds.
+
+use serde::Serialize;
+use spillway_backend::{Error, ExpertSettings, Layout, Result, Strategy};
+use spillway_kernels::{DeviceSpec, open_watched, select, survey};
+
+use crate::{Config, HostMemory, Source};
+
+/// What is pinned for a trial without `--pin-limit`. It takes a second or two.
+const TRIAL_PIN: u64 = 4 << 30;
+
+/// Figures are bytes, or bytes a second.
+#[derive(Debug, Default, Serialize)]
+pub struct Findings {
+    pub device: String,
+    pub name: Option<String>,
+    /// `ok`, `degraded` or `unavailable`, as a worker would be.
+    pub status: &'static str,
+    pub reason: Option<String>,
+    #[serde(serialize_with = "as_map")]
+    pub details: survey::Facts,
+    pub free_memory: Option<u64>,
+    /// How much a trial pinned. With no refusal, more may be possible.
+    pub pinnable_memory: Option<u64>,
+    pub pin_refusal: Option<String>,
+    pub memory_bandwidth: Option<f64>,
+    pub bus_bandwidth: Option<f64>,
+    pub kernels: Vec<Kernel>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Kernel {
+    pub op: &'static str,
+    pub format: String,
+    pub chosen: Option<String>,
+    pub rejected: Vec<Rejected>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Rejected {
+    pub name: String,
+    pub reason: String,
+}
+
+/// Serializes facts as an object, in their order.
+pub fn as_map<S: serde::Serializer>(facts: &survey::Facts, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_map(facts.iter().map(|(name, value)| (name, value)))
+}
+
+/// Examines a device with the configuration's flags, on a model's kernels or else on those of a made-up one.
+pub fn examine(spec: DeviceSpec, config: &Config, source: Option<&Source>) -> Findings {
+    let mut findings = Findings { device: spec.to_string(), ..Findings::default() };
+    (findings.status, findings.reason) = match findings.fill(spec, config, source) {
+        Ok(None) => ("ok", None),
+        Ok(degraded) => ("degraded", degraded),
+        Err(error) => ("unavailable", Some(error.to_string())),
+    };
+    findings
+}
+
+impl Findings {
+    pub fn serves(&self) -> bool {
+        self.status != "unavailable"
+    }
+
+    /// Returns why a worker would be degraded.
+    fn fill(&mut self, spec: DeviceSpec, config: &Config, source: Option<&Source>) -> Result<Option<String>> {
+        let (flags, host) = (&config.memory, HostMemory::read());
+        flags.check().map_err(Error::Invalid)?;
+        let opened = open_watched(spec, flags.moe_cpu_threads, &config.watch)?;
+        let (device, info) = (&*opened.device, opened.device.info());
+        let spec = info.id.parse().map_err(Error::Invalid)?;
+        (self.device, self.name, self.free_memory) = (info.id, Some(info.name), info.memory);
+        if let Some(bandwidths) = device.bandwidths() {
+            (self.memory_bandwidth, self.bus_bandwidth) = (Some(bandwidths.memory), bandwidths.bus);
+        }
+        let pin = flags.pin_limit.unwrap_or(TRIAL_PIN).min(host.free.map_or(TRIAL_PIN, |free| free / 2));
+        let (details, pinning) = survey::details(spec, pin, &config.watch)?;
+        self.details = details;
+        (self.pinnable_memory, self.pin_refusal) = pinning.map_or((None, None), |(bytes, why)| (Some(bytes), why));
+
+        // The kernels of a model that does not fit can still be tried.
+        let plan = source.map(|source| source.plan(device, flags, host).map_err(|refusal| refusal.error)).transpose();
+        let layout = plan.iter().flatten().next().map_or_else(|| trial_layout(config), |plan| plan.layout);
+        let program = source.map_or_else(|| survey::sample_program().into(), |source| source.program.clone());
+        let selection = select(device, &program, &layout, &config.disable_kernels)?;
+        let kernels = selection.kernels.iter().cloned().map(|kernel| Kernel {
+            op: kernel.key.op,
+            format: kernel.key.format,
+            chosen: kernel.chosen,
+            rejected: kernel.rejected.into_iter().map(|it| Rejected { name: it.name, reason: it.reason }).collect(),
+        });
+        self.kernels = kernels.collect();
+        plan.and(selection.choices())?;
+        Ok(opened.degraded.into_iter().chain(selection.degraded()).reduce(|first, second| format!("{first}; {second}")))
+    }
+}
+
+/// Selection heeds only where experts are placed, and the threads.
+fn trial_layout(config: &Config) -> Layout {
+    let strategy = config.memory.moe_strategy.unwrap_or(Strategy::Hybrid);
+    let cache_slots = if crate::plan::caches(strategy) { usize::MAX } else { 0 };
+    let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit };
+    let cpu_threads = config.memory.moe_cpu_threads;
+    Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads }
+}

@@ -1,0 +1,113 @@
+//! A program's weights, summed by what they are for and how they are packed.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use spillway_backend::{Format, Matrix, Mlp, Op, Program, Vector};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Embedding,
+    Attention,
+    LinearAttention,
+    FeedForward,
+    RoutedExperts,
+    SharedExperts,
+    Routers,
+    Head,
+    Vectors,
+}
+
+impl Class {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Attention => "attention",
+            Self::LinearAttention => "linear attention",
+            Self::FeedForward => "feed-forward",
+            Self::RoutedExperts => "routed experts",
+            Self::SharedExperts => "shared experts",
+            Self::Routers => "routers",
+            Self::Head => "head",
+            Self::Vectors => "norms and biases",
+        }
+    }
+}
+
+/// The weights of one class in one format.
+#[derive(Debug, Serialize)]
+pub struct Tensors {
+    pub class: &'static str,
+    pub format: &'static str,
+    pub parameters: u64,
+    /// In memory, with their scales.
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+struct Sums(BTreeMap<(Class, Format), (usize, usize)>);
+
+impl Sums {
+    fn add(&mut self, class: Class, format: Format, parameters: usize, bytes: usize) {
+        let sum = self.0.entry((class, format)).or_default();
+        *sum = (sum.0 + parameters, sum.1 + bytes);
+    }
+
+    fn matrix(&mut self, class: Class, matrix: &Matrix) {
+        self.add(class, matrix.format, matrix.rows * matrix.cols, matrix.data.len() + size_of_val(&*matrix.scales));
+    }
+
+    fn vectors<'a>(&mut self, vectors: impl IntoIterator<Item = &'a Vector>) {
+        vectors.into_iter().for_each(|vector| self.add(Class::Vectors, Format::F32, vector.len(), 4 * vector.len()));
+    }
+
+    fn mlp(&mut self, class: Class, mlp: &Mlp) {
+        mlp.matrices().into_iter().for_each(|matrix| self.matrix(class, matrix));
+        self.vectors(mlp.biases.iter().flatten());
+    }
+}
+
+/// Whether the head is the embedding.
+pub fn is_tied(program: &Program) -> bool {
+    matches!(&program.ops[..], [Op::Embed(first), .., Op::Sample(last)] if first.table == last.head)
+}
+
+/// A tied head is counted once, as the embedding.
+pub fn tensors(program: &Program) -> Vec<Tensors> {
+    let mut sums = Sums::default();
+    for (index, op) in program.ops.iter().enumerate() {
+        match op {
+            Op::Embed(op) => sums.matrix(Class::Embedding, &op.table),
+            Op::Norm(op) => sums.vectors([&op.weight]),
+            Op::Linear(op) => {
+                // Projections stand on either side of their mixer.
+                let mut neighbours = program.ops[index.saturating_sub(1)..].iter().take(3);
+                let recurrent = neighbours.any(|op| matches!(op, Op::GatedDelta(_)));
+                let class = if recurrent { Class::LinearAttention } else { Class::Attention };
+                op.weights.iter().for_each(|matrix| sums.matrix(class, matrix));
+                sums.vectors(&op.bias);
+            }
+            Op::Feed(op) => sums.mlp(Class::FeedForward, &op.mlp),
+            Op::Attention(op) => sums.vectors(op.qk_norm.iter().flat_map(|(q, k)| [q, k]).chain(&op.sinks)),
+            Op::GatedDelta(op) => sums.vectors([&op.conv, &op.decay, &op.dt_bias, &op.norm]),
+            Op::Moe(op) => {
+                op.experts.iter().for_each(|mlp| sums.mlp(Class::RoutedExperts, mlp));
+                sums.matrix(Class::Routers, &op.router);
+                sums.vectors(&op.router_bias);
+                if let Some(shared) = &op.shared {
+                    sums.mlp(Class::SharedExperts, &shared.mlp);
+                    sums.matrix(Class::Routers, &shared.gate);
+                }
+            }
+            Op::Sample(_) if is_tied(program) => {}
+            Op::Sample(op) => sums.matrix(Class::Head, &op.head),
+        }
+    }
+    let line = |((class, format), (parameters, bytes)): ((Class, Format), (usize, usize))| Tensors {
+        class: class.name(),
+        format: format.name(),
+        parameters: parameters as u64,
+        bytes: bytes as u64,
+    };
+    sums.0.into_iter().map(line).collect()
+}

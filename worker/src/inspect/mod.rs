@@ -1,0 +1,139 @@
+//! What a checkpoint holds, and the memory plan that a worker would make for it. No matrix is read.
+
+mod classes;
+
+use serde::Serialize;
+use spillway_backend::{Device, Error, PAGE_TOKENS, Place, Result};
+use spillway_kernels::{DeviceSpec, open_watched, survey};
+
+use crate::plan::Plan;
+use crate::source::Refusal;
+use crate::{Config, HostMemory, Source};
+pub use classes::Tensors;
+
+/// Free bytes to plan for instead of this machine's. A `vram` of 0 is no GPU.
+#[derive(Debug, Clone, Copy)]
+pub struct Machine {
+    pub vram: Option<u64>,
+    pub ram: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Inspection {
+    pub architecture: String,
+    pub layers: usize,
+    pub vocabulary: usize,
+    pub max_context: usize,
+    /// In a layer that has them.
+    pub experts: usize,
+    pub experts_per_token: usize,
+    pub tied_head: bool,
+    pub parameters: u64,
+    pub bytes: u64,
+    pub tensors: Vec<Tensors>,
+    pub plan: Outlook,
+    /// The CPU's plan, if `--device auto` would turn to it.
+    pub fallback: Option<Outlook>,
+    pub warnings: Vec<String>,
+}
+
+/// The plan for one device.
+#[derive(Debug, Serialize)]
+pub struct Outlook {
+    pub device: String,
+    pub name: String,
+    pub free_device_memory: Option<u64>,
+    pub free_host_memory: Option<u64>,
+    pub fits: bool,
+    /// Why not, and what would help.
+    pub refusal: Option<String>,
+    #[serde(flatten)]
+    pub sizes: Option<Sizes>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Sizes {
+    /// `None` on a CPU, or with no experts.
+    pub strategy: Option<&'static str>,
+    pub max_model_len: usize,
+    pub kv_tokens: usize,
+    pub max_running: usize,
+    pub cached_experts: usize,
+    pub device_bytes: u64,
+    pub host_bytes: u64,
+    pub memory_plan: Vec<Line>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Line {
+    pub name: String,
+    pub place: String,
+    pub bytes: u64,
+    pub detail: String,
+}
+
+/// Fails if the flags are absurd, or a device that they name cannot be opened.
+pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Inspection> {
+    config.memory.check().map_err(Error::Invalid)?;
+    let open = |spec| open_watched(spec, config.memory.moe_cpu_threads, &config.watch);
+    let (device, degraded) = match machine.vram {
+        Some(bytes @ 1..) => (survey::imagined_gpu(bytes), None),
+        vram => open(vram.map_or(config.device, |_| DeviceSpec::Cpu)).map(|it| (it.device, it.degraded))?,
+    };
+    let host = machine.ram.map_or_else(HostMemory::read, |ram| HostMemory { free: Some(ram), ..Default::default() });
+    let planned = source.plan(&*device, &config.memory, host);
+    let gives_way = planned.as_ref().is_err_and(|refusal| !refusal.of_flags);
+    let fallback = (gives_way && config.device == DeviceSpec::Auto && device.info().memory.is_some()).then(|| {
+        let cpu = open(DeviceSpec::Cpu)?.device;
+        Ok(Outlook::new(source, &*cpu, host, source.plan(&*cpu, &config.memory, host)))
+    });
+
+    let (model, program) = (&source.model, &source.program);
+    let (tensors, moe) = (classes::tensors(program), program.moes().next());
+    Ok(Inspection {
+        architecture: model.architecture().into(),
+        layers: model.layers(),
+        vocabulary: model.vocabulary(),
+        max_context: model.max_context(),
+        experts: moe.map_or(0, |moe| moe.experts.len()),
+        experts_per_token: moe.map_or(0, |moe| moe.top_k),
+        tied_head: classes::is_tied(program),
+        parameters: tensors.iter().map(|line| line.parameters).sum(),
+        bytes: tensors.iter().map(|line| line.bytes).sum(),
+        tensors,
+        plan: Outlook::new(source, &*device, host, planned),
+        fallback: fallback.transpose()?,
+        warnings: degraded.into_iter().collect(),
+    })
+}
+
+impl Outlook {
+    fn new(source: &Source, device: &dyn Device, host: HostMemory, plan: std::result::Result<Plan, Refusal>) -> Self {
+        let (info, experts) = (device.info(), source.program.expert_count());
+        let sizes = plan.as_ref().ok().map(|plan| {
+            let lines = plan.lines(&info.id, experts).into_iter();
+            let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
+            Sizes {
+                strategy: (info.memory.is_some() && experts > 0).then(|| plan.layout.experts.strategy.name()),
+                max_model_len: plan.context,
+                kv_tokens: plan.layout.pages * PAGE_TOKENS,
+                max_running: plan.layout.sequences,
+                cached_experts: plan.layout.experts.cache_slots,
+                device_bytes: plan.footprint.total(Place::Device),
+                host_bytes: plan.footprint.total(Place::Host),
+                memory_plan: lines.collect(),
+                warnings: plan.warnings.clone(),
+            }
+        });
+        Self {
+            device: info.id,
+            name: info.name,
+            free_device_memory: info.memory,
+            free_host_memory: host.free,
+            fits: plan.is_ok(),
+            refusal: plan.err().map(|refusal| refusal.error.to_string()),
+            sizes,
+        }
+    }
+}
