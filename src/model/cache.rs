@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use spillway_checkpoint::GgufModel;
+
 use super::HubId;
 
 /// Without these there is nothing to serve.
@@ -21,11 +23,30 @@ pub fn folder() -> Option<PathBuf> {
         .or_else(|| Some(env::home_dir()?.join(".cache/huggingface/hub")))
 }
 
-/// The cached main branch, if it has every file that serving needs.
-pub fn complete_snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
+/// The cached main branch.
+fn snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
     let repository = cache.join(format!("models--{}--{}", id.owner, id.name));
     let commit = fs::read_to_string(repository.join("refs/main")).ok()?;
-    let snapshot = repository.join("snapshots").join(commit.trim());
+    Some(repository.join("snapshots").join(commit.trim()))
+}
+
+/// The hub id of a snapshot folder, whose own name is only a commit's hash.
+pub fn repository_of(snapshot: &Path) -> Option<String> {
+    let snapshots = snapshot.parent().filter(|parent| parent.ends_with("snapshots"))?;
+    Some(snapshots.parent()?.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
+}
+
+/// The cached main branch, and the GGUF models that are complete in it.
+pub fn ggufs(cache: &Path, id: HubId) -> (PathBuf, Vec<GgufModel>) {
+    let Some(snapshot) = snapshot(cache, id) else { return Default::default() };
+    let mut models = GgufModel::in_folder(&snapshot, 4);
+    models.retain(|model| model.files.iter().all(|file| snapshot.join(file).is_file()));
+    (snapshot, models)
+}
+
+/// The cached main branch, if it has every file that serving its safetensors needs.
+pub fn complete_snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
+    let snapshot = snapshot(cache, id)?;
     let weights = weight_files(&snapshot)?;
     let mut needed = weights.iter().map(String::as_str).chain(REQUIRED);
     needed.all(|name| snapshot.join(name).is_file()).then_some(snapshot)

@@ -15,8 +15,9 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 use indicatif::{ProgressBar, ProgressStyle};
+use spillway_checkpoint::GgufModel;
 
-use super::{HubId, cache};
+use super::{HubId, cache, choice};
 
 /// Read where a model has them.
 const OPTIONAL: [&str; 6] = [
@@ -31,7 +32,8 @@ const OPTIONAL: [&str; 6] = [
 /// A network that drops packets gives no error, only silence.
 const FIRST_ANSWER: Duration = Duration::from_secs(20);
 
-pub async fn snapshot(folder: &Path, id: HubId<'_>) -> Result<PathBuf> {
+/// The folder of a model's safetensors, or the first file of its GGUF. `cached` stands in if the hub does not answer.
+pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>) -> Result<PathBuf> {
     let client = HFClient::builder().cache_dir(folder).retry_max_attempts(3).build().context("cannot use the hub")?;
     let repository = client.model(id.owner, id.name);
     let unreachable = |why: &dyn std::fmt::Display| {
@@ -42,17 +44,27 @@ pub async fn snapshot(folder: &Path, id: HubId<'_>) -> Result<PathBuf> {
         Ok(Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. })) => {
             bail!("no such model: {id} is not a folder here or a public model on the hub; a private one needs HF_TOKEN")
         }
-        Ok(Err(error)) => return Err(unreachable(&anyhow!(error).root_cause())),
-        Err(timeout) => return Err(unreachable(&timeout)),
+        Ok(Err(error)) => return cached.ok_or_else(|| unreachable(&anyhow!(error).root_cause())),
+        Err(timeout) => return cached.ok_or_else(|| unreachable(&timeout)),
     };
     let listed: Vec<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
     let has = |name: &str| listed.iter().any(|file| file == name);
-    ensure!(has(cache::INDEX) || has("model.safetensors"), "{id} has no safetensors weights");
+    let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
+    if id.tag.is_some() || !(has(cache::INDEX) || has("model.safetensors")) {
+        let models = GgufModel::among(listed.iter().map(String::as_str));
+        ensure!(id.tag.is_some() || !models.is_empty(), "{id} has no safetensors weights and no GGUF model");
+        let model = choice::choose(&models, id.tag).map_err(|why| anyhow!("{} {why}", HubId { tag: None, ..id }))?;
+        if let Some(shard) = model.files.iter().find(|file| !has(file)) {
+            bail!("{id} lacks the shard {shard}");
+        }
+        let download =
+            repository.snapshot_download().allow_patterns(model.files.iter().map(|file| literal(file)).collect());
+        return Ok(download.progress(Bar::new(id)?).send().await.map_err(failed)?.join(&model.files[0]));
+    }
     for name in cache::REQUIRED {
         ensure!(has(name), "{id} has no {name}");
     }
 
-    let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
     // The weights come last, so that an interrupted download never looks complete.
     let small = cache::REQUIRED.into_iter().chain(OPTIONAL).map(String::from).collect();
     let snapshot = repository.snapshot_download().allow_patterns(small).send().await.map_err(failed)?;
@@ -60,6 +72,11 @@ pub async fn snapshot(folder: &Path, id: HubId<'_>) -> Result<PathBuf> {
     let download = repository.snapshot_download().allow_patterns(weights.into_iter().collect());
     download.progress(Bar::new(id)?).send().await.map_err(failed)?;
     cache::complete_snapshot(folder, id).with_context(|| format!("{id} lacks a shard that its index names"))
+}
+
+/// The glob that matches only this name.
+fn literal(file: &str) -> String {
+    file.chars().map(|c| if "*?[]{}".contains(c) { format!("[{c}]") } else { c.into() }).collect()
 }
 
 struct Bar {

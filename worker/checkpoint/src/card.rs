@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::settings::one_or_many;
 use crate::{Error, Result, Settings, files};
 
-/// The files beside the weights, with their various spellings resolved.
+/// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Card {
@@ -45,7 +45,7 @@ impl Card {
         stop_ids.extend(eos_ids(config, largest)?);
         stop_ids.extend(eos_ids(&generation, largest)?);
 
-        let temperature = bounded(&generation, "temperature", f32::MAX, "it must be 0 or more")?;
+        let temperature = temperature(&generation, "temperature")?;
         Ok(Self {
             tokenizer: text.into_bytes(),
             vocabulary: largest as usize + 1,
@@ -53,8 +53,8 @@ impl Card {
             special_tokens,
             stop_ids: stop_ids.into_iter().collect(),
             temperature: if generation.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
-            top_k: generation.get::<i64>("top_k")?.map(|k| u32::try_from(k).unwrap_or(0)),
-            top_p: bounded(&generation, "top_p", 1.0, "it must be from 0 to 1")?,
+            top_k: top_k(&generation, "top_k")?,
+            top_p: top_p(&generation, "top_p")?,
         })
     }
 }
@@ -108,6 +108,18 @@ fn eos_ids(settings: &Settings, largest: u32) -> Result<Vec<u32>> {
     Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| id <= largest).collect())
 }
 
+pub fn temperature(settings: &Settings, key: &str) -> Result<Option<f32>> {
+    bounded(settings, key, f32::MAX, "it must be 0 or more")
+}
+
+pub fn top_k(settings: &Settings, key: &str) -> Result<Option<u32>> {
+    Ok(settings.get::<i64>(key)?.map(|k| u32::try_from(k).unwrap_or(0)))
+}
+
+pub fn top_p(settings: &Settings, key: &str) -> Result<Option<f32>> {
+    bounded(settings, key, 1.0, "it must be from 0 to 1")
+}
+
 fn bounded(settings: &Settings, key: &str, largest: f32, rule: &str) -> Result<Option<f32>> {
     match settings.get::<f32>(key)? {
         Some(value) if !(0.0..=largest).contains(&value) => Err(settings.refuse(key, rule)),
@@ -124,9 +136,13 @@ fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
     } else {
         embedded_template(&Settings::read_optional(&folder.join("chat_template.json"))?)?
     };
+    Ok(tidy_template(template))
+}
+
+pub fn tidy_template(template: Option<String>) -> Option<String> {
     let template = template.filter(|template| !template.trim().is_empty());
     // Jinja reads every line ending as \n, so a checkout with CRLF must give the same prompts.
-    Ok(template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n")))
+    template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn embedded_template(settings: &Settings) -> Result<Option<String>> {

@@ -7,6 +7,7 @@
 mod card;
 mod error;
 mod files;
+mod gguf;
 mod header;
 mod names;
 mod quantized;
@@ -20,26 +21,36 @@ use std::path::{Path, PathBuf};
 
 pub use card::Card;
 pub use error::{Error, Result};
+pub use gguf::{GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, find_gguf};
 pub use settings::Settings;
 
+use crate::gguf::Gguf;
 use crate::tensor::Tensor;
 
-/// An opened model folder.
+/// An opened model.
 pub struct Checkpoint {
     folder: PathBuf,
     config: Settings,
+    /// Those of safetensors files.
     tensors: HashMap<String, Tensor>,
+    /// If present, it answers every request for weights.
+    gguf: Option<Gguf>,
 }
 
 impl Checkpoint {
-    /// Opens a folder of safetensors, or one such file with its `config.json` beside it.
+    /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
+    /// sharded one, or a folder that holds one GGUF model.
     pub fn open(path: &Path) -> Result<Self> {
+        if let Some(file) = find_gguf(path)? {
+            let (gguf, config) = Gguf::open(&file)?;
+            return Ok(Self { folder: path.to_owned(), config, tensors: HashMap::new(), gguf: Some(gguf) });
+        }
         let (folder, file) = shards::locate(path)?;
         let config = Settings::read(&folder.join("config.json"))?.into_text_model()?;
         quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { folder: folder.to_owned(), config, tensors })
+        Ok(Self { folder: folder.to_owned(), config, tensors, gguf: None })
     }
 
     /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.
@@ -49,6 +60,12 @@ impl Checkpoint {
 
     /// Reads the tokenizer, the chat template and the generation settings.
     pub fn card(&self) -> Result<Card> {
-        Card::read(&self.folder, &self.config)
+        self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)
+    }
+
+    /// Call this once every weight has been asked for. GGUF has no settings for biases and the like, so a tensor that
+    /// is left over there is part of a computation that would be skipped.
+    pub fn expect_all_used(&self) -> Result<()> {
+        self.gguf.as_ref().map_or(Ok(()), Gguf::expect_all_used)
     }
 }

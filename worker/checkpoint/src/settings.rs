@@ -21,9 +21,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn new(file: &Path, values: Map<String, Value>) -> Self {
+        Self { file: file.to_owned(), prefix: String::new(), values }
+    }
+
     pub(crate) fn read(file: &Path) -> Result<Self> {
-        let values = files::parse_json(file, &files::read_text(file)?)?;
-        Ok(Self { file: file.to_owned(), prefix: String::new(), values })
+        Ok(Self::new(file, files::parse_json(file, &files::read_text(file)?)?))
     }
 
     /// Like [`Self::read`], with no settings for a file that is not there.
@@ -31,7 +34,7 @@ impl Settings {
         if files::is_listed(file) {
             return Self::read(file);
         }
-        Ok(Self { file: file.to_owned(), prefix: String::new(), values: Map::new() })
+        Ok(Self::new(file, Map::new()))
     }
 
     /// Descends into a multimodal config's `text_config`, keeping the outer settings that concern the text model.

@@ -8,17 +8,23 @@ use crate::{Checkpoint, Error, Result};
 
 impl Checkpoint {
     pub fn contains(&self, name: &str) -> bool {
-        self.codes(name).is_some()
+        self.codes(name).is_some() || self.gguf.as_ref().is_some_and(|gguf| gguf.contains(name))
     }
 
     /// Reads a small tensor, flattened.
     pub fn vector(&self, name: &str, shape: &[usize]) -> Result<Vector> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.vector(name, shape);
+        }
         let tensor = self.tensor(name)?;
         tensor.expect_shape(shape)?;
         Ok(tensor.floats()?.into())
     }
 
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.matrix(name, rows, cols);
+        }
         self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows))
     }
 
@@ -39,6 +45,9 @@ impl Checkpoint {
 
     /// The experts of a module, whether they are stored one by one or fused, without their biases.
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.experts(module, count, hidden, width);
+        }
         if fused(module, "").iter().any(|name| self.contains(name)) {
             return self.fused_experts(module, count, hidden, width);
         }
@@ -59,6 +68,9 @@ impl Checkpoint {
     }
 
     pub fn expert_biases(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<[Vector; 3]>> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.expert_biases(module, count, hidden, width);
+        }
         if !fused(module, "").iter().any(|name| self.contains(name)) {
             return (0..count).map(|index| self.mlp_biases(&format!("{module}.{index}"), hidden, width)).collect();
         }

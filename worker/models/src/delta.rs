@@ -1,7 +1,7 @@
 //! The Gated DeltaNet block.
 
 use spillway_backend::{GatedDelta, Op};
-use spillway_checkpoint::{Result, Settings};
+use spillway_checkpoint::{INTERLEAVED_HEADS, Result, Settings};
 
 use crate::builder::{Layer, expect_multiple};
 
@@ -10,6 +10,7 @@ pub struct DeltaBlock {
     value_heads: usize,
     key_dim: usize,
     value_dim: usize,
+    interleaved: bool,
     taps: usize,
 }
 
@@ -24,12 +25,13 @@ impl DeltaBlock {
             value_heads,
             key_dim: config.size("linear_key_head_dim", Some(128))?,
             value_dim: config.size("linear_value_head_dim", Some(128))?,
+            interleaved: config.flag(INTERLEAVED_HEADS)?,
             taps: config.size("linear_conv_kernel_dim", Some(4))?,
         })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
-        let Self { key_heads, value_heads, key_dim, value_dim, taps } = *self;
+        let Self { key_heads, value_heads, key_dim, value_dim, interleaved, taps } = *self;
         let values = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + values;
         let parts = [
@@ -45,7 +47,7 @@ impl DeltaBlock {
             value_heads,
             key_dim,
             value_dim,
-            interleaved: false,
+            interleaved,
             taps,
             conv: layer.vector("linear_attn.conv1d.weight", &[channels, 1, taps])?,
             decay: layer.vector("linear_attn.A_log", &[value_heads])?.iter().map(|log| -log.exp()).collect(),

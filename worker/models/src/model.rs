@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Buf, Op, Program};
-use spillway_checkpoint::Checkpoint;
+use spillway_backend::{Attention, Buf, Op, Program};
+use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
 
 use crate::builder::scratch;
 use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe};
@@ -48,7 +48,22 @@ impl Model {
             let known = ARCHITECTURES.map(|(known, _)| known).join(", ");
             return Err(config.refuse("model_type", format_args!("the supported architectures are {known}")));
         };
-        build(checkpoint)
+        let mut model = build(checkpoint)?;
+        if checkpoint.contains(ROTARY_DIVISORS) {
+            model.divide_frequencies(checkpoint)?;
+        }
+        checkpoint.expect_all_used()?;
+        Ok(model)
+    }
+
+    /// Applies rotary scaling that is stored as a tensor rather than as settings.
+    fn divide_frequencies(&mut self, checkpoint: &Checkpoint) -> spillway_checkpoint::Result<()> {
+        for op in &mut self.whole.ops {
+            let Op::Attention(Attention { frequencies, .. }) = op else { continue };
+            let divisors = checkpoint.vector(ROTARY_DIVISORS, &[frequencies.len()])?;
+            *frequencies = frequencies.iter().zip(&*divisors).map(|(frequency, divisor)| frequency / divisor).collect();
+        }
+        Ok(())
     }
 
     /// The `model_type`, as in `qwen3_moe`.

@@ -2,6 +2,7 @@
 
 mod card;
 mod folder;
+mod gguf;
 mod mutations;
 mod quantized;
 mod refusals;

@@ -31,7 +31,7 @@ fn decode_everything(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn is_one_line<T>(result: Result<T>) -> bool {
+pub fn is_one_line<T>(result: Result<T>) -> bool {
     result.err().is_none_or(|error| error.to_string().lines().count() == 1)
 }
 

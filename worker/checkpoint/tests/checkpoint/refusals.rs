@@ -30,7 +30,7 @@ fn damaged_weights_files() {
 fn absent_and_stray_files() {
     let folder = Folder::new(&[]);
     assert_refused(Checkpoint::open(folder.path()), &["no .safetensors file"]);
-    assert_refused(Checkpoint::open(&folder.write("model.gguf", "GGUF")), &["model.gguf", "neither"]);
+    assert_refused(Checkpoint::open(&folder.write("model.bin", "PK")), &["model.bin", "neither"]);
     assert_refused(Checkpoint::open(&folder.path().join("typo")), &["typo"]);
     for (shard, reason) in [("b.safetensors", "missing"), ("../b.safetensors", "outside"), ("/b", "outside")] {
         folder.write("model.safetensors.index.json", json!({"weight_map": {"norm.weight": shard}}).to_string());

@@ -1,0 +1,83 @@
+//! Canonical tensor names to GGUF's.
+
+/// The divisors of the rotary frequencies, in which GGUF stores Llama 3's scaling.
+pub const ROTARY_DIVISORS: &str = "rotary_divisors.weight";
+
+const GLOBAL: [(&str, &str); 4] =
+    [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output"), ("rotary_divisors", "rope_freqs")];
+
+/// Modules of a layer. Those with a second name go by it in some architectures.
+const MODULES: [(&str, &[&str]); 23] = [
+    ("input_layernorm", &["attn_norm"]),
+    ("post_attention_layernorm", &["ffn_norm", "post_attention_norm"]),
+    ("self_attn.q_proj", &["attn_q"]),
+    ("self_attn.k_proj", &["attn_k"]),
+    ("self_attn.v_proj", &["attn_v"]),
+    ("self_attn.o_proj", &["attn_output"]),
+    ("self_attn.q_norm", &["attn_q_norm"]),
+    ("self_attn.k_norm", &["attn_k_norm"]),
+    ("linear_attn.in_proj_qkv", &["attn_qkv"]),
+    ("linear_attn.in_proj_z", &["attn_gate"]),
+    ("linear_attn.in_proj_a", &["ssm_alpha"]),
+    ("linear_attn.in_proj_b", &["ssm_beta"]),
+    ("linear_attn.conv1d", &["ssm_conv1d"]),
+    ("linear_attn.norm", &["ssm_norm"]),
+    ("linear_attn.out_proj", &["ssm_out"]),
+    ("mlp.gate_proj", &["ffn_gate"]),
+    ("mlp.up_proj", &["ffn_up"]),
+    ("mlp.down_proj", &["ffn_down"]),
+    ("mlp.gate", &["ffn_gate_inp"]),
+    ("mlp.shared_expert_gate", &["ffn_gate_inp_shexp"]),
+    ("mlp.shared_expert.gate_proj", &["ffn_gate_shexp"]),
+    ("mlp.shared_expert.up_proj", &["ffn_up_shexp"]),
+    ("mlp.shared_expert.down_proj", &["ffn_down_shexp"]),
+];
+
+/// Tensors of a layer that belong to no module.
+const LOOSE: [(&str, &str); 3] =
+    [("self_attn.sinks", "attn_sinks.weight"), ("linear_attn.A_log", "ssm_a"), ("linear_attn.dt_bias", "ssm_dt.bias")];
+
+/// A tensor's name in the file, in its parts: `blk.3.`, `attn_q` and `.bias`.
+#[derive(Clone)]
+pub struct Name {
+    pub block: String,
+    pub module: String,
+    pub suffix: String,
+}
+
+impl Name {
+    /// Of a module's names, it takes one that `is_stored`. A name that GGUF has no word for stays as it is.
+    pub fn of(canonical: &str, is_stored: impl Fn(&str) -> bool) -> Self {
+        let (block, leaf) = split_layer(canonical);
+        let leaf = LOOSE.iter().find(|(known, _)| *known == leaf).map_or(leaf, |(_, stored)| stored);
+        let (module, suffix) = leaf.split_at(leaf.rfind('.').unwrap_or(leaf.len()));
+        let global = GLOBAL.iter().find(|(known, _)| *known == module).map_or(module, |(_, stored)| stored);
+        let modules = MODULES.iter().find(|(known, _)| *known == module).map_or(&[][..], |(_, stored)| stored);
+        let module = modules.iter().find(|module| is_stored(&format!("{block}{module}{suffix}"))).or(modules.first());
+        Self { module: (*module.unwrap_or(&global)).into(), suffix: suffix.into(), block }
+    }
+
+    /// A projection of the routed experts of `layers.N.mlp.experts`: of all in one tensor, or of one alone.
+    pub fn of_experts(module: &str, projection: &str, expert: Option<usize>, suffix: &str) -> Self {
+        let stored = expert.map_or(format!("ffn_{projection}_exps"), |expert| format!("ffn_{projection}.{expert}"));
+        Self { block: split_layer(module).0, module: stored, suffix: suffix.into() }
+    }
+}
+
+impl std::fmt::Display for Name {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}{}", self.block, self.module, self.suffix)
+    }
+}
+
+fn split_layer(canonical: &str) -> (String, &str) {
+    match canonical.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
+        Some((layer, leaf)) => (format!("blk.{layer}."), leaf),
+        None => (String::new(), canonical),
+    }
+}
+
+/// The layer that a stored tensor belongs to.
+pub fn layer(stored: &str) -> Option<usize> {
+    stored.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}

@@ -1,0 +1,100 @@
+//! How each byte-level tokenizer cuts text before merging. A file holds only a name for it, in `tokenizer.ggml.pre`.
+
+use serde_json::{Value, json};
+
+use crate::{Result, Settings};
+
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+/// What may lead a word: a space or a sign.
+const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Gpt2,
+    /// GPT-2's, with each digit apart.
+    Digits,
+    Llama3,
+    /// Llama 3's pattern, without its other habits.
+    Dbrx,
+    Qwen2,
+    Qwen35,
+    Tekken,
+    Gpt4o,
+}
+
+const FAMILIES: [(&str, Family); 17] = [
+    ("llama-bpe", Family::Llama3),
+    ("llama3", Family::Llama3),
+    ("llama-v3", Family::Llama3),
+    ("qwen2", Family::Qwen2),
+    ("deepseek-r1-qwen", Family::Qwen2),
+    ("qwen35", Family::Qwen35),
+    ("gpt-4o", Family::Gpt4o),
+    ("tekken", Family::Tekken),
+    ("pixtral", Family::Tekken),
+    ("smollm", Family::Digits),
+    ("starcoder", Family::Digits),
+    // Granite's files carry this name, and its tokenizer leaves the last space of a run to a digit that follows.
+    ("refact", Family::Gpt2),
+    ("gpt-2", Family::Gpt2),
+    ("phi-2", Family::Gpt2),
+    ("mellum", Family::Gpt2),
+    ("dbrx", Family::Dbrx),
+    ("smaug-bpe", Family::Dbrx),
+];
+
+impl Family {
+    pub fn read(metadata: &Settings) -> Result<Self> {
+        const KEY: &str = "tokenizer.ggml.pre";
+        let name: String = metadata.get(KEY)?.unwrap_or_default();
+        FAMILIES.iter().find(|(known, _)| *known == name).map(|&(_, family)| family).ok_or_else(|| {
+            let known = FAMILIES.map(|(known, _)| known).join(", ");
+            metadata.refuse(KEY, format_args!("a guess would give wrong tokens; the supported ones are {known}"))
+        })
+    }
+
+    pub fn composes_unicode(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Qwen35)
+    }
+
+    /// Whether a piece that is a token is taken as it is, whatever the merges would make of it.
+    pub fn keeps_whole_words(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Tekken | Self::Gpt4o)
+    }
+
+    /// For files that do not say.
+    pub fn adds_bos(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Tekken)
+    }
+
+    /// The `pre_tokenizer` of a `tokenizer.json`.
+    pub fn pre_tokenizer(self) -> Value {
+        let plain = |letters: &str, digits: &str| {
+            format!(r"{CONTRACTION}|{LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}")
+        };
+        let cased = |ending: &str, digits: &str| {
+            let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
+            format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+        };
+        let sequence = |first, last| json!({"type": "Sequence", "pretokenizers": [first, last]});
+        let pattern = match self {
+            Self::Gpt2 => return byte_level(true),
+            Self::Digits => return sequence(json!({"type": "Digits", "individual_digits": true}), byte_level(true)),
+            Self::Llama3 | Self::Dbrx => plain(r"\p{L}", r"\p{N}{1,3}"),
+            Self::Qwen2 => plain(r"\p{L}", r"\p{N}"),
+            Self::Qwen35 => plain(r"\p{L}\p{M}", r"\p{N}"),
+            Self::Tekken => cased("", r"\p{N}"),
+            Self::Gpt4o => cased(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
+        };
+        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        sequence(split, byte_level(false))
+    }
+}
+
+/// The stage that spells bytes as letters. It can also cut by GPT-2's pattern.
+pub fn byte_level(cuts: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": cuts})
+}

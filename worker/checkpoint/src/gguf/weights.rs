@@ -1,0 +1,209 @@
+//! Stored tensors as canonical weights.
+
+use std::ops::Range;
+
+use spillway_backend::{Blob, Matrix, Mlp, Vector};
+
+use super::Gguf;
+use super::header::Tensor;
+use super::names::{Name, ROTARY_DIVISORS};
+use crate::{Error, Result};
+
+/// A module's share of a tensor that holds `height` rows for each expert, or once.
+struct Part<'a> {
+    tensor: &'a Tensor,
+    height: usize,
+    rows: Range<usize>,
+    cols: usize,
+    /// One for each expert, for the formats that have a scale beside the tensor.
+    scales: Vec<f32>,
+}
+
+impl Gguf {
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(&self.name(name).to_string())
+    }
+
+    pub fn vector(&self, canonical: &str, shape: &[usize]) -> Result<Vector> {
+        let name = self.name(canonical);
+        let Some((&last, outer)) = shape.split_last() else { return self.vector(canonical, &[1]) };
+        let (tensor, mut values) = if outer.is_empty() {
+            self.row(&name, last)?
+        } else {
+            let rows = outer.iter().fold(1, |rows: usize, &size| rows.saturating_mul(size));
+            let part = self.part(&name, 1, rows, last)?;
+            (part.tensor, part.decode(0)?)
+        };
+        let expect = |values: &[f32], rule: &str, fits: fn(f32) -> bool| match values.iter().position(|&x| !fits(x)) {
+            Some(at) => Err(tensor.refuse(format_args!("holds {} at index {at}, but must be {rule}", values[at]))),
+            None => Ok(()),
+        };
+        if let Some(head) = self.paired_rows(&name, tensor, values.len())? {
+            values = (0..values.len()).map(|row| values[row / head * head + paired_row(row % head, head)]).collect();
+        } else if name.module == "ssm_a" {
+            expect(&values, "-exp(A_log)", |decay| decay <= 0.0)?;
+            values.iter_mut().for_each(|decay| *decay = decay.abs().ln());
+        } else if self.storage.offset_norms && name.module.ends_with("_norm") && name.module != "ssm_norm" {
+            values.iter_mut().for_each(|weight| *weight -= 1.0);
+        } else if canonical == ROTARY_DIVISORS {
+            expect(&values, "positive", |divisor| divisor.is_normal() && divisor > 0.0)?;
+        }
+        Ok(values.into())
+    }
+
+    pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let name = self.name(name);
+        let part = self.part(&name, 1, rows, cols)?;
+        let matrix = part.matrix(0)?;
+        Ok(match self.paired_rows(&name, part.tensor, rows)? {
+            Some(head) => Matrix { data: unpair(matrix.data, head, matrix.format.row_bytes(cols)), ..matrix },
+            None => matrix,
+        })
+    }
+
+    pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
+        let projection = |projection, rows, cols| -> Result<Vec<Matrix>> {
+            let name = |expert| Name::of_experts(module, projection, expert, ".weight");
+            // The first Mixtral files have a tensor for each expert.
+            let Some(first) = self.tensors.get(&name(Some(0)).to_string()) else {
+                let part = self.part(&name(None), count, rows, cols)?;
+                return (0..count).map(|expert| part.matrix(expert)).collect();
+            };
+            let alone = |expert| match self.part(&name(Some(expert)), 1, rows, cols)? {
+                part if part.tensor.format == first.format => part.matrix(0),
+                part => Err(part.tensor.refuse(format_args!("must be {} like {}", first.format.name(), first.name))),
+            };
+            (0..count).map(alone).collect()
+        };
+        let (gates, ups) = (projection("gate", width, hidden)?, projection("up", width, hidden)?);
+        let matrices = gates.into_iter().zip(ups).zip(projection("down", hidden, width)?);
+        Ok(matrices.map(|((gate, up), down)| Mlp::new(gate, up, down)).collect())
+    }
+
+    pub fn expert_biases(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<[Vector; 3]>> {
+        let read = |projection, length| {
+            let name = Name::of_experts(module, projection, None, ".bias");
+            let part = self.part(&name, count, 1, length)?;
+            (0..count).map(|expert| part.decode(expert).map(Vector::from)).collect::<Result<Vec<_>>>()
+        };
+        let biases = read("gate", width)?.into_iter().zip(read("up", width)?).zip(read("down", hidden)?);
+        Ok(biases.map(|((gate, up), down)| [gate, up, down]).collect())
+    }
+
+    fn name(&self, canonical: &str) -> Name {
+        Name::of(canonical, |stored| self.tensors.contains_key(stored))
+    }
+
+    fn take(&self, name: &Name) -> Option<&Tensor> {
+        let tensor = self.tensors.get(&name.to_string())?;
+        self.used().insert(tensor.name.clone());
+        Some(tensor)
+    }
+
+    /// The stored tensor that holds a module's `length` outputs, how many it holds in all, and which are the module's.
+    fn locate(&self, name: &Name, length: usize) -> Result<(Name, &Tensor, usize, Range<usize>)> {
+        if let Some(tensor) = self.take(name) {
+            return Ok((name.clone(), tensor, length, 0..length));
+        }
+        let within = |(fused, modules): &(&str, Vec<(&str, usize)>)| {
+            let index = modules.iter().position(|&module| module == (name.module.as_str(), length))?;
+            let name = Name { module: (*fused).into(), ..name.clone() };
+            let rows = |modules: &[(&str, usize)]| modules.iter().map(|(_, rows)| rows).sum::<usize>();
+            let (tensor, start) = (self.take(&name)?, rows(&modules[..index]));
+            Some((name, tensor, rows(modules), start..start + length))
+        };
+        let missing = || Error::new(&self.file, format!("tensor {name} is missing, but the metadata calls for it"));
+        self.storage.fusions.iter().find_map(within).ok_or_else(missing)
+    }
+
+    fn part(&self, name: &Name, experts: usize, rows: usize, cols: usize) -> Result<Part<'_>> {
+        let (name, tensor, height, rows) = self.locate(name, rows)?;
+        self.shaped(&name, tensor, [experts, height, cols], rows)
+    }
+
+    fn shaped<'a>(&self, name: &Name, tensor: &'a Tensor, shape: [usize; 3], rows: Range<usize>) -> Result<Part<'a>> {
+        let [experts, height, cols] = shape;
+        expect_shape(tensor, &shape)?;
+        let (has_scales, mut scales) = (tensor.format.scale_count(1, cols) > 0, vec![1.0; experts]);
+        if let Some(stored) = has_scales.then(|| self.take(&Name { suffix: ".scale".into(), ..name.clone() })).flatten()
+        {
+            expect_shape(stored, &[experts])?;
+            scales = Part { tensor: stored, height: 1, rows: 0..1, cols: experts, scales: vec![1.0] }.decode(0)?;
+            if let Some(at) = scales.iter().position(|scale| !scale.is_finite()) {
+                return Err(stored.refuse(format_args!("holds {} at index {at}", scales[at])));
+            }
+        }
+        Ok(Part { tensor, height, rows, cols, scales })
+    }
+
+    /// Reads a tensor of one dimension, where modules that are fused lie side by side.
+    fn row(&self, name: &Name, length: usize) -> Result<(&Tensor, Vec<f32>)> {
+        let (name, tensor, all, range) = self.locate(name, length)?;
+        Ok((tensor, self.shaped(&name, tensor, [1, 1, all], 0..1)?.decode(0)?[range].to_vec()))
+    }
+
+    /// The width of a head, if a module's rows must be put back in order.
+    fn paired_rows(&self, name: &Name, tensor: &Tensor, rows: usize) -> Result<Option<usize>> {
+        match self.storage.paired_rows.filter(|_| matches!(name.module.as_str(), "attn_q" | "attn_k")) {
+            Some(head) if !rows.is_multiple_of(head) => {
+                Err(tensor.refuse(format_args!("is not made of heads of {head}")))
+            }
+            head => Ok(head),
+        }
+    }
+}
+
+/// Conversion drops and adds axes of length 1 freely.
+fn expect_shape(tensor: &Tensor, wanted: &[usize]) -> Result<()> {
+    let squeeze = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    if squeeze(&tensor.shape) != squeeze(wanted) {
+        let wanted = Some(squeeze(wanted)).filter(|shape| !shape.is_empty()).unwrap_or(vec![1]);
+        return Err(tensor.refuse(format_args!("has shape {:?}, but the metadata calls for {wanted:?}", tensor.shape)));
+    }
+    Ok(())
+}
+
+impl Part<'_> {
+    fn matrix(&self, expert: usize) -> Result<Matrix> {
+        let Self { tensor, height, cols, .. } = *self;
+        let (format, rows) = (tensor.format, self.rows.len());
+        let start = (expert * height + self.rows.start) * format.row_bytes(cols);
+        let data = tensor.data.slice(start..start + rows * format.row_bytes(cols));
+        let data =
+            data.ok_or_else(|| tensor.refuse(format_args!("has no rows {:?} for expert {expert}", self.rows)))?;
+        let scales = vec![self.scales[expert]; format.scale_count(rows, cols)];
+        Matrix::new(format, rows, cols, data, scales.into())
+            .map_err(|error| tensor.refuse(format_args!("is unusable: {error}")))
+    }
+
+    fn decode(&self, expert: usize) -> Result<Vec<f32>> {
+        let matrix = self.matrix(expert)?;
+        let mut bytes = vec![0; matrix.data.len()];
+        matrix
+            .data
+            .read_at(0, &mut bytes)
+            .map_err(|error| self.tensor.refuse(format_args!("is unreadable: {error}")))?;
+        let (view, mut values) = (matrix.view_of(&bytes), vec![0.0; matrix.rows * matrix.cols]);
+        values.chunks_mut(matrix.cols).enumerate().for_each(|(row, out)| view.decode_row(row, out));
+        Ok(values)
+    }
+}
+
+/// Where the file keeps a row of a head: the first half on the even rows, and the second on the odd ones.
+fn paired_row(row: usize, head: usize) -> usize {
+    row % (head / 2) * 2 + row / (head / 2)
+}
+
+fn unpair(stored: Blob, head: usize, row_bytes: usize) -> Blob {
+    let head_bytes = head * row_bytes;
+    Blob::derived(stored.len() / head_bytes, head_bytes, move |first, out| {
+        let mut paired = vec![0; head_bytes];
+        for (index, out) in (first..).zip(out.chunks_mut(head_bytes)) {
+            stored.read_at(index * head_bytes, &mut paired)?;
+            for (row, out) in out.chunks_mut(row_bytes).enumerate() {
+                out.copy_from_slice(&paired[paired_row(row, head) * row_bytes..][..row_bytes]);
+            }
+        }
+        Ok(())
+    })
+}

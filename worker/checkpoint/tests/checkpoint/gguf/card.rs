@@ -1,0 +1,42 @@
+//! The model card in a file's metadata.
+
+use serde_json::{Value, json};
+use spillway_checkpoint::{Card, Result};
+
+use super::file::File;
+use crate::folder::assert_refused;
+
+fn card(keys: Value) -> Result<Card> {
+    File::new("llama").with(keys).open()?.card()
+}
+
+#[test]
+fn stop_tokens_padding_and_defaults() {
+    let card = card(json!({
+        "tokenizer.ggml.tokens": ["a", "b", "ab", "</s>", "<|end|>", "<|call|>", "<|im_end|>", "[PAD7]", "[PAD8]"],
+        "tokenizer.ggml.token_type": [1, 1, 1, 3, 3, 3, 1, 4, 5],
+        "tokenizer.ggml.eos_token_id": 3, "tokenizer.ggml.eot_token_id": 1, "tokenizer.ggml.bos_token_id": u32::MAX,
+        "tokenizer.chat_template": "a\r\nb", "general.sampling.temp": 0.5, "general.sampling.top_k": 20,
+    }));
+    let card = card.unwrap();
+    assert_eq!((card.vocabulary, card.stop_ids), (7, vec![1, 3, 5]));
+    assert_eq!(card.special_tokens, [("eos_token".into(), "</s>".into())].into());
+    assert_eq!(card.chat_template.as_deref(), Some("a\nb"));
+    assert_eq!((card.temperature, card.top_k, card.top_p), (Some(0.5), Some(20), None));
+}
+
+#[test]
+fn tokenizers_that_cannot_be_rebuilt() {
+    for (key, value, why) in [
+        ("pre", json!("deepseek-v3"), "is \"deepseek-v3\""),
+        ("pre", json!(null), "is missing"),
+        ("model", json!("t5"), "is \"t5\""),
+        ("tokens", json!([1, 2, 3]), "a list of its type"),
+        ("token_type", json!([1]), "1 entries for 3 tokens"),
+        ("merges", json!(["a b", "b a"]), "entry 1"),
+        ("merges", json!(null), "is missing"),
+    ] {
+        let key = format!("tokenizer.ggml.{key}");
+        assert_refused(card(json!({&key: value})), &[&key, why]);
+    }
+}

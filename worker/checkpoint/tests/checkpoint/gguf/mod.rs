@@ -1,0 +1,7 @@
+//! GGUF files written byte by byte. `tests/e2e/test_gguf*.py` hold llama.cpp's own files against transformers.
+
+mod card;
+mod file;
+mod mutations;
+mod refusals;
+mod weights;
