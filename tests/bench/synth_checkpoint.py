@@ -5,10 +5,11 @@ It is for speed and memory measurements where the published weights cannot be ha
 noise. Any engine that reads the published checkpoint reads this one, so engines can be compared
 on identical bytes. Needs torch, safetensors and tokenizers; about a minute on a GPU host.
 
-    synth_checkpoint.py OUT_DIR [--shape NAME] [--layers N] [--experts N] [--skew S]
+    synth_checkpoint.py OUT_DIR [--shape NAME] [--format fp8|nvfp4] [--layers N] [--experts N] [--skew S]
 
 `--shape qwen3-30b-a3b` writes Qwen3-30B-A3B-FP8's shape instead: softmax attention in all 48 layers,
-128 experts and no shared one.
+128 experts and no shared one. `--format nvfp4` stores the same weights as NVIDIA's Qwen3.6-35B-A3B-NVFP4
+does: experts and the head in NVFP4, and other projections in FP8 with one scale each.
 
 Routing: every embedding shares one common direction of length `--skew`, which makes some experts
 more popular than others. The default puts an LRU cache of 37% of the experts near the 84% hit rate
@@ -19,7 +20,8 @@ Sample at temperature 1: greedy decoding of random weights can loop, and a loop 
 
 import argparse
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,50 +31,45 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-HIDDEN, VOCAB, EXPERT_WIDTH, BLOCK = 2048, 248320, 512, 128
+import synth_quantize as quantize
+from synth_quantize import BLOCK, DEVICE, HEAD, Tensors
+
+HIDDEN, VOCAB, EXPERT_WIDTH = 2048, 248320, 512
 HEADS, KV_HEADS, HEAD_DIM = 16, 2, 256
 KEY_HEADS, VALUE_HEADS, LINEAR_DIM, CONV = 16, 32, 128, 4
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TRUNK = "model.language_model"
+QWEN3_6, TRUNK = "qwen3.6-35b-a3b", "model.language_model"
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.content }} {% endfor %}"
 QWEN3_VOCAB, QWEN3_EXPERT_WIDTH = 151936, 768
 QWEN3_HEADS, QWEN3_KV_HEADS, QWEN3_HEAD_DIM = 32, 4, 128
-Tensors = dict[str, torch.Tensor]
 Json = dict[str, Any]
+# Stores a stack of matrices, one for each module named.
+Pack = Callable[[list[str], torch.Tensor], Tensors]
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A published model. `layer` takes an index and `config` a layer count, each followed by the expert count."""
+    """A published model. `layer` takes an index and `config` a layer count, each before the expert count."""
 
     layers: int
     experts: int
     vocab: int
     trunk: str
     norm_mean: float
-    layer: Callable[[int, int], Tensors]
+    layer: Callable[[Pack, int, int], Tensors]
     config: Callable[[int, int], Json]
 
 
 def normal(*shape: int, std: float) -> torch.Tensor:
-    return torch.randn(*shape, device=DEVICE) * std
+    return torch.randn(*shape, device=DEVICE).mul_(std)
 
 
 def bf16(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.bfloat16).cpu()
 
 
-def fp8(names: list[str], rows: int, cols: int, gain: float = 1.0) -> Tensors:
-    """One block-quantized matrix per name, keeping unit-variance inputs at variance gain²."""
-    blocks = normal(len(names), rows // BLOCK, BLOCK, cols // BLOCK, BLOCK, std=gain * cols**-0.5)
-    scales = (blocks.abs().amax((2, 4), keepdim=True) / 448).to(torch.bfloat16)
-    codes = (blocks / scales.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
-    codes = codes.view(len(names), rows, cols).cpu()
-    scales = scales.view(len(names), rows // BLOCK, cols // BLOCK).cpu()
-    tensors = {}
-    for name, code, scale in zip(names, codes, scales, strict=True):
-        tensors[f"{name}.weight"] = code.clone()
-        tensors[f"{name}.weight_scale_inv"] = scale.clone()
-    return tensors
+def matrices(pack: Pack, names: list[str], rows: int, cols: int, gain: float = 1.0) -> Tensors:
+    """One matrix per name, keeping unit-variance inputs at variance gain²."""
+    return pack(names, normal(len(names), rows, cols, std=gain * cols**-0.5))
 
 
 def norms(names: list[str], width: int, mean: float) -> Tensors:
@@ -80,28 +77,28 @@ def norms(names: list[str], width: int, mean: float) -> Tensors:
     return {f"{name}.weight": bf16(mean + normal(width, std=0.02)) for name in names}
 
 
-def attention_projections(at: str, queries: int, keys: int, outputs: int) -> Tensors:
+def attention_projections(pack: Pack, at: str, queries: int, keys: int, outputs: int) -> Tensors:
     return {
-        **fp8([f"{at}.q_proj"], queries, HIDDEN),
-        **fp8([f"{at}.k_proj", f"{at}.v_proj"], keys, HIDDEN),
-        **fp8([f"{at}.o_proj"], HIDDEN, outputs, gain=0.4),
+        **matrices(pack, [f"{at}.q_proj"], queries, HIDDEN),
+        **matrices(pack, [f"{at}.k_proj", f"{at}.v_proj"], keys, HIDDEN),
+        **matrices(pack, [f"{at}.o_proj"], HIDDEN, outputs, gain=0.4),
     }
 
 
-def full_attention(at: str) -> Tensors:
+def full_attention(pack: Pack, at: str) -> Tensors:
     return {
-        **attention_projections(at, 2 * HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM, HEADS * HEAD_DIM),
+        **attention_projections(pack, at, 2 * HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM, HEADS * HEAD_DIM),
         **norms([f"{at}.q_norm", f"{at}.k_norm"], HEAD_DIM, mean=0),
     }
 
 
-def linear_attention(at: str) -> Tensors:
+def linear_attention(pack: Pack, at: str) -> Tensors:
     value_dim = VALUE_HEADS * LINEAR_DIM
     conv_dim = 2 * KEY_HEADS * LINEAR_DIM + value_dim
     return {
-        **fp8([f"{at}.in_proj_qkv"], conv_dim, HIDDEN),
-        **fp8([f"{at}.in_proj_z"], value_dim, HIDDEN),
-        **fp8([f"{at}.out_proj"], HIDDEN, value_dim, gain=0.4),
+        **matrices(pack, [f"{at}.in_proj_qkv"], conv_dim, HIDDEN),
+        **matrices(pack, [f"{at}.in_proj_z"], value_dim, HIDDEN),
+        **matrices(pack, [f"{at}.out_proj"], HIDDEN, value_dim, gain=0.4),
         f"{at}.in_proj_a.weight": bf16(normal(VALUE_HEADS, HIDDEN, std=HIDDEN**-0.5)),
         f"{at}.in_proj_b.weight": bf16(normal(VALUE_HEADS, HIDDEN, std=HIDDEN**-0.5)),
         f"{at}.conv1d.weight": bf16(normal(conv_dim, 1, CONV, std=0.5)),
@@ -111,12 +108,12 @@ def linear_attention(at: str) -> Tensors:
     }
 
 
-def mixture(at: str, experts: int, width: int, shared: bool) -> Tensors:
+def mixture(pack: Pack, at: str, experts: int, width: int, shared: bool) -> Tensors:
     mlps = [f"{at}.experts.{e}" for e in range(experts)] + ([f"{at}.shared_expert"] if shared else [])
     return {
-        **fp8([f"{m}.gate_proj" for m in mlps], width, HIDDEN),
-        **fp8([f"{m}.up_proj" for m in mlps], width, HIDDEN),
-        **fp8([f"{m}.down_proj" for m in mlps], HIDDEN, width, gain=0.7),
+        **matrices(pack, [f"{m}.gate_proj" for m in mlps], width, HIDDEN),
+        **matrices(pack, [f"{m}.up_proj" for m in mlps], width, HIDDEN),
+        **matrices(pack, [f"{m}.down_proj" for m in mlps], HIDDEN, width, gain=0.7),
         f"{at}.gate.weight": bf16(normal(experts, HIDDEN, std=HIDDEN**-0.5)),
         **({f"{at}.shared_expert_gate.weight": bf16(normal(1, HIDDEN, std=HIDDEN**-0.5))} if shared else {}),
     }
@@ -126,32 +123,32 @@ def layer_type(index: int) -> str:
     return "full_attention" if index % 4 == 3 else "linear_attention"
 
 
-def qwen3_6_layer(index: int, experts: int) -> Tensors:
+def qwen3_6_layer(pack: Pack, index: int, experts: int) -> Tensors:
     at = f"{TRUNK}.layers.{index}"
     full = layer_type(index) == "full_attention"
     return {
-        **(full_attention(f"{at}.self_attn") if full else linear_attention(f"{at}.linear_attn")),
-        **mixture(f"{at}.mlp", experts, EXPERT_WIDTH, shared=True),
+        **(full_attention(pack, f"{at}.self_attn") if full else linear_attention(pack, f"{at}.linear_attn")),
+        **mixture(pack, f"{at}.mlp", experts, EXPERT_WIDTH, shared=True),
         **norms([f"{at}.input_layernorm", f"{at}.post_attention_layernorm"], HIDDEN, mean=0),
     }
 
 
-def qwen3_layer(index: int, experts: int) -> Tensors:
+def qwen3_layer(pack: Pack, index: int, experts: int) -> Tensors:
     at, queries = f"model.layers.{index}", QWEN3_HEADS * QWEN3_HEAD_DIM
     return {
-        **attention_projections(f"{at}.self_attn", queries, QWEN3_KV_HEADS * QWEN3_HEAD_DIM, queries),
+        **attention_projections(pack, f"{at}.self_attn", queries, QWEN3_KV_HEADS * QWEN3_HEAD_DIM, queries),
         **norms([f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm"], QWEN3_HEAD_DIM, mean=1),
-        **mixture(f"{at}.mlp", experts, QWEN3_EXPERT_WIDTH, shared=False),
+        **mixture(pack, f"{at}.mlp", experts, QWEN3_EXPERT_WIDTH, shared=False),
         **norms([f"{at}.input_layernorm", f"{at}.post_attention_layernorm"], HIDDEN, mean=1),
     }
 
 
-def ends(shape: Shape, skew: float) -> Tensors:
-    embedding = normal(shape.vocab, HIDDEN, std=1.0) + normal(1, HIDDEN, std=skew)
+def ends(pack: Pack, shape: Shape, skew: float) -> Tensors:
+    embedding = bf16(normal(shape.vocab, HIDDEN, std=1.0).add_(normal(1, HIDDEN, std=skew)))
     return {
-        f"{shape.trunk}.embed_tokens.weight": bf16(embedding),
+        f"{shape.trunk}.embed_tokens.weight": embedding,
         **norms([f"{shape.trunk}.norm"], HIDDEN, shape.norm_mean),
-        "lm_head.weight": bf16(normal(shape.vocab, HIDDEN, std=HIDDEN**-0.5)),
+        **matrices(pack, [HEAD], shape.vocab, HIDDEN),
     }
 
 
@@ -160,6 +157,15 @@ def quantization(unquantized: list[str]) -> Json:
         "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
         "weight_block_size": [BLOCK, BLOCK], "modules_to_not_convert": unquantized,
     }  # fmt: skip
+
+
+def modelopt_quantization(names: list[str]) -> Json:
+    """One entry for each quantized module, where all of a layer's routed experts count as one."""
+    algorithms: Json = {"input_scale": {"quant_algo": "FP8"}}
+    algorithms["weight_scale_2"] = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    leaves = (name.rsplit(".", 1) for name in names)
+    modules = {re.sub(r"(?<=\.experts)\..*", "", at): algorithms[leaf] for at, leaf in leaves if leaf in algorithms}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
 
 
 def qwen3_6_config(layers: int, experts: int) -> Json:
@@ -210,7 +216,7 @@ def qwen3_config(layers: int, experts: int) -> Json:
 
 
 SHAPES = {
-    "qwen3.6-35b-a3b": Shape(40, 256, VOCAB, TRUNK, 0, qwen3_6_layer, qwen3_6_config),
+    QWEN3_6: Shape(40, 256, VOCAB, TRUNK, 0, qwen3_6_layer, qwen3_6_config),
     "qwen3-30b-a3b": Shape(48, 128, QWEN3_VOCAB, "model", 1, qwen3_layer, qwen3_config),
 }
 
@@ -225,38 +231,53 @@ def write_tokenizer(out: Path, size: int) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<eos>",
         "unk_token": "<unk>",
-        "chat_template": "{% for m in messages %}{{ m.content }} {% endfor %}",
+        "chat_template": CHAT_TEMPLATE,
     }
     (out / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def parts(shape: Shape, pack: Pack, layers: int, experts: int, skew: float) -> Iterator[Tensors]:
+    """Each layer's tensors, and then the rest. The weights do not depend on `pack`."""
+    torch.manual_seed(0)
+    if DEVICE == "cuda":
+        torch.set_num_threads(1)  # the host only copies small tensors; more threads just spin
+    yield from (shape.layer(pack, index, experts) for index in range(layers))
+    yield ends(pack, shape, skew)
+
+
+def options(description: str | None, formats: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3.6-35b-a3b")
+    parser.add_argument("--format", choices=formats, default=formats[0])
     parser.add_argument("--layers", type=int)
     parser.add_argument("--experts", type=int)
     parser.add_argument("--skew", type=float, default=1.1)
+    return parser
+
+
+def main() -> None:
+    packs = {"fp8": quantize.fp8_blocks, "nvfp4": quantize.modelopt}
+    parser = options(__doc__, list(packs))
+    parser.add_argument("--shape", choices=SHAPES, default=QWEN3_6)
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     layers, experts = args.layers or shape.layers, args.experts or shape.experts
     args.out.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    if DEVICE == "cuda":
-        torch.set_num_threads(1)  # the host only copies small tensors; more threads just spin
 
     shard_of: dict[str, str] = {}
     with ThreadPoolExecutor(4) as writers:
         writes = []
-        for index in range(layers + 1):
-            tensors = shape.layer(index, experts) if index < layers else ends(shape, args.skew)
+        for index, tensors in enumerate(parts(shape, packs[args.format], layers, experts, args.skew)):
             shard = f"model-{index + 1:05}-of-{layers + 1:05}.safetensors"
             shard_of |= dict.fromkeys(tensors, shard)
             writes.append(writers.submit(save_file, tensors, args.out / shard, {"format": "pt"}))
         for write in writes:
             write.result()
     (args.out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-    (args.out / "config.json").write_text(json.dumps(shape.config(layers, experts), indent=1))
+    config = shape.config(layers, experts)
+    if args.format == "nvfp4":
+        config["quantization_config"] = modelopt_quantization(list(shard_of))
+    (args.out / "config.json").write_text(json.dumps(config, indent=1))
     write_tokenizer(args.out, shape.vocab)
 
 

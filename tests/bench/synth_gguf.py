@@ -1,76 +1,150 @@
 #!/usr/bin/env python3
-"""A random model with the shape and statistics of synth_checkpoint.py's, as a Q8_0 GGUF with no tokenizer,
-for timing llama.cpp.  synth_gguf.py OUT.gguf [LAYERS EXPERTS]"""
+"""Write synth_checkpoint.py's Qwen3.6-35B-A3B as a GGUF file: the same random weights, quantized another way.
 
-import sys
+    synth_gguf.py OUT.gguf [--format q8_0|q4_k] [--layers N] [--experts N] [--skew S]
 
-import gguf
+With q4_k the head is Q6_K, as llama.cpp's quantizer has it, and every other matrix but the routers is Q4_K.
+Token N is again the word `tN`, but for the last 270. Needs what synth_checkpoint.py needs, and the file's size in RAM.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
 import torch
+from torch import Tensor
 
-from synth_checkpoint import normal
+import synth_checkpoint as synth
+import synth_quantize as quantize
 
-layers, experts = (int(n) for n in sys.argv[2:4] or (40, 256))
-H, V = 2048, 248320
-out = gguf.GGUFWriter(sys.argv[1], "qwen35moe")
-for key, value in {
-    "block_count": layers, "context_length": 262144, "embedding_length": H, "vocab_size": V,
-    "attention.head_count": 16, "attention.head_count_kv": 2, "attention.key_length": 256,
-    "attention.value_length": 256, "expert_count": experts, "expert_used_count": 8,
-    "expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512,
-    "ssm.conv_kernel": 4, "ssm.inner_size": 4096, "ssm.state_size": 128, "ssm.time_step_rank": 32,
-    "ssm.group_count": 16, "full_attention_interval": 4, "rope.dimension_count": 64,
-}.items():  # fmt: skip
-    out.add_uint32(f"qwen35moe.{key}", value)
-out.add_layer_norm_rms_eps(1e-6)
-out.add_rope_freq_base(1e7)
-out.add_rope_dimension_sections([11, 11, 10, 0])
-out.add_tokenizer_model("none")
-
-
-def f32(name: str, values: torch.Tensor) -> None:
-    out.add_tensor(name, values.float().cpu().numpy())
+ARCHITECTURE, ALIGNMENT = "qwen35moe", 32
+# A GGUF type's id and quantizer.
+TYPES = {"f32": (0, torch.clone), "q8_0": (8, quantize.q8_0), "q4_k": (12, quantize.q4_k), "q6_k": (14, quantize.q6_k)}
+NAMES = {
+    "embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output",
+    "input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm",
+    "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv", "linear_attn.in_proj_z": "attn_gate", "linear_attn.out_proj": "ssm_out",
+    "linear_attn.in_proj_a": "ssm_alpha", "linear_attn.in_proj_b": "ssm_beta", "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt", "linear_attn.norm": "ssm_norm",
+    "mlp.gate": "ffn_gate_inp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}  # fmt: skip
+Value = int | float | str | list[int] | list[float] | list[str]
 
 
-def q8(name: str, *shape: int, gain: float = 1.0, values: torch.Tensor | None = None) -> None:
-    values = normal(*shape, std=gain * shape[-1] ** -0.5) if values is None else values
-    blocks = values.view(-1, 32)
-    scale = (blocks.abs().amax(1, keepdim=True) / 127).half()
-    codes = (blocks / scale.float()).round().clamp(-127, 127).to(torch.int8)
-    packed = torch.cat([scale.view(torch.uint8), codes.view(torch.uint8)], 1).view(*values.shape[:-1], -1)
-    out.add_tensor(f"{name}.weight", packed.cpu().numpy(), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+def unpacked(names: list[str], values: Tensor) -> quantize.Tensors:
+    """Leaves matrices as floats, and routed experts in one stack."""
+    routed = sum(".experts." in name for name in names)
+    stack = {names[0].replace(".experts.0.", ".experts."): values[:routed]} if routed else {}
+    return stack | dict(zip(names[routed:], values[routed:], strict=True))
 
 
-q8("token_embd", values=normal(V, H, std=1) + normal(1, H, std=1.1))
-q8("output", V, H)
-f32("output_norm.weight", torch.ones(H))
-for i in range(layers):
-    b = f"blk.{i}"
-    f32(f"{b}.attn_norm.weight", torch.ones(H))
-    f32(f"{b}.post_attention_norm.weight", torch.ones(H))
-    if i % 4 == 3:
-        q8(f"{b}.attn_q", 8192, H)
-        q8(f"{b}.attn_k", 512, H)
-        q8(f"{b}.attn_v", 512, H)
-        q8(f"{b}.attn_output", H, 4096, gain=0.4)
-        f32(f"{b}.attn_q_norm.weight", torch.ones(256))
-        f32(f"{b}.attn_k_norm.weight", torch.ones(256))
-    else:
-        q8(f"{b}.attn_qkv", 8192, H)
-        q8(f"{b}.attn_gate", 4096, H)
-        q8(f"{b}.ssm_out", H, 4096, gain=0.4)
-        q8(f"{b}.ssm_alpha", 32, H)
-        q8(f"{b}.ssm_beta", 32, H)
-        f32(f"{b}.ssm_conv1d.weight", normal(8192, 4, std=0.5))
-        f32(f"{b}.ssm_dt.bias", normal(32, std=0.5))
-        f32(f"{b}.ssm_a", -(normal(32, std=1) - 2).exp())
-        f32(f"{b}.ssm_norm.weight", torch.ones(128))
-    f32(f"{b}.ffn_gate_inp.weight", normal(experts, H, std=H**-0.5))
-    f32(f"{b}.ffn_gate_inp_shexp.weight", normal(H, std=H**-0.5))
-    for suffix, count in (("exps", (experts,)), ("shexp", ())):
-        q8(f"{b}.ffn_gate_{suffix}", *count, 512, H)
-        q8(f"{b}.ffn_up_{suffix}", *count, 512, H)
-        q8(f"{b}.ffn_down_{suffix}", *count, H, 512, gain=0.7)
-out.write_header_to_file()
-out.write_kv_data_to_file()
-out.write_tensors_to_file()
-out.close()
+def interleaved(values: Tensor, start: int = 0) -> Tensor:
+    """From row `start` on, value heads in GGUF's order, where they take the key heads in turn."""
+    heads = values[start:].unflatten(0, (synth.KEY_HEADS, synth.VALUE_HEADS // synth.KEY_HEADS, -1))
+    return torch.cat([values[:start], heads.transpose(0, 1).flatten(0, 2)])
+
+
+def converted(name: str, values: Tensor) -> Tensor:
+    """What llama.cpp's converter makes of a tensor."""
+    if name.endswith("norm") and name != "ssm_norm":
+        return values.float() + 1
+    if name in ("attn_qkv", "ssm_conv1d"):
+        return interleaved(values.squeeze(1), 2 * synth.KEY_HEADS * synth.LINEAR_DIM)
+    if name in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt"):
+        return interleaved(values)
+    if name == "ssm_a":
+        return -interleaved(values).float().exp()
+    if name == "ssm_out":
+        return interleaved(values.T).T.contiguous()
+    return values.flatten() if name == "ffn_gate_inp_shexp" else values
+
+
+def packed(tensors: quantize.Tensors, matrices: str) -> Iterator[tuple[bytes, Tensor]]:
+    """Each tensor's entry in the header, without its offset, and its bytes."""
+    for path, values in tensors.items():
+        layer, leaf = re.findall(rf"^(?:{synth.TRUNK}\.)?(?:layers\.(\d+)\.)?(.+?)(?:\.weight)?$", path)[0]
+        name = NAMES[leaf]
+        values = converted(name, values)
+        plain = values.dim() == 1 or name in ("ssm_conv1d", "ffn_gate_inp")
+        kind, quantizer = TYPES["f32" if plain else "q6_k" if (name, matrices) == ("output", "q4_k") else matrices]
+        name = (f"blk.{layer}." if layer else "") + name + {"ssm_a": "", "ssm_dt": ".bias"}.get(name, ".weight")
+        entry = encoded(name)[1] + struct.pack(f"<I{values.dim()}QI", values.dim(), *reversed(values.shape), kind)
+        yield entry, quantize.in_pieces(quantizer, values).cpu()
+
+
+def encoded(value: Value) -> tuple[int, bytes]:
+    """A metadata value's type and bytes. Numbers have 32 bits, and integers a sign only in arrays."""
+    if isinstance(value, list):
+        kind = 5 if isinstance(value[0], int) else encoded(value[0])[0]
+        return 9, struct.pack("<IQ", kind, len(value)) + b"".join(encoded(item)[1] for item in value)
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    if isinstance(value, bool):
+        return 7, bytes([value])
+    return (4, struct.pack("<I", value)) if isinstance(value, int) else (6, struct.pack("<f", value))
+
+
+def tokenizer() -> dict[str, Value]:
+    """A SentencePiece vocabulary. Every word's prefixes are in it, so that a word merges into one token."""
+    pieces, raw = ["▁", "t", "▁t", "▁t1", *"0123456789"], [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = [f"▁t{index}" for index in range(2, synth.VOCAB - len(pieces) - len(raw))] + pieces
+    normal, unknown, control, byte = 1, 2, 3, 6
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<eos>", "<unk>", *pieces, *raw],
+        "tokenizer.ggml.scores": [0.0] * synth.VOCAB,
+        "tokenizer.ggml.token_type": [control, unknown] + [normal] * len(pieces) + [byte] * len(raw),
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.ggml.unknown_token_id": 1,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": synth.CHAT_TEMPLATE,
+    }
+
+
+def metadata(layers: int, experts: int) -> dict[str, Value]:
+    settings: dict[str, Value] = {
+        "block_count": layers, "context_length": 262144, "embedding_length": synth.HIDDEN, "vocab_size": synth.VOCAB,
+        "attention.head_count": synth.HEADS, "attention.head_count_kv": synth.KV_HEADS,
+        "attention.key_length": synth.HEAD_DIM, "attention.value_length": synth.HEAD_DIM,
+        "attention.layer_norm_rms_epsilon": 1e-6, "expert_count": experts, "expert_used_count": 8,
+        "expert_feed_forward_length": synth.EXPERT_WIDTH, "expert_shared_feed_forward_length": synth.EXPERT_WIDTH,
+        "ssm.conv_kernel": synth.CONV, "ssm.inner_size": synth.VALUE_HEADS * synth.LINEAR_DIM,
+        "ssm.state_size": synth.LINEAR_DIM, "ssm.time_step_rank": synth.VALUE_HEADS, "ssm.group_count": synth.KEY_HEADS,
+        "full_attention_interval": 4, "rope.dimension_count": 64, "rope.freq_base": 1e7,
+        "rope.dimension_sections": [11, 11, 10, 0],
+    }  # fmt: skip
+    own = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items()}
+    return {"general.architecture": ARCHITECTURE, **own, **tokenizer()}
+
+
+def write(out: Path, settings: dict[str, Value], tensors: list[tuple[bytes, Tensor]]) -> None:
+    with out.open("wb") as file:
+        file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(settings)))
+        for key, value in settings.items():
+            kind, body = encoded(value)
+            file.write(encoded(key)[1] + struct.pack("<I", kind) + body)
+        offset = 0
+        for entry, data in tensors:
+            file.write(entry + struct.pack("<Q", offset))
+            offset += data.nbytes + -data.nbytes % ALIGNMENT
+        for _, data in tensors:
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            file.write(data.numpy().data)
+
+
+def main() -> None:
+    args = synth.options(__doc__, ["q8_0", "q4_k"]).parse_args()
+    shape = synth.SHAPES[synth.QWEN3_6]
+    layers, experts = args.layers or shape.layers, args.experts or shape.experts
+    parts = synth.parts(shape, unpacked, layers, experts, args.skew)
+    write(args.out, metadata(layers, experts), [tensor for part in parts for tensor in packed(part, args.format)])
+
+
+if __name__ == "__main__":
+    main()
