@@ -29,7 +29,9 @@ impl Profile {
         if !self.on || self.launches.len() == MOST_LAUNCHES {
             return Ptr::default();
         }
-        self.launches.push(format!("{} ×{blocks}", self.names[kernel]));
+        // The blocks tell a kernel's uses apart, except those of the one whose blocks follow the routing.
+        let name = &self.names[kernel];
+        self.launches.push(if name == "post.cu" { name.clone() } else { format!("{name} ×{blocks}") });
         self.stamps.at(self.launches.len() - 1)
     }
 

@@ -4,6 +4,7 @@
 mod driver;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use driver::Emulator;
 use spillway_gpu::GpuDevice;
@@ -19,7 +20,9 @@ fn check(emulator: Emulator, filters: &[&str]) -> Vec<String> {
     let device = GpuDevice::new(emulator.clone());
     for filter in filters {
         let options = Options { filter: Some(filter.to_string()), full: false };
+        let began = Instant::now();
         let report = parity::run(&device, &options, &mut |_| ());
+        println!("{filter}: {} checks in {:.1?}", report.checks.len(), began.elapsed());
         assert!(report.passed(), "{filter}: {:#?}", report.failures().collect::<Vec<_>>());
     }
     let state = emulator.state.lock().unwrap();
@@ -51,6 +54,13 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
             assert!(used || ["cuda.cuh", "formats"].contains(&name.as_str()), "{name} was never compiled");
         }
     }
+}
+
+/// Runs any checks under the emulator: `PARITY='*.linear.q6_k.* *.embed.*' cargo test --test emulated -- --ignored`
+#[test]
+#[ignore = "takes its checks from $PARITY"]
+fn chosen_checks() {
+    check(hopper(), &std::env::var("PARITY").unwrap().split(' ').collect::<Vec<_>>());
 }
 
 #[test]
