@@ -1,6 +1,5 @@
 // Everything that names NVIDIA instructions. Another target supplies the same few definitions.
 #define DEVICE static __device__ __forceinline__
-#define METHOD __device__ __forceinline__
 #define KERNEL(threads, blocks, Args)                                                                            \
     DEVICE void kernel(const Args& args);                                                                        \
     extern "C" __global__ void __launch_bounds__(threads, blocks) run(const Args args, unsigned long long* ended) { \

@@ -29,12 +29,17 @@ DEVICE WeightRow row_of(const ProductArgs& args, const Work& work, bool second, 
 // A row's own scale and bias.
 struct Affine {
     float scale, bias;
-    METHOD float operator()(float sum) const { return fmaf(sum, scale, bias); }
+    float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
+DEVICE float scale_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+    return row_scale(second, floats_at(work, PART(second, scales)), min(row, args.rows - 1));
+}
+DEVICE float bias_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+    return args.biased ? floats_at(work, PART(second, bias))[min(row, args.rows - 1)] : 0.0f;
+}
 DEVICE Affine affine_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
-    row = min(row, args.rows - 1);
-    return {row_scale(second, floats_at(work, PART(second, scales)), row), args.biased ? floats_at(work, PART(second, bias))[row] : 0.0f};
+    return {scale_of(args, work, second, row), bias_of(args, work, second, row)};
 }
 
 // SiLU has no limit and no shift. The comparisons let NaN through.

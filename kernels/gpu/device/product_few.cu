@@ -20,8 +20,9 @@ KERNEL(512, 1, ProductArgs) {
     if (!work.count) return await_previous();
     pull_rows(args, work, blockIdx.x * ROWS, ROWS);
 
-    u32 warps = blockDim.x / 32, row = blockIdx.x * ROWS + LANE / 4;
-    WeightRow rows[2] = {row_of(args, work, false, row), row_of(args, work, GLU, GLU ? row : row + 8)};
+    u32 warps = blockDim.x / 32, row = blockIdx.x * ROWS + LANE / 4, lower_row = GLU ? row : row + 8;
+    WeightRow rows[2] = {row_of(args, work, false, row), row_of(args, work, GLU, lower_row)};
+    float scales[2] = {scale_of(args, work, false, row), scale_of(args, work, GLU, lower_row)};
     for (u32 base = 0; base < work.count; base += 8 * TILES) {
         Span span;
         u32 start = WARP * SPAN;
@@ -40,7 +41,7 @@ KERNEL(512, 1, ProductArgs) {
             load_span(span, rows, start, args.cols);
         }
 
-        Affine affines[2] = {affine_of(args, work, false, row), affine_of(args, work, GLU, GLU ? row : row + 8)};
+        Affine affines[2] = {{scales[0], bias_of(args, work, false, row)}, {scales[1], bias_of(args, work, GLU, lower_row)}};
         if (base) __syncthreads();
         UNROLL for (int tile = 0; tile < TILES; tile++)
             partial[(WARP * TILES + tile) * 32 + LANE] = make_float4(sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]);

@@ -30,29 +30,49 @@ fn check(emulator: Emulator, filters: &[&str]) -> Vec<String> {
     state.files.iter().cloned().collect()
 }
 
-/// Emulation is slow, so this takes each kernel in each format on a case or two. `spillway parity` runs them all.
+/// Emulation is slow, so this takes each kernel on a case or two. `spillway parity` runs them all.
 #[test]
 fn every_kernel_compiles_and_agrees_with_the_reference() {
     let filters = [
-        "cuda.embed.*/odd",
+        "cuda.embed.bf16.*/odd",
         "cuda.norm.*/odd",
-        "cuda.linear.*/odd-add",
-        "cuda.linear.*/tiled-add",
-        "cuda.feed.fp8-block.*/tiled",
+        "cuda.linear.fp8-block.*/tiled-add",
+        "cuda.linear.f16.tensor/cell",
+        "cuda.feed.fp8-block.tensor/cell",
+        "cuda.feed.mxfp4.warpgroup/clamped-tiled",
         "cuda.attention.*/dim16-group2-gated",
+        "cuda.attention.*/window5-sinks-dim16",
         "cuda.attention.*/after-nan",
-        "cuda.gated-delta.*/odd",
+        "cuda.gated-delta.*/interleaved-odd",
         "cuda.gated-delta.*.tensor/after-nan",
         "cuda.sample.bf16.*/few-ids",
-        "cuda.experts.fp8-block.warpgroup/tiled/*",
+        "cuda.experts.fp8-block.warpgroup/cell/*",
     ];
-    let compiled = check(hopper(), &filters);
-    for folder in ["device", "device/formats"] {
-        for entry in std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
-            let name = entry.unwrap().file_name().into_string().unwrap();
-            let used = compiled.iter().any(|file| file.rsplit('/').next() == Some(&name));
-            assert!(used || ["cuda.cuh", "formats"].contains(&name.as_str()), "{name} was never compiled");
-        }
+    assert_all_used("device", &check(hopper(), &filters));
+}
+
+/// Products are generic over a format's decoder, which the embedding shows exactly.
+#[test]
+fn every_format_decodes_and_fills_every_cell() {
+    let filters = [
+        "cuda.embed.*/cell",
+        "cuda.linear.fp8-row.tensor/cell",
+        "cuda.linear.nvfp4.tensor/cell",
+        "cuda.linear.q6_k.portable/cell-odd",
+        "cuda.feed.q5_k*.portable/mixed",
+    ];
+    assert_all_used("device/formats", &check(hopper(), &filters));
+
+    let options = Options { filter: Some("*.tuned/cell".into()), full: false };
+    let gaps = parity::run(&GpuDevice::new(Arc::new(hopper())), &options, &mut |_| ()).checks;
+    assert!(gaps.is_empty(), "{gaps:#?}");
+}
+
+fn assert_all_used(folder: &str, compiled: &[String]) {
+    for entry in std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        let used = compiled.iter().any(|file| file.rsplit('/').next() == Some(&name));
+        assert!(used || ["cuda.cuh", "formats"].contains(&name.as_str()), "{name} was never compiled");
     }
 }
 
@@ -78,7 +98,7 @@ fn portable_kernels_need_no_tensor_cores() {
 
 #[test]
 fn the_stream_can_wait_for_the_cpu() {
-    check(hopper(), &["cuda.experts.fp8-block.tensor-stream-wait/tiled/hybrid-one-slot"]);
+    check(hopper(), &["cuda.experts.fp8-block.tensor-stream-wait/cell/hybrid-one-slot"]);
 }
 
 #[test]
@@ -86,5 +106,5 @@ fn experts_are_served_where_pinning_is_refused() {
     let emulator = hopper();
     // The transfer buffers come first.
     emulator.state.lock().unwrap().most_pins = Some(1);
-    check(emulator, &["cuda.experts.fp8-block.warpgroup/tiled/offload-evicting"]);
+    check(emulator, &["cuda.experts.fp8-block.warpgroup/cell/offload-evicting"]);
 }

@@ -8,7 +8,6 @@
 
 #define __device__
 #define DEVICE static inline
-#define METHOD inline
 #define KERNEL(threads, blocks, Args)                        \
     static void kernel(const Args args);                     \
     static void enter(const void* args) { kernel(*(const Args*)args); } \
