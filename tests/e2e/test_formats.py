@@ -72,3 +72,15 @@ def test_tq3_1s_is_a_signed_hadamard_transform_of_its_levels(decoder):
     codes = np.unpackbits(blocks[:, 4:], axis=1, bitorder="little").reshape(BLOCKS, 32, 3) @ [1, 2, 4]
     wanted = (levels[codes] * scales.repeat(16, axis=1)) @ hadamard * signs / np.sqrt(32)
     np.testing.assert_allclose(decode(decoder, "tq3_1s", blocks), wanted, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("q8_0", 0.01), ("q6_k", 0.025), ("q4_k", 0.09)])
+def test_the_benchmarks_quantizers_write_what_the_gguf_package_reads(name, loss):
+    import torch
+
+    import synth_quantize
+
+    weights = np.random.default_rng(0).normal(0, 0.02, (16, 1024)).astype(np.float32)
+    blocks = getattr(synth_quantize, name)(torch.from_numpy(weights)).numpy()
+    found = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
+    assert np.linalg.norm(found - weights) < loss * np.linalg.norm(weights)

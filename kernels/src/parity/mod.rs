@@ -4,6 +4,8 @@ mod cases;
 mod cells;
 pub(crate) mod models;
 mod ops;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 

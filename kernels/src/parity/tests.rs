@@ -1,0 +1,80 @@
+//! That the suite notices what a device lacks.
+
+use std::sync::Arc;
+
+use spillway_backend::Activation::Clamped;
+use spillway_backend::{Backend, DeviceInfo, Footprint, Layout, Mlp, Op, Progress, Result};
+
+use super::cells::gaps;
+use super::*;
+use crate::Reference;
+
+/// The reference with a `fast` variant, where the named kernels decline every op. It changes each op it loads.
+struct Lacking(&'static [&'static str], Change);
+
+type Change = fn(&mut Op);
+
+impl Device for Lacking {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { family: "test", ..Reference.info() }
+    }
+
+    fn candidates(&self, op: &Op) -> Vec<Candidate> {
+        let lacks = |variant| self.0.contains(&kernel_name("test", &op.key(), variant).as_str());
+        ["fast", PORTABLE].map(|variant| Candidate { variant, unsuited: lacks(variant).then(String::new) }).into()
+    }
+
+    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+        Reference.footprint(program, layout)
+    }
+
+    fn load(&self, program: Arc<Program>, layout: &Layout, _: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+        let mut program = Program::clone(&program);
+        program.ops.iter_mut().for_each(self.1);
+        Reference.load(program.into(), layout, &Choices::default(), p)
+    }
+}
+
+#[test]
+fn a_missing_cell_fails_the_suite() {
+    let device = Lacking(&["test.embed.iq2_s.portable", "test.embed.q5_k.fast", "test.embed.tq2_0.fast"], |_| ());
+    let report = run(&device, &Options { filter: Some("*.embed.*".into()), full: false }, &mut |_| ());
+    let failed: Vec<_> = report.failures().map(|check| &check.name).collect();
+    assert_eq!(failed, ["test.embed.iq2_s.portable/cell", "test.embed.q5_k.tuned/cell"]);
+}
+
+#[test]
+fn a_cell_without_a_case_is_a_gap() {
+    let mut cases = cases::quick();
+    assert!(gaps(&Lacking(&[], |_| ()), &cases).is_empty());
+    cases.retain(|case| case.program.ops[0].key() != KernelKey { op: "feed", format: "iq1_m".into() });
+    let missing: Vec<_> = gaps(&Lacking(&[], |_| ()), &cases).into_iter().map(|gap| gap.kernel).collect();
+    assert_eq!(missing, ["test.feed.iq1_m.portable"]);
+}
+
+fn each_mlp(op: &mut Op, change: fn(&mut Mlp)) {
+    match op {
+        Op::Feed(op) => change(&mut op.mlp),
+        Op::Moe(op) => op.experts.iter_mut().for_each(change),
+        _ => {}
+    }
+}
+
+#[test]
+fn a_kernel_that_gets_one_field_wrong_fails_its_cases() {
+    #[rustfmt::skip]
+    let flaws: [(&str, Change); 6] = [
+        ("*.fast/window*", |op| if let Op::Attention(op) = op { op.window = op.window.map(|window| window + 1) }),
+        ("*.fast/*sinks*", |op| if let Op::Attention(op) = op { op.sinks = None }),
+        ("*.fast/interleaved*", |op| if let Op::GatedDelta(op) = op { op.interleaved = false }),
+        ("*.fast/clamped-odd", |op| each_mlp(op, |mlp| mlp.activation = Clamped { alpha: 1.702, limit: 7.0 })),
+        ("*.fast/biased", |op| each_mlp(op, |mlp| mlp.biases = None)),
+        ("*.experts.*.fast/biased", |op| if let Op::Moe(op) = op { op.router_bias = None }),
+    ];
+    for (filter, flaw) in flaws {
+        let options = Options { filter: Some(filter.into()), full: false };
+        let report = run(&Lacking(&[], flaw), &options, &mut |_| ());
+        let caught = |check: &Check| check.failure.as_ref().is_some_and(|why| why.starts_with("wrong numbers"));
+        assert!(!report.checks.is_empty() && report.checks.iter().all(caught), "{:#?}", report.checks);
+    }
+}
