@@ -1,7 +1,7 @@
-//! Times [`ExpertRunner`] on cold block-FP8 experts of 2048 × 512.
+//! Times [`ExpertRunner`] on cold experts.
 //!
 //!     expert_bench [--gib 2] [--threads 1,8,14] [--variants avx512,avx2] [--pages huge|small] [--ms 40]
-//!                  [--cases 1x1,20x4] [--busy 0] [--gap-us 0]
+//!                  [--cases 1x1,20x4] [--busy 0] [--gap-us 0] [--format fp8-block,q4_k] [--shape 2048x512]
 //!
 //! A case is the experts in a call and the tokens for each. `--busy` starts threads that never rest, as other programs
 //! might, and `--gap-us` spins between calls, as while a GPU runs a layer. Stalls show in the mean and the 99th
@@ -12,45 +12,39 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
-use spillway_backend::{Activation, Device, Format, MatrixView};
+use spillway_backend::{Device, Format, Matrix, Mlp};
 use spillway_cpu::{CpuDevice, ExpertRunner, ExpertTask};
 
-const WIDTH: usize = 2048;
-const INTERMEDIATE: usize = 512;
-const MATRIX_BYTES: usize = WIDTH * INTERMEDIATE;
-const EXPERT_BYTES: usize = 3 * MATRIX_BYTES;
 const CASES: &str = "1x1,2x1,3x1,5x1,20x1,20x2,20x4,20x16,100x2";
 
-fn random(state: &mut u64) -> u64 {
-    *state ^= *state << 13;
-    *state ^= *state >> 7;
-    *state ^= *state << 17;
-    *state
-}
-
-fn random_experts(count: usize, huge: bool) -> std::io::Result<MmapMut> {
-    let mut experts = MmapMut::map_anon(count * EXPERT_BYTES)?;
+/// `count` copies of an expert's bytes.
+fn copies(mlp: &Mlp, count: usize, huge: bool) -> std::io::Result<MmapMut> {
+    let mut experts = MmapMut::map_anon(count * mlp.bytes())?;
     #[cfg(target_os = "linux")]
     if let Err(error) = experts.advise(if huge { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage }) {
         eprintln!("the page size is the system's default: {error}");
     }
-    let mut state = 1;
-    // Without its lowest bit, no code is NaN.
-    bytemuck::cast_slice_mut(&mut experts).fill_with(|| random(&mut state) & 0xfefe_fefe_fefe_fefe);
+    let bytes = mlp.matrices().map(|matrix| matrix.data.bytes()).concat();
+    experts.chunks_mut(bytes.len()).for_each(|expert| expert.copy_from_slice(&bytes));
     Ok(experts)
+}
+
+fn pair(text: &str) -> Result<(usize, usize), Box<dyn Error>> {
+    let (first, second) = text.split_once('x').ok_or(format!("{text} is not like 20x4"))?;
+    Ok((first.parse()?, second.parse()?))
 }
 
 /// The times of calls on experts that follow each other in no order, sorted.
 fn time(
     runner: &mut ExpertRunner,
+    mlp: &Mlp,
     pool: &[u8],
     case: (usize, usize),
     turn: &mut usize,
     [span, gap]: [Duration; 2],
 ) -> Vec<f64> {
-    let ((experts, tokens), count) = (case, pool.len() / EXPERT_BYTES);
-    let scales = vec![1e-3; Format::Fp8Block.scale_count(WIDTH, INTERMEDIATE)];
-    let len = experts * tokens * WIDTH;
+    let ((experts, tokens), count) = (case, pool.len() / mlp.bytes());
+    let len = experts * tokens * mlp.up.cols;
     let mut rows: Vec<f32> = (0..2 * len + 16).map(|index| (index % 61) as f32 / 30.0 - 1.0).collect();
     let aligned = rows.as_ptr().align_offset(64);
     let (inputs, outputs) = rows[aligned..].split_at_mut(len);
@@ -59,13 +53,10 @@ fn time(
         let task = |index: usize| {
             // A step that is prime visits every expert before any comes again.
             *turn = (*turn + 1_000_003) % count;
-            let matrix = |part: usize, rows, cols| {
-                let data = &pool[*turn * EXPERT_BYTES + part * MATRIX_BYTES..][..MATRIX_BYTES];
-                MatrixView { format: Format::Fp8Block, rows, cols, data, scales: &scales }
-            };
-            let (gate, up) = (matrix(0, INTERMEDIATE, WIDTH), matrix(1, INTERMEDIATE, WIDTH));
-            let (down, rows) = (matrix(2, WIDTH, INTERMEDIATE), index * tokens..(index + 1) * tokens);
-            ExpertTask { gate, up, down, biases: None, activation: Activation::Silu, rows }
+            let (bytes, matrices) = (&pool[*turn * mlp.bytes()..], mlp.matrices());
+            let views =
+                [0, 1, 2].map(|part| matrices[part].view_of(&bytes[part * mlp.bytes() / 3..][..mlp.bytes() / 3]));
+            ExpertTask::over(mlp, views, index * tokens..(index + 1) * tokens)
         };
         let tasks: Vec<_> = (0..experts).map(task).collect();
         let rested = Instant::now() + gap;
@@ -96,6 +87,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("--cases", CASES),
         ("--busy", "0"),
         ("--gap-us", "0"),
+        ("--format", "fp8-block"),
+        ("--shape", "2048x512"),
     ];
     let mut flags = HashMap::from(defaults.map(|(flag, value)| (flag, value.to_owned())));
     let mut arguments = std::env::args().skip(1);
@@ -103,14 +96,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let value = flags.get_mut(&*flag).ok_or(format!("the flags and their defaults are {defaults:?}"))?;
         *value = arguments.next().ok_or(format!("{flag} needs a value"))?;
     }
-    let count = (flags["--gib"].parse::<f64>()? * f64::from(1 << 30)) as usize / EXPERT_BYTES;
-    let (pool, mut turn) = (random_experts(count.max(1), flags["--pages"] == "huge")?, 0);
     let span = [Duration::from_millis(flags["--ms"].parse()?), Duration::from_micros(flags["--gap-us"].parse()?)];
-    let mut cases = Vec::new();
-    for case in flags["--cases"].split(',') {
-        let (experts, tokens) = case.split_once('x').ok_or("a case looks like 20x4")?;
-        cases.push((experts.parse()?, tokens.parse()?));
-    }
+    let cases: Vec<_> = flags["--cases"].split(',').map(pair).collect::<Result<_, _>>()?;
+    let (width, intermediate) = pair(&flags["--shape"])?;
     for _ in 0..flags["--busy"].parse()? {
         std::thread::spawn(|| {
             loop {
@@ -125,24 +113,34 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("those threads read memory at {:.1} GB/s", rates.memory / 1e9);
     }
     drop(default);
-    println!("variant     threads experts tokens   best µs median µs   mean µs    p99 µs  median GB/s");
-    for variant in ExpertRunner::variants()
-        .into_iter()
-        .filter(|variant| flags["--variants"].split(',').any(|name| name == *variant))
-    {
-        for threads in flags["--threads"].split(',') {
-            let mut runner = ExpertRunner::with_variant(Some(threads.parse()?), variant)?;
-            runner.set_alert(true);
-            let mut report = |label: &str, pool: &[u8], case: (usize, usize)| {
-                let (times, (experts, tokens)) = (time(&mut runner, pool, case, &mut turn, span), case);
-                let [best, median, slow] = [0, 50, 99].map(|percent| times[times.len() * percent / 100]);
-                let mean = times.iter().sum::<f64>() / times.len() as f64;
-                let rate = (experts * EXPERT_BYTES) as f64 / median / 1e3;
-                print!("{variant:11} {threads:>7} {experts:7} {tokens:6} ");
-                println!("{best:9.1} {median:9.1} {mean:9.1} {slow:9.1} {rate:12.1}{label}");
-            };
-            report("  (the same expert, from cache)", &pool[..EXPERT_BYTES], (1, 1));
-            cases.iter().for_each(|&case| report("", &pool, case));
+    println!("format    variant     threads experts tokens   best µs median µs   mean µs    p99 µs  median GB/s");
+    for name in flags["--format"].split(',') {
+        let format = *Format::ALL.iter().find(|format| format.name() == name).ok_or(format!("{name} is no format"))?;
+        if [width, intermediate].iter().any(|&size| size == 0 || !size.is_multiple_of(format.block_cols())) {
+            return Err(format!("{name} takes sizes that are multiples of {}", format.block_cols()).into());
+        }
+        let [gate, up] = [1, 2].map(|seed| Matrix::random(format, intermediate, width, seed));
+        let mlp = Mlp::new(gate, up, Matrix::random(format, width, intermediate, 3));
+        let count = (flags["--gib"].parse::<f64>()? * f64::from(1 << 30)) as usize / mlp.bytes();
+        let (pool, mut turn) = (copies(&mlp, count.max(1), flags["--pages"] == "huge")?, 0);
+        for variant in ExpertRunner::variants()
+            .into_iter()
+            .filter(|variant| flags["--variants"].split(',').any(|name| name == *variant))
+        {
+            for threads in flags["--threads"].split(',') {
+                let mut runner = ExpertRunner::with_variant(Some(threads.parse()?), variant)?;
+                runner.set_alert(true);
+                let mut report = |label: &str, pool: &[u8], case: (usize, usize)| {
+                    let (times, (experts, tokens)) = (time(&mut runner, &mlp, pool, case, &mut turn, span), case);
+                    let [best, median, slow] = [0, 50, 99].map(|percent| times[times.len() * percent / 100]);
+                    let mean = times.iter().sum::<f64>() / times.len() as f64;
+                    let rate = (experts * mlp.bytes()) as f64 / median / 1e3;
+                    print!("{name:9} {variant:11} {threads:>7} {experts:7} {tokens:6} ");
+                    println!("{best:9.1} {median:9.1} {mean:9.1} {slow:9.1} {rate:12.1}{label}");
+                };
+                report("  (the same expert, from cache)", &pool[..mlp.bytes()], (1, 1));
+                cases.iter().for_each(|&case| report("", &pool, case));
+            }
         }
     }
     Ok(())

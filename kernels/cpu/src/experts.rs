@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Activation, MatrixView, Mlp};
+use spillway_backend::{Activation, Format, MatrixView, Mlp};
 
+use crate::integer;
 use crate::math::{add_scaled, sigmoid, silu};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::{Pool, share};
@@ -87,9 +88,9 @@ impl Kernel for Isa {
     }
 }
 
-/// The scratch values that [`run`] needs for this many rows of experts with this intermediate size.
-pub fn scratch_len(rows: usize, intermediate: usize) -> usize {
-    2 * rows * whole_lines(intermediate)
+/// The scratch values that [`run`] needs for this many rows of experts of these formats and sizes.
+pub fn scratch_len(formats: impl IntoIterator<Item = Format>, rows: usize, width: usize, intermediate: usize) -> usize {
+    2 * rows * whole_lines(intermediate) + integer::scratch_len(formats, rows, width.max(intermediate))
 }
 
 /// The items of a job over one matrix of every task.
@@ -146,6 +147,9 @@ pub unsafe fn run(
     let (rising, falling) =
         (Split::new(tasks, kernel, threads, |task| &task.gate), Split::new(tasks, kernel, threads, |task| &task.down));
 
+    let formats = tasks.iter().flat_map(|task| [task.gate.format, task.up.format]);
+    let inputs =
+        Inputs { rounded: integer::round(pool, kernel.isa(), formats, inputs, first.up.cols, scratch), ..inputs };
     let (gates, ups) = (Grid::new(hidden, stride), Grid::new(ups, stride));
     let activate = |item, thread| {
         let (task, rows) = rising.item(item);
@@ -168,6 +172,9 @@ pub unsafe fn run(
     });
 
     let (inputs, out) = (Inputs::new(hidden, stride), Grid::new(outputs, first.down.rows));
+    let formats = tasks.iter().map(|task| task.down.format);
+    let inputs =
+        Inputs { rounded: integer::round(pool, kernel.isa(), formats, inputs, first.down.cols, scratch), ..inputs };
     pool.run(falling.items(), |item, thread| {
         let ((task, rows), next) = (falling.item(item), falling.weights(item + 1).start);
         let product = Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next };

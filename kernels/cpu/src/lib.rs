@@ -1,7 +1,8 @@
 //! The CPU back end, and the experts that the CPU computes for a GPU.
 //!
 //! Kernels are written once, over an instruction set (`simd`) and a weight format (`formats`). Activations and sums
-//! are f32. A row's result depends on the instruction set, but not on the rest of the batch or the number of threads.
+//! are f32, but for the common block formats, whose kernels (`integer`) round activations to 16-bit integers. A row's
+//! result depends on the instruction set, but not on the rest of the batch or the number of threads.
 //! The exception is `narrow`, which only [`ExpertRunner`] uses: it rounds activations to bf16, and picks a kernel by
 //! the number of an expert's tokens.
 
@@ -16,6 +17,8 @@ mod decoded;
 mod device;
 mod experts;
 mod formats;
+#[cfg_attr(not(target_arch = "x86_64"), path = "integer/absent.rs")]
+mod integer;
 mod math;
 mod memory;
 #[cfg(target_arch = "x86_64")]

@@ -1,7 +1,7 @@
 //! Repeatable made-up data, for holding one instruction set against another.
 
-use half::{bf16, f16};
-use spillway_backend::{Format, Matrix};
+use half::bf16;
+use spillway_backend::{Format, Matrix, Mlp};
 
 #[derive(Default)]
 pub struct Noise(u64);
@@ -22,17 +22,12 @@ impl Noise {
         self.values(len).into_iter().map(|value| bf16::from_f32(value).to_f32()).collect()
     }
 
-    /// A matrix of values between −1 and 1.
     pub fn matrix(&mut self, format: Format, rows: usize, cols: usize) -> Matrix {
-        let values = self.values(rows * cols).into_iter();
-        let data: Vec<u8> = match format {
-            Format::F32 => values.flat_map(f32::to_le_bytes).collect(),
-            Format::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-            Format::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            // With bit 6 of every byte clear, no packed float is large or NaN.
-            _ => (0..rows * format.row_bytes(cols)).map(|_| self.bits() as u8 & 0xbf).collect(),
-        };
-        let scales = self.values(format.scale_count(rows, cols)).iter().map(|value| value.abs() / 2.0).collect();
-        Matrix { format, rows, cols, data: data.into(), scales }
+        Matrix::random(format, rows, cols, self.bits().into())
+    }
+
+    pub fn mlp(&mut self, [gate, up, down]: [Format; 3], width: usize, intermediate: usize) -> Mlp {
+        let [gate, up] = [gate, up].map(|format| self.matrix(format, intermediate, width));
+        Mlp::new(gate, up, self.matrix(down, width, intermediate))
     }
 }

@@ -9,6 +9,7 @@ use spillway_backend::{Format, MatrixView};
 
 use crate::decoded;
 use crate::formats::{BAND_ROWS, Decoder, STEP, decode_step, has_decoder, with_decoder};
+use crate::integer::Rounded;
 use crate::memory::Grid;
 use crate::simd::{CACHE_LINE, E4M3_DIVISOR, Isa, Simd, prefetch, vectorized};
 
@@ -20,6 +21,8 @@ const PREFETCH_BYTES: usize = 4096;
 const MIN_STREAM_BYTES: usize = 8192;
 /// How far ahead each of those streams is fetched.
 const STREAM_PREFETCH_BYTES: usize = 512;
+/// With less of a block format, claiming an item and starting on it would take much of its time.
+const MIN_BLOCK_ITEM_BYTES: usize = 10 << 10;
 
 /// The activations to multiply.
 #[derive(Clone, Copy)]
@@ -28,16 +31,23 @@ pub struct Inputs<'a> {
     pub stride: usize,
     /// The row of `values` for each token, if they are not in order.
     pub order: Option<&'a [u32]>,
+    /// The same values for the integer kernels. Without them, products are exact.
+    pub rounded: Option<Rounded<'a>>,
 }
 
 impl<'a> Inputs<'a> {
     pub fn new(values: &'a [f32], stride: usize) -> Self {
-        Self { values, stride, order: None }
+        Self { values, stride, order: None, rounded: None }
+    }
+
+    #[inline(always)]
+    pub fn row(&self, token: usize) -> usize {
+        self.order.map_or(token, |order| order[token] as usize)
     }
 
     #[inline(always)]
     pub fn token(&self, token: usize, cols: usize) -> &'a [f32] {
-        &self.values[self.order.map_or(token, |order| order[token] as usize) * self.stride..][..cols]
+        &self.values[self.row(token) * self.stride..][..cols]
     }
 }
 
@@ -49,6 +59,9 @@ pub fn address(matrix: &MatrixView<'_>, row: usize) -> usize {
 /// How many matrix rows to make one item of a job over `rows` in all.
 pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
     let mut size = rows / (8 * threads);
+    if !has_decoder(matrix.format) {
+        size = size.max(MIN_BLOCK_ITEM_BYTES / matrix.format.row_bytes(matrix.cols).max(1));
+    }
     if tokens > 5 {
         // Enough to pay for bringing each token into the first-level cache, and few enough to stay in the second.
         size = size.max(16).min((128 << 10) / matrix.format.row_bytes(matrix.cols).max(1));
@@ -73,12 +86,18 @@ impl Product<'_> {
     ///
     /// Nothing else may use these rows and tokens of `out` meanwhile.
     pub unsafe fn run(&self, isa: Isa) {
-        if has_decoder(self.matrix.format) {
-            // SAFETY: passed on to the caller.
-            vectorized!(isa, |simd| unsafe { self.run_on(simd) })
-        } else {
-            // SAFETY: passed on to the caller.
-            unsafe { decoded::multiply(self, isa) }
+        let Self { matrix, rows, inputs, tokens, .. } = self;
+        if rows.is_empty() || tokens.is_empty() {
+            return;
+        }
+        assert!(rows.start / BAND_ROWS == (rows.end - 1) / BAND_ROWS);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if has_decoder(matrix.format) {
+                vectorized!(isa, |simd| self.run_on(simd));
+            } else if !inputs.rounded.is_some_and(|rounded| rounded.multiply(self)) {
+                decoded::multiply(self, isa);
+            }
         }
     }
 
@@ -105,11 +124,7 @@ impl Product<'_> {
     /// As for [`Self::run`].
     #[inline(always)]
     unsafe fn run_on<S: Simd>(&self, simd: S) {
-        let Self { matrix, rows, tokens, .. } = self;
-        if rows.is_empty() || tokens.is_empty() {
-            return;
-        }
-        assert!(rows.start / BAND_ROWS == (rows.end - 1) / BAND_ROWS);
+        let Self { matrix, rows, .. } = self;
         assert!(rows.end * matrix.format.row_bytes(matrix.cols) <= matrix.data.len());
         // SAFETY: the rows are within the matrix, and the caller answers for `out`.
         with_decoder!(matrix.format, |D| unsafe { self.passes::<S, D>(simd) });

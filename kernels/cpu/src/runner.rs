@@ -1,10 +1,11 @@
 //! Experts computed on the CPU for another device.
 
-use spillway_backend::{Format, Mlp, PORTABLE, Result};
+use spillway_backend::{Format, PORTABLE, Result};
 
 use crate::cores::usable_cores;
 use crate::experts::{self, ExpertTask};
 use crate::formats::has_decoder;
+use crate::integer;
 #[cfg(target_arch = "x86_64")]
 use crate::narrow::{Narrow, Units};
 use crate::pool::Pool;
@@ -33,15 +34,13 @@ impl ExpertRunner {
     pub fn new(threads: Option<usize>) -> Result<Self> {
         let mut reference = Self::with_variant(Some(1), PORTABLE)?;
         let wanted = reference.probe();
-        let limit = 1e-4 * wanted.iter().fold(0.0, |largest, value| value.abs().max(largest));
         for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE) {
             let mut runner = Self::with_variant(Some(1), variant)?;
             #[cfg(target_arch = "x86_64")]
             if runner.narrow.as_mut().is_some_and(|narrow| !narrow.agrees()) {
                 continue;
             }
-            let found = runner.probe();
-            if found.iter().zip(&wanted).all(|(found, wanted)| (found - wanted).abs() <= limit) {
+            if runner.probe().iter().zip(&wanted).all(agree) {
                 return Self::with_variant(threads, variant);
             }
         }
@@ -95,7 +94,8 @@ impl ExpertRunner {
 
     /// Writes `down(activation(gate x, up x))` for the rows of every task, and leaves other rows alone. `inputs` and
     /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes. The `amx`
-    /// and `avx512-bf16` variants may round inputs and hidden activations to bf16.
+    /// and `avx512-bf16` variants may round inputs and hidden activations to bf16 for FP8, and all but `portable`
+    /// round them to 16-bit integers for the common block formats.
     ///
     /// # Panics
     ///
@@ -117,12 +117,13 @@ impl ExpertRunner {
             assert!(rows.clone().all(|row| !std::mem::replace(&mut self.owned[row], true)), "tasks share a row");
             intermediate = intermediate.max(up.rows);
         }
-        let needed = experts::scratch_len(rows, intermediate) + CACHE_LINE;
+        let formats = tasks.iter().flat_map(|task| [task.gate.format, task.up.format, task.down.format]);
+        let needed = experts::scratch_len(formats, rows, width, intermediate) + CACHE_LINE;
         if self.scratch.len() < needed {
             self.scratch = vec![0.0; needed.next_power_of_two()];
         }
         let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
-        let (inputs, scratch) = (Inputs::new(inputs, width), &mut self.scratch[aligned..]);
+        let (inputs, scratch) = (Inputs::new(&inputs[..rows * width], width), &mut self.scratch[aligned..]);
         #[cfg(target_arch = "x86_64")]
         if let Some(narrow) = &mut self.narrow {
             narrow.forget_inputs();
@@ -133,46 +134,56 @@ impl ExpertRunner {
         unsafe { experts::run(&mut self.pool, &self.isa, tasks, inputs, scratch, outputs) };
     }
 
-    /// The results for made-up experts that reach every format, tile and tail.
-    fn probe(&mut self) -> Vec<f32> {
-        let (width, intermediate, rows) = (165, 38, 23);
-        let mut noise = Noise::default();
-        let formats: Vec<_> = Format::ALL.iter().copied().filter(|&format| has_decoder(format)).collect();
-        let mut outputs = vec![0.0; formats.len() * rows * width];
-        for (format, outputs) in formats.into_iter().zip(outputs.chunks_mut(rows * width)) {
-            let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
-            let mlp = Mlp::new(gate, up, noise.matrix(format, width, intermediate));
+    /// The results for made-up experts that reach every tile and tail, for each format that has kernels of its own.
+    fn probe(&mut self) -> Vec<Vec<f32>> {
+        let (mut noise, rows) = (Noise::default(), 23);
+        let formats = Format::ALL.iter().filter(|&&format| has_decoder(format) || integer::takes(format));
+        let probe = |&format: &Format| {
+            let width = 165usize.next_multiple_of(format.block_cols());
+            let mlp = noise.mlp([format, format, if has_decoder(format) { format } else { Format::F32 }], width, 38);
             let tasks = [0..1, 1..3, 3..6, 6..10, 10..15, 15..rows].map(|rows| ExpertTask::new(&mlp, rows));
-            self.run(&tasks, &noise.values(rows * width), outputs);
-        }
-        outputs
+            let mut outputs = vec![0.0; rows * width];
+            self.run(&tasks, &noise.values(rows * width), &mut outputs);
+            outputs
+        };
+        formats.map(probe).collect()
     }
+}
+
+/// Whether no value is off by more than 1e-4 of the largest.
+fn agree((found, wanted): (&Vec<f32>, &Vec<f32>)) -> bool {
+    let limit = 1e-4 * wanted.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    found.iter().zip(wanted).all(|(found, wanted)| (found - wanted).abs() <= limit)
 }
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::Matrix;
+    use spillway_backend::{Activation, Mlp};
 
     use super::*;
 
-    fn mlp(noise: &mut Noise, format: Format, width: usize, intermediate: usize) -> Mlp {
-        let [gate, up] = [(); 2].map(|()| noise.matrix(format, intermediate, width));
-        Mlp::new(gate, up, noise.matrix(format, width, intermediate))
-    }
-
-    fn times(matrix: &Matrix, input: &[f64]) -> Vec<f64> {
+    fn times(mlp: &Mlp, which: usize, input: &[f64]) -> Vec<f64> {
+        let matrix = mlp.matrices()[which];
         let mut weights = vec![0.0; matrix.cols];
         let row = |row| {
             matrix.view().decode_row(row, &mut weights);
-            weights.iter().zip(input).map(|(&weight, input)| f64::from(weight) * input).sum()
+            let bias = mlp.biases.as_ref().map_or(0.0, |biases| f64::from(biases[which][row]));
+            bias + weights.iter().zip(input).map(|(&weight, input)| f64::from(weight) * input).sum::<f64>()
         };
         (0..matrix.rows).map(row).collect()
     }
 
     fn expert(mlp: &Mlp, input: &[f32]) -> Vec<f64> {
         let input: Vec<f64> = input.iter().map(|&value| value.into()).collect();
-        let pairs = times(&mlp.gate, &input).into_iter().zip(times(&mlp.up, &input));
-        times(&mlp.down, &pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect::<Vec<_>>())
+        let activate = |(gate, up): (f64, f64)| match mlp.activation {
+            Activation::Silu => gate / (1.0 + (-gate).exp()) * up,
+            Activation::Clamped { alpha, limit } => {
+                let (gate, up) = (gate.min(limit.into()), up.clamp((-limit).into(), limit.into()));
+                gate / (1.0 + (-f64::from(alpha) * gate).exp()) * (up + 1.0)
+            }
+        };
+        let pairs = times(mlp, 0, &input).into_iter().zip(times(mlp, 1, &input));
+        times(mlp, 2, &pairs.map(activate).collect::<Vec<_>>())
     }
 
     #[test]
@@ -184,21 +195,39 @@ mod tests {
     fn unlike_experts_in_any_order_match_plain_arithmetic_on_any_number_of_threads() {
         let (mut noise, width) = (Noise::default(), 200);
         let experts = [
-            (mlp(&mut noise, Format::Fp8Block, width, 150), 20..21),
-            (mlp(&mut noise, Format::Bf16, width, 7), 0..17),
-            (mlp(&mut noise, Format::F32, width, 64), 3..3),
-            (mlp(&mut noise, Format::F16, width, 260), 18..20),
+            (noise.mlp([Format::Fp8Block; 3], width, 150), 20..21),
+            (noise.mlp([Format::Bf16; 3], width, 7), 0..17),
+            (noise.mlp([Format::F32; 3], width, 64), 3..3),
+            (noise.mlp([Format::F16; 3], width, 260), 18..20),
         ];
+        check(&experts, &noise.values(21 * width));
+    }
+
+    #[test]
+    fn every_format_mixes_with_others_and_takes_biases_and_the_clamped_activation() {
+        let mut noise = Noise::default();
+        for index in 0..Format::ALL.len() {
+            let formats = [0, 7, 12].map(|offset| Format::ALL[(index + offset) % Format::ALL.len()]);
+            let plain = noise.mlp(formats, 256, 256);
+            let biases = Some([(); 3].map(|()| noise.values(256).into()));
+            let clamped = Mlp { biases, activation: Activation::Clamped { alpha: 1.702, limit: 0.9 }, ..plain.clone() };
+            check(&[(plain, 6..7), (clamped, 0..5)], &noise.values(7 * 256));
+        }
+    }
+
+    fn check(experts: &[(Mlp, std::ops::Range<usize>)], inputs: &[f32]) {
+        let width = experts[0].0.up.cols;
         let tasks: Vec<_> = experts.iter().map(|(mlp, rows)| ExpertTask::new(mlp, rows.clone())).collect();
-        let inputs = noise.values(21 * width);
         let mut wanted = vec![7.0; inputs.len()];
         for (mlp, row) in experts.iter().flat_map(|(mlp, rows)| rows.clone().map(move |row| (mlp, row))) {
             wanted[row * width..][..width].copy_from_slice(&expert(mlp, &inputs[row * width..][..width]));
         }
-        for variant in ExpertRunner::variants() {
+        // Rounding to bf16 has a test of its own.
+        let rounds = |variant| Isa::named(variant).is_err() && width.is_multiple_of(spillway_backend::FP8_BLOCK);
+        for variant in ExpertRunner::variants().into_iter().filter(|&variant| !rounds(variant)) {
             let [alone, together] = [1, 5].map(|threads| {
                 let mut outputs = vec![7.0; inputs.len()];
-                ExpertRunner::with_variant(Some(threads), variant).unwrap().run(&tasks, &inputs, &mut outputs);
+                ExpertRunner::with_variant(Some(threads), variant).unwrap().run(&tasks, inputs, &mut outputs);
                 outputs
             });
             assert_eq!(alone, together);
@@ -211,7 +240,8 @@ mod tests {
     #[test]
     fn whole_blocks_err_no_more_than_rounding_the_hidden_activations_allows() {
         let (mut noise, width) = (Noise::default(), 384);
-        let experts = [128, 256].map(|intermediate| mlp(&mut noise, Format::Fp8Block, width, intermediate));
+        let experts = [(Format::Fp8Block, 128), (Format::Fp8Row, 256)]
+            .map(|(format, intermediate)| noise.mlp([format; 3], width, intermediate));
         for variant in ExpertRunner::variants() {
             let mut runners = [1, 5].map(|threads| ExpertRunner::with_variant(Some(threads), variant).unwrap());
             // One buffer serves every call, so that activations kept from the call before would show.
@@ -242,7 +272,7 @@ mod tests {
     #[test]
     #[should_panic(expected = "tasks share a row")]
     fn tasks_cannot_share_a_row() {
-        let mlp = mlp(&mut Noise::default(), Format::F32, 2, 2);
+        let mlp = Noise::default().mlp([Format::F32; 3], 2, 2);
         let tasks = [ExpertTask::new(&mlp, 0..2), ExpertTask::new(&mlp, 1..3)];
         ExpertRunner::new(Some(1)).unwrap().run(&tasks, &[0.0; 6], &mut [0.0; 6]);
     }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Embed, Feed, Linear, Matrix, Mlp, Norm, Result, Token, ensure};
+use spillway_backend::{Embed, Feed, Format, Linear, Matrix, Mlp, Norm, Result, Token, ensure};
 
 use super::{CHUNK_ROWS, Step};
 use crate::experts::{self, ExpertTask};
+use crate::integer;
 use crate::math::{add_scaled, rms_norm};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::Pool;
@@ -27,18 +28,34 @@ pub fn for_rows(pool: &mut Pool, isa: Isa, out: &mut [f32], width: usize, work: 
     });
 }
 
-/// Writes the products of `weights` with each row of `input` end to end, and calls `finish(token, cols, products)`
+pub fn formats<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> impl Iterator<Item = Format> {
+    matrices.into_iter().map(|matrix| matrix.format)
+}
+
+/// The inputs for [`multiply`], rounded into `scratch` if the weights' kernels take them so.
+pub fn operands<'a>(
+    pool: &mut Pool,
+    isa: Isa,
+    weights: &[Matrix],
+    input: &'a [f32],
+    scratch: &'a mut [f32],
+) -> Inputs<'a> {
+    let inputs = Inputs::new(input, weights[0].cols);
+    Inputs { rounded: integer::round(pool, isa, formats(weights), inputs, inputs.stride, scratch), ..inputs }
+}
+
+/// Writes the products of `weights` with each row of `inputs` end to end, and calls `finish(token, cols, products)`
 /// once for each part of the result.
 pub fn multiply(
     pool: &mut Pool,
     isa: Isa,
     weights: &[Matrix],
-    input: &[f32],
+    inputs: Inputs<'_>,
     out: &mut [f32],
     finish: impl Fn(usize, Range<usize>, &mut [f32]) + Sync,
 ) {
-    let (cols, width) = (weights[0].cols, weights.iter().map(|matrix| matrix.rows).sum());
-    let (inputs, tokens, out) = (Inputs::new(input, cols), input.len() / cols, Grid::new(out, width));
+    let width = weights.iter().map(|matrix| matrix.rows).sum();
+    let (tokens, out) = (inputs.values.len() / inputs.stride, Grid::new(out, width));
     let size = item_rows(&weights[0].view(), width, tokens, pool.threads());
     let items = |matrix: &Matrix| matrix.rows.div_ceil(size);
     pool.run(weights.iter().map(items).sum(), |mut item, _| {
@@ -96,7 +113,8 @@ fn linear_width(op: &Linear) -> usize {
 }
 
 pub fn linear_scratch_len(op: &Linear, rows: usize) -> usize {
-    op.add.map_or(0, |_| rows * linear_width(op))
+    let sums = op.add.map_or(0, |_| whole_lines(rows * linear_width(op)));
+    sums + integer::scratch_len(formats(&op.weights), rows, op.weights[0].cols)
 }
 
 pub fn linear(op: &Linear, step: Step<'_>, input: &[f32], out: &mut [f32]) {
@@ -107,21 +125,24 @@ pub fn linear(op: &Linear, step: Step<'_>, input: &[f32], out: &mut [f32]) {
         }
     };
     for (input, out) in input.chunks(CHUNK_ROWS * op.weights[0].cols).zip(out.chunks_mut(CHUNK_ROWS * width)) {
+        let mut scratch = &mut *step.scratch;
+        let products = carve(&mut scratch, op.add.map_or(0, |_| out.len()));
+        let inputs = operands(step.pool, step.isa, &op.weights, input, scratch);
         if let Some(scale) = op.add {
             let out = Grid::new(out, width);
-            multiply(step.pool, step.isa, &op.weights, input, step.scratch, |token, cols, products| {
+            multiply(step.pool, step.isa, &op.weights, inputs, products, |token, cols, products| {
                 add_bias(cols.clone(), products);
                 // SAFETY: each part of the result is finished once.
                 add_scaled(unsafe { out.part(token, cols) }, scale, products);
             });
         } else {
-            multiply(step.pool, step.isa, &op.weights, input, out, |_, cols, products| add_bias(cols, products));
+            multiply(step.pool, step.isa, &op.weights, inputs, out, |_, cols, products| add_bias(cols, products));
         }
     }
 }
 
 pub fn mlp_scratch_len(mlp: &Mlp, rows: usize) -> usize {
-    whole_lines(rows * mlp.down.rows) + experts::scratch_len(rows, mlp.up.rows)
+    whole_lines(rows * mlp.down.rows) + experts::scratch_len(formats(mlp.matrices()), rows, mlp.up.cols, mlp.up.rows)
 }
 
 /// `out += weight(row) · mlp(input)` for a chunk of rows.

@@ -33,7 +33,14 @@ pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
         if let Some(shared) = &op.shared {
             let mut scratch = &mut *step.scratch;
             let gates = carve(&mut scratch, input.len() / op.router.cols);
-            multiply(step.pool, step.isa, from_ref(&shared.gate), input, gates, |_, _, _| {});
+            multiply(
+                step.pool,
+                step.isa,
+                from_ref(&shared.gate),
+                Inputs::new(input, op.router.cols),
+                gates,
+                |_, _, _| {},
+            );
             let weight = |row: usize| op.scale * sigmoid(gates[row]);
             add_mlp(&shared.mlp, Step { pool: step.pool, scratch, ..step }, input, out, weight);
         }
@@ -45,7 +52,9 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let (rows, count, width) = (input.len() / op.router.cols, op.experts.len(), op.experts[0].down.rows);
 
     let logits = &mut scratch[..rows * count];
-    multiply(pool, isa, from_ref(&op.router), input, logits, |_, experts, logits| {
+    // The router takes its inputs unrounded in any format.
+    let inputs = Inputs::new(input, op.router.cols);
+    multiply(pool, isa, from_ref(&op.router), inputs, logits, |_, experts, logits| {
         if let Some(bias) = &op.router_bias {
             add_scaled(logits, 1.0, &bias[experts]);
         }
@@ -78,7 +87,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let tasks: Vec<_> = used.map(|(mlp, group)| ExpertTask::new(mlp, group)).collect();
 
     let results = carve(&mut scratch, routes.len() * width);
-    let inputs = Inputs { values: input, stride: op.router.cols, order: Some(&order) };
+    let inputs = Inputs { order: Some(&order), ..inputs };
     // SAFETY: the groups lie end to end.
     unsafe { experts::run(pool, &isa, &tasks, inputs, scratch, results) };
     for_rows(

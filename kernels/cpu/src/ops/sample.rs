@@ -5,8 +5,9 @@ use std::slice::from_ref;
 use spillway_backend::{Picked, Sample};
 
 use super::Step;
-use super::dense::multiply;
+use super::dense::{multiply, operands};
 use super::draw::answer;
+use crate::integer;
 use crate::memory::{Grid, carve, whole_lines};
 use crate::simd::vectorized;
 
@@ -15,7 +16,8 @@ const CHUNK_PICKS: usize = 24;
 
 pub fn scratch_len(op: &Sample, rows: usize, threads: usize) -> usize {
     let picks = rows.min(CHUNK_PICKS);
-    whole_lines(picks * op.head.cols) + whole_lines(picks * op.head.rows) + threads * op.vocabulary
+    let rounded = integer::scratch_len([op.head.format], picks, op.head.cols);
+    whole_lines(picks * op.head.cols) + whole_lines(picks * op.head.rows) + rounded.max(threads * op.vocabulary)
 }
 
 pub fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<Picked> {
@@ -29,7 +31,8 @@ pub fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<Picked> {
         for (row, pick) in rows.chunks_mut(width).zip(picks) {
             row.copy_from_slice(&input[pick.row * width..][..width]);
         }
-        multiply(pool, isa, from_ref(&op.head), rows, logits, |_, _, logits| crate::math::scale(logits, op.scale));
+        let inputs = operands(pool, isa, from_ref(&op.head), rows, scratch);
+        multiply(pool, isa, from_ref(&op.head), inputs, logits, |_, _, logits| crate::math::scale(logits, op.scale));
         let (answers, scratch) = (Grid::new(answers, 1), Grid::new(scratch, op.vocabulary));
         pool.run(picks.len(), |index, thread| {
             // SAFETY: each answer belongs to one item, and a thread runs one item at a time.

@@ -17,9 +17,14 @@ impl Avx512 {
         Avx2::detect().filter(|_| found).map(Self)
     }
 
+    #[inline(always)]
+    pub fn avx2(self) -> Avx2 {
+        self.0
+    }
+
     /// Adds the two halves of a vector.
     #[inline(always)]
-    fn fold(self, vector: __m512) -> __m256 {
+    pub fn fold(self, vector: __m512) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector)) }
     }

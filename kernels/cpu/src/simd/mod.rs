@@ -9,6 +9,10 @@ mod avx2;
 mod avx512;
 mod portable;
 
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 pub use portable::Portable;
 use spillway_backend::PORTABLE;
 
@@ -54,9 +58,9 @@ pub trait Simd: Copy {
 #[derive(Clone, Copy)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    Avx2(Avx2),
     Portable(Portable),
 }
 
@@ -67,9 +71,9 @@ impl Isa {
     pub fn all() -> Vec<(&'static str, Result<Self, &'static str>)> {
         vec![
             #[cfg(target_arch = "x86_64")]
-            ("avx512", avx512::Avx512::detect().map(Self::Avx512).ok_or("the CPU lacks AVX-512 F, BW, DQ or VL")),
+            ("avx512", Avx512::detect().map(Self::Avx512).ok_or("the CPU lacks AVX-512 F, BW, DQ or VL")),
             #[cfg(target_arch = "x86_64")]
-            ("avx2", avx2::Avx2::detect().map(Self::Avx2).ok_or("the CPU lacks AVX2, FMA or F16C")),
+            ("avx2", Avx2::detect().map(Self::Avx2).ok_or("the CPU lacks AVX2, FMA or F16C")),
             (PORTABLE, Ok(Self::PORTABLE)),
         ]
     }
