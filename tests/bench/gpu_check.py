@@ -2,7 +2,7 @@
 """Run the accuracy checks or the speed cases of docs/performance.md on a GPU host.
 
     gpu_check.py golden CHECKPOINT [SETUP...]     on synth_checkpoint.py's output with --layers 8
-    gpu_check.py speed CHECKPOINT [SETUP...]      on its full output
+    gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, or on synth_gguf.py's
 
 Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
 """
@@ -46,6 +46,7 @@ SPEED = {
     "all": ("--num-tokens 70000", "512:256:1 512:128:64 8192:4:1"),
     "30%-offload": (f"{CACHED_30} --moe-strategy offload", "512:256:1"),
     "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
+    "9GiB": ("--moe-cache-mem 9GiB --num-tokens 70000 --vram-limit 16GiB", "512:256:1 8192:4:1"),
     "20GiB": ("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
 }
 
@@ -103,7 +104,8 @@ def golden(checkpoint: Path, setup: str, extra: str) -> bool:
 
 def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
     flags, usual = SPEED[setup]
-    config = json.loads((checkpoint / "config.json").read_text())
+    # synth_gguf.py's file has no config.json, and the usual vocabulary.
+    config = json.loads((checkpoint / "config.json").read_text()) if checkpoint.is_dir() else {"vocab_size": 248000}
     vocabulary = config.get("text_config", config)["vocab_size"]
     passed, began = True, time.monotonic()
     with serving(checkpoint, f"{flags} {extra}") as port:
