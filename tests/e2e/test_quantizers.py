@@ -1,4 +1,4 @@
-"""What the test checkpoints' quantized tensors stand for is what their producers' code decodes from them."""
+"""The test checkpoints' quantized tensors mean what their producers' code decodes, and a spoiled one is refused."""
 
 import pytest
 import torch
@@ -7,9 +7,12 @@ from compressed_tensors.compressors.mx_utils import decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize
+from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import checkpoints
 import quantizers
+from harness import serve
 
 FORMATS = {
     "fp8 tensor": (quantizers.fp8_tensor, "float-quantized"),
@@ -44,3 +47,15 @@ def test_compressed_tensors_agrees(name):
 def test_transformers_agrees_on_gpt_oss():
     parts, values = quantizers.mxfp4_gpt_oss(noise(3, 96, 10))
     assert torch.equal(convert_moe_packed_tensors(parts["_blocks"], parts["_scales"], dtype=torch.float32), values)
+
+
+def test_a_nan_block_scale_is_named_while_loading(tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight_scale"
+    checkpoints.build("ministral-mixed-parts", tmp_path)
+    shard = next(path for path in tmp_path.glob("*.safetensors") if name in load_file(path))
+    tensors = {key: tensor.clone() for key, tensor in load_file(shard).items()}
+    tensors[name].view(torch.uint8).view(-1)[1000] = 0x7F
+    save_file(tensors, shard)
+    with serve(model=tmp_path, expect="unavailable") as server:
+        reason = server.health()["workers"][0]["reason"]
+    assert all(part in reason for part in (shard.name, name, "NaN", "index 1000")), reason
