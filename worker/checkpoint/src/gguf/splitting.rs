@@ -37,8 +37,7 @@ const FAMILIES: [(&str, Family); 17] = [
     ("pixtral", Family::Tekken),
     ("smollm", Family::Digits),
     ("starcoder", Family::Digits),
-    // Granite's files carry this name, and its tokenizer leaves the last space of a run to a digit that follows.
-    ("refact", Family::Gpt2),
+    ("refact", Family::Digits),
     ("gpt-2", Family::Gpt2),
     ("phi-2", Family::Gpt2),
     ("mellum", Family::Gpt2),
@@ -50,6 +49,10 @@ impl Family {
     pub fn read(metadata: &Settings) -> Result<Self> {
         const KEY: &str = "tokenizer.ggml.pre";
         let name: String = metadata.get(KEY)?.unwrap_or_default();
+        // The converter mistakes Granite's tokenizer for Refact's, although it does not set digits apart.
+        if name == "refact" && metadata.value("general.architecture").is_some_and(|name| name == "granitemoe") {
+            return Ok(Self::Gpt2);
+        }
         FAMILIES.iter().find(|(known, _)| *known == name).map(|&(_, family)| family).ok_or_else(|| {
             let known = FAMILIES.map(|(known, _)| known).join(", ");
             metadata.refuse(KEY, format_args!("a guess would give wrong tokens; the supported ones are {known}"))

@@ -169,7 +169,12 @@ impl<'a> Tokenizer<'a> {
                 let why = format!("token {id} has {} bytes, over the limit of {LONGEST_PIECE}", text.len());
                 return Err(self.metadata.refuse(TOKENS, why));
             }
-            let score = if flat { -f64::from(id) } else { scores[id as usize] + 0.0 };
+            let score = match flat {
+                // Llama and Mistral list runs of spaces first, yet form them last.
+                true if text.chars().all(|letter| letter == '▁') => f64::MIN,
+                true => -f64::from(id),
+                false => scores[id as usize],
+            };
             let halves = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
             let halves = halves.filter(|(left, right)| self.ids.contains_key(left) && self.ids.contains_key(right));
             merges.extend(halves.map(|halves| (score, (halves.0.chars().count(), halves.1.chars().count()), halves)));
