@@ -208,10 +208,10 @@ pub struct Parity {
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A model's folder, a weights file in one, or an id on the Hugging Face hub
+    /// A model's folder, a safetensors or GGUF file, or a Hugging Face id such as OWNER/NAME or OWNER/NAME:Q4_K_M
     #[arg(long, default_value = DEFAULT_MODEL, value_name = "DIR|FILE|HUB_ID")]
     pub model: OsString,
-    /// The model's name in the API [default: the hub id, or the folder's name]
+    /// The model's name in the API [default: the hub id, or the name of the folder or GGUF file]
     #[arg(long, value_name = "NAME", value_parser = values::word)]
     pub served_model_name: Option<String>,
 }

@@ -328,9 +328,9 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def build(name: str, folder: Path) -> dict[torch.dtype, Any]:
+def build(name: str | Case, folder: Path) -> dict[torch.dtype, Any]:
     """Writes a case's checkpoint, and returns transformers' model of it in float32 and in bfloat16."""
-    case = CASES[name]
+    case = CASES[name] if isinstance(name, str) else name
     auto = (
         transformers.AutoModelForImageTextToText if "text_config" in case.config else transformers.AutoModelForCausalLM
     )

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
+import gguf_files
 from harness import SMOLLM2, run, serve
 
 MODEL = "someone/sharded"
@@ -73,6 +74,17 @@ def hub(smollm2):
         yield hub
         hub.flowing.set()
         hub.shutdown()
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """The same hub, with three quantizations and their companions in place of safetensors."""
+    for name, per_shard in [("tiny-Q4_K_M.gguf", 0), ("tiny-UD-Q4_K_M.gguf", 0), ("Q8_0/tiny-Q8_0.gguf", 6)]:
+        gguf_files.tiny(tmp_path / "repository" / name, per_shard=per_shard)
+    files = (tmp_path / "repository").rglob("*.gguf")
+    hub.files = {file.relative_to(tmp_path / "repository").as_posix(): file.read_bytes() for file in files}
+    hub.files |= dict.fromkeys(["config.json", "mmproj-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "mmproj-F16.gguf"], b"unused")
+    return hub
 
 
 @pytest.fixture
@@ -142,3 +154,42 @@ def test_a_model_that_cannot_be_had_is_one_line(hub, closed_port, tmp_path):
     del hub.files["model.safetensors.index.json"]
     attempt(MODEL, hub.server_port).assert_mistake("no safetensors")
     assert hub.downloads == []
+
+
+def served_name(model, env=None):
+    with serve(model=model, env=env, expect="ok") as server:
+        return server.post("/v1/completions", {"prompt": "ab", "max_tokens": 1}).json()["model"]
+
+
+def test_a_tag_fetches_its_shards_alone_and_then_needs_no_hub(gguf_hub, closed_port, tmp_path):
+    model, shards = f"{MODEL}:q8_0", [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    online, unreachable = endpoint(gguf_hub.server_port, tmp_path), endpoint(closed_port, tmp_path)
+    offline = unreachable | {"HF_HUB_OFFLINE": "1"}
+    gguf_hub.cut_short = shards[1]
+    assert "cannot download" in run("serve", "--port", 0, "--model", model, env=online).stderr
+    run("serve", "--port", 0, "--model", model, env=offline).assert_mistake("HF_HUB_OFFLINE")
+    gguf_hub.cut_short = None
+    assert served_name(model, online) == model
+    assert sorted(set(gguf_hub.downloads)) == shards
+
+    assert served_name(model, offline) == model
+    assert served_name(MODEL, unreachable) == MODEL
+    run("serve", "--port", 0, "--model", f"{MODEL}:Q4_K_M", env=offline).assert_mistake("only Q8_0", "HF_HUB_OFFLINE")
+    snapshot = tmp_path / f"hub/models--someone--sharded/snapshots/{COMMIT}"
+    assert served_name(snapshot) == MODEL
+    assert served_name(snapshot / shards[1]) == "tiny-Q8_0"
+
+    gguf_hub.downloads = []
+    assert served_name(MODEL, online) == MODEL
+    assert gguf_hub.downloads == ["tiny-Q4_K_M.gguf"]
+
+
+def test_a_tag_that_picks_nothing_lists_those_that_do(gguf_hub, tmp_path):
+    def attempt(tag):
+        return run("serve", "--port", 0, "--model", MODEL + tag, env=endpoint(gguf_hub.server_port, tmp_path))
+
+    attempt(":F16").assert_mistake(MODEL, "tagged F16, only Q8_0, Q4_K_M, UD-Q4_K_M")
+    attempt(":tiny").assert_mistake("several", "Q8_0, Q4_K_M, UD-Q4_K_M")
+    del gguf_hub.files["Q8_0/tiny-Q8_0-00002-of-00002.gguf"]
+    attempt(":Q8_0").assert_mistake("lacks the shard Q8_0/tiny-Q8_0-00002-of-00002.gguf")
+    assert gguf_hub.downloads == []

@@ -28,7 +28,7 @@ pub fn locate(path: &Path) -> Result<(&Path, Option<&Path>)> {
         (Some(folder), Some(file)) if is_safetensors(path) => {
             Ok((if folder.as_os_str().is_empty() { Path::new(".") } else { folder }, Some(Path::new(file))))
         }
-        _ => Err(Error::new(path, "this is neither a model folder nor a .safetensors file")),
+        _ => Err(Error::new(path, "this is neither a model folder nor a .safetensors or GGUF file")),
     }
 }
 
@@ -79,7 +79,7 @@ fn list(folder: &Path) -> Result<BTreeSet<PathBuf>> {
     let visible = entries.flatten().map(|entry| entry.file_name()).filter(|n| !n.as_encoded_bytes().starts_with(b"."));
     let shards: BTreeSet<PathBuf> = visible.map(PathBuf::from).filter(|name| is_safetensors(name)).collect();
     if shards.is_empty() {
-        return Err(Error::new(folder, "the folder has no .safetensors file, and other formats are not supported"));
+        return Err(Error::new(folder, "the folder has no .safetensors file and no GGUF model"));
     }
     Ok(shards)
 }

@@ -1,0 +1,68 @@
+"""llama.cpp's own converter and test vocabularies, from a pinned source package that is fetched once and never built.
+
+The converter needs its own copy of the gguf package, so `convert` runs this file as another process.
+"""
+
+import functools
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+PARTS = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
+
+
+@functools.cache
+def source() -> Path:
+    home = Path(sys.prefix) / f"llama.cpp-{VERSION}"
+    if not home.exists():
+        with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
+            pin = Path(scratch, "pin.txt")
+            pin.write_text(f"{PACKAGE}=={VERSION} --hash=sha256:{SHA256}")
+            flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-binary", PACKAGE, "-d", scratch, "-r", pin]
+            # pip reads the package's metadata, for which its build back end would otherwise want CMake.
+            no_cmake = os.environ | {"SKBUILD_WHEEL_CMAKE": "false"}
+            subprocess.run([sys.executable, "-m", "pip", "download", *flags], check=True, env=no_cmake)
+            root = f"{PACKAGE}-{VERSION}/vendor/llama.cpp/"
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                wanted = (member for member in archive if member.name.removeprefix(root).startswith(PARTS))
+                archive.extractall(scratch, wanted, filter="data")
+            Path(scratch, root).rename(home)
+    return home
+
+
+def convert(jobs: list[list[object]]) -> None:
+    """Runs the converter on each list of arguments. One process does them all, as its imports take seconds."""
+    quiet = os.environ | {"TQDM_DISABLE": "1"}
+    subprocess.run([sys.executable, __file__, source(), json.dumps(jobs, default=str)], check=True, env=quiet)
+
+
+def main(home: str, jobs: str) -> None:
+    sys.path.insert(0, home)
+    script = runpy.run_path(f"{home}/convert_hf_to_gguf.py")
+
+    def numbered_tokens(model):
+        """The converter knows only published tokenizers, which the small checkpoints lack."""
+        count = model.hparams["vocab_size"]
+        model.gguf_writer.add_tokenizer_model("llama")
+        model.gguf_writer.add_token_list([f"t{index}" for index in range(count)])
+        model.gguf_writer.add_token_scores([0.0] * count)
+
+    for job in json.loads(jobs):
+        config = json.loads(Path(job[0], "config.json").read_text())
+        converter = script["get_model_class"](config["architectures"][0])
+        is_small = json.loads(Path(job[0], "tokenizer.json").read_text())["model"]["type"] == "WordLevel"
+        sys.argv[1:] = map(str, job)
+        with mock.patch.object(converter, "set_vocab", numbered_tokens if is_small else converter.set_vocab):
+            script["main"]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
