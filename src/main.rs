@@ -36,7 +36,7 @@ fn main() -> ExitCode {
         Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
-        Command::Doctor(args) => block_on(Builder::new_current_thread(), doctor::run(args)),
+        Command::Doctor(args) => doctor::run(args),
         Command::Parity(args) => parity::run(args),
     };
     outcome.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)

@@ -34,14 +34,14 @@ struct Subject {
     error: Option<String>,
 }
 
-pub async fn run(args: cli::Doctor) -> Result<()> {
+pub fn run(args: cli::Doctor) -> Result<()> {
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;
     let nothing = model::Model { path: Default::default(), name: String::new() };
     let mut config = Config { watch, ..roles::worker_config(nothing, DeviceSpec::Auto, args.engine) };
     let (mut model, mut source) = (None, None);
     if let Some(given) = args.model {
         let name = given.to_string_lossy().into_owned();
-        let read = model::find(&cli::ModelFlags { model: given, served_model_name: None }).await.and_then(|found| {
+        let read = model::present::on_disk(&given).and_then(|found| {
             config.model = found.path;
             inspect::read(&config)
         });

@@ -22,10 +22,18 @@ struct Report {
 
 pub async fn run(args: cli::Inspect) -> Result<()> {
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;
-    let model = model::find(&cli::ModelFlags { model: args.model, served_model_name: None }).await?;
+    let (model, outline) = model::present::or_outline(&args.model).await?;
     let config = Config { watch, ..roles::worker_config(model, args.device, args.engine) };
-    let (source, no_chat) = read(&config)?;
+    let (source, no_chat) = read(&config).map_err(|error| match &outline {
+        Some(folder) => {
+            anyhow!(error.to_string().replace(&*folder.path().to_string_lossy(), &config.served_model_name))
+        }
+        None => error,
+    })?;
+    // The folder goes now, as a fault of the device would start the process over and leave it behind.
+    let on_hub = outline.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
     let mut inspection = inspect(&source, &config, Machine { vram: args.vram, ram: args.ram })?;
+    inspection.warnings.extend(on_hub.map(String::from));
     let chat = no_chat.is_none();
     inspection.warnings.extend(no_chat.map(|why| format!("chat requests would be refused: {why}")));
     let report = Report { model: config.served_model_name, chat, inspection };

@@ -4,6 +4,9 @@ mod cache;
 mod choice;
 #[cfg(feature = "download")]
 mod download;
+#[cfg(feature = "download")]
+mod outline;
+pub mod present;
 
 use std::path::{Path, PathBuf};
 
@@ -45,6 +48,11 @@ fn local(given: &Path) -> Result<Model> {
     Ok(Model { path: file, name })
 }
 
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
 async fn fetch(id: HubId<'_>) -> Result<PathBuf> {
     let cache = cache::folder().context("cannot find the hub cache; set HF_HOME")?;
     let (snapshot, ggufs) = cache::ggufs(&cache, id);
@@ -57,8 +65,7 @@ async fn fetch(id: HubId<'_>) -> Result<PathBuf> {
     }
     // The hub may have a better match than the cache has, so this counts only if the hub cannot be asked.
     let cached = choice::choose(&ggufs, id.tag).map(|model| snapshot.join(&model.files[0]));
-    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-    let remedy = if std::env::var("HF_HUB_OFFLINE").is_ok_and(is_on) {
+    let remedy = if is_offline() {
         "unset HF_HUB_OFFLINE to download it".to_owned()
     } else {
         #[cfg(feature = "download")]

@@ -26,9 +26,7 @@ pub(crate) struct Refusal {
 impl Source {
     /// Reads the configuration's model.
     pub fn read(config: &Config) -> Result<(Self, ModelCard)> {
-        let refused = |error: spillway_checkpoint::Error| {
-            Error::unavailable(error.to_string(), "name a complete checkpoint of a supported architecture")
-        };
+        let refused = |error: spillway_checkpoint::Error| Error::Invalid(error.to_string());
         let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
         let model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;

@@ -28,7 +28,9 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
     status.loading("opening the device", 0, 0);
     let mut opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
     status.loading("reading the checkpoint", 0, 0);
-    let (source, card) = Source::read(config)?;
+    let (source, card) = Source::read(config).map_err(|error| {
+        Error::unavailable(error.to_string(), "point --model at a complete checkpoint of a supported architecture")
+    })?;
     status.set_card(&card);
     drop(card);
     let program = source.program.clone();

@@ -1,0 +1,92 @@
+"""`spillway inspect OWNER/NAME` says of a model on the hub what it would say of a copy, and fetches no weights."""
+
+import json
+import re
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import checkpoints
+import gguf_files
+from harness import run
+
+MODEL = "someone/model"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Lists a folder and serves ranges of its files, noting how far into each it was asked to go."""
+
+    def do_GET(self):
+        hub, path = self.server, self.path.split("?")[0]
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        name = path.removeprefix(f"/{MODEL}/resolve/main/")
+        if path == f"/api/models/{MODEL}/tree/main":
+            entries = [{"type": "file", "oid": "0", "size": len(data), "path": name} for name, data in files.items()]
+            body = json.dumps(entries).encode()
+        elif name in files:
+            asked = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
+            body = files[name][: int(asked[1]) + 1] if asked and hub.has_ranges else files[name]
+            if self.command == "GET":
+                hub.sent[name] = max(hub.sent.get(name, 0), len(body))
+        else:
+            return self.send_error(404)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.folder, hub.scratch, hub.sent, hub.has_ranges = tmp_path / "model", tmp_path / "scratch", {}, True
+        hub.scratch.mkdir()
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def inspect(hub, model, **more):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": None}
+    env |= dict.fromkeys(["HF_HUB_CACHE", "TMPDIR"], str(hub.scratch)) | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    result = run("inspect", model, "--json", "--vram", "8GiB", "--ram", "8GiB", env=env | more)
+    assert not list(hub.scratch.iterdir())
+    return result
+
+
+def assert_as_for_a_copy(hub, model):
+    remote, local = inspect(hub, model), inspect(hub, hub.folder)
+    assert remote.returncode == 0, remote.stderr
+    remote, local = json.loads(remote.stdout), json.loads(local.stdout)
+    assert "only its headers" in remote["warnings"][0]
+    assert remote | {"warnings": None} == local | {"model": model, "warnings": None}
+
+
+def test_safetensors_give_only_their_headers(hub):
+    # Its global scales are divisors, for which the zeros of a sparse file would not do.
+    checkpoints.build("mixtral-nvfp4", hub.folder)
+    assert_as_for_a_copy(hub, MODEL)
+    shards = sorted(hub.folder.glob("*.safetensors"))
+    assert [hub.sent[s.name] for s in shards] == [8 + struct.unpack("<Q", s.read_bytes()[:8])[0] for s in shards]
+    hub.has_ranges = False
+    assert_as_for_a_copy(hub, MODEL)
+
+    shards[0].write_bytes(shards[0].read_bytes()[:-1])
+    inspect(hub, MODEL).assert_mistake(f"{MODEL}/{shards[0].name}", "truncated")
+    inspect(hub, "someone/else").assert_mistake("someone/else", "Not Found")
+    inspect(hub, MODEL, HF_HUB_OFFLINE="1").assert_mistake("not complete in the hub cache")
+
+
+def test_a_gguf_header_is_fetched_in_growing_pieces(hub):
+    metadata = gguf_files.LETTERS | {"general.description": "long " * 300_000}
+    gguf_files.tiny(hub.folder / "tiny-Q8_0.gguf", metadata, per_shard=6)
+    assert_as_for_a_copy(hub, f"{MODEL}:Q8_0")
+    inspect(hub, f"{MODEL}:Q4_K_M").assert_mistake("only Q8_0")
