@@ -51,7 +51,46 @@ pub fn address(text: &str) -> Result<String, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, sample::select, strategy::Strategy, test_runner::RngSeed};
+    use spillway_kernels::watch::Injection;
+    use spillway_worker::DeviceSpec;
+
     use super::*;
+    use crate::bench::{Case, Url};
+
+    /// Text made of what flags' values are made of, and of any character.
+    fn near_values() -> impl Strategy<Value = String> {
+        let words = "0|1|16|1024|4294967296|18446744073709551616|1e309|.|-|+| |:|/|[|]|*|e|NaN|inf|B|k|GiB|EiB|\
+            cpu|cuda|hip|auto|hang|serving|http://|localhost|１６|\0";
+        let part = prop_oneof![9 => select(Vec::from_iter(words.split('|').map(String::from))), 1 => any::<char>().prop_map(String::from)];
+        prop::collection::vec(part, 0..7).prop_map(|parts| parts.concat())
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_is_refused_or_means_the_same_when_written_again(text in near_values()) {
+            prop_assert!(size(&text).ok().is_none_or(|bytes| bytes < 1024 || size(&bytes.to_string()) == Ok(bytes)));
+            prop_assert!(ratio(&text).ok().is_none_or(|share| share > 0.0 && share <= 1.0));
+            prop_assert!(count(&text).ok().is_none_or(|count| count > 0));
+            prop_assert!(address(&text).ok().is_none_or(|url| address(&url).as_ref() == Ok(&url)));
+            prop_assert!(text.parse::<DeviceSpec>().ok().is_none_or(|spec| spec.to_string().parse() == Ok(spec)));
+            prop_assert!(text.parse::<Case>().ok().is_none_or(|case| case.to_string().parse::<Case>().ok() == Some(case)));
+            prop_assert!(text.parse::<Url>().ok().is_none_or(|url| url.to_string().parse::<Url>().is_ok()));
+            prop_assert!(text.parse::<Injection>().is_err() || text.starts_with("hang:"));
+        }
+
+        #[test]
+        fn a_size_is_its_number_times_its_unit(
+            number in 1..1u64 << 19,
+            unit in select(vec![("KiB", 1u64 << 10), (" mib", 1 << 20), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("M", 1_000_000)]),
+        ) {
+            prop_assert_eq!(size(&format!("{number}{}", unit.0)), Ok(number * unit.1));
+        }
+    }
 
     #[test]
     fn sizes() {

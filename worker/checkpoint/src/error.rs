@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 /// A refusal, worded for the person who runs the server.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{}: {reason}", path.display())]
+#[error("{}: {reason}", path.to_string_lossy().replace(char::is_control, " "))]
 pub struct Error {
     path: PathBuf,
     reason: String,

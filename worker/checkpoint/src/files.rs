@@ -52,5 +52,12 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| Error::new(path, format!("malformed JSON: {error}")))
+    serde_json::from_str(text).map_err(|error| {
+        // The parser's own words, such as "expected value", do not show a comment or a NaN to be the cause.
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let near: String =
+            line[line.floor_char_boundary(error.column().saturating_sub(30))..].chars().take(50).collect();
+        let near = if near.trim().is_empty() { String::new() } else { format!(", near `{}`", near.trim()) };
+        Error::new(path, format!("malformed JSON: {error}{near}"))
+    })
 }

@@ -24,6 +24,7 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>> {
         .map_err(|error| Error::new(path, format!("malformed safetensors header: {error}")))?;
     let start = LENGTH_BYTES + header.len();
     let needed = entries.iter().map(|(_, info)| info.data_offsets.1.saturating_add(start)).max().unwrap_or(start);
+    refuse_overlaps(path, &entries)?;
     let shared: Arc<Path> = path.into();
     let tensor = |(name, TensorInfo { dtype, shape, data_offsets: (from, to) })| {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits: usize, &size| bits.checked_mul(size));
@@ -36,6 +37,20 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>> {
         Ok(Tensor { file: shared.clone(), name, dtype, shape, data })
     };
     entries.into_iter().map(tensor).collect()
+}
+
+/// A damaged offset would otherwise pass, and give a tensor another's bytes.
+fn refuse_overlaps(path: &Path, entries: &[(String, TensorInfo)]) -> Result<()> {
+    let spans = entries.iter().map(|(name, info)| (info.data_offsets, name));
+    let mut spans: Vec<_> = spans.filter(|((from, to), _)| from < to).collect();
+    spans.sort_unstable();
+    match spans.array_windows().find(|[((_, end), _), ((start, _), _)]| start < end) {
+        Some([((from, to), name), ((start, _), next)]) => {
+            let reason = format!("tensor {name}, in bytes {from} to {to}, overlaps {next}, which starts at {start}");
+            Err(Error::new(path, reason))
+        }
+        None => Ok(()),
+    }
 }
 
 fn read_header(path: &Path, file: &Blob) -> Result<Vec<u8>> {

@@ -61,7 +61,21 @@ fn choose(folder: &Path, file: Option<&Path>) -> Result<(BTreeSet<PathBuf>, Inde
         }
     }
     let shards = file.map_or_else(|| list(folder), |file| Ok([file.to_owned()].into()))?;
-    Ok((shards, Index::default()))
+    // Where shards are numbered from 0, their count may be the last number or one more.
+    let from_zero = shards.iter().any(|shard| shard.to_string_lossy().contains("-00000-of-"));
+    Ok((if from_zero { shards } else { with_siblings(shards) }, Index::default()))
+}
+
+/// With no index, only a name such as `model-00001-of-00003.safetensors` tells which other shards there must be.
+fn with_siblings(mut shards: BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
+    let number = |digits: &str| digits.parse::<u32>().ok().filter(|_| digits.len() == 5);
+    let siblings = shards.iter().find_map(|shard| {
+        let (start, end) = shard.to_str()?.rsplit_once("-of-")?;
+        let ((stem, own), count) = (start.rsplit_once('-')?, number(end.split_once('.')?.0)?);
+        number(own).map(|_| Vec::from_iter((1..=count).map(|number| format!("{stem}-{number:05}-of-{end}"))))
+    });
+    shards.extend(siblings.into_iter().flatten().map(PathBuf::from));
+    shards
 }
 
 fn served_shards(path: &Path, index: &Index) -> Result<BTreeSet<PathBuf>> {

@@ -1,6 +1,7 @@
 //! The GPU back end without a GPU: every kernel is compiled by NVRTC, and run on the CPU against the reference.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+mod diagnosis;
 mod driver;
 
 use std::sync::Arc;

@@ -6,4 +6,5 @@ mod gguf;
 mod mutations;
 mod quantized;
 mod refusals;
+mod shards;
 mod weights;

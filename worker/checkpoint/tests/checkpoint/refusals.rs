@@ -41,7 +41,9 @@ fn absent_and_stray_files() {
 #[test]
 fn damaged_configs() {
     let folder = Folder::new(&[counting("norm.weight", &[1])]);
-    let cases: [(&[u8], &str); 4] = [
+    let cases: [(&[u8], &str); 6] = [
+        (b"{\r\n  \"rope_theta\": Infinity\r\n}", "line 2 column 17, near `\"rope_theta\": Infinity`"),
+        (b"// mine\n{}", "near `// mine`"),
         (b"{\n\"a\": 1,\n}", "line 3"),
         (b"[]", "expected a map"),
         (b"\xff\xfe{\0}\0", "save it as UTF-8"),

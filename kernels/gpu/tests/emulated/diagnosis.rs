@@ -1,0 +1,76 @@
+//! What `spillway inspect` and `doctor` ask of a GPU, and what a worker says when pinning is refused.
+
+use std::sync::Arc;
+
+use spillway_backend::{Batch, Choices, Device, ExpertSettings, Layout, Op, Place, Sequence, Strategy, Token};
+use spillway_gpu::{GpuDevice, Nvrtc, survey};
+use spillway_kernels::Reference;
+use spillway_kernels::survey::sample_program;
+
+use crate::driver::Emulator;
+
+const LAYOUT: Layout = Layout {
+    step_tokens: 4,
+    sequences: 1,
+    state_slots: 1,
+    pages: 1,
+    experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
+    cpu_threads: Some(1),
+};
+
+fn refusing_after(pins: usize) -> Arc<Emulator> {
+    let emulator = Emulator::new(86, 99 << 10);
+    emulator.state.lock().unwrap().most_pins = Some(pins);
+    Arc::new(emulator)
+}
+
+#[test]
+fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
+    let mut program = sample_program();
+    program.ops.retain(|op| matches!(op, Op::Moe(_)));
+    let (input, out) = program.moes().next().map(|moe| (moe.input, moe.out)).unwrap();
+    let (width, program) = (program.buffers[input.0].width, Arc::new(program));
+    let run = |device: &dyn Device| {
+        let mut backend = device.load(program.clone(), &LAYOUT, &Choices::default(), &|_, _| ()).unwrap();
+        backend.write(input, &Vec::from_iter((0..width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0))).unwrap();
+        backend.write(out, &vec![0.0; width]).unwrap();
+        let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
+        backend.launch(&Batch { tokens: vec![Token::Id(0)], sequences, picks: Vec::new() }).unwrap();
+        backend.collect().unwrap();
+        (backend.read(out, 1).unwrap(), backend.warnings(), backend.stats())
+    };
+    // The transfer buffers and one layer of two.
+    let (found, warnings, stats) = run(&GpuDevice::new(refusing_after(2)));
+    assert!(warnings[0].starts_with("only 8 of 16 experts could be pinned (out of pinnable memory)"), "{warnings:?}");
+    assert!(stats.expert_cpu_runs > 0, "{stats:?}");
+    let (wanted, ..) = run(&Reference);
+    let error: f32 = found.iter().zip(&wanted).map(|(found, wanted)| (found - wanted).powi(2)).sum();
+    assert!(error.sqrt() < 1.2e-2 * wanted.iter().map(|value| value * value).sum::<f32>().sqrt());
+}
+
+#[test]
+fn a_trial_finds_how_much_can_be_pinned_and_keeps_none() {
+    let emulator = refusing_after(3);
+    for (asked, pinned, refused) in [(10_000, 10_000, false), (1 << 20, 3 * 4096, true)] {
+        let card = survey::card(&*emulator, asked, 4096);
+        assert_eq!((card.pinned, card.refusal.is_some()), (pinned, refused));
+        assert_eq!(emulator.state.lock().unwrap().pinned(), 0);
+    }
+}
+
+#[test]
+fn an_imagined_card_needs_what_a_real_one_does_but_for_what_its_multiprocessors_size() {
+    let needs = |device: &dyn Device| {
+        let mut footprint = device.footprint(&sample_program(), &LAYOUT);
+        footprint.0.retain(|line| !["driver", "kernel scratch"].contains(&line.name));
+        footprint
+    };
+    let imagined = needs(&*survey::imagined(1 << 30));
+    assert!(imagined.total(Place::Device) > 0 && imagined.total(Place::Host) > 0);
+    assert_eq!(imagined, needs(&GpuDevice::new(refusing_after(0))));
+}
+
+#[test]
+fn the_kernel_that_injects_faults_compiles() {
+    Nvrtc::open(90, i32::MAX).unwrap().compile(survey::SABOTAGE).unwrap();
+}
