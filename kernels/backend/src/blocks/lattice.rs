@@ -1,18 +1,27 @@
 //! Blocks of 256 columns, where each run of 4 or 8 is an entry of a codebook.
 
-use std::array::from_fn;
-
 use half::f16;
 
 use super::codebooks::{IQ1, IQ1_SHIFT, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
-use super::{Group, f16_at, field, u16_at, u32_at};
+use super::{GROUP_COLS, Group, f16_at, field, u16_at, u32_at};
 
-/// Builds a group from its four runs of 8 columns. Each is a scale, magnitudes, and a bit for each negative column.
+/// Builds a group from its four runs of 8 columns.
+#[inline(always)]
+fn by_runs(fill: impl Fn(usize, &mut [f32; 8])) -> Group {
+    let mut group = [0.0; GROUP_COLS];
+    group.as_chunks_mut().0.iter_mut().enumerate().for_each(|(index, out)| fill(index, out));
+    group
+}
+
+/// Each run is a scale, magnitudes, and a bit for each negative column.
 fn signed(run: impl Fn(usize) -> (f32, [i8; 8], u8)) -> Group {
-    let runs: [_; 4] = from_fn(run);
-    from_fn(|col| {
-        let (scale, magnitudes, signs) = &runs[col / 8];
-        scale * f32::from(magnitudes[col % 8]) * if signs >> (col % 8) & 1 == 1 { -1.0 } else { 1.0 }
+    by_runs(|index, out| {
+        let (scale, magnitudes, signs) = run(index);
+        for (col, (out, magnitude)) in out.iter_mut().zip(magnitudes).enumerate() {
+            // A branch on a sign would be mispredicted half the time.
+            let sign = u32::from(signs) << (31 - col) & 1 << 31;
+            *out = f32::from_bits((scale * f32::from(magnitude)).to_bits() ^ sign);
+        }
     })
 }
 
@@ -32,7 +41,8 @@ fn index(low: u8, high: u8) -> usize {
 }
 
 fn joined(halves: [[i8; 4]; 2]) -> [i8; 8] {
-    from_fn(|col| halves[col / 4][col % 4])
+    let [[a, b, c, d], [e, f, g, h]] = halves;
+    [a, b, c, d, e, f, g, h]
 }
 
 /// `scale: f16, (entries: [u8; 4], signs: [u7; 4], scale: u4) × 8`
@@ -74,12 +84,12 @@ pub fn iq3_s(block: &[u8], group: usize) -> Group {
     signed(|run| (scale, joined([entry(2 * run), entry(2 * run + 1)]), block[74 + 4 * group + run]))
 }
 
-/// Builds a group from its four runs of 8 columns. Each is a scale, an entry, and whether it is shifted down or up.
+/// Each run is a scale, an entry, and whether it is shifted down or up.
 fn shifted(run: impl Fn(usize) -> (f32, usize, bool)) -> Group {
-    let runs: [_; 4] = from_fn(run);
-    from_fn(|col| {
-        let (scale, entry, down) = runs[col / 8];
-        scale * (f32::from(IQ1[entry][col % 8]) + if down { -IQ1_SHIFT } else { IQ1_SHIFT })
+    by_runs(|index, out| {
+        let (scale, entry, down) = run(index);
+        let shift = [IQ1_SHIFT, -IQ1_SHIFT][usize::from(down)];
+        out.iter_mut().zip(&IQ1[entry]).for_each(|(out, &value)| *out = scale * (f32::from(value) + shift));
     })
 }
 

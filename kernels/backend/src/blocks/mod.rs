@@ -70,21 +70,43 @@ impl Format {
     }
 }
 
+/// Inlined, so that a column's place in the block is worked out while compiling.
+#[inline(always)]
+fn columns(value: impl Fn(usize) -> f32) -> Group {
+    let mut group = [0.0; GROUP_COLS];
+    for (half, out) in group.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        for (col, out) in out.iter_mut().enumerate() {
+            *out = value(16 * half + col);
+        }
+    }
+    group
+}
+
 /// Field `index` of those of `width` bits that start at byte `at`, lowest bits first. The width divides 8.
+#[inline(always)]
 fn field(block: &[u8], at: usize, width: usize, index: usize) -> u8 {
     block[at + index * width / 8] >> (index * width % 8) & u8::MAX >> (8 - width)
 }
 
-/// Column `col` of runs of `run` bytes from byte `at` on. A run's lowest fields come first, then its next ones.
-fn plane(block: &[u8], at: usize, width: usize, run: usize, col: usize) -> u8 {
-    let planes = 8 / width;
-    field(block, at + col / (run * planes) * run + col % run, width, col / run % planes)
+/// A group's codes of `width` bits, in runs of `run` bytes from byte `at` on. The lowest bits of a run's bytes are the
+/// first `run` columns, their next bits the next columns, and so on.
+#[inline(always)]
+fn planes(block: &[u8], at: usize, width: usize, run: usize, group: usize) -> [u8; GROUP_COLS] {
+    let (mut codes, len, planes) = ([0; GROUP_COLS], run.min(GROUP_COLS), 8 / width);
+    for (index, out) in codes.chunks_exact_mut(len).enumerate() {
+        let col = GROUP_COLS * group + len * index;
+        let (bytes, shift) = (&block[at + col / (run * planes) * run + col % run..][..len], col / run % planes * width);
+        out.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte >> shift & u8::MAX >> (8 - width));
+    }
+    codes
 }
 
+#[inline(always)]
 fn u16_at(block: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([block[at], block[at + 1]])
 }
 
+#[inline(always)]
 fn u32_at(block: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(array::from_fn(|index| block[at + index]))
 }
