@@ -12,7 +12,7 @@ pub(crate) use self::stack::{Rows, Stack};
 use crate::tensor::Tensor;
 use crate::{Checkpoint, Result, names};
 
-/// What follows a matrix's name in that of its values: nothing, or compressed-tensors' or gpt-oss's mark of 4-bit codes.
+/// What the name of a matrix's values adds to its own: nothing, or compressed-tensors' or gpt-oss's mark of codes.
 const CODES: [&str; 3] = ["", "_packed", "_blocks"];
 
 /// Matrices of one size, under the leading dimensions of their tensor.
