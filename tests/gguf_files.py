@@ -18,7 +18,7 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 
 def tiny(path: Path, metadata: dict[str, Any] = LETTERS, extra: tuple[str, ...] = (), per_shard: int = 0) -> Path:
-    """A random model of one layer, a Llama or as `metadata` says, with some `extra` vectors."""
+    """A random model of one layer, a Llama or as `metadata` says, and last some `extra` vectors of ones."""
     path.parent.mkdir(parents=True, exist_ok=True)
     metadata = dict(metadata)
     architecture = metadata.pop("general.architecture", "llama")
@@ -33,12 +33,14 @@ def tiny(path: Path, metadata: dict[str, Any] = LETTERS, extra: tuple[str, ...] 
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     matrices = [f"attn_{name}" for name in ("q", "k", "v", "output")]
     matrices += [f"ffn_{name}{'_exps' * routed}" for name in ("gate", "up", "down")]
-    shapes = dict.fromkeys(("output_norm.weight", "blk.0.attn_norm.weight", "blk.0.ffn_norm.weight", *extra), (WIDTH,))
+    shapes = dict.fromkeys(("output_norm.weight", "blk.0.attn_norm.weight", "blk.0.ffn_norm.weight"), (WIDTH,))
     shapes |= {f"blk.0.{name}.weight": (WIDTH, WIDTH) for name in matrices}
     shapes["token_embd.weight"] = (len(metadata["tokenizer.ggml.tokens"]), WIDTH)
     shapes |= {"blk.0.ffn_gate_inp.weight": (1, WIDTH)} if routed else {}
     seeded = np.random.default_rng(0)
     for name, shape in shapes.items():
         writer.add_tensor(name, seeded.standard_normal(shape, np.float32) / 2)
+    for name in extra:
+        writer.add_tensor(name, np.ones(WIDTH // 2, np.float32))
     finish(writer)
     return path

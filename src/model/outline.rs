@@ -72,6 +72,11 @@ async fn answer<T>(request: impl Future<Output = Result<T, HFError>>) -> Result<
     }
 }
 
+fn write_ones(file: &mut File, start: u64, bytes: u64) -> Result<()> {
+    file.seek(SeekFrom::Start(start))?;
+    Ok(file.write_all(&1f32.to_le_bytes().repeat(bytes as usize / 4))?)
+}
+
 struct Outline<'a> {
     repository: HFRepository<RepoTypeModel>,
     sizes: BTreeMap<String, u64>,
@@ -103,8 +108,7 @@ impl Outline<'_> {
                 let [from, to] = [0, 1].map(|i| end.saturating_add(tensor["data_offsets"][i].as_u64().unwrap_or(0)));
                 let bytes = to.min(size).saturating_sub(from).min(room);
                 room -= bytes;
-                file.seek(SeekFrom::Start(from.min(size)))?;
-                file.write_all(&1f32.to_le_bytes().repeat(bytes as usize / 4))?;
+                write_ones(&mut file, from.min(size), bytes)?;
             }
         }
         Ok(())
@@ -118,9 +122,11 @@ impl Outline<'_> {
         }
         for guess in GGUF_GUESSES {
             self.copy(&model.files[0], guess).await?;
-            if Checkpoint::open(&path).is_ok() {
-                break;
+            let Ok(checkpoint) = Checkpoint::open(&path) else { continue };
+            if let Some((file, start, bytes)) = checkpoint.locate_divisors() {
+                write_ones(&mut File::options().write(true).open(file)?, start, LARGEST.min(bytes as u64))?;
             }
+            break;
         }
         Ok(path)
     }

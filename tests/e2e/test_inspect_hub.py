@@ -90,3 +90,10 @@ def test_a_gguf_header_is_fetched_in_growing_pieces(hub):
     gguf_files.tiny(hub.folder / "tiny-Q8_0.gguf", metadata, per_shard=6)
     assert_as_for_a_copy(hub, f"{MODEL}:Q8_0")
     inspect(hub, f"{MODEL}:Q4_K_M").assert_mistake("only Q8_0")
+
+
+def test_rotary_divisors_beyond_the_fetched_piece_are_not_taken_for_zeros(hub):
+    tokens = {"tokenizer.ggml.tokens": [f"t{n}" for n in range(20_000)], "tokenizer.ggml.scores": [0.0] * 20_000}
+    path = gguf_files.tiny(hub.folder / "tiny-F32.gguf", gguf_files.LETTERS | tokens, extra=("rope_freqs.weight",))
+    assert_as_for_a_copy(hub, MODEL)
+    assert hub.sent[path.name] < path.stat().st_size - 64

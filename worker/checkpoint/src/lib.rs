@@ -63,6 +63,11 @@ impl Checkpoint {
         self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)
     }
 
+    /// The file, the offset and the length of [`ROTARY_DIVISORS`], the one GGUF tensor that may not hold zeros.
+    pub fn locate_divisors(&self) -> Option<(&Path, u64, usize)> {
+        self.gguf.as_ref()?.locate_divisors()
+    }
+
     /// Call this once every weight has been asked for. GGUF has no settings for biases and the like, so a tensor that
     /// is left over there is part of a computation that would be skipped.
     pub fn expect_all_used(&self) -> Result<()> {

@@ -22,6 +22,8 @@ pub struct Tensor {
     pub format: Format,
     /// Outermost first, which is the reverse of the file's order.
     pub shape: Vec<usize>,
+    /// Where the data starts in the file.
+    pub start: u64,
     /// Exactly the bytes that the format and the shape call for.
     pub data: Blob,
 }
@@ -84,7 +86,7 @@ pub fn read(path: &Path) -> Result<Header> {
         let Some(data) = file.slice((start + offset) as usize..(start + offset + bytes) as usize) else {
             return Err(truncated(path, file.len() as u64, &format!("tensor {name} and the rest need"), needed));
         };
-        Ok(Tensor { file: shared.clone(), name, format, shape, data })
+        Ok(Tensor { file: shared.clone(), name, format, shape, start: start + offset, data })
     };
     Ok(Header { metadata, tensors: entries.into_iter().map(tensor).collect::<Result<_>>()? })
 }

@@ -47,6 +47,11 @@ impl Gguf {
         card::read(&self.metadata)
     }
 
+    pub fn locate_divisors(&self) -> Option<(&Path, u64, usize)> {
+        let tensor = self.tensors.get(&self.name(ROTARY_DIVISORS).to_string())?;
+        Some((&tensor.file, tensor.start, tensor.data.len()))
+    }
+
     /// Refuses a tensor that nothing has asked for, unless it is known to make no difference.
     pub fn expect_all_used(&self) -> Result<()> {
         /// These serve only engines that round activations or the KV cache to 8 or 4 bits.

@@ -90,7 +90,7 @@ impl Gguf {
         Ok(biases.map(|((gate, up), down)| [gate, up, down]).collect())
     }
 
-    fn name(&self, canonical: &str) -> Name {
+    pub(super) fn name(&self, canonical: &str) -> Name {
         Name::of(canonical, |stored| self.tensors.contains_key(stored))
     }
 
