@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn other_tags_list_the_choices() {
-        let all = "only BF16, Q6_K, Q4_K_M, UD-IQ2_XXS, UD-Q4_K_M, large.Q2_K, Q5_0, small.Q2_K";
+        let all = "only BF16, Q6_K, Q4_K_M, UD-IQ2_XXS, UD-Q4_K_M, large.Q2_K, q5_0, small.Q2_K";
         for tag in ["F16", "Q8_0", "Q4_0", "Q4_K", "mmproj-F16.gguf"] {
             assert_eq!(first_file(&FILES, Some(tag)), Err(format!("has no GGUF model tagged {tag}, {all}")));
         }
