@@ -20,11 +20,12 @@ use spillway_checkpoint::GgufModel;
 use super::{HubId, cache, choice};
 
 /// Read where a model has them.
-const OPTIONAL: [&str; 6] = [
+const OPTIONAL: [&str; 7] = [
     cache::INDEX,
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 ];

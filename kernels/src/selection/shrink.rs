@@ -6,21 +6,29 @@ use spillway_backend::{
 
 use crate::noise::Noise;
 
+/// A probe's sequences must outrun a sliding window.
+const WINDOW: usize = 37;
+
 /// Equal for ops that take the same paths through a kernel.
 pub fn shape(op: &Op) -> String {
     let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols);
     let dense: Vec<_> = op.dense_matrices().into_iter().map(dimensions).collect();
+    let mlp = |mlp: &Mlp| format!("{:?}", (mlp.matrices().map(dimensions), mlp.biases.is_some(), mlp.activation));
     let rest = match op {
-        Op::Norm(op) => vec![op.weight.len()],
-        Op::Linear(op) => vec![op.bias.is_some().into(), op.add.is_some().into()],
+        Op::Norm(op) => op.weight.len().to_string(),
+        Op::Linear(op) => format!("{:?}", (op.bias.is_some(), op.add.is_some())),
         Op::Attention(op) => {
-            vec![op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), op.gated.into(), op.qk_norm.is_some().into()]
+            let extras = [op.gated, op.qk_norm.is_some(), op.window.is_some(), op.sinks.is_some()];
+            format!("{:?}", (op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), extras))
         }
-        Op::GatedDelta(op) => vec![op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps],
-        Op::Moe(op) => vec![op.top_k, op.normalize.into(), op.experts[0].up.rows],
-        Op::Embed(_) | Op::Feed(_) | Op::Sample(_) => vec![],
+        Op::GatedDelta(op) => {
+            format!("{:?}", (op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps, op.interleaved))
+        }
+        Op::Moe(op) => format!("{:?}", (op.top_k, op.normalize, op.router_bias.is_some(), mlp(&op.experts[0]))),
+        Op::Feed(op) => mlp(&op.mlp),
+        Op::Embed(_) | Op::Sample(_) => String::new(),
     };
-    format!("{dense:?} {rest:?}")
+    format!("{dense:?} {rest}")
 }
 
 pub fn shrink(op: &Op) -> Result<Op> {
@@ -39,7 +47,12 @@ pub fn shrink(op: &Op) -> Result<Op> {
             let mut norm = || -> Vector { noise.vector(op.head_dim, 1.0, 0.2) };
             let qk_norm = op.qk_norm.as_ref().map(|_| (norm(), norm()));
             let scale = 1.25 / (op.head_dim as f32).sqrt() / op.rotary_scale.powi(2).max(1.0);
-            Op::Attention(Attention { qk_norm, scale, ..op.clone() })
+            Op::Attention(Attention {
+                qk_norm,
+                scale,
+                window: op.window.map(|window| window.min(WINDOW)),
+                ..op.clone()
+            })
         }
         Op::Moe(op) => {
             let count = (op.top_k + 2).next_multiple_of(8).min(op.experts.len());

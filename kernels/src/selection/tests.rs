@@ -23,6 +23,7 @@ enum Flaw {
     NoTopP,
     /// Misses fail.
     ResidentOnly,
+    NoWindow,
 }
 
 /// The reference, with a `fast` variant of one op that has a flaw.
@@ -50,7 +51,13 @@ impl Device for Flawed {
         if flaw == Flaw::NoLoad || flaw == Flaw::ResidentOnly && misses {
             return Err(Error::Failed("no kernel image".into()));
         }
-        Ok(Box::new(FlawedBackend { inner: Reference.load(program, layout, choices, p)?, flaw, sequences: 0 }))
+        let mut program = Program::clone(&program);
+        for op in &mut program.ops {
+            if let (Op::Attention(op), Flaw::NoWindow) = (op, flaw) {
+                op.window = None;
+            }
+        }
+        Ok(Box::new(FlawedBackend { inner: Reference.load(program.into(), layout, choices, p)?, flaw, sequences: 0 }))
     }
 }
 
@@ -171,6 +178,17 @@ fn with_none_left_the_reason_and_remedy_are_given() {
     let Err(Error::Unavailable { reason, remedy }) = selection.choices() else { panic!("{selection:?}") };
     assert!(reason.contains("no kernel image") && reason.contains("test.norm.f32.portable"), "{reason}");
     assert!(remedy.contains("--disable-kernels"));
+}
+
+#[test]
+fn a_long_window_in_a_later_layer_is_tried() {
+    let mut program = models::dense(Format::F32);
+    let Some(Op::Attention(last)) = program.ops.iter_mut().rfind(|op| matches!(op, Op::Attention(_))) else {
+        unreachable!()
+    };
+    last.window = Some(4096);
+    let selection = select(&Flawed("attention", Flaw::NoWindow), &program, &layout(), &[]).unwrap();
+    assert!(selection.choices().unwrap().0.values().all(|variant| *variant != "fast"));
 }
 
 #[test]
