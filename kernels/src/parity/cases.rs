@@ -179,6 +179,15 @@ fn edges(table: &mut Table, noise: &mut Noise) {
     let shrunk = matrix.data.bytes().iter().enumerate().map(|(at, byte)| if at % size < 4 { byte & 15 } else { *byte });
     (matrix.data, matrix.scales) = (Vec::from_iter(shrunk).into(), [2.0].into());
     table.add("small-scales", Op::Linear(linear));
+
+    // Every scale's code, though no quantizer writes a signed one or NaN.
+    let mut linear = noise.linear(&[(Nvfp4, 32)], 128, false, None);
+    let matrix = &mut linear.weights[0];
+    let mut bytes = matrix.data.bytes().to_vec();
+    bytes.chunks_mut(size).flat_map(|block| &mut block[..4]).zip(0..=u8::MAX).for_each(|(scale, code)| *scale = code);
+    matrix.data = bytes.into();
+    table.add("cell-scales", embed(matrix.clone(), 1.0));
+    table.add("cell-scales", Op::Linear(linear));
 }
 
 /// Attention and the delta rule.

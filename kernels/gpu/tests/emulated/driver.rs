@@ -86,8 +86,8 @@ impl Emulator {
                     let entry = std::mem::transmute::<usize, Entry>(launch.function.0);
                     entry(launch.grid.as_ptr(), launch.threads, launch.shared_bytes, args.as_ptr().cast()).as_ref()
                 };
-                // SAFETY: faults are string literals.
                 fault.map_or(Ok(()), |fault| {
+                    // SAFETY: faults are string literals.
                     Err(Error::Failed(unsafe { CStr::from_ptr(fault) }.to_string_lossy().into()))
                 })
             }

@@ -56,7 +56,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
 #[test]
 fn every_format_decodes_and_fills_every_cell() {
     let filters = [
-        "cuda.embed.*/cell",
+        "cuda.embed.*/cell*",
         "cuda.linear.fp8-row.tensor/cell",
         "cuda.linear.nvfp4.tensor/cell",
         "cuda.linear.q6_k.portable/cell-odd",
