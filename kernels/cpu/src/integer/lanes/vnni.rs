@@ -14,6 +14,21 @@ impl Vnni {
     }
 }
 
+/// `_mm512_dpwssd_epi32`, which the compiler would split into two instructions to shorten a chain that is no limit here.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_pairs(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is among this function's features, and touches only its operands.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Lanes for Vnni {
     const GROUPS: usize = 4;
     type Ints = __m512i;
@@ -109,7 +124,7 @@ impl Lanes for Vnni {
         unsafe {
             let mut sums = _mm512_madd_epi16(a[0], b[0]);
             for index in 1..4 {
-                sums = _mm512_dpwssd_epi32(sums, a[index], b[index]);
+                sums = add_pairs(sums, a[index], b[index]);
             }
             _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums), scales, total)
         }
