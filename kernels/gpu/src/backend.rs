@@ -43,13 +43,14 @@ pub struct GpuBackend {
     next_side: usize,
     /// Set once a step fails part way, after which the device's state is unknown.
     broken: Option<Error>,
+    pub warnings: Vec<String>,
 }
 
 impl GpuBackend {
     pub fn new(mut memory: Memory, program: Arc<Program>, layout: Layout, wiring: Wiring) -> Result<Self> {
         let ended = [memory.queue.event()?, memory.queue.event()?];
-        let (graphs, in_flight) = Default::default();
-        Ok(Self { memory, program, layout, wiring, graphs, ended, in_flight, next_side: 0, broken: None })
+        let (graphs, in_flight, warnings) = Default::default();
+        Ok(Self { memory, program, layout, wiring, graphs, ended, in_flight, next_side: 0, broken: None, warnings })
     }
 
     /// How many tokens the program can pick from.
@@ -198,7 +199,7 @@ impl Backend for GpuBackend {
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.memory.experts.warnings()
+        [self.warnings.clone(), self.memory.experts.warnings()].concat()
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
-use spillway_backend::{Blob, Choices, Error, Layout, Place, Program, Progress, Result, Strategy};
+use spillway_backend::{Blob, Choices, Error, ExpertSettings, Layout, Place, Program, Progress, Result, Strategy};
 
 use crate::arena::{Arena, Region};
 use crate::backend::{GpuBackend, Memory};
@@ -40,9 +40,24 @@ pub fn load(
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
 
+    let host = match pin(&mut queue, &buffers) {
+        Ok(host) => host,
+        Err(error) if measured.host_copies.is_empty() => {
+            let reason = format!("cannot pin {} MiB of host memory for transfers: {error}", buffers.len() >> 20);
+            return Err(Error::unavailable(reason, "lower --max-prefill-length, or let this process lock more memory"));
+        }
+        Err(error) => {
+            let layout = with_embedding_on_device(layout, &measured);
+            let mut backend = load(driver, library, program, &layout, choices, progress)?;
+            let slots = layout.experts.cache_slots;
+            backend.warnings.push(format!(
+                "the embedding could not be pinned ({error}), so it is on the GPU, with a cache of {slots} experts"
+            ));
+            return Ok(backend);
+        }
+    };
     queue.functions = library.functions(driver.as_ref(), &measured.specs)?;
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
-    let host = pin(&mut queue, &buffers)?;
     pinned = Arc::new(Pinned::new(buffers, host));
     let Blueprint { wiring, map, stamps, arena, specs, mut uploads, host_copies } =
         Blueprint::new(target, &program, layout, choices, measured.arena.placed_at(device, pinned.start()));
@@ -74,6 +89,16 @@ pub fn load(
     GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *layout, wiring)
 }
 
+/// Any pin limit keeps the embedding off the host. It takes its room from the cache, as far as that can give it.
+fn with_embedding_on_device(layout: &Layout, measured: &Blueprint) -> Layout {
+    let bytes: usize = measured.host_copies.iter().map(|(_, blob)| blob.len()).sum();
+    let classes = &measured.map.classes;
+    let slots: usize = classes.iter().map(|class| class.slots).sum();
+    let given = classes.iter().map(|class| bytes.div_ceil(class.bytes)).max().unwrap_or(0);
+    let cache_slots = slots.saturating_sub(given).max(slots.min(1));
+    Layout { experts: ExpertSettings { cache_slots, pin_limit: Some(u64::MAX), ..layout.experts }, ..*layout }
+}
+
 fn allocate(queue: &mut Queue, bytes: usize) -> Result<u64> {
     let address = queue.driver.allocate(bytes).map_err(|error| {
         Error::unavailable(
@@ -87,12 +112,7 @@ fn allocate(queue: &mut Queue, bytes: usize) -> Result<u64> {
 
 fn pin(queue: &mut Queue, buffers: &MmapRaw) -> Result<u64> {
     // SAFETY: the queue takes the pin, and is dropped before the mapping here and in the back end.
-    let address = unsafe { queue.driver.pin(buffers.as_mut_ptr(), buffers.len()) }.map_err(|error| {
-        Error::unavailable(
-            format!("cannot pin {} MiB of host memory: {error}", buffers.len() >> 20),
-            "set --pin-limit to what this system allows",
-        )
-    })?;
+    let address = unsafe { queue.driver.pin(buffers.as_mut_ptr(), buffers.len()) }?;
     queue.hold(Resource::Pinned(buffers.as_ptr() as usize));
     Ok(address)
 }

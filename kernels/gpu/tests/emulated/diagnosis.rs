@@ -49,6 +49,22 @@ fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
 }
 
 #[test]
+fn an_embedding_that_cannot_be_pinned_takes_its_room_from_the_cache() {
+    let mut program = sample_program();
+    program.ops.retain(|op| matches!(op, Op::Embed(_) | Op::Moe(_)));
+    let layout = Layout { experts: ExpertSettings { cache_slots: 12, ..LAYOUT.experts }, ..LAYOUT };
+    let (emulator, program) = (Arc::new(Emulator::new(86, 99 << 10)), Arc::new(program));
+    let device = GpuDevice::new(emulator.clone());
+    let planned = device.footprint(&program, &layout);
+    let pinned = planned.0.iter().filter(|line| ["embedding", "transfer buffers"].contains(&line.name));
+    emulator.state.lock().unwrap().too_large_a_pin = Some(pinned.map(|line| line.bytes as usize).sum());
+    let backend = device.load(program, &layout, &Choices::default(), &|_, _| ()).unwrap();
+    assert!(backend.warnings()[0].starts_with("the embedding could not be pinned"), "{:?}", backend.warnings());
+    let beside_the_driver = planned.0.iter().filter(|line| line.place == Place::Device && line.name != "driver");
+    assert!(emulator.state.lock().unwrap().allocated() <= beside_the_driver.map(|line| line.bytes as usize).sum());
+}
+
+#[test]
 fn a_trial_finds_how_much_can_be_pinned_and_keeps_none() {
     let emulator = refusing_after(3);
     for (asked, pinned, refused) in [(10_000, 10_000, false), (1 << 20, 3 * 4096, true)] {
