@@ -6,7 +6,7 @@ use clap::{
     ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind, parser::ValueSource,
 };
 use spillway_kernels::watch::Injection;
-use spillway_worker::DeviceSpec;
+use spillway_worker::{DeviceSpec, MemoryConfig};
 use tracing::Level;
 
 use crate::{
@@ -265,13 +265,13 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub pin_limit: Option<u64>,
     /// Tokens that a worker's KV cache holds
-    #[arg(long, value_name = "TOKENS", value_parser = values::count)]
+    #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub num_tokens: Option<u32>,
     /// The most requests that a worker runs at once
-    #[arg(long, value_name = "N", value_parser = values::count)]
+    #[arg(long, value_name = "N", value_parser = values::within(MemoryConfig::RUNNING_REQUESTS))]
     pub max_running_requests: Option<u32>,
     /// The most prompt tokens in one step
-    #[arg(long, value_name = "TOKENS", value_parser = values::count)]
+    #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::PREFILL_LENGTH))]
     pub max_prefill_length: Option<u32>,
     /// Kernels not to use, by name or variant
     #[arg(long, value_name = "GLOB", value_delimiter = ',')]

@@ -1,5 +1,6 @@
 //! Parsers for the values of flags. Each error says what would be accepted.
 
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
@@ -22,6 +23,14 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     let bare = text.parse::<f64>().is_ok_and(|bytes| bytes != 0.0 && bytes < 1024.0);
     let size = ByteSize::from_str(text).ok().filter(|size| !bare && size.0 < 1 << 60);
     size.map(|size| size.0).ok_or("give a size with its unit, such as 16GiB or 512MiB")
+}
+
+/// A count with a worker's own limits. Left to the worker, the mistake would only make `serve` restart it.
+pub fn within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<u32, String> + Clone {
+    move |text| {
+        let count = text.parse::<u32>().ok().filter(|&count| range.contains(&(count as usize)));
+        count.ok_or_else(|| format!("give a whole number from {} to {}", range.start(), range.end()))
+    }
 }
 
 pub fn ratio(text: &str) -> Result<f64, &'static str> {

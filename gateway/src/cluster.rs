@@ -93,12 +93,15 @@ pub struct Cluster {
     pub config: Config,
     client: SchedulerClient<Channel>,
     view: watch::Sender<View>,
+    /// Set when the gateway is about to exit, so that requests still running can say so.
+    pub closing: watch::Sender<bool>,
 }
 
 impl Cluster {
     pub fn new(config: Config) -> Result<Self, tonic::transport::Error> {
         let client = SchedulerClient::new(spillway_proto::channel(&config.scheduler)?);
-        Ok(Self { config, client: client.max_decoding_message_size(MAX_MESSAGE_BYTES), view: Default::default() })
+        let (view, closing) = Default::default();
+        Ok(Self { config, client: client.max_decoding_message_size(MAX_MESSAGE_BYTES), view, closing })
     }
 
     pub fn client(&self) -> SchedulerClient<Channel> {

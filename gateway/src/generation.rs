@@ -60,6 +60,17 @@ impl Generation {
 
     /// Must not be called again after an error or [`Step::Finished`].
     pub async fn next(&mut self) -> Result<Step> {
+        let mut closing = self.cluster.closing.subscribe();
+        tokio::select! {
+            biased;
+            _ = closing.wait_for(|closing| *closing) => {
+                Err(ApiError::unavailable("the server is shutting down", "send the request again"))
+            }
+            step = self.step() => step,
+        }
+    }
+
+    async fn step(&mut self) -> Result<Step> {
         loop {
             if let Some(step) = self.arrived.pop_front() {
                 return Ok(step);

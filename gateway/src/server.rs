@@ -10,6 +10,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::serve::ListenerExt;
 use futures_util::FutureExt;
+use tokio::time::sleep;
 
 use crate::auth::is_authorized;
 use crate::cluster::Cluster;
@@ -18,6 +19,8 @@ use crate::{Config, health, openai};
 
 /// How long running requests may go on after the shutdown signal.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// How long those that are then cut short have to tell their clients.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 
 /// Serves HTTP on `listener` until `shutdown` resolves. The scheduler may start later, and may come and go.
 pub async fn run(
@@ -38,10 +41,16 @@ pub async fn run(
     });
     let shutdown = shutdown.shared();
     let server = axum::serve(listener, router(cluster.clone())).with_graceful_shutdown(shutdown.clone());
+    let deadline = async {
+        shutdown.clone().await;
+        sleep(SHUTDOWN_GRACE).await;
+        cluster.closing.send_replace(true);
+        sleep(LAST_WORDS).await;
+    };
     tokio::select! {
         result = server => result,
-        () = shutdown.clone().then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => Ok(()),
-        never = cluster.follow(shutdown) => never,
+        () = deadline => Ok(()),
+        never = cluster.follow(shutdown.clone()) => never,
     }
 }
 

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from safetensors.torch import load, save_file
 
 import checkpoints
 from harness import run, serve
@@ -33,6 +34,17 @@ def configure(**changes):
     return change
 
 
+def fill_last_norm(value):
+    def change(folder):
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        shard = folder / index["weight_map"]["model.norm.weight"]
+        tensors = load(shard.read_bytes())
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].clone().fill_(value)
+        save_file(tensors, shard)
+
+    return change
+
+
 FAULTS = {
     "truncated shard": (lambda folder: os.truncate(folder / SHARD, 100_000), [SHARD, "truncated", "100000 bytes"]),
     "missing shard": (lambda folder: (folder / SHARD).unlink(), [SHARD, "missing"]),
@@ -41,6 +53,8 @@ FAULTS = {
     "malformed config": (lambda folder: (folder / "config.json").write_text('{"a": 1,\n}'), ["config.json", "line 2"]),
     "wrong shape": (configure(moe_intermediate_size=64), ["experts.0.gate_proj.weight", "[128, 256]", "[64, 256]"]),
     "missing tensor": (configure(num_hidden_layers=3), ["layers.2.input_layernorm.weight", "missing"]),
+    "unused layer": (configure(num_hidden_layers=1), ["layers.1.input_layernorm.weight", "no place"]),
+    "NaN norm": (fill_last_norm(float("nan")), [".safetensors", "model.norm.weight holds NaN at index 0"]),
     "absurd size": (configure(hidden_size=2**62), ["hidden_size", str(2**62)]),
     "other quantization": (configure(quantization_config={"quant_method": "gptq"}), ["gptq", "NVFP4"]),
     "other architecture": (configure(model_type="mamba"), ["mamba", "qwen3_moe"]),
@@ -58,6 +72,18 @@ def test_the_reason_is_reported(folder, fault):
         assert reply.status == 503
         for reason in (server.health()["workers"][0]["reason"], reply.json()["error"]["message"]):
             assert all(part in reason for part in parts), reason
+
+
+def test_weights_left_as_zeros_are_refused(folder):
+    fill_last_norm(0)(folder)
+    with serve(model=folder, expect="unavailable") as server:
+        assert "1 of the model's norms hold only zeros" in server.health()["workers"][0]["reason"]
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_warned_of(folder, smollm2):
+    shutil.copy(smollm2 / "tokenizer.json", folder)
+    with serve(model=folder) as server:
+        assert any("the tokenizer has 49152 tokens" in text for text in server.health()["workers"][0]["warnings"])
 
 
 def test_files_saved_on_windows_give_the_same_reply(sound, folder):

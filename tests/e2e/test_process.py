@@ -77,11 +77,12 @@ def test_a_signal_leaves_no_process(smollm2, signum, code, loaded):
         assert "restarts" not in server.log() and "is killed" not in server.log()
 
 
-def test_ctrl_c_during_a_request_leaves_no_process(smollm2):
+def test_ctrl_c_during_a_request_tells_the_client_and_leaves_no_process(smollm2):
     with serve(model=smollm2) as server:
         events = server.stream("/v1/completions", {**COUNT, "max_tokens": 2000})
         next(events)
         os.killpg(server.pid, signal.SIGINT)
+        assert "the server is shutting down" in list(events)[-1]["error"]["message"]
         assert server.process.wait(30) == 0
         assert not server.family() and "restarts" not in server.log() and "lost the" not in server.log()
 

@@ -1,5 +1,6 @@
 //! What a worker is told at its start.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use spillway_backend::Strategy;
@@ -48,12 +49,16 @@ pub struct MemoryConfig {
 }
 
 impl MemoryConfig {
+    pub const NUM_TOKENS: RangeInclusive<usize> = 2..=1 << 30;
+    pub const RUNNING_REQUESTS: RangeInclusive<usize> = 1..=1 << 12;
+    pub const PREFILL_LENGTH: RangeInclusive<usize> = 1..=1 << 20;
+
     /// Refuses figures that no machine could honour.
     pub(crate) fn check(&self) -> Result<(), String> {
         let counts = [
-            ("--num-tokens", self.num_tokens, 2..=1 << 30),
-            ("--max-running-requests", self.max_running_requests, 1..=1 << 12),
-            ("--max-prefill-length", self.max_prefill_length, 1..=1 << 20),
+            ("--num-tokens", self.num_tokens, Self::NUM_TOKENS),
+            ("--max-running-requests", self.max_running_requests, Self::RUNNING_REQUESTS),
+            ("--max-prefill-length", self.max_prefill_length, Self::PREFILL_LENGTH),
         ];
         for (flag, count, range) in counts {
             if let Some(count) = count.filter(|count| !range.contains(count)) {

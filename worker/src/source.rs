@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Device, Error, Program, Result};
+use spillway_backend::{Device, Error, Op, Program, Result};
 use spillway_checkpoint::Checkpoint;
 use spillway_models::Model;
 use spillway_proto::{ModelCard, SamplingDefaults};
@@ -14,6 +14,8 @@ use crate::{Config, MemoryConfig};
 pub struct Source {
     pub(crate) model: Model,
     pub(crate) program: Arc<Program>,
+    /// What is odd about the files, but can be served.
+    doubt: Option<String>,
 }
 
 /// Why there is no plan.
@@ -31,6 +33,10 @@ impl Source {
         let model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;
         let program = Arc::new(model.program(0..model.layers(), card.vocabulary)?);
+        let (tokens, rows) = (card.vocabulary, model.vocabulary());
+        let doubt = (tokens > rows).then(|| {
+            format!("the tokenizer has {tokens} tokens but the embedding {rows} rows, so it may be another model's")
+        });
         let card = ModelCard {
             name: config.served_model_name.clone(),
             tokenizer_json: card.tokenizer,
@@ -40,7 +46,7 @@ impl Source {
             defaults: Some(SamplingDefaults { temperature: card.temperature, top_k: card.top_k, top_p: card.top_p }),
             vocab_size: model.vocabulary() as u32,
         };
-        Ok((Self { model, program }, card))
+        Ok((Self { model, program, doubt }, card))
     }
 
     pub fn architecture(&self) -> &str {
@@ -62,6 +68,22 @@ impl Source {
             experts: self.program.expert_count(),
             expert_bytes: self.program.moes().map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
         };
-        plan(flags, &facts).map_err(|error| Refusal { error, of_flags: plan(&Default::default(), &facts).is_ok() })
+        let refusal = |error| Refusal { error, of_flags: plan(&Default::default(), &facts).is_ok() };
+        let mut plan = plan(flags, &facts).map_err(refusal)?;
+        plan.warnings.extend(self.doubt.clone());
+        Ok(plan)
+    }
+
+    /// A file that was given its full size before it was downloaded has sound headers, and zeros where the rest would
+    /// be. No trained norm is all zeros. This is apart from [`Self::read`], which also serves for headers alone.
+    pub(crate) fn expect_filled(&self) -> Result<()> {
+        let empty = |op: &&Op| matches!(op, Op::Norm(norm) if norm.weight.iter().all(|&weight| weight == 0.0));
+        match self.program.ops.iter().filter(empty).count() {
+            0 => Ok(()),
+            count => Err(Error::unavailable(
+                format!("{count} of the model's norms hold only zeros, as after an interrupted download"),
+                "download the weights again",
+            )),
+        }
     }
 }

@@ -31,6 +31,7 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
     let (source, card) = Source::read(config).map_err(|error| {
         Error::unavailable(error.to_string(), "point --model at a complete checkpoint of a supported architecture")
     })?;
+    source.expect_filled()?;
     status.set_card(&card);
     drop(card);
     let program = source.program.clone();

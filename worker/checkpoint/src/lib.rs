@@ -16,8 +16,9 @@ mod shards;
 mod tensor;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use card::Card;
 pub use error::{Error, Result};
@@ -33,6 +34,8 @@ pub struct Checkpoint {
     config: Settings,
     /// Those of safetensors files.
     tensors: HashMap<String, Tensor>,
+    /// The names of those that have been read as vectors.
+    vectors: Mutex<HashSet<String>>,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
 }
@@ -43,14 +46,20 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
         if let Some(file) = find_gguf(path)? {
             let (gguf, config) = Gguf::open(&file)?;
-            return Ok(Self { folder: path.to_owned(), config, tensors: HashMap::new(), gguf: Some(gguf) });
+            return Ok(Self {
+                folder: path.to_owned(),
+                config,
+                tensors: HashMap::new(),
+                vectors: Mutex::default(),
+                gguf: Some(gguf),
+            });
         }
         let (folder, file) = shards::locate(path)?;
         let config = Settings::read(&folder.join("config.json"))?.into_text_model()?;
         quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { folder: folder.to_owned(), config, tensors, gguf: None })
+        Ok(Self { folder: folder.to_owned(), config, tensors, vectors: Mutex::default(), gguf: None })
     }
 
     /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.
@@ -68,9 +77,22 @@ impl Checkpoint {
         self.gguf.as_ref()?.locate_divisors()
     }
 
-    /// Call this once every weight has been asked for. GGUF has no settings for biases and the like, so a tensor that
-    /// is left over there is part of a computation that would be skipped.
+    /// Call this once every weight has been asked for. A tensor that is left over is part of a computation that
+    /// would be skipped. Safetensors files hold harmless extras too, so there only norms, biases and sinks count.
     pub fn expect_all_used(&self) -> Result<()> {
-        self.gguf.as_ref().map_or(Ok(()), Gguf::expect_all_used)
+        if let Some(gguf) = &self.gguf {
+            return gguf.expect_all_used();
+        }
+        let used = self.vectors();
+        let counts = |name: &str| ["norm.weight", ".bias", ".sinks"].iter().any(|suffix| name.ends_with(suffix));
+        let unused = self.tensors.iter().filter(|(name, _)| counts(name) && !used.contains(*name));
+        unused.min_by_key(|(name, _)| *name).map_or(Ok(()), |(_, tensor)| {
+            Err(tensor
+                .refuse("has no place in the model that config.json describes; ignoring it would change the results"))
+        })
+    }
+
+    fn vectors(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.vectors.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
