@@ -33,7 +33,7 @@ fn llama() -> (Value, Folder) {
     (config, Folder::new(&tensors))
 }
 
-/// Four layers, each with the tensors of both mixers. Attention's projections are as wide as the hidden states.
+/// Four layers, which take turns at the two mixers. Attention's projections are as wide as the hidden states.
 fn hybrid() -> (Value, Folder) {
     let config = json!({
         "model_type": "qwen3_5_moe", "hidden_size": 8, "vocab_size": 5, "num_hidden_layers": 4,
@@ -76,7 +76,9 @@ fn hybrid() -> (Value, Folder) {
     let mut tensors = vec![counting("norm.weight", &[8])];
     tensors.extend(["embed_tokens.weight", "lm_head.weight"].map(|name| counting(name, &[5, 8])));
     for index in 0..4 {
-        tensors.extend(layer.iter().map(|(leaf, shape)| counting(&format!("layers.{index}.{leaf}"), shape)));
+        let other_mixer = ["self_attn.", "linear_attn."][index % 2];
+        let own = layer.iter().filter(|(leaf, _)| !leaf.starts_with(other_mixer));
+        tensors.extend(own.map(|(leaf, shape)| counting(&format!("layers.{index}.{leaf}"), shape)));
     }
     (config, Folder::new(&tensors))
 }
