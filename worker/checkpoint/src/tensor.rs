@@ -58,7 +58,7 @@ impl Tensor {
         self.data.len() <= 1 << 20 && self.read().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
     }
 
-    /// Reads a tensor of plain floats.
+    /// Reads a tensor of plain, finite floats.
     pub fn floats(&self) -> Result<Vec<f32>> {
         let Ok(format @ (Format::F32 | Format::F16 | Format::Bf16)) = self.format() else {
             return Err(self.refuse(format_args!("is {}, but must be F32, F16 or BF16", self.dtype)));
@@ -66,15 +66,18 @@ impl Tensor {
         let data = &self.read()?;
         let mut values = vec![0.0; data.len() / format.row_bytes(1)];
         MatrixView { format, rows: 1, cols: values.len(), data, scales: &[] }.decode_row(0, &mut values);
-        Ok(values)
+        self.finite(values)
     }
 
     /// Reads a tensor of block scales.
     pub fn scales(&self) -> Result<Vec<f32>> {
-        let scales = if self.is_e8m0() { self.read()?.into_iter().map(e8m0).collect() } else { self.floats()? };
-        match scales.iter().position(|scale| !scale.is_finite()) {
-            Some(index) => Err(self.refuse(format_args!("holds {} at index {index}", scales[index]))),
-            None => Ok(scales),
+        if self.is_e8m0() { self.finite(self.read()?.into_iter().map(e8m0).collect()) } else { self.floats() }
+    }
+
+    fn finite(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+        match values.iter().position(|value| !value.is_finite()) {
+            Some(index) => Err(self.refuse(format_args!("holds {} at index {index}", values[index]))),
+            None => Ok(values),
         }
     }
 

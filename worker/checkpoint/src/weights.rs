@@ -19,11 +19,7 @@ impl Checkpoint {
         let tensor = self.tensor(name)?;
         tensor.expect_shape(shape)?;
         self.vectors().insert(name.to_owned());
-        let values = tensor.floats()?;
-        match values.iter().position(|value| !value.is_finite()) {
-            Some(index) => Err(tensor.refuse(format_args!("holds {} at index {index}", values[index]))),
-            None => Ok(values.into()),
-        }
+        Ok(tensor.floats()?.into())
     }
 
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
