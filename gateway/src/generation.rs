@@ -110,7 +110,8 @@ impl Generation {
             if self.resumed {
                 sleep(RETRY_PAUSE).await;
             }
-            let request = GenerateRequest { request: Some(self.log.clone()), resumed: self.resumed };
+            let request =
+                GenerateRequest { request: Some(self.log.clone()), resumed: self.resumed, ..Default::default() };
             if let Ok(mut events) = self.cluster.client().generate(request).await.map(tonic::Response::into_inner)
                 && let Ok(Some(first)) = events.message().await
             {

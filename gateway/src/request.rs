@@ -83,6 +83,7 @@ impl Request {
             stop_token_ids: if self.ignore_eos { Vec::new() } else { model.stop_token_ids.clone() },
             top_logprobs: self.logprobs.unwrap_or(0),
             score_prompt_from: (self.echo && self.logprobs.is_some()).then_some(1),
+            ..Default::default()
         };
         Ok(Job { model: served.model, work, stop: self.stop, echo, detokenizer })
     }
@@ -92,10 +93,10 @@ impl Request {
         let top_p = self.top_p.or(model.defaults.top_p).unwrap_or(1.0);
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
         if temperature < MIN_TEMPERATURE || top_p == 0.0 {
-            return Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed };
+            return Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed, min_p: 0.0 };
         }
         let top_k = self.top_k.or(model.defaults.top_k).filter(|&k| k < model.vocab_size).unwrap_or(0);
-        Sampling { temperature, top_k, top_p, seed }
+        Sampling { temperature, top_k, top_p, seed, min_p: 0.0 }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The gRPC contract between gateway, scheduler and worker. The `.proto` files say what each message means.
 
 mod card;
+mod prefix;
 mod transport;
 
 #[allow(clippy::large_enum_variant, clippy::doc_lazy_continuation, clippy::doc_overindented_list_items)]
@@ -10,6 +11,7 @@ mod generated {
 
 pub use card::{CardAssembler, CardError};
 pub use generated::*;
+pub use prefix::{extend_prefix, prefix_hashes};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
 
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.

@@ -33,7 +33,7 @@ fn request(max_tokens: u32) -> proto::Request {
 
 /// The first event, and the stream of the rest.
 async fn generate(channel: &Channel, request: proto::Request) -> (proto::Event, Streaming<proto::Event>) {
-    let call = proto::GenerateRequest { request: Some(request), resumed: false };
+    let call = proto::GenerateRequest { request: Some(request), ..Default::default() };
     let mut events = SchedulerClient::new(channel.clone()).generate(call).await.unwrap().into_inner();
     (events.message().await.unwrap().unwrap(), events)
 }

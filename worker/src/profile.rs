@@ -73,7 +73,7 @@ impl Profiler {
 
         let mut engine = Engine::new(&mut *self.backend, limits);
         for (id, prompt) in (1..).zip(prompts) {
-            let sampling = Some(Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, seed: id });
+            let sampling = Some(Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, seed: id, min_p: 0.0 });
             let request = Some(Request { prompt, sampling, max_tokens: output, ..Default::default() });
             let admit = Admit { request_id: id, attempt: 1, rank: id, request };
             engine.apply(Change { number: id, kind: Some(Kind::Admit(admit)) });

@@ -50,7 +50,7 @@ async fn defaults_come_from_the_model_and_the_flags() {
     let (_, call) =
         stage.complete(json!({"messages": messages, "seed": 3, "chat_template_kwargs": {"tail": "b"}})).await;
     assert_eq!(call.request.prompt, [97, END, 98]);
-    assert_eq!(call.request.sampling, Some(Sampling { temperature: 0.5, top_k: 20, top_p: 1.0, seed: 3 }));
+    assert_eq!(call.request.sampling, Some(Sampling { temperature: 0.5, top_k: 20, top_p: 1.0, seed: 3, min_p: 0.0 }));
     assert_eq!((call.request.max_tokens, call.request.stop_token_ids), (10, vec![END]));
 
     let body = json!({"prompt": [1, 2], "max_tokens": 1000, "top_k": -1, "ignore_eos": true});

@@ -76,7 +76,7 @@ impl Scheduler for Puppet {
 
     async fn generate(&self, request: tonic::Request<GenerateRequest>) -> Answered<Event> {
         self.state.borrow().as_ref().ok_or(Status::unavailable("gone"))?;
-        let GenerateRequest { request, resumed } = request.into_inner();
+        let GenerateRequest { request, resumed, .. } = request.into_inner();
         let (events, stream) = mpsc::unbounded_channel();
         self.calls.send(Call { request: request.unwrap(), resumed, events }).ok();
         Ok(Response::new(UnboundedReceiverStream::new(stream).map(Ok).boxed()))

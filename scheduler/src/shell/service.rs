@@ -108,7 +108,7 @@ impl Scheduler for Service {
     type GetModelCardStream = Replies<proto::CardChunk>;
 
     async fn generate(&self, call: Request<proto::GenerateRequest>) -> Result<Response<Events>, Status> {
-        let proto::GenerateRequest { request, resumed } = call.into_inner();
+        let proto::GenerateRequest { request, resumed, .. } = call.into_inner();
         let (id, receiver) = self.state().submit(request.unwrap_or_default(), resumed);
         Ok(Response::new(Events { service: self.clone(), id, receiver }))
     }

@@ -83,9 +83,10 @@ impl State {
         let workers = members.into_iter().map(|(&id, member)| {
             let (active, free) = self.core.load(id);
             let status = Some(member.status.clone());
-            proto::WorkerState { status, active_requests: active as u32, free_pages: free as u32 }
+            proto::WorkerState { status, active_requests: active as u32, free_pages: free as u32, ..Default::default() }
         });
         proto::ClusterState {
+            models: Vec::new(),
             epoch: self.epoch,
             scheduler_pid: std::process::id(),
             health: health.into(),

@@ -120,6 +120,7 @@ impl<'a> Engine<'a> {
             updates: std::mem::take(&mut self.updates),
             experts: Some(experts),
             work: Some(self.tally.work()),
+            ..Default::default()
         })
     }
 

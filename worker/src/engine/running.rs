@@ -53,11 +53,8 @@ impl Running {
             return Err(Ending::new(EndReason::Length, ""));
         }
         let sampling =
-            request.sampling.map_or(Sampling::GREEDY, |proto::Sampling { temperature, top_k, top_p, seed }| Sampling {
-                temperature,
-                top_k,
-                top_p,
-                seed,
+            request.sampling.map_or(Sampling::GREEDY, |proto::Sampling { temperature, top_k, top_p, seed, .. }| {
+                Sampling { temperature, top_k, top_p, seed }
             });
         Ok(Self {
             id: admit.request_id,

@@ -1,0 +1,1 @@
+//! Grammars over a model's tokens, which the gateway checks and the worker enforces.
