@@ -15,6 +15,8 @@ pub struct Config {
     pub max_output_tokens: Option<u32>,
     /// How long running requests wait for a lost scheduler before they fail.
     pub resubmit_deadline: Duration,
+    /// How reasoning and tool calls are told from the text of a reply.
+    pub parsers: crate::Parsers,
 }
 
 impl Default for Config {
@@ -25,6 +27,7 @@ impl Default for Config {
             served_model_name: None,
             max_output_tokens: None,
             resubmit_deadline: Duration::from_secs(30),
+            parsers: crate::Parsers::default(),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! Beneath those, [`generation`] deals in token ids and hides a lost scheduler.
 
 mod auth;
+mod chat;
 mod cluster;
 mod config;
 mod error;
@@ -20,6 +21,7 @@ mod server;
 mod testing;
 mod text;
 
+pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat};
 pub use config::Config;
 pub use model::check_card;
 pub use server::run;

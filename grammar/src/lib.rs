@@ -1,1 +1,68 @@
 //! Grammars over a model's tokens, which the gateway checks and the worker enforces.
+
+mod constraint;
+mod tokens;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::panic_utils::catch_unwind;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+pub use constraint::Constraint;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("grammars cannot be used with this model's tokenizer: {0}")]
+    Tokenizer(String),
+    #[error("the grammar cannot be compiled: {0}")]
+    Grammar(String),
+    #[error("the grammar does not allow token {0} here")]
+    Rejected(u32),
+    /// A budget ran out, or no token can carry the output on.
+    #[error("the grammar cannot be followed further: {0}")]
+    Stuck(String),
+}
+
+/// Compiles grammars for one tokenizer. Making it takes up to a second, so callers wait until they need it.
+pub struct Grammars {
+    factory: ParserFactory,
+    vocab_size: usize,
+}
+
+impl Grammars {
+    /// Masks cover the ids below `vocab_size`, and never allow one that the tokenizer lacks.
+    pub fn new(tokenizer_json: &[u8], vocab_size: usize) -> Result<Self, Error> {
+        let mut words = tokens::bytes(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
+        // Stop tokens differ between requests, so llguidance gets an end token of its own, beyond the vocabulary.
+        words.push(tokens::marker("<end of grammar>"));
+        let mut factory = catch_unwind(AssertUnwindSafe(|| {
+            let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, vocab_size as u32), &words);
+            let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+            ParserFactory::new_simple(&environment)
+        }))
+        .map_err(|error| Error::Tokenizer(cause(error)))?;
+        // Verbose errors would copy the output so far into logs.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, vocab_size })
+    }
+
+    /// `lark` is in llguidance's dialect. It can reach special tokens, and added ones in brackets such as `<think>`,
+    /// only by naming them, as in `<[151667]>`.
+    pub fn compile(&self, lark: &str, stop_ids: &[u32]) -> Result<Constraint, Error> {
+        let grammar = TopLevelGrammar::from_lark(lark.into());
+        let matcher = catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(self.factory.create_parser(grammar)))));
+        let matcher = matcher.map_err(|error| Error::Grammar(cause(error)))?;
+        match matcher.get_error() {
+            Some(error) => Err(Error::Grammar(cause(error))),
+            None => Ok(Constraint::new(matcher, self.vocab_size, stop_ids)),
+        }
+    }
+}
+
+/// llguidance follows the cause with excerpts of the grammar or a backtrace.
+fn cause(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().chars().take(400).collect()
+}

@@ -2,6 +2,7 @@
 
 use super::Vocabulary;
 
+#[derive(Clone)]
 pub struct Detokenizer {
     /// The start of a character that later tokens may complete: three bytes at most.
     pending: Vec<u8>,

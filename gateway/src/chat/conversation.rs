@@ -1,0 +1,75 @@
+//! What a client asks of a chat model, whichever API it spoke.
+
+use serde_json::{Map, Value};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Conversation {
+    /// Objects in OpenAI's shape: `role` (system, developer, user, assistant or tool), `content` (a string or null),
+    /// and where they apply `name`, `reasoning_content`, `tool_call_id` and `tool_calls`. A call is
+    /// `{id, type, function: {name, arguments}}`, with its arguments as JSON text or as an object.
+    pub messages: Vec<Value>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// Absent allows several calls in a reply.
+    pub parallel_tool_calls: Option<bool>,
+    pub output: Output,
+    /// `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. The template gets the nearest that it knows.
+    pub reasoning_effort: Option<String>,
+    /// Absent leaves it to the template.
+    pub thinking: Option<bool>,
+    /// The most tokens of reasoning, after which the block is closed for the model.
+    pub thinking_budget: Option<u32>,
+    /// Further variables for the template, such as `add_generation_prompt`. They override all but the messages.
+    pub variables: Map<String, Value>,
+    /// The reply carries on from the last message, which is the assistant's.
+    pub continue_final_message: bool,
+    pub names: ParameterNames,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON schema.
+    pub parameters: Option<Value>,
+    /// Calls are made to fit the schema.
+    pub strict: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+/// What the text of the reply must be.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Output {
+    #[default]
+    Text,
+    JsonObject,
+    JsonSchema(Value),
+}
+
+/// What the client's API calls these parameters, for errors to name them. The defaults are those of chat completions.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct ParameterNames {
+    pub messages: &'static str,
+    pub output: &'static str,
+    pub reasoning_effort: &'static str,
+    pub thinking_budget: &'static str,
+}
+
+impl Default for ParameterNames {
+    fn default() -> Self {
+        Self {
+            messages: "messages",
+            output: "response_format",
+            reasoning_effort: "reasoning_effort",
+            thinking_budget: "thinking_budget",
+        }
+    }
+}

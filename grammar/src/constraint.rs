@@ -1,0 +1,50 @@
+//! One output's way through its grammar.
+
+use llguidance::Matcher;
+
+use crate::{Error, cause};
+
+pub struct Constraint {
+    matcher: Matcher,
+    vocab_size: usize,
+    stop_ids: Vec<u32>,
+}
+
+impl Constraint {
+    pub(crate) fn new(matcher: Matcher, vocab_size: usize, stop_ids: &[u32]) -> Self {
+        let stop_ids = stop_ids.iter().copied().filter(|&id| (id as usize) < vocab_size).collect();
+        Self { matcher, vocab_size, stop_ids }
+    }
+
+    /// A bit for each id, lowest bit first, set if the token may come next. A stop token may where the grammar may
+    /// end, or where the grammar names it. No bit is set only if the grammar is complete and there is no stop token.
+    pub fn mask(&mut self) -> Result<Vec<u32>, Error> {
+        let may_end = self.matcher.is_accepting().map_err(stuck)?;
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        mask.disallow_token(self.vocab_size as u32);
+        if may_end {
+            self.stop_ids.iter().for_each(|&id| mask.allow_token(id));
+        }
+        Ok(mask.as_slice()[..self.vocab_size.div_ceil(32)].to_vec())
+    }
+
+    /// Moves past a token that the mask allows.
+    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
+        if self.stop_ids.contains(&token) && self.matcher.is_accepting().map_err(stuck)? {
+            return Ok(());
+        }
+        match (token as usize) < self.vocab_size && self.matcher.try_consume_tokens(&[token]).map_err(stuck)? == 1 {
+            true => Ok(()),
+            false => Err(Error::Rejected(token)),
+        }
+    }
+
+    /// Whether nothing but a stop token may follow.
+    pub fn is_complete(&mut self) -> bool {
+        self.matcher.is_stopped() && !self.matcher.is_error()
+    }
+}
+
+fn stuck(error: impl ToString) -> Error {
+    Error::Stuck(cause(error))
+}
