@@ -1,0 +1,46 @@
+//! The command line. `serve` is made of the same groups of flags as the roles that it starts.
+
+mod groups;
+mod read;
+mod roles;
+mod tools;
+
+use clap::{Parser, Subcommand};
+use tracing::Level;
+
+pub use groups::*;
+pub use read::Environment;
+pub use roles::*;
+pub use tools::*;
+
+pub const LOOPBACK: &str = "127.0.0.1";
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// How much to log: error, warn, info, debug or trace
+    #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
+    pub log_level: Level,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve a model on this machine: a gateway, a scheduler and a worker for each device
+    Serve(Serve),
+    /// Run only the gateway, which speaks HTTP
+    Gateway(Gateway),
+    /// Run only the scheduler, which queues and routes requests
+    Scheduler(Scheduler),
+    /// Run only a worker, which runs the model on one device
+    Worker(Worker),
+    /// Measure the speed of a model, or of a running server
+    Bench(Bench),
+    /// Show what a checkpoint holds and how it would fit in memory, without loading it
+    Inspect(Inspect),
+    /// Report on this machine, its devices and their kernels, for a bug report
+    Doctor(Doctor),
+    /// Check every kernel of a device against the reference
+    Parity(Parity),
+}

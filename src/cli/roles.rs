@@ -1,0 +1,83 @@
+//! The flags of `serve`, and of each role that it starts.
+
+use clap::Args;
+use spillway_worker::DeviceSpec;
+
+use super::{ApiFlags, ChildFlags, EngineFlags, LOOPBACK, ModelFlags, QueueFlags};
+use crate::values;
+
+const DEFAULT_SCHEDULER: &str = "127.0.0.1:1920";
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// auto, cpu, cuda:N or hip:N; a list starts one worker for each
+    #[arg(long, default_value = "auto", value_delimiter = ',')]
+    pub device: Vec<DeviceSpec>,
+    #[command(flatten)]
+    pub api: ApiFlags,
+    #[command(flatten)]
+    pub queue: QueueFlags,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Gateway {
+    /// The scheduler's address
+    #[arg(long, default_value = DEFAULT_SCHEDULER, value_name = "HOST:PORT", value_parser = values::address)]
+    pub scheduler: String,
+    #[command(flatten)]
+    pub api: ApiFlags,
+    /// The model's name in the API [default: the name that the workers give]
+    #[arg(long, value_name = "NAME", value_parser = values::word)]
+    pub served_model_name: Option<String>,
+    #[command(flatten)]
+    pub child: ChildFlags,
+}
+
+#[derive(Args)]
+pub struct Scheduler {
+    /// The address to listen on. gRPC has no authentication, so keep it on a network that you trust
+    #[arg(long, default_value = LOOPBACK)]
+    pub host: String,
+    /// The gRPC port
+    #[arg(long, default_value_t = 1920)]
+    pub port: u16,
+    #[command(flatten)]
+    pub queue: QueueFlags,
+    /// The most prompt tokens in a step of any worker [default: each worker's own limit]
+    #[arg(long, value_name = "TOKENS", value_parser = values::count)]
+    pub max_prefill_length: Option<u32>,
+    /// Ids of workers that count as missing whenever they are not attached
+    #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = values::word)]
+    pub expected_workers: Vec<String>,
+    #[command(flatten)]
+    pub child: ChildFlags,
+}
+
+#[derive(Args)]
+pub struct Worker {
+    /// The scheduler's address
+    #[arg(long, default_value = DEFAULT_SCHEDULER, value_name = "HOST:PORT", value_parser = values::address)]
+    pub scheduler: String,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// auto, cpu, cuda:N or hip:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceSpec,
+    /// A name that is unique among the scheduler's workers [default: HOSTNAME:PORT]
+    #[arg(long, value_name = "ID", value_parser = values::word)]
+    pub worker_id: Option<String>,
+    /// The address to answer gRPC health checks on
+    #[arg(long, default_value = LOOPBACK)]
+    pub host: String,
+    /// The port for health checks; 0 takes a free one
+    #[arg(long, default_value_t = 0)]
+    pub port: u16,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+    #[command(flatten)]
+    pub child: ChildFlags,
+}

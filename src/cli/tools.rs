@@ -1,0 +1,93 @@
+//! The flags of the commands that do one thing and exit.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use spillway_worker::DeviceSpec;
+
+use super::{EngineFlags, ModelFlags};
+use crate::{
+    bench::{Case, Url},
+    values,
+};
+
+#[derive(Args)]
+pub struct Bench {
+    /// Prompt tokens, output tokens and requests at once [default: 512:128:1 64:64:8, cut down to fit]
+    #[arg(value_name = "PROMPT:OUTPUT:STREAMS", value_delimiter = ',')]
+    pub cases: Vec<Case>,
+    /// A running server to measure, instead of starting one
+    #[arg(long, value_name = "URL")]
+    pub url: Option<Url>,
+    /// That server's bearer token
+    #[arg(long, value_name = "KEY", value_parser = values::word)]
+    pub api_key: Option<String>,
+    /// Timed runs of each case, after one that warms up
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = values::count)]
+    pub rounds: u32,
+    /// Break each case's prefill and decode steps down by kernel instead
+    #[arg(long)]
+    pub by_kernel: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// auto, cpu, cuda:N or hip:N; a list starts one worker for each
+    #[arg(long, default_value = "auto", value_delimiter = ',')]
+    pub device: Vec<DeviceSpec>,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// A model's folder, a weights file, or an id on the Hugging Face hub
+    #[arg(value_name = "DIR|FILE|HUB_ID")]
+    pub model: OsString,
+    /// Plan for a GPU with this much free memory instead of this machine's device; 0 is no GPU
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub vram: Option<u64>,
+    /// Plan for this much free host memory instead of this machine's
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub ram: Option<u64>,
+    /// auto, cpu, cuda:N or hip:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceSpec,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Try the kernels on this model, which must be on this machine [default: a small made-up model]
+    #[arg(long, value_name = "DIR|FILE|HUB_ID")]
+    pub model: Option<OsString>,
+    /// The devices to examine [default: the CPU and every GPU]
+    #[arg(long, value_delimiter = ',')]
+    pub device: Vec<DeviceSpec>,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Parity {
+    /// auto, cpu, cuda:N or hip:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceSpec,
+    /// Run only the checks whose name, kernel or variant matches
+    #[arg(long, value_name = "GLOB")]
+    pub filter: Option<String>,
+    /// Add a large model's widths and long contexts to the small shapes
+    #[arg(long)]
+    pub full: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+}
