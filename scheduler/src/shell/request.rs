@@ -17,11 +17,30 @@ pub fn lengths(request: &Request) -> Lengths {
 /// Why no worker could ever run the request, if so.
 pub fn fault(request: &Request) -> Option<&'static str> {
     let Some(sampling) = &request.sampling else { return Some("the request has no sampling settings") };
+    let (penalties, thinking) = (request.penalties.as_ref(), request.thinking.as_ref());
     let rules = [
         (!request.prompt.is_empty(), "the prompt is empty"),
         (request.generated.len() <= request.max_tokens as usize, "more tokens were generated than max_tokens allows"),
         (sampling.temperature.is_finite() && sampling.temperature >= 0.0, "temperature must be 0 or more"),
         ((0.0..=1.0).contains(&sampling.top_p), "top_p must be from 0 to 1"),
+        ((0.0..=1.0).contains(&sampling.min_p), "min_p must be from 0 to 1"),
+        (
+            penalties.is_none_or(|p| p.repetition.is_finite() && p.repetition >= 0.0),
+            "repetition_penalty must be above 0",
+        ),
+        (penalties.is_none_or(|p| p.presence.is_finite()), "presence_penalty must be finite"),
+        (penalties.is_none_or(|p| p.frequency.is_finite()), "frequency_penalty must be finite"),
+        (penalties.is_none_or(|p| p.bias.values().all(|bias| bias.is_finite())), "logit_bias must be finite"),
+        (thinking.is_none_or(|t| !t.closer.is_empty()), "a thinking budget needs the tokens that close the block"),
+        (
+            thinking.is_none_or(|t| t.closing.windows(t.closer.len().max(1)).any(|run| run == t.closer)),
+            "the tokens that a thinking budget forces must close the block",
+        ),
+        (request.reuse_points.is_sorted(), "reuse points must rise"),
+        (
+            request.reuse_points.last().is_none_or(|&point| point as usize <= request.prompt.len()),
+            "reuse points must lie within the prompt",
+        ),
         (request.top_logprobs <= MAX_TOP_LOGPROBS, "top_logprobs must be 20 or less"),
         (request.score_prompt_from != Some(0), "the first token of a prompt has no score"),
     ];

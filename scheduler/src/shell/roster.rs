@@ -10,11 +10,14 @@ use crate::core::{Capacity, Condition, WorkerId};
 
 /// A checked model card: at least one chunk.
 #[derive(Debug, Clone)]
-pub struct Card(pub Arc<[CardChunk]>);
+pub struct Card {
+    pub name: String,
+    pub chunks: Arc<[CardChunk]>,
+}
 
 impl Card {
     pub fn digest(&self) -> &str {
-        self.0.first().map_or("", |chunk| &chunk.digest)
+        self.chunks.first().map_or("", |chunk| &chunk.digest)
     }
 }
 
@@ -30,6 +33,7 @@ pub type Changes = mpsc::Sender<Result<Change, Status>>;
 #[derive(Debug)]
 pub struct Member {
     pub status: WorkerStatus,
+    pub model: String,
     /// The stream's serial number and its sender, while attached.
     stream: Option<(u64, Changes)>,
     /// When to stop expecting a lost worker.
@@ -74,6 +78,7 @@ impl Roster {
                 reason: "the worker has not registered yet".into(),
                 ..Default::default()
             },
+            model: String::new(),
             stream: None,
             forget_at: None,
             expected: false,
@@ -139,7 +144,12 @@ impl Roster {
         if let Some(member) = self.members.get_mut(&worker) {
             // Counters come with reports, so a status without them must not erase them.
             let (experts, work) = (status.experts.or(member.status.experts), member.status.work);
-            member.status = WorkerStatus { id: std::mem::take(&mut member.status.id), experts, work, ..status };
+            let (cache, residency) = (member.status.cache, member.status.residency.take());
+            let id = std::mem::take(&mut member.status.id);
+            member.status = WorkerStatus { id, experts, work, cache, residency, ..status };
+            if let Some(card) = card {
+                member.model.clone_from(&card.name);
+            }
         }
         condition
     }

@@ -65,10 +65,10 @@ impl Service {
                     self.state().status(link, status.clone(), card.as_ref());
                 }
                 Some(Kind::CardChunk(chunk)) => {
-                    let whole = assembler.push(&chunk).map_err(|error| error.to_string())?.is_some();
+                    let whole = assembler.push(&chunk).map_err(|error| error.to_string())?;
                     chunks.push(chunk);
-                    if whole {
-                        card = Some(Card(std::mem::take(&mut chunks).into()));
+                    if let Some(whole) = whole {
+                        card = Some(Card { name: whole.name, chunks: std::mem::take(&mut chunks).into() });
                         self.state().status(link, status.clone(), card.as_ref());
                     }
                 }
@@ -127,7 +127,7 @@ impl Scheduler for Service {
         call: Request<proto::GetModelCardRequest>,
     ) -> Result<Response<Self::GetModelCardStream>, Status> {
         let card = self.state().card().filter(|card| card.digest() == call.get_ref().digest).cloned();
-        let Card(chunks) = card.ok_or_else(|| Status::not_found("no model card has that digest"))?;
+        let Card { chunks, .. } = card.ok_or_else(|| Status::not_found("no model card has that digest"))?;
         Ok(Response::new(Box::pin(tokio_stream::iter((0..chunks.len()).map(move |index| Ok(chunks[index].clone()))))))
     }
 }

@@ -20,6 +20,7 @@ use crate::{
 struct Client {
     request: proto::Request,
     attempt: u32,
+    told_cached: bool,
     /// Sending never waits, so a slow reader stalls nobody. The request's length bounds what can pile up.
     events: mpsc::UnboundedSender<proto::Event>,
 }
@@ -83,10 +84,23 @@ impl State {
         let workers = members.into_iter().map(|(&id, member)| {
             let (active, free) = self.core.load(id);
             let status = Some(member.status.clone());
-            proto::WorkerState { status, active_requests: active as u32, free_pages: free as u32, ..Default::default() }
+            proto::WorkerState {
+                status,
+                active_requests: active as u32,
+                free_pages: free as u32,
+                model: member.model.clone(),
+            }
+        });
+        let models = self.card().map(|card| proto::ModelState {
+            name: card.name.clone(),
+            card_digest: card.digest().into(),
+            max_model_len: self.max_model_len,
+            health: health.into(),
+            reason: reason.clone(),
+            remedy: remedy.clone(),
         });
         proto::ClusterState {
-            models: Vec::new(),
+            models: models.into_iter().collect(),
             epoch: self.epoch,
             scheduler_pid: std::process::id(),
             health: health.into(),
@@ -110,7 +124,7 @@ impl State {
         let lengths = request::lengths(&request);
         let fault = request::fault(&request).map(|fault| Ending::new(EndReason::Invalid, fault));
         let ending = fault.or_else(|| request::finished(&request));
-        self.clients.insert(id, Client { request, attempt: 0, events });
+        self.clients.insert(id, Client { request, attempt: 0, told_cached: false, events });
         match ending {
             Some(ending) => self.emit(id, proto::Event { ending: Some(ending), ..Default::default() }),
             None => self.handle(Event::Submit { id, lengths, resumed }),
@@ -151,6 +165,8 @@ impl State {
         if let Some(member) = self.roster.members.get_mut(&link.worker) {
             member.status.experts = report.experts.or(member.status.experts);
             member.status.work = report.work.or(member.status.work);
+            member.status.cache = report.cache.or(member.status.cache);
+            member.status.residency = report.residency.or(member.status.residency.take());
         }
         let updates = report.updates.into_iter().map(|mut update| {
             let outcome = match update.ending.take_if(|ending| ending.reason() == EndReason::Preempted) {
@@ -226,9 +242,10 @@ impl State {
     fn deliver(&mut self, id: RequestId, update: proto::Update) {
         let Some(client) = self.clients.get_mut(&id) else { return };
         request::advance(&mut client.request, &update);
-        let proto::Update { prompt_scores, tokens, ending, .. } = update;
-        if !prompt_scores.is_empty() || !tokens.is_empty() || ending.is_some() {
-            self.emit(id, proto::Event { prompt_scores, tokens, ending, ..Default::default() });
+        let proto::Update { prompt_scores, tokens, ending, cached_tokens, .. } = update;
+        let cached_tokens = cached_tokens.filter(|_| !std::mem::replace(&mut client.told_cached, true));
+        if !prompt_scores.is_empty() || !tokens.is_empty() || ending.is_some() || cached_tokens.is_some() {
+            self.emit(id, proto::Event { prompt_scores, tokens, ending, cached_tokens, ..Default::default() });
         }
     }
 
