@@ -2,10 +2,14 @@
 
 mod bench;
 mod cli;
+mod credentials;
 mod doctor;
 mod inspect;
+#[cfg(feature = "kubernetes")]
+mod lease;
 mod logging;
 mod model;
+mod monitoring;
 #[cfg(unix)]
 mod os;
 mod parity;
@@ -21,6 +25,7 @@ use std::{
 };
 
 use cli::{Cli, Command};
+use spillway_telemetry::log::Format;
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
@@ -28,7 +33,10 @@ fn main() -> ExitCode {
         Ok(parsed) => parsed,
         Err(mistake) => return fail(&mistake, 2),
     };
-    logging::init(cli.log_level);
+    let traces = match logging::init(&cli) {
+        Ok(traces) => traces,
+        Err(error) => return fail(&format!("{error:#}"), 2),
+    };
     let outcome = match cli.command {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
@@ -39,7 +47,17 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Parity(args) => parity::run(args),
     };
-    outcome.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)
+    if let Some(traces) = traces {
+        traces.finish();
+    }
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if cli.log_format == Format::Json => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+        Err(error) => fail(&format!("{error:#}"), 1),
+    }
 }
 
 fn block_on(mut builder: Builder, command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

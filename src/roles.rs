@@ -3,14 +3,19 @@
 use std::net::TcpListener;
 
 use anyhow::{Context, Result};
+use spillway_telemetry::{Monitor, Readiness, Role, metric};
 use spillway_worker::{DeviceSpec, MemoryConfig};
 
-use crate::{cli, model, os, restart};
+use crate::{cli, credentials, model, monitoring, os, restart};
 
 pub fn bind(host: &str, port: u16) -> Result<TcpListener> {
+    bind_for("--port", host, port)
+}
+
+pub fn bind_for(port_flag: &str, host: &str, port: u16) -> Result<TcpListener> {
     TcpListener::bind((host, port)).map_err(|error| {
         let flag = match error.kind() {
-            std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied => "--port",
+            std::io::ErrorKind::AddrInUse | std::io::ErrorKind::PermissionDenied => port_flag,
             _ => "--host",
         };
         anyhow::anyhow!("cannot listen on {host}:{port}: {error}; choose another {flag}")
@@ -33,10 +38,15 @@ fn announce(role: &str, listener: &TcpListener, child: &cli::ChildFlags) -> Resu
 
 pub async fn gateway(args: cli::Gateway) -> Result<()> {
     let stop = os::stop_signal()?;
+    let security = credentials::to_dial(&args.security, &args.scheduler)?;
     let listener = listen(&args.api.host, args.api.port, &args.child)?;
+    let monitor =
+        monitoring::start(Role::Gateway, &args.api.host, &args.monitor, monitoring::siblings(&args, &security)?)?;
     announce("gateway", &listener, &args.child)?;
     let config = spillway_gateway::Config {
         scheduler: args.scheduler,
+        security,
+        monitor,
         api_key: args.api.api_key,
         served_model_name: args.served_model_name,
         max_output_tokens: args.api.max_output_tokens,
@@ -48,12 +58,37 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
 pub async fn scheduler(args: cli::Scheduler) -> Result<()> {
     let stop = os::stop_signal()?;
     let listener = listen(&args.host, args.port, &args.child)?;
+    let security = credentials::to_listen(&args.security, listener.local_addr()?)?;
+    let monitor = monitoring::start(Role::Scheduler, &args.host, &args.monitor, Vec::new())?;
     announce("scheduler", &listener, &args.child)?;
     let config = spillway_scheduler::Config {
+        security,
         max_queued_requests: args.queue.max_queued_requests as usize,
         max_prefill_tokens: args.max_prefill_length,
         expected_workers: args.expected_workers,
         ..Default::default()
+    };
+    match &args.election.lease {
+        None => lead(config, listener, &monitor, stop).await,
+        #[cfg(feature = "kubernetes")]
+        Some(name) => crate::lease::run(name, &args.election, config, listener, monitor, stop).await,
+        #[cfg(not(feature = "kubernetes"))]
+        Some(_) => anyhow::bail!("this build cannot hold a --lease; build it with `--features kubernetes`"),
+    }
+}
+
+/// Runs the scheduler that serves, be it the only one or the Lease's holder.
+pub async fn lead(
+    config: spillway_scheduler::Config,
+    listener: TcpListener,
+    monitor: &Monitor,
+    stop: impl Future<Output = ()> + Send,
+) -> Result<()> {
+    metrics::gauge!(metric::LEADER).set(1);
+    monitor.report(Readiness::new(true, "ok"));
+    let stop = async {
+        stop.await;
+        monitor.report(Readiness::new(false, "draining"));
     };
     Ok(spillway_scheduler::run(config, listener, stop).await?)
 }
@@ -64,9 +99,11 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
         signal.await;
         restart::forbid();
     });
+    let security = credentials::to_dial(&args.security, &args.scheduler)?;
     // The port is part of the default id, and a worker that starts over must come back as the same one.
     let listener = listen(&args.host, if args.port == 0 { restart::kept_port() } else { args.port }, &args.child)?;
     restart::keep_port(listener.local_addr()?.port());
+    let monitor = monitoring::start(Role::Worker, &args.host, &args.monitor, Vec::new())?;
     let model = tokio::select! {
         model = model::find(&args.model) => model?,
         () = &mut stop => return Ok(()),
@@ -75,6 +112,8 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
     let config = spillway_worker::Config {
         scheduler: args.scheduler,
+        security,
+        monitor,
         id: args.worker_id.unwrap_or(own_id),
         watch: restart::watch(&args.engine, restart::WORKER_TIMEOUT)?,
         ..worker_config(model, args.device, args.engine)

@@ -56,7 +56,7 @@ def wait_until(condition: Callable[[], T], what: str, timeout: float = PATIENCE)
 
 def environment(changes: Variables | None = None) -> dict[str, str]:
     """This process's environment without Spillway's settings, plus `changes`, where None unsets."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("SPILLWAY_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SPILLWAY_", "OTEL_"))}
     return {name: value for name, value in {**inherited, **(changes or {})}.items() if value is not None}
 
 

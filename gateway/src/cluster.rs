@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use spillway_proto::scheduler_client::SchedulerClient;
 use spillway_proto::{
-    CardAssembler, ClusterState, GetModelCardRequest, Health, MAX_MESSAGE_BYTES, ModelCard, WatchClusterRequest,
+    CardAssembler, ClusterState, GetModelCardRequest, Health, MAX_MESSAGE_BYTES, ModelCard, SecureChannel,
+    WatchClusterRequest,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
-use tonic::transport::Channel;
 
 use crate::Config;
 use crate::error::{ApiError, Result};
@@ -30,6 +30,8 @@ pub struct View {
     pub state: Option<ClusterState>,
     /// The scheduler is not merely yet to start.
     overdue: bool,
+    /// The reason and remedy, from when the scheduler refuses this gateway's credentials until it takes them.
+    refused: Option<(String, &'static str)>,
     /// The digest of the last card fetched, and what came of it. It outlives a lost scheduler.
     card: Option<(String, Result<Arc<Model>, String>)>,
     /// The last usable context that a scheduler gave.
@@ -52,6 +54,7 @@ pub struct Served {
 impl View {
     pub fn verdict(&self) -> Verdict<'_> {
         let (health, reason, remedy) = match &self.state {
+            None if let Some((reason, remedy)) = &self.refused => (Health::Unavailable, &**reason, *remedy),
             None if self.overdue => (Health::Unavailable, "the scheduler cannot be reached", SCHEDULER_REMEDY),
             None => (Health::Loading, "the scheduler is starting", ""),
             Some(state) => match self.card(&state.card_digest) {
@@ -91,7 +94,7 @@ impl View {
 
 pub struct Cluster {
     pub config: Config,
-    client: SchedulerClient<Channel>,
+    client: SchedulerClient<SecureChannel>,
     view: watch::Sender<View>,
     /// Set when the gateway is about to exit, so that requests still running can say so.
     pub closing: watch::Sender<bool>,
@@ -99,12 +102,12 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(config: Config) -> Result<Self, tonic::transport::Error> {
-        let client = SchedulerClient::new(spillway_proto::channel(&config.scheduler)?);
+        let client = SchedulerClient::new(config.security.channel(&config.scheduler)?);
         let (view, closing) = Default::default();
         Ok(Self { config, client: client.max_decoding_message_size(MAX_MESSAGE_BYTES), view, closing })
     }
 
-    pub fn client(&self) -> SchedulerClient<Channel> {
+    pub fn client(&self) -> SchedulerClient<SecureChannel> {
         self.client.clone()
     }
 
@@ -119,6 +122,12 @@ impl Cluster {
             let outcome = self.follow_one().await;
             self.view.send_modify(|view| {
                 let lost = view.state.take().is_some();
+                if let Some(refusal) = outcome.as_ref().err().and_then(spillway_proto::refusal) {
+                    let refused = Some((refusal.reason(), refusal.remedy()));
+                    if std::mem::replace(&mut view.refused, refused) != view.refused {
+                        tracing::error!("{refusal}");
+                    }
+                }
                 if lost {
                     let stopping = tokio::time::timeout(spillway_proto::STOP_SPREAD, shutdown.clone());
                     tokio::spawn(async move {
@@ -141,7 +150,7 @@ impl Cluster {
                 if state.max_model_len > 0 {
                     view.context = state.max_model_len;
                 }
-                view.state = Some(state);
+                (view.state, view.refused) = (Some(state), None);
             });
             if digest.is_empty() || self.view().card(&digest).is_some() {
                 continue;

@@ -7,6 +7,10 @@ use std::time::Duration;
 pub struct Config {
     /// The scheduler's address, as `host:port` or `http://host:port`. It need not be up yet.
     pub scheduler: String,
+    /// What the gateway shows the scheduler.
+    pub security: spillway_proto::Security,
+    /// Answers `/metrics`, and is kept told whether the gateway is ready.
+    pub monitor: spillway_telemetry::Monitor,
     /// The bearer token that every route but the probes asks for.
     pub api_key: Option<String>,
     /// The name that clients use for the model, in place of the one on its card.
@@ -23,6 +27,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             scheduler: "127.0.0.1:1920".into(),
+            security: Default::default(),
+            monitor: Default::default(),
             api_key: None,
             served_model_name: None,
             max_output_tokens: None,

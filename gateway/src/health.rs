@@ -19,6 +19,15 @@ pub fn routes() -> Router<Arc<Cluster>> {
         .route("/health", get(health))
 }
 
+/// Has `--metrics-port` answer `/readyz` as this port does.
+pub fn report_to_monitor(cluster: &Arc<Cluster>) {
+    let gateway = Arc::downgrade(cluster);
+    cluster.config.monitor.follow(move || {
+        let health = gateway.upgrade().map_or(Health::Unavailable, |cluster| cluster.view().verdict().health);
+        spillway_telemetry::Readiness::new(health.serves(), health.label())
+    });
+}
+
 fn code(health: Health) -> StatusCode {
     if health.serves() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }

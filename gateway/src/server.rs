@@ -32,6 +32,7 @@ pub async fn run(
     let cluster = Arc::new(Cluster::new(config).map_err(|error| {
         io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is no scheduler address: {error}"))
     })?);
+    health::report_to_monitor(&cluster);
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| {
         // Tokens are small and milliseconds apart, which Nagle's algorithm would turn into bursts.
@@ -56,7 +57,9 @@ pub async fn run(
 
 fn router(cluster: Arc<Cluster>) -> Router {
     let wrong_method = async || ApiError::WrongMethod;
+    let monitor = cluster.config.monitor.clone();
     openai::routes()
+        .route("/metrics", axum::routing::get(|| monitor.scrape()))
         .fallback(async || ApiError::UnknownRoute)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(cluster.clone(), require_key))

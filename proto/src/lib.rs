@@ -2,6 +2,7 @@
 
 mod card;
 mod prefix;
+mod security;
 mod transport;
 
 #[allow(clippy::large_enum_variant, clippy::doc_lazy_continuation, clippy::doc_overindented_list_items)]
@@ -12,6 +13,7 @@ mod generated {
 pub use card::{CardAssembler, CardError};
 pub use generated::*;
 pub use prefix::{extend_prefix, prefix_hashes};
+pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
 
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.

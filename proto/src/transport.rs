@@ -19,8 +19,12 @@ const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const STREAM_WINDOW: u32 = 256 << 10;
 
 /// A channel to the scheduler at `host:port` or `http://host:port`. It connects on first use, and again after a loss.
-/// Must be called inside a Tokio runtime.
+/// It has no credentials, which [`crate::Security::channel`] adds. Must be called inside a Tokio runtime.
 pub fn channel(address: &str) -> Result<Channel, Error> {
+    Ok(endpoint(address)?.connect_lazy())
+}
+
+pub(crate) fn endpoint(address: &str) -> Result<Endpoint, Error> {
     let uri = if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
     Ok(Endpoint::from_shared(uri)?
         .tcp_nodelay(true)
@@ -28,8 +32,7 @@ pub fn channel(address: &str) -> Result<Channel, Error> {
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .connect_lazy())
+        .initial_stream_window_size(STREAM_WINDOW))
 }
 
 /// The server side of [`channel`].

@@ -12,6 +12,8 @@ pub struct Config {
     pub max_lost_workers: u32,
     /// Ids of workers that count as missing whenever they are not attached.
     pub expected_workers: Vec<String>,
+    /// What callers must show, for all but health and reflection.
+    pub security: spillway_proto::Security,
 }
 
 impl Default for Config {
@@ -22,6 +24,7 @@ impl Default for Config {
             worker_wait: Duration::from_secs(120),
             max_lost_workers: 3,
             expected_workers: Vec::new(),
+            security: Default::default(),
         }
     }
 }

@@ -36,7 +36,7 @@ pub async fn run(args: cli::Bench, flags: cli::Environment) -> Result<()> {
     let client = client(http.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?);
     let mut supervisor = serve::Supervisor::new(flags)?;
     let work = async {
-        serve::launch(&args.model, &args.device, &args.engine, http, &mut supervisor).await?;
+        serve::launch(&args.model, &args.device, &args.engine, http, None, &mut supervisor).await?;
         measure_all(&args, &client, loaded(&client).await?).await
     };
     let outcome = tokio::select! {

@@ -1,6 +1,7 @@
 //! The command line. `serve` is made of the same groups of flags as the roles that it starts.
 
 mod groups;
+mod operations;
 mod read;
 mod roles;
 mod tools;
@@ -9,6 +10,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 pub use groups::*;
+pub use operations::*;
 pub use read::Environment;
 pub use roles::*;
 pub use tools::*;
@@ -23,6 +25,9 @@ pub struct Cli {
     /// How much to log: error, warn, info, debug or trace
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
     pub log_level: Level,
+    /// text, or json for one object a line
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
+    pub log_format: spillway_telemetry::log::Format,
 }
 
 #[derive(Subcommand)]

@@ -47,7 +47,7 @@ fn command() -> clap::Command {
 
 /// Refuses flags that `bench --url` would ignore. Their variables are let be, as they may be set for the server.
 fn check_bench(command: &clap::Command, matches: &ArgMatches) -> Result<(), clap::Error> {
-    const WITH_URL: [&str; 5] = ["url", "api-key", "rounds", "json", "log-level"];
+    const WITH_URL: [&str; 6] = ["url", "api-key", "rounds", "json", "log-level", "log-format"];
     let Some(matches) = matches.subcommand_matches("bench").filter(|bench| bench.contains_id("url")) else {
         return Ok(());
     };

@@ -3,7 +3,9 @@
 use clap::Args;
 use spillway_worker::DeviceSpec;
 
-use super::{ApiFlags, ChildFlags, EngineFlags, LOOPBACK, ModelFlags, QueueFlags};
+use super::{
+    ApiFlags, ChildFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, QueueFlags, SecurityFlags,
+};
 use crate::values;
 
 const DEFAULT_SCHEDULER: &str = "127.0.0.1:1920";
@@ -21,6 +23,10 @@ pub struct Serve {
     pub queue: QueueFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub monitor: MonitorFlags,
+    #[command(flatten)]
+    pub security: SecurityFlags,
 }
 
 #[derive(Args)]
@@ -33,13 +39,20 @@ pub struct Gateway {
     /// The model's name in the API [default: the name that the workers give]
     #[arg(long, value_name = "NAME", value_parser = values::word)]
     pub served_model_name: Option<String>,
+    /// The roles whose metrics are served with this one's, as `serve` gives them
+    #[arg(long, hide = true, value_name = "NAME=ADDRESS", value_delimiter = ',')]
+    pub siblings: Vec<String>,
     #[command(flatten)]
     pub child: ChildFlags,
+    #[command(flatten)]
+    pub monitor: MonitorFlags,
+    #[command(flatten)]
+    pub security: SecurityFlags,
 }
 
 #[derive(Args)]
 pub struct Scheduler {
-    /// The address to listen on. gRPC has no authentication, so keep it on a network that you trust
+    /// The address to listen on. Off loopback, it needs --cluster-token or --tls-cert
     #[arg(long, default_value = LOOPBACK)]
     pub host: String,
     /// The gRPC port
@@ -55,6 +68,12 @@ pub struct Scheduler {
     pub expected_workers: Vec<String>,
     #[command(flatten)]
     pub child: ChildFlags,
+    #[command(flatten)]
+    pub monitor: MonitorFlags,
+    #[command(flatten)]
+    pub security: SecurityFlags,
+    #[command(flatten)]
+    pub election: LeaseFlags,
 }
 
 #[derive(Args)]
@@ -80,4 +99,8 @@ pub struct Worker {
     pub engine: EngineFlags,
     #[command(flatten)]
     pub child: ChildFlags,
+    #[command(flatten)]
+    pub monitor: MonitorFlags,
+    #[command(flatten)]
+    pub security: SecurityFlags,
 }

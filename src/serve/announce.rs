@@ -12,25 +12,29 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use spillway_proto::{
-    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, WatchClusterRequest, WorkerStatus,
-    scheduler_client::SchedulerClient,
+    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, SecureChannel, WatchClusterRequest,
+    WorkerStatus, scheduler_client::SchedulerClient,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::sleep,
 };
-use tonic::transport::Channel;
 
 use crate::say;
 
 const RETRY: Duration = Duration::from_millis(100);
 
-pub async fn follow(scheduler: &str, mut address: SocketAddr, model: &str, has_key: bool) -> Result<Infallible> {
+pub async fn follow(
+    scheduler: SecureChannel,
+    mut address: SocketAddr,
+    model: &str,
+    has_key: bool,
+) -> Result<Infallible> {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    let mut client = SchedulerClient::new(spillway_proto::channel(scheduler)?);
+    let mut client = SchedulerClient::new(scheduler);
     let mut shown = Shown::default();
     loop {
         if let Ok(mut states) = client.watch_cluster(WatchClusterRequest {}).await {
@@ -100,7 +104,7 @@ async fn is_ready(address: SocketAddr) -> io::Result<bool> {
     Ok(reply.starts_with(b"HTTP/1.1 200"))
 }
 
-async fn fetch_card(client: &mut SchedulerClient<Channel>, digest: String) -> Option<ModelCard> {
+async fn fetch_card(client: &mut SchedulerClient<SecureChannel>, digest: String) -> Option<ModelCard> {
     let mut chunks = client.get_model_card(GetModelCardRequest { digest }).await.ok()?.into_inner();
     let mut assembler = CardAssembler::default();
     loop {

@@ -9,13 +9,14 @@ use anyhow::Result;
 use spillway_kernels::survey::usable_cores;
 use spillway_worker::DeviceSpec;
 
-use crate::{cli, model, os, roles::bind};
+use crate::{cli, credentials, model, monitoring, os, roles::bind};
 pub use supervisor::Supervisor;
 
-pub async fn run(args: cli::Serve, flags: cli::Environment) -> Result<()> {
+pub async fn run(mut args: cli::Serve, flags: cli::Environment) -> Result<()> {
     let stop = os::stop_signal()?;
     let http = bind(&args.api.host, args.api.port)?;
     let mut supervisor = Supervisor::new(flags)?;
+    args.security.cluster_token = Some(supervisor.token.clone());
     let outcome = tokio::select! {
         biased;
         () = stop => Ok(()),
@@ -32,11 +33,14 @@ pub async fn stop(supervisor: Supervisor) {
 
 async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor) -> Result<Infallible> {
     let address = http.local_addr()?;
-    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, supervisor).await?;
+    let security = credentials::read(&args.security)?;
+    let metrics_port = monitoring::bind(&args.api.host, &args.monitor)?.map(|free| free.local_addr()).transpose()?;
+    let metrics_port = metrics_port.map(|address| address.port());
+    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, metrics_port, supervisor).await?;
     if !address.ip().is_loopback() && args.api.api_key.is_none() {
         tracing::warn!("anyone who can reach {address} can use this server; --api-key would prevent that");
     }
-    announce::follow(&scheduler, address, &name, args.api.api_key.is_some()).await
+    announce::follow(security.channel(&scheduler)?, address, &name, args.api.api_key.is_some()).await
 }
 
 /// Starts every role, and returns the scheduler's address and the model's name.
@@ -45,17 +49,26 @@ pub async fn launch(
     devices: &[DeviceSpec],
     engine: &cli::EngineFlags,
     http: TcpListener,
+    metrics_port: Option<u16>,
     supervisor: &mut Supervisor,
 ) -> Result<(String, String)> {
     let grpc = bind(cli::LOOPBACK, 0)?;
     let scheduler = grpc.local_addr()?.to_string();
     let ids: Vec<_> = (0..devices.len()).map(|index| format!("worker-{index}")).collect();
+    let (mut listeners, mut siblings) = (Vec::new(), format!("scheduler={scheduler}"));
+    for id in &ids {
+        let listener = bind(cli::LOOPBACK, 0)?;
+        siblings += &format!(",{id}={}", listener.local_addr()?);
+        listeners.push(listener);
+    }
+    let mut gateway = vec![("scheduler", scheduler.clone().into()), ("siblings", siblings.into())];
+    gateway.extend(metrics_port.map(|port| ("metrics-port", port.to_string().into())));
 
     // These two need no model, and answer the probes while it downloads.
     supervisor.start("scheduler", "scheduler", &[("expected-workers", ids.join(",").into())], grpc)?;
-    supervisor.start("gateway", "gateway", &[("scheduler", scheduler.clone().into())], http)?;
+    supervisor.start("gateway", "gateway", &gateway, http)?;
     let model = model::find(model).await?;
-    for (id, device) in ids.iter().zip(devices) {
+    for ((id, device), listener) in ids.iter().zip(devices).zip(listeners) {
         let mut flags: Vec<(_, OsString)> = vec![
             ("worker-id", id.into()),
             ("device", device.to_string().into()),
@@ -66,7 +79,7 @@ pub async fn launch(
         if devices.len() > 1 && engine.moe_cpu_threads.unwrap_or(0) == 0 {
             flags.push(("moe-cpu-threads", thread_share(*device, usable_cores(), devices.len()).to_string().into()));
         }
-        supervisor.start(id, "worker", &flags, bind(cli::LOOPBACK, 0)?)?;
+        supervisor.start(id, "worker", &flags, listener)?;
     }
     Ok((scheduler, model.name))
 }

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use crate::{cli::Environment, os};
+use crate::{cli::Environment, credentials, os};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
@@ -26,6 +26,8 @@ pub struct Supervisor {
     program: PathBuf,
     /// The flags of `serve`. Children read theirs from the environment, which keeps the API key out of `ps`.
     environment: Environment,
+    /// The children's cluster token.
+    pub token: String,
     children: Vec<Supervised>,
 }
 
@@ -38,9 +40,10 @@ struct Supervised {
 }
 
 impl Supervisor {
-    pub fn new(environment: Environment) -> Result<Self> {
+    pub fn new(mut environment: Environment) -> Result<Self> {
+        let token = credentials::share_token(&mut environment)?;
         let program = std::env::current_exe().context("cannot find this program's file")?;
-        Ok(Self { program, environment, children: Vec::new() })
+        Ok(Self { program, environment, token, children: Vec::new() })
     }
 
     /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.
@@ -53,6 +56,8 @@ impl Supervisor {
     ) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args([role, "--supervised"]).envs(self.environment.iter().cloned()).kill_on_drop(true);
+        // One machine has one scheduler, and one metrics port, which `launch` gives to the gateway.
+        command.env_remove("SPILLWAY_LEASE").env_remove("SPILLWAY_METRICS_PORT");
         for (flag, value) in flags {
             command.arg(OsString::from_iter([OsString::from(format!("--{flag}=")), value.clone()]));
         }

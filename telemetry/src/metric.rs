@@ -138,9 +138,18 @@ pub fn model(name: &str) -> &'static str {
 }
 
 /// Describes the role's metrics to the recorder, and starts each at zero.
-pub fn declare(role: Role) {
+pub(crate) fn declare(role: Role) {
     ROLE.get_or_init(|| role);
     own_families().for_each(|family| family.start(""));
+}
+
+/// Sets the role's gauges to zero, for a scheduler that no longer leads.
+pub fn clear_gauges() {
+    let models = MODELS.lock().unwrap_or_else(PoisonError::into_inner);
+    for family in own_families().filter(|family| matches!(family.kind, Kind::Gauge)) {
+        let series = models.iter().chain(&[""]).flat_map(|model| family.series(model));
+        series.for_each(|labels| metrics::gauge!(family.name, labels).set(0));
+    }
 }
 
 fn own_families() -> impl Iterator<Item = &'static Family> {
@@ -148,19 +157,44 @@ fn own_families() -> impl Iterator<Item = &'static Family> {
 }
 
 impl Family {
+    /// The labels of each of a model's series.
+    fn series(&self, model: &'static str) -> Vec<Vec<Label>> {
+        let model = Vec::from_iter(self.by_model.then(|| Label::new("model", model)));
+        let Some((key, values)) = self.label else { return vec![model] };
+        values.iter().map(|value| [&model[..], &[Label::new(key, *value)]].concat()).collect()
+    }
+
     fn start(&self, model: &'static str) {
         let Self { name, help, .. } = *self;
-        let start = |label: Option<Label>| {
-            let labels: Vec<_> = self.by_model.then(|| Label::new("model", model)).into_iter().chain(label).collect();
+        for labels in self.series(model) {
             match self.kind {
                 Kind::Counter => drop(metrics::counter!(description: help, name, labels)),
                 Kind::Gauge => drop(metrics::gauge!(description: help, name, labels)),
                 Kind::Histogram(_) => drop(metrics::histogram!(description: help, name, labels)),
             }
-        };
-        match self.label {
-            Some((key, values)) => values.iter().for_each(|value| start(Some(Label::new(key, *value)))),
-            None => start(None),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn model_labels_are_plain_and_few() {
+        assert_eq!(model("a\"b\\\n} 1/é"), "a_b__} 1/é");
+        assert_eq!(model(&"é".repeat(1000)).chars().count(), MAX_MODEL_CHARS);
+        let labels: std::collections::HashSet<_> = (0..1000).map(|number| model(&number.to_string())).collect();
+        assert_eq!(labels.len(), MAX_MODELS - 2 + 1);
+        assert_eq!((model("0"), model("999")), ("0", "other"));
+    }
+
+    #[test]
+    fn the_manual_names_every_metric() {
+        let manual = include_str!("../../docs/monitoring.md");
+        for Family { name, label, .. } in FAMILIES {
+            let row = manual.lines().find(|row| row.starts_with(&format!("| `{name}`"))).expect(name);
+            assert!(label.iter().flat_map(|label| label.1).all(|value| row.contains(value)), "{row}");
         }
     }
 }

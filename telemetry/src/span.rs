@@ -2,9 +2,16 @@
 
 use std::collections::HashMap;
 
-use opentelemetry::{Context, propagation::TextMapPropagator, trace::Status};
+use opentelemetry::{
+    Context,
+    propagation::TextMapPropagator,
+    trace::{Status, TraceContextExt},
+};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tracing::{Span, field::Empty};
+use tracing::{
+    Span,
+    field::{Empty, display},
+};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 const HEADER: &str = "traceparent";
@@ -22,6 +29,7 @@ pub fn request_span(name: &str, request_id: &str, parent: &str) -> Span {
         otel.name = name,
         otel.kind = "server",
         request_id,
+        trace_id = Empty,
         model = Empty,
         outcome = Empty,
         worker = Empty,
@@ -34,6 +42,10 @@ pub fn request_span(name: &str, request_id: &str, parent: &str) -> Span {
         let headers = HashMap::from([(HEADER.to_owned(), parent.to_owned())]);
         // This fails only where traces are off.
         let _ = span.set_parent(TraceContextPropagator::new().extract_with_context(&Context::new(), &headers));
+    }
+    let context = span.context();
+    if context.has_active_span() {
+        span.record("trace_id", display(context.span().span_context().trace_id()));
     }
     span
 }

@@ -11,6 +11,10 @@ use spillway_kernels::watch::Watch;
 pub struct Config {
     /// The scheduler's gRPC address, such as `http://127.0.0.1:1920`.
     pub scheduler: String,
+    /// What the worker shows the scheduler, and asks of those who read its metrics over gRPC.
+    pub security: spillway_proto::Security,
+    /// Is kept told whether the worker is ready.
+    pub monitor: spillway_telemetry::Monitor,
     /// Names this worker among those of one scheduler.
     pub id: String,
     /// A checkpoint on this machine.

@@ -5,6 +5,7 @@
 mod config;
 mod engine;
 pub mod examine;
+mod health;
 pub mod inspect;
 mod link;
 mod plan;
@@ -19,10 +20,8 @@ use std::net::TcpListener;
 use std::time::Duration;
 use std::{io, thread};
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
-use tonic::transport::server::TcpIncoming;
-use tonic_health::ServingStatus;
 
 pub use config::{Config, MemoryConfig};
 pub use plan::{host::HostMemory, size};
@@ -43,10 +42,12 @@ const RELEASE_LIMIT: Duration = Duration::from_secs(3);
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()> + Send) -> io::Result<()> {
     let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
     config.memory.check().map_err(invalid)?;
-    let channel = spillway_proto::channel(&config.scheduler)
+    let channel = config
+        .security
+        .channel(&config.scheduler)
         .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let (security, monitor) = (config.security.clone(), config.monitor.clone());
+    let (refused, refusals) = watch::channel(None);
 
     let status = Status::new(config.id.clone(), config.device.to_string());
     let (sessions, session_queue) = mpsc::channel(1);
@@ -65,39 +66,15 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         tokio::time::sleep(DRAIN_LIMIT).await;
     };
     tokio::select! {
-        () = link::run(channel, status.clone(), sessions) => {}
+        () = link::run(channel, status.clone(), sessions, refused) => {}
         () = stop => {}
-        result = answer_health(listener, &status) => result.map_err(io::Error::other)?,
+        result = health::answer(listener, &security, &monitor, &status, refusals) => result?,
     }
     // A load cannot be interrupted, so it is not waited for.
     if status.watch().borrow().health().serves() {
         let _ = timeout(RELEASE_LIMIT, released).await;
     }
     Ok(())
-}
-
-async fn answer_health(listener: tokio::net::TcpListener, status: &Status) -> Result<(), tonic::transport::Error> {
-    let (reporter, service) = tonic_health::server::health_reporter();
-    let mut watch = status.watch();
-    let follow = async {
-        loop {
-            let serves = {
-                let status = watch.borrow_and_update();
-                status.health().serves() && !status.draining
-            };
-            reporter
-                .set_service_status("", if serves { ServingStatus::Serving } else { ServingStatus::NotServing })
-                .await;
-            if watch.changed().await.is_err() {
-                return Ok(());
-            }
-        }
-    };
-    tokio::select! {
-        biased;
-        result = follow => result,
-        result = spillway_proto::server().serve_with_incoming(service, TcpIncoming::from(listener)) => result,
-    }
 }
 
 /// Settings for a property test that tries the same cases on every run.

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
-use spillway_proto::{Health, MAX_MESSAGE_BYTES, WorkerMessage, WorkerStatus};
+use spillway_proto::{Health, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus};
 use tokio::sync::mpsc::{self, Sender};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 
 use crate::serve::Session;
 use crate::status::Status;
@@ -21,19 +20,25 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 type Lost = Box<dyn std::error::Error + Send + Sync>;
+/// Set from when the scheduler refuses this worker's credentials until it takes them.
+type Refused = tokio::sync::watch::Sender<Option<Refusal>>;
 
 /// Returns once the worker is draining and has no request left.
-pub async fn run(channel: Channel, status: Status, sessions: Sender<Session>) {
+pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, refused: Refused) {
     let mut client = WorkerLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let (mut watch, mut pause) = (status.watch(), FIRST_RETRY);
     while !watch.borrow().draining {
         let mut attached = false;
-        let outcome = attach(&mut client, &status, &sessions, &mut attached).await;
+        let outcome = attach(&mut client, &status, &sessions, &refused, &mut attached).await;
         if let Err(error) = outcome
             && !watch.borrow().draining
         {
             if attached {
                 tokio::spawn(report_loss(status.clone(), error));
+            } else if let Some(refusal) = error.downcast_ref().and_then(spillway_proto::refusal) {
+                if refused.send_replace(Some(refusal.clone())).as_ref() != Some(&refusal) {
+                    tracing::error!("{refusal}");
+                }
             } else if pause < SLOWEST_RETRY && 2 * pause >= SLOWEST_RETRY {
                 tracing::warn!("cannot reach the scheduler, and still trying: {error}");
             }
@@ -54,9 +59,10 @@ async fn report_loss(status: Status, error: Lost) {
 }
 
 async fn attach(
-    client: &mut WorkerLinkClient<Channel>,
+    client: &mut WorkerLinkClient<SecureChannel>,
     status: &Status,
     sessions: &Sender<Session>,
+    refused: &Refused,
     attached: &mut bool,
 ) -> Result<(), Lost> {
     let (outbound, queued) = mpsc::channel(QUEUE);
@@ -73,6 +79,7 @@ async fn attach(
         _ = watch.wait_for(|status| status.draining) => return Ok(()),
     };
     *attached = true;
+    refused.send_replace(None);
 
     let (changes, receiver) = mpsc::channel(QUEUE);
     let mut unopened = Some(receiver);

@@ -9,7 +9,6 @@ use std::{io, net::TcpListener, time::Duration};
 
 use spillway_proto::{self as proto, scheduler_server::SchedulerServer, worker_link_server::WorkerLinkServer};
 use tokio::sync::Notify;
-use tonic::transport::server::TcpIncoming;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::Config;
@@ -32,8 +31,8 @@ pub enum Error {
 
 /// Serves gateways and workers on `listener` until `shutdown` completes.
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    listener.set_nonblocking(true)?;
-    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));
+    let security = config.security.clone();
+    let incoming = security.incoming(listener)?;
     let service = Service::new(config);
     let (reporter, health) = tonic_health::server::health_reporter();
     report_health(&reporter, false).await;
@@ -42,13 +41,16 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
             .register_encoded_file_descriptor_set(proto::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
+    let gateways = SchedulerServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES);
+    let workers = WorkerLinkServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES);
     let closed = Notify::new();
     let server = proto::server()
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .add_service(SchedulerServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES))
-        .add_service(WorkerLinkServer::new(service.clone()).max_decoding_message_size(proto::MAX_MESSAGE_BYTES))
+        .add_service(security.guard(gateways))
+        .add_service(security.guard(workers))
+        .add_service(security.guard(spillway_telemetry::metrics_service()))
         .serve_with_incoming_shutdown(incoming, closed.notified());
     let stop = async {
         shutdown.await;

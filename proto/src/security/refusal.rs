@@ -1,0 +1,76 @@
+//! Tells a call that failed for its credentials, which dialling again will not mend, from one that found nobody.
+
+use std::{error::Error, fmt, io, iter::successors};
+
+use tokio_rustls::rustls;
+use tonic::{Code, Status};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Refusal {
+    NoToken,
+    WrongToken,
+    NoCertificate,
+    /// The caller speaks TLS, and the scheduler does not.
+    NoTls,
+    /// With the alert that the scheduler sent.
+    OwnCertificate(String),
+    /// With what is wrong with the scheduler's.
+    PeerCertificate(String),
+}
+
+impl Refusal {
+    pub fn reason(&self) -> String {
+        match self {
+            Self::NoToken => "the scheduler asks for a cluster token, and none was given".into(),
+            Self::WrongToken => "the cluster token is not the scheduler's".into(),
+            Self::NoCertificate => "the scheduler asks for a TLS certificate, and none was given".into(),
+            Self::NoTls => "the scheduler does not speak TLS".into(),
+            Self::OwnCertificate(alert) => format!("the scheduler refuses this role's certificate ({alert})"),
+            Self::PeerCertificate(why) => format!("the scheduler's certificate is not trusted ({why})"),
+        }
+    }
+
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::NoToken | Self::WrongToken => "give every role the same SPILLWAY_CLUSTER_TOKEN",
+            Self::NoCertificate | Self::NoTls => "give every role --tls-cert, --tls-key and --tls-ca",
+            Self::OwnCertificate(_) => {
+                "use a --tls-cert that is in date, allows client authentication and is signed by the scheduler's --tls-ca"
+            }
+            Self::PeerCertificate(_) => {
+                "give the scheduler a --tls-cert that is in date, names the host in --scheduler and is signed by this \
+                 role's --tls-ca"
+            }
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}; {}", self.reason(), self.remedy())
+    }
+}
+
+/// Why a call on a [`super::SecureChannel`] was refused, if that is how it failed.
+pub fn refusal(status: &Status) -> Option<Refusal> {
+    if status.code() == Code::Unauthenticated {
+        let said = [Refusal::NoToken, Refusal::NoCertificate].into_iter().find(|one| one.reason() == status.message());
+        return Some(said.unwrap_or(Refusal::WrongToken));
+    }
+    let mut causes = successors(status.source(), |&cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())? {
+        rustls::Error::AlertReceived(alert) => Some(Refusal::OwnCertificate(format!("{alert:?}"))),
+        rustls::Error::InvalidCertificate(why) => Some(Refusal::PeerCertificate(steady(why))),
+        rustls::Error::InvalidMessage(_) => Some(Refusal::NoTls),
+        _ => None,
+    }
+}
+
+/// Leaves out the time of day, which would make every attempt's refusal look new.
+fn steady(why: &rustls::CertificateError) -> String {
+    match why {
+        rustls::CertificateError::ExpiredContext { .. } => "it has expired".into(),
+        rustls::CertificateError::NotValidYetContext { .. } => "it is not valid yet".into(),
+        other => other.to_string(),
+    }
+}

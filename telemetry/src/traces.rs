@@ -1,0 +1,115 @@
+//! Sends spans to a collector, by OTLP over gRPC.
+//!
+//! A span that ends goes into a queue of bounded length, or is dropped if that is full. Threads of their own do the
+//! sending, so a collector that is absent or stalls holds up no request.
+
+use std::{
+    env, io,
+    str::FromStr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use opentelemetry::{KeyValue, trace::TracerProvider};
+use opentelemetry_otlp::WithTonicConfig;
+use opentelemetry_sdk::{
+    Resource,
+    error::OTelSdkResult,
+    trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
+};
+use tokio::runtime::{Builder, Runtime};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Uri};
+
+use crate::Role;
+
+const EXPORT_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the last spans may hold up an exit.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A collector's address.
+#[derive(Debug, Clone)]
+pub struct Collector(Uri);
+
+impl FromStr for Collector {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let url = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+        let fits = |uri: &Uri| {
+            let host = uri.host().is_some_and(|host| !host.is_empty());
+            host && matches!(uri.scheme_str(), Some("http" | "https")) && !text.contains('@')
+        };
+        url.parse().ok().filter(fits).map(Self).ok_or("give the URL of a gRPC receiver, such as http://127.0.0.1:4317")
+    }
+}
+
+impl Collector {
+    fn channel(&self) -> Result<Channel, tonic::transport::Error> {
+        let mut endpoint = Endpoint::from(self.0.clone()).connect_timeout(EXPORT_PATIENCE).timeout(EXPORT_PATIENCE);
+        if self.0.scheme_str() == Some("https") {
+            let mut trusted = rustls::RootCertStore::empty();
+            trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            endpoint = endpoint.tls_config(ClientTlsConfig::new().trust_anchors(trusted.roots))?;
+        }
+        Ok(endpoint.connect_lazy())
+    }
+}
+
+pub struct Traces {
+    provider: SdkTracerProvider,
+    /// Carries the connection, which must outlast the role's runtime for the last spans to leave.
+    runtime: Runtime,
+}
+
+impl Traces {
+    pub fn start(role: Role, collector: &Collector) -> io::Result<Self> {
+        let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("traces").enable_all().build()?;
+        let channel = runtime.block_on(async { collector.channel() }).map_err(io::Error::other)?;
+        let inner = opentelemetry_otlp::SpanExporter::builder().with_tonic().with_channel(channel).build();
+        let exporter =
+            Exporter { inner: inner.map_err(io::Error::other)?, to: collector.0.clone(), failing: false.into() };
+        let service = env::var("OTEL_SERVICE_NAME").ok().filter(|name| !name.is_empty());
+        let resource = Resource::builder()
+            .with_service_name(service.unwrap_or_else(|| format!("spillway-{}", role.name())))
+            .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
+            .build();
+        let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
+        Ok(Self { provider, runtime })
+    }
+
+    pub(crate) fn tracer(&self) -> SdkTracer {
+        self.provider.tracer("spillway")
+    }
+
+    /// Sends what is still queued.
+    pub fn finish(self) {
+        let _ = self.provider.shutdown_with_timeout(FLUSH_PATIENCE);
+        self.runtime.shutdown_background();
+    }
+}
+
+/// Logs when exports begin to fail, and when they work again.
+#[derive(Debug)]
+struct Exporter {
+    inner: opentelemetry_otlp::SpanExporter,
+    to: Uri,
+    failing: AtomicBool,
+}
+
+impl SpanExporter for Exporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let outcome = self.inner.export(batch).await;
+        match (&outcome, self.failing.swap(outcome.is_err(), Relaxed)) {
+            (Err(error), false) => {
+                tracing::warn!("spans are dropped until {} takes OTLP over gRPC, usually port 4317: {error}", self.to);
+            }
+            (Ok(()), true) => tracing::info!("spans reach {} again", self.to),
+            _ => {}
+        }
+        outcome
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.inner.set_resource(resource);
+    }
+}

@@ -1,0 +1,51 @@
+//! Says whether the worker is ready, through `grpc.health.v1` and the monitor's `/readyz`.
+
+use std::{io, net::TcpListener};
+
+use spillway_proto::{Health, Refusal, Security, WorkerStatus};
+use spillway_telemetry::{Monitor, Readiness};
+use tokio::sync::watch;
+use tonic_health::ServingStatus;
+
+use crate::status::Status;
+
+/// Also gives the worker's metrics to callers who have the credentials.
+pub async fn answer(
+    listener: TcpListener,
+    security: &Security,
+    monitor: &Monitor,
+    status: &Status,
+    mut refusals: watch::Receiver<Option<Refusal>>,
+) -> io::Result<()> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let mut statuses = status.watch();
+    let follow = async {
+        loop {
+            let readiness = readiness(&statuses.borrow_and_update(), refusals.borrow_and_update().as_ref());
+            let serving = if readiness.ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+            monitor.report(readiness);
+            reporter.set_service_status("", serving).await;
+            tokio::select! {
+                Ok(()) = statuses.changed() => {}
+                Ok(()) = refusals.changed() => {}
+                else => return Ok(()),
+            }
+        }
+    };
+    let metrics = security.guard(spillway_telemetry::metrics_service());
+    let server = spillway_proto::server().add_service(health).add_service(metrics);
+    tokio::select! {
+        biased;
+        result = follow => result,
+        result = server.serve_with_incoming(security.incoming(listener)?) => result.map_err(io::Error::other),
+    }
+}
+
+fn readiness(status: &WorkerStatus, refusal: Option<&Refusal>) -> Readiness {
+    let (health, reason, remedy) = match refusal {
+        _ if status.draining => return Readiness::new(false, "draining"),
+        Some(refusal) => (Health::Unavailable, refusal.reason(), refusal.remedy().into()),
+        None => (status.health(), status.reason.clone(), status.remedy.clone()),
+    };
+    Readiness { ready: health.serves(), status: health.label(), reason, remedy }
+}
