@@ -123,7 +123,7 @@ pub fn load(
         let rows = tokens.len();
         let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
         let pick = Pick { row: rows - 1, sampling: Sampling::GREEDY, forced: None, lane: Some(0), top_logprobs: 0 };
-        backend.launch(&Batch { tokens, sequences, picks: vec![pick] })?;
+        backend.launch(&Batch { tokens, sequences, picks: vec![pick], ..Batch::default() })?;
         if !backend.collect()?.first().is_some_and(|picked| picked.logprob.is_finite()) {
             return Err(Error::unavailable("the model's logits are not finite", NOT_FINITE_REMEDY));
         }

@@ -1,6 +1,6 @@
 //! One step's input and output. Prefill and decode differ only in how many tokens a sequence brings.
 
-use crate::{Layout, Op, Program, Result, ensure};
+use crate::{Layout, Op, Program, Result, Shaping, ensure};
 
 /// Tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -25,6 +25,17 @@ pub struct Sequence {
     pub state_from: u32,
     /// The slot that gets the new state. If it differs, `state_from` is left intact and the step can be undone.
     pub state_to: u32,
+}
+
+/// A copy of a sequence's recurrent state as it was part way through a step.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Snapshot {
+    /// An index into the batch's sequences.
+    pub sequence: usize,
+    /// How many of its rows come before: a positive multiple of [`PAGE_TOKENS`].
+    pub rows: usize,
+    /// A slot that nothing else in the step reads or writes.
+    pub slot: u32,
 }
 
 /// How a token is drawn: the largest `logit / temperature + gumbel(seed, position, id)` among the ids kept, where
@@ -75,12 +86,24 @@ pub struct Batch {
     pub sequences: Vec<Sequence>,
     /// In rising order of row, at most one for each.
     pub picks: Vec<Pick>,
+    /// In rising order of pick, and no more than a step may have sequences.
+    pub shapings: Vec<Shaping>,
+    /// In rising order of sequence, then of rows.
+    pub snapshots: Vec<Snapshot>,
 }
 
 impl Batch {
     /// Each row's position in its sequence.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.sequences.iter().flat_map(|sequence| sequence.position..sequence.position + sequence.rows)
+    }
+
+    pub fn shaping(&self, pick: usize) -> Option<&Shaping> {
+        self.shapings.binary_search_by_key(&pick, |shaping| shaping.pick).ok().map(|index| &self.shapings[index])
+    }
+
+    pub fn snapshots_of(&self, sequence: usize) -> impl Iterator<Item = &Snapshot> {
+        self.snapshots.iter().filter(move |snapshot| snapshot.sequence == sequence)
     }
 
     /// Checks every index against what was allocated. Back ends call this first, and their unsafe code relies on it.
@@ -109,9 +132,9 @@ impl Batch {
             };
             ensure!((index as usize) < limit, "{token:?} is not below {limit}");
         }
-        let ids_out = match program.ops.last() {
-            Some(Op::Sample(op)) => op.head.rows,
-            _ => 0,
+        let (ids_out, vocabulary) = match program.ops.last() {
+            Some(Op::Sample(op)) => (op.head.rows, op.vocabulary),
+            _ => (0, 0),
         };
         ensure!(self.picks.is_empty() || ids_out > 0, "this program cannot pick tokens");
         ensure!(self.picks.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
@@ -121,6 +144,31 @@ impl Batch {
                 && pick.forced.is_none_or(|id| (id as usize) < ids_out)
                 && pick.lane.is_none_or(|lane| (lane as usize) < layout.sequences);
             ensure!(fits, "{pick:?} is out of range");
+        }
+        self.check_shapings(layout, vocabulary)?;
+        self.check_snapshots(layout)
+    }
+
+    fn check_shapings(&self, layout: &Layout, vocabulary: usize) -> Result<()> {
+        let shapings = &self.shapings;
+        let ordered = shapings.is_sorted_by(|a, b| a.pick < b.pick);
+        ensure!(ordered && shapings.iter().all(|s| s.pick < self.picks.len()), "shapings must follow the picks");
+        let nudges: usize = shapings.iter().map(|shaping| shaping.nudges.len()).sum();
+        let fits = shapings.len() <= layout.sequences && nudges <= Shaping::most_nudges(layout, vocabulary);
+        ensure!(fits, "{} shapings with {nudges} nudges are too many for a step", shapings.len());
+        shapings.iter().try_for_each(|shaping| shaping.check(vocabulary))
+    }
+
+    fn check_snapshots(&self, layout: &Layout) -> Result<()> {
+        let ordered = self.snapshots.is_sorted_by(|a, b| (a.sequence, a.rows) < (b.sequence, b.rows));
+        ensure!(ordered, "snapshots must be in rising order");
+        for (index, snapshot) in self.snapshots.iter().enumerate() {
+            let Snapshot { sequence, rows, slot } = *snapshot;
+            let within = self.sequences.get(sequence).is_some_and(|s| (1..=s.rows).contains(&rows));
+            let shared = self.sequences.iter().any(|s| s.state_from == slot || s.state_to == slot)
+                || self.snapshots[..index].iter().any(|other| other.slot == slot);
+            let fits = within && rows % PAGE_TOKENS == 0 && (slot as usize) < layout.state_slots && !shared;
+            ensure!(fits, "{snapshot:?} is out of range, or shares its slot");
         }
         Ok(())
     }

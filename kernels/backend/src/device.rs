@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::{Batch, Buf, Footprint, Layout, Op, Picked, Program, Result};
+use crate::{Batch, Buf, Footprint, Layout, Op, Picked, Program, Result, ensure};
 
 /// The variant that every kernel has on every device.
 pub const PORTABLE: &str = "portable";
@@ -131,6 +131,19 @@ pub trait Backend: Send {
 
     fn stats(&self) -> Stats {
         Stats::default()
+    }
+
+    /// Gives the first `count` of the layout's lendable pages memory for the steps launched from now on, and the rest
+    /// of it back to the expert cache. At first none has any. If this fails, nothing has changed.
+    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+        ensure!(count == 0, "this device has no expert cache to borrow from");
+        Ok(())
+    }
+
+    /// For each layer with routed experts, which of them are in device memory. This is `Some` about once a second while
+    /// steps run, on a device with memory of its own.
+    fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
+        None
     }
 
     /// Turns the timing of kernels on or off. While it is on, steps do not run ahead. No step may be in flight.

@@ -41,6 +41,9 @@ pub struct Layout {
     pub sequences: usize,
     pub state_slots: usize,
     pub pages: usize,
+    /// The last this many of `pages` have memory only while the expert cache lends it: see
+    /// [`Backend::borrow_pages`](crate::Backend::borrow_pages).
+    pub lendable_pages: usize,
     pub experts: ExpertSettings,
     /// Threads that compute on the CPU; `None` lets the back end choose.
     pub cpu_threads: Option<usize>,

@@ -13,8 +13,9 @@ mod layout;
 mod op;
 mod program;
 mod random;
+mod shaping;
 
-pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token, gumbel};
+pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Snapshot, Token, gumbel};
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
 pub use device::{
@@ -28,3 +29,4 @@ pub use op::{
 };
 pub use program::{Buf, Buffer, Precision, Program};
 pub use random::bell;
+pub use shaping::{MAX_NUDGED, Nudge, Shaping};

@@ -32,10 +32,15 @@ DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 
 }
 DEVICE float current_tap(const DeltaArgs& args, u32 channel) { return args.conv[(channel + 1) * args.taps - 1]; }
 
-DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 channel) {
-    int first = max((int)sequence.rows + 1 - (int)args.taps, sequence.state_from == sequence.state_to ? 0 : -(int)sequence.position);
-    for (int token = first; token < (int)sequence.rows; token++)
-        history_in(args, sequence.state_to, sequence.position + token)[channel] = channel_input(args, sequence, channel, token);
+// The slot that keeps the state after this many of a sequence's rows, or 0.
+DEVICE u64 snapshot_after(const Sequence& sequence, u32 rows) {
+    return sequence.snapshots && rows % PAGE_TOKENS == 0 && rows <= sequence.rows ? sequence.snapshots[rows / PAGE_TOKENS - 1] : 0;
+}
+
+DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 channel, int rows, u64 slot) {
+    int first = max(rows + 1 - (int)args.taps, sequence.state_from == slot ? 0 : -(int)sequence.position);
+    for (int token = first; token < rows; token++)
+        history_in(args, slot, sequence.position + token)[channel] = channel_input(args, sequence, channel, token);
 }
 
 DEVICE u32 key_head_of(const DeltaArgs& args, u32 head) {

@@ -29,6 +29,8 @@ KERNEL(128, 1, DeltaArgs) {
                 column[i] = decay * column[i] + change * k[i];
                 read += column[i] * q[i];
             }
+            if (u64 slot = snapshot_after(sequence, token + 1))
+                for (u32 i = 0; i < keys; i++) matrix_in(args, slot, head)[j * keys + i] = column[i];
             result[j] = read * q_factor;
             squares += result[j] * result[j];
         }

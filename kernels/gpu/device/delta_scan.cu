@@ -54,8 +54,13 @@ KERNEL(THREADS, 1, DeltaArgs) {
     float state[KEY_DIM / 8][4];
     const float* from = matrix_in(args, sequence.state_from, head) + first_column * KEY_DIM;
     UNROLL for (int i = 0; i < KEY_DIM / 2; i++) state[i / 4][i % 4] = sequence.position ? from[down(i) * KEY_DIM + across(i)] : 0.0f;
+    auto store = [&](u64 slot) {
+        float* to = matrix_in(args, slot, head) + first_column * KEY_DIM;
+        UNROLL for (int i = 0; i < KEY_DIM / 2; i++) to[down(i) * KEY_DIM + across(i)] = state[i / 4][i % 4];
+    };
 
     for (u32 chunk = 0; chunk < chunks; chunk++) {
+        u64 snapshot = snapshot_after(sequence, (chunk + 1) * CHUNK);
         await_copies<STAGES - 2>();
         __syncthreads();
         fetch(chunk + STAGES - 1);
@@ -90,8 +95,7 @@ KERNEL(THREADS, 1, DeltaArgs) {
         }
         ValueRecord* record = value_record(args, sequence, chunk, head);
         UNROLL for (int i = 0; i < 16; i++) record->values[across(i)][first_column + down(i)] = out[i / 4][i % 4];
+        if (snapshot) store(snapshot);
     }
-
-    float* to = matrix_in(args, sequence.state_to, head) + first_column * KEY_DIM;
-    UNROLL for (int i = 0; i < KEY_DIM / 2; i++) to[down(i) * KEY_DIM + across(i)] = state[i / 4][i % 4];
+    store(sequence.state_to);
 }

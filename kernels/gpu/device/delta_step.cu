@@ -69,6 +69,6 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
         u32 i = threadIdx.x + r * THREADS;
         if (i >= CHANNELS || (!first_of_group && i < 2 * KEY_DIM)) continue;
         if (sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r]] = now[r];
-        else save_history(args, sequence, channel[r]);
+        else save_history(args, sequence, channel[r], 1, sequence.state_to);
     }
 }

@@ -28,12 +28,12 @@ DEVICE u32 heated(u32 heat, u32 now, u32 uses) {
 }
 
 // Threads look at different slots, so there are always enough to choose from if the cache has them.
-DEVICE void find_coldest(const PlanArgs& args, Plan& plan, u32 hand, u32 now) {
-    u32 slots[LOOKS], owners[LOOKS], heats[LOOKS], best = NONE;
-    if (threadIdx.x < args.slots && args.evicts) {
+DEVICE void find_coldest(const PlanArgs& args, Plan& plan, Window window, u32 now) {
+    u32 slots[LOOKS], owners[LOOKS], heats[LOOKS], best = NONE, count = window.end - window.first;
+    if (threadIdx.x < count && args.evicts) {
         UNROLL for (int i = 0; i < LOOKS; i++) {
             u32 offset = threadIdx.x + i * blockDim.x;
-            slots[i] = args.first_slot + (hand + (offset < args.slots ? offset : threadIdx.x)) % args.slots;
+            slots[i] = window.first + (window.hand + (offset < count ? offset : threadIdx.x)) % count;
             owners[i] = args.cache.owners[slots[i]];
         }
         UNROLL for (int i = 0; i < LOOKS; i++) heats[i] = args.cache.heat[owners[i]];
@@ -82,14 +82,14 @@ DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
 }
 
 // One warp settles what becomes of each miss.
-DEVICE void share_misses(const PlanArgs& args, Plan& plan, const Costs& costs, float credit, u32 hand) {
+DEVICE void share_misses(const PlanArgs& args, Plan& plan, const Costs& costs, float credit, Window window) {
     u32 wanted = args.hybrid ? best_split(args, plan, costs) : plan.pinned_misses;
     // Every miss earns a share of a fill, so the cache follows the workload even where the CPU is always faster.
     credit = fminf(credit + plan.misses * costs.fill_share, 2.0f);
     if (!wanted && credit >= 1) wanted = 1;
     u32 taken = evict(args, plan, wanted);
     if (LANE) return;
-    if (taken) *args.hand = (hand + LOOKS * blockDim.x) % args.slots;
+    if (taken) args.window->hand = (window.hand + LOOKS * blockDim.x) % (window.end - window.first);
     args.state->credit = fmaxf(credit - taken, 0.0f);
     // An unpinned expert is computed by the CPU, which also leaves a copy where the device can reach it.
     plan.pulls = min(taken, plan.pinned_misses);
@@ -138,7 +138,8 @@ KERNEL(1024, 1, PlanArgs) {
     __shared__ Plan plan;
     __shared__ u64 sources[EXPERTS];
     // Only earlier plans change these tables, and they are over.
-    u32 expert = threadIdx.x, slot = NONE, heat = 0, hand = *args.hand;
+    u32 expert = threadIdx.x, slot = NONE, heat = 0;
+    Window window = *args.window;
     u64 address = 0;
     if (expert < args.route.experts) {
         plan.counts[expert] = 0;
@@ -150,7 +151,7 @@ KERNEL(1024, 1, PlanArgs) {
     if (threadIdx.x == 0) plan.hits = plan.misses = plan.pinned_misses = plan.pulls = plan.staged = 0;
     PlanState before = *args.state;
     Costs costs = *args.costs;
-    find_coldest(args, plan, hand, costs.now);
+    find_coldest(args, plan, window, costs.now);
     __syncthreads();
     begin();
 
@@ -179,7 +180,7 @@ KERNEL(1024, 1, PlanArgs) {
             plan.missing[rank] = mine % 1024;
         }
         __syncthreads();
-        if (WARP == 0) share_misses(args, plan, costs, before.credit, hand);
+        if (WARP == 0) share_misses(args, plan, costs, before.credit, window);
         __syncthreads();
     }
     if (threadIdx.x < plan.pulls) {

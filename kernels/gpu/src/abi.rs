@@ -1,6 +1,6 @@
 //! The structs and constants that the host and the kernels share. Their C declarations are generated from here.
 
-use spillway_backend::{MAX_TOP_LOGPROBS, PAGE_TOKENS};
+use spillway_backend::{MAX_NUDGED, MAX_TOP_LOGPROBS, PAGE_TOKENS};
 
 use crate::shared::{Bf16, Ptr, Shared, shared_structs};
 
@@ -52,7 +52,8 @@ pub fn header() -> String {
         ("STORE_ADD", Store::Add as u32),
         ("STORE_BF16", Store::Bf16 as u32),
     ];
-    constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n")).concat() + &declarations()
+    let constants = constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n")).concat();
+    format!("{constants}constexpr float MAX_NUDGED = {MAX_NUDGED:e}f;\n{}", declarations())
 }
 
 shared_structs! {
@@ -63,6 +64,8 @@ shared_structs! {
         /// Addresses of state slots.
         state_from: u64,
         state_to: u64,
+        /// For every `PAGE_TOKENS` rows, the slot that keeps the state after them, or 0. Null if none does.
+        snapshots: Ptr<u64>,
         first_row: u32,
         rows: u32,
         position: u32,
@@ -72,8 +75,16 @@ shared_structs! {
         first_chunk: u32,
     }
 
+    /// The kernel leaves the model's own logit in `penalty`.
+    Nudge { id: u32, penalty: f32, bias: f32 }
+
     Pick {
         seed: u64,
+        /// A bit for each id; null allows all.
+        allowed: Ptr<u32>,
+        nudges: Ptr<Nudge>,
+        nudge_count: u32,
+        min_p: f32,
         row: u32,
         position: u32,
         temperature: f32,
@@ -241,7 +252,7 @@ shared_structs! {
         top_k: u32,
     }
 
-    /// The expert cache's tables. Experts are numbered across layers.
+    /// The expert cache's tables. Experts are numbered across layers, and the number after the last owns empty slots.
     Cache {
         slot_of: Ptr<u32>,
         /// Each expert's address in pinned host memory, or 0.
@@ -251,6 +262,12 @@ shared_structs! {
         /// For each expert, cached or not; see `plan.cu`.
         heat: Ptr<u32>,
     }
+
+    /// A class has the slots from `class_first` to `end`, and those before `first` are lent. The search for a slot to
+    /// evict starts `hand` after `first`.
+    Window { hand: u32, first: u32, end: u32, class_first: u32 }
+
+    LendArgs { cache: Cache, windows: Ptr<Window>, lent_from: Ptr<u32>, classes: u32, nobody: u32, pages: u32 }
 
     /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
     Costs {
@@ -283,7 +300,7 @@ shared_structs! {
         mailbox: Mailbox,
         state: Ptr<PlanState>,
         costs: Ptr<Costs>,
-        hand: Ptr<u32>,
+        window: Ptr<Window>,
         list: Ptr<Work>,
         scales: Ptr<f32>,
         input: Ptr<Bf16>,
@@ -291,8 +308,6 @@ shared_structs! {
         list_length: u32,
         layer: u32,
         first_expert: u32,
-        first_slot: u32,
-        slots: u32,
         width: u32,
         hybrid: u32,
         /// Whether there are experts outside the cache.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use half::bf16;
 use spillway_backend::{
@@ -15,7 +16,10 @@ use crate::experts::Experts;
 use crate::host_memory::Pinned;
 use crate::queue::{Queue, Recording};
 use crate::shared::{Ptr, get_all, to_bytes};
-use crate::step::Step;
+use crate::step::{Pages, Step, Tables};
+
+/// How often the host looks at what the expert cache holds.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The queue comes first: it must finish its work and release its pins before the memory under them goes.
 pub struct Memory {
@@ -27,6 +31,7 @@ pub struct Memory {
 struct InFlight {
     side: usize,
     decode: bool,
+    surveys: bool,
     /// How many of the likeliest tokens each pick lists.
     tops: Vec<usize>,
 }
@@ -41,6 +46,8 @@ pub struct GpuBackend {
     ended: [Event; 2],
     in_flight: VecDeque<InFlight>,
     next_side: usize,
+    next_survey: Instant,
+    residency: Option<Vec<Vec<bool>>>,
     /// Set once a step fails part way, after which the device's state is unknown.
     broken: Option<Error>,
     pub warnings: Vec<String>,
@@ -49,8 +56,22 @@ pub struct GpuBackend {
 impl GpuBackend {
     pub fn new(mut memory: Memory, program: Arc<Program>, layout: Layout, wiring: Wiring) -> Result<Self> {
         let ended = [memory.queue.event()?, memory.queue.event()?];
-        let (graphs, in_flight, warnings) = Default::default();
-        Ok(Self { memory, program, layout, wiring, graphs, ended, in_flight, next_side: 0, broken: None, warnings })
+        let (graphs, in_flight, next_side, residency, broken, warnings) = Default::default();
+        let next_survey = Instant::now();
+        Ok(Self {
+            memory,
+            program,
+            layout,
+            wiring,
+            graphs,
+            ended,
+            in_flight,
+            next_side,
+            next_survey,
+            residency,
+            broken,
+            warnings,
+        })
     }
 
     /// How many tokens the program can pick from.
@@ -73,11 +94,16 @@ impl GpuBackend {
         Ok(true)
     }
 
-    fn enqueue(&mut self, step: &Step, side: usize) -> Result<()> {
+    /// `used` are the bytes written to the tables and to the extras.
+    fn enqueue(&mut self, step: &Step, &InFlight { side, surveys, .. }: &InFlight, used: [usize; 2]) -> Result<()> {
         let graph = self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, self.memory.queue.profile.on)]);
-        let (Memory { queue, experts, .. }, Wiring { pass, tables, report, .. }) = (&mut self.memory, &self.wiring);
+        let (Memory { queue, experts, .. }, Wiring { pass, tables, extras, report, .. }) =
+            (&mut self.memory, &self.wiring);
         experts.set_active(true);
-        queue.copy(tables.device, tables.host[side], step.table_bytes)?;
+        queue.copy(tables.device, tables.host[side], used[0])?;
+        if used[1] > 0 {
+            queue.copy(extras.device, extras.host[side], used[1])?;
+        }
         if !step.is_decode() {
             experts.begin_prefill(queue, step.tokens)?;
         }
@@ -86,6 +112,9 @@ impl GpuBackend {
             None => pass.launch(queue, step, experts)?,
         }
         queue.copy(report.host[side], report.device, answers_offset() + step.picks * ANSWER_WORDS * 4)?;
+        if surveys {
+            experts.survey(queue)?;
+        }
         queue.record(self.ended[side])
     }
 
@@ -124,13 +153,23 @@ impl Backend for GpuBackend {
         self.usable()?;
         ensure!(self.in_flight.len() < 2, "two steps are already in flight");
         batch.check(&self.program, &self.layout)?;
-        let (side, Wiring { pages, states, tables, .. }) = (self.next_side, &self.wiring);
-        // SAFETY: the step that last used this side has been collected.
-        let out = unsafe { self.memory.pinned.slice(tables.host[side], tables.bytes) };
-        let step = Step::write(batch, self.memory.experts.costs(), *pages, *states, out, tables.device)?;
-        self.enqueue(&step, side).map_err(|error| self.fail(error))?;
+        let (side, Wiring { pages, states, tables, extras, .. }) = (self.next_side, &self.wiring);
+        let Memory { queue, experts, pinned } = &self.memory;
+        let mut out = [tables, extras].map(|exchange| {
+            // SAFETY: the step that last used this side has been collected, and the two do not overlap.
+            let out = unsafe { pinned.slice(exchange.host[side], exchange.bytes) };
+            Tables { out, device: exchange.device, used: 0 }
+        });
+        let own_count = self.layout.pages.saturating_sub(self.layout.lendable_pages);
+        let pages = Pages { own: *pages, own_count, lent: experts.lent_pages() };
+        let step = Step::write(batch, experts.costs(), pages, *states, &mut out)?;
+        let used = out.map(|tables| tables.used);
+        let due = Instant::now() >= self.next_survey && !self.in_flight.iter().any(|flight| flight.surveys);
+        let surveys = due && !experts.map.layers.is_empty() && !queue.profile.on;
         let tops = batch.picks.iter().map(|pick| pick.top_logprobs.min(self.vocabulary())).collect();
-        self.in_flight.push_back(InFlight { side, decode: step.is_decode(), tops });
+        let flight = InFlight { side, decode: step.is_decode(), surveys, tops };
+        self.enqueue(&step, &flight, used).map_err(|error| self.fail(error))?;
+        self.in_flight.push_back(flight);
         self.next_side = 1 - side;
         Ok(())
     }
@@ -152,6 +191,11 @@ impl Backend for GpuBackend {
             )
         };
         experts.observe(state[0].totals, flight.decode);
+        if flight.surveys {
+            // SAFETY: only one step in flight surveys, and it has ended.
+            self.residency = Some(unsafe { experts.surveyed() });
+            self.next_survey = Instant::now() + SURVEY_INTERVAL;
+        }
         let answers = words.chunks(ANSWER_WORDS).zip(flight.tops).map(|(words, top)| {
             let mut pairs = words.as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits)));
             let (token, logprob) = pairs.next().unwrap_or((0, f32::NAN));
@@ -162,6 +206,15 @@ impl Backend for GpuBackend {
 
     fn runs_ahead(&self) -> bool {
         !self.memory.queue.profile.on
+    }
+
+    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+        self.usable()?;
+        self.memory.experts.lend(&mut self.memory.queue, count)
+    }
+
+    fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
+        self.residency.take()
     }
 
     fn set_profiling(&mut self, on: bool) {

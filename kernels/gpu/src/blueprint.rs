@@ -6,7 +6,7 @@ use crate::abi::{ANSWER_WORDS, PlanState};
 use crate::arena::{Arena, Region, aligned};
 use crate::builder::{Builder, Content};
 use crate::driver::Target;
-use crate::experts::Map;
+use crate::experts::{Loans, Map};
 use crate::ops::Pass;
 use crate::profile;
 use crate::shared::Ptr;
@@ -47,6 +47,7 @@ pub struct Wiring {
     pub pages: Parts,
     pub states: Parts,
     pub tables: Exchange,
+    pub extras: Exchange,
     pub report: Exchange,
 }
 
@@ -65,19 +66,23 @@ impl Blueprint {
     /// Lays out a checked program. Its sizes do not depend on the choices.
     pub fn new(target: &Target, program: &Program, layout: &Layout, choices: &Choices, arena: Arena) -> Self {
         let mut b = Builder::new(target, program, layout, arena);
-        let picks = if matches!(program.ops.last(), Some(Op::Sample(_))) { layout.step_tokens } else { 0 };
+        let (picks, vocabulary) =
+            if let Some(Op::Sample(op)) = program.ops.last() { (layout.step_tokens, op.vocabulary) } else { (0, 0) };
         let tables = Exchange::new(&mut b.arena, Step::capacity(layout));
+        let extras = Exchange::new(&mut b.arena, Step::extras_capacity(layout, vocabulary));
         let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
         let stamps = b.arena.take(Region::Tables, profile::MOST_LAUNCHES);
-        let map = Map::new(&mut b, program, report.device.cast());
+        let mut map = Map::new(&mut b, program, report.device.cast());
         let pass = Pass::new(&mut b, program, choices, &map, report.device.at(answers_offset()).cast());
         let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
+        let own_pages = layout.pages.saturating_sub(layout.lendable_pages);
+        map.loans = Loans::new(&map.classes, layout.pages - own_pages, page_bytes);
         let mut parts =
             |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
         let (pages, states) =
-            (parts(Region::Pages, layout.pages, page_bytes), parts(Region::States, layout.state_slots, state_bytes));
+            (parts(Region::Pages, own_pages, page_bytes), parts(Region::States, layout.state_slots, state_bytes));
         Self {
-            wiring: Wiring { pass, buffers, pages, states, tables, report },
+            wiring: Wiring { pass, buffers, pages, states, tables, extras, report },
             map,
             stamps,
             arena,

@@ -66,6 +66,7 @@ const FILES: &[(&str, &str)] = embed![
     "formats/tq3_1s.cuh",
     "fragments.cuh",
     "gather.cu",
+    "lend.cu",
     "norm.cu",
     "plan.cu",
     "post.cu",

@@ -1,8 +1,8 @@
 //! A batch as the tables that kernels read.
 
-use spillway_backend::{Batch, Layout, PAGE_TOKENS, Result, Token, ensure};
+use spillway_backend::{Batch, Layout, PAGE_TOKENS, Result, Shaping, Token, ensure};
 
-use crate::abi::{Costs, DELTA_CHUNK, NONE, Pick, Row, Sequence};
+use crate::abi::{Costs, DELTA_CHUNK, NONE, Nudge, Pick, Row, Sequence};
 use crate::arena::aligned;
 use crate::shared::{Ptr, Shared, put_all};
 
@@ -23,6 +23,22 @@ impl Parts {
     }
 }
 
+/// The KV cache's own pages, and after them those that the expert cache has lent.
+#[derive(Debug, Clone, Copy)]
+pub struct Pages<'a> {
+    pub own: Parts,
+    pub own_count: usize,
+    pub lent: &'a [u64],
+}
+
+impl Pages<'_> {
+    fn address(&self, id: u32) -> Result<u64> {
+        let Some(index) = (id as usize).checked_sub(self.own_count) else { return Ok(self.own.address(id)) };
+        ensure!(index < self.lent.len(), "page {id} has no memory, as only {} are borrowed", self.lent.len());
+        Ok(self.lent[index])
+    }
+}
+
 /// A step's sizes, and where its tables are on the device. For a decode step, both follow from `tokens` and `picks`.
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
@@ -37,7 +53,6 @@ pub struct Step {
     pub sequence_table: Ptr<Sequence>,
     pub pick_table: Ptr<Pick>,
     pub page_table: Ptr<u64>,
-    pub table_bytes: usize,
 }
 
 impl Step {
@@ -50,33 +65,46 @@ impl Step {
         self.sequence_table.at(self.singles)
     }
 
-    /// The most bytes that tables can take. Sequences may share pages, so ids can repeat.
+    /// The most bytes that tables can take. Sequences may share pages, so each could list them all.
     pub fn capacity(layout: &Layout) -> usize {
         aligned(size_of::<Costs>())
             + aligned(layout.step_tokens * size_of::<Row>())
             + aligned(layout.sequences * size_of::<Sequence>())
             + aligned(layout.step_tokens * size_of::<Pick>())
-            + aligned(layout.pages.saturating_mul(layout.sequences.min(8) * size_of::<u64>()))
+            + aligned(layout.pages.saturating_mul(layout.sequences * size_of::<u64>()))
     }
 
-    /// Writes the tables of a checked batch into `out`, which is then copied to `device`.
+    /// The most bytes that snapshots, masks and nudges can take.
+    pub fn extras_capacity(layout: &Layout, vocabulary: usize) -> usize {
+        // Each sequence's snapshots and nudges may end in padding.
+        layout.sequences * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
+            + aligned(layout.step_tokens / PAGE_TOKENS * size_of::<u64>())
+            + aligned(Shaping::most_nudges(layout, vocabulary) * size_of::<Nudge>())
+    }
+
+    /// Writes the tables of a checked batch. Kernels reach what is in `extras` only through addresses in `tables`.
     pub fn write(
         batch: &Batch,
         costs: Costs,
-        pages: Parts,
+        pages: Pages<'_>,
         states: Parts,
-        out: &mut [u8],
-        device: Ptr<u8>,
+        [tables, extras]: &mut [Tables<'_>; 2],
     ) -> Result<Self> {
         let singles = batch.sequences.iter().filter(|sequence| sequence.rows == 1).count();
         let mut sequences = vec![Sequence::default(); batch.sequences.len()];
         let (mut rows, mut addresses) = (Vec::with_capacity(batch.tokens.len()), Vec::new());
         let (mut next_single, mut next_run, mut chunks) = (0, singles, 0);
-        for sequence in &batch.sequences {
+        for (index, sequence) in batch.sequences.iter().enumerate() {
+            let mut snapshots = Vec::new();
+            for snapshot in batch.snapshots_of(index) {
+                snapshots.resize(sequence.rows / PAGE_TOKENS, 0);
+                snapshots[snapshot.rows / PAGE_TOKENS - 1] = states.address(snapshot.slot);
+            }
             let place = if sequence.rows == 1 { &mut next_single } else { &mut next_run };
             sequences[*place] = Sequence {
                 state_from: states.address(sequence.state_from),
                 state_to: states.address(sequence.state_to),
+                snapshots: extras.append_any(&snapshots)?,
                 first_row: rows.len() as u32,
                 rows: sequence.rows as u32,
                 position: sequence.position as u32,
@@ -92,7 +120,9 @@ impl Step {
                 Row { token, lane, position, sequence: *place as u32 }
             }));
             let used = (sequence.position + sequence.rows).div_ceil(PAGE_TOKENS);
-            addresses.extend(sequence.pages[..used].iter().map(|&page| pages.address(page)));
+            for &page in &sequence.pages[..used] {
+                addresses.push(pages.address(page)?);
+            }
             chunks += sequence.rows.div_ceil(DELTA_CHUNK);
             *place += 1;
         }
@@ -106,8 +136,19 @@ impl Step {
             forced: pick.forced.unwrap_or(NONE),
             lane: pick.lane.unwrap_or(NONE),
             top_logprobs: pick.top_logprobs as u32,
+            ..Pick::default()
         });
-        let mut tables = Tables { out, device, used: 0 };
+        let mut picks: Vec<_> = picks.collect();
+        for Shaping { pick, nudges, allowed, min_p } in &batch.shapings {
+            let nudges = Vec::from_iter(nudges.iter().map(|n| Nudge { id: n.id, penalty: n.penalty, bias: n.bias }));
+            picks[*pick] = Pick {
+                allowed: extras.append_any(allowed.as_deref().unwrap_or_default())?,
+                nudges: extras.append_any(&nudges)?,
+                nudge_count: nudges.len() as u32,
+                min_p: *min_p,
+                ..picks[*pick]
+            };
+        }
         Ok(Self {
             tokens: rows.len(),
             singles,
@@ -117,9 +158,8 @@ impl Step {
             costs: tables.append(&[costs])?,
             row_table: tables.append(&rows)?,
             sequence_table: tables.append(&sequences)?,
-            pick_table: tables.append(&picks.collect::<Vec<_>>())?,
+            pick_table: tables.append(&picks)?,
             page_table: tables.append(&addresses)?,
-            table_bytes: tables.used,
         })
     }
 }
@@ -138,5 +178,10 @@ impl Tables<'_> {
         ensure!(self.used <= self.out.len(), "a step's tables exceed their {} bytes", self.out.len());
         put_all(values, &mut self.out[start..]);
         Ok(self.device.at(start).cast())
+    }
+
+    /// Null if there are no values.
+    fn append_any<T: Shared>(&mut self, values: &[T]) -> Result<Ptr<T>> {
+        if values.is_empty() { Ok(Ptr::default()) } else { self.append(values) }
     }
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use half::bf16;
 use spillway_backend::{
-    Backend, Batch, Buf, MAX_TOP_LOGPROBS, Moe, Op, PAGE_TOKENS, Pick, Precision, Program, Result, Sample, Sampling,
-    Sequence, Token,
+    Backend, Batch, Buf, MAX_TOP_LOGPROBS, Moe, Nudge, Op, PAGE_TOKENS, Pick, Precision, Program, Result, Sample,
+    Sampling, Sequence, Shaping, Token,
 };
 
 use super::Step;
+use super::script::STREAMS;
 use crate::noise::Noise;
 use crate::reference::{Logits, project};
 
@@ -47,8 +48,8 @@ pub struct Author<'a> {
 
 impl<'a> Author<'a> {
     /// Runs every step on the reference.
-    pub fn in_order(mut self, script: Vec<Vec<Sequence>>) -> Result<Vec<Step>> {
-        let mut batches: Vec<Batch> = script.into_iter().map(|sequences| self.batch(sequences)).collect();
+    pub fn in_order(mut self, script: Vec<Batch>) -> Result<Vec<Step>> {
+        let mut batches: Vec<Batch> = script.into_iter().map(|outline| self.batch(outline)).collect();
         if let ([Op::Embed(_), .., Op::Sample(_)], [.., first, second]) = (&self.program.ops[..], &mut batches[..]) {
             self.chain(first, second);
         }
@@ -56,14 +57,15 @@ impl<'a> Author<'a> {
     }
 
     /// For an op that treats rows alike: runs `distinct` rows on the reference, and deals them out to every step.
-    pub fn pooled(mut self, script: Vec<Vec<Sequence>>, distinct: usize) -> Result<Vec<Step>> {
+    pub fn pooled(mut self, script: Vec<Batch>, distinct: usize) -> Result<Vec<Step>> {
         let pages = (0..distinct.div_ceil(PAGE_TOKENS) as u32).collect();
-        let mut batch = self.batch(vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }]);
+        let sequences = vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }];
+        let mut batch = self.batch(Batch { sequences, ..Batch::default() });
         batch.picks = self.sample().map_or(Vec::new(), |op| (0..distinct).map(|row| self.pick(op, row)).collect());
         let pool = self.step(batch)?;
         let mut dealt = 0;
-        let deal = |sequences| {
-            let batch = self.batch(sequences);
+        let deal = |outline| {
+            let batch = self.batch(outline);
             let rows: Vec<usize> = (dealt..dealt + batch.tokens.len()).map(|row| row % distinct).collect();
             // No row of a step gets what it had in the step before.
             dealt += 1 + self.noise.below(distinct - 1);
@@ -123,7 +125,7 @@ impl<'a> Author<'a> {
         }
     }
 
-    fn batch(&mut self, sequences: Vec<Sequence>) -> Batch {
+    fn batch(&mut self, Batch { sequences, snapshots, .. }: Batch) -> Batch {
         let ids = if let Some(Op::Embed(op)) = self.program.ops.first() { op.table.rows } else { 1 };
         let mut batch = Batch::default();
         for sequence in &sequences {
@@ -138,7 +140,26 @@ impl<'a> Author<'a> {
                 batch.picks.extend(self.sample().map(|op| self.pick(op, row)));
             }
         }
-        Batch { sequences, ..batch }
+        for pick in (1..batch.picks.len()).step_by(3).take(STREAMS) {
+            batch.shapings.extend(self.sample().map(|op| self.shaping(op, pick)));
+        }
+        Batch { sequences, snapshots, ..batch }
+    }
+
+    /// Each of the three changes, alone and with the others. A mask allows one id, a few, or half.
+    fn shaping(&mut self, op: &Sample, pick: usize) -> Shaping {
+        let (ids, noise) = (op.vocabulary, &mut self.noise);
+        let stride = 1 + ids / 2000 + noise.below(3);
+        let nudged = (noise.below(stride)..ids * noise.below(2)).step_by(stride);
+        let nudges = nudged.map(|id| Nudge { id: id as u32, penalty: [1.0, 1.3, 0.8][id % 3], bias: noise.normal() });
+        let nudges = nudges.collect();
+        let allowed = [None, Some(0), Some(ids / 5), Some(1)][noise.below(4)].map(|gap| {
+            let mut mask = vec![0; ids.div_ceil(32)];
+            let (first, step) = if gap == 0 { (noise.below(ids), ids) } else { (0, gap + 1) };
+            (first..ids).step_by(step).for_each(|id| mask[id / 32] |= 1 << (id % 32));
+            mask
+        });
+        Shaping { pick, nudges, allowed, min_p: [0.0, 0.3][noise.below(2)] }
     }
 
     fn pick(&mut self, op: &Sample, row: usize) -> Pick {
@@ -164,6 +185,7 @@ impl<'a> Author<'a> {
 
     /// Has the second step take its tokens from the lanes that the first one draws into.
     fn chain(&mut self, first: &mut Batch, second: &mut Batch) {
+        first.shapings.iter_mut().for_each(|shaping| shaping.min_p = 0.0);
         let lanes = self.noise.shuffled(first.picks.len());
         for ((pick, token), lane) in first.picks.iter_mut().zip(second.tokens.iter_mut().rev()).zip(lanes) {
             // So hot that the noise alone decides, and no near tie sends the two devices different ways.

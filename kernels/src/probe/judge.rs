@@ -3,7 +3,7 @@
 //! Rounding to bf16 moves a value by at most 0.39%, and a row of them by about 0.17%. Each tolerance is about three
 //! times what the roundings that a back end may make add up to.
 
-use spillway_backend::{Format, Op, Pick, Picked, Program, Sampling};
+use spillway_backend::{Format, Op, Pick, Picked, Program, Sampling, Shaping};
 
 use crate::reference::Logits;
 
@@ -47,17 +47,23 @@ pub fn row_error(found: &[f32], wanted: &[f32], base: Option<&[f32]>) -> f64 {
 pub fn pick_error(
     found: &Picked,
     logits: &Logits,
-    pick: &Pick,
+    (pick, shaping): (&Pick, Option<&Shaping>),
     position: usize,
     tolerance: f64,
 ) -> Result<f64, String> {
-    let wanted = logits.answer(pick, position);
+    let wanted = logits.answer(pick, shaping, position);
     // One logit may be off by several times what a row of them is.
     let size = 3.0 * (logits.values.iter().map(|value| value * value).sum::<f64>() / logits.values.len() as f64).sqrt();
     let slack = size * tolerance;
     let drawable = |id: u32| (id as usize) < logits.ranked.len();
 
-    let near_tie = || drawable(found.token) && could_win(found.token, logits, &pick.sampling, position, slack);
+    let could_win = |logits, min_p| could_win(found.token, logits, &pick.sampling, min_p, position, slack);
+    let shaped = shaping.map(|shaping| (shaping, logits.shaped(shaping)));
+    let near_tie = || match &shaped {
+        _ if !drawable(found.token) => false,
+        Some((shaping, shaped)) => shaping.allows(found.token) && could_win(shaped, shaping.min_p),
+        None => could_win(logits, 0.0),
+    };
     if found.token != wanted.token && (pick.forced.is_some() || !near_tie()) {
         return Err(format!("token {} instead of {} for {pick:?}", found.token, wanted.token));
     }
@@ -79,10 +85,11 @@ pub fn worse(a: f64, b: f64) -> f64 {
 }
 
 /// Whether logits that differ by less than `slack` could have drawn this id.
-fn could_win(id: u32, logits: &Logits, sampling: &Sampling, position: usize, slack: f64) -> bool {
+fn could_win(id: u32, logits: &Logits, sampling: &Sampling, min_p: f32, position: usize, slack: f64) -> bool {
     let share = if sampling.top_p < 1.0 { (slack / sampling.temperature as f64) as f32 } else { 0.0 };
-    let at_most = logits.kept(&Sampling { top_p: sampling.top_p + share, ..*sampling });
-    let at_least = logits.kept(&Sampling { top_p: sampling.top_p - share, ..*sampling });
+    let factor = (slack / sampling.temperature as f64).exp() as f32;
+    let at_most = logits.kept(&Sampling { top_p: sampling.top_p + share, ..*sampling }, min_p / factor);
+    let at_least = logits.kept(&Sampling { top_p: sampling.top_p - share, ..*sampling }, (min_p * factor).max(0.0));
     let maybe_kept = at_most.last().is_some_and(|&last| logits.value(id) > logits.value(last) - slack);
     let best_dropped = logits.ranked.get(at_least.len()).map_or(f64::NEG_INFINITY, |&id| logits.value(id));
     let mut surely_kept = at_least.iter().filter(|&&rival| logits.value(rival) > best_dropped + slack);
@@ -116,7 +123,13 @@ mod tests {
         let logits = Logits::new(vec![1.0, 2.0, 1.9999, 0.0, 2.0], 4);
         let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 0 };
         let judge = |token, pick: &Pick| {
-            pick_error(&Picked { token, logprob: logits.logprob(token) as f32, top: vec![] }, &logits, pick, 0, 5e-4)
+            pick_error(
+                &Picked { token, logprob: logits.logprob(token) as f32, top: vec![] },
+                &logits,
+                (pick, None),
+                0,
+                5e-4,
+            )
         };
         assert!(judge(1, &pick).is_ok() && judge(2, &pick).is_ok());
         assert!(judge(0, &pick).is_err());

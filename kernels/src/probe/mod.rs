@@ -91,12 +91,13 @@ impl Probe {
     pub fn new(program: Arc<Program>, effort: Effort) -> Result<Self> {
         let mut noise = Noise::new(1);
         let Script { steps, pages, .. } = Script::new(effort, &mut noise);
-        let rows = steps.iter().map(|sequences| sequences.iter().map(|sequence| sequence.rows).sum());
+        let rows = steps.iter().map(|batch| batch.sequences.iter().map(|sequence| sequence.rows).sum());
         let layout = Layout {
             step_tokens: rows.fold(effort.distinct_rows, usize::max),
             sequences: STREAMS,
             state_slots: 2 * STREAMS,
             pages,
+            lendable_pages: 0,
             experts: RESIDENT,
             cpu_threads: None,
         };
@@ -178,8 +179,9 @@ impl Probe {
             errors.push((row, judge::row_error(&output[span.clone()], &step.after[span], base)));
         }
         let positions: Vec<usize> = step.batch.positions().collect();
-        for ((pick, logits), picked) in step.batch.picks.iter().zip(&step.logits).zip(picked) {
-            errors.push((pick.row, judge::pick_error(picked, logits, pick, positions[pick.row], self.tolerance)?));
+        for (index, ((pick, logits), picked)) in step.batch.picks.iter().zip(&step.logits).zip(picked).enumerate() {
+            let asked = (pick, step.batch.shaping(index));
+            errors.push((pick.row, judge::pick_error(picked, logits, asked, positions[pick.row], self.tolerance)?));
         }
         match errors.iter().find(|(_, error)| error.is_nan() || *error > self.tolerance) {
             Some((row, error)) => {

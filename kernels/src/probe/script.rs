@@ -1,6 +1,6 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_backend::{PAGE_TOKENS, Sequence};
+use spillway_backend::{Batch, PAGE_TOKENS, Sequence, Snapshot};
 
 use super::Effort;
 use crate::noise::Noise;
@@ -26,8 +26,9 @@ struct Stream {
 }
 
 pub struct Script {
-    /// The sequences of each step. Unless it is brief, the last two steps decode the same streams in opposite orders.
-    pub steps: Vec<Vec<Sequence>>,
+    /// The sequences and snapshots of each step. Unless it is brief, the last two steps decode the same streams in
+    /// opposite orders.
+    pub steps: Vec<Batch>,
     pub pages: usize,
     streams: Vec<Stream>,
     free_pages: Vec<u32>,
@@ -53,6 +54,8 @@ impl Script {
         }
         // Over 128 rows, with chunks shorter than a convolution's taps.
         script.step(InPlace, [(1, 2), (0, 70), (2, 1), (3, 3), (4, 61)]);
+        // Stream 0 goes back to a snapshot, first with a single token.
+        script.go_back(1, 0, PAGE_TOKENS);
         // A size comes twice, since a GPU replays the graph that it captured the first time.
         script.decode(Moved, 0..1);
         script.decode(InPlace, 4..5);
@@ -67,9 +70,12 @@ impl Script {
         script.restart(3);
         script.decode(InPlace, 0..12);
         script.decode(Moved, 2..14);
-        script.step(Moved, [(0, 67)]);
+        script.step(InPlace, [(0, 67)]);
+        script.go_back(0, 0, PAGE_TOKENS);
+        script.step(Moved, [(0, 3)]);
         if long > 0 {
             script.step(InPlace, [(0, long / 2)]);
+            script.go_back(0, 0, long / 2 / PAGE_TOKENS * PAGE_TOKENS);
             script.step(Moved, [(5, 1), (0, long - long / 2), (1, 9)]);
             script.decode(InPlace, 0..1);
             script.decode(Moved, 0..8);
@@ -100,7 +106,17 @@ impl Script {
             }
             sequence
         });
-        self.steps.push(sequences.collect());
+        self.steps.push(Batch { sequences: sequences.collect(), ..Batch::default() });
+    }
+
+    /// Has the last step, which was in place, snapshot a stream after some of its rows. The stream goes on from there.
+    fn go_back(&mut self, sequence: usize, stream: usize, rows: usize) {
+        let (Stream { position, slots, .. }, Some(batch)) = (&mut self.streams[stream], self.steps.last_mut()) else {
+            return;
+        };
+        batch.snapshots.push(Snapshot { sequence, rows, slot: slots[1] });
+        *position = batch.sequences[sequence].position + rows;
+        slots.reverse();
     }
 
     fn restart(&mut self, stream: usize) {

@@ -1,7 +1,7 @@
 //! From a row's logits to the answer to a pick.
 
 use rayon::prelude::*;
-use spillway_backend::{Pick, Picked, Sample, Sampling, gumbel};
+use spillway_backend::{Pick, Picked, Sample, Sampling, Shaping, gumbel};
 
 use super::dense::project;
 
@@ -38,8 +38,20 @@ impl Logits {
         self.value(id) - self.log_total
     }
 
+    /// The logits that a draw sees: nudged, and with only the allowed ids ranked.
+    pub fn shaped(&self, shaping: &Shaping) -> Self {
+        let mut values = self.values.clone();
+        shaping
+            .nudges
+            .iter()
+            .for_each(|nudge| values[nudge.id as usize] = nudge.apply(self.value(nudge.id) as f32) as f64);
+        let mut shaped = Self::new(values, self.ranked.len());
+        shaped.ranked.retain(|&id| shaping.allows(id));
+        shaped
+    }
+
     /// The ids that the filters keep, best first.
-    pub fn kept(&self, sampling: &Sampling) -> &[u32] {
+    pub fn kept(&self, sampling: &Sampling, min_p: f32) -> &[u32] {
         let down_to = |id: u32| self.ranked.partition_point(|&other| self.value(other) >= self.value(id)).max(1);
         if sampling.temperature == 0.0 {
             return &self.ranked[..down_to(self.ranked[0])];
@@ -53,7 +65,8 @@ impl Logits {
             held += weight(id);
             held >= share
         });
-        last.map_or(ids, |&id| &ids[..down_to(id)])
+        let ids = last.map_or(ids, |&id| &ids[..down_to(id)]);
+        &ids[..ids.partition_point(|&id| weight(id) >= min_p as f64).max(1)]
     }
 
     /// What a draw maximizes, in units of logits.
@@ -61,9 +74,12 @@ impl Logits {
         self.value(id) + sampling.temperature as f64 * gumbel(sampling.seed, position, id) as f64
     }
 
-    pub fn answer(&self, pick: &Pick, position: usize) -> Picked {
+    pub fn answer(&self, pick: &Pick, shaping: Option<&Shaping>, position: usize) -> Picked {
         let token = pick.forced.unwrap_or_else(|| {
-            let scored = self.kept(&pick.sampling).iter().map(|&id| (self.score(id, &pick.sampling, position), id));
+            let shaped = shaping.map(|shaping| self.shaped(shaping));
+            let (seen, min_p) = (shaped.as_ref().unwrap_or(self), shaping.map_or(0.0, |shaping| shaping.min_p));
+            let scored =
+                seen.kept(&pick.sampling, min_p).iter().map(|&id| (seen.score(id, &pick.sampling, position), id));
             scored.max_by(|a, b| (a.0 + 0.0).total_cmp(&(b.0 + 0.0)).then(b.1.cmp(&a.1))).map_or(0, |(_, id)| id)
         });
         let top = self.ranked.iter().take(pick.top_logprobs).map(|&id| (id, self.logprob(id) as f32)).collect();
@@ -82,12 +98,14 @@ mod tests {
     #[test]
     fn filters_follow_their_definition() {
         let logits = logits(&[0.1, 0.4, 0.2, 0.2, 0.1]);
-        let kept = |top_k, top_p| logits.kept(&Sampling { temperature: 1.0, top_k, top_p, seed: 0 }).to_vec();
+        let kept = |top_k, top_p| logits.kept(&Sampling { temperature: 1.0, top_k, top_p, seed: 0 }, 0.0).to_vec();
         assert_eq!(kept(0, 1.0), [1, 2, 3, 0, 4]);
         assert_eq!(kept(2, 1.0), [1, 2, 3], "a tie with the k-th stays");
         assert_eq!(kept(0, 0.0), [1]);
         assert_eq!(kept(0, 0.45), [1, 2, 3]);
         assert_eq!(kept(3, 0.45), [1], "top-p is a share of what top-k kept");
+        let likely = |temperature| logits.kept(&Sampling { temperature, ..Sampling::GREEDY }, 0.4).len();
+        assert_eq!([likely(0.5), likely(1.0), likely(2.0)], [1, 3, 5], "min-p comes after temperature");
     }
 
     #[test]
@@ -96,7 +114,7 @@ mod tests {
         let sampling = Sampling { temperature: 2.0, seed: 5, ..Sampling::GREEDY };
         let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 0 };
         let mut counts = [0.0; 4];
-        (0..18_000).for_each(|position| counts[logits.answer(&pick, position).token as usize] += 1.0);
+        (0..18_000).for_each(|position| counts[logits.answer(&pick, None, position).token as usize] += 1.0);
         for (count, expected) in counts.into_iter().zip([8000.0, 2000.0, 4000.0, 4000.0_f64]) {
             assert!((count - expected).abs() < 4.0 * expected.sqrt(), "{counts:?}");
         }

@@ -86,6 +86,13 @@ fn slot_len(op: &GatedDelta) -> usize {
 
 pub fn gated_delta(op: &GatedDelta, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32]) -> Rows {
     let (channels, len) = (op.channels(), slot_len(op));
+    // A snapshot is what the sequence would leave if it ended there.
+    for snapshot in &batch.snapshots {
+        if let Some((sequence, inputs)) = runs(batch, inputs).nth(snapshot.sequence) {
+            let shorter = Sequence { rows: snapshot.rows, state_to: snapshot.slot, ..sequence.clone() };
+            gated_delta(op, &Batch { sequences: vec![shorter], ..Batch::default() }, inputs, slots);
+        }
+    }
     let mut results = Vec::new();
     for (sequence, inputs) in runs(batch, inputs) {
         let from = &slots[sequence.state_from as usize * len..][..len];

@@ -85,13 +85,14 @@ impl Interpreter {
             Op::Sample(op) => {
                 let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
                 let inputs: Vec<_> = batch.picks.iter().map(|pick| rows[pick.row]).collect();
-                let answers = batch.picks.iter().zip(Logits::of(op, &inputs)).map(|(pick, logits)| {
-                    let picked = logits.answer(pick, positions[pick.row]);
-                    if let Some(lane) = pick.lane {
-                        lanes[lane as usize] = picked.token;
-                    }
-                    picked
-                });
+                let answers =
+                    batch.picks.iter().zip(Logits::of(op, &inputs)).enumerate().map(|(index, (pick, logits))| {
+                        let picked = logits.answer(pick, batch.shaping(index), positions[pick.row]);
+                        if let Some(lane) = pick.lane {
+                            lanes[lane as usize] = picked.token;
+                        }
+                        picked
+                    });
                 return answers.collect();
             }
         };

@@ -169,6 +169,14 @@ impl Backend for WatchedBackend {
         self.inner.as_ref().map(|inner| inner.stats()).unwrap_or_default()
     }
 
+    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+        self.call(|inner| inner.borrow_pages(count))
+    }
+
+    fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
+        self.inner.as_mut()?.take_residency()
+    }
+
     fn set_profiling(&mut self, on: bool) {
         self.inner.iter_mut().for_each(|inner| inner.set_profiling(on));
     }
@@ -234,7 +242,15 @@ mod tests {
         let mut program = survey::sample_program();
         program.ops.retain(|op| matches!(op, Op::Norm(_)));
         let experts = RESIDENT;
-        let layout = Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
+        let layout = Layout {
+            step_tokens: 1,
+            sequences: 1,
+            state_slots: 1,
+            pages: 1,
+            lendable_pages: 0,
+            experts,
+            cpu_threads: None,
+        };
         select(&Watched::new(Box::<Brittle>::default(), DeviceSpec::Cpu, watch), &program, &layout, &[]).unwrap()
     }
 

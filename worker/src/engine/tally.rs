@@ -59,7 +59,7 @@ mod tests {
 
     fn batch(position: usize, rows: usize) -> Batch {
         let sequence = Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 };
-        Batch { tokens: vec![Token::Id(0); rows], sequences: vec![sequence], picks: Vec::new() }
+        Batch { tokens: vec![Token::Id(0); rows], sequences: vec![sequence], ..Batch::default() }
     }
 
     #[test]

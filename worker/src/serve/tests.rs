@@ -75,7 +75,15 @@ fn setup(loads: usize) -> Setup {
         Op::Sample(Sample { input: operand, head: table, scale: 1.0, vocabulary: 4 }),
     ];
     let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
-    let layout = Layout { step_tokens: 4, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
+    let layout = Layout {
+        step_tokens: 4,
+        sequences: 1,
+        state_slots: 1,
+        pages: 1,
+        lendable_pages: 0,
+        experts,
+        cpu_threads: None,
+    };
     Setup {
         device: Box::new(Fragile(loads.into())),
         program: Arc::new(program),

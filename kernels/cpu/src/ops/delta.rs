@@ -49,12 +49,13 @@ pub fn gated_delta(op: &GatedDelta, step: Step<'_>, state: &mut DeltaState, inpu
     let mixed = carve(&mut scratch, batch.tokens.len() * channels);
     let (grid, history) = (Grid::new(mixed, channels), Grid::new(&mut state.history, history_len(op)));
     pool.run(channels.div_ceil(ITEM_CHANNELS) * sequences.len(), |item, _| {
-        let (first, sequence) = sequences[item % sequences.len()];
+        let ((first, sequence), snapshots) =
+            (sequences[item % sequences.len()], batch.snapshots_of(item % sequences.len()));
         let cols = block(item / sequences.len(), ITEM_CHANNELS, channels);
         let (ages, conv) = (op.taps - 1, &op.conv[cols.start * op.taps..]);
         let aged = |age: usize| age * channels + cols.start..age * channels + cols.end;
-        // SAFETY: these channels of the sequence's rows and of its new slot belong to this item, and the slices of one
-        // age are never alive together.
+        // SAFETY: these channels of the sequence's rows and of the slots that it writes belong to this item, and the
+        // slices of one age are never alive together.
         vectorized!(isa, |_| unsafe {
             (0..ages).for_each(|age| begin(history, sequence, aged(age)));
             let past = |age| history.part(sequence.state_to as usize, aged(age));
@@ -75,23 +76,32 @@ pub fn gated_delta(op: &GatedDelta, step: Step<'_>, state: &mut DeltaState, inpu
                     *mixed = silu(*mixed);
                 }
             }
+            for snapshot in snapshots {
+                let kept = |age| history.part(snapshot.slot as usize, aged(age));
+                (0..ages).for_each(|age| kept(age).copy_from_slice(inputs(snapshot.rows + age)));
+            }
             (0..ages).for_each(|age| past(age).copy_from_slice(inputs(sequence.rows + age)));
         })
     });
 
-    let (memory, out) = (Grid::new(&mut state.memory, memory_len(op)), Grid::new(out, op.value_width()));
+    let (slots, out) = (Grid::new(&mut state.memory, memory_len(op)), Grid::new(out, op.value_width()));
     let (scratch, size) = (Grid::new(scratch, whole_lines(op.value_dim)), op.key_dim * op.value_dim);
     pool.run(op.value_heads * sequences.len(), |item, thread| {
         let ((first, sequence), head) = (sequences[item % sequences.len()], item / sequences.len());
-        // SAFETY: this head of the sequence's rows and of its new slot belongs to this item, and a thread runs one
-        // item at a time.
+        let mut snapshots = batch.snapshots_of(item % sequences.len()).peekable();
+        // SAFETY: this head of the sequence's rows and of the slots that it writes belongs to this item, and a thread
+        // runs one item at a time.
         vectorized!(isa, |_| unsafe {
-            begin(memory, sequence, head * size..(head + 1) * size);
-            let memory = memory.part(sequence.state_to as usize, head * size..(head + 1) * size);
+            begin(slots, sequence, head * size..(head + 1) * size);
+            let part = |slot: u32| slots.part(slot as usize, head * size..(head + 1) * size);
+            let memory = part(sequence.state_to);
             for row in first..first + sequence.rows {
                 let (mixed, input) = (&mixed[row * channels..], &input[row * width..]);
                 let out = out.part(row, head * op.value_dim..(head + 1) * op.value_dim);
                 advance(op, head, mixed, input, memory, scratch.part(thread, 0..op.value_dim), out);
+                if let Some(snapshot) = snapshots.next_if(|snapshot| first + snapshot.rows == row + 1) {
+                    part(snapshot.slot).copy_from_slice(memory);
+                }
             }
         })
     });

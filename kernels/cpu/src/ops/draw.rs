@@ -1,6 +1,6 @@
 //! From one row of logits to a token, in time linear in the vocabulary.
 
-use spillway_backend::{Pick, Picked, Sampling, gumbel};
+use spillway_backend::{Pick, Picked, Sampling, Shaping, gumbel};
 
 use crate::math::{exp, max_of, sum_of};
 
@@ -13,7 +13,7 @@ const DRAW_RUN: usize = 256;
 
 /// Answers a pick. `scratch` has one value for each id that may be drawn.
 #[inline(always)]
-pub fn answer(pick: &Pick, position: usize, logits: &[f32], scratch: &mut [f32]) -> Picked {
+pub fn answer(pick: &Pick, shaping: Option<&Shaping>, position: usize, logits: &[f32], scratch: &mut [f32]) -> Picked {
     if max_of(logits, |logit| if logit.is_finite() { 0.0 } else { 1.0 }) > 0.0 {
         return Picked { token: pick.forced.unwrap_or(0), logprob: f32::NAN, top: Vec::new() };
     }
@@ -24,7 +24,11 @@ pub fn answer(pick: &Pick, position: usize, logits: &[f32], scratch: &mut [f32])
     let drawable = &logits[..scratch.len()];
     let token = match pick.forced {
         Some(token) => token,
-        None => draw(&pick.sampling, position, drawable, scratch),
+        None => {
+            let shaped = shaping.map(|shaping| shape(shaping, drawable));
+            let min_p = shaping.map_or(0.0, |shaping| shaping.min_p);
+            draw(&pick.sampling, min_p, position, shaped.as_deref().unwrap_or(drawable), scratch)
+        }
     };
     let mut top = Vec::new();
     if pick.top_logprobs > 0 {
@@ -39,8 +43,20 @@ pub fn answer(pick: &Pick, position: usize, logits: &[f32], scratch: &mut [f32])
     Picked { token, logprob: logprob(token), top }
 }
 
+/// An id that is not allowed falls below every floor.
+fn shape(shaping: &Shaping, logits: &[f32]) -> Vec<f32> {
+    let mut shaped = logits.to_vec();
+    shaping.nudges.iter().for_each(|nudge| shaped[nudge.id as usize] = nudge.apply(logits[nudge.id as usize]));
+    for (run, word) in shaped.chunks_mut(32).zip(shaping.allowed.iter().flatten()) {
+        for (bit, logit) in run.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
+    shaped
+}
+
 #[inline(always)]
-fn draw(sampling: &Sampling, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
+fn draw(sampling: &Sampling, min_p: f32, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
     let Sampling { temperature, top_k, top_p, seed } = *sampling;
     let largest = max_of(logits, |logit| logit);
     let mut greedy = u32::MAX;
@@ -53,6 +69,7 @@ fn draw(sampling: &Sampling, position: usize, logits: &[f32], scratch: &mut [f32
         let kept = gather(logits, floor, scratch);
         floor = nucleus_floor(kept, largest, temperature, top_p);
     }
+    floor = floor.max(largest + temperature * min_p.ln());
     let score = |id, logit: f32| logit / temperature + gumbel(seed, position, id);
     let mut best = (score(greedy, largest), greedy);
     let noise = Uniforms::new(seed, position);
@@ -152,7 +169,7 @@ fn kth_largest(logits: &[f32], k: usize, scratch: &mut [f32]) -> f32 {
     if k >= logits.len() {
         return f32::MIN;
     }
-    let (mut floor, mut len) = (f32::MIN, 0);
+    let (mut floor, mut len) = (f32::NEG_INFINITY, 0);
     for run in logits.chunks(RUN) {
         if any_at_least(run, floor) {
             scratch[len..][..run.len()].copy_from_slice(run);
@@ -162,7 +179,7 @@ fn kth_largest(logits: &[f32], k: usize, scratch: &mut [f32]) -> f32 {
             }
         }
     }
-    partition(&mut scratch[..len], k - 1)
+    partition(&mut scratch[..len], k - 1).max(f32::MIN)
 }
 
 /// The smallest logit that top-p keeps, found by halving the candidates, which are reordered.
@@ -215,7 +232,7 @@ mod tests {
             let (top_k, top_p) = ([0, 1, 20, 5000][case / 6 % 4], [0.0, 0.31, 0.93, 1.0][case / 24 % 4]);
             let sampling = Sampling { temperature: [0.4, 1.0, 9.0][case / 96 % 3], top_k, top_p, seed };
             let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 5 };
-            let found = answer(&pick, case, &logits, &mut vec![0.0; vocabulary]);
+            let found = answer(&pick, None, case, &logits, &mut vec![0.0; vocabulary]);
             assert_eq!(found.token, draw_slowly(sampling, case, &logits[..vocabulary]), "{sampling:?}");
 
             let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
@@ -239,7 +256,7 @@ mod tests {
             let scores = (0..).zip(&logits).map(|(id, logit)| (id, logit / temperature + gumbel(seed, position, id)));
             let wanted = scores.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap().0;
             let sampling = Sampling { temperature, top_k: 0, top_p: 1.0, seed };
-            assert_eq!(draw(&sampling, position, &logits, &mut vec![0.0; logits.len()]), wanted, "{sampling:?}");
+            assert_eq!(draw(&sampling, 0.0, position, &logits, &mut vec![0.0; logits.len()]), wanted, "{sampling:?}");
         }
     }
 
@@ -247,7 +264,7 @@ mod tests {
     fn a_logit_that_is_not_finite_spoils_the_answer() {
         let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 1 };
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            let found = answer(&pick, 0, &[1.0, 2.0, bad], &mut [0.0; 2]);
+            let found = answer(&pick, None, 0, &[1.0, 2.0, bad], &mut [0.0; 2]);
             assert!(found.logprob.is_nan() && found.token < 2);
         }
     }

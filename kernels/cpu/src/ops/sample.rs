@@ -25,7 +25,7 @@ pub fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<Picked> {
     let (width, ids) = (op.head.cols, op.head.rows);
     let positions: Vec<usize> = batch.positions().collect();
     let mut answers = vec![Picked { token: 0, logprob: f32::NAN, top: Vec::new() }; batch.picks.len()];
-    for (picks, answers) in batch.picks.chunks(CHUNK_PICKS).zip(answers.chunks_mut(CHUNK_PICKS)) {
+    for (chunk, (picks, answers)) in batch.picks.chunks(CHUNK_PICKS).zip(answers.chunks_mut(CHUNK_PICKS)).enumerate() {
         let mut scratch = &mut *scratch;
         let (rows, logits) = (carve(&mut scratch, picks.len() * width), carve(&mut scratch, picks.len() * ids));
         for (row, pick) in rows.chunks_mut(width).zip(picks) {
@@ -38,7 +38,8 @@ pub fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<Picked> {
             // SAFETY: each answer belongs to one item, and a thread runs one item at a time.
             let (out, scratch) = unsafe { (answers.row(index), scratch.row(thread)) };
             let (pick, logits) = (&picks[index], &logits[index * ids..][..ids]);
-            out[0] = vectorized!(isa, |_| answer(pick, positions[pick.row], logits, scratch));
+            let shaping = batch.shaping(chunk * CHUNK_PICKS + index);
+            out[0] = vectorized!(isa, |_| answer(pick, shaping, positions[pick.row], logits, scratch));
         });
     }
     answers

@@ -2,7 +2,8 @@
 
 use spillway_backend::{Mlp, Program, Strategy};
 
-use crate::abi::{Cache, Mailbox, PlanState, Work};
+use super::loan::Loans;
+use crate::abi::{Cache, LendArgs, Mailbox, PlanState, Work};
 use crate::arena::{Region, aligned};
 use crate::builder::{Builder, Placed};
 use crate::ops::product::MANY_TOKENS;
@@ -43,6 +44,12 @@ pub struct Class {
     pub start: Ptr<u8>,
 }
 
+impl Class {
+    pub fn size(&self) -> usize {
+        self.slots * self.bytes
+    }
+}
+
 /// A ring of groups of slots, through which prefill streams the experts that the cache lacks.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Staging {
@@ -70,7 +77,12 @@ pub struct Map {
     pub classes: Vec<Class>,
     pub host_bytes: usize,
     pub cache: Cache,
-    pub hands: Ptr<u32>,
+    /// Its arguments have each class's window.
+    pub lend: (Kernel, LendArgs),
+    /// Empty until the size of a page is known.
+    pub loans: Loans,
+    /// Where a copy of `cache.slot_of` goes now and then, for people to see.
+    pub survey: Ptr<u32>,
     pub counts: Ptr<u32>,
     pub state: Ptr<PlanState>,
     pub mailbox: Mailbox,
@@ -93,7 +105,7 @@ impl Map {
         let mut slots = 0;
         for class in &mut classes {
             (class.first_slot, class.slots) = (slots, wanted * class.experts / experts);
-            class.start = b.arena.take(Region::Slots, class.slots * class.bytes);
+            class.start = b.arena.take(Region::Slots, class.size());
             slots += class.slots;
         }
 
@@ -113,11 +125,11 @@ impl Map {
             staged: arena.take(Region::HostBuffers, if offloaded { bytes } else { 0 }),
         };
         let cache = Cache {
-            slot_of: arena.take(Region::Tables, experts),
+            slot_of: arena.take(Region::Tables, experts + 1),
             sources: arena.take(Region::Tables, experts),
             addresses: arena.take(Region::Tables, slots),
             owners: arena.take(Region::Tables, slots),
-            heat: arena.take(Region::Tables, experts),
+            heat: arena.take(Region::Tables, experts + 1),
         };
         let mut staging = Staging::default();
         if offloaded {
@@ -127,7 +139,15 @@ impl Map {
             staging = Staging { start, groups, group_slots: slots / groups, slot_bytes: bytes };
         }
         let table_bytes = aligned((count + pairs / MANY_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
-        let (hands, counts) = (arena.take(Region::Tables, classes.len()), arena.take(Region::Tables, count));
+        let (survey, counts) = (arena.take(Region::HostBuffers, experts), arena.take(Region::Tables, count));
+        let lend = LendArgs {
+            cache,
+            windows: arena.take(Region::Tables, classes.len()),
+            lent_from: arena.take(Region::Tables, slots),
+            classes: classes.len() as u32,
+            nobody: experts as u32,
+            pages: 0,
+        };
         let planning = Planning {
             posted: arena.take(Region::Tables, 1),
             host_counts: arena.take(Region::HostBuffers, count),
@@ -145,7 +165,9 @@ impl Map {
             classes,
             host_bytes,
             cache,
-            hands,
+            lend: (b.kernel(Spec::new("lend.cu")), lend),
+            loans: Loans::default(),
+            survey,
             counts,
             state,
             mailbox,

@@ -3,6 +3,7 @@
 //! In a decode step the device looks experts up and evicts by itself (`plan.cu`). Other steps are planned in
 //! [`prefill`].
 
+mod loan;
 mod map;
 mod prefill;
 mod rates;
@@ -13,19 +14,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
-use spillway_backend::{Layout, Program, Result, Stats, Strategy, Vector};
+use spillway_backend::{Layout, Program, Result, Stats, Strategy, Vector, ensure};
 use spillway_cpu::ExpertRunner;
 
+pub use self::loan::Loans;
 pub use self::map::Map;
 use self::prefill::Prefill;
 use self::rates::{Rates, Tally};
 use self::service::Service;
 pub use self::store::Store;
-use crate::abi::{Costs, FLAG_IDLE, HALF_LIFE, NONE, Totals};
+use crate::abi::{Costs, FLAG_IDLE, HALF_LIFE, LendArgs, NONE, Totals, Window};
 use crate::builder::Content;
 use crate::driver::Event;
 use crate::host_memory::Pinned;
-use crate::queue::Queue;
+use crate::queue::{Queue, Shape};
 use crate::shared::{Ptr, to_bytes};
 
 /// Decode steps in which an expert's uses lose half their worth to the cache.
@@ -39,6 +41,9 @@ pub struct Experts {
     prefill: Prefill,
     rates: Rates,
     clock: u32,
+    lent_pages: usize,
+    /// For each class, the slots that it has left when all that it can lend is lent.
+    least_slots: Vec<usize>,
     /// What the device has counted in decode steps.
     totals: Totals,
     /// What the host has counted in the others.
@@ -89,10 +94,15 @@ impl Experts {
         store: Arc<Store>,
         pinned: Arc<Pinned>,
     ) -> Result<Self> {
+        let (wanted, able) = (layout.lendable_pages, map.loans.pages.len());
+        let lends = able == wanted && (wanted == 0 || map.strategy != Strategy::Resident);
+        ensure!(lends, "the expert cache cannot lend {wanted} pages");
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
         let (slot_of, copy) = fill_cache(queue, &map, &store)?;
         let mut experts = Self {
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
+            lent_pages: 0,
+            least_slots: map.classes.iter().map(|class| map.loans.kept_by(class)).collect(),
             map: Arc::new(map),
             store,
             pinned,
@@ -124,9 +134,44 @@ impl Experts {
         let layer = &self.map.layers[index];
         match self.map.strategy {
             Strategy::Resident => false,
-            Strategy::Offload => self.has_unpinned(index) || self.map.classes[layer.class].slots < layer.count,
+            Strategy::Offload => self.has_unpinned(index) || self.least_slots[layer.class] < layer.count,
             Strategy::Hybrid | Strategy::Cpu => true,
         }
+    }
+
+    /// The addresses of the KV pages that are lent now.
+    pub fn lent_pages(&self) -> &[u64] {
+        &self.map.loans.pages[..self.lent_pages]
+    }
+
+    /// One launch changes every table, in order with the steps.
+    pub fn lend(&mut self, queue: &mut Queue, pages: usize) -> Result<()> {
+        let ((kernel, args), most) = (self.map.lend, self.map.loans.pages.len());
+        ensure!(pages <= most, "the expert cache can lend {most} pages, not {pages}");
+        queue.barrier();
+        queue.launch(kernel, Shape([1, 1, 1], 1024, 0), &LendArgs { pages: pages as u32, ..args })?;
+        queue.barrier();
+        self.lent_pages = pages;
+        Ok(())
+    }
+
+    /// Queues a copy of the cache's table, for [`Experts::surveyed`].
+    pub fn survey(&self, queue: &mut Queue) -> Result<()> {
+        queue.copy(self.map.survey, self.map.cache.slot_of, self.store.sources.len())
+    }
+
+    /// Which of each layer's experts were cached.
+    ///
+    /// # Safety
+    ///
+    /// The last survey must have ended.
+    pub unsafe fn surveyed(&self) -> Vec<Vec<bool>> {
+        // SAFETY: nothing is writing the copy.
+        let slots = unsafe { self.pinned.read(self.map.survey, self.store.sources.len()) };
+        let cached = |layer: &map::Layer| {
+            Vec::from_iter(slots[layer.first_expert..][..layer.count].iter().map(|&slot| slot != NONE))
+        };
+        self.map.layers.iter().map(cached).collect()
     }
 
     pub fn costs(&self) -> Costs {
@@ -215,8 +260,14 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
             unsafe { driver.copy_in(queue.stream, addresses[slot], store.expert(layer, expert))? };
         }
     }
-    let cache = map.cache;
+    let (cache, lend) = (map.cache, map.lend.1);
+    let windows = map.classes.iter().map(|class| {
+        let first = class.first_slot as u32;
+        Window { hand: 0, first, end: first + class.slots as u32, class_first: first }
+    });
     let tables = [
+        (lend.windows.0, to_bytes(&Vec::from_iter(windows))),
+        (lend.lent_from.0, to_bytes(&map.loans.lent_from)),
         (cache.slot_of.0, to_bytes(&slot_of)),
         (cache.sources.0, to_bytes(&store.sources)),
         (cache.owners.0, to_bytes(&owners)),

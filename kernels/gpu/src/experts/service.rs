@@ -224,7 +224,15 @@ mod tests {
             Moe { input, router, router_bias: None, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
         let program = Arc::new(Program { buffers: Vec::new(), ops: vec![Op::Moe(moe)] });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
-        let layout = Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, experts, cpu_threads: None };
+        let layout = Layout {
+            step_tokens: 1,
+            sequences: 1,
+            state_slots: 1,
+            pages: 1,
+            lendable_pages: 0,
+            experts,
+            cpu_threads: None,
+        };
         let target = Target::default();
         let lay_out = |arena| {
             let mut builder = Builder::new(&target, &program, &layout, arena);

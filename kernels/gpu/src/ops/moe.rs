@@ -32,6 +32,7 @@ pub struct Moe {
     route: Kernel,
     combine: Norm,
     wait: Wait,
+    has_slots: bool,
 }
 
 impl Moe {
@@ -84,18 +85,16 @@ impl Moe {
             cache: map.cache,
             mailbox: map.mailbox,
             state: map.state,
-            hand: map.hands.at(place.class),
+            window: map.lend.1.windows.at(place.class),
             list: b.scratch(count),
             scales: place.scales,
             input,
             scales_per_expert: place.scales_per_expert as u32,
             layer: layer as u32,
             first_expert: place.first_expert as u32,
-            first_slot: class.first_slot as u32,
-            slots: class.slots as u32,
             width: op.router.cols as u32,
             hybrid: (map.strategy == Strategy::Hybrid).into(),
-            evicts: (class.slots < class.experts).into(),
+            evicts: (class.slots < class.experts || b.layout.lendable_pages > 0).into(),
             flush_flag: (wait == Wait::InStream).into(),
             expert_bytes: place.bytes as f32,
             ..PlanArgs::default()
@@ -111,6 +110,7 @@ impl Moe {
             route: b.kernel(sized("route.cu")),
             combine: Norm::build(b, engine != Engine::Portable, Some(combine), b.buffer(op.out), width, norm),
             wait,
+            has_slots: class.slots > 0,
         }
     }
 
@@ -127,7 +127,7 @@ impl Moe {
             queue.await_word(self.plan.1.mailbox.flag, FLAG_IDLE)?;
         }
         self.combine.launch(queue, step.tokens)?;
-        if step.is_decode() && self.plan.1.slots > 0 && experts.has_unpinned(self.layer) {
+        if step.is_decode() && self.has_slots && experts.has_unpinned(self.layer) {
             let PlanArgs { state, mailbox, .. } = self.plan.1;
             let to_at = state.cast::<u8>().at(offset_of!(PlanState, fill)).cast();
             // The sum's wait for the CPU must be over.
@@ -147,7 +147,7 @@ impl Moe {
         let threads = count.max(32 * tokens).next_multiple_of(32).clamp(256, 1024);
         queue.launch(self.plan.0, Shape([1, 1, 1], threads, 0), &args)?;
         self.shared.iter().try_for_each(|shared| shared.down.dense(queue, tokens, Order::Beside))?;
-        if args.slots == 0 {
+        if !self.has_slots {
             queue.barrier();
             return Ok(());
         }

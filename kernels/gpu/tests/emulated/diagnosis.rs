@@ -14,6 +14,7 @@ const LAYOUT: Layout = Layout {
     sequences: 1,
     state_slots: 1,
     pages: 1,
+    lendable_pages: 0,
     experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
     cpu_threads: Some(1),
 };
@@ -35,7 +36,7 @@ fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
         backend.write(input, &Vec::from_iter((0..width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0))).unwrap();
         backend.write(out, &vec![0.0; width]).unwrap();
         let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
-        backend.launch(&Batch { tokens: vec![Token::Id(0)], sequences, picks: Vec::new() }).unwrap();
+        backend.launch(&Batch { tokens: vec![Token::Id(0)], sequences, ..Batch::default() }).unwrap();
         backend.collect().unwrap();
         (backend.read(out, 1).unwrap(), backend.warnings(), backend.stats())
     };

@@ -3,6 +3,7 @@
 
 mod diagnosis;
 mod driver;
+mod lending;
 
 use std::sync::Arc;
 use std::time::Instant;
