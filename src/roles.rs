@@ -133,6 +133,8 @@ pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::Engin
             vram_limit: engine.vram_limit,
             memory_ratio: engine.memory_ratio,
             num_tokens: widen(engine.num_tokens),
+            max_model_len: widen(engine.max_model_len),
+            no_prefix_cache: engine.no_prefix_cache,
             max_running_requests: widen(engine.max_running_requests),
             max_prefill_length: widen(engine.max_prefill_length),
             moe_strategy: engine.moe_strategy.0,

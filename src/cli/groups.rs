@@ -72,6 +72,12 @@ pub struct EngineFlags {
     /// Tokens that a worker's KV cache holds
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub num_tokens: Option<u32>,
+    /// The longest prompt plus output to serve [default: the model's limit, as far as memory allows]
+    #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
+    pub max_model_len: Option<u32>,
+    /// Compute every prompt afresh, instead of reusing what it shares with earlier ones
+    #[arg(long)]
+    pub no_prefix_cache: bool,
     /// The most requests that a worker runs at once
     #[arg(long, value_name = "N", value_parser = values::within(MemoryConfig::RUNNING_REQUESTS))]
     pub max_running_requests: Option<u32>,

@@ -38,6 +38,10 @@ pub struct MemoryConfig {
     pub memory_ratio: Option<f64>,
     /// Tokens that the KV cache holds.
     pub num_tokens: Option<usize>,
+    /// The longest context to serve, if the model's own is longer.
+    pub max_model_len: Option<usize>,
+    /// Keeps nothing of a request for later ones.
+    pub no_prefix_cache: bool,
     pub max_running_requests: Option<usize>,
     /// Tokens in one step.
     pub max_prefill_length: Option<usize>,
@@ -61,6 +65,7 @@ impl MemoryConfig {
     pub(crate) fn check(&self) -> Result<(), String> {
         let counts = [
             ("--num-tokens", self.num_tokens, Self::NUM_TOKENS),
+            ("--max-model-len", self.max_model_len, Self::NUM_TOKENS),
             ("--max-running-requests", self.max_running_requests, Self::RUNNING_REQUESTS),
             ("--max-prefill-length", self.max_prefill_length, Self::PREFILL_LENGTH),
         ];

@@ -64,7 +64,7 @@ impl Source {
             device_memory: device.info().memory,
             host_memory: host.free,
             host_limit: host.cgroup_limit,
-            max_context: self.model.max_context(),
+            max_context: self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX)),
             experts: self.program.expert_count(),
             expert_bytes: self.program.moes().map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
         };

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use spillway_backend::{Backend, Batch, Choices, Device, Error, Pick, Program, Result, Sampling, Sequence, Token};
+use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program, Result, Sampling, Sequence, Token};
 
 use crate::Config;
-use crate::engine::{Limits, NOT_FINITE_REMEDY};
+use crate::engine::{Compiler, Limits, NOT_FINITE_REMEDY};
 use crate::plan::Plan;
 use crate::plan::host::HostMemory;
 use crate::reads::{bandwidths, reads};
@@ -20,6 +20,7 @@ pub struct Setup {
     pub program: Arc<Program>,
     pub choices: Choices,
     pub limits: Limits,
+    pub compiler: Compiler,
     /// Why the worker is degraded for as long as it runs.
     pub degraded: Vec<String>,
 }
@@ -33,8 +34,10 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
     })?;
     source.expect_filled()?;
     status.set_card(&card);
-    drop(card);
     let program = source.program.clone();
+    let drawable = if let Some(Op::Sample(op)) = program.ops.last() { op.vocabulary } else { 0 };
+    let compiler = Compiler::start(card.tokenizer_json, drawable)
+        .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
     loop {
         status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
         let attempt = match source.plan(&*opened.device, &config.memory, HostMemory::read()) {
@@ -45,9 +48,17 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
         };
         match attempt {
             Ok((Plan { layout, prefill_tokens, context, .. }, (choices, fallbacks, backend))) => {
-                let limits = Limits { layout, prefill_tokens, context, vocabulary: source.model.vocabulary() };
+                let limits = Limits {
+                    layout,
+                    prefill_tokens,
+                    context,
+                    vocabulary: source.model.vocabulary(),
+                    drawable,
+                    recurrent: program.ops.iter().any(|op| matches!(op, Op::GatedDelta(_))),
+                    reuses_prefixes: !config.memory.no_prefix_cache,
+                };
                 let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
-                return Ok((Setup { device: opened.device, program, choices, limits, degraded }, backend));
+                return Ok((Setup { device: opened.device, program, choices, limits, compiler, degraded }, backend));
             }
             Err(error) => {
                 if let Some(degraded) = &opened.degraded {

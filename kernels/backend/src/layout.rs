@@ -49,6 +49,13 @@ pub struct Layout {
     pub cpu_threads: Option<usize>,
 }
 
+impl Layout {
+    /// Pages that always have memory.
+    pub fn own_pages(&self) -> usize {
+        self.pages.saturating_sub(self.lendable_pages)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Device,

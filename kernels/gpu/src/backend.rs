@@ -160,8 +160,7 @@ impl Backend for GpuBackend {
             let out = unsafe { pinned.slice(exchange.host[side], exchange.bytes) };
             Tables { out, device: exchange.device, used: 0 }
         });
-        let own_count = self.layout.pages.saturating_sub(self.layout.lendable_pages);
-        let pages = Pages { own: *pages, own_count, lent: experts.lent_pages() };
+        let pages = Pages { own: *pages, own_count: self.layout.own_pages(), lent: experts.lent_pages() };
         let step = Step::write(batch, experts.costs(), pages, *states, &mut out)?;
         let used = out.map(|tables| tables.used);
         let due = Instant::now() >= self.next_survey && !self.in_flight.iter().any(|flight| flight.surveys);

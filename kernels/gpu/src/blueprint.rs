@@ -75,12 +75,13 @@ impl Blueprint {
         let mut map = Map::new(&mut b, program, report.device.cast());
         let pass = Pass::new(&mut b, program, choices, &map, report.device.at(answers_offset()).cast());
         let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
-        let own_pages = layout.pages.saturating_sub(layout.lendable_pages);
-        map.loans = Loans::new(&map.classes, layout.pages - own_pages, page_bytes);
+        map.loans = Loans::new(&map.classes, layout.lendable_pages, page_bytes);
         let mut parts =
             |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
-        let (pages, states) =
-            (parts(Region::Pages, own_pages, page_bytes), parts(Region::States, layout.state_slots, state_bytes));
+        let (pages, states) = (
+            parts(Region::Pages, layout.own_pages(), page_bytes),
+            parts(Region::States, layout.state_slots, state_bytes),
+        );
         Self {
             wiring: Wiring { pass, buffers, pages, states, tables, extras, report },
             map,

@@ -95,7 +95,10 @@ fn with_embedding_on_device(layout: &Layout, measured: &Blueprint) -> Layout {
     let classes = &measured.map.classes;
     let slots: usize = classes.iter().map(|class| class.slots).sum();
     let given = classes.iter().map(|class| bytes.div_ceil(class.bytes)).max().unwrap_or(0);
-    let cache_slots = slots.saturating_sub(given).max(slots.min(1));
+    // It must still be able to lend its pages, with an eighth to spare.
+    let lent = layout.lendable_pages * measured.wiring.pages.bytes / 7 * 8;
+    let lenders = (slots * lent).div_ceil(classes.iter().map(|class| class.size()).sum::<usize>().max(1));
+    let cache_slots = slots.saturating_sub(given).max(lenders.max(1).min(slots));
     Layout { experts: ExpertSettings { cache_slots, pin_limit: Some(u64::MAX), ..layout.experts }, ..*layout }
 }
 

@@ -1,21 +1,37 @@
 //! The standing batch: changes go in, steps run, reports come out. It knows no thread, clock or socket.
 
+mod cache;
+#[cfg(test)]
+mod fake;
 mod pool;
+#[cfg(test)]
+mod reuse_tests;
 mod running;
+mod snapshots;
+mod steering;
 mod tally;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, Result, Stats};
+use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, PAGE_TOKENS, Result, Shaping};
 use spillway_proto::change::Kind;
-use spillway_proto::{Admit, Change, EndReason, Ending, ExpertCounters, Report, Update};
+use spillway_proto::{Admit, Change, EndReason, Ending, Report, Update};
 
+use cache::Cache;
 use pool::Pool;
 pub use running::NOT_FINITE_REMEDY;
 use running::Running;
+pub use steering::Compiler;
 use tally::Tally;
+
+/// While others decode, one prompt gets a step's budget divided by this. Their tokens then come that much more often,
+/// and short prompts can pass a long one.
+const PREFILL_SHARES: usize = 4;
+/// How long a step with nothing to run waits for a grammar, before it looks for changes again.
+const GRAMMAR_PATIENCE: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -25,6 +41,11 @@ pub struct Limits {
     pub context: usize,
     /// Rows of the embedding.
     pub vocabulary: usize,
+    /// Ids that may be drawn.
+    pub drawable: usize,
+    /// Whether the model has recurrent state.
+    pub recurrent: bool,
+    pub reuses_prefixes: bool,
 }
 
 /// Whom a pick's answer is for. `None` once that request has left.
@@ -35,11 +56,11 @@ pub struct Engine<'a> {
     limits: Limits,
     /// In rising order of rank.
     running: Vec<Running>,
-    pages: Pool,
-    slots: Pool,
+    cache: Cache,
+    lanes: Pool,
+    compiler: Option<Compiler>,
     budget: usize,
     draining: bool,
-    batch: Batch,
     /// For each step in flight, the request id and position of each pick.
     in_flight: VecDeque<Vec<Claim>>,
     last_change: u64,
@@ -55,14 +76,26 @@ impl<'a> Engine<'a> {
             backend,
             limits,
             running: Vec::new(),
-            pages: Pool::new(limits.layout.pages),
-            slots: Pool::new(limits.layout.sequences),
+            cache: Cache::new(limits),
+            lanes: Pool::new(limits.layout.sequences),
+            compiler: None,
             budget: limits.prefill_tokens,
             draining: false,
-            batch: Batch::default(),
             in_flight: VecDeque::new(),
             last_change: 0,
             updates: Vec::new(),
+        }
+    }
+
+    /// Without this, a request with a grammar is refused.
+    pub fn with_grammars(self, compiler: Compiler) -> Self {
+        Self { compiler: Some(compiler), ..self }
+    }
+
+    /// Tells it the time since any fixed moment, by which it gives borrowed memory back to the expert cache.
+    pub fn set_time(&mut self, now: Duration) {
+        if let Err(error) = self.cache.settle(now, &mut |pages| self.backend.borrow_pages(pages)) {
+            tracing::debug!("KV pages could not be given back to the expert cache: {error}");
         }
     }
 
@@ -95,6 +128,7 @@ impl<'a> Engine<'a> {
 
     /// Finishes one step, if there is work, and says what has happened since the last report.
     pub fn step(&mut self) -> Result<Report> {
+        self.poll_grammars();
         if self.in_flight.is_empty() {
             self.launch()?;
         }
@@ -102,25 +136,23 @@ impl<'a> Engine<'a> {
         if let Some(picks) = self.in_flight.front()
             && self.backend.runs_ahead()
             && (picks.is_empty() || !self.running.iter().any(Running::is_prefilling))
+            && !self.running.iter().any(Running::awaits_token)
         {
             self.launch()?;
         }
         self.collect()?;
-        let Stats { expert_hits, expert_pulls, expert_cpu_runs, pulled_bytes, cpu_bytes } = self.backend.stats();
-        let experts = ExpertCounters {
-            hits: expert_hits,
-            pulls: expert_pulls,
-            cpu_runs: expert_cpu_runs,
-            pulled_bytes,
-            cpu_bytes,
-        };
+        let news = self.cache.take_news();
+        let prefixes = |cached| news.iter().filter(|news| *news.1 == cached).map(|news| *news.0).collect();
         Ok(Report {
             last_change: self.last_change,
-            free_pages: self.pages.free() as u32,
+            free_pages: self.cache.available() as u32,
             updates: std::mem::take(&mut self.updates),
-            experts: Some(experts),
+            experts: Some(tally::experts(self.backend.stats())),
             work: Some(self.tally.work()),
-            ..Default::default()
+            cache: Some(self.tally.cache_use(self.cache.counts())),
+            prefixes_added: prefixes(true),
+            prefixes_dropped: prefixes(false),
+            residency: self.backend.take_residency().as_deref().map(tally::residency),
         })
     }
 
@@ -129,23 +161,29 @@ impl<'a> Engine<'a> {
         self.backend.kernel_times()
     }
 
-    /// Drops every request, and leaves the back end with no step in flight.
+    /// Drops every request, and leaves the back end with no step in flight and no page borrowed.
     pub fn close(self) -> Result<()> {
-        self.in_flight.iter().try_for_each(|_| self.backend.collect().map(drop))
+        self.in_flight.iter().try_for_each(|_| self.backend.collect().map(drop))?;
+        self.backend.borrow_pages(0)
     }
 
     fn admit(&mut self, admit: Admit) {
         let (request_id, attempt) = (admit.request_id, admit.attempt);
         self.cancel(request_id);
-        let seated = Running::new(admit, &self.limits).and_then(|mut request| {
-            request.slot = self.slots.take().ok_or_else(|| Ending::new(EndReason::Preempted, ""))?;
+        let seated = Running::new(admit, &self.limits, self.compiler.as_ref()).and_then(|mut request| {
+            let no_room = || Ending::new(EndReason::Preempted, "");
+            request.lane = self.lanes.take().ok_or_else(no_room)?;
+            // Seating marks the snapshot that it would resume from as used, so that the slot comes from another.
+            request.seat(&mut self.cache);
+            request.slot = self.cache.take_slot(&[]).expect("there are as many slots as lanes, and snapshots yield");
             Ok(request)
         });
         match seated {
             Ok(request) => {
                 let index = self.running.partition_point(|other| other.rank <= request.rank);
                 self.running.insert(index, request);
-                self.reserve(index);
+                // A failure to borrow comes up again before the request's first step.
+                let _ = self.reserve(index);
             }
             Err(ending) => {
                 self.updates.push(Update { request_id, attempt, ending: Some(ending), ..Default::default() })
@@ -160,65 +198,104 @@ impl<'a> Engine<'a> {
     fn cancel(&mut self, id: u64) {
         self.updates.retain(|update| update.request_id != id);
         if let Some(index) = self.find(id) {
-            self.remove(index);
+            self.remove(index, None);
         }
+    }
+
+    fn end(&mut self, index: usize, ending: Ending) {
+        let update = self.running[index].update();
+        self.remove(index, Some(&ending));
+        self.updates.push(Update { ending: Some(ending), ..update });
     }
 
     fn preempt(&mut self, index: usize) {
-        let Running { id, attempt, .. } = self.remove(index);
-        let ending = Some(Ending::new(EndReason::Preempted, ""));
-        self.updates.push(Update { request_id: id, attempt, ending, ..Default::default() });
+        self.end(index, Ending::new(EndReason::Preempted, ""));
     }
 
-    /// A step in flight may still write to the request's pages and slot. They are free all the same, since steps run
-    /// in order and the next owner reads only what it has written.
-    fn remove(&mut self, index: usize) -> Running {
-        let request = self.running.remove(index);
-        self.pages.release(&request.pages);
-        self.slots.release(&[request.slot]);
+    fn remove(&mut self, index: usize, ending: Option<&Ending>) {
+        let mut request = self.running.remove(index);
+        request.publish(&mut self.cache);
+        self.cache.release(&mut request.held);
+        self.cache.release_slot(request.slot);
+        self.lanes.release(request.lane);
         for claim in self.in_flight.iter_mut().flatten() {
             claim.take_if(|&mut (id, _)| id == request.id);
         }
-        request
+        if let Some(ending) = ending.filter(|ending| ending.reason() == EndReason::Failed) {
+            // Whatever spoiled its logits may have spoiled its pages.
+            self.cache.distrust();
+            spillway_telemetry::mark_failed(&request.span, &ending.message);
+        }
+        let outcome = ending.map_or("CANCELLED", |ending| ending.reason().as_str_name());
+        let outcome = outcome.trim_start_matches("END_REASON_").to_lowercase();
+        request.span.record("outcome", &outcome).record("generated_tokens", request.drawn());
+        tracing::debug!(parent: &request.span, "a request left: {outcome}");
     }
 
-    /// Gets a request the pages for its next rows, evicting from the highest rank down to the request itself.
-    fn reserve(&mut self, index: usize) {
+    /// Gets a request the pages for its next rows, evicting from the highest rank down to the request itself. It fails
+    /// if even a lone request cannot have them.
+    fn reserve(&mut self, index: usize) -> Result<()> {
         while let Some(request) = self.running.get_mut(index) {
             let needed = request.pages_needed();
-            if self.pages.grow(&mut request.pages, needed) {
-                return;
+            match self.cache.grow(&mut request.held, needed, &mut |pages| self.backend.borrow_pages(pages)) {
+                Ok(true) => break,
+                Err(error) if self.running.len() == 1 => return Err(error),
+                Ok(false) | Err(_) => self.preempt(self.running.len() - 1),
             }
-            tracing::debug!("the KV cache is full, so a request is evicted");
-            self.preempt(self.running.len() - 1);
+        }
+        Ok(())
+    }
+
+    /// Takes in the grammars that are compiled, and waits a little for one if nothing else can run.
+    fn poll_grammars(&mut self) {
+        let stalled = self.in_flight.is_empty() && !self.running.iter().any(|request| request.steering.is_ready());
+        for index in (0..self.running.len()).rev() {
+            let patience = if stalled && index == 0 { GRAMMAR_PATIENCE } else { Duration::ZERO };
+            if let Err(ending) = self.running[index].steering.poll(patience) {
+                self.end(index, ending);
+            }
         }
     }
 
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.
     fn launch(&mut self) -> Result<()> {
-        (0..self.running.len()).for_each(|index| self.reserve(index));
-        let decoding = self.running.iter().filter(|request| !request.is_prefilling()).map(Running::rows_ready);
-        let mut budget = self.budget.min(self.limits.layout.step_tokens - decoding.sum::<usize>());
-        let allowed = budget;
-        let Batch { tokens, sequences, picks } = &mut self.batch;
-        tokens.clear();
-        sequences.clear();
-        picks.clear();
-        let mut claims = Vec::with_capacity(self.running.len());
-        for request in &mut self.running {
-            let mut rows = request.rows_ready();
-            if request.is_prefilling() {
-                rows = rows.min(budget);
-                budget -= rows;
+        let decoding: usize = self.running.iter().filter(|r| !r.is_prefilling()).map(Running::rows_ready).sum();
+        let allowed = self.budget.min(self.limits.layout.step_tokens - decoding);
+        let share = if decoding > 0 { (allowed / PREFILL_SHARES).max(PAGE_TOKENS) } else { allowed };
+        let (mut budget, mut nudges) = (allowed, Shaping::most_nudges(&self.limits.layout, self.limits.drawable));
+        let (mut batch, mut claims, mut members) = (Batch::default(), Vec::new(), Vec::new());
+        for index in 0..self.running.len() {
+            let Some(request) = self.running.get_mut(index) else { break };
+            let limit = if request.is_prefilling() { budget.min(share) } else { 1 };
+            if limit == 0 || !request.steering.is_ready() || request.steering.nudges() > nudges {
+                continue;
             }
-            if rows > 0 {
-                claims.extend(request.extend(&mut self.batch, rows).map(|position| Some((request.id, position))));
+            if !request.has_started() {
+                request.seat(&mut self.cache);
+            }
+            // This evicts only requests that are not yet in the batch.
+            self.reserve(index)?;
+            let Some((earlier, [request, ..])) = self.running.split_at_mut_checked(index) else { break };
+            let waits = self.limits.reuses_prefixes && !request.has_started();
+            let rows = request.rows_within(limit);
+            if rows == 0 || (waits && members.iter().any(|&member| request.trails(&earlier[member]))) {
+                continue;
+            }
+            budget -= if request.is_prefilling() { rows } else { 0 };
+            nudges -= request.steering.nudges();
+            let starts = !request.has_started();
+            claims
+                .extend(request.extend(&mut batch, rows, &mut self.cache).map(|position| Some((request.id, position))));
+            members.push(index);
+            if starts {
+                self.tally.started(request.reuse());
             }
         }
-        if !self.batch.tokens.is_empty() {
-            self.backend.launch(&self.batch)?;
+        if !batch.tokens.is_empty() {
+            self.backend.launch(&batch)?;
             self.in_flight.push_back(claims);
-            self.tally.launched(&self.batch, budget < allowed);
+            self.tally.launched(&batch, budget < allowed);
+            members.into_iter().for_each(|index| self.running[index].publish(&mut self.cache));
         }
         Ok(())
     }
@@ -236,14 +313,11 @@ impl<'a> Engine<'a> {
             };
             let request = &mut self.running[index];
             // A request's picks are consecutive.
-            let mut update = self.updates.pop_if(|update| update.request_id == request.id).unwrap_or_else(|| Update {
-                request_id: request.id,
-                attempt: request.attempt,
-                ..Default::default()
-            });
+            let mut update =
+                self.updates.pop_if(|update| update.request_id == request.id).unwrap_or_else(|| request.update());
             request.accept(position, picked, &mut update);
-            if update.ending.is_some() {
-                self.remove(index);
+            if let Some(ending) = &update.ending {
+                self.remove(index, Some(ending));
             }
             self.updates.push(update);
         }

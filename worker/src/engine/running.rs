@@ -2,16 +2,34 @@
 
 use spillway_backend::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
 use spillway_proto::{self as proto, Admit, Alternative, EndReason, Ending, Update};
+use tracing::Span;
 
 use super::Limits;
+use super::cache::{Cache, Held};
+use super::snapshots::Snapshots;
+use super::steering::{Compiler, Steering};
+
+/// A request waits a step for another to compute this many of its tokens.
+const WORTH_WAITING: usize = 4 * PAGE_TOKENS;
 
 pub struct Running {
     pub id: u64,
     pub attempt: u32,
     pub rank: u64,
-    /// Its recurrent state and its lane.
+    pub lane: u32,
+    /// Its recurrent state.
     pub slot: u32,
-    pub pages: Vec<u32>,
+    pub held: Held,
+    pub steering: Steering,
+    pub span: Span,
+    snapshots: Snapshots,
+    /// The snapshot that its first step starts from.
+    resumed_state: Option<u32>,
+    /// How far the cache had its tokens, with or without a snapshot.
+    matched: usize,
+    /// Once its first step is launched: how many of the prompt's tokens it found in the cache.
+    cached: Option<usize>,
+    reported: bool,
     /// The prompt, then every token drawn and collected.
     tokens: Vec<u32>,
     prompt_len: usize,
@@ -29,12 +47,12 @@ pub struct Running {
 }
 
 impl Running {
-    /// The request with no slot or pages yet, or how it ends without running.
-    pub fn new(admit: Admit, limits: &Limits) -> Result<Self, Ending> {
+    /// The request with no lane, slot or pages yet, or how it ends without running.
+    pub fn new(admit: Admit, limits: &Limits, compiler: Option<&Compiler>) -> Result<Self, Ending> {
         let request = admit.request.unwrap_or_default();
         let prompt_len = request.prompt.len();
         let end = prompt_len + request.max_tokens as usize;
-        let tokens = [request.prompt, request.generated].concat();
+        let tokens = [&request.prompt[..], &request.generated].concat();
         let invalid = |message| Err(Ending::new(EndReason::Invalid, message));
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= limits.vocabulary) {
             return invalid(format!("token id {id} is outside the vocabulary of {}", limits.vocabulary));
@@ -56,12 +74,27 @@ impl Running {
             request.sampling.map_or(Sampling::GREEDY, |proto::Sampling { temperature, top_k, top_p, seed, .. }| {
                 Sampling { temperature, top_k, top_p, seed }
             });
+        let origin = request.origin.clone().unwrap_or_default();
+        let span = spillway_telemetry::request_span("worker", &origin.request_id, &origin.traceparent);
+        span.record("attempt", admit.attempt).record("prompt_tokens", prompt_len);
         Ok(Self {
             id: admit.request_id,
             attempt: admit.attempt,
             rank: admit.rank,
+            lane: 0,
             slot: 0,
-            pages: Vec::new(),
+            held: Held::default(),
+            steering: Steering::new(&request, limits.drawable, compiler)?,
+            span,
+            snapshots: if limits.recurrent && limits.reuses_prefixes {
+                Snapshots::new(&request)
+            } else {
+                Snapshots::default()
+            },
+            resumed_state: None,
+            matched: 0,
+            cached: None,
+            reported: false,
             admitted_len: tokens.len(),
             tokens,
             prompt_len,
@@ -72,6 +105,38 @@ impl Running {
             stops: request.stop_token_ids,
             top_logprobs: request.top_logprobs as usize,
         })
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.cached.is_some()
+    }
+
+    pub fn drawn(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// The tokens whose rows may come from the cache: not the last, nor any whose logits score the prompt.
+    fn reusable(&self) -> &[u32] {
+        let first_answer = if self.score_from < self.prompt_len { self.score_from } else { self.tokens.len() };
+        &self.tokens[..first_answer - 1]
+    }
+
+    /// Before its first step: trades its pages for the longest prefix that the cache has now.
+    pub fn seat(&mut self, cache: &mut Cache) {
+        let length = self.reusable().len();
+        let resume = cache.seat(&mut self.held, &self.tokens[..length], &self.snapshots.wanted);
+        (self.launched, self.resumed_state, self.matched) = (resume.position, resume.state, resume.matched);
+    }
+
+    /// Whether `other`, which is in the step, has so much of this prompt to come that it pays to start only after that.
+    pub fn trails(&self, other: &Self) -> bool {
+        let needed = (self.launched + WORTH_WAITING).max((other.held.shared + 1) * PAGE_TOKENS);
+        self.reusable().get(..needed).is_some_and(|start| other.tokens.starts_with(start))
+    }
+
+    /// Whether its next row cannot be launched before the step in flight is read.
+    pub fn awaits_token(&self) -> bool {
+        self.launched >= self.tokens.len() && self.rows_ready() > 0 && self.steering.needs_all_of(self.drawn() + 1)
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -89,28 +154,67 @@ impl Running {
         (self.launched + self.rows_ready()).div_ceil(PAGE_TOKENS)
     }
 
+    /// How many of its ready rows to run, of at most `limit`.
+    pub fn rows_within(&self, limit: usize) -> usize {
+        self.snapshots.cut(self.launched, self.rows_ready().min(limit), limit < self.rows_ready())
+    }
+
     /// Adds rows to a batch, and returns the positions of the tokens that its new picks will answer with.
-    pub fn extend(&mut self, batch: &mut Batch, rows: usize) -> impl Iterator<Item = usize> + use<> {
+    pub fn extend(&mut self, batch: &mut Batch, rows: usize, cache: &mut Cache) -> impl Iterator<Item = usize> + use<> {
         let (start, first_row) = (self.launched, batch.tokens.len());
         self.launched += rows;
-        let token = |position| self.tokens.get(position).map_or(Token::Lane(self.slot), |&id| Token::Id(id));
+        if !self.has_started() {
+            self.cached = Some(start.min(self.prompt_len));
+            self.span.record("cached_tokens", self.cached);
+            // Requests have parted here once, so more may.
+            self.snapshots.want(self.matched);
+        }
+        let token = |position| self.tokens.get(position).map_or(Token::Lane(self.lane), |&id| Token::Id(id));
         batch.tokens.extend((start..self.launched).map(token));
-        let (pages, slot) = (self.pages.clone(), self.slot);
-        batch.sequences.push(Sequence { rows, position: start, pages, state_from: slot, state_to: slot });
+        let (pages, state_from) = (self.held.pages.clone(), self.resumed_state.take().unwrap_or(self.slot));
+        batch.sequences.push(Sequence { rows, position: start, pages, state_from, state_to: self.slot });
+        self.snapshots.plan(batch, cache, &self.held);
+        self.slot = batch.sequences.last().map_or(self.slot, |sequence| sequence.state_to);
 
         let scored = self.score_from.max(start + 1)..self.prompt_len.min(self.launched + 1);
         let positions = scored.chain((self.launched >= self.tokens.len()).then_some(self.launched));
-        batch.picks.extend(positions.clone().map(|position| {
-            let forced = (position < self.prompt_len).then(|| self.tokens[position]);
-            Pick {
+        for position in positions.clone() {
+            let (forced, shaping) = match position.checked_sub(self.prompt_len) {
+                Some(drawn) => self.steering.next(drawn, batch.picks.len()),
+                None => (Some(self.tokens[position]), None),
+            };
+            batch.shapings.extend(shaping);
+            batch.picks.push(Pick {
                 row: first_row + (position - 1 - start),
                 sampling: if forced.is_some() { Sampling::GREEDY } else { self.sampling },
                 forced,
-                lane: forced.is_none().then_some(slot),
+                lane: (position >= self.prompt_len).then_some(self.lane),
                 top_logprobs: self.top_logprobs,
-            }
-        }));
+            });
+        }
         positions
+    }
+
+    /// Shares the pages and snapshots of the rows launched so far, as far as their tokens are known.
+    pub fn publish(&mut self, cache: &mut Cache) {
+        cache.publish(&mut self.held, &self.tokens[..self.launched.min(self.tokens.len())]);
+        self.snapshots.commit(cache, &self.held);
+    }
+
+    /// An empty update. The attempt's first says what was cached.
+    pub fn update(&mut self) -> Update {
+        let cached_tokens = self.cached.filter(|_| !std::mem::replace(&mut self.reported, true));
+        Update {
+            request_id: self.id,
+            attempt: self.attempt,
+            cached_tokens: cached_tokens.map(|count| count as u32),
+            ..Default::default()
+        }
+    }
+
+    /// The prompt's tokens, and those of them that were cached.
+    pub fn reuse(&self) -> (usize, usize) {
+        (self.prompt_len, self.cached.unwrap_or(0))
     }
 
     /// Takes in the answer for a position. It may end the request.
@@ -134,6 +238,8 @@ impl Running {
             update.ending = Some(Ending::new(EndReason::Stop, ""));
         } else if position + 1 == self.end {
             update.ending = Some(Ending::new(EndReason::Length, ""));
+        } else if drawn {
+            update.ending = self.steering.observe(&self.tokens[self.prompt_len..]).err();
         }
     }
 }

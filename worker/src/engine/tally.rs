@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use spillway_backend::{Batch, Stats};
-use spillway_proto::{ExpertCounters, Phase, Work};
+use spillway_proto::{CacheUse, ExpertCounters, Phase, Residency, Work};
 
 struct Step {
     prefills: bool,
@@ -17,12 +17,25 @@ pub struct Tally {
     seen: Stats,
     prefill: Phase,
     decode: Phase,
+    prompt_tokens: u64,
+    cached_tokens: u64,
 }
 
 impl Tally {
     pub fn new(seen: Stats) -> Self {
         let zero = Phase { experts: Some(ExpertCounters::default()), ..Phase::default() };
-        Self { in_flight: VecDeque::new(), seen, prefill: zero, decode: zero }
+        Self { in_flight: VecDeque::new(), seen, prefill: zero, decode: zero, prompt_tokens: 0, cached_tokens: 0 }
+    }
+
+    pub fn started(&mut self, (prompt_tokens, cached_tokens): (usize, usize)) {
+        self.prompt_tokens += prompt_tokens as u64;
+        self.cached_tokens += cached_tokens as u64;
+    }
+
+    pub fn cache_use(&self, pages: [usize; 3]) -> CacheUse {
+        let [running_pages, cached_pages, backed_pages] = pages.map(|count| count as u32);
+        let Self { prompt_tokens, cached_tokens, .. } = *self;
+        CacheUse { running_pages, cached_pages, backed_pages, prompt_tokens, cached_tokens }
     }
 
     pub fn launched(&mut self, batch: &Batch, prefills: bool) {
@@ -49,6 +62,19 @@ impl Tally {
     pub fn work(&self) -> Work {
         Work { prefill: Some(self.prefill), decode: Some(self.decode) }
     }
+}
+
+pub fn experts(Stats { expert_hits, expert_pulls, expert_cpu_runs, pulled_bytes, cpu_bytes }: Stats) -> ExpertCounters {
+    ExpertCounters { hits: expert_hits, pulls: expert_pulls, cpu_runs: expert_cpu_runs, pulled_bytes, cpu_bytes }
+}
+
+pub fn residency(layers: &[Vec<bool>]) -> Residency {
+    let width = layers.iter().map(Vec::len).max().unwrap_or(0);
+    let mut resident = vec![0; (layers.len() * width).div_ceil(8)];
+    for (layer, experts) in layers.iter().enumerate() {
+        (layer * width..).zip(experts).for_each(|(bit, &cached)| resident[bit / 8] |= u8::from(cached) << (bit % 8));
+    }
+    Residency { layers: layers.len() as u32, experts_per_layer: width as u32, resident }
 }
 
 #[cfg(test)]

@@ -1,172 +1,87 @@
-//! The engine against a back end whose every answer is a hash of all that it was fed.
+//! The engine against the fake back end.
 
 use std::collections::{BTreeMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use spillway_backend::{Buf, Embed, ExpertSettings, Format, Matrix, Op, PAGE_TOKENS, Picked, Program, Sample, Token};
-use spillway_proto::{Budget, Cancel, Drain, Preempt, Request, Sampling};
+use spillway_proto::{Budget, Cancel, Drain, Penalties, Preempt, Request, Sampling, ThinkingBudget};
 
+use super::cache::LOAN_TERM;
+use super::fake::{Call, IDS, POISON, answer, setup};
 use super::*;
-
-const IDS: u32 = 40;
-/// A context that holds this token has NaN logits. It is never drawn.
-const POISON: u32 = IDS - 1;
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-fn fold(state: u64, token: &u32) -> u64 {
-    state.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1)
-}
-
-/// The token after `context`, and its log-probability.
-fn answer(context: &[u32], seed: u64, forced: Option<u32>) -> (u32, f32) {
-    let state = context.iter().fold(0, fold);
-    let token = forced.unwrap_or(hash((state, seed)) as u32 % POISON);
-    (token, if context.contains(&POISON) { f32::NAN } else { -((hash((state, token)) % 1000) as f32) })
-}
-
-#[derive(Debug, PartialEq)]
-enum Call {
-    /// The rows of each sequence.
-    Launch(Vec<usize>),
-    Collect,
-}
-
-struct Fake {
-    program: Program,
-    layout: Layout,
-    ahead: bool,
-    /// Steps run only when collected, as late as a GPU might.
-    queue: VecDeque<Batch>,
-    cache: Vec<u32>,
-    states: Vec<u64>,
-    lanes: Vec<u32>,
-    calls: Arc<Mutex<Vec<Call>>>,
-}
-
-fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool) -> (Fake, Limits) {
-    let experts = ExpertSettings { strategy: spillway_backend::Strategy::Resident, cache_slots: 0, pin_limit: None };
-    let step_tokens = prefill_tokens.max(sequences);
-    let layout =
-        Layout { step_tokens, sequences, state_slots: sequences, pages, lendable_pages: 0, experts, cpu_threads: None };
-    let table = Matrix::new(Format::F32, IDS as usize, 1, vec![0; 4 * IDS as usize].into(), [].into()).unwrap();
-    let sample = Sample { input: Buf(0), head: table.clone(), scale: 1.0, vocabulary: IDS as usize };
-    let ops = vec![Op::Embed(Embed { table, scale: 1.0, out: Buf(0) }), Op::Sample(sample)];
-    let fake = Fake {
-        program: Program { buffers: vec![], ops },
-        layout,
-        ahead,
-        queue: VecDeque::new(),
-        cache: vec![POISON; pages * PAGE_TOKENS],
-        states: vec![7; sequences],
-        lanes: vec![POISON; sequences],
-        calls: Arc::default(),
-    };
-    (fake, Limits { layout, prefill_tokens, context: pages * PAGE_TOKENS, vocabulary: IDS as usize })
-}
-
-impl Backend for Fake {
-    fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.program, &self.layout)?;
-        assert!(self.queue.len() < 1 + usize::from(self.ahead), "too many steps in flight");
-        self.calls.lock().unwrap().push(Call::Launch(batch.sequences.iter().map(|run| run.rows).collect()));
-        self.queue.push_back(batch.clone());
-        Ok(())
-    }
-
-    fn collect(&mut self) -> Result<Vec<Picked>> {
-        self.calls.lock().unwrap().push(Call::Collect);
-        let batch = self.queue.pop_front().expect("no step in flight");
-        let (mut tokens, mut contexts) = (batch.tokens.iter(), Vec::new());
-        for run in &batch.sequences {
-            let cell = |at: usize| run.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
-            let mut context: Vec<u32> = (0..run.position).map(|at| self.cache[cell(at)]).collect();
-            let state = if run.position == 0 { 0 } else { self.states[run.state_from as usize] };
-            assert_eq!(state, context.iter().fold(0, fold), "the state and the pages tell different stories");
-            for token in tokens.by_ref().take(run.rows) {
-                let id = match *token {
-                    Token::Id(id) => id,
-                    Token::Lane(lane) => self.lanes[lane as usize],
-                };
-                self.cache[cell(context.len())] = id;
-                context.push(id);
-                contexts.push(context.clone());
-            }
-            self.states[run.state_to as usize] = context.iter().fold(0, fold);
-        }
-        let answers = batch.picks.iter().map(|pick| {
-            let (token, logprob) = answer(&contexts[pick.row], pick.sampling.seed, pick.forced);
-            if let Some(lane) = pick.lane {
-                self.lanes[lane as usize] = token;
-            }
-            Picked { token, logprob, top: vec![(0, -1.0); pick.top_logprobs] }
-        });
-        Ok(answers.collect())
-    }
-
-    fn runs_ahead(&self) -> bool {
-        self.ahead
-    }
-
-    fn write(&mut self, _: Buf, _: &[f32]) -> Result<()> {
-        unreachable!("the engine touches no buffer")
-    }
-
-    fn read(&mut self, _: Buf, _: usize) -> Result<Vec<f32>> {
-        unreachable!("the engine touches no buffer")
-    }
-}
 
 /// What a client receives: (position, id, logprob) for scores and draws alike, and the ending.
 type Outcome = (Vec<(usize, u32, f32)>, Option<EndReason>);
 
 /// The outcome by definition, one token at a time.
-fn expected(request: &Request) -> Outcome {
+pub fn expected(request: &Request) -> Outcome {
     let (mut tokens, mut seen) = (request.prompt.clone(), Vec::new());
     let first = request.score_prompt_from.map_or(tokens.len(), |from| from as usize);
     for position in first..request.prompt.len() + request.max_tokens as usize {
-        let forced = request.prompt.get(position).copied();
-        let (token, logprob) = answer(&tokens[..position], request.sampling.unwrap().seed, forced);
+        let given = request.prompt.get(position).copied();
+        let output = &tokens[request.prompt.len()..];
+        // The block is open from the start, and its closer is drawn only when it is forced.
+        let closing =
+            request.thinking.as_ref().and_then(|it| it.closing.get(output.len().checked_sub(it.tokens as usize)?));
+        let push = request.penalties.as_ref().map_or(0.0, |it| -it.frequency * output.len() as f32);
+        let (token, logprob) =
+            answer(&tokens[..position], request.sampling.unwrap().seed, push, given.or(closing.copied()));
         if logprob.is_nan() {
             return (seen, Some(EndReason::Failed));
         }
         seen.push((position, token, logprob));
-        tokens.extend(forced.is_none().then_some(token));
-        if forced.is_none() && request.stop_token_ids.contains(&token) {
+        tokens.extend(given.is_none().then_some(token));
+        if given.is_none() && request.stop_token_ids.contains(&token) {
             return (seen, Some(EndReason::Stop));
         }
     }
     (seen, Some(EndReason::Length))
 }
 
-fn request(prompt_len: usize, max_tokens: u32) -> Request {
+pub fn request(prompt_len: usize, max_tokens: u32) -> Request {
     Request { prompt: vec![1; prompt_len], max_tokens, sampling: Some(Sampling::default()), ..Default::default() }
 }
 
-fn admit(id: u64, attempt: u32, request: Request) -> Kind {
+pub fn admit(id: u64, attempt: u32, request: Request) -> Kind {
     Kind::Admit(Admit { request_id: id, attempt, rank: id, request: Some(request) })
 }
 
-fn apply(engine: &mut Engine, kind: Kind) {
+pub fn apply(engine: &mut Engine, kind: Kind) {
     engine.apply(Change { number: engine.last_change + 1, kind: Some(kind) });
 }
 
 fn any_request() -> impl Strategy<Value = Request> {
     let poison = proptest::option::weighted(0.1, any::<prop::sample::Index>());
-    let parts = (vec(0..POISON, 1..90), 0..38u32, any::<u64>(), vec(0..POISON, 0..2), any::<bool>(), poison);
-    parts.prop_map(|(mut prompt, max_tokens, seed, stop_token_ids, echo, poison)| {
+    // Prompts are runs of few tokens, so that many share a prefix.
+    let prompt = vec((0..2u32, prop_oneof![Just(64), Just(128), 1..70usize]), 1..4);
+    let (echo, rare) = (prop::bool::weighted(0.2), prop::bool::weighted(0.3));
+    let steering = (rare, proptest::option::weighted(0.3, 0..20u32), vec(0..400u32, 0..5));
+    let parts = (prompt, 0..90u32, any::<u64>(), vec(0..POISON, 0..2), echo, poison, steering);
+    parts.prop_map(|(runs, max_tokens, seed, stop_token_ids, echo, poison, (penalized, budget, mut reuse_points))| {
+        let mut prompt: Vec<u32> = runs.into_iter().flat_map(|(token, count)| vec![token; count]).collect();
+        let penalties = penalized.then(|| Penalties { frequency: 1.0, ..Default::default() });
+        let thinking = budget.map(|tokens| ThinkingBudget {
+            tokens,
+            opener: vec![],
+            closer: vec![POISON],
+            closing: vec![3, 4, 5],
+        });
+        reuse_points.sort_unstable();
         if let Some(index) = poison {
             *index.get_mut(&mut prompt) = POISON;
         }
         let (sampling, score_prompt_from) = (Some(Sampling { seed, ..Default::default() }), echo.then_some(1));
-        Request { prompt, max_tokens, sampling, stop_token_ids, score_prompt_from, ..Default::default() }
+        Request {
+            prompt,
+            max_tokens,
+            sampling,
+            stop_token_ids,
+            score_prompt_from,
+            penalties,
+            thinking,
+            reuse_points,
+            ..Default::default()
+        }
     })
 }
 
@@ -177,18 +92,21 @@ proptest! {
     #[test]
     fn each_request_ends_once_with_the_output_it_would_have_alone(
         requests in vec(any_request(), 1..8),
-        (pages, sequences, prefill, ahead) in (2..8usize, 1..6usize, 1..100usize, any::<bool>()),
+        (pages, sequences, prefill, ahead) in (8..20usize, 1..6usize, 1..300usize, any::<bool>()),
+        (recurrent, spare_slots, lendable_pages) in (any::<bool>(), 0..6usize, 0..8usize),
         meddling in vec((0..12u8, 0..8u64), 0..120),
     ) {
         let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
-        let mut engine = Engine::new(&mut fake, limits);
+        let layout = Layout { state_slots: sequences + spare_slots, lendable_pages, ..limits.layout };
+        (fake.layout, fake.recurrent) = (layout, recurrent);
+        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, ..limits });
         let mut resumable = requests.clone();
         let mut outcomes = vec![Outcome::default(); requests.len()];
         let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
         let (mut attempts, mut cancelled) = (BTreeMap::new(), HashSet::new());
         let mut meddling = meddling.into_iter();
         for step in 0.. {
-            prop_assert!(step < 10_000, "no progress");
+            prop_assert!(step < 100_000, "no progress");
             match meddling.next().unwrap_or((0, 0)) {
                 (0..4, _) => if let Some(id) = queue.pop_front() {
                     attempts.insert(id, step);
@@ -200,6 +118,7 @@ proptest! {
                 }
                 (5 | 6, request_id) => apply(&mut engine, Kind::Preempt(Preempt { request_id })),
                 (7, size) => apply(&mut engine, Kind::Budget(Budget { prefill_tokens: (size * size) as u32 })),
+                (8, _) => engine.set_time(LOAN_TERM / 4 * step),
                 _ => {}
             }
             let report = engine.step().unwrap();
@@ -222,13 +141,14 @@ proptest! {
                     if reason == EndReason::Preempted { queue.push_back(id) } else { *ending = Some(reason) }
                 }
             }
-            let held: usize = engine.running.iter().map(|request| request.pages.len()).sum();
-            prop_assert_eq!(report.free_pages as usize + held, pages);
+            let held: HashSet<_> = engine.running.iter().flat_map(|request| &request.held.pages).collect();
+            prop_assert_eq!(report.free_pages as usize + held.len(), pages);
             if engine.is_idle() && queue.is_empty() {
                 break;
             }
         }
-        prop_assert_eq!((engine.pages.free(), engine.slots.free()), (pages, sequences));
+        prop_assert_eq!((engine.cache.available(), engine.lanes.free()), (pages, sequences));
+        prop_assert_eq!(engine.cache.spare_slots(), layout.state_slots);
         for (id, (request, outcome)) in requests.iter().zip(outcomes).enumerate() {
             if cancelled.contains(&(id as u64)) {
                 prop_assert!(expected(request).0.starts_with(&outcome.0) && outcome.1.is_none());
@@ -241,7 +161,7 @@ proptest! {
 
 /// The back end's calls while these requests run to their ends.
 fn calls(prefill_tokens: usize, requests: &[Request]) -> Vec<Call> {
-    let (mut fake, limits) = setup(8, 4, prefill_tokens, true);
+    let (mut fake, limits) = setup(40, 4, prefill_tokens, true);
     let calls = fake.calls.clone();
     let mut engine = Engine::new(&mut fake, limits);
     (0..).zip(requests).for_each(|(id, request)| apply(&mut engine, admit(id, 1, request.clone())));
@@ -273,6 +193,13 @@ fn a_first_token_does_not_wait_for_the_next_prefill() {
         Collect,
     ];
     assert_eq!(calls(16, &[request(20, 2), request(30, 1)]), wanted);
+}
+
+#[test]
+fn a_long_prompt_takes_a_share_of_each_step_while_others_decode() {
+    let long = Request { prompt: vec![2; 1100], ..request(0, 1) };
+    let launches = calls(513, &[request(5, 3), long]).into_iter().filter(|call| *call != Call::Collect);
+    assert_eq!(Vec::from_iter(launches), [vec![5, 448], vec![1, 128], vec![1, 128], vec![396]].map(Call::Launch));
 }
 
 #[test]

@@ -11,6 +11,14 @@ use crate::MemoryConfig;
 pub use table::size;
 
 const DEFAULT_MEMORY_RATIO: f64 = 0.9;
+/// The context that a coding agent needs.
+const AGENT_CONTEXT: usize = 65_536;
+/// State slots that no request runs in hold snapshots. This many slots serve two agents, and this many more stay free
+/// of requests when all run.
+const STATE_SLOTS: usize = 12;
+const SPARE_STATE_SLOTS: usize = 4;
+/// An expert cache smaller than this many pages lends none, as rounding could leave it short.
+const LEAST_LENDER: u64 = 128;
 
 /// What a plan is made for.
 pub struct Facts<'a> {
@@ -34,7 +42,7 @@ pub struct Plan {
     /// The longest prompt plus output.
     pub context: usize,
     pub footprint: Footprint,
-    /// Flags that have no effect here.
+    /// Flags that have no effect here, or less than they ask for.
     pub warnings: Vec<String>,
 }
 
@@ -42,6 +50,7 @@ pub struct Plan {
 enum Figure {
     StepTokens,
     Sequences,
+    StateSlots,
     KvTokens,
     CacheSlots,
 }
@@ -58,7 +67,9 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
         (None, Some(slots)) if slots == facts.experts => Strategy::Resident,
         (None, Some(_)) => Strategy::Hybrid,
         (None, None) => {
-            let comfortable = start(Strategy::Resident).is_ok_and(|mut sizer| sizer.grow_to_basics());
+            let comfortable = start(Strategy::Resident).is_ok_and(|mut sizer| {
+                sizer.grow_to_basics() && sizer.grow(Figure::KvTokens, facts.max_context.min(AGENT_CONTEXT), u64::MAX)
+            });
             // A cramped resident model still beats one whose experts do not fit in host memory.
             let only_way = start(Strategy::Resident).is_ok() && start(Strategy::Hybrid).is_err();
             if comfortable || only_way { Strategy::Resident } else { Strategy::Hybrid }
@@ -73,7 +84,11 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     }
 
     let layout = sizer.layout;
+    let context = flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context);
+    let cut =
+        format!("--max-model-len is more than the model or the KV cache allows, so the context is {context} tokens");
     let idle = [
+        (flags.max_model_len.is_some_and(|asked| asked > context), &*cut),
         (!on_gpu && flags.vram_limit.is_some(), "--vram-limit has no effect on the CPU"),
         (!on_gpu && flags.moe_strategy.is_some(), "--moe-strategy has no effect on the CPU"),
         (
@@ -84,7 +99,7 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     Ok(Plan {
         layout,
         prefill_tokens: flags.max_prefill_length.unwrap_or(layout.step_tokens),
-        context: flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context),
+        context,
         footprint: (facts.footprint)(&layout),
         warnings: idle.into_iter().filter(|&(idle, _)| idle).map(|(_, warning)| warning.into()).collect(),
     })
@@ -115,6 +130,7 @@ impl<'a> Sizer<'a> {
             sequences,
             state_slots: sequences,
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(1024)).div_ceil(PAGE_TOKENS),
+            lendable_pages: 0,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
             cpu_threads: flags.moe_cpu_threads,
         };
@@ -142,17 +158,42 @@ impl<'a> Sizer<'a> {
     fn fill_gpu(&mut self) {
         let spare = self.budget - self.used(&self.layout);
         let share = |parts: u64| if self.sized_cache { spare / parts } else { u64::MAX };
-        let shares = [share(4), share(4), share(16), share(16)];
-        let context = self.facts.max_context;
-        self.grow(Figure::KvTokens, context.min(32_768), shares[0].min(spare / 2));
-        self.grow(Figure::StepTokens, 8192, shares[1]);
-        self.grow(Figure::KvTokens, context, shares[2].min(spare / 4));
-        self.grow(Figure::Sequences, 64, shares[3]);
+        let (large, small, context) = (share(4), share(16), self.facts.max_context);
+        let most_tokens = |sequences| context.saturating_mul(sequences).min(1 << 22);
+        self.grow(Figure::KvTokens, context.min(AGENT_CONTEXT), small);
+        self.grow(Figure::StepTokens, 8192, large);
+        self.grow(Figure::StateSlots, STATE_SLOTS, small);
+        if !self.sized_cache {
+            self.grow(Figure::KvTokens, context, spare / 4);
+        }
+        self.grow(Figure::Sequences, 64, small);
         if self.grow(Figure::CacheSlots, self.facts.experts, u64::MAX) {
             self.grow(Figure::StepTokens, 8192, u64::MAX);
             self.grow(Figure::Sequences, 64, u64::MAX);
-            self.grow(Figure::KvTokens, context.saturating_mul(self.layout.sequences).min(1 << 22), u64::MAX);
+            self.grow(Figure::StateSlots, self.layout.sequences + SPARE_STATE_SLOTS, u64::MAX);
+            self.grow(Figure::KvTokens, most_tokens(self.layout.sequences), u64::MAX);
         }
+        if self.sized_cache && self.flags.num_tokens.is_none() {
+            self.lend(most_tokens(self.layout.sequences));
+        }
+    }
+
+    /// Lets the KV cache borrow from the expert cache: up to half of it, or seven eighths for an agent's context.
+    fn lend(&mut self, wish: usize) {
+        let own = self.layout;
+        let with_slots = |cache_slots| Layout { experts: ExpertSettings { cache_slots, ..own.experts }, ..own };
+        let bare = self.used(&with_slots(0));
+        let kv = (self.facts.footprint)(&own).0.into_iter().find(|line| line.name == "KV cache");
+        let Some(page_bytes @ 1..) = kv.map(|line| line.bytes.div_ceil(own.pages as u64)) else { return };
+        let lacking = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_sub(own.pages);
+        // More pages need larger tables, which may cost a few slots.
+        let mut offers = (1..=own.experts.cache_slots).rev().map(with_slots).map_while(|layout| {
+            let room = Some((self.used(&layout) - bare) / page_bytes).filter(|&room| room >= LEAST_LENDER)? as usize;
+            let for_agent = lacking(self.facts.max_context.min(AGENT_CONTEXT)).min(room / 8 * 7);
+            let lendable_pages = lacking(wish).min(room / 2).max(for_agent);
+            Some(Layout { pages: own.pages + lendable_pages, lendable_pages, ..layout })
+        });
+        self.layout = offers.find(|layout| self.fits(layout, self.budget)).unwrap_or(own);
     }
 
     /// Other programs need host memory too, and a CPU is too slow for a longer context.
@@ -160,11 +201,9 @@ impl<'a> Sizer<'a> {
         let spare = self.budget - self.used(&self.layout);
         self.grow(Figure::StepTokens, 512, spare / 8);
         self.grow(Figure::Sequences, 64, spare / 8);
-        self.grow(
-            Figure::KvTokens,
-            self.facts.max_context.saturating_mul(self.layout.sequences).min(32_768),
-            spare / 4,
-        );
+        self.grow(Figure::StateSlots, STATE_SLOTS.max(self.layout.sequences + SPARE_STATE_SLOTS), spare / 16);
+        let tokens = self.facts.max_context.saturating_mul(self.layout.sequences).min(AGENT_CONTEXT);
+        self.grow(Figure::KvTokens, tokens, spare / 2);
     }
 
     /// Raises a figure that no flag sets toward `wish`, for at most `allowance` bytes. False if it stops short.
@@ -172,6 +211,7 @@ impl<'a> Sizer<'a> {
         let (unset, unit, now) = match figure {
             Figure::StepTokens => (self.flags.max_prefill_length.is_none(), 64, self.layout.step_tokens),
             Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.layout.sequences),
+            Figure::StateSlots => (!self.flags.no_prefix_cache, 1, self.layout.state_slots),
             Figure::KvTokens => (self.flags.num_tokens.is_none(), PAGE_TOKENS, self.layout.pages * PAGE_TOKENS),
             Figure::CacheSlots => (self.sized_cache, 1, self.layout.experts.cache_slots),
         };
@@ -182,11 +222,14 @@ impl<'a> Sizer<'a> {
             let (mut layout, value) = (self.layout, now.max(units * unit));
             match figure {
                 Figure::StepTokens => layout.step_tokens = value,
-                Figure::Sequences => (layout.sequences, layout.state_slots) = (value, value),
+                Figure::Sequences => layout.sequences = value,
+                Figure::StateSlots => layout.state_slots = value,
                 Figure::KvTokens => layout.pages = value / PAGE_TOKENS,
                 Figure::CacheSlots => layout.experts.cache_slots = value,
             }
-            Layout { step_tokens: layout.step_tokens.max(layout.sequences), ..layout }
+            let [step_tokens, state_slots] =
+                [layout.step_tokens, layout.state_slots].map(|it| it.max(layout.sequences));
+            Layout { step_tokens, state_slots, ..layout }
         };
         let budget = self.budget.min(self.used(&self.layout).saturating_add(allowance));
         let (mut fitting, mut too_many) = (now / unit, wish.div_ceil(unit) + 1);

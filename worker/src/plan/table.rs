@@ -30,8 +30,12 @@ impl Plan {
         let strategy = layout.experts.strategy;
         let lines = self.footprint.0.iter().filter(|line| line.bytes > 0).map(|line| {
             let detail = match (line.name, line.place) {
+                ("KV cache", _) if layout.lendable_pages > 0 => {
+                    let [own, all] = [layout.own_pages(), layout.pages].map(|pages| pages * PAGE_TOKENS);
+                    format!("{own} tokens, and up to {all} by borrowing from the experts")
+                }
                 ("KV cache", _) => format!("{} tokens", layout.pages * PAGE_TOKENS),
-                ("recurrent state", _) => format!("{} requests", layout.sequences),
+                ("recurrent state", _) => format!("{} slots, for requests and snapshots", layout.state_slots),
                 ("activations", _) => format!("{} tokens a step, {} requests", layout.step_tokens, layout.sequences),
                 ("expert cache" | "experts", Place::Device) if caches(strategy) => {
                     format!("{} of {experts} experts, {}", layout.experts.cache_slots, strategy.name())

@@ -16,7 +16,7 @@ fn footprint(layout: &Layout, device: Place) -> Footprint {
         ("weights", device, 4 * GIB),
         ("experts", if resident { device } else { Place::Host }, 3 * MIB * EXPERTS as u64),
         ("expert cache", device, 3 * MIB * layout.experts.cache_slots as u64),
-        ("KV cache", device, 20 * 1024 * (PAGE_TOKENS * layout.pages) as u64),
+        ("KV cache", device, 20 * 1024 * (PAGE_TOKENS * layout.own_pages()) as u64),
         ("recurrent state", device, 62 * MIB * layout.state_slots as u64),
         ("activations", device, 160 * 1024 * layout.step_tokens as u64),
     ];
@@ -59,8 +59,18 @@ fn a_small_card_gives_most_of_its_spare_memory_to_experts() {
     let plan = plan_on(Some(16 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
     let layout = plan.layout;
     assert_eq!((layout.experts.strategy, layout.step_tokens), (Strategy::Hybrid, 8192));
-    assert!((8..24).contains(&layout.sequences) && plan.context >= 32_768, "{plan:?}");
-    assert!(layout.experts.cache_slots > 2000, "{plan:?}");
+    assert!((8..24).contains(&layout.sequences) && plan.context >= 131_072, "{plan:?}");
+    assert!(layout.experts.cache_slots > 2300 && layout.state_slots >= STATE_SLOTS, "{plan:?}");
+}
+
+#[test]
+fn an_agents_context_is_served_even_where_it_takes_most_of_the_experts_room() {
+    let plan = plan_on(Some(7800 * MIB), 60 * GIB, MemoryConfig::default()).unwrap();
+    assert!(plan.context == AGENT_CONTEXT && plan.layout.own_pages() < 200, "{plan:?}");
+    // All experts fit this card, but not beside that context.
+    let plan = plan_on(Some(39 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
+    assert_eq!((plan.layout.experts.strategy, plan.context), (Strategy::Hybrid, 262_144));
+    assert_eq!(plan_on(None, 60 * GIB, MemoryConfig::default()).unwrap().context, AGENT_CONTEXT);
 }
 
 #[test]
@@ -144,7 +154,10 @@ proptest! {
 
         prop_assert!(2 <= plan.context && plan.context <= (layout.pages * PAGE_TOKENS).min(262_144));
         prop_assert!(plan.prefill_tokens.max(layout.sequences) <= layout.step_tokens);
-        prop_assert_eq!(layout.state_slots, layout.sequences);
+        prop_assert!(layout.state_slots >= layout.sequences);
+        let lent = 20 * 1024 * (PAGE_TOKENS * layout.lendable_pages) as u64;
+        prop_assert!(lent <= 3 * MIB * layout.experts.cache_slots as u64 / 8 * 7);
+        prop_assert!(lent == 0 || (flags.moe_cache_size, flags.moe_cache_mem, flags.num_tokens) == (None, None, None));
         prop_assert!(flags.num_tokens.is_none_or(|tokens| tokens.div_ceil(PAGE_TOKENS) == layout.pages));
         prop_assert!(flags.max_running_requests.is_none_or(|count| count == layout.sequences));
         prop_assert!(flags.max_prefill_length.is_none_or(|count| count == plan.prefill_tokens));

@@ -52,7 +52,8 @@ fn serve(
     setup.degraded.iter().for_each(|reason| tracing::warn!("degraded: {reason}"));
     vitals.publish();
     while let Some(mut session) = sessions.blocking_recv() {
-        let Err(error) = guarded(|| attend(Engine::new(&mut *backend, setup.limits), &mut session, &mut vitals)) else {
+        let engine = Engine::new(&mut *backend, setup.limits).with_grammars(setup.compiler.clone());
+        let Err(error) = guarded(|| attend(engine, &mut session, &mut vitals)) else {
             continue;
         };
         failures.retain(|failure| failure.elapsed() < FAILURE_WINDOW);
@@ -74,6 +75,7 @@ fn serve(
 
 /// The step loop. It sleeps while there is nothing to run.
 fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>) -> Result<()> {
+    let began = Instant::now();
     while !engine.is_drained() {
         if engine.is_idle() {
             session.changes.blocking_recv().into_iter().for_each(|change| engine.apply(change));
@@ -84,6 +86,7 @@ fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>
         if session.changes.is_closed() {
             break;
         }
+        engine.set_time(began.elapsed());
         let report = engine.step()?;
         vitals.observe(&report);
         if session.reports.blocking_send(WorkerMessage { kind: Some(Kind::Report(report)) }).is_err() {

@@ -88,7 +88,16 @@ fn setup(loads: usize) -> Setup {
         device: Box::new(Fragile(loads.into())),
         program: Arc::new(program),
         choices: Choices::default(),
-        limits: Limits { layout, prefill_tokens: 4, context: 64, vocabulary: 4 },
+        limits: Limits {
+            layout,
+            prefill_tokens: 4,
+            context: 64,
+            vocabulary: 4,
+            drawable: 4,
+            recurrent: false,
+            reuses_prefixes: true,
+        },
+        compiler: crate::engine::Compiler::start(Vec::new(), 4).unwrap(),
         degraded: Vec::new(),
     }
 }

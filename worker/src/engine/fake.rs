@@ -1,0 +1,161 @@
+//! A back end whose every answer is a hash of all that it was fed.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
+
+use spillway_backend::{
+    Backend, Batch, Buf, Embed, ExpertSettings, Format, Layout, Matrix, Op, PAGE_TOKENS, Picked, Program, Result,
+    Sample, Token, ensure,
+};
+
+use super::Limits;
+
+pub const IDS: u32 = 40;
+/// A context that holds this token has NaN logits. It is never drawn.
+pub const POISON: u32 = IDS - 1;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn fold(state: u64, token: &u32) -> u64 {
+    state.wrapping_mul(1_000_003).wrapping_add(u64::from(*token) + 1)
+}
+
+/// The token after `context`, and its log-probability. `push` is the sum of the biases.
+pub fn answer(context: &[u32], seed: u64, push: f32, forced: Option<u32>) -> (u32, f32) {
+    let state = context.iter().fold(0, fold);
+    let token = forced.unwrap_or(hash((state, seed, push as i64)) as u32 % POISON);
+    (token, if context.contains(&POISON) { f32::NAN } else { -((hash((state, token)) % 1000) as f32) })
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Call {
+    /// The rows of each sequence.
+    Launch(Vec<usize>),
+    Collect,
+    Borrow(usize),
+}
+
+pub struct Fake {
+    program: Program,
+    pub layout: Layout,
+    pub recurrent: bool,
+    borrowed: usize,
+    /// How many more times borrowing fails.
+    pub refusals: usize,
+    ahead: bool,
+    /// Steps run only when collected, as late as a GPU might.
+    pub queue: VecDeque<Batch>,
+    cache: Vec<u32>,
+    states: Vec<u64>,
+    lanes: Vec<u32>,
+    pub calls: Arc<Mutex<Vec<Call>>>,
+}
+
+pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool) -> (Fake, Limits) {
+    let experts = ExpertSettings { strategy: spillway_backend::Strategy::Resident, cache_slots: 0, pin_limit: None };
+    let step_tokens = prefill_tokens.max(sequences);
+    let layout =
+        Layout { step_tokens, sequences, state_slots: sequences, pages, lendable_pages: 0, experts, cpu_threads: None };
+    let table = Matrix::new(Format::F32, IDS as usize, 1, vec![0; 4 * IDS as usize].into(), [].into()).unwrap();
+    let sample = Sample { input: Buf(0), head: table.clone(), scale: 1.0, vocabulary: IDS as usize };
+    let ops = vec![Op::Embed(Embed { table, scale: 1.0, out: Buf(0) }), Op::Sample(sample)];
+    let fake = Fake {
+        program: Program { buffers: vec![], ops },
+        layout,
+        recurrent: true,
+        borrowed: 0,
+        refusals: 0,
+        ahead,
+        queue: VecDeque::new(),
+        cache: vec![POISON; pages * PAGE_TOKENS],
+        states: vec![7; sequences + 8],
+        lanes: vec![POISON; sequences],
+        calls: Arc::default(),
+    };
+    let (context, vocabulary) = (pages * PAGE_TOKENS, IDS as usize);
+    let limits = Limits {
+        layout,
+        prefill_tokens,
+        context,
+        vocabulary,
+        drawable: vocabulary,
+        recurrent: true,
+        reuses_prefixes: true,
+    };
+    (fake, limits)
+}
+
+impl Backend for Fake {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        batch.check(&self.program, &self.layout)?;
+        let backed = (self.layout.own_pages() + self.borrowed) as u32;
+        assert!(batch.sequences.iter().flat_map(|run| &run.pages).all(|&page| page < backed), "a page has no memory");
+        assert!(self.queue.len() < 1 + usize::from(self.ahead), "too many steps in flight");
+        self.calls.lock().unwrap().push(Call::Launch(batch.sequences.iter().map(|run| run.rows).collect()));
+        self.queue.push_back(batch.clone());
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.calls.lock().unwrap().push(Call::Collect);
+        let batch = self.queue.pop_front().expect("no step in flight");
+        let (mut tokens, mut contexts) = (batch.tokens.iter(), Vec::new());
+        for (index, run) in batch.sequences.iter().enumerate() {
+            let cell = |at: usize| run.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
+            let mut context: Vec<u32> = (0..run.position).map(|at| self.cache[cell(at)]).collect();
+            let state = if run.position == 0 { 0 } else { self.states[run.state_from as usize] };
+            assert!(
+                !self.recurrent || state == context.iter().fold(0, fold),
+                "the state and the pages tell different stories"
+            );
+            for token in tokens.by_ref().take(run.rows) {
+                let id = match *token {
+                    Token::Id(id) => id,
+                    Token::Lane(lane) => self.lanes[lane as usize],
+                };
+                self.cache[cell(context.len())] = id;
+                context.push(id);
+                contexts.push(context.clone());
+            }
+            for snapshot in batch.snapshots_of(index) {
+                self.states[snapshot.slot as usize] = context[..run.position + snapshot.rows].iter().fold(0, fold);
+            }
+            self.states[run.state_to as usize] = context.iter().fold(0, fold);
+        }
+        let answers = batch.picks.iter().enumerate().map(|(index, pick)| {
+            let push = batch.shaping(index).iter().flat_map(|shaping| &shaping.nudges).map(|nudge| nudge.bias).sum();
+            let (token, logprob) = answer(&contexts[pick.row], pick.sampling.seed, push, pick.forced);
+            if let Some(lane) = pick.lane {
+                self.lanes[lane as usize] = token;
+            }
+            Picked { token, logprob, top: vec![(0, -1.0); pick.top_logprobs] }
+        });
+        Ok(answers.collect())
+    }
+
+    fn runs_ahead(&self) -> bool {
+        self.ahead
+    }
+
+    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+        let refused = count > self.borrowed && self.refusals > 0;
+        self.refusals -= usize::from(refused);
+        ensure!(count <= self.layout.lendable_pages && !refused, "no loan");
+        self.calls.lock().unwrap().push(Call::Borrow(count));
+        self.borrowed = count;
+        Ok(())
+    }
+
+    fn write(&mut self, _: Buf, _: &[f32]) -> Result<()> {
+        unreachable!("the engine touches no buffer")
+    }
+
+    fn read(&mut self, _: Buf, _: usize) -> Result<Vec<f32>> {
+        unreachable!("the engine touches no buffer")
+    }
+}
