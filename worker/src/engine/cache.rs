@@ -164,7 +164,10 @@ impl Cache {
     /// Puts the full pages of `tokens` in the tree. Their rows must be launched. Where the tree has a page already, the
     /// request takes that one and frees its own.
     pub fn publish(&mut self, held: &mut Held, tokens: &[u32]) {
-        for tokens in tokens.as_chunks().0.iter().skip(held.shared).filter(|_| self.limits.reuses_prefixes) {
+        if !self.limits.reuses_prefixes {
+            return;
+        }
+        for tokens in tokens.as_chunks().0.iter().skip(held.shared) {
             let parent = held.pages[..held.shared].last().copied();
             let (key, own) = ((parent.unwrap_or(self.root), *tokens), held.pages[held.shared]);
             let page = *self.index.entry(key).or_insert(own);

@@ -66,7 +66,7 @@ fn a_small_card_gives_most_of_its_spare_memory_to_experts() {
 #[test]
 fn an_agents_context_is_served_even_where_it_takes_most_of_the_experts_room() {
     let plan = plan_on(Some(7800 * MIB), 60 * GIB, MemoryConfig::default()).unwrap();
-    assert!(plan.context == AGENT_CONTEXT && plan.layout.own_pages() < 200, "{plan:?}");
+    assert!(plan.context == AGENT_CONTEXT && plan.layout.lendable_pages > 3 * plan.layout.own_pages(), "{plan:?}");
     // All experts fit this card, but not beside that context.
     let plan = plan_on(Some(39 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
     assert_eq!((plan.layout.experts.strategy, plan.context), (Strategy::Hybrid, 262_144));

@@ -21,8 +21,9 @@ impl Penalties {
         if settings.repetition == 0.0 {
             settings.repetition = 1.0;
         }
-        let mut added = settings.bias.values().chain([&settings.presence, &settings.frequency]);
-        if !(added.all(|value| value.abs() <= LIMIT) && (LIMIT.recip()..=LIMIT).contains(&settings.repetition)) {
+        let modest =
+            settings.bias.values().chain([&settings.presence, &settings.frequency]).all(|it| it.abs() <= LIMIT);
+        if !(modest && (LIMIT.recip()..=LIMIT).contains(&settings.repetition)) {
             return Err(format!("penalties and biases must be within ±{LIMIT}, and the repetition penalty positive"));
         }
         let (biased, repeats) = (Vec::from_iter(settings.bias.keys().copied()), settings.repetition != 1.0);

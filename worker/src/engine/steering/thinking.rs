@@ -32,7 +32,8 @@ impl Thinking {
     pub fn observe(&mut self, output: &[u32]) {
         let due = self.due(output.len() - 1);
         self.progress = if due.as_ref() == output.last() { self.progress + 1 } else { 0 };
-        self.closed |= self.opened && output.ends_with(&self.budget.closer);
+        self.closed |=
+            self.progress == self.budget.closing.len() || self.opened && output.ends_with(&self.budget.closer);
         self.opened |= output.ends_with(&self.budget.opener);
     }
 }
