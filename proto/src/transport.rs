@@ -10,9 +10,10 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// How much later than the scheduler another role may hear of a stop that is meant for both.
 pub const STOP_SPREAD: Duration = Duration::from_secs(1);
 
-/// A peer that is frozen or cut off closes no socket, so only a ping finds it out.
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// A peer that is frozen or cut off closes no socket, so only a ping finds it out. No role answers pings on a thread
+/// that computes, so a long step does not delay the answer.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Streams share the connection's window. It is far larger than a stream's, so that unread ones do not stall the rest.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -28,7 +29,7 @@ pub(crate) fn endpoint(address: &str) -> Result<Endpoint, Error> {
     let uri = if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
     Ok(Endpoint::from_shared(uri)?
         .tcp_nodelay(true)
-        .connect_timeout(PING_INTERVAL)
+        .connect_timeout(PING_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
         .initial_connection_window_size(CONNECTION_WINDOW)

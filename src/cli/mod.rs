@@ -1,5 +1,6 @@
 //! The command line. `serve` is made of the same groups of flags as the roles that it starts.
 
+mod faults;
 mod groups;
 mod operations;
 mod read;
@@ -9,6 +10,7 @@ mod tools;
 use clap::{Parser, Subcommand};
 use tracing::Level;
 
+pub use faults::*;
 pub use groups::*;
 pub use operations::*;
 pub use read::Environment;

@@ -4,7 +4,8 @@ use clap::Args;
 use spillway_worker::DeviceSpec;
 
 use super::{
-    ApiFlags, ChildFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, QueueFlags, SecurityFlags,
+    ApiFlags, ChildFlags, DrainFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, QueueFlags,
+    SecurityFlags,
 };
 use crate::values;
 
@@ -27,6 +28,8 @@ pub struct Serve {
     pub monitor: MonitorFlags,
     #[command(flatten)]
     pub security: SecurityFlags,
+    #[command(flatten)]
+    pub drain: DrainFlags,
 }
 
 #[derive(Args)]
@@ -48,6 +51,8 @@ pub struct Gateway {
     pub monitor: MonitorFlags,
     #[command(flatten)]
     pub security: SecurityFlags,
+    #[command(flatten)]
+    pub drain: DrainFlags,
 }
 
 #[derive(Args)]
@@ -72,6 +77,8 @@ pub struct Scheduler {
     pub monitor: MonitorFlags,
     #[command(flatten)]
     pub security: SecurityFlags,
+    #[command(flatten)]
+    pub drain: DrainFlags,
     #[command(flatten)]
     pub election: LeaseFlags,
 }
@@ -103,4 +110,6 @@ pub struct Worker {
     pub monitor: MonitorFlags,
     #[command(flatten)]
     pub security: SecurityFlags,
+    #[command(flatten)]
+    pub drain: DrainFlags,
 }
