@@ -50,6 +50,7 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
         api_key: args.api.api_key,
         served_model_name: args.served_model_name,
         max_output_tokens: args.api.max_output_tokens,
+        stream_keep_alive: std::time::Duration::from_secs(args.api.stream_keep_alive),
         ..Default::default()
     };
     Ok(spillway_gateway::run(config, listener, stop).await?)

@@ -19,6 +19,8 @@ pub struct Config {
     pub max_output_tokens: Option<u32>,
     /// How long running requests wait for a lost scheduler before they fail.
     pub resubmit_deadline: Duration,
+    /// How long a stream may be silent before it sends a keep-alive.
+    pub stream_keep_alive: Duration,
     /// How reasoning and tool calls are told from the text of a reply.
     pub parsers: crate::Parsers,
 }
@@ -33,6 +35,7 @@ impl Default for Config {
             served_model_name: None,
             max_output_tokens: None,
             resubmit_deadline: Duration::from_secs(30),
+            stream_keep_alive: Duration::from_secs(10),
             parsers: crate::Parsers::default(),
         }
     }

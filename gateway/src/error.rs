@@ -1,11 +1,18 @@
 //! Every way in which a request can fail.
 
-use axum::http::StatusCode;
+use axum::Json;
+use axum::extract::Request;
+use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use spillway_proto::{EndReason, Ending};
+
+use crate::{anthropic, openai};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum ApiError {
     #[error("{0}")]
     BadRequest(String),
@@ -15,9 +22,14 @@ pub enum ApiError {
     Unsupported(String),
     #[error("{0}")]
     ContextLengthExceeded(String),
+    #[error(
+        "the maximum context length is {context} tokens, reply included, but the prompt has {}{tokens} tokens; shorten it",
+        if *estimated { "about " } else { "" }
+    )]
+    PromptTooLong { tokens: usize, estimated: bool, context: u32 },
     #[error("this server needs its API key, sent as `Authorization: Bearer KEY`")]
     Unauthorized,
-    #[error("there is no such route; see /v1/chat/completions, /v1/completions and /v1/models")]
+    #[error("there is no such route; /openapi.json lists them")]
     UnknownRoute,
     #[error("this route does not take that method")]
     WrongMethod,
@@ -48,7 +60,9 @@ impl ApiError {
             Self::BadRequest(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::BadParameter { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             Self::Unsupported(_) => (StatusCode::BAD_REQUEST, "unsupported_parameter"),
-            Self::ContextLengthExceeded(_) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::ContextLengthExceeded(_) | Self::PromptTooLong { .. } => {
+                (StatusCode::BAD_REQUEST, "context_length_exceeded")
+            }
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
@@ -80,4 +94,29 @@ impl From<Ending> for ApiError {
             _ => Self::Internal(format!("generation failed: {}", ending.message)),
         }
     }
+}
+
+/// In OpenAI's shape, unless [`shape_by_route`] then finds that the caller speaks another protocol.
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.kind().0, Json(openai::error_body(&self))).into_response();
+        match self {
+            Self::QueueFull => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            Self::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+            _ => None,
+        };
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// Middleware that gives Anthropic's clients their own shape of error, whichever handler or guard inside it failed.
+pub async fn shape_by_route(request: Request, next: Next) -> Response {
+    let anthropic = anthropic::is_spoken(request.uri().path(), request.headers());
+    let mut response = next.run(request).await;
+    if anthropic && let Some(error) = response.extensions().get::<ApiError>() {
+        *response.body_mut() = anthropic::error_body(error).to_string().into();
+        response.headers_mut().remove(CONTENT_LENGTH);
+    }
+    response
 }

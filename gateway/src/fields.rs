@@ -60,6 +60,14 @@ impl Fields {
         ApiError::parameter(format!("{}{name}", self.prefix), problem)
     }
 
+    pub fn unsupported(&self, name: &str) -> ApiError {
+        ApiError::Unsupported(format!("{}{name}", self.prefix))
+    }
+
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.map.get(name).filter(|value| !value.is_null())
+    }
+
     pub fn take(&mut self, name: &str) -> Option<Value> {
         self.map.shift_remove(name).filter(|value| !value.is_null())
     }
@@ -73,8 +81,72 @@ impl Fields {
         self.nested(name, value)
     }
 
+    /// An absent array counts as empty.
+    pub fn objects(&mut self, name: &str) -> Result<Vec<Self>> {
+        let taken = self.take(name);
+        let open = |(index, value)| self.nested(&format!("{name}[{index}]"), value);
+        match taken {
+            None => Ok(Vec::new()),
+            Some(Value::Array(values)) => values.into_iter().enumerate().map(open).collect(),
+            Some(_) => Err(self.invalid(name, "must be an array")),
+        }
+    }
+
+    pub fn schema(&mut self, name: &str) -> Result<Option<Value>> {
+        self.read(name, "a JSON schema, as an object", |schema| schema.is_object().then(|| schema.clone()))
+    }
+
     pub fn string(&mut self, name: &str) -> Result<Option<String>> {
         self.read(name, "a string", |value| value.as_str().map(String::from))
+    }
+
+    pub fn required_string(&mut self, name: &str) -> Result<String> {
+        self.string(name)?.ok_or_else(|| self.invalid(name, "must be a string"))
+    }
+
+    pub fn word(&mut self, name: &str, words: &[&'static str]) -> Result<Option<&'static str>> {
+        let Some(value) = self.take(name) else { return Ok(None) };
+        words.iter().find(|word| value == **word).map(|word| Some(*word)).ok_or_else(|| self.not_among(name, words))
+    }
+
+    pub fn required_word(&mut self, name: &str, words: &[&'static str]) -> Result<&'static str> {
+        self.word(name, words)?.ok_or_else(|| self.not_among(name, words))
+    }
+
+    fn not_among(&self, name: &str, words: &[&str]) -> ApiError {
+        self.invalid(name, format!("must be {}", alternatives(words)))
+    }
+
+    /// The parts of a message's content, each with its `type`, which is among `kinds`. A string is one part, of the
+    /// first kind. All content is read through here, so that no image goes unnoticed.
+    pub fn parts(&mut self, name: &str, kinds: &[&'static str]) -> Result<Vec<(&'static str, Self)>> {
+        match self.peek(name) {
+            Some(Value::String(_)) => {
+                let part = self.take(name).map(|text| ("text", text)).into_iter().collect();
+                return Ok(vec![(kinds[0], self.nested(name, part)?)]);
+            }
+            None | Some(Value::Array(_)) => {}
+            Some(_) => return Err(self.invalid(name, "must be a string or an array of text parts")),
+        }
+        let typed = |mut part: Self| match part.required_word("type", kinds) {
+            Ok(kind) => Ok((kind, part)),
+            Err(_) => {
+                let problem = format!("must be {}; images, audio and files are not supported", alternatives(kinds));
+                Err(part.invalid("type", problem))
+            }
+        };
+        self.objects(name)?.into_iter().map(typed).collect()
+    }
+
+    /// The text of each of [`Self::parts`].
+    pub fn texts(&mut self, name: &str, kinds: &[&'static str]) -> Result<Vec<String>> {
+        let text = |(kind, mut part): (_, Self)| part.required_string(if kind == "refusal" { kind } else { "text" });
+        self.parts(name, kinds)?.into_iter().map(text).collect()
+    }
+
+    /// Complains of a field that is absent.
+    pub fn require(&self, name: &str) -> Result<()> {
+        self.peek(name).map(drop).ok_or_else(|| self.invalid(name, "is missing"))
     }
 
     pub fn boolean(&mut self, name: &str) -> Result<Option<bool>> {
@@ -116,9 +188,16 @@ impl Fields {
             let Some(value) = self.take(name) else { continue };
             let same = |other: Value| other == value || other.is_number() && other.as_f64() == value.as_f64();
             if !neutral.iter().any(|json| json.parse().is_ok_and(same)) {
-                return Err(ApiError::Unsupported(format!("{}{name}", self.prefix)));
+                return Err(self.unsupported(name));
             }
         }
         Ok(())
+    }
+}
+
+fn alternatives(words: &[&str]) -> String {
+    match words {
+        [others @ .., last] if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => words.concat(),
     }
 }

@@ -1,61 +1,88 @@
 //! The one request that every API is translated to, and its way to token ids.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-use spillway_proto::Sampling;
+use spillway_proto::{Penalties, Sampling};
 
+use crate::chat::{Conversation, Output, Parser};
 use crate::cluster::Served;
 use crate::error::{ApiError, Result};
 use crate::model::Model;
 use crate::text::Detokenizer;
 
-/// No real text averages more bytes a token, so a longer prompt is refused without the work of tokenizing it.
-const MAX_BYTES_PER_TOKEN: usize = 128;
-
 /// Dividing logits by less than this could overflow, and the draw is greedy in all but name.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
+/// A prompt that averages more bytes for each token of the context is sized up a slice at a time.
+const USUAL_BYTES_PER_TOKEN: usize = 8;
+const SLICE_BYTES: usize = 16 << 10;
+/// More tokens than cutting a text in two can add.
+const TOKENS_PER_CUT: usize = 32;
+
 #[derive(Debug, PartialEq)]
 pub enum Input {
-    /// Messages as a chat template takes them, and further variables for it.
-    Chat {
-        messages: Vec<Value>,
-        variables: Map<String, Value>,
-    },
+    Chat(Box<Conversation>),
     Text(String),
     Tokens(Vec<u32>),
 }
 
-/// What is absent follows the model's defaults.
 #[derive(Debug)]
 pub struct Request {
     pub model: Option<String>,
+    /// The name of a hosted model, which an agent sends unless it is told otherwise, stands for the default model.
+    pub hosted_names: bool,
     pub input: Input,
-    pub temperature: Option<f32>,
-    /// 0 keeps every token.
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub seed: Option<u64>,
+    pub settings: Settings,
     pub max_tokens: Option<u32>,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    /// How many replies to draw.
+    pub choices: u32,
     /// Report log-probabilities, with this many alternatives for each token.
     pub logprobs: Option<u32>,
     /// Begin the reply with the prompt.
     pub echo: bool,
+    pub stream: bool,
+}
+
+/// How tokens are drawn. What is absent follows the model's defaults.
+#[derive(Debug)]
+pub struct Settings {
+    pub temperature: Option<f32>,
+    /// 0 keeps every token.
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub seed: Option<u64>,
+    pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub logit_bias: HashMap<u32, f32>,
 }
 
 /// A request that fits the model, ready for the scheduler.
+#[derive(Clone)]
 pub struct Job {
     pub model: Arc<Model>,
     pub work: spillway_proto::Request,
+    /// The output limit is all the room that the context has left.
+    pub fills_context: bool,
+    pub choices: u32,
     pub stop: Vec<String>,
     pub echo: Option<Echo>,
     /// In the state that the first drawn token finds it in.
-    pub detokenizer: Detokenizer,
+    pub reader: Reader,
 }
 
+/// What turns drawn tokens into text.
+#[derive(Clone)]
+pub enum Reader {
+    Plain(Detokenizer),
+    Chat(Box<Parser>),
+}
+
+#[derive(Clone)]
 pub struct Echo {
     pub text: String,
     /// Characters before each token of the prompt.
@@ -63,31 +90,50 @@ pub struct Echo {
 }
 
 impl Request {
+    /// Whether preparing it may compile a grammar, which is slow however short the request is.
+    pub fn may_need_grammar(&self) -> bool {
+        matches!(&self.input, Input::Chat(chat) if !chat.tools.is_empty() || chat.output != Output::Text)
+    }
+
     /// Takes time in proportion to the prompt's length.
-    pub fn prepare(self, served: Served, default_max_tokens: Option<u32>) -> Result<Job> {
-        let model = &served.model;
-        if self.model.as_ref().is_some_and(|name| *name != model.name) {
-            return Err(ApiError::UnknownModel { served: model.name.clone() });
-        }
-        let sampling = self.sampling(model);
-        let detokenizer = Detokenizer::new(matches!(self.input, Input::Chat { .. }));
-        let (prompt, echo) = tokenize(self.input, self.echo, &served)?;
-        let wanted = self.max_tokens.or(default_max_tokens).unwrap_or(u32::MAX);
-        let room = (served.context as usize).checked_sub(prompt.len()).filter(|&room| room > 0 || wanted == 0);
-        let room = room.ok_or_else(|| too_long(format!("{} tokens", prompt.len()), served.context))?;
-        let work = spillway_proto::Request {
-            prompt,
-            generated: Vec::new(),
-            sampling: Some(sampling),
-            max_tokens: wanted.min(room as u32),
+    pub fn prepare(self, Served { model, context }: Served, default_max_tokens: Option<u32>) -> Result<Job> {
+        let wanted = self.max_tokens.or(default_max_tokens);
+        let mut work = spillway_proto::Request {
+            sampling: Some(self.settings.sampling(&model)),
+            penalties: self.settings.penalties(&model)?,
             stop_token_ids: if self.ignore_eos { Vec::new() } else { model.stop_token_ids.clone() },
             top_logprobs: self.logprobs.unwrap_or(0),
             score_prompt_from: (self.echo && self.logprobs.is_some()).then_some(1),
             ..Default::default()
         };
-        Ok(Job { model: served.model, work, stop: self.stop, echo, detokenizer })
+        let (mut param, mut reader, mut echo) = ("prompt", Reader::Plain(Detokenizer::new(false)), None);
+        match self.input {
+            Input::Chat(conversation) => {
+                param = conversation.names.messages;
+                let prompt = conversation.prepare(&model, context, wanted)?;
+                (work.prompt, work.reuse_points) = (prompt.tokens, prompt.reuse_points);
+                (work.grammar, work.thinking) = (prompt.grammar, prompt.thinking);
+                reader = Reader::Chat(Box::new(prompt.parser));
+            }
+            Input::Text(text) => (work.prompt, echo) = tokenize(&model, text, self.echo, context)?,
+            Input::Tokens(ids) => {
+                echo = (self.echo && ids.len() <= context as usize).then(|| spell_out(&model, &ids));
+                work.prompt = ids;
+            }
+        }
+        if work.prompt.is_empty() {
+            return Err(ApiError::parameter(param, "must have at least one token"));
+        }
+        check_ids(&model, param, &work.prompt)?;
+        let (tokens, wanted) = (work.prompt.len(), wanted.unwrap_or(u32::MAX));
+        let room = (context as usize).checked_sub(tokens).filter(|&room| room > 0 || wanted == 0);
+        let room = room.ok_or(ApiError::PromptTooLong { tokens, estimated: false, context })? as u32;
+        work.max_tokens = wanted.min(room);
+        Ok(Job { model, work, fills_context: room <= wanted, choices: self.choices, stop: self.stop, echo, reader })
     }
+}
 
+impl Settings {
     fn sampling(&self, model: &Model) -> Sampling {
         let temperature = self.temperature.or(model.defaults.temperature).unwrap_or(1.0);
         let top_p = self.top_p.or(model.defaults.top_p).unwrap_or(1.0);
@@ -96,56 +142,65 @@ impl Request {
             return Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed, min_p: 0.0 };
         }
         let top_k = self.top_k.or(model.defaults.top_k).filter(|&k| k < model.vocab_size).unwrap_or(0);
-        Sampling { temperature, top_k, top_p, seed, min_p: 0.0 }
+        Sampling { temperature, top_k, top_p, seed, min_p: self.min_p.or(model.defaults.min_p).unwrap_or(0.0) }
+    }
+
+    /// Absent if they would change nothing.
+    fn penalties(self, model: &Model) -> Result<Option<Penalties>> {
+        check_ids(model, "logit_bias", self.logit_bias.keys())?;
+        let penalties = Penalties {
+            repetition: self.repetition_penalty.or(model.defaults.repetition_penalty).unwrap_or(1.0),
+            presence: self.presence_penalty.or(model.defaults.presence_penalty).unwrap_or(0.0),
+            frequency: self.frequency_penalty.or(model.defaults.frequency_penalty).unwrap_or(0.0),
+            bias: self.logit_bias.into_iter().collect(),
+        };
+        Ok((penalties != Penalties { repetition: 1.0, ..Default::default() }).then_some(penalties))
     }
 }
 
-fn tokenize(input: Input, echo: bool, Served { model, context }: &Served) -> Result<(Vec<u32>, Option<Echo>)> {
-    let param = if matches!(input, Input::Chat { .. }) { "messages" } else { "prompt" };
-    let check_size = |text: &str| match text.len() {
-        0 => Err(ApiError::parameter(param, "must not be empty")),
-        bytes if bytes / MAX_BYTES_PER_TOKEN > *context as usize => Err(too_long(format!("{bytes} bytes"), *context)),
-        _ => Ok(()),
-    };
-    let untokenizable = |error| ApiError::parameter(param, format!("cannot be tokenized: {error}"));
-    let (ids, echo) = match input {
-        Input::Chat { messages, variables } => {
-            let text = render(model, &messages, &variables)?;
-            check_size(&text)?;
-            // The template has already put in whatever marks the model wants.
-            (model.vocabulary.encode(&text, false).map_err(untokenizable)?, None)
+pub fn check_ids<'a>(model: &Model, param: &str, ids: impl IntoIterator<Item = &'a u32>) -> Result<()> {
+    match ids.into_iter().find(|&&id| id >= model.vocab_size) {
+        Some(id) => {
+            Err(ApiError::parameter(param, format!("has token id {id}; ids must be below {}", model.vocab_size)))
         }
-        Input::Text(text) => {
-            check_size(&text)?;
-            if echo {
-                let (ids, offsets) = model.vocabulary.encode_with_offsets(&text).map_err(untokenizable)?;
-                (ids, Some(Echo { text, offsets }))
-            } else {
-                (model.vocabulary.encode(&text, true).map_err(untokenizable)?, None)
-            }
-        }
-        Input::Tokens(ids) => {
-            let echo = (echo && ids.len() <= *context as usize).then(|| spell_out(model, &ids));
-            (ids, echo)
-        }
-    };
-    if ids.is_empty() {
-        return Err(ApiError::parameter(param, "must have at least one token"));
+        None => Ok(()),
     }
-    if let Some(id) = ids.iter().find(|&&id| id >= model.vocab_size) {
-        return Err(ApiError::parameter(param, format!("has token id {id}; ids must be below {}", model.vocab_size)));
-    }
-    Ok((ids, echo))
 }
 
-fn render(model: &Model, messages: &[Value], variables: &Map<String, Value>) -> Result<String> {
-    let template =
-        model.template.as_ref().map_err(|why| ApiError::BadRequest(format!("{why}; use /v1/completions")))?;
-    let refused = |error| ApiError::parameter("messages", format!("were refused by the chat template: {error}"));
-    template.render(messages, variables).map_err(refused)
+/// Refuses a text that is far too long, having tokenized little more than a context's worth of it.
+pub fn refuse_oversize(model: &Model, text: &str, context: u32) -> Result<()> {
+    if text.len() / USUAL_BYTES_PER_TOKEN <= context as usize {
+        return Ok(());
+    }
+    let (mut seen, mut tokens, mut cuts) = (0, 0, 0);
+    while seen + SLICE_BYTES < text.len() {
+        let end = text.floor_char_boundary(seen + SLICE_BYTES);
+        tokens += model.vocabulary.encode(&text[seen..end], false).map_or(0, |ids| ids.len());
+        (seen, cuts) = (end, cuts + 1);
+        if tokens > context as usize + cuts * TOKENS_PER_CUT {
+            return Err(ApiError::PromptTooLong { tokens: tokens * text.len() / seen, estimated: true, context });
+        }
+    }
+    Ok(())
 }
 
-fn spell_out(model: &Model, ids: &[u32]) -> Echo {
+pub fn untokenizable(error: tokenizers::Error) -> ApiError {
+    ApiError::parameter("prompt", format!("cannot be tokenized: {error}"))
+}
+
+fn tokenize(model: &Model, text: String, echo: bool, context: u32) -> Result<(Vec<u32>, Option<Echo>)> {
+    if text.is_empty() {
+        return Err(ApiError::parameter("prompt", "must not be empty"));
+    }
+    refuse_oversize(model, &text, context)?;
+    if !echo {
+        return Ok((model.vocabulary.encode(&text, true).map_err(untokenizable)?, None));
+    }
+    let (ids, offsets) = model.vocabulary.encode_with_offsets(&text).map_err(untokenizable)?;
+    Ok((ids, Some(Echo { text, offsets })))
+}
+
+pub fn spell_out(model: &Model, ids: &[u32]) -> Echo {
     let mut detokenizer = Detokenizer::new(true);
     let (mut text, mut offsets, mut length) = (String::new(), Vec::new(), 0);
     for &id in ids {
@@ -155,10 +210,4 @@ fn spell_out(model: &Model, ids: &[u32]) -> Echo {
         text += &piece;
     }
     Echo { text: text + &detokenizer.flush(), offsets }
-}
-
-fn too_long(size: String, context: u32) -> ApiError {
-    ApiError::ContextLengthExceeded(format!(
-        "the maximum context length is {context} tokens, reply included, but the prompt has {size}; shorten it"
-    ))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
 use axum::serve::ListenerExt;
 use futures_util::FutureExt;
@@ -14,8 +14,8 @@ use tokio::time::sleep;
 
 use crate::auth::is_authorized;
 use crate::cluster::Cluster;
-use crate::error::{ApiError, Result};
-use crate::{Config, health, openai};
+use crate::error::{ApiError, Result, shape_by_route};
+use crate::{Config, anthropic, health, openai, openapi, responses, tokenize};
 
 /// How long running requests may go on after the shutdown signal.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
@@ -60,10 +60,15 @@ fn router(cluster: Arc<Cluster>) -> Router {
     let monitor = cluster.config.monitor.clone();
     openai::routes()
         .route("/metrics", axum::routing::get(|| monitor.scrape()))
+        .merge(responses::routes())
+        .merge(anthropic::routes())
+        .merge(tokenize::routes())
+        .merge(openapi::routes())
         .fallback(async || ApiError::UnknownRoute)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(cluster.clone(), require_key))
         .merge(health::routes().method_not_allowed_fallback(wrong_method))
+        .layer(from_fn(shape_by_route))
         .with_state(cluster)
 }
 

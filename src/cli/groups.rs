@@ -35,6 +35,9 @@ pub struct ApiFlags {
     /// The output limit of requests that give none [default: the rest of the context]
     #[arg(long, value_name = "TOKENS", value_parser = values::count)]
     pub max_output_tokens: Option<u32>,
+    /// How long a streamed reply may be silent before it sends a keep-alive
+    #[arg(long, default_value_t = 10, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=3600))]
+    pub stream_keep_alive: u64,
 }
 
 #[derive(Args)]

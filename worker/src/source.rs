@@ -43,7 +43,15 @@ impl Source {
             chat_template: card.chat_template,
             special_tokens: card.special_tokens.into_iter().collect(),
             stop_token_ids: card.stop_ids,
-            defaults: Some(SamplingDefaults { temperature: card.temperature, top_k: card.top_k, top_p: card.top_p }),
+            defaults: Some(SamplingDefaults {
+                temperature: card.temperature,
+                top_k: card.top_k,
+                top_p: card.top_p,
+                min_p: card.min_p,
+                repetition_penalty: card.repetition_penalty,
+                presence_penalty: card.presence_penalty,
+                frequency_penalty: card.frequency_penalty,
+            }),
             vocab_size: model.vocabulary() as u32,
         };
         Ok((Self { model, program, doubt }, card))

@@ -1,5 +1,6 @@
 //! What the crate's tests share, and the tests that drive the whole gateway.
 
+mod bodies;
 mod scripted;
 mod stage;
 

@@ -79,7 +79,8 @@ async fn a_stop_string_ends_the_reply_and_cancels_the_rest() {
     call.send(draw(0, "abcdef"));
     let answer = client.answer().await;
     assert_eq!(answer.texts(), (vec!["ab".into()], "stop".into()));
-    assert_eq!(answer.json()["usage"], json!({"prompt_tokens": 1, "completion_tokens": 4, "total_tokens": 5}));
+    let usage = answer.json()["usage"].take();
+    assert_eq!([&usage["prompt_tokens"], &usage["completion_tokens"], &usage["total_tokens"]], [1, 4, 5]);
     soon(call.events.closed()).await;
 }
 

@@ -31,7 +31,7 @@ pub fn card() -> ModelCard {
         chat_template: Some("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ tail }}".into()),
         special_tokens: [("eos_token".into(), "<end>".into())].into(),
         stop_token_ids: vec![END],
-        defaults: Some(SamplingDefaults { temperature: Some(0.5), top_k: Some(20), top_p: None }),
+        defaults: Some(SamplingDefaults { temperature: Some(0.5), top_k: Some(20), ..Default::default() }),
         vocab_size: END + 1,
     }
 }

@@ -4,11 +4,12 @@ pub struct StopStrings {
     stops: Vec<String>,
     /// Text that may turn out to begin a stop string.
     held: String,
+    found: Option<String>,
 }
 
 impl StopStrings {
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new() }
+        Self { stops, held: String::new(), found: None }
     }
 
     /// The text that is now safe to show, and whether a stop string followed it.
@@ -17,7 +18,8 @@ impl StopStrings {
     pub fn push(&mut self, piece: &str) -> (String, bool) {
         let mut text = self.flush() + piece;
         let found = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start))).min();
-        if let Some((_, start)) = found {
+        if let Some((end, start)) = found {
+            self.found = Some(text[start..end].into());
             text.truncate(start);
             return (text, true);
         }
@@ -26,6 +28,11 @@ impl StopStrings {
             self.held = text.split_off(start);
         }
         (text, false)
+    }
+
+    /// The stop string that ended the text, if one has.
+    pub fn found(&self) -> Option<&str> {
+        self.found.as_deref()
     }
 
     /// What was held back, for when no more text will follow.

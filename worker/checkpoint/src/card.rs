@@ -1,6 +1,7 @@
 //! What turns text into tokens and back, and how the publisher means the model to be sampled.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -27,6 +28,10 @@ pub struct Card {
     /// 0 keeps all tokens.
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
 }
 
 impl Card {
@@ -55,6 +60,10 @@ impl Card {
             temperature: if generation.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
             top_k: top_k(&generation, "top_k")?,
             top_p: top_p(&generation, "top_p")?,
+            min_p: top_p(&generation, "min_p")?,
+            repetition_penalty: repetition_penalty(&generation, "repetition_penalty")?,
+            presence_penalty: penalty(&generation, "presence_penalty")?,
+            frequency_penalty: penalty(&generation, "frequency_penalty")?,
         })
     }
 }
@@ -109,7 +118,7 @@ fn eos_ids(settings: &Settings, largest: u32) -> Result<Vec<u32>> {
 }
 
 pub fn temperature(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, f32::MAX, "it must be 0 or more")
+    bounded(settings, key, 0.0..=f32::MAX, "it must be 0 or more")
 }
 
 pub fn top_k(settings: &Settings, key: &str) -> Result<Option<u32>> {
@@ -117,12 +126,20 @@ pub fn top_k(settings: &Settings, key: &str) -> Result<Option<u32>> {
 }
 
 pub fn top_p(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, 1.0, "it must be from 0 to 1")
+    bounded(settings, key, 0.0..=1.0, "it must be from 0 to 1")
 }
 
-fn bounded(settings: &Settings, key: &str, largest: f32, rule: &str) -> Result<Option<f32>> {
+pub fn repetition_penalty(settings: &Settings, key: &str) -> Result<Option<f32>> {
+    bounded(settings, key, 0.0..=10.0, "it must be from 0 to 10")
+}
+
+fn penalty(settings: &Settings, key: &str) -> Result<Option<f32>> {
+    bounded(settings, key, -2.0..=2.0, "it must be from -2 to 2")
+}
+
+fn bounded(settings: &Settings, key: &str, range: RangeInclusive<f32>, rule: &str) -> Result<Option<f32>> {
     match settings.get::<f32>(key)? {
-        Some(value) if !(0.0..=largest).contains(&value) => Err(settings.refuse(key, rule)),
+        Some(value) if !range.contains(&value) => Err(settings.refuse(key, rule)),
         value => Ok(value),
     }
 }

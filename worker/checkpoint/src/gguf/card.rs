@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::tokenizer::{Kind, Tokenizer};
-use crate::card::{temperature, tidy_template, top_k, top_p};
+use crate::card::{repetition_penalty, temperature, tidy_template, top_k, top_p};
 use crate::{Card, Result, Settings};
 
 /// GGUF's name for each role, and the one that templates use.
@@ -34,5 +34,9 @@ pub fn read(metadata: &Settings) -> Result<Card> {
         temperature: temperature(metadata, "general.sampling.temp")?,
         top_k: top_k(metadata, "general.sampling.top_k")?,
         top_p: top_p(metadata, "general.sampling.top_p")?,
+        min_p: top_p(metadata, "general.sampling.min_p")?,
+        repetition_penalty: repetition_penalty(metadata, "general.sampling.penalty_repeat")?,
+        presence_penalty: None,
+        frequency_penalty: None,
     })
 }

@@ -78,6 +78,12 @@ fn sampling_defaults() {
     assert_eq!(read.unwrap(), (Some(0.0), Some(0), None));
     assert_refused(defaults(json!({"top_p": 95})), &["generation_config.json", "top_p is 95"]);
     assert_refused(defaults(json!({"temperature": "hot"})), &["temperature is \"hot\""]);
+
+    let settings = json!({"min_p": 0.1, "repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": -1});
+    let read = card(&[("generation_config.json", settings)]).unwrap();
+    let penalties = [read.min_p, read.repetition_penalty, read.presence_penalty, read.frequency_penalty];
+    assert_eq!(penalties, [0.1, 1.05, 1.5, -1.0].map(Some));
+    assert_refused(defaults(json!({"presence_penalty": 3})), &["presence_penalty is 3"]);
 }
 
 #[test]

@@ -1,0 +1,168 @@
+//! From Anthropic's request bodies to the internal request.
+
+use serde_json::Value;
+
+use super::tools::Toolbox;
+use crate::chat::{Conversation, Output};
+use crate::error::Result;
+use crate::fields::Fields;
+use crate::parameters;
+use crate::request::{Input, Request};
+use crate::transcript::{BREAK, Transcript};
+
+/// Claude Code opens the system prompt with a line that differs between requests, and is not meant for the model.
+/// Left in, it would leave no prefix to reuse.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
+const UNSUPPORTED: &[(&str, &[&str])] =
+    &[("container", &[]), ("mcp_servers", &["[]"]), ("compaction", &[]), ("thread", &[]), ("resumption", &[])];
+
+pub fn request(fields: &mut Fields) -> Result<(Request, ())> {
+    let input = Input::Chat(Box::new(conversation(fields)?));
+    Ok((Request { hosted_names: true, ..parameters::request(fields, input, &["max_tokens"], false)? }, ()))
+}
+
+pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
+    fields.refuse(UNSUPPORTED)?;
+    let mut conversation = parameters::conversation(fields)?;
+    output_config(fields, &mut conversation)?;
+    context_management(fields, &mut conversation)?;
+    let mut history = History { transcript: Transcript::default(), tools: Toolbox::read(fields)?, effort: None };
+    history.read(fields)?;
+
+    conversation.reasoning_effort = history.effort.or(conversation.reasoning_effort);
+    // In this protocol reasoning is something to ask for, and clients that do not expect the text to come first.
+    if conversation.reasoning_effort.is_none() && conversation.thinking_budget.is_none() {
+        conversation.thinking.get_or_insert(false);
+    }
+    history.tools.offer(fields, &mut conversation)?;
+    conversation.messages = history.transcript.messages;
+    let prefills = |last: &Value| last["role"] == "assistant" && last["tool_calls"].is_null();
+    conversation.messages.pop_if(|last| prefills(last) && last["content"] == "");
+    conversation.continue_final_message = conversation.messages.last().is_some_and(prefills);
+    if conversation.messages.is_empty() {
+        return Err(fields.invalid("messages", "must have some content"));
+    }
+    Ok(conversation)
+}
+
+fn output_config(fields: &mut Fields, conversation: &mut Conversation) -> Result<()> {
+    let mut config = fields.object("output_config")?;
+    config.refuse(&[("task_budget", &[])])?;
+    conversation.reasoning_effort = parameters::effort(&mut config, "effort")?.or(conversation.reasoning_effort.take());
+    conversation.names.reasoning_effort = "output_config.effort";
+    (conversation.output, conversation.names.output) = match parameters::output(fields, "output_format", false)? {
+        Output::Text => (parameters::output(&mut config, "format", false)?, "output_config.format"),
+        older => (older, "output_format"),
+    };
+    Ok(())
+}
+
+fn context_management(fields: &mut Fields, conversation: &mut Conversation) -> Result<()> {
+    for mut edit in fields.object("context_management")?.objects("edits")? {
+        if !edit.required_string("type")?.starts_with("clear_thinking") {
+            return Err(edit.invalid("type", "must be clear_thinking; this server does not edit the context"));
+        }
+        parameters::keep_reasoning(
+            conversation,
+            edit.take("keep").is_some_and(|keep| keep == "all" || keep["type"] == "all"),
+        );
+    }
+    Ok(())
+}
+
+struct History {
+    transcript: Transcript,
+    tools: Toolbox,
+    /// The last that a system message set.
+    effort: Option<String>,
+}
+
+impl History {
+    fn read(&mut self, fields: &mut Fields) -> Result<()> {
+        for text in fields.texts("system", &["text"])? {
+            self.instruct(text);
+        }
+        let messages = fields.objects("messages")?;
+        if messages.is_empty() {
+            return Err(fields.invalid("messages", "must be an array of at least one message"));
+        }
+        let last_user = messages.iter().rposition(|message| message.peek("role").is_some_and(|role| role == "user"));
+        for (index, mut message) in messages.into_iter().enumerate() {
+            match message.required_word("role", &["user", "assistant", "system"])? {
+                "user" => self.user(message)?,
+                "assistant" => self.assistant(message)?,
+                _ => self.system(message, last_user > Some(index))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn instruct(&mut self, mut text: String) {
+        if text.starts_with(BILLING_LINE) {
+            text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
+        }
+        if !text.is_empty() {
+            self.transcript.say("system", text);
+        }
+    }
+
+    fn system(&mut self, mut message: Fields, user_follows: bool) -> Result<()> {
+        let passing = message.word("clear_at", &["next_user_message", "never"])? == Some("next_user_message");
+        self.effort = parameters::effort(&mut message.object("output_config")?, "effort")?.or(self.effort.take());
+        for (kind, mut block) in message.parts("content", &["text", "tool_addition", "tool_removal"])? {
+            match kind {
+                "text" if passing && user_follows => {}
+                "text" => self.instruct(block.required_string("text")?),
+                _ => self.tools.change(block.object("tool")?, kind == "tool_addition")?,
+            }
+        }
+        Ok(())
+    }
+
+    fn user(&mut self, mut message: Fields) -> Result<()> {
+        message.require("content")?;
+        for (kind, mut block) in message.parts("content", &["text", "tool_result"])? {
+            if kind == "text" {
+                self.transcript.say("user", block.required_string("text")?);
+            } else {
+                self.result(block)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn result(&mut self, mut block: Fields) -> Result<()> {
+        let mut texts = Vec::new();
+        for (kind, mut part) in block.parts("content", &["text", "tool_reference"])? {
+            if kind == "text" {
+                texts.push(part.required_string("text")?);
+            } else {
+                let name = part.required_string("tool_name")?;
+                texts.push(format!("The tool {name} is now among your tools."));
+                self.tools.show(name, true);
+            }
+        }
+        let verdict = if block.flag("is_error")? { "Error: " } else { "" };
+        self.transcript.result(block.required_string("tool_use_id")?, format!("{verdict}{}", texts.join(BREAK)));
+        Ok(())
+    }
+
+    fn assistant(&mut self, mut message: Fields) -> Result<()> {
+        message.require("content")?;
+        // Even with nothing in it, the turn keeps two of the user's apart.
+        self.transcript.say("assistant", String::new());
+        for (kind, mut block) in message.parts("content", &["text", "thinking", "redacted_thinking", "tool_use"])? {
+            match kind {
+                "text" => self.transcript.say("assistant", block.required_string("text")?),
+                "thinking" => self.transcript.reason(block.required_string("thinking")?),
+                "tool_use" => {
+                    let (id, name) = (block.required_string("id")?, block.required_string("name")?);
+                    self.transcript.call(id, name, block.object("input")?.rest().into());
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

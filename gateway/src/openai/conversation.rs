@@ -1,0 +1,104 @@
+//! From the messages and tools of a chat completion to a conversation.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
+
+use crate::chat::{Conversation, Tool, ToolChoice};
+use crate::error::Result;
+use crate::fields::Fields;
+use crate::parameters;
+
+pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
+    let mut conversation = parameters::conversation(fields)?;
+    conversation.messages = fields.objects("messages")?.into_iter().map(message).collect::<Result<_>>()?;
+    if conversation.messages.is_empty() {
+        return Err(fields.invalid("messages", "must be an array of at least one message"));
+    }
+    conversation.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?;
+    conversation.tool_choice = tool_choice(fields, &mut conversation.tools, Some("allowed_tools"), |choice| {
+        function(choice)?.required_string("name")
+    })?;
+    conversation.parallel_tool_calls = fields.boolean("parallel_tool_calls")?;
+    conversation.output = parameters::output(fields, "response_format", true)?;
+    conversation.continue_final_message = fields.flag("continue_final_message")?;
+    if let Some(wanted) = fields.boolean("add_generation_prompt")? {
+        conversation.variables.insert("add_generation_prompt".into(), wanted.into());
+    }
+    Ok(conversation)
+}
+
+fn message(mut fields: Fields) -> Result<Value> {
+    fields.refuse(&[("function_call", &[]), ("audio", &[]), ("images", &["[]"])])?;
+    let role = fields.required_word("role", &["system", "developer", "user", "assistant", "tool"])?;
+    let content = if role == "assistant" {
+        fields.texts("content", &["text", "refusal"])?
+    } else {
+        fields.require("content")?;
+        fields.refuse(&[("tool_calls", &["[]"])])?;
+        fields.texts("content", &["text"])?
+    };
+    let mut message = Map::from_iter([("role".into(), role.into()), ("content".into(), content.concat().into())]);
+    let calls = fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<Vec<_>>>()?;
+    if !calls.is_empty() {
+        message.insert("tool_calls".into(), calls.into());
+    }
+    for name in ["name", "tool_call_id", "reasoning_content"] {
+        message.extend(fields.string(name)?.map(|text| (name.into(), text.into())));
+    }
+    // Templates may read yet other fields.
+    message.extend(fields.rest().into_iter().filter(|(_, value)| !value.is_null()));
+    Ok(message.into())
+}
+
+fn call(mut fields: Fields) -> Result<Value> {
+    let mut function = function(&mut fields)?;
+    let arguments = function.read("arguments", "JSON text", |arguments| {
+        (arguments.is_string() || arguments.is_object()).then(|| arguments.clone())
+    })?;
+    let function = json!({"name": function.required_string("name")?, "arguments": arguments.unwrap_or("{}".into())});
+    Ok(json!({"id": fields.string("id")?.unwrap_or_default(), "type": "function", "function": function}))
+}
+
+fn tool(mut fields: Fields) -> Result<Tool> {
+    parameters::tool(&mut function(&mut fields)?, "parameters")
+}
+
+/// Tools, calls and choices all wrap a function alike.
+fn function(fields: &mut Fields) -> Result<Fields> {
+    fields.word("type", &["function"])?;
+    fields.object("function")
+}
+
+/// Reads `tool_choice` for either of OpenAI's chat protocols, and keeps only the tools that it allows. They differ in
+/// whether an object `nests` the list of those, and in how they `name` a tool.
+pub fn tool_choice(
+    fields: &mut Fields,
+    tools: &mut Vec<Tool>,
+    nests: Option<&str>,
+    name: impl Fn(&mut Fields) -> Result<String>,
+) -> Result<ToolChoice> {
+    let mode = |fields: &mut Fields, name| {
+        Ok(match fields.word(name, &["auto", "none", "required"])? {
+            Some("none") => ToolChoice::None,
+            Some("required") => ToolChoice::Required,
+            _ => ToolChoice::Auto,
+        })
+    };
+    if !fields.peek("tool_choice").is_some_and(Value::is_object) {
+        return mode(fields, "tool_choice");
+    }
+    let mut choice = fields.object("tool_choice")?;
+    if choice.peek("type").is_none_or(|kind| kind != "allowed_tools") {
+        return Ok(ToolChoice::Named(name(&mut choice)?));
+    }
+    if let Some(nest) = nests {
+        choice = choice.object(nest)?;
+    }
+    let allowed = choice.objects("tools")?.iter_mut().map(name).collect::<Result<HashSet<_>>>()?;
+    tools.retain(|tool| allowed.contains(&tool.name));
+    if tools.len() < allowed.len() {
+        return Err(choice.invalid("tools", "must all be among `tools`"));
+    }
+    mode(&mut choice, "mode")
+}

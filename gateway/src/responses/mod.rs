@@ -1,0 +1,30 @@
+//! OpenAI's Responses API, without its stored state.
+
+mod item;
+pub mod parse;
+mod tools;
+mod write;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::routing::post;
+use serde_json::json;
+
+use self::write::Response;
+use crate::cluster::Cluster;
+use crate::exchange::answer;
+use crate::tokenize::count;
+
+/// Some clients send back nothing of a reasoning item but its `encrypted_content`. Ours is the text, after this mark.
+const REASONING_MARK: &str = "spillway:";
+
+pub fn routes() -> Router<Arc<Cluster>> {
+    let count = |State(cluster), body| {
+        count(cluster, body, |fields| Ok(parse::conversation(fields)?.0), json!({"object": "response.input_tokens"}))
+    };
+    Router::new()
+        .route("/v1/responses", post(|State(cluster), body| answer::<Response>(cluster, body, parse::request)))
+        .route("/v1/responses/input_tokens", post(count))
+}

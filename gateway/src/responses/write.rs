@@ -1,0 +1,201 @@
+//! From the parts of a reply to a response and its events.
+
+use serde_json::{Value, json};
+
+use super::item::{Body, Item};
+use super::parse::Shape;
+use super::tools::Callable;
+use crate::chat::Piece;
+use crate::error::ApiError;
+use crate::exchange::{Events, Head, Writer};
+use crate::openai::{error_body, logprob_entry};
+use crate::reply::{End, Part, Reason, Usage};
+
+pub struct Response {
+    shape: Shape,
+    head: Head,
+    sequence_number: u64,
+    /// The items that are done, and the one after them.
+    output: Vec<Value>,
+    open: Option<Item>,
+    /// Those of the tokens that have yet to yield a piece.
+    logprobs: Vec<Value>,
+    end: Option<Box<End>>,
+}
+
+/// Absent if the response is not streamed.
+type Sink<'a> = Option<&'a mut Events>;
+
+impl Writer for Response {
+    type Shape = Shape;
+
+    fn new(shape: Shape, head: Head) -> Self {
+        Self { shape, head, sequence_number: 0, output: Vec::new(), open: None, logprobs: Vec::new(), end: None }
+    }
+
+    fn whole(mut self, parts: Vec<Part>) -> Value {
+        parts.into_iter().for_each(|part| self.take(part, &mut None));
+        self.json(self.status())
+    }
+
+    fn open(&mut self, events: &mut Events) {
+        self.announce("created", self.json("in_progress"), events);
+        self.keep_alive(events);
+    }
+
+    fn write(&mut self, part: Part, events: &mut Events) {
+        self.take(part, &mut Some(events));
+    }
+
+    /// Codex times out on a stream that has only comments.
+    fn keep_alive(&mut self, events: &mut Events) {
+        self.announce("in_progress", self.json("in_progress"), events);
+    }
+
+    fn close(&mut self, events: &mut Events) {
+        self.announce(self.status(), self.json(self.status()), events);
+    }
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        // The official client raises on the nested form, and describes the flat one.
+        let mut event = error_body(error);
+        for name in ["code", "message", "param"] {
+            event[name] = event["error"][name].clone();
+        }
+        event["type"] = "error".into();
+        self.send(event, &mut Some(events));
+
+        // With no event to say that it is done, no client acts on the item that was cut off.
+        self.output.extend(self.open.take().map(|item| item.json("incomplete")));
+        let mut response = self.json("failed");
+        let code = if matches!(error, ApiError::QueueFull) { "rate_limit_exceeded" } else { "server_error" };
+        response["error"] = json!({"code": code, "message": error.to_string()});
+        self.announce("failed", response, events);
+    }
+}
+
+impl Response {
+    fn take(&mut self, part: Part, sink: &mut Sink) {
+        if self.shape.logprobs {
+            self.logprobs.extend(part.drawn.iter().map(|token| logprob_entry(&self.head.model, token)));
+        }
+        for piece in part.pieces {
+            let logprobs = std::mem::take(&mut self.logprobs);
+            match (piece, self.open.as_ref().map(|item| &item.body)) {
+                (Piece::Reasoning(text), Some(Body::Reasoning { .. })) | (Piece::Arguments(text), _) => {
+                    self.append(&text, Vec::new(), sink);
+                }
+                (Piece::Reasoning(text), _) => {
+                    self.begin(Body::Reasoning { encrypted: self.shape.encrypted_reasoning }, sink);
+                    self.append(&text, Vec::new(), sink);
+                }
+                (Piece::Text(text), open) => {
+                    if !matches!(open, Some(Body::Message)) {
+                        self.begin(Body::Message, sink);
+                    }
+                    self.append(&text, logprobs, sink);
+                }
+                (Piece::Call { id, name }, _) => {
+                    let tool =
+                        self.shape.callables.get(&name).cloned().unwrap_or(Callable { name, ..Callable::default() });
+                    self.begin(Body::Call { call_id: id, tool }, sink);
+                }
+            }
+        }
+        if part.end.is_some() {
+            self.end = part.end;
+            let whole = matches!(self.open, Some(Item { body: Body::Call { .. }, .. }));
+            self.finish(if whole { "completed" } else { self.status() }, sink);
+        }
+    }
+
+    fn begin(&mut self, body: Body, sink: &mut Sink) {
+        self.finish("completed", sink);
+        let index = self.output.len();
+        let item = Item::new(body, format!("{}_{index}", self.head.id));
+        let added =
+            json!({"type": "response.output_item.added", "output_index": index, "item": item.json("in_progress")});
+        self.send(added, sink);
+        let opening = item.opening();
+        self.open = Some(item);
+        self.tell(opening, sink);
+    }
+
+    fn append(&mut self, text: &str, logprobs: Vec<Value>, sink: &mut Sink) {
+        let Some(item) = &mut self.open else { return };
+        let delta = sink.as_ref().and_then(|_| item.delta(text, &logprobs));
+        item.text += text;
+        item.logprobs.extend(logprobs);
+        self.tell(delta, sink);
+    }
+
+    fn finish(&mut self, status: &str, sink: &mut Sink) {
+        let Some((closing, item)) = self.open.as_ref().map(|item| (item.closing(), item.json(status))) else { return };
+        self.tell(closing, sink);
+        self.send(json!({"type": "response.output_item.done", "output_index": self.output.len(), "item": item}), sink);
+        self.output.push(item);
+        self.open = None;
+    }
+
+    /// Sends events about the open item.
+    fn tell(&mut self, events: impl IntoIterator<Item = Value>, sink: &mut Sink) {
+        for mut event in events {
+            event["item_id"] = self.open.as_ref().map(|item| item.id.as_str()).into();
+            event["output_index"] = self.output.len().into();
+            self.send(event, sink);
+        }
+    }
+
+    fn announce(&mut self, what: &str, response: Value, events: &mut Events) {
+        self.send(
+            Value::from_iter([("type", format!("response.{what}").into()), ("response", response)]),
+            &mut Some(events),
+        );
+    }
+
+    fn send(&mut self, mut event: Value, sink: &mut Sink) {
+        if let Some(events) = sink {
+            event["sequence_number"] = self.sequence_number.into();
+            self.sequence_number += 1;
+            events.typed(&event);
+        }
+    }
+
+    fn status(&self) -> &'static str {
+        if self.end.as_ref().is_some_and(|end| end.reason == Reason::Length) { "incomplete" } else { "completed" }
+    }
+
+    fn json(&self, status: &str) -> Value {
+        let mut response = json!({
+            "id": format!("resp_{}", self.head.id),
+            "object": "response",
+            "created_at": self.head.created,
+            "model": self.head.model.name,
+            "status": status,
+            "error": null,
+            "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "output": self.output,
+            "usage": self.end.as_ref().map(|end| usage(end.usage)),
+            "store": false,
+            "previous_response_id": null,
+            "truncation": "disabled",
+        });
+        if let Some(notice) = self.end.as_ref().and_then(|end| end.notice.as_deref()) {
+            response["notice"] = notice.into();
+        }
+        for (name, value) in self.shape.settings.as_object().into_iter().flatten() {
+            response[name] = value.clone();
+        }
+        response
+    }
+}
+
+fn usage(Usage { prompt, cached, output, reasoning }: Usage) -> Value {
+    json!({
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + output,
+    })
+}

@@ -1,0 +1,81 @@
+//! Text to token ids and back. These routes need the model's card, but no worker.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use crate::chat::Conversation;
+use crate::cluster::{Cluster, Served};
+use crate::error::Result;
+use crate::exchange::{find_model, last_served, with_fields};
+use crate::fields::Fields;
+use crate::model::Model;
+use crate::request::{check_ids, spell_out, untokenizable};
+use crate::{openai, parameters};
+
+pub fn routes() -> Router<Arc<Cluster>> {
+    Router::new()
+        .route("/tokenize", post(|State(cluster), body| convert(cluster, body, tokenize)))
+        .route("/detokenize", post(|State(cluster), body| convert(cluster, body, detokenize)))
+}
+
+async fn convert(
+    cluster: Arc<Cluster>,
+    body: Body,
+    work: fn(&mut Fields, Served) -> Result<Value>,
+) -> Result<Response> {
+    let json = with_fields(body, move |fields| {
+        let served = last_served(&cluster, parameters::model(fields)?.as_deref())?;
+        Ok(work(fields, served)?.to_string())
+    });
+    Ok(([(CONTENT_TYPE, "application/json")], json.await?).into_response())
+}
+
+fn tokenize(fields: &mut Fields, Served { model, context }: Served) -> Result<Value> {
+    let tokens = if fields.peek("messages").is_some() {
+        prompt_of(openai::conversation(fields)?, &model)?
+    } else {
+        let marks = fields.boolean("add_special_tokens")?.unwrap_or(true);
+        model.vocabulary.encode(&fields.required_string("prompt")?, marks).map_err(untokenizable)?
+    };
+    fields.refuse(parameters::UNSUPPORTED)?;
+    let names = fields
+        .flag("return_token_strs")?
+        .then(|| tokens.iter().map(|&id| openai::label(&model, id)).collect::<Value>());
+    Ok(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens, "token_strs": names}))
+}
+
+fn detokenize(fields: &mut Fields, Served { model, .. }: Served) -> Result<Value> {
+    fields.require("tokens")?;
+    let ids = fields.read("tokens", "an array of token ids", openai::token_ids)?.unwrap_or_default();
+    check_ids(&model, "tokens", &ids)?;
+    Ok(json!({"prompt": spell_out(&model, &ids).text}))
+}
+
+/// Answers the agents' routes that count the tokens of a prompt, with the count added to `reply`.
+pub async fn count(
+    cluster: Arc<Cluster>,
+    body: Body,
+    parse: fn(&mut Fields) -> Result<Conversation>,
+    mut reply: Value,
+) -> Result<Json<Value>> {
+    let count = with_fields(body, move |fields| {
+        let conversation = parse(fields)?;
+        fields.refuse(parameters::UNSUPPORTED)?;
+        let served = find_model(parameters::model(fields)?.as_deref(), true, |name| last_served(&cluster, name))?;
+        Ok(prompt_of(conversation, &served.model)?.len())
+    });
+    reply["input_tokens"] = count.await?.into();
+    Ok(Json(reply))
+}
+
+/// However long it is: a caller counts in order to learn how much to cut.
+fn prompt_of(conversation: Conversation, model: &Arc<Model>) -> Result<Vec<u32>> {
+    Ok(conversation.prepare(model, u32::MAX, None)?.tokens)
+}
