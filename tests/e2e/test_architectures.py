@@ -1,12 +1,7 @@
-"""Every architecture and way of storing it, served by real processes, against transformers in float32.
-
-SPILLWAY_TEST_DEVICE picks the device (default `cpu`), and SPILLWAY_TEST_FLAGS adds flags such as `--moe-strategy cpu`.
-"""
+"""Every architecture and way of storing it, served by real processes, against transformers in float32."""
 
 import functools
-import os
 import random
-import shlex
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
@@ -14,13 +9,9 @@ import pytest
 import torch
 
 import checkpoints
+from device import ALLOWANCE, FLAGS
 from harness import serve
 
-DEVICE = os.environ.get("SPILLWAY_TEST_DEVICE", "cpu")
-FLAGS = shlex.split(os.environ.get("SPILLWAY_TEST_FLAGS", ""))
-# The allowed mean error, as a multiple of that of transformers' own bfloat16 run. A GPU rounds activations to
-# bfloat16 too, and gets check_golden.py's allowance. The CPU keeps them in float32.
-ALLOWANCE = 0.1 if DEVICE == "cpu" else 2.0
 # With pages of 64 tokens, the third prompt crosses a page while decoding, and the last crosses two in prefill.
 # The last is also longer than every case's sliding window.
 PROMPT_LENGTHS, NEW_TOKENS = (1, 23, 59, 135), 16
@@ -71,7 +62,7 @@ def test_matches_transformers(built, name, cut):
     folder, references = built(name)
     seeded = random.Random(1)
     prompts = [seeded.choices(range(checkpoints.VOCABULARY), k=length) for length in PROMPT_LENGTHS]
-    flags = ("--device", DEVICE, "--served-model-name", "tiny", "--num-tokens", 4096, "--max-prefill-length", cut)
+    flags = ("--served-model-name", "tiny", "--num-tokens", 4096, "--max-prefill-length", cut)
     # "ok" rules out that a kernel failed its check at start and left the work to a fallback.
     with serve(*flags, *FLAGS, model=folder, expect="ok") as server, ThreadPoolExecutor(len(prompts)) as pool:
         replies = list(pool.map(lambda prompt: generate(server, prompt), prompts))
