@@ -102,5 +102,14 @@ fn trial_layout(config: &Config) -> Layout {
     let cache_slots = if crate::plan::caches(strategy) { usize::MAX } else { 0 };
     let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit };
     let cpu_threads = config.memory.moe_cpu_threads;
-    Layout { step_tokens: 1, sequences: 1, state_slots: 1, pages: 1, lendable_pages: 0, experts, cpu_threads }
+    Layout {
+        step_tokens: 1,
+        sequences: 1,
+        state_slots: 1,
+        pages: 1,
+        lendable_pages: 0,
+        deterministic: false,
+        experts,
+        cpu_threads,
+    }
 }

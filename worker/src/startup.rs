@@ -54,7 +54,7 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
                     context,
                     vocabulary: source.model.vocabulary(),
                     drawable,
-                    recurrent: program.ops.iter().any(|op| matches!(op, Op::GatedDelta(_))),
+                    recurrent: program.ops.iter().any(Op::is_recurrent),
                     reuses_prefixes: !config.memory.no_prefix_cache,
                 };
                 let degraded = opened.degraded.into_iter().chain(fallbacks).collect();

@@ -4,6 +4,10 @@ use crate::{Layout, Op, Program, Result, Shaping, ensure};
 
 /// Tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
+/// A sequence of no more rows than this is run as a decode step is, and may be snapshot after any of them.
+pub const SHORT_ROWS: usize = 8;
+/// A step with drafts should have no more rows than this, as a GPU keeps a graph for each size.
+pub const MAX_VERIFIED_ROWS: usize = 24;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,12 +31,18 @@ pub struct Sequence {
     pub state_to: u32,
 }
 
+impl Sequence {
+    pub fn snapshot_stride(&self) -> usize {
+        if self.rows <= SHORT_ROWS { 1 } else { PAGE_TOKENS }
+    }
+}
+
 /// A copy of a sequence's recurrent state as it was part way through a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Snapshot {
-    /// An index into the batch's sequences.
+    /// An index into the batch's sequences, of one with more than one row.
     pub sequence: usize,
-    /// How many of its rows come before: a positive multiple of [`PAGE_TOKENS`].
+    /// How many of its rows come before: a positive multiple of [`Sequence::snapshot_stride`].
     pub rows: usize,
     /// A slot that nothing else in the step reads or writes.
     pub slot: u32,
@@ -81,12 +91,14 @@ pub struct Picked {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Batch {
+    /// Runs the program's draft head instead of its target: see [`Role`](crate::Role).
+    pub drafting: bool,
     /// One per row, sequence after sequence.
     pub tokens: Vec<Token>,
     pub sequences: Vec<Sequence>,
     /// In rising order of row, at most one for each.
     pub picks: Vec<Pick>,
-    /// In rising order of pick, and no more than a step may have sequences.
+    /// In rising order of pick, and no more than [`Shaping::most`].
     pub shapings: Vec<Shaping>,
     /// In rising order of sequence, then of rows.
     pub snapshots: Vec<Snapshot>,
@@ -106,6 +118,12 @@ impl Batch {
         self.snapshots.iter().filter(move |snapshot| snapshot.sequence == sequence)
     }
 
+    /// A sequence's snapshots and then its new state: how many of its rows come before each, and the slot.
+    pub fn states_written(&self, sequence: usize) -> impl Iterator<Item = (usize, u32)> {
+        let Sequence { rows, state_to, .. } = self.sequences[sequence];
+        self.snapshots_of(sequence).map(|snapshot| (snapshot.rows, snapshot.slot)).chain([(rows, state_to)])
+    }
+
     /// Checks every index against what was allocated. Back ends call this first, and their unsafe code relies on it.
     pub fn check(&self, program: &Program, layout: &Layout) -> Result<()> {
         let rows = self.tokens.len();
@@ -121,10 +139,9 @@ impl Batch {
                 |o: &Sequence| o.state_to == s.state_to || o.state_to == s.state_from || o.state_from == s.state_to;
             ensure!(!self.sequences[..index].iter().any(clash), "sequence {index} shares a state slot that is written");
         }
-        let ids_in = match program.ops.first() {
-            Some(Op::Embed(op)) => op.table.rows,
-            _ => usize::MAX,
-        };
+        let tables =
+            program.ops.iter().filter_map(|op| if let Op::Embed(op) = op { Some(op.table.rows) } else { None });
+        let ids_in = tables.min().unwrap_or(usize::MAX);
         for token in &self.tokens {
             let (index, limit) = match *token {
                 Token::Id(id) => (id, ids_in),
@@ -154,7 +171,7 @@ impl Batch {
         let ordered = shapings.is_sorted_by(|a, b| a.pick < b.pick);
         ensure!(ordered && shapings.iter().all(|s| s.pick < self.picks.len()), "shapings must follow the picks");
         let nudges: usize = shapings.iter().map(|shaping| shaping.nudges.len()).sum();
-        let fits = shapings.len() <= layout.sequences && nudges <= Shaping::most_nudges(layout, vocabulary);
+        let fits = shapings.len() <= Shaping::most(layout) && nudges <= Shaping::most_nudges(layout, vocabulary);
         ensure!(fits, "{} shapings with {nudges} nudges are too many for a step", shapings.len());
         shapings.iter().try_for_each(|shaping| shaping.check(vocabulary))
     }
@@ -164,10 +181,13 @@ impl Batch {
         ensure!(ordered, "snapshots must be in rising order");
         for (index, snapshot) in self.snapshots.iter().enumerate() {
             let Snapshot { sequence, rows, slot } = *snapshot;
-            let within = self.sequences.get(sequence).is_some_and(|s| (1..=s.rows).contains(&rows));
+            let within = self
+                .sequences
+                .get(sequence)
+                .is_some_and(|s| (1..=s.rows).contains(&rows) && s.rows > 1 && rows % s.snapshot_stride() == 0);
             let shared = self.sequences.iter().any(|s| s.state_from == slot || s.state_to == slot)
                 || self.snapshots[..index].iter().any(|other| other.slot == slot);
-            let fits = within && rows % PAGE_TOKENS == 0 && (slot as usize) < layout.state_slots && !shared;
+            let fits = within && (slot as usize) < layout.state_slots && !shared;
             ensure!(fits, "{snapshot:?} is out of range, or shares its slot");
         }
         Ok(())

@@ -45,6 +45,9 @@ pub struct Layout {
     /// [`Backend::borrow_pages`](crate::Backend::borrow_pages).
     pub lendable_pages: usize,
     pub experts: ExpertSettings,
+    /// A token's arithmetic must depend on nothing but its sequence's tokens: not on the batch, on how the sequence is
+    /// cut into steps, or on where its experts are.
+    pub deterministic: bool,
     /// Threads that compute on the CPU; `None` lets the back end choose.
     pub cpu_threads: Option<usize>,
 }

@@ -15,7 +15,10 @@ mod program;
 mod random;
 mod shaping;
 
-pub use batch::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Snapshot, Token, gumbel};
+pub use batch::{
+    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, Pick, Picked, SHORT_ROWS, Sampling, Sequence, Snapshot,
+    Token, gumbel,
+};
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
 pub use device::{
@@ -25,8 +28,8 @@ pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
 pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
 pub use op::{
-    Activation, Attention, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector,
+    Activation, Attention, Carry, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector,
 };
-pub use program::{Buf, Buffer, Precision, Program};
+pub use program::{Buf, Buffer, Precision, Program, Role};
 pub use random::bell;
 pub use shaping::{MAX_NUDGED, Nudge, Shaping};

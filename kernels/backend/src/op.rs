@@ -17,6 +17,7 @@ pub enum Op {
     GatedDelta(GatedDelta),
     Moe(Moe),
     Sample(Sample),
+    Carry(Carry),
 }
 
 /// `out = scale · table[token]`. `out` is wide.
@@ -120,6 +121,9 @@ pub struct Attention {
     pub window: Option<usize>,
     /// For each head, one more logit in the softmax. It is not scaled, and has no value.
     pub sinks: Option<Vector>,
+    /// It belongs to a draft head, whose entry for position 0 means nothing, so no later token sees that. A step that
+    /// is not drafting may only file its keys and values, and leave `out` undefined.
+    pub drafts: bool,
     pub out: Buf,
 }
 
@@ -127,6 +131,12 @@ impl Attention {
     /// Where the keys start in a row of `input`.
     pub fn query_width(&self) -> usize {
         self.heads * self.head_dim * if self.gated { 2 } else { 1 }
+    }
+
+    /// The earliest position that a token at this one sees.
+    pub fn first_seen(&self, position: usize) -> usize {
+        let outside = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        outside.max(usize::from(self.drafts && position > 0))
     }
 
     pub fn kv_width(&self) -> usize {
@@ -220,7 +230,21 @@ pub struct Sample {
     pub vocabulary: usize,
 }
 
+/// Gives each row the `input` of the token before it, or zeros at position 0. `input` has either precision, and `out`
+/// is wide. The last row's input is kept in a part of every state slot which all such ops of a program share.
+#[derive(Debug, Clone)]
+pub struct Carry {
+    pub input: Buf,
+    pub width: usize,
+    pub out: Buf,
+}
+
 impl Op {
+    /// Whether it keeps something in state slots.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::GatedDelta(_) | Self::Carry(_))
+    }
+
     /// Names the kernel that runs this op.
     pub fn key(&self) -> KernelKey {
         let (op, matrices): (_, Vec<&Matrix>) = match self {
@@ -232,6 +256,7 @@ impl Op {
             Self::GatedDelta(_) => ("gated-delta", vec![]),
             Self::Moe(op) => ("experts", op.experts.iter().take(1).flat_map(Mlp::matrices).collect()),
             Self::Sample(op) => ("sample", vec![&op.head]),
+            Self::Carry(_) => ("carry", vec![]),
         };
         let mut formats: Vec<&str> = matrices.iter().map(|matrix| matrix.format.name()).collect();
         formats.sort_unstable();
@@ -251,7 +276,7 @@ impl Op {
                 shared.chain([&op.router]).collect()
             }
             Self::Sample(op) => vec![&op.head],
-            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) => vec![],
+            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) | Self::Carry(_) => vec![],
         }
     }
 }

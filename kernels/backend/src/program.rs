@@ -1,6 +1,6 @@
 //! A forward pass as data: buffers, and the ops that fill them in order.
 
-use crate::{Attention, GatedDelta, Mlp, Moe, Op, Result, ensure};
+use crate::{Attention, Carry, GatedDelta, Mlp, Moe, Op, Result, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,18 +21,56 @@ pub struct Buffer {
     pub precision: Precision,
 }
 
+/// Which steps run an op, in a program with a draft head.
+///
+/// The head pairs a token with the hidden state of the token before it, and scores the token after it. A step of the
+/// target runs the head as far as its attention, to fill its cache. A drafting step runs all of it and nothing else, on
+/// the hidden state that the last step left in the state slot, and leaves the head's own there for a deeper draft.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Target,
+    Draft,
+    Both,
+}
+
+impl Role {
+    pub fn runs(self, drafting: bool) -> bool {
+        self != if drafting { Self::Target } else { Self::Draft }
+    }
+}
+
 /// A model, or a range of its layers. Without [`Op::Embed`] the caller writes the hidden states in, and without
 /// [`Op::Sample`] it reads them out.
 #[derive(Debug, Clone, Default)]
 pub struct Program {
     pub buffers: Vec<Buffer>,
     pub ops: Vec<Op>,
+    /// One for each op, or none if there is no draft head.
+    pub roles: Vec<Role>,
 }
 
 impl Program {
     pub fn buffer(&mut self, width: usize, precision: Precision) -> Buf {
         self.buffers.push(Buffer { width, precision });
         Buf(self.buffers.len() - 1)
+    }
+
+    pub fn role(&self, index: usize) -> Role {
+        self.roles.get(index).copied().unwrap_or(Role::Both)
+    }
+
+    pub fn has_draft_head(&self) -> bool {
+        !self.roles.is_empty()
+    }
+
+    /// The ops that a step runs.
+    pub fn ops_of(&self, drafting: bool) -> impl Iterator<Item = &Op> {
+        self.ops.iter().enumerate().filter(move |&(index, _)| self.role(index).runs(drafting)).map(|(_, op)| op)
+    }
+
+    /// How many values of a state slot its [`Carry`] ops share.
+    pub fn carried(&self) -> usize {
+        self.ops.iter().map(|op| if let Op::Carry(op) = op { op.width } else { 0 }).max().unwrap_or(0)
     }
 
     pub fn moes(&self) -> impl Iterator<Item = &Moe> {
@@ -46,6 +84,14 @@ impl Program {
 
     /// Checks that every shape agrees. Back ends call this before loading, and their unsafe code relies on it.
     pub fn check(&self) -> Result<()> {
+        ensure!(self.roles.is_empty() || self.roles.len() == self.ops.len(), "every op needs a role, if any has one");
+        let ids = |op: &Op| if let Op::Sample(op) = op { Some((op.head.rows, op.vocabulary)) } else { None };
+        let last = self.ops.last().and_then(ids);
+        let samples_once = |drafting| Vec::from_iter(self.ops_of(drafting).filter_map(ids)) == last.as_slice();
+        ensure!(
+            samples_once(false) && samples_once(true),
+            "every step must sample once, from the same ids, or none may"
+        );
         self.ops.iter().enumerate().try_for_each(|(index, op)| {
             self.check_op(op).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
         })
@@ -69,6 +115,11 @@ impl Program {
             Op::Attention(op) => self.check_attention(op),
             Op::GatedDelta(op) => self.check_gated_delta(op),
             Op::Moe(op) => self.check_moe(op),
+            Op::Carry(Carry { input, width, out }) => {
+                ensure!(input != out, "a carry cannot write its input");
+                self.expect(*input, *width, Operand).or_else(|_| self.expect(*input, *width, Wide))?;
+                self.expect(*out, *width, Wide)
+            }
             Op::Sample(op) => {
                 let rows = op.head.rows;
                 ensure!((1..=rows).contains(&op.vocabulary), "{} tokens do not fit {rows} rows", op.vocabulary);

@@ -1,6 +1,6 @@
 //! Changes to one pick's logits. They steer the draw, and leave the reported log-probabilities the model's own.
 
-use crate::{Layout, Result, ensure};
+use crate::{Layout, Result, SHORT_ROWS, ensure};
 
 /// A nudged logit stays within plus and minus this.
 pub const MAX_NUDGED: f32 = 1e30;
@@ -36,9 +36,14 @@ pub struct Shaping {
 }
 
 impl Shaping {
+    /// The most shapings in one step: one for each sequence, and some for drafts.
+    pub fn most(layout: &Layout) -> usize {
+        layout.sequences + 2 * SHORT_ROWS
+    }
+
     /// The most nudges in one step, where `vocabulary` ids may be drawn.
     pub fn most_nudges(layout: &Layout, vocabulary: usize) -> usize {
-        vocabulary.saturating_mul(layout.sequences).min(vocabulary + NUDGES_PER_SEQUENCE * layout.sequences)
+        vocabulary.saturating_mul(Self::most(layout)).min(vocabulary + NUDGES_PER_SEQUENCE * layout.sequences)
     }
 
     /// Whether a mask allows any of the first `vocabulary` ids.

@@ -10,7 +10,7 @@ use spillway_backend::{
 use crate::memory::Zeroed;
 use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
-use crate::ops::{self, Step, attention, delta, dense, moe, sample};
+use crate::ops::{self, Step, attention, carry, delta, dense, moe, sample};
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights;
@@ -30,6 +30,7 @@ pub struct CpuBackend {
     /// One for each op of their kind, in order.
     caches: Vec<KvCache>,
     states: Vec<DeltaState>,
+    carried: Zeroed<f32>,
     lanes: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
     finished: VecDeque<Finished>,
@@ -74,6 +75,7 @@ impl CpuBackend {
             format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
         };
         Ok(Self {
+            carried: Zeroed::new(program.carried().saturating_mul(layout.state_slots))?,
             names: program.ops.iter().map(name).collect(),
             program,
             layout: *layout,
@@ -95,9 +97,13 @@ impl CpuBackend {
         let mut rows = Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() };
         let (mut answers, mut nanoseconds) = (Vec::new(), Vec::new());
         let mut clock = self.profiling.then(Instant::now);
-        for (op, &isa) in self.program.ops.iter().zip(&self.kernels) {
+        for (index, (op, &isa)) in self.program.ops.iter().zip(&self.kernels).enumerate() {
             let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
+            let runs = self.program.role(index).runs(batch.drafting);
             match op {
+                Op::Attention(_) if !runs => _ = caches.next(),
+                Op::GatedDelta(_) if !runs => _ = states.next(),
+                _ if !runs => {}
                 Op::Embed(op) => dense::embed(op, step, &self.lanes, rows.of(op.out))?,
                 Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
                 Op::Linear(op) => rows.map(op.input, op.out, |input, out| dense::linear(op, step, input, out)),
@@ -110,6 +116,10 @@ impl CpuBackend {
                 Op::GatedDelta(op) => {
                     let state = states.next().expect("each gated-delta op has a state");
                     rows.map(op.input, op.out, |input, out| delta::gated_delta(op, step, state, input, out));
+                }
+                Op::Carry(op) => {
+                    let (slots, stride) = (&mut self.carried, self.program.carried());
+                    rows.map(op.input, op.out, |input, out| carry::carry(op, batch, slots, stride, input, out));
                 }
                 Op::Sample(op) => answers = sample::sample(op, step, rows.of(op.input)),
             }
@@ -153,8 +163,7 @@ impl Rows<'_> {
 
     fn map(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32])) {
         let (input_len, out_len) = (self.len(input), self.len(out));
-        let [input, out] =
-            self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ in precision");
+        let [input, out] = self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ");
         kernel(&input[..input_len], &mut out[..out_len]);
     }
 }

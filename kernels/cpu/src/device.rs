@@ -52,7 +52,7 @@ impl Device for CpuDevice {
 
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
         let (_, [dense, experts]) = Placement::new(program);
-        let (mut page, mut slot) = (0, 0);
+        let (mut page, mut slot) = (0, program.carried() * size_of::<f32>());
         for op in &program.ops {
             match op {
                 Op::Attention(op) => page += KvCache::page_bytes(op),

@@ -102,6 +102,6 @@ fn matrices_mut(op: &mut Op) -> Vec<&mut Matrix> {
             op.experts.iter_mut().flat_map(of).chain(shared).chain([&mut op.router]).collect()
         }
         Op::Sample(op) => vec![&mut op.head],
-        Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) => vec![],
+        Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) | Op::Carry(_) => vec![],
     }
 }

@@ -4,8 +4,9 @@ DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 pag
     return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) + (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
 }
 
-// The page of the earliest token that one at this position sees.
-DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) { return (position + 1 - min(position + 1, args.window)) / PAGE_TOKENS; }
+// How many tokens one at this position sees, and the page of the earliest.
+DEVICE u32 seen_by(const AttentionArgs& args, u32 position) { return min(max(position + 1 - args.drafts, 1u), args.window); }
+DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) { return (position + 1 - seen_by(args, position)) / PAGE_TOKENS; }
 
 // A head's sum of weights, which are relative to 2^largest, with its sink's added.
 DEVICE float with_sink(const AttentionArgs& args, u32 head, float largest, float total) {

@@ -1,5 +1,5 @@
 // Flash attention on tensor cores. Its rows are (token, head) pairs that share a key head.
-// Without SPLIT, a warp takes 16 rows of a sequence over all pages. With SPLIT, a sequence has one token: blocks share
+// Without SPLIT, a warp takes 16 rows of a sequence over all pages. With SPLIT, an entry is one token: blocks share
 // out its pages and warps the keys of a page, and attention_merge.cu joins what they find.
 #define F16_FRAGMENTS false
 #include "attention.cuh"
@@ -45,7 +45,7 @@ KERNEL(THREADS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     u8 *queries = shared, *keys = queries + ROWS * STRIDE, *values = keys + PAGE_TOKENS * STRIDE;
     Sequence sequence = args.sequences[blockIdx.z];
-    u32 kv_head = blockIdx.y, group = args.heads / args.kv_heads, rows = sequence.rows * group;
+    u32 kv_head = blockIdx.y, group = args.heads / args.kv_heads, rows = SPLIT ? group : sequence.rows * group;
     // Later rows see more pages, so they start first.
     u32 first_row = SPLIT ? 0 : (gridDim.x - 1 - blockIdx.x) * ROWS;
     u32 length = sequence.position + (min(rows, first_row + ROWS) - 1) / group + 1;
@@ -57,8 +57,8 @@ KERNEL(THREADS, 1, AttentionArgs) {
             fetch_page(of_values ? values : keys, cached(args, sequence, wanted, kv_head, of_values), length - wanted * PAGE_TOKENS);
         commit_copies();
     };
-    // Only the last page of a decode step is still being written.
-    bool early = SPLIT && (page + 1) * PAGE_TOKENS < length;
+    // Only the pages of this step's tokens are still being written.
+    bool early = SPLIT && (page + 1) * PAGE_TOKENS < length - sequence.offset;
     if (early) fetch(page, false), fetch(page, true);
     begin();
     for (u32 index = threadIdx.x; index < ROWS * VECTORS; index += THREADS) {
@@ -88,10 +88,10 @@ KERNEL(THREADS, 1, AttentionArgs) {
         UNROLL for (int r = 0; r < 2; r++) {
             float top = largest[r];
             // A later key wraps round to a great age.
-            u32 age = positions[r] - (page * PAGE_TOKENS + first_key + LANE % 4 * 2);
+            u32 age = positions[r] - (page * PAGE_TOKENS + first_key + LANE % 4 * 2), seen = seen_by(args, positions[r]);
             UNROLL for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * r + i % 2];
-                score = age - (i / 2 * 8 + i % 2) < args.window ? score * args.scale : NEGATIVE_INFINITY;
+                score = age - (i / 2 * 8 + i % 2) < seen ? score * args.scale : NEGATIVE_INFINITY;
                 top = fmaxf(top, score);
             }
             top = fmaxf(top, shuffle_xor(top, 1));

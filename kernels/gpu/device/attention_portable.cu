@@ -19,7 +19,7 @@ KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
     for (u32 page = first_seen_page(args, row.position); page * PAGE_TOKENS <= row.position; page++) {
         u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
-        if (row.position - (page * PAGE_TOKENS + threadIdx.x) < args.window) {
+        if (row.position - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position)) {
             const bf16* key = cached(args, sequence, page, kv_head, false) + threadIdx.x * dims;
             score = 0;
             for (u32 dim = 0; dim < dims; dim++) score += query[dim] * bf16_value(key[dim]);

@@ -1,5 +1,6 @@
 // A layer's part of a state slot is the matrices, [value head][value][key], and then the convolution's history,
 // [position % taps][channel]. The ring has a spare entry, so a decode step writes none that it reads.
+#include "states.cuh"
 
 DEVICE u32 key_width(const DeltaArgs& args) { return args.key_heads * args.key_dim; }
 DEVICE u32 channels(const DeltaArgs& args) { return 2 * key_width(args) + args.value_heads * args.value_dim; }
@@ -31,11 +32,6 @@ DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 
     return sum;
 }
 DEVICE float current_tap(const DeltaArgs& args, u32 channel) { return args.conv[(channel + 1) * args.taps - 1]; }
-
-// The slot that keeps the state after this many of a sequence's rows, or 0.
-DEVICE u64 snapshot_after(const Sequence& sequence, u32 rows) {
-    return sequence.snapshots && rows % PAGE_TOKENS == 0 && rows <= sequence.rows ? sequence.snapshots[rows / PAGE_TOKENS - 1] : 0;
-}
 
 DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 channel, int rows, u64 slot) {
     int first = max(rows + 1 - (int)args.taps, sequence.state_from == slot ? 0 : -(int)sequence.position);

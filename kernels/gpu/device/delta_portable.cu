@@ -6,6 +6,7 @@ KERNEL(128, 1, DeltaArgs) {
     begin();
     u32 head = blockIdx.y, keys = args.key_dim, values = args.value_dim;
     Sequence sequence = args.sequences[blockIdx.z];
+    if (sequence.offset) return;
     float *q = (float*)shared, *k = q + keys, *v = k + keys, *result = v + values;
     float* state = matrix_in(args, sequence.state_to, head);
     for (u32 i = threadIdx.x; i < keys * values; i += blockDim.x)

@@ -1,5 +1,5 @@
-// The whole mixer for one-token sequences: a block for each value head, with its matrix in registers. Eight lanes
-// share COLUMNS of its columns. The state is read while the projection before this kernel still runs.
+// The whole mixer for short sequences, token by token: a block for each value head, with its matrix in registers. Eight
+// lanes share COLUMNS of its columns. The state is read while the projection before this kernel still runs.
 #include "delta.cuh"
 
 constexpr int THREADS = 8 * VALUE_DIM / COLUMNS, QUADS = KEY_DIM / 32, CHANNELS = 2 * KEY_DIM + VALUE_DIM;
@@ -12,57 +12,71 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
     __shared__ float result[VALUE_DIM];
     u32 head = blockIdx.y, part = threadIdx.x % 8, column = threadIdx.x / 8 * COLUMNS;
     Sequence sequence = args.sequences[blockIdx.z];
+    if (sequence.offset) return await_previous();
     const float4* from = (const float4*)matrix_in(args, sequence.state_from, head);
     float4 state[COLUMNS][QUADS];
     UNROLL for (int c = 0; c < COLUMNS; c++)
         UNROLL for (int i = 0; i < QUADS; i++)
             state[c][i] = sequence.position ? from[(column + c) * 8 * QUADS + 8 * i + part] : make_float4(0, 0, 0, 0);
-    float past[ROUNDS], tap[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
+    float past[ROUNDS], now[ROUNDS], tap[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
     u32 channel[ROUNDS];
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         channel[r] = head_channel(args, head, min(threadIdx.x + r * THREADS, CHANNELS - 1u));
-        past[r] = convolve_past(args, sequence, channel[r], 0, TAPS), tap[r] = current_tap(args, channel[r]);
+        tap[r] = current_tap(args, channel[r]);
     }
-    begin();
+    auto store = [&](u64 slot) {
+        float4* to = (float4*)matrix_in(args, slot, head);
+        UNROLL for (int c = 0; c < COLUMNS; c++)
+            UNROLL for (int i = 0; i < QUADS; i++) to[(column + c) * 8 * QUADS + 8 * i + part] = state[c][i];
+    };
 
-    const float* row = input_row(args, sequence, 0);
-    float z = z_of(args, row, head)[threadIdx.x % VALUE_DIM];
-    float now[ROUNDS];
-    UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r]], past[r] += tap[r] * now[r];
-    float beta = beta_of(args, row, head), decay = expf(log_decay_of(args, row, head));
-    UNROLL for (int r = 0; r < ROUNDS; r++)
-        if (threadIdx.x + r * THREADS < CHANNELS) ((float*)mixed)[threadIdx.x + r * THREADS] = silu(past[r]);
-    __syncthreads();
+    // There is one copy of this loop's code, so a token's arithmetic is the same wherever it stands in the step.
+    _Pragma("unroll 1") for (u32 token = 0; token < sequence.rows; token++) {
+        UNROLL for (int r = 0; r < ROUNDS; r++) past[r] = convolve_past(args, sequence, channel[r], token, TAPS);
+        if (token) __syncthreads();
+        else begin();
 
-    float qq = 0, kk = 0, qk = 0, recalled[COLUMNS] = {}, read[COLUMNS] = {}, change[COLUMNS];
-    UNROLL for (int i = 0; i < QUADS; i++) {
-        float4 q = mixed[8 * i + part], k = mixed[KEY_DIM / 4 + 8 * i + part];
-        qq += dot(q, q), kk += dot(k, k), qk += dot(q, k);
-        UNROLL for (int c = 0; c < COLUMNS; c++) recalled[c] += dot(state[c][i], k), read[c] += dot(state[c][i], q);
-    }
-    float q_factor = query_factor(args, warp_sum<8>(qq)), k_factor = key_factor(warp_sum<8>(kk));
-    qk = warp_sum<8>(qk);
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-        float value = ((float*)mixed)[2 * KEY_DIM + column + c];
-        change[c] = beta * (value - decay * warp_sum<8>(recalled[c]) * k_factor) * k_factor;
-        float out = (decay * warp_sum<8>(read[c]) + change[c] * qk) * q_factor;
-        if (part == 0) result[column + c] = out;
-    }
-    __syncthreads();
-    if (threadIdx.x < VALUE_DIM) {
-        float squares = 0;
-        UNROLL for (int i = 0; i < VALUE_DIM; i += 32) squares += result[i + LANE] * result[i + LANE];
-        float factor = output_factor(args, warp_sum(squares));
-        output_of(args, sequence, 0, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * silu(z));
-    }
+        const float* row = input_row(args, sequence, token);
+        float z = z_of(args, row, head)[threadIdx.x % VALUE_DIM];
+        UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r]], past[r] += tap[r] * now[r];
+        float beta = beta_of(args, row, head), decay = expf(log_decay_of(args, row, head));
+        UNROLL for (int r = 0; r < ROUNDS; r++)
+            if (threadIdx.x + r * THREADS < CHANNELS) ((float*)mixed)[threadIdx.x + r * THREADS] = silu(past[r]);
+        __syncthreads();
 
-    float4* to = (float4*)matrix_in(args, sequence.state_to, head);
-    UNROLL for (int c = 0; c < COLUMNS; c++)
+        float qq = 0, kk = 0, qk = 0, recalled[COLUMNS] = {}, read[COLUMNS] = {}, change[COLUMNS];
         UNROLL for (int i = 0; i < QUADS; i++) {
-            float4 s = state[c][i], k = mixed[KEY_DIM / 4 + 8 * i + part];
-            to[(column + c) * 8 * QUADS + 8 * i + part] = make_float4(decay * s.x + change[c] * k.x, decay * s.y + change[c] * k.y,
-                                                                      decay * s.z + change[c] * k.z, decay * s.w + change[c] * k.w);
+            float4 q = mixed[8 * i + part], k = mixed[KEY_DIM / 4 + 8 * i + part];
+            qq += dot(q, q), kk += dot(k, k), qk += dot(q, k);
+            UNROLL for (int c = 0; c < COLUMNS; c++) recalled[c] += dot(state[c][i], k), read[c] += dot(state[c][i], q);
         }
+        float q_factor = query_factor(args, warp_sum<8>(qq)), k_factor = key_factor(warp_sum<8>(kk));
+        qk = warp_sum<8>(qk);
+        UNROLL for (int c = 0; c < COLUMNS; c++) {
+            float value = ((float*)mixed)[2 * KEY_DIM + column + c];
+            change[c] = beta * (value - decay * warp_sum<8>(recalled[c]) * k_factor) * k_factor;
+            float out = (decay * warp_sum<8>(read[c]) + change[c] * qk) * q_factor;
+            if (part == 0) result[column + c] = out;
+        }
+        __syncthreads();
+        if (threadIdx.x < VALUE_DIM) {
+            float squares = 0;
+            UNROLL for (int i = 0; i < VALUE_DIM; i += 32) squares += result[i + LANE] * result[i + LANE];
+            float factor = output_factor(args, warp_sum(squares));
+            output_of(args, sequence, token, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * silu(z));
+        }
+
+        UNROLL for (int c = 0; c < COLUMNS; c++)
+            UNROLL for (int i = 0; i < QUADS; i++) {
+                float4 s = state[c][i], k = mixed[KEY_DIM / 4 + 8 * i + part];
+                state[c][i] = make_float4(fmaf(change[c], k.x, decay * s.x), fmaf(change[c], k.y, decay * s.y),
+                                          fmaf(change[c], k.z, decay * s.z), fmaf(change[c], k.w, decay * s.w));
+            }
+        if (u64 slot = snapshot_after(sequence, token + 1)) store(slot);
+    }
+    store(sequence.state_to);
+    // More rows would overwrite history that other blocks still read, so delta_history.cu follows for those.
+    if (sequence.rows > 1) return;
     // Value heads that share a key head leave its history to the first of them.
     bool first_of_group = head == value_head_of(args, key_head_of(args, head), 0);
     UNROLL for (int r = 0; r < ROUNDS; r++) {

@@ -60,14 +60,18 @@ shared_structs! {
     /// One token of a step.
     Row { token: u32, lane: u32, position: u32, sequence: u32 }
 
+    /// A long sequence, or one row of a short one. Ops with state take the whole of a short one at its first row.
     Sequence {
         /// Addresses of state slots.
         state_from: u64,
         state_to: u64,
-        /// For every `PAGE_TOKENS` rows, the slot that keeps the state after them, or 0. Null if none does.
+        /// For every `snapshot_stride` rows, the slot that keeps the state after them, or 0. Null if none does.
         snapshots: Ptr<u64>,
+        snapshot_stride: u32,
         first_row: u32,
+        /// The sequence's rows from this one on, and before it.
         rows: u32,
+        offset: u32,
         position: u32,
         /// Where its page addresses start in the step's table.
         first_page: u32,
@@ -184,6 +188,7 @@ shared_structs! {
         splits: u32,
         /// At most 2³¹, which stands for none.
         window: u32,
+        drafts: u32,
         eps: f32,
         rotary_scale: f32,
         /// Includes log₂ e.
@@ -315,6 +320,17 @@ shared_structs! {
         /// Whether the flag must have reached the host before the kernel ends.
         flush_flag: u32,
         expert_bytes: f32,
+    }
+
+    CarryArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        /// In bf16 if `narrow`, else in f32.
+        input: Ptr<u8>,
+        out: Ptr<f32>,
+        state_offset: u64,
+        width: u32,
+        narrow: u32,
     }
 
     GatherArgs { picks: Ptr<Pick>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }

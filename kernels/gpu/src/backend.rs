@@ -41,8 +41,8 @@ pub struct GpuBackend {
     program: Arc<Program>,
     layout: Layout,
     wiring: Wiring,
-    /// Decode steps by their number of tokens, and whether they are profiled.
-    graphs: HashMap<(usize, bool), Recording>,
+    /// Decode steps by their number of tokens, whether they draft, and whether they are profiled.
+    graphs: HashMap<(usize, bool, bool), Recording>,
     ended: [Event; 2],
     in_flight: VecDeque<InFlight>,
     next_side: usize,
@@ -84,7 +84,7 @@ impl GpuBackend {
         if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
             return Ok(false);
         }
-        let key = (step.tokens, self.memory.queue.profile.on);
+        let key = (step.tokens, step.drafting, self.memory.queue.profile.on);
         if !self.graphs.contains_key(&key) {
             let Memory { queue, experts, .. } = &mut self.memory;
             // Capture allocates, which may block on the device, so nothing must be running.
@@ -96,7 +96,8 @@ impl GpuBackend {
 
     /// `used` are the bytes written to the tables and to the extras.
     fn enqueue(&mut self, step: &Step, &InFlight { side, surveys, .. }: &InFlight, used: [usize; 2]) -> Result<()> {
-        let graph = self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, self.memory.queue.profile.on)]);
+        let graph =
+            self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, step.drafting, self.memory.queue.profile.on)]);
         let (Memory { queue, experts, .. }, Wiring { pass, tables, extras, report, .. }) =
             (&mut self.memory, &self.wiring);
         experts.set_active(true);
@@ -161,7 +162,7 @@ impl Backend for GpuBackend {
             Tables { out, device: exchange.device, used: 0 }
         });
         let pages = Pages { own: *pages, own_count: self.layout.own_pages(), lent: experts.lent_pages() };
-        let step = Step::write(batch, experts.costs(), pages, *states, &mut out)?;
+        let step = Step::write(batch, &self.layout, experts, pages, *states, &mut out)?;
         let used = out.map(|tables| tables.used);
         let due = Instant::now() >= self.next_survey && !self.in_flight.iter().any(|flight| flight.surveys);
         let surveys = due && !experts.map.layers.is_empty() && !queue.profile.on;

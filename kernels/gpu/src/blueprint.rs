@@ -1,6 +1,6 @@
 //! A program laid out for one device, before anything is allocated or loaded.
 
-use spillway_backend::{Blob, Choices, Footprint, Layout, Op, Place, Program, Use};
+use spillway_backend::{Blob, Choices, Footprint, Layout, MAX_VERIFIED_ROWS, Op, Place, Program, SHORT_ROWS, Use};
 
 use crate::abi::{ANSWER_WORDS, PlanState};
 use crate::arena::{Arena, Region, aligned};
@@ -94,7 +94,9 @@ impl Blueprint {
     }
 
     pub fn footprint(&self, target: &Target, program: &Program, layout: &Layout) -> Footprint {
-        let graphs = (layout.sequences.min(MAX_DECODE) * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
+        // Drafts add rows to a few sequences.
+        let sizes = layout.sequences.min(MAX_DECODE).max((layout.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS));
+        let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
             Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
         let experts = Use { name: "experts", place: Place::Host, bytes: self.map.host_bytes as u64 };

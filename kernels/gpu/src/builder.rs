@@ -47,8 +47,8 @@ pub struct Builder<'a> {
     pub lanes: Ptr<u32>,
     pub page_bytes: usize,
     pub state_bytes: usize,
-    /// The embedding, which a tied head shares.
-    pub table: Option<(Matrix, Placed)>,
+    /// Embeddings and output heads, which several ops may use.
+    tables: Vec<(Matrix, Placed)>,
 }
 
 impl<'a> Builder<'a> {
@@ -68,7 +68,7 @@ impl<'a> Builder<'a> {
             host_copies: Vec::new(),
             page_bytes: 0,
             state_bytes: 0,
-            table: None,
+            tables: Vec::new(),
         }
     }
 
@@ -121,10 +121,17 @@ impl<'a> Builder<'a> {
     }
 
     pub fn matrix(&mut self, matrix: &Matrix) -> Placed {
-        match &self.table {
-            Some((table, placed)) if table == matrix => *placed,
-            _ => self.stack(&[matrix]),
-        }
+        self.stack(&[matrix])
+    }
+
+    /// Places a matrix, unless an earlier call has.
+    pub fn shared(&mut self, matrix: &Matrix, place: fn(&mut Self, &Matrix) -> Placed) -> Placed {
+        let known = self.tables.iter().find(|(table, _)| table == matrix).map(|&(_, placed)| placed);
+        known.unwrap_or_else(|| {
+            let placed = place(self, matrix);
+            self.tables.push((matrix.clone(), placed));
+            placed
+        })
     }
 
     pub fn matrix_on_host(&mut self, matrix: &Matrix) -> Placed {

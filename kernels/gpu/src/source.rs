@@ -16,6 +16,7 @@ const FILES: &[(&str, &str)] = embed![
     "attention_merge.cu",
     "attention_portable.cu",
     "attention_prepare.cu",
+    "carry.cu",
     "common.cuh",
     "copy.cu",
     "delta.cuh",
@@ -84,6 +85,7 @@ const FILES: &[(&str, &str)] = embed![
     "sample_parts.cu",
     "span_elements.cuh",
     "span_groups.cuh",
+    "states.cuh",
     "weights.cuh",
 ];
 

@@ -1,12 +1,13 @@
 //! A batch as the tables that kernels read.
 
-use spillway_backend::{Batch, Layout, PAGE_TOKENS, Result, Shaping, Token, ensure};
+use spillway_backend::{Batch, Layout, PAGE_TOKENS, Result, SHORT_ROWS, Shaping, Token, ensure};
 
 use crate::abi::{Costs, DELTA_CHUNK, NONE, Nudge, Pick, Row, Sequence};
 use crate::arena::aligned;
+use crate::experts::Experts;
 use crate::shared::{Ptr, Shared, put_all};
 
-/// The most one-token sequences whose step the device plans by itself.
+/// The most rows of short sequences whose step the device plans by itself.
 pub const MAX_DECODE: usize = 128;
 
 /// Equal parts of the arena, such as the KV cache's pages. Kernels get their addresses with each step, never their
@@ -43,7 +44,10 @@ impl Pages<'_> {
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
     pub tokens: usize,
-    /// Sequences with one row, which come first in the table, and those with more.
+    pub drafting: bool,
+    /// Its experts are planned by the host, whatever its size.
+    pub host_plans: bool,
+    /// Rows of short sequences, which come first in the table, and long sequences.
     pub singles: usize,
     pub runs: usize,
     pub longest: usize,
@@ -58,7 +62,7 @@ pub struct Step {
 impl Step {
     /// Whether the step needs nothing of the host once it is launched.
     pub fn is_decode(&self) -> bool {
-        self.runs == 0 && self.tokens <= MAX_DECODE
+        self.runs == 0 && self.tokens <= MAX_DECODE && !self.host_plans
     }
 
     pub fn run_table(&self) -> Ptr<Sequence> {
@@ -69,7 +73,7 @@ impl Step {
     pub fn capacity(layout: &Layout) -> usize {
         aligned(size_of::<Costs>())
             + aligned(layout.step_tokens * size_of::<Row>())
-            + aligned(layout.sequences * size_of::<Sequence>())
+            + aligned(layout.step_tokens * size_of::<Sequence>())
             + aligned(layout.step_tokens * size_of::<Pick>())
             + aligned(layout.pages.saturating_mul(layout.sequences * size_of::<u64>()))
     }
@@ -77,7 +81,7 @@ impl Step {
     /// The most bytes that snapshots, masks and nudges can take.
     pub fn extras_capacity(layout: &Layout, vocabulary: usize) -> usize {
         // Each sequence's snapshots and nudges may end in padding.
-        layout.sequences * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
+        Shaping::most(layout) * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
             + aligned(layout.step_tokens / PAGE_TOKENS * size_of::<u64>())
             + aligned(Shaping::most_nudges(layout, vocabulary) * size_of::<Nudge>())
     }
@@ -85,46 +89,62 @@ impl Step {
     /// Writes the tables of a checked batch. Kernels reach what is in `extras` only through addresses in `tables`.
     pub fn write(
         batch: &Batch,
-        costs: Costs,
+        layout: &Layout,
+        experts: &Experts,
         pages: Pages<'_>,
         states: Parts,
         [tables, extras]: &mut [Tables<'_>; 2],
     ) -> Result<Self> {
-        let singles = batch.sequences.iter().filter(|sequence| sequence.rows == 1).count();
-        let mut sequences = vec![Sequence::default(); batch.sequences.len()];
+        let is_short = |rows: usize| rows <= SHORT_ROWS || layout.deterministic;
+        let lengths = || batch.sequences.iter().map(|sequence| sequence.rows);
+        let singles: usize = lengths().filter(|&rows| is_short(rows)).sum();
+        let runs = lengths().filter(|&rows| !is_short(rows)).count();
+        let mut sequences = vec![Sequence::default(); singles + runs];
         let (mut rows, mut addresses) = (Vec::with_capacity(batch.tokens.len()), Vec::new());
         let (mut next_single, mut next_run, mut chunks) = (0, singles, 0);
         for (index, sequence) in batch.sequences.iter().enumerate() {
-            let mut snapshots = Vec::new();
+            let (mut snapshots, stride) = (Vec::new(), sequence.snapshot_stride());
             for snapshot in batch.snapshots_of(index) {
-                snapshots.resize(sequence.rows / PAGE_TOKENS, 0);
-                snapshots[snapshot.rows / PAGE_TOKENS - 1] = states.address(snapshot.slot);
+                snapshots.resize(sequence.rows / stride, 0);
+                snapshots[snapshot.rows / stride - 1] = states.address(snapshot.slot);
             }
-            let place = if sequence.rows == 1 { &mut next_single } else { &mut next_run };
-            sequences[*place] = Sequence {
+            let whole = Sequence {
                 state_from: states.address(sequence.state_from),
                 state_to: states.address(sequence.state_to),
                 snapshots: extras.append_any(&snapshots)?,
+                snapshot_stride: stride as u32,
                 first_row: rows.len() as u32,
                 rows: sequence.rows as u32,
+                offset: 0,
                 position: sequence.position as u32,
                 first_page: addresses.len() as u32,
                 first_chunk: chunks as u32,
             };
+            let (place, entries) =
+                if is_short(sequence.rows) { (&mut next_single, whole.rows) } else { (&mut next_run, 1) };
+            for (offset, entry) in (0..entries).zip(&mut sequences[*place..]) {
+                let (first_row, position) = (whole.first_row + offset, whole.position + offset);
+                *entry = Sequence { first_row, position, rows: whole.rows - offset, offset, ..whole };
+            }
             let tokens = &batch.tokens[rows.len()..][..sequence.rows];
-            rows.extend(tokens.iter().zip(sequence.position as u32..).map(|(token, position)| {
+            rows.extend(tokens.iter().zip(0..).map(|(token, offset): (_, u32)| {
                 let (token, lane) = match *token {
                     Token::Id(id) => (id, NONE),
                     Token::Lane(lane) => (0, lane),
                 };
-                Row { token, lane, position, sequence: *place as u32 }
+                Row {
+                    token,
+                    lane,
+                    position: whole.position + offset,
+                    sequence: *place as u32 + offset.min(entries - 1),
+                }
             }));
             let used = (sequence.position + sequence.rows).div_ceil(PAGE_TOKENS);
             for &page in &sequence.pages[..used] {
                 addresses.push(pages.address(page)?);
             }
             chunks += sequence.rows.div_ceil(DELTA_CHUNK);
-            *place += 1;
+            *place += entries as usize;
         }
         let picks = batch.picks.iter().map(|pick| Pick {
             seed: pick.sampling.seed,
@@ -152,10 +172,12 @@ impl Step {
         Ok(Self {
             tokens: rows.len(),
             singles,
-            runs: sequences.len() - singles,
-            longest: batch.sequences.iter().map(|sequence| sequence.rows).max().unwrap_or(0),
+            runs,
+            drafting: batch.drafting,
+            host_plans: experts.host_plans,
+            longest: lengths().max().unwrap_or(0),
             picks: batch.picks.len(),
-            costs: tables.append(&[costs])?,
+            costs: tables.append(&[experts.costs()])?,
             row_table: tables.append(&rows)?,
             sequence_table: tables.append(&sequences)?,
             pick_table: tables.append(&picks)?,

@@ -6,7 +6,7 @@ use spillway_backend::Format::{
     Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0,
 };
 use spillway_backend::{
-    Activation, Attention, Embed, Feed, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample,
+    Activation, Attention, Carry, Embed, Feed, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample,
 };
 
 use super::models;
@@ -208,6 +208,8 @@ fn mixers(table: &mut Table, noise: &mut Noise) {
         table.add(name, Op::GatedDelta(GatedDelta { interleaved: true, ..noise.gated_delta(shape, 4) }));
     }
 
+    table.add("drafts", Op::Attention(Attention { drafts: true, ..noise.attention([4, 2, 16, 4], true, true) }));
+    table.add("odd", Op::Carry(Carry { input: UNSET, width: 300, out: UNSET }));
     table.add("sinks", noise.windowed([4, 2, 64], None, true));
     table.add("window1", noise.windowed([2, 1, 64], Some(1), false));
     table.add("window5-sinks-dim16", noise.windowed([3, 1, 16], Some(5), true));

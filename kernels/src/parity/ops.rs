@@ -77,6 +77,7 @@ impl Noise {
             scale: 1.25 / (head_dim as f32).sqrt(),
             window: None,
             sinks: None,
+            drafts: false,
             out: UNSET,
         }
     }

@@ -33,6 +33,7 @@ impl Ports {
             [Op::Attention(op)] => (Some(op.input), Some(op.out), false),
             [Op::GatedDelta(op)] => (Some(op.input), Some(op.out), false),
             [Op::Moe(op)] => (Some(op.input), Some(op.out), true),
+            [Op::Carry(op)] => (Some(op.input), Some(op.out), false),
             [Op::Sample(op)] => (Some(op.input), None, false),
             _ => (None, None, false),
         };
@@ -143,7 +144,8 @@ impl<'a> Author<'a> {
         for pick in (1..batch.picks.len()).step_by(3).take(STREAMS) {
             batch.shapings.extend(self.sample().map(|op| self.shaping(op, pick)));
         }
-        Batch { sequences, snapshots, ..batch }
+        let drafting = matches!(&self.program.ops[..], [Op::Attention(op)] if op.drafts);
+        Batch { drafting, sequences, snapshots, ..batch }
     }
 
     /// Each of the three changes, alone and with the others. A mask allows one id, a few, or half.

@@ -12,7 +12,7 @@ pub fn tolerance(program: &Program) -> f64 {
     // Operands arrive as bf16, so products with bf16 weights are exact. Other weights may be rounded to bf16.
     let product = |op: &Op| if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) { 5e-4 } else { 5e-3 };
     match &program.ops[..] {
-        [Op::Embed(_)] => 1e-6,
+        [Op::Embed(_) | Op::Carry(_)] => 1e-6,
         [Op::Norm(_)] => 4e-3,
         [op @ (Op::Linear(_) | Op::Sample(_))] => product(op),
         // Three matrices, the hidden activations, and each expert's output.

@@ -98,6 +98,7 @@ impl Probe {
             state_slots: 2 * STREAMS,
             pages,
             lendable_pages: 0,
+            deterministic: false,
             experts: RESIDENT,
             cpu_threads: None,
         };
@@ -120,6 +121,11 @@ impl Probe {
             steps[0].input.fill(f32::NAN);
         }
         Ok(Self { tolerance: judge::tolerance(&program), program, layout, steps })
+    }
+
+    /// Has [`Self::check`] load the program as [`Layout::deterministic`] says.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { layout: Layout { deterministic, ..self.layout }, ..self }
     }
 
     /// Returns the largest error, which is within the tolerance.
@@ -210,6 +216,7 @@ pub fn alone(mut op: Op) -> Program {
         Op::Attention(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.heads * op.head_dim, Operand)),
         Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.value_width(), Operand)),
         Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Operand), new(op.experts[0].down.rows, Wide)),
+        Op::Carry(op) => (op.input, op.out) = (new(op.width, Operand), new(op.width, Wide)),
         Op::Sample(op) => op.input = new(op.head.cols, Operand),
     }
     program.ops.push(op);

@@ -67,12 +67,15 @@ impl Script {
         // New requests in dirty pages and slots: one starts with a chunk, and one with a single token.
         script.restart(2);
         script.step(InPlace, [(2, 17), (3, 2), (4, 1)]);
+        // Two of three drafts are rejected.
+        script.step(InPlace, [(0, 2), (1, 4)]);
+        script.go_back(1, 1, 2);
         script.restart(3);
         script.decode(InPlace, 0..12);
         script.decode(Moved, 2..14);
         script.step(InPlace, [(0, 67)]);
         script.go_back(0, 0, PAGE_TOKENS);
-        script.step(Moved, [(0, 3)]);
+        script.step(Moved, [(0, 9)]);
         if long > 0 {
             script.step(InPlace, [(0, long / 2)]);
             script.go_back(0, 0, long / 2 / PAGE_TOKENS * PAGE_TOKENS);

@@ -1,7 +1,7 @@
 //! The ops that carry something from one token to the next.
 
 use rayon::prelude::*;
-use spillway_backend::{Attention, Batch, GatedDelta, Layout, Op, PAGE_TOKENS, Sequence};
+use spillway_backend::{Attention, Batch, Carry, GatedDelta, Layout, Op, PAGE_TOKENS, Sequence};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
 
@@ -42,7 +42,7 @@ pub fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [
             let query = rotate(op, query, query_norm, position);
             let key_at = |past: usize| entry(past) + head / (op.heads / op.kv_heads) * dim;
             let score = |past| op.scale as f64 * dot(&query, &cache[key_at(past)..][..dim]);
-            let seen = op.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position;
+            let seen = op.first_seen(position)..=position;
             let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
             let weights = softmax(&seen.clone().map(score).chain(sink).collect::<Vec<_>>());
             let mut result = vec![0.0; dim];
@@ -72,6 +72,20 @@ fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usize) -
         head[j + half] = (op.rotary_scale as f64 * (b * cos + a * sin)) as f32;
     }
     head
+}
+
+/// `slots` has `stride` values for each state slot.
+pub fn carry(op: &Carry, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32], stride: usize) -> Rows {
+    let mut results = Vec::new();
+    for (index, (sequence, inputs)) in runs(batch, inputs).enumerate() {
+        let kept = &slots[sequence.state_from as usize * stride..][..op.width];
+        results.push(if sequence.position == 0 { vec![0.0; op.width] } else { kept.to_vec() });
+        results.extend(inputs[..sequence.rows - 1].iter().map(|input| input.to_vec()));
+        for (rows, slot) in batch.states_written(index) {
+            slots[slot as usize * stride..][..op.width].copy_from_slice(inputs[rows - 1]);
+        }
+    }
+    results
 }
 
 /// The convolution's past inputs, oldest first, which lead a state slot.

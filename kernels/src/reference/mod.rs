@@ -41,6 +41,7 @@ impl Device for Reference {
         Ok(Box::new(Interpreter {
             buffers: program.buffers.iter().map(|buffer| vec![0.0; buffer.width * layout.step_tokens]).collect(),
             caches: program.ops.iter().map(|op| vec![0.0; mixers::cache_len(op, layout)]).collect(),
+            carried: vec![0.0; program.carried() * layout.state_slots],
             lanes: vec![0; layout.sequences],
             answers: VecDeque::new(),
             layout: *layout,
@@ -55,6 +56,7 @@ struct Interpreter {
     buffers: Vec<Vec<f32>>,
     /// For each op, its KV pages or its state slots.
     caches: Vec<Vec<f32>>,
+    carried: Vec<f32>,
     lanes: Vec<u32>,
     answers: VecDeque<Vec<Picked>>,
 }
@@ -62,7 +64,10 @@ struct Interpreter {
 impl Interpreter {
     /// Runs one op and returns the picks that it answers.
     fn run(&mut self, index: usize, batch: &Batch) -> Vec<Picked> {
-        let Self { program, buffers, caches, lanes, .. } = self;
+        let Self { program, buffers, caches, carried, lanes, .. } = self;
+        if !program.role(index).runs(batch.drafting) {
+            return Vec::new();
+        }
         let rows = |buf: Buf| -> Vec<&[f32]> {
             buffers[buf.0].chunks(program.buffers[buf.0].width).take(batch.tokens.len()).collect()
         };
@@ -82,6 +87,7 @@ impl Interpreter {
             Op::Moe(op) => (op.out, Some(op.scale), dense::moe(op, &rows(op.input))),
             Op::Attention(op) => (op.out, None, mixers::attention(op, batch, &rows(op.input), &mut caches[index])),
             Op::GatedDelta(op) => (op.out, None, mixers::gated_delta(op, batch, &rows(op.input), &mut caches[index])),
+            Op::Carry(op) => (op.out, None, mixers::carry(op, batch, &rows(op.input), carried, program.carried())),
             Op::Sample(op) => {
                 let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
                 let inputs: Vec<_> = batch.picks.iter().map(|pick| rows[pick.row]).collect();

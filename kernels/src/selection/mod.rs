@@ -122,7 +122,7 @@ pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled:
             } else {
                 let probes = match &mut probes {
                     Some(probes) => probes,
-                    none => none.insert(prepare(&ops)?),
+                    none => none.insert(prepare(&ops, layout)?),
                 };
                 let choices = Choices([(kernel.key.clone(), *variant)].into());
                 let check = |(probe, experts): &(Probe, usize)| {
@@ -148,10 +148,10 @@ pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled:
 }
 
 /// A probe for each op, with the number of experts in it.
-fn prepare(ops: &[&Op]) -> Result<Vec<(Probe, usize)>> {
+fn prepare(ops: &[&Op], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
     let probe = |op: &&Op| {
         let program = Arc::new(alone(shrink::shrink(op)?));
-        Ok((Probe::new(program.clone(), EFFORT)?, program.expert_count()))
+        Ok((Probe::new(program.clone(), EFFORT)?.deterministic(layout.deterministic), program.expert_count()))
     };
     ops.par_iter().map(probe).collect()
 }

@@ -18,7 +18,7 @@ pub fn shape(op: &Op) -> String {
         Op::Norm(op) => op.weight.len().to_string(),
         Op::Linear(op) => format!("{:?}", (op.bias.is_some(), op.add.is_some())),
         Op::Attention(op) => {
-            let extras = [op.gated, op.qk_norm.is_some(), op.window.is_some(), op.sinks.is_some()];
+            let extras = [op.gated, op.qk_norm.is_some(), op.window.is_some(), op.sinks.is_some(), op.drafts];
             format!("{:?}", (op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), extras))
         }
         Op::GatedDelta(op) => {
@@ -26,6 +26,7 @@ pub fn shape(op: &Op) -> String {
         }
         Op::Moe(op) => format!("{:?}", (op.top_k, op.normalize, op.router_bias.is_some(), mlp(&op.experts[0]))),
         Op::Feed(op) => mlp(&op.mlp),
+        Op::Carry(op) => op.width.to_string(),
         Op::Embed(_) | Op::Sample(_) => String::new(),
     };
     format!("{dense:?} {rest}")
@@ -73,7 +74,7 @@ pub fn shrink(op: &Op) -> Result<Op> {
             let head = few_rows(&op.head)?;
             Op::Sample(Sample { vocabulary: head.rows - head.rows / 8, head, ..*op })
         }
-        Op::Norm(_) | Op::GatedDelta(_) => op.clone(),
+        Op::Norm(_) | Op::GatedDelta(_) | Op::Carry(_) => op.clone(),
     })
 }
 

@@ -118,7 +118,16 @@ fn select_for(device: Flawed, keep: &[&str], disabled: &[&str]) -> Selection {
 
 fn layout() -> Layout {
     let experts = ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 12, pin_limit: None };
-    Layout { step_tokens: 64, sequences: 4, state_slots: 4, pages: 4, lendable_pages: 0, experts, cpu_threads: None }
+    Layout {
+        step_tokens: 64,
+        sequences: 4,
+        state_slots: 4,
+        pages: 4,
+        lendable_pages: 0,
+        deterministic: false,
+        experts,
+        cpu_threads: None,
+    }
 }
 
 #[test]

@@ -248,6 +248,7 @@ mod tests {
             state_slots: 1,
             pages: 1,
             lendable_pages: 0,
+            deterministic: false,
             experts,
             cpu_threads: None,
         };

@@ -91,6 +91,7 @@ impl AttentionBlock {
             scale,
             window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
             sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,
+            drafts: false,
             out,
         }));
         layer.project_out("self_attn.o_proj", self.biased_out, out)

@@ -92,7 +92,7 @@ impl Model {
         spillway_backend::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");
         let start = if layers.start == 0 { 0 } else { self.bounds[layers.start] };
         let end = if layers.end == count { self.whole.ops.len() } else { self.bounds[layers.end] };
-        let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ops: Vec::new() };
+        let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ..Program::default() };
         for mut op in self.whole.ops[start..end].iter().cloned() {
             // Renumbering leaves out the buffers that only other layers use.
             for buf in buffers(&mut op).into_iter().filter(|buf| **buf != Self::HIDDEN) {
@@ -117,6 +117,7 @@ fn buffers(op: &mut Op) -> Vec<&mut Buf> {
         Op::Attention(op) => vec![&mut op.input, &mut op.out],
         Op::GatedDelta(op) => vec![&mut op.input, &mut op.out],
         Op::Moe(op) => vec![&mut op.input, &mut op.out],
+        Op::Carry(op) => vec![&mut op.input, &mut op.out],
         Op::Sample(op) => vec![&mut op.input],
     }
 }

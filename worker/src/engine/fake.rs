@@ -59,13 +59,21 @@ pub struct Fake {
 pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool) -> (Fake, Limits) {
     let experts = ExpertSettings { strategy: spillway_backend::Strategy::Resident, cache_slots: 0, pin_limit: None };
     let step_tokens = prefill_tokens.max(sequences);
-    let layout =
-        Layout { step_tokens, sequences, state_slots: sequences, pages, lendable_pages: 0, experts, cpu_threads: None };
+    let layout = Layout {
+        step_tokens,
+        sequences,
+        state_slots: sequences,
+        pages,
+        lendable_pages: 0,
+        deterministic: false,
+        experts,
+        cpu_threads: None,
+    };
     let table = Matrix::new(Format::F32, IDS as usize, 1, vec![0; 4 * IDS as usize].into(), [].into()).unwrap();
     let sample = Sample { input: Buf(0), head: table.clone(), scale: 1.0, vocabulary: IDS as usize };
     let ops = vec![Op::Embed(Embed { table, scale: 1.0, out: Buf(0) }), Op::Sample(sample)];
     let fake = Fake {
-        program: Program { buffers: vec![], ops },
+        program: Program { ops, ..Program::default() },
         layout,
         recurrent: true,
         borrowed: 0,

@@ -99,6 +99,7 @@ pub fn tensors(program: &Program) -> Vec<Tensors> {
                     sums.matrix(Class::Routers, &shared.gate);
                 }
             }
+            Op::Carry(_) => {}
             Op::Sample(_) if is_tied(program) => {}
             Op::Sample(op) => sums.matrix(Class::Head, &op.head),
         }

@@ -131,6 +131,7 @@ impl<'a> Sizer<'a> {
             state_slots: sequences,
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(1024)).div_ceil(PAGE_TOKENS),
             lendable_pages: 0,
+            deterministic: false,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
             cpu_threads: flags.moe_cpu_threads,
         };

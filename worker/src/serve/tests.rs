@@ -81,6 +81,7 @@ fn setup(loads: usize) -> Setup {
         state_slots: 1,
         pages: 1,
         lendable_pages: 0,
+        deterministic: false,
         experts,
         cpu_threads: None,
     };

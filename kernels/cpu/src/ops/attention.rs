@@ -54,6 +54,9 @@ pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f
         })
     });
 
+    if op.drafts && !batch.drafting {
+        return;
+    }
     let group = op.heads / op.kv_heads;
     let size = 1 << (rows * op.heads / pool.threads()).clamp(1, ITEM_QUERIES).ilog2();
     let mut parts = Vec::new();
@@ -143,7 +146,7 @@ impl Item<'_> {
             scale(query, op.scale);
             let softmax = &mut softmaxes[index];
             softmax.to = self.sequence.position + row - self.first + 1;
-            softmax.from = op.window.map_or(0, |window| softmax.to.saturating_sub(window));
+            softmax.from = op.first_seen(softmax.to - 1);
             if let Some(sinks) = &op.sinks {
                 (softmax.largest, softmax.total) = (sinks[head], 1.0);
             }

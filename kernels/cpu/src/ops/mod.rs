@@ -1,6 +1,7 @@
 //! The kernels of each op. Each gets the batch's rows of its input and output buffers.
 
 pub mod attention;
+pub mod carry;
 pub mod delta;
 pub mod dense;
 mod draw;
@@ -28,7 +29,7 @@ pub struct Step<'a> {
 pub fn scratch_len(op: &Op, layout: &Layout, threads: usize) -> usize {
     let (rows, chunk) = (layout.step_tokens, layout.step_tokens.min(CHUNK_ROWS));
     match op {
-        Op::Embed(_) | Op::Norm(_) => 0,
+        Op::Embed(_) | Op::Norm(_) | Op::Carry(_) => 0,
         Op::Linear(op) => dense::linear_scratch_len(op, chunk),
         Op::Feed(op) => dense::mlp_scratch_len(&op.mlp, chunk),
         Op::Attention(op) => attention::scratch_len(op, rows, threads),

@@ -1,6 +1,6 @@
 //! Where experts and their tables lie, on the device and on the host.
 
-use spillway_backend::{Mlp, Program, Strategy};
+use spillway_backend::{Mlp, Op, Program, Strategy};
 
 use super::loan::Loans;
 use crate::abi::{Cache, LendArgs, Mailbox, PlanState, Work};
@@ -32,6 +32,8 @@ pub struct Layer {
     pub scales: Ptr<f32>,
     pub scales_per_expert: usize,
     pub class: usize,
+    /// Only drafting steps run it.
+    pub drafts: bool,
     pub host_offset: usize,
 }
 
@@ -187,7 +189,8 @@ impl Map {
 fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) {
     let (mut layers, mut classes) = (Vec::new(), Vec::<Class>::new());
     let (mut first_expert, mut host_offset) = (0, 0);
-    for moe in program.moes() {
+    for (index, op) in program.ops.iter().enumerate() {
+        let Op::Moe(moe) = op else { continue };
         let (count, (matrices, bytes, scales_per_expert)) = (moe.experts.len(), place_expert(&moe.experts[0]));
         let class = classes.iter().position(|class| class.bytes == bytes).unwrap_or_else(|| {
             classes.push(Class { bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
@@ -204,6 +207,7 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) 
             scales,
             scales_per_expert,
             class,
+            drafts: !program.role(index).runs(false),
             host_offset,
         });
         first_expert += count;

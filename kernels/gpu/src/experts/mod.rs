@@ -35,6 +35,9 @@ const HALF_LIFE_STEPS: u32 = 64;
 
 pub struct Experts {
     pub map: Arc<Map>,
+    /// The layout is deterministic, and the device by itself might leave a miss to the CPU. So the host plans every
+    /// step, and streams all misses.
+    pub host_plans: bool,
     store: Arc<Store>,
     pinned: Arc<Pinned>,
     service: Option<Service>,
@@ -101,6 +104,7 @@ impl Experts {
         let (slot_of, copy) = fill_cache(queue, &map, &store)?;
         let mut experts = Self {
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
+            host_plans: false,
             lent_pages: 0,
             least_slots: map.classes.iter().map(|class| map.loans.kept_by(class)).collect(),
             map: Arc::new(map),
@@ -115,7 +119,9 @@ impl Experts {
             copies: 0,
             copied_bytes: 0,
         };
-        if (0..experts.map.layers.len()).any(|layer| experts.decode_may_use_cpu(layer)) {
+        let may_use_cpu = (0..experts.map.layers.len()).any(|layer| experts.decode_may_use_cpu(layer));
+        experts.host_plans = may_use_cpu && layout.deterministic;
+        if may_use_cpu && !layout.deterministic {
             let runner = ExpertRunner::new(layout.cpu_threads)?;
             experts.rates = Rates::new(copy, runner.threads());
             let Self { map, store, pinned, .. } = &experts;

@@ -128,6 +128,8 @@ impl Experts {
         }
 
         let mut waves = std::mem::take(&mut self.prefill.ahead);
+        // Those were sent for the target's first layer.
+        waves.retain(|_| !layer.drafts);
         let sent = waves.len();
         let slot_of = &self.prefill.slot_of[layer.first_expert..];
         let (hits, mut misses): (Vec<_>, Vec<_>) =
@@ -206,7 +208,7 @@ impl Experts {
 
     fn send_ahead(&mut self, queue: &mut Queue, index: usize, tokens: usize) -> Result<()> {
         let map = self.map.clone();
-        let Some(layer) = map.layers.get(index) else { return Ok(()) };
+        let Some(layer) = map.layers.get(index).filter(|layer| !layer.drafts) else { return Ok(()) };
         let (slot_of, shares) =
             (&self.prefill.slot_of[layer.first_expert..], &self.prefill.shares[layer.first_expert..]);
         let mut likely: Vec<_> =

@@ -222,7 +222,7 @@ mod tests {
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
         let moe =
             Moe { input, router, router_bias: None, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
-        let program = Arc::new(Program { buffers: Vec::new(), ops: vec![Op::Moe(moe)] });
+        let program = Arc::new(Program { ops: vec![Op::Moe(moe)], ..Program::default() });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
         let layout = Layout {
             step_tokens: 1,
@@ -230,6 +230,7 @@ mod tests {
             state_slots: 1,
             pages: 1,
             lendable_pages: 0,
+            deterministic: false,
             experts,
             cpu_threads: None,
         };

@@ -12,6 +12,9 @@ use crate::source::Spec;
 use crate::step::Step;
 
 const MOST_SPLITS: usize = 128;
+/// The rows of short sequences whose partial results are held at once, and the splits of each in a deterministic layout.
+const ROUND: usize = 64;
+const FIXED_SPLITS: usize = 64;
 
 /// Why the flash kernel cannot take this op.
 pub fn unsuited(op: &model::Attention) -> Option<String> {
@@ -41,12 +44,15 @@ pub struct Attention {
     kernels: Kernels,
     args: AttentionArgs,
     multiprocessors: usize,
+    deterministic: bool,
 }
 
 impl Attention {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Attention) -> Self {
         let Target { multiprocessors, shared_memory, .. } = *b.target;
-        let records = b.layout.sequences.max(2 * multiprocessors / op.kv_heads) * op.heads;
+        let deterministic = b.layout.deterministic;
+        let records =
+            op.heads * if deterministic { ROUND * FIXED_SPLITS } else { ROUND.max(2 * multiprocessors / op.kv_heads) };
         let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
         let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         let args = AttentionArgs {
@@ -56,6 +62,7 @@ impl Attention {
             frequencies: b.vector(&op.frequencies),
             sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
             window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
+            drafts: op.drafts.into(),
             queries: b.scratch_rows(op.heads * op.head_dim),
             partials: b.scratch(records * (op.head_dim + 2)),
             out: b.buffer(op.out),
@@ -81,7 +88,7 @@ impl Attention {
         } else {
             Kernels::Portable(b.kernel(Spec::new("attention_portable.cu")))
         };
-        Self { prepare: b.kernel(Spec::new("attention_prepare.cu")), kernels, args, multiprocessors }
+        Self { prepare: b.kernel(Spec::new("attention_prepare.cu")), kernels, args, multiprocessors, deterministic }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
@@ -90,17 +97,20 @@ impl Attention {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         queue.launch(self.prepare, Shape([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0), &args)?;
         match self.kernels {
+            _ if args.drafts != 0 && !step.drafting => Ok(()),
             Kernels::Portable(kernel) => {
                 queue.launch(kernel, Shape([step.tokens, heads, 1], PAGE_TOKENS, 8 * dims), &args)
             }
             Kernels::Flash { split, merge, runs, warps } => {
-                if step.singles > 0 {
-                    let splits = splits(self.multiprocessors, kv_heads, step.singles);
-                    let args = AttentionArgs { splits: splits as u32, ..args };
-                    queue.launch(split, Shape([splits, kv_heads, step.singles], 128, flash_shared(16, dims)), &args)?;
+                for first in (0..step.singles).step_by(ROUND) {
+                    let count = ROUND.min(step.singles - first);
+                    let splits =
+                        if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };
+                    let args = AttentionArgs { splits: splits as u32, sequences: args.sequences.at(first), ..args };
+                    queue.launch(split, Shape([splits, kv_heads, count], 128, flash_shared(16, dims)), &args)?;
                     queue.launch(
                         merge,
-                        Shape([dims.div_ceil(32), heads, step.singles], 32 * splits.div_ceil(4).min(16), 0),
+                        Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
                         &args,
                     )?;
                 }

@@ -81,32 +81,36 @@ impl Delta {
         let all = DeltaArgs { sequences: step.sequence_table, ..self.args };
         let [key_heads, heads, keys, values] =
             [all.key_heads, all.value_heads, all.key_dim, all.value_dim].map(|n| n as usize);
-        let (args, sequences) = match self.kernels {
+        let sequences = step.singles + step.runs;
+        match self.kernels {
             Kernels::Portable(kernel) => {
-                let sequences = step.singles + step.runs;
                 queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
-                (all, sequences)
             }
             Kernels::Chunked { step: single, prepare, scan, finish } => {
                 if step.singles > 0 {
                     queue.launch(single, Shape([1, heads, step.singles], 8 * values / STEP_COLUMNS, 0), &all)?;
                 }
-                if step.runs == 0 {
+                if step.runs > 0 {
+                    let (args, chunks, columns) = (
+                        DeltaArgs { sequences: step.run_table(), ..all },
+                        step.longest.div_ceil(CHUNK),
+                        16 * SCAN_WARPS,
+                    );
+                    let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
+                    queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
+                    queue.launch(
+                        scan,
+                        Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
+                        &args,
+                    )?;
+                    queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
+                }
+                // The step kernel has kept the history of a lone row.
+                if step.tokens == 1 {
                     return Ok(());
                 }
-                let (args, chunks, columns) =
-                    (DeltaArgs { sequences: step.run_table(), ..all }, step.longest.div_ceil(CHUNK), 16 * SCAN_WARPS);
-                let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
-                queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
-                queue.launch(
-                    scan,
-                    Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
-                    &args,
-                )?;
-                queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
-                (args, step.runs)
             }
         };
-        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)
+        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &all)
     }
 }

@@ -16,8 +16,7 @@ pub struct Embed {
 
 impl Embed {
     pub fn new(b: &mut Builder, op: &model::Embed, on_host: bool) -> Self {
-        let table = if on_host { b.matrix_on_host(&op.table) } else { b.matrix(&op.table) };
-        b.table = Some((op.table.clone(), table));
+        let table = b.shared(&op.table, if on_host { Builder::matrix_on_host } else { Builder::matrix });
         let args = EmbedArgs {
             lanes: b.lanes,
             table: table.data,

@@ -1,6 +1,7 @@
 //! A program's ops as launches of kernels, and the variants that each has.
 
 mod attention;
+mod carry;
 mod delta;
 mod embed;
 mod moe;
@@ -8,7 +9,7 @@ mod norm;
 pub mod product;
 mod sample;
 
-use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Strategy};
+use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role, Strategy};
 
 use self::moe::Wait;
 use self::product::{Engine, Feed, Output, Products};
@@ -29,7 +30,7 @@ const VECTOR: &str = "vector";
 /// Ways to run an op, fastest first.
 pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
     let (variants, odd_shape): (&[&str], _) = match op {
-        Op::Embed(_) => (&[], None),
+        Op::Embed(_) | Op::Carry(_) => (&[], None),
         Op::Norm(_) => (&[VECTOR], None),
         Op::Linear(_) | Op::Feed(_) => (&[WARPGROUP, TENSOR], product::unsuited(op.dense_matrices())),
         Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
@@ -60,15 +61,18 @@ enum Lowered {
     Delta(delta::Delta),
     Moe(Box<moe::Moe>),
     Sample(Box<sample::Sample>),
+    Carry(carry::Carry),
 }
 
-/// The ops in order, each with whether its kernels may overlap their neighbours.
-pub struct Pass(Vec<(Lowered, bool)>);
+/// The ops in order, each with its role and whether its kernels may overlap their neighbours.
+pub struct Pass(Vec<(Lowered, Role, bool)>);
 
 impl Pass {
     pub fn new(b: &mut Builder, program: &Program, choices: &Choices, map: &Map, answers: Ptr<u32>) -> Self {
-        let (mut ops, mut lowered, mut layers) = (program.ops.iter().peekable(), Vec::new(), 0..);
-        while let Some(op) = ops.next() {
+        let (mut ops, mut lowered, mut layers) = (program.ops.iter().enumerate().peekable(), Vec::new(), 0..);
+        let carried = b.state_part(4 * program.carried());
+        while let Some((index, op)) = ops.next() {
+            let role = program.role(index);
             b.arena.rewind(crate::arena::Region::Scratch);
             let variant = choices.variant(op);
             let engine = match variant {
@@ -98,25 +102,27 @@ impl Pass {
                 Op::Attention(op) => Lowered::Attention(attention::Attention::new(b, fast, op)),
                 Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
                 Op::Moe(op) => {
-                    let fusable = |next: &&Op| {
+                    let fusable = |&(index, next): &(usize, &Op)| {
                         matches!(next, Op::Norm(norm) if norm.input == op.out)
                             && fast
+                            && program.role(index) == role
                             && choices.variant(next) == VECTOR
                     };
-                    let norm = if let Some(Op::Norm(norm)) = ops.next_if(fusable) { Some(norm) } else { None };
+                    let norm = if let Some((_, Op::Norm(norm))) = ops.next_if(fusable) { Some(norm) } else { None };
                     let wait = if variant == TENSOR_STREAM_WAIT { Wait::InStream } else { Wait::InKernel };
                     let layer = layers.next().unwrap_or_default();
                     Lowered::Moe(Box::new(moe::Moe::new(b, engine, wait, op, norm, map, layer)))
                 }
                 Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, engine, op, answers))),
+                Op::Carry(op) => Lowered::Carry(carry::Carry::new(b, program, op, carried)),
             };
-            lowered.push((next, fast));
+            lowered.push((next, role, fast));
         }
         Self(lowered)
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
-        for (op, overlap) in &self.0 {
+        for (op, _, overlap) in self.0.iter().filter(|(_, role, _)| role.runs(step.drafting)) {
             queue.overlap = *overlap;
             match op {
                 Lowered::Embed(op) => op.launch(queue, step),
@@ -131,6 +137,7 @@ impl Pass {
                 Lowered::Delta(op) => op.launch(queue, step),
                 Lowered::Moe(op) => op.launch(queue, step, experts),
                 Lowered::Sample(op) => op.launch(queue, step),
+                Lowered::Carry(op) => op.launch(queue, step),
             }?;
         }
         queue.barrier();

@@ -13,6 +13,7 @@ pub struct Norm {
     kernel: Kernel,
     args: NormArgs,
     vector: usize,
+    deterministic: bool,
 }
 
 impl Norm {
@@ -36,12 +37,12 @@ impl Norm {
             (args.weight, args.out, args.eps) = (b.vector(&norm.weight), b.buffer(norm.out), norm.eps);
         }
         let spec = Spec::new("norm.cu").define("VECTOR", vector).define("COMBINE", combine.is_some());
-        Self { kernel: b.kernel(spec), args, vector }
+        Self { kernel: b.kernel(spec), args, vector, deterministic: b.layout.deterministic }
     }
 
     pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
         // Few tokens want every load in flight at once; many want more blocks resident.
-        let most = if tokens <= MAX_DECODE { 512 } else { 128 };
+        let most = if tokens <= MAX_DECODE || self.deterministic { 512 } else { 128 };
         let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, most);
         queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
     }

@@ -92,7 +92,8 @@ enum Kernels {
         /// For 8, 16 and 32 tokens at a time.
         few: [Kernel; 3],
         warps: usize,
-        many: Many,
+        /// Its sums differ from theirs in the last bits, so a deterministic layout has none.
+        many: Option<Many>,
     },
 }
 
@@ -155,7 +156,7 @@ impl Product {
             Kernels::Tensor {
                 few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
                 warps: first.cols.div_ceil(span).min(most_warps),
-                many: Many::new(b, engine, staged_bytes, spec),
+                many: (!b.layout.deterministic).then(|| Many::new(b, engine, staged_bytes, spec)),
             }
         } else {
             Kernels::Portable(b.kernel(spec("product_portable.cu")))
@@ -228,7 +229,7 @@ impl Product {
     }
 
     fn many(&self, queue: &mut Queue, args: ProductArgs, height: impl Fn(usize) -> usize) -> Result<()> {
-        let Kernels::Tensor { many: Many { kernel, rows, shared }, .. } = self.kernels else {
+        let Kernels::Tensor { many: Some(Many { kernel, rows, shared }), .. } = self.kernels else {
             return self.few(queue, args, MANY_TOKENS, height);
         };
         queue.launch(kernel, Shape([self.row_blocks(rows), height(MANY_TOKENS), 1], rows, shared), &args)

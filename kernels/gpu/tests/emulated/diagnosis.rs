@@ -15,6 +15,7 @@ const LAYOUT: Layout = Layout {
     state_slots: 1,
     pages: 1,
     lendable_pages: 0,
+    deterministic: false,
     experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
     cpu_threads: Some(1),
 };

@@ -17,6 +17,7 @@ const LAYOUT: Layout = Layout {
     state_slots: 1,
     pages: 13,
     lendable_pages: 12,
+    deterministic: false,
     experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 16, pin_limit: None },
     cpu_threads: Some(1),
 };
@@ -37,7 +38,7 @@ fn scores(backend: &mut dyn Backend, page: u32) -> spillway_backend::Result<Vec<
 fn pages_are_borrowed_and_given_back_with_no_change_in_results() {
     let (program, device) = (Arc::new(sample_program()), GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10))));
     let kv = |layout| device.footprint(&program, &layout).0.into_iter().find(|line| line.name == "KV cache").unwrap();
-    assert_eq!(13 * kv(LAYOUT).bytes, kv(Layout { lendable_pages: 0, ..LAYOUT }).bytes);
+    assert_eq!(13 * kv(LAYOUT).bytes, kv(Layout { lendable_pages: 0, deterministic: false, ..LAYOUT }).bytes);
 
     let load = |device: &dyn Device| device.load(program.clone(), &LAYOUT, &Choices::default(), &|_, _| ()).unwrap();
     let (mut backend, mut reference) = (load(&device), load(&Reference));
