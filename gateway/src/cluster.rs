@@ -182,7 +182,8 @@ impl Cluster {
             card.name.clone_from(name);
         }
         let key = digest.clone();
-        let model = offload(true, move || Model::new(card, digest).map(Arc::new)).await;
+        let parsers = self.config.parsers;
+        let model = offload(true, move || Model::new(card, digest, parsers).map(Arc::new)).await;
         let model = model.unwrap_or_else(|error| Err(error.to_string()));
         match model.as_deref() {
             Err(error) => tracing::error!("{error}"),

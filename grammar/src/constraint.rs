@@ -1,31 +1,37 @@
 //! One output's way through its grammar.
 
+use std::sync::Arc;
+
 use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
 
 use crate::{Error, cause};
 
 pub struct Constraint {
     matcher: Matcher,
-    vocab_size: usize,
+    known: Arc<SimpleVob>,
     stop_ids: Vec<u32>,
 }
 
 impl Constraint {
-    pub(crate) fn new(matcher: Matcher, vocab_size: usize, stop_ids: &[u32]) -> Self {
-        let stop_ids = stop_ids.iter().copied().filter(|&id| (id as usize) < vocab_size).collect();
-        Self { matcher, vocab_size, stop_ids }
+    pub(crate) fn new(matcher: Matcher, known: Arc<SimpleVob>, stop_ids: &[u32]) -> Self {
+        let stop_ids = stop_ids.iter().copied().filter(|&id| (id as usize) < known.len()).collect();
+        Self { matcher, known, stop_ids }
     }
 
     /// A bit for each id, lowest bit first, set if the token may come next. A stop token may where the grammar may
     /// end, or where the grammar names it. No bit is set only if the grammar is complete and there is no stop token.
     pub fn mask(&mut self) -> Result<Vec<u32>, Error> {
         let may_end = self.matcher.is_accepting().map_err(stuck)?;
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(stuck)?;
-        mask.disallow_token(self.vocab_size as u32);
+        let allowed = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        let words = allowed.as_slice().iter().zip(self.known.as_slice()).take(self.known.len().div_ceil(32));
+        let mut mask: Vec<_> = words.map(|(allowed, known)| allowed & known).collect();
         if may_end {
-            self.stop_ids.iter().for_each(|&id| mask.allow_token(id));
+            self.stop_ids.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
+        } else if mask.iter().all(|&word| word == 0) {
+            return Err(Error::Stuck("no token can come next".into()));
         }
-        Ok(mask.as_slice()[..self.vocab_size.div_ceil(32)].to_vec())
+        Ok(mask)
     }
 
     /// Moves past a token that the mask allows.
@@ -33,7 +39,7 @@ impl Constraint {
         if self.stop_ids.contains(&token) && self.matcher.is_accepting().map_err(stuck)? {
             return Ok(());
         }
-        match (token as usize) < self.vocab_size && self.matcher.try_consume_tokens(&[token]).map_err(stuck)? == 1 {
+        match (token as usize) < self.known.len() && self.matcher.try_consume_tokens(&[token]).map_err(stuck)? == 1 {
             true => Ok(()),
             false => Err(Error::Rejected(token)),
         }

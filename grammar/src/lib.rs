@@ -1,6 +1,8 @@
 //! Grammars over a model's tokens, which the gateway checks and the worker enforces.
 
 mod constraint;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::panic::AssertUnwindSafe;
@@ -8,10 +10,18 @@ use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::panic_utils::catch_unwind;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 pub use constraint::Constraint;
+pub use tokens::{Spelling, is_markup};
+
+/// The most bytes of Lark that are compiled.
+pub const MAX_GRAMMAR_BYTES: usize = 512 << 10;
+
+/// llguidance recurses along chains of rules and references, which only the grammar's size bounds. Pages of the stack
+/// that are not touched cost nothing.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -29,13 +39,15 @@ pub enum Error {
 /// Compiles grammars for one tokenizer. Making it takes up to a second, so callers wait until they need it.
 pub struct Grammars {
     factory: ParserFactory,
-    vocab_size: usize,
+    /// A bit for each id, set if the tokenizer has it.
+    known: Arc<SimpleVob>,
 }
 
 impl Grammars {
     /// Masks cover the ids below `vocab_size`, and never allow one that the tokenizer lacks.
     pub fn new(tokenizer_json: &[u8], vocab_size: usize) -> Result<Self, Error> {
-        let mut words = tokens::bytes(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
+        let mut words = tokens::words(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
+        let known = SimpleVob::from_slice(&words.iter().map(|word| !word.is_empty()).collect::<Vec<_>>());
         // Stop tokens differ between requests, so llguidance gets an end token of its own, beyond the vocabulary.
         words.push(tokens::marker("<end of grammar>"));
         let mut factory = catch_unwind(AssertUnwindSafe(|| {
@@ -46,18 +58,25 @@ impl Grammars {
         .map_err(|error| Error::Tokenizer(cause(error)))?;
         // Verbose errors would copy the output so far into logs.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab_size })
+        Ok(Self { factory, known: Arc::new(known) })
     }
 
     /// `lark` is in llguidance's dialect. It can reach special tokens, and added ones in brackets such as `<think>`,
     /// only by naming them, as in `<[151667]>`.
     pub fn compile(&self, lark: &str, stop_ids: &[u32]) -> Result<Constraint, Error> {
+        if lark.len() > MAX_GRAMMAR_BYTES {
+            return Err(Error::Grammar(format!("it is larger than {MAX_GRAMMAR_BYTES} bytes")));
+        }
         let grammar = TopLevelGrammar::from_lark(lark.into());
-        let matcher = catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(self.factory.create_parser(grammar)))));
-        let matcher = matcher.map_err(|error| Error::Grammar(cause(error)))?;
+        let compile = || catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(self.factory.create_parser(grammar)))));
+        let matcher = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(cause)?.join().map_err(|_| "its compiler failed")?.map_err(cause)
+        });
+        let matcher = matcher.map_err(Error::Grammar)?;
         match matcher.get_error() {
             Some(error) => Err(Error::Grammar(cause(error))),
-            None => Ok(Constraint::new(matcher, self.vocab_size, stop_ids)),
+            None => Ok(Constraint::new(matcher, self.known.clone(), stop_ids)),
         }
     }
 }

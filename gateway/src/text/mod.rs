@@ -9,4 +9,5 @@ mod vocabulary;
 pub use detokenizer::Detokenizer;
 pub use stop::StopStrings;
 pub use template::ChatTemplate;
+pub use tojson::python_json;
 pub use vocabulary::Vocabulary;

@@ -9,11 +9,13 @@ use serde_json::{Map, Value as Json};
 
 const NAME: &str = "chat template";
 
-/// One unit buys an instruction or 64 bytes, so this bounds both the time and the memory of a render.
-const FUEL: u64 = 5_000_000;
+/// One unit buys an instruction or 64 bytes, so this bounds both the time and the memory of a render. The gpt-oss
+/// template needs the most, about all of it for 900 tool calls.
+const FUEL: u64 = 10_000_000;
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    source: String,
 }
 
 impl ChatTemplate {
@@ -41,7 +43,18 @@ impl ChatTemplate {
             environment.add_global(name, token);
         }
         environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
-        Ok(Self { environment })
+        Ok(Self { environment, source: source.into() })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Whether it looks for a variable of this name.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.environment
+            .get_template(NAME)
+            .is_ok_and(|template| template.undeclared_variables(false).contains(variable))
     }
 
     /// The prompt for the assistant's next turn. `variables` override everything but the messages.

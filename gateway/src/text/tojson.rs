@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 64;
@@ -28,6 +28,16 @@ pub fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, E
     let mut out = String::new();
     style.value(state, value, 0, &mut out)?;
     Ok(out)
+}
+
+/// What the filter gives with no options.
+pub fn python_json(value: &serde_json::Value) -> String {
+    let style = Style { ascii: false, indent: None, comma: ", ".into(), colon: ": ".into(), sorted: false };
+    let mut out = String::new();
+    match style.value(&Environment::empty().empty_state(), &Serde(value).into(), 0, &mut out) {
+        Ok(()) => out,
+        Err(_) => value.to_string(),
+    }
 }
 
 fn invalid(message: &'static str) -> Error {

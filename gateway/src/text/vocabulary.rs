@@ -2,15 +2,13 @@
 
 use std::collections::HashSet;
 
-use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
+use spillway_grammar::Spelling;
+use tokenizers::Tokenizer;
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     special: HashSet<u32>,
-    /// Tokens spell bytes in GPT-2's printable alphabet.
-    byte_level: bool,
-    /// Tokens such as `<0xE4>` stand for one byte.
-    byte_fallback: bool,
+    spelling: Spelling,
 }
 
 impl Vocabulary {
@@ -19,11 +17,9 @@ impl Vocabulary {
         // Some files keep these from training, where they would cut or pad prompts without a word.
         tokenizer.with_truncation(None)?.with_padding(None);
         let added = tokenizer.get_added_tokens_decoder();
-        let decoder = tokenizer.get_decoder();
         Ok(Self {
             special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
-            byte_level: decoder.is_some_and(|d| has_stage(d, |d| matches!(d, DecoderWrapper::ByteLevel(_)))),
-            byte_fallback: decoder.is_some_and(|d| has_stage(d, |d| matches!(d, DecoderWrapper::ByteFallback(_)))),
+            spelling: Spelling::new(tokenizer.get_decoder().cloned()),
             tokenizer,
         })
     }
@@ -45,6 +41,10 @@ impl Vocabulary {
         Ok((encoding.get_ids().to_vec(), offsets.collect()))
     }
 
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.special.contains(&id)
     }
@@ -53,45 +53,7 @@ impl Vocabulary {
     /// would begin with when it `opens` the text.
     pub fn bytes(&self, id: u32, opens: bool) -> Vec<u8> {
         let Some(token) = self.tokenizer.id_to_token(id) else { return Vec::new() };
-        if self.byte_level {
-            return token.chars().map(alphabet_byte).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes());
-        }
-        if let Some(byte) = fallback_byte(&token).filter(|_| self.byte_fallback) {
-            return vec![byte];
-        }
-        let decode = |tokens: Vec<String>| match self.tokenizer.get_decoder() {
-            Some(decoder) => decoder.decode(tokens).unwrap_or_default(),
-            None => tokens.join(" "),
-        };
-        if opens {
-            return decode(vec![token]).into_bytes();
-        }
-        const NEIGHBOUR: &str = "a";
-        let pair = decode(vec![NEIGHBOUR.into(), token]);
-        pair.strip_prefix(NEIGHBOUR).unwrap_or(&pair).into()
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
+        self.spelling.bytes(token, added, opens)
     }
-}
-
-fn has_stage(decoder: &DecoderWrapper, wanted: fn(&DecoderWrapper) -> bool) -> bool {
-    match decoder {
-        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().any(|stage| has_stage(stage, wanted)),
-        single => wanted(single),
-    }
-}
-
-/// Printable Latin-1 bytes stand for themselves, and the other 68 follow in order from U+0100.
-fn alphabet_byte(letter: char) -> Option<u8> {
-    let byte = match u32::from(letter) {
-        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
-        code @ 0x100..=0x120 => code - 0x100,
-        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
-        0x143 => 0xad,
-        _ => return None,
-    };
-    Some(byte as u8)
-}
-
-fn fallback_byte(token: &str) -> Option<u8> {
-    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
-    u8::from_str_radix(digits, 16).ok()
 }

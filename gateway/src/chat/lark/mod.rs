@@ -1,0 +1,177 @@
+//! Grammars for JSON output, forced calls and strict tools, in llguidance's dialect of Lark.
+
+mod calls;
+mod rules;
+
+use serde_json::json;
+use spillway_grammar::Error;
+
+use self::rules::{Rigour, Rules};
+use super::marks::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
+use super::prompt::Start;
+use super::{CallFormat, Conversation, Output, Tool, ToolChoice};
+use crate::error::{ApiError, Result};
+use crate::model::Model;
+
+/// A tool that may be called, with its place among the request's tools.
+type Callable<'a> = (usize, &'a Tool, Rigour);
+
+/// Empty if the reply is free. It is compiled here, so that a bad schema never reaches a worker.
+pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Result<String> {
+    let Conversation { tools, tool_choice, output, names, .. } = conversation;
+    let is_forced = matches!(tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+    let has_tools = !tools.is_empty() && model.dialect.parsed_calls().is_some();
+    let param = match tool_choice {
+        _ if is_forced => "tool_choice",
+        _ if *output != Output::Text => names.output,
+        ToolChoice::None if has_tools => "tool_choice",
+        _ if has_tools && tools.iter().any(|tool| tool.strict) => "tools",
+        _ => return Ok(String::new()),
+    };
+    if conversation.continue_final_message && (is_forced || *output != Output::Text) {
+        return Err(ApiError::parameter(param, "cannot be applied to a message that is being continued"));
+    }
+    let is_chosen = |tool: &Tool| match tool_choice {
+        ToolChoice::Named(name) => *name == tool.name,
+        _ => conversation.call_format(model).is_some(),
+    };
+    let rigour = |tool: &Tool| match (tool.strict, is_forced) {
+        (true, _) => Rigour::Strict,
+        (false, true) => Rigour::Lenient,
+        (false, false) => Rigour::AnyObject,
+    };
+    let chosen = tools.iter().enumerate().filter(|(_, tool)| is_chosen(tool));
+    let mut callable: Vec<_> = chosen.map(|(index, tool)| (index, tool, rigour(tool))).collect();
+
+    let refusal = |param: &str, error| {
+        let (Error::Grammar(why) | Error::Stuck(why) | Error::Tokenizer(why)) = error else {
+            return ApiError::Internal(error.to_string());
+        };
+        ApiError::parameter(param, format!("cannot be enforced: {why}"))
+    };
+    let grammars = model.grammars.as_ref().map_err(|error| refusal(param, error.clone()))?;
+    let checked = |lark: String| grammars.compile(&lark, &model.stop_token_ids)?.mask().map(|_| lark);
+    let reply = Reply { conversation, model, start, is_forced };
+    let error = match reply.lark(&callable).and_then(checked) {
+        Ok(lark) => return Ok(lark),
+        Err(error) => error,
+    };
+    // Find the tool that is to blame. Unless it is strict, its schema is only a guide and can be done without.
+    let mut relaxed = false;
+    for tool in callable.iter_mut().filter(|tool| tool.2 != Rigour::AnyObject) {
+        let alone = Reply { is_forced: true, ..reply };
+        match alone.lark(&[*tool]).and_then(checked) {
+            Err(error) if tool.2 == Rigour::Strict => return Err(refusal(&format!("tools[{}]", tool.0), error)),
+            Err(_) => (tool.2, relaxed) = (Rigour::AnyObject, true),
+            Ok(_) => {}
+        }
+    }
+    let retried = if relaxed { reply.lark(&callable).and_then(checked) } else { Err(error) };
+    retried.map_err(|error| refusal(param, error))
+}
+
+#[derive(Clone, Copy)]
+struct Reply<'a> {
+    conversation: &'a Conversation,
+    model: &'a Model,
+    start: Start,
+    is_forced: bool,
+}
+
+impl Reply<'_> {
+    fn lark(&self, callable: &[Callable]) -> Result<String, Error> {
+        let mut rules = Rules::new(self.model);
+        let answer = match &self.conversation.output {
+            _ if self.is_forced => None,
+            Output::Text => None,
+            Output::JsonObject => Some(rules.json(&json!({"type": "object"}), Rigour::Strict)?),
+            Output::JsonSchema(schema) => Some(rules.json(schema, Rigour::Strict)?),
+        };
+        let is_named = matches!(self.conversation.tool_choice, ToolChoice::Named(_));
+        let several = self.conversation.parallel_tool_calls != Some(false) && !is_named;
+        let format = self.model.dialect.parsed_calls().filter(|_| !self.conversation.tools.is_empty());
+        let calls = match format.filter(|_| !callable.is_empty()) {
+            Some(format) => Some(calls::after_opener(&mut rules, format, callable, several)?),
+            None => None,
+        };
+        let start = if self.model.dialect.is_harmony() {
+            self.messages(&rules, answer, calls)
+        } else {
+            let body = self.body(&mut rules, format, answer, calls)?;
+            let reasoning = self.reasoning(&mut rules)?;
+            format!("{reasoning} ({body})")
+        };
+        Ok(rules.finish(&start))
+    }
+
+    /// `answer` is absent if the text is free.
+    fn body(
+        &self,
+        rules: &mut Rules,
+        format: Option<CallFormat>,
+        answer: Option<String>,
+        calls: Option<String>,
+    ) -> Result<String, Error> {
+        let Some(format) = format else { return Ok(answer.unwrap_or_default()) };
+        let mark = format.openers()[0];
+        let opener = rules.mark(mark);
+        let is_bare = format == CallFormat::Llama;
+        let marked = |calls| if is_bare { format!("{opener}? {calls}") } else { format!("{opener} {calls}") };
+        // Free text stops short of whatever would be read as a call.
+        let spelled = format.openers().iter().filter(|mark| self.model.marks.id(mark).is_none());
+        let mut banned: Vec<_> = spelled.map(|mark| format!("TEXT {} TEXT", rules::literal(mark))).collect();
+        banned.extend(is_bare.then(|| r#"/\s*\{/ TEXT"#.into()));
+        let text = banned.iter().fold("TEXT".into(), |text, banned| format!("{text} & ~({banned})"));
+        Ok(match (answer, calls) {
+            (_, Some(calls)) if self.is_forced => marked(calls),
+            (Some(answer), Some(calls)) => format!("{answer} | {opener} {calls}"),
+            (Some(answer), None) => answer,
+            (None, None) => rules.terminal(&text)?,
+            (None, Some(calls)) if is_bare => format!("{} | {}", rules.terminal(&text)?, marked(calls)),
+            (None, Some(calls)) if self.model.marks.id(mark).is_some() => {
+                format!("{} ({opener} {calls})?", rules.terminal(&text)?)
+            }
+            (None, Some(calls)) => format!("TEXT | {} {calls}", rules.text_through(mark)?),
+        })
+    }
+
+    fn reasoning(&self, rules: &mut Rules) -> Result<String, Error> {
+        let (Some(format), Start::Fresh | Start::Reasoning) = (self.model.dialect.reasoning, self.start) else {
+            return Ok(String::new());
+        };
+        let rest = match rules.tokens_through(format.closer()) {
+            Some(rest) => rest,
+            None => rules.text_through(format.closer())?,
+        };
+        // Free text takes the blank lines by itself.
+        let gap = if self.is_forced || self.conversation.output != Output::Text { r"/\n{1,4}/?" } else { "" };
+        let opener = rules.mark(format.opener());
+        Ok(if self.start == Start::Fresh { format!("({opener} {rest} {gap})?") } else { format!("{rest} {gap}") })
+    }
+
+    /// Harmony's reply: reasoning, then a final message or a call, which a message to the user may announce.
+    fn messages(&self, rules: &Rules, answer: Option<String>, calls: Option<String>) -> String {
+        let [start, channel, constrain, message, end] =
+            [START, CHANNEL, CONSTRAIN, MESSAGE, END].map(|mark| rules.mark(mark));
+        let thought = rules.tokens_through(END).unwrap_or_else(|| format!("TEXT {end}"));
+        let next = format!(r#"{start} "assistant""#);
+        let reasoning = match self.start {
+            Start::Fresh => format!(r#"({channel} "analysis" {message} {thought} {next})?"#),
+            Start::Reasoning => format!("{thought} {next}"),
+            Start::Reasoned => String::new(),
+            Start::Answer => return answer.unwrap_or("TEXT".into()),
+        };
+        let preamble = if answer.is_none() {
+            format!(r#"({channel} "commentary" {message} TEXT {end} {next})?"#)
+        } else {
+            String::new()
+        };
+        let last =
+            format!(r#"{channel} "final" (" " {constrain} "json")? {message} {}"#, answer.unwrap_or("TEXT".into()));
+        match calls {
+            Some(calls) if self.is_forced => format!("{reasoning} {calls}"),
+            Some(calls) => format!("{reasoning} {preamble} ({last} | {calls})"),
+            None => format!("{reasoning} {last}"),
+        }
+    }
+}

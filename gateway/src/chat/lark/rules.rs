@@ -1,0 +1,87 @@
+//! The pieces that grammars are made of.
+
+use serde_json::{Value, json};
+use spillway_grammar::{Error, MAX_GRAMMAR_BYTES};
+
+use crate::model::Model;
+
+/// What may stand between the parts of JSON: room to indent, and none to loop in.
+const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
+
+/// How closely a value is held to its schema.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rigour {
+    /// A keyword that cannot be enforced is an error.
+    Strict,
+    /// Such a keyword is passed over.
+    Lenient,
+    AnyObject,
+}
+
+/// Each method gives an expression, and defines the rules that it needs.
+pub struct Rules<'a> {
+    pub model: &'a Model,
+    definitions: String,
+    count: usize,
+}
+
+impl<'a> Rules<'a> {
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), count: 0 }
+    }
+
+    pub fn finish(self, start: &str) -> String {
+        format!("start: {start}\n{}", self.definitions)
+    }
+
+    pub fn rule(&mut self, body: &str) -> Result<String, Error> {
+        self.define("rule", "", body)
+    }
+
+    pub fn terminal(&mut self, body: &str) -> Result<String, Error> {
+        self.define("TERMINAL", "", body)
+    }
+
+    /// Any text, through the first `end`.
+    pub fn text_through(&mut self, end: &str) -> Result<String, Error> {
+        self.define("rule", "[lazy]", &format!("TEXT {}", literal(end)))
+    }
+
+    /// Any tokens that do not stop the reply, through `mark`, if that is a token. Unlike text, they may leave a
+    /// character unfinished, as they do when a budget cuts reasoning short.
+    pub fn tokens_through(&self, mark: &str) -> Option<String> {
+        let id = self.model.marks.id(mark)?;
+        let others: String = self.model.stop_token_ids.iter().map(|stop| format!(",{stop}")).collect();
+        Some(format!("<[^{id}{others}]>* <[{id}]>"))
+    }
+
+    pub fn mark(&self, mark: &str) -> String {
+        self.model.marks.id(mark).map_or_else(|| literal(mark), |id| format!("<[{id}]>"))
+    }
+
+    pub fn json(&mut self, schema: &Value, rigour: Rigour) -> Result<String, Error> {
+        let mut schema = match schema {
+            _ if rigour == Rigour::AnyObject => json!({"type": "object"}),
+            Value::Object(_) => schema.clone(),
+            _ => json!({"allOf": [schema]}),
+        };
+        let lenient = rigour != Rigour::Strict;
+        // This also replaces any options of the client's, which could lift the limit on whitespace.
+        schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
+        self.rule(&format!("%json {schema}"))
+    }
+
+    fn define(&mut self, kind: &str, options: &str, body: &str) -> Result<String, Error> {
+        if self.definitions.len() + body.len() > MAX_GRAMMAR_BYTES {
+            return Err(Error::Grammar(format!("its grammar is larger than {MAX_GRAMMAR_BYTES} bytes")));
+        }
+        self.count += 1;
+        let name = format!("{kind}_{}", self.count);
+        self.definitions.extend([&name, options, ": ", body, "\n"]);
+        Ok(name)
+    }
+}
+
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}

@@ -1,0 +1,42 @@
+//! Where a later request is likely to part from this one.
+
+use serde_json::{Map, Value, json};
+
+use super::history::role;
+use crate::model::Model;
+
+/// Up to three prompt lengths, each just past a special token, which no later text can merge with:
+///
+/// - the end of the system prompt and tools, which other conversations share;
+/// - the end of the user's last message, after which templates will strip reasoning once the user speaks again;
+/// - the end of the last message, which comes before the generation prompt opens any reasoning.
+pub fn points(
+    model: &Model,
+    messages: &[Value],
+    variables: &Map<String, Value>,
+    text: &str,
+    tokens: &[u32],
+) -> Vec<u32> {
+    let shared = |messages: &[Value]| {
+        let other = model.template.as_ref().ok()?.render(messages, variables).ok()?;
+        let length = text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
+        Some(model.specials.count(&text.as_bytes()[..length]))
+    };
+    let preamble = messages.iter().take_while(|message| role(message) == "system").cloned();
+    let stranger: Vec<_> = preamble.chain([json!({"role": "user", "content": "\u{fffd}"})]).collect();
+    let asked = messages.iter().rposition(|message| role(message) == "user").filter(|at| at + 1 < messages.len());
+    let counts = [shared(&stranger), asked.and_then(|at| shared(&messages[..=at])), Some(usize::MAX)];
+
+    let reasoning = model.dialect.reasoning.filter(|_| !model.dialect.is_harmony());
+    let fleeting =
+        reasoning.map_or([None; 2], |format| [format.opener(), format.closer()].map(|mark| model.marks.id(mark)));
+    let specials: Vec<_> = tokens.iter().zip(1..).filter(|&(&id, _)| model.vocabulary.is_special(id)).collect();
+    let point = |count: usize| {
+        specials.iter().take(count).rfind(|&&(&id, _)| !fleeting.contains(&Some(id))).map(|found| found.1)
+    };
+    // A snapshot after one token would save nothing.
+    let mut points: Vec<u32> = counts.into_iter().flatten().filter_map(point).filter(|&point| point > 1).collect();
+    points.sort_unstable();
+    points.dedup();
+    points
+}

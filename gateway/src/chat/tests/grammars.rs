@@ -1,0 +1,165 @@
+use spillway_grammar::Constraint;
+
+use super::*;
+
+fn constraint(model: &Model, prompt: &Prompt) -> Constraint {
+    model.grammars.as_ref().unwrap().compile(&prompt.grammar, &model.stop_token_ids).unwrap()
+}
+
+fn is_set(mask: &[u32], id: u32) -> bool {
+    mask[id as usize / 32] >> (id % 32) & 1 == 1
+}
+
+/// Whether a worker could draw these tokens and then stop.
+fn allows_tokens(model: &Model, prompt: &Prompt, tokens: &[u32]) -> bool {
+    let mut constraint = constraint(model, prompt);
+    tokens.iter().chain(&[STOP]).all(|&id| is_set(&constraint.mask().unwrap(), id) && constraint.accept(id).is_ok())
+}
+
+fn allows(model: &Model, prompt: &Prompt, text: &str) -> bool {
+    allows_tokens(model, prompt, &encode(model, text))
+}
+
+fn strict(mut conversation: Conversation) -> Conversation {
+    conversation.tools.iter_mut().for_each(|tool| tool.strict = true);
+    conversation
+}
+
+fn choosing(tool_choice: ToolChoice) -> Conversation {
+    Conversation { tool_choice, ..with_tools() }
+}
+
+#[test]
+fn each_setting_allows_what_it_should_and_no_more() {
+    let json =
+        || Output::JsonSchema(json!({"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}));
+    for family in FAMILIES {
+        let model = family.model();
+        assert_eq!(prepare(&model, with_tools()).grammar, "");
+        let call = family.call();
+        let replies = [call.into(), call.replace("city", "town"), family.answer("Yes."), family.answer("{\"a\": 1}")];
+        let is_bare = family == Llama;
+        let cases = [
+            (choosing(ToolChoice::Required), [true, false, false, false]),
+            (choosing(ToolChoice::Named("weather".into())), [true, false, false, false]),
+            (choosing(ToolChoice::Named("weather_now".into())), [false; 4]),
+            (choosing(ToolChoice::None), [false, false, true, !is_bare]),
+            (strict(with_tools()), [true, false, true, !is_bare]),
+            (Conversation { output: json(), ..question() }, [false, false, false, true]),
+            (Conversation { output: Output::JsonObject, ..question() }, [is_bare, is_bare, false, true]),
+            (Conversation { output: json(), ..with_tools() }, [!is_bare, !is_bare, false, true]),
+        ];
+        for (conversation, expected) in cases {
+            let prompt = prepare(&model, conversation);
+            assert_eq!(
+                replies.each_ref().map(|reply| allows(&model, &prompt, reply)),
+                expected,
+                "{family:?}\n{}",
+                prompt.grammar
+            );
+        }
+    }
+}
+
+#[test]
+fn a_second_call_needs_parallel_calls() {
+    let (model, twice) = (Plain.model(), [Plain.call(); 2].join("\n"));
+    for several in [true, false] {
+        let conversation = Conversation { parallel_tool_calls: Some(several), ..choosing(ToolChoice::Required) };
+        assert_eq!(allows(&model, &prepare(&model, conversation), &twice), several);
+    }
+}
+
+#[test]
+fn whatever_a_strict_grammar_allows_parses_as_calls_that_fit() {
+    let properties = json!({
+        "unit": {"enum": ["c", "1", null]},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "days": {"$ref": "#/$defs/days"},
+        "note": {"type": "boolean"},
+    });
+    let days = json!({"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 9}, "maxItems": 2});
+    let schema = json!({"properties": properties, "required": ["unit", "code", "days"], "additionalProperties": false, "$defs": {"days": days}});
+    let mut random = fastrand::Rng::with_seed(1);
+    for family in FAMILIES {
+        let model = family.model();
+        let tools = vec![tool("f", schema.clone())];
+        let prompt =
+            prepare(&model, strict(Conversation { tools, thinking: Some(false), ..choosing(ToolChoice::Required) }));
+        for _ in 0..8 {
+            let (mut constraint, mut tokens) = (constraint(&model, &prompt), Vec::new());
+            while !tokens.last().is_some_and(|id| model.stop_token_ids.contains(id)) {
+                let mask = constraint.mask().unwrap();
+                tokens.push(
+                    random.choice((0..model.vocab_size).filter(|&id| is_set(&mask, id)).collect::<Vec<_>>()).unwrap(),
+                );
+                constraint.accept(tokens[tokens.len() - 1]).unwrap();
+            }
+            let reply = parse(&mut prompt.parser.clone(), &tokens);
+            assert!(reply.text.is_empty() && !reply.calls.is_empty(), "{family:?}: {reply:?}");
+            for (name, arguments) in reply.calls {
+                assert!(name == "f" && properties["unit"]["enum"].as_array().unwrap().contains(&arguments["unit"]));
+                assert!(arguments["code"].as_str().is_some_and(|code| code.len() == 2), "{arguments}");
+                assert!(arguments["days"].as_array().is_some_and(|days| days.iter().all(Value::is_u64)), "{arguments}");
+                assert!(arguments.get("note").is_none_or(Value::is_boolean), "{arguments}");
+            }
+        }
+    }
+}
+
+#[test]
+fn whitespace_is_bounded_whatever_the_schema_asks() {
+    let model = Plain.model();
+    let schema = json!({"type": "object", "x-guidance": {"whitespace_pattern": "\\s+"}});
+    let prompt = prepare(&model, Conversation { output: Output::JsonSchema(schema), ..question() });
+    assert!(allows(&model, &prompt, "{\n  \"a\": [1, 2]\n}"));
+    for gap in [" ".repeat(50), "\n".repeat(3), "\n ".repeat(3)] {
+        for text in [format!("{gap}{{}}"), format!("{{{gap}}}"), format!("{{}}{gap}")] {
+            assert!(!allows(&model, &prompt, &text), "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn a_budget_closes_reasoning_in_a_way_that_the_grammar_and_the_parser_take() {
+    for family in [Hermes, Tags, Harmony, Mistral] {
+        let model = family.model();
+        let conversation = Conversation { output: Output::JsonObject, thinking_budget: Some(50), ..question() };
+        let prompt = prepare(&model, conversation.clone());
+        let budget = prompt.thinking.clone().unwrap();
+        assert!(budget.tokens == 50 && budget.closing.contains(&budget.closer[0]));
+        assert_eq!(budget.opener.is_empty(), family == Tags);
+        // The budget runs out in the middle of a character.
+        let tokens = [budget.opener, vec![0xe4], budget.closing.clone(), encode(&model, "{}")].concat();
+        assert!(allows_tokens(&model, &prompt, &tokens), "{family:?}");
+        assert_eq!(parse(&mut prompt.parser.clone(), &tokens), parsed("\u{fffd}", "{}", &[]));
+        let room = 40 + budget.closing.len() as u32;
+        assert_eq!(conversation.prepare(&model, CONTEXT, Some(room)).unwrap().thinking.unwrap().tokens, 30);
+    }
+    assert_eq!(prepare(&Plain.model(), Conversation { thinking_budget: Some(5), ..question() }).thinking, None);
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_by_name() {
+    let unique = json!({"type": "object", "properties": {"x": {"type": "array", "uniqueItems": true}}});
+    let model = Hermes.model();
+    let schemas = [
+        (unique.clone(), "uniqueItems"),
+        (json!({"type": "sandwich"}), "sandwich"),
+        (json!({"type": "string", "pattern": "("}), "regex"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
+        (json!({"description": "x".repeat(600_000)}), "larger"),
+        (json!(7), "must be an object"),
+    ];
+    for (schema, word) in schemas {
+        let (param, message) = refusal(&model, Conversation { output: Output::JsonSchema(schema), ..question() });
+        assert!(param == "response_format" && message.contains(word), "{message}");
+    }
+    for broken in [unique, json!({"properties": {"x": {"$ref": "#/nowhere"}}})] {
+        let mut forced = choosing(ToolChoice::Required);
+        forced.tools.push(tool("broken", broken));
+        assert!(allows(&model, &prepare(&model, forced.clone()), Hermes.call()));
+        assert_eq!(refusal(&model, strict(forced)).0, "tools[2]");
+    }
+}

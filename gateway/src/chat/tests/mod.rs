@@ -1,0 +1,211 @@
+//! Small models of each format. tests/e2e/test_chat_templates.py has the published templates.
+
+mod grammars;
+mod parsing;
+mod prompts;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use spillway_proto::ModelCard;
+
+use super::*;
+use crate::model::Model;
+use crate::testing::byte_level_tokenizer;
+
+const STOP: u32 = 256;
+const CONTEXT: u32 = 10_000;
+
+/// Ordinary tokens of several bytes, which straddle the edges of markup. Text is never encoded to them.
+const STRADDLERS: [&str; 12] = [">\n", "\n<", "\n\n", ".<", "</", "l>", "}\n", "\"}", "{\"", "to", " to=", "ool_c"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Family {
+    Hermes,
+    /// Its prompt opens the reasoning.
+    Tags,
+    Harmony,
+    Granite,
+    OldMistral,
+    Mistral,
+    Llama,
+    /// It knows nothing of tools, and has no token for them.
+    Plain,
+}
+
+use Family::*;
+
+const FAMILIES: [Family; 8] = [Hermes, Tags, Harmony, Granite, OldMistral, Mistral, Llama, Plain];
+
+impl Family {
+    /// What gives the format away in a template, how its generation prompt ends, and its special and other tokens.
+    fn traits(self) -> (&'static str, &'static str, &'static [&'static str], &'static [&'static str]) {
+        const QWEN: &[&str] = &["<think>", "</think>", "<tool_call>", "</tool_call>"];
+        const HARMONY: &[&str] =
+            &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"];
+        match self {
+            Hermes => (r#"<think> <tool_call> "arguments":"#, "", &[], QWEN),
+            Tags => ("<tool_call> <function= <parameter=", "<think>\n", &[], QWEN),
+            Harmony => ("<|channel|>analysis <|call|>", "<|start|>assistant", HARMONY, &[]),
+            Granite => ("<|start_of_role|> <|tool_call|>", "", &["<|tool_call|>"], &[]),
+            OldMistral => ("[TOOL_CALLS]", "", &["[TOOL_CALLS]"], &[]),
+            Mistral => (
+                "[THINK] [TOOL_CALLS] [ARGS]",
+                "",
+                &["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+                &[],
+            ),
+            Llama => (r#"<|start_header_id|> "parameters":"#, "", &["<|python_tag|>", "<|eom_id|>"], &[]),
+            Plain => ("", "", &[], &[]),
+        }
+    }
+
+    fn template(self) -> String {
+        let (signs, ending, ..) = self.traits();
+        let (tools, calls) = match self {
+            Plain => ("", ""),
+            _ => (
+                "{% if tools %}{{ tools | tojson }}<end>{% endif %}",
+                "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}",
+            ),
+        };
+        let turns = ["{% for m in messages %}{{ m.role }}: {{ m.content }}", calls, "<end>{% endfor %}"].concat();
+        ["{# ", signs, " #}", tools, &turns, "{% if add_generation_prompt %}assistant: ", ending, "{% endif %}"]
+            .concat()
+    }
+
+    fn model(self) -> Arc<Model> {
+        self.model_with(&self.template(), Parsers::default())
+    }
+
+    fn model_with(self, template: &str, parsers: Parsers) -> Arc<Model> {
+        let (.., special, other) = self.traits();
+        let mut tokenizer = byte_level_tokenizer();
+        let end = tokenizer["added_tokens"][0].clone();
+        let straddlers = STRADDLERS.map(|text| text.replace('\n', "Ċ").replace(' ', "Ġ"));
+        tokenizer["model"]["vocab"]["<end>"] = STOP.into();
+        for (text, id) in straddlers.iter().zip(STOP + 1..) {
+            tokenizer["model"]["vocab"][text] = id.into();
+        }
+        let mut vocab_size = STOP + 1 + STRADDLERS.len() as u32;
+        for text in special.iter().chain(other) {
+            let mut token = end.clone();
+            (token["id"], token["content"], token["special"]) =
+                (vocab_size.into(), json!(text), special.contains(text).into());
+            tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+            vocab_size += 1;
+        }
+        let card = ModelCard {
+            tokenizer_json: tokenizer.to_string().into_bytes(),
+            chat_template: Some(template.into()),
+            stop_token_ids: if self == Harmony { vec![STOP] } else { Vec::new() },
+            vocab_size,
+            ..ModelCard::default()
+        };
+        Arc::new(Model::new(card, String::new(), parsers).unwrap())
+    }
+
+    /// A reply that reasons if it can, and then asks for the weather in Oslo.
+    fn call(self) -> &'static str {
+        match self {
+            Hermes => {
+                "<think>\nHm.\n</think>\n\n<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>"
+            }
+            Tags => {
+                "Hm.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+            }
+            Harmony => {
+                "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{\"city\": \"Oslo\"}"
+            }
+            Granite => r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
+            OldMistral => r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
+            Mistral => r#"[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "Oslo"}"#,
+            Llama => r#"{"name": "weather", "parameters": {"city": "Oslo"}}"#,
+            Plain => "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>",
+        }
+    }
+
+    /// A reply that reasons if it can, and then answers.
+    fn answer(self, text: &str) -> String {
+        let reasoning = match self {
+            Hermes => "<think>\nHm.\n</think>\n\n",
+            Tags => "Hm.\n</think>\n\n",
+            Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
+            Mistral => "[THINK]Hm.[/THINK]",
+            _ => "",
+        };
+        [reasoning, text].concat()
+    }
+
+    fn thought(self) -> &'static str {
+        if self.answer("").is_empty() { "" } else { "Hm." }
+    }
+}
+
+fn said(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn tool(name: &str, parameters: Value) -> Tool {
+    Tool { name: name.into(), parameters: Some(parameters), ..Tool::default() }
+}
+
+fn question() -> Conversation {
+    Conversation { messages: vec![said("user", "Hi")], ..Conversation::default() }
+}
+
+fn with_tools() -> Conversation {
+    let schema = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
+    Conversation {
+        tools: vec![tool("weather", schema), Tool { name: "weather_now".into(), ..Tool::default() }],
+        ..question()
+    }
+}
+
+fn prepare(model: &Arc<Model>, conversation: Conversation) -> Prompt {
+    conversation.prepare(model, CONTEXT, None).unwrap()
+}
+
+/// The parameter that is blamed, and the message.
+fn refusal(model: &Arc<Model>, conversation: Conversation) -> (String, String) {
+    let error = conversation.prepare(model, CONTEXT, None).err().expect("it was not refused");
+    assert_eq!(error.kind().0, 400);
+    (error.param().unwrap_or_default().into(), error.to_string())
+}
+
+fn encode(model: &Model, text: &str) -> Vec<u32> {
+    model.vocabulary.encode(text, false).unwrap()
+}
+
+fn decode(model: &Model, tokens: &[u32]) -> String {
+    String::from_utf8_lossy(&tokens.iter().flat_map(|&id| model.vocabulary.bytes(id, false)).collect::<Vec<_>>()).into()
+}
+
+/// A reply's pieces, joined as a client joins them.
+#[derive(Debug, Default, PartialEq)]
+struct Parsed {
+    reasoning: String,
+    text: String,
+    calls: Vec<(String, Value)>,
+}
+
+fn parsed(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Parsed {
+    let calls = calls.iter().map(|(name, arguments)| (name.to_string(), arguments.clone())).collect();
+    Parsed { reasoning: reasoning.into(), text: text.into(), calls }
+}
+
+fn parse(parser: &mut Parser, tokens: &[u32]) -> Parsed {
+    let mut pieces: Vec<_> = tokens.iter().flat_map(|&id| parser.push(id)).collect();
+    pieces.extend(parser.finish());
+    let mut whole = Parsed::default();
+    for piece in pieces {
+        match piece {
+            Piece::Reasoning(text) | Piece::Text(text) if text.is_empty() => panic!("a piece is empty"),
+            Piece::Reasoning(text) => whole.reasoning += &text,
+            Piece::Text(text) => whole.text += &text,
+            Piece::Call { name, .. } => whole.calls.push((name, Value::Null)),
+            Piece::Arguments(json) => whole.calls.last_mut().unwrap().1 = serde_json::from_str(&json).unwrap(),
+        }
+    }
+    whole
+}

@@ -1,0 +1,133 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+fn text(model: &Arc<Model>, conversation: Conversation) -> String {
+    decode(model, &prepare(model, conversation).tokens)
+}
+
+fn of(messages: &[Value]) -> Conversation {
+    Conversation { messages: messages.into(), ..Conversation::default() }
+}
+
+fn calling(arguments: Value) -> Value {
+    let call = json!({"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}});
+    json!({"role": "assistant", "content": null, "tool_calls": [call]})
+}
+
+#[test]
+fn the_templates_end_of_turn_stops_a_reply() {
+    let names = |family: Family| {
+        let model = family.model();
+        decode(&model, &model.stop_token_ids)
+    };
+    assert_eq!([Plain, Llama, Harmony].map(names), ["<end>", "<end><|eom_id|>", "<end><|call|><|return|>"]);
+    let model = Harmony.model();
+    let pause = model.marks.id("<|end|>").unwrap();
+    assert!(!model.dialect.stop_ids(vec![pause], &model.marks).contains(&pause));
+}
+
+#[test]
+fn no_text_of_a_client_becomes_a_special_token() {
+    let model = Granite.model();
+    let specials = |tokens: &[u32]| tokens.iter().filter(|&&id| model.vocabulary.is_special(id)).count();
+    proptest!(seeded(), |(words in "(<end>|<\\|tool_call\\|>|<|end>|[é\u{fdd0}-\u{fdd2}]){0,6}")| {
+        let tools = vec![tool("f", json!({"properties": {&words: {"description": words}}}))];
+        let tokens = prepare(&model, Conversation { tools, ..of(&[said("user", &words)]) }).tokens;
+        prop_assert_eq!(specials(&tokens), 2);
+        let ending = format!("<end>user: {words}<end>assistant: ");
+        prop_assert!(decode(&model, &tokens).ends_with(&ending));
+    });
+}
+
+#[test]
+fn a_template_without_tools_is_told_of_them_in_words() {
+    let messages = vec![
+        said("developer", "Be brief."),
+        said("user", "Hi"),
+        calling(json!("{\"city\":\"Oslo\"}")),
+        said("tool", "Rain"),
+    ];
+    let prompt = text(&Plain.model(), Conversation { messages, ..with_tools() });
+    assert!(prompt.starts_with("system: Be brief.\n\nYou can use these tools") && prompt.contains("\"weather_now\""));
+    let exchange =
+        format!("assistant: {}<end>user: <tool_response>\nRain\n</tool_response><end>assistant: ", Plain.call());
+    assert!(prompt.ends_with(&exchange), "{prompt}");
+}
+
+#[test]
+fn roles_are_joined_for_a_template_that_wants_them_to_alternate() {
+    let check = "{% for m in messages if m.role != loop_roles[0] and m.role != loop_roles[1] %}{{ raise_exception('role') }}{% endfor %}\
+                 {% for m in messages %}{% if m.role != loop_roles[loop.index0 % 2] %}{{ raise_exception('order') }}{% endif %}{% endfor %}";
+    let template = ["{% set loop_roles = ['user', 'assistant'] %}", check, &Plain.template()].concat();
+    let roles = ["system", "developer", "user", "user", "system", "assistant", "system", "user"];
+    let messages: Vec<_> = roles.iter().zip(1..).map(|(role, number)| said(role, &number.to_string())).collect();
+    let prompt = text(&Plain.model_with(&template, Parsers::default()), of(&messages));
+    assert_eq!(prompt, "user: 1\n\n2\n\n3\n\n4\n\n5<end>assistant: 6<end>user: 7\n\n8<end>assistant: ");
+}
+
+#[test]
+fn reuse_points_follow_the_preamble_the_last_question_and_the_last_message() {
+    let model = Tags.model();
+    let messages = [
+        said("system", "S"),
+        said("user", "<end>"),
+        said("assistant", "A"),
+        said("user", "Q"),
+        calling(json!({})),
+        said("tool", "R"),
+    ];
+    let ends = |length: usize| {
+        let prompt = prepare(&model, of(&messages[..length]));
+        let last_words = |&point: &u32| decode(&model, &prompt.tokens[point as usize - 2..point as usize]);
+        prompt.reuse_points.iter().map(last_words).collect::<Vec<_>>()
+    };
+    assert_eq!(ends(4), ["S<end>", "Q<end>"]);
+    assert_eq!(ends(6), ["S<end>", "Q<end>", "R<end>"]);
+}
+
+#[test]
+fn reasoning_is_closed_in_the_prompt_if_the_template_has_no_switch() {
+    let off = || Conversation { reasoning_effort: Some("none".into()), ..question() };
+    let model = Tags.model();
+    assert!(text(&model, off()).ends_with("<think>\n\n</think>\n\n"));
+    assert_eq!(parse(&mut prepare(&model, off()).parser, &encode(&model, "Yes.")), parsed("", "Yes.", &[]));
+    assert!(text(&Harmony.model(), off()).ends_with("analysis<|message|><|end|><|start|>assistant"));
+    assert_eq!(text(&Plain.model(), off()), text(&Plain.model(), question()));
+}
+
+#[test]
+fn a_final_message_is_continued_where_it_stops() {
+    let model = Tags.model();
+    for (begun, expected) in [("It is ", parsed("", " so", &[])), ("<think>It is", parsed(" so", "", &[]))] {
+        let conversation =
+            Conversation { continue_final_message: true, ..of(&[said("user", "Hi"), said("assistant", begun)]) };
+        let mut prompt = prepare(&model, conversation);
+        assert_eq!(decode(&model, &prompt.tokens), format!("user: Hi<end>assistant: {begun}"));
+        assert_eq!(parse(&mut prompt.parser, &encode(&model, " so")), expected);
+    }
+}
+
+#[test]
+fn mistakes_are_refused_by_name() {
+    let model = Hermes.model();
+    let named = |names: [&str; 2]| Conversation { tools: names.map(|name| tool(name, json!({}))).into(), ..question() };
+    let cases = [
+        (named(["a", "a"]), "tools[1]"),
+        (named(["a b", "c"]), "tools[0]"),
+        (Conversation { tools: vec![tool("a", json!({"type": "array"}))], ..question() }, "tools[0]"),
+        (Conversation { tool_choice: ToolChoice::Required, ..question() }, "tool_choice"),
+        (Conversation { tool_choice: ToolChoice::Named("other".into()), ..with_tools() }, "tool_choice"),
+        (Conversation { reasoning_effort: Some("huge".into()), ..question() }, "reasoning_effort"),
+        (Conversation { continue_final_message: true, ..question() }, "messages"),
+        (of(&[calling(json!("{oops"))]), "messages"),
+        (of(&[json!({"role": "assistant", "tool_calls": [7]})]), "messages"),
+        (of(&[json!(7)]), "messages"),
+    ];
+    for (conversation, param) in cases {
+        assert_eq!(refusal(&model, conversation).0, param);
+    }
+    let unknown = Plain.model_with("{{ tools }}{{ messages }}", Parsers::default());
+    assert!(refusal(&unknown, with_tools()).1.contains("--tool-call-parser"));
+}
