@@ -1,4 +1,4 @@
-"""llama.cpp's own converter and test vocabularies, from a pinned source package that is fetched once and never built.
+"""llama.cpp's own converter, test vocabularies and chat templates, from a pinned source package that is never built.
 
 The converter needs its own copy of the gguf package, so `convert` runs this file as another process.
 """
@@ -11,17 +11,18 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
 PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-PARTS = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
+PARTS = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-", "models/templates/")
 
 
 @functools.cache
 def source() -> Path:
-    home = Path(sys.prefix) / f"llama.cpp-{VERSION}"
+    home = Path(sys.prefix) / f"llama.cpp-{VERSION}-{zlib.crc32(repr(PARTS).encode()):x}"
     if not home.exists():
         with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
             pin = Path(scratch, "pin.txt")

@@ -158,7 +158,8 @@ impl Choice {
         self.usage.output += 1;
         let mut part = self.part(pieces);
         part.drawn.push(token);
-        part.end = self.stop_string().map(|reason| self.end(reason));
+        let is_done = matches!(&self.reader, Reader::Chat(parser) if parser.is_done());
+        part.end = self.stop_string().or(is_done.then_some(Reason::Calls)).map(|reason| self.end(reason));
         part
     }
 

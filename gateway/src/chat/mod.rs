@@ -16,10 +16,9 @@ mod settings;
 mod tests;
 mod tools;
 
-pub use conversation::{Conversation, Output, ParameterNames, Tool, ToolChoice};
+pub use conversation::{Conversation, Output, Tool, ToolChoice};
 pub use dialect::Dialect;
 pub use literal::Specials;
 pub use marks::Marks;
 pub use parser::{Parser, Piece};
-pub use prompt::Prompt;
 pub use settings::{CallFormat, Parsers, Parsing, ReasoningFormat};

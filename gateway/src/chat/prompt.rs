@@ -9,9 +9,7 @@ use super::marks::{CHANNEL, MESSAGE};
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, history, lark, literal, reuse, tools};
 use crate::error::{ApiError, Result};
 use crate::model::Model;
-
-/// No real text averages more bytes a token, so a longer prompt is refused without the work of tokenizing it.
-const MAX_BYTES_PER_TOKEN: usize = 128;
+use crate::request::refuse_oversize;
 
 /// Follows the text of a message that is to be continued. The space shows whether the template trims.
 const CUT: &str = "SPILLWAY_CONTINUES_HERE ";
@@ -53,12 +51,7 @@ impl Conversation {
         let thinking = dialect.efforts.apply(&mut self)?;
         let messages = self.fitted_messages(model)?;
         let mut text = self.render(model, &messages)?;
-        if text.len() / MAX_BYTES_PER_TOKEN > context as usize {
-            return Err(ApiError::ContextLengthExceeded(format!(
-                "the maximum context length is {context} tokens, but the prompt has {} bytes; shorten it",
-                text.len()
-            )));
-        }
+        refuse_oversize(model, &text, context)?;
         let mut start = self.start(model, &text, &messages);
         if thinking == Some(false) {
             start = without_reasoning(model, &mut text, start);

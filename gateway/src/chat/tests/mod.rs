@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use spillway_proto::ModelCard;
 
+use super::prompt::Prompt;
 use super::*;
 use crate::model::Model;
 use crate::testing::byte_level_tokenizer;
