@@ -130,7 +130,9 @@ pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::Engin
         served_model_name: model.name,
         device,
         disable_kernels: engine.disable_kernels,
+        speculation: engine.speculation.into(),
         memory: MemoryConfig {
+            deterministic: engine.deterministic,
             vram_limit: engine.vram_limit,
             memory_ratio: engine.memory_ratio,
             num_tokens: widen(engine.num_tokens),

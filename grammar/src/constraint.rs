@@ -7,6 +7,7 @@ use llguidance::toktrie::SimpleVob;
 
 use crate::{Error, cause};
 
+#[derive(Clone)]
 pub struct Constraint {
     matcher: Matcher,
     known: Arc<SimpleVob>,

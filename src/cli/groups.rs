@@ -87,6 +87,11 @@ pub struct EngineFlags {
     /// The most prompt tokens in one step
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::PREFILL_LENGTH))]
     pub max_prefill_length: Option<u32>,
+    #[command(flatten)]
+    pub speculation: super::speculation::SpeculationFlags,
+    /// Give a request the same tokens and logprobs, to the bit, whatever else the server does
+    #[arg(long)]
+    pub deterministic: bool,
     /// Kernels not to use, by name or variant
     #[arg(long, value_name = "GLOB", value_delimiter = ',')]
     pub disable_kernels: Vec<String>,

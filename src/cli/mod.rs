@@ -5,6 +5,7 @@ mod groups;
 mod operations;
 mod read;
 mod roles;
+mod speculation;
 mod tools;
 
 use clap::{Parser, Subcommand};

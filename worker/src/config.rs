@@ -25,8 +25,29 @@ pub struct Config {
     /// Globs over kernel names or bare variants.
     pub disable_kernels: Vec<String>,
     pub memory: MemoryConfig,
+    pub speculation: Speculation,
     /// Is told of all that the device does.
     pub watch: Watch,
+}
+
+/// Which tokens are drafted for the model to verify. What is `None` takes whatever helps.
+#[derive(Debug, Clone, Default)]
+pub struct Speculation {
+    pub lookup: Option<bool>,
+    /// With `Some(true)` or a `draft_model`, a head that is missing or does not fit is an error.
+    pub head: Option<bool>,
+    /// Holds the head, in place of the model's own.
+    pub draft_model: Option<PathBuf>,
+    /// A fixed depth.
+    pub draft_tokens: Option<usize>,
+}
+
+impl Speculation {
+    pub const DRAFT_TOKENS: RangeInclusive<usize> = 1..=crate::engine::MAX_DRAFTS;
+
+    pub(crate) fn requires_head(&self) -> bool {
+        self.head.unwrap_or(self.draft_model.is_some())
+    }
 }
 
 /// The flags that shape the memory plan. What is `None` is sized to fit.
@@ -42,6 +63,8 @@ pub struct MemoryConfig {
     pub max_model_len: Option<usize>,
     /// Keeps nothing of a request for later ones.
     pub no_prefix_cache: bool,
+    /// Makes a request's tokens and log-probabilities the same to the bit, whatever else the worker does.
+    pub deterministic: bool,
     pub max_running_requests: Option<usize>,
     /// Tokens in one step.
     pub max_prefill_length: Option<usize>,

@@ -23,7 +23,7 @@ use std::{io, thread};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-pub use config::{Config, MemoryConfig};
+pub use config::{Config, MemoryConfig, Speculation};
 pub use plan::{host::HostMemory, size};
 pub use profile::{KernelCost, MeanStep, Profiler};
 pub use source::Source;

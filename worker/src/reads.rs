@@ -8,7 +8,7 @@ use spillway_proto::{Bandwidths, Reads};
 pub fn reads(program: &Program) -> Reads {
     let bytes = |matrix: &Matrix| (matrix.data.len() + size_of_val(&*matrix.scales)) as u64;
     let (mut reads, mut all_experts) = (Reads::default(), 0);
-    for op in program.ops.iter().filter(|op| !matches!(op, Op::Embed(_))) {
+    for op in program.ops_of(false).filter(|op| !matches!(op, Op::Embed(_))) {
         reads.dense_bytes += op.dense_matrices().into_iter().map(bytes).sum::<u64>();
         match op {
             Op::Attention(op) => reads.kv_bytes_per_token += (2 * op.kv_width() * size_of::<u16>()) as u64,

@@ -15,7 +15,9 @@ pub struct Source {
     pub(crate) model: Model,
     pub(crate) program: Arc<Program>,
     /// What is odd about the files, but can be served.
-    doubt: Option<String>,
+    doubts: Vec<String>,
+    /// The program without its draft head, if it has one that the flags do not insist on.
+    headless: Option<Arc<Program>>,
 }
 
 /// Why there is no plan.
@@ -30,9 +32,16 @@ impl Source {
     pub fn read(config: &Config) -> Result<(Self, ModelCard)> {
         let refused = |error: spillway_checkpoint::Error| Error::Invalid(error.to_string());
         let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
-        let model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
+        let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;
-        let program = Arc::new(model.program(0..model.layers(), card.vocabulary)?);
+        let whole = |model: &Model| model.program(0..model.layers(), card.vocabulary).map(Arc::new);
+        let (plain, required) = (whole(&model)?, config.speculation.requires_head());
+        let headless_because = match add_head(&mut model, &checkpoint, config) {
+            Err(why) if required => return Err(Error::Invalid(format!("the draft head cannot be used: {why}"))),
+            added => added.err().map(|why| format!("the draft head is left out: {why}")),
+        };
+        let program = whole(&model)?;
+        let headless = (program.has_draft_head() && !required).then_some(plain);
         let (tokens, rows) = (card.vocabulary, model.vocabulary());
         let doubt = (tokens > rows).then(|| {
             format!("the tokenizer has {tokens} tokens but the embedding {rows} rows, so it may be another model's")
@@ -54,7 +63,15 @@ impl Source {
             }),
             vocab_size: model.vocabulary() as u32,
         };
-        Ok((Self { model, program, doubt }, card))
+        Ok((Self { model, program, doubts: doubt.into_iter().chain(headless_because).collect(), headless }, card))
+    }
+
+    /// Drops a draft head that is optional, and says whether there was one.
+    pub(crate) fn drop_head(&mut self, why: &Error) -> bool {
+        let Some(program) = self.headless.take() else { return false };
+        self.program = program;
+        self.doubts.push(format!("the draft head is left out, since with it {why}"));
+        true
     }
 
     pub fn architecture(&self) -> &str {
@@ -78,7 +95,7 @@ impl Source {
         };
         let refusal = |error| Refusal { error, of_flags: plan(&Default::default(), &facts).is_ok() };
         let mut plan = plan(flags, &facts).map_err(refusal)?;
-        plan.warnings.extend(self.doubt.clone());
+        plan.warnings.extend(self.doubts.clone());
         Ok(plan)
     }
 
@@ -93,5 +110,22 @@ impl Source {
                 "download the weights again",
             )),
         }
+    }
+}
+
+/// Adds the draft head that the flags ask for, or else the checkpoint's own if it has one.
+fn add_head(model: &mut Model, checkpoint: &Checkpoint, config: &Config) -> std::result::Result<(), String> {
+    let (speculation, required) = (&config.speculation, config.speculation.requires_head());
+    if speculation.draft_model.is_some() && !required {
+        return Err("--speculation rules out the one that --draft-model names".into());
+    }
+    if !model.takes_draft_head() || speculation.head == Some(false) {
+        return if required { Err(format!("{} models have none", model.architecture())) } else { Ok(()) };
+    }
+    let path = speculation.draft_model.as_ref().unwrap_or(&config.model);
+    match checkpoint.open_head(path, speculation.draft_model.is_some()).map_err(|error| error.to_string())? {
+        Some(head) => model.add_draft_head(&head).map_err(|error| error.to_string()),
+        None if required => Err(format!("{} holds none", path.display())),
+        None => Ok(()),
     }
 }

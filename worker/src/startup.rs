@@ -7,7 +7,7 @@ use std::time::Instant;
 use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program, Result, Sampling, Sequence, Token};
 
 use crate::Config;
-use crate::engine::{Compiler, Limits, NOT_FINITE_REMEDY};
+use crate::engine::{Compiler, Drafting, Limits, NOT_FINITE_REMEDY};
 use crate::plan::Plan;
 use crate::plan::host::HostMemory;
 use crate::reads::{bandwidths, reads};
@@ -29,18 +29,21 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
     status.loading("opening the device", 0, 0);
     let mut opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
     status.loading("reading the checkpoint", 0, 0);
-    let (source, card) = Source::read(config).map_err(|error| {
-        Error::unavailable(error.to_string(), "point --model at a complete checkpoint of a supported architecture")
-    })?;
+    let remedy = match config.speculation.requires_head() {
+        true => "point --model at a complete checkpoint, and --draft-model at its head or leave --speculation at auto",
+        false => "point --model at a complete checkpoint of a supported architecture",
+    };
+    let (mut source, card) = Source::read(config).map_err(|error| Error::unavailable(error.to_string(), remedy))?;
     source.expect_filled()?;
     status.set_card(&card);
-    let program = source.program.clone();
-    let drawable = if let Some(Op::Sample(op)) = program.ops.last() { op.vocabulary } else { 0 };
+    let drawable = if let Some(Op::Sample(op)) = source.program.ops.last() { op.vocabulary } else { 0 };
     let compiler = Compiler::start(card.tokenizer_json, drawable)
         .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
     loop {
+        let program = source.program.clone();
         status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
         let attempt = match source.plan(&*opened.device, &config.memory, HostMemory::read()) {
+            Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
             // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
             Err(Refusal { error, of_flags: true }) => return Err(error),
             Err(Refusal { error, .. }) => Err(error),
@@ -56,6 +59,11 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
                     drawable,
                     recurrent: program.ops.iter().any(Op::is_recurrent),
                     reuses_prefixes: !config.memory.no_prefix_cache,
+                    drafting: Drafting {
+                        lookup: config.speculation.lookup.unwrap_or(true),
+                        head: program.has_draft_head(),
+                        depth: config.speculation.draft_tokens,
+                    },
                 };
                 let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
                 return Ok((Setup { device: opened.device, program, choices, limits, compiler, degraded }, backend));

@@ -1,6 +1,6 @@
 //! Changes to one pick's logits. They steer the draw, and leave the reported log-probabilities the model's own.
 
-use crate::{Layout, Result, SHORT_ROWS, ensure};
+use crate::{Layout, MAX_VERIFIED_ROWS, Result, ensure};
 
 /// A nudged logit stays within plus and minus this.
 pub const MAX_NUDGED: f32 = 1e30;
@@ -38,7 +38,7 @@ pub struct Shaping {
 impl Shaping {
     /// The most shapings in one step: one for each sequence, and some for drafts.
     pub fn most(layout: &Layout) -> usize {
-        layout.sequences + 2 * SHORT_ROWS
+        layout.sequences + MAX_VERIFIED_ROWS
     }
 
     /// The most nudges in one step, where `vocabulary` ids may be drawn.

@@ -8,6 +8,7 @@ mod card;
 mod error;
 mod files;
 mod gguf;
+mod head;
 mod header;
 mod names;
 mod quantized;
@@ -57,7 +58,7 @@ impl Checkpoint {
         let (folder, file) = shards::locate(path)?;
         let config = Settings::read(&folder.join("config.json"))?.into_text_model()?;
         quantized::check_settings(folder, &config)?;
-        let tensors = shards::read(folder, file)?;
+        let tensors = shards::read(folder, file, &names::canonical)?;
         quantized::check_tensors(&tensors)?;
         Ok(Self { folder: folder.to_owned(), config, tensors, vectors: Mutex::default(), gguf: None })
     }

@@ -14,10 +14,8 @@ const RENAMES: [(&str, &str); 5] = [
 const MIXTRAL: [(&str, &str); 3] = [(".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")];
 
 /// The canonical name of a tensor, or `None` for one that is not served.
-pub fn canonical(mut name: &str) -> Option<String> {
-    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
-        name = rest;
-    }
+pub fn canonical(name: &str) -> Option<String> {
+    let name = unwrapped(name);
     if !TRUNK.iter().any(|part| name.starts_with(part)) {
         return None;
     }
@@ -26,6 +24,20 @@ pub fn canonical(mut name: &str) -> Option<String> {
     };
     let leaf = MIXTRAL.iter().fold(leaf.to_owned(), |leaf, (from, to)| leaf.replace(from, to));
     RENAMES.iter().find_map(|(from, to)| leaf.strip_prefix(from).map(|rest| format!("{layer}.mlp.{to}{rest}")))
+}
+
+/// The name of a tensor within a draft head. One that is stored `separate` may bring its own embedding and output.
+pub fn of_head(name: &str, separate: bool) -> Option<String> {
+    let name = unwrapped(name);
+    let own = separate && ["embed_tokens.", "lm_head."].iter().any(|part| name.starts_with(part));
+    name.strip_prefix("mtp.").or(own.then_some(name)).map(Into::into)
+}
+
+fn unwrapped(mut name: &str) -> &str {
+    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = rest;
+    }
+    name
 }
 
 /// The names that a matrix's scales go by.

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use crate::tensor::Tensor;
-use crate::{Error, Result, files, header, names};
+use crate::{Error, Result, files, header};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -32,14 +32,17 @@ pub fn locate(path: &Path) -> Result<(&Path, Option<&Path>)> {
     }
 }
 
-/// The served tensors by canonical name.
-pub fn read(folder: &Path, file: Option<&Path>) -> Result<HashMap<String, Tensor>> {
-    let (shards, index) = choose(folder, file)?;
+/// Gives a wanted tensor's canonical name.
+type Naming<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The wanted tensors by canonical name.
+pub fn read(folder: &Path, file: Option<&Path>, naming: Naming<'_>) -> Result<HashMap<String, Tensor>> {
+    let (shards, index) = choose(folder, file, naming)?;
     let mut tensors = HashMap::with_capacity(index.weight_map.len());
     for shard in &shards {
         for tensor in header::read(&folder.join(shard))? {
             let superseded = index.weight_map.get(&tensor.name).is_some_and(|home| home.as_os_str() != shard);
-            let Some(name) = names::canonical(&tensor.name).filter(|_| !superseded) else { continue };
+            let Some(name) = naming(&tensor.name).filter(|_| !superseded) else { continue };
             if let Some(Tensor { name, file, .. }) = tensors.get(&name) {
                 return Err(tensor.refuse(format_args!("repeats {name} of {}", file.display())));
             }
@@ -50,14 +53,14 @@ pub fn read(folder: &Path, file: Option<&Path>) -> Result<HashMap<String, Tensor
 }
 
 /// As in transformers, a single file wins over an index. Naming one shard of an index means all of them.
-fn choose(folder: &Path, file: Option<&Path>) -> Result<(BTreeSet<PathBuf>, Index)> {
+fn choose(folder: &Path, file: Option<&Path>, naming: Naming<'_>) -> Result<(BTreeSet<PathBuf>, Index)> {
     let single = Path::new(SINGLE);
     let file = file.or(files::is_listed(&folder.join(single)).then_some(single));
     let index_path = folder.join(INDEX);
     if file != Some(single) && files::is_listed(&index_path) {
         let index: Index = files::parse_json(&index_path, &files::read_text(&index_path)?)?;
         if file.is_none_or(|file| index.weight_map.values().any(|shard| shard == file)) {
-            return Ok((served_shards(&index_path, &index)?, index));
+            return Ok((served_shards(&index_path, &index, naming)?, index));
         }
     }
     let shards = file.map_or_else(|| list(folder), |file| Ok([file.to_owned()].into()))?;
@@ -78,8 +81,8 @@ fn with_siblings(mut shards: BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
     shards
 }
 
-fn served_shards(path: &Path, index: &Index) -> Result<BTreeSet<PathBuf>> {
-    let served = index.weight_map.iter().filter(|(name, _)| names::canonical(name).is_some());
+fn served_shards(path: &Path, index: &Index, naming: Naming<'_>) -> Result<BTreeSet<PathBuf>> {
+    let served = index.weight_map.iter().filter(|(name, _)| naming(name).is_some());
     let shards: BTreeSet<&OsStr> = served.map(|(_, shard)| shard.as_os_str()).collect();
     let inside = |shard: &Path| shard.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     match shards.iter().find(|shard| !inside(Path::new(shard))) {

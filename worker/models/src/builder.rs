@@ -1,10 +1,13 @@
 //! The pre-norm residual decoder that every architecture is, and the pieces that its blocks share.
 
-use spillway_backend::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Sample, Vector};
+use spillway_backend::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 use spillway_checkpoint::{Checkpoint, Result, Settings};
 
 use crate::Model;
 use crate::rope::Rope;
+
+pub const EMBEDDING: &str = "embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
 
 /// How a family departs from Llama throughout the model.
 #[derive(Clone, Copy)]
@@ -21,16 +24,20 @@ pub struct Style {
     pub mlp_bias: bool,
 }
 
+impl Style {
+    pub const LLAMA: Self = Self {
+        norm_offset: 0.0,
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
+        eps: 1e-6,
+        mlp_bias: false,
+    };
+}
+
 impl Default for Style {
     fn default() -> Self {
-        Self {
-            norm_offset: 0.0,
-            embedding_scale: 1.0,
-            residual_scale: 1.0,
-            logit_scale: 1.0,
-            eps: 1e-6,
-            mlp_bias: false,
-        }
+        Self::LLAMA
     }
 }
 
@@ -41,7 +48,7 @@ pub struct Layer<'a> {
     pub hidden: usize,
     pub eps: f32,
     pub style: Style,
-    program: Program,
+    pub program: Program,
 }
 
 /// Builds the embedding, then each layer through `blocks`, then the final norm and the head.
@@ -53,9 +60,8 @@ pub fn decoder(
 ) -> Result<Model> {
     let config = checkpoint.config();
     refuse_unimplemented(config, style)?;
-    let (hidden, vocabulary) = (config.size("hidden_size", None)?, config.size("vocab_size", None)?);
-    let eps = config.positive("rms_norm_eps", Some(style.eps))? as f32;
-    let mut layer = Layer { index: 0, checkpoint, hidden, eps, style, program: Program::default() };
+    let mut layer = Layer::new(checkpoint, style, Program::default())?;
+    let (hidden, vocabulary) = (layer.hidden, config.size("vocab_size", None)?);
     let out = layer.program.buffer(hidden, Precision::Wide);
 
     let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
@@ -84,8 +90,6 @@ fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
 
 /// Tied weights may be stored under either name. If both are stored, both are used, as in transformers.
 fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize) -> Result<(Matrix, Matrix)> {
-    const EMBEDDING: &str = "embed_tokens.weight";
-    const HEAD: &str = "lm_head.weight";
     let tied = checkpoint.config().flag("tie_word_embeddings")?;
     let read = |name| checkpoint.matrix(name, vocabulary, hidden);
     if tied && checkpoint.contains(EMBEDDING) != checkpoint.contains(HEAD) {
@@ -97,13 +101,30 @@ fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize)
 
 /// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of its
 /// precision is written, and every op reads one precision and writes the other.
-pub fn scratch(program: &mut Program, buffer: Buffer) -> Buf {
+fn scratch(program: &mut Program, buffer: Buffer) -> Buf {
     let mut candidates = (0..program.buffers.len()).map(Buf).filter(|&buf| buf != Model::HIDDEN);
     let found = candidates.find(|buf| program.buffers[buf.0] == buffer);
     found.unwrap_or_else(|| program.buffer(buffer.width, buffer.precision))
 }
 
-impl Layer<'_> {
+impl<'a> Layer<'a> {
+    /// The first layer, to be appended to `program`.
+    pub fn new(checkpoint: &'a Checkpoint, style: Style, program: Program) -> Result<Self> {
+        let config = checkpoint.config();
+        let (hidden, eps) =
+            (config.size("hidden_size", None)?, config.positive("rms_norm_eps", Some(style.eps))? as f32);
+        Ok(Self { index: 0, checkpoint, hidden, eps, style, program })
+    }
+
+    /// Gives a role to the ops that have none yet.
+    pub fn assign(&mut self, role: Role) {
+        self.program.roles.resize(self.program.ops.len(), role);
+    }
+
+    pub fn wide(&mut self, width: usize) -> Buf {
+        scratch(&mut self.program, Buffer { width, precision: Precision::Wide })
+    }
+
     /// The canonical name of one of this layer's tensors or modules.
     pub fn name(&self, leaf: &str) -> String {
         format!("layers.{}.{leaf}", self.index)
@@ -140,7 +161,7 @@ impl Layer<'_> {
     pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
         let input = self.norm(&self.name("input_layernorm.weight"))?;
         let width = parts.iter().map(|(_, rows)| rows).sum();
-        let out = scratch(&mut self.program, Buffer { width, precision: Precision::Wide });
+        let out = self.wide(width);
         let linear = self.linear(parts, biased, input, out)?;
         self.push(Op::Linear(linear));
         Ok(out)

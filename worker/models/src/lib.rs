@@ -5,6 +5,7 @@
 mod attention;
 mod builder;
 mod delta;
+mod draft;
 mod feed;
 mod gpt_oss;
 mod granite_moe;

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Attention, Buf, Op, Program};
+use spillway_backend::{Attention, Buf, Buffer, Op, Program};
 use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
 
-use crate::builder::scratch;
 use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe};
 
 type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
@@ -56,6 +55,20 @@ impl Model {
         Ok(model)
     }
 
+    /// Whether checkpoints of this architecture may come with a draft head.
+    pub fn takes_draft_head(&self) -> bool {
+        self.architecture.starts_with("qwen3_5")
+    }
+
+    /// Adds a head from [`Checkpoint::open_head`] to the programs that include the last layer. If it does not fit,
+    /// nothing changes.
+    pub fn add_draft_head(&mut self, head: &Checkpoint) -> spillway_checkpoint::Result<()> {
+        if !self.takes_draft_head() || self.whole.has_draft_head() {
+            return Err(head.config().refuse("model_type", "it takes no draft head, or has one already"));
+        }
+        qwen3_5::add_head(self, head)
+    }
+
     /// Applies rotary scaling that is stored as a tensor rather than as settings.
     fn divide_frequencies(&mut self, checkpoint: &Checkpoint) -> spillway_checkpoint::Result<()> {
         for op in &mut self.whole.ops {
@@ -93,10 +106,15 @@ impl Model {
         let start = if layers.start == 0 { 0 } else { self.bounds[layers.start] };
         let end = if layers.end == count { self.whole.ops.len() } else { self.bounds[layers.end] };
         let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ..Program::default() };
+        if layers.end == count && self.whole.has_draft_head() {
+            program.roles = self.whole.roles[start..].to_vec();
+        }
+        let mut renumbered = vec![None; self.whole.buffers.len()];
         for mut op in self.whole.ops[start..end].iter().cloned() {
             // Renumbering leaves out the buffers that only other layers use.
             for buf in buffers(&mut op).into_iter().filter(|buf| **buf != Self::HIDDEN) {
-                *buf = scratch(&mut program, self.whole.buffers[buf.0]);
+                let Buffer { width, precision } = self.whole.buffers[buf.0];
+                *buf = *renumbered[buf.0].get_or_insert_with(|| program.buffer(width, precision));
             }
             if let Op::Sample(sample) = &mut op {
                 sample.vocabulary = vocabulary.min(self.vocabulary);

@@ -1,35 +1,53 @@
 //! Qwen3.5 and Qwen3.6, dense and MoE: Gated DeltaNet, with gated attention every few layers.
 
-use spillway_checkpoint::{Checkpoint, Result};
+use spillway_checkpoint::{Checkpoint, Result, Settings};
 
-use crate::Model;
 use crate::attention::{AttentionBlock, FULL_ATTENTION};
 use crate::builder::{Layer, Style, decoder, layer_types};
 use crate::delta::DeltaBlock;
 use crate::feed::{self, MoeBlock};
+use crate::{Model, draft};
+
+const STYLE: Style = Style { norm_offset: 1.0, ..Style::LLAMA };
 
 pub fn build_dense(checkpoint: &Checkpoint) -> Result<Model> {
     build(checkpoint, feed::append_dense)
 }
 
 pub fn build_moe(checkpoint: &Checkpoint) -> Result<Model> {
-    let config = checkpoint.config();
+    let moe = moe(checkpoint.config())?;
+    build(checkpoint, |layer| moe.append(layer))
+}
+
+/// The head's one layer has attention, and the model's kind of feed-forward block.
+pub fn add_head(model: &mut Model, head: &Checkpoint) -> Result<()> {
+    let attention = attention(head.config())?;
+    let moe = model.architecture.contains("moe").then(|| moe(head.config())).transpose()?;
+    draft::append(model, head, STYLE, |layer| {
+        attention.append(layer)?;
+        if let Some(moe) = &moe { moe.append(layer) } else { feed::append_dense(layer) }
+    })
+}
+
+pub fn moe(config: &Settings) -> Result<MoeBlock> {
     config.only("norm_topk_prob", &[true])?;
     let shared_width = Some(config.size("shared_expert_intermediate_size", None)?);
-    let moe = MoeBlock { shared_width, ..MoeBlock::read(config, "moe_intermediate_size")? };
-    build(checkpoint, |layer| moe.append(layer))
+    Ok(MoeBlock { shared_width, ..MoeBlock::read(config, "moe_intermediate_size")? })
+}
+
+pub fn attention(config: &Settings) -> Result<AttentionBlock> {
+    config.only("attn_output_gate", &[true])?;
+    // For text the three axes of M-RoPE hold the same position, which makes it ordinary RoPE.
+    Ok(AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config, Some(256), Some(0.25))? })
 }
 
 fn build(checkpoint: &Checkpoint, feed: impl Fn(&mut Layer<'_>) -> Result<()>) -> Result<Model> {
     let config = checkpoint.config();
-    config.only("attn_output_gate", &[true])?;
-    // For text the three axes of M-RoPE hold the same position, which makes it ordinary RoPE.
-    let attention =
-        AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config, Some(256), Some(0.25))? };
+    let attention = attention(config)?;
     let delta = DeltaBlock::read(config)?;
     let types = layer_types(config, &[FULL_ATTENTION, "linear_attention"])?;
     let interval = config.size("full_attention_interval", Some(4))?;
-    decoder(checkpoint, Style { norm_offset: 1.0, ..Style::default() }, &attention.rope, |layer| {
+    decoder(checkpoint, STYLE, &attention.rope, |layer| {
         let full = match &types {
             Some(types) => types[layer.index] == FULL_ATTENTION,
             None => (layer.index + 1).is_multiple_of(interval),

@@ -94,8 +94,18 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         drawable: vocabulary,
         recurrent: true,
         reuses_prefixes: true,
+        drafting: Default::default(),
     };
     (fake, limits)
+}
+
+impl Fake {
+    fn id(&self, token: Token) -> u32 {
+        match token {
+            Token::Id(id) => id,
+            Token::Lane(lane) => self.lanes[lane as usize],
+        }
+    }
 }
 
 impl Backend for Fake {
@@ -116,16 +126,21 @@ impl Backend for Fake {
         for (index, run) in batch.sequences.iter().enumerate() {
             let cell = |at: usize| run.pages[at / PAGE_TOKENS] as usize * PAGE_TOKENS + at % PAGE_TOKENS;
             let mut context: Vec<u32> = (0..run.position).map(|at| self.cache[cell(at)]).collect();
+            if batch.drafting {
+                // The head keeps no tokens of its own here. It continues the context that the target has cached.
+                let (Some(&token), true) = (tokens.next(), run.rows == 1) else { panic!("a draft takes one row") };
+                context.push(self.id(token));
+                (self.cache[cell(run.position)], self.states[run.state_to as usize]) = (self.id(token), 7);
+                contexts.push(context);
+                continue;
+            }
             let state = if run.position == 0 { 0 } else { self.states[run.state_from as usize] };
             assert!(
                 !self.recurrent || state == context.iter().fold(0, fold),
                 "the state and the pages tell different stories"
             );
             for token in tokens.by_ref().take(run.rows) {
-                let id = match *token {
-                    Token::Id(id) => id,
-                    Token::Lane(lane) => self.lanes[lane as usize],
-                };
+                let id = self.id(*token);
                 self.cache[cell(context.len())] = id;
                 context.push(id);
                 contexts.push(context.clone());
@@ -138,6 +153,8 @@ impl Backend for Fake {
         let answers = batch.picks.iter().enumerate().map(|(index, pick)| {
             let push = batch.shaping(index).iter().flat_map(|shaping| &shaping.nudges).map(|nudge| nudge.bias).sum();
             let (token, logprob) = answer(&contexts[pick.row], pick.sampling.seed, push, pick.forced);
+            // A head is wrong one time in four.
+            let token = if batch.drafting && hash(&contexts[pick.row]).is_multiple_of(4) { 0 } else { token };
             if let Some(lane) = pick.lane {
                 self.lanes[lane as usize] = token;
             }

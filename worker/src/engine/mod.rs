@@ -1,6 +1,7 @@
 //! The standing batch: changes go in, steps run, reports come out. It knows no thread, clock or socket.
 
 mod cache;
+mod drafts;
 #[cfg(test)]
 mod fake;
 mod pool;
@@ -21,6 +22,8 @@ use spillway_proto::change::Kind;
 use spillway_proto::{Admit, Change, EndReason, Ending, Report, Update};
 
 use cache::Cache;
+pub use drafts::{Drafting, MAX_DRAFTS};
+use drafts::{Pace, Shape, Source};
 use pool::Pool;
 pub use running::NOT_FINITE_REMEDY;
 use running::Running;
@@ -46,6 +49,7 @@ pub struct Limits {
     /// Whether the model has recurrent state.
     pub recurrent: bool,
     pub reuses_prefixes: bool,
+    pub drafting: Drafting,
 }
 
 /// Whom a pick's answer is for. `None` once that request has left.
@@ -61,8 +65,12 @@ pub struct Engine<'a> {
     compiler: Option<Compiler>,
     budget: usize,
     draining: bool,
-    /// For each step in flight, the request id and position of each pick.
-    in_flight: VecDeque<Vec<Claim>>,
+    /// For each step in flight, the request id and position of each pick, and its shape unless it prefills.
+    in_flight: VecDeque<(Vec<Claim>, Option<Shape>)>,
+    pace: Pace,
+    /// The time as last told, and the shape of the step that has ended since, if the next follows it at once.
+    now: Duration,
+    to_time: Option<Shape>,
     last_change: u64,
     updates: Vec<Update>,
     tally: Tally,
@@ -82,6 +90,9 @@ impl<'a> Engine<'a> {
             budget: limits.prefill_tokens,
             draining: false,
             in_flight: VecDeque::new(),
+            pace: Pace::default(),
+            now: Duration::ZERO,
+            to_time: None,
             last_change: 0,
             updates: Vec::new(),
         }
@@ -92,8 +103,11 @@ impl<'a> Engine<'a> {
         Self { compiler: Some(compiler), ..self }
     }
 
-    /// Tells it the time since any fixed moment, by which it gives borrowed memory back to the expert cache.
+    /// Tells it the time since any fixed moment, before each step. By it, it judges what drafts cost, and gives borrowed
+    /// memory back to the expert cache.
     pub fn set_time(&mut self, now: Duration) {
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.now, now));
+        self.to_time.take().into_iter().for_each(|shape| self.pace.time(shape, elapsed.as_secs_f64().max(1e-9)));
         if let Err(error) = self.cache.settle(now, &mut |pages| self.backend.borrow_pages(pages)) {
             tracing::debug!("KV pages could not be given back to the expert cache: {error}");
         }
@@ -130,13 +144,15 @@ impl<'a> Engine<'a> {
     pub fn step(&mut self) -> Result<Report> {
         self.poll_grammars();
         if self.in_flight.is_empty() {
+            self.draft()?;
             self.launch()?;
         }
         // Launching a prefill blocks until it is nearly done, which would hold back the tokens of the step before it.
-        if let Some(picks) = self.in_flight.front()
+        if let Some((picks, _)) = self.in_flight.front()
             && self.backend.runs_ahead()
             && (picks.is_empty() || !self.running.iter().any(Running::is_prefilling))
             && !self.running.iter().any(Running::awaits_token)
+            && self.wishes().is_empty()
         {
             self.launch()?;
         }
@@ -216,9 +232,9 @@ impl<'a> Engine<'a> {
         let mut request = self.running.remove(index);
         request.publish(&mut self.cache);
         self.cache.release(&mut request.held);
-        self.cache.release_slot(request.slot);
+        request.draft_slots.iter().chain([&request.slot]).for_each(|&slot| self.cache.release_slot(slot));
         self.lanes.release(request.lane);
-        for claim in self.in_flight.iter_mut().flatten() {
+        for claim in self.in_flight.iter_mut().flat_map(|(claims, _)| claims) {
             claim.take_if(|&mut (id, _)| id == request.id);
         }
         if let Some(ending) = ending.filter(|ending| ending.reason() == EndReason::Failed) {
@@ -266,7 +282,7 @@ impl<'a> Engine<'a> {
         let (mut batch, mut claims, mut members) = (Batch::default(), Vec::new(), Vec::new());
         for index in 0..self.running.len() {
             let Some(request) = self.running.get_mut(index) else { break };
-            let limit = if request.is_prefilling() { budget.min(share) } else { 1 };
+            let limit = if request.is_prefilling() { budget.min(share) } else { 1 + request.drafts.len() };
             if limit == 0 || !request.steering.is_ready() || request.steering.nudges() > nudges {
                 continue;
             }
@@ -282,7 +298,7 @@ impl<'a> Engine<'a> {
                 continue;
             }
             budget -= if request.is_prefilling() { rows } else { 0 };
-            nudges -= request.steering.nudges();
+            nudges = nudges.saturating_sub(request.steering.nudges());
             let starts = !request.has_started();
             claims
                 .extend(request.extend(&mut batch, rows, &mut self.cache).map(|position| Some((request.id, position))));
@@ -293,7 +309,11 @@ impl<'a> Engine<'a> {
         }
         if !batch.tokens.is_empty() {
             self.backend.launch(&batch)?;
-            self.in_flight.push_back(claims);
+            let drafts = || members.iter().flat_map(|&index| &self.running[index].drafts);
+            let ran_head = drafts().any(|draft| draft.source == Source::Head);
+            let shape = Shape { streams: members.len(), drafts: drafts().count(), ran_head };
+            drafts().for_each(|draft| self.tally.drafts(draft.source).drafted += 1);
+            self.in_flight.push_back((claims, (budget == allowed).then_some(shape)));
             self.tally.launched(&batch, budget < allowed);
             members.into_iter().for_each(|index| self.running[index].publish(&mut self.cache));
         }
@@ -301,7 +321,7 @@ impl<'a> Engine<'a> {
     }
 
     fn collect(&mut self) -> Result<()> {
-        let Some(claims) = self.in_flight.pop_front() else { return Ok(()) };
+        let Some((claims, shape)) = self.in_flight.pop_front() else { return Ok(()) };
         let answers = self.backend.collect()?;
         self.tally.collected(self.backend.stats());
         if answers.len() != claims.len() {
@@ -312,15 +332,25 @@ impl<'a> Engine<'a> {
                 continue;
             };
             let request = &mut self.running[index];
+            if request.took_back(position) {
+                continue;
+            }
             // A request's picks are consecutive.
             let mut update =
                 self.updates.pop_if(|update| update.request_id == request.id).unwrap_or_else(|| request.update());
-            request.accept(position, picked, &mut update);
+            if let Some((source, accepted)) = request.accept(position, picked, &mut update, &mut self.cache) {
+                self.tally.drafts(source).accepted += u64::from(accepted);
+                // A lookup's predictions are all judged as it follows the text, drafted or not.
+                if source == Source::Head {
+                    self.pace.judge(source, accepted);
+                }
+            }
             if let Some(ending) = &update.ending {
                 self.remove(index, Some(ending));
             }
             self.updates.push(update);
         }
+        self.to_time = shape.filter(|_| !self.running.is_empty());
         Ok(())
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 
 use spillway_backend::{Batch, Stats};
-use spillway_proto::{CacheUse, ExpertCounters, Phase, Residency, Work};
+use spillway_proto::{CacheUse, Drafts, ExpertCounters, Phase, Residency, Work};
+
+use super::drafts::Source;
 
 struct Step {
     prefills: bool,
@@ -17,6 +19,8 @@ pub struct Tally {
     seen: Stats,
     prefill: Phase,
     decode: Phase,
+    lookup_drafts: Drafts,
+    head_drafts: Drafts,
     prompt_tokens: u64,
     cached_tokens: u64,
 }
@@ -24,7 +28,12 @@ pub struct Tally {
 impl Tally {
     pub fn new(seen: Stats) -> Self {
         let zero = Phase { experts: Some(ExpertCounters::default()), ..Phase::default() };
-        Self { in_flight: VecDeque::new(), seen, prefill: zero, decode: zero, prompt_tokens: 0, cached_tokens: 0 }
+        let (in_flight, lookup_drafts, head_drafts, prompt_tokens, cached_tokens) = Default::default();
+        Self { in_flight, seen, prefill: zero, decode: zero, lookup_drafts, head_drafts, prompt_tokens, cached_tokens }
+    }
+
+    pub fn drafts(&mut self, source: Source) -> &mut Drafts {
+        if source == Source::Head { &mut self.head_drafts } else { &mut self.lookup_drafts }
     }
 
     pub fn started(&mut self, (prompt_tokens, cached_tokens): (usize, usize)) {
@@ -60,7 +69,12 @@ impl Tally {
     }
 
     pub fn work(&self) -> Work {
-        Work { prefill: Some(self.prefill), decode: Some(self.decode) }
+        Work {
+            prefill: Some(self.prefill),
+            decode: Some(self.decode),
+            lookup_drafts: Some(self.lookup_drafts),
+            head_drafts: Some(self.head_drafts),
+        }
     }
 }
 
@@ -102,6 +116,6 @@ mod tests {
             let experts = Some(ExpertCounters { hits, pulled_bytes, ..Default::default() });
             Some(Phase { steps, tokens, context_tokens, experts })
         };
-        assert_eq!(tally.work(), Work { prefill: phase(1, 9, 9, 1, 900), decode: phase(2, 2, 21, 7, 10) });
+        assert_eq!((tally.work().prefill, tally.work().decode), (phase(1, 9, 9, 1, 900), phase(2, 2, 21, 7, 10)));
     }
 }

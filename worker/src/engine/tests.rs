@@ -94,12 +94,14 @@ proptest! {
         requests in vec(any_request(), 1..8),
         (pages, sequences, prefill, ahead) in (8..20usize, 1..6usize, 1..300usize, any::<bool>()),
         (recurrent, spare_slots, lendable_pages) in (any::<bool>(), 0..6usize, 0..8usize),
+        (lookup, head, depth) in (any::<bool>(), any::<bool>(), proptest::option::weighted(0.8, 1..=MAX_DRAFTS)),
         meddling in vec((0..12u8, 0..8u64), 0..120),
     ) {
         let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
         let layout = Layout { state_slots: sequences + spare_slots, lendable_pages, ..limits.layout };
         (fake.layout, fake.recurrent) = (layout, recurrent);
-        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, ..limits });
+        let drafting = Drafting { lookup, head: head && recurrent, depth };
+        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, drafting, ..limits });
         let mut resumable = requests.clone();
         let mut outcomes = vec![Outcome::default(); requests.len()];
         let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
@@ -118,8 +120,7 @@ proptest! {
                 }
                 (5 | 6, request_id) => apply(&mut engine, Kind::Preempt(Preempt { request_id })),
                 (7, size) => apply(&mut engine, Kind::Budget(Budget { prefill_tokens: (size * size) as u32 })),
-                (8, _) => engine.set_time(LOAN_TERM / 4 * step),
-                _ => {}
+                (8.., _) => engine.set_time(LOAN_TERM / 4 * step),
             }
             let report = engine.step().unwrap();
             let ids: HashSet<_> = report.updates.iter().map(|update| update.request_id).collect();
@@ -200,6 +201,20 @@ fn a_long_prompt_takes_a_share_of_each_step_while_others_decode() {
     let long = Request { prompt: vec![2; 1100], ..request(0, 1) };
     let launches = calls(513, &[request(5, 3), long]).into_iter().filter(|call| *call != Call::Collect);
     assert_eq!(Vec::from_iter(launches), [vec![5, 448], vec![1, 128], vec![1, 128], vec![396]].map(Call::Launch));
+}
+
+#[test]
+fn accepted_drafts_save_steps_and_are_counted() {
+    let (mut fake, limits) = setup(8, 1, 100, true);
+    fake.layout.state_slots = 4;
+    let drafting = Drafting { lookup: false, head: true, depth: Some(3) };
+    let mut engine =
+        Engine::new(&mut fake, Limits { layout: Layout { state_slots: 4, ..limits.layout }, drafting, ..limits });
+    apply(&mut engine, admit(0, 1, request(5, 300)));
+    let work = std::iter::from_fn(|| (!engine.is_idle()).then(|| engine.step().unwrap())).last().unwrap().work.unwrap();
+    let (decode, drafts) = (work.decode.unwrap(), work.head_drafts.unwrap());
+    assert_eq!((decode.steps + drafts.accepted, decode.steps + drafts.drafted), (299, decode.tokens));
+    assert!(decode.steps < 150 && drafts.accepted < drafts.drafted, "{work:?}");
 }
 
 #[test]

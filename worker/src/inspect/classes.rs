@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use spillway_backend::{Format, Matrix, Mlp, Op, Program, Vector};
+use spillway_backend::{Format, Matrix, Mlp, Op, Program, Role, Vector};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
@@ -15,6 +15,7 @@ enum Class {
     SharedExperts,
     Routers,
     Head,
+    DraftHead,
     Vectors,
 }
 
@@ -29,6 +30,7 @@ impl Class {
             Self::SharedExperts => "shared experts",
             Self::Routers => "routers",
             Self::Head => "head",
+            Self::DraftHead => "draft head",
             Self::Vectors => "norms and biases",
         }
     }
@@ -75,8 +77,16 @@ pub fn is_tied(program: &Program) -> bool {
 /// A tied head is counted once, as the embedding.
 pub fn tensors(program: &Program) -> Vec<Tensors> {
     let mut sums = Sums::default();
+    let trunk = program.roles.iter().take_while(|&&role| role == Role::Target).count();
     for (index, op) in program.ops.iter().enumerate() {
         match op {
+            _ if program.has_draft_head() && (trunk..program.ops.len() - 1).contains(&index) => {
+                let routed = if let Op::Moe(op) = op { &op.experts[..] } else { &[] };
+                let matrices = op.dense_matrices().into_iter().chain(routed.iter().flat_map(Mlp::matrices));
+                // Its embedding is the model's, unless it is stored apart.
+                let shared = program.ops[0].dense_matrices();
+                matrices.filter(|matrix| !shared.contains(matrix)).for_each(|it| sums.matrix(Class::DraftHead, it));
+            }
             Op::Embed(op) => sums.matrix(Class::Embedding, &op.table),
             Op::Norm(op) => sums.vectors([&op.weight]),
             Op::Linear(op) => {

@@ -13,7 +13,7 @@ pub use table::size;
 const DEFAULT_MEMORY_RATIO: f64 = 0.9;
 /// The context that a coding agent needs.
 const AGENT_CONTEXT: usize = 65_536;
-/// State slots that no request runs in hold snapshots. This many slots serve two agents, and this many more stay free
+/// State slots that no request runs in hold snapshots, of prefixes and before drafts. This many slots serve two agents, and this many more stay free
 /// of requests when all run.
 const STATE_SLOTS: usize = 12;
 const SPARE_STATE_SLOTS: usize = 4;
@@ -75,6 +75,8 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
             if comfortable || only_way { Strategy::Resident } else { Strategy::Hybrid }
         }
     };
+    // The CPU's sums differ from the GPU's in the last bits.
+    let strategy = if flags.deterministic && strategy == Strategy::Hybrid { Strategy::Offload } else { strategy };
     let mut sizer = start(strategy)?;
     sizer.grow_to_basics();
     if on_gpu {
@@ -87,7 +89,12 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     let context = flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context);
     let cut =
         format!("--max-model-len is more than the model or the KV cache allows, so the context is {context} tokens");
+    let shares = matches!(flags.moe_strategy, Some(Strategy::Hybrid)) || strategy == Strategy::Cpu;
     let idle = [
+        (
+            on_gpu && flags.deterministic && shares,
+            "--deterministic runs every expert on the GPU, whatever the strategy",
+        ),
         (flags.max_model_len.is_some_and(|asked| asked > context), &*cut),
         (!on_gpu && flags.vram_limit.is_some(), "--vram-limit has no effect on the CPU"),
         (!on_gpu && flags.moe_strategy.is_some(), "--moe-strategy has no effect on the CPU"),
@@ -131,7 +138,7 @@ impl<'a> Sizer<'a> {
             state_slots: sequences,
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(1024)).div_ceil(PAGE_TOKENS),
             lendable_pages: 0,
-            deterministic: false,
+            deterministic: flags.deterministic,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
             cpu_threads: flags.moe_cpu_threads,
         };
@@ -212,7 +219,7 @@ impl<'a> Sizer<'a> {
         let (unset, unit, now) = match figure {
             Figure::StepTokens => (self.flags.max_prefill_length.is_none(), 64, self.layout.step_tokens),
             Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.layout.sequences),
-            Figure::StateSlots => (!self.flags.no_prefix_cache, 1, self.layout.state_slots),
+            Figure::StateSlots => (true, 1, self.layout.state_slots),
             Figure::KvTokens => (self.flags.num_tokens.is_none(), PAGE_TOKENS, self.layout.pages * PAGE_TOKENS),
             Figure::CacheSlots => (self.sized_cache, 1, self.layout.experts.cache_slots),
         };

@@ -97,6 +97,7 @@ fn setup(loads: usize) -> Setup {
             drawable: 4,
             recurrent: false,
             reuses_prefixes: true,
+            drafting: Default::default(),
         },
         compiler: crate::engine::Compiler::start(Vec::new(), 4).unwrap(),
         degraded: Vec::new(),

@@ -1,5 +1,6 @@
 //! Compiles grammars on a thread of their own, so that no step waits for one.
 
+use std::rc::Rc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -24,8 +25,9 @@ struct Job {
 pub struct Compiler(SyncSender<Job>);
 
 /// Dropping it skips the job, if that has not begun.
+#[derive(Clone)]
 pub struct Pending {
-    answer: Receiver<Compiled>,
+    answer: Rc<Receiver<Compiled>>,
     _wanted: Arc<()>,
 }
 
@@ -51,7 +53,7 @@ impl Compiler {
         let ((sender, answer), wanted) = (sync_channel(1), Arc::new(()));
         let job = Job { lark, stops, generated, answer: sender, wanted: Arc::downgrade(&wanted) };
         self.0.try_send(job).map_err(|_| "the worker can take no more grammars now")?;
-        Ok(Pending { answer, _wanted: wanted })
+        Ok(Pending { answer: Rc::new(answer), _wanted: wanted })
     }
 }
 

@@ -15,6 +15,10 @@ use compiler::Pending;
 use penalties::Penalties;
 use thinking::Thinking;
 
+/// The token that a draw must give, or else how it is shaped. The shaping's pick is yet to be set.
+pub type Next = (Option<u32>, Option<Shaping>);
+
+#[derive(Clone)]
 enum Grammar {
     None,
     Compiling(Pending),
@@ -22,6 +26,7 @@ enum Grammar {
     Ready(Box<Constraint>, Vec<u32>),
 }
 
+#[derive(Clone)]
 pub struct Steering {
     min_p: f32,
     penalties: Penalties,
@@ -81,13 +86,29 @@ impl Steering {
         self.penalties.nudges.len()
     }
 
-    /// For the draw that follows this many: the token that it must be, or else how it is shaped.
-    pub fn next(&self, drawn: usize, pick: usize) -> (Option<u32>, Option<Shaping>) {
+    /// For the draw that follows this many.
+    pub fn next(&self, drawn: usize) -> Next {
         let allowed = if let Grammar::Ready(_, mask) = &self.grammar { Some(mask.clone()) } else { None };
-        let shaping = Shaping { pick, nudges: self.penalties.nudges.clone(), allowed, min_p: self.min_p };
+        let shaping = Shaping { pick: 0, nudges: self.penalties.nudges.clone(), allowed, min_p: self.min_p };
         let forced = self.thinking.as_ref().and_then(|thinking| thinking.due(drawn)).filter(|&id| shaping.allows(id));
-        let shapes = forced.is_none() && shaping != Shaping { pick, ..Shaping::default() };
+        let shapes = forced.is_none() && shaping != Shaping::default();
         (forced, shapes.then_some(shaping))
+    }
+
+    /// What would follow each token of `output` after the `drawn` that it has seen, for as long as they could be drawn
+    /// and the request go on.
+    pub fn along(&self, output: &[u32], drawn: usize) -> Vec<Next> {
+        let (mut fork, mut steps) = (self.clone(), vec![self.next(drawn)]);
+        for (count, &token) in (drawn + 1..).zip(&output[drawn..]).take_while(|&(_, &id)| (id as usize) < self.drawable)
+        {
+            let (forced, shaping) = &steps[steps.len() - 1];
+            let drawable = forced.is_none_or(|id| id == token) && shaping.as_ref().is_none_or(|it| it.allows(token));
+            if !drawable || fork.observe(&output[..count]).is_err() {
+                break;
+            }
+            steps.push(fork.next(count));
+        }
+        steps.split_off(1)
     }
 
     /// `output` ends with a new token, which did not end the request. An `Err` does.

@@ -8,6 +8,7 @@ use spillway_proto as proto;
 /// Settings beyond this could overflow.
 const LIMIT: f32 = 1e6;
 
+#[derive(Clone)]
 pub struct Penalties {
     settings: proto::Penalties,
     drawable: usize,

@@ -2,6 +2,7 @@
 
 use spillway_proto::ThinkingBudget;
 
+#[derive(Clone)]
 pub struct Thinking {
     budget: ThinkingBudget,
     opened: bool,

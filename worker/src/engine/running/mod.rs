@@ -1,11 +1,19 @@
 //! One admitted request: which rows it still needs, and what their answers mean.
 
-use spillway_backend::{Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Token};
+mod drafting;
+
+use std::collections::VecDeque;
+
+use spillway_backend::{
+    Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Shaping, Snapshot, Token,
+};
 use spillway_proto::{self as proto, Admit, Alternative, EndReason, Ending, Update};
 use tracing::Span;
 
+use self::drafting::Draft;
 use super::Limits;
 use super::cache::{Cache, Held};
+use super::drafts::{Lookup, Source};
 use super::snapshots::Snapshots;
 use super::steering::{Compiler, Steering};
 
@@ -22,6 +30,11 @@ pub struct Running {
     pub held: Held,
     pub steering: Steering,
     pub span: Span,
+    /// Those of the next step, or of the one in flight that are yet to be verified.
+    pub drafts: VecDeque<Draft>,
+    /// With recurrent state, a slot for the state before each draft.
+    pub draft_slots: VecDeque<u32>,
+    lookup: Lookup,
     snapshots: Snapshots,
     /// The snapshot that its first step starts from.
     resumed_state: Option<u32>,
@@ -91,6 +104,9 @@ impl Running {
             } else {
                 Snapshots::default()
             },
+            drafts: VecDeque::new(),
+            draft_slots: VecDeque::new(),
+            lookup: Lookup::default(),
             resumed_state: None,
             matched: 0,
             cached: None,
@@ -136,7 +152,8 @@ impl Running {
 
     /// Whether its next row cannot be launched before the step in flight is read.
     pub fn awaits_token(&self) -> bool {
-        self.launched >= self.tokens.len() && self.rows_ready() > 0 && self.steering.needs_all_of(self.drawn() + 1)
+        let steered = self.launched >= self.tokens.len() && self.steering.needs_all_of(self.drawn() + 1);
+        !self.drafts.is_empty() || (steered && self.rows_ready() > 0)
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -146,7 +163,7 @@ impl Running {
     /// Rows that can be launched now. Past the known tokens, a step in flight is drawing one more. The last token of
     /// all needs no row.
     pub fn rows_ready(&self) -> usize {
-        self.tokens.len().max(self.launched + 1).min(self.end - 1) - self.launched
+        (self.tokens.len() + self.drafts.len()).max(self.launched + 1).min(self.end - 1) - self.launched
     }
 
     /// Pages for every row that is ready.
@@ -169,21 +186,26 @@ impl Running {
             // Requests have parted here once, so more may.
             self.snapshots.want(self.matched);
         }
-        let token = |position| self.tokens.get(position).map_or(Token::Lane(self.lane), |&id| Token::Id(id));
-        batch.tokens.extend((start..self.launched).map(token));
+        let known =
+            self.tokens[start.min(self.tokens.len())..].iter().chain(self.drafts.iter().map(|draft| &draft.token));
+        batch.tokens.extend(known.map(|&id| Token::Id(id)).chain([Token::Lane(self.lane)]).take(rows));
         let (pages, state_from) = (self.held.pages.clone(), self.resumed_state.take().unwrap_or(self.slot));
         batch.sequences.push(Sequence { rows, position: start, pages, state_from, state_to: self.slot });
         self.snapshots.plan(batch, cache, &self.held);
         self.slot = batch.sequences.last().map_or(self.slot, |sequence| sequence.state_to);
+        let sequence = batch.sequences.len() - 1;
+        batch.snapshots.extend((1..).zip(&self.draft_slots).map(|(rows, &slot)| Snapshot { sequence, rows, slot }));
 
         let scored = self.score_from.max(start + 1)..self.prompt_len.min(self.launched + 1);
-        let positions = scored.chain((self.launched >= self.tokens.len()).then_some(self.launched));
+        let positions = scored.chain(self.tokens.len().max(start + 1)..=self.launched);
         for position in positions.clone() {
-            let (forced, shaping) = match position.checked_sub(self.prompt_len) {
-                Some(drawn) => self.steering.next(drawn, batch.picks.len()),
-                None => (Some(self.tokens[position]), None),
+            let after_draft = position.checked_sub(self.tokens.len() + 1).and_then(|index| self.drafts.get_mut(index));
+            let (forced, shaping) = match (after_draft, position.checked_sub(self.prompt_len)) {
+                (Some(draft), _) => std::mem::take(&mut draft.next),
+                (None, Some(drawn)) => self.steering.next(drawn),
+                (None, None) => (Some(self.tokens[position]), None),
             };
-            batch.shapings.extend(shaping);
+            batch.shapings.extend(shaping.map(|shaping| Shaping { pick: batch.picks.len(), ..shaping }));
             batch.picks.push(Pick {
                 row: first_row + (position - 1 - start),
                 sampling: if forced.is_some() { Sampling::GREEDY } else { self.sampling },
@@ -217,14 +239,27 @@ impl Running {
         (self.prompt_len, self.cached.unwrap_or(0))
     }
 
-    /// Takes in the answer for a position. It may end the request.
-    pub fn accept(&mut self, position: usize, picked: Picked, update: &mut Update) {
+    /// Whether the row that answers for a position was taken back, as it followed a rejected draft.
+    pub fn took_back(&self, position: usize) -> bool {
+        position > self.launched
+    }
+
+    /// Takes in the answer for a position, which may end the request. If there was a draft for it, returns that one's
+    /// source and whether it was right.
+    pub fn accept(
+        &mut self,
+        position: usize,
+        picked: Picked,
+        update: &mut Update,
+        cache: &mut Cache,
+    ) -> Option<(Source, bool)> {
         if !(picked.logprob.is_finite() && picked.top.iter().all(|(_, logprob)| logprob.is_finite())) {
             let mut ending = Ending::new(EndReason::Failed, format!("the logits for token {position} are not finite"));
             ending.remedy = NOT_FINITE_REMEDY.into();
             update.ending = Some(ending);
-            return;
+            return None;
         }
+        let verdict = self.verify(position, picked.token, cache);
         let top = picked.top.into_iter().map(|(id, logprob)| Alternative { id, logprob }).collect();
         let token = proto::Token { index: position as u32, id: picked.token, logprob: picked.logprob, top };
         let drawn = position >= self.prompt_len;
@@ -241,6 +276,7 @@ impl Running {
         } else if drawn {
             update.ending = self.steering.observe(&self.tokens[self.prompt_len..]).err();
         }
+        verdict
     }
 }
 
