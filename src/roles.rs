@@ -1,6 +1,6 @@
 //! Runs one role in this process.
 
-use std::net::TcpListener;
+use std::{net::TcpListener, time::Duration};
 
 use anyhow::{Context, Result};
 use spillway_telemetry::{Monitor, Readiness, Role, metric};
@@ -37,23 +37,31 @@ fn announce(role: &str, listener: &TcpListener, child: &cli::ChildFlags) -> Resu
 }
 
 pub async fn gateway(args: cli::Gateway) -> Result<()> {
-    let stop = os::stop_signal()?;
+    let (stop, interrupt) = (os::stop_signal()?, os::interrupt_signal()?);
+    os::allow_many_files();
     let security = credentials::to_dial(&args.security, &args.scheduler)?;
     let listener = listen(&args.api.host, args.api.port, &args.child)?;
     let monitor =
         monitoring::start(Role::Gateway, &args.api.host, &args.monitor, monitoring::siblings(&args, &security)?)?;
     announce("gateway", &listener, &args.child)?;
+    let (usual, access) = (spillway_gateway::Config::default(), args.api.access);
+    let drain = if args.child.supervised { spillway_gateway::Config::QUICK_DRAIN } else { usual.drain_timeout };
     let config = spillway_gateway::Config {
         scheduler: args.scheduler,
         security,
         monitor,
-        api_key: args.api.api_key,
+        api_keys: access.api_key,
+        allow_origins: access.allow_origin,
+        allow_hosts: access.allow_host,
+        client_timeout: Duration::from_secs(access.client_timeout),
+        drain_delay: Duration::from_secs(access.drain_delay),
+        drain_timeout: args.drain.timeout_or(drain),
         served_model_name: args.served_model_name,
         max_output_tokens: args.api.max_output_tokens,
-        stream_keep_alive: std::time::Duration::from_secs(args.api.stream_keep_alive),
-        ..Default::default()
+        stream_keep_alive: Duration::from_secs(args.api.stream_keep_alive),
+        ..usual
     };
-    Ok(spillway_gateway::run(config, listener, stop).await?)
+    Ok(spillway_gateway::run_interruptibly(config, listener, stop, interrupt).await?)
 }
 
 pub async fn scheduler(args: cli::Scheduler) -> Result<()> {

@@ -11,18 +11,33 @@ pub struct Config {
     pub security: spillway_proto::Security,
     /// Answers `/metrics`, and is kept told whether the gateway is ready.
     pub monitor: spillway_telemetry::Monitor,
-    /// The bearer token that every route but the probes asks for.
-    pub api_key: Option<String>,
-    /// The name that clients use for the model, in place of the one on its card.
+    /// If there are any, every route but the probes and the console's files asks for one of them.
+    pub api_keys: Vec<String>,
+    /// Other sites whose pages may call the gateway.
+    pub allow_origins: Vec<crate::AllowedOrigin>,
+    /// Public names by which the gateway may be called.
+    pub allow_hosts: Vec<crate::AllowedHost>,
+    /// How long a client may idle, take over a request's head or body, or leave a reply unread.
+    pub client_timeout: Duration,
+    /// How long readiness fails before the listener closes, so that a load balancer can stop sending requests.
+    pub drain_delay: Duration,
+    /// How long running requests then get to finish.
+    pub drain_timeout: Duration,
+    /// The name that clients use for a cluster's only model, in place of the one on its card.
     pub served_model_name: Option<String>,
     /// The output limit of requests that give none. Without it they may fill the context.
     pub max_output_tokens: Option<u32>,
-    /// How long running requests wait for a lost scheduler before they fail.
+    /// How long requests wait for a lost scheduler before they fail.
     pub resubmit_deadline: Duration,
     /// How long a stream may be silent before it sends a keep-alive.
     pub stream_keep_alive: Duration,
     /// How reasoning and tool calls are told from the text of a reply.
     pub parsers: crate::Parsers,
+}
+
+impl Config {
+    /// As long as someone at a terminal will wait for running requests.
+    pub const QUICK_DRAIN: Duration = Duration::from_secs(3);
 }
 
 impl Default for Config {
@@ -31,7 +46,14 @@ impl Default for Config {
             scheduler: "127.0.0.1:1920".into(),
             security: Default::default(),
             monitor: Default::default(),
-            api_key: None,
+            api_keys: Vec::new(),
+            allow_origins: Vec::new(),
+            allow_hosts: Vec::new(),
+            // Above the 60 to 90 seconds for which proxies keep an idle connection, so that they are the ones to close it.
+            client_timeout: Duration::from_secs(100),
+            drain_delay: Duration::ZERO,
+            // Within the 30 seconds that Kubernetes gives a pod by default.
+            drain_timeout: Duration::from_secs(25),
             served_model_name: None,
             max_output_tokens: None,
             resubmit_deadline: Duration::from_secs(30),

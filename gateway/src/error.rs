@@ -27,8 +27,14 @@ pub enum ApiError {
         if *estimated { "about " } else { "" }
     )]
     PromptTooLong { tokens: usize, estimated: bool, context: u32 },
-    #[error("this server needs its API key, sent as `Authorization: Bearer KEY`")]
+    #[error("this server needs its API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
     Unauthorized,
+    #[error("this server does not go by the name `{0}`; start it with --allow-host to add a name")]
+    ForeignHost(String),
+    #[error("pages from `{0}` may not use this server; start it with --allow-origin to let them")]
+    ForeignOrigin(String),
+    #[error("the request body did not arrive within {seconds} seconds")]
+    UploadTooSlow { seconds: u64 },
     #[error("there is no such route; /openapi.json lists them")]
     UnknownRoute,
     #[error("this route does not take that method")]
@@ -64,6 +70,9 @@ impl ApiError {
                 (StatusCode::BAD_REQUEST, "context_length_exceeded")
             }
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::ForeignHost(_) => (StatusCode::FORBIDDEN, "host_not_allowed"),
+            Self::ForeignOrigin(_) => (StatusCode::FORBIDDEN, "origin_not_allowed"),
+            Self::UploadTooSlow { .. } => (StatusCode::REQUEST_TIMEOUT, "upload_too_slow"),
             Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),

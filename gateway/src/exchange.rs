@@ -6,13 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, post};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, Sleep, sleep};
 
+use crate::caller::Caller;
 use crate::cluster::{Cluster, Served};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, read_body};
@@ -84,16 +87,23 @@ pub async fn with_fields<T: Send + 'static>(
     offload(true, move || work(&mut Fields::parse(&body)?)).await?
 }
 
-pub async fn answer<W: Writer>(
-    cluster: Arc<Cluster>,
-    body: Body,
-    parse: fn(&mut Fields) -> Result<(Request, W::Shape)>,
-) -> Result<Response> {
+type Parse<W> = fn(&mut Fields) -> Result<(Request, <W as Writer>::Shape)>;
+
+/// The route that generates, for one protocol.
+pub fn answer<W: Writer>(parse: Parse<W>) -> MethodRouter<Arc<Cluster>> {
+    post(move |State(cluster), caller: Caller, body| async move {
+        respond::<W>(cluster, &caller, body, parse).await.inspect_err(|error| caller.fail(error))
+    })
+}
+
+async fn respond<W: Writer>(cluster: Arc<Cluster>, caller: &Caller, body: Body, parse: Parse<W>) -> Result<Response> {
     let body = read_body(body).await?;
     let place = PREPARING.try_acquire().map_err(|_| ApiError::QueueFull)?;
     let large = body.len() > SMALL_BODY_BYTES;
     let (request, shape) = offload(large, move || parse(&mut Fields::parse(&body)?)).await??;
-    let served = find_model(request.model.as_deref(), request.hosted_names, |name| ready(&cluster, name))?;
+    cluster.await_card(request.model.as_deref()).await;
+    let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
+    caller.chose_model(&served.model.name);
     let (streamed, scored, default_max_tokens) =
         (request.stream, request.logprobs.is_some(), cluster.config.max_output_tokens);
     let job =
@@ -102,7 +112,7 @@ pub async fn answer<W: Writer>(
 
     let (id, created) = (format!("{:032x}", fastrand::u128(..)), chrono::Utc::now().timestamp());
     let writer = W::new(shape, Head { id, created, model: job.model.clone(), prompt_tokens: job.work.prompt.len() });
-    let reply = reply::start(&cluster, job).await?;
+    let reply = reply::start(&cluster, caller, job).await?;
     if streamed {
         return Ok(stream_reply(reply, writer, cluster.config.stream_keep_alive));
     }
@@ -110,21 +120,6 @@ pub async fn answer<W: Writer>(
     let large = parts.len() > SMALL_PART_TOKENS || scored && parts.iter().any(is_large);
     let json = offload(large, move || writer.whole(parts).to_string()).await?;
     Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
-}
-
-fn ready(cluster: &Cluster, name: Option<&str>) -> Result<Served> {
-    named(cluster.view().ready()?, name)
-}
-
-pub fn last_served(cluster: &Cluster, name: Option<&str>) -> Result<Served> {
-    named(cluster.view().last_served()?, name)
-}
-
-fn named(served: Served, name: Option<&str>) -> Result<Served> {
-    if name.is_some_and(|name| name != served.model.name) {
-        return Err(ApiError::UnknownModel { served: served.model.name.clone() });
-    }
-    Ok(served)
 }
 
 /// Looks up the model of this name or, if there is none and `hosted_names` allows it, the default one.

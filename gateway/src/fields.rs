@@ -3,33 +3,14 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::body::{Body, HttpBody};
-use futures_util::StreamExt;
+use axum::body::{Body, Bytes, to_bytes};
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, Result};
 
-const MAX_BODY_BYTES: usize = 8 << 20;
-
-/// Most clients read no answer until they have sent everything, so this much is discarded to let them see the 413.
-const MAX_DISCARDED_BYTES: usize = 16 * MAX_BODY_BYTES;
-
-pub async fn read_body(body: Body) -> Result<Vec<u8>> {
-    let too_large = ApiError::BodyTooLarge { limit: MAX_BODY_BYTES };
-    if body.size_hint().lower() > MAX_DISCARDED_BYTES as u64 {
-        return Err(too_large);
-    }
-    let (mut chunks, mut bytes, mut seen) = (body.into_data_stream(), Vec::new(), 0);
-    while seen <= MAX_DISCARDED_BYTES
-        && let Some(chunk) = chunks.next().await
-    {
-        let chunk = chunk.map_err(|error| ApiError::BadRequest(format!("the body cannot be read: {error}")))?;
-        seen += chunk.len();
-        if seen <= MAX_BODY_BYTES {
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-    if seen > MAX_BODY_BYTES { Err(too_large) } else { Ok(bytes) }
+/// The guards have received all of it, within their limits.
+pub async fn read_body(body: Body) -> Result<Bytes> {
+    to_bytes(body, usize::MAX).await.map_err(|error| ApiError::Internal(error.to_string()))
 }
 
 /// The fields of an object that have not been taken yet. A null counts as absent.

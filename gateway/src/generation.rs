@@ -4,12 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use spillway_proto::{EndReason, Ending, Event, GenerateRequest, Request, Token};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
-use crate::cluster::{Cluster, RETRY_PAUSE, SCHEDULER_REMEDY};
+use crate::caller::{Caller, Tokens};
+use crate::cluster::{Cluster, Phase, RETRY_PAUSE};
 use crate::error::{ApiError, Result};
+use crate::model::Model;
+use crate::view::SCHEDULER_REMEDY;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Finish {
@@ -26,16 +31,28 @@ pub enum Step {
 
 /// Dropping it cancels the request.
 pub struct Generation {
+    progress: Progress,
+    closing: BoxFuture<'static, ()>,
+}
+
+struct Progress {
     cluster: Arc<Cluster>,
+    caller: Caller,
+    model: String,
     card_digest: String,
     /// Kept up to date with what has arrived, so that it can be submitted again as it is.
     log: Request,
     link: Option<Link>,
-    resumed: bool,
+    /// A scheduler has queued the request.
+    accepted: bool,
     /// How much longer to try for a scheduler. Only progress renews it, so a crash loop cannot hold a request for ever.
     patience: Duration,
     arrived: VecDeque<Step>,
     outcome: Option<Result<Finish>>,
+    cached: Option<usize>,
+    last_draw: Option<Instant>,
+    /// The reply has reached its end, so that dropping the rest is no hang-up.
+    complete: bool,
 }
 
 struct Link {
@@ -46,13 +63,27 @@ struct Link {
 
 impl Generation {
     /// Returns once a scheduler has queued the request, so that a refusal can still become an HTTP status.
-    pub async fn start(cluster: Arc<Cluster>, card_digest: String, request: Request) -> Result<Self> {
-        let patience = cluster.config.resubmit_deadline;
-        let arrived = VecDeque::new();
-        let mut this =
-            Self { cluster, card_digest, log: request, link: None, resumed: false, patience, arrived, outcome: None };
-        this.submit().await?;
-        match this.outcome.take_if(|outcome| outcome.is_err()) {
+    pub async fn start(cluster: &Arc<Cluster>, caller: &Caller, model: &Model, request: Request) -> Result<Self> {
+        cluster.meters.active.increment(1);
+        let progress = Progress {
+            cluster: cluster.clone(),
+            caller: caller.clone(),
+            model: cluster.view().scheduler_name(model),
+            card_digest: model.digest.clone(),
+            log: Request { origin: Some(caller.origin()), ..request },
+            link: None,
+            accepted: false,
+            patience: cluster.config.resubmit_deadline,
+            arrived: VecDeque::new(),
+            outcome: None,
+            cached: None,
+            last_draw: None,
+            complete: false,
+        };
+        let cluster = cluster.clone();
+        let mut this = Self { progress, closing: async move { cluster.await_phase(Phase::Closing).await }.boxed() };
+        unless(&mut this.closing, this.progress.submit()).await?;
+        match this.progress.outcome.take_if(|outcome| outcome.is_err()) {
             Some(Err(error)) => Err(error),
             _ => Ok(this),
         }
@@ -60,16 +91,43 @@ impl Generation {
 
     /// Must not be called again after an error or [`Step::Finished`].
     pub async fn next(&mut self) -> Result<Step> {
-        let mut closing = self.cluster.closing.subscribe();
-        tokio::select! {
-            biased;
-            _ = closing.wait_for(|closing| *closing) => {
-                Err(ApiError::unavailable("the server is shutting down", "send the request again"))
-            }
-            step = self.step() => step,
-        }
+        let step = unless(&mut self.closing, self.progress.step()).await;
+        step.inspect_err(|error| self.progress.caller.fail(error))
     }
 
+    /// Says that the reply has ended, be it at a stop string with tokens still to come.
+    pub fn conclude(&mut self) {
+        self.progress.complete = true;
+    }
+
+    /// How many of the prompt's tokens the first worker had cached.
+    pub fn cached_tokens(&self) -> usize {
+        self.progress.cached.unwrap_or(0)
+    }
+
+    pub fn span(&self) -> &tracing::Span {
+        self.progress.caller.span()
+    }
+}
+
+/// What has already arrived still goes out.
+async fn unless<T>(closing: &mut BoxFuture<'static, ()>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        result = work => result,
+        () = closing => Err(ApiError::unavailable("the server is shutting down", "send the request again")),
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.cluster.meters.active.decrement(1);
+        let (prompt, generated) = (self.log.prompt.len(), self.log.generated.len());
+        self.caller.end_choice(Tokens { prompt, cached: self.cached.unwrap_or(0), generated }, self.complete);
+    }
+}
+
+impl Progress {
     async fn step(&mut self) -> Result<Step> {
         loop {
             if let Some(step) = self.arrived.pop_front() {
@@ -85,10 +143,8 @@ impl Generation {
                 },
                 None => match self.finish_in_log() {
                     Some(finish) => self.outcome = Some(Ok(finish)),
-                    None => {
-                        self.resumed = true;
-                        self.submit().await?;
-                    }
+                    // Boxed, or each token would pay for moving a future that is so rarely needed.
+                    None => Box::pin(self.submit()).await?,
                 },
             }
         }
@@ -100,42 +156,68 @@ impl Generation {
             ApiError::unavailable("the scheduler was lost and did not come back in time", SCHEDULER_REMEDY)
         })?;
         self.patience = self.patience.saturating_sub(started.elapsed());
+        if std::mem::replace(&mut self.accepted, true) {
+            self.cluster.meters.resubmissions.increment(1);
+            tracing::debug!(parent: self.caller.span(), "the request was submitted again");
+        }
         self.link = Some(link);
         self.apply(first);
         Ok(())
     }
 
     async fn connect(&mut self) -> (Link, Event) {
+        let mut again = self.accepted;
         loop {
-            if self.resumed {
+            if std::mem::replace(&mut again, true) {
                 sleep(RETRY_PAUSE).await;
             }
-            let request =
-                GenerateRequest { request: Some(self.log.clone()), resumed: self.resumed, ..Default::default() };
+            // One task dials for all, so that thousands of waiting requests do not each try with a whole prompt.
+            self.cluster.await_scheduler().await;
+            let request = GenerateRequest {
+                request: Some(self.log.clone()),
+                resumed: self.accepted,
+                model: self.model.clone(),
+                tenant: self.caller.tenant().into(),
+                card_digest: self.card_digest.clone(),
+            };
             if let Ok(mut events) = self.cluster.client().generate(request).await.map(tonic::Response::into_inner)
                 && let Ok(Some(first)) = events.message().await
             {
                 return (Link { events, epoch: first.epoch, attempt: first.attempt }, first);
             }
-            self.resumed = true;
         }
     }
 
     fn apply(&mut self, event: Event) {
-        if self.resumed && self.model_changed() {
-            self.outcome = Some(Err(ApiError::unavailable("the model was replaced during the request", "")));
-            return;
-        }
         match &mut self.link {
             Some(link) if event.epoch == link.epoch && event.attempt >= link.attempt => link.attempt = event.attempt,
             _ => return,
         }
+        let (before, cached) = (self.log.generated.len(), event.cached_tokens);
         let scored = event.prompt_scores.into_iter().all(|token| self.record_score(token));
         if scored && event.tokens.into_iter().all(|token| self.record_draw(token)) {
             self.outcome = event.ending.map(finish);
         } else {
             // Something went missing. A fresh submission takes up where the log ends.
             self.link = None;
+        }
+        self.measure(self.log.generated.len() - before, cached);
+    }
+
+    fn measure(&mut self, drawn: usize, cached: Option<u32>) {
+        let (meters, prompt) = (&self.cluster.meters, self.log.prompt.len());
+        if self.cached.is_none() && (cached.is_some() || !self.arrived.is_empty()) {
+            let cached = *self.cached.insert(prompt.min(cached.unwrap_or(0) as usize));
+            meters.prompt_tokens.increment(prompt as u64);
+            meters.cached_tokens.increment(cached as u64);
+        }
+        if drawn > 0 {
+            let now = Instant::now();
+            meters.generated_tokens.increment(drawn as u64);
+            match self.last_draw.replace(now) {
+                None => meters.first_token.record(now.into_std() - self.caller.arrived()),
+                Some(last) => meters.between_tokens.record_many((now - last) / drawn as u32, drawn),
+            }
         }
     }
 
@@ -177,11 +259,6 @@ impl Generation {
             return Some(Finish::Stop);
         }
         (self.prompt_is_scored() && self.log.generated.len() >= self.log.max_tokens as usize).then_some(Finish::Length)
-    }
-
-    fn model_changed(&self) -> bool {
-        let view = self.cluster.view();
-        view.state.as_ref().is_some_and(|state| !state.card_digest.is_empty() && state.card_digest != self.card_digest)
     }
 }
 

@@ -6,16 +6,17 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use axum::{Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use spillway_proto::{ExpertCounters, Health, Kernel, Phase, WorkerState};
 
-use crate::auth::is_authorized;
-use crate::cluster::{Cluster, Verdict};
+use crate::cluster::Cluster;
+use crate::view::{Entry, Verdict, View};
 
 pub fn routes() -> Router<Arc<Cluster>> {
     Router::new()
         .route("/livez", get(async || Json(json!({"status": "ok"}))))
-        .route("/readyz", get(async |cluster: State<Arc<Cluster>>| brief(cluster.view().verdict().health)))
+        .route("/readyz", get(async |cluster: State<Arc<Cluster>>| brief(readiness(&cluster))))
         .route("/health", get(health))
 }
 
@@ -23,9 +24,18 @@ pub fn routes() -> Router<Arc<Cluster>> {
 pub fn report_to_monitor(cluster: &Arc<Cluster>) {
     let gateway = Arc::downgrade(cluster);
     cluster.config.monitor.follow(move || {
-        let health = gateway.upgrade().map_or(Health::Unavailable, |cluster| cluster.view().verdict().health);
+        let health = gateway.upgrade().map_or(Health::Unavailable, |cluster| readiness(&cluster));
         spillway_telemetry::Readiness::new(health.serves(), health.label())
     });
+}
+
+fn verdict<'a>(cluster: &Cluster, view: &'a View) -> Verdict<'a> {
+    let draining = Verdict::new(Health::Unavailable, "the gateway is shutting down", "use another, or start it again");
+    if cluster.is_draining() { draining } else { view.verdict() }
+}
+
+fn readiness(cluster: &Cluster) -> Health {
+    verdict(cluster, &cluster.view()).health
 }
 
 fn code(health: Health) -> StatusCode {
@@ -38,23 +48,42 @@ fn brief(health: Health) -> (StatusCode, Json<Value>) {
 
 async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (StatusCode, Json<Value>) {
     let view = cluster.view();
-    let Verdict { health, reason, remedy } = view.verdict();
-    if !is_authorized(&cluster.config, &headers) {
+    let Verdict { health, reason, remedy } = verdict(&cluster, &view);
+    if cluster.keys.admit(&headers).is_none() {
         return brief(health);
     }
-    let (state, served) = (view.state.as_ref(), view.last_served().ok());
+    let (state, served) = (view.state.as_ref(), view.last_served(None).ok());
+    let warnings = view
+        .entries()
+        .flat_map(|entry| entry.warnings().iter().map(move |warning| format!("{}: {warning}", entry.name())));
     let report = json!({
         "status": health.label(),
         "reason": non_empty(reason),
         "remedy": non_empty(remedy),
+        "warnings": warnings.collect::<Value>(),
+        "draining": cluster.is_draining(),
         "model": served.as_ref().map(|served| &served.model.name),
         "max_model_len": served.as_ref().map(|served| served.context),
         "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
+        "models": view.entries().map(model).collect::<Value>(),
         "gateway": {"pid": std::process::id()},
         "scheduler": {"pid": state.map(|s| s.scheduler_pid), "queued_requests": state.map(|s| s.queued_requests)},
         "workers": state.iter().flat_map(|state| &state.workers).filter_map(worker).collect::<Value>(),
     });
     (code(health), Json(report))
+}
+
+fn model(entry: Entry<'_>) -> Value {
+    let (Verdict { health, reason, remedy }, served) = (entry.verdict(), entry.served());
+    json!({
+        "name": entry.name(),
+        "status": health.label(),
+        "reason": non_empty(reason),
+        "remedy": non_empty(remedy),
+        "warnings": entry.warnings(),
+        "max_model_len": served.as_ref().map(|served| served.context),
+        "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
+    })
 }
 
 fn worker(state: &WorkerState) -> Option<Value> {
@@ -68,6 +97,7 @@ fn worker(state: &WorkerState) -> Option<Value> {
         // To `kill`, 0 means the caller's whole group, so a lost worker must not be shown with it.
         "pid": (status.pid != 0).then_some(status.pid),
         "device": status.device,
+        "model": non_empty(&state.model),
         "status": status.health().label(),
         "reason": non_empty(&status.reason),
         "remedy": non_empty(&status.remedy),
@@ -83,6 +113,18 @@ fn worker(state: &WorkerState) -> Option<Value> {
             "max_running": capacity.max_running,
             "max_prefill_tokens": capacity.max_prefill_tokens,
             "max_model_len": capacity.max_model_len,
+        })),
+        "cache": status.cache.map(|cache| json!({
+            "running_pages": cache.running_pages,
+            "cached_pages": cache.cached_pages,
+            "backed_pages": cache.backed_pages,
+            "prompt_tokens": cache.prompt_tokens,
+            "cached_tokens": cache.cached_tokens,
+        })),
+        "residency": status.residency.as_ref().map(|residency| json!({
+            "layers": residency.layers,
+            "experts_per_layer": residency.experts_per_layer,
+            "resident": BASE64_STANDARD.encode(&residency.resident),
         })),
         "memory_plan": memory_plan.collect::<Value>(),
         "experts": status.experts.map(experts),

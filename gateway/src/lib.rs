@@ -4,14 +4,16 @@
 //! Beneath those, [`generation`] deals in token ids and hides a lost scheduler.
 
 mod anthropic;
-mod auth;
+mod caller;
 mod chat;
 mod cluster;
 mod config;
+mod connection;
 mod error;
 mod exchange;
 mod fields;
 mod generation;
+mod guard;
 mod health;
 mod model;
 mod offload;
@@ -27,8 +29,10 @@ mod testing;
 mod text;
 mod tokenize;
 mod transcript;
+mod view;
 
 pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat};
 pub use config::Config;
+pub use guard::{AllowedHost, AllowedOrigin};
 pub use model::check_card;
-pub use server::run;
+pub use server::{run, run_interruptibly};

@@ -7,6 +7,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryFutureExt};
 use spillway_proto::Alternative;
 
+use crate::caller::Caller;
 use crate::chat::Piece;
 use crate::cluster::Cluster;
 use crate::error::Result;
@@ -66,10 +67,10 @@ pub struct Usage {
 }
 
 /// Returns once every choice is queued. Each draws with a seed one higher than the last.
-pub async fn start(cluster: &Arc<Cluster>, job: Job) -> Result<Reply> {
+pub async fn start(cluster: &Arc<Cluster>, caller: &Caller, job: Job) -> Result<Reply> {
     let count = job.choices as usize;
     let jobs = std::iter::repeat_n(job, count);
-    let choices = jobs.zip(0..).map(|(job, index)| Choice::start(cluster, job, index).map_ok(Choice::parts));
+    let choices = jobs.zip(0..).map(|(job, index)| Choice::start(cluster, caller, job, index).map_ok(Choice::parts));
     let mut choices = try_join_all(choices).await?;
     Ok(if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() })
 }
@@ -93,7 +94,7 @@ struct Choice {
 }
 
 impl Choice {
-    async fn start(cluster: &Arc<Cluster>, mut job: Job, index: u32) -> Result<Box<Self>> {
+    async fn start(cluster: &Arc<Cluster>, caller: &Caller, mut job: Job, index: u32) -> Result<Box<Self>> {
         if let Some(sampling) = &mut job.work.sampling {
             sampling.seed = sampling.seed.wrapping_add(index.into());
         }
@@ -107,7 +108,7 @@ impl Choice {
             index,
             stop_token_ids: job.work.stop_token_ids.clone(),
             usage: Usage { prompt: job.work.prompt.len(), ..Usage::default() },
-            generation: Generation::start(cluster.clone(), job.model.digest.clone(), job.work).await?,
+            generation: Generation::start(cluster, caller, &job.model, job.work).await?,
             model: job.model,
             fills_context: job.fills_context,
             answered: echo.is_some(),
@@ -212,6 +213,8 @@ impl Choice {
     }
 
     fn end(&mut self, reason: Reason) -> Box<End> {
+        self.generation.conclude();
+        self.usage.cached = self.generation.cached_tokens();
         let mut in_reasoning = false;
         if let Reader::Chat(parser) = &self.reader {
             (self.usage.reasoning, in_reasoning) = (parser.reasoning_tokens(), parser.in_reasoning());
@@ -219,7 +222,7 @@ impl Choice {
         let reason = if self.called && reason != Reason::Length { Reason::Calls } else { reason };
         let notice = (!self.answered && !self.called).then(|| self.why_empty(&reason, in_reasoning));
         if let Some(notice) = &notice {
-            tracing::warn!("{notice}");
+            tracing::warn!(parent: self.generation.span(), "{notice}");
         }
         Box::new(End { reason, usage: self.usage, notice })
     }

@@ -1,60 +1,89 @@
 //! The HTTP server and its routes.
 
 use std::io;
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::middleware::{Next, from_fn, from_fn_with_state};
-use axum::response::Response;
-use axum::serve::ListenerExt;
+use axum::middleware::{from_fn, from_fn_with_state};
 use futures_util::FutureExt;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use crate::auth::is_authorized;
-use crate::cluster::Cluster;
-use crate::error::{ApiError, Result, shape_by_route};
-use crate::{Config, anthropic, health, openai, openapi, responses, tokenize};
+use crate::cluster::{Cluster, Phase};
+use crate::connection::Connections;
+use crate::error::{ApiError, shape_by_route};
+use crate::{Config, anthropic, guard, health, openai, openapi, responses, tokenize};
 
-/// How long running requests may go on after the shutdown signal.
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// How long those that are then cut short have to tell their clients.
+/// How long a connection that was open when the listener closed has to send a request that is already on its way.
+const LAST_CALL: Duration = Duration::from_millis(250);
+/// How long requests that are cut short have to tell their clients.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
-/// Serves HTTP on `listener` until `shutdown` resolves. The scheduler may start later, and may come and go.
-pub async fn run(
+/// Serves HTTP on `listener` until `shutdown` resolves, and then drains. The scheduler may start later, and may come
+/// and go.
+pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> io::Result<()> {
+    run_interruptibly(config, listener, shutdown, std::future::pending()).await
+}
+
+/// As [`run`]. Once `interrupt` resolves, the gateway stops within [`Config::QUICK_DRAIN`], whatever its settings.
+pub async fn run_interruptibly(
     config: Config,
-    listener: std::net::TcpListener,
-    shutdown: impl Future<Output = ()> + Send + 'static,
+    listener: TcpListener,
+    shutdown: impl Future<Output = ()>,
+    interrupt: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let address = config.scheduler.clone();
     let cluster = Arc::new(Cluster::new(config).map_err(|error| {
         io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is no scheduler address: {error}"))
     })?);
     health::report_to_monitor(&cluster);
+    let own = listener.local_addr()?;
+    if !own.ip().to_canonical().is_loopback() && cluster.config.api_keys.is_empty() {
+        tracing::warn!("anyone who can reach {own} can use this server; --api-key would prevent that");
+    }
     listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| {
-        // Tokens are small and milliseconds apart, which Nagle's algorithm would turn into bursts.
-        if let Err(error) = socket.set_nodelay(true) {
-            tracing::debug!(%error, "cannot set TCP_NODELAY");
-        }
-    });
-    let shutdown = shutdown.shared();
-    let server = axum::serve(listener, router(cluster.clone())).with_graceful_shutdown(shutdown.clone());
-    let deadline = async {
-        shutdown.clone().await;
-        sleep(SHUTDOWN_GRACE).await;
-        cluster.closing.send_replace(true);
-        sleep(LAST_WORDS).await;
-    };
+    let listener = tokio::net::TcpListener::from_std(listener)?;
     tokio::select! {
-        result = server => result,
-        () = deadline => Ok(()),
-        never = cluster.follow(shutdown.clone()) => never,
+        () = serve(&cluster, listener, shutdown, interrupt.shared()) => Ok(()),
+        never = cluster.follow() => never,
     }
 }
 
+async fn serve(
+    cluster: &Arc<Cluster>,
+    listener: tokio::net::TcpListener,
+    shutdown: impl Future<Output = ()>,
+    interrupt: impl Future<Output = ()> + Clone,
+) {
+    let connections = Connections::new(cluster.clone(), router(cluster.clone()));
+    let enter = |phase| cluster.phase.send_replace(phase);
+    let delay = async {
+        shutdown.await;
+        enter(Phase::Draining);
+        sleep(cluster.config.drain_delay).await;
+    };
+    tokio::select! {
+        never = connections.accept(&listener) => never,
+        () = delay => {}
+        () = interrupt.clone() => drop(enter(Phase::Draining)),
+    }
+    connections.close(listener);
+    let finished = async {
+        drop(timeout(LAST_CALL, connections.all_ended()).await);
+        enter(Phase::Deaf);
+        connections.all_ended().await;
+    };
+    tokio::select! {
+        () = finished => return,
+        () = sleep(cluster.config.drain_timeout) => {}
+        () = interrupt.then(|()| sleep(Config::QUICK_DRAIN)) => {}
+    }
+    enter(Phase::Closing);
+    drop(timeout(LAST_WORDS, connections.all_ended()).await);
+}
+
+/// A request meets the layers from the last to the first.
 fn router(cluster: Arc<Cluster>) -> Router {
     let wrong_method = async || ApiError::WrongMethod;
     let monitor = cluster.config.monitor.clone();
@@ -66,16 +95,11 @@ fn router(cluster: Arc<Cluster>) -> Router {
         .merge(openapi::routes())
         .fallback(async || ApiError::UnknownRoute)
         .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn_with_state(cluster.clone(), require_key))
+        .layer(from_fn_with_state(cluster.clone(), guard::receive_body))
+        .layer(from_fn_with_state(cluster.clone(), guard::require_key))
         .merge(health::routes().method_not_allowed_fallback(wrong_method))
+        .layer(from_fn_with_state(cluster.clone(), guard::require_own_site))
         .layer(from_fn(shape_by_route))
+        .layer(from_fn_with_state(cluster.clone(), guard::label))
         .with_state(cluster)
-}
-
-async fn require_key(State(cluster): State<Arc<Cluster>>, request: Request, next: Next) -> Result<Response> {
-    if is_authorized(&cluster.config, request.headers()) {
-        Ok(next.run(request).await)
-    } else {
-        Err(ApiError::Unauthorized)
-    }
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::chat::Conversation;
 use crate::cluster::{Cluster, Served};
 use crate::error::Result;
-use crate::exchange::{find_model, last_served, with_fields};
+use crate::exchange::{find_model, with_fields};
 use crate::fields::Fields;
 use crate::model::Model;
 use crate::request::{check_ids, spell_out, untokenizable};
@@ -31,7 +31,7 @@ async fn convert(
     work: fn(&mut Fields, Served) -> Result<Value>,
 ) -> Result<Response> {
     let json = with_fields(body, move |fields| {
-        let served = last_served(&cluster, parameters::model(fields)?.as_deref())?;
+        let served = cluster.view().last_served(parameters::model(fields)?.as_deref())?;
         Ok(work(fields, served)?.to_string())
     });
     Ok(([(CONTENT_TYPE, "application/json")], json.await?).into_response())
@@ -68,7 +68,7 @@ pub async fn count(
     let count = with_fields(body, move |fields| {
         let conversation = parse(fields)?;
         fields.refuse(parameters::UNSUPPORTED)?;
-        let served = find_model(parameters::model(fields)?.as_deref(), true, |name| last_served(&cluster, name))?;
+        let served = find_model(parameters::model(fields)?.as_deref(), true, |name| cluster.view().last_served(name))?;
         Ok(prompt_of(conversation, &served.model)?.len())
     });
     reply["input_tokens"] = count.await?.into();

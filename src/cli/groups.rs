@@ -29,9 +29,8 @@ pub struct ApiFlags {
     /// The HTTP port; 0 takes a free one
     #[arg(long, default_value_t = 1919)]
     pub port: u16,
-    /// The bearer token that clients must send
-    #[arg(long, value_name = "KEY", value_parser = values::word)]
-    pub api_key: Option<String>,
+    #[command(flatten)]
+    pub access: super::AccessFlags,
     /// The output limit of requests that give none [default: the rest of the context]
     #[arg(long, value_name = "TOKENS", value_parser = values::count)]
     pub max_output_tokens: Option<u32>,

@@ -1,5 +1,6 @@
 //! The command line. `serve` is made of the same groups of flags as the roles that it starts.
 
+mod access;
 mod faults;
 mod groups;
 mod operations;
@@ -11,6 +12,7 @@ mod tools;
 use clap::{Parser, Subcommand};
 use tracing::Level;
 
+pub use access::*;
 pub use faults::*;
 pub use groups::*;
 pub use operations::*;

@@ -26,6 +26,24 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
     })
 }
 
+/// Completes on Ctrl-C alone, after which nobody wants to wait.
+pub fn interrupt_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move { interrupt.recv().await.unwrap_or_default() })
+}
+
+/// Raises the soft limit on open files, often 1024, to the hard one. Each client's connection is a file.
+pub fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls touch only `limit`, which outlives them.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
 pub fn ask_to_stop(child: &Child) {
     if let Some(pid) = child.id() {
         // SAFETY: `kill` touches no memory, and a child that has an id is not yet reaped, so the id is still its own.

@@ -37,10 +37,7 @@ async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor
     let metrics_port = monitoring::bind(&args.api.host, &args.monitor)?.map(|free| free.local_addr()).transpose()?;
     let metrics_port = metrics_port.map(|address| address.port());
     let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, metrics_port, supervisor).await?;
-    if !address.ip().is_loopback() && args.api.api_key.is_none() {
-        tracing::warn!("anyone who can reach {address} can use this server; --api-key would prevent that");
-    }
-    announce::follow(security.channel(&scheduler)?, address, &name, args.api.api_key.is_some()).await
+    announce::follow(security.channel(&scheduler)?, address, &name, !args.api.access.api_key.is_empty()).await
 }
 
 /// Starts every role, and returns the scheduler's address and the model's name.

@@ -22,7 +22,7 @@ use crate::tokenize::count;
 pub fn routes() -> Router<Arc<Cluster>> {
     let count = |State(cluster), body| count(cluster, body, parse::conversation, json!({}));
     Router::new()
-        .route("/v1/messages", post(|State(cluster), body| answer::<Message>(cluster, body, parse::request)))
+        .route("/v1/messages", answer::<Message>(parse::request))
         .route("/v1/messages/count_tokens", post(count))
 }
 

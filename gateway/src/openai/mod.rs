@@ -10,7 +10,7 @@ use std::sync::Arc;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
-use axum::routing::{get, post};
+use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
@@ -21,18 +21,18 @@ use self::write::Completion;
 use crate::anthropic;
 use crate::cluster::{Cluster, Served};
 use crate::error::{ApiError, Result};
-use crate::exchange::{answer, last_served};
+use crate::exchange::answer;
 
 pub fn routes() -> Router<Arc<Cluster>> {
     Router::new()
-        .route("/v1/chat/completions", post(|State(cluster), body| answer::<Completion>(cluster, body, parse::chat)))
-        .route("/v1/completions", post(|State(cluster), body| answer::<Completion>(cluster, body, parse::completion)))
+        .route("/v1/chat/completions", answer::<Completion>(parse::chat))
+        .route("/v1/completions", answer::<Completion>(parse::completion))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
 }
 
 async fn list_models(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> Result<Json<Value>> {
-    let models = [last_served(&cluster, None)?];
+    let models = cluster.view().models()?;
     if anthropic::is_client(&headers) {
         return Ok(Json(anthropic::list_models(&models)));
     }
@@ -45,7 +45,7 @@ async fn show_model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
     // No model has a name that is not UTF-8, nor this one.
-    let served = last_served(&cluster, Some(name.as_ref().map_or("\0", |name| name)))?;
+    let served = cluster.view().last_served(Some(name.as_ref().map_or("\0", |name| name)))?;
     Ok(Json(if anthropic::is_client(&headers) { anthropic::describe(&served) } else { describe(&served) }))
 }
 

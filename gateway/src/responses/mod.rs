@@ -25,6 +25,6 @@ pub fn routes() -> Router<Arc<Cluster>> {
         count(cluster, body, |fields| Ok(parse::conversation(fields)?.0), json!({"object": "response.input_tokens"}))
     };
     Router::new()
-        .route("/v1/responses", post(|State(cluster), body| answer::<Response>(cluster, body, parse::request)))
+        .route("/v1/responses", answer::<Response>(parse::request))
         .route("/v1/responses/input_tokens", post(count))
 }

@@ -24,6 +24,7 @@ async fn readiness_follows_the_cluster() {
     expect("loading", 503).await;
     assert_eq!(refusal().await, "the scheduler is starting");
     stage.publish(Health::Unavailable, card());
+    stage.state.send_modify(|state| state.as_mut().unwrap().0.models.clear());
     expect("unavailable", 503).await;
     assert_eq!(refusal().await, "no kernel; remedy: enable one");
     stage.publish(Health::Degraded, card());
@@ -164,8 +165,10 @@ async fn a_request_does_not_resume_on_another_model() {
     stage.publish(Health::Degraded, ModelCard { name: "other".into(), ..card() });
     stage.await_status("degraded").await;
     drop(call);
-    stage.call().await.send(draw(1, "b"));
-    assert_eq!(client.answer().await.json()["error"]["message"], "the model was replaced during the request");
+    let again = stage.call().await;
+    assert_eq!(again.card_digest, card().chunks()[0].digest);
+    again.end(EndReason::Unavailable);
+    assert_eq!(client.answer().await.status, 503);
 }
 
 #[tokio::test]

@@ -40,6 +40,7 @@ pub fn card() -> ModelCard {
 pub struct Call {
     pub request: Request,
     pub resumed: bool,
+    pub card_digest: String,
     pub events: mpsc::UnboundedSender<Event>,
 }
 
@@ -76,9 +77,9 @@ impl Scheduler for Puppet {
 
     async fn generate(&self, request: tonic::Request<GenerateRequest>) -> Answered<Event> {
         self.state.borrow().as_ref().ok_or(Status::unavailable("gone"))?;
-        let GenerateRequest { request, resumed, .. } = request.into_inner();
+        let GenerateRequest { request, resumed, card_digest, .. } = request.into_inner();
         let (events, stream) = mpsc::unbounded_channel();
-        self.calls.send(Call { request: request.unwrap(), resumed, events }).ok();
+        self.calls.send(Call { request: request.unwrap(), resumed, card_digest, events }).ok();
         Ok(Response::new(UnboundedReceiverStream::new(stream).map(Ok).boxed()))
     }
 
@@ -122,14 +123,16 @@ impl Stage {
 
     pub fn publish(&self, health: Health, card: ModelCard) {
         let (reason, remedy) = if health == Health::Unavailable { ("no kernel", "enable one") } else { ("", "") };
-        let state = ClusterState {
+        let model = ModelState {
+            name: card.name.clone(),
             health: health.into(),
             reason: reason.into(),
             remedy: remedy.into(),
             card_digest: card.chunks().remove(0).digest,
             max_model_len: CONTEXT,
-            ..ClusterState::default()
         };
+        let (health, reason, remedy) = (health.into(), reason.into(), remedy.into());
+        let state = ClusterState { health, reason, remedy, models: vec![model], ..ClusterState::default() };
         self.state.send_replace(Some((state, card)));
     }
 
