@@ -89,6 +89,10 @@ impl Caller {
         &self.0.tenant.0
     }
 
+    pub fn reply_id(&self) -> String {
+        self.0.arrival.unique.clone()
+    }
+
     pub fn arrived(&self) -> Instant {
         self.0.arrival.time
     }

@@ -110,7 +110,7 @@ async fn respond<W: Writer>(cluster: Arc<Cluster>, caller: &Caller, body: Body, 
         offload(large || request.may_need_grammar(), move || request.prepare(served, default_max_tokens)).await??;
     drop(place);
 
-    let (id, created) = (format!("{:032x}", fastrand::u128(..)), chrono::Utc::now().timestamp());
+    let (id, created) = (caller.reply_id(), chrono::Utc::now().timestamp());
     let writer = W::new(shape, Head { id, created, model: job.model.clone(), prompt_tokens: job.work.prompt.len() });
     let reply = reply::start(&cluster, caller, job).await?;
     if streamed {

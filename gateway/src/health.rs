@@ -8,7 +8,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use spillway_proto::{ExpertCounters, Health, Kernel, Phase, WorkerState};
+use spillway_proto::{Drafts, ExpertCounters, Health, Kernel, Phase, WorkerState};
 
 use crate::cluster::Cluster;
 use crate::view::{Entry, Verdict, View};
@@ -128,7 +128,12 @@ fn worker(state: &WorkerState) -> Option<Value> {
         })),
         "memory_plan": memory_plan.collect::<Value>(),
         "experts": status.experts.map(experts),
-        "work": status.work.map(|work| json!({"prefill": work.prefill.map(phase), "decode": work.decode.map(phase)})),
+        "work": status.work.map(|work| json!({
+            "prefill": work.prefill.map(phase),
+            "decode": work.decode.map(phase),
+            "lookup_drafts": work.lookup_drafts.map(drafts),
+            "head_drafts": work.head_drafts.map(drafts),
+        })),
         "reads": status.reads.map(|reads| json!({
             "dense_bytes": reads.dense_bytes,
             "expert_bytes": reads.expert_bytes,
@@ -148,6 +153,10 @@ fn phase(phase: Phase) -> Value {
         "context_tokens": phase.context_tokens,
         "experts": phase.experts.map(experts),
     })
+}
+
+fn drafts(drafts: Drafts) -> Value {
+    json!({"drafted": drafts.drafted, "accepted": drafts.accepted})
 }
 
 fn experts(experts: ExpertCounters) -> Value {

@@ -26,6 +26,8 @@ const MAX_ID_BYTES: usize = 128;
 #[derive(Clone)]
 pub struct Arrival {
     pub id: String,
+    /// Unlike a client's id, this is never repeated. Ids that the gateway makes end in it.
+    pub unique: String,
     pub time: Instant,
 }
 
@@ -35,8 +37,8 @@ impl Arrival {
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
         let given = headers.get(ID_HEADERS[0]).and_then(|id| id.to_str().ok());
         let given = given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(plain));
-        let id = given.map_or_else(|| format!("req_{:016x}", fastrand::u64(..)), String::from);
-        Self { id, time: Instant::now() }
+        let unique = format!("{:032x}", fastrand::u128(..));
+        Self { id: given.map_or_else(|| format!("req_{unique}"), String::from), unique, time: Instant::now() }
     }
 }
 
