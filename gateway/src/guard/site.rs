@@ -3,7 +3,7 @@
 //! A page can have a browser send a request to any address, and the browser then names the page in `Origin`. A page
 //! can also have its own name resolve to this server (DNS rebinding), and that name then shows in `Host`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -13,7 +13,6 @@ use axum::http::header::{
     ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
     ACCESS_CONTROL_REQUEST_METHOD, HOST, ORIGIN, VARY,
 };
-use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -76,9 +75,11 @@ fn is_name(text: &str) -> bool {
 
 /// The name or address in `HOST[:PORT]`, in lower case.
 fn host_of(place: &str) -> Option<String> {
-    let authority = Authority::from_str(place).ok().filter(|_| !place.contains('@'))?;
-    let host = authority.host().trim_matches(['[', ']']).trim_end_matches('.');
-    (is_name(host) || host.parse::<IpAddr>().is_ok()).then(|| host.to_ascii_lowercase())
+    let host = place.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(place, |(host, _)| host);
+    match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok().then(|| address.to_ascii_lowercase()),
+        None => is_name(host).then(|| host.trim_end_matches('.').to_ascii_lowercase()),
+    }
 }
 
 fn is_own_host(place: &str, allowed: &[AllowedHost]) -> bool {
