@@ -8,8 +8,9 @@ use super::tools::Callable;
 use crate::chat::Piece;
 use crate::error::ApiError;
 use crate::exchange::{Events, Head, Writer};
+use crate::model::Model;
 use crate::openai::{error_body, logprob_entry};
-use crate::reply::{End, Part, Reason, Usage};
+use crate::reply::{End, Part, Reason, Token, Usage};
 
 pub struct Response {
     shape: Shape,
@@ -18,8 +19,8 @@ pub struct Response {
     /// The items that are done, and the one after them.
     output: Vec<Value>,
     open: Option<Item>,
-    /// Those of the tokens that have yet to yield a piece.
-    logprobs: Vec<Value>,
+    /// The tokens that have yet to yield a piece, if log-probabilities are wanted.
+    unscored: Vec<Token>,
     end: Option<Box<End>>,
 }
 
@@ -30,7 +31,7 @@ impl Writer for Response {
     type Shape = Shape;
 
     fn new(shape: Shape, head: Head) -> Self {
-        Self { shape, head, sequence_number: 0, output: Vec::new(), open: None, logprobs: Vec::new(), end: None }
+        Self { shape, head, sequence_number: 0, output: Vec::new(), open: None, unscored: Vec::new(), end: None }
     }
 
     fn whole(mut self, parts: Vec<Part>) -> Value {
@@ -77,10 +78,10 @@ impl Writer for Response {
 impl Response {
     fn take(&mut self, part: Part, sink: &mut Sink) {
         if self.shape.logprobs {
-            self.logprobs.extend(part.drawn.iter().map(|token| logprob_entry(&self.head.model, token)));
+            self.unscored.extend(part.drawn);
         }
         for piece in part.pieces {
-            let logprobs = std::mem::take(&mut self.logprobs);
+            let mut tokens = std::mem::take(&mut self.unscored);
             match (piece, self.open.as_ref().map(|item| &item.body)) {
                 (Piece::Reasoning(text), Some(Body::Reasoning { .. })) | (Piece::Arguments(text), _) => {
                     self.append(&text, Vec::new(), sink);
@@ -92,7 +93,9 @@ impl Response {
                 (Piece::Text(text), open) => {
                     if !matches!(open, Some(Body::Message)) {
                         self.begin(Body::Message, sink);
+                        drop_markup(&self.head.model, &mut tokens, &text);
                     }
+                    let logprobs = tokens.iter().map(|token| logprob_entry(&self.head.model, token)).collect();
                     self.append(&text, logprobs, sink);
                 }
                 (Piece::Call { id, name }, _) => {
@@ -188,6 +191,18 @@ impl Response {
         }
         response
     }
+}
+
+/// Drops the tokens that come before `text`, such as the one that closed the reasoning.
+fn drop_markup(model: &Model, tokens: &mut Vec<Token>, text: &str) {
+    let spellings: Vec<_> = tokens.iter().map(|token| model.vocabulary.bytes(token.id, false)).collect();
+    let start = spellings.concat().windows(text.len()).rposition(|bytes| bytes == text.as_bytes()).unwrap_or(0);
+    let mut end = 0;
+    let before = spellings.iter().take_while(|spelling| {
+        end += spelling.len();
+        end <= start
+    });
+    tokens.drain(..before.count());
 }
 
 fn usage(Usage { prompt, cached, output, reasoning }: Usage) -> Value {
