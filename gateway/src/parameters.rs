@@ -182,6 +182,7 @@ pub fn tool(fields: &mut Fields, schema: &str) -> Result<Tool> {
         description: fields.string("description")?,
         parameters: fields.schema(schema)?,
         strict: fields.flag("strict")?,
+        found: false,
     })
 }
 

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::chat::Tool;
+
 /// Goes between texts that a client sent apart and that land in one message.
 pub const BREAK: &str = "\n\n";
 
@@ -52,6 +54,14 @@ impl Transcript {
         let last = self.messages.len() - 1;
         &mut self.messages[last]
     }
+}
+
+/// Describes a tool for the result of the search that found it. To list it with the others would change the start of
+/// the prompt, and so leave no prefix to reuse.
+pub fn introduce(tool: &mut Tool) -> String {
+    tool.found = true;
+    let definition = json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
+    format!("You can now call this tool like any other: {definition}")
 }
 
 fn append(field: &mut Value, more: String) {

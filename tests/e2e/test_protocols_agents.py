@@ -55,7 +55,7 @@ def test_claude_code(served):
     )
     worker.say(call("weather", city="Oslo"))
     reply, prompt = ask(3)
-    assert "Looks up the weather" in prompt and reply.content[0].input == {"city": "Oslo"}
+    assert prompt.startswith(again) and "Looks up the weather" in prompt and reply.content[0].input == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -99,7 +99,8 @@ def test_codex(served, stream):
     ]
     worker.say(call("weather", city="Oslo"))
     assert clients.ask("responses", stream, messages=items, **usual).calls == [("weather", {"city": "Oslo"})]
-    assert f"<think>Hm</think>{calls}<|im_end|>\n<|im_start|>tool\n{custom.call_id}: Done" in worker.last_prompt
+    assert worker.last_prompt.startswith(f"{prompt}<think>Hm</think>{calls}<|im_end|>\n<|im_start|>tool\n")
+    assert f"{custom.call_id}: Done" in worker.last_prompt and "Looks up the weather" in worker.last_prompt
 
 
 def test_opencode_and_open_webui(served):

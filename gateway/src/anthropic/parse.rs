@@ -135,13 +135,10 @@ impl History {
     fn result(&mut self, mut block: Fields) -> Result<()> {
         let mut texts = Vec::new();
         for (kind, mut part) in block.parts("content", &["text", "tool_reference"])? {
-            if kind == "text" {
-                texts.push(part.required_string("text")?);
-            } else {
-                let name = part.required_string("tool_name")?;
-                texts.push(format!("The tool {name} is now among your tools."));
-                self.tools.show(name, true);
-            }
+            texts.push(match kind {
+                "text" => part.required_string("text")?,
+                _ => self.tools.find(&part.required_string("tool_name")?),
+            });
         }
         let verdict = if block.flag("is_error")? { "Error: " } else { "" };
         self.transcript.result(block.required_string("tool_use_id")?, format!("{verdict}{}", texts.join(BREAK)));

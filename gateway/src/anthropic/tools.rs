@@ -6,6 +6,7 @@ use crate::chat::{Conversation, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::parameters;
+use crate::transcript::introduce;
 
 const TOOL_SEARCH: &str = "tool_search_tool_";
 
@@ -14,9 +15,10 @@ const LEFT_OUT: [&str; 3] = ["web_search_", "advisor_", TOOL_SEARCH];
 
 #[derive(Default)]
 pub struct Toolbox {
-    tools: Vec<Tool>,
-    /// Whether the model sees a tool, by name. It sees those that are not listed.
-    shown: HashMap<String, bool>,
+    /// Each with whether the model may call it.
+    tools: Vec<(Tool, bool)>,
+    /// Places in `tools`, by name.
+    places: HashMap<String, usize>,
     /// The client counts on the server to find its deferred tools, so the model must see them all.
     searched: bool,
     /// The complaint about the first tool that was left out.
@@ -30,7 +32,7 @@ impl Toolbox {
             this.add(tool)?;
         }
         if this.searched {
-            this.shown.clear();
+            this.tools.iter_mut().for_each(|(_, shown)| *shown = true);
         }
         match this.left_out.take() {
             Some(error) if this.tools.is_empty() => Err(error),
@@ -52,18 +54,37 @@ impl Toolbox {
         if let Some(examples) = fields.take("input_examples") {
             tool.description.get_or_insert_default().push_str(&format!("\nExamples of input: {examples}"));
         }
-        self.show(tool.name.clone(), !fields.flag("defer_loading")?);
-        self.tools.push(tool);
+        // Of two definitions with one name, the later counts.
+        self.show(&tool.name, false);
+        self.places.insert(tool.name.clone(), self.tools.len());
+        self.tools.push((tool, !fields.flag("defer_loading")?));
         Ok(())
     }
 
-    pub fn show(&mut self, name: String, shown: bool) {
-        self.shown.insert(name, shown);
+    fn entry(&mut self, name: &str) -> Option<&mut (Tool, bool)> {
+        self.tools.get_mut(*self.places.get(name)?)
+    }
+
+    fn show(&mut self, name: &str, wanted: bool) {
+        if let Some((_, shown)) = self.entry(name) {
+            *shown = wanted;
+        }
+    }
+
+    /// Takes note that a search has found a tool, and gives what its result tells the model.
+    pub fn find(&mut self, name: &str) -> String {
+        match self.entry(name) {
+            Some((tool, shown @ false)) if !tool.found => {
+                *shown = true;
+                introduce(tool)
+            }
+            _ => format!("Found the tool {name}."),
+        }
     }
 
     pub fn change(&mut self, mut tool: Fields, adds: bool) -> Result<()> {
         match tool.required_word("type", &["tool_reference", "tool_definition"])? {
-            "tool_reference" => self.show(tool.required_string("name")?, adds),
+            "tool_reference" => self.show(&tool.required_string("name")?, adds),
             _ => self.add(tool.object("definition")?)?,
         }
         Ok(())
@@ -82,12 +103,9 @@ impl Toolbox {
             conversation.parallel_tool_calls = choice.boolean("disable_parallel_tool_use")?.map(|single| !single);
         }
         if let ToolChoice::Named(name) = &conversation.tool_choice {
-            self.show(name.clone(), true);
+            self.show(name, true);
         }
-        // Of two definitions with one name, the later counts.
-        let visible = |tool: &Tool| self.shown.insert(tool.name.clone(), false) != Some(false);
-        conversation.tools = self.tools.into_iter().rev().filter(visible).collect();
-        conversation.tools.reverse();
+        conversation.tools = self.tools.into_iter().filter_map(|(tool, shown)| shown.then_some(tool)).collect();
         Ok(())
     }
 }

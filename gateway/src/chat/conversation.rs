@@ -34,6 +34,8 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Calls are made to fit the schema.
     pub strict: bool,
+    /// A message describes it, so the template's list leaves it out and stays as it was before that message.
+    pub found: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -78,7 +78,8 @@ impl Conversation {
         let dialect = &model.dialect;
         let mut messages = std::mem::take(&mut self.messages);
         history::tidy(&mut messages, self.names.messages)?;
-        let mut definitions: Vec<_> = self.tools.iter().map(|tool| tools::definition(tool, dialect)).collect();
+        let listed = self.tools.iter().filter(|tool| !tool.found);
+        let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, dialect)).collect();
         messages.iter_mut().chain(&mut definitions).for_each(|value| model.specials.escape(value));
         let mut instructions = None;
         match dialect.calls.filter(|_| dialect.lacks.tools) {

@@ -153,8 +153,8 @@ impl History {
                 self.transcript.result(item.required_string("call_id")?, output);
             }
             "tool_search_output" => {
-                let found = json!(self.tools.read(&mut item)?);
-                self.transcript.result(item.required_string("call_id")?, format!("Now among your tools: {found}"));
+                let found = self.tools.find(&mut item)?;
+                self.transcript.result(item.required_string("call_id")?, found);
             }
             "additional_tools" => drop(self.tools.read(&mut item)?),
             "configuration_update" => {

@@ -8,6 +8,7 @@ use crate::chat::Tool;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::parameters;
+use crate::transcript::introduce;
 
 /// The one argument of the function that stands for a custom tool.
 pub const CUSTOM_INPUT: &str = "input";
@@ -73,6 +74,14 @@ impl Toolbox {
         Ok(names)
     }
 
+    /// Adds those that a search has found, and gives what its result tells the model.
+    pub fn find(&mut self, fields: &mut Fields) -> Result<String> {
+        let known = self.tools.len();
+        let summary = format!("Found the tools {}.", json!(self.read(fields)?));
+        let lines: Vec<_> = std::iter::once(summary).chain(self.tools[known..].iter_mut().map(introduce)).collect();
+        Ok(lines.join("\n"))
+    }
+
     /// A namespace's `purpose` goes before the description of its first tool.
     fn add(&mut self, mut fields: Fields, namespace: Option<&str>, purpose: Option<String>) -> Result<String> {
         let (kind, mut tool) = match fields.string("type")?.as_deref() {
@@ -80,7 +89,7 @@ impl Toolbox {
             Some("custom") => (Kind::Custom, custom(&mut fields)?),
             Some(TOOL_SEARCH) => {
                 let (description, parameters) = (fields.string("description")?, fields.schema("parameters")?);
-                (Kind::Search, Tool { name: TOOL_SEARCH.into(), description, parameters, strict: false })
+                (Kind::Search, Tool { name: TOOL_SEARCH.into(), description, parameters, ..Tool::default() })
             }
             _ => return Err(foreign(&fields)),
         };
