@@ -17,6 +17,7 @@ const WAITS: &[f64] = &[0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5
 const GAPS: &[f64] = &[0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10., 30.];
 
 const OUTCOMES: &[&str] = &["ok", "cancelled", "invalid", "overloaded", "unavailable", "failed"];
+const DRAFTERS: &[&str] = &["lookup", "head"];
 const HEALTHS: &[&str] = &["loading", "ok", "degraded", "unavailable"];
 
 #[derive(Clone, Copy)]
@@ -113,6 +114,10 @@ families! {
         WORKER_HEALTH = "spillway_worker_health", Kind::Gauge, "health" in HEALTHS;
         /// Steps run.
         STEPS = "spillway_steps_total", Kind::Counter, "phase" in &["prefill", "decode"];
+        /// Tokens drafted for speculative decoding.
+        DRAFTED_TOKENS = "spillway_drafted_tokens_total", Kind::Counter, "source" in DRAFTERS;
+        /// Drafted tokens that were accepted.
+        ACCEPTED_DRAFTS = "spillway_accepted_drafts_total", Kind::Counter, "source" in DRAFTERS;
     }
 }
 
