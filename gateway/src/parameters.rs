@@ -31,7 +31,11 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("dry_multiplier", &["0"]),
     ("xtc_probability", &["0"]),
     ("repeat_last_n", &["-1"]),
+    ("no_repeat_ngram_size", &["0"]),
     ("min_tokens", &["0"]),
+    ("max_new_tokens", &[]),
+    ("n_predict", &["-1"]),
+    ("num_predict", &["-1"]),
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
     ("stop_token_ids", &["[]"]),
@@ -57,6 +61,9 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
     ("json_schema", &[]),
+    ("regex", &[]),
+    ("ebnf", &[]),
+    ("output_config", &["{}"]),
     ("grammar", &[r#""""#]),
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
@@ -68,17 +75,17 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("thinking_budget", &[]),
     ("verbosity", &[r#""medium""#]),
     ("chat_template", &[]),
+    ("add_generation_prompt", &["true"]),
     ("continue_final_message", &["false"]),
 ];
 
 /// Reads the common parameters and refuses the unsupported, so a protocol calls it once it has taken its own.
-/// `limits` are the names of the output limit, of which the first given wins.
-pub fn request(fields: &mut Fields, input: Input, limits: &[&str], echo: bool) -> Result<Request> {
+pub fn request(fields: &mut Fields, input: Input, echo: bool) -> Result<Request> {
     fields.refuse(UNSUPPORTED)?;
     // With no token to draw, a request is good only for scoring its prompt.
     let least = if echo { 0 } else { 1 };
     let mut max_tokens = None;
-    for name in limits {
+    for name in ["max_completion_tokens", "max_output_tokens", "max_tokens"] {
         max_tokens = max_tokens.or(fields.count(name, least..=i64::MAX)?);
     }
     Ok(Request {

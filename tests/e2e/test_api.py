@@ -1,11 +1,14 @@
-"""The OpenAI routes, through the official client."""
+"""A real model, through the official clients."""
 
 import http.client
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
 import openai
+import pydantic
 import pytest
 
 import harness
@@ -66,6 +69,28 @@ def test_the_clients_stream_helper_assembles_text_parts_and_logprobs(client):
     whole = chat(client, **settings).choices[0]
     assert (streamed.message.content, streamed.finish_reason) == (whole.message.content, "length")
     assert streamed.logprobs.model_dump() == whole.logprobs.model_dump()
+
+
+class Verdict(pydantic.BaseModel):
+    country: Literal["France"]
+    in_europe: bool
+
+
+def test_the_protocols_agree_and_each_client_parses_its_own_format(server, client):
+    greedy = {"model": MODEL, "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as other:
+        message = other.messages.create(**greedy, messages=QUESTION, max_tokens=99)
+        response, choice = client.responses.create(**greedy, input=QUESTION), chat(client).choices[0]
+        assert message.content[0].text == response.output_text == choice.message.content
+        assert response.usage.input_tokens_details.cached_tokens > 0
+        verdicts = [
+            other.messages.parse(**greedy, messages=QUESTION, max_tokens=99, output_format=Verdict).parsed_output,
+            client.responses.parse(**greedy, input=QUESTION, text_format=Verdict).output_parsed,
+            client.chat.completions.parse(**greedy, messages=QUESTION, response_format=Verdict)
+            .choices[0]
+            .message.parsed,
+        ]
+    assert [verdict.country for verdict in verdicts] == ["France"] * 3
 
 
 def test_completions_streamed_and_whole(client):

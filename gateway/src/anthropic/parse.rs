@@ -19,7 +19,7 @@ const UNSUPPORTED: &[(&str, &[&str])] =
 
 pub fn request(fields: &mut Fields) -> Result<(Request, ())> {
     let input = Input::Chat(Box::new(conversation(fields)?));
-    Ok((Request { hosted_names: true, ..parameters::request(fields, input, &["max_tokens"], false)? }, ()))
+    Ok((Request { hosted_names: true, ..parameters::request(fields, input, false)? }, ()))
 }
 
 pub fn conversation(fields: &mut Fields) -> Result<Conversation> {

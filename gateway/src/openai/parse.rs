@@ -47,7 +47,7 @@ fn either(fields: &mut Fields, api: Api, input: Input, logprobs: Option<u32>) ->
     // To keep the best n of n is to keep them all.
     fields.refuse(&[("best_of", &["1", &choices.to_string()])])?;
     let echo = api == Api::Completions && fields.flag("echo")?;
-    let request = parameters::request(fields, input, &["max_completion_tokens", "max_tokens"], echo)?;
+    let request = parameters::request(fields, input, echo)?;
     let shape = Shape {
         api,
         choices,

@@ -41,7 +41,7 @@ pub fn request(fields: &mut Fields) -> Result<(Request, Shape)> {
     let top = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let logprobs = (top > 0 || includes("message.output_text.logprobs")).then_some(top);
     let input = Input::Chat(Box::new(conversation));
-    let request = parameters::request(fields, input, &["max_output_tokens", "max_tokens"], false)?;
+    let request = parameters::request(fields, input, false)?;
     let encrypted_reasoning = includes("reasoning.encrypted_content");
     let shape = Shape { settings, callables, logprobs: logprobs.is_some(), encrypted_reasoning };
     Ok((Request { hosted_names: true, logprobs, ..request }, shape))
