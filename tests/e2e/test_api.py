@@ -77,16 +77,18 @@ class Verdict(pydantic.BaseModel):
 
 
 def test_the_protocols_agree_and_each_client_parses_its_own_format(server, client):
+    # Longer than a page of the cache.
+    messages = [{"role": "system", "content": "You answer questions about geography. " * 10}, *QUESTION]
     greedy = {"model": MODEL, "extra_body": {"temperature": 0}}
     with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as other:
-        message = other.messages.create(**greedy, messages=QUESTION, max_tokens=99)
-        response, choice = client.responses.create(**greedy, input=QUESTION), chat(client).choices[0]
+        message = other.messages.create(**greedy, messages=messages, max_tokens=99)
+        response, choice = client.responses.create(**greedy, input=messages), chat(client, messages=messages).choices[0]
         assert message.content[0].text == response.output_text == choice.message.content
         assert response.usage.input_tokens_details.cached_tokens > 0
         verdicts = [
-            other.messages.parse(**greedy, messages=QUESTION, max_tokens=99, output_format=Verdict).parsed_output,
-            client.responses.parse(**greedy, input=QUESTION, text_format=Verdict).output_parsed,
-            client.chat.completions.parse(**greedy, messages=QUESTION, response_format=Verdict)
+            other.messages.parse(**greedy, messages=messages, max_tokens=99, output_format=Verdict).parsed_output,
+            client.responses.parse(**greedy, input=messages, text_format=Verdict).output_parsed,
+            client.chat.completions.parse(**greedy, messages=messages, response_format=Verdict)
             .choices[0]
             .message.parsed,
         ]
