@@ -8,13 +8,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::settings::one_or_many;
-use crate::{Error, Result, Settings, files};
+use crate::{Error, Result, Settings, files, tekken};
 
 /// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Card {
-    /// The bytes of `tokenizer.json`.
+    /// The bytes of `tokenizer.json`, corrected if it is one of Mistral's with the wrong split pattern.
     pub tokenizer: Vec<u8>,
     /// The tokenizer's largest id plus one.
     pub vocabulary: usize,
@@ -45,14 +45,16 @@ impl Card {
         let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         let generation = Settings::read_optional(&folder.join("generation_config.json"))?;
         let special_tokens = special_tokens(folder, &settings)?;
-        let eos = special_tokens.get("eos_token").and_then(|eos| tokenizer.tokens().find(|(text, _)| text == eos));
-        let mut stop_ids: BTreeSet<u32> = eos.map(|(_, id)| id as u32).into_iter().collect();
+        let id_of = |wanted: &str| tokenizer.tokens().find(|(text, _)| *text == wanted).map(|(_, id)| id);
+        let corrected = tekken::is_tekken(largest, id_of).then(|| tekken::corrected(&text)).flatten();
+        let eos = special_tokens.get("eos_token").and_then(|eos| id_of(eos));
+        let mut stop_ids: BTreeSet<u32> = eos.map(|id| id as u32).into_iter().collect();
         stop_ids.extend(eos_ids(config, largest)?);
         stop_ids.extend(eos_ids(&generation, largest)?);
 
         let temperature = temperature(&generation, "temperature")?;
         Ok(Self {
-            tokenizer: text.into_bytes(),
+            tokenizer: corrected.unwrap_or(text).into_bytes(),
             vocabulary: largest as usize + 1,
             chat_template: chat_template(folder, &settings)?,
             special_tokens,

@@ -14,6 +14,7 @@ mod names;
 mod quantized;
 mod settings;
 mod shards;
+mod tekken;
 mod tensor;
 mod weights;
 

@@ -23,6 +23,7 @@ pub use catalog::GgufModel;
 pub use config::INTERLEAVED_HEADS;
 pub use names::ROTARY_DIVISORS;
 pub use shards::find_gguf;
+pub(crate) use splitting::Family;
 
 use crate::{Card, Result, Settings};
 

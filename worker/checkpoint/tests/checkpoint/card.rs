@@ -92,3 +92,21 @@ fn a_tokenizer_is_required() {
     assert_refused(Checkpoint::open(folder.path()).unwrap().card(), &["tokenizer.json", "missing"]);
     assert_refused(card(&[("tokenizer.json", json!({"model": {"vocab": {}}}))]), &["tokenizer.json", "empty"]);
 }
+
+#[test]
+fn only_a_tekken_vocabulary_has_its_split_pattern_replaced() {
+    let is_changed = |model_type: &str, first_mark: u32, largest: u32| {
+        let marks = json!([{"id": first_mark, "content": "[INST]"}, {"id": first_mark + 1, "content": "[/INST]"}]);
+        let split = json!({"type": "Split", "pattern": {"Regex": r"\p{L}+|\p{N}"}});
+        let tokenizer = json!({
+            "added_tokens": marks,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, {"type": "ByteLevel"}]},
+            "model": {"vocab": {"a": largest}},
+        });
+        let files = [("tokenizer.json", tokenizer.clone()), ("config.json", json!({"model_type": model_type}))];
+        card(&files).unwrap().tokenizer != tokenizer.to_string().as_bytes()
+    };
+    assert!(is_changed("mistral", 3, 131_071) && is_changed("llama", 3, 131_071));
+    assert!(!is_changed("qwen3_moe", 151_669, 151_642) && !is_changed("mistral", 151_669, 151_642));
+    assert!(!is_changed("mistral", 3, 32_767));
+}
