@@ -13,6 +13,8 @@ import hashlib
 import math
 import os
 import queue
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +25,6 @@ from typing import Any, Self
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from grpc_tools import protoc
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import harness
@@ -41,8 +42,9 @@ def compile_protos() -> SimpleNamespace:
     root = harness.ROOT / "proto"
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "descriptors.bin")
-        sources = map(str, root.rglob("*.proto"))
-        assert protoc.main(["protoc", f"-I{root}", "--include_imports", f"--descriptor_set_out={out}", *sources]) == 0
+        # It runs apart, as loading torch into a process that has loaded protoc aborts it.
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{root}", "--include_imports"]
+        subprocess.run([*protoc, f"--descriptor_set_out={out}", *map(str, root.rglob("*.proto"))], check=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
     pool = descriptor_pool.DescriptorPool()
     names: dict[str, Any] = {}
