@@ -53,6 +53,16 @@ pub struct Bandwidths {
 pub struct Work {
     pub prefill: Phase,
     pub decode: Phase,
+    #[serde(default)]
+    pub lookup_drafts: Drafts,
+    #[serde(default)]
+    pub head_drafts: Drafts,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct Drafts {
+    pub drafted: f64,
+    pub accepted: f64,
 }
 
 /// Counters, held as floats since all that is done with them is arithmetic.
@@ -81,23 +91,42 @@ impl Health {
             let then = earlier.workers.iter().find(|other| other.id == worker.id).and_then(|other| other.work);
             let then = then.filter(|then| then.tokens() <= now.tokens()).unwrap_or_default();
             let less = |now: f64, then: f64| (now - then).max(0.0);
-            Some((
-                worker,
-                Work { prefill: now.prefill.zip(then.prefill, less), decode: now.decode.zip(then.decode, less) },
-            ))
+            Some((worker, now.zip(then, less)))
         })
     }
 }
 
 impl Work {
+    /// Without the drafts that were rejected.
     pub fn tokens(&self) -> f64 {
-        self.prefill.tokens + self.decode.tokens
+        let Drafts { drafted, accepted } = self.drafts();
+        self.prefill.tokens + self.decode.tokens - (drafted - accepted)
+    }
+
+    /// From both sources.
+    pub fn drafts(&self) -> Drafts {
+        self.lookup_drafts.zip(self.head_drafts, |a, b| a + b)
+    }
+
+    /// Combines each counter with its like.
+    pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+        Self {
+            prefill: self.prefill.zip(other.prefill, &combine),
+            decode: self.decode.zip(other.decode, &combine),
+            lookup_drafts: self.lookup_drafts.zip(other.lookup_drafts, &combine),
+            head_drafts: self.head_drafts.zip(other.head_drafts, &combine),
+        }
+    }
+}
+
+impl Drafts {
+    fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+        Self { drafted: combine(self.drafted, other.drafted), accepted: combine(self.accepted, other.accepted) }
     }
 }
 
 impl Phase {
-    /// Combines each counter with its like.
-    pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
+    fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
         Self {
             steps: combine(self.steps, other.steps),
             tokens: combine(self.tokens, other.tokens),

@@ -10,7 +10,7 @@ use super::{
     POLL,
     case::Case,
     client::{Client, Timing},
-    health::{Health, Phase},
+    health::{Drafts, Health, Phase, Work},
     limit::{Limit, limit},
 };
 
@@ -27,6 +27,8 @@ pub struct Figures {
     pub prefill_tok_s: f64,
     pub prefill: Traffic,
     pub decode: Traffic,
+    /// In all the timed rounds.
+    pub drafts: Drafts,
     pub limit: Option<Limit>,
     pub share_of_limit: Option<f64>,
     /// Whether the workers ran just the tokens that were asked for.
@@ -58,9 +60,10 @@ pub async fn measure(client: &Client, case: Case, rounds: u32, vocabulary: u32) 
     let after = counters_after(client, &before, rows).await?;
 
     let work = || after.work_since(&before);
-    let add = |sum: Phase, phase| sum.zip(phase, |a, b| a + b);
-    let prefill = work().map(|(_, work)| work.prefill).fold(Phase::default(), add);
-    let decode = work().map(|(_, work)| work.decode).fold(Phase::default(), add);
+    let total = work().fold(Work::default(), |sum, (_, work)| sum.zip(work, |a, b| a + b));
+    let drafts = total.drafts();
+    // The limit is in steps, and an accepted draft took none.
+    let stepped = (total.decode.tokens - drafts.drafted) / (total.decode.tokens - drafts.drafted + drafts.accepted);
     let limit = limit(
         work().filter_map(|(worker, work)| Some((worker.reads?, worker.bandwidths.unwrap_or_default(), work.decode))),
     );
@@ -74,11 +77,12 @@ pub async fn measure(client: &Client, case: Case, rounds: u32, vocabulary: u32) 
         total_tok_s: median(timed.iter().map(|round| tokens_out / round.seconds)),
         first_token_ms: 1000.0 * first_token,
         prefill_tok_s: f64::from(case.prompt) / first_token,
-        prefill: traffic(&prefill),
-        decode: traffic(&decode),
-        share_of_limit: limit.as_ref().and_then(|limit| Some(decode_tok_s? / limit.decode_tok_s?)),
+        prefill: traffic(&total.prefill),
+        decode: traffic(&total.decode),
+        drafts,
+        share_of_limit: limit.as_ref().and_then(|limit| Some(stepped * decode_tok_s? / limit.decode_tok_s?)),
         limit,
-        undisturbed: prefill.tokens + decode.tokens == rows,
+        undisturbed: total.tokens() == rows,
     })
 }
 

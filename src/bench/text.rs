@@ -1,7 +1,7 @@
 //! The figures as tables.
 
 use super::{
-    health::Worker,
+    health::{Drafts, Worker},
     measure::{Figures, Traffic},
 };
 use crate::report::printable;
@@ -29,6 +29,14 @@ pub fn report(model: &str, rounds: u32, workers: &[Worker], cases: &[Figures]) -
         rows if rows.is_empty() => "No expert cache was in use, so there is no hit rate and no PCIe traffic.".into(),
         rows => table(["case", "experts in", "hit rate", "PCIe MB/token", "CPU MB/token"], rows),
     });
+
+    let drafts = Vec::from_iter(cases.iter().filter(|case| case.drafts.drafted > 0.0).map(|case| {
+        let Drafts { drafted, accepted } = case.drafts;
+        [case.case.clone(), drafted.to_string(), cell(Some(accepted / drafted), 100.0, "%")]
+    }));
+    if !drafts.is_empty() {
+        parts.push(table(["case", "tokens drafted", "accepted"], drafts));
+    }
 
     let limits = cases.iter().filter_map(|case| {
         let limit = case.limit.as_ref()?;

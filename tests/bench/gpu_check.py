@@ -2,6 +2,7 @@
 """Run the accuracy checks or the speed cases of docs/performance.md on a GPU host.
 
     gpu_check.py golden CHECKPOINT [SETUP...]     on synth_checkpoint.py's output with --layers 8
+    gpu_check.py same CHECKPOINT [SETUP...]       on the same, with --deterministic: every bit must agree
     gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, or on synth_gguf.py's
 
 Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
@@ -9,8 +10,10 @@ Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN n
 
 import argparse
 import contextlib
+import hashlib
 import json
 import os
+import random
 import shlex
 import signal
 import socket
@@ -39,11 +42,21 @@ GOLDEN = {
 GOLDEN_FLAGS = "--max-running-requests 64 --num-tokens 40000 --moe-cpu-threads 2"
 GOLDEN_RUNS = [("synth-8-layers", 1), ("synth-8-layers", 8), ("synth-8-layers", 64), ("synth-8-layers-long", 1)]
 
+# The last has too few pages of its own for the long prompt, and borrows from the expert cache.
+SAME = {
+    "plain": "--moe-strategy resident --num-tokens 70000 --speculation off --no-prefix-cache",
+    "drafts": "--moe-strategy resident --num-tokens 70000 --draft-tokens 3 --max-prefill-length 1000",
+    "offload": "--moe-cache-size 300 --num-tokens 70000",
+    "streamed": "--moe-cache-size 100 --num-tokens 70000",
+    "borrowing": "--vram-limit 4GiB",
+}
+
 CACHED_30 = "--moe-cache-size 3072 --num-tokens 70000 --vram-limit 16GiB"
 SPEED = {
-    "30%": (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1"),
+    "30%": (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1 32768+64:4:1"),
     "10%": ("--moe-cache-size 1024 --num-tokens 70000 --vram-limit 10GiB", "512:256:1"),
     "all": ("--num-tokens 70000", "512:256:1 512:128:64 8192:4:1"),
+    "16GiB": ("--vram-limit 16GiB", "512:256:1 65000:256:1 512:256:1"),
     "30%-offload": (f"{CACHED_30} --moe-strategy offload", "512:256:1"),
     "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
     "9GiB": ("--moe-cache-mem 9GiB --num-tokens 70000 --vram-limit 16GiB", "512:256:1 8192:4:1"),
@@ -83,6 +96,12 @@ def script(name: str, *arguments: object) -> tuple[bool, str]:
     return done.returncode == 0, (done.stdout + done.stderr[-300:]).strip()
 
 
+def complete(port: int, body: dict[str, Any]) -> Any:
+    url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=240) as reply:
+        return json.load(reply)["choices"][0]
+
+
 def memory(port: int) -> str:
     """What the worker holds on the host, and what is in use on the whole card."""
     status = Path(f"/proc/{health(port)['workers'][0]['pid']}/status").read_text().splitlines()
@@ -102,6 +121,23 @@ def golden(checkpoint: Path, setup: str, extra: str) -> bool:
     return passed
 
 
+def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
+    """Digests of some replies: one after another, and then all at once on cached prefixes."""
+    seeded = random.Random(1)
+    prompts = [seeded.choices(range(2, 248000), k=length) for length in (1, 5, 70, 300, 2000, 9000, 50000)]
+    common = {"max_tokens": 100, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
+    # Few ids make a text that repeats, so that lookups are accepted.
+    repeats = {"prompt": [5], "logit_bias": {"5": 40, "6": 40}}
+    bodies = [common | body for body in [repeats, *({"prompt": prompt} for prompt in prompts)]]
+    with serving(checkpoint, f"{SAME[setup]} --deterministic {extra}") as port, ThreadPoolExecutor(8) as pool:
+        runs = [list(each(lambda body: complete(port, body), bodies)) for each in (map, pool.map)]
+        worker = health(port)["workers"][0]
+    digests = {hashlib.sha256(json.dumps(run).encode()).hexdigest()[:12] for run in runs}
+    drafts = {source: worker["work"][f"{source}_drafts"] for source in ("lookup", "head")}
+    print(f"{setup}: {digests} {drafts} {worker['cache']} {worker['experts']}", flush=True)
+    return digests
+
+
 def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
     flags, usual = SPEED[setup]
     # synth_gguf.py's file has no config.json, and the usual vocabulary.
@@ -109,15 +145,16 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
     vocabulary = config.get("text_config", config)["vocab_size"]
     passed, began = True, time.monotonic()
     with serving(checkpoint, f"{flags} {extra}") as port:
-        body = json.dumps({"prompt": "t5", "max_tokens": 1}).encode()
-        url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
-        urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=60).close()
+        complete(port, {"prompt": "t5", "max_tokens": 1})
         print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
         for case in (cases or usual).split():
             before = health(port)["workers"][0]["experts"]
-            ok, text = script("serve_bench.py", port, case, "--rounds", rounds, "--vocabulary", vocabulary)
-            counted = {name: count - before[name] for name, count in health(port)["workers"][0]["experts"].items()}
-            print(f"{setup}: {text} {counted}", flush=True)
+            prefix, _, sizes = case.partition("@")[0].rpartition("+")
+            options = ["--prefix", prefix or 0, "--settings", case.partition("@")[2] or "{}", "--rounds", rounds]
+            ok, text = script("serve_bench.py", port, sizes, *options, "--vocabulary", vocabulary)
+            worker = health(port)["workers"][0]
+            counted = {name: count - before[name] for name, count in worker["experts"].items()}
+            print(f"{setup}: {case}: {text} {counted}, {worker['cache']['backed_pages']} pages", flush=True)
             passed &= ok
         print(f"{setup}: {memory(port)}", flush=True)
     return passed
@@ -125,19 +162,24 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["golden", "speed"])
+    parser.add_argument("command", choices=["golden", "same", "speed"])
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("setups", nargs="*")
     parser.add_argument("--flags", default="", help="more flags for every server, as --flags='--one 1'")
-    parser.add_argument("--cases", help="speed cases to run instead of each setup's own")
+    parser.add_argument("--cases", help="speed cases to run instead of each setup's own, as [PREFIX+]CASE[@JSON]")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    known = GOLDEN if args.command == "golden" else SPEED
+    known = {"golden": list(GOLDEN), "same": list(SAME), "speed": list(SPEED)}[args.command]
     if unknown := set(args.setups) - set(known):
         parser.error(f"no setup {', '.join(unknown)}; there are {', '.join(known)}")
 
+    digests: set[str] = set()
+
     def run(setup: str) -> bool:
         try:
+            if args.command == "same":
+                digests.update(same(args.checkpoint, setup, args.flags))
+                return len(digests) == 1
             if args.command == "golden":
                 return golden(args.checkpoint, setup, args.flags)
             return speed(args.checkpoint, setup, args.flags, args.cases, args.rounds)
@@ -146,7 +188,7 @@ def main() -> None:
             return False
 
     # Accuracy checks share the card; timings have it alone.
-    with ThreadPoolExecutor(len(known) if args.command == "golden" else 1) as pool:
+    with ThreadPoolExecutor(1 if args.command == "speed" else len(known)) as pool:
         sys.exit(not all(list(pool.map(run, args.setups or known))))
 
 

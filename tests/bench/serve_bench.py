@@ -9,6 +9,8 @@ asked for fails the run (some servers return one fewer).
   decode_tok_s   per request: (output tokens - 1) / (time of last token - time of first)
   total_tok_s    all output tokens of the round / the round's wall time
   prefill_tok_s  prompt tokens / time to first token (meaningful at concurrency 1)
+
+With `--prefix N`, all prompts start with the same N further tokens, which a request before the case has sent.
 """
 
 import argparse
@@ -18,18 +20,19 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from typing import Any
 
 
 def connect(port: int) -> http.client.HTTPConnection:
     return http.client.HTTPConnection("127.0.0.1", port, timeout=240)
 
 
-def complete(port: int, model: str, prompt: str, output_tokens: int) -> tuple[float, float, int]:
+def complete(port: int, settings: dict[str, Any], prompt: str, output_tokens: int) -> tuple[float, float, int]:
     """Seconds from sending the request to its first and to its last token, and the token count."""
     body = {
-        "model": model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True,
+        "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True,
         "temperature": 1.0, "top_p": 1.0, "stream": True, "stream_options": {"include_usage": True},
-    }  # fmt: skip
+    } | settings  # fmt: skip
     connection = connect(port)
     start = time.perf_counter()
     connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
@@ -49,12 +52,16 @@ def complete(port: int, model: str, prompt: str, output_tokens: int) -> tuple[fl
     return arrivals[0], arrivals[-1], usage["completion_tokens"]
 
 
-def run_round(port: int, model: str, vocabulary: int, case: str) -> dict[str, float]:
+def noise(vocabulary: int, tokens: int) -> str:
+    return " ".join(f"t{random.randrange(2, vocabulary)}" for _ in range(tokens))
+
+
+def run_round(port: int, settings: dict[str, Any], vocabulary: int, case: str, prefix: str) -> dict[str, float]:
     prompt_tokens, output_tokens, clients = (int(size) for size in case.split(":"))
-    prompts = [" ".join(f"t{random.randrange(2, vocabulary)}" for _ in range(prompt_tokens)) for _ in range(clients)]
+    prompts = [f"{prefix} {noise(vocabulary, prompt_tokens)}".strip() for _ in range(clients)]
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        times = list(pool.map(lambda prompt: complete(port, model, prompt, output_tokens), prompts))
+        times = list(pool.map(lambda prompt: complete(port, settings, prompt, output_tokens), prompts))
     wall = time.perf_counter() - start
     first = median(first for first, _, _ in times)
     return {
@@ -71,12 +78,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vocabulary", type=int, default=248000, help="151936 for the qwen3-30b-a3b shape")
+    parser.add_argument("--prefix", type=int, default=0)
+    parser.add_argument("--settings", type=json.loads, default={}, help="more fields for every request, as JSON")
     args = parser.parse_args()
     connection = connect(args.port)
     connection.request("GET", "/v1/models")
-    model = json.load(connection.getresponse())["data"][0]["id"]
+    settings = {"model": json.load(connection.getresponse())["data"][0]["id"]} | args.settings
     for case in args.cases:
-        rounds = [run_round(args.port, model, args.vocabulary, case) for _ in range(args.rounds + 1)][1:]
+        if prefix := noise(args.vocabulary, args.prefix):
+            complete(args.port, settings, prefix, 1)
+        rounds = [run_round(args.port, settings, args.vocabulary, case, prefix) for _ in range(args.rounds + 1)][1:]
         medians = {key: round(median(r[key] for r in rounds), 1) for key in rounds[0]}
         print(json.dumps({"case": case, **medians}), flush=True)
 

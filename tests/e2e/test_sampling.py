@@ -70,6 +70,8 @@ def test_min_p_keeps_what_transformers_keeps(tiny):
     top = logits[0].topk(5).values
     min_p = (top[3:].mean() - top[0]).exp().item()
     with ThreadPoolExecutor(8) as pool:
-        draws = pool.map(lambda seed: complete(server, max_tokens=1, temperature=1.5, min_p=min_p, seed=seed), range(64))
+        draws = pool.map(
+            lambda seed: complete(server, max_tokens=1, temperature=1.5, min_p=min_p, seed=seed), range(64)
+        )
         drawn = {choice["token_ids"][0] for choice in draws}
     assert drawn == set(MinPLogitsWarper(min_p)(None, logits)[0].isfinite().nonzero().flatten().tolist())

@@ -1,0 +1,149 @@
+"""Drafts from a head and from the prompt: against transformers' MtpModel, and against the same server without them."""
+
+import json
+import random
+from statistics import mean
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import checkpoints
+import heads
+from device import ALLOWANCE, FLAGS
+from harness import serve
+
+COMMON = (*FLAGS, "--num-tokens", 4096)
+
+
+def complete(server, prompt, count, **settings):
+    body = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "return_token_ids": True} | settings
+    reply = server.post("/v1/completions", body)
+    assert reply.status == 200, reply.text
+    return reply.json()["choices"][0]["token_ids"]
+
+
+def drafts(server, source):
+    """How many were drafted and accepted, once the worker is idle."""
+    health = server.wait_for_health(lambda health: not health["workers"][0]["active_requests"], "the worker to rest")
+    counts = health["workers"][0]["work"][f"{source}_drafts"]
+    return counts["drafted"], counts["accepted"]
+
+
+@pytest.mark.parametrize(("name", "apart"), [("qwen3.6-moe-fp8", False), ("qwen3.5-text-only", True)])
+def test_draft_logprobs_match_transformers(tmp_path, name, apart):
+    torch.set_num_threads(1)
+    folder = tmp_path / "model"
+    models = checkpoints.build(name, folder)
+    head = heads.attach(models[torch.float32])
+    narrow = heads.rounded(head, models[torch.bfloat16])
+    flags = ["--speculation", "head", "--draft-tokens", 3, "--max-prefill-length", 50]
+    if apart:
+        save_file(heads.tensors(head), tmp_path / "head.safetensors")
+        flags += ["--draft-model", tmp_path / "head.safetensors"]
+    else:
+        heads.store_within(folder, head)
+
+    seeded = random.Random(3)
+    first = seeded.choices(range(checkpoints.VOCABULARY), k=70)
+    # The second starts from the first one's page and snapshot.
+    prompts = [first, first[:64] + [7], [5]]
+    with serve(*COMMON, *flags, "--log-level", "trace", "--log-format", "json", model=folder, expect="ok") as server:
+        outputs = [complete(server, prompt, 9, seed=1) for prompt in prompts]
+        lines = [json.loads(line) for line in server.log().splitlines() if "the head drafted" in line]
+
+    chains = {}
+    for line in lines:
+        chains.setdefault(line["request_id"], {}).setdefault(line["after"], []).append(line)
+    errors, noise = [], []
+    for prompt, output, steps in zip(prompts, outputs, chains.values(), strict=True):
+        for after, chain in steps.items():
+            ids, tokens = prompt + output[:after], [line["token"] for line in chain]
+            exact = heads.logprobs(models[torch.float32], head, ids, tokens)
+            rough = heads.logprobs(models[torch.bfloat16], narrow, ids, tokens)
+            errors += [abs(line["logprob"] - row[line["token"]].item()) for line, row in zip(chain, exact, strict=True)]
+            noise += [(a - b).abs().mean().item() for a, b in zip(exact, rough, strict=True)]
+    print(f"{len(errors)} drafts; mean error {mean(errors):.6f}; allowed {ALLOWANCE * mean(noise):.6f}")
+    assert len(errors) > 30 and mean(errors) <= ALLOWANCE * mean(noise)
+
+
+def sums(seeded, length):
+    """Each token is the sum of the two before it, modulo 11. A head needs the hidden state to know the earlier one."""
+    values = seeded.choices(range(11), k=2)
+    while len(values) < length:
+        values.append(sum(values[-2:]) % 11)
+    return [value + 2 for value in values]
+
+
+def train(folder):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    mixers = {"head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    config = checkpoints.settings(
+        "qwen3_5_text", layers, shape, mixers, linear_key_head_dim=32, linear_value_head_dim=32
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    head, seeded = heads.attach(model), random.Random(0)
+    optimizer = torch.optim.AdamW([*model.parameters(), *head.layers.parameters()], lr=5e-3)
+    for _ in range(300):
+        ids = torch.tensor([sums(seeded, 40) for _ in range(6)])
+        states = [model.model(ids[:, :-1], use_cache=False).last_hidden_state]
+        # The head learns from the model's states, and then from its own, as a deeper draft needs.
+        states += [heads.states(head, ids[:, :-1], states[0][:, :-1])]
+        states += [heads.states(head, ids[:, 1:-1], states[1][:, :-1])]
+        scores = [model.lm_head(state).transpose(1, 2) for state in states]
+        loss = sum(torch.nn.functional.cross_entropy(score, ids[:, 1 + at :]) for at, score in enumerate(scores))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    checkpoints.write_tokenizer(folder)
+    heads.store_within(folder, head)
+
+
+def test_a_trained_head_is_mostly_right_and_changes_no_token(tmp_path):
+    torch.set_num_threads(1)
+    train(tmp_path)
+    prompts, outputs = [sums(random.Random(seed), 4) for seed in range(8)], []
+    for flags in (["--speculation", "off"], ["--speculation", "head", "--draft-tokens", 2]):
+        with serve(*COMMON, *flags, model=tmp_path, expect="ok") as server:
+            outputs.append([complete(server, prompt, 32, temperature=0) for prompt in prompts])
+            drafted, accepted = drafts(server, "head")
+    print(f"{accepted} of {drafted} drafts were accepted")
+    assert outputs[0] == outputs[1] and accepted > 0.8 * drafted > 100
+    assert len({token for output in outputs[0] for token in output}) > 8, "the model only repeats itself"
+
+
+def test_a_head_that_does_not_fit_is_refused_by_name_or_left_out_with_a_warning(tmp_path):
+    other = heads.attach(checkpoints.build("qwen3.5-text-only", tmp_path / "other")[torch.float32])
+    save_file(heads.tensors(other), tmp_path / "head.safetensors")
+    checkpoints.build("qwen3.5-tied", tmp_path / "model")
+    with serve(
+        "--draft-model", tmp_path / "head.safetensors", model=tmp_path / "model", expect="unavailable"
+    ) as server:
+        reason = server.health()["workers"][0]["reason"]
+        assert all(word in reason for word in ("draft head", "head.safetensors", "mtp.fc.weight", "256")), reason
+
+    heads.store_within(tmp_path / "model", other)
+    with serve(model=tmp_path / "model", expect="ok") as server:
+        assert any("left out" in text and "mtp.fc.weight" in text for text in server.health()["workers"][0]["warnings"])
+        assert len(complete(server, [5], 4)) == 4
+
+
+def test_lookup_drafts_a_copy_and_keeps_to_a_grammar(smollm2):
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away into the dark green forest."
+    schema = {"type": "object", "properties": {"copy": {"type": "string"}}, "required": ["copy"]}
+    body = {
+        "messages": [{"role": "user", "content": f'Repeat this exactly: {{"copy": "{text}"}}'}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "copy", "schema": schema}},
+        "temperature": 0,
+        "max_tokens": 40,
+    }
+    replies = []
+    for flags in (["--speculation", "off"], ["--draft-tokens", 5]):
+        with serve(*COMMON, *flags, model=smollm2) as server:
+            replies.append(server.post("/v1/chat/completions", body).json()["choices"][0]["message"]["content"])
+            _, accepted = drafts(server, "lookup")
+    assert replies[0] == replies[1] and text in replies[0] and accepted > 12

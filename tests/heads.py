@@ -1,0 +1,84 @@
+"""Draft heads for the checkpoints of checkpoints.py, made and run by transformers' MtpModel."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers.modeling_layers import MtpModel
+
+import checkpoints
+
+# From MtpModel's names to the published ones.
+NAMES = {
+    "layers.0.mtp_block.": "layers.0.",
+    "layers.0.eh_proj.": "fc.",
+    "layers.0.enorm.": "pre_fc_norm_embedding.",
+    "layers.0.hnorm.": "pre_fc_norm_hidden.",
+    "layers.0.post_norm.": "norm.",
+}
+
+
+def attach(model: Any) -> Any:
+    """A head for `model` with random weights that bfloat16 holds exactly."""
+    text = model.config.get_text_config()
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    # MtpModel takes the kind of its norms from the last layer, so that must be one with attention.
+    decoder = model.get_decoder()
+    layers, decoder.layers = (
+        decoder.layers,
+        torch.nn.ModuleList(it for it in decoder.layers if hasattr(it, "self_attn")),
+    )
+    head, decoder.layers = MtpModel(model, 1), layers
+    head.config._attn_implementation = head.config._experts_implementation = "eager"
+    torch.manual_seed(1)
+    for name, parameter in head.layers.named_parameters():
+        noise = torch.randn(parameter.shape)
+        # Norms are stored less 1. Flat attention would average its values away.
+        parameter.data = 0.3 * noise + ("q_norm" in name) if "norm" in name else noise * parameter.shape[-1] ** -0.5
+    head.layers.bfloat16().float()
+    return head.eval()
+
+
+def rounded(head: Any, model: Any) -> Any:
+    """The same head in bfloat16, for the model in bfloat16."""
+    narrow = copy.deepcopy(head).bfloat16()
+    narrow.tie_with_main_model(model)
+    return narrow
+
+
+def tensors(head: Any) -> checkpoints.Tensors:
+    published = {}
+    for name, tensor in head.layers.state_dict(prefix="layers.").items():
+        old = next(old for old in NAMES if name.startswith(old))
+        published["mtp." + NAMES[old] + name.removeprefix(old)] = tensor.bfloat16().contiguous()
+    return published
+
+
+def store_within(folder: Path, head: Any) -> None:
+    """Puts the head into a checkpoint's own weights, in place of any that it has."""
+    stored: checkpoints.Tensors = {}
+    for file in folder.glob("model*.safetensors*"):
+        stored |= {name: tensor.clone() for name, tensor in load_file(file).items()} if file.suffix != ".json" else {}
+        file.unlink()
+    trunk = {name: tensor for name, tensor in stored.items() if not name.startswith("mtp.")}
+    checkpoints.write_weights(folder, trunk | tensors(head), shards=2)
+
+
+def states(head: Any, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    """The head's state for each token but the first, from the hidden state of the token before it."""
+    positions = torch.arange(1, ids.shape[1]).expand(len(ids), -1)
+    return head.forward_layer(0, hidden, positions, None, input_ids=ids[:, 1:])
+
+
+def logprobs(model: Any, head: Any, ids: list[int], drafts: list[int]) -> list[torch.Tensor]:
+    """For each of the drafts that follow `ids`, the head's log-probabilities of every token in its place."""
+    rows = []
+    with torch.no_grad():
+        hidden = model.get_decoder()(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
+        for depth in range(len(drafts)):
+            last = states(head, torch.tensor([ids + drafts[:depth]]), hidden)[:, -1:]
+            hidden = torch.cat([hidden, last], dim=1)
+            rows.append(head.shared_head(last)[0, 0].float().log_softmax(-1))
+    return rows
