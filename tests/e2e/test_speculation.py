@@ -68,11 +68,11 @@ def test_draft_logprobs_match_transformers(tmp_path, name, apart):
     assert len(errors) > 30 and mean(errors) <= ALLOWANCE * mean(noise)
 
 
-def sums(seeded, length):
-    """Each token is the sum of the two before it, modulo 11. A head needs the hidden state to know the earlier one."""
-    values = seeded.choices(range(11), k=2)
+def walks(seeded, length):
+    """Each token follows from the last but one, which a head can know only from the hidden state."""
+    values = seeded.choices(range(23), k=2)
     while len(values) < length:
-        values.append(sum(values[-2:]) % 11)
+        values.append((5 * values[-2] + 1) % 23)
     return [value + 2 for value in values]
 
 
@@ -87,8 +87,8 @@ def train(folder):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     head, seeded = heads.attach(model), random.Random(0)
     optimizer = torch.optim.AdamW([*model.parameters(), *head.layers.parameters()], lr=5e-3)
-    for _ in range(300):
-        ids = torch.tensor([sums(seeded, 40) for _ in range(6)])
+    for _ in range(100):
+        ids = torch.tensor([walks(seeded, 40) for _ in range(6)])
         states = [model.model(ids[:, :-1], use_cache=False).last_hidden_state]
         # The head learns from the model's states, and then from its own, as a deeper draft needs.
         states += [heads.states(head, ids[:, :-1], states[0][:, :-1])]
@@ -106,7 +106,7 @@ def train(folder):
 def test_a_trained_head_is_mostly_right_and_changes_no_token(tmp_path):
     torch.set_num_threads(1)
     train(tmp_path)
-    prompts, outputs = [sums(random.Random(seed), 4) for seed in range(8)], []
+    prompts, outputs = [walks(random.Random(seed), 4) for seed in range(8)], []
     for flags in (["--speculation", "off"], ["--speculation", "head", "--draft-tokens", 2]):
         with serve(*COMMON, *flags, model=tmp_path, expect="ok") as server:
             outputs.append([complete(server, prompt, 32, temperature=0) for prompt in prompts])
