@@ -36,6 +36,8 @@ pub struct Lacks {
     /// Arguments as an object, where it wants JSON text.
     pub object_arguments: bool,
     pub results: bool,
+    /// A user's message straight after a tool's result.
+    pub user_after_result: bool,
 }
 
 impl Dialect {
@@ -166,6 +168,7 @@ impl Probe<'_> {
             calls: !calls,
             several_calls: calls && !self.shows(&exchange(&[4, 5], as_text), &tools, &[4, 5]),
             object_arguments: as_text,
+            user_after_result: !self.shows(&[exchange(&[4], as_text), vec![said("user", 7)]].concat(), &tools, &[7]),
             results: !self.shows(&exchange(&[4], as_text), &tools, &[6]),
         }
     }

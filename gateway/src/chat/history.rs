@@ -79,6 +79,7 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, dialect: &Dia
             let has_calls = last.get("tool_calls").or(message.get("tool_calls")).is_some();
             // A new user's turn among tool results would make templates drop the reasoning that led to them.
             misplaced && matches!(before.as_str(), "system" | "tool")
+                || lacks.user_after_result && role(last) == "tool" && given == "user"
                 || repeats && !has_calls && (lacks.repeated_roles || before == "tool" && given == "tool")
         };
         match fitted.last_mut().filter(|last| joins(last)) {
