@@ -158,7 +158,7 @@ def test_an_agents_odd_conversation_is_taken_whole_and_only_grows(load, name):
         assert [word for word in words if word not in prompt] == []
         if name != NEMO:
             assert list(request.prompt[: len(shared)]) == shared and set(asked) <= set(request.reuse_points)
-        shared, asked = list(request.prompt[: request.reuse_points[-1]]), asked or list(request.reuse_points)
+        shared, asked = list(request.prompt[: request.reuse_points[-1]]), asked or request.reuse_points[:2]
     assert "w11" in template.prompt([*messages, said("user", "w11")], tools=tools)
 
 

@@ -1,10 +1,11 @@
 //! What a tool's schema says about one argument, for the format that writes values without their types.
 
+use std::collections::HashSet;
 use std::mem::discriminant;
 
 use serde_json::Value;
 
-/// Bounds the work on a schema that refers to itself.
+/// Bounds the work on a schema with many alternatives.
 const MAX_VISITS: usize = 256;
 const NULL: &[Value] = &[Value::Null];
 
@@ -13,12 +14,13 @@ pub struct Alternatives<'a>(Vec<&'a Value>);
 
 impl<'a> Alternatives<'a> {
     pub fn new(schema: &'a Value, root: &'a Value) -> Self {
-        let (mut pending, mut found) = (vec![schema], Vec::new());
+        let (mut pending, mut found, mut seen) = (vec![schema], Vec::new(), HashSet::new());
         for _ in 0..MAX_VISITS {
             let Some(schema) = pending.pop() else { break };
             let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
             let union = ["anyOf", "oneOf", "allOf"].iter().find_map(|key| schema[key].as_array());
             match (target, union) {
+                _ if !seen.insert(std::ptr::from_ref(schema)) => {}
                 _ if schema.get("type").is_some() => found.push(schema),
                 (Some(target), _) => pending.push(target),
                 (None, Some(union)) => pending.extend(union.iter().take(MAX_VISITS).rev()),

@@ -1,5 +1,7 @@
 //! The grammar of tool calls in each format.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use spillway_grammar::Error;
 
@@ -81,17 +83,16 @@ fn parameters(rules: &mut Rules, schema: &Value, rigour: Rigour) -> Result<Strin
         return Err(Error::Grammar(format!("this model's calls cannot be held to `{keyword}` at the top of a schema")));
     }
     let bare = rules.text_through(VALUE_END)?;
-    let mut properties = schema["properties"].as_object().cloned().unwrap_or_default();
-    let required: Vec<_> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    for &key in &required {
-        properties.entry(key).or_insert_with(|| schema.get("additionalProperties").cloned().unwrap_or(json!({})));
-    }
+    let required: BTreeSet<_> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let described = schema["properties"].as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));
+    let others = required.iter().filter(|&&key| schema["properties"].get(key).is_none());
+    let properties: Vec<_> = described.chain(others.map(|&key| (key, &schema["additionalProperties"]))).collect();
     let is_open = properties.is_empty() && !strict && schema["additionalProperties"] != false;
     if rigour == Rigour::AnyObject || is_open {
         return Ok(format!(r#"("<parameter=" /[^<>\n]+/ ">\n" {bare})*"#));
     }
     let mut tags = Vec::new();
-    for (key, property) in &properties {
+    for (key, property) in properties {
         if key.contains(['>', '\n']) {
             return Err(Error::Grammar("this model's calls cannot name an argument with `>` or a line break".into()));
         }
@@ -104,8 +105,8 @@ fn parameters(rules: &mut Rules, schema: &Value, rigour: Rigour) -> Result<Strin
             }
             Writing::Json => format!("{} {}", rules.json(&standalone(property, schema)?, rigour)?, literal(VALUE_END)),
         };
-        let optional = if required.contains(&key.as_str()) { "" } else { "?" };
-        tags.push(format!("({} {value}){optional}", literal(&format!("<parameter={key}>\n"))));
+        let optional = if required.contains(key) { "" } else { "?" };
+        tags.push(rules.rule(&format!("{} {value}", literal(&format!("<parameter={key}>\n"))))? + optional);
     }
     Ok(tags.join(" "))
 }

@@ -3,6 +3,8 @@
 mod calls;
 mod rules;
 
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 use spillway_grammar::Error;
 
@@ -12,6 +14,9 @@ use super::prompt::Start;
 use super::{CallFormat, Conversation, Output, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
 use crate::model::Model;
+
+/// How long to look for the one tool that is at fault, before the list as a whole is refused.
+const BLAME_TIME: Duration = Duration::from_secs(5);
 
 /// A tool that may be called, with its place among the request's tools.
 type Callable<'a> = (usize, &'a Tool, Rigour);
@@ -57,8 +62,9 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         Err(error) => error,
     };
     // Find the tool that is to blame. Unless it is strict, its schema is only a guide and can be done without.
-    let mut relaxed = false;
-    for tool in callable.iter_mut().filter(|tool| tool.2 != Rigour::AnyObject) {
+    let (mut relaxed, began) = (false, Instant::now());
+    let suspects = callable.iter_mut().filter(|tool| tool.2 != Rigour::AnyObject);
+    for tool in suspects.take_while(|_| began.elapsed() < BLAME_TIME) {
         let alone = Reply { is_forced: true, ..reply };
         match alone.lark(&[*tool]).and_then(checked) {
             Err(error) if tool.2 == Rigour::Strict => return Err(refusal(&format!("tools[{}]", tool.0), error)),
