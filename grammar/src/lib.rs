@@ -83,5 +83,10 @@ impl Grammars {
 
 /// llguidance follows the cause with excerpts of the grammar or a backtrace.
 fn cause(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().chars().take(400).collect()
+    let error = error.to_string();
+    let first = error.lines().next().unwrap_or_default();
+    // A place in the grammar means nothing to whoever wrote the schema.
+    let first = first.split_once("failed to compile JSON schema: ").map_or(first, |(_, cause)| cause);
+    let of_regex = error.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    first.chars().take(400).chain(of_regex.chars().take(200)).collect()
 }

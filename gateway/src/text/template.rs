@@ -10,7 +10,7 @@ use serde_json::{Map, Value as Json};
 const NAME: &str = "chat template";
 
 /// One unit buys an instruction or 64 bytes, so this bounds both the time and the memory of a render. The gpt-oss
-/// template needs the most, about all of it for 900 tool calls.
+/// template needs the most, and renders 900 tool calls within it.
 const FUEL: u64 = 10_000_000;
 
 pub struct ChatTemplate {

@@ -1,12 +1,16 @@
 //! The pieces that grammars are made of.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use spillway_grammar::{Error, MAX_GRAMMAR_BYTES};
 
 use crate::model::Model;
 
 /// What may stand between the parts of JSON: room to indent, and none to loop in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
+
+/// llguidance's fuel does not cover the time that properties take, which grows with the square of an object's count.
+const MAX_PROPERTIES_OF_OBJECT: usize = 500;
+const MAX_PROPERTIES: usize = 5000;
 
 /// How closely a value is held to its schema.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,11 +27,12 @@ pub struct Rules<'a> {
     pub model: &'a Model,
     definitions: String,
     count: usize,
+    properties: usize,
 }
 
 impl<'a> Rules<'a> {
     pub fn new(model: &'a Model) -> Self {
-        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), count: 0 }
+        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), count: 0, properties: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -65,10 +70,24 @@ impl<'a> Rules<'a> {
             Value::Object(_) => schema.clone(),
             _ => json!({"allOf": [schema]}),
         };
+        self.count_properties(&schema)?;
         let lenient = rigour != Rigour::Strict;
         // This also replaces any options of the client's, which could lift the limit on whitespace.
         schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
         self.rule(&format!("%json {schema}"))
+    }
+
+    fn count_properties(&mut self, schema: &Value) -> Result<(), Error> {
+        let described = schema["properties"].as_object().map_or(0, Map::len);
+        let count = described.max(schema["required"].as_array().map_or(0, Vec::len));
+        self.properties += count;
+        if count > MAX_PROPERTIES_OF_OBJECT || self.properties > MAX_PROPERTIES {
+            return Err(Error::Grammar(format!(
+                "it has more than {MAX_PROPERTIES_OF_OBJECT} properties in an object, or {MAX_PROPERTIES} in all"
+            )));
+        }
+        let fields = schema.as_object().into_iter().flat_map(Map::values);
+        fields.chain(schema.as_array().into_iter().flatten()).try_for_each(|inner| self.count_properties(inner))
     }
 
     fn define(&mut self, kind: &str, options: &str, body: &str) -> Result<String, Error> {

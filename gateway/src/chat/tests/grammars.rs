@@ -146,7 +146,8 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_name() {
     let schemas = [
         (unique.clone(), "uniqueItems"),
         (json!({"type": "sandwich"}), "sandwich"),
-        (json!({"type": "string", "pattern": "("}), "regex"),
+        (json!({"type": "string", "pattern": "(?=a)"}), "look-ahead"),
+        (json!({"required": Value::from_iter((0..501).map(|number| number.to_string()))}), "500 properties"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"description": "x".repeat(600_000)}), "larger"),
