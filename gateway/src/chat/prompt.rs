@@ -78,7 +78,11 @@ impl Conversation {
         let dialect = &model.dialect;
         let mut messages = std::mem::take(&mut self.messages);
         history::tidy(&mut messages, self.names.messages)?;
-        let listed = self.tools.iter().filter(|tool| !tool.found);
+        // A model that is shown tools and then kept from them stammers. Once it has used them, they stay for the sake
+        // of the cached prefix.
+        let hidden =
+            self.tool_choice == ToolChoice::None && messages.iter().all(|message| message["tool_calls"].is_null());
+        let listed = self.tools.iter().filter(|tool| !tool.found && !hidden);
         let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, dialect)).collect();
         messages.iter_mut().chain(&mut definitions).for_each(|value| model.specials.escape(value));
         let mut instructions = None;

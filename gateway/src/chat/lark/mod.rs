@@ -119,26 +119,37 @@ impl Reply<'_> {
         calls: Option<String>,
     ) -> Result<String, Error> {
         let Some(format) = format else { return Ok(answer.unwrap_or_default()) };
-        let mark = format.openers()[0];
-        let opener = rules.mark(mark);
+        let openers: Vec<_> = format.openers().iter().map(|mark| rules.mark(mark)).collect();
+        let opener = format!("({})", openers.join(" | "));
         let is_bare = format == CallFormat::Llama;
-        let marked = |calls| if is_bare { format!("{opener}? {calls}") } else { format!("{opener} {calls}") };
-        // Free text stops short of whatever would be read as a call.
-        let spelled = format.openers().iter().filter(|mark| self.model.marks.id(mark).is_none());
-        let mut banned: Vec<_> = spelled.map(|mark| format!("TEXT {} TEXT", rules::literal(mark))).collect();
-        banned.extend(is_bare.then(|| r#"/\s*\{/ TEXT"#.into()));
-        let text = banned.iter().fold("TEXT".into(), |text, banned| format!("{text} & ~({banned})"));
-        Ok(match (answer, calls) {
-            (_, Some(calls)) if self.is_forced => marked(calls),
-            (Some(answer), Some(calls)) => format!("{answer} | {opener} {calls}"),
-            (Some(answer), None) => answer,
-            (None, None) => rules.terminal(&text)?,
-            (None, Some(calls)) if is_bare => format!("{} | {}", rules.terminal(&text)?, marked(calls)),
-            (None, Some(calls)) if self.model.marks.id(mark).is_some() => {
-                format!("{} ({opener} {calls})?", rules.terminal(&text)?)
+        let calls = match (answer, calls) {
+            (_, Some(calls)) if self.is_forced => {
+                return Ok(format!("{opener}{} {calls}", if is_bare { "?" } else { "" }));
             }
-            (None, Some(calls)) => format!("TEXT | {} {calls}", rules.text_through(mark)?),
-        })
+            (Some(answer), Some(calls)) => return Ok(format!("{answer} | {opener} {calls}")),
+            (Some(answer), None) => return Ok(answer),
+            (None, calls) => calls,
+        };
+        // Free text stops short of whatever would be read as a call.
+        let spelled: Vec<_> = format.openers().iter().filter(|mark| self.model.marks.id(mark).is_none()).collect();
+        let mut banned: Vec<_> = spelled.iter().map(|mark| format!("TEXT {} TEXT", rules::literal(mark))).collect();
+        match format {
+            CallFormat::Llama => banned.push(r"/\s*\{/ TEXT".into()),
+            CallFormat::Granite => banned.push(r"/\s*\[\s*\{/ TEXT".into()),
+            _ => {}
+        }
+        let text =
+            rules.terminal(&banned.iter().fold("TEXT".into(), |text, banned| format!("{text} & ~({banned})")))?;
+        let Some(calls) = calls else { return Ok(text) };
+        let mut leads = Vec::from_iter(is_bare.then(|| r#""""#.to_owned()));
+        for &mark in format.openers() {
+            leads.push(if spelled.contains(&&mark) {
+                rules.text_through(mark)?
+            } else {
+                format!("{text} {}", rules.mark(mark))
+            });
+        }
+        Ok(format!("{text} | ({}) {calls}", leads.join(" | ")))
     }
 
     fn reasoning(&self, rules: &mut Rules) -> Result<String, Error> {

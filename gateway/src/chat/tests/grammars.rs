@@ -62,6 +62,16 @@ fn each_setting_allows_what_it_should_and_no_more() {
 }
 
 #[test]
+fn granite_may_spell_its_mark_and_is_then_held_to_the_schema_all_the_same() {
+    let model = Granite.model();
+    let prompt = prepare(&model, strict(with_tools()));
+    let call = Granite.call().replace("<|tool_call|>", "So.<tool_call>");
+    assert!(allows(&model, &prompt, &call) && allows(&model, &prompt, "[1] is a list."));
+    let wrong = call.replace("city", "town");
+    assert!(!allows(&model, &prompt, &wrong) && !allows(&model, &prompt, &wrong.replace("So.<tool_call>", "")));
+}
+
+#[test]
 fn a_second_call_needs_parallel_calls() {
     let (model, twice) = (Plain.model(), [Plain.call(); 2].join("\n"));
     for several in [true, false] {

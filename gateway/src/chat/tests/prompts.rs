@@ -57,6 +57,16 @@ fn a_template_without_tools_is_told_of_them_in_words() {
 }
 
 #[test]
+fn forbidden_tools_are_shown_only_once_they_have_been_used() {
+    let model = Hermes.model();
+    let forbid = |conversation| Conversation { tool_choice: ToolChoice::None, ..conversation };
+    assert_eq!(text(&model, forbid(with_tools())), text(&model, question()));
+    let used =
+        Conversation { messages: vec![said("user", "Hi"), calling(json!({})), said("tool", "Rain")], ..with_tools() };
+    assert_eq!(text(&model, forbid(used.clone())), text(&model, used));
+}
+
+#[test]
 fn roles_are_joined_for_a_template_that_wants_them_to_alternate() {
     let check = "{% for m in messages if m.role != loop_roles[0] and m.role != loop_roles[1] %}{{ raise_exception('role') }}{% endfor %}\
                  {% for m in messages %}{% if m.role != loop_roles[loop.index0 % 2] %}{{ raise_exception('order') }}{% endif %}{% endfor %}";
