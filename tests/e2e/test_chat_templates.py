@@ -52,8 +52,7 @@ SYSTEM, QUESTION = said("system", "Be brief."), said("user", " Weather? 你好\n
 
 
 class Template:
-    def __init__(self, name, stack):
-        source = chat_templates.source(name)
+    def __init__(self, source, stack):
         cluster = stack.enter_context(scripted.cluster(chat_templates.card(source), context=100_000))
         self.worker = cluster.worker
         self.client = openai.OpenAI(base_url=f"{cluster.server.url}/v1", api_key="none", max_retries=0)
@@ -76,7 +75,7 @@ class Template:
 @pytest.fixture(scope="module")
 def load():
     with contextlib.ExitStack() as stack:
-        yield functools.cache(lambda name: Template(name, stack))
+        yield functools.cache(lambda name: Template(chat_templates.source(name), stack))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -92,6 +91,18 @@ def test_prompts_are_those_of_transformers(load, name):
     begun = [QUESTION, said("assistant", "It is ")]
     expected = template.expected(begun, continue_final_message=True, add_generation_prompt=False)
     assert template.prompt(begun, continue_final_message=True) == expected
+
+
+def test_granites_own_template_lists_tools_and_gets_the_calls_that_it_would_drop(granite):
+    source = json.loads((granite / "tokenizer_config.json").read_text())["chat_template"]
+    written = "<|tool_call|>" + json.dumps([{"name": "weather", "arguments": ARGUMENTS[1]}])
+    with contextlib.ExitStack() as stack:
+        template = Template(source, stack)
+        message = template.chat([QUESTION], written, tools=TOOLS).choices[0].message
+        assert message.content is None and json.loads(message.tool_calls[0].function.arguments) == ARGUMENTS[1]
+        template.chat([QUESTION, message, result(0, "Rain")], tools=TOOLS)
+        expected = template.expected([QUESTION, said("assistant", written), result(0, "Rain")], tools=TOOLS)
+        assert list(template.worker.last.prompt) == template.worker.encode(expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
