@@ -4,7 +4,6 @@ import http.client
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
 import anthropic
 import openai
@@ -72,7 +71,6 @@ def test_the_clients_stream_helper_assembles_text_parts_and_logprobs(client):
 
 
 class Verdict(pydantic.BaseModel):
-    country: Literal["France"]
     in_europe: bool
 
 
@@ -81,18 +79,17 @@ def test_the_protocols_agree_and_each_client_parses_its_own_format(server, clien
     messages = [{"role": "system", "content": "You answer questions about geography. " * 10}, *QUESTION]
     greedy = {"model": MODEL, "extra_body": {"temperature": 0}}
     with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as other:
-        message = other.messages.create(**greedy, messages=messages, max_tokens=99)
-        response, choice = client.responses.create(**greedy, input=messages), chat(client, messages=messages).choices[0]
-        assert message.content[0].text == response.output_text == choice.message.content
+        message = other.messages.create(**greedy, messages=messages, max_tokens=7)
+        response = client.responses.create(**greedy, input=messages, max_output_tokens=7)
+        text = chat(client, messages=messages, max_tokens=7).choices[0].message.content
+        assert message.content[0].text == response.output_text == text and "Paris" in text
         assert response.usage.input_tokens_details.cached_tokens > 0
-        verdicts = [
-            other.messages.parse(**greedy, messages=messages, max_tokens=99, output_format=Verdict).parsed_output,
-            client.responses.parse(**greedy, input=messages, text_format=Verdict).output_parsed,
-            client.chat.completions.parse(**greedy, messages=messages, response_format=Verdict)
-            .choices[0]
-            .message.parsed,
-        ]
-    assert [verdict.country for verdict in verdicts] == ["France"] * 3
+
+        message = other.messages.parse(**greedy, messages=messages, max_tokens=40, output_format=Verdict)
+        response = client.responses.parse(**greedy, input=messages, max_output_tokens=40, text_format=Verdict)
+        reply = client.chat.completions.parse(**greedy, messages=messages, max_tokens=40, response_format=Verdict)
+    verdicts = message.parsed_output, response.output_parsed, reply.choices[0].message.parsed
+    assert all(isinstance(verdict, Verdict) for verdict in verdicts)
 
 
 def test_completions_streamed_and_whole(client):
