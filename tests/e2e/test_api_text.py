@@ -44,6 +44,7 @@ def complete(server, **body):
 
 @pytest.mark.parametrize("text", TEXTS)
 def test_a_prompt_is_tokenized_alike(server, tokenizer, text):
+    assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == tokenizer.encode(text)
     from_text, from_ids = (complete(server, prompt=p, echo=True, logprobs=0) for p in (text, tokenizer.encode(text)))
     assert from_text["text"] == from_ids["text"] and from_text["text"].startswith(text)
     assert from_text["logprobs"] == from_ids["logprobs"]
@@ -52,13 +53,9 @@ def test_a_prompt_is_tokenized_alike(server, tokenizer, text):
 @pytest.mark.parametrize("variables", [{}, {"controls": {"length": "short", "originality": "é"}}])
 @pytest.mark.parametrize("messages", CONVERSATIONS)
 def test_a_chat_is_rendered_alike(server, tokenizer, messages, variables):
-    """No route shows a chat's prompt, but only the same tokens give the same log-probabilities to the last bit."""
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
-    body = {"messages": messages, "chat_template_kwargs": variables, "logprobs": True, "top_logprobs": 5}
-    reply = server.post("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 1}).json()
-    assert reply["usage"]["prompt_tokens"] == len(ids)
-    top = {entry["token"]: entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
-    assert top == complete(server, prompt=ids, logprobs=5)["logprobs"]["top_logprobs"][0]
+    assert server.post("/tokenize", {"messages": messages, "chat_template_kwargs": variables}).json()["tokens"] == ids
+    assert server.post("/detokenize", {"tokens": ids}).json()["prompt"] == tokenizer.decode(ids)
 
 
 def test_any_ids_are_detokenized_alike(server, tokenizer):
