@@ -58,27 +58,39 @@ def head(*lines):
     return "\r\n".join([f"POST {CHAT} HTTP/1.1", "Host: localhost", *lines, "", ""]).encode()
 
 
-def test_each_key_opens_both_protocols_and_is_a_tenant_that_nobody_is_told(cluster, server):
+def test_each_key_opens_both_protocols_and_is_never_logged(cluster, server):
     for key in (*KEYS, ",".join(KEYS)):
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key=key) as client:
             assert client.chat.completions.create(**HELLO).choices[0].message.content == "Hi"
-        with anthropic.Anthropic(base_url=server.url, api_key=key, auth_token="for another service") as client:
+        with anthropic.Anthropic(base_url=server.url, api_key=key) as client:
             assert client.messages.create(**HELLO).content[0].text == "Hi"
     with anthropic.Anthropic(base_url=server.url, api_key="first") as client:
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             client.messages.create(**HELLO)
         assert refusal.value.body["type"] == "error" and refusal.value.request_id
+    assert server.post(MESSAGES, HELLO, {"Authorization": "Bearer for-another", "x-api-key": KEYS[2]}).status == 200
     assert not any(key in server.log() + cluster.scheduler.log() for key in KEYS)
+
+
+def test_a_key_with_many_requests_does_not_hold_up_another():
+    keys = "--api-key", KEYS[0], "--api-key", KEYS[1]
+    with scripted.cluster(gateway=keys, max_running=1) as cluster, ThreadPoolExecutor(8) as pool:
+        server, worker = cluster.server, cluster.worker
+        script = worker.say("Hi", hold_at=0)
+        for _ in range(6):
+            pool.submit(server.post, "/v1/completions", {"prompt": "greedy"})
+        server.wait_for_health(lambda health: health["scheduler"]["queued_requests"] == 5, "a queue")
+        modest = pool.submit(server.post, "/v1/completions", {"prompt": "modest"}, NO_KEY | {"x-api-key": KEYS[1]})
+        server.wait_for_health(lambda health: health["scheduler"]["queued_requests"] == 6, "the other key")
+        script.release.set()
+        assert modest.result().status == 200
+        assert "modest" in [worker.decode(request.prompt) for request in worker.requests[:3]]
 
 
 def test_only_the_probes_and_the_console_need_no_key(server):
     routes = [(method, path) for path, item in server.get("/openapi.json").json()["paths"].items() for method in item]
     free = {path for method, path in routes if server.request(method.upper(), path, headers=NO_KEY).status != 401}
-    assert len(routes) > 10 and {path for path in free if not path.startswith("/console/")} - {"/"} == {
-        "/livez",
-        "/readyz",
-        "/health",
-    }
+    assert len(routes) > 10 and free == {"/livez", "/readyz", "/health", "/", "/console/{file}"}
     assert server.get("/metrics", NO_KEY).status == 401
     assert server.get("/health", NO_KEY | {"x-api-key": KEYS[1]}).json()["workers"]
     # The client sends all of this before it reads.

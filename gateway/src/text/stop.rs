@@ -17,6 +17,9 @@ impl StopStrings {
     /// The stop string that ends first wins, so the result does not depend on how the text was cut.
     pub fn push(&mut self, piece: &str) -> (String, bool) {
         let mut text = self.flush() + piece;
+        if self.stops.is_empty() {
+            return (text, false);
+        }
         let found = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start))).min();
         if let Some((end, start)) = found {
             self.found = Some(text[start..end].into());
