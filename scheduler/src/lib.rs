@@ -1,9 +1,9 @@
 //! Spillway's scheduler: the queue, admission, routing and the order of preemption.
 //!
-//! `core` makes every decision, from counts alone. `shell` holds the tokens and the streams, and speaks gRPC.
+//! `core` makes every decision, from counts and hashes alone. `shell` holds the tokens and the streams, and speaks gRPC.
 
 mod config;
-mod core;
+pub mod core;
 mod shell;
 
 pub use config::Config;

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-/// Rises with time of arrival, and so doubles as the rank: the oldest request is admitted first and evicted last.
+/// Rises with time of arrival.
 pub type RequestId = u64;
 pub type WorkerId = u64;
+/// Stands for one model card. Workers with different cards share nothing.
+pub type ModelId = u64;
+pub type TenantId = u64;
 
 /// A request's size, in tokens.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Lengths {
     pub prompt: u64,
     pub generated: u64,
@@ -15,9 +18,20 @@ pub struct Lengths {
 }
 
 impl Lengths {
+    pub fn known(&self) -> u64 {
+        self.prompt + self.generated
+    }
+
     pub fn longest(&self) -> u64 {
         self.prompt + self.max_tokens
     }
+}
+
+/// The hashes of a request's first page, of its first two, and so on.
+#[derive(Debug, Clone, Default)]
+pub struct Prefixes {
+    pub page_tokens: u64,
+    pub hashes: Vec<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,34 +49,53 @@ pub enum Condition {
     /// Not attached, but expected.
     Absent,
     Loading,
-    Serving {
-        capacity: Capacity,
-        degraded: bool,
-        draining: bool,
-    },
+    Serving(Serving),
     Unavailable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Serving {
+    pub model: ModelId,
+    pub capacity: Capacity,
+    pub degraded: bool,
+    pub draining: bool,
 }
 
 #[derive(Debug)]
 pub enum Event<P> {
-    /// `resumed` says that an earlier scheduler accepted the request.
-    Submit {
-        id: RequestId,
-        lengths: Lengths,
-        resumed: bool,
-    },
-    Cancel(RequestId),
+    Submit(Submission),
+    Cancel(ModelId, RequestId),
     Worker(WorkerId, Condition),
     /// An absent worker is no longer expected.
-    Forget(WorkerId),
-    Report {
-        worker: WorkerId,
-        last_change: u64,
-        free_pages: u64,
-        updates: Vec<Update<P>>,
-    },
+    ForgetWorker(WorkerId),
+    /// Whether another card has taken the model's name, so that no worker with this one is expected.
+    Replaced(ModelId, bool),
+    /// The model has no workers and no requests.
+    ForgetModel(ModelId),
+    Report(Report<P>),
     /// The time since any fixed moment.
     Tick(Duration),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Submission {
+    pub id: RequestId,
+    pub model: ModelId,
+    pub tenant: TenantId,
+    pub lengths: Lengths,
+    pub prefixes: Prefixes,
+    /// A scheduler has accepted it before.
+    pub resumed: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Report<P> {
+    pub worker: WorkerId,
+    pub last_change: u64,
+    pub free_pages: u64,
+    pub prefixes_added: Vec<u64>,
+    pub prefixes_dropped: Vec<u64>,
+    pub updates: Vec<Update<P>>,
 }
 
 #[derive(Debug)]
@@ -92,6 +125,8 @@ pub enum Command<P> {
         content: P,
         last: bool,
     },
+    /// The request has left its worker, and waits again.
+    Requeued(RequestId, Cause),
     Fail(RequestId, Failure),
     Change {
         worker: WorkerId,
@@ -101,9 +136,17 @@ pub enum Command<P> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    Preempted,
+    Lost,
+    Drained,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
-    Admit { id: RequestId, attempt: u32 },
+    Admit { id: RequestId, attempt: u32, rank: u64 },
     Cancel(RequestId),
+    Preempt(RequestId),
     Budget(u32),
     Drain,
 }
@@ -114,11 +157,22 @@ pub enum Failure {
     TooLong {
         limit: u64,
     },
-    /// No worker serves now.
+    /// Every worker says that it cannot serve.
     Unavailable,
+    /// The card that the request was made for has no worker left, and another has its name.
+    Replaced,
     /// No worker came back within the wait.
     TimedOut,
     LostWorkers(u32),
     /// A worker skipped or repeated a token, or drew too many.
     OutOfOrder,
+}
+
+/// A model's figures.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Census {
+    pub queued: usize,
+    pub running: usize,
+    /// The longest request that a worker takes, or the last such length while none takes any.
+    pub max_model_len: u64,
 }

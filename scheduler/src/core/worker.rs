@@ -1,69 +1,110 @@
-//! The scheduler's account of one worker: what it runs, and how much room it has left.
+//! The scheduler's account of one serving worker: what it runs, and how much room it has left.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Capacity, Change, Command, Condition, Lengths, RequestId, WorkerId};
+use super::{Change, Command, RequestId, Serving, WorkerId, request::Request};
+
+/// In routing, a running request weighs as much as this many tokens to prefill.
+const REQUEST_WEIGHT: u64 = 512;
+/// The room for growth that an evicted request asks for is four times larger each time, for this many times.
+const MOST_ESCALATIONS: u32 = 3;
+
+/// What a running request costs its worker, or all of them together.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+struct Seat {
+    /// Its next page, if it may need one, so that an admission is not undone by the very next step.
+    growth: u64,
+    /// The pages that it would hold at `max_tokens`.
+    most_pages: u64,
+    unread: u64,
+    suspects: u64,
+}
+
+impl Seat {
+    fn replace(&mut self, old: Self, new: Self) {
+        self.growth = self.growth + new.growth - old.growth;
+        self.most_pages = self.most_pages + new.most_pages - old.most_pages;
+        self.unread = self.unread + new.unread - old.unread;
+        self.suspects = self.suspects + new.suspects - old.suspects;
+    }
+}
+
+/// Orders workers from the best to the worst for a request that none has cached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Merit {
+    pub degraded: bool,
+    /// In tokens.
+    pub load: u64,
+    /// Equals take turns, which spreads conversations over their caches.
+    last_turn: u64,
+    pub worker: WorkerId,
+}
 
 #[derive(Debug)]
 pub struct Worker {
     id: WorkerId,
-    pub condition: Condition,
-    /// The pages that each admitted request claims.
-    running: BTreeMap<RequestId, u64>,
-    claimed: u64,
-    last_change: u64,
+    pub serving: Serving,
+    seats: BTreeMap<RequestId, Seat>,
+    total: Seat,
+    pub last_change: u64,
+    last_turn: u64,
     /// As last reported.
     pub free_pages: u64,
-    /// The number and the claim of each admission that `free_pages` does not yet reflect.
+    /// The number and the pages of each admission that `free_pages` does not yet reflect.
     unconfirmed: VecDeque<(u64, u64)>,
 }
 
 impl Worker {
-    pub fn new(id: WorkerId) -> Self {
+    pub fn new(id: WorkerId, serving: Serving, last_change: u64) -> Self {
         Self {
             id,
-            condition: Condition::Absent,
-            running: BTreeMap::new(),
-            claimed: 0,
-            last_change: 0,
-            free_pages: 0,
+            serving,
+            seats: BTreeMap::new(),
+            total: Seat::default(),
+            last_change,
+            last_turn: 0,
+            free_pages: serving.capacity.pages,
             unconfirmed: VecDeque::new(),
         }
     }
 
-    pub fn active_requests(&self) -> usize {
-        self.running.len()
+    pub fn requests(&self) -> impl ExactSizeIterator<Item = RequestId> + DoubleEndedIterator {
+        self.seats.keys().copied()
     }
 
-    pub fn degraded(&self) -> bool {
-        matches!(self.condition, Condition::Serving { degraded: true, .. })
+    /// The longest request that it takes.
+    pub fn limit(&self) -> u64 {
+        if self.serving.draining { 0 } else { self.serving.capacity.max_model_len }
     }
 
-    /// The capacity of a worker that takes new requests.
-    pub fn open(&self) -> Option<Capacity> {
-        match self.condition {
-            Condition::Serving { capacity, draining: false, .. } => Some(capacity),
-            _ => None,
-        }
+    /// `None` unless it has a seat for one more request.
+    pub fn vacancy(&self) -> Option<Merit> {
+        let Serving { capacity, degraded, draining, .. } = self.serving;
+        let load = self.seats.len() as u64 * REQUEST_WEIGHT + self.total.unread;
+        (!draining && self.seats.len() < capacity.max_running && self.total.suspects == 0).then_some(Merit {
+            degraded,
+            load,
+            last_turn: self.last_turn,
+            worker: self.id,
+        })
     }
 
-    /// Pages for the tokens that a request has, and a page's worth of growth, so that an admission is not undone by
-    /// the very next step.
-    fn claim(&self, lengths: Lengths) -> u64 {
-        let Condition::Serving { capacity, .. } = self.condition else { return 0 };
-        let tokens = (lengths.prompt + lengths.generated + capacity.page_tokens).min(lengths.longest());
-        tokens.div_ceil(capacity.page_tokens)
-    }
-
-    pub fn has_room(&self, lengths: Lengths) -> bool {
-        let Some(capacity) = self.open() else { return false };
-        if lengths.longest() > capacity.max_model_len || self.running.len() >= capacity.max_running {
+    pub fn has_room(&self, request: &Request) -> bool {
+        if self.vacancy().is_none() || request.lengths.longest() > self.limit() {
             return false;
         }
-        // The report misses what prompts still in prefill will take; the claims miss pages that are slow to be released.
-        let reported = self.free_pages.saturating_sub(self.unconfirmed.iter().map(|(_, claim)| claim).sum());
-        let unclaimed = capacity.pages.saturating_sub(self.claimed);
-        self.running.is_empty() || self.claim(lengths) <= reported.min(unclaimed)
+        if self.seats.is_empty() || request.is_suspect() {
+            return self.seats.is_empty();
+        }
+        let seat = self.seat(request);
+        // One that was evicted comes back only when the whole batch can grow for a while, or else it would be again.
+        let may_run_out = self.total.most_pages + seat.most_pages > self.serving.capacity.pages;
+        let spare = match request.evictions.min(MOST_ESCALATIONS) {
+            escalations @ 1.. if may_run_out => (self.seats.len() as u64 + 1) * 4u64.pow(escalations),
+            _ => 0,
+        };
+        let promised = self.unconfirmed.iter().map(|(_, pages)| pages).sum::<u64>() + self.total.growth;
+        promised + self.pages(request.lengths.known()) + seat.growth + spare <= self.free_pages
     }
 
     pub fn change<P>(&mut self, change: Change) -> Command<P> {
@@ -71,20 +112,22 @@ impl Worker {
         Command::Change { worker: self.id, number: self.last_change, change }
     }
 
-    pub fn admit<P>(&mut self, id: RequestId, attempt: u32, lengths: Lengths) -> Command<P> {
-        let command = self.change(Change::Admit { id, attempt });
-        self.unconfirmed.push_back((self.last_change, self.claim(lengths)));
-        self.track(id, lengths);
+    pub fn admit<P>(&mut self, request: &Request, turn: u64) -> Command<P> {
+        let &Request { id, attempt, rank, .. } = request;
+        let command = self.change(Change::Admit { id, attempt, rank });
+        self.unconfirmed.push_back((self.last_change, self.pages(request.lengths.known())));
+        self.last_turn = turn;
+        self.track(request);
         command
     }
 
-    pub fn track(&mut self, id: RequestId, lengths: Lengths) {
-        let claim = self.claim(lengths);
-        self.claimed = self.claimed + claim - self.running.insert(id, claim).unwrap_or(0);
+    pub fn track(&mut self, request: &Request) {
+        let seat = self.seat(request);
+        self.total.replace(self.seats.insert(request.id, seat).unwrap_or_default(), seat);
     }
 
     pub fn release(&mut self, id: RequestId) {
-        self.claimed -= self.running.remove(&id).unwrap_or(0);
+        self.total.replace(self.seats.remove(&id).unwrap_or_default(), Seat::default());
     }
 
     pub fn confirm(&mut self, last_change: u64, free_pages: u64) {
@@ -92,19 +135,20 @@ impl Worker {
         self.free_pages = free_pages;
     }
 
-    /// Takes on a new condition, and returns the requests that the worker dropped on the way.
-    pub fn enter(&mut self, condition: Condition) -> Vec<RequestId> {
-        let served = matches!(self.condition, Condition::Serving { .. });
-        self.condition = condition;
-        if let Condition::Serving { capacity, .. } = condition {
-            if !served {
-                self.free_pages = capacity.pages;
-            }
-            return Vec::new();
-        }
-        // Changes are numbered for each stream.
-        let last_change = if condition == Condition::Absent { 0 } else { self.last_change };
-        let old = std::mem::replace(self, Self { condition, last_change, ..Self::new(self.id) });
-        old.running.into_keys().collect()
+    fn pages(&self, tokens: u64) -> u64 {
+        tokens.div_ceil(self.serving.capacity.page_tokens)
+    }
+
+    fn seat(&self, request: &Request) -> Seat {
+        let most_pages = self.pages(request.lengths.longest());
+        let growth = u64::from(self.pages(request.lengths.known()) < most_pages);
+        Seat { growth, most_pages, unread: request.unread, suspects: u64::from(request.is_suspect()) }
+    }
+
+    /// Whether every page is free, and nothing is promised.
+    #[cfg(test)]
+    pub fn is_clean(&self) -> bool {
+        let idle = self.seats.is_empty() && self.unconfirmed.is_empty() && self.total == Seat::default();
+        idle && self.free_pages == self.serving.capacity.pages
     }
 }

@@ -1,5 +1,9 @@
 //! The gRPC server around the core.
 
+mod card;
+mod catalog;
+mod client;
+mod overview;
 mod request;
 mod roster;
 mod service;
@@ -8,7 +12,10 @@ mod state;
 use std::{io, net::TcpListener, time::Duration};
 
 use spillway_proto::{self as proto, scheduler_server::SchedulerServer, worker_link_server::WorkerLinkServer};
-use tokio::sync::Notify;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::Config;
@@ -16,6 +23,8 @@ use service::Service;
 
 /// How often waits are checked, and counters that change with every step are published.
 const TICK: Duration = Duration::from_millis(250);
+/// How often a draining scheduler looks whether it has work left.
+const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// How long peers get to hang up after a shutdown.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -29,9 +38,9 @@ pub enum Error {
     Reflection(#[from] tonic_reflection::server::Error),
 }
 
-/// Serves gateways and workers on `listener` until `shutdown` completes.
+/// Serves gateways and workers on `listener` until `shutdown` completes, and then drains.
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-    let security = config.security.clone();
+    let (security, drain_timeout) = (config.security.clone(), config.drain_timeout);
     let incoming = security.incoming(listener)?;
     let service = Service::new(config);
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -54,32 +63,48 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .serve_with_incoming_shutdown(incoming, closed.notified());
     let stop = async {
         shutdown.await;
+        // Workers attach to one scheduler at a time, so until this one closes there is no other for new requests.
+        service.state().drain();
+        let _ = timeout(drain_timeout, idle(&service)).await;
         service.state().close();
         closed.notify_one();
-        tokio::time::sleep(GRACE).await;
+        sleep(GRACE).await;
     };
     tokio::select! {
         result = server => result?,
-        () = keep_time(&service, &reporter) => {}
+        () = keep_time(&service) => {}
+        () = publish(&service, &reporter) => {}
         () = stop => {}
     }
     Ok(())
 }
 
-/// Gives the core its clock, and keeps grpc.health.v1 in step with the cluster's state. Never returns.
-async fn keep_time(service: &Service, reporter: &HealthReporter) {
-    let mut changes = service.state().watch();
-    let mut ticks = tokio::time::interval(TICK);
-    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+async fn idle(service: &Service) {
+    while !service.state().is_idle() {
+        sleep(DRAIN_POLL).await;
+    }
+}
+
+/// Gives the core its clock. Never returns.
+async fn keep_time(service: &Service) {
+    loop {
+        sleep(TICK).await;
+        service.state().tick();
+    }
+}
+
+/// Keeps the watchers, the gauges and grpc.health.v1 in step with the cluster. Never returns.
+async fn publish(service: &Service, reporter: &HealthReporter) {
+    let news = service.state().news.clone();
     let mut reported = false;
     loop {
-        tokio::select! {
-            _ = ticks.tick() => service.state().tick(),
-            Ok(()) = changes.changed() => {}
-        }
-        let serves = service.state().serves();
+        news.notified().await;
+        let (serves, pause) = service.state().publish();
         if std::mem::replace(&mut reported, serves) != serves {
             report_health(reporter, serves).await;
+        }
+        if !pause.is_zero() {
+            sleep(pause).await;
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A request's tokens: checked on arrival, and kept current so that it can resume.
 
-use spillway_proto::{EndReason, Ending, Request, Update};
+use spillway_proto::{EndReason, Ending, Request, Update, prefix_hashes};
 
-use crate::core::Lengths;
+use crate::core::{Lengths, Prefixes};
 
 const MAX_TOP_LOGPROBS: u32 = 20;
 
@@ -12,6 +12,15 @@ pub fn lengths(request: &Request) -> Lengths {
         generated: request.generated.len() as u64,
         max_tokens: request.max_tokens.into(),
     }
+}
+
+/// None while the model has had no worker to give the size of a page.
+pub fn prefixes(request: &Request, page_tokens: u32) -> Prefixes {
+    if page_tokens == 0 {
+        return Prefixes::default();
+    }
+    let tokens = [&*request.prompt, &request.generated].concat();
+    Prefixes { page_tokens: page_tokens.into(), hashes: prefix_hashes(&tokens, page_tokens as usize).collect() }
 }
 
 /// Why no worker could ever run the request, if so.

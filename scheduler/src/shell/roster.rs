@@ -1,25 +1,18 @@
-//! The workers that the scheduler knows, their model, and the health that they add up to.
+//! The workers that the scheduler knows, and their streams.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
-use spillway_proto::{CardChunk, Change, Health, WorkerStatus};
+use spillway_proto::{Change, Health, Report, WorkerStatus};
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use crate::core::{Capacity, Condition, WorkerId};
+use super::{card::Card, catalog::Catalog};
+use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
-/// A checked model card: at least one chunk.
-#[derive(Debug, Clone)]
-pub struct Card {
-    pub name: String,
-    pub chunks: Arc<[CardChunk]>,
-}
-
-impl Card {
-    pub fn digest(&self) -> &str {
-        self.chunks.first().map_or("", |chunk| &chunk.digest)
-    }
-}
+const RIVAL_REMEDY: &str = "give it the same --model as the others, or a --served-model-name of its own";
 
 /// One stream of one worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,14 +23,19 @@ pub struct Link {
 
 pub type Changes = mpsc::Sender<Result<Change, Status>>;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Member {
     pub status: WorkerStatus,
-    pub model: String,
+    /// What it served last.
+    pub model: Option<ModelId>,
+    /// Why it gets no requests although it could serve: another card has its model's name.
+    rivalry: Option<String>,
     /// The stream's serial number and its sender, while attached.
     stream: Option<(u64, Changes)>,
     /// When to stop expecting a lost worker.
     forget_at: Option<Duration>,
+    /// It was draining when it went.
+    left: bool,
     expected: bool,
 }
 
@@ -46,15 +44,73 @@ impl Member {
         self.stream.as_ref().map(|(_, changes)| changes)
     }
 
-    fn serves(&self) -> bool {
-        self.status.health().serves() && !self.status.draining
+    /// Its health, reason and remedy, as the scheduler sees them.
+    pub fn verdict(&self) -> (Health, &str, &str) {
+        match &self.rivalry {
+            Some(reason) => (Health::Unavailable, reason, RIVAL_REMEDY),
+            None => (self.status.health(), &self.status.reason, &self.status.remedy),
+        }
+    }
+
+    /// Records a status. A worker that claims to serve counts as loading until its card is in, and as unavailable if
+    /// it cannot be used.
+    pub fn update(&mut self, mut status: WorkerStatus, card: Option<&Card>, catalog: &mut Catalog) -> Condition {
+        let capacity = status.capacity.filter(|c| c.page_tokens > 0 && c.max_running > 0 && c.max_model_len > 0);
+        let condition = match (status.health(), card, capacity) {
+            (Health::Unavailable | Health::Unspecified, ..) => {
+                status.set_health(Health::Unavailable);
+                Condition::Unavailable
+            }
+            (Health::Loading, ..) | (_, None, _) => {
+                status.set_health(Health::Loading);
+                Condition::Loading
+            }
+            (.., None) => {
+                status.set_health(Health::Unavailable);
+                status.reason = "the worker gave no capacity".into();
+                status.remedy = "run the same version of every role".into();
+                Condition::Unavailable
+            }
+            (health, Some(card), Some(capacity)) => {
+                let model = *self.model.insert(catalog.enter(card, capacity.page_tokens));
+                let capacity = Capacity {
+                    pages: capacity.pages.into(),
+                    page_tokens: capacity.page_tokens.into(),
+                    max_running: capacity.max_running as usize,
+                    max_prefill_tokens: capacity.max_prefill_tokens,
+                    max_model_len: capacity.max_model_len.into(),
+                };
+                Condition::Serving(Serving {
+                    model,
+                    capacity,
+                    degraded: health == Health::Degraded,
+                    draining: status.draining,
+                })
+            }
+        };
+        // Figures come with reports, so a status must not erase them.
+        let WorkerStatus { id, experts, work, cache, residency, .. } = std::mem::take(&mut self.status);
+        self.status = WorkerStatus { id, experts: status.experts.or(experts), work, cache, residency, ..status };
+        condition
+    }
+
+    /// Takes the figures out of a report.
+    pub fn note(&mut self, report: &mut Report) {
+        let status = &mut self.status;
+        status.experts = report.experts.or(status.experts);
+        status.work = report.work.or(status.work);
+        status.cache = report.cache.or(status.cache);
+        status.residency = report.residency.take().or(status.residency.take());
+    }
+
+    fn open_model(&self) -> Option<ModelId> {
+        self.model.filter(|_| self.status.health().serves() && !self.status.draining)
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Roster {
-    pub members: BTreeMap<WorkerId, Member>,
-    pub card: Option<Card>,
+    pub members: HashMap<WorkerId, Member>,
     serials: u64,
 }
 
@@ -71,133 +127,78 @@ impl Roster {
         self.serials += 1;
         let worker =
             self.members.iter().find(|(_, member)| member.status.id == name).map_or(self.serials, |(&id, _)| id);
-        let member = self.members.entry(worker).or_insert_with(|| Member {
-            status: WorkerStatus {
-                id: name.into(),
-                health: Health::Loading.into(),
-                reason: "the worker has not registered yet".into(),
-                ..Default::default()
-            },
-            model: String::new(),
-            stream: None,
-            forget_at: None,
-            expected: false,
-        });
+        let member = self.members.entry(worker).or_default();
+        member.status = WorkerStatus {
+            id: name.into(),
+            health: Health::Loading.into(),
+            reason: "the worker has not registered yet".into(),
+            ..Default::default()
+        };
         (Link { worker, serial: self.serials }, member)
     }
 
     /// Replaces any older stream of the same worker.
     pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
         let (link, member) = self.enrol(name);
-        member.stream = Some((link.serial, changes));
-        member.forget_at = None;
+        if member.stream.replace((link.serial, changes)).is_some() {
+            tracing::warn!(worker = name, "a worker replaces its namesake; if this repeats, two have one --worker-id");
+        }
+        (member.forget_at, member.left) = (None, false);
         link
     }
 
-    pub fn is_current(&self, link: Link) -> bool {
-        let stream = self.members.get(&link.worker).and_then(|member| member.stream.as_ref());
-        stream.is_some_and(|(serial, _)| *serial == link.serial)
+    /// The worker, unless the stream has been closed or replaced.
+    pub fn current(&mut self, link: Link) -> Option<&mut Member> {
+        let is_current = |member: &&mut Member| matches!(member.stream, Some((serial, _)) if serial == link.serial);
+        self.members.get_mut(&link.worker).filter(is_current)
     }
 
     pub fn detach(&mut self, worker: WorkerId, why: &str, forget_at: Duration) {
         let Some(member) = self.members.get_mut(&worker) else { return };
-        tracing::info!(worker = member.status.id, why, "worker detached");
+        member.left = member.status.draining;
+        let reason = if member.left {
+            tracing::info!(worker = member.status.id, "a worker has drained and left");
+            "the worker was told to stop".into()
+        } else {
+            tracing::warn!(worker = member.status.id, "a worker is lost: {why}");
+            format!("the worker was lost: {why}")
+        };
         member.stream = None;
         member.forget_at = (!member.expected).then_some(forget_at);
         member.status = WorkerStatus {
             id: std::mem::take(&mut member.status.id),
             device: std::mem::take(&mut member.status.device),
             health: Health::Unavailable.into(),
-            reason: format!("the worker was lost: {why}"),
+            reason,
             remedy: "wait for it to restart; if it does not, read its log".into(),
             ..Default::default()
         };
     }
 
-    /// Removes and returns the lost workers that are no longer expected.
-    pub fn forget(&mut self, now: Duration) -> Vec<WorkerId> {
-        let overdue = self.members.extract_if(.., |_, member| member.forget_at.is_some_and(|at| at <= now));
-        overdue.map(|(id, _)| id).collect()
+    /// The models that have a worker which takes requests.
+    pub fn open_models(&self) -> BTreeSet<ModelId> {
+        self.members.values().filter_map(Member::open_model).collect()
     }
 
-    /// Records a status. A worker that claims to serve counts as loading until its card is in, and as unavailable if
-    /// it cannot be used.
-    pub fn update(&mut self, worker: WorkerId, mut status: WorkerStatus, card: Option<&Card>) -> Condition {
-        let condition = match (status.health(), card) {
-            (Health::Unavailable | Health::Unspecified, _) => Condition::Unavailable,
-            (Health::Loading, _) | (_, None) => {
-                status.set_health(Health::Loading);
-                Condition::Loading
+    /// Removes and returns the workers that are no longer expected. One that left by itself is missed only until
+    /// another serves its model.
+    pub fn forget(&mut self, now: Duration, is_served: impl Fn(ModelId) -> bool) -> Vec<WorkerId> {
+        let needless = |member: &Member| member.left && member.model.is_none_or(&is_served);
+        let gone =
+            self.members.extract_if(|_, member| member.forget_at.is_some_and(|at| at <= now || needless(member)));
+        gone.map(|(id, _)| id).collect()
+    }
+
+    pub fn mark_rivals(&mut self, catalog: &Catalog) {
+        for member in self.members.values_mut() {
+            let rivalry = member.open_model().and_then(|model| catalog.rival(model)).map(|(own, other)| {
+                let (name, part) = (&own.name, own.difference(other));
+                format!("the worker's model differs in its {part} from the {name:?} that other workers serve")
+            });
+            if let Some(reason) = rivalry.as_ref().filter(|_| member.rivalry.is_none()) {
+                tracing::warn!(worker = member.status.id, "{reason}; {RIVAL_REMEDY}");
             }
-            (health, Some(card)) => match self.vet(worker, &status, card) {
-                Ok(capacity) => {
-                    self.card = Some(card.clone());
-                    Condition::Serving { capacity, degraded: health == Health::Degraded, draining: status.draining }
-                }
-                Err((reason, remedy)) => {
-                    status.set_health(Health::Unavailable);
-                    (status.reason, status.remedy) = (reason.into(), remedy.into());
-                    Condition::Unavailable
-                }
-            },
-        };
-        if let Some(member) = self.members.get_mut(&worker) {
-            // Counters come with reports, so a status without them must not erase them.
-            let (experts, work) = (status.experts.or(member.status.experts), member.status.work);
-            let (cache, residency) = (member.status.cache, member.status.residency.take());
-            let id = std::mem::take(&mut member.status.id);
-            member.status = WorkerStatus { id, experts, work, cache, residency, ..status };
-            if let Some(card) = card {
-                member.model.clone_from(&card.name);
-            }
+            member.rivalry = rivalry;
         }
-        condition
-    }
-
-    fn vet(
-        &self,
-        worker: WorkerId,
-        status: &WorkerStatus,
-        card: &Card,
-    ) -> Result<Capacity, (&'static str, &'static str)> {
-        let capacity = status.capacity.filter(|c| c.page_tokens > 0 && c.max_running > 0 && c.max_model_len > 0);
-        let capacity = capacity.ok_or(("the worker gave no capacity", "run the same version of every role"))?;
-        let others_serve = self.members.iter().any(|(&id, member)| id != worker && member.status.health().serves());
-        if others_serve && self.card.as_ref().map(Card::digest) != Some(card.digest()) {
-            return Err((
-                "the worker's model differs from the one that the others serve",
-                "give every worker the same --model and --served-model-name",
-            ));
-        }
-        Ok(Capacity {
-            pages: capacity.pages.into(),
-            page_tokens: capacity.page_tokens.into(),
-            max_running: capacity.max_running as usize,
-            max_prefill_tokens: capacity.max_prefill_tokens,
-            max_model_len: capacity.max_model_len.into(),
-        })
-    }
-
-    /// The cluster's health, with its reason and remedy.
-    pub fn health(&self) -> (Health, String, String) {
-        let statuses = || self.members.values().map(|member| &member.status);
-        let unwell = statuses().find(|status| status.health() != Health::Ok || status.draining);
-        let loading = statuses().find(|status| status.health() == Health::Loading);
-        let (health, cause) = match (self.members.values().any(Member::serves), unwell, loading) {
-            (true, None, _) => return (Health::Ok, String::new(), String::new()),
-            (false, None, _) => {
-                let remedy = "start `spillway worker` with this scheduler's address";
-                return (Health::Loading, "no worker has registered yet".into(), remedy.into());
-            }
-            (true, Some(cause), _) => (Health::Degraded, cause),
-            (false, _, Some(cause)) => (Health::Loading, cause),
-            (false, Some(cause), None) => (Health::Unavailable, cause),
-        };
-        let reason = match cause.reason.as_str() {
-            _ if cause.draining => "the worker is draining".into(),
-            "" => format!("the worker is {}", cause.health().label()),
-            reason => reason.into(),
-        };
-        (health, if self.members.len() > 1 { format!("{}: {reason}", cause.id) } else { reason }, cause.remedy.clone())
     }
 }

@@ -7,9 +7,9 @@ use std::{
 };
 
 use spillway_proto::{
-    self as proto, CardAssembler, scheduler_server::Scheduler, worker_link_server::WorkerLink, worker_message::Kind,
+    self as proto, scheduler_server::Scheduler, worker_link_server::WorkerLink, worker_message::Kind,
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::{
     Stream, StreamExt,
     wrappers::{ReceiverStream, WatchStream},
@@ -17,8 +17,10 @@ use tokio_stream::{
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    roster::{Card, Changes, Link},
-    state::State,
+    card::{Card, CardReader},
+    client::Reader,
+    roster::{Changes, Link},
+    state::{Phase, State},
 };
 use crate::{Config, core::RequestId};
 
@@ -39,13 +41,19 @@ impl Service {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The state, for a caller that wants to start something.
+    fn open(&self) -> Result<MutexGuard<'_, State>, Status> {
+        let state = Some(self.state()).filter(|state| state.phase != Phase::Closed);
+        state.ok_or_else(|| Status::unavailable("the scheduler is stopping"))
+    }
+
     /// Reads one worker's stream to its end.
     async fn listen(self, mut messages: Streaming<proto::WorkerMessage>, changes: Changes) {
         let Ok(Some(proto::WorkerMessage { kind: Some(Kind::Status(status)) })) = messages.message().await else {
             let _ = changes.try_send(Err(Status::invalid_argument("a worker's first message must be its status")));
             return;
         };
-        let link = self.state().attach(&status.id, changes);
+        let Ok(link) = self.open().map(|mut state| state.attach(&status.id, changes)) else { return };
         let why = self.follow(link, status, messages).await.err().unwrap_or_else(|| "it closed its stream".into());
         self.state().detach(link, &why);
     }
@@ -56,27 +64,36 @@ impl Service {
         mut status: proto::WorkerStatus,
         mut messages: Streaming<proto::WorkerMessage>,
     ) -> Result<(), String> {
-        let (mut assembler, mut chunks, mut card) = (CardAssembler::default(), Vec::new(), None);
+        let (mut reader, mut card) = (CardReader::default(), None::<Card>);
         self.state().status(link, status.clone(), None);
-        while let Some(message) = messages.message().await.map_err(|_| "its connection broke")? {
+        while let Some(message) = messages.message().await.map_err(|_| "its connection broke, or it froze")? {
             match message.kind {
-                Some(Kind::Status(newer)) => {
-                    status = newer;
-                    self.state().status(link, status.clone(), card.as_ref());
+                Some(Kind::Status(newer)) => status = newer,
+                Some(Kind::CardChunk(chunk)) if card.as_ref().is_none_or(|card| card.digest != chunk.digest) => {
+                    let Some(whole) = self.read_card(&mut reader, chunk).await? else { continue };
+                    card = Some(whole);
                 }
-                Some(Kind::CardChunk(chunk)) => {
-                    let whole = assembler.push(&chunk).map_err(|error| error.to_string())?;
-                    chunks.push(chunk);
-                    if let Some(whole) = whole {
-                        card = Some(Card { name: whole.name, chunks: std::mem::take(&mut chunks).into() });
-                        self.state().status(link, status.clone(), card.as_ref());
-                    }
-                }
-                Some(Kind::Report(report)) => self.state().report(link, report),
-                None => {}
+                Some(Kind::Report(report)) => match self.state().report(link, report) {
+                    true => continue,
+                    false => break,
+                },
+                _ => continue,
             }
+            self.state().status(link, status.clone(), card.as_ref());
         }
         Ok(())
+    }
+
+    /// A card that another worker has sent need not be read again, which saves much when all of them register at once.
+    async fn read_card(&self, reader: &mut CardReader, chunk: proto::CardChunk) -> Result<Option<Card>, String> {
+        let (mut taken, known) = (std::mem::take(reader), self.state().card(&chunk.digest));
+        if known.is_some() {
+            return Ok(known);
+        }
+        let card;
+        (card, *reader) =
+            spawn_blocking(move || (taken.push(chunk), taken)).await.map_err(|error| error.to_string())?;
+        card.map_err(|error| error.to_string())
     }
 }
 
@@ -84,14 +101,14 @@ impl Service {
 pub struct Events {
     service: Service,
     id: RequestId,
-    receiver: mpsc::UnboundedReceiver<proto::Event>,
+    reader: Reader,
 }
 
 impl Stream for Events {
     type Item = Result<proto::Event, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.receiver.poll_recv(context).map(|event| event.map(Ok))
+        self.reader.poll(context).map(|event| event.map(Ok))
     }
 }
 
@@ -108,25 +125,23 @@ impl Scheduler for Service {
     type GetModelCardStream = Replies<proto::CardChunk>;
 
     async fn generate(&self, call: Request<proto::GenerateRequest>) -> Result<Response<Events>, Status> {
-        let proto::GenerateRequest { request, resumed, .. } = call.into_inner();
-        let (id, receiver) = self.state().submit(request.unwrap_or_default(), resumed);
-        Ok(Response::new(Events { service: self.clone(), id, receiver }))
+        let (id, reader) = self.open()?.submit(call.into_inner());
+        Ok(Response::new(Events { service: self.clone(), id, reader }))
     }
 
     async fn watch_cluster(
         &self,
         _: Request<proto::WatchClusterRequest>,
     ) -> Result<Response<Self::WatchClusterStream>, Status> {
-        let service = self.clone();
-        let changes = WatchStream::new(self.state().watch());
-        Ok(Response::new(Box::pin(changes.map(move |()| Ok(service.state().cluster())))))
+        let states = WatchStream::new(self.open()?.watch());
+        Ok(Response::new(Box::pin(states.map(|state| Ok(Arc::unwrap_or_clone(state))))))
     }
 
     async fn get_model_card(
         &self,
         call: Request<proto::GetModelCardRequest>,
     ) -> Result<Response<Self::GetModelCardStream>, Status> {
-        let card = self.state().card().filter(|card| card.digest() == call.get_ref().digest).cloned();
+        let card = self.open()?.card(&call.get_ref().digest);
         let Card { chunks, .. } = card.ok_or_else(|| Status::not_found("no model card has that digest"))?;
         Ok(Response::new(Box::pin(tokio_stream::iter((0..chunks.len()).map(move |index| Ok(chunks[index].clone()))))))
     }

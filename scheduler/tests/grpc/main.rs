@@ -1,12 +1,15 @@
 //! The scheduler over real gRPC, with the test playing gateway and worker.
 
+mod models;
+
 use spillway_proto::{
     self as proto, EndReason, Ending, Health, change, scheduler_client::SchedulerClient,
     worker_link_client::WorkerLinkClient, worker_message::Kind,
 };
 use tokio::sync::mpsc;
 use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
-use tonic::{Code, Streaming, transport::Channel};
+use tonic::{Streaming, transport::Channel};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
@@ -15,9 +18,15 @@ use tonic_reflection::pb::v1::{
 const CONTEXT: u32 = 1 << 20;
 
 fn start() -> Channel {
+    start_until(std::future::pending())
+}
+
+fn start_until(shutdown: impl Future<Output = ()> + Send + 'static) -> Channel {
+    let config =
+        spillway_scheduler::Config { drain_timeout: std::time::Duration::from_secs(600), ..Default::default() };
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let channel = proto::channel(&listener.local_addr().unwrap().to_string()).unwrap();
-    tokio::spawn(spillway_scheduler::run(Default::default(), listener, std::future::pending()));
+    tokio::spawn(spillway_scheduler::run(config, listener, shutdown));
     channel
 }
 
@@ -33,7 +42,10 @@ fn request(max_tokens: u32) -> proto::Request {
 
 /// The first event, and the stream of the rest.
 async fn generate(channel: &Channel, request: proto::Request) -> (proto::Event, Streaming<proto::Event>) {
-    let call = proto::GenerateRequest { request: Some(request), ..Default::default() };
+    call(channel, proto::GenerateRequest { request: Some(request), ..Default::default() }).await
+}
+
+async fn call(channel: &Channel, call: proto::GenerateRequest) -> (proto::Event, Streaming<proto::Event>) {
     let mut events = SchedulerClient::new(channel.clone()).generate(call).await.unwrap().into_inner();
     (events.message().await.unwrap().unwrap(), events)
 }
@@ -42,20 +54,16 @@ fn token(index: u32) -> proto::Token {
     proto::Token { index, id: 100 + index, ..Default::default() }
 }
 
-fn card(name: &str) -> proto::ModelCard {
-    proto::ModelCard { name: name.into(), tokenizer_json: vec![7; 5 << 20], ..Default::default() }
-}
-
 struct Worker {
     up: mpsc::UnboundedSender<proto::WorkerMessage>,
     down: Streaming<proto::Change>,
+    status: proto::WorkerStatus,
 }
 
 impl Worker {
     async fn attach(channel: &Channel, id: &str, card: &proto::ModelCard) -> Self {
         let (up, messages) = mpsc::unbounded_channel();
         let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
-        let worker = Self { up, down: down.into_inner() };
         let capacity = Some(proto::Capacity {
             pages: CONTEXT,
             page_tokens: 64,
@@ -63,19 +71,22 @@ impl Worker {
             max_prefill_tokens: 64,
             max_model_len: CONTEXT,
         });
-        let status = |health: Health| {
-            Kind::Status(proto::WorkerStatus { id: id.into(), health: health.into(), capacity, ..Default::default() })
-        };
-        worker.send(status(Health::Loading));
+        let status = proto::WorkerStatus { id: id.into(), health: Health::Ok.into(), capacity, ..Default::default() };
+        let mut worker = Self { up, down: down.into_inner(), status: status.clone() };
+        worker.send(Kind::Status(proto::WorkerStatus { health: Health::Loading.into(), ..status.clone() }));
         card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));
-        worker.send(status(Health::Ok));
+        worker.send(Kind::Status(status));
+        assert!(matches!(worker.change().await, change::Kind::Budget(_)));
         worker
     }
 
     async fn serving(channel: &Channel) -> Self {
-        let mut worker = Self::attach(channel, "w", &proto::ModelCard::default()).await;
-        assert!(matches!(worker.change().await, change::Kind::Budget(_)));
-        worker
+        Self::attach(channel, "w", &proto::ModelCard::default()).await
+    }
+
+    async fn drain(&mut self) {
+        self.send(Kind::Status(proto::WorkerStatus { draining: true, ..self.status.clone() }));
+        assert!(matches!(self.change().await, change::Kind::Drain(_)));
     }
 
     fn send(&self, kind: Kind) {
@@ -163,7 +174,13 @@ async fn requests_with_no_work_or_no_chance_end_at_once() {
     assert_eq!(reason(request(1)).await, EndReason::Unavailable);
     let _worker = Worker::serving(&channel).await;
     let nan = Some(proto::Sampling { temperature: f32::NAN, ..Default::default() });
+    let penalties = Some(proto::Penalties { bias: [(1, f32::INFINITY)].into(), ..Default::default() });
+    let thinking = Some(proto::ThinkingBudget { closer: vec![1], closing: vec![2], ..Default::default() });
     let cases = [
+        (proto::Request { penalties, ..request(1) }, EndReason::Invalid),
+        (proto::Request { thinking, ..request(1) }, EndReason::Invalid),
+        (proto::Request { reuse_points: vec![2, 1], ..request(1) }, EndReason::Invalid),
+        (proto::Request { reuse_points: vec![4], ..request(1) }, EndReason::Invalid),
         (request(0), EndReason::Length),
         (proto::Request { generated: vec![5], ..request(1) }, EndReason::Length),
         (proto::Request { generated: vec![5], stop_token_ids: vec![5], ..request(1) }, EndReason::Stop),
@@ -180,20 +197,38 @@ async fn requests_with_no_work_or_no_chance_end_at_once() {
 }
 
 #[tokio::test]
-async fn a_large_card_is_passed_on_and_a_worker_with_another_is_not_used() {
+async fn a_reader_that_falls_far_behind_frees_its_worker_and_keeps_what_was_drawn() {
     let channel = start();
-    let _first = Worker::attach(&channel, "a", &card("one")).await;
-    state_when(&channel, |state| state.health() == Health::Ok).await;
-    let _second = Worker::attach(&channel, "b", &card("another")).await;
-    let state = state_when(&channel, |state| state.reason.contains("model differs")).await;
-    assert_eq!(state.health(), Health::Degraded);
+    let mut worker = Worker::serving(&channel).await;
+    let (_, events) = generate(&channel, request(500_000)).await;
+    let admit = worker.admit().await;
+    for start in (0..200_000).step_by(1000) {
+        worker
+            .report(&admit, proto::Update { tokens: (start..start + 1000).map(token).collect(), ..Default::default() });
+    }
+    assert_eq!(worker.change().await, change::Kind::Cancel(proto::Cancel { request_id: admit.request_id }));
+    let events: Vec<_> = events.map(Result::unwrap).collect().await;
+    assert!(events.iter().all(|event| event.ending.is_none()));
+    let tokens: Vec<_> = events.into_iter().flat_map(|event| event.tokens).collect();
+    assert!((1..150_000).contains(&tokens.len()) && tokens.iter().zip(0..).all(|(drawn, at)| *drawn == token(at)));
+}
 
-    let fetch = async |digest| {
-        SchedulerClient::new(channel.clone()).get_model_card(proto::GetModelCardRequest { digest }).await
-    };
-    let chunks: Vec<_> = fetch(state.card_digest).await.unwrap().into_inner().map(Result::unwrap).collect().await;
-    assert!(chunks == card("one").chunks());
-    assert_eq!(fetch("stale".into()).await.unwrap_err().code(), Code::NotFound);
+#[tokio::test]
+async fn a_scheduler_that_is_stopped_fails_its_health_check_and_finishes_its_work() {
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let channel = start_until(async { _ = stopped.await });
+    let mut worker = Worker::serving(&channel).await;
+    let (_, mut events) = generate(&channel, request(1)).await;
+    let admit = worker.admit().await;
+    let checks = HealthClient::new(channel.clone()).watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    let mut serving = checks.map(|check| check.unwrap().status() == ServingStatus::Serving);
+    assert!(serving.any(|serving| serving).await);
+    drop(stop);
+    assert_eq!(serving.next().await, Some(false));
+    let ending = Some(Ending::new(EndReason::Length, ""));
+    worker.report(&admit, proto::Update { tokens: vec![token(0)], ending: ending.clone(), ..Default::default() });
+    assert_eq!(events.message().await.unwrap().unwrap().ending, ending);
+    assert_eq!(worker.down.message().await.unwrap(), None);
 }
 
 #[tokio::test]

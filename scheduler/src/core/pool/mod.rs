@@ -1,0 +1,231 @@
+//! One model's requests and workers, and a request's life among them.
+
+mod admission;
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use super::{fleet::Fleet, messages::*, queue::Queue, request::Request, worker::Worker};
+use admission::Blocked;
+
+/// Resumed requests were running or queued before, so only a bound on memory applies to them.
+const MOST_RESUMED: usize = 1 << 17;
+
+/// As in [`crate::Config`].
+#[derive(Debug, Clone, Copy)]
+pub struct Rules {
+    pub max_queued_requests: usize,
+    pub max_prefill_tokens: Option<u32>,
+    pub worker_wait: Duration,
+    pub max_lost_workers: u32,
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    rules: Rules,
+    now: Duration,
+    requests: HashMap<RequestId, Request>,
+    pub queue: Queue,
+    pub fleet: Fleet,
+    /// The longest request that a worker takes now, and the last such length that was not 0.
+    limit: u64,
+    last_limit: u64,
+    pub replaced: bool,
+    /// Why it is no use waiting for a worker, if so.
+    doom: Option<Failure>,
+    /// The first requests in line, for which no worker had room.
+    blocked: Vec<Blocked>,
+    /// Requests that their workers have been told to let go.
+    recalled: HashSet<RequestId>,
+    admissions: u64,
+    /// How often the line has been gone through.
+    pub rounds: u64,
+}
+
+impl Pool {
+    pub fn new(rules: Rules, now: Duration) -> Self {
+        Self {
+            rules,
+            now,
+            requests: HashMap::new(),
+            queue: Queue::default(),
+            fleet: Fleet::default(),
+            limit: 0,
+            last_limit: 0,
+            replaced: false,
+            doom: None,
+            blocked: Vec::new(),
+            recalled: HashSet::new(),
+            admissions: 0,
+            rounds: 0,
+        }
+    }
+
+    pub fn census(&self) -> Census {
+        let queued = self.queue.waiting();
+        Census { queued, running: self.requests.len() - queued, max_model_len: self.last_limit }
+    }
+
+    pub fn submit<P>(&mut self, submission: Submission, out: &mut Vec<Command<P>>) {
+        let id = submission.id;
+        if let Some(failure) = self.doom.or_else(|| self.refusal(&submission)) {
+            return out.push(Command::Fail(id, failure));
+        }
+        let request = Request::new(submission, self.now);
+        self.queue.push(request.ticket());
+        self.requests.insert(id, request);
+        out.push(Command::Accept(id));
+        self.admit(out);
+    }
+
+    fn refusal(&self, submission: &Submission) -> Option<Failure> {
+        if submission.resumed {
+            return (self.queue.waiting() >= MOST_RESUMED).then_some(Failure::QueueFull);
+        }
+        if (1..submission.lengths.longest()).contains(&self.last_limit) {
+            return Some(Failure::TooLong { limit: self.last_limit });
+        }
+        self.queue.is_full_for(submission.tenant, self.rules.max_queued_requests).then_some(Failure::QueueFull)
+    }
+
+    pub fn cancel<P>(&mut self, id: RequestId, out: &mut Vec<Command<P>>) {
+        self.remove(id, out);
+        self.admit(out);
+    }
+
+    /// Takes in a worker that serves, or a change in how it does. [`Self::review`] must follow.
+    pub fn enlist<P>(&mut self, id: WorkerId, serving: Serving, last_change: u64, out: &mut Vec<Command<P>>) {
+        let before = self.fleet.get(id).map(|worker| worker.serving);
+        if before.is_none() {
+            self.fleet.insert(id, Worker::new(id, serving, last_change));
+        }
+        let budget = serving.capacity.max_prefill_tokens.min(self.rules.max_prefill_tokens.unwrap_or(u32::MAX));
+        let drained = before.is_some_and(|before| before.draining);
+        self.fleet.edit(id, |worker| {
+            worker.serving = Serving { draining: serving.draining || drained, ..serving };
+            out.extend(before.is_none().then(|| worker.change(Change::Budget(budget.max(1)))));
+            out.extend((serving.draining && !drained).then(|| worker.change(Change::Drain)));
+        });
+    }
+
+    /// Takes back the requests of a worker that has dropped them, and returns the number of its last change.
+    /// [`Self::review`] must follow.
+    pub fn leave<P>(&mut self, id: WorkerId, out: &mut Vec<Command<P>>) -> Option<u64> {
+        let worker = self.fleet.remove(id)?;
+        let cause = if worker.serving.draining { Cause::Drained } else { Cause::Lost };
+        // The oldest suspect is put first last.
+        for id in worker.requests().rev() {
+            let Some(request) = self.requests.get_mut(&id) else { continue };
+            if cause == Cause::Lost {
+                request.lose_worker(worker.requests().len() == 1);
+            }
+            if request.is_convicted(self.rules.max_lost_workers) {
+                let failure = Failure::LostWorkers(request.losses);
+                self.fail(id, failure, out);
+            } else {
+                self.requeue(id, cause, out);
+            }
+        }
+        Some(worker.last_change)
+    }
+
+    /// Looks at the waiting requests again, after a change among the workers.
+    pub fn review<P>(&mut self, hopeless: bool, out: &mut Vec<Command<P>>) {
+        let before = (self.limit, self.doom);
+        self.limit = self.fleet.workers().map(Worker::limit).max().unwrap_or(0);
+        if self.limit > 0 {
+            self.last_limit = self.limit;
+        }
+        let replaced = (self.replaced && self.limit == 0).then_some(Failure::Replaced);
+        self.doom = replaced.or(hopeless.then_some(Failure::Unavailable));
+        if before != (self.limit, self.doom) {
+            self.queue.rescue(|id| self.doom.is_some() || self.requests[&id].lengths.longest() <= self.limit);
+        }
+        self.admit(out);
+    }
+
+    pub fn report<P>(&mut self, report: Report<P>, out: &mut Vec<Command<P>>) {
+        let Report { worker, last_change, free_pages, prefixes_added, prefixes_dropped, updates } = report;
+        self.fleet.edit(worker, |worker| worker.confirm(last_change, free_pages));
+        self.fleet.note_prefixes(worker, &prefixes_added, &prefixes_dropped);
+        let running = self.census().running;
+        out.reserve(updates.len());
+        updates.into_iter().for_each(|update| self.update(worker, update, out));
+        if self.census().running < running || self.has_use_for(worker) {
+            self.admit(out);
+        }
+    }
+
+    pub fn tick<P>(&mut self, now: Duration, out: &mut Vec<Command<P>>) {
+        self.now = now;
+        for id in self.queue.overdue(now, self.rules.worker_wait) {
+            self.fail(id, Failure::TimedOut, out);
+        }
+        self.make_room(out);
+    }
+
+    fn update<P>(&mut self, from: WorkerId, update: Update<P>, out: &mut Vec<Command<P>>) {
+        let Update { id, attempt, drawn, outcome, content } = update;
+        let is_current = |request: &&mut Request| request.worker == Some(from) && request.attempt == attempt;
+        let Some(request) = self.requests.get_mut(&id).filter(is_current) else { return };
+        if !request.advance(&drawn) {
+            return self.fail(id, Failure::OutOfOrder, out);
+        }
+        out.push(Command::Deliver { id, content, last: outcome == Outcome::Ended });
+        match outcome {
+            Outcome::Running => _ = self.fleet.edit(from, |worker| worker.track(request)),
+            Outcome::Preempted => {
+                request.evictions += u32::from(!self.recalled.contains(&id));
+                self.requeue(id, Cause::Preempted, out);
+            }
+            Outcome::Ended => _ = self.forget(id),
+        }
+    }
+
+    fn requeue<P>(&mut self, id: RequestId, cause: Cause, out: &mut Vec<Command<P>>) {
+        let Some(mut request) = self.forget(id) else { return };
+        (request.worker, request.waiting_since) = (None, self.now);
+        self.queue.push(request.ticket());
+        // The sooner it is tried, the less likely it is that the next fault, whatever its cause, hits it too.
+        if request.is_suspect() {
+            self.queue.put_first(request.ticket());
+        }
+        self.requests.insert(id, request);
+        out.push(Command::Requeued(id, cause));
+    }
+
+    /// Takes a request off the books, wherever it is.
+    fn forget(&mut self, id: RequestId) -> Option<Request> {
+        let request = self.requests.remove(&id)?;
+        match request.worker {
+            Some(worker) => {
+                self.fleet.edit(worker, |worker| worker.release(id));
+                self.recalled.remove(&id);
+                self.queue.stop(request.tenant);
+            }
+            None => self.queue.remove(request.ticket()),
+        }
+        Some(request)
+    }
+
+    /// Also has its worker drop it.
+    fn remove<P>(&mut self, id: RequestId, out: &mut Vec<Command<P>>) {
+        if let Some(worker) = self.forget(id).and_then(|request| request.worker) {
+            out.extend(self.fleet.edit(worker, |worker| worker.change(Change::Cancel(id))));
+        }
+    }
+
+    fn fail<P>(&mut self, id: RequestId, failure: Failure, out: &mut Vec<Command<P>>) {
+        self.remove(id, out);
+        out.push(Command::Fail(id, failure));
+    }
+
+    /// Whether nothing is left of any request.
+    #[cfg(test)]
+    pub fn is_clean(&self) -> bool {
+        let kept = self.requests.len() + self.blocked.len() + self.recalled.len();
+        kept == 0 && self.queue.is_clean() && self.fleet.workers().all(Worker::is_clean)
+    }
+}

@@ -1,0 +1,174 @@
+//! The order in which one model's requests start, and each tenant's share of the waiting room.
+//!
+//! The tenant with the fewest requests running goes next, and equals take turns. A tenant's own requests go in order of
+//! [`Standing`], then of arrival.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
+
+use super::{RequestId, TenantId};
+
+/// However many tenants claim a share, new requests stop at this many times the limit.
+const MOST_OVERFLOW: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Suspect,
+    Started,
+    Resumed,
+    /// Only these count towards the queue's limit, so that a lost worker or scheduler does not fill it.
+    New,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket {
+    pub standing: Standing,
+    pub id: RequestId,
+    pub tenant: TenantId,
+}
+
+#[derive(Debug, Default)]
+struct Tenant {
+    /// Its waiting requests that are not stranded.
+    ready: BTreeSet<Ticket>,
+    waiting: usize,
+    new: usize,
+    running: usize,
+    /// When it last started a request, or else when it came.
+    turn: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Queue {
+    tenants: HashMap<TenantId, Tenant>,
+    /// Tenants with a ready request, by how many they run and then by turn.
+    order: BTreeSet<(usize, u64, TenantId)>,
+    /// Requests that a later one has passed, or that were put first. They come before all others.
+    passed: Vec<Ticket>,
+    /// Requests that no worker could take however idle, each with the time at which that was first seen.
+    stranded: BTreeMap<Ticket, Option<Duration>>,
+    waiting: usize,
+    new: usize,
+    /// Tenants with a new request.
+    sharers: usize,
+    turns: u64,
+}
+
+impl Queue {
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    pub fn ready(&self) -> usize {
+        self.waiting - self.stranded.len()
+    }
+
+    /// A full queue still takes a tenant's requests up to an equal share of the limit.
+    pub fn is_full_for(&self, tenant: TenantId, limit: usize) -> bool {
+        let own = self.tenants.get(&tenant).map_or(0, |tenant| tenant.new);
+        let share = (limit / (self.sharers + usize::from(own == 0))).max(1);
+        self.new >= limit && (own >= share || self.new >= limit.saturating_mul(MOST_OVERFLOW))
+    }
+
+    pub fn push(&mut self, ticket: Ticket) {
+        self.edit(ticket.tenant, |tenant| {
+            tenant.ready.insert(ticket);
+            tenant.waiting += 1;
+            tenant.new += usize::from(ticket.standing == Standing::New);
+        });
+    }
+
+    pub fn remove(&mut self, ticket: Ticket) {
+        self.passed.retain(|&passed| passed != ticket);
+        self.stranded.remove(&ticket);
+        self.edit(ticket.tenant, |tenant| {
+            tenant.ready.remove(&ticket);
+            tenant.waiting -= 1;
+            tenant.new -= usize::from(ticket.standing == Standing::New);
+        });
+    }
+
+    /// Counts a waiting request as running.
+    pub fn start(&mut self, ticket: Ticket) {
+        self.turns += 1;
+        let turn = self.turns;
+        self.edit(ticket.tenant, |tenant| (tenant.running, tenant.turn) = (tenant.running + 1, turn));
+        self.remove(ticket);
+    }
+
+    pub fn stop(&mut self, tenant: TenantId) {
+        self.edit(tenant, |tenant| tenant.running -= 1);
+    }
+
+    /// The ready requests, next first. One that was passed comes a second time in its usual place.
+    pub fn line(&self) -> impl Iterator<Item = Ticket> {
+        self.passed.iter().chain(self.order.iter().flat_map(|(.., tenant)| &self.tenants[tenant].ready)).copied()
+    }
+
+    pub fn mark_passed(&mut self, ticket: Ticket) {
+        if !self.passed.contains(&ticket) {
+            self.passed.push(ticket);
+        }
+    }
+
+    pub fn put_first(&mut self, ticket: Ticket) {
+        self.passed.retain(|&passed| passed != ticket);
+        self.passed.insert(0, ticket);
+    }
+
+    /// The next request of the tenant that runs fewest, and a tenant that could give up one and still run as many.
+    pub fn inequity(&self) -> Option<(Ticket, TenantId)> {
+        let &(fewest, _, needy) = self.order.first()?;
+        let (most, greedy) = self.tenants.iter().map(|(&id, tenant)| (tenant.running, id)).max()?;
+        (most >= fewest + 2).then_some((*self.tenants[&needy].ready.first()?, greedy))
+    }
+
+    pub fn strand(&mut self, ticket: Ticket) {
+        self.passed.retain(|&passed| passed != ticket);
+        self.stranded.insert(ticket, None);
+        self.edit(ticket.tenant, |tenant| _ = tenant.ready.remove(&ticket));
+    }
+
+    /// Puts the chosen ones of the stranded requests back in line.
+    pub fn rescue(&mut self, chosen: impl Fn(RequestId) -> bool) {
+        let rescued: Vec<_> = self.stranded.extract_if(.., |ticket, _| chosen(ticket.id)).collect();
+        for (ticket, _) in rescued {
+            self.edit(ticket.tenant, |tenant| _ = tenant.ready.insert(ticket));
+        }
+    }
+
+    /// The requests that have been stranded for `wait`.
+    pub fn overdue(&mut self, now: Duration, wait: Duration) -> Vec<RequestId> {
+        let overdue = |(ticket, since): (&Ticket, &mut Option<Duration>)| {
+            (now.saturating_sub(*since.get_or_insert(now)) >= wait).then_some(ticket.id)
+        };
+        self.stranded.iter_mut().filter_map(overdue).collect()
+    }
+
+    /// Keeps the order and the totals in step with a change to a tenant.
+    fn edit(&mut self, id: TenantId, edit: impl FnOnce(&mut Tenant)) {
+        let tenant = self.tenants.entry(id).or_insert_with(|| {
+            self.turns += 1;
+            Tenant { turn: self.turns, ..Tenant::default() }
+        });
+        let Tenant { waiting, new, running, turn, .. } = *tenant;
+        self.order.remove(&(running, turn, id));
+        edit(tenant);
+        self.waiting = self.waiting + tenant.waiting - waiting;
+        self.new = self.new + tenant.new - new;
+        self.sharers = self.sharers + usize::from(tenant.new > 0) - usize::from(new > 0);
+        if !tenant.ready.is_empty() {
+            self.order.insert((tenant.running, tenant.turn, id));
+        } else if tenant.waiting + tenant.running == 0 {
+            self.tenants.remove(&id);
+        }
+    }
+
+    #[cfg(test)]
+    pub fn is_clean(&self) -> bool {
+        let kept = self.tenants.len() + self.order.len() + self.passed.len() + self.stranded.len();
+        kept + self.waiting + self.new + self.sharers == 0
+    }
+}

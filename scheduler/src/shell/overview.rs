@@ -1,0 +1,136 @@
+//! What the workers add up to: the cluster's state for gateways, and the gauges.
+
+use std::collections::BTreeMap;
+
+use spillway_proto::{ClusterState, Health, ModelState, WorkerState, WorkerStatus};
+use spillway_telemetry::metric;
+
+use super::{
+    catalog::Catalog,
+    roster::{Member, Roster},
+};
+use crate::core::Core;
+
+const HEALTHS: [Health; 4] = [Health::Loading, Health::Ok, Health::Degraded, Health::Unavailable];
+
+pub struct Overview<'a> {
+    pub core: &'a Core,
+    pub roster: &'a Roster,
+    pub catalog: &'a Catalog,
+}
+
+#[derive(Default)]
+struct Counts {
+    queued: usize,
+    running: usize,
+    workers: [usize; HEALTHS.len()],
+}
+
+/// Remembers its labels, so that those of a model that is gone fall to zero.
+#[derive(Default)]
+pub struct Gauges(BTreeMap<&'static str, Counts>);
+
+impl Overview<'_> {
+    /// All of the state but the scheduler's own identity.
+    pub fn cluster(&self) -> ClusterState {
+        let mut members: Vec<_> = self.roster.members.iter().collect();
+        members.sort_by_key(|(_, member)| &member.status.id);
+        let workers = members.into_iter().map(|(&id, member)| {
+            let ((active, free), (health, reason, remedy)) = (self.core.load(id), member.verdict());
+            let (health, reason, remedy) = (health.into(), reason.into(), remedy.into());
+            WorkerState {
+                status: Some(WorkerStatus { health, reason, remedy, ..member.status.clone() }),
+                active_requests: active as u32,
+                free_pages: free as u32,
+                model: self.name_of(member).unwrap_or_default().into(),
+            }
+        });
+        let models = self.catalog.names.iter().filter_map(|(name, id)| {
+            let (health, reason, remedy) = self.model_health(name);
+            Some(ModelState {
+                name: name.clone(),
+                card_digest: self.catalog.models.get(id)?.card.as_ref()?.digest.clone(),
+                max_model_len: self.core.census(*id).max_model_len as u32,
+                health: health.into(),
+                reason,
+                remedy,
+            })
+        });
+        let models: Vec<_> = models.collect();
+        let (health, reason, remedy) = self.health(self.roster.members.values());
+        ClusterState {
+            health: health.into(),
+            reason,
+            remedy,
+            workers: workers.collect(),
+            card_digest: models.first().map(|model| model.card_digest.clone()).unwrap_or_default(),
+            max_model_len: models.first().map_or(0, |model| model.max_model_len),
+            queued_requests: self.catalog.models.keys().map(|&id| self.core.census(id).queued as u32).sum(),
+            models,
+            ..Default::default()
+        }
+    }
+
+    /// While none of a model's own workers serves, those that have published no card yet may be its hope.
+    pub fn model_health(&self, name: &str) -> (Health, String, String) {
+        let members = self.roster.members.values();
+        let served = members.clone().any(|member| self.name_of(member) == Some(name) && serves(member));
+        self.health(members.filter(|member| self.name_of(member).map_or(!served, |own| own == name)))
+    }
+
+    pub fn record(&self, Gauges(counts): &mut Gauges) {
+        counts.values_mut().for_each(|counts| *counts = Counts::default());
+        for (&id, model) in &self.catalog.models {
+            let label = metric::model(model.card.as_ref().map_or("", |card| &card.name));
+            let (counts, census) = (counts.entry(label).or_default(), self.core.census(id));
+            counts.queued += census.queued;
+            counts.running += census.running;
+        }
+        for member in self.roster.members.values() {
+            let counts = counts.entry(metric::model(self.name_of(member).unwrap_or_default())).or_default();
+            for (health, count) in HEALTHS.iter().zip(&mut counts.workers) {
+                *count += usize::from(*health == member.verdict().0);
+            }
+        }
+        for (&model, counts) in &*counts {
+            metrics::gauge!(metric::QUEUED_REQUESTS, "model" => model).set(counts.queued as f64);
+            metrics::gauge!(metric::RUNNING_REQUESTS, "model" => model).set(counts.running as f64);
+            for (health, &count) in HEALTHS.iter().zip(&counts.workers) {
+                metrics::gauge!(metric::WORKERS, "model" => model, "health" => health.label()).set(count as f64);
+            }
+        }
+    }
+
+    fn name_of(&self, member: &Member) -> Option<&str> {
+        Some(&self.catalog.models.get(&member.model?)?.name)
+    }
+
+    /// The health of a group of workers, with the reason and remedy of the one that best explains it.
+    fn health<'m>(&self, members: impl Iterator<Item = &'m Member> + Clone) -> (Health, String, String) {
+        let first = |is_it: fn(&Member) -> bool| members.clone().filter(|m| is_it(m)).min_by_key(|m| &m.status.id);
+        let unwell = first(|member| member.verdict().0 != Health::Ok || member.status.draining);
+        let loading = first(|member| member.verdict().0 == Health::Loading);
+        let (health, cause) = match (first(serves).is_some(), unwell, loading) {
+            (true, None, _) => return (Health::Ok, String::new(), String::new()),
+            (false, None, _) => {
+                let remedy = "start `spillway worker` with this scheduler's address";
+                return (Health::Loading, "no worker has registered yet".into(), remedy.into());
+            }
+            (true, Some(cause), _) => (Health::Degraded, cause),
+            (false, _, Some(cause)) => (Health::Loading, cause),
+            (false, Some(cause), None) => (Health::Unavailable, cause),
+        };
+        let (own_health, reason, remedy) = cause.verdict();
+        let reason = match reason {
+            _ if cause.status.draining => "the worker is draining".into(),
+            "" => format!("the worker is {}", own_health.label()),
+            reason => reason.into(),
+        };
+        let reason = if self.roster.members.len() > 1 { format!("{}: {reason}", cause.status.id) } else { reason };
+        (health, reason, remedy.into())
+    }
+}
+
+fn serves(member: &Member) -> bool {
+    member.verdict().0.serves() && !member.status.draining
+}

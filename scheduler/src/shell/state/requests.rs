@@ -1,0 +1,123 @@
+//! What gateways send, and how their requests end.
+
+use std::hash::BuildHasher;
+
+use spillway_proto::{self as proto, EndReason, Ending, GenerateRequest};
+
+use super::State;
+use crate::{
+    core::{Event, Failure, RequestId, Submission},
+    shell::{
+        catalog::Miss,
+        client::{Client, Reader},
+        overview::Overview,
+        request,
+    },
+};
+
+impl State {
+    pub fn submit(&mut self, call: GenerateRequest) -> (RequestId, Reader) {
+        self.last_request += 1;
+        let id = self.last_request;
+        let GenerateRequest { request, resumed, model: name, tenant, card_digest } = call;
+        let (mut client, reader) = Client::new(request.unwrap_or_default(), self.epoch);
+        let fault = request::fault(&client.request).map(|fault| Ending::new(EndReason::Invalid, fault));
+        let model = match fault.or_else(|| request::finished(&client.request)) {
+            Some(ending) => Err(ending),
+            None => self.catalog.resolve(&name, &card_digest, resumed).map_err(|miss| match miss {
+                Miss::Unknown if !self.catalog.names.is_empty() => {
+                    let remedy = "start a worker with that --served-model-name".into();
+                    Ending { remedy, ..Ending::new(EndReason::Unavailable, "no worker serves that model") }
+                }
+                Miss::Unknown => self.explain(&client, Failure::Unavailable),
+                Miss::Replaced => self.explain(&client, Failure::Replaced),
+            }),
+        };
+        match model {
+            Err(ending) => client.end(ending),
+            Ok(model) => {
+                let entry = &self.catalog.models[&model];
+                let lengths = request::lengths(&client.request);
+                let prefixes = request::prefixes(&client.request, entry.page_tokens);
+                client.span.record("model", &entry.name);
+                client.model = Some(model);
+                self.clients.insert(id, client);
+                let tenant = self.tenants.hash_one(tenant);
+                self.handle(Event::Submit(Submission { id, model, tenant, lengths, prefixes, resumed }));
+            }
+        }
+        (id, reader)
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        let Some(client) = self.clients.remove(&id) else { return };
+        client.model.into_iter().for_each(|model| self.handle(Event::Cancel(model, id)));
+        client.cancel();
+    }
+
+    /// A reader that lags has its stream closed with no ending, so it submits the request again once it has caught up.
+    pub(super) fn deliver(&mut self, id: RequestId, update: proto::Update, last: bool) -> Option<Event<proto::Update>> {
+        let client = self.clients.get_mut(&id)?;
+        let lags = client.lags();
+        client.deliver(update);
+        if !last && !lags {
+            return None;
+        }
+        let client = self.clients.remove(&id).filter(|_| !last)?;
+        tracing::info!(parent: &client.span, "a request is put off until its client has caught up");
+        Some(Event::Cancel(client.model?, id))
+    }
+
+    pub(super) fn fail(&mut self, id: RequestId, failure: Failure) {
+        let Some(client) = self.clients.remove(&id) else { return };
+        let ending = self.explain(&client, failure);
+        if ending.reason() == EndReason::Failed {
+            tracing::error!(parent: &client.span, "a request failed: {}", ending.message);
+        }
+        client.end(ending);
+    }
+
+    fn explain(&self, client: &Client, failure: Failure) -> Ending {
+        let health = || {
+            let name = client.model.and_then(|model| self.catalog.models.get(&model)).map_or("", |model| &model.name);
+            Overview { core: &self.core, roster: &self.roster, catalog: &self.catalog }.model_health(name)
+        };
+        let (reason, message, remedy) = match failure {
+            Failure::QueueFull => {
+                let queued = client.model.map_or(0, |model| self.core.census(model).queued);
+                let message = format!("the queue is full: {queued} requests are waiting");
+                (EndReason::QueueFull, message, "retry later, or raise --max-queued-requests".into())
+            }
+            Failure::TooLong { limit } => {
+                let asked = request::lengths(&client.request).longest();
+                let message =
+                    format!("the prompt and max_tokens come to {asked} tokens, and the context holds {limit}");
+                (EndReason::TooLong, message, "shorten the prompt or lower max_tokens".into())
+            }
+            Failure::Unavailable => {
+                let (_, reason, remedy) = health();
+                (EndReason::Unavailable, reason, remedy)
+            }
+            Failure::Replaced => (
+                EndReason::Unavailable,
+                "the model was replaced by one with another tokenizer, template or defaults".into(),
+                "send the request again".into(),
+            ),
+            Failure::TimedOut => {
+                let seconds = self.config.worker_wait.as_secs();
+                (EndReason::Unavailable, format!("no worker could take the request within {seconds} s"), health().2)
+            }
+            Failure::LostWorkers(count) => (
+                EndReason::Failed,
+                format!("the request's worker was lost {count} times in a row, so the request may be what kills it"),
+                "read the workers' logs".into(),
+            ),
+            Failure::OutOfOrder => (
+                EndReason::Failed,
+                "a worker reported tokens out of order".into(),
+                "run the same version of every role".into(),
+            ),
+        };
+        Ending { remedy, ..Ending::new(reason, message) }
+    }
+}

@@ -1,0 +1,87 @@
+//! What workers send.
+
+use std::collections::BTreeSet;
+
+use spillway_proto::{self as proto, EndReason};
+
+use super::State;
+use crate::{
+    core::{Condition, Event, Outcome, Report, Update, WorkerId},
+    shell::{
+        card::Card,
+        roster::{Changes, Link},
+    },
+};
+
+impl State {
+    pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
+        let link = self.roster.attach(name, changes);
+        self.handle(Event::Worker(link.worker, Condition::Absent));
+        link
+    }
+
+    pub fn detach(&mut self, link: Link, why: &str) {
+        if self.roster.current(link).is_some() {
+            let event = self.lose(link.worker, why);
+            self.handle(event);
+            self.settle();
+        }
+    }
+
+    pub fn status(&mut self, link: Link, status: proto::WorkerStatus, card: Option<&Card>) {
+        if let Some(member) = self.roster.current(link) {
+            let condition = member.update(status, card, &mut self.catalog);
+            self.handle(Event::Worker(link.worker, condition));
+            self.settle();
+        }
+    }
+
+    /// False if the stream has been closed or replaced.
+    pub fn report(&mut self, link: Link, mut report: proto::Report) -> bool {
+        let Some(member) = self.roster.current(link) else { return false };
+        member.note(&mut report);
+        let updates = report.updates.into_iter().map(|mut update| {
+            let outcome = match update.ending.take_if(|ending| ending.reason() == EndReason::Preempted) {
+                Some(_) => Outcome::Preempted,
+                None if update.ending.is_some() => Outcome::Ended,
+                None => Outcome::Running,
+            };
+            let drawn = update.tokens.iter().map(|token| token.index).collect();
+            Update { id: update.request_id, attempt: update.attempt, drawn, outcome, content: update }
+        });
+        self.stale = true;
+        self.handle(Event::Report(Report {
+            worker: link.worker,
+            last_change: report.last_change,
+            free_pages: report.free_pages.into(),
+            prefixes_added: report.prefixes_added,
+            prefixes_dropped: report.prefixes_dropped,
+            updates: updates.collect(),
+        }));
+        true
+    }
+
+    /// Closes a worker's stream, and returns the event that tells the core.
+    pub(super) fn lose(&mut self, worker: WorkerId, why: &str) -> Event<proto::Update> {
+        self.roster.detach(worker, why, self.started.elapsed() + self.config.worker_wait);
+        Event::Worker(worker, Condition::Absent)
+    }
+
+    /// Forgets the workers and models that are gone, and decides which card each name stands for.
+    pub(super) fn settle(&mut self) {
+        let open = self.roster.open_models();
+        let is_served = |model| open.contains(&model) || self.catalog.rival(model).is_some();
+        for worker in self.roster.forget(self.started.elapsed(), is_served) {
+            self.handle(Event::ForgetWorker(worker));
+        }
+        for (model, replaced) in self.catalog.elect(&open) {
+            self.handle(Event::Replaced(model, replaced));
+        }
+        let served: BTreeSet<_> = self.roster.members.values().filter_map(|member| member.model).collect();
+        let in_use = |model| served.contains(&model) || self.core.census(model).queued > 0;
+        for model in self.catalog.forget(in_use) {
+            self.handle(Event::ForgetModel(model));
+        }
+        self.roster.mark_rivals(&self.catalog);
+    }
+}

@@ -1,0 +1,105 @@
+//! Several models and workers behind one scheduler.
+
+use super::*;
+
+fn card(name: &str, template: &str) -> proto::ModelCard {
+    proto::ModelCard { name: name.into(), chat_template: Some(template.into()), ..Default::default() }
+}
+
+/// As a gateway that has the card would ask.
+fn asking_for(card: &proto::ModelCard, request: proto::Request) -> proto::GenerateRequest {
+    let (model, card_digest) = (card.name.clone(), card.chunks().remove(0).digest);
+    proto::GenerateRequest { request: Some(request), model, card_digest, ..Default::default() }
+}
+
+fn refusal(event: proto::Event) -> String {
+    let ending = event.ending.unwrap();
+    assert_eq!(ending.reason(), EndReason::Unavailable);
+    ending.message
+}
+
+#[tokio::test]
+async fn each_model_has_its_own_card_workers_and_health() {
+    let channel = start();
+    let large = proto::ModelCard { tokenizer_json: vec![7; 5 << 20], ..card("b", "") };
+    let mut second = Worker::attach(&channel, "x", &large).await;
+    let mut first = Worker::attach(&channel, "y", &card("a", "")).await;
+    let named = |model: &str, max_tokens| {
+        call(
+            &channel,
+            proto::GenerateRequest { request: Some(request(max_tokens)), model: model.into(), ..Default::default() },
+        )
+    };
+    let _streams = [named("b", 1).await, named("", 2).await];
+    assert_eq!([second.admit().await.request, first.admit().await.request], [Some(request(1)), Some(request(2))]);
+    assert_eq!(refusal(named("c", 1).await.0), "no worker serves that model");
+
+    drop(first);
+    let state = state_when(&channel, |state| {
+        state.workers.get(1).is_some_and(|w| w.model == "a") && state.queued_requests == 1
+    })
+    .await;
+    let models: Vec<_> = state.models.iter().map(|model| (&*model.name, model.health(), model.max_model_len)).collect();
+    assert_eq!(models, [("a", Health::Unavailable, CONTEXT), ("b", Health::Ok, CONTEXT)]);
+    assert_eq!(state.health(), Health::Degraded);
+
+    let fetch = async |digest: &str| {
+        SchedulerClient::new(channel.clone()).get_model_card(proto::GetModelCardRequest { digest: digest.into() }).await
+    };
+    let chunks = fetch(&state.models[1].card_digest).await.unwrap().into_inner();
+    assert!(chunks.map(Result::unwrap).collect::<Vec<_>>().await == large.chunks());
+    assert_eq!(fetch("stale").await.unwrap_err().code(), tonic::Code::NotFound);
+}
+
+#[tokio::test]
+async fn a_second_card_gets_the_name_when_the_first_has_no_worker_and_never_gets_its_requests() {
+    let channel = start();
+    let (old, new) = (card("m", "old"), card("m", "new"));
+    let mut first = Worker::attach(&channel, "a", &old).await;
+    let mut second = Worker::attach(&channel, "b", &new).await;
+    let state = state_when(&channel, |state| state.reason.contains("differs in its chat template")).await;
+    assert!(state.health() == Health::Degraded && state.reason.starts_with("b: ") && state.remedy.contains("--model"));
+    let mut streams = [generate(&channel, request(1)).await.1, generate(&channel, request(1)).await.1];
+    assert_ne!(first.admit().await, first.admit().await);
+
+    first.drain().await;
+    let _later = generate(&channel, request(7)).await;
+    assert_eq!(second.admit().await.request, Some(request(7)));
+    drop(first);
+    assert!(refusal(streams[0].message().await.unwrap().unwrap()).contains("replaced"));
+    let state = state_when(&channel, |state| state.health() == Health::Ok).await;
+    assert_eq!((state.workers.len(), state.card_digest), (1, new.chunks().remove(0).digest));
+    assert!(refusal(call(&channel, asking_for(&old, request(1))).await.0).contains("replaced"));
+}
+
+#[tokio::test]
+async fn requests_wait_on_a_new_scheduler_for_a_worker_with_their_card() {
+    let channel = start();
+    let wanted = card("m", "");
+    let (queued, _stream) = call(&channel, asking_for(&wanted, request(1))).await;
+    assert_eq!(queued.ending, None);
+    let unnamed = proto::GenerateRequest { request: Some(request(2)), resumed: true, ..Default::default() };
+    let _other_stream = call(&channel, unnamed).await;
+    assert_eq!(Worker::attach(&channel, "a", &card("other", "")).await.admit().await.request, Some(request(2)));
+    assert_eq!(Worker::attach(&channel, "b", &wanted).await.admit().await.request, Some(request(1)));
+}
+
+#[tokio::test]
+async fn a_request_goes_where_its_prefix_is_and_hears_once_how_much_was_cached() {
+    let channel = start();
+    let _cold = Worker::attach(&channel, "a", &card("m", "")).await;
+    let mut warm = Worker::attach(&channel, "b", &card("m", "")).await;
+    let prompt = Vec::from_iter(0..200);
+    let cache = Some(proto::CacheUse { cached_pages: 2, ..Default::default() });
+    let prefixes_added = proto::prefix_hashes(&prompt[..128], 64).collect();
+    warm.send(Kind::Report(proto::Report { free_pages: CONTEXT, prefixes_added, cache, ..Default::default() }));
+    state_when(&channel, |state| state.workers.iter().any(|w| w.status.as_ref().unwrap().cache == cache)).await;
+
+    let (_, mut events) = generate(&channel, proto::Request { prompt, ..request(9) }).await;
+    for (index, heard) in [(0, Some(128)), (1, None)] {
+        let (admit, ending) = (warm.admit().await, Some(Ending::new(EndReason::Preempted, "")));
+        let tokens = vec![token(index)];
+        warm.report(&admit, proto::Update { tokens, ending, cached_tokens: Some(128), ..Default::default() });
+        assert_eq!(events.message().await.unwrap().unwrap().cached_tokens, heard);
+    }
+}
