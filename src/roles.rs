@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use spillway_telemetry::{Monitor, Readiness, Role, metric};
 use spillway_worker::{DeviceSpec, MemoryConfig};
 
-use crate::{cli, credentials, model, monitoring, os, restart};
+use crate::{cli, credentials, model, monitoring, os, restart, serve};
+
+/// The default of a lone worker's `--drain-timeout`.
+const WORKER_DRAIN: Duration = Duration::from_secs(20);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpListener> {
     bind_for("--port", host, port)
@@ -24,6 +27,7 @@ pub fn bind_for(port_flag: &str, host: &str, port: u16) -> Result<TcpListener> {
 
 fn listen(host: &str, port: u16, child: &cli::ChildFlags) -> Result<TcpListener> {
     if child.supervised {
+        tokio::spawn(serve::pulse::beat());
         return os::inherited_listener().context("--supervised is for the processes that `spillway serve` starts");
     }
     bind(host, port)
@@ -36,6 +40,11 @@ fn announce(role: &str, listener: &TcpListener, child: &cli::ChildFlags) -> Resu
     Ok(())
 }
 
+/// Under `serve` the default is short, as someone may be waiting at a terminal.
+fn drain_timeout(flags: &cli::DrainFlags, child: &cli::ChildFlags, alone: Duration) -> Duration {
+    flags.timeout_or(if child.supervised { serve::Patience::default().drain } else { alone })
+}
+
 pub async fn gateway(args: cli::Gateway) -> Result<()> {
     let (stop, interrupt) = (os::stop_signal()?, os::interrupt_signal()?);
     os::allow_many_files();
@@ -45,7 +54,6 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
         monitoring::start(Role::Gateway, &args.api.host, &args.monitor, monitoring::siblings(&args, &security)?)?;
     announce("gateway", &listener, &args.child)?;
     let (usual, access) = (spillway_gateway::Config::default(), args.api.access);
-    let drain = if args.child.supervised { spillway_gateway::Config::QUICK_DRAIN } else { usual.drain_timeout };
     let config = spillway_gateway::Config {
         scheduler: args.scheduler,
         security,
@@ -55,7 +63,7 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
         allow_hosts: access.allow_host,
         client_timeout: Duration::from_secs(access.client_timeout),
         drain_delay: Duration::from_secs(access.drain_delay),
-        drain_timeout: args.drain.timeout_or(drain),
+        drain_timeout: drain_timeout(&args.drain, &args.child, usual.drain_timeout),
         served_model_name: args.served_model_name,
         max_output_tokens: args.api.max_output_tokens,
         stream_keep_alive: Duration::from_secs(args.api.stream_keep_alive),
@@ -70,12 +78,17 @@ pub async fn scheduler(args: cli::Scheduler) -> Result<()> {
     let security = credentials::to_listen(&args.security, listener.local_addr()?)?;
     let monitor = monitoring::start(Role::Scheduler, &args.host, &args.monitor, Vec::new())?;
     announce("scheduler", &listener, &args.child)?;
+    let usual = spillway_scheduler::Config::default();
+    let drain = drain_timeout(&args.drain, &args.child, usual.drain_timeout);
     let config = spillway_scheduler::Config {
         security,
         max_queued_requests: args.queue.max_queued_requests as usize,
         max_prefill_tokens: args.max_prefill_length,
         expected_workers: args.expected_workers,
-        ..Default::default()
+        worker_wait: Duration::from_secs(args.queue.worker_wait.into()),
+        // A standby is ready to take the requests, and cannot begin until this scheduler has ended.
+        drain_timeout: if args.election.lease.is_some() { Duration::ZERO } else { drain },
+        ..usual
     };
     match &args.election.lease {
         None => lead(config, listener, &monitor, stop).await,
@@ -123,6 +136,7 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
         scheduler: args.scheduler,
         security,
         monitor,
+        drain_timeout: drain_timeout(&args.drain, &args.child, WORKER_DRAIN),
         id: args.worker_id.unwrap_or(own_id),
         watch: restart::watch(&args.engine, restart::WORKER_TIMEOUT)?,
         ..worker_config(model, args.device, args.engine)

@@ -156,6 +156,9 @@ class Server(Process):
         self.api_key = str(flags[flags.index("--api-key") + 1]) if "--api-key" in flags else None
         super().__init__(role, "--port", self.port, *flags, env=env)
 
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+
     @contextlib.contextmanager
     def open(
         self, method: str, path: str, body: Any = None, headers: Variables | None = None
@@ -164,7 +167,7 @@ class Server(Process):
         usual = {"Content-Type": "application/json", "Authorization": self.api_key and f"Bearer {self.api_key}"}
         sent = {name: value for name, value in {**usual, **(headers or {})}.items() if value is not None}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with contextlib.closing(self.connect()) as connection:
             connection.request(method, path, data, sent)
             with connection.getresponse() as response:
                 yield response

@@ -182,6 +182,10 @@ class Worker:
             usual = {"last_change": self._last_change, "free_pages": self._pages}
             self._outbox.put(pb.WorkerMessage(report=usual | fields))
 
+    def crash(self) -> None:
+        """Looks to the scheduler like a worker that is killed and restarts at once."""
+        self._call.cancel()
+
     def close(self) -> None:
         """Looks to the scheduler like a killed worker."""
         with self._lock:

@@ -9,7 +9,7 @@ pub struct Config {
     pub max_prefill_tokens: Option<u32>,
     /// How long an accepted request waits while no worker could serve it, and how long a lost worker is expected back.
     pub worker_wait: Duration,
-    /// A request fails once this many workers in a row were lost before it got anywhere, two of them with nothing else
+    /// A request fails once this many workers in a row were lost before it got anywhere, the last two with nothing else
     /// to run.
     pub max_lost_workers: u32,
     /// How long the scheduler goes on after `shutdown` while it has requests. The rest move to the next scheduler.

@@ -34,7 +34,7 @@ pub async fn run(args: cli::Bench, flags: cli::Environment) -> Result<()> {
     let stop = os::stop_signal()?;
     let http = bind(cli::LOOPBACK, 0)?;
     let client = client(http.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?);
-    let mut supervisor = serve::Supervisor::new(flags)?;
+    let mut supervisor = serve::Supervisor::new(flags, serve::Patience::default())?;
     let work = async {
         serve::launch(&args.model, &args.device, &args.engine, http, None, &mut supervisor).await?;
         measure_all(&args, &client, loaded(&client).await?).await

@@ -41,10 +41,14 @@ pub struct ApiFlags {
 
 #[derive(Args)]
 pub struct QueueFlags {
-    /// The most requests that wait for a worker; one more is refused
+    /// The most new requests that wait for a model; more are refused, but for a key that has less than its share
     #[arg(long, value_name = "N", value_parser = values::count)]
     #[arg(default_value_t = spillway_scheduler::Config::default().max_queued_requests as u32)]
     pub max_queued_requests: u32,
+    /// How long requests wait while no worker serves their model
+    #[arg(long, value_name = "SECONDS")]
+    #[arg(default_value_t = spillway_scheduler::Config::default().worker_wait.as_secs() as u32)]
+    pub worker_wait: u32,
 }
 
 #[derive(Args)]

@@ -1,7 +1,7 @@
 //! The command line. `serve` is made of the same groups of flags as the roles that it starts.
 
 mod access;
-mod faults;
+mod drain;
 mod groups;
 mod operations;
 mod read;
@@ -13,7 +13,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 pub use access::*;
-pub use faults::*;
+pub use drain::*;
 pub use groups::*;
 pub use operations::*;
 pub use read::Environment;

@@ -30,6 +30,9 @@ pub struct Serve {
     pub security: SecurityFlags,
     #[command(flatten)]
     pub drain: DrainFlags,
+    /// How long a role may be frozen before it is restarted; 0 never restarts it
+    #[arg(long, value_name = "SECONDS", default_value_t = crate::serve::Patience::default().freeze.as_secs() as u32)]
+    pub freeze_timeout: u32,
 }
 
 #[derive(Args)]

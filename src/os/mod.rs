@@ -44,10 +44,12 @@ pub fn allow_many_files() {
     }
 }
 
+/// Also thaws the child, or else it would not hear.
 pub fn ask_to_stop(child: &Child) {
-    if let Some(pid) = child.id() {
+    let Some(pid) = child.id() else { return };
+    for signal in [libc::SIGTERM, libc::SIGCONT] {
         // SAFETY: `kill` touches no memory, and a child that has an id is not yet reaped, so the id is still its own.
-        unsafe { libc::kill(pid as libc::pid_t, libc::SIGTERM) };
+        unsafe { libc::kill(pid as libc::pid_t, signal) };
     }
 }
 

@@ -1,21 +1,25 @@
 //! `spillway serve`: every role as a child process, on one machine.
 
 mod announce;
+pub mod pulse;
 mod supervisor;
 
-use std::{convert::Infallible, ffi::OsString, net::TcpListener};
+use std::{convert::Infallible, ffi::OsString, net::TcpListener, time::Duration};
 
 use anyhow::Result;
 use spillway_kernels::survey::usable_cores;
 use spillway_worker::DeviceSpec;
 
 use crate::{cli, credentials, model, monitoring, os, roles::bind};
-pub use supervisor::Supervisor;
+pub use supervisor::{Patience, Supervisor};
 
 pub async fn run(mut args: cli::Serve, flags: cli::Environment) -> Result<()> {
     let stop = os::stop_signal()?;
     let http = bind(&args.api.host, args.api.port)?;
-    let mut supervisor = Supervisor::new(flags)?;
+    let drain = args.drain.timeout_or(Patience::default().drain);
+    let drain = drain + Duration::from_secs(args.api.access.drain_delay.min(u32::MAX.into()));
+    let freeze = Duration::from_secs(args.freeze_timeout.into());
+    let mut supervisor = Supervisor::new(flags, Patience { drain, freeze })?;
     args.security.cluster_token = Some(supervisor.token.clone());
     let outcome = tokio::select! {
         biased;

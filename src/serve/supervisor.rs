@@ -3,7 +3,7 @@
 //! The supervisor binds each child's socket and holds it for life. No other program can take the port between two runs
 //! of a child, and callers wait in the socket's queue instead of being refused.
 
-use std::{ffi::OsString, net::TcpListener, path::PathBuf, time::Duration};
+use std::{ffi::OsString, net::TcpListener, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -13,14 +13,29 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
+use super::pulse;
 use crate::{cli::Environment, credentials, os};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 /// After a run this long, a death counts as the first again.
 const STABLE: Duration = Duration::from_secs(30);
-/// How long a child has between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(4);
+/// How long a child has to exit after it has drained.
+const GRACE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// How long a child may take to drain after SIGTERM.
+    pub drain: Duration,
+    /// How long a child may give no sign of life before it is restarted. Zero is for ever.
+    pub freeze: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self { drain: spillway_gateway::Config::QUICK_DRAIN, freeze: Duration::from_secs(20) }
+    }
+}
 
 pub struct Supervisor {
     program: PathBuf,
@@ -28,6 +43,7 @@ pub struct Supervisor {
     environment: Environment,
     /// The children's cluster token.
     pub token: String,
+    patience: Patience,
     children: Vec<Supervised>,
 }
 
@@ -40,10 +56,10 @@ struct Supervised {
 }
 
 impl Supervisor {
-    pub fn new(mut environment: Environment) -> Result<Self> {
+    pub fn new(mut environment: Environment, patience: Patience) -> Result<Self> {
         let token = credentials::share_token(&mut environment)?;
         let program = std::env::current_exe().context("cannot find this program's file")?;
-        Ok(Self { program, environment, token, children: Vec::new() })
+        Ok(Self { program, environment, token, patience, children: Vec::new() })
     }
 
     /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.
@@ -61,18 +77,19 @@ impl Supervisor {
         for (flag, value) in flags {
             command.arg(OsString::from_iter([OsString::from(format!("--{flag}=")), value.clone()]));
         }
+        command.stdout(Stdio::piped());
         os::pass_listener(&mut command, listener);
         os::die_with_parent(&mut command);
         let child = command.spawn().with_context(|| format!("cannot start the {role}"))?;
         let (keep, kept) = oneshot::channel();
-        let task = tokio::spawn(keep_running(name.into(), command, child, kept));
+        let task = tokio::spawn(keep_running(name.into(), command, child, self.patience.freeze, kept));
         self.children.push(Supervised { role, name: name.into(), keep, task });
         Ok(())
     }
 
     /// Ends all restarts, and then stops the children one role after another.
     pub async fn stop(self, roles: &[&str]) {
-        let mut children = Vec::new();
+        let (mut children, grace) = (Vec::new(), self.patience.drain + GRACE);
         for Supervised { role, name, keep, task } in self.children {
             drop(keep);
             children.extend(task.await.map(|child| (role, name, child)));
@@ -80,10 +97,10 @@ impl Supervisor {
         for wanted in roles {
             let mut stage: Vec<_> = children.iter_mut().filter(|(role, ..)| role == wanted).collect();
             stage.iter().for_each(|(.., child)| os::ask_to_stop(child));
-            let deadline = Instant::now() + GRACE;
+            let deadline = Instant::now() + grace;
             for (_, name, child) in &mut stage {
                 if timeout_at(deadline, child.wait()).await.is_err() {
-                    tracing::warn!("{name} did not stop within {GRACE:?}, so it is killed");
+                    tracing::warn!("{name} did not stop within {grace:?}, so it is killed");
                     let _ = child.kill().await;
                 }
             }
@@ -91,20 +108,26 @@ impl Supervisor {
     }
 }
 
-async fn keep_running(name: String, mut command: Command, mut child: Child, kept: oneshot::Receiver<()>) -> Child {
+async fn keep_running(
+    name: String,
+    mut command: Command,
+    mut child: Child,
+    freeze: Duration,
+    kept: oneshot::Receiver<()>,
+) -> Child {
     tokio::select! {
         biased;
         _ = kept => {}
-        () = restart_forever(&name, &mut command, &mut child) => {}
+        () = restart_forever(&name, &mut command, &mut child, freeze) => {}
     }
     child
 }
 
-async fn restart_forever(name: &str, command: &mut Command, child: &mut Child) {
+async fn restart_forever(name: &str, command: &mut Command, child: &mut Child, freeze: Duration) {
     let mut delay = FIRST_DELAY;
     loop {
         let started = Instant::now();
-        let ending = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+        let ending = outlive(name, child, freeze).await;
         if started.elapsed() >= STABLE {
             delay = FIRST_DELAY;
         }
@@ -118,4 +141,18 @@ async fn restart_forever(name: &str, command: &mut Command, child: &mut Child) {
             Err(error) => tracing::error!("cannot restart {name}: {error}"),
         }
     }
+}
+
+/// Waits for a child to end, kills it if it freezes, and says how it ended.
+async fn outlive(name: &str, child: &mut Child, freeze: Duration) -> String {
+    let mut output = child.stdout.take();
+    let status = tokio::select! {
+        status = child.wait() => status,
+        () = pulse::silence(output.as_mut(), freeze) => {
+            tracing::warn!("{name} has been frozen for {freeze:?}, so it is killed");
+            let _ = child.start_kill();
+            child.wait().await
+        }
+    };
+    status.map_or_else(|error| error.to_string(), |status| status.to_string())
 }

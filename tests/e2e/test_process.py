@@ -164,18 +164,6 @@ def test_two_workers_share_the_load_and_cover_for_each_other(smollm2):
         assert server.wait_loaded()["status"] == "ok"
 
 
-def test_a_stream_leaves_a_frozen_worker_which_rejoins_when_it_thaws(smollm2):
-    with serve("--device", "cpu,cpu", "--moe-cpu-threads", 1, model=smollm2, expect="ok") as server:
-        events = server.stream("/v1/completions", COUNT)
-        head = next(events)
-        health = server.wait_for_health(lambda health: 1 in active(health), "the request to show")
-        frozen = health["workers"][active(health).index(1)]["pid"]
-        os.kill(frozen, signal.SIGSTOP)
-        assert text([head, *events]) == COUNTED
-        os.kill(frozen, signal.SIGCONT)
-        assert frozen in [worker["pid"] for worker in server.wait_loaded()["workers"]]
-
-
 def test_two_instances_run_at_once(smollm2):
     with serve(model=smollm2, expect=None) as first, serve(model=smollm2, expect=None) as second:
         for server in (first, second):

@@ -15,6 +15,8 @@ pub struct Config {
     pub security: spillway_proto::Security,
     /// Is kept told whether the worker is ready.
     pub monitor: spillway_telemetry::Monitor,
+    /// How long running requests get to finish after `shutdown`. The scheduler resumes the rest elsewhere.
+    pub drain_timeout: std::time::Duration,
     /// Names this worker among those of one scheduler.
     pub id: String,
     /// A checkpoint on this machine.

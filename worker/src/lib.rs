@@ -8,6 +8,7 @@ pub mod examine;
 mod health;
 pub mod inspect;
 mod link;
+mod meter;
 mod plan;
 mod profile;
 mod reads;
@@ -31,8 +32,8 @@ pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
 use status::Status;
 
-/// How long running requests get to finish after `shutdown`. The scheduler resumes the rest elsewhere.
-const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+/// Time to tell the scheduler of a drain, so that it does not hold the loss against the requests.
+const SHORTEST_DRAIN: Duration = Duration::from_millis(100);
 /// How long the device gets to finish its step and be released.
 const RELEASE_LIMIT: Duration = Duration::from_secs(3);
 
@@ -46,7 +47,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .security
         .channel(&config.scheduler)
         .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
-    let (security, monitor) = (config.security.clone(), config.monitor.clone());
+    let (security, monitor, drain_timeout) = (config.security.clone(), config.monitor.clone(), config.drain_timeout);
     let (refused, refusals) = watch::channel(None);
 
     let status = Status::new(config.id.clone(), config.device.to_string());
@@ -63,7 +64,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let stop = async {
         shutdown.await;
         status.edit(|status| status.draining = true);
-        tokio::time::sleep(DRAIN_LIMIT).await;
+        tokio::time::sleep(drain_timeout.max(SHORTEST_DRAIN)).await;
     };
     tokio::select! {
         () = link::run(channel, status.clone(), sessions, refused) => {}

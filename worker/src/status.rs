@@ -5,7 +5,10 @@ use std::sync::{Arc, OnceLock};
 use spillway_backend::Error;
 use spillway_kernels::Selection;
 use spillway_proto::{CardChunk, Health, Kernel, LoadProgress, ModelCard, RejectedKernel, WorkerStatus};
+use spillway_telemetry::metric;
 use tokio::sync::watch;
+
+use crate::meter;
 
 #[derive(Clone)]
 pub struct Status {
@@ -30,6 +33,7 @@ impl Status {
         self.status.send_if_modified(|status| {
             let before = status.clone();
             edit(status);
+            meter::health(status.health());
             *status != before
         });
     }
@@ -62,6 +66,8 @@ impl Status {
             }
         });
         self.edit(|status| status.kernels = kernels.collect());
+        let fallbacks = selection.kernels.iter().filter(|kernel| kernel.rejected.iter().any(|loser| loser.degrades));
+        metrics::gauge!(metric::KERNEL_FALLBACKS).set(fallbacks.count() as f64);
     }
 
     /// OK if there are no reasons to be degraded.

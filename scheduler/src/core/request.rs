@@ -33,7 +33,7 @@ pub struct Request {
     pub unread: u64,
     /// How often a worker ran out of pages for it.
     pub evictions: u32,
-    /// Workers lost since it was last cleared, and how many of them ran nothing else.
+    /// Workers lost since it was last cleared, and how many of the last ones ran nothing else.
     pub losses: u32,
     lone_losses: u32,
     drawn_since_loss: u64,
@@ -90,7 +90,7 @@ impl Request {
 
     pub fn lose_worker(&mut self, alone: bool) {
         self.losses += 1;
-        self.lone_losses += u32::from(alone);
+        self.lone_losses = if alone { self.lone_losses + 1 } else { 0 };
         self.drawn_since_loss = 0;
     }
 

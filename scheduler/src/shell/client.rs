@@ -60,7 +60,7 @@ impl Client {
     pub fn new(mut request: Request, epoch: u64) -> (Self, Reader) {
         let origin = request.origin.clone().unwrap_or_default();
         let span = spillway_telemetry::request_span("scheduler", &origin.request_id, &origin.traceparent);
-        span.record("prompt_tokens", request.prompt.len());
+        span.record("prompt_tokens", request.prompt.len() as i64);
         // Where traces are off, the worker's span hangs from the gateway's.
         let own = spillway_telemetry::traceparent(&span);
         if !own.is_empty() {
@@ -108,7 +108,7 @@ impl Client {
         request::advance(&mut self.request, &update);
         let Update { prompt_scores, tokens, ending, cached_tokens, .. } = update;
         let cached_tokens = cached_tokens.filter(|_| !std::mem::replace(&mut self.told_cached, true));
-        cached_tokens.inspect(|&tokens| _ = self.span.record("cached_tokens", tokens));
+        cached_tokens.inspect(|&tokens| _ = self.span.record("cached_tokens", i64::from(tokens)));
         let event = Event { prompt_scores, tokens, ending, cached_tokens, ..Default::default() };
         if event != Event::default() {
             self.send(event);
@@ -149,9 +149,9 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.span.record("outcome", self.outcome).record("generated_tokens", self.request.generated.len());
+        self.span.record("outcome", self.outcome).record("generated_tokens", self.request.generated.len() as i64);
         if self.attempt > 0 {
-            self.span.record("worker", &self.worker).record("attempt", self.attempt);
+            self.span.record("worker", &self.worker).record("attempt", i64::from(self.attempt));
         }
         tracing::debug!(parent: &self.span, "a request left: {}", self.outcome);
     }

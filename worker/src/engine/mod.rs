@@ -29,6 +29,7 @@ pub use running::NOT_FINITE_REMEDY;
 use running::Running;
 pub use steering::Compiler;
 use tally::Tally;
+pub use tally::experts as expert_counters;
 
 /// While others decode, one prompt gets a step's budget divided by this. Their tokens then come that much more often,
 /// and short prompts can pass a long one.

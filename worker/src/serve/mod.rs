@@ -9,12 +9,14 @@ use spillway_proto::{Change, EndReason, Report, WorkerMessage};
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Config;
-use crate::engine::Engine;
+use crate::engine::{Engine, expert_counters};
+use crate::meter::Meter;
 use crate::startup::{self, Setup};
 use crate::status::Status;
 
-/// A device that fails this often within the window is given up.
-const MAX_FAILURES: usize = 3;
+/// A device that fails this often within the window, and finishes no request meanwhile, is given up. It is more than
+/// one request can cause before the scheduler fails it.
+const MAX_FAILURES: usize = 5;
 const FAILURE_WINDOW: Duration = Duration::from_secs(600);
 
 /// One stream to the scheduler. Requests last no longer than it does, and either side ends it by dropping its half.
@@ -47,15 +49,17 @@ fn serve(
     status: &Status,
     sessions: &mut Receiver<Session>,
 ) -> Result<()> {
-    let mut failures: Vec<Instant> = Vec::new();
-    let mut vitals = Vitals { status, degraded: &setup.degraded, not_finite: 0, suspect: false };
+    let mut vitals = Vitals { status, degraded: &setup.degraded, not_finite: 0, suspect: false, failures: Vec::new() };
     setup.degraded.iter().for_each(|reason| tracing::warn!("degraded: {reason}"));
     vitals.publish();
     while let Some(mut session) = sessions.blocking_recv() {
+        let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
+        let meter = Meter::new(setup.limits.layout.pages as u32, &start);
         let engine = Engine::new(&mut *backend, setup.limits).with_grammars(setup.compiler.clone());
-        let Err(error) = guarded(|| attend(engine, &mut session, &mut vitals)) else {
+        let Err(error) = guarded(|| attend(engine, &mut session, &mut vitals, meter)) else {
             continue;
         };
+        let failures = &mut vitals.failures;
         failures.retain(|failure| failure.elapsed() < FAILURE_WINDOW);
         failures.push(Instant::now());
         if failures.len() == MAX_FAILURES {
@@ -74,7 +78,7 @@ fn serve(
 }
 
 /// The step loop. It sleeps while there is nothing to run.
-fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>) -> Result<()> {
+fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>, mut meter: Meter) -> Result<()> {
     let began = Instant::now();
     while !engine.is_drained() {
         if engine.is_idle() {
@@ -89,6 +93,7 @@ fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>
         engine.set_time(began.elapsed());
         let report = engine.step()?;
         vitals.observe(&report);
+        meter.observe(&report);
         if session.reports.blocking_send(WorkerMessage { kind: Some(Kind::Report(report)) }).is_err() {
             break;
         }
@@ -103,6 +108,8 @@ struct Vitals<'a> {
     not_finite: u64,
     /// No request has ended well since the last one with logits that were not finite.
     suspect: bool,
+    /// When steps have failed since a request last ended well.
+    failures: Vec<Instant>,
 }
 
 impl Vitals<'_> {
@@ -119,7 +126,12 @@ impl Vitals<'_> {
                         &self.not_finite.to_string(),
                     );
                 }
-                EndReason::Stop | EndReason::Length if self.suspect => self.suspect = false,
+                EndReason::Stop | EndReason::Length => {
+                    self.failures.clear();
+                    if !std::mem::take(&mut self.suspect) {
+                        continue;
+                    }
+                }
                 _ => continue,
             }
             self.publish();

@@ -141,8 +141,9 @@ fn a_failed_step_ends_the_stream_and_the_worker_recovers() {
 #[test]
 fn a_device_that_keeps_failing_or_does_not_come_back_is_given_up() {
     let status = Status::new("w".into(), "cpu".into());
-    let error = serve_prompts(9, &[FAILS; 3], &status).1.unwrap_err().to_string();
-    assert!(error.contains("3 times") && error.contains("illegal address"), "{error}");
+    let error = serve_prompts(9, &[FAILS; 5], &status).1.unwrap_err().to_string();
+    assert!(error.contains("5 times") && error.contains("illegal address"), "{error}");
+    serve_prompts(9, &[FAILS, FAILS, FAILS, FAILS, 1, FAILS], &status).1.unwrap();
     let error = serve_prompts(1, &[FAILS], &status).1.unwrap_err().to_string();
     assert!(error.contains("illegal address") && error.contains("the card is gone"), "{error}");
 }

@@ -1,4 +1,4 @@
-//! Flags for how long a role waits: when it is told to stop, and when another is gone.
+//! How long a role goes on when it is told to stop.
 
 use std::time::Duration;
 
