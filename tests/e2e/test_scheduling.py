@@ -34,13 +34,13 @@ def test_a_key_that_holds_every_seat_and_fills_the_queue_does_not_keep_another_o
 def test_a_request_that_kills_its_worker_fails_and_its_neighbour_finishes():
     with scripted.cluster() as cluster, ThreadPoolExecutor() as pool:
         server, worker, text = cluster.server, cluster.worker, "abcdefghijklmnopqrstuvwxyz"
-        innocent = scripted.Script(text, hold_at=20)
+        held = scripted.Script(text, hold_at=2)
 
         def script(request):
             if worker.decode(request.prompt) != "poison":
-                return innocent
+                return held if len(worker.requests) == 1 else scripted.Script(text, pause=0.01)
             worker.crash()
-            return scripted.Script(hold_at=0, release=innocent.release)
+            return scripted.Script(hold_at=0, release=held.release)
 
         worker.script = script
         neighbour = pool.submit(ask, server, "innocent")
@@ -48,7 +48,7 @@ def test_a_request_that_kills_its_worker_fails_and_its_neighbour_finishes():
             wait_until(lambda: worker.running, "the neighbour to run")
             reply = ask(server, "poison")
         finally:
-            innocent.release.set()
+            held.release.set()
         assert reply.status == 500 and "may be what kills it" in reply.text
         assert neighbour.result().json()["choices"][0]["text"] == text
         assert [worker.decode(request.prompt) for request in worker.requests].count("poison") <= 4

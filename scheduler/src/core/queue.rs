@@ -15,6 +15,8 @@ const MOST_OVERFLOW: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
+    /// A suspect whose last worker ran nothing else.
+    PrimeSuspect,
     Suspect,
     Started,
     Resumed,
@@ -45,7 +47,9 @@ pub struct Queue {
     tenants: HashMap<TenantId, Tenant>,
     /// Tenants with a ready request, by how many they run and then by turn.
     order: BTreeSet<(usize, u64, TenantId)>,
-    /// Requests that a later one has passed, or that were put first. They come before all others.
+    /// These come before all others: the sooner one is tried, the less likely it is that an unrelated fault hits it.
+    suspects: BTreeSet<Ticket>,
+    /// Requests that a later one has passed. They come next.
     passed: Vec<Ticket>,
     /// Requests that no worker could take however idle, each with the time at which that was first seen.
     stranded: BTreeMap<Ticket, Option<Duration>>,
@@ -74,17 +78,16 @@ impl Queue {
 
     pub fn push(&mut self, ticket: Ticket) {
         self.edit(ticket.tenant, |tenant| {
-            tenant.ready.insert(ticket);
             tenant.waiting += 1;
             tenant.new += usize::from(ticket.standing == Standing::New);
         });
+        self.enter_line(ticket);
     }
 
     pub fn remove(&mut self, ticket: Ticket) {
-        self.passed.retain(|&passed| passed != ticket);
+        self.leave_line(ticket);
         self.stranded.remove(&ticket);
         self.edit(ticket.tenant, |tenant| {
-            tenant.ready.remove(&ticket);
             tenant.waiting -= 1;
             tenant.new -= usize::from(ticket.standing == Standing::New);
         });
@@ -102,20 +105,19 @@ impl Queue {
         self.edit(tenant, |tenant| tenant.running -= 1);
     }
 
-    /// The ready requests, next first. One that was passed comes a second time in its usual place.
+    /// The ready requests, next first. One that has a place in front comes a second time in its usual one.
     pub fn line(&self) -> impl Iterator<Item = Ticket> {
-        self.passed.iter().chain(self.order.iter().flat_map(|(.., tenant)| &self.tenants[tenant].ready)).copied()
+        self.suspects
+            .iter()
+            .chain(&self.passed)
+            .chain(self.order.iter().flat_map(|(.., tenant)| &self.tenants[tenant].ready))
+            .copied()
     }
 
     pub fn mark_passed(&mut self, ticket: Ticket) {
         if !self.passed.contains(&ticket) {
             self.passed.push(ticket);
         }
-    }
-
-    pub fn put_first(&mut self, ticket: Ticket) {
-        self.passed.retain(|&passed| passed != ticket);
-        self.passed.insert(0, ticket);
     }
 
     /// The next request of the tenant that runs fewest, and a tenant that could give up one and still run as many.
@@ -126,17 +128,14 @@ impl Queue {
     }
 
     pub fn strand(&mut self, ticket: Ticket) {
-        self.passed.retain(|&passed| passed != ticket);
+        self.leave_line(ticket);
         self.stranded.insert(ticket, None);
-        self.edit(ticket.tenant, |tenant| _ = tenant.ready.remove(&ticket));
     }
 
     /// Puts the chosen ones of the stranded requests back in line.
     pub fn rescue(&mut self, chosen: impl Fn(RequestId) -> bool) {
         let rescued: Vec<_> = self.stranded.extract_if(.., |ticket, _| chosen(ticket.id)).collect();
-        for (ticket, _) in rescued {
-            self.edit(ticket.tenant, |tenant| _ = tenant.ready.insert(ticket));
-        }
+        rescued.into_iter().for_each(|(ticket, _)| self.enter_line(ticket));
     }
 
     /// The requests that have been stranded for `wait`.
@@ -145,6 +144,17 @@ impl Queue {
             (now.saturating_sub(*since.get_or_insert(now)) >= wait).then_some(ticket.id)
         };
         self.stranded.iter_mut().filter_map(overdue).collect()
+    }
+
+    fn enter_line(&mut self, ticket: Ticket) {
+        self.suspects.extend((ticket.standing <= Standing::Suspect).then_some(ticket));
+        self.edit(ticket.tenant, |tenant| _ = tenant.ready.insert(ticket));
+    }
+
+    fn leave_line(&mut self, ticket: Ticket) {
+        self.suspects.remove(&ticket);
+        self.passed.retain(|&passed| passed != ticket);
+        self.edit(ticket.tenant, |tenant| _ = tenant.ready.remove(&ticket));
     }
 
     /// Keeps the order and the totals in step with a change to a tenant.
@@ -168,7 +178,8 @@ impl Queue {
 
     #[cfg(test)]
     pub fn is_clean(&self) -> bool {
-        let kept = self.tenants.len() + self.order.len() + self.passed.len() + self.stranded.len();
+        let kept =
+            self.tenants.len() + self.order.len() + self.suspects.len() + self.passed.len() + self.stranded.len();
         kept + self.waiting + self.new + self.sharers == 0
     }
 }

@@ -63,6 +63,7 @@ impl Request {
     /// It stays the same for as long as the request waits.
     pub fn ticket(&self) -> Ticket {
         let standing = match () {
+            () if self.is_suspect() && self.lone_losses > 0 => Standing::PrimeSuspect,
             () if self.is_suspect() => Standing::Suspect,
             () if self.attempt > 0 || (self.resumed && self.lengths.generated > 0) => Standing::Started,
             () if self.resumed => Standing::Resumed,

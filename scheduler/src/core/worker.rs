@@ -68,7 +68,7 @@ impl Worker {
         }
     }
 
-    pub fn requests(&self) -> impl ExactSizeIterator<Item = RequestId> + DoubleEndedIterator {
+    pub fn requests(&self) -> impl ExactSizeIterator<Item = RequestId> {
         self.seats.keys().copied()
     }
 

@@ -82,12 +82,9 @@ impl Pool {
     }
 
     /// The requests on the worker that is kept for a suspect, which must run alone.
-    fn clear_for_suspect(&mut self) -> Option<Vec<RequestId>> {
-        let is_due = |blocked: &&Blocked| self.requests[&blocked.ticket.id].is_suspect();
-        let Blocked { ticket, kept } = *self.blocked.iter().find(is_due)?;
-        let requests = self.fleet.get(kept?)?.requests().collect();
-        self.queue.put_first(ticket);
-        Some(requests)
+    fn clear_for_suspect(&self) -> Option<Vec<RequestId>> {
+        let first = self.blocked.first().filter(|blocked| self.requests[&blocked.ticket.id].is_suspect())?;
+        Some(self.fleet.get(first.kept?)?.requests().collect())
     }
 
     /// The youngest request of a tenant that runs more than its share, on a worker that a waiting tenant could use.

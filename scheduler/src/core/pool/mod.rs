@@ -115,8 +115,7 @@ impl Pool {
     pub fn leave<P>(&mut self, id: WorkerId, out: &mut Vec<Command<P>>) -> Option<u64> {
         let worker = self.fleet.remove(id)?;
         let cause = if worker.serving.draining { Cause::Drained } else { Cause::Lost };
-        // The oldest suspect is put first last.
-        for id in worker.requests().rev() {
+        for id in worker.requests() {
             let Some(request) = self.requests.get_mut(&id) else { continue };
             if cause == Cause::Lost {
                 request.lose_worker(worker.requests().len() == 1);
@@ -188,10 +187,6 @@ impl Pool {
         let Some(mut request) = self.forget(id) else { return };
         (request.worker, request.waiting_since) = (None, self.now);
         self.queue.push(request.ticket());
-        // The sooner it is tried, the less likely it is that the next fault, whatever its cause, hits it too.
-        if request.is_suspect() {
-            self.queue.put_first(request.ticket());
-        }
         self.requests.insert(id, request);
         out.push(Command::Requeued(id, cause));
     }

@@ -149,7 +149,7 @@ fn a_request_that_kills_workers_fails_and_its_neighbours_do_not() {
 
 #[test]
 fn long_requests_outlive_a_kill_every_two_seconds() {
-    for_seeds(20, |rng| {
+    for_seeds(40, |rng| {
         let mut world = World::new(Config::default(), vec![kind(0, ROOMY); rng.usize(1..=3)]);
         (0..10).for_each(|_| world.submit(request(rng, 20, 300), None));
         for _ in 0..30 {
