@@ -109,3 +109,4 @@ def test_ids_equal_those_of_transformers(request, tmp_path, name, pre):
     with serve("--num-tokens", 4096, model=path) as server:
         for text in (*TEXTS, "".join(recorded), marked):
             assert echo(server, text) == echo(server, start + encode(text).ids), text
+            assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == start + encode(text).ids, text

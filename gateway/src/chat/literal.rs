@@ -5,7 +5,9 @@
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
-use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::Tokenizer;
+
+use crate::text::Vocabulary;
 
 const ESCAPE: &str = "\u{fdd0}";
 const BREAK: &str = "\u{fdd0}\u{fdd1}";
@@ -62,15 +64,10 @@ impl Specials {
 }
 
 /// Tokenizes what a template made of escaped text. The template has put in whatever marks the model wants.
-pub fn encode(tokenizer: &Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
-    if !text.contains(ESCAPE) {
-        return Ok(tokenizer.encode_fast(text, false)?.get_ids().to_vec());
+pub fn encode(vocabulary: &Vocabulary, text: &str) -> tokenizers::Result<Vec<u32>> {
+    let mut parts = vocabulary.parts(text);
+    if text.contains(ESCAPE) {
+        parts.normalize(|part| part.replace(BREAK, "").and_then(|()| part.replace(ESCAPED, ESCAPE)))?;
     }
-    let mut parts = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
-    parts.normalize(|part| part.replace(BREAK, "").and_then(|()| part.replace(ESCAPED, ESCAPE)))?;
-    if let Some(splitter) = tokenizer.get_pre_tokenizer() {
-        splitter.pre_tokenize(&mut parts)?;
-    }
-    parts.tokenize(|part| tokenizer.get_model().tokenize(part.get()))?;
-    Ok(parts.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    vocabulary.encode_parts(parts)
 }

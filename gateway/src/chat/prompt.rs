@@ -132,7 +132,7 @@ impl Conversation {
     }
 
     fn encode(&self, model: &Model, text: &str) -> Result<Vec<u32>> {
-        literal::encode(model.vocabulary.tokenizer(), text)
+        literal::encode(&model.vocabulary, text)
             .map_err(|error| ApiError::parameter(self.names.messages, format!("cannot be tokenized: {error}")))
     }
 

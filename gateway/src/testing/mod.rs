@@ -13,13 +13,8 @@ pub fn seeded() -> Config {
 
 /// A tokenizer.json whose token N is the byte N, with the special token `<end>` at 256.
 pub fn byte_level_tokenizer() -> Value {
-    let mut spare = '\u{100}'..;
-    let letter = |byte: u8| match byte {
-        b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
-        _ => spare.next().unwrap(),
-    };
     let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
-    let vocab: Value = (0..=255).map(letter).zip(0..).collect();
+    let vocab: Value = crate::text::words::letters().into_iter().zip(0..).collect();
     json!({
         "added_tokens": [{"id": 256, "content": "<end>", "special": true,
                           "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],

@@ -6,6 +6,7 @@ mod stop;
 mod template;
 mod tojson;
 mod vocabulary;
+pub mod words;
 
 pub use detokenizer::Detokenizer;
 pub use round_trip::round_trip;

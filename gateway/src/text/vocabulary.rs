@@ -3,12 +3,18 @@
 use std::collections::HashSet;
 
 use spillway_grammar::Spelling;
-use tokenizers::Tokenizer;
+use tokenizers::{
+    Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessor, PreTokenizedString, PreTokenizer, Tokenizer,
+};
+use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
+
+use super::words::Words;
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     special: HashSet<u32>,
     spelling: Spelling,
+    words: Option<Words>,
 }
 
 impl Vocabulary {
@@ -20,13 +26,48 @@ impl Vocabulary {
         Ok(Self {
             special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
             spelling: Spelling::new(tokenizer.get_decoder().cloned()),
+            words: Words::new(&tokenizer),
             tokenizer,
         })
     }
 
     /// `add_special` lets the tokenizer put its own marks, such as a start token, around the text.
     pub fn encode(&self, text: &str, add_special: bool) -> tokenizers::Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(text, add_special)?.get_ids().to_vec())
+        if add_special && self.tokenizer.get_post_processor().is_some_and(|marks| marks.added_tokens(false) > 0) {
+            return Ok(self.tokenizer.encode_fast(text, true)?.get_ids().to_vec());
+        }
+        self.encode_parts(self.parts(text))
+    }
+
+    /// The added tokens in `text`, and what lies between them, normalized.
+    pub fn parts(&self, text: &str) -> PreTokenizedString {
+        let idle = |normalizer: &NormalizerWrapper| {
+            matches!(normalizer, NormalizerWrapper::NFC(_)) && is_nfc_quick(text.chars()) == IsNormalized::Yes
+        };
+        let normalizer = self.tokenizer.get_normalizer().filter(|normalizer| !idle(normalizer));
+        self.tokenizer.get_added_vocabulary().extract_and_normalize(normalizer, text)
+    }
+
+    pub fn encode_parts(&self, mut parts: PreTokenizedString) -> tokenizers::Result<Vec<u32>> {
+        if let Some(ids) = self.encode_quickly(&parts) {
+            return Ok(ids);
+        }
+        if let Some(splitter) = self.tokenizer.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut parts)?;
+        }
+        parts.tokenize(|part| self.tokenizer.get_model().tokenize(part.get()))?;
+        Ok(parts.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+
+    fn encode_quickly(&self, parts: &PreTokenizedString) -> Option<Vec<u32>> {
+        let (words, mut ids) = (self.words.as_ref()?, Vec::new());
+        for (text, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match added {
+                Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                None => words.encode(self.tokenizer.get_model(), text, &mut ids)?,
+            }
+        }
+        Some(ids)
     }
 
     /// Encodes with the tokenizer's marks, and also tells how many characters come before each token.
