@@ -66,9 +66,10 @@ def test_min_p_keeps_what_transformers_keeps(tiny):
     server, model = tiny
     with torch.no_grad():
         logits = model(torch.tensor([PROMPT])).logits[:, -1] / 1.5
-    # Halfway between the fourth and fifth likeliest.
-    top = logits[0].topk(5).values
-    min_p = (top[3:].mean() - top[0]).exp().item()
+    # In the middle of the widest gap after the second likeliest, where rounding cannot move the cut.
+    top = logits[0].topk(7).values
+    cut = 1 + (top[1:-1] - top[2:]).argmax()
+    min_p = (top[cut : cut + 2].mean() - top[0]).exp().item()
     with ThreadPoolExecutor(8) as pool:
         draws = pool.map(
             lambda seed: complete(server, max_tokens=1, temperature=1.5, min_p=min_p, seed=seed), range(64)

@@ -103,7 +103,11 @@ impl GpuBackend {
         experts.set_active(true);
         queue.copy(tables.device, tables.host[side], used[0])?;
         if used[1] > 0 {
-            queue.copy(extras.device, extras.host[side], used[1])?;
+            // A graph's kernels note their times in the places after one launch, so this second one notes none.
+            let profiling = std::mem::take(&mut queue.profile.on);
+            let copied = queue.copy(extras.device, extras.host[side], used[1]);
+            queue.profile.on = profiling;
+            copied?;
         }
         if !step.is_decode() {
             experts.begin_prefill(queue, step.tokens)?;
