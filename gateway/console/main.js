@@ -1,0 +1,97 @@
+// Follows /health, and asks for the API key when the server wants one.
+
+import * as api from "./api.js";
+import { startChat } from "./chat.js";
+import { byId, el, fill, show, tone, withAttributes } from "./dom.js";
+import { count, facts, sum, whole } from "./format.js";
+import { Plots } from "./plots.js";
+import { notes, progress, Workers } from "./workers.js";
+
+const PERIOD = 1000;
+const [picker, dialog, unlock] = ["model", "key", "unlock"].map(byId);
+const plots = new Plots(byId("plots"));
+const workers = new Workers(byId("workers"));
+/** What /health said of the models when they were last listed. */
+let listed = null;
+let polls = 0;
+
+/** Polls now and from now on. An earlier poll that is still under way is dropped. */
+async function poll() {
+  const turn = ++polls;
+  const health = await api.health().catch((error) => ({
+    status: "unreachable",
+    reason: `the gateway gives no report (${error.message})`,
+    remedy: "check that it is running; this page keeps trying",
+    workers: [],
+  }));
+  if (turn !== polls) return;
+  setTimeout(() => turn === polls && !document.hidden && poll(), PERIOD);
+  showKey(!health.workers);
+  showHealth({ workers: [], ...health });
+  if (health.workers?.length) await listModels(health);
+}
+
+function showHealth(health) {
+  const { status, reason, remedy, warnings } = health;
+  byId("status").className = `badge ${tone(status)}`;
+  show(byId("status"), status);
+  const loading = health.workers.filter((it) => it.status === "loading").map(({ id, progress }) => ({ id, progress }));
+  const said = status === "loading" && loading.some((worker) => worker.progress) ? null : reason;
+  show(byId("trouble"), [status, said, remedy, warnings, loading], () => [
+    notes({ status, reason: said, remedy, warnings }),
+    loading.map(progress),
+  ]);
+  const running = sum(health.workers.map((worker) => worker.active_requests));
+  const load = facts(`${count(running, "request")} running`, `${whole(health.scheduler?.queued_requests ?? 0)} queued`);
+  show(byId("queue"), health.workers.length ? load : "None to show");
+  plots.update(health.workers);
+  workers.update(health.workers);
+}
+
+async function listModels(health) {
+  const state = JSON.stringify([health.status, health.workers.map((it) => [it.model, it.status]), health.max_model_len]);
+  const models = state !== listed && (await api.models().catch(() => null));
+  if (!models) return;
+  listed = state;
+  const option = ({ id, max_model_len }) => withAttributes(el("option", id), { value: id, "data-context": max_model_len });
+  // A model that is away for a moment stays chosen: the next question must not go to another one unasked.
+  const [chosen] = picker.selectedOptions;
+  fill(picker, [models.map(option), chosen && !models.some((model) => model.id === chosen.value) && chosen]);
+  if (chosen) picker.value = chosen.value;
+  picker.hidden = !picker.length;
+  picker.onchange();
+}
+
+picker.onchange = () => {
+  const context = Number(picker.selectedOptions[0]?.dataset.context);
+  show(byId("context"), context ? `context of ${count(context, "token")}` : "");
+};
+
+function showKey(needed) {
+  // The dialog opens once. Whoever closes it can come back by the button.
+  if (needed && unlock.hidden) dialog.showModal();
+  if (!needed) dialog.close();
+  unlock.hidden = !needed;
+  byId("key-refused").hidden = !needed || !api.hasKey();
+}
+
+unlock.onclick = () => dialog.showModal();
+dialog.onsubmit = (event) => {
+  event.preventDefault();
+  api.setKey(event.target.elements.key.value.trim());
+  event.target.reset();
+  byId("key-refused").hidden = true;
+  poll();
+};
+
+const panes = document.querySelectorAll("nav button");
+for (const button of panes) {
+  button.onclick = () => {
+    document.body.dataset.pane = button.value;
+    for (const other of panes) other.ariaPressed = other === button;
+  };
+}
+
+document.addEventListener("visibilitychange", () => document.hidden || poll());
+startChat();
+poll();
