@@ -1,7 +1,10 @@
 //! The `spillway` binary: flags, logging, and the supervisor that runs the three roles on one machine.
 
 mod bench;
+mod chat;
 mod cli;
+mod client;
+mod completions;
 mod credentials;
 mod doctor;
 mod inspect;
@@ -37,15 +40,18 @@ fn main() -> ExitCode {
         Ok(traces) => traces,
         Err(error) => return fail(&format!("{error:#}"), 2),
     };
+    cli.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
     let outcome = match cli.command {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
         Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
         Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
+        Command::Chat(args) => block_on(Builder::new_current_thread(), chat::run(args, flags)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
         Command::Doctor(args) => doctor::run(args),
         Command::Parity(args) => parity::run(args),
+        Command::Completions(args) => completions::run(args),
     };
     if let Some(traces) = traces {
         traces.finish();

@@ -66,6 +66,11 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
         drain_timeout: drain_timeout(&args.drain, &args.child, usual.drain_timeout),
         served_model_name: args.served_model_name,
         max_output_tokens: args.api.max_output_tokens,
+        greedy_by_default: args.api.sampling_defaults == cli::DefaultsSource::None,
+        parsers: spillway_gateway::Parsers {
+            reasoning: args.api.reasoning_parser,
+            tool_calls: args.api.tool_call_parser,
+        },
         stream_keep_alive: Duration::from_secs(args.api.stream_keep_alive),
         ..usual
     };
@@ -165,6 +170,7 @@ pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::Engin
             moe_strategy: engine.moe_strategy.0,
             moe_cache_size: widen(engine.moe_cache_size),
             moe_cache_mem: engine.moe_cache_mem,
+            moe_cache_rate: engine.moe_cache_rate,
             pin_limit: engine.pin_limit,
             moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
         },

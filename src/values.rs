@@ -12,6 +12,8 @@ pub struct StrategyChoice(pub Option<Strategy>);
 
 pub fn strategy(text: &str) -> Result<StrategyChoice, &'static str> {
     let fixed = [Strategy::Resident, Strategy::Offload, Strategy::Hybrid, Strategy::Cpu];
+    // FreeToken's word for it.
+    let text = if text == "fused" { Strategy::Resident.name() } else { text };
     match fixed.into_iter().find(|strategy| strategy.name() == text) {
         None if text != "auto" => Err("use auto, resident, offload, hybrid or cpu"),
         choice => Ok(StrategyChoice(choice)),
@@ -35,6 +37,14 @@ pub fn within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<u32, Stri
 
 pub fn ratio(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&ratio| ratio > 0.0 && ratio <= 1.0).ok_or("give a number above 0 and at most 1")
+}
+
+pub fn temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=2.0).contains(number)).ok_or("give a number from 0 to 2")
+}
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("give a number from 0 to 1")
 }
 
 pub fn count(text: &str) -> Result<u32, &'static str> {
@@ -65,7 +75,7 @@ mod tests {
     use spillway_worker::DeviceSpec;
 
     use super::*;
-    use crate::bench::{Case, Url};
+    use crate::{bench::Case, client::Url};
 
     /// Text made of what flags' values are made of, and of any character.
     fn near_values() -> impl Strategy<Value = String> {

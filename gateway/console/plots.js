@@ -15,13 +15,18 @@ const MEASURES = [
     name: "Expert hit rate",
     counter: (worker) => worker.experts?.hits,
     outOf: expertUses,
-    absent: (workers) => workers.every((worker) => worker.device === "cpu") && "no expert cache on a CPU",
+    absent: (workers) => workers.every((worker) => worker.device === "cpu") && "no cache on a CPU",
   },
   {
     name: "Prefix hit rate",
     counter: (worker) => worker.cache?.cached_tokens,
     outOf: (worker) => worker.cache?.prompt_tokens,
   },
+  ...[["Lookup", "lookup_drafts"], ["Head", "head_drafts"]].map(([source, field]) => ({
+    name: `${source} drafts accepted`,
+    counter: (worker) => worker.work?.[field]?.accepted,
+    outOf: (worker) => worker.work?.[field]?.drafted,
+  })),
 ];
 
 export class Plots {
@@ -71,7 +76,7 @@ class Plot {
     const [isShare, peak] = [Boolean(this.measure.outOf), Math.max(0, ...known)];
     const format = isShare ? percent : rate;
     show(this.value, known.length ? format(known.at(-1)) : "–");
-    show(this.scale, known.length ? `peak ${format(peak)}` : absent || "nothing to count yet");
+    show(this.scale, known.length ? `peak ${format(peak)}` : absent || "nothing yet");
 
     const top = isShare ? 1 : peak || 1;
     const runs = [[]];

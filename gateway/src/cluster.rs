@@ -147,7 +147,10 @@ impl Cluster {
         Err(Status::data_loss("the model card was cut short"))
     }
 
-    async fn load_card(&self, card: ModelCard, digest: String) -> Card {
+    async fn load_card(&self, mut card: ModelCard, digest: String) -> Card {
+        if self.config.greedy_by_default {
+            card.defaults = Some(spillway_proto::SamplingDefaults { temperature: Some(0.0), ..Default::default() });
+        }
         let (label, parsers) = (metric::model(&card.name), self.config.parsers);
         let load = move || {
             let model = Model::new(card, digest, parsers)?;

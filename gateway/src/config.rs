@@ -27,6 +27,8 @@ pub struct Config {
     pub served_model_name: Option<String>,
     /// The output limit of requests that give none. Without it they may fill the context.
     pub max_output_tokens: Option<u32>,
+    /// Requests that give no temperature take the likeliest token, and the model's own settings are not used.
+    pub greedy_by_default: bool,
     /// How long requests wait for a lost scheduler before they fail.
     pub resubmit_deadline: Duration,
     /// How long a stream may be silent before it sends a keep-alive.
@@ -56,6 +58,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(25),
             served_model_name: None,
             max_output_tokens: None,
+            greedy_by_default: false,
             resubmit_deadline: Duration::from_secs(30),
             stream_keep_alive: Duration::from_secs(10),
             parsers: crate::Parsers::default(),

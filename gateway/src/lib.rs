@@ -9,6 +9,7 @@ mod chat;
 mod cluster;
 mod config;
 mod connection;
+mod console;
 mod error;
 mod exchange;
 mod fields;

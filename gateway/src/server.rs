@@ -97,7 +97,7 @@ fn router(cluster: Arc<Cluster>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(cluster.clone(), guard::receive_body))
         .layer(from_fn_with_state(cluster.clone(), guard::require_key))
-        .merge(health::routes().method_not_allowed_fallback(wrong_method))
+        .merge(health::routes().merge(crate::console::routes()).method_not_allowed_fallback(wrong_method))
         .layer(from_fn_with_state(cluster.clone(), guard::require_own_site))
         .layer(from_fn(shape_by_route))
         .layer(from_fn_with_state(cluster.clone(), guard::label))

@@ -9,10 +9,11 @@ use tokio::{task::JoinSet, time::sleep};
 use super::{
     POLL,
     case::Case,
-    client::{Client, Timing},
+    client::Timing,
     health::{Drafts, Health, Phase, Work},
     limit::{Limit, limit},
 };
+use crate::client::Client;
 
 /// How long the workers' counters may take to reach `/health` after the last token has come.
 const COUNTER_LAG: Duration = Duration::from_secs(2);
@@ -105,7 +106,7 @@ async fn round(client: &Client, case: Case, vocabulary: u32) -> Result<Round> {
 async fn counters_after(client: &Client, earlier: &Health, rows: f64) -> Result<Health> {
     let started = Instant::now();
     loop {
-        let health = client.health().await?;
+        let health: Health = client.health().await?;
         let counted: f64 = health.work_since(earlier).map(|(_, work)| work.tokens()).sum();
         if counted >= rows || started.elapsed() > COUNTER_LAG {
             return Ok(health);

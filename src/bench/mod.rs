@@ -14,10 +14,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::{cli, os, roles::bind, say, serve};
+use crate::{cli, client::Client, os, roles::bind, say, serve};
 pub use case::Case;
-use client::Client;
-pub use client::Url;
 use health::Health;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -51,7 +49,7 @@ pub async fn run(args: cli::Bench, flags: cli::Environment) -> Result<()> {
 /// Waits until every worker has either loaded or given up.
 async fn loaded(client: &Client) -> Result<Health> {
     loop {
-        let health = client.health().await?;
+        let health: Health = client.health().await?;
         if health.status != "loading" && health.workers.iter().all(|worker| worker.status != "loading") {
             return Ok(health);
         }

@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 
-use clap::Args;
+use clap::{Args, ValueEnum, ValueHint};
+use spillway_gateway::{CallFormat, Parsing, ReasoningFormat};
 use spillway_kernels::watch::Injection;
 use spillway_worker::MemoryConfig;
 
@@ -14,7 +15,7 @@ const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 #[derive(Args)]
 pub struct ModelFlags {
     /// A model's folder, a safetensors or GGUF file, or a Hugging Face id such as OWNER/NAME or OWNER/NAME:Q4_K_M
-    #[arg(long, default_value = DEFAULT_MODEL, value_name = "DIR|FILE|HUB_ID")]
+    #[arg(long, default_value = DEFAULT_MODEL, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: OsString,
     /// The model's name in the API [default: the hub id, or the name of the folder or GGUF file]
     #[arg(long, value_name = "NAME", value_parser = values::word)]
@@ -37,6 +38,23 @@ pub struct ApiFlags {
     /// How long a streamed reply may be silent before it sends a keep-alive
     #[arg(long, default_value_t = 10, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=3600))]
     pub stream_keep_alive: u64,
+    /// Where the sampling settings come from that a request leaves out
+    #[arg(long, default_value = "model", value_name = "SOURCE")]
+    pub sampling_defaults: DefaultsSource,
+    /// How reasoning is told from the answer: auto, off, qwen3, deepseek_r1, mistral or gpt_oss
+    #[arg(long, default_value = "auto", value_name = "PARSER")]
+    pub reasoning_parser: Parsing<ReasoningFormat>,
+    /// How tool calls are read: auto, off, hermes, qwen3_coder, gpt_oss, granite, mistral or llama3
+    #[arg(long, default_value = "auto", value_name = "PARSER")]
+    pub tool_call_parser: Parsing<CallFormat>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DefaultsSource {
+    // The model's generation_config.json.
+    Model,
+    // The likeliest token is taken.
+    None,
 }
 
 #[derive(Args)]
@@ -63,6 +81,10 @@ pub struct EngineFlags {
     /// The same as a size, such as 9GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub moe_cache_mem: Option<u64>,
+    /// The same as a share of all experts, such as 0.3
+    #[arg(long, value_name = "SHARE", value_parser = values::share)]
+    #[arg(conflicts_with_all = ["moe_cache_size", "moe_cache_mem"])]
+    pub moe_cache_rate: Option<f64>,
     /// Threads that compute on the CPU; 0 chooses
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(..=1024))]
     pub moe_cpu_threads: Option<u16>,

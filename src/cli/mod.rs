@@ -1,7 +1,9 @@
 //! The command line. `serve` is made of the same groups of flags as the roles that it starts.
 
 mod access;
+mod chat;
 mod drain;
+mod freetoken;
 mod groups;
 mod operations;
 mod read;
@@ -13,6 +15,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 pub use access::*;
+pub use chat::*;
 pub use drain::*;
 pub use groups::*;
 pub use operations::*;
@@ -33,6 +36,9 @@ pub struct Cli {
     /// text, or json for one object a line
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
     pub log_format: spillway_telemetry::log::Format,
+    /// What to log of flags that were accepted and do nothing.
+    #[arg(skip)]
+    pub notices: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -45,6 +51,9 @@ pub enum Command {
     Scheduler(Scheduler),
     /// Run only a worker, which runs the model on one device
     Worker(Worker),
+    /// Chat in the terminal with a running server, or with a model that it starts
+    #[command(alias = "shell")]
+    Chat(Chat),
     /// Measure the speed of a model, or of a running server
     Bench(Bench),
     /// Show what a checkpoint holds and how it would fit in memory, without loading it
@@ -53,4 +62,6 @@ pub enum Command {
     Doctor(Doctor),
     /// Check every kernel of a device against the reference
     Parity(Parity),
+    /// Print a script that has a shell complete commands and flags
+    Completions(Completions),
 }

@@ -1,12 +1,13 @@
 //! Reads the arguments and the environment, and passes what they say on to child processes.
 
-use std::ffi::OsString;
+use std::{env, ffi::OsString};
 
 use clap::{
-    ArgMatches, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind, parser::ValueSource,
+    ArgMatches, Args, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind,
+    parser::ValueSource,
 };
 
-use super::Cli;
+use super::{Cli, EngineFlags, freetoken};
 
 /// A command's flags, as the environment variables that say the same.
 pub type Environment = Vec<(String, OsString)>;
@@ -15,11 +16,12 @@ impl Cli {
     /// Parses the process's arguments, or says in one line what is wrong with them. Exits after `--help`.
     pub fn read() -> Result<(Self, Environment), String> {
         let command = command();
+        let (arguments, notices) = arguments(&command)?;
         let parse = |matches: ArgMatches| {
-            check_bench(&command, &matches)?;
-            Ok((Self::from_arg_matches(&matches)?, environment(&command, &matches)))
+            check_remote(&matches)?;
+            Ok((Self { notices, ..Self::from_arg_matches(&matches)? }, environment(&command, &matches)))
         };
-        command.clone().try_get_matches().and_then(parse).map_err(|error| {
+        command.clone().try_get_matches_from(arguments).and_then(parse).map_err(|error| {
             if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
                 error.exit();
             }
@@ -45,17 +47,34 @@ fn command() -> clap::Command {
     Cli::command().args_override_self(true).mut_args(with_variable).mut_subcommands(|role| role.mut_args(with_variable))
 }
 
-/// Refuses flags that `bench --url` would ignore. Their variables are let be, as they may be set for the server.
-fn check_bench(command: &clap::Command, matches: &ArgMatches) -> Result<(), clap::Error> {
-    const WITH_URL: [&str; 6] = ["url", "api-key", "rounds", "json", "log-level", "log-format"];
-    let Some(matches) = matches.subcommand_matches("bench").filter(|bench| bench.contains_id("url")) else {
-        return Ok(());
+/// The process's arguments with FreeToken's flags translated, and the notices about them.
+fn arguments(command: &clap::Command) -> Result<(Vec<OsString>, Vec<String>), String> {
+    let mut arguments: Vec<_> = env::args_os().collect();
+    match arguments.iter().skip(1).position(|word| command.find_subcommand(word).is_some()) {
+        Some(place) if arguments[place + 1] == "serve" => {
+            let mut translation = freetoken::translate(arguments.split_off(place + 2))?;
+            translation.keep_key(|name| env::var_os(name));
+            Ok(([arguments, translation.arguments].concat(), translation.notices))
+        }
+        _ => Ok((arguments, Vec::new())),
+    }
+}
+
+/// Refuses flags that a running server would ignore. Their variables are let be, as they may be set for that server.
+fn check_remote(matches: &ArgMatches) -> Result<(), clap::Error> {
+    let (name, matches, own, when): (_, _, &[_], _) = match matches.subcommand() {
+        Some((name @ "bench", bench)) if bench.contains_id("url") => {
+            (name, bench, &["by_kernel", "model", "served_model_name", "device"], "it cannot go with --url")
+        }
+        Some((name @ "chat", chat)) if chat.contains_id("url") => (name, chat, &["device"], "it cannot go with --url"),
+        Some((name @ "chat", chat)) if !chat.contains_id("model") => (name, chat, &["device"], "it needs --model"),
+        _ => return Ok(()),
     };
-    let flags = command.find_subcommand("bench").into_iter().flat_map(clap::Command::get_arguments);
-    let typed = flags.filter(|flag| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine));
-    match typed.filter_map(clap::Arg::get_long).find(|flag| !WITH_URL.contains(flag)) {
+    let engine = EngineFlags::augment_args(clap::Command::new("engine"));
+    let mut flags = own.iter().copied().chain(engine.get_arguments().map(|flag| flag.get_id().as_str()));
+    match flags.find(|flag| matches.value_source(flag) == Some(ValueSource::CommandLine)) {
         Some(flag) => {
-            let message = format!("--{flag} is for a model that bench loads itself, so it cannot go with --url");
+            let message = format!("--{} is for a model that {name} loads itself, so {when}", flag.replace('_', "-"));
             Err(clap::Error::raw(ErrorKind::ArgumentConflict, message))
         }
         None => Ok(()),

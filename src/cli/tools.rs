@@ -2,14 +2,11 @@
 
 use std::ffi::OsString;
 
-use clap::Args;
+use clap::{Args, ValueHint};
 use spillway_worker::DeviceSpec;
 
 use super::{EngineFlags, ModelFlags};
-use crate::{
-    bench::{Case, Url},
-    values,
-};
+use crate::{bench::Case, client::Url, values};
 
 #[derive(Args)]
 pub struct Bench {
@@ -43,7 +40,7 @@ pub struct Bench {
 #[derive(Args)]
 pub struct Inspect {
     /// A model's folder, a weights file, or an id on the Hugging Face hub
-    #[arg(value_name = "DIR|FILE|HUB_ID")]
+    #[arg(value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: OsString,
     /// Plan for a GPU with this much free memory instead of this machine's device; 0 is no GPU
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
@@ -64,7 +61,7 @@ pub struct Inspect {
 #[derive(Args)]
 pub struct Doctor {
     /// Try the kernels on this model, which must be on this machine [default: a small made-up model]
-    #[arg(long, value_name = "DIR|FILE|HUB_ID")]
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: Option<OsString>,
     /// The devices to examine [default: the CPU and every GPU]
     #[arg(long, value_delimiter = ',')]
@@ -90,4 +87,10 @@ pub struct Parity {
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Completions {
+    /// The shell to write the script for
+    pub shell: clap_complete::Shell,
 }

@@ -53,6 +53,11 @@ pub fn ask_to_stop(child: &Child) {
     }
 }
 
+/// Signals from the terminal then miss the child.
+pub fn leave_process_group(command: &mut Command) {
+    command.process_group(0);
+}
+
 /// Gives each run of `command` the listening socket, which it takes with [`inherited_listener`].
 pub fn pass_listener(command: &mut Command, listener: TcpListener) {
     command.stdin(OwnedFd::from(listener));

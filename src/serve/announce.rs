@@ -59,6 +59,7 @@ pub async fn follow(
                         let card = fetch_card(&mut client, state.card_digest).await;
                         let chats = card.is_some_and(|card| card.chat_template.is_some());
                         say(&format!("\n{}\n", example(address, model, chats, has_key)));
+                        say(&format!("The console is at http://{address}/"));
                     }
                 }
             }

@@ -44,6 +44,8 @@ pub struct Supervisor {
     /// The children's cluster token.
     pub token: String,
     patience: Patience,
+    /// Whether the children are kept from the terminal's Ctrl-C.
+    pub sheltered: bool,
     children: Vec<Supervised>,
 }
 
@@ -59,7 +61,7 @@ impl Supervisor {
     pub fn new(mut environment: Environment, patience: Patience) -> Result<Self> {
         let token = credentials::share_token(&mut environment)?;
         let program = std::env::current_exe().context("cannot find this program's file")?;
-        Ok(Self { program, environment, token, patience, children: Vec::new() })
+        Ok(Self { program, environment, token, patience, sheltered: false, children: Vec::new() })
     }
 
     /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.
@@ -78,6 +80,9 @@ impl Supervisor {
             command.arg(OsString::from_iter([OsString::from(format!("--{flag}=")), value.clone()]));
         }
         command.stdout(Stdio::piped());
+        if self.sheltered {
+            os::leave_process_group(&mut command);
+        }
         os::pass_listener(&mut command, listener);
         os::die_with_parent(&mut command);
         let child = command.spawn().with_context(|| format!("cannot start the {role}"))?;

@@ -76,6 +76,8 @@ pub struct MemoryConfig {
     pub moe_cache_size: Option<usize>,
     /// The same, in bytes.
     pub moe_cache_mem: Option<u64>,
+    /// The same, as a share of all experts.
+    pub moe_cache_rate: Option<f64>,
     /// Bytes of host memory that may be pinned.
     pub pin_limit: Option<u64>,
     pub moe_cpu_threads: Option<usize>,

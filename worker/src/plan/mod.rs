@@ -58,7 +58,9 @@ enum Figure {
 pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     let on_gpu = facts.device_memory.is_some();
     let slots_in_bytes = flags.moe_cache_mem.map(|bytes| (bytes / facts.expert_bytes.max(1)) as usize);
-    let slots = flags.moe_cache_size.into_iter().chain(slots_in_bytes).min().map(|slots| slots.min(facts.experts));
+    let slots_as_share = flags.moe_cache_rate.map(|share| (share * facts.experts as f64).round() as usize);
+    let slots = [flags.moe_cache_size, slots_in_bytes, slots_as_share].into_iter().flatten().min();
+    let slots = slots.map(|slots| slots.min(facts.experts));
     let start = |strategy| Sizer::least(flags, facts, strategy, slots);
     let strategy = match (flags.moe_strategy, slots) {
         _ if !on_gpu || facts.experts == 0 => Strategy::Resident,
@@ -288,6 +290,7 @@ impl<'a> Sizer<'a> {
         let remedies = [
             (for_experts && flags.moe_cache_size.is_some(), "lower --moe-cache-size"),
             (for_experts && flags.moe_cache_mem.is_some(), "lower --moe-cache-mem"),
+            (for_experts && flags.moe_cache_rate.is_some(), "lower --moe-cache-rate"),
             (may_spill && flags.moe_strategy.is_some(), "use --moe-strategy hybrid"),
             (place == self.place && flags.num_tokens.is_some(), "lower --num-tokens"),
             (flags.max_running_requests.is_some(), "lower --max-running-requests"),

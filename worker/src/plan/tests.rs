@@ -114,6 +114,12 @@ fn a_cache_size_that_cannot_apply_is_said_to_be_idle() {
     assert_eq!((plan.layout.experts.cache_slots, plan.warnings.len()), (0, 1));
 }
 
+#[test]
+fn a_cache_rate_is_a_share_of_all_experts() {
+    let flags = MemoryConfig { moe_cache_rate: Some(0.25), ..Default::default() };
+    assert_eq!(plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().layout.experts.cache_slots, EXPERTS / 4);
+}
+
 fn any_flags() -> impl proptest::strategy::Strategy<Value = MemoryConfig> {
     let strategy =
         prop_oneof![Just(Strategy::Resident), Just(Strategy::Offload), Just(Strategy::Hybrid), Just(Strategy::Cpu)];
