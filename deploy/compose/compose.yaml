@@ -1,0 +1,54 @@
+# A gateway, a scheduler and a worker on the CPU. For a GPU, add `-f cuda.yaml`.
+#
+#   SPILLWAY_CLUSTER_TOKEN=$(openssl rand -hex 16) docker compose -f compose.yaml up --build
+name: spillway
+
+x-role: &role
+  image: spillway:0.1.0-cpu
+  build: {context: ../.., dockerfile: deploy/docker/Dockerfile.cpu}
+  restart: unless-stopped
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  stop_grace_period: 40s
+  healthcheck:
+    test: [CMD, curl, -fsS, "http://127.0.0.1:9090/readyz"]
+    interval: 10s
+    start_period: 30m
+
+x-environment: &environment
+  SPILLWAY_CLUSTER_TOKEN: ${SPILLWAY_CLUSTER_TOKEN:?set it to a secret of at least 16 characters}
+  SPILLWAY_METRICS_PORT: "9090"
+  SPILLWAY_DRAIN_TIMEOUT: "30"
+
+# A variable with no value is passed on from your shell, if it is set there.
+services:
+  gateway:
+    <<: *role
+    command: [gateway, --scheduler=scheduler:1920]
+    environment:
+      <<: *environment
+      SPILLWAY_API_KEY:
+    ports: ["127.0.0.1:1919:1919"]
+    # This also has it stop first, while the others can still finish its requests.
+    depends_on: [worker]
+
+  scheduler:
+    <<: *role
+    command: [scheduler]
+    environment: *environment
+
+  worker:
+    <<: *role
+    command: [worker, --scheduler=scheduler:1920, --port=1921]
+    environment:
+      <<: *environment
+      SPILLWAY_DEVICE: cpu
+      SPILLWAY_MODEL:
+      HF_TOKEN:
+    volumes: [cache:/cache]
+    depends_on: [scheduler]
+
+volumes:
+  cache:

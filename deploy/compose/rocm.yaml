@@ -1,0 +1,8 @@
+# Gives the worker the host's AMD GPU. Until Spillway has a HIP back end, that worker stays unavailable and says so.
+services:
+  worker:
+    image: spillway:0.1.0-rocm
+    build: {dockerfile: deploy/docker/Dockerfile.rocm}
+    environment: {SPILLWAY_DEVICE: "hip:0"}
+    devices: [/dev/kfd, /dev/dri]
+    group_add: ["${RENDER_GID:?set it to the group of /dev/kfd, which `stat -c %g /dev/kfd` prints}"]

@@ -1,0 +1,130 @@
+{{- define "spillway.secretVariable" -}}
+- name: {{ .variable }}
+  valueFrom:
+    secretKeyRef: {name: {{ quote .from.existingSecret }}, key: {{ quote .from.key }}}
+{{- end }}
+
+{{/*
+A role's pod template. Besides the part, it takes `settings` (the role's values), and from the role's own template:
+`flavor` (of the image), `args`, `ports`, `grace` (seconds to stop), `readiness`, and perhaps `secrets` (by
+variable), `volumes`, `mounts` and `serviceAccount`.
+*/}}
+{{- define "spillway.pod" -}}
+{{- $values := .root.Values -}}
+{{- $settings := .settings -}}
+metadata:
+  labels: {{- merge (include "spillway.selector" . | fromYaml) ($settings.podLabels | default dict) | toYaml | nindent 4 }}
+  {{- with $settings.podAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  # A Service named spillway would set SPILLWAY_PORT, which is read as --port.
+  enableServiceLinks: false
+  automountServiceAccountToken: {{ not (empty .serviceAccount) }}
+  {{- with .serviceAccount }}
+  serviceAccountName: {{ . }}
+  {{- end }}
+  terminationGracePeriodSeconds: {{ .grace }}
+  securityContext: {{- merge (pick $settings "supplementalGroups") $values.podSecurityContext | toYaml | nindent 4 }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- with pick $settings "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+  topologySpreadConstraints:
+    {{- with $settings.topologySpreadConstraints }}
+    {{- toYaml . | nindent 4 }}
+    {{- else }}
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "spillway.selector" . | nindent 10 }}
+    {{- end }}
+  containers:
+    - {{ include "spillway.container" . | indent 6 | trim }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    {{- with $values.tls.existingSecret }}
+    - {name: tls, secret: {secretName: {{ quote . }}}}
+    {{- end }}
+    {{- range concat (.volumes | default list) ($settings.volumes | default list) }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{- define "spillway.container" -}}
+{{- $values := .root.Values -}}
+name: {{ .role }}
+image: "{{ $values.image.repository }}:{{ $values.image.version | default .root.Chart.AppVersion }}-{{ .flavor }}"
+imagePullPolicy: {{ $values.image.pullPolicy }}
+args:
+  - {{ .role }}
+  - "--host={{ $values.host }}"
+  - --metrics-port=9090
+  - --log-level={{ $values.logLevel }}
+  - --log-format={{ $values.logFormat }}
+  {{- with $values.otlpEndpoint }}
+  - {{ printf "--otlp-endpoint=%s" . | quote }}
+  {{- end }}
+  {{- if ne .role "scheduler" }}
+  - --scheduler={{ include "spillway.fullname" .root }}-scheduler:1920
+  {{- end }}
+  {{- if $values.tls.existingSecret }}
+  - --tls-cert=/etc/spillway/tls/tls.crt
+  - --tls-key=/etc/spillway/tls/tls.key
+  - --tls-ca=/etc/spillway/tls/ca.crt
+  {{- end }}
+  {{- range concat .args (.settings.args | default list) }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  {{- if $values.clusterToken.enabled }}
+  {{- $secret := $values.clusterToken.existingSecret | default (printf "%s-token" (include "spillway.fullname" .root)) }}
+  {{- $from := dict "existingSecret" $secret "key" $values.clusterToken.key }}
+  {{- include "spillway.secretVariable" (dict "variable" "SPILLWAY_CLUSTER_TOKEN" "from" $from) | nindent 2 }}
+  {{- end }}
+  {{- range $variable, $from := .secrets }}
+  {{- if $from.existingSecret }}
+  {{- include "spillway.secretVariable" (dict "variable" $variable "from" $from) | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- with .settings.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+ports:
+  - {name: metrics, containerPort: 9090}
+  {{- range $name, $port := .ports }}
+  - {name: {{ $name }}, containerPort: {{ $port }}}
+  {{- end }}
+# /livez says that the process works, not that it can serve. So a worker that is loading, or has no usable kernel, is
+# never restarted for it.
+startupProbe:
+  httpGet: {path: /livez, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /livez, port: metrics}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: {{ .readiness.path }}, port: {{ .readiness.port }}}
+  periodSeconds: 5
+  timeoutSeconds: 3
+  failureThreshold: {{ .readiness.failures }}
+resources: {{- toYaml .settings.resources | nindent 2 }}
+securityContext: {{- toYaml $values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  {{- if $values.tls.existingSecret }}
+  - {name: tls, mountPath: /etc/spillway/tls, readOnly: true}
+  {{- end }}
+  {{- range concat (.mounts | default list) (.settings.volumeMounts | default list) }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}

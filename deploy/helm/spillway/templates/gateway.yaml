@@ -1,0 +1,28 @@
+{{- $settings := .Values.gateway }}
+{{- $part := dict "root" . "role" "gateway" "settings" $settings }}
+{{- $pod := dict "flavor" "cpu" "ports" (dict "http" 1919) "grace" (add $settings.drainDelay $settings.drainTimeout 10) }}
+{{- $_ := set $pod "args" (list (print "--drain-delay=" (int $settings.drainDelay)) (print "--drain-timeout=" (int $settings.drainTimeout))) }}
+{{- $_ := set $pod "secrets" (dict "SPILLWAY_API_KEY" .Values.apiKey) }}
+{{- /* Six failures outlast a Lease, so that gateways stay in the Service while a standby takes over. */}}
+{{- $_ := set $pod "readiness" (dict "path" "/readyz" "port" "http" "failures" 6) }}
+apiVersion: apps/v1
+kind: Deployment
+{{ include "spillway.metadata" $part }}
+spec:
+  {{- include "spillway.replicas" $part | nindent 2 }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  template: {{- include "spillway.pod" (merge $pod $part) | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+{{ include "spillway.metadata" (merge (pick $settings.service "annotations") $part) }}
+spec:
+  type: {{ $settings.service.type }}
+  selector: {{- include "spillway.selector" $part | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $settings.service.port }}, targetPort: http}
+{{- include "spillway.disruptionBudget" $part }}
+{{- $target := dict "type" "Utilization" "averageUtilization" $settings.autoscaling.cpuUtilization }}
+{{- $metrics := list (dict "type" "Resource" "resource" (dict "name" "cpu" "target" $target)) }}
+{{- include "spillway.autoscaler" (merge (dict "kind" "Deployment" "metrics" $metrics "calm" 300) $part) }}

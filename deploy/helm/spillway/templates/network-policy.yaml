@@ -1,0 +1,23 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $own := list (dict "podSelector" (dict "matchLabels" (include "spillway.selector" (dict "root" .) | fromYaml))) }}
+{{- /* The first policy selects every pod of the release, and so shuts out whatever none of these lets in. */}}
+{{- range list
+  (dict "port" 9090 "from" .Values.networkPolicy.metricsFrom "suffix" "metrics")
+  (dict "port" 1919 "from" .Values.networkPolicy.gatewayFrom "role" "gateway")
+  (dict "port" 1920 "from" $own "role" "scheduler") }}
+{{- $part := set . "root" $ }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "spillway.metadata" $part }}
+spec:
+  podSelector:
+    matchLabels: {{- include "spillway.selector" $part | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: {{ .port }}, protocol: TCP}]
+      {{- with .from }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,142 @@
+# Replaces the release's name at the start of every object's name.
+fullnameOverride: ""
+
+image:
+  # Where you pushed the images. Each is REPOSITORY:VERSION-cpu, -cuda or -rocm.
+  repository: spillway
+  # The chart's appVersion, unless given.
+  version: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# What every role listens on. An IPv6 cluster needs "::".
+host: 0.0.0.0
+logLevel: info
+logFormat: json
+# An OpenTelemetry collector to send traces to.
+otlpEndpoint: ""
+
+# The roles know each other by a shared token, by mutual TLS, or by both.
+clusterToken:
+  enabled: true
+  # Without this, the chart makes a token and keeps it across upgrades.
+  existingSecret: ""
+  key: token
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt. The certificate names the scheduler's Service, FULLNAME-scheduler, and
+  # is good for both servers and clients.
+  existingSecret: ""
+
+# The keys that clients must send, separated by commas. Without a Secret, anyone who reaches a gateway may use it.
+apiKey:
+  existingSecret: ""
+  key: api-key
+# A Hugging Face token, for private and gated models.
+hubToken:
+  existingSecret: ""
+  key: token
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# Each of gateway, scheduler and worker also takes args (more flags), env, volumes, volumeMounts, podLabels,
+# podAnnotations, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, runtimeClassName
+# and supplementalGroups.
+gateway:
+  replicas: 2
+  # Seconds that a stopping gateway still takes requests, while Services and Ingresses learn that it is going.
+  drainDelay: 5
+  # Seconds that its requests then have to finish. Make it longer than your longest reply.
+  drainTimeout: 300
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # A percentage of the CPU request.
+    cpuUtilization: 70
+  service:
+    type: ClusterIP
+    port: 1919
+    annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    host: ""
+    tlsSecret: ""
+    annotations: {}
+    # Permits an Ingress with no apiKey, for one that checks its callers itself.
+    allowAnonymous: false
+
+scheduler:
+  # One leads and the others stand by.
+  replicas: 2
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+
+# The one pool of workers, or the defaults of each of `pools`.
+worker:
+  # A hub id, or a path in one of `volumes` or under /cache.
+  model: ibm-granite/granite-3.1-1b-a400m-instruct
+  # The model's name in the API: the hub id or the path's last part, unless given.
+  servedModelName: ""
+  # nvidia or amd gives each pod one GPU, and none runs on the CPU. There is no HIP back end yet, so amd stays unready.
+  gpu: nvidia
+  # Replaces nvidia.com/gpu or amd.com/gpu, as for a MIG slice.
+  gpuResource: ""
+  replicas: 1
+  # Seconds that a stopping worker's requests have to finish or move.
+  drainTimeout: 30
+  resources:
+    # Host memory holds every expert, so ask for the checkpoint's size and 4 GiB more.
+    requests: {cpu: "4", memory: 8Gi}
+  # Holds downloaded models and compiled kernels, at /cache.
+  cache:
+    # Gives each pod a claim that outlives it. Otherwise a new pod downloads its model again.
+    persistent: true
+    size: 100Gi
+    storageClassName: ""
+    # One claim for all the pool's pods instead. On several nodes it must be ReadWriteMany.
+    existingClaim: ""
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # Running and queued requests for each worker. This takes monitoring.rules and a metrics adapter.
+    requestsPerWorker: 16
+    # A HorizontalPodAutoscaler's metrics, to scale on those instead.
+    metrics: []
+
+# Pools by name, each with whatever differs from `worker`:
+#   pools:
+#     large: {model: Qwen/Qwen3-30B-A3B-FP8, replicas: 2, resources: {requests: {memory: 36Gi}}}
+#     small: {gpu: none}
+pools: {}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the gateways, and who the metrics, as a NetworkPolicy's `from`. Empty means anyone.
+  gatewayFrom: []
+  metricsFrom: []
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: {enabled: false, interval: 15s, labels: {}}
+  rules: {enabled: false, labels: {}}
+  # A ConfigMap for Grafana's sidecar to find.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
