@@ -26,7 +26,7 @@ x-environment: &environment
 services:
   gateway:
     <<: *role
-    command: [gateway, --scheduler=scheduler:1920]
+    command: [gateway, --port=1919, --scheduler=scheduler:1920]
     environment:
       <<: *environment
       SPILLWAY_API_KEY:
@@ -36,12 +36,12 @@ services:
 
   scheduler:
     <<: *role
-    command: [scheduler]
+    command: [scheduler, --port=1920]
     environment: *environment
 
   worker:
     <<: *role
-    command: [worker, --scheduler=scheduler:1920, --port=1921]
+    command: [worker, --scheduler=scheduler:1920]
     environment:
       <<: *environment
       SPILLWAY_DEVICE: cpu

@@ -62,6 +62,9 @@ imagePullPolicy: {{ $values.image.pullPolicy }}
 args:
   - {{ .role }}
   - "--host={{ $values.host }}"
+  {{- range .ports }}
+  - --port={{ . }}
+  {{- end }}
   - --metrics-port=9090
   - --log-level={{ $values.logLevel }}
   - --log-format={{ $values.logFormat }}
@@ -99,8 +102,8 @@ ports:
   {{- range $name, $port := .ports }}
   - {name: {{ $name }}, containerPort: {{ $port }}}
   {{- end }}
-# /livez says that the process works, not that it can serve. So a worker that is loading, or has no usable kernel, is
-# never restarted for it.
+# /livez says that the process works, not that it can serve. So a worker is never
+# restarted because it is loading, or has no usable kernel.
 startupProbe:
   httpGet: {path: /livez, port: metrics}
   periodSeconds: 2

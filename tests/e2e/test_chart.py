@@ -1,0 +1,206 @@
+"""The Helm chart, as a real API server judges it."""
+
+import json
+
+import pytest
+import yaml
+
+from charts import MONITORED, cluster, install, render
+from containers import CHART, selects
+
+INGRESS = {"enabled": True, "host": "llm.example.com", "tlsSecret": "site", "className": "nginx"}
+SCALED = {"autoscaling": {"enabled": True}}
+CPU_METRIC = {
+    "type": "Resource",
+    "resource": {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 80}},
+}
+EVERYTHING = MONITORED | {
+    "host": "::",
+    "image": {"repository": "team/spillway", "version": "1.2", "pullSecrets": [{"name": "pull"}]},
+    "otlpEndpoint": "http://collector:4317",
+    "tls": {"existingSecret": "tls"},
+    "apiKey": {"existingSecret": "123", "key": "true"},
+    "hubToken": {"existingSecret": "hub"},
+    "gateway": SCALED | {"ingress": INGRESS, "service": {"port": 80, "annotations": {"a/b": "1"}}, "drainDelay": 0},
+    "scheduler": {
+        "priorityClassName": "high",
+        "podLabels": {"team": "ml"},
+        "disruptionBudget": {"maxUnavailable": "50%"},
+    },
+    "worker": {"nodeSelector": {"zone": "a"}, "args": ["--vram-limit", "16GiB"], "cache": {"storageClassName": "fast"}},
+    "pools": {
+        "large": SCALED
+        | {"model": "Qwen/Qwen3-30B-A3B-FP8", "runtimeClassName": "nvidia", "tolerations": [{"key": "a"}]},
+        "slice": {"gpuResource": "nvidia.com/mig-3g.40gb", "replicas": 0, "cache": {"persistent": False}},
+        "7900": {"gpu": "amd", "supplementalGroups": [110], "cache": {"existingClaim": "models"}},
+        "cpu": {"gpu": "none", "model": "/cache/my: #model", "servedModelName": 'a"b', "args": []}
+        | {"autoscaling": {"enabled": True, "metrics": [CPU_METRIC]}, "disruptionBudget": {"enabled": False}},
+    },
+    "networkPolicy": {"gatewayFrom": [{"namespaceSelector": {"matchLabels": {"team": "apps"}}}]},
+}
+BARE = {"networkPolicy": {"enabled": False}, "clusterToken": {"enabled": False}, "tls": {"existingSecret": "tls"}}
+
+
+def of_kind(objects, *kinds):
+    return {item["metadata"]["name"].removeprefix("spillway-"): item for item in objects if item["kind"] in kinds}
+
+
+def templates(objects):
+    return {name: item["spec"]["template"] for name, item in of_kind(objects, "Deployment", "StatefulSet").items()}
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def restricted():
+    namespace = cluster().namespace()
+    cluster().kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/warn=restricted")
+    return namespace
+
+
+def submit(objects):
+    flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    return cluster().run("kubectl", "create", *flags, "-f", "-", stdin=yaml.safe_dump_all(objects))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("spillway", {}),
+        ("1.5", BARE),
+        ("a" * 53, EVERYTHING | {"worker": {}, "pools": {"b" * 16: {}}}),
+        ("x", EVERYTHING),
+    ],
+    ids=["defaults", "bare", "longest names", "everything"],
+)
+def test_the_api_server_accepts_it_under_restricted_pod_security(restricted, name, values):
+    objects = render(values, name, restricted)
+    done = submit(objects)
+    assert done.returncode == 0, done.stderr
+    # A pod's revision label is its StatefulSet's name and 11 characters more.
+    assert all(len(item["metadata"]["name"]) <= 52 for item in objects if item["kind"] == "StatefulSet")
+
+
+def test_a_pod_that_is_not_restricted_would_be_noticed(restricted):
+    done = submit(render({"securityContext": {"allowPrivilegeEscalation": True}}, namespace=restricted))
+    assert done.returncode != 0 and "restricted" in done.stderr
+
+
+def test_it_passes_helms_lint():
+    assert "0 chart(s) failed" in cluster().helm("lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"worker": {"gpu": "intel"}}, "/worker/gpu"),
+        ({"worker": {"model": "granite"}}, "/worker/model"),
+        ({"pools": {"a": {"replica": 2}}}, "replica"),
+        ({"pools": {"Big_One": {}}}, "Big_One"),
+        ({"gateway": {"drainTimeout": "5m"}}, "/gateway/drainTimeout"),
+        ({"gateways": {}}, "gateways"),
+        ({"clusterToken": {"enabled": False}}, "set clusterToken.enabled or tls.existingSecret"),
+        ({"gateway": {"ingress": INGRESS}}, "set apiKey.existingSecret"),
+        ({"gateway": {"ingress": {"enabled": True, "allowAnonymous": True}}}, "gateway.ingress.host"),
+        ({"worker": SCALED}, "monitoring.rules"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, words):
+    done = cluster().run("helm", "template", CHART, "-f", "-", stdin=json.dumps(values))
+    assert done.returncode != 0 and words in done.stderr, done.stderr
+
+
+def test_each_pool_gets_its_own_image_device_and_cache(everything):
+    def summary(name):
+        spec = templates(everything)[f"worker-{name}"]["spec"]
+        (container,) = spec["containers"]
+        device = next(arg for arg in container["args"] if arg.startswith("--device="))
+        cache = next(([*volume.keys() - {"name"}][0] for volume in spec["volumes"] if volume["name"] == "cache"), None)
+        return container["image"], device, container["resources"].get("limits"), cache, "16GiB" in container["args"]
+
+    assert [summary(name) for name in EVERYTHING["pools"]] == [
+        ("team/spillway:1.2-cuda", "--device=cuda:0", {"nvidia.com/gpu": 1}, None, True),
+        ("team/spillway:1.2-cuda", "--device=cuda:0", {"nvidia.com/mig-3g.40gb": 1}, "emptyDir", True),
+        ("team/spillway:1.2-rocm", "--device=hip:0", {"amd.com/gpu": 1}, "persistentVolumeClaim", True),
+        ("team/spillway:1.2-cpu", "--device=cpu", None, None, False),
+    ]
+    pools = of_kind(everything, "StatefulSet")
+    assert [pools[f"worker-{name}"]["spec"].get("replicas") for name in EVERYTHING["pools"]] == [None, 0, 1, None]
+    assert pools["worker-large"]["spec"]["volumeClaimTemplates"][0]["spec"]["storageClassName"] == "fast"
+    tolerations = templates(everything)["worker-large"]["spec"]["tolerations"]
+    assert [toleration["key"] for toleration in tolerations] == ["a", "nvidia.com/gpu"]
+
+
+def test_budgets_and_autoscalers_each_govern_one_workload(everything):
+    pods = templates(everything)
+    budgets = of_kind(everything, "PodDisruptionBudget")
+    assert budgets.keys() == pods.keys() - {"worker-cpu"}
+    for name, budget in budgets.items():
+        selector = budget["spec"]["selector"]["matchLabels"]
+        assert [other for other, pod in pods.items() if selects(selector, pod["metadata"]["labels"])] == [name]
+    scalers = of_kind(everything, "HorizontalPodAutoscaler")
+    assert scalers.keys() == {"gateway", "worker-large", "worker-cpu"}
+    for name, scaler in scalers.items():
+        target = scaler["spec"]["scaleTargetRef"]
+        assert (
+            target["name"] == f"spillway-{name}" and "replicas" not in of_kind(everything, target["kind"])[name]["spec"]
+        )
+
+
+def test_the_network_policies_let_only_the_release_reach_the_scheduler(everything):
+    labels = {name: pod["metadata"]["labels"] for name, pod in templates(everything).items()}
+    policies = [policy["spec"] for policy in of_kind(everything, "NetworkPolicy").values()]
+
+    def open_ports(caller, name):
+        applying = [policy for policy in policies if selects(policy["podSelector"]["matchLabels"], labels[name])]
+        assert applying, f"nothing isolates {name}"
+        return {
+            rule["ports"][0]["port"]
+            for policy in applying
+            for rule in policy["ingress"]
+            if "from" not in rule or any(selects([*peer.values()][0]["matchLabels"], caller) for peer in rule["from"])
+        }
+
+    assert all(open_ports({}, name) == {9090} for name in labels)
+    assert all(open_ports(caller, "scheduler") == {1920, 9090} for caller in labels.values())
+    assert open_ports({"team": "apps"}, "gateway") == {1919, 9090}
+
+
+def test_the_schedulers_account_may_touch_only_its_lease():
+    namespace = cluster().namespace()
+    install(namespace, {})
+
+    def may(verb, what):
+        account = f"system:serviceaccount:{namespace}:spillway-scheduler"
+        return cluster().run("kubectl", "auth", "can-i", verb, what, "-n", namespace, "--as", account).stdout.strip()
+
+    assert may("update", "lease/spillway-scheduler") == "yes"
+    assert [may("update", "lease/other"), may("delete", "lease/spillway-scheduler"), may("get", "secrets")] == [
+        "no"
+    ] * 3
+
+
+def test_an_upgrade_keeps_the_token_and_restarts_only_what_changed():
+    namespace = cluster().namespace()
+
+    def state():
+        objects = cluster().get(namespace, "deployments,statefulsets,secrets")["items"]
+        workloads = of_kind(objects, "Deployment", "StatefulSet")
+        return of_kind(objects, "Secret")["token"]["data"], {
+            n: w["metadata"]["generation"] for n, w in workloads.items()
+        }
+
+    assert "There is no API key" in install(namespace, {"pools": {"large": {}, "old": {}}})
+    token, _ = state()
+    install(namespace, {"pools": {"large": {"model": "a/b"}, "new": {}}})
+    assert state() == (token, {"gateway": 1, "scheduler": 1, "worker-large": 2, "worker-new": 1})
+
+    # Kubernetes lets no pool change its claims, so this one keeps them.
+    pools = EVERYTHING["pools"] | {"large": EVERYTHING["pools"]["large"] | {"cache": {"storageClassName": ""}}}
+    assert "no HIP back end" in install(namespace, EVERYTHING | {"pools": pools})
+    assert state()[0] == token
+    cluster().helm("uninstall", "spillway", "-n", namespace)
+    assert cluster().get(namespace, "all,secrets,roles,networkpolicies,servicemonitors")["items"] == []

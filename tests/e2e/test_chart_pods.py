@@ -1,0 +1,171 @@
+"""The chart's pods, run as local processes with what the API server holds for them."""
+
+import json
+import re
+import urllib.parse
+import urllib.request
+
+import pytest
+
+import kube
+import tiny
+from charts import MONITORED, cluster, install
+from containers import Release, selects
+from harness import free_port, wait_until
+from operations import Authority, Metrics
+
+KEY = "a-key-from-a-secret"
+LOCAL = {"gpu": "none", "model": "/cache/tiny", "cache": {"existingClaim": "models"}, "args": ["--moe-cpu-threads=1"]}
+QUICK = {"gateway": {"replicas": 1, "drainDelay": 0}, "worker": LOCAL}
+
+
+@pytest.fixture(scope="module")
+def claims(tmp_path_factory):
+    return {"models": tiny.write(tmp_path_factory.mktemp("models") / "tiny").parent}
+
+
+@pytest.fixture(scope="module")
+def release(claims, tmp_path_factory):
+    """Two schedulers, two models, a pool with no kernel and one with no back end, under the chart's own token."""
+    namespace = cluster().namespace()
+    cluster().kubectl("-n", namespace, "create", "secret", "generic", "keys", f"--from-literal=api-key={KEY}")
+    pools = {
+        "good": {},
+        "other": {"servedModelName": "team/other:Q4", "autoscaling": {"enabled": True}},
+        "broken": {"args": ["--disable-kernels=*"]},
+        "amd": {"gpu": "amd"},
+    }
+    install(namespace, QUICK | MONITORED | {"pools": pools, "apiKey": {"existingSecret": "keys"}})
+    with Release(namespace, tmp_path_factory.mktemp("pods"), claims) as release:
+        release.start()
+        wait_until(lambda: len(workers(release)) == 4, "the workers to load or give up")
+        yield release
+
+
+def call(release, path, body=None, key=KEY):
+    (gateway,) = release.named("gateway")
+    return gateway.request(gateway.port("http"), path, body and json.dumps(body), key)
+
+
+def workers(release):
+    found = call(release, "/health").json().get("workers", [])
+    return {worker["id"]: worker for worker in found if worker["status"] != "loading"}
+
+
+def complete(release, model="tiny", key=KEY):
+    body = {"model": model, "prompt": "t5 t6 t7", "max_tokens": 8, "ignore_eos": True, "temperature": 0}
+    return call(release, "/v1/completions", body, key)
+
+
+def test_each_pools_model_is_served_behind_the_key(release):
+    assert {model["id"] for model in call(release, "/v1/models").json()["data"]} == {"tiny", "team/other:Q4"}
+    for model in ("tiny", "team/other:Q4"):
+        assert complete(release, model).json()["usage"]["completion_tokens"] == 8
+    assert complete(release, key="").status == 401
+
+
+def test_a_worker_that_cannot_serve_is_unready_but_live(release):
+    assert all(pod.passes("startup") and pod.passes("liveness") for pod in release.pods)
+    stuck = release.named("broken") + release.named("amd")
+    wait_until(
+        lambda: {pod for pod in release.pods if not pod.passes("readiness")} == {*stuck}, "the others' readiness"
+    )
+    reasons = [workers(release)[pod.name]["reason"] for pod in stuck]
+    assert "kernel" in reasons[0] and "no HIP back end" in reasons[1]
+
+
+def monitoring(release):
+    """The pods and ports that the ServiceMonitor leads to, the labels that they get, the rules, and the panels."""
+    monitor = cluster().get(release.namespace, "servicemonitor", "spillway")["spec"]
+    services = cluster().get(release.namespace, "services")["items"]
+    (service,) = (s for s in services if selects(monitor["selector"]["matchLabels"], s["metadata"]["labels"]))
+    (port,) = (
+        port["targetPort"] for port in service["spec"]["ports"] if port["name"] == monitor["endpoints"][0]["port"]
+    )
+    targets = {pod: pod.port(port) for pod in release.pods if selects(service["spec"]["selector"], pod.labels)}
+    names = service["metadata"]
+    labels = {"job": names["labels"][monitor["jobLabel"]], "namespace": names["namespace"], "service": names["name"]}
+    rules = cluster().get(release.namespace, "prometheusrule", "spillway")["spec"]
+    dashboard = json.loads(cluster().get(release.namespace, "configmap", "spillway-dashboard")["data"]["spillway.json"])
+    return (
+        targets,
+        labels,
+        rules,
+        [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])],
+    )
+
+
+def test_every_metric_and_label_value_that_the_rules_and_the_dashboard_name_is_scraped(release):
+    targets, labels, rules, panels = monitoring(release)
+    assert {*targets} == {*release.pods}
+    scrapes = [Metrics(pod.request(port, "/metrics").text) for pod, port in targets.items()]
+    series = [(sample.name, sample.labels | labels) for scrape in scrapes for sample in scrape.samples]
+    queries = " ".join([rule["expr"] for group in rules["groups"] for rule in group["rules"]] + panels)
+    named = re.findall(r"(spillway_\w+)(?:\{(.*?)\})?", queries)
+    assert len(named) > 40
+    for metric, matchers in named:
+        found = [own for name, own in series if name == metric]
+        assert found, metric
+        for label, values in re.findall(r'(\w+)=~?"([^"$]+)"', matchers):
+            assert {*values.split("|")} <= {own.get(label) for own in found}, (metric, label)
+
+
+def test_prometheus_fills_every_panel_and_the_autoscalers_metric(release, tmp_path):
+    targets, labels, rules, panels = monitoring(release)
+    group = {"targets": [f"127.0.0.1:{pod.ports[port]}" for pod, port in targets.items()], "labels": labels}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": ["rules.json"],
+        "scrape_configs": [{"job_name": "pods", "static_configs": [group]}],
+    }
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    (tmp_path / "prometheus.json").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    scaler = cluster().get(release.namespace, "hpa", "spillway-worker-other")["spec"]["metrics"][0]["external"][
+        "metric"
+    ]
+    pool = scaler["selector"]["matchLabels"]["pool"]
+
+    def answers(query):
+        query = re.sub(r"\$(\w+)", lambda name: labels.get(name[1], "1m"), query)
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+                return json.load(reply)["data"]["result"]
+        except OSError as error:
+            assert getattr(error, "code", 503) == 503, query
+
+    flags = ["--config.file=prometheus.json", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with kube.daemon(tmp_path, "prometheus", *flags):
+        for query in [*panels, f'{scaler["name"]}{{pool="{pool}", namespace="{release.namespace}"}}']:
+            wait_until(lambda query=query: answers(query), query)
+        expected = {"SpillwayWorkerUnavailable"}
+        wait_until(lambda: {alert["metric"]["alertname"] for alert in answers("ALERTS")} == expected, "one alert alone")
+
+
+def test_a_standby_takes_over_with_the_charts_role_under_mutual_tls(claims, tmp_path):
+    namespace = cluster().namespace()
+    authority = Authority(tmp_path / "authority")
+    files = zip(("tls.crt", "tls.key", "ca.crt"), (*authority.issue("roles"), authority.certificate), strict=True)
+    cluster().kubectl(
+        "-n", namespace, "create", "secret", "generic", "tls", *(f"--from-file={k}={v}" for k, v in files)
+    )
+    install(namespace, QUICK | {"tls": {"existingSecret": "tls"}, "clusterToken": {"enabled": False}})
+
+    def leader():
+        holder = cluster().get(namespace, "lease", "spillway-scheduler")["spec"]["holderIdentity"]
+        return next(pod for pod in release.pods if pod.name == holder)
+
+    with Release(namespace, tmp_path, claims) as release:
+        release.start()
+        wait_until(lambda: all(pod.passes("readiness") for pod in release.pods), "every pod's readiness")
+        before, first = complete(release).json()["choices"], leader()
+        assert release.delete(first) == 0
+        (second,) = release.named("scheduler")
+
+        def taken_over():
+            health = call(release, "/health").json()
+            return health["status"] == "ok" and health["scheduler"]["pid"] == second.pid
+
+        wait_until(taken_over, "the standby")
+        assert leader() is second and complete(release).json()["choices"] == before
