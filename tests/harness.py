@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import psutil
 
@@ -70,7 +70,7 @@ class Finished(subprocess.CompletedProcess[str]):
 
 def run(*arguments: object, env: Variables | None = None) -> Finished:
     """Runs a command that ends by itself."""
-    command = [BINARY, *map(str, arguments)]
+    command = [str(BINARY), *map(str, arguments)]
     done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE, check=False)
     return Finished(done.args, done.returncode, done.stdout, done.stderr)
 
@@ -134,7 +134,7 @@ class Process:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
