@@ -60,9 +60,10 @@ class Container(harness.Process):
         own = dict(variable.split("=", 1) for variable in variables)
         super().__init__(*map(localize, args), env={**dict.fromkeys(HIDDEN), **own})
 
-    def request(self, port: int, path: str, body: str | None = None, key: str = "") -> harness.Reply:
+    def request(self, port: int, path: str, body: str | None = None, key: str = "", host: str = "") -> harness.Reply:
         """A GET, or a POST of JSON, to one of the container's ports, once that is open."""
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        wanted = {"Content-Type": "application/json", "Authorization": key and f"Bearer {key}", "Host": host}
+        headers = {name: value for name, value in wanted.items() if value}
 
         def ask() -> harness.Reply | None:
             assert self.process.poll() is None, self.log()

@@ -35,16 +35,17 @@ def release(claims, tmp_path_factory):
         "broken": {"args": ["--disable-kernels=*"]},
         "amd": {"gpu": "amd"},
     }
-    install(namespace, QUICK | MONITORED | {"pools": pools, "apiKey": {"existingSecret": "keys"}})
+    gateway = QUICK["gateway"] | {"ingress": {"enabled": True, "host": "llm.example.com"}}
+    install(namespace, QUICK | MONITORED | {"gateway": gateway, "pools": pools, "apiKey": {"existingSecret": "keys"}})
     with Release(namespace, tmp_path_factory.mktemp("pods"), claims) as release:
         release.start()
         wait_until(lambda: len(workers(release)) == 4, "the workers to load or give up")
         yield release
 
 
-def call(release, path, body=None, key=KEY):
+def call(release, path, body=None, key=KEY, host=""):
     (gateway,) = release.named("gateway")
-    return gateway.request(gateway.port("http"), path, body and json.dumps(body), key)
+    return gateway.request(gateway.port("http"), path, body and json.dumps(body), key, host)
 
 
 def workers(release):
@@ -62,6 +63,12 @@ def test_each_pools_model_is_served_behind_the_key(release):
     for model in ("tiny", "team/other:Q4"):
         assert complete(release, model).json()["usage"]["completion_tokens"] == 8
     assert complete(release, key="").status == 401
+
+
+def test_the_gateway_answers_to_the_names_of_its_service_and_its_ingress(release):
+    service = f"spillway-gateway.{release.namespace}"
+    hosts = [f"{service}:1919", f"{service}.svc", f"{service}.svc.cluster.local", "llm.example.com", "example.org"]
+    assert [call(release, "/v1/models", host=host).status for host in hosts] == [200, 200, 200, 200, 403]
 
 
 def test_a_worker_that_cannot_serve_is_unready_but_live(release):

@@ -1,7 +1,13 @@
 {{- $settings := .Values.gateway }}
 {{- $part := dict "root" . "role" "gateway" "settings" $settings }}
 {{- $pod := dict "flavor" "cpu" "ports" (dict "http" 1919) "grace" (add $settings.drainDelay $settings.drainTimeout 10) }}
-{{- $_ := set $pod "args" (list (print "--drain-delay=" (int $settings.drainDelay)) (print "--drain-timeout=" (int $settings.drainTimeout))) }}
+{{- /* A gateway checks the Host of browsers, and of callers on loopback such as a mesh's sidecar. */}}
+{{- $service := printf "%s.%s" (include "spillway.name" $part) .Release.Namespace }}
+{{- $hosts := list $service (print $service ".svc") (ternary $settings.ingress.host "" $settings.ingress.enabled) }}
+{{- $_ := set $pod "args" (list
+  (print "--allow-host=" (compact $hosts | join ","))
+  (print "--drain-delay=" (int $settings.drainDelay))
+  (print "--drain-timeout=" (int $settings.drainTimeout))) }}
 {{- $_ := set $pod "secrets" (dict "SPILLWAY_API_KEY" .Values.apiKey) }}
 {{- /* Six failures outlast a Lease, so that gateways stay in the Service while a standby takes over. */}}
 {{- $_ := set $pod "readiness" (dict "path" "/readyz" "port" "http" "failures" 6) }}
