@@ -50,7 +50,8 @@ tests:
       - {series: 'up{job="spillway", instance="s"}', values: 0x20}
       - {series: 'spillway_worker_health{job="spillway", pod="w-0", health="unavailable"}', values: 1x20}
       - {series: 'spillway_worker_health{job="spillway", pod="w-1", health="unavailable"}', values: 0x20}
-      - {series: 'spillway_kernel_fallbacks{job="spillway", pod="w-0"}', values: 0x20}
+      - {series: 'spillway_kernel_fallbacks{job="spillway", pod="w-0"}', values: 6x20}
+      - {series: 'spillway_kernel_fallbacks{job="spillway", pod="w-2"}', values: 0x20}
       - {series: 'spillway_kernel_fallbacks{job="spillway", pod="w-1"}', values: 3x20}
     promql_expr_test:
       - expr: *firing

@@ -59,7 +59,9 @@ groups:
           summary: "{{ or $labels.pod $labels.instance }} cannot serve. Its log gives the reason and the remedy."
 
       - alert: SpillwayKernelFallback
-        expr: spillway_kernel_fallbacks{job="spillway"} > 0
+        expr: |
+          spillway_kernel_fallbacks{job="spillway"} > 0
+            unless ignoring (health) spillway_worker_health{job="spillway", health="unavailable"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
