@@ -9,7 +9,7 @@ use spillway_proto::{
 };
 use spillway_telemetry::metric;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
 use crate::Config;
@@ -25,6 +25,10 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// For this long, a scheduler that has never answered is taken to be starting.
 const START_PATIENCE: Duration = Duration::from_secs(30);
+
+/// For this long after the gateway starts, requests wait for its first word from the scheduler. A balancer that does
+/// not probe sends them as soon as the port is open.
+const FIRST_WORD_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How far the gateway has come in stopping.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -46,6 +50,7 @@ pub struct Cluster {
     pub phase: watch::Sender<Phase>,
     client: SchedulerClient<SecureChannel>,
     view: watch::Sender<View>,
+    started: Instant,
 }
 
 impl Cluster {
@@ -53,7 +58,8 @@ impl Cluster {
         let client = SchedulerClient::new(config.security.channel(&config.scheduler)?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (view, phase) = Default::default();
-        Ok(Self { keys: Keys::new(&config.api_keys), meters: Meters::new(), config, phase, client, view })
+        let keys = Keys::new(&config.api_keys);
+        Ok(Self { keys, meters: Meters::new(), config, phase, client, view, started: Instant::now() })
     }
 
     pub fn client(&self) -> SchedulerClient<SecureChannel> {
@@ -78,13 +84,13 @@ impl Cluster {
 
     /// Waits while the card of this model is being loaded, which takes about a second when a model is replaced.
     pub async fn await_card(&self, name: Option<&str>) {
+        drop(timeout_at(self.started + FIRST_WORD_PATIENCE, self.await_scheduler()).await);
         let mut view = self.view.subscribe();
         drop(timeout(self.config.resubmit_deadline, view.wait_for(|view| !view.expects_card(name))).await);
     }
 
     /// Keeps the view current, through any number of schedulers.
     pub async fn follow(self: &Arc<Self>) -> ! {
-        let started = Instant::now();
         loop {
             let outcome = self.follow_one().await;
             self.view.send_modify(|view| {
@@ -98,7 +104,7 @@ impl Cluster {
                 if lost {
                     tokio::spawn(self.clone().report_loss(outcome.err()));
                 }
-                view.overdue |= lost || started.elapsed() > START_PATIENCE;
+                view.overdue |= lost || self.started.elapsed() > START_PATIENCE;
             });
             sleep(RETRY_PAUSE).await;
         }

@@ -45,6 +45,16 @@ async fn readiness_follows_the_cluster() {
 }
 
 #[tokio::test]
+async fn a_request_to_a_new_gateway_waits_for_the_scheduler() {
+    let stage = Stage::empty(Config::default()).await;
+    let reply = stage.send("POST", "/v1/completions", json!({"model": "x", "prompt": "a"})).await;
+    assert_eq!(stage.get("/readyz").await.status, 503);
+    stage.publish(Health::Ok, card());
+    // Only a gateway that has heard of the models knows that this is none of them.
+    assert_eq!(reply.answer().await.status, 404);
+}
+
+#[tokio::test]
 async fn defaults_come_from_the_model_and_the_flags() {
     let mut stage = Stage::serving(Config { max_output_tokens: Some(10), ..Config::default() }).await;
     let messages = json!([{"role": "user", "content": "a"}]);
