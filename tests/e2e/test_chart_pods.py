@@ -40,6 +40,7 @@ def release(claims, tmp_path_factory):
     with Release(namespace, tmp_path_factory.mktemp("pods"), claims) as release:
         release.start()
         wait_until(lambda: len(workers(release)) == 4, "the workers to load or give up")
+        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two cards")
         yield release
 
 
