@@ -53,7 +53,9 @@ pub fn init(level: Level, format: Format, role: Option<Role>, traces: Option<&Tr
     };
     let spans = traces.map(|traces| {
         let layer = tracing_opentelemetry::layer().with_tracer(traces.tracer()).with_context_activation(false);
-        layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false)
+        let layer = layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
+        // A line logged in a span is sent with it, and those for debugging should not leave the machine.
+        layer.with_filter(LevelFilter::INFO)
     });
     let filter = Targets::new().with_default(Level::ERROR).with_target("spillway", level);
     // These log each error that they also return, and a failed command prints one line.

@@ -20,7 +20,7 @@ const HEADER: &str = "traceparent";
 /// starts a new trace. Lines logged in the span, or with `parent: &span`, carry the request's id.
 ///
 /// [`Span::record`] can set `model`, `outcome`, `worker`, `attempt`, `prompt_tokens`, `cached_tokens` and
-/// `generated_tokens`, once each.
+/// `generated_tokens`, once each. Give numbers as `i64`, since OTLP would get unsigned ones as text.
 pub fn request_span(name: &str, request_id: &str, parent: &str) -> Span {
     // At this level no `--log-level` turns the span off.
     let span = tracing::error_span!(

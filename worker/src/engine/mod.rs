@@ -245,7 +245,7 @@ impl<'a> Engine<'a> {
         }
         let outcome = ending.map_or("CANCELLED", |ending| ending.reason().as_str_name());
         let outcome = outcome.trim_start_matches("END_REASON_").to_lowercase();
-        request.span.record("outcome", &outcome).record("generated_tokens", request.drawn());
+        request.span.record("outcome", &outcome).record("generated_tokens", request.drawn() as i64);
         tracing::debug!(parent: &request.span, "a request left: {outcome}");
     }
 

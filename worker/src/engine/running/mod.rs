@@ -89,7 +89,7 @@ impl Running {
             });
         let origin = request.origin.clone().unwrap_or_default();
         let span = spillway_telemetry::request_span("worker", &origin.request_id, &origin.traceparent);
-        span.record("attempt", admit.attempt).record("prompt_tokens", prompt_len);
+        span.record("attempt", i64::from(admit.attempt)).record("prompt_tokens", prompt_len as i64);
         Ok(Self {
             id: admit.request_id,
             attempt: admit.attempt,
@@ -182,7 +182,7 @@ impl Running {
         self.launched += rows;
         if !self.has_started() {
             self.cached = Some(start.min(self.prompt_len));
-            self.span.record("cached_tokens", self.cached);
+            self.span.record("cached_tokens", self.cached.map(|cached| cached as i64));
             // Requests have parted here once, so more may.
             self.snapshots.want(self.matched);
         }
