@@ -131,6 +131,7 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     let listener = listen(&args.host, if args.port == 0 { restart::kept_port() } else { args.port }, &args.child)?;
     restart::keep_port(listener.local_addr()?.port());
     let monitor = monitoring::start(Role::Worker, &args.host, &args.monitor, Vec::new())?;
+    metrics::gauge!(metric::WORKER_HEALTH, "health" => "loading").set(1);
     let model = tokio::select! {
         model = model::find(&args.model) => model?,
         () = &mut stop => return Ok(()),
