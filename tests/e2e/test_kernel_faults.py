@@ -7,6 +7,7 @@ import pytest
 
 import checkpoints
 from harness import Process, Server, free_port, serve, wait_until
+from operations import Metrics
 
 REQUEST = {"prompt": "t5 t6 t7", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
 # Far beyond what the small model needs, even on a busy machine.
@@ -65,6 +66,7 @@ def test_each_flaw_in_a_self_test_costs_only_that_kernel(model, sound):
             assert reason in rejected(worker)[kernels[op]] and kernels[op] in worker["reason"]
         assert [op for op, name in chosen(worker).items() if name == kernels[op]] == ["embed"]
         assert complete(server) == text and restarts(server) == 3
+        assert Metrics(server.get("/metrics").text)("kernel_fallbacks") >= len(flaws)
         assert {process.pid for process in server.family()} == others
         # The worker must still die with its supervisor.
         server.stop(signal.SIGKILL)
