@@ -61,7 +61,7 @@ def alone(hybrid):
 def test_seeded_output_is_the_same_as_alone(hybrid, alone, flags):
     with serve(*flags, "--log-level", "debug", model=hybrid) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
         together = list(pool.map(lambda body: complete(server, body), REQUESTS))
-        assert ("is evicted" in server.log()) == ("--num-tokens" in flags)
+        assert ("a request is preempted" in server.log()) == ("--num-tokens" in flags)
     for (ids, logprobs), (wanted_ids, wanted_logprobs) in zip(together, alone, strict=True):
         assert ids == wanted_ids
         assert len(logprobs) == 179 and logprobs == pytest.approx(wanted_logprobs, abs=2e-3)
