@@ -1,6 +1,6 @@
 //! Measures what a step report costs the scheduler in clusters of several sizes, and where one thread would saturate.
 //!
-//!     cargo run --release -p spillway-scheduler --example saturation
+//!     cargo run --release -p spillway-scheduler --example saturation [ROUNDS]
 //!
 //! Every worker has a full batch and more requests wait. Requests end at a steady rate and are replaced, so routing and
 //! the cluster's state are part of the cost. The core is timed alone, and then the whole scheduler over loopback gRPC.
@@ -21,7 +21,7 @@ const PROMPT: u32 = 1024;
 const PAGE: u32 = 64;
 const PAGES: u32 = 4096;
 const GATEWAYS: usize = 4;
-const ROUNDS: u32 = 200;
+const DEFAULT_ROUNDS: u32 = 200;
 /// The step time for which the limit is also given in workers.
 const STEP: Duration = Duration::from_millis(50);
 
@@ -120,7 +120,7 @@ impl Bare {
     }
 }
 
-fn core_alone(workers: u32) -> Duration {
+fn core_alone(workers: u32, rounds: u32) -> Duration {
     let batches = (0..workers).map(|_| Batch::default()).collect();
     let mut bare = Bare { core: Core::new(&config()), batches, requests: 0, busy: Duration::ZERO };
     let (pages, page_tokens, max_running) = (PAGES.into(), PAGE.into(), BATCH as usize);
@@ -133,7 +133,7 @@ fn core_alone(workers: u32) -> Duration {
         bare.busy
     };
     let before = round();
-    (0..ROUNDS).map(|_| round() - before).last().unwrap_or_default() / (workers * ROUNDS)
+    (0..rounds).map(|_| round() - before).last().unwrap_or_default() / (workers * rounds)
 }
 
 /// Steps whenever it is told to, and answers with the number of tokens that it reported.
@@ -184,7 +184,7 @@ async fn stream(mut client: SchedulerClient<tonic::transport::Channel>, first: u
     }
 }
 
-async fn over_grpc(workers: u32) -> Duration {
+async fn over_grpc(workers: u32, rounds: u32) -> Duration {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();
@@ -221,21 +221,26 @@ async fn over_grpc(workers: u32) -> Duration {
     };
     round().await;
     let before = meter.worker_total_busy_duration(0);
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         round().await;
     }
-    (meter.worker_total_busy_duration(0) - before) / (workers * ROUNDS)
+    (meter.worker_total_busy_duration(0) - before) / (workers * rounds)
 }
 
 fn main() {
+    let rounds = std::env::args().nth(1).and_then(|text| text.parse().ok()).unwrap_or(DEFAULT_ROUNDS).max(1);
     println!("Each report brings {BATCH} tokens. The limits are those of the scheduler's one thread.");
     println!(
         "workers  streams  core us/report  gRPC us/report  most reports/s  most tokens/s  most workers at {STEP:?}"
     );
     for workers in [4, 16, 64, 256] {
-        let core = core_alone(workers).as_secs_f64();
-        let whole =
-            Builder::new_current_thread().enable_all().build().unwrap().block_on(over_grpc(workers)).as_secs_f64();
+        let core = core_alone(workers, rounds).as_secs_f64();
+        let whole = Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(over_grpc(workers, rounds))
+            .as_secs_f64();
         let (streams, tokens, most) = (workers * BATCH, f64::from(BATCH) / whole, STEP.as_secs_f64() / whole);
         let (core, reports, whole) = (core * 1e6, 1.0 / whole, whole * 1e6);
         println!("{workers:7}  {streams:7}  {core:14.1}  {whole:14.1}  {reports:14.0}  {tokens:13.0}  {most:20.0}");
