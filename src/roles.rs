@@ -132,18 +132,21 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     restart::keep_port(listener.local_addr()?.port());
     let monitor = monitoring::start(Role::Worker, &args.host, &args.monitor, Vec::new())?;
     metrics::gauge!(metric::WORKER_HEALTH, "health" => "loading").set(1);
+    let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
+    let id = args.worker_id.unwrap_or(own_id);
+    let status = spillway_proto::WorkerStatus { id: id.clone(), device: args.device.to_string(), ..Default::default() };
+    let waiting = vec![(security.channel(&args.scheduler)?, status)];
     let model = tokio::select! {
-        model = model::find(&args.model) => model?,
+        model = model::find(&args.model, waiting) => model?,
         () = &mut stop => return Ok(()),
     };
     announce("worker", &listener, &args.child)?;
-    let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
     let config = spillway_worker::Config {
         scheduler: args.scheduler,
         security,
         monitor,
         drain_timeout: drain_timeout(&args.drain, &args.child, WORKER_DRAIN),
-        id: args.worker_id.unwrap_or(own_id),
+        id,
         watch: restart::watch(&args.engine, restart::WORKER_TIMEOUT)?,
         ..worker_config(model, args.device, args.engine)
     };

@@ -1,4 +1,4 @@
-// The heat map: a row for each layer and a cell for each expert, darker the longer it has stayed in VRAM.
+// The heat map: a row for each layer and a cell for each expert, stronger the longer it has stayed in VRAM.
 
 import { el, show, withAttributes } from "./dom.js";
 import { count, facts, percent, whole } from "./format.js";
@@ -16,7 +16,7 @@ export class ExpertMap {
     [this.summary, this.absence] = [el("span.faint"), el("p.faint")];
     this.readout = withAttributes(el("span.readout"), { "aria-live": "polite" });
     this.canvas = withAttributes(el("canvas.experts"), { tabindex: 0, role: "img" });
-    const shades = [["stays in VRAM", 1], ["just arrived", FRESH], ["on the host", ABSENT]];
+    const shades = [["stays in VRAM", 1], ["just arrived", FRESH], ["on the host only", ABSENT]];
     const keys = shades.map(([name, strength]) => el("span", swatch(tint(strength)), name));
     this.legend = el("div.row.legend", keys, this.readout);
     this.node = el("section.part", el("h3", "Experts in VRAM", this.summary), this.absence, this.canvas, this.legend);

@@ -3,7 +3,8 @@
 import { el, show, withAttributes } from "./dom.js";
 import { percent, rate, sum } from "./format.js";
 
-const SPAN = 120_000;
+/** Milliseconds across a plot: the least, and the most once there are samples to fill it. */
+const [FIRST_SPAN, SPAN] = [20_000, 120_000];
 /** Samples further apart than this, as when the tab was hidden, say nothing of the time between them. */
 const LONGEST_GAP = 15_000;
 
@@ -61,11 +62,11 @@ class Plot {
   constructor(measure) {
     this.measure = measure;
     this.points = [];
-    [this.value, this.scale] = [el("b"), el("span")];
+    [this.value, this.span, this.scale] = [el("b"), el("span"), el("span")];
     [this.area, this.line] = [svg("path", { class: "area" }), svg("path", { class: "line" })];
     const drawing = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true });
     drawing.append(this.area, this.line);
-    const footer = el("footer", el("span", "last 2 min"), this.scale);
+    const footer = el("footer", this.span, this.scale);
     this.node = el("figure.plot", el("figcaption", measure.name, this.value), drawing, footer);
   }
 
@@ -78,15 +79,17 @@ class Plot {
     show(this.value, known.length ? format(known.at(-1)) : "–");
     show(this.scale, known.length ? `peak ${format(peak)}` : absent || "nothing yet");
 
+    const span = Math.max(FIRST_SPAN, now - this.points[0].time);
+    show(this.span, `last ${Math.round(span / 1000)} s`);
     const top = isShare ? 1 : peak || 1;
     const runs = [[]];
     for (const { time, value } of this.points) {
-      if (Number.isFinite(value)) runs.at(-1).push([100 - (100 * (now - time)) / SPAN, 100 - (100 * value) / top]);
+      if (Number.isFinite(value)) runs.at(-1).push([100 - (100 * (now - time)) / span, 100 - (100 * value) / top]);
       else runs.push([]);
     }
     const drawn = runs.filter((run) => run.length);
     // A lone sample is given a width, so that it shows as a column.
-    const widened = drawn.map((run) => (run.length > 1 ? run : [[run[0][0] - 0.8, run[0][1]], run[0]]));
+    const widened = drawn.map((run) => (run.length > 1 ? run : [[run[0][0] - 100_000 / span, run[0][1]], run[0]]));
     this.line.setAttribute("d", widened.map((run) => `M${run.join("L")}`).join(""));
     this.area.setAttribute("d", widened.map((run) => `M${run[0][0]},100L${run.join("L")}V100Z`).join(""));
   }

@@ -9,7 +9,7 @@ use crate::{cli, model, roles, say};
 
 pub async fn run(args: cli::Bench) -> Result<()> {
     let &[device] = args.device.as_slice() else { bail!("--by-kernel measures one --device at a time") };
-    let config = roles::worker_config(model::find(&args.model).await?, device, args.engine);
+    let config = roles::worker_config(model::find(&args.model, Vec::new()).await?, device, args.engine);
     let mut profiler = Profiler::load(&config)?;
     let (name, device) = (&config.served_model_name, profiler.device());
     let mut cases = Vec::new();

@@ -46,7 +46,8 @@ fn plan(outlook: &Outlook) -> String {
     }
     let (context, requests) = (sizes.max_model_len, sizes.max_running);
     let mut text = format!("{title}\n{}\n", columns(rows, &[2]));
-    text += &format!("  It fits, with a context of {context} tokens and {requests} requests at once.");
+    let requests = if requests == 1 { "1 request at a time".into() } else { format!("{requests} requests at once") };
+    text += &format!("  It fits, with a context of {context} tokens and {requests}.");
     text.extend(sizes.strategy.map(|strategy| format!(" The expert strategy is {strategy}.")));
     text.extend(sizes.warnings.iter().map(|warning| format!("\n  Warning: {warning}")));
     text

@@ -16,8 +16,10 @@ use hf_hub::{
 };
 use indicatif::{ProgressBar, ProgressStyle};
 use spillway_checkpoint::GgufModel;
+use spillway_proto::LoadProgress;
+use tokio::sync::watch;
 
-use super::{HubId, cache, choice};
+use super::{HubId, Waiting, cache, choice, herald};
 
 /// Read where a model has them.
 const OPTIONAL: [&str; 7] = [
@@ -34,7 +36,7 @@ const OPTIONAL: [&str; 7] = [
 const FIRST_ANSWER: Duration = Duration::from_secs(20);
 
 /// The folder of a model's safetensors, or the first file of its GGUF. `cached` stands in if the hub does not answer.
-pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>) -> Result<PathBuf> {
+pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>, waiting: Vec<Waiting>) -> Result<PathBuf> {
     let client = HFClient::builder().cache_dir(folder).retry_max_attempts(3).build().context("cannot use the hub")?;
     let repository = client.model(id.owner, id.name);
     let unreachable = |why: &dyn std::fmt::Display| {
@@ -48,6 +50,7 @@ pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>) -> Res
         Ok(Err(error)) => return cached.ok_or_else(|| unreachable(&anyhow!(error).root_cause())),
         Err(timeout) => return cached.ok_or_else(|| unreachable(&timeout)),
     };
+    let progress = herald::start(waiting, format!("downloading {id}"));
     let listed: Vec<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
     let has = |name: &str| listed.iter().any(|file| file == name);
     let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
@@ -60,7 +63,7 @@ pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>) -> Res
         }
         let download =
             repository.snapshot_download().allow_patterns(model.files.iter().map(|file| literal(file)).collect());
-        return Ok(download.progress(Bar::new(id)?).send().await.map_err(failed)?.join(&model.files[0]));
+        return Ok(download.progress(Bar::new(id, progress)?).send().await.map_err(failed)?.join(&model.files[0]));
     }
     for name in cache::REQUIRED {
         ensure!(has(name), "{id} has no {name}");
@@ -71,7 +74,7 @@ pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>) -> Res
     let snapshot = repository.snapshot_download().allow_patterns(small).send().await.map_err(failed)?;
     let weights = cache::weight_files(&snapshot).with_context(|| format!("{id} has a broken {}", cache::INDEX))?;
     let download = repository.snapshot_download().allow_patterns(weights.into_iter().collect());
-    download.progress(Bar::new(id)?).send().await.map_err(failed)?;
+    download.progress(Bar::new(id, progress)?).send().await.map_err(failed)?;
     cache::complete_snapshot(folder, id).with_context(|| format!("{id} lacks a shard that its index names"))
 }
 
@@ -82,15 +85,17 @@ fn literal(file: &str) -> String {
 
 struct Bar {
     bar: ProgressBar,
+    progress: watch::Sender<LoadProgress>,
     /// Bytes received, by file.
     received: Mutex<HashMap<String, u64>>,
 }
 
 impl Bar {
-    fn new(id: HubId) -> Result<Self> {
+    fn new(id: HubId, progress: watch::Sender<LoadProgress>) -> Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left")?;
         Ok(Self {
             bar: ProgressBar::no_length().with_style(style).with_message(id.to_string()),
+            progress,
             received: Mutex::default(),
         })
     }
@@ -99,6 +104,9 @@ impl Bar {
     fn advance(&self, bytes: u64) {
         let (before, total) = (self.bar.position(), self.bar.length().unwrap_or(0).max(1));
         self.bar.set_position(bytes.max(before));
+        if bytes * 100 / total > before * 100 / total {
+            self.progress.send_modify(|progress| (progress.done, progress.total) = (bytes, total));
+        }
         // A log has no bar, and gets a line for each tenth.
         if !std::io::stderr().is_terminal() && bytes * 10 / total > before * 10 / total {
             tracing::info!("downloaded {} of {}", ByteSize(bytes), ByteSize(total));

@@ -5,6 +5,8 @@ mod choice;
 #[cfg(feature = "download")]
 mod download;
 #[cfg(feature = "download")]
+mod herald;
+#[cfg(feature = "download")]
 mod outline;
 pub mod present;
 
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use spillway_checkpoint::{GgufModel, find_gguf};
+use spillway_proto::{SecureChannel, WorkerStatus};
 
 use crate::cli::ModelFlags;
 
@@ -21,11 +24,14 @@ pub struct Model {
     pub name: String,
 }
 
+/// A worker that waits for the model: the way to its scheduler, and a status with its id and device.
+pub type Waiting = (SecureChannel, WorkerStatus);
+
 /// A path wins over a hub id, and a complete copy in the hub cache is used with no call to the hub.
-pub async fn find(flags: &ModelFlags) -> Result<Model> {
+pub async fn find(flags: &ModelFlags, waiting: Vec<Waiting>) -> Result<Model> {
     let path = Path::new(&flags.model);
     let model = match path.to_str().and_then(HubId::parse) {
-        Some(id) if !path.exists() => Model { path: fetch(id).await?, name: id.to_string() },
+        Some(id) if !path.exists() => Model { path: fetch(id, waiting).await?, name: id.to_string() },
         _ => local(path)?,
     };
     Ok(Model { name: flags.served_model_name.clone().unwrap_or(model.name), ..model })
@@ -53,7 +59,8 @@ fn is_offline() -> bool {
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
-async fn fetch(id: HubId<'_>) -> Result<PathBuf> {
+#[cfg_attr(not(feature = "download"), expect(unused_variables))]
+async fn fetch(id: HubId<'_>, waiting: Vec<Waiting>) -> Result<PathBuf> {
     let cache = cache::folder().context("cannot find the hub cache; set HF_HOME")?;
     let (snapshot, ggufs) = cache::ggufs(&cache, id);
     let certain = match id.tag {
@@ -69,7 +76,7 @@ async fn fetch(id: HubId<'_>) -> Result<PathBuf> {
         "unset HF_HUB_OFFLINE to download it".to_owned()
     } else {
         #[cfg(feature = "download")]
-        return download::fetch(&cache, id, cached.ok()).await;
+        return download::fetch(&cache, id, cached.ok(), waiting).await;
         #[cfg(not(feature = "download"))]
         format!("this build cannot download, so run `hf download {}`", HubId { tag: None, ..id })
     };

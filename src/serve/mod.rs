@@ -8,6 +8,7 @@ use std::{convert::Infallible, ffi::OsString, net::TcpListener, time::Duration};
 
 use anyhow::Result;
 use spillway_kernels::survey::usable_cores;
+use spillway_proto::{Security, WorkerStatus};
 use spillway_worker::DeviceSpec;
 
 use crate::{cli, credentials, model, monitoring, os, roles::bind};
@@ -40,8 +41,16 @@ async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor
     let security = credentials::read(&args.security)?;
     let metrics_port = monitoring::bind(&args.api.host, &args.monitor)?.map(|free| free.local_addr()).transpose()?;
     let metrics_port = metrics_port.map(|address| address.port());
-    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, metrics_port, supervisor).await?;
+    let watched = Some(Watched { security: &security, metrics_port });
+    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, watched, supervisor).await?;
     announce::follow(security.channel(&scheduler)?, address, &name, !args.api.access.api_key.is_empty()).await
+}
+
+/// What it takes for others to follow a server's state.
+#[derive(Clone, Copy)]
+pub struct Watched<'a> {
+    security: &'a Security,
+    metrics_port: Option<u16>,
 }
 
 /// Starts every role, and returns the scheduler's address and the model's name.
@@ -50,7 +59,7 @@ pub async fn launch(
     devices: &[DeviceSpec],
     engine: &cli::EngineFlags,
     http: TcpListener,
-    metrics_port: Option<u16>,
+    watched: Option<Watched<'_>>,
     supervisor: &mut Supervisor,
 ) -> Result<(String, String)> {
     let grpc = bind(cli::LOOPBACK, 0)?;
@@ -63,12 +72,17 @@ pub async fn launch(
         listeners.push(listener);
     }
     let mut gateway = vec![("scheduler", scheduler.clone().into()), ("siblings", siblings.into())];
+    let metrics_port = watched.and_then(|watched| watched.metrics_port);
     gateway.extend(metrics_port.map(|port| ("metrics-port", port.to_string().into())));
 
     // These two need no model, and answer the probes while it downloads.
     supervisor.start("scheduler", "scheduler", &[("expected-workers", ids.join(",").into())], grpc)?;
     supervisor.start("gateway", "gateway", &gateway, http)?;
-    let model = model::find(model).await?;
+    let channel = watched.map(|watched| watched.security.channel(&scheduler)).transpose()?;
+    let waiting = ids.iter().zip(devices).filter_map(|(id, device)| {
+        Some((channel.clone()?, WorkerStatus { id: id.clone(), device: device.to_string(), ..Default::default() }))
+    });
+    let model = model::find(model, waiting.collect()).await?;
     for ((id, device), listener) in ids.iter().zip(devices).zip(listeners) {
         let mut flags: Vec<(_, OsString)> = vec![
             ("worker-id", id.into()),

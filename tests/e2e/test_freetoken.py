@@ -16,7 +16,9 @@ LONG = (
     "--sampling-defaults none --reasoning-parser off --host 127.0.0.1 --port {port}"
 )
 IDLE = "dtype attention-backend moe-cache-scope moe-cache-split cuda-graph-max-bs expert-load enable-cache-report"
-QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+# Long enough to fill a page of the prefix cache.
+SYSTEM = {"role": "system", "content": "You are a helpful assistant. " * 12}
+QUESTION = {"messages": [SYSTEM, {"role": "user", "content": "What is the capital of France?"}]}
 
 
 class Verbatim(Server):

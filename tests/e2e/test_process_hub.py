@@ -128,8 +128,11 @@ def test_only_the_needed_files_are_fetched_and_probes_answer_meanwhile(hub, tmp_
     with serve(model=MODEL, env=endpoint(hub.server_port, tmp_path), expect=None) as server:
         health = server.wait_for_health(lambda health: hub.downloads and health["workers"], "the download to start")
         assert health["status"] == "loading" and server.get("/livez").status == 200
+        progress = {"stage": f"downloading {MODEL}", "done": 0, "total": 0}
+        server.wait_for_health(lambda health: health["workers"][0]["progress"] == progress, "the download to show")
         hub.flowing.set()
         assert_serves(server, MODEL)
+        assert "namesake" not in server.log() and "is lost" not in server.log()
     assert sorted(hub.downloads) == sorted(NEEDED)
 
 

@@ -65,7 +65,10 @@ impl Profiler {
     pub fn run(&mut self, prompts: Vec<Vec<u32>>, output: u32) -> Result<[Option<MeanStep>; 2]> {
         let (limits, device) = (self.setup.limits, self.device());
         let (most, room) = (limits.layout.sequences, limits.layout.pages * PAGE_TOKENS);
-        ensure!(prompts.len() <= most, "at most {most} requests can run at once; raise --max-running-requests");
+        ensure!(
+            prompts.len() <= most,
+            "there are more requests than the {most} that can run at once; raise --max-running-requests"
+        );
         let length =
             |prompt: &Vec<u32>| (prompt.len() + output as usize).saturating_sub(1).next_multiple_of(PAGE_TOKENS);
         let needed: usize = prompts.iter().map(length).sum();

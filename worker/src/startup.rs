@@ -109,6 +109,8 @@ fn prepare(
     let started = Instant::now();
     let selection = spillway_kernels::select(device, program, layout, &config.disable_kernels)?;
     status.kernels(&selection);
+    selection.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    status.edit(|status| status.warnings.extend(selection.warnings.clone()));
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 

@@ -41,6 +41,8 @@ pub struct Kernel {
 pub struct Selection {
     /// Those with the most alternatives come first.
     pub kernels: Vec<Kernel>,
+    /// One for each glob of `--disable-kernels` that matches no candidate.
+    pub warnings: Vec<String>,
 }
 
 impl Selection {
@@ -106,9 +108,12 @@ pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled:
     program.check()?;
     let family = device.info().family;
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
-    let mut kernels = Vec::new();
+    let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
     for (key, mut ops) in by_kernel(program) {
         let candidates = candidates(device, &ops);
+        for Candidate { variant, .. } in &candidates {
+            unmatched.retain(|glob| !glob.matches(&kernel_name(family, &key, variant)) && !glob.matches(variant));
+        }
         let mut shapes = HashSet::new();
         ops.retain(|op| shapes.insert(shrink::shape(op)));
         let mut probes = None;
@@ -144,7 +149,9 @@ pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled:
         kernels.push(((!alternatives, kernel.key.op != "linear", kernel.key.op != "experts"), kernel));
     }
     kernels.sort_by_key(|(rank, _)| *rank);
-    Ok(Selection { kernels: kernels.into_iter().map(|(_, kernel)| kernel).collect() })
+    let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
+    let warnings = unmatched.iter().map(warning).collect();
+    Ok(Selection { kernels: kernels.into_iter().map(|(_, kernel)| kernel).collect(), warnings })
 }
 
 /// A probe for each op, with the number of experts in it.

@@ -178,6 +178,7 @@ fn globs_match_the_full_name_or_the_variant() {
     for (glob, disables) in [("fast", true), ("f*", true), ("test.norm.*.fast", true), ("norm", false), ("", false)] {
         let selection = select_for(Flawed("norm", Flaw::None), &["norm"], &[glob]);
         assert_eq!(selection.degraded().is_some_and(|reason| reason.contains("disabled")), disables, "{glob}");
+        assert_eq!(selection.warnings.is_empty(), disables, "{glob}");
     }
 }
 

@@ -139,8 +139,10 @@ impl Roster {
 
     /// Replaces any older stream of the same worker.
     pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
+        // What stands in for a worker during its download has no process, and is meant to be replaced.
+        let had_process = self.members.values().any(|member| member.status.id == name && member.status.pid != 0);
         let (link, member) = self.enrol(name);
-        if member.stream.replace((link.serial, changes)).is_some() {
+        if member.stream.replace((link.serial, changes)).is_some() && had_process {
             tracing::warn!(worker = name, "a worker replaces its namesake; if this repeats, two have one --worker-id");
         }
         (member.forget_at, member.left) = (None, false);

@@ -13,6 +13,10 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 impl Plan {
     pub fn capacity(&self) -> Capacity {
         Capacity {
@@ -35,8 +39,10 @@ impl Plan {
                     format!("{own} tokens, and up to {all} by borrowing from the experts")
                 }
                 ("KV cache", _) => format!("{} tokens", layout.pages * PAGE_TOKENS),
-                ("recurrent state", _) => format!("{} slots, for requests and snapshots", layout.state_slots),
-                ("activations", _) => format!("{} tokens a step, {} requests", layout.step_tokens, layout.sequences),
+                ("recurrent state", _) => format!("{}, for requests and snapshots", count(layout.state_slots, "slot")),
+                ("activations", _) => {
+                    format!("{} a step, {}", count(layout.step_tokens, "token"), count(layout.sequences, "request"))
+                }
                 ("expert cache" | "experts", Place::Device) if caches(strategy) => {
                     format!("{} of {experts} experts, {}", layout.experts.cache_slots, strategy.name())
                 }

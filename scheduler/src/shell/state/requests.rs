@@ -85,7 +85,7 @@ impl State {
         let (reason, message, remedy) = match failure {
             Failure::QueueFull => {
                 let queued = client.model.map_or(0, |model| self.core.census(model).queued);
-                let message = format!("the queue is full: {queued} requests are waiting");
+                let message = format!("the queue is full, with {queued} waiting");
                 (EndReason::QueueFull, message, "retry later, or raise --max-queued-requests".into())
             }
             Failure::TooLong { limit } => {
