@@ -26,6 +26,7 @@ class Verbatim(Server):
 
     def __init__(self, flags, model, api_key):
         self.port, self.api_key = free_port(), api_key
+        self.url = f"http://127.0.0.1:{self.port}"
         words = [word.format(model=model, port=self.port) for word in flags.split()]
         Process.__init__(self, "serve", *words, env={"FREETOKEN_API_KEY": api_key})
 
