@@ -74,7 +74,7 @@ def test_each_model_has_its_own_card_and_health(cluster):
             reply = client.chat.completions.create(model=name, messages=SAID)
             assert (reply.model, reply.choices[0].message.content) == (name, said)
         with pytest.raises(openai.NotFoundError, match="`another`, `scripted`"):
-            client.completions.create(model="third", **ASK)
+            client.chat.completions.create(model="third", messages=SAID)
     assert list(other.last.prompt) == [tokenizer.token_to_id("Go"), ord("!")]
     assert answer(server.post(COMPLETIONS, ASK)) == "Other"
 

@@ -51,15 +51,13 @@ impl Ask {
 
 pub struct Client {
     socket: TcpStream,
-    /// How many reads have brought data.
-    pub reads: u64,
 }
 
 impl Client {
     pub async fn connect(port: u16) -> Result<Self> {
         let socket = TcpStream::connect(("127.0.0.1", port)).await?;
         socket.set_nodelay(true)?;
-        Ok(Self { socket, reads: 0 })
+        Ok(Self { socket })
     }
 
     /// Reads a whole stream, and returns how long it took until `first_word` ended a JSON string in it.
@@ -73,7 +71,6 @@ impl Client {
                 seen.drain(..seen.len() - KEPT_BYTES);
             }
             ensure!(self.socket.read_buf(&mut seen).await? > 0, "the gateway closed the connection");
-            self.reads += 1;
             if first.is_none() {
                 let (elapsed, text) = (start.elapsed(), String::from_utf8_lossy(&seen));
                 ensure!(text.starts_with("HTTP/1.1 200"), "the gateway refused: {text}");

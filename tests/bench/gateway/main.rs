@@ -108,14 +108,14 @@ impl Bench<'_> {
             ensure!(start.elapsed().as_secs() < 60, error);
             sleep(Duration::from_millis(100)).await;
         }
-        println!("First token, in ms\nprotocol   prompt tokens  direct  gateway   added  added at p99");
+        println!("First token, in ms\nprotocol   prompt tokens  direct  gateway   added  added at p99  CPU time");
         for &words in &self.args.prompt_words {
             for protocol in PROTOCOLS {
                 self.first_token(protocol, words).await?;
             }
         }
         println!("\n{} streams, with a step of {} ms", self.args.streams, self.args.step_ms);
-        println!("protocol   tokens/s  share of the core  tokens/s of CPU time  tokens a read");
+        println!("protocol   tokens/s  share of the core  tokens/s of CPU time  tokens a write");
         for protocol in PROTOCOLS {
             self.throughput(protocol).await?;
         }
@@ -126,15 +126,17 @@ impl Bench<'_> {
     async fn first_token(&mut self, protocol: Protocol, words: usize) -> Result<()> {
         let (mut client, mut through, mut direct) = (Client::connect(self.port).await?, Vec::new(), Vec::new());
         let (all, mut random) = (&self.script.words, fastrand::Rng::with_seed(1));
-        for _ in 0..WARM_UP + self.args.rounds as usize {
+        let (rounds, used) = (WARM_UP + self.args.rounds as usize, self.cpu_seconds()?);
+        for _ in 0..rounds {
             let prompt: String = (0..words).map(|_| &*all[random.usize(..all.len())].1).collect();
             through.push(client.stream(&Ask::new(protocol, &prompt, 2), &all[0].1).await?);
             direct.push(self.call_scheduler().await?);
         }
+        let used = (self.cpu_seconds()? - used) * 1e3 / rounds as f64;
         let ([through, through_p99], [direct, direct_p99]) = (quantiles(through), quantiles(direct));
         let (name, tokens) = (format!("{protocol:?}"), self.last_request.borrow().prompt.len());
         let (added, added_p99) = (through - direct, through_p99 - direct_p99);
-        println!("{name:10} {tokens:13} {direct:7.3} {through:8.3} {added:7.3} {added_p99:13.3}");
+        println!("{name:10} {tokens:13} {direct:7.3} {through:8.3} {added:7.3} {added_p99:13.3} {used:9.2}");
         Ok(())
     }
 
@@ -150,18 +152,24 @@ impl Bench<'_> {
 
     async fn throughput(&self, protocol: Protocol) -> Result<()> {
         let (ask, mut streams) = (Arc::new(Ask::new(protocol, "Hello", self.args.tokens)), JoinSet::new());
-        let (start, used) = (Instant::now(), self.cpu_seconds()?);
+        let (start, used, writes) = (Instant::now(), self.cpu_seconds()?, self.writes()?);
         for _ in 0..self.args.streams {
             let (mut client, ask, word) =
                 (Client::connect(self.port).await?, ask.clone(), self.script.words[0].1.clone());
-            streams.spawn(async move { client.stream(&ask, &word).await.map(|_| client.reads) });
+            streams.spawn(async move { client.stream(&ask, &word).await });
         }
-        let reads: u64 = streams.join_all().await.into_iter().sum::<Result<_>>()?;
+        streams.join_all().await.into_iter().try_for_each(|outcome| outcome.map(drop))?;
         let (seconds, used) = (start.elapsed().as_secs_f64(), self.cpu_seconds()? - used);
         let (name, tokens) = (format!("{protocol:?}"), f64::from(self.args.streams * self.args.tokens));
-        let (rate, share, batched) = (tokens / seconds, used / seconds, tokens / reads as f64);
-        println!("{name:10} {rate:8.0} {share:18.2} {:21.0} {batched:14.2}", tokens / used);
+        let (rate, share, batched) = (tokens / seconds, used / seconds, tokens / (self.writes()? - writes));
+        println!("{name:10} {rate:8.0} {share:18.2} {:21.0} {batched:15.2}", tokens / used);
         Ok(())
+    }
+
+    /// The gateway's calls that write. Tokens that arrive together share one, which makes them cheaper.
+    fn writes(&self) -> Result<f64> {
+        let counts = std::fs::read_to_string(format!("/proc/{}/io", self.pid))?;
+        Ok(counts.lines().find_map(|line| line.strip_prefix("syscw: ")).context("no count of writes")?.parse()?)
     }
 
     /// The gateway's time in user and in kernel mode.
