@@ -21,6 +21,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 import quantizers
 from quantizers import BLOCK, Quantizer
@@ -31,6 +32,8 @@ VOCABULARY = 301
 
 # The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
 sys.modules.update(fla=None, causal_conv1d=None)
+# The indexer's scores often tie at 0. With this setting the earlier group wins, and without it any of them.
+modeling_qwen4_exp.select_topk_indices = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Case:
     #: Replacements for the starts of tensor names.
     prefixes: dict[str, str] = field(default_factory=dict)
     shards: int = 1
+    #: Stores the shards of an n-gram table in FP8, with one scale for all.
+    fp8_table: bool = False
 
 
 def settings(model_type: str, *parts: Json, **more: Any) -> Json:
@@ -123,6 +128,23 @@ AWKWARD_HYBRID = AWKWARD | {
         "rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5,
         "mrope_interleaved": True, "mrope_section": [2, 2, 2],
     },
+}
+# The indexer keeps 16 or 10 tokens, which every prompt but the first outruns. One token in 301 starts n-grams afresh.
+FLASH_NEXT = {
+    "output_gate_type": "sigmoid", "ple_layer_ids": [2], "ngram_vocab_size_base": 100, "indexer_kv_heads": 1,
+    "eos_token_id": 40,
+}
+ALIGNED_FLASH = ALIGNED_HYBRID | ALIGNED_EXPERTS | FLASH_NEXT | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 32, "linear_value_head_dim": 64,
+    "shared_expert_intermediate_size": 128, "hc_lowrank": 64,
+    "heads_per_ngram": 4, "split_ngram_parts": 16, "indexer_n_heads": 3, "indexer_head_dim": 64, "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
+AWKWARD_FLASH = AWKWARD_HYBRID | AWKWARD_EXPERTS | FLASH_NEXT | {
+    "shared_expert_intermediate_size": 45, "hc_count": 3, "hc_lowrank": 21, "ple_layer_ids": [1, 3], "ngram_size": 4,
+    "heads_per_ngram": 2, "ple_embed_dim": 42, "ple_conv_kernel_size": 3, "split_ngram_parts": 2, "indexer_n_heads": 2,
+    "indexer_head_dim": 14, "indexer_budget": 10, "indexer_compress_ratio": 2,
 }
 GRANITE = {
     "num_local_experts": 6, "num_experts_per_tok": 3, "embedding_multiplier": 3.0, "attention_multiplier": 0.09,
@@ -247,6 +269,17 @@ CASES = {
         shards=2, **block_fp8(torch.uint8, ".scale"),
         prefixes={"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
     ),
+    "flash-next-text-only": Case(settings("qwen4_exp_text", AWKWARD_FLASH), resaved_config=True, memory_layout=True),
+    "flash-next-fp8": Case(
+        multimodal(settings("qwen4_exp_text", ALIGNED_FLASH)), shards=3, fp8_table=True, **block_fp8(torch.bfloat16),
+    ),
+    "flash-next-nvfp4": Case(
+        multimodal(settings("qwen4_exp_text", ALIGNED_FLASH, output_gate_type="silu")), shards=2,
+        **modelopt({
+            r"\.layers\..*(attn.*_proj|qkv|_z|inject_weight)": quantizers.fp8_tensor,
+            r"\.layers\..*(mlp.*_proj|weight_down|weight_up)": quantizers.nvfp4_modelopt,
+        }),
+    ),
 }
 # fmt: on
 
@@ -259,6 +292,8 @@ def randomize(model: Any) -> None:
         # Norms start at their neutral weight, which is stored as 0 or as 1.
         if name.endswith("model.norm.weight"):
             values = parameter - 1 + noise  # Mixed signs keep a tied head from repeating its input.
+        elif "hc_norm" in name:
+            values = parameter + 0.7 + 0.3 * noise  # A mix's sigmoids halve what passes.
         elif "q_norm" in name:
             values = parameter + 1 + 0.3 * noise  # Flat attention would average its values away.
         elif "norm" in name:
@@ -269,10 +304,10 @@ def randomize(model: Any) -> None:
             values = 2 + noise
         elif parameter.dim() == 1 or name.endswith("bias") or "conv1d" in name:
             values = 0.5 * noise
-        elif "embed_tokens" in name and not tied:
+        elif ("embed_tokens" in name and not tied) or "ngram_embedding" in name:
             values = noise
         else:
-            gain = 2 if re.search("embed_tokens|lm_head|down_proj|output_linear|o_proj", name) else 1
+            gain = 2 if re.search("embed_tokens|lm_head|down_proj|output_linear|o_proj|hyper_connection", name) else 1
             transposed = model.config.model_type == "gpt_oss" and parameter.dim() == 3
             values = gain * noise * parameter.shape[-2 if transposed else -1] ** -0.5
         parameter.data.copy_(values)
@@ -284,7 +319,13 @@ def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
     for name, tensor in sorted(tensors.items()):
         module = name.removesuffix(".weight")
         quantizer = next((way for pattern, way in case.quantized.items() if re.search(f"({pattern})$", module)), None)
-        if quantizer:
+        if case.fp8_table and ".shard_" in name:
+            scale = torch.tensor([0.011])
+            parts, exact[name] = quantizers.fp8(tensor, scale, {})
+            stored |= {name: parts[""], name.partition("shard_")[0] + "weight_scale": scale}
+        elif not tensor.is_floating_point():
+            stored[name] = exact[name] = tensor
+        elif quantizer:
             parts, exact[name] = quantizer(tensor)
             stored |= {(module if suffix.startswith(".") else name) + suffix: part for suffix, part in parts.items()}
         else:

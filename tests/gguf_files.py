@@ -1,5 +1,6 @@
 """Very small GGUF models, written with the gguf package."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,20 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def rewritten(source: Path, path: Path, change: Callable[[str, np.ndarray], dict[str, np.ndarray]]) -> Path:
+    """A copy of a file in which each tensor gives way to those that `change` makes of its name and its stored rows."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        for name, rows in change(tensor.name, tensor.data).items():
+            writer.add_tensor(name, np.ascontiguousarray(rows), raw_dtype=tensor.tensor_type)
+    finish(writer)
+    return path
 
 
 def tiny(path: Path, metadata: dict[str, Any] = LETTERS, extra: tuple[str, ...] = (), per_shard: int = 0) -> Path:

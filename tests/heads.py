@@ -1,6 +1,9 @@
 """Draft heads for the checkpoints of checkpoints.py, made and run by transformers' MtpModel."""
 
 import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +20,20 @@ NAMES = {
     "layers.0.enorm.": "pre_fc_norm_embedding.",
     "layers.0.hnorm.": "pre_fc_norm_hidden.",
     "layers.0.post_norm.": "norm.",
+    "layers.0.e_proj.": "fc_embedding.",
+    "layers.0.h_proj.": "fc_hidden.",
+    "layers.0.hyper_connection_mixer.": "hyper_connection_mixer.",
 }
+
+
+def has_streams(model: Any) -> bool:
+    return hasattr(model.get_decoder(), "hyper_connection_mixer")
 
 
 def attach(model: Any) -> Any:
     """A head for `model` with random weights that bfloat16 holds exactly."""
     text = model.config.get_text_config()
-    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["indexed_attention" if has_streams(model) else "full_attention"]
     # MtpModel takes the kind of its norms from the last layer, so that must be one with attention.
     decoder = model.get_decoder()
     layers, decoder.layers = (
@@ -32,6 +42,9 @@ def attach(model: Any) -> Any:
     )
     head, decoder.layers = MtpModel(model, 1), layers
     head.config._attn_implementation = head.config._experts_implementation = "eager"
+    if has_streams(model):
+        # Spillway's head attends densely.
+        head.layers[0].mtp_block.self_attn.indexer.token_budget = 256
     torch.manual_seed(1)
     for name, parameter in head.layers.named_parameters():
         noise = torch.randn(parameter.shape)
@@ -72,13 +85,26 @@ def states(head: Any, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     return head.forward_layer(0, hidden, positions, None, input_ids=ids[:, 1:])
 
 
+def passed_on(owner: Any, run: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `run` gives, and the state that a head takes from it: the same, or the streams before `owner` mixed them."""
+    seen = []
+    with ExitStack() as hooks:
+        if hasattr(owner, "hyper_connection_mixer"):
+            hooks.enter_context(
+                owner.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.extend(args))
+            )
+        seen.append(run())
+    return seen[-1], seen[0]
+
+
 def logprobs(model: Any, head: Any, ids: list[int], drafts: list[int]) -> list[torch.Tensor]:
     """For each of the drafts that follow `ids`, the head's log-probabilities of every token in its place."""
     rows = []
     with torch.no_grad():
-        hidden = model.get_decoder()(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
+        decoder = model.get_decoder()
+        _, hidden = passed_on(decoder, lambda: decoder(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state)
         for depth in range(len(drafts)):
-            last = states(head, torch.tensor([ids + drafts[:depth]]), hidden)[:, -1:]
-            hidden = torch.cat([hidden, last], dim=1)
-            rows.append(head.shared_head(last)[0, 0].float().log_softmax(-1))
+            mixed, own = passed_on(head.layers[0], partial(states, head, torch.tensor([ids + drafts[:depth]]), hidden))
+            hidden = torch.cat([hidden, own[:, -1:]], dim=1)
+            rows.append(head.shared_head(mixed)[0, -1].float().log_softmax(-1))
     return rows

@@ -6,10 +6,15 @@ noise. Any engine that reads the published checkpoint reads this one, so engines
 on identical bytes. Needs torch, safetensors and tokenizers; about a minute on a GPU host.
 
     synth_checkpoint.py OUT_DIR [--shape NAME] [--format fp8|nvfp4] [--layers N] [--experts N] [--skew S]
+                                [--ngram-rows N] [--head]
 
 `--shape qwen3-30b-a3b` writes Qwen3-30B-A3B-FP8's shape instead: softmax attention in all 48 layers,
 128 experts and no shared one. `--format nvfp4` stores the same weights as NVIDIA's Qwen3.6-35B-A3B-NVFP4
 does: experts and the head in NVFP4, and other projections in FP8 with one scale each.
+
+`--shape qwen3.8-flash-next` takes 2.6 GB a layer in FP8 and 1.5 GB in NVFP4, and `--head` adds a draft head as
+large as a layer. The n-gram table is FP8, and takes 2,560 bytes for each of `--ngram-rows`: 51 GB at the
+published 20 million.
 
 Routing: every embedding shares one common direction of length `--skew`, which makes some experts
 more popular than others. The default puts an LRU cache of 37% of the experts near the 84% hit rate
@@ -24,26 +29,41 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import synth_flash_next as flash
 import synth_quantize as quantize
-from synth_quantize import BLOCK, DEVICE, HEAD, Tensors
+from synth_blocks import (
+    TRUNK,
+    VOCAB,
+    Hybrid,
+    Json,
+    Pack,
+    attention_projections,
+    bf16,
+    hybrid_blocks,
+    hybrid_config,
+    layer_type,
+    matrices,
+    mixture,
+    normal,
+    norms,
+    quantization,
+)
+from synth_quantize import DEVICE, HEAD, Tensors
 
-HIDDEN, VOCAB, EXPERT_WIDTH = 2048, 248320, 512
-HEADS, KV_HEADS, HEAD_DIM = 16, 2, 256
-KEY_HEADS, VALUE_HEADS, LINEAR_DIM, CONV = 16, 32, 128, 4
-QWEN3_6, TRUNK = "qwen3.6-35b-a3b", "model.language_model"
+HIDDEN, HEADS, VALUE_HEADS, EXPERT_WIDTH = 2048, 16, 32, 512
+QWEN3_6, QWEN3_6_SIZES = "qwen3.6-35b-a3b", Hybrid(HIDDEN, HEADS, VALUE_HEADS, EXPERT_WIDTH, top_k=8)
+FLASH_NEXT = "qwen3.8-flash-next"
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.content }} {% endfor %}"
 QWEN3_VOCAB, QWEN3_EXPERT_WIDTH = 151936, 768
 QWEN3_HEADS, QWEN3_KV_HEADS, QWEN3_HEAD_DIM = 32, 4, 128
-Json = dict[str, Any]
-# Stores a stack of matrices, one for each module named.
-Pack = Callable[[list[str], torch.Tensor], Tensors]
 
 
 @dataclass(frozen=True)
@@ -54,81 +74,17 @@ class Shape:
     experts: int
     vocab: int
     trunk: str
-    norm_mean: float
+    hidden: int
+    #: What comes between the last layer and the head.
+    last: Callable[[], Tensors]
     layer: Callable[[Pack, int, int], Tensors]
     config: Callable[[int, int], Json]
 
 
-def normal(*shape: int, std: float) -> torch.Tensor:
-    return torch.randn(*shape, device=DEVICE).mul_(std)
-
-
-def bf16(values: torch.Tensor) -> torch.Tensor:
-    return values.to(torch.bfloat16).cpu()
-
-
-def matrices(pack: Pack, names: list[str], rows: int, cols: int, gain: float = 1.0) -> Tensors:
-    """One matrix per name, keeping unit-variance inputs at variance gain²."""
-    return pack(names, normal(len(names), rows, cols, std=gain * cols**-0.5))
-
-
-def norms(names: list[str], width: int, mean: float) -> Tensors:
-    """Qwen3.6 stores a norm's weight less one, so its mean is 0; Qwen3's is 1."""
-    return {f"{name}.weight": bf16(mean + normal(width, std=0.02)) for name in names}
-
-
-def attention_projections(pack: Pack, at: str, queries: int, keys: int, outputs: int) -> Tensors:
-    return {
-        **matrices(pack, [f"{at}.q_proj"], queries, HIDDEN),
-        **matrices(pack, [f"{at}.k_proj", f"{at}.v_proj"], keys, HIDDEN),
-        **matrices(pack, [f"{at}.o_proj"], HIDDEN, outputs, gain=0.4),
-    }
-
-
-def full_attention(pack: Pack, at: str) -> Tensors:
-    return {
-        **attention_projections(pack, at, 2 * HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM, HEADS * HEAD_DIM),
-        **norms([f"{at}.q_norm", f"{at}.k_norm"], HEAD_DIM, mean=0),
-    }
-
-
-def linear_attention(pack: Pack, at: str) -> Tensors:
-    value_dim = VALUE_HEADS * LINEAR_DIM
-    conv_dim = 2 * KEY_HEADS * LINEAR_DIM + value_dim
-    return {
-        **matrices(pack, [f"{at}.in_proj_qkv"], conv_dim, HIDDEN),
-        **matrices(pack, [f"{at}.in_proj_z"], value_dim, HIDDEN),
-        **matrices(pack, [f"{at}.out_proj"], HIDDEN, value_dim, gain=0.4),
-        f"{at}.in_proj_a.weight": bf16(normal(VALUE_HEADS, HIDDEN, std=HIDDEN**-0.5)),
-        f"{at}.in_proj_b.weight": bf16(normal(VALUE_HEADS, HIDDEN, std=HIDDEN**-0.5)),
-        f"{at}.conv1d.weight": bf16(normal(conv_dim, 1, CONV, std=0.5)),
-        f"{at}.A_log": bf16(normal(VALUE_HEADS, std=1.0) - 2),
-        f"{at}.dt_bias": bf16(normal(VALUE_HEADS, std=0.5)),
-        f"{at}.norm.weight": bf16(1 + normal(LINEAR_DIM, std=0.02)),
-    }
-
-
-def mixture(pack: Pack, at: str, experts: int, width: int, shared: bool) -> Tensors:
-    mlps = [f"{at}.experts.{e}" for e in range(experts)] + ([f"{at}.shared_expert"] if shared else [])
-    return {
-        **matrices(pack, [f"{m}.gate_proj" for m in mlps], width, HIDDEN),
-        **matrices(pack, [f"{m}.up_proj" for m in mlps], width, HIDDEN),
-        **matrices(pack, [f"{m}.down_proj" for m in mlps], HIDDEN, width, gain=0.7),
-        f"{at}.gate.weight": bf16(normal(experts, HIDDEN, std=HIDDEN**-0.5)),
-        **({f"{at}.shared_expert_gate.weight": bf16(normal(1, HIDDEN, std=HIDDEN**-0.5))} if shared else {}),
-    }
-
-
-def layer_type(index: int) -> str:
-    return "full_attention" if index % 4 == 3 else "linear_attention"
-
-
 def qwen3_6_layer(pack: Pack, index: int, experts: int) -> Tensors:
     at = f"{TRUNK}.layers.{index}"
-    full = layer_type(index) == "full_attention"
     return {
-        **(full_attention(pack, f"{at}.self_attn") if full else linear_attention(pack, f"{at}.linear_attn")),
-        **mixture(pack, f"{at}.mlp", experts, EXPERT_WIDTH, shared=True),
+        **hybrid_blocks(pack, at, layer_type(index), experts, QWEN3_6_SIZES),
         **norms([f"{at}.input_layernorm", f"{at}.post_attention_layernorm"], HIDDEN, mean=0),
     }
 
@@ -136,27 +92,20 @@ def qwen3_6_layer(pack: Pack, index: int, experts: int) -> Tensors:
 def qwen3_layer(pack: Pack, index: int, experts: int) -> Tensors:
     at, queries = f"model.layers.{index}", QWEN3_HEADS * QWEN3_HEAD_DIM
     return {
-        **attention_projections(pack, f"{at}.self_attn", queries, QWEN3_KV_HEADS * QWEN3_HEAD_DIM, queries),
+        **attention_projections(pack, f"{at}.self_attn", HIDDEN, queries, QWEN3_KV_HEADS * QWEN3_HEAD_DIM, queries),
         **norms([f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm"], QWEN3_HEAD_DIM, mean=1),
-        **mixture(pack, f"{at}.mlp", experts, QWEN3_EXPERT_WIDTH, shared=False),
+        **mixture(pack, f"{at}.mlp", HIDDEN, experts, QWEN3_EXPERT_WIDTH, shared=False),
         **norms([f"{at}.input_layernorm", f"{at}.post_attention_layernorm"], HIDDEN, mean=1),
     }
 
 
 def ends(pack: Pack, shape: Shape, skew: float) -> Tensors:
-    embedding = bf16(normal(shape.vocab, HIDDEN, std=1.0).add_(normal(1, HIDDEN, std=skew)))
+    embedding = bf16(normal(shape.vocab, shape.hidden, std=1.0).add_(normal(1, shape.hidden, std=skew)))
     return {
         f"{shape.trunk}.embed_tokens.weight": embedding,
-        **norms([f"{shape.trunk}.norm"], HIDDEN, shape.norm_mean),
-        **matrices(pack, [HEAD], shape.vocab, HIDDEN),
+        **shape.last(),
+        **matrices(pack, [HEAD], shape.vocab, shape.hidden),
     }
-
-
-def quantization(unquantized: list[str]) -> Json:
-    return {
-        "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK], "modules_to_not_convert": unquantized,
-    }  # fmt: skip
 
 
 def modelopt_quantization(names: list[str]) -> Json:
@@ -166,40 +115,6 @@ def modelopt_quantization(names: list[str]) -> Json:
     leaves = (name.rsplit(".", 1) for name in names)
     modules = {re.sub(r"(?<=\.experts)\..*", "", at): algorithms[leaf] for at, leaf in leaves if leaf in algorithms}
     return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
-
-
-def qwen3_6_config(layers: int, experts: int) -> Json:
-    kinds = [layer_type(index) for index in range(layers)]
-    unquantized = ["lm_head", f"{TRUNK}.embed_tokens"]
-    for index, kind in enumerate(kinds):
-        leaves = ["mlp.gate", "mlp.shared_expert_gate"]
-        if kind == "linear_attention":
-            leaves += ["linear_attn.conv1d", "linear_attn.in_proj_a", "linear_attn.in_proj_b"]
-        unquantized += [f"{TRUNK}.layers.{index}.{leaf}" for leaf in leaves]
-    return {
-        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
-        "model_type": "qwen3_5_moe",
-        "transformers_version": "5.2.0",
-        "tie_word_embeddings": False,
-        "text_config": {
-            "model_type": "qwen3_5_moe_text", "dtype": "bfloat16", "hidden_act": "silu",
-            "hidden_size": HIDDEN, "vocab_size": VOCAB, "rms_norm_eps": 1e-6,
-            "num_hidden_layers": len(kinds), "layer_types": kinds, "full_attention_interval": 4,
-            "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_DIM,
-            "attention_bias": False, "attn_output_gate": True, "max_position_embeddings": 262144,
-            "linear_num_key_heads": KEY_HEADS, "linear_num_value_heads": VALUE_HEADS,
-            "linear_key_head_dim": LINEAR_DIM, "linear_value_head_dim": LINEAR_DIM,
-            "linear_conv_kernel_dim": CONV, "mamba_ssm_dtype": "float32",
-            "num_experts": experts, "num_experts_per_tok": 8,
-            "moe_intermediate_size": EXPERT_WIDTH, "shared_expert_intermediate_size": EXPERT_WIDTH,
-            "eos_token_id": 0, "tie_word_embeddings": False,
-            "rope_parameters": {
-                "rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25,
-                "mrope_interleaved": True, "mrope_section": [11, 11, 10],
-            },
-        },
-        "quantization_config": quantization(unquantized),
-    }  # fmt: skip
 
 
 def qwen3_config(layers: int, experts: int) -> Json:
@@ -216,8 +131,20 @@ def qwen3_config(layers: int, experts: int) -> Json:
 
 
 SHAPES = {
-    QWEN3_6: Shape(40, 256, VOCAB, TRUNK, 0, qwen3_6_layer, qwen3_6_config),
-    "qwen3-30b-a3b": Shape(48, 128, QWEN3_VOCAB, "model", 1, qwen3_layer, qwen3_config),
+    QWEN3_6: Shape(
+        40,
+        256,
+        VOCAB,
+        TRUNK,
+        HIDDEN,
+        partial(norms, [f"{TRUNK}.norm"], HIDDEN, 0),
+        qwen3_6_layer,
+        partial(hybrid_config, sizes=QWEN3_6_SIZES),
+    ),
+    "qwen3-30b-a3b": Shape(
+        48, 128, QWEN3_VOCAB, "model", HIDDEN, partial(norms, ["model.norm"], HIDDEN, 1), qwen3_layer, qwen3_config
+    ),
+    FLASH_NEXT: Shape(48, 512, VOCAB, TRUNK, flash.SIZES.hidden, flash.last_mix, flash.layer, flash.config),
 }
 
 
@@ -259,22 +186,33 @@ def main() -> None:
     packs = {"fp8": quantize.fp8_blocks, "nvfp4": quantize.modelopt}
     parser = options(__doc__, list(packs))
     parser.add_argument("--shape", choices=SHAPES, default=QWEN3_6)
+    parser.add_argument("--ngram-rows", type=int, default=flash.NGRAM_ROWS)
+    parser.add_argument("--head", action="store_true")
     args = parser.parse_args()
+    if args.head and args.shape != FLASH_NEXT:
+        parser.error("--head is for Flash-Next; synth_head.py writes one for Qwen3.6")
     shape = SHAPES[args.shape]
     layers, experts = args.layers or shape.layers, args.experts or shape.experts
     args.out.mkdir(parents=True, exist_ok=True)
 
+    config, pack = shape.config(layers, experts), packs[args.format]
+    files, count = parts(shape, pack, layers, experts, args.skew), layers + 1
+    if args.shape == FLASH_NEXT:
+        torch.manual_seed(1)
+        config["text_config"]["ngram_vocab_size_base"] = args.ngram_rows
+        more = ([flash.head(pack, experts)] if args.head else []) + (flash.table(args.ngram_rows) if layers > 1 else [])
+        files, count = chain(files, more), count + len(more)
+
     shard_of: dict[str, str] = {}
     with ThreadPoolExecutor(4) as writers:
         writes = []
-        for index, tensors in enumerate(parts(shape, packs[args.format], layers, experts, args.skew)):
-            shard = f"model-{index + 1:05}-of-{layers + 1:05}.safetensors"
+        for index, tensors in enumerate(files):
+            shard = f"model-{index + 1:05}-of-{count:05}.safetensors"
             shard_of |= dict.fromkeys(tensors, shard)
             writes.append(writers.submit(save_file, tensors, args.out / shard, {"format": "pt"}))
         for write in writes:
             write.result()
     (args.out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-    config = shape.config(layers, experts)
     if args.format == "nvfp4":
         config["quantization_config"] = modelopt_quantization(list(shard_of))
     (args.out / "config.json").write_text(json.dumps(config, indent=1))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import synth_checkpoint as synth
 import synth_quantize as quantize
+from synth_blocks import CONV, HEAD_DIM, KEY_HEADS, KV_HEADS, LINEAR_DIM, TRUNK, VOCAB
 
 ARCHITECTURE, ALIGNMENT = "qwen35moe", 32
 # A GGUF type's id and quantizer.
@@ -45,7 +46,7 @@ def unpacked(names: list[str], values: Tensor) -> quantize.Tensors:
 
 def interleaved(values: Tensor, start: int = 0) -> Tensor:
     """From row `start` on, value heads in GGUF's order, where they take the key heads in turn."""
-    heads = values[start:].unflatten(0, (synth.KEY_HEADS, synth.VALUE_HEADS // synth.KEY_HEADS, -1))
+    heads = values[start:].unflatten(0, (KEY_HEADS, synth.VALUE_HEADS // KEY_HEADS, -1))
     return torch.cat([values[:start], heads.transpose(0, 1).flatten(0, 2)])
 
 
@@ -54,7 +55,7 @@ def converted(name: str, values: Tensor) -> Tensor:
     if name.endswith("norm") and name != "ssm_norm":
         return values.float() + 1
     if name in ("attn_qkv", "ssm_conv1d"):
-        return interleaved(values.squeeze(1), 2 * synth.KEY_HEADS * synth.LINEAR_DIM)
+        return interleaved(values.squeeze(1), 2 * KEY_HEADS * LINEAR_DIM)
     if name in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt"):
         return interleaved(values)
     if name == "ssm_a":
@@ -67,7 +68,7 @@ def converted(name: str, values: Tensor) -> Tensor:
 def packed(tensors: quantize.Tensors, matrices: str) -> Iterator[tuple[bytes, Tensor]]:
     """Each tensor's entry in the header, without its offset, and its bytes."""
     for path, values in tensors.items():
-        layer, leaf = re.findall(rf"^(?:{synth.TRUNK}\.)?(?:layers\.(\d+)\.)?(.+?)(?:\.weight)?$", path)[0]
+        layer, leaf = re.findall(rf"^(?:{TRUNK}\.)?(?:layers\.(\d+)\.)?(.+?)(?:\.weight)?$", path)[0]
         name = NAMES[leaf]
         values = converted(name, values)
         plain = values.dim() == 1 or name in ("ssm_conv1d", "ffn_gate_inp")
@@ -92,12 +93,12 @@ def encoded(value: Value) -> tuple[int, bytes]:
 def tokenizer() -> dict[str, Value]:
     """A SentencePiece vocabulary. Every word's prefixes are in it, so that a word merges into one token."""
     pieces, raw = ["▁", "t", "▁t", "▁t1", *"0123456789"], [f"<0x{byte:02X}>" for byte in range(256)]
-    pieces = [f"▁t{index}" for index in range(2, synth.VOCAB - len(pieces) - len(raw))] + pieces
+    pieces = [f"▁t{index}" for index in range(2, VOCAB - len(pieces) - len(raw))] + pieces
     normal, unknown, control, byte = 1, 2, 3, 6
     return {
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": ["<eos>", "<unk>", *pieces, *raw],
-        "tokenizer.ggml.scores": [0.0] * synth.VOCAB,
+        "tokenizer.ggml.scores": [0.0] * VOCAB,
         "tokenizer.ggml.token_type": [control, unknown] + [normal] * len(pieces) + [byte] * len(raw),
         "tokenizer.ggml.bos_token_id": 0,
         "tokenizer.ggml.eos_token_id": 0,
@@ -109,13 +110,13 @@ def tokenizer() -> dict[str, Value]:
 
 def metadata(layers: int, experts: int) -> dict[str, Value]:
     settings: dict[str, Value] = {
-        "block_count": layers, "context_length": 262144, "embedding_length": synth.HIDDEN, "vocab_size": synth.VOCAB,
-        "attention.head_count": synth.HEADS, "attention.head_count_kv": synth.KV_HEADS,
-        "attention.key_length": synth.HEAD_DIM, "attention.value_length": synth.HEAD_DIM,
+        "block_count": layers, "context_length": 262144, "embedding_length": synth.HIDDEN, "vocab_size": VOCAB,
+        "attention.head_count": synth.HEADS, "attention.head_count_kv": KV_HEADS,
+        "attention.key_length": HEAD_DIM, "attention.value_length": HEAD_DIM,
         "attention.layer_norm_rms_epsilon": 1e-6, "expert_count": experts, "expert_used_count": 8,
         "expert_feed_forward_length": synth.EXPERT_WIDTH, "expert_shared_feed_forward_length": synth.EXPERT_WIDTH,
-        "ssm.conv_kernel": synth.CONV, "ssm.inner_size": synth.VALUE_HEADS * synth.LINEAR_DIM,
-        "ssm.state_size": synth.LINEAR_DIM, "ssm.time_step_rank": synth.VALUE_HEADS, "ssm.group_count": synth.KEY_HEADS,
+        "ssm.conv_kernel": CONV, "ssm.inner_size": synth.VALUE_HEADS * LINEAR_DIM,
+        "ssm.state_size": LINEAR_DIM, "ssm.time_step_rank": synth.VALUE_HEADS, "ssm.group_count": KEY_HEADS,
         "full_attention_interval": 4, "rope.dimension_count": 64, "rope.freq_base": 1e7,
         "rope.dimension_sections": [11, 11, 10, 0],
     }  # fmt: skip

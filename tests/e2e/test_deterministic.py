@@ -28,11 +28,11 @@ def complete(server, prompt, **settings):
     return reply.json()["choices"][0]
 
 
-@pytest.mark.parametrize("name", ["qwen3.6-moe-fp8", "gpt-oss-mxfp4"])
+@pytest.mark.parametrize("name", ["qwen3.6-moe-fp8", "gpt-oss-mxfp4", "flash-next-fp8"])
 def test_batching_caching_drafting_and_placement_change_no_bit(tmp_path, name):
     torch.set_num_threads(1)
     model = checkpoints.build(name, tmp_path)[torch.float32]
-    if name.startswith("qwen"):
+    if not name.startswith("gpt-oss"):
         heads.store_within(tmp_path, heads.attach(model))
     seeded = random.Random(4)
     start = seeded.choices(range(checkpoints.VOCABULARY), k=150)

@@ -11,8 +11,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
-from test_architectures import ALLOWANCE, DEVICE, FLAGS, NEW_TOKENS, distances, echo, generate
+from test_architectures import NEW_TOKENS, distances, echo, generate
 
 import checkpoints
 import gguf_files
@@ -24,11 +23,13 @@ from checkpoints import (
     ALIGNED_HYBRID,
     AWKWARD,
     AWKWARD_EXPERTS,
+    AWKWARD_FLASH,
     AWKWARD_HYBRID,
     Case,
     multimodal,
     settings,
 )
+from device import ALLOWANCE, FLAGS
 from harness import ROOT, serve
 
 # fmt: off
@@ -58,8 +59,8 @@ CASES = {
     ),
     # Three value heads to each key head.
     "qwen3.5": (
-        Case(multimodal(settings("qwen3_5_text", AWKWARD_HYBRID, tie_word_embeddings=True, mtp_num_hidden_layers=1))),
-        "Qwen3_5ForConditionalGeneration", "--outtype bf16",
+        Case(multimodal(settings("qwen3_5_text", AWKWARD_HYBRID, tie_word_embeddings=True))),
+        "Qwen3_5ForConditionalGeneration", "--outtype bf16 --no-mtp",
     ),
     "qwen3.6": (
         Case(multimodal(
@@ -82,6 +83,14 @@ CASES = {
         ),
         "Qwen3_5MoeForConditionalGeneration", "--outtype auto --no-mtp",
     ),
+    "flash-next": (
+        Case(multimodal(settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[3]))),
+        "Qwen4ExpForConditionalGeneration", "--outtype bf16 --no-mtp",
+    ),
+    "flash-next-fp8": (
+        checkpoints.CASES["flash-next-fp8"], "Qwen4ExpForConditionalGeneration",
+        "--outtype auto --no-mtp --split-max-tensors 50",
+    ),
     "gpt-oss": (
         Case(
             settings(
@@ -96,16 +105,6 @@ CASES = {
 # fmt: on
 
 
-def add_draft_head(folder):
-    """Replaces the stand-ins for an MTP head with a whole one, which must be skipped."""
-    tensors = load_file(folder / "model.safetensors")
-    layer, norm = "model.language_model.layers.1.", tensors["model.language_model.norm.weight"]
-    head = {name.replace(layer, "mtp.layers.0."): tensor for name, tensor in tensors.items() if layer in name}
-    head |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    head["mtp.fc.weight"] = torch.ones(len(norm), 2 * len(norm))
-    checkpoints.write_weights(folder, {name: tensor.clone() for name, tensor in (tensors | head).items()})
-
-
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory, smollm2):
     """The folder that has a folder with each case's GGUF, and the reference models by case."""
@@ -115,17 +114,18 @@ def converted(tmp_path_factory, smollm2):
     for name, (case, architecture, flags) in CASES.items():
         references[name] = checkpoints.build(case, sources / name)
         config = sources / name / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]}))
+        # The converter marks Flash-Next's sparse layers only if transformers does not know the model, as at its release.
+        unknown = {"model_type": "unknown"} if name == "flash-next" else {}
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]} | unknown))
         (out / name).mkdir()
         jobs.append([sources / name, *flags.split(), "--outfile", out / name / "model.gguf"])
-    add_draft_head(sources / "qwen3.5")
     llama_cpp.convert(jobs)
     return out, references
 
 
 def assert_matches(path, references, allowance):
     prompt = random.Random(1).choices(range(checkpoints.VOCABULARY), k=135)
-    flags = ("--device", DEVICE, "--served-model-name", "tiny", "--num-tokens", 512, *FLAGS)
+    flags = ("--served-model-name", "tiny", "--num-tokens", 512, *FLAGS)
     with serve(*flags, model=path, expect="ok") as server:
         ids, decoded = generate(server, prompt)
         echoed = echo(server, ids)
@@ -142,6 +142,20 @@ def test_matches_transformers_on_the_source(converted, name):
     out, references = converted
     # Of a sharded set, this is the last shard.
     assert_matches(max((out / name).iterdir()), references[name], ALLOWANCE)
+
+
+def test_an_ngram_table_may_have_a_tensor_for_each_head(converted, tmp_path):
+    out, references = converted
+    source = out / "flash-next/model.gguf"
+    fields = gguf.GGUFReader(source).fields
+    starts, sizes = (fields[f"qwen4exp.ple.head_{key}"].contents() for key in ("offsets", "vocab_sizes"))
+
+    def split(name, rows):
+        if name != "per_layer_token_embd.weight":
+            return {name: rows}
+        return {f"ple_ngram_embd.{head}.weight": rows[start:][: sizes[head]] for head, start in enumerate(starts)}
+
+    assert_matches(gguf_files.rewritten(source, tmp_path / "split.gguf", split), references["flash-next"], ALLOWANCE)
 
 
 def random_matrix(kind, shape, size, seeded):

@@ -22,7 +22,10 @@ def complete(server, prompt, count):
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], usage["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize(("name", "cut"), [("qwen3.6-moe-fp8", 512), ("qwen3.5-text-only", 50), ("gpt-oss-mxfp4", 512)])
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [("qwen3.6-moe-fp8", 512), ("qwen3.5-text-only", 50), ("gpt-oss-mxfp4", 512), ("flash-next-fp8", 50)],
+)
 def test_a_conversation_pays_only_for_what_is_new_and_matches_a_cold_run(tmp_path, name, cut):
     torch.set_num_threads(1)
     references = checkpoints.build(name, tmp_path)

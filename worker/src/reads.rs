@@ -1,6 +1,6 @@
 //! What a decode step must read, and how fast this machine reads: the two halves of its speed limit.
 
-use spillway_backend::{Device, Matrix, Op, Program};
+use spillway_backend::{Attention, Device, Matrix, Op, Program};
 use spillway_kernels::DeviceSpec;
 use spillway_proto::{Bandwidths, Reads};
 
@@ -11,6 +11,10 @@ pub fn reads(program: &Program) -> Reads {
     for op in program.ops_of(false).filter(|op| !matches!(op, Op::Embed(_))) {
         reads.dense_bytes += op.dense_matrices().into_iter().map(bytes).sum::<u64>();
         match op {
+            // Beyond its budget, a longer context only gives the indexer more keys to score.
+            Op::Attention(Attention { indexer: Some(indexer), .. }) => {
+                reads.kv_bytes_per_token += (indexer.dim * size_of::<f32>() / indexer.group) as u64;
+            }
             Op::Attention(op) => reads.kv_bytes_per_token += (2 * op.kv_width() * size_of::<u16>()) as u64,
             Op::GatedDelta(op) => {
                 let values = op.value_width() * op.key_dim + op.channels() * op.taps.saturating_sub(1);

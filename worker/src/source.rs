@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Device, Error, Op, Program, Result};
+use spillway_backend::{Device, Error, Mix, Norm, Op, Program, Result};
 use spillway_checkpoint::Checkpoint;
 use spillway_models::Model;
 use spillway_proto::{ModelCard, SamplingDefaults};
@@ -102,7 +102,10 @@ impl Source {
     /// A file that was given its full size before it was downloaded has sound headers, and zeros where the rest would
     /// be. No trained norm is all zeros. This is apart from [`Self::read`], which also serves for headers alone.
     pub(crate) fn expect_filled(&self) -> Result<()> {
-        let empty = |op: &&Op| matches!(op, Op::Norm(norm) if norm.weight.iter().all(|&weight| weight == 0.0));
+        let empty = |op: &&Op| match op {
+            Op::Norm(Norm { weight, .. }) | Op::Mix(Mix { norm: weight, .. }) => weight.iter().all(|&it| it == 0.0),
+            _ => false,
+        };
         match self.program.ops.iter().filter(empty).count() {
             0 => Ok(()),
             count => Err(Error::unavailable(

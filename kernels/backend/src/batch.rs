@@ -17,6 +17,15 @@ pub enum Token {
     Lane(u32),
 }
 
+impl Token {
+    pub fn id(self, lanes: &[u32]) -> u32 {
+        match self {
+            Self::Id(id) => id,
+            Self::Lane(lane) => lanes[lane as usize],
+        }
+    }
+}
+
 /// A run of consecutive rows that belong to one request.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sequence {

@@ -51,6 +51,27 @@ impl Blob {
         }
     }
 
+    /// The parts end to end. Reading goes straight to them.
+    pub fn joined(parts: Vec<Self>) -> Self {
+        if let [only] = &parts[..] {
+            return only.clone();
+        }
+        let ends = Vec::from_iter(parts.iter().scan(0, |end, part| {
+            *end += part.len();
+            Some(*end)
+        }));
+        Self::derived(ends.last().map_or(0, |&end| end), 1, move |mut offset, mut out| {
+            while !out.is_empty() {
+                let index = ends.partition_point(|&end| end <= offset);
+                let left = ends[index] - offset;
+                let (front, rest) = out.split_at_mut(left.min(out.len()));
+                parts[index].read_at(parts[index].len() - left, front)?;
+                (offset, out) = (offset + front.len(), rest);
+            }
+            Ok(())
+        })
+    }
+
     pub fn len(&self) -> usize {
         self.range.len()
     }
@@ -163,13 +184,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn derived_bytes_read_the_same_from_any_offset() {
+    fn derived_and_joined_bytes_read_the_same_from_any_offset() {
         let blob = Blob::derived(4, 5, |first, out| {
             assert_eq!(out.len() % 5, 0);
             out.iter_mut().zip(5 * first as u8..).for_each(|(byte, value)| *byte = value);
             Ok(())
         });
-        let (part, wanted): (_, Vec<u8>) = (blob.slice(2..20).unwrap(), (2..20).collect());
+        let pieces = [2..9, 9..9, 9..10, 10..20].map(|range| blob.slice(range).unwrap());
+        let (part, wanted): (_, Vec<u8>) = (Blob::joined(pieces.into()), (2..20).collect());
         for (start, end) in (0..=18).flat_map(|end| (0..=end).map(move |start| (start, end))) {
             let mut found = vec![0; end - start];
             part.read_at(start, &mut found).unwrap();

@@ -131,6 +131,16 @@ impl Matrix {
         self.view_of(self.data.bytes())
     }
 
+    /// Writes the values of one row, and reads nothing else of the matrix.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) -> Result<()> {
+        let Self { format, cols, .. } = *self;
+        let mut data = vec![0; format.row_bytes(cols)];
+        self.data.read_at(row * data.len(), &mut data)?;
+        let scales = &self.scales[format.scale_count(row + 1, cols) - format.scale_count(1, cols)..];
+        MatrixView { format, rows: 1, cols, data: &data, scales }.decode_row(0, out);
+        Ok(())
+    }
+
     /// The matrix read from a copy of its bytes.
     pub fn view_of<'a>(&'a self, data: &'a [u8]) -> MatrixView<'a> {
         MatrixView { format: self.format, rows: self.rows, cols: self.cols, data, scales: &self.scales }

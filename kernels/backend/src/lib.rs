@@ -14,6 +14,7 @@ mod op;
 mod program;
 mod random;
 mod shaping;
+mod streams;
 
 pub use batch::{
     Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, Pick, Picked, SHORT_ROWS, Sampling, Sequence, Snapshot,
@@ -28,8 +29,10 @@ pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
 pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
 pub use op::{
-    Activation, Attention, Carry, Embed, Feed, GatedDelta, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert, Vector,
+    Activation, Attention, Carry, Embed, Feed, GatedDelta, Indexer, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert,
+    Vector,
 };
 pub use program::{Buf, Buffer, Precision, Program, Role};
 pub use random::bell;
 pub use shaping::{MAX_NUDGED, Nudge, Shaping};
+pub use streams::{Join, Mix, Ngram, NgramGate, StreamLinear};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Buf, KernelKey, Matrix};
+use crate::{Buf, Join, KernelKey, Matrix, Mix, Ngram, NgramGate, StreamLinear};
 
 /// A small weight, held in f32 whatever the checkpoint stores.
 pub type Vector = Arc<[f32]>;
@@ -18,6 +18,11 @@ pub enum Op {
     Moe(Moe),
     Sample(Sample),
     Carry(Carry),
+    Join(Join),
+    Mix(Mix),
+    StreamLinear(StreamLinear),
+    Ngram(Ngram),
+    NgramGate(NgramGate),
 }
 
 /// `out = scale · table[token]`. `out` is wide.
@@ -124,7 +129,33 @@ pub struct Attention {
     /// It belongs to a draft head, whose entry for position 0 means nothing, so no later token sees that. A step that
     /// is not drafting may only file its keys and values, and leave `out` undefined.
     pub drafts: bool,
+    /// Makes the op sparse. Such an op has no window and does not draft.
+    pub indexer: Option<Indexer>,
     pub out: Buf,
+}
+
+/// Chooses the tokens that all heads of an [`Attention`] see: those of the `budget` best complete groups, the earlier
+/// winning a tie, and those of the group that is not complete yet.
+///
+/// A row of the op's input ends with `heads` queries and one key. Queries are normalized and rotated as the op's own
+/// are. A group's key is the mean of its tokens', normalized, and rotated to its first position. It scores the sum over
+/// the queries of `max(query · key, 0)`. All of this is in f32, and keys lie in the op's part of the pages.
+#[derive(Debug, Clone)]
+pub struct Indexer {
+    pub heads: usize,
+    pub dim: usize,
+    /// Tokens in a group, which divides a page.
+    pub group: usize,
+    pub budget: usize,
+    pub query_norm: Vector,
+    pub key_norm: Vector,
+}
+
+impl Indexer {
+    /// The most tokens that one sees. Up to a sequence of this length, it sees them all.
+    pub fn reach(&self) -> usize {
+        (self.budget + 1) * self.group - 1
+    }
 }
 
 impl Attention {
@@ -143,8 +174,18 @@ impl Attention {
         self.kv_heads * self.head_dim
     }
 
-    pub fn input_width(&self) -> usize {
+    /// Where the indexer's queries start in a row of `input`.
+    pub fn index_start(&self) -> usize {
         self.query_width() + 2 * self.kv_width()
+    }
+
+    /// The width of the indexer's key, or 0.
+    pub fn index_dim(&self) -> usize {
+        self.indexer.as_ref().map_or(0, |indexer| indexer.dim)
+    }
+
+    pub fn input_width(&self) -> usize {
+        self.index_start() + self.indexer.as_ref().map_or(0, |indexer| (indexer.heads + 1) * indexer.dim)
     }
 }
 
@@ -164,6 +205,8 @@ pub struct GatedDelta {
     pub value_dim: usize,
     /// Value heads take the key heads in turn, as in GGUF files, instead of in runs.
     pub interleaved: bool,
+    /// The result is multiplied by `sigmoid(z)` instead of `silu(z)`.
+    pub sigmoid_gate: bool,
     pub taps: usize,
     /// `[channel][tap]`; the last tap weighs the current token.
     pub conv: Vector,
@@ -242,7 +285,7 @@ pub struct Carry {
 impl Op {
     /// Whether it keeps something in state slots.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::GatedDelta(_) | Self::Carry(_))
+        matches!(self, Self::GatedDelta(_) | Self::Carry(_) | Self::Ngram(_) | Self::NgramGate(_))
     }
 
     /// Names the kernel that runs this op.
@@ -252,11 +295,17 @@ impl Op {
             Self::Norm(_) => ("norm", vec![]),
             Self::Linear(op) => ("linear", op.weights.iter().collect()),
             Self::Feed(op) => ("feed", op.mlp.matrices().into()),
+            Self::Attention(op) if op.indexer.is_some() => ("sparse-attention", vec![]),
             Self::Attention(_) => ("attention", vec![]),
             Self::GatedDelta(_) => ("gated-delta", vec![]),
             Self::Moe(op) => ("experts", op.experts.iter().take(1).flat_map(Mlp::matrices).collect()),
             Self::Sample(op) => ("sample", vec![&op.head]),
             Self::Carry(_) => ("carry", vec![]),
+            Self::Join(_) => ("join", vec![]),
+            Self::Mix(op) => ("mix", vec![&op.down, &op.up]),
+            Self::StreamLinear(op) => ("stream-linear", vec![&op.weights]),
+            Self::Ngram(op) => ("ngram", vec![&op.table]),
+            Self::NgramGate(_) => ("ngram-gate", vec![]),
         };
         let mut formats: Vec<&str> = matrices.iter().map(|matrix| matrix.format.name()).collect();
         formats.sort_unstable();
@@ -264,7 +313,7 @@ impl Op {
         KernelKey { op, format: if formats.is_empty() { "f32".into() } else { formats.join("+") } }
     }
 
-    /// Every matrix but those of routed experts.
+    /// Every matrix but those of routed experts and an n-gram table.
     pub fn dense_matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Embed(op) => vec![&op.table],
@@ -276,7 +325,10 @@ impl Op {
                 shared.chain([&op.router]).collect()
             }
             Self::Sample(op) => vec![&op.head],
+            Self::Mix(op) => vec![&op.down, &op.up],
+            Self::StreamLinear(op) => vec![&op.weights],
             Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) | Self::Carry(_) => vec![],
+            Self::Join(_) | Self::Ngram(_) | Self::NgramGate(_) => vec![],
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A forward pass as data: buffers, and the ops that fill them in order.
 
-use crate::{Attention, Carry, GatedDelta, Mlp, Moe, Op, Result, ensure};
+use crate::{Attention, Carry, GatedDelta, Indexer, Mlp, Moe, Op, PAGE_TOKENS, Result, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,6 +115,11 @@ impl Program {
             Op::Attention(op) => self.check_attention(op),
             Op::GatedDelta(op) => self.check_gated_delta(op),
             Op::Moe(op) => self.check_moe(op),
+            Op::Join(op) => self.check_join(op),
+            Op::Mix(op) => self.check_mix(op),
+            Op::StreamLinear(op) => self.check_stream_linear(op),
+            Op::Ngram(op) => self.check_ngram(op),
+            Op::NgramGate(op) => self.check_ngram_gate(op),
             Op::Carry(Carry { input, width, out }) => {
                 ensure!(input != out, "a carry cannot write its input");
                 self.expect(*input, *width, Operand).or_else(|_| self.expect(*input, *width, Wide))?;
@@ -128,7 +133,7 @@ impl Program {
         }
     }
 
-    fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
+    pub(crate) fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
         let (found, wanted) = (self.buffers.get(buf.0), Buffer { width, precision });
         ensure!(width > 0 && found == Some(&wanted), "needs {wanted:?}, but buffer {} is {found:?}", buf.0);
         Ok(())
@@ -154,6 +159,13 @@ impl Program {
         ensure!(norms_fit, "query and key norms must have {head_dim} values");
         ensure!(op.window != Some(0), "a window cannot be empty");
         ensure!(op.sinks.iter().all(|sinks| sinks.len() == heads), "there must be a sink for each of {heads} heads");
+        if let Some(Indexer { heads, dim, group, budget, query_norm, key_norm }) = &op.indexer {
+            ensure!(op.window.is_none() && !op.drafts, "sparse attention has no window and does not draft");
+            ensure!(*heads > 0 && *budget > 0, "an indexer needs heads and a budget");
+            ensure!(PAGE_TOKENS.is_multiple_of(*group), "groups of {group} tokens do not divide a page");
+            let fits = *dim >= (2 * op.frequencies.len()).max(1) && [query_norm.len(), key_norm.len()] == [*dim; 2];
+            ensure!(fits, "the indexer's norms and rotated dimensions must fit its heads of {dim}");
+        }
         self.expect(op.input, op.input_width(), Precision::Wide)?;
         self.expect(op.out, heads * head_dim, Precision::Operand)
     }

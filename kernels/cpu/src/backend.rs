@@ -10,7 +10,8 @@ use spillway_backend::{
 use crate::memory::Zeroed;
 use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
-use crate::ops::{self, Step, attention, carry, delta, dense, moe, sample};
+use crate::ops::ngram::History;
+use crate::ops::{self, Step, attention, carry, delta, dense, moe, ngram, sample, streams};
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights;
@@ -30,6 +31,7 @@ pub struct CpuBackend {
     /// One for each op of their kind, in order.
     caches: Vec<KvCache>,
     states: Vec<DeltaState>,
+    histories: Vec<History>,
     carried: Zeroed<f32>,
     lanes: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
@@ -61,12 +63,12 @@ impl CpuBackend {
         let buffers = program.buffers.iter().map(|buffer| Zeroed::new(buffer.width.saturating_mul(layout.step_tokens)));
         let buffers = buffers.collect::<Result<_>>()?;
         let scratch = Zeroed::new(scratch_len(program, layout, threads))?;
-        let (mut caches, mut states) = (Vec::new(), Vec::new());
+        let (mut caches, mut states, mut histories) = (Vec::new(), Vec::new(), Vec::new());
         for op in &program.ops {
             match op {
                 Op::Attention(op) => caches.push(KvCache::new(op, layout.pages)?),
                 Op::GatedDelta(op) => states.push(DeltaState::new(op, layout.state_slots)?),
-                _ => {}
+                _ => histories.extend(History::new(op, layout.state_slots)?),
             }
         }
         let program = weights::load(program, &mut pool, progress)?;
@@ -85,6 +87,7 @@ impl CpuBackend {
             scratch,
             caches,
             states,
+            histories,
             lanes: vec![0; layout.sequences],
             finished: VecDeque::new(),
             profiling: false,
@@ -94,6 +97,8 @@ impl CpuBackend {
 
     fn run(&mut self, batch: &Batch) -> Result<Finished> {
         let (mut caches, mut states) = (self.caches.iter_mut(), self.states.iter_mut());
+        let mut histories = self.histories.iter_mut();
+        let mut history = || histories.next().expect("each n-gram op has a history");
         let mut rows = Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() };
         let (mut answers, mut nanoseconds) = (Vec::new(), Vec::new());
         let mut clock = self.profiling.then(Instant::now);
@@ -103,6 +108,7 @@ impl CpuBackend {
             match op {
                 Op::Attention(_) if !runs => _ = caches.next(),
                 Op::GatedDelta(_) if !runs => _ = states.next(),
+                Op::Ngram(_) | Op::NgramGate(_) if !runs => _ = history(),
                 _ if !runs => {}
                 Op::Embed(op) => dense::embed(op, step, &self.lanes, rows.of(op.out))?,
                 Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
@@ -120,6 +126,22 @@ impl CpuBackend {
                 Op::Carry(op) => {
                     let (slots, stride) = (&mut self.carried, self.program.carried());
                     rows.map(op.input, op.out, |input, out| carry::carry(op, batch, slots, stride, input, out));
+                }
+                Op::Join(op) => {
+                    let gates = op.gates.map(|gates| rows.of(gates).to_vec());
+                    rows.map(op.input, op.out, |input, out| streams::join(op, step, input, gates.as_deref(), out));
+                    rows.of(op.input).fill(0.0);
+                }
+                Op::Mix(op) => {
+                    let gates = rows.map(op.input, op.out, |input, out| streams::mix(op, step, input, out));
+                    op.gates.iter().for_each(|&(_, buf)| rows.of(buf).copy_from_slice(&gates));
+                }
+                Op::StreamLinear(op) => {
+                    rows.map(op.input, op.out, |input, out| streams::stream_linear(op, step, input, out))
+                }
+                Op::Ngram(op) => ngram::ngram(op, step, history(), &self.lanes, rows.of(op.out))?,
+                Op::NgramGate(op) => {
+                    rows.map(op.input, op.out, |input, out| ngram::ngram_gate(op, step, history(), input, out));
                 }
                 Op::Sample(op) => answers = sample::sample(op, step, rows.of(op.input)),
             }
@@ -161,10 +183,10 @@ impl Rows<'_> {
         &mut self.buffers[buf.0][..len]
     }
 
-    fn map(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32])) {
+    fn map<T>(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32]) -> T) -> T {
         let (input_len, out_len) = (self.len(input), self.len(out));
         let [input, out] = self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ");
-        kernel(&input[..input_len], &mut out[..out_len]);
+        kernel(&input[..input_len], &mut out[..out_len])
     }
 }
 

@@ -10,6 +10,7 @@ use crate::backend::{CpuBackend, scratch_len};
 use crate::cores::usable_cores;
 use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
+use crate::ops::ngram::History;
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights::Placement;
@@ -57,7 +58,7 @@ impl Device for CpuDevice {
             match op {
                 Op::Attention(op) => page += KvCache::page_bytes(op),
                 Op::GatedDelta(op) => slot += DeltaState::slot_bytes(op),
-                _ => {}
+                _ => slot += History::slot_bytes(op),
             }
         }
         let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();

@@ -62,6 +62,19 @@ pub fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     reduce(values, 0.0, term, |a, b| a + b)
 }
 
+/// For slices of one length.
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut ways = [0.0; WAYS];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<WAYS>(), b.as_chunks::<WAYS>());
+    for (a, b) in a.iter().zip(b) {
+        for way in 0..WAYS {
+            ways[way] += a[way] * b[way];
+        }
+    }
+    a_rest.iter().zip(b_rest).fold(sum_of(&ways, |way| way), |sum, (a, b)| sum + a * b)
+}
+
 /// The largest term, ignoring NaN.
 #[inline(always)]
 pub fn max_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {

@@ -103,5 +103,9 @@ fn matrices_mut(op: &mut Op) -> Vec<&mut Matrix> {
         }
         Op::Sample(op) => vec![&mut op.head],
         Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) | Op::Carry(_) => vec![],
+        Op::Mix(op) => vec![&mut op.down, &mut op.up],
+        Op::StreamLinear(op) => vec![&mut op.weights],
+        // A token reads a few rows of an n-gram table, so that stays in its file.
+        Op::Join(_) | Op::Ngram(_) | Op::NgramGate(_) => vec![],
     }
 }

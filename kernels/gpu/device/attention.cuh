@@ -4,6 +4,20 @@ DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 pag
     return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) + (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
 }
 
+// Sparse attention takes each row as the last token of a sequence that holds only the groups chosen for it.
+DEVICE Sequence alone_with_groups(const AttentionArgs& args, u32 index) {
+    Sequence sequence = {};
+    u32 position = args.rows[args.first_row + index].position, complete = (position + 1) / args.group;
+    sequence.first_row = args.first_row + index;
+    sequence.position = position - (complete - min(complete, args.budget)) * args.group;
+    return sequence;
+}
+// A key or a value of such a sequence. `group` is that of the arguments, as a constant where it is known.
+DEVICE const bf16* chosen_token(const AttentionArgs& args, u32 index, u32 token, u32 group, u32 kv_head, bool values) {
+    const bf16* first = (const bf16*)args.chosen[(u64)index * (args.budget + 1) + token / group];
+    return first + ((2 * kv_head + values) * PAGE_TOKENS + token % group) * args.head_dim;
+}
+
 // How many tokens one at this position sees, and the page of the earliest.
 DEVICE u32 seen_by(const AttentionArgs& args, u32 position) { return min(max(position + 1 - args.drafts, 1u), args.window); }
 DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) { return (position + 1 - seen_by(args, position)) / PAGE_TOKENS; }

@@ -1,6 +1,7 @@
 // Flash attention on tensor cores. Its rows are (token, head) pairs that share a key head.
 // Without SPLIT, a warp takes 16 rows of a sequence over all pages. With SPLIT, an entry is one token: blocks share
-// out its pages and warps the keys of a page, and attention_merge.cu joins what they find.
+// out its pages and warps the keys of a page, and attention_merge.cu joins what they find. With a GROUP, the
+// pages are made up of the groups of that many tokens that the indexer chose.
 #define F16_FRAGMENTS false
 #include "attention.cuh"
 #include "fragments.cuh"
@@ -9,10 +10,11 @@ constexpr int THREADS = 32 * WARPS, ROWS = SPLIT ? 16 : 16 * WARPS, KEYS = SPLIT
 constexpr int VECTORS = DIM / 8, STRIDE = 2 * DIM + 16;
 
 // Tokens past the end are zeroed: a page's old contents may hold NaN, which a weight of 0 would not hide.
-DEVICE void fetch_page(u8* to, const bf16* from, u32 tokens) {
+// `source(index)` is where the index-th vector of the page comes from.
+template <class Source> DEVICE void fetch_page(u8* to, Source source, u32 tokens) {
     UNROLL for (int index = threadIdx.x, i = 0; i < (PAGE_TOKENS * VECTORS + THREADS - 1) / THREADS; i++, index += THREADS)
         if (PAGE_TOKENS * VECTORS % THREADS == 0 || index < (int)PAGE_TOKENS * VECTORS)
-            copy_async(to + index / VECTORS * STRIDE + index % VECTORS * 16, from + 8 * index, (u32)index / VECTORS < tokens);
+            copy_async(to + index / VECTORS * STRIDE + index % VECTORS * 16, source(index), (u32)index / VECTORS < tokens);
 }
 
 // Joins the warps' results through shared memory into this split's record.
@@ -44,7 +46,7 @@ DEVICE void write_partials(const AttentionArgs& args, float* shared, u32 group, 
 KERNEL(THREADS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     u8 *queries = shared, *keys = queries + ROWS * STRIDE, *values = keys + PAGE_TOKENS * STRIDE;
-    Sequence sequence = args.sequences[blockIdx.z];
+    Sequence sequence = GROUP ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
     u32 kv_head = blockIdx.y, group = args.heads / args.kv_heads, rows = SPLIT ? group : sequence.rows * group;
     // Later rows see more pages, so they start first.
     u32 first_row = SPLIT ? 0 : (gridDim.x - 1 - blockIdx.x) * ROWS;
@@ -53,12 +55,22 @@ KERNEL(THREADS, 1, AttentionArgs) {
     u32 page_step = SPLIT ? gridDim.x : 1;
     if (first_row >= rows || page * PAGE_TOKENS >= length) return await_previous();
     auto fetch = [&](u32 wanted, bool of_values) {
-        if (wanted * PAGE_TOKENS < length)
-            fetch_page(of_values ? values : keys, cached(args, sequence, wanted, kv_head, of_values), length - wanted * PAGE_TOKENS);
+        u32 start = wanted * PAGE_TOKENS;
+        if (start < length) {
+#if GROUP
+            auto source = [&](u32 index) {
+                u32 token = min(start + index / VECTORS, length - 1);
+                return chosen_token(args, blockIdx.z, token, GROUP, kv_head, of_values) + index % VECTORS * 8;
+            };
+#else
+            auto source = [from = cached(args, sequence, wanted, kv_head, of_values)](int index) { return from + 8 * index; };
+#endif
+            fetch_page(of_values ? values : keys, source, length - start);
+        }
         commit_copies();
     };
     // Only the pages of this step's tokens are still being written.
-    bool early = SPLIT && (page + 1) * PAGE_TOKENS < length - sequence.offset;
+    bool early = SPLIT && !GROUP && (page + 1) * PAGE_TOKENS < length - sequence.offset;
     if (early) fetch(page, false), fetch(page, true);
     begin();
     for (u32 index = threadIdx.x; index < ROWS * VECTORS; index += THREADS) {

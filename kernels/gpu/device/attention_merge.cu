@@ -6,7 +6,7 @@ constexpr int MOST_WARPS = 16;
 KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
     __shared__ float sums[MOST_WARPS][32], tops[MOST_WARPS], totals[MOST_WARPS];
     u32 warps = blockDim.x / 32;
-    Sequence sequence = args.sequences[blockIdx.z];
+    Sequence sequence = args.chosen ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
     u32 head = blockIdx.y, dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
     u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
     float gate = output_gate(args, sequence.first_row, head, dim);

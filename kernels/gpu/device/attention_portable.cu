@@ -4,13 +4,20 @@
 KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ float weights[PAGE_TOKENS];
+    __shared__ const bf16* values[PAGE_TOKENS];
     begin();
     u32 head = blockIdx.y, dims = args.head_dim, kv_head = head / (args.heads / args.kv_heads);
     float *query = (float*)shared, *result = query + dims;
-    Row row = args.rows[blockIdx.x];
+    u32 own = args.first_row + blockIdx.x;
+    Row row = args.rows[own];
     Sequence sequence = args.sequences[row.sequence];
+    if (args.chosen) row.position = alone_with_groups(args, blockIdx.x).position;
+    auto token_at = [&](u32 page, u32 token, bool values) -> const bf16* {
+        if (args.chosen) return chosen_token(args, blockIdx.x, page * PAGE_TOKENS + token, args.group, kv_head, values);
+        return cached(args, sequence, page, kv_head, values) + token * dims;
+    };
     for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
-        query[dim] = bf16_value(args.queries[head_index(args, blockIdx.x, head) + dim]) * args.scale;
+        query[dim] = bf16_value(args.queries[head_index(args, own, head) + dim]) * args.scale;
         result[dim] = 0;
     }
     __syncthreads();
@@ -20,22 +27,22 @@ KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
         u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
         if (row.position - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position)) {
-            const bf16* key = cached(args, sequence, page, kv_head, false) + threadIdx.x * dims;
+            const bf16* key = token_at(page, threadIdx.x, false);
             score = 0;
             for (u32 dim = 0; dim < dims; dim++) score += query[dim] * bf16_value(key[dim]);
         }
         float raised = fmaxf(largest, block_max(score)), shrink = exp2f(largest - raised);
         largest = raised;
         weights[threadIdx.x] = exp2f(score - largest);
+        if (threadIdx.x < tokens) values[threadIdx.x] = token_at(page, threadIdx.x, true);
         total = total * shrink + block_sum(weights[threadIdx.x]);
-        const bf16* values = cached(args, sequence, page, kv_head, true);
         for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
             float sum = result[dim] * shrink;
-            for (u32 token = 0; token < tokens; token++) sum += weights[token] * bf16_value(values[token * dims + dim]);
+            for (u32 token = 0; token < tokens; token++) sum += weights[token] * bf16_value(values[token][dim]);
             result[dim] = sum;
         }
     }
     total = with_sink(args, head, largest, total);
     for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS)
-        args.out[head_index(args, blockIdx.x, head) + dim] = to_bf16(result[dim] / total * output_gate(args, blockIdx.x, head, dim));
+        args.out[head_index(args, own, head) + dim] = to_bf16(result[dim] / total * output_gate(args, own, head, dim));
 }

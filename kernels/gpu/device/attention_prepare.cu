@@ -1,5 +1,6 @@
 // Normalizes and rotates queries and keys, and files keys and values in the cache. A warp for each head of a token.
 #include "attention.cuh"
+#include "rotary.cuh"
 
 KERNEL(128, 1, AttentionArgs) {
     u32 head = blockIdx.y * 4 + WARP, dims = args.head_dim;
@@ -13,25 +14,6 @@ KERNEL(128, 1, AttentionArgs) {
                                (head - args.heads) % args.kv_heads, value) + row.position % PAGE_TOKENS * dims;
     const float* weight = value ? nullptr : query ? args.query_norm : args.key_norm;
     begin();
-
-    float factor = 1;
-    if (weight) {
-        float squares = 0;
-        _Pragma("unroll 8") for (u32 dim = LANE; dim < dims; dim += 32) squares += in[dim] * in[dim];
-        factor = rsqrtf(warp_sum(squares) / dims + args.eps);
-    }
-    auto normalized = [&](u32 dim) { return weight ? in[dim] * factor * weight[dim] : in[dim]; };
-    u32 pairs = value ? 0 : args.rotated_pairs;
-    for (u32 dim = LANE; dim < pairs; dim += 32) {
-        float sine, cosine, a = normalized(dim) * args.rotary_scale, b = normalized(dim + pairs) * args.rotary_scale;
-        sincosf(row.position * args.frequencies[dim], &sine, &cosine);
-        out[dim] = to_bf16(a * cosine - b * sine);
-        out[dim + pairs] = to_bf16(b * cosine + a * sine);
-    }
-    for (u32 first = 2 * pairs + LANE; first < dims; first += 8 * 32) {
-        float held[8];
-        UNROLL for (int i = 0; i < 8; i++) held[i] = normalized(min(first + 32 * i, dims - 1));
-        UNROLL for (int i = 0; i < 8; i++)
-            if (first + 32 * i < dims) out[first + 32 * i] = to_bf16(held[i]);
-    }
+    rotate_head(args, dims, weight, value ? 0 : args.rotated_pairs, row.position, [&](u32 dim) { return in[dim]; },
+                [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
 }

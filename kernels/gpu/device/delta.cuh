@@ -64,6 +64,7 @@ DEVICE float log_decay_of(const DeltaArgs& args, const float* row, u32 head) {
 DEVICE float key_factor(float squares) { return rsqrtf(squares + 1e-6f); }
 DEVICE float query_factor(const DeltaArgs& args, float squares) { return key_factor(squares) * rsqrtf((float)args.key_dim); }
 DEVICE float output_factor(const DeltaArgs& args, float squares) { return rsqrtf(squares / args.value_dim + args.eps); }
+DEVICE float output_gate(const DeltaArgs& args, float z) { return sigmoid(z) * (args.sigmoid_gate ? 1.0f : z); }
 DEVICE bf16* output_of(const DeltaArgs& args, const Sequence& sequence, u32 token, u32 head) {
     return args.out + ((u64)(sequence.first_row + token) * args.value_heads + head) * args.value_dim;
 }

@@ -19,6 +19,6 @@ KERNEL(256, 1, DeltaArgs) {
         UNROLL for (int i = 0; i < VALUE_DIM / 32; i++) squares += result[t][i] * result[t][i];
         float factor = output_factor(args, warp_sum(squares));
         UNROLL for (int i = 0; i < VALUE_DIM / 32; i++)
-            output_of(args, sequence, first + t, head)[32 * i + LANE] = to_bf16(result[t][i] * factor * args.norm[32 * i + LANE] * silu(z[t][i]));
+            output_of(args, sequence, first + t, head)[32 * i + LANE] = to_bf16(result[t][i] * factor * args.norm[32 * i + LANE] * output_gate(args, z[t][i]));
     }
 }

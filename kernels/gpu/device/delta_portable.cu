@@ -37,6 +37,6 @@ KERNEL(128, 1, DeltaArgs) {
         }
         float factor = output_factor(args, block_sum(squares));
         for (u32 j = threadIdx.x; j < values; j += blockDim.x)
-            output_of(args, sequence, token, head)[j] = to_bf16(result[j] * factor * args.norm[j] * silu(z_of(args, row, head)[j]));
+            output_of(args, sequence, token, head)[j] = to_bf16(result[j] * factor * args.norm[j] * output_gate(args, z_of(args, row, head)[j]));
     }
 }

@@ -63,7 +63,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
             float squares = 0;
             UNROLL for (int i = 0; i < VALUE_DIM; i += 32) squares += result[i + LANE] * result[i + LANE];
             float factor = output_factor(args, warp_sum(squares));
-            output_of(args, sequence, token, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * silu(z));
+            output_of(args, sequence, token, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * output_gate(args, z));
         }
 
         UNROLL for (int c = 0; c < COLUMNS; c++)

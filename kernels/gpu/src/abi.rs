@@ -177,6 +177,9 @@ shared_structs! {
         sinks: Ptr<f32>,
         queries: Ptr<Bf16>,
         partials: Ptr<f32>,
+        /// If set, the op is sparse, and a launch takes the rows from `first_row` on. For each, these are the addresses
+        /// of the first key of up to `budget` + 1 groups of `group` tokens.
+        chosen: Ptr<u64>,
         out: Ptr<Bf16>,
         page_offset: u64,
         input_width: u32,
@@ -189,10 +192,94 @@ shared_structs! {
         /// At most 2³¹, which stands for none.
         window: u32,
         drafts: u32,
+        first_row: u32,
+        group: u32,
+        budget: u32,
         eps: f32,
         rotary_scale: f32,
         /// Includes log₂ e.
         scale: f32,
+    }
+
+    IndexArgs {
+        attention: AttentionArgs,
+        query_norm: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        queries: Ptr<f32>,
+        /// `most_groups` for each of the launch's `count` rows.
+        scores: Ptr<f32>,
+        page_offset: u64,
+        heads: u32,
+        dim: u32,
+        most_groups: u32,
+        count: u32,
+    }
+
+    StreamArgs {
+        streams: Ptr<f32>,
+        /// If set, it joins the streams: by `gates`, or in their place if that is null.
+        result: Ptr<f32>,
+        gates: Ptr<f32>,
+        norm: Ptr<f32>,
+        normed: Ptr<Bf16>,
+        width: u32,
+        eps: f32,
+    }
+
+    MixArgs {
+        from: StreamArgs,
+        down: Ptr<u8>,
+        down_scales: Ptr<f32>,
+        up: Ptr<u8>,
+        up_scales: Ptr<f32>,
+        /// The gates' weights; null, like `gates`, if there are none.
+        inject: Ptr<f32>,
+        /// The first product and the gates' products, whole or by slice.
+        records: Ptr<f32>,
+        low: Ptr<Bf16>,
+        logits: Ptr<Bf16>,
+        gates: Ptr<f32>,
+        out: Ptr<Bf16>,
+        tokens: u32,
+        rank: u32,
+        /// Columns in a slice.
+        slice: u32,
+    }
+
+    NgramHead { first: u32, rows: u32 }
+
+    NgramArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        lanes: Ptr<u32>,
+        multipliers: Ptr<u64>,
+        heads: Ptr<NgramHead>,
+        hashes: Ptr<u64>,
+        table: Ptr<u8>,
+        scales: Ptr<f32>,
+        out: Ptr<Bf16>,
+        state_offset: u64,
+        tokens: u32,
+        depth: u32,
+        boundary: u32,
+        width: u32,
+    }
+
+    NgramGateArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        input: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        query_norm: Ptr<f32>,
+        conv_norm: Ptr<f32>,
+        conv: Ptr<f32>,
+        normed: Ptr<f32>,
+        streams: Ptr<f32>,
+        state_offset: u64,
+        width: u32,
+        channels: u32,
+        dilation: u32,
+        eps: f32,
     }
 
     DeltaArgs {
@@ -213,6 +300,7 @@ shared_structs! {
         value_dim: u32,
         taps: u32,
         interleaved: u32,
+        sigmoid_gate: u32,
         eps: f32,
     }
 

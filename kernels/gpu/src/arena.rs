@@ -23,9 +23,10 @@ pub enum Region {
     Slots,
     HostBuffers,
     HostEmbedding,
+    HostNgrams,
 }
 
-const REGIONS: [(Region, Place, &str); 10] = [
+const REGIONS: [(Region, Place, &str); 11] = [
     (Region::Weights, Place::Device, "dense weights"),
     (Region::Tables, Place::Device, "tables"),
     (Region::Activations, Place::Device, "activations"),
@@ -36,6 +37,7 @@ const REGIONS: [(Region, Place, &str); 10] = [
     (Region::Slots, Place::Device, "experts"),
     (Region::HostBuffers, Place::Host, "transfer buffers"),
     (Region::HostEmbedding, Place::Host, "embedding"),
+    (Region::HostNgrams, Place::Host, "n-gram table"),
 ];
 
 #[derive(Debug, Clone, Copy, Default)]

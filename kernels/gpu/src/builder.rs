@@ -5,7 +5,7 @@ use spillway_backend::{Blob, Buf, Format, Layout, Matrix, Precision, Program, Ve
 use crate::arena::{Arena, Region, aligned};
 use crate::driver::Target;
 use crate::queue::Kernel;
-use crate::shared::Ptr;
+use crate::shared::{Ptr, Shared, to_bytes};
 use crate::source::Spec;
 
 /// Bytes for an address.
@@ -108,6 +108,10 @@ impl<'a> Builder<'a> {
         self.weights(vec![Content::Floats(values.clone())]).cast()
     }
 
+    pub fn constants<T: Shared>(&mut self, values: &[T]) -> Ptr<T> {
+        self.weights(vec![Content::Blob(to_bytes(values).into())]).cast()
+    }
+
     /// Places weights one after another, with no gap.
     fn weights(&mut self, parts: Vec<Content>) -> Ptr<u8> {
         let start = self.arena.take(Region::Weights, parts.iter().map(Content::len).sum());
@@ -135,7 +139,12 @@ impl<'a> Builder<'a> {
     }
 
     pub fn matrix_on_host(&mut self, matrix: &Matrix) -> Placed {
-        let data = self.arena.take(Region::HostEmbedding, matrix.data.len());
+        self.matrix_in(Region::HostEmbedding, matrix)
+    }
+
+    /// Places a matrix in a region of pinned host memory.
+    pub fn matrix_in(&mut self, region: Region, matrix: &Matrix) -> Placed {
+        let data = self.arena.take(region, matrix.data.len());
         self.host_copies.push((data, matrix.data.clone()));
         Placed {
             format: matrix.format,

@@ -51,6 +51,8 @@ pub struct Step {
     pub singles: usize,
     pub runs: usize,
     pub longest: usize,
+    /// The most tokens that a sequence has after the step.
+    pub furthest: usize,
     pub picks: usize,
     pub costs: Ptr<Costs>,
     pub row_table: Ptr<Row>,
@@ -176,6 +178,7 @@ impl Step {
             drafting: batch.drafting,
             host_plans: experts.host_plans,
             longest: lengths().max().unwrap_or(0),
+            furthest: batch.sequences.iter().map(|sequence| sequence.position + sequence.rows).max().unwrap_or(0),
             picks: batch.picks.len(),
             costs: tables.append(&[experts.costs()])?,
             row_table: tables.append(&rows)?,

@@ -9,13 +9,13 @@ use spillway_backend::{
     Activation, Attention, Carry, Embed, Feed, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample,
 };
 
-use super::models;
 use super::ops::UNSET;
+use super::{models, streams};
 use crate::noise::Noise;
 use crate::probe::{Effort, alone};
 
-const USUAL: Effort = Effort { distinct_rows: 37, long: 0, poison: false, brief: false };
-const BRIEF: Effort = Effort { distinct_rows: 13, brief: true, ..USUAL };
+pub const USUAL: Effort = Effort { distinct_rows: 37, long: 0, poison: false, brief: false, few: false };
+pub const BRIEF: Effort = Effort { distinct_rows: 13, brief: true, ..USUAL };
 
 /// With a limit that a good share of the values pass.
 const CLAMPED: Activation = Activation::Clamped { alpha: 1.702, limit: 1.1 };
@@ -26,17 +26,17 @@ pub struct Case {
     pub effort: Effort,
 }
 
-struct Table {
+pub struct Table {
     cases: Vec<Case>,
-    effort: Effort,
+    pub effort: Effort,
 }
 
 impl Table {
-    fn add(&mut self, name: &'static str, op: Op) {
+    pub fn add(&mut self, name: &'static str, op: Op) {
         self.add_program(name, alone(op));
     }
 
-    fn add_program(&mut self, name: &'static str, program: Program) {
+    pub fn add_program(&mut self, name: &'static str, program: Program) {
         self.cases.push(Case { name, program: Arc::new(program), effort: self.effort });
     }
 }
@@ -80,6 +80,7 @@ pub fn quick() -> Vec<Case> {
         table.add_program("hybrid", models::hybrid(format));
     }
     table.add_program("dense", models::dense(F32));
+    streams::quick(&mut table, noise);
     table.cases
 }
 
@@ -254,5 +255,6 @@ pub fn full() -> Vec<Case> {
     }
     let moe = noise.moe(Mxfp4, [2880, 2880, 4, 32], None);
     table.add("gpt-oss", Op::Moe(noise.biased_moe(moe, CLAMPED)));
+    streams::full(&mut table, noise);
     table.cases
 }

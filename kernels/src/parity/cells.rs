@@ -9,7 +9,7 @@ use super::cases::Case;
 use crate::selection::kernel_name;
 
 /// The operations that read matrices.
-const OPS: [&str; 5] = ["embed", "linear", "feed", "experts", "sample"];
+const OPS: [&str; 8] = ["embed", "linear", "feed", "experts", "sample", "mix", "stream-linear", "ngram"];
 
 /// The formats for which portable kernels are enough.
 const RARE: [Format; 10] = [Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1M, Iq1S, Tq1_0, Tq2_0, Tq3_1S];

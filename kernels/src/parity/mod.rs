@@ -4,6 +4,7 @@ mod cases;
 mod cells;
 pub(crate) mod models;
 mod ops;
+mod streams;
 #[cfg(test)]
 mod tests;
 

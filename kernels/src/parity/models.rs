@@ -3,12 +3,14 @@
 use half::bf16;
 use spillway_backend::Precision::{Operand, Wide};
 use spillway_backend::{
-    Attention, Buf, Embed, Feed, Format, GatedDelta, Linear, Matrix, Mlp, Moe, Norm, Op, Program, Sample, SharedExpert,
+    Attention, Buf, Embed, Feed, Format, GatedDelta, Join, Linear, Matrix, Mix, Mlp, Moe, Ngram, NgramGate, Norm, Op,
+    Program, Sample, SharedExpert,
 };
 
 use crate::noise::Noise;
 
 const IDS: usize = 160;
+const STREAMS: usize = 4;
 /// Routers read only this many leading dimensions, which the embedding sets far apart and no layer writes. Rounding
 /// thus never changes a token's experts, and every row can be held to the tolerance.
 const EXPERTS: usize = 8;
@@ -34,6 +36,19 @@ pub fn dense(format: Format) -> Program {
     model.finish()
 }
 
+/// Hyper-connections around sparse attention and a feed-forward block, with an n-gram embedding between them. The
+/// indexer keeps every group, as rounding before it could change its choice.
+pub fn streams(format: Format) -> Program {
+    let mut model = Model::new(128, format);
+    let (streams, gates) = (model.program.buffer(STREAMS * model.hidden, Wide), model.program.buffer(STREAMS, Wide));
+    model.streams = Some((streams, gates));
+    let op = model.noise.sparse([2, 1, 64, 16], [2, 32, 4, 64]);
+    model.mixer(&[(format, op.input_width())], 128, |input, out| Op::Attention(Attention { input, out, ..op }));
+    model.ngram(streams);
+    model.feed(128);
+    model.finish()
+}
+
 struct Model {
     program: Program,
     noise: Noise,
@@ -41,6 +56,8 @@ struct Model {
     hidden: usize,
     residual: Buf,
     normed: Buf,
+    /// With hyper-connections, the streams and their gates. Blocks then leave their results in `residual`.
+    streams: Option<(Buf, Buf)>,
 }
 
 impl Model {
@@ -53,10 +70,51 @@ impl Model {
             values.extend(noise.vector(hidden - EXPERTS, 0.0, 0.7).iter());
         }
         program.ops.push(Op::Embed(Embed { table: bf16_matrix(IDS, hidden, values), scale: 1.5, out: residual }));
-        Self { program, noise, format, hidden, residual, normed }
+        Self { program, noise, format, hidden, residual, normed, streams: None }
+    }
+
+    /// Has the last block's result join the streams, unless it has.
+    fn join(&mut self) {
+        let (Some((out, gates)), Some(last)) = (self.streams, self.program.ops.last()) else { return };
+        if !matches!(last, Op::NgramGate(_)) {
+            let gates = (!matches!(last, Op::Embed(_))).then_some(gates);
+            self.program.ops.push(Op::Join(Join {
+                input: self.residual,
+                width: self.hidden,
+                streams: STREAMS,
+                gates,
+                out,
+            }));
+        }
+    }
+
+    fn ngram(&mut self, streams: Buf) {
+        self.join();
+        let (lookup, gate) =
+            (self.noise.ngram(self.format, [3, 2, 32]), self.noise.ngram_gate([STREAMS, self.hidden, 4, 3]));
+        let rows = gate.channels() + self.hidden;
+        let (found, wide) = (self.program.buffer(lookup.width(), Operand), self.program.buffer(rows, Wide));
+        let linear = Linear {
+            input: found,
+            out: wide,
+            ..self.noise.linear(&[(self.format, rows)], lookup.width(), false, None)
+        };
+        self.program.ops.extend([
+            Op::Ngram(Ngram { out: found, ..lookup }),
+            Op::Linear(linear),
+            Op::NgramGate(NgramGate { input: wide, out: streams, ..gate }),
+        ]);
     }
 
     fn norm(&mut self) -> Buf {
+        if let Some((input, to)) = self.streams {
+            self.join();
+            let op = self.noise.mix([self.format; 2], [STREAMS, self.hidden, 64], true);
+            let (norm, gates) =
+                (self.noise.vector(op.norm.len(), 2.0, 0.4), op.gates.map(|(weights, _)| (weights, to)));
+            self.program.ops.push(Op::Mix(Mix { input, norm, gates, out: self.normed, ..op }));
+            return self.normed;
+        }
         let weight = [&[1.0; EXPERTS][..], &self.noise.vector(self.hidden - EXPERTS, 1.0, 0.2)].concat().into();
         self.program.ops.push(Op::Norm(Norm { input: self.residual, weight, eps: 1e-6, out: self.normed }));
         self.normed

@@ -78,6 +78,7 @@ impl Noise {
             window: None,
             sinks: None,
             drafts: false,
+            indexer: None,
             out: UNSET,
         }
     }
@@ -101,6 +102,7 @@ impl Noise {
             key_dim,
             value_dim,
             interleaved: false,
+            sigmoid_gate: false,
             taps,
             conv: self.vector(channels * taps, 0.0, 0.6),
             // Heads that remember hundreds of tokens, a few, and hardly one.

@@ -4,40 +4,50 @@ use std::sync::Arc;
 
 use half::bf16;
 use spillway_backend::{
-    Backend, Batch, Buf, MAX_TOP_LOGPROBS, Moe, Nudge, Op, PAGE_TOKENS, Pick, Precision, Program, Result, Sample,
-    Sampling, Sequence, Shaping, Token,
+    Attention, Backend, Batch, Buf, Embed, MAX_TOP_LOGPROBS, Mix, Moe, Ngram, Nudge, Op, PAGE_TOKENS, Pick, Precision,
+    Program, Result, Sample, Sampling, Sequence, Shaping, StreamLinear, Token,
 };
 
 use super::Step;
 use super::script::STREAMS;
 use crate::noise::Noise;
-use crate::reference::{Logits, project};
+use crate::reference::{Logits, project, rank};
 
 /// What a program takes from its caller and leaves behind.
-#[derive(Clone, Copy)]
 pub struct Ports {
-    pub input: Option<Buf>,
-    pub output: Option<Buf>,
-    /// The output is added to, not replaced.
-    pub adds: bool,
+    pub inputs: Vec<Buf>,
+    /// Each with whether it is added to, not replaced.
+    pub outputs: Vec<(Buf, bool)>,
 }
 
 impl Ports {
     /// For a program of one op, or one from `Embed` to `Sample`.
     pub fn of(program: &Program) -> Self {
-        let (input, output, adds) = match &program.ops[..] {
-            [Op::Embed(op)] => (None, Some(op.out), false),
-            [Op::Norm(op)] => (Some(op.input), Some(op.out), false),
-            [Op::Linear(op)] => (Some(op.input), Some(op.out), op.add.is_some()),
-            [Op::Feed(op)] => (Some(op.input), Some(op.out), true),
-            [Op::Attention(op)] => (Some(op.input), Some(op.out), false),
-            [Op::GatedDelta(op)] => (Some(op.input), Some(op.out), false),
-            [Op::Moe(op)] => (Some(op.input), Some(op.out), true),
-            [Op::Carry(op)] => (Some(op.input), Some(op.out), false),
-            [Op::Sample(op)] => (Some(op.input), None, false),
-            _ => (None, None, false),
-        };
-        Self { input, output, adds }
+        let plain = |input, out, adds| Self { inputs: vec![input], outputs: vec![(out, adds)] };
+        match &program.ops[..] {
+            [Op::Embed(Embed { out, .. }) | Op::Ngram(Ngram { out, .. })] => {
+                Self { inputs: vec![], outputs: vec![(*out, false)] }
+            }
+            [Op::Norm(op)] => plain(op.input, op.out, false),
+            [Op::Linear(op)] => plain(op.input, op.out, op.add.is_some()),
+            [Op::Feed(op)] => plain(op.input, op.out, true),
+            [Op::Attention(op)] => plain(op.input, op.out, false),
+            [Op::GatedDelta(op)] => plain(op.input, op.out, false),
+            [Op::Moe(op)] => plain(op.input, op.out, true),
+            [Op::Carry(op)] => plain(op.input, op.out, false),
+            [Op::StreamLinear(op)] => plain(op.input, op.out, true),
+            [Op::NgramGate(op)] => plain(op.input, op.out, true),
+            [Op::Join(op)] => Self {
+                inputs: [op.input].into_iter().chain(op.gates).collect(),
+                outputs: vec![(op.out, op.gates.is_some()), (op.input, false)],
+            },
+            [Op::Mix(op)] => {
+                let outputs = [op.out].into_iter().chain(op.gates.as_ref().map(|&(_, gates)| gates));
+                Self { inputs: vec![op.input], outputs: outputs.map(|buf| (buf, false)).collect() }
+            }
+            [Op::Sample(op)] => Self { inputs: vec![op.input], outputs: vec![] },
+            _ => Self { inputs: vec![], outputs: vec![] },
+        }
     }
 }
 
@@ -45,6 +55,8 @@ pub struct Author<'a> {
     pub program: &'a Program,
     pub reference: Box<dyn Backend>,
     pub noise: Noise,
+    /// For a lone sparse attention op, room for the keys of its indexer.
+    pub index_keys: Vec<f32>,
 }
 
 impl<'a> Author<'a> {
@@ -70,10 +82,11 @@ impl<'a> Author<'a> {
             let rows: Vec<usize> = (dealt..dealt + batch.tokens.len()).map(|row| row % distinct).collect();
             // No row of a step gets what it had in the step before.
             dealt += 1 + self.noise.below(distinct - 1);
-            let gather = |values: &[f32]| {
+            let deal_rows = |values: &Vec<f32>| {
                 let width = values.len() / distinct;
                 rows.iter().map(|row| &values[row * width..][..width]).collect::<Vec<_>>().concat()
             };
+            let gather = |buffers: &[Vec<f32>]| buffers.iter().map(deal_rows).collect();
             let logits = batch.picks.iter().map(|pick| pool.logits[rows[pick.row]].clone()).collect();
             Step { input: gather(&pool.input), before: gather(&pool.before), after: gather(&pool.after), logits, batch }
         };
@@ -82,14 +95,15 @@ impl<'a> Author<'a> {
 
     fn step(&mut self, batch: Batch) -> Result<Step> {
         let (ports, rows) = (Ports::of(self.program), batch.tokens.len());
-        let input = ports.input.map_or(Vec::new(), |buf| (0..rows).flat_map(|_| self.input_row(buf)).collect());
-        let before = ports.output.map_or(Vec::new(), |buf| (0..rows).flat_map(|_| self.row(buf, 1.0)).collect());
+        let mut input: Vec<Vec<f32>> =
+            ports.inputs.iter().map(|&buf| (0..rows).flat_map(|_| self.input_row(buf)).collect()).collect();
+        input.iter_mut().for_each(|input| self.settle_close_calls(&batch, input));
+        let before =
+            ports.outputs.iter().map(|&(buf, _)| (0..rows).flat_map(|_| self.row(buf, 1.0)).collect()).collect();
         let mut step = Step { batch, input, before, after: Vec::new(), logits: Vec::new() };
-        step.launch(ports, &mut *self.reference)?;
+        step.launch(&ports, &mut *self.reference)?;
         self.reference.collect()?;
-        if let Some(buf) = ports.output {
-            step.after = self.reference.read(buf, rows)?;
-        }
+        step.after = step.read(&ports, &mut *self.reference)?;
         if let Some(op) = self.sample() {
             let hidden = self.reference.read(op.input, rows)?;
             let inputs: Vec<_> =
@@ -97,6 +111,28 @@ impl<'a> Author<'a> {
             step.logits = Logits::of(op, &inputs).into_iter().map(Arc::new).collect();
         }
         Ok(step)
+    }
+
+    /// Draws an indexer's queries again where the last group kept hardly leads the first one left out, since f32 could
+    /// then choose either. A tie at 0 is exact.
+    fn settle_close_calls(&mut self, batch: &Batch, input: &mut [f32]) {
+        let [Op::Attention(op @ Attention { indexer: Some(indexer), .. })] = &self.program.ops[..] else { return };
+        for _ in 0..4 {
+            let rows: Vec<&[f32]> = input.chunks(op.input_width()).collect();
+            let (rankings, mut settled) = (rank(op, indexer, batch, &rows, &mut self.index_keys), true);
+            for (row, ranking) in input.chunks_mut(op.input_width()).zip(rankings) {
+                let Some(&[(_, kept), (_, dropped)]) = ranking.get(indexer.budget - 1..=indexer.budget) else {
+                    continue;
+                };
+                if kept > 0.0 && kept - dropped < 2e-6 * ranking[0].1 {
+                    row[op.index_start()..][..indexer.heads * indexer.dim].fill_with(|| self.noise.normal());
+                    settled = false;
+                }
+            }
+            if settled {
+                return;
+            }
+        }
     }
 
     fn row(&mut self, buf: Buf, deviation: f32) -> Vec<f32> {
@@ -111,6 +147,16 @@ impl<'a> Author<'a> {
             Op::Norm(_) => {
                 let deviation = 10f32.powi(self.noise.below(7) as i32 - 3);
                 self.row(buf, deviation)
+            }
+            // Streams of very different sizes, the smallest of which eps decides.
+            &(Op::Mix(Mix { streams, .. }) | Op::StreamLinear(StreamLinear { streams, .. })) => {
+                let mut row = self.row(buf, 1.0);
+                let width = row.len() / streams;
+                for stream in row.chunks_mut(width) {
+                    let size = 10f32.powi(self.noise.below(6) as i32 - 3);
+                    stream.iter_mut().for_each(|value| *value *= size);
+                }
+                row
             }
             Op::Moe(op) => {
                 let mut row = self.row(buf, 1.0);
@@ -127,7 +173,11 @@ impl<'a> Author<'a> {
     }
 
     fn batch(&mut self, Batch { sequences, snapshots, .. }: Batch) -> Batch {
-        let ids = if let Some(Op::Embed(op)) = self.program.ops.first() { op.table.rows } else { 1 };
+        let ids = match self.program.ops.first() {
+            Some(Op::Embed(op)) => op.table.rows,
+            Some(Op::Ngram(op)) => op.boundary as usize + 3,
+            _ => 1,
+        };
         let mut batch = Batch::default();
         for sequence in &sequences {
             // Some chunks are echoed, so that there are more picks than sequences, and some get no pick at all.

@@ -13,7 +13,11 @@ pub fn tolerance(program: &Program) -> f64 {
     let product = |op: &Op| if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) { 5e-4 } else { 5e-3 };
     match &program.ops[..] {
         [Op::Embed(_) | Op::Carry(_)] => 1e-6,
-        [Op::Norm(_)] => 4e-3,
+        [Op::Join(_) | Op::NgramGate(_)] => 5e-4,
+        [Op::Norm(_) | Op::Ngram(_)] => 4e-3,
+        // The normalized streams and the weights, and in a mix what follows each product.
+        [Op::StreamLinear(_)] => 8e-3,
+        [Op::Mix(_)] => 1.2e-2,
         [op @ (Op::Linear(_) | Op::Sample(_))] => product(op),
         // Three matrices, the hidden activations, and each expert's output.
         [Op::Feed(_) | Op::Moe(_)] => 1.2e-2,

@@ -9,8 +9,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use spillway_backend::{
-    Backend, Batch, Buf, Choices, Device, Error, ExpertSettings, Layout, Op, Picked, Precision, Program, Result,
-    Strategy, Token,
+    Backend, Batch, Buf, Choices, Device, Error, ExpertSettings, Layout, Op, PAGE_TOKENS, Picked, Precision, Program,
+    Result, Strategy, Token,
 };
 
 use crate::Reference;
@@ -30,6 +30,8 @@ pub struct Effort {
     pub poison: bool,
     /// Only one step of each size, for an op without state whose other paths are probed elsewhere.
     pub brief: bool,
+    /// Only decode steps of one to four sequences.
+    pub few: bool,
 }
 
 /// Why a kernel did not pass.
@@ -57,20 +59,26 @@ impl From<Error> for Fault {
 /// A batch, what is written for it, and what must come of it.
 struct Step {
     batch: Batch,
-    input: Vec<f32>,
+    /// One for each input port, as `before` and `after` are for each output.
+    input: Vec<Vec<f32>>,
     /// Noise in the output buffer, so that values which are left unwritten or wrongly added to show.
-    before: Vec<f32>,
-    after: Vec<f32>,
+    before: Vec<Vec<f32>>,
+    after: Vec<Vec<f32>>,
     /// One for each pick.
     logits: Vec<Arc<Logits>>,
 }
 
 impl Step {
-    fn launch(&self, ports: Ports, backend: &mut dyn Backend) -> Result<()> {
-        for (buf, values) in [(ports.input, &self.input), (ports.output, &self.before)] {
-            buf.map_or(Ok(()), |buf| backend.write(buf, values))?;
-        }
+    fn launch(&self, ports: &Ports, backend: &mut dyn Backend) -> Result<()> {
+        let outputs = ports.outputs.iter().map(|(buf, _)| buf).zip(&self.before);
+        outputs
+            .chain(ports.inputs.iter().zip(&self.input))
+            .try_for_each(|(&buf, values)| backend.write(buf, values))?;
         backend.launch(&self.batch)
+    }
+
+    fn read(&self, ports: &Ports, backend: &mut dyn Backend) -> Result<Vec<Vec<f32>>> {
+        ports.outputs.iter().map(|&(buf, _)| backend.read(buf, self.batch.tokens.len())).collect()
     }
 
     fn runs_ahead(&self) -> bool {
@@ -103,22 +111,24 @@ impl Probe {
             cpu_threads: None,
         };
         let reference = Reference.load(program.clone(), &layout, &Choices::default(), &|_, _| ())?;
-        let author = Author { program: &program, reference, noise };
+        let index_dim = if let [Op::Attention(op)] = &program.ops[..] { op.index_dim() } else { 0 };
+        let author =
+            Author { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
         let mut steps = match program.ops[..] {
-            [Op::Norm(_) | Op::Linear(_) | Op::Feed(_) | Op::Moe(_) | Op::Sample(_)] => {
-                author.pooled(steps, effort.distinct_rows)?
-            }
-            _ => author.in_order(steps)?,
+            [Op::Embed(_) | Op::Attention(_), ..] => author.in_order(steps)?,
+            [ref op] if op.is_recurrent() => author.in_order(steps)?,
+            _ => author.pooled(steps, effort.distinct_rows)?,
         };
         let finite = |step: &Step| {
-            step.after.iter().all(|value| value.is_finite()) && step.logits.iter().all(|row| row.log_total.is_finite())
+            step.after.iter().flatten().all(|value| value.is_finite())
+                && step.logits.iter().all(|row| row.log_total.is_finite())
         };
         if !steps.iter().all(finite) {
             let reason = format!("the model's {} weights give NaN or infinity", program.ops[0].key().op);
             return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
         }
         if effort.poison {
-            steps[0].input.fill(f32::NAN);
+            steps[0].input.iter_mut().for_each(|values| values.fill(f32::NAN));
         }
         Ok(Self { tolerance: judge::tolerance(&program), program, layout, steps })
     }
@@ -142,7 +152,7 @@ impl Probe {
     }
 
     fn run(&self, backend: &mut dyn Backend) -> std::result::Result<f64, Fault> {
-        let (ports, mut worst) = (Ports::of(&self.program), 0.0);
+        let (ports, mut worst) = (&Ports::of(&self.program), 0.0);
         for (index, step) in self.steps.iter().enumerate() {
             if !step.runs_ahead() {
                 step.launch(ports, backend)?;
@@ -151,10 +161,10 @@ impl Probe {
                 next.launch(ports, backend)?;
             }
             let picked = backend.collect()?;
-            if step.input.first().is_some_and(|value| value.is_nan()) {
+            if step.input.iter().flatten().next().is_some_and(|value| value.is_nan()) {
                 continue;
             }
-            let output = ports.output.map_or(Ok(Vec::new()), |buf| backend.read(buf, step.batch.tokens.len()))?;
+            let output = step.read(ports, backend)?;
             let error = self.compare(step, ports, &output, &picked).map_err(|reason| {
                 let runs = step.batch.sequences.iter().map(|run| format!("{}@{}", run.rows, run.position));
                 Fault::WrongNumbers(format!(
@@ -170,19 +180,21 @@ impl Probe {
     fn compare(
         &self,
         step: &Step,
-        ports: Ports,
-        output: &[f32],
+        ports: &Ports,
+        output: &[Vec<f32>],
         picked: &[Picked],
     ) -> std::result::Result<f64, String> {
-        if (output.len(), picked.len()) != (step.after.len(), step.batch.picks.len()) {
-            return Err(format!("{} values and {} answers came back", output.len(), picked.len()));
+        if !output.iter().map(Vec::len).eq(step.after.iter().map(Vec::len)) || picked.len() != step.batch.picks.len() {
+            return Err(format!("{} values and {} answers came back", output.concat().len(), picked.len()));
         }
         let mut errors = Vec::new();
-        let width = output.len() / step.batch.tokens.len();
-        for row in (0..step.batch.tokens.len()).filter(|_| width > 0) {
-            let span = row * width..(row + 1) * width;
-            let base = ports.adds.then(|| &step.before[span.clone()]);
-            errors.push((row, judge::row_error(&output[span.clone()], &step.after[span], base)));
+        for (port, (output, &(_, adds))) in output.iter().zip(&ports.outputs).enumerate() {
+            let width = output.len() / step.batch.tokens.len();
+            for row in 0..step.batch.tokens.len() {
+                let span = row * width..(row + 1) * width;
+                let base = adds.then(|| &step.before[port][span.clone()]);
+                errors.push((row, judge::row_error(&output[span.clone()], &step.after[port][span], base)));
+            }
         }
         let positions: Vec<usize> = step.batch.positions().collect();
         for (index, ((pick, logits), picked)) in step.batch.picks.iter().zip(&step.logits).zip(picked).enumerate() {
@@ -217,6 +229,19 @@ pub fn alone(mut op: Op) -> Program {
         Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.value_width(), Operand)),
         Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Operand), new(op.experts[0].down.rows, Wide)),
         Op::Carry(op) => (op.input, op.out) = (new(op.width, Operand), new(op.width, Wide)),
+        Op::Join(op) => {
+            (op.input, op.out) = (new(op.width, Wide), new(op.streams * op.width, Wide));
+            op.gates = op.gates.map(|_| new(op.streams, Wide));
+        }
+        Op::Mix(op) => {
+            (op.input, op.out) = (new(op.norm.len(), Wide), new(op.width(), Operand));
+            op.gates.iter_mut().for_each(|(_, gates)| *gates = new(op.streams, Wide));
+        }
+        Op::StreamLinear(op) => {
+            (op.input, op.out) = (new(op.norm.len(), Wide), new(op.streams * op.weights.rows, Wide))
+        }
+        Op::Ngram(op) => op.out = new(op.width(), Operand),
+        Op::NgramGate(op) => (op.input, op.out) = (new(op.channels() + op.width(), Wide), new(op.channels(), Wide)),
         Op::Sample(op) => op.input = new(op.head.cols, Operand),
     }
     program.ops.push(op);

@@ -36,13 +36,17 @@ pub struct Script {
 
 impl Script {
     /// About 330 rows, and `long` more in two chunks of one sequence. A brief script has 104.
-    pub fn new(Effort { long, poison, brief, .. }: Effort, noise: &mut Noise) -> Self {
+    pub fn new(Effort { long, poison, brief, few, .. }: Effort, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
         let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * STREAMS);
         let streams = slots.as_chunks().0.iter().map(|&slots| Stream { position: 0, pages: vec![], slots }).collect();
         let mut script = Self { steps: Vec::new(), pages, streams, free_pages: noise.shuffled(pages) };
 
+        if few {
+            (1..=4).for_each(|streams| script.decode(InPlace, 0..streams));
+            return script;
+        }
         if brief {
             script.step(InPlace, [(1, 1), (0, 66)]);
             [1, 5, 12, STREAMS].into_iter().for_each(|streams| script.decode(InPlace, 0..streams));

@@ -4,18 +4,21 @@ use rayon::prelude::*;
 use spillway_backend::{Attention, Batch, Carry, GatedDelta, Layout, Op, PAGE_TOKENS, Sequence};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
+use super::indexer;
 
 /// How many values an op keeps between steps.
 pub fn cache_len(op: &Op, layout: &Layout) -> usize {
     match op {
-        Op::Attention(op) => layout.pages * PAGE_TOKENS * 2 * op.kv_width(),
+        Op::Attention(op) => layout.pages * PAGE_TOKENS * (2 * op.kv_width() + op.index_dim()),
         Op::GatedDelta(op) => layout.state_slots * slot_len(op),
+        Op::Ngram(op) => layout.state_slots * op.depth(),
+        Op::NgramGate(op) => layout.state_slots * op.depth() * op.channels(),
         _ => 0,
     }
 }
 
 /// Each sequence with its own rows.
-fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item = (&'a Sequence, &'a [&'a [f32]])> {
+pub fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item = (&'a Sequence, &'a [&'a [f32]])> {
     batch.sequences.iter().map(move |sequence| {
         let own;
         (own, rows) = rows.split_at(sequence.rows);
@@ -23,46 +26,53 @@ fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item =
     })
 }
 
-/// `cache` holds, for each token of each page, all keys and then all values.
+/// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
 pub fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
     let (dim, width) = (op.head_dim, op.kv_width());
     let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(query, key)| (&query[..], &key[..])).unzip();
+    let (cache, index) = cache.split_at_mut(cache.len() / (2 * width + op.index_dim()) * 2 * width);
+    let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
     let mut results = Vec::new();
     for (sequence, inputs) in runs(batch, inputs) {
         let entry = |position: usize| {
             (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * width
         };
         for (position, input) in (sequence.position..).zip(inputs) {
-            let (keys, values) = input[op.query_width()..].split_at(width);
+            let (keys, values) = input[op.query_width()..op.index_start()].split_at(width);
             let keys: Vec<f32> = keys.chunks(dim).flat_map(|key| rotate(op, key, key_norm, position)).collect();
             cache[entry(position)..][..2 * width].copy_from_slice(&[&keys, values].concat());
         }
-        let attend = |position: usize, head: usize, input: &[f32]| {
+        let attend = |position: usize, seen: &[usize], head: usize, input: &[f32]| {
             let (query, gate) = input.split_at(dim);
             let query = rotate(op, query, query_norm, position);
             let key_at = |past: usize| entry(past) + head / (op.heads / op.kv_heads) * dim;
             let score = |past| op.scale as f64 * dot(&query, &cache[key_at(past)..][..dim]);
-            let seen = op.first_seen(position)..=position;
             let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
-            let weights = softmax(&seen.clone().map(score).chain(sink).collect::<Vec<_>>());
+            let weights = softmax(&seen.iter().copied().map(score).chain(sink).collect::<Vec<_>>());
             let mut result = vec![0.0; dim];
-            for (past, weight) in seen.zip(weights) {
+            for (&past, weight) in seen.iter().zip(weights) {
                 let values = &cache[key_at(past) + width..][..dim];
                 result.iter_mut().zip(values).for_each(|(result, &value)| *result += weight * value as f64);
             }
             result.iter_mut().zip(gate).for_each(|(result, &gate)| *result *= sigmoid(gate as f64));
             result.into_iter().map(|value| value as f32)
         };
+        let first = results.len();
         results.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
+            let position = sequence.position + row;
+            let seen = match &rankings {
+                Some((own, rankings)) => indexer::seen(own, &rankings[first + row], position),
+                None => (op.first_seen(position)..=position).collect(),
+            };
             let heads = input[..op.query_width()].chunks(op.query_width() / op.heads).enumerate();
-            heads.flat_map(|(head, input)| attend(sequence.position + row, head, input)).collect()
+            heads.flat_map(|(head, input)| attend(position, &seen, head, input)).collect()
         }));
     }
     results
 }
 
 /// Normalizes and turns one head of a query or key.
-fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usize) -> Vec<f32> {
+pub fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usize) -> Vec<f32> {
     let mut head = norm.map_or_else(|| head.to_vec(), |weight| rms_norm(head, weight, op.eps));
     let half = op.frequencies.len();
     for (j, frequency) in op.frequencies.iter().enumerate() {
@@ -154,5 +164,6 @@ fn delta(op: &GatedDelta, head: usize, qkv: &[f32], input: &[f32], state: &mut [
         dot(column, &q) as f32
     });
     let normed = rms_norm(&read.collect::<Vec<_>>(), &op.norm, op.eps);
-    normed.iter().zip(&z[head * op.value_dim..]).map(|(&x, &z)| (x as f64 * silu(z as f64)) as f32).collect()
+    let gate = if op.sigmoid_gate { sigmoid } else { silu };
+    normed.iter().zip(&z[head * op.value_dim..]).map(|(&x, &z)| (x as f64 * gate(z as f64)) as f32).collect()
 }

@@ -3,18 +3,21 @@
 //! It rounds no operand and is far too slow to serve.
 
 mod dense;
+mod indexer;
 mod logits;
 mod mixers;
+mod streams;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use spillway_backend::{
     Backend, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, PORTABLE, Picked, Place,
-    Program, Progress, Result, Token, Use, ensure,
+    Program, Progress, Result, Use, ensure,
 };
 
 pub(crate) use dense::project;
+pub(crate) use indexer::rank;
 pub(crate) use logits::Logits;
 
 /// A [`Device`] that interprets programs.
@@ -63,22 +66,19 @@ struct Interpreter {
 
 impl Interpreter {
     /// Runs one op and returns the picks that it answers.
-    fn run(&mut self, index: usize, batch: &Batch) -> Vec<Picked> {
+    fn run(&mut self, index: usize, batch: &Batch) -> Result<Vec<Picked>> {
         let Self { program, buffers, caches, carried, lanes, .. } = self;
         if !program.role(index).runs(batch.drafting) {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let rows = |buf: Buf| -> Vec<&[f32]> {
             buffers[buf.0].chunks(program.buffers[buf.0].width).take(batch.tokens.len()).collect()
         };
+        let ids = Vec::from_iter(batch.tokens.iter().map(|token| token.id(lanes)));
+        // What an op writes besides its output.
+        let mut second = None;
         let (out, add, results) = match &program.ops[index] {
-            Op::Embed(op) => {
-                let id = |token: &Token| match *token {
-                    Token::Id(id) => id,
-                    Token::Lane(lane) => lanes[lane as usize],
-                };
-                (op.out, None, batch.tokens.iter().map(|token| dense::embed(op, id(token))).collect())
-            }
+            Op::Embed(op) => (op.out, None, ids.iter().map(|&id| dense::embed(op, id)).collect()),
             Op::Norm(op) => {
                 (op.out, None, rows(op.input).iter().map(|row| dense::rms_norm(row, &op.weight, op.eps)).collect())
             }
@@ -88,6 +88,20 @@ impl Interpreter {
             Op::Attention(op) => (op.out, None, mixers::attention(op, batch, &rows(op.input), &mut caches[index])),
             Op::GatedDelta(op) => (op.out, None, mixers::gated_delta(op, batch, &rows(op.input), &mut caches[index])),
             Op::Carry(op) => (op.out, None, mixers::carry(op, batch, &rows(op.input), carried, program.carried())),
+            Op::Join(op) => {
+                second = Some((op.input, vec![vec![0.0; op.width]; ids.len()]));
+                (op.out, op.gates.map(|_| 1.0), streams::join(op, &rows(op.input), op.gates.map(rows).as_deref()))
+            }
+            Op::Mix(op) => {
+                let (mixed, gates) = streams::mix(op, &rows(op.input));
+                second = op.gates.as_ref().map(|&(_, buf)| (buf, gates));
+                (op.out, None, mixed)
+            }
+            Op::StreamLinear(op) => (op.out, Some(1.0), streams::stream_linear(op, &rows(op.input))),
+            Op::Ngram(op) => (op.out, None, streams::ngram(op, batch, &ids, &mut caches[index])?),
+            Op::NgramGate(op) => {
+                (op.out, Some(1.0), streams::ngram_gate(op, batch, &rows(op.input), &rows(op.out), &mut caches[index]))
+            }
             Op::Sample(op) => {
                 let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
                 let inputs: Vec<_> = batch.picks.iter().map(|pick| rows[pick.row]).collect();
@@ -99,13 +113,16 @@ impl Interpreter {
                         }
                         picked
                     });
-                return answers.collect();
+                return Ok(answers.collect());
             }
         };
         for (out, result) in buffers[out.0].iter_mut().zip(results.concat()) {
             *out = add.map_or(result, |scale| *out + scale * result);
         }
-        Vec::new()
+        if let Some((buf, results)) = second {
+            buffers[buf.0].iter_mut().zip(results.concat()).for_each(|(out, result)| *out = result);
+        }
+        Ok(Vec::new())
     }
 
     fn leading(&mut self, buf: Buf, len: impl FnOnce(usize) -> usize) -> Result<&mut [f32]> {
@@ -120,8 +137,8 @@ impl Backend for Interpreter {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         batch.check(&self.program, &self.layout)?;
         ensure!(self.answers.len() < 2, "two steps are already in flight");
-        let answers = (0..self.program.ops.len()).flat_map(|index| self.run(index, batch)).collect();
-        self.answers.push_back(answers);
+        let answers = (0..self.program.ops.len()).map(|index| self.run(index, batch)).collect::<Result<Vec<_>>>()?;
+        self.answers.push_back(answers.concat());
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use wildmatch::WildMatch;
 
 use crate::probe::{Effort, Probe, alone};
 
-const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief: false };
+const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief: false, few: false };
 
 /// A candidate that was passed over.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,12 +1,13 @@
 //! Cuts a model's op down to what a probe needs: its real columns and head shapes, but few rows and experts.
 
 use spillway_backend::{
-    Attention, Embed, FP8_BLOCK, Feed, Linear, Matrix, Mlp, Moe, Op, Result, Sample, SharedExpert, Vector,
+    Attention, Embed, FP8_BLOCK, Feed, Indexer, Linear, Matrix, Mix, Mlp, Moe, Ngram, Op, Result, Sample, SharedExpert,
+    StreamLinear, Vector,
 };
 
 use crate::noise::Noise;
 
-/// A probe's sequences must outrun a sliding window.
+/// A probe's sequences must outrun a sliding window, and an indexer's budget.
 const WINDOW: usize = 37;
 
 /// Equal for ops that take the same paths through a kernel.
@@ -19,14 +20,23 @@ pub fn shape(op: &Op) -> String {
         Op::Linear(op) => format!("{:?}", (op.bias.is_some(), op.add.is_some())),
         Op::Attention(op) => {
             let extras = [op.gated, op.qk_norm.is_some(), op.window.is_some(), op.sinks.is_some(), op.drafts];
-            format!("{:?}", (op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), extras))
+            let indexer = op.indexer.as_ref().map(|indexer| (indexer.heads, indexer.dim, indexer.group));
+            format!("{:?}", (op.heads, op.kv_heads, op.head_dim, op.frequencies.len(), extras, indexer))
         }
         Op::GatedDelta(op) => {
-            format!("{:?}", (op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps, op.interleaved))
+            format!(
+                "{:?}",
+                (op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps, op.interleaved, op.sigmoid_gate)
+            )
         }
         Op::Moe(op) => format!("{:?}", (op.top_k, op.normalize, op.router_bias.is_some(), mlp(&op.experts[0]))),
         Op::Feed(op) => mlp(&op.mlp),
         Op::Carry(op) => op.width.to_string(),
+        Op::Join(op) => format!("{:?}", (op.streams, op.width, op.gates.is_some())),
+        Op::Mix(op) => format!("{:?}", (op.streams, op.gates.is_some())),
+        Op::StreamLinear(op) => op.streams.to_string(),
+        Op::Ngram(op) => format!("{:?}", (op.table.cols, op.heads.len(), op.depth())),
+        Op::NgramGate(op) => format!("{:?}", (op.streams, op.width(), op.taps, op.dilation)),
         Op::Embed(_) | Op::Sample(_) => String::new(),
     };
     format!("{dense:?} {rest}")
@@ -48,7 +58,14 @@ pub fn shrink(op: &Op) -> Result<Op> {
             let mut norm = || -> Vector { noise.vector(op.head_dim, 1.0, 0.2) };
             let qk_norm = op.qk_norm.as_ref().map(|_| (norm(), norm()));
             let scale = 1.25 / (op.head_dim as f32).sqrt() / op.rotary_scale.powi(2).max(1.0);
+            let indexer = op.indexer.as_ref().map(|indexer| Indexer {
+                budget: indexer.budget.min(WINDOW.div_ceil(indexer.group)),
+                query_norm: noise.vector(indexer.dim, 1.0, 0.2),
+                key_norm: noise.vector(indexer.dim, 1.0, 0.2),
+                ..*indexer
+            });
             Op::Attention(Attention {
+                indexer,
                 qk_norm,
                 scale,
                 window: op.window.map(|window| window.min(WINDOW)),
@@ -74,7 +91,18 @@ pub fn shrink(op: &Op) -> Result<Op> {
             let head = few_rows(&op.head)?;
             Op::Sample(Sample { vocabulary: head.rows - head.rows / 8, head, ..*op })
         }
-        Op::Norm(_) | Op::GatedDelta(_) | Op::Carry(_) => op.clone(),
+        Op::Mix(op) => {
+            // Trained weights may drive the sigmoids so hard that rounding a right input fails.
+            let (formats, shape) = ([op.down.format, op.up.format], [op.streams, op.width(), op.down.rows]);
+            Op::Mix(Mix { eps: op.eps, ..Noise::new(2).mix(formats, shape, op.gates.is_some()) })
+        }
+        Op::StreamLinear(op) => Op::StreamLinear(StreamLinear { weights: few_rows(&op.weights)?, ..op.clone() }),
+        Op::Ngram(op) => {
+            let table = few_rows(&op.table)?;
+            let heads = (0..op.heads.len()).map(|head| (head % table.rows) as u32..table.rows as u32).collect();
+            Op::Ngram(Ngram { table, heads, boundary: op.boundary.min(9), ..op.clone() })
+        }
+        Op::Norm(_) | Op::GatedDelta(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => op.clone(),
     })
 }
 

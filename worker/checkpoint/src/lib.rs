@@ -11,6 +11,7 @@ mod gguf;
 mod head;
 mod header;
 mod names;
+mod ngram;
 mod quantized;
 mod settings;
 mod shards;
@@ -25,6 +26,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use card::Card;
 pub use error::{Error, Result};
 pub use gguf::{GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, find_gguf};
+pub use ngram::{NgramShape, NgramTable};
 pub use settings::Settings;
 
 use crate::gguf::Gguf;

@@ -2,7 +2,7 @@
 
 const WRAPPERS: [&str; 2] = ["model.", "language_model."];
 /// What the language model's trunk consists of. Vision towers and MTP heads lie outside it.
-const TRUNK: [&str; 4] = ["layers.", "embed_tokens.", "norm.", "lm_head."];
+const TRUNK: [&str; 5] = ["layers.", "embed_tokens.", "norm.", "hyper_connection_mixer.", "lm_head."];
 /// Granite's spellings, as published and as transformers holds them. The first that matches applies.
 const RENAMES: [(&str, &str); 5] = [
     ("input_linear.weight", "experts.gate_up_proj"),
@@ -30,7 +30,8 @@ pub fn canonical(name: &str) -> Option<String> {
 pub fn of_head(name: &str, separate: bool) -> Option<String> {
     let name = unwrapped(name);
     let own = separate && ["embed_tokens.", "lm_head."].iter().any(|part| name.starts_with(part));
-    name.strip_prefix("mtp.").or(own.then_some(name)).map(Into::into)
+    // A head attends densely.
+    name.strip_prefix("mtp.").filter(|name| !name.contains(".indexer.")).or(own.then_some(name)).map(Into::into)
 }
 
 fn unwrapped(mut name: &str) -> &str {

@@ -45,7 +45,7 @@ impl Settings {
                 (None, _) => continue,
                 (Some(Value::Bool(outer)), Some(Value::Bool(inner))) => Value::Bool(*outer || *inner),
                 (Some(outer), Some(inner)) if key == "eos_token_id" => {
-                    one_or_many(outer).iter().chain(one_or_many(inner)).cloned().collect()
+                    one_or_many(inner).iter().chain(one_or_many(outer)).cloned().collect()
                 }
                 (Some(outer), _) => outer.clone(),
             };

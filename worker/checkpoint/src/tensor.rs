@@ -69,6 +69,18 @@ impl Tensor {
         self.finite(values)
     }
 
+    /// Reads a tensor of 64-bit integers, none of them negative.
+    pub fn whole_numbers(&self) -> Result<Vec<u64>> {
+        if self.dtype != Dtype::I64 {
+            return Err(self.refuse(format_args!("is {}, but must be I64", self.dtype)));
+        }
+        let whole = |&bytes: &[u8; 8]| {
+            let value = i64::from_le_bytes(bytes);
+            u64::try_from(value).map_err(|_| self.refuse(format_args!("holds {value}, which is negative")))
+        };
+        self.read()?.as_chunks().0.iter().map(whole).collect()
+    }
+
     /// Reads a tensor of block scales.
     pub fn scales(&self) -> Result<Vec<f32>> {
         if self.is_e8m0() { self.finite(self.read()?.into_iter().map(e8m0).collect()) } else { self.floats() }

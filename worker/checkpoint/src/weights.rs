@@ -29,6 +29,15 @@ impl Checkpoint {
         self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows))
     }
 
+    /// Reads a small matrix of any format, flattened.
+    pub fn decoded(&self, name: &str, rows: usize, cols: usize) -> Result<Vector> {
+        let matrix = self.matrix(name, rows, cols)?;
+        let mut values = vec![0.0; rows * cols];
+        let read = values.chunks_mut(cols).enumerate().try_for_each(|(row, out)| matrix.read_row(row, out));
+        read.map_err(|error| Error::new(&self.folder, format!("tensor {name} is unreadable: {error}")))?;
+        Ok(values.into())
+    }
+
     /// The `gate_proj`, `up_proj` and `down_proj` of a module, without their biases.
     pub fn mlp(&self, module: &str, hidden: usize, width: usize) -> Result<Mlp> {
         let [gate, up, down] = projections(module, "weight");

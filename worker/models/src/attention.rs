@@ -4,6 +4,7 @@ use spillway_backend::{Attention, Op};
 use spillway_checkpoint::{Result, Settings};
 
 use crate::builder::{Layer, expect_multiple, layer_types};
+use crate::indexer::IndexerBlock;
 use crate::rope::Rope;
 use crate::window::Windows;
 
@@ -22,6 +23,7 @@ pub struct AttentionBlock {
     pub scale: f32,
     pub rope: Rope,
     pub windows: Windows,
+    pub indexer: Option<IndexerBlock>,
 }
 
 impl AttentionBlock {
@@ -63,13 +65,15 @@ impl AttentionBlock {
             scale,
             rope,
             windows,
+            indexer: None,
         })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
         let Self { heads, kv_heads, head_dim, gated, scale, .. } = *self;
         let (queries, keys) = (heads * head_dim * if gated { 2 } else { 1 }, kv_heads * head_dim);
-        let parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        let mut parts = vec![("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        parts.extend(self.indexer.iter().flat_map(|indexer| indexer.parts(layer)));
         let input = layer.project_in(&parts, self.biased_in)?;
         let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
         let qk_norm = if self.qk_norm {
@@ -92,6 +96,7 @@ impl AttentionBlock {
             window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
             sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,
             drafts: false,
+            indexer: self.indexer.as_ref().map(|indexer| indexer.op(layer)).transpose()?,
             out,
         }));
         layer.project_out("self_attn.o_proj", self.biased_out, out)

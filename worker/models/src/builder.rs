@@ -5,6 +5,7 @@ use spillway_checkpoint::{Checkpoint, Result, Settings};
 
 use crate::Model;
 use crate::rope::Rope;
+use crate::streams::Streams;
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
 pub const HEAD: &str = "lm_head.weight";
@@ -22,6 +23,8 @@ pub struct Style {
     pub eps: f64,
     /// Whether dense feed-forward blocks have biases.
     pub mlp_bias: bool,
+    /// Hyper-connections, in place of the one residual stream and its norms.
+    pub streams: Option<Streams>,
 }
 
 impl Style {
@@ -32,6 +35,7 @@ impl Style {
         logit_scale: 1.0,
         eps: 1e-6,
         mlp_bias: false,
+        streams: None,
     };
 }
 
@@ -62,17 +66,22 @@ pub fn decoder(
     refuse_unimplemented(config, style)?;
     let mut layer = Layer::new(checkpoint, style, Program::default())?;
     let (hidden, vocabulary) = (layer.hidden, config.size("vocab_size", None)?);
-    let out = layer.program.buffer(hidden, Precision::Wide);
+    match style.streams {
+        Some(streams) => streams.declare(&mut layer.program, hidden),
+        None => _ = layer.program.buffer(hidden, Precision::Wide),
+    }
 
     let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
-    layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out }));
+    layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out: layer.result() }));
+    style.streams.iter().for_each(|streams| streams.join(&mut layer, false));
     let mut bounds = vec![layer.program.ops.len()];
     for index in 0..config.size("num_hidden_layers", None)? {
         layer.index = index;
         blocks(&mut layer)?;
         bounds.push(layer.program.ops.len());
     }
-    let input = layer.norm("norm.weight")?;
+    let input = layer.operand(hidden);
+    layer.conclude(input)?;
     layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
     let architecture = config.get("model_type")?.unwrap_or_default();
     Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
@@ -99,14 +108,6 @@ fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize)
     Ok((read(EMBEDDING)?, read(HEAD)?))
 }
 
-/// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of its
-/// precision is written, and every op reads one precision and writes the other.
-fn scratch(program: &mut Program, buffer: Buffer) -> Buf {
-    let mut candidates = (0..program.buffers.len()).map(Buf).filter(|&buf| buf != Model::HIDDEN);
-    let found = candidates.find(|buf| program.buffers[buf.0] == buffer);
-    found.unwrap_or_else(|| program.buffer(buffer.width, buffer.precision))
-}
-
 impl<'a> Layer<'a> {
     /// The first layer, to be appended to `program`.
     pub fn new(checkpoint: &'a Checkpoint, style: Style, program: Program) -> Result<Self> {
@@ -121,8 +122,17 @@ impl<'a> Layer<'a> {
         self.program.roles.resize(self.program.ops.len(), role);
     }
 
+    /// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of
+    /// its precision is written, and every op reads one precision and writes the other.
+    fn scratch(&mut self, buffer: Buffer) -> Buf {
+        let last_reserved = if self.style.streams.is_some() { Streams::GATES } else { Model::HIDDEN };
+        let found =
+            (last_reserved.0 + 1..self.program.buffers.len()).find(|&index| self.program.buffers[index] == buffer);
+        found.map_or_else(|| self.program.buffer(buffer.width, buffer.precision), Buf)
+    }
+
     pub fn wide(&mut self, width: usize) -> Buf {
-        scratch(&mut self.program, Buffer { width, precision: Precision::Wide })
+        self.scratch(Buffer { width, precision: Precision::Wide })
     }
 
     /// The canonical name of one of this layer's tensors or modules.
@@ -135,7 +145,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn operand(&mut self, width: usize) -> Buf {
-        scratch(&mut self.program, Buffer { width, precision: Precision::Operand })
+        self.scratch(Buffer { width, precision: Precision::Operand })
     }
 
     pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
@@ -150,27 +160,63 @@ impl<'a> Layer<'a> {
         Ok(self.checkpoint.vector(name, &[width])?.iter().map(|weight| weight + self.style.norm_offset).collect())
     }
 
-    /// Normalizes the hidden states into an operand.
-    pub fn norm(&mut self, name: &str) -> Result<Buf> {
-        let (weight, out) = (self.norm_weight(name, self.hidden)?, self.operand(self.hidden));
-        self.push(Op::Norm(Norm { input: Model::HIDDEN, weight, eps: self.eps, out }));
+    pub fn norm(&mut self, name: &str, input: Buf, out: Buf) -> Result<()> {
+        let weight = self.norm_weight(name, self.hidden)?;
+        self.push(Op::Norm(Norm { input, weight, eps: self.eps, out }));
+        Ok(())
+    }
+
+    /// Opens a block with its norm, or with its hyper-connection if the model has those, and returns its operand.
+    pub fn open(&mut self, norm: &str, connection: &str) -> Result<Buf> {
+        let out = self.operand(self.hidden);
+        match self.style.streams {
+            Some(streams) => streams.mix(self, &self.name(connection), true, out)?,
+            None => self.norm(&self.name(norm), Model::HIDDEN, out)?,
+        }
         Ok(out)
     }
 
-    /// Opens a mixer: its norm, then all its input projections (module and rows) as one op.
-    pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
-        let input = self.norm(&self.name("input_layernorm.weight"))?;
-        let width = parts.iter().map(|(_, rows)| rows).sum();
-        let out = self.wide(width);
+    /// The buffer that a block adds its result to.
+    pub fn result(&self) -> Buf {
+        if self.style.streams.is_some() { Streams::RESULT } else { Model::HIDDEN }
+    }
+
+    /// Closes a block with the op that writes its result.
+    pub fn close(&mut self, last: Op) {
+        self.push(last);
+        if let Some(streams) = self.style.streams {
+            streams.join(self, true);
+        }
+    }
+
+    /// Turns the last layer's hidden states into the operand of an output head.
+    pub fn conclude(&mut self, out: Buf) -> Result<()> {
+        match self.style.streams {
+            Some(streams) => streams.mix(self, Streams::LAST_MIX, false, out),
+            None => self.norm("norm.weight", Model::HIDDEN, out),
+        }
+    }
+
+    /// Appends several projections (module and rows) of one input as one op.
+    pub fn project(&mut self, input: Buf, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
+        let out = self.wide(parts.iter().map(|(_, rows)| rows).sum());
         let linear = self.linear(parts, biased, input, out)?;
         self.push(Op::Linear(linear));
         Ok(out)
     }
 
-    /// Closes a mixer: adds its output projection to the hidden states.
+    /// Opens a mixer, and appends its input projections.
+    pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
+        let input = self.open("input_layernorm.weight", "attn_hyper_connection")?;
+        self.project(input, parts, biased)
+    }
+
+    /// Closes a mixer with its output projection.
     pub fn project_out(&mut self, module: &str, biased: bool, input: Buf) -> Result<()> {
-        let linear = self.linear(&[(module, self.hidden)], biased, input, Model::HIDDEN)?;
-        self.push(Op::Linear(Linear { add: Some(self.style.residual_scale), ..linear }));
+        let linear = self.linear(&[(module, self.hidden)], biased, input, self.result())?;
+        // A range of layers may start here, with anything in a result that is apart from the streams.
+        let add = self.style.streams.is_none().then_some(self.style.residual_scale);
+        self.close(Op::Linear(Linear { add, ..linear }));
         Ok(())
     }
 

@@ -1,75 +1,133 @@
 //! Multi-token prediction heads, which draft the tokens that the model then verifies.
 
-use spillway_backend::{Blob, Buf, Carry, Embed, FP8_BLOCK, Format, Linear, Matrix, Norm, Op, Precision, Role, Sample};
+use spillway_backend::{
+    Blob, Buf, Carry, Embed, FP8_BLOCK, Format, Linear, Matrix, Mix, Norm, Op, Precision, Role, Sample, StreamLinear,
+};
 use spillway_checkpoint::{Checkpoint, Result};
 
 use crate::Model;
 use crate::builder::{EMBEDDING, HEAD, Layer, Style};
 
+/// A head under construction, after the model's own ops. Its checkpoint is as [`Checkpoint::open_head`] gives it.
+struct Head<'a> {
+    layer: Layer<'a>,
+    /// The operand of the output head, for the model and for its draft head.
+    state: Buf,
+    sample: Sample,
+    /// The projection of the last hidden state.
+    of_state: Matrix,
+}
+
 /// Appends Qwen3.5's head: one layer, built by `blocks`, over a projection of the next token's embedding and the
-/// normalized hidden state. `head` is as [`Checkpoint::open_head`] gives it.
+/// normalized hidden state.
 pub fn append(
     model: &mut Model,
     head: &Checkpoint,
     style: Style,
     blocks: impl Fn(&mut Layer<'_>) -> Result<()>,
 ) -> Result<()> {
-    let mut layer = Layer::new(head, style, model.whole.clone())?;
-    let (hidden, vocabulary) = (layer.hidden, model.vocabulary);
-    // The blocks' own buffers are found first, so they leave this one alone.
-    let state = layer.program.buffer(hidden, Precision::Operand);
-    let [Op::Embed(embed), .., Op::Norm(norm), Op::Sample(sample)] = &mut layer.program.ops[..] else {
-        return Err(head.config().refuse("model_type", "it cannot take this kind of draft head"));
-    };
-    (norm.out, sample.input) = (state, state);
-    let (embed, sample) = (embed.clone(), sample.clone());
-    let own = |name| head.contains(name).then(|| head.matrix(name, vocabulary, hidden)).transpose();
-    let (table, output) = (own(EMBEDDING)?.unwrap_or(embed.table), own(HEAD)?);
-    layer.program.ops.pop();
-    layer.assign(Role::Target);
-
-    let [of_token, of_state] = halves(head, &head.matrix("fc.weight", hidden, 2 * hidden)?)?;
-    let project =
-        |input, weights, add| Op::Linear(Linear { input, weights: vec![weights], bias: None, out: Model::HIDDEN, add });
-    layer.push(Op::Embed(Embed { table, ..embed }));
-    let input = layer.norm("pre_fc_norm_embedding.weight")?;
-    layer.push(project(input, of_token, None));
-    let carry = Carry { input: state, width: hidden, out: layer.wide(hidden) };
+    let mut head = Head::start(model, head, style)?;
+    let layer = &mut head.layer;
+    let (carry, input) =
+        (Carry { input: head.state, width: layer.hidden, out: layer.wide(layer.hidden) }, layer.operand(layer.hidden));
     layer.push(Op::Carry(carry.clone()));
-    layer.push(norm_of(&layer, "pre_fc_norm_hidden.weight", carry.out, input)?);
-    layer.push(project(input, of_state, Some(1.0)));
-    blocks(&mut layer)?;
-    layer.push(norm_of(&layer, "norm.weight", Model::HIDDEN, state)?);
-    layer.push(Op::Carry(carry));
-    head.expect_all_used()?;
-    finish(layer, model, sample, output);
-    Ok(())
+    layer.norm("pre_fc_norm_hidden.weight", carry.out, input)?;
+    layer.push(project(input, head.of_state.clone(), Model::HIDDEN, Some(1.0)));
+    blocks(layer)?;
+    head.finish(model, carry)
 }
 
-fn norm_of(layer: &Layer<'_>, name: &str, input: Buf, out: Buf) -> Result<Op> {
-    Ok(Op::Norm(Norm { input, weight: layer.norm_weight(name, layer.hidden)?, eps: layer.eps, out }))
+/// Appends Flash-Next's head, which does the same for each stream as it is before the last mix.
+pub fn append_on_streams(
+    model: &mut Model,
+    head: &Checkpoint,
+    style: Style,
+    blocks: impl Fn(&mut Layer<'_>) -> Result<()>,
+) -> Result<()> {
+    let mut head = Head::start(model, head, style)?;
+    let (layer, width) = (&mut head.layer, model.whole.buffers[Model::HIDDEN.0].width);
+    let carry = Carry { input: Model::HIDDEN, width, out: layer.wide(width) };
+    layer.push(Op::Carry(carry.clone()));
+    style.streams.iter().for_each(|streams| streams.join(layer, false));
+    layer.push(Op::StreamLinear(StreamLinear {
+        input: carry.out,
+        streams: width / layer.hidden,
+        norm: layer.norm_weight("pre_fc_norm_hidden.weight", width)?,
+        eps: layer.eps,
+        weights: head.of_state.clone(),
+        out: Model::HIDDEN,
+    }));
+    blocks(layer)?;
+    head.finish(model, carry)
 }
 
-/// Gives the head's ops their roles, and ends with sampling: the target's, and the head's if it has its own `output`.
-pub fn finish(mut layer: Layer<'_>, model: &mut Model, sample: Sample, output: Option<Matrix>) {
-    let program = &mut layer.program;
-    for op in &mut program.ops[program.roles.len()..] {
-        program.roles.push(Role::Both);
-        if let Op::Attention(attention) = op {
-            attention.drafts = true;
-            break;
-        }
+fn project(input: Buf, weights: Matrix, out: Buf, add: Option<f32>) -> Op {
+    Op::Linear(Linear { input, weights: vec![weights], bias: None, out, add })
+}
+
+impl<'a> Head<'a> {
+    /// Takes the model's sampling off, and leaves the projection of the next token's embedding as a block's result.
+    fn start(model: &Model, head: &'a Checkpoint, style: Style) -> Result<Self> {
+        let mut layer = Layer::new(head, style, model.whole.clone())?;
+        let hidden = layer.hidden;
+        // The blocks' own buffers are found first, so they leave this one alone.
+        let state = layer.program.buffer(hidden, Precision::Operand);
+        let [Op::Embed(embed), .., Op::Norm(Norm { out, .. }) | Op::Mix(Mix { out, .. }), Op::Sample(sample)] =
+            &mut layer.program.ops[..]
+        else {
+            return Err(head.config().refuse("model_type", "it cannot take this kind of draft head"));
+        };
+        (*out, sample.input) = (state, state);
+        let (embed, sample) = (embed.clone(), sample.clone());
+        layer.program.ops.pop();
+        layer.assign(Role::Target);
+
+        let [of_token, of_state] = match head.contains("fc_hidden.weight") {
+            true => {
+                [head.matrix("fc_embedding.weight", hidden, hidden)?, head.matrix("fc_hidden.weight", hidden, hidden)?]
+            }
+            false => halves(head, &head.matrix("fc.weight", hidden, 2 * hidden)?)?,
+        };
+        let (table, input) = (own(head, EMBEDDING, &embed.table)?.unwrap_or(embed.table), layer.operand(hidden));
+        layer.push(Op::Embed(Embed { table, ..embed }));
+        layer.norm("pre_fc_norm_embedding.weight", embed.out, input)?;
+        layer.push(project(input, of_token, embed.out, None));
+        Ok(Self { layer, state, sample, of_state })
     }
-    let shared = output.is_none();
-    program.ops.extend(output.map(|head| Op::Sample(Sample { head, ..sample.clone() })));
-    layer.assign(Role::Draft);
-    layer.push(Op::Sample(sample));
-    layer.assign(if shared { Role::Both } else { Role::Target });
-    model.whole = layer.program;
+
+    /// Keeps the head's hidden state for a deeper draft, gives its ops their roles, and ends with sampling: the
+    /// target's, and the head's if it has its own output.
+    fn finish(self, model: &mut Model, carry: Carry) -> Result<()> {
+        let Self { mut layer, state, sample, .. } = self;
+        let output = own(layer.checkpoint, HEAD, &sample.head)?;
+        layer.conclude(state)?;
+        layer.push(Op::Carry(carry));
+        layer.checkpoint.expect_all_used()?;
+        let program = &mut layer.program;
+        for op in &mut program.ops[program.roles.len()..] {
+            program.roles.push(Role::Both);
+            if let Op::Attention(attention) = op {
+                attention.drafts = true;
+                break;
+            }
+        }
+        let shared = output.is_none();
+        program.ops.extend(output.map(|head| Op::Sample(Sample { head, ..sample.clone() })));
+        layer.assign(Role::Draft);
+        layer.push(Op::Sample(sample));
+        layer.assign(if shared { Role::Both } else { Role::Target });
+        model.whole = layer.program;
+        Ok(())
+    }
+}
+
+/// The head's own matrix in place of one of the model's, if it has one.
+fn own(head: &Checkpoint, name: &str, like: &Matrix) -> Result<Option<Matrix>> {
+    head.contains(name).then(|| head.matrix(name, like.rows, like.cols)).transpose()
 }
 
 /// The matrices of the first half of the columns, and of the second.
-pub fn halves(head: &Checkpoint, matrix: &Matrix) -> Result<[Matrix; 2]> {
+fn halves(head: &Checkpoint, matrix: &Matrix) -> Result<[Matrix; 2]> {
     let Matrix { format, rows, .. } = *matrix;
     let (cols, by_block) = (matrix.cols / 2, format == Format::Fp8Block);
     let block = if by_block { FP8_BLOCK } else { format.block_cols() };

@@ -1,20 +1,21 @@
 //! The feed-forward blocks: dense, and a mixture of experts.
 
-use spillway_backend::{Activation, Feed, Mlp, Moe, Op, SharedExpert};
+use spillway_backend::{Activation, Buf, Feed, Mlp, Moe, Op, SharedExpert};
 use spillway_checkpoint::{Result, Settings};
 
-use crate::Model;
 use crate::builder::Layer;
 
-const NORM: &str = "post_attention_layernorm.weight";
+fn open(layer: &mut Layer<'_>) -> Result<Buf> {
+    layer.open("post_attention_layernorm.weight", "mlp_hyper_connection")
+}
 
 pub fn append_dense(layer: &mut Layer<'_>) -> Result<()> {
     let width = layer.checkpoint.config().size("intermediate_size", None)?;
-    let input = layer.norm(&layer.name(NORM))?;
+    let input = open(layer)?;
     let (checkpoint, module) = (layer.checkpoint, layer.name("mlp"));
     let biases = layer.style.mlp_bias.then(|| checkpoint.mlp_biases(&module, layer.hidden, width)).transpose()?;
     let mlp = Mlp { biases, ..checkpoint.mlp(&module, layer.hidden, width)? };
-    layer.push(Op::Feed(Feed { input, mlp, scale: layer.style.residual_scale, out: Model::HIDDEN }));
+    layer.close(Op::Feed(Feed { input, mlp, scale: layer.style.residual_scale, out: layer.result() }));
     Ok(())
 }
 
@@ -43,13 +44,13 @@ impl MoeBlock {
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
-        let input = layer.norm(&layer.name(NORM))?;
+        let input = open(layer)?;
         let (checkpoint, hidden) = (layer.checkpoint, layer.hidden);
         let shared = self.shared_width.map(|width| {
             let mlp = checkpoint.mlp(&layer.name("mlp.shared_expert"), hidden, width)?;
             Ok(SharedExpert { mlp, gate: layer.matrix("mlp.shared_expert_gate", 1, hidden)? })
         });
-        layer.push(Op::Moe(Moe {
+        layer.close(Op::Moe(Moe {
             input,
             router: layer.matrix("mlp.gate", self.experts, hidden)?,
             router_bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
@@ -58,7 +59,7 @@ impl MoeBlock {
             experts: self.routed(layer)?,
             shared: shared.transpose()?,
             scale: layer.style.residual_scale,
-            out: Model::HIDDEN,
+            out: layer.result(),
         }));
         Ok(())
     }

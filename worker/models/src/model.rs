@@ -5,12 +5,12 @@ use std::ops::Range;
 use spillway_backend::{Attention, Buf, Buffer, Op, Program};
 use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
 
-use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe};
+use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen4_exp};
 
 type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
 
 /// By `model_type`. Text-only saves of the multimodal models add `_text` to it.
-const ARCHITECTURES: [(&str, Build); 11] = [
+const ARCHITECTURES: [(&str, Build); 12] = [
     ("llama", llama::build),
     ("granitemoe", granite_moe::build),
     ("gpt_oss", gpt_oss::build),
@@ -22,6 +22,7 @@ const ARCHITECTURES: [(&str, Build); 11] = [
     ("qwen3_moe", qwen3_moe::build),
     ("qwen3_5", qwen3_5::build_dense),
     ("qwen3_5_moe", qwen3_5::build_moe),
+    ("qwen4_exp", qwen4_exp::build),
 ];
 
 /// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
@@ -57,7 +58,7 @@ impl Model {
 
     /// Whether checkpoints of this architecture may come with a draft head.
     pub fn takes_draft_head(&self) -> bool {
-        self.architecture.starts_with("qwen3_5")
+        ["qwen3_5", "qwen4_exp"].iter().any(|family| self.architecture.starts_with(family))
     }
 
     /// Adds a head from [`Checkpoint::open_head`] to the programs that include the last layer. If it does not fit,
@@ -66,7 +67,11 @@ impl Model {
         if !self.takes_draft_head() || self.whole.has_draft_head() {
             return Err(head.config().refuse("model_type", "it takes no draft head, or has one already"));
         }
-        qwen3_5::add_head(self, head)
+        if self.architecture.starts_with("qwen4_exp") {
+            qwen4_exp::add_head(self, head)
+        } else {
+            qwen3_5::add_head(self, head)
+        }
     }
 
     /// Applies rotary scaling that is stored as a tensor rather than as settings.
@@ -136,6 +141,11 @@ fn buffers(op: &mut Op) -> Vec<&mut Buf> {
         Op::GatedDelta(op) => vec![&mut op.input, &mut op.out],
         Op::Moe(op) => vec![&mut op.input, &mut op.out],
         Op::Carry(op) => vec![&mut op.input, &mut op.out],
+        Op::Join(op) => [&mut op.input, &mut op.out].into_iter().chain(&mut op.gates).collect(),
+        Op::Mix(op) => [&mut op.input, &mut op.out].into_iter().chain(op.gates.as_mut().map(|(_, buf)| buf)).collect(),
+        Op::StreamLinear(op) => vec![&mut op.input, &mut op.out],
+        Op::Ngram(op) => vec![&mut op.out],
+        Op::NgramGate(op) => vec![&mut op.input, &mut op.out],
         Op::Sample(op) => vec![&mut op.input],
     }
 }

@@ -41,18 +41,21 @@ pub fn attention(config: &Settings) -> Result<AttentionBlock> {
     Ok(AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config, Some(256), Some(0.25))? })
 }
 
+/// Tells whether a layer has attention, which `layer_types` calls by any of `names`, rather than Gated DeltaNet.
+pub fn attending_layers(config: &Settings, names: &[&str]) -> Result<impl Fn(usize) -> bool> {
+    const LINEAR: &str = "linear_attention";
+    let types = layer_types(config, &[names, &[LINEAR]].concat())?;
+    let interval = config.size("full_attention_interval", Some(4))?;
+    Ok(move |index: usize| types.as_ref().map_or((index + 1).is_multiple_of(interval), |types| types[index] != LINEAR))
+}
+
 fn build(checkpoint: &Checkpoint, feed: impl Fn(&mut Layer<'_>) -> Result<()>) -> Result<Model> {
     let config = checkpoint.config();
     let attention = attention(config)?;
-    let delta = DeltaBlock::read(config)?;
-    let types = layer_types(config, &[FULL_ATTENTION, "linear_attention"])?;
-    let interval = config.size("full_attention_interval", Some(4))?;
+    let delta = DeltaBlock::read(config, &["silu", "swish"])?;
+    let attends = attending_layers(config, &[FULL_ATTENTION])?;
     decoder(checkpoint, STYLE, &attention.rope, |layer| {
-        let full = match &types {
-            Some(types) => types[layer.index] == FULL_ATTENTION,
-            None => (layer.index + 1).is_multiple_of(interval),
-        };
-        if full {
+        if attends(layer.index) {
             attention.append(layer)?
         } else {
             delta.append(layer)?

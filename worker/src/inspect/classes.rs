@@ -8,6 +8,9 @@ use spillway_backend::{Format, Matrix, Mlp, Op, Program, Role, Vector};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
     Embedding,
+    NgramTable,
+    NgramProjections,
+    HyperConnections,
     Attention,
     LinearAttention,
     FeedForward,
@@ -23,6 +26,9 @@ impl Class {
     fn name(self) -> &'static str {
         match self {
             Self::Embedding => "embedding",
+            Self::NgramTable => "n-gram table",
+            Self::NgramProjections => "n-gram projections",
+            Self::HyperConnections => "hyper-connections",
             Self::Attention => "attention",
             Self::LinearAttention => "linear attention",
             Self::FeedForward => "feed-forward",
@@ -91,14 +97,20 @@ pub fn tensors(program: &Program) -> Vec<Tensors> {
             Op::Norm(op) => sums.vectors([&op.weight]),
             Op::Linear(op) => {
                 // Projections stand on either side of their mixer.
-                let mut neighbours = program.ops[index.saturating_sub(1)..].iter().take(3);
-                let recurrent = neighbours.any(|op| matches!(op, Op::GatedDelta(_)));
-                let class = if recurrent { Class::LinearAttention } else { Class::Attention };
+                let class = program.ops[index.saturating_sub(1)..].iter().take(3).find_map(|op| match op {
+                    Op::GatedDelta(_) => Some(Class::LinearAttention),
+                    Op::Ngram(_) => Some(Class::NgramProjections),
+                    _ => None,
+                });
+                let class = class.unwrap_or(Class::Attention);
                 op.weights.iter().for_each(|matrix| sums.matrix(class, matrix));
                 sums.vectors(&op.bias);
             }
             Op::Feed(op) => sums.mlp(Class::FeedForward, &op.mlp),
-            Op::Attention(op) => sums.vectors(op.qk_norm.iter().flat_map(|(q, k)| [q, k]).chain(&op.sinks)),
+            Op::Attention(op) => {
+                sums.vectors(op.qk_norm.iter().flat_map(|(q, k)| [q, k]).chain(&op.sinks));
+                sums.vectors(op.indexer.iter().flat_map(|indexer| [&indexer.query_norm, &indexer.key_norm]));
+            }
             Op::GatedDelta(op) => sums.vectors([&op.conv, &op.decay, &op.dt_bias, &op.norm]),
             Op::Moe(op) => {
                 op.experts.iter().for_each(|mlp| sums.mlp(Class::RoutedExperts, mlp));
@@ -109,7 +121,14 @@ pub fn tensors(program: &Program) -> Vec<Tensors> {
                     sums.matrix(Class::Routers, &shared.gate);
                 }
             }
-            Op::Carry(_) => {}
+            Op::Mix(op) => {
+                [&op.down, &op.up].into_iter().for_each(|matrix| sums.matrix(Class::HyperConnections, matrix));
+                sums.vectors([&op.norm].into_iter().chain(op.gates.as_ref().map(|(weights, _)| weights)));
+            }
+            Op::StreamLinear(op) => sums.matrix(Class::DraftHead, &op.weights),
+            Op::Ngram(op) => sums.matrix(Class::NgramTable, &op.table),
+            Op::NgramGate(op) => sums.vectors([&op.key_norm, &op.query_norm, &op.conv_norm, &op.conv]),
+            Op::Carry(_) | Op::Join(_) => {}
             Op::Sample(_) if is_tied(program) => {}
             Op::Sample(op) => sums.matrix(Class::Head, &op.head),
         }

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Attention, PAGE_TOKENS, Sequence, Vector};
+use spillway_backend::{Attention, PAGE_TOKENS, Sequence};
 
 use super::dense::for_rows;
-use super::kv::{Block, KvCache, ROW_MULTIPLE, value_stride};
-use super::{Step, sequences};
-use crate::math::{exp, max_of, rms_norm, scale, sigmoid, sum_of};
-use crate::memory::{Grid, block, carve, whole_lines};
+use super::heads::{Heads, turns_at};
+use super::kv::{Block, KvCache, ROW_MULTIPLE, gathered_len, value_stride};
+use super::{Step, indexer, sequences};
+use crate::math::{exp, max_of, scale, sigmoid, sum_of};
+use crate::memory::{Grid, carve, whole_lines};
 use crate::simd::{Simd, prefetch, vectorized};
 
 /// The most queries that share one reading of the cache.
@@ -21,7 +22,7 @@ pub fn scratch_len(op: &Attention, rows: usize, threads: usize) -> usize {
 }
 
 fn thread_scratch_len(op: &Attention) -> usize {
-    2 * ITEM_QUERIES * value_stride(op)
+    2 * ITEM_QUERIES * value_stride(op) + gathered_len(op)
 }
 
 pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
@@ -30,12 +31,7 @@ pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f
     let turns = carve(&mut scratch, rows * 2 * pairs);
     if pairs > 0 {
         let positions: Vec<usize> = batch.positions().collect();
-        for_rows(pool, isa, turns, 2 * pairs, |row, turns| {
-            for (pair, frequency) in op.frequencies.iter().enumerate() {
-                let (sin, cos) = (positions[row] as f32 * frequency).sin_cos();
-                (turns[pair], turns[pairs + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
-            }
-        });
+        for_rows(pool, isa, turns, 2 * pairs, |row, turns| turns_at(op, positions[row], turns));
     }
     let (heads, scratch) = (Heads { op, input, turns }, Grid::new(scratch, thread_scratch_len(op)));
 
@@ -57,49 +53,32 @@ pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f
     if op.drafts && !batch.drafting {
         return;
     }
-    let group = op.heads / op.kv_heads;
+    let chosen = op.indexer.as_ref().map_or(Vec::new(), |indexer| {
+        indexer::file_keys(&heads, indexer, batch, &mut cache.index);
+        indexer::choose(pool, isa, &heads, indexer, batch, &cache.index)
+    });
+    let (group, reach) = (op.heads / op.kv_heads, op.indexer.as_ref().map_or(usize::MAX, |indexer| indexer.reach()));
     let size = 1 << (rows * op.heads / pool.threads()).clamp(1, ITEM_QUERIES).ilog2();
     let mut parts = Vec::new();
     for (first, sequence) in sequences(batch) {
-        let queries = sequence.rows * group;
-        parts.extend((0..queries.div_ceil(size)).map(|index| (first, sequence, block(index, size, queries))));
+        // Rows that see every token share their reading of the cache. Each of the others has its own groups.
+        let dense = sequence.rows.min(reach.saturating_sub(sequence.position));
+        for (rows, groups) in [(0..dense, &[][..])]
+            .into_iter()
+            .chain((dense..sequence.rows).map(|row| (row..row + 1, &chosen[first + row][..])))
+        {
+            let end = rows.end * group;
+            let starts = (rows.start * group..end).step_by(size);
+            parts.extend(starts.map(|start| (first, sequence, start..end.min(start + size), groups)));
+        }
     }
     let (cache, out) = (&*cache, Grid::new(out, op.heads * op.head_dim));
     pool.run(op.kv_heads * parts.len(), |item, thread| {
-        let (first, sequence, queries) = parts[item % parts.len()].clone();
-        let item = Item { heads: &heads, cache, sequence, first, kv_head: item / parts.len(), queries };
+        let (first, sequence, queries, groups) = parts[item % parts.len()].clone();
+        let item = Item { heads: &heads, cache, sequence, first, kv_head: item / parts.len(), queries, groups };
         // SAFETY: a thread runs one item at a time, and each query belongs to one item.
         vectorized!(isa, |simd| unsafe { item.run(simd, scratch.row(thread), out) })
     });
-}
-
-/// The heads in the rows of the input.
-struct Heads<'a> {
-    op: &'a Attention,
-    input: &'a [f32],
-    /// Each row's cosines, then its sines.
-    turns: &'a [f32],
-}
-
-impl Heads<'_> {
-    #[inline(always)]
-    fn plain(&self, row: usize, start: usize) -> &[f32] {
-        &self.input[row * self.op.input_width() + start..][..self.op.head_dim]
-    }
-
-    #[inline(always)]
-    fn rotated(&self, row: usize, start: usize, norm: Option<&Vector>, out: &mut [f32]) {
-        out.copy_from_slice(self.plain(row, start));
-        if let Some(weight) = norm {
-            rms_norm(out, weight, self.op.eps);
-        }
-        let pairs = self.op.frequencies.len();
-        let (cos, sin) = self.turns[row * 2 * pairs..][..2 * pairs].split_at(pairs);
-        let (low, high) = out.split_at_mut(pairs);
-        for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
-            (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
-        }
-    }
 }
 
 /// A query's softmax so far.
@@ -122,6 +101,8 @@ struct Item<'a> {
     kv_head: usize,
     /// Counted row by row, over the query heads that share the key head.
     queries: Range<usize>,
+    /// The groups that the indexer chose, or none if the queries see every token.
+    groups: &'a [u32],
 }
 
 impl Item<'_> {
@@ -137,7 +118,11 @@ impl Item<'_> {
             (self.first + query / group, self.kv_head * group + query % group)
         };
         let head_width = op.query_width() / op.heads;
-        let (queries, sums) = scratch[..2 * count * stride].split_at_mut(count * stride);
+        let (own, room) = scratch.split_at_mut(2 * count * stride);
+        let (queries, sums) = own.split_at_mut(count * stride);
+        // Chosen groups are attended to as if they were the whole sequence.
+        let size = op.indexer.as_ref().map_or(1, |indexer| indexer.group);
+        let skipped = self.groups.last().map_or(0, |&last| (last as usize + 1 - self.groups.len()) * size);
         sums.fill(0.0);
         let softmaxes = &mut [Softmax { from: 0, to: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
         for (index, query) in queries.chunks_mut(stride).enumerate() {
@@ -145,17 +130,24 @@ impl Item<'_> {
             self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norms| &norms.0), query);
             scale(query, op.scale);
             let softmax = &mut softmaxes[index];
-            softmax.to = self.sequence.position + row - self.first + 1;
+            softmax.to = self.sequence.position + row - self.first + 1 - skipped;
             softmax.from = op.first_seen(softmax.to - 1);
             if let Some(sinks) = &op.sinks {
                 (softmax.largest, softmax.total) = (sinks[head], 1.0);
             }
         }
 
-        let pages = &self.sequence.pages[..softmaxes[count - 1].to.div_ceil(PAGE_TOKENS)];
+        let seen = softmaxes[count - 1].to;
+        let pages = &self.sequence.pages[..seen.div_ceil(PAGE_TOKENS)];
         for (index, &page) in pages.iter().enumerate().skip(softmaxes[0].from / PAGE_TOKENS) {
-            let next = self.cache.block(op, *pages.get(index + 1).unwrap_or(&page), self.kv_head);
-            let page = Page { op, block: self.cache.block(op, page, self.kv_head), next, start: index * PAGE_TOKENS };
+            let start = index * PAGE_TOKENS;
+            let [block, next] = if self.groups.is_empty() {
+                [page, *pages.get(index + 1).unwrap_or(&page)].map(|page| self.cache.block(op, page, self.kv_head))
+            } else {
+                let groups = &self.groups[start / size..seen.div_ceil(size)];
+                [self.cache.gather(op, &self.sequence.pages, self.kv_head, groups, room); 2]
+            };
+            let page = Page { op, block, next, start };
             let tiles = queries.chunks(TILE_QUERIES * stride).zip(sums.chunks_mut(TILE_QUERIES * stride));
             for ((queries, sums), softmaxes) in tiles.zip(softmaxes.chunks_mut(TILE_QUERIES)) {
                 match softmaxes.len() {

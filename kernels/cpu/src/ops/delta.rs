@@ -162,6 +162,6 @@ fn advance(
     }
     rms_norm(out, &op.norm, op.eps);
     for (out, &gate) in out.iter_mut().zip(&gates[head * op.value_dim..]) {
-        *out *= silu(gate);
+        *out *= sigmoid(gate) * if op.sigmoid_gate { 1.0 } else { gate };
     }
 }

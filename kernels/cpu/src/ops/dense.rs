@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Embed, Feed, Format, Linear, Matrix, Mlp, Norm, Result, Token, ensure};
+use spillway_backend::{Embed, Feed, Format, Linear, Matrix, Mlp, Norm, Result, ensure};
 
 use super::{CHUNK_ROWS, Step};
 use crate::experts::{self, ExpertTask};
@@ -79,10 +79,7 @@ pub fn multiply(
 }
 
 pub fn embed(op: &Embed, step: Step<'_>, lanes: &[u32], out: &mut [f32]) -> Result<()> {
-    let id = |row: usize| match step.batch.tokens[row] {
-        Token::Id(id) => id as usize,
-        Token::Lane(lane) => lanes[lane as usize] as usize,
-    };
+    let id = |row: usize| step.batch.tokens[row].id(lanes) as usize;
     for id in (0..step.batch.tokens.len()).map(id) {
         ensure!(id < op.table.rows, "token {id} is not among the {} embeddings", op.table.rows);
     }

@@ -21,7 +21,13 @@ fn block_len(op: &Attention) -> usize {
     PAGE_TOKENS * (op.head_dim + value_stride(op))
 }
 
+/// The room that [`KvCache::gather`] needs.
+pub fn gathered_len(op: &Attention) -> usize {
+    if op.indexer.is_some() { SCALES + block_len(op) / 2 } else { 0 }
+}
+
 /// One head of one page.
+#[derive(Clone, Copy)]
 pub struct Block<'a> {
     /// `[dimension][token]`, so that scores need no sums across lanes.
     pub keys: &'a [i16],
@@ -34,17 +40,21 @@ pub struct Block<'a> {
 pub struct KvCache {
     codes: Zeroed<i16>,
     scales: Zeroed<f32>,
+    /// The indexer's keys, `[page][token][dimension]`.
+    pub index: Zeroed<f32>,
 }
 
 impl KvCache {
     pub fn page_bytes(op: &Attention) -> usize {
         op.kv_heads * (block_len(op) * size_of::<i16>() + SCALES * size_of::<f32>())
+            + PAGE_TOKENS * op.index_dim() * size_of::<f32>()
     }
 
     pub fn new(op: &Attention, pages: usize) -> Result<Self> {
         let blocks = pages.saturating_mul(op.kv_heads);
         let codes = Zeroed::new(blocks.saturating_mul(block_len(op)))?;
-        Ok(Self { codes, scales: Zeroed::new(blocks * SCALES)? })
+        let index = Zeroed::new(pages.saturating_mul(PAGE_TOKENS * op.index_dim()))?;
+        Ok(Self { codes, scales: Zeroed::new(blocks * SCALES)?, index })
     }
 
     #[inline(always)]
@@ -52,6 +62,37 @@ impl KvCache {
         let index = page as usize * op.kv_heads + head;
         let (keys, values) = self.codes[index * block_len(op)..][..block_len(op)].split_at(PAGE_TOKENS * op.head_dim);
         let (key_scales, value_scales) = self.scales[index * SCALES..][..SCALES].split_at(PAGE_TOKENS);
+        Block { keys, values, key_scales, value_scales }
+    }
+
+    /// Copies one head of some groups of a sequence's tokens into `room`, as if they made a page.
+    #[inline(always)]
+    pub fn gather<'a>(
+        &self,
+        op: &Attention,
+        pages: &[u32],
+        head: usize,
+        groups: &[u32],
+        room: &'a mut [f32],
+    ) -> Block<'a> {
+        let (size, stride) = (op.indexer.as_ref().map_or(1, |indexer| indexer.group), value_stride(op));
+        let (scales, codes) = room[..gathered_len(op)].split_at_mut(SCALES);
+        let (keys, values) = bytemuck::cast_slice_mut(codes).split_at_mut(PAGE_TOKENS * op.head_dim);
+        for (&group, to) in groups.iter().zip((0..PAGE_TOKENS).step_by(size)) {
+            let position = group as usize * size;
+            let (block, from) = (self.block(op, pages[position / PAGE_TOKENS], head), position % PAGE_TOKENS);
+            for (keys, stored) in keys.chunks_exact_mut(PAGE_TOKENS).zip(block.keys.chunks_exact(PAGE_TOKENS)) {
+                // The usual size is one move instead of a call.
+                match size {
+                    4 => keys[to..][..4].copy_from_slice(&stored[from..][..4]),
+                    _ => keys[to..][..size].copy_from_slice(&stored[from..][..size]),
+                }
+            }
+            values[to * stride..][..size * stride].copy_from_slice(&block.values[from * stride..][..size * stride]);
+            scales[to..][..size].copy_from_slice(&block.key_scales[from..][..size]);
+            scales[PAGE_TOKENS + to..][..size].copy_from_slice(&block.value_scales[from..][..size]);
+        }
+        let (key_scales, value_scales) = scales.split_at(PAGE_TOKENS);
         Block { keys, values, key_scales, value_scales }
     }
 

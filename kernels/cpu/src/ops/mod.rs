@@ -5,12 +5,17 @@ pub mod carry;
 pub mod delta;
 pub mod dense;
 mod draw;
+mod heads;
+mod indexer;
 pub mod kv;
 pub mod moe;
+pub mod ngram;
 pub mod sample;
+pub mod streams;
 
 use spillway_backend::{Batch, Layout, Op};
 
+use crate::memory::whole_lines;
 use crate::pool::Pool;
 use crate::simd::Isa;
 
@@ -29,7 +34,10 @@ pub struct Step<'a> {
 pub fn scratch_len(op: &Op, layout: &Layout, threads: usize) -> usize {
     let (rows, chunk) = (layout.step_tokens, layout.step_tokens.min(CHUNK_ROWS));
     match op {
-        Op::Embed(_) | Op::Norm(_) | Op::Carry(_) => 0,
+        Op::Embed(_) | Op::Norm(_) | Op::Carry(_) | Op::Join(_) | Op::Ngram(_) => 0,
+        Op::Mix(op) => streams::mix_scratch_len(op, chunk),
+        Op::StreamLinear(op) => streams::stream_linear_scratch_len(op, rows),
+        Op::NgramGate(op) => whole_lines(rows * op.channels()),
         Op::Linear(op) => dense::linear_scratch_len(op, chunk),
         Op::Feed(op) => dense::mlp_scratch_len(&op.mlp, chunk),
         Op::Attention(op) => attention::scratch_len(op, rows, threads),

@@ -4,16 +4,18 @@ use std::f32::consts::LOG2_E;
 
 use spillway_backend::{self as model, PAGE_TOKENS, Result};
 
+use super::indexer::Indexer;
 use crate::abi::AttentionArgs;
 use crate::builder::Builder;
 use crate::driver::Target;
 use crate::queue::{Kernel, Queue, Shape};
+use crate::shared::Ptr;
 use crate::source::Spec;
 use crate::step::Step;
 
 const MOST_SPLITS: usize = 128;
 /// The rows of short sequences whose partial results are held at once, and the splits of each in a deterministic layout.
-const ROUND: usize = 64;
+pub const ROUND: usize = 64;
 const FIXED_SPLITS: usize = 64;
 
 /// Why the flash kernel cannot take this op.
@@ -36,11 +38,19 @@ fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
 
 enum Kernels {
     Portable(Kernel),
-    Flash { split: Kernel, merge: Kernel, runs: Kernel, warps: usize },
+    /// `gathering` is `split` over the groups that an indexer chose.
+    Flash {
+        split: Kernel,
+        gathering: Kernel,
+        merge: Kernel,
+        runs: Kernel,
+        warps: usize,
+    },
 }
 
 pub struct Attention {
     prepare: Kernel,
+    indexer: Option<Indexer>,
     kernels: Kernels,
     args: AttentionArgs,
     multiprocessors: usize,
@@ -63,6 +73,8 @@ impl Attention {
             sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
             window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
             drafts: op.drafts.into(),
+            group: op.indexer.as_ref().map_or(0, |indexer| indexer.group as u32),
+            budget: op.indexer.as_ref().map_or(0, |indexer| indexer.budget as u32),
             queries: b.scratch_rows(op.heads * op.head_dim),
             partials: b.scratch(records * (op.head_dim + 2)),
             out: b.buffer(op.out),
@@ -78,41 +90,45 @@ impl Attention {
             scale: op.scale * LOG2_E,
             ..AttentionArgs::default()
         };
+        let flash = |split: bool, warps: usize, group: usize| {
+            let spec = Spec::new("attention_flash.cu").define("DIM", op.head_dim).define("GROUP", group);
+            spec.define("SPLIT", split).define("WARPS", warps)
+        };
+        let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
         let kernels = if fast {
             let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
-            let flash = |split: bool, warps: usize| {
-                Spec::new("attention_flash.cu").define("DIM", op.head_dim).define("SPLIT", split).define("WARPS", warps)
-            };
-            let merge = b.kernel(Spec::new("attention_merge.cu"));
-            Kernels::Flash { split: b.kernel(flash(true, 4)), merge, runs: b.kernel(flash(false, warps)), warps }
+            let (merge, split) = (b.kernel(Spec::new("attention_merge.cu")), b.kernel(flash(true, 4, 0)));
+            let gathering = b.kernel(flash(true, 4, args.group as usize));
+            Kernels::Flash { split, gathering, merge, runs: b.kernel(flash(false, warps, 0)), warps }
         } else {
             Kernels::Portable(b.kernel(Spec::new("attention_portable.cu")))
         };
-        Self { prepare: b.kernel(Spec::new("attention_prepare.cu")), kernels, args, multiprocessors, deterministic }
+        let prepare = b.kernel(Spec::new("attention_prepare.cu"));
+        Self { prepare, indexer, kernels, args, multiprocessors, deterministic }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
         let args =
             AttentionArgs { rows: step.row_table, sequences: step.sequence_table, pages: step.page_table, ..self.args };
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
+        let rounds = |rows: usize| (0..rows).step_by(ROUND).map(move |first| (first, ROUND.min(rows - first)));
         queue.launch(self.prepare, Shape([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0), &args)?;
+        if let Some(indexer) = &self.indexer {
+            indexer.prepare(queue, args, step.tokens)?;
+            // A step with a long sequence has no graph, so it may take the dense way while that is exact.
+            if step.runs == 0 || step.furthest > indexer.reach {
+                return rounds(step.tokens).try_for_each(|(first, count)| {
+                    let args = indexer.choose(queue, args, first, count)?;
+                    self.one_by_one(queue, args, count)
+                });
+            }
+        }
         match self.kernels {
             _ if args.drafts != 0 && !step.drafting => Ok(()),
-            Kernels::Portable(kernel) => {
-                queue.launch(kernel, Shape([step.tokens, heads, 1], PAGE_TOKENS, 8 * dims), &args)
-            }
-            Kernels::Flash { split, merge, runs, warps } => {
-                for first in (0..step.singles).step_by(ROUND) {
-                    let count = ROUND.min(step.singles - first);
-                    let splits =
-                        if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };
-                    let args = AttentionArgs { splits: splits as u32, sequences: args.sequences.at(first), ..args };
-                    queue.launch(split, Shape([splits, kv_heads, count], 128, flash_shared(16, dims)), &args)?;
-                    queue.launch(
-                        merge,
-                        Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
-                        &args,
-                    )?;
+            Kernels::Portable(_) => self.one_by_one(queue, args, step.tokens),
+            Kernels::Flash { runs, warps, .. } => {
+                for (first, count) in rounds(step.singles) {
+                    self.one_by_one(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
                 }
                 if step.runs > 0 {
                     let grid = [(step.longest * heads / kv_heads).div_ceil(16 * warps), kv_heads, step.runs];
@@ -120,6 +136,24 @@ impl Attention {
                     queue.launch(runs, Shape(grid, 32 * warps, flash_shared(16 * warps, dims)), &args)?;
                 }
                 Ok(())
+            }
+        }
+    }
+
+    /// Runs `count` rows, each on its own. Flash kernels take at most [`ROUND`].
+    fn one_by_one(&self, queue: &mut Queue, args: AttentionArgs, count: usize) -> Result<()> {
+        let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
+        match self.kernels {
+            Kernels::Portable(kernel) => queue.launch(kernel, Shape([count, heads, 1], PAGE_TOKENS, 8 * dims), &args),
+            Kernels::Flash { split, gathering, merge, .. } => {
+                let splits =
+                    if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };
+                let splits =
+                    self.indexer.as_ref().map_or(splits, |indexer| splits.min(indexer.reach.div_ceil(PAGE_TOKENS)));
+                let kernel = if args.chosen == Ptr::default() { split } else { gathering };
+                let args = AttentionArgs { splits: splits as u32, ..args };
+                queue.launch(kernel, Shape([splits, kv_heads, count], 128, flash_shared(16, dims)), &args)?;
+                queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)
             }
         }
     }

@@ -60,6 +60,7 @@ impl Delta {
             value_dim: op.value_dim as u32,
             taps: op.taps as u32,
             interleaved: op.interleaved.into(),
+            sigmoid_gate: op.sigmoid_gate.into(),
             eps: op.eps,
             ..DeltaArgs::default()
         };

@@ -4,10 +4,13 @@ mod attention;
 mod carry;
 mod delta;
 mod embed;
+mod indexer;
 mod moe;
+mod ngram;
 mod norm;
 pub mod product;
 mod sample;
+mod streams;
 
 use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role, Strategy};
 
@@ -30,9 +33,12 @@ const VECTOR: &str = "vector";
 /// Ways to run an op, fastest first.
 pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
     let (variants, odd_shape): (&[&str], _) = match op {
-        Op::Embed(_) | Op::Carry(_) => (&[], None),
-        Op::Norm(_) => (&[VECTOR], None),
-        Op::Linear(_) | Op::Feed(_) => (&[WARPGROUP, TENSOR], product::unsuited(op.dense_matrices())),
+        Op::Embed(_) | Op::Carry(_) | Op::Ngram(_) => (&[], None),
+        Op::Norm(_) | Op::Join(_) | Op::NgramGate(_) => (&[VECTOR], None),
+        Op::Mix(op) => (&[WARPGROUP, TENSOR], streams::unsuited(op)),
+        Op::Linear(_) | Op::Feed(_) | Op::StreamLinear(_) => {
+            (&[WARPGROUP, TENSOR], product::unsuited(op.dense_matrices()))
+        }
         Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
         Op::Attention(op) => (&[TENSOR], attention::unsuited(op)),
         Op::GatedDelta(op) => (&[TENSOR], delta::unsuited(op)),
@@ -57,11 +63,16 @@ enum Lowered {
     Norm(norm::Norm),
     Linear(Products),
     Feed(Box<Feed>),
-    Attention(attention::Attention),
+    Attention(Box<attention::Attention>),
     Delta(delta::Delta),
     Moe(Box<moe::Moe>),
     Sample(Box<sample::Sample>),
     Carry(carry::Carry),
+    Join(streams::Streams),
+    Mix(Box<streams::Mix>),
+    StreamLinear(Box<streams::StreamLinear>),
+    Ngram(ngram::Ngram),
+    NgramGate(ngram::NgramGate),
 }
 
 /// The ops in order, each with its role and whether its kernels may overlap their neighbours.
@@ -71,8 +82,20 @@ impl Pass {
     pub fn new(b: &mut Builder, program: &Program, choices: &Choices, map: &Map, answers: Ptr<u32>) -> Self {
         let (mut ops, mut lowered, mut layers) = (program.ops.iter().enumerate().peekable(), Vec::new(), 0..);
         let carried = b.state_part(4 * program.carried());
-        while let Some((index, op)) = ops.next() {
-            let role = program.role(index);
+        while let Some((index, mut op)) = ops.next() {
+            let (role, mut join) = (program.role(index), None);
+            if let Op::Join(first) = op {
+                let fusable = |&(index, next): &(usize, &Op)| {
+                    matches!(next, Op::Mix(mix) if (mix.input, mix.streams) == (first.out, first.streams))
+                        && first.gates.is_some()
+                        && program.role(index) == role
+                        && choices.variant(op) != PORTABLE
+                        && choices.variant(next) != PORTABLE
+                };
+                if let Some((_, mix)) = ops.next_if(fusable) {
+                    (join, op) = (Some(first), mix);
+                }
+            }
             b.arena.rewind(crate::arena::Region::Scratch);
             let variant = choices.variant(op);
             let engine = match variant {
@@ -99,7 +122,7 @@ impl Pass {
                     let out = Output::added(b.buffer(op.out), op.mlp.down.rows, op.scale);
                     Lowered::Feed(Box::new(Feed::new(b, engine, &op.mlp, b.buffer(op.input), out)))
                 }
-                Op::Attention(op) => Lowered::Attention(attention::Attention::new(b, fast, op)),
+                Op::Attention(op) => Lowered::Attention(Box::new(attention::Attention::new(b, fast, op))),
                 Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
                 Op::Moe(op) => {
                     let fusable = |&(index, next): &(usize, &Op)| {
@@ -115,6 +138,11 @@ impl Pass {
                 }
                 Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, engine, op, answers))),
                 Op::Carry(op) => Lowered::Carry(carry::Carry::new(b, program, op, carried)),
+                Op::Join(op) => Lowered::Join(streams::Streams::join(b, fast, op)),
+                Op::Mix(op) => Lowered::Mix(Box::new(streams::Mix::new(b, engine, join, op))),
+                Op::StreamLinear(op) => Lowered::StreamLinear(Box::new(streams::StreamLinear::new(b, engine, op))),
+                Op::Ngram(op) => Lowered::Ngram(ngram::Ngram::new(b, op, b.layout.experts.pin_limit.is_none())),
+                Op::NgramGate(op) => Lowered::NgramGate(ngram::NgramGate::new(b, fast, op)),
             };
             lowered.push((next, role, fast));
         }
@@ -138,6 +166,11 @@ impl Pass {
                 Lowered::Moe(op) => op.launch(queue, step, experts),
                 Lowered::Sample(op) => op.launch(queue, step),
                 Lowered::Carry(op) => op.launch(queue, step),
+                Lowered::Join(op) => op.launch(queue, step.tokens),
+                Lowered::Mix(op) => op.launch(queue, step.tokens),
+                Lowered::StreamLinear(op) => op.launch(queue, step.tokens),
+                Lowered::Ngram(op) => op.launch(queue, step),
+                Lowered::NgramGate(op) => op.launch(queue, step),
             }?;
         }
         queue.barrier();

@@ -1,6 +1,6 @@
 //! Matrix products: dense ones, and those over a list of experts.
 
-use spillway_backend::{Activation, Matrix, Mlp, Moe, Result, Vector};
+use spillway_backend::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 
 use crate::abi::{Order, Part, ProductArgs, Store, Work};
 use crate::builder::{Builder, Placed};
@@ -21,6 +21,11 @@ const MANY_ROWS: usize = 32_768;
 pub fn unsuited<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> Option<String> {
     let odd = matrices.into_iter().find(|matrix| matrix.cols % 64 != 0)?;
     Some(format!("needs a multiple of 64 columns, not {}", odd.cols))
+}
+
+/// The columns that a warp takes at once of a matrix by itself: `SPAN` in `span_*.cuh`.
+pub fn span(format: Format) -> usize {
+    if format.block_cols() > 1 { 256 } else { 256 / format.block_bytes() }
 }
 
 /// The hardware that a product runs on.
@@ -151,7 +156,7 @@ impl Product {
             let most_warps = if first.rows > 4096 { 2 } else { 16 };
             let (span, staged_bytes) = match spec("product_few.cu").is_grouped() {
                 true => (256, 128),
-                false => (256 / first.format.block_bytes(), first.format.row_bytes(64)),
+                false => (span(first.format), first.format.row_bytes(64)),
             };
             Kernels::Tensor {
                 few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),

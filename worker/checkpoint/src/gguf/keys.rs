@@ -37,11 +37,12 @@ const NEUTRAL: [(&str, Option<f64>); 22] = [
 ];
 
 /// Keys that describe what the tensors show anyway, or that make no difference to text.
-const HARMLESS: [&str; 10] = [
+const HARMLESS: [&str; 11] = [
     "attention.layer_norm_epsilon",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
     "feed_forward_length",
+    "ple.image_token_id",
     "pooling_type",
     "rope.dimension_sections",
     "rope.scaling.factor",

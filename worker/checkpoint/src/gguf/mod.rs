@@ -5,9 +5,11 @@
 mod card;
 mod catalog;
 mod config;
+mod head;
 mod header;
 mod keys;
 mod names;
+mod ngram;
 mod reader;
 mod shards;
 mod splitting;
@@ -33,6 +35,8 @@ pub struct Gguf {
     storage: config::Storage,
     /// By their names in the file.
     tensors: BTreeMap<String, header::Tensor>,
+    /// If this stands for a draft head, the block that is its first layer.
+    head: Option<usize>,
     used: Mutex<HashSet<String>>,
 }
 
@@ -40,8 +44,8 @@ impl Gguf {
     /// Reads the headers of a file, or of all shards of its set. Also returns the model's settings.
     pub fn open(file: &Path) -> Result<(Self, Settings)> {
         let (metadata, tensors) = shards::read(file)?;
-        let (config, storage) = config::translate(file, &metadata, &tensors)?;
-        Ok((Self { file: file.to_owned(), metadata, storage, tensors, used: Mutex::default() }, config))
+        let (config, storage) = config::translate(file, &metadata, &tensors, false)?;
+        Ok((Self { file: file.to_owned(), metadata, storage, tensors, head: None, used: Mutex::default() }, config))
     }
 
     pub fn card(&self) -> Result<Card> {
@@ -59,8 +63,11 @@ impl Gguf {
         const IDLE: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
         let used = self.used();
         let mut unused = self.tensors.values().filter(|tensor| {
-            let drafts = names::layer(&tensor.name).is_some_and(|layer| layer >= self.storage.layers);
-            !(drafts || used.contains(&tensor.name) || IDLE.iter().any(|suffix| tensor.name.ends_with(suffix)))
+            // A trunk leaves the head's block alone, and a head may have spares for the tensors outside its own.
+            let of_head = names::layer(&tensor.name).is_some_and(|layer| layer >= self.storage.layers);
+            !(of_head != self.head.is_some()
+                || used.contains(&tensor.name)
+                || IDLE.iter().any(|suffix| tensor.name.ends_with(suffix)))
         });
         let Some(first) = unused.next() else { return Ok(()) };
         let others = unused.count();

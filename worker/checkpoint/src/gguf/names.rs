@@ -3,11 +3,33 @@
 /// The divisors of the rotary frequencies, in which GGUF stores Llama 3's scaling.
 pub const ROTARY_DIVISORS: &str = "rotary_divisors.weight";
 
-const GLOBAL: [(&str, &str); 4] =
-    [("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output"), ("rotary_divisors", "rope_freqs")];
+const GLOBAL: [(&str, &str); 7] = [
+    ("embed_tokens", "token_embd"),
+    ("norm", "output_norm"),
+    ("lm_head", "output"),
+    ("rotary_divisors", "rope_freqs"),
+    ("hyper_connection_mixer.hc_norm", "output_hc_norm"),
+    ("hyper_connection_mixer.input_mix_weight_down", "output_hc_down"),
+    ("hyper_connection_mixer.input_mix_weight_up", "output_hc_up"),
+];
+
+/// A draft head's modules outside its layer, by their names under `nextn.` in its block, the preferred one first.
+const NEXTN: [(&str, &[&str]); 11] = [
+    ("fc", &["eh_proj"]),
+    ("fc_embedding", &["fc_embd"]),
+    ("fc_hidden", &["fc_hidden"]),
+    ("pre_fc_norm_embedding", &["enorm"]),
+    ("pre_fc_norm_hidden", &["hnorm"]),
+    ("norm", &["shared_head_norm"]),
+    ("embed_tokens", &["embed_tokens"]),
+    ("lm_head", &["shared_head_head"]),
+    ("hyper_connection_mixer.hc_norm", &["hc_head_norm", "hc_norm"]),
+    ("hyper_connection_mixer.input_mix_weight_down", &["hc_head_down", "hc_down"]),
+    ("hyper_connection_mixer.input_mix_weight_up", &["hc_head_up", "hc_up"]),
+];
 
 /// Modules of a layer. Those with a second name go by it in some architectures.
-const MODULES: [(&str, &[&str]); 23] = [
+const MODULES: [(&str, &[&str]); 41] = [
     ("input_layernorm", &["attn_norm"]),
     ("post_attention_layernorm", &["ffn_norm", "post_attention_norm"]),
     ("self_attn.q_proj", &["attn_q"]),
@@ -31,6 +53,24 @@ const MODULES: [(&str, &[&str]); 23] = [
     ("mlp.shared_expert.gate_proj", &["ffn_gate_shexp"]),
     ("mlp.shared_expert.up_proj", &["ffn_up_shexp"]),
     ("mlp.shared_expert.down_proj", &["ffn_down_shexp"]),
+    ("attn_hyper_connection.hc_norm", &["hc_attn_norm"]),
+    ("attn_hyper_connection.input_mix_weight_down", &["hc_attn_down"]),
+    ("attn_hyper_connection.input_mix_weight_up", &["hc_attn_up"]),
+    ("attn_hyper_connection.block_inject_weight", &["hc_attn_inject"]),
+    ("mlp_hyper_connection.hc_norm", &["hc_ffn_norm"]),
+    ("mlp_hyper_connection.input_mix_weight_down", &["hc_ffn_down"]),
+    ("mlp_hyper_connection.input_mix_weight_up", &["hc_ffn_up"]),
+    ("mlp_hyper_connection.block_inject_weight", &["hc_ffn_inject"]),
+    ("self_attn.indexer.q_proj", &["indexer.q_proj"]),
+    ("self_attn.indexer.k_proj", &["indexer.k_proj"]),
+    ("self_attn.indexer.q_layernorm", &["indexer.q_norm"]),
+    ("self_attn.indexer.k_layernorm", &["indexer.k_norm"]),
+    ("ple.key_proj", &["ple_key"]),
+    ("ple.value_proj", &["ple_value"]),
+    ("ple.norm_key", &["ple_norm_key"]),
+    ("ple.norm_query", &["ple_norm_query"]),
+    ("ple.norm_conv", &["ple_norm_conv"]),
+    ("ple.conv1d", &["ple_conv1d"]),
 ];
 
 /// Tensors of a layer that belong to no module.
@@ -55,6 +95,19 @@ impl Name {
         let modules = MODULES.iter().find(|(known, _)| *known == module).map_or(&[][..], |(_, stored)| stored);
         let module = modules.iter().find(|module| is_stored(&format!("{block}{module}{suffix}"))).or(modules.first());
         Self { module: (*module.unwrap_or(&global)).into(), suffix: suffix.into(), block }
+    }
+
+    /// A tensor of a draft head that lies outside its layer. If the head's `block` lacks it, a global one stands in.
+    pub fn of_head(canonical: &str, block: usize, is_stored: impl Fn(&str) -> bool) -> Option<Self> {
+        let (module, suffix) = canonical.split_at(canonical.rfind('.')?);
+        let own = NEXTN.iter().find(|(known, _)| *known == module)?.1.iter();
+        let own = own.map(|module| Self {
+            block: format!("blk.{block}."),
+            module: format!("nextn.{module}"),
+            suffix: suffix.into(),
+        });
+        let names: Vec<Self> = own.chain([Self::of(canonical, &is_stored)]).collect();
+        names.iter().find(|name| is_stored(&name.to_string())).or(names.first()).cloned()
     }
 
     /// A projection of the routed experts of `layers.N.mlp.experts`: of all in one tensor, or of one alone.

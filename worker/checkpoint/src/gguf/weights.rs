@@ -43,7 +43,7 @@ impl Gguf {
         } else if name.module == "ssm_a" {
             expect(&values, "-exp(A_log)", |decay| decay <= 0.0)?;
             values.iter_mut().for_each(|decay| *decay = decay.abs().ln());
-        } else if self.storage.offset_norms && name.module.ends_with("_norm") && name.module != "ssm_norm" {
+        } else if self.storage.offset_norms && name.module.contains("norm") && name.module != "ssm_norm" {
             values.iter_mut().for_each(|weight| *weight -= 1.0);
         } else if canonical == ROTARY_DIVISORS {
             expect(&values, "positive", |divisor| divisor.is_normal() && divisor > 0.0)?;
@@ -63,7 +63,7 @@ impl Gguf {
 
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
         let projection = |projection, rows, cols| -> Result<Vec<Matrix>> {
-            let name = |expert| Name::of_experts(module, projection, expert, ".weight");
+            let name = |expert| Name::of_experts(&self.in_file(module), projection, expert, ".weight");
             // The first Mixtral files have a tensor for each expert.
             let Some(first) = self.tensors.get(&name(Some(0)).to_string()) else {
                 let part = self.part(&name(None), count, rows, cols)?;
@@ -91,7 +91,17 @@ impl Gguf {
     }
 
     pub(super) fn name(&self, canonical: &str) -> Name {
-        Name::of(canonical, |stored| self.tensors.contains_key(stored))
+        let is_stored = |stored: &str| self.tensors.contains_key(stored);
+        let of_head = self.head.and_then(|block| Name::of_head(canonical, block, is_stored));
+        of_head.unwrap_or_else(|| Name::of(&self.in_file(canonical), is_stored))
+    }
+
+    /// A head's layer has the number of its block.
+    fn in_file(&self, canonical: &str) -> String {
+        match self.head.zip(canonical.strip_prefix("layers.0.")) {
+            Some((block, leaf)) => format!("layers.{block}.{leaf}"),
+            None => canonical.into(),
+        }
     }
 
     fn take(&self, name: &Name) -> Option<&Tensor> {

@@ -1,5 +1,6 @@
 //! The structure of programs, and what is refused. The end-to-end tests hold the arithmetic against transformers.
 
+mod flash_next;
 #[path = "../../../checkpoint/tests/checkpoint/folder.rs"]
 mod folder;
 mod programs;

@@ -1,5 +1,7 @@
 //! GGUF's metadata as transformers' settings, and how conversion changed the tensors.
 
+mod hybrid;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -12,7 +14,7 @@ use super::tokenizer::TOKENS;
 use crate::{Result, Settings};
 
 /// By `general.architecture`, the `model_type`. Mistral and Mixtral files say `llama` too.
-const ARCHITECTURES: [(&str, &str); 8] = [
+const ARCHITECTURES: [(&str, &str); 9] = [
     ("llama", "llama"),
     ("granitemoe", "granitemoe"),
     ("qwen2", "qwen2"),
@@ -20,6 +22,7 @@ const ARCHITECTURES: [(&str, &str); 8] = [
     ("qwen3moe", "qwen3_moe"),
     ("qwen35", "qwen3_5_text"),
     ("qwen35moe", "qwen3_5_moe_text"),
+    ("qwen4exp", "qwen4_exp_text"),
     ("gpt-oss", "gpt_oss"),
 ];
 
@@ -47,14 +50,20 @@ struct Translation<'a> {
     storage: Storage,
 }
 
-pub fn translate(file: &Path, metadata: &Settings, tensors: &BTreeMap<String, Tensor>) -> Result<(Settings, Storage)> {
+/// With `for_head`, the file need not hold the trunk.
+pub fn translate(
+    file: &Path,
+    metadata: &Settings,
+    tensors: &BTreeMap<String, Tensor>,
+    for_head: bool,
+) -> Result<(Settings, Storage)> {
     let (architecture, model_type) = architecture(metadata)?;
     let listed = metadata.value(TOKENS).and_then(Value::as_array).map(Vec::len);
     let embedded = tensors.get("token_embd.weight").and_then(|table| table.shape.first().copied());
     let config = json!({"model_type": model_type, "vocab_size": listed.or(embedded).unwrap_or(1)});
     let keys = Keys::new(metadata, architecture);
     let mut translation = Translation { architecture, keys, tensors, config, storage: Storage::default() };
-    translation.trunk()?;
+    translation.trunk(for_head)?;
     translation.attention()?;
     translation.rope_scaling()?;
     translation.feed()?;
@@ -62,6 +71,7 @@ pub fn translate(file: &Path, metadata: &Settings, tensors: &BTreeMap<String, Te
         "llama" | "gpt-oss" => translation.window()?,
         "granitemoe" => translation.multipliers()?,
         "qwen35" | "qwen35moe" => translation.delta()?,
+        "qwen4exp" => translation.flash_next()?,
         _ => {}
     }
     let Translation { keys, config, storage, .. } = translation;
@@ -89,7 +99,8 @@ impl Translation<'_> {
 
     /// Whether any layer has a tensor.
     fn any_has(&self, leaf: &str) -> bool {
-        (0..self.storage.layers).any(|layer| self.has(&format!("blk.{layer}.{leaf}")))
+        let of_trunk = |name: &String| names::layer(name).filter(|&layer| layer < self.storage.layers);
+        self.tensors.keys().any(|name| of_trunk(name).is_some_and(|layer| *name == format!("blk.{layer}.{leaf}")))
     }
 
     /// Carries a size over, under its name in transformers.
@@ -109,16 +120,19 @@ impl Translation<'_> {
         Ok(())
     }
 
-    fn trunk(&mut self) -> Result<()> {
+    fn trunk(&mut self, for_head: bool) -> Result<()> {
         const DRAFTS: &str = "nextn_predict_layers";
         let blocks = self.keys.size("block_count", None)?;
         let layers = blocks.saturating_sub(self.keys.get(DRAFTS)?.unwrap_or(0));
         let stored = || self.tensors.keys().filter_map(|name| names::layer(name));
-        if layers < blocks && stored().all(|layer| layer >= layers) {
-            return Err(self.keys.refuse(DRAFTS, "this file holds only a draft head; name the model's own file"));
+        if !for_head && layers < blocks && stored().all(|layer| layer >= layers) {
+            return Err(self.keys.refuse(
+                DRAFTS,
+                "this file holds only a draft head; name the model's own file, and this one with --draft-model",
+            ));
         }
         let last = stored().max().map_or(0, |last| last.saturating_add(1));
-        if last > blocks || layers > last.min(self.tensors.len()) {
+        if last > blocks || !for_head && layers > last.min(self.tensors.len()) {
             let why = format!("the {} tensors reach only to block {last}", self.tensors.len());
             let why = if last > blocks { format!("there are tensors for {last} blocks") } else { why };
             return Err(self.keys.refuse("block_count", why));
@@ -139,7 +153,10 @@ impl Translation<'_> {
         if self.keys.size("attention.value_length", Some(head_dim))? != head_dim {
             return Err(self.keys.refuse("attention.value_length", format_args!("it must be {head_dim}, as for keys")));
         }
-        let (hybrid, rotated) = (self.architecture.starts_with("qwen35"), self.keys.size(ROTATED, Some(head_dim))?);
+        let (hybrid, rotated) = (
+            matches!(self.architecture, "qwen35" | "qwen35moe" | "qwen4exp"),
+            self.keys.size(ROTATED, Some(head_dim))?,
+        );
         if rotated % 2 == 1 || rotated > head_dim || rotated < head_dim && !hybrid {
             let why = format!("this architecture cannot rotate that much of a head of {head_dim}");
             return Err(self.keys.refuse(ROTATED, why));
@@ -185,7 +202,7 @@ impl Translation<'_> {
         const DENSE: &str = "feed_forward_length";
         const EXPERT: &str = "expert_feed_forward_length";
         let (setting, key) = match self.architecture {
-            "qwen3moe" | "qwen35moe" => ("moe_intermediate_size", EXPERT),
+            "qwen3moe" | "qwen35moe" | "qwen4exp" => ("moe_intermediate_size", EXPERT),
             "gpt-oss" => ("intermediate_size", EXPERT),
             "granitemoe" => ("intermediate_size", DENSE),
             "llama" if self.keys.nonzero("expert_count")?.is_some() => {
@@ -202,7 +219,7 @@ impl Translation<'_> {
         self.size("num_experts_per_tok", "expert_used_count", None)?;
         self.config["norm_topk_prob"] = true.into();
         self.storage.fusions.push(("ffn_gate_up_exps", vec![("ffn_gate_exps", width), ("ffn_up_exps", width)]));
-        if self.architecture == "qwen35moe" {
+        if matches!(self.architecture, "qwen35moe" | "qwen4exp") {
             self.size("shared_expert_intermediate_size", "expert_shared_feed_forward_length", None)?;
         }
         if self.architecture == "qwen3moe" && self.any_has("ffn_down.weight") {
@@ -233,26 +250,5 @@ impl Translation<'_> {
         self.config["residual_multiplier"] = self.keys.nonzero("residual_scale")?.into();
         self.config["logits_scaling"] = self.keys.nonzero("logit_scale")?.into();
         Ok(())
-    }
-
-    fn delta(&mut self) -> Result<()> {
-        const VALUES: &str = "ssm.inner_size";
-        let key_heads = self.size("linear_num_key_heads", "ssm.group_count", None)?;
-        let key_dim = self.size("linear_key_head_dim", "ssm.state_size", None)?;
-        let heads = self.size("linear_num_value_heads", "ssm.time_step_rank", None)?;
-        let values = self.keys.size(VALUES, None)?;
-        if !values.is_multiple_of(heads) {
-            return Err(self.keys.refuse(VALUES, format_args!("it must divide among the {heads} value heads")));
-        }
-        self.config["linear_value_head_dim"] = (values / heads).into();
-        self.config[INTERLEAVED_HEADS] = (heads != key_heads).into();
-        self.size("linear_conv_kernel_dim", "ssm.conv_kernel", None)?;
-        self.size("full_attention_interval", "full_attention_interval", Some(4))?;
-        self.storage.offset_norms = true;
-        self.storage.fusions.extend([
-            ("attn_qkv_gate", vec![("attn_qkv", 2 * key_heads * key_dim + values), ("attn_gate", values)]),
-            ("ssm_beta_alpha", vec![("ssm_beta", heads), ("ssm_alpha", heads)]),
-        ]);
-        self.layer_types("attention.recurrent_layers", ["full_attention", "linear_attention"])
     }
 }

@@ -1,0 +1,48 @@
+//! The heads in the rows of an attention op's input, and their rotation.
+
+use spillway_backend::{Attention, Vector};
+
+use crate::math::rms_norm;
+
+/// Writes a position's cosines, then its sines.
+#[inline(always)]
+pub fn turns_at(op: &Attention, position: usize, turns: &mut [f32]) {
+    for (pair, frequency) in op.frequencies.iter().enumerate() {
+        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        (turns[pair], turns[op.frequencies.len() + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
+    }
+}
+
+#[inline(always)]
+pub fn turn(turns: &[f32], head: &mut [f32]) {
+    let (cos, sin) = turns.split_at(turns.len() / 2);
+    let (low, high) = head.split_at_mut(cos.len());
+    for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
+        (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+    }
+}
+
+pub struct Heads<'a> {
+    pub op: &'a Attention,
+    pub input: &'a [f32],
+    /// For each row, as [`turns_at`] writes them.
+    pub turns: &'a [f32],
+}
+
+impl Heads<'_> {
+    #[inline(always)]
+    pub fn plain(&self, row: usize, start: usize) -> &[f32] {
+        &self.input[row * self.op.input_width() + start..][..self.op.head_dim]
+    }
+
+    /// The head is as wide as `out`.
+    #[inline(always)]
+    pub fn rotated(&self, row: usize, start: usize, norm: Option<&Vector>, out: &mut [f32]) {
+        out.copy_from_slice(&self.input[row * self.op.input_width() + start..][..out.len()]);
+        if let Some(weight) = norm {
+            rms_norm(out, weight, self.op.eps);
+        }
+        let len = 2 * self.op.frequencies.len();
+        turn(&self.turns[row * len..][..len], out);
+    }
+}

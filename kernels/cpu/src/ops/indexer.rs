@@ -1,0 +1,93 @@
+//! Which groups of tokens a row attends to.
+//!
+//! A page holds each token's index key, but in place of a group's last token the key of the whole group.
+
+use std::ops::Range;
+
+use spillway_backend::{Batch, Indexer, PAGE_TOKENS, Sequence};
+
+use super::heads::{Heads, turn, turns_at};
+use super::sequences;
+use crate::math::{add_scaled, dot, rms_norm, scale};
+use crate::memory::{Grid, block};
+use crate::pool::Pool;
+use crate::simd::{Isa, vectorized};
+
+/// The groups in one item of a row's scoring.
+const ITEM_GROUPS: usize = 256;
+
+fn place(indexer: &Indexer, sequence: &Sequence, position: usize) -> Range<usize> {
+    let token = sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+    token * indexer.dim..(token + 1) * indexer.dim
+}
+
+pub fn file_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mut [f32]) {
+    let (op, mut turns) = (heads.op, vec![0.0; 2 * heads.op.frequencies.len()]);
+    for (first, sequence) in sequences(batch) {
+        for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
+            let mut key = heads.input[(row + 1) * op.input_width() - indexer.dim..][..indexer.dim].to_vec();
+            if (position + 1).is_multiple_of(indexer.group) {
+                let start = position + 1 - indexer.group;
+                (start..position).for_each(|other| add_scaled(&mut key, 1.0, &keys[place(indexer, sequence, other)]));
+                scale(&mut key, 1.0 / indexer.group as f32);
+                rms_norm(&mut key, &indexer.key_norm, op.eps);
+                turns_at(op, start, &mut turns);
+                turn(&turns, &mut key);
+            }
+            keys[place(indexer, sequence, position)].copy_from_slice(&key);
+        }
+    }
+}
+
+/// For each row, the groups that it attends to in rising order, with the unfinished one last. A row that sees every
+/// token has none.
+pub fn choose(
+    pool: &mut Pool,
+    isa: Isa,
+    heads: &Heads<'_>,
+    indexer: &Indexer,
+    batch: &Batch,
+    keys: &[f32],
+) -> Vec<Vec<u32>> {
+    let owners: Vec<_> = batch.sequences.iter().flat_map(|owner| std::iter::repeat_n(owner, owner.rows)).collect();
+    let complete: Vec<usize> = batch.positions().map(|position| (position + 1) / indexer.group).collect();
+    let choosing: Vec<usize> = (0..owners.len()).filter(|&row| complete[row] > indexer.budget).collect();
+    let mut chosen = vec![Vec::new(); owners.len()];
+    // A few rows at a time bound the memory for scores, and leave every thread something to rank.
+    for rows in choosing.chunks(4 * pool.threads()) {
+        let most = rows.iter().map(|&row| complete[row]).max().unwrap_or(0);
+        let (mut scores, items) = (vec![0.0; rows.len() * most], most.div_ceil(ITEM_GROUPS));
+        let grid = Grid::new(&mut scores, most);
+        pool.run(rows.len() * items, |item, _| {
+            let row = rows[item % rows.len()];
+            let (groups, mut queries) =
+                (block(item / rows.len(), ITEM_GROUPS, complete[row]), vec![0.0; indexer.heads * indexer.dim]);
+            // SAFETY: these groups of this row belong to this item.
+            let scores = unsafe { grid.part(item % rows.len(), groups.clone()) };
+            vectorized!(isa, |_| {
+                for (head, query) in queries.chunks_mut(indexer.dim).enumerate() {
+                    heads.rotated(row, heads.op.index_start() + head * indexer.dim, Some(&indexer.query_norm), query);
+                }
+                for (score, group) in scores.iter_mut().zip(groups) {
+                    let key = &keys[place(indexer, owners[row], (group + 1) * indexer.group - 1)];
+                    for query in queries.chunks(indexer.dim) {
+                        *score += dot(query, key).max(0.0);
+                    }
+                }
+            })
+        });
+        let lists = Grid::new(&mut chosen, 1);
+        pool.run(rows.len(), |item, _| {
+            let (row, scores) = (rows[item], &scores[item * most..]);
+            let mut groups: Vec<u32> = (0..complete[row] as u32).collect();
+            groups.select_nth_unstable_by(indexer.budget, |&a, &b| {
+                scores[b as usize].total_cmp(&scores[a as usize]).then(a.cmp(&b))
+            });
+            let mut best = [&groups[..indexer.budget], &[complete[row] as u32]].concat();
+            best.sort_unstable();
+            // SAFETY: each row belongs to one item.
+            unsafe { lists.row(row)[0] = best };
+        });
+    }
+    chosen
+}

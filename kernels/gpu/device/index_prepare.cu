@@ -1,0 +1,27 @@
+// Normalizes and rotates the indexer's queries, and files its keys. A warp for each head of a token, and one for its key.
+#include "index.cuh"
+#include "rotary.cuh"
+
+KERNEL(128, 1, IndexArgs) {
+    const AttentionArgs& all = args.attention;
+    u32 head = blockIdx.y * 4 + WARP, dims = args.dim;
+    Row row = all.rows[blockIdx.x];
+    Sequence sequence = all.sequences[row.sequence];
+    u64 page = page_of(args, row, row.position);
+    begin();
+    if (head > args.heads) return;
+    const float* in = all.input + (u64)(blockIdx.x + 1) * all.input_width - (args.heads + 1 - head) * dims;
+    bool query = head < args.heads, pooled = !query && (row.position + 1) % all.group == 0, turned = query || pooled;
+    float* out = query ? args.queries + ((u64)blockIdx.x * args.heads + head) * dims : key_in(args, page, row.position);
+    // Earlier keys of this step may not be in the page yet.
+    u32 earlier = pooled ? all.group - 1 : 0, in_step = blockIdx.x - sequence.first_row + sequence.offset;
+    auto mean = [&](u32 dim) {
+        float sum = in[dim];
+        _Pragma("unroll 3") for (u32 back = 1; back <= earlier; back++)
+            sum += (back <= in_step ? in - (u64)back * all.input_width : out - back * dims)[dim];
+        return sum / (earlier + 1);
+    };
+    const float* weight = query ? args.query_norm : pooled ? args.key_norm : nullptr;
+    rotate_head(all, dims, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
+                [&](u32 dim, float value) { out[dim] = value; });
+}

@@ -1,0 +1,92 @@
+//! The n-gram embedding: its lookup, and the gate through which it joins the streams.
+
+use spillway_backend::{self as model, Result};
+
+use super::streams::vectorized;
+use crate::abi::{NgramArgs, NgramGateArgs, NgramHead};
+use crate::arena::Region;
+use crate::builder::Builder;
+use crate::queue::{Kernel, Queue, Shape};
+use crate::source::Spec;
+use crate::step::Step;
+
+pub struct Ngram {
+    hash: Kernel,
+    lookup: Kernel,
+    args: NgramArgs,
+    heads: usize,
+    threads: usize,
+}
+
+impl Ngram {
+    pub fn new(b: &mut Builder, op: &model::Ngram, on_host: bool) -> Self {
+        let table = if on_host { b.matrix_in(Region::HostNgrams, &op.table) } else { b.matrix(&op.table) };
+        let heads = op.heads.iter().map(|head| NgramHead { first: head.start, rows: head.len() as u32 });
+        let args = NgramArgs {
+            lanes: b.lanes,
+            multipliers: b.constants(&op.multipliers),
+            heads: b.constants(&Vec::from_iter(heads)),
+            hashes: b.scratch_rows(op.depth()),
+            table: table.data,
+            scales: table.scales,
+            out: b.buffer(op.out),
+            state_offset: b.state_part(4 * op.depth()),
+            depth: op.depth() as u32,
+            boundary: op.boundary,
+            width: table.cols as u32,
+            ..NgramArgs::default()
+        };
+        let spec = Spec::new("ngram_lookup.cu").formats([table.format; 2]);
+        let threads = (table.cols / if spec.is_grouped() { 32 } else { 1 }).next_multiple_of(32).min(256);
+        Self {
+            hash: b.kernel(Spec::new("ngram_hash.cu")),
+            lookup: b.kernel(spec),
+            args,
+            heads: op.heads.len(),
+            threads,
+        }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let args =
+            NgramArgs { rows: step.row_table, sequences: step.sequence_table, tokens: step.tokens as u32, ..self.args };
+        queue.launch(self.hash, Shape([step.tokens.div_ceil(32), 1, 1], 32, 0), &args)?;
+        queue.launch(self.lookup, Shape([step.tokens, self.heads, 1], self.threads, 0), &args)
+    }
+}
+
+pub struct NgramGate {
+    gate: Kernel,
+    convolve: Kernel,
+    args: NgramGateArgs,
+}
+
+impl NgramGate {
+    pub fn new(b: &mut Builder, fast: bool, op: &model::NgramGate) -> Self {
+        let args = NgramGateArgs {
+            input: b.buffer(op.input),
+            key_norm: b.vector(&op.key_norm),
+            query_norm: b.vector(&op.query_norm),
+            conv_norm: b.vector(&op.conv_norm),
+            conv: b.vector(&op.conv),
+            normed: b.scratch_rows(op.channels()),
+            streams: b.buffer(op.out),
+            state_offset: b.state_part(4 * op.depth() * op.channels()),
+            width: op.width() as u32,
+            channels: op.channels() as u32,
+            dilation: op.dilation as u32,
+            eps: op.eps,
+            ..NgramGateArgs::default()
+        };
+        let convolve = b.kernel(Spec::new("ngram_convolve.cu").define("TAPS", op.taps));
+        Self { gate: b.kernel(vectorized("ngram_gate.cu", fast, op.width())), convolve, args }
+    }
+
+    pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let args = NgramGateArgs { rows: step.row_table, sequences: step.sequence_table, ..self.args };
+        let [width, channels] = [args.width, args.channels].map(|size| size as usize);
+        let threads = width.div_ceil(4).next_multiple_of(32).min(1024);
+        queue.launch(self.gate, Shape([step.tokens, channels / width, 1], threads, 0), &args)?;
+        queue.launch(self.convolve, Shape([step.tokens, channels.div_ceil(256), 1], 256, 0), &args)
+    }
+}

@@ -1,0 +1,47 @@
+//! Which tokens a row of sparse attention sees.
+
+use rayon::prelude::*;
+use spillway_backend::{Attention, Batch, Indexer, PAGE_TOKENS};
+
+use super::dense::{Rows, add, dot};
+use super::mixers::{rotate, runs};
+
+/// A row's complete groups with their scores, best first.
+pub type Ranking = Vec<(usize, f64)>;
+
+/// `keys` holds the indexer's key of each token of each page.
+pub fn rank(op: &Attention, indexer: &Indexer, batch: &Batch, inputs: &[&[f32]], keys: &mut [f32]) -> Vec<Ranking> {
+    let (dim, group, mut rankings) = (indexer.dim, indexer.group, Vec::new());
+    for (sequence, inputs) in runs(batch, inputs) {
+        let entry = |position: usize| {
+            (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * dim
+        };
+        for (position, input) in (sequence.position..).zip(inputs) {
+            keys[entry(position)..][..dim].copy_from_slice(&input[input.len() - dim..]);
+        }
+        let pool = |first: usize| {
+            let mut mean = vec![0.0; dim];
+            (first..first + group)
+                .for_each(|position| add(&mut mean, 1.0 / group as f64, &keys[entry(position)..][..dim]));
+            rotate(op, &mean, Some(&indexer.key_norm), first)
+        };
+        let pooled: Rows = (0..(sequence.position + sequence.rows) / group).map(|index| pool(index * group)).collect();
+        rankings.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
+            let (position, heads) =
+                (sequence.position + row, input[op.index_start()..].chunks(dim).take(indexer.heads));
+            let queries: Rows = heads.map(|query| rotate(op, query, Some(&indexer.query_norm), position)).collect();
+            let score = |key: &Vec<f32>| queries.iter().map(|query| dot(query, key).max(0.0)).sum::<f64>();
+            let mut ranking: Ranking = pooled[..(position + 1) / group].iter().map(score).enumerate().collect();
+            ranking.sort_by(|a, b| b.1.total_cmp(&a.1));
+            ranking
+        }));
+    }
+    rankings
+}
+
+/// The positions that the token at `position` sees.
+pub fn seen(indexer: &Indexer, ranking: &Ranking, position: usize) -> Vec<usize> {
+    let best =
+        ranking.iter().take(indexer.budget).flat_map(|(group, _)| group * indexer.group..(group + 1) * indexer.group);
+    best.chain(ranking.len() * indexer.group..=position).collect()
+}
