@@ -10,7 +10,7 @@ import harness
 import programs
 
 # Milliseconds. Only a failing test waits this long.
-PATIENCE = 60_000
+PATIENCE = 1000 * harness.PATIENCE
 expect.set_options(timeout=PATIENCE)
 
 
