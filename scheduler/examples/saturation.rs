@@ -136,7 +136,7 @@ fn core_alone(workers: u32, rounds: u32) -> Duration {
     (0..rounds).map(|_| round() - before).last().unwrap_or_default() / (workers * rounds)
 }
 
-/// Steps whenever it is told to, and answers with the number of tokens that it reported.
+/// Says when it is attached. Then steps whenever it is told to, and answers with the number of tokens that it reported.
 async fn worker(address: String, id: u32, mut cues: mpsc::Receiver<()>, done: mpsc::UnboundedSender<usize>) {
     let (up, messages) = mpsc::unbounded_channel();
     let send = |kind| _ = up.send(proto::WorkerMessage { kind: Some(kind) });
@@ -153,6 +153,7 @@ async fn worker(address: String, id: u32, mut cues: mpsc::Receiver<()>, done: mp
     send(Kind::CardChunk(proto::ModelCard::default().chunks().remove(0)));
     let mut client = WorkerLinkClient::new(proto::channel(&address).unwrap());
     let mut changes = client.attach(UnboundedReceiverStream::new(messages)).await.unwrap().into_inner();
+    _ = done.send(0);
     let mut batch = Batch::default();
     loop {
         tokio::select! {
@@ -197,6 +198,8 @@ async fn over_grpc(workers: u32, rounds: u32) -> Duration {
     let (cues, listeners): (Vec<_>, Vec<_>) = (0..workers).map(|_| mpsc::channel(1)).unzip();
     for (id, cues) in (0..).zip(listeners) {
         tokio::spawn(worker(address.clone(), id, cues, done.clone()));
+        // One at a time, as these workers would not dial again if the listener's queue overflowed.
+        reported.recv().await;
     }
     let mut gateways = Vec::from_iter((0..GATEWAYS).map(|_| SchedulerClient::new(proto::channel(&address).unwrap())));
     for gateway in &mut gateways {
@@ -205,6 +208,8 @@ async fn over_grpc(workers: u32, rounds: u32) -> Duration {
     }
     for (id, gateway) in (0..u64::from(workers * (BATCH + 4))).zip(gateways.iter().cycle()) {
         tokio::spawn(stream(gateway.clone(), id, heard.clone()));
+        // A round trip keeps the requests from arriving as one burst.
+        _ = gateway.clone().get_model_card(proto::GetModelCardRequest::default()).await;
     }
     let mut states = gateways[0].watch_cluster(proto::WatchClusterRequest {}).await.unwrap().into_inner();
     let running = |state: proto::ClusterState| state.workers.iter().map(|worker| worker.active_requests).sum::<u32>();
