@@ -161,6 +161,7 @@ pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::Engin
         served_model_name: model.name,
         device,
         disable_kernels: engine.disable_kernels,
+        overrides: engine.override_tensor.into_iter().collect(),
         speculation: engine.speculation.into(),
         memory: MemoryConfig {
             deterministic: engine.deterministic,

@@ -97,6 +97,9 @@ pub struct EngineFlags {
     /// The most host memory to pin, such as 1GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub pin_limit: Option<u64>,
+    /// Where the tensors that match lie: device, pinned, cpu or mmap. The first match wins; -ot is short for this
+    #[arg(long, value_name = "REGEX=PLACE")]
+    pub override_tensor: Vec<spillway_worker::Overrides>,
     /// Tokens that a worker's KV cache holds
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub num_tokens: Option<u32>,

@@ -49,7 +49,9 @@ fn command() -> clap::Command {
 
 /// The process's arguments with FreeToken's flags translated, and the notices about them.
 fn arguments(command: &clap::Command) -> Result<(Vec<OsString>, Vec<String>), String> {
-    let mut arguments: Vec<_> = env::args_os().collect();
+    // llama.cpp's short flag has two letters, which clap would take for two flags.
+    let spelled = |word: OsString| if word == "-ot" { "--override-tensor".into() } else { word };
+    let mut arguments: Vec<_> = env::args_os().map(spelled).collect();
     match arguments.iter().skip(1).position(|word| command.find_subcommand(word).is_some()) {
         Some(place) if arguments[place + 1] == "serve" => {
             let mut translation = freetoken::translate(arguments.split_off(place + 2))?;

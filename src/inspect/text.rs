@@ -39,7 +39,9 @@ fn plan(outlook: &Outlook) -> String {
         return format!("{title}\n  It does not fit: {}", outlook.refusal.as_deref().unwrap_or_default());
     };
     let mut rows = Vec::new();
-    for (place, total) in [(outlook.device.as_str(), sizes.device_bytes), ("host", sizes.host_bytes)] {
+    for (place, total) in
+        [(outlook.device.as_str(), sizes.device_bytes), ("host", sizes.host_bytes), ("disk", sizes.disk_bytes)]
+    {
         let lines = sizes.memory_plan.iter().filter(|line| line.place == place);
         rows.extend(lines.map(|line| [line.name.clone(), place.into(), size(line.bytes), line.detail.clone()]));
         rows.extend((total > 0).then(|| ["all".into(), place.into(), size(total), String::new()]));

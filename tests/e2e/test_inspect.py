@@ -69,7 +69,7 @@ def test_other_machines_are_planned_for_with_no_gpu(granite):
     def on(vram, ram):
         return inspect(granite, "--vram", vram, "--ram", ram)
 
-    large, small, cramped = on("16GiB", "64GiB"), on("2GiB", "8GiB"), on("256MiB", "1GiB")
+    large, small, cramped = on("16GiB", "64GiB"), on("2GiB", "8GiB"), on("256MiB", "128MiB")
     assert large["bytes"] == pytest.approx(sum(f.stat().st_size for f in granite.glob("*.safetensors")), rel=1e-3)
     experts = 24 * 32 * 3 * 1024 * 512 * 2
     for plan, strategy, vram, place in ((large["plan"], "resident", 16, "gpu"), (small["plan"], "hybrid", 2, "host")):
@@ -78,7 +78,7 @@ def test_other_machines_are_planned_for_with_no_gpu(granite):
             "experts", place
         ] == experts
     assert not cramped["plan"]["fits"] and "only 256.0 MiB is free" in cramped["plan"]["refusal"]
-    assert "of host memory" in cramped["fallback"]["refusal"] and "only 1.00 GiB" in cramped["fallback"]["refusal"]
+    assert "of host memory" in cramped["fallback"]["refusal"] and "only 128.0 MiB" in cramped["fallback"]["refusal"]
 
 
 def test_a_tokenizer_that_cannot_load_is_broken_and_a_template_only_warns(hybrid, tmp_path):

@@ -27,6 +27,7 @@ pub struct Config {
     /// Globs over kernel names or bare variants.
     pub disable_kernels: Vec<String>,
     pub memory: MemoryConfig,
+    pub overrides: crate::Overrides,
     pub speculation: Speculation,
     /// Is told of all that the device does.
     pub watch: Watch,

@@ -81,8 +81,9 @@ impl Findings {
 
         // The kernels of a model that does not fit can still be tried.
         let plan = source.map(|source| source.plan(device, flags, host).map_err(|refusal| refusal.error)).transpose();
-        let layout = plan.iter().flatten().next().map_or_else(|| trial_layout(config), |plan| plan.layout);
-        let program = source.map_or_else(|| survey::sample_program().into(), |source| source.program.clone());
+        let layout = plan.iter().flatten().next().map_or_else(|| trial_layout(config), |it| it.plan.layout);
+        let program = plan.iter().flatten().map(|it| &it.program).chain(source.map(|source| &source.program)).next();
+        let program = program.cloned().unwrap_or_else(|| survey::sample_program().into());
         let selection = select(device, &program, &layout, &config.disable_kernels)?;
         let kernels = selection.kernels.iter().cloned().map(|kernel| Kernel {
             op: kernel.key.op,

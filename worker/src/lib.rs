@@ -25,7 +25,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 pub use config::{Config, MemoryConfig, Speculation};
-pub use plan::{host::HostMemory, size};
+pub use plan::{Overrides, host::HostMemory, size};
 pub use profile::{KernelCost, MeanStep, Profiler};
 pub use source::Source;
 pub use spillway_backend::Strategy;

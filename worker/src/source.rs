@@ -7,8 +7,8 @@ use spillway_checkpoint::Checkpoint;
 use spillway_models::Model;
 use spillway_proto::{ModelCard, SamplingDefaults};
 
+use crate::plan::homes::{Placed, Placer};
 use crate::plan::host::HostMemory;
-use crate::plan::{Facts, Plan, plan};
 use crate::{Config, MemoryConfig};
 
 pub struct Source {
@@ -18,6 +18,8 @@ pub struct Source {
     doubts: Vec<String>,
     /// The program without its draft head, if it has one that the flags do not insist on.
     headless: Option<Arc<Program>>,
+    /// False once the system has refused to pin a table.
+    pins_tables: bool,
 }
 
 /// Why there is no plan.
@@ -34,13 +36,21 @@ impl Source {
         let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;
-        let whole = |model: &Model| model.program(0..model.layers(), card.vocabulary).map(Arc::new);
+        let whole = |model: &Model| {
+            let program = model.program(0..model.layers(), card.vocabulary)?;
+            Ok::<_, Error>(Arc::new(if config.overrides.is_empty() {
+                program
+            } else {
+                config.overrides.apply(&program)
+            }))
+        };
         let (plain, required) = (whole(&model)?, config.speculation.requires_head());
         let headless_because = match add_head(&mut model, &checkpoint, config) {
             Err(why) if required => return Err(Error::Invalid(format!("the draft head cannot be used: {why}"))),
             added => added.err().map(|why| format!("the draft head is left out: {why}")),
         };
         let program = whole(&model)?;
+        let idle_rules = config.overrides.check(&program)?;
         let headless = (program.has_draft_head() && !required).then_some(plain);
         let (tokens, rows) = (card.vocabulary, model.vocabulary());
         let doubt = (tokens > rows).then(|| {
@@ -63,7 +73,8 @@ impl Source {
             }),
             vocab_size: model.vocabulary() as u32,
         };
-        Ok((Self { model, program, doubts: doubt.into_iter().chain(headless_because).collect(), headless }, card))
+        let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
+        Ok((Self { model, program, doubts, headless, pins_tables: true }, card))
     }
 
     /// Drops a draft head that is optional, and says whether there was one.
@@ -72,6 +83,14 @@ impl Source {
         self.program = program;
         self.doubts.push(format!("the draft head is left out, since with it {why}"));
         true
+    }
+
+    /// Has later plans pin no table by default, and says whether that is news.
+    pub(crate) fn stop_pinning(&mut self, why: &str) -> bool {
+        if self.pins_tables {
+            self.doubts.push(format!("lookup tables are not pinned, since the system refused ({why})"));
+        }
+        std::mem::take(&mut self.pins_tables)
     }
 
     pub fn architecture(&self) -> &str {
@@ -83,20 +102,23 @@ impl Source {
         device: &dyn Device,
         flags: &MemoryConfig,
         host: HostMemory,
-    ) -> std::result::Result<Plan, Refusal> {
-        let facts = Facts {
-            footprint: &|layout| device.footprint(&self.program, layout),
-            device_memory: device.info().memory,
-            host_memory: host.free,
-            host_limit: host.cgroup_limit,
-            max_context: self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX)),
-            experts: self.program.expert_count(),
-            expert_bytes: self.program.moes().map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
+    ) -> std::result::Result<Placed, Refusal> {
+        let max_context = self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX));
+        let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };
+        let refusal = |error| {
+            let mut unplaced = Program::clone(&self.program);
+            unplaced.ops.iter_mut().flat_map(Op::matrices_mut).flatten().for_each(|matrix| matrix.home = None);
+            Refusal { error, of_flags: Placer { flags: &MemoryConfig::default(), ..placer }.place(&unplaced).is_ok() }
         };
-        let refusal = |error| Refusal { error, of_flags: plan(&Default::default(), &facts).is_ok() };
-        let mut plan = plan(flags, &facts).map_err(refusal)?;
-        plan.warnings.extend(self.doubts.clone());
-        Ok(plan)
+        let mut placed = placer.place(&self.program).map_err(refusal)?;
+        // A draft head is not worth reading experts from disk.
+        let headless = self.headless.iter().filter(|_| placed.spills).find_map(|program| placer.place(program).ok());
+        if let Some(headless) = headless.filter(|headless| !headless.spills) {
+            placed = headless;
+            placed.plan.warnings.push("the draft head is left out, since with it the experts would not fit".into());
+        }
+        placed.plan.warnings.extend(self.doubts.clone());
+        Ok(placed)
     }
 
     /// A file that was given its full size before it was downloaded has sound headers, and zeros where the rest would

@@ -9,6 +9,7 @@ use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program
 use crate::Config;
 use crate::engine::{Compiler, Drafting, Limits, NOT_FINITE_REMEDY};
 use crate::plan::Plan;
+use crate::plan::homes::Placed;
 use crate::plan::host::HostMemory;
 use crate::reads::{bandwidths, reads};
 use crate::source::{Refusal, Source};
@@ -33,24 +34,28 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
         true => "point --model at a complete checkpoint, and --draft-model at its head or leave --speculation at auto",
         false => "point --model at a complete checkpoint of a supported architecture",
     };
-    let (mut source, card) = Source::read(config).map_err(|error| Error::unavailable(error.to_string(), remedy))?;
+    let (mut source, card) = Source::read(config).map_err(|error| match error {
+        Error::Unavailable { .. } => error,
+        _ => Error::unavailable(error.to_string(), remedy),
+    })?;
     source.expect_filled()?;
     status.set_card(&card);
     let drawable = if let Some(Op::Sample(op)) = source.program.ops.last() { op.vocabulary } else { 0 };
     let compiler = Compiler::start(card.tokenizer_json, drawable)
         .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
     loop {
-        let program = source.program.clone();
         status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
         let attempt = match source.plan(&*opened.device, &config.memory, HostMemory::read()) {
             Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
             // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
             Err(Refusal { error, of_flags: true }) => return Err(error),
             Err(Refusal { error, .. }) => Err(error),
-            Ok(plan) => prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, ready)),
+            Ok(Placed { plan, program, .. }) => {
+                prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, program, ready))
+            }
         };
         match attempt {
-            Ok((Plan { layout, prefill_tokens, context, .. }, (choices, fallbacks, backend))) => {
+            Ok((Plan { layout, prefill_tokens, context, .. }, program, (choices, fallbacks, backend))) => {
                 let limits = Limits {
                     layout,
                     prefill_tokens,
@@ -67,6 +72,13 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
                 };
                 let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
                 return Ok((Setup { device: opened.device, program, choices, limits, compiler, degraded }, backend));
+            }
+            Err(Error::Unpinnable(why)) if source.stop_pinning(&why) => {}
+            Err(Error::Unpinnable(why)) => {
+                return Err(Error::unavailable(
+                    why,
+                    "pin less with --override-tensor, or let this process lock more memory",
+                ));
             }
             Err(error) => {
                 if let Some(degraded) = &opened.degraded {
@@ -100,7 +112,7 @@ fn prepare(
     let bandwidths = bandwidths(device, layout.cpu_threads);
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
-        status.memory_plan = plan.lines(&info.id, program.expert_count());
+        status.memory_plan = plan.lines(&info.id, program);
         status.capacity = Some(plan.capacity());
         status.warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     });

@@ -1,5 +1,6 @@
 //! Weight bytes that stay in their file until a back end wants them.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::hash::{Hash, Hasher};
@@ -100,6 +101,25 @@ impl Blob {
             Source::File { map, .. } => &map[self.range.clone()],
             Source::Memory(bytes) => &bytes[self.range.clone()],
         }
+    }
+
+    /// Whether its bytes are made as they are read, and so cannot be used in place.
+    pub fn is_derived(&self) -> bool {
+        matches!(*self.source, Source::Derived { .. })
+    }
+
+    /// The bytes, for one use: in place, with the disk asked for all of them at once, or made and not kept.
+    pub fn fetch(&self) -> Result<Cow<'_, [u8]>> {
+        if self.is_derived() {
+            let mut bytes = vec![0; self.len()];
+            return self.read_at(0, &mut bytes).map(|()| bytes.into());
+        }
+        #[cfg(unix)]
+        if let Source::File { map, .. } = &*self.source {
+            // Without the advice it is merely slower.
+            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.len());
+        }
+        Ok(self.bytes().into())
     }
 
     /// Copies the bytes from `offset` on into `out`, bypassing the mapping so that no second copy stays resident.

@@ -6,6 +6,9 @@ pub enum Error {
     /// The device, its driver or a library is missing, or cannot do the job.
     #[error("{reason}; {remedy}")]
     Unavailable { reason: String, remedy: String },
+    /// The system refused to pin the memory for matrices whose home is [`Pinned`](crate::Home::Pinned). Nothing ran.
+    #[error("{0}")]
+    Unpinnable(String),
     /// The program, layout or batch contradicts itself. Nothing ran.
     #[error("{0}")]
     Invalid(String),

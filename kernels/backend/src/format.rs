@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::{Blob, Result, ensure};
+use crate::{Blob, Home, Result, ensure};
 
 /// Rows and columns that share one scale in [`Format::Fp8Block`].
 pub const FP8_BLOCK: usize = 128;
@@ -111,6 +111,10 @@ pub struct Matrix {
     pub data: Blob,
     /// Row-major; see [`Format::scale_count`].
     pub scales: Arc<[f32]>,
+    /// Those of the tensors that it is read from, and then its canonical one.
+    pub names: Arc<[String]>,
+    /// With `None`, it lies where the device computes.
+    pub home: Option<Home>,
 }
 
 impl Matrix {
@@ -123,7 +127,12 @@ impl Matrix {
         let (bytes, count) = (rows * format.row_bytes(cols), format.scale_count(rows, cols));
         ensure!(data.len() == bytes, "a {rows} × {cols} {name} matrix takes {bytes} bytes, not {}", data.len());
         ensure!(scales.len() == count, "a {rows} × {cols} {name} matrix takes {count} scales, not {}", scales.len());
-        Ok(Self { format, rows, cols, data, scales })
+        Ok(Self { format, rows, cols, data, scales, names: Arc::default(), home: None })
+    }
+
+    /// The matrix with one more name.
+    pub fn named(self, name: &str) -> Self {
+        Self { names: self.names.iter().cloned().chain([name.to_owned()]).collect(), ..self }
     }
 
     /// The matrix read in place.

@@ -63,6 +63,8 @@ impl Layout {
 pub enum Place {
     Device,
     Host,
+    /// Read from the checkpoint while serving, and so counted against no memory.
+    Disk,
 }
 
 /// One line of a memory plan.

@@ -9,6 +9,7 @@ mod blocks;
 mod device;
 mod error;
 mod format;
+mod home;
 mod layout;
 mod op;
 mod program;
@@ -27,6 +28,7 @@ pub use device::{
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
+pub use home::Home;
 pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
 pub use op::{
     Activation, Attention, Carry, Embed, Feed, GatedDelta, Indexer, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert,

@@ -43,13 +43,14 @@ pub struct CpuBackend {
     nanoseconds: Vec<u64>,
 }
 
-struct Finished {
-    answers: Vec<Picked>,
+pub struct Finished {
+    pub answers: Vec<Picked>,
     /// One for each op, while profiling.
     nanoseconds: Vec<u64>,
 }
 
 impl CpuBackend {
+    /// The ops must be those of a checked program.
     pub fn load(
         program: &Program,
         layout: &Layout,
@@ -57,7 +58,6 @@ impl CpuBackend {
         threads: usize,
         progress: Progress<'_>,
     ) -> Result<Self> {
-        program.check()?;
         let kernels = program.ops.iter().map(|op| Isa::named(choices.variant(op))).collect::<Result<_>>()?;
         let mut pool = Pool::new(threads)?;
         let buffers = program.buffers.iter().map(|buffer| Zeroed::new(buffer.width.saturating_mul(layout.step_tokens)));
@@ -95,7 +95,12 @@ impl CpuBackend {
         })
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<Finished> {
+    pub fn buffer(&mut self, buf: Buf) -> &mut [f32] {
+        &mut self.buffers[buf.0]
+    }
+
+    /// Runs a checked batch through the ops of its step, or through `only` one.
+    pub fn run(&mut self, batch: &Batch, only: Option<usize>) -> Result<Finished> {
         let (mut caches, mut states) = (self.caches.iter_mut(), self.states.iter_mut());
         let mut histories = self.histories.iter_mut();
         let mut history = || histories.next().expect("each n-gram op has a history");
@@ -104,7 +109,7 @@ impl CpuBackend {
         let mut clock = self.profiling.then(Instant::now);
         for (index, (op, &isa)) in self.program.ops.iter().zip(&self.kernels).enumerate() {
             let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
-            let runs = self.program.role(index).runs(batch.drafting);
+            let runs = only.map_or(self.program.role(index).runs(batch.drafting), |only| only == index);
             match op {
                 Op::Attention(_) if !runs => _ = caches.next(),
                 Op::GatedDelta(_) if !runs => _ = states.next(),
@@ -114,7 +119,7 @@ impl CpuBackend {
                 Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
                 Op::Linear(op) => rows.map(op.input, op.out, |input, out| dense::linear(op, step, input, out)),
                 Op::Feed(op) => rows.map(op.input, op.out, |input, out| dense::feed(op, step, input, out)),
-                Op::Moe(op) => rows.map(op.input, op.out, |input, out| moe::moe(op, step, input, out)),
+                Op::Moe(op) => rows.map(op.input, op.out, |input, out| moe::moe(op, step, input, out))?,
                 Op::Attention(op) => {
                     let cache = caches.next().expect("each attention op has a cache");
                     rows.map(op.input, op.out, |input, out| attention::attention(op, step, cache, input, out));
@@ -194,7 +199,7 @@ impl Backend for CpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         ensure!(self.finished.len() < 2, "two steps are already in flight");
         batch.check(&self.program, &self.layout)?;
-        let step = self.run(batch)?;
+        let step = self.run(batch, None)?;
         self.finished.push_back(step);
         Ok(())
     }

@@ -28,7 +28,7 @@ impl CpuDevice {
         Ok(Self { threads })
     }
 
-    fn threads(&self, layout: &Layout) -> usize {
+    pub(crate) fn threads(&self, layout: &Layout) -> usize {
         layout.cpu_threads.unwrap_or(self.threads)
     }
 }
@@ -52,7 +52,7 @@ impl Device for CpuDevice {
     }
 
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        let (_, [dense, experts]) = Placement::new(program);
+        let (_, weights) = Placement::new(program);
         let (mut page, mut slot) = (0, program.carried() * size_of::<f32>());
         for op in &program.ops {
             match op {
@@ -64,14 +64,12 @@ impl Device for CpuDevice {
         let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();
         let activations = row * layout.step_tokens + scratch_len(program, layout, self.threads(layout));
         let lines = [
-            ("weights", dense),
-            ("experts", experts),
             ("KV cache", page.saturating_mul(layout.pages)),
             ("recurrent state", slot.saturating_mul(layout.state_slots)),
             ("activations", activations * size_of::<f32>()),
         ];
-        let used = lines.into_iter().filter(|&(_, bytes)| bytes > 0);
-        Footprint(used.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 }).collect())
+        let working = lines.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 });
+        Footprint(weights.into_iter().chain(working).filter(|line| line.bytes > 0).collect())
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -86,6 +84,7 @@ impl Device for CpuDevice {
         choices: &Choices,
         progress: Progress<'_>,
     ) -> Result<Box<dyn Backend>> {
+        program.check()?;
         Ok(Box::new(CpuBackend::load(&program, layout, choices, self.threads(layout), progress)?))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Activation, Format, MatrixView, Mlp};
+use spillway_backend::{Activation, Format, MatrixView, Mlp, Result};
 
 use crate::integer;
 use crate::math::{add_scaled, sigmoid, silu};
@@ -13,6 +13,7 @@ use crate::simd::{Isa, vectorized};
 
 /// The most that a thread prefetches of the down weights while it waits for the others.
 const UPCOMING_BYTES: usize = 128 << 10;
+const FETCHED_AT_ONCE: usize = 16;
 
 /// One expert, and the consecutive rows of the inputs and outputs that it owns.
 pub struct ExpertTask<'a> {
@@ -59,6 +60,20 @@ impl<'a> ExpertTask<'a> {
             }
         }
     }
+}
+
+/// Hands `run` the tasks for experts that lie in their file, each given with its rows. Those that must be repacked to
+/// be used come a few at a time.
+pub fn with_fetched(experts: &[(&Mlp, Range<usize>)], mut run: impl FnMut(&[ExpertTask<'_>])) -> Result<()> {
+    for experts in experts.chunks(FETCHED_AT_ONCE) {
+        let matrices = experts.iter().flat_map(|(mlp, _)| mlp.matrices());
+        let bytes = matrices.map(|matrix| matrix.data.fetch()).collect::<Result<Vec<_>>>()?;
+        let tasks = experts.iter().zip(bytes.chunks(3)).map(|((mlp, rows), bytes)| {
+            ExpertTask::over(mlp, [0, 1, 2].map(|part| mlp.matrices()[part].view_of(&bytes[part])), rows.clone())
+        });
+        run(&Vec::from_iter(tasks));
+    }
+    Ok(())
 }
 
 /// A way to compute products.

@@ -23,6 +23,7 @@ mod math;
 mod memory;
 #[cfg(target_arch = "x86_64")]
 mod narrow;
+mod op_runner;
 mod ops;
 mod pool;
 mod probe;
@@ -33,6 +34,7 @@ mod weights;
 
 pub use cores::usable_cores;
 pub use device::CpuDevice;
-pub use experts::ExpertTask;
+pub use experts::{ExpertTask, with_fetched};
 pub use memory::advise_for_weights;
+pub use op_runner::OpRunner;
 pub use runner::ExpertRunner;

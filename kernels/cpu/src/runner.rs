@@ -83,6 +83,11 @@ impl ExpertRunner {
         self.variant
     }
 
+    /// What it runs all but narrow products on.
+    pub(crate) fn instruction_set(&self) -> &'static str {
+        if Isa::named(self.variant).is_ok() { self.variant } else { "avx512" }
+    }
+
     pub fn threads(&self) -> usize {
         self.pool.threads()
     }

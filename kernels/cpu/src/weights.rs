@@ -1,10 +1,10 @@
 //! A program's weights, read into huge pages, from which they stream about a quarter faster than from a mapped file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use spillway_backend::{Blob, Error, Matrix, Mlp, Op, Program, Progress, Result};
+use spillway_backend::{Blob, Error, Home, Matrix, Mlp, Op, Place, Program, Progress, Result, Use};
 
 use crate::memory::{Grid, advise_for_weights};
 use crate::pool::Pool;
@@ -13,19 +13,26 @@ use crate::simd::CACHE_LINE;
 /// The most that one read takes.
 const PIECE_BYTES: usize = 8 << 20;
 
-/// Where each distinct matrix goes: the dense ones, then the routed experts.
+/// Where each distinct matrix that is not mapped goes: the dense ones, then the routed experts.
 #[derive(Default)]
 pub struct Placement<'a> {
     places: HashMap<&'a Blob, Range<usize>>,
     matrices: Vec<(&'a Matrix, usize)>,
     len: usize,
+    mapped: HashSet<&'a Blob>,
 }
 
 impl<'a> Placement<'a> {
-    /// Places those not yet placed, and returns the bytes that they take with their scales.
-    fn add(&mut self, matrices: impl Iterator<Item = &'a Matrix>) -> usize {
-        let (start, mut scales) = (self.len, 0);
+    /// Places those not yet placed, and returns what they take in memory, with their scales, and on disk.
+    fn add(&mut self, name: &'static str, matrices: impl Iterator<Item = &'a Matrix>) -> [Use; 2] {
+        let (start, mut scales, mut mapped) = (self.len, 0, 0);
         for matrix in matrices {
+            if is_mapped(matrix) {
+                if self.mapped.insert(&matrix.data) {
+                    (scales, mapped) = (scales + size_of_val(&*matrix.scales), mapped + matrix.data.len());
+                }
+                continue;
+            }
             self.places.entry(&matrix.data).or_insert_with(|| {
                 let offset = self.len;
                 self.matrices.push((matrix, offset));
@@ -34,15 +41,25 @@ impl<'a> Placement<'a> {
                 offset..offset + matrix.data.len()
             });
         }
-        self.len - start + scales
+        // Where all is mapped, scales count with the dense weights.
+        let held = Use { name: if self.len > start { name } else { "weights" }, place: Place::Host, bytes: 0 };
+        [
+            Use { bytes: (self.len - start + scales) as u64, ..held },
+            Use { name, place: Place::Disk, bytes: mapped as u64 },
+        ]
     }
 
-    /// Also returns the bytes of the dense weights and of the routed experts.
-    pub fn new(program: &'a Program) -> (Self, [usize; 2]) {
+    /// Also returns the weights' lines of a memory plan.
+    pub fn new(program: &'a Program) -> (Self, Vec<Use>) {
         let mut placement = Self::default();
-        let dense = placement.add(program.ops.iter().flat_map(Op::dense_matrices));
-        let routed = placement.add(program.moes().flat_map(|moe| &moe.experts).flat_map(Mlp::matrices));
-        (placement, [dense, routed])
+        let ngrams = program.ops.iter().filter(|op| matches!(op, Op::Ngram(_))).filter_map(Op::table);
+        let mut lines = Vec::from(placement.add("weights", program.ops.iter().flat_map(Op::dense_matrices)));
+        let tables = placement.add("n-gram table", ngrams);
+        let routed = placement.add("experts", program.moes().flat_map(|moe| &moe.experts).flat_map(Mlp::matrices));
+        for line in tables.into_iter().chain(routed) {
+            if line.name == "weights" { lines[0].bytes += line.bytes } else { lines.push(line) }
+        }
+        (placement, lines)
     }
 
     fn read(&self, out: &mut [u8], pool: &mut Pool, progress: Progress<'_>) -> Result<()> {
@@ -70,7 +87,7 @@ impl<'a> Placement<'a> {
     }
 }
 
-/// The same program over a copy of its weights. Files are read past their mapping, so only the copy is resident.
+/// The same program over a copy of the weights that are not mapped. Files are read past their mapping, so only the copy is resident.
 pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Result<Program> {
     let (placement, _) = Placement::new(program);
     let mut bytes = bytemuck::try_zeroed_vec::<u8>(placement.len + CACHE_LINE)
@@ -80,32 +97,13 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
     placement.read(&mut bytes[start..], pool, progress)?;
 
     let (bytes, mut loaded) = (Blob::from(bytes), program.clone());
-    for matrix in loaded.ops.iter_mut().flat_map(matrices_mut) {
+    for matrix in loaded.ops.iter_mut().flat_map(Op::matrices_mut).flatten().filter(|matrix| !is_mapped(matrix)) {
         let place = &placement.places[&matrix.data];
-        let data = bytes.slice(start + place.start..start + place.end).expect("every place is within the copy");
-        *matrix = Matrix::new(matrix.format, matrix.rows, matrix.cols, data, matrix.scales.clone())?;
+        matrix.data = bytes.slice(start + place.start..start + place.end).expect("every place is within the copy");
     }
     Ok(loaded)
 }
 
-fn matrices_mut(op: &mut Op) -> Vec<&mut Matrix> {
-    fn of(Mlp { gate, up, down, .. }: &mut Mlp) -> [&mut Matrix; 3] {
-        [gate, up, down]
-    }
-    match op {
-        Op::Embed(op) => vec![&mut op.table],
-        Op::Linear(op) => op.weights.iter_mut().collect(),
-        Op::Feed(op) => of(&mut op.mlp).into(),
-        Op::Moe(op) => {
-            let shared =
-                op.shared.iter_mut().flat_map(|shared| of(&mut shared.mlp).into_iter().chain([&mut shared.gate]));
-            op.experts.iter_mut().flat_map(of).chain(shared).chain([&mut op.router]).collect()
-        }
-        Op::Sample(op) => vec![&mut op.head],
-        Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) | Op::Carry(_) => vec![],
-        Op::Mix(op) => vec![&mut op.down, &mut op.up],
-        Op::StreamLinear(op) => vec![&mut op.weights],
-        // A token reads a few rows of an n-gram table, so that stays in its file.
-        Op::Join(_) | Op::Ngram(_) | Op::NgramGate(_) => vec![],
-    }
+fn is_mapped(matrix: &Matrix) -> bool {
+    matrix.home == Some(Home::Mapped)
 }

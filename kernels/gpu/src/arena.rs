@@ -21,12 +21,15 @@ pub enum Region {
     Pages,
     States,
     Slots,
+    /// Layers that stay on the device whatever the strategy.
+    Resident,
     HostBuffers,
     HostEmbedding,
     HostNgrams,
+    HostWeights,
 }
 
-const REGIONS: [(Region, Place, &str); 11] = [
+const REGIONS: [(Region, Place, &str); 13] = [
     (Region::Weights, Place::Device, "dense weights"),
     (Region::Tables, Place::Device, "tables"),
     (Region::Activations, Place::Device, "activations"),
@@ -35,9 +38,11 @@ const REGIONS: [(Region, Place, &str); 11] = [
     (Region::Pages, Place::Device, "KV cache"),
     (Region::States, Place::Device, "recurrent state"),
     (Region::Slots, Place::Device, "experts"),
+    (Region::Resident, Place::Device, "resident experts"),
     (Region::HostBuffers, Place::Host, "transfer buffers"),
     (Region::HostEmbedding, Place::Host, "embedding"),
     (Region::HostNgrams, Place::Host, "n-gram table"),
+    (Region::HostWeights, Place::Host, "pinned weights"),
 ];
 
 #[derive(Debug, Clone, Copy, Default)]

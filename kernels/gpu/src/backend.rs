@@ -14,6 +14,7 @@ use crate::blueprint::{Wiring, answers_offset};
 use crate::driver::Event;
 use crate::experts::Experts;
 use crate::host_memory::Pinned;
+use crate::host_ops::Host;
 use crate::queue::{Queue, Recording};
 use crate::shared::{Ptr, get_all, to_bytes};
 use crate::step::{Pages, Step, Tables};
@@ -41,8 +42,12 @@ pub struct GpuBackend {
     program: Arc<Program>,
     layout: Layout,
     wiring: Wiring,
-    /// Decode steps by their number of tokens, whether they draft, and whether they are profiled.
-    graphs: HashMap<(usize, bool, bool), Recording>,
+    /// Decode steps by their number of tokens, whether they draft, and whether they are profiled. Each is one graph,
+    /// unless ops on the CPU cut it.
+    graphs: HashMap<(usize, bool, bool), Vec<Recording>>,
+    host: Option<Host>,
+    /// The answers of steps that ended within their launch.
+    finished: VecDeque<Vec<Picked>>,
     ended: [Event; 2],
     in_flight: VecDeque<InFlight>,
     next_side: usize,
@@ -50,13 +55,18 @@ pub struct GpuBackend {
     residency: Option<Vec<Vec<bool>>>,
     /// Set once a step fails part way, after which the device's state is unknown.
     broken: Option<Error>,
-    pub warnings: Vec<String>,
 }
 
 impl GpuBackend {
-    pub fn new(mut memory: Memory, program: Arc<Program>, layout: Layout, wiring: Wiring) -> Result<Self> {
+    pub fn new(
+        mut memory: Memory,
+        program: Arc<Program>,
+        layout: Layout,
+        wiring: Wiring,
+        host: Option<Host>,
+    ) -> Result<Self> {
         let ended = [memory.queue.event()?, memory.queue.event()?];
-        let (graphs, in_flight, next_side, residency, broken, warnings) = Default::default();
+        let (graphs, in_flight, next_side, residency, broken, finished) = Default::default();
         let next_survey = Instant::now();
         Ok(Self {
             memory,
@@ -70,7 +80,8 @@ impl GpuBackend {
             next_survey,
             residency,
             broken,
-            warnings,
+            host,
+            finished,
         })
     }
 
@@ -84,22 +95,38 @@ impl GpuBackend {
         if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
             return Ok(false);
         }
+        // A profile counts launches from a step's start, which a later segment's graph cannot.
+        if self.memory.queue.profile.on && self.host.is_some() {
+            return Ok(false);
+        }
         let key = (step.tokens, step.drafting, self.memory.queue.profile.on);
         if !self.graphs.contains_key(&key) {
             let Memory { queue, experts, .. } = &mut self.memory;
             // Capture allocates, which may block on the device, so nothing must be running.
             self.in_flight.iter().try_for_each(|flight| experts.wait(queue, self.ended[flight.side]))?;
-            self.graphs.insert(key, queue.capture(|queue| self.wiring.pass.launch(queue, step, experts))?);
+            let pass = &self.wiring.pass;
+            let capture = |(segment, _)| queue.capture(|queue| pass.launch(segment, queue, step, experts));
+            self.graphs.insert(key, pass.segments(step.drafting).map(capture).collect::<Result<_>>()?);
         }
         Ok(true)
     }
 
     /// `used` are the bytes written to the tables and to the extras.
-    fn enqueue(&mut self, step: &Step, &InFlight { side, surveys, .. }: &InFlight, used: [usize; 2]) -> Result<()> {
-        let graph =
+    fn enqueue(
+        &mut self,
+        batch: &Batch,
+        step: &Step,
+        &InFlight { side, surveys, .. }: &InFlight,
+        used: [usize; 2],
+    ) -> Result<()> {
+        let graphs =
             self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, step.drafting, self.memory.queue.profile.on)]);
-        let (Memory { queue, experts, .. }, Wiring { pass, tables, extras, report, .. }) =
+        let (Memory { queue, experts, pinned }, Wiring { pass, tables, extras, report, .. }) =
             (&mut self.memory, &self.wiring);
+        if let Some(host) = &mut self.host {
+            // SAFETY: with ops on the CPU, every earlier step has ended.
+            unsafe { host.look_up(batch, pinned)? };
+        }
         experts.set_active(true);
         queue.copy(tables.device, tables.host[side], used[0])?;
         if used[1] > 0 {
@@ -112,9 +139,17 @@ impl GpuBackend {
         if !step.is_decode() {
             experts.begin_prefill(queue, step.tokens)?;
         }
-        match graph {
-            Some(graph) => queue.replay(graph)?,
-            None => pass.launch(queue, step, experts)?,
+        for (number, (segment, then)) in pass.segments(step.drafting).enumerate() {
+            match graphs {
+                Some(graphs) => queue.replay(&graphs[number])?,
+                None => pass.launch(segment, queue, step, experts)?,
+            }
+            if let Some((op, host)) = then.zip(self.host.as_mut()) {
+                queue.record(self.ended[side])?;
+                experts.wait(queue, self.ended[side])?;
+                // SAFETY: the segment, which ends by sending the op's inputs, has ended.
+                unsafe { host.run(op, batch, pinned)? };
+            }
         }
         queue.copy(report.host[side], report.device, answers_offset() + step.picks * ANSWER_WORDS * 4)?;
         if surveys {
@@ -144,20 +179,16 @@ impl GpuBackend {
     /// A buffer's address, width and precision, for use between steps.
     fn idle_buffer(&self, buf: Buf, values: impl Fn(usize) -> usize) -> Result<(Ptr<u8>, usize, Precision)> {
         self.usable()?;
-        ensure!(self.in_flight.is_empty(), "a step is in flight");
+        ensure!(self.in_flight.is_empty() && self.finished.is_empty(), "a step is in flight");
         ensure!(buf.0 < self.program.buffers.len(), "there is no buffer {}", buf.0);
         let buffer = self.program.buffers[buf.0];
         let count = values(buffer.width);
         ensure!(count <= self.layout.step_tokens * buffer.width, "buffer {} cannot hold {count} values", buf.0);
         Ok((self.wiring.buffers[buf.0], count, buffer.precision))
     }
-}
 
-impl Backend for GpuBackend {
-    fn launch(&mut self, batch: &Batch) -> Result<()> {
-        self.usable()?;
-        ensure!(self.in_flight.len() < 2, "two steps are already in flight");
-        batch.check(&self.program, &self.layout)?;
+    /// Queues a checked batch.
+    fn start(&mut self, batch: &Batch) -> Result<()> {
         let (side, Wiring { pages, states, tables, extras, .. }) = (self.next_side, &self.wiring);
         let Memory { queue, experts, pinned } = &self.memory;
         let mut out = [tables, extras].map(|exchange| {
@@ -172,14 +203,14 @@ impl Backend for GpuBackend {
         let surveys = due && !experts.map.layers.is_empty() && !queue.profile.on;
         let tops = batch.picks.iter().map(|pick| pick.top_logprobs.min(self.vocabulary())).collect();
         let flight = InFlight { side, decode: step.is_decode(), surveys, tops };
-        self.enqueue(&step, &flight, used).map_err(|error| self.fail(error))?;
+        self.enqueue(batch, &step, &flight, used).map_err(|error| self.fail(error))?;
         self.in_flight.push_back(flight);
         self.next_side = 1 - side;
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
-        self.usable()?;
+    /// Waits for the oldest step that is queued.
+    fn finish(&mut self) -> Result<Vec<Picked>> {
         let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
         let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
@@ -207,9 +238,27 @@ impl Backend for GpuBackend {
         });
         Ok(answers.collect())
     }
+}
+
+impl Backend for GpuBackend {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        self.usable()?;
+        ensure!(self.in_flight.len() + self.finished.len() < 2, "two steps are already in flight");
+        batch.check(&self.program, &self.layout)?;
+        let Some(batch) = self.host.as_ref().map(|host| host.resolve(batch)) else { return self.start(batch) };
+        self.start(&batch)?;
+        let answers = self.finish()?;
+        self.finished.extend(self.host.as_mut().map(|host| host.conclude(&batch, answers)));
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        self.usable()?;
+        self.finished.pop_front().map_or_else(|| self.finish(), Ok)
+    }
 
     fn runs_ahead(&self) -> bool {
-        !self.memory.queue.profile.on
+        !self.memory.queue.profile.on && self.host.is_none()
     }
 
     fn borrow_pages(&mut self, count: usize) -> Result<()> {
@@ -256,7 +305,7 @@ impl Backend for GpuBackend {
     }
 
     fn warnings(&self) -> Vec<String> {
-        [self.warnings.clone(), self.memory.experts.warnings()].concat()
+        self.memory.experts.warnings()
     }
 }
 

@@ -7,6 +7,7 @@ use crate::arena::{Arena, Region, aligned};
 use crate::builder::{Builder, Content};
 use crate::driver::Target;
 use crate::experts::{Loans, Map};
+use crate::host_ops::HostOps;
 use crate::ops::Pass;
 use crate::profile;
 use crate::shared::Ptr;
@@ -54,6 +55,7 @@ pub struct Wiring {
 pub struct Blueprint {
     pub wiring: Wiring,
     pub map: Map,
+    pub host_ops: HostOps,
     /// Where kernels note their times while profiling.
     pub stamps: Ptr<u64>,
     pub arena: Arena,
@@ -73,7 +75,8 @@ impl Blueprint {
         let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
         let stamps = b.arena.take(Region::Tables, profile::MOST_LAUNCHES);
         let mut map = Map::new(&mut b, program, report.device.cast());
-        let pass = Pass::new(&mut b, program, choices, &map, report.device.at(answers_offset()).cast());
+        let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());
+        let pass = Pass::new(&mut b, program, choices, &map, answers, &mut host_ops);
         let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
         map.loans = Loans::new(&map.classes, layout.lendable_pages, page_bytes);
         let mut parts =
@@ -85,6 +88,7 @@ impl Blueprint {
         Self {
             wiring: Wiring { pass, buffers, pages, states, tables, extras, report },
             map,
+            host_ops,
             stamps,
             arena,
             specs,
@@ -99,7 +103,15 @@ impl Blueprint {
         let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
             Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
-        let experts = Use { name: "experts", place: Place::Host, bytes: self.map.host_bytes as u64 };
-        Footprint(self.arena.uses().chain([driver, experts]).filter(|line| line.bytes > 0).collect())
+        let experts = [(Place::Host, self.map.host_bytes), (Place::Disk, self.map.mapped_bytes())];
+        let experts = experts.map(|(place, bytes)| Use { name: "experts", place, bytes: bytes as u64 });
+        let mut lines = Vec::from_iter(self.arena.uses().chain([driver]).chain(experts).filter(|line| line.bytes > 0));
+        for line in self.host_ops.uses(layout) {
+            match lines.iter_mut().find(|known| (known.name, known.place) == (line.name, line.place)) {
+                Some(known) => known.bytes += line.bytes,
+                None => lines.push(line),
+            }
+        }
+        Footprint(lines)
     }
 }

@@ -1,6 +1,6 @@
 //! Collects what a program needs (memory, weights to upload, kernels to compile) without touching the device.
 
-use spillway_backend::{Blob, Buf, Format, Layout, Matrix, Precision, Program, Vector};
+use spillway_backend::{Blob, Buf, Format, Home, Layout, Matrix, Precision, Program, Vector};
 
 use crate::arena::{Arena, Region, aligned};
 use crate::driver::Target;
@@ -125,51 +125,50 @@ impl<'a> Builder<'a> {
     }
 
     pub fn matrix(&mut self, matrix: &Matrix) -> Placed {
-        self.stack(&[matrix])
+        self.stack(&[matrix], Region::HostWeights)
     }
 
-    /// Places a matrix, unless an earlier call has.
-    pub fn shared(&mut self, matrix: &Matrix, place: fn(&mut Self, &Matrix) -> Placed) -> Placed {
+    /// Places a matrix, unless an earlier call has. It goes to `host` if it is pinned.
+    pub fn shared(&mut self, matrix: &Matrix, host: Region) -> Placed {
         let known = self.tables.iter().find(|(table, _)| table == matrix).map(|&(_, placed)| placed);
         known.unwrap_or_else(|| {
-            let placed = place(self, matrix);
+            let placed = self.stack(&[matrix], host);
             self.tables.push((matrix.clone(), placed));
             placed
         })
     }
 
-    pub fn matrix_on_host(&mut self, matrix: &Matrix) -> Placed {
-        self.matrix_in(Region::HostEmbedding, matrix)
-    }
-
-    /// Places a matrix in a region of pinned host memory.
-    pub fn matrix_in(&mut self, region: Region, matrix: &Matrix) -> Placed {
-        let data = self.arena.take(region, matrix.data.len());
-        self.host_copies.push((data, matrix.data.clone()));
-        Placed {
-            format: matrix.format,
-            rows: matrix.rows,
-            cols: matrix.cols,
-            data,
-            scales: self.vector(&matrix.scales),
-            bias: None,
-        }
-    }
-
-    /// Places matrices whose products lie end to end, as few matrices as their formats allow.
+    /// Places matrices whose products lie end to end, as few matrices as their formats and homes allow.
     pub fn matrices(&mut self, parts: &[&Matrix]) -> Vec<Placed> {
         // A part can follow another if it would start a new row of scale blocks.
         let whole_blocks =
             |m: &Matrix| m.format.scale_count(m.rows + 1, m.cols) > m.scales.len() || m.scales.is_empty();
-        parts.chunk_by(|a, b| a.format == b.format && whole_blocks(a)).map(|run| self.stack(run)).collect()
+        parts
+            .chunk_by(|a, b| (a.format, a.home) == (b.format, b.home) && whole_blocks(a))
+            .map(|run| self.stack(run, Region::HostWeights))
+            .collect()
     }
 
-    fn stack(&mut self, parts: &[&Matrix]) -> Placed {
+    fn pinned(&mut self, parts: &[&Matrix], region: Region) -> Ptr<u8> {
+        let start = self.arena.take(region, parts.iter().map(|part| part.data.len()).sum());
+        let mut next = start;
+        for part in parts {
+            self.host_copies.push((next, part.data.clone()));
+            next = next.at(part.data.len());
+        }
+        start
+    }
+
+    fn stack(&mut self, parts: &[&Matrix], host: Region) -> Placed {
+        let data = match parts[0].home {
+            Some(Home::Pinned) => self.pinned(parts, host),
+            _ => self.weights(parts.iter().map(|part| Content::Blob(part.data.clone())).collect()),
+        };
         Placed {
             format: parts[0].format,
             rows: parts.iter().map(|part| part.rows).sum(),
             cols: parts[0].cols,
-            data: self.weights(parts.iter().map(|part| Content::Blob(part.data.clone())).collect()),
+            data,
             scales: self.weights(parts.iter().map(|part| Content::Floats(part.scales.clone())).collect()).cast(),
             bias: None,
         }

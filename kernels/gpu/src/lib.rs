@@ -15,6 +15,7 @@ mod device;
 pub mod driver;
 mod experts;
 mod host_memory;
+mod host_ops;
 mod library;
 mod load;
 mod ops;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
-use spillway_backend::{Blob, Choices, Error, ExpertSettings, Layout, Place, Program, Progress, Result, Strategy};
+use spillway_backend::{Blob, Choices, Error, Layout, Mlp, Place, Program, Progress, Result};
 
 use crate::arena::{Arena, Region};
 use crate::backend::{GpuBackend, Memory};
@@ -33,7 +33,7 @@ pub fn load(
     let target = driver.target();
     let measured = Blueprint::new(target, &program, layout, choices, Arena::default());
     // Declared before the queue, so that on failure they outlive its pins.
-    let mut store = Store::new(&measured.map, program.expert_count())?;
+    let mut store = Store::new(&measured.map, program.clone())?;
     let buffers = MmapRaw::from(host_memory::map(measured.arena.total(Place::Host))?);
     let pin_limit = layout.experts.pin_limit.map(|limit| limit.saturating_sub(buffers.len() as u64));
     let pinned;
@@ -47,27 +47,21 @@ pub fn load(
             return Err(Error::unavailable(reason, "lower --max-prefill-length, or let this process lock more memory"));
         }
         Err(error) => {
-            let layout = with_embedding_on_device(layout, &measured);
-            let mut backend = load(driver, library, program, &layout, choices, progress)?;
-            let slots = layout.experts.cache_slots;
-            backend.warnings.push(format!(
-                "the embedding could not be pinned ({error}), so it is on the GPU, with a cache of {slots} experts"
-            ));
-            return Ok(backend);
+            return Err(Error::Unpinnable(format!("cannot pin {} MiB of host memory: {error}", buffers.len() >> 20)));
         }
     };
     queue.functions = library.functions(driver.as_ref(), &measured.specs)?;
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
     pinned = Arc::new(Pinned::new(buffers, host));
-    let Blueprint { wiring, map, stamps, arena, specs, mut uploads, host_copies } =
+    let Blueprint { wiring, map, host_ops, stamps, arena, specs, mut uploads, host_copies } =
         Blueprint::new(target, &program, layout, choices, measured.arena.placed_at(device, pinned.start()));
 
     queue.profile = Profile { stamps, names: specs.iter().map(ToString::to_string).collect(), ..Profile::default() };
     uploads.extend(experts::uploads(&program, &map));
     let (tables, table_bytes) = arena.extent(Region::Tables);
     uploads.push((tables, Content::Blob(vec![0; table_bytes].into())));
-    let offloaded = map.strategy != Strategy::Resident;
-    let stored = program.moes().flat_map(|moe| &moe.experts).map(|mlp| if offloaded { mlp.bytes() } else { 0 });
+    let stored =
+        map.layers.iter().filter(|layer| layer.is_stored()).flat_map(|it| it.experts(&program)).map(Mlp::bytes);
     let sizes = uploads.iter().map(|(_, content)| content.len()).chain(host_copies.iter().map(|(_, blob)| blob.len()));
     let (total, done) = (sizes.chain(stored).sum::<usize>() as u64, AtomicU64::new(0));
     let loaded = |bytes: usize| progress(done.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64, total);
@@ -77,29 +71,17 @@ pub fn load(
         // SAFETY: pieces do not overlap, and no step has run.
         piece.read_at(0, unsafe { pinned.slice(to, piece.len()) }).inspect(|()| loaded(piece.len()))
     })?;
-    if offloaded {
+    if map.host_bytes > 0 {
         let mut pins = Vec::new();
         // SAFETY: the queue takes the pins, and is dropped before the store here and in the back end.
-        let filled = unsafe { store.fill(driver.as_ref(), &program, &map, pin_limit, &mut pins, &loaded) };
+        let filled = unsafe { store.fill(driver.as_ref(), &map, pin_limit, &mut pins, &loaded) };
         pins.into_iter().for_each(|pin| queue.hold(pin));
         filled?;
     }
+    let host = host_ops.load(layout, progress)?;
     shared_store = Arc::new(store);
-    let experts = Experts::start(&mut queue, &program, layout, map, shared_store.clone(), pinned.clone())?;
-    GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *layout, wiring)
-}
-
-/// Any pin limit keeps the embedding off the host. It takes its room from the cache, as far as that can give it.
-fn with_embedding_on_device(layout: &Layout, measured: &Blueprint) -> Layout {
-    let bytes: usize = measured.host_copies.iter().map(|(_, blob)| blob.len()).sum();
-    let classes = &measured.map.classes;
-    let slots: usize = classes.iter().map(|class| class.slots).sum();
-    let given = classes.iter().map(|class| bytes.div_ceil(class.bytes)).max().unwrap_or(0);
-    // It must still be able to lend its pages, with an eighth to spare.
-    let lent = layout.lendable_pages * measured.wiring.pages.bytes / 7 * 8;
-    let lenders = (slots * lent).div_ceil(classes.iter().map(|class| class.size()).sum::<usize>().max(1));
-    let cache_slots = slots.saturating_sub(given).max(lenders.max(1).min(slots));
-    Layout { experts: ExpertSettings { cache_slots, pin_limit: Some(u64::MAX), ..layout.experts }, ..*layout }
+    let experts = Experts::start(&mut queue, layout, map, shared_store.clone(), pinned.clone())?;
+    GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *layout, wiring, host)
 }
 
 fn allocate(queue: &mut Queue, bytes: usize) -> Result<u64> {

@@ -10,7 +10,7 @@ use spillway_backend::{
 };
 
 use super::ops::UNSET;
-use super::{models, streams};
+use super::{homes, models, streams};
 use crate::noise::Noise;
 use crate::probe::{Effort, alone};
 
@@ -59,7 +59,7 @@ fn sample(head: Matrix, vocabulary: usize) -> Op {
 
 /// Every score from such a matrix ties.
 fn zeros(rows: usize, cols: usize) -> Matrix {
-    Matrix { format: Bf16, rows, cols, data: vec![0; 2 * rows * cols].into(), scales: [].into() }
+    Matrix::new(Bf16, rows, cols, vec![0; 2 * rows * cols].into(), [].into()).expect("the bytes fit the shape")
 }
 
 pub fn quick() -> Vec<Case> {
@@ -81,6 +81,7 @@ pub fn quick() -> Vec<Case> {
     }
     table.add_program("dense", models::dense(F32));
     streams::quick(&mut table, noise);
+    homes::quick(&mut table);
     table.cases
 }
 

@@ -2,6 +2,7 @@
 
 mod cases;
 mod cells;
+mod homes;
 pub(crate) mod models;
 mod ops;
 mod streams;

@@ -173,7 +173,7 @@ impl Model {
 
 fn bf16_matrix(rows: usize, cols: usize, values: Vec<f32>) -> Matrix {
     let data = Vec::from_iter(values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes())).into();
-    Matrix { format: Format::Bf16, rows, cols, data, scales: [].into() }
+    Matrix::new(Format::Bf16, rows, cols, data, [].into()).expect("the values fit the shape")
 }
 
 /// The matrix with zeros in the rows that would write what routers read.

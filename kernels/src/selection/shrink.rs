@@ -12,8 +12,8 @@ const WINDOW: usize = 37;
 
 /// Equal for ops that take the same paths through a kernel.
 pub fn shape(op: &Op) -> String {
-    let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols);
-    let dense: Vec<_> = op.dense_matrices().into_iter().map(dimensions).collect();
+    let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols, matrix.home);
+    let dense: Vec<_> = op.own_matrices().into_iter().map(dimensions).collect();
     let mlp = |mlp: &Mlp| format!("{:?}", (mlp.matrices().map(dimensions), mlp.biases.is_some(), mlp.activation));
     let rest = match op {
         Op::Norm(op) => op.weight.len().to_string(),
@@ -94,7 +94,9 @@ pub fn shrink(op: &Op) -> Result<Op> {
         Op::Mix(op) => {
             // Trained weights may drive the sigmoids so hard that rounding a right input fails.
             let (formats, shape) = ([op.down.format, op.up.format], [op.streams, op.width(), op.down.rows]);
-            Op::Mix(Mix { eps: op.eps, ..Noise::new(2).mix(formats, shape, op.gates.is_some()) })
+            let mut mix = Mix { eps: op.eps, ..Noise::new(2).mix(formats, shape, op.gates.is_some()) };
+            (mix.down.home, mix.up.home) = (op.down.home, op.up.home);
+            Op::Mix(mix)
         }
         Op::StreamLinear(op) => Op::StreamLinear(StreamLinear { weights: few_rows(&op.weights)?, ..op.clone() }),
         Op::Ngram(op) => {
@@ -121,5 +123,5 @@ fn leading(matrix: &Matrix, rows: usize) -> Result<Matrix> {
     let mut bytes = vec![0; rows * matrix.format.row_bytes(matrix.cols)];
     matrix.data.read_at(0, &mut bytes)?;
     let scales = matrix.scales[..matrix.format.scale_count(rows, matrix.cols)].into();
-    Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)
+    Ok(Matrix { home: matrix.home, ..Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)? })
 }

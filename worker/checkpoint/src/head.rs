@@ -19,6 +19,7 @@ impl Checkpoint {
             config: self.config.clone(),
             tensors,
             vectors: Mutex::default(),
+            prefix: "mtp.",
             gguf,
         };
         if !separate && self.gguf.as_ref().is_some_and(|own| !own.has_head()) {

@@ -42,6 +42,8 @@ pub struct Checkpoint {
     vectors: Mutex<HashSet<String>>,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
+    /// Sets a draft head's canonical names apart from the model's, where people see them.
+    prefix: &'static str,
 }
 
 impl Checkpoint {
@@ -56,6 +58,7 @@ impl Checkpoint {
                 tensors: HashMap::new(),
                 vectors: Mutex::default(),
                 gguf: Some(gguf),
+                prefix: "",
             });
         }
         let (folder, file) = shards::locate(path)?;
@@ -63,7 +66,7 @@ impl Checkpoint {
         quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file, &names::canonical)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { folder: folder.to_owned(), config, tensors, vectors: Mutex::default(), gguf: None })
+        Ok(Self { folder: folder.to_owned(), config, tensors, vectors: Mutex::default(), gguf: None, prefix: "" })
     }
 
     /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.

@@ -30,9 +30,12 @@ pub struct NgramShape {
 impl Checkpoint {
     /// `module` is as in `layers.1.ple.ple_embedding`.
     pub fn ngram_table(&self, module: &str, shape: NgramShape) -> Result<NgramTable> {
-        if let Some(gguf) = &self.gguf {
-            return gguf.ngram_table(shape);
-        }
+        let found =
+            self.gguf.as_ref().map_or_else(|| self.stored_ngram_table(module, shape), |it| it.ngram_table(shape))?;
+        Ok(NgramTable { table: self.known_as(&format!("{module}.ngram_embedding.weight"), found.table), ..found })
+    }
+
+    fn stored_ngram_table(&self, module: &str, shape: NgramShape) -> Result<NgramTable> {
         let constants = |leaf: &str, count: usize| {
             let tensor = self.tensor(&format!("{module}.{leaf}"))?;
             tensor.expect_shape(&[count]).and_then(|()| tensor.whole_numbers())
@@ -61,7 +64,9 @@ impl Checkpoint {
             let (true, &[value]) = (tensor.is_e4m3(), &scale.scales()?[..]) else {
                 return Err(scale.refuse(format_args!("must be one value, and {} F8_E4M3", tensor.name)));
             };
-            with_one_scale(Format::Fp8Block, rows, cols, tensor.data.clone(), value).map_err(|why| tensor.refuse(why))
+            with_one_scale(Format::Fp8Block, rows, cols, tensor.data.clone(), value)
+                .map(|part| part.named(&tensor.name))
+                .map_err(|why| tensor.refuse(why))
         };
         let count = self.config.size("split_ngram_parts", Some(stored.max(1)))?.max(stored);
         let parts = (0..count).map(part).collect::<Result<Vec<_>>>()?;
@@ -89,7 +94,8 @@ pub(crate) fn join(parts: &[Matrix]) -> std::result::Result<Matrix, String> {
         return Err(format!("starts a table whose parts must share one format and one scale, but part {odd} differs"));
     }
     let data = Blob::joined(parts.iter().map(|part| part.data.clone()).collect());
-    with_one_scale(format, parts.iter().map(|part| part.rows).sum(), cols, data, scale)
+    let names = parts.iter().flat_map(|part| part.names.iter().cloned()).collect();
+    Ok(Matrix { names, ..with_one_scale(format, parts.iter().map(|part| part.rows).sum(), cols, data, scale)? })
 }
 
 /// An error is what to say after the name of the sizes.

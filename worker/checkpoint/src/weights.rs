@@ -23,10 +23,16 @@ impl Checkpoint {
     }
 
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        if let Some(gguf) = &self.gguf {
-            return gguf.matrix(name, rows, cols);
-        }
-        self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows))
+        let matrix = match &self.gguf {
+            Some(gguf) => gguf.matrix(name, rows, cols)?,
+            None => self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows))?,
+        };
+        Ok(self.known_as(name, matrix))
+    }
+
+    /// Adds a matrix's canonical name.
+    pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
+        matrix.named(&[self.prefix, name].concat())
     }
 
     /// Reads a small matrix of any format, flattened.
@@ -55,11 +61,18 @@ impl Checkpoint {
 
     /// The experts of a module, whether they are stored one by one or fused, without their biases.
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
+        let named = |experts: Vec<Mlp>| {
+            let experts = experts.into_iter().enumerate().map(|(index, Mlp { gate, up, down, .. })| {
+                let names = projections(&format!("{module}.{index}"), "weight");
+                Mlp::new(self.known_as(&names[0], gate), self.known_as(&names[1], up), self.known_as(&names[2], down))
+            });
+            experts.collect()
+        };
         if let Some(gguf) = &self.gguf {
-            return gguf.experts(module, count, hidden, width);
+            return gguf.experts(module, count, hidden, width).map(named);
         }
         if fused(module, "").iter().any(|name| self.contains(name)) {
-            return self.fused_experts(module, count, hidden, width);
+            return self.fused_experts(module, count, hidden, width).map(named);
         }
         let mut experts: Vec<Mlp> = Vec::new();
         for index in 0..count {

@@ -144,6 +144,6 @@ fn halves(head: &Checkpoint, matrix: &Matrix) -> Result<[Matrix; 2]> {
             true => matrix.scales.chunks(blocks).skip(half).step_by(2).flatten().copied().collect(),
             false => matrix.scales.clone(),
         };
-        Matrix { format, rows, cols, data, scales }
+        Matrix { cols, data, scales, ..matrix.clone() }
     }))
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use spillway_backend::{Device, Error, PAGE_TOKENS, Place, Result};
 use spillway_kernels::{DeviceSpec, open_watched, survey};
 
-use crate::plan::Plan;
+use crate::plan::homes::Placed;
 use crate::source::Refusal;
 use crate::{Config, HostMemory, Source};
 pub use classes::Tensors;
@@ -61,6 +61,8 @@ pub struct Sizes {
     pub cached_experts: usize,
     pub device_bytes: u64,
     pub host_bytes: u64,
+    /// Read from the checkpoint while serving.
+    pub disk_bytes: u64,
     pub memory_plan: Vec<Line>,
     pub warnings: Vec<String>,
 }
@@ -86,7 +88,7 @@ pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Ins
     let gives_way = planned.as_ref().is_err_and(|refusal| !refusal.of_flags);
     let fallback = (gives_way && config.device == DeviceSpec::Auto && device.info().memory.is_some()).then(|| {
         let cpu = open(DeviceSpec::Cpu)?.device;
-        Ok(Outlook::new(source, &*cpu, host, source.plan(&*cpu, &config.memory, host)))
+        Ok(Outlook::new(&*cpu, host, source.plan(&*cpu, &config.memory, host)))
     });
 
     let (model, program) = (&source.model, &source.program);
@@ -102,26 +104,28 @@ pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Ins
         parameters: tensors.iter().map(|line| line.parameters).sum(),
         bytes: tensors.iter().map(|line| line.bytes).sum(),
         tensors,
-        plan: Outlook::new(source, &*device, host, planned),
+        plan: Outlook::new(&*device, host, planned),
         fallback: fallback.transpose()?,
         warnings: degraded.into_iter().collect(),
     })
 }
 
 impl Outlook {
-    fn new(source: &Source, device: &dyn Device, host: HostMemory, plan: std::result::Result<Plan, Refusal>) -> Self {
-        let (info, experts) = (device.info(), source.program.expert_count());
-        let sizes = plan.as_ref().ok().map(|plan| {
-            let lines = plan.lines(&info.id, experts).into_iter();
+    fn new(device: &dyn Device, host: HostMemory, plan: std::result::Result<Placed, Refusal>) -> Self {
+        let info = device.info();
+        let sizes = plan.as_ref().ok().map(|Placed { plan, program, .. }| {
+            let lines = plan.lines(&info.id, program).into_iter();
             let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
             Sizes {
-                strategy: (info.memory.is_some() && experts > 0).then(|| plan.layout.experts.strategy.name()),
+                strategy: (info.memory.is_some() && program.expert_count() > 0)
+                    .then(|| plan.layout.experts.strategy.name()),
                 max_model_len: plan.context,
                 kv_tokens: plan.layout.pages * PAGE_TOKENS,
                 max_running: plan.layout.sequences,
                 cached_experts: plan.layout.experts.cache_slots,
                 device_bytes: plan.footprint.total(Place::Device),
                 host_bytes: plan.footprint.total(Place::Host),
+                disk_bytes: plan.footprint.total(Place::Disk),
                 memory_plan: lines.collect(),
                 warnings: plan.warnings.clone(),
             }

@@ -1,6 +1,8 @@
 //! Turns the memory flags into a [`Layout`] that fits. Flags are honoured or refused; the rest is sized.
 
+pub mod homes;
 pub mod host;
+mod overrides;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -8,6 +10,7 @@ mod tests;
 use spillway_backend::{Error, ExpertSettings, Footprint, Layout, PAGE_TOKENS, Place, Result, Strategy};
 
 use crate::MemoryConfig;
+pub use overrides::Overrides;
 pub use table::size;
 
 const DEFAULT_MEMORY_RATIO: f64 = 0.9;
@@ -266,7 +269,7 @@ impl<'a> Sizer<'a> {
         let place = if footprint.total(self.place) > self.budget { self.place } else { Place::Host };
         let (memory, free) = match place {
             Place::Device => ("device memory", self.facts.device_memory.unwrap_or(0)),
-            Place::Host => ("host memory", self.facts.host_memory.unwrap_or(0)),
+            Place::Host | Place::Disk => ("host memory", self.facts.host_memory.unwrap_or(0)),
         };
         let needed = footprint.total(place);
         let limiter = match flags.vram_limit {

@@ -1,8 +1,9 @@
 //! A plan as people read it.
 
-use spillway_backend::{PAGE_TOKENS, Place};
+use spillway_backend::{Home, Moe, Op, PAGE_TOKENS, Place, Program, Strategy};
 use spillway_proto::{Capacity, MemoryUse};
 
+use super::homes::cacheable;
 use super::{Plan, caches};
 
 pub fn size(bytes: u64) -> String {
@@ -28,8 +29,19 @@ impl Plan {
         }
     }
 
-    /// The footprint's lines, each with the figure that sets its size. `experts` is how many the model has.
-    pub fn lines(&self, device: &str, experts: usize) -> Vec<MemoryUse> {
+    /// The footprint's lines, each with the figure that sets its size. `program` has the homes that it is for.
+    pub fn lines(&self, device: &str, program: &Program) -> Vec<MemoryUse> {
+        let on_gpu = self.footprint.total(Place::Device) > 0;
+        let cached: usize = cacheable(program).map(|moe| moe.experts.len()).sum();
+        let experts = |counts: &dyn Fn(Option<Home>) -> bool| {
+            let moes = program.moes().filter(|moe: &&Moe| counts(moe.home()));
+            format!("{} experts", moes.map(|moe| moe.experts.len()).sum::<usize>())
+        };
+        let resident = on_gpu && self.layout.experts.strategy == Strategy::Resident;
+        let pins = |name| {
+            let tables = program.ops.iter().filter(|op| matches!(op, Op::Embed(_)) == (name == "embedding"));
+            tables.filter_map(Op::table).any(|table| table.home == Some(Home::Pinned))
+        };
         let layout = &self.layout;
         let strategy = layout.experts.strategy;
         let lines = self.footprint.0.iter().filter(|line| line.bytes > 0).map(|line| {
@@ -39,17 +51,32 @@ impl Plan {
                     format!("{own} tokens, and up to {all} by borrowing from the experts")
                 }
                 ("KV cache", _) => format!("{} tokens", layout.pages * PAGE_TOKENS),
+                ("activations" | "recurrent state", Place::Host) if on_gpu => "for ops on the CPU".into(),
                 ("recurrent state", _) => format!("{}, for requests and snapshots", count(layout.state_slots, "slot")),
                 ("activations", _) => {
                     format!("{} a step, {}", count(layout.step_tokens, "token"), count(layout.sequences, "request"))
                 }
                 ("expert cache" | "experts", Place::Device) if caches(strategy) => {
-                    format!("{} of {experts} experts, {}", layout.experts.cache_slots, strategy.name())
+                    format!("{} of {cached} experts, {}", layout.experts.cache_slots, strategy.name())
                 }
-                ("expert cache" | "experts", _) => format!("{experts} experts"),
+                ("resident experts", _) => experts(&|home| home == Some(Home::Device) || home.is_none() && resident),
+                ("expert cache" | "experts", Place::Device) => {
+                    experts(&|home| matches!(home, None | Some(Home::Device)))
+                }
+                ("experts", Place::Host) => {
+                    experts(&|home| home.map_or(!resident, |home| matches!(home, Home::Pinned | Home::Cpu)))
+                }
+                ("experts", Place::Disk) => experts(&|home| home == Some(Home::Mapped)) + ", mapped",
+                (_, Place::Disk) => "mapped".into(),
+                (name @ ("embedding" | "n-gram table"), _) if pins(name) => "pinned".into(),
+                ("weights" | "n-gram table", _) if on_gpu => "for ops on the CPU".into(),
                 _ => String::new(),
             };
-            let place = if line.place == Place::Host { "host" } else { device };
+            let place = match line.place {
+                Place::Device => device,
+                Place::Host => "host",
+                Place::Disk => "disk",
+            };
             MemoryUse { name: line.name.into(), place: place.into(), bytes: line.bytes, detail }
         });
         lines.collect()

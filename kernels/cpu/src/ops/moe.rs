@@ -2,7 +2,7 @@
 
 use std::slice::from_ref;
 
-use spillway_backend::Moe;
+use spillway_backend::{Home, Moe, Result};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
 use super::{CHUNK_ROWS, Step};
@@ -26,10 +26,10 @@ pub fn scratch_len(op: &Moe, rows: usize) -> usize {
     routed.max(shared).max(rows * op.experts.len())
 }
 
-pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
     let chunks = input.chunks(CHUNK_ROWS * op.router.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
     for (input, out) in chunks {
-        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out);
+        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out)?;
         if let Some(shared) = &op.shared {
             let mut scratch = &mut *step.scratch;
             let gates = carve(&mut scratch, input.len() / op.router.cols);
@@ -45,9 +45,10 @@ pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
             add_mlp(&shared.mlp, Step { pool: step.pool, scratch, ..step }, input, out, weight);
         }
     }
+    Ok(())
 }
 
-fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
     let Step { pool, isa, mut scratch, .. } = step;
     let (rows, count, width) = (input.len() / op.router.cols, op.experts.len(), op.experts[0].down.rows);
 
@@ -84,12 +85,15 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
         order[route.slot] = (pair / op.top_k) as u32;
     }
     let used = op.experts.iter().zip(groups).filter(|(_, group)| !group.is_empty());
-    let tasks: Vec<_> = used.map(|(mlp, group)| ExpertTask::new(mlp, group)).collect();
 
     let results = carve(&mut scratch, routes.len() * width);
     let inputs = Inputs { order: Some(&order), ..inputs };
     // SAFETY: the groups lie end to end.
-    unsafe { experts::run(pool, &isa, &tasks, inputs, scratch, results) };
+    let mut run = |tasks: &[ExpertTask<'_>]| unsafe { experts::run(pool, &isa, tasks, inputs, scratch, results) };
+    match op.home() {
+        Some(Home::Mapped) => experts::with_fetched(&Vec::from_iter(used), run)?,
+        _ => run(&Vec::from_iter(used.map(|(mlp, group)| ExpertTask::new(mlp, group)))),
+    }
     for_rows(
         pool,
         isa,
@@ -102,6 +106,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) {
             }
         },
     );
+    Ok(())
 }
 
 /// Fills `routes` with the best experts in order, the lower index winning a tie.

@@ -18,7 +18,7 @@ impl Loans {
         let (mut loans, mut given) = (Self { pages: Vec::new(), lent_from: vec![NONE; slots] }, vec![0; classes.len()]);
         while loans.pages.len() < pages {
             let share = |index: usize| (given[index] + page_bytes) as f64 / classes[index].size() as f64;
-            let able = (0..classes.len()).filter(|&index| share(index) <= 1.0);
+            let able = (0..classes.len()).filter(|&index| classes[index].lends && share(index) <= 1.0);
             let Some(index) = able.min_by(|&a, &b| share(a).total_cmp(&share(b))) else { break };
             let (class, from) = (&classes[index], given[index]);
             given[index] += page_bytes;
@@ -53,7 +53,7 @@ mod tests {
         ) {
             let (mut first_slot, mut start, mut classes) = (0, Ptr::new(0), Vec::new());
             for (bytes, slots) in shapes {
-                classes.push(Class { bytes, experts: slots, first_slot, slots, start });
+                classes.push(Class { lends: true, bytes, experts: slots, first_slot, slots, start });
                 (first_slot, start) = (first_slot + slots, start.at(slots * bytes));
             }
             let loans = Loans::new(&classes, wanted, page_bytes);

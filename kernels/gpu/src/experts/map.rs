@@ -1,6 +1,6 @@
 //! Where experts and their tables lie, on the device and on the host.
 
-use spillway_backend::{Mlp, Op, Program, Strategy};
+use spillway_backend::{Home, Mlp, Op, Program, Strategy};
 
 use super::loan::Loans;
 use crate::abi::{Cache, LendArgs, Mailbox, PlanState, Work};
@@ -22,6 +22,11 @@ const CPU_ROWS: usize = 1024;
 
 /// One layer's experts. Each is gate, up and down in one run of bytes, the same in a slot as in host memory.
 pub struct Layer {
+    /// Its index in the program.
+    op: usize,
+    pub home: Option<Home>,
+    /// The layout's, unless its home calls for another.
+    pub strategy: Strategy,
     pub first_expert: usize,
     pub count: usize,
     pub top_k: usize,
@@ -37,8 +42,29 @@ pub struct Layer {
     pub host_offset: usize,
 }
 
-/// The slots for experts of one size.
+impl Layer {
+    pub fn experts<'a>(&self, program: &'a Program) -> &'a [Mlp] {
+        if let Op::Moe(moe) = &program.ops[self.op] { &moe.experts } else { &[] }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.home == Some(Home::Mapped)
+    }
+
+    /// Whether host memory holds a copy of it.
+    pub fn is_stored(&self) -> bool {
+        self.strategy != Strategy::Resident && !self.is_mapped()
+    }
+
+    pub fn may_be_pinned(&self) -> bool {
+        self.is_stored() && self.home != Some(Home::Cpu)
+    }
+}
+
+/// The slots for experts of one size and strategy.
 pub struct Class {
+    /// Whether its slots are a cache, which can give some up.
+    pub lends: bool,
     pub bytes: usize,
     pub experts: usize,
     pub first_slot: usize,
@@ -74,7 +100,10 @@ pub struct Planning {
 }
 
 pub struct Map {
-    pub strategy: Strategy,
+    /// Whether any layer is not resident.
+    pub offloaded: bool,
+    /// Over all layers.
+    pub experts: usize,
     pub layers: Vec<Layer>,
     pub classes: Vec<Class>,
     pub host_bytes: usize,
@@ -95,19 +124,20 @@ pub struct Map {
 
 impl Map {
     pub fn new(b: &mut Builder, program: &Program, state: Ptr<PlanState>) -> Self {
-        let experts = program.expert_count();
-        let strategy = if experts == 0 { Strategy::Resident } else { b.layout.experts.strategy };
-        let offloaded = strategy != Strategy::Resident;
         let (layers, mut classes) = place_layers(b, program);
-        let wanted = match strategy {
-            Strategy::Resident => experts,
-            Strategy::Cpu => 0,
-            Strategy::Offload | Strategy::Hybrid => b.layout.experts.cache_slots.min(experts),
-        };
+        let experts = layers.iter().map(|layer| layer.count).sum();
+        let offloaded = layers.iter().any(|layer| layer.strategy != Strategy::Resident);
+        let cacheable: usize = classes.iter().filter(|class| class.lends).map(|class| class.experts).sum();
         let mut slots = 0;
-        for class in &mut classes {
-            (class.first_slot, class.slots) = (slots, wanted * class.experts / experts);
-            class.start = b.arena.take(Region::Slots, class.size());
+        for (index, class) in classes.iter_mut().enumerate() {
+            let resident = layers.iter().any(|layer| layer.class == index && layer.strategy == Strategy::Resident);
+            class.first_slot = slots;
+            class.slots = match class.lends {
+                true => b.layout.experts.cache_slots.min(cacheable) * class.experts / cacheable,
+                false => usize::from(resident) * class.experts,
+            };
+            class.start =
+                b.arena.take(if resident && offloaded { Region::Resident } else { Region::Slots }, class.size());
             slots += class.slots;
         }
 
@@ -160,9 +190,10 @@ impl Map {
             report: b.kernel(Spec::new("route_report.cu")),
             post: b.kernel(Spec::new("post.cu")),
         };
-        let host_bytes = if offloaded { layers.iter().map(|layer| layer.count * layer.bytes).sum() } else { 0 };
+        let host_bytes = layers.iter().filter(|layer| layer.is_stored()).map(|layer| layer.count * layer.bytes).sum();
         Self {
-            strategy,
+            offloaded,
+            experts,
             layers,
             classes,
             host_bytes,
@@ -179,6 +210,10 @@ impl Map {
         }
     }
 
+    pub fn mapped_bytes(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.is_mapped()).map(|layer| layer.count * layer.bytes).sum()
+    }
+
     /// The address of a slot of a layer's class.
     pub fn slot_address(&self, layer: &Layer, slot: usize) -> Ptr<u8> {
         let class = &self.classes[layer.class];
@@ -187,18 +222,31 @@ impl Map {
 }
 
 fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) {
-    let (mut layers, mut classes) = (Vec::new(), Vec::<Class>::new());
+    let (mut layers, mut classes) = (Vec::<Layer>::new(), Vec::<Class>::new());
     let (mut first_expert, mut host_offset) = (0, 0);
     for (index, op) in program.ops.iter().enumerate() {
         let Op::Moe(moe) = op else { continue };
+        if op.needs_cpu() {
+            continue;
+        }
+        let strategy = match (moe.home(), b.layout.experts.strategy) {
+            (Some(Home::Device), _) => Strategy::Resident,
+            (Some(Home::Cpu), _) | (Some(_), Strategy::Resident) => Strategy::Cpu,
+            (_, strategy) => strategy,
+        };
         let (count, (matrices, bytes, scales_per_expert)) = (moe.experts.len(), place_expert(&moe.experts[0]));
-        let class = classes.iter().position(|class| class.bytes == bytes).unwrap_or_else(|| {
-            classes.push(Class { bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
+        let like = layers.iter().find(|layer| (layer.bytes, layer.strategy) == (bytes, strategy));
+        let class = like.map(|layer| layer.class).unwrap_or_else(|| {
+            let lends = matches!(strategy, Strategy::Offload | Strategy::Hybrid);
+            classes.push(Class { lends, bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
             classes.len() - 1
         });
         classes[class].experts += count;
         let (scales, top_k) = (b.arena.take(Region::Weights, count * scales_per_expert), moe.top_k);
-        layers.push(Layer {
+        let layer = Layer {
+            op: index,
+            home: moe.home(),
+            strategy,
             first_expert,
             count,
             top_k,
@@ -209,9 +257,10 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) 
             class,
             drafts: !program.role(index).runs(false),
             host_offset,
-        });
+        };
         first_expert += count;
-        host_offset += count * bytes;
+        host_offset += if layer.is_stored() { count * bytes } else { 0 };
+        layers.push(layer);
     }
     (layers, classes)
 }

@@ -67,16 +67,15 @@ fn first_owners(map: &Map) -> impl Iterator<Item = (usize, usize)> {
 
 /// What goes from the checkpoint straight to the device: all scales, and the experts themselves if they are resident.
 pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
-    let moes: Vec<_> = program.moes().collect();
     let mut uploads = Vec::new();
-    for (moe, layer) in moes.iter().zip(&map.layers) {
-        let scales: Vector = moe.experts.iter().flat_map(map::scales_and_biases).collect();
+    for layer in &map.layers {
+        let scales: Vector = layer.experts(program).iter().flat_map(map::scales_and_biases).collect();
         uploads.push((layer.scales.cast(), Content::Floats(scales)));
     }
-    if map.strategy == Strategy::Resident {
-        for (slot, (index, expert)) in first_owners(map).enumerate() {
-            let layer = &map.layers[index];
-            for (matrix, placed) in moes[index].experts[expert].matrices().iter().zip(&layer.matrices) {
+    for (slot, (index, expert)) in first_owners(map).enumerate() {
+        let layer = &map.layers[index];
+        if layer.strategy == Strategy::Resident {
+            for (matrix, placed) in layer.experts(program)[expert].matrices().iter().zip(&layer.matrices) {
                 uploads.push((
                     map.slot_address(layer, slot).at(placed.data.0 as usize),
                     Content::Blob(matrix.data.clone()),
@@ -89,17 +88,9 @@ pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
 
 impl Experts {
     /// Fills the cache from the store, and starts the CPU's thread if it can ever have work.
-    pub fn start(
-        queue: &mut Queue,
-        program: &Arc<Program>,
-        layout: &Layout,
-        map: Map,
-        store: Arc<Store>,
-        pinned: Arc<Pinned>,
-    ) -> Result<Self> {
+    pub fn start(queue: &mut Queue, layout: &Layout, map: Map, store: Arc<Store>, pinned: Arc<Pinned>) -> Result<Self> {
         let (wanted, able) = (layout.lendable_pages, map.loans.pages.len());
-        let lends = able == wanted && (wanted == 0 || map.strategy != Strategy::Resident);
-        ensure!(lends, "the expert cache cannot lend {wanted} pages");
+        ensure!(able == wanted, "the expert cache cannot lend {wanted} pages");
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
         let (slot_of, copy) = fill_cache(queue, &map, &store)?;
         let mut experts = Self {
@@ -125,20 +116,19 @@ impl Experts {
             let runner = ExpertRunner::new(layout.cpu_threads)?;
             experts.rates = Rates::new(copy, runner.threads());
             let Self { map, store, pinned, .. } = &experts;
-            experts.service =
-                Some(Service::start(runner, program.clone(), map.clone(), store.clone(), pinned.clone())?);
+            experts.service = Some(Service::start(runner, map.clone(), store.clone(), pinned.clone())?);
         }
         Ok(experts)
     }
 
     pub fn has_unpinned(&self, layer: usize) -> bool {
         let layer = &self.map.layers[layer];
-        self.map.strategy != Strategy::Resident && (0..layer.count).any(|expert| !self.store.is_pinned(layer, expert))
+        layer.strategy != Strategy::Resident && (0..layer.count).any(|expert| !self.store.is_pinned(layer, expert))
     }
 
     pub fn decode_may_use_cpu(&self, index: usize) -> bool {
         let layer = &self.map.layers[index];
-        match self.map.strategy {
+        match layer.strategy {
             Strategy::Resident => false,
             Strategy::Offload => self.has_unpinned(index) || self.least_slots[layer.class] < layer.count,
             Strategy::Hybrid | Strategy::Cpu => true,
@@ -221,7 +211,7 @@ impl Experts {
     pub fn warnings(&self) -> Vec<String> {
         let pinned = self.store.sources.iter().filter(|&&source| source != 0).count();
         let warning = self.store.refusal.iter().map(|error| {
-            let all = self.store.sources.len();
+            let all: usize = self.map.layers.iter().filter(|it| it.may_be_pinned()).map(|layer| layer.count).sum();
             format!("only {pinned} of {all} experts could be pinned ({error}); misses on the others run on the CPU")
         });
         warning.collect()
@@ -233,18 +223,15 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
     let driver = &queue.driver;
     let (mut slot_of, mut owners, mut addresses) = (vec![NONE; store.sources.len()], Vec::new(), Vec::new());
     let mut copy = 0.0;
-    if let Some(layer) = map.layers.first().filter(|_| map.strategy != Strategy::Resident) {
+    if let Some(layer) =
+        map.layers.iter().filter(|it| it.strategy != Strategy::Resident).max_by_key(|it| store.is_pinned(it, 0))
+    {
         let mut time_copies = || {
             let (began, count) = (Instant::now(), map.staging.groups * map.staging.group_slots);
             for slot in 0..count {
+                let slot = map.staging.start.at(slot * map.staging.slot_bytes);
                 // SAFETY: the ring is allocated and idle, and the store outlives the queue.
-                unsafe {
-                    driver.copy_in(
-                        queue.stream,
-                        map.staging.start.at(slot * map.staging.slot_bytes).0,
-                        store.expert(layer, 0),
-                    )?
-                };
+                unsafe { store.send(driver.as_ref(), queue.stream, layer, 0, slot)? };
             }
             driver.synchronize()?;
             copy = began.elapsed().as_nanos() as f32 / (count * layer.bytes) as f32;
@@ -261,9 +248,9 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
         slot_of[layer.first_expert + expert] = slot as u32;
         owners.push((layer.first_expert + expert) as u32);
         addresses.push(map.slot_address(layer, slot).0);
-        if map.strategy != Strategy::Resident {
+        if layer.strategy != Strategy::Resident {
             // SAFETY: the slot is allocated and idle, and the store outlives the queue.
-            unsafe { driver.copy_in(queue.stream, addresses[slot], store.expert(layer, expert))? };
+            unsafe { store.send(driver.as_ref(), queue.stream, layer, expert, Ptr::new(addresses[slot]))? };
         }
     }
     let (cache, lend) = (map.cache, map.lend.1);

@@ -87,7 +87,7 @@ type Items = (Range<usize>, Range<usize>);
 impl Experts {
     /// Learns what the cache holds, and starts sending the first layer's experts.
     pub fn begin_prefill(&mut self, queue: &mut Queue, tokens: usize) -> Result<()> {
-        if self.map.strategy == Strategy::Resident {
+        if !self.map.offloaded {
             return Ok(());
         }
         let (host_slot_of, count) = (self.map.planning.host_slot_of, self.prefill.slot_of.len());
@@ -187,7 +187,7 @@ impl Experts {
         sent: &[Wave],
         misses: &mut Vec<usize>,
     ) -> Result<Vec<usize>> {
-        if self.map.strategy == Strategy::Offload || self.service.is_none() {
+        if layer.strategy == Strategy::Offload || self.service.is_none() {
             return Ok(Vec::new());
         }
         let copy_time = |expert| {
@@ -233,7 +233,7 @@ impl Experts {
         driver.await_event(copies, used)?;
         for (expert, slot) in self.staged(wave) {
             // SAFETY: the slot is in the ring, whose last reader was just awaited, and the store outlives the queue.
-            unsafe { driver.copy_in(copies, slot.0, self.store.expert(layer, expert))? };
+            unsafe { self.store.send(driver.as_ref(), copies, layer, expert, slot)? };
         }
         self.copies += wave.experts.len() as u64;
         self.copied_bytes += (wave.experts.len() * layer.bytes) as u64;

@@ -11,8 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use spillway_backend::{Error, Moe, Program, Result};
-use spillway_cpu::{ExpertRunner, ExpertTask};
+use spillway_backend::{Error, Result};
+use spillway_cpu::{ExpertRunner, ExpertTask, with_fetched};
 
 use super::map::Map;
 use super::rates::{Tally, cpu_work};
@@ -41,7 +41,6 @@ impl Counters {
 }
 
 struct Shared {
-    program: Arc<Program>,
     map: Arc<Map>,
     store: Arc<Store>,
     pinned: Arc<Pinned>,
@@ -65,15 +64,9 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn start(
-        runner: ExpertRunner,
-        program: Arc<Program>,
-        map: Arc<Map>,
-        store: Arc<Store>,
-        pinned: Arc<Pinned>,
-    ) -> Result<Self> {
+    pub fn start(runner: ExpertRunner, map: Arc<Map>, store: Arc<Store>, pinned: Arc<Pinned>) -> Result<Self> {
         let (counters, [active, stopping, failed]) = Default::default();
-        let shared = Arc::new(Shared { program, map, store, pinned, counters, active, stopping, failed });
+        let shared = Arc::new(Shared { map, store, pinned, counters, active, stopping, failed });
         let theirs = shared.clone();
         let thread = thread::Builder::new().name("experts".into()).spawn(move || serve(&theirs, runner));
         let thread = thread.map_err(|error| Error::Failed(format!("cannot start the experts' thread: {error}")))?;
@@ -108,7 +101,7 @@ impl Service {
     pub fn check(&self) -> Result<()> {
         if self.shared.failed.load(Acquire) {
             return Err(Error::Failed(
-                "the CPU's share of the experts crashed or stalled, so the steps in flight were discarded".into(),
+                "the CPU's share of the experts crashed, stalled or could not be read, so the steps in flight were discarded".into(),
             ));
         }
         Ok(())
@@ -129,7 +122,6 @@ impl Drop for Service {
 }
 
 fn serve(shared: &Shared, mut runner: ExpertRunner) {
-    let moes: Vec<&Moe> = shared.program.moes().collect();
     // A job is timed from the last look that found none, so that time without a core counts against the CPU too.
     let (mut inputs, mut last_job, mut looked) = (Vec::new(), None, Instant::now());
     while !shared.stopping.load(Acquire) {
@@ -138,8 +130,8 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
             shared.flag().load(Acquire) == FLAG_POSTED
         }) {
             runner.set_alert(true);
-            let job = AssertUnwindSafe(|| run_job(shared, &moes, &mut runner, &mut inputs, looked));
-            if shared.failed.load(Relaxed) || catch_unwind(job).is_err() {
+            let job = AssertUnwindSafe(|| run_job(shared, &mut runner, &mut inputs, looked));
+            if shared.failed.load(Relaxed) || !matches!(catch_unwind(job), Ok(Ok(()))) {
                 shared.failed.store(true, Release);
             }
             shared.flag().store(FLAG_IDLE, Release);
@@ -161,13 +153,13 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
     }
 }
 
-fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &mut Vec<f32>, began: Instant) {
+fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, began: Instant) -> Result<()> {
     let Shared { map, store, pinned, counters, .. } = shared;
     let mailbox = &map.mailbox;
     // SAFETY: while the flag says posted, the mailbox is this thread's alone. Its parts do not overlap.
     let job = unsafe { pinned.slice(mailbox.job, 4) };
     let [index, count, stage, prefill] = [0, 1, 2, 3].map(|word| job[word] as usize);
-    let (layer, moe) = (&map.layers[index], moes[index]);
+    let layer = &map.layers[index];
     let (width, out_width) = (layer.matrices[0].cols, layer.matrices[2].rows);
     // SAFETY: as above.
     let (listed, input_rows, sent, outputs) = unsafe {
@@ -180,34 +172,44 @@ fn run_job(shared: &Shared, moes: &[&Moe], runner: &mut ExpertRunner, inputs: &m
     };
 
     let (mut rows, mut work) = (0, 0.0);
-    let tasks = listed.as_chunks().0.iter().map(|&[expert, tokens]| {
-        let (bytes, matrices) = (store.expert(layer, expert as usize), moe.experts[expert as usize].matrices());
-        let [gate, up, down] = [0, 1, 2]
-            .map(|i| matrices[i].view_of(&bytes[layer.matrices[i].data.0 as usize..][..matrices[i].data.len()]));
+    let experts = listed.as_chunks().0.iter().map(|&[expert, tokens]| {
         rows += tokens as usize;
         work += cpu_work(layer.bytes, tokens as usize);
-        ExpertTask::over(&moe.experts[expert as usize], [gate, up, down], rows - tokens as usize..rows)
+        (store.mlp(layer, expert as usize), rows - tokens as usize..rows)
     });
-    let tasks: Vec<_> = tasks.collect();
+    let experts: Vec<_> = experts.collect();
     inputs.resize(inputs.len().max(rows * width), 0.0);
     for (&row, out) in input_rows[..rows].iter().zip(inputs.chunks_mut(width)) {
         sent[row as usize * width..][..width].reinterpret_cast::<half::bf16>().convert_to_f32_slice(out);
     }
-    runner.run(&tasks, &inputs[..rows * width], &mut outputs[..rows * out_width]);
+    let mut run = |tasks: &[ExpertTask<'_>]| {
+        runner.run(tasks, &inputs[..rows * width], &mut outputs[..rows * out_width]);
+        counters.experts.fetch_add(tasks.len() as u64, Relaxed);
+    };
+    if layer.is_mapped() {
+        with_fetched(&experts, run)?;
+    } else {
+        let tasks = experts.into_iter().zip(listed.iter().step_by(2)).map(|((mlp, rows), &expert)| {
+            let (bytes, matrices) = (store.expert(layer, expert as usize), mlp.matrices());
+            let part = |i: usize| &bytes[layer.matrices[i].data.0 as usize..][..matrices[i].data.len()];
+            ExpertTask::over(mlp, [0, 1, 2].map(|i| matrices[i].view_of(part(i))), rows)
+        });
+        run(&Vec::from_iter(tasks));
+    }
 
     counters.timed[prefill][0].fetch_add(work as u64, Relaxed);
     counters.timed[prefill][1].fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
-    counters.experts.fetch_add(count as u64, Relaxed);
     counters.bytes.fetch_add((count * layer.bytes) as u64, Relaxed);
     if stage != 0 {
         // SAFETY: as above.
-        unsafe { pinned.slice(mailbox.staged, layer.bytes) }.copy_from_slice(store.expert(layer, listed[0] as usize));
+        store.read(layer, listed[0] as usize, unsafe { pinned.slice(mailbox.staged, layer.bytes) })?;
     }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::{Buf, ExpertSettings, Format, Layout, Matrix, Mlp, Op, Place, Strategy};
+    use spillway_backend::{Buf, ExpertSettings, Format, Layout, Matrix, Mlp, Moe, Op, Place, Program, Strategy};
 
     use super::*;
     use crate::arena::Arena;
@@ -243,8 +245,8 @@ mod tests {
         let (map, _) = lay_out(measured.placed_at(0, 0));
         let pinned = Pinned::new(host_memory::map(measured.total(Place::Host)).unwrap().into(), 0);
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
-        let (store, runner) = (Store::new(&map, 1).unwrap(), ExpertRunner::new(Some(1)).unwrap());
-        Service::start(runner, program, map.into(), store.into(), pinned.into()).unwrap()
+        let (store, runner) = (Store::new(&map, program.clone()).unwrap(), ExpertRunner::new(Some(1)).unwrap());
+        Service::start(runner, map.into(), store.into(), pinned.into()).unwrap()
     }
 
     #[test]

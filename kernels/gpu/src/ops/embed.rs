@@ -3,6 +3,7 @@
 use spillway_backend::{self as model, Result};
 
 use crate::abi::EmbedArgs;
+use crate::arena::Region;
 use crate::builder::Builder;
 use crate::queue::{Kernel, Queue, Shape};
 use crate::source::Spec;
@@ -15,8 +16,8 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn new(b: &mut Builder, op: &model::Embed, on_host: bool) -> Self {
-        let table = b.shared(&op.table, if on_host { Builder::matrix_on_host } else { Builder::matrix });
+    pub fn new(b: &mut Builder, op: &model::Embed) -> Self {
+        let table = b.shared(&op.table, Region::HostEmbedding);
         let args = EmbedArgs {
             lanes: b.lanes,
             table: table.data,

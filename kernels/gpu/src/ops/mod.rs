@@ -12,7 +12,9 @@ pub mod product;
 mod sample;
 mod streams;
 
-use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role, Strategy};
+use std::ops::Range;
+
+use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role};
 
 use self::moe::Wait;
 use self::product::{Engine, Feed, Output, Products};
@@ -20,6 +22,7 @@ use crate::abi::Order;
 use crate::builder::Builder;
 use crate::driver::Target;
 use crate::experts::{Experts, Map};
+use crate::host_ops::{HostOps, Port};
 use crate::queue::Queue;
 use crate::shared::Ptr;
 use crate::step::Step;
@@ -73,21 +76,43 @@ enum Lowered {
     StreamLinear(Box<streams::StreamLinear>),
     Ngram(ngram::Ngram),
     NgramGate(ngram::NgramGate),
+    ToHost(Port),
+    /// The step pauses here for one of the [`HostOps`].
+    OnHost(usize),
+    ToDevice(Port),
 }
 
 /// The ops in order, each with its role and whether its kernels may overlap their neighbours.
 pub struct Pass(Vec<(Lowered, Role, bool)>);
 
 impl Pass {
-    pub fn new(b: &mut Builder, program: &Program, choices: &Choices, map: &Map, answers: Ptr<u32>) -> Self {
+    pub fn new(
+        b: &mut Builder,
+        program: &Program,
+        choices: &Choices,
+        map: &Map,
+        answers: Ptr<u32>,
+        host: &mut HostOps,
+    ) -> Self {
         let (mut ops, mut lowered, mut layers) = (program.ops.iter().enumerate().peekable(), Vec::new(), 0..);
         let carried = b.state_part(4 * program.carried());
         while let Some((index, mut op)) = ops.next() {
             let (role, mut join) = (program.role(index), None);
+            if op.needs_cpu() {
+                let op = host.add(b, program, op, role);
+                let before = op
+                    .reads
+                    .into_iter()
+                    .map(Lowered::ToHost)
+                    .chain((!op.is_lookup).then_some(Lowered::OnHost(op.index)));
+                lowered.extend(before.chain(op.writes.into_iter().map(Lowered::ToDevice)).map(|it| (it, role, false)));
+                continue;
+            }
             if let Op::Join(first) = op {
                 let fusable = |&(index, next): &(usize, &Op)| {
                     matches!(next, Op::Mix(mix) if (mix.input, mix.streams) == (first.out, first.streams))
                         && first.gates.is_some()
+                        && !next.needs_cpu()
                         && program.role(index) == role
                         && choices.variant(op) != PORTABLE
                         && choices.variant(next) != PORTABLE
@@ -105,12 +130,7 @@ impl Pass {
             };
             let fast = engine != Engine::Portable;
             let next = match op {
-                Op::Embed(op) => {
-                    // A token reads one row, so where experts compete for the device the table stays off it.
-                    let tied = program.ops.iter().any(|other| matches!(other, Op::Sample(s) if s.head == op.table));
-                    let on_host = map.strategy != Strategy::Resident && b.layout.experts.pin_limit.is_none() && !tied;
-                    Lowered::Embed(embed::Embed::new(b, op, on_host))
-                }
+                Op::Embed(op) => Lowered::Embed(embed::Embed::new(b, op)),
                 Op::Norm(op) => Lowered::Norm(norm::Norm::new(b, fast, op)),
                 Op::Linear(op) => {
                     let (out, width) = (b.buffer(op.out), program.buffers[op.out.0].width);
@@ -141,7 +161,7 @@ impl Pass {
                 Op::Join(op) => Lowered::Join(streams::Streams::join(b, fast, op)),
                 Op::Mix(op) => Lowered::Mix(Box::new(streams::Mix::new(b, engine, join, op))),
                 Op::StreamLinear(op) => Lowered::StreamLinear(Box::new(streams::StreamLinear::new(b, engine, op))),
-                Op::Ngram(op) => Lowered::Ngram(ngram::Ngram::new(b, op, b.layout.experts.pin_limit.is_none())),
+                Op::Ngram(op) => Lowered::Ngram(ngram::Ngram::new(b, op)),
                 Op::NgramGate(op) => Lowered::NgramGate(ngram::NgramGate::new(b, fast, op)),
             };
             lowered.push((next, role, fast));
@@ -149,8 +169,17 @@ impl Pass {
         Self(lowered)
     }
 
-    pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
-        for (op, _, overlap) in self.0.iter().filter(|(_, role, _)| role.runs(step.drafting)) {
+    /// The runs of ops that the device does at one go, each with the op that the CPU does after it.
+    pub fn segments(&self, drafting: bool) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
+        let pauses = self.0.iter().enumerate().filter_map(move |(at, (op, role, _))| match *op {
+            Lowered::OnHost(index) if role.runs(drafting) => Some((at, Some(index))),
+            _ => None,
+        });
+        pauses.chain([(self.0.len(), None)]).scan(0, |start, (end, op)| Some((std::mem::replace(start, end)..end, op)))
+    }
+
+    pub fn launch(&self, segment: Range<usize>, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
+        for (op, _, overlap) in self.0[segment].iter().filter(|(_, role, _)| role.runs(step.drafting)) {
             queue.overlap = *overlap;
             match op {
                 Lowered::Embed(op) => op.launch(queue, step),
@@ -171,6 +200,9 @@ impl Pass {
                 Lowered::StreamLinear(op) => op.launch(queue, step.tokens),
                 Lowered::Ngram(op) => op.launch(queue, step),
                 Lowered::NgramGate(op) => op.launch(queue, step),
+                Lowered::ToHost(port) => port.to_host(queue, step.tokens),
+                Lowered::OnHost(_) => Ok(()),
+                Lowered::ToDevice(port) => port.to_device(queue, step.tokens),
             }?;
         }
         queue.barrier();

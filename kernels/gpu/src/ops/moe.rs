@@ -93,8 +93,8 @@ impl Moe {
             layer: layer as u32,
             first_expert: place.first_expert as u32,
             width: op.router.cols as u32,
-            hybrid: (map.strategy == Strategy::Hybrid).into(),
-            evicts: (class.slots < class.experts || b.layout.lendable_pages > 0).into(),
+            hybrid: (place.strategy == Strategy::Hybrid).into(),
+            evicts: (class.slots < class.experts || class.lends && b.layout.lendable_pages > 0).into(),
             flush_flag: (wait == Wait::InStream).into(),
             expert_bytes: place.bytes as f32,
             ..PlanArgs::default()

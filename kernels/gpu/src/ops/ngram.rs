@@ -19,8 +19,8 @@ pub struct Ngram {
 }
 
 impl Ngram {
-    pub fn new(b: &mut Builder, op: &model::Ngram, on_host: bool) -> Self {
-        let table = if on_host { b.matrix_in(Region::HostNgrams, &op.table) } else { b.matrix(&op.table) };
+    pub fn new(b: &mut Builder, op: &model::Ngram) -> Self {
+        let table = b.shared(&op.table, Region::HostNgrams);
         let heads = op.heads.iter().map(|head| NgramHead { first: head.start, rows: head.len() as u32 });
         let args = NgramArgs {
             lanes: b.lanes,

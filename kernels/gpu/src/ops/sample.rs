@@ -4,6 +4,7 @@ use spillway_backend::{self as model, Result};
 
 use super::product::{Engine, Output, Product};
 use crate::abi::{ANSWER_WORDS, GatherArgs, Order, SampleArgs};
+use crate::arena::Region;
 use crate::builder::Builder;
 use crate::queue::{Kernel, Queue, Shape};
 use crate::shared::Ptr;
@@ -27,7 +28,7 @@ pub struct Sample {
 impl Sample {
     pub fn new(b: &mut Builder, engine: Engine, op: &model::Sample, answers: Ptr<u32>) -> Self {
         let fast = engine != Engine::Portable;
-        let (head, round) = (b.shared(&op.head, Builder::matrix), ROUND.min(b.layout.step_tokens));
+        let (head, round) = (b.shared(&op.head, Region::HostWeights), ROUND.min(b.layout.step_tokens));
         let (rows, logits) = (b.scratch(round * head.cols), b.scratch(round * head.rows));
         let gather =
             GatherArgs { input: b.buffer(op.input), out: rows, width: head.cols as u32, ..GatherArgs::default() };

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Batch, Choices, Device, ExpertSettings, Layout, Op, Place, Sequence, Strategy, Token};
+use spillway_backend::{
+    Batch, Choices, Device, Error, ExpertSettings, Home, Layout, Op, Place, Sequence, Strategy, Token,
+};
 use spillway_gpu::{GpuDevice, Nvrtc, survey};
 use spillway_kernels::Reference;
 use spillway_kernels::survey::sample_program;
@@ -51,19 +53,21 @@ fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
 }
 
 #[test]
-fn an_embedding_that_cannot_be_pinned_takes_its_room_from_the_cache() {
+fn a_table_that_cannot_be_pinned_is_left_to_the_planner_and_takes_no_device_memory() {
     let mut program = sample_program();
-    program.ops.retain(|op| matches!(op, Op::Embed(_) | Op::Moe(_)));
-    let layout = Layout { experts: ExpertSettings { cache_slots: 12, ..LAYOUT.experts }, ..LAYOUT };
-    let (emulator, program) = (Arc::new(Emulator::new(86, 99 << 10)), Arc::new(program));
+    program.ops.truncate(1);
+    let emulator = refusing_after(0);
     let device = GpuDevice::new(emulator.clone());
-    let planned = device.footprint(&program, &layout);
-    let pinned = planned.0.iter().filter(|line| ["embedding", "transfer buffers"].contains(&line.name));
-    emulator.state.lock().unwrap().too_large_a_pin = Some(pinned.map(|line| line.bytes as usize).sum());
-    let backend = device.load(program, &layout, &Choices::default(), &|_, _| ()).unwrap();
-    assert!(backend.warnings()[0].starts_with("the embedding could not be pinned"), "{:?}", backend.warnings());
-    let beside_the_driver = planned.0.iter().filter(|line| line.place == Place::Device && line.name != "driver");
-    assert!(emulator.state.lock().unwrap().allocated() <= beside_the_driver.map(|line| line.bytes as usize).sum());
+    let mut on_device = |home| {
+        program.ops[0].matrices_mut()[0][0].home = Some(home);
+        device.footprint(&program, &LAYOUT).total(Place::Device)
+    };
+    let [whole, mapped, pinned] = [Home::Device, Home::Mapped, Home::Pinned].map(&mut on_device);
+    let table = program.ops[0].table().unwrap().data.len() as u64;
+    assert_eq!([whole - mapped, whole - pinned], [table; 2]);
+    let refusal = device.load(program.into(), &LAYOUT, &Choices::default(), &|_, _| ()).err();
+    assert!(matches!(refusal, Some(Error::Unpinnable(_))), "{refusal:?}");
+    assert_eq!(emulator.state.lock().unwrap().allocated(), 0);
 }
 
 #[test]

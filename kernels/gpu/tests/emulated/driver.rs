@@ -29,8 +29,6 @@ pub struct State {
     graphs: Vec<Vec<Queued>>,
     /// Pinning is refused beyond this many ranges.
     pub most_pins: Option<usize>,
-    /// Pinning is refused for a range of this many bytes or more.
-    pub too_large_a_pin: Option<usize>,
     /// The source files of the kernels loaded.
     pub files: BTreeSet<String>,
 }
@@ -153,7 +151,7 @@ impl Driver for Emulator {
 
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<u64> {
         let mut state = self.state.lock().unwrap();
-        if state.most_pins == Some(state.pins.len()) || state.too_large_a_pin.is_some_and(|least| bytes >= least) {
+        if state.most_pins == Some(state.pins.len()) {
             return Err(Error::Failed("out of pinnable memory".into()));
         }
         state.pins.insert(start as usize, bytes);

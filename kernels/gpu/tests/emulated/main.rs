@@ -97,6 +97,17 @@ fn a_whole_model_runs_within_a_consumer_cards_shared_memory() {
 }
 
 #[test]
+fn matrices_can_be_pinned_on_the_cpu_or_mapped() {
+    let filters = [
+        "cuda.model.*.fastest/homes-cpu/hybrid-evicting",
+        "cuda.model.*.fastest/homes-few/offload-one-slot",
+        "cuda.model.*.fastest/homes-few-resident/offload-one-slot",
+        "cuda.model.*.fastest/homes-few-streams-*",
+    ];
+    check(Emulator::new(86, 99 << 10), &filters);
+}
+
+#[test]
 fn portable_kernels_need_no_tensor_cores() {
     check(
         Emulator::new(75, 64 << 10),

@@ -183,6 +183,7 @@ impl Part<'_> {
             data.ok_or_else(|| tensor.refuse(format_args!("has no rows {:?} for expert {expert}", self.rows)))?;
         let scales = vec![self.scales[expert]; format.scale_count(rows, cols)];
         Matrix::new(format, rows, cols, data, scales.into())
+            .map(|matrix| matrix.named(&tensor.name))
             .map_err(|error| tensor.refuse(format_args!("is unusable: {error}")))
     }
 

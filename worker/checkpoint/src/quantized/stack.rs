@@ -104,7 +104,7 @@ impl Stack<'_> {
                 (*format, self.blocks(*format, scales, in_stack)?, repeated(*format, global))
             }
         };
-        Matrix::new(format, rows.count, cols, data, scales.into())
+        Ok(Matrix::new(format, rows.count, cols, data, scales.into())?.named(&tensor.name))
     }
 
     /// Block scales are an eighth as large as the codes, so they are checked as they load, not on opening.

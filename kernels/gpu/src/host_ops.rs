@@ -1,0 +1,178 @@
+//! Ops whose matrices the GPU cannot reach, and which the CPU therefore runs.
+//!
+//! Their rows pass through pinned memory. A lookup depends on token ids alone, so it is done before the step starts.
+//! Any other op cuts the step in two.
+
+use half::bf16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use spillway_backend::{Batch, Buf, Layout, Op, Picked, Precision, Program, Progress, Result, Role, Token, Use};
+use spillway_cpu::OpRunner;
+
+use crate::arena::Region;
+use crate::builder::Builder;
+use crate::host_memory::Pinned;
+use crate::queue::Queue;
+use crate::shared::Ptr;
+
+/// A buffer on the device, and where its rows lie on their way to or from the CPU.
+#[derive(Clone, Copy)]
+pub struct Port {
+    buf: Buf,
+    width: usize,
+    wide: bool,
+    device: Ptr<u8>,
+    host: Ptr<u8>,
+}
+
+impl Port {
+    fn bytes(&self, rows: usize) -> usize {
+        rows * self.width * if self.wide { 4 } else { 2 }
+    }
+
+    pub fn to_host(self, queue: &mut Queue, rows: usize) -> Result<()> {
+        queue.copy(self.host, self.device, self.bytes(rows))
+    }
+
+    pub fn to_device(self, queue: &mut Queue, rows: usize) -> Result<()> {
+        queue.copy(self.device, self.host, self.bytes(rows))
+    }
+}
+
+#[derive(Clone)]
+pub struct HostOp {
+    pub index: usize,
+    pub reads: Vec<Port>,
+    pub writes: Vec<Port>,
+    pub is_lookup: bool,
+    role: Role,
+}
+
+/// The ops, laid out.
+#[derive(Default)]
+pub struct HostOps {
+    /// Buffers that none of them uses have no width.
+    program: Program,
+    ops: Vec<HostOp>,
+    /// Those of ops that cut the step, which can share them.
+    ports: Vec<Port>,
+}
+
+impl HostOps {
+    pub fn add(&mut self, b: &mut Builder, program: &Program, op: &Op, role: Role) -> HostOp {
+        let (reads, writes) = match op {
+            Op::Embed(op) => (vec![], vec![op.out]),
+            Op::Ngram(op) => (vec![], vec![op.out]),
+            Op::Linear(op) => ([op.input].into_iter().chain(op.add.map(|_| op.out)).collect(), vec![op.out]),
+            Op::Feed(op) => (vec![op.input, op.out], vec![op.out]),
+            Op::Moe(op) => (vec![op.input, op.out], vec![op.out]),
+            Op::StreamLinear(op) => (vec![op.input, op.out], vec![op.out]),
+            Op::Mix(op) => (vec![op.input], op.gates.iter().map(|&(_, buf)| buf).chain([op.out]).collect()),
+            Op::Sample(op) => (vec![op.input], vec![]),
+            Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => {
+                unreachable!("an op without matrices stays on the GPU")
+            }
+        };
+        if self.ops.is_empty() {
+            self.program.buffers.clone_from(&program.buffers);
+            self.program.buffers.iter_mut().for_each(|buffer| buffer.width = 0);
+        }
+        let is_lookup = op.table().is_some();
+        let mut port = |buf: Buf| {
+            self.ports.iter().copied().find(|port| port.buf == buf && !is_lookup).unwrap_or_else(|| {
+                let buffer = program.buffers[buf.0];
+                self.program.buffers[buf.0] = buffer;
+                let (width, wide) = (buffer.width, buffer.precision == Precision::Wide);
+                let mut port = Port { buf, width, wide, device: b.buffer(buf), host: Ptr::default() };
+                port.host = b.arena.take(Region::HostBuffers, port.bytes(b.layout.step_tokens));
+                self.ports.extend((!is_lookup).then_some(port));
+                port
+            })
+        };
+        let [reads, writes] = [reads, writes].map(|bufs| bufs.into_iter().map(&mut port).collect());
+        let added = HostOp { index: self.ops.len(), reads, writes, is_lookup, role };
+        self.program.ops.push(op.clone());
+        self.ops.push(added.clone());
+        added
+    }
+
+    pub fn uses(&self, layout: &Layout) -> Vec<Use> {
+        if self.ops.is_empty() { Vec::new() } else { OpRunner::footprint(&self.program, layout).0 }
+    }
+
+    /// `None` if there are no ops.
+    pub fn load(self, layout: &Layout, progress: Progress<'_>) -> Result<Option<Host>> {
+        if self.ops.is_empty() {
+            return Ok(None);
+        }
+        let runner = OpRunner::load(&self.program, layout, progress)?;
+        Ok(Some(Host { runner, ops: self.ops, lanes: vec![0; layout.sequences], answers: None }))
+    }
+}
+
+/// The ops, loaded. With any, a step ends within its launch, so that the host knows every token of the next.
+pub struct Host {
+    runner: OpRunner,
+    ops: Vec<HostOp>,
+    lanes: Vec<u32>,
+    /// Those of this step, if the CPU has sampled.
+    answers: Option<Vec<Picked>>,
+}
+
+impl Host {
+    /// A checked batch, with ids in place of its lanes.
+    pub fn resolve(&self, batch: &Batch) -> Batch {
+        Batch { tokens: batch.tokens.iter().map(|token| Token::Id(token.id(&self.lanes))).collect(), ..batch.clone() }
+    }
+
+    /// # Safety
+    /// No step may be in flight.
+    pub unsafe fn look_up(&mut self, batch: &Batch, pinned: &Pinned) -> Result<()> {
+        for index in 0..self.ops.len() {
+            if self.ops[index].is_lookup && self.ops[index].role.runs(batch.drafting) {
+                // SAFETY: the device is idle.
+                unsafe { self.run(index, batch, pinned)? };
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The device must be idle, with the op's inputs sent.
+    pub unsafe fn run(&mut self, index: usize, batch: &Batch, pinned: &Pinned) -> Result<()> {
+        // SAFETY: the device is idle, and one port is used at a time.
+        let staged = |port: &Port| unsafe { pinned.slice(port.host, port.bytes(batch.tokens.len())) };
+        let op = &self.ops[index];
+        for port in &op.reads {
+            let values = &mut self.runner.buffer(port.buf)[..batch.tokens.len() * port.width];
+            match port.wide {
+                true => values.copy_from_slice(bytemuck::cast_slice(staged(port))),
+                false => halves(staged(port)).convert_to_f32_slice(values),
+            }
+        }
+        let answers = self.runner.run(index, batch)?;
+        if op.writes.is_empty() {
+            self.answers = Some(answers);
+        }
+        for port in &op.writes {
+            let values = &self.runner.buffer(port.buf)[..batch.tokens.len() * port.width];
+            match port.wide {
+                true => staged(port).copy_from_slice(bytemuck::cast_slice(values)),
+                false => halves(staged(port)).convert_from_f32_slice(values),
+            }
+        }
+        Ok(())
+    }
+
+    /// The step's answers, which are the device's unless the CPU has sampled.
+    pub fn conclude(&mut self, batch: &Batch, from_device: Vec<Picked>) -> Vec<Picked> {
+        let answers = self.answers.take().unwrap_or(from_device);
+        for (pick, answer) in batch.picks.iter().zip(&answers) {
+            pick.lane.into_iter().for_each(|lane| self.lanes[lane as usize] = answer.token);
+        }
+        answers
+    }
+}
+
+fn halves(bytes: &mut [u8]) -> &mut [bf16] {
+    bytemuck::cast_slice_mut::<u8, u16>(bytes).reinterpret_cast_mut()
+}
