@@ -60,8 +60,8 @@ impl Placer<'_> {
         if placed.spills {
             let lines = placed.plan.footprint.0.iter().filter(|it| (it.name, it.place) == ("experts", Place::Disk));
             warnings.push(format!(
-                "the experts ({}) do not fit in the {} of host memory that is free, so they are read from the \
-                 checkpoint as they are needed, which is slow; free some memory, or serve a smaller model",
+                "the experts ({}) do not fit in the host memory that may be taken, of {} that is free, so they are \
+                 read from the checkpoint as they are needed, which is slow; free some memory, or serve a smaller model",
                 size(lines.map(|line| line.bytes).sum()),
                 size(self.host.free.unwrap_or(0)),
             ));
@@ -181,5 +181,35 @@ impl Defaults {
             table.home = table.home.or(home);
         }
         placed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spillway_kernels::survey::{imagined_gpu, sample_program};
+
+    use super::*;
+
+    #[test]
+    fn an_embedding_leaves_the_gpu_to_experts_and_the_limit_holds_where_it_cannot_be_pinned() {
+        let (device, program) = (imagined_gpu(1 << 30), sample_program());
+        let place = |flags: MemoryConfig, pins_tables| {
+            let placer = Placer { device: &*device, flags: &flags, host: HostMemory::default(), max_context: 64, pins_tables };
+            let Placed { plan, program, .. } = placer.place(&program).unwrap();
+            (program.ops[0].table().unwrap().home, plan.footprint.total(Place::Device))
+        };
+        assert_eq!(place(MemoryConfig::default(), true).0, None);
+        let (one, moe_strategy) = (Some(1), Some(Strategy::Cpu));
+        let least = MemoryConfig { moe_strategy, max_running_requests: one, max_prefill_length: one, ..Default::default() };
+        assert_eq!([true, false].map(|pins| place(least, pins).0), [Some(Home::Pinned), None]);
+
+        // Lowering the limit squeezes out all that can give way, and last the embedding.
+        let mut limit = place(least, false).1;
+        let home = std::iter::repeat_with(|| {
+            let (home, taken) = place(MemoryConfig { vram_limit: Some(limit - 1), ..least }, false);
+            assert!(taken < std::mem::replace(&mut limit, taken));
+            home
+        });
+        assert_eq!(home.flatten().next(), Some(Home::Mapped));
     }
 }
