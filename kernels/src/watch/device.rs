@@ -79,7 +79,9 @@ impl Device for Watched {
             (work.clone(), Some(1), work, usize::MAX)
         } else {
             // A model's weights take as long as their disk does.
-            let tokens = if info.memory.is_some() { GPU_TOKENS } else { CPU_TOKENS };
+            let waits_for_host = program.ops.iter().any(|op| op.needs_cpu() && op.table().is_none())
+                || program.moes().any(|moe| moe.home() == Some(spillway_backend::Home::Mapped));
+            let tokens = if info.memory.is_some() && !waits_for_host { GPU_TOKENS } else { CPU_TOKENS };
             (at(Stage::Loading), None, at(Stage::Serving(kernels)), tokens)
         };
         let _call = self.watch.begin(&loading, turns, false);

@@ -6,7 +6,7 @@ use serde::Serialize;
 use spillway_backend::{Device, Error, PAGE_TOKENS, Place, Result};
 use spillway_kernels::{DeviceSpec, open_watched, survey};
 
-use crate::plan::homes::Placed;
+use crate::plan::homes::{Placed, cacheable};
 use crate::source::Refusal;
 use crate::{Config, HostMemory, Source};
 pub use classes::Tensors;
@@ -53,7 +53,7 @@ pub struct Outlook {
 
 #[derive(Debug, Serialize)]
 pub struct Sizes {
-    /// `None` on a CPU, or with no experts.
+    /// `None` on a CPU, or with no experts that it applies to.
     pub strategy: Option<&'static str>,
     pub max_model_len: usize,
     pub kv_tokens: usize,
@@ -117,7 +117,7 @@ impl Outlook {
             let lines = plan.lines(&info.id, program).into_iter();
             let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
             Sizes {
-                strategy: (info.memory.is_some() && program.expert_count() > 0)
+                strategy: (info.memory.is_some() && cacheable(program).next().is_some())
                     .then(|| plan.layout.experts.strategy.name()),
                 max_model_len: plan.context,
                 kv_tokens: plan.layout.pages * PAGE_TOKENS,

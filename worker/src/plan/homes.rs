@@ -194,13 +194,15 @@ mod tests {
     fn an_embedding_leaves_the_gpu_to_experts_and_the_limit_holds_where_it_cannot_be_pinned() {
         let (device, program) = (imagined_gpu(1 << 30), sample_program());
         let place = |flags: MemoryConfig, pins_tables| {
-            let placer = Placer { device: &*device, flags: &flags, host: HostMemory::default(), max_context: 64, pins_tables };
+            let placer =
+                Placer { device: &*device, flags: &flags, host: HostMemory::default(), max_context: 64, pins_tables };
             let Placed { plan, program, .. } = placer.place(&program).unwrap();
             (program.ops[0].table().unwrap().home, plan.footprint.total(Place::Device))
         };
         assert_eq!(place(MemoryConfig::default(), true).0, None);
         let (one, moe_strategy) = (Some(1), Some(Strategy::Cpu));
-        let least = MemoryConfig { moe_strategy, max_running_requests: one, max_prefill_length: one, ..Default::default() };
+        let least =
+            MemoryConfig { moe_strategy, max_running_requests: one, max_prefill_length: one, ..Default::default() };
         assert_eq!([true, false].map(|pins| place(least, pins).0), [Some(Home::Pinned), None]);
 
         // Lowering the limit squeezes out all that can give way, and last the embedding.
