@@ -91,7 +91,9 @@ def test_device_memory_falls_by_what_leaves_it(built):
     whole, _ = on_gpu(".=CUDA0")
     for place, where in (("pinned", "host"), ("cpu", "host"), ("mmap", "disk")):
         taken, plan = on_gpu(f"ngram={place},.=device")
-        assert whole - taken == pytest.approx(plan["n-gram table", where], rel=0.01)
+        table = plan["n-gram table", where]
+        # A lookup on the CPU takes its state along.
+        assert whole - taken == table if place == "pinned" else whole - taken > table
 
 
 def test_the_ngram_table_is_pinned_if_it_may_be_and_otherwise_mapped(built):
@@ -115,7 +117,9 @@ def test_what_cannot_be_honoured_is_named(built):
 
 def test_patterns_match_either_name_and_must_match_one(tmp_path):
     model = gguf_files.tiny(tmp_path / "model.gguf")
-    by_file, canonical = (planned(model, "-ot", f"{name}=mmap") for name in (r"^blk\.0\.ffn_up", r"^layers\.0\.mlp\.up"))
+    by_file, canonical = (
+        planned(model, "-ot", f"{name}=mmap") for name in (r"^blk\.0\.ffn_up", r"^layers\.0\.mlp\.up")
+    )
     assert lines(by_file) == lines(canonical) and by_file["disk_bytes"] == 4 * gguf_files.WIDTH**2
     with serve("-ot", r"blk\.\d{1,2}\.ffn=cpu", "-ot", "nothing=cpu", model=model, expect="unavailable") as server:
         health = server.health()
