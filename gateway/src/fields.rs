@@ -7,6 +7,7 @@ use axum::body::{Body, Bytes, to_bytes};
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, Result};
+use crate::json;
 
 /// The guards have received all of it, within their limits.
 pub async fn read_body(body: Body) -> Result<Bytes> {
@@ -22,10 +23,10 @@ pub struct Fields {
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+        match json::parse(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
             Ok(Value::Object(map)) => Ok(Self { prefix: String::new(), map }),
             Ok(_) => Err(ApiError::BadRequest("the body must be a JSON object".into())),
-            Err(error) => Err(ApiError::BadRequest(format!("the body is not valid JSON in UTF-8: {error}"))),
+            Err(problem) => Err(ApiError::BadRequest(format!("the body {problem}"))),
         }
     }
 

@@ -16,6 +16,7 @@ mod fields;
 mod generation;
 mod guard;
 mod health;
+mod json;
 mod model;
 mod offload;
 mod openai;

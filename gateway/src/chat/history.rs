@@ -37,7 +37,9 @@ pub fn tidy(messages: &mut [Value], param: &str) -> Result<()> {
             }
             let arguments = &mut call["function"]["arguments"];
             *arguments = match arguments.take() {
-                Value::String(text) if !text.trim().is_empty() => serde_json::from_str(&text).unwrap_or_default(),
+                Value::String(text) if !text.trim().is_empty() => {
+                    crate::json::parse(text.as_bytes()).unwrap_or_default()
+                }
                 Value::String(_) | Value::Null => json!({}),
                 other => other,
             };
