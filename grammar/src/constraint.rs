@@ -7,6 +7,8 @@ use llguidance::toktrie::SimpleVob;
 
 use crate::{Error, cause};
 
+const DEAD_END: &str = "it has a dead end, where no token can come next";
+
 #[derive(Clone)]
 pub struct Constraint {
     matcher: Matcher,
@@ -30,7 +32,7 @@ impl Constraint {
         if may_end {
             self.stop_ids.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
         } else if mask.iter().all(|&word| word == 0) {
-            return Err(Error::Stuck("no token can come next".into()));
+            return Err(Error::Stuck(DEAD_END.into()));
         }
         Ok(mask)
     }
@@ -53,5 +55,7 @@ impl Constraint {
 }
 
 fn stuck(error: impl ToString) -> Error {
-    Error::Stuck(cause(error))
+    let cause = cause(error);
+    // llguidance gives only the name of its reason to stop.
+    Error::Stuck(if cause.contains("NoExtension") { DEAD_END.into() } else { cause })
 }

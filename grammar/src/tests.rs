@@ -96,7 +96,12 @@ fn errors_name_their_cause() {
         let error = grammars.compile(&lark, &[]).err().unwrap().to_string();
         assert!(error.contains(word) && !error.contains('\n'), "{error}");
     }
-    assert!(matches!(grammars.compile(r#"start: "z""#, &[STOP]).unwrap().mask(), Err(Error::Stuck(_))));
+    for lark in [r#"start: "z""#, r##"start: %json {"$ref": "#"}"##] {
+        let mut constraint = grammars.compile(lark, &[STOP]).unwrap();
+        for _ in 0..2 {
+            assert!(matches!(constraint.mask(), Err(Error::Stuck(why)) if why.contains("dead end")), "{lark}");
+        }
+    }
     for broken in ["", "[]", "{}", r#"{"decoder": 1}"#] {
         assert!(matches!(Grammars::new(broken.as_bytes(), 8), Err(Error::Tokenizer(_))));
     }

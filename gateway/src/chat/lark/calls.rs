@@ -45,9 +45,14 @@ pub fn after_opener(rules: &mut Rules, format: CallFormat, tools: &[Callable], s
     rules.rule(&all)
 }
 
-fn call(rules: &mut Rules, format: CallFormat, tool: &Tool, rigour: Rigour) -> Result<String, Error> {
+pub fn arguments_schema(tool: &Tool) -> Value {
     let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"additionalProperties": false}));
     schema["type"] = "object".into();
+    schema
+}
+
+fn call(rules: &mut Rules, format: CallFormat, tool: &Tool, rigour: Rigour) -> Result<String, Error> {
+    let schema = arguments_schema(tool);
     let name = &tool.name;
     if format == CallFormat::Tags {
         let head = literal(&format!("\n<function={name}>\n"));

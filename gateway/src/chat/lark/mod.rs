@@ -1,6 +1,7 @@
 //! Grammars for JSON output, forced calls and strict tools, in llguidance's dialect of Lark.
 
 mod calls;
+mod recursion;
 mod rules;
 
 use std::time::{Duration, Instant};
@@ -54,6 +55,12 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         };
         ApiError::parameter(param, format!("cannot be enforced: {why}"))
     };
+    if let (Output::JsonSchema(schema), false) = (output, is_forced) {
+        recursion::check(schema).map_err(|error| refusal(param, error))?;
+    }
+    for (index, tool, _) in callable.iter().filter(|tool| tool.2 != Rigour::AnyObject) {
+        recursion::check(&calls::arguments_schema(tool)).map_err(|error| refusal(&format!("tools[{index}]"), error))?;
+    }
     let grammars = model.grammars.as_ref().map_err(|error| refusal(param, error.clone()))?;
     let checked = |lark: String| grammars.compile(&lark, &model.stop_token_ids)?.mask().map(|_| lark);
     let reply = Reply { conversation, model, start, is_forced };

@@ -174,3 +174,42 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_name() {
         assert_eq!(refusal(&model, strict(forced)).0, "tools[2]");
     }
 }
+
+#[test]
+fn recursion_needs_a_way_out() {
+    let root = json!({"$ref": "#"});
+    let holding = |a: Value| json!({"type": "object", "properties": {"a": a}, "required": ["a"]});
+    let (a, defs) = (json!({"$ref": "#/$defs/a"}), json!({"a": {"$ref": "#/$defs/a"}}));
+    let endless = [
+        root.clone(),
+        holding(root.clone()),
+        holding(json!({"anyOf": [root, {"allOf": [root]}]})),
+        holding(json!({"type": "array", "items": root, "minItems": 1})),
+        json!({"type": "object", "properties": {"a": a}, "$defs": defs, "required": ["a"]}),
+        json!({"type": "object", "properties": {"a": a}, "$defs": defs}),
+    ];
+    let finite = [
+        (json!({"type": "object", "properties": {"a": root}, "$defs": defs}), r#"{"a": {"a": {}}}"#),
+        (holding(json!({"anyOf": [root, {"type": "null"}]})), r#"{"a": {"a": null}}"#),
+        (holding(json!({"type": "array", "items": root})), r#"{"a": [{"a": []}]}"#),
+        (json!({"type": ["object", "null"], "properties": {"a": root}, "required": ["a"]}), r#"{"a": null}"#),
+    ];
+    for family in [Hermes, Tags] {
+        let model = family.model();
+        let answering = |schema: &Value| Conversation { output: Output::JsonSchema(schema.clone()), ..question() };
+        let offering = |schema: &Value| Conversation { tools: vec![tool("f", schema.clone())], ..question() };
+        for schema in &endless {
+            let forced = Conversation { tool_choice: ToolChoice::Required, ..offering(schema) };
+            for (conversation, name) in
+                [(answering(schema), "response_format"), (strict(offering(schema)), "tools[0]"), (forced, "tools[0]")]
+            {
+                let (param, message) = refusal(&model, conversation);
+                assert!(param == name && message.contains("no finite value fits `$ref` \"#"), "{message}");
+            }
+        }
+        for (schema, value) in &finite {
+            assert!(allows(&model, &prepare(&model, answering(schema)), &family.answer(value)), "{schema}");
+        }
+        prepare(&model, strict(offering(&finite[1].0)));
+    }
+}
