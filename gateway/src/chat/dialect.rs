@@ -16,6 +16,8 @@ pub struct Dialect {
     pub parsers: Parsers,
     /// Mistral's later models write `NAME[ARGS]{...}`, and its earlier ones a JSON array.
     pub names_before_arguments: bool,
+    /// With thinking on, the template asks for the answer between tags.
+    pub wraps_answer: bool,
     pub efforts: Efforts,
     pub lacks: Lacks,
     /// The tokens that end the assistant's turn.
@@ -61,6 +63,7 @@ impl Dialect {
             calls,
             parsers,
             names_before_arguments: source.contains(marks::ARGUMENTS),
+            wraps_answer: source.contains(&[marks::ANSWER_OPENER, marks::ANSWER_CLOSER].concat()),
             efforts: if works { Efforts::learn(template, &[said("user", 1)]) } else { Efforts::default() },
             lacks,
             turn_ends: Vec::new(),

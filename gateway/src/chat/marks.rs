@@ -17,6 +17,9 @@ pub const ASSISTANT: &str = "<|start|>assistant";
 pub const CALL_ID: &str = "[CALL_ID]";
 pub const ARGUMENTS: &str = "[ARGS]";
 
+pub const ANSWER_OPENER: &str = "<response>";
+pub const ANSWER_CLOSER: &str = "</response>";
+
 impl ReasoningFormat {
     pub(super) fn opener(self) -> &'static str {
         match self {

@@ -7,6 +7,7 @@ mod harmony;
 mod lexer;
 mod outbox;
 mod tags;
+mod wrapper;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use self::calls::Reader;
 use self::lexer::{Lexer, Unit};
 use self::outbox::Outbox;
+use self::wrapper::Wrapper;
 use super::marks::{ARGUMENTS, CALL_ID};
 use super::prompt::Start;
 use super::{CallFormat, Conversation, Output, ReasoningFormat, ToolChoice};
@@ -95,8 +97,11 @@ impl Parser {
         };
         let continues = conversation.continue_final_message;
         let trims_reasoning = reasoning == Some(ReasoningFormat::Think);
+        let thinks = conversation.variables.get("enable_thinking").is_some_and(|switch| *switch == true);
+        let wrapper = Wrapper::new(dialect.wraps_answer && thinks && reasoning.is_some() && start != Start::Answer);
+        let several_calls = conversation.parallel_tool_calls != Some(false);
         Self {
-            outbox: Outbox::new(format, conversation.parallel_tool_calls != Some(false), trims_reasoning, continues),
+            outbox: Outbox::new(format, several_calls, trims_reasoning, continues, wrapper),
             calls: format.map(|format| Reader { format, tools: conversation.tools.into() }),
             lexer: Lexer::new(model, marks, !continues),
             is_harmony,

@@ -4,6 +4,7 @@ use std::mem::take;
 
 use super::Piece;
 use super::calls::Call;
+use super::wrapper::Wrapper;
 use crate::chat::{CallFormat, tools};
 
 #[derive(Clone, Default)]
@@ -14,6 +15,7 @@ pub struct Outbox {
     several_calls: bool,
     /// The template puts line breaks around reasoning, and will put them back.
     trims_reasoning: bool,
+    wrapper: Wrapper,
     /// Whitespace that is dropped if markup follows.
     reasoning_gap: String,
     text_gap: String,
@@ -26,8 +28,14 @@ pub struct Outbox {
 
 impl Outbox {
     /// `continues` says that the reply carries on from text in the prompt.
-    pub fn new(format: Option<CallFormat>, several_calls: bool, trims_reasoning: bool, continues: bool) -> Self {
-        Self { format, several_calls, trims_reasoning, has_reasoning: continues, ..Self::default() }
+    pub fn new(
+        format: Option<CallFormat>,
+        several_calls: bool,
+        trims_reasoning: bool,
+        continues: bool,
+        wrapper: Wrapper,
+    ) -> Self {
+        Self { format, several_calls, trims_reasoning, wrapper, has_reasoning: continues, ..Self::default() }
     }
 
     pub fn drain(&mut self) -> Vec<Piece> {
@@ -54,6 +62,19 @@ impl Outbox {
     }
 
     pub fn text(&mut self, text: &str) {
+        if !self.wrapper.is_active() {
+            return self.answer(text);
+        }
+        let text = self.wrapper.push(text);
+        self.answer(&text);
+    }
+
+    fn flush_wrapper(&mut self) {
+        let text = self.wrapper.flush();
+        self.answer(&text);
+    }
+
+    fn answer(&mut self, text: &str) {
         if self.is_full() {
             return;
         }
@@ -77,6 +98,7 @@ impl Outbox {
 
     pub fn calls(&mut self, calls: Vec<Call>) {
         let Some(format) = self.format else { return };
+        self.flush_wrapper();
         for Call { name, arguments } in calls.into_iter().take(if self.several_calls { usize::MAX } else { 1 }) {
             self.pieces.extend([Piece::Call { id: tools::new_id(format), name }, Piece::Arguments(arguments)]);
         }
@@ -85,6 +107,7 @@ impl Outbox {
     }
 
     pub fn flush(&mut self) {
+        self.flush_wrapper();
         let (reasoning, text) = (take(&mut self.reasoning_gap), take(&mut self.text_gap));
         self.pieces.extend((!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning)));
         let follows_call = self.has_calls && self.follows_markup;

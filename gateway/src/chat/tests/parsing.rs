@@ -183,6 +183,31 @@ fn markup_is_text_where_it_is_not_parsed() {
 }
 
 #[test]
+fn granites_answer_loses_its_wrapper_when_thinking_is_on() {
+    let template = Granite.template() + "{# <think></think> <response></response> #}";
+    let model = Granite.model_with(&template, Parsers::default());
+    let called = format!("<think>a</think><response>b</response>\n{}", Granite.call());
+    let cases = [
+        ("<think>a</think><response>b</response>", parsed("a", "b", &[])),
+        ("<think>a</think> \n<response>\n1 < 2.</response>\n", parsed("a", "1 < 2.", &[])),
+        ("<response><response>b</response>.</response>", parsed("", "<response>b</response>.", &[])),
+        ("<think>a</think><response>b</resp", parsed("a", "b</resp", &[])),
+        ("<think>a</think><resp", parsed("a", "<resp", &[])),
+        ("<think>a</think>Use <response></response>", parsed("a", "Use <response></response>", &[])),
+        (&called, parsed("a", "b", &[oslo()])),
+    ];
+    let parser = prepare(&model, Conversation { thinking: Some(true), ..with_tools() }).parser;
+    for (text, expected) in cases {
+        let tokens = encode(&model, text);
+        for tokens in (0..8).map(|seed| retokenize(&tokens, fastrand::Rng::with_seed(seed))).chain([tokens.clone()]) {
+            assert_eq!(parse(&mut parser.clone(), &tokens), expected, "{text}");
+        }
+    }
+    let xml = "<response>b</response>";
+    assert_eq!(reply(&model, question(), xml), parsed("", xml, &[]));
+}
+
+#[test]
 fn mistral_gets_ids_of_nine_characters() {
     let model = OldMistral.model();
     let mut parser = prepare(&model, with_tools()).parser;
