@@ -4,8 +4,10 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use serde_json::{Map, Value as Json};
+
+use super::tojson::{python_float, tojson};
 
 const NAME: &str = "chat template";
 
@@ -28,7 +30,15 @@ impl ChatTemplate {
         // Debug information would copy the conversation into error messages.
         environment.set_debug(false);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", super::tojson::tojson);
+        environment.add_filter("tojson", tojson);
+        environment.add_filter("string", |state: &State, value: &Value| match python_float(value) {
+            Some(text) => Ok(text.into()),
+            None => minijinja::filters::string(state, value),
+        });
+        environment.set_formatter(|out, state, value| match python_float(value) {
+            Some(text) => Ok(out.write_str(&text)?),
+            None => minijinja::escape_formatter(out, state, value),
+        });
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         // These two follow Python, where None cannot be iterated and whatever has a length is a sequence.
@@ -121,6 +131,8 @@ mod tests {
             ("a {%- generation %}\nb{% endgeneration -%} c", "abc"),
             ("{{ tools is none }} {{ tools is iterable }} {{ 'a' is sequence }}", "True False True"),
             ("{{ x | tojson }}", r#"{"b": [1, 2.0, 1e-07, 1e+16], "a": "é<'\n😀", "c": {}, "d": null}"#),
+            ("{% for n in x.b %}{{ n }} {{ n | string }} {% endfor %}", "1 1 2.0 2.0 1e-07 1e-07 1e+16 1e+16 "),
+            ("{{ x.d }} {{ x.d | string }} {{ x.a | string }}{{ x.e }}", "None None é<'\n😀"),
             ("{{ x.a | tojson(ensure_ascii=true) }}", r#""\u00e9<'\n\ud83d\ude00""#),
             ("{{ {'k': [true], 'e': []} | tojson(indent=1) }}", "{\n \"k\": [\n  true\n ],\n \"e\": []\n}"),
             ("{{ {'k': 1, 'e': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"e":2,"k":1}"#),

@@ -106,6 +106,14 @@ impl Style {
     }
 }
 
+/// Python's `str` of the value, if it is a float.
+pub fn python_float(value: &Value) -> Option<String> {
+    let mut out = String::new();
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    float(is_float.then(|| value.clone().try_into().ok())??, &mut out).ok()?;
+    Some(out)
+}
+
 /// Rust and Python choose the same digits and switch to an exponent at the same sizes; Python signs and pads it.
 fn float(number: f64, out: &mut String) -> std::fmt::Result {
     let plain = format!("{number:?}");
