@@ -84,6 +84,7 @@ def test_a_tokenizer_larger_than_the_embedding_is_warned_of(folder, smollm2):
     shutil.copy(smollm2 / "tokenizer.json", folder)
     with serve(model=folder) as server:
         assert any("the tokenizer has 49152 tokens" in text for text in server.health()["workers"][0]["warnings"])
+        assert server.log().count("the tokenizer has 49152 tokens") == 1
 
 
 def test_files_saved_on_windows_give_the_same_reply(sound, folder):

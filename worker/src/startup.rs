@@ -81,9 +81,7 @@ pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend
                 ));
             }
             Err(error) => {
-                if let Some(degraded) = &opened.degraded {
-                    status.edit(|status| status.warnings.push(degraded.clone()));
-                }
+                status.warn(opened.degraded.as_slice());
                 opened = opened.fall_back(error)?;
             }
         }
@@ -110,25 +108,26 @@ fn prepare(
         "planned memory"
     );
     let bandwidths = bandwidths(device, layout.cpu_threads);
+    let warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
         status.memory_plan = plan.lines(&info.id, program);
         status.capacity = Some(plan.capacity());
-        status.warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
+        status.warnings.retain(|warning| warnings.contains(warning));
     });
+    status.warn(&warnings);
 
     status.loading("selecting kernels", 0, 0);
     let started = Instant::now();
     let selection = spillway_kernels::select(device, program, layout, &config.disable_kernels)?;
     status.kernels(&selection);
-    selection.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    status.edit(|status| status.warnings.extend(selection.warnings.clone()));
+    status.warn(&selection.warnings);
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 
     let backend = load(device, program, layout, &choices, status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
-    status.edit(|status| status.warnings.extend(backend.warnings()));
+    status.warn(&backend.warnings());
     Ok((choices, selection.degraded(), backend))
 }
 

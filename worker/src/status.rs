@@ -38,6 +38,16 @@ impl Status {
         });
     }
 
+    /// Adds and logs those that are new.
+    pub fn warn(&self, warnings: &[String]) {
+        for warning in warnings {
+            if !self.status.borrow().warnings.contains(warning) {
+                tracing::warn!("{warning}");
+                self.edit(|status| status.warnings.push(warning.clone()));
+            }
+        }
+    }
+
     pub fn set_card(&self, card: &ModelCard) {
         self.card.get_or_init(|| card.chunks());
     }
