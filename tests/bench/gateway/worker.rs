@@ -43,7 +43,7 @@ impl Script {
     /// Serves until the scheduler is gone, and keeps `last` at the newest request.
     pub async fn play(&self, scheduler: Channel, step: Duration, last: &watch::Sender<Request>) -> Result<()> {
         let (outbox, messages) = mpsc::unbounded_channel();
-        let send = |kind| outbox.send(WorkerMessage { kind: Some(kind) });
+        let send = |kind| outbox.send(WorkerMessage { kind: Some(kind) }).context("the scheduler is gone");
         let context = 1 << 16;
         let capacity = Capacity {
             pages: PAGES,
