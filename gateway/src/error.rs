@@ -45,6 +45,11 @@ pub enum ApiError {
     BodyTooLarge { limit: usize },
     #[error("the queue is full; try again shortly")]
     QueueFull,
+    #[error(
+        "the queue has no room for `n` = {0} choices, which take a place each; lower `n`, or try again if the server is \
+         busy, or start it with a higher --max-queued-requests"
+    )]
+    NoRoomForChoices(usize),
     #[error("{reason}{}{remedy}", if remedy.is_empty() { "" } else { "; remedy: " })]
     Unavailable { reason: String, remedy: String },
     #[error("{0}")]
@@ -77,7 +82,7 @@ impl ApiError {
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::BodyTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
-            Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Self::QueueFull | Self::NoRoomForChoices(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             Self::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         }
@@ -87,6 +92,7 @@ impl ApiError {
         match self {
             Self::BadParameter { param, .. } | Self::Unsupported(param) => Some(param),
             Self::UnknownModel { .. } => Some("model"),
+            Self::NoRoomForChoices(_) => Some("n"),
             _ => None,
         }
     }
@@ -110,7 +116,9 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.kind().0, Json(openai::error_body(&self))).into_response();
         match self {
-            Self::QueueFull => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            Self::QueueFull | Self::NoRoomForChoices(_) => {
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"))
+            }
             Self::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
             _ => None,
         };

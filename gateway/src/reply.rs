@@ -10,7 +10,7 @@ use spillway_proto::Alternative;
 use crate::caller::Caller;
 use crate::chat::Piece;
 use crate::cluster::Cluster;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::generation::{Finish, Generation, Step};
 use crate::model::Model;
 use crate::request::{Echo, Job, Reader};
@@ -71,7 +71,10 @@ pub async fn start(cluster: &Arc<Cluster>, caller: &Caller, job: Job) -> Result<
     let count = job.choices as usize;
     let jobs = std::iter::repeat_n(job, count);
     let choices = jobs.zip(0..).map(|(job, index)| Choice::start(cluster, caller, job, index).map_ok(Choice::parts));
-    let mut choices = try_join_all(choices).await?;
+    let mut choices = try_join_all(choices).await.map_err(|error| match error {
+        ApiError::QueueFull if count > 1 => ApiError::NoRoomForChoices(count),
+        other => other,
+    })?;
     Ok(if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() })
 }
 

@@ -73,6 +73,33 @@ def test_a_full_queue_and_a_broken_worker_have_the_protocols_shape(protocol):
         assert (status, error["message"]) == (503, "no kernel; remedy: enable one")
 
 
+def test_more_choices_than_the_queue_can_hold_are_refused_by_name():
+    with protocols.serve(scheduler=["--max-queued-requests", 1], max_running=1) as (cluster, _):
+        cluster.worker.say("Hello", first_pause=harness.PATIENCE)
+        reply = cluster.server.post("/v1/completions", {"prompt": "a", "n": 4})
+        error = reply.json()["error"]
+        assert (reply.status, error["param"]) == (429, "n") and "lower `n`" in error["message"]
+
+
+def test_half_a_surrogate_pair_is_read_as_the_replacement_character(served):
+    cluster = served[0]
+    cluster.worker.say("Hello")
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"text": "cut \\ud83d"}'}}
+    messages = [{"role": "user", "content": "cut \ud83d"}]
+    history = [
+        *messages,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": ""},
+    ]
+    for route, body, cuts in [
+        ("/v1/chat/completions", {"messages": history}, 2),
+        ("/v1/messages", {"messages": messages, "max_tokens": 9}, 1),
+        ("/v1/responses", {"input": messages}, 1),
+    ]:
+        assert cluster.server.post(route, body).status == 200
+        assert cluster.worker.last_prompt.count("cut \ufffd") == cuts
+
+
 def test_anthropic_routes_have_its_shape_without_its_headers(served):
     server = served[0].server
     for reply, status in (server.get("/v1/messages"), 405), (server.post("/v1/messages/batches", {}), 404):
