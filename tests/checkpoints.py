@@ -315,7 +315,8 @@ def randomize(model: Any) -> None:
 
 def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
     """The tensors in the case's formats, and the float32 values that those stand for."""
-    stored, exact = {}, {}
+    stored: Tensors = {}
+    exact: Tensors = {}
     for name, tensor in sorted(tensors.items()):
         module = name.removesuffix(".weight")
         quantizer = next((way for pattern, way in case.quantized.items() if re.search(f"({pattern})$", module)), None)

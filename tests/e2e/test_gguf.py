@@ -87,9 +87,9 @@ CASES = {
         Case(multimodal(settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[3]))),
         "Qwen4ExpForConditionalGeneration", "--outtype bf16 --no-mtp",
     ),
-    "flash-next-fp8": (
-        checkpoints.CASES["flash-next-fp8"], "Qwen4ExpForConditionalGeneration",
-        "--outtype auto --no-mtp --split-max-tensors 50",
+    "flash-next-fp8-table": (
+        Case(multimodal(settings("qwen4_exp_text", checkpoints.ALIGNED_FLASH)), fp8_table=True),
+        "Qwen4ExpForConditionalGeneration", "--outtype auto --no-mtp --split-max-tensors 50",
     ),
     "gpt-oss": (
         Case(

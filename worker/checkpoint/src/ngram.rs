@@ -74,7 +74,7 @@ impl Checkpoint {
     }
 }
 
-fn with_one_scale(
+pub(crate) fn with_one_scale(
     format: Format,
     rows: usize,
     cols: usize,

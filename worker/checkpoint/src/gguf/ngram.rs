@@ -1,7 +1,5 @@
 //! An n-gram table, in one tensor or in one for each head. Its hash's constants are metadata.
 
-use spillway_backend::Matrix;
-
 use super::Gguf;
 use crate::Result;
 use crate::ngram::{NgramShape, NgramTable, head_rows, join};
@@ -16,18 +14,11 @@ impl Gguf {
             found.ok_or_else(|| self.metadata.refuse(key, format_args!("it must hold {count} whole numbers")))
         };
         let (mut offsets, sizes) = (constants("qwen4exp.ple.head_offsets", heads)?, constants(SIZES, heads)?);
-        let read = |name: &str| -> Result<Matrix> {
-            self.matrix(
-                name,
-                self.tensors.get(name).and_then(|tensor| tensor.shape.first().copied()).unwrap_or(1),
-                cols,
-            )
-        };
         let part = |head: usize| format!("ple_ngram_embd.{head}.weight");
         let table = match self.tensors.get(&part(0)) {
-            None => read(WHOLE)?,
+            None => self.table(WHOLE, cols)?,
             Some(first) => {
-                let parts = (0..heads).map(|head| read(&part(head))).collect::<Result<Vec<_>>>()?;
+                let parts = (0..heads).map(|head| self.table(&part(head), cols)).collect::<Result<Vec<_>>>()?;
                 if let Some(short) = (0..heads).find(|&head| (parts[head].rows as u64) < sizes[head]) {
                     let why = format!("tensor {} has only {} rows", part(short), parts[short].rows);
                     return Err(self.metadata.refuse(SIZES, why));

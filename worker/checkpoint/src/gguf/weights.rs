@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Blob, Matrix, Mlp, Vector};
+use spillway_backend::{Blob, Format, Matrix, Mlp, Vector};
 
 use super::Gguf;
 use super::header::Tensor;
 use super::names::{Name, ROTARY_DIVISORS};
+use crate::ngram::with_one_scale;
 use crate::{Error, Result};
 
 /// A module's share of a tensor that holds `height` rows for each expert, or once.
@@ -59,6 +60,15 @@ impl Gguf {
             Some(head) => Matrix { data: unpair(matrix.data, head, matrix.format.row_bytes(cols)), ..matrix },
             None => matrix,
         })
+    }
+
+    /// A table of any number of rows, by its stored name. FP8's one scale is repeated by block, as by row it would take
+    /// gigabytes.
+    pub(super) fn table(&self, stored: &str, cols: usize) -> Result<Matrix> {
+        let rows = self.tensors.get(stored).and_then(|tensor| tensor.shape.first().copied()).unwrap_or(1);
+        let Part { tensor, scales, .. } = self.part(&self.name(stored), 1, rows, cols)?;
+        let format = if tensor.format == Format::Fp8Row { Format::Fp8Block } else { tensor.format };
+        with_one_scale(format, rows, cols, tensor.data.clone(), scales[0]).map_err(|why| tensor.refuse(why))
     }
 
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
