@@ -114,7 +114,7 @@ def converted(tmp_path_factory, smollm2):
     for name, (case, architecture, flags) in CASES.items():
         references[name] = checkpoints.build(case, sources / name)
         config = sources / name / "config.json"
-        # The converter marks Flash-Next's sparse layers only if transformers does not know the model, as at its release.
+        # The converter marks Flash-Next's sparse layers only under a transformers that does not know the model.
         unknown = {"model_type": "unknown"} if name == "flash-next" else {}
         config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]} | unknown))
         (out / name).mkdir()
