@@ -8,6 +8,7 @@ use crate::{Buf, Join, KernelKey, Matrix, Mix, Ngram, NgramGate, StreamLinear};
 pub type Vector = Arc<[f32]>;
 
 #[derive(Debug, Clone)]
+#[expect(clippy::large_enum_variant, reason = "a program has a few hundred ops, and models write them as literals")]
 pub enum Op {
     Embed(Embed),
     Norm(Norm),
