@@ -44,6 +44,20 @@ tests:
           - {labels: '{alertname="SpillwaySeveralLeaders", namespace="two"}', value: 1}
           - {labels: '{alertname="SpillwayModelUnavailable", namespace="two", model="down"}', value: 1}
 
+  - name: a model that the scheduler forgets, or that its successor never hears of, is missed
+    interval: 1m
+    input_series:
+      - {series: 'spillway_leader{job="spillway"}', values: 1x120}
+      - {series: 'spillway_workers{job="spillway", model="kept", health="ok"}', values: 1x120}
+      - {series: 'spillway_workers{job="spillway", model="forgotten", health="ok"}', values: 1x5 0x114}
+      - {series: 'spillway_workers{job="spillway", model="unheard", health="ok"}', values: 1x5 stale}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="SpillwayModelUnavailable", model="forgotten"}', value: 1}
+          - {labels: '{alertname="SpillwayModelUnavailable", model="unheard"}', value: 1}
+
   - name: schedulers that are gone, and workers that are ill
     interval: 1m
     input_series:

@@ -106,11 +106,49 @@ def test_it_passes_helms_lint():
         ({"gateway": {"ingress": INGRESS}}, "set apiKey.existingSecret"),
         ({"gateway": {"ingress": {"enabled": True, "allowAnonymous": True}}}, "gateway.ingress.host"),
         ({"worker": SCALED}, "monitoring.rules"),
+        ({"gateway": {"service": {"type": "LoadBalancer"}}}, "set apiKey.existingSecret"),
+        ({"gateway": {"service": {"type": "NodePort"}}}, "gateway.service.allowAnonymous"),
+        ({"image": {"repository": "team/spillway:1.2"}}, "set image.version"),
+        ({"image": {"repository": "team/spillway@sha256:00"}}, "set image.version"),
+        ({"worker": {"args": ["--num-tokens 2048"]}}, "write --flag=value"),
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "a worker uses one GPU"),
+        ({"pools": {"a": {"gpu": "amd", "resources": {"requests": {"amd.com/gpu": "2"}}}}}, "a worker uses one GPU"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, words):
     done = cluster().run("helm", "template", CHART, "-f", "-", stdin=json.dumps(values))
     assert done.returncode != 0 and words in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"gateway": {"service": {"type": "LoadBalancer"}}, "apiKey": {"existingSecret": "keys"}},
+        {
+            "gateway": {"service": {"type": "NodePort", "allowAnonymous": True}},
+            "image": {"repository": "localhost:5000/spillway"},
+            "worker": {"args": ["--a=b c", "--d", "e f"], "resources": {"limits": {"nvidia.com/gpu": 1}}},
+        },
+    ],
+)
+def test_what_only_resembles_a_mistake_is_rendered(values):
+    assert of_kind(render(values), "Service")["gateway"]["spec"]["type"] == values["gateway"]["service"]["type"]
+
+
+def test_an_upgrade_keeps_the_count_of_what_is_autoscaled():
+    namespace = cluster().namespace()
+
+    def counts():
+        workloads = of_kind(cluster().get(namespace, "deployments,statefulsets")["items"], "Deployment", "StatefulSet")
+        return [workloads[name]["spec"]["replicas"] for name in ("gateway", "worker-default")]
+
+    install(namespace, {"worker": {"replicas": 3}})
+    scaled = MONITORED | {"gateway": SCALED, "worker": SCALED}
+    install(namespace, scaled)
+    assert counts() == [2, 3]
+    cluster().kubectl("scale", "deployment/spillway-gateway", "--replicas=5", "-n", namespace)
+    install(namespace, scaled)
+    assert counts() == [5, 3]
 
 
 def test_each_pool_gets_its_own_image_device_and_cache(everything):

@@ -70,6 +70,8 @@ gateway:
     type: ClusterIP
     port: 1919
     annotations: {}
+    # Permits a NodePort or a LoadBalancer with no apiKey, for a network that you trust.
+    allowAnonymous: false
   ingress:
     enabled: false
     className: ""

@@ -19,14 +19,15 @@ groups:
         annotations:
           summary: Several schedulers lead, and split the workers between them. Give all the same --lease.
 
+      # A scheduler forgets a model whose workers are gone, so this remembers it for a day.
       - alert: SpillwayModelUnavailable
         expr: |
-          sum by (namespace, service, model) (spillway_workers{job="spillway", model!="", health=~"ok|degraded"}) == 0
-            and sum by (namespace, service, model) (spillway_workers{job="spillway"}) > 0
+          sum by (namespace, service, model) (max_over_time(spillway_workers{job="spillway", model!=""}[1d])) > 0
+            unless sum by (namespace, service, model) (spillway_workers{job="spillway", health=~"ok|degraded"}) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: No worker of {{ $labels.model }} can serve. A gateway's /health gives each one's reason and remedy.
+          summary: No worker of {{ $labels.model }} can serve. A gateway's /health says why, unless they are all gone.
 
       - alert: SpillwayNoWorkers
         expr: sum by (namespace, service) (spillway_workers{job="spillway"}) == 0

@@ -56,6 +56,14 @@ spec:
 
 {{- define "spillway.container" -}}
 {{- $values := .root.Values -}}
+{{- if regexMatch "[:@][^/]*$" $values.image.repository -}}
+{{- fail (printf "image.repository %q has a tag or a digest: leave it out, and set image.version, to which the chart adds -cpu, -cuda or -rocm" $values.image.repository) -}}
+{{- end -}}
+{{- range .settings.args -}}
+{{- if regexMatch "^\\s*--?[a-zA-Z][-\\w]*\\s" . -}}
+{{- fail (printf "%q in the %s's args would be one argument: write --flag=value, or two items" . $.role) -}}
+{{- end -}}
+{{- end -}}
 name: {{ .role }}
 image: "{{ $values.image.repository }}:{{ $values.image.version | default .root.Chart.AppVersion }}-{{ .flavor }}"
 imagePullPolicy: {{ $values.image.pullPolicy }}

@@ -1,9 +1,15 @@
 {{/* These take a part with its `settings`. */}}
 
+{{/* This also takes the workload's `kind`, if it can be autoscaled. */}}
 {{- define "spillway.replicas" -}}
 {{- if not (dig "autoscaling" "enabled" false .settings) -}}
 replicas: {{ .settings.replicas }}
+{{ else -}}
+{{- /* An upgrade that drops the field would leave one pod, so it repeats the present count. */ -}}
+{{- with lookup "apps/v1" .kind .root.Release.Namespace (include "spillway.name" .) | dig "spec" "replicas" 0 -}}
+replicas: {{ . }}
 {{ end -}}
+{{- end -}}
 selector:
   matchLabels: {{- include "spillway.selector" . | nindent 4 }}
 {{- end }}

@@ -1,5 +1,8 @@
 {{- $settings := .Values.gateway }}
-{{- $part := dict "root" . "role" "gateway" "settings" $settings }}
+{{- if not (or (eq $settings.service.type "ClusterIP") .Values.apiKey.existingSecret $settings.service.allowAnonymous) }}
+{{- fail (printf "a %s Service would open the models to anyone: set apiKey.existingSecret, or gateway.service.allowAnonymous" $settings.service.type) }}
+{{- end }}
+{{- $part := dict "root" . "role" "gateway" "kind" "Deployment" "settings" $settings }}
 {{- $pod := dict "flavor" "cpu" "ports" (dict "http" 1919) "grace" (add $settings.drainDelay $settings.drainTimeout 10) }}
 {{- /* A gateway checks the Host of browsers, and of callers on loopback such as a mesh's sidecar. */}}
 {{- $service := printf "%s.%s" (include "spillway.name" $part) .Release.Namespace }}
@@ -31,4 +34,4 @@ spec:
 {{- include "spillway.disruptionBudget" $part }}
 {{- $target := dict "type" "Utilization" "averageUtilization" $settings.autoscaling.cpuUtilization }}
 {{- $metrics := list (dict "type" "Resource" "resource" (dict "name" "cpu" "target" $target)) }}
-{{- include "spillway.autoscaler" (merge (dict "kind" "Deployment" "metrics" $metrics "calm" 300) $part) }}
+{{- include "spillway.autoscaler" (merge (dict "metrics" $metrics "calm" 300) $part) }}

@@ -4,12 +4,19 @@
   "none" (dict "flavor" "cpu" "device" "cpu") }}
 
 {{- range $pool, $settings := include "spillway.pools" . | fromJson }}
-{{- $part := dict "root" $ "role" "worker" "pool" $pool "settings" $settings }}
+{{- $part := dict "root" $ "role" "worker" "kind" "StatefulSet" "pool" $pool "settings" $settings }}
 {{- $vendor := get $vendors $settings.gpu }}
 {{- $cache := $settings.cache }}
 
 {{- with $vendor.resource }}
-  {{- $_ := mergeOverwrite $settings (dict "resources" (dict "limits" (dict ($settings.gpuResource | default .) 1))) }}
+  {{- $resource := $settings.gpuResource | default . }}
+  {{- range $bound := list "limits" "requests" }}
+    {{- $count := dig "resources" $bound $resource 1 $settings | toString }}
+    {{- if ne $count "1" }}
+      {{- fail (printf "pool %s has %s: %s in resources.%s, but a worker uses one GPU: remove that, and set replicas to use more" $pool $resource $count $bound) }}
+    {{- end }}
+  {{- end }}
+  {{- $_ := mergeOverwrite $settings (dict "resources" (dict "limits" (dict $resource 1))) }}
   {{- $taint := dict "key" . "operator" "Exists" "effect" "NoSchedule" }}
   {{- $_ := set $settings "tolerations" (append ($settings.tolerations | default list) $taint) }}
 {{- end }}
@@ -59,5 +66,5 @@ spec:
   {{- $target := dict "type" "AverageValue" "averageValue" (toString $settings.autoscaling.requestsPerWorker) }}
   {{- $metrics = list (dict "type" "External" "external" (dict "metric" $metric "target" $target)) }}
 {{- end }}
-{{- include "spillway.autoscaler" (merge (dict "kind" "StatefulSet" "metrics" $metrics "calm" 900) $part) }}
+{{- include "spillway.autoscaler" (merge (dict "metrics" $metrics "calm" 900) $part) }}
 {{- end }}
