@@ -41,6 +41,10 @@ pub enum ApiError {
     WrongMethod,
     #[error("there is no such model; this server has `{served}`")]
     UnknownModel { served: String },
+    #[error(
+        "there is no such model yet, but a worker is still loading and may bring it; so far this server has `{served}`"
+    )]
+    UnknownModelYet { served: String },
     #[error("the request body is larger than {limit} bytes")]
     BodyTooLarge { limit: usize },
     #[error("the queue is full; try again shortly")]
@@ -84,7 +88,7 @@ impl ApiError {
             Self::BodyTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
             Self::QueueFull | Self::NoRoomForChoices(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
-            Self::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Self::Unavailable { .. } | Self::UnknownModelYet { .. } => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         }
     }
 

@@ -129,7 +129,11 @@ pub fn find_model(
     look_up: impl Fn(Option<&str>) -> Result<Served>,
 ) -> Result<Served> {
     match look_up(name) {
-        Err(ApiError::UnknownModel { .. }) if hosted_names && name.is_some_and(is_hosted) => look_up(None),
+        Err(ApiError::UnknownModel { .. } | ApiError::UnknownModelYet { .. })
+            if hosted_names && name.is_some_and(is_hosted) =>
+        {
+            look_up(None)
+        }
         found => found,
     }
 }

@@ -163,8 +163,18 @@ impl View {
         let named = self.entries().filter(|entry| name.is_none_or(|name| name == entry.name()));
         named.min_by_key(|entry| (!entry.verdict().health.serves(), entry.served().is_none())).ok_or_else(|| {
             let names: Vec<_> = self.entries().map(|entry| entry.name()).collect();
-            if names.is_empty() { self.verdict().into() } else { ApiError::UnknownModel { served: names.join("`, `") } }
+            match names.join("`, `") {
+                _ if names.is_empty() => self.verdict().into(),
+                served if self.expects_model() => ApiError::UnknownModelYet { served },
+                served => ApiError::UnknownModel { served },
+            }
         })
+    }
+
+    /// Whether a worker is loading whose model has no name yet.
+    fn expects_model(&self) -> bool {
+        let nameless = self.state.iter().flat_map(|state| &state.workers).filter(|worker| worker.model.is_empty());
+        nameless.filter_map(|worker| worker.status.as_ref()).any(|status| status.health() == Health::Loading)
     }
 }
 

@@ -16,6 +16,9 @@ pub use prefix::{extend_prefix, prefix_hashes};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
 
+/// The metadata key with which a worker attaches only if no other has its id.
+pub const IF_VACANT: &str = "spillway-if-vacant";
+
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -7,10 +7,11 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from harness import Server, free_port, serve, wait_until
-from operations import Relay, Role
+from operations import DIRECT, Relay, Role
 
 CHAT = "/v1/chat/completions"
 COLOURS = {"type": "array", "minItems": 90, "items": {"enum": ["red", "green", "blue", "pink", "gold", "grey"]}}
@@ -33,8 +34,9 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, model):
         super().__init__()
         self.model, self.port, self.workers, self.relays, self.names = model, free_port(), {}, {}, itertools.count()
+        self.address = f"127.0.0.1:{self.port}"
         self.start_scheduler()
-        self.gateway = self.enter_context(Server("--scheduler", f"127.0.0.1:{self.port}", role="gateway"))
+        self.gateway = self.enter_context(Server("--scheduler", self.address, role="gateway"))
 
     def start_scheduler(self):
         self.scheduler = self.enter_context(Role("scheduler", "--port", self.port, "--drain-timeout", 1))
@@ -162,6 +164,45 @@ def test_a_hang_up_frees_the_pages(cluster, prompt_tokens, stream):
     wait_until(lambda: not total("kv_pages", state="running"), "the pages to be freed")
     assert total("steps_total") - steps < 500
     assert cluster.scheduler.metrics()("running_requests") == 0
+
+
+def test_an_unknown_model_is_worth_a_retry_while_a_worker_loads(cluster):
+    def ask(model):
+        return cluster.gateway.post("/v1/messages", {"model": model, "messages": STEERED["messages"], "max_tokens": 1})
+
+    def loading():
+        # A WorkerMessage with the status {id: "x", health: LOADING}.
+        yield b"\x0a\x05\x0a\x01x\x20\x01"
+        done.wait()
+
+    cluster.wait_serving()
+    assert ask("other").status == 404
+    done = threading.Event()
+    with grpc.insecure_channel(cluster.address, DIRECT) as channel, contextlib.ExitStack() as stack:
+        stack.callback(done.set)
+        stack.callback(channel.stream_stream("/spillway.v1.WorkerLink/Attach")(loading()).cancel)
+        reply = wait_until(lambda: reply if (reply := ask("other")).status != 404 else None, "the worker to be seen")
+        assert reply.status == 503 and "still loading" in reply.text
+        assert ask("claude-x").status == 200
+    wait_until(lambda: ask("other").status == 404, "the worker to be lost")
+
+
+def test_a_replaced_worker_says_why_and_waits_for_its_id(cluster):
+    cluster.wait_serving()
+    (name, first), *others = cluster.living().items()
+    for _, other in others:
+        other.stop()
+    flags = ("--scheduler", cluster.address, "--model", cluster.model, "--worker-id", name)
+    with Role("worker", *flags, *WORKER) as second:
+        said = first.wait_readiness("another worker")
+        assert said.status == 503 and "--worker-id" in said.json()["remedy"]
+        wait_until(lambda: second.probe("/readyz").status == 200, "the second to load")
+        cluster.wait_serving()
+        assert cluster.gateway.post(CHAT, STEERED | {"max_tokens": 40}).status == 200
+        assert len(cluster.scheduler.lines("namesake")) == len(first.lines("another worker")) == 1
+        assert first.probe("/readyz").status == 503
+    wait_until(lambda: first.probe("/readyz").status == 200, "the first to have its id again")
+    assert cluster.gateway.post(CHAT, STEERED | {"max_tokens": 1}).status == 200
 
 
 def test_serve_restarts_frozen_roles_but_not_after_a_pause_of_them_all(smollm2):

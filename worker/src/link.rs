@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
-use spillway_proto::{Health, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus};
+use spillway_proto::{Health, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus};
 use tokio::sync::mpsc::{self, Sender};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, metadata::MetadataValue};
 
 use crate::serve::Session;
 use crate::status::Status;
@@ -20,7 +21,7 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 type Lost = Box<dyn std::error::Error + Send + Sync>;
-/// Set from when the scheduler refuses this worker's credentials until it takes them.
+/// Set from when the scheduler refuses this worker's credentials, or gives its id to another, until it takes it back.
 type Refused = tokio::sync::watch::Sender<Option<Refusal>>;
 
 /// Returns once the worker is draining and has no request left.
@@ -33,12 +34,12 @@ pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Sessio
         if let Err(error) = outcome
             && !watch.borrow().draining
         {
-            if attached {
-                tokio::spawn(report_loss(status.clone(), error));
-            } else if let Some(refusal) = error.downcast_ref().and_then(spillway_proto::refusal) {
+            if let Some(refusal) = error.downcast_ref().and_then(spillway_proto::refusal) {
                 if refused.send_replace(Some(refusal.clone())).as_ref() != Some(&refusal) {
                     tracing::error!("{refusal}");
                 }
+            } else if attached {
+                tokio::spawn(report_loss(status.clone(), error));
             } else if pause < SLOWEST_RETRY && 2 * pause >= SLOWEST_RETRY {
                 tracing::warn!("cannot reach the scheduler, and still trying: {error}");
             }
@@ -74,8 +75,13 @@ async fn attach(
         hello.set_health(Health::Loading);
     }
     send(Kind::Status(hello)).await?;
+    let mut call = Request::new(ReceiverStream::new(queued));
+    // Otherwise two workers with one id would take it from each other without end.
+    if *refused.borrow() == Some(Refusal::Namesake) {
+        call.metadata_mut().insert(IF_VACANT, MetadataValue::from_static("1"));
+    }
     let mut inbound = tokio::select! {
-        response = client.attach(ReceiverStream::new(queued)) => response?.into_inner(),
+        response = client.attach(call) => response?.into_inner(),
         _ = watch.wait_for(|status| status.draining) => return Ok(()),
     };
     *attached = true;

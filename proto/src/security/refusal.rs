@@ -1,4 +1,4 @@
-//! Tells a call that failed for its credentials, which dialling again will not mend, from one that found nobody.
+//! Tells a call that failed for who the caller is, which dialling again will not mend, from one that found nobody.
 
 use std::{error::Error, fmt, io, iter::successors};
 
@@ -16,6 +16,8 @@ pub enum Refusal {
     OwnCertificate(String),
     /// With what is wrong with the scheduler's.
     PeerCertificate(String),
+    /// Another worker has this one's id.
+    Namesake,
 }
 
 impl Refusal {
@@ -27,6 +29,7 @@ impl Refusal {
             Self::NoTls => "the scheduler does not speak TLS".into(),
             Self::OwnCertificate(alert) => format!("the scheduler refuses this role's certificate ({alert})"),
             Self::PeerCertificate(why) => format!("the scheduler's certificate is not trusted ({why})"),
+            Self::Namesake => "another worker has registered with this worker's id".into(),
         }
     }
 
@@ -34,6 +37,7 @@ impl Refusal {
         match self {
             Self::NoToken | Self::WrongToken => "give every role the same SPILLWAY_CLUSTER_TOKEN",
             Self::NoCertificate | Self::NoTls => "give every role --tls-cert, --tls-key and --tls-ca",
+            Self::Namesake => "give each worker a --worker-id of its own, or stop one of the two",
             Self::OwnCertificate(_) => {
                 "use a --tls-cert that is in date, allows client authentication and is signed by the scheduler's --tls-ca"
             }
@@ -56,6 +60,9 @@ pub fn refusal(status: &Status) -> Option<Refusal> {
     if status.code() == Code::Unauthenticated {
         let said = [Refusal::NoToken, Refusal::NoCertificate].into_iter().find(|one| one.reason() == status.message());
         return Some(said.unwrap_or(Refusal::WrongToken));
+    }
+    if status.code() == Code::AlreadyExists {
+        return Some(Refusal::Namesake);
     }
     let mut causes = successors(status.source(), |&cause| cause.source());
     match causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())? {

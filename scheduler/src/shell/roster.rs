@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use spillway_proto::{Change, Health, Report, WorkerStatus};
+use spillway_proto::{Change, Health, Refusal, Report, WorkerStatus};
 use tokio::sync::mpsc;
 use tonic::Status;
 
@@ -22,6 +22,10 @@ pub struct Link {
 }
 
 pub type Changes = mpsc::Sender<Result<Change, Status>>;
+
+pub fn id_taken() -> Status {
+    Status::already_exists(Refusal::Namesake.to_string())
+}
 
 #[derive(Debug, Default)]
 pub struct Member {
@@ -137,13 +141,19 @@ impl Roster {
         (Link { worker, serial: self.serials }, member)
     }
 
-    /// Replaces any older stream of the same worker.
+    /// Whether a worker of this name is attached. What stands in for one during its download has no process, and is
+    /// meant to be replaced.
+    pub fn is_taken(&self, name: &str) -> bool {
+        self.members.values().any(|member| member.status.id == name && member.status.pid != 0)
+    }
+
+    /// Replaces any older stream of the same worker, and tells it so.
     pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
-        // What stands in for a worker during its download has no process, and is meant to be replaced.
-        let had_process = self.members.values().any(|member| member.status.id == name && member.status.pid != 0);
+        let taken = self.is_taken(name);
         let (link, member) = self.enrol(name);
-        if member.stream.replace((link.serial, changes)).is_some() && had_process {
-            tracing::warn!(worker = name, "a worker replaces its namesake; if this repeats, two have one --worker-id");
+        if let Some((_, older)) = member.stream.replace((link.serial, changes)).filter(|_| taken) {
+            tracing::warn!(worker = name, "a worker replaces its namesake; if both run, two have one --worker-id");
+            let _ = older.try_send(Err(id_taken()));
         }
         (member.forget_at, member.left) = (None, false);
         link

@@ -19,7 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     card::{Card, CardReader},
     client::Reader,
-    roster::{Changes, Link},
+    roster::{Changes, Link, id_taken},
     state::{Phase, State},
 };
 use crate::{Config, core::RequestId};
@@ -47,13 +47,27 @@ impl Service {
         state.ok_or_else(|| Status::unavailable("the scheduler is stopping"))
     }
 
-    /// Reads one worker's stream to its end.
-    async fn listen(self, mut messages: Streaming<proto::WorkerMessage>, changes: Changes) {
+    /// Reads a worker's first message, and gives it its id.
+    async fn register(
+        &self,
+        messages: &mut Streaming<proto::WorkerMessage>,
+        changes: Changes,
+        if_vacant: bool,
+    ) -> Result<(Link, proto::WorkerStatus), Status> {
         let Ok(Some(proto::WorkerMessage { kind: Some(Kind::Status(status)) })) = messages.message().await else {
-            let _ = changes.try_send(Err(Status::invalid_argument("a worker's first message must be its status")));
-            return;
+            return Err(Status::invalid_argument("a worker's first message must be its status"));
         };
-        let Ok(link) = self.open().map(|mut state| state.attach(&status.id, changes)) else { return };
+        let mut state = self.open()?;
+        if if_vacant && state.is_taken(&status.id) {
+            return Err(id_taken());
+        }
+        let link = state.attach(&status.id, changes);
+        state.status(link, status.clone(), None);
+        Ok((link, status))
+    }
+
+    /// Reads the rest of a worker's stream.
+    async fn listen(self, link: Link, status: proto::WorkerStatus, messages: Streaming<proto::WorkerMessage>) {
         let why = self.follow(link, status, messages).await.err().unwrap_or_else(|| "it closed its stream".into());
         self.state().detach(link, &why);
     }
@@ -65,7 +79,6 @@ impl Service {
         mut messages: Streaming<proto::WorkerMessage>,
     ) -> Result<(), String> {
         let (mut reader, mut card) = (CardReader::default(), None::<Card>);
-        self.state().status(link, status.clone(), None);
         while let Some(message) = messages.message().await.map_err(|_| "its connection broke, or it froze")? {
             match message.kind {
                 Some(Kind::Status(newer)) => status = newer,
@@ -156,7 +169,23 @@ impl WorkerLink for Service {
         call: Request<Streaming<proto::WorkerMessage>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         let (changes, receiver) = mpsc::channel(MAX_UNREAD_CHANGES);
-        tokio::spawn(self.clone().listen(call.into_inner(), changes));
+        let if_vacant = call.metadata().contains_key(proto::IF_VACANT);
+        let (service, mut messages) = (self.clone(), call.into_inner());
+        if if_vacant {
+            // The response is what tells this worker that the id is its own again.
+            let (link, status) = service.register(&mut messages, changes, true).await?;
+            tokio::spawn(service.listen(link, status, messages));
+        } else {
+            tokio::spawn(async move {
+                match service.register(&mut messages, changes.clone(), false).await {
+                    Ok((link, status)) => {
+                        drop(changes);
+                        service.listen(link, status, messages).await;
+                    }
+                    Err(refusal) => _ = changes.try_send(Err(refusal)),
+                }
+            });
+        }
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 }

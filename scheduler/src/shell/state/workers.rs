@@ -14,6 +14,10 @@ use crate::{
 };
 
 impl State {
+    pub fn is_taken(&self, name: &str) -> bool {
+        self.roster.is_taken(name)
+    }
+
     pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
         let link = self.roster.attach(name, changes);
         self.handle(Event::Worker(link.worker, Condition::Absent));
