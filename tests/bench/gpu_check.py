@@ -125,10 +125,10 @@ def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
     """Digests of some replies: one after another, and then all at once on cached prefixes."""
     seeded = random.Random(1)
     prompts = [seeded.choices(range(2, 248000), k=length) for length in (1, 5, 70, 300, 2000, 9000, 50000)]
-    common = {"max_tokens": 100, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
+    common: dict[str, Any] = {"max_tokens": 100, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
     # Few ids make a text that repeats, so that lookups are accepted.
-    repeats = {"prompt": [5], "logit_bias": {"5": 40, "6": 40}}
-    bodies = [common | body for body in [repeats, *({"prompt": prompt} for prompt in prompts)]]
+    repeats: dict[str, Any] = {"prompt": [5], "logit_bias": {"5": 40, "6": 40}}
+    bodies = [common | repeats, *(common | {"prompt": prompt} for prompt in prompts)]
     with serving(checkpoint, f"{SAME[setup]} --deterministic {extra}") as port, ThreadPoolExecutor(8) as pool:
         runs = [list(each(lambda body: complete(port, body), bodies)) for each in (map, pool.map)]
         worker = health(port)["workers"][0]

@@ -1,5 +1,6 @@
 // Flash attention on tensor cores. Its rows are (token, head) pairs that share a key head.
-// Without SPLIT, a warp takes 16 rows of a sequence over all pages. With SPLIT, an entry is one token: blocks share
+// Without SPLIT, a warp takes 16 rows of a sequence over all pages, or with PARTIAL over a share of them.
+// With SPLIT, an entry is one token: blocks share
 // out its pages and warps the keys of a page, and attention_merge.cu joins what they find. With a GROUP, the
 // pages are made up of the groups of that many tokens that the indexer chose.
 #define F16_FRAGMENTS false
@@ -47,12 +48,13 @@ KERNEL(THREADS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     u8 *queries = shared, *keys = queries + ROWS * STRIDE, *values = keys + PAGE_TOKENS * STRIDE;
     Sequence sequence = GROUP ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
-    u32 kv_head = blockIdx.y, group = args.heads / args.kv_heads, rows = SPLIT ? group : sequence.rows * group;
+    u32 kv_head = PARTIAL ? blockIdx.y % args.kv_heads : blockIdx.y, split = PARTIAL ? blockIdx.y / args.kv_heads : SPLIT ? blockIdx.x : 0;
+    u32 group = args.heads / args.kv_heads, rows = SPLIT ? group : sequence.rows * group;
     // Later rows see more pages, so they start first.
     u32 first_row = SPLIT ? 0 : (gridDim.x - 1 - blockIdx.x) * ROWS;
     u32 length = sequence.position + (min(rows, first_row + ROWS) - 1) / group + 1;
-    u32 page = first_seen_page(args, sequence.position + first_row / group) + (SPLIT ? blockIdx.x : 0);
-    u32 page_step = SPLIT ? gridDim.x : 1;
+    u32 page = first_seen_page(args, sequence.position + first_row / group) + split;
+    u32 page_step = SPLIT || PARTIAL ? args.splits : 1;
     if (first_row >= rows || page * PAGE_TOKENS >= length) return await_previous();
     auto fetch = [&](u32 wanted, bool of_values) {
         u32 start = wanted * PAGE_TOKENS;
@@ -139,6 +141,12 @@ KERNEL(THREADS, 1, AttentionArgs) {
         u32 row = first_row + warp_row + LANE / 4 + 8 * r;
         if (row >= rows) break;
         u32 token = sequence.first_row + row / group, head = kv_head * group + row % group;
+        if (PARTIAL) {
+            float* record = partial_of(args, token, head, split);
+            UNROLL for (int n = 0; n < DIM / 8; n++) *(float2*)(record + 8 * n + LANE % 4 * 2) = make_float2(result[n][2 * r], result[n][2 * r + 1]);
+            if (LANE % 4 == 0) record[DIM] = largest[r], record[DIM + 1] = total[r];
+            continue;
+        }
         total[r] = with_sink(args, head, largest[r], total[r]);
         UNROLL for (int i = 0; i < DIM / 4; i++)
             result[i / 2][2 * r + i % 2] *= __fdividef(output_gate(args, token, head, i / 2 * 8 + LANE % 4 * 2 + i % 2), total[r]);

@@ -1,4 +1,5 @@
-// Joins the splits of one-token sequences. A block takes 32 dimensions of a head, and its warps share out the splits.
+// Joins the splits of single tokens or, with no table of sequences, of every row of the long ones.
+// A block takes 32 dimensions of a head, and its warps share out the splits.
 #include "attention.cuh"
 
 constexpr int MOST_WARPS = 16;
@@ -6,7 +7,13 @@ constexpr int MOST_WARPS = 16;
 KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
     __shared__ float sums[MOST_WARPS][32], tops[MOST_WARPS], totals[MOST_WARPS];
     u32 warps = blockDim.x / 32;
-    Sequence sequence = args.chosen ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
+    Sequence sequence = {};
+    if (args.sequences) {
+        sequence = args.chosen ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
+    } else {
+        if (args.rows[blockIdx.z].sequence < args.singles) return await_previous();
+        sequence.first_row = blockIdx.z, sequence.position = args.rows[blockIdx.z].position;
+    }
     u32 head = blockIdx.y, dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
     u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
     float gate = output_gate(args, sequence.first_row, head, dim);

@@ -1,15 +1,22 @@
 // A layer's part of a state slot is the matrices, [value head][value][key], and then the convolution's history,
-// [position % taps][channel]. The ring has a spare entry, so a decode step writes none that it reads.
+// [position % taps][value head][q, k, v]. Each head has its own copy of q and k, so one block can read and write it.
 #include "states.cuh"
 
 DEVICE u32 key_width(const DeltaArgs& args) { return args.key_heads * args.key_dim; }
 DEVICE u32 channels(const DeltaArgs& args) { return 2 * key_width(args) + args.value_heads * args.value_dim; }
 
+DEVICE u32 head_channels(const DeltaArgs& args) { return 2 * args.key_dim + args.value_dim; }
+
+// A channel's place in a row of the input, and in an entry of the history.
+struct Channel {
+    u32 input, kept;
+};
+
 DEVICE float* matrix_in(const DeltaArgs& args, u64 slot, u32 head) {
     return (float*)(slot + args.state_offset) + head * args.key_dim * args.value_dim;
 }
 DEVICE float* history_in(const DeltaArgs& args, u64 slot, u32 position) {
-    return matrix_in(args, slot, args.value_heads) + position % args.taps * channels(args);
+    return matrix_in(args, slot, args.value_heads) + position % args.taps * args.value_heads * head_channels(args);
 }
 
 DEVICE const float* input_row(const DeltaArgs& args, const Sequence& sequence, u32 token) {
@@ -17,26 +24,26 @@ DEVICE const float* input_row(const DeltaArgs& args, const Sequence& sequence, u
 }
 
 // A channel's input at `token`, counted from the start of this step; earlier ones come from the history.
-DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token) {
-    if (token >= 0) return input_row(args, sequence, token)[channel];
+DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token) {
+    if (token >= 0) return input_row(args, sequence, token)[channel.input];
     int position = (int)sequence.position + token;
-    float kept = history_in(args, sequence.state_from, max(position, 0))[channel];
+    float kept = history_in(args, sequence.state_from, max(position, 0))[channel.kept];
     return position < 0 ? 0.0f : kept;
 }
 
 // The part of the convolution that comes from tokens before `token`. With a constant for `taps`, its loads overlap.
-DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, u32 channel, int token, u32 taps) {
+DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token, u32 taps) {
     float sum = 0;
     UNROLL for (u32 back = 1; back < taps; back++)
-        sum += args.conv[(channel + 1) * taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
+        sum += args.conv[(channel.input + 1) * taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
     return sum;
 }
-DEVICE float current_tap(const DeltaArgs& args, u32 channel) { return args.conv[(channel + 1) * args.taps - 1]; }
+DEVICE float current_tap(const DeltaArgs& args, Channel channel) { return args.conv[(channel.input + 1) * args.taps - 1]; }
 
-DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, u32 channel, int rows, u64 slot) {
+DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, Channel channel, int rows, u64 slot) {
     int first = max(rows + 1 - (int)args.taps, sequence.state_from == slot ? 0 : -(int)sequence.position);
     for (int token = first; token < rows; token++)
-        history_in(args, slot, sequence.position + token)[channel] = channel_input(args, sequence, channel, token);
+        history_in(args, slot, sequence.position + token)[channel.kept] = channel_input(args, sequence, channel, token);
 }
 
 DEVICE u32 key_head_of(const DeltaArgs& args, u32 head) {
@@ -48,10 +55,10 @@ DEVICE u32 value_head_of(const DeltaArgs& args, u32 key_head, u32 i) {
 }
 
 // The channel of the i-th of a value head's q, k and v, laid end to end.
-DEVICE u32 head_channel(const DeltaArgs& args, u32 head, u32 i) {
-    u32 key_head = key_head_of(args, head);
-    if (i >= 2 * args.key_dim) return 2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim;
-    return i / args.key_dim * key_width(args) + key_head * args.key_dim + i % args.key_dim;
+DEVICE Channel head_channel(const DeltaArgs& args, u32 head, u32 i) {
+    u32 key_head = key_head_of(args, head), kept = head * head_channels(args) + i;
+    if (i >= 2 * args.key_dim) return {2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim, kept};
+    return {i / args.key_dim * key_width(args) + key_head * args.key_dim + i % args.key_dim, kept};
 }
 
 DEVICE const float* z_of(const DeltaArgs& args, const float* row, u32 head) { return row + channels(args) + head * args.value_dim; }

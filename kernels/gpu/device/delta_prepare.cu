@@ -7,11 +7,11 @@ constexpr int THREADS = 128;
 typedef unsigned short f16;
 DEVICE f16 to_f16(float value) { return (f16)pack_f16(value, 0); }
 
-DEVICE void convolve(float (&out)[CHUNK], const DeltaArgs& args, const Sequence& sequence, u32 channel, u32 first) {
+DEVICE void convolve(float (&out)[CHUNK], const DeltaArgs& args, const Sequence& sequence, Channel channel, u32 first) {
     float in[CHUNK + TAPS - 1], taps[TAPS];
-    UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.conv[channel * TAPS + i];
+    UNROLL for (int i = 0; i < TAPS; i++) taps[i] = args.conv[channel.input * TAPS + i];
     UNROLL for (int i = 0; i < TAPS - 1; i++) in[i] = channel_input(args, sequence, channel, (int)first + i + 1 - TAPS);
-    UNROLL for (int i = 0; i < CHUNK; i++) in[TAPS - 1 + i] = input_row(args, sequence, min(first + i, sequence.rows - 1))[channel];
+    UNROLL for (int i = 0; i < CHUNK; i++) in[TAPS - 1 + i] = input_row(args, sequence, min(first + i, sequence.rows - 1))[channel.input];
     UNROLL for (int i = 0; i < CHUNK; i++) {
         float sum = 0;
         UNROLL for (int tap = 0; tap < TAPS; tap++) sum += taps[tap] * in[i + tap];

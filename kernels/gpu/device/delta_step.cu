@@ -12,6 +12,8 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
     __shared__ float result[VALUE_DIM];
     u32 head = blockIdx.y, part = threadIdx.x % 8, column = threadIdx.x / 8 * COLUMNS;
     Sequence sequence = args.sequences[blockIdx.z];
+    // With these as constants, the loop below is straight code whose loads all overlap.
+    if (ONE_ROW) sequence.rows = 1, sequence.offset = 0, sequence.snapshots = nullptr;
     if (sequence.offset) return await_previous();
     const float4* from = (const float4*)matrix_in(args, sequence.state_from, head);
     float4 state[COLUMNS][QUADS];
@@ -19,7 +21,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
         UNROLL for (int i = 0; i < QUADS; i++)
             state[c][i] = sequence.position ? from[(column + c) * 8 * QUADS + 8 * i + part] : make_float4(0, 0, 0, 0);
     float past[ROUNDS], now[ROUNDS], tap[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
-    u32 channel[ROUNDS];
+    Channel channel[ROUNDS];
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         channel[r] = head_channel(args, head, min(threadIdx.x + r * THREADS, CHANNELS - 1u));
         tap[r] = current_tap(args, channel[r]);
@@ -38,7 +40,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
 
         const float* row = input_row(args, sequence, token);
         float z = z_of(args, row, head)[threadIdx.x % VALUE_DIM];
-        UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r]], past[r] += tap[r] * now[r];
+        UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r].input], past[r] += tap[r] * now[r];
         float beta = beta_of(args, row, head), decay = expf(log_decay_of(args, row, head));
         UNROLL for (int r = 0; r < ROUNDS; r++)
             if (threadIdx.x + r * THREADS < CHANNELS) ((float*)mixed)[threadIdx.x + r * THREADS] = silu(past[r]);
@@ -75,14 +77,9 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
         if (u64 slot = snapshot_after(sequence, token + 1)) store(slot);
     }
     store(sequence.state_to);
-    // More rows would overwrite history that other blocks still read, so delta_history.cu follows for those.
-    if (sequence.rows > 1) return;
-    // Value heads that share a key head leave its history to the first of them.
-    bool first_of_group = head == value_head_of(args, key_head_of(args, head), 0);
     UNROLL for (int r = 0; r < ROUNDS; r++) {
-        u32 i = threadIdx.x + r * THREADS;
-        if (i >= CHANNELS || (!first_of_group && i < 2 * KEY_DIM)) continue;
-        if (sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r]] = now[r];
-        else save_history(args, sequence, channel[r], 1, sequence.state_to);
+        if (threadIdx.x + r * THREADS >= CHANNELS) continue;
+        if (sequence.rows == 1 && sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r].kept] = now[r];
+        else each_state_written(sequence, [&](u32 rows, u64 slot) { save_history(args, sequence, channel[r], rows, slot); });
     }
 }

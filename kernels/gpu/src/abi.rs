@@ -189,6 +189,7 @@ shared_structs! {
         gated: u32,
         rotated_pairs: u32,
         splits: u32,
+        singles: u32,
         /// At most 2³¹, which stands for none.
         window: u32,
         drafts: u32,

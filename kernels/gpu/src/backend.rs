@@ -29,6 +29,9 @@ pub struct Memory {
     pub pinned: Arc<Pinned>,
 }
 
+/// A decode step's tokens, whether each sequence has one, whether it drafts, and whether it is profiled.
+type GraphKey = (usize, bool, bool, bool);
+
 struct InFlight {
     side: usize,
     decode: bool,
@@ -42,9 +45,8 @@ pub struct GpuBackend {
     program: Arc<Program>,
     layout: Layout,
     wiring: Wiring,
-    /// Decode steps by their number of tokens, whether they draft, and whether they are profiled. Each is one graph,
-    /// unless ops on the CPU cut it.
-    graphs: HashMap<(usize, bool, bool), Vec<Recording>>,
+    /// Each step is one graph, unless ops on the CPU cut it.
+    graphs: HashMap<GraphKey, Vec<Recording>>,
     host: Option<Host>,
     /// The answers of steps that ended within their launch.
     finished: VecDeque<Vec<Picked>>,
@@ -90,16 +92,16 @@ impl GpuBackend {
         if let Some(Op::Sample(op)) = self.program.ops.last() { op.vocabulary } else { 0 }
     }
 
-    /// Whether the step is an ordinary decode step, which has a graph. The first of each size is captured here.
-    fn ensure_graph(&mut self, step: &Step) -> Result<bool> {
+    /// The step's graph, if it is an ordinary decode step. The first of each kind is captured here.
+    fn ensure_graph(&mut self, step: &Step) -> Result<Option<GraphKey>> {
         if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
-            return Ok(false);
+            return Ok(None);
         }
         // A profile counts launches from a step's start, which a later segment's graph cannot.
         if self.memory.queue.profile.on && self.host.is_some() {
-            return Ok(false);
+            return Ok(None);
         }
-        let key = (step.tokens, step.drafting, self.memory.queue.profile.on);
+        let key = (step.tokens, step.longest == 1, step.drafting, self.memory.queue.profile.on);
         if !self.graphs.contains_key(&key) {
             let Memory { queue, experts, .. } = &mut self.memory;
             // Capture allocates, which may block on the device, so nothing must be running.
@@ -108,7 +110,7 @@ impl GpuBackend {
             let capture = |(segment, _)| queue.capture(|queue| pass.launch(segment, queue, step, experts));
             self.graphs.insert(key, pass.segments(step.drafting).map(capture).collect::<Result<_>>()?);
         }
-        Ok(true)
+        Ok(Some(key))
     }
 
     /// `used` are the bytes written to the tables and to the extras.
@@ -119,8 +121,7 @@ impl GpuBackend {
         &InFlight { side, surveys, .. }: &InFlight,
         used: [usize; 2],
     ) -> Result<()> {
-        let graphs =
-            self.ensure_graph(step)?.then(|| &self.graphs[&(step.tokens, step.drafting, self.memory.queue.profile.on)]);
+        let graphs = self.ensure_graph(step)?.map(|key| &self.graphs[&key]);
         let (Memory { queue, experts, pinned }, Wiring { pass, tables, extras, report, .. }) =
             (&mut self.memory, &self.wiring);
         if let Some(host) = &mut self.host {

@@ -99,7 +99,7 @@ impl Blueprint {
 
     pub fn footprint(&self, target: &Target, program: &Program, layout: &Layout) -> Footprint {
         // Drafts add rows to a few sequences.
-        let sizes = layout.sequences.min(MAX_DECODE).max((layout.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS));
+        let sizes = layout.sequences.min(MAX_DECODE) + (layout.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS);
         let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
             Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };

@@ -51,6 +51,8 @@ pub struct Step {
     pub singles: usize,
     pub runs: usize,
     pub longest: usize,
+    /// The fewest tokens that a long sequence has in the cache already.
+    pub least_cached: usize,
     /// The most tokens that a sequence has after the step.
     pub furthest: usize,
     pub picks: usize,
@@ -177,6 +179,7 @@ impl Step {
             runs,
             drafting: batch.drafting,
             host_plans: experts.host_plans,
+            least_cached: sequences[singles..].iter().map(|run| run.position as usize).min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),
             furthest: batch.sequences.iter().map(|sequence| sequence.position + sequence.rows).max().unwrap_or(0),
             picks: batch.picks.len(),

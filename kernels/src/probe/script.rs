@@ -84,6 +84,8 @@ impl Script {
             script.step(InPlace, [(0, long / 2)]);
             script.go_back(0, 0, long / 2 / PAGE_TOKENS * PAGE_TOKENS);
             script.step(Moved, [(5, 1), (0, long - long / 2), (1, 9)]);
+            // A few rows on a long prefix, beside a single one.
+            script.step(InPlace, [(2, 1), (0, 11)]);
             script.decode(InPlace, 0..1);
             script.decode(Moved, 0..8);
             script.decode(Moved, 0..16);

@@ -17,6 +17,9 @@ const MOST_SPLITS: usize = 128;
 /// The rows of short sequences whose partial results are held at once, and the splits of each in a deterministic layout.
 pub const ROUND: usize = 64;
 const FIXED_SPLITS: usize = 64;
+/// The partial results of a head that long sequences may leave, and the fewest pages that a split of theirs takes.
+const RUN_RECORDS: usize = 2048;
+const SPLIT_PAGES: usize = 2;
 
 /// Why the flash kernel cannot take this op.
 pub fn unsuited(op: &model::Attention) -> Option<String> {
@@ -43,7 +46,8 @@ enum Kernels {
         split: Kernel,
         gathering: Kernel,
         merge: Kernel,
-        runs: Kernel,
+        /// Over all pages, and over a share of them.
+        runs: [Kernel; 2],
         warps: usize,
     },
 }
@@ -61,8 +65,9 @@ impl Attention {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Attention) -> Self {
         let Target { multiprocessors, shared_memory, .. } = *b.target;
         let deterministic = b.layout.deterministic;
-        let records =
-            op.heads * if deterministic { ROUND * FIXED_SPLITS } else { ROUND.max(2 * multiprocessors / op.kv_heads) };
+        let run_records = RUN_RECORDS.min(b.layout.step_tokens * b.layout.pages / SPLIT_PAGES);
+        let usual = ROUND.max(2 * multiprocessors / op.kv_heads).max(run_records);
+        let records = op.heads * if deterministic { ROUND * FIXED_SPLITS } else { usual };
         let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
         let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         let args = AttentionArgs {
@@ -90,16 +95,22 @@ impl Attention {
             scale: op.scale * LOG2_E,
             ..AttentionArgs::default()
         };
-        let flash = |split: bool, warps: usize, group: usize| {
+        let flash = |split: bool, partial: bool, warps: usize, group: usize| {
             let spec = Spec::new("attention_flash.cu").define("DIM", op.head_dim).define("GROUP", group);
-            spec.define("SPLIT", split).define("WARPS", warps)
+            spec.define("SPLIT", split).define("PARTIAL", partial).define("WARPS", warps)
         };
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
         let kernels = if fast {
             let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
-            let (merge, split) = (b.kernel(Spec::new("attention_merge.cu")), b.kernel(flash(true, 4, 0)));
-            let gathering = b.kernel(flash(true, 4, args.group as usize));
-            Kernels::Flash { split, gathering, merge, runs: b.kernel(flash(false, warps, 0)), warps }
+            let (merge, split) = (b.kernel(Spec::new("attention_merge.cu")), b.kernel(flash(true, false, 4, 0)));
+            let gathering = b.kernel(flash(true, false, 4, args.group as usize));
+            Kernels::Flash {
+                split,
+                gathering,
+                merge,
+                runs: [false, true].map(|partial| b.kernel(flash(false, partial, warps, 0))),
+                warps,
+            }
         } else {
             Kernels::Portable(b.kernel(Spec::new("attention_portable.cu")))
         };
@@ -126,14 +137,27 @@ impl Attention {
         match self.kernels {
             _ if args.drafts != 0 && !step.drafting => Ok(()),
             Kernels::Portable(_) => self.one_by_one(queue, args, step.tokens),
-            Kernels::Flash { runs, warps, .. } => {
+            Kernels::Flash { runs, warps, merge, .. } => {
                 for (first, count) in rounds(step.singles) {
                     self.one_by_one(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
                 }
                 if step.runs > 0 {
-                    let grid = [(step.longest * heads / kv_heads).div_ceil(16 * warps), kv_heads, step.runs];
-                    let args = AttentionArgs { sequences: step.run_table(), ..args };
-                    queue.launch(runs, Shape(grid, 32 * warps, flash_shared(16 * warps, dims)), &args)?;
+                    let blocks = (step.longest * heads / kv_heads).div_ceil(16 * warps);
+                    // A few rows on a long cached prefix would leave most of the device idle.
+                    let pages = if args.window < 1 << 31 { 0 } else { step.least_cached / PAGE_TOKENS };
+                    let idle = self.multiprocessors / (blocks * kv_heads * step.runs);
+                    let splits = idle.min(pages / SPLIT_PAGES).min(RUN_RECORDS / step.tokens).max(1);
+                    let args = AttentionArgs { sequences: step.run_table(), splits: splits as u32, ..args };
+                    let grid = [blocks, kv_heads * splits, step.runs];
+                    queue.launch(
+                        runs[usize::from(splits > 1)],
+                        Shape(grid, 32 * warps, flash_shared(16 * warps, dims)),
+                        &args,
+                    )?;
+                    if splits > 1 {
+                        let args = AttentionArgs { sequences: Ptr::default(), singles: step.singles as u32, ..args };
+                        queue.launch(merge, Shape([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)?;
+                    }
                 }
                 Ok(())
             }

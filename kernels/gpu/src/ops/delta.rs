@@ -30,19 +30,27 @@ pub fn unsuited(op: &GatedDelta) -> Option<String> {
 
 enum Kernels {
     Portable(Kernel),
-    Chunked { step: Kernel, prepare: Kernel, scan: Kernel, finish: Kernel },
+    /// `step` is for short sequences of any length, and for those of one row.
+    Chunked {
+        step: [Kernel; 2],
+        prepare: Kernel,
+        scan: Kernel,
+        finish: Kernel,
+    },
 }
 
 pub struct Delta {
     kernels: Kernels,
     history: Kernel,
     args: DeltaArgs,
+    /// Those of an entry of the history.
     channels: usize,
 }
 
 impl Delta {
     pub fn new(b: &mut Builder, fast: bool, op: &GatedDelta) -> Self {
         let chunks = b.layout.step_tokens / CHUNK + b.layout.sequences;
+        let channels = op.value_heads * (2 * op.key_dim + op.value_dim);
         let args = DeltaArgs {
             input: b.buffer(op.input),
             conv: b.vector(&op.conv),
@@ -52,7 +60,7 @@ impl Delta {
             key_records: b.scratch(chunks * op.key_heads * key_record(op.key_dim)),
             value_records: b.scratch(chunks * op.value_heads * (MIX_RECORD + CHUNK * op.value_dim * 4)),
             out: b.buffer(op.out),
-            state_offset: b.state_part(4 * (op.value_width() * op.key_dim + op.taps * op.channels())),
+            state_offset: b.state_part(4 * (op.value_width() * op.key_dim + op.taps * channels)),
             input_width: op.input_width() as u32,
             key_heads: op.key_heads as u32,
             value_heads: op.value_heads as u32,
@@ -67,7 +75,10 @@ impl Delta {
         let kernels = if fast {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
             Kernels::Chunked {
-                step: b.kernel(sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS)),
+                step: [false, !b.layout.deterministic].map(|one_row| {
+                    let spec = sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
+                    b.kernel(spec.define("ONE_ROW", one_row))
+                }),
                 prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
                 scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
                 finish: b.kernel(sized("delta_finish.cu")),
@@ -75,43 +86,40 @@ impl Delta {
         } else {
             Kernels::Portable(b.kernel(Spec::new("delta_portable.cu")))
         };
-        Self { kernels, history: b.kernel(Spec::new("delta_history.cu")), args, channels: op.channels() }
+        Self { kernels, history: b.kernel(Spec::new("delta_history.cu")), args, channels }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
         let all = DeltaArgs { sequences: step.sequence_table, ..self.args };
         let [key_heads, heads, keys, values] =
             [all.key_heads, all.value_heads, all.key_dim, all.value_dim].map(|n| n as usize);
-        let sequences = step.singles + step.runs;
-        match self.kernels {
+        let (args, sequences) = match self.kernels {
             Kernels::Portable(kernel) => {
+                let sequences = step.singles + step.runs;
                 queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
+                (all, sequences)
             }
-            Kernels::Chunked { step: single, prepare, scan, finish } => {
+            Kernels::Chunked { step: short, prepare, scan, finish } => {
                 if step.singles > 0 {
-                    queue.launch(single, Shape([1, heads, step.singles], 8 * values / STEP_COLUMNS, 0), &all)?;
+                    let shape = Shape([1, heads, step.singles], 8 * values / STEP_COLUMNS, 0);
+                    queue.launch(short[usize::from(step.longest == 1)], shape, &all)?;
                 }
-                if step.runs > 0 {
-                    let (args, chunks, columns) = (
-                        DeltaArgs { sequences: step.run_table(), ..all },
-                        step.longest.div_ceil(CHUNK),
-                        16 * SCAN_WARPS,
-                    );
-                    let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
-                    queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
-                    queue.launch(
-                        scan,
-                        Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
-                        &args,
-                    )?;
-                    queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
-                }
-                // The step kernel has kept the history of a lone row.
-                if step.tokens == 1 {
+                if step.runs == 0 {
                     return Ok(());
                 }
+                let (args, chunks, columns) =
+                    (DeltaArgs { sequences: step.run_table(), ..all }, step.longest.div_ceil(CHUNK), 16 * SCAN_WARPS);
+                let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
+                queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
+                queue.launch(
+                    scan,
+                    Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
+                    &args,
+                )?;
+                queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
+                (args, step.runs)
             }
         };
-        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &all)
+        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)
     }
 }

@@ -45,6 +45,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*/dim16-group2-gated",
         "cuda.attention.*/window5-sinks-dim16",
         "cuda.attention.*/after-nan",
+        "cuda.attention.*.tensor/dim64-long",
         "cuda.gated-delta.*/interleaved-odd",
         "cuda.gated-delta.*.tensor/after-nan",
         "cuda.attention.*/drafts",
