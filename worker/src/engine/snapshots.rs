@@ -45,7 +45,7 @@ impl Snapshots {
         if leaves_some && self.output_from.is_some() && end - end % PAGE_TOKENS > start {
             end -= end % PAGE_TOKENS;
         }
-        let next = self.wanted.iter().find(|&&position| position > start && start % PAGE_TOKENS != 0);
+        let next = self.wanted.iter().find(|&&position| position > start && !start.is_multiple_of(PAGE_TOKENS));
         next.map_or(end, |&position| position.min(end)) - start
     }
 
@@ -55,7 +55,7 @@ impl Snapshots {
             return;
         };
         let Sequence { position: start, rows, state_from, state_to, .. } = batch.sequences[sequence];
-        if start % PAGE_TOKENS != 0 {
+        if !start.is_multiple_of(PAGE_TOKENS) {
             return;
         }
         let busy: Vec<u32> = batch.sequences.iter().map(|sequence| sequence.state_from).collect();
