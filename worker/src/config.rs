@@ -31,6 +31,36 @@ pub struct Config {
     pub speculation: Speculation,
     /// Is told of all that the device does.
     pub watch: Watch,
+    /// Set if the worker runs only some of the model's layers.
+    pub stage: Option<StageConfig>,
+}
+
+/// A worker's place in a group of workers that split one model by layers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StageConfig {
+    pub group: String,
+    /// From 0, and below `count`.
+    pub index: usize,
+    /// At least 2.
+    pub count: usize,
+    /// Where the other stages reach this worker's listener, as `host:port`.
+    pub address: String,
+    /// How many layers each stage runs, none of them 0. If empty, the split follows the devices' free memory.
+    pub layer_split: Vec<usize>,
+}
+
+impl StageConfig {
+    /// What the worker says of its place before the split is known.
+    pub fn announcement(&self) -> spillway_proto::Stage {
+        spillway_proto::Stage {
+            group: self.group.clone(),
+            index: self.index as u32,
+            count: self.count as u32,
+            address: self.address.clone(),
+            run: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+            ..Default::default()
+        }
+    }
 }
 
 /// Which tokens are drafted for the model to verify. What is `None` takes whatever helps.

@@ -24,7 +24,7 @@ use std::{io, thread};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-pub use config::{Config, MemoryConfig, Speculation};
+pub use config::{Config, MemoryConfig, Speculation, StageConfig};
 pub use plan::{Overrides, host::HostMemory, size};
 pub use profile::{KernelCost, MeanStep, Profiler};
 pub use source::Source;
@@ -51,6 +51,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let (refused, refusals) = watch::channel(None);
 
     let status = Status::new(config.id.clone(), config.device.to_string());
+    status.edit(|status| status.stage = config.stage.as_ref().map(StageConfig::announcement));
     let (sessions, session_queue) = mpsc::channel(1);
     let (releasing, released) = oneshot::channel::<()>();
     thread::Builder::new().name("device".into()).spawn({

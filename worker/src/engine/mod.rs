@@ -137,7 +137,7 @@ impl<'a> Engine<'a> {
                 self.budget = (budget.prefill_tokens as usize).clamp(1, self.limits.prefill_tokens);
             }
             Some(Kind::Drain(_)) => self.draining = true,
-            None => {}
+            Some(Kind::Peers(_)) | None => {}
         }
     }
 
