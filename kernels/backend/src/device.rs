@@ -82,6 +82,12 @@ pub trait Device: Send {
         None
     }
 
+    /// Names all that its kernels' speed depends on: the hardware, its driver and the kernels' version. `None` if its
+    /// candidates are not to be timed.
+    fn identity(&self) -> Option<String> {
+        None
+    }
+
     /// Whether a fault has left the device useless to this process, so that only a new process can go on. No step may
     /// be in flight.
     fn is_lost(&self) -> bool {

@@ -61,6 +61,11 @@ pub struct Launch {
 pub trait Driver: Send + Sync {
     fn target(&self) -> &Target;
 
+    /// The installed driver's version, under which timings are remembered. With `None`, nothing is timed.
+    fn version(&self) -> Option<String> {
+        None
+    }
+
     /// Compiles source, which the driver prefixes with its definitions of the device primitives.
     fn compile(&self, source: &str) -> Result<Vec<u8>>;
 

@@ -62,6 +62,10 @@ impl Device for Watched {
         self.watch.query(self.spec, || Ok(self.inner().bandwidths())).ok()?
     }
 
+    fn identity(&self) -> Option<String> {
+        self.inner().identity()
+    }
+
     fn is_lost(&self) -> bool {
         self.inner().is_lost()
     }
