@@ -16,6 +16,9 @@ const FEW_TOKENS: usize = 64;
 const FEW_ROWS: usize = 64;
 /// One of more rows than this fills the device with many-token blocks, however few the tokens.
 const MANY_ROWS: usize = 32_768;
+/// Tensor cores round block formats to bf16. With fewer rows than their tile, that error does not average out over the
+/// result, so such a matrix is multiplied in f32.
+const TILE_ROWS: usize = 16;
 
 /// Why tensor cores cannot take these matrices.
 pub fn unsuited<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> Option<String> {
@@ -255,6 +258,8 @@ impl Products {
     ) -> Self {
         let (placed, mut bias) = (b.matrices(parts), bias.map(|bias| b.vector(bias)));
         let products = placed.into_iter().map(|matrix| {
+            let narrow = matrix.rows < TILE_ROWS && matrix.format.block_cols() > 1;
+            let engine = if narrow { Engine::Portable } else { engine };
             let product = Product::new(b, engine, Placed { bias, ..matrix }, None, input, out);
             out.start = out.start.at(4 * matrix.rows);
             bias = bias.map(|bias| bias.at(matrix.rows));
