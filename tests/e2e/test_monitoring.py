@@ -153,7 +153,7 @@ def test_one_trace_and_one_request_id_run_through_the_roles_and_no_text(smollm2,
         reply = complete(server, body(3, SECRET), {"traceparent": f"00-{TRACE}-{CLIENT_SPAN}-01"})
         complete(server, body(1), {"traceparent": f"00-{'1' * 32}-{CLIENT_SPAN}-00"})
         complete(server, body(1), {"traceparent": "00-nonsense"})
-        for messages in ([{"role": "user", "content": SECRET * 100}], [{"role": SECRET, "content": SECRET}]):
+        for messages in ([{"role": "user", "content": SECRET * 200}], [{"role": SECRET, "content": SECRET}]):
             assert server.post("/v1/chat/completions", {"messages": messages}).status == 400
         assert server.stop() == 0
         lines, log = server.lines(TRACE), server.log()
