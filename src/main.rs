@@ -13,7 +13,8 @@ mod lease;
 mod logging;
 mod model;
 mod monitoring;
-#[cfg(unix)]
+#[cfg_attr(unix, path = "os/unix/mod.rs")]
+#[cfg_attr(windows, path = "os/windows/mod.rs")]
 mod os;
 mod parity;
 mod report;
@@ -32,6 +33,7 @@ use spillway_telemetry::log::Format;
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
+    os::prepare_console();
     let (cli, flags) = match Cli::read() {
         Ok(parsed) => parsed,
         Err(mistake) => return fail(&mistake, 2),
@@ -40,6 +42,11 @@ fn main() -> ExitCode {
         Ok(traces) => traces,
         Err(error) => return fail(&format!("{error:#}"), 2),
     };
+    match restart::keep(&cli.command) {
+        Ok(None) => {}
+        Ok(Some(code)) => return code,
+        Err(error) => return fail(&format!("{error:#}"), 1),
+    }
     cli.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
     let outcome = match cli.command {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),

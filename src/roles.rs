@@ -176,7 +176,7 @@ pub fn worker_config(model: model::Model, device: DeviceSpec, engine: cli::Engin
             moe_cache_size: widen(engine.moe_cache_size),
             moe_cache_mem: engine.moe_cache_mem,
             moe_cache_rate: engine.moe_cache_rate,
-            pin_limit: engine.pin_limit,
+            pin_limit: engine.pin_limit.or_else(os::default_pin_limit),
             moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
         },
         ..Default::default()

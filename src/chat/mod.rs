@@ -69,7 +69,7 @@ fn only_message(words: &[String]) -> Result<Option<String>> {
     } else if words.is_empty() {
         return Ok(None);
     }
-    let piped = String::from_utf8(piped).context("standard input is not text in UTF-8")?;
+    let piped = crate::os::decode_input(piped).context("standard input is not text in UTF-8")?;
     let (words, piped) = (words.join(" "), piped.trim_start_matches('\u{feff}').trim_end());
     let parts: Vec<_> = [words.as_str(), piped].into_iter().filter(|part| !part.trim().is_empty()).collect();
     ensure!(!parts.is_empty(), "there is no message: give one as an argument or on standard input");

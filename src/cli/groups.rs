@@ -94,7 +94,7 @@ pub struct EngineFlags {
     /// All the device memory that a worker may take, such as 16GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub vram_limit: Option<u64>,
-    /// The most host memory to pin, such as 1GiB
+    /// The most host memory to pin, such as 1GiB. On Windows the default is two fifths of the machine's
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub pin_limit: Option<u64>,
     /// Where the tensors that match lie: device, pinned, cpu or mmap. The first match wins; -ot is short for this

@@ -73,7 +73,7 @@ pub fn run(args: cli::Doctor) -> Result<()> {
 
 /// Writes the home folder, which holds the user's name, as `~`.
 fn shorten(text: &str, home: &str) -> String {
-    let home = home.trim_end_matches('/');
+    let home = home.trim_end_matches(std::path::is_separator);
     let in_name = |c: char| c.is_alphanumeric() || "-_".contains(c);
     let (mut shortened, mut copied) = (String::new(), 0);
     for (at, _) in text.match_indices(home).filter(|_| !home.is_empty()) {

@@ -120,7 +120,17 @@ fn example(address: SocketAddr, model: &str, chats: bool, has_key: bool) -> Stri
         true => ("chat/completions", "messages", json!([{"role": "user", "content": "Say hello."}])),
         false => ("completions", "prompt", json!("Once upon a time")),
     };
-    let body = json!({"model": model, field: input, "max_tokens": 32}).to_string().replace('\'', r"'\''");
+    let body = json!({"model": model, field: input, "max_tokens": 32}).to_string();
+    if cfg!(windows) {
+        // PowerShell's versions differ in how they pass quotes on to curl.
+        let key = if has_key { r#" -Headers @{Authorization = "Bearer $env:SPILLWAY_API_KEY"}"# } else { "" };
+        let (url, body) = (format!("http://{address}/v1/{route}"), body.replace('\'', "''"));
+        let kind = "application/json; charset=utf-8";
+        return format!(
+            "Invoke-RestMethod '{url}' -Method Post -ContentType '{kind}'{key} `\n  -Body '{body}' | ConvertTo-Json -Depth 9"
+        );
+    }
+    let body = body.replace('\'', r"'\''");
     let key = if has_key { r#" -H "Authorization: Bearer $SPILLWAY_API_KEY""# } else { "" };
     format!("curl 'http://{address}/v1/{route}' -H 'Content-Type: application/json'{key} \\\n  -d '{body}'")
 }

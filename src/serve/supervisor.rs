@@ -83,8 +83,7 @@ impl Supervisor {
         if self.sheltered {
             os::leave_process_group(&mut command);
         }
-        os::pass_listener(&mut command, listener);
-        os::die_with_parent(&mut command);
+        let mut command = os::Launcher::new(command, listener);
         let child = command.spawn().with_context(|| format!("cannot start the {role}"))?;
         let (keep, kept) = oneshot::channel();
         let task = tokio::spawn(keep_running(name.into(), command, child, self.patience.freeze, kept));
@@ -115,7 +114,7 @@ impl Supervisor {
 
 async fn keep_running(
     name: String,
-    mut command: Command,
+    mut command: os::Launcher,
     mut child: Child,
     freeze: Duration,
     kept: oneshot::Receiver<()>,
@@ -128,7 +127,7 @@ async fn keep_running(
     child
 }
 
-async fn restart_forever(name: &str, command: &mut Command, child: &mut Child, freeze: Duration) {
+async fn restart_forever(name: &str, command: &mut os::Launcher, child: &mut Child, freeze: Duration) {
     let mut delay = FIRST_DELAY;
     loop {
         let started = Instant::now();

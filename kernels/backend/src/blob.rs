@@ -114,10 +114,8 @@ impl Blob {
             let mut bytes = vec![0; self.len()];
             return self.read_at(0, &mut bytes).map(|()| bytes.into());
         }
-        #[cfg(unix)]
         if let Source::File { map, .. } = &*self.source {
-            // Without the advice it is merely slower.
-            let _ = map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.len());
+            prefetch(map, self.range.clone());
         }
         Ok(self.bytes().into())
     }
@@ -153,6 +151,22 @@ fn read_derived(unit: usize, fill: &Fill, mut offset: usize, mut out: &mut [u8])
         (offset, out) = (offset + done, &mut out[done..]);
     }
     Ok(())
+}
+
+/// Where the system declines, it is merely slower.
+#[cfg(unix)]
+fn prefetch(map: &Mmap, range: Range<usize>) {
+    let _ = map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+}
+
+#[cfg(windows)]
+fn prefetch(map: &Mmap, range: Range<usize>) {
+    use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+    let bytes = &map[range];
+    let entry = WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: bytes.as_ptr() as _, NumberOfBytes: bytes.len() };
+    // SAFETY: there is one entry, and its range is mapped and left as it is.
+    unsafe { PrefetchVirtualMemory(GetCurrentProcess(), 1, &entry, 0) };
 }
 
 #[cfg(unix)]

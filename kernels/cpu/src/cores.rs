@@ -80,7 +80,11 @@ mod system {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(windows)]
+#[path = "cores_windows.rs"]
+mod system;
+
+#[cfg(not(any(target_os = "linux", windows)))]
 mod system {
     pub fn cores() -> Option<Vec<Vec<usize>>> {
         None

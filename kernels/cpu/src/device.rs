@@ -33,6 +33,16 @@ impl CpuDevice {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+fn processor_name() -> Option<String> {
+    use std::arch::x86_64::__cpuid;
+    let leaves = Some(0x8000_0002..=0x8000_0004).filter(|leaves| __cpuid(0x8000_0000).eax >= *leaves.end())?;
+    let words = leaves.map(__cpuid).flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+    let name = Vec::from_iter(words.flat_map(u32::to_le_bytes).take_while(|&byte| byte != 0));
+    Some(String::from_utf8_lossy(&name).trim().to_owned()).filter(|name| !name.is_empty())
+}
+
+#[cfg(not(target_arch = "x86_64"))]
 fn processor_name() -> Option<String> {
     let info = std::fs::read_to_string("/proc/cpuinfo").ok()?;
     Some(info.lines().find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().to_owned())

@@ -3,6 +3,7 @@
 //! Each fault bans a kernel, gives up a device or is one of a few strikes toward either, so restarts come to an end.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use spillway_backend::PORTABLE;
@@ -13,13 +14,14 @@ const WINDOW: u64 = 3600;
 const STRIKES_TO_BAN: usize = 2;
 const STRIKES_TO_GIVE_UP: usize = 3;
 
-#[derive(Debug)]
+/// What a device is doing.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Work {
     pub device: String,
     pub stage: Stage,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Stage {
     /// Opening or measuring the device.
     Query,
@@ -44,8 +46,12 @@ struct Record {
 }
 
 impl History {
-    /// Adds a fault, such as `crashed with SIGILL`, at a time in seconds. Returns it in words.
-    pub(super) fn record(&mut self, Work { device, stage }: &Work, fault: &str, now: u64) -> String {
+    /// Adds a fault that has just happened, such as `crashed with SIGILL`. Returns it in words.
+    pub fn blame(&mut self, work: &Work, fault: &str) -> String {
+        self.record(work, fault, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
+    }
+
+    fn record(&mut self, Work { device, stage }: &Work, fault: &str, now: u64) -> String {
         let record = self.0.entry(device.clone()).or_default();
         let is_portable = |kernel: &str| kernel.rsplit('.').next() == Some(PORTABLE);
         let (doing, kernels) = match stage {

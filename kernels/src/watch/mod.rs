@@ -9,13 +9,13 @@ mod history;
 mod inject;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use spillway_backend::{Device, Error, Result};
 
 use crate::DeviceSpec;
-pub use history::History;
-use history::{Stage, Work};
+use history::Stage;
+pub use history::{History, Work};
 pub use inject::Injection;
 
 /// The default is one that nobody polls.
@@ -38,6 +38,16 @@ struct Present {
     /// The time that the call in progress has had, and may have.
     clock: Option<(Duration, Duration)>,
     lost: Option<String>,
+    listener: Option<fn(Option<&Work>)>,
+}
+
+impl Present {
+    fn take_up(&mut self, work: Option<&Arc<Work>>) {
+        if self.work.as_ref().map(Arc::as_ptr) != work.map(Arc::as_ptr) {
+            self.work = work.cloned();
+            self.listener.inspect(|listener| listener(self.work.as_deref()));
+        }
+    }
 }
 
 impl Watch {
@@ -56,8 +66,13 @@ impl Watch {
             (spent > limit).then(|| format!("hung for {} s (--kernel-timeout)", limit.as_secs()))
         });
         let fault = signal.map(|signal| format!("crashed with {signal}")).or(present.lost.take()).or(overdue)?;
-        let (mut history, now) = (self.0.history.clone(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        Some((history.record(present.work.as_deref()?, &fault, now.as_secs()), history))
+        let mut history = self.0.history.clone();
+        Some((history.blame(present.work.as_deref()?, &fault), history))
+    }
+
+    /// Has `listener` told of each change of work before it begins, for where a crash leaves no time to poll.
+    pub fn tell(&self, listener: fn(Option<&Work>)) {
+        self.present().listener = Some(listener);
     }
 
     /// Restarts that no kernel was blamed for.
@@ -89,7 +104,8 @@ impl Watch {
     fn begin(&self, work: &Arc<Work>, turns: Option<u32>, lasts: bool) -> Call<'_> {
         let limit = self.0.patience.zip(turns).map(|(patience, turns)| patience.saturating_mul(turns));
         let mut present = self.present();
-        (present.work, present.clock) = (Some(work.clone()), limit.map(|limit| (Duration::ZERO, limit)));
+        present.take_up(Some(work));
+        present.clock = limit.map(|limit| (Duration::ZERO, limit));
         Call { watch: self, lasts }
     }
 
@@ -115,7 +131,9 @@ impl Drop for Call<'_> {
     fn drop(&mut self) {
         let mut present = self.watch.present();
         present.clock = None;
-        present.work.take_if(|_| !self.lasts);
+        if !self.lasts {
+            present.take_up(None);
+        }
     }
 }
 
@@ -124,6 +142,17 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_listener_hears_of_work_before_it_begins_and_not_of_each_step() {
+        static HEARD: Mutex<Vec<Option<String>>> = Mutex::new(Vec::new());
+        let watch = Watch::default();
+        watch.tell(|work| HEARD.lock().unwrap().push(work.map(|work| work.device.clone())));
+        assert_eq!(watch.query(DeviceSpec::Cpu, || Ok(HEARD.lock().unwrap().len())).unwrap(), 1);
+        let serving = Arc::new(Work { device: "x".into(), stage: Stage::Serving(Vec::new()) });
+        (0..3).for_each(|_| drop(watch.begin(&serving, None, true)));
+        assert_eq!(*HEARD.lock().unwrap(), [Some("cpu".into()), None, Some("x".into())]);
+    }
 
     #[test]
     fn only_a_call_in_progress_can_hang_and_only_a_device_at_work_is_blamed() {

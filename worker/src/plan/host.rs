@@ -17,8 +17,25 @@ pub struct HostMemory {
 
 impl HostMemory {
     pub fn read() -> Self {
+        #[cfg(windows)]
+        if let Some(memory) = from_windows() {
+            return memory;
+        }
         under(Path::new("/"))
     }
+}
+
+/// Windows promises memory as it is mapped, so what is free must also be left of what it can promise.
+#[cfg(windows)]
+fn from_windows() -> Option<HostMemory> {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: the pointer is to a local that holds its own size.
+    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then(|| HostMemory {
+        total: Some(status.ullTotalPhys),
+        free: Some(status.ullAvailPhys.min(status.ullAvailPageFile)),
+        ..HostMemory::default()
+    })
 }
 
 fn under(root: &Path) -> HostMemory {

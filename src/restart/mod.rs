@@ -1,13 +1,16 @@
 //! Starts this process over when a kernel crashes, hangs or ruins its device.
 //!
-//! The process replaces itself, and hands what it has learnt to its next life in a variable. So it needs no supervisor
-//! and no file, and a process that is started afresh, for whatever reason, tries every kernel again.
+//! The process hands what it has learnt to its next life in a variable. So it needs no supervisor and no file, and a
+//! process that is started afresh, for whatever reason, tries every kernel again.
+
+#[cfg_attr(unix, path = "exec.rs")]
+#[cfg_attr(windows, path = "keeper.rs")]
+mod system;
 
 use std::{
     env,
-    os::unix::process::CommandExt,
     path::Path,
-    process::Command,
+    process::ExitCode,
     sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -17,7 +20,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use spillway_kernels::watch::{History, Watch};
 
-use crate::{cli::EngineFlags, os};
+use crate::{
+    cli::{Command, EngineFlags},
+    os,
+};
 
 const VARIABLE: &str = "SPILLWAY_EARLIER_LIVES";
 const TICK: Duration = Duration::from_millis(200);
@@ -35,8 +41,30 @@ struct Legacy {
     port: u16,
 }
 
+impl Legacy {
+    /// What this life would hand on if it had learnt nothing.
+    fn present() -> Self {
+        Self { port: PORT.load(Relaxed), ..legacy() }
+    }
+
+    fn text(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}
+
 fn legacy() -> Legacy {
     env::var(VARIABLE).ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+}
+
+/// Call it before a command runs. Where it takes a second process to start one over, this one becomes the first, and
+/// returns the command's exit code.
+pub fn keep(command: &Command) -> Result<Option<ExitCode>> {
+    let supervised = match command {
+        Command::Worker(args) => args.child.supervised,
+        Command::Doctor(_) | Command::Inspect(_) => false,
+        _ => return Ok(None),
+    };
+    system::keep(supervised).context("cannot start the process that does the work")
 }
 
 /// The port that an earlier life asked to keep, or 0.
@@ -51,6 +79,7 @@ pub fn keep_port(port: u16) {
 /// From now on a fault ends the process, as its next life would not know that it was asked to stop.
 pub fn forbid() {
     STOPPING.store(true, Relaxed);
+    system::disarm();
 }
 
 /// Starts the thread that restarts the process for the devices under the returned watch. Call it on the main thread.
@@ -58,16 +87,15 @@ pub fn watch(flags: &EngineFlags, default_timeout: u32) -> Result<Watch> {
     let patience = Duration::from_secs(flags.kernel_timeout.unwrap_or(default_timeout).into());
     let watch = Watch::new(legacy().history, patience, flags.inject_fault.clone());
     let program = env::current_exe().context("cannot find this program's file")?;
-    os::hold_crashes().context("cannot catch signals")?;
-    let (polled, bond) = (watch.clone(), os::ParentBond::of_this_thread());
+    let (polled, take_over) = (watch.clone(), system::arm(&watch).context("cannot catch signals")?);
     thread::Builder::new().name("watchdog".into()).spawn(move || {
-        bond.adopt();
+        take_over();
         loop {
             thread::sleep(TICK);
-            let signal = os::held_crash();
+            let signal = system::held_crash();
             match polled.poll(TICK, signal) {
                 Some((fault, history)) => restart(&program, &fault, history),
-                None if signal.is_some() => os::release_crash(),
+                None if signal.is_some() => system::release_crash(),
                 None => {}
             }
         }
@@ -80,9 +108,7 @@ fn restart(program: &Path, fault: &str, history: History) -> ! {
         tracing::error!("{fault}");
     } else {
         tracing::error!("{fault}, so the process starts over");
-        let legacy = serde_json::to_string(&Legacy { history, port: PORT.load(Relaxed) }).unwrap_or_default();
-        os::close_files_on_exec();
-        let error = Command::new(program).args(env::args_os().skip(1)).env(VARIABLE, legacy).exec();
+        let error = system::start_over(program, Legacy { history, ..Legacy::present() });
         tracing::error!("cannot start {} over: {error}", program.display());
     }
     os::exit_at_once(1)

@@ -44,6 +44,19 @@ pub fn allow_many_files() {
     }
 }
 
+/// A terminal needs nothing.
+pub fn prepare_console() {}
+
+/// Text from a pipe or a file.
+pub fn decode_input(bytes: Vec<u8>) -> Option<String> {
+    String::from_utf8(bytes).ok()
+}
+
+/// All is pinned that the driver will take.
+pub fn default_pin_limit() -> Option<u64> {
+    None
+}
+
 /// Also thaws the child, or else it would not hear.
 pub fn ask_to_stop(child: &Child) {
     let Some(pid) = child.id() else { return };
@@ -58,9 +71,19 @@ pub fn leave_process_group(command: &mut Command) {
     command.process_group(0);
 }
 
-/// Gives each run of `command` the listening socket, which it takes with [`inherited_listener`].
-pub fn pass_listener(command: &mut Command, listener: TcpListener) {
-    command.stdin(OwnedFd::from(listener));
+/// Runs a command any number of times. Each run takes the socket with [`inherited_listener`].
+pub struct Launcher(Command);
+
+impl Launcher {
+    pub fn new(mut command: Command, listener: TcpListener) -> Self {
+        command.stdin(OwnedFd::from(listener));
+        die_with_parent(&mut command);
+        Self(command)
+    }
+
+    pub fn spawn(&mut self) -> io::Result<Child> {
+        self.0.spawn()
+    }
 }
 
 pub fn inherited_listener() -> io::Result<TcpListener> {
@@ -70,7 +93,7 @@ pub fn inherited_listener() -> io::Result<TcpListener> {
 
 /// Has the kernel kill the child when the thread that spawns it ends, however that happens.
 #[cfg(target_os = "linux")]
-pub fn die_with_parent(command: &mut Command) {
+fn die_with_parent(command: &mut Command) {
     let parent = std::process::id();
     let arm = move || {
         // SAFETY: this form of `prctl` takes only integers.
@@ -85,4 +108,4 @@ pub fn die_with_parent(command: &mut Command) {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn die_with_parent(_: &mut Command) {}
+fn die_with_parent(_: &mut Command) {}

@@ -1,0 +1,43 @@
+//! Every call that only Windows has. It offers what `unix` does, by other means.
+
+mod console;
+mod launch;
+mod stop;
+
+use std::{io, os::windows::io::FromRawHandle, os::windows::io::OwnedHandle};
+
+use windows_sys::Win32::{
+    Foundation::HANDLE,
+    System::Threading::{GetCurrentProcess, TerminateProcess},
+};
+
+pub use console::{decode_input, prepare_console};
+pub use launch::{Launcher, end_children_with_this_process, inherited_listener, leave_process_group, send_listener};
+pub use stop::{ask_to_stop, interrupt_signal, pass_stop_on, stop_signal};
+
+/// Windows has no such limit.
+pub fn allow_many_files() {}
+
+/// The display driver model locks at most half of the memory for all programs, and refuses more with no warning. Graphs
+/// and device allocations draw on the same allowance, so the experts must not use it up.
+pub fn default_pin_limit() -> Option<u64> {
+    spillway_worker::HostMemory::read().total.map(|total| total / 5 * 2)
+}
+
+/// Runs no library's exit handlers, which may wait for a device that hangs.
+pub fn exit_at_once(code: i32) -> ! {
+    // SAFETY: the calls have no preconditions.
+    unsafe { TerminateProcess(GetCurrentProcess(), code as u32) };
+    std::process::exit(code)
+}
+
+fn succeeded(result: i32) -> io::Result<()> {
+    if result == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// # Safety
+/// The handle must be null, for a failed call, or have no other owner.
+unsafe fn owned(handle: HANDLE) -> io::Result<OwnedHandle> {
+    // SAFETY: the caller gives the handle up.
+    if handle.is_null() { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedHandle::from_raw_handle(handle) }) }
+}

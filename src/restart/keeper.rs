@@ -1,0 +1,127 @@
+//! Starting over on Windows, where a process can neither replace itself nor catch every crash.
+//!
+//! The process that was started stays behind as a keeper, and runs the command in a child. The child writes a will down
+//! a pipe whenever its device takes up other work. When it ends, the keeper reads the last will and starts the next.
+
+use std::{
+    env,
+    io::{self, BufRead, BufReader, PipeWriter, Write},
+    os::windows::io::{AsRawHandle, FromRawHandle},
+    path::Path,
+    process::{Command, ExitCode, Stdio},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use serde::{Deserialize, Serialize};
+use spillway_kernels::watch::{Watch, Work};
+use windows_sys::Win32::Foundation::{self as windows, HANDLE_FLAG_INHERIT, SetHandleInformation};
+
+use super::{Legacy, VARIABLE};
+use crate::os;
+
+/// The child's end of the pipe, by its handle.
+const PIPE: &str = "SPILLWAY_KEEPER";
+/// The exit code of a child that asks for its next life.
+const START_OVER: i32 = 75;
+const CRASHES: [(i32, &str); 9] = [
+    (windows::STATUS_ACCESS_VIOLATION, "an access violation"),
+    (windows::STATUS_IN_PAGE_ERROR, "a page that could not be read"),
+    (windows::STATUS_ILLEGAL_INSTRUCTION, "an illegal instruction"),
+    (windows::STATUS_PRIVILEGED_INSTRUCTION, "an illegal instruction"),
+    (windows::STATUS_INTEGER_DIVIDE_BY_ZERO, "a division by zero"),
+    (windows::STATUS_STACK_OVERFLOW, "a stack overflow"),
+    (windows::STATUS_HEAP_CORRUPTION, "a damaged heap"),
+    (windows::STATUS_STACK_BUFFER_OVERRUN, "an abort"),
+    // The C library's own abort.
+    (3, "an abort"),
+];
+
+static KEEPER: Mutex<Option<PipeWriter>> = Mutex::new(None);
+
+#[derive(Serialize, Deserialize)]
+struct Will {
+    legacy: Legacy,
+    /// What to blame for a crash.
+    work: Option<Work>,
+}
+
+/// In the keeper, runs the command to its end. In the child, returns `None`.
+pub fn keep(supervised: bool) -> io::Result<Option<ExitCode>> {
+    if let Some(handle) = env::var(PIPE).ok().and_then(|number| number.parse::<usize>().ok()) {
+        // SAFETY: the keeper passed this handle on for the purpose, and it is taken only here.
+        *keeper() = Some(unsafe { PipeWriter::from_raw_handle(handle as _) });
+        return Ok(None);
+    }
+    let listener = supervised.then(os::inherited_listener).transpose()?;
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).stdin(if supervised { Stdio::piped() } else { Stdio::inherit() });
+    os::end_children_with_this_process()?;
+    let _stop = os::pass_stop_on(&mut command)?;
+    loop {
+        let (wills, writer) = io::pipe()?;
+        // SAFETY: the handle is open.
+        if unsafe { SetHandleInformation(writer.as_raw_handle(), HANDLE_FLAG_INHERIT, HANDLE_FLAG_INHERIT) } == 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let mut child = command.env(PIPE, writer.as_raw_handle().addr().to_string()).spawn()?;
+        drop(writer);
+        if let Some((listener, input)) = listener.as_ref().zip(child.stdin.take()) {
+            os::send_listener(listener, child.id(), input)?;
+        }
+        let last = BufReader::new(wills).lines().map_while(Result::ok).last();
+        let code = child.wait()?.code().unwrap_or(1);
+        match last.and_then(|line| serde_json::from_str(&line).ok()).and_then(|will| settle(will, code)) {
+            Some(legacy) => command.env(VARIABLE, legacy.text()),
+            None => return Ok(Some(u8::try_from(code).map_or_else(|_| os::exit_at_once(code), ExitCode::from))),
+        };
+    }
+}
+
+/// What the next life starts with, if there is to be one.
+fn settle(Will { mut legacy, work }: Will, code: i32) -> Option<Legacy> {
+    if code != START_OVER {
+        let (_, crash) = CRASHES.iter().find(|(known, _)| *known == code)?;
+        let fault = legacy.history.blame(&work?, &format!("crashed with {crash}"));
+        tracing::error!("{fault}, so the process starts over");
+    }
+    Some(legacy)
+}
+
+fn keeper() -> MutexGuard<'static, Option<PipeWriter>> {
+    KEEPER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn write(pipe: &mut Option<PipeWriter>, will: &Will) -> io::Result<()> {
+    let pipe = pipe.as_mut().ok_or_else(|| io::Error::other("it has no keeper"))?;
+    pipe.write_all((serde_json::to_string(will)? + "\n").as_bytes())
+}
+
+/// Returns what the thread that will start the process over must call first.
+pub fn arm(watch: &Watch) -> io::Result<impl FnOnce() + Send + use<>> {
+    // A keeper that has gone takes this process with it.
+    watch.tell(|work| _ = write(&mut keeper(), &Will { legacy: Legacy::present(), work: work.cloned() }));
+    Ok(|| ())
+}
+
+/// Revokes the will for good.
+pub fn disarm() {
+    if let Some(mut pipe) = keeper().take() {
+        let _ = pipe.write_all(b"\n");
+    }
+}
+
+/// A crash ends the process, and the keeper judges it.
+pub fn held_crash() -> Option<&'static str> {
+    None
+}
+
+pub fn release_crash() {}
+
+pub fn start_over(_: &Path, legacy: Legacy) -> io::Error {
+    // The lock is held to the end, so that this will is the last.
+    let mut pipe = keeper();
+    match write(&mut pipe, &Will { legacy, work: None }) {
+        Ok(()) => os::exit_at_once(START_OVER),
+        Err(error) => error,
+    }
+}
