@@ -5,6 +5,7 @@ mod chat;
 mod cli;
 mod client;
 mod completions;
+mod convert;
 mod credentials;
 mod doctor;
 mod inspect;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         Command::Chat(args) => block_on(Builder::new_current_thread(), chat::run(args, flags)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
+        Command::Convert(args) => block_on(Builder::new_current_thread(), convert::run(args)),
         Command::Doctor(args) => doctor::run(args),
         Command::Parity(args) => parity::run(args),
         Command::Completions(args) => completions::run(args),

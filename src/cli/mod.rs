@@ -58,6 +58,8 @@ pub enum Command {
     Bench(Bench),
     /// Show what a checkpoint holds and how it would fit in memory, without loading it
     Inspect(Inspect),
+    /// Write a model in another format or precision, and check the result
+    Convert(Convert),
     /// Report on this machine, its devices and their kernels, for a bug report
     Doctor(Doctor),
     /// Check every kernel of a device against the reference

@@ -1,8 +1,9 @@
 //! The flags of the commands that do one thing and exit.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Args, ValueHint};
+use clap::{Args, ValueHint, builder::PossibleValuesParser};
+use spillway_convert::Rule;
 use spillway_worker::DeviceSpec;
 
 use super::{EngineFlags, ModelFlags};
@@ -56,6 +57,34 @@ pub struct Inspect {
     pub json: bool,
     #[command(flatten)]
     pub engine: EngineFlags,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A model's folder, a weights file, or an id on the Hugging Face hub
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
+    pub model: OsString,
+    /// A new or empty folder for the result
+    #[arg(long, value_name = "FOLDER", value_hint = ValueHint::DirPath, required_unless_present = "dry_run")]
+    pub out: Option<PathBuf>,
+    /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, and q8_0 and its kin are GGUF
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(spillway_convert::formats()))]
+    pub format: String,
+    /// Give the tensors whose names match another type; the first rule that matches applies
+    #[arg(long, value_name = "REGEX=TYPE")]
+    pub tensor_type: Vec<Rule>,
+    /// Let --tensor-type quantize the small tensors that a model is ruined without
+    #[arg(long)]
+    pub allow_below_floor: bool,
+    /// Show the plan and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not read the result back and compare it with the source
+    #[arg(long)]
+    pub no_verify: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

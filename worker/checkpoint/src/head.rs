@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Mutex;
 
 use crate::gguf::Gguf;
+use crate::inventory::Inventory;
 use crate::{Checkpoint, Result, find_gguf, names, quantized, shards};
 
 impl Checkpoint {
@@ -18,7 +18,7 @@ impl Checkpoint {
             folder: path.to_owned(),
             config: self.config.clone(),
             tensors,
-            vectors: Mutex::default(),
+            asked: Inventory::default(),
             prefix: "mtp.",
             gguf,
         };

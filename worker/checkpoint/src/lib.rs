@@ -7,9 +7,11 @@
 mod card;
 mod error;
 mod files;
+mod floors;
 mod gguf;
 mod head;
 mod header;
+mod inventory;
 mod names;
 mod ngram;
 mod quantized;
@@ -19,17 +21,21 @@ mod tekken;
 mod tensor;
 mod weights;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use card::Card;
 pub use error::{Error, Result};
-pub use gguf::{GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, find_gguf};
+pub use floors::Floor;
+pub use gguf::{
+    GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, WHOLE_TOKENIZER, find_gguf, gguf_name, gguf_splitting, gguf_type_id,
+};
+pub use inventory::{Companion, Weight};
 pub use ngram::{NgramShape, NgramTable};
 pub use settings::Settings;
 
 use crate::gguf::Gguf;
+use crate::inventory::Inventory;
 use crate::tensor::Tensor;
 
 /// An opened model.
@@ -38,8 +44,8 @@ pub struct Checkpoint {
     config: Settings,
     /// Those of safetensors files.
     tensors: HashMap<String, Tensor>,
-    /// The names of those that have been read as vectors.
-    vectors: Mutex<HashSet<String>>,
+    /// What has been asked for.
+    asked: Inventory,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
     /// Sets a draft head's canonical names apart from the model's, where people see them.
@@ -56,7 +62,7 @@ impl Checkpoint {
                 folder: path.to_owned(),
                 config,
                 tensors: HashMap::new(),
-                vectors: Mutex::default(),
+                asked: Inventory::default(),
                 gguf: Some(gguf),
                 prefix: "",
             });
@@ -66,7 +72,7 @@ impl Checkpoint {
         quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file, &names::canonical)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { folder: folder.to_owned(), config, tensors, vectors: Mutex::default(), gguf: None, prefix: "" })
+        Ok(Self { folder: folder.to_owned(), config, tensors, asked: Inventory::default(), gguf: None, prefix: "" })
     }
 
     /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.
@@ -77,6 +83,11 @@ impl Checkpoint {
     /// Reads the tokenizer, the chat template and the generation settings.
     pub fn card(&self) -> Result<Card> {
         self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)
+    }
+
+    /// The keys and values of a GGUF file, or `None` for any other checkpoint.
+    pub fn gguf_metadata(&self) -> Option<&Settings> {
+        self.gguf.as_ref().map(Gguf::metadata)
     }
 
     /// The file, the offset and the length of [`ROTARY_DIVISORS`], the one GGUF tensor that may not hold zeros.
@@ -90,16 +101,14 @@ impl Checkpoint {
         if let Some(gguf) = &self.gguf {
             return gguf.expect_all_used();
         }
-        let used = self.vectors();
+        let used = self.asked.vectors(self.prefix);
         let counts = |name: &str| ["norm.weight", ".bias", ".sinks"].iter().any(|suffix| name.ends_with(suffix));
-        let unused = self.tensors.iter().filter(|(name, _)| counts(name) && !used.contains(*name));
+        // A head attends densely.
+        let idle = |name: &str| !self.prefix.is_empty() && name.contains(".indexer.");
+        let unused = self.tensors.iter().filter(|(name, _)| counts(name) && !idle(name) && !used.contains(*name));
         unused.min_by_key(|(name, _)| *name).map_or(Ok(()), |(_, tensor)| {
             Err(tensor
                 .refuse("has no place in the model that config.json describes; ignoring it would change the results"))
         })
-    }
-
-    fn vectors(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.vectors.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -30,8 +30,12 @@ pub fn canonical(name: &str) -> Option<String> {
 pub fn of_head(name: &str, separate: bool) -> Option<String> {
     let name = unwrapped(name);
     let own = separate && ["embed_tokens.", "lm_head."].iter().any(|part| name.starts_with(part));
-    // A head attends densely.
-    name.strip_prefix("mtp.").filter(|name| !name.contains(".indexer.")).or(own.then_some(name)).map(Into::into)
+    name.strip_prefix("mtp.").or(own.then_some(name)).map(Into::into)
+}
+
+/// The name that a tensor of the vision tower is published under.
+pub fn of_vision(name: &str) -> Option<String> {
+    unwrapped(name).strip_prefix("visual.").map(|leaf| format!("model.visual.{leaf}"))
 }
 
 fn unwrapped(mut name: &str) -> &str {

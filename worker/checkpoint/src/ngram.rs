@@ -52,14 +52,14 @@ impl Checkpoint {
         let (whole, shard) = (format!("{module}.weight"), |index: usize| format!("{module}.shard_{index}.weight"));
         let rows = |name: &str| Ok(self.tensor(name)?.shape.first().copied().unwrap_or(0));
         if self.contains(&whole) {
-            return self.matrix(&whole, rows(&whole)?, cols);
+            return self.read_matrix(&whole, rows(&whole)?, cols);
         }
         let stored = (0..).take_while(|&index| self.contains(&shard(index))).count();
         let scale = self.tensors.get(&format!("{module}.weight_scale"));
         let part = |index: usize| {
             let name = shard(index);
             let (tensor, rows) = (self.tensor(&name)?, rows(&name)?);
-            let Some(scale) = scale else { return self.matrix(&name, rows, cols) };
+            let Some(scale) = scale else { return self.read_matrix(&name, rows, cols).map(|it| it.named(&name)) };
             tensor.expect_shape(&[rows, cols])?;
             let (true, &[value]) = (tensor.is_e4m3(), &scale.scales()?[..]) else {
                 return Err(scale.refuse(format_args!("must be one value, and {} F8_E4M3", tensor.name)));

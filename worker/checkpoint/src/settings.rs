@@ -72,7 +72,7 @@ impl Settings {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
         self.values.iter()
     }
 

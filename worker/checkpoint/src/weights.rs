@@ -13,26 +13,29 @@ impl Checkpoint {
 
     /// Reads a small tensor, flattened.
     pub fn vector(&self, name: &str, shape: &[usize]) -> Result<Vector> {
+        let values = self.read_vector(name, shape)?;
+        self.record_vector(name, shape, &values);
+        Ok(values)
+    }
+
+    fn read_vector(&self, name: &str, shape: &[usize]) -> Result<Vector> {
         if let Some(gguf) = &self.gguf {
             return gguf.vector(name, shape);
         }
         let tensor = self.tensor(name)?;
         tensor.expect_shape(shape)?;
-        self.vectors().insert(name.to_owned());
         Ok(tensor.floats()?.into())
     }
 
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        let matrix = match &self.gguf {
-            Some(gguf) => gguf.matrix(name, rows, cols)?,
-            None => self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows))?,
-        };
-        Ok(self.known_as(name, matrix))
+        Ok(self.known_as(name, self.read_matrix(name, rows, cols)?))
     }
 
-    /// Adds a matrix's canonical name.
-    pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
-        matrix.named(&[self.prefix, name].concat())
+    pub(crate) fn read_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        match &self.gguf {
+            Some(gguf) => gguf.matrix(name, rows, cols),
+            None => self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows)),
+        }
     }
 
     /// Reads a small matrix of any format, flattened.
@@ -91,6 +94,16 @@ impl Checkpoint {
     }
 
     pub fn expert_biases(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<[Vector; 3]>> {
+        let experts = self.read_expert_biases(module, count, hidden, width)?;
+        for (index, biases) in experts.iter().enumerate() {
+            for (name, bias) in projections(&format!("{module}.{index}"), "bias").iter().zip(biases) {
+                self.record_vector(name, &[bias.len()], bias);
+            }
+        }
+        Ok(experts)
+    }
+
+    fn read_expert_biases(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<[Vector; 3]>> {
         if let Some(gguf) = &self.gguf {
             return gguf.expert_biases(module, count, hidden, width);
         }
@@ -98,7 +111,8 @@ impl Checkpoint {
             return (0..count).map(|index| self.mlp_biases(&format!("{module}.{index}"), hidden, width)).collect();
         }
         let ([gate_up, down], height) = (fused(module, "_bias"), width.saturating_mul(2));
-        let (gate_up, down) = (self.vector(&gate_up, &[count, height])?, self.vector(&down, &[count, hidden])?);
+        let (gate_up, down) =
+            (self.read_vector(&gate_up, &[count, height])?, self.read_vector(&down, &[count, hidden])?);
         let halves = Rows::halves(width, self.is_gpt_oss());
         let expert = |index: usize| {
             let [gate, up] = halves.map(|rows| rows.indices().map(|row| gate_up[index * height + row]).collect());

@@ -31,8 +31,7 @@ impl Gguf {
         }
         let (block, has_trunk) = (storage.layers, tensors.keys().any(|name| names::layer(name) == Some(0)));
         tensors.retain(|name, _| match names::layer(name) {
-            // The head attends densely.
-            Some(layer) => layer == block && !name.contains(".indexer."),
+            Some(layer) => layer == block,
             None => separate && (!has_trunk || ["token_embd.", "output."].iter().any(|start| name.starts_with(start))),
         });
         let head =

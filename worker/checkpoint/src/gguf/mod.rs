@@ -23,9 +23,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use catalog::GgufModel;
 pub use config::INTERLEAVED_HEADS;
-pub use names::ROTARY_DIVISORS;
+pub use names::{ROTARY_DIVISORS, gguf_name};
 pub use shards::find_gguf;
 pub(crate) use splitting::Family;
+pub use splitting::gguf_splitting;
+pub use tokenizer::WHOLE_TOKENIZER;
+pub use types::gguf_type_id;
 
 use crate::{Card, Result, Settings};
 
@@ -48,6 +51,10 @@ impl Gguf {
         Ok((Self { file: file.to_owned(), metadata, storage, tensors, head: None, used: Mutex::default() }, config))
     }
 
+    pub fn metadata(&self) -> &Settings {
+        &self.metadata
+    }
+
     pub fn card(&self) -> Result<Card> {
         card::read(&self.metadata)
     }
@@ -67,6 +74,8 @@ impl Gguf {
             let of_head = names::layer(&tensor.name).is_some_and(|layer| layer >= self.storage.layers);
             !(of_head != self.head.is_some()
                 || used.contains(&tensor.name)
+                // A head attends densely.
+                || of_head && tensor.name.contains(".indexer.")
                 || IDLE.iter().any(|suffix| tensor.name.ends_with(suffix)))
         });
         let Some(first) = unused.next() else { return Ok(()) };

@@ -123,6 +123,24 @@ impl std::fmt::Display for Name {
     }
 }
 
+/// The name to write a tensor under. A draft head follows the trunk's `layers`, and experts share one tensor.
+pub fn gguf_name(canonical: &str, architecture: &str, layers: usize) -> String {
+    let of_head = canonical.strip_prefix("mtp.");
+    if let Some(name) = of_head.and_then(|name| Name::of_head(name, layers, |_| false)) {
+        return name.to_string();
+    }
+    let in_head = of_head.and_then(|name| name.strip_prefix("layers.0."));
+    let canonical = in_head.map_or(canonical.into(), |leaf| format!("layers.{layers}.{leaf}"));
+    let expert =
+        canonical.split_once(".mlp.experts.").and_then(|(_, leaf)| leaf.split_once('.')?.1.split_once("_proj"));
+    let renames = matches!(architecture, "qwen35" | "qwen35moe" | "gpt-oss");
+    match expert {
+        Some((projection, suffix)) => Name::of_experts(&canonical, projection, None, suffix),
+        None => Name::of(&canonical, |name| renames && name.contains("post_attention_norm")),
+    }
+    .to_string()
+}
+
 fn split_layer(canonical: &str) -> (String, &str) {
     match canonical.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
         Some((layer, leaf)) => (format!("blk.{layer}."), leaf),

@@ -97,6 +97,29 @@ impl Family {
     }
 }
 
+/// The `tokenizer.ggml.pre` that cuts text as a `tokenizer.json` does, and whether that family composes Unicode.
+pub fn gguf_splitting(tokenizer: &Value) -> Option<(&'static str, bool)> {
+    let (wanted, whole_words) = (essence(&tokenizer["pre_tokenizer"]), tokenizer["model"]["ignore_merges"] == true);
+    let alike = FAMILIES.into_iter().filter(|(_, family)| essence(&family.pre_tokenizer()) == wanted);
+    let (name, family) = alike.min_by_key(|(_, family)| family.keeps_whole_words() != whole_words)?;
+    Some((name, family.composes_unicode()))
+}
+
+/// The stages of a pre-tokenizer, without what makes no difference to the pieces.
+fn essence(stage: &Value) -> Vec<Value> {
+    match stage["type"].as_str() {
+        Some("Sequence") => stage["pretokenizers"].as_array().into_iter().flatten().flat_map(essence).collect(),
+        Some("ByteLevel") => vec![json!([stage["add_prefix_space"] == true, stage["use_regex"] != false])],
+        Some("Split") => {
+            let pattern = stage["pattern"]["Regex"].as_str().map(|pattern| pattern.replace(r"[\p{L}]", r"\p{L}"));
+            // The patterns match all of a text, so keeping only the matches is the same as setting them apart.
+            let cuts = stage["behavior"] == "Isolated" || stage["behavior"] == "Removed" && stage["invert"] == true;
+            vec![json!([pattern, cuts])]
+        }
+        _ => vec![stage.clone()],
+    }
+}
+
 /// The stage that spells bytes as letters. It can also cut by GPT-2's pattern.
 pub fn byte_level(cuts: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": cuts})

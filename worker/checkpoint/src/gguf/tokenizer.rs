@@ -9,6 +9,8 @@ use super::splitting::{Family, byte_level};
 use crate::{Result, Settings};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
+/// A whole `tokenizer.json`, for a tokenizer that the other keys cannot describe. Their model is then `none`.
+pub const WHOLE_TOKENIZER: &str = "tokenizer.huggingface.json";
 const MODEL: &str = "tokenizer.ggml.model";
 const MERGES: &str = "tokenizer.ggml.merges";
 const SCORES: &str = "tokenizer.ggml.scores";
@@ -59,7 +61,8 @@ struct Bpe<'a> {
 impl<'a> Tokenizer<'a> {
     pub fn read(metadata: &'a Settings) -> Result<Self> {
         const TYPES: &str = "tokenizer.ggml.token_type";
-        if !matches!(metadata.value(MODEL).and_then(Value::as_str), Some("gpt2" | "llama")) {
+        if !matches!(metadata.value(MODEL).and_then(Value::as_str), Some("gpt2" | "llama")) && whole(metadata).is_none()
+        {
             let why = "only \"gpt2\" (byte-level BPE) or \"llama\" (SentencePiece) is supported";
             return Err(metadata.refuse(MODEL, why));
         }
@@ -95,6 +98,9 @@ impl<'a> Tokenizer<'a> {
     }
 
     pub fn to_json(&self) -> Result<Vec<u8>> {
+        if let Some(text) = whole(self.metadata) {
+            return Ok(text.into());
+        }
         self.metadata.only("tokenizer.ggml.normalizer.lowercase", &[false])?;
         self.metadata.only("tokenizer.ggml.normalizer.strip_accents", &[false])?;
         let is_byte_level = self.metadata.value(MODEL).is_some_and(|model| model == "gpt2");
@@ -196,6 +202,10 @@ impl<'a> Tokenizer<'a> {
         }
         Ok(json!({"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": marks}))
     }
+}
+
+fn whole(metadata: &Settings) -> Option<&str> {
+    metadata.value(WHOLE_TOKENIZER)?.as_str().filter(|_| metadata.value(MODEL).is_some_and(|model| model == "none"))
 }
 
 /// A required array, with `count` entries if that is given.

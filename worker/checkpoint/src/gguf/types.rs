@@ -38,6 +38,11 @@ pub fn format(id: u32) -> Result<Format, String> {
     })
 }
 
+/// The id to write a format under.
+pub fn gguf_type_id(wanted: Format) -> Option<u32> {
+    (0..64).find(|&id| format(id) == Ok(wanted))
+}
+
 fn unsupported(id: u32) -> String {
     let name = match id {
         4 => "Q4_2",

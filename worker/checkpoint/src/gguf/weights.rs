@@ -25,6 +25,11 @@ impl Gguf {
         self.tensors.contains_key(&self.name(name).to_string())
     }
 
+    /// The type of a tensor that is stored alone.
+    pub fn format(&self, name: &str) -> Option<Format> {
+        self.tensors.get(&self.name(name).to_string()).map(|tensor| tensor.format)
+    }
+
     pub fn vector(&self, canonical: &str, shape: &[usize]) -> Result<Vector> {
         let name = self.name(canonical);
         let Some((&last, outer)) = shape.split_last() else { return self.vector(canonical, &[1]) };

@@ -1,0 +1,72 @@
+//! `spillway convert`: a model written in another format or precision.
+
+mod progress;
+mod text;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+use spillway_convert::{Conversion, Options, Outcome, Plan, Source};
+
+use self::progress::Meter;
+use crate::{
+    cli::{self, ModelFlags},
+    model, os, say,
+};
+
+#[derive(Serialize)]
+struct Report<'a> {
+    model: &'a str,
+    out: Option<String>,
+    dry_run: bool,
+    #[serde(flatten)]
+    plan: &'a Plan,
+    #[serde(flatten)]
+    outcome: Option<Outcome>,
+}
+
+pub async fn run(args: cli::Convert) -> Result<()> {
+    // A dry run needs only the headers of a model on the hub.
+    let (model, _outline) = match args.dry_run {
+        true => model::present::or_outline(&args.model).await?,
+        false => (model::find(&ModelFlags { model: args.model, served_model_name: None }, Vec::new()).await?, None),
+    };
+    let mut source = Source::open(&model.path)?;
+    source.name = model.name;
+    let options = Options {
+        format: args.format,
+        rules: args.tensor_type,
+        allow_below_floor: args.allow_below_floor,
+        no_verify: args.no_verify,
+    };
+    let conversion = Arc::new(Conversion::plan(source, options)?);
+    let (model, out) = (&conversion.source.name, args.out.as_ref().map(|out| out.display().to_string()));
+    let mut report = Report { model, out, dry_run: args.dry_run, plan: &conversion.plan, outcome: None };
+    args.out.iter().try_for_each(|out| conversion.check(out))?;
+    if !args.json {
+        say(&text::plan(&report));
+    }
+    if let Some(out) = args.out.filter(|_| !args.dry_run) {
+        report.outcome = Some(write(conversion.clone(), out).await?);
+    }
+    say(&if args.json { serde_json::to_string_pretty(&report)? } else { text::outcome(&report) });
+    Ok(())
+}
+
+async fn write(conversion: Arc<Conversion>, out: PathBuf) -> Result<Outcome> {
+    let (stop, writer) = (os::stop_signal()?, conversion.clone());
+    let mut writing = tokio::task::spawn_blocking(move || writer.run(&out, &Meter::new()));
+    tokio::select! {
+        outcome = &mut writing => return Ok(outcome??),
+        () = stop => {}
+    }
+    // The signal may have come just before the first file, or just after the last.
+    while !conversion.abandon() {
+        if writing.is_finished() {
+            return Ok(writing.await??);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+    bail!("interrupted; what was written has been removed")
+}

@@ -1,0 +1,92 @@
+//! The weights that a model has asked its checkpoint for. Only the model knows their names and shapes.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use spillway_backend::{Blob, Format, Matrix};
+
+use crate::tensor::Tensor;
+use crate::{Checkpoint, Result, names, shards};
+
+/// One canonical tensor. Each expert's projections count apart.
+#[derive(Debug, Clone)]
+pub struct Weight {
+    /// The canonical name, after `mtp.` in a draft head.
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// The values, with the last dimension as columns. A vector's are F32, and in memory.
+    pub matrix: Matrix,
+    /// Whether the model takes it as plain numbers, as it does norms, biases and convolutions.
+    pub is_vector: bool,
+    /// The type that its file has it in.
+    pub stored: Format,
+}
+
+/// A tensor that is stored with the language model, but is no part of it.
+pub struct Companion {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub format: Format,
+    pub data: Blob,
+}
+
+#[derive(Default)]
+pub(crate) struct Inventory(Mutex<Vec<Weight>>);
+
+impl Inventory {
+    fn lock(&self) -> MutexGuard<'_, Vec<Weight>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The names of the vectors, without the prefix that they all have.
+    pub(crate) fn vectors(&self, prefix: &str) -> HashSet<String> {
+        self.lock().iter().filter(|weight| weight.is_vector).map(|weight| weight.name[prefix.len()..].into()).collect()
+    }
+}
+
+impl Checkpoint {
+    /// Every weight that has been asked for, once, in the order of asking.
+    pub fn weights(&self) -> Vec<Weight> {
+        let (asked, mut seen) = (self.asked.lock(), HashSet::new());
+        asked.iter().filter(|weight| seen.insert(&weight.name)).cloned().collect()
+    }
+
+    /// The folder with the model's settings and tokenizer, unless its weights' file holds those.
+    pub fn folder(&self) -> Option<&Path> {
+        self.gguf.is_none().then_some(&self.folder)
+    }
+
+    /// The vision tower among a folder's safetensors, by name. It must be unquantized.
+    pub fn vision_tower(&self) -> Result<Vec<Companion>> {
+        let tensors = BTreeMap::from_iter(shards::read(&self.folder, None, &names::of_vision)?);
+        let companion = |(name, tensor): (String, Tensor)| match tensor.format() {
+            Ok(format) if format.is_float() => Ok(Companion { name, shape: tensor.shape, format, data: tensor.data }),
+            _ => Err(tensor.refuse("is quantized")),
+        };
+        tensors.into_iter().map(companion).collect()
+    }
+
+    /// Adds a matrix's canonical name, and records it under that name.
+    pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
+        let name = [self.prefix, name].concat();
+        let matrix = matrix.named(&name);
+        let (shape, stored) = (vec![matrix.rows, matrix.cols], matrix.format);
+        self.asked.lock().push(Weight { name, shape, matrix: matrix.clone(), is_vector: false, stored });
+        matrix
+    }
+
+    pub(crate) fn record_vector(&self, name: &str, shape: &[usize], values: &Arc<[f32]>) {
+        let of_file = || self.tensors.get(name)?.format().ok();
+        let stored = self.gguf.as_ref().map_or_else(of_file, |gguf| gguf.format(name)).unwrap_or(Format::F32);
+        let (name, cols) = ([self.prefix, name].concat(), shape.last().map_or(1, |&cols| cols.max(1)));
+        let (rows, values) = (values.len() / cols, values.clone());
+        let data = Blob::derived(values.len(), size_of::<f32>(), move |first, out| {
+            out.as_chunks_mut().0.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out = value.to_le_bytes());
+            Ok(())
+        });
+        let names = [name.clone()].into();
+        let matrix = Matrix { format: Format::F32, rows, cols, data, scales: Arc::default(), names, home: None };
+        self.asked.lock().push(Weight { name, shape: shape.into(), matrix, is_vector: true, stored });
+    }
+}

@@ -1,0 +1,153 @@
+//! Checkpoints written in another format or precision.
+//!
+//! A [`Source`] is a model's canonical weights. A target lays them out as files of [parts](part::Part), and asks the
+//! [`Planner`] for each tensor's type; that reads no weights. The parts are then made on all cores in a hidden folder,
+//! which takes its name last.
+
+pub mod encode;
+mod error;
+pub mod folder;
+mod gguf;
+pub mod output;
+pub mod part;
+pub mod plan;
+mod rotary;
+pub mod safetensors;
+pub mod source;
+mod staging;
+pub mod views;
+
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+use spillway_backend::Format;
+
+pub use error::{Error, Result};
+pub use plan::{Plan, Planner, Rule};
+pub use source::Source;
+
+use crate::part::File;
+use crate::plan::PlannedFile;
+use crate::staging::{Destination, Staging};
+
+/// Gives the output's files. The last is one without which nothing loads.
+type LayOut = fn(&Source, &mut Planner<'_>) -> Result<Vec<File>>;
+
+/// By `--format`: the type of most matrices, and how the files are laid out.
+const TARGETS: &[(&str, Format, LayOut)] = &[
+    ("bf16", Format::Bf16, safetensors::lay_out),
+    ("f16", Format::F16, safetensors::lay_out),
+    ("fp8-block", Format::Fp8Block, safetensors::lay_out),
+    ("nvfp4", Format::Nvfp4, safetensors::lay_out),
+    ("mxfp4", Format::Mxfp4, safetensors::lay_out),
+    ("q8_0", Format::Q8_0, gguf::lay_out),
+    ("q6_k", Format::Q6K, gguf::lay_out),
+    ("q5_k", Format::Q5K, gguf::lay_out),
+    ("q5_1", Format::Q5_1, gguf::lay_out),
+    ("q5_0", Format::Q5_0, gguf::lay_out),
+    ("q4_k", Format::Q4K, gguf::lay_out),
+    ("q4_1", Format::Q4_1, gguf::lay_out),
+    ("q4_0", Format::Q4_0, gguf::lay_out),
+    ("gguf-bf16", Format::Bf16, gguf::lay_out),
+    ("gguf-f16", Format::F16, gguf::lay_out),
+    ("gguf-f32", Format::F32, gguf::lay_out),
+];
+
+/// The values of [`Options::format`].
+pub fn formats() -> impl Iterator<Item = &'static str> {
+    TARGETS.iter().map(|&(name, ..)| name)
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub format: String,
+    /// The first that matches a tensor applies.
+    pub rules: Vec<Rule>,
+    /// Whether rules may break floors.
+    pub allow_below_floor: bool,
+    pub no_verify: bool,
+}
+
+/// Hears from any thread how far a conversion is.
+pub trait Progress: Sync {
+    /// A stage, such as `writing`, begins, and has `total` units of work.
+    fn start(&self, stage: &str, total: u64);
+    fn advance(&self, done: u64);
+}
+
+/// For when nobody watches.
+impl Progress for () {
+    fn start(&self, _: &str, _: u64) {}
+    fn advance(&self, _: u64) {}
+}
+
+/// What a finished conversion has found.
+#[derive(Debug, Clone, Serialize)]
+pub struct Outcome {}
+
+/// A conversion that has been planned, and has touched nothing.
+pub struct Conversion {
+    pub source: Source,
+    pub options: Options,
+    pub plan: Plan,
+    files: Vec<File>,
+    staging: Mutex<Option<Staging>>,
+}
+
+impl Conversion {
+    pub fn plan(source: Source, options: Options) -> Result<Self> {
+        let target = TARGETS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&options.format));
+        let &(name, format, lay_out) = target.ok_or_else(|| {
+            Error::new(format_args!("the format must be one of {}", Vec::from_iter(formats()).join(", ")))
+        })?;
+        let mut planner = Planner::new(format, &options);
+        source.headless_because.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
+        let files = lay_out(&source, &mut planner)?;
+        let mut plan = Plan {
+            architecture: source.architecture.clone(),
+            format: name.into(),
+            files: files.iter().map(|file| PlannedFile { name: file.name.clone(), bytes: file.size() }).collect(),
+            bytes: files.iter().map(File::size).sum(),
+            ..planner.finish()?
+        };
+        if plan.tensors.iter().any(|it| it.from != it.to && !it.from.is_float() && !it.to.is_float()) {
+            plan.notes.push("the source is quantized already, so the errors of the two formats add up".into());
+        }
+        Ok(Self { source, options, plan, files, staging: Mutex::default() })
+    }
+
+    /// Refuses a folder that is taken, or whose disk has too little room. It changes nothing.
+    pub fn check(&self, out: &Path) -> Result<()> {
+        Destination::check(out, &self.source.path, self.plan.bytes).map(drop)
+    }
+
+    /// Writes the output. The folder gets all of it, or nothing.
+    pub fn run(&self, out: &Path, progress: &dyn Progress) -> Result<Outcome> {
+        let destination = Destination::check(out, &self.source.path, self.plan.bytes)?;
+        let staged = self.staging().insert(destination.stage()?).files();
+        let outcome = self.fill(&staged, progress);
+        // The lock is held until the files have moved, so that they are not abandoned halfway.
+        let mut held = self.staging();
+        let staging = held.take().ok_or_else(|| Error::new("interrupted"))?;
+        let outcome = outcome?;
+        staging.publish(self.files.iter().map(|file| file.name.as_str()))?;
+        Ok(outcome)
+    }
+
+    fn fill(&self, staged: &Path, progress: &dyn Progress) -> Result<Outcome> {
+        output::write(&self.files, staged, progress)?;
+        // This reads only headers, so it is done even without verification.
+        Source::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
+        Ok(Outcome {})
+    }
+
+    /// Removes what a run on another thread has written, which then fails. It says whether one was under way.
+    pub fn abandon(&self) -> bool {
+        self.staging().take().is_some()
+    }
+
+    fn staging(&self) -> MutexGuard<'_, Option<Staging>> {
+        self.staging.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,141 @@
+//! An output file as a list of parts, each of a known length and made by jobs that can run in any order.
+
+use std::ops::Range;
+
+use spillway_backend::{Blob, FP8_BLOCK, Format, Matrix};
+
+use crate::encode::{self, Encoded};
+use crate::{Error, Result, views};
+
+/// About what one job holds at once. With its copies that is 6 MiB a core.
+const JOB_VALUES: usize = 1 << 19;
+
+pub struct File {
+    pub name: String,
+    /// End to end.
+    pub parts: Vec<Part>,
+}
+
+impl File {
+    pub fn of_bytes(name: &str, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { name: name.into(), parts: vec![Part::bytes(bytes.into())] }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.parts.iter().map(|part| part.size as u64).sum()
+    }
+}
+
+/// Where a job puts its bytes.
+pub struct Out<'a>(pub(crate) &'a dyn Fn(usize, &[u8]) -> Result<()>);
+
+impl Out<'_> {
+    /// `offset` counts from the start of the part. Its jobs together must write each byte once.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0(offset, bytes)
+    }
+}
+
+type Make = dyn Fn(usize, &Out<'_>) -> Result<()> + Send + Sync;
+
+pub struct Part {
+    pub size: usize,
+    pub(crate) jobs: usize,
+    pub(crate) make: Box<Make>,
+}
+
+impl Part {
+    pub fn new(size: usize, jobs: usize, make: impl Fn(usize, &Out<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { size, jobs, make: Box::new(make) }
+    }
+
+    pub fn bytes(bytes: Vec<u8>) -> Self {
+        Self::new(bytes.len(), 1, move |_, out| out.write(0, &bytes))
+    }
+
+    pub fn blob(blob: Blob) -> Self {
+        const PIECE: usize = 4 * JOB_VALUES;
+        Self::new(blob.len(), blob.len().div_ceil(PIECE), move |job, out| {
+            let mut bytes = vec![0; PIECE.min(blob.len() - job * PIECE)];
+            blob.read_at(job * PIECE, &mut bytes)?;
+            out.write(job * PIECE, &bytes)
+        })
+    }
+
+    /// Plain rows, in a format that has no scales beside them. A matrix that is in it already is copied.
+    pub fn encoded(matrix: &Matrix, format: Format) -> Self {
+        let (matrix, height, width) = (matrix.clone(), band_height(matrix), format.row_bytes(matrix.cols));
+        Self::new(matrix.rows * width, matrix.rows.div_ceil(height), move |job, out| {
+            let rows = band(&matrix, height, job);
+            out.write(rows.start * width, &encoded(&matrix, rows, format, 1.0)?.data)
+        })
+    }
+
+    /// A part that is made from a matrix, `height` rows at a time. `make` gets the first row's number and the values.
+    pub fn bands(
+        matrix: &Matrix,
+        height: usize,
+        size: usize,
+        make: impl Fn(usize, &[f32], &Out<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let matrix = matrix.clone();
+        Self::new(size, matrix.rows.div_ceil(height), move |job, out| {
+            let rows = band(&matrix, height, job);
+            make(rows.start, &views::read(&matrix, rows)?, out)
+        })
+    }
+}
+
+/// Some rows in a format, from a multiple of FP8's blocks on. `global_scale` is for NVFP4 that has to be encoded.
+pub fn encoded(matrix: &Matrix, rows: Range<usize>, format: Format, global_scale: f32) -> Result<Encoded> {
+    let (data, values) = views::read_both(matrix, rows.clone())?;
+    if format == matrix.format {
+        let [from, to] = [rows.start, rows.end].map(|row| format.scale_count(row, matrix.cols));
+        return Ok(Encoded { data, scales: matrix.scales[from..to].into() });
+    }
+    if format == Format::F16 && encode::largest(&values) > half::f16::MAX.to_f32() {
+        let (name, largest) = (views::name(matrix), encode::largest(&values));
+        return Err(Error::new(format_args!("tensor {name} reaches {largest}, which f16 cannot hold; use bf16")));
+    }
+    Ok(encode::rows(format, &values, matrix.cols, global_scale))
+}
+
+/// The same for FP8, NVFP4 or MXFP4 as safetensors hold them: the codes, and the bytes of the block scales. FP8's are F32.
+pub fn encoded_apart(
+    matrix: &Matrix,
+    rows: Range<usize>,
+    format: Format,
+    global_scale: f32,
+) -> Result<(Vec<u8>, Vec<u8>)> {
+    let Encoded { data, scales } = encoded(matrix, rows, format, global_scale)?;
+    Ok(match format {
+        Format::Fp8Block => (data, scales.iter().flat_map(|scale| scale.to_le_bytes()).collect()),
+        _ => apart(format, &data),
+    })
+}
+
+/// The codes and the scales of NVFP4's or MXFP4's blocks. There a byte holds a value from each half of a group, and
+/// here two neighbours.
+fn apart(format: Format, blocks: &[u8]) -> (Vec<u8>, Vec<u8>) {
+    let code_bytes = format.block_cols() / 2;
+    let scale_bytes = format.block_bytes() - code_bytes;
+    let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());
+    for block in blocks.chunks_exact(format.block_bytes()) {
+        scales.extend(&block[..scale_bytes]);
+        for group in block[scale_bytes..].chunks_exact(code_bytes / scale_bytes) {
+            let (pairs, _) = group.as_chunks();
+            codes.extend(pairs.iter().map(|[even, odd]| even & 0x0f | odd << 4));
+            codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xf0));
+        }
+    }
+    (codes, scales)
+}
+
+/// How many rows make a job: a whole number of FP8's blocks.
+pub fn band_height(matrix: &Matrix) -> usize {
+    (JOB_VALUES / matrix.cols).max(1).next_multiple_of(FP8_BLOCK)
+}
+
+pub fn band(matrix: &Matrix, height: usize, job: usize) -> Range<usize> {
+    job * height..matrix.rows.min((job + 1) * height)
+}

@@ -1,0 +1,228 @@
+//! Which type each tensor gets, and why.
+
+use std::str::FromStr;
+
+use regex::Regex;
+use serde::{Serialize, Serializer};
+use spillway_backend::Format;
+use spillway_checkpoint::{Floor, Weight};
+
+use crate::{Error, Options, Result};
+
+/// One `--tensor-type REGEX=TYPE`.
+#[derive(Debug, Clone)]
+pub struct Rule {
+    pattern: Regex,
+    pub format: Format,
+}
+
+impl FromStr for Rule {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let (pattern, name) = text.rsplit_once('=').ok_or("write it as REGEX=TYPE, such as 'attn_v=q8_0'")?;
+        let format = Format::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(name.trim()));
+        let format = *format.ok_or_else(|| format!("{name:?} is not a tensor type, such as bf16, q8_0 or q4_k"))?;
+        Ok(Self { pattern: Regex::new(pattern).map_err(|error| error.to_string())?, format })
+    }
+}
+
+impl std::fmt::Display for Rule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "--tensor-type '{}={}'", self.pattern, self.format.name())
+    }
+}
+
+/// What settled a tensor's type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// `--format`.
+    Format,
+    /// What the engines that load the format need.
+    Target,
+    Rule,
+    Floor,
+    BelowFloor,
+    /// No block of the wanted type fits its rows.
+    Fallback,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Decision {
+    /// As in the output.
+    pub name: String,
+    /// The weights that it holds.
+    #[serde(skip)]
+    pub canonical: Vec<String>,
+    pub shape: Vec<usize>,
+    #[serde(serialize_with = "by_name")]
+    pub from: Format,
+    #[serde(serialize_with = "by_name")]
+    pub to: Format,
+    pub cause: Cause,
+    pub reason: Option<String>,
+}
+
+fn by_name<S: Serializer>(format: &Format, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.serialize_str(format.name())
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Omission {
+    /// The canonical one.
+    pub name: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct PlannedFile {
+    pub name: String,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Plan {
+    pub architecture: String,
+    pub format: String,
+    pub tensors: Vec<Decision>,
+    pub omitted: Vec<Omission>,
+    pub notes: Vec<String>,
+    pub files: Vec<PlannedFile>,
+    /// Of all files.
+    pub bytes: u64,
+}
+
+/// A tensor of the output, and what its target would like it to be.
+pub struct Wish<'a> {
+    pub name: &'a str,
+    /// One, or several of a kind.
+    pub weights: &'a [&'a Weight],
+    /// The last size is that of the rows that blocks must fit.
+    pub shape: &'a [usize],
+    pub wanted: Format,
+    /// Why that is not the format's own type.
+    pub why: Option<&'a str>,
+    /// The types that the target can store it in, with the preferred one first among those of a width.
+    pub allowed: &'a [Format],
+}
+
+pub struct Planner<'a> {
+    /// The type that `--format` stands for.
+    pub format: Format,
+    pub options: &'a Options,
+    plan: Plan,
+    /// For each rule, the first tensor that it matched, and whether any tensor took its type or one fit for it.
+    matches: Vec<Option<(usize, bool)>>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(format: Format, options: &'a Options) -> Self {
+        Self { format, options, plan: Plan::default(), matches: vec![None; options.rules.len()] }
+    }
+
+    /// Settles a tensor's type: the first rule that matches or else the target's wish, held at its floor, and widened
+    /// until its blocks fit.
+    pub fn choose(&mut self, wish: Wish<'_>) -> Result<Format> {
+        let first = wish.weights[0];
+        let names = [wish.name, &first.name].into_iter().chain(first.matrix.names.iter().map(String::as_str));
+        let rules = &self.options.rules;
+        let rule = rules.iter().position(|rule| names.clone().any(|name| rule.pattern.is_match(name)));
+        let (to, cause, reason) = self.settle(&wish, rule.map(|index| &rules[index]))?;
+        if let Some(index) = rule {
+            let took = to == rules[index].format || cause == Cause::Fallback;
+            self.matches[index].get_or_insert((self.plan.tensors.len(), false)).1 |= took;
+        }
+        let canonical = wish.weights.iter().map(|weight| weight.name.clone()).collect();
+        let (name, shape) = (wish.name.into(), wish.shape.into());
+        self.plan.tensors.push(Decision { name, canonical, shape, from: first.stored, to, cause, reason });
+        Ok(to)
+    }
+
+    fn settle(&self, wish: &Wish<'_>, rule: Option<&Rule>) -> Result<(Format, Cause, Option<String>)> {
+        let (floor, cols) = (Floor::of(&wish.weights[0].name), wish.shape.last().copied().unwrap_or(1));
+        let broken = |format| floor.filter(|floor| !floor.allows(format));
+        let asked = rule.map_or(self.format, |rule| rule.format);
+        let waived = rule.is_some() && self.options.allow_below_floor;
+        let usable = |format: Format| {
+            wish.allowed.contains(&format)
+                && cols.is_multiple_of(format.block_cols())
+                && (waived || wish.allowed.len() == 1 || broken(format).is_none())
+        };
+        let narrowest = |above: usize| {
+            let wider = wish.allowed.iter().copied().filter(|&format| usable(format) && bits(format) > above);
+            wider.min_by_key(|&format| bits(format))
+        };
+        let wanted = if rule.is_some() && wish.allowed.contains(&asked) && (waived || broken(asked).is_none()) {
+            asked
+        } else {
+            wish.wanted
+        };
+        let to = [Some(wanted), companion(wanted)].into_iter().flatten().find(|&format| usable(format));
+        let to = to.or_else(|| narrowest(bits(wanted))).or_else(|| narrowest(0)).ok_or_else(|| {
+            Error::new(format_args!("the format has no type for {}, whose rows have {cols} values", wish.name))
+        })?;
+        let (cause, reason) = match (broken(to), broken(asked).filter(|_| !waived)) {
+            (Some(floor), _) if waived && wish.allowed.len() > 1 => {
+                (Cause::BelowFloor, format!("below its floor, by --allow-below-floor; it should stay {floor}"))
+            }
+            (Some(floor), _) => (Cause::Target, format!("the format fixes its type; elsewhere it stays {floor}")),
+            (None, Some(floor)) => (Cause::Floor, format!("floor: it stays {floor}")),
+            _ if to != wanted && !cols.is_multiple_of(wanted.block_cols()) => {
+                let (name, block) = (wanted.name(), wanted.block_cols());
+                (Cause::Fallback, format!("fallback: {name}'s blocks of {block} do not fit rows of {cols}"))
+            }
+            _ => match rule {
+                Some(rule) if to == asked => (Cause::Rule, rule.to_string()),
+                None if to == asked => return Ok((to, Cause::Format, None)),
+                _ => {
+                    let why = wish.why.filter(|_| rule.is_none()).map(String::from);
+                    (Cause::Target, why.unwrap_or_else(|| format!("the format cannot store it as {}", asked.name())))
+                }
+            },
+        };
+        Ok((to, cause, Some(reason)))
+    }
+
+    /// Records that the output does without a weight.
+    pub fn omit(&mut self, weight: &Weight, why: &str) {
+        self.plan.omitted.push(Omission { name: weight.name.clone(), reason: why.into() });
+    }
+
+    /// Adds a line that is shown with the plan.
+    pub fn note(&mut self, text: impl ToString) {
+        self.plan.notes.push(text.to_string());
+    }
+
+    /// Refuses a rule that came to nothing, as it would after a slip of the keyboard.
+    pub fn finish(self) -> Result<Plan> {
+        for (rule, matched) in self.options.rules.iter().zip(self.matches) {
+            let why = match matched {
+                Some((_, true)) => continue,
+                None => "matches no tensor that an earlier rule has not; --dry-run lists their names".into(),
+                Some((index, false)) => {
+                    let Decision { name, cause, reason, .. } = &self.plan.tensors[index];
+                    let remedy = if *cause == Cause::Floor { "; going below it takes --allow-below-floor" } else { "" };
+                    format!("cannot apply to {name} ({}){remedy}", reason.as_deref().unwrap_or_default())
+                }
+            };
+            return Err(Error::new(format_args!("{rule} {why}")));
+        }
+        Ok(self.plan)
+    }
+}
+
+/// The bits that 256 values take.
+fn bits(format: Format) -> usize {
+    format.row_bytes(256) * 8
+}
+
+/// For a type with long blocks, the one with short blocks that is at least as precise.
+fn companion(format: Format) -> Option<Format> {
+    match format {
+        Format::Q4K => Some(Format::Q5_0),
+        Format::Q5K => Some(Format::Q5_1),
+        Format::Q6K => Some(Format::Q8_0),
+        _ => None,
+    }
+}

@@ -1,0 +1,134 @@
+//! Canonical weights as the tensors that each architecture is published with.
+
+use spillway_backend::Matrix;
+use spillway_checkpoint::Weight;
+
+use crate::source::{DRAFT, HEAD, expert_parts};
+use crate::{Result, Source, views};
+
+/// In a name, what each matrix's number replaces.
+pub const EACH: &str = "*";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Single,
+    /// One projection of a layer's experts, in a tensor for each.
+    Experts,
+    /// A layer's experts in one tensor.
+    Fused,
+    /// The same, as gpt-oss has them: floats are transposed, and MXFP4 has its own names.
+    GptOss,
+    /// An n-gram table, in a tensor for each shard.
+    Table,
+}
+
+impl Kind {
+    pub fn is_experts(self) -> bool {
+        matches!(self, Self::Experts | Self::Fused | Self::GptOss)
+    }
+}
+
+/// Matrices that share a type.
+pub struct Tensor<'a> {
+    pub name: String,
+    pub kind: Kind,
+    pub weights: Vec<&'a Weight>,
+    pub matrices: Vec<Matrix>,
+}
+
+impl Tensor<'_> {
+    /// The shape of one matrix, with the axes that a vector has.
+    pub fn shape_of(&self, matrix: &Matrix) -> Vec<usize> {
+        match self.weights[0] {
+            Weight { is_vector: true, shape, .. } if shape.len() > 1 => shape.clone(),
+            Weight { is_vector: true, .. } => vec![matrix.cols],
+            _ => vec![matrix.rows, matrix.cols],
+        }
+    }
+
+    pub fn planned_shape(&self) -> Vec<usize> {
+        let count = (self.kind != Kind::Single).then_some(self.matrices.len());
+        count.into_iter().chain(self.shape_of(&self.matrices[0])).collect()
+    }
+
+    /// Whether it belongs to a module that engines have no quantized form of.
+    pub fn is_special(&self) -> bool {
+        [".indexer.", ".ple."].iter().any(|module| self.name.contains(module))
+    }
+}
+
+/// `trunk` leads the names of the layers. With `fuses`, a layer's experts share their tensors.
+pub fn tensors<'a>(source: &'a Source, trunk: &str, fuses: bool) -> Result<Vec<Tensor<'a>>> {
+    let mut tensors = Vec::new();
+    for mut weights in source.groups() {
+        let first = weights[0];
+        let (mut name, mut matrices) = (first.name.clone(), Vec::from_iter(weights.iter().map(|it| it.matrix.clone())));
+        let mut kind = Kind::Single;
+        let mut join = |from: &str, to: &str, alternate: bool| {
+            let seconds = weights.iter().map(|weight| source.weight(&weight.name.replace(from, to)));
+            let seconds = seconds.collect::<Result<Vec<_>>>()?;
+            matrices = weights.iter().zip(&seconds).map(|(first, second)| joined(first, second, alternate)).collect();
+            weights.extend(seconds);
+            Result::Ok(())
+        };
+        match expert_parts(&first.name) {
+            Some((layer, leaf)) if !fuses => {
+                (name, kind) = (format!("{layer}.mlp.experts.{EACH}.{leaf}"), Kind::Experts)
+            }
+            Some((_, leaf)) if leaf.starts_with("up_proj") => continue,
+            Some((layer, leaf)) => {
+                kind = if source.architecture == "gpt_oss" { Kind::GptOss } else { Kind::Fused };
+                if leaf.starts_with("gate_proj") {
+                    join(".gate_proj.", ".up_proj.", kind == Kind::GptOss)?;
+                }
+                let leaf = leaf.replace("gate_", "gate_up_").replace(".weight", "").replace('.', "_");
+                name = format!("{layer}.mlp.experts.{leaf}");
+            }
+            None if name.contains(".indexer.k_proj.") => continue,
+            None if name.contains(".indexer.q_proj.") => {
+                join(".q_proj.", ".k_proj.", false)?;
+                name = name.replace(".q_proj.", ".index_qk_proj.");
+            }
+            None if name.ends_with(".ngram_embedding.weight") => {
+                (name, kind) = (name.replace(".weight", &format!(".shard_{EACH}.weight")), Kind::Table);
+                matrices = shards(&first.matrix, source.config.size("split_ngram_parts", Some(128))?);
+            }
+            None => {}
+        }
+        let lead = if name.starts_with(DRAFT) || name == HEAD { "" } else { trunk };
+        tensors.push(Tensor { name: [lead, &respelled(&source.architecture, name)].concat(), kind, weights, matrices });
+    }
+    Ok(tensors)
+}
+
+/// The outputs of two weights, one's after the other's or in turn.
+fn joined(first: &Weight, second: &Weight, alternate: bool) -> Matrix {
+    let count = first.shape[0];
+    let order = (0..2 * count).map(|index| index % 2 * count + index / 2);
+    match (first.is_vector, alternate) {
+        (false, false) => views::stacked(&[&first.matrix, &second.matrix]),
+        (false, true) => views::rows(&views::stacked(&[&first.matrix, &second.matrix]), order),
+        (true, false) => views::beside(&first.matrix, &second.matrix),
+        (true, true) => views::columns(&views::beside(&first.matrix, &second.matrix), order),
+    }
+}
+
+/// About `count` equal runs of a table's rows.
+fn shards(table: &Matrix, count: usize) -> Vec<Matrix> {
+    let height = table.rows.div_ceil(count);
+    (0..table.rows).step_by(height).map(|first| views::span(table, first..table.rows.min(first + height))).collect()
+}
+
+fn respelled(architecture: &str, name: String) -> String {
+    let changes: &[(&str, &str)] = match architecture {
+        "granitemoe" => &[
+            (".mlp.experts.gate_up_proj", ".block_sparse_moe.input_linear.weight"),
+            (".mlp.experts.down_proj", ".block_sparse_moe.output_linear.weight"),
+            (".mlp.gate.", ".block_sparse_moe.router.layer."),
+        ],
+        "mixtral" => &[(".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")],
+        "gpt_oss" => &[(".mlp.gate.", ".mlp.router.")],
+        _ => &[],
+    };
+    changes.iter().fold(name, |name, (from, to)| name.replace(from, to))
+}
