@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use half::bf16;
+use half::vec::HalfFloatVecExt;
 use spillway_backend::{
     Backend, Batch, Buf, Error, KernelTime, Layout, Op, Picked, Precision, Program, Result, Stats, ensure,
 };
@@ -15,8 +16,8 @@ use crate::driver::Event;
 use crate::experts::Experts;
 use crate::host_memory::Pinned;
 use crate::host_ops::Host;
-use crate::queue::{Queue, Recording};
-use crate::shared::{Ptr, get_all, to_bytes};
+use crate::queue::{EAGER_IN_TURN, Queue, Recording};
+use crate::shared::Ptr;
 use crate::step::{Pages, Step, Tables};
 
 /// How often the host looks at what the expert cache holds.
@@ -67,6 +68,10 @@ impl GpuBackend {
         wiring: Wiring,
         host: Option<Host>,
     ) -> Result<Self> {
+        // The stages of a pipeline take turns.
+        if !matches!(program.ops[..], [Op::Embed(_), .., Op::Sample(_)]) {
+            memory.queue.eager = EAGER_IN_TURN;
+        }
         let ended = [memory.queue.event()?, memory.queue.event()?];
         let (graphs, in_flight, next_side, residency, broken, finished) = Default::default();
         let next_survey = Instant::now();
@@ -281,24 +286,24 @@ impl Backend for GpuBackend {
 
     fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
         let (to, _, precision) = self.idle_buffer(buf, |_| values.len())?;
-        let bytes = match precision {
-            Precision::Wide => to_bytes(values),
-            Precision::Operand => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
-        };
+        let narrow = (precision == Precision::Operand).then(|| Vec::<bf16>::from_f32_slice(values).reinterpret_into());
+        let bytes = narrow.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
         // SAFETY: the buffer holds this many values, and no step is in flight.
-        unsafe { self.memory.queue.driver.upload(to.0, &bytes)? };
+        unsafe { self.memory.queue.driver.upload(to.0, bytes)? };
         self.memory.queue.driver.synchronize()
     }
 
     fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
         let (from, count, precision) = self.idle_buffer(buf, |width| rows.saturating_mul(width))?;
-        let mut bytes = vec![0; count * if precision == Precision::Wide { 4 } else { 2 }];
         // SAFETY: the buffer holds this many values, and no step is in flight.
-        unsafe { self.memory.queue.driver.download(&mut bytes, from.0)? };
-        Ok(match precision {
-            Precision::Wide => get_all(&bytes),
-            Precision::Operand => get_all(&bytes).into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
-        })
+        let download = |bytes: &mut [u8]| unsafe { self.memory.queue.driver.download(bytes, from.0) };
+        if precision == Precision::Wide {
+            let mut values = vec![0.0; count];
+            return download(bytemuck::cast_slice_mut(&mut values)).map(|()| values);
+        }
+        let mut bits = vec![0u16; count];
+        download(bytemuck::cast_slice_mut(&mut bits))?;
+        Ok(bits.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
     }
 
     fn stats(&self) -> Stats {

@@ -14,6 +14,8 @@ use crate::shared::{Ptr, Shared};
 const PATIENCE: Duration = Duration::from_secs(300);
 /// How long a wait keeps its core before it starts to sleep between looks.
 const EAGER: Duration = Duration::from_micros(500);
+/// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
+pub const EAGER_IN_TURN: Duration = Duration::from_millis(10);
 
 /// An index into the program's kernels.
 #[derive(Debug, Clone, Copy)]
@@ -39,6 +41,7 @@ pub struct Queue {
     /// Whether ops may overlap their kernels. Portable ones do not rely on it.
     pub overlap: bool,
     pub profile: Profile,
+    pub eager: Duration,
     after_kernel: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
@@ -54,6 +57,7 @@ impl Queue {
             functions: Vec::new(),
             overlap: false,
             profile: Profile::default(),
+            eager: EAGER,
             after_kernel: false,
             held,
             args: Vec::new(),
@@ -146,7 +150,7 @@ impl Queue {
         while !self.driver.is_done(event)? {
             watch();
             match began.elapsed() {
-                waited if waited < EAGER => std::thread::yield_now(),
+                waited if waited < self.eager => std::thread::yield_now(),
                 waited if waited < PATIENCE => std::thread::sleep(Duration::from_micros(20)),
                 _ => return Err(Error::Failed(format!("the GPU did not finish a step in {} s", PATIENCE.as_secs()))),
             }

@@ -3,7 +3,7 @@
 mod cases;
 mod cells;
 mod homes;
-pub(crate) mod models;
+pub mod models;
 mod ops;
 mod streams;
 #[cfg(test)]

@@ -141,12 +141,15 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
         }
         looked = Instant::now();
         let active = shared.active.load(Acquire);
-        if last_job.take_if(|at| !active || at.elapsed() > ALERT).is_some() {
+        let paused = last_job.take_if(|at| !active || at.elapsed() > ALERT);
+        if paused.is_some() {
             runner.set_alert(false);
         }
         if !active {
             thread::park();
             looked = Instant::now();
+            // A stage pauses while the others have their turn. Its threads wake as its step starts, ahead of the first job.
+            last_job = paused.filter(|at| at.elapsed() < ALERT).inspect(|_| runner.set_alert(true));
         } else if last_job.is_none() {
             thread::yield_now();
         }
