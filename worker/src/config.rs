@@ -35,6 +35,13 @@ pub struct Config {
     pub stage: Option<StageConfig>,
 }
 
+impl Config {
+    /// Of a group's stages, only the first does.
+    pub(crate) fn takes_requests(&self) -> bool {
+        self.stage.as_ref().is_none_or(|stage| stage.index == 0)
+    }
+}
+
 /// A worker's place in a group of workers that split one model by layers.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct StageConfig {
@@ -47,6 +54,8 @@ pub struct StageConfig {
     pub address: String,
     /// How many layers each stage runs, none of them 0. If empty, the split follows the devices' free memory.
     pub layer_split: Vec<usize>,
+    /// Sends everything over gRPC, even to a stage on the same host.
+    pub stream_only: bool,
 }
 
 impl StageConfig {

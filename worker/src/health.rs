@@ -7,15 +7,17 @@ use spillway_telemetry::{Monitor, Readiness};
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
 
+use crate::stages;
 use crate::status::Status;
 
-/// Also gives the worker's metrics to callers who have the credentials.
+/// Also gives the worker's metrics, and a stage's link, to callers who have the credentials.
 pub async fn answer(
     listener: TcpListener,
     security: &Security,
     monitor: &Monitor,
     status: &Status,
     mut refusals: watch::Receiver<Option<Refusal>>,
+    stage_link: Option<stages::Service>,
 ) -> io::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let mut statuses = status.watch();
@@ -34,6 +36,7 @@ pub async fn answer(
     };
     let metrics = security.guard(spillway_telemetry::metrics_service());
     let server = spillway_proto::server().add_service(health).add_service(metrics);
+    let server = server.add_optional_service(stage_link.map(|service| security.guard(service)));
     tokio::select! {
         biased;
         result = follow => result,

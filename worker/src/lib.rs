@@ -14,6 +14,7 @@ mod profile;
 mod reads;
 mod serve;
 mod source;
+mod stages;
 mod startup;
 mod status;
 
@@ -30,6 +31,7 @@ pub use profile::{KernelCost, MeanStep, Profiler};
 pub use source::Source;
 pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
+use stages::Neighbours;
 use status::Status;
 
 /// Time to tell the scheduler of a drain, so that it does not hold the loss against the requests.
@@ -53,11 +55,20 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let status = Status::new(config.id.clone(), config.device.to_string());
     status.edit(|status| status.stage = config.stage.as_ref().map(StageConfig::announcement));
     let (sessions, session_queue) = mpsc::channel(1);
+    let (peers, addresses) = watch::channel(Default::default());
+    let linked = config.stage.as_ref().map(|stage| Neighbours::new(stage, &security, &status, addresses));
+    let (neighbours, stage_link) = linked.unzip();
     let (releasing, released) = oneshot::channel::<()>();
     thread::Builder::new().name("device".into()).spawn({
         let status = status.clone();
         move || {
-            serve::run(&config, &status, session_queue);
+            let served = serve::guarded(|| match config.stage.as_ref().zip(neighbours) {
+                Some((stage, neighbours)) => stages::serve(&config, stage, &status, neighbours, session_queue),
+                None => serve::run(&config, &status, session_queue),
+            });
+            if let Err(error) = served {
+                status.unavailable(error);
+            }
             drop(releasing);
         }
     })?;
@@ -68,9 +79,9 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         tokio::time::sleep(drain_timeout.max(SHORTEST_DRAIN)).await;
     };
     tokio::select! {
-        () = link::run(channel, status.clone(), sessions, refused) => {}
+        () = link::run(channel, status.clone(), sessions, refused, peers) => {}
         () = stop => {}
-        result = health::answer(listener, &security, &monitor, &status, refusals) => result?,
+        result = health::answer(listener, &security, &monitor, &status, refusals, stage_link) => result?,
     }
     // A load cannot be interrupted, so it is not waited for.
     if status.watch().borrow().health().serves() {

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
-use spillway_proto::{Health, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus};
+use spillway_proto::{
+    Change, Health, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus, change,
+};
 use tokio::sync::mpsc::{self, Sender};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, metadata::MetadataValue};
 
 use crate::serve::Session;
+use crate::stages::Addresses;
 use crate::status::Status;
 
 /// Messages that may wait in each direction. A scheduler that falls further behind stalls the step loop.
@@ -23,14 +26,15 @@ const FAREWELL: Duration = Duration::from_secs(1);
 type Lost = Box<dyn std::error::Error + Send + Sync>;
 /// Set from when the scheduler refuses this worker's credentials, or gives its id to another, until it takes it back.
 type Refused = tokio::sync::watch::Sender<Option<Refusal>>;
+type Peers = tokio::sync::watch::Sender<Addresses>;
 
 /// Returns once the worker is draining and has no request left.
-pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, refused: Refused) {
+pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, refused: Refused, peers: Peers) {
     let mut client = WorkerLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let (mut watch, mut pause) = (status.watch(), FIRST_RETRY);
     while !watch.borrow().draining {
         let mut attached = false;
-        let outcome = attach(&mut client, &status, &sessions, &refused, &mut attached).await;
+        let outcome = attach(&mut client, &status, &sessions, &refused, &peers, &mut attached).await;
         if let Err(error) = outcome
             && !watch.borrow().draining
         {
@@ -64,6 +68,7 @@ async fn attach(
     status: &Status,
     sessions: &Sender<Session>,
     refused: &Refused,
+    peers: &Peers,
     attached: &mut bool,
 ) -> Result<(), Lost> {
     let (outbound, queued) = mpsc::channel(QUEUE);
@@ -109,10 +114,14 @@ async fn attach(
                 }
             }
             () = changes.closed() => break,
-            change = inbound.message() => {
+            change = inbound.message() => match change?.ok_or("it closed the stream")? {
+                // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
+                Change { kind: Some(change::Kind::Peers(listed)), .. } => {
+                    peers.send_modify(|known| known.extend(listed.stages.into_iter().map(|it| (it.index, it.address))));
+                }
                 // If the step loop has let go, the next turn sees that.
-                let _ = changes.send(change?.ok_or("it closed the stream")?).await;
-            }
+                change => drop(changes.send(change).await),
+            },
         }
     }
     drop((outbound, changes));

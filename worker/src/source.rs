@@ -1,5 +1,6 @@
 //! A checkpoint that has passed every check which needs no weights.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use spillway_backend::{Device, Error, Mix, Norm, Op, Program, Result};
@@ -14,10 +15,16 @@ use crate::{Config, MemoryConfig};
 pub struct Source {
     pub(crate) model: Model,
     pub(crate) program: Arc<Program>,
+    /// Ids that may be drawn.
+    pub(crate) drawable: usize,
+    /// The model's settings, as JSON.
+    pub(crate) settings: String,
     /// What is odd about the files, but can be served.
     doubts: Vec<String>,
     /// The program without its draft head, if it has one that the flags do not insist on.
     headless: Option<Arc<Program>>,
+    /// The model without its draft head.
+    pub(crate) bare: Model,
     /// False once the system has refused to pin a table.
     pins_tables: bool,
 }
@@ -36,15 +43,9 @@ impl Source {
         let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;
-        let whole = |model: &Model| {
-            let program = model.program(0..model.layers(), card.vocabulary)?;
-            Ok::<_, Error>(Arc::new(if config.overrides.is_empty() {
-                program
-            } else {
-                config.overrides.apply(&program)
-            }))
-        };
-        let (plain, required) = (whole(&model)?, config.speculation.requires_head());
+        let drawable = card.vocabulary.min(model.vocabulary());
+        let whole = |model: &Model| program(model, 0..model.layers(), drawable, config);
+        let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
         let headless_because = match add_head(&mut model, &checkpoint, config) {
             Err(why) if required => return Err(Error::Invalid(format!("the draft head cannot be used: {why}"))),
             added => added.err().map(|why| format!("the draft head is left out: {why}")),
@@ -74,7 +75,16 @@ impl Source {
             vocab_size: model.vocabulary() as u32,
         };
         let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
-        Ok((Self { model, program, doubts, headless, pins_tables: true }, card))
+        let settings = checkpoint.config().to_json();
+        Ok((Self { model, program, drawable, settings, doubts, headless, bare, pins_tables: true }, card))
+    }
+
+    /// Has later plans cover only these layers.
+    pub(crate) fn keep(&mut self, layers: Range<usize>, config: &Config) -> Result<()> {
+        self.program = program(&self.model, layers.clone(), self.drawable, config)?;
+        let optional = self.headless.is_some() && self.program.has_draft_head();
+        self.headless = optional.then(|| program(&self.bare, layers, self.drawable, config)).transpose()?;
+        Ok(())
     }
 
     /// Drops a draft head that is optional, and says whether there was one.
@@ -136,6 +146,11 @@ impl Source {
             )),
         }
     }
+}
+
+fn program(model: &Model, layers: Range<usize>, drawable: usize, config: &Config) -> Result<Arc<Program>> {
+    let program = model.program(layers, drawable)?;
+    Ok(Arc::new(if config.overrides.is_empty() { program } else { config.overrides.apply(&program) }))
 }
 
 /// Adds the draft head that the flags ask for, or else the checkpoint's own if it has one.

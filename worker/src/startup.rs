@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program, Result, Sampling, Sequence, Token};
+use spillway_kernels::Opened;
+use spillway_models::Model;
+use spillway_proto::ModelCard;
 
 use crate::Config;
 use crate::engine::{Compiler, Drafting, Limits, NOT_FINITE_REMEDY};
-use crate::plan::Plan;
 use crate::plan::homes::Placed;
 use crate::plan::host::HostMemory;
+use crate::plan::{DEFAULT_MEMORY_RATIO, Plan};
 use crate::reads::{bandwidths, reads};
 use crate::source::{Refusal, Source};
 use crate::status::Status;
@@ -26,63 +29,101 @@ pub struct Setup {
     pub degraded: Vec<String>,
 }
 
+/// An open device and a checkpoint, of which nothing is loaded yet.
+pub struct Opening {
+    pub opened: Opened,
+    pub source: Source,
+    pub card: ModelCard,
+}
+
+/// A worker's part of the free memory, where other stages of its group have yet to take theirs.
+#[derive(Clone, Copy)]
+pub struct Shares {
+    pub device: f64,
+    pub host: f64,
+}
+
 pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend>)> {
-    status.loading("opening the device", 0, 0);
-    let mut opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
-    status.loading("reading the checkpoint", 0, 0);
-    let remedy = match config.speculation.requires_head() {
-        true => "point --model at a complete checkpoint, and --draft-model at its head or leave --speculation at auto",
-        false => "point --model at a complete checkpoint of a supported architecture",
-    };
-    let (mut source, card) = Source::read(config).map_err(|error| match error {
-        Error::Unavailable { .. } => error,
-        _ => Error::unavailable(error.to_string(), remedy),
-    })?;
-    source.expect_filled()?;
-    status.set_card(&card);
-    let drawable = if let Some(Op::Sample(op)) = source.program.ops.last() { op.vocabulary } else { 0 };
-    let compiler = Compiler::start(card.tokenizer_json, drawable)
-        .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
-    loop {
-        status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
-        let attempt = match source.plan(&*opened.device, &config.memory, HostMemory::read()) {
-            Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
-            // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
-            Err(Refusal { error, of_flags: true }) => return Err(error),
-            Err(Refusal { error, .. }) => Err(error),
-            Ok(Placed { plan, program, .. }) => {
-                prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, program, ready))
+    Opening::new(config, status)?.load(config, status, Shares { device: 1.0, host: 1.0 })
+}
+
+impl Opening {
+    pub fn new(config: &Config, status: &Status) -> Result<Self> {
+        status.loading("opening the device", 0, 0);
+        let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
+        status.loading("reading the checkpoint", 0, 0);
+        let remedy = match config.speculation.requires_head() {
+            true => {
+                "point --model at a complete checkpoint, and --draft-model at its head or leave --speculation at auto"
             }
+            false => "point --model at a complete checkpoint of a supported architecture",
         };
-        match attempt {
-            Ok((Plan { layout, prefill_tokens, context, .. }, program, (choices, fallbacks, backend))) => {
-                let limits = Limits {
-                    layout,
-                    prefill_tokens,
-                    context,
-                    vocabulary: source.model.vocabulary(),
-                    drawable,
-                    recurrent: program.ops.iter().any(Op::is_recurrent),
-                    reuses_prefixes: !config.memory.no_prefix_cache,
-                    drafting: Drafting {
-                        lookup: config.speculation.lookup.unwrap_or(true),
-                        head: program.has_draft_head(),
-                        depth: config.speculation.draft_tokens,
-                    },
-                };
-                let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
-                return Ok((Setup { device: opened.device, program, choices, limits, compiler, degraded }, backend));
+        let (source, card) = Source::read(config).map_err(|error| match error {
+            Error::Unavailable { .. } => error,
+            _ => Error::unavailable(error.to_string(), remedy),
+        })?;
+        source.expect_filled()?;
+        if config.takes_requests() {
+            status.set_card(&card);
+        }
+        Ok(Self { opened, source, card })
+    }
+
+    pub fn load(self, config: &Config, status: &Status, shares: Shares) -> Result<(Setup, Box<dyn Backend>)> {
+        let Self { mut opened, mut source, card } = self;
+        let drawable = source.drawable;
+        let compiler = Compiler::start(card.tokenizer_json, drawable)
+            .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
+        loop {
+            status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
+            let (mut flags, mut host) = (config.memory, HostMemory::read());
+            host.free = host.free.map(|free| (free as f64 * shares.host) as u64);
+            if shares.device < 1.0 && opened.device.info().memory.is_some() {
+                flags.memory_ratio = Some(flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO) * shares.device);
             }
-            Err(Error::Unpinnable(why)) if source.stop_pinning(&why) => {}
-            Err(Error::Unpinnable(why)) => {
-                return Err(Error::unavailable(
-                    why,
-                    "pin less with --override-tensor, or let this process lock more memory",
-                ));
-            }
-            Err(error) => {
-                status.warn(opened.degraded.as_slice());
-                opened = opened.fall_back(error)?;
+            let attempt = match source.plan(&*opened.device, &flags, host) {
+                Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
+                // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
+                Err(Refusal { error, of_flags: true }) => return Err(error),
+                Err(Refusal { error, .. }) => Err(error),
+                Ok(Placed { plan, program, .. }) => {
+                    prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, program, ready))
+                }
+            };
+            match attempt {
+                Ok((Plan { layout, prefill_tokens, context, .. }, program, (choices, fallbacks, backend))) => {
+                    let limits = Limits {
+                        layout,
+                        prefill_tokens,
+                        context,
+                        vocabulary: source.model.vocabulary(),
+                        drawable,
+                        recurrent: program.ops.iter().any(Op::is_recurrent),
+                        reuses_prefixes: !config.memory.no_prefix_cache,
+                        drafting: Drafting {
+                            lookup: config.speculation.lookup.unwrap_or(true),
+                            head: program.has_draft_head(),
+                            depth: config.speculation.draft_tokens,
+                        },
+                        stages: 1,
+                    };
+                    let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
+                    return Ok((
+                        Setup { device: opened.device, program, choices, limits, compiler, degraded },
+                        backend,
+                    ));
+                }
+                Err(Error::Unpinnable(why)) if source.stop_pinning(&why) => {}
+                Err(Error::Unpinnable(why)) => {
+                    return Err(Error::unavailable(
+                        why,
+                        "pin less with --override-tensor, or let this process lock more memory",
+                    ));
+                }
+                Err(error) => {
+                    status.warn(opened.degraded.as_slice());
+                    opened = opened.fall_back(error)?;
+                }
             }
         }
     }
@@ -112,7 +153,7 @@ fn prepare(
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
         status.memory_plan = plan.lines(&info.id, program);
-        status.capacity = Some(plan.capacity());
+        status.capacity = config.stage.is_none().then(|| plan.capacity());
         status.warnings.retain(|warning| warnings.contains(warning));
     });
     status.warn(&warnings);
@@ -150,14 +191,30 @@ pub fn load(
     let mut backend = device.load(program.clone(), layout, choices, &progress)?;
 
     status.loading("warming up", 0, 0);
+    // A stage's program may lack either end. Any hidden states will do in place of the embedding's.
+    let (embeds, draws) =
+        (matches!(program.ops[..], [Op::Embed(_), ..]), matches!(program.ops[..], [.., Op::Sample(_)]));
     let prompt = vec![Token::Id(0); layout.step_tokens.min(8)];
-    for (position, tokens) in [(0, prompt.clone()), (prompt.len(), vec![Token::Lane(0)])] {
+    let next = if draws { Token::Lane(0) } else { Token::Id(0) };
+    for (position, tokens) in [(0, prompt.clone()), (prompt.len(), vec![next])] {
         let rows = tokens.len();
+        if !embeds {
+            backend.write(Model::HIDDEN, &vec![1.0; rows * program.buffers[Model::HIDDEN.0].width])?;
+        }
         let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
         let pick = Pick { row: rows - 1, sampling: Sampling::GREEDY, forced: None, lane: Some(0), top_logprobs: 0 };
-        backend.launch(&Batch { tokens, sequences, picks: vec![pick], ..Batch::default() })?;
-        if !backend.collect()?.first().is_some_and(|picked| picked.logprob.is_finite()) {
-            return Err(Error::unavailable("the model's logits are not finite", NOT_FINITE_REMEDY));
+        backend.launch(&Batch {
+            tokens,
+            sequences,
+            picks: Vec::from_iter(draws.then_some(pick)),
+            ..Batch::default()
+        })?;
+        let (what, finite) = match backend.collect()?.first() {
+            Some(picked) => ("logits", picked.logprob.is_finite()),
+            None => ("hidden states", backend.read(Model::HIDDEN, rows)?.iter().all(|value| value.is_finite())),
+        };
+        if !finite {
+            return Err(Error::unavailable(format!("the model's {what} are not finite"), NOT_FINITE_REMEDY));
         }
     }
     Ok(backend)

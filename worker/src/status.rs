@@ -61,6 +61,16 @@ impl Status {
         self.edit(|status| {
             status.set_health(Health::Loading);
             status.progress = Some(LoadProgress { stage: stage.into(), done, total });
+            (status.reason, status.remedy) = Default::default();
+        });
+    }
+
+    /// Loading, and held up for a reason.
+    pub fn waiting(&self, stage: &str, reason: &str) {
+        self.edit(|status| {
+            status.set_health(Health::Loading);
+            status.progress = Some(LoadProgress { stage: stage.into(), done: 0, total: 0 });
+            (status.reason, status.remedy) = (reason.into(), String::new());
         });
     }
 

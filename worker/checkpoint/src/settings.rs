@@ -76,6 +76,10 @@ impl Settings {
         self.values.iter()
     }
 
+    pub fn to_json(&self) -> String {
+        Value::Object(self.values.clone()).to_string()
+    }
+
     /// The object under a key, unless it is absent or empty.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let values = self.get::<Map<String, Value>>(key)?.filter(|values| !values.is_empty());

@@ -26,6 +26,7 @@ const ARCHITECTURES: [(&str, Build); 12] = [
 ];
 
 /// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
+#[derive(Clone)]
 pub struct Model {
     pub(crate) architecture: String,
     pub(crate) max_context: usize,

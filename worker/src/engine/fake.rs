@@ -48,6 +48,8 @@ pub struct Fake {
     /// How many more times borrowing fails.
     pub refusals: usize,
     ahead: bool,
+    /// With more than one, it is a pipeline, whose first stage knows no lanes.
+    pub stages: usize,
     /// Steps run only when collected, as late as a GPU might.
     pub queue: VecDeque<Batch>,
     cache: Vec<u32>,
@@ -79,6 +81,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         borrowed: 0,
         refusals: 0,
         ahead,
+        stages: 1,
         queue: VecDeque::new(),
         cache: vec![POISON; pages * PAGE_TOKENS],
         states: vec![7; sequences + 8],
@@ -95,6 +98,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         recurrent: true,
         reuses_prefixes: true,
         drafting: Default::default(),
+        stages: 1,
     };
     (fake, limits)
 }
@@ -113,7 +117,10 @@ impl Backend for Fake {
         batch.check(&self.program, &self.layout)?;
         let backed = (self.layout.own_pages() + self.borrowed) as u32;
         assert!(batch.sequences.iter().flat_map(|run| &run.pages).all(|&page| page < backed), "a page has no memory");
-        assert!(self.queue.len() < 1 + usize::from(self.ahead), "too many steps in flight");
+        let in_flight = self.queue.iter().filter(|other| other.drafting == batch.drafting).count();
+        assert!(in_flight < self.stages.max(1 + usize::from(self.ahead)), "too many steps in flight");
+        let has_lanes = batch.tokens.iter().any(|token| matches!(token, Token::Lane(_)));
+        assert!(self.stages == 1 || batch.drafting || !has_lanes, "a token is not known to the first stage");
         self.calls.lock().unwrap().push(Call::Launch(batch.sequences.iter().map(|run| run.rows).collect()));
         self.queue.push_back(batch.clone());
         Ok(())

@@ -17,7 +17,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, PAGE_TOKENS, Result, Shaping};
+use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, PAGE_TOKENS, Picked, Result, Shaping};
 use spillway_proto::change::Kind;
 use spillway_proto::{Admit, Change, EndReason, Ending, Report, Update};
 
@@ -28,8 +28,7 @@ use pool::Pool;
 pub use running::NOT_FINITE_REMEDY;
 use running::Running;
 pub use steering::Compiler;
-use tally::Tally;
-pub use tally::experts as expert_counters;
+pub use tally::{Tally, experts as expert_counters, residency};
 
 /// While others decode, one prompt gets a step's budget divided by this. Their tokens then come that much more often,
 /// and short prompts can pass a long one.
@@ -51,6 +50,8 @@ pub struct Limits {
     pub recurrent: bool,
     pub reuses_prefixes: bool,
     pub drafting: Drafting,
+    /// With more than one, the back end is a pipeline. It takes that many steps at once, and tokens only by their ids.
+    pub stages: usize,
 }
 
 /// Whom a pick's answer is for. `None` once that request has left.
@@ -68,6 +69,8 @@ pub struct Engine<'a> {
     draining: bool,
     /// For each step in flight, the request id and position of each pick, and its shape unless it prefills.
     in_flight: VecDeque<(Vec<Claim>, Option<Shape>)>,
+    /// The answers of the oldest of them, if drafts that came after had to be waited for.
+    early: VecDeque<Vec<Picked>>,
     pace: Pace,
     /// The time as last told, and the shape of the step that has ended since, if the next follows it at once.
     now: Duration,
@@ -91,6 +94,7 @@ impl<'a> Engine<'a> {
             budget: limits.prefill_tokens,
             draining: false,
             in_flight: VecDeque::new(),
+            early: VecDeque::new(),
             pace: Pace::default(),
             now: Duration::ZERO,
             to_time: None,
@@ -144,18 +148,11 @@ impl<'a> Engine<'a> {
     /// Finishes one step, if there is work, and says what has happened since the last report.
     pub fn step(&mut self) -> Result<Report> {
         self.poll_grammars();
-        if self.in_flight.is_empty() {
-            self.draft()?;
-            self.launch()?;
-        }
-        // Launching a prefill blocks until it is nearly done, which would hold back the tokens of the step before it.
-        if let Some((picks, _)) = self.in_flight.front()
-            && self.backend.runs_ahead()
-            && (picks.is_empty() || !self.running.iter().any(Running::is_prefilling))
-            && !self.running.iter().any(Running::awaits_token)
-            && self.wishes().is_empty()
-        {
-            self.launch()?;
+        self.running.iter_mut().for_each(|request| request.find_slot(&mut self.cache));
+        if self.limits.stages > 1 {
+            self.fill_stages()?;
+        } else {
+            self.fill_device()?;
         }
         self.collect()?;
         let news = self.cache.take_news();
@@ -180,7 +177,7 @@ impl<'a> Engine<'a> {
 
     /// Drops every request, and leaves the back end with no step in flight and no page borrowed.
     pub fn close(self) -> Result<()> {
-        self.in_flight.iter().try_for_each(|_| self.backend.collect().map(drop))?;
+        self.in_flight.iter().skip(self.early.len()).try_for_each(|_| self.backend.collect().map(drop))?;
         self.backend.borrow_pages(0)
     }
 
@@ -192,7 +189,7 @@ impl<'a> Engine<'a> {
             request.lane = self.lanes.take().ok_or_else(no_room)?;
             // Seating marks the snapshot that it would resume from as used, so that the slot comes from another.
             request.seat(&mut self.cache);
-            request.slot = self.cache.take_slot(&[]).expect("there are as many slots as lanes, and snapshots yield");
+            request.find_slot(&mut self.cache);
             Ok(request)
         });
         match seated {
@@ -233,7 +230,8 @@ impl<'a> Engine<'a> {
         let mut request = self.running.remove(index);
         request.publish(&mut self.cache);
         self.cache.release(&mut request.held);
-        request.draft_slots.iter().chain([&request.slot]).for_each(|&slot| self.cache.release_slot(slot));
+        let own = request.has_slot.then_some(&request.slot);
+        request.draft_slots.iter().chain(own).for_each(|&slot| self.cache.release_slot(slot));
         self.lanes.release(request.lane);
         for claim in self.in_flight.iter_mut().flat_map(|(claims, _)| claims) {
             claim.take_if(|&mut (id, _)| id == request.id);
@@ -274,17 +272,55 @@ impl<'a> Engine<'a> {
         }
     }
 
+    /// Launches a step unless one is in flight, and the next as well if that gains time.
+    fn fill_device(&mut self) -> Result<()> {
+        if self.in_flight.is_empty() {
+            self.draft()?;
+            self.launch()?;
+        }
+        // Launching a prefill blocks until it is nearly done, which would hold back the tokens of the step before it.
+        if let Some((picks, _)) = self.in_flight.front()
+            && self.backend.runs_ahead()
+            && (picks.is_empty() || !self.running.iter().any(Running::is_prefilling))
+            && !self.running.iter().any(Running::awaits_token)
+            && self.wishes().is_empty()
+        {
+            self.launch()?;
+        }
+        Ok(())
+    }
+
+    /// Launches until every stage has a step. A prompt's steps follow each other at once. A decoding request must wait
+    /// for its token, so those are dealt out over as many steps as there are stages.
+    fn fill_stages(&mut self) -> Result<()> {
+        for in_flight in self.in_flight.len()..self.limits.stages {
+            let decoders = self.running.iter().filter(|request| !request.is_prefilling()).count();
+            let mut seats = 0..decoders.div_ceil(self.limits.stages);
+            for request in &mut self.running {
+                request.sits_out = !request.is_prefilling() && (request.is_drawing() || seats.next().is_none());
+            }
+            self.draft()?;
+            self.launch()?;
+            if self.in_flight.len() == in_flight {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.
     fn launch(&mut self) -> Result<()> {
-        let decoding: usize = self.running.iter().filter(|r| !r.is_prefilling()).map(Running::rows_ready).sum();
+        let decoders = || self.running.iter().filter(|request| !request.is_prefilling() && request.rows_ready() > 0);
+        let decoding: usize = decoders().filter(|request| !request.sits_out).map(Running::rows_ready).sum();
         let allowed = self.budget.min(self.limits.layout.step_tokens - decoding);
-        let share = if decoding > 0 { (allowed / PREFILL_SHARES).max(PAGE_TOKENS) } else { allowed };
+        let share = if decoders().next().is_some() { (allowed / PREFILL_SHARES).max(PAGE_TOKENS) } else { allowed };
         let (mut budget, mut nudges) = (allowed, Shaping::most_nudges(&self.limits.layout, self.limits.drawable));
         let (mut batch, mut claims, mut members) = (Batch::default(), Vec::new(), Vec::new());
         for index in 0..self.running.len() {
             let Some(request) = self.running.get_mut(index) else { break };
             let limit = if request.is_prefilling() { budget.min(share) } else { 1 + request.drafts.len() };
-            if limit == 0 || !request.steering.is_ready() || request.steering.nudges() > nudges {
+            let is_ready = request.has_slot && !request.sits_out && request.steering.is_ready();
+            if limit == 0 || !is_ready || request.steering.nudges() > nudges {
                 continue;
             }
             if !request.has_started() {
@@ -315,7 +351,7 @@ impl<'a> Engine<'a> {
             let shape = Shape { streams: members.len(), drafts: drafts().count(), ran_head };
             drafts().for_each(|draft| self.tally.drafts(draft.source).drafted += 1);
             self.in_flight.push_back((claims, (budget == allowed).then_some(shape)));
-            self.tally.launched(&batch, budget < allowed);
+            self.tally.launched(batch.sequences.iter().map(|it| (it.position, it.rows)), budget < allowed);
             members.into_iter().for_each(|index| self.running[index].publish(&mut self.cache));
         }
         Ok(())
@@ -323,7 +359,7 @@ impl<'a> Engine<'a> {
 
     fn collect(&mut self) -> Result<()> {
         let Some((claims, shape)) = self.in_flight.pop_front() else { return Ok(()) };
-        let answers = self.backend.collect()?;
+        let answers = self.early.pop_front().map_or_else(|| self.backend.collect(), Ok)?;
         self.tally.collected(self.backend.stats());
         if answers.len() != claims.len() {
             return Err(Error::Failed(format!("{} answers came back for {} picks", answers.len(), claims.len())));

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use spillway_backend::{Batch, Stats};
+use spillway_backend::Stats;
 use spillway_proto::{CacheUse, Drafts, ExpertCounters, Phase, Residency, Work};
 
 use super::drafts::Source;
@@ -47,9 +47,14 @@ impl Tally {
         CacheUse { running_pages, cached_pages, backed_pages, prompt_tokens, cached_tokens }
     }
 
-    pub fn launched(&mut self, batch: &Batch, prefills: bool) {
-        let context_tokens = batch.sequences.iter().map(|sequence| (sequence.position + sequence.rows) as u64).sum();
-        self.in_flight.push_back(Step { prefills, tokens: batch.tokens.len() as u64, context_tokens });
+    /// `runs` are each sequence's position and rows.
+    pub fn launched(&mut self, runs: impl IntoIterator<Item = (usize, usize)>, prefills: bool) {
+        let mut step = Step { prefills, tokens: 0, context_tokens: 0 };
+        for (position, rows) in runs {
+            step.tokens += rows as u64;
+            step.context_tokens += (position + rows) as u64;
+        }
+        self.in_flight.push_back(step);
     }
 
     /// Charges the oldest step in flight with all that the back end has counted since the one before it.
@@ -93,23 +98,16 @@ pub fn residency(layers: &[Vec<bool>]) -> Residency {
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::{Sequence, Token};
-
     use super::*;
-
-    fn batch(position: usize, rows: usize) -> Batch {
-        let sequence = Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 };
-        Batch { tokens: vec![Token::Id(0); rows], sequences: vec![sequence], ..Batch::default() }
-    }
 
     #[test]
     fn a_step_is_charged_by_its_own_kind_even_with_the_next_in_flight() {
         let stats = |expert_hits, pulled_bytes| Stats { expert_hits, pulled_bytes, ..Stats::default() };
         let mut tally = Tally::new(stats(5, 50));
-        tally.launched(&batch(0, 9), true);
-        tally.launched(&batch(9, 1), false);
+        tally.launched([(0, 9)], true);
+        tally.launched([(9, 1)], false);
         tally.collected(stats(6, 950));
-        tally.launched(&batch(10, 1), false);
+        tally.launched([(10, 1)], false);
         tally.collected(stats(9, 960));
         tally.collected(stats(13, 960));
         let phase = |steps, tokens, context_tokens, hits, pulled_bytes| {

@@ -86,7 +86,7 @@ fn any_request() -> impl Strategy<Value = Request> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(200))]
+    #![proptest_config(crate::seeded(300))]
 
     /// A careless scheduler admits without regard for room, and cancels, preempts and changes the budget at random.
     #[test]
@@ -95,13 +95,14 @@ proptest! {
         (pages, sequences, prefill, ahead) in (8..20usize, 1..6usize, 1..300usize, any::<bool>()),
         (recurrent, spare_slots, lendable_pages) in (any::<bool>(), 0..6usize, 0..8usize),
         (lookup, head, depth) in (any::<bool>(), any::<bool>(), proptest::option::weighted(0.8, 1..=MAX_DRAFTS)),
+        stages in prop_oneof![Just(1), 2..5usize],
         meddling in vec((0..12u8, 0..8u64), 0..120),
     ) {
-        let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
+        let (mut fake, limits) = setup(pages, sequences, prefill, ahead || stages > 1);
         let layout = Layout { state_slots: sequences + spare_slots, lendable_pages, ..limits.layout };
-        (fake.layout, fake.recurrent) = (layout, recurrent);
+        (fake.layout, fake.recurrent, fake.stages) = (layout, recurrent, stages);
         let drafting = Drafting { lookup, head: head && recurrent, depth };
-        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, drafting, ..limits });
+        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, drafting, stages, ..limits });
         let mut resumable = requests.clone();
         let mut outcomes = vec![Outcome::default(); requests.len()];
         let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
@@ -162,9 +163,14 @@ proptest! {
 
 /// The back end's calls while these requests run to their ends.
 fn calls(prefill_tokens: usize, requests: &[Request]) -> Vec<Call> {
+    calls_over(1, prefill_tokens, requests)
+}
+
+fn calls_over(stages: usize, prefill_tokens: usize, requests: &[Request]) -> Vec<Call> {
     let (mut fake, limits) = setup(40, 4, prefill_tokens, true);
+    fake.stages = stages;
     let calls = fake.calls.clone();
-    let mut engine = Engine::new(&mut fake, limits);
+    let mut engine = Engine::new(&mut fake, Limits { stages, ..limits });
     (0..).zip(requests).for_each(|(id, request)| apply(&mut engine, admit(id, 1, request.clone())));
     apply(&mut engine, Kind::Drain(Drain {}));
     while !engine.is_drained() {
@@ -178,6 +184,20 @@ fn decode_runs_one_step_ahead_but_not_past_max_tokens() {
     use Call::{Collect, Launch};
     let wanted = [Launch(vec![5]), Launch(vec![1]), Collect, Launch(vec![1]), Collect, Collect];
     assert_eq!(calls(16, &[request(5, 3)]), wanted);
+}
+
+#[test]
+fn every_stage_of_a_pipeline_has_a_step_in_prefill_and_under_load() {
+    let launches_before_each_collect = |calls: Vec<Call>| {
+        let launches = calls.split(|call| *call == Call::Collect).map(|run| {
+            Vec::from_iter(run.iter().map(|call| if let Call::Launch(rows) = call { rows.iter().sum() } else { 0 }))
+        });
+        Vec::from_iter(launches)
+    };
+    let prefill = launches_before_each_collect(calls_over(3, 64, &[request(300, 2)]));
+    assert_eq!(prefill, [&[64, 64, 64][..], &[64], &[44], &[], &[], &[1], &[]]);
+    let load = launches_before_each_collect(calls_over(2, 64, &vec![request(5, 4); 4]));
+    assert_eq!(load, [&[20][..], &[2, 2], &[2], &[2], &[2], &[2], &[], &[]]);
 }
 
 #[test]

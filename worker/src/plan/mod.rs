@@ -11,9 +11,9 @@ use spillway_backend::{Error, ExpertSettings, Footprint, Layout, PAGE_TOKENS, Pl
 
 use crate::MemoryConfig;
 pub use overrides::Overrides;
-pub use table::size;
+pub use table::{capacity, size};
 
-const DEFAULT_MEMORY_RATIO: f64 = 0.9;
+pub const DEFAULT_MEMORY_RATIO: f64 = 0.9;
 /// The context that a coding agent needs.
 const AGENT_CONTEXT: usize = 65_536;
 /// State slots that no request runs in hold snapshots, of prefixes and before drafts. This many slots serve two agents, and this many more stay free
@@ -117,6 +117,13 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     })
 }
 
+/// The bytes that a plan may take where the device computes, if that is known.
+pub fn budget(flags: &MemoryConfig, device_memory: Option<u64>, host_memory: Option<u64>) -> Option<u64> {
+    let share = |free: u64| (free as f64 * flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO)) as u64;
+    let on_device = |free| flags.vram_limit.map_or(share(free), |limit| limit.min(free - free / 50));
+    device_memory.map(on_device).or(host_memory.map(share))
+}
+
 pub fn caches(strategy: Strategy) -> bool {
     matches!(strategy, Strategy::Offload | Strategy::Hybrid)
 }
@@ -147,11 +154,8 @@ impl<'a> Sizer<'a> {
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
             cpu_threads: flags.moe_cpu_threads,
         };
-        let share = |free: u64| (free as f64 * flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO)) as u64;
-        let (place, budget) = match facts.device_memory {
-            Some(free) => (Place::Device, flags.vram_limit.map_or(share(free), |limit| limit.min(free - free / 50))),
-            None => (Place::Host, facts.host_memory.map_or(u64::MAX, share)),
-        };
+        let place = if facts.device_memory.is_some() { Place::Device } else { Place::Host };
+        let budget = budget(flags, facts.device_memory, facts.host_memory).unwrap_or(u64::MAX);
         let sizer = Self { flags, facts, layout, sized_cache: caches(strategy) && slots.is_none(), place, budget };
         if sizer.fits(&layout, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
     }

@@ -1,6 +1,6 @@
 //! A plan as people read it.
 
-use spillway_backend::{Home, Moe, Op, PAGE_TOKENS, Place, Program, Strategy};
+use spillway_backend::{Home, Layout, Moe, Op, PAGE_TOKENS, Place, Program, Strategy};
 use spillway_proto::{Capacity, MemoryUse};
 
 use super::homes::cacheable;
@@ -18,15 +18,19 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+pub fn capacity(layout: &Layout, prefill_tokens: usize, context: usize) -> Capacity {
+    Capacity {
+        pages: layout.pages as u32,
+        page_tokens: PAGE_TOKENS as u32,
+        max_running: layout.sequences as u32,
+        max_prefill_tokens: prefill_tokens as u32,
+        max_model_len: context as u32,
+    }
+}
+
 impl Plan {
     pub fn capacity(&self) -> Capacity {
-        Capacity {
-            pages: self.layout.pages as u32,
-            page_tokens: PAGE_TOKENS as u32,
-            max_running: self.layout.sequences as u32,
-            max_prefill_tokens: self.prefill_tokens as u32,
-            max_model_len: self.context as u32,
-        }
+        capacity(&self.layout, self.prefill_tokens, self.context)
     }
 
     /// The footprint's lines, each with the figure that sets its size. `program` has the homes that it is for.

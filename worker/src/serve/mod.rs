@@ -9,7 +9,7 @@ use spillway_proto::{Change, EndReason, Report, WorkerMessage};
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Config;
-use crate::engine::{Engine, expert_counters};
+use crate::engine::{Compiler, Engine, Limits, expert_counters};
 use crate::meter::Meter;
 use crate::startup::{self, Setup};
 use crate::status::Status;
@@ -25,18 +25,13 @@ pub struct Session {
     pub reports: Sender<WorkerMessage>,
 }
 
-/// Returns when the link is gone, or the worker is unavailable for good.
-pub fn run(config: &Config, status: &Status, mut sessions: Receiver<Session>) {
-    let served = guarded(|| {
-        let (setup, backend) = startup::start(config, status)?;
-        serve(&setup, backend, status, &mut sessions)
-    });
-    if let Err(error) = served {
-        status.unavailable(error);
-    }
+/// Runs a worker that has the whole model. Returns when the link is gone, or the worker is unavailable for good.
+pub fn run(config: &Config, status: &Status, mut sessions: Receiver<Session>) -> Result<()> {
+    let (setup, backend) = startup::start(config, status)?;
+    serve(&setup, backend, status, &mut sessions)
 }
 
-fn guarded(work: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::Failed(format!("internal error: {}", message.unwrap_or("a panic"))))
@@ -49,40 +44,49 @@ fn serve(
     status: &Status,
     sessions: &mut Receiver<Session>,
 ) -> Result<()> {
-    let mut vitals = Vitals { status, degraded: &setup.degraded, not_finite: 0, suspect: false, failures: Vec::new() };
-    setup.degraded.iter().for_each(|reason| tracing::warn!("degraded: {reason}"));
+    let mut vitals = Vitals::new(status);
+    vitals.degrade(&setup.degraded);
     vitals.publish();
     while let Some(mut session) = sessions.blocking_recv() {
-        let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
-        let meter = Meter::new(setup.limits.layout.pages as u32, &start);
-        let engine = Engine::new(&mut *backend, setup.limits).with_grammars(setup.compiler.clone());
-        let Err(error) = guarded(|| attend(engine, &mut session, &mut vitals, meter)) else {
+        let wait = Receiver::blocking_recv;
+        let Err(error) = attend(&mut *backend, setup.limits, &setup.compiler, &mut session, &mut vitals, wait) else {
             continue;
         };
-        let failures = &mut vitals.failures;
-        failures.retain(|failure| failure.elapsed() < FAILURE_WINDOW);
-        failures.push(Instant::now());
-        if failures.len() == MAX_FAILURES {
-            return Err(Error::Failed(format!("the device failed {MAX_FAILURES} times, last with: {error}")));
-        }
-        // The scheduler takes the running requests back when it sees this status, or the stream's end.
-        tracing::error!("a step failed, so the model is loaded again: {error}");
-        status.loading("recovering", 0, 0);
-        warn(status, "the model was loaded again after a step failed", &error.to_string());
-        drop((session, backend));
-        backend = startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, status)
-            .map_err(|again| Error::Failed(format!("a step failed ({error}), and so did loading again ({again})")))?;
+        vitals.fail(&error)?;
+        drop(session);
+        backend = vitals.reload(setup, backend, &error)?;
         vitals.publish();
     }
     Ok(())
 }
 
-/// The step loop. It sleeps while there is nothing to run.
-fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>, mut meter: Meter) -> Result<()> {
+/// Serves one stream. While there is nothing to run it sleeps in `wait`, which ends the stream by returning `None`.
+pub fn attend(
+    backend: &mut dyn Backend,
+    limits: Limits,
+    compiler: &Compiler,
+    session: &mut Session,
+    vitals: &mut Vitals<'_>,
+    wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
+) -> Result<()> {
+    let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
+    let meter = Meter::new(limits.layout.pages as u32, &start);
+    let engine = Engine::new(backend, limits).with_grammars(compiler.clone());
+    guarded(|| step_loop(engine, session, vitals, meter, wait))
+}
+
+fn step_loop(
+    mut engine: Engine<'_>,
+    session: &mut Session,
+    vitals: &mut Vitals<'_>,
+    mut meter: Meter,
+    mut wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
+) -> Result<()> {
     let began = Instant::now();
     while !engine.is_drained() {
         if engine.is_idle() {
-            session.changes.blocking_recv().into_iter().for_each(|change| engine.apply(change));
+            let Some(change) = wait(&mut session.changes) else { break };
+            engine.apply(change);
         }
         while let Ok(change) = session.changes.try_recv() {
             engine.apply(change);
@@ -102,9 +106,9 @@ fn attend(mut engine: Engine<'_>, session: &mut Session, vitals: &mut Vitals<'_>
 }
 
 /// Keeps the status true to how requests end.
-struct Vitals<'a> {
+pub struct Vitals<'a> {
     status: &'a Status,
-    degraded: &'a [String],
+    degraded: Vec<String>,
     not_finite: u64,
     /// No request has ended well since the last one with logits that were not finite.
     suspect: bool,
@@ -112,7 +116,42 @@ struct Vitals<'a> {
     failures: Vec<Instant>,
 }
 
-impl Vitals<'_> {
+impl<'a> Vitals<'a> {
+    pub fn new(status: &'a Status) -> Self {
+        Self { status, degraded: Vec::new(), not_finite: 0, suspect: false, failures: Vec::new() }
+    }
+
+    /// Takes the reasons that hold for as long as what was just loaded.
+    pub fn degrade(&mut self, reasons: &[String]) {
+        reasons.iter().for_each(|reason| tracing::warn!("degraded: {reason}"));
+        self.degraded = reasons.to_vec();
+    }
+
+    /// Notes a failed step. It is an error if the device is given up.
+    pub fn fail(&mut self, error: &Error) -> Result<()> {
+        self.failures.retain(|failure| failure.elapsed() < FAILURE_WINDOW);
+        self.failures.push(Instant::now());
+        if self.failures.len() == MAX_FAILURES {
+            return Err(Error::Failed(format!("the device failed {MAX_FAILURES} times, last with: {error}")));
+        }
+        // The scheduler takes the running requests back when it sees this status, or the stream's end.
+        tracing::error!("a step failed, so the model is loaded again: {error}");
+        self.status.loading("recovering", 0, 0);
+        warn(self.status, "the model was loaded again after a step failed", &error.to_string());
+        Ok(())
+    }
+
+    pub fn reload(&self, setup: &Setup, failed: Box<dyn Backend>, error: &Error) -> Result<Box<dyn Backend>> {
+        drop(failed);
+        startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, self.status)
+            .map_err(|again| Error::Failed(format!("a step failed ({error}), and so did loading again ({again})")))
+    }
+
+    /// Forgets the failures so far.
+    pub fn clear(&mut self) {
+        self.failures.clear();
+    }
+
     fn observe(&mut self, report: &Report) {
         for ending in report.updates.iter().filter_map(|update| update.ending.as_ref()) {
             match ending.reason() {
@@ -127,7 +166,7 @@ impl Vitals<'_> {
                     );
                 }
                 EndReason::Stop | EndReason::Length => {
-                    self.failures.clear();
+                    self.clear();
                     if !std::mem::take(&mut self.suspect) {
                         continue;
                     }
@@ -138,7 +177,7 @@ impl Vitals<'_> {
         }
     }
 
-    fn publish(&self) {
+    pub fn publish(&self) {
         let suspicion = self.suspect.then(|| "the last request failed on logits that were not finite".to_owned());
         self.status.serving(&self.degraded.iter().cloned().chain(suspicion).collect::<Vec<_>>());
     }

@@ -11,7 +11,6 @@ use spillway_proto::{Admit, Health, Request, change};
 use tokio::sync::mpsc::channel;
 
 use super::*;
-use crate::engine::Limits;
 
 /// Prompts that make a step fail, and panic.
 const FAILS: u32 = 2;
@@ -98,6 +97,7 @@ fn setup(loads: usize) -> Setup {
             recurrent: false,
             reuses_prefixes: true,
             drafting: Default::default(),
+            stages: 1,
         },
         compiler: crate::engine::Compiler::start(Vec::new(), 4).unwrap(),
         degraded: Vec::new(),

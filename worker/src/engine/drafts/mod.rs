@@ -30,28 +30,31 @@ type Wish = (usize, Source, usize);
 impl Engine<'_> {
     /// The drafts that would pay after the tokens known now. There are none in a step that prefills.
     pub(super) fn wishes(&mut self) -> Vec<Wish> {
-        let (Drafting { lookup, head, depth }, streams) = (self.limits.drafting, self.running.len());
+        let Drafting { lookup, head, depth } = self.limits.drafting;
+        let streams = self.running.iter().filter(|request| !request.sits_out).count();
         let rows = MAX_VERIFIED_ROWS.min(self.limits.layout.step_tokens) / streams.max(1);
         let nudges: usize = self.running.iter().map(|request| request.steering.nudges() + MAX_DRAFTS).sum();
         let rows = rows.min(Shaping::most_nudges(&self.limits.layout, self.limits.drawable) / nudges.max(1));
         if rows < 2 || !(lookup || head) || self.running.iter().any(Running::is_prefilling) {
             return Vec::new();
         }
-        let wishes = self.running.iter_mut().enumerate().filter_map(|(index, request)| {
-            let matched = if lookup { request.look_up(&mut self.pace) } else { 0 };
-            let most = request.room_for_drafts().min(rows - 1).min(depth.unwrap_or(MAX_DRAFTS));
-            let sources = [(matched > 0).then_some(Source::Lookup(matched)), head.then_some(Source::Head)];
-            let offers = sources.into_iter().flatten().map(|source| match depth {
-                Some(_) => (source, (most, 0.0)),
-                None => (source, self.pace.choose(source, streams, most)),
-            });
-            let (source, (depth, _)) = offers.max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
-            (depth > 0).then_some((index, source, depth))
-        });
+        let wishes = self.running.iter_mut().enumerate().filter(|(_, request)| !request.sits_out).filter_map(
+            |(index, request)| {
+                let matched = if lookup { request.look_up(&mut self.pace) } else { 0 };
+                let most = request.room_for_drafts().min(rows - 1).min(depth.unwrap_or(MAX_DRAFTS));
+                let sources = [(matched > 0).then_some(Source::Lookup(matched)), head.then_some(Source::Head)];
+                let offers = sources.into_iter().flatten().map(|source| match depth {
+                    Some(_) => (source, (most, 0.0)),
+                    None => (source, self.pace.choose(source, streams, most)),
+                });
+                let (source, (depth, _)) = offers.max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
+                (depth > 0).then_some((index, source, depth))
+            },
+        );
         wishes.collect()
     }
 
-    /// Gives requests their drafts for the next step. No step may be in flight.
+    /// Gives requests their drafts for the next step. None of theirs may be in flight.
     pub(super) fn draft(&mut self) -> Result<()> {
         (0..self.running.len()).try_for_each(|index| self.reserve(index))?;
         let mut wishes = self.wishes();
@@ -85,6 +88,10 @@ impl Engine<'_> {
                 self.backend.launch(&batch)?;
             }
             if let Some(level) = level.checked_sub(ahead) {
+                // In a pipeline, other requests' steps may be ahead of these.
+                while self.early.len() < self.in_flight.len() {
+                    self.early.push_back(self.backend.collect()?);
+                }
                 let members = drafts.iter_mut().zip(wishes).filter(|(_, wish)| wish.2 > level);
                 members.zip(self.backend.collect()?).for_each(|((drafts, &(index, ..)), picked)| {
     let request = &self.running[index];

@@ -27,7 +27,10 @@ pub struct Running {
     pub lane: u32,
     /// Its recurrent state.
     pub slot: u32,
+    pub has_slot: bool,
     pub held: Held,
+    /// In a pipeline: it has no part in the step that is being launched.
+    pub sits_out: bool,
     pub steering: Steering,
     pub span: Span,
     /// Those of the next step, or of the one in flight that are yet to be verified.
@@ -96,7 +99,9 @@ impl Running {
             rank: admit.rank,
             lane: 0,
             slot: 0,
+            has_slot: false,
             held: Held::default(),
+            sits_out: false,
             steering: Steering::new(&request, limits.drawable, compiler)?,
             span,
             snapshots: if limits.recurrent && limits.reuses_prefixes {
@@ -121,6 +126,16 @@ impl Running {
             stops: request.stop_token_ids,
             top_logprobs: request.top_logprobs as usize,
         })
+    }
+
+    /// There are as many slots as lanes, and snapshots yield. So only drafts in flight can make it wait for one, and no
+    /// more are made while it does.
+    pub fn find_slot(&mut self, cache: &mut Cache) {
+        if !self.has_slot
+            && let Some(slot) = cache.take_slot(&[])
+        {
+            (self.slot, self.has_slot) = (slot, true);
+        }
     }
 
     pub fn has_started(&self) -> bool {
@@ -154,6 +169,11 @@ impl Running {
     pub fn awaits_token(&self) -> bool {
         let steered = self.launched >= self.tokens.len() && self.steering.needs_all_of(self.drawn() + 1);
         !self.drafts.is_empty() || (steered && self.rows_ready() > 0)
+    }
+
+    /// Whether a step in flight has the last of its known tokens.
+    pub fn is_drawing(&self) -> bool {
+        self.launched >= self.tokens.len() || self.rows_ready() == 0
     }
 
     pub fn is_prefilling(&self) -> bool {

@@ -1,0 +1,184 @@
+//! The first stage, which forms the ring and runs the engine over it.
+
+use std::time::{Duration, Instant};
+
+use spillway_backend::{Backend, Batch, Buf, Error, Layout, Picked, Result, Stats};
+use spillway_proto::relay::Kind;
+use spillway_proto::{Lap, Roll, Split, StageLimits, Survey};
+use tokio::sync::mpsc::Receiver;
+
+use super::part::Part;
+use super::ring::{Lost, Neighbours, Ring};
+use super::{Halt, Member, codec, split, terms};
+use crate::engine::{Drafting, Limits};
+use crate::plan::capacity;
+use crate::serve::{Session, attend};
+
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+/// How many laps a new ring is timed over.
+const LAPS: usize = 21;
+const WAITING: &str = "waiting for the other stages";
+
+pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: Receiver<Session>) -> Result<()> {
+    let (mut pause, mut told) = (FIRST_RETRY, None);
+    member.status.loading(WAITING, 0, 0);
+    while !neighbours.is_stopping() {
+        let began = Instant::now();
+        let halt = neighbours.start().map_or_else(Halt::Lost, |mut ring| {
+            let Err(halt) = lead(&mut member, &mut ring, &mut sessions);
+            ring.end(&member.explain(&halt));
+            halt
+        });
+        let Lost(why) = member.explain(&halt);
+        let (served, stopping) = (member.part.is_some(), member.status.watch().borrow().draining);
+        if stopping || neighbours.is_stopping() {
+            break;
+        }
+        member.recover(halt)?;
+        member.status.waiting(WAITING, &why);
+        pause = if began.elapsed() > SLOWEST_RETRY { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
+        // While a group starts, its stages are expected to be missing for a moment.
+        if (served || pause == SLOWEST_RETRY) && told.as_ref() != Some(&why) {
+            tracing::warn!("{WAITING}: {}", told.insert(why));
+        }
+        std::thread::sleep(pause);
+    }
+    // The link lets a draining worker go once it no longer serves.
+    member.status.loading("stopping", 0, 0);
+    Ok(())
+}
+
+type Halted = std::result::Result<std::convert::Infallible, Halt>;
+
+fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Session>) -> Halted {
+    let (count, status) = (member.stage.count, member.status);
+    let offers = match lap(ring, Kind::Survey(Survey { offers: vec![member.offer()] }))? {
+        Kind::Survey(Survey { offers }) if offers.len() == count => offers,
+        _ => return Err(Ring::out_of_turn().into()),
+    };
+    if let Some(discord) = terms::discord(&offers) {
+        lap(ring, Kind::Discord(discord.clone()))?;
+        member.refuse(discord);
+        return Ok(ring.idler().wait(std::future::pending())?);
+    }
+    let split = Split { portions: split::portions(&member.sizes, &offers, &member.stage.layer_split) };
+    lap(ring, Kind::Split(split.clone()))?;
+    let (part, vitals) = member.load(&split)?;
+    status.loading(WAITING, 0, 0);
+    let limits = match lap(ring, Kind::Roll(Roll { limits: vec![part.limits()] }))? {
+        Kind::Roll(Roll { limits }) if limits.len() == count => least(part.setup.limits, &limits),
+        _ => return Err(Ring::out_of_turn().into()),
+    };
+    time(ring, part)?;
+    status.edit(|status| status.capacity = Some(capacity(&limits.layout, limits.prefill_tokens, limits.context)));
+    vitals.publish();
+
+    let (compiler, mut idler) = (part.setup.compiler.clone(), ring.idler());
+    let mut pipeline = Pipeline { part, ring, own_pages: limits.layout.own_pages(), borrowed: 0, loss: None };
+    loop {
+        let mut session = idler.wait(sessions.recv())?.ok_or_else(Lost::stopping)?;
+        // If the ring breaks while there is nothing to run, the stream ends, and the line above finds out why.
+        let wait = |changes: &mut Receiver<_>| idler.wait(changes.recv()).ok().flatten();
+        if let Err(error) = attend(&mut pipeline, limits, &compiler, &mut session, vitals, wait) {
+            // The scheduler hears this before the stream ends.
+            status.loading(WAITING, 0, 0);
+            return Err(pipeline.loss.map_or(Halt::Failed(error), Halt::Lost));
+        }
+    }
+}
+
+/// Sends a message round the ring.
+fn lap(ring: &mut Ring, kind: Kind) -> std::result::Result<Kind, Lost> {
+    ring.send(kind, Vec::new());
+    Ok(ring.receive(Duration::ZERO)?.0)
+}
+
+/// Logs what the hops add to a token.
+fn time(ring: &mut Ring, part: &Part) -> std::result::Result<(), Lost> {
+    let mut laps = [Duration::ZERO; LAPS];
+    for lap in &mut laps {
+        let began = Instant::now();
+        ring.send(Kind::Lap(Lap {}), vec![0.0; part.width()]);
+        ring.receive(part.eager)?;
+        *lap = began.elapsed();
+    }
+    laps.sort_unstable();
+    let (lap_microseconds, shared_memory) = (laps[LAPS / 2].as_micros() as u64, ring.shares_memory());
+    tracing::info!(lap_microseconds, shared_memory, "the stages are linked");
+    Ok(())
+}
+
+/// What every stage can do.
+fn least(own: Limits, stages: &[StageLimits]) -> Limits {
+    let least = |figure: fn(&StageLimits) -> u32| stages.iter().map(figure).min().unwrap_or(0) as usize;
+    let (pages, step_tokens) = (least(|it| it.pages), least(|it| it.step_tokens));
+    let layout = Layout {
+        step_tokens,
+        sequences: least(|it| it.sequences),
+        state_slots: least(|it| it.state_slots),
+        pages,
+        lendable_pages: pages.saturating_sub(least(|it| it.own_pages)),
+        ..own.layout
+    };
+    Limits {
+        layout,
+        prefill_tokens: least(|it| it.prefill_tokens).min(step_tokens),
+        context: least(|it| it.context),
+        recurrent: stages.iter().any(|it| it.recurrent),
+        drafting: Drafting { head: stages.last().is_some_and(|it| it.has_draft_head), ..own.drafting },
+        stages: stages.len(),
+        ..own
+    }
+}
+
+/// All stages as one back end. A step has left this stage when `launch` returns.
+struct Pipeline<'a> {
+    part: &'a mut Part,
+    ring: &'a mut Ring,
+    /// Of the group's layout. Each step says how many pages need memory, and each stage borrows what it lacks.
+    own_pages: usize,
+    borrowed: usize,
+    /// Set if the last error was not this stage's own.
+    loss: Option<Lost>,
+}
+
+impl Backend for Pipeline<'_> {
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
+        let (kind, hidden) = self.part.run(codec::step(batch, self.own_pages + self.borrowed), Vec::new())?;
+        self.ring.send(kind, hidden);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Picked>> {
+        match self.ring.receive(self.part.eager) {
+            Ok((Kind::Answers(answers), _)) => Ok(codec::picked(answers)),
+            other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).0.clone())),
+        }
+    }
+
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
+        self.part.backend.write(buf, values)
+    }
+
+    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
+        self.part.backend.read(buf, rows)
+    }
+
+    fn stats(&self) -> Stats {
+        self.part.backend.stats()
+    }
+
+    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+        self.borrowed = count;
+        Ok(())
+    }
+
+    fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
+        self.part.backend.take_residency()
+    }
+}

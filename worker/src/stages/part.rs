@@ -1,0 +1,80 @@
+//! A stage's own layers, loaded.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use spillway_backend::{Backend, Op, Result, ensure};
+use spillway_models::Model;
+use spillway_proto::relay::Kind;
+use spillway_proto::{StageLimits, Step};
+
+use super::codec;
+use super::ring::MAX_HIDDEN_VALUES;
+use crate::engine::Limits;
+use crate::startup::Setup;
+
+/// How long a stage keeps its core while it waits for the others. That covers a decode step on GPUs. On the CPU, waking
+/// is a trifle beside a step, and the core is better left to a stage that computes.
+const EAGER_ON_GPU: Duration = Duration::from_millis(20);
+const EAGER_ON_CPU: Duration = Duration::from_micros(200);
+
+/// The back end comes first, as it must go before its device.
+pub struct Part {
+    pub backend: Box<dyn Backend>,
+    pub setup: Setup,
+    pub layers: Range<usize>,
+    /// For [`Ring::receive`](super::ring::Ring::receive).
+    pub eager: Duration,
+    borrowed: usize,
+}
+
+impl Part {
+    pub fn new(setup: Setup, backend: Box<dyn Backend>, layers: Range<usize>) -> Self {
+        let eager = if setup.device.info().memory.is_some() { EAGER_ON_GPU } else { EAGER_ON_CPU };
+        Self { backend, setup, layers, eager, borrowed: 0 }
+    }
+
+    /// Of a row of hidden states.
+    pub fn width(&self) -> usize {
+        self.setup.program.buffers[Model::HIDDEN.0].width
+    }
+
+    pub fn limits(&self) -> StageLimits {
+        let Limits { layout, prefill_tokens, context, recurrent, drafting, .. } = self.setup.limits;
+        StageLimits {
+            step_tokens: layout.step_tokens.min(MAX_HIDDEN_VALUES / self.width()) as u32,
+            prefill_tokens: prefill_tokens as u32,
+            sequences: layout.sequences as u32,
+            state_slots: layout.state_slots as u32,
+            pages: layout.pages as u32,
+            own_pages: layout.own_pages() as u32,
+            context: context as u32,
+            recurrent,
+            has_draft_head: drafting.head,
+        }
+    }
+
+    /// Does this stage's share of a step to its end, and returns what the next stage gets.
+    pub fn run(&mut self, step: Step, hidden: Vec<f32>) -> Result<(Kind, Vec<f32>)> {
+        let is_last = matches!(self.setup.program.ops.last(), Some(Op::Sample(_)));
+        if step.drafting && !is_last {
+            return Ok((Kind::Step(step), hidden));
+        }
+        let borrowed = (step.backed_pages as usize).saturating_sub(self.setup.limits.layout.own_pages());
+        if borrowed != self.borrowed {
+            self.backend.borrow_pages(borrowed)?;
+            self.borrowed = borrowed;
+        }
+        let rows = step.tokens.len();
+        if self.layers.start > 0 && !step.drafting {
+            ensure!(hidden.len() == rows * self.width(), "{} values are not a step's {rows} rows", hidden.len());
+            self.backend.write(Model::HIDDEN, &hidden)?;
+        }
+        self.backend.launch(&codec::batch(&step, is_last))?;
+        let answers = self.backend.collect()?;
+        Ok(match is_last {
+            true => (Kind::Answers(codec::answers(answers)), Vec::new()),
+            false => (Kind::Step(step), self.backend.read(Model::HIDDEN, rows)?),
+        })
+    }
+}
