@@ -12,8 +12,9 @@ use crate::shared::{Ptr, Shared};
 
 /// A step that takes longer than this is taken to hang.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// How long a wait keeps its core before it starts to sleep between looks.
-const EAGER: Duration = Duration::from_micros(500);
+/// How long a wait keeps its core before it starts to sleep between looks. Windows sleeps half a millisecond at least,
+/// which a decode step would feel.
+const EAGER: Duration = if cfg!(windows) { EAGER_IN_TURN } else { Duration::from_micros(500) };
 /// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
 pub const EAGER_IN_TURN: Duration = Duration::from_millis(10);
 

@@ -67,6 +67,7 @@ const FILES: &[(&str, &str)] = embed![
     "formats/tq3_1s.cuh",
     "fragments.cuh",
     "gather.cu",
+    "handshake.cu",
     "history.cuh",
     "index.cuh",
     "index_choose.cu",

@@ -3,6 +3,7 @@
 //! In a decode step the device looks experts up and evicts by itself (`plan.cu`). Other steps are planned in
 //! [`prefill`].
 
+mod handshake;
 mod loan;
 mod map;
 mod prefill;
@@ -35,9 +36,10 @@ const HALF_LIFE_STEPS: u32 = 64;
 
 pub struct Experts {
     pub map: Arc<Map>,
-    /// The layout is deterministic, and the device by itself might leave a miss to the CPU. So the host plans every
-    /// step, and streams all misses.
+    /// The device by itself might leave a miss to the CPU, but the layout is deterministic or the handshake failed. So
+    /// the host plans every step, and streams all misses.
     pub host_plans: bool,
+    handshake_failed: bool,
     store: Arc<Store>,
     pinned: Arc<Pinned>,
     service: Option<Service>,
@@ -96,6 +98,7 @@ impl Experts {
         let mut experts = Self {
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
             host_plans: false,
+            handshake_failed: false,
             lent_pages: 0,
             least_slots: map.classes.iter().map(|class| map.loans.kept_by(class)).collect(),
             map: Arc::new(map),
@@ -111,8 +114,10 @@ impl Experts {
             copied_bytes: 0,
         };
         let may_use_cpu = (0..experts.map.layers.len()).any(|layer| experts.decode_may_use_cpu(layer));
-        experts.host_plans = may_use_cpu && layout.deterministic;
-        if may_use_cpu && !layout.deterministic {
+        let wants_cpu = may_use_cpu && !layout.deterministic;
+        experts.handshake_failed = wants_cpu && !handshake::succeeds(queue, &experts.map, &experts.pinned)?;
+        experts.host_plans = may_use_cpu && (layout.deterministic || experts.handshake_failed);
+        if may_use_cpu && !experts.host_plans {
             let runner = ExpertRunner::new(layout.cpu_threads)?;
             experts.rates = Rates::new(copy, runner.threads());
             let Self { map, store, pinned, .. } = &experts;
@@ -214,7 +219,7 @@ impl Experts {
             let all: usize = self.map.layers.iter().filter(|it| it.may_be_pinned()).map(|layer| layer.count).sum();
             format!("only {pinned} of {all} experts could be pinned ({error}); misses on the others run on the CPU")
         });
-        warning.collect()
+        warning.chain(self.handshake_failed.then(|| handshake::WARNING.into())).collect()
     }
 }
 

@@ -1,9 +1,9 @@
-//! What `spillway inspect` and `doctor` ask of a GPU, and what a worker says when pinning is refused.
+//! What `spillway inspect` and `doctor` ask of a GPU, and what a worker says when its driver restricts pinned memory.
 
 use std::sync::Arc;
 
 use spillway_backend::{
-    Batch, Choices, Device, Error, ExpertSettings, Home, Layout, Op, Place, Sequence, Strategy, Token,
+    Batch, Choices, Device, Error, ExpertSettings, Home, Layout, Op, Place, Sequence, Stats, Strategy, Token,
 };
 use spillway_gpu::{GpuDevice, Nvrtc, survey};
 use spillway_kernels::Reference;
@@ -28,14 +28,16 @@ fn refusing_after(pins: usize) -> Arc<Emulator> {
     Arc::new(emulator)
 }
 
-#[test]
-fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
+/// Takes a token through two layers of experts, holds it against the reference, and returns the warnings and counts.
+pub fn run_experts(device: &dyn Device, strategy: Strategy) -> (Vec<String>, Stats) {
+    let cache_slots = if strategy == Strategy::Cpu { 0 } else { LAYOUT.experts.cache_slots };
+    let layout = Layout { experts: ExpertSettings { strategy, cache_slots, ..LAYOUT.experts }, ..LAYOUT };
     let mut program = sample_program();
     program.ops.retain(|op| matches!(op, Op::Moe(_)));
     let (input, out) = program.moes().next().map(|moe| (moe.input, moe.out)).unwrap();
     let (width, program) = (program.buffers[input.0].width, Arc::new(program));
     let run = |device: &dyn Device| {
-        let mut backend = device.load(program.clone(), &LAYOUT, &Choices::default(), &|_, _| ()).unwrap();
+        let mut backend = device.load(program.clone(), &layout, &Choices::default(), &|_, _| ()).unwrap();
         backend.write(input, &Vec::from_iter((0..width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0))).unwrap();
         backend.write(out, &vec![0.0; width]).unwrap();
         let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
@@ -43,13 +45,30 @@ fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
         backend.collect().unwrap();
         (backend.read(out, 1).unwrap(), backend.warnings(), backend.stats())
     };
-    // The transfer buffers and one layer of two.
-    let (found, warnings, stats) = run(&GpuDevice::new(refusing_after(2)));
-    assert!(warnings[0].starts_with("only 8 of 16 experts could be pinned (out of pinnable memory)"), "{warnings:?}");
-    assert!(stats.expert_cpu_runs > 0, "{stats:?}");
+    let (found, warnings, stats) = run(device);
     let (wanted, ..) = run(&Reference);
     let error: f32 = found.iter().zip(&wanted).map(|(found, wanted)| (found - wanted).powi(2)).sum();
     assert!(error.sqrt() < 1.2e-2 * wanted.iter().map(|value| value * value).sum::<f32>().sqrt());
+    (warnings, stats)
+}
+
+#[test]
+fn pinning_that_is_refused_partway_is_said_and_changes_no_result() {
+    // The transfer buffers and one layer of two.
+    let (warnings, stats) = run_experts(&GpuDevice::new(refusing_after(2)), Strategy::Offload);
+    assert!(warnings[0].starts_with("only 8 of 16 experts could be pinned (out of pinnable memory)"), "{warnings:?}");
+    assert!(stats.expert_cpu_runs > 0, "{stats:?}");
+}
+
+#[test]
+fn misses_are_copied_where_a_running_kernel_cannot_share_flags_with_the_cpu() {
+    for late in [false, true] {
+        let emulator = Emulator::new(86, 99 << 10);
+        emulator.state.lock().unwrap().shadows = late.then(Default::default);
+        let (warnings, stats) = run_experts(&GpuDevice::new(Arc::new(emulator)), Strategy::Cpu);
+        assert_eq!(warnings.iter().any(|warning| warning.contains("share flags")), late, "{warnings:?}");
+        assert_eq!((stats.expert_cpu_runs == 0, stats.expert_pulls > 0), (late, late), "{stats:?}");
+    }
 }
 
 #[test]

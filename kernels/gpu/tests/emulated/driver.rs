@@ -29,6 +29,8 @@ pub struct State {
     graphs: Vec<Vec<Queued>>,
     /// Pinning is refused beyond this many ranges.
     pub most_pins: Option<usize>,
+    /// If set, kernels get copies of the pinned ranges, which meet the host's only between launches.
+    pub shadows: Option<HashMap<usize, memmap2::MmapMut>>,
     /// The source files of the kernels loaded.
     pub files: BTreeSet<String>,
 }
@@ -40,6 +42,15 @@ impl State {
 
     pub fn pinned(&self) -> usize {
         self.pins.values().sum()
+    }
+
+    fn reconcile_shadows(&mut self, to_device: bool) {
+        for (&start, shadow) in self.shadows.iter_mut().flatten() {
+            let (host, device) = (start as *mut u8, shadow.as_mut_ptr());
+            let (to, from) = if to_device { (device, host) } else { (host, device) };
+            // SAFETY: the range is pinned, and its shadow is as long.
+            unsafe { to.copy_from(from, shadow.len()) };
+        }
     }
 }
 
@@ -80,12 +91,14 @@ impl Emulator {
                 if launch.shared_bytes as usize > self.target.shared_memory {
                     return Err(Error::Failed(format!("{} bytes of shared memory are too many", launch.shared_bytes)));
                 }
+                self.state.lock().unwrap().reconcile_shadows(true);
                 // SAFETY: the function came from `load`, and whoever launched it vouched for the arguments. Each load
                 // is a separate copy of the library, and a device is used by one thread.
                 let fault = unsafe {
                     let entry = std::mem::transmute::<usize, Entry>(launch.function.0);
                     entry(launch.grid.as_ptr(), launch.threads, launch.shared_bytes, args.as_ptr().cast()).as_ref()
                 };
+                self.state.lock().unwrap().reconcile_shadows(false);
                 fault.map_or(Ok(()), |fault| {
                     // SAFETY: faults are string literals.
                     Err(Error::Failed(unsafe { CStr::from_ptr(fault) }.to_string_lossy().into()))
@@ -155,7 +168,8 @@ impl Driver for Emulator {
             return Err(Error::Failed("out of pinnable memory".into()));
         }
         state.pins.insert(start as usize, bytes);
-        Ok(start as u64)
+        let Some(shadows) = &mut state.shadows else { return Ok(start as u64) };
+        Ok(shadows.entry(start as usize).or_insert(memmap2::MmapMut::map_anon(bytes).unwrap()).as_ptr() as u64)
     }
 
     fn stream(&self) -> Result<Stream> {
@@ -171,7 +185,10 @@ impl Driver for Emulator {
         match resource {
             // SAFETY: the address came from `allocate` with this layout.
             Resource::Memory(address) => unsafe { dealloc(address as _, state.allocations.remove(&address).unwrap()) },
-            Resource::Pinned(start) => assert!(state.pins.remove(&start).is_some()),
+            Resource::Pinned(start) => {
+                assert!(state.pins.remove(&start).is_some());
+                state.shadows.iter_mut().for_each(|shadows| drop(shadows.remove(&start)));
+            }
             Resource::Stream(_) | Resource::Event(_) | Resource::Graph(_) => {}
         }
     }
