@@ -78,8 +78,8 @@ class Card {
   }
 }
 
-/** A kernel that does not suit the device or the shape is no fault. */
-const isFault = (rejected) => !rejected.reason.startsWith("unsuited");
+/** A kernel that does not suit the device or the shape is no fault, nor is one that lost a timing. */
+const isFault = (rejected) => !/^(unsuited|slower|no clear gain)/.test(rejected.reason);
 const trouble = ({ chosen, rejected }) => (chosen ? Number(rejected.some(isFault)) : 2);
 
 function kernelSummary(kernels) {

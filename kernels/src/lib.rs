@@ -3,6 +3,7 @@
 //! Nothing that a device promises is trusted: [`select`] tries each kernel against the [`Reference`] before it serves,
 //! and [`parity`] does the same for every kernel that a device has.
 
+pub mod catalog;
 mod noise;
 mod open;
 pub mod parity;
@@ -15,5 +16,5 @@ pub mod watch;
 
 pub use open::{Opened, open, open_watched};
 pub use reference::Reference;
-pub use selection::{Kernel, Rejection, Selection, select};
+pub use selection::{Kernel, Rejection, Selection, Tuning, select, select_with};
 pub use spec::DeviceSpec;

@@ -22,7 +22,11 @@ pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
         Some(version) => format!("supports CUDA {version}"),
         None => "sees no GPU".into(),
     });
-    let facts = vec![("CUDA driver", describe(cuda)), ("NVRTC", describe(watch.query(first, survey::nvrtc_version)))];
+    let facts = vec![
+        ("CUDA driver", describe(cuda)),
+        ("NVRTC", describe(watch.query(first, survey::nvrtc_version))),
+        ("embedded kernels", describe(survey::embedded_kernels())),
+    ];
     (facts, [DeviceSpec::Cpu].into_iter().chain((0..cards).map(DeviceSpec::Cuda)).collect())
 }
 

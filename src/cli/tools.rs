@@ -95,6 +95,9 @@ pub struct Doctor {
     /// The devices to examine [default: the CPU and every GPU]
     #[arg(long, value_delimiter = ',')]
     pub device: Vec<DeviceSpec>,
+    /// Forget which kernels were fastest on each GPU, and time them again on --model or else at the next start
+    #[arg(long)]
+    pub tune: bool,
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,

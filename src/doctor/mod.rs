@@ -8,10 +8,11 @@ mod text;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
+use spillway_kernels::Tuning;
 use spillway_kernels::survey::{self, Facts};
 use spillway_worker::{
     Config, DeviceSpec, HostMemory,
-    examine::{Findings, as_map, examine},
+    examine::{Findings, as_map, examine_with},
 };
 
 use crate::{cli, inspect, model, restart, roles, say};
@@ -52,12 +53,13 @@ pub fn run(args: cli::Doctor) -> Result<()> {
 
     let (software, found) = survey::census(&config.watch);
     let specs = if args.device.is_empty() { found } else { args.device };
+    let tuning = Tuning { afresh: args.tune, ..Tuning::default() };
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
         system: [system::facts(), software].concat(),
         host_memory: HostMemory::read(),
         model,
-        devices: specs.into_iter().map(|spec| examine(spec, &config, source.as_ref())).collect(),
+        devices: specs.into_iter().map(|spec| examine_with(spec, &config, source.as_ref(), &tuning)).collect(),
     };
     let home = std::env::home_dir().unwrap_or_default();
     let hide = |text: &str| shorten(text, &home.to_string_lossy());

@@ -7,7 +7,8 @@ use spillway_kernels::survey::Facts;
 /// Those that the CPU's kernels use, as Linux spells them.
 const FEATURES: [&str; 6] = ["avx", "fma", "f16c", "amx", "asimd", "sve"];
 /// The only variables whose values are shown.
-const VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH"];
+const VARIABLES: [&str; 5] =
+    ["CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH", "SPILLWAY_CUDA_TARGET", "SPILLWAY_NVRTC"];
 
 pub fn facts() -> Facts {
     let release = after("/etc/os-release", "PRETTY_NAME=").map(|name| name.trim_matches('"').to_owned());

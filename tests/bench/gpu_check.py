@@ -5,6 +5,7 @@
     gpu_check.py same CHECKPOINT [SETUP...]       on the same, with --deterministic: every bit must agree
     gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, or on synth_gguf.py's
 
+Setups named sm_XX force that card's kernels, and those that end in "embedded" turn NVRTC off.
 Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
 """
 
@@ -39,6 +40,7 @@ GOLDEN = {
     "offload-pin-limit": "--moe-strategy offload --moe-cache-size 300 --pin-limit 1GiB",
     "hybrid-pin-limit": "--moe-strategy hybrid --moe-cache-size 300 --pin-limit 1GiB",
 }
+GOLDEN |= dict.fromkeys(["sm_60", "sm_86", "sm_120"], GOLDEN["hybrid"])
 GOLDEN_FLAGS = "--max-running-requests 64 --num-tokens 40000 --moe-cpu-threads 2"
 GOLDEN_RUNS = [("synth-8-layers", 1), ("synth-8-layers", 8), ("synth-8-layers", 64), ("synth-8-layers-long", 1)]
 
@@ -62,6 +64,12 @@ SPEED = {
     "9GiB": ("--moe-cache-mem 9GiB --num-tokens 70000 --vram-limit 16GiB", "512:256:1 8192:4:1"),
     "20GiB": ("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
 }
+SPEED |= dict.fromkeys(["sm_86", "sm_120"], (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1"))
+
+# These need a build with embedded kernels, so they run only when they are named.
+EMBEDDED = ["embedded", "sm_60-embedded", "sm_86-embedded", "sm_120-embedded"]
+GOLDEN |= dict.fromkeys(EMBEDDED, GOLDEN["hybrid"])
+SPEED |= dict.fromkeys(EMBEDDED, SPEED["sm_86"])
 
 
 def health(port: int) -> Any:
@@ -73,18 +81,39 @@ def health(port: int) -> Any:
         return {"status": "loading", "workers": []}
 
 
+def variables(setup: str) -> dict[str, str]:
+    forced = {"SPILLWAY_CUDA_TARGET": setup.partition("-")[0]} if setup.startswith("sm_") else {}
+    return forced | ({"SPILLWAY_NVRTC": "off"} if setup in EMBEDDED else {})
+
+
+def check_kernels(setup: str, worker: Any) -> None:
+    """Prints the variants that serve, and makes sure that the setup's variables took effect."""
+    chosen = [kernel["chosen"] for kernel in worker["kernels"]]
+    print(f"     {setup}: {' '.join(name.partition('.')[2] for name in chosen)}", flush=True)
+    for lost in (lost for kernel in worker["kernels"] for lost in kernel["rejected"]):
+        if not lost["reason"].startswith("unsuited") and not lost["name"].endswith(("portable", "stream-wait")):
+            print(f"     {setup}: not {lost['name']}: {lost['reason']}", flush=True)
+    forced = variables(setup).get("SPILLWAY_CUDA_TARGET")
+    lacking = ("warpgroup", "tensor") if forced == "sm_60" else ("warpgroup",) if forced else ()
+    if any(name.endswith(lacking) for name in chosen):
+        raise RuntimeError(f"it runs kernels that {forced} lacks")
+    if setup in EMBEDDED and "libnvrtc" in Path(f"/proc/{worker['pid']}/maps").read_text():
+        raise RuntimeError("it has loaded NVRTC")
+
+
 @contextlib.contextmanager
-def serving(checkpoint: Path, flags: str) -> Iterator[int]:
+def serving(checkpoint: Path, setup: str, flags: str) -> Iterator[int]:
     """A server that is up on its fastest kernels, and its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port: int = probe.getsockname()[1]
     command = [BINARY, "serve", "--model", str(checkpoint), "--port", str(port), "--device", "cuda:0"]
-    with subprocess.Popen(command + shlex.split(flags), stdout=sys.stderr) as server:
+    with subprocess.Popen(command + shlex.split(flags), stdout=sys.stderr, env=os.environ | variables(setup)) as server:
         try:
             while (state := health(port))["status"] == "loading" and server.poll() is None:
                 time.sleep(0.05)
             if state["status"] != "ok":
                 raise RuntimeError(f"{state['status']}: {[worker['reason'] for worker in state['workers']]}")
+            check_kernels(setup, state["workers"][0])
             yield port
         finally:
             server.send_signal(signal.SIGTERM)
@@ -112,7 +141,7 @@ def memory(port: int) -> str:
 
 def golden(checkpoint: Path, setup: str, extra: str) -> bool:
     passed = True
-    with serving(checkpoint, f"{GOLDEN[setup]} {GOLDEN_FLAGS} {extra}") as port:
+    with serving(checkpoint, setup, f"{GOLDEN[setup]} {GOLDEN_FLAGS} {extra}") as port:
         for file, streams in GOLDEN_RUNS:
             ok, text = script("check_golden.py", port, HERE / f"golden/{file}.json", "--streams", streams)
             print(f"{'ok  ' if ok else 'FAIL'} {setup}, {file}, {streams} streams: {text}", flush=True)
@@ -129,7 +158,7 @@ def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
     # Few ids make a text that repeats, so that lookups are accepted.
     repeats: dict[str, Any] = {"prompt": [5], "logit_bias": {"5": 40, "6": 40}}
     bodies = [common | repeats, *(common | {"prompt": prompt} for prompt in prompts)]
-    with serving(checkpoint, f"{SAME[setup]} --deterministic {extra}") as port, ThreadPoolExecutor(8) as pool:
+    with serving(checkpoint, setup, f"{SAME[setup]} --deterministic {extra}") as port, ThreadPoolExecutor(8) as pool:
         runs = [list(each(lambda body: complete(port, body), bodies)) for each in (map, pool.map)]
         worker = health(port)["workers"][0]
     digests = {hashlib.sha256(json.dumps(run).encode()).hexdigest()[:12] for run in runs}
@@ -144,7 +173,7 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
     config = json.loads((checkpoint / "config.json").read_text()) if checkpoint.is_dir() else {"vocab_size": 248000}
     vocabulary = config.get("text_config", config)["vocab_size"]
     passed, began = True, time.monotonic()
-    with serving(checkpoint, f"{flags} {extra}") as port:
+    with serving(checkpoint, setup, f"{flags} {extra}") as port:
         complete(port, {"prompt": "t5", "max_tokens": 1})
         print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
         for case in (cases or usual).split():
@@ -189,7 +218,7 @@ def main() -> None:
 
     # Accuracy checks share the card; timings have it alone.
     with ThreadPoolExecutor(1 if args.command == "speed" else len(known)) as pool:
-        sys.exit(not all(list(pool.map(run, args.setups or known))))
+        sys.exit(not all(list(pool.map(run, args.setups or [name for name in known if name not in EMBEDDED]))))
 
 
 if __name__ == "__main__":

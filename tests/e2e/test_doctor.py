@@ -30,6 +30,12 @@ def test_the_machine_and_a_kernel_for_every_op_are_reported():
         assert ("avx2" in report["system"]["CPU features"].split()) == (" avx2 " in Path("/proc/cpuinfo").read_text())
 
 
+def test_tuning_needs_no_gpu_and_leaves_the_cpus_kernels_alone(tmp_path):
+    report = doctor("--tune", env=NO_GPU | {"XDG_CACHE_HOME": str(tmp_path), "SPILLWAY_NVRTC": "off"})
+    assert report["devices"][0]["status"] == "ok" and not list(tmp_path.iterdir())
+    assert "turned off" in report["system"]["NVRTC"] and "embedded kernels" in report["system"]
+
+
 def test_the_report_says_why_kernels_lost_and_holds_nothing_private(smollm2, tmp_path):
     (tmp_path / "模型").symlink_to(smollm2)
     env = {"HOME": str(tmp_path), "HF_TOKEN": "hf_sesame", "SPILLWAY_API_KEY": "sesame"}

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use spillway_backend::{Error, ExpertSettings, Layout, Result, Strategy};
-use spillway_kernels::{DeviceSpec, open_watched, select, survey};
+use spillway_kernels::{DeviceSpec, Tuning, open_watched, select_with, survey};
 
 use crate::{Config, HostMemory, Source};
 
@@ -49,8 +49,13 @@ pub fn as_map<S: serde::Serializer>(facts: &survey::Facts, serializer: S) -> std
 
 /// Examines a device with the configuration's flags, on a model's kernels or else on those of a made-up one.
 pub fn examine(spec: DeviceSpec, config: &Config, source: Option<&Source>) -> Findings {
+    examine_with(spec, config, source, &Tuning::default())
+}
+
+/// The same, with a say in whether remembered timings are trusted.
+pub fn examine_with(spec: DeviceSpec, config: &Config, source: Option<&Source>, tuning: &Tuning) -> Findings {
     let mut findings = Findings { device: spec.to_string(), ..Findings::default() };
-    (findings.status, findings.reason) = match findings.fill(spec, config, source) {
+    (findings.status, findings.reason) = match findings.fill(spec, config, source, tuning) {
         Ok(None) => ("ok", None),
         Ok(degraded) => ("degraded", degraded),
         Err(error) => ("unavailable", Some(error.to_string())),
@@ -64,7 +69,13 @@ impl Findings {
     }
 
     /// Returns why a worker would be degraded.
-    fn fill(&mut self, spec: DeviceSpec, config: &Config, source: Option<&Source>) -> Result<Option<String>> {
+    fn fill(
+        &mut self,
+        spec: DeviceSpec,
+        config: &Config,
+        source: Option<&Source>,
+        tuning: &Tuning,
+    ) -> Result<Option<String>> {
         let (flags, host) = (&config.memory, HostMemory::read());
         flags.check().map_err(Error::Invalid)?;
         let opened = open_watched(spec, flags.moe_cpu_threads, &config.watch)?;
@@ -84,7 +95,7 @@ impl Findings {
         let layout = plan.iter().flatten().next().map_or_else(|| trial_layout(config), |it| it.plan.layout);
         let program = plan.iter().flatten().map(|it| &it.program).chain(source.map(|source| &source.program)).next();
         let program = program.cloned().unwrap_or_else(|| survey::sample_program().into());
-        let selection = select(device, &program, &layout, &config.disable_kernels)?;
+        let selection = select_with(device, &program, &layout, &config.disable_kernels, tuning)?;
         let kernels = selection.kernels.iter().cloned().map(|kernel| Kernel {
             op: kernel.key.op,
             format: kernel.key.format,

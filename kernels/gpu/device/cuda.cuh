@@ -1,4 +1,5 @@
 // Everything that names NVIDIA instructions. Another target supplies the same few definitions.
+// ARCHITECTURE is 86 for sm_86. It chooses the instructions, and may be lower than that of the card compiled for.
 #define DEVICE static __device__ __forceinline__
 #define KERNEL(threads, blocks, Args)                                                                            \
     DEVICE void kernel(const Args& args);                                                                        \
@@ -14,7 +15,7 @@ DEVICE unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE unsigned shuffle_xor(unsigned value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 DEVICE unsigned warp_max(unsigned value) {
-#if __CUDA_ARCH__ >= 800
+#if ARCHITECTURE >= 80
     return __reduce_max_sync(~0u, value);
 #else
     for (int mask = 16; mask; mask /= 2) value = max(value, shuffle_xor(value, mask));
@@ -26,12 +27,12 @@ DEVICE unsigned warp_max(unsigned value) {
 // that one reads or writes, and on every path, so that its own end implies the end of all before it. It calls
 // admit_next() only once the kernel two places back is known to be over.
 DEVICE void await_previous() {
-#if __CUDA_ARCH__ >= 900
+#if ARCHITECTURE >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 DEVICE void admit_next() {
-#if __CUDA_ARCH__ >= 900
+#if ARCHITECTURE >= 90
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -44,7 +45,7 @@ DEVICE unsigned long long nanoseconds() {
 
 // A load of data that is read once.
 DEVICE uint4 load_streaming(const void* from) {
-#if __CUDA_ARCH__ >= 700
+#if ARCHITECTURE >= 70
     uint4 v;
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
@@ -66,7 +67,7 @@ DEVICE uint4 load_fresh(const void* from) {
 
 // Adds to memory that no other thread touches, where possible without waiting to read it.
 DEVICE void add_to(float4* at, float4 v) {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#if ARCHITECTURE >= 90 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
     asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" :: "l"(at), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
 #else
     *at = make_float4(at->x + v.x, at->y + v.y, at->z + v.z, at->w + v.w);
@@ -75,7 +76,7 @@ DEVICE void add_to(float4* at, float4 v) {
 
 // Spins until the host sets a flag; what it wrote before is then visible.
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
-#if __CUDA_ARCH__ >= 700
+#if ARCHITECTURE >= 70
     unsigned value;
     do asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
     while (value != wanted);
@@ -98,7 +99,7 @@ DEVICE unsigned widen_bytes(unsigned word, int pair) {
     return wide;
 }
 
-#if __CUDA_ARCH__ >= 800
+#if ARCHITECTURE >= 80
 #define HAS_PACK_BF16
 DEVICE unsigned pack_bf16(float low, float high) {
     unsigned packed;
@@ -149,7 +150,7 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 #endif
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && ARCHITECTURE >= 90
 // Products by four warps together, which run on while the warps do other work. Sums that one adds to may be touched
 // only between await_warpgroup and begin_warpgroup.
 #define FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

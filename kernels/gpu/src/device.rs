@@ -10,9 +10,9 @@ use spillway_backend::{
 use crate::abi::MAX_TOP_K;
 use crate::arena::Arena;
 use crate::blueprint::Blueprint;
-use crate::driver::Driver;
+use crate::driver::{Driver, Target};
 use crate::library::Library;
-use crate::{bandwidth, load, ops};
+use crate::{bandwidth, load, ops, source};
 
 /// `plan.cu` has a thread for each expert of a layer.
 const MAX_EXPERTS: usize = 1024;
@@ -54,6 +54,13 @@ impl Device for GpuDevice {
 
     fn bandwidths(&self) -> Option<Bandwidths> {
         bandwidth::measure(&self.driver).ok()
+    }
+
+    fn identity(&self) -> Option<String> {
+        let Target { name, multiprocessors, compiler, .. } = self.driver.target();
+        let (driver, tools) = (self.driver.version()?, compiler.lines().next().unwrap_or_default());
+        let kernels = source::digest([compiler.as_str()]) ^ source::version();
+        Some(format!("{name}, {multiprocessors} multiprocessors, driver {driver}, {tools}, kernels {kernels:016x}"))
     }
 
     fn is_lost(&self) -> bool {

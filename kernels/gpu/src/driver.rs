@@ -9,7 +9,7 @@ pub struct Target {
     pub family: &'static str,
     pub index: usize,
     pub name: String,
-    /// Names the compiler and the instruction set, for the kernel cache.
+    /// Names the compiler and the instruction set, for the kernel cache. If it is empty, nothing is cached.
     pub compiler: String,
     pub multiprocessors: usize,
     /// Bytes of shared memory that a block may have.

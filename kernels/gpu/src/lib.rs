@@ -3,6 +3,8 @@
 //! Kernel source lies in `device/`. It is embedded here, and compiled for the card at hand when a program is loaded.
 
 mod abi;
+#[doc(hidden)]
+pub mod ahead;
 mod arena;
 mod backend;
 mod bandwidth;
@@ -32,6 +34,7 @@ use std::sync::Arc;
 use spillway_backend::{Device, Result};
 
 pub use self::cuda::device_count as cuda_device_count;
+pub use self::library::cache_folder;
 #[doc(hidden)]
 pub use self::{cuda::Nvrtc, device::GpuDevice};
 

@@ -29,8 +29,9 @@ impl Library {
 }
 
 fn build(driver: &dyn Driver, source: &str) -> Result<Function> {
-    let path =
-        cache_folder().map(|folder| folder.join(format!("{:016x}", digest((&driver.target().compiler, source)))));
+    let compiler = &driver.target().compiler;
+    let folder = cache_folder().filter(|_| !compiler.is_empty());
+    let path = folder.map(|folder| folder.join(format!("{:016x}", digest((compiler, source)))));
     if let Some(function) = path.as_deref().and_then(read).and_then(|image| driver.load(&image).ok()) {
         return Ok(function);
     }
@@ -42,7 +43,8 @@ fn build(driver: &dyn Driver, source: &str) -> Result<Function> {
     driver.load(&image)
 }
 
-fn cache_folder() -> Option<PathBuf> {
+/// Where compiled kernels and their timings are kept.
+pub fn cache_folder() -> Option<PathBuf> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let root = set("XDG_CACHE_HOME").or_else(|| set("LOCALAPPDATA")).or_else(|| Some(env::home_dir()?.join(".cache")));
     Some(root?.join("spillway").join("kernels"))

@@ -73,6 +73,7 @@ const FILES: &[(&str, &str)] = embed![
     "index_choose.cu",
     "index_prepare.cu",
     "index_score.cu",
+    "index_score_portable.cu",
     "lend.cu",
     "lookup.cuh",
     "mix.cuh",
@@ -108,6 +109,17 @@ const FILES: &[(&str, &str)] = embed![
     "weights.cuh",
 ];
 
+/// FNV-1a, which is the same in every build.
+pub fn digest<'a>(texts: impl IntoIterator<Item = &'a str>) -> u64 {
+    let add = |sum: u64, byte| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    texts.into_iter().fold(0xcbf2_9ce4_8422_2325, |sum, text| text.bytes().fold(sum, add))
+}
+
+/// Changes with any kernel's source, and with each release, as that may launch them differently.
+pub fn version() -> u64 {
+    digest(FILES.iter().map(|(_, body)| *body).chain([&abi::header(), env!("CARGO_PKG_VERSION")]))
+}
+
 /// A kernel file and the constants to compile it with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Spec {
@@ -124,6 +136,15 @@ impl Spec {
     /// Those of a gated product's two matrices, or one twice.
     pub fn formats(self, formats: [Format; 2]) -> Self {
         Self { formats: Some(formats), ..self }
+    }
+
+    pub fn file(&self) -> &'static str {
+        self.file
+    }
+
+    /// Whether it is a gated product of two different formats.
+    pub fn is_mixed(&self) -> bool {
+        self.formats.is_some_and(|[first, second]| first != second)
     }
 
     /// Whether weights are decoded 32 at a time; see `weights.cuh`.

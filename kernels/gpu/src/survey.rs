@@ -8,7 +8,7 @@ use spillway_backend::{
 
 use crate::arena::Arena;
 use crate::blueprint::Blueprint;
-use crate::cuda::{self, Cuda, Nvrtc};
+use crate::cuda::{self, Bundle, Cuda, Nvrtc};
 use crate::driver::{Driver, Launch, Resource, Target};
 use crate::{host_memory, ops};
 
@@ -50,7 +50,7 @@ impl Device for Imagined {
 
 /// The newest CUDA that the driver supports, as in `12.4`. `None` if it sees no card.
 pub fn cuda_version() -> Result<Option<String>> {
-    cuda::start().map(|(version, cards)| (cards > 0).then(|| format!("{}.{}", version / 1000, version % 1000 / 10)))
+    cuda::start().map(|(version, cards)| (cards > 0).then(|| cuda::version_text(version)))
 }
 
 /// The newest NVRTC that can be found, whatever the driver and the card.
@@ -60,6 +60,11 @@ pub fn nvrtc_version() -> Result<String> {
         other => other,
     });
     Ok(identity?.identity().split(' ').nth(1).unwrap_or_default().into())
+}
+
+/// What this binary can run on NVIDIA cards without NVRTC.
+pub fn embedded_kernels() -> Result<String> {
+    Ok(Bundle::embedded()?.map_or("none".into(), |bundle| bundle.describe()))
 }
 
 /// What a card says of itself, and how pinning went.

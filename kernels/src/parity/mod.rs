@@ -1,11 +1,11 @@
 //! Holds every kernel candidate of a device against the reference, on synthetic weights.
 
-mod cases;
+pub(crate) mod cases;
 mod cells;
 mod homes;
 pub mod models;
-mod ops;
-mod streams;
+pub(crate) mod ops;
+pub(crate) mod streams;
 #[cfg(test)]
 mod tests;
 

@@ -11,7 +11,7 @@ use crate::probe::Effort;
 
 const FEW: Effort = Effort { distinct_rows: 5, few: true, ..BRIEF };
 /// Qwen3.8-Flash-Next's streams, their width, and the rank of their mix.
-const FLASH: [usize; 3] = [4, 2560, 320];
+pub const FLASH: [usize; 3] = [4, 2560, 320];
 /// Its narrow products, named by their columns and rows.
 const NARROW: [(&str, usize, usize); 3] =
     [("narrow-10240x4", 10240, 4), ("narrow-10240x320", 10240, 320), ("narrow-320x10240", 320, 10240)];

@@ -16,7 +16,8 @@ use spillway_backend::{
 use crate::Reference;
 use crate::noise::Noise;
 use crate::reference::Logits;
-use expect::{Author, Ports};
+use expect::Author;
+pub use expect::Ports;
 use script::{STREAMS, Script};
 
 /// How much a probe covers.

@@ -1,10 +1,16 @@
-//! Chooses each kernel of a program: the first candidate that loads, launches and agrees with the reference.
+//! Chooses each kernel of a program: the first candidate that loads, launches and agrees with the reference, unless
+//! on a GPU a later one that does is clearly faster.
 
+mod contest;
 mod shrink;
+pub(crate) mod stopwatch;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod timing_tests;
+mod verdicts;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -13,6 +19,9 @@ use spillway_backend::{
 };
 use wildmatch::WildMatch;
 
+use self::contest::Contest;
+pub use self::verdicts::Tuning;
+use self::verdicts::Verdicts;
 use crate::probe::{Effort, Probe, alone};
 
 const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief: false, few: false };
@@ -21,9 +30,9 @@ const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief:
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rejection {
     pub name: String,
-    /// Starts with `unsuited`, `disabled`, `failed` or `wrong numbers`.
+    /// Starts with `unsuited`, `disabled`, `failed`, `wrong numbers`, `slower` or `no clear gain`.
     pub reason: String,
-    /// False if the hardware or the shape rules the candidate out.
+    /// False if the hardware or the shape rules the candidate out, or if one before it works.
     pub degrades: bool,
 }
 
@@ -105,46 +114,49 @@ pub(crate) fn candidates(device: &dyn Device, ops: &[&Op]) -> Vec<Candidate> {
 /// A glob in `disabled` matches a full name (`cpu.linear.bf16.avx2`) or a bare variant (`avx2`). It is an error only if
 /// the weights are unreadable or not finite; [`Selection::choices`] tells whether every kernel was found.
 pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled: &[String]) -> Result<Selection> {
+    select_with(device, program, layout, disabled, &Tuning::default())
+}
+
+/// The same, with a say in where timings are remembered and whether they are trusted.
+pub fn select_with(
+    device: &dyn Device,
+    program: &Program,
+    layout: &Layout,
+    disabled: &[String],
+    tuning: &Tuning,
+) -> Result<Selection> {
     program.check()?;
     let family = device.info().family;
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
     let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
-    for (key, mut ops) in by_kernel(program) {
+    let mut verdicts = device.identity().filter(|_| !layout.deterministic).map(|device| Verdicts::open(device, tuning));
+    for (key, ops) in by_kernel(program) {
         let candidates = candidates(device, &ops);
-        for Candidate { variant, .. } in &candidates {
-            unmatched.retain(|glob| !glob.matches(&kernel_name(family, &key, variant)) && !glob.matches(variant));
-        }
-        let mut shapes = HashSet::new();
-        ops.retain(|op| shapes.insert(shrink::shape(op)));
-        let mut probes = None;
-        let mut kernel = Kernel { key, chosen: None, rejected: Vec::new(), variant: None };
-        for Candidate { variant, unsuited } in &candidates {
-            let name = kernel_name(family, &kernel.key, variant);
-            let reason = if let Some(why) = unsuited {
-                format!("unsuited: {why}")
-            } else if disabled.iter().any(|glob| glob.matches(&name) || glob.matches(variant)) {
-                DISABLED.into()
-            } else {
-                let probes = match &mut probes {
-                    Some(probes) => probes,
-                    none => none.insert(prepare(&ops, layout)?),
-                };
-                let choices = Choices([(kernel.key.clone(), *variant)].into());
-                let check = |(probe, experts): &(Probe, usize)| {
-                    // Fewer slots than a step needs, so that it hits, misses and evicts.
-                    let cache_slots = layout.experts.cache_slots.min(experts.div_ceil(2));
-                    probe
-                        .check(device, &choices, ExpertSettings { cache_slots, ..layout.experts }, layout.cpu_threads)
-                        .err()
-                };
-                let Some(fault) = probes.iter().find_map(check) else {
-                    (kernel.chosen, kernel.variant) = (Some(name), Some(*variant));
-                    break;
-                };
-                fault.to_string()
+        let name = |variant| kernel_name(family, &key, variant);
+        let matches = |glob: &WildMatch, variant| glob.matches(&name(variant)) || glob.matches(variant);
+        unmatched.retain(|glob| !candidates.iter().any(|candidate| matches(glob, candidate.variant)));
+        let ruled_out = |Candidate { variant, unsuited }: &Candidate| match unsuited {
+            Some(why) => Some(format!("unsuited: {why}")),
+            None => disabled.iter().any(|glob| matches(glob, variant)).then(|| DISABLED.to_owned()),
+        };
+        let mut trials = Trials { device, layout, shapes: shapes(&ops), probes: None };
+        let (mut rest, mut rejected, mut chosen) = (candidates.iter(), Vec::new(), None);
+        for candidate in rest.by_ref() {
+            let fault = ruled_out(candidate).map_or_else(|| trials.fault(candidate.variant), |why| Ok(Some(why)))?;
+            let Some(reason) = fault else {
+                chosen = Some(candidate.variant);
+                break;
             };
-            kernel.rejected.push(Rejection { name, reason, degrades: unsuited.is_none() });
+            rejected.push(Rejection { name: name(candidate.variant), reason, degrades: candidate.unsuited.is_none() });
         }
+        let rivals = Vec::from_iter(rest.filter(|it| ruled_out(it).is_none()).map(|it| it.variant));
+        if let (Some(first), Some(verdicts)) = (chosen, &mut verdicts) {
+            let (winner, losers) = Contest { trials, first, rivals }.settle(verdicts)?;
+            let lost = |(variant, reason)| Rejection { name: name(variant), reason, degrades: false };
+            rejected.extend(losers.into_iter().map(lost));
+            chosen = Some(winner);
+        }
+        let kernel = Kernel { key: key.clone(), chosen: chosen.map(name), rejected, variant: chosen };
         let alternatives = candidates.iter().any(|candidate| candidate.variant != PORTABLE);
         kernels.push(((!alternatives, kernel.key.op != "linear", kernel.key.op != "experts"), kernel));
     }
@@ -154,9 +166,52 @@ pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled:
     Ok(Selection { kernels: kernels.into_iter().map(|(_, kernel)| kernel).collect(), warnings })
 }
 
+/// An op of each shape among these, and how many have it.
+fn shapes<'a>(ops: &[&'a Op]) -> Vec<(&'a Op, usize)> {
+    let (mut shapes, mut places) = (Vec::new(), BTreeMap::new());
+    for &op in ops {
+        let place = *places.entry(shrink::shape(op)).or_insert(shapes.len());
+        if place == shapes.len() {
+            shapes.push((op, 0));
+        }
+        shapes[place].1 += 1;
+    }
+    shapes
+}
+
+/// The self-tests of one kernel's candidates.
+struct Trials<'a> {
+    device: &'a dyn Device,
+    layout: &'a Layout,
+    shapes: Vec<(&'a Op, usize)>,
+    /// Made when they are first needed.
+    probes: Option<Vec<(Probe, usize)>>,
+}
+
+impl Trials<'_> {
+    fn choices(&self, variant: &'static str) -> Choices {
+        Choices([(self.shapes[0].0.key(), variant)].into())
+    }
+
+    /// Why a variant does not pass, if it does not.
+    fn fault(&mut self, variant: &'static str) -> Result<Option<String>> {
+        let (device, layout, choices) = (self.device, self.layout, self.choices(variant));
+        let probes = match &mut self.probes {
+            Some(probes) => probes,
+            none => none.insert(prepare(&self.shapes, layout)?),
+        };
+        let check = |(probe, experts): &(Probe, usize)| {
+            // Fewer slots than a step needs, so that it hits, misses and evicts.
+            let cache_slots = layout.experts.cache_slots.min(experts.div_ceil(2));
+            probe.check(device, &choices, ExpertSettings { cache_slots, ..layout.experts }, layout.cpu_threads).err()
+        };
+        Ok(probes.iter().find_map(check).map(|fault| fault.to_string()))
+    }
+}
+
 /// A probe for each op, with the number of experts in it.
-fn prepare(ops: &[&Op], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
-    let probe = |op: &&Op| {
+fn prepare(ops: &[(&Op, usize)], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
+    let probe = |(op, _): &(&Op, usize)| {
         let program = Arc::new(alone(shrink::shrink(op)?));
         Ok((Probe::new(program.clone(), EFFORT)?.deterministic(layout.deterministic), program.expert_count()))
     };

@@ -9,6 +9,8 @@ use crate::noise::Noise;
 
 /// A probe's sequences must outrun a sliding window, and an indexer's budget.
 const WINDOW: usize = 37;
+/// More than most cards' caches hold.
+const HEAD_BYTES: usize = 64 << 20;
 
 /// Equal for ops that take the same paths through a kernel.
 pub fn shape(op: &Op) -> String {
@@ -105,6 +107,24 @@ pub fn shrink(op: &Op) -> Result<Op> {
             Op::Ngram(Ngram { table, heads, boundary: op.boundary.min(9), ..op.clone() })
         }
         Op::Norm(_) | Op::GatedDelta(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => op.clone(),
+    })
+}
+
+/// The op at its own size, for timing, but for its number of experts and the length of a head.
+pub fn at_scale(op: &Op) -> Result<Op> {
+    Ok(match op {
+        Op::Moe(_) => {
+            let mut op = shrink(op)?;
+            let [_, routed] = op.matrices_mut();
+            routed.into_iter().for_each(|matrix| matrix.home = None);
+            op
+        }
+        Op::Sample(op) => {
+            let rows = (HEAD_BYTES / op.head.format.row_bytes(op.head.cols)).next_multiple_of(FP8_BLOCK);
+            let head = leading(&op.head, rows.clamp(1, op.head.rows))?;
+            Op::Sample(Sample { vocabulary: op.vocabulary.min(head.rows), head, ..*op })
+        }
+        _ => op.clone(),
     })
 }
 

@@ -6,13 +6,34 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use spillway_backend::{Error, Result};
 
-use super::{Cuda, Nvrtc, call};
+use super::{Architecture, Bundle, Compiler, Cuda, Nvrtc, call};
 use crate::driver::Target;
 
 /// The oldest CUDA whose driver has every call that we make. `cudarc` panics on one that is missing.
 const OLDEST_DRIVER: i32 = 12_000;
 const INSTALL_DRIVER: &str =
     "install an NVIDIA driver of version 525 or later (in a container, pass the GPU in), or use --device cpu";
+
+const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda" };
+/// Gives a card the kernels of another architecture.
+const FORCE: &str = "SPILLWAY_CUDA_TARGET";
+
+/// `12.4` for 12040.
+pub fn version_text(cuda: i32) -> String {
+    format!("{}.{}", cuda / 1000, cuda % 1000 / 10)
+}
+
+/// With the kernel module's version, where the system tells it.
+fn full_version(cuda: i32) -> String {
+    let module = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+    format!("{} for CUDA {}", module.trim(), version_text(cuda)).trim_start().into()
+}
+
+fn forced() -> Result<Option<Architecture>> {
+    let named = std::env::var_os(FORCE).filter(|name| !name.is_empty());
+    let parsed = named.map(|name| name.to_string_lossy().parse()).transpose();
+    parsed.map_err(|error| Error::unavailable(format!("{FORCE}: {error}"), "correct or unset that variable"))
+}
 
 fn has_driver() -> bool {
     // SAFETY: the driver's initializers have no preconditions.
@@ -27,7 +48,7 @@ fn has_card() -> bool {
 /// Starts the driver, and returns its CUDA version and the number of cards.
 pub fn start() -> Result<(i32, usize)> {
     if !has_driver() {
-        return Err(Error::unavailable("the NVIDIA driver (libcuda) was not found", INSTALL_DRIVER));
+        return Err(Error::unavailable(format!("the NVIDIA driver ({DRIVER}) was not found"), INSTALL_DRIVER));
     }
     let (mut version, mut count) = (0, 0);
     // SAFETY: the library is present, every version of it has these calls, and the pointers are to locals.
@@ -41,8 +62,7 @@ pub fn start() -> Result<(i32, usize)> {
     let remedy = "check that nvidia-smi works (a driver update needs a reboot), or use --device cpu";
     started.map_err(|error| Error::unavailable(format!("the NVIDIA driver does not start: {error}"), remedy))?;
     if version < OLDEST_DRIVER {
-        let reason =
-            format!("the NVIDIA driver is for CUDA {}.{}, which is too old", version / 1000, version % 1000 / 10);
+        let reason = format!("the NVIDIA driver is for CUDA {}, which is too old", version_text(version));
         return Err(Error::unavailable(reason, INSTALL_DRIVER));
     }
     Ok((version, count as usize))
@@ -94,17 +114,18 @@ impl Cuda {
         };
         let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let compiler = Nvrtc::open(architecture as u32, version / 1000)?;
+        let shared_memory = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        // Cards before Volta have nothing to opt in to.
+        let usual = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
+        let (card, forced) = (Architecture::new(architecture as u32, shared_memory.max(usual)), forced()?);
+        let set = forced.map_or(card, |forced| card.limited_to(forced));
+        let compiler = Compiler::choose(Nvrtc::open(card.number, version / 1000), Bundle::embedded()?, set, version)?;
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let target = Target {
-            family: "cuda",
             index,
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            name: forced.map_or_else(|| name.to_string(), |forced| format!("{name} as {forced}")),
             compiler: compiler.identity(),
-            multiprocessors,
-            shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-            tensor_cores: architecture >= 80,
-            warpgroups: architecture == 90,
             // Kilohertz, two transfers a cycle, and bits.
             memory_bandwidth: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? as f64
                 * 2e3
@@ -112,7 +133,9 @@ impl Cuda {
                 / 8.0,
             free_memory: free as u64,
             context_memory: context_memory(multiprocessors).min((total - free) as u64),
+            ..set.target(multiprocessors)
         };
-        Ok(Self { context: context as usize, target, compiler, overlaps_kernels: architecture >= 90 })
+        let (version, overlaps_kernels) = (full_version(version), set.overlaps_kernels());
+        Ok(Self { context: context as usize, target, version, compiler, overlaps_kernels })
     }
 }

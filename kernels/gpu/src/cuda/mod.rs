@@ -1,5 +1,8 @@
 //! The [`Driver`] for NVIDIA cards.
 
+mod architecture;
+mod bundle;
+mod compiler;
 mod discover;
 mod nvrtc;
 
@@ -8,7 +11,10 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUresult};
 use spillway_backend::{Error, Result};
 
-pub use self::discover::{context_memory, device_count, start};
+pub use self::architecture::Architecture;
+pub use self::bundle::{Bundle, Compiled, EVERY_GENERATION};
+use self::compiler::Compiler;
+pub use self::discover::{context_memory, device_count, start, version_text};
 pub use self::nvrtc::Nvrtc;
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
 
@@ -27,7 +33,8 @@ pub struct Cuda {
     /// The device's primary context, which is kept for the life of the process.
     context: usize,
     target: Target,
-    compiler: Nvrtc,
+    version: String,
+    compiler: Compiler<'static>,
     overlaps_kernels: bool,
 }
 
@@ -44,6 +51,10 @@ impl Driver for Cuda {
         &self.target
     }
 
+    fn version(&self) -> Option<String> {
+        Some(self.version.clone())
+    }
+
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
         self.compiler.compile(source)
     }
@@ -51,7 +62,7 @@ impl Driver for Cuda {
     fn load(&self, image: &[u8]) -> Result<Function> {
         self.bind()?;
         let (mut module, mut function, mut fixed) = (null_mut(), null_mut(), 0);
-        // SAFETY: the image is a whole cubin, and the other pointers are to locals.
+        // SAFETY: the image is a whole cubin or PTX that ends in a zero, and the other pointers are to locals.
         unsafe {
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
             call!(cuModuleGetFunction(&mut function, module, c"run".as_ptr()))?;

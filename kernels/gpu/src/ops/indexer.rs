@@ -39,10 +39,15 @@ impl Indexer {
             most_groups: most_groups as u32,
             ..IndexArgs::default()
         };
-        let score = vectorized("index_score.cu", fast, op.dim).define("HEADS", op.heads).define("DIM", op.dim);
+        let score = if fast {
+            let spec = vectorized("index_score.cu", fast, op.dim).define("HEADS", op.heads);
+            spec.define("DIM", op.dim).define("GROUP", op.group)
+        } else {
+            Spec::new("index_score_portable.cu")
+        };
         Self {
             prepare: b.kernel(Spec::new("index_prepare.cu")),
-            score: b.kernel(score.define("GROUP", op.group)),
+            score: b.kernel(score),
             choose: b.kernel(Spec::new("index_choose.cu")),
             args,
             chosen: b.scratch(ROUND * (op.budget + 1)),

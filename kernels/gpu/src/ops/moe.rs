@@ -99,7 +99,7 @@ impl Moe {
             expert_bytes: place.bytes as f32,
             ..PlanArgs::default()
         };
-        let sized = |file| Spec::new(file).define("EXPERTS", count.next_multiple_of(32));
+        let sized = |file| Spec::new(file).define("EXPERTS", count.next_power_of_two().max(32));
         let bias = op.router_bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
