@@ -167,6 +167,12 @@ def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
     return digests
 
 
+def counters(worker: Any) -> dict[str, int]:
+    """A draft shares its noise with the model's draw, so even a random head's are sometimes accepted."""
+    drafts = [worker["work"][f"{source}_drafts"] for source in ("lookup", "head")]
+    return dict(worker["experts"]) | {name: sum(each[name] for each in drafts) for name in ("drafted", "accepted")}
+
+
 def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
     flags, usual = SPEED[setup]
     # synth_gguf.py's file has no config.json, and the usual vocabulary.
@@ -177,12 +183,12 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
         complete(port, {"prompt": "t5", "max_tokens": 1})
         print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
         for case in (cases or usual).split():
-            before = health(port)["workers"][0]["experts"]
+            before = counters(health(port)["workers"][0])
             prefix, _, sizes = case.partition("@")[0].rpartition("+")
             options = ["--prefix", prefix or 0, "--settings", case.partition("@")[2] or "{}", "--rounds", rounds]
             ok, text = script("serve_bench.py", port, sizes, *options, "--vocabulary", vocabulary)
             worker = health(port)["workers"][0]
-            counted = {name: count - before[name] for name, count in worker["experts"].items()}
+            counted = {name: count - before[name] for name, count in counters(worker).items()}
             print(f"{setup}: {case}: {text} {counted}, {worker['cache']['backed_pages']} pages", flush=True)
             passed &= ok
         print(f"{setup}: {memory(port)}", flush=True)

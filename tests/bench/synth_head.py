@@ -4,7 +4,7 @@
     synth_head.py CHECKPOINT OUT.safetensors
 
 Its layer is a copy of the model's first attention layer. It costs what the real head costs, but it predicts nothing,
-so it measures the price of drafts and never their acceptance.
+so it measures the price of drafts and never their acceptance. Some are accepted all the same: count steps, not tokens.
 """
 
 import argparse
