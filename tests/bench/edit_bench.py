@@ -15,9 +15,7 @@ from statistics import median
 
 from serve_bench import connect
 
-TASK = '''Rename the variable `total` to `amount` in this function. Reply with the whole function.
-
-```python
+TASK = '''```python
 def invoice(items, customer, discounts):
     """Adds up an order, less the customer's discount, plus tax and shipping."""
     total = 0
@@ -31,7 +29,9 @@ def invoice(items, customer, discounts):
         total += shipping_cost(customer.address, weight_of(items))
     tax = round(total * tax_rate(customer.address), 2)
     return Invoice(customer=customer, lines=list(items), net=total, tax=tax)
-```'''
+```
+
+Rewrite this function with every `total` replaced by `amount`. Reply with the whole function.'''
 
 
 def edit(port: int) -> tuple[str, float]:
@@ -51,6 +51,8 @@ def edit(port: int) -> tuple[str, float]:
             if piece := "".join(choice["delta"].get("content") or "" for choice in event["choices"]):
                 text += piece
                 arrivals.append(time.perf_counter())
+    if "total" in text or "amount" not in text:
+        raise SystemExit(f"the model did not make the edit, and a mere copy would flatter lookup:\n{text}")
     return text, (tokens - 1) / (arrivals[-1] - arrivals[0])
 
 
