@@ -67,7 +67,8 @@ pub struct Convert {
     /// A new or empty folder for the result
     #[arg(long, value_name = "FOLDER", value_hint = ValueHint::DirPath, required_unless_present = "dry_run")]
     pub out: Option<PathBuf>,
-    /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, and q8_0 and its kin are GGUF
+    /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, q8_0 and its kin GGUF, q4nx
+    /// FastFlowLM's format, and ftw-* FreeToken's
     #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(spillway_convert::formats()))]
     pub format: String,
     /// Give the tensors whose names match another type; the first rule that matches applies
@@ -76,6 +77,9 @@ pub struct Convert {
     /// Let --tensor-type quantize the small tensors that a model is ruined without
     #[arg(long)]
     pub allow_below_floor: bool,
+    /// The order within Q4NX's tiles: p16 for FastFlowLM 0.9.45, p32 for its later builds [default: p16]
+    #[arg(long, value_name = "p16|p32")]
+    pub q4nx_order: Option<spillway_checkpoint::q4nx::Order>,
     /// Show the plan and write nothing
     #[arg(long)]
     pub dry_run: bool,

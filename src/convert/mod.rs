@@ -39,6 +39,7 @@ pub async fn run(args: cli::Convert) -> Result<()> {
         rules: args.tensor_type,
         allow_below_floor: args.allow_below_floor,
         no_verify: args.no_verify,
+        q4nx_order: args.q4nx_order,
     };
     let conversion = Arc::new(Conversion::plan(source, options)?);
     let (model, out) = (&conversion.source.name, args.out.as_ref().map(|out| out.display().to_string()));

@@ -13,7 +13,7 @@ pub mod present;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use spillway_checkpoint::{GgufModel, find_gguf};
+use spillway_checkpoint::{GgufModel, find_gguf, ftw};
 use spillway_proto::{SecureChannel, WorkerStatus};
 
 use crate::cli::ModelFlags;
@@ -45,7 +45,8 @@ fn local(given: &Path) -> Result<Model> {
     let last_part = |path: &Path| path.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
     let name = cache::repository_of(folder).unwrap_or_else(|| last_part(folder));
     let Some(file) = find_gguf(&path)? else {
-        let has_config = folder.join("config.json").symlink_metadata().is_ok();
+        // An FTW folder that was made from a GGUF file has none, and is refused with the reason.
+        let has_config = ["config.json", ftw::INDEX].iter().any(|file| folder.join(file).symlink_metadata().is_ok());
         ensure!(has_config, "no such model: {folder:?} has no config.json, and no GGUF model was found");
         return Ok(Model { path, name });
     };

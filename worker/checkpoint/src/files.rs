@@ -28,6 +28,11 @@ pub fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
+/// The folder of a file. Links are left unresolved: in the hub cache they lead to a store of nameless blobs.
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         return Err(Error::new(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::gguf::Gguf;
-use crate::inventory::Inventory;
 use crate::{Checkpoint, Result, find_gguf, names, quantized, shards};
 
 impl Checkpoint {
@@ -14,15 +13,8 @@ impl Checkpoint {
     /// as in safetensors without their `mtp.`: `fc.weight`, `layers.0.self_attn.q_proj.weight`. With `separate`, the
     /// path is not this model's own, and the head also has any embedding and `lm_head` that are stored there.
     pub fn open_head(&self, path: &Path, separate: bool) -> Result<Option<Self>> {
-        let head = |tensors, gguf| Self {
-            folder: path.to_owned(),
-            config: self.config.clone(),
-            tensors,
-            asked: Inventory::default(),
-            prefix: "mtp.",
-            gguf,
-        };
-        if !separate && self.gguf.as_ref().is_some_and(|own| !own.has_head()) {
+        let head = |tensors, gguf| Self { prefix: "mtp.", gguf, ..Self::new(path, self.config.clone(), tensors) };
+        if crate::is_import(path) || !separate && self.gguf.as_ref().is_some_and(|own| !own.has_head()) {
             return Ok(None);
         }
         if let Some(file) = find_gguf(path)? {

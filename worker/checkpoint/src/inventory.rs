@@ -59,6 +59,9 @@ impl Checkpoint {
 
     /// The vision tower among a folder's safetensors, by name. It must be unquantized.
     pub fn vision_tower(&self) -> Result<Vec<Companion>> {
+        if crate::is_import(&self.folder) {
+            return Ok(Vec::new());
+        }
         let tensors = BTreeMap::from_iter(shards::read(&self.folder, None, &names::of_vision)?);
         let companion = |(name, tensor): (String, Tensor)| match tensor.format() {
             Ok(format) if format.is_float() => Ok(Companion { name, shape: tensor.shape, format, data: tensor.data }),

@@ -8,12 +8,14 @@ mod card;
 mod error;
 mod files;
 mod floors;
+pub mod ftw;
 mod gguf;
 mod head;
 mod header;
 mod inventory;
 mod names;
 mod ngram;
+pub mod q4nx;
 mod quantized;
 mod settings;
 mod shards;
@@ -48,31 +50,48 @@ pub struct Checkpoint {
     asked: Inventory,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
+    /// If the tensors are Q4NX's, the order of their tiles.
+    q4nx: Option<q4nx::Order>,
     /// Sets a draft head's canonical names apart from the model's, where people see them.
     prefix: &'static str,
 }
 
 impl Checkpoint {
     /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
-    /// sharded one, or a folder that holds one GGUF model.
+    /// sharded one, a folder that holds one GGUF model, a Q4NX file or its folder, or an FTW folder.
     pub fn open(path: &Path) -> Result<Self> {
         if let Some(file) = find_gguf(path)? {
             let (gguf, config) = Gguf::open(&file)?;
-            return Ok(Self {
-                folder: path.to_owned(),
-                config,
-                tensors: HashMap::new(),
-                asked: Inventory::default(),
-                gguf: Some(gguf),
-                prefix: "",
-            });
+            return Ok(Self { gguf: Some(gguf), ..Self::new(path, config, HashMap::new()) });
+        }
+        if let Some(folder) = ftw::find(path) {
+            let (config, tensors) = ftw::read(folder)?;
+            return Ok(Self::new(folder, config, tensors));
+        }
+        if let Some(file) = q4nx::find(path) {
+            let folder = files::folder_of(&file);
+            let config = Settings::of_model(folder)?;
+            let (tensors, order) = q4nx::read(&file, &config)?;
+            return Ok(Self { q4nx: Some(order), ..Self::new(folder, config, tensors) });
         }
         let (folder, file) = shards::locate(path)?;
-        let config = Settings::read(&folder.join("config.json"))?.into_text_model()?;
+        let config = Settings::of_model(folder)?;
         quantized::check_settings(folder, &config)?;
         let tensors = shards::read(folder, file, &names::canonical)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { folder: folder.to_owned(), config, tensors, asked: Inventory::default(), gguf: None, prefix: "" })
+        Ok(Self::new(folder, config, tensors))
+    }
+
+    fn new(folder: &Path, config: Settings, tensors: HashMap<String, Tensor>) -> Self {
+        Self {
+            folder: folder.to_owned(),
+            config,
+            tensors,
+            asked: Inventory::default(),
+            gguf: None,
+            q4nx: None,
+            prefix: "",
+        }
     }
 
     /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.
@@ -82,7 +101,11 @@ impl Checkpoint {
 
     /// Reads the tokenizer, the chat template and the generation settings.
     pub fn card(&self) -> Result<Card> {
-        self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)
+        let mut card = self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)?;
+        if let Some(corrected) = self.q4nx.and_then(|_| q4nx::corrected_tokenizer(&card.tokenizer)) {
+            card.tokenizer = corrected;
+        }
+        Ok(card)
     }
 
     /// The keys and values of a GGUF file, or `None` for any other checkpoint.
@@ -111,4 +134,9 @@ impl Checkpoint {
                 .refuse("has no place in the model that config.json describes; ignoring it would change the results"))
         })
     }
+}
+
+/// Whether a path stands for an FTW or a Q4NX model.
+fn is_import(path: &Path) -> bool {
+    ftw::find(path).is_some() || q4nx::find(path).is_some()
 }

@@ -45,6 +45,11 @@ fn unwrapped(mut name: &str) -> &str {
     name
 }
 
+/// Whether Qwen3.5 adds 1 to a tensor before it uses it. Some formats store the sum.
+pub fn is_offset_norm(canonical: &str) -> bool {
+    canonical.ends_with("norm.weight") && !canonical.ends_with("linear_attn.norm.weight")
+}
+
 /// The names that a matrix's scales go by.
 pub fn scales(matrix: &str) -> impl Iterator<Item = String> {
     let short = matrix.strip_suffix("weight").into_iter().map(|module| format!("{module}scale"));

@@ -29,6 +29,11 @@ impl Settings {
         Ok(Self::new(file, files::parse_json(file, &files::read_text(file)?)?))
     }
 
+    /// The language model's, from a folder's `config.json`.
+    pub(crate) fn of_model(folder: &Path) -> Result<Self> {
+        Self::read(&folder.join("config.json"))?.into_text_model()
+    }
+
     /// Like [`Self::read`], with no settings for a file that is not there.
     pub(crate) fn read_optional(file: &Path) -> Result<Self> {
         if files::is_listed(file) {

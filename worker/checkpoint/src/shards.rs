@@ -23,11 +23,8 @@ pub fn locate(path: &Path) -> Result<(&Path, Option<&Path>)> {
     if fs::metadata(path).map_err(|error| Error::new(path, error))?.is_dir() {
         return Ok((path, None));
     }
-    // Links are left unresolved: in the hub cache they lead to a store of nameless blobs.
-    match (path.parent(), path.file_name()) {
-        (Some(folder), Some(file)) if is_safetensors(path) => {
-            Ok((if folder.as_os_str().is_empty() { Path::new(".") } else { folder }, Some(Path::new(file))))
-        }
+    match path.file_name() {
+        Some(file) if is_safetensors(path) => Ok((files::folder_of(path), Some(Path::new(file)))),
         _ => Err(Error::new(path, "this is neither a model folder nor a .safetensors or GGUF file")),
     }
 }

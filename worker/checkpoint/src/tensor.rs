@@ -1,6 +1,7 @@
 //! One tensor, as its file stores it.
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use spillway_backend::{Blob, Format, MatrixView};
 
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub struct Tensor {
     pub file: Arc<Path>,
     /// As published, for messages.
@@ -58,15 +60,40 @@ impl Tensor {
         self.data.len() <= 1 << 20 && self.read().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
     }
 
+    pub fn float_format(&self) -> Result<Format> {
+        let format = self.format().ok().filter(|format| format.is_float());
+        format.ok_or_else(|| self.refuse(format_args!("is {}, but must be F32, F16 or BF16", self.dtype)))
+    }
+
     /// Reads a tensor of plain, finite floats.
     pub fn floats(&self) -> Result<Vec<f32>> {
-        let Ok(format @ (Format::F32 | Format::F16 | Format::Bf16)) = self.format() else {
-            return Err(self.refuse(format_args!("is {}, but must be F32, F16 or BF16", self.dtype)));
-        };
-        let data = &self.read()?;
+        let (format, data) = (self.float_format()?, &self.read()?);
         let mut values = vec![0.0; data.len() / format.row_bytes(1)];
         MatrixView { format, rows: 1, cols: values.len(), data, scales: &[] }.decode_row(0, &mut values);
         self.finite(values)
+    }
+
+    /// The F32 tensor that `change` makes of each value whenever it is read.
+    pub fn mapped(self, change: fn(f32) -> f32) -> Result<Self> {
+        let (format, stored) = (self.float_format()?, self.data);
+        let size = format.block_bytes();
+        let data = Blob::derived(stored.len() / size, size_of::<f32>(), move |first, out| {
+            let (out, _) = out.as_chunks_mut();
+            let (mut data, mut values) = (vec![0; out.len() * size], vec![0.0; out.len()]);
+            stored.read_at(first * size, &mut data)?;
+            MatrixView { format, rows: 1, cols: out.len(), data: &data, scales: &[] }.decode_row(0, &mut values);
+            out.iter_mut().zip(values).for_each(|(out, value)| *out = change(value).to_le_bytes());
+            Ok(())
+        });
+        Ok(Self { dtype: Dtype::F32, data, ..self })
+    }
+
+    /// A range of the first dimension.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let width = self.shape.first().and_then(|&all| self.data.len().checked_div(all));
+        let data = width.and_then(|width| self.data.slice(rows.start * width..rows.end * width));
+        let data = data.ok_or_else(|| self.refuse(format_args!("has no rows {rows:?}")))?;
+        Ok(Self { shape: [&[rows.len()], &self.shape[1..]].concat(), data, ..self.clone() })
     }
 
     /// Reads a tensor of 64-bit integers, none of them negative.

@@ -32,9 +32,10 @@ impl Checkpoint {
     }
 
     pub(crate) fn read_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        match &self.gguf {
-            Some(gguf) => gguf.matrix(name, rows, cols),
-            None => self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows)),
+        match (&self.gguf, self.q4nx) {
+            (Some(gguf), _) => gguf.matrix(name, rows, cols),
+            (_, Some(order)) => self.q4nx_matrix(order, name, rows, cols),
+            _ => self.stack(name, Shape { leading: &[], rows, cols })?.matrix(0, Rows::all(rows)),
         }
     }
 

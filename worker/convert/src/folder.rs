@@ -10,8 +10,7 @@ use crate::part::{File, Part};
 use crate::rotary::Rotary;
 use crate::{Error, Result, Source};
 
-const TOKENIZER_FILES: [&str; 11] = [
-    "tokenizer.json",
+const TOKENIZER_FILES: [&str; 10] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -57,7 +56,9 @@ pub fn copies(source: &Source, names: &[&str]) -> Result<Vec<File>> {
 /// The tokenizer, the chat template and the generation settings.
 pub fn tokenizer_files(source: &Source) -> Result<Vec<File>> {
     if source.checkpoint.folder().is_some() {
-        return copies(source, &TOKENIZER_FILES);
+        // The card's has any wrong split pattern corrected.
+        let tokenizer = File::of_bytes("tokenizer.json", source.card.tokenizer.clone());
+        return Ok([tokenizer].into_iter().chain(copies(source, &TOKENIZER_FILES)?).collect());
     }
     let card = &source.card;
     let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false});

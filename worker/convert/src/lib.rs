@@ -7,10 +7,12 @@
 pub mod encode;
 mod error;
 pub mod folder;
+mod ftw;
 mod gguf;
 pub mod output;
 pub mod part;
 pub mod plan;
+mod q4nx;
 mod rotary;
 pub mod safetensors;
 pub mod source;
@@ -52,6 +54,10 @@ const TARGETS: &[(&str, Format, LayOut)] = &[
     ("gguf-bf16", Format::Bf16, gguf::lay_out),
     ("gguf-f16", Format::F16, gguf::lay_out),
     ("gguf-f32", Format::F32, gguf::lay_out),
+    ("q4nx", Format::Q4_1, q4nx::lay_out),
+    ("ftw-bf16", Format::Bf16, ftw::lay_out),
+    ("ftw-fp8-block", Format::Fp8Block, ftw::lay_out),
+    ("ftw-nvfp4", Format::Nvfp4, ftw::lay_out),
 ];
 
 /// The values of [`Options::format`].
@@ -67,6 +73,8 @@ pub struct Options {
     /// Whether rules may break floors.
     pub allow_below_floor: bool,
     pub no_verify: bool,
+    /// For `q4nx` alone.
+    pub q4nx_order: Option<spillway_checkpoint::q4nx::Order>,
 }
 
 /// Hears from any thread how far a conversion is.
@@ -101,6 +109,9 @@ impl Conversion {
         let &(name, format, lay_out) = target.ok_or_else(|| {
             Error::new(format_args!("the format must be one of {}", Vec::from_iter(formats()).join(", ")))
         })?;
+        if options.q4nx_order.is_some() && name != "q4nx" {
+            return Err(Error::new("--q4nx-order goes with --format q4nx only"));
+        }
         let mut planner = Planner::new(format, &options);
         source.headless_because.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
         let files = lay_out(&source, &mut planner)?;

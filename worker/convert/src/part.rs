@@ -21,6 +21,21 @@ impl File {
         Self { name: name.into(), parts: vec![Part::bytes(bytes.into())] }
     }
 
+    /// Makes a small file in memory.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let bytes = std::cell::RefCell::new(Vec::new());
+        for part in &self.parts {
+            let start = bytes.borrow().len();
+            bytes.borrow_mut().resize(start + part.size, 0);
+            let write = |offset: usize, more: &[u8]| {
+                bytes.borrow_mut()[start + offset..][..more.len()].copy_from_slice(more);
+                Ok(())
+            };
+            (0..part.jobs).try_for_each(|job| (part.make)(job, &Out(&write)))?;
+        }
+        Ok(bytes.into_inner())
+    }
+
     pub fn size(&self) -> u64 {
         self.parts.iter().map(|part| part.size as u64).sum()
     }

@@ -184,6 +184,13 @@ impl<'a> Planner<'a> {
         Ok((to, cause, Some(reason)))
     }
 
+    /// Corrects the last tensor's shape, for a target in which that depends on the type.
+    pub fn reshape(&mut self, shape: Vec<usize>) {
+        if let Some(last) = self.plan.tensors.last_mut() {
+            last.shape = shape;
+        }
+    }
+
     /// Records that the output does without a weight.
     pub fn omit(&mut self, weight: &Weight, why: &str) {
         self.plan.omitted.push(Omission { name: weight.name.clone(), reason: why.into() });

@@ -13,13 +13,13 @@ const NUMBER: &str = "split.no";
 const COUNT: &str = "split.count";
 const TENSORS: &str = "split.tensors.count";
 
-/// The GGUF file that a path stands for: itself, or the one model of a folder that has no safetensors.
+/// The GGUF file that a path stands for: itself, or the one model of a folder that has no other weights.
 pub fn find_gguf(path: &Path) -> Result<Option<PathBuf>> {
     let ends_in = |path: &Path, wanted| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(wanted));
     let Ok(entries) = fs::read_dir(path) else {
         return Ok((ends_in(path, "gguf") || starts_with_magic(path)).then(|| path.to_owned()));
     };
-    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors")) {
+    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors")) || crate::is_import(path) {
         return Ok(None);
     }
     match GgufModel::in_folder(path, 1).as_slice() {

@@ -7,6 +7,7 @@ mod stack;
 use spillway_backend::{FP8_BLOCK, Format};
 
 pub(crate) use self::declared::{check_settings, check_tensors};
+pub(crate) use self::repack::transposed;
 use self::stack::{Packing, Spread};
 pub(crate) use self::stack::{Rows, Stack};
 use crate::tensor::Tensor;

@@ -3,6 +3,7 @@
 mod card;
 mod folder;
 mod gguf;
+mod imports;
 mod mutations;
 mod quantized;
 mod refusals;

@@ -10,8 +10,9 @@ use spillway_backend::{FP8_BLOCK, Format};
 use spillway_checkpoint::Companion;
 
 use self::container::Stored;
-pub use self::container::{Entry, header};
+pub use self::container::{Entry, dtype, header};
 use self::names::{Kind, Tensor};
+pub(crate) use self::packing::{Global, hash_constants};
 use self::quantization::Dialect;
 use crate::part::{File, Part};
 use crate::plan::Wish;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use safetensors::Dtype;
-use spillway_backend::{FP8_BLOCK, Format, Matrix};
+use spillway_backend::{FP8_BLOCK, Format, Matrix, Ngram};
 
 use super::container::{Entry, Stored, dtype};
 use super::names::{EACH, Kind, Tensor};
@@ -18,13 +18,17 @@ const RUN_TOGETHER: [(&str, &str); 5] =
 
 /// NVFP4's scale for a group of matrices, found when the first of them is written.
 #[derive(Default)]
-struct Global {
+pub struct Global {
     matrices: Vec<Matrix>,
     scale: OnceLock<Result<f32>>,
 }
 
 impl Global {
-    fn get(&self) -> Result<f32> {
+    pub fn of(matrix: Matrix) -> Self {
+        Self { matrices: vec![matrix], scale: OnceLock::new() }
+    }
+
+    pub fn get(&self) -> Result<f32> {
         let find = || {
             let mut largest = 0_f32;
             for matrix in &self.matrices {
@@ -70,7 +74,7 @@ pub fn stored(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option
             stored.extend(members.enumerate().map(|(index, member)| pack(name(index), &[], vec![member])));
         }
         if tensor.kind == Kind::Table {
-            stored.extend(hash_constants(source, tensor));
+            stored.extend(stored_constants(source, tensor));
         }
     }
     stored
@@ -160,16 +164,19 @@ fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Fo
     Stored { entries: globals.into_iter().chain([scales, codes]).collect(), parts: vec![part] }
 }
 
-/// The tensors from which the rows of an n-gram table are found.
-fn hash_constants(source: &Source, table: &Tensor<'_>) -> Vec<Stored> {
+/// The tensors from which the rows of an n-gram table are found, by the last part of their names.
+pub fn hash_constants(ngram: &Ngram) -> [(&'static str, Vec<u64>); 3] {
+    [
+        ("layer_multipliers", ngram.multipliers.clone()),
+        ("ngram_heads_offsets", ngram.heads.iter().map(|rows| rows.start.into()).collect()),
+        ("ngram_heads_vocab_sizes", ngram.heads.iter().map(|rows| rows.len() as u64).collect()),
+    ]
+}
+
+fn stored_constants(source: &Source, table: &Tensor<'_>) -> Vec<Stored> {
     let module = table.name.split(".ngram_embedding.").next().unwrap_or_default();
-    let own = source.ngrams().filter(|(name, _)| *name == table.weights[0].name).flat_map(|(_, ngram)| {
-        [
-            ("layer_multipliers", ngram.multipliers.clone()),
-            ("ngram_heads_offsets", ngram.heads.iter().map(|rows| rows.start.into()).collect()),
-            ("ngram_heads_vocab_sizes", ngram.heads.iter().map(|rows| rows.len() as u64).collect()),
-        ]
-    });
+    let own =
+        source.ngrams().filter(|(name, _)| *name == table.weights[0].name).flat_map(|(_, ngram)| hash_constants(ngram));
     let store = |(leaf, numbers): (&str, Vec<u64>)| Stored {
         entries: vec![Entry::new(format!("{module}.{leaf}"), Dtype::I64, vec![numbers.len()])],
         parts: vec![Part::bytes(numbers.iter().flat_map(|number| number.to_le_bytes()).collect())],

@@ -1,0 +1,108 @@
+//! FTW, FreeToken's format, read as the safetensors checkpoint that it was converted from.
+//!
+//! It holds FreeToken's own buffers, so fused modules and banks of experts are cut apart again. No weight is copied.
+
+mod banks;
+mod fusions;
+mod index;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+pub use fusions::{FUSIONS, PADDED};
+
+use crate::tensor::Tensor;
+use crate::{Error, Result, Settings, files, header, names, quantized};
+
+pub const INDEX: &str = "freetoken_weight.json";
+/// FreeToken 0.2 added this key to the index, and stopped adding 1 to Qwen3.5's norms. `version` stayed 1.
+pub const LAYER_FORMATS: &str = "layer_quant_formats";
+/// By `model_type`, without any `_text`.
+pub const FAMILIES: [&str; 6] = ["qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"];
+
+/// The FTW folder that a path stands for: itself, or that of its index or of one of its shards.
+pub fn find(path: &Path) -> Option<&Path> {
+    let is_part = path.ends_with(INDEX) || path.extension().is_some_and(|end| end == "ftw") && !path.is_dir();
+    if is_part { Some(files::folder_of(path)) } else { files::is_listed(&path.join(INDEX)).then_some(path) }
+}
+
+/// The settings, and the tensors by canonical name.
+pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)> {
+    let path = folder.join(INDEX);
+    let index = Settings::read(&path)?;
+    index.only("format", &["freetoken_weight"])?;
+    index.only("version", &[1])?;
+    if files::is_listed(&folder.join("source_metadata.gguf")) {
+        return Err(Error::new(folder, "this FTW folder was converted from a GGUF file; use that file itself"));
+    }
+    banks::check_layouts(&index)?;
+    let config = Settings::of_model(folder)?;
+    if !FAMILIES.contains(&family(&config)) {
+        let why = format!("FTW is supported for {}; use the original checkpoint", FAMILIES.join(", "));
+        return Err(config.refuse("model_type", why));
+    }
+    quantized::check_settings(folder, &config)?;
+
+    let index::Tensors { mut weights, banks } = index::tensors(&path, &index)?;
+    for file in index.get::<Vec<PathBuf>>("side_files")?.unwrap_or_default() {
+        weights.extend(header::read(&index::inside(&path, &file)?)?);
+    }
+    // Where experts are ordinary weights, their scales lack a part of the name.
+    let canonical = |name: &str| {
+        names::canonical(name).map(|name| {
+            ["gate_up", "down"]
+                .iter()
+                .fold(name, |name, part| name.replace(&format!(".{part}_scale"), &format!(".{part}_proj_scale")))
+        })
+    };
+    let mut stored: Vec<_> =
+        weights.into_iter().filter_map(|tensor| Some((canonical(&tensor.name)?, tensor))).collect();
+    if !banks.is_empty() {
+        let mut layers: Vec<String> =
+            stored.iter().filter_map(|(name, _)| name.strip_suffix(".gate.weight").map(String::from)).collect();
+        layers.sort_by_key(|name| (name.len(), name.clone()));
+        let local = config.value("num_local_experts").is_some();
+        let experts = config.size(if local { "num_local_experts" } else { "num_experts" }, None)?;
+        stored.extend(banks::split(banks, &layers, experts)?);
+    }
+
+    let offset = family(&config).starts_with("qwen3_5") && !index.entries().any(|(key, _)| key == LAYER_FORMATS);
+    let mut tensors = HashMap::with_capacity(2 * stored.len());
+    for (name, tensor) in stored {
+        let tensor =
+            if offset && names::is_offset_norm(&name) { tensor.mapped(|weight| weight - 1.0)? } else { tensor };
+        for (name, tensor) in fusions::split(name, tensor, &config)? {
+            if let Some(other) = tensors.insert(name, tensor) {
+                return Err(other.refuse("holds weights that another tensor holds too"));
+            }
+        }
+    }
+    quantized::check_tensors(&tensors)?;
+    if family(&config).starts_with("qwen3_5") {
+        doubt_norms(&tensors);
+    }
+    Ok((config, tensors))
+}
+
+/// A build from between two releases may have one's index and the other's norms. The first norm starts at 0 in training,
+/// so a mean near 1 or -1 suggests that. All zeros, which read as -1, are a hub model's outline.
+fn doubt_norms(tensors: &HashMap<String, Tensor>) {
+    let first = tensors.get("layers.0.input_layernorm.weight").and_then(|norm| norm.floats().ok()).unwrap_or_default();
+    let mean = first.iter().sum::<f32>() / first.len() as f32;
+    if mean.abs() > 0.6 && mean != -1.0 {
+        tracing::warn!(
+            "the first norm's mean is {mean:.2}, so this FTW folder may be from a FreeToken build whose norms are off \
+             by 1; if the answers are nonsense, use the original checkpoint"
+        );
+    }
+}
+
+fn family(config: &Settings) -> &str {
+    let name = config.value("model_type").and_then(|name| name.as_str()).unwrap_or_default();
+    name.strip_suffix("_text").unwrap_or(name)
+}
+
+/// Whether the model has Gated DeltaNet layers, and a gate for each query.
+fn is_hybrid(config: &Settings) -> bool {
+    matches!(family(config), "qwen3_5" | "qwen3_5_moe" | "qwen4_exp")
+}

@@ -1,0 +1,197 @@
+//! Q4NX, FastFlowLM's format for AMD's NPUs, read as the Qwen3.5 checkpoint that it was converted from.
+//!
+//! The file is safetensors. Its quantized matrices are tiles, which become GGUF's blocks as they load.
+
+mod names;
+mod order;
+mod tiles;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use serde_json::Value;
+use spillway_backend::{Blob, Format, Matrix, MatrixView};
+
+pub use names::{stored_name, twin_name};
+pub use tiles::{Order, TILE_COLS, TILE_ROWS, Tile, pack, unpack};
+
+pub use crate::names::is_offset_norm;
+
+use crate::gguf::Family;
+use crate::quantized::{Rows, transposed};
+use crate::tensor::Tensor;
+use crate::{Checkpoint, Error, Result, Settings, files, header};
+
+pub const FILE: &str = "model.q4nx";
+/// Q8_0 with room for offsets, which it does not have.
+const BIASED_Q8: usize = 9216;
+const REMEDY: &str = "convert the original model again with `spillway convert --format q4nx`";
+
+/// The Q4NX file that a path stands for: itself, or that of a folder which has no safetensors model.
+pub(crate) fn find(path: &Path) -> Option<PathBuf> {
+    if !path.is_dir() {
+        return path.extension().is_some_and(|end| end.eq_ignore_ascii_case("q4nx")).then(|| path.to_owned());
+    }
+    let has = |name: &str| files::is_listed(&path.join(name));
+    (has(FILE) && !has("model.safetensors") && !has("model.safetensors.index.json")).then(|| path.join(FILE))
+}
+
+/// The tensors by canonical name, with all but the tiles as transformers has them, and the order of the tiles' codes.
+pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Tensor>, Order)> {
+    let model_type: String = config.get("model_type")?.unwrap_or_default();
+    let stored = header::read(file)?;
+    if !matches!(model_type.as_str(), "qwen3_5" | "qwen3_5_text") {
+        let why = if stored.iter().any(|tensor| tensor.name.contains(".linear_attn.")) && !model_type.contains("moe") {
+            "the weights are Qwen3.5's, so use the original model's config.json, which says \"qwen3_5\""
+        } else {
+            "Q4NX is supported for the dense Qwen3.5 models only"
+        };
+        return Err(config.refuse("model_type", why));
+    }
+    let mut tensors = HashMap::new();
+    for tensor in stored {
+        let Some(name) = names::canonical(&tensor.name) else { continue };
+        let tensor = restored(&name, tensor)?;
+        if let Some(other) = tensors.insert(name, tensor) {
+            return Err(other.refuse("is stored under two names"));
+        }
+    }
+    if tensors.is_empty() {
+        return Err(Error::new(file, format!("this file holds no language model; name {FILE} or its folder")));
+    }
+    let order = order::detect(&tensors)?;
+    Ok((tensors, order))
+}
+
+/// Undoes what conversion did to a tensor of floats.
+fn restored(name: &str, tensor: Tensor) -> Result<Tensor> {
+    if tensor.dtype == Dtype::I8 {
+        Ok(tensor)
+    } else if name.ends_with("A_log") {
+        // A positive value becomes NaN, which is refused when it is read.
+        tensor.mapped(|decay| if decay == 0.0 { f32::MIN_POSITIVE } else { -decay }.ln())
+    } else if is_offset_norm(name) {
+        tensor.mapped(|weight| weight - 1.0)
+    } else if name.ends_with("conv1d.weight") {
+        flipped(tensor).map(|tensor| Tensor { shape: vec![tensor.shape[0], 1, tensor.shape[1]], ..tensor })
+    } else if twin_name(name).is_some() {
+        flipped(tensor)
+    } else {
+        Ok(tensor)
+    }
+}
+
+fn flipped(tensor: Tensor) -> Result<Tensor> {
+    let &[cols @ (1..), rows @ (1..)] = &tensor.shape[..] else { return Err(tensor.refuse("must be a matrix")) };
+    let transpose = if tensor.float_format()? == Format::F32 { transposed::<4> } else { transposed::<2> };
+    Ok(Tensor { shape: vec![rows, cols], data: transpose(tensor.data, cols, Rows::all(rows)), ..tensor })
+}
+
+fn twin<'a>(tensors: &'a HashMap<String, Tensor>, name: &str) -> Option<&'a Tensor> {
+    tensors.get(&names::canonical(&twin_name(name)?)?)
+}
+
+fn unusable(scale: f32) -> String {
+    format!("holds the scale {scale}, which no sound weights have")
+}
+
+/// A `tokenizer.json` with Qwen3.5's split pattern, if it has GPT-2's, as the converters of Q4NX write it.
+pub(crate) fn corrected_tokenizer(text: &[u8]) -> Option<Vec<u8>> {
+    let mut tokenizer: Value = serde_json::from_slice(text).ok()?;
+    let is_generic = |stage: &Value| stage["type"] == "ByteLevel" && stage["use_regex"] != false;
+    *tokenizer.get_mut("pre_tokenizer").filter(|stage| is_generic(stage))? = Family::Qwen35.pre_tokenizer();
+    Some(tokenizer.to_string().into_bytes())
+}
+
+impl Checkpoint {
+    pub(crate) fn q4nx_matrix(&self, order: Order, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        // The copy is the more exact.
+        let tensor = twin(&self.tensors, name).map_or_else(|| self.tensor(name), Ok)?;
+        let stored = match Tiled::of(tensor)? {
+            Some(tiled) => tiled.matrix(order, rows, cols)?,
+            None => {
+                tensor.expect_shape(&[rows, cols])?;
+                matrix(tensor, tensor.float_format()?, rows, cols, tensor.data.clone())?
+            }
+        };
+        if !name.ends_with("self_attn.q_proj.weight") {
+            return Ok(stored);
+        }
+        // All queries come first and then all gates, where transformers has each head's gates after its queries.
+        let heads = self.config.size("num_attention_heads", None)?;
+        let run = rows / heads / 2 * stored.format.row_bytes(cols);
+        let starts = (0..heads).flat_map(|head| [head, heads + head]).map(|index| index * run);
+        let data = Blob::joined(starts.filter_map(|start| stored.data.slice(start..start + run)).collect());
+        matrix(tensor, stored.format, rows, cols, data)
+    }
+}
+
+fn matrix(tensor: &Tensor, format: Format, rows: usize, cols: usize, data: Blob) -> Result<Matrix> {
+    let matrix = Matrix::new(format, rows, cols, data, [].into());
+    Ok(matrix.map_err(|error| tensor.refuse(format_args!("is unusable: {error}")))?.named(&tensor.name))
+}
+
+/// A tensor of one or more tiles.
+struct Tiled<'a> {
+    tensor: &'a Tensor,
+    kind: Tile,
+}
+
+impl<'a> Tiled<'a> {
+    fn of(tensor: &'a Tensor) -> Result<Option<Self>> {
+        if tensor.dtype != Dtype::I8 {
+            return Ok(None);
+        }
+        match tensor.shape[..] {
+            [.., BIASED_Q8] => Err(tensor.refuse(format_args!(
+                "has Q8_0 tiles of {BIASED_Q8} bytes, with 512 bytes of bias that the format does not have. An early \
+                 mixed-precision converter wrote these, and FastFlowLM cannot load them either; {REMEDY}"
+            ))),
+            [(1..), (1..), bytes] if let Some(kind) = Tile::of_size(bytes) => Ok(Some(Self { tensor, kind })),
+            _ => Err(tensor.refuse(format_args!(
+                "has shape {:?}, but must be rows of tiles of 5120 (Q4_1), 8704 (Q8_0) or 4736 (Q4_K) bytes",
+                tensor.shape
+            ))),
+        }
+    }
+
+    /// No weight is read.
+    fn matrix(&self, order: Order, rows: usize, cols: usize) -> Result<Matrix> {
+        let Self { tensor, kind } = *self;
+        let (down, across) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(TILE_COLS));
+        let halves = [2 * across, cols.div_ceil(TILE_COLS / 2)];
+        if kind == Tile::Q4_1 && tensor.shape[1] != across && halves.contains(&tensor.shape[1]) {
+            return Err(tensor.refuse(format_args!(
+                "has the old Q8_0 layout, with tiles of 32 × 128 padded to 5120 bytes, which later versions of \
+                 FastFlowLM replaced with tiles of 8704; {REMEDY}"
+            )));
+        }
+        tensor.expect_shape(&[down, across, kind.bytes()])?;
+        let (packed, whole) = (kind.format(), cols.next_multiple_of(kind.format().block_cols()));
+        // Rows that end partway through a block fit no packed format.
+        let format = if whole == cols { packed } else { Format::F32 };
+        let (stored, width) = (tensor.clone(), format.row_bytes(cols));
+        let bands = Blob::derived(down, TILE_ROWS * width, move |first, out| {
+            let (mut tiles, mut blocks) = (vec![0; across * kind.bytes()], Vec::new());
+            let refuse = |scale| spillway_backend::Error::Invalid(stored.refuse(unusable(scale)).to_string());
+            for (band, out) in (first..).zip(out.chunks_mut(TILE_ROWS * width)) {
+                stored.data.read_at(band * tiles.len(), &mut tiles)?;
+                if format == packed {
+                    unpack(kind, order, &tiles, out).map_err(refuse)?;
+                    continue;
+                }
+                blocks.resize(TILE_ROWS * packed.row_bytes(whole), 0);
+                unpack(kind, order, &tiles, &mut blocks).map_err(refuse)?;
+                let view = MatrixView { format: packed, rows: TILE_ROWS, cols: whole, data: &blocks, scales: &[] };
+                let mut values = vec![0.0; whole];
+                for (row, out) in out.chunks_mut(width).enumerate() {
+                    view.decode_row(row, &mut values);
+                    out.as_chunks_mut().0.iter_mut().zip(&values).for_each(|(out, value)| *out = value.to_le_bytes());
+                }
+            }
+            Ok(())
+        });
+        matrix(tensor, format, rows, cols, bands.slice(0..rows * width).unwrap_or(bands))
+    }
+}
