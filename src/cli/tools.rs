@@ -43,6 +43,12 @@ pub struct Inspect {
     /// A model's folder, a weights file, or an id on the Hugging Face hub
     #[arg(value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: OsString,
+    /// Compare the names, shapes and types of its tensors with this model's instead
+    #[arg(long, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
+    pub diff: Option<OsString>,
+    /// With --diff, also check the second model's values and outputs against the first's, as `convert` does
+    #[arg(long, requires = "diff")]
+    pub verify: bool,
     /// Plan for a GPU with this much free memory instead of this machine's device; 0 is no GPU
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub vram: Option<u64>,

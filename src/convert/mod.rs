@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use spillway_convert::{Conversion, Options, Outcome, Plan, Source};
 
-use self::progress::Meter;
+pub use self::progress::Meter;
 use crate::{
     cli::{self, ModelFlags},
     model, os, say,

@@ -45,7 +45,10 @@ fn numberless(name: &str) -> String {
 
 pub fn outcome(report: &Report<'_>) -> String {
     match (&report.outcome, &report.out) {
-        (Some(_), Some(out)) => format!("wrote {}", printable(out)),
+        (Some(outcome), Some(out)) => {
+            let verdict = outcome.verification.as_ref().map_or("Not verified".into(), ToString::to_string);
+            format!("{verdict}\nwrote {}", printable(out))
+        }
         _ => "this was a dry run, so nothing was written".into(),
     }
 }

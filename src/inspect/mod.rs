@@ -1,5 +1,6 @@
 //! `spillway inspect`: what a checkpoint holds and how it would fit, from its headers.
 
+mod diff;
 mod text;
 
 use anyhow::{Result, anyhow};
@@ -21,15 +22,14 @@ struct Report {
 }
 
 pub async fn run(args: cli::Inspect) -> Result<()> {
+    if let Some(other) = &args.diff {
+        return diff::run(&args, other).await;
+    }
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;
     let (model, outline) = model::present::or_outline(&args.model).await?;
     let config = Config { watch, ..roles::worker_config(model, args.device, args.engine) };
-    let (source, no_chat) = read(&config).map_err(|error| match &outline {
-        Some(folder) => {
-            anyhow!(error.to_string().replace(&*folder.path().to_string_lossy(), &config.served_model_name))
-        }
-        None => error,
-    })?;
+    let (source, no_chat) = read(&config)
+        .map_err(|error| model::present::naming(&config.served_model_name, outline.as_ref(), format!("{error:#}")))?;
     // The folder goes now, as a fault of the device would start the process over and leave it behind.
     let on_hub = outline.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
     let mut inspection = inspect(&source, &config, Machine { vram: args.vram, ram: args.ram })?;

@@ -41,8 +41,11 @@ pub async fn fetch(id: HubId<'_>, folder: &Path) -> Result<PathBuf> {
     let sizes =
         sizes.with_context(|| format!("{id} is not on this machine, and {} does not give it", client.endpoint()))?;
     let outline = Outline { repository, sizes, folder };
+    let is_weights = |name: &&str| outline.has(name) && [".safetensors", ".q4nx"].iter().any(|end| name.ends_with(end));
     let filled = if id.tag.is_none() && [cache::INDEX, "model.safetensors"].iter().any(|file| outline.has(file)) {
-        outline.safetensors().await.map(|()| folder.to_owned())
+        outline.safetensors(None).await.map(|()| folder.to_owned())
+    } else if let Some(file) = id.tag.or(Some("model.q4nx")).filter(is_weights) {
+        outline.safetensors(Some(file)).await.map(|()| folder.join(file))
     } else {
         let models = GgufModel::among(outline.sizes.keys().map(String::as_str));
         ensure!(id.tag.is_some() || !models.is_empty(), "{id} has no safetensors weights and no GGUF model");
@@ -88,13 +91,18 @@ impl Outline<'_> {
         self.sizes.contains_key(name)
     }
 
-    /// What is broken or missing is left for the checkpoint's reader to refuse.
-    async fn safetensors(&self) -> Result<()> {
+    /// The model's files or the `named` one, which may be Q4NX. What is broken or missing is left for the checkpoint's
+    /// reader to refuse.
+    async fn safetensors(&self, named: Option<&str>) -> Result<()> {
         for name in self.sizes.keys().filter(|name| !name.contains('/') && SMALL.iter().any(|end| name.ends_with(end)))
         {
             self.copy(name, LARGEST).await?;
         }
-        for name in cache::weight_files(self.folder).unwrap_or_default().iter().filter(|name| self.has(name)) {
+        let mut files = cache::weight_files(self.folder).unwrap_or_default();
+        if let Some(named) = named.filter(|named| !files.contains(*named)) {
+            files = [named.into()].into();
+        }
+        for name in files.iter().filter(|name| self.has(name)) {
             let (_, start) = self.copy(name, 8).await?;
             let length = start.first_chunk().map(|&length| u64::from_le_bytes(length));
             // Enough of anything else shows what it is, such as a Git LFS pointer.

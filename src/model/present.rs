@@ -2,7 +2,7 @@
 
 use std::{ffi::OsStr, path::Path};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Error, Result, anyhow};
 use tempfile::TempDir;
 
 use super::{HubId, Model, cache, choice, local};
@@ -23,6 +23,12 @@ pub async fn or_outline(given: &OsStr) -> Result<(Model, Option<TempDir>)> {
         return Ok((Model { path, name: id.to_string() }, Some(folder)));
     }
     Ok((found?, None))
+}
+
+/// An error that calls the folder of an outline by its model's name.
+pub fn naming(name: &str, outline: Option<&TempDir>, message: String) -> Error {
+    let renamed = outline.map(|folder| message.replace(&*folder.path().to_string_lossy(), name));
+    anyhow!(renamed.unwrap_or(message))
 }
 
 fn hub_id(given: &OsStr) -> Option<HubId<'_>> {

@@ -6,7 +6,9 @@ import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import checkpoints
 import gguf_files
@@ -54,10 +56,10 @@ def hub(tmp_path):
         hub.shutdown()
 
 
-def inspect(hub, model, **more):
+def inspect(hub, model, *flags, **more):
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": None}
     env |= dict.fromkeys(["HF_HUB_CACHE", "TMPDIR"], str(hub.scratch)) | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-    result = run("inspect", model, "--json", "--vram", "8GiB", "--ram", "8GiB", env=env | more)
+    result = run("inspect", model, *flags, "--json", "--vram", "8GiB", "--ram", "8GiB", env=env | more)
     assert not list(hub.scratch.iterdir())
     return result
 
@@ -97,3 +99,16 @@ def test_rotary_divisors_beyond_the_fetched_piece_are_not_taken_for_zeros(hub):
     path = gguf_files.tiny(hub.folder / "tiny-F32.gguf", gguf_files.LETTERS | tokens, extra=("rope_freqs.weight",))
     assert_as_for_a_copy(hub, MODEL)
     assert hub.sent[path.name] < path.stat().st_size - 64
+
+
+def test_a_diff_takes_only_the_header_of_a_file_on_the_hub(hub, tmp_path):
+    hub.folder.mkdir()
+    published, own = hub.folder / "model.q4nx", tmp_path / "own.q4nx"
+    for path, tile in ((published, 8704), (own, 9216)):
+        save_file({"lm_head.weight": np.zeros((8, 2, tile), np.int8)}, path)
+    for model in (MODEL, f"{MODEL}:model.q4nx"):
+        (difference,) = json.loads(inspect(hub, own, "--diff", model).stdout)["differences"]
+        assert [difference[side]["shape"][-1] for side in "ab"] == [9216, 8704]
+    assert hub.sent == {published.name: 8 + struct.unpack("<Q", published.read_bytes()[:8])[0]}
+    result = inspect(hub, published, "--diff", MODEL, "--verify")
+    result.assert_mistake("--verify", "not on this machine")

@@ -21,6 +21,8 @@ pub struct Source {
     pub(crate) settings: String,
     /// What is odd about the files, but can be served.
     doubts: Vec<String>,
+    /// Names the tensors that are below their precision floor.
+    pub(crate) coarse: Option<String>,
     /// The program without its draft head, if it has one that the flags do not insist on.
     headless: Option<Arc<Program>>,
     /// The model without its draft head.
@@ -75,8 +77,8 @@ impl Source {
             vocab_size: model.vocabulary() as u32,
         };
         let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
-        let settings = checkpoint.config().to_json();
-        Ok((Self { model, program, drawable, settings, doubts, headless, bare, pins_tables: true }, card))
+        let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning());
+        Ok((Self { model, program, drawable, settings, doubts, coarse, headless, bare, pins_tables: true }, card))
     }
 
     /// Has later plans cover only these layers.

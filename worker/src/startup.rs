@@ -86,7 +86,8 @@ impl Opening {
                 // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
                 Err(Refusal { error, of_flags: true }) => return Err(error),
                 Err(Refusal { error, .. }) => Err(error),
-                Ok(Placed { plan, program, .. }) => {
+                Ok(Placed { mut plan, program, .. }) => {
+                    plan.warnings.extend(source.coarse.clone());
                     prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, program, ready))
                 }
             };

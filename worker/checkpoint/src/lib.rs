@@ -5,6 +5,7 @@
 //! are read.
 
 mod card;
+mod coarse;
 mod error;
 mod files;
 mod floors;
@@ -13,6 +14,7 @@ mod gguf;
 mod head;
 mod header;
 mod inventory;
+mod listing;
 mod names;
 mod ngram;
 pub mod q4nx;
@@ -33,6 +35,7 @@ pub use gguf::{
     GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, WHOLE_TOKENIZER, find_gguf, gguf_name, gguf_splitting, gguf_type_id,
 };
 pub use inventory::{Companion, Weight};
+pub use listing::{Listed, Listing};
 pub use ngram::{NgramShape, NgramTable};
 pub use settings::Settings;
 

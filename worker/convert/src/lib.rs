@@ -17,6 +17,7 @@ mod rotary;
 pub mod safetensors;
 pub mod source;
 mod staging;
+pub mod verify;
 pub mod views;
 
 use std::path::Path;
@@ -92,7 +93,10 @@ impl Progress for () {
 
 /// What a finished conversion has found.
 #[derive(Debug, Clone, Serialize)]
-pub struct Outcome {}
+pub struct Outcome {
+    /// `None` with [`Options::no_verify`].
+    pub verification: Option<verify::Report>,
+}
 
 /// A conversion that has been planned, and has touched nothing.
 pub struct Conversion {
@@ -148,9 +152,12 @@ impl Conversion {
 
     fn fill(&self, staged: &Path, progress: &dyn Progress) -> Result<Outcome> {
         output::write(&self.files, staged, progress)?;
+        if !self.options.no_verify {
+            return Ok(Outcome { verification: Some(verify::run(&self.source, staged, &self.plan, progress)?) });
+        }
         // This reads only headers, so it is done even without verification.
         Source::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
-        Ok(Outcome {})
+        Ok(Outcome { verification: None })
     }
 
     /// Removes what a run on another thread has written, which then fails. It says whether one was under way.

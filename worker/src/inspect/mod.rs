@@ -106,7 +106,7 @@ pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Ins
         tensors,
         plan: Outlook::new(&*device, host, planned),
         fallback: fallback.transpose()?,
-        warnings: degraded.into_iter().collect(),
+        warnings: degraded.into_iter().chain(source.coarse.clone()).collect(),
     })
 }
 

@@ -25,6 +25,7 @@ pub use catalog::GgufModel;
 pub use config::INTERLEAVED_HEADS;
 pub use names::{ROTARY_DIVISORS, gguf_name};
 pub use shards::find_gguf;
+pub(crate) use shards::read as read_shards;
 pub(crate) use splitting::Family;
 pub use splitting::gguf_splitting;
 pub use tokenizer::WHOLE_TOKENIZER;

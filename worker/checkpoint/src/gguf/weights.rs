@@ -105,7 +105,7 @@ impl Gguf {
         Ok(biases.map(|((gate, up), down)| [gate, up, down]).collect())
     }
 
-    pub(super) fn name(&self, canonical: &str) -> Name {
+    pub(crate) fn name(&self, canonical: &str) -> Name {
         let is_stored = |stored: &str| self.tensors.contains_key(stored);
         let of_head = self.head.and_then(|block| Name::of_head(canonical, block, is_stored));
         of_head.unwrap_or_else(|| Name::of(&self.in_file(canonical), is_stored))

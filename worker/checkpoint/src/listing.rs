@@ -1,0 +1,52 @@
+//! Tensors as their files name and store them, whether or not they make a model that can be served.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::tensor::Tensor;
+use crate::{Result, find_gguf, gguf, header, shards};
+
+/// One tensor's entry in a header.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Listed {
+    /// In lower case.
+    pub r#type: String,
+    /// Outermost first.
+    pub shape: Vec<usize>,
+    pub bytes: u64,
+}
+
+pub struct Listing {
+    /// `gguf`, `safetensors` or `q4nx`.
+    pub container: &'static str,
+    pub tensors: BTreeMap<String, Listed>,
+}
+
+impl Listing {
+    /// Takes what [`Checkpoint::open`](crate::Checkpoint::open) does, but needs only the headers of the weights files.
+    /// `None` for an FTW folder, whose entries are banks and not tensors.
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        let listed =
+            |kind: &str, shape, bytes: usize| Listed { r#type: kind.to_lowercase(), shape, bytes: bytes as u64 };
+        let of_safetensors = |container, tensors: Vec<Tensor>| {
+            let entry = |it: Tensor| (it.name, listed(&it.dtype.to_string(), it.shape, it.data.len()));
+            Ok(Some(Self { container, tensors: tensors.into_iter().map(entry).collect() }))
+        };
+        let q4nx = if path.is_dir() { &path.join("model.q4nx") } else { path };
+        if q4nx.is_file() && q4nx.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("q4nx")) {
+            return of_safetensors("q4nx", header::read(q4nx)?);
+        }
+        if path.join("freetoken_weight.json").exists() {
+            return Ok(None);
+        }
+        if let Some(file) = find_gguf(path)? {
+            let tensors = gguf::read_shards(&file)?.1.into_iter();
+            let tensors = tensors.map(|(name, it)| (name, listed(it.format.name(), it.shape, it.data.len())));
+            return Ok(Some(Self { container: "gguf", tensors: tensors.collect() }));
+        }
+        let (folder, file) = shards::locate(path)?;
+        of_safetensors("safetensors", shards::read(folder, file, &|name| Some(name.into()))?.into_values().collect())
+    }
+}

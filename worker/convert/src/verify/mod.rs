@@ -1,0 +1,64 @@
+//! Holds a checkpoint against the one that it was made from, both as the loader reads them.
+//!
+//! Each check finds what the others cannot. Settings such as a window show in no short run. A row that is wrong may
+//! belong to a token or an expert that no prompt reaches. And tensors that are each as good as their type allows may
+//! still add up to a model that ignores its prompt.
+
+mod card;
+mod forward;
+mod outputs;
+mod prompts;
+mod settings;
+mod tensors;
+mod text;
+
+use std::path::Path;
+
+pub use outputs::Outputs;
+use serde::Serialize;
+pub use tensors::TypeErrors;
+
+use crate::plan::Plan;
+use crate::source::{EMBEDDING, Source};
+use crate::{Error, Progress, Result};
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Report {
+    pub passed: bool,
+    /// Why not.
+    pub faults: Vec<String>,
+    /// By the type that the output has them in.
+    pub tensors: Vec<TypeErrors>,
+    /// `None` if the models were not run.
+    pub outputs: Option<Outputs>,
+    /// What was not checked, and why.
+    pub skipped: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// Checks what a conversion has written. Any fault is an error.
+pub fn run(source: &Source, written: &Path, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
+    let omitted = Vec::from_iter(plan.omitted.iter().map(|omission| omission.name.as_str()));
+    let failed = |why: String| Error::new(format_args!("the output failed verification and was not kept: {why}"));
+    let output = Source::open(written).map_err(|error| failed(error.to_string()))?;
+    let report = compare(source, &output, &omitted, progress)?;
+    if report.passed { Ok(report) } else { Err(failed(report.faults.join("; "))) }
+}
+
+/// The output may lack the `omitted` weights, and all of a draft head. An error means that the source is unreadable.
+pub fn compare(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<Report> {
+    let mut report = Report::default();
+    report.faults.extend(settings::first_difference(&source.program, &output.program));
+    let tokenizer = card::tokenizer(&source.card).ok();
+    card::compare(&source.card, tokenizer.as_ref(), &output.card, &mut report);
+    let runnable = tensors::compare(source, output, omitted, progress, &mut report)?;
+    if runnable {
+        let known = source.weight(EMBEDDING)?.matrix.rows.min(source.card.vocabulary).max(1);
+        let prompts = prompts::choose(tokenizer.as_ref(), known as u32, &mut report);
+        outputs::compare([source, output], &prompts, progress, &mut report)?;
+    } else {
+        report.skipped.push("the models were not run, since their tensors do not correspond".into());
+    }
+    report.passed = report.faults.is_empty();
+    Ok(report)
+}

@@ -1,0 +1,193 @@
+//! Every row of every tensor against its source.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use serde::Serialize;
+use spillway_backend::Format;
+use spillway_checkpoint::Weight;
+
+use super::Report;
+use crate::output::parallel;
+use crate::source::{DRAFT, EMBEDDING, HEAD, Source};
+use crate::{Progress, Result, encode, views};
+
+const JOB_VALUES: usize = 1 << 18;
+/// Scales have a least step, so tiny values are held only to this much, and to this share of their tensor's largest.
+const SLACK: f64 = 4e-6;
+/// How many faulty tensors are named.
+const NAMED: usize = 3;
+
+/// The tensors of one type. An error is the root mean square of the differences over that of the source's values.
+#[derive(Debug, Clone, Serialize)]
+pub struct TypeErrors {
+    pub format: &'static str,
+    pub tensors: usize,
+    /// Over all of their values.
+    pub error: f64,
+    pub worst_error: f64,
+    pub worst_tensor: String,
+}
+
+/// The most that rounding to a type can cost a row, which it does where every value but a block's largest falls midway
+/// between two codes. Ordinary weights lose a quarter of this, and a row that is zeroed or misplaced loses 1 or more.
+fn allowed(format: Format) -> f64 {
+    match (format, 8 * format.block_bytes() / format.block_cols()) {
+        (Format::F32, _) => 1e-5,
+        (Format::F16, _) => 0.0005,
+        (Format::Bf16, _) => 0.004,
+        (Format::Fp8Block | Format::Fp8Row, _) => 0.07,
+        (_, 8..) => 0.03,
+        (Format::Q6K, _) => 0.1,
+        (_, 5..) if format != Format::Q4_1 => 0.2,
+        (_, 4..) => 0.4,
+        (_, 3) => 0.6,
+        _ => 0.9,
+    }
+}
+
+#[derive(Clone, Default)]
+struct Sums {
+    squares: f64,
+    misses: f64,
+    largest: f32,
+    /// The row that is furthest past what is allowed: by how much, its index and its error.
+    worst: (f64, usize, f64),
+    unreadable: Option<String>,
+}
+
+impl Sums {
+    fn add(&mut self, other: Self) {
+        (self.squares, self.misses) = (self.squares + other.squares, self.misses + other.misses);
+        self.largest = self.largest.max(other.largest);
+        self.worst = if other.worst.0 > self.worst.0 { other.worst } else { self.worst };
+        self.unreadable = self.unreadable.take().or(other.unreadable);
+    }
+
+    fn error(&self) -> f64 {
+        if self.squares > 0.0 { (self.misses / self.squares).sqrt() } else { 0.0 }
+    }
+
+    fn fault(&self, Weight { name, stored, .. }: &Weight) -> Option<String> {
+        let (excess, row, error) = self.worst;
+        self.unreadable.clone().or_else(|| {
+            let (error, limit, format) = (100.0 * error, 100.0 * allowed(*stored), stored.name());
+            (excess > SLACK * (1.0 + f64::from(self.largest)))
+                .then(|| format!("row {row} of {name} is off by {error:.1}%, where {format} accounts for {limit:.1}%"))
+        })
+    }
+}
+
+/// Returns whether both have the same tensors in the same shapes.
+pub fn compare(
+    source: &Source,
+    output: &Source,
+    omitted: &[&str],
+    progress: &dyn Progress,
+    report: &mut Report,
+) -> Result<bool> {
+    let (pairs, mut faults) = pair(source, output, omitted, report);
+    let correspond = faults.is_empty();
+    let (mut starts, mut jobs) = (Vec::new(), 0);
+    for [wanted, _] in &pairs {
+        starts.push(jobs);
+        jobs += wanted.matrix.rows.div_ceil(job_rows(wanted));
+    }
+    let bytes = |found: &Weight, rows: usize| (rows * found.matrix.format.row_bytes(found.matrix.cols)) as u64;
+    progress.start("comparing tensors", pairs.iter().map(|[_, found]| bytes(found, found.matrix.rows)).sum());
+    let sums = Mutex::new(vec![Sums::default(); pairs.len()]);
+    parallel(jobs, |job| {
+        let index = starts.partition_point(|&start| start <= job) - 1;
+        let [wanted, found] = pairs[index];
+        let first = (job - starts[index]) * job_rows(wanted);
+        let rows = first..wanted.matrix.rows.min(first + job_rows(wanted));
+        let values = views::read(&wanted.matrix, rows.clone())?;
+        let part = match views::read(&found.matrix, rows.clone()) {
+            Ok(read) => measure(found, first, &values, &read),
+            Err(error) => Sums { unreadable: Some(error.to_string()), ..Sums::default() },
+        };
+        sums.lock().unwrap_or_else(PoisonError::into_inner)[index].add(part);
+        progress.advance(bytes(found, rows.len()));
+        Ok(())
+    })?;
+
+    let mut by_type = BTreeMap::new();
+    for ([_, found], sums) in pairs.iter().zip(sums.into_inner().unwrap_or_else(PoisonError::into_inner)) {
+        faults.extend(sums.fault(found));
+        let (all, count, worst) = by_type.entry(found.stored).or_insert((Sums::default(), 0, (0.0, &found.name)));
+        *worst = if sums.error() > worst.0 { (sums.error(), &found.name) } else { *worst };
+        *count += 1;
+        all.add(sums);
+    }
+    report.tensors = Vec::from_iter(by_type.into_iter().map(|(format, (all, tensors, (worst_error, name)))| {
+        TypeErrors { format: format.name(), tensors, error: all.error(), worst_error, worst_tensor: name.clone() }
+    }));
+    let more = faults.len().saturating_sub(NAMED);
+    report.faults.extend(faults.into_iter().take(NAMED));
+    report.faults.extend((more > 0).then(|| format!("{more} more tensors are wrong")));
+    Ok(correspond)
+}
+
+fn job_rows(weight: &Weight) -> usize {
+    JOB_VALUES.div_ceil(weight.matrix.cols)
+}
+
+/// Each of the source's weights with the output's, and what is wrong with those that have no partner.
+fn pair<'a>(
+    source: &'a Source,
+    output: &'a Source,
+    omitted: &[&str],
+    report: &mut Report,
+) -> (Vec<[&'a Weight; 2]>, Vec<String>) {
+    // One format may tie the head to the embedding where the other stores it apart.
+    let find =
+        |model: &'a Source, name: &str| model.get(name).or_else(|| model.get(EMBEDDING).filter(|_| name == HEAD));
+    let added = output.weights.iter().filter(|weight| source.get(&weight.name).is_none());
+    let (mut pairs, mut faults, mut left_out) = (Vec::new(), Vec::new(), 0);
+    for Weight { name, .. } in source.weights.iter().chain(added) {
+        let of_draft = name.starts_with(DRAFT);
+        match (find(source, name), find(output, name)) {
+            (Some(wanted), Some(found)) if wanted.shape == found.shape => pairs.push([wanted, found]),
+            (Some(wanted), Some(found)) => {
+                faults.push(format!("{name} has shape {:?}, and in the source {:?}", found.shape, wanted.shape));
+            }
+            (Some(_), None) if omitted.contains(&name.as_str()) => left_out += 1,
+            (Some(_), None) => match output.headless_because.as_ref().filter(|_| of_draft) {
+                Some(why) if faults.is_empty() => faults.push(format!("its draft head cannot be read: {why}")),
+                Some(_) => {}
+                None => faults.push(format!("{name} is missing")),
+            },
+            (None, _) => faults.push(format!("{name} is not in the source")),
+        }
+    }
+    report.skipped.extend((left_out > 0).then(|| format!("{left_out} tensors are not in the output")));
+    if output.has_draft_head() {
+        report.skipped.push("the draft head's tensors were compared, but it was not run".into());
+    }
+    (pairs, faults)
+}
+
+/// Compares some rows, from `first` on.
+fn measure(weight: &Weight, first: usize, wanted: &[f32], found: &[f32]) -> Sums {
+    let (cols, limit) = (weight.matrix.cols, allowed(weight.stored));
+    // Some formats round one more than a norm's weight.
+    let offset = if weight.is_vector && weight.name.contains("norm") { 1.0 } else { 0.0 };
+    let mut sums = Sums { largest: encode::largest(wanted), ..Sums::default() };
+    for (row, (wanted, found)) in (first..).zip(wanted.chunks(cols).zip(found.chunks(cols))) {
+        let (squares, misses) = (squared(wanted, found, |a, _| a), squared(wanted, found, |a, b| a - b));
+        let [size, miss] = [squares, misses].map(|sum| (sum / cols as f64).sqrt());
+        let worst = (miss - limit * (size + offset), row, miss / (size + offset));
+        sums.add(Sums { squares, misses, worst, ..Sums::default() });
+    }
+    sums
+}
+
+/// The sum of the squares of `of`, in lanes so that it vectorizes.
+fn squared(a: &[f32], b: &[f32], of: impl Fn(f64, f64) -> f64) -> f64 {
+    let square = |a: &f32, b: &f32| of(f64::from(*a), f64::from(*b)).powi(2);
+    let ((a, a_rest), (b, b_rest), mut lanes) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
+    for (a, b) in a.iter().zip(b) {
+        (0..8).for_each(|lane| lanes[lane] += square(&a[lane], &b[lane]));
+    }
+    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| square(a, b))).sum()
+}
