@@ -2,7 +2,7 @@
 
 use spillway_backend::{Feed, Format, Op, Program, Result};
 use spillway_cpu::ExpertRunner;
-pub use spillway_cpu::usable_cores;
+pub use spillway_cpu::{CoreShare, divide_cores, pin, usable_cores};
 use spillway_gpu::survey;
 pub use spillway_gpu::survey::imagined as imagined_gpu;
 

@@ -29,6 +29,8 @@ pub struct Config {
     pub memory: MemoryConfig,
     pub overrides: crate::Overrides,
     pub speculation: Speculation,
+    /// Keeps its weights in host memory that the machine's other workers of this model use too.
+    pub shares_weights: bool,
     /// Is told of all that the device does.
     pub watch: Watch,
     /// Set if the worker runs only some of the model's layers.

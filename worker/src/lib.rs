@@ -13,6 +13,7 @@ mod plan;
 mod profile;
 mod reads;
 mod serve;
+mod sharing;
 mod source;
 mod stages;
 mod startup;

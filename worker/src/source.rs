@@ -29,6 +29,7 @@ pub struct Source {
     pub(crate) bare: Model,
     /// False once the system has refused to pin a table.
     pins_tables: bool,
+    shares_weights: bool,
 }
 
 /// Why there is no plan.
@@ -78,7 +79,11 @@ impl Source {
         };
         let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
         let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning());
-        Ok((Self { model, program, drawable, settings, doubts, coarse, headless, bare, pins_tables: true }, card))
+        let (pins_tables, shares_weights) = (true, config.shares_weights);
+        Ok((
+            Self { model, program, drawable, settings, doubts, coarse, headless, bare, pins_tables, shares_weights },
+            card,
+        ))
     }
 
     /// Has later plans cover only these layers.
@@ -116,6 +121,7 @@ impl Source {
         host: HostMemory,
     ) -> std::result::Result<Placed, Refusal> {
         let max_context = self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX));
+        let host = if self.shares_weights { crate::sharing::credit(host, device, &self.program) } else { host };
         let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };
         let refusal = |error| {
             let mut unplaced = Program::clone(&self.program);

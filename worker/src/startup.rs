@@ -27,6 +27,7 @@ pub struct Setup {
     pub compiler: Compiler,
     /// Why the worker is degraded for as long as it runs.
     pub degraded: Vec<String>,
+    pub shares_weights: bool,
 }
 
 /// An open device and a checkpoint, of which nothing is loaded yet.
@@ -110,7 +111,15 @@ impl Opening {
                     };
                     let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
                     return Ok((
-                        Setup { device: opened.device, program, choices, limits, compiler, degraded },
+                        Setup {
+                            device: opened.device,
+                            program,
+                            choices,
+                            limits,
+                            compiler,
+                            degraded,
+                            shares_weights: config.shares_weights,
+                        },
                         backend,
                     ));
                 }
@@ -167,7 +176,7 @@ fn prepare(
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 
-    let backend = load(device, program, layout, &choices, status)?;
+    let backend = load(device, program, layout, &choices, config.shares_weights, status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
     status.warn(&backend.warnings());
     Ok((choices, selection.degraded(), backend))
@@ -179,6 +188,7 @@ pub fn load(
     program: &Arc<Program>,
     layout: &spillway_backend::Layout,
     choices: &Choices,
+    shares_weights: bool,
     status: &Status,
 ) -> Result<Box<dyn Backend>> {
     status.loading("loading weights", 0, 0);
@@ -189,7 +199,10 @@ pub fn load(
             status.loading("loading weights", done, total);
         }
     };
-    let mut backend = device.load(program.clone(), layout, choices, &progress)?;
+    let mut backend = match shares_weights {
+        true => crate::sharing::load(device, program, (layout, choices), status, &progress)?,
+        false => device.load(program.clone(), layout, choices, &progress)?,
+    };
 
     status.loading("warming up", 0, 0);
     // A stage's program may lack either end. Any hidden states will do in place of the embedding's.

@@ -1,13 +1,14 @@
 //! Weight bytes that stay in their file until a back end wants them.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::hash::{Hash, Hasher};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use memmap2::Mmap;
 
@@ -20,6 +21,21 @@ enum Source {
     Derived { len: usize, unit: usize, fill: Box<Fill>, whole: OnceLock<Vec<u8>> },
     File { path: PathBuf, file: File, map: Mmap },
     Memory(Vec<u8>),
+    Shared(Box<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+static OPENED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// What tells a file from any other on this machine, and from itself after a write.
+fn identity(file: &Metadata) -> String {
+    #[cfg(unix)]
+    let inode = {
+        use std::os::unix::fs::MetadataExt;
+        (file.dev(), file.ino(), file.ctime(), file.ctime_nsec())
+    };
+    #[cfg(not(unix))]
+    let inode = file.created().ok();
+    format!("{inode:?} {} {:?}", file.len(), file.modified().ok())
 }
 
 /// A cheaply cloned range of a file or of memory, with no promise of alignment.
@@ -33,9 +49,26 @@ impl Blob {
     /// Maps a whole file without reading it.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
+        OPENED.lock().unwrap_or_else(PoisonError::into_inner).insert(identity(&file.metadata()?));
         // SAFETY: the mapping is read-only, and a checkpoint is not rewritten while it is being served.
         let map = unsafe { Mmap::map(&file)? };
         Ok(Self { range: 0..map.len(), source: Arc::new(Source::File { path: path.to_owned(), file, map }) })
+    }
+
+    /// Identifies every file that this process has opened as a blob, as it was at the time.
+    pub fn opened_files() -> BTreeSet<String> {
+        OPENED.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Whole pages of host memory that other processes use too. Back ends use such weights where they lie.
+    pub fn shared(memory: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..memory.as_ref().len(), source: Arc::new(Source::Shared(Box::new(memory))) }
+    }
+
+    /// All of the [shared](Self::shared) memory that this is a part of, if any.
+    pub fn shared_whole(&self) -> Option<Self> {
+        let Source::Shared(memory) = &*self.source else { return None };
+        Some(Self { range: 0..(**memory).as_ref().len(), source: self.source.clone() })
     }
 
     /// `count` units of `unit` bytes that `fill` makes whenever they are read, such as rows that a file stores in
@@ -100,6 +133,7 @@ impl Blob {
             })[self.range.clone()],
             Source::File { map, .. } => &map[self.range.clone()],
             Source::Memory(bytes) => &bytes[self.range.clone()],
+            Source::Shared(memory) => &(**memory).as_ref()[self.range.clone()],
         }
     }
 
@@ -127,7 +161,7 @@ impl Blob {
             Source::File { path, file, .. } => read_exact_at(file, out, (self.range.start + offset) as u64)
                 .map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display()))),
             Source::Derived { unit, fill, .. } => read_derived(*unit, fill, self.range.start + offset, out),
-            Source::Memory(_) => {
+            Source::Memory(_) | Source::Shared(_) => {
                 out.copy_from_slice(&self.bytes()[offset..offset + out.len()]);
                 Ok(())
             }

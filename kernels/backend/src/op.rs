@@ -90,6 +90,13 @@ impl Mlp {
     pub fn bytes(&self) -> usize {
         self.matrices().iter().map(|matrix| matrix.data.len()).sum()
     }
+
+    /// Where each matrix starts when an expert is one run of bytes, and that run's length. It is whole pages, which is
+    /// what can be pinned.
+    pub fn run(&self) -> ([usize; 3], usize) {
+        let [gate, up, down] = self.matrices().map(|matrix| matrix.data.len().next_multiple_of(256));
+        ([0, gate, gate + up], (gate + up + down).next_multiple_of(4096))
+    }
 }
 
 /// A dense feed-forward block: `out += scale · mlp(input)`, from an operand to a wide buffer.

@@ -20,6 +20,43 @@ fn deal(cores: &[Vec<usize>], threads: usize) -> Vec<Vec<usize>> {
     (0..threads).map(|thread| if threads <= cores.len() { run(thread) } else { Vec::new() }).collect()
 }
 
+/// A worker's part of the machine.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CoreShare {
+    /// The hardware threads to keep it on. None leaves it free.
+    pub cpus: Vec<usize>,
+    /// How many cores it may keep busy, which a cgroup's quota can make fewer than those.
+    pub cores: usize,
+}
+
+/// Divides the machine between replicas, and gives a share for each of their stages, replica after replica.
+pub fn divide_cores(replicas: usize, stages: usize) -> Vec<CoreShare> {
+    let cores = system::cores().unwrap_or_default().into_iter();
+    let cores: Vec<_> = cores.map(|core| (core.first().and_then(|&cpu| system::node(cpu)), core)).collect();
+    divide(&cores, usable_cores(), replicas, stages)
+}
+
+/// Each replica gets a run of the cores, which come with their nodes. Its stages divide the nodes of that run. Those on
+/// one node have all its cores in common, since they take turns at a request.
+fn divide(cores: &[(Option<usize>, Vec<usize>)], usable: usize, replicas: usize, stages: usize) -> Vec<CoreShare> {
+    let allowance = (usable / replicas).max(1);
+    let share = |worker: usize| {
+        if cores.len() < replicas {
+            return CoreShare { cpus: Vec::new(), cores: allowance };
+        }
+        let (replica, stage) = (worker / stages, worker % stages);
+        let run = &cores[cores.len() * replica / replicas..cores.len() * (replica + 1) / replicas];
+        let nodes: Vec<_> = run.chunk_by(|a, b| a.0 == b.0).collect();
+        // A run that only reaches into a node is no reason to leave a stage with that sliver.
+        let even = nodes.iter().all(|node| node.len() == nodes[0].len());
+        let first = nodes.len() * stage / stages;
+        let own =
+            if even { nodes[first..(nodes.len() * (stage + 1) / stages).max(first + 1)].concat() } else { run.into() };
+        CoreShare { cores: allowance.min(own.len()), cpus: own.into_iter().flat_map(|(_, core)| core).collect() }
+    };
+    (0..replicas * stages).map(share).collect()
+}
+
 pub use system::{pin, spread_over_nodes};
 
 #[cfg(target_os = "linux")]
@@ -37,7 +74,7 @@ mod system {
         Some((0..8 * size_of_val(&set)).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &set) }).collect())
     }
 
-    fn node(cpu: usize) -> Option<usize> {
+    pub fn node(cpu: usize) -> Option<usize> {
         let mut entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
         entries.find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
     }
@@ -90,6 +127,10 @@ mod system {
         None
     }
 
+    pub fn node(_: usize) -> Option<usize> {
+        None
+    }
+
     pub fn pin(_: &[usize]) {}
 
     pub fn spread_over_nodes(_: &mut [u8]) {}
@@ -105,6 +146,31 @@ mod tests {
         assert_eq!(deal(&cores, 2), [vec![0, 5, 1, 6], vec![2, 7, 3, 8, 4, 9]]);
         assert_eq!(deal(&cores, 5), cores);
         assert!(deal(&cores, 6).iter().chain(&deal(&[], 2)).all(Vec::is_empty));
+    }
+
+    #[test]
+    fn replicas_divide_the_cores_and_their_stages_the_nodes() {
+        let machine: Vec<_> = (0..8).map(|core| (Some(core / 4), vec![core])).collect();
+        let shares = |cores: usize, usable, replicas, stages| -> Vec<_> {
+            let shares = divide(&machine[..cores], usable, replicas, stages).into_iter();
+            shares
+                .map(|CoreShare { cpus, cores }| (cpus.iter().map(usize::to_string).collect::<String>(), cores))
+                .collect()
+        };
+        let expect = |found: Vec<(String, usize)>, cpus: &str, cores: &[usize]| {
+            assert_eq!(
+                found.into_iter().unzip(),
+                (cpus.split(' ').map(String::from).collect::<Vec<_>>(), cores.to_vec())
+            );
+        };
+        expect(shares(8, 8, 4, 1), "01 23 45 67", &[2; 4]);
+        expect(shares(8, 8, 3, 1), "01 234 567", &[2; 3]);
+        expect(shares(8, 8, 1, 2), "0123 4567", &[4; 2]);
+        expect(shares(8, 8, 1, 3), "0123 0123 4567", &[4; 3]);
+        expect(shares(8, 8, 2, 2), "0123 0123 4567 4567", &[4; 4]);
+        expect(shares(5, 5, 1, 2), "01234 01234", &[5; 2]);
+        expect(shares(8, 3, 2, 1), "0123 4567", &[1; 2]);
+        expect(shares(1, 1, 2, 1), " ", &[1; 2]);
     }
 
     #[cfg(target_os = "linux")]

@@ -32,7 +32,7 @@ mod runner;
 mod simd;
 mod weights;
 
-pub use cores::usable_cores;
+pub use cores::{CoreShare, divide_cores, pin, usable_cores};
 pub use device::CpuDevice;
 pub use experts::{ExpertTask, with_fetched};
 pub use memory::advise_for_weights;

@@ -33,6 +33,9 @@ impl<'a> Placement<'a> {
                 }
                 continue;
             }
+            if is_shared(matrix) {
+                continue;
+            }
             self.places.entry(&matrix.data).or_insert_with(|| {
                 let offset = self.len;
                 self.matrices.push((matrix, offset));
@@ -87,7 +90,8 @@ impl<'a> Placement<'a> {
     }
 }
 
-/// The same program over a copy of the weights that are not mapped. Files are read past their mapping, so only the copy is resident.
+/// The same program over a copy of the weights that are neither mapped nor shared. Files are read past their mapping, so
+/// only the copy is resident.
 pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Result<Program> {
     let (placement, _) = Placement::new(program);
     let mut bytes = bytemuck::try_zeroed_vec::<u8>(placement.len + CACHE_LINE)
@@ -97,7 +101,8 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
     placement.read(&mut bytes[start..], pool, progress)?;
 
     let (bytes, mut loaded) = (Blob::from(bytes), program.clone());
-    for matrix in loaded.ops.iter_mut().flat_map(Op::matrices_mut).flatten().filter(|matrix| !is_mapped(matrix)) {
+    let matrices = loaded.ops.iter_mut().flat_map(Op::matrices_mut).flatten();
+    for matrix in matrices.filter(|matrix| !is_mapped(matrix) && !is_shared(matrix)) {
         let place = &placement.places[&matrix.data];
         matrix.data = bytes.slice(start + place.start..start + place.end).expect("every place is within the copy");
     }
@@ -106,4 +111,8 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 
 fn is_mapped(matrix: &Matrix) -> bool {
     matrix.home == Some(Home::Mapped)
+}
+
+fn is_shared(matrix: &Matrix) -> bool {
+    matrix.data.shared_whole().is_some()
 }

@@ -3,7 +3,7 @@
 //! A program is laid out twice by the same code: once from address 0 to measure it, and once for real. So the memory
 //! plan cannot differ from what is allocated.
 
-use spillway_backend::{Place, Use};
+use spillway_backend::{Blob, Place, Use};
 
 use crate::shared::Ptr;
 
@@ -53,12 +53,16 @@ struct Extent {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Arena([Extent; REGIONS.len()]);
+pub struct Arena {
+    extents: [Extent; REGIONS.len()],
+    /// Tables that are pinned where they lie, in memory that replicas share, and their addresses.
+    pub outside: Vec<(Blob, u64)>,
+}
 
 impl Arena {
     /// Room for `count` values. Sizes saturate, so an absurd layout measures as too large instead of wrapping.
     pub fn take<T>(&mut self, region: Region, count: usize) -> Ptr<T> {
-        let extent = &mut self.0[region as usize];
+        let extent = &mut self.extents[region as usize];
         let address = extent.start + extent.used as u64;
         extent.used = (extent.used + aligned(count.saturating_mul(size_of::<T>()))).min(ABSURD);
         extent.peak = extent.peak.max(extent.used);
@@ -67,12 +71,12 @@ impl Arena {
 
     /// Starts a region over, keeping its size.
     pub fn rewind(&mut self, region: Region) {
-        self.0[region as usize].used = 0;
+        self.extents[region as usize].used = 0;
     }
 
     /// A region's address and size.
     pub fn extent(&self, region: Region) -> (Ptr<u8>, usize) {
-        (Ptr::new(self.0[region as usize].start), self.0[region as usize].peak)
+        (Ptr::new(self.extents[region as usize].start), self.extents[region as usize].peak)
     }
 
     pub fn uses(&self) -> impl Iterator<Item = Use> {
@@ -85,12 +89,13 @@ impl Arena {
 
     /// An empty arena whose regions have the sizes measured in this one, at real addresses.
     pub fn placed_at(&self, mut device: u64, mut host: u64) -> Self {
-        Self(REGIONS.map(|(region, place, _)| {
+        let extents = REGIONS.map(|(region, place, _)| {
             let next = if place == Place::Device { &mut device } else { &mut host };
             let start = *next;
             *next += self.extent(region).1 as u64;
             Extent { start, ..Extent::default() }
-        }))
+        });
+        Self { extents, outside: self.outside.clone() }
     }
 }
 

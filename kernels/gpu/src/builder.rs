@@ -150,6 +150,11 @@ impl<'a> Builder<'a> {
     }
 
     fn pinned(&mut self, parts: &[&Matrix], region: Region) -> Ptr<u8> {
+        if let [only] = parts
+            && let Some(&(_, address)) = self.arena.outside.iter().find(|(table, _)| *table == only.data)
+        {
+            return Ptr::new(address);
+        }
         let start = self.arena.take(region, parts.iter().map(|part| part.data.len()).sum());
         let mut next = start;
         for part in parts {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
-use spillway_backend::{Blob, Choices, Error, Layout, Mlp, Place, Program, Progress, Result};
+use spillway_backend::{Blob, Choices, Error, Home, Layout, Matrix, Mlp, Op, Place, Program, Progress, Result};
 
 use crate::arena::{Arena, Region};
 use crate::backend::{GpuBackend, Memory};
@@ -31,11 +31,14 @@ pub fn load(
     progress: Progress<'_>,
 ) -> Result<GpuBackend> {
     let target = driver.target();
-    let measured = Blueprint::new(target, &program, layout, choices, Arena::default());
+    let mut arena = Arena::default();
+    arena.outside = shared_tables(&program);
+    let mut measured = Blueprint::new(target, &program, layout, choices, arena);
     // Declared before the queue, so that on failure they outlive its pins.
     let mut store = Store::new(&measured.map, program.clone())?;
     let buffers = MmapRaw::from(host_memory::map(measured.arena.total(Place::Host))?);
-    let pin_limit = layout.experts.pin_limit.map(|limit| limit.saturating_sub(buffers.len() as u64));
+    let taken = buffers.len() + measured.arena.outside.iter().map(|(table, _)| table.len()).sum::<usize>();
+    let pin_limit = layout.experts.pin_limit.map(|limit| limit.saturating_sub(taken as u64));
     let pinned;
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
@@ -50,6 +53,9 @@ pub fn load(
             return Err(Error::Unpinnable(format!("cannot pin {} MiB of host memory: {error}", buffers.len() >> 20)));
         }
     };
+    for (table, address) in &mut measured.arena.outside {
+        *address = pin_shared(&mut queue, table)?;
+    }
     queue.functions = library.functions(driver.as_ref(), &measured.specs)?;
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
     pinned = Arc::new(Pinned::new(buffers, host));
@@ -99,6 +105,30 @@ fn pin(queue: &mut Queue, buffers: &MmapRaw) -> Result<u64> {
     // SAFETY: the queue takes the pin, and is dropped before the mapping here and in the back end.
     let address = unsafe { queue.driver.pin(buffers.as_mut_ptr(), buffers.len()) }?;
     queue.hold(Resource::Pinned(buffers.as_ptr() as usize));
+    Ok(address)
+}
+
+/// The pinned lookup tables that each have some shared memory to themselves, with no address yet.
+fn shared_tables(program: &Program) -> Vec<(Blob, u64)> {
+    let mut found: Vec<(Blob, u64)> = Vec::new();
+    for Matrix { data, .. } in program.ops.iter().filter_map(Op::table).filter(|it| it.home == Some(Home::Pinned)) {
+        let comes_first = data.shared_whole().and_then(|whole| whole.slice(0..data.len())).as_ref() == Some(data);
+        if comes_first && found.iter().all(|(known, _)| known != data) {
+            found.push((data.clone(), 0));
+        }
+    }
+    found
+}
+
+fn pin_shared(queue: &mut Queue, table: &Blob) -> Result<u64> {
+    let whole = table.shared_whole().unwrap_or_else(|| table.clone());
+    let start = whole.bytes().as_ptr();
+    // SAFETY: the queue takes the pin, and is dropped before the store, whose program keeps the memory mapped. The
+    // device only reads a table.
+    let address = unsafe { queue.driver.pin(start.cast_mut(), whole.len()) }.map_err(|error| {
+        Error::Unpinnable(format!("cannot pin {} MiB of shared memory: {error}", whole.len() >> 20))
+    })?;
+    queue.hold(Resource::Pinned(start as usize));
     Ok(address)
 }
 

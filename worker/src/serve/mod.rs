@@ -143,8 +143,15 @@ impl<'a> Vitals<'a> {
 
     pub fn reload(&self, setup: &Setup, failed: Box<dyn Backend>, error: &Error) -> Result<Box<dyn Backend>> {
         drop(failed);
-        startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, self.status)
-            .map_err(|again| Error::Failed(format!("a step failed ({error}), and so did loading again ({again})")))
+        startup::load(
+            &*setup.device,
+            &setup.program,
+            &setup.limits.layout,
+            &setup.choices,
+            setup.shares_weights,
+            self.status,
+        )
+        .map_err(|again| Error::Failed(format!("a step failed ({error}), and so did loading again ({again})")))
     }
 
     /// Forgets the failures so far.

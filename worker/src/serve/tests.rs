@@ -88,6 +88,7 @@ fn setup(loads: usize) -> Setup {
         device: Box::new(Fragile(loads.into())),
         program: Arc::new(program),
         choices: Choices::default(),
+        shares_weights: false,
         limits: Limits {
             layout,
             prefill_tokens: 4,
@@ -110,7 +111,8 @@ fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, 
     thread::scope(|scope| {
         let device = scope.spawn(move || {
             let setup = setup(loads);
-            let backend = startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, status)?;
+            let backend =
+                startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, false, status)?;
             serve(&setup, backend, status, &mut queue)
         });
         let answered = prompts.iter().map(|&prompt| {

@@ -12,8 +12,6 @@ use crate::shared::Ptr;
 use crate::source::Spec;
 use crate::step::MAX_DECODE;
 
-/// Pinning works on whole pages, so every expert starts on one.
-const HOST_PAGE: usize = 4096;
 /// Staging covers the copies that fit while a long prompt's other kernels run.
 const STAGING_BYTES: usize = 384 << 20;
 const STAGING_GROUPS: usize = 4;
@@ -269,16 +267,16 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) 
 
 /// An expert's matrices from address 0, its bytes, and its number of scales and biases.
 fn place_expert(mlp: &Mlp) -> ([Placed; 3], usize, usize) {
-    let (mut bytes, mut scales) = (0, 0);
-    let matrices = mlp.matrices().map(|matrix| {
+    let ((starts, bytes), mut scales) = (mlp.run(), 0);
+    let matrices = [0, 1, 2].map(|index| {
+        let matrix = mlp.matrices()[index];
         let (format, rows, cols) = (matrix.format, matrix.rows, matrix.cols);
-        let (data, first_scale) = (Ptr::default().at(bytes), Ptr::default().at(scales));
+        let (data, first_scale) = (Ptr::default().at(starts[index]), Ptr::default().at(scales));
         let bias = mlp.biases.is_some().then(|| first_scale.at(matrix.scales.len()));
-        bytes += aligned(matrix.data.len());
         scales += matrix.scales.len() + bias.map_or(0, |_| rows);
         Placed { format, rows, cols, data, scales: first_scale, bias }
     });
-    (matrices, bytes.next_multiple_of(HOST_PAGE), scales)
+    (matrices, bytes, scales)
 }
 
 /// An expert's part of [`Layer::scales`].

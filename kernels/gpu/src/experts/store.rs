@@ -1,12 +1,14 @@
-//! The authoritative copy of the experts, in one host mapping that is pinned in chunks, or in the checkpoint.
+//! The authoritative copy of the experts: in host memory that is pinned in chunks, or in the checkpoint. The memory is
+//! one mapping of the store's own, unless the program has the experts in memory that replicas share.
 //!
 //! An expert's offset follows from the program alone, and nothing in the mapping is an address.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
-use spillway_backend::{Error, Mlp, Program, Result};
+use spillway_backend::{Blob, Error, Mlp, Program, Result};
 
 use super::map::{Layer, Map};
 use crate::driver::{Driver, Resource, Stream};
@@ -43,6 +45,8 @@ fn chunks(layers: &[(usize, usize, bool)], pin_limit: Option<u64>) -> Vec<Chunk>
 pub struct Store {
     program: Arc<Program>,
     memory: MmapMut,
+    /// Each stored layer by its first expert, if they are shared. `memory` is then empty.
+    shared: BTreeMap<usize, Blob>,
     /// Each expert's address as the device sees it, or 0 if it is not pinned.
     pub sources: Vec<u64>,
     /// Why pinning stopped early, if it did.
@@ -51,10 +55,14 @@ pub struct Store {
 
 impl Store {
     pub fn new(map: &Map, program: Arc<Program>) -> Result<Self> {
-        Ok(Self { program, memory: host_memory::map(map.host_bytes)?, sources: vec![0; map.experts], refusal: None })
+        let stored = map.layers.iter().filter(|layer| layer.is_stored());
+        let shared: Option<BTreeMap<_, _>> =
+            stored.map(|layer| Some((layer.first_expert, shared_layer(layer, &program)?))).collect();
+        let memory = host_memory::map(if shared.is_some() { 0 } else { map.host_bytes })?;
+        Ok(Self { program, memory, shared: shared.unwrap_or_default(), sources: vec![0; map.experts], refusal: None })
     }
 
-    /// Reads the experts in and pins them. Every pin is added to `pins`, even on failure.
+    /// Reads the experts in, unless they are shared, and pins them. Every pin is added to `pins`, even on failure.
     ///
     /// # Safety
     /// The pins must be released before the store is dropped.
@@ -67,23 +75,32 @@ impl Store {
         loaded: &(dyn Fn(usize) + Sync),
     ) -> Result<()> {
         let sizes: Vec<_> = map.layers.iter().map(|layer| (layer.count, layer.bytes, layer.may_be_pinned())).collect();
+        let chunks = chunks(&sizes, pin_limit);
+        let first_pinned = chunks.iter().find(|chunk| chunk.pin).map(|chunk| &map.layers[chunk.layer]);
+        if let Some(layer) = first_pinned.filter(|_| !self.shared.is_empty()) {
+            try_pin(driver, self.expert(layer, 0))?;
+        }
         let (mut memory, mut sources) = (&mut self.memory[..], &mut self.sources[..]);
-        let jobs = chunks(&sizes, pin_limit).into_iter().filter_map(|chunk| {
+        let jobs = chunks.into_iter().filter_map(|chunk| {
             let sources = sources.split_off_mut(..chunk.experts.len())?;
             let layer = Some(&map.layers[chunk.layer]).filter(|layer| layer.is_stored())?;
-            Some((memory.split_off_mut(..chunk.experts.len() * layer.bytes)?, sources, chunk))
+            let own = if self.shared.is_empty() { chunk.experts.len() * layer.bytes } else { 0 };
+            Some((memory.split_off_mut(..own)?, sources, chunk))
         });
         let pinning = Mutex::new((pins, &mut self.refusal));
-        parallel::map(jobs.collect(), |(bytes, sources, chunk)| {
-            let layer = &map.layers[chunk.layer];
-            for (mlp, out) in layer.experts(&self.program)[chunk.experts].iter().zip(bytes.chunks_mut(layer.bytes)) {
-                read_expert(layer, mlp, out)?;
+        parallel::map(jobs.collect(), |(own, sources, chunk)| {
+            let (layer, Range { start, end }) = (&map.layers[chunk.layer], chunk.experts);
+            let mut unread = own.chunks_mut(layer.bytes);
+            for mlp in &layer.experts(&self.program)[start..end] {
+                unread.next().map_or(Ok(()), |out| read_expert(layer, mlp, out))?;
                 loaded(mlp.bytes());
             }
+            let shared = self.shared.get(&layer.first_expert);
+            let bytes = shared.map_or(&*own, |whole| &whole.bytes()[start * layer.bytes..end * layer.bytes]);
             let lock = || pinning.lock().map_err(|_| Error::Failed("a loading thread crashed".into()));
             if chunk.pin && lock()?.1.is_none() {
-                // SAFETY: the caller releases the pin before the mapping goes.
-                match unsafe { driver.pin(bytes.as_mut_ptr(), bytes.len()) } {
+                // SAFETY: the caller releases the pin before the mapping goes, and the device only reads experts.
+                match unsafe { driver.pin(bytes.as_ptr().cast_mut(), bytes.len()) } {
                     Ok(start) => {
                         lock()?.0.push(Resource::Pinned(bytes.as_ptr() as usize));
                         sources.iter_mut().zip((start..).step_by(layer.bytes)).for_each(|(source, at)| *source = at);
@@ -139,12 +156,37 @@ impl Store {
 
     /// One of a layer that is stored.
     pub fn expert(&self, layer: &Layer, expert: usize) -> &[u8] {
-        &self.memory[layer.host_offset + expert * layer.bytes..][..layer.bytes]
+        let whole = self.shared.get(&layer.first_expert).map_or_else(|| &self.memory[layer.host_offset..], Blob::bytes);
+        &whole[expert * layer.bytes..][..layer.bytes]
     }
 
     pub fn is_pinned(&self, layer: &Layer, expert: usize) -> bool {
         self.sources[layer.first_expert + expert] != 0
     }
+}
+
+/// The shared memory in which a layer's experts lie end to end, each as a slot holds it.
+fn shared_layer(layer: &Layer, program: &Program) -> Option<Blob> {
+    let experts = layer.experts(program);
+    let whole = experts.first()?.gate.data.shared_whole().filter(|whole| whole.len() >= layer.count * layer.bytes)?;
+    let in_place = experts.iter().enumerate().all(|(index, mlp)| {
+        mlp.matrices().into_iter().zip(&layer.matrices).all(|(matrix, placed)| {
+            let start = index * layer.bytes + placed.data.0 as usize;
+            whole.slice(start..start + matrix.data.len()).as_ref() == Some(&matrix.data)
+        })
+    });
+    in_place.then_some(whole)
+}
+
+/// A driver may pin only private memory. A private copy is then far faster than unpinned experts would be.
+fn try_pin(driver: &dyn Driver, shared: &[u8]) -> Result<()> {
+    // SAFETY: the pin is released while the memory is still borrowed, and no step uses it.
+    unsafe {
+        let pinned = driver.pin(shared.as_ptr().cast_mut(), shared.len());
+        pinned.map_err(|error| Error::Failed(format!("the driver does not pin shared memory: {error}")))?;
+        driver.release(Resource::Pinned(shared.as_ptr() as usize));
+    }
+    Ok(())
 }
 
 fn read_expert(layer: &Layer, mlp: &Mlp, out: &mut [u8]) -> Result<()> {

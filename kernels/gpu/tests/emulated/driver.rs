@@ -24,7 +24,7 @@ enum Queued {
 #[derive(Default)]
 pub struct State {
     allocations: HashMap<u64, Layout>,
-    pins: HashMap<usize, usize>,
+    pub pins: HashMap<usize, usize>,
     capturing: Option<Vec<Queued>>,
     graphs: Vec<Vec<Queued>>,
     /// Pinning is refused beyond this many ranges.

@@ -11,7 +11,7 @@ use spillway_kernels::survey::sample_program;
 
 use crate::driver::Emulator;
 
-const LAYOUT: Layout = Layout {
+pub const LAYOUT: Layout = Layout {
     step_tokens: 4,
     sequences: 1,
     state_slots: 1,
@@ -23,7 +23,7 @@ const LAYOUT: Layout = Layout {
 };
 
 /// Runs a short prompt and two further tokens in one page, and returns a log-probability from each step.
-fn scores(backend: &mut dyn Backend, page: u32) -> spillway_backend::Result<Vec<f32>> {
+pub fn scores(backend: &mut dyn Backend, page: u32) -> spillway_backend::Result<Vec<f32>> {
     let step = |(position, rows): (usize, usize)| {
         let tokens = (position..position + rows).map(|at| Token::Id(7 * at as u32 + page)).collect();
         let sequences = vec![Sequence { rows, position, pages: vec![page], state_from: 0, state_to: 0 }];

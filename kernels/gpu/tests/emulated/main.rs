@@ -4,6 +4,7 @@
 mod diagnosis;
 mod driver;
 mod lending;
+mod sharing;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -1,0 +1,137 @@
+use std::sync::{Mutex, mpsc};
+
+use spillway_backend::{Buf, Format, Matrix, Mlp, Moe, Op, Program};
+
+use super::*;
+use crate::parts::Parts;
+use crate::{Kind, present, share};
+
+/// Opening a file changes what every part of the process is known by.
+static ALONE: Mutex<()> = Mutex::new(());
+/// Two experts then have three pieces, and matrices that cross their borders.
+const ROWS: usize = 3001;
+const BYTES: usize = ROWS * 1000;
+
+/// A layer of two experts for each number, with its own names and `data` in every matrix.
+fn program(layers: &[usize], data: &Blob) -> Program {
+    let layer = |layer: &usize| {
+        let matrix = |name: &str| Matrix {
+            names: [format!("{layer}.{name}")].into(),
+            ..Matrix::new(Format::F32, ROWS, 250, data.clone(), [].into()).unwrap()
+        };
+        let experts = ["a", "b"].map(|name| Mlp::new(matrix(name), matrix(name), matrix(name))).into();
+        let (input, out, router) = (Buf(0), Buf(1), matrix("router"));
+        Op::Moe(Moe {
+            input,
+            router,
+            router_bias: None,
+            top_k: 1,
+            normalize: true,
+            experts,
+            shared: None,
+            scale: 1.0,
+            out,
+        })
+    };
+    Program { ops: layers.iter().map(layer).collect(), ..Program::default() }
+}
+
+fn experts(_: &Matrix, kind: Kind) -> bool {
+    kind == Kind::Expert
+}
+
+fn pattern() -> Vec<u8> {
+    Vec::from_iter(0..251).repeat(BYTES / 251 + 1)[..BYTES].to_vec()
+}
+
+/// The pattern, made after `on_read` has seen each read that is larger than a sample.
+fn watched(on_read: impl Fn(usize) + Send + Sync + 'static) -> Blob {
+    let bytes = pattern();
+    Blob::derived(BYTES, 1, move |start, out| {
+        if out.len() > SAMPLE_BYTES {
+            on_read(out.len());
+        }
+        out.copy_from_slice(&bytes[start..][..out.len()]);
+        Ok(())
+    })
+}
+
+/// Shares some layers, checks their bytes, and says how many matrices' worth it read.
+fn load(layers: &[usize]) -> (Program, f64) {
+    let read = Arc::new(AtomicUsize::new(0));
+    let counted = read.clone();
+    let data = watched(move |bytes| _ = counted.fetch_add(bytes, Relaxed));
+    let shared = share(&program(layers, &data), &experts, &|_, _| ()).unwrap();
+    expect(&shared.program, &pattern());
+    (shared.program, read.load(Relaxed) as f64 / BYTES as f64)
+}
+
+fn expect(program: &Program, bytes: &[u8]) {
+    for matrix in program.moes().flat_map(|moe| &moe.experts).flat_map(Mlp::matrices) {
+        assert!(matrix.data.shared_whole().is_some() && matrix.data.bytes() == bytes);
+    }
+}
+
+#[test]
+fn a_layer_is_read_once_and_lasts_as_long_as_any_worker_has_it() {
+    let _alone = ALONE.lock();
+    let layers_present =
+        |layers: &[usize]| present(&program(layers, &pattern().into()), &experts) as f64 / (6 * BYTES) as f64;
+    assert_eq!(layers_present(&[0, 1]), 0.0);
+    let (first, read) = load(&[0, 1]);
+    assert_eq!((read, layers_present(&[1, 2]).round()), (12.0, 1.0));
+    let (second, read) = load(&[1, 2]);
+    assert_eq!(read, 6.0);
+    drop(first);
+    assert_eq!((layers_present(&[0]), load(&[1, 2]).1), (0.0, 0.0));
+    drop(second);
+    assert_eq!(layers_present(&[0, 1, 2]), 0.0);
+}
+
+#[test]
+fn what_a_dead_worker_began_is_finished_by_the_next() {
+    let _alone = ALONE.lock();
+    let program = program(&[3], &pattern().into());
+    let parts = Parts::new(&program, &experts).list;
+    let (regions, _offer, _) = open(&parts).unwrap();
+    let pieces: Vec<_> = regions[0].pieces().collect();
+    assert!(pieces[0].claim() && pieces[1].claim());
+    pieces[0].fill(&parts[0], &mut Vec::new()).unwrap();
+    let left = 6.0 - region::PIECE as f64 / BYTES as f64;
+    assert!((load(&[3]).1 - left).abs() < 0.01);
+}
+
+#[test]
+fn a_worker_that_stalls_in_mid_fill_holds_up_nobody() {
+    let _alone = ALONE.lock();
+    let (gate, (stalled, stall)) = (Arc::new(Mutex::new(())), mpsc::channel());
+    let closed = gate.lock();
+    let data = watched({
+        let gate = gate.clone();
+        move |_| drop((stalled.send(()), gate.lock()))
+    });
+    thread::scope(|scope| {
+        let slow = scope.spawn(|| share(&program(&[4], &data), &experts, &|_, _| ()).unwrap());
+        stall.recv().unwrap();
+        let (quick, _) = load(&[4]);
+        drop(closed);
+        expect(&slow.join().unwrap().program, &pattern());
+        expect(&quick, &pattern());
+    });
+}
+
+#[test]
+fn a_checkpoint_that_was_rewritten_is_not_taken_for_the_old_one() {
+    let _alone = ALONE.lock();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut held = Vec::new();
+    // No sample sees the byte that changes, and the size and the time stay the same.
+    for first in [1, 2] {
+        let bytes = [&[first], &pattern()[1..]].concat();
+        std::fs::write(file.path(), &bytes).unwrap();
+        file.as_file().set_modified(std::time::UNIX_EPOCH).unwrap();
+        let shared = share(&program(&[5], &Blob::open(file.path()).unwrap()), &experts, &|_, _| ()).unwrap();
+        held.push((shared.program, bytes));
+    }
+    held.iter().for_each(|(program, bytes)| expect(program, bytes));
+}

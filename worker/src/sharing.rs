@@ -1,0 +1,79 @@
+//! Which of a worker's weights go to memory that the machine's other workers use too.
+
+use std::sync::Arc;
+
+use spillway_backend::{Backend, Choices, Device, Home, Layout, Matrix, Program, Progress, Result, Strategy};
+use spillway_share::{Kind, Shared};
+
+use crate::plan::host::HostMemory;
+use crate::status::Status;
+
+const MARK: &str = "shared with other workers";
+
+/// Whether a matrix would be copied to host memory. `layout` is `None` while the plan may still put it there.
+fn is_held(matrix: &Matrix, kind: Kind, on_gpu: bool, layout: Option<&Layout>) -> bool {
+    match (matrix.home, kind) {
+        (Some(Home::Mapped), _) => false,
+        _ if !on_gpu => true,
+        (Some(Home::Device), _) | (_, Kind::Dense) => false,
+        (Some(Home::Pinned | Home::Cpu), _) => true,
+        (None, Kind::Table) => layout.is_none(),
+        (None, Kind::Expert) => layout.is_none_or(|layout| layout.experts.strategy != Strategy::Resident),
+    }
+}
+
+/// Counts the weights that other workers already hold as free, so that a plan pays for them only once.
+pub fn credit(host: HostMemory, device: &dyn Device, program: &Program) -> HostMemory {
+    let on_gpu = device.info().memory.is_some();
+    let present = spillway_share::present(program, &|matrix, kind| is_held(matrix, kind, on_gpu, None));
+    HostMemory { free: host.free.map(|free| free + present), ..host }
+}
+
+/// Loads the program over shared weights, or else with a warning over a copy of its own.
+pub fn load(
+    device: &dyn Device,
+    program: &Arc<Program>,
+    (layout, choices): (&Layout, &Choices),
+    status: &Status,
+    progress: Progress<'_>,
+) -> Result<Box<dyn Backend>> {
+    let on_gpu = device.info().memory.is_some();
+    let held = |matrix: &Matrix, kind| is_held(matrix, kind, on_gpu, Some(layout));
+    let shared = spillway_share::share(program, &held, progress).and_then(|Shared { program, warning }| {
+        Ok((device.load(Arc::new(program), layout, choices, progress)?, warning))
+    });
+    let is_shared = shared.is_ok();
+    let (backend, warning) = shared.or_else(|error| {
+        let warning = format!("this worker has its own copy of the weights in host memory, as sharing failed: {error}");
+        device.load(program.clone(), layout, choices, progress).map(|backend| (backend, Some(warning)))
+    })?;
+    status.warn(warning.as_slice());
+    status.edit(|status| {
+        let covered =
+            |name: &str| ["experts", "embedding", "n-gram table"].contains(&name) || !on_gpu && name == "weights";
+        for line in status.memory_plan.iter_mut().filter(|line| line.place == "host" && covered(&line.name)) {
+            let details = line.detail.split(", ").filter(|detail| !["", MARK].contains(detail));
+            line.detail = details.chain(is_shared.then_some(MARK)).collect::<Vec<_>>().join(", ");
+        }
+    });
+    Ok(backend)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use spillway_backend::Mlp;
+    use spillway_kernels::survey::{imagined_gpu, sample_program};
+
+    use super::*;
+
+    #[test]
+    fn a_plan_does_not_pay_for_experts_that_another_worker_holds() {
+        let (device, program) = (imagined_gpu(1 << 30), sample_program());
+        let free = || credit(HostMemory { free: Some(7), ..HostMemory::default() }, &*device, &program).free;
+        let other = spillway_share::share(&program, &|_, kind| kind == Kind::Expert, &|_, _| ()).unwrap();
+        let experts: usize = program.moes().flat_map(|moe| &moe.experts).map(|mlp| Mlp::run(mlp).1).sum();
+        assert_eq!(free(), Some(7 + experts as u64));
+        drop(other);
+        assert_eq!(free(), Some(7));
+    }
+}
