@@ -37,6 +37,7 @@ export class ExpertMap {
   }
 
   update(worker) {
+    this.firstLayer = worker.stage?.layers?.first ?? 0;
     const { layers, experts_per_layer: experts, resident = "" } = worker.residency ?? {};
     const [bytes, total] = [atob(resident), layers * experts];
     const known = total > 0 && total <= 8 * bytes.length;
@@ -90,7 +91,7 @@ export class ExpertMap {
     Object.assign(pen, { globalAlpha: 1, lineWidth: 2, strokeStyle: getComputedStyle(this.node).color });
     pen.strokeRect(...box(...cursor));
     const place = this.resident[cursor[0] * experts + cursor[1]] ? "in VRAM" : "on the host";
-    show(this.readout, `Layer ${cursor[0]}, expert ${cursor[1]}: ${place}`);
+    show(this.readout, `Layer ${this.firstLayer + cursor[0]}, expert ${cursor[1]}: ${place}`);
   }
 }
 

@@ -4,6 +4,7 @@ import * as api from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, el, fill, show, tone, withAttributes } from "./dom.js";
 import { count, facts, sum, whole } from "./format.js";
+import { showGroups } from "./groups.js";
 import { Plots } from "./plots.js";
 import { notes, progress, Workers } from "./workers.js";
 
@@ -45,6 +46,7 @@ function showHealth(health) {
   const load = facts(`${count(running, "request")} running`, `${whole(health.scheduler?.queued_requests ?? 0)} queued`);
   show(byId("queue"), health.workers.length ? load : "None to show");
   plots.update(health.workers);
+  showGroups(byId("groups"), health);
   workers.update(health.workers);
 }
 

@@ -2,6 +2,7 @@
 
 import { el, show, withAttributes } from "./dom.js";
 import { percent, rate, sum } from "./format.js";
+import { leads } from "./workers.js";
 
 /** Milliseconds across a plot: the least, and the most once there are samples to fill it. */
 const [FIRST_SPAN, SPAN] = [20_000, 120_000];
@@ -10,8 +11,8 @@ const LONGEST_GAP = 15_000;
 
 const expertUses = ({ experts }) => experts && experts.hits + experts.pulls + experts.cpu_runs;
 const MEASURES = [
-  { name: "Decode", counter: (worker) => worker.work?.decode?.tokens },
-  { name: "Prefill", counter: (worker) => worker.work?.prefill?.tokens },
+  { name: "Decode", counter: (worker) => leads(worker) && worker.work?.decode?.tokens },
+  { name: "Prefill", counter: (worker) => leads(worker) && worker.work?.prefill?.tokens },
   {
     name: "Expert hit rate",
     counter: (worker) => worker.experts?.hits,

@@ -48,6 +48,10 @@ export function progress({ id, progress }) {
   return el("div.loading", el("p", facts(id, stage, total > 0 && percent(done / total))), meter);
 }
 
+/** Whether a worker is given requests, and so counts tokens for its whole replica. */
+export const leads = ({ stage }) => !stage || stage.number === 1;
+export const layers = (stage) => stage?.layers && `layers ${stage.layers.first} to ${stage.layers.last}`;
+
 class Card {
   constructor(open) {
     [this.title, this.load] = [el("span"), el("span.faint")];
@@ -61,10 +65,11 @@ class Card {
   }
 
   update(worker) {
-    const { id, status, reason, remedy, warnings, capacity, cache, kernels } = worker;
+    const { id, status, reason, remedy, warnings, capacity, cache, kernels, stage } = worker;
     show(this.title, [id, status], () => [el("b", id), " ", el(`span.badge.${tone(status)}`, status)]);
-    const running = capacity && `${whole(worker.active_requests)} of ${count(capacity.max_running, "request")} running`;
-    show(this.load, facts(worker.device, running, worker.draining && "draining", worker.model));
+    const place = stage && `stage ${stage.number} of ${stage.count} of ${stage.group}`;
+    const running = leads(worker) && capacity && `${whole(worker.active_requests)} of ${count(capacity.max_running, "request")} running`;
+    show(this.load, facts(worker.device, place, running, worker.draining && "draining", worker.model));
     show(this.notes, { status, reason, remedy, warnings }, notes);
     this.experts.update(worker);
     show(this.cache, { capacity, running: cache?.running_pages, cached: cache?.cached_pages }, cacheUse);

@@ -24,7 +24,7 @@ const FILES: [(&str, &[(&str, &str)]); 4] = [
     ("image/svg+xml", embed!("icon.svg")),
     ("text/css; charset=utf-8", embed!("base.css", "chat.css", "server.css")),
     (SCRIPT, embed!("main.js", "api.js", "dom.js", "format.js", "chat.js", "exchange.js", "markdown.js", "inline.js")),
-    (SCRIPT, embed!("workers.js", "memory.js", "experts.js", "plots.js")),
+    (SCRIPT, embed!("workers.js", "groups.js", "memory.js", "experts.js", "plots.js")),
 ];
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 

@@ -8,7 +8,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use spillway_proto::{Drafts, ExpertCounters, Health, Kernel, Phase, WorkerState};
+use spillway_proto::{Drafts, ExpertCounters, GroupState, Health, Kernel, Phase, Stage, WorkerState};
 
 use crate::cluster::Cluster;
 use crate::view::{Entry, Verdict, View};
@@ -16,7 +16,7 @@ use crate::view::{Entry, Verdict, View};
 pub fn routes() -> Router<Arc<Cluster>> {
     Router::new()
         .route("/livez", get(async || Json(json!({"status": "ok"}))))
-        .route("/readyz", get(async |cluster: State<Arc<Cluster>>| brief(readiness(&cluster))))
+        .route("/readyz", get(ready))
         .route("/health", get(health))
 }
 
@@ -46,6 +46,15 @@ fn brief(health: Health) -> (StatusCode, Json<Value>) {
     (code(health), Json(json!({"status": health.label()})))
 }
 
+async fn ready(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (StatusCode, Json<Value>) {
+    let view = cluster.view();
+    let Verdict { health, reason, remedy } = verdict(&cluster, &view);
+    if health.serves() || cluster.keys.admit(&headers).is_none() {
+        return brief(health);
+    }
+    (code(health), Json(json!({"status": health.label(), "reason": non_empty(reason), "remedy": non_empty(remedy)})))
+}
+
 async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (StatusCode, Json<Value>) {
     let view = cluster.view();
     let Verdict { health, reason, remedy } = verdict(&cluster, &view);
@@ -68,6 +77,7 @@ async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (Sta
         "models": view.entries().map(model).collect::<Value>(),
         "gateway": {"pid": std::process::id()},
         "scheduler": {"pid": state.map(|s| s.scheduler_pid), "queued_requests": state.map(|s| s.queued_requests)},
+        "groups": state.iter().flat_map(|state| &state.groups).map(group).collect::<Value>(),
         "workers": state.iter().flat_map(|state| &state.workers).filter_map(worker).collect::<Value>(),
     });
     (code(health), Json(report))
@@ -86,6 +96,25 @@ fn model(entry: Entry<'_>) -> Value {
     })
 }
 
+fn group(group: &GroupState) -> Value {
+    json!({
+        "name": group.name,
+        "status": group.health().label(),
+        "reason": non_empty(&group.reason),
+        "remedy": non_empty(&group.remedy),
+        "workers": group.workers.iter().map(|id| non_empty(id)).collect::<Value>(),
+    })
+}
+
+fn stage(stage: &Stage) -> Value {
+    json!({
+        "group": stage.group,
+        "number": u64::from(stage.index) + 1,
+        "count": stage.count,
+        "layers": (stage.end_layer > 0).then(|| json!({"first": stage.first_layer, "last": stage.end_layer - 1})),
+    })
+}
+
 fn worker(state: &WorkerState) -> Option<Value> {
     let status = state.status.as_ref()?;
     let memory_plan = status
@@ -98,6 +127,7 @@ fn worker(state: &WorkerState) -> Option<Value> {
         "pid": (status.pid != 0).then_some(status.pid),
         "device": status.device,
         "model": non_empty(&state.model),
+        "stage": status.stage.as_ref().map(stage),
         "status": status.health().label(),
         "reason": non_empty(&status.reason),
         "remedy": non_empty(&status.remedy),

@@ -86,6 +86,8 @@ families! {
         QUEUE_WAIT = "spillway_queue_wait_seconds", Kind::Histogram(WAITS);
         /// Workers that are attached or expected.
         WORKERS = "spillway_workers", Kind::Gauge, by model, "health" in HEALTHS;
+        /// Groups of workers that split a model by layers. Each is as healthy as its worst stage.
+        GROUPS = "spillway_groups", Kind::Gauge, by model, "health" in HEALTHS;
         /// Requests taken from a worker that was lost or was draining, to resume on another.
         MIGRATIONS = "spillway_migrations_total", Kind::Counter, "cause" in &["lost", "drain"];
         /// Requests queued again to make room in a KV cache.

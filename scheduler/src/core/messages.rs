@@ -44,13 +44,28 @@ pub struct Capacity {
     pub max_model_len: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Condition {
     /// Not attached, but expected.
+    #[default]
     Absent,
     Loading,
     Serving(Serving),
+    /// A later stage of a group, which is ready for what the first passes on.
+    Assisting {
+        degraded: bool,
+        draining: bool,
+    },
     Unavailable,
+}
+
+/// A worker's place among those that split a model by layers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Place {
+    pub group: String,
+    /// Below `count`.
+    pub index: usize,
+    pub count: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,6 +81,8 @@ pub enum Event<P> {
     Submit(Submission),
     Cancel(ModelId, RequestId),
     Worker(WorkerId, Condition),
+    /// The place that a worker claims until it is next absent. It comes before its condition.
+    Placed(WorkerId, Place),
     /// An absent worker is no longer expected.
     ForgetWorker(WorkerId),
     /// Whether another card has taken the model's name, so that no worker with this one is expected.

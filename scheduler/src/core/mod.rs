@@ -4,9 +4,11 @@
 //! - A request that is not cancelled ends with exactly one command, and nothing follows it.
 //! - A request runs only on workers of its own model, and only its current attempt is heard.
 //! - A request that lacks room has a worker kept for it, so none starves.
+//! - A group runs requests only while it has every stage, and is one replica: its first stage stands for it.
 //! - A report that only brings tokens touches its own worker and requests, and nothing else.
 
 mod fleet;
+mod groups;
 mod messages;
 mod pool;
 mod queue;
@@ -18,19 +20,25 @@ mod tests;
 mod worker;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
+use groups::Groups;
 pub use messages::*;
 use pool::{Pool, Rules};
 
 use crate::Config;
 
 /// A worker in any condition. One that serves also has an account in its model's pool.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Member {
+    /// As it says itself.
+    own: Condition,
+    /// As a replica, which for a stage depends on its group.
     condition: Condition,
+    /// What it claims, or claimed last.
+    place: Option<Place>,
     /// What it served last, and is expected to serve again.
     model: Option<ModelId>,
     /// The number of the last change on its stream, as of when it last left a pool.
@@ -43,13 +51,17 @@ pub struct Core {
     now: Duration,
     members: HashMap<WorkerId, Member>,
     pools: BTreeMap<ModelId, Pool>,
+    groups: Groups,
+    /// Workers that drain, and may be yet to be told so.
+    leaving: BTreeSet<WorkerId>,
 }
 
 impl Core {
     pub fn new(config: &Config) -> Self {
         let &Config { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers, .. } = config;
         let rules = Rules { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers };
-        Self { rules, now: Duration::ZERO, members: HashMap::new(), pools: BTreeMap::new() }
+        let (members, pools, groups, leaving) = Default::default();
+        Self { rules, now: Duration::ZERO, members, pools, groups, leaving }
     }
 
     pub fn handle<P>(&mut self, event: Event<P>) -> Vec<Command<P>> {
@@ -64,6 +76,11 @@ impl Core {
             }
             Event::Cancel(model, id) => self.pool(model).cancel(id, &mut out),
             Event::Worker(id, condition) => self.set_condition(id, condition, &mut out),
+            Event::Placed(id, place) => {
+                self.set_condition(id, Condition::Absent, &mut out);
+                self.members.entry(id).or_default().place = Some(place.clone());
+                self.groups.claim(id, place);
+            }
             Event::ForgetWorker(id) => {
                 self.set_condition(id, Condition::Absent, &mut out);
                 self.members.remove(&id);
@@ -84,7 +101,13 @@ impl Core {
                 self.pools.values_mut().for_each(|pool| pool.tick(now, &mut out));
             }
         }
+        self.release_stages(&mut out);
         out
+    }
+
+    /// The worker at each stage of a group.
+    pub fn stages(&self, group: &str) -> Vec<Option<WorkerId>> {
+        self.groups.stages(group)
     }
 
     pub fn census(&self, model: ModelId) -> Census {
@@ -101,27 +124,84 @@ impl Core {
         self.pools.entry(model).or_insert_with(|| Pool::new(self.rules, self.now))
     }
 
-    fn set_condition<P>(&mut self, id: WorkerId, condition: Condition, out: &mut Vec<Command<P>>) {
+    fn set_condition<P>(&mut self, id: WorkerId, own: Condition, out: &mut Vec<Command<P>>) {
+        let member = self.members.entry(id).or_default();
+        let drains = |condition| match condition {
+            Condition::Serving(Serving { draining, .. }) | Condition::Assisting { draining, .. } => draining,
+            _ => false,
+        };
+        if !drains(own) {
+            self.leaving.remove(&id);
+        } else if !drains(member.own) {
+            self.leaving.insert(id);
+        }
+        member.own = own;
+        let group = member.place.as_ref().map(|place| place.group.clone());
+        if own == Condition::Absent {
+            group.iter().for_each(|group| self.groups.withdraw(id, group));
+        }
+        if !group.as_ref().is_some_and(|group| self.groups.claimants(group).contains(&id)) {
+            // A stage that was lost may come back as a whole worker.
+            member.place.take_if(|_| own != Condition::Absent);
+            self.stand(id, own, false, out);
+        }
+        group.iter().for_each(|group| self.regroup(group, out));
+        self.review(out);
+    }
+
+    fn regroup<P>(&mut self, group: &str, out: &mut Vec<Command<P>>) {
+        let stages = self.groups.stages(group);
+        let own = |stage: &Option<WorkerId>| stage.map_or(Condition::Absent, |id| self.members[&id].own);
+        let (condition, held) = groups::combine(&stages.iter().map(own).collect::<Vec<_>>());
+        for id in self.groups.claimants(group) {
+            match stages.iter().position(|&stage| stage == Some(id)) {
+                Some(0) => self.stand(id, condition, held, out),
+                Some(_) => self.stand(id, self.members[&id].own, false, out),
+                None => self.stand(id, Condition::Unavailable, false, out),
+            }
+        }
+    }
+
+    /// Gives a worker its condition as a replica.
+    fn stand<P>(&mut self, id: WorkerId, condition: Condition, held: bool, out: &mut Vec<Command<P>>) {
         let serving = if let Condition::Serving(serving) = condition { Some(serving) } else { None };
-        let Member { mut model, mut last_change, .. } =
-            self.members.remove(&id).unwrap_or(Member { condition, model: None, last_change: 0 });
-        if let Some(old) = model.filter(|&old| serving.is_none_or(|serving| serving.model != old)) {
-            last_change = self.pool(old).leave(id, out).unwrap_or(last_change);
+        let mut member = self.members.remove(&id).unwrap_or_default();
+        if let Some(old) = member.model.filter(|&old| serving.is_none_or(|serving| serving.model != old)) {
+            // One that still serves by its own account has not dropped its requests.
+            let keeps_them = serving.is_none() && matches!(member.own, Condition::Serving(_));
+            member.last_change = self.pool(old).leave(id, keeps_them, out).unwrap_or(member.last_change);
         }
         if let Some(serving) = serving {
-            model = Some(serving.model);
-            self.pool(serving.model).enlist(id, serving, last_change, out);
+            member.model = Some(serving.model);
+            self.pool(serving.model).enlist(id, serving, held, member.last_change, out);
         }
         // Changes are numbered for each stream.
-        let last_change = if condition == Condition::Absent { 0 } else { last_change };
-        self.members.insert(id, Member { condition, model, last_change });
-        self.review(out);
+        let last_change = if condition == Condition::Absent { 0 } else { member.last_change };
+        self.members.insert(id, Member { condition, last_change, ..member });
+    }
+
+    /// Lets a stage that drains go, once its group runs nothing. A replica that serves is told by its pool.
+    fn release_stages<P>(&mut self, out: &mut Vec<Command<P>>) {
+        let is_needed = |id: &WorkerId| {
+            let stages = self.members[id].place.as_ref().map_or(Vec::new(), |place| self.groups.stages(&place.group));
+            stages.get(1..).is_some_and(|later| later.contains(&Some(*id)))
+                && stages[0].is_some_and(|first| self.load(first).0 > 0)
+        };
+        for worker in self.leaving.iter().copied().filter(|id| !is_needed(id)).collect::<Vec<_>>() {
+            self.leaving.remove(&worker);
+            let member = self.members.entry(worker).or_default();
+            if !matches!(member.condition, Condition::Serving(_)) {
+                member.last_change += 1;
+                out.push(Command::Change { worker, number: member.last_change, change: Change::Drain });
+            }
+        }
     }
 
     /// Tells each pool whether all the workers that might be its own say that they cannot serve.
     fn review<P>(&mut self, out: &mut Vec<Command<P>>) {
         for (&model, pool) in &mut self.pools {
-            let mut own = self.members.values().filter(|member| member.model.is_none_or(|own| own == model)).peekable();
+            let replicas = self.members.values().filter(|member| member.place.as_ref().is_none_or(|it| it.index == 0));
+            let mut own = replicas.filter(|member| member.model.is_none_or(|own| own == model)).peekable();
             let hopeless = own.peek().is_some() && own.all(|member| member.condition == Condition::Unavailable);
             pool.review(hopeless, out);
         }

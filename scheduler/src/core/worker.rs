@@ -44,6 +44,8 @@ pub struct Merit {
 pub struct Worker {
     id: WorkerId,
     pub serving: Serving,
+    /// A later stage of its group drains.
+    pub held: bool,
     seats: BTreeMap<RequestId, Seat>,
     total: Seat,
     pub last_change: u64,
@@ -59,6 +61,7 @@ impl Worker {
         Self {
             id,
             serving,
+            held: false,
             seats: BTreeMap::new(),
             total: Seat::default(),
             last_change,
@@ -72,16 +75,20 @@ impl Worker {
         self.seats.keys().copied()
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.serving.draining || self.held
+    }
+
     /// The longest request that it takes.
     pub fn limit(&self) -> u64 {
-        if self.serving.draining { 0 } else { self.serving.capacity.max_model_len }
+        if self.is_closed() { 0 } else { self.serving.capacity.max_model_len }
     }
 
     /// `None` unless it has a seat for one more request.
     pub fn vacancy(&self) -> Option<Merit> {
-        let Serving { capacity, degraded, draining, .. } = self.serving;
+        let Serving { capacity, degraded, .. } = self.serving;
         let load = self.seats.len() as u64 * REQUEST_WEIGHT + self.total.unread;
-        (!draining && self.seats.len() < capacity.max_running && self.total.suspects == 0).then_some(Merit {
+        (!self.is_closed() && self.seats.len() < capacity.max_running && self.total.suspects == 0).then_some(Merit {
             degraded,
             load,
             last_turn: self.last_turn,

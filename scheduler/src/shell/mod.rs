@@ -3,6 +3,7 @@
 mod card;
 mod catalog;
 mod client;
+mod groups;
 mod overview;
 mod request;
 mod roster;

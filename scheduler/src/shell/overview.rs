@@ -7,6 +7,7 @@ use spillway_telemetry::metric;
 
 use super::{
     catalog::Catalog,
+    groups::groups,
     roster::{Member, Roster},
 };
 use crate::core::Core;
@@ -24,6 +25,7 @@ struct Counts {
     queued: usize,
     running: usize,
     workers: [usize; HEALTHS.len()],
+    groups: [usize; HEALTHS.len()],
 }
 
 /// Remembers its labels, so that those of a model that is gone fall to zero.
@@ -67,6 +69,7 @@ impl Overview<'_> {
             max_model_len: models.first().map_or(0, |model| model.max_model_len),
             queued_requests: self.catalog.models.keys().map(|&id| self.core.census(id).queued as u32).sum(),
             models,
+            groups: groups(&self.roster.members, self.core).iter().map(|it| it.state(&self.roster.members)).collect(),
             ..Default::default()
         }
     }
@@ -92,11 +95,19 @@ impl Overview<'_> {
                 *count += usize::from(*health == member.verdict().0);
             }
         }
+        for group in groups(&self.roster.members, self.core) {
+            let name = group.spokesman(&self.roster.members).and_then(|member| self.name_of(member));
+            let counts = counts.entry(metric::model(name.unwrap_or_default())).or_default();
+            let own = group.state(&self.roster.members).health();
+            HEALTHS.iter().zip(&mut counts.groups).for_each(|(health, count)| *count += usize::from(*health == own));
+        }
         for (&model, counts) in &*counts {
             metrics::gauge!(metric::QUEUED_REQUESTS, "model" => model).set(counts.queued as f64);
             metrics::gauge!(metric::RUNNING_REQUESTS, "model" => model).set(counts.running as f64);
-            for (health, &count) in HEALTHS.iter().zip(&counts.workers) {
-                metrics::gauge!(metric::WORKERS, "model" => model, "health" => health.label()).set(count as f64);
+            for (index, health) in HEALTHS.map(Health::label).into_iter().enumerate() {
+                metrics::gauge!(metric::WORKERS, "model" => model, "health" => health)
+                    .set(counts.workers[index] as f64);
+                metrics::gauge!(metric::GROUPS, "model" => model, "health" => health).set(counts.groups[index] as f64);
             }
         }
     }
@@ -105,7 +116,7 @@ impl Overview<'_> {
         Some(&self.catalog.models.get(&member.model?)?.name)
     }
 
-    /// The health of a group of workers, with the reason and remedy of the one that best explains it.
+    /// The health of some workers, with the reason and remedy of the one that best explains it.
     fn health<'m>(&self, members: impl Iterator<Item = &'m Member> + Clone) -> (Health, String, String) {
         let first = |is_it: fn(&Member) -> bool| members.clone().filter(|m| is_it(m)).min_by_key(|m| &m.status.id);
         let unwell = first(|member| member.verdict().0 != Health::Ok || member.status.draining);
@@ -121,6 +132,9 @@ impl Overview<'_> {
             (false, Some(cause), None) => (Health::Unavailable, cause),
         };
         let (own_health, reason, remedy) = cause.verdict();
+        if cause.hindrance.is_some() {
+            return (health, reason.into(), remedy.into());
+        }
         let reason = match reason {
             _ if cause.status.draining => "the worker is draining".into(),
             "" => format!("the worker is {}", own_health.label()),
@@ -132,5 +146,5 @@ impl Overview<'_> {
 }
 
 fn serves(member: &Member) -> bool {
-    member.verdict().0.serves() && !member.status.draining
+    member.verdict().0.serves() && !member.status.draining && !member.halted
 }

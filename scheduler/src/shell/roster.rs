@@ -5,11 +5,11 @@ use std::{
     time::Duration,
 };
 
-use spillway_proto::{Change, Health, Refusal, Report, WorkerStatus};
+use spillway_proto::{Change, Health, Peers, Refusal, Report, Stage, WorkerStatus};
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::{card::Card, catalog::Catalog};
+use super::{card::Card, catalog::Catalog, groups::Verdict};
 use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
 const RIVAL_REMEDY: &str = "give it the same --model as the others, or a --served-model-name of its own";
@@ -34,6 +34,12 @@ pub struct Member {
     pub model: Option<ModelId>,
     /// Why it gets no requests although it could serve: another card has its model's name.
     rivalry: Option<String>,
+    /// How its group fares, if that says more than its own status.
+    pub hindrance: Option<Verdict>,
+    /// It is a stage, and its group takes no request.
+    pub halted: bool,
+    /// What it was last told on this stream.
+    pub peers: Option<Peers>,
     /// The stream's serial number and its sender, while attached.
     stream: Option<(u64, Changes)>,
     /// When to stop expecting a lost worker.
@@ -50,6 +56,14 @@ impl Member {
 
     /// Its health, reason and remedy, as the scheduler sees them.
     pub fn verdict(&self) -> (Health, &str, &str) {
+        match &self.hindrance {
+            Some(Verdict { health, reason, remedy }) => (*health, reason, remedy),
+            None => self.own_verdict(),
+        }
+    }
+
+    /// The same, whatever its group does.
+    pub fn own_verdict(&self) -> (Health, &str, &str) {
         match &self.rivalry {
             Some(reason) => (Health::Unavailable, reason, RIVAL_REMEDY),
             None => (self.status.health(), &self.status.reason, &self.status.remedy),
@@ -59,11 +73,21 @@ impl Member {
     /// Records a status. A worker that claims to serve counts as loading until its card is in, and as unavailable if
     /// it cannot be used.
     pub fn update(&mut self, mut status: WorkerStatus, card: Option<&Card>, catalog: &mut Catalog) -> Condition {
+        // A stream keeps the place that it first claimed.
+        status.stage = self.status.stage.take().map(|Stage { group, index, count, .. }| Stage {
+            group,
+            index,
+            count,
+            ..status.stage.take().unwrap_or_default()
+        });
         let capacity = status.capacity.filter(|c| c.page_tokens > 0 && c.max_running > 0 && c.max_model_len > 0);
         let condition = match (status.health(), card, capacity) {
             (Health::Unavailable | Health::Unspecified, ..) => {
                 status.set_health(Health::Unavailable);
                 Condition::Unavailable
+            }
+            (health @ (Health::Ok | Health::Degraded), ..) if status.stage.as_ref().is_some_and(|it| it.index > 0) => {
+                Condition::Assisting { degraded: health == Health::Degraded, draining: status.draining }
             }
             (Health::Loading, ..) | (_, None, _) => {
                 status.set_health(Health::Loading);
@@ -108,7 +132,7 @@ impl Member {
     }
 
     fn open_model(&self) -> Option<ModelId> {
-        self.model.filter(|_| self.status.health().serves() && !self.status.draining)
+        self.model.filter(|_| self.status.health().serves() && !self.status.draining && !self.halted)
     }
 }
 
@@ -148,14 +172,15 @@ impl Roster {
     }
 
     /// Replaces any older stream of the same worker, and tells it so.
-    pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
+    pub fn attach(&mut self, name: &str, stage: Option<Stage>, changes: Changes) -> Link {
         let taken = self.is_taken(name);
         let (link, member) = self.enrol(name);
         if let Some((_, older)) = member.stream.replace((link.serial, changes)).filter(|_| taken) {
             tracing::warn!(worker = name, "a worker replaces its namesake; if both run, two have one --worker-id");
             let _ = older.try_send(Err(id_taken()));
         }
-        (member.forget_at, member.left) = (None, false);
+        (member.hindrance, member.halted) = (None, false);
+        (member.forget_at, member.left, member.peers, member.status.stage) = (None, false, None, stage);
         link
     }
 
@@ -180,6 +205,7 @@ impl Roster {
         member.status = WorkerStatus {
             id: std::mem::take(&mut member.status.id),
             device: std::mem::take(&mut member.status.device),
+            stage: member.status.stage.take(),
             health: Health::Unavailable.into(),
             reason,
             remedy: "wait for it to restart; if it does not, read its log".into(),
@@ -193,9 +219,13 @@ impl Roster {
     }
 
     /// Removes and returns the workers that are no longer expected. One that left by itself is missed only until
-    /// another serves its model.
+    /// another serves its model, and a lost stage until another has its place.
     pub fn forget(&mut self, now: Duration, is_served: impl Fn(ModelId) -> bool) -> Vec<WorkerId> {
-        let needless = |member: &Member| member.left && member.model.is_none_or(&is_served);
+        let place = |member: &Member| member.status.stage.as_ref().map(|stage| (stage.group.clone(), stage.index));
+        let taken: BTreeSet<_> = self.members.values().filter(|it| it.stream.is_some()).filter_map(place).collect();
+        let needless = |member: &Member| {
+            member.left && member.model.is_none_or(&is_served) || place(member).is_some_and(|it| taken.contains(&it))
+        };
         let gone =
             self.members.extract_if(|_, member| member.forget_at.is_some_and(|at| at <= now || needless(member)));
         gone.map(|(id, _)| id).collect()

@@ -61,7 +61,9 @@ impl Service {
         if if_vacant && state.is_taken(&status.id) {
             return Err(id_taken());
         }
-        let link = state.attach(&status.id, changes);
+        let link = state.attach(&status, changes);
+        let link =
+            link.ok_or_else(|| Status::invalid_argument("a stage needs a group, and a place among 2 to 1024"))?;
         state.status(link, status.clone(), None);
         Ok((link, status))
     }

@@ -1,5 +1,6 @@
 //! The scheduler over real gRPC, with the test playing gateway and worker.
 
+mod groups;
 mod models;
 
 use spillway_proto::{
@@ -62,6 +63,12 @@ struct Worker {
 
 impl Worker {
     async fn attach(channel: &Channel, id: &str, card: &proto::ModelCard) -> Self {
+        let mut worker = Self::register(channel, id, card, None).await;
+        assert!(matches!(worker.change().await, change::Kind::Budget(_)));
+        worker
+    }
+
+    async fn register(channel: &Channel, id: &str, card: &proto::ModelCard, stage: Option<proto::Stage>) -> Self {
         let (up, messages) = mpsc::unbounded_channel();
         let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
         let capacity = Some(proto::Capacity {
@@ -71,12 +78,12 @@ impl Worker {
             max_prefill_tokens: 64,
             max_model_len: CONTEXT,
         });
-        let status = proto::WorkerStatus { id: id.into(), health: Health::Ok.into(), capacity, ..Default::default() };
-        let mut worker = Self { up, down: down.into_inner(), status: status.clone() };
+        let (pid, health) = (stage.is_some().into(), Health::Ok.into());
+        let status = proto::WorkerStatus { id: id.into(), pid, health, capacity, stage, ..Default::default() };
+        let worker = Self { up, down: down.into_inner(), status: status.clone() };
         worker.send(Kind::Status(proto::WorkerStatus { health: Health::Loading.into(), ..status.clone() }));
         card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));
         worker.send(Kind::Status(status));
-        assert!(matches!(worker.change().await, change::Kind::Budget(_)));
         worker
     }
 

@@ -95,8 +95,16 @@ impl Pool {
         self.admit(out);
     }
 
-    /// Takes in a worker that serves, or a change in how it does. [`Self::review`] must follow.
-    pub fn enlist<P>(&mut self, id: WorkerId, serving: Serving, last_change: u64, out: &mut Vec<Command<P>>) {
+    /// Takes in a worker that serves, or a change in how it does. One that is `held` gets no new request, but is not
+    /// told to drain. [`Self::review`] must follow.
+    pub fn enlist<P>(
+        &mut self,
+        id: WorkerId,
+        serving: Serving,
+        held: bool,
+        last_change: u64,
+        out: &mut Vec<Command<P>>,
+    ) {
         let before = self.fleet.get(id).map(|worker| worker.serving);
         if before.is_none() {
             self.fleet.insert(id, Worker::new(id, serving, last_change));
@@ -105,16 +113,19 @@ impl Pool {
         let drained = before.is_some_and(|before| before.draining);
         self.fleet.edit(id, |worker| {
             worker.serving = Serving { draining: serving.draining || drained, ..serving };
+            worker.held = held;
             out.extend(before.is_none().then(|| worker.change(Change::Budget(budget.max(1)))));
             out.extend((serving.draining && !drained).then(|| worker.change(Change::Drain)));
         });
     }
 
-    /// Takes back the requests of a worker that has dropped them, and returns the number of its last change.
-    /// [`Self::review`] must follow.
-    pub fn leave<P>(&mut self, id: WorkerId, out: &mut Vec<Command<P>>) -> Option<u64> {
-        let worker = self.fleet.remove(id)?;
-        let cause = if worker.serving.draining { Cause::Drained } else { Cause::Lost };
+    /// Takes back the requests of a worker that no longer serves, cancels them there if it `keeps_them`, and returns
+    /// the number of its last change. [`Self::review`] must follow.
+    pub fn leave<P>(&mut self, id: WorkerId, keeps_them: bool, out: &mut Vec<Command<P>>) -> Option<u64> {
+        let mut worker = self.fleet.remove(id)?;
+        let kept: Vec<_> = worker.requests().filter(|_| keeps_them).collect();
+        out.extend(kept.into_iter().map(|id| worker.change(Change::Cancel(id))));
+        let cause = if worker.is_closed() { Cause::Drained } else { Cause::Lost };
         for id in worker.requests() {
             let Some(request) = self.requests.get_mut(&id) else { continue };
             if cause == Cause::Lost {

@@ -22,10 +22,16 @@ fn kind(model: ModelId, capacity: Capacity) -> Serving {
     Serving { model, capacity, degraded: false, draining: false }
 }
 
-/// One to four workers of different sizes, which take turns at the models.
+/// One to four replicas of different sizes, which take turns at the models. Half are groups of two or three stages.
 fn small_world(rng: &mut Rng, models: u64) -> World {
     let kinds = (0..rng.u64(models..=4)).map(|index| kind(index % models, CAPACITIES[index as usize % 3]));
-    World::new(Config { max_queued_requests: 8, ..Config::default() }, kinds.collect())
+    World::with_stages(Config { max_queued_requests: 8, ..Config::default() }, kinds.collect(), || {
+        rng.usize(..4).max(1)
+    })
+}
+
+fn roomy_world(rng: &mut Rng) -> World {
+    World::with_stages(Config::default(), vec![kind(0, ROOMY); rng.usize(1..=3)], || rng.usize(1..=3))
 }
 
 /// It has one of three beginnings.
@@ -51,6 +57,9 @@ fn for_seeds(seeds: u64, mut run: impl FnMut(&mut Rng)) {
 fn fault(world: &mut World, rng: &mut Rng) {
     let index = rng.usize(..world.workers.len());
     let serving = world.workers[index].serving;
+    if !world.later[index].is_empty() && rng.u8(..3) == 0 {
+        return stage_fault(world, rng, index);
+    }
     match (rng.u8(..20), serving) {
         (0..3, _) if !world.clients.is_empty() => world.cancel(rng.usize(..world.clients.len())),
         (3..5, _) => world.workers[index].frozen ^= true,
@@ -76,10 +85,21 @@ fn fault(world: &mut World, rng: &mut Rng) {
     }
 }
 
+fn stage_fault(world: &mut World, rng: &mut Rng, group: usize) {
+    let stage = rng.usize(1..=world.later[group].len());
+    match rng.u8(..8) {
+        0..2 => world.set_stage(group, stage, Condition::Absent),
+        2 => world.set_stage(group, stage, if rng.bool() { Condition::Loading } else { Condition::Unavailable }),
+        3..5 => world.set_stage(group, stage, Condition::Assisting { degraded: rng.bool(), draining: true }),
+        _ => world.restart_stage(group, stage),
+    }
+}
+
 #[test]
 fn every_request_ends_exactly_once_whatever_fails() {
     let failures = [Failure::TimedOut, Failure::Unavailable, Failure::Replaced, Failure::LostWorkers(3)];
     let mut seen: Vec<_> = failures.map(Fate::Failed).into_iter().chain([Fate::Finished]).map(|f| (f, 0)).collect();
+    let mut released = 0;
     for_seeds(3000, |rng| {
         let models = rng.u64(1..=2);
         let mut world = small_world(rng, models);
@@ -98,7 +118,9 @@ fn every_request_ends_exactly_once_whatever_fails() {
         }
         world.settle();
         seen.iter_mut().for_each(|(fate, count)| *count += world.count(*fate));
+        released += world.released;
     });
+    assert!(released > 50, "the schedules hardly drain a stage");
     assert!(seen.iter().all(|(_, count)| *count > 50), "the schedules hardly reach some endings: {seen:?}");
 }
 
@@ -133,7 +155,7 @@ fn under_an_endless_flood_no_request_starves_or_thrashes() {
 #[test]
 fn a_request_that_kills_workers_fails_and_its_neighbours_do_not() {
     for_seeds(200, |rng| {
-        let mut world = World::new(Config::default(), vec![kind(0, ROOMY); rng.usize(1..=3)]);
+        let mut world = roomy_world(rng);
         let killer = rng.usize(..12);
         for index in 0..12 {
             let (prompt, max_tokens) = (rng.u64(1..200), rng.u64(30..60));
@@ -150,11 +172,15 @@ fn a_request_that_kills_workers_fails_and_its_neighbours_do_not() {
 #[test]
 fn long_requests_outlive_a_kill_every_two_seconds() {
     for_seeds(40, |rng| {
-        let mut world = World::new(Config::default(), vec![kind(0, ROOMY); rng.usize(1..=3)]);
+        let mut world = roomy_world(rng);
         (0..10).for_each(|_| world.submit(request(rng, 20, 300), None));
         for _ in 0..30 {
             (0..40).for_each(|_| world.round());
-            world.restart(rng.usize(..world.workers.len()));
+            let index = rng.usize(..world.workers.len());
+            match rng.usize(..=world.later[index].len()) {
+                0 => world.restart(index),
+                stage => world.restart_stage(index, stage),
+            }
         }
         world.settle();
         assert_eq!(world.count(Fate::Finished), 10);

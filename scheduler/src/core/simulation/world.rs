@@ -24,21 +24,43 @@ pub struct Client {
     pub times: (Duration, Duration),
 }
 
+pub const READY: Condition = Condition::Assisting { degraded: false, draining: false };
+/// Later stages have the ids from this on: as many for each group, of which they take the first few.
+const STAGE_IDS: u64 = 1000;
+
 pub struct World {
     config: Config,
     pub core: Core,
     /// How each worker serves when it is well.
     pub kinds: Vec<Serving>,
     pub workers: Vec<FakeWorker>,
+    /// How each later stage fares, for each worker that is the first of a group.
+    pub later: Vec<Vec<Condition>>,
     pub clients: Vec<Client>,
     pub now: Duration,
     pub crashes: usize,
+    pub released: usize,
 }
 
 impl World {
     pub fn new(config: Config, kinds: Vec<Serving>) -> Self {
+        Self::with_stages(config, kinds, || 1)
+    }
+
+    pub fn with_stages(config: Config, kinds: Vec<Serving>, mut stages: impl FnMut() -> usize) -> Self {
+        let later = kinds.iter().map(|_| vec![Condition::Absent; stages() - 1]).collect();
         let (core, workers) = (Core::new(&config), kinds.iter().map(|_| FakeWorker::default()).collect());
-        let mut world = Self { config, core, kinds, workers, clients: Vec::new(), now: Duration::ZERO, crashes: 0 };
+        let mut world = Self {
+            config,
+            core,
+            kinds,
+            workers,
+            later,
+            clients: Vec::new(),
+            now: Duration::ZERO,
+            crashes: 0,
+            released: 0,
+        };
         (0..world.workers.len()).for_each(|index| world.restart(index));
         world
     }
@@ -65,16 +87,50 @@ impl World {
         self.send(Event::Worker(index as u64, condition));
     }
 
+    /// Also brings back the later stages of its group that are not ready.
     pub fn restart(&mut self, index: usize) {
-        for condition in [Condition::Absent, Condition::Loading, Condition::Serving(self.kinds[index])] {
-            self.set(index, condition);
+        self.set(index, Condition::Absent);
+        self.attach(index, 0);
+        self.set(index, Condition::Loading);
+        self.set(index, Condition::Serving(self.kinds[index]));
+        for stage in 1..=self.later[index].len() {
+            if self.later[index][stage - 1] != READY {
+                self.restart_stage(index, stage);
+            }
         }
+    }
+
+    fn attach(&mut self, group: usize, index: usize) {
+        let count = self.later[group].len() + 1;
+        if count > 1 {
+            self.send(Event::Placed(stage_id(group, index), Place { group: group.to_string(), index, count }));
+        }
+    }
+
+    /// The first stage is not told, and keeps what it runs until the scheduler takes that away.
+    pub fn set_stage(&mut self, group: usize, stage: usize, condition: Condition) {
+        if self.later[group][stage - 1] == Condition::Absent {
+            self.attach(group, stage);
+        }
+        self.later[group][stage - 1] = condition;
+        self.send(Event::Worker(stage_id(group, stage), condition));
+    }
+
+    pub fn restart_stage(&mut self, group: usize, stage: usize) {
+        for condition in [Condition::Absent, Condition::Loading, READY] {
+            self.set_stage(group, stage, condition);
+        }
+    }
+
+    fn is_whole(&self, group: usize) -> bool {
+        self.later[group].iter().all(|stage| matches!(stage, Condition::Assisting { .. }))
     }
 
     /// The gateways submit their requests again before any worker is back.
     pub fn replace_scheduler(&mut self) {
         self.core = Core::new(&self.config);
         self.workers.fill_with(FakeWorker::default);
+        self.later.iter_mut().for_each(|stages| stages.fill(Condition::Absent));
         let open = self.clients.iter().filter(|client| client.fate.is_none());
         for submission in open.map(|client| client.job.submission.clone()).collect::<Vec<_>>() {
             self.send(Event::Submit(Submission { resumed: true, ..submission }));
@@ -84,6 +140,10 @@ impl World {
     pub fn step(&mut self, index: usize) {
         if self.workers[index].step(index as u64).is_err() {
             self.crashes += 1;
+            // It is the last stage that crashes, and the first then starts over.
+            if let last @ 1.. = self.later[index].len() {
+                self.set_stage(index, last, Condition::Absent);
+            }
             self.restart(index);
         }
     }
@@ -123,12 +183,16 @@ impl World {
         for client in &self.clients {
             assert!(client.fate.is_some_and(|fate| fate != Fate::Failed(Failure::OutOfOrder)), "{client:?}");
         }
+        assert!(self.core.leaving.is_empty(), "a stage that drains was never let go");
         assert!(self.workers.iter().all(FakeWorker::is_idle), "a worker kept a request that had ended");
         for (&model, pool) in &self.core.pools {
             assert!(pool.is_clean(), "something leaked: {pool:?}");
             let own = (0..).zip(&self.workers).filter(|(_, worker)| worker.serving.is_some_and(|s| s.model == model));
             let cached = own.flat_map(|(id, worker)| worker.prefixes.iter().map(move |&hash| (hash, id)));
-            assert_eq!(*pool.fleet.prefixes(), cached.collect::<BTreeSet<_>>());
+            // A group that has been incomplete may have prefixes that the scheduler has forgotten.
+            let (known, cached) = (pool.fleet.prefixes(), cached.collect::<BTreeSet<_>>());
+            assert!(known.is_subset(&cached));
+            assert!(cached.difference(known).all(|&(_, id)| !self.later[id as usize].is_empty()));
         }
     }
 
@@ -149,6 +213,7 @@ impl World {
                 Command::Requeued(id, cause) => self.live(id).preemptions += u32::from(cause == Cause::Preempted),
                 Command::Fail(id, failure) => self.live(id).fate = Some(Fate::Failed(failure)),
                 Command::Deliver { id, content, last } => self.deliver(id, content, last),
+                Command::Change { worker: worker @ STAGE_IDS.., change, .. } => self.release(worker, change),
                 Command::Change { worker, number, change } => self.change(worker as usize, number, change),
             }
         }
@@ -168,11 +233,21 @@ impl World {
         }
     }
 
+    /// A later stage is only ever told to go, once it has asked to and nothing needs it.
+    fn release(&mut self, id: WorkerId, change: Change) {
+        let (group, stage) = ((id / STAGE_IDS - 1) as usize, (id % STAGE_IDS) as usize);
+        assert!(change == Change::Drain && drains(&self.later[group][stage - 1]));
+        assert_eq!(self.core.load(group as u64).0, 0, "a stage was let go while its group ran requests");
+        self.released += 1;
+    }
+
     fn change(&mut self, index: usize, number: u64, change: Change) {
+        let is_open = self.is_whole(index) && !self.later[index].iter().any(drains);
         let job = if let Change::Admit { id, .. } = change { Some(self.live(id).job.clone()) } else { None };
         let worker = &mut self.workers[index];
         let serving = worker.serving.expect("a change went to a worker that does not serve");
         if let Some(Job { submission, .. }) = &job {
+            assert!(is_open, "a request went to a group that lacks a stage");
             assert_eq!(submission.model, serving.model, "a request went to another model");
             assert!(!worker.drained && submission.lengths.longest() <= serving.capacity.max_model_len);
         }
@@ -181,4 +256,12 @@ impl World {
         worker.drained |= change == Change::Drain;
         worker.inbox.push_back((change, job));
     }
+}
+
+fn stage_id(group: usize, stage: usize) -> WorkerId {
+    if stage == 0 { group as u64 } else { (group as u64 + 1) * STAGE_IDS + stage as u64 }
+}
+
+fn drains(stage: &Condition) -> bool {
+    matches!(stage, Condition::Assisting { draining: true, .. })
 }

@@ -105,7 +105,10 @@ impl State {
             ),
             Failure::TimedOut => {
                 let seconds = self.config.worker_wait.as_secs();
-                (EndReason::Unavailable, format!("no worker could take the request within {seconds} s"), health().2)
+                let (_, reason, remedy) = health();
+                let colon = if reason.is_empty() { "" } else { ": " };
+                let message = format!("no worker could take the request within {seconds} s{colon}{reason}");
+                (EndReason::Unavailable, message, remedy)
             }
             Failure::LostWorkers(count) => (
                 EndReason::Failed,

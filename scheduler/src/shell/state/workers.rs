@@ -9,6 +9,7 @@ use crate::{
     core::{Condition, Event, Outcome, Report, Update, WorkerId},
     shell::{
         card::Card,
+        groups,
         roster::{Changes, Link},
     },
 };
@@ -18,10 +19,13 @@ impl State {
         self.roster.is_taken(name)
     }
 
-    pub fn attach(&mut self, name: &str, changes: Changes) -> Link {
-        let link = self.roster.attach(name, changes);
-        self.handle(Event::Worker(link.worker, Condition::Absent));
-        link
+    /// `None` if the worker claims a stage that cannot be.
+    pub fn attach(&mut self, status: &proto::WorkerStatus, changes: Changes) -> Option<Link> {
+        let place = status.stage.as_ref().map_or(Some(None), |stage| groups::place(stage).map(Some))?;
+        let link = self.roster.attach(&status.id, status.stage.clone(), changes);
+        let worker = link.worker;
+        self.handle(place.map_or(Event::Worker(worker, Condition::Absent), |place| Event::Placed(worker, place)));
+        Some(link)
     }
 
     pub fn detach(&mut self, link: Link, why: &str) {
@@ -35,6 +39,8 @@ impl State {
     pub fn status(&mut self, link: Link, status: proto::WorkerStatus, card: Option<&Card>) {
         if let Some(member) = self.roster.current(link) {
             let condition = member.update(status, card, &mut self.catalog);
+            // Requests that this status dooms are told why.
+            self.explain_groups();
             self.handle(Event::Worker(link.worker, condition));
             self.settle();
         }
@@ -71,8 +77,11 @@ impl State {
         Event::Worker(worker, Condition::Absent)
     }
 
-    /// Forgets the workers and models that are gone, and decides which card each name stands for.
+    /// Forgets the workers and models that are gone, decides which card each name stands for, and
+    /// brings the groups up to date.
     pub(super) fn settle(&mut self) {
+        let groups = groups::groups(&self.roster.members, &self.core);
+        groups.iter().for_each(|group| group.mark_halted(&mut self.roster.members));
         let open = self.roster.open_models();
         let is_served = |model| open.contains(&model) || self.catalog.rival(model).is_some();
         for worker in self.roster.forget(self.started.elapsed(), is_served) {
@@ -87,5 +96,13 @@ impl State {
             self.handle(Event::ForgetModel(model));
         }
         self.roster.mark_rivals(&self.catalog);
+        self.explain_groups();
+    }
+
+    fn explain_groups(&mut self) {
+        for group in groups::groups(&self.roster.members, &self.core) {
+            group.mark_hindrances(&mut self.roster.members);
+            group.introduce(&mut self.roster.members);
+        }
     }
 }
