@@ -48,3 +48,11 @@ pub fn to_dial(flags: &SecurityFlags, scheduler: &str) -> Result<Security> {
     );
     Ok(security)
 }
+
+pub fn to_be_stage(security: &Security, address: SocketAddr) -> Result<()> {
+    ensure!(
+        !security.is_open() || address.ip().to_canonical().is_loopback(),
+        "anyone who can reach {address} could pose as a stage and read activations; {REMEDY}"
+    );
+    Ok(())
+}

@@ -22,6 +22,7 @@ mod report;
 mod restart;
 mod roles;
 mod serve;
+mod stage;
 mod values;
 
 use std::{
@@ -53,6 +54,9 @@ fn main() -> ExitCode {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
         Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
+        Command::Worker(args) if args.device.len() > 1 => {
+            block_on(Builder::new_current_thread(), serve::workers::run(args, flags))
+        }
         Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
         Command::Chat(args) => block_on(Builder::new_current_thread(), chat::run(args, flags)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),

@@ -15,11 +15,16 @@ pub fn bind(host: &str, flags: &cli::MonitorFlags) -> Result<Option<TcpListener>
 pub fn start(role: Role, host: &str, flags: &cli::MonitorFlags, siblings: Vec<Sibling>) -> Result<Monitor> {
     spillway_telemetry::record_metrics(role)?;
     let monitor = Monitor::with_siblings(siblings);
+    serve(&monitor, host, flags)?;
+    Ok(monitor)
+}
+
+pub fn serve(monitor: &Monitor, host: &str, flags: &cli::MonitorFlags) -> Result<()> {
     if let Some(listener) = bind(host, flags)? {
         tracing::info!("metrics and probes are at http://{}", listener.local_addr()?);
         monitor.serve(listener)?;
     }
-    Ok(monitor)
+    Ok(())
 }
 
 /// The roles that `serve` runs beside a gateway.

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use spillway_telemetry::{Monitor, Readiness, Role, metric};
 use spillway_worker::{DeviceSpec, MemoryConfig};
 
-use crate::{cli, credentials, model, monitoring, os, restart, serve};
+use crate::{cli, credentials, model, monitoring, os, restart, serve, stage};
 
 /// The default of a lone worker's `--drain-timeout`.
-const WORKER_DRAIN: Duration = Duration::from_secs(20);
+pub const WORKER_DRAIN: Duration = Duration::from_secs(20);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpListener> {
     bind_for("--port", host, port)
@@ -120,7 +120,15 @@ pub async fn lead(
     Ok(spillway_scheduler::run(config, listener, stop).await?)
 }
 
+pub fn default_id(listener: &TcpListener) -> Result<String> {
+    Ok(format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port()))
+}
+
+/// Runs a worker on the first `--device`.
 pub async fn worker(args: cli::Worker) -> Result<()> {
+    if !args.cpus.is_empty() {
+        spillway_kernels::survey::pin(&args.cpus);
+    }
     let signal = os::stop_signal()?;
     let mut stop = Box::pin(async {
         signal.await;
@@ -132,9 +140,10 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     restart::keep_port(listener.local_addr()?.port());
     let monitor = monitoring::start(Role::Worker, &args.host, &args.monitor, Vec::new())?;
     metrics::gauge!(metric::WORKER_HEALTH, "health" => "loading").set(1);
-    let own_id = format!("{}:{}", gethostname::gethostname().to_string_lossy(), listener.local_addr()?.port());
-    let id = args.worker_id.unwrap_or(own_id);
-    let status = spillway_proto::WorkerStatus { id: id.clone(), device: args.device.to_string(), ..Default::default() };
+    let (id, device) = (args.worker_id.clone().map_or_else(|| default_id(&listener), Ok)?, args.device[0]);
+    let stage = stage::config(&args, &security, listener.local_addr()?).await?;
+    let place = stage.as_ref().map(|stage| (stage.group.clone(), stage.index));
+    let status = serve::crew::stand_in(&id, device, place.as_ref(), args.split.stages());
     let waiting = vec![(security.channel(&args.scheduler)?, status)];
     let model = tokio::select! {
         model = model::find(&args.model, waiting) => model?,
@@ -147,8 +156,10 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
         monitor,
         drain_timeout: drain_timeout(&args.drain, &args.child, WORKER_DRAIN),
         id,
+        stage,
+        shares_weights: args.split.shares(1, true),
         watch: restart::watch(&args.engine, restart::WORKER_TIMEOUT)?,
-        ..worker_config(model, args.device, args.engine)
+        ..worker_config(model, device, args.engine)
     };
     Ok(spillway_worker::run(config, listener, stop).await?)
 }

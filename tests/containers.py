@@ -100,6 +100,8 @@ class Pod(Container):
                     return secret(name)[key]
                 case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
                     return self.name
+                case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+                    return "127.0.0.1"
             return variable["value"]
 
         def volume(name: str) -> Path:

@@ -18,12 +18,20 @@ pub struct Worker {
     pub id: String,
     pub device: String,
     pub status: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Stage>,
     pub reads: Option<Reads>,
     pub bandwidths: Option<Bandwidths>,
     #[serde(skip_serializing)]
     pub capacity: Option<Capacity>,
     #[serde(skip_serializing)]
     pub work: Option<Work>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Stage {
+    group: String,
+    number: u32,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +89,20 @@ pub struct Experts {
     pub cpu_runs: f64,
     pub pulled_bytes: f64,
     pub cpu_bytes: f64,
+}
+
+impl Worker {
+    /// Whether it is given requests. The later stages of a group run the same steps and tokens again.
+    pub fn leads(&self) -> bool {
+        self.stage.as_ref().is_none_or(|stage| stage.number == 1)
+    }
+
+    /// What its work adds to that of the whole server.
+    pub fn contribution(&self, work: Work) -> Work {
+        let experts = |phase: Phase| Phase { experts: phase.experts, ..Phase::default() };
+        let later = Work { prefill: experts(work.prefill), decode: experts(work.decode), ..Work::default() };
+        if self.leads() { work } else { later }
+    }
 }
 
 impl Health {

@@ -13,6 +13,17 @@ pub struct Limit {
     pub decode_tok_s: Option<f64>,
 }
 
+impl Limit {
+    /// From the mean over a model's stages to a step that passes all of them.
+    pub fn through(self, stages: f64) -> Self {
+        Self {
+            device_bytes_per_step: self.device_bytes_per_step * stages,
+            missed_bytes_per_step: self.missed_bytes_per_step * stages,
+            decode_tok_s: self.decode_tok_s.map(|rate| rate / stages),
+        }
+    }
+}
+
 /// A step reads its bytes from the device's memory, and then the bus and the CPU together work off its misses.
 /// `None` if no worker decoded.
 pub fn limit(workers: impl Iterator<Item = (Reads, Bandwidths, Phase)>) -> Option<Limit> {

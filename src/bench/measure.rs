@@ -61,13 +61,15 @@ pub async fn measure(client: &Client, case: Case, rounds: u32, vocabulary: u32) 
     let after = counters_after(client, &before, rows).await?;
 
     let work = || after.work_since(&before);
-    let total = work().fold(Work::default(), |sum, (_, work)| sum.zip(work, |a, b| a + b));
+    let total = work().fold(Work::default(), |sum, (worker, work)| sum.zip(worker.contribution(work), |a, b| a + b));
     let drafts = total.drafts();
     // The limit is in steps, and an accepted draft took none.
     let stepped = (total.decode.tokens - drafts.drafted) / (total.decode.tokens - drafts.drafted + drafts.accepted);
     let limit = limit(
         work().filter_map(|(worker, work)| Some((worker.reads?, worker.bandwidths.unwrap_or_default(), work.decode))),
     );
+    let stages = work().map(|(_, work)| work.decode.steps).sum::<f64>() / total.decode.steps;
+    let limit = limit.map(|limit| limit.through(stages));
     let first_token = median(timed.iter().map(|round| round.first_token));
     // A single token, or a reply that came in one piece, has no rate.
     let decode_tok_s = Some(median(timed.iter().map(|round| round.decode_tok_s))).filter(|rate| rate.is_finite());
@@ -107,7 +109,7 @@ async fn counters_after(client: &Client, earlier: &Health, rows: f64) -> Result<
     let started = Instant::now();
     loop {
         let health: Health = client.health().await?;
-        let counted: f64 = health.work_since(earlier).map(|(_, work)| work.tokens()).sum();
+        let counted: f64 = health.work_since(earlier).map(|(worker, work)| worker.contribution(work).tokens()).sum();
         if counted >= rows || started.elapsed() > COUNTER_LAG {
             return Ok(health);
         }

@@ -34,7 +34,7 @@ pub async fn run(args: cli::Bench, flags: cli::Environment) -> Result<()> {
     let client = client(http.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?);
     let mut supervisor = serve::Supervisor::new(flags, serve::Patience::default())?;
     let work = async {
-        serve::launch(&args.model, &args.device, &args.engine, http, None, &mut supervisor).await?;
+        serve::launch(&args.model, &args.device, (&args.engine, &args.split), http, None, &mut supervisor).await?;
         measure_all(&args, &client, loaded(&client).await?).await
     };
     let outcome = tokio::select! {
@@ -66,7 +66,7 @@ async fn measure_all(args: &cli::Bench, client: &Client, health: Health) -> Resu
     }
     let facts = health.model.zip(health.max_model_len.zip(health.vocab_size));
     let (model, (context, vocabulary)) = facts.context("the server's /health does not describe its model")?;
-    let capacities = health.workers.iter().filter_map(|worker| worker.capacity.as_ref());
+    let capacities = health.workers.iter().filter(|it| it.leads()).filter_map(|worker| worker.capacity.as_ref());
     let max_running = capacities.map(|capacity| capacity.max_running).fold(0, u32::saturating_add);
 
     let mut cases = Vec::new();

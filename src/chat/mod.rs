@@ -52,7 +52,8 @@ pub async fn run(args: cli::Chat, mut flags: cli::Environment) -> Result<()> {
     let mut supervisor = Supervisor::new(flags, serve::Patience::default())?;
     supervisor.sheltered = true;
     let outcome = async {
-        or_interrupted(serve::launch(&model, &args.device, &args.engine, http, None, &mut supervisor)).await?;
+        or_interrupted(serve::launch(&model, &args.device, (&args.engine, &args.split), http, None, &mut supervisor))
+            .await?;
         talk(&args, client, None, message).await
     };
     let outcome = outcome.await;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{Args, ValueHint};
 use spillway_worker::DeviceSpec;
 
-use super::EngineFlags;
+use super::{EngineFlags, SplitFlags};
 use crate::{client::Url, values};
 
 #[derive(Args)]
@@ -44,4 +44,6 @@ pub struct Chat {
     pub device: Vec<DeviceSpec>,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub split: SplitFlags,
 }

@@ -21,7 +21,7 @@ const IDLE: [(&str, &str); 27] = [
     ("kv-cache-dtype", "the KV cache has 16 bits"),
     ("hf-overrides", "the model's config.json is used as it is"),
     ("dummy-weight", "the checkpoint's weights are loaded"),
-    ("tensor-parallel-size tp-size disable-pynccl", "a worker has one GPU; --device cuda:0,cuda:1 starts one on each"),
+    ("tensor-parallel-size tp-size disable-pynccl", super::TENSOR_PARALLEL),
     ("attention-backend attn nvfp4-backend quant-backend", "kernels are chosen by trying them; see --disable-kernels"),
     ("cuda-graph-max-bs graph scheduler-stream", "the worker decides how steps are launched"),
     ("num-tokenizer tokenizer-count", "the gateway does the tokenizing"),

@@ -9,6 +9,7 @@ mod operations;
 mod read;
 mod roles;
 mod speculation;
+mod stages;
 mod tools;
 
 use clap::{Parser, Subcommand};
@@ -21,6 +22,7 @@ pub use groups::*;
 pub use operations::*;
 pub use read::Environment;
 pub use roles::*;
+pub use stages::*;
 pub use tools::*;
 
 pub const LOOPBACK: &str = "127.0.0.1";
@@ -49,7 +51,7 @@ pub enum Command {
     Gateway(Gateway),
     /// Run only the scheduler, which queues and routes requests
     Scheduler(Scheduler),
-    /// Run only a worker, which runs the model on one device
+    /// Run only workers, each of which runs the model or some of its layers on one device
     Worker(Worker),
     /// Chat in the terminal with a running server, or with a model that it starts
     #[command(alias = "shell")]

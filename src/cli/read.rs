@@ -7,7 +7,7 @@ use clap::{
     parser::ValueSource,
 };
 
-use super::{Cli, EngineFlags, freetoken};
+use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken};
 
 /// A command's flags, as the environment variables that say the same.
 pub type Environment = Vec<(String, OsString)>;
@@ -19,13 +19,18 @@ impl Cli {
         let (arguments, notices) = arguments(&command)?;
         let parse = |matches: ArgMatches| {
             check_remote(&matches)?;
-            Ok((Self { notices, ..Self::from_arg_matches(&matches)? }, environment(&command, &matches)))
+            let cli = Self::from_arg_matches(&matches)?;
+            check_stages(&cli.command).map_err(|mistake| clap::Error::raw(ErrorKind::ArgumentConflict, mistake))?;
+            Ok((Self { notices, ..cli }, environment(&command, &matches)))
         };
         command.clone().try_get_matches_from(arguments).and_then(parse).map_err(|error| {
             if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
                 error.exit();
             }
             let text = error.to_string();
+            if error.kind() == ErrorKind::UnknownArgument && text.contains("'--tensor-parallel-size") {
+                return format!("there is no --tensor-parallel-size, as {TENSOR_PARALLEL}");
+            }
             let paragraphs = text.trim_start_matches("error: ").split("\n\n");
             let useful = paragraphs.filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
             useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>().join("; ")
@@ -72,7 +77,7 @@ fn check_remote(matches: &ArgMatches) -> Result<(), clap::Error> {
         Some((name @ "chat", chat)) if !chat.contains_id("model") => (name, chat, &["device"], "it needs --model"),
         _ => return Ok(()),
     };
-    let engine = EngineFlags::augment_args(clap::Command::new("engine"));
+    let engine = SplitFlags::augment_args(EngineFlags::augment_args(clap::Command::new("engine")));
     let mut flags = own.iter().copied().chain(engine.get_arguments().map(|flag| flag.get_id().as_str()));
     match flags.find(|flag| matches.value_source(flag) == Some(ValueSource::CommandLine)) {
         Some(flag) => {
@@ -81,6 +86,20 @@ fn check_remote(matches: &ArgMatches) -> Result<(), clap::Error> {
         }
         None => Ok(()),
     }
+}
+
+/// Refuses workers that do not add up to whole groups.
+fn check_stages(command: &Command) -> Result<(), String> {
+    let (split, devices) = match command {
+        Command::Worker(it) => {
+            return it.split.places(it.device.len(), &it.stage, it.worker_id.as_deref(), "").map(drop);
+        }
+        Command::Serve(it) => (&it.split, &it.device),
+        Command::Bench(it) if it.url.is_none() => (&it.split, &it.device),
+        Command::Chat(it) if it.url.is_none() && it.model.is_some() => (&it.split, &it.device),
+        _ => return Ok(()),
+    };
+    split.places(devices.len(), &StageFlags::default(), None, "").map(drop)
 }
 
 fn environment(command: &clap::Command, matches: &ArgMatches) -> Environment {

@@ -5,7 +5,7 @@ use spillway_worker::DeviceSpec;
 
 use super::{
     ApiFlags, ChildFlags, DrainFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, QueueFlags,
-    SecurityFlags,
+    SecurityFlags, SplitFlags, StageFlags,
 };
 use crate::values;
 
@@ -24,6 +24,8 @@ pub struct Serve {
     pub queue: QueueFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub split: SplitFlags,
     #[command(flatten)]
     pub monitor: MonitorFlags,
     #[command(flatten)]
@@ -93,20 +95,27 @@ pub struct Worker {
     pub scheduler: String,
     #[command(flatten)]
     pub model: ModelFlags,
-    /// auto, cpu, cuda:N or hip:N
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceSpec,
+    /// auto, cpu, cuda:N or hip:N; a list starts one worker for each
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
+    pub device: Vec<DeviceSpec>,
     /// A name that is unique among the scheduler's workers [default: HOSTNAME:PORT]
     #[arg(long, value_name = "ID", value_parser = values::word)]
     pub worker_id: Option<String>,
-    /// The address to answer gRPC health checks on
+    /// The address to answer gRPC health checks and other stages on
     #[arg(long, default_value = LOOPBACK)]
     pub host: String,
-    /// The port for health checks; 0 takes a free one
+    /// The port for them, and the next ones for further devices; 0 takes free ones
     #[arg(long, default_value_t = 0)]
     pub port: u16,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub split: SplitFlags,
+    #[command(flatten)]
+    pub stage: StageFlags,
+    /// The hardware threads to keep to, as `serve` divides them
+    #[arg(long, hide = true, value_name = "N", value_delimiter = ',')]
+    pub cpus: Vec<usize>,
     #[command(flatten)]
     pub child: ChildFlags,
     #[command(flatten)]

@@ -6,7 +6,7 @@ use clap::{Args, ValueHint, builder::PossibleValuesParser};
 use spillway_convert::Rule;
 use spillway_worker::DeviceSpec;
 
-use super::{EngineFlags, ModelFlags};
+use super::{EngineFlags, ModelFlags, SplitFlags};
 use crate::{bench::Case, client::Url, values};
 
 #[derive(Args)]
@@ -36,6 +36,8 @@ pub struct Bench {
     pub device: Vec<DeviceSpec>,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub split: SplitFlags,
 }
 
 #[derive(Args)]

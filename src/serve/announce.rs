@@ -1,19 +1,13 @@
 //! What `serve` prints: each worker's memory plan, and a request to try once the server is ready.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, io, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use spillway_proto::{
-    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, SecureChannel, WatchClusterRequest,
-    WorkerStatus, scheduler_client::SchedulerClient,
+    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, SecureChannel, Stage,
+    WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -25,15 +19,8 @@ use crate::say;
 
 const RETRY: Duration = Duration::from_millis(100);
 
-pub async fn follow(
-    scheduler: SecureChannel,
-    mut address: SocketAddr,
-    model: &str,
-    has_key: bool,
-) -> Result<Infallible> {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-    }
+pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, has_key: bool) -> Result<Infallible> {
+    let address = super::reachable(address);
     let mut client = SchedulerClient::new(scheduler);
     let mut shown = Shown::default();
     loop {
@@ -88,7 +75,15 @@ impl Shown {
 
 fn plan(worker: &WorkerStatus) -> String {
     let width = worker.memory_plan.iter().map(|line| line.name.len()).max().unwrap_or(0);
-    let mut text = format!("Memory plan of {} ({}):", worker.id, worker.device);
+    let stage =
+        worker.stage.as_ref().map_or(String::new(), |Stage { group, index, count, first_layer, end_layer, .. }| {
+            format!(
+                ", stage {} of {count} of {group}, layers {first_layer} to {}",
+                index + 1,
+                end_layer.saturating_sub(1)
+            )
+        });
+    let mut text = format!("Memory plan of {} ({}{stage}):", worker.id, worker.device);
     for MemoryUse { name, place, bytes, detail } in &worker.memory_plan {
         text += format!("\n  {name:width$}  {place:7} {:>10}  {detail}", ByteSize(*bytes).to_string()).trim_end();
     }

@@ -1,17 +1,23 @@
 //! `spillway serve`: every role as a child process, on one machine.
 
 mod announce;
+pub mod crew;
 pub mod pulse;
 mod supervisor;
+pub mod workers;
 
-use std::{convert::Infallible, ffi::OsString, net::TcpListener, time::Duration};
+use std::{
+    convert::Infallible,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    time::Duration,
+};
 
 use anyhow::Result;
-use spillway_kernels::survey::usable_cores;
-use spillway_proto::{Security, WorkerStatus};
+use spillway_proto::Security;
 use spillway_worker::DeviceSpec;
 
-use crate::{cli, credentials, model, monitoring, os, roles::bind};
+use crate::{cli, credentials, monitoring, os, roles::bind};
+use crew::{Crew, Hand};
 pub use supervisor::{Patience, Supervisor};
 
 pub async fn run(mut args: cli::Serve, flags: cli::Environment) -> Result<()> {
@@ -42,7 +48,8 @@ async fn start(args: &cli::Serve, http: TcpListener, supervisor: &mut Supervisor
     let metrics_port = monitoring::bind(&args.api.host, &args.monitor)?.map(|free| free.local_addr()).transpose()?;
     let metrics_port = metrics_port.map(|address| address.port());
     let watched = Some(Watched { security: &security, metrics_port });
-    let (scheduler, name) = launch(&args.model, &args.device, &args.engine, http, watched, supervisor).await?;
+    let (scheduler, name) =
+        launch(&args.model, &args.device, (&args.engine, &args.split), http, watched, supervisor).await?;
     announce::follow(security.channel(&scheduler)?, address, &name, !args.api.access.api_key.is_empty()).await
 }
 
@@ -57,7 +64,7 @@ pub struct Watched<'a> {
 pub async fn launch(
     model: &cli::ModelFlags,
     devices: &[DeviceSpec],
-    engine: &cli::EngineFlags,
+    (engine, split): (&cli::EngineFlags, &cli::SplitFlags),
     http: TcpListener,
     watched: Option<Watched<'_>>,
     supervisor: &mut Supervisor,
@@ -65,11 +72,12 @@ pub async fn launch(
     let grpc = bind(cli::LOOPBACK, 0)?;
     let scheduler = grpc.local_addr()?.to_string();
     let ids: Vec<_> = (0..devices.len()).map(|index| format!("worker-{index}")).collect();
-    let (mut listeners, mut siblings) = (Vec::new(), format!("scheduler={scheduler}"));
-    for id in &ids {
+    let places = split.places(devices.len(), &cli::StageFlags::default(), None, "").map_err(anyhow::Error::msg)?;
+    let (mut hands, mut siblings) = (Vec::new(), format!("scheduler={scheduler}"));
+    for ((id, &device), place) in ids.iter().zip(devices).zip(places) {
         let listener = bind(cli::LOOPBACK, 0)?;
         siblings += &format!(",{id}={}", listener.local_addr()?);
-        listeners.push(listener);
+        hands.push(Hand { id: id.clone(), device, place, listener });
     }
     let mut gateway = vec![("scheduler", scheduler.clone().into()), ("siblings", siblings.into())];
     let metrics_port = watched.and_then(|watched| watched.metrics_port);
@@ -79,27 +87,16 @@ pub async fn launch(
     supervisor.start("scheduler", "scheduler", &[("expected-workers", ids.join(",").into())], grpc)?;
     supervisor.start("gateway", "gateway", &gateway, http)?;
     let channel = watched.map(|watched| watched.security.channel(&scheduler)).transpose()?;
-    let waiting = ids.iter().zip(devices).filter_map(|(id, device)| {
-        Some((channel.clone()?, WorkerStatus { id: id.clone(), device: device.to_string(), ..Default::default() }))
-    });
-    let model = model::find(model, waiting.collect()).await?;
-    for ((id, device), listener) in ids.iter().zip(devices).zip(listeners) {
-        let mut flags: Vec<(_, OsString)> = vec![
-            ("worker-id", id.into()),
-            ("device", device.to_string().into()),
-            ("scheduler", scheduler.clone().into()),
-            ("model", model.path.clone().into()),
-            ("served-model-name", model.name.clone().into()),
-        ];
-        if devices.len() > 1 && engine.moe_cpu_threads.unwrap_or(0) == 0 {
-            flags.push(("moe-cpu-threads", thread_share(*device, usable_cores(), devices.len()).to_string().into()));
-        }
-        supervisor.start(id, "worker", &flags, listener)?;
-    }
-    Ok((scheduler, model.name))
+    let crew = Crew { hands, split, engine, has_neighbours: false };
+    let name =
+        crew.start(model, (&scheduler, channel), supervisor, &[("advertise-host", cli::LOOPBACK.into())]).await?;
+    Ok((scheduler, name))
 }
 
-/// Workers that each took every core would fight over them. One with a GPU also needs a core to drive it.
-fn thread_share(device: DeviceSpec, cores: usize, workers: usize) -> usize {
-    (cores / workers).saturating_sub(usize::from(device != DeviceSpec::Cpu)).max(1)
+/// Where this machine reaches a socket of its own.
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
 }

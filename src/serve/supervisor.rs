@@ -60,8 +60,13 @@ struct Supervised {
 impl Supervisor {
     pub fn new(mut environment: Environment, patience: Patience) -> Result<Self> {
         let token = credentials::share_token(&mut environment)?;
+        Ok(Self { token, ..Self::with_credentials(environment, patience)? })
+    }
+
+    /// For children that join a cluster, and so must have its credentials and no others.
+    pub fn with_credentials(environment: Environment, patience: Patience) -> Result<Self> {
         let program = std::env::current_exe().context("cannot find this program's file")?;
-        Ok(Self { program, environment, token, patience, sheltered: false, children: Vec::new() })
+        Ok(Self { program, environment, token: String::new(), patience, sheltered: false, children: Vec::new() })
     }
 
     /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.

@@ -102,7 +102,7 @@ def check_kernels(setup: str, worker: Any) -> None:
 
 
 @contextlib.contextmanager
-def serving(checkpoint: Path, setup: str, flags: str) -> Iterator[int]:
+def serving(checkpoint: Path, setup: str, flags: str, statuses: tuple[str, ...] = ("ok",)) -> Iterator[int]:
     """A server that is up on its fastest kernels, and its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port: int = probe.getsockname()[1]
@@ -111,7 +111,7 @@ def serving(checkpoint: Path, setup: str, flags: str) -> Iterator[int]:
         try:
             while (state := health(port))["status"] == "loading" and server.poll() is None:
                 time.sleep(0.05)
-            if state["status"] != "ok":
+            if state["status"] not in statuses:
                 raise RuntimeError(f"{state['status']}: {[worker['reason'] for worker in state['workers']]}")
             check_kernels(setup, state["workers"][0])
             yield port

@@ -38,6 +38,12 @@ EVERYTHING = MONITORED | {
     },
     "networkPolicy": {"gatewayFrom": [{"namespaceSelector": {"matchLabels": {"team": "apps"}}}]},
 }
+GROUPS = {
+    "pools": {
+        "wide": SCALED | {"devices": 4, "pipelineParallelSize": 2, "layerSplit": [30, 10]},
+        "long": {"devices": 2, "pipelineParallelSize": 4, "replicas": 4},
+    }
+}
 BARE = {"networkPolicy": {"enabled": False}, "clusterToken": {"enabled": False}, "tls": {"existingSecret": "tls"}}
 
 
@@ -73,8 +79,9 @@ def submit(objects):
         ("1.5", BARE),
         ("a" * 53, EVERYTHING | {"worker": {}, "pools": {"b" * 16: {}}}),
         ("x", EVERYTHING),
+        ("x", MONITORED | GROUPS),
     ],
-    ids=["defaults", "bare", "longest names", "everything"],
+    ids=["defaults", "bare", "longest names", "everything", "groups"],
 )
 def test_the_api_server_accepts_it_under_restricted_pod_security(restricted, name, values):
     objects = render(values, name, restricted)
@@ -110,6 +117,10 @@ def test_it_passes_helms_lint():
         ({"gateway": {"service": {"type": "NodePort"}}}, "gateway.service.allowAnonymous"),
         ({"image": {"repository": "team/spillway:1.2"}}, "set image.version"),
         ({"image": {"repository": "team/spillway@sha256:00"}}, "set image.version"),
+        ({"worker": {"devices": 3, "pipelineParallelSize": 2}}, "a multiple of the other"),
+        ({"worker": {"pipelineParallelSize": 2}}, "replicas must be a multiple"),
+        ({"worker": SCALED | {"pipelineParallelSize": 2, "replicas": 2}}, "would leave incomplete"),
+        ({"worker": {"devices": 2, "layerSplit": [1, 1]}}, "for its layerSplit"),
         ({"worker": {"args": ["--num-tokens 2048"]}}, "write --flag=value"),
         ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "a worker uses one GPU"),
         ({"pools": {"a": {"gpu": "amd", "resources": {"requests": {"amd.com/gpu": "2"}}}}}, "a worker uses one GPU"),
@@ -170,6 +181,20 @@ def test_each_pool_gets_its_own_image_device_and_cache(everything):
     assert pools["worker-large"]["spec"]["volumeClaimTemplates"][0]["spec"]["storageClassName"] == "fast"
     tolerations = templates(everything)["worker-large"]["spec"]["tolerations"]
     assert [toleration["key"] for toleration in tolerations] == ["a", "nvidia.com/gpu"]
+
+
+def test_a_pod_gets_a_gpu_for_each_worker_and_only_a_groups_pool_reaches_its_stages():
+    objects = render(MONITORED | GROUPS | {"tls": {"existingSecret": "tls"}})
+    wide, long = (templates(objects)[f"worker-{name}"]["spec"]["containers"][0] for name in GROUPS["pools"])
+    assert wide["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert {"--device=cuda:0,cuda:1,cuda:2,cuda:3", "--share-weights=on", "--layer-split=30,10"} <= {*wide["args"]}
+    assert "--advertise-host=$(POD_NAME).spillway-metrics.default.svc" in long["args"]
+    (metric,) = of_kind(objects, "HorizontalPodAutoscaler")["worker-wide"]["spec"]["metrics"]
+    assert metric["external"]["target"]["averageValue"] == "32"
+    policies = of_kind(objects, "NetworkPolicy")
+    (rule,) = policies["worker-long"]["spec"]["ingress"]
+    assert [port["port"] for port in rule["ports"]] == [1921, 1922] and "worker-wide" not in policies
+    assert rule["from"] == [{"podSelector": policies["worker-long"]["spec"]["podSelector"]}]
 
 
 def test_budgets_and_autoscalers_each_govern_one_workload(everything):

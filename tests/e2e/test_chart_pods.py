@@ -177,3 +177,27 @@ def test_a_standby_takes_over_with_the_charts_role_under_mutual_tls(claims, tmp_
 
         wait_until(taken_over, "the standby")
         assert leader() is second and complete(release).json()["choices"] == before
+
+
+def test_a_pod_runs_a_worker_for_each_device_and_a_group_may_span_pods(claims, tmp_path):
+    namespace = cluster().namespace()
+    pools = {
+        "wide": {"devices": 4, "pipelineParallelSize": 2, "layerSplit": [1, 1]},
+        "long": {"replicas": 2, "pipelineParallelSize": 2, "servedModelName": "long"},
+    }
+    install(namespace, QUICK | {"scheduler": {"replicas": 1}, "pools": pools})
+    with Release(namespace, tmp_path, claims) as release:
+        release.start()
+        wait_until(lambda: all(pod.passes("readiness") for pod in release.pods), "every pod's readiness")
+        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two cards")
+        health = json.loads(call(release, "/health").text.replace("spillway-worker-", ""))
+        assert {group["name"]: group["workers"] for group in health["groups"]} == {
+            "long-group-0": ["long-0", "long-1"],
+            "wide-0-group-0": ["wide-0-0", "wide-0-1"],
+            "wide-0-group-1": ["wide-0-2", "wide-0-3"],
+        }
+        assert complete(release, "long").json()["choices"] == complete(release).json()["choices"]
+        (wide,) = release.named("wide")
+        samples = Metrics(wide.request(wide.port("metrics"), "/metrics").text).samples
+        assert len({sample.labels["worker"] for sample in samples}) == 4
+        assert release.delete(wide) == 0

@@ -187,3 +187,18 @@ def test_the_key_is_asked_for_and_workers_are_shown_from_loading_to_serving(chro
         expect(ask(page, "Who?").locator(".answer")).to_have_text("From the second")
         cluster.server.stop()
         expect(page.locator("#status")).to_have_text("unreachable")
+
+
+def test_a_group_is_shown_with_its_stages_and_the_one_that_it_lacks(chromium):
+    first = {"group": HOSTILE, "index": 0, "count": 2, "end_layer": 24}
+    with scripted.cluster() as cluster, browser.console(chromium, cluster.server) as page:
+        expect(page.locator(".worker")).to_be_visible()
+        expect(page.locator("#groups")).to_be_hidden()
+        cluster.enter_context(scripted.Worker(cluster.address, id="left", device="cuda:0", stage=first))
+        group = page.locator(".group")
+        expect(group.locator("li")).to_have_text(["Stage 1leftcuda:0 · layers 0 to 23", "Stage 2missing"])
+        expect(group).to_contain_text(f"stage 2 of 2 of {HOSTILE} is missing")
+        cluster.add_worker(id="right", stage=first | {"index": 1, "first_layer": 24, "end_layer": 40})
+        expect(group.locator(".badge")).to_have_text("ok")
+        expect(group.locator("li").last).to_contain_text("layers 24 to 39")
+        assert not browser.overflows(page)

@@ -94,15 +94,23 @@ worker:
   model: ibm-granite/granite-3.1-1b-a400m-instruct
   # The model's name in the API: the hub id or the path's last part, unless given.
   servedModelName: ""
-  # nvidia or amd gives each pod one GPU, and none runs on the CPU. There is no HIP back end yet, so amd stays unready.
+  # nvidia or amd gives each worker a GPU, and none runs on the CPU. There is no HIP back end yet, so amd stays unready.
   gpu: nvidia
   # Replaces nvidia.com/gpu or amd.com/gpu, as for a MIG slice.
   gpuResource: ""
+  # Pods.
   replicas: 1
+  # GPUs in each pod, with a worker for each. They keep one copy of the experts in host memory.
+  devices: 1
+  # How many workers split the model by layers, and together are one replica. If that is more than devices, each such
+  # group takes several pods.
+  pipelineParallelSize: 1
+  # The number of layers for each stage, such as [24, 16]. Without it, the split follows the GPUs' free memory.
+  layerSplit: []
   # Seconds that a stopping worker's requests have to finish or move.
   drainTimeout: 30
   resources:
-    # Host memory holds every expert, so ask for the checkpoint's size and 4 GiB more.
+    # Host memory holds every expert, so ask for the checkpoint's size, and 4 GiB more for each device.
     requests: {cpu: "4", memory: 8Gi}
   # Holds downloaded models and compiled kernels, at /cache.
   cache:
@@ -117,7 +125,7 @@ worker:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # Running and queued requests for each worker. This takes monitoring.rules and a metrics adapter.
+    # Running and queued requests for each worker or group. This takes monitoring.rules and a metrics adapter.
     requestsPerWorker: 16
     # A HorizontalPodAutoscaler's metrics, to scale on those instead.
     metrics: []

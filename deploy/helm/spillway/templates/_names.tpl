@@ -39,11 +39,12 @@ metadata:
   {{- end }}
 {{- end }}
 
-{{/* Takes the chart's context, and gives each pool's settings by name, with the defaults filled in. */}}
+{{/* Takes the chart's context, and gives each pool's settings by name, with the defaults and `podsPerGroup` filled in. */}}
 {{- define "spillway.pools" -}}
 {{- $pools := dict -}}
 {{- range $name, $own := .Values.pools | default (dict "default" dict) -}}
   {{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy $own) -}}
+  {{- $_ := set $pool "podsPerGroup" (max 1 (div $pool.pipelineParallelSize $pool.devices)) -}}
   {{- $usual := ternary (base $pool.model) $pool.model (hasPrefix "/" $pool.model) -}}
   {{- $_ := set $pools $name (set $pool "servedModelName" ($pool.servedModelName | default $usual)) -}}
 {{- end -}}

@@ -92,6 +92,9 @@ args:
   {{- end }}
 env:
   - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  {{- if hasKey (.ports | default dict) "stage" }}
+  - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  {{- end }}
   {{- if $values.clusterToken.enabled }}
   {{- $secret := $values.clusterToken.existingSecret | default (printf "%s-token" (include "spillway.fullname" .root)) }}
   {{- $from := dict "existingSecret" $secret "key" $values.clusterToken.key }}

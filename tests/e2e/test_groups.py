@@ -1,0 +1,103 @@
+"""Groups of stages as replicas: how they form, what they say when one lacks, and how requests outlive a stage."""
+
+import contextlib
+import itertools
+import json
+import signal
+
+import psutil
+import pytest
+
+import tiny
+from harness import Server, run, serve, wait_until
+from operations import Role
+
+EXACT = ("--deterministic", "--speculation", "off", "--moe-cpu-threads", 1, "--num-tokens", 1024)
+SPLIT = ("--pipeline-parallel-size", 2)
+# Far longer than a test takes to act on its first token.
+LONG = {"prompt": "t5 t6 t7", "max_tokens": 1000, "ignore_eos": True, "temperature": 1, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("groups") / "tiny", expert_width=2048)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    with serve(*EXACT, model=model) as server:
+        return server.post("/v1/completions", LONG).json()["choices"][0]["text"]
+
+
+def text(events):
+    return "".join(choice["text"] for event in events for choice in event["choices"])
+
+
+def groups(health):
+    return {group["name"]: (group["status"], group["workers"]) for group in health["groups"]}
+
+
+def test_devices_form_replicas_and_a_request_outlives_each_stage(model, expected):
+    with Role("serve", "--model", model, "--device", "cpu,cpu,cpu,cpu", *SPLIT, *EXACT) as server:
+        whole = {"group-0": ("ok", ["worker-0", "worker-1"]), "group-1": ("ok", ["worker-2", "worker-3"])}
+        assert groups(server.wait_loaded()) == whole and server.metrics()("groups", health="ok") == 2
+        layers = [worker["stage"]["layers"] for worker in server.health()["workers"]]
+        assert layers == [{"first": layer, "last": layer} for layer in (0, 1, 0, 1)]
+
+        events, received = server.stream("/v1/completions", LONG), []
+        for moves, stage in enumerate((1, 0), start=1):
+            received.extend(itertools.islice(events, 20))
+
+            def busy_group():
+                workers = server.health()["workers"]
+                return [workers[first : first + 2] for first in (0, 2) if workers[first]["active_requests"]]
+
+            (group,) = wait_until(busy_group, "the request to run")
+            psutil.Process(group[stage]["pid"]).kill()
+            wait_until(lambda moves=moves: server.metrics()("migrations_total", cause="lost") >= moves, "the move")
+        assert text([*received, *events]) == expected
+        server.wait_for_health(lambda health: groups(health) == whole, "both groups to be whole again")
+
+
+def test_stages_that_start_apart_name_what_is_missing_and_resume_after_a_kill_or_a_drain(model, expected):
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(Role("scheduler"))
+        gateway = stack.enter_context(Server("--scheduler", scheduler.address, role="gateway"))
+
+        def start(stage, *more):
+            flags = ("--scheduler", scheduler.address, "--model", model, "--device", "cpu", "--group", "pair")
+            return stack.enter_context(Role("worker", *flags, *SPLIT, "--pipeline-stage", stage, *EXACT, *more))
+
+        def expect(words):
+            health = gateway.wait_for_health(lambda health: words in (health["reason"] or ""), words)
+            ready = gateway.get("/readyz")
+            assert ready.status == 503 and words in ready.text
+            return health
+
+        first = start(1)
+        assert groups(expect("stage 2 of 2 of pair is missing"))["pair"][1][1] is None
+        refusal = gateway.post("/v1/completions", LONG)
+        assert refusal.status == 503 and "stage 2 of 2 of pair is missing" in refusal.text
+        assert "--pipeline-stage 2" in refusal.text and first.probe("/readyz").status == 503
+
+        last = start(2, "--worker-id", "last")
+        gateway.wait_for_health(lambda health: health["status"] == "ok", "the group")
+        events = gateway.stream("/v1/completions", LONG)
+        received = [next(events)]
+        last.stop(signal.SIGKILL)
+        expect("stage 2 of 2 of pair (last) is missing")
+        last = start(2, "--drain-timeout", 600)
+        assert text([*received, *events]) == expected
+
+        events = gateway.stream("/v1/completions", LONG)
+        received = [next(events)]
+        last.process.terminate()
+        assert text([*received, *events]) == expected and last.process.wait(60) == 0
+        assert [scheduler.metrics()("migrations_total", cause=cause) for cause in ("lost", "drain")] == [1, 0]
+
+
+def test_bench_counts_a_groups_tokens_once(model):
+    done = run("bench", "8:8:1", "--rounds", 1, "--json", "--model", model, "--device", "cpu,cpu", *SPLIT, *EXACT)
+    report = json.loads(done.stdout)
+    assert [worker["stage"]["number"] for worker in report["workers"]] == [1, 2]
+    assert report["cases"][0]["undisturbed"]
