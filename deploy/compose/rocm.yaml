@@ -1,4 +1,4 @@
-# Gives the worker the host's AMD GPU. Until Spillway has a HIP back end, that worker stays unavailable and says so.
+# Gives the worker the host's AMD GPU.
 services:
   worker:
     image: spillway:0.1.0-rocm

@@ -4,6 +4,7 @@
 //! and [`parity`] does the same for every kernel that a device has.
 
 pub mod catalog;
+mod hip;
 mod noise;
 mod open;
 pub mod parity;

@@ -2,9 +2,16 @@
 
 use spillway_backend::{Device, Error, Result};
 use spillway_cpu::CpuDevice;
+use spillway_gpu::GpuDevice;
 
-use crate::DeviceSpec;
 use crate::watch::Watch;
+use crate::{DeviceSpec, hip};
+
+/// How a vendor's cards are named and counted.
+type Vendor = (fn(usize) -> DeviceSpec, fn() -> Result<usize>);
+/// In the order in which `auto` tries them.
+pub(crate) const VENDORS: [Vendor; 2] =
+    [(DeviceSpec::Cuda, spillway_gpu::cuda_device_count), (DeviceSpec::Hip, hip::device_count)];
 
 pub struct Opened {
     pub device: Box<dyn Device>,
@@ -31,28 +38,35 @@ pub fn open(spec: DeviceSpec, cpu_threads: Option<usize>) -> Result<Opened> {
 /// The same, with all that the device does under a [`Watch`].
 pub fn open_watched(spec: DeviceSpec, cpu_threads: Option<usize>, watch: &Watch) -> Result<Opened> {
     let gpu = |device, replaceable| Opened { device, degraded: None, replaceable, cpu_threads, watch: watch.clone() };
-    let cuda = |index| watch.open(DeviceSpec::Cuda(index), || spillway_gpu::open_cuda(index));
+    let open = |spec| {
+        watch.open(spec, || match spec {
+            DeviceSpec::Cuda(index) => spillway_gpu::open_cuda(index),
+            DeviceSpec::Hip(index) => Ok(Box::new(GpuDevice::new(hip::open(index)?))),
+            _ => Err(Error::Invalid(format!("{spec} is not a GPU"))),
+        })
+    };
     match spec {
         DeviceSpec::Cpu => cpu(cpu_threads, watch, None),
-        DeviceSpec::Auto => match watch.query(DeviceSpec::Cuda(0), spillway_gpu::cuda_device_count) {
-            Ok(0) => cpu(cpu_threads, watch, None),
-            found => match found.and_then(|_| cuda(0)) {
-                Ok(device) => Ok(gpu(device, true)),
-                Err(error) => cpu(cpu_threads, watch, Some(error)),
-            },
-        },
-        DeviceSpec::Cuda(index) => match cuda(index) {
+        DeviceSpec::Auto => {
+            let mut unusable = None;
+            for (spec, count) in VENDORS {
+                match watch.query(spec(0), count).and_then(|cards| (cards > 0).then(|| open(spec(0))).transpose()) {
+                    Ok(Some(device)) => return Ok(gpu(device, true)),
+                    Ok(None) => {}
+                    Err(error) => unusable = unusable.or(Some(error)),
+                }
+            }
+            cpu(cpu_threads, watch, unusable)
+        }
+        DeviceSpec::Cuda(_) | DeviceSpec::Hip(_) => match open(spec) {
             Ok(device) => Ok(gpu(device, false)),
             Err(error @ Error::Unavailable { .. }) => Err(error),
-            Err(error) => Err(Error::unavailable(
-                format!("cannot open {spec}: {error}"),
-                "check the card with `nvidia-smi`, or use --device cpu",
-            )),
+            Err(error) => {
+                let tool = if matches!(spec, DeviceSpec::Hip(_)) { "rocm-smi" } else { "nvidia-smi" };
+                let remedy = format!("check the card with `{tool}`, or use --device cpu");
+                Err(Error::unavailable(format!("cannot open {spec}: {error}"), remedy))
+            }
         },
-        DeviceSpec::Hip(_) => Err(Error::unavailable(
-            format!("cannot open {spec}: this build has no HIP back end"),
-            "use --device cpu, or cuda:N for an NVIDIA card",
-        )),
     }
 }
 

@@ -6,9 +6,10 @@ pub use spillway_cpu::{CoreShare, divide_cores, pin, usable_cores};
 use spillway_gpu::survey;
 pub use spillway_gpu::survey::imagined as imagined_gpu;
 
-use crate::DeviceSpec;
+use crate::open::VENDORS;
 use crate::parity::models;
 use crate::watch::Watch;
+use crate::{DeviceSpec, hip};
 
 pub type Facts = Vec<(&'static str, String)>;
 
@@ -16,7 +17,7 @@ pub type Facts = Vec<(&'static str, String)>;
 pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
     let first = DeviceSpec::Cuda(0);
     // Where the driver is broken, opening its first card tells how.
-    let cards = watch.query(first, spillway_gpu::cuda_device_count).unwrap_or(1);
+    let cards = VENDORS.map(|(spec, count)| (0..watch.query(spec(0), count).unwrap_or(1)).map(spec));
     let describe = |found: Result<String>| found.unwrap_or_else(|error| error.to_string());
     let cuda = watch.query(first, survey::cuda_version).map(|version| match version {
         Some(version) => format!("supports CUDA {version}"),
@@ -26,8 +27,9 @@ pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
         ("CUDA driver", describe(cuda)),
         ("NVRTC", describe(watch.query(first, survey::nvrtc_version))),
         ("embedded kernels", describe(survey::embedded_kernels())),
+        ("HIP", describe(watch.query(DeviceSpec::Hip(0), hip::version))),
     ];
-    (facts, [DeviceSpec::Cpu].into_iter().chain((0..cards).map(DeviceSpec::Cuda)).collect())
+    (facts, [DeviceSpec::Cpu].into_iter().chain(cards.into_iter().flatten()).collect())
 }
 
 /// How much host memory a GPU's driver pinned, and why no more if it refused.
@@ -36,8 +38,11 @@ pub type Pinning = (u64, Option<String>);
 /// Facts beyond a device's name and memory. For a GPU, it tries to pin `pin` bytes.
 pub fn details(spec: DeviceSpec, pin: u64, watch: &Watch) -> Result<(Facts, Option<Pinning>)> {
     watch.query(spec, || match spec {
-        DeviceSpec::Cuda(index) => {
-            let survey::Card { target, pinned, refusal } = survey::cuda_card(index, pin)?;
+        DeviceSpec::Cuda(index) | DeviceSpec::Hip(index) => {
+            let survey::Card { target, pinned, refusal } = match spec {
+                DeviceSpec::Hip(_) => survey::card(&*hip::open(index)?, pin, survey::PIN_CHUNK),
+                _ => survey::cuda_card(index, pin)?,
+            };
             let facts = vec![
                 ("compiler", target.compiler.lines().next().unwrap_or_default().into()),
                 ("multiprocessors", target.multiprocessors.to_string()),

@@ -263,7 +263,7 @@ def test_an_upgrade_keeps_the_token_and_restarts_only_what_changed():
 
     # Kubernetes lets no pool change its claims, so this one keeps them.
     pools = EVERYTHING["pools"] | {"large": EVERYTHING["pools"]["large"] | {"cache": {"storageClassName": ""}}}
-    assert "no HIP back end" in install(namespace, EVERYTHING | {"pools": pools})
+    assert "HIP back end has not been run" in install(namespace, EVERYTHING | {"pools": pools})
     assert state()[0] == token
     cluster().helm("uninstall", "spillway", "-n", namespace)
     assert cluster().get(namespace, "all,secrets,roles,networkpolicies,servicemonitors")["items"] == []

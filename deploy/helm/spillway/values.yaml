@@ -94,7 +94,7 @@ worker:
   model: ibm-granite/granite-3.1-1b-a400m-instruct
   # The model's name in the API: the hub id or the path's last part, unless given.
   servedModelName: ""
-  # nvidia or amd gives each worker a GPU, and none runs on the CPU. There is no HIP back end yet, so amd stays unready.
+  # nvidia or amd gives each worker a GPU, and none runs on the CPU.
   gpu: nvidia
   # Replaces nvidia.com/gpu or amd.com/gpu, as for a MIG slice.
   gpuResource: ""

@@ -2,10 +2,12 @@
 
 use spillway_backend::Result;
 
+use crate::amd::Architecture;
+
 /// What a card says of itself. It orders the candidates; only their self-tests are trusted.
 #[derive(Debug, Clone, Default)]
 pub struct Target {
-    /// `cuda`, as in `cuda:0`.
+    /// `cuda` or `hip`, as in `cuda:0`.
     pub family: &'static str,
     pub index: usize,
     pub name: String,
@@ -18,6 +20,8 @@ pub struct Target {
     pub tensor_cores: bool,
     /// Whether it has Hopper's asynchronous products by four warps.
     pub warpgroups: bool,
+    /// What an AMD card has instead.
+    pub amd: Option<Architecture>,
     /// Bytes a second, by its memory's clock and width.
     pub memory_bandwidth: f64,
     /// Device memory free after opening, and what opening is taken to have used.

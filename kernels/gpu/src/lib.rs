@@ -5,6 +5,8 @@
 mod abi;
 #[doc(hidden)]
 pub mod ahead;
+#[doc(hidden)]
+pub mod amd;
 mod arena;
 mod backend;
 mod bandwidth;
@@ -24,6 +26,7 @@ mod ops;
 mod parallel;
 mod profile;
 mod queue;
+mod rtc;
 mod shared;
 mod source;
 mod step;

@@ -11,6 +11,11 @@ macro_rules! embed {
 }
 
 const FILES: &[(&str, &str)] = embed![
+    "amd/attention_wave.cu",
+    "amd/cores.cuh",
+    "amd/product_cores.cu",
+    "amd/product_wave.cu",
+    "amd/runs.cuh",
     "attention.cuh",
     "attention_flash.cu",
     "attention_merge.cu",
@@ -101,6 +106,7 @@ const FILES: &[(&str, &str)] = embed![
     "sample.cu",
     "sample.cuh",
     "sample_parts.cu",
+    "scales.cuh",
     "span_elements.cuh",
     "span_groups.cuh",
     "states.cuh",

@@ -75,9 +75,12 @@ pub struct Card {
     pub refusal: Option<Error>,
 }
 
+/// What a trial pins at a time.
+pub const PIN_CHUNK: u64 = 256 << 20;
+
 /// Opens an NVIDIA card, and tries to pin this many bytes.
 pub fn cuda_card(index: usize, pin: u64) -> Result<Card> {
-    Ok(card(&Cuda::open(index)?, pin, 256 << 20))
+    Ok(card(&Cuda::open(index)?, pin, PIN_CHUNK))
 }
 
 #[doc(hidden)]

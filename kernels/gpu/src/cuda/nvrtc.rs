@@ -1,14 +1,14 @@
 //! NVIDIA's run-time compiler. It is loaded here, as `cudarc` knows only one major version's file names.
 
 use std::env;
-use std::ffi::{CString, OsString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
-use std::ptr::{null, null_mut};
+use std::ffi::{OsString, c_int};
+use std::path::PathBuf;
 
-use libloading::{Library, Symbol};
+use libloading::Library;
 use spillway_backend::{Error, Result};
 
 use super::Architecture;
+use crate::rtc::{Rtc, load};
 
 pub const PRIMITIVES: &str = include_str!("../../device/cuda.cuh");
 /// With the value `off`, no NVRTC is looked for.
@@ -20,8 +20,6 @@ const NAMES: &[&str] = if cfg!(windows) {
 } else {
     &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
 };
-
-type Program = *mut c_void;
 
 /// A compiler for one architecture.
 pub struct Nvrtc {
@@ -39,20 +37,6 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(OsString::from)).map(PathBuf::from);
     let within = |root: PathBuf| [root.join("lib64"), root.join("lib"), root.join("bin"), root.join("bin").join("x64")];
     [PathBuf::new()].into_iter().chain(beside).chain(toolkits.flat_map(within))
-}
-
-fn load(path: &Path) -> Option<Library> {
-    // Windows would not otherwise look for the libraries that it needs beside it.
-    #[cfg(windows)]
-    if path.is_absolute() {
-        use libloading::os::windows::{LOAD_WITH_ALTERED_SEARCH_PATH, Library};
-        // SAFETY: NVRTC's initializers have no preconditions.
-        return unsafe { Library::load_with_flags(path.as_os_str(), LOAD_WITH_ALTERED_SEARCH_PATH) }
-            .ok()
-            .map(Into::into);
-    }
-    // SAFETY: NVRTC's initializers have no preconditions.
-    unsafe { Library::new(path.as_os_str()) }.ok()
 }
 
 impl Nvrtc {
@@ -85,7 +69,7 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the signature is the one in nvrtc.h, and both pointers are valid.
         unsafe {
-            self.symbol::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?(
+            self.calls().symbol::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("Version")?(
                 &mut major, &mut minor,
             )
         };
@@ -113,22 +97,18 @@ impl Nvrtc {
         format!("nvrtc {major}.{minor} sm_{architecture}{limit}\n{PRIMITIVES}")
     }
 
-    /// # Safety
-    /// `T` must be the function's type.
-    unsafe fn symbol<T>(&self, name: &str) -> Result<Symbol<'_, T>> {
-        // SAFETY: the caller vouches for the type.
-        unsafe { self.library.get(name.as_bytes()) }.map_err(|_| Error::Failed(format!("NVRTC lacks {name}")))
+    fn calls(&self) -> Rtc<'_> {
+        Rtc(&self.library, "nvrtc")
     }
 
     /// Compiles to machine code.
     pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        self.run(source, self.instructions, &[&self.machine()], "nvrtcGetCUBIN")
+        self.run(source, self.instructions, &[&self.machine()], "GetCUBIN")
     }
 
     /// Compiles to machine code, and returns what the assembler says of its registers and memory.
     pub fn resources(&self, source: &str) -> Result<String> {
-        let log =
-            self.run(source, self.instructions, &[&self.machine(), "--ptxas-options=-v"], "nvrtcGetProgramLog")?;
+        let log = self.run(source, self.instructions, &[&self.machine(), "--ptxas-options=-v"], "GetProgramLog")?;
         Ok(String::from_utf8_lossy(&log).into())
     }
 
@@ -136,7 +116,7 @@ impl Nvrtc {
     /// unless it is for `warpgroups`.
     pub fn ptx(&self, source: &str, generation: u32, warpgroups: bool) -> Result<Vec<u8>> {
         let target = format!("--gpu-architecture=compute_{generation}{}", if warpgroups { "a" } else { "" });
-        self.run(source, generation, &[&target], "nvrtcGetPTX")
+        self.run(source, generation, &[&target], "GetPTX")
     }
 
     fn machine(&self) -> String {
@@ -145,60 +125,7 @@ impl Nvrtc {
 
     /// Compiles, and returns what `getter` then gives.
     fn run(&self, source: &str, instructions: u32, options: &[&str], getter: &str) -> Result<Vec<u8>> {
-        type Create = unsafe extern "C" fn(
-            *mut Program,
-            *const c_char,
-            *const c_char,
-            c_int,
-            *const c_void,
-            *const c_void,
-        ) -> c_int;
-        type Compile = unsafe extern "C" fn(Program, c_int, *const *const c_char) -> c_int;
-        type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
-        let text = |text: &str| CString::new(text).map_err(|error| Error::Invalid(error.to_string()));
-        let source = text(&format!("#define ARCHITECTURE {instructions}\n{PRIMITIVES}{source}"))?;
-        let options = options.iter().chain(&["--std=c++17", "--disable-warnings", "-default-device"]);
-        let texts = options.map(|option| text(option)).collect::<Result<Vec<_>>>()?;
-        let options = Vec::from_iter(texts.iter().map(|option| option.as_ptr()));
-        // SAFETY: the signatures are those in nvrtc.h, the strings outlive the calls, and the program is destroyed once.
-        unsafe {
-            let (compile, destroy) =
-                (self.symbol::<Compile>("nvrtcCompileProgram")?, self.symbol::<Destroy>("nvrtcDestroyProgram")?);
-            let mut program = null_mut();
-            let status =
-                self.symbol::<Create>("nvrtcCreateProgram")?(&mut program, source.as_ptr(), null(), 0, null(), null());
-            if status != 0 {
-                return Err(Error::Failed(format!("nvrtcCreateProgram failed with status {status}")));
-            }
-            let result = match compile(program, options.len() as c_int, options.as_ptr()) {
-                0 => self.fetch(program, getter),
-                status => self.fetch(program, "nvrtcGetProgramLog").and_then(|log| {
-                    let log = String::from_utf8_lossy(&log);
-                    Err(Error::Failed(format!(
-                        "NVRTC failed with status {status}: {}",
-                        log.trim_end_matches('\0').trim()
-                    )))
-                }),
-            };
-            destroy(&mut program);
-            result
-        }
-    }
-
-    /// Calls a getter and its companion that tells the size.
-    ///
-    /// # Safety
-    /// The program must be live.
-    unsafe fn fetch(&self, program: Program, getter: &str) -> Result<Vec<u8>> {
-        let mut size = 0;
-        // SAFETY: the signatures are those in nvrtc.h, and the buffer has the size that NVRTC asked for.
-        unsafe {
-            self.symbol::<unsafe extern "C" fn(Program, *mut usize) -> c_int>(&format!("{getter}Size"))?(
-                program, &mut size,
-            );
-            let mut bytes = vec![0; size];
-            self.symbol::<unsafe extern "C" fn(Program, *mut u8) -> c_int>(getter)?(program, bytes.as_mut_ptr());
-            Ok(bytes)
-        }
+        let options = [options, &["--std=c++17", "--disable-warnings", "-default-device"]].concat();
+        self.calls().compile(&format!("#define ARCHITECTURE {instructions}\n{PRIMITIVES}{source}"), &options, getter)
     }
 }

@@ -41,6 +41,11 @@ fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
 
 enum Kernels {
     Portable(Kernel),
+    /// Over a row's pages, and over the groups that an indexer chose.
+    Wave {
+        kernels: [Kernel; 2],
+        merge: Kernel,
+    },
     /// `gathering` is `split` over the groups that an indexer chose.
     Flash {
         split: Kernel,
@@ -100,7 +105,14 @@ impl Attention {
             spec.define("SPLIT", split).define("PARTIAL", partial).define("WARPS", warps)
         };
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
-        let kernels = if fast {
+        let kernels = if fast && b.target.amd.is_some() {
+            let spec = Spec::new("amd/attention_wave.cu").define("DIM", op.head_dim);
+            let spec = spec.define("HEADS", op.heads / op.kv_heads);
+            Kernels::Wave {
+                kernels: [0, args.group as usize].map(|group| b.kernel(spec.clone().define("GROUP", group))),
+                merge: b.kernel(Spec::new("attention_merge.cu")),
+            }
+        } else if fast {
             let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
             let (merge, split) = (b.kernel(Spec::new("attention_merge.cu")), b.kernel(flash(true, false, 4, 0)));
             let gathering = b.kernel(flash(true, false, 4, args.group as usize));
@@ -136,7 +148,7 @@ impl Attention {
         }
         match self.kernels {
             _ if args.drafts != 0 && !step.drafting => Ok(()),
-            Kernels::Portable(_) => self.one_by_one(queue, args, step.tokens),
+            Kernels::Portable(_) | Kernels::Wave { .. } => self.one_by_one(queue, args, step.tokens),
             Kernels::Flash { runs, warps, merge, .. } => {
                 for (first, count) in rounds(step.singles) {
                     self.one_by_one(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
@@ -169,6 +181,23 @@ impl Attention {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         match self.kernels {
             Kernels::Portable(kernel) => queue.launch(kernel, Shape([count, heads, 1], PAGE_TOKENS, 8 * dims), &args),
+            Kernels::Wave { kernels, merge } => {
+                let chosen = args.chosen != Ptr::default();
+                // More rows than a round fill the device as they are.
+                let whole = self.deterministic || count > ROUND;
+                let splits = if whole { 1 } else { splits(self.multiprocessors, kv_heads, count) };
+                let args = AttentionArgs { splits: splits as u32, ..args };
+                queue.launch(
+                    kernels[usize::from(chosen)],
+                    Shape([count, kv_heads, splits], 4 * PAGE_TOKENS, 0),
+                    &args,
+                )?;
+                if splits == 1 {
+                    return Ok(());
+                }
+                let args = AttentionArgs { sequences: if chosen { args.sequences } else { Ptr::default() }, ..args };
+                queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)
+            }
             Kernels::Flash { split, gathering, merge, .. } => {
                 let splits =
                     if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };

@@ -30,7 +30,9 @@ pub fn unsuited(op: &GatedDelta) -> Option<String> {
 
 enum Kernels {
     Portable(Kernel),
-    /// `step` is for short sequences of any length, and for those of one row.
+    /// For sequences of any length, and for those of one row.
+    Stepwise([Kernel; 2]),
+    /// `step` is the same, and takes only short sequences.
     Chunked {
         step: [Kernel; 2],
         prepare: Kernel,
@@ -74,14 +76,18 @@ impl Delta {
         };
         let kernels = if fast {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
-            Kernels::Chunked {
-                step: [false, !b.layout.deterministic].map(|one_row| {
-                    let spec = sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
-                    b.kernel(spec.define("ONE_ROW", one_row))
-                }),
-                prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
-                scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
-                finish: b.kernel(sized("delta_finish.cu")),
+            let step = [false, !b.layout.deterministic].map(|one_row| {
+                let spec = sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
+                b.kernel(spec.define("ONE_ROW", one_row))
+            });
+            match b.target.amd {
+                Some(_) => Kernels::Stepwise(step),
+                None => Kernels::Chunked {
+                    step,
+                    prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
+                    scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
+                    finish: b.kernel(sized("delta_finish.cu")),
+                },
             }
         } else {
             Kernels::Portable(b.kernel(Spec::new("delta_portable.cu")))
@@ -98,6 +104,10 @@ impl Delta {
                 let sequences = step.singles + step.runs;
                 queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
                 (all, sequences)
+            }
+            Kernels::Stepwise(kernels) => {
+                let shape = Shape([1, heads, step.singles + step.runs], 8 * values / STEP_COLUMNS, 0);
+                return queue.launch(kernels[usize::from(step.longest == 1)], shape, &all);
             }
             Kernels::Chunked { step: short, prepare, scan, finish } => {
                 if step.singles > 0 {

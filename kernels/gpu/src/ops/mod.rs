@@ -11,6 +11,7 @@ mod norm;
 pub mod product;
 mod sample;
 mod streams;
+mod wave;
 
 use std::ops::Range;
 
@@ -19,6 +20,7 @@ use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role};
 use self::moe::Wait;
 use self::product::{Engine, Feed, Output, Products};
 use crate::abi::Order;
+use crate::amd::Architecture;
 use crate::builder::Builder;
 use crate::driver::Target;
 use crate::experts::{Experts, Map};
@@ -32,28 +34,40 @@ const TENSOR: &str = "tensor";
 /// Tensor cores, with the stream instead of a kernel waiting for the CPU's experts.
 const TENSOR_STREAM_WAIT: &str = "tensor-stream-wait";
 const VECTOR: &str = "vector";
+/// AMD's: ordinary arithmetic, and the same with matrix cores for many tokens.
+const WAVE: &str = "wave";
+const WMMA: &str = "wmma";
+const MFMA: &str = "mfma";
 
 /// Ways to run an op, fastest first.
 pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
+    let cores = target.amd.as_ref().and_then(Architecture::cores);
+    let [products, experts, mixers]: [&[&str]; 3] = match &target.amd {
+        None => [&[WARPGROUP, TENSOR], &[WARPGROUP, TENSOR, TENSOR_STREAM_WAIT], &[TENSOR]],
+        Some(amd) if amd.wave == 64 => [&[MFMA, WAVE], &[MFMA, WAVE], &[WAVE]],
+        Some(_) => [&[WMMA, WAVE], &[WMMA, WAVE], &[WAVE]],
+    };
     let (variants, odd_shape): (&[&str], _) = match op {
         Op::Embed(_) | Op::Carry(_) | Op::Ngram(_) => (&[], None),
         Op::Norm(_) | Op::Join(_) | Op::NgramGate(_) => (&[VECTOR], None),
-        Op::Mix(op) => (&[WARPGROUP, TENSOR], streams::unsuited(op)),
-        Op::Linear(_) | Op::Feed(_) | Op::StreamLinear(_) => {
-            (&[WARPGROUP, TENSOR], product::unsuited(op.dense_matrices()))
+        Op::Mix(op) => (products, streams::unsuited(op)),
+        Op::Linear(_) | Op::Feed(_) | Op::StreamLinear(_) => (products, product::unsuited(op.dense_matrices())),
+        Op::Sample(_) => {
+            (if target.amd.is_some() { products } else { &[TENSOR] }, product::unsuited(op.dense_matrices()))
         }
-        Op::Sample(_) => (&[TENSOR], product::unsuited(op.dense_matrices())),
-        Op::Attention(op) => (&[TENSOR], attention::unsuited(op)),
-        Op::GatedDelta(op) => (&[TENSOR], delta::unsuited(op)),
+        Op::Attention(op) => (mixers, attention::unsuited(op)),
+        Op::GatedDelta(op) => (mixers, delta::unsuited(op)),
         Op::Moe(moe) => {
             let routed = moe.experts.iter().take(1).flat_map(|mlp| mlp.matrices());
-            (&[WARPGROUP, TENSOR, TENSOR_STREAM_WAIT], product::unsuited(routed.chain(op.dense_matrices())))
+            (experts, product::unsuited(routed.chain(op.dense_matrices())))
         }
     };
     let candidates = variants.iter().map(|&variant| {
         let lacking = match variant {
             WARPGROUP if !target.warpgroups => Some("needs Hopper's warpgroup instructions".to_owned()),
             TENSOR | TENSOR_STREAM_WAIT if !target.tensor_cores => Some("needs bf16 tensor cores".to_owned()),
+            WMMA if cores.is_none() => Some("needs the matrix cores of RDNA 3 or 4".to_owned()),
+            MFMA if cores.is_none() => Some("needs the matrix cores of CDNA 2 or later".to_owned()),
             _ => None,
         };
         Candidate { variant, unsuited: lacking.or_else(|| odd_shape.clone()) }
@@ -126,6 +140,8 @@ impl Pass {
             let engine = match variant {
                 PORTABLE => Engine::Portable,
                 WARPGROUP => Engine::Warpgroup,
+                WAVE => Engine::Wave,
+                WMMA | MFMA => Engine::Cores,
                 _ => Engine::Tensor,
             };
             let fast = engine != Engine::Portable;

@@ -2,6 +2,7 @@
 
 use spillway_backend::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 
+use super::wave::{self, Wave};
 use crate::abi::{Order, Part, ProductArgs, Store, Work};
 use crate::builder::{Builder, Placed};
 use crate::queue::{Kernel, Queue, Shape};
@@ -38,6 +39,10 @@ pub enum Engine {
     Tensor,
     /// Tensor cores, and for many tokens their asynchronous form.
     Warpgroup,
+    /// An AMD card's ordinary arithmetic.
+    Wave,
+    /// The same, and for many tokens its matrix cores.
+    Cores,
 }
 
 /// Where a product's results go.
@@ -67,8 +72,9 @@ impl Output {
 #[derive(Clone, Copy)]
 struct Many {
     kernel: Kernel,
-    /// Rows of weights in a block, which has as many threads.
+    /// Rows of weights in a block.
     rows: usize,
+    threads: usize,
     shared: usize,
 }
 
@@ -84,13 +90,18 @@ impl Many {
             let rows = if 2 * stage(256) <= limit { 256 } else { 128 };
             let stages = (limit / stage(rows)).clamp(2, 4);
             let spec = spec("product_many.cu").define("BANDS", rows / 64).define("STAGES", stages);
-            return Self { kernel: b.kernel(spec), rows, shared: stages * stage(rows) };
+            return Self { kernel: b.kernel(spec), rows, threads: rows, shared: stages * stage(rows) };
         }
         let stage = 128 * (row_bytes + 16) + MANY_TOKENS * 128;
         // Decoding stalls a block, so a second one must fit beside it.
         let spec = spec("product_warpgroup.cu");
         let stages: usize = if spec.is_grouped() { 3 } else { 4 };
-        Self { kernel: b.kernel(spec.define("STAGES", stages)), rows: 128, shared: stages * stage + SPARE }
+        Self {
+            kernel: b.kernel(spec.define("STAGES", stages)),
+            rows: 128,
+            threads: 128,
+            shared: stages * stage + SPARE,
+        }
     }
 }
 
@@ -100,9 +111,8 @@ enum Kernels {
         /// For 8, 16 and 32 tokens at a time.
         few: [Kernel; 3],
         warps: usize,
-        /// Its sums differ from theirs in the last bits, so a deterministic layout has none.
-        many: Option<Many>,
     },
+    Wave(Wave),
 }
 
 /// A matrix's place relative to a work item's addresses.
@@ -116,6 +126,8 @@ fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
 
 pub struct Product {
     kernels: Kernels,
+    /// Its sums differ from theirs in the last bits, so a deterministic layout has none.
+    many: Option<Many>,
     pub args: ProductArgs,
     gated: bool,
 }
@@ -154,22 +166,28 @@ impl Product {
             ..ProductArgs::default()
         };
         let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
-        let kernels = if engine != Engine::Portable {
-            // A matrix of few rows needs more warps in a block to keep the memory busy.
-            let most_warps = if first.rows > 4096 { 2 } else { 16 };
-            let (span, staged_bytes) = match spec("product_few.cu").is_grouped() {
-                true => (256, 128),
-                false => (span(first.format), first.format.row_bytes(64)),
-            };
-            Kernels::Tensor {
-                few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
-                warps: first.cols.div_ceil(span).min(most_warps),
-                many: (!b.layout.deterministic).then(|| Many::new(b, engine, staged_bytes, spec)),
+        let (kernels, many) = match engine {
+            Engine::Portable => (Kernels::Portable(b.kernel(spec("product_portable.cu"))), None),
+            Engine::Tensor | Engine::Warpgroup => {
+                // A matrix of few rows needs more warps in a block to keep the memory busy.
+                let most_warps = if first.rows > 4096 { 2 } else { 16 };
+                let (span, staged_bytes) = match spec("product_few.cu").is_grouped() {
+                    true => (256, 128),
+                    false => (span(first.format), first.format.row_bytes(64)),
+                };
+                let kernels = Kernels::Tensor {
+                    few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
+                    warps: first.cols.div_ceil(span).min(most_warps),
+                };
+                (kernels, (!b.layout.deterministic).then(|| Many::new(b, engine, staged_bytes, spec)))
             }
-        } else {
-            Kernels::Portable(b.kernel(spec("product_portable.cu")))
+            Engine::Wave | Engine::Cores => {
+                let cores = (engine == Engine::Cores && !b.layout.deterministic).then(|| wave::cores(b, spec));
+                let many = cores.flatten().map(|kernel| Many { kernel, rows: 128, threads: wave::THREADS, shared: 0 });
+                (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), many)
+            }
         };
-        Self { kernels, args, gated: second.is_some() }
+        Self { kernels, many, args, gated: second.is_some() }
     }
 
     /// For routed experts, of which several run at once and so make enough blocks.
@@ -185,7 +203,8 @@ impl Product {
     /// Runs the first `tokens` rows of the input.
     pub fn dense(&self, queue: &mut Queue, tokens: usize, order: Order) -> Result<()> {
         let rows = self.args.rows as usize;
-        if rows <= FEW_ROWS || tokens <= if rows > MANY_ROWS { FEW_TOKENS / 2 } else { FEW_TOKENS } {
+        let few_tokens = if matches!(self.kernels, Kernels::Wave(_)) { wave::FEW_TOKENS } else { FEW_TOKENS };
+        if rows <= FEW_ROWS || tokens <= if rows > MANY_ROWS { few_tokens / 2 } else { few_tokens } {
             return self.dense_invariant(queue, tokens, order);
         }
         self.many(queue, self.dense_args(tokens, order), |per_block| tokens.div_ceil(per_block))
@@ -233,14 +252,18 @@ impl Product {
                 let shape = Shape([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
                 queue.launch(few[tiles.ilog2() as usize], shape, &args)
             }
+            Kernels::Wave(wave) => {
+                let (kernel, per_block) = wave.kernel(tokens);
+                queue.launch(kernel, Shape([self.row_blocks(wave.rows), height(per_block), 1], wave::THREADS, 0), &args)
+            }
         }
     }
 
     fn many(&self, queue: &mut Queue, args: ProductArgs, height: impl Fn(usize) -> usize) -> Result<()> {
-        let Kernels::Tensor { many: Some(Many { kernel, rows, shared }), .. } = self.kernels else {
+        let Some(Many { kernel, rows, threads, shared }) = self.many else {
             return self.few(queue, args, MANY_TOKENS, height);
         };
-        queue.launch(kernel, Shape([self.row_blocks(rows), height(MANY_TOKENS), 1], rows, shared), &args)
+        queue.launch(kernel, Shape([self.row_blocks(rows), height(MANY_TOKENS), 1], threads, shared), &args)
     }
 }
 

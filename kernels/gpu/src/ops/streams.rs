@@ -199,7 +199,7 @@ impl Mix {
             rank: rank as u32,
             slice: slice as u32,
         };
-        let fused = (engine != Engine::Portable).then(|| Fused::new(b, op, slice));
+        let fused = matches!(engine, Engine::Tensor | Engine::Warpgroup).then(|| Fused::new(b, op, slice));
         let staged =
             (fused.is_none() || !b.layout.deterministic).then(|| Staged::new(b, engine, op, [down, up], &args));
         Self { fused, staged, args }

@@ -1,7 +1,7 @@
 //! A GPU driver that compiles kernels with g++ and runs them at once on this thread.
 
 use std::alloc::{Layout, alloc, dealloc};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CStr, c_char};
 use std::process::Command;
 use std::sync::Mutex;
@@ -9,11 +9,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use spillway_backend::{Error, Result};
 use spillway_gpu::Nvrtc;
+use spillway_gpu::amd::{Architecture, Hiprtc};
 use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
 
-const SHIM: &str = include_str!("shim.h");
+const CUDA_SHIM: &str = concat!(include_str!("fibers.h"), include_str!("cuda.h"));
+const AMD_SHIM: &str = concat!(include_str!("fibers.h"), include_str!("amd.h"));
+const FLAGS: &str = include_str!("flags");
 
-type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const u8) -> *const c_char;
+pub const ONLY_COMPILED: &str = "the kernels were only compiled";
+
+type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const u8, u32) -> *const c_char;
 
 #[derive(Clone)]
 enum Queued {
@@ -33,6 +38,8 @@ pub struct State {
     pub shadows: Option<HashMap<usize, memmap2::MmapMut>>,
     /// The source files of the kernels loaded.
     pub files: BTreeSet<String>,
+    /// What hiprtc made of each source.
+    pub code_objects: BTreeMap<String, Vec<u8>>,
 }
 
 impl State {
@@ -54,10 +61,18 @@ impl State {
     }
 }
 
+enum Compiler {
+    /// g++, once the kernel has compiled for a real card too.
+    Cuda(Nvrtc),
+    /// g++ alone.
+    Amd(Architecture),
+    /// hiprtc alone. Nothing can run, so a program fails once its kernels are loaded.
+    Hiprtc(Hiprtc),
+}
+
 pub struct Emulator {
     target: Target,
-    /// Every kernel must also compile for a real card.
-    nvrtc: Nvrtc,
+    compiler: Compiler,
     pub state: Mutex<State>,
 }
 
@@ -69,16 +84,47 @@ impl Emulator {
             family: "cuda",
             index: 0,
             name: format!("emulated sm_{architecture}"),
-            compiler: nvrtc.identity() + SHIM,
+            compiler: nvrtc.identity() + CUDA_SHIM + FLAGS,
             multiprocessors: 4,
             shared_memory,
             tensor_cores: architecture >= 80,
             warpgroups: architecture == 90,
+            amd: None,
             memory_bandwidth: 1e9,
             free_memory: 8 << 30,
             context_memory: 0,
         };
-        Self { target, nvrtc, state: Mutex::default() }
+        Self { target, compiler: Compiler::Cuda(nvrtc), state: Mutex::default() }
+    }
+
+    /// Stands in for an AMD card. All such cards share their compiled kernels.
+    pub fn amd(architecture: Architecture) -> Self {
+        Self::of_amd(
+            [AMD_SHIM, FLAGS, &architecture.program("")].concat(),
+            &architecture,
+            Compiler::Amd(architecture.clone()),
+        )
+    }
+
+    /// Only compiles for an AMD card.
+    pub fn hiprtc(architecture: Architecture) -> Self {
+        let hiprtc = Hiprtc::open(architecture.clone(), [6, 3, 0]).expect("tests/run installs hiprtc");
+        Self::of_amd(hiprtc.identity() + "with its source", &architecture, Compiler::Hiprtc(hiprtc))
+    }
+
+    fn of_amd(identity: String, architecture: &Architecture, compiler: Compiler) -> Self {
+        let target = Target {
+            family: "hip",
+            name: format!("emulated {}", architecture.name),
+            compiler: identity,
+            multiprocessors: 4,
+            shared_memory: 64 << 10,
+            amd: Some(architecture.clone()),
+            memory_bandwidth: 1e9,
+            free_memory: 8 << 30,
+            ..Target::default()
+        };
+        Self { target, compiler, state: Mutex::default() }
     }
 
     fn submit(&self, work: Queued) -> Result<()> {
@@ -95,8 +141,10 @@ impl Emulator {
                 // SAFETY: the function came from `load`, and whoever launched it vouched for the arguments. Each load
                 // is a separate copy of the library, and a device is used by one thread.
                 let fault = unsafe {
+                    let wave = self.target.amd.as_ref().map_or(32, |amd| amd.wave as u32);
                     let entry = std::mem::transmute::<usize, Entry>(launch.function.0);
-                    entry(launch.grid.as_ptr(), launch.threads, launch.shared_bytes, args.as_ptr().cast()).as_ref()
+                    entry(launch.grid.as_ptr(), launch.threads, launch.shared_bytes, args.as_ptr().cast(), wave)
+                        .as_ref()
                 };
                 self.state.lock().unwrap().reconcile_shadows(false);
                 fault.map_or(Ok(()), |fault| {
@@ -115,35 +163,43 @@ impl Emulator {
     }
 }
 
+fn for_cpu(text: String) -> Result<Vec<u8>> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("kernel.cpp"), text).unwrap();
+    let arguments = FLAGS.split_whitespace().chain(["kernel.cpp", "-o", "kernel.so"]);
+    let output = Command::new("g++").args(arguments).current_dir(&folder).output().expect("g++ is installed");
+    if !output.status.success() {
+        return Err(Error::Failed(String::from_utf8_lossy(&output.stderr).into()));
+    }
+    Ok(std::fs::read(folder.path().join("kernel.so")).unwrap())
+}
+
 impl Driver for Emulator {
     fn target(&self) -> &Target {
         &self.target
     }
 
-    /// An image is the names of the source's files, a newline, and a shared library.
+    /// An image is the source, a zero, and a shared library or a code object.
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        self.nvrtc.compile(source)?;
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("kernel.cpp"), format!("{SHIM}{source}")).unwrap();
-        let flags = "-std=c++17 -O1 -fno-strict-aliasing -fcf-protection=none -w -shared -fPIC kernel.cpp -o kernel.so";
-        let output =
-            Command::new("g++").args(flags.split(' ')).current_dir(&folder).output().expect("g++ is installed");
-        if !output.status.success() {
-            return Err(Error::Failed(String::from_utf8_lossy(&output.stderr).into()));
-        }
-        let files: Vec<_> = source
-            .lines()
-            .filter_map(|line| line.strip_prefix("#line 1 "))
-            .map(|name| name.trim_matches('"'))
-            .collect();
-        Ok([(files.join(" ") + "\n").into_bytes(), std::fs::read(folder.path().join("kernel.so")).unwrap()].concat())
+        let code = match &self.compiler {
+            Compiler::Cuda(nvrtc) => nvrtc.compile(source).and_then(|_| for_cpu(format!("{CUDA_SHIM}{source}"))),
+            Compiler::Amd(amd) => for_cpu(format!("{AMD_SHIM}{}EXPORT_KERNEL", amd.program(source))),
+            Compiler::Hiprtc(hiprtc) => hiprtc.compile(source),
+        };
+        Ok([source.as_bytes(), &[0], &code?].concat())
     }
 
     fn load(&self, image: &[u8]) -> Result<Function> {
-        let (files, code) = image.split_at(image.iter().position(|&byte| byte == b'\n').unwrap());
-        self.state.lock().unwrap().files.extend(String::from_utf8_lossy(files).split(' ').map(String::from));
+        let source = CStr::from_bytes_until_nul(image).unwrap().to_str().unwrap();
+        let code = &image[source.len() + 1..];
+        let files = source.lines().filter_map(|line| line.strip_prefix("#line 1 "));
+        self.state.lock().unwrap().files.extend(files.map(|name| name.trim_matches('"').to_owned()));
+        if let Compiler::Hiprtc(_) = self.compiler {
+            self.state.lock().unwrap().code_objects.insert(source.into(), code.into());
+            return Ok(Function(0));
+        }
         let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        std::fs::write(&file, &code[1..]).unwrap();
+        std::fs::write(&file, code).unwrap();
         // SAFETY: the library is ours, has no initializers, and is never unloaded; `launch` has this type.
         unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(file.path().as_os_str()).unwrap()));
@@ -153,6 +209,9 @@ impl Driver for Emulator {
 
     /// Memory starts as NaN, so that a read of what was never written shows.
     fn allocate(&self, bytes: usize) -> Result<u64> {
+        if let Compiler::Hiprtc(_) = self.compiler {
+            return Err(Error::Failed(ONLY_COMPILED.into()));
+        }
         let layout = Layout::from_size_align(bytes, 256).unwrap();
         // SAFETY: a program always has some tables, so the size is not 0.
         let memory = unsafe { alloc(layout) };
@@ -213,6 +272,7 @@ impl Driver for Emulator {
     unsafe fn launch(&self, _: Stream, launch: &Launch, args: &[u8]) -> Result<()> {
         let mut aligned = vec![0u64; args.len().div_ceil(8)];
         bytemuck::cast_slice_mut(&mut aligned)[..args.len()].copy_from_slice(args);
+        aligned.push(launch.ended);
         self.submit(Queued::Launch(*launch, aligned))
     }
 

@@ -1,6 +1,7 @@
 //! The GPU back end without a GPU: every kernel is compiled by NVRTC, and run on the CPU against the reference.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+mod amd;
 mod diagnosis;
 mod driver;
 mod lending;
@@ -82,7 +83,10 @@ fn assert_all_used(folder: &str, compiled: &[String]) {
     for entry in std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
         let name = entry.unwrap().file_name().into_string().unwrap();
         let used = compiled.iter().any(|file| file.rsplit('/').next() == Some(&name));
-        assert!(used || ["cuda.cuh", "formats"].contains(&name.as_str()), "{name} was never compiled");
+        assert!(
+            used || ["amd", "cuda.cuh", "formats", "hip.cuh"].contains(&name.as_str()),
+            "{name} was never compiled"
+        );
     }
 }
 

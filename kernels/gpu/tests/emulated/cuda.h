@@ -1,12 +1,5 @@
-// Runs a kernel on the CPU: what device/cuda.cuh and the compiler's built-ins provide, with a fiber for each thread.
-// Blocks run one at a time, and each warp as far as it can go, so a missing barrier shows as wrong numbers.
-// Neither memory ordering nor the overlap of kernels is modelled.
-#include <sched.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
+// What device/cuda.cuh and NVRTC's built-ins provide, for a kernel that runs on the CPU. It follows fibers.h.
 
-#define __device__
 #define DEVICE static inline
 #define KERNEL(threads, blocks, Args)                        \
     static void kernel(const Args args);                     \
@@ -14,9 +7,7 @@
     static int most_threads() { return threads; }            \
     static void kernel(const Args args)
 #define DYNAMIC_SHARED(name) unsigned char* name = dynamic_shared
-#define __shared__ static
 
-struct dim3 { unsigned x, y, z; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
@@ -25,88 +16,6 @@ DEVICE uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 DEVICE uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 DEVICE float2 make_float2(float x, float y) { return {x, y}; }
 DEVICE float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-
-static dim3 threadIdx, blockIdx, blockDim, gridDim;
-static unsigned char* dynamic_shared;
-static void enter(const void* args);
-static int most_threads();
-
-// Fibers
-
-enum State { RUNNABLE, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
-struct Copy { void* to; const void* from; int group; };
-constexpr int STACK = 64 << 10, MOST_COPIES = 256;
-static struct Fiber {
-    void* stack_pointer;
-    State state;
-    int exchanges, group, copies;
-    Copy pending[MOST_COPIES];
-} fibers[1024];
-static void* scheduler;
-static const void* kernel_args;
-static const char* fault;
-#define SELF fibers[threadIdx.x]
-
-__attribute__((naked, noipa)) static void switch_stack(void**, void*) {
-    asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi); mov %rsi, %rsp;"
-        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
-}
-static void pause_at(State state) {
-    SELF.state = state;
-    switch_stack(&SELF.stack_pointer, scheduler);
-}
-static void start_fiber() {
-    enter(kernel_args);
-    pause_at(DONE);
-}
-
-static void run_warp(unsigned first) {
-    for (int waiting = 32; waiting == 32;) {
-        waiting = 0;
-        for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++) {
-            if (SELF.state != DONE) switch_stack(&scheduler, SELF.stack_pointer);
-            waiting += SELF.state == AT_WARP_BARRIER;
-        }
-        if (waiting % 32) fault = "only some lanes reached a warp-wide operation";
-    }
-}
-
-static void run_block(char* stacks) {
-    for (unsigned i = 0; i < blockDim.x; i++) {
-        // Staggered, so that the stacks' tops do not all share a cache set.
-        void** top = (void**)(stacks + (i + 1) * (size_t)STACK - i % 64 * 320);
-        top[-2] = (void*)start_fiber;
-        fibers[i].stack_pointer = top - 8;
-        fibers[i].state = RUNNABLE;
-        fibers[i].exchanges = fibers[i].group = fibers[i].copies = 0;
-    }
-    for (bool waiting = true; waiting && !fault;) {
-        waiting = false;
-        for (unsigned first = 0; first < blockDim.x; first += 32) run_warp(first);
-        for (unsigned i = 0; i < blockDim.x; i++) waiting |= fibers[i].state != DONE;
-    }
-}
-
-// Returns what went wrong, or null.
-extern "C" const char* launch(const unsigned* grid, unsigned threads, unsigned shared_bytes, const void* args) {
-    constexpr unsigned GUARD = 4096;
-    if (threads % 32 || !threads || (int)threads > most_threads()) return "bad number of threads";
-    if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return "bad grid";
-    static char* stacks = (char*)aligned_alloc(64, 1024 * (size_t)STACK);
-    dynamic_shared = (unsigned char*)aligned_alloc(128, (shared_bytes + GUARD + 127) / 128 * 128);
-    gridDim = {grid[0], grid[1], grid[2]}, blockDim = {threads, 1, 1}, kernel_args = args, fault = nullptr;
-    memset(dynamic_shared + shared_bytes, 0xff, GUARD);
-    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
-        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
-            for (blockIdx.x = 0; blockIdx.x < gridDim.x && !fault; blockIdx.x++) {
-                memset(dynamic_shared, 0xff, shared_bytes);
-                run_block(stacks);
-            }
-    for (unsigned i = 0; i < GUARD; i++)
-        if (dynamic_shared[shared_bytes + i] != 0xff) fault = "wrote past the end of shared memory";
-    free(dynamic_shared);
-    return fault;
-}
 
 // Barriers and exchanges
 
@@ -204,11 +113,7 @@ DEVICE void admit_next() {}
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
     while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != wanted) sched_yield();
 }
-DEVICE unsigned long long nanoseconds() {
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ull + now.tv_nsec;
-}
+#define nanoseconds clock_nanoseconds
 
 DEVICE void require_aligned(const void* pointer) {
     if ((size_t)pointer % 16) fault = "a 16-byte access was not aligned";

@@ -1,0 +1,188 @@
+//! AMD's kernels: run on the CPU at both wave sizes, and compiled by hiprtc for five architectures.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::sync::Arc;
+
+use spillway_gpu::GpuDevice;
+use spillway_gpu::amd::{Architecture, Hiprtc};
+use spillway_kernels::parity::{self, Options};
+
+use crate::driver::{Emulator, ONLY_COMPILED};
+use crate::{assert_all_used, check};
+
+const CARDS: [(&str, usize); 5] = [("gfx1201", 32), ("gfx1100", 32), ("gfx1030", 32), ("gfx90a", 64), ("gfx942", 64)];
+
+/// Each kernel but the tuned products on a case or two, and each format's decoder.
+const EVERY_KERNEL: &[&str] = &[
+    "hip.embed.*/cell*",
+    "hip.norm.*/odd",
+    "hip.sparse-attention.*/after-nan",
+    "hip.gated-delta.*.portable/interleaved-odd",
+    "hip.gated-delta.*.wave/dim64",
+    "hip.carry.*/odd",
+    "hip.sample.bf16.wave/cell",
+    "hip.mix.f32.portable/odd",
+    "hip.ngram.fp8-block.*/odd",
+    "hip.ngram-gate.*.vector/after-nan",
+];
+
+/// More of what those kernels do.
+const MORE_CASES: &[&str] = &["hip.linear.q6_k.portable/cell-odd", "hip.attention.*/window5-sinks-dim16"];
+
+/// Both tuned products: on experts, on a dense layer, and on a format of blocks. `??ma` is `wmma` or `mfma`.
+const EXPERTS: &str = "hip.experts.fp8-block.??ma/cell/hybrid-half-pinned";
+const DENSE: &str = "hip.linear.fp8-block.??ma/cell";
+const BLOCKS: &str = "hip.linear.q4_k.??ma/cell";
+
+/// The sources that need NVIDIA's tensor cores.
+const NVIDIAS: &[&str] = &[
+    "attention_flash.cu",
+    "delta_chunks.cuh",
+    "delta_finish.cu",
+    "delta_prepare.cu",
+    "delta_scan.cu",
+    "fragments.cuh",
+    "mix.cuh",
+    "mix_down.cu",
+    "mix_up.cu",
+    "product_few.cu",
+    "product_many.cu",
+    "product_tiles.cuh",
+    "product_warpgroup.cu",
+    "span_elements.cuh",
+    "span_groups.cuh",
+];
+
+fn card(name: &str) -> Architecture {
+    let (name, wave) = CARDS.into_iter().find(|(known, _)| *known == name).expect("the card is one of CARDS");
+    Architecture { name: name.into(), wave, tick: 10 }
+}
+
+/// The same checks, for a card that has no matrix cores.
+fn for_card(name: &str, filter: &str) -> String {
+    if card(name).cores().is_some() { filter.into() } else { filter.replace("??ma", "wave") }
+}
+
+fn assert_every_source(name: &str, mut used: Vec<String>) {
+    let cores = card(name).cores().is_none().then_some(["cores.cuh", "product_cores.cu", "scales.cuh"]);
+    used.extend(NVIDIAS.iter().chain(cores.iter().flatten()).map(|file| file.to_string()));
+    ["device", "device/amd", "device/formats"].into_iter().for_each(|folder| assert_all_used(folder, &used));
+}
+
+#[test]
+fn every_kernel_and_format_agrees_with_the_reference_at_both_wave_sizes() {
+    for name in ["gfx1100", "gfx90a"] {
+        assert_every_source(
+            name,
+            check(Emulator::amd(card(name)), &[EVERY_KERNEL, MORE_CASES, &[EXPERTS, DENSE, BLOCKS]].concat()),
+        );
+    }
+    // It differs from gfx1100 in its matrix cores and in converting FP8.
+    check(Emulator::amd(card("gfx1201")), &[DENSE]);
+}
+
+#[test]
+fn every_format_has_tuned_kernels_and_each_card_only_its_own() {
+    for (name, wanted) in [("gfx1201", "wmma wave"), ("gfx1030", "wave"), ("gfx942", "mfma wave")] {
+        let device = GpuDevice::new(Arc::new(Emulator::amd(card(name))));
+        let gaps = parity::run(&device, &Options { filter: Some("*.tuned/cell".into()), full: false }, &mut |_| ());
+        assert!(gaps.checks.is_empty(), "{:#?}", gaps.checks);
+        let program = spillway_kernels::survey::sample_program();
+        let op = program.ops.iter().find(|op| op.key().op == "experts").unwrap();
+        let suited = spillway_backend::Device::candidates(&device, op).into_iter().filter(|it| it.unsuited.is_none());
+        assert_eq!(Vec::from_iter(suited.map(|it| it.variant)).join(" "), format!("{wanted} portable"));
+    }
+}
+
+/// A number in a code object's metadata, which is MessagePack.
+fn metadata(code: &[u8], key: &str) -> usize {
+    let at = code.windows(key.len()).position(|bytes| bytes == key.as_bytes()).expect(key) + key.len();
+    let big_endian = |bytes: usize| code[at + 1..][..bytes].iter().fold(0, |sum, &byte| sum << 8 | byte as usize);
+    match code[at] {
+        small @ ..0x80 => small.into(),
+        wide @ 0xcc..=0xce => big_endian(1 << (wide - 0xcc)),
+        other => panic!("{key} has the type {other:#x}"),
+    }
+}
+
+/// A kernel's file, formats and constants.
+fn title(source: &str) -> String {
+    let files = source.lines().filter_map(|line| line.strip_prefix("#line 1 \"")?.strip_suffix('"'));
+    let formats =
+        source.split("namespace ").skip(1).filter_map(|text| text.lines().nth(2)?.strip_prefix("#line 1 \"formats/"));
+    let defines = source.lines().map_while(|line| line.strip_prefix("#define ")).map(|it| it.replace(' ', "="));
+    let words = files.filter(|file| file.ends_with(".cu")).chain(formats.map(|it| it.trim_end_matches(".cuh\"")));
+    Vec::from_iter(words.map(String::from).chain(defines)).join(" ")
+}
+
+/// Compiles the kernels of some checks, reports their spills, and returns the source files that they have.
+fn compile(name: &str, filters: &[&str]) -> Vec<String> {
+    let emulator = Arc::new(Emulator::hiprtc(card(name)));
+    let device = GpuDevice::new(emulator.clone());
+    for filter in filters {
+        let report = parity::run(&device, &Options { filter: Some(for_card(name, filter)), full: false }, &mut |_| ());
+        let failures = Vec::from_iter(report.failures().filter_map(|check| check.failure.as_ref()));
+        assert!(
+            !failures.is_empty() && failures.iter().all(|it| it.contains(ONLY_COMPILED)),
+            "{filter}: {failures:#?}"
+        );
+    }
+    let state = emulator.state.lock().unwrap();
+    let (mut spills, mut registers) = (BTreeSet::new(), 0);
+    for (source, code) in &state.code_objects {
+        assert_eq!(metadata(code, ".wavefront_size"), card(name).wave);
+        assert!(metadata(code, ".group_segment_fixed_size") <= 64 << 10, "{}", title(source));
+        registers = registers.max(metadata(code, ".vgpr_count"));
+        let [spilled, scratch] = [".vgpr_spill_count", ".private_segment_fixed_size"].map(|key| metadata(code, key));
+        if spilled + scratch > 0 {
+            spills.insert(format!("    {}: {spilled} registers spilled, {scratch} bytes of scratch\n", title(source)));
+        }
+    }
+    let (count, list) = (state.code_objects.len(), String::from_iter(spills.iter().map(String::as_str)));
+    // Past the harness, which would hide it.
+    let summary = format!("{name}: {count} kernels, at most {registers} vector registers, {} spill\n", spills.len());
+    std::io::stderr().write_all((summary + &list).as_bytes()).unwrap();
+    assert!(!list.contains("amd/"), "AMD's own kernels must stay in registers");
+    state.files.iter().cloned().collect()
+}
+
+#[test]
+fn every_kernel_and_format_compiles_for_five_architectures() {
+    // The products' other forms take turns. Portable experts bring the kernels that plan and route.
+    for ((name, _), product) in CARDS.into_iter().zip(["hip.feed.fp8-block.??ma/cell", BLOCKS, DENSE, DENSE, BLOCKS]) {
+        let products = [product, "hip.experts.fp8-block.portable/cell/hybrid-half-pinned"];
+        assert_every_source(name, compile(name, &[EVERY_KERNEL, &products].concat()));
+    }
+}
+
+#[test]
+fn kernels_also_compile_beside_hiprtcs_own_header() {
+    let emulator = Arc::new(Emulator::hiprtc(card("gfx1100")));
+    let options = Options { filter: Some("hip.norm.*.vector/odd".into()), full: false };
+    parity::run(&GpuDevice::new(emulator.clone()), &options, &mut |_| ());
+    let mut hiprtc = Hiprtc::open(card("gfx1100"), [6, 3, 0]).unwrap();
+    assert!(!std::mem::replace(&mut hiprtc.needs_header, true));
+    let state = emulator.state.lock().unwrap();
+    let source = state.code_objects.keys().find(|source| title(source).starts_with("norm.cu")).unwrap();
+    assert_eq!(metadata(&hiprtc.compile(source).unwrap(), ".wavefront_size"), 32);
+}
+
+/// The checks in `$PARITY`, or else all, and the cards in `$CARDS`, or else all.
+fn chosen(each: impl Fn(&str, &[&str]) -> Vec<String>) {
+    let filters = std::env::var("PARITY").unwrap_or("*".into());
+    let cards = std::env::var("CARDS").unwrap_or(CARDS.map(|(name, _)| name).join(" "));
+    cards.split(' ').for_each(|name| drop(each(name, &Vec::from_iter(filters.split(' ')))));
+}
+
+#[test]
+#[ignore = "takes many minutes for each card"]
+fn compile_everything() {
+    chosen(compile);
+}
+
+#[test]
+#[ignore = "takes hours for each card"]
+fn run_everything() {
+    chosen(|name, filters| check(Emulator::amd(card(name)), filters));
+}
