@@ -106,7 +106,8 @@ def serving(checkpoint: Path, setup: str, flags: str, statuses: tuple[str, ...] 
     """A server that is up on its fastest kernels, and its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port: int = probe.getsockname()[1]
-    command = [BINARY, "serve", "--model", str(checkpoint), "--port", str(port), "--device", "cuda:0"]
+    command = [BINARY, "serve", "--model", str(checkpoint), "--port", str(port)]
+    command += [] if "--device" in flags else ["--device", "cuda:0"]
     with subprocess.Popen(command + shlex.split(flags), stdout=sys.stderr, env=os.environ | variables(setup)) as server:
         try:
             while (state := health(port))["status"] == "loading" and server.poll() is None:

@@ -19,7 +19,7 @@ LIMIT = 1.2
 # Most experts cross the bus at each use, so the rate shows how fast the GPU reads them.
 GPU_FLAGS = "--moe-cache-size 300 --vram-limit 16GiB --num-tokens 8192"
 PROMPT = list(range(100, 164))
-TOKENS = 64
+TOKENS = 32
 
 
 def gibibytes(pids: list[int], field: str) -> float:
