@@ -6,7 +6,6 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
-#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "nothing is shared here"))]
 mod parts;
 
 #[cfg(target_os = "linux")]
