@@ -96,6 +96,8 @@ def load(folder: Path) -> None:
     model.load_state_dict(
         of("engine.engine._materialize_loaded_weight_state_dict")(model.state_dict(), weights, device=cpu)
     )
+    if arguments := getattr(config.model_config, "qwen4_args", None):
+        of("models.qwen4_exp.weight.load_ple_table")(path, arguments, pin=False)
     if config.model_config.is_moe:
         method = of("engine.engine.shared_offload_method")(model)
         banks = of("moe.expert_banks.load_expert_banks")(path, config.model_config, method=method, device=cpu)

@@ -6,13 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use spillway_checkpoint::GgufModel;
+use spillway_checkpoint::{GgufModel, ftw, q4nx};
 
 use super::HubId;
 
 /// Without these there is nothing to serve.
 pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
 pub const INDEX: &str = "model.safetensors.index.json";
+/// A repository with one of these is a model's folder, rather than a collection of GGUF files.
+pub const LEADS: [&str; 4] = [INDEX, "model.safetensors", ftw::INDEX, q4nx::FILE];
 
 pub fn folder() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -44,16 +46,25 @@ pub fn ggufs(cache: &Path, id: HubId) -> (PathBuf, Vec<GgufModel>) {
     (snapshot, models)
 }
 
-/// The cached main branch, if it has every file that serving its safetensors needs.
+/// The cached main branch, if it has every file that serving it as a folder needs.
 pub fn complete_snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
     let snapshot = snapshot(cache, id)?;
-    let weights = weight_files(&snapshot)?;
+    let weights = served_files(&snapshot, |name| snapshot.join(name).is_file())?;
     let mut needed = weights.iter().map(String::as_str).chain(REQUIRED);
     needed.all(|name| snapshot.join(name).is_file()).then_some(snapshot)
 }
 
+/// The weights' files in whichever format a repository `has`. Any index is in the snapshot. `None` if that is broken.
+pub fn served_files(snapshot: &Path, has: impl Fn(&str) -> bool) -> Option<BTreeSet<String>> {
+    if has(ftw::INDEX) {
+        return ftw::weight_files(snapshot).ok().map(BTreeSet::from_iter);
+    }
+    let is_q4nx = LEADS.into_iter().find(|name| has(name)) == Some(q4nx::FILE);
+    if is_q4nx { Some([q4nx::FILE.into()].into()) } else { weight_files(snapshot) }
+}
+
 /// The shards that the index names, or the single file of a model that has no index. `None` if the index is broken.
-pub fn weight_files(snapshot: &Path) -> Option<BTreeSet<String>> {
+fn weight_files(snapshot: &Path) -> Option<BTreeSet<String>> {
     let Ok(index) = fs::read(snapshot.join(INDEX)) else { return Some(["model.safetensors".into()].into()) };
     let index: serde_json::Value =
         serde_json::from_slice(index.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&index)).ok()?;

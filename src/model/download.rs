@@ -15,15 +15,16 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
 };
 use indicatif::{ProgressBar, ProgressStyle};
-use spillway_checkpoint::GgufModel;
+use spillway_checkpoint::{GgufModel, ftw};
 use spillway_proto::LoadProgress;
 use tokio::sync::watch;
 
 use super::{HubId, Waiting, cache, choice, herald};
 
 /// Read where a model has them.
-const OPTIONAL: [&str; 7] = [
+const OPTIONAL: [&str; 8] = [
     cache::INDEX,
+    ftw::INDEX,
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -35,7 +36,7 @@ const OPTIONAL: [&str; 7] = [
 /// A network that drops packets gives no error, only silence.
 const FIRST_ANSWER: Duration = Duration::from_secs(20);
 
-/// The folder of a model's safetensors, or the first file of its GGUF. `cached` stands in if the hub does not answer.
+/// A model's folder, or the first file of its GGUF. `cached` stands in if the hub does not answer.
 pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>, waiting: Vec<Waiting>) -> Result<PathBuf> {
     let client = HFClient::builder().cache_dir(folder).retry_max_attempts(3).build().context("cannot use the hub")?;
     let repository = client.model(id.owner, id.name);
@@ -54,7 +55,7 @@ pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>, waitin
     let listed: Vec<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
     let has = |name: &str| listed.iter().any(|file| file == name);
     let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
-    if id.tag.is_some() || !(has(cache::INDEX) || has("model.safetensors")) {
+    if id.tag.is_some() || !cache::LEADS.into_iter().any(has) {
         let models = GgufModel::among(listed.iter().map(String::as_str));
         ensure!(id.tag.is_some() || !models.is_empty(), "{id} has no safetensors weights and no GGUF model");
         let model = choice::choose(&models, id.tag).map_err(|why| anyhow!("{} {why}", HubId { tag: None, ..id }))?;
@@ -72,7 +73,8 @@ pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>, waitin
     // The weights come last, so that an interrupted download never looks complete.
     let small = cache::REQUIRED.into_iter().chain(OPTIONAL).map(String::from).collect();
     let snapshot = repository.snapshot_download().allow_patterns(small).send().await.map_err(failed)?;
-    let weights = cache::weight_files(&snapshot).with_context(|| format!("{id} has a broken {}", cache::INDEX))?;
+    let index = if has(ftw::INDEX) { ftw::INDEX } else { cache::INDEX };
+    let weights = cache::served_files(&snapshot, has).with_context(|| format!("{id} has a broken {index}"))?;
     let download = repository.snapshot_download().allow_patterns(weights.into_iter().collect());
     download.progress(Bar::new(id, progress)?).send().await.map_err(failed)?;
     cache::complete_snapshot(folder, id).with_context(|| format!("{id} lacks a shard that its index names"))

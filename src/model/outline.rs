@@ -12,20 +12,21 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, repository::RepoTreeEntry};
 use serde_json::Value;
-use spillway_checkpoint::{Checkpoint, GgufModel};
+use spillway_checkpoint::{Checkpoint, GgufModel, ftw, q4nx};
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
 use super::{HubId, cache, choice};
 
 /// How the names of the small files end.
-const SMALL: [&str; 6] = [
+const SMALL: [&str; 7] = [
     "config.json",
     "tokenizer.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     cache::INDEX,
+    ftw::INDEX,
 ];
 /// More than any small file or header has.
 const LARGEST: u64 = 128 << 20;
@@ -42,9 +43,11 @@ pub async fn fetch(id: HubId<'_>, folder: &Path) -> Result<PathBuf> {
         sizes.with_context(|| format!("{id} is not on this machine, and {} does not give it", client.endpoint()))?;
     let outline = Outline { repository, sizes, folder };
     let is_weights = |name: &&str| outline.has(name) && [".safetensors", ".q4nx"].iter().any(|end| name.ends_with(end));
-    let filled = if id.tag.is_none() && [cache::INDEX, "model.safetensors"].iter().any(|file| outline.has(file)) {
+    let filled = if id.tag.is_none()
+        && [cache::INDEX, "model.safetensors", ftw::INDEX].iter().any(|file| outline.has(file))
+    {
         outline.safetensors(None).await.map(|()| folder.to_owned())
-    } else if let Some(file) = id.tag.or(Some("model.q4nx")).filter(is_weights) {
+    } else if let Some(file) = id.tag.or(Some(q4nx::FILE)).filter(is_weights) {
         outline.safetensors(Some(file)).await.map(|()| folder.join(file))
     } else {
         let models = GgufModel::among(outline.sizes.keys().map(String::as_str));
@@ -98,11 +101,16 @@ impl Outline<'_> {
         {
             self.copy(name, LARGEST).await?;
         }
-        let mut files = cache::weight_files(self.folder).unwrap_or_default();
+        let mut files = cache::served_files(self.folder, |name| self.has(name)).unwrap_or_default();
         if let Some(named) = named.filter(|named| !files.contains(*named)) {
             files = [named.into()].into();
         }
         for name in files.iter().filter(|name| self.has(name)) {
+            // FTW's shards have no header.
+            if name.ends_with(".ftw") {
+                self.copy(name, 0).await?;
+                continue;
+            }
             let (_, start) = self.copy(name, 8).await?;
             let length = start.first_chunk().map(|&length| u64::from_le_bytes(length));
             // Enough of anything else shows what it is, such as a Git LFS pointer.

@@ -11,6 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from test_architectures import echo
+from test_inspect_hub import MODEL, assert_as_for_a_copy, hub  # noqa: F401
+from test_process_hub import check_hub_id
 
 import checkpoints
 import freetoken_package
@@ -243,3 +245,13 @@ def test_a_folder_that_was_made_from_gguf_is_refused(theirs, tmp_path):
     shutil.copy(theirs(NEW, "qwen2") / INDEX, tmp_path)
     (tmp_path / "source_metadata.gguf").write_bytes(b"GGUF")
     run("inspect", tmp_path).assert_mistake("converted from a GGUF file")
+
+
+def test_a_hub_id_is_downloaded(theirs, tmp_path):
+    check_hub_id(theirs(NEW, "flash-next"), tmp_path)
+
+
+def test_a_hub_id_is_inspected_from_its_index(theirs, hub):  # noqa: F811
+    shutil.copytree(theirs(NEW, "qwen3.6-nvfp4"), hub.folder)
+    assert_as_for_a_copy(hub, MODEL)
+    assert INDEX in hub.sent and not any(name.endswith(".ftw") for name in hub.sent)

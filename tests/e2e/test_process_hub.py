@@ -102,6 +102,22 @@ def endpoint(port, home=None):
     return {**env, **cache, "HF_HUB_OFFLINE": None}
 
 
+def check_hub_id(folder, scratch):
+    """A folder on the hub converts as it does here, and a second time from the cache alone."""
+    with Hub({file.name: file.read_bytes() for file in folder.iterdir()} | {"README.md": b"unused"}) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        env = endpoint(hub.server_port, scratch / "home")
+        flags = ("--format", "bf16", "--no-verify")
+        runs = {"local": (folder, env), "fetched": (MODEL, env), "cached": (MODEL, env | {"HF_HUB_OFFLINE": "1"})}
+        done = [
+            run("convert", "--model", it, "--out", scratch / out, *flags, env=env) for out, (it, env) in runs.items()
+        ]
+        hub.shutdown()
+    assert [it.returncode for it in done] == [0, 0, 0], [it.stderr for it in done]
+    assert len({(scratch / out / "model.safetensors").read_bytes() for out in runs}) == 1
+    assert "README.md" not in hub.downloads
+
+
 def assert_serves(server, name):
     assert server.wait_loaded()["status"] == "ok"
     body = {"model": name, "prompt": "The capital of France is", "temperature": 0, "max_tokens": 1}

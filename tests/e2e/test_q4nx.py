@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from test_architectures import echo
+from test_process_hub import check_hub_id
 
 import checkpoints
 import q4nx
@@ -237,3 +238,8 @@ def test_the_published_shapes(tmp_path, build):
     q4nx.write_sparse(tmp_path, checkpoints.multimodal(checkpoints.settings("qwen3_5_text", sizes)))
     checkpoints.write_tokenizer(tmp_path)
     q4nx.check_plan(tmp_path, build)
+
+
+def test_a_hub_id_is_downloaded(source, tmp_path):
+    folder, floats, _ = source
+    check_hub_id(q4nx.write(tmp_path / "model", published(floats, 32), folder), tmp_path)

@@ -34,7 +34,7 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>> {
         let Some(data) = file.slice(from.saturating_add(start)..to.saturating_add(start)) else {
             return Err(truncated(path, &file, &format!("tensor {name} and the rest need"), needed));
         };
-        Ok(Tensor { file: shared.clone(), name, dtype, shape, data })
+        Ok(Tensor { file: shared.clone(), name, dtype, shape, data, origin: None })
     };
     entries.into_iter().map(tensor).collect()
 }

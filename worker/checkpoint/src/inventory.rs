@@ -70,11 +70,15 @@ impl Checkpoint {
         tensors.into_iter().map(companion).collect()
     }
 
+    fn origin(&self, name: &str) -> Option<Format> {
+        self.tensors.get(name)?.origin
+    }
+
     /// Adds a matrix's canonical name, and records it under that name.
     pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
         let name = [self.prefix, name].concat();
         let matrix = matrix.named(&name);
-        let (shape, stored) = (vec![matrix.rows, matrix.cols], matrix.format);
+        let (shape, stored) = (vec![matrix.rows, matrix.cols], self.origin(&name).unwrap_or(matrix.format));
         self.asked.lock().push(Weight { name, shape, matrix: matrix.clone(), is_vector: false, stored });
         matrix
     }
@@ -88,7 +92,7 @@ impl Checkpoint {
             out.as_chunks_mut().0.iter_mut().zip(&values[first..]).for_each(|(out, value)| *out = value.to_le_bytes());
             Ok(())
         });
-        let names = [name.clone()].into();
+        let (names, stored) = ([name.clone()].into(), self.origin(&name).unwrap_or(stored));
         let matrix = Matrix { format: Format::F32, rows, cols, data, scales: Arc::default(), names, home: None };
         self.asked.lock().push(Weight { name, shape: shape.into(), matrix, is_vector: true, stored });
     }

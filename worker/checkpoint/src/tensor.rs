@@ -19,6 +19,8 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// Exactly the bytes that the type and the shape call for.
     pub data: Blob,
+    /// The type that the file has it in, if it may be read as F32 instead.
+    pub origin: Option<Format>,
 }
 
 impl Tensor {
@@ -85,7 +87,7 @@ impl Tensor {
             out.iter_mut().zip(values).for_each(|(out, value)| *out = change(value).to_le_bytes());
             Ok(())
         });
-        Ok(Self { dtype: Dtype::F32, data, ..self })
+        Ok(Self { dtype: Dtype::F32, data, origin: Some(format), ..self })
     }
 
     /// A range of the first dimension.

@@ -12,8 +12,8 @@ use crate::tensor::Tensor;
 use crate::{Error, Result, Settings, files};
 
 #[derive(Deserialize)]
-struct Shard {
-    file: PathBuf,
+pub struct Shard {
+    pub file: PathBuf,
     global_off: usize,
     nbytes: usize,
 }
@@ -81,7 +81,7 @@ pub fn tensors(path: &Path, index: &Settings) -> Result<Tensors> {
             "experts_bank" => &mut tensors.banks,
             _ => return Err(refuse(&format!("is of the unknown kind {kind:?}"))),
         };
-        list.push(Tensor { file: file.clone(), name, dtype: known, shape, data });
+        list.push(Tensor { file: file.clone(), name, dtype: known, shape, data, origin: None });
     }
     Ok(tensors)
 }

@@ -26,6 +26,17 @@ pub fn find(path: &Path) -> Option<&Path> {
     if is_part { Some(files::folder_of(path)) } else { files::is_listed(&path.join(INDEX)).then_some(path) }
 }
 
+/// The shards and the other files of weights that a folder's index names.
+pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
+    let index = Settings::read(&folder.join(INDEX))?;
+    let shards = index.get::<Vec<index::Shard>>("shards")?.into_iter().flatten().map(|shard| shard.file);
+    Ok(shards.chain(side_files(&index)?).map(|file| file.to_string_lossy().into()).collect())
+}
+
+fn side_files(index: &Settings) -> Result<Vec<PathBuf>> {
+    Ok(index.get("side_files")?.unwrap_or_default())
+}
+
 /// The settings, and the tensors by canonical name.
 pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)> {
     let path = folder.join(INDEX);
@@ -44,7 +55,7 @@ pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)>
     quantized::check_settings(folder, &config)?;
 
     let index::Tensors { mut weights, banks } = index::tensors(&path, &index)?;
-    for file in index.get::<Vec<PathBuf>>("side_files")?.unwrap_or_default() {
+    for file in side_files(&index)? {
         weights.extend(header::read(&index::inside(&path, &file)?)?);
     }
     // Where experts are ordinary weights, their scales lack a part of the name.

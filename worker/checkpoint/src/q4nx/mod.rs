@@ -61,13 +61,16 @@ pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Te
         return Err(Error::new(file, format!("this file holds no language model; name {FILE} or its folder")));
     }
     let order = order::detect(&tensors)?;
+    // A BF16 copy is more exact than its tiles.
+    let copies = tensors.keys().filter_map(|name| Some((name.clone(), twin(&tensors, name)?.clone())));
+    tensors.extend(Vec::from_iter(copies));
     Ok((tensors, order))
 }
 
 /// Undoes what conversion did to a tensor of floats.
 fn restored(name: &str, tensor: Tensor) -> Result<Tensor> {
-    if tensor.dtype == Dtype::I8 {
-        Ok(tensor)
+    if let Some(Tiled { kind, .. }) = Tiled::of(&tensor)? {
+        Ok(Tensor { origin: Some(kind.format()), ..tensor })
     } else if name.ends_with("A_log") {
         // A positive value becomes NaN, which is refused when it is read.
         tensor.mapped(|decay| if decay == 0.0 { f32::MIN_POSITIVE } else { -decay }.ln())
@@ -106,8 +109,7 @@ pub(crate) fn corrected_tokenizer(text: &[u8]) -> Option<Vec<u8>> {
 
 impl Checkpoint {
     pub(crate) fn q4nx_matrix(&self, order: Order, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        // The copy is the more exact.
-        let tensor = twin(&self.tensors, name).map_or_else(|| self.tensor(name), Ok)?;
+        let tensor = self.tensor(name)?;
         let stored = match Tiled::of(tensor)? {
             Some(tiled) => tiled.matrix(order, rows, cols)?,
             None => {

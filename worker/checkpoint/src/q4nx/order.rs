@@ -16,7 +16,7 @@ const SAME: f32 = 0.3;
 /// How much larger the share of full groups must be in one order. The difference is normally 0.25 or more.
 const CLEAR: f32 = 0.05;
 
-/// `tensors` are by canonical name, and each one of type I8 is made of tiles.
+/// `tensors` are by canonical name.
 pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     let tiled = tensors.iter().filter_map(|(name, tensor)| Tiled::of(tensor).transpose().map(|tiled| (name, tiled)));
     let mut tiled: Vec<_> = tiled.collect();

@@ -1,6 +1,7 @@
 //! The Qwen families as FTW, with the buffers that FreeToken 0.2 builds from the folder's `config.json`.
 
 mod stream;
+mod table;
 
 use serde_json::{Value, json};
 use spillway_backend::{FP8_BLOCK, Format, Matrix};
@@ -8,12 +9,13 @@ use spillway_checkpoint::Weight;
 use spillway_checkpoint::ftw::{FAMILIES, FUSIONS, INDEX, LAYER_FORMATS, PADDED};
 
 use self::stream::{Kind, Stream};
-use crate::part::{File, Part};
+use crate::part::File;
 use crate::plan::Wish;
-use crate::safetensors::{Entry, dtype, hash_constants, header};
 use crate::source::{DRAFT, HEAD, expert_parts};
-use crate::{Error, Planner, Result, Source, folder, views};
+use crate::{Error, Planner, Result, Source, folder};
 
+/// FreeToken's own default.
+const SHARD_BYTES: usize = 8 << 30;
 const INDEXER: (&str, &[&str]) = ("index_qk_proj", &["q_proj", "k_proj"]);
 const LARGE: &str = ".in_proj_qkvz.";
 const SMALL: &str = ".in_proj_ba.";
@@ -25,7 +27,7 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
         let (known, found) = (FAMILIES.join(", "), &source.architecture);
         return Err(Error::new(format_args!("FTW is written for {known}, and this is {found}")));
     }
-    let mut writer = Writer { source, planner, stream: Stream::default(), unquantized: Vec::new() };
+    let mut writer = Writer { source, planner, stream: Stream::new(SHARD_BYTES), unquantized: Vec::new() };
     let mut config = folder::config(source)?;
     let mut tables = Vec::new();
     for weight in &source.weights {
@@ -181,28 +183,15 @@ impl<'a> Writer<'a, '_> {
             return Err(Error::new("FreeToken needs experts in every layer, and some of this model's are dense"));
         }
         let fits = first[0].shape.iter().all(|size| size.is_multiple_of(self.planner.format.block_cols()));
-        let (format, why) = if self.is_ragged(first) {
-            (Format::Bf16, RAGGED)
-        } else {
-            (
-                if fits { self.planner.format } else { Format::Bf16 },
-                "all experts take one type, which must fit their rows",
-            )
-        };
+        let format = if fits && !self.is_ragged(first) { self.planner.format } else { Format::Bf16 };
+        let (why, allowed) = (Some("all experts take one type, whose blocks must fit them"), &[format]);
         for (layer, [gates, ups, downs]) in groups.as_chunks().0.iter().enumerate() {
             let gates_and_ups = gates.iter().zip(*ups).flat_map(|(&gate, &up)| [gate, up]).collect();
             for (bank, weights) in [("gate_up", &gates_and_ups), ("down", *downs)] {
                 let Matrix { rows, cols, .. } = weights[0].matrix;
-                let (name, shape) =
-                    (&format!("{bank}#L{layer:05}"), &[gates.len(), weights.len() / gates.len() * rows, cols]);
-                self.planner.choose(Wish {
-                    name,
-                    weights,
-                    shape,
-                    wanted: format,
-                    why: Some(why),
-                    allowed: &[format],
-                })?;
+                let name = &format!("{bank}#L{layer:05}");
+                let shape = &[gates.len(), weights.len() / gates.len() * rows, cols];
+                self.planner.choose(Wish { name, weights, shape, wanted: format, why, allowed })?;
                 let matrices = weights.iter().map(|weight| weight.matrix.clone()).collect();
                 self.stream.matrices(Kind::Bank(layer), bank, shape, matrices, format);
             }
@@ -213,38 +202,6 @@ impl<'a> Writer<'a, '_> {
             Format::Nvfp4 => "nvfp4",
             _ => "bf16",
         }))
-    }
-
-    /// An n-gram table, which FreeToken reads from safetensors in equal shards, and the number of those.
-    fn table(&mut self, weight: &Weight, number: usize) -> Result<(File, usize)> {
-        let (matrix, module) = (&weight.matrix, weight.name.trim_end_matches(".ngram_embedding.weight"));
-        let ngrams = self.source.ngrams().filter(|(name, _)| *name == weight.name);
-        for (leaf, numbers) in ngrams.flat_map(|(_, ngram)| hash_constants(ngram)) {
-            self.stream.whole_numbers(format!("model.{module}.{leaf}"), &numbers);
-        }
-        let scale = views::only_scale(matrix).filter(|_| matrix.format == Format::Fp8Block);
-        let (stored, wanted) =
-            (format!("model.language_model.{module}.ngram_embedding"), scale.map_or(Format::Bf16, |_| matrix.format));
-        let why = Some("a table is BF16, unless it is FP8 with one scale already");
-        self.planner.choose(Wish {
-            name: &stored,
-            weights: &[weight],
-            shape: &weight.shape,
-            wanted,
-            why,
-            allowed: &[wanted],
-        })?;
-        let published = self.source.config.size("split_ngram_parts", Some(128))?;
-        let count =
-            if self.source.ngrams().all(|(_, it)| it.table.rows.is_multiple_of(published)) { published } else { 1 };
-        let shard = |index| {
-            Entry::new(format!("{stored}.shard_{index}.weight"), dtype(wanted), vec![matrix.rows / count, matrix.cols])
-        };
-        let scale_entry = scale.map(|_| Entry::new(format!("{stored}.weight_scale"), dtype(Format::F32), vec![1]));
-        let mut start = header(&Vec::from_iter(scale_entry.into_iter().chain((0..count).map(shard))), None);
-        start.extend(scale.into_iter().flat_map(f32::to_le_bytes));
-        let parts = vec![Part::bytes(start), Part::encoded(matrix, wanted)];
-        Ok((File { name: format!("ple-table-{number:05}.safetensors"), parts }, count))
     }
 }
 

@@ -8,8 +8,6 @@ use crate::part::{File, Part, band, band_height, encoded_apart};
 use crate::safetensors::Global;
 
 const ALIGN: usize = 4096;
-/// FreeToken's own default. A larger module gets a shard of its own.
-const SHARD_BYTES: usize = 8 << 30;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -39,8 +37,9 @@ const BF16: (&str, usize) = ("bfloat16", 2);
 const F32: (&str, usize) = ("float32", 4);
 const E4M3: (&str, usize) = ("float8_e4m3fn", 1);
 
-#[derive(Default)]
 pub struct Stream {
+    /// The most bytes in a shard. A larger module gets one of its own.
+    limit: usize,
     /// Where each starts.
     shards: Vec<(usize, File)>,
     tensors: Vec<Value>,
@@ -48,6 +47,10 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, shards: Vec::new(), tensors: Vec::new(), end: 0 }
+    }
+
     pub fn whole_numbers(&mut self, name: String, numbers: &[u64]) {
         let part = Part::bytes(numbers.iter().flat_map(|number| number.to_le_bytes()).collect());
         self.push(Kind::Weight, vec![Entry { name, dtype: ("int64", 8), shape: vec![numbers.len()] }], vec![part]);
@@ -92,7 +95,7 @@ impl Stream {
     fn push(&mut self, kind: Kind, entries: Vec<Entry>, mut parts: Vec<Part>) {
         let room = entries.iter().map(Entry::room).sum::<usize>();
         parts.push(Part::bytes(vec![0; room - parts.iter().map(|part| part.size).sum::<usize>()]));
-        match self.shards.last_mut().filter(|(start, _)| self.end + room - start <= SHARD_BYTES) {
+        match self.shards.last_mut().filter(|(start, _)| self.end + room - start <= self.limit) {
             Some((_, shard)) => shard.parts.extend(parts),
             None => {
                 self.shards.push((self.end, File { name: format!("freetoken-{:05}.ftw", self.shards.len()), parts }))
@@ -114,7 +117,7 @@ impl Stream {
             .shards
             .iter()
             .map(|(start, file)| json!({"file": file.name, "global_off": start, "nbytes": file.size()}));
-        let limit = self.shards.iter().map(|(_, file)| file.size()).fold(SHARD_BYTES as u64, u64::max);
+        let limit = self.shards.iter().map(|(_, file)| file.size()).fold(self.limit as u64, u64::max);
         let count = |kind: &str| self.tensors.iter().filter(|tensor| tensor["kind"] == kind).count();
         let index = json!({
             "format": "freetoken_weight", "version": 1, "align": ALIGN, "shard_limit": limit, "total_bytes": self.end,
@@ -163,4 +166,26 @@ fn quantized(entries: &[Entry], members: Vec<Matrix>, format: Format) -> Part {
         let mut gaps = regions.array_windows().filter(|_| job == 0);
         gaps.try_for_each(|[one, next]| out.write(one.end, &vec![0; next.start - one.end]))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_tensor_lies_aligned_in_one_shard_where_the_index_says() {
+        let (counts, mut stream) = ([3, 512, 513, 2000, 1, 700], Stream::new(2 * ALIGN));
+        counts.iter().for_each(|&count| stream.whole_numbers(count.to_string(), &vec![count as u64; count]));
+        let (files, index) = stream.finish();
+        let starts = [(0, 0), (0, 1), (1, 0), (2, 0), (3, 0), (4, 0)];
+        for ((count, (shard, block)), tensor) in counts.into_iter().zip(starts).zip(0..) {
+            let (entry, listed) = (&index["tensors"][tensor], &index["shards"][shard]);
+            assert_eq!(entry["global_off"], listed["global_off"].as_u64().unwrap() + (block * ALIGN) as u64);
+            assert_eq!((&listed["file"], &listed["nbytes"]), (&json!(files[shard].name), &json!(files[shard].size())));
+            let bytes = files[shard].to_bytes().unwrap();
+            assert!(bytes[block * ALIGN..].starts_with(&(count as u64).to_le_bytes().repeat(count)));
+        }
+        assert_eq!(index["total_bytes"], files.iter().map(File::size).sum::<u64>());
+        assert_eq!(index["shard_limit"], 4 * ALIGN);
+    }
 }
