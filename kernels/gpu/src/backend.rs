@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_backend::{
-    Backend, Batch, Buf, Error, KernelTime, Layout, Op, Picked, Precision, Program, Result, Stats, ensure,
+    Backend, Batch, Buf, Error, KernelTime, Layout, MAX_VERIFIED_ROWS, Op, Picked, Precision, Program, Result, Stats,
+    ensure,
 };
 
 use crate::abi::{ANSWER_WORDS, PlanState};
@@ -100,6 +101,10 @@ impl GpuBackend {
     /// The step's graph, if it is an ordinary decode step. The first of each kind is captured here.
     fn ensure_graph(&mut self, step: &Step) -> Result<Option<GraphKey>> {
         if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
+            return Ok(None);
+        }
+        // Without picks, a prompt's last rows look like drafts, and would each take a graph that the plan has no room for.
+        if step.picks == 0 && step.longest > 1 && step.tokens > MAX_VERIFIED_ROWS {
             return Ok(None);
         }
         // A profile counts launches from a step's start, which a later segment's graph cannot.

@@ -24,22 +24,21 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
     let (mut pause, mut told) = (FIRST_RETRY, None);
     member.status.loading(WAITING, 0, 0);
     while !neighbours.is_stopping() {
-        let began = Instant::now();
+        let mut served = false;
         let halt = neighbours.start().map_or_else(Halt::Lost, |mut ring| {
-            let Err(halt) = lead(&mut member, &mut ring, &mut sessions);
+            let Err(halt) = lead(&mut member, &mut ring, &mut sessions, &mut served);
             ring.end(&member.explain(&halt));
             halt
         });
         let Lost(why) = member.explain(&halt);
-        let (served, stopping) = (member.part.is_some(), member.status.watch().borrow().draining);
-        if stopping || neighbours.is_stopping() {
+        if member.status.watch().borrow().draining || neighbours.is_stopping() {
             break;
         }
         member.recover(halt)?;
         member.status.waiting(WAITING, &why);
-        pause = if began.elapsed() > SLOWEST_RETRY { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
+        pause = if served { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
         // While a group starts, its stages are expected to be missing for a moment.
-        if (served || pause == SLOWEST_RETRY) && told.as_ref() != Some(&why) {
+        if served || (pause == SLOWEST_RETRY && told.as_ref() != Some(&why)) {
             tracing::warn!("{WAITING}: {}", told.insert(why));
         }
         std::thread::sleep(pause);
@@ -51,7 +50,7 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
 
 type Halted = std::result::Result<std::convert::Infallible, Halt>;
 
-fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Session>) -> Halted {
+fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Session>, served: &mut bool) -> Halted {
     let (count, status) = (member.stage.count, member.status);
     let offers = match lap(ring, Kind::Survey(Survey { offers: vec![member.offer()] }))? {
         Kind::Survey(Survey { offers }) if offers.len() == count => offers,
@@ -73,6 +72,7 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     time(ring, part)?;
     status.edit(|status| status.capacity = Some(capacity(&limits.layout, limits.prefill_tokens, limits.context)));
     vitals.publish();
+    *served = true;
 
     let (compiler, mut idler) = (part.setup.compiler.clone(), ring.idler());
     let mut pipeline = Pipeline { part, ring, own_pages: limits.layout.own_pages(), borrowed: 0, loss: None };
