@@ -31,6 +31,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 BINARY = os.environ.get("SPILLWAY_BIN", str(HERE.parent.parent / "target/release/spillway"))
 
+# They share the card, and each has half of the cache that one worker would.
+TWO_STAGES = "--device cuda:0,cuda:0 --pipeline-parallel-size 2"
+
 # 300 slots hold a seventh of the 2,048 experts, so every layer evicts.
 GOLDEN = {
     "resident": "--moe-strategy resident",
@@ -39,6 +42,8 @@ GOLDEN = {
     "cpu": "--moe-strategy cpu",
     "offload-pin-limit": "--moe-strategy offload --moe-cache-size 300 --pin-limit 1GiB",
     "hybrid-pin-limit": "--moe-strategy hybrid --moe-cache-size 300 --pin-limit 1GiB",
+    "stages": f"{TWO_STAGES} --moe-strategy hybrid --moe-cache-size 150",
+    "stages-resident": f"{TWO_STAGES} --moe-strategy resident --stage-transport grpc",
 }
 GOLDEN |= dict.fromkeys(["sm_60", "sm_86", "sm_120"], GOLDEN["hybrid"])
 GOLDEN_FLAGS = "--max-running-requests 64 --num-tokens 40000 --moe-cpu-threads 2"
@@ -50,10 +55,12 @@ SAME = {
     "drafts": "--moe-strategy resident --num-tokens 70000 --draft-tokens 3 --max-prefill-length 1000",
     "offload": "--moe-cache-size 300 --num-tokens 70000",
     "streamed": "--moe-cache-size 100 --num-tokens 70000",
+    "stages": f"{TWO_STAGES} --moe-cache-size 150 --num-tokens 70000 --draft-tokens 3 --max-prefill-length 1000",
     "borrowing": "--vram-limit 4GiB",
 }
 
 CACHED_30 = "--moe-cache-size 3072 --num-tokens 70000 --vram-limit 16GiB"
+HALVES = f"{TWO_STAGES} --layer-split 20,20 --num-tokens 70000"
 SPEED = {
     "30%": (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1 32768+64:4:1"),
     "10%": ("--moe-cache-size 1024 --num-tokens 70000 --vram-limit 10GiB", "512:256:1"),
@@ -63,6 +70,9 @@ SPEED = {
     "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
     "9GiB": ("--moe-cache-mem 9GiB --num-tokens 70000 --vram-limit 16GiB", "512:256:1 8192:4:1"),
     "20GiB": ("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
+    "stages-30%": (f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB", "512:256:1"),
+    "stages-30%-grpc": (f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB --stage-transport grpc", "512:256:1"),
+    "stages-all": (HALVES, "512:256:1"),
 }
 SPEED |= dict.fromkeys(["sm_86", "sm_120"], (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1"))
 

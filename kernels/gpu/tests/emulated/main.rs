@@ -6,6 +6,7 @@ mod diagnosis;
 mod driver;
 mod lending;
 mod sharing;
+mod stages;
 
 use std::sync::Arc;
 use std::time::Instant;
