@@ -31,7 +31,7 @@ Tensors = dict[str, torch.Tensor]
 VOCABULARY = 301
 
 # The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
-sys.modules.update(fla=None, causal_conv1d=None)
+sys.modules.update(fla=None, causal_conv1d=None)  # type: ignore[call-overload]
 # The indexer's scores often tie at 0. With this setting the earlier group wins, and without it any of them.
 modeling_qwen4_exp.select_topk_indices = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
 

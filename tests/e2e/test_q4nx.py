@@ -1,5 +1,6 @@
 """Q4NX as `convert` writes it and as `serve` reads it, against the numpy implementation in tests/q4nx.py."""
 
+import copy
 import json
 import random
 import shutil
@@ -12,6 +13,7 @@ from test_architectures import echo
 from test_process_hub import check_hub_id
 
 import checkpoints
+import heads
 import q4nx
 from device import ALLOWANCE, FLAGS
 from harness import run, serve
@@ -33,6 +35,9 @@ def source(tmp_path_factory):
     torch.set_num_threads(1)
     folder = tmp_path_factory.mktemp("source")
     references = checkpoints.build(CASE, folder)
+    tensors = load_file(folder / "model.safetensors")
+    head = heads.tensors(heads.attach(copy.deepcopy(references[torch.float32])))
+    checkpoints.write_weights(folder, {name: tensor.clone() for name, tensor in tensors.items()} | head)
     return folder, q4nx.rearranged(load_file(folder / "model.safetensors"), HEADS), references
 
 
@@ -68,6 +73,8 @@ def test_convert_writes_what_the_formulas_describe(source, tmp_path, p):
 
     # GGUF has the value heads in another order, and the norms and the decay as Q4NX has them.
     gguf = convert(folder, tmp_path / "gguf", "--format", "gguf-f32", "--no-verify")
+    plan = json.loads(run("convert", "--model", gguf, "--format", "q4nx", "--dry-run", "--json").stdout)
+    assert "mtp.fc.weight" in {tensor["name"] for tensor in plan["omitted"]}
     again = load_file(convert(gguf, tmp_path / "again", *flags, "--no-verify") / "model.q4nx")
     assert again.keys() == found.keys()
     for name, tensor in found.items():
