@@ -9,7 +9,7 @@ use spillway_kernels::catalog::{Architecture, bundle};
 
 #[derive(Parser)]
 struct Flags {
-    /// The file to write, which SPILLWAY_KERNEL_BUNDLE then names to Cargo
+    /// The file to write, which SPILLWAY_KERNEL_BUNDLE then names to Cargo. Kernels that it already has are kept
     out: PathBuf,
     /// Only for weights in these formats [default: all]
     #[arg(long, value_delimiter = ',', value_parser = format)]
@@ -31,7 +31,7 @@ fn run(Flags { out, formats, targets }: Flags) -> Result<(), Box<dyn Error>> {
     let draft = out.with_added_extension("draft");
     let write = |bytes: &[u8]| std::fs::write(&draft, bytes).map_err(|error| format!("{}: {error}", out.display()));
     write(&[]).and_then(|()| std::fs::remove_file(&draft).map_err(|error| error.to_string()))?;
-    let bytes = bundle(targets, formats, |done, all| {
+    let bytes = bundle(targets, formats, &std::fs::read(&out).unwrap_or_default(), |done, all| {
         if done % 100 == 0 || done == all {
             eprintln!("compiled {done} of {all} kernels");
         }

@@ -129,16 +129,23 @@ fn contents(cards: &[Architecture], formats: &[Format]) -> BTreeMap<(u32, String
     contents
 }
 
-/// Compiles all that these cards need for weights in these formats, with the NVRTC that is found. `progress` is called
-/// with the kernels done and those in all.
-pub fn bundle(cards: &[Architecture], formats: &[Format], progress: impl Fn(usize, usize) + Sync) -> Result<Vec<u8>> {
+/// Compiles all that these cards need for weights in these formats, with the NVRTC that is found. What an `earlier`
+/// bundle of that NVRTC has is taken from there. `progress` is called with the kernels done and those in all.
+pub fn bundle(
+    cards: &[Architecture],
+    formats: &[Format],
+    earlier: &[u8],
+    progress: impl Fn(usize, usize) + Sync,
+) -> Result<Vec<u8>> {
     let oldest = Architecture::KNOWN[0].number;
     let nvrtc = Nvrtc::open(oldest, 12)?;
+    let earlier = Bundle::read(earlier).ok().filter(|earlier| earlier.cuda() == nvrtc.cuda());
     let contents = Vec::from_iter(contents(cards, formats));
     let done = AtomicUsize::new(0);
     let compile = |&((generation, ref name), (ref spec, warpgroups)): &((u32, String), (Spec, bool))| {
         let source = spec.source()?;
-        let ptx = nvrtc.ptx(&source, generation.max(oldest), warpgroups);
+        let known = earlier.and_then(|earlier| earlier.find(generation, &source).ok()?);
+        let ptx = known.map_or_else(|| nvrtc.ptx(&source, generation.max(oldest), warpgroups), Ok);
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, contents.len());
         Ok(Compiled { generation, source, ptx: ptx.map_err(|error| Error::Failed(format!("{name}: {error}")))? })
     };
