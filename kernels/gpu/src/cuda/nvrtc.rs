@@ -106,9 +106,11 @@ impl Nvrtc {
         self.run(source, self.instructions, &[&self.machine()], "GetCUBIN")
     }
 
-    /// Compiles to machine code, and returns what the assembler says of its registers and memory.
-    pub fn resources(&self, source: &str) -> Result<String> {
-        let log = self.run(source, self.instructions, &[&self.machine(), "--ptxas-options=-v"], "GetProgramLog")?;
+    /// Compiles to machine code with further options, and returns what the assembler says of its registers and memory.
+    pub fn resources(&self, source: &str, options: &[&str]) -> Result<String> {
+        let machine = self.machine();
+        let options = [&[&machine, "--ptxas-options=-v"], options].concat();
+        let log = self.run(source, self.instructions, &options, "GetProgramLog")?;
         Ok(String::from_utf8_lossy(&log).into())
     }
 

@@ -20,6 +20,11 @@ fn card(name: &str) -> Architecture {
     name.parse().unwrap()
 }
 
+/// The variable `TARGETS` may name fewer.
+fn targets() -> Vec<Architecture> {
+    std::env::var("TARGETS").unwrap_or(TARGETS.into()).split(' ').map(card).collect()
+}
+
 /// The most dynamic shared memory that each file's kernels are launched with, by every candidate.
 fn launches(card: Architecture, programs: &[Program]) -> BTreeMap<String, usize> {
     let driver = Arc::new(Dry::new(card.target(MULTIPROCESSORS[0])));
@@ -36,10 +41,12 @@ fn launches(card: Architecture, programs: &[Program]) -> BTreeMap<String, usize>
 }
 
 /// Compiles to machine code, and holds each kernel's shared memory, with that of its launches, against the card's.
-fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<String, usize>) {
+fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<String, usize>, options: &[&str]) {
     let nvrtc = Nvrtc::open(card.number, i32::MAX).expect("tests/run installs NVRTC");
     specs.par_iter().for_each(|spec| {
-        let log = nvrtc.resources(&spec.source().unwrap()).unwrap_or_else(|error| panic!("{card} {spec}: {error}"));
+        println!("{card} {spec}");
+        let log =
+            nvrtc.resources(&spec.source().unwrap(), options).unwrap_or_else(|error| panic!("{card} {spec}: {error}"));
         assert!(log.contains(&format!("for '{card}")) && log.contains(" registers"), "{card} {spec}: {log}");
         let fixed =
             log.split_once(" bytes smem").map_or(0, |(head, _)| head.rsplit(' ').next().unwrap().parse().unwrap());
@@ -50,9 +57,11 @@ fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<
     });
 }
 
-/// Each file in one of its forms, and each decoder in the smallest kernels that have it.
+/// Each file in one of its forms, and each decoder in the smallest kernels that have it. Optimizing takes much longer
+/// and shows no further instruction or shared memory, so it is done only with `OPTIMIZE=1`.
 #[test]
 fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory() {
+    let options: &[_] = if std::env::var_os("OPTIMIZE").is_some() { &[] } else { &["--Ofast-compile=max"] };
     let (kinds, all) = (programs(&KINDS), programs(Format::ALL));
     let mut files = BTreeSet::new();
     for (turn, card) in TARGETS.split(' ').map(card).enumerate() {
@@ -69,8 +78,8 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
         let decoders = Vec::from_iter(decoders);
         assert_eq!(decoders.len(), Format::ALL.len() + if card.number >= 80 { pairs.len() } else { 0 });
 
-        let chosen: HashSet<_> = sample.chain(decoders).collect();
-        compile_within_limit(card, &Vec::from_iter(chosen), &launches(card, &kinds));
+        let chosen: HashSet<_> = sample.chain(decoders).filter(|_| targets().contains(&card)).collect();
+        compile_within_limit(card, &Vec::from_iter(chosen), &launches(card, &kinds), options);
         files.extend(by_file.into_keys().map(String::from));
     }
     let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/gpu/device")).unwrap();
@@ -83,8 +92,8 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
 #[ignore = "takes about ten minutes of CPU time for each target with tensor cores"]
 fn the_whole_catalog_compiles() {
     let programs = programs(Format::ALL);
-    for card in std::env::var("TARGETS").unwrap_or(TARGETS.into()).split(' ').map(card) {
-        compile_within_limit(card, &Vec::from_iter(&kernels(card, &programs)), &launches(card, &programs));
+    for card in targets() {
+        compile_within_limit(card, &Vec::from_iter(&kernels(card, &programs)), &launches(card, &programs), &[]);
     }
 }
 
