@@ -1,7 +1,8 @@
 //! Lets a kernel's later candidates challenge the first that passed its self-test.
 //!
 //! Noise only ever adds time. A challenger is therefore judged by its median against the holder's best, must win by a
-//! margin, and must do so twice.
+//! margin, and must do so twice. A process that shares the device can slow every round of a step, but not evenly, so
+//! uneven times displace nobody and are not remembered.
 
 use std::sync::Arc;
 
@@ -17,6 +18,8 @@ const NARROWEST: usize = 1024;
 /// A gain counts from this share of the holder's time, and from this many nanoseconds for each op.
 const MARGIN: f64 = 0.15;
 const LEAST_GAIN: u64 = 3000;
+/// Two times of one step agree within this factor, and [`LEAST_GAIN`].
+const SPREAD: f64 = 1.25;
 
 pub struct Contest<'a> {
     pub trials: Trials<'a>,
@@ -48,30 +51,34 @@ impl Contest<'_> {
 
         let program = |&(op, count): &(&Op, usize)| Ok((Arc::new(alone(shrink::at_scale(op)?)), count as u64));
         let programs = shapes.iter().map(program).collect::<Result<Vec<_>>>()?;
-        let Some((winner, losers)) = self.race(&programs)? else { return Ok((self.first, Vec::new())) };
+        let Some(((winner, losers), calm)) = self.race(&programs)? else { return Ok((self.first, Vec::new())) };
         let reasons = losers.iter().map(|(variant, reason)| (variant.to_string(), reason.clone()));
-        verdicts.keep(question, Verdict { winner: winner.into(), losers: reasons.collect() });
+        if calm {
+            verdicts.keep(question, Verdict { winner: winner.into(), losers: reasons.collect() });
+        }
         Ok((winner, losers))
     }
 
-    fn race(&mut self, programs: &[(Arc<Program>, u64)]) -> Result<Option<Outcome>> {
+    /// Also returns whether all times were even.
+    fn race(&mut self, programs: &[(Arc<Program>, u64)]) -> Result<Option<(Outcome, bool)>> {
         let ops = programs.iter().map(|(_, count)| count).sum();
         let Ok(laps) = self.time(programs, self.first) else { return Ok(None) };
         if laps.iter().any(|lap| lap.best == 0) {
             return Ok(None);
         }
-        let (mut holder, mut losers) = ((self.first, laps), Vec::new());
+        let (mut calm, mut holder, mut losers) = (agree(&laps, &laps, ops), (self.first, laps), Vec::new());
         for rival in self.rivals.clone() {
-            let mut result = self.time(programs, rival);
+            let (mut result, mut wins) = (self.time(programs, rival), false);
             if result.as_ref().is_ok_and(|laps| beats(laps, &holder.1, ops)) {
-                // The holder may have met a busy device, or one whose clock was still rising.
-                for (lap, again) in holder.1.iter_mut().zip(self.time(programs, holder.0).into_iter().flatten()) {
-                    (lap.best, lap.median) = (lap.best.min(again.best), lap.median.min(again.median));
-                }
+                let again = self.time(programs, holder.0);
+                let is_sure = again.is_ok_and(|again| agree(&holder.1, &again, ops));
                 result = self.time(programs, rival);
+                wins = is_sure && result.as_ref().is_ok_and(|laps| beats(laps, &holder.1, ops));
+                calm &= wins;
             }
+            calm &= result.iter().all(|laps| agree(laps, laps, ops));
             match result {
-                Ok(laps) if beats(&laps, &holder.1, ops) => match self.trials.fault(rival)? {
+                Ok(laps) if wins => match self.trials.fault(rival)? {
                     Some(fault) => losers.push((rival, Err(fault))),
                     None => {
                         let (variant, laps) = std::mem::replace(&mut holder, (rival, laps));
@@ -81,11 +88,13 @@ impl Contest<'_> {
                 other => losers.push((rival, other.map_err(|error| format!("failed: {error}")))),
             }
         }
+        let caveat = if calm { "" } else { "; the times were uneven, so the next start takes them again" };
         let reason = |result: std::result::Result<Laps, String>| match result {
-            Ok(laps) => describe(&laps, &holder.1, ops),
+            Ok(laps) => describe(&laps, &holder.1, ops) + caveat,
             Err(fault) => fault,
         };
-        Ok(Some((holder.0, losers.into_iter().map(|(variant, result)| (variant, reason(result))).collect())))
+        let losers = losers.into_iter().map(|(variant, result)| (variant, reason(result)));
+        Ok(Some(((holder.0, losers.collect()), calm)))
     }
 
     /// The sum over all the model's ops of this kernel.
@@ -107,6 +116,12 @@ fn recall(verdict: &Verdict, field: &[&'static str]) -> Option<Outcome> {
     let winner = *field.iter().find(|&&variant| variant == verdict.winner)?;
     let others = field.iter().filter(|&&variant| variant != winner);
     Some((winner, others.map(|&variant| Some((variant, verdict.losers.get(variant)?.clone()))).collect::<Option<_>>()?))
+}
+
+/// Whether the best and the median times of two timings, or of one twice, are all alike.
+fn agree(first: &Laps, second: &Laps, ops: u64) -> bool {
+    let limit = |best: u64| (SPREAD * best as f64) as u64 + LEAST_GAIN * ops;
+    first.iter().zip(second).all(|(a, b)| a.median.max(b.median) <= limit(a.best.min(b.best)))
 }
 
 /// Whether its clear gains in a usual request outweigh all its losses. A step that launches the same kernels is a tie.

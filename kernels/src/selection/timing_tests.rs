@@ -165,15 +165,19 @@ fn a_gain_must_be_clear_and_outweigh_the_losses() {
 }
 
 #[test]
-fn noise_demotes_nothing() {
-    let noises: [fn(usize, usize) -> u64; 3] = [
-        // A clock that is still rising, a neighbour that takes most turns, and one that comes and goes.
+fn noise_demotes_nothing_and_is_not_remembered() {
+    let noises: [fn(usize, usize) -> u64; 4] = [
+        // A clock that is still rising, and neighbours that take most turns, come and go, or slow all of the holder's.
         |loads, _| if loads == 1 { 400 } else { 0 },
         |_, steps| if steps % 3 == 0 { 0 } else { 2000 },
         |loads, steps| if loads % 2 == 1 { steps as u64 % 7 * 50 } else { 0 },
+        |loads, steps| if loads % 2 == 1 { 2000 + steps as u64 % 5 * 700 } else { 0 },
     ];
     for noise in noises {
-        assert_eq!(winner(Clocked { noise, ..clocked(FIRST_IS_BEST) }), "first");
+        let folder = tempfile::tempdir().unwrap();
+        let (winner, losers, _) = USUAL.on(&Clocked { noise, ..clocked(FIRST_IS_BEST) }, Some(folder.path()));
+        assert!(winner == "first" && losers[0].contains("uneven"), "{losers:?}");
+        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
     }
     assert_eq!(winner(Clocked { same_decode: true, ..clocked(SECOND_IS_BEST) }), "first");
 }
