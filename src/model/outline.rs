@@ -32,6 +32,9 @@ const SMALL: [&str; 7] = [
 const LARGEST: u64 = 128 << 20;
 /// A GGUF header does not give its length, and holds the tokenizer.
 const GGUF_GUESSES: [u64; 4] = [1 << 20, 4 << 20, 16 << 20, 64 << 20];
+/// How the names of the tensors that are divided by end, and the number 1 in their type.
+const DIVISORS: [(&str, &[u8]); 2] =
+    [("global_scale", &1f32.to_le_bytes()), ("heads_vocab_sizes", &1i64.to_le_bytes())];
 const SILENCE: Duration = Duration::from_secs(20);
 
 /// Fills `folder`, and returns the model's path in it.
@@ -78,9 +81,10 @@ async fn answer<T>(request: impl Future<Output = Result<T, HFError>>) -> Result<
     }
 }
 
-fn write_ones(file: &mut File, start: u64, bytes: u64) -> Result<()> {
+/// `one` is the number in the tensor's type.
+fn write_ones(file: &mut File, start: u64, bytes: u64, one: &[u8]) -> Result<()> {
     file.seek(SeekFrom::Start(start))?;
-    Ok(file.write_all(&1f32.to_le_bytes().repeat(bytes as usize / 4))?)
+    Ok(file.write_all(&one.repeat(bytes as usize / one.len()))?)
 }
 
 struct Outline<'a> {
@@ -118,13 +122,15 @@ impl Outline<'_> {
             let (mut file, start) = self.copy(name, end).await?;
             // Zeros do for every tensor but those that are divided by.
             let header = serde_json::from_slice(start.get(8..).unwrap_or_default()).unwrap_or(Value::Null);
-            let divisors = header.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("global_scale"));
+            let divisors = header.as_object().into_iter().flatten().filter_map(|(name, tensor)| {
+                DIVISORS.iter().find(|(end, _)| name.ends_with(end)).map(|(_, one)| (tensor, one))
+            });
             let (size, mut room) = (file.metadata()?.len(), LARGEST);
-            for (_, tensor) in divisors {
+            for (tensor, one) in divisors {
                 let [from, to] = [0, 1].map(|i| end.saturating_add(tensor["data_offsets"][i].as_u64().unwrap_or(0)));
                 let bytes = to.min(size).saturating_sub(from).min(room);
                 room -= bytes;
-                write_ones(&mut file, from.min(size), bytes)?;
+                write_ones(&mut file, from.min(size), bytes, one)?;
             }
         }
         Ok(())
@@ -140,7 +146,12 @@ impl Outline<'_> {
             self.copy(&model.files[0], guess).await?;
             let Ok(checkpoint) = Checkpoint::open(&path) else { continue };
             if let Some((file, start, bytes)) = checkpoint.locate_divisors() {
-                write_ones(&mut File::options().write(true).open(file)?, start, LARGEST.min(bytes as u64))?;
+                write_ones(
+                    &mut File::options().write(true).open(file)?,
+                    start,
+                    LARGEST.min(bytes as u64),
+                    &1f32.to_le_bytes(),
+                )?;
             }
             break;
         }

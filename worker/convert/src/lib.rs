@@ -140,6 +140,7 @@ impl Conversion {
     /// Writes the output. The folder gets all of it, or nothing.
     pub fn run(&self, out: &Path, progress: &dyn Progress) -> Result<Outcome> {
         let destination = Destination::check(out, &self.source.path, self.plan.bytes)?;
+        self.source.expect_filled()?;
         let staged = self.staging().insert(destination.stage()?).files();
         let outcome = self.fill(&staged, progress);
         // The lock is held until the files have moved, so that they are not abandoned halfway.

@@ -10,17 +10,23 @@ use std::thread;
 use crate::part::{File, Out};
 use crate::{Error, Progress, Result};
 
-/// More would outgrow the memory that a conversion promises to stay in.
-const MOST_THREADS: usize = 128;
+/// What all jobs together may hold.
+const MEMORY: usize = 1 << 30;
+/// For jobs of the usual size, more would outgrow that.
+const MOST_THREADS: usize = 100;
 
 /// Runs the jobs, roughly in order, on a thread for each core. The first failure stops the rest.
 pub fn parallel(jobs: usize, run: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+    on_threads(MOST_THREADS, jobs, run)
+}
+
+fn on_threads(most: usize, jobs: usize, run: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     let next = AtomicUsize::new(0);
     let work = || {
         let mut own = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&job| job < jobs);
         own.try_for_each(&run).inspect_err(|_| next.store(jobs, Relaxed))
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS).min(jobs);
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(most).min(jobs);
     thread::scope(|scope| {
         // This thread does the share of any that the system refuses.
         let helpers = Vec::from_iter((1..threads).flat_map(|_| thread::Builder::new().spawn_scoped(scope, work)));
@@ -49,7 +55,8 @@ fn write_one(file: &File, path: &Path, progress: &dyn Progress) -> Result<fs::Fi
         starts.push((jobs, offset, AtomicUsize::new(0)));
         (jobs, offset) = (jobs + part.jobs, offset + part.size as u64);
     }
-    parallel(jobs, |job| {
+    let largest = file.parts.iter().fold(1, |largest, part| part.memory.max(largest));
+    on_threads(MEMORY / largest, jobs, |job| {
         let index = starts.partition_point(|&(first, ..)| first <= job) - 1;
         let (part, (first, start, done)) = (&file.parts[index], &starts[index]);
         let write = |offset: usize, bytes: &[u8]| {

@@ -7,8 +7,10 @@ use spillway_backend::{Blob, FP8_BLOCK, Format, Matrix};
 use crate::encode::{self, Encoded};
 use crate::{Error, Result, views};
 
-/// About what one job holds at once. With its copies that is 6 MiB a core.
+/// About how many values one job holds at once.
 const JOB_VALUES: usize = 1 << 19;
+/// The bytes that a job holds for each: as read, as decoded, in views, and as encoded.
+const BYTES_PER_VALUE: usize = 20;
 
 pub struct File {
     pub name: String,
@@ -56,12 +58,19 @@ type Make = dyn Fn(usize, &Out<'_>) -> Result<()> + Send + Sync;
 pub struct Part {
     pub size: usize,
     pub(crate) jobs: usize,
+    /// The most bytes that a job holds.
+    pub(crate) memory: usize,
     pub(crate) make: Box<Make>,
 }
 
 impl Part {
     pub fn new(size: usize, jobs: usize, make: impl Fn(usize, &Out<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { size, jobs, make: Box::new(make) }
+        Self { size, jobs, memory: JOB_VALUES * BYTES_PER_VALUE, make: Box::new(make) }
+    }
+
+    /// Says how many values a job holds, which limits how many run at once.
+    pub fn holding(self, values: usize) -> Self {
+        Self { memory: values * BYTES_PER_VALUE, ..self }
     }
 
     pub fn bytes(bytes: Vec<u8>) -> Self {
@@ -79,11 +88,29 @@ impl Part {
 
     /// Plain rows, in a format that has no scales beside them. A matrix that is in it already is copied.
     pub fn encoded(matrix: &Matrix, format: Format) -> Self {
-        let (matrix, height, width) = (matrix.clone(), band_height(matrix), format.row_bytes(matrix.cols));
-        Self::new(matrix.rows * width, matrix.rows.div_ceil(height), move |job, out| {
-            let rows = band(&matrix, height, job);
-            out.write(rows.start * width, &encoded(&matrix, rows, format, 1.0)?.data)
-        })
+        let (own, height, width) = (matrix.clone(), band_height(matrix), format.row_bytes(matrix.cols));
+        let part = Self::new(matrix.rows * width, matrix.rows.div_ceil(height), move |job, out| {
+            let rows = band(&own, height, job);
+            out.write(rows.start * width, &encoded(&own, rows, format, 1.0)?.data)
+        });
+        part.holding(height * matrix.cols)
+    }
+
+    /// Floats, column by column. One job holds them all.
+    pub fn transposed(matrix: &Matrix, format: Format) -> Self {
+        let (own, height, size) = (matrix.clone(), band_height(matrix), format.row_bytes(matrix.rows * matrix.cols));
+        let part = Self::new(size, 1, move |_, out| {
+            let (mut columns, bytes) = (vec![0; size], format.block_bytes());
+            for rows in (0..own.rows.div_ceil(height)).map(|job| band(&own, height, job)) {
+                let data = encoded(&own, rows.clone(), format, 1.0)?.data;
+                for (col, column) in columns.chunks_mut(own.rows * bytes).enumerate() {
+                    let values = data[col * bytes..].chunks(own.cols * bytes).flat_map(|row| &row[..bytes]);
+                    column[rows.start * bytes..].iter_mut().zip(values).for_each(|(out, byte)| *out = *byte);
+                }
+            }
+            out.write(0, &columns)
+        });
+        part.holding(height * matrix.cols + size / BYTES_PER_VALUE)
     }
 
     /// A part that is made from a matrix, `height` rows at a time. `make` gets the first row's number and the values.
@@ -93,11 +120,12 @@ impl Part {
         size: usize,
         make: impl Fn(usize, &[f32], &Out<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let matrix = matrix.clone();
-        Self::new(size, matrix.rows.div_ceil(height), move |job, out| {
-            let rows = band(&matrix, height, job);
-            make(rows.start, &views::read(&matrix, rows)?, out)
-        })
+        let own = matrix.clone();
+        let part = Self::new(size, matrix.rows.div_ceil(height), move |job, out| {
+            let rows = band(&own, height, job);
+            make(rows.start, &views::read(&own, rows)?, out)
+        });
+        part.holding(height.min(matrix.rows) * matrix.cols)
     }
 }
 

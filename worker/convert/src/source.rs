@@ -75,6 +75,17 @@ impl Source {
         Ok(source)
     }
 
+    /// Refuses files that were given their size, but not their contents. This is apart from [`Self::open`], which also
+    /// serves for headers alone.
+    pub fn expect_filled(&self) -> Result<()> {
+        let is_empty = |op: &Op| matches!(op, Op::Norm(norm) if norm.weight.iter().all(|&weight| weight == 0.0));
+        if self.program.ops.iter().any(is_empty) {
+            let why = "a norm holds only zeros, as after an interrupted download; download the weights again";
+            return Err(Error::new(format_args!("{}: {why}", self.path.display())));
+        }
+        Ok(())
+    }
+
     pub fn get(&self, name: &str) -> Option<&Weight> {
         self.by_name.get(name).map(|&index| &self.weights[index])
     }

@@ -109,8 +109,8 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // What cannot be removed now is taken over by the next run.
-        let _ = fs::remove_dir_all(&self.root);
+        // An abandoned run may add a file meanwhile. What cannot be removed at all is taken over by the next run.
+        let _ = (0..8).find(|_| fs::remove_dir_all(&self.root).is_ok());
     }
 }
 

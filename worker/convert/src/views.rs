@@ -36,14 +36,19 @@ pub fn rows(matrix: &Matrix, order: impl IntoIterator<Item = usize>) -> Matrix {
     let (order, whole): (Vec<usize>, _) = (order.into_iter().collect(), matrix.clone());
     let Matrix { format, cols, .. } = *matrix;
     let Some(scales) = same_scales(&[matrix], order.len(), cols) else {
-        return computed(matrix, order.len(), cols, move |rows| {
-            let rows = order[rows].iter().map(|&row| read(&whole, row..row + 1));
-            Ok(rows.collect::<Result<Vec<_>>>()?.concat())
-        });
+        return rows(&span(matrix, 0..matrix.rows), order);
     };
     let (rows, width) = (order.len(), format.row_bytes(cols));
     let data = Blob::derived(rows, width, move |first, out| {
-        order[first..].iter().zip(out.chunks_mut(width)).try_for_each(|(row, out)| whole.data.read_at(row * width, out))
+        let mut wanted = Vec::from_iter(order[first..].iter().copied().zip(out.chunks_mut(width)));
+        wanted.sort_unstable_by_key(|&(row, _)| row);
+        // Neighbours are read together, as the matrix may itself be a view that is slow row by row.
+        for run in wanted.chunk_by_mut(|(before, _), (row, _)| *row == before + 1) {
+            let mut bytes = vec![0; run.len() * width];
+            whole.data.read_at(run[0].0 * width, &mut bytes)?;
+            run.iter_mut().zip(bytes.chunks(width)).for_each(|((_, out), row)| out.copy_from_slice(row));
+        }
+        Ok(())
     });
     Matrix { rows, data, scales, ..matrix.clone() }
 }

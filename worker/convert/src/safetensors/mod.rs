@@ -5,9 +5,11 @@ mod names;
 mod packing;
 mod quantization;
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
-use spillway_backend::{FP8_BLOCK, Format};
-use spillway_checkpoint::Companion;
+use spillway_backend::Format;
+use spillway_checkpoint::{Companion, Weight};
 
 use self::container::Stored;
 pub use self::container::{Entry, dtype, header};
@@ -34,13 +36,13 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
         "gpt_oss" => !is_quantized || planner.format == Format::Mxfp4 && !is_mixed,
         _ => source.is_hybrid() && !is_quantized,
     };
-    let mut tensors = Vec::new();
-    for tensor in names::tensors(source, trunk, fuses)? {
-        let format = choose(source, &tensor, fuses, float, planner)?;
-        tensors.push((tensor, format));
-    }
+    let tensors = names::tensors(source, trunk, fuses)?;
+    let has_whole_blocks = tensors.iter().any(|tensor| tensor.is_projection() && !tensor.is_ragged());
+    let defaults = Defaults { float, only_experts: source.architecture == "gpt_oss" && fuses, has_whole_blocks };
+    let chosen = tensors.into_iter().map(|tensor| defaults.choose(&tensor, planner).map(|format| (tensor, format)));
+    let tensors = chosen.collect::<Result<Vec<_>>>()?;
     let dialect = Dialect::of(&tensors);
-    caveats(source, &tensors, planner);
+    caveats(source, &tensors, dialect, planner);
 
     let mut stored = packing::stored(source, &tensors, dialect);
     let mut config = folder::config(source)?;
@@ -65,58 +67,53 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
     Ok(files)
 }
 
-fn choose(
-    source: &Source,
-    tensor: &Tensor<'_>,
-    fuses: bool,
+/// What decides a tensor's type where no rule does.
+struct Defaults {
+    /// The type of what is not quantized.
     float: Format,
-    planner: &mut Planner<'_>,
-) -> Result<Format> {
-    let first = tensor.weights[0];
-    let (name, is_expert) = (first.name.as_str(), tensor.kind.is_experts());
-    let is_decay = name.ends_with(".A_log") || name.ends_with(".linear_attn.norm.weight");
-    let is_projection =
-        ["_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight"].iter().any(|end| name.ends_with(end));
-    let only_experts = source.architecture == "gpt_oss" && fuses;
-    let (wanted, why) = if is_decay && first.stored == Format::F32 {
-        (Format::F32, Some("it is F32 in the source, and errors in it grow from token to token"))
-    } else if planner.format.is_float() || is_projection && (is_expert || !only_experts) && !tensor.is_special() {
-        (planner.format, None)
-    } else {
-        (float, Some("engines load it unquantized"))
-    };
-    let may_pack =
-        !first.is_vector && tensor.kind != Kind::Table && !name.contains("embed_tokens") && name != "mtp.fc.weight";
-    let is_asked =
-        |format: &Format| *format == planner.format || planner.options.rules.iter().any(|rule| rule.format == *format);
-    let packed = QUANTIZED.into_iter().filter(is_asked).filter(|_| may_pack && (is_expert || !only_experts));
-    let allowed = Vec::from_iter([float, Format::Bf16, Format::F16, Format::F32].into_iter().chain(packed));
-    let shape = tensor.planned_shape();
-    planner.choose(Wish { name: &tensor.name, weights: &tensor.weights, shape: &shape, wanted, why, allowed: &allowed })
+    /// Whether the layout has no place for other quantized tensors.
+    only_experts: bool,
+    /// If no matrix is made of whole FP8 blocks, avoiding partial ones would leave nothing to quantize.
+    has_whole_blocks: bool,
 }
 
-/// Says where a layout is sound, but an engine is known not to take it.
-fn caveats(source: &Source, tensors: &[(Tensor<'_>, Format)], planner: &mut Planner<'_>) {
-    let is_ragged = |size: usize| size > FP8_BLOCK && !size.is_multiple_of(FP8_BLOCK);
-    let ragged = tensors.iter().find(|(tensor, format)| {
-        *format == Format::Fp8Block && (is_ragged(tensor.matrices[0].rows) || is_ragged(tensor.matrices[0].cols))
-    });
-    if let Some((tensor, _)) = ragged {
-        planner.note(format_args!(
-            "some FP8 matrices, such as {}, end in partial blocks, which transformers does not dequantize correctly",
-            tensor.name
-        ));
+impl Defaults {
+    fn choose(&self, tensor: &Tensor<'_>, planner: &mut Planner<'_>) -> Result<Format> {
+        let Weight { name, stored, is_vector, .. } = tensor.weights[0];
+        let is_plain = tensor.kind == Kind::Table || name.contains("embed_tokens") || name == "mtp.fc.weight";
+        let may_pack = !is_vector && !is_plain && (tensor.kind.is_experts() || !self.only_experts);
+        let is_decay = name.ends_with(".A_log") || name.ends_with(".linear_attn.norm.weight");
+        let (wanted, why) = if is_decay && *stored == Format::F32 {
+            (Format::F32, Some("it is F32 in the source, as in Qwen's releases"))
+        } else if !may_pack || !tensor.is_projection() {
+            (self.float, Some("engines load it unquantized"))
+        } else if planner.format == Format::Fp8Block && tensor.is_ragged() && self.has_whole_blocks {
+            (self.float, Some("it is not made of whole blocks of 128 × 128, which other engines need"))
+        } else {
+            (planner.format, None)
+        };
+        let rules = &planner.options.rules;
+        let is_asked = |format: &Format| *format == planner.format || rules.iter().any(|rule| rule.format == *format);
+        let packed = QUANTIZED.into_iter().filter(|format| may_pack && is_asked(format));
+        let allowed = &Vec::from_iter([self.float, Format::Bf16, Format::F16, Format::F32].into_iter().chain(packed));
+        let shape = &tensor.planned_shape();
+        planner.choose(Wish { name: &tensor.name, weights: &tensor.weights, shape, wanted, why, allowed })
     }
-    let experts = tensors.iter().filter(|(tensor, format)| tensor.kind.is_experts() && !format.is_float());
-    let unloadable = experts.map(|(tensor, format)| (tensor.kind, *format)).find(|&(kind, format)| {
-        match source.architecture.as_str() {
-            "gpt_oss" => kind == Kind::Experts,
-            "granitemoe" => format != Format::Fp8Block,
-            _ => format == Format::Nvfp4,
-        }
-    });
-    if let Some((_, format)) = unloadable {
-        planner.note(format_args!("transformers does not load this architecture's experts in {}", format.name()));
+}
+
+/// Says where a layout is sound, but transformers is known not to take it.
+fn caveats(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option<Dialect>, planner: &mut Planner<'_>) {
+    let obstacle = |(tensor, format): &(Tensor<'_>, Format)| match (tensor.kind, *format) {
+        (_, Format::Fp8Block) if tensor.is_ragged() => Some("partial FP8 blocks"),
+        (Kind::Table, _) if dialect == Some(Dialect::CompressedTensors) => Some("an n-gram table beside 4-bit tensors"),
+        (_, format) if format.is_float() => None,
+        (Kind::Fused, _) => Some("Granite's quantized experts"),
+        (Kind::Experts, _) if source.architecture == "gpt_oss" => Some("gpt-oss's experts in this type"),
+        (Kind::Experts, Format::Nvfp4) => Some("NVFP4 experts"),
+        _ => None,
+    };
+    for what in BTreeSet::from_iter(tensors.iter().filter_map(obstacle)) {
+        planner.note(format_args!("transformers does not load {what} correctly"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Canonical weights as the tensors that each architecture is published with.
 
-use spillway_backend::Matrix;
+use spillway_backend::{FP8_BLOCK, Matrix};
 use spillway_checkpoint::Weight;
 
 use crate::source::{DRAFT, HEAD, expert_parts};
@@ -51,9 +51,17 @@ impl Tensor<'_> {
         count.into_iter().chain(self.shape_of(&self.matrices[0])).collect()
     }
 
-    /// Whether it belongs to a module that engines have no quantized form of.
-    pub fn is_special(&self) -> bool {
-        [".indexer.", ".ple."].iter().any(|module| self.name.contains(module))
+    /// Whether it is one of the matrices that quantized releases quantize.
+    pub fn is_projection(&self) -> bool {
+        let name = &self.weights[0].name;
+        ["_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight"].iter().any(|end| name.ends_with(end))
+            && ![".indexer.", ".ple."].iter().any(|module| name.contains(module))
+    }
+
+    /// Whether FP8's whole blocks would be followed by partial ones.
+    pub fn is_ragged(&self) -> bool {
+        let Matrix { rows, cols, .. } = self.matrices[0];
+        [rows, cols].iter().any(|&size| size > FP8_BLOCK && !size.is_multiple_of(FP8_BLOCK))
     }
 }
 

@@ -9,7 +9,7 @@ use spillway_backend::{FP8_BLOCK, Format, Matrix, Ngram};
 use super::container::{Entry, Stored, dtype};
 use super::names::{EACH, Kind, Tensor};
 use super::quantization::Dialect;
-use crate::part::{Part, band, band_height, encoded, encoded_apart};
+use crate::part::{Part, band, band_height, encoded_apart};
 use crate::{Result, Source, encode, views};
 
 /// Projections that engines run as one matrix, with one global scale, and the first of each group.
@@ -99,15 +99,7 @@ impl Member {
 fn floats(name: String, leading: &[usize], tensor: &Tensor<'_>, members: Vec<Member>, format: Format) -> Stored {
     let mut shape = tensor.shape_of(&members[0].matrix);
     let transposes = tensor.kind == Kind::GptOss && shape.len() == 2;
-    let part = |Member { matrix, .. }| match transposes {
-        true => {
-            let turned = views::transposed(&matrix);
-            Part::new(turned.rows * format.row_bytes(turned.cols), 1, move |_, out| {
-                out.write(0, &encoded(&turned, 0..turned.rows, format, 1.0)?.data)
-            })
-        }
-        false => Part::encoded(&matrix, format),
-    };
+    let part = |Member { matrix, .. }| (if transposes { Part::transposed } else { Part::encoded })(&matrix, format);
     if transposes {
         shape.reverse();
     }
@@ -161,7 +153,7 @@ fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Fo
         out.write(scales_start + index * scale_bytes + scales_before, &scales)?;
         out.write(codes_start + index * code_bytes + own.start * (code_bytes / rows), &codes)
     });
-    Stored { entries: globals.into_iter().chain([scales, codes]).collect(), parts: vec![part] }
+    Stored { entries: globals.into_iter().chain([scales, codes]).collect(), parts: vec![part.holding(height * cols)] }
 }
 
 /// The tensors from which the rows of an n-gram table are found, by the last part of their names.
