@@ -14,6 +14,7 @@ import torch
 from test_architectures import NEW_TOKENS, distances, echo, generate
 
 import checkpoints
+import conversions
 import gguf_files
 import llama_cpp
 import quantizers
@@ -120,6 +121,9 @@ def converted(tmp_path_factory, smollm2):
         (out / name).mkdir()
         jobs.append([sources / name, *flags.split(), "--outfile", out / name / "model.gguf"])
     llama_cpp.convert(jobs)
+    config = sources / "flash-next/config.json"
+    config.write_text(config.read_text().replace('"unknown"', '"qwen4_exp"'))
+    (out / "sources").symlink_to(sources)
     return out, references
 
 
@@ -142,6 +146,22 @@ def test_matches_transformers_on_the_source(converted, name):
     out, references = converted
     # Of a sharded set, this is the last shard.
     assert_matches(max((out / name).iterdir()), references[name], ALLOWANCE)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_spillway_writes_what_the_converter_does(converted, tmp_path, name):
+    out, _ = converted
+    conversions.convert(out / "sources" / name, tmp_path, "gguf-f32")
+    conversions.assert_same_gguf(tmp_path.glob("*.gguf"), (out / name).iterdir())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_transformers_loads_what_spillway_makes_of_a_gguf(converted, tmp_path, name):
+    out, references = converted
+    conversions.convert(out / name, tmp_path, "bf16", "--tensor-type", ".=f32")
+    ids = random.Random(1).choices(range(checkpoints.VOCABULARY), k=70)
+    models = (conversions.load(tmp_path), references[name][torch.float32])
+    torch.testing.assert_close(*(checkpoints.logprobs(model, ids) for model in models), rtol=0, atol=2e-3)
 
 
 def test_an_ngram_table_may_have_a_tensor_for_each_head(converted, tmp_path):

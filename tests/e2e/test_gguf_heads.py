@@ -8,8 +8,10 @@ from statistics import mean
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import checkpoints
+import conversions
 import gguf_files
 import heads
 import llama_cpp
@@ -71,6 +73,16 @@ def assert_drafts_match(references, model, *flags, meaning=lambda token: token):
 def test_a_whole_file_drafts_with_its_last_block(converted, name):
     out, references = converted
     assert_drafts_match(references[name], out / f"{name}.gguf")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_head_survives_conversion_either_way(converted, tmp_path, name):
+    out, references = converted
+    conversions.convert(out / name, tmp_path / "there", "gguf-f32")
+    conversions.assert_same_gguf((tmp_path / "there").iterdir(), [out / f"{name}.gguf"])
+    conversions.convert(out / f"{name}.gguf", tmp_path / "back", "bf16")
+    found = {key: tensor for key, tensor in load_file(tmp_path / "back/model.safetensors").items() if "mtp." in key}
+    torch.testing.assert_close(found, heads.tensors(references[name][0][1]), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["qwen3.6", "flash-next"])

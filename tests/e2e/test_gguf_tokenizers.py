@@ -10,11 +10,12 @@ import unicodedata
 
 import pytest
 from tokenizers import Tokenizer
-from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
+import conversions
 import gguf_files
 import llama_cpp
 from harness import serve
@@ -110,3 +111,22 @@ def test_ids_equal_those_of_transformers(request, tmp_path, name, pre):
         for text in (*TEXTS, "".join(recorded), marked):
             assert echo(server, text) == echo(server, start + encode(text).ids), text
             assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == start + encode(text).ids, text
+
+
+@pytest.mark.parametrize(("name", "pre"), [CASES[0], *CASES[2:7]])
+def test_a_tokenizer_survives_conversion_either_way(request, tmp_path, name, pre):
+    """The way back starts from the family's own tokenizer.json, and ends in transformers' reading of our GGUF."""
+    keys, _ = read(name, pre, TEXTS[:-1])
+    metadata = {PREFIX + key: value for key, value in keys.items()}
+    metadata["general.architecture"] = "granitemoe" if pre == "refact" else "llama"
+    path, folder = gguf_files.tiny(tmp_path / "model.gguf", metadata), tmp_path / "folder"
+    own = oracle(path, keys, request)
+    wanted = [own.encode(text, add_special_tokens=False).ids for text in TEXTS[:-1]]
+    conversions.convert(path, folder, "bf16")
+    assert AutoTokenizer.from_pretrained(folder)(TEXTS[:-1], add_special_tokens=False).input_ids == wanted
+
+    own.save(str(folder / "tokenizer.json"))
+    conversions.convert(folder, tmp_path / "back", "q8_0")
+    (back,) = (tmp_path / "back").iterdir()
+    assert read_gguf_metadata(str(back), ())[0][PREFIX + "pre"] == {"refact": "gpt-2"}.get(pre, pre)
+    assert [oracle(back, keys, request).encode(text, add_special_tokens=False).ids for text in TEXTS[:-1]] == wanted

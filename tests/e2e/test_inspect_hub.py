@@ -57,9 +57,14 @@ def hub(tmp_path):
 
 
 def inspect(hub, model, *flags, **more):
+    return offer(hub, "inspect", model, *flags, "--json", "--vram", "8GiB", "--ram", "8GiB", **more)
+
+
+def offer(hub, *arguments, **more):
+    """Runs a command with the hub at hand."""
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": None}
     env |= dict.fromkeys(["HF_HUB_CACHE", "TMPDIR"], str(hub.scratch)) | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-    result = run("inspect", model, *flags, "--json", "--vram", "8GiB", "--ram", "8GiB", env=env | more)
+    result = run(*arguments, env=env | more)
     assert not list(hub.scratch.iterdir())
     return result
 
@@ -85,6 +90,14 @@ def test_safetensors_give_only_their_headers(hub):
     inspect(hub, MODEL).assert_mistake(f"{MODEL}/{shards[0].name}", "truncated")
     inspect(hub, "someone/else").assert_mistake("someone/else", "Not Found")
     inspect(hub, MODEL, HF_HUB_OFFLINE="1").assert_mistake("not complete in the hub cache")
+
+
+def test_a_dry_run_of_convert_plans_from_the_headers(hub):
+    checkpoints.build("flash-next-fp8", hub.folder)
+    flags = ("convert", "--format", "nvfp4", "--dry-run", "--json", "--model")
+    remote, local = (json.loads(offer(hub, *flags, model).stdout) for model in (MODEL, hub.folder))
+    assert remote == local | {"model": MODEL}
+    assert all(hub.sent[shard.name] < shard.stat().st_size / 10 for shard in hub.folder.glob("*.safetensors"))
 
 
 def test_a_gguf_header_is_fetched_in_growing_pieces(hub):
