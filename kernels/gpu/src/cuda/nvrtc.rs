@@ -128,6 +128,13 @@ impl Nvrtc {
     /// Compiles, and returns what `getter` then gives.
     fn run(&self, source: &str, instructions: u32, options: &[&str], getter: &str) -> Result<Vec<u8>> {
         let options = [options, &["--std=c++17", "--disable-warnings", "-default-device"]].concat();
-        self.calls().compile(&format!("#define ARCHITECTURE {instructions}\n{PRIMITIVES}{source}"), &options, getter)
+        // NVRTC 12.9 crashes on Blackwell's block-format products if they have this hint.
+        let mend =
+            if self.architecture >= 100 && self.version.0 == 12 { "#define prefetch(at) (void)(at)\n" } else { "" };
+        self.calls().compile(
+            &format!("#define ARCHITECTURE {instructions}\n{PRIMITIVES}{mend}{source}"),
+            &options,
+            getter,
+        )
     }
 }

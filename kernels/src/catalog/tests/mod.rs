@@ -164,3 +164,12 @@ fn only_code_for_cards_that_overlap_kernels_waits_for_the_one_before() {
         assert_eq!(forced.identity() == own.identity(), card.overlaps_kernels());
     }
 }
+
+/// NVRTC 12.9 ends the process on this kernel unless its source is mended.
+#[test]
+fn a_block_format_product_is_optimized_for_blackwell() {
+    let specs = kernels(card("sm_120"), &[alone(feed(Q4K, Q4K))]);
+    let spec = specs.iter().find(|spec| spec.to_string().starts_with("product_many.cu q4_k GLU=0")).unwrap();
+    let code = Nvrtc::open(120, i32::MAX).unwrap().compile(&spec.source().unwrap()).unwrap();
+    assert!(code.starts_with(b"\x7fELF"));
+}
