@@ -1,17 +1,21 @@
 //! A queue of records in memory that two processes of one host share: one writes, and the other reads.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
 
 use memmap2::MmapRaw;
 use tempfile::TempPath;
 
 const PREFIX: &str = "spillway-stage-";
+const RANDOM_LETTERS: usize = 16;
 /// Room for some decode steps, and little enough for a container's `/dev/shm`.
 const CAPACITY: usize = 4 << 20;
 const HEADER: usize = 512;
+/// A file is needed only while a call is being answered, so one this old was left by a stage that was killed then.
+const STALE: Duration = Duration::from_secs(60);
 
 /// Where the header's words lie, each on a cache line of its own.
 #[derive(Clone, Copy)]
@@ -25,6 +29,21 @@ enum Word {
 
 fn folder() -> PathBuf {
     Some(PathBuf::from("/dev/shm")).filter(|folder| folder.is_dir()).unwrap_or_else(std::env::temp_dir)
+}
+
+/// What cannot be removed is another user's.
+fn sweep(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_str().is_some_and(is_queue) && age().is_some_and(|age| age > STALE) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+fn is_queue(name: &str) -> bool {
+    let is_random = |rest: &str| rest.len() == RANDOM_LETTERS && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    name.strip_prefix(PREFIX).is_some_and(is_random)
 }
 
 /// A mapping of `HEADER + CAPACITY` bytes.
@@ -53,7 +72,8 @@ pub struct Writer {
 impl Writer {
     /// Also returns the file, which the reader needs only until it has opened it.
     pub fn create(key: u64) -> io::Result<(Self, TempPath)> {
-        let mut file = tempfile::Builder::new().prefix(PREFIX).rand_bytes(16).tempfile_in(folder())?;
+        sweep(&folder());
+        let mut file = tempfile::Builder::new().prefix(PREFIX).rand_bytes(RANDOM_LETTERS).tempfile_in(folder())?;
         // A full file system then fails here, and not with a signal when a page is first touched.
         file.write_all(&vec![0; HEADER + CAPACITY])?;
         let mapping = Mapping(MmapRaw::map_raw(file.as_file())?);
@@ -95,7 +115,7 @@ pub struct Reader {
 impl Reader {
     /// `None` if this host has no such queue.
     pub fn open(name: &str, key: u64) -> Option<Self> {
-        name.strip_prefix(PREFIX).filter(|rest| rest.bytes().all(|byte| byte.is_ascii_alphanumeric()))?;
+        is_queue(name).then_some(())?;
         let file = std::fs::File::options().read(true).write(true).open(folder().join(name)).ok()?;
         let mapping = Mapping(MmapRaw::map_raw(&file).ok().filter(|map| map.len() == HEADER + CAPACITY)?);
         (mapping.word(Word::Key).load(Acquire) == key).then_some(Self { mapping, read: 0 })
@@ -172,6 +192,19 @@ mod tests {
                 model.extend(fits.then_some(record));
             }
         }
+    }
+
+    #[test]
+    fn only_stale_queues_are_swept() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = [("0123456789abcdef", 2 * STALE), ("fedcba9876543210", Duration::ZERO), ("notes", 2 * STALE)];
+        let paths = files.map(|(name, age)| {
+            let path = folder.path().join(format!("{PREFIX}{name}"));
+            std::fs::File::create(&path).unwrap().set_modified(std::time::SystemTime::now() - age).unwrap();
+            path
+        });
+        sweep(folder.path());
+        assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
     }
 
     #[test]
