@@ -54,7 +54,8 @@ class Reader(gguf.GGUFReader):
 
 def read_gguf(files: Iterable[Path]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The architecture's settings, and the values of the tensors."""
-    settings, tensors = {}, {}
+    settings: dict[str, Any] = {}
+    tensors: dict[str, np.ndarray] = {}
     for reader in map(Reader, files):
         general = ("GGUF.", "general.", "tokenizer.", "split.")
         settings |= {key: field.contents() for key, field in reader.fields.items() if not key.startswith(general)}

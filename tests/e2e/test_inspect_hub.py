@@ -96,7 +96,8 @@ def test_a_dry_run_of_convert_plans_from_the_headers(hub):
     checkpoints.build("flash-next-fp8", hub.folder)
     flags = ("convert", "--format", "nvfp4", "--dry-run", "--json", "--model")
     remote, local = (json.loads(offer(hub, *flags, model).stdout) for model in (MODEL, hub.folder))
-    assert remote == local | {"model": MODEL}
+    # The notes name paths.
+    assert remote | {"notes": None} == local | {"model": MODEL, "notes": None}
     assert all(hub.sent[shard.name] < shard.stat().st_size / 10 for shard in hub.folder.glob("*.safetensors"))
 
 
