@@ -44,6 +44,7 @@ metadata:
 {{- $pools := dict -}}
 {{- range $name, $own := .Values.pools | default (dict "default" dict) -}}
   {{- $pool := mergeOverwrite (deepCopy $.Values.worker) (deepCopy $own) -}}
+  {{- range list "devices" "pipelineParallelSize" }}{{ $_ := set $pool . (get $pool . | default 1) }}{{ end -}}
   {{- $_ := set $pool "podsPerGroup" (max 1 (div $pool.pipelineParallelSize $pool.devices)) -}}
   {{- $usual := ternary (base $pool.model) $pool.model (hasPrefix "/" $pool.model) -}}
   {{- $_ := set $pools $name (set $pool "servedModelName" ($pool.servedModelName | default $usual)) -}}
