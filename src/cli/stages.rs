@@ -169,7 +169,7 @@ mod tests {
         let cases = [
             ("1 --device cpu,cpu", ""),
             ("2 --device cpu,cpu,cpu,cpu", "own-group-0/0 own-group-0/1 own-group-1/0 own-group-1/1"),
-            ("2 --device cpu,cpu --group g --layer-split 1,2,3 --layer-split 1,2", "g/0 g/1"),
+            ("2 --device cpu,cpu --group g --layer-split 1,2", "g/0 g/1"),
             ("2 --device cpu,cpu,cpu,cpu --group g", "g-0/0 g-0/1 g-1/0 g-1/1"),
             ("3 --pipeline-stage 3", "group-0/2"),
             ("3 --pipeline-stage 2 --device cpu,cpu --group g", "g/1 g/2"),
