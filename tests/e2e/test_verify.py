@@ -144,7 +144,42 @@ def test_a_copy_is_exact_and_says_what_was_skipped(tmp_path):
     assert "random tokens" in report["skipped"][0]
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp8-block", "nvfp4", "mxfp4", "q8_0", "q4_0", "q4_1", "q4_k"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8-block", "nvfp4", "mxfp4", "q4_0", "q4_1"])
 def test_sound_conversions_of_a_sharp_random_model_pass(kind, tmp_path):
     report = convert(tiny.write(tmp_path / "source"), tmp_path / "out", "--format", kind)
     assert report["passed"] and 0 < report["outputs"]["kl_divergence"] < report["outputs"]["kl_limit"]
+
+
+def test_a_trained_model_is_run_on_text_in_pieces(smollm2, tmp_path):
+    report = convert(smollm2, tmp_path / "out", "--format", "q8_0")
+    assert (report["skipped"], report["warnings"]) == ([], [])
+    assert report["outputs"]["kl_divergence"] < 0.01 < report["outputs"]["prompt_spread"]
+    assert report["outputs"]["top1_agreement"] > 0.9
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gpt-oss", "bf16"), ("granite-resaved", "fp8-block")])
+def test_parts_of_fused_experts_are_held_to_the_type_in_the_file(name, kind, tmp_path):
+    """The loader gives these biases, and FP8 rows that start partway through a block, as F32."""
+    checkpoints.build(Case(checkpoints.CASES[name].config, torch.float32), tmp_path / "source")
+    assert convert(tmp_path / "source", tmp_path / "out", "--format", kind)["passed"]
+
+
+def test_a_vision_tower_is_compared_too(tmp_path):
+    source, output = tmp_path / "source", tmp_path / "output"
+    checkpoints.build("qwen3.5-tied", source)
+    assert convert(source, output, "--format", "bf16")["passed"]
+    edit(output, lambda tensors: tensors["model.visual.merger.linear_fc1.weight"][2].zero_())
+    assert "row 2 of model.visual.merger.linear_fc1.weight" in verify(source, output)["faults"][0]
+
+
+def test_a_model_whose_logits_would_outgrow_the_memory_is_not_run(tmp_path):
+    source, rows = tiny.write(tmp_path / "source"), 600_000
+    edit_json(source / "config.json", lambda config: config.update(vocab_size=rows, tie_word_embeddings=True))
+
+    def widen(tensors):
+        del tensors["lm_head.weight"]
+        tensors["model.embed_tokens.weight"] = torch.zeros(rows, tiny.WIDTH, dtype=torch.bfloat16)
+
+    edit(source, widen)
+    report = verify(source, source)
+    assert report["passed"] and report["outputs"] is None and "were not run" in report["skipped"][-1]

@@ -74,17 +74,26 @@ impl Checkpoint {
         self.tensors.get(name)?.origin
     }
 
+    /// For a weight of one expert, a tensor that holds all of the layer's.
+    fn fused(&self, name: &str, leaf: &str) -> Option<&Tensor> {
+        self.tensors.get(&format!("{}.experts.{leaf}", name.split_once(".experts.")?.0))
+    }
+
     /// Adds a matrix's canonical name, and records it under that name.
     pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
+        // Fused FP8 whose rows start partway through a block is read as F32.
+        let leaf = if name.contains("down_proj") { "down_proj" } else { "gate_up_proj" };
+        let widened = matrix.format == Format::F32 && self.fused(name, leaf).is_some_and(Tensor::is_e4m3);
+        let format = if widened { Format::Fp8Block } else { matrix.format };
         let name = [self.prefix, name].concat();
         let matrix = matrix.named(&name);
-        let (shape, stored) = (vec![matrix.rows, matrix.cols], self.origin(&name).unwrap_or(matrix.format));
+        let (shape, stored) = (vec![matrix.rows, matrix.cols], self.origin(&name).unwrap_or(format));
         self.asked.lock().push(Weight { name, shape, matrix: matrix.clone(), is_vector: false, stored });
         matrix
     }
 
     pub(crate) fn record_vector(&self, name: &str, shape: &[usize], values: &Arc<[f32]>) {
-        let of_file = || self.tensors.get(name)?.format().ok();
+        let of_file = || self.tensors.get(name).or_else(|| self.fused(name, "down_proj_bias"))?.format().ok();
         let stored = self.gguf.as_ref().map_or_else(of_file, |gguf| gguf.format(name)).unwrap_or(Format::F32);
         let (name, cols) = ([self.prefix, name].concat(), shape.last().map_or(1, |&cols| cols.max(1)));
         let (rows, values) = (values.len() / cols, values.clone());

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::tensor::Tensor;
-use crate::{Result, find_gguf, gguf, header, shards};
+use crate::{Result, find_gguf, ftw, gguf, header, q4nx, shards};
 
 /// One tensor's entry in a header.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -34,17 +34,16 @@ impl Listing {
             let entry = |it: Tensor| (it.name, listed(&it.dtype.to_string(), it.shape, it.data.len()));
             Ok(Some(Self { container, tensors: tensors.into_iter().map(entry).collect() }))
         };
-        let q4nx = if path.is_dir() { &path.join("model.q4nx") } else { path };
-        if q4nx.is_file() && q4nx.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("q4nx")) {
-            return of_safetensors("q4nx", header::read(q4nx)?);
-        }
-        if path.join("freetoken_weight.json").exists() {
-            return Ok(None);
-        }
         if let Some(file) = find_gguf(path)? {
             let tensors = gguf::read_shards(&file)?.1.into_iter();
             let tensors = tensors.map(|(name, it)| (name, listed(it.format.name(), it.shape, it.data.len())));
             return Ok(Some(Self { container: "gguf", tensors: tensors.collect() }));
+        }
+        if ftw::find(path).is_some() {
+            return Ok(None);
+        }
+        if let Some(file) = q4nx::find(path) {
+            return of_safetensors("q4nx", header::read(&file)?);
         }
         let (folder, file) = shards::locate(path)?;
         of_safetensors("safetensors", shards::read(folder, file, &|name| Some(name.into()))?.into_values().collect())

@@ -153,12 +153,11 @@ impl Conversion {
 
     fn fill(&self, staged: &Path, progress: &dyn Progress) -> Result<Outcome> {
         output::write(&self.files, staged, progress)?;
-        if !self.options.no_verify {
-            return Ok(Outcome { verification: Some(verify::run(&self.source, staged, &self.plan, progress)?) });
-        }
         // This reads only headers, so it is done even without verification.
-        Source::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
-        Ok(Outcome { verification: None })
+        let written =
+            Source::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
+        let verification = (!self.options.no_verify).then(|| verify::run(&self.source, &written, &self.plan, progress));
+        Ok(Outcome { verification: verification.transpose()? })
     }
 
     /// Removes what a run on another thread has written, which then fails. It says whether one was under way.

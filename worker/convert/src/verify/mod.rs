@@ -12,8 +12,6 @@ mod settings;
 mod tensors;
 mod text;
 
-use std::path::Path;
-
 pub use outputs::Outputs;
 use serde::Serialize;
 pub use tensors::TypeErrors;
@@ -37,15 +35,17 @@ pub struct Report {
 }
 
 /// Checks what a conversion has written. Any fault is an error.
-pub fn run(source: &Source, written: &Path, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
+pub fn run(source: &Source, output: &Source, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
     let omitted = Vec::from_iter(plan.omitted.iter().map(|omission| omission.name.as_str()));
-    let failed = |why: String| Error::new(format_args!("the output failed verification and was not kept: {why}"));
-    let output = Source::open(written).map_err(|error| failed(error.to_string()))?;
-    let report = compare(source, &output, &omitted, progress)?;
-    if report.passed { Ok(report) } else { Err(failed(report.faults.join("; "))) }
+    let report = compare(source, output, &omitted, progress)?;
+    if !report.passed {
+        let why = report.faults.join("; ");
+        return Err(Error::new(format_args!("the result failed verification, and was not kept: {why}")));
+    }
+    Ok(report)
 }
 
-/// The output may lack the `omitted` weights, and all of a draft head. An error means that the source is unreadable.
+/// The output may lack the `omitted` weights. An error means that the source is unreadable.
 pub fn compare(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<Report> {
     let mut report = Report::default();
     report.faults.extend(settings::first_difference(&source.program, &output.program));

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
-use spillway_backend::Format;
-use spillway_checkpoint::Weight;
+use spillway_backend::{Format, Matrix};
+use spillway_checkpoint::{Companion, Weight};
 
 use super::Report;
 use crate::output::parallel;
@@ -86,8 +86,15 @@ pub fn compare(
     progress: &dyn Progress,
     report: &mut Report,
 ) -> Result<bool> {
-    let (pairs, mut faults) = pair(source, output, omitted, report);
+    let (mut pairs, mut faults) = pair(source, output, omitted, report);
     let correspond = faults.is_empty();
+    let [tower, copy] = [source, output].map(vision_tower);
+    for wanted in tower.values().filter(|_| !copy.is_empty()) {
+        match copy.get(&wanted.name).filter(|found| found.shape == wanted.shape) {
+            Some(found) => pairs.push([wanted, found]),
+            None => faults.push(format!("{} is missing, or has another shape", wanted.name)),
+        }
+    }
     let (mut starts, mut jobs) = (Vec::new(), 0);
     for [wanted, _] in &pairs {
         starts.push(jobs);
@@ -130,6 +137,16 @@ pub fn compare(
 
 fn job_rows(weight: &Weight) -> usize {
     JOB_VALUES.div_ceil(weight.matrix.cols)
+}
+
+/// Empty if the model has none, or one that the converter would not copy.
+fn vision_tower(model: &Source) -> BTreeMap<String, Weight> {
+    let weight = |Companion { name, shape, format, data }| {
+        let cols = shape.last().map_or(1, |&cols| cols.max(1));
+        let matrix = Matrix::new(format, data.len() / format.row_bytes(cols), cols, data, [].into()).ok()?.named(&name);
+        Some((name.clone(), Weight { name, shape, matrix, is_vector: false, stored: format }))
+    };
+    model.checkpoint.vision_tower().unwrap_or_default().into_iter().filter_map(weight).collect()
 }
 
 /// Each of the source's weights with the output's, and what is wrong with those that have no partner.
