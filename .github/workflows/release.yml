@@ -1,0 +1,113 @@
+# On a tag such as v0.1.0: builds the archives with deploy/release.py, tries them, and publishes them.
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+env:
+  RUST: 1.95.0
+
+jobs:
+  kernels:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup default "$RUST"
+      - run: deploy/release.py --tag "$GITHUB_REF_NAME" --only-kernels kernels.bundle
+      - uses: actions/upload-artifact@v4
+        with:
+          name: kernels
+          path: kernels.bundle
+
+  build:
+    needs: kernels
+    runs-on: ubuntu-24.04
+    container: ${{ matrix.image }}
+    strategy:
+      matrix:
+        include:
+          # A program needs the glibc that it was built on, so this one is built on the oldest that it is to run on.
+          - name: linux
+            image: almalinux:8
+            install: dnf install -y gcc gcc-c++ git make python3.12
+            target: x86_64-unknown-linux-gnu
+            flags: --max-glibc 2.28
+          - name: hip
+            image: rocm/dev-ubuntu-24.04:6.4.1
+            install: apt-get update && apt-get install -y build-essential curl git python3.12
+            target: x86_64-unknown-linux-gnu
+            flags: --features hip
+          - name: windows
+            image: ubuntu:24.04
+            install: apt-get update && apt-get install -y build-essential curl gcc-mingw-w64-x86-64-win32 git python3.12
+            target: x86_64-pc-windows-gnu
+    env:
+      DEBIAN_FRONTEND: noninteractive
+      HIP_PATH: /opt/rocm
+    steps:
+      - run: ${{ matrix.install }}
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: kernels
+      - name: Install Rust
+        run: |
+          curl --proto '=https' -sSf -o /tmp/rustup.sh https://sh.rustup.rs
+          sh /tmp/rustup.sh -y --profile minimal --default-toolchain "$RUST" --target ${{ matrix.target }}
+          echo "$HOME/.cargo/bin" >> "$GITHUB_PATH"
+          git config --global --add safe.directory "$PWD"
+      - run: python3.12 deploy/release.py --kernels kernels.bundle --target ${{ matrix.target }} ${{ matrix.flags }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.name }}
+          path: dist
+
+  check:
+    needs: build
+    runs-on: ${{ matrix.system }}
+    defaults:
+      run:
+        shell: bash
+    strategy:
+      matrix:
+        include:
+          - name: linux
+            system: ubuntu-22.04
+            flags: --cpus Haswell,qemu64
+          - name: windows
+            system: windows-2022
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist-${{ matrix.name }}
+          path: dist
+      - if: matrix.name == 'linux'
+        run: sudo apt-get update && sudo apt-get install -y qemu-user
+      - run: python -X utf8 tests/bench/check_archive.py dist/spillway-* ${{ matrix.flags }}
+
+  publish:
+    needs: check
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: dist-*
+      - name: Publish
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          mv dist-*/spillway-* .
+          cat dist-*/SHA256SUMS > SHA256SUMS
+          sha256sum --check SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes spillway-* SHA256SUMS
