@@ -12,12 +12,7 @@ const VARIABLES: [&str; 5] =
 
 pub fn facts() -> Facts {
     let release = after("/etc/os-release", "PRETTY_NAME=").map(|name| name.trim_matches('"').to_owned());
-    let os = [
-        release,
-        Some(env::consts::OS.into()),
-        after("/proc/sys/kernel/osrelease", ""),
-        Some(env::consts::ARCH.into()),
-    ];
+    let os = [release, Some(env::consts::OS.into()), crate::os::release(), Some(env::consts::ARCH.into())];
     let features = after("/proc/cpuinfo", "flags").or_else(|| after("/proc/cpuinfo", "Features")).map(|flags| {
         let used = flags.split_whitespace().filter(|flag| FEATURES.iter().any(|start| flag.starts_with(start)));
         used.collect::<Vec<_>>().join(" ")
@@ -30,7 +25,7 @@ pub fn facts() -> Facts {
     let set = VARIABLES.iter().filter_map(|name| Some(format!("{name}={:?}", env::var_os(name)?)));
     let facts = [
         ("OS", Some(os.into_iter().flatten().collect::<Vec<_>>().join(", "))),
-        ("CPU features", features),
+        ("CPU features", features.or_else(detected_features)),
         ("CPU threads", thread::available_parallelism().ok().map(|n| format!("{n}, within affinity and cgroup quota"))),
         ("NUMA nodes", after("/sys/devices/system/node/online", "")),
         ("huge pages", huge_pages.and_then(|modes| Some(modes.split(['[', ']']).nth(1)?.to_owned()))),
@@ -39,6 +34,20 @@ pub fn facts() -> Facts {
         ("NVIDIA kernel module", after("/proc/driver/nvidia/version", "NVRM version:").and_then(|line| version(&line))),
     ];
     facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+/// For a system that does not list them.
+fn detected_features() -> Option<String> {
+    #[cfg(target_arch = "x86_64")]
+    {
+        macro_rules! detected {
+            ($($name:tt),*) => { [$(is_x86_feature_detected!($name).then_some($name)),*] };
+        }
+        let found = detected!("avx", "avx2", "fma", "f16c", "avx512f", "avx512vbmi", "avx512vnni", "avx512bf16");
+        Some(Vec::from_iter(found.into_iter().flatten()).join(" "))
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    None
 }
 
 /// The rest of a file's first line with this start.

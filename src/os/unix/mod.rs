@@ -44,6 +44,11 @@ pub fn allow_many_files() {
     }
 }
 
+/// The kernel's version.
+pub fn release() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?.trim().to_owned())
+}
+
 /// A terminal needs nothing.
 pub fn prepare_console() {}
 

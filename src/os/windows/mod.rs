@@ -4,16 +4,34 @@ mod console;
 mod launch;
 mod stop;
 
-use std::{io, os::windows::io::FromRawHandle, os::windows::io::OwnedHandle};
+use std::{
+    io,
+    os::windows::io::{FromRawHandle, OwnedHandle},
+};
 
 use windows_sys::Win32::{
     Foundation::HANDLE,
-    System::Threading::{GetCurrentProcess, TerminateProcess},
+    System::{
+        SystemInformation::OSVERSIONINFOW,
+        Threading::{GetCurrentProcess, TerminateProcess},
+    },
 };
 
 pub use console::{decode_input, prepare_console};
 pub use launch::{Launcher, end_children_with_this_process, inherited_listener, leave_process_group, send_listener};
 pub use stop::{ask_to_stop, interrupt_signal, pass_stop_on, stop_signal};
+
+/// The kernel's version, such as 10.0.26100. The usual call gives a program without a manifest that of Windows 8.
+pub fn release() -> Option<String> {
+    #[link(name = "ntdll")]
+    unsafe extern "system" {
+        fn RtlGetVersion(version: *mut OSVERSIONINFOW) -> i32;
+    }
+    let mut it = OSVERSIONINFOW { dwOSVersionInfoSize: size_of::<OSVERSIONINFOW>() as u32, ..Default::default() };
+    // SAFETY: the pointer is to a local that holds its own size.
+    let found = unsafe { RtlGetVersion(&mut it) } == 0;
+    found.then(|| format!("{}.{}.{}", it.dwMajorVersion, it.dwMinorVersion, it.dwBuildNumber))
+}
 
 /// Windows has no such limit.
 pub fn allow_many_files() {}
