@@ -127,7 +127,7 @@ pub fn default_id(listener: &TcpListener) -> Result<String> {
 /// Runs a worker on the first `--device`.
 pub async fn worker(args: cli::Worker) -> Result<()> {
     if !args.cpus.is_empty() {
-        spillway_kernels::survey::pin(&args.cpus);
+        os::confine(&args.cpus);
     }
     let signal = os::stop_signal()?;
     let mut stop = Box::pin(async {

@@ -1,53 +1,50 @@
-//! Cores as Windows tells them. A hardware thread's number is 64 times its processor group, plus its place in that.
+//! Cores as Windows tells them. Beyond 64 hardware threads it cuts a machine into groups, and threads then stay free.
 
 use std::ptr::null_mut;
 
 use windows_sys::Win32::System::SystemInformation::{
-    GROUP_AFFINITY, GetLogicalProcessorInformationEx, RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX,
+    GetLogicalProcessorInformation, RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION as Record,
 };
 use windows_sys::Win32::System::Threading::{
-    GetActiveProcessorGroupCount, GetCurrentProcess, GetCurrentThread, GetProcessAffinityMask, SetThreadGroupAffinity,
+    GetActiveProcessorGroupCount, GetCurrentProcess, GetCurrentThread, GetNumaProcessorNode, GetProcessAffinityMask,
+    SetThreadAffinityMask,
 };
 
 const GROUP: usize = usize::BITS as usize;
 
-/// The hardware threads that this process may run on, grouped by core.
+pub fn node(cpu: usize) -> Option<usize> {
+    let mut node = 0;
+    // SAFETY: the pointer is to a local.
+    (unsafe { GetNumaProcessorNode(cpu.try_into().ok()?, &mut node) } != 0).then_some(node.into())
+}
+
+/// The hardware threads that this process may run on, grouped by core, with each node's cores together.
 pub fn cores() -> Option<Vec<Vec<usize>>> {
-    type Record = SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX;
-    let (mut len, mut allowed, mut all) = (0, usize::MAX, 0);
+    let (mut len, mut allowed, mut all) = (0, 0, 0);
     // SAFETY: the pointers are to locals, and the buffer has the length that the first call asked for.
-    let bytes = unsafe {
-        // A process's mask means something only where there is one group.
-        if GetActiveProcessorGroupCount() == 1 {
-            GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all);
+    let records = unsafe {
+        if GetActiveProcessorGroupCount() != 1
+            || GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) == 0
+        {
+            return None;
         }
-        GetLogicalProcessorInformationEx(RelationProcessorCore, null_mut(), &mut len);
-        let mut words = vec![0u64; (len as usize + size_of::<Record>()).div_ceil(8)];
-        (GetLogicalProcessorInformationEx(RelationProcessorCore, words.as_mut_ptr().cast(), &mut len) != 0)
-            .then_some(words)?
+        GetLogicalProcessorInformation(null_mut(), &mut len);
+        let mut records = vec![Record::default(); (len as usize).div_ceil(size_of::<Record>())];
+        (GetLogicalProcessorInformation(records.as_mut_ptr(), &mut len) != 0).then_some(records)?
     };
-    let (mut cores, mut at) = (Vec::new(), 0);
-    while at < len as usize {
-        // SAFETY: the buffer has a whole record's room past its length, and all records are of cores.
-        let (size, GROUP_AFFINITY { Mask: mask, Group: group, .. }) = unsafe {
-            let record = bytes.as_ptr().byte_add(at).cast::<Record>().read_unaligned();
-            (record.Size, record.Anonymous.Processor.GroupMask[0])
-        };
-        let threads = (0..GROUP).filter(|bit| (mask & allowed) >> bit & 1 != 0);
-        cores.push(Vec::from_iter(threads.map(|bit| usize::from(group) * GROUP + bit)));
-        at += size.max(1) as usize;
-    }
-    cores.retain(|threads| !threads.is_empty());
+    let masks =
+        records.iter().filter(|it| it.Relationship == RelationProcessorCore).map(|it| it.ProcessorMask & allowed);
+    let threads = |mask: usize| Vec::from_iter((0..GROUP).filter(|cpu| mask >> cpu & 1 != 0));
+    let mut cores = Vec::from_iter(masks.filter(|&mask| mask != 0).map(threads));
+    cores.sort_by_key(|threads| node(threads[0]));
     (!cores.is_empty()).then_some(cores)
 }
 
-/// Keeps the calling thread on those of these hardware threads that are in the first one's group.
+/// Keeps the calling thread on these hardware threads. Where the system declines, it stays free.
 pub fn pin(cpus: &[usize]) {
-    let Some(group) = cpus.first().map(|cpu| cpu / GROUP) else { return };
-    let mask = cpus.iter().filter(|&cpu| cpu / GROUP == group).fold(0, |mask, cpu| mask | 1 << (cpu % GROUP));
-    let affinity = GROUP_AFFINITY { Mask: mask, Group: group as u16, ..Default::default() };
-    // SAFETY: the pointer is to a local. Where the system declines, the thread stays free.
-    unsafe { SetThreadGroupAffinity(GetCurrentThread(), &affinity, null_mut()) };
+    let mask = cpus.iter().filter(|&&cpu| cpu < GROUP).fold(0, |mask, cpu| mask | 1 << cpu);
+    // SAFETY: the call takes no pointers.
+    unsafe { SetThreadAffinityMask(GetCurrentThread(), mask) };
 }
 
 /// Windows puts a page on the node of the thread that touches it first.

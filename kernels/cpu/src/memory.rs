@@ -50,7 +50,7 @@ pub fn advise_for_weights(bytes: &mut [u8]) {
         unsafe { libc::madvise(aligned.as_mut_ptr().cast(), whole, libc::MADV_HUGEPAGE) };
     }
     #[cfg(not(target_os = "linux"))]
-    let _ = bytes;
+    crate::cores::spread_over_nodes(bytes);
 }
 
 /// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.

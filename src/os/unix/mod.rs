@@ -49,6 +49,11 @@ pub fn release() -> Option<String> {
     Some(std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?.trim().to_owned())
 }
 
+/// Keeps the process on these hardware threads. Call it before any other thread starts, as they inherit them.
+pub fn confine(cpus: &[usize]) {
+    spillway_kernels::survey::pin(cpus);
+}
+
 /// A terminal needs nothing.
 pub fn prepare_console() {}
 

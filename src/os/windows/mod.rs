@@ -13,7 +13,7 @@ use windows_sys::Win32::{
     Foundation::HANDLE,
     System::{
         SystemInformation::OSVERSIONINFOW,
-        Threading::{GetCurrentProcess, TerminateProcess},
+        Threading::{GetCurrentProcess, SetProcessAffinityMask, TerminateProcess},
     },
 };
 
@@ -31,6 +31,13 @@ pub fn release() -> Option<String> {
     // SAFETY: the pointer is to a local that holds its own size.
     let found = unsafe { RtlGetVersion(&mut it) } == 0;
     found.then(|| format!("{}.{}.{}", it.dwMajorVersion, it.dwMinorVersion, it.dwBuildNumber))
+}
+
+/// Keeps the process on these hardware threads. Where the system declines, it stays free.
+pub fn confine(cpus: &[usize]) {
+    let mask = cpus.iter().filter(|&&cpu| cpu < usize::BITS as usize).fold(0, |mask, cpu| mask | 1 << cpu);
+    // SAFETY: the call takes no pointers.
+    unsafe { SetProcessAffinityMask(GetCurrentProcess(), mask) };
 }
 
 /// Windows has no such limit.
