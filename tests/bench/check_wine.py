@@ -49,7 +49,7 @@ def wine(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(harness, "BINARY", launcher)
         patch.setenv("WINEPREFIX", str(ROOT / "target/wine"))
-        patch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml=")
+        patch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml,winedbg.exe=")
         patch.setenv("WINEDEBUG", "-all")
         patch.setenv("LC_ALL", "C.UTF-8")
         patch.setenv("CHECK_WINE", str(os.getpid()))
@@ -108,10 +108,9 @@ def test_it_agrees_with_transformers_and_chinese_comes_back_whole() -> None:
         for words, piped in [([CHINESE], b""), ([], CHINESE.encode()), ([], CHINESE.encode("utf-16"))]:
             said = subprocess.run([*chat, *words], input=piped, stdout=subprocess.PIPE, check=True).stdout
             assert said.decode().strip() == expected
-        # What `echo 你好 | spillway chat` sends on a Chinese system.
-        chinese_system = harness.environment({"LC_ALL": "zh_CN.UTF-8"})
-        said = subprocess.run(chat, input="你好".encode("gbk"), env=chinese_system, stdout=subprocess.PIPE).stdout
-        assert said == subprocess.run([*chat, "你好"], input=b"", stdout=subprocess.PIPE, check=True).stdout
+        # `echo` in cmd writes the system's code page, which is 437 in Wine's default locale.
+        echoed = subprocess.run(chat, input="Où est le café?".encode("cp437"), stdout=subprocess.PIPE, check=True)
+        assert echoed.stdout == subprocess.check_output([*chat, "Où est le café?"], input=b"")
 
 
 def test_a_console_shows_chinese() -> None:
