@@ -117,7 +117,9 @@ impl<const N: usize, const G: usize> Block<N, G> {
         }
         // The format has no negative minimums.
         let minimum: [f32; G] = from_fn(|g| {
-            let free = (q[g] * qx[g] - qq[g] * x[g]) / (w[g] * qq[g] - q[g] * q[g]);
+            // Where the codes hardly vary, the line's slope would be all rounding error.
+            let spread = w[g] * qq[g] - q[g] * q[g];
+            let free = if spread > 0.01 * w[g] * w[g] { (q[g] * qx[g] - qq[g] * x[g]) / spread } else { 0.0 };
             within(free, [0.0, 2.0 * F16_LIMIT])
         });
         let scale: [f32; G] = from_fn(|g| (qx[g] + minimum[g] * q[g]) / qq[g]);

@@ -10,6 +10,10 @@ fn formats() -> impl Iterator<Item = Format> {
     Format::ALL.iter().copied().filter(|&format| supports(format))
 }
 
+fn noise(col: usize) -> f32 {
+    bell((col as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
 /// A row as it reads after encoding.
 fn round_trip(format: Format, values: &[f32]) -> Vec<f32> {
     let cols = values.len();
@@ -55,12 +59,12 @@ fn zeros_and_nan_give_zeros() {
 
 #[test]
 fn rows_of_any_kind_come_back_near() {
-    let noise = |col: usize| bell(col as u64);
-    let rows: [(&str, &dyn Fn(usize) -> f32); 7] = [
+    let rows: [(&str, &dyn Fn(usize) -> f32); 8] = [
         ("noise", &|col| 0.02 * noise(col)),
         ("large", &|col| 3000.0 * noise(col)),
         ("positive", &|col| 8.0 + noise(col)),
         ("negative", &|col| noise(col) - 8.0),
+        ("nearly equal", &|col| 4.5 + col as f32 / 40_000.0),
         ("equal", &|_| 0.3),
         ("equal and negative", &|_| -0.3),
         ("sparse", &|col| if col % 97 == 0 { noise(col) } else { 0.0 }),
@@ -94,7 +98,7 @@ fn every_e4m3_code_encodes_to_itself() {
 #[test]
 fn split_layouts_hold_what_the_blocks_do() {
     const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-    let values = Vec::from_iter((0..COLS as u64).map(bell));
+    let values = Vec::from_iter((0..COLS).map(noise));
     let (mut codes, mut scales) = ([0; COLS / 2], [0; COLS / 16]);
     let unpack = |codes: &[u8], scale: &dyn Fn(usize) -> f32| {
         let code = |col: usize| usize::from(codes[col / 2] >> (col % 2 * 4) & 15);
