@@ -5,6 +5,7 @@ import random
 import re
 from statistics import mean
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,7 @@ import heads
 import llama_cpp
 from checkpoints import AWKWARD_EXPERTS, AWKWARD_FLASH, AWKWARD_HYBRID, Case, multimodal, settings
 from device import ALLOWANCE, FLAGS
-from harness import serve
+from harness import run, serve
 
 FAMILIES = {
     "qwen3.5": (settings("qwen3_5_text", AWKWARD_HYBRID), "Qwen3_5"),
@@ -96,6 +97,16 @@ def test_a_draft_only_file_brings_its_own_output(converted, tmp_path, name):
     )
     last = checkpoints.VOCABULARY - 1
     assert_drafts_match(references[name], out / name, "--draft-model", flipped, meaning=lambda token: last - token)
+
+
+def test_tables_and_experts_are_placed_by_their_names_in_the_file(converted):
+    model = converted[0] / "flash-next.gguf"
+    names = [it.name for it in gguf.GGUFReader(model).tensors if it.name.endswith(("embd.weight", "_exps.weight"))]
+    assert "per_layer_token_embd.weight" in names
+    result = run("inspect", "--json", model, "--vram", "8GiB", "-ot", ",".join(f"^{name}$=mmap" for name in names))
+    assert result.returncode == 0, result.stderr
+    lines = json.loads(result.stdout)["plan"]["memory_plan"]
+    assert ("n-gram table", "disk") in [(line["name"], line["place"]) for line in lines]
 
 
 def shared(name, rows):

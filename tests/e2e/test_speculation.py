@@ -121,12 +121,22 @@ def test_a_trained_head_is_mostly_right_and_changes_no_token(tmp_path):
 def test_a_head_that_does_not_fit_is_refused_by_name_or_left_out_with_a_warning(tmp_path):
     other = heads.attach(checkpoints.build("qwen3.5-text-only", tmp_path / "other")[torch.float32])
     save_file(heads.tensors(other), tmp_path / "head.safetensors")
-    checkpoints.build("qwen3.5-tied", tmp_path / "model")
+    model = checkpoints.build("qwen3.5-tied", tmp_path / "model")[torch.float32]
     with serve(
         "--draft-model", tmp_path / "head.safetensors", model=tmp_path / "model", expect="unavailable"
     ) as server:
         reason = server.health()["workers"][0]["reason"]
         assert all(word in reason for word in ("draft head", "head.safetensors", "mtp.fc.weight", "256")), reason
+
+    own = heads.tensors(heads.attach(model))
+    broken = {
+        "mtp.norm.weight is missing": {name: tensor for name, tensor in own.items() if name != "mtp.norm.weight"},
+        "NaN or infinity, at or near mtp.fc.weight": own | {"mtp.fc.weight": own["mtp.fc.weight"] * torch.nan},
+    }
+    for words, tensors in broken.items():
+        save_file(tensors, draft := tmp_path / "broken.safetensors")
+        with serve("--draft-model", draft, model=tmp_path / "model", expect="unavailable") as server:
+            assert words in server.health()["workers"][0]["reason"]
 
     heads.store_within(tmp_path / "model", other)
     with serve(model=tmp_path / "model", expect="ok") as server:

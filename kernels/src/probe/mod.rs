@@ -125,7 +125,10 @@ impl Probe {
                 && step.logits.iter().all(|row| row.log_total.is_finite())
         };
         if !steps.iter().all(finite) {
-            let reason = format!("the model's {} weights give NaN or infinity", program.ops[0].key().op);
+            let op = &program.ops[0];
+            let names = Vec::from_iter(op.dense_matrices().iter().filter_map(|matrix| matrix.names.last().cloned()));
+            let place = if names.is_empty() { String::new() } else { format!(", at or near {}", names.join(", ")) };
+            let reason = format!("the model's {} weights give NaN or infinity{place}", op.key().op);
             return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
         }
         if effort.poison {

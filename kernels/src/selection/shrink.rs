@@ -143,5 +143,6 @@ fn leading(matrix: &Matrix, rows: usize) -> Result<Matrix> {
     let mut bytes = vec![0; rows * matrix.format.row_bytes(matrix.cols)];
     matrix.data.read_at(0, &mut bytes)?;
     let scales = matrix.scales[..matrix.format.scale_count(rows, matrix.cols)].into();
-    Ok(Matrix { home: matrix.home, ..Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)? })
+    let (names, home) = (matrix.names.clone(), matrix.home);
+    Ok(Matrix { names, home, ..Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)? })
 }

@@ -151,6 +151,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn missing(&self, name: &str) -> Error {
+        let name = [self.prefix, name].concat();
         Error::new(&self.folder, format!("tensor {name} is missing from the weights, but config.json calls for it"))
     }
 }

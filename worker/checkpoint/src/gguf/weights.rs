@@ -73,7 +73,8 @@ impl Gguf {
         let rows = self.tensors.get(stored).and_then(|tensor| tensor.shape.first().copied()).unwrap_or(1);
         let Part { tensor, scales, .. } = self.part(&self.name(stored), 1, rows, cols)?;
         let format = if tensor.format == Format::Fp8Row { Format::Fp8Block } else { tensor.format };
-        with_one_scale(format, rows, cols, tensor.data.clone(), scales[0]).map_err(|why| tensor.refuse(why))
+        let table = with_one_scale(format, rows, cols, tensor.data.clone(), scales[0]);
+        Ok(table.map_err(|why| tensor.refuse(why))?.named(&tensor.name))
     }
 
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
