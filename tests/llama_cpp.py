@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 import zlib
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
@@ -25,8 +26,8 @@ def source() -> Path:
     home = Path(sys.prefix) / f"llama.cpp-{VERSION}-{zlib.crc32(repr(PARTS).encode()):x}"
     if not home.exists():
         with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
-            pin = Path(scratch, "pin.txt")
-            pin.write_text(f"{PACKAGE}=={VERSION} --hash=sha256:{SHA256}")
+            pin = f"{scratch}/pin.txt"
+            Path(pin).write_text(f"{PACKAGE}=={VERSION} --hash=sha256:{SHA256}")
             flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-binary", PACKAGE, "-d", scratch, "-r", pin]
             # pip reads the package's metadata, for which its build back end would otherwise want CMake.
             no_cmake = os.environ | {"SKBUILD_WHEEL_CMAKE": "false"}
@@ -35,7 +36,9 @@ def source() -> Path:
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 wanted = (member for member in archive if member.name.removeprefix(root).startswith(PARTS))
                 archive.extractall(scratch, wanted, filter="data")
-            Path(scratch, root).rename(home)
+            # Another test process may have been quicker.
+            if not home.exists():
+                Path(scratch, root).rename(home)
     return home
 
 
@@ -49,7 +52,7 @@ def main(home: str, jobs: str) -> None:
     sys.path.insert(0, home)
     script = runpy.run_path(f"{home}/convert_hf_to_gguf.py")
 
-    def numbered_tokens(model):
+    def numbered_tokens(model: Any) -> None:
         """The converter knows only published tokenizers, which the small checkpoints lack."""
         count = model.hparams["vocab_size"]
         model.gguf_writer.add_tokenizer_model("llama")

@@ -66,7 +66,7 @@ def running(role: str = "") -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            program, command, *_ = *process.cmdline(), "", ""
+            program, command = [*process.cmdline(), "", ""][:2]
             if program.endswith("spillway.exe") and role in ("", command):
                 found += [process] * (process.environ().get("CHECK_WINE") == str(os.getpid()))
     return sorted(found, key=lambda process: (process.create_time(), process.pid))
@@ -93,7 +93,11 @@ def answer(server: Server) -> str:
 
 def test_it_agrees_with_transformers_and_chinese_comes_back_whole() -> None:
     with serve() as server:
-        golden = [ROOT / "tests/bench/check_golden.py", str(server.port), ROOT / "tests/bench/golden/smollm2-135m.json"]
+        golden: list[str | Path] = [
+            ROOT / "tests/bench/check_golden.py",
+            str(server.port),
+            ROOT / "tests/bench/golden/smollm2-135m.json",
+        ]
         subprocess.run([sys.executable, *golden], check=True)
 
         ids = server.post("/tokenize", {"prompt": CHINESE}).json()["tokens"]
@@ -102,7 +106,7 @@ def test_it_agrees_with_transformers_and_chinese_comes_back_whole() -> None:
         body = {"prompt": f"{CHINESE}\n" * 4, "temperature": 0, "max_tokens": len(ids)}
         assert "".join(event["choices"][0]["text"] for event in server.stream("/v1/completions", body)) == CHINESE
 
-        chat = [harness.BINARY, "chat", "--url", server.url, "--temperature", "0", "--max-tokens", "16"]
+        chat = [str(harness.BINARY), "chat", "--url", server.url, "--temperature", "0", "--max-tokens", "16"]
         expected = answer(server).strip()
         assert not expected.isascii()
         for words, piped in [([CHINESE], b""), ([], CHINESE.encode()), ([], CHINESE.encode("utf-16"))]:
@@ -115,7 +119,7 @@ def test_it_agrees_with_transformers_and_chinese_comes_back_whole() -> None:
 
 def test_a_console_shows_chinese() -> None:
     screen, terminal = pty.openpty()
-    command = [harness.BINARY, "inspect", "没有这个模型"]
+    command = [str(harness.BINARY), "inspect", "没有这个模型"]
     assert subprocess.run(command, stdin=terminal, stdout=terminal, stderr=terminal, check=False).returncode == 1
     assert "没有这个模型" in os.read(screen, 1 << 16).decode()
 

@@ -1,6 +1,5 @@
 //! Repeatable made-up data, for holding one instruction set against another.
 
-use half::bf16;
 use spillway_backend::{Format, Matrix, Mlp};
 
 #[derive(Default)]
@@ -18,8 +17,9 @@ impl Noise {
     }
 
     /// The same, rounded to bf16.
+    #[cfg(any(test, target_arch = "x86_64"))]
     pub fn bf16_values(&mut self, len: usize) -> Vec<f32> {
-        self.values(len).into_iter().map(|value| bf16::from_f32(value).to_f32()).collect()
+        self.values(len).into_iter().map(|value| half::bf16::from_f32(value).to_f32()).collect()
     }
 
     pub fn matrix(&mut self, format: Format, rows: usize, cols: usize) -> Matrix {
