@@ -32,10 +32,10 @@ def convert(model: Path, out: Path, kind: str, *flags: object) -> dict[str, Any]
     return json.loads(done.stdout)
 
 
-def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+def load(folder: Path, dtype: torch.dtype = torch.float32, text_only: bool = False) -> Any:
     """transformers' model of a folder, dequantized. It must find each tensor, and have a use for each."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    nested = hasattr(config, "vision_config")
+    nested = hasattr(config, "vision_config") and not text_only
     auto = transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM
     if hasattr(config, "quantization_config"):
         config.quantization_config["dequantize"] = True

@@ -8,6 +8,8 @@ use crate::{Result, Source, views};
 
 /// In a name, what each matrix's number replaces.
 pub const EACH: &str = "*";
+/// Leads the names of a language model that has a vision tower beside it.
+pub const NESTED: &str = "model.language_model.";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 use spillway_backend::{FP8_BLOCK, Format};
 
-use super::names::{EACH, Kind, Tensor};
+use super::names::{EACH, Kind, NESTED, Tensor};
 
 /// Whose conventions a folder follows.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +38,7 @@ impl Dialect {
         // A tied head has no tensor, but is a module.
         plain.extend(matrices().all(|(tensor, _)| tensor.name != "lm_head.weight").then(|| "lm_head".into()));
         let vision = if self == Self::CompressedTensors { r"re:.*visual\..*" } else { "model.visual" };
-        plain.extend(trunk.contains("language_model").then(|| vision.into()));
+        plain.extend((trunk == NESTED).then(|| vision.into()));
         match self {
             Self::Fp8 => json!({
                 "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
@@ -67,8 +67,11 @@ impl Dialect {
     fn module(self, tensor: &Tensor<'_>) -> String {
         let module = tensor.name.trim_end_matches(".weight");
         match (self, module.split_once(EACH)) {
-            (Self::CompressedTensors, Some((start, end))) => {
-                format!(r"re:{}\d+{}$", start.replace('.', r"\."), end.replace('.', r"\."))
+            (Self::CompressedTensors, each) if each.is_some() || module.starts_with(NESTED) => {
+                // An engine that loads the language model alone, or nests it otherwise, has another start to its names.
+                let pattern = module.strip_prefix(NESTED).map_or(module.into(), |rest| format!("model.{rest}"));
+                let any_start = if module.starts_with(NESTED) { ".*" } else { "" };
+                format!("re:{any_start}{}$", pattern.replace('.', r"\.").replace(EACH, r"\d+"))
             }
             (_, Some((start, _))) => start.rsplit_once('.').map_or(start, |(module, _)| module).into(),
             (Self::GptOss, None) if tensor.kind == Kind::GptOss => module.rsplit_once('.').unwrap_or_default().0.into(),
