@@ -26,7 +26,7 @@ SIZES = {
 }  # fmt: skip
 CASE = checkpoints.Case(checkpoints.multimodal(checkpoints.settings("qwen3_5_text", checkpoints.ALIGNED_HYBRID, SIZES)))
 HEADS = SIZES["num_attention_heads"]
-ALPHA, OUT = (f"model.layers.0.linear_attn.ssm_{part}_proj.weight" for part in ("alpha", "out"))
+ALPHA, BETA, OUT = (f"model.layers.0.linear_attn.ssm_{part}_proj.weight" for part in ("alpha", "beta", "out"))
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +207,8 @@ def noise(tensors):
         (lambda tensors: {OUT: early(tensors)[OUT]}, [OUT, "old Q8_0 layout"]),
         (lambda tensors: {OUT: tensors[OUT][..., :8000].contiguous()}, [OUT, "8000", "8704"]),
         (lambda tensors: {OUT: tensors[OUT][1:]}, [OUT, "[7, 1, 8704]", "[8, 1, 8704]"]),
-        (lambda tensors: {ALPHA: tensors[ALPHA.replace("alpha", "beta")].clone()}, [ALPHA, "both element orders"]),
+        (lambda tensors: {ALPHA: tensors[BETA].clone()}, [ALPHA, "both element orders"]),
+        (lambda tensors: {BETA: 0 * tensors[BETA]}, [BETA, "differs from its copy"]),
         (noise, ["two element orders equally"]),
     ],
 )

@@ -25,7 +25,9 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
             "Q4NX is written for the dense Qwen3.5 models (qwen3_5), and this is {found}"
         )));
     }
-    source.config.only("attention_bias", &[false])?;
+    if source.config.get("attention_bias")? == Some(true) {
+        return Err(source.config.refuse("attention_bias", "Q4NX has no place for attention's biases").into());
+    }
     let order = planner.options.q4nx_order.unwrap_or_default();
     let mut writer = Writer { source, planner, order, tensors: Vec::new() };
     for weight in &source.weights {

@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 
 /// Tiles of each kind that are sampled.
 const SAMPLES: usize = 32;
-/// The relative error at which a copy still counts as the same matrix. Q4_1 has about 0.08, and noise 1 or more.
+/// The relative error at which a copy still counts as the same row. Q4_1 has about 0.08, and noise 1 or more.
 const SAME: f32 = 0.3;
 /// How much larger the share of full groups must be in one order. The difference is normally 0.25 or more.
 const CLEAR: f32 = 0.05;
@@ -22,11 +22,13 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     let mut tiled: Vec<_> = tiled.collect();
     tiled.sort_unstable_by_key(|(name, _)| *name);
     let tiled = tiled.into_iter().map(|(name, tiled)| Ok((name, tiled?))).collect::<Result<Vec<_>>>()?;
+    // Every copy is compared, since Spillway computes with the copies, and nothing else would read their tiles.
+    let mut orders = Order::ALL.to_vec();
     for (name, tiled) in &tiled {
-        let found = twin(tensors, name).map(|twin| by_twin(tiled, twin)).transpose()?;
-        if let Some(order) = found.flatten() {
-            return Ok(order);
-        }
+        orders = twin(tensors, name).map_or(Ok(orders.clone()), |twin| by_twin(tiled, twin, &orders))?;
+    }
+    if let [order] = orders[..] {
+        return Ok(order);
     }
     if tiled.iter().any(|(_, tiled)| tiled.kind == Tile::Q4K) {
         return Ok(Order::P32);
@@ -50,29 +52,32 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     })
 }
 
-/// The order in which tiles agree with their BF16 copy, unless both do.
-fn by_twin(tiled: &Tiled<'_>, twin: &Tensor) -> Result<Option<Order>> {
-    let &[rows, cols] = &twin.shape[..] else { return Err(twin.refuse("must be a matrix")) };
+/// Those of the orders in which every row of the tiles agrees with their BF16 copy. There must be one.
+fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Order>> {
+    let &[rows, cols @ (1..)] = &twin.shape[..] else { return Err(twin.refuse("must be a matrix")) };
     let (wanted, mut agreeing) = (twin.floats()?, Vec::new());
-    for order in Order::ALL {
-        let (matrix, mut error) = (tiled.matrix(order, rows, cols)?, 0.0);
+    let energy = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
+    // A row that is next to nothing may round to nothing.
+    let slack = 0.01 * energy(&wanted) / rows as f32;
+    for &order in orders {
+        let matrix = tiled.matrix(order, rows, cols)?;
         let bytes = matrix.data.fetch().map_err(|error| tiled.tensor.refuse(format_args!("is unreadable: {error}")))?;
         let mut found = vec![0.0; cols];
-        for (row, wanted) in wanted.chunks(cols).enumerate() {
+        let agrees = wanted.chunks(cols).enumerate().all(|(row, wanted)| {
             matrix.view_of(&bytes).decode_row(row, &mut found);
-            error += found.iter().zip(wanted).map(|(found, wanted)| (found - wanted).powi(2)).sum::<f32>();
-        }
-        agreeing
-            .extend((error <= SAME * SAME * wanted.iter().map(|value| value * value).sum::<f32>()).then_some(order));
+            found.iter_mut().zip(wanted).for_each(|(found, wanted)| *found -= wanted);
+            energy(&found) <= SAME * SAME * (energy(wanted) + slack)
+        });
+        agreeing.extend(agrees.then_some(order));
     }
-    match agreeing[..] {
-        [] => Err(tiled.tensor.refuse(format_args!(
-            "differs from its copy {} in both element orders, so the file is damaged or of an unknown generation",
+    if agreeing.is_empty() {
+        let tried = if orders.len() > 1 { "both element orders" } else { "the other tiles' element order" };
+        return Err(tiled.tensor.refuse(format_args!(
+            "differs from its copy {} in {tried}, so the file is damaged or of an unknown generation",
             twin.name
-        ))),
-        [order] => Ok(Some(order)),
-        _ => Ok(None),
+        )));
     }
+    Ok(agreeing)
 }
 
 /// For each order, the share of groups whose codes reach the ends of their range, as a quantizer leaves them.
