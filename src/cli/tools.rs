@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Args, ValueHint, builder::PossibleValuesParser};
+use clap::{ArgAction, Args, ValueHint, builder::PossibleValuesParser};
 use spillway_convert::Rule;
 use spillway_worker::DeviceSpec;
 
@@ -52,14 +52,20 @@ pub struct Inspect {
     #[arg(long, requires = "diff")]
     pub verify: bool,
     /// Plan for a GPU with this much free memory instead of this machine's device; 0 is no GPU
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
-    pub vram: Option<u64>,
+    #[arg(long, value_name = "SIZE", value_parser = values::size, value_delimiter = ',', action = ArgAction::Set)]
+    pub vram: Vec<u64>,
     /// Plan for this much free host memory instead of this machine's
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub ram: Option<u64>,
     /// auto, cpu, cuda:N or hip:N
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceSpec,
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = ArgAction::Set)]
+    pub device: Vec<DeviceSpec>,
+    /// Plan for this many stages on one host. --vram or --device may then list one for each
+    #[arg(long, default_value_t = 1, value_name = "STAGES", value_parser = values::within(1..=256))]
+    pub pipeline_parallel_size: u32,
+    /// How many layers each stage runs, such as 24,16 [default: by the devices' free memory]
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',', value_parser = values::count, action = ArgAction::Set)]
+    pub layer_split: Vec<u32>,
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
@@ -72,8 +78,8 @@ pub struct Convert {
     /// A model's folder, a weights file, or an id on the Hugging Face hub
     #[arg(long, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: OsString,
-    /// A new or empty folder for the result
-    #[arg(long, value_name = "FOLDER", value_hint = ValueHint::DirPath, required_unless_present = "dry_run")]
+    /// A new or empty folder for the result, or a new file that ends in .gguf
+    #[arg(long, value_name = "FOLDER|FILE", value_hint = ValueHint::AnyPath, required_unless_present = "dry_run")]
     pub out: Option<PathBuf>,
     /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, q8_0 and its kin GGUF, q4nx
     /// FastFlowLM's format, and ftw-* FreeToken's

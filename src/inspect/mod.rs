@@ -3,11 +3,12 @@
 mod diff;
 mod text;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
+use spillway_kernels::DeviceSpec;
 use spillway_worker::{
     Config, Source,
-    inspect::{Inspection, Machine, inspect},
+    inspect::{Inspection, Machine, Stage, inspect, stages},
 };
 
 use crate::{cli, model, restart, roles, say};
@@ -19,26 +20,45 @@ struct Report {
     chat: bool,
     #[serde(flatten)]
     inspection: Inspection,
+    /// Empty if the model is not split.
+    stages: Vec<Stage>,
 }
 
 pub async fn run(args: cli::Inspect) -> Result<()> {
     if let Some(other) = &args.diff {
         return diff::run(&args, other).await;
     }
+    let places = places(&args)?;
+    let ((device, machine), layer_split) = (places[0], Vec::from_iter(args.layer_split.iter().map(|&it| it as usize)));
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;
     let (model, outline) = model::present::or_outline(&args.model).await?;
-    let config = Config { watch, ..roles::worker_config(model, args.device, args.engine) };
+    let config = Config { watch, ..roles::worker_config(model, device, args.engine) };
     let (source, no_chat) = read(&config)
         .map_err(|error| model::present::naming(&config.served_model_name, outline.as_ref(), format!("{error:#}")))?;
     // The folder goes now, as a fault of the device would start the process over and leave it behind.
     let on_hub = outline.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
-    let mut inspection = inspect(&source, &config, Machine { vram: args.vram, ram: args.ram })?;
+    let mut inspection = inspect(&source, &config, machine)?;
+    let stages = if places.len() > 1 { stages(source, &config, &places, &layer_split)? } else { Vec::new() };
     inspection.warnings.extend(on_hub.map(String::from));
     let chat = no_chat.is_none();
     inspection.warnings.extend(no_chat.map(|why| format!("chat requests would be refused: {why}")));
-    let report = Report { model: config.served_model_name, chat, inspection };
+    let report = Report { model: config.served_model_name, chat, inspection, stages };
     say(&if args.json { serde_json::to_string_pretty(&report)? } else { text::report(&report) });
     Ok(())
+}
+
+/// What each stage would run on. One value of a flag holds for all.
+fn places(args: &cli::Inspect) -> Result<Vec<(DeviceSpec, Machine)>> {
+    let stages = args.pipeline_parallel_size as usize;
+    ensure!(stages > 1 || args.layer_split.is_empty(), "--layer-split needs a --pipeline-parallel-size of 2 or more");
+    for (flag, given) in [("vram", args.vram.len()), ("device", args.device.len())] {
+        ensure!(given <= 1 || given == stages, "--{flag} lists {given}, but --pipeline-parallel-size is {stages}");
+    }
+    let place = |stage| {
+        let vram = args.vram.get(stage).or(args.vram.first()).copied();
+        (args.device[stage % args.device.len()], Machine { vram, ram: args.ram })
+    };
+    Ok((0..stages).map(place).collect())
 }
 
 /// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.

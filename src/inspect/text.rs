@@ -5,7 +5,7 @@ use spillway_worker::{inspect::Outlook, size};
 use super::Report;
 use crate::report::{columns, printable};
 
-pub fn report(Report { model, inspection: it, .. }: &Report) -> String {
+pub fn report(Report { model, inspection: it, stages, .. }: &Report) -> String {
     let experts = format!("{} in a layer, {} for a token", it.experts, it.experts_per_token);
     let facts = [
         Some(("architecture", it.architecture.clone())),
@@ -25,8 +25,14 @@ pub fn report(Report { model, inspection: it, .. }: &Report) -> String {
     let tensors =
         columns([header].into_iter().chain(rows).chain([row("all", "", it.parameters, it.bytes)]), &[2, 3, 4]);
 
-    let mut parts = vec![format!("{}\n{facts}", printable(model)), format!("Weights\n{tensors}"), plan(&it.plan)];
-    parts.extend(it.fallback.iter().map(|cpu| format!("--device auto would turn to the CPU.\n{}", plan(cpu))));
+    let mut parts = vec![format!("{}\n{facts}", printable(model)), format!("Weights\n{tensors}")];
+    if stages.is_empty() {
+        parts.push(plan(&it.plan));
+        parts.extend(it.fallback.iter().map(|cpu| format!("--device auto would turn to the CPU.\n{}", plan(cpu))));
+    }
+    parts.extend(stages.iter().zip(1..).map(|(stage, number)| {
+        format!("Stage {number} runs layers {} to {}.\n{}", stage.first_layer, stage.end_layer - 1, plan(&stage.plan))
+    }));
     parts.extend(it.warnings.iter().map(|warning| format!("Warning: {}", printable(warning))));
     parts.join("\n\n")
 }

@@ -1,6 +1,7 @@
 """A model split by layers over several workers, against one worker that has it all."""
 
 import contextlib
+import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import checkpoints
 import heads
 import tiny
-from harness import serve
+from harness import run, serve
 from operations import DIRECT, Authority, Role, call
 
 COMMON = ("--num-tokens", 4096, "--moe-cpu-threads", 1)
@@ -72,10 +73,28 @@ def test_stages_change_no_bit_with_prefixes_drafts_and_load(tmp_path, name):
         assert first["work"]["lookup_drafts"]["accepted"] + first["work"]["head_drafts"]["accepted"] > 0
 
 
+def test_inspect_foretells_the_split(tmp_path):
+    checkpoints.build("qwen3.6-moe-fp8", tmp_path)
+
+    def foretold(*flags):
+        return json.loads(run("inspect", tmp_path, "--json", *COMMON, *flags).stdout)["stages"]
+
+    with serve(*COMMON, *stages(2), model=tmp_path, expect="ok") as server:
+        workers = server.health()["workers"]
+    assert [stage["plan"]["memory_plan"] for stage in foretold(*stages(2))] == [it["memory_plan"] for it in workers]
+    cards = ("--pipeline-parallel-size", 2, "--vram")
+    large, small = foretold(*cards, "24GiB,4GiB")
+    assert small["end_layer"] - small["first_layer"] == 1 < large["end_layer"]
+    assert large["plan"]["fits"] and small["plan"]["free_device_memory"] == 4 << 30
+    assert "Stage 2 runs layers 1 to" in run("inspect", tmp_path, *cards, "4GiB,24GiB").stdout
+    run("inspect", tmp_path, "--vram", "8GiB,8GiB").assert_mistake("--vram lists 2", "--pipeline-parallel-size is 1")
+    run("inspect", tmp_path, *cards, "8GiB", "--layer-split", "9,9").assert_mistake("gives 18 layers")
+
+
 def test_stages_that_differ_refuse_each_other_by_name_until_one_is_replaced(tmp_path):
     model, tuned = tiny.write(tmp_path / "model"), tiny.write(tmp_path / "tuned")
     tensors = load_file(tuned / "model.safetensors")
-    tensors["model.layers.0.self_attn.v_proj.weight"] *= 2
+    tensors[max(name for name in tensors if ".experts." in name)] *= 2
     save_file(tensors, tuned / "model.safetensors")
     tls, token = Authority(tmp_path / "tls").flags("role"), {"SPILLWAY_CLUSTER_TOKEN": "the-right-token-0123456789"}
     with contextlib.ExitStack() as stack:

@@ -9,7 +9,6 @@ use spillway_kernels::Opened;
 use spillway_models::Model;
 use spillway_proto::ModelCard;
 
-use crate::Config;
 use crate::engine::{Compiler, Drafting, Limits, NOT_FINITE_REMEDY};
 use crate::plan::homes::Placed;
 use crate::plan::host::HostMemory;
@@ -17,6 +16,7 @@ use crate::plan::{DEFAULT_MEMORY_RATIO, Plan};
 use crate::reads::{bandwidths, reads};
 use crate::source::{Refusal, Source};
 use crate::status::Status;
+use crate::{Config, MemoryConfig};
 
 /// All that it takes to load the model, the first time or after a failure.
 pub struct Setup {
@@ -42,6 +42,17 @@ pub struct Opening {
 pub struct Shares {
     pub device: f64,
     pub host: f64,
+}
+
+impl Shares {
+    /// What to plan with.
+    pub fn of(self, device: &dyn Device, mut flags: MemoryConfig, mut host: HostMemory) -> (MemoryConfig, HostMemory) {
+        host.free = host.free.map(|free| (free as f64 * self.host) as u64);
+        if self.device < 1.0 && device.info().memory.is_some() {
+            flags.memory_ratio = Some(flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO) * self.device);
+        }
+        (flags, host)
+    }
 }
 
 pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend>)> {
@@ -77,11 +88,7 @@ impl Opening {
             .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
         loop {
             status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
-            let (mut flags, mut host) = (config.memory, HostMemory::read());
-            host.free = host.free.map(|free| (free as f64 * shares.host) as u64);
-            if shares.device < 1.0 && opened.device.info().memory.is_some() {
-                flags.memory_ratio = Some(flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO) * shares.device);
-            }
+            let (flags, host) = shares.of(&*opened.device, config.memory, HostMemory::read());
             let attempt = match source.plan(&*opened.device, &flags, host) {
                 Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
                 // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.

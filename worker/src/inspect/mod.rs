@@ -1,6 +1,7 @@
 //! What a checkpoint holds, and the memory plan that a worker would make for it. No matrix is read.
 
 mod classes;
+mod stages;
 
 use serde::Serialize;
 use spillway_backend::{Device, Error, PAGE_TOKENS, Place, Result};
@@ -10,12 +11,29 @@ use crate::plan::homes::{Placed, cacheable};
 use crate::source::Refusal;
 use crate::{Config, HostMemory, Source};
 pub use classes::Tensors;
+pub use stages::{Stage, stages};
 
 /// Free bytes to plan for instead of this machine's. A `vram` of 0 is no GPU.
 #[derive(Debug, Clone, Copy)]
 pub struct Machine {
     pub vram: Option<u64>,
     pub ram: Option<u64>,
+}
+
+impl Machine {
+    /// Also says why a worker on it would be degraded.
+    fn device(self, spec: DeviceSpec, config: &Config) -> Result<(Box<dyn Device>, Option<String>)> {
+        let spec = match self.vram {
+            Some(bytes @ 1..) => return Ok((survey::imagined_gpu(bytes), None)),
+            Some(0) => DeviceSpec::Cpu,
+            None => spec,
+        };
+        open_watched(spec, config.memory.moe_cpu_threads, &config.watch).map(|it| (it.device, it.degraded))
+    }
+
+    fn host(self) -> HostMemory {
+        self.ram.map_or_else(HostMemory::read, |ram| HostMemory { free: Some(ram), ..Default::default() })
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -78,16 +96,11 @@ pub struct Line {
 /// Fails if the flags are absurd, or a device that they name cannot be opened.
 pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Inspection> {
     config.memory.check().map_err(Error::Invalid)?;
-    let open = |spec| open_watched(spec, config.memory.moe_cpu_threads, &config.watch);
-    let (device, degraded) = match machine.vram {
-        Some(bytes @ 1..) => (survey::imagined_gpu(bytes), None),
-        vram => open(vram.map_or(config.device, |_| DeviceSpec::Cpu)).map(|it| (it.device, it.degraded))?,
-    };
-    let host = machine.ram.map_or_else(HostMemory::read, |ram| HostMemory { free: Some(ram), ..Default::default() });
+    let ((device, degraded), host) = (machine.device(config.device, config)?, machine.host());
     let planned = source.plan(&*device, &config.memory, host);
     let gives_way = planned.as_ref().is_err_and(|refusal| !refusal.of_flags);
     let fallback = (gives_way && config.device == DeviceSpec::Auto && device.info().memory.is_some()).then(|| {
-        let cpu = open(DeviceSpec::Cpu)?.device;
+        let cpu = open_watched(DeviceSpec::Cpu, config.memory.moe_cpu_threads, &config.watch)?.device;
         Ok(Outlook::new(&*cpu, host, source.plan(&*cpu, &config.memory, host)))
     });
 

@@ -8,10 +8,10 @@ mod first;
 mod later;
 mod part;
 mod ring;
-mod split;
+pub(crate) mod split;
 mod terms;
 
-use spillway_backend::{Error, Op, Program, Result};
+use spillway_backend::{Error, Result};
 use spillway_proto::{Discord, Offer, Portion, Split};
 use tokio::sync::mpsc::Receiver;
 
@@ -84,8 +84,7 @@ impl<'a> Member<'a> {
             device: device.id,
             ..Default::default()
         };
-        let size = |layer| Ok(weight_bytes(&source.model.program(layer..layer + 1, source.drawable)?));
-        let sizes = (0..layers).map(size).collect::<Result<_>>()?;
+        let sizes = split::sizes(source)?;
         Ok(Self {
             config,
             stage,
@@ -153,10 +152,4 @@ impl<'a> Member<'a> {
             }
         }
     }
-}
-
-/// An n-gram table never lies on the device, so it does not count.
-fn weight_bytes(program: &Program) -> u64 {
-    let dense = program.ops.iter().flat_map(Op::dense_matrices).map(|matrix| matrix.data.len());
-    dense.chain(program.moes().flat_map(|moe| &moe.experts).map(|mlp| mlp.bytes())).sum::<usize>() as u64
 }

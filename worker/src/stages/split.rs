@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Error, Result};
+use spillway_backend::{Error, Op, Result};
 use spillway_proto::{Offer, Portion};
+
+use crate::Source;
 
 /// Refuses a number of stages, or a `--layer-split`, that the model's layers do not allow.
 pub fn check(layers: usize, stages: usize, given: &[usize]) -> Result<()> {
@@ -20,7 +22,17 @@ pub fn check(layers: usize, stages: usize, given: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// `sizes` are the bytes of each layer's weights, and `given` has passed [`check`].
+/// The bytes of each layer's weights. An n-gram table never lies on the device, so it does not count.
+pub fn sizes(source: &Source) -> Result<Vec<u64>> {
+    let size = |layer| {
+        let program = source.model.program(layer..layer + 1, source.drawable)?;
+        let dense = program.ops.iter().flat_map(Op::dense_matrices).map(|matrix| matrix.data.len());
+        Ok(dense.chain(program.moes().flat_map(|moe| &moe.experts).map(|mlp| mlp.bytes())).sum::<usize>() as u64)
+    };
+    (0..source.model.layers()).map(size).collect()
+}
+
+/// `sizes` are those of [`sizes`], and `given` has passed [`check`].
 pub fn portions(sizes: &[u64], offers: &[Offer], given: &[usize]) -> Vec<Portion> {
     let on_host = |a: &Offer, b: &Offer| a.host == b.host;
     let on_device = |a: &Offer, b: &Offer| a.host == b.host && a.device == b.device;

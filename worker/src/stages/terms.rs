@@ -10,6 +10,9 @@ use crate::{Config, Source, StageConfig};
 
 /// How many bytes are read from the middle of a matrix.
 const SAMPLE: usize = 256;
+/// The most matrices of experts that are sampled: of those that lie in a file as they are, and of those that do not,
+/// where one sample can take thousands of reads.
+const EXPERT_SAMPLES: [usize; 2] = [8192, 512];
 
 pub fn terms(
     config: &Config,
@@ -46,21 +49,24 @@ fn short(digest: Sha256) -> String {
     format!("{:.12x}", digest.finalize())
 }
 
-/// A digest of every norm, and of the shape, format and a sample of each dense matrix and each layer's first expert.
-/// That tells quantizations and fine-tunes apart in some hundreds of small reads.
+/// A digest of every norm, and of the shape, format and a sample of each dense matrix and of the experts' matrices, or
+/// of evenly spaced ones if they are many. That tells quantizations and fine-tunes apart without reading the model.
 fn weights(program: &Program) -> Result<String> {
     let mut digest = Sha256::new();
     for op in &program.ops {
         if let Op::Norm(Norm { weight, .. }) | Op::Mix(Mix { norm: weight, .. }) = op {
             digest.update(bytemuck::cast_slice(weight));
         }
-        let routed = if let Op::Moe(moe) = op { moe.experts[0].matrices().to_vec() } else { Vec::new() };
-        for Matrix { format, rows, cols, data, .. } in op.own_matrices().into_iter().chain(routed) {
-            let mut sample = vec![0; SAMPLE.min(data.len())];
-            data.read_at((data.len() - sample.len()) / 2, &mut sample)?;
-            digest.update(format!("{} {rows} {cols}", format.name()));
-            digest.update(sample);
-        }
+    }
+    let routed = Vec::from_iter(program.moes().flat_map(|moe| &moe.experts).flat_map(|mlp| mlp.matrices()));
+    let step = routed.len().div_ceil(EXPERT_SAMPLES[usize::from(routed.iter().any(|it| it.data.is_derived()))]);
+    // A multiple of 3 would meet only one of an expert's three matrices.
+    let routed = routed.into_iter().step_by(step + usize::from(step.is_multiple_of(3)));
+    for Matrix { format, rows, cols, data, .. } in program.ops.iter().flat_map(Op::own_matrices).chain(routed) {
+        let mut sample = vec![0; SAMPLE.min(data.len())];
+        data.read_at((data.len() - sample.len()) / 2, &mut sample)?;
+        digest.update(format!("{} {rows} {cols}", format.name()));
+        digest.update(sample);
     }
     Ok(short(digest))
 }
