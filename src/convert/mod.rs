@@ -56,11 +56,12 @@ pub async fn run(args: cli::Convert) -> Result<()> {
 }
 
 async fn write(conversion: Arc<Conversion>, out: PathBuf) -> Result<Outcome> {
-    let (stop, writer) = (os::stop_signal()?, conversion.clone());
+    let (stop, hangup, writer) = (os::stop_signal()?, os::hangup_signal()?, conversion.clone());
     let mut writing = tokio::task::spawn_blocking(move || writer.run(&out, &Meter::new()));
     tokio::select! {
         outcome = &mut writing => return Ok(outcome??),
         () = stop => {}
+        () = hangup => {}
     }
     // The signal may have come just before the first file, or just after the last.
     while !conversion.abandon() {

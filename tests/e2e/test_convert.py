@@ -3,9 +3,11 @@
 test_gguf.py, test_gguf_heads.py and test_gguf_tokenizers.py hold it against llama.cpp's converter.
 """
 
+import copy
 import functools
 import json
 import re
+import shutil
 
 import gguf
 import pytest
@@ -15,6 +17,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 
 import checkpoints
+import heads
 from checkpoints import ALIGNED, ALIGNED_FLASH, GPT_OSS, Case, multimodal, settings
 from conversions import convert, load, read_gguf
 from harness import run, serve
@@ -60,6 +63,13 @@ def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kin
     assert not any(size for key, size in errors.items() if re.search("norm|gate.weight|router|visual|embed", key))
     size = (tmp_path / "model.safetensors").stat().st_size / sum(tensor.numel() for tensor in wanted.values())
     assert size < {"bf16": 2.1, "fp8-block": 1.6}.get(kind, 1.3)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8-block"])
+def test_a_multimodal_result_also_loads_as_a_language_model_alone(build, tmp_path, kind):
+    convert(build("qwen3.5-tied")[0], tmp_path, kind)
+    wanted, found = load(tmp_path).model.language_model.state_dict(), load(tmp_path, text_only=True).model.state_dict()
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 def test_compressed_tensors_decodes_nvfp4_experts_beside_fp8(build, tmp_path):
@@ -146,6 +156,16 @@ def test_going_below_a_floor_takes_the_flag(build, tmp_path):
     report = convert(folder, tmp_path, "q8_0", *rule, "--allow-below-floor")
     below = {tensor["name"] for tensor in report["tensors"] if tensor["cause"] == "below_floor"}
     assert len(below) == 5 and below == {name for name, kind in types(tmp_path).items() if kind == "Q4_0"}
+
+
+def test_a_draft_head_below_a_floor_is_warned_of(build, tmp_path):
+    folder, source = build("flash-next")
+    heads.store_within(shutil.copytree(folder, tmp_path / "source"), heads.attach(copy.deepcopy(source)))
+    rule = ("--tensor-type", r"^mtp\..*block_inject=q4_0", "--allow-below-floor")
+    report = convert(tmp_path / "source", tmp_path / "out", "q8_0", *rule)
+    below = [tensor["name"] for tensor in report["tensors"] if tensor["cause"] == "below_floor"]
+    (warning,) = json.loads(run("inspect", tmp_path / "out", "--json").stdout)["warnings"]
+    assert len(below) == 2 and "in 2 of its tensors" in warning and all(name in warning for name in below)
 
 
 def test_a_setting_that_gguf_would_lose_is_refused(build):

@@ -62,10 +62,16 @@ def test_only_the_output_appears(source, tmp_path, exists):
     assert after.items() >= before.items() and after.keys() - before.keys() == {out, out / "source-Q8_0.gguf"}
 
 
+def test_a_gguf_file_can_be_named(source, tmp_path):
+    assert all(convert(source, tmp_path / out).returncode == 0 for out in ("folder", "new/mine.GGUF"))
+    (file,) = (tmp_path / "new").iterdir()
+    assert file.name == "mine.GGUF" and file.read_bytes() == (tmp_path / "folder/source-Q8_0.gguf").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("out", "flags", "words"),
     [
-        ("taken", (), "already holds notes.txt"),
+        ("taken", (), "taken already holds"),
         ("taken/notes.txt", (), "cannot use as a folder"),
         ("source", (), "within the source"),
         ("link/deeper", (), "within the source"),
@@ -75,12 +81,17 @@ def test_only_the_output_appears(source, tmp_path, exists):
         ("out", ("--tensor-type", "attn_v=int4"), "not a tensor type"),
         ("out", ("--tensor-type", "atn_v=f16"), "matches no tensor"),
         ("out", ("--tensor-type", "attn_v=nvfp4"), "cannot store it as nvfp4"),
+        ("out", ("--tensor-type", "attn=q2_k"), "attn_k.weight: the format cannot store it as q2_k, only as bf16"),
+        ("out", ("--tensor-type", "norm=q4_0"), "norm.weight: the format cannot store it as q4_0, only as f32"),
+        ("out.gguf", ("--format", "bf16"), "bf16 is not GGUF"),
+        ("taken/model.gguf", (), "model.gguf exists"),
         ("out", ("--format", "bf16", "--tensor-type", "v_proj=q8_0"), "cannot store it as q8_0"),
     ],
 )
 def test_a_mistake_changes_nothing(source, tmp_path, out, flags, words):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/notes.txt").write_text("mine")
+    (tmp_path / "taken/model.gguf").write_text("mine too")
     (tmp_path / "link").symlink_to(source)
     before = contents(tmp_path)
     convert(source, tmp_path / out, *flags).assert_mistake(words)
@@ -104,7 +115,7 @@ def test_an_unfinished_download_is_refused(source, tmp_path):
     assert done.returncode == 1 and "interrupted download" in done.stderr and list(tmp_path.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_model_and_blocks_no_other(source, tmp_path, signum):
     enlarge(source, 1 << 22)
     with Process("convert", "--model", source, "--out", tmp_path / "out", "--format", "mxfp4") as process:
@@ -115,6 +126,26 @@ def test_an_interrupted_run_leaves_no_model_and_blocks_no_other(source, tmp_path
     assert all(name == "lock" or name.endswith(".partial") for name in left)
     assert convert(tiny.write(tmp_path / "small"), tmp_path / "out").returncode == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "small", "source"]
+
+
+def test_a_run_under_nohup_outlives_its_terminal(source, tmp_path):
+    enlarge(source, 1 << 19)
+    command = [
+        "nohup",
+        BINARY,
+        "convert",
+        "--model",
+        source,
+        "--out",
+        tmp_path / "out",
+        "--format",
+        "f16",
+        "--no-verify",
+    ]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"writing" in process.stderr.readline()
+        process.send_signal(signal.SIGHUP)
+        assert b"wrote" in process.communicate()[0]
 
 
 def test_two_runs_do_not_share_a_folder(source, tmp_path):

@@ -82,6 +82,7 @@ def test_crushed_gates_fail_because_the_prompt_is_ignored(delicate, tmp_path):
     for flags in ([], ["--ram", "1MiB", "--vram", "0"]):
         (warning,) = json.loads(run("inspect", out, "--json", *flags).stdout)["warnings"]
         assert all(word in warning for word in words), warning
+    assert warning in run("convert", "--model", out, "--format", "gguf-f32", "--dry-run").stdout
     with serve(model=out) as server:
         assert warning in server.health()["workers"][0]["warnings"] and warning in server.log()
         body = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}

@@ -49,9 +49,10 @@ impl Source {
         let drawable = card.vocabulary.min(model.vocabulary());
         let whole = |model: &Model| program(model, 0..model.layers(), drawable, config);
         let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
-        let headless_because = match add_head(&mut model, &checkpoint, config) {
+        let (head, headless_because) = match add_head(&mut model, &checkpoint, config) {
             Err(why) if required => return Err(Error::Invalid(format!("the draft head cannot be used: {why}"))),
-            added => added.err().map(|why| format!("the draft head is left out: {why}")),
+            Err(why) => (None, Some(format!("the draft head is left out: {why}"))),
+            Ok(head) => (head, None),
         };
         let program = whole(&model)?;
         let idle_rules = config.overrides.check(&program)?;
@@ -78,7 +79,7 @@ impl Source {
             vocab_size: model.vocabulary() as u32,
         };
         let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
-        let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning());
+        let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning(head.as_ref()));
         let (pins_tables, shares_weights) = (true, config.shares_weights);
         Ok((
             Self { model, program, drawable, settings, doubts, coarse, headless, bare, pins_tables, shares_weights },
@@ -162,18 +163,22 @@ fn program(model: &Model, layers: Range<usize>, drawable: usize, config: &Config
 }
 
 /// Adds the draft head that the flags ask for, or else the checkpoint's own if it has one.
-fn add_head(model: &mut Model, checkpoint: &Checkpoint, config: &Config) -> std::result::Result<(), String> {
+fn add_head(
+    model: &mut Model,
+    checkpoint: &Checkpoint,
+    config: &Config,
+) -> std::result::Result<Option<Checkpoint>, String> {
     let (speculation, required) = (&config.speculation, config.speculation.requires_head());
     if speculation.draft_model.is_some() && !required {
         return Err("--speculation rules out the one that --draft-model names".into());
     }
     if !model.takes_draft_head() || speculation.head == Some(false) {
-        return if required { Err(format!("{} models have none", model.architecture())) } else { Ok(()) };
+        return if required { Err(format!("{} models have none", model.architecture())) } else { Ok(None) };
     }
     let path = speculation.draft_model.as_ref().unwrap_or(&config.model);
     match checkpoint.open_head(path, speculation.draft_model.is_some()).map_err(|error| error.to_string())? {
-        Some(head) => model.add_draft_head(&head).map_err(|error| error.to_string()),
+        Some(head) => model.add_draft_head(&head).map(|()| Some(head)).map_err(|error| error.to_string()),
         None if required => Err(format!("{} holds none", path.display())),
-        None => Ok(()),
+        None => Ok(None),
     }
 }

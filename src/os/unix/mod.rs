@@ -32,6 +32,22 @@ pub fn interrupt_signal() -> io::Result<impl Future<Output = ()> + Send + 'stati
     Ok(async move { interrupt.recv().await.unwrap_or_default() })
 }
 
+/// Completes when the terminal goes away, unless that is to be ignored, as under `nohup`.
+pub fn hangup_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only writes the present one there.
+    let ignored = unsafe {
+        let mut present: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut present) == 0 && present.sa_sigaction == libc::SIG_IGN
+    };
+    let hangup = (!ignored).then(|| signal(SignalKind::hangup())).transpose()?;
+    Ok(async move {
+        match hangup {
+            Some(mut hangup) => hangup.recv().await.unwrap_or_default(),
+            None => std::future::pending().await,
+        }
+    })
+}
+
 /// Raises the soft limit on open files, often 1024, to the hard one. Each client's connection is a file.
 pub fn allow_many_files() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };

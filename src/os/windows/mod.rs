@@ -19,7 +19,7 @@ use windows_sys::Win32::{
 
 pub use console::{decode_input, prepare_console};
 pub use launch::{Launcher, end_children_with_this_process, inherited_listener, leave_process_group, send_listener};
-pub use stop::{ask_to_stop, interrupt_signal, pass_stop_on, stop_signal};
+pub use stop::{ask_to_stop, hangup_signal, interrupt_signal, pass_stop_on, stop_signal};
 
 /// The kernel's version, such as 10.0.26100. The usual call gives a program without a manifest that of Windows 8.
 pub fn release() -> Option<String> {

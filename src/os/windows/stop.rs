@@ -64,6 +64,11 @@ pub fn interrupt_signal() -> io::Result<impl Future<Output = ()> + Send + 'stati
     Ok(async move { interrupt.recv().await.unwrap_or_default() })
 }
 
+/// Never completes, since [`stop_signal`] hears the window close.
+pub fn hangup_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
+    Ok(std::future::pending())
+}
+
 /// A child that does not listen yet has nothing to finish, and is ended.
 pub fn ask_to_stop(child: &Child) {
     let Some((pid, process)) = child.id().zip(child.raw_handle()) else { return };

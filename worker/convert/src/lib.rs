@@ -129,17 +129,19 @@ impl Conversion {
         if plan.tensors.iter().any(|it| it.from != it.to && !it.from.is_float() && !it.to.is_float()) {
             plan.notes.push("the source is quantized already, so the errors of the two formats add up".into());
         }
+        plan.notes
+            .extend(source.coarse.iter().map(|why| format!("no format restores what the source has lost: {why}")));
         Ok(Self { source, options, plan, files, staging: Mutex::default() })
     }
 
     /// Refuses a folder that is taken, or whose disk has too little room. It changes nothing.
     pub fn check(&self, out: &Path) -> Result<()> {
-        Destination::check(out, &self.source.path, self.plan.bytes).map(drop)
+        Destination::check(out, &self.source.path, &self.plan).map(drop)
     }
 
     /// Writes the output. The folder gets all of it, or nothing.
     pub fn run(&self, out: &Path, progress: &dyn Progress) -> Result<Outcome> {
-        let destination = Destination::check(out, &self.source.path, self.plan.bytes)?;
+        let destination = Destination::check(out, &self.source.path, &self.plan)?;
         self.source.expect_filled()?;
         let staged = self.staging().insert(destination.stage()?).files();
         let outcome = self.fill(&staged, progress);

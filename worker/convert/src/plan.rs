@@ -1,5 +1,7 @@
 //! Which type each tensor gets, and why.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use regex::Regex;
@@ -112,13 +114,40 @@ pub struct Planner<'a> {
     pub format: Format,
     pub options: &'a Options,
     plan: Plan,
-    /// For each rule, the first tensor that it matched, and whether any tensor took its type or one fit for it.
-    matches: Vec<Option<(usize, bool)>>,
+    /// For each rule, the closest that it came to applying.
+    fits: Vec<Fit>,
+}
+
+/// How a rule fared with a tensor, from the furthest from applying to the closest. Each holds what to tell the user.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    Unmatched,
+    /// The format has no such type for it. With how many it has, so that a matrix speaks for the rule before a norm.
+    Unstorable(usize, Reverse<String>),
+    Held(Reverse<String>),
+    /// The tensor took the rule's type, or one that stands in for it.
+    Applied,
+}
+
+impl Fit {
+    fn of(rule: &Rule, wish: &Wish<'_>, to: Format, cause: Cause, reason: &str) -> Self {
+        let (name, asked) = (wish.name, rule.format.name());
+        if to == rule.format || cause == Cause::Fallback {
+            Self::Applied
+        } else if wish.allowed.contains(&rule.format) {
+            let remedy = if cause == Cause::Floor { "; going below it takes --allow-below-floor" } else { "" };
+            Self::Held(Reverse(format!("{name} ({reason}){remedy}")))
+        } else {
+            let types = Vec::from_iter(BTreeSet::from_iter(wish.allowed.iter().map(|format| format.name())));
+            let why = format!("{name}: the format cannot store it as {asked}, only as {}", types.join(", "));
+            Self::Unstorable(types.len(), Reverse(why))
+        }
+    }
 }
 
 impl<'a> Planner<'a> {
     pub fn new(format: Format, options: &'a Options) -> Self {
-        Self { format, options, plan: Plan::default(), matches: vec![None; options.rules.len()] }
+        Self { format, options, plan: Plan::default(), fits: vec![Fit::Unmatched; options.rules.len()] }
     }
 
     /// Settles a tensor's type: the first rule that matches or else the target's wish, held at its floor, and widened
@@ -130,8 +159,8 @@ impl<'a> Planner<'a> {
         let rule = rules.iter().position(|rule| names.clone().any(|name| rule.pattern.is_match(name)));
         let (to, cause, reason) = self.settle(&wish, rule.map(|index| &rules[index]))?;
         if let Some(index) = rule {
-            let took = to == rules[index].format || cause == Cause::Fallback;
-            self.matches[index].get_or_insert((self.plan.tensors.len(), false)).1 |= took;
+            let fit = Fit::of(&rules[index], &wish, to, cause, reason.as_deref().unwrap_or_default());
+            self.fits[index] = fit.max(self.fits[index].clone());
         }
         let canonical = wish.weights.iter().map(|weight| weight.name.clone()).collect();
         let (name, shape) = (wish.name.into(), wish.shape.into());
@@ -203,15 +232,11 @@ impl<'a> Planner<'a> {
 
     /// Refuses a rule that came to nothing, as it would after a slip of the keyboard.
     pub fn finish(self) -> Result<Plan> {
-        for (rule, matched) in self.options.rules.iter().zip(self.matches) {
-            let why = match matched {
-                Some((_, true)) => continue,
-                None => "matches no tensor that an earlier rule has not; --dry-run lists their names".into(),
-                Some((index, false)) => {
-                    let Decision { name, cause, reason, .. } = &self.plan.tensors[index];
-                    let remedy = if *cause == Cause::Floor { "; going below it takes --allow-below-floor" } else { "" };
-                    format!("cannot apply to {name} ({}){remedy}", reason.as_deref().unwrap_or_default())
-                }
+        for (rule, fit) in self.options.rules.iter().zip(self.fits) {
+            let why = match fit {
+                Fit::Applied => continue,
+                Fit::Unmatched => "matches no tensor that an earlier rule has not; --dry-run lists their names".into(),
+                Fit::Unstorable(_, Reverse(why)) | Fit::Held(Reverse(why)) => format!("cannot apply to {why}"),
             };
             return Err(Error::new(format_args!("{rule} {why}")));
         }

@@ -26,11 +26,13 @@ pub struct Source {
     /// All layers, without a draft head. Its ops hold the settings with their defaults resolved.
     pub program: Program,
     pub layers: usize,
-    /// Value heads are in transformers' order, the two projections of an indexer and of Flash-Next's draft head are apart, and a matrix that serves as
-    /// both embedding and output is the embedding. Rotary divisors count as a setting.
+    /// Value heads are in transformers' order, the two projections of an indexer and of Flash-Next's draft head are
+    /// apart, and a matrix that serves as both embedding and output is the embedding. Rotary divisors count as a setting.
     pub weights: Vec<Weight>,
     /// Why a draft head that the files hold is not among the weights.
     pub headless_because: Option<String>,
+    /// Names the tensors that are below their precision floor.
+    pub coarse: Option<String>,
     by_name: HashMap<String, usize>,
 }
 
@@ -43,8 +45,10 @@ impl Source {
         let program = model.program(0..model.layers(), card.vocabulary)?;
         let head = draft_head(&mut model, &checkpoint, path);
         let headless_because = head.as_ref().err().map(Error::to_string);
+        let head = head.unwrap_or_default();
+        let coarse = checkpoint.floor_warning(head.as_ref());
 
-        let all = checkpoint.weights().into_iter().chain(head.unwrap_or_default());
+        let all = checkpoint.weights().into_iter().chain(head.iter().flat_map(Checkpoint::weights));
         let mut weights = Vec::new();
         for weight in all.filter(|weight| weight.name != ROTARY_DIVISORS) {
             weights.extend(apart(weight, model.architecture(), &config)?);
@@ -64,6 +68,7 @@ impl Source {
             program,
             weights,
             headless_because,
+            coarse,
         };
         if let Some(delta) = source.delta().filter(|delta| delta.interleaved).cloned() {
             let groups = delta.value_heads / delta.key_heads;
@@ -139,12 +144,12 @@ pub fn expert_parts(name: &str) -> Option<(&str, &str)> {
     Some((layer, rest.split_once('.')?.1))
 }
 
-fn draft_head(model: &mut Model, checkpoint: &Checkpoint, path: &Path) -> Result<Vec<Weight>> {
+fn draft_head(model: &mut Model, checkpoint: &Checkpoint, path: &Path) -> Result<Option<Checkpoint>> {
     let head = if model.takes_draft_head() { checkpoint.open_head(path, false)? } else { None };
-    let Some(head) = head else { return Ok(Vec::new()) };
+    let Some(head) = head else { return Ok(None) };
     model.add_draft_head(&head)?;
     ask_for_indexer(&head)?;
-    Ok(head.weights())
+    Ok(Some(head))
 }
 
 /// Spillway's draft heads attend densely, but other engines use this.

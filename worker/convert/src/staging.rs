@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 
-use crate::{Error, Result};
+use crate::{Error, Plan, Result};
 
 const SUFFIX: &str = ".spillway-partial";
 const LOCK: &str = "lock";
@@ -15,30 +15,47 @@ const FILES: &str = "files";
 /// For the file system's own records.
 const SPARE: u64 = 1 << 20;
 
-/// A folder that is free to take an output.
+/// A path that is free to take an output.
 pub(crate) struct Destination {
-    folder: PathBuf,
-    /// An empty folder that exists may be a mount point, so it is filled instead of being replaced.
-    exists: bool,
+    path: PathBuf,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    NewFolder,
+    /// It may be a mount point, so it is filled instead of being replaced.
+    EmptyFolder,
+    GgufFile,
 }
 
 impl Destination {
     /// Changes nothing.
-    pub fn check(out: &Path, source: &Path, bytes: u64) -> Result<Self> {
-        let (shown, folder) = (out.display(), resolve(out)?);
-        if source.is_dir() && folder.starts_with(resolve(source)?) {
+    pub fn check(out: &Path, source: &Path, plan: &Plan) -> Result<Self> {
+        let (shown, path, bytes) = (out.display(), resolve(out)?, plan.bytes);
+        if source.is_dir() && path.starts_with(resolve(source)?) {
             return Err(Error::new(format_args!("{shown} is within the source, which is never changed")));
         }
-        let exists = folder.symlink_metadata().is_ok();
-        if exists {
-            let entries = fs::read_dir(&folder).map_err(Error::io("use as a folder", out))?.flatten();
+        let is_gguf = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"));
+        let kind = match (path.symlink_metadata().is_ok(), is_gguf(out) && !path.is_dir()) {
+            (false, false) => Kind::NewFolder,
+            (true, false) => Kind::EmptyFolder,
+            (true, true) => return Err(Error::new(format_args!("{shown} exists, and nothing is ever overwritten"))),
+            (false, true) if matches!(&plan.files[..], [file] if is_gguf(file.name.as_ref())) => Kind::GgufFile,
+            (false, true) => {
+                let remedy = "name a folder, or a --format such as q8_0 or gguf-bf16";
+                return Err(Error::new(format_args!("{} is not GGUF, so it cannot be {shown}; {remedy}", plan.format)));
+            }
+        };
+        if kind == Kind::EmptyFolder {
+            let entries = fs::read_dir(&path).map_err(Error::io("use as a folder", out))?.flatten();
             let mut names = entries.map(|entry| entry.file_name());
             if let Some(name) = names.find(|name| name != SUFFIX && name != "lost+found") {
                 let why = "nothing is ever overwritten, so name a new or an empty folder";
                 return Err(Error::new(format_args!("{shown} already holds {}; {why}", name.display())));
             }
         }
-        let destination = Self { folder, exists };
+        let destination = Self { path, kind };
         match destination.room().filter(|&room| room < bytes.saturating_add(SPARE)) {
             Some(room) => Err(Error::new(format_args!(
                 "not enough disk space for {shown}: the output takes {}, and {} is free",
@@ -50,16 +67,16 @@ impl Destination {
     }
 
     fn staging(&self) -> PathBuf {
-        if self.exists {
-            return self.folder.join(SUFFIX);
+        if self.kind == Kind::EmptyFolder {
+            return self.path.join(SUFFIX);
         }
-        let name = [".".as_ref(), self.folder.file_name().unwrap_or_default(), SUFFIX.as_ref()];
-        self.folder.with_file_name(OsString::from_iter(name))
+        let name = [".".as_ref(), self.path.file_name().unwrap_or_default(), SUFFIX.as_ref()];
+        self.path.with_file_name(OsString::from_iter(name))
     }
 
     /// The bytes that an output can take, if the system tells. Those of an abandoned run count as free.
     fn room(&self) -> Option<u64> {
-        let free = fs4::available_space(self.folder.ancestors().find(|folder| folder.exists())?).ok()?;
+        let free = fs4::available_space(self.path.ancestors().find(|folder| folder.exists())?).ok()?;
         let left = fs::read_dir(self.staging().join(FILES)).into_iter().flatten().flatten();
         Some(free + left.filter_map(|entry| entry.metadata().ok()).map(|metadata| metadata.len()).sum::<u64>())
     }
@@ -71,9 +88,9 @@ impl Destination {
         let lock = fs::File::create(root.join(LOCK)).map_err(Error::io("write in", &root))?;
         // On a file system without locks, two runs into one folder are the user's to avoid.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::new(format_args!("another conversion is writing {}", self.folder.display())));
+            return Err(Error::new(format_args!("another conversion is writing {}", self.path.display())));
         }
-        let staging = Staging { root, folder: self.folder.clone(), fills: self.exists, _lock: lock };
+        let staging = Staging { root, path: self.path.clone(), kind: self.kind, _lock: lock };
         let files = staging.files();
         let _ = fs::remove_dir_all(&files);
         fs::create_dir(&files).map_err(Error::io("create", &files))?;
@@ -84,8 +101,8 @@ impl Destination {
 /// Dropping it removes whatever has not been published.
 pub(crate) struct Staging {
     root: PathBuf,
-    folder: PathBuf,
-    fills: bool,
+    path: PathBuf,
+    kind: Kind,
     _lock: fs::File,
 }
 
@@ -96,9 +113,10 @@ impl Staging {
 
     /// Moves the folder, or else its files in the given order. Nothing loads without the last.
     pub fn publish<'a>(self, names: impl Iterator<Item = &'a str>) -> Result<()> {
-        let moves = match self.fills {
-            true => names.map(|name| (self.files().join(name), self.folder.join(name))).collect(),
-            false => vec![(self.files(), self.folder.clone())],
+        let moves = match self.kind {
+            Kind::EmptyFolder => names.map(|name| (self.files().join(name), self.path.join(name))).collect(),
+            Kind::NewFolder => vec![(self.files(), self.path.clone())],
+            Kind::GgufFile => names.map(|name| (self.files().join(name), self.path.clone())).collect(),
         };
         if let Some((_, to)) = moves.iter().find(|(_, to)| to.symlink_metadata().is_ok()) {
             return Err(Error::new(format_args!("{} appeared during the conversion, and is kept", to.display())));
