@@ -19,6 +19,9 @@ pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
 /// The metadata key with which a worker attaches only if no other has its id.
 pub const IF_VACANT: &str = "spillway-if-vacant";
 
+/// Starts the `LoadProgress.stage` of a worker that has nothing to do until the rest of its group is ready.
+pub const WAITING_FOR: &str = "waiting for";
+
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -96,6 +96,25 @@ def test_stages_that_start_apart_name_what_is_missing_and_resume_after_a_kill_or
         assert [scheduler.metrics()("migrations_total", cause=cause) for cause in ("lost", "drain")] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("odd", "flags", "words"),
+    [
+        (2, ("--advertise-host", "127.0.0.2"), "stage 2 at 127.0.0.2"),
+        (1, ("--advertise-host", "127.0.0.2"), "stage 1 at 127.0.0.2"),
+        (2, ("--cluster-token", "only-this-stage-has-one"), "that stage asks for a cluster token"),
+    ],
+)
+def test_a_group_says_which_stage_cannot_be_reached(model, odd, flags, words):
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(Role("scheduler"))
+        gateway = stack.enter_context(Server("--scheduler", scheduler.address, role="gateway"))
+        common = ("--scheduler", scheduler.address, "--model", model, "--device", "cpu", *SPLIT)
+        for stage in (1, 2):
+            stack.enter_context(Role("worker", *common, "--pipeline-stage", stage, *(flags if stage == odd else ())))
+        health = gateway.wait_for_health(lambda health: words in (health["reason"] or ""), words)
+        assert "cannot be reached" in health["reason"] and "--advertise-host" in health["remedy"]
+
+
 def test_bench_counts_a_groups_tokens_once(model):
     done = run("bench", "8:8:1", "--rounds", 1, "--json", "--model", model, "--device", "cpu,cpu", *SPLIT, *EXACT)
     report = json.loads(done.stdout)

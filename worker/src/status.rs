@@ -66,11 +66,11 @@ impl Status {
     }
 
     /// Loading, and held up for a reason.
-    pub fn waiting(&self, stage: &str, reason: &str) {
+    pub fn waiting(&self, stage: &str, reason: &str, remedy: &str) {
         self.edit(|status| {
             status.set_health(Health::Loading);
             status.progress = Some(LoadProgress { stage: stage.into(), done: 0, total: 0 });
-            (status.reason, status.remedy) = (reason.into(), String::new());
+            (status.reason, status.remedy) = (reason.into(), remedy.into());
         });
     }
 

@@ -101,7 +101,7 @@ impl Interceptor for Guard {
     fn call(&mut self, call: Request<()>) -> Result<Request<()>, Status> {
         let Some(fault) = self.fault(&call) else { return Ok(call) };
         if let Some(peer) = call.extensions().get::<accept::Peer>() {
-            accept::report(peer.address, &fault.reason());
+            accept::report(peer.address, &fault.reason_of("this role"));
         }
         Err(Status::unauthenticated(fault.reason()))
     }

@@ -22,13 +22,18 @@ pub enum Refusal {
 
 impl Refusal {
     pub fn reason(&self) -> String {
+        self.reason_of("the scheduler")
+    }
+
+    /// For a call to another role than the scheduler.
+    pub fn reason_of(&self, callee: &str) -> String {
         match self {
-            Self::NoToken => "the scheduler asks for a cluster token, and none was given".into(),
-            Self::WrongToken => "the cluster token is not the scheduler's".into(),
-            Self::NoCertificate => "the scheduler asks for a TLS certificate, and none was given".into(),
-            Self::NoTls => "the scheduler does not speak TLS".into(),
-            Self::OwnCertificate(alert) => format!("the scheduler refuses this role's certificate ({alert})"),
-            Self::PeerCertificate(why) => format!("the scheduler's certificate is not trusted ({why})"),
+            Self::NoToken => format!("{callee} asks for a cluster token, and none was given"),
+            Self::WrongToken => format!("the cluster token is not {callee}'s"),
+            Self::NoCertificate => format!("{callee} asks for a TLS certificate, and none was given"),
+            Self::NoTls => format!("{callee} does not speak TLS"),
+            Self::OwnCertificate(alert) => format!("{callee} refuses this role's certificate ({alert})"),
+            Self::PeerCertificate(why) => format!("{callee}'s certificate is not trusted ({why})"),
             Self::Namesake => "another worker has registered with this worker's id".into(),
         }
     }

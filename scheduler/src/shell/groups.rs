@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use spillway_proto::{Change, GroupState, Health, Peers, Stage, change::Kind};
+use spillway_proto::{Change, GroupState, Health, Peers, Stage, WAITING_FOR, change::Kind};
 
 use super::roster::Member;
 use crate::core::{Core, Place, WorkerId};
@@ -28,6 +28,10 @@ pub fn place(stage: &Stage) -> Option<Place> {
 enum Trouble {
     Degraded,
     Draining,
+    /// For other stages, with nothing to say of them.
+    Waiting,
+    /// The same, but it knows what is wrong. That may be out of date while another stage loads.
+    HeldUp,
     Loading,
     Unknown,
     Lost,
@@ -143,9 +147,12 @@ impl Group {
             return Some((Trouble::Unknown, Verdict { health: Health::Loading, reason, remedy }));
         };
         let (health, reason, remedy) = member.own_verdict();
+        let waits = member.status.progress.as_ref().is_some_and(|it| it.stage.starts_with(WAITING_FOR));
         let (trouble, health, words) = match health {
             _ if seated.is_none() => (Trouble::Lost, health, "is missing"),
             Health::Unavailable | Health::Unspecified => (Trouble::Unavailable, health, "cannot serve"),
+            Health::Loading if waits && reason.is_empty() => (Trouble::Waiting, health, "is loading"),
+            Health::Loading if waits => (Trouble::HeldUp, health, "is waiting"),
             Health::Loading => (Trouble::Loading, health, "is loading"),
             _ if member.status.draining => (Trouble::Draining, Health::Degraded, "is draining"),
             Health::Degraded => (Trouble::Degraded, health, "is degraded"),

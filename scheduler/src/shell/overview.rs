@@ -129,7 +129,8 @@ impl Overview<'_> {
             }
             (true, Some(cause), _) => (Health::Degraded, cause),
             (false, _, Some(cause)) => (Health::Loading, cause),
-            (false, Some(cause), None) => (Health::Unavailable, cause),
+            // One that was lost may have been replaced, so one that is here has the later news.
+            (false, Some(cause), None) => (Health::Unavailable, first(|it| it.changes().is_some()).unwrap_or(cause)),
         };
         let (own_health, reason, remedy) = cause.verdict();
         if cause.hindrance.is_some() {

@@ -18,7 +18,10 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 /// How many laps a new ring is timed over.
 const LAPS: usize = 21;
+/// It starts with [`spillway_proto::WAITING_FOR`].
 const WAITING: &str = "waiting for the other stages";
+const REMEDY: &str = "if this lasts, see that each stage can reach the next at its --advertise-host and --port, and that \
+                      all have the same cluster token and --tls-ca";
 
 pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: Receiver<Session>) -> Result<()> {
     let (mut pause, mut told) = (FIRST_RETRY, None);
@@ -35,7 +38,7 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
             break;
         }
         member.recover(halt)?;
-        member.status.waiting(WAITING, &why);
+        member.status.waiting(WAITING, &why, REMEDY);
         pause = if served { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
         // While a group starts, its stages are expected to be missing for a moment.
         if served || (pause == SLOWEST_RETRY && told.as_ref() != Some(&why)) {

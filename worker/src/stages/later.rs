@@ -19,6 +19,7 @@ use crate::serve::{Session, guarded};
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 /// Drawing in this many steps clears the device of its earlier failures, as it would a request of suspicion.
 const CLEARING_STEPS: usize = 16;
+/// It starts with [`spillway_proto::WAITING_FOR`].
 const WAITING: &str = "waiting for the first stage";
 
 /// Passes the stage's latest totals to the scheduler.

@@ -105,7 +105,13 @@ impl State {
             ),
             Failure::TimedOut => {
                 let seconds = self.config.worker_wait.as_secs();
-                let (_, reason, remedy) = health();
+                let (_, mut reason, mut remedy) = health();
+                let asked = request::lengths(&client.request).longest();
+                let limit = client.model.map_or(0, |model| self.core.census(model).max_model_len);
+                if (1..asked).contains(&limit) {
+                    reason = format!("it needs a context of {asked} tokens, and the longest is now {limit}");
+                    remedy = "shorten the prompt or lower max_tokens, or give a worker more memory".into();
+                }
                 let colon = if reason.is_empty() { "" } else { ": " };
                 let message = format!("no worker could take the request within {seconds} s{colon}{reason}");
                 (EndReason::Unavailable, message, remedy)

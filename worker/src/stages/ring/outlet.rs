@@ -5,7 +5,7 @@ use std::error::Error;
 use prost::Message as _;
 use spillway_proto::parcel::Kind;
 use spillway_proto::stage_link_client::StageLinkClient;
-use spillway_proto::{Greeting, Parcel, Relay, Security, relay};
+use spillway_proto::{Greeting, Parcel, Relay, Security, refusal, relay};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
@@ -107,6 +107,9 @@ fn explain(who: &str, happened: &str, status: Option<Status>) -> Lost {
     let Some(status) = status else { return Lost(format!("{who} has left the group")) };
     if status.code() == Code::Aborted {
         return Lost(status.message().into());
+    }
+    if let Some(refusal) = refusal(&status) {
+        return Lost(format!("{who} {happened}: {}", refusal.reason_of("that stage")));
     }
     let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
     Lost(format!("{who} {happened}: {}", cause.map_or(status.message().into(), ToString::to_string)))
