@@ -4,6 +4,7 @@
     gpu_check.py golden CHECKPOINT [SETUP...]     on synth_checkpoint.py's output with --layers 8
     gpu_check.py same CHECKPOINT [SETUP...]       on the same, with --deterministic: every bit must agree
     gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, or on synth_gguf.py's
+    gpu_check.py drafts CHECKPOINT [SETUP...]     on the full output, with --head from synth_head.py: what a step costs
 
 Setups named sm_XX force that card's kernels, and those that end in "embedded" turn NVRTC off.
 Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
@@ -184,11 +185,14 @@ def counters(worker: Any) -> dict[str, int]:
     return dict(worker["experts"]) | {name: sum(each[name] for each in drafts) for name in ("drafted", "accepted")}
 
 
-def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
-    flags, usual = SPEED[setup]
+def vocabulary(checkpoint: Path) -> int:
     # synth_gguf.py's file has no config.json, and the usual vocabulary.
     config = json.loads((checkpoint / "config.json").read_text()) if checkpoint.is_dir() else {"vocab_size": 248000}
-    vocabulary = config.get("text_config", config)["vocab_size"]
+    return int(config.get("text_config", config)["vocab_size"])
+
+
+def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
+    flags, usual = SPEED[setup]
     passed, began = True, time.monotonic()
     with serving(checkpoint, setup, f"{flags} {extra}") as port:
         complete(port, {"prompt": "t5", "max_tokens": 1})
@@ -197,7 +201,7 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
             before = counters(health(port)["workers"][0])
             prefix, _, sizes = case.partition("@")[0].rpartition("+")
             options = ["--prefix", prefix or 0, "--settings", case.partition("@")[2] or "{}", "--rounds", rounds]
-            ok, text = script("serve_bench.py", port, sizes, *options, "--vocabulary", vocabulary)
+            ok, text = script("serve_bench.py", port, sizes, *options, "--vocabulary", vocabulary(checkpoint))
             worker = health(port)["workers"][0]
             counted = {name: count - before[name] for name, count in counters(worker).items()}
             print(f"{setup}: {case}: {text} {counted}, {worker['cache']['backed_pages']} pages", flush=True)
@@ -206,16 +210,42 @@ def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: i
     return passed
 
 
+def step_time(checkpoint: Path, setup: str, flags: str, case: str, rounds: int) -> tuple[float, float]:
+    """One stream's milliseconds a step, and its drafts a step."""
+    with serving(checkpoint, setup, flags) as port:
+        ok, text = script("serve_bench.py", port, case, "--rounds", rounds, "--vocabulary", vocabulary(checkpoint))
+        worker = health(port)["workers"][0]
+    if not ok:
+        raise RuntimeError(text)
+    steps, counted = worker["work"]["decode"]["steps"], counters(worker)
+    return 1000 * (1 + counted["accepted"] / steps) / json.loads(text)["decode_tok_s"], counted["drafted"] / steps
+
+
+def drafts(checkpoint: Path, setup: str, extra: str, head: Path, case: str, rounds: int) -> bool:
+    """A step's cost includes running the head. It pays where it yields more tokens than it costs plain steps."""
+    flags = f"{SPEED[setup][0]} {extra}"
+    plain, _ = step_time(checkpoint, setup, f"{flags} --speculation off", case, rounds)
+    print(f"{setup}: a plain step takes {plain:.2f} ms", flush=True)
+    for depth in range(1, 5):
+        drafting = f"--speculation head --draft-model {shlex.quote(str(head))} --draft-tokens {depth}"
+        cost, drafted = step_time(checkpoint, setup, f"{flags} {drafting}", case, rounds)
+        print(f"{setup}: with {drafted:.2f} drafts, {cost:.2f} ms, or {cost / plain:.2f} plain steps", flush=True)
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["golden", "same", "speed"])
+    parser.add_argument("command", choices=["golden", "same", "speed", "drafts"])
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("setups", nargs="*")
     parser.add_argument("--flags", default="", help="more flags for every server, as --flags='--one 1'")
     parser.add_argument("--cases", help="speed cases to run instead of each setup's own, as [PREFIX+]CASE[@JSON]")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--head", type=Path, help="for drafts")
     args = parser.parse_args()
-    known = {"golden": list(GOLDEN), "same": list(SAME), "speed": list(SPEED)}[args.command]
+    known = {"golden": list(GOLDEN), "same": list(SAME), "speed": list(SPEED), "drafts": ["all", "30%"]}[args.command]
+    if args.command == "drafts" and not args.head:
+        parser.error("drafts needs --head")
     if unknown := set(args.setups) - set(known):
         parser.error(f"no setup {', '.join(unknown)}; there are {', '.join(known)}")
 
@@ -228,13 +258,15 @@ def main() -> None:
                 return len(digests) == 1
             if args.command == "golden":
                 return golden(args.checkpoint, setup, args.flags)
+            if args.command == "drafts":
+                return drafts(args.checkpoint, setup, args.flags, args.head, args.cases or "512:256:1", args.rounds)
             return speed(args.checkpoint, setup, args.flags, args.cases, args.rounds)
         except (RuntimeError, OSError) as error:
             print(f"FAIL {setup}: {error}", flush=True)
             return False
 
     # Accuracy checks share the card; timings have it alone.
-    with ThreadPoolExecutor(1 if args.command == "speed" else len(known)) as pool:
+    with ThreadPoolExecutor(1 if args.command in ("speed", "drafts") else len(known)) as pool:
         sys.exit(not all(list(pool.map(run, args.setups or [name for name in known if name not in EMBEDDED]))))
 
 
