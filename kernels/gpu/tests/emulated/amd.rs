@@ -79,7 +79,7 @@ fn every_kernel_and_format_agrees_with_the_reference_at_both_wave_sizes() {
         );
     }
     // It differs from gfx1100 in its matrix cores and in converting FP8.
-    check(Emulator::amd(card("gfx1201")), &[DENSE]);
+    check(Emulator::amd(card("gfx1201")), &[EXPERTS, DENSE]);
 }
 
 #[test]
@@ -149,10 +149,9 @@ fn compile(name: &str, filters: &[&str]) -> Vec<String> {
 
 #[test]
 fn every_kernel_and_format_compiles_for_five_architectures() {
-    // The products' other forms take turns. Portable experts bring the kernels that plan and route.
-    for ((name, _), product) in CARDS.into_iter().zip(["hip.feed.fp8-block.??ma/cell", BLOCKS, DENSE, DENSE, BLOCKS]) {
-        let products = [product, "hip.experts.fp8-block.portable/cell/hybrid-half-pinned"];
-        assert_every_source(name, compile(name, &[EVERY_KERNEL, &products].concat()));
+    let others = ["hip.feed.fp8-block.??ma/cell", "hip.experts.fp8-block.portable/cell/hybrid-half-pinned"];
+    for (name, _) in CARDS {
+        assert_every_source(name, compile(name, &[EVERY_KERNEL, &[EXPERTS, DENSE, BLOCKS], &others].concat()));
     }
 }
 
