@@ -39,6 +39,9 @@ pub async fn run(args: cli::Inspect) -> Result<()> {
     let on_hub = outline.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
     let mut inspection = inspect(&source, &config, machine)?;
     let stages = if places.len() > 1 { stages(source, &config, &places, &layer_split)? } else { Vec::new() };
+    if let Some(stage) = stages.iter().find(|stage| !stage.plan.fits).or(stages.first()) {
+        (inspection.plan, inspection.fallback) = (stage.plan.clone(), None);
+    }
     inspection.warnings.extend(on_hub.map(String::from));
     let chat = no_chat.is_none();
     inspection.warnings.extend(no_chat.map(|why| format!("chat requests would be refused: {why}")));
@@ -47,7 +50,7 @@ pub async fn run(args: cli::Inspect) -> Result<()> {
     Ok(())
 }
 
-/// What each stage would run on. One value of a flag holds for all.
+/// What each stage would run on. One value of a flag holds for all, though `--vram` not for a listed CPU.
 fn places(args: &cli::Inspect) -> Result<Vec<(DeviceSpec, Machine)>> {
     let stages = args.pipeline_parallel_size as usize;
     ensure!(stages > 1 || args.layer_split.is_empty(), "--layer-split needs a --pipeline-parallel-size of 2 or more");
@@ -55,8 +58,13 @@ fn places(args: &cli::Inspect) -> Result<Vec<(DeviceSpec, Machine)>> {
         ensure!(given <= 1 || given == stages, "--{flag} lists {given}, but --pipeline-parallel-size is {stages}");
     }
     let place = |stage| {
-        let vram = args.vram.get(stage).or(args.vram.first()).copied();
-        (args.device[stage % args.device.len()], Machine { vram, ram: args.ram })
+        let device = args.device[stage % args.device.len()];
+        let vram = match args.vram[..] {
+            [_] if args.device.len() > 1 && device == DeviceSpec::Cpu => None,
+            [each] => Some(each),
+            _ => args.vram.get(stage).copied(),
+        };
+        (device, Machine { vram, ram: args.ram })
     };
     Ok((0..stages).map(place).collect())
 }

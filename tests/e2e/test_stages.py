@@ -86,6 +86,8 @@ def test_inspect_foretells_the_split(tmp_path):
     large, small = foretold(*cards, "24GiB,4GiB")
     assert small["end_layer"] - small["first_layer"] == 1 < large["end_layer"]
     assert large["plan"]["fits"] and small["plan"]["free_device_memory"] == 4 << 30
+    assert foretold(*cards, "8GiB", "--device", "cuda:0,cpu")[1]["plan"]["device"] == "cpu"
+    assert not json.loads(run("inspect", tmp_path, "--json", *cards, "16GiB,1MiB").stdout)["plan"]["fits"]
     assert "Stage 2 runs layers 1 to" in run("inspect", tmp_path, *cards, "4GiB,24GiB").stdout
     run("inspect", tmp_path, "--vram", "8GiB,8GiB").assert_mistake("--vram lists 2", "--pipeline-parallel-size is 1")
     run("inspect", tmp_path, *cards, "8GiB", "--layer-split", "9,9").assert_mistake("gives 18 layers")

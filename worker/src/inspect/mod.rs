@@ -56,7 +56,7 @@ pub struct Inspection {
 }
 
 /// The plan for one device.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Outlook {
     pub device: String,
     pub name: String,
@@ -69,7 +69,7 @@ pub struct Outlook {
     pub sizes: Option<Sizes>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Sizes {
     /// `None` on a CPU, or with no experts that it applies to.
     pub strategy: Option<&'static str>,
@@ -85,7 +85,7 @@ pub struct Sizes {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Line {
     pub name: String,
     pub place: String,
