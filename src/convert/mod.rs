@@ -41,10 +41,11 @@ pub async fn run(args: cli::Convert) -> Result<()> {
         no_verify: args.no_verify,
         q4nx_order: args.q4nx_order,
     };
-    let conversion = Arc::new(Conversion::plan(source, options)?);
+    let mut conversion = Conversion::plan(source, options)?;
+    args.out.iter().try_for_each(|out| conversion.check(out))?;
+    let conversion = Arc::new(conversion);
     let (model, out) = (&conversion.source.name, args.out.as_ref().map(|out| out.display().to_string()));
     let mut report = Report { model, out, dry_run: args.dry_run, plan: &conversion.plan, outcome: None };
-    args.out.iter().try_for_each(|out| conversion.check(out))?;
     if !args.json {
         say(&text::plan(&report));
     }

@@ -158,6 +158,15 @@ def test_going_below_a_floor_takes_the_flag(build, tmp_path):
     assert len(below) == 5 and below == {name for name, kind in types(tmp_path).items() if kind == "Q4_0"}
 
 
+def test_a_rule_finds_any_member_of_a_tensor_and_says_why_not_a_vision_tower(build):
+    plan = ("convert", "--model", build("flash-next")[0], "--dry-run", "--json", "--format")
+    for kind, rule, name in [("nvfp4", r"0\.mlp\.experts\.3\.up", "up_proj"), ("ftw-nvfp4", "attn.k_proj", "qkv_proj")]:
+        tensors = json.loads(run(*plan, kind, "--tensor-type", f"{rule}=bf16").stdout)["tensors"]
+        (ruled,) = (tensor for tensor in tensors if tensor["cause"] == "rule")
+        assert name in ruled["name"] and ruled["to"] == "bf16"
+    run(*plan, "nvfp4", "--tensor-type", "visual=nvfp4").assert_mistake("model.visual.", "never converted")
+
+
 def test_a_draft_head_below_a_floor_is_warned_of(build, tmp_path):
     folder, source = build("flash-next")
     heads.store_within(shutil.copytree(folder, tmp_path / "source"), heads.attach(copy.deepcopy(source)))

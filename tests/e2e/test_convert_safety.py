@@ -63,7 +63,8 @@ def test_only_the_output_appears(source, tmp_path, exists):
 
 
 def test_a_gguf_file_can_be_named(source, tmp_path):
-    assert all(convert(source, tmp_path / out).returncode == 0 for out in ("folder", "new/mine.GGUF"))
+    reports = [json.loads(convert(source, tmp_path / out, "--json").stdout) for out in ("folder", "new/mine.GGUF")]
+    assert [report["files"][0]["name"] for report in reports] == ["source-Q8_0.gguf", "mine.GGUF"]
     (file,) = (tmp_path / "new").iterdir()
     assert file.name == "mine.GGUF" and file.read_bytes() == (tmp_path / "folder/source-Q8_0.gguf").read_bytes()
 
@@ -83,6 +84,7 @@ def test_a_gguf_file_can_be_named(source, tmp_path):
         ("out", ("--tensor-type", "attn_v=nvfp4"), "cannot store it as nvfp4"),
         ("out", ("--tensor-type", "attn=q2_k"), "attn_k.weight: the format cannot store it as q2_k, only as bf16"),
         ("out", ("--tensor-type", "norm=q4_0"), "norm.weight: the format cannot store it as q4_0, only as f32"),
+        ("out", ("--tensor-type", "attn=f16", "--tensor-type", "attn_v=f32"), "--tensor-type 'attn=f16' comes first"),
         ("out.gguf", ("--format", "bf16"), "bf16 is not GGUF"),
         ("taken/model.gguf", (), "model.gguf exists"),
         ("out", ("--format", "bf16", "--tensor-type", "v_proj=q8_0"), "cannot store it as q8_0"),

@@ -74,6 +74,8 @@ def test_convert_writes_what_the_formulas_describe(source, tmp_path, p):
     # GGUF has the value heads in another order, and the norms and the decay as Q4NX has them.
     gguf = convert(folder, tmp_path / "gguf", "--format", "gguf-f32", "--no-verify")
     plan = json.loads(run("convert", "--model", gguf, "--format", "q4nx", "--dry-run", "--json").stdout)
+    rule = ("--dry-run", "--tensor-type", "mtp=q8_0")
+    run("convert", "--model", folder, *flags, *rule).assert_mistake("Q4NX has no draft head")
     assert "mtp.fc.weight" in {tensor["name"] for tensor in plan["omitted"]}
     again = load_file(convert(gguf, tmp_path / "again", *flags, "--no-verify") / "model.q4nx")
     assert again.keys() == found.keys()
@@ -192,6 +194,12 @@ def eight_bits(tensors):
     return ((name, tensor) for name, tensor in tensors.items() if tensor.shape[-1] == Q8_0)
 
 
+def rescaled(tensors):
+    tiles = tensors[BETA].clone()
+    tiles[..., :512] = (tiles[..., :512].view(torch.bfloat16) * 1.05).view(torch.int8)
+    return {BETA: tiles}
+
+
 def noise(tensors):
     tiled = {name: tensor.clone() for name, tensor in tensors.items() if tensor.dtype == torch.int8}
     for tensor in tiled.values():
@@ -208,7 +216,7 @@ def noise(tensors):
         (lambda tensors: {OUT: tensors[OUT][..., :8000].contiguous()}, [OUT, "8000", "8704"]),
         (lambda tensors: {OUT: tensors[OUT][1:]}, [OUT, "[7, 1, 8704]", "[8, 1, 8704]"]),
         (lambda tensors: {ALPHA: tensors[BETA].clone()}, [ALPHA, "both element orders"]),
-        (lambda tensors: {BETA: 0 * tensors[BETA]}, [BETA, "differs from its copy"]),
+        (rescaled, [BETA, "differs from its copy"]),
         (noise, ["two element orders equally"]),
     ],
 )

@@ -118,6 +118,9 @@ impl Conversion {
         }
         let mut planner = Planner::new(format, &options);
         source.headless_because.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
+        for tensor in source.checkpoint.vision_tower().unwrap_or_default() {
+            planner.pass_over(&tensor.name, "a vision tower is copied or left out, and never converted");
+        }
         let files = lay_out(&source, &mut planner)?;
         let mut plan = Plan {
             architecture: source.architecture.clone(),
@@ -134,9 +137,12 @@ impl Conversion {
         Ok(Self { source, options, plan, files, staging: Mutex::default() })
     }
 
-    /// Refuses a folder that is taken, or whose disk has too little room. It changes nothing.
-    pub fn check(&self, out: &Path) -> Result<()> {
-        Destination::check(out, &self.source.path, &self.plan).map(drop)
+    /// Refuses a path that is taken, or whose disk has too little room. If it names a file, so does the plan.
+    pub fn check(&mut self, out: &Path) -> Result<()> {
+        if let Some(name) = Destination::check(out, &self.source.path, &self.plan)?.file_name() {
+            self.plan.files[0].name = name;
+        }
+        Ok(())
     }
 
     /// Writes the output. The folder gets all of it, or nothing.

@@ -122,6 +122,10 @@ pub struct Planner<'a> {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     Unmatched,
+    /// The tensor is not converted at all.
+    Passed(Reverse<String>),
+    /// An earlier rule matches it too.
+    Shadowed(Reverse<String>),
     /// The format has no such type for it. With how many it has, so that a matrix speaks for the rule before a norm.
     Unstorable(usize, Reverse<String>),
     Held(Reverse<String>),
@@ -154,18 +158,28 @@ impl<'a> Planner<'a> {
     /// until its blocks fit.
     pub fn choose(&mut self, wish: Wish<'_>) -> Result<Format> {
         let first = wish.weights[0];
-        let names = [wish.name, &first.name].into_iter().chain(first.matrix.names.iter().map(String::as_str));
-        let rules = &self.options.rules;
-        let rule = rules.iter().position(|rule| names.clone().any(|name| rule.pattern.is_match(name)));
-        let (to, cause, reason) = self.settle(&wish, rule.map(|index| &rules[index]))?;
-        if let Some(index) = rule {
-            let fit = Fit::of(&rules[index], &wish, to, cause, reason.as_deref().unwrap_or_default());
-            self.fits[index] = fit.max(self.fits[index].clone());
+        let names = [wish.name].into_iter().chain(wish.weights.iter().flat_map(|weight| names(weight)));
+        let rule = self.options.rules.iter().find(|rule| names.clone().any(|name| rule.pattern.is_match(name)));
+        let (to, cause, reason) = self.settle(&wish, rule)?;
+        if let Some(rule) = rule {
+            self.record(names, |other| match std::ptr::eq(other, rule) {
+                true => Fit::of(rule, &wish, to, cause, reason.as_deref().unwrap_or_default()),
+                false => Fit::Shadowed(Reverse(format!("{}, since {rule} comes first", wish.name))),
+            });
         }
         let canonical = wish.weights.iter().map(|weight| weight.name.clone()).collect();
         let (name, shape) = (wish.name.into(), wish.shape.into());
         self.plan.tensors.push(Decision { name, canonical, shape, from: first.stored, to, cause, reason });
         Ok(to)
+    }
+
+    /// Notes how each rule fared that matches one of a tensor's names.
+    fn record<'n>(&mut self, names: impl Iterator<Item = &'n str> + Clone, fit: impl Fn(&Rule) -> Fit) {
+        for (rule, best) in self.options.rules.iter().zip(&mut self.fits) {
+            if *best != Fit::Applied && names.clone().any(|name| rule.pattern.is_match(name)) {
+                *best = fit(rule).max(best.clone());
+            }
+        }
     }
 
     fn settle(&self, wish: &Wish<'_>, rule: Option<&Rule>) -> Result<(Format, Cause, Option<String>)> {
@@ -222,7 +236,13 @@ impl<'a> Planner<'a> {
 
     /// Records that the output does without a weight.
     pub fn omit(&mut self, weight: &Weight, why: &str) {
+        self.record(names(weight), |_| Fit::Passed(Reverse(format!("{}: {why}", weight.name))));
         self.plan.omitted.push(Omission { name: weight.name.clone(), reason: why.into() });
+    }
+
+    /// Records a tensor that the plan does not list, so that a rule for it is refused with the reason.
+    pub fn pass_over(&mut self, name: &str, why: &str) {
+        self.record([name].into_iter(), |_| Fit::Passed(Reverse(format!("{name}: {why}"))));
     }
 
     /// Adds a line that is shown with the plan.
@@ -235,13 +255,20 @@ impl<'a> Planner<'a> {
         for (rule, fit) in self.options.rules.iter().zip(self.fits) {
             let why = match fit {
                 Fit::Applied => continue,
-                Fit::Unmatched => "matches no tensor that an earlier rule has not; --dry-run lists their names".into(),
-                Fit::Unstorable(_, Reverse(why)) | Fit::Held(Reverse(why)) => format!("cannot apply to {why}"),
+                Fit::Unmatched => "matches no tensor; a --dry-run without it lists their names".into(),
+                Fit::Passed(why) | Fit::Shadowed(why) | Fit::Unstorable(_, why) | Fit::Held(why) => {
+                    format!("cannot apply to {}", why.0)
+                }
             };
             return Err(Error::new(format_args!("{rule} {why}")));
         }
         Ok(self.plan)
     }
+}
+
+/// The canonical one, and those in the source's files.
+fn names(weight: &Weight) -> impl Iterator<Item = &str> + Clone {
+    [&weight.name].into_iter().chain(weight.matrix.names.iter()).map(String::as_str)
 }
 
 /// The bits that 256 values take.

@@ -66,6 +66,11 @@ impl Destination {
         }
     }
 
+    /// `None` for a folder.
+    pub fn file_name(&self) -> Option<String> {
+        self.path.file_name().filter(|_| self.kind == Kind::GgufFile).map(|name| name.to_string_lossy().into())
+    }
+
     fn staging(&self) -> PathBuf {
         if self.kind == Kind::EmptyFolder {
             return self.path.join(SUFFIX);

@@ -11,8 +11,6 @@ use crate::tensor::Tensor;
 
 /// Tiles of each kind that are sampled.
 const SAMPLES: usize = 32;
-/// The relative error at which a copy still counts as the same row. Q4_1 has about 0.08, and noise 1 or more.
-const SAME: f32 = 0.3;
 /// How much larger the share of full groups must be in one order. The difference is normally 0.25 or more.
 const CLEAR: f32 = 0.05;
 
@@ -57,6 +55,8 @@ fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Ord
     let &[rows, cols @ (1..)] = &twin.shape[..] else { return Err(twin.refuse("must be a matrix")) };
     let (wanted, mut agreeing) = (twin.floats()?, Vec::new());
     let energy = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
+    // The most that rounding can cost a row, where noise costs 1 or more.
+    let same = if tiled.kind == Tile::Q8_0 { 0.03 } else { 0.4 };
     // A row that is next to nothing may round to nothing.
     let slack = 0.01 * energy(&wanted) / rows as f32;
     for &order in orders {
@@ -66,7 +66,7 @@ fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Ord
         let agrees = wanted.chunks(cols).enumerate().all(|(row, wanted)| {
             matrix.view_of(&bytes).decode_row(row, &mut found);
             found.iter_mut().zip(wanted).for_each(|(found, wanted)| *found -= wanted);
-            energy(&found) <= SAME * SAME * (energy(wanted) + slack)
+            energy(&found) <= same * same * (energy(wanted) + slack)
         });
         agreeing.extend(agrees.then_some(order));
     }
