@@ -5,7 +5,7 @@
     deploy/release.py --target x86_64-pc-windows-gnu   # needs `rustup target add` and MinGW
     deploy/release.py --features hip                   # needs ROCm
 
-The GPU kernels take about 20 CPU-minutes to compile and are the same for every target, so make them once with
+The GPU kernels take about 13 CPU-minutes to compile and are the same for every target, so make them once with
 --only-kernels and pass them on with --kernels.
 """
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Hold `spillway convert` against llama.cpp's own converter and quantizer, by the perplexity that llama.cpp finds.
 
-    micromamba create -p llama --override-channels -c conda-forge 'llama.cpp=*=cpu*'
-    tests/bench/convert_perplexity.py llama/bin SCRATCH_FOLDER
+    tests/bench/convert_perplexity.py LLAMA_CPP/bin SCRATCH_FOLDER
 
+Build llama.cpp natively: conda-forge's has no AVX, and takes about six times as long.
 Both sides give each tensor the same type. The text is the language reference that Python's `help` prints.
 Prints a JSON line for each type, and exits with 1 if a perplexity is more than 2% from llama.cpp's.
   identical        the share of tensors whose bytes are the same on both sides
