@@ -52,6 +52,7 @@ KERNEL(THREADS, 1, ProductArgs) {
                         load_floats(x, inputs[t] + min(first + d * LANES, runs - 1) * RUN + col);
                         UNROLL for (int i = 0; i < 2 * PIECE; i++) parts[t][i % 2] = fmaf(weights[i % 2][col + i / 2], x[i / 2], parts[t][i % 2]);
                     }
+                    UNROLL for (int i = 0; i < 2 * TOKENS && TOKENS > 1; i++) settle(parts[i / 2][i % 2]);
                     keep_order<TOKENS == 1>();
                 }
                 UNROLL for (int i = 0; i < 2 * TOKENS; i++) sums[i / 2][i % 2] = fmaf(parts[i / 2][i % 2], scales[d][i % 2], sums[i / 2][i % 2]);

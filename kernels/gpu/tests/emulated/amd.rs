@@ -149,7 +149,12 @@ fn compile(name: &str, filters: &[&str]) -> Vec<String> {
 
 #[test]
 fn every_kernel_and_format_compiles_for_five_architectures() {
-    let others = ["hip.feed.fp8-block.??ma/cell", "hip.experts.fp8-block.portable/cell/hybrid-half-pinned"];
+    // TQ3_1S's decoder takes the most registers.
+    let others = [
+        "hip.linear.tq3_1s.wave/cell",
+        "hip.feed.fp8-block.??ma/cell",
+        "hip.experts.fp8-block.portable/cell/hybrid-half-pinned",
+    ];
     for (name, _) in CARDS {
         assert_every_source(name, compile(name, &[EVERY_KERNEL, &[EXPERTS, DENSE, BLOCKS], &others].concat()));
     }
@@ -175,7 +180,7 @@ fn chosen(each: impl Fn(&str, &[&str]) -> Vec<String>) {
 }
 
 #[test]
-#[ignore = "takes many minutes for each card"]
+#[ignore = "takes a few minutes for each card"]
 fn compile_everything() {
     chosen(compile);
 }

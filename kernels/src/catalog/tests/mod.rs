@@ -89,7 +89,7 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
 
 /// `TARGETS='sm_86 sm_120' cargo test -p spillway-kernels --lib whole_catalog -- --ignored`
 #[test]
-#[ignore = "takes about ten minutes of CPU time for each target with tensor cores"]
+#[ignore = "takes about four minutes of CPU time for each target with tensor cores"]
 fn the_whole_catalog_compiles() {
     let programs = programs(Format::ALL);
     for card in targets() {
