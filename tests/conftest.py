@@ -1,3 +1,4 @@
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,3 +24,9 @@ def server(smollm2: Path) -> Iterator[harness.Server]:
     """One server of SmolLM2 on the CPU for all of a module's tests, which must leave it as they found it."""
     with harness.serve("--served-model-name", harness.SMOLLM2, model=smollm2) as server:
         yield server
+
+
+def pytest_configure() -> None:
+    """Under `nohup`, children would ignore SIGHUP too. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
