@@ -72,7 +72,7 @@ def test_a_gguf_file_can_be_named(source, tmp_path):
 @pytest.mark.parametrize(
     ("out", "flags", "words"),
     [
-        ("taken", (), "taken already holds"),
+        ("taken", (), "already holds notes.txt"),
         ("taken/notes.txt", (), "cannot use as a folder"),
         ("source", (), "within the source"),
         ("link/deeper", (), "within the source"),
@@ -86,14 +86,14 @@ def test_a_gguf_file_can_be_named(source, tmp_path):
         ("out", ("--tensor-type", "norm=q4_0"), "norm.weight: the format cannot store it as q4_0, only as f32"),
         ("out", ("--tensor-type", "attn=f16", "--tensor-type", "attn_v=f32"), "--tensor-type 'attn=f16' comes first"),
         ("out.gguf", ("--format", "bf16"), "bf16 is not GGUF"),
-        ("taken/model.gguf", (), "model.gguf exists"),
+        ("mine.gguf", (), "mine.gguf exists"),
         ("out", ("--format", "bf16", "--tensor-type", "v_proj=q8_0"), "cannot store it as q8_0"),
     ],
 )
 def test_a_mistake_changes_nothing(source, tmp_path, out, flags, words):
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/notes.txt").write_text("mine")
-    (tmp_path / "taken/model.gguf").write_text("mine too")
+    (tmp_path / "mine.gguf").write_text("mine too")
     (tmp_path / "link").symlink_to(source)
     before = contents(tmp_path)
     convert(source, tmp_path / out, *flags).assert_mistake(words)

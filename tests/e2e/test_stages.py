@@ -93,10 +93,11 @@ def test_inspect_foretells_the_split(tmp_path):
     run("inspect", tmp_path, *cards, "8GiB", "--layer-split", "9,9").assert_mistake("gives 18 layers")
 
 
-def test_stages_that_differ_refuse_each_other_by_name_until_one_is_replaced(tmp_path):
+@pytest.mark.parametrize("changed", ["layers.0.self_attn.v_proj", ".experts."])
+def test_stages_that_differ_refuse_each_other_by_name_until_one_is_replaced(tmp_path, changed):
     model, tuned = tiny.write(tmp_path / "model"), tiny.write(tmp_path / "tuned")
     tensors = load_file(tuned / "model.safetensors")
-    tensors[max(name for name in tensors if ".experts." in name)] *= 2
+    tensors[max(name for name in tensors if changed in name)] *= 2
     save_file(tensors, tuned / "model.safetensors")
     tls, token = Authority(tmp_path / "tls").flags("role"), {"SPILLWAY_CLUSTER_TOKEN": "the-right-token-0123456789"}
     with contextlib.ExitStack() as stack:

@@ -132,7 +132,12 @@ def test_its_own_server_outlives_ctrl_c_and_ends_with_it(smollm2):
 
 @pytest.mark.parametrize(
     ("words", "offered"),
-    [("com", "completions"), ("serve --moe-s", "--moe-strategy"), ("worker --superv", ""), ("completions z", "zsh")],
+    [
+        ("c", "chat convert completions"),
+        ("serve --moe-s", "--moe-strategy"),
+        ("worker --superv", ""),
+        ("completions z", "zsh"),
+    ],
 )
 def test_bash_completes(words, offered):
     script = """COMP_WORDS=(spillway $1); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
