@@ -4,14 +4,11 @@ Its GPU libraries are replaced by blanks, which converting and loading never cal
 so each use is a fork of this one, which has imported torch already.
 """
 
-import functools
 import importlib.abc
 import importlib.machinery
 import multiprocessing
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,23 +17,21 @@ from unittest import mock
 
 import torch
 
+import packages
+
 # The first adds 1 to Qwen3.5's norms and keeps NVFP4's global scales in float16. The second does neither.
 OLD, NEW = "0.1.2", "0.2.1"
+SHA256 = {
+    OLD: "a1b62c2c8a5770f964b4b7496ac3e6d47dfd0c87cd37b3b61736e3048116ccfc",
+    NEW: "6a837cd00f177a071c5e41091c0143d51ee97d44ee8ca656a8ea79151bf2fa55",
+}
 ABSENT = ("triton", "flashlib", "tvm_ffi", "einops", "zmq", "msgpack", "PIL")
 
 
-@functools.cache
 def home(version: str) -> Path:
-    folder = Path(sys.prefix) / f"freetoken-{version}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            # Only its Python files are used, so one wheel serves on every machine.
-            wheel = ["--only-binary", ":all:", "--platform", "manylinux_2_27_x86_64", "--python-version", "3.11"]
-            flags = ["--quiet", "--no-deps", "--no-compile", *wheel, "--target", f"{scratch}/files"]
-            subprocess.run([sys.executable, "-m", "pip", "install", *flags, f"freetoken=={version}"], check=True)
-            if not folder.exists():
-                Path(scratch, "files").rename(folder)
-    return folder
+    # Only its Python files are used, so one wheel serves on every machine.
+    wheel = "--only-binary :all: --platform manylinux_2_27_x86_64 --python-version 3.11"
+    return packages.unpacked(f"freetoken-{version}", f"freetoken=={version}", SHA256[version], "", flags=wheel)
 
 
 class Blanks(importlib.abc.MetaPathFinder, importlib.abc.Loader):

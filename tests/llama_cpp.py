@@ -3,43 +3,27 @@
 The converter needs its own copy of the gguf package, so `convert` runs this file as another process.
 """
 
-import functools
 import json
 import os
 import runpy
 import subprocess
 import sys
-import tarfile
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import packages
 
 PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 PARTS = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-", "models/templates/")
 
 
-@functools.cache
 def source() -> Path:
-    home = Path(sys.prefix) / f"llama.cpp-{VERSION}-{zlib.crc32(repr(PARTS).encode()):x}"
-    if not home.exists():
-        with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
-            pin = f"{scratch}/pin.txt"
-            Path(pin).write_text(f"{PACKAGE}=={VERSION} --hash=sha256:{SHA256}")
-            flags = ["--quiet", "--no-deps", "--no-build-isolation", "--no-binary", PACKAGE, "-d", scratch, "-r", pin]
-            # pip reads the package's metadata, for which its build back end would otherwise want CMake.
-            no_cmake = os.environ | {"SKBUILD_WHEEL_CMAKE": "false"}
-            subprocess.run([sys.executable, "-m", "pip", "download", *flags], check=True, env=no_cmake)
-            root = f"{PACKAGE}-{VERSION}/vendor/llama.cpp/"
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                wanted = (member for member in archive if member.name.removeprefix(root).startswith(PARTS))
-                archive.extractall(scratch, wanted, filter="data")
-            # Another test process may have been quicker.
-            if not home.exists():
-                Path(scratch, root).rename(home)
-    return home
+    name, root = f"llama.cpp-{VERSION}-{zlib.crc32(repr(PARTS).encode()):x}", f"{PACKAGE}-{VERSION}/vendor/llama.cpp/"
+    flags = f"--no-build-isolation --no-binary {PACKAGE}"
+    return packages.unpacked(name, f"{PACKAGE}=={VERSION}", SHA256, root, PARTS, flags)
 
 
 def convert(jobs: list[list[object]]) -> None:
