@@ -200,6 +200,11 @@ def rescaled(tensors):
     return {BETA: tiles}
 
 
+def shrunk(tensors):
+    """Every row is about 35% off, which 4 bits would excuse in one."""
+    return {BETA: q4nx.quantize(0.66 * tensors[BETA.replace(".weight", ".bf16.weight")].float(), Q4_1, 16)}
+
+
 def noise(tensors):
     tiled = {name: tensor.clone() for name, tensor in tensors.items() if tensor.dtype == torch.int8}
     for tensor in tiled.values():
@@ -217,6 +222,7 @@ def noise(tensors):
         (lambda tensors: {OUT: tensors[OUT][1:]}, [OUT, "[7, 1, 8704]", "[8, 1, 8704]"]),
         (lambda tensors: {ALPHA: tensors[BETA].clone()}, [ALPHA, "both element orders"]),
         (rescaled, [BETA, "differs from its copy"]),
+        (shrunk, [BETA, "differs from its copy"]),
         (noise, ["two element orders equally"]),
     ],
 )
@@ -235,6 +241,12 @@ def test_qwen3_is_not_taken_for_qwen3_5(source, tmp_path):
     model = q4nx.write(tmp_path / "mislabelled", published(floats, 16), folder)
     shutil.copy(tmp_path / "qwen3/config.json", model)
     run("inspect", model).assert_mistake('model_type is "qwen3"', "the weights are Qwen3.5's")
+
+
+def test_attention_biases_are_refused(tmp_path):
+    config = checkpoints.settings("qwen3_5_text", checkpoints.ALIGNED_HYBRID, SIZES, attention_bias=True)
+    checkpoints.build(checkpoints.Case(config), tmp_path)
+    run("convert", "--model", tmp_path, "--format", "q4nx", "--dry-run").assert_mistake("attention_bias", "no place")
 
 
 def test_the_generic_split_pattern_is_replaced_by_qwens(source, tmp_path):

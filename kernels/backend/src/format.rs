@@ -91,6 +91,23 @@ impl Format {
             _ => 0,
         }
     }
+
+    /// The most that rounding can cost a row, as a share of its length. It does where every value but a block's largest
+    /// falls midway between two codes. Ordinary weights lose a quarter of this, and a zeroed or misplaced row 1 or more.
+    pub fn rounding_limit(self) -> f64 {
+        match (self, 8 * self.block_bytes() / self.block_cols()) {
+            (Self::F32, _) => 1e-5,
+            (Self::F16, _) => 0.0005,
+            (Self::Bf16, _) => 0.004,
+            (Self::Fp8Block | Self::Fp8Row, _) => 0.07,
+            (_, 8..) => 0.03,
+            (Self::Q6K, _) => 0.1,
+            (_, 5..) if self != Self::Q4_1 => 0.2,
+            (_, 4..) => 0.4,
+            (_, 3) => 0.6,
+            _ => 0.9,
+        }
+    }
 }
 
 /// The value of an E4M3 code.

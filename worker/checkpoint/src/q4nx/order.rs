@@ -13,6 +13,8 @@ use crate::tensor::Tensor;
 const SAMPLES: usize = 32;
 /// How much larger the share of full groups must be in one order. The difference is normally 0.25 or more.
 const CLEAR: f32 = 0.05;
+/// How far a whole matrix may be from its copy. One row of 4 bits may be further, but rounding never costs all of them so.
+const WHOLE: f32 = 0.3;
 
 /// `tensors` are by canonical name.
 pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
@@ -50,25 +52,26 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     })
 }
 
-/// Those of the orders in which every row of the tiles agrees with their BF16 copy. There must be one.
+/// Those of the orders in which the tiles agree with their BF16 copy, in every row and as a whole. There must be one.
 fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Order>> {
     let &[rows, cols @ (1..)] = &twin.shape[..] else { return Err(twin.refuse("must be a matrix")) };
     let (wanted, mut agreeing) = (twin.floats()?, Vec::new());
     let energy = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
-    // The most that rounding can cost a row, where noise costs 1 or more.
-    let same = if tiled.kind == Tile::Q8_0 { 0.03 } else { 0.4 };
+    let limit = tiled.kind.format().rounding_limit() as f32;
     // A row that is next to nothing may round to nothing.
     let slack = 0.01 * energy(&wanted) / rows as f32;
     for &order in orders {
         let matrix = tiled.matrix(order, rows, cols)?;
         let bytes = matrix.data.fetch().map_err(|error| tiled.tensor.refuse(format_args!("is unreadable: {error}")))?;
-        let mut found = vec![0.0; cols];
-        let agrees = wanted.chunks(cols).enumerate().all(|(row, wanted)| {
+        let (mut found, mut missed) = (vec![0.0; cols], 0.0);
+        let rows_agree = wanted.chunks(cols).enumerate().all(|(row, wanted)| {
             matrix.view_of(&bytes).decode_row(row, &mut found);
             found.iter_mut().zip(wanted).for_each(|(found, wanted)| *found -= wanted);
-            energy(&found) <= same * same * (energy(wanted) + slack)
+            let miss = energy(&found);
+            missed += miss;
+            miss <= limit * limit * (energy(wanted) + slack)
         });
-        agreeing.extend(agrees.then_some(order));
+        agreeing.extend((rows_agree && missed <= WHOLE * WHOLE * energy(&wanted)).then_some(order));
     }
     if agreeing.is_empty() {
         let tried = if orders.len() > 1 { "both element orders" } else { "the other tiles' element order" };

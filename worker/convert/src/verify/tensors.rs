@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
-use spillway_backend::{Format, Matrix};
+use spillway_backend::Matrix;
 use spillway_checkpoint::{Companion, Weight};
 
 use super::Report;
@@ -27,23 +27,6 @@ pub struct TypeErrors {
     pub error: f64,
     pub worst_error: f64,
     pub worst_tensor: String,
-}
-
-/// The most that rounding to a type can cost a row, which it does where every value but a block's largest falls midway
-/// between two codes. Ordinary weights lose a quarter of this, and a row that is zeroed or misplaced loses 1 or more.
-fn allowed(format: Format) -> f64 {
-    match (format, 8 * format.block_bytes() / format.block_cols()) {
-        (Format::F32, _) => 1e-5,
-        (Format::F16, _) => 0.0005,
-        (Format::Bf16, _) => 0.004,
-        (Format::Fp8Block | Format::Fp8Row, _) => 0.07,
-        (_, 8..) => 0.03,
-        (Format::Q6K, _) => 0.1,
-        (_, 5..) if format != Format::Q4_1 => 0.2,
-        (_, 4..) => 0.4,
-        (_, 3) => 0.6,
-        _ => 0.9,
-    }
 }
 
 #[derive(Clone, Default)]
@@ -71,7 +54,7 @@ impl Sums {
     fn fault(&self, Weight { name, stored, .. }: &Weight) -> Option<String> {
         let (excess, row, error) = self.worst;
         self.unreadable.clone().or_else(|| {
-            let (error, limit, format) = (100.0 * error, 100.0 * allowed(*stored), stored.name());
+            let (error, limit, format) = (100.0 * error, 100.0 * stored.rounding_limit(), stored.name());
             (excess > SLACK * (1.0 + f64::from(self.largest)))
                 .then(|| format!("row {row} of {name} is off by {error:.1}%, where {format} accounts for {limit:.1}%"))
         })
@@ -186,7 +169,7 @@ fn pair<'a>(
 
 /// Compares some rows, from `first` on.
 fn measure(weight: &Weight, first: usize, wanted: &[f32], found: &[f32]) -> Sums {
-    let (cols, limit) = (weight.matrix.cols, allowed(weight.stored));
+    let (cols, limit) = (weight.matrix.cols, weight.stored.rounding_limit());
     // Some formats round one more than a norm's weight.
     let offset = if weight.is_vector && weight.name.contains("norm") { 1.0 } else { 0.0 };
     let mut sums = Sums { largest: encode::largest(wanted), ..Sums::default() };
