@@ -31,11 +31,11 @@ DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, Chan
     return position < 0 ? 0.0f : kept;
 }
 
-// The part of the convolution that comes from tokens before `token`. With a constant for `taps`, its loads overlap.
-DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token, u32 taps) {
+// The part of the convolution that comes from tokens before `token`.
+DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token) {
     float sum = 0;
-    UNROLL for (u32 back = 1; back < taps; back++)
-        sum += args.conv[(channel.input + 1) * taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
+    UNROLL for (u32 back = 1; back < args.taps; back++)
+        sum += args.conv[(channel.input + 1) * args.taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
     return sum;
 }
 DEVICE float current_tap(const DeltaArgs& args, Channel channel) { return args.conv[(channel.input + 1) * args.taps - 1]; }
@@ -62,10 +62,12 @@ DEVICE Channel head_channel(const DeltaArgs& args, u32 head, u32 i) {
 }
 
 DEVICE const float* z_of(const DeltaArgs& args, const float* row, u32 head) { return row + channels(args) + head * args.value_dim; }
-DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) { return sigmoid(z_of(args, row, args.value_heads)[head]); }
+DEVICE float beta_input(const DeltaArgs& args, const float* row, u32 head) { return z_of(args, row, args.value_heads)[head]; }
+DEVICE float decay_input(const DeltaArgs& args, const float* row, u32 head) { return beta_input(args, row, args.value_heads + head); }
+DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
+DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) { return sigmoid(beta_input(args, row, head)); }
 DEVICE float log_decay_of(const DeltaArgs& args, const float* row, u32 head) {
-    float x = z_of(args, row, args.value_heads)[args.value_heads + head] + args.dt_bias[head];
-    return args.decay[head] * (x > 20.0f ? x : log1pf(expf(x)));
+    return args.decay[head] * softplus(decay_input(args, row, head) + args.dt_bias[head]);
 }
 
 DEVICE float key_factor(float squares) { return rsqrtf(squares + 1e-6f); }

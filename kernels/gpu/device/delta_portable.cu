@@ -17,7 +17,7 @@ KERNEL(128, 1, DeltaArgs) {
         float q_squares = 0, k_squares = 0, squares = 0;
         for (u32 i = threadIdx.x; i < 2 * keys + values; i += blockDim.x) {
             Channel channel = head_channel(args, head, i);
-            q[i] = silu(convolve_past(args, sequence, channel, token, args.taps) + current_tap(args, channel) * row[channel.input]);
+            q[i] = silu(convolve_past(args, sequence, channel, token) + current_tap(args, channel) * row[channel.input]);
             if (i < 2 * keys) (i < keys ? q_squares : k_squares) += q[i] * q[i];
         }
         float q_factor = query_factor(args, block_sum(q_squares)), k_factor = key_factor(block_sum(k_squares));

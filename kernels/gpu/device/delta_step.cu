@@ -5,6 +5,11 @@
 constexpr int THREADS = 8 * VALUE_DIM / COLUMNS, QUADS = KEY_DIM / 32, CHANNELS = 2 * KEY_DIM + VALUE_DIM;
 constexpr int ROUNDS = (CHANNELS + THREADS - 1) / THREADS;
 
+// What a thread reads of a token's row.
+struct Token {
+    float z, beta, decay, channels[ROUNDS];
+};
+
 DEVICE float dot(const float4& a, const float4& b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
@@ -20,28 +25,48 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
     UNROLL for (int c = 0; c < COLUMNS; c++)
         UNROLL for (int i = 0; i < QUADS; i++)
             state[c][i] = sequence.position ? from[(column + c) * 8 * QUADS + 8 * i + part] : make_float4(0, 0, 0, 0);
-    float past[ROUNDS], now[ROUNDS], tap[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
+    // A channel's taps and inputs, the newest first.
+    float taps[ROUNDS][TAPS], inputs[ROUNDS][TAPS], past[ROUNDS], norm = args.norm[threadIdx.x % VALUE_DIM];
     Channel channel[ROUNDS];
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         channel[r] = head_channel(args, head, min(threadIdx.x + r * THREADS, CHANNELS - 1u));
-        tap[r] = current_tap(args, channel[r]);
+        UNROLL for (int back = 0; back < TAPS; back++) {
+            taps[r][back] = args.conv[(channel[r].input + 1) * TAPS - 1 - back];
+            if (back) inputs[r][back] = channel_input(args, sequence, channel[r], -back);
+        }
     }
+    auto sum_past = [&] {
+        UNROLL for (int r = 0; r < ROUNDS; r++) {
+            past[r] = 0;
+            UNROLL for (int back = 1; back < TAPS; back++) past[r] = fmaf(taps[r][back], inputs[r][back], past[r]);
+        }
+    };
+    auto load = [&](u32 token) {
+        const float* row = input_row(args, sequence, token);
+        Token loaded = {z_of(args, row, head)[threadIdx.x % VALUE_DIM], beta_input(args, row, head), decay_input(args, row, head)};
+        UNROLL for (int r = 0; r < ROUNDS; r++) loaded.channels[r] = row[channel[r].input];
+        return loaded;
+    };
     auto store = [&](u64 slot) {
         float4* to = (float4*)matrix_in(args, slot, head);
         UNROLL for (int c = 0; c < COLUMNS; c++)
             UNROLL for (int i = 0; i < QUADS; i++) to[(column + c) * 8 * QUADS + 8 * i + part] = state[c][i];
     };
 
+    sum_past();
+    float rate = args.decay[head], bias = args.dt_bias[head];
+    begin();
+    Token next = load(0);
+
     // There is one copy of this loop's code, so a token's arithmetic is the same wherever it stands in the step.
     _Pragma("unroll 1") for (u32 token = 0; token < sequence.rows; token++) {
-        UNROLL for (int r = 0; r < ROUNDS; r++) past[r] = convolve_past(args, sequence, channel[r], token, TAPS);
+        // The next row arrives while this one is computed.
+        Token now = next;
+        if (!ONE_ROW) next = load(min(token + 1, sequence.rows - 1));
         if (token) __syncthreads();
-        else begin();
 
-        const float* row = input_row(args, sequence, token);
-        float z = z_of(args, row, head)[threadIdx.x % VALUE_DIM];
-        UNROLL for (int r = 0; r < ROUNDS; r++) now[r] = row[channel[r].input], past[r] += tap[r] * now[r];
-        float beta = beta_of(args, row, head), decay = expf(log_decay_of(args, row, head));
+        UNROLL for (int r = 0; r < ROUNDS; r++) inputs[r][0] = now.channels[r], past[r] = fmaf(taps[r][0], inputs[r][0], past[r]);
+        float beta = sigmoid(now.beta), decay = expf(rate * softplus(now.decay + bias));
         UNROLL for (int r = 0; r < ROUNDS; r++)
             if (threadIdx.x + r * THREADS < CHANNELS) ((float*)mixed)[threadIdx.x + r * THREADS] = silu(past[r]);
         __syncthreads();
@@ -65,7 +90,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
             float squares = 0;
             UNROLL for (int i = 0; i < VALUE_DIM; i += 32) squares += result[i + LANE] * result[i + LANE];
             float factor = output_factor(args, warp_sum(squares));
-            output_of(args, sequence, token, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * output_gate(args, z));
+            output_of(args, sequence, token, head)[threadIdx.x] = to_bf16(result[threadIdx.x] * factor * norm * output_gate(args, now.z));
         }
 
         UNROLL for (int c = 0; c < COLUMNS; c++)
@@ -75,11 +100,14 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
                                           fmaf(change[c], k.z, decay * s.z), fmaf(change[c], k.w, decay * s.w));
             }
         if (u64 slot = snapshot_after(sequence, token + 1)) store(slot);
+        UNROLL for (int r = 0; r < ROUNDS; r++)
+            UNROLL for (int back = TAPS - 1; back; back--) inputs[r][back] = inputs[r][back - 1];
+        sum_past();
     }
     store(sequence.state_to);
     UNROLL for (int r = 0; r < ROUNDS; r++) {
         if (threadIdx.x + r * THREADS >= CHANNELS) continue;
-        if (sequence.rows == 1 && sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r].kept] = now[r];
+        if (sequence.rows == 1 && sequence.state_from == sequence.state_to) history_in(args, sequence.state_to, sequence.position)[channel[r].kept] = inputs[r][0];
         else each_state_written(sequence, [&](u32 rows, u64 slot) { save_history(args, sequence, channel[r], rows, slot); });
     }
 }
