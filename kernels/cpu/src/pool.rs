@@ -26,7 +26,7 @@ const ALERT_SPIN: Duration = Duration::from_micros(300);
 /// How long a helper of an alert pool works before it offers its core to other threads. On a shared core it then leaves
 /// between items, instead of being preempted within one, which would hold the job up for another's whole time slice.
 const TURN: Duration = Duration::from_millis(1);
-/// How long a thread waits before it parks, unless the pool is alert.
+/// How long a thread waits before it parks, unless the pool is alert or shares its cores.
 const LINGER: Duration = Duration::from_millis(1);
 
 /// The items that `thread` starts with.
@@ -66,6 +66,7 @@ struct Shared {
     pending: Apart<AtomicUsize>,
     sleepers: AtomicUsize,
     alert: AtomicBool,
+    shares_cores: AtomicBool,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
@@ -118,7 +119,7 @@ impl Shared {
                 std::hint::spin_loop();
             }
             let (waited, alert) = (start.get_or_insert_with(Instant::now).elapsed(), self.alert.load(Relaxed));
-            if waited > LINGER && !alert {
+            if !alert && waited > if self.shares_cores.load(Relaxed) { SPIN } else { LINGER } {
                 return false;
             }
             if waited > if alert { ALERT_SPIN } else { SPIN } {
@@ -192,6 +193,12 @@ impl Pool {
         }
     }
 
+    /// Says that another pool takes these cores whenever this one is not alert. Threads then park at once: while they
+    /// linger, no core looks idle to the system, and it may seat the other pool's caller beside one of its helpers.
+    pub fn share_cores(&self) {
+        self.shared.shares_cores.store(true, Relaxed);
+    }
+
     /// Calls `work(item, thread)` once for each item. No two calls run at once with the same `thread`.
     pub fn run(&mut self, items: usize, work: impl Fn(usize, usize) + Sync) {
         self.run_before(items, work, |_| 0..0);
@@ -259,8 +266,11 @@ mod tests {
 
     #[test]
     fn every_item_runs_once_and_no_thread_index_is_shared() {
-        for threads in [1, 2, 7] {
+        for (threads, shares_cores) in [(1, false), (2, false), (7, false), (3, true)] {
             let mut pool = Pool::new(threads).unwrap();
+            if shares_cores {
+                pool.share_cores();
+            }
             let busy: Vec<Mutex<()>> = (0..threads).map(|_| Mutex::new(())).collect();
             for round in 0..3000 {
                 let counts: Vec<AtomicUsize> = (0..round % 41).map(|_| AtomicUsize::new(0)).collect();

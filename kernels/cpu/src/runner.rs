@@ -97,6 +97,11 @@ impl ExpertRunner {
         self.pool.set_alert(alert);
     }
 
+    /// Has its threads leave their cores as soon as they are not alert, for another runner that takes turns with it.
+    pub fn share_cores(&self) {
+        self.pool.share_cores();
+    }
+
     /// Writes `down(activation(gate x, up x))` for the rows of every task, and leaves other rows alone. `inputs` and
     /// `outputs` hold one row for each pair of expert and token; they are fastest when aligned to 64 bytes. The `amx`
     /// and `avx512-bf16` variants may round inputs and hidden activations to bf16 for FP8, and all but `portable`

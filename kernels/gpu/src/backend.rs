@@ -17,7 +17,7 @@ use crate::driver::Event;
 use crate::experts::Experts;
 use crate::host_memory::Pinned;
 use crate::host_ops::Host;
-use crate::queue::{EAGER_IN_TURN, Queue, Recording};
+use crate::queue::{Queue, Recording};
 use crate::shared::Ptr;
 use crate::step::{Pages, Step, Tables};
 
@@ -69,10 +69,6 @@ impl GpuBackend {
         wiring: Wiring,
         host: Option<Host>,
     ) -> Result<Self> {
-        // The stages of a pipeline take turns.
-        if !matches!(program.ops[..], [Op::Embed(_), .., Op::Sample(_)]) {
-            memory.queue.eager = EAGER_IN_TURN;
-        }
         let ended = [memory.queue.event()?, memory.queue.event()?];
         let (graphs, in_flight, next_side, residency, broken, finished) = Default::default();
         let next_survey = Instant::now();

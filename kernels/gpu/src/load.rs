@@ -42,6 +42,7 @@ pub fn load(
     let pinned;
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
+    queue.takes_turns = !matches!(program.ops[..], [Op::Embed(_), .., Op::Sample(_)]);
 
     let host = match pin(&mut queue, &buffers) {
         Ok(host) => host,

@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 /// which a decode step would feel.
 const EAGER: Duration = if cfg!(windows) { EAGER_IN_TURN } else { Duration::from_micros(500) };
 /// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
-pub const EAGER_IN_TURN: Duration = Duration::from_millis(10);
+const EAGER_IN_TURN: Duration = Duration::from_millis(10);
 
 /// An index into the program's kernels.
 #[derive(Debug, Clone, Copy)]
@@ -42,7 +42,8 @@ pub struct Queue {
     /// Whether ops may overlap their kernels. Portable ones do not rely on it.
     pub overlap: bool,
     pub profile: Profile,
-    pub eager: Duration,
+    /// It is a stage of a pipeline, which waits for the others between its steps.
+    pub takes_turns: bool,
     after_kernel: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
@@ -58,7 +59,7 @@ impl Queue {
             functions: Vec::new(),
             overlap: false,
             profile: Profile::default(),
-            eager: EAGER,
+            takes_turns: false,
             after_kernel: false,
             held,
             args: Vec::new(),
@@ -147,11 +148,11 @@ impl Queue {
 
     /// Blocks until an event is reached, calling `watch` meanwhile.
     pub fn wait(&self, event: Event, mut watch: impl FnMut()) -> Result<()> {
-        let began = Instant::now();
+        let (began, eager) = (Instant::now(), if self.takes_turns { EAGER_IN_TURN } else { EAGER });
         while !self.driver.is_done(event)? {
             watch();
             match began.elapsed() {
-                waited if waited < self.eager => std::thread::yield_now(),
+                waited if waited < eager => std::thread::yield_now(),
                 waited if waited < PATIENCE => std::thread::sleep(Duration::from_micros(20)),
                 _ => return Err(Error::Failed(format!("the GPU did not finish a step in {} s", PATIENCE.as_secs()))),
             }

@@ -119,6 +119,9 @@ impl Experts {
         experts.host_plans = may_use_cpu && (layout.deterministic || experts.handshake_failed);
         if may_use_cpu && !experts.host_plans {
             let runner = ExpertRunner::new(layout.cpu_threads)?;
+            if queue.takes_turns {
+                runner.share_cores();
+            }
             experts.rates = Rates::new(copy, runner.threads());
             let Self { map, store, pinned, .. } = &experts;
             experts.service = Some(Service::start(runner, map.clone(), store.clone(), pinned.clone())?);
