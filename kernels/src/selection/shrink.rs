@@ -1,8 +1,8 @@
 //! Cuts a model's op down to what a probe needs: its real columns and head shapes, but few rows and experts.
 
 use spillway_backend::{
-    Attention, Embed, FP8_BLOCK, Feed, Indexer, Linear, Matrix, Mix, Mlp, Moe, Ngram, Op, Result, Sample, SharedExpert,
-    StreamLinear, Vector,
+    Attention, Embed, FP8_BLOCK, Feed, GatedDelta, Indexer, Linear, Matrix, Mix, Mlp, Moe, Ngram, Op, Result, Sample,
+    SharedExpert, StreamLinear, Vector,
 };
 
 use crate::noise::Noise;
@@ -106,7 +106,14 @@ pub fn shrink(op: &Op) -> Result<Op> {
             let heads = (0..op.heads.len()).map(|head| (head % table.rows) as u32..table.rows as u32).collect();
             Op::Ngram(Ngram { table, heads, boundary: op.boundary.min(9), ..op.clone() })
         }
-        Op::Norm(_) | Op::GatedDelta(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => op.clone(),
+        Op::GatedDelta(op) => {
+            // A head that forgets at once gives q·k times v, normalized. On noise q·k is sometimes next to nothing, and
+            // a trained model's small eps then lets the rounding of a right q or k decide the whole head.
+            let shape = [op.key_heads, op.value_heads, op.key_dim, op.value_dim];
+            let GatedDelta { interleaved, sigmoid_gate, .. } = *op;
+            Op::GatedDelta(GatedDelta { interleaved, sigmoid_gate, ..Noise::new(2).gated_delta(shape, op.taps) })
+        }
+        Op::Norm(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => op.clone(),
     })
 }
 

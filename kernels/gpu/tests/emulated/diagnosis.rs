@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use spillway_backend::{
-    Batch, Choices, Device, Error, ExpertSettings, Home, Layout, Op, Place, Sequence, Stats, Strategy, Token,
+    Batch, Choices, Device, Error, ExpertSettings, Format, Home, Layout, Op, Place, Sequence, Stats, Strategy, Token,
 };
 use spillway_gpu::{GpuDevice, Nvrtc, survey};
 use spillway_kernels::Reference;
+use spillway_kernels::parity::models;
 use spillway_kernels::survey::sample_program;
 
 use crate::driver::Emulator;
@@ -50,6 +51,19 @@ pub fn run_experts(device: &dyn Device, strategy: Strategy) -> (Vec<String>, Sta
     let error: f32 = found.iter().zip(&wanted).map(|(found, wanted)| (found - wanted).powi(2)).sum();
     assert!(error.sqrt() < 1.2e-2 * wanted.iter().map(|value| value * value).sum::<f32>().sqrt());
     (warnings, stats)
+}
+
+#[test]
+fn heads_that_forget_at_once_do_not_fail_a_right_kernel() {
+    let mut program = models::hybrid(Format::Bf16);
+    program.ops.retain(|op| matches!(op, Op::GatedDelta(_)));
+    let Some(Op::GatedDelta(op)) = program.ops.first_mut() else { panic!("the model has no such op") };
+    (op.decay, op.dt_bias, op.eps) = (vec![-16.0; op.value_heads].into(), vec![1.0; op.value_heads].into(), 1e-12);
+    // With small taps, q and k have no common direction.
+    op.conv = op.conv.iter().map(|tap| 0.07 * tap).collect();
+    let device = GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10)));
+    let selection = spillway_kernels::select(&device, &program, &LAYOUT, &[]).unwrap();
+    assert_eq!(selection.degraded(), None);
 }
 
 #[test]
