@@ -148,6 +148,11 @@ def test_every_published_form_of_a_draft_only_file(converted, tmp_path, form):
             lambda name, rows: {} if "hc_head" in name else {name: rows},
             "tensor blk.3.nextn.hc_head_norm.weight is missing",
         ),
+        (
+            "flash-next",
+            lambda name, rows: {name: rows} | ({"d2t": rows} if "enorm" in name else {}),
+            "tensor d2t maps a trimmed vocabulary",
+        ),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused_by_name(converted, tmp_path, source, change, words):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import checkpoints
 import heads
 from device import ALLOWANCE, FLAGS
-from harness import serve
+from harness import run, serve
 
 COMMON = (*FLAGS, "--num-tokens", 4096)
 
@@ -131,17 +131,36 @@ def test_a_head_that_does_not_fit_is_refused_by_name_or_left_out_with_a_warning(
     own = heads.tensors(heads.attach(model))
     broken = {
         "mtp.norm.weight is missing": {name: tensor for name, tensor in own.items() if name != "mtp.norm.weight"},
-        "NaN or infinity, at or near mtp.fc.weight": own | {"mtp.fc.weight": own["mtp.fc.weight"] * torch.nan},
+        "head cannot be used: its linear weights give NaN or infinity, at or near mtp.fc.weight": own
+        | {"mtp.fc.weight": own["mtp.fc.weight"] * torch.nan},
     }
     for words, tensors in broken.items():
         save_file(tensors, draft := tmp_path / "broken.safetensors")
         with serve("--draft-model", draft, model=tmp_path / "model", expect="unavailable") as server:
-            assert words in server.health()["workers"][0]["reason"]
+            (worker,) = server.health()["workers"]
+            assert words in worker["reason"] and "--model" not in worker["remedy"], worker
 
     heads.store_within(tmp_path / "model", other)
     with serve(model=tmp_path / "model", expect="ok") as server:
         assert any("left out" in text and "mtp.fc.weight" in text for text in server.health()["workers"][0]["warnings"])
         assert len(complete(server, [5], 4)) == 4
+
+
+def test_nan_that_the_self_test_misses_in_a_head_is_warned_of_and_changes_no_token(tmp_path):
+    folder, draft = tmp_path / "model", tmp_path / "head.safetensors"
+    tensors = heads.tensors(heads.attach(checkpoints.build("flash-next-fp8", folder)[torch.float32]))
+    tensors["mtp.hyper_connection_mixer.input_mix_weight_up.weight"][3, 3] = torch.nan
+    save_file(tensors, draft)
+    outputs = []
+    for flags, words in ((["--speculation", "off"], "no effect"), (["--draft-model", draft], "not finite")):
+        with serve(*COMMON, "--deterministic", "--draft-tokens", 3, *flags, model=folder, expect="ok") as server:
+            outputs.append(complete(server, [5], 100, seed=1))
+            server.wait_for_health(lambda it, words=words: words in str(it["workers"][0]["warnings"]), words)
+    assert outputs[0] == outputs[1]
+
+    del tensors["mtp.fc_hidden.weight"]
+    save_file(tensors, draft)
+    run("inspect", folder, "--draft-model", draft).assert_mistake("mtp.fc_hidden.weight is missing")
 
 
 def test_lookup_drafts_a_copy_and_keeps_to_a_grammar(smollm2):

@@ -10,7 +10,7 @@ use spillway_proto::{ModelCard, SamplingDefaults};
 
 use crate::plan::homes::{Placed, Placer};
 use crate::plan::host::HostMemory;
-use crate::{Config, MemoryConfig};
+use crate::{Config, MemoryConfig, Speculation};
 
 pub struct Source {
     pub(crate) model: Model,
@@ -50,7 +50,13 @@ impl Source {
         let whole = |model: &Model| program(model, 0..model.layers(), drawable, config);
         let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
         let (head, headless_because) = match add_head(&mut model, &checkpoint, config) {
-            Err(why) if required => return Err(Error::Invalid(format!("the draft head cannot be used: {why}"))),
+            Err(why) if required => {
+                let remedy = match config.speculation.draft_model {
+                    Some(_) => "point --draft-model at this model's head, or leave the flag out",
+                    None => "name a head with --draft-model, or leave --speculation at auto",
+                };
+                return Err(Error::unavailable(format!("the draft head cannot be used: {why}"), remedy));
+            }
             Err(why) => (None, Some(format!("the draft head is left out: {why}"))),
             Ok(head) => (head, None),
         };
@@ -78,7 +84,10 @@ impl Source {
             }),
             vocab_size: model.vocabulary() as u32,
         };
-        let doubts = doubt.into_iter().chain(headless_because).chain(idle_rules).collect();
+        let Speculation { lookup, draft_tokens, .. } = config.speculation;
+        let idle_depth = (draft_tokens.is_some() && lookup == Some(false) && head.is_none())
+            .then(|| "--draft-tokens has no effect with --speculation off".to_owned());
+        let doubts = doubt.into_iter().chain(headless_because).chain(idle_depth).chain(idle_rules).collect();
         let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning(head.as_ref()));
         let (pins_tables, shares_weights) = (true, config.shares_weights);
         Ok((
@@ -178,7 +187,9 @@ fn add_head(
     let path = speculation.draft_model.as_ref().unwrap_or(&config.model);
     match checkpoint.open_head(path, speculation.draft_model.is_some()).map_err(|error| error.to_string())? {
         Some(head) => model.add_draft_head(&head).map(|()| Some(head)).map_err(|error| error.to_string()),
-        None if required => Err(format!("{} holds none", path.display())),
+        None if required => {
+            Err(format!("{} holds none: a head's tensors are named mtp.*, or in GGUF blk.N.nextn.*", path.display()))
+        }
         None => Ok(None),
     }
 }

@@ -64,15 +64,12 @@ impl Opening {
         status.loading("opening the device", 0, 0);
         let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
         status.loading("reading the checkpoint", 0, 0);
-        let remedy = match config.speculation.requires_head() {
-            true => {
-                "point --model at a complete checkpoint, and --draft-model at its head or leave --speculation at auto"
-            }
-            false => "point --model at a complete checkpoint of a supported architecture",
-        };
         let (source, card) = Source::read(config).map_err(|error| match error {
             Error::Unavailable { .. } => error,
-            _ => Error::unavailable(error.to_string(), remedy),
+            _ => Error::unavailable(
+                error.to_string(),
+                "point --model at a complete checkpoint of a supported architecture",
+            ),
         })?;
         source.expect_filled()?;
         if config.takes_requests() {

@@ -63,6 +63,12 @@ impl Program {
         !self.roles.is_empty()
     }
 
+    /// The indices of the draft head's ops. They lie between the model's own and the sampling that ends it.
+    pub fn draft_head(&self) -> std::ops::Range<usize> {
+        let trunk = self.roles.iter().take_while(|&&role| role == Role::Target).count();
+        trunk..self.roles.len().saturating_sub(1).max(trunk)
+    }
+
     /// The ops that a step runs.
     pub fn ops_of(&self, drafting: bool) -> impl Iterator<Item = &Op> {
         self.ops.iter().enumerate().filter(move |&(index, _)| self.role(index).runs(drafting)).map(|(_, op)| op)

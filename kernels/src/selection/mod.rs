@@ -126,7 +126,7 @@ pub fn select_with(
     tuning: &Tuning,
 ) -> Result<Selection> {
     program.check()?;
-    let family = device.info().family;
+    let (family, head) = (device.info().family, &program.ops[program.draft_head()]);
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
     let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
     let mut verdicts = device.identity().filter(|_| !layout.deterministic).map(|device| Verdicts::open(device, tuning));
@@ -139,7 +139,7 @@ pub fn select_with(
             Some(why) => Some(format!("unsuited: {why}")),
             None => disabled.iter().any(|glob| matches(glob, variant)).then(|| DISABLED.to_owned()),
         };
-        let mut trials = Trials { device, layout, shapes: shapes(&ops), probes: None };
+        let mut trials = Trials { device, layout, head, shapes: shapes(&ops), probes: None };
         let (mut rest, mut rejected, mut chosen) = (candidates.iter(), Vec::new(), None);
         for candidate in rest.by_ref() {
             let fault = ruled_out(candidate).map_or_else(|| trials.fault(candidate.variant), |why| Ok(Some(why)))?;
@@ -183,6 +183,8 @@ fn shapes<'a>(ops: &[&'a Op]) -> Vec<(&'a Op, usize)> {
 struct Trials<'a> {
     device: &'a dyn Device,
     layout: &'a Layout,
+    /// The draft head's ops.
+    head: &'a [Op],
     shapes: Vec<(&'a Op, usize)>,
     /// Made when they are first needed.
     probes: Option<Vec<(Probe, usize)>>,
@@ -198,7 +200,7 @@ impl Trials<'_> {
         let (device, layout, choices) = (self.device, self.layout, self.choices(variant));
         let probes = match &mut self.probes {
             Some(probes) => probes,
-            none => none.insert(prepare(&self.shapes, layout)?),
+            none => none.insert(prepare(&self.shapes, self.head, layout)?),
         };
         let check = |(probe, experts): &(Probe, usize)| {
             // Fewer slots than a step needs, so that it hits, misses and evicts.
@@ -210,10 +212,17 @@ impl Trials<'_> {
 }
 
 /// A probe for each op, with the number of experts in it.
-fn prepare(ops: &[(&Op, usize)], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
+fn prepare(ops: &[(&Op, usize)], head: &[Op], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
     let probe = |(op, _): &(&Op, usize)| {
         let program = Arc::new(alone(shrink::shrink(op)?));
-        Ok((Probe::new(program.clone(), EFFORT)?.deterministic(layout.deterministic), program.expert_count()))
+        let probe = Probe::new(program.clone(), EFFORT).map_err(|error| match error {
+            Error::Unavailable { reason, .. } if head.iter().any(|own| std::ptr::eq(own, *op)) => Error::unavailable(
+                format!("the draft head cannot be used: {}", reason.replacen("the model's", "its", 1)),
+                "download or convert it again, or serve without it with --speculation lookup",
+            ),
+            other => other,
+        })?;
+        Ok((probe.deterministic(layout.deterministic), program.expert_count()))
     };
     ops.par_iter().map(probe).collect()
 }

@@ -82,7 +82,7 @@ impl<'a> Head<'a> {
         layer.program.ops.pop();
         layer.assign(Role::Target);
 
-        let [of_token, of_state] = match head.contains("fc_hidden.weight") {
+        let [of_token, of_state] = match head.contains("fc_hidden.weight") || head.contains("fc_embedding.weight") {
             true => {
                 [head.matrix("fc_embedding.weight", hidden, hidden)?, head.matrix("fc_hidden.weight", hidden, hidden)?]
             }

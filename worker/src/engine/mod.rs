@@ -72,6 +72,8 @@ pub struct Engine<'a> {
     /// The answers of the oldest of them, if drafts that came after had to be waited for.
     early: VecDeque<Vec<Picked>>,
     pace: Pace,
+    /// The head has drafted from logits that were not finite.
+    head_failed: bool,
     /// The time as last told, and the shape of the step that has ended since, if the next follows it at once.
     now: Duration,
     to_time: Option<Shape>,
@@ -96,6 +98,7 @@ impl<'a> Engine<'a> {
             in_flight: VecDeque::new(),
             early: VecDeque::new(),
             pace: Pace::default(),
+            head_failed: false,
             now: Duration::ZERO,
             to_time: None,
             last_change: 0,
@@ -168,6 +171,11 @@ impl<'a> Engine<'a> {
             prefixes_dropped: prefixes(false),
             residency: self.backend.take_residency().as_deref().map(tally::residency),
         })
+    }
+
+    /// Whether the head has drafted from logits that were not finite since this was last asked.
+    pub fn take_head_failure(&mut self) -> bool {
+        std::mem::take(&mut self.head_failed)
     }
 
     /// Those of the last step, if the back end is profiling.

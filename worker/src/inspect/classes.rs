@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use spillway_backend::{Format, Matrix, Mlp, Op, Program, Role, Vector};
+use spillway_backend::{Format, Matrix, Mlp, Op, Program, Vector};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
@@ -83,10 +83,10 @@ pub fn is_tied(program: &Program) -> bool {
 /// A tied head is counted once, as the embedding.
 pub fn tensors(program: &Program) -> Vec<Tensors> {
     let mut sums = Sums::default();
-    let trunk = program.roles.iter().take_while(|&&role| role == Role::Target).count();
+    let head = program.draft_head();
     for (index, op) in program.ops.iter().enumerate() {
         match op {
-            _ if program.has_draft_head() && (trunk..program.ops.len() - 1).contains(&index) => {
+            _ if head.contains(&index) => {
                 let routed = if let Op::Moe(op) = op { &op.experts[..] } else { &[] };
                 let matrices = op.dense_matrices().into_iter().chain(routed.iter().flat_map(Mlp::matrices));
                 // Its embedding is the model's, unless it is stored apart.

@@ -18,6 +18,8 @@ use crate::status::Status;
 /// one request can cause before the scheduler fails it.
 const MAX_FAILURES: usize = 5;
 const FAILURE_WINDOW: Duration = Duration::from_secs(600);
+const HEAD_FAILED: &str = "the draft head gave logits that were not finite, which costs speed but changes no reply; \
+                           download or convert it again, or serve without it with --speculation lookup";
 
 /// One stream to the scheduler. Requests last no longer than it does, and either side ends it by dropping its half.
 pub struct Session {
@@ -97,6 +99,9 @@ fn step_loop(
         engine.set_time(began.elapsed());
         let report = engine.step()?;
         vitals.observe(&report);
+        if engine.take_head_failure() {
+            vitals.status.warn(&[HEAD_FAILED.into()]);
+        }
         meter.observe(&report);
         if session.reports.blocking_send(WorkerMessage { kind: Some(Kind::Report(report)) }).is_err() {
             break;

@@ -29,6 +29,9 @@ impl Gguf {
                 return Err(config.refuse(key, format_args!("the model's is {wanted}")));
             }
         }
+        if let Some(map) = tensors.get("d2t").filter(|_| separate) {
+            return Err(map.refuse("maps a trimmed vocabulary, which is not supported; use a head that has the whole"));
+        }
         let (block, has_trunk) = (storage.layers, tensors.keys().any(|name| names::layer(name) == Some(0)));
         tensors.retain(|name, _| match names::layer(name) {
             Some(layer) => layer == block,

@@ -97,6 +97,7 @@ impl Engine<'_> {
     let request = &self.running[index];
     let (after, token, logprob) = (request.drawn(), picked.token, picked.logprob);
     tracing::trace!(parent: &request.span, after, depth = level + 1, token, logprob, "the head drafted");
+    self.head_failed |= !logprob.is_finite();
     drafts.push(token);
 });
             }
