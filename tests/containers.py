@@ -7,8 +7,10 @@ is changed: it listens on free ports of the loopback address, its mounts are fol
 import base64
 import contextlib
 import http.client
+import random
 import re
 import shlex
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,16 @@ def image_variables(image: str) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+def free_ports(count: int) -> int:
+    """The first of a run, as a pod's workers count up from its port. They lie below those that the system deals out."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
 class Container(harness.Process):
     """`mounts` gives a folder for each path in the container, and `hosts` an address for each HOST:PORT."""
 
@@ -43,10 +55,11 @@ class Container(harness.Process):
         hosts: Mapping[str, str],
     ) -> None:
         self.ports: dict[int, int] = {}
+        devices = max((arg.count(",") + 1 for arg in args if arg.startswith("--device=")), default=1)
 
         def localize(setting: str) -> str:
             if port := PORT_FLAG.fullmatch(setting):
-                return f"{port[1]}{self.ports.setdefault(int(port[2]), harness.free_port())}"
+                return f"{port[1]}{self.ports.setdefault(int(port[2]), free_ports(devices))}"
             name, equals, value = setting.partition("=")
             if name == "--scheduler":
                 value = hosts[value]
@@ -147,15 +160,25 @@ class Release(contextlib.ExitStack):
         relays = [self.enter_context(contextlib.closing(Relay())) for _ in services]
         ports = [service["spec"]["ports"][0] for service in services]
         self._services = list(zip(services, ports, relays, strict=True))
-        hosts = {
+        self._hosts = {
             f"{service['metadata']['name']}:{port['port']}": relay.address for service, port, relay in self._services
         }
         # Schedulers start first, so that their relay has somewhere to go, and so they stop last.
         workloads = [workload for workload in objects if workload["kind"] != "Service"]
         for workload in sorted(workloads, key=lambda workload: "scheduler" not in workload["metadata"]["name"]):
             for index in range(workload["spec"]["replicas"]):
-                self.pods.append(self.enter_context(Pod(workload, index, self._folder, self._claims, hosts)))
-                self._route()
+                self._run(workload, index)
+
+    def replace(self, name: str, index: int) -> Pod:
+        """Replaces a pod by one from its workload's present template."""
+        workload = kube.shared().get(self.namespace, name)
+        self.delete(*self.named(f"{workload['metadata']['name']}-{index}"))
+        return self._run(workload, index)
+
+    def _run(self, workload: Any, index: int) -> Pod:
+        self.pods.append(self.enter_context(Pod(workload, index, self._folder, self._claims, self._hosts)))
+        self._route()
+        return self.pods[-1]
 
     def _route(self) -> None:
         for service, port, relay in self._services:

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 VOCABULARY, WIDTH, LAYERS, EXPERTS = 256, 64, 2, 4
 
 
-def write(folder: Path, expert_width: int = WIDTH, seed: int = 0) -> Path:
+def write(folder: Path, expert_width: int = WIDTH, seed: int = 0, layers: int = LAYERS) -> Path:
     """Writes a seeded Mixtral in which token N is the word `tN`, and returns its folder."""
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "model_type": "mixtral", "vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": expert_width,
-        "num_hidden_layers": LAYERS, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": EXPERTS,
+        "num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": EXPERTS,
         "num_experts_per_tok": 2, "max_position_embeddings": 1024, "rms_norm_eps": 1e-6, "rope_theta": 10000.0,
         "tie_word_embeddings": False, "eos_token_id": 0,
     }  # fmt: skip
@@ -23,7 +23,7 @@ def write(folder: Path, expert_width: int = WIDTH, seed: int = 0) -> Path:
 
     rows = {"model.embed_tokens": VOCABULARY, "lm_head": VOCABULARY}
     norms = ["model.norm"]
-    for layer in (f"model.layers.{index}" for index in range(LAYERS)):
+    for layer in (f"model.layers.{index}" for index in range(layers)):
         norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
         rows |= {f"{layer}.self_attn.{part}_proj": WIDTH for part in "qkvo"}
         rows |= {f"{layer}.block_sparse_moe.gate": EXPERTS}

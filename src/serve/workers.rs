@@ -3,6 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use anyhow::{Context, Result};
+use spillway_proto::ROLLOUT;
 use spillway_telemetry::{Monitor, Readiness, Sibling};
 use tokio::time::{sleep, timeout};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
@@ -49,6 +50,7 @@ pub async fn run(args: cli::Worker, flags: cli::Environment) -> Result<()> {
         () = stop => Ok(()),
         Err(error) = work => Err(error),
     };
+    monitor.excuse(false);
     monitor.report(Readiness::new(false, "draining"));
     super::stop(supervisor).await;
     outcome
@@ -69,14 +71,8 @@ fn hire(args: &cli::Worker) -> Result<Vec<Hand>> {
 /// The command is ready while all its workers are.
 async fn follow(monitor: &Monitor, workers: &[Sibling]) -> Infallible {
     loop {
-        let mut unready = Vec::new();
-        for Sibling { name, channel, .. } in workers {
-            let mut client = HealthClient::new(channel.clone());
-            let reply = timeout(CHECK_PATIENCE, client.check(HealthCheckRequest::default())).await;
-            if !matches!(reply, Ok(Ok(reply)) if reply.get_ref().status() == ServingStatus::Serving) {
-                unready.push(name.as_str());
-            }
-        }
+        let unready = failing(workers, "").await;
+        monitor.excuse(!unready.is_empty() && failing(workers, ROLLOUT).await.is_empty());
         monitor.report(match unready.is_empty() {
             true => Readiness::new(true, "ok"),
             false => Readiness {
@@ -87,4 +83,17 @@ async fn follow(monitor: &Monitor, workers: &[Sibling]) -> Infallible {
         });
         sleep(CHECK_PERIOD).await;
     }
+}
+
+/// The workers that do not say that `service` is serving.
+async fn failing<'a>(workers: &'a [Sibling], service: &str) -> Vec<&'a str> {
+    let mut names = Vec::new();
+    for Sibling { name, channel, .. } in workers {
+        let mut client = HealthClient::new(channel.clone());
+        let reply = timeout(CHECK_PATIENCE, client.check(HealthCheckRequest { service: service.into() })).await;
+        if !matches!(reply, Ok(Ok(reply)) if reply.get_ref().status() == ServingStatus::Serving) {
+            names.push(name.as_str());
+        }
+    }
+    names
 }

@@ -1,8 +1,11 @@
-//! What `--metrics-port` serves: `/metrics`, `/livez` and `/readyz`.
+//! What `--metrics-port` serves: `/metrics`, `/livez`, `/readyz` and `/rolloutz`.
 
 use std::{
     fmt, io,
-    sync::{Arc, PoisonError, RwLock},
+    sync::{
+        Arc, PoisonError, RwLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -51,6 +54,7 @@ type Probe = Box<dyn Fn() -> Readiness + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Monitor {
     probe: Arc<RwLock<Option<Probe>>>,
+    excused: Arc<AtomicBool>,
     siblings: Arc<[Sibling]>,
 }
 
@@ -66,6 +70,11 @@ impl Monitor {
 
     pub fn report(&self, readiness: Readiness) {
         self.follow(move || readiness.clone());
+    }
+
+    /// Whether `/rolloutz` passes although the role is unready, since only replacing another process can help it.
+    pub fn excuse(&self, excused: bool) {
+        self.excused.store(excused, Ordering::Relaxed);
     }
 
     /// The reply to `GET /metrics`.
@@ -88,24 +97,26 @@ impl Monitor {
         ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], format!("{absent}{merged}")).into_response()
     }
 
-    async fn readiness(self) -> Response {
+    async fn readiness(self, takes_excuses: bool) -> Response {
         let asked = self.probe.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(|probe| probe());
         let Readiness { ready, status, reason, remedy } = asked.unwrap_or(Readiness::new(false, "loading"));
         let mut body = json!({"status": status});
         for (key, text) in [("reason", reason), ("remedy", remedy)].into_iter().filter(|(_, text)| !text.is_empty()) {
             body[key] = text.into();
         }
-        (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body)).into_response()
+        let passes = ready || takes_excuses && self.excused.load(Ordering::Relaxed);
+        (if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body)).into_response()
     }
 
     /// Answers on `listener` for as long as the present Tokio runtime lasts.
     pub fn serve(&self, listener: std::net::TcpListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
-        let (metrics, probe) = (self.clone(), self.clone());
+        let (metrics, probe, rollout) = (self.clone(), self.clone(), self.clone());
         let routes = Router::new()
             .route("/metrics", get(|| metrics.scrape()))
             .route("/livez", get(async || Json(json!({"status": "ok"}))))
-            .route("/readyz", get(|| probe.readiness()));
+            .route("/readyz", get(|| probe.readiness(false)))
+            .route("/rolloutz", get(|| rollout.readiness(true)));
         tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).into_future());
         Ok(())
     }

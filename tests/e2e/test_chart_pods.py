@@ -21,7 +21,10 @@ QUICK = {"gateway": {"replicas": 1, "drainDelay": 0}, "worker": LOCAL}
 
 @pytest.fixture(scope="module")
 def claims(tmp_path_factory):
-    return {"models": tiny.write(tmp_path_factory.mktemp("models") / "tiny").parent}
+    folder = tmp_path_factory.mktemp("models")
+    tiny.write(folder / "tiny")
+    tiny.write(folder / "deep", layers=4)
+    return {"models": folder}
 
 
 @pytest.fixture(scope="module")
@@ -177,6 +180,23 @@ def test_a_standby_takes_over_with_the_charts_role_under_mutual_tls(claims, tmp_
 
         wait_until(taken_over, "the standby")
         assert leader() is second and complete(release).json()["choices"] == before
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_rolling_update_gets_through_a_group_that_spans_pods(claims, tmp_path, devices):
+    namespace = cluster().namespace()
+    pool = {"replicas": 2, "devices": devices, "pipelineParallelSize": 2 * devices, "model": "/cache/deep"}
+    install(namespace, QUICK | {"scheduler": {"replicas": 1}, "pools": {"long": pool}})
+    with Release(namespace, tmp_path, claims) as release:
+        release.start()
+        wait_until(lambda: all(pod.passes("readiness") for pod in release.pods), "every pod's readiness")
+        install(namespace, QUICK | {"scheduler": {"replicas": 1}, "pools": {"long": pool | {"servedModelName": "new"}}})
+        # As a StatefulSet does: from the last pod down, each when the one before is ready.
+        for index, status in ((1, 503), (0, 200)):
+            pod = release.replace("statefulset/spillway-worker-long", index)
+            wait_until(lambda pod=pod: pod.passes("readiness"), f"pod {index}'s readiness")
+            wait_until(lambda it=pod, code=status: it.request(it.port("metrics"), "/readyz").status == code, "/readyz")
+        wait_until(lambda: complete(release, "new").status == 200, "the new model")
 
 
 def test_a_pod_runs_a_worker_for_each_device_and_a_group_may_span_pods(claims, tmp_path):

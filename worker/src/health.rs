@@ -1,8 +1,8 @@
-//! Says whether the worker is ready, through `grpc.health.v1` and the monitor's `/readyz`.
+//! Says whether the worker is ready, through `grpc.health.v1` and the monitor's probes.
 
 use std::{io, net::TcpListener};
 
-use spillway_proto::{Health, Refusal, Security, WorkerStatus};
+use spillway_proto::{Health, ROLLOUT, Refusal, Security, WorkerStatus};
 use spillway_telemetry::{Monitor, Readiness};
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
@@ -24,9 +24,13 @@ pub async fn answer(
     let follow = async {
         loop {
             let readiness = readiness(&statuses.borrow_and_update(), refusals.borrow_and_update().as_ref());
-            let serving = if readiness.ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+            let (ready, excused) = (readiness.ready, status.is_discord(&readiness.reason));
+            monitor.excuse(excused);
             monitor.report(readiness);
-            reporter.set_service_status("", serving).await;
+            for (name, passes) in [("", ready), (ROLLOUT, ready || excused)] {
+                let serving = if passes { ServingStatus::Serving } else { ServingStatus::NotServing };
+                reporter.set_service_status(name, serving).await;
+            }
             tokio::select! {
                 Ok(()) = statuses.changed() => {}
                 Ok(()) = refusals.changed() => {}

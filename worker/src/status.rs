@@ -1,10 +1,10 @@
 //! What the worker says of itself. The device thread writes it, and the link and the health service read it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use spillway_backend::Error;
 use spillway_kernels::Selection;
-use spillway_proto::{CardChunk, Health, Kernel, LoadProgress, ModelCard, RejectedKernel, WorkerStatus};
+use spillway_proto::{CardChunk, Discord, Health, Kernel, LoadProgress, ModelCard, RejectedKernel, WorkerStatus};
 use spillway_telemetry::metric;
 use tokio::sync::watch;
 
@@ -14,12 +14,14 @@ use crate::meter;
 pub struct Status {
     status: watch::Sender<WorkerStatus>,
     card: Arc<OnceLock<Vec<CardChunk>>>,
+    /// How the stages of its group last differed.
+    discord: Arc<Mutex<Option<String>>>,
 }
 
 impl Status {
     pub fn new(id: String, device: String) -> Self {
         let status = WorkerStatus { id, pid: std::process::id(), device, ..Default::default() };
-        let this = Self { status: watch::Sender::new(status), card: Arc::default() };
+        let this = Self { status: watch::Sender::new(status), card: Arc::default(), discord: Arc::default() };
         this.loading("starting", 0, 0);
         this
     }
@@ -106,6 +108,17 @@ impl Status {
         };
         tracing::error!("unavailable: {reason}; {remedy}");
         self.settle(Health::Unavailable, reason, remedy);
+    }
+
+    /// Unavailable until a stage of its group is replaced.
+    pub fn differs(&self, Discord { reason, remedy }: Discord) {
+        *self.discord.lock().unwrap_or_else(PoisonError::into_inner) = Some(reason.clone());
+        self.unavailable(Error::Unavailable { reason, remedy });
+    }
+
+    /// Whether a reason is that of [`Self::differs`].
+    pub fn is_discord(&self, reason: &str) -> bool {
+        self.discord.lock().unwrap_or_else(PoisonError::into_inner).as_deref() == Some(reason)
     }
 
     fn settle(&self, health: Health, reason: String, remedy: String) {

@@ -61,7 +61,7 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     };
     if let Some(discord) = terms::discord(&offers) {
         lap(ring, Kind::Discord(discord.clone()))?;
-        member.refuse(discord);
+        member.status.differs(discord);
         return Ok(ring.idler().wait(std::future::pending())?);
     }
     let split = Split { portions: split::portions(&member.sizes, &offers, &member.stage.layer_split) };

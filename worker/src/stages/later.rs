@@ -82,7 +82,7 @@ fn follow(
     let (part, vitals) = match verdict {
         Kind::Split(split) => member.load(&split)?,
         Kind::Discord(discord) => {
-            member.refuse(discord);
+            member.status.differs(discord);
             ring.receive(Duration::ZERO)?;
             return out_of_turn();
         }

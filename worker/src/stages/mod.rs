@@ -12,7 +12,7 @@ pub(crate) mod split;
 mod terms;
 
 use spillway_backend::{Error, Result};
-use spillway_proto::{Discord, Offer, Portion, Split};
+use spillway_proto::{Offer, Portion, Split};
 use tokio::sync::mpsc::Receiver;
 
 use self::later::Reporter;
@@ -121,10 +121,6 @@ impl<'a> Member<'a> {
             Ok(Part::new(setup, backend, layers))
         });
         Ok((self.part.insert(part.map_err(Halt::Fatal)?), &mut self.vitals))
-    }
-
-    fn refuse(&self, Discord { reason, remedy }: Discord) {
-        self.status.unavailable(Error::Unavailable { reason, remedy });
     }
 
     /// Why the ring is gone, as the other stages should hear it.

@@ -88,6 +88,6 @@ pub fn discord(offers: &[Offer]) -> Option<Discord> {
             other.worker,
             Vec::from_iter(differences).join(", ")
         ),
-        remedy: "start every stage of a group with the same checkpoint and flags".into(),
+        remedy: "start every stage of a group with the same version, checkpoint and flags".into(),
     })
 }

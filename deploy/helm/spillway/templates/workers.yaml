@@ -63,7 +63,8 @@
   {{- $_ := set $pod "ports" (dict "stage" 1921) }}
 {{- end }}
 {{- $_ := set $pod "args" $args }}
-{{- $_ := set $pod "readiness" (dict "path" "/readyz" "port" "metrics" "failures" 2) }}
+{{- /* An updated stage differs from the rest of its group. On /readyz, the update would wait for it for ever. */}}
+{{- $_ := set $pod "readiness" (dict "path" (ternary "/rolloutz" "/readyz" (gt $pods 1)) "port" "metrics" "failures" 2) }}
 {{- $_ := set $pod "mounts" (list (dict "name" "cache" "mountPath" "/cache")) }}
 {{- if $cache.existingClaim }}
   {{- $_ := set $pod "volumes" (list (dict "name" "cache" "persistentVolumeClaim" (dict "claimName" $cache.existingClaim))) }}
