@@ -94,6 +94,7 @@ fn check_stages(command: &Command) -> Result<(), String> {
         Command::Worker(it) => {
             return it.split.places(it.device.len(), &it.stage, it.worker_id.as_deref(), "").map(drop);
         }
+        Command::Inspect(it) => return it.check_stages(),
         Command::Serve(it) => (&it.split, &it.device),
         Command::Bench(it) if it.url.is_none() => (&it.split, &it.device),
         Command::Chat(it) if it.url.is_none() && it.model.is_some() => (&it.split, &it.device),

@@ -73,6 +73,21 @@ pub struct Inspect {
     pub engine: EngineFlags,
 }
 
+impl Inspect {
+    /// Refuses lists that do not suit the number of stages.
+    pub fn check_stages(&self) -> Result<(), String> {
+        let stages = self.pipeline_parallel_size as usize;
+        if stages == 1 && !self.layer_split.is_empty() {
+            return Err("--layer-split needs a --pipeline-parallel-size of 2 or more".into());
+        }
+        let lists = [("vram", self.vram.len()), ("device", self.device.len())];
+        match lists.into_iter().find(|&(_, given)| given > 1 && given != stages) {
+            Some((flag, given)) => Err(format!("--{flag} lists {given}, but --pipeline-parallel-size is {stages}")),
+            None => Ok(()),
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Convert {
     /// A model's folder, a weights file, or an id on the Hugging Face hub

@@ -3,7 +3,7 @@
 mod diff;
 mod text;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use serde::Serialize;
 use spillway_kernels::DeviceSpec;
 use spillway_worker::{
@@ -28,7 +28,7 @@ pub async fn run(args: cli::Inspect) -> Result<()> {
     if let Some(other) = &args.diff {
         return diff::run(&args, other).await;
     }
-    let places = places(&args)?;
+    let places = places(&args);
     let ((device, machine), layer_split) = (places[0], Vec::from_iter(args.layer_split.iter().map(|&it| it as usize)));
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;
     let (model, outline) = model::present::or_outline(&args.model).await?;
@@ -51,12 +51,8 @@ pub async fn run(args: cli::Inspect) -> Result<()> {
 }
 
 /// What each stage would run on. One value of a flag holds for all, though `--vram` not for a listed CPU.
-fn places(args: &cli::Inspect) -> Result<Vec<(DeviceSpec, Machine)>> {
+fn places(args: &cli::Inspect) -> Vec<(DeviceSpec, Machine)> {
     let stages = args.pipeline_parallel_size as usize;
-    ensure!(stages > 1 || args.layer_split.is_empty(), "--layer-split needs a --pipeline-parallel-size of 2 or more");
-    for (flag, given) in [("vram", args.vram.len()), ("device", args.device.len())] {
-        ensure!(given <= 1 || given == stages, "--{flag} lists {given}, but --pipeline-parallel-size is {stages}");
-    }
     let place = |stage| {
         let device = args.device[stage % args.device.len()];
         let vram = match args.vram[..] {
@@ -66,7 +62,7 @@ fn places(args: &cli::Inspect) -> Result<Vec<(DeviceSpec, Machine)>> {
         };
         (device, Machine { vram, ram: args.ram })
     };
-    Ok((0..stages).map(place).collect())
+    (0..stages).map(place).collect()
 }
 
 /// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.

@@ -89,7 +89,9 @@ def test_inspect_foretells_the_split(tmp_path):
     assert foretold(*cards, "8GiB", "--device", "cuda:0,cpu")[1]["plan"]["device"] == "cpu"
     assert not json.loads(run("inspect", tmp_path, "--json", *cards, "16GiB,1MiB").stdout)["plan"]["fits"]
     assert "Stage 2 runs layers 1 to" in run("inspect", tmp_path, *cards, "4GiB,24GiB").stdout
-    run("inspect", tmp_path, "--vram", "8GiB,8GiB").assert_mistake("--vram lists 2", "--pipeline-parallel-size is 1")
+    refusal = run("inspect", tmp_path, "--vram", "8GiB,8GiB")
+    refusal.assert_mistake("--vram lists 2", "--pipeline-parallel-size is 1")
+    assert refusal.returncode == 2
     run("inspect", tmp_path, *cards, "8GiB", "--layer-split", "9,9").assert_mistake("gives 18 layers")
 
 
