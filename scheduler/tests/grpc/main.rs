@@ -2,6 +2,7 @@
 
 mod groups;
 mod models;
+mod reasons;
 
 use spillway_proto::{
     self as proto, EndReason, Ending, Health, change, scheduler_client::SchedulerClient,
@@ -25,6 +26,10 @@ fn start() -> Channel {
 fn start_until(shutdown: impl Future<Output = ()> + Send + 'static) -> Channel {
     let config =
         spillway_scheduler::Config { drain_timeout: std::time::Duration::from_secs(600), ..Default::default() };
+    start_with(config, shutdown)
+}
+
+fn start_with(config: spillway_scheduler::Config, shutdown: impl Future<Output = ()> + Send + 'static) -> Channel {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let channel = proto::channel(&listener.local_addr().unwrap().to_string()).unwrap();
     tokio::spawn(spillway_scheduler::run(config, listener, shutdown));
@@ -69,8 +74,6 @@ impl Worker {
     }
 
     async fn register(channel: &Channel, id: &str, card: &proto::ModelCard, stage: Option<proto::Stage>) -> Self {
-        let (up, messages) = mpsc::unbounded_channel();
-        let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
         let capacity = Some(proto::Capacity {
             pages: CONTEXT,
             page_tokens: 64,
@@ -80,6 +83,12 @@ impl Worker {
         });
         let (pid, health) = (stage.is_some().into(), Health::Ok.into());
         let status = proto::WorkerStatus { id: id.into(), pid, health, capacity, stage, ..Default::default() };
+        Self::announce(channel, card, status).await
+    }
+
+    async fn announce(channel: &Channel, card: &proto::ModelCard, status: proto::WorkerStatus) -> Self {
+        let (up, messages) = mpsc::unbounded_channel();
+        let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
         let worker = Self { up, down: down.into_inner(), status: status.clone() };
         worker.send(Kind::Status(proto::WorkerStatus { health: Health::Loading.into(), ..status.clone() }));
         card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));
