@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import tiny
-from harness import Server, serve, wait_until
+from harness import BINARY, Server, serve, wait_until
 from operations import Role
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares memory")
@@ -39,7 +39,9 @@ def reply(server, **more):
 
 
 def memory(server):
-    return sum(worker.memory_full_info().pss for worker in server.children("worker"))
+    """Without the program's own pages, whose share depends on how many other tests are running it."""
+    maps = (part for worker in server.children("worker") for part in worker.memory_maps())
+    return sum(part.pss for part in maps if part.path != str(BINARY))
 
 
 def shared_files(process):
@@ -52,7 +54,7 @@ def test_replicas_keep_one_copy_which_outlives_each_of_them(model, alone):
     with serve("--device", "cpu,cpu", *SMALL, model=model, expect="ok") as server:
         # Idle workers take turns.
         assert [reply(server), reply(server)] == [expected] * 2
-        assert memory(server) < 1.2 * one
+        assert 96 << 20 < memory(server) < 1.2 * one
         for worker in server.health()["workers"]:
             (experts,) = (line for line in worker["memory_plan"] if line["name"] == "experts")
             assert experts["detail"].endswith("shared with other workers") and not worker["warnings"]
