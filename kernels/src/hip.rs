@@ -13,8 +13,8 @@ mod absent {
     use spillway_backend::{Error, Result};
     use spillway_gpu::driver::Driver;
 
-    const REMEDY: &str = "install ROCm 6 or 7 and build with `cargo build --release --features hip`, use the rocm \
-                          image, or use --device cpu";
+    const REMEDY: &str = "install ROCm 6 or 7, and take the release's -hip archive or build with `cargo build \
+                          --release --features hip`; or use --device cpu";
 
     pub fn version() -> Result<String> {
         Err(Error::Failed("not in this build, which lacks `--features hip`".into()))

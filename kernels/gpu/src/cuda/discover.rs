@@ -12,7 +12,7 @@ use crate::driver::Target;
 /// The oldest CUDA whose driver has every call that we make. `cudarc` panics on one that is missing.
 const OLDEST_DRIVER: i32 = 12_000;
 const INSTALL_DRIVER: &str =
-    "install an NVIDIA driver of version 525 or later (in a container, pass the GPU in), or use --device cpu";
+    "install an NVIDIA driver of version 530 or later (in a container, pass the GPU in), or use --device cpu";
 
 const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda" };
 /// Gives a card the kernels of another architecture.
