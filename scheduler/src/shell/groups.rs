@@ -23,6 +23,12 @@ pub fn place(stage: &Stage) -> Option<Place> {
     (index < count && (2..=MOST_STAGES).contains(&count) && !stage.group.is_empty()).then_some(place)
 }
 
+/// Whether the stage's group is still there, with that place empty.
+pub fn lacks(core: &Core, stage: &Stage) -> bool {
+    let stages = core.stages(&stage.group);
+    stages.len() == stage.count as usize && stages.get(stage.index as usize) == Some(&None)
+}
+
 /// What can be wrong with a stage, from the least to the most telling.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Trouble {

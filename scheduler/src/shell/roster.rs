@@ -219,15 +219,23 @@ impl Roster {
     }
 
     /// Removes and returns the workers that are no longer expected. One that left by itself is missed only until
-    /// another serves its model, and a lost stage until another has its place.
-    pub fn forget(&mut self, now: Duration, is_served: impl Fn(ModelId) -> bool) -> Vec<WorkerId> {
+    /// another serves its model, and a lost stage until another has its place. Time alone does not remove a stage that
+    /// its group still lacks, as the group would then seem to be starting.
+    pub fn forget(
+        &mut self,
+        now: Duration,
+        is_served: impl Fn(ModelId) -> bool,
+        is_lacked: impl Fn(&Stage) -> bool,
+    ) -> Vec<WorkerId> {
         let place = |member: &Member| member.status.stage.as_ref().map(|stage| (stage.group.clone(), stage.index));
         let taken: BTreeSet<_> = self.members.values().filter(|it| it.stream.is_some()).filter_map(place).collect();
         let needless = |member: &Member| {
             member.left && member.model.is_none_or(&is_served) || place(member).is_some_and(|it| taken.contains(&it))
         };
-        let gone =
-            self.members.extract_if(|_, member| member.forget_at.is_some_and(|at| at <= now || needless(member)));
+        let gone = self.members.extract_if(|_, member| {
+            let overdue = |at| at <= now && !member.status.stage.as_ref().is_some_and(&is_lacked);
+            member.forget_at.is_some_and(|at| overdue(at) || needless(member))
+        });
         gone.map(|(id, _)| id).collect()
     }
 

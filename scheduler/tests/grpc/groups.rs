@@ -72,6 +72,28 @@ async fn a_lost_stage_has_its_groups_requests_resume_when_another_takes_its_plac
 }
 
 #[tokio::test]
+async fn a_lost_stage_is_remembered_for_as_long_as_its_group_lacks_it() {
+    for lost in [0, 1] {
+        let config = spillway_scheduler::Config { worker_wait: std::time::Duration::ZERO, ..Default::default() };
+        let channel = start_with(config, std::future::pending());
+        let mut group = Vec::from(whole_group(&channel).await);
+        let misfit = stage(&channel, "x", 2, 3).await;
+        state_when(&channel, |state| state.workers.len() == 3).await;
+
+        drop(group.remove(lost));
+        state_when(&channel, |state| state.groups[0].workers[lost].is_empty()).await;
+        drop(misfit);
+        let is_misfit = |worker: &proto::WorkerState| worker.status.as_ref().unwrap().id == "x";
+        let state = state_when(&channel, |state| !state.workers.iter().any(is_misfit)).await;
+        assert_eq!((state.health(), state.workers.len()), (Health::Unavailable, 2), "{}", state.reason);
+        assert!(state.reason.contains(&format!("({}) is missing: the worker was lost", ["a", "b"][lost])));
+
+        drop(group);
+        state_when(&channel, |state| state.workers.is_empty() && state.groups.is_empty()).await;
+    }
+}
+
+#[tokio::test]
 async fn a_later_stage_drains_with_its_group_and_one_that_cannot_serve_is_named_in_refusals() {
     let channel = start();
     let [mut first, mut last] = whole_group(&channel).await;

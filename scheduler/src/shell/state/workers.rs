@@ -84,7 +84,8 @@ impl State {
         groups.iter().for_each(|group| group.mark_halted(&mut self.roster.members));
         let open = self.roster.open_models();
         let is_served = |model| open.contains(&model) || self.catalog.rival(model).is_some();
-        for worker in self.roster.forget(self.started.elapsed(), is_served) {
+        let is_lacked = |stage: &proto::Stage| groups::lacks(&self.core, stage);
+        for worker in self.roster.forget(self.started.elapsed(), is_served, is_lacked) {
             self.handle(Event::ForgetWorker(worker));
         }
         for (model, replaced) in self.catalog.elect(&open) {
