@@ -10,7 +10,7 @@ import pytest
 
 import tiny
 from harness import Server, run, serve, wait_until
-from operations import Role
+from operations import Authority, Role
 
 EXACT = ("--deterministic", "--speculation", "off", "--moe-cpu-threads", 1, "--num-tokens", 1024)
 SPLIT = ("--pipeline-parallel-size", 2)
@@ -97,14 +97,15 @@ def test_stages_that_start_apart_name_what_is_missing_and_resume_after_a_kill_or
 
 
 @pytest.mark.parametrize(
-    ("odd", "flags", "words"),
+    ("odd", "flags", "words", "status"),
     [
-        (2, ("--advertise-host", "127.0.0.2"), "stage 2 at 127.0.0.2"),
-        (1, ("--advertise-host", "127.0.0.2"), "stage 1 at 127.0.0.2"),
-        (2, ("--cluster-token", "only-this-stage-has-one"), "that stage asks for a cluster token"),
+        (2, ("--advertise-host", "127.0.0.2"), "stage 2 at 127.0.0.2", "loading"),
+        (1, ("--advertise-host", "127.0.0.2"), "stage 1 at 127.0.0.2", "loading"),
+        (2, ("--cluster-token", "only-this-stage-has-one"), "that stage asks for a cluster token", "unavailable"),
+        (1, ("--cluster-token", "only-this-stage-has-one"), "that stage asks for a cluster token", "unavailable"),
     ],
 )
-def test_a_group_says_which_stage_cannot_be_reached(model, odd, flags, words):
+def test_a_group_says_which_stage_cannot_be_reached(model, odd, flags, words, status):
     with contextlib.ExitStack() as stack:
         scheduler = stack.enter_context(Role("scheduler"))
         gateway = stack.enter_context(Server("--scheduler", scheduler.address, role="gateway"))
@@ -113,6 +114,26 @@ def test_a_group_says_which_stage_cannot_be_reached(model, odd, flags, words):
             stack.enter_context(Role("worker", *common, "--pipeline-stage", stage, *(flags if stage == odd else ())))
         health = gateway.wait_for_health(lambda health: words in (health["reason"] or ""), words)
         assert "cannot be reached" in health["reason"] and "--advertise-host" in health["remedy"]
+        assert health["status"] == status
+
+
+def test_a_stage_with_a_certificate_for_another_host_is_unavailable_until_that_is_renewed(model, tmp_path):
+    authority = Authority(tmp_path / "authority")
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(Role("scheduler", *authority.flags("scheduler")))
+        joins = ("--scheduler", scheduler.address)
+        gateway = stack.enter_context(Server(*joins, *authority.flags("gateway"), role="gateway"))
+        flags = [authority.flags(name) for name in ("first", "last")]
+        authority.issue("last", "DNS:elsewhere.example")
+        common = (*joins, "--model", model, "--device", "cpu", *SPLIT)
+        first, _ = (stack.enter_context(Role("worker", *common, "--pipeline-stage", n, *flags[n - 1])) for n in (1, 2))
+        health = gateway.wait_for_health(lambda health: health["status"] == "unavailable", "the refusal")
+        assert "stage 2 at 127.0.0.1" in health["reason"] and "certificate is not trusted" in health["reason"]
+        assert "names its --advertise-host" in health["remedy"] and len(first.lines("elsewhere.example")) == 1
+
+        authority.issue("last")
+        gateway.wait_for_health(lambda health: health["status"] == "ok", "the group")
+        assert gateway.post("/v1/completions", LONG | {"max_tokens": 4}).status == 200
 
 
 def test_bench_counts_a_groups_tokens_once(model):

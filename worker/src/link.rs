@@ -13,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, metadata::MetadataValue};
 
 use crate::serve::Session;
-use crate::stages::Addresses;
+use crate::stages::{Address, Addresses};
 use crate::status::Status;
 
 /// Messages that may wait in each direction. A scheduler that falls further behind stalls the step loop.
@@ -116,9 +116,10 @@ async fn attach(
             () = changes.closed() => break,
             change = inbound.message() => match change?.ok_or("it closed the stream")? {
                 // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
-                Change { kind: Some(change::Kind::Peers(listed)), .. } => {
-                    peers.send_modify(|known| known.extend(listed.stages.into_iter().map(|it| (it.index, it.address))));
-                }
+                Change { kind: Some(change::Kind::Peers(listed)), .. } => peers.send_modify(|known| {
+                    known.values_mut().for_each(|address| address.is_listed = false);
+                    known.extend(listed.stages.into_iter().map(|it| (it.index, Address { at: it.address, is_listed: true })));
+                }),
                 // If the step loop has let go, the next turn sees that.
                 change => drop(changes.send(change).await),
             },

@@ -106,7 +106,10 @@ impl Status {
             Error::Unavailable { reason, remedy } => (reason, remedy),
             other => (other.to_string(), "restart the worker, or choose another --device".into()),
         };
-        tracing::error!("unavailable: {reason}; {remedy}");
+        let is_known = |now: &WorkerStatus| now.health() == Health::Unavailable && now.reason == reason;
+        if !is_known(&self.status.borrow()) {
+            tracing::error!("unavailable: {reason}; {remedy}");
+        }
         self.settle(Health::Unavailable, reason, remedy);
     }
 

@@ -22,6 +22,8 @@ const LAPS: usize = 21;
 const WAITING: &str = "waiting for the other stages";
 const REMEDY: &str = "if this lasts, see that each stage can reach the next at its --advertise-host and --port, and that \
                       all have the same cluster token and --tls-ca";
+const CREDENTIALS: &str = "give every stage the same SPILLWAY_CLUSTER_TOKEN and --tls-ca, and with TLS a --tls-cert that is \
+                           in date, names its --advertise-host and allows both server and client authentication";
 
 pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: Receiver<Session>) -> Result<()> {
     let (mut pause, mut told) = (FIRST_RETRY, None);
@@ -33,16 +35,20 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
             ring.end(&member.explain(&halt));
             halt
         });
-        let Lost(why) = member.explain(&halt);
+        let Lost { why, is_refusal } = member.explain(&halt);
         if member.status.watch().borrow().draining || neighbours.is_stopping() {
             break;
         }
         member.recover(halt)?;
-        member.status.waiting(WAITING, &why, REMEDY);
         pause = if served { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
-        // While a group starts, its stages are expected to be missing for a moment.
-        if served || (pause == SLOWEST_RETRY && told.as_ref() != Some(&why)) {
-            tracing::warn!("{WAITING}: {}", told.insert(why));
+        if is_refusal {
+            member.status.unavailable(Error::unavailable(why, CREDENTIALS));
+        } else {
+            member.status.waiting(WAITING, &why, REMEDY);
+            // While a group starts, its stages are expected to be missing for a moment.
+            if served || (pause == SLOWEST_RETRY && told.as_ref() != Some(&why)) {
+                tracing::warn!("{WAITING}: {}", told.insert(why));
+            }
         }
         std::thread::sleep(pause);
     }
@@ -156,7 +162,7 @@ impl Backend for Pipeline<'_> {
     fn collect(&mut self) -> Result<Vec<Picked>> {
         match self.ring.receive(self.part.eager) {
             Ok((Kind::Answers(answers), _)) => Ok(codec::picked(answers)),
-            other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).0.clone())),
+            other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).why.clone())),
         }
     }
 

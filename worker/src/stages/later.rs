@@ -60,7 +60,7 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, reporter: &Repo
         let Ok(mut ring) = neighbours.join() else { continue };
         let Err(halt) = follow(&mut member, &mut ring, reporter);
         let loss = member.explain(&halt);
-        tracing::debug!("the stages are no longer linked: {}", loss.0);
+        tracing::debug!("the stages are no longer linked: {}", loss.why);
         ring.end(&loss);
         member.recover(halt)?;
     }

@@ -18,7 +18,7 @@ use tokio::sync::mpsc::Receiver;
 use self::later::Reporter;
 use self::part::Part;
 use self::ring::Lost;
-pub use self::ring::{Addresses, Neighbours, Service};
+pub use self::ring::{Address, Addresses, Neighbours, Service};
 use crate::plan::host::HostMemory;
 use crate::serve::{Session, Vitals};
 use crate::startup::{Opening, Shares};
@@ -127,10 +127,10 @@ impl<'a> Member<'a> {
     fn explain(&self, halt: &Halt) -> Lost {
         let number = self.stage.index + 1;
         match halt {
-            Halt::Lost(loss) if *loss == Lost::stopping() => Lost(format!("stage {number} is stopping")),
+            Halt::Lost(loss) if *loss == Lost::stopping() => Lost::new(format!("stage {number} is stopping")),
             Halt::Lost(loss) => loss.clone(),
-            Halt::Failed(error) => Lost(format!("a step failed at stage {number}: {error}")),
-            Halt::Fatal(error) => Lost(format!("stage {number} cannot serve: {error}")),
+            Halt::Failed(error) => Lost::new(format!("a step failed at stage {number}: {error}")),
+            Halt::Fatal(error) => Lost::new(format!("stage {number} cannot serve: {error}")),
         }
     }
 

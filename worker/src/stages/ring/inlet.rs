@@ -7,7 +7,7 @@ use spillway_proto::{Greeting, Parcel, Relay, Welcome};
 use tokio::sync::mpsc::error::{TryRecvError, TrySendError};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Streaming};
+use tonic::{Code, Request, Response, Streaming};
 
 use super::memory::Reader;
 use super::{Lost, MAX_HIDDEN_VALUES, Message, QUEUE};
@@ -72,13 +72,14 @@ impl Inlet {
     }
 
     /// Tells the stage before why the ring is gone.
-    pub fn end(&self, why: &Lost) {
-        let _ = self.replies.try_send(Err(tonic::Status::aborted(&why.0)));
+    pub fn end(&self, loss: &Lost) {
+        let code = if loss.is_refusal { Code::FailedPrecondition } else { Code::Aborted };
+        let _ = self.replies.try_send(Err(tonic::Status::new(code, &loss.why)));
     }
 }
 
 fn lost(stage: usize, why: impl std::fmt::Display) -> Lost {
-    Lost(format!("stage {stage} is lost: {why}"))
+    Lost::new(format!("stage {stage} is lost: {why}"))
 }
 
 /// Hands each call of the stage before to the device thread.

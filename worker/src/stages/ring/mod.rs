@@ -28,16 +28,31 @@ const QUEUE: usize = 64;
 const CALLS: usize = 4;
 
 /// The last known address of each stage, by index. The worker is stopping once its sender is gone.
-pub type Addresses = BTreeMap<u32, String>;
+pub type Addresses = BTreeMap<u32, Address>;
 pub type Service = StageLinkServer<Door>;
+
+#[derive(Clone)]
+pub struct Address {
+    pub at: String,
+    /// The scheduler has the stage now. Otherwise something else may have taken its port.
+    pub is_listed: bool,
+}
 
 /// Why a ring is gone, or cannot be formed.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Lost(pub String);
+pub struct Lost {
+    pub why: String,
+    /// Two stages do not accept each other's credentials, which waiting does not mend.
+    pub is_refusal: bool,
+}
 
 impl Lost {
+    pub fn new(why: String) -> Self {
+        Self { why, is_refusal: false }
+    }
+
     pub fn stopping() -> Self {
-        Self("the worker is stopping".into())
+        Self::new("the worker is stopping".into())
     }
 }
 
@@ -122,9 +137,10 @@ impl Neighbours {
         let StageConfig { group, index, count, stream_only, .. } = &self.stage;
         let (index, count) = (((index + 1) % count) as u32, *count as u32);
         let address = self.waiter.addresses.borrow().get(&index).cloned();
-        let address = address.ok_or_else(|| Lost(format!("stage {} has not registered", index + 1)))?;
+        let address = address.ok_or_else(|| Lost::new(format!("stage {} has not registered", index + 1)))?;
         let greeting = Greeting { group: group.clone(), index, count, ring, ..Default::default() };
-        self.waiter.wait(Outlet::dial(&self.security, &address, greeting, !stream_only))
+        let outlet = self.waiter.wait(Outlet::dial(&self.security, &address.at, greeting, !stream_only));
+        outlet.map_err(|loss| Lost { is_refusal: loss.is_refusal && address.is_listed, ..loss })
     }
 }
 
@@ -171,7 +187,7 @@ impl Ring {
     }
 
     pub fn out_of_turn() -> Lost {
-        Lost("a stage sent a message out of turn".into())
+        Lost::new("a stage sent a message out of turn".into())
     }
 }
 

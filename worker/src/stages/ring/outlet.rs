@@ -28,7 +28,7 @@ impl Outlet {
     /// With `shares`, it offers the other stage shared memory.
     pub async fn dial(security: &Security, address: &str, mut greeting: Greeting, shares: bool) -> Result<Self, Lost> {
         let who = format!("stage {} at {address}", greeting.index + 1);
-        let channel = security.channel(address).map_err(|error| Lost(format!("{who} has no address: {error}")))?;
+        let channel = security.channel(address).map_err(|error| Lost::new(format!("{who} has no address: {error}")))?;
         greeting.memory_key = fastrand::u64(..);
         let offer = shares.then(|| Writer::create(greeting.memory_key)).and_then(|made| {
             made.inspect_err(|error| tracing::debug!("there is no shared memory to offer {who}: {error}")).ok()
@@ -104,13 +104,13 @@ impl Loss {
 
 /// A stage that ends the call itself words the reason in full, as that may lie further round the ring.
 fn explain(who: &str, happened: &str, status: Option<Status>) -> Lost {
-    let Some(status) = status else { return Lost(format!("{who} has left the group")) };
-    if status.code() == Code::Aborted {
-        return Lost(status.message().into());
+    let Some(status) = status else { return Lost::new(format!("{who} has left the group")) };
+    if let code @ (Code::Aborted | Code::FailedPrecondition) = status.code() {
+        return Lost { why: status.message().into(), is_refusal: code == Code::FailedPrecondition };
     }
     if let Some(refusal) = refusal(&status) {
-        return Lost(format!("{who} {happened}: {}", refusal.reason_of("that stage")));
+        return Lost { why: format!("{who} {happened}: {}", refusal.reason_of("that stage")), is_refusal: true };
     }
     let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
-    Lost(format!("{who} {happened}: {}", cause.map_or(status.message().into(), ToString::to_string)))
+    Lost::new(format!("{who} {happened}: {}", cause.map_or(status.message().into(), ToString::to_string)))
 }

@@ -10,7 +10,7 @@ use super::*;
 
 struct Group {
     stages: Vec<Neighbours>,
-    _addresses: watch::Sender<Addresses>,
+    addresses: watch::Sender<Addresses>,
     _runtime: Runtime,
 }
 
@@ -20,7 +20,7 @@ fn group(count: usize, vary: impl Fn(&mut StageConfig, &mut Security)) -> Group 
     let stage = |index| {
         let (_inside, listener) = (runtime.enter(), TcpListener::bind("127.0.0.1:0").unwrap());
         let address = listener.local_addr().unwrap().to_string();
-        addresses.send_modify(|known| _ = known.insert(index as u32, address.clone()));
+        addresses.send_modify(|known| _ = known.insert(index as u32, Address { at: address.clone(), is_listed: true }));
         let mut stage =
             StageConfig { group: "g".into(), index, count, address, layer_split: vec![], stream_only: false };
         let mut security = Security { token: "sixteen-or-more-letters".parse().ok(), tls: None };
@@ -31,7 +31,7 @@ fn group(count: usize, vary: impl Fn(&mut StageConfig, &mut Security)) -> Group 
         runtime.spawn(server.serve_with_incoming(security.incoming(listener).unwrap()));
         neighbours
     };
-    Group { stages: (0..count).map(stage).collect(), _addresses: addresses, _runtime: runtime }
+    Group { stages: (0..count).map(stage).collect(), addresses, _runtime: runtime }
 }
 
 /// Passes everything on, until an empty message makes the last stage end the ring.
@@ -40,7 +40,7 @@ fn echo(mut neighbours: Neighbours) {
     let (StageConfig { index, count, .. }, eager) = (neighbours.stage, Duration::from_micros(50));
     let why = loop {
         match ring.receive(eager) {
-            Ok((_, hidden)) if hidden.is_empty() && index + 1 == count => break Lost("it was asked to".into()),
+            Ok((_, hidden)) if hidden.is_empty() && index + 1 == count => break Lost::new("it was asked to".into()),
             Ok((kind, hidden)) => ring.send(kind, hidden),
             Err(why) => break why,
         }
@@ -61,16 +61,31 @@ fn messages_keep_their_order_over_memory_and_stream_and_a_break_says_why() {
         assert!(sent.iter().all(|hidden| ring.receive(Duration::ZERO).unwrap().1 == *hidden));
 
         ring.send(Kind::Lap(Lap {}), Vec::new());
-        assert_eq!(ring.idler().wait(std::future::pending::<()>()), Err(Lost("it was asked to".into())));
+        assert_eq!(ring.idler().wait(std::future::pending::<()>()), Err(Lost::new("it was asked to".into())));
         later.into_iter().for_each(|stage| stage.join().unwrap());
     }
 }
 
 #[test]
 fn a_caller_without_the_token_or_of_another_group_is_refused() {
-    let refusal = |vary: fn(&mut StageConfig, &mut Security)| group(2, vary).stages[0].start().err().unwrap().0;
+    let refusal = |vary: fn(&mut StageConfig, &mut Security)| group(2, vary).stages[0].start().err().unwrap().why;
     let tokenless = refusal(|stage, security| _ = security.token.take_if(|_| stage.index == 0));
     let stranger = refusal(|stage, _| stage.count = 3 - stage.index);
     assert!(tokenless.starts_with("stage 2 at 127.0.0.1:") && tokenless.contains("cluster token"), "{tokenless}");
     assert!(stranger.ends_with("is stage 2 of 2 in group g, not stage 2 of 3 in group g"), "{stranger}");
+}
+
+#[test]
+fn wrong_credentials_anywhere_are_a_refusal_unless_the_address_is_out_of_date() {
+    for is_listed in [true, false] {
+        let mut group = group(3, |stage, security| {
+            security.token = if stage.index == 2 { "the-last-has-another".parse().ok() } else { security.token.take() };
+        });
+        group.addresses.send_modify(|known| known.get_mut(&2).unwrap().is_listed = is_listed);
+        let second = group.stages.remove(1);
+        let second = thread::spawn(|| echo(second));
+        let loss = group.stages[0].start().err().unwrap();
+        assert!(loss.why.starts_with("stage 3 at ") && loss.is_refusal == is_listed, "{loss:?}");
+        second.join().unwrap();
+    }
 }
