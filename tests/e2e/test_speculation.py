@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from statistics import mean
 
 import pytest
@@ -15,6 +16,7 @@ from device import ALLOWANCE, FLAGS
 from harness import run, serve
 
 COMMON = (*FLAGS, "--num-tokens", 4096)
+TWO_DRAFTS = ("--speculation", "head", "--draft-tokens", 2)
 
 
 def complete(server, prompt, count, **settings):
@@ -105,17 +107,38 @@ def train(folder):
     heads.store_within(folder, head)
 
 
-def test_a_trained_head_is_mostly_right_and_changes_no_token(tmp_path):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
     torch.set_num_threads(1)
-    train(tmp_path)
+    train(folder := tmp_path_factory.mktemp("trained"))
+    return folder
+
+
+def test_a_trained_head_is_mostly_right_and_changes_no_token(trained):
     prompts, outputs = [walks(random.Random(seed), 4) for seed in range(8)], []
-    for flags in (["--speculation", "off"], ["--speculation", "head", "--draft-tokens", 2]):
-        with serve(*COMMON, *flags, model=tmp_path, expect="ok") as server:
+    for flags in (["--speculation", "off"], TWO_DRAFTS):
+        with serve(*COMMON, *flags, model=trained, expect="ok") as server:
             outputs.append([complete(server, prompt, 32, temperature=0) for prompt in prompts])
             drafted, accepted = drafts(server, "head")
     print(f"{accepted} of {drafted} drafts were accepted")
     assert outputs[0] == outputs[1] and accepted > 0.8 * drafted > 100
     assert len({token for output in outputs[0] for token in output}) > 8, "the model only repeats itself"
+
+
+def test_chat_drives_the_head(trained):
+    words = [f"t{token}" for token in walks(random.Random(0), 24)]
+    flags = ("--model", trained, *COMMON, *TWO_DRAFTS, "--log-level", "trace")
+    done = run("chat", *flags, "--temperature", 0, "--max-tokens", 20, *words[:4])
+    assert done.stdout.split() == words[4:] and "the head drafted" in done.stderr
+
+
+def test_bench_drives_the_head_and_shows_its_acceptance(trained):
+    bench = ("bench", "4:41:1", "--rounds", 1, "--model", trained, *COMMON, *TWO_DRAFTS)
+    (case,) = json.loads(run(*bench, "--json").stdout)["cases"]
+    drafted, accepted = case["drafts"]["drafted"], case["drafts"]["accepted"]
+    # After the first token, a step gives one of its own and those that it accepts. The last two may draft less than two.
+    assert 38 <= drafted / 2 + accepted <= 40 and accepted > 0
+    assert re.search(r"tokens drafted +accepted\n4:41:1 +\d+ +[\d.]+%", run(*bench).stdout)
 
 
 def test_a_head_that_does_not_fit_is_refused_by_name_or_left_out_with_a_warning(tmp_path):
