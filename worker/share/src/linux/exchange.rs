@@ -3,12 +3,12 @@
 //! A caller sends a part's key. The answer is one byte, which carries the file if the worker has it. Anyone may bind or
 //! call an abstract name, so both sides deal only with their own user.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,9 +20,14 @@ pub type Key = [u8; 32];
 const SEATS: usize = 64;
 /// How long the other side may be silent.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The same once one has been silent that long, so that the waits for frozen workers do not add up.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(500);
 /// How long the workers before this one may take, each of which may be waiting for one that is frozen.
 const TURN_PATIENCE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(10);
+
+/// The exchanges in which this process has waited in vain.
+static SILENT: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 /// The workers of one user and one checkpoint.
 pub struct Exchange {
@@ -66,13 +71,24 @@ impl Exchange {
                 break;
             }
             let asked = self.ask_one(seat, keys, &mut found.files);
-            found.unanswered |= asked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+            if asked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                found.unanswered = true;
+                SILENT.lock().unwrap_or_else(PoisonError::into_inner).insert(self.name.clone());
+            }
         }
         found
     }
 
+    fn patience(&self) -> Duration {
+        if SILENT.lock().unwrap_or_else(PoisonError::into_inner).contains(&self.name) {
+            BRIEF_PATIENCE
+        } else {
+            PATIENCE
+        }
+    }
+
     fn ask_one(&self, seat: usize, keys: &[Key], files: &mut [Option<File>]) -> io::Result<()> {
-        let mut peer = trusted(UnixStream::connect_addr(&self.address(seat)?)?)?;
+        let mut peer = trusted(UnixStream::connect_addr(&self.address(seat)?)?, self.patience())?;
         for (key, file) in keys.iter().zip(files).filter(|(_, file)| file.is_none()) {
             peer.write_all(key)?;
             *file = socket::receive(&peer)?;
@@ -109,20 +125,37 @@ impl Drop for Offer {
     }
 }
 
-fn trusted(peer: UnixStream) -> io::Result<UnixStream> {
+fn trusted(peer: UnixStream, patience: Duration) -> io::Result<UnixStream> {
     if socket::user_of(&peer)? != socket::own_user() {
         return Err(ErrorKind::PermissionDenied.into());
     }
-    peer.set_read_timeout(Some(PATIENCE))?;
-    peer.set_write_timeout(Some(PATIENCE))?;
+    peer.set_read_timeout(Some(patience))?;
+    peer.set_write_timeout(Some(patience))?;
     Ok(peer)
 }
 
 /// Ends with an error when the caller hangs up.
 fn answer(caller: UnixStream, offered: &Weak<HashMap<Key, File>>) -> io::Result<()> {
-    let (mut caller, mut key) = (trusted(caller)?, Key::default());
+    let (mut caller, mut key) = (trusted(caller, PATIENCE)?, Key::default());
     loop {
         caller.read_exact(&mut key)?;
         socket::send(&caller, offered.upgrade().as_ref().and_then(|files| files.get(&key)))?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frozen_worker_is_waited_for_once_and_hides_no_other() {
+        let (origin, key): (Key, Key) = (std::array::from_fn(|at| std::process::id().to_le_bytes()[at % 4]), [1; 32]);
+        let exchange = Exchange::new(&origin);
+        let _frozen = UnixListener::bind_addr(&exchange.address(0).unwrap()).unwrap();
+        let _offer = exchange.offer([(key, tempfile::tempfile().unwrap())].into()).unwrap();
+        assert_eq!(exchange.patience(), PATIENCE);
+        let found = exchange.ask(&[key]);
+        assert!(found.unanswered && found.files[0].is_some());
+        assert_eq!(Exchange::new(&origin).patience(), BRIEF_PATIENCE);
     }
 }
