@@ -136,7 +136,7 @@ def test_bench_drives_the_head_and_shows_its_acceptance(trained):
     bench = ("bench", "4:41:1", "--rounds", 1, "--model", trained, *COMMON, *TWO_DRAFTS)
     (case,) = json.loads(run(*bench, "--json").stdout)["cases"]
     drafted, accepted = case["drafts"]["drafted"], case["drafts"]["accepted"]
-    # After the first token, a step gives one of its own and those that it accepts. The last two may draft less than two.
+    # After the first token, a step gives one of its own and those that it accepts. The last two may draft fewer.
     assert 38 <= drafted / 2 + accepted <= 40 and accepted > 0
     assert re.search(r"tokens drafted +accepted\n4:41:1 +\d+ +[\d.]+%", run(*bench).stdout)
 
