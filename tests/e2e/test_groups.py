@@ -45,14 +45,17 @@ def test_devices_form_replicas_and_a_request_outlives_each_stage(model, expected
         assert layers == [{"first": layer, "last": layer} for layer in (0, 1, 0, 1)]
 
         events, received = server.stream("/v1/completions", LONG), []
+        # `/health` lags behind the metrics, so it may still show the request in the group that it has left.
+        untouched = {0, 2}
+
+        def busy_group():
+            workers = server.health()["workers"]
+            return [(first, workers[first : first + 2]) for first in untouched if workers[first]["active_requests"]]
+
         for moves, stage in enumerate((1, 0), start=1):
             received.extend(itertools.islice(events, 20))
-
-            def busy_group():
-                workers = server.health()["workers"]
-                return [workers[first : first + 2] for first in (0, 2) if workers[first]["active_requests"]]
-
-            (group,) = wait_until(busy_group, "the request to run")
+            ((first, group),) = wait_until(busy_group, "the request to run")
+            untouched.remove(first)
             psutil.Process(group[stage]["pid"]).kill()
             wait_until(lambda moves=moves: server.metrics()("migrations_total", cause="lost") >= moves, "the move")
         assert text([*received, *events]) == expected
@@ -94,6 +97,30 @@ def test_stages_that_start_apart_name_what_is_missing_and_resume_after_a_kill_or
         last.process.terminate()
         assert text([*received, *events]) == expected and last.process.wait(60) == 0
         assert [scheduler.metrics()("migrations_total", cause=cause) for cause in ("lost", "drain")] == [1, 0]
+        assert [line["worker"] for line in scheduler.lines("a worker is lost")] == ["last"]
+
+
+def test_a_worker_that_cannot_have_its_place_says_so_itself_and_moves_in_when_that_is_free(model):
+    with contextlib.ExitStack() as stack:
+        scheduler = stack.enter_context(Role("scheduler"))
+
+        def start(name, stage):
+            flags = ("--scheduler", scheduler.address, "--model", model, "--device", "cpu", "--worker-id", name)
+            return stack.enter_context(Role("worker", *flags, *SPLIT, "--pipeline-stage", stage, *EXACT))
+
+        first, last = start("a", 1), start("b", 2)
+        first.wait_readiness('"ok"')
+        twins = [start("c", 1), start("d", 2)]
+        for twin, words in zip(twins, ("stage 1 of group-0, which a", "stage 2 of group-0, which b"), strict=True):
+            ready = twin.wait_readiness(words)
+            assert (ready.status, ready.json()["status"]) == (503, "unavailable") and "--group" in ready.text
+            assert len(twin.lines(words)) == 1
+
+        last.stop(signal.SIGKILL)
+        twins[1].wait_readiness('"ok"')
+        scheduler.stop(signal.SIGKILL)
+        (loss,) = wait_until(lambda: twins[1].lines("lost the scheduler"), "the loss to be logged")
+        assert "{" not in loss["message"], loss
 
 
 @pytest.mark.parametrize(
@@ -126,10 +153,13 @@ def test_a_stage_with_a_certificate_for_another_host_is_unavailable_until_that_i
         flags = [authority.flags(name) for name in ("first", "last")]
         authority.issue("last", "DNS:elsewhere.example")
         common = (*joins, "--model", model, "--device", "cpu", *SPLIT)
-        first, _ = (stack.enter_context(Role("worker", *common, "--pipeline-stage", n, *flags[n - 1])) for n in (1, 2))
+        first, last = (
+            stack.enter_context(Role("worker", *common, "--pipeline-stage", n, *flags[n - 1])) for n in (1, 2)
+        )
         health = gateway.wait_for_health(lambda health: health["status"] == "unavailable", "the refusal")
         assert "stage 2 at 127.0.0.1" in health["reason"] and "certificate is not trusted" in health["reason"]
         assert "names its --advertise-host" in health["remedy"] and len(first.lines("elsewhere.example")) == 1
+        assert last.wait_readiness("cannot be reached from stage 1").json()["status"] == "unavailable"
 
         authority.issue("last")
         gateway.wait_for_health(lambda health: health["status"] == "ok", "the group")

@@ -2,11 +2,12 @@
 
 use std::{io, net::TcpListener};
 
-use spillway_proto::{Health, ROLLOUT, Refusal, Security, WorkerStatus};
+use spillway_proto::{Health, ROLLOUT, Security, WorkerStatus};
 use spillway_telemetry::{Monitor, Readiness};
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
 
+use crate::link::Heard;
 use crate::stages;
 use crate::status::Status;
 
@@ -16,14 +17,14 @@ pub async fn answer(
     security: &Security,
     monitor: &Monitor,
     status: &Status,
-    mut refusals: watch::Receiver<Option<Refusal>>,
+    mut heard: watch::Receiver<Heard>,
     stage_link: Option<stages::Service>,
 ) -> io::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let mut statuses = status.watch();
     let follow = async {
         loop {
-            let readiness = readiness(&statuses.borrow_and_update(), refusals.borrow_and_update().as_ref());
+            let readiness = readiness(&statuses.borrow_and_update(), &heard.borrow_and_update());
             let (ready, excused) = (readiness.ready, status.is_discord(&readiness.reason));
             monitor.excuse(excused);
             monitor.report(readiness);
@@ -33,7 +34,7 @@ pub async fn answer(
             }
             tokio::select! {
                 Ok(()) = statuses.changed() => {}
-                Ok(()) = refusals.changed() => {}
+                Ok(()) = heard.changed() => {}
                 else => return Ok(()),
             }
         }
@@ -48,11 +49,14 @@ pub async fn answer(
     }
 }
 
-fn readiness(status: &WorkerStatus, refusal: Option<&Refusal>) -> Readiness {
-    let (health, reason, remedy) = match refusal {
+fn readiness(status: &WorkerStatus, heard: &Heard) -> Readiness {
+    let (health, reason, remedy) = match heard {
         _ if status.draining => return Readiness::new(false, "draining"),
-        Some(refusal) => (Health::Unavailable, refusal.reason(), refusal.remedy().into()),
-        None => (status.health(), status.reason.clone(), status.remedy.clone()),
+        Heard { refusal: Some(refusal), .. } => (Health::Unavailable, refusal.reason(), refusal.remedy().into()),
+        Heard { hindrance: Some(it), .. } if status.health() == Health::Loading => {
+            (Health::Unavailable, it.reason.clone(), it.remedy.clone())
+        }
+        _ => (status.health(), status.reason.clone(), status.remedy.clone()),
     };
     Readiness { ready: health.serves(), status: health.label(), reason, remedy }
 }

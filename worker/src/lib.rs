@@ -51,7 +51,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .channel(&config.scheduler)
         .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
     let (security, monitor, drain_timeout) = (config.security.clone(), config.monitor.clone(), config.drain_timeout);
-    let (refused, refusals) = watch::channel(None);
+    let (news, heard) = watch::channel(link::Heard::default());
 
     let status = Status::new(config.id.clone(), config.device.to_string());
     status.edit(|status| status.stage = config.stage.as_ref().map(StageConfig::announcement));
@@ -80,9 +80,9 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         tokio::time::sleep(drain_timeout.max(SHORTEST_DRAIN)).await;
     };
     tokio::select! {
-        () = link::run(channel, status.clone(), sessions, refused, peers) => {}
+        () = link::run(channel, status.clone(), sessions, news, peers) => {}
         () = stop => {}
-        result = health::answer(listener, &security, &monitor, &status, refusals, stage_link) => result?,
+        result = health::answer(listener, &security, &monitor, &status, heard, stage_link) => result?,
     }
     // A load cannot be interrupted, so it is not waited for.
     if status.watch().borrow().health().serves() {

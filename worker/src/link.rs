@@ -5,7 +5,8 @@ use std::time::Duration;
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
 use spillway_proto::{
-    Change, Health, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus, change,
+    Change, Health, Hindrance, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus,
+    change,
 };
 use tokio::sync::mpsc::{self, Sender};
 use tokio::time::{sleep, timeout};
@@ -24,28 +25,36 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 type Lost = Box<dyn std::error::Error + Send + Sync>;
-/// Set from when the scheduler refuses this worker's credentials, or gives its id to another, until it takes it back.
-type Refused = tokio::sync::watch::Sender<Option<Refusal>>;
+type News = tokio::sync::watch::Sender<Heard>;
 type Peers = tokio::sync::watch::Sender<Addresses>;
 
+/// What keeps the worker from serving, by the scheduler's word.
+#[derive(Default)]
+pub struct Heard {
+    /// Set from when it refuses this worker's credentials, or gives its id to another, until it takes it back.
+    pub refusal: Option<Refusal>,
+    pub hindrance: Option<Hindrance>,
+}
+
 /// Returns once the worker is draining and has no request left.
-pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, refused: Refused, peers: Peers) {
+pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, news: News, peers: Peers) {
     let mut client = WorkerLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let (mut watch, mut pause) = (status.watch(), FIRST_RETRY);
     while !watch.borrow().draining {
         let mut attached = false;
-        let outcome = attach(&mut client, &status, &sessions, &refused, &peers, &mut attached).await;
+        let outcome = attach(&mut client, &status, &sessions, &news, &peers, &mut attached).await;
         if let Err(error) = outcome
             && !watch.borrow().draining
         {
             if let Some(refusal) = error.downcast_ref().and_then(spillway_proto::refusal) {
-                if refused.send_replace(Some(refusal.clone())).as_ref() != Some(&refusal) {
+                let before = news.send_replace(Heard { refusal: Some(refusal.clone()), hindrance: None });
+                if before.refusal.as_ref() != Some(&refusal) {
                     tracing::error!("{refusal}");
                 }
             } else if attached {
                 tokio::spawn(report_loss(status.clone(), error));
             } else if pause < SLOWEST_RETRY && 2 * pause >= SLOWEST_RETRY {
-                tracing::warn!("cannot reach the scheduler, and still trying: {error}");
+                tracing::warn!("cannot reach the scheduler, and still trying: {}", cause(&error));
             }
         }
         pause = if attached { FIRST_RETRY } else { SLOWEST_RETRY.min(2 * pause) };
@@ -59,15 +68,34 @@ pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Sessio
 /// Ctrl-C reaches every role at once, and the scheduler may be the first to hear it.
 async fn report_loss(status: Status, error: Lost) {
     if timeout(spillway_proto::STOP_SPREAD, status.watch().wait_for(|status| status.draining)).await.is_err() {
-        tracing::warn!("lost the scheduler, and dialling again: {error}");
+        tracing::warn!("lost the scheduler, and dialling again: {}", cause(&error));
     }
+}
+
+/// The deepest, as gRPC's own errors print as Rust structures.
+fn cause(error: &Lost) -> String {
+    let top: &dyn std::error::Error = error.as_ref();
+    let root = std::iter::successors(Some(top), |&error| error.source()).last().unwrap_or(top);
+    root.downcast_ref::<tonic::Status>().map_or_else(|| root.to_string(), |status| status.message().into())
+}
+
+fn meet(spillway_proto::Peers { stages, hindrance }: spillway_proto::Peers, news: &News, peers: &Peers) {
+    if let Some(Hindrance { reason, remedy }) = hindrance.as_ref().filter(|_| stages.is_empty()) {
+        tracing::error!("unavailable: {reason}; {remedy}");
+    }
+    news.send_modify(|heard| heard.hindrance = hindrance);
+    // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
+    peers.send_modify(|known| {
+        known.values_mut().for_each(|address| address.is_listed = false);
+        known.extend(stages.into_iter().map(|it| (it.index, Address { at: it.address, is_listed: true })));
+    });
 }
 
 async fn attach(
     client: &mut WorkerLinkClient<SecureChannel>,
     status: &Status,
     sessions: &Sender<Session>,
-    refused: &Refused,
+    news: &News,
     peers: &Peers,
     attached: &mut bool,
 ) -> Result<(), Lost> {
@@ -82,7 +110,7 @@ async fn attach(
     send(Kind::Status(hello)).await?;
     let mut call = Request::new(ReceiverStream::new(queued));
     // Otherwise two workers with one id would take it from each other without end.
-    if *refused.borrow() == Some(Refusal::Namesake) {
+    if news.borrow().refusal == Some(Refusal::Namesake) {
         call.metadata_mut().insert(IF_VACANT, MetadataValue::from_static("1"));
     }
     let mut inbound = tokio::select! {
@@ -90,7 +118,7 @@ async fn attach(
         _ = watch.wait_for(|status| status.draining) => return Ok(()),
     };
     *attached = true;
-    refused.send_replace(None);
+    news.send_replace(Heard::default());
 
     let (changes, receiver) = mpsc::channel(QUEUE);
     let mut unopened = Some(receiver);
@@ -115,11 +143,7 @@ async fn attach(
             }
             () = changes.closed() => break,
             change = inbound.message() => match change?.ok_or("it closed the stream")? {
-                // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
-                Change { kind: Some(change::Kind::Peers(listed)), .. } => peers.send_modify(|known| {
-                    known.values_mut().for_each(|address| address.is_listed = false);
-                    known.extend(listed.stages.into_iter().map(|it| (it.index, Address { at: it.address, is_listed: true })));
-                }),
+                Change { kind: Some(change::Kind::Peers(listed)), .. } => meet(listed, news, peers),
                 // If the step loop has let go, the next turn sees that.
                 change => drop(changes.send(change).await),
             },

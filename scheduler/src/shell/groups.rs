@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use spillway_proto::{Change, GroupState, Health, Peers, Stage, WAITING_FOR, change::Kind};
+use spillway_proto::{Change, GroupState, Health, Hindrance, Peers, Stage, WAITING_FOR, change::Kind};
 
 use super::roster::Member;
 use crate::core::{Core, Place, WorkerId};
@@ -103,16 +103,21 @@ impl Group {
         }
     }
 
-    /// Sends each stage its peers, if they have changed. What stands in for a worker during a download is no peer yet.
+    /// Sends each stage its peers and what it cannot find out alone, if those have changed. What stands in for a worker
+    /// during a download is no peer yet.
     pub fn introduce(&self, members: &mut Members) {
-        let seated = self.stages.iter().flatten();
-        let running = seated.clone().map(|id| &members[id].status).filter(|status| status.pid != 0);
-        let peers = Peers { stages: running.filter_map(|status| status.stage.clone()).collect() };
-        for id in seated {
-            let Some(member) = members.get_mut(id).filter(|it| it.peers.as_ref() != Some(&peers)) else { continue };
-            let change = Change { number: 0, kind: Some(Kind::Peers(peers.clone())) };
-            if member.changes().is_some_and(|changes| changes.try_send(Ok(change)).is_ok()) {
-                member.peers = Some(peers.clone());
+        let running = self.stages.iter().flatten().map(|id| &members[id].status).filter(|status| status.pid != 0);
+        let stages = Vec::from_iter(running.filter_map(|status| status.stage.clone()));
+        for id in &self.members {
+            let Some(member) = members.get_mut(id) else { continue };
+            let fault = member.hindrance.clone().filter(|it| it.health == Health::Unavailable);
+            let peers = Peers {
+                stages: if self.stages.contains(&Some(*id)) { stages.clone() } else { Vec::new() },
+                hindrance: fault.map(|Verdict { reason, remedy, .. }| Hindrance { reason, remedy }),
+            };
+            let Some(changes) = member.changes().filter(|_| member.peers.as_ref() != Some(&peers)) else { continue };
+            if changes.try_send(Ok(Change { number: 0, kind: Some(Kind::Peers(peers.clone())) })).is_ok() {
+                member.peers = Some(peers);
             }
         }
     }

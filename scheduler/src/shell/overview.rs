@@ -125,7 +125,11 @@ impl Overview<'_> {
             (true, None, _) => return (Health::Ok, String::new(), String::new()),
             (false, None, _) => {
                 let remedy = "start `spillway worker` with this scheduler's address";
-                return (Health::Loading, "no worker has registered yet".into(), remedy.into());
+                let (health, reason) = match self.roster.has_had_workers() {
+                    true => (Health::Unavailable, "no worker is left"),
+                    false => (Health::Loading, "no worker has registered yet"),
+                };
+                return (health, reason.into(), remedy.into());
             }
             (true, Some(cause), _) => (Health::Degraded, cause),
             (false, _, Some(cause)) => (Health::Loading, cause),

@@ -13,6 +13,8 @@ use super::{card::Card, catalog::Catalog, groups::Verdict};
 use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
 const RIVAL_REMEDY: &str = "give it the same --model as the others, or a --served-model-name of its own";
+/// Why a worker is gone that ended its stream in good order.
+pub const CLOSED: &str = "it closed its stream";
 
 /// One stream of one worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -165,6 +167,10 @@ impl Roster {
         (Link { worker, serial: self.serials }, member)
     }
 
+    pub fn has_had_workers(&self) -> bool {
+        self.serials > 0
+    }
+
     /// Whether a worker of this name is attached. What stands in for one during its download has no process, and is
     /// meant to be replaced.
     pub fn is_taken(&self, name: &str) -> bool {
@@ -196,6 +202,9 @@ impl Roster {
         let reason = if member.left {
             tracing::info!(worker = member.status.id, "a worker has drained and left");
             "the worker was told to stop".into()
+        } else if why == CLOSED && member.status.stage.is_some() && member.status.health() == Health::Loading {
+            tracing::info!(worker = member.status.id, "a stage has lost its link to the others, and registers anew");
+            "the worker is registering anew".into()
         } else {
             tracing::warn!(worker = member.status.id, "a worker is lost: {why}");
             format!("the worker was lost: {why}")

@@ -19,7 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     card::{Card, CardReader},
     client::Reader,
-    roster::{Changes, Link, id_taken},
+    roster::{CLOSED, Changes, Link, id_taken},
     state::{Phase, State},
 };
 use crate::{Config, core::RequestId};
@@ -70,7 +70,7 @@ impl Service {
 
     /// Reads the rest of a worker's stream.
     async fn listen(self, link: Link, status: proto::WorkerStatus, messages: Streaming<proto::WorkerMessage>) {
-        let why = self.follow(link, status, messages).await.err().unwrap_or_else(|| "it closed its stream".into());
+        let why = self.follow(link, status, messages).await.err().unwrap_or_else(|| CLOSED.into());
         self.state().detach(link, &why);
     }
 

@@ -89,7 +89,8 @@ async fn a_lost_stage_is_remembered_for_as_long_as_its_group_lacks_it() {
         assert!(state.reason.contains(&format!("({}) is missing: the worker was lost", ["a", "b"][lost])));
 
         drop(group);
-        state_when(&channel, |state| state.workers.is_empty() && state.groups.is_empty()).await;
+        let state = state_when(&channel, |state| state.workers.is_empty() && state.groups.is_empty()).await;
+        assert_eq!((state.health(), &*state.reason), (Health::Unavailable, "no worker is left"));
     }
 }
 

@@ -87,11 +87,12 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     let mut pipeline = Pipeline { part, ring, own_pages: limits.layout.own_pages(), borrowed: 0, loss: None };
     loop {
         let mut session = idler.wait(sessions.recv())?.ok_or_else(Lost::stopping)?;
-        // If the ring breaks while there is nothing to run, the stream ends, and the line above finds out why.
-        let wait = |changes: &mut Receiver<_>| idler.wait(changes.recv()).ok().flatten();
+        // The scheduler hears this before the stream ends.
+        let unlinked = || status.loading(WAITING, 0, 0);
+        // If the ring breaks while there is nothing to run, the stream ends, and the next turn finds out why.
+        let wait = |changes: &mut Receiver<_>| idler.wait(changes.recv()).inspect_err(|_| unlinked()).ok().flatten();
         if let Err(error) = attend(&mut pipeline, limits, &compiler, &mut session, vitals, wait) {
-            // The scheduler hears this before the stream ends.
-            status.loading(WAITING, 0, 0);
+            unlinked();
             return Err(pipeline.loss.map_or(Halt::Failed(error), Halt::Lost));
         }
     }

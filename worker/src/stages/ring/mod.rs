@@ -137,7 +137,8 @@ impl Neighbours {
         let StageConfig { group, index, count, stream_only, .. } = &self.stage;
         let (index, count) = (((index + 1) % count) as u32, *count as u32);
         let address = self.waiter.addresses.borrow().get(&index).cloned();
-        let address = address.ok_or_else(|| Lost::new(format!("stage {} has not registered", index + 1)))?;
+        let address =
+            address.ok_or_else(|| Lost::new(format!("the scheduler has given no address for stage {}", index + 1)))?;
         let greeting = Greeting { group: group.clone(), index, count, ring, ..Default::default() };
         let outlet = self.waiter.wait(Outlet::dial(&self.security, &address.at, greeting, !stream_only));
         outlet.map_err(|loss| Lost { is_refusal: loss.is_refusal && address.is_listed, ..loss })

@@ -28,6 +28,8 @@ impl Outlet {
     /// With `shares`, it offers the other stage shared memory.
     pub async fn dial(security: &Security, address: &str, mut greeting: Greeting, shares: bool) -> Result<Self, Lost> {
         let who = format!("stage {} at {address}", greeting.index + 1);
+        let unreached =
+            format!("cannot be reached from stage {}", (greeting.index + greeting.count - 1) % greeting.count + 1);
         let channel = security.channel(address).map_err(|error| Lost::new(format!("{who} has no address: {error}")))?;
         greeting.memory_key = fastrand::u64(..);
         let offer = shares.then(|| Writer::create(greeting.memory_key)).and_then(|made| {
@@ -39,7 +41,7 @@ impl Outlet {
         let (parcels, stream) = mpsc::channel(4);
         let send = async move |kind| parcels.send(Parcel { kind: Some(kind) }).await.ok();
         send(Kind::Greeting(greeting)).await;
-        let unreachable = |status| explain(&who, "cannot be reached", Some(status));
+        let unreachable = |status| explain(&who, &unreached, Some(status));
         let mut replies = StageLinkClient::new(channel).pass(ReceiverStream::new(stream)).await.map_err(unreachable)?;
         let welcome = replies.get_mut().message().await.map_err(unreachable)?.unwrap_or_default();
 
