@@ -29,13 +29,13 @@ pub fn report_to_monitor(cluster: &Arc<Cluster>) {
     });
 }
 
-fn verdict<'a>(cluster: &Cluster, view: &'a View) -> Verdict<'a> {
+fn verdict(is_draining: bool, view: &View) -> Verdict<'_> {
     let draining = Verdict::new(Health::Unavailable, "the gateway is shutting down", "use another, or start it again");
-    if cluster.is_draining() { draining } else { view.verdict() }
+    if is_draining { draining } else { view.verdict() }
 }
 
 fn readiness(cluster: &Cluster) -> Health {
-    verdict(cluster, &cluster.view()).health
+    verdict(cluster.is_draining(), &cluster.view()).health
 }
 
 fn code(health: Health) -> StatusCode {
@@ -48,7 +48,7 @@ fn brief(health: Health) -> (StatusCode, Json<Value>) {
 
 async fn ready(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (StatusCode, Json<Value>) {
     let view = cluster.view();
-    let Verdict { health, reason, remedy } = verdict(&cluster, &view);
+    let Verdict { health, reason, remedy } = verdict(cluster.is_draining(), &view);
     if health.serves() || cluster.keys.admit(&headers).is_none() {
         return brief(health);
     }
@@ -56,8 +56,8 @@ async fn ready(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (Stat
 }
 
 async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (StatusCode, Json<Value>) {
-    let view = cluster.view();
-    let Verdict { health, reason, remedy } = verdict(&cluster, &view);
+    let (view, is_draining) = (cluster.view(), cluster.is_draining());
+    let Verdict { health, reason, remedy } = verdict(is_draining, &view);
     if cluster.keys.admit(&headers).is_none() {
         return brief(health);
     }
@@ -70,7 +70,7 @@ async fn health(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> (Sta
         "reason": non_empty(reason),
         "remedy": non_empty(remedy),
         "warnings": warnings.collect::<Value>(),
-        "draining": cluster.is_draining(),
+        "draining": is_draining,
         "model": served.as_ref().map(|served| &served.model.name),
         "max_model_len": served.as_ref().map(|served| served.context),
         "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
