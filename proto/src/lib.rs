@@ -14,7 +14,7 @@ pub use card::{CardAssembler, CardError};
 pub use generated::*;
 pub use prefix::{extend_prefix, prefix_hashes};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
-pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, channel, server};
+pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, cause, channel, server};
 
 /// The metadata key with which a worker attaches only if no other has its id.
 pub const IF_VACANT: &str = "spillway-if-vacant";

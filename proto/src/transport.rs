@@ -43,3 +43,9 @@ pub fn server() -> Server {
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .max_concurrent_streams(None)
 }
+
+/// The deepest reason for a failed call, in words. A status itself prints as a Rust structure.
+pub fn cause(status: &tonic::Status) -> String {
+    let deepest = std::iter::successors(std::error::Error::source(status), |&cause| cause.source()).last();
+    deepest.map_or(status.message().into(), ToString::to_string)
+}

@@ -72,11 +72,8 @@ async fn report_loss(status: Status, error: Lost) {
     }
 }
 
-/// The deepest, as gRPC's own errors print as Rust structures.
 fn cause(error: &Lost) -> String {
-    let top: &dyn std::error::Error = error.as_ref();
-    let root = std::iter::successors(Some(top), |&error| error.source()).last().unwrap_or(top);
-    root.downcast_ref::<tonic::Status>().map_or_else(|| root.to_string(), |status| status.message().into())
+    error.downcast_ref().map_or_else(|| error.to_string(), spillway_proto::cause)
 }
 
 fn meet(spillway_proto::Peers { stages, hindrance }: spillway_proto::Peers, news: &News, peers: &Peers) {

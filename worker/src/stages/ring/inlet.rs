@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Streaming};
 
 use super::memory::Reader;
-use super::{Lost, MAX_HIDDEN_VALUES, Message, QUEUE};
+use super::{Lost, MAX_HIDDEN_VALUES, Message, QUEUE, caller};
 use crate::StageConfig;
 use crate::status::Status;
 
@@ -114,11 +114,11 @@ impl StageLink for Door {
         if let Some(why) = self.refusal(&greeting) {
             return Err(tonic::Status::aborted(why));
         }
-        let StageConfig { index, count, stream_only, .. } = self.stage;
+        let StageConfig { index, stream_only, .. } = self.stage;
         let memory = (!stream_only).then(|| Reader::open(&greeting.memory_file, greeting.memory_key)).flatten();
         let ((replies, stream), (arrived, arrivals)) = (mpsc::channel(2), mpsc::channel(QUEUE));
         let _ = replies.try_send(Ok(Welcome { shares_memory: memory.is_some() }));
-        let (ring, from) = (greeting.ring, (index + count - 1) % count + 1);
+        let (ring, from) = (greeting.ring, caller(&greeting));
         let inlet = Inlet { ring, from, arrivals, replies, memory, held: [None, None], received: 0 };
         self.inlets.try_send(inlet).map_err(|error| {
             tonic::Status::aborted(match error {

@@ -56,6 +56,11 @@ impl Lost {
     }
 }
 
+/// The stage that sends a greeting, counted from 1.
+fn caller(&Greeting { index, count, .. }: &Greeting) -> usize {
+    (if index == 0 { count } else { index }) as usize
+}
+
 pub struct Message {
     relay: Relay,
     hidden: Vec<f32>,

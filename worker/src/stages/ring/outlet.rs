@@ -1,17 +1,15 @@
 //! The stream to the next stage.
 
-use std::error::Error;
-
 use prost::Message as _;
 use spillway_proto::parcel::Kind;
 use spillway_proto::stage_link_client::StageLinkClient;
-use spillway_proto::{Greeting, Parcel, Relay, Security, refusal, relay};
+use spillway_proto::{Greeting, Parcel, Relay, Security, cause, refusal, relay};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
 use super::memory::Writer;
-use super::{Lost, Message, QUEUE};
+use super::{Lost, Message, QUEUE, caller};
 
 /// Values of hidden states in a parcel. A large step's pieces are on the wire while later ones are still being copied.
 const PIECE: usize = 64 << 10;
@@ -28,8 +26,7 @@ impl Outlet {
     /// With `shares`, it offers the other stage shared memory.
     pub async fn dial(security: &Security, address: &str, mut greeting: Greeting, shares: bool) -> Result<Self, Lost> {
         let who = format!("stage {} at {address}", greeting.index + 1);
-        let unreached =
-            format!("cannot be reached from stage {}", (greeting.index + greeting.count - 1) % greeting.count + 1);
+        let unreached = format!("cannot be reached from stage {}", caller(&greeting));
         let channel = security.channel(address).map_err(|error| Lost::new(format!("{who} has no address: {error}")))?;
         greeting.memory_key = fastrand::u64(..);
         let offer = shares.then(|| Writer::create(greeting.memory_key)).and_then(|made| {
@@ -113,6 +110,5 @@ fn explain(who: &str, happened: &str, status: Option<Status>) -> Lost {
     if let Some(refusal) = refusal(&status) {
         return Lost { why: format!("{who} {happened}: {}", refusal.reason_of("that stage")), is_refusal: true };
     }
-    let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
-    Lost::new(format!("{who} {happened}: {}", cause.map_or(status.message().into(), ToString::to_string)))
+    Lost::new(format!("{who} {happened}: {}", cause(&status)))
 }
