@@ -93,13 +93,13 @@ impl Engine<'_> {
                     self.early.push_back(self.backend.collect()?);
                 }
                 let members = drafts.iter_mut().zip(wishes).filter(|(_, wish)| wish.2 > level);
-                members.zip(self.backend.collect()?).for_each(|((drafts, &(index, ..)), picked)| {
-    let request = &self.running[index];
-    let (after, token, logprob) = (request.drawn(), picked.token, picked.logprob);
-    tracing::trace!(parent: &request.span, after, depth = level + 1, token, logprob, "the head drafted");
-    self.head_failed |= !logprob.is_finite();
-    drafts.push(token);
-});
+                for ((drafts, &(index, ..)), picked) in members.zip(self.backend.collect()?) {
+                    let (request, depth) = (&self.running[index], level + 1);
+                    let (after, token, logprob) = (request.drawn(), picked.token, picked.logprob);
+                    tracing::trace!(parent: &request.span, after, depth, token, logprob, "the head drafted");
+                    self.head_failed |= !logprob.is_finite();
+                    drafts.push(token);
+                }
             }
         }
         Ok(drafts)
