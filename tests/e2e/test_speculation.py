@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import shutil
+import string
 from statistics import mean
 
 import pytest
@@ -14,6 +16,7 @@ import checkpoints
 import heads
 from device import ALLOWANCE, FLAGS
 from harness import run, serve
+from scripted import byte_tokenizer
 
 COMMON = (*FLAGS, "--num-tokens", 4096)
 TWO_DRAFTS = ("--speculation", "head", "--draft-tokens", 2)
@@ -123,6 +126,46 @@ def test_a_trained_head_is_mostly_right_and_changes_no_token(trained):
     print(f"{accepted} of {drafted} drafts were accepted")
     assert outputs[0] == outputs[1] and accepted > 0.8 * drafted > 100
     assert len({token for output in outputs[0] for token in output}) > 8, "the model only repeats itself"
+
+
+def spelled(trained, folder):
+    """A copy with a longer context, whose tokens are bytes as a grammar needs. Those it has learned are a to w."""
+    shutil.copytree(trained, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096, "eos_token_id": 256}))
+    tokenizer = json.loads(byte_tokenizer(special=["<eos>"]).to_str())
+    vocabulary = tokenizer["model"]["vocab"]
+    for learned, letter in zip(list(vocabulary)[2:25], string.ascii_lowercase, strict=False):
+        vocabulary[learned], vocabulary[letter] = vocabulary[letter], vocabulary[learned]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def test_a_head_keeps_to_a_grammar_and_resumes_after_its_worker_is_killed(trained, tmp_path):
+    folder = spelled(trained, tmp_path / "model")
+    # The head often drafts q to w. Only a grammar that has counted each accepted token once ends at the right length.
+    letters = "[a-p]{1500}"
+    schema = {"name": "letters", "schema": {"type": "string", "pattern": f"^{letters}$"}}
+    body = {
+        "messages": [{"role": "user", "content": "abbg"}],
+        "response_format": {"type": "json_schema", "json_schema": schema},
+        "seed": 1,
+        "max_tokens": 2000,
+    }
+    with serve(*COMMON, "--deterministic", "--speculation", "off", model=folder, expect="ok") as server:
+        plain = server.post("/v1/chat/completions", body).json()["choices"][0]["message"]["content"]
+    assert re.fullmatch(letters, json.loads(plain))
+
+    with serve(*COMMON, "--deterministic", *TWO_DRAFTS, model=folder, expect="ok") as server:
+        (worker,) = server.children("worker")
+        events = server.stream("/v1/chat/completions", body)
+        first = [next(events) for _ in range(20)]
+        worker.kill()
+        assert "".join(event["choices"][0]["delta"].get("content") or "" for event in [*first, *events]) == plain
+        assert server.health()["workers"][0]["pid"] != worker.pid
+        drafted, accepted = drafts(server, "head")
+    print(f"after the kill, {accepted} of {drafted} drafts were accepted")
+    assert 0 < accepted < drafted
 
 
 def test_chat_drives_the_head(trained):
