@@ -40,3 +40,9 @@ def write(folder: Path, expert_width: int = WIDTH, seed: int = 0, layers: int = 
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def configure(folder: Path, **changes: object) -> None:
+    """Sets keys in any checkpoint's config.json."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load, save_file
 
 import checkpoints
+import tiny
 from harness import run, serve
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -27,11 +28,7 @@ def folder(sound, tmp_path):
 
 
 def configure(**changes):
-    def change(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return change
+    return lambda folder: tiny.configure(folder, **changes)
 
 
 def fill_last_norm(value):

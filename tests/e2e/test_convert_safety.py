@@ -39,8 +39,7 @@ def enlarge(folder, vocabulary):
     (folder / "model.safetensors").unlink()
     (folder / "table.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(folder / "table.safetensors", 8 + len(header) + size)
-    config = json.loads((folder / "config.json").read_text()) | {"vocab_size": vocabulary, "tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config))
+    tiny.configure(folder, vocab_size=vocabulary, tie_word_embeddings=True)
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(source, tmp_path):

@@ -1,7 +1,5 @@
 """The blocks that `spillway convert` writes, against other quantizers' of the same values."""
 
-import json
-
 import gguf
 import numpy as np
 import pytest
@@ -35,9 +33,8 @@ def awkward():
 def converted(folder, values, kind, *flags):
     """Converts a Llama of one layer that has the values as its `o_proj`."""
     source = tiny.write(folder / "source")
-    config = json.loads((source / "config.json").read_text())
-    config |= {"model_type": "llama", "hidden_size": COLS, "intermediate_size": ROWS, "num_hidden_layers": 1}
-    (source / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    sizes = {"hidden_size": COLS, "intermediate_size": ROWS, "num_hidden_layers": 1}
+    tiny.configure(source, model_type="llama", tie_word_embeddings=True, **sizes)
     layer = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
     tensors = {f"layers.0.{name}": heavy_tails() for name in layer} | {"embed_tokens": heavy_tails()}
     norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import checkpoints
 import harness
 import scripted
+import tiny
 
 CHAT = "/v1/chat/completions"
 SAID = [{"role": "user", "content": "Go"}]
@@ -117,8 +118,7 @@ def test_a_tekken_tokenizer_is_corrected_as_transformers_corrects_it(folder):
     vocab |= {f"#{index}": index for index in range(len(vocab), 100_001)}
     (folder / "tokenizer.json").write_text(json.dumps(file))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "4.50.0"}))
+    tiny.configure(folder, transformers_version="4.50.0")
 
     faulty = Tokenizer.from_file(str(folder / "tokenizer.json"))
     corrected = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True)

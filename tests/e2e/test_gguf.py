@@ -1,7 +1,6 @@
 """What llama.cpp's converter makes of small checkpoints of every architecture, against transformers on the source."""
 
 import copy
-import json
 import random
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import conversions
 import gguf_files
 import llama_cpp
 import quantizers
+import tiny
 from checkpoints import (
     ALIGNED,
     ALIGNED_EXPERTS,
@@ -114,10 +114,9 @@ def converted(tmp_path_factory, smollm2):
     jobs, references = [[smollm2, "--outtype", "bf16", "--outfile", out / "SmolLM2-BF16.gguf"]], {}
     for name, (case, architecture, flags) in CASES.items():
         references[name] = checkpoints.build(case, sources / name)
-        config = sources / name / "config.json"
         # The converter marks Flash-Next's sparse layers only under a transformers that does not know the model.
         unknown = {"model_type": "unknown"} if name == "flash-next" else {}
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]} | unknown))
+        tiny.configure(sources / name, architectures=[architecture], **unknown)
         (out / name).mkdir()
         jobs.append([sources / name, *flags.split(), "--outfile", out / name / "model.gguf"])
     llama_cpp.convert(jobs)

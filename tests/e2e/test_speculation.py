@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import checkpoints
 import heads
+import tiny
 from device import ALLOWANCE, FLAGS
 from harness import run, serve
 from scripted import byte_tokenizer
@@ -131,8 +132,7 @@ def test_a_trained_head_is_mostly_right_and_changes_no_token(trained):
 def spelled(trained, folder):
     """A copy with a longer context, whose tokens are bytes as a grammar needs. Those it has learned are a to w."""
     shutil.copytree(trained, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096, "eos_token_id": 256}))
+    tiny.configure(folder, max_position_embeddings=4096, eos_token_id=256)
     tokenizer = json.loads(byte_tokenizer(special=["<eos>"]).to_str())
     vocabulary = tokenizer["model"]["vocab"]
     for learned, letter in zip(list(vocabulary)[2:25], string.ascii_lowercase, strict=False):
