@@ -128,8 +128,8 @@ impl GpuBackend {
         used: [usize; 2],
     ) -> Result<()> {
         let graphs = self.ensure_graph(step)?.map(|key| &self.graphs[&key]);
-        let (Memory { queue, experts, pinned }, Wiring { pass, tables, extras, report, .. }) =
-            (&mut self.memory, &self.wiring);
+        let (Memory { queue, experts, pinned }, Wiring { pass, tables, extras, report, handover, .. }) =
+            (&mut self.memory, &mut self.wiring);
         if let Some(host) = &mut self.host {
             // SAFETY: with ops on the CPU, every earlier step has ended.
             unsafe { host.look_up(batch, pinned)? };
@@ -159,6 +159,7 @@ impl GpuBackend {
             }
         }
         queue.copy(report.host[side], report.device, answers_offset() + step.picks * ANSWER_WORDS * 4)?;
+        handover.fetch(queue, step.tokens)?;
         if surveys {
             experts.survey(queue)?;
         }
@@ -194,6 +195,15 @@ impl GpuBackend {
         Ok((self.wiring.buffers[buf.0], count, buffer.precision))
     }
 
+    /// Waits for a write that no step has followed.
+    fn settle(&mut self) -> Result<()> {
+        if self.wiring.handover.inbox_is_full {
+            self.memory.queue.driver.synchronize()?;
+            self.wiring.handover.inbox_is_full = false;
+        }
+        Ok(())
+    }
+
     /// Queues a checked batch.
     fn start(&mut self, batch: &Batch) -> Result<()> {
         let (side, Wiring { pages, states, tables, extras, .. }) = (self.next_side, &self.wiring);
@@ -220,6 +230,7 @@ impl GpuBackend {
     fn finish(&mut self) -> Result<Vec<Picked>> {
         let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
+        self.wiring.handover.inbox_is_full = false;
         let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
         if queue.profile.on {
             queue.profile.finish(queue.driver.as_ref())?;
@@ -289,6 +300,10 @@ impl Backend for GpuBackend {
         let (to, _, precision) = self.idle_buffer(buf, |_| values.len())?;
         let narrow = (precision == Precision::Operand).then(|| Vec::<bf16>::from_f32_slice(values).reinterpret_into());
         let bytes = narrow.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
+        if self.wiring.handover.send(&mut self.memory.queue, &self.memory.pinned, to, bytes)? {
+            return Ok(());
+        }
+        self.settle()?;
         // SAFETY: the buffer holds this many values, and no step is in flight.
         unsafe { self.memory.queue.driver.upload(to.0, bytes)? };
         self.memory.queue.driver.synchronize()
@@ -296,8 +311,15 @@ impl Backend for GpuBackend {
 
     fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
         let (from, count, precision) = self.idle_buffer(buf, |width| rows.saturating_mul(width))?;
+        self.settle()?;
+        let (Memory { queue, pinned, .. }, handover) = (&self.memory, &mut self.wiring.handover);
         // SAFETY: the buffer holds this many values, and no step is in flight.
-        let download = |bytes: &mut [u8]| unsafe { self.memory.queue.driver.download(bytes, from.0) };
+        let mut download = |bytes: &mut [u8]| unsafe {
+            if handover.receive(pinned, from, bytes.len() / rows.max(1), bytes) {
+                return Ok(());
+            }
+            queue.driver.download(bytes, from.0)
+        };
         if precision == Precision::Wide {
             let mut values = vec![0.0; count];
             return download(bytemuck::cast_slice_mut(&mut values)).map(|()| values);
@@ -318,7 +340,7 @@ impl Backend for GpuBackend {
 
 impl Drop for GpuBackend {
     fn drop(&mut self) {
-        if !self.in_flight.is_empty() {
+        if !self.in_flight.is_empty() || self.wiring.handover.inbox_is_full {
             self.drain();
         }
     }

@@ -7,6 +7,7 @@ use crate::arena::{Arena, Region, aligned};
 use crate::builder::{Builder, Content};
 use crate::driver::Target;
 use crate::experts::{Loans, Map};
+use crate::handover::Handover;
 use crate::host_ops::HostOps;
 use crate::ops::Pass;
 use crate::profile;
@@ -41,6 +42,11 @@ pub fn answers_offset() -> usize {
     aligned(size_of::<PlanState>())
 }
 
+/// Whether the program lacks a model's start or its end.
+pub fn is_stage(program: &Program) -> bool {
+    !matches!(program.ops[..], [Op::Embed(_), .., Op::Sample(_)])
+}
+
 /// What running a step needs.
 pub struct Wiring {
     pub pass: Pass,
@@ -50,6 +56,7 @@ pub struct Wiring {
     pub tables: Exchange,
     pub extras: Exchange,
     pub report: Exchange,
+    pub handover: Handover,
 }
 
 pub struct Blueprint {
@@ -73,6 +80,7 @@ impl Blueprint {
         let tables = Exchange::new(&mut b.arena, Step::capacity(layout));
         let extras = Exchange::new(&mut b.arena, Step::extras_capacity(layout, vocabulary));
         let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
+        let handover = if is_stage(program) { Handover::new(&mut b.arena) } else { Handover::default() };
         let stamps = b.arena.take(Region::Tables, profile::MOST_LAUNCHES);
         let mut map = Map::new(&mut b, program, report.device.cast());
         let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());
@@ -86,7 +94,7 @@ impl Blueprint {
             parts(Region::States, layout.state_slots, state_bytes),
         );
         Self {
-            wiring: Wiring { pass, buffers, pages, states, tables, extras, report },
+            wiring: Wiring { pass, buffers, pages, states, tables, extras, report, handover },
             map,
             host_ops,
             stamps,

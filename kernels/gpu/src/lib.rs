@@ -18,6 +18,7 @@ mod device;
 #[doc(hidden)]
 pub mod driver;
 mod experts;
+mod handover;
 mod host_memory;
 mod host_ops;
 mod library;

@@ -18,6 +18,9 @@ const EAGER: Duration = if cfg!(windows) { EAGER_IN_TURN } else { Duration::from
 /// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
 const EAGER_IN_TURN: Duration = Duration::from_millis(10);
 
+/// Copies move whole runs of this many bytes.
+pub const COPY_UNIT: usize = 16;
+
 /// An index into the program's kernels.
 #[derive(Debug, Clone, Copy)]
 pub struct Kernel(pub usize);
@@ -103,7 +106,7 @@ impl Queue {
 
     /// Copies between device and pinned memory, in order with the kernels.
     pub fn copy<T>(&mut self, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
-        let bytes = (count * size_of::<T>()).next_multiple_of(16) as u64;
+        let bytes = (count * size_of::<T>()).next_multiple_of(COPY_UNIT) as u64;
         self.copy_with(CopyArgs { to: to.cast(), from: from.cast(), bytes, ..CopyArgs::default() })?;
         self.barrier();
         Ok(())

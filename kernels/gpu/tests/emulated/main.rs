@@ -4,6 +4,7 @@
 mod amd;
 mod diagnosis;
 mod driver;
+mod handover;
 mod lending;
 mod sharing;
 mod stages;
