@@ -158,6 +158,9 @@ impl<'a> Engine<'a> {
             self.fill_device()?;
         }
         self.collect()?;
+        if self.limits.stages > 1 {
+            self.refill_first_stage()?;
+        }
         let news = self.cache.take_news();
         let prefixes = |cached| news.iter().filter(|news| *news.1 == cached).map(|news| *news.0).collect();
         Ok(Report {
@@ -302,11 +305,7 @@ impl<'a> Engine<'a> {
     /// for its token, so those are dealt out over as many steps as there are stages.
     fn fill_stages(&mut self) -> Result<()> {
         for in_flight in self.in_flight.len()..self.limits.stages {
-            let decoders = self.running.iter().filter(|request| !request.is_prefilling()).count();
-            let mut seats = 0..decoders.div_ceil(self.limits.stages);
-            for request in &mut self.running {
-                request.sits_out = !request.is_prefilling() && (request.is_drawing() || seats.next().is_none());
-            }
+            self.deal();
             self.draft()?;
             self.launch()?;
             if self.in_flight.len() == in_flight {
@@ -314,6 +313,27 @@ impl<'a> Engine<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Every stage may be waiting for the tokens just collected, so their step starts before they are reported. That is
+    /// left out where it would hold the report back: on a CPU, in prefill and with drafts.
+    fn refill_first_stage(&mut self) -> Result<()> {
+        // Taking a page may evict a request, and a report has one update for each.
+        let waits = |request: &Running| request.is_prefilling() || request.pages_needed() > request.held.pages.len();
+        if !self.backend.runs_ahead() || self.running.iter().any(waits) {
+            return Ok(());
+        }
+        self.deal();
+        if self.wishes().is_empty() { self.launch() } else { Ok(()) }
+    }
+
+    /// Chooses the decoding requests of a pipeline's next step.
+    fn deal(&mut self) {
+        let decoders = self.running.iter().filter(|request| !request.is_prefilling()).count();
+        let mut seats = 0..decoders.div_ceil(self.limits.stages);
+        for request in &mut self.running {
+            request.sits_out = !request.is_prefilling() && (request.is_drawing() || seats.next().is_none());
+        }
     }
 
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.

@@ -98,7 +98,7 @@ proptest! {
         stages in prop_oneof![Just(1), 2..5usize],
         meddling in vec((0..12u8, 0..8u64), 0..120),
     ) {
-        let (mut fake, limits) = setup(pages, sequences, prefill, ahead || stages > 1);
+        let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
         let layout = Layout { state_slots: sequences + spare_slots, lendable_pages, ..limits.layout };
         (fake.layout, fake.recurrent, fake.stages) = (layout, recurrent, stages);
         let drafting = Drafting { lookup, head: head && recurrent, depth };
@@ -198,6 +198,28 @@ fn every_stage_of_a_pipeline_has_a_step_in_prefill_and_under_load() {
     assert_eq!(prefill, [&[64, 64, 64][..], &[64], &[44], &[], &[], &[1], &[]]);
     let load = launches_before_each_collect(calls_over(2, 64, &vec![request(5, 4); 4]));
     assert_eq!(load, [&[20][..], &[2, 2], &[2], &[2], &[2], &[2], &[], &[]]);
+}
+
+#[test]
+fn a_pipeline_starts_a_tokens_step_before_reporting_it_unless_the_report_would_wait() {
+    let head = Drafting { lookup: false, head: true, depth: Some(1) };
+    let long = Request { prompt: vec![2; 200], ..request(0, 1) };
+    for (ahead, drafting, other, starts) in [
+        (true, Drafting::default(), None, true),
+        (false, Drafting::default(), None, false),
+        (true, head, None, false),
+        (true, Drafting::default(), Some(long), false),
+    ] {
+        let (mut fake, limits) = setup(40, 4, 16, ahead);
+        fake.stages = 2;
+        let calls = fake.calls.clone();
+        let mut engine = Engine::new(&mut fake, Limits { stages: 2, drafting, ..limits });
+        let requests = [request(5, 9)].into_iter().chain(other);
+        (0..).zip(requests).for_each(|(id, request)| apply(&mut engine, admit(id, 1, request)));
+        assert_eq!(engine.step().unwrap().updates[0].tokens.len(), 1);
+        assert_eq!(calls.lock().unwrap().pop(), Some(if starts { Call::Launch(vec![1]) } else { Call::Collect }));
+        engine.close().unwrap();
+    }
 }
 
 #[test]

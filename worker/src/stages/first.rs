@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Backend, Batch, Buf, Error, Layout, Picked, Result, Stats};
+use spillway_backend::{Error, Layout, Result};
 use spillway_proto::relay::Kind;
 use spillway_proto::{Lap, Roll, Split, StageLimits, Survey};
 use tokio::sync::mpsc::Receiver;
 
 use super::part::Part;
+use super::pipeline::Pipeline;
 use super::ring::{Lost, Neighbours, Ring};
-use super::{Halt, Member, codec, split, terms};
+use super::{Halt, Member, split, terms};
 use crate::engine::{Drafting, Limits};
 use crate::plan::capacity;
 use crate::serve::{Session, attend};
@@ -84,7 +85,7 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     *served = true;
 
     let (compiler, mut idler) = (part.setup.compiler.clone(), ring.idler());
-    let mut pipeline = Pipeline { part, ring, own_pages: limits.layout.own_pages(), borrowed: 0, loss: None };
+    let mut pipeline = Pipeline::new(part, ring, limits.layout.own_pages());
     loop {
         let mut session = idler.wait(sessions.recv())?.ok_or_else(Lost::stopping)?;
         // The scheduler hears this before the stream ends.
@@ -139,56 +140,5 @@ fn least(own: Limits, stages: &[StageLimits]) -> Limits {
         drafting: Drafting { head: stages.last().is_some_and(|it| it.has_draft_head), ..own.drafting },
         stages: stages.len(),
         ..own
-    }
-}
-
-/// All stages as one back end. A step has left this stage when `launch` returns.
-struct Pipeline<'a> {
-    part: &'a mut Part,
-    ring: &'a mut Ring,
-    /// Of the group's layout. Each step says how many pages need memory, and each stage borrows what it lacks.
-    own_pages: usize,
-    borrowed: usize,
-    /// Set if the last error was not this stage's own.
-    loss: Option<Lost>,
-}
-
-impl Backend for Pipeline<'_> {
-    fn launch(&mut self, batch: &Batch) -> Result<()> {
-        let (kind, hidden) = self.part.run(codec::step(batch, self.own_pages + self.borrowed), Vec::new())?;
-        self.ring.send(kind, hidden);
-        Ok(())
-    }
-
-    fn collect(&mut self) -> Result<Vec<Picked>> {
-        match self.ring.receive(self.part.eager) {
-            Ok((Kind::Answers(answers), _)) => Ok(codec::picked(answers)),
-            other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).why.clone())),
-        }
-    }
-
-    fn runs_ahead(&self) -> bool {
-        true
-    }
-
-    fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
-        self.part.backend.write(buf, values)
-    }
-
-    fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
-        self.part.backend.read(buf, rows)
-    }
-
-    fn stats(&self) -> Stats {
-        self.part.backend.stats()
-    }
-
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
-        self.borrowed = count;
-        Ok(())
-    }
-
-    fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
-        self.part.backend.take_residency()
     }
 }

@@ -7,6 +7,7 @@ mod codec;
 mod first;
 mod later;
 mod part;
+mod pipeline;
 mod ring;
 pub(crate) mod split;
 mod terms;

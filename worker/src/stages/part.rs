@@ -39,6 +39,10 @@ impl Part {
         self.setup.program.buffers[Model::HIDDEN.0].width
     }
 
+    fn is_last(&self) -> bool {
+        matches!(self.setup.program.ops.last(), Some(Op::Sample(_)))
+    }
+
     pub fn limits(&self) -> StageLimits {
         let Limits { layout, prefill_tokens, context, recurrent, drafting, .. } = self.setup.limits;
         StageLimits {
@@ -56,10 +60,15 @@ impl Part {
 
     /// Does this stage's share of a step to its end, and returns what the next stage gets.
     pub fn run(&mut self, step: Step, hidden: Vec<f32>) -> Result<(Kind, Vec<f32>)> {
-        let is_last = matches!(self.setup.program.ops.last(), Some(Op::Sample(_)));
-        if step.drafting && !is_last {
+        if step.drafting && !self.is_last() {
             return Ok((Kind::Step(step), hidden));
         }
+        self.begin(&step, &hidden)?;
+        self.end(step)
+    }
+
+    /// The first half of [`Self::run`], which a GPU goes on with by itself.
+    pub fn begin(&mut self, step: &Step, hidden: &[f32]) -> Result<()> {
         let borrowed = (step.backed_pages as usize).saturating_sub(self.setup.limits.layout.own_pages());
         if borrowed != self.borrowed {
             self.backend.borrow_pages(borrowed)?;
@@ -68,11 +77,15 @@ impl Part {
         let rows = step.tokens.len();
         if self.layers.start > 0 && !step.drafting {
             ensure!(hidden.len() == rows * self.width(), "{} values are not a step's {rows} rows", hidden.len());
-            self.backend.write(Model::HIDDEN, &hidden)?;
+            self.backend.write(Model::HIDDEN, hidden)?;
         }
-        self.backend.launch(&codec::batch(&step, is_last))?;
-        let answers = self.backend.collect()?;
-        Ok(match is_last {
+        self.backend.launch(&codec::batch(step, self.is_last()))
+    }
+
+    /// Waits for the step that was begun.
+    pub fn end(&mut self, step: Step) -> Result<(Kind, Vec<f32>)> {
+        let (rows, answers) = (step.tokens.len(), self.backend.collect()?);
+        Ok(match self.is_last() {
             true => (Kind::Answers(codec::answers(answers)), Vec::new()),
             false => (Kind::Step(step), self.backend.read(Model::HIDDEN, rows)?),
         })
