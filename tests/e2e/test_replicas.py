@@ -58,6 +58,7 @@ def test_replicas_keep_one_copy_which_outlives_each_of_them(model, alone):
         for worker in server.health()["workers"]:
             (experts,) = (line for line in worker["memory_plan"] if line["name"] == "experts")
             assert experts["detail"].endswith("shared with other workers") and not worker["warnings"]
+            assert server.log().count(f"Memory plan of {worker['id']} ") == 1
 
         files, cores = shared_files(server.children("worker")[0]), [w.cpu_affinity() for w in server.children("worker")]
         assert (

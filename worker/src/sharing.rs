@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use spillway_backend::{Backend, Choices, Device, Home, Layout, Matrix, Program, Progress, Result, Strategy};
+use spillway_proto::MemoryUse;
 use spillway_share::{Kind, Shared};
 
 use crate::plan::host::HostMemory;
@@ -48,15 +49,17 @@ pub fn load(
         device.load(program.clone(), layout, choices, progress).map(|backend| (backend, Some(warning)))
     })?;
     status.warn(warning.as_slice());
-    status.edit(|status| {
-        let covered =
-            |name: &str| ["experts", "embedding", "n-gram table"].contains(&name) || !on_gpu && name == "weights";
-        for line in status.memory_plan.iter_mut().filter(|line| line.place == "host" && covered(&line.name)) {
-            let details = line.detail.split(", ").filter(|detail| !["", MARK].contains(detail));
-            line.detail = details.chain(is_shared.then_some(MARK)).collect::<Vec<_>>().join(", ");
-        }
-    });
+    status.edit(|status| mark(&mut status.memory_plan, on_gpu, is_shared));
     Ok(backend)
+}
+
+/// Has a memory plan say whether its weights in host memory are shared.
+pub fn mark(plan: &mut [MemoryUse], on_gpu: bool, is_shared: bool) {
+    let covered = |name: &str| ["experts", "embedding", "n-gram table"].contains(&name) || !on_gpu && name == "weights";
+    for line in plan.iter_mut().filter(|line| line.place == "host" && covered(&line.name)) {
+        let details = line.detail.split(", ").filter(|detail| !["", MARK].contains(detail));
+        line.detail = details.chain(is_shared.then_some(MARK)).collect::<Vec<_>>().join(", ");
+    }
 }
 
 #[cfg(all(test, target_os = "linux"))]

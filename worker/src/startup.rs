@@ -167,6 +167,7 @@ fn prepare(
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
         status.memory_plan = plan.lines(&info.id, program);
+        crate::sharing::mark(&mut status.memory_plan, info.memory.is_some(), config.shares_weights);
         status.capacity = config.stage.is_none().then(|| plan.capacity());
         status.warnings.retain(|warning| warnings.contains(warning));
     });
