@@ -366,6 +366,7 @@ shared_structs! {
     /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
     Costs {
         pull_byte: f32,
+        /// What a job adds to its bytes' time, less what the device's share adds to its pulls. It may be negative.
         cpu_start: f32,
         cpu_byte: f32,
         /// What each token after the first adds to an expert, as a share of it.

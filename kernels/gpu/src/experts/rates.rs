@@ -6,6 +6,9 @@ use crate::abi::Costs;
 pub const CPU_EXTRA_TOKEN: f32 = 0.2;
 /// Nanoseconds from posting a job to the CPU's first byte, and from its last to the device seeing it.
 const CPU_START: f32 = 5000.0;
+/// Nanoseconds that a layer takes on the device beyond its timed pulls, and in which the CPU works too. This is an
+/// H100's figure, so on a slower card it errs toward the bus.
+const DEVICE_REST: f32 = 15_000.0;
 const FILL_SHARE: f32 = 1.0 / 8.0;
 
 /// Running totals of bytes and the time they took.
@@ -58,7 +61,7 @@ impl Rates {
     pub fn costs(&self, now: u32) -> Costs {
         Costs {
             pull_byte: self.pull.now,
-            cpu_start: CPU_START,
+            cpu_start: CPU_START - DEVICE_REST,
             cpu_byte: self.cpu_in_decode.now,
             cpu_extra_token: CPU_EXTRA_TOKEN,
             fill_share: FILL_SHARE,
