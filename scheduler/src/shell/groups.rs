@@ -146,12 +146,19 @@ impl Group {
 
     fn trouble(&self, index: usize, members: &Members) -> Option<(Trouble, Verdict)> {
         let (name, number, count) = (&self.name, index + 1, self.stages.len());
-        let was_here = |member: &&Member| {
-            member.changes().is_none() && member.status.stage.as_ref().is_some_and(|it| it.index as usize == index)
+        let claimant = |attached: bool| {
+            let claims = |member: &&Member| member.status.stage.as_ref().is_some_and(|it| it.index as usize == index);
+            let claimants = self.members.iter().map(|id| &members[id]).filter(claims);
+            claimants.filter(|it| it.changes().is_some() == attached).min_by_key(|it| &it.status.id)
         };
-        let lost = || self.members.iter().map(|id| &members[id]).filter(was_here).min_by_key(|it| &it.status.id);
         let seated = *self.stages.get(index)?;
-        let Some(member) = seated.map(|id| &members[&id]).or_else(lost) else {
+        if seated.is_none()
+            && let Some(misfit) = claimant(true).and_then(|member| self.misfit(member, members))
+        {
+            let reason = format!("stage {number} of {count} of {name} is missing: {}", misfit.reason);
+            return Some((Trouble::Lost, Verdict { reason, ..misfit }));
+        }
+        let Some(member) = seated.map(|id| &members[&id]).or_else(|| claimant(false)) else {
             let reason = format!("stage {number} of {count} of {name} is missing");
             let flags = format!("--group {name} --pipeline-stage {number} --pipeline-parallel-size {count}");
             let remedy = format!("start a worker with {flags}, or read its log");

@@ -134,3 +134,18 @@ async fn workers_with_wrong_flags_do_not_break_a_group() {
     let _events = generate(&channel, request(1)).await;
     first.admitted().await;
 }
+
+#[tokio::test]
+async fn a_stage_that_returns_with_another_count_is_named_as_the_cause() {
+    let channel = start();
+    let [mut first, last] = whole_group(&channel).await;
+    drop(last);
+    let _misfit = stage(&channel, "b", 1, 3).await;
+    let reason = "stage 2 of 2 of g is missing: b takes g to have 3 stages, but it has 2";
+    let state = state_when(&channel, |state| state.reason == reason).await;
+    assert_eq!((state.health(), state.groups[0].health()), (Health::Unavailable, Health::Unavailable));
+    assert!(state.remedy.contains("--pipeline-parallel-size"));
+    while !matches!(first.change().await, change::Kind::Peers(it) if it.hindrance.as_ref().is_some_and(|it| it.reason == reason))
+    {
+    }
+}
