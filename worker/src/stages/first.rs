@@ -21,8 +21,8 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 const LAPS: usize = 21;
 /// It starts with [`spillway_proto::WAITING_FOR`].
 const WAITING: &str = "waiting for the other stages";
-const REMEDY: &str = "if this lasts, see that each stage can reach the next at its --advertise-host and --port, and that \
-                      all have the same cluster token and --tls-ca";
+const REMEDY: &str = "if this lasts, see that every stage has been started, that each can reach the next at its \
+                      --advertise-host and --port, and that all have the same cluster token and --tls-ca";
 const CREDENTIALS: &str = "give every stage the same SPILLWAY_CLUSTER_TOKEN and --tls-ca, and with TLS a --tls-cert that is \
                            in date, names its --advertise-host and allows both server and client authentication";
 
