@@ -22,7 +22,8 @@ pub const IF_VACANT: &str = "spillway-if-vacant";
 /// Starts the `LoadProgress.stage` of a worker that has nothing to do until the rest of its group is ready.
 pub const WAITING_FOR: &str = "waiting for";
 
-/// The name in a worker's `grpc.health.v1` that is serving while it is ready, or a stage that differs from its group.
+/// The name in a worker's `grpc.health.v1` that is serving while it is ready, or a stage that only replacing
+/// another can make ready.
 pub const ROLLOUT: &str = "rollout";
 
 /// The encoded descriptors of every `.proto` file, for gRPC reflection.

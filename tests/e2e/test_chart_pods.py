@@ -199,6 +199,29 @@ def test_a_rolling_update_gets_through_a_group_that_spans_pods(claims, tmp_path,
         wait_until(lambda: complete(release, "new").status == 200, "the new model")
 
 
+def test_a_rolling_update_gets_through_a_change_in_the_number_of_stages(claims, tmp_path):
+    namespace = cluster().namespace()
+
+    def split(stages):
+        pool = {"replicas": 4, "pipelineParallelSize": stages, "model": "/cache/deep"}
+        install(namespace, QUICK | {"scheduler": {"replicas": 1}, "pools": {"long": pool}})
+
+    def groups():
+        return [(group["status"], len(group["workers"])) for group in call(release, "/health").json()["groups"]]
+
+    split(1)
+    with Release(namespace, tmp_path, claims) as release:
+        release.start()
+        wait_until(lambda: all(pod.passes("readiness") for pod in release.pods), "every pod's readiness")
+        for stages in (2, 4, 2):
+            split(stages)
+            for index in (3, 2, 1, 0):
+                pod = release.replace("statefulset/spillway-worker-long", index)
+                wait_until(lambda pod=pod: pod.passes("readiness"), f"pod {index}'s readiness with {stages} stages")
+            wait_until(lambda n=stages: groups() == [("ok", n)] * (4 // n), f"groups of {stages} alone")
+            assert complete(release, "deep").status == 200
+
+
 def test_a_pod_runs_a_worker_for_each_device_and_a_group_may_span_pods(claims, tmp_path):
     namespace = cluster().namespace()
     pools = {

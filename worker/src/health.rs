@@ -24,8 +24,11 @@ pub async fn answer(
     let mut statuses = status.watch();
     let follow = async {
         loop {
-            let readiness = readiness(&statuses.borrow_and_update(), &heard.borrow_and_update());
-            let (ready, excused) = (readiness.ready, status.is_discord(&readiness.reason));
+            let (readiness, is_stranded) = {
+                let (now, heard) = (statuses.borrow_and_update(), heard.borrow_and_update());
+                (readiness(&now, &heard), heard.is_stranded && now.health() == Health::Loading && !now.draining)
+            };
+            let (ready, excused) = (readiness.ready, is_stranded || status.is_discord(&readiness.reason));
             monitor.excuse(excused);
             monitor.report(readiness);
             for (name, passes) in [("", ready), (ROLLOUT, ready || excused)] {

@@ -34,6 +34,8 @@ pub struct Heard {
     /// Set from when it refuses this worker's credentials, or gives its id to another, until it takes it back.
     pub refusal: Option<Refusal>,
     pub hindrance: Option<Hindrance>,
+    /// No first stage will call this one: its group has none, or it cannot have its place.
+    pub is_stranded: bool,
 }
 
 /// Returns once the worker is draining and has no request left.
@@ -47,7 +49,7 @@ pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Sessio
             && !watch.borrow().draining
         {
             if let Some(refusal) = error.downcast_ref().and_then(spillway_proto::refusal) {
-                let before = news.send_replace(Heard { refusal: Some(refusal.clone()), hindrance: None });
+                let before = news.send_replace(Heard { refusal: Some(refusal.clone()), ..Heard::default() });
                 if before.refusal.as_ref() != Some(&refusal) {
                     tracing::error!("{refusal}");
                 }
@@ -80,7 +82,8 @@ fn meet(spillway_proto::Peers { stages, hindrance }: spillway_proto::Peers, news
     if let Some(Hindrance { reason, remedy }) = hindrance.as_ref().filter(|_| stages.is_empty()) {
         tracing::error!("unavailable: {reason}; {remedy}");
     }
-    news.send_modify(|heard| heard.hindrance = hindrance);
+    let is_stranded = stages.iter().all(|stage| stage.index > 0);
+    news.send_modify(|heard| (heard.hindrance, heard.is_stranded) = (hindrance, is_stranded));
     // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
     peers.send_modify(|known| {
         known.values_mut().for_each(|address| address.is_listed = false);
