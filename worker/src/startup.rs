@@ -211,8 +211,7 @@ pub fn load(
 
     status.loading("warming up", 0, 0);
     // A stage's program may lack either end. Any hidden states will do in place of the embedding's.
-    let (embeds, draws) =
-        (matches!(program.ops[..], [Op::Embed(_), ..]), matches!(program.ops[..], [.., Op::Sample(_)]));
+    let (embeds, draws) = (program.embeds(), program.sampler().is_some());
     let prompt = vec![Token::Id(0); layout.step_tokens.min(8)];
     let next = if draws { Token::Lane(0) } else { Token::Id(0) };
     for (position, tokens) in [(0, prompt.clone()), (prompt.len(), vec![next])] {

@@ -158,10 +158,7 @@ impl Batch {
             };
             ensure!((index as usize) < limit, "{token:?} is not below {limit}");
         }
-        let (ids_out, vocabulary) = match program.ops.last() {
-            Some(Op::Sample(op)) => (op.head.rows, op.vocabulary),
-            _ => (0, 0),
-        };
+        let (ids_out, vocabulary) = program.sampler().map_or((0, 0), |op| (op.head.rows, op.vocabulary));
         ensure!(self.picks.is_empty() || ids_out > 0, "this program cannot pick tokens");
         ensure!(self.picks.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
         for pick in &self.picks {

@@ -1,6 +1,6 @@
 //! A forward pass as data: buffers, and the ops that fill them in order.
 
-use crate::{Attention, Carry, GatedDelta, Indexer, Mlp, Moe, Op, PAGE_TOKENS, Result, ensure};
+use crate::{Attention, Carry, GatedDelta, Indexer, Mlp, Moe, Op, PAGE_TOKENS, Result, Sample, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,6 +77,21 @@ impl Program {
     /// How many values of a state slot its [`Carry`] ops share.
     pub fn carried(&self) -> usize {
         self.ops.iter().map(|op| if let Op::Carry(op) = op { op.width } else { 0 }).max().unwrap_or(0)
+    }
+
+    /// Whether it starts from tokens. A pipeline's later stages do not.
+    pub fn embeds(&self) -> bool {
+        matches!(self.ops.first(), Some(Op::Embed(_)))
+    }
+
+    /// The op that it ends with, if that draws tokens. Of a pipeline's stages, only the last has one.
+    pub fn sampler(&self) -> Option<&Sample> {
+        if let Some(Op::Sample(op)) = self.ops.last() { Some(op) } else { None }
+    }
+
+    /// Whether it has both of a model's ends.
+    pub fn is_whole(&self) -> bool {
+        self.embeds() && self.sampler().is_some()
     }
 
     pub fn moes(&self) -> impl Iterator<Item = &Moe> {

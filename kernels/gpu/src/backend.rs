@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_backend::{
-    Backend, Batch, Buf, Error, KernelTime, Layout, MAX_VERIFIED_ROWS, Op, Picked, Precision, Program, Result, Stats,
+    Backend, Batch, Buf, Error, KernelTime, Layout, MAX_VERIFIED_ROWS, Picked, Precision, Program, Result, Stats,
     ensure,
 };
 
@@ -91,7 +91,7 @@ impl GpuBackend {
 
     /// How many tokens the program can pick from.
     fn vocabulary(&self) -> usize {
-        if let Some(Op::Sample(op)) = self.program.ops.last() { op.vocabulary } else { 0 }
+        self.program.sampler().map_or(0, |op| op.vocabulary)
     }
 
     /// The step's graph, if it is an ordinary decode step. The first of each kind is captured here.

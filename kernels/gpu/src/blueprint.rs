@@ -1,6 +1,6 @@
 //! A program laid out for one device, before anything is allocated or loaded.
 
-use spillway_backend::{Blob, Choices, Footprint, Layout, MAX_VERIFIED_ROWS, Op, Place, Program, SHORT_ROWS, Use};
+use spillway_backend::{Blob, Choices, Footprint, Layout, MAX_VERIFIED_ROWS, Place, Program, SHORT_ROWS, Use};
 
 use crate::abi::{ANSWER_WORDS, PlanState};
 use crate::arena::{Arena, Region, aligned};
@@ -42,11 +42,6 @@ pub fn answers_offset() -> usize {
     aligned(size_of::<PlanState>())
 }
 
-/// Whether the program lacks a model's start or its end.
-pub fn is_stage(program: &Program) -> bool {
-    !matches!(program.ops[..], [Op::Embed(_), .., Op::Sample(_)])
-}
-
 /// What running a step needs.
 pub struct Wiring {
     pub pass: Pass,
@@ -75,12 +70,11 @@ impl Blueprint {
     /// Lays out a checked program. Its sizes do not depend on the choices.
     pub fn new(target: &Target, program: &Program, layout: &Layout, choices: &Choices, arena: Arena) -> Self {
         let mut b = Builder::new(target, program, layout, arena);
-        let (picks, vocabulary) =
-            if let Some(Op::Sample(op)) = program.ops.last() { (layout.step_tokens, op.vocabulary) } else { (0, 0) };
+        let (picks, vocabulary) = program.sampler().map_or((0, 0), |op| (layout.step_tokens, op.vocabulary));
         let tables = Exchange::new(&mut b.arena, Step::capacity(layout));
         let extras = Exchange::new(&mut b.arena, Step::extras_capacity(layout, vocabulary));
         let report = Exchange::new(&mut b.arena, answers_offset() + picks * ANSWER_WORDS * 4);
-        let handover = if is_stage(program) { Handover::new(&mut b.arena) } else { Handover::default() };
+        let handover = if program.is_whole() { Handover::default() } else { Handover::new(&mut b.arena) };
         let stamps = b.arena.take(Region::Tables, profile::MOST_LAUNCHES);
         let mut map = Map::new(&mut b, program, report.device.cast());
         let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());

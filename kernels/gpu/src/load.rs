@@ -8,7 +8,7 @@ use spillway_backend::{Blob, Choices, Error, Home, Layout, Matrix, Mlp, Op, Plac
 
 use crate::arena::{Arena, Region};
 use crate::backend::{GpuBackend, Memory};
-use crate::blueprint::{Blueprint, is_stage};
+use crate::blueprint::Blueprint;
 use crate::builder::Content;
 use crate::driver::{Driver, Resource};
 use crate::experts::{self, Experts, Store};
@@ -42,7 +42,7 @@ pub fn load(
     let pinned;
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
-    queue.takes_turns = is_stage(&program);
+    queue.takes_turns = !program.is_whole();
 
     let host = match pin(&mut queue, &buffers) {
         Ok(host) => host,

@@ -63,7 +63,9 @@ impl<'a> Author<'a> {
     /// Runs every step on the reference.
     pub fn in_order(mut self, script: Vec<Batch>) -> Result<Vec<Step>> {
         let mut batches: Vec<Batch> = script.into_iter().map(|outline| self.batch(outline)).collect();
-        if let ([Op::Embed(_), .., Op::Sample(_)], [.., first, second]) = (&self.program.ops[..], &mut batches[..]) {
+        if self.program.is_whole()
+            && let [.., first, second] = &mut batches[..]
+        {
             self.chain(first, second);
         }
         batches.into_iter().map(|batch| self.step(batch)).collect()
@@ -74,7 +76,8 @@ impl<'a> Author<'a> {
         let pages = (0..distinct.div_ceil(PAGE_TOKENS) as u32).collect();
         let sequences = vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }];
         let mut batch = self.batch(Batch { sequences, ..Batch::default() });
-        batch.picks = self.sample().map_or(Vec::new(), |op| (0..distinct).map(|row| self.pick(op, row)).collect());
+        batch.picks =
+            self.program.sampler().map_or(Vec::new(), |op| (0..distinct).map(|row| self.pick(op, row)).collect());
         let pool = self.step(batch)?;
         let mut dealt = 0;
         let deal = |outline| {
@@ -104,7 +107,7 @@ impl<'a> Author<'a> {
         step.launch(&ports, &mut *self.reference)?;
         self.reference.collect()?;
         step.after = step.read(&ports, &mut *self.reference)?;
-        if let Some(op) = self.sample() {
+        if let Some(op) = self.program.sampler() {
             let hidden = self.reference.read(op.input, rows)?;
             let inputs: Vec<_> =
                 step.batch.picks.iter().map(|p| &hidden[p.row * op.head.cols..][..op.head.cols]).collect();
@@ -188,11 +191,11 @@ impl<'a> Author<'a> {
             };
             batch.tokens.extend((0..sequence.rows).map(|_| Token::Id(self.noise.below(ids) as u32)));
             for row in batch.tokens.len() - picked..batch.tokens.len() {
-                batch.picks.extend(self.sample().map(|op| self.pick(op, row)));
+                batch.picks.extend(self.program.sampler().map(|op| self.pick(op, row)));
             }
         }
         for pick in (1..batch.picks.len()).step_by(3).take(STREAMS) {
-            batch.shapings.extend(self.sample().map(|op| self.shaping(op, pick)));
+            batch.shapings.extend(self.program.sampler().map(|op| self.shaping(op, pick)));
         }
         let drafting = matches!(&self.program.ops[..], [Op::Attention(op)] if op.drafts);
         Batch { drafting, sequences, snapshots, ..batch }
@@ -245,10 +248,6 @@ impl<'a> Author<'a> {
             *pick = Pick { sampling, forced: None, lane: Some(lane), ..*pick };
             *token = Token::Lane(lane);
         }
-    }
-
-    fn sample(&self) -> Option<&'a Sample> {
-        if let Some(Op::Sample(op)) = self.program.ops.last() { Some(op) } else { None }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use spillway_backend::{Backend, Op, Result, ensure};
+use spillway_backend::{Backend, Result, ensure};
 use spillway_models::Model;
 use spillway_proto::relay::Kind;
 use spillway_proto::{StageLimits, Step};
@@ -40,7 +40,7 @@ impl Part {
     }
 
     fn is_last(&self) -> bool {
-        matches!(self.setup.program.ops.last(), Some(Op::Sample(_)))
+        self.setup.program.sampler().is_some()
     }
 
     pub fn limits(&self) -> StageLimits {
