@@ -65,6 +65,8 @@ pub async fn gateway(args: cli::Gateway) -> Result<()> {
         drain_delay: Duration::from_secs(access.drain_delay),
         drain_timeout: drain_timeout(&args.drain, &args.child, usual.drain_timeout),
         served_model_name: args.served_model_name,
+        default_model: args.default_model,
+        share_prefix_cache: access.share_prefix_cache,
         max_output_tokens: args.api.max_output_tokens,
         greedy_by_default: args.api.sampling_defaults == cli::DefaultsSource::None,
         parsers: spillway_gateway::Parsers {

@@ -25,6 +25,10 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// The name that clients use for a cluster's only model, in place of the one on its card.
     pub served_model_name: Option<String>,
+    /// The model that answers requests which name none, or a hosted one.
+    pub default_model: Option<String>,
+    /// All API keys share cached prefixes. A `cache_salt` still sets a request apart.
+    pub share_prefix_cache: bool,
     /// The output limit of requests that give none. Without it they may fill the context.
     pub max_output_tokens: Option<u32>,
     /// Requests that give no temperature take the likeliest token, and the model's own settings are not used.
@@ -57,6 +61,8 @@ impl Default for Config {
             // Within the 30 seconds that Kubernetes gives a pod by default.
             drain_timeout: Duration::from_secs(25),
             served_model_name: None,
+            default_model: None,
+            share_prefix_cache: false,
             max_output_tokens: None,
             greedy_by_default: false,
             resubmit_deadline: Duration::from_secs(30),

@@ -106,8 +106,10 @@ async fn respond<W: Writer>(cluster: Arc<Cluster>, caller: &Caller, body: Body, 
     caller.chose_model(&served.model.name);
     let (streamed, scored, default_max_tokens) =
         (request.stream, request.logprobs.is_some(), cluster.config.max_output_tokens);
-    let job =
+    let cache_scope = request.cache_salt.scope(if cluster.config.share_prefix_cache { "" } else { caller.tenant() });
+    let mut job =
         offload(large || request.may_need_grammar(), move || request.prepare(served, default_max_tokens)).await??;
+    job.work.cache_scope = cache_scope;
     drop(place);
 
     let (id, created) = (caller.reply_id(), chrono::Utc::now().timestamp());

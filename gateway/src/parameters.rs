@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use crate::cache_scope::CacheSalt;
 use crate::chat::{Conversation, Output, Tool};
 use crate::error::Result;
 use crate::fields::Fields;
@@ -108,6 +109,7 @@ pub fn request(fields: &mut Fields, input: Input, echo: bool) -> Result<Request>
         logprobs: None,
         echo,
         stream: fields.flag("stream")?,
+        cache_salt: CacheSalt::read(fields)?,
     })
 }
 

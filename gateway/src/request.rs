@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use spillway_proto::{Penalties, Sampling};
 
+use crate::cache_scope::CacheSalt;
 use crate::chat::{Conversation, Output, Parser};
 use crate::cluster::Served;
 use crate::error::{ApiError, Result};
@@ -44,6 +45,7 @@ pub struct Request {
     /// Begin the reply with the prompt.
     pub echo: bool,
     pub stream: bool,
+    pub cache_salt: CacheSalt,
 }
 
 /// How tokens are drawn. What is absent follows the model's defaults.
@@ -129,7 +131,8 @@ impl Request {
         let room = (context as usize).checked_sub(tokens).filter(|&room| room > 0 || wanted == 0);
         let room = room.ok_or(ApiError::PromptTooLong { tokens, estimated: false, context })? as u32;
         work.max_tokens = wanted.min(room);
-        Ok(Job { model, work, fills_context: room <= wanted, choices: self.choices, stop: self.stop, echo, reader })
+        let stop = if self.stop.is_empty() { model.defaults.stop_strings.clone() } else { self.stop };
+        Ok(Job { model, work, fills_context: room <= wanted, choices: self.choices, stop, echo, reader })
     }
 }
 
@@ -148,11 +151,15 @@ impl Settings {
     /// Absent if they would change nothing.
     fn penalties(self, model: &Model) -> Result<Option<Penalties>> {
         check_ids(model, "logit_bias", self.logit_bias.keys())?;
+        let mut bias = model.defaults.logit_bias.clone();
+        for (id, amount) in self.logit_bias {
+            *bias.entry(id).or_default() += amount;
+        }
         let penalties = Penalties {
             repetition: self.repetition_penalty.or(model.defaults.repetition_penalty).unwrap_or(1.0),
             presence: self.presence_penalty.or(model.defaults.presence_penalty).unwrap_or(0.0),
             frequency: self.frequency_penalty.or(model.defaults.frequency_penalty).unwrap_or(0.0),
-            bias: self.logit_bias.into_iter().collect(),
+            bias,
         };
         Ok((penalties != Penalties { repetition: 1.0, ..Default::default() }).then_some(penalties))
     }

@@ -8,6 +8,9 @@ pub struct AccessFlags {
     /// A key that clients must send; any one of several will do
     #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = key)]
     pub api_key: Vec<String>,
+    /// Let all API keys share cached prefixes. Callers can then tell what others have sent
+    #[arg(long)]
+    pub share_prefix_cache: bool,
     /// Another site whose pages may call the API, such as https://chat.example.com, or * for any
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<AllowedOrigin>,

@@ -47,6 +47,9 @@ pub struct Gateway {
     /// The model's name in the API [default: the name that the workers give]
     #[arg(long, value_name = "NAME", value_parser = values::word)]
     pub served_model_name: Option<String>,
+    /// The model for requests that name none, or a hosted one such as claude-* [default: the one served longest]
+    #[arg(long, value_name = "NAME", value_parser = values::word)]
+    pub default_model: Option<String>,
     /// The roles whose metrics are served with this one's, as `serve` gives them
     #[arg(long, hide = true, value_name = "NAME=ADDRESS", value_delimiter = ',')]
     pub siblings: Vec<String>,

@@ -81,6 +81,8 @@ impl Source {
                 repetition_penalty: card.repetition_penalty,
                 presence_penalty: card.presence_penalty,
                 frequency_penalty: card.frequency_penalty,
+                logit_bias: card.logit_bias,
+                stop_strings: card.stop_strings,
             }),
             vocab_size: model.vocabulary() as u32,
         };

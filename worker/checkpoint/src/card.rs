@@ -32,6 +32,9 @@ pub struct Card {
     pub repetition_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
+    /// Added to the logit of a token id.
+    pub logit_bias: BTreeMap<u32, f32>,
+    pub stop_strings: Vec<String>,
 }
 
 impl Card {
@@ -66,6 +69,8 @@ impl Card {
             repetition_penalty: repetition_penalty(&generation, "repetition_penalty")?,
             presence_penalty: penalty(&generation, "presence_penalty")?,
             frequency_penalty: penalty(&generation, "frequency_penalty")?,
+            logit_bias: BTreeMap::new(),
+            stop_strings: Vec::new(),
         })
     }
 }

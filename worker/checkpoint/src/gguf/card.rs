@@ -38,5 +38,7 @@ pub fn read(metadata: &Settings) -> Result<Card> {
         repetition_penalty: repetition_penalty(metadata, "general.sampling.penalty_repeat")?,
         presence_penalty: None,
         frequency_penalty: None,
+        logit_bias: BTreeMap::new(),
+        stop_strings: Vec::new(),
     })
 }
