@@ -17,5 +17,5 @@ pub mod watch;
 
 pub use open::{Opened, open, open_watched};
 pub use reference::Reference;
-pub use selection::{Kernel, Rejection, Selection, Tuning, select, select_with};
+pub use selection::{Kernel, Rejection, Selection, Tuning, fastest, select, select_with};
 pub use spec::DeviceSpec;

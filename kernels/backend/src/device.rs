@@ -1,12 +1,14 @@
 //! The two traits that a device family implements.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::{Batch, Buf, Footprint, Layout, Op, Picked, Program, Result, ensure};
 
 /// The variant that every kernel has on every device.
 pub const PORTABLE: &str = "portable";
+/// The variant of a [fusion](Device::fusion) that runs its two ops as one.
+pub const FUSED: &str = "fused";
 
 /// An operation on a weight format: the unit of kernel selection.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -32,6 +34,11 @@ impl Choices {
     /// The variant for an op; [`PORTABLE`] if none was chosen.
     pub fn variant(&self, op: &Op) -> &'static str {
         self.0.get(&op.key()).copied().unwrap_or(PORTABLE)
+    }
+
+    /// Whether a [fusion](Device::fusion) was chosen.
+    pub fn fuses(&self, fusion: &KernelKey) -> bool {
+        self.0.get(fusion) == Some(&FUSED)
     }
 }
 
@@ -72,6 +79,17 @@ pub trait Device: Send {
 
     /// Ways to run the op, fastest first and [`PORTABLE`] last.
     fn candidates(&self, op: &Op) -> Vec<Candidate>;
+
+    /// The kernel that can run two neighbouring ops as one, given their variants. It does so only if it is chosen too.
+    fn fusion(&self, _ops: [&Op; 2], _choices: &Choices) -> Option<KernelKey> {
+        None
+    }
+
+    /// Names the code that loading a program would compile, where that depends on its shapes: one name for each
+    /// specialization of a kernel.
+    fn compiled_forms(&self, _program: &Program, _layout: &Layout, _choices: &Choices) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
 
     /// What [`Device::load`] would take. It is cheap, and never shrinks as a figure of the layout grows.
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint;

@@ -24,7 +24,8 @@ pub use batch::{
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
 pub use device::{
-    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, KernelKey, KernelTime, PORTABLE, Progress, Stats,
+    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, KernelKey, KernelTime, PORTABLE, Progress,
+    Stats,
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};

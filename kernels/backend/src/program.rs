@@ -74,6 +74,12 @@ impl Program {
         self.ops.iter().enumerate().filter(move |&(index, _)| self.role(index).runs(drafting)).map(|(_, op)| op)
     }
 
+    /// Each op with the next one, where the same steps run both.
+    pub fn neighbours(&self) -> impl Iterator<Item = [&Op; 2]> {
+        let seconds = (1..self.ops.len()).filter(|&index| self.role(index - 1) == self.role(index));
+        seconds.map(|index| [&self.ops[index - 1], &self.ops[index]])
+    }
+
     /// How many values of a state slot its [`Carry`] ops share.
     pub fn carried(&self) -> usize {
         self.ops.iter().map(|op| if let Op::Carry(op) = op { op.width } else { 0 }).max().unwrap_or(0)

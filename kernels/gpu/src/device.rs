@@ -1,10 +1,11 @@
 //! A GPU as a [`Device`].
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use spillway_backend::{
-    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, Program, Progress,
-    Result, ensure,
+    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelKey, Layout, Op, Program,
+    Progress, Result, ensure,
 };
 
 use crate::abi::MAX_TOP_K;
@@ -12,7 +13,7 @@ use crate::arena::Arena;
 use crate::blueprint::Blueprint;
 use crate::driver::{Driver, Target};
 use crate::library::Library;
-use crate::{bandwidth, load, ops, source};
+use crate::{ahead, bandwidth, load, ops, source};
 
 /// `plan.cu` has a thread for each expert of a layer.
 const MAX_EXPERTS: usize = 1024;
@@ -44,6 +45,14 @@ impl Device for GpuDevice {
 
     fn candidates(&self, op: &Op) -> Vec<Candidate> {
         ops::candidates(self.driver.target(), op)
+    }
+
+    fn fusion(&self, ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
+        ops::fusion(ops, choices)
+    }
+
+    fn compiled_forms(&self, program: &Program, layout: &Layout, choices: &Choices) -> BTreeSet<String> {
+        ahead::kernels(self.driver.target(), program, layout, choices).iter().map(ToString::to_string).collect()
     }
 
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {

@@ -14,7 +14,8 @@ use super::{homes, models, streams};
 use crate::noise::Noise;
 use crate::probe::{Effort, alone};
 
-pub const USUAL: Effort = Effort { distinct_rows: 37, long: 0, poison: false, brief: false, few: false };
+pub const USUAL: Effort =
+    Effort { distinct_rows: 37, long: 0, poison: false, brief: false, few: false, every_size: false };
 pub const BRIEF: Effort = Effort { distinct_rows: 13, brief: true, ..USUAL };
 
 /// With a limit that a good share of the values pass.

@@ -16,7 +16,7 @@ use spillway_backend::{Candidate, Choices, Device, ExpertSettings, KernelKey, PO
 use wildmatch::WildMatch;
 
 use crate::probe::{Fault, Probe, RESIDENT};
-use crate::selection::{by_kernel, candidates, kernel_name};
+use crate::selection::{by_kernel, fastest, kernel_name};
 use cells::Gap;
 
 #[derive(Debug, Clone, Default)]
@@ -124,10 +124,7 @@ fn contenders(device: &dyn Device, program: &Program) -> Vec<(KernelKey, Candida
     let kernels = by_kernel(program);
     let weights = kernels.keys().find(|key| matches!(key.op, "experts" | "feed"));
     let key = KernelKey { op: "model", format: weights.map(|key| key.format.clone()).unwrap_or_default() };
-    let fastest = kernels.into_iter().filter_map(|(key, ops)| {
-        Some((key, candidates(device, &ops).into_iter().find(|candidate| candidate.unsuited.is_none())?.variant))
-    });
-    [("fastest", Choices(fastest.collect())), (PORTABLE, Choices::default())]
+    [("fastest", fastest(device, program)), (PORTABLE, Choices::default())]
         .map(|(variant, choices)| (key.clone(), Candidate { variant, unsuited: None }, choices))
         .into()
 }

@@ -21,32 +21,44 @@ pub struct Ports {
 }
 
 impl Ports {
-    /// For a program of one op, or one from `Embed` to `Sample`.
+    /// For a program of one or two ops, or one from `Embed` to `Sample`, which has none.
     pub fn of(program: &Program) -> Self {
+        let mut all = Self { inputs: Vec::new(), outputs: Vec::new() };
+        if program.is_whole() {
+            return all;
+        }
+        for Self { mut inputs, outputs } in program.ops.iter().map(Self::of_op) {
+            inputs.retain(|input| all.outputs.iter().all(|(written, _)| written != input));
+            all.inputs.extend(inputs);
+            all.outputs.extend(outputs);
+        }
+        all
+    }
+
+    fn of_op(op: &Op) -> Self {
         let plain = |input, out, adds| Self { inputs: vec![input], outputs: vec![(out, adds)] };
-        match &program.ops[..] {
-            [Op::Embed(Embed { out, .. }) | Op::Ngram(Ngram { out, .. })] => {
+        match op {
+            Op::Embed(Embed { out, .. }) | Op::Ngram(Ngram { out, .. }) => {
                 Self { inputs: vec![], outputs: vec![(*out, false)] }
             }
-            [Op::Norm(op)] => plain(op.input, op.out, false),
-            [Op::Linear(op)] => plain(op.input, op.out, op.add.is_some()),
-            [Op::Feed(op)] => plain(op.input, op.out, true),
-            [Op::Attention(op)] => plain(op.input, op.out, false),
-            [Op::GatedDelta(op)] => plain(op.input, op.out, false),
-            [Op::Moe(op)] => plain(op.input, op.out, true),
-            [Op::Carry(op)] => plain(op.input, op.out, false),
-            [Op::StreamLinear(op)] => plain(op.input, op.out, true),
-            [Op::NgramGate(op)] => plain(op.input, op.out, true),
-            [Op::Join(op)] => Self {
+            Op::Norm(op) => plain(op.input, op.out, false),
+            Op::Linear(op) => plain(op.input, op.out, op.add.is_some()),
+            Op::Feed(op) => plain(op.input, op.out, true),
+            Op::Attention(op) => plain(op.input, op.out, false),
+            Op::GatedDelta(op) => plain(op.input, op.out, false),
+            Op::Moe(op) => plain(op.input, op.out, true),
+            Op::Carry(op) => plain(op.input, op.out, false),
+            Op::StreamLinear(op) => plain(op.input, op.out, true),
+            Op::NgramGate(op) => plain(op.input, op.out, true),
+            Op::Join(op) => Self {
                 inputs: [op.input].into_iter().chain(op.gates).collect(),
                 outputs: vec![(op.out, op.gates.is_some()), (op.input, false)],
             },
-            [Op::Mix(op)] => {
+            Op::Mix(op) => {
                 let outputs = [op.out].into_iter().chain(op.gates.as_ref().map(|&(_, gates)| gates));
                 Self { inputs: vec![op.input], outputs: outputs.map(|buf| (buf, false)).collect() }
             }
-            [Op::Sample(op)] => Self { inputs: vec![op.input], outputs: vec![] },
-            _ => Self { inputs: vec![], outputs: vec![] },
+            Op::Sample(op) => Self { inputs: vec![op.input], outputs: vec![] },
         }
     }
 }
@@ -161,7 +173,7 @@ impl<'a> Author<'a> {
                 }
                 row
             }
-            Op::Moe(op) => {
+            Op::Moe(op) if buf == op.input => {
                 let mut row = self.row(buf, 1.0);
                 for _ in 0..8 {
                     if routes_clearly(op, &row) {

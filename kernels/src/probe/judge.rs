@@ -9,21 +9,28 @@ use crate::reference::Logits;
 
 /// The relative error that a row may have.
 pub fn tolerance(program: &Program) -> f64 {
-    // Operands arrive as bf16, so products with bf16 weights are exact. Other weights may be rounded to bf16.
-    let product = |op: &Op| if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) { 5e-4 } else { 5e-3 };
     match &program.ops[..] {
-        [Op::Embed(_) | Op::Carry(_)] => 1e-6,
-        [Op::Join(_) | Op::NgramGate(_)] => 5e-4,
-        [Op::Norm(_) | Op::Ngram(_)] => 4e-3,
-        // The normalized streams and the weights, and in a mix what follows each product.
-        [Op::StreamLinear(_)] => 8e-3,
-        [Op::Mix(_)] => 1.2e-2,
-        [op @ (Op::Linear(_) | Op::Sample(_))] => product(op),
-        // Three matrices, the hidden activations, and each expert's output.
-        [Op::Feed(_) | Op::Moe(_)] => 1.2e-2,
-        // Queries, keys, values, probabilities and the output.
-        [Op::Attention(_) | Op::GatedDelta(_)] => 1.5e-2,
+        [op] => op_tolerance(op),
+        [first, second] => op_tolerance(first).max(op_tolerance(second)),
         _ => 2.5e-2,
+    }
+}
+
+fn op_tolerance(op: &Op) -> f64 {
+    match op {
+        Op::Embed(_) | Op::Carry(_) => 1e-6,
+        Op::Join(_) | Op::NgramGate(_) => 5e-4,
+        Op::Norm(_) | Op::Ngram(_) => 4e-3,
+        // The normalized streams and the weights, and in a mix what follows each product.
+        Op::StreamLinear(_) => 8e-3,
+        Op::Mix(_) => 1.2e-2,
+        // Operands arrive as bf16, so products with bf16 weights are exact. Other weights may be rounded to bf16.
+        Op::Linear(_) | Op::Sample(_) if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) => 5e-4,
+        Op::Linear(_) | Op::Sample(_) => 5e-3,
+        // Three matrices, the hidden activations, and each expert's output.
+        Op::Feed(_) | Op::Moe(_) => 1.2e-2,
+        // Queries, keys, values, probabilities and the output.
+        Op::Attention(_) | Op::GatedDelta(_) => 1.5e-2,
     }
 }
 

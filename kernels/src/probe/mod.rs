@@ -33,6 +33,8 @@ pub struct Effort {
     pub brief: bool,
     /// Only decode steps of one to four sequences.
     pub few: bool,
+    /// Further decode steps, so that every class of batch size that has a kernel of its own comes up.
+    pub every_size: bool,
 }
 
 /// Why a kernel did not pass.
@@ -96,7 +98,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// `program` is one op, or runs from `Embed` to `Sample`.
+    /// `program` is one or two ops, or runs from `Embed` to `Sample`.
     pub fn new(program: Arc<Program>, effort: Effort) -> Result<Self> {
         let mut noise = Noise::new(1);
         let Script { steps, pages, .. } = Script::new(effort, &mut noise);
@@ -116,7 +118,7 @@ impl Probe {
         let author =
             Author { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
         let mut steps = match program.ops[..] {
-            [Op::Embed(_) | Op::Attention(_), ..] => author.in_order(steps)?,
+            [Op::Embed(_), ..] | [.., Op::Attention(_)] => author.in_order(steps)?,
             [ref op] if op.is_recurrent() => author.in_order(steps)?,
             _ => author.pooled(steps, effort.distinct_rows)?,
         };
@@ -142,6 +144,11 @@ impl Probe {
         Self { layout: Layout { deterministic, ..self.layout }, ..self }
     }
 
+    /// Has [`Self::check`] take all pages but one from the expert cache.
+    pub fn lending(self) -> Self {
+        Self { layout: Layout { lendable_pages: self.layout.pages - 1, ..self.layout }, ..self }
+    }
+
     /// Returns the largest error, which is within the tolerance.
     pub fn check(
         &self,
@@ -150,9 +157,32 @@ impl Probe {
         experts: ExpertSettings,
         cpu_threads: Option<usize>,
     ) -> std::result::Result<f64, Fault> {
-        let layout = Layout { experts, cpu_threads, ..self.layout };
-        let run = || self.run(&mut *device.load(self.program.clone(), &layout, choices, &|_, _| ())?);
+        let run = || self.run(&mut *self.load(device, choices, experts, cpu_threads)?);
         catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Fault::Failed("it panicked".into())))
+    }
+
+    fn load(
+        &self,
+        device: &dyn Device,
+        choices: &Choices,
+        experts: ExpertSettings,
+        cpu_threads: Option<usize>,
+    ) -> Result<Box<dyn Backend>> {
+        let layout = Layout { experts, cpu_threads, ..self.layout };
+        let mut backend = device.load(self.program.clone(), &layout, choices, &|_, _| ())?;
+        if layout.lendable_pages > 0 {
+            backend.borrow_pages(layout.lendable_pages)?;
+        }
+        Ok(backend)
+    }
+
+    /// Runs every step, whatever comes of it.
+    #[cfg(test)]
+    pub fn launch_all(&self, device: &dyn Device, choices: &Choices) -> Result<()> {
+        let (ports, mut backend) = (Ports::of(&self.program), self.load(device, choices, RESIDENT, None)?);
+        self.steps
+            .iter()
+            .try_for_each(|step| step.launch(&ports, &mut *backend).and_then(|()| backend.collect()).map(drop))
     }
 
     fn run(&self, backend: &mut dyn Backend) -> std::result::Result<f64, Fault> {
@@ -217,9 +247,13 @@ impl Probe {
 pub const RESIDENT: ExpertSettings = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
 
 /// A program of this op alone, with buffers of its own.
-pub fn alone(mut op: Op) -> Program {
+pub fn alone(op: Op) -> Program {
+    append(Program::default(), op)
+}
+
+/// Adds an op, with buffers of its own.
+pub fn append(mut program: Program, mut op: Op) -> Program {
     use Precision::{Operand, Wide};
-    let mut program = Program::default();
     let mut new = |width, precision| -> Buf { program.buffer(width, precision) };
     match &mut op {
         Op::Embed(op) => op.out = new(op.table.cols, Wide),

@@ -1,6 +1,6 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_backend::{Batch, PAGE_TOKENS, Sequence, Snapshot};
+use spillway_backend::{Batch, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
 
 use super::Effort;
 use crate::noise::Noise;
@@ -35,8 +35,8 @@ pub struct Script {
 }
 
 impl Script {
-    /// About 330 rows, and `long` more in two chunks of one sequence. A brief script has 104.
-    pub fn new(Effort { long, poison, brief, few, .. }: Effort, noise: &mut Noise) -> Self {
+    /// About 330 rows, `long` more in two chunks of one sequence, and 190 more for `every_size`. A brief script has 104.
+    pub fn new(Effort { long, poison, brief, few, every_size, .. }: Effort, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
         let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * STREAMS);
@@ -84,11 +84,18 @@ impl Script {
             script.step(InPlace, [(0, long / 2)]);
             script.go_back(0, 0, long / 2 / PAGE_TOKENS * PAGE_TOKENS);
             script.step(Moved, [(5, 1), (0, long - long / 2), (1, 9)]);
-            // A few rows on a long prefix, beside a single one.
-            script.step(InPlace, [(2, 1), (0, 11)]);
+            // The shortest chunk on a long prefix, beside a single row: split-KV, if the device has it at all.
+            script.step(InPlace, [(2, 1), (0, SHORT_ROWS + 1)]);
             script.decode(InPlace, 0..1);
             script.decode(Moved, 0..8);
             script.decode(Moved, 0..16);
+        }
+        if every_size {
+            [2, 3, 4, 7, 8].into_iter().for_each(|streams| script.decode(InPlace, 0..streams));
+            // Steps that verify drafts are decode steps too, up to 128 rows.
+            for streams in [5, 16] {
+                script.step(InPlace, (0..streams).map(|stream| (stream, SHORT_ROWS)));
+            }
         }
         script.decode(Moved, 0..STREAMS);
         script.decode(Moved, (0..STREAMS).rev());

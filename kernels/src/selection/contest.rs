@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use spillway_backend::{Op, Program, Result};
 
+use super::self_test::Trials;
+use super::shrink;
 use super::stopwatch::{self, Laps, STEPS};
 use super::verdicts::{Verdict, Verdicts};
-use super::{Trials, shrink};
 use crate::probe::alone;
 
 /// An op whose rows are all narrower takes no longer than its launches.

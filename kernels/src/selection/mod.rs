@@ -2,6 +2,7 @@
 //! on a GPU a later one that does is clearly faster.
 
 mod contest;
+mod self_test;
 mod shrink;
 pub(crate) mod stopwatch;
 #[cfg(test)]
@@ -11,20 +12,17 @@ mod timing_tests;
 mod verdicts;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use rayon::prelude::*;
-use spillway_backend::{
-    Candidate, Choices, Device, Error, ExpertSettings, KernelKey, Layout, Op, PORTABLE, Program, Result,
-};
+use spillway_backend::{Candidate, Choices, Device, Error, FUSED, KernelKey, Layout, Op, PORTABLE, Program, Result};
 use wildmatch::WildMatch;
 
 use self::contest::Contest;
+use self::self_test::Trials;
 pub use self::verdicts::Tuning;
 use self::verdicts::Verdicts;
-use crate::probe::{Effort, Probe, alone};
 
-const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief: false, few: false };
+/// The variant of a fusion that leaves its ops to their own kernels.
+const UNFUSED: &str = "unfused";
 
 /// A candidate that was passed over.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -97,6 +95,32 @@ pub(crate) fn by_kernel(program: &Program) -> BTreeMap<KernelKey, Vec<&Op>> {
     groups
 }
 
+/// A program's neighbouring ops by the kernel that could fuse them.
+pub(crate) fn by_fusion<'a>(
+    device: &dyn Device,
+    program: &'a Program,
+    choices: &Choices,
+) -> BTreeMap<KernelKey, Vec<[&'a Op; 2]>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for pair in program.neighbours() {
+        if let Some(key) = device.fusion(pair, choices) {
+            groups.entry(key).or_default().push(pair);
+        }
+    }
+    groups
+}
+
+/// The first candidate that suits each op, and every fusion, with no self-test.
+pub fn fastest(device: &dyn Device, program: &Program) -> Choices {
+    let first = |(key, ops): (_, Vec<_>)| {
+        Some((key, candidates(device, &ops).into_iter().find(|candidate| candidate.unsuited.is_none())?.variant))
+    };
+    let mut choices = Choices(by_kernel(program).into_iter().filter_map(first).collect());
+    let fusions = by_fusion(device, program, &choices);
+    choices.0.extend(fusions.into_keys().map(|key| (key, FUSED)));
+    choices
+}
+
 /// The candidates for ops that share a kernel. One that is unsuited to any of them is unsuited.
 pub(crate) fn candidates(device: &dyn Device, ops: &[&Op]) -> Vec<Candidate> {
     let mut merged = device.candidates(ops[0]);
@@ -130,16 +154,18 @@ pub fn select_with(
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
     let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
     let mut verdicts = device.identity().filter(|_| !layout.deterministic).map(|device| Verdicts::open(device, tuning));
+    let matches = |glob: &WildMatch, key: &KernelKey, variant: &str| {
+        glob.matches(&kernel_name(family, key, variant)) || glob.matches(variant)
+    };
     for (key, ops) in by_kernel(program) {
         let candidates = candidates(device, &ops);
         let name = |variant| kernel_name(family, &key, variant);
-        let matches = |glob: &WildMatch, variant| glob.matches(&name(variant)) || glob.matches(variant);
-        unmatched.retain(|glob| !candidates.iter().any(|candidate| matches(glob, candidate.variant)));
+        unmatched.retain(|glob| !candidates.iter().any(|candidate| matches(glob, &key, candidate.variant)));
         let ruled_out = |Candidate { variant, unsuited }: &Candidate| match unsuited {
             Some(why) => Some(format!("unsuited: {why}")),
-            None => disabled.iter().any(|glob| matches(glob, variant)).then(|| DISABLED.to_owned()),
+            None => disabled.iter().any(|glob| matches(glob, &key, variant)).then(|| DISABLED.to_owned()),
         };
-        let mut trials = Trials { device, layout, head, shapes: shapes(&ops), probes: None };
+        let mut trials = Trials::new(device, layout, head, &ops);
         let (mut rest, mut rejected, mut chosen) = (candidates.iter(), Vec::new(), None);
         for candidate in rest.by_ref() {
             let fault = ruled_out(candidate).map_or_else(|| trials.fault(candidate.variant), |why| Ok(Some(why)))?;
@@ -161,68 +187,24 @@ pub fn select_with(
         kernels.push(((!alternatives, kernel.key.op != "linear", kernel.key.op != "experts"), kernel));
     }
     kernels.sort_by_key(|(rank, _)| *rank);
+    let mut kernels = Vec::from_iter(kernels.into_iter().map(|(_, kernel)| kernel));
+
+    let choices = Choices(kernels.iter().filter_map(|kernel| Some((kernel.key.clone(), kernel.variant?))).collect());
+    for (key, pairs) in by_fusion(device, program, &choices) {
+        unmatched.retain(|glob| !matches(glob, &key, FUSED));
+        let fault = if disabled.iter().any(|glob| matches(glob, &key, FUSED)) {
+            Some(DISABLED.to_owned())
+        } else {
+            let mut choices = choices.clone();
+            choices.0.insert(key.clone(), FUSED);
+            self_test::fusion_fault(device, program, layout, &pairs, &choices)?
+        };
+        let (name, variant) =
+            (|variant| kernel_name(family, &key, variant), if fault.is_some() { UNFUSED } else { FUSED });
+        let rejected = Vec::from_iter(fault.map(|reason| Rejection { name: name(FUSED), reason, degrades: true }));
+        kernels.push(Kernel { chosen: Some(name(variant)), rejected, variant: Some(variant), key });
+    }
     let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
     let warnings = unmatched.iter().map(warning).collect();
-    Ok(Selection { kernels: kernels.into_iter().map(|(_, kernel)| kernel).collect(), warnings })
-}
-
-/// An op of each shape among these, and how many have it.
-fn shapes<'a>(ops: &[&'a Op]) -> Vec<(&'a Op, usize)> {
-    let (mut shapes, mut places) = (Vec::new(), BTreeMap::new());
-    for &op in ops {
-        let place = *places.entry(shrink::shape(op)).or_insert(shapes.len());
-        if place == shapes.len() {
-            shapes.push((op, 0));
-        }
-        shapes[place].1 += 1;
-    }
-    shapes
-}
-
-/// The self-tests of one kernel's candidates.
-struct Trials<'a> {
-    device: &'a dyn Device,
-    layout: &'a Layout,
-    /// The draft head's ops.
-    head: &'a [Op],
-    shapes: Vec<(&'a Op, usize)>,
-    /// Made when they are first needed.
-    probes: Option<Vec<(Probe, usize)>>,
-}
-
-impl Trials<'_> {
-    fn choices(&self, variant: &'static str) -> Choices {
-        Choices([(self.shapes[0].0.key(), variant)].into())
-    }
-
-    /// Why a variant does not pass, if it does not.
-    fn fault(&mut self, variant: &'static str) -> Result<Option<String>> {
-        let (device, layout, choices) = (self.device, self.layout, self.choices(variant));
-        let probes = match &mut self.probes {
-            Some(probes) => probes,
-            none => none.insert(prepare(&self.shapes, self.head, layout)?),
-        };
-        let check = |(probe, experts): &(Probe, usize)| {
-            // Fewer slots than a step needs, so that it hits, misses and evicts.
-            let cache_slots = layout.experts.cache_slots.min(experts.div_ceil(2));
-            probe.check(device, &choices, ExpertSettings { cache_slots, ..layout.experts }, layout.cpu_threads).err()
-        };
-        Ok(probes.iter().find_map(check).map(|fault| fault.to_string()))
-    }
-}
-
-/// A probe for each op, with the number of experts in it.
-fn prepare(ops: &[(&Op, usize)], head: &[Op], layout: &Layout) -> Result<Vec<(Probe, usize)>> {
-    let probe = |(op, _): &(&Op, usize)| {
-        let program = Arc::new(alone(shrink::shrink(op)?));
-        let probe = Probe::new(program.clone(), EFFORT).map_err(|error| match error {
-            Error::Unavailable { reason, .. } if head.iter().any(|own| std::ptr::eq(own, *op)) => Error::unavailable(
-                format!("the draft head cannot be used: {}", reason.replacen("the model's", "its", 1)),
-                "download or convert it again, or serve without it with --speculation lookup",
-            ),
-            other => other,
-        })?;
-        Ok((probe.deterministic(layout.deterministic), program.expert_count()))
-    };
-    ops.par_iter().map(probe).collect()
+    Ok(Selection { kernels, warnings })
 }

@@ -1,7 +1,7 @@
 //! Cuts a model's op down to what a probe needs: its real columns and head shapes, but few rows and experts.
 
 use spillway_backend::{
-    Attention, Embed, FP8_BLOCK, Feed, GatedDelta, Indexer, Linear, Matrix, Mix, Mlp, Moe, Ngram, Op, Result, Sample,
+    Attention, Embed, FP8_BLOCK, Feed, GatedDelta, Indexer, Linear, Matrix, Mlp, Moe, Ngram, Op, Result, Sample,
     SharedExpert, StreamLinear, Vector,
 };
 
@@ -44,7 +44,10 @@ pub fn shape(op: &Op) -> String {
     format!("{dense:?} {rest}")
 }
 
-pub fn shrink(op: &Op) -> Result<Op> {
+/// `scale` multiplies the rows and experts that are kept.
+pub fn shrink(op: &Op, scale: usize) -> Result<Op> {
+    // Two blocks of rows, and whatever ragged edge the matrix has.
+    let few_rows = |matrix: &Matrix| leading(matrix, matrix.rows.min(2 * scale * FP8_BLOCK + matrix.rows % FP8_BLOCK));
     Ok(match op {
         Op::Embed(op) => Op::Embed(Embed { table: few_rows(&op.table)?, ..*op }),
         Op::Linear(op) => {
@@ -75,7 +78,7 @@ pub fn shrink(op: &Op) -> Result<Op> {
             })
         }
         Op::Moe(op) => {
-            let count = (op.top_k + 2).next_multiple_of(8).min(op.experts.len());
+            let count = (scale * (op.top_k + 2).next_multiple_of(8)).min(op.experts.len());
             let shared = op.shared.as_ref().map(|shared| -> Result<_> {
                 Ok(SharedExpert { mlp: whole(&shared.mlp)?, gate: leading(&shared.gate, 1)? })
             });
@@ -96,7 +99,9 @@ pub fn shrink(op: &Op) -> Result<Op> {
         Op::Mix(op) => {
             // Trained weights may drive the sigmoids so hard that rounding a right input fails.
             let (formats, shape) = ([op.down.format, op.up.format], [op.streams, op.width(), op.down.rows]);
-            let mut mix = Mix { eps: op.eps, ..Noise::new(2).mix(formats, shape, op.gates.is_some()) };
+            let mut mix = Noise::new(2).mix(formats, shape, op.gates.is_some());
+            (mix.input, mix.out, mix.eps) = (op.input, op.out, op.eps);
+            mix.gates = mix.gates.zip(op.gates.as_ref()).map(|((weights, _), &(_, gates))| (weights, gates));
             (mix.down.home, mix.up.home) = (op.down.home, op.up.home);
             Op::Mix(mix)
         }
@@ -121,7 +126,7 @@ pub fn shrink(op: &Op) -> Result<Op> {
 pub fn at_scale(op: &Op) -> Result<Op> {
     Ok(match op {
         Op::Moe(_) => {
-            let mut op = shrink(op)?;
+            let mut op = shrink(op, 1)?;
             let [_, routed] = op.matrices_mut();
             routed.into_iter().for_each(|matrix| matrix.home = None);
             op
@@ -135,9 +140,19 @@ pub fn at_scale(op: &Op) -> Result<Op> {
     })
 }
 
-/// Two blocks of rows, and whatever ragged edge the matrix has.
-fn few_rows(matrix: &Matrix) -> Result<Matrix> {
-    leading(matrix, matrix.rows.min(2 * FP8_BLOCK + matrix.rows % FP8_BLOCK))
+/// This many experts of noise in the op's formats, each as small as those allow.
+pub fn miniature(op: &Moe, count: usize) -> Moe {
+    let formats = op.experts[0].matrices().map(|matrix| matrix.format);
+    let width = formats.iter().chain([&op.router.format]).map(|format| format.block_cols()).fold(64, usize::max);
+    let mut noise = Noise::new(2);
+    Moe {
+        router: noise.matrix(op.router.format, count, width),
+        router_bias: None,
+        top_k: op.top_k.min(count),
+        experts: noise.mlps(count, formats, width, width),
+        shared: None,
+        ..*op
+    }
 }
 
 fn whole(mlp: &Mlp) -> Result<Mlp> {

@@ -1,4 +1,8 @@
-use spillway_backend::{Backend, Batch, Buf, DeviceInfo, Footprint, Format, Picked, Progress, Strategy};
+use std::sync::Arc;
+
+use spillway_backend::{
+    Backend, Batch, Buf, DeviceInfo, ExpertSettings, Footprint, Format, Picked, Progress, Strategy,
+};
 
 use super::*;
 use crate::Reference;
@@ -24,6 +28,8 @@ enum Flaw {
     /// Misses fail.
     ResidentOnly,
     NoWindow,
+    /// Fused with the norm after it, an op drifts.
+    Fusion,
 }
 
 /// The reference, with a `fast` variant of one op that has a flaw.
@@ -40,12 +46,19 @@ impl Device for Flawed {
         (op.key().op == self.0).then_some(fast).into_iter().chain(Reference.candidates(op)).collect()
     }
 
+    fn fusion(&self, [first, second]: [&Op; 2], _: &Choices) -> Option<KernelKey> {
+        let fusable = self.1 == Flaw::Fusion && first.key().op == self.0 && matches!(second, Op::Norm(_));
+        fusable.then(|| KernelKey { op: "pair", ..first.key() })
+    }
+
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
         Reference.footprint(program, layout)
     }
 
     fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
         let flaw = if program.ops.iter().any(|op| choices.variant(op) == "fast") { self.1 } else { Flaw::None };
+        let fused = by_fusion(self, &program, choices).keys().any(|key| choices.fuses(key));
+        let flaw = if fused { Flaw::Drift } else { flaw };
         let misses =
             layout.experts.strategy != Strategy::Resident && layout.experts.cache_slots < program.expert_count();
         if flaw == Flaw::NoLoad || flaw == Flaw::ResidentOnly && misses {
@@ -163,6 +176,19 @@ fn a_flawed_kernel_loses_to_the_next_with_the_reason() {
         assert!(kernel.chosen.as_ref().unwrap().ends_with(".portable"), "{reason}: {kernel:?}");
         assert!(kernel.rejected[0].reason.starts_with(reason), "{kernel:?}");
         assert!(selection.degraded().unwrap().contains(&kernel.rejected[0].name));
+    }
+}
+
+#[test]
+fn ops_whose_fusion_is_wrong_or_disabled_run_apart() {
+    for (disabled, reason) in [(&[][..], "wrong numbers"), (&["fused"], "disabled")] {
+        let selection = select_for(Flawed("experts", Flaw::Fusion), &["experts", "norm"], disabled);
+        let [experts, _, fusion] = &selection.kernels[..] else { panic!("{selection:?}") };
+        assert_eq!(experts.chosen.as_deref(), Some("test.experts.bf16.fast"));
+        assert_eq!(fusion.chosen.as_deref(), Some("test.pair.bf16.unfused"));
+        assert!(fusion.rejected[0].reason.starts_with(reason), "{fusion:?}");
+        assert!(!selection.choices().unwrap().fuses(&fusion.key));
+        assert!(selection.degraded().unwrap().contains("test.pair.bf16.fused") && selection.warnings.is_empty());
     }
 }
 

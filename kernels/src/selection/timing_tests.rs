@@ -1,7 +1,7 @@
 //! Timing, on a device whose clock follows a script.
 
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use spillway_backend::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Norm, Picked, Progress};
 use spillway_gpu::GpuDevice;
@@ -12,6 +12,7 @@ use super::*;
 use crate::Reference;
 use crate::catalog::tests::dry::Dry;
 use crate::noise::Noise;
+use crate::probe::alone;
 
 const VARIANTS: [&str; 3] = ["first", "second", PORTABLE];
 

@@ -1,17 +1,18 @@
 //! A device that tells a [`Watch`] of every call, and refuses the kernels that its history bans.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spillway_backend::{
-    Backend, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelTime, Layout, Op,
-    Picked, Program, Progress, Result, Stats,
+    Backend, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, FUSED, Footprint, KernelKey,
+    KernelTime, Layout, Op, Picked, Program, Progress, Result, Stats,
 };
 
 use super::Watch;
 use super::history::{Stage, Work};
 use super::inject::Flaw;
 use crate::DeviceSpec;
-use crate::selection::{by_kernel, kernel_name};
+use crate::selection::{by_fusion, by_kernel, kernel_name};
 
 /// A step of a whole model gets the watch's patience for each of this many tokens.
 const CPU_TOKENS: usize = 32;
@@ -54,6 +55,14 @@ impl Device for Watched {
         self.inner().candidates(op)
     }
 
+    fn fusion(&self, ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
+        self.inner().fusion(ops, choices)
+    }
+
+    fn compiled_forms(&self, program: &Program, layout: &Layout, choices: &Choices) -> BTreeSet<String> {
+        self.inner().compiled_forms(program, layout, choices)
+    }
+
     fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
         self.inner().footprint(program, layout)
     }
@@ -72,14 +81,16 @@ impl Device for Watched {
 
     fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
         let (info, shared) = (self.info(), &self.watch.0);
-        let name = |(key, ops): (_, Vec<&Op>)| kernel_name(info.family, &key, choices.variant(ops[0]));
-        let mut kernels: Vec<_> = by_kernel(&program).into_iter().map(name).collect();
+        let name = |op: &Op| kernel_name(info.family, &op.key(), choices.variant(op));
+        let fusions = by_fusion(self, &program, choices).into_keys().filter(|key| choices.fuses(key));
+        let fusions = Vec::from_iter(fusions.map(|key| kernel_name(info.family, &key, FUSED)));
+        let kernels = Vec::from_iter(by_kernel(&program).into_values().map(|ops| name(ops[0])).chain(fusions.clone()));
         if let Some(reason) = kernels.iter().find_map(|kernel| shared.history.banned(&info.id, kernel)) {
             return Err(Error::Failed(reason.into()));
         }
         let at = |stage| Arc::new(Work { device: info.id.clone(), stage });
-        let (loading, turns, work, tokens_a_turn) = if program.ops.len() == 1 {
-            let work = at(Stage::SelfTest(kernels.remove(0)));
+        let (loading, turns, work, tokens_a_turn) = if let [first] | [first, _] = &program.ops[..] {
+            let work = at(Stage::SelfTest(fusions.into_iter().next().unwrap_or_else(|| name(first))));
             (work.clone(), Some(1), work, usize::MAX)
         } else {
             // A model's weights take as long as their disk does.

@@ -43,6 +43,8 @@ pub struct Prefill {
     pub slot_of: Vec<u32>,
     /// Each expert's tokens per token of recent steps. Before the first, it is set low to send little on a guess.
     shares: Vec<f32>,
+    /// Until the CPU has had a share, its rate is a guess, and a self-test has not seen it take one.
+    cpu_tried: bool,
 }
 
 impl Prefill {
@@ -56,6 +58,7 @@ impl Prefill {
             ahead: Vec::new(),
             slot_of,
             shares: guesses.collect(),
+            cpu_tried: false,
         })
     }
 
@@ -180,7 +183,7 @@ impl Experts {
 
     /// Moves the misses that the CPU should compute out of `misses`.
     fn take_for_cpu(
-        &self,
+        &mut self,
         queue: &Queue,
         layer: &Layer,
         counts: &[usize],
@@ -203,7 +206,13 @@ impl Experts {
         misses.sort_by(|&a, &b| (cpu_time(a) / copy_time(a)).total_cmp(&(cpu_time(b) / copy_time(b))));
         let costs: Vec<_> =
             misses.iter().map(|&expert| (cpu_time(expert), copy_time(expert), counts[expert])).collect();
-        Ok(misses.drain(..cpu_share(&costs, busy, self.map.mailbox_rows)).collect())
+        if let Some((first_cpu_time, ..)) = costs.first().filter(|_| !self.prefill.cpu_tried) {
+            // As if the bus were busy for that long, so that the CPU takes at least this miss.
+            busy += 2.0 * first_cpu_time;
+        }
+        let share = cpu_share(&costs, busy, self.map.mailbox_rows);
+        self.prefill.cpu_tried |= share > 0;
+        Ok(misses.drain(..share).collect())
     }
 
     fn send_ahead(&mut self, queue: &mut Queue, index: usize, tokens: usize) -> Result<()> {

@@ -15,7 +15,7 @@ mod wave;
 
 use std::ops::Range;
 
-use spillway_backend::{Candidate, Choices, Op, PORTABLE, Program, Result, Role};
+use spillway_backend::{Candidate, Choices, KernelKey, Op, PORTABLE, Program, Result, Role};
 
 use self::moe::Wait;
 use self::product::{Engine, Feed, Output, Products};
@@ -75,6 +75,24 @@ pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
     candidates.chain([Candidate { variant: PORTABLE, unsuited: None }]).collect()
 }
 
+/// The kernel that can run two neighbouring ops as one.
+pub fn fusion(ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
+    if ops.iter().any(|op| op.needs_cpu() || choices.variant(op) == PORTABLE) {
+        return None;
+    }
+    match ops {
+        [Op::Moe(moe), Op::Norm(norm)] if norm.input == moe.out => {
+            Some(KernelKey { op: "experts-norm", ..ops[0].key() })
+        }
+        [Op::Join(join), Op::Mix(mix)]
+            if join.gates.is_some() && (mix.input, mix.streams) == (join.out, join.streams) =>
+        {
+            Some(KernelKey { op: "join-mix", ..ops[1].key() })
+        }
+        _ => None,
+    }
+}
+
 enum Lowered {
     Embed(embed::Embed),
     Norm(norm::Norm),
@@ -111,7 +129,7 @@ impl Pass {
         let (mut ops, mut lowered, mut layers) = (program.ops.iter().enumerate().peekable(), Vec::new(), 0..);
         let carried = b.state_part(4 * program.carried());
         while let Some((index, mut op)) = ops.next() {
-            let (role, mut join) = (program.role(index), None);
+            let role = program.role(index);
             if op.needs_cpu() {
                 let op = host.add(b, program, op, role);
                 let before = op
@@ -122,18 +140,14 @@ impl Pass {
                 lowered.extend(before.chain(op.writes.into_iter().map(Lowered::ToDevice)).map(|it| (it, role, false)));
                 continue;
             }
-            if let Op::Join(first) = op {
-                let fusable = |&(index, next): &(usize, &Op)| {
-                    matches!(next, Op::Mix(mix) if (mix.input, mix.streams) == (first.out, first.streams))
-                        && first.gates.is_some()
-                        && !next.needs_cpu()
-                        && program.role(index) == role
-                        && choices.variant(op) != PORTABLE
-                        && choices.variant(next) != PORTABLE
-                };
-                if let Some((_, mix)) = ops.next_if(fusable) {
-                    (join, op) = (Some(first), mix);
-                }
+            let fused = ops.next_if(|&(index, next)| {
+                program.role(index) == role && fusion([op, next], choices).is_some_and(|key| choices.fuses(&key))
+            });
+            let (mut join, mut norm) = (None, None);
+            match (op, fused) {
+                (Op::Join(first), Some((_, mix))) => (join, op) = (Some(first), mix),
+                (_, Some((_, Op::Norm(second)))) => norm = Some(second),
+                _ => {}
             }
             b.arena.rewind(crate::arena::Region::Scratch);
             let variant = choices.variant(op);
@@ -161,13 +175,6 @@ impl Pass {
                 Op::Attention(op) => Lowered::Attention(Box::new(attention::Attention::new(b, fast, op))),
                 Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
                 Op::Moe(op) => {
-                    let fusable = |&(index, next): &(usize, &Op)| {
-                        matches!(next, Op::Norm(norm) if norm.input == op.out)
-                            && fast
-                            && program.role(index) == role
-                            && choices.variant(next) == VECTOR
-                    };
-                    let norm = if let Some((_, Op::Norm(norm))) = ops.next_if(fusable) { Some(norm) } else { None };
                     let wait = if variant == TENSOR_STREAM_WAIT { Wait::InStream } else { Wait::InKernel };
                     let layer = layers.next().unwrap_or_default();
                     Lowered::Moe(Box::new(moe::Moe::new(b, engine, wait, op, norm, map, layer)))

@@ -130,6 +130,8 @@ pub struct Product {
     many: Option<Many>,
     pub args: ProductArgs,
     gated: bool,
+    /// It takes the many-token kernel from half as many tokens on.
+    tall: bool,
 }
 
 impl Product {
@@ -187,7 +189,12 @@ impl Product {
                 (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), many)
             }
         };
-        Self { kernels, many, args, gated: second.is_some() }
+        Self { kernels, many, args, gated: second.is_some(), tall: first.rows > MANY_ROWS }
+    }
+
+    /// For an LM head, which the self-test cuts to a few rows. It must take the same kernels at any height.
+    pub fn lm_head(self) -> Self {
+        Self { tall: true, ..self }
     }
 
     /// For routed experts, of which several run at once and so make enough blocks.
@@ -204,7 +211,7 @@ impl Product {
     pub fn dense(&self, queue: &mut Queue, tokens: usize, order: Order) -> Result<()> {
         let rows = self.args.rows as usize;
         let few_tokens = if matches!(self.kernels, Kernels::Wave(_)) { wave::FEW_TOKENS } else { FEW_TOKENS };
-        if rows <= FEW_ROWS || tokens <= if rows > MANY_ROWS { few_tokens / 2 } else { few_tokens } {
+        if rows <= FEW_ROWS || tokens <= if self.tall { few_tokens / 2 } else { few_tokens } {
             return self.dense_invariant(queue, tokens, order);
         }
         self.many(queue, self.dense_args(tokens, order), |per_block| tokens.div_ceil(per_block))

@@ -51,7 +51,8 @@ impl Sample {
                 None,
                 rows,
                 Output { scale: op.scale, ..Output::wide(logits, head.rows) },
-            ),
+            )
+            .lm_head(),
             parts: fast.then(|| b.kernel(Spec::new("sample_parts.cu"))),
             kernel: b.kernel(Spec::new("sample.cu")),
             args,

@@ -18,7 +18,7 @@ const FLAGS: &str = include_str!("flags");
 
 pub const ONLY_COMPILED: &str = "the kernels were only compiled";
 
-type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const u8, u32) -> *const c_char;
+pub type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const u8, u32) -> *const c_char;
 
 #[derive(Clone)]
 enum Queued {
@@ -38,6 +38,8 @@ pub struct State {
     pub shadows: Option<HashMap<usize, memmap2::MmapMut>>,
     /// The source files of the kernels loaded.
     pub files: BTreeSet<String>,
+    /// What runs in place of a kernel whose source holds all of these texts.
+    pub broken: Option<(Vec<&'static str>, Entry)>,
     /// What hiprtc made of each source.
     pub code_objects: BTreeMap<String, Vec<u8>>,
 }
@@ -197,6 +199,11 @@ impl Driver for Emulator {
         if let Compiler::Hiprtc(_) = self.compiler {
             self.state.lock().unwrap().code_objects.insert(source.into(), code.into());
             return Ok(Function(0));
+        }
+        if let Some((texts, entry)) = &self.state.lock().unwrap().broken
+            && texts.iter().all(|text| source.contains(text))
+        {
+            return Ok(Function(*entry as usize));
         }
         let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::fs::write(&file, code).unwrap();

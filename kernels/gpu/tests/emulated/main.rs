@@ -6,6 +6,7 @@ mod diagnosis;
 mod driver;
 mod handover;
 mod lending;
+mod self_test;
 mod sharing;
 mod stages;
 

@@ -7,8 +7,8 @@ use spillway_backend::{
     Token,
 };
 use spillway_gpu::GpuDevice;
-use spillway_kernels::Reference;
 use spillway_kernels::parity::models;
+use spillway_kernels::{Reference, fastest};
 
 use crate::driver::Emulator;
 
@@ -49,8 +49,7 @@ fn a_model_cut_into_three_stages_agrees_with_the_whole_on_the_reference() {
     // Each cut parts two ops that would otherwise be one kernel: experts and a norm, or a join and a mix.
     let cases = [(models::hybrid(Format::Fp8Block), &[Buf(0)][..]), (models::streams(Format::Bf16), &[Buf(0), Buf(2)])];
     for (whole, passed) in cases {
-        let fastest = |op| device.candidates(op).into_iter().find(|it| it.unsuited.is_none()).unwrap().variant;
-        let choices = Choices(whole.ops.iter().map(|op| (op.key(), fastest(op))).collect());
+        let choices = fastest(&device, &whole);
         let mut stages = [0..7, 7..13, 13..whole.ops.len()].map(|ops| {
             let program = Program { ops: whole.ops[ops].to_vec(), ..whole.clone() };
             device.load(Arc::new(program), &LAYOUT, &choices, &|_, _| ()).unwrap()

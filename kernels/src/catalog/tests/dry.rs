@@ -1,6 +1,6 @@
 //! A driver that runs nothing, and notes what each kernel's launches ask for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use spillway_backend::Result;
@@ -9,7 +9,9 @@ use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Str
 #[derive(Default)]
 pub struct Dry {
     pub target: Target,
-    files: Mutex<Vec<String>>,
+    /// Each kernel's file, and a line for each of its constants and includes.
+    forms: Mutex<Vec<String>>,
+    launched: Mutex<BTreeSet<String>>,
     /// The most dynamic shared memory, by source file.
     pub shared: Mutex<BTreeMap<String, usize>>,
 }
@@ -17,6 +19,11 @@ pub struct Dry {
 impl Dry {
     pub fn new(target: Target) -> Self {
         Self { target, ..Self::default() }
+    }
+
+    /// The forms that were launched since the last call.
+    pub fn take_launched(&self) -> BTreeSet<String> {
+        std::mem::take(&mut self.launched.lock().unwrap())
     }
 }
 
@@ -26,18 +33,22 @@ impl Driver for Dry {
     }
 
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        let mut files = source.lines().filter_map(|line| line.strip_prefix("#line 1 \"")?.strip_suffix('"'));
-        Ok(files.find(|file| file.ends_with(".cu")).unwrap().into())
+        let files = source.lines().filter_map(|line| line.strip_prefix("#line 1 \"")?.strip_suffix('"'));
+        let (kernel, includes): (Vec<_>, Vec<_>) = files.partition(|file| file.ends_with(".cu"));
+        let constants = source.lines().map_while(|line| line.strip_prefix("#define ")).collect();
+        Ok([kernel, constants, includes].concat().join("\n").into())
     }
 
     fn load(&self, image: &[u8]) -> Result<Function> {
-        let mut files = self.files.lock().unwrap();
-        files.push(String::from_utf8_lossy(image).into());
-        Ok(Function(files.len() - 1))
+        let mut forms = self.forms.lock().unwrap();
+        forms.push(String::from_utf8_lossy(image).into());
+        Ok(Function(forms.len() - 1))
     }
 
     unsafe fn launch(&self, _: Stream, launch: &Launch, _: &[u8]) -> Result<()> {
-        let file = self.files.lock().unwrap()[launch.function.0].clone();
+        let form = self.forms.lock().unwrap()[launch.function.0].clone();
+        let file = form.lines().next().unwrap().to_owned();
+        self.launched.lock().unwrap().insert(form);
         let [_, height, depth] = launch.grid;
         assert!(
             launch.threads <= 1024 && height.max(depth) < 1 << 16 && !launch.grid.contains(&0),

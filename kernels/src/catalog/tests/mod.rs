@@ -3,14 +3,14 @@ pub mod dry;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use spillway_backend::Device;
 use spillway_backend::Format::{F32, Fp8Block, Mxfp4, Nvfp4, Q4K, Q8_0};
-use spillway_backend::{Device, PORTABLE};
 use spillway_gpu::GpuDevice;
 
 use self::dry::Dry;
 use super::*;
 use crate::parity::cases;
-use crate::selection::{by_kernel, candidates, stopwatch};
+use crate::selection::{fastest, stopwatch};
 
 const TARGETS: &str = "sm_60 sm_75 sm_80 sm_86 sm_89 sm_90 sm_120";
 /// One of each size that a weight has in shared memory.
@@ -130,13 +130,8 @@ fn a_bundle_has_portable_kernels_for_any_shape_and_fast_ones_for_published_shape
     {
         let target = card.target(multiprocessors);
         let device = GpuDevice::new(Arc::new(Dry::new(target.clone())));
-        let fastest = |program: &Program| {
-            let first = |ops: &[&Op]| candidates(&device, ops).into_iter().find(|it| it.unsuited.is_none());
-            let variant = |(key, ops): (_, Vec<_>)| (key, first(&ops).map_or(PORTABLE, |it| it.variant));
-            Choices(by_kernel(program).into_iter().map(variant).collect())
-        };
         let portable = odd.iter().map(|program| (program, Choices::default()));
-        for (program, choices) in published.iter().map(|program| (program, fastest(program))).chain(portable) {
+        for (program, choices) in published.iter().map(|program| (program, fastest(&device, program))).chain(portable) {
             for spec in ahead::kernels(&target, program, &LAYOUT, &choices) {
                 let has = |generation| contents.contains_key(&(generation, spec.to_string()));
                 assert!(has(card.generation().unwrap()) || has(EVERY_GENERATION), "{card} lacks {spec}");
