@@ -25,16 +25,22 @@ mod serve;
 mod stage;
 mod values;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use cli::{Cli, Command};
-use spillway_telemetry::log::Format;
+use spillway_telemetry::{
+    log::Format,
+    output::{self, Stream},
+};
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
+    let code = run();
+    output::flush();
+    code
+}
+
+fn run() -> ExitCode {
     os::prepare_console();
     let (cli, flags) = match Cli::read() {
         Ok(parsed) => parsed,
@@ -49,7 +55,11 @@ fn main() -> ExitCode {
         Ok(Some(code)) => return code,
         Err(error) => return fail(&format!("{error:#}"), 1),
     }
-    cli.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    let warn = || cli.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    let serves = cli.command.serves();
+    if serves {
+        warn();
+    }
     let outcome = match cli.command {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
@@ -70,7 +80,13 @@ fn main() -> ExitCode {
         traces.finish();
     }
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => {
+            // Last, where a report does not bury them, and so that a failure stays one line.
+            if !serves {
+                warn();
+            }
+            ExitCode::SUCCESS
+        }
         Err(error) if cli.log_format == Format::Json => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE
@@ -88,11 +104,11 @@ fn block_on(mut builder: Builder, command: impl Future<Output = anyhow::Result<(
 }
 
 fn fail(message: &str, code: u8) -> ExitCode {
-    let _ = writeln!(io::stderr(), "error: {}", report::printable(message));
+    Stream::Stderr.print(format!("error: {}\n", report::printable(message)).as_bytes());
     ExitCode::from(code)
 }
 
 /// Prints a line. Unlike `println!`, it outlives a reader that has gone away.
 fn say(text: &str) {
-    let _ = writeln!(io::stdout(), "{text}");
+    Stream::Stdout.print(format!("{text}\n").as_bytes());
 }

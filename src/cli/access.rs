@@ -1,13 +1,31 @@
 //! The flags that say who may use the HTTP API, and for how long.
 
-use clap::Args;
+use std::env;
+
+use clap::{Args, builder::BoolishValueParser};
 use spillway_gateway::{AllowedHost, AllowedOrigin, Config};
+
+/// The variables that give other servers their keys. Whoever sets one believes the server to be closed.
+const FOREIGN_KEY_VARIABLES: [&str; 8] = [
+    "FREETOKEN_API_KEY",
+    "VLLM_API_KEY",
+    "LLAMA_API_KEY",
+    "LLAMA_ARG_API_KEY",
+    "LLAMA_ARG_API_KEY_FILE",
+    "SGLANG_API_KEY",
+    "APHRODITE_API_KEY",
+    "LOCALAI_API_KEY",
+];
 
 #[derive(Args)]
 pub struct AccessFlags {
     /// A key that clients must send; any one of several will do
     #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = key)]
     pub api_key: Vec<String>,
+    /// Whether it may serve with no --api-key [default: yes, but not in the images or beside another server's key]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub allow_anonymous: Option<bool>,
     /// Let all API keys share cached prefixes. Callers can then tell what others have sent
     #[arg(long)]
     pub share_prefix_cache: bool,
@@ -26,7 +44,26 @@ pub struct AccessFlags {
     pub drain_delay: u64,
 }
 
-/// A secret made from a file often ends in a line break. Only a blank one is refused, as clap repeats what it refuses.
+impl AccessFlags {
+    /// Refuses to serve with no key where one seems to be wanted.
+    pub fn check_key(&self) -> Result<(), String> {
+        const REMEDY: &str = "set SPILLWAY_API_KEY (`openssl rand -hex 32` makes one), or SPILLWAY_ALLOW_ANONYMOUS=true \
+                              to serve anyone who can reach it";
+        if !self.api_key.is_empty() || self.allow_anonymous == Some(true) {
+            return Ok(());
+        }
+        let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
+        match FOREIGN_KEY_VARIABLES.into_iter().find(is_set) {
+            Some(name) => Err(format!("{name} is another server's variable, so this one would have no key; {REMEDY}")),
+            None if self.allow_anonymous == Some(false) => Err(format!("this server needs an API key; {REMEDY}")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A secret made from a file may have a BOM and a line break. Only a blank one is refused, as clap repeats what it
+/// refuses.
 fn key(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned()).filter(|key| !key.is_empty()).ok_or("it must not be empty")
+    let key = text.trim_start_matches('\u{feff}').trim();
+    if key.is_empty() { Err("a key must not be empty, here or in SPILLWAY_API_KEY") } else { Ok(key.into()) }
 }

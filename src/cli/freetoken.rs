@@ -1,6 +1,6 @@
 //! Rewrites the flags of FreeToken's `serve` as ours, so that its users can keep their command.
 
-use std::ffi::OsString;
+use std::{collections::HashMap, ffi::OsString};
 
 use crate::values;
 
@@ -14,13 +14,22 @@ const RENAMED: [(&str, &str); 6] = [
     ("speculative-draft-model-path", "draft-model"),
 ];
 
-/// Flags that mean nothing here, and why.
-const IDLE: [(&str, &str); 27] = [
-    ("model-source", "models come from the Hugging Face hub, or the mirror that HF_ENDPOINT names"),
-    ("dtype online-quant online-quant-modules", "weights keep the checkpoint's format"),
-    ("kv-cache-dtype", "the KV cache has 16 bits"),
-    ("hf-overrides", "the model's config.json is used as it is"),
-    ("dummy-weight", "the checkpoint's weights are loaded"),
+/// Flags that change FreeToken's output: the values that ask for what Spillway does anyway, and what that is.
+const FIXED: [(&str, &[&str], &str); 9] = [
+    ("hf-overrides", &["{}"], "the model's config.json is used as it is, so change that in a copy of its folder"),
+    ("dummy-weight", &[], "the checkpoint's weights are always loaded"),
+    ("model-source", &["huggingface"], "models come from the Hugging Face hub, or the mirror that HF_ENDPOINT names"),
+    ("dtype", &["auto", "bfloat16"], "weights keep the checkpoint's format, which `spillway convert` can change"),
+    ("online-quant", &["off"], "weights are not quantized as they load, but by `spillway convert`"),
+    ("kv-cache-dtype", &["auto"], "the KV cache has 16 bits"),
+    ("moe-skip-minw", &["0", "0.0"], "every routed expert is computed"),
+    ("anthropic-inline-system", &["auto"], "the chat template decides where a late system message can go"),
+    ("mmproj", &[], "only text is served"),
+];
+
+/// Flags that cannot change the output here, and why they mean nothing.
+const IDLE: [(&str, &str); 22] = [
+    ("online-quant-modules", "weights keep the checkpoint's format"),
     ("tensor-parallel-size tp-size disable-pynccl", super::TENSOR_PARALLEL),
     ("attention-backend attn nvfp4-backend quant-backend", "kernels are chosen by trying them; see --disable-kernels"),
     ("cuda-graph-max-bs graph scheduler-stream", "the worker decides how steps are launched"),
@@ -36,33 +45,25 @@ const IDLE: [(&str, &str); 27] = [
     ("moe-cpu-layers moe-hybrid-max-fetch", "misses are split between the bus and the CPU by their measured rates"),
     ("moe-locked-fetch moe-locked-max-fetch", "the CPU computes the missed experts that are not pinned"),
     ("disable-moe-prefill-overlap moe-prefill-hit-d2d", "prefill copies only the experts that the cache lacks"),
-    ("moe-skip-minw moe-skip-keep", "every routed expert is computed"),
+    ("moe-skip-keep", "every routed expert is computed"),
     ("expert-load moe-disk-tier moe-ram-budget", "experts are loaded into host memory in one way"),
     ("embed-weights", "the memory plan places the embedding"),
     ("ple-backend ple-prefetch swa-decoder-replay", "it tunes FreeToken's own code for one family of models"),
-    ("anthropic-inline-system", "the chat template decides where a late system message can go"),
     ("speculative-token-map", "it tunes FreeToken's own drafting; see --speculation"),
     (
-        "text-model-only mm-disable mmproj mm-encoder-weights mm-embed-cache-device mm-processor-kwargs \
+        "text-model-only mm-disable mm-encoder-weights mm-embed-cache-device mm-processor-kwargs \
          image-min-tokens image-max-tokens allowed-media-domains allowed-local-media-path",
         "only text is served",
     ),
 ];
 
-/// Flags of theirs that take one value, and that it takes more than a new name to translate.
-const TRANSLATED: [&str; 8] = [
-    "speculative-algorithm",
-    "num-pages",
-    "page-size",
-    "cache-type",
-    "gpu",
-    "cors-origins",
-    "reasoning-parser",
-    "tool-call-parser",
-];
+/// Those of the flags above that take no value.
+const SWITCHES: &str = "dummy-weight disable-pynccl moe-collect-stats enable-timings-report shell-mode \
+    enable-cache-report enable-special-token-ckpt moe-cache-auto disable-moe-prefill-overlap moe-prefill-hit-d2d \
+    text-model-only";
 
-/// Parsers for families of models that do not run here.
-const FOREIGN_PARSERS: [&str; 7] = ["deepseekv32", "gemma4", "glm", "glm47", "minimax", "minimax_m3", "muse_glimmer"];
+/// Flags of theirs that take one value, and that it takes more than a new name to translate.
+const TRANSLATED: [&str; 6] = ["speculative-algorithm", "num-pages", "page-size", "cache-type", "gpu", "cors-origins"];
 
 #[derive(Default)]
 pub struct Translation {
@@ -76,20 +77,38 @@ pub struct Translation {
 /// Takes the arguments that follow `serve`. Each flag is replaced where it stands, so a later one still wins.
 pub fn translate(arguments: impl IntoIterator<Item = OsString>) -> Result<Translation, String> {
     let (mut arguments, mut it) = (arguments.into_iter().peekable(), Translation::default());
+    let mut translated = HashMap::new();
     while let Some(argument) = arguments.next() {
         let flag = argument.to_str().and_then(|text| text.strip_prefix("--")).unwrap_or_default();
         let (name, attached) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
+        let mut value = || match attached.map(OsString::from) {
+            None if lists(SWITCHES, name) => Ok(String::new()),
+            attached => {
+                let value = attached.or_else(|| arguments.next_if(is_value));
+                value.map(|value| value.to_string_lossy().into()).ok_or(format!("a value is required for '--{name}'"))
+            }
+        };
         if let Some((_, ours)) = RENAMED.iter().find(|(theirs, _)| *theirs == name) {
             it.push(format!("--{ours}{}", &flag[name.len()..]));
-        } else if let Some((_, why)) = IDLE.iter().find(|(names, _)| names.split(' ').any(|idle| idle == name)) {
-            // `serve` has no positional arguments, so whatever precedes the next flag belongs to this one.
-            while attached.is_none() && arguments.next_if(is_value).is_some() {}
+        } else if let Some((_, harmless, why)) = FIXED.iter().find(|(theirs, ..)| *theirs == name) {
+            if !harmless.contains(&value()?.trim()) {
+                let but = harmless.first().map_or(String::new(), |value| format!(" other than {value}"));
+                return Err(format!("--{name}{but} would change the output, and is not supported: {why}"));
+            }
+            it.ignore(name, why);
+        } else if let Some((_, why)) = IDLE.iter().find(|(names, _)| lists(names, name)) {
+            value()?;
+            while name == "mm-disable" && arguments.next_if(is_value).is_some() {}
             it.ignore(name, why);
         } else if TRANSLATED.contains(&name) {
-            let value = attached.map(OsString::from).or_else(|| arguments.next_if(is_value));
-            let value = value.ok_or_else(|| format!("a value is required for '--{name}'"))?;
-            let refused = |why| format!("invalid value {value:?} for '--{name}': {why}");
-            it.translate(name, &value.to_string_lossy()).map_err(refused)?;
+            let value = value()?;
+            match translated.insert(name.to_owned(), value.clone()) {
+                None => it
+                    .translate(name, &value)
+                    .map_err(|why| format!("invalid value {value:?} for '--{name}': {why}"))?,
+                Some(earlier) if earlier != value => return Err(format!("--{name} is given twice, with two values")),
+                Some(_) => {}
+            }
         } else {
             it.push(argument);
         }
@@ -98,7 +117,11 @@ pub fn translate(arguments: impl IntoIterator<Item = OsString>) -> Result<Transl
     Ok(it)
 }
 
-fn is_value(argument: &OsString) -> bool {
+fn lists(names: &str, name: &str) -> bool {
+    names.split(' ').any(|listed| listed == name)
+}
+
+pub fn is_value(argument: &OsString) -> bool {
     !matches!(argument.as_encoded_bytes(), [b'-', second, ..] if !second.is_ascii_digit())
 }
 
@@ -125,14 +148,11 @@ impl Translation {
                 let index: u16 = value.parse().map_err(|_| "give an index, or put a UUID in CUDA_VISIBLE_DEVICES")?;
                 self.push(format!("--device=cuda:{index}"));
             }
-            ("cors-origins", _) => {
+            // What remains is `--cors-origins`.
+            _ => {
                 let origins = value.split(',').map(str::trim).filter(|origin| !origin.is_empty());
                 origins.for_each(|origin| self.push(format!("--allow-origin={origin}")));
             }
-            _ if FOREIGN_PARSERS.contains(&value) => {
-                self.ignore(&format!("{name} {value}"), "there is no such parser, so the chat template decides");
-            }
-            _ => self.push(format!("--{name}={value}")),
         }
         Ok(())
     }
@@ -155,12 +175,15 @@ impl Translation {
     }
 
     /// A server that was behind their variable's key must not come up open. `variable` reads the environment.
-    pub fn keep_key(&mut self, variable: impl Fn(&str) -> Option<OsString>) {
-        let key = variable("FREETOKEN_API_KEY").filter(|key| !key.is_empty());
-        if let Some(key) = key.filter(|_| !self.has("api-key") && variable("SPILLWAY_API_KEY").is_none()) {
-            self.push(OsString::from_iter(["--api-key=".into(), key]));
-            self.notices.push("clients must send the key that FREETOKEN_API_KEY holds".into());
+    pub fn keep_key(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<(), String> {
+        let has_own = self.has("api-key") || variable("SPILLWAY_API_KEY").is_some();
+        let Some(key) = variable("FREETOKEN_API_KEY").filter(|_| !has_own) else { return Ok(()) };
+        if key.to_string_lossy().trim().is_empty() {
+            return Err("FREETOKEN_API_KEY is empty; give it a key, or unset it to serve without one".into());
         }
+        self.push(OsString::from_iter(["--api-key=".into(), key]));
+        self.notices.push("clients must send the key that FREETOKEN_API_KEY holds".into());
+        Ok(())
     }
 }
 
@@ -176,7 +199,8 @@ mod tests {
     }
 
     fn theirs() -> impl Iterator<Item = &'static str> {
-        IDLE.iter().flat_map(|idle| idle.0.split(' ')).chain(RENAMED.map(|names| names.0)).chain(TRANSLATED)
+        let idle = IDLE.iter().flat_map(|idle| idle.0.split(' '));
+        idle.chain(FIXED.map(|fixed| fixed.0)).chain(RENAMED.map(|names| names.0)).chain(TRANSLATED)
     }
 
     #[test]
@@ -185,18 +209,26 @@ mod tests {
             ("--model a --model-path=b=c --moe-backend fused", "--model a --model=b=c --moe-strategy fused", 0),
             ("--num-pages 100 --port 1 --page-size=16", "--port 1 --num-tokens=1600", 0),
             ("--page-size 1 --cache-type naive --gpu 1", "--no-prefix-cache --device=cuda:1", 1),
-            ("--cors-origins http://a,http://b --cors-origins=", "--allow-origin=http://a --allow-origin=http://b", 0),
+            ("--cors-origins http://a,http://b,", "--allow-origin=http://a --allow-origin=http://b", 0),
             ("--speculative-algorithm mtp --speculative-num-steps 3", "--speculation=head --draft-tokens 3", 0),
-            ("--moe-hybrid-max-fetch -1 --mm-disable a b --dummy-weight -h", "-h", 3),
-            ("--reasoning-parser off --tool-call-parser glm47 --cache-type radix", "--reasoning-parser=off", 1),
+            ("--moe-hybrid-max-fetch -1 --mm-disable a b --shell-mode stray", "stray", 3),
+            ("--cache-type radix --gpu 1 --gpu=1 --cors-origins=", "--device=cuda:1", 0),
+            ("--hf-overrides {} --dtype=auto --moe-skip-minw 0 --kv-cache-dtype auto", "", 4),
         ];
         for (given, ours, notices) in cases {
             let it = line(given).unwrap();
             assert_eq!((it.arguments.join(" ".as_ref()), it.notices.len()), (ours.into(), notices), "{given}");
         }
-        for given in
-            ["--gpu GPU-1f", "--gpu --port 1", "--cache-type x", "--num-pages 0", "--num-pages 2 --num-tokens=2"]
-        {
+        let refused = [
+            "--gpu GPU-1f",
+            "--gpu --port 1",
+            "--attn --port 1",
+            "--cache-type x",
+            "--cache-type naive --cache-type radix",
+            "--num-pages 0",
+            "--num-pages 2 --num-tokens=2",
+        ];
+        for given in refused {
             assert!(line(given).is_err_and(|error| error.contains(given.split(' ').next().unwrap())), "{given}");
         }
     }
@@ -206,9 +238,10 @@ mod tests {
         let command = crate::cli::Cli::command();
         let ours: Vec<_> = command.find_subcommand("serve").unwrap().get_arguments().map(|it| it.get_long()).collect();
         for name in theirs() {
-            assert_eq!(ours.contains(&Some(name)), name.ends_with("-parser"), "--{name}");
+            assert!(!ours.contains(&Some(name)), "--{name}");
             assert!(include_str!("../../docs/freetoken.md").contains(&format!("`--{name}")), "--{name}");
         }
+        assert!(SWITCHES.split(' ').all(|switch| theirs().any(|name| name == switch)));
     }
 
     proptest! {

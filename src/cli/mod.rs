@@ -11,6 +11,7 @@ mod roles;
 mod speculation;
 mod stages;
 mod tools;
+mod variables;
 
 use clap::{Parser, Subcommand};
 use tracing::Level;
@@ -38,7 +39,7 @@ pub struct Cli {
     /// text, or json for one object a line
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
     pub log_format: spillway_telemetry::log::Format,
-    /// What to log of flags that were accepted and do nothing.
+    /// What to log of flags that were accepted and do nothing, or that a later one replaced.
     #[arg(skip)]
     pub notices: Vec<String>,
 }
@@ -68,4 +69,11 @@ pub enum Command {
     Parity(Parity),
     /// Print a script that has a shell complete commands and flags
     Completions(Completions),
+}
+
+impl Command {
+    /// Whether it runs until it is stopped.
+    pub fn serves(&self) -> bool {
+        matches!(self, Self::Serve(_) | Self::Gateway(_) | Self::Scheduler(_) | Self::Worker(_))
+    }
 }

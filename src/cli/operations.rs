@@ -13,7 +13,7 @@ pub struct MonitorFlags {
     /// A port on --host for /metrics, /livez and /readyz, which ask for no key there
     #[arg(long, value_name = "PORT")]
     pub metrics_port: Option<u16>,
-    /// Where to send traces, by OTLP over gRPC [default: OTEL_EXPORTER_OTLP_ENDPOINT, or nowhere]
+    /// Where to send traces, by OTLP over gRPC; with no scheme, under TLS [default: OTEL_EXPORTER_OTLP_ENDPOINT, or nowhere]
     #[arg(long, value_name = "URL")]
     pub otlp_endpoint: Option<Collector>,
 }

@@ -2,12 +2,9 @@
 
 use std::{env, ffi::OsString};
 
-use clap::{
-    ArgMatches, Args, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind,
-    parser::ValueSource,
-};
+use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, error::ErrorKind, parser::ValueSource};
 
-use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken};
+use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken, variables};
 
 /// A command's flags, as the environment variables that say the same.
 pub type Environment = Vec<(String, OsString)>;
@@ -16,40 +13,101 @@ impl Cli {
     /// Parses the process's arguments, or says in one line what is wrong with them. Exits after `--help`.
     pub fn read() -> Result<(Self, Environment), String> {
         let command = command();
-        let (arguments, notices) = arguments(&command)?;
-        let parse = |matches: ArgMatches| {
-            check_remote(&matches)?;
-            let cli = Self::from_arg_matches(&matches)?;
-            check_stages(&cli.command).map_err(|mistake| clap::Error::raw(ErrorKind::ArgumentConflict, mistake))?;
-            Ok((Self { notices, ..cli }, environment(&command, &matches)))
-        };
-        command.clone().try_get_matches_from(arguments).and_then(parse).map_err(|error| {
-            if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-                error.exit();
-            }
-            let text = error.to_string();
-            if error.kind() == ErrorKind::UnknownArgument && text.contains("'--tensor-parallel-size") {
-                return format!("there is no --tensor-parallel-size, as {TENSOR_PARALLEL}");
-            }
-            let paragraphs = text.trim_start_matches("error: ").split("\n\n");
-            let useful = paragraphs.filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
-            useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>().join("; ")
-        })
+        let (arguments, mut notices) = arguments(&command)?;
+        let explain = |error| explain(&error, &command, &arguments);
+        let matches = command.clone().try_get_matches_from(&arguments).map_err(explain)?;
+        let cli = Self::from_arg_matches(&matches).map_err(explain)?;
+        // A shell runs `completions` as it starts.
+        if !matches!(cli.command, Command::Completions(_)) {
+            variables::check(&command)?;
+        }
+        notices.extend(check_repeats(&command, &arguments)?);
+        check_remote(&matches)?;
+        check_stages(&cli.command)?;
+        match &cli.command {
+            Command::Serve(it) => it.api.access.check_key()?,
+            // The command that started it has decided.
+            Command::Gateway(it) if !it.child.supervised => it.api.access.check_key()?,
+            _ => {}
+        }
+        Ok((Self { notices, ..cli }, environment(&command, &matches)))
     }
 }
 
-/// Has each flag read `SPILLWAY_<FLAG>` too.
 fn command() -> clap::Command {
-    let with_variable = |arg: clap::Arg| {
-        let variable = format!("SPILLWAY_{}", arg.get_id().as_str().to_uppercase());
-        match arg.get_action().takes_values() {
-            true => arg.env(variable).hide_env_values(true).allow_negative_numbers(true),
-            false if arg.is_hide_set() => arg,
-            false => arg.env(variable).hide_env_values(true).value_parser(BoolishValueParser::new()),
-        }
-    };
     // With `args_override_self`, a flag appended to a stock command line replaces the one already there.
-    Cli::command().args_override_self(true).mut_args(with_variable).mut_subcommands(|role| role.mut_args(with_variable))
+    mut_all_args(Cli::command().args_override_self(true), variables::attach)
+}
+
+fn mut_all_args(command: clap::Command, change: fn(clap::Arg) -> clap::Arg) -> clap::Command {
+    command.mut_args(change).mut_subcommands(|subcommand| subcommand.mut_args(change))
+}
+
+/// Puts clap's error in one line. Exits if it is the help or the version, and that was asked for.
+fn explain(error: &clap::Error, command: &clap::Command, arguments: &[OsString]) -> String {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        return mistaken_for_help(command, arguments).unwrap_or_else(|| error.exit());
+    }
+    let text = error.to_string();
+    if error.kind() == ErrorKind::UnknownArgument && text.contains("'--tensor-parallel-size") {
+        return format!("there is no --tensor-parallel-size, as {TENSOR_PARALLEL}");
+    }
+    // vLLM takes keys between spaces, and clap would repeat the second.
+    let has_second_key = |words: &[OsString]| words[0] == "--api-key" && words[1..].iter().all(freetoken::is_value);
+    if error.kind() == ErrorKind::UnknownArgument && arguments.windows(3).any(has_second_key) {
+        return "--api-key takes one value; put commas between several keys".into();
+    }
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let useful = paragraphs.filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
+    useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>().join("; ")
+}
+
+/// clap reads `-hf` as `-h` and `-f`, and stops at the `-h`, as it does in `-h 0.0.0.0`. A script would see a success.
+fn mistaken_for_help(command: &clap::Command, arguments: &[OsString]) -> Option<String> {
+    let place = arguments.iter().position(|word| matches!(word.as_encoded_bytes(), [b'-', b'h' | b'V', ..]))?;
+    let word = arguments[place].to_string_lossy();
+    let is_value = |next: &OsString| freetoken::is_value(next) && command.find_subcommand(next).is_none();
+    match word.split('=').next().unwrap_or_default() {
+        "-V" => None,
+        "-h" if word == "-h" && !arguments.get(place + 1).is_some_and(is_value) => None,
+        "-h" => Some("-h is --help, and takes no value; --host names the address to listen on".into()),
+        flag if flag.starts_with("-hf") => {
+            Some(format!("there is no {flag}; --model takes a Hugging Face id, such as OWNER/NAME:Q4_K_M"))
+        }
+        // It may be a secret that starts with a dash, so only its start is shown.
+        flag => Some(format!("there is no {flag:.5}; a flag's name follows two dashes, and --help lists them")),
+    }
+}
+
+/// A notice for each flag whose value a later one replaces. It shows no values, as they may be secrets.
+fn check_repeats(command: &clap::Command, arguments: &[OsString]) -> Result<Vec<String>, String> {
+    // clap forgets a replaced value, so the arguments are parsed again with every flag as a list.
+    let replaces = |flag: &&clap::Arg| matches!(flag.get_action(), ArgAction::Set) && !flag.is_positional();
+    let as_list = |flag: clap::Arg| match flag.get_action() {
+        ArgAction::Set if !flag.is_positional() => flag.action(ArgAction::Append),
+        _ => flag,
+    };
+    let matches = mut_all_args(command.clone(), as_list).try_get_matches_from(arguments);
+    let matches = matches.map_err(|error| explain(&error, command, arguments))?;
+    let Some((name, matches)) = matches.subcommand() else { return Ok(Vec::new()) };
+    let mut notices = Vec::new();
+    for id in flags_of(command, name).filter(replaces).map(|flag| flag.get_id().as_str()) {
+        let values: Vec<Vec<_>> = matches.get_raw_occurrences(id).into_iter().flatten().map(Vec::from_iter).collect();
+        if values.iter().all(|value| *value == values[0]) {
+            continue;
+        }
+        if id == "model" {
+            return Err(format!(
+                "--model is given more than once, and {name} takes one; to serve several, run a worker for each"
+            ));
+        }
+        notices.push(format!("--{} is given more than once, and only the last counts", id.replace('_', "-")));
+    }
+    Ok(notices)
+}
+
+fn flags_of<'a>(command: &'a clap::Command, subcommand: &str) -> impl Iterator<Item = &'a clap::Arg> + use<'a> {
+    [command].into_iter().chain(command.find_subcommand(subcommand)).flat_map(clap::Command::get_arguments)
 }
 
 /// The process's arguments with FreeToken's flags translated, and the notices about them.
@@ -60,7 +118,7 @@ fn arguments(command: &clap::Command) -> Result<(Vec<OsString>, Vec<String>), St
     match arguments.iter().skip(1).position(|word| command.find_subcommand(word).is_some()) {
         Some(place) if arguments[place + 1] == "serve" => {
             let mut translation = freetoken::translate(arguments.split_off(place + 2))?;
-            translation.keep_key(|name| env::var_os(name));
+            translation.keep_key(|name| env::var_os(name))?;
             Ok(([arguments, translation.arguments].concat(), translation.notices))
         }
         _ => Ok((arguments, Vec::new())),
@@ -68,7 +126,7 @@ fn arguments(command: &clap::Command) -> Result<(Vec<OsString>, Vec<String>), St
 }
 
 /// Refuses flags that a running server would ignore. Their variables are let be, as they may be set for that server.
-fn check_remote(matches: &ArgMatches) -> Result<(), clap::Error> {
+fn check_remote(matches: &ArgMatches) -> Result<(), String> {
     let (name, matches, own, when): (_, _, &[_], _) = match matches.subcommand() {
         Some((name @ "bench", bench)) if bench.contains_id("url") => {
             (name, bench, &["by_kernel", "model", "served_model_name", "device"], "it cannot go with --url")
@@ -80,10 +138,7 @@ fn check_remote(matches: &ArgMatches) -> Result<(), clap::Error> {
     let engine = SplitFlags::augment_args(EngineFlags::augment_args(clap::Command::new("engine")));
     let mut flags = own.iter().copied().chain(engine.get_arguments().map(|flag| flag.get_id().as_str()));
     match flags.find(|flag| matches.value_source(flag) == Some(ValueSource::CommandLine)) {
-        Some(flag) => {
-            let message = format!("--{} is for a model that {name} loads itself, so {when}", flag.replace('_', "-"));
-            Err(clap::Error::raw(ErrorKind::ArgumentConflict, message))
-        }
+        Some(flag) => Err(format!("--{} is for a model that {name} loads itself, so {when}", flag.replace('_', "-"))),
         None => Ok(()),
     }
 }
@@ -105,13 +160,11 @@ fn check_stages(command: &Command) -> Result<(), String> {
 
 fn environment(command: &clap::Command, matches: &ArgMatches) -> Environment {
     let Some((name, matches)) = matches.subcommand() else { return Vec::new() };
-    let flags =
-        command.get_arguments().chain(command.find_subcommand(name).into_iter().flat_map(|c| c.get_arguments()));
     let variable = |flag: &clap::Arg| {
         let values: Vec<_> = matches.get_raw(flag.get_id().as_str())?.collect();
-        Some((flag.get_env()?.to_str()?.to_owned(), values.join(",".as_ref())))
+        Some((variables::name_of(flag), values.join(",".as_ref())))
     };
-    flags.filter_map(variable).collect()
+    flags_of(command, name).filter_map(variable).collect()
 }
 
 #[cfg(test)]

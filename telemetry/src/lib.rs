@@ -7,6 +7,7 @@ pub mod log;
 mod merge;
 pub mod metric;
 mod monitor;
+pub mod output;
 mod recorder;
 mod span;
 mod traces;

@@ -8,14 +8,14 @@ use std::{
 
 use serde_json::{Map, Value};
 use tracing::{
-    Event, Level, Subscriber,
+    Event, Level, Metadata, Subscriber,
     field::{Field, Visit},
 };
 use tracing_subscriber::{
     field::{RecordFields, VisitOutput},
     filter::{LevelFilter, Targets},
     fmt::{
-        FmtContext, FormatEvent, FormatFields, FormattedFields,
+        FmtContext, FormatEvent, FormatFields, FormattedFields, MakeWriter,
         format::{DefaultVisitor, JsonFields, Writer},
         time::{FormatTime, SystemTime},
     },
@@ -23,7 +23,7 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use crate::{Role, Traces};
+use crate::{Role, Traces, output::Stream};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -45,7 +45,7 @@ impl FromStr for Format {
 
 /// Call it once. `level` applies to Spillway's own crates; libraries speak only of errors.
 pub fn init(level: Level, format: Format, role: Option<Role>, traces: Option<&Traces>) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(Stderr { is_urgent: false }).log_internal_errors(false);
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines = match format {
         Format::Text => lines.with_ansi(colour).fmt_fields(TextFields).boxed(),
@@ -58,9 +58,43 @@ pub fn init(level: Level, format: Format, role: Option<Role>, traces: Option<&Tr
         layer.with_filter(LevelFilter::INFO)
     });
     let filter = Targets::new().with_default(Level::ERROR).with_target("spillway", level);
+    // A gap in the log is reported at every level.
+    let filter = filter.with_target("spillway_telemetry::output", Level::WARN);
     // These log each error that they also return, and a failed command prints one line.
     let filter = filter.with_targets(["hf_hub", "kube_client"].map(|library| (library, LevelFilter::OFF)));
     tracing_subscriber::registry().with(lines).with(spans).with(filter).init();
+}
+
+/// Takes each line in one write. An error is urgent, since a process logs one before it starts over or gives up.
+struct Stderr {
+    is_urgent: bool,
+}
+
+impl MakeWriter<'_> for Stderr {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        Self { ..*self }
+    }
+
+    fn make_writer_for(&self, event: &Metadata<'_>) -> Self {
+        Self { is_urgent: *event.level() == Level::ERROR }
+    }
+}
+
+impl io::Write for Stderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.is_urgent {
+            Stream::Stderr.print_urgently(line);
+        } else {
+            Stream::Stderr.print(line);
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Such a field instructs the exporter of traces, and means nothing in a log.

@@ -30,7 +30,8 @@ pub(crate) enum Kind {
 pub(crate) struct Family {
     pub name: &'static str,
     pub kind: Kind,
-    role: Role,
+    /// `None` if every role has it, with its name as a label.
+    role: Option<Role>,
     help: &'static str,
     by_model: bool,
     /// The label that follows `model`, and its values.
@@ -42,6 +43,8 @@ macro_rules! families {
     (@has $model:ident) => { true };
     (@label) => { None };
     (@label $label:literal $values:expr) => { Some(($label, $values)) };
+    (@role All) => { None };
+    (@role $role:ident) => { Some(Role::$role) };
     ($($role:ident {$(
         #[doc = $help:literal]
         $constant:ident = $name:literal, $kind:expr $(, by $model:ident)? $(, $label:literal in $values:expr)?;
@@ -50,7 +53,7 @@ macro_rules! families {
         pub(crate) const FAMILIES: &[Family] = &[$($(Family {
             name: $name,
             kind: $kind,
-            role: Role::$role,
+            role: families!(@role $role),
             help: $help.trim_ascii(),
             by_model: families!(@has $($model)?),
             label: families!(@label $($label $values)?),
@@ -59,6 +62,10 @@ macro_rules! families {
 }
 
 families! {
+    All {
+        /// Lines that were not printed because nobody read them in time.
+        LOG_LINES_DROPPED = "spillway_log_lines_dropped_total", Kind::Counter;
+    }
     Gateway {
         /// Time from a request's arrival to its first token.
         TIME_TO_FIRST_TOKEN = "spillway_time_to_first_token_seconds", Kind::Histogram(WAITS);
@@ -160,15 +167,21 @@ pub fn clear_gauges() {
 }
 
 fn own_families() -> impl Iterator<Item = &'static Family> {
-    FAMILIES.iter().filter(|family| ROLE.get() == Some(&family.role))
+    FAMILIES.iter().filter(|family| ROLE.get().is_some_and(|own| family.role.is_none_or(|role| role == *own)))
+}
+
+/// Keeps the roles' series of one family apart in a scrape that holds them all.
+pub(crate) fn role_label() -> Option<Label> {
+    ROLE.get().map(|role| Label::new("role", role.name()))
 }
 
 impl Family {
     /// The labels of each of a model's series.
     fn series(&self, model: &'static str) -> Vec<Vec<Label>> {
-        let model = Vec::from_iter(self.by_model.then(|| Label::new("model", model)));
-        let Some((key, values)) = self.label else { return vec![model] };
-        values.iter().map(|value| [&model[..], &[Label::new(key, *value)]].concat()).collect()
+        let mut common = Vec::from_iter(self.by_model.then(|| Label::new("model", model)));
+        common.extend(role_label().filter(|_| self.role.is_none()));
+        let Some((key, values)) = self.label else { return vec![common] };
+        values.iter().map(|value| [&common[..], &[Label::new(key, *value)]].concat()).collect()
     }
 
     fn start(&self, model: &'static str) {

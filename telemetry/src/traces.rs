@@ -4,7 +4,7 @@
 //! sending, so a collector that is absent or stalls holds up no request.
 
 use std::{
-    env, io,
+    env, fs, io,
     str::FromStr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
@@ -18,7 +18,7 @@ use opentelemetry_sdk::{
     trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
 use tokio::runtime::{Builder, Runtime};
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Uri};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri};
 
 use crate::Role;
 
@@ -26,7 +26,7 @@ const EXPORT_PATIENCE: Duration = Duration::from_secs(10);
 /// How long the last spans may hold up an exit.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
-/// A collector's address.
+/// A collector's address. As the OTLP specification says, one with no scheme means TLS unless `INSECURE` is `true`.
 #[derive(Debug, Clone)]
 pub struct Collector(Uri);
 
@@ -34,7 +34,9 @@ impl FromStr for Collector {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let url = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+        let insecure = otlp_variable("INSECURE").is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"));
+        let scheme = if insecure { "http" } else { "https" };
+        let url = if text.contains("://") { text.to_owned() } else { format!("{scheme}://{text}") };
         let fits = |uri: &Uri| {
             let host = uri.host().is_some_and(|host| !host.is_empty());
             host && matches!(uri.scheme_str(), Some("http" | "https")) && !text.contains('@')
@@ -44,14 +46,46 @@ impl FromStr for Collector {
 }
 
 impl Collector {
-    fn channel(&self) -> Result<Channel, tonic::transport::Error> {
+    /// The one that OpenTelemetry's variables name.
+    pub fn from_variables() -> Result<Option<Self>, String> {
+        let parse = |(name, url): (String, String)| url.parse().map_err(|fix| format!("{name} cannot be used: {fix}"));
+        otlp_variable("ENDPOINT").map(parse).transpose()
+    }
+
+    fn channel(&self) -> io::Result<Channel> {
         let mut endpoint = Endpoint::from(self.0.clone()).connect_timeout(EXPORT_PATIENCE).timeout(EXPORT_PATIENCE);
         if self.0.scheme_str() == Some("https") {
-            let mut trusted = rustls::RootCertStore::empty();
-            trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            endpoint = endpoint.tls_config(ClientTlsConfig::new().trust_anchors(trusted.roots))?;
+            endpoint = endpoint.tls_config(tls_config()?).map_err(io::Error::other)?;
         }
         Ok(endpoint.connect_lazy())
+    }
+}
+
+/// The name and value of the variable for traces, or else of the one for all signals. An empty one counts as unset.
+fn otlp_variable(setting: &str) -> Option<(String, String)> {
+    ["TRACES_", ""].into_iter().find_map(|signal| {
+        let name = format!("OTEL_EXPORTER_OTLP_{signal}{setting}");
+        env::var(&name).ok().filter(|value| !value.is_empty()).map(|value| (name, value))
+    })
+}
+
+fn tls_config() -> io::Result<ClientTlsConfig> {
+    let file = |setting| {
+        let read = |(name, path)| fs::read(path).map_err(|error| io::Error::other(format!("{name}: {error}")));
+        otlp_variable(setting).map(read).transpose()
+    };
+    let config = match file("CERTIFICATE")? {
+        Some(authorities) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authorities)),
+        None => {
+            let mut trusted = rustls::RootCertStore::empty();
+            trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            ClientTlsConfig::new().trust_anchors(trusted.roots)
+        }
+    };
+    match (file("CLIENT_CERTIFICATE")?, file("CLIENT_KEY")?) {
+        (Some(certificate), Some(key)) => Ok(config.identity(Identity::from_pem(certificate, key))),
+        (None, None) => Ok(config),
+        _ => Err(io::Error::other("set both OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY")),
     }
 }
 
@@ -64,7 +98,7 @@ pub struct Traces {
 impl Traces {
     pub fn start(role: Role, collector: &Collector) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("traces").enable_all().build()?;
-        let channel = runtime.block_on(async { collector.channel() }).map_err(io::Error::other)?;
+        let channel = runtime.block_on(async { collector.channel() })?;
         let inner = opentelemetry_otlp::SpanExporter::builder().with_tonic().with_channel(channel).build();
         let exporter =
             Exporter { inner: inner.map_err(io::Error::other)?, to: collector.0.clone(), failing: false.into() };
@@ -101,7 +135,11 @@ impl SpanExporter for Exporter {
         let outcome = self.inner.export(batch).await;
         match (&outcome, self.failing.swap(outcome.is_err(), Relaxed)) {
             (Err(error), false) => {
-                tracing::warn!("spans are dropped until {} takes OTLP over gRPC, usually port 4317: {error}", self.to);
+                let hint = if self.to.scheme_str() == Some("https") { ", with TLS (http:// does without)" } else { "" };
+                tracing::warn!(
+                    "spans are dropped until {} takes OTLP over gRPC, usually port 4317{hint}: {error}",
+                    self.to
+                );
             }
             (Ok(()), true) => tracing::info!("spans reach {} again", self.to),
             _ => {}

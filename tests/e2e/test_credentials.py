@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import grpc
 import pytest
@@ -126,6 +127,17 @@ def test_a_refused_role_says_why(schedulers, ours, theirs, tmp_path, scheduler, 
             (line,) = wait_until(lambda role=role: role.lines(reason), "the log line")
             assert line["level"] == "ERROR" and remedy in line["message"]
         assert "stranger" not in schedulers[scheduler].log()
+
+
+def test_files_with_a_bom_and_crlf_are_read(ours):
+    flags = ours.flags("windows")
+    flags[-1] = shutil.copyfile(flags[-1], ours.folder / "windows-ca.crt")
+    for path in map(Path, flags[1::2]):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    with Role("scheduler", *flags) as scheduler:
+        scheduler.wait_readiness("ok")
+        with tls_channel(scheduler.address, ours, ours.issue("friend")) as channel:
+            assert next(call(channel, "Scheduler/WatchCluster"))
 
 
 def test_renewed_files_are_used_without_a_restart(ours, theirs, tmp_path):

@@ -58,6 +58,26 @@ def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
         assert (cluster.worker.last.sampling.temperature, cluster.worker.last.sampling.top_k) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        '--hf-overrides {"rope_theta":1}',
+        "--dummy-weight",
+        "--model-source modelscope",
+        "--dtype float32",
+        "--online-quant fp8",
+        "--kv-cache-dtype fp8",
+        "--moe-skip-minw 0.1",
+        "--anthropic-inline-system fold",
+        "--mmproj vision.gguf",
+        "--tool-call-parser glm47",
+        "--reasoning-parser glm",
+    ],
+)
+def test_a_flag_that_would_change_the_output_is_refused(flags):
+    run("serve", *flags.split()).assert_mistake(flags.split()[0])
+
+
 @pytest.mark.parametrize("flags", ["--gpu GPU-1f", "--cache-type lru", "--num-pages", "--moe-cache-rate 2"])
 def test_a_bad_value_gets_one_line(flags):
     run("serve", *flags.split()).assert_mistake(flags.split()[0])

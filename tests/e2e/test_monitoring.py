@@ -172,6 +172,31 @@ def test_one_trace_and_one_request_id_run_through_the_roles_and_no_text(smollm2,
     assert SECRET not in log + str(receiver.spans)
 
 
+@pytest.mark.parametrize(
+    ("secure", "insecure", "arrive"),
+    [
+        (True, {}, True),
+        (False, {}, False),
+        (False, {"INSECURE": "TRUE", "TRACES_INSECURE": ""}, True),
+        (True, {"INSECURE": "true", "TRACES_INSECURE": "false"}, True),
+    ],
+)
+def test_an_address_with_no_scheme_means_tls_unless_it_is_called_insecure(tmp_path, secure, insecure, arrive):
+    authority = Authority(tmp_path / "collector")
+    (certificate, key), own = authority.issue("collector"), authority.issue("gateway")
+    pairs, trusted = [(key.read_bytes(), certificate.read_bytes())], authority.certificate.read_bytes()
+    with collector(
+        grpc.ssl_server_credentials(pairs, trusted, require_client_auth=True) if secure else None
+    ) as receiver:
+        settings = insecure | {"ENDPOINT": receiver.url.partition("://")[2], "CERTIFICATE": authority.certificate}
+        settings |= {"CLIENT_CERTIFICATE": own[0], "CLIENT_KEY": own[1]}
+        env = {f"OTEL_EXPORTER_OTLP_{name}": str(value) for name, value in settings.items()}
+        with scripted.cluster(env=env | {"OTEL_BSP_SCHEDULE_DELAY": "10"}) as cluster:
+            complete(cluster.server, body(1))
+            wait_until(lambda: traces(receiver) or "spans are dropped" in cluster.server.log(), "an export")
+        assert bool(receiver.spans) == arrive
+
+
 def test_a_collector_that_stalls_costs_only_spans():
     env = {"OTEL_BSP_SCHEDULE_DELAY": "10", "OTEL_BSP_MAX_QUEUE_SIZE": "2"}
     with collector() as receiver, scripted.cluster(env={**env, "SPILLWAY_OTLP_ENDPOINT": receiver.url}) as cluster:

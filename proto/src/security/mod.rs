@@ -47,9 +47,9 @@ pub struct ClusterToken(AsciiMetadataValue);
 impl FromStr for ClusterToken {
     type Err = String;
 
-    /// Space around the token is dropped, as a secret made from a file often ends in a line break.
+    /// A BOM and space around the token are dropped, as a secret made from a file often has them.
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
+        let text = text.trim_start_matches('\u{feff}').trim();
         let fits = TOKEN_CHARS.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
         let mut header: AsciiMetadataValue = format!("Bearer {text}").parse().ok().filter(|_| fits).ok_or(format!(
             "must be {} to {} ASCII characters with no spaces, such as `openssl rand -hex 32` prints",
@@ -115,7 +115,7 @@ mod tests {
     fn a_token_is_checked_and_never_shown() {
         let text = ClusterToken::make_up().unwrap();
         assert_ne!(text, ClusterToken::make_up().unwrap());
-        let security = Security { token: Some(format!("{text}\n").parse().unwrap()), tls: None };
+        let security = Security { token: Some(format!("\u{feff}{text}\r\n").parse().unwrap()), tls: None };
         assert!(!format!("{security:?}").contains(&text));
         let fault = |header: Option<String>| {
             let mut call = Request::new(());

@@ -116,7 +116,8 @@ impl Source {
     fn read(&self) -> Result<Vec<u8>, TlsError> {
         let mut bytes = Vec::new();
         let read = File::open(&self.path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-        read.map(|_| bytes).map_err(|error| self.fault(error))
+        read.map_err(|error| self.fault(error))?;
+        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
     }
 
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, TlsError> {

@@ -3,6 +3,7 @@
 mod crash;
 
 use std::{
+    fs::File,
     io,
     net::TcpListener,
     os::fd::{AsFd, OwnedFd},
@@ -72,6 +73,16 @@ pub fn confine(cpus: &[usize]) {
 
 /// A terminal needs nothing.
 pub fn prepare_console() {}
+
+/// Another handle to a standard stream, which children do not inherit.
+pub fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// Whether it is a regular file, and no pipe, socket or terminal.
+pub fn is_on_disk(file: &File) -> bool {
+    file.metadata().is_ok_and(|metadata| metadata.is_file())
+}
 
 /// Text from a pipe or a file.
 pub fn decode_input(bytes: Vec<u8>) -> Option<String> {

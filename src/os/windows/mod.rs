@@ -5,12 +5,14 @@ mod launch;
 mod stop;
 
 use std::{
+    fs::File,
     io,
-    os::windows::io::{FromRawHandle, OwnedHandle},
+    os::windows::io::{AsHandle, AsRawHandle, FromRawHandle, OwnedHandle},
 };
 
 use windows_sys::Win32::{
     Foundation::HANDLE,
+    Storage::FileSystem::{FILE_TYPE_DISK, GetFileType},
     System::{
         SystemInformation::OSVERSIONINFOW,
         Threading::{GetCurrentProcess, SetProcessAffinityMask, TerminateProcess},
@@ -38,6 +40,17 @@ pub fn confine(cpus: &[usize]) {
     let mask = cpus.iter().filter(|&&cpu| cpu < usize::BITS as usize).fold(0, |mask, cpu| mask | 1 << cpu);
     // SAFETY: the call takes no pointers.
     unsafe { SetProcessAffinityMask(GetCurrentProcess(), mask) };
+}
+
+/// Another handle to a standard stream, which children do not inherit.
+pub fn duplicate(stream: impl AsHandle) -> io::Result<File> {
+    stream.as_handle().try_clone_to_owned().map(File::from)
+}
+
+/// Whether it is a regular file. `Metadata::is_file` also says so of a pipe.
+pub fn is_on_disk(file: &File) -> bool {
+    // SAFETY: the file keeps its handle open.
+    unsafe { GetFileType(file.as_raw_handle()) == FILE_TYPE_DISK }
 }
 
 /// Windows has no such limit.
