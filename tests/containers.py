@@ -63,7 +63,7 @@ class Container(harness.Process):
             name, equals, value = setting.partition("=")
             if name == "--scheduler":
                 value = hosts[value]
-            elif value == "0.0.0.0":
+            elif value == "0.0.0.0" or name == "--advertise-host":
                 value = "127.0.0.1"
             elif mount := next((path for path in mounts if Path(value).is_relative_to(path)), None):
                 value = str(mounts[mount] / Path(value).relative_to(mount))
@@ -94,6 +94,11 @@ def selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     return selector.items() <= labels.items()
 
 
+def secret(namespace: str, name: str) -> dict[str, str]:
+    data = kube.shared().get(namespace, "secret", name)["data"]
+    return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+
 class Pod(Container):
     """A workload's pod, with Secrets and a service account from the API server. `claims` gives each claim's folder."""
 
@@ -103,14 +108,10 @@ class Pod(Container):
         namespace, spec = workload["metadata"]["namespace"], workload["spec"]["template"]["spec"]
         (self.spec,) = spec["containers"]
 
-        def secret(name: str) -> dict[str, str]:
-            data = kube.shared().get(namespace, "secret", name)["data"]
-            return {key: base64.b64decode(value).decode() for key, value in data.items()}
-
         def value(variable: Any) -> str:
             match variable:
                 case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
-                    return secret(name)[key]
+                    return secret(namespace, name)[key]
                 case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
                     return self.name
                 case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
@@ -123,13 +124,12 @@ class Pod(Container):
                 return claims[source["persistentVolumeClaim"]["claimName"]]
             path = folder / self.name / name
             path.mkdir(parents=True, exist_ok=True)
-            for file, text in secret(source["secret"]["secretName"]).items() if "secret" in source else ():
+            for file, text in secret(namespace, source["secret"]["secretName"]).items() if "secret" in source else ():
                 (path / file).write_text(text)
             return path
 
         env = {variable["name"]: value(variable) for variable in self.spec["env"]}
-        if spec["enableServiceLinks"]:
-            env["SPILLWAY_PORT"] = "tcp://10.96.0.2:80"
+        self.api_key = env.get("SPILLWAY_API_KEY", "")
         args = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], arg) for arg in self.spec["args"]]
         mounts = {mount["mountPath"]: volume(mount["name"]) for mount in self.spec["volumeMounts"]}
         if spec["automountServiceAccountToken"]:

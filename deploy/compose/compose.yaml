@@ -1,6 +1,7 @@
 # A gateway, a scheduler and a worker on the CPU. For a GPU, add `-f cuda.yaml`.
 #
-#   SPILLWAY_CLUSTER_TOKEN=$(openssl rand -hex 16) docker compose -f compose.yaml up --build
+#   export SPILLWAY_CLUSTER_TOKEN=$(openssl rand -hex 16) SPILLWAY_API_KEY=$(openssl rand -hex 16)
+#   docker compose -f compose.yaml up --build
 name: spillway
 
 x-role: &role
@@ -29,7 +30,9 @@ services:
     command: [gateway, --port=1919, --scheduler=scheduler:1920]
     environment:
       <<: *environment
+      # The gateway does not start without a key, unless the second is true.
       SPILLWAY_API_KEY:
+      SPILLWAY_ALLOW_ANONYMOUS: ${SPILLWAY_ALLOW_ANONYMOUS:-false}
     ports: ["127.0.0.1:1919:1919"]
     # This also has it stop first, while the others can still finish its requests.
     depends_on: [worker]

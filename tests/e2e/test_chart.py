@@ -1,6 +1,8 @@
 """The Helm chart, as a real API server judges it."""
 
 import json
+import re
+import shlex
 
 import pytest
 import yaml
@@ -9,6 +11,7 @@ from charts import MONITORED, cluster, install, render
 from containers import CHART, selects
 
 INGRESS = {"enabled": True, "host": "llm.example.com", "tlsSecret": "site", "className": "nginx"}
+OFF = {"enabled": False}
 SCALED = {"autoscaling": {"enabled": True}}
 CPU_METRIC = {
     "type": "Resource",
@@ -109,12 +112,18 @@ def test_it_passes_helms_lint():
         ({"pools": {"Big_One": {}}}, "Big_One"),
         ({"gateway": {"drainTimeout": "5m"}}, "/gateway/drainTimeout"),
         ({"gateways": {}}, "gateways"),
-        ({"clusterToken": {"enabled": False}}, "set clusterToken.enabled or tls.existingSecret"),
-        ({"gateway": {"ingress": INGRESS}}, "set apiKey.existingSecret"),
+        ({"tls": None}, "missing property 'tls'"),
+        ({"clusterToken": OFF, "tls": OFF}, "set clusterToken.enabled or tls.enabled"),
+        ({"tls": OFF | {"existingSecret": "tls"}}, "tls.enabled is false"),
+        ({"apiKey": OFF | {"existingSecret": "keys"}}, "apiKey.enabled is false"),
+        ({"gateway": {"ingress": INGRESS}, "apiKey": OFF}, "set apiKey.existingSecret"),
+        ({"gateway": {"ingress": INGRESS, "service": {"allowAnonymous": True}}}, "gateway.ingress.allowAnonymous"),
+        ({"gateway": {"defaultModel": "granite"}}, "the pools serve ibm-granite/"),
+        ({"worker": {"args": ["--model=a/b"]}}, "a second --model"),
         ({"gateway": {"ingress": {"enabled": True, "allowAnonymous": True}}}, "gateway.ingress.host"),
         ({"worker": SCALED}, "monitoring.rules"),
-        ({"gateway": {"service": {"type": "LoadBalancer"}}}, "set apiKey.existingSecret"),
-        ({"gateway": {"service": {"type": "NodePort"}}}, "gateway.service.allowAnonymous"),
+        ({"gateway": {"service": {"type": "LoadBalancer"}}, "apiKey": OFF}, "set apiKey.existingSecret"),
+        ({"gateway": {"service": {"type": "NodePort"}}, "apiKey": OFF}, "gateway.service.allowAnonymous"),
         ({"image": {"repository": "team/spillway:1.2"}}, "set image.version"),
         ({"image": {"repository": "team/spillway@sha256:00"}}, "set image.version"),
         ({"worker": {"devices": 3, "pipelineParallelSize": 2}}, "a multiple of the other"),
@@ -144,6 +153,41 @@ def test_a_mistake_in_the_values_is_named(values, words):
 )
 def test_what_only_resembles_a_mistake_is_rendered(values):
     assert of_kind(render(values), "Service")["gateway"]["spec"]["type"] == values["gateway"]["service"]["type"]
+
+
+@pytest.mark.parametrize(
+    ("values", "generated", "key", "flags"),
+    [
+        ({}, "token api-key cluster-tls", "spillway-api-key", "--tls-cert"),
+        # As `helm upgrade --reuse-values` leaves them, from a release that had neither.
+        (
+            {"apiKey": {"enabled": None}, "tls": {"enabled": None}},
+            "token api-key cluster-tls",
+            "spillway-api-key",
+            "--tls-cert",
+        ),
+        ({"apiKey": OFF, "tls": OFF}, "token", None, "--allow-anonymous"),
+        ({name: {"existingSecret": "mine"} for name in ("apiKey", "tls", "clusterToken")}, "", "mine", "--tls-cert"),
+        ({"gateway": {"ingress": INGRESS | {"allowAnonymous": True}}, "tls": OFF}, "token", None, "--allow-anonymous"),
+        ({"gateway": {"args": ["--api-key=k"]}, "tls": OFF}, "token", None, ""),
+        (
+            {"gateway": {"sharePrefixCache": True, "defaultModel": "a/b"}, "pools": {"a": {}, "b": {"model": "a/b"}}},
+            "token api-key cluster-tls",
+            "spillway-api-key",
+            "--tls-cert --share-prefix-cache --default-model",
+        ),
+    ],
+)
+def test_a_release_has_a_key_and_tls_unless_they_are_turned_off(values, generated, key, flags):
+    objects = render(values)
+    assert [*of_kind(objects, "Secret")] == generated.split()
+    containers = {name: pod["spec"]["containers"][0] for name, pod in templates(objects).items()}
+    given = {name: [arg.partition("=")[0] for arg in container["args"]] for name, container in containers.items()}
+    watched = {"--tls-cert", "--allow-anonymous", "--share-prefix-cache", "--default-model"}
+    assert [flag for flag in given["gateway"] if flag in watched] == flags.split()
+    assert {"--tls-cert" in own for own in given.values()} == {"--tls-cert" in flags}
+    sources = {variable["name"]: variable["valueFrom"].get("secretKeyRef") for variable in containers["gateway"]["env"]}
+    assert sources.get("SPILLWAY_API_KEY") == (key and {"name": key, "key": "api-key"})
 
 
 def test_an_upgrade_keeps_the_count_of_what_is_autoscaled():
@@ -246,24 +290,26 @@ def test_the_schedulers_account_may_touch_only_its_lease():
     ] * 3
 
 
-def test_an_upgrade_keeps_the_token_and_restarts_only_what_changed():
+def test_an_upgrade_keeps_the_secrets_and_restarts_only_what_changed():
     namespace = cluster().namespace()
 
     def state():
         objects = cluster().get(namespace, "deployments,statefulsets,secrets")["items"]
         workloads = of_kind(objects, "Deployment", "StatefulSet")
-        return of_kind(objects, "Secret")["token"]["data"], {
-            n: w["metadata"]["generation"] for n, w in workloads.items()
-        }
+        secrets = {name: it["data"] for name, it in of_kind(objects, "Secret").items() if "helm" not in it["type"]}
+        return secrets, {name: workload["metadata"]["generation"] for name, workload in workloads.items()}
 
-    assert "There is no API key" in install(namespace, {"pools": {"large": {}, "old": {}}})
-    token, _ = state()
+    notes = install(namespace, {"pools": {"large": {}, "old": {}}})
+    secrets, _ = state()
+    (command,) = re.findall(r"KEY=\$\(kubectl (.*) \| base64 -d\)", notes)
+    assert cluster().kubectl(*shlex.split(command)) == secrets["api-key"]["api-key"] and len(secrets) == 3
     install(namespace, {"pools": {"large": {"model": "a/b"}, "new": {}}})
-    assert state() == (token, {"gateway": 1, "scheduler": 1, "worker-large": 2, "worker-new": 1})
+    assert state() == (secrets, {"gateway": 1, "scheduler": 1, "worker-large": 2, "worker-new": 1})
 
     # Kubernetes lets no pool change its claims, so this one keeps them.
     pools = EVERYTHING["pools"] | {"large": EVERYTHING["pools"]["large"] | {"cache": {"storageClassName": ""}}}
     assert "HIP back end has not been run" in install(namespace, EVERYTHING | {"pools": pools})
-    assert state()[0] == token
+    assert state()[0] == {"token": secrets["token"]}
+    assert "There is no API key" in install(namespace, {"apiKey": OFF})
     cluster().helm("uninstall", "spillway", "-n", namespace)
     assert cluster().get(namespace, "all,secrets,roles,networkpolicies,servicemonitors")["items"] == []

@@ -2,17 +2,21 @@
 
 import json
 import re
+import socket
+import ssl
 import urllib.parse
 import urllib.request
 
+import grpc
 import pytest
 
 import kube
+import operations
 import tiny
 from charts import MONITORED, cluster, install
-from containers import Release, selects
+from containers import Release, secret, selects
 from harness import free_port, wait_until
-from operations import Authority, Metrics
+from operations import DIRECT, Authority, Metrics
 
 KEY = "a-key-from-a-secret"
 LOCAL = {"gpu": "none", "model": "/cache/tiny", "cache": {"existingClaim": "models"}, "args": ["--moe-cpu-threads=1"]}
@@ -29,7 +33,7 @@ def claims(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def release(claims, tmp_path_factory):
-    """Two schedulers, two models, a pool with no kernel and one with no back end, under the chart's own token."""
+    """Two schedulers, two models, a pool with no kernel and one with no back end, under the chart's credentials."""
     namespace = cluster().namespace()
     cluster().kubectl("-n", namespace, "create", "secret", "generic", "keys", f"--from-literal=api-key={KEY}")
     pools = {
@@ -47,9 +51,11 @@ def release(claims, tmp_path_factory):
         yield release
 
 
-def call(release, path, body=None, key=KEY, host=""):
+def call(release, path, body=None, key=None, host=""):
     (gateway,) = release.named("gateway")
-    return gateway.request(gateway.port("http"), path, body and json.dumps(body), key, host)
+    return gateway.request(
+        gateway.port("http"), path, body and json.dumps(body), gateway.api_key if key is None else key, host
+    )
 
 
 def workers(release):
@@ -57,7 +63,7 @@ def workers(release):
     return {worker["id"]: worker for worker in found if worker["status"] != "loading"}
 
 
-def complete(release, model="tiny", key=KEY):
+def complete(release, model="tiny", key=None):
     body = {"model": model, "prompt": "t5 t6 t7", "max_tokens": 8, "ignore_eos": True, "temperature": 0}
     return call(release, "/v1/completions", body, key)
 
@@ -65,8 +71,35 @@ def complete(release, model="tiny", key=KEY):
 def test_each_pools_model_is_served_behind_the_key(release):
     assert {model["id"] for model in call(release, "/v1/models").json()["data"]} == {"tiny", "team/other:Q4"}
     for model in ("tiny", "team/other:Q4"):
-        assert complete(release, model).json()["usage"]["completion_tokens"] == 8
+        assert complete(release, model, KEY).json()["usage"]["completion_tokens"] == 8
     assert complete(release, key="").status == 401
+
+
+def test_the_generated_certificate_is_required_and_names_every_host_that_a_pod_dials(release, tmp_path):
+    holder = cluster().get(release.namespace, "lease", "spillway-scheduler")["spec"]["holderIdentity"]
+    (leader,) = release.named(holder)
+    with (
+        grpc.insecure_channel(f"127.0.0.1:{leader.ports[1920]}", DIRECT) as channel,
+        pytest.raises(grpc.RpcError, match="asks for a TLS certificate"),
+    ):
+        next(operations.call(channel, "Scheduler/WatchCluster"))
+
+    files = secret(release.namespace, "spillway-cluster-tls")
+    (tmp_path / "own.pem").write_text(files["tls.crt"] + files["tls.key"])
+    context = ssl.create_default_context(cadata=files["ca.crt"])
+    context.load_cert_chain(tmp_path / "own.pem")
+
+    def greet(host):
+        with (
+            socket.create_connection(("127.0.0.1", leader.ports[1920])) as plain,
+            context.wrap_socket(plain, server_hostname=host) as secure,
+        ):
+            return secure.recv(1)
+
+    stage = f"spillway-worker-good-0.spillway-metrics.{release.namespace}.svc"
+    assert all(greet(host) for host in ("spillway-scheduler", stage, "127.0.0.1", "::1"))
+    with pytest.raises(ssl.SSLCertVerificationError):
+        greet("another-scheduler")
 
 
 def test_the_gateway_answers_to_the_names_of_its_service_and_its_ingress(release):
@@ -240,6 +273,7 @@ def test_a_pod_runs_a_worker_for_each_device_and_a_group_may_span_pods(claims, t
             "wide-0-group-1": ["wide-0-2", "wide-0-3"],
         }
         assert complete(release, "long").json()["choices"] == complete(release).json()["choices"]
+        assert complete(release, key="").status == 401
         (wide,) = release.named("wide")
         samples = Metrics(wide.request(wide.port("metrics"), "/metrics").text).samples
         assert len({sample.labels["worker"] for sample in samples}) == 4

@@ -12,8 +12,8 @@ import yaml
 
 import programs
 import tiny
-from containers import CHART, DEPLOY, Container
-from harness import ROOT, wait_until
+from containers import CHART, DEPLOY, Container, image_variables
+from harness import PATIENCE, ROOT, free_port, wait_until
 from operations import Relay
 
 FLAVORS = ["cpu", "cuda", "rocm"]
@@ -51,12 +51,53 @@ def test_versions_agree():
     assert nvrtc in (DEPLOY / "docker/Dockerfile.cuda").read_text()
 
 
-@pytest.mark.parametrize(("flavor", "status"), [("cpu", "ok"), ("rocm", "unavailable")])
-def test_an_images_own_command_serves_or_says_why_not(cache, flavor, status):
+def image(flavor, cache, env):
     text = (DEPLOY / f"docker/Dockerfile.{flavor}").read_text()
     command = [*json.loads(re.findall(r"^CMD (.*)", text, re.MULTILINE)[-1]), "--port=1919", "--model=/cache/tiny"]
-    with Container(flavor, command, {}, {"/cache": cache}, {}) as container:
+    return Container(flavor, command, env, {"/cache": cache}, {})
+
+
+def service(description, cache, scheduler):
+    """A variable with no value is removed, even if the image sets it."""
+    env = {name: value for name, value in description["environment"].items() if value is not None}
+    assert not (description["environment"].keys() - env.keys()) & image_variables(description["image"]).keys()
+    return Container(
+        description["image"], description["command"], env, {"/cache": cache}, {"scheduler:1920": scheduler}
+    )
+
+
+def assert_asks_for_a_key(container):
+    with container:
+        assert container.process.wait(PATIENCE) == 2 and "needs an API key; set SPILLWAY_API_KEY" in container.log()
+
+
+@pytest.mark.parametrize(
+    ("flavor", "env", "status", "anonymous"),
+    [
+        ("cpu", {"SPILLWAY_API_KEY": "key"}, "ok", 401),
+        ("cpu", {"SPILLWAY_ALLOW_ANONYMOUS": "true"}, "ok", 200),
+        ("rocm", {"SPILLWAY_API_KEY": "key"}, "unavailable", 401),
+    ],
+)
+def test_an_images_own_command_serves_or_says_why_not(cache, flavor, env, status, anonymous):
+    with image(flavor, cache, env) as container:
         wait_until(lambda: container.request(1919, "/health").json()["status"] == status, status)
+        assert container.request(1919, "/v1/models").status == anonymous
+
+
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_an_image_does_not_serve_without_a_key(cache, flavor):
+    assert_asks_for_a_key(image(flavor, cache, {}))
+
+
+def test_compose_does_not_serve_without_a_key_unless_told_to(cache):
+    def gateway(env):
+        description = json.loads(compose("cpu", SHELL | env).stdout)["services"]["gateway"]
+        return service(description, cache, f"127.0.0.1:{free_port()}")
+
+    assert_asks_for_a_key(gateway({}))
+    with gateway({"SPILLWAY_ALLOW_ANONYMOUS": "true"}) as container:
+        assert container.request(1919, "/metrics").status == 200
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
@@ -83,10 +124,7 @@ def test_the_compose_services_become_healthy_and_serve(cache):
         relay = stack.enter_context(contextlib.closing(Relay()))
 
         def start(name):
-            service = services[name]
-            env = {name: value for name, value in service["environment"].items() if value is not None}
-            hosts = {"scheduler:1920": relay.address}
-            return stack.enter_context(Container(service["image"], service["command"], env, {"/cache": cache}, hosts))
+            return stack.enter_context(service(services[name], cache, relay.address))
 
         containers = {"scheduler": start("scheduler")}
         relay.ports = [containers["scheduler"].ports[1920]]

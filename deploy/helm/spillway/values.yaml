@@ -13,24 +13,30 @@ image:
 host: 0.0.0.0
 logLevel: info
 logFormat: json
-# An OpenTelemetry collector to send traces to.
+# An OpenTelemetry collector to send traces to, under TLS unless it starts with http://.
 otlpEndpoint: ""
 
-# The roles know each other by a shared token, by mutual TLS, or by both.
+# The chart generates each of the next three unless it is given an existingSecret, and `helm upgrade` keeps them.
+# `helm template` generates new ones each time, so with Argo CD or the like, give it all three.
+
+# The roles know each other by a shared token, by mutual TLS, or by both. Only TLS encrypts.
 clusterToken:
   enabled: true
-  # Without this, the chart makes a token and keeps it across upgrades.
   existingSecret: ""
   key: token
 tls:
+  enabled: true
   # A Secret with tls.crt, tls.key and ca.crt. The certificate names the scheduler's Service, FULLNAME-scheduler, and
   # is good for both servers and clients.
   existingSecret: ""
 
-# The keys that clients must send, separated by commas. Without a Secret, anyone who reaches a gateway may use it.
+# The keys that clients must send, separated by commas.
 apiKey:
+  # With false, anyone who reaches a gateway may use it.
+  enabled: true
   existingSecret: ""
   key: api-key
+
 # A Hugging Face token, for private and gated models.
 hubToken:
   existingSecret: ""
@@ -53,6 +59,10 @@ securityContext:
 # and supplementalGroups.
 gateway:
   replicas: 2
+  # The model for requests that name none, or a hosted one such as claude-*. Without it, the one served longest.
+  defaultModel: ""
+  # Lets all API keys share cached prefixes. Callers can then tell what others have sent.
+  sharePrefixCache: false
   # Seconds that a stopping gateway still takes requests, while Services and Ingresses learn that it is going.
   drainDelay: 5
   # Seconds that its requests then have to finish. Make it longer than your longest reply.
@@ -70,7 +80,7 @@ gateway:
     type: ClusterIP
     port: 1919
     annotations: {}
-    # Permits a NodePort or a LoadBalancer with no apiKey, for a network that you trust.
+    # Generates no API key, and permits a NodePort or a LoadBalancer without one, for a network that you trust.
     allowAnonymous: false
   ingress:
     enabled: false
@@ -78,7 +88,7 @@ gateway:
     host: ""
     tlsSecret: ""
     annotations: {}
-    # Permits an Ingress with no apiKey, for one that checks its callers itself.
+    # Generates no API key, and permits an Ingress without one, for one that checks its callers itself.
     allowAnonymous: false
 
 scheduler:

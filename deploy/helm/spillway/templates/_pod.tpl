@@ -1,13 +1,7 @@
-{{- define "spillway.secretVariable" -}}
-- name: {{ .variable }}
-  valueFrom:
-    secretKeyRef: {name: {{ quote .from.existingSecret }}, key: {{ quote .from.key }}}
-{{- end }}
-
 {{/*
 A role's pod template. Besides the part, it takes `settings` (the role's values), and from the role's own template:
-`flavor` (of the image), `args`, `ports`, `grace` (seconds to stop), `readiness`, and perhaps `secrets` (by
-variable), `volumes`, `mounts` and `serviceAccount`.
+`flavor` (of the image), `args`, `ports`, `grace` (seconds to stop), `readiness`, and perhaps `secrets` (a
+`name` and a `key` for each variable), `volumes`, `mounts` and `serviceAccount`.
 */}}
 {{- define "spillway.pod" -}}
 {{- $values := .root.Values -}}
@@ -18,7 +12,6 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  # A Service named spillway would set SPILLWAY_PORT, which is read as --port.
   enableServiceLinks: false
   automountServiceAccountToken: {{ not (empty .serviceAccount) }}
   {{- with .serviceAccount }}
@@ -46,7 +39,7 @@ spec:
     - {{ include "spillway.container" . | indent 6 | trim }}
   volumes:
     - {name: tmp, emptyDir: {}}
-    {{- with $values.tls.existingSecret }}
+    {{- with include "spillway.tlsSecret" .root }}
     - {name: tls, secret: {secretName: {{ quote . }}}}
     {{- end }}
     {{- range concat (.volumes | default list) ($settings.volumes | default list) }}
@@ -56,12 +49,16 @@ spec:
 
 {{- define "spillway.container" -}}
 {{- $values := .root.Values -}}
+{{- $tls := include "spillway.tlsSecret" .root -}}
 {{- if regexMatch "[:@][^/]*$" $values.image.repository -}}
 {{- fail (printf "image.repository %q has a tag or a digest: leave it out, and set image.version, to which the chart adds -cpu, -cuda or -rocm" $values.image.repository) -}}
 {{- end -}}
 {{- range .settings.args -}}
 {{- if regexMatch "^\\s*--?[a-zA-Z][-\\w]*\\s" . -}}
 {{- fail (printf "%q in the %s's args would be one argument: write --flag=value, or two items" . $.role) -}}
+{{- end -}}
+{{- if regexMatch "^--model(=|$)" . -}}
+{{- fail (printf "%q in the %s's args would be a second --model: set the pool's model instead" . $.role) -}}
 {{- end -}}
 {{- end -}}
 name: {{ .role }}
@@ -82,7 +79,7 @@ args:
   {{- if ne .role "scheduler" }}
   - --scheduler={{ include "spillway.fullname" .root }}-scheduler:1920
   {{- end }}
-  {{- if $values.tls.existingSecret }}
+  {{- if $tls }}
   - --tls-cert=/etc/spillway/tls/tls.crt
   - --tls-key=/etc/spillway/tls/tls.key
   - --tls-ca=/etc/spillway/tls/ca.crt
@@ -95,14 +92,10 @@ env:
   {{- if hasKey (.ports | default dict) "stage" }}
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
   {{- end }}
-  {{- if $values.clusterToken.enabled }}
-  {{- $secret := $values.clusterToken.existingSecret | default (printf "%s-token" (include "spillway.fullname" .root)) }}
-  {{- $from := dict "existingSecret" $secret "key" $values.clusterToken.key }}
-  {{- include "spillway.secretVariable" (dict "variable" "SPILLWAY_CLUSTER_TOKEN" "from" $from) | nindent 2 }}
-  {{- end }}
-  {{- range $variable, $from := .secrets }}
-  {{- if $from.existingSecret }}
-  {{- include "spillway.secretVariable" (dict "variable" $variable "from" $from) | nindent 2 }}
+  {{- $token := dict "name" (include "spillway.tokenSecret" .root) "key" $values.clusterToken.key }}
+  {{- range $variable, $from := merge (dict "SPILLWAY_CLUSTER_TOKEN" $token) (.secrets | default dict) }}
+  {{- if $from.name }}
+  - {name: {{ $variable }}, valueFrom: {secretKeyRef: {{ toJson $from }}}}
   {{- end }}
   {{- end }}
   {{- with .settings.env }}
@@ -135,7 +128,7 @@ securityContext: {{- toYaml $values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
-  {{- if $values.tls.existingSecret }}
+  {{- if $tls }}
   - {name: tls, mountPath: /etc/spillway/tls, readOnly: true}
   {{- end }}
   {{- range concat (.mounts | default list) (.settings.volumeMounts | default list) }}

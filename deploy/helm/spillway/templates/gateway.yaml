@@ -1,17 +1,34 @@
 {{- $settings := .Values.gateway }}
-{{- if not (or (eq $settings.service.type "ClusterIP") .Values.apiKey.existingSecret $settings.service.allowAnonymous) }}
-{{- fail (printf "a %s Service would open the models to anyone: set apiKey.existingSecret, or gateway.service.allowAnonymous" $settings.service.type) }}
+{{- $anonymous := include "spillway.isAnonymous" . }}
+{{- if and $anonymous (ne $settings.service.type "ClusterIP") (not $settings.service.allowAnonymous) }}
+{{- fail (printf "a %s Service with no API key would open the models to anyone: set apiKey.existingSecret, or gateway.service.allowAnonymous" $settings.service.type) }}
 {{- end }}
 {{- $part := dict "root" . "role" "gateway" "kind" "Deployment" "settings" $settings }}
 {{- $pod := dict "flavor" "cpu" "ports" (dict "http" 1919) "grace" (add $settings.drainDelay $settings.drainTimeout 10) }}
 {{- /* A gateway checks the Host of browsers, and of callers on loopback such as a mesh's sidecar. */}}
 {{- $service := printf "%s.%s" (include "spillway.name" $part) .Release.Namespace }}
 {{- $hosts := list $service (print $service ".svc") (ternary $settings.ingress.host "" $settings.ingress.enabled) }}
-{{- $_ := set $pod "args" (list
+{{- $args := list
   (print "--allow-host=" (compact $hosts | join ","))
   (print "--drain-delay=" (int $settings.drainDelay))
-  (print "--drain-timeout=" (int $settings.drainTimeout))) }}
-{{- $_ := set $pod "secrets" (dict "SPILLWAY_API_KEY" .Values.apiKey) }}
+  (print "--drain-timeout=" (int $settings.drainTimeout)) }}
+{{- if $anonymous }}
+  {{- $args = append $args "--allow-anonymous" }}
+{{- end }}
+{{- if $settings.sharePrefixCache }}
+  {{- $args = append $args "--share-prefix-cache" }}
+{{- end }}
+{{- with $settings.defaultModel }}
+  {{- $models := list }}
+  {{- range include "spillway.pools" $ | fromJson }}{{ $models = append $models .servedModelName }}{{ end }}
+  {{- if not (has . $models) }}
+    {{- fail (printf "gateway.defaultModel is %q, but the pools serve %s" . (uniq $models | join ", ")) }}
+  {{- end }}
+  {{- $args = append $args (print "--default-model=" .) }}
+{{- end }}
+{{- $_ := set $pod "args" $args }}
+{{- $key := dict "name" (include "spillway.apiKeySecret" .) "key" .Values.apiKey.key }}
+{{- $_ := set $pod "secrets" (dict "SPILLWAY_API_KEY" $key) }}
 {{- /* Six failures outlast a Lease, so that gateways stay in the Service while a standby takes over. */}}
 {{- $_ := set $pod "readiness" (dict "path" "/readyz" "port" "http" "failures" 6) }}
 apiVersion: apps/v1

@@ -1,7 +1,7 @@
 {{- $ingress := .Values.gateway.ingress }}
 {{- if $ingress.enabled }}
-{{- if not (or .Values.apiKey.existingSecret $ingress.allowAnonymous) }}
-{{- fail "an Ingress would open the models to anyone: set apiKey.existingSecret, or gateway.ingress.allowAnonymous" }}
+{{- if and (include "spillway.isAnonymous" .) (not $ingress.allowAnonymous) }}
+{{- fail "an Ingress with no API key would open the models to anyone: set apiKey.existingSecret, or gateway.ingress.allowAnonymous" }}
 {{- end }}
 {{- $part := dict "root" . "role" "gateway" "annotations" $ingress.annotations }}
 {{- $host := required "an Ingress needs gateway.ingress.host" $ingress.host }}

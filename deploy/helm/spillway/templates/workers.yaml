@@ -41,7 +41,8 @@
   {{- $_ := set $settings "tolerations" (append ($settings.tolerations | default list) $taint) }}
 {{- end }}
 
-{{- $pod := dict "flavor" $vendor.flavor "grace" (add $settings.drainTimeout 10) "secrets" (dict "HF_TOKEN" $.Values.hubToken) }}
+{{- $hubToken := dict "name" $.Values.hubToken.existingSecret "key" $.Values.hubToken.key }}
+{{- $pod := dict "flavor" $vendor.flavor "grace" (add $settings.drainTimeout 10) "secrets" (dict "HF_TOKEN" $hubToken) }}
 {{- $args := list
   (print "--model=" $settings.model)
   (print "--served-model-name=" $settings.servedModelName)
@@ -58,7 +59,7 @@
 {{- if gt $pods 1 }}
   {{- /* A certificate can name a pod, but not its address. */}}
   {{- $name := printf "$(POD_NAME).%s-metrics.%s.svc" (include "spillway.fullname" $) $.Release.Namespace }}
-  {{- $host := ternary "$(POD_IP)" $name (empty $.Values.tls.existingSecret) }}
+  {{- $host := ternary "$(POD_IP)" $name (empty (include "spillway.tlsSecret" $)) }}
   {{- $args = concat $args (list "--pipeline-stage=by-id" (print "--advertise-host=" $host)) }}
   {{- $_ := set $pod "ports" (dict "stage" 1921) }}
 {{- end }}
