@@ -147,9 +147,13 @@ pub async fn worker(args: cli::Worker) -> Result<()> {
     let place = stage.as_ref().map(|stage| (stage.group.clone(), stage.index));
     let status = serve::crew::stand_in(&id, device, place.as_ref(), args.split.stages());
     let waiting = vec![(security.channel(&args.scheduler)?, status)];
-    let model = tokio::select! {
-        model = model::find(&args.model, waiting) => model?,
-        () = &mut stop => return Ok(()),
+    let model = match args.model.served_model_name.clone().filter(|_| args.child.supervised) {
+        // The supervisor has found the model. Should its files have gone since, the worker stays up and says so.
+        Some(name) => model::Model { path: args.model.model.clone().into(), name },
+        None => tokio::select! {
+            model = model::find(&args.model, waiting) => model?,
+            () = &mut stop => return Ok(()),
+        },
     };
     announce("worker", &listener, &args.child)?;
     let config = spillway_worker::Config {

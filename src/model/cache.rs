@@ -1,72 +1,191 @@
-//! The standard Hugging Face hub cache, which other tools fill and read too.
+//! The layout of the standard Hugging Face hub cache, which other tools fill and read too.
+//!
+//! A repository's folder has `refs/main`, which holds a commit, and `snapshots/COMMIT/NAME`, which is a link to
+//! `blobs/ETAG`.
 
 use std::{
     collections::BTreeSet,
-    env, fs,
-    path::{Path, PathBuf},
+    fs,
+    path::{Component, Path, PathBuf},
 };
 
+use anyhow::{Context, Result};
 use spillway_checkpoint::{GgufModel, ftw, q4nx};
 
-use super::HubId;
+use super::{HubId, choice, variables};
 
 /// Without these there is nothing to serve.
 pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
+pub const ADAPTER: &str = "adapter_config.json";
+const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+/// The other files beside the weights that the loader reads, or refuses a model for.
+const OPTIONAL: [&str; 10] = [
+    INDEX,
+    ftw::INDEX,
+    ADAPTER,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "source_metadata.gguf",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+];
 /// A repository with one of these is a model's folder, rather than a collection of GGUF files.
-pub const LEADS: [&str; 4] = [INDEX, "model.safetensors", ftw::INDEX, q4nx::FILE];
+pub const LEADS: [&str; 4] = [INDEX, SINGLE, ftw::INDEX, q4nx::FILE];
 
-pub fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    variable("HF_HUB_CACHE")
-        .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-        .or_else(|| Some(variable("HF_HOME")?.join("hub")))
-        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("huggingface/hub")))
-        .or_else(|| Some(env::home_dir()?.join(".cache/huggingface/hub")))
+/// Every file but the weights that a model's folder may need.
+pub fn small_files() -> impl Iterator<Item = &'static str> {
+    REQUIRED.into_iter().chain(OPTIONAL)
 }
 
-/// The cached main branch.
-fn snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
-    let repository = cache.join(format!("models--{}--{}", id.owner, id.name));
-    let commit = fs::read_to_string(repository.join("refs/main")).ok()?;
-    Some(repository.join("snapshots").join(commit.trim()))
+/// A repository's folder in the cache, which need not exist.
+pub fn repository(id: HubId) -> Result<PathBuf> {
+    let cache = variables::cache().context("cannot find the hub cache; set HF_HOME")?;
+    Ok(std::path::absolute(cache)?.join(format!("models--{}--{}", id.owner, id.name)))
 }
 
-/// The hub id of a snapshot folder, whose own name is only a commit's hash.
-pub fn repository_of(snapshot: &Path) -> Option<String> {
-    let snapshots = snapshot.parent().filter(|parent| parent.ends_with("snapshots"))?;
-    Some(snapshots.parent()?.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
+/// Whether a name from the hub stays below the folder that it is joined to, on any system.
+pub fn stays_inside(name: &str) -> bool {
+    let is_plain = |part: &str| matches!(Path::new(part).components().next(), Some(Component::Normal(_)));
+    name.split('/').all(is_plain) && !name.contains(|c: char| c.is_control() || c == '\\' || cfg!(windows) && c == ':')
 }
 
-/// The cached main branch, and the GGUF models that are complete in it.
-pub fn ggufs(cache: &Path, id: HubId) -> (PathBuf, Vec<GgufModel>) {
-    let Some(snapshot) = snapshot(cache, id) else { return Default::default() };
-    let mut models = GgufModel::in_folder(&snapshot, 4);
-    models.retain(|model| model.files.iter().all(|file| snapshot.join(file).is_file()));
-    (snapshot, models)
+/// Whether a commit or an ETag can be the name of one file.
+pub fn is_file_name(name: &str) -> bool {
+    stays_inside(name) && !name.contains('/')
 }
 
-/// The cached main branch, if it has every file that serving it as a folder needs.
-pub fn complete_snapshot(cache: &Path, id: HubId) -> Option<PathBuf> {
-    let snapshot = snapshot(cache, id)?;
-    let weights = served_files(&snapshot, |name| snapshot.join(name).is_file())?;
-    let mut needed = weights.iter().map(String::as_str).chain(REQUIRED);
-    needed.all(|name| snapshot.join(name).is_file()).then_some(snapshot)
+/// The cached files of one commit.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub repository: PathBuf,
+    pub commit: String,
 }
 
-/// The weights' files in whichever format a repository `has`. Any index is in the snapshot. `None` if that is broken.
-pub fn served_files(snapshot: &Path, has: impl Fn(&str) -> bool) -> Option<BTreeSet<String>> {
-    if has(ftw::INDEX) {
-        return ftw::weight_files(snapshot).ok().map(BTreeSet::from_iter);
+impl Snapshot {
+    /// The cached main branch.
+    fn main(repository: &Path) -> Option<Self> {
+        let commit = fs::read_to_string(repository.join("refs/main")).ok()?.trim().to_owned();
+        is_file_name(&commit).then(|| Self { repository: repository.to_owned(), commit })
     }
-    let is_q4nx = LEADS.into_iter().find(|name| has(name)) == Some(q4nx::FILE);
-    if is_q4nx { Some([q4nx::FILE.into()].into()) } else { weight_files(snapshot) }
+
+    /// The snapshot that a folder is, if it is one.
+    pub fn at(folder: &Path) -> Option<Self> {
+        let repository = folder.parent().filter(|parent| parent.ends_with("snapshots"))?.parent()?.to_owned();
+        Some(Self { repository, commit: folder.file_name()?.to_str()?.into() })
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.repository.join("snapshots").join(&self.commit)
+    }
+
+    pub fn hub_id(&self) -> Option<String> {
+        Some(self.repository.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.folder().join(name).is_file()
+    }
+
+    /// A file that the snapshot lacks, and without which the replies would differ. Only `huggingface_hub`'s record of
+    /// the commit's files can tell, which it keeps after a download of some of them.
+    pub fn lacks(&self) -> Option<&'static str> {
+        let tree = fs::read(self.repository.join(format!("trees/{}.json", self.commit))).ok()?;
+        let tree: serde_json::Value = serde_json::from_slice(&tree).ok()?;
+        let names = [ADAPTER, "chat_template.jinja", "generation_config.json", "tokenizer_config.json"];
+        names.into_iter().find(|name| tree["files"].get(name).is_some() && !self.has(name))
+    }
 }
 
-/// The shards that the index names, or the single file of a model that has no index. `None` if the index is broken.
-fn weight_files(snapshot: &Path) -> Option<BTreeSet<String>> {
-    let Ok(index) = fs::read(snapshot.join(INDEX)) else { return Some(["model.safetensors".into()].into()) };
+/// A model whose files are all in the cache. They have yet to be verified.
+pub struct Cached {
+    pub snapshot: Snapshot,
+    /// The snapshot's folder, or the first file of a GGUF model.
+    pub path: PathBuf,
+    pub files: Vec<String>,
+}
+
+impl Cached {
+    /// The model that an id means whatever else the hub has.
+    pub fn exact(repository: &Path, id: HubId) -> Option<Self> {
+        let snapshot = Snapshot::main(repository)?;
+        if let Some(tag) = id.tag {
+            return choice::exact(&ggufs(&snapshot), tag).map(|model| Self::gguf(snapshot, model));
+        }
+        // A broken index names no shards. The index itself is then found damaged, or is refused by the loader.
+        let weights = served_files(&snapshot.folder(), |name| snapshot.has(name)).unwrap_or_default();
+        let is_complete = weights.iter().map(String::as_str).chain(REQUIRED).all(|name| snapshot.has(name));
+        let files = small_files().filter(|name| snapshot.has(name)).map(String::from).chain(weights).collect();
+        is_complete.then(|| Self { path: snapshot.folder(), snapshot, files })
+    }
+
+    /// The best of the cached GGUF models, though the hub may have a better one. `None` if there are none, and an
+    /// error that lists them if none fits.
+    pub fn closest(repository: &Path, id: HubId) -> Option<Result<Self>> {
+        let snapshot = Snapshot::main(repository)?;
+        let models = ggufs(&snapshot);
+        (!models.is_empty()).then(|| choice::choose(&models, id.tag).map(|model| Self::gguf(snapshot, model)))
+    }
+
+    fn gguf(snapshot: Snapshot, model: &GgufModel) -> Self {
+        Self { path: snapshot.folder().join(&model.files[0]), snapshot, files: model.files.clone() }
+    }
+}
+
+/// The GGUF models that are complete.
+fn ggufs(snapshot: &Snapshot) -> Vec<GgufModel> {
+    let mut models = GgufModel::in_folder(&snapshot.folder(), 4);
+    models.retain(|model| model.files.iter().all(|file| snapshot.has(file)));
+    models
+}
+
+/// The weights' files in whichever format a repository `has`. Any index is in `folder`. `None` if that is broken.
+pub fn served_files(folder: &Path, has: impl Fn(&str) -> bool) -> Option<BTreeSet<String>> {
+    if has(ftw::INDEX) {
+        return ftw::weight_files(folder).ok().map(BTreeSet::from_iter);
+    }
+    // As in the loader, a single file wins over an index.
+    match [SINGLE, INDEX, q4nx::FILE].into_iter().find(|name| has(name)).unwrap_or(SINGLE) {
+        INDEX => indexed_shards(&folder.join(INDEX)),
+        single => Some([single.into()].into()),
+    }
+}
+
+fn indexed_shards(index: &Path) -> Option<BTreeSet<String>> {
+    let index = fs::read(index).ok()?;
     let index: serde_json::Value =
         serde_json::from_slice(index.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&index)).ok()?;
     index["weight_map"].as_object()?.values().map(|shard| shard.as_str().map(String::from)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn ordinary_names_stay_inside() {
+        for name in ["config.json", "Q8_0/a b#1?.gguf", ".gitattributes", "模型..v2.gguf"] {
+            assert!(stays_inside(name), "{name}");
+        }
+        for name in ["", ".", "..", "/etc/a", "a/../../b", "a//b", "a/", "..\\a", "a\nb"] {
+            assert!(!stays_inside(name), "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(16), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_name_that_passes_only_descends(parts in prop::collection::vec("\\.\\.|\\.|/|\\\\|C:|a", 0..6)) {
+            let name = parts.concat();
+            let descends = Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
+            prop_assert!(!stays_inside(&name) || descends && !name.is_empty());
+        }
+    }
 }

@@ -1,136 +1,146 @@
 //! Fetches the files that serving needs, and no others, into the hub cache.
 
 use std::{
-    collections::HashMap,
-    io::IsTerminal,
+    fs,
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
-    time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use hf_hub::{
-    HFClient, HFError,
-    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+use spillway_checkpoint::ftw;
+use spillway_worker::Config;
+use tempfile::TempDir;
+
+use super::{
+    HubId, Preflight, Unavailable,
+    cache::{self, Cached, Snapshot},
+    for_each_file,
+    herald::Herald,
+    hub::{Hub, Revision},
+    outline, present,
+    progress::Progress,
+    store::{self, Entry},
+    verify,
 };
-use indicatif::{ProgressBar, ProgressStyle};
-use spillway_checkpoint::{GgufModel, ftw};
-use spillway_proto::LoadProgress;
-use tokio::sync::watch;
 
-use super::{HubId, Waiting, cache, choice, herald};
-
-/// Read where a model has them.
-const OPTIONAL: [&str; 8] = [
-    cache::INDEX,
-    ftw::INDEX,
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-];
-
-/// A network that drops packets gives no error, only silence.
-const FIRST_ANSWER: Duration = Duration::from_secs(20);
-
-/// A model's folder, or the first file of its GGUF. `cached` stands in if the hub does not answer.
-pub async fn fetch(folder: &Path, id: HubId<'_>, cached: Option<PathBuf>, waiting: Vec<Waiting>) -> Result<PathBuf> {
-    let client = HFClient::builder().cache_dir(folder).retry_max_attempts(3).build().context("cannot use the hub")?;
-    let repository = client.model(id.owner, id.name);
-    let unreachable = |why: &dyn std::fmt::Display| {
-        anyhow!("{id} is not a folder or in the hub cache, and {} cannot be reached: {why}", client.endpoint())
+/// The path of a verified copy in the cache, which is fetched or mended if need be.
+pub async fn ensure_cached(
+    id: HubId<'_>,
+    repository: &Path,
+    herald: &Herald,
+    preflight: &mut Preflight,
+) -> Result<PathBuf> {
+    // A damaged copy is mended from its own commit, so that a model is never updated unasked.
+    let (context, commit) = match Cached::exact(repository, id) {
+        None => (format!("cannot download {id}"), None),
+        Some(model) => match verify::fully(&model, herald).await {
+            Ok(()) => return Ok(model.path),
+            Err(damage) => (format!("{damage:#}; {id} cannot be fetched again"), Some(model.snapshot.commit)),
+        },
     };
-    let info = match tokio::time::timeout(FIRST_ANSWER, repository.info().send()).await {
-        Ok(Ok(info)) => info,
-        Ok(Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. })) => {
-            bail!("no such model: {id} is not a folder here or a public model on the hub; a private one needs HF_TOKEN")
-        }
-        Ok(Err(error)) => return cached.ok_or_else(|| unreachable(&anyhow!(error).root_cause())),
-        Err(timeout) => return cached.ok_or_else(|| unreachable(&timeout)),
+    let downloader = Downloader { hub: Hub::new(id, herald)?, repository };
+    let revision = match downloader.revision(commit.as_deref()).await {
+        Ok(revision) => revision,
+        // The hub may have a better match than the cache has, so the closest counts only if the hub cannot be asked.
+        Err(error) => match Cached::closest(repository, id) {
+            Some(Ok(model)) if error.is::<Unavailable>() && commit.is_none() => {
+                return verify::fully(&model, herald).await.map(|()| model.path);
+            }
+            _ => return Err(error.context(context)),
+        },
     };
-    let progress = herald::start(waiting, format!("downloading {id}"));
-    let listed: Vec<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
-    let has = |name: &str| listed.iter().any(|file| file == name);
-    let failed = |error: HFError| anyhow!("cannot download {id}: {error}");
-    if id.tag.is_some() || !cache::LEADS.into_iter().any(has) {
-        let models = GgufModel::among(listed.iter().map(String::as_str));
-        ensure!(id.tag.is_some() || !models.is_empty(), "{id} has no safetensors weights and no GGUF model");
-        let model = choice::choose(&models, id.tag).map_err(|why| anyhow!("{} {why}", HubId { tag: None, ..id }))?;
-        if let Some(shard) = model.files.iter().find(|file| !has(file)) {
-            bail!("{id} lacks the shard {shard}");
-        }
-        let download =
-            repository.snapshot_download().allow_patterns(model.files.iter().map(|file| literal(file)).collect());
-        return Ok(download.progress(Bar::new(id, progress)?).send().await.map_err(failed)?.join(&model.files[0]));
-    }
-    for name in cache::REQUIRED {
-        ensure!(has(name), "{id} has no {name}");
-    }
-
-    // The weights come last, so that an interrupted download never looks complete.
-    let small = cache::REQUIRED.into_iter().chain(OPTIONAL).map(String::from).collect();
-    let snapshot = repository.snapshot_download().allow_patterns(small).send().await.map_err(failed)?;
-    let index = if has(ftw::INDEX) { ftw::INDEX } else { cache::INDEX };
-    let weights = cache::served_files(&snapshot, has).with_context(|| format!("{id} has a broken {index}"))?;
-    let download = repository.snapshot_download().allow_patterns(weights.into_iter().collect());
-    download.progress(Bar::new(id, progress)?).send().await.map_err(failed)?;
-    cache::complete_snapshot(folder, id).with_context(|| format!("{id} lacks a shard that its index names"))
+    downloader.fetch(&revision, preflight).await.context(context)
 }
 
-/// The glob that matches only this name.
-fn literal(file: &str) -> String {
-    file.chars().map(|c| if "*?[]{}".contains(c) { format!("[{c}]") } else { c.into() }).collect()
+struct Downloader<'a> {
+    hub: Hub<'a>,
+    repository: &'a Path,
 }
 
-struct Bar {
-    bar: ProgressBar,
-    progress: watch::Sender<LoadProgress>,
-    /// Bytes received, by file.
-    received: Mutex<HashMap<String, u64>>,
-}
-
-impl Bar {
-    fn new(id: HubId, progress: watch::Sender<LoadProgress>) -> Result<Self> {
-        let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left")?;
-        Ok(Self {
-            bar: ProgressBar::no_length().with_style(style).with_message(id.to_string()),
-            progress,
-            received: Mutex::default(),
-        })
-    }
-
-    /// Counts per file and in total arrive mixed, and either may lag.
-    fn advance(&self, bytes: u64) {
-        let (before, total) = (self.bar.position(), self.bar.length().unwrap_or(0).max(1));
-        self.bar.set_position(bytes.max(before));
-        if bytes * 100 / total > before * 100 / total {
-            self.progress.send_modify(|progress| (progress.done, progress.total) = (bytes, total));
-        }
-        // A log has no bar, and gets a line for each tenth.
-        if !std::io::stderr().is_terminal() && bytes * 10 / total > before * 10 / total {
-            tracing::info!("downloaded {} of {}", ByteSize(bytes), ByteSize(total));
-        }
-    }
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } if self.bar.length().is_none() => {
-                tracing::info!("downloading {} ({})", self.bar.message(), ByteSize(*total_bytes));
-                self.bar.set_length(*total_bytes);
+impl Downloader<'_> {
+    /// The main branch, or else the `preferred` commit while the hub has it.
+    async fn revision(&self, preferred: Option<&str>) -> Result<Revision> {
+        if let Some(commit) = preferred {
+            match self.hub.revision(commit).await {
+                Err(error) if !error.is::<Unavailable>() => {}
+                outcome => return outcome,
             }
-            DownloadEvent::Progress { files } => {
-                let mut received = self.received.lock().unwrap_or_else(PoisonError::into_inner);
-                received.extend(files.iter().map(|file| (file.filename.clone(), file.bytes_completed)));
-                self.advance(received.values().sum());
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.advance(*bytes_completed),
-            DownloadEvent::Start { .. } | DownloadEvent::Complete => {}
         }
+        self.hub.revision("main").await
     }
+
+    /// Returns the model's folder, or the first file of its GGUF.
+    async fn fetch(&self, revision: &Revision, preflight: &mut Preflight) -> Result<PathBuf> {
+        expect_runnable(preflight, revision)?;
+        let id = self.hub.id;
+        let snapshot = Snapshot { repository: self.repository.to_owned(), commit: revision.commit.clone() };
+        let gguf = revision.gguf(id)?;
+        self.hub.herald.stage(format!("downloading {id}"));
+        let names = match &gguf {
+            Some(model) => model.files.clone(),
+            // The weights come last, so that an interrupted download never looks complete.
+            None => self.fetch_small_files(revision, &snapshot).await?,
+        };
+        let weights = self.entries(revision, &snapshot, &names).await?;
+        let sum = |bytes: fn(&Entry) -> u64| weights.iter().map(bytes).fold(0, u64::saturating_add);
+        let (present, total) = (sum(|entry| entry.present), sum(|entry| entry.remote.size));
+        // Past the middle there is little to save, and a file system without sparse files may lack room for an outline.
+        if present < total / 2 && preflight.commit != revision.commit {
+            let refusal = self.try_outline(&snapshot, &weights, gguf.is_some()).await?;
+            *preflight = Preflight { commit: revision.commit.clone(), refusal };
+            expect_runnable(preflight, revision)?;
+        }
+        if present < total {
+            tracing::info!("downloading {id} ({})", ByteSize(total - present));
+        }
+        let progress = Progress::start(&self.hub, present, total)?;
+        for_each_file(&weights, async |entry| entry.fetch(Some(&progress)).await).await?;
+        store::publish(&snapshot).with_context(|| format!("cannot write in {}", self.repository.display()))?;
+        Ok(if gguf.is_some() { snapshot.folder().join(&names[0]) } else { snapshot.folder() })
+    }
+
+    /// Returns the names of the weights' files.
+    async fn fetch_small_files(&self, revision: &Revision, snapshot: &Snapshot) -> Result<Vec<String>> {
+        for name in cache::REQUIRED {
+            ensure!(revision.has(name), "it has no {name}");
+        }
+        let names = Vec::from_iter(cache::small_files().filter(|name| revision.has(name)).map(String::from));
+        for_each_file(&self.entries(revision, snapshot, &names).await?, async |entry| entry.fetch(None).await).await?;
+        let index = if revision.has(ftw::INDEX) { ftw::INDEX } else { cache::INDEX };
+        let weights = cache::served_files(&snapshot.folder(), |name| revision.has(name));
+        Ok(Vec::from_iter(weights.with_context(|| format!("it has a broken {index}"))?))
+    }
+
+    async fn entries(&self, revision: &Revision, snapshot: &Snapshot, names: &[String]) -> Result<Vec<Entry<'_>>> {
+        let files = self.hub.files(revision, names).await?;
+        Ok(files.into_iter().map(|file| Entry::new(&self.hub, snapshot, file)).collect())
+    }
+
+    /// Makes a worker's and a gateway's checks on the model's outline. Returns why it cannot run, if it cannot.
+    async fn try_outline(&self, snapshot: &Snapshot, weights: &[Entry<'_>], is_gguf: bool) -> Result<Option<String>> {
+        // A container may have no other folder that it can write in.
+        let folder =
+            fs::create_dir_all(self.repository).and_then(|()| TempDir::with_prefix_in(".outline-", self.repository));
+        let folder = folder.with_context(|| format!("cannot write in {}", self.repository.display()))?;
+        let files = Vec::from_iter(weights.iter().map(|entry| &entry.remote));
+        let model = if is_gguf {
+            outline::gguf(&self.hub, &files, folder.path()).await?
+        } else {
+            for name in cache::small_files().filter(|name| snapshot.has(name)) {
+                fs::copy(snapshot.folder().join(name), folder.path().join(name))?;
+            }
+            outline::safetensors(&self.hub, &files, folder.path()).await?;
+            folder.path().to_owned()
+        };
+        let name = self.hub.id.to_string();
+        let config = Config { model, served_model_name: name.clone(), ..Config::default() };
+        let refusal = tokio::task::spawn_blocking(move || crate::inspect::read(&config).err()).await?;
+        Ok(refusal.map(|error| present::naming(&name, Some(&folder), format!("{error:#}")).to_string()))
+    }
+}
+
+fn expect_runnable(preflight: &Preflight, revision: &Revision) -> Result<()> {
+    let Some(why) = preflight.refusal.as_ref().filter(|_| preflight.commit == revision.commit) else { return Ok(()) };
+    let reason = format!("its headers show that it cannot be run: {why}");
+    bail!(Unavailable::new(reason, "choose another model, or another quantization of this one"))
 }

@@ -1,22 +1,44 @@
 //! Turns `--model` into a path on this machine.
 
+mod blob;
 mod cache;
 mod choice;
 #[cfg(feature = "download")]
 mod download;
-#[cfg(feature = "download")]
 mod herald;
+#[cfg(feature = "download")]
+mod hub;
 #[cfg(feature = "download")]
 mod outline;
 pub mod present;
+#[cfg(feature = "download")]
+mod progress;
+#[cfg(feature = "download")]
+mod store;
+mod unavailable;
+mod variables;
+mod verify;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use spillway_checkpoint::{GgufModel, find_gguf, ftw};
 use spillway_proto::{SecureChannel, WorkerStatus};
 
 use crate::cli::ModelFlags;
+use cache::{Cached, Snapshot};
+use herald::Herald;
+use unavailable::Unavailable;
+
+/// Files that are fetched or hashed at once, as in `huggingface_hub`.
+const PARALLEL_FILES: usize = 8;
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// With the 10 s for which a request may be silent, tries are under 30 s apart.
+const MAX_PAUSE: Duration = Duration::from_secs(15);
 
 pub struct Model {
     pub path: PathBuf,
@@ -27,13 +49,32 @@ pub struct Model {
 /// A worker that waits for the model: the way to its scheduler, and a status with its id and device.
 pub type Waiting = (SecureChannel, WorkerStatus);
 
-/// A path wins over a hub id, and a complete copy in the hub cache is used with no call to the hub.
+/// A path wins over a hub id, and a sound copy in the hub cache is used with no call to the hub.
+///
+/// While workers are `waiting`, only a mistake in the command is an error. Any other failure becomes their status, and
+/// is tried again.
 pub async fn find(flags: &ModelFlags, waiting: Vec<Waiting>) -> Result<Model> {
-    let path = Path::new(&flags.model);
-    let model = match path.to_str().and_then(HubId::parse) {
-        Some(id) if !path.exists() => Model { path: fetch(id, waiting).await?, name: id.to_string() },
-        _ => local(path)?,
+    let (path, persists) = (Path::new(&flags.model), !waiting.is_empty());
+    let id = path.to_str().and_then(HubId::parse).filter(|_| !path.exists());
+    let (herald, mut preflight, mut pause) = (Herald::new(waiting), Preflight::default(), FIRST_PAUSE);
+    let model = loop {
+        let outcome = match id {
+            Some(id) => from_hub(id, &herald, &mut preflight).await.map(|path| Model { path, name: id.to_string() }),
+            None => local(path),
+        };
+        let error = match outcome {
+            Ok(model) => break model,
+            Err(error) => error,
+        };
+        let Some(failure) = Unavailable::of(&error).filter(|_| persists) else {
+            return Err(Unavailable::with_remedy(error));
+        };
+        let wait = failure.retry_after.unwrap_or(pause);
+        herald.fail(failure);
+        tokio::time::sleep(wait).await;
+        pause = MAX_PAUSE.min(pause * 2);
     };
+    herald.succeed();
     Ok(Model { name: flags.served_model_name.clone().unwrap_or(model.name), ..model })
 }
 
@@ -43,11 +84,13 @@ fn local(given: &Path) -> Result<Model> {
     let path = std::path::absolute(given).with_context(|| format!("cannot locate {given:?}"))?;
     let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
     let last_part = |path: &Path| path.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
-    let name = cache::repository_of(folder).unwrap_or_else(|| last_part(folder));
+    let snapshot = Snapshot::at(folder);
+    let name = snapshot.as_ref().and_then(Snapshot::hub_id).unwrap_or_else(|| last_part(folder));
     let Some(file) = find_gguf(&path)? else {
         // An FTW folder that was made from a GGUF file has none, and is refused with the reason.
         let has_config = ["config.json", ftw::INDEX].iter().any(|file| folder.join(file).symlink_metadata().is_ok());
         ensure!(has_config, "no such model: {folder:?} has no config.json, and no GGUF model was found");
+        snapshot.iter().try_for_each(verify::small_files)?;
         return Ok(Model { path, name });
     };
     let file_name = last_part(&file);
@@ -55,38 +98,40 @@ fn local(given: &Path) -> Result<Model> {
     Ok(Model { path: file, name })
 }
 
-fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+/// The last check of a model from its headers, which later tries at the same commit do not repeat.
+#[derive(Default)]
+#[cfg_attr(not(feature = "download"), expect(dead_code))]
+struct Preflight {
+    commit: String,
+    /// Why the model cannot run, if it cannot.
+    refusal: Option<String>,
 }
 
+/// One try at a hub id.
 #[cfg_attr(not(feature = "download"), expect(unused_variables))]
-async fn fetch(id: HubId<'_>, waiting: Vec<Waiting>) -> Result<PathBuf> {
-    let cache = cache::folder().context("cannot find the hub cache; set HF_HOME")?;
-    let (snapshot, ggufs) = cache::ggufs(&cache, id);
-    let certain = match id.tag {
-        Some(tag) => choice::exact(&ggufs, tag).map(|model| snapshot.join(&model.files[0])),
-        None => cache::complete_snapshot(&cache, id),
-    };
-    if let Some(path) = certain {
-        return Ok(path);
+async fn from_hub(id: HubId<'_>, herald: &Herald, preflight: &mut Preflight) -> Result<PathBuf> {
+    let repository = cache::repository(id)?;
+    let offline = variables::offline();
+    #[cfg(feature = "download")]
+    if offline.is_none() {
+        return download::ensure_cached(id, &repository, herald, preflight).await;
     }
-    // The hub may have a better match than the cache has, so this counts only if the hub cannot be asked.
-    let cached = choice::choose(&ggufs, id.tag).map(|model| snapshot.join(&model.files[0]));
-    let remedy = if is_offline() {
-        "unset HF_HUB_OFFLINE to download it".to_owned()
-    } else {
-        #[cfg(feature = "download")]
-        return download::fetch(&cache, id, cached.ok(), waiting).await;
-        #[cfg(not(feature = "download"))]
-        format!("this build cannot download, so run `hf download {}`", HubId { tag: None, ..id })
+    let held = match Cached::exact(&repository, id).map(Ok).or_else(|| Cached::closest(&repository, id)) {
+        Some(Ok(model)) => return verify::fully(&model, herald).await.map(|()| model.path),
+        Some(Err(why)) => format!(", which {why}"),
+        None => String::new(),
     };
-    cached.map_err(|why| {
-        let held = if ggufs.is_empty() { String::new() } else { format!(", which {why}") };
-        anyhow!(
-            "no such model: {id} is not a folder here, and not complete in the hub cache at {cache:?}{held}; {remedy}"
-        )
-    })
+    let remedy = match offline {
+        Some(variable) => format!("unset {variable} to download it"),
+        None => format!("this build cannot download, so run `hf download {}`", HubId { tag: None, ..id }),
+    };
+    let cache = repository.parent().unwrap_or(&repository);
+    bail!("no such model: {id} is not a folder here, and not complete in the hub cache at {cache:?}{held}; {remedy}")
+}
+
+/// Works on several files at once, and drops the rest at the first failure.
+async fn for_each_file<T>(files: &[T], work: impl AsyncFn(&T) -> Result<()>) -> Result<()> {
+    stream::iter(files).map(|file| work(file)).buffer_unordered(PARALLEL_FILES).try_collect().await
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -1,84 +1,105 @@
 //! A hub model without its weights: the small files, and sparse files of the right size that hold only the headers.
+//!
+//! What is broken is left for the checkpoint's reader to refuse.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io::{Seek, SeekFrom, Write},
-    path::{Component, Path, PathBuf},
-    pin::pin,
-    time::Duration,
+    ops::Range,
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, repository::RepoTreeEntry};
+use anyhow::{Context, Result};
 use serde_json::Value;
-use spillway_checkpoint::{Checkpoint, GgufModel, ftw, q4nx};
-use tokio::time::timeout;
-use tokio_stream::StreamExt;
+use spillway_checkpoint::{Checkpoint, Listing};
 
-use super::{HubId, cache, choice};
+use super::{
+    HubId, cache, for_each_file,
+    herald::Herald,
+    hub::{Hub, RemoteFile},
+};
 
-/// How the names of the small files end.
-const SMALL: [&str; 7] = [
-    "config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    cache::INDEX,
-    ftw::INDEX,
-];
 /// More than any small file or header has.
 const LARGEST: u64 = 128 << 20;
 /// A GGUF header does not give its length, and holds the tokenizer.
-const GGUF_GUESSES: [u64; 4] = [1 << 20, 4 << 20, 16 << 20, 64 << 20];
+const GGUF_GUESSES: [u64; 5] = [1 << 20, 4 << 20, 16 << 20, 64 << 20, LARGEST];
 /// How the names of the tensors that are divided by end, and the number 1 in their type.
 const DIVISORS: [(&str, &[u8]); 2] =
     [("global_scale", &1f32.to_le_bytes()), ("heads_vocab_sizes", &1i64.to_le_bytes())];
-const SILENCE: Duration = Duration::from_secs(20);
 
-/// Fills `folder`, and returns the model's path in it.
+/// Fills `folder`, and returns the model's path in it. The tag may also name one safetensors or Q4NX file.
 pub async fn fetch(id: HubId<'_>, folder: &Path) -> Result<PathBuf> {
-    let client = HFClient::builder().retry_max_attempts(3).build().context("cannot use the hub")?;
-    let repository = client.model(id.owner, id.name);
-    let sizes = list(&repository).await;
-    let sizes =
-        sizes.with_context(|| format!("{id} is not on this machine, and {} does not give it", client.endpoint()))?;
-    let outline = Outline { repository, sizes, folder };
-    let is_weights = |name: &&str| outline.has(name) && [".safetensors", ".q4nx"].iter().any(|end| name.ends_with(end));
-    let filled = if id.tag.is_none()
-        && [cache::INDEX, "model.safetensors", ftw::INDEX].iter().any(|file| outline.has(file))
+    let herald = Herald::default();
+    let hub = Hub::new(id, &herald)?;
+    let revision = hub.revision("main").await?;
+    let is_weights =
+        |name: &&str| revision.has(name) && [".safetensors", ".q4nx"].iter().any(|end| name.ends_with(end));
+    let named = id.tag.filter(is_weights);
+    if named.is_none()
+        && let Some(model) = revision.gguf(id)?
     {
-        outline.safetensors(None).await.map(|()| folder.to_owned())
-    } else if let Some(file) = id.tag.or(Some(q4nx::FILE)).filter(is_weights) {
-        outline.safetensors(Some(file)).await.map(|()| folder.join(file))
-    } else {
-        let models = GgufModel::among(outline.sizes.keys().map(String::as_str));
-        ensure!(id.tag.is_some() || !models.is_empty(), "{id} has no safetensors weights and no GGUF model");
-        let model = choice::choose(&models, id.tag).map_err(|why| anyhow!("{} {why}", HubId { tag: None, ..id }))?;
-        outline.gguf(model).await
-    };
-    filled.with_context(|| format!("cannot read the headers of {id}"))
+        return gguf(&hub, &Vec::from_iter(&hub.files(&revision, &model.files).await?), folder).await;
+    }
+    let small = Vec::from_iter(cache::small_files().filter(|name| revision.has(name)).map(String::from));
+    let small = hub.files(&revision, &small).await?;
+    for_each_file(&small, async |file| copy(&hub, file, 0..LARGEST, folder).await.map(drop)).await?;
+    let mut names = cache::served_files(folder, |name| revision.has(name)).unwrap_or_default();
+    if let Some(named) = named.filter(|named| !names.contains(*named)) {
+        names = [named.into()].into();
+    }
+    let names = Vec::from_iter(names.into_iter().filter(|name| revision.has(name)));
+    safetensors(&hub, &Vec::from_iter(&hub.files(&revision, &names).await?), folder).await?;
+    Ok(named.map_or(folder.to_owned(), |name| folder.join(name)))
 }
 
-/// The size of each file.
-async fn list(repository: &HFRepository<RepoTypeModel>) -> Result<BTreeMap<String, u64>> {
-    let (mut entries, mut sizes) = (pin!(repository.list_tree().recursive(true).send()?), BTreeMap::new());
-    while let Some(entry) = answer(async { entries.next().await.transpose() }).await? {
-        if let RepoTreeEntry::File { path, size, .. } = entry {
-            sizes.insert(path, size);
+/// Outlines files of safetensors, Q4NX or FTW.
+pub async fn safetensors(hub: &Hub<'_>, files: &[&RemoteFile], folder: &Path) -> Result<()> {
+    for_each_file(files, async |remote| {
+        // FTW's shards have no header.
+        let prefix = if remote.name.ends_with(".ftw") { 0 } else { 8 };
+        let (_, start) = copy(hub, remote, 0..prefix, folder).await?;
+        let Some(&length) = start.first_chunk() else { return Ok(()) };
+        // Enough of anything else shows what it is, such as a Git LFS pointer.
+        let end = Some(u64::from_le_bytes(length)).filter(|&length| length < LARGEST).map_or(64, |length| 8 + length);
+        let (mut file, header) = copy(hub, remote, 8..end, folder).await?;
+        // Zeros do for every tensor but those that are divided by.
+        let header = serde_json::from_slice(&header).unwrap_or(Value::Null);
+        let divisors = header.as_object().into_iter().flatten().filter_map(|(name, tensor)| {
+            DIVISORS.iter().find(|(end, _)| name.ends_with(end)).map(|(_, one)| (tensor, one))
+        });
+        let mut room = LARGEST;
+        for (tensor, one) in divisors {
+            let [from, to] = [0, 1].map(|i| end.saturating_add(tensor["data_offsets"][i].as_u64().unwrap_or(0)));
+            let bytes = to.min(remote.size).saturating_sub(from).min(room);
+            room -= bytes;
+            write_ones(&mut file, from.min(remote.size), bytes, one)?;
         }
-    }
-    Ok(sizes)
+        Ok(())
+    })
+    .await
 }
 
-async fn answer<T>(request: impl Future<Output = Result<T, HFError>>) -> Result<T> {
-    match timeout(SILENCE, request).await? {
-        Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
-            bail!("no such model is public, and a private one needs HF_TOKEN")
+/// Outlines the shards of a GGUF model, and returns the path of the first.
+pub async fn gguf(hub: &Hub<'_>, shards: &[&RemoteFile], folder: &Path) -> Result<PathBuf> {
+    let (first, others) = shards.split_first().context("a GGUF model has no file")?;
+    let path = folder.join(&first.name);
+    // Only the first shard has metadata.
+    for_each_file(others, async |shard| copy(hub, shard, 0..GGUF_GUESSES[0], folder).await.map(drop)).await?;
+    let mut fetched = 0;
+    for guess in GGUF_GUESSES {
+        copy(hub, first, fetched..guess, folder).await?;
+        fetched = guess;
+        if Listing::read(&path).is_ok() {
+            break;
         }
-        result => result.map_err(|error| anyhow!("{}", anyhow!(error).root_cause())),
     }
+    if let Ok(checkpoint) = Checkpoint::open(&path)
+        && let Some((file, start, bytes)) = checkpoint.locate_divisors()
+    {
+        let mut file = File::options().write(true).open(file)?;
+        write_ones(&mut file, start, LARGEST.min(bytes as u64), &1f32.to_le_bytes())?;
+    }
+    Ok(path)
 }
 
 /// `one` is the number in the tensor's type.
@@ -87,104 +108,19 @@ fn write_ones(file: &mut File, start: u64, bytes: u64, one: &[u8]) -> Result<()>
     Ok(file.write_all(&one.repeat(bytes as usize / one.len()))?)
 }
 
-struct Outline<'a> {
-    repository: HFRepository<RepoTypeModel>,
-    sizes: BTreeMap<String, u64>,
-    folder: &'a Path,
-}
-
-impl Outline<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.sizes.contains_key(name)
-    }
-
-    /// The model's files or the `named` one, which may be Q4NX. What is broken or missing is left for the checkpoint's
-    /// reader to refuse.
-    async fn safetensors(&self, named: Option<&str>) -> Result<()> {
-        for name in self.sizes.keys().filter(|name| !name.contains('/') && SMALL.iter().any(|end| name.ends_with(end)))
-        {
-            self.copy(name, LARGEST).await?;
-        }
-        let mut files = cache::served_files(self.folder, |name| self.has(name)).unwrap_or_default();
-        if let Some(named) = named.filter(|named| !files.contains(*named)) {
-            files = [named.into()].into();
-        }
-        for name in files.iter().filter(|name| self.has(name)) {
-            // FTW's shards have no header.
-            if name.ends_with(".ftw") {
-                self.copy(name, 0).await?;
-                continue;
-            }
-            let (_, start) = self.copy(name, 8).await?;
-            let length = start.first_chunk().map(|&length| u64::from_le_bytes(length));
-            // Enough of anything else shows what it is, such as a Git LFS pointer.
-            let end = length.filter(|&length| length < LARGEST).map_or(64, |length| 8 + length);
-            let (mut file, start) = self.copy(name, end).await?;
-            // Zeros do for every tensor but those that are divided by.
-            let header = serde_json::from_slice(start.get(8..).unwrap_or_default()).unwrap_or(Value::Null);
-            let divisors = header.as_object().into_iter().flatten().filter_map(|(name, tensor)| {
-                DIVISORS.iter().find(|(end, _)| name.ends_with(end)).map(|(_, one)| (tensor, one))
-            });
-            let (size, mut room) = (file.metadata()?.len(), LARGEST);
-            for (tensor, one) in divisors {
-                let [from, to] = [0, 1].map(|i| end.saturating_add(tensor["data_offsets"][i].as_u64().unwrap_or(0)));
-                let bytes = to.min(size).saturating_sub(from).min(room);
-                room -= bytes;
-                write_ones(&mut file, from.min(size), bytes, one)?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn gguf(&self, model: &GgufModel) -> Result<PathBuf> {
-        let path = self.folder.join(&model.files[0]);
-        // Only the first shard has metadata.
-        for name in &model.files[1..] {
-            self.copy(name, GGUF_GUESSES[0]).await?;
-        }
-        for guess in GGUF_GUESSES {
-            self.copy(&model.files[0], guess).await?;
-            let Ok(checkpoint) = Checkpoint::open(&path) else { continue };
-            if let Some((file, start, bytes)) = checkpoint.locate_divisors() {
-                write_ones(
-                    &mut File::options().write(true).open(file)?,
-                    start,
-                    LARGEST.min(bytes as u64),
-                    &1f32.to_le_bytes(),
-                )?;
-            }
-            break;
-        }
-        Ok(path)
-    }
-
-    /// Makes a file of the hub's size with only its first bytes, and returns those too.
-    async fn copy(&self, name: &str, most: u64) -> Result<(File, Vec<u8>)> {
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside, "{name:?} lies outside the model's folder");
-        let size = *self.sizes.get(name).with_context(|| format!("the shard {name} is missing"))?;
-        let start = self.read(name, size.min(most)).await.with_context(|| name.to_owned())?;
-        let path = self.folder.join(name);
-        fs::create_dir_all(path.parent().unwrap_or(self.folder))?;
-        let mut file = File::create(path)?;
-        file.write_all(&start)?;
-        file.set_len(size).context("the folder for temporary files cannot hold a sparse file; set TMPDIR")?;
-        Ok((file, start))
-    }
-
-    /// A file's first bytes. A mirror that ignores the range is hung up on.
-    async fn read(&self, name: &str, wanted: u64) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        if wanted > 0 {
-            let request = self.repository.download_file_stream().filename(name).range(0..wanted);
-            let (_, mut stream) = answer(request.send()).await?;
-            while (bytes.len() as u64) < wanted {
-                let chunk = answer(async { stream.next().await.transpose() }).await?;
-                bytes
-                    .extend_from_slice(&chunk.with_context(|| format!("only {} of {wanted} bytes came", bytes.len()))?);
-            }
-        }
-        bytes.truncate(wanted as usize);
-        Ok(bytes)
-    }
+/// Puts some of a file's bytes into a sparse file of its size, and returns those too.
+async fn copy(hub: &Hub<'_>, remote: &RemoteFile, range: Range<u64>, folder: &Path) -> Result<(File, Vec<u8>)> {
+    let range = range.start.min(remote.size)..range.end.min(remote.size);
+    let bytes = hub.read(remote, range.clone()).await?;
+    let path = folder.join(&remote.name);
+    let write = || {
+        fs::create_dir_all(path.parent().unwrap_or(folder))?;
+        let mut file = File::options().write(true).create(true).truncate(false).open(&path)?;
+        file.set_len(remote.size)?;
+        file.seek(SeekFrom::Start(range.start))?;
+        file.write_all(&bytes).map(|()| file)
+    };
+    let place = folder.parent().unwrap_or(folder).display();
+    let file = write().with_context(|| format!("cannot write a sparse file of {} bytes in {place}", remote.size))?;
+    Ok((file, bytes))
 }

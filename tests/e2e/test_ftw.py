@@ -260,4 +260,4 @@ def test_a_hub_id_is_downloaded(theirs, tmp_path):
 def test_a_hub_id_is_inspected_from_its_index(theirs, hub):  # noqa: F811
     shutil.copytree(theirs(NEW, "qwen3.6-nvfp4"), hub.folder)
     assert_as_for_a_copy(hub, MODEL)
-    assert INDEX in hub.sent and not any(name.endswith(".ftw") for name in hub.sent)
+    assert INDEX in hub.reach() and not any(name.endswith(".ftw") for name in hub.reach())

@@ -1,10 +1,7 @@
 """`spillway inspect OWNER/NAME` says of a model on the hub what it would say of a copy, and fetches no weights."""
 
 import json
-import re
 import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -12,48 +9,17 @@ from safetensors.numpy import save_file
 
 import checkpoints
 import gguf_files
+import tiny
 from harness import run
-
-MODEL = "someone/model"
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Lists a folder and serves ranges of its files, noting how far into each it was asked to go."""
-
-    def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0]
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
-        name = path.removeprefix(f"/{MODEL}/resolve/main/")
-        if path == f"/api/models/{MODEL}/tree/main":
-            entries = [{"type": "file", "oid": "0", "size": len(data), "path": name} for name, data in files.items()]
-            body = json.dumps(entries).encode()
-        elif name in files:
-            asked = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
-            body = files[name][: int(asked[1]) + 1] if asked and hub.has_ranges else files[name]
-            if self.command == "GET":
-                hub.sent[name] = max(hub.sent.get(name, 0), len(body))
-        else:
-            return self.send_error(404)
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+from mock_hub import MODEL, Cut, Flip, Hub, Status
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.folder, hub.scratch, hub.sent, hub.has_ranges = tmp_path / "model", tmp_path / "scratch", {}, True
+    with Hub(tmp_path / "model") as hub:
+        hub.folder, hub.scratch = hub.files, tmp_path / "scratch"
         hub.scratch.mkdir()
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub
-        hub.shutdown()
 
 
 def inspect(hub, model, *flags, **more):
@@ -62,15 +28,13 @@ def inspect(hub, model, *flags, **more):
 
 def offer(hub, *arguments, **more):
     """Runs a command with the hub at hand."""
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": None}
-    env |= dict.fromkeys(["HF_HUB_CACHE", "TMPDIR"], str(hub.scratch)) | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-    result = run(*arguments, env=env | more)
+    result = run(*arguments, env=hub.variables(hub.scratch) | {"TMPDIR": str(hub.scratch)} | more)
     assert not list(hub.scratch.iterdir())
     return result
 
 
-def assert_as_for_a_copy(hub, model):
-    remote, local = inspect(hub, model), inspect(hub, hub.folder)
+def assert_as_for_a_copy(hub, model, **env):
+    remote, local = inspect(hub, model, **env), inspect(hub, hub.folder)
     assert remote.returncode == 0, remote.stderr
     remote, local = json.loads(remote.stdout), json.loads(local.stdout)
     assert "only its headers" in remote["warnings"][0]
@@ -82,7 +46,7 @@ def test_safetensors_give_only_their_headers(hub):
     checkpoints.build("mixtral-nvfp4", hub.folder)
     assert_as_for_a_copy(hub, MODEL)
     shards = sorted(hub.folder.glob("*.safetensors"))
-    assert [hub.sent[s.name] for s in shards] == [8 + struct.unpack("<Q", s.read_bytes()[:8])[0] for s in shards]
+    assert [hub.reach()[s.name] for s in shards] == [8 + struct.unpack("<Q", s.read_bytes()[:8])[0] for s in shards]
     hub.has_ranges = False
     assert_as_for_a_copy(hub, MODEL)
 
@@ -92,13 +56,24 @@ def test_safetensors_give_only_their_headers(hub):
     inspect(hub, MODEL, HF_HUB_OFFLINE="1").assert_mistake("not complete in the hub cache")
 
 
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_headers_and_small_files_survive_what_a_download_does(hub, has_ranges):
+    tiny.write(hub.folder)
+    hub.has_ranges = has_ranges
+    hub.fail("config.json", Flip())
+    hub.fail("tokenizer.json", Status(429, {"Retry-After": 0}))
+    hub.fail("model.safetensors", Status(200), Cut(0, stalls=True), on="range")
+    assert_as_for_a_copy(hub, MODEL, HF_HUB_DOWNLOAD_TIMEOUT="2")
+    assert not any(hub.faults.values())
+
+
 def test_a_dry_run_of_convert_plans_from_the_headers(hub):
     checkpoints.build("flash-next-fp8", hub.folder)
     flags = ("convert", "--format", "nvfp4", "--dry-run", "--json", "--model")
     remote, local = (json.loads(offer(hub, *flags, model).stdout) for model in (MODEL, hub.folder))
     # The notes name paths.
     assert remote | {"notes": None} == local | {"model": MODEL, "notes": None}
-    assert all(hub.sent[shard.name] < shard.stat().st_size / 10 for shard in hub.folder.glob("*.safetensors"))
+    assert all(hub.reach()[shard.name] < shard.stat().st_size / 10 for shard in hub.folder.glob("*.safetensors"))
 
 
 def test_a_gguf_header_is_fetched_in_growing_pieces(hub):
@@ -112,7 +87,7 @@ def test_rotary_divisors_beyond_the_fetched_piece_are_not_taken_for_zeros(hub):
     tokens = {"tokenizer.ggml.tokens": [f"t{n}" for n in range(20_000)], "tokenizer.ggml.scores": [0.0] * 20_000}
     path = gguf_files.tiny(hub.folder / "tiny-F32.gguf", gguf_files.LETTERS | tokens, extra=("rope_freqs.weight",))
     assert_as_for_a_copy(hub, MODEL)
-    assert hub.sent[path.name] < path.stat().st_size - 64
+    assert hub.reach()[path.name] < path.stat().st_size - 64
 
 
 def test_a_diff_takes_only_the_header_of_a_file_on_the_hub(hub, tmp_path):
@@ -123,6 +98,6 @@ def test_a_diff_takes_only_the_header_of_a_file_on_the_hub(hub, tmp_path):
     for model in (MODEL, f"{MODEL}:model.q4nx"):
         (difference,) = json.loads(inspect(hub, own, "--diff", model).stdout)["differences"]
         assert [difference[side]["shape"][-1] for side in "ab"] == [9216, 8704]
-    assert hub.sent == {published.name: 8 + struct.unpack("<Q", published.read_bytes()[:8])[0]}
+    assert hub.reach() == {published.name: 8 + struct.unpack("<Q", published.read_bytes()[:8])[0]}
     result = inspect(hub, published, "--diff", MODEL, "--verify")
     result.assert_mistake("--verify", "not on this machine")

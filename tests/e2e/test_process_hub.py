@@ -1,88 +1,38 @@
-"""`--model OWNER/NAME`: downloads, and the standard hub cache."""
+"""`--model OWNER/NAME`: which files are downloaded, and the standard hub cache."""
 
 import json
 import socket
-import struct
-import threading
 from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
+from safetensors.numpy import load, save
 
 import gguf_files
+import tiny
 from harness import SMOLLM2, run, serve
+from mock_hub import COMMIT, MODEL, Cut, Hub, read_folder, variables
 
-MODEL = "someone/sharded"
-COMMIT = "c0ffee".ljust(40, "0")
 SHARD = "model-00001-of-00001.safetensors"
-NEEDED = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json", SHARD}
-
-
-class Hub(ThreadingHTTPServer):
-    """The few routes of the hub that a download uses, for one model."""
-
-    def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.files, self.downloads = files, []
-        self.cut_short = None
-        self.flowing = threading.Event()
-        self.flowing.set()
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0]
-        name = path.split("/", 5)[5] if path.startswith(f"/{MODEL}/resolve/") else None
-        if name in hub.files:
-            body = hub.files[name]
-        elif path.startswith(f"/api/models/{MODEL}/tree/"):
-            body = json.dumps([{"type": "file", "oid": COMMIT, "size": 1, "path": n} for n in hub.files]).encode()
-        elif path.startswith(f"/api/models/{MODEL}"):
-            body = json.dumps({"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": n} for n in hub.files]}).encode()
-        else:
-            return self.send_error(404)
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{sha1(path.encode()).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        if self.command == "GET":
-            if name:
-                hub.downloads.append(name)
-                hub.flowing.wait()
-            self.wfile.write(body[:1000] if name and name == hub.cut_short else body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
-def hub(smollm2):
-    weights = (smollm2 / "model.safetensors").read_bytes()
-    header = json.loads(weights[8 : 8 + struct.unpack("<Q", weights[:8])[0]])
-    index = {"weight_map": {tensor: SHARD for tensor in header if tensor != "__metadata__"}}
-    files = {name: (smollm2 / name).read_bytes() for name in ("config.json", "tokenizer.json", "tokenizer_config.json")}
-    files |= {SHARD: weights, "model.safetensors.index.json": json.dumps(index).encode()}
-    files |= dict.fromkeys(
-        ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"], b"unused"
-    )
-    with Hub(files) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+def hub(tmp_path):
+    files = read_folder(tiny.write(tmp_path / "original"))
+    files[SHARD] = files.pop("model.safetensors")
+    files[INDEX] = json.dumps({"weight_map": dict.fromkeys(load(files[SHARD]), SHARD)}).encode()
+    unused = ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]
+    with Hub(files | dict.fromkeys(unused, b"unused")) as hub:
         yield hub
-        hub.flowing.set()
-        hub.shutdown()
 
 
 @pytest.fixture
 def gguf_hub(hub, tmp_path):
     """The same hub, with three quantizations and their companions in place of safetensors."""
     for name, per_shard in [("tiny-Q4_K_M.gguf", 0), ("tiny-UD-Q4_K_M.gguf", 0), ("Q8_0/tiny-Q8_0.gguf", 6)]:
-        gguf_files.tiny(tmp_path / "repository" / name, per_shard=per_shard)
-    files = (tmp_path / "repository").rglob("*.gguf")
-    hub.files = {file.relative_to(tmp_path / "repository").as_posix(): file.read_bytes() for file in files}
+        gguf_files.tiny(tmp_path / "repository" / name, gguf_files.LETTERS | {"general.name": name}, (), per_shard)
+    hub.files = read_folder(tmp_path / "repository")
     hub.files |= dict.fromkeys(["config.json", "mmproj-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "mmproj-F16.gguf"], b"unused")
     return hub
 
@@ -95,27 +45,18 @@ def closed_port():
         yield reserved.getsockname()[1]
 
 
-def endpoint(port, home=None):
-    """Variables that put the hub on a local port, with no token, and the cache in `home` if it is given."""
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "no_proxy": "127.0.0.1"}
-    cache = {"HF_HOME": str(home), "HF_HUB_CACHE": None, "HUGGINGFACE_HUB_CACHE": None} if home else {}
-    return {**env, **cache, "HF_HUB_OFFLINE": None}
-
-
 def check_hub_id(folder, scratch):
     """A folder on the hub converts as it does here, and a second time from the cache alone."""
-    with Hub({file.name: file.read_bytes() for file in folder.iterdir()} | {"README.md": b"unused"}) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        env = endpoint(hub.server_port, scratch / "home")
+    with Hub(read_folder(folder) | {"README.md": b"unused"}) as hub:
+        env = hub.variables(scratch / "home")
         flags = ("--format", "bf16", "--no-verify")
         runs = {"local": (folder, env), "fetched": (MODEL, env), "cached": (MODEL, env | {"HF_HUB_OFFLINE": "1"})}
         done = [
             run("convert", "--model", it, "--out", scratch / out, *flags, env=env) for out, (it, env) in runs.items()
         ]
-        hub.shutdown()
     assert [it.returncode for it in done] == [0, 0, 0], [it.stderr for it in done]
     assert len({(scratch / out / "model.safetensors").read_bytes() for out in runs}) == 1
-    assert "README.md" not in hub.downloads
+    assert "README.md" not in hub.downloaded()
 
 
 def assert_serves(server, name):
@@ -127,7 +68,7 @@ def assert_serves(server, name):
 
 @pytest.mark.parametrize("offline", ["1", None], ids=["told-offline", "hub-unreachable"])
 def test_a_cache_that_python_filled_works_offline(smollm2, closed_port, offline):
-    with serve(model=SMOLLM2, env={**endpoint(closed_port), "HF_HUB_OFFLINE": offline}) as server:
+    with serve(model=SMOLLM2, env={**variables(closed_port), "HF_HUB_OFFLINE": offline}) as server:
         assert_serves(server, SMOLLM2)
 
 
@@ -140,39 +81,86 @@ def test_the_real_hub_fills_an_empty_cache_that_python_can_read(smollm2, tmp_pat
 
 
 def test_only_the_needed_files_are_fetched_and_probes_answer_meanwhile(hub, tmp_path):
-    hub.flowing.clear()
-    with serve(model=MODEL, env=endpoint(hub.server_port, tmp_path), expect=None) as server:
-        health = server.wait_for_health(lambda health: hub.downloads and health["workers"], "the download to start")
-        assert health["status"] == "loading" and server.get("/livez").status == 200
-        progress = {"stage": f"downloading {MODEL}", "done": 0, "total": 0}
-        server.wait_for_health(lambda health: health["workers"][0]["progress"] == progress, "the download to show")
+    hub.fail(SHARD, Cut(0.5, stalls=True))
+    with serve(model=MODEL, env=hub.variables(tmp_path) | {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}, expect=None) as server:
+        size = len(hub.files[SHARD])
+
+        def is_halfway(health):
+            progress = health["workers"] and health["workers"][0]["progress"]
+            return progress and 0.49 * size <= progress["done"] <= 0.5 * size
+
+        health = server.wait_for_health(is_halfway, "the download to show")
+        progress = health["workers"][0]["progress"]
+        assert (health["status"], progress["stage"], progress["total"]) == ("loading", f"downloading {MODEL}", size)
+        assert server.get("/livez").status == 200
         hub.flowing.set()
-        assert_serves(server, MODEL)
+        assert server.wait_loaded()["status"] == "ok"
         assert "namesake" not in server.log() and "is lost" not in server.log()
-    assert sorted(hub.downloads) == sorted(NEEDED)
+    assert hub.downloaded() == ["config.json", SHARD, INDEX, "tokenizer.json"]
 
 
-def test_a_broken_download_is_not_taken_for_a_model_and_the_next_run_completes_it(hub, tmp_path):
-    env = endpoint(hub.server_port, tmp_path)
-    hub.cut_short = SHARD
-    broken = run("serve", "--port", 0, "--model", MODEL, env=env)
-    assert broken.returncode == 1 and f"error: cannot download {MODEL}" in broken.stderr
-    run("serve", "--port", 0, "--model", MODEL, env={**env, "HF_HUB_OFFLINE": "1"}).assert_mistake("HF_HUB_OFFLINE")
-    hub.cut_short, hub.downloads = None, []
-    with serve(model=MODEL, env=env) as server:
-        assert_serves(server, MODEL)
-    assert hub.downloads == [SHARD]
+def test_a_single_file_wins_over_a_stale_index_as_in_transformers(hub, tmp_path):
+    hub.files["model.safetensors"] = hub.files.pop(SHARD)
+    assert served_name(MODEL, hub.variables(tmp_path)) == MODEL
 
 
 def test_a_model_that_cannot_be_had_is_one_line(hub, closed_port, tmp_path):
-    def attempt(model, port):
-        return run("serve", "--port", 0, "--model", model, env=endpoint(port, tmp_path))
+    def attempt(model, **env):
+        return run("serve", "--port", 0, "--model", model, env=hub.variables(tmp_path) | env)
 
-    attempt("someone/else", hub.server_port).assert_mistake("no such model", "someone/else")
-    attempt(MODEL, closed_port).assert_mistake(MODEL, "cannot be reached")
-    del hub.files["model.safetensors.index.json"]
-    attempt(MODEL, hub.server_port).assert_mistake("no safetensors")
-    assert hub.downloads == []
+    attempt("someone/else").assert_mistake("no such model", "someone/else")
+    attempt(MODEL, HF_ENDPOINT="mirror.example").assert_mistake("HF_ENDPOINT")
+    attempt(MODEL, HF_HUB_DOWNLOAD_TIMEOUT="1m").assert_mistake("HF_HUB_DOWNLOAD_TIMEOUT")
+    attempt(MODEL, TRANSFORMERS_OFFLINE="1").assert_mistake("unset TRANSFORMERS_OFFLINE")
+    del hub.files[INDEX]
+    attempt(MODEL).assert_mistake("no safetensors")
+    hub.files["adapter_config.json"] = b"{}"
+    attempt(MODEL).assert_mistake("PEFT adapter")
+    assert hub.downloaded() == []
+    # A command that serves nobody does not wait for the hub to return.
+    run("bench", "--model", MODEL, env=variables(closed_port, tmp_path)).assert_mistake(MODEL, "cannot be reached")
+
+
+def configured(**changes):
+    return lambda files: {"config.json": json.dumps(json.loads(files["config.json"]) | changes).encode()}
+
+
+def without_a_tensor(files):
+    return {SHARD: save({name: it for name, it in load(files[SHARD]).items() if name != "model.norm.weight"})}
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        (configured(model_type="mamba"), "mamba"),
+        (configured(quantization_config={"quant_method": "bitsandbytes"}), "bitsandbytes"),
+        (without_a_tensor, "norm.weight"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_from_its_headers_until_the_hub_has_another(hub, tmp_path, change, word):
+    sound = hub.files
+    hub.files = sound | change(sound)
+    with serve(model=MODEL, env=hub.variables(tmp_path), expect=None) as server:
+        health = server.wait_for_health(lambda health: word in (health["reason"] or ""), "the refusal")
+        assert health["status"] == "unavailable" and MODEL in health["reason"] and ".outline" not in health["reason"]
+        assert not hub.downloads(SHARD) and word in server.log()
+        hub.older[hub.commit], hub.commit, hub.files = hub.files, "1" * 40, sound
+        assert server.wait_loaded()["status"] == "ok"
+
+
+def test_a_gguf_that_cannot_run_costs_one_piece_of_its_start(hub, tmp_path):
+    tokens = {"tokenizer.ggml.tokens": [f"t{n}" for n in range(20_000)], "tokenizer.ggml.scores": [0.0] * 20_000}
+    path = gguf_files.tiny(tmp_path / "a.gguf", gguf_files.LETTERS | tokens | {"general.architecture": "mamba"})
+    hub.files = {path.name: path.read_bytes()}
+    run("chat", "--model", MODEL, "hello", env=hub.variables(tmp_path)).assert_mistake(f"{MODEL}/a.gguf", "mamba")
+    assert hub.reach() == {path.name: 1 << 20}
+
+
+def test_an_adapter_beside_the_weights_is_fetched_for_the_loader_to_see(hub, tmp_path):
+    hub.files["adapter_config.json"] = b'{"peft_type": "LORA"}'
+    run("convert", "--model", MODEL, "--format", "bf16", "--out", tmp_path / "out", env=hub.variables(tmp_path))
+    (fetched,) = tmp_path.glob("hub/*/snapshots/*/adapter_config.json")
+    assert fetched.read_bytes() == hub.files["adapter_config.json"]
 
 
 def served_name(model, env=None):
@@ -182,33 +170,29 @@ def served_name(model, env=None):
 
 def test_a_tag_fetches_its_shards_alone_and_then_needs_no_hub(gguf_hub, closed_port, tmp_path):
     model, shards = f"{MODEL}:q8_0", [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
-    online, unreachable = endpoint(gguf_hub.server_port, tmp_path), endpoint(closed_port, tmp_path)
+    online, unreachable = gguf_hub.variables(tmp_path), variables(closed_port, tmp_path)
     offline = unreachable | {"HF_HUB_OFFLINE": "1"}
-    gguf_hub.cut_short = shards[1]
-    assert "cannot download" in run("serve", "--port", 0, "--model", model, env=online).stderr
-    run("serve", "--port", 0, "--model", model, env=offline).assert_mistake("HF_HUB_OFFLINE")
-    gguf_hub.cut_short = None
     assert served_name(model, online) == model
-    assert sorted(set(gguf_hub.downloads)) == shards
+    assert sorted(set(gguf_hub.downloaded())) == shards
 
     assert served_name(model, offline) == model
     assert served_name(MODEL, unreachable) == MODEL
     run("serve", "--port", 0, "--model", f"{MODEL}:Q4_K_M", env=offline).assert_mistake("only Q8_0", "HF_HUB_OFFLINE")
-    snapshot = tmp_path / f"hub/models--someone--sharded/snapshots/{COMMIT}"
+    snapshot = tmp_path / f"hub/models--someone--model/snapshots/{COMMIT}"
     assert served_name(snapshot) == MODEL
     assert served_name(snapshot / shards[1]) == "tiny-Q8_0"
 
-    gguf_hub.downloads = []
+    gguf_hub.requests = []
     assert served_name(MODEL, online) == MODEL
-    assert gguf_hub.downloads == ["tiny-Q4_K_M.gguf"]
+    assert set(gguf_hub.downloaded()) == {"tiny-Q4_K_M.gguf"}
 
 
 def test_a_tag_that_picks_nothing_lists_those_that_do(gguf_hub, tmp_path):
     def attempt(tag):
-        return run("serve", "--port", 0, "--model", MODEL + tag, env=endpoint(gguf_hub.server_port, tmp_path))
+        return run("serve", "--port", 0, "--model", MODEL + tag, env=gguf_hub.variables(tmp_path))
 
     attempt(":F16").assert_mistake(MODEL, "tagged F16, only Q8_0, Q4_K_M, UD-Q4_K_M")
     attempt(":tiny").assert_mistake("several", "Q8_0, Q4_K_M, UD-Q4_K_M")
     del gguf_hub.files["Q8_0/tiny-Q8_0-00002-of-00002.gguf"]
     attempt(":Q8_0").assert_mistake("lacks the shard Q8_0/tiny-Q8_0-00002-of-00002.gguf")
-    assert gguf_hub.downloads == []
+    assert gguf_hub.downloaded() == []
