@@ -93,7 +93,7 @@ impl Snapshot {
     /// the commit's files can tell, which it keeps after a download of some of them.
     pub fn lacks(&self) -> Option<&'static str> {
         let tree = fs::read(self.repository.join(format!("trees/{}.json", self.commit))).ok()?;
-        let tree: serde_json::Value = serde_json::from_slice(&tree).ok()?;
+        let tree = parse_json(&tree);
         let names = [ADAPTER, "chat_template.jinja", "generation_config.json", "tokenizer_config.json"];
         names.into_iter().find(|name| tree["files"].get(name).is_some() && !self.has(name))
     }
@@ -154,10 +154,13 @@ pub fn served_files(folder: &Path, has: impl Fn(&str) -> bool) -> Option<BTreeSe
 }
 
 fn indexed_shards(index: &Path) -> Option<BTreeSet<String>> {
-    let index = fs::read(index).ok()?;
-    let index: serde_json::Value =
-        serde_json::from_slice(index.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&index)).ok()?;
+    let index = parse_json(&fs::read(index).ok()?);
     index["weight_map"].as_object()?.values().map(|shard| shard.as_str().map(String::from)).collect()
+}
+
+/// Null if it is broken.
+pub fn parse_json(json: &[u8]) -> serde_json::Value {
+    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).unwrap_or_default()
 }
 
 #[cfg(test)]

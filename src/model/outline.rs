@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use spillway_checkpoint::{Checkpoint, Listing};
+use spillway_checkpoint::{Checkpoint, Listing, ftw};
 
 use super::{
     HubId, cache, for_each_file,
@@ -52,31 +52,53 @@ pub async fn fetch(id: HubId<'_>, folder: &Path) -> Result<PathBuf> {
     Ok(named.map_or(folder.to_owned(), |name| folder.join(name)))
 }
 
-/// Outlines files of safetensors, Q4NX or FTW.
+/// Outlines files of safetensors, Q4NX or FTW. Any index is in the folder already.
 pub async fn safetensors(hub: &Hub<'_>, files: &[&RemoteFile], folder: &Path) -> Result<()> {
+    let ftw_index = cache::parse_json(&fs::read(folder.join(ftw::INDEX)).unwrap_or_default());
     for_each_file(files, async |remote| {
         // FTW's shards have no header.
-        let prefix = if remote.name.ends_with(".ftw") { 0 } else { 8 };
-        let (_, start) = copy(hub, remote, 0..prefix, folder).await?;
+        if remote.name.ends_with(".ftw") {
+            let (mut file, _) = copy(hub, remote, 0..0, folder).await?;
+            return fill_divisors(&mut file, ftw_tensors(&ftw_index, &remote.name));
+        }
+        let (_, start) = copy(hub, remote, 0..8, folder).await?;
         let Some(&length) = start.first_chunk() else { return Ok(()) };
         // Enough of anything else shows what it is, such as a Git LFS pointer.
         let end = Some(u64::from_le_bytes(length)).filter(|&length| length < LARGEST).map_or(64, |length| 8 + length);
         let (mut file, header) = copy(hub, remote, 8..end, folder).await?;
-        // Zeros do for every tensor but those that are divided by.
-        let header = serde_json::from_slice(&header).unwrap_or(Value::Null);
-        let divisors = header.as_object().into_iter().flatten().filter_map(|(name, tensor)| {
-            DIVISORS.iter().find(|(end, _)| name.ends_with(end)).map(|(_, one)| (tensor, one))
-        });
-        let mut room = LARGEST;
-        for (tensor, one) in divisors {
+        let header = cache::parse_json(&header);
+        let tensors = header.as_object().into_iter().flatten().map(|(name, tensor)| {
             let [from, to] = [0, 1].map(|i| end.saturating_add(tensor["data_offsets"][i].as_u64().unwrap_or(0)));
-            let bytes = to.min(remote.size).saturating_sub(from).min(room);
-            room -= bytes;
-            write_ones(&mut file, from.min(remote.size), bytes, one)?;
-        }
-        Ok(())
+            (name.as_str(), from..to)
+        });
+        fill_divisors(&mut file, tensors)
     })
     .await
+}
+
+/// Where each tensor lies, counted from the start of one shard. Those of earlier shards come out empty.
+fn ftw_tensors<'a>(index: &'a Value, shard: &str) -> impl Iterator<Item = (&'a str, Range<u64>)> {
+    let list = |key: &str| index[key].as_array().into_iter().flatten();
+    let number = |entry: &Value, key: &str| entry[key].as_u64().unwrap_or(0);
+    let origin = list("shards").find(|entry| entry["file"] == shard).map_or(0, |entry| number(entry, "global_off"));
+    list("tensors").map(move |tensor| {
+        let from = number(tensor, "global_off");
+        let to = from.saturating_add(number(tensor, "nbytes"));
+        (tensor["name"].as_str().unwrap_or_default(), from.saturating_sub(origin)..to.saturating_sub(origin))
+    })
+}
+
+/// Zeros do for every tensor but those that are divided by.
+fn fill_divisors<'a>(file: &mut File, tensors: impl Iterator<Item = (&'a str, Range<u64>)>) -> Result<()> {
+    let (size, mut room) = (file.metadata()?.len(), LARGEST);
+    for (name, place) in tensors {
+        if let Some((_, one)) = DIVISORS.iter().find(|(end, _)| name.ends_with(end)) {
+            let bytes = place.end.min(size).saturating_sub(place.start).min(room);
+            room -= bytes;
+            write_ones(file, place.start.min(size), bytes, one)?;
+        }
+    }
+    Ok(())
 }
 
 /// Outlines the shards of a GGUF model, and returns the path of the first.
