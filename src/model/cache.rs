@@ -33,6 +33,7 @@ const OPTIONAL: [&str; 10] = [
     "tokenizer_config.json",
 ];
 /// A repository with one of these is a model's folder, rather than a collection of GGUF files.
+#[cfg(feature = "download")]
 pub const LEADS: [&str; 4] = [INDEX, SINGLE, ftw::INDEX, q4nx::FILE];
 
 /// Every file but the weights that a model's folder may need.

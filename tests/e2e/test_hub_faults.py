@@ -294,3 +294,10 @@ def test_a_lone_worker_outlasts_the_hub(hub, machine):
         assert "HF_ENDPOINT" in wait_for_reason(gateway, MODEL, "503")["remedy"]
         hub.faults.clear()
         assert gateway.wait_loaded()["status"] == "ok"
+
+
+def test_a_worker_that_restarts_after_the_cache_was_deleted_stays_up_and_names_it(machine):
+    with serve(model=MODEL, env=machine.env(), expect="ok") as server:
+        shutil.rmtree(machine.repository)
+        server.children("worker")[0].kill()
+        wait_for_reason(server, str(machine.snapshot))
