@@ -34,6 +34,7 @@ impl Model {
     pub fn new(card: ModelCard, digest: String, parsers: Parsers) -> Result<Self, String> {
         let vocabulary = Vocabulary::from_json(&card.tokenizer_json)
             .map_err(|error| format!("the model's tokenizer.json cannot be loaded: {error}"))?;
+        vocabulary.expect_lossless()?;
         let template = match &card.chat_template {
             Some(source) => ChatTemplate::new(source, card.special_tokens)
                 .map_err(|error| format!("the model's chat template cannot be compiled: {error}")),

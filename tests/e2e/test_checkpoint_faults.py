@@ -51,6 +51,11 @@ FAULTS = {
     "wrong shape": (configure(moe_intermediate_size=64), ["experts.0.gate_proj.weight", "[128, 256]", "[64, 256]"]),
     "missing tensor": (configure(num_hidden_layers=3), ["layers.2.input_layernorm.weight", "missing"]),
     "unused layer": (configure(num_hidden_layers=1), ["layers.1.input_layernorm.weight", "no place"]),
+    "PEFT adapter": (lambda folder: (folder / "adapter_config.json").write_text("{}"), ["adapter_config.json", "merge"]),
+    "n-gram ban": (
+        lambda folder: (folder / "generation_config.json").write_text('{"no_repeat_ngram_size": 3}'),
+        ["generation_config.json", "no_repeat_ngram_size is 3", "remove it"],
+    ),
     "NaN norm": (fill_last_norm(float("nan")), [".safetensors", "model.norm.weight holds NaN at index 0"]),
     "absurd size": (configure(hidden_size=2**62), ["hidden_size", str(2**62)]),
     "other quantization": (configure(quantization_config={"quant_method": "gptq"}), ["gptq", "NVFP4"]),

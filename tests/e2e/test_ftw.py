@@ -241,10 +241,14 @@ def test_other_layouts_and_damage_are_refused_by_name(theirs, tmp_path, change, 
     run("inspect", edited(theirs(NEW, "qwen3.6-nvfp4"), tmp_path, change)).assert_mistake(*words)
 
 
-def test_norms_that_belie_the_index_are_warned_of(theirs, tmp_path):
-    honest = theirs(OLD, "qwen3.5")
-    mixed = edited(honest, tmp_path, lambda _: {"layer_quant_formats": None})
-    assert ["off by 1" in run("inspect", folder).stderr for folder in (honest, mixed)] == [False, True]
+def test_norms_that_belie_the_index_are_refused(theirs, tmp_path):
+    added = edited(theirs(OLD, "qwen3.5"), tmp_path / "added", lambda _: {"layer_quant_formats": None})
+    lacking = shutil.copytree(theirs(NEW, "qwen3.5"), tmp_path / "lacking")
+    index = json.loads((lacking / INDEX).read_text())
+    del index["layer_quant_formats"]
+    (lacking / INDEX).write_text(json.dumps(index))
+    for folder in (added, lacking):
+        run("inspect", folder).assert_mistake("layers.0.input_layernorm.weight", "off by 1")
 
 
 def test_a_folder_that_was_made_from_gguf_is_refused(theirs, tmp_path):

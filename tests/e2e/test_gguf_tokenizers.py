@@ -1,6 +1,6 @@
 """Published vocabularies, as llama.cpp keeps them for its own tests, against transformers.
 
-Each is cut down to the tokens that occur in the texts, which changes no result and lets it load quickly.
+Each is cut down to its bytes and the tokens that occur in the texts, which changes no result and lets it load quickly.
 SPILLWAY_TEST_WHOLE_VOCABULARIES=1 keeps them whole.
 """
 
@@ -51,10 +51,11 @@ def read(name, pre, texts):
     letters = bytes_to_unicode()
     spelled = text.replace(" ", "▁") if keys["model"] == "llama" else "".join(letters[byte] for byte in text.encode())
     whole, named = os.environ.get("SPILLWAY_TEST_WHOLE_VOCABULARIES"), [key for key in keys if key.endswith("_id")]
+    alphabet = set(letters.values()) if keys["model"] == "gpt2" else set()
     kept = [
         index
         for index, (token, kind) in enumerate(zip(keys["tokens"], keys["token_type"], strict=True))
-        if whole or token in spelled or (kind != 1 and "PAD" not in token) or index == 0
+        if whole or token in spelled or (kind != 1 and "PAD" not in token) or index == 0 or token in alphabet
     ]
     keys |= {key: [keys[key][index] for index in kept] for key in ("tokens", "token_type", "scores") if key in keys}
     keys |= {key: kept.index(keys[key]) for key in named}

@@ -1,5 +1,8 @@
 //! Finds out at load whether a tokenizer loses text, which would otherwise show as empty or garbled replies.
 
+use serde_json::json;
+use tokenizers::ModelWrapper;
+
 use super::{Detokenizer, Vocabulary};
 
 /// Unicode's normal forms C and KC leave these as they are, so a tokenizer that normalizes gives them back too.
@@ -16,7 +19,7 @@ const SAMPLES: [(&str, &str); 10] = [
     ("emoji", "🌊 👩\u{200d}🔧 wave波"),
 ];
 
-/// A warning, if any sample does not come back from its tokens as a reply would.
+/// What is wrong, if any sample does not come back from its tokens as a reply would.
 pub fn round_trip(vocabulary: &Vocabulary) -> Option<String> {
     let failures: Vec<_> = SAMPLES
         .iter()
@@ -30,6 +33,23 @@ pub fn round_trip(vocabulary: &Vocabulary) -> Option<String> {
         "the tokenizer fails a round trip of {names}: {text:?} comes back as {back:?}; prompts and replies with such \
          text may be garbled or empty, so check that tokenizer.json is the model's own"
     ))
+}
+
+impl Vocabulary {
+    /// Refuses a byte-level or byte-fallback tokenizer that loses text. It is made to spell any, so it is damaged.
+    pub fn expect_lossless(&self) -> Result<(), String> {
+        let tokenizer = self.tokenizer();
+        let has_fallback = match tokenizer.get_model() {
+            ModelWrapper::BPE(model) => model.byte_fallback,
+            ModelWrapper::Unigram(model) => model.byte_fallback(),
+            ModelWrapper::WordLevel(_) | ModelWrapper::WordPiece(_) => return Ok(()),
+        };
+        // Stages nest in sequences, which their JSON flattens to one text.
+        let stages = json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
+        let is_byte_level = stages.to_string().contains(r#""type":"ByteLevel""#);
+        let has_bytes = tokenizer.token_to_id("<0x80>").is_some();
+        if has_fallback || has_bytes || is_byte_level { round_trip(self).map_or(Ok(()), Err) } else { Ok(()) }
+    }
 }
 
 fn there_and_back(vocabulary: &Vocabulary, text: &str) -> String {

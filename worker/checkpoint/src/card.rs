@@ -1,17 +1,15 @@
 //! What turns text into tokens and back, and how the publisher means the model to be sampled.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::settings::one_or_many;
-use crate::{Error, Result, Settings, files, tekken};
+use crate::{Error, Result, Settings, files, generation, tekken};
 
 /// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Card {
     /// The bytes of `tokenizer.json`, corrected if it is one of Mistral's with the wrong split pattern.
@@ -35,6 +33,8 @@ pub struct Card {
     /// Added to the logit of a token id.
     pub logit_bias: BTreeMap<u32, f32>,
     pub stop_strings: Vec<String>,
+    /// The output limit of a request that gives none.
+    pub max_new_tokens: Option<u32>,
 }
 
 impl Card {
@@ -46,31 +46,24 @@ impl Card {
         let largest = largest.ok_or_else(|| Error::new(&path, "the vocabulary is empty or has ids beyond 32 bits"))?;
 
         let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
-        let generation = Settings::read_optional(&folder.join("generation_config.json"))?;
+        let generation = generation::settings(folder)?;
+        let defaults = generation::read(&generation, largest)?;
         let special_tokens = special_tokens(folder, &settings)?;
         let id_of = |wanted: &str| tokenizer.tokens().find(|(text, _)| *text == wanted).map(|(_, id)| id);
         let corrected = tekken::is_tekken(largest, id_of).then(|| tekken::corrected(&text)).flatten();
         let eos = special_tokens.get("eos_token").and_then(|eos| id_of(eos));
         let mut stop_ids: BTreeSet<u32> = eos.map(|id| id as u32).into_iter().collect();
-        stop_ids.extend(eos_ids(config, largest)?);
-        stop_ids.extend(eos_ids(&generation, largest)?);
+        stop_ids.extend(generation::token_ids(config, "eos_token_id", largest)?);
+        stop_ids.extend(&defaults.stop_ids);
+        stop_ids.extend(tokenizer.special_stops(&defaults.stop_strings, &generation)?);
 
-        let temperature = temperature(&generation, "temperature")?;
         Ok(Self {
             tokenizer: corrected.unwrap_or(text).into_bytes(),
             vocabulary: largest as usize + 1,
             chat_template: chat_template(folder, &settings)?,
             special_tokens,
             stop_ids: stop_ids.into_iter().collect(),
-            temperature: if generation.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
-            top_k: top_k(&generation, "top_k")?,
-            top_p: top_p(&generation, "top_p")?,
-            min_p: top_p(&generation, "min_p")?,
-            repetition_penalty: repetition_penalty(&generation, "repetition_penalty")?,
-            presence_penalty: penalty(&generation, "presence_penalty")?,
-            frequency_penalty: penalty(&generation, "frequency_penalty")?,
-            logit_bias: BTreeMap::new(),
-            stop_strings: Vec::new(),
+            ..defaults
         })
     }
 }
@@ -87,6 +80,8 @@ struct Tokenizer {
 struct AddedToken {
     id: u64,
     content: String,
+    #[serde(default)]
+    special: bool,
 }
 
 #[derive(Deserialize)]
@@ -105,6 +100,20 @@ impl Tokenizer {
             .chain(mapped.filter_map(|(text, id)| Some((text.as_str(), id.as_u64()?))))
             .chain(listed.filter_map(|(pair, id)| Some((pair[0].as_str()?, id))))
     }
+
+    /// The special tokens that hold a stop string. Replies leave their text out, so only their ids can end one.
+    fn special_stops(&self, stops: &[String], generation: &Settings) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        for AddedToken { id, content, .. } in self.added_tokens.iter().filter(|token| token.special) {
+            if stops.iter().any(|stop| content.contains(stop)) {
+                ids.push(*id as u32);
+            } else if stops.iter().any(|stop| stop.contains(content)) {
+                let why = format!("a stop string cannot join the special token {content} to other text; list it alone");
+                return Err(generation.refuse("stop_strings", why));
+            }
+        }
+        Ok(ids)
+    }
 }
 
 fn special_tokens(folder: &Path, settings: &Settings) -> Result<BTreeMap<String, String>> {
@@ -114,41 +123,6 @@ fn special_tokens(folder: &Path, settings: &Settings) -> Result<BTreeMap<String,
     let named = sources.into_iter().flat_map(Settings::entries).filter(|(key, _)| key.ends_with("_token"));
     let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(String::from);
     Ok(named.filter_map(|(key, token)| Some((key.clone(), text(token)?))).collect())
-}
-
-/// Leaves out ids that can never be drawn, such as the -1 that stands for none.
-fn eos_ids(settings: &Settings, largest: u32) -> Result<Vec<u32>> {
-    let listed = settings.value("eos_token_id").map_or(&[][..], one_or_many);
-    let ids: Option<Vec<i64>> = listed.iter().map(Value::as_i64).collect();
-    let ids = ids.ok_or_else(|| settings.refuse("eos_token_id", "it must be a token id or a list of them"))?;
-    Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| id <= largest).collect())
-}
-
-pub fn temperature(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, 0.0..=f32::MAX, "it must be 0 or more")
-}
-
-pub fn top_k(settings: &Settings, key: &str) -> Result<Option<u32>> {
-    Ok(settings.get::<i64>(key)?.map(|k| u32::try_from(k).unwrap_or(0)))
-}
-
-pub fn top_p(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, 0.0..=1.0, "it must be from 0 to 1")
-}
-
-pub fn repetition_penalty(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, 0.0..=10.0, "it must be from 0 to 10")
-}
-
-fn penalty(settings: &Settings, key: &str) -> Result<Option<f32>> {
-    bounded(settings, key, -2.0..=2.0, "it must be from -2 to 2")
-}
-
-fn bounded(settings: &Settings, key: &str, range: RangeInclusive<f32>, rule: &str) -> Result<Option<f32>> {
-    match settings.get::<f32>(key)? {
-        Some(value) if !range.contains(&value) => Err(settings.refuse(key, rule)),
-        value => Ok(value),
-    }
 }
 
 fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::gguf::Gguf;
-use crate::{Checkpoint, Result, find_gguf, names, quantized, shards};
+use crate::{Checkpoint, Result, adapter, find_gguf, names, quantized, shards};
 
 impl Checkpoint {
     /// The head that is stored at `path`, for this model, or `None` if there is none.
@@ -17,12 +17,16 @@ impl Checkpoint {
         if crate::is_import(path) || !separate && self.gguf.as_ref().is_some_and(|own| !own.has_head()) {
             return Ok(None);
         }
+        if path.is_dir() {
+            adapter::check_folder(path)?;
+        }
         if let Some(file) = find_gguf(path)? {
             return Ok(Gguf::open_head(&file, &self.config, separate)?.map(|gguf| head(HashMap::new(), Some(gguf))));
         }
         let (folder, file) = shards::locate(path)?;
         let tensors = shards::read(folder, file, &|name| names::of_head(name, separate))?;
         quantized::check_tensors(&tensors)?;
+        adapter::check_tensors(&tensors)?;
         let found = tensors.keys().any(|name| name.starts_with("layers."));
         Ok(found.then(|| head(tensors, None)))
     }

@@ -38,10 +38,19 @@ impl Inventory {
     fn lock(&self) -> MutexGuard<'_, Vec<Weight>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    /// The names of the vectors, without the prefix that they all have.
-    pub(crate) fn vectors(&self, prefix: &str) -> HashSet<String> {
-        self.lock().iter().filter(|weight| weight.is_vector).map(|weight| weight.name[prefix.len()..].into()).collect()
+/// The stored tensors that went into those weights.
+#[derive(Default)]
+pub(crate) struct Used(Mutex<HashSet<String>>);
+
+impl Used {
+    pub(crate) fn insert(&self, name: &str) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(name)
     }
 }
 

@@ -4,12 +4,14 @@
 //! `layers.0.mlp.gate.weight`, `lm_head.weight`. Matrices stay in their files; only headers, block scales and vectors
 //! are read.
 
+mod adapter;
 mod card;
 mod coarse;
 mod error;
 mod files;
 mod floors;
 pub mod ftw;
+mod generation;
 mod gguf;
 mod head;
 mod header;
@@ -21,6 +23,7 @@ pub mod q4nx;
 mod quantized;
 mod settings;
 mod shards;
+mod skipped;
 mod tekken;
 mod tensor;
 mod weights;
@@ -32,7 +35,8 @@ pub use card::Card;
 pub use error::{Error, Result};
 pub use floors::Floor;
 pub use gguf::{
-    GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, WHOLE_TOKENIZER, find_gguf, gguf_name, gguf_splitting, gguf_type_id,
+    EXTRA_GENERATION_CONFIG, GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, WHOLE_TOKENIZER, find_gguf, gguf_name,
+    gguf_splitting, gguf_type_id,
 };
 pub use inventory::{Companion, Weight};
 pub use listing::{Listed, Listing};
@@ -40,7 +44,7 @@ pub use ngram::{NgramShape, NgramTable};
 pub use settings::Settings;
 
 use crate::gguf::Gguf;
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, Used};
 use crate::tensor::Tensor;
 
 /// An opened model.
@@ -51,6 +55,8 @@ pub struct Checkpoint {
     tensors: HashMap<String, Tensor>,
     /// What has been asked for.
     asked: Inventory,
+    /// The keys of `tensors` that have been read.
+    used: Used,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
     /// If the tensors are Q4NX's, the order of their tiles.
@@ -63,6 +69,17 @@ impl Checkpoint {
     /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
     /// sharded one, a folder that holds one GGUF model, a Q4NX file or its folder, or an FTW folder.
     pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            adapter::check_folder(path)?;
+        }
+        let checkpoint = Self::read(path)?;
+        // A GGUF file is complete in itself, and shares its folder with anything.
+        checkpoint.folder().map_or(Ok(()), adapter::check_folder)?;
+        adapter::check_tensors(&checkpoint.tensors)?;
+        Ok(checkpoint)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
         if let Some(file) = find_gguf(path)? {
             let (gguf, config) = Gguf::open(&file)?;
             return Ok(Self { gguf: Some(gguf), ..Self::new(path, config, HashMap::new()) });
@@ -91,6 +108,7 @@ impl Checkpoint {
             config,
             tensors,
             asked: Inventory::default(),
+            used: Used::default(),
             gguf: None,
             q4nx: None,
             prefix: "",
@@ -122,20 +140,20 @@ impl Checkpoint {
     }
 
     /// Call this once every weight has been asked for. A tensor that is left over is part of a computation that
-    /// would be skipped. Safetensors files hold harmless extras too, so there only norms, biases and sinks count.
+    /// would be skipped, unless `skipped` lists it.
     pub fn expect_all_used(&self) -> Result<()> {
         if let Some(gguf) = &self.gguf {
             return gguf.expect_all_used();
         }
-        let used = self.asked.vectors(self.prefix);
-        let counts = |name: &str| ["norm.weight", ".bias", ".sinks"].iter().any(|suffix| name.ends_with(suffix));
-        // A head attends densely.
-        let idle = |name: &str| !self.prefix.is_empty() && name.contains(".indexer.");
-        let unused = self.tensors.iter().filter(|(name, _)| counts(name) && !idle(name) && !used.contains(*name));
-        unused.min_by_key(|(name, _)| *name).map_or(Ok(()), |(_, tensor)| {
-            Err(tensor
-                .refuse("has no place in the model that config.json describes; ignoring it would change the results"))
-        })
+        let is_head = !self.prefix.is_empty();
+        let unused = self.tensors.iter().filter(|(name, tensor)| {
+            !(self.used.contains(name) || is_head && skipped::is_indexer(name) || quantized::is_idle_zero_point(tensor))
+        });
+        let unused: Vec<_> = unused.collect();
+        match unused.iter().min_by_key(|(name, _)| *name) {
+            Some((_, first)) => Err(first.refuse(skipped::left_over(unused.len()))),
+            None => Ok(()),
+        }
     }
 }
 

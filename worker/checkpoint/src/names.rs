@@ -1,8 +1,10 @@
 //! Published tensor names to canonical ones.
 
+use crate::skipped::{has_idle_ending, is_skipped};
+
 const WRAPPERS: [&str; 2] = ["model.", "language_model."];
-/// What the language model's trunk consists of. Vision towers and MTP heads lie outside it.
-const TRUNK: [&str; 5] = ["layers.", "embed_tokens.", "norm.", "hyper_connection_mixer.", "lm_head."];
+/// The parts of the language model that a draft head cannot have its own of.
+const TRUNK: [&str; 3] = ["layers.", "norm.", "hyper_connection_mixer."];
 /// Granite's spellings, as published and as transformers holds them. The first that matches applies.
 const RENAMES: [(&str, &str); 5] = [
     ("input_linear.weight", "experts.gate_up_proj"),
@@ -13,10 +15,10 @@ const RENAMES: [(&str, &str); 5] = [
 ];
 const MIXTRAL: [(&str, &str); 3] = [(".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")];
 
-/// The canonical name of a tensor, or `None` for one that is not served.
+/// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
 pub fn canonical(name: &str) -> Option<String> {
     let name = unwrapped(name);
-    if !TRUNK.iter().any(|part| name.starts_with(part)) {
+    if is_skipped(name) {
         return None;
     }
     let Some((layer, leaf)) = name.split_once(".block_sparse_moe.") else {
@@ -29,8 +31,15 @@ pub fn canonical(name: &str) -> Option<String> {
 /// The name of a tensor within a draft head. One that is stored `separate` may bring its own embedding and output.
 pub fn of_head(name: &str, separate: bool) -> Option<String> {
     let name = unwrapped(name);
-    let own = separate && ["embed_tokens.", "lm_head."].iter().any(|part| name.starts_with(part));
-    name.strip_prefix("mtp.").or(own.then_some(name)).map(Into::into)
+    if let Some(leaf) = name.strip_prefix("mtp.") {
+        return (!has_idle_ending(leaf)).then(|| leaf.into());
+    }
+    if !separate || is_skipped(name) || TRUNK.iter().any(|part| name.starts_with(part)) {
+        return None;
+    }
+    let is_own = ["embed_tokens.", "lm_head."].iter().any(|part| name.starts_with(part));
+    // Anything else gets a name that no head asks for, and so is left over.
+    Some(if is_own { name.into() } else { format!("unknown.{name}") })
 }
 
 /// The name that a tensor of the vision tower is published under.

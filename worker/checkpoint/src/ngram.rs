@@ -55,7 +55,7 @@ impl Checkpoint {
             return self.read_matrix(&whole, rows(&whole)?, cols);
         }
         let stored = (0..).take_while(|&index| self.contains(&shard(index))).count();
-        let scale = self.tensors.get(&format!("{module}.weight_scale"));
+        let scale = self.take(&format!("{module}.weight_scale"));
         let part = |index: usize| {
             let name = shard(index);
             let (tensor, rows) = (self.tensor(&name)?, rows(&name)?);

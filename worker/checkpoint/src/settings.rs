@@ -61,6 +61,23 @@ impl Settings {
         Ok(text)
     }
 
+    /// These settings, with those of one of their sections for the keys that they lack.
+    pub(crate) fn with_section(mut self, key: &str) -> Result<Self> {
+        for (key, value) in self.section(key)?.into_iter().flat_map(|section| section.values) {
+            if self.value(&key).is_none() {
+                self.values.insert(key, value);
+            }
+        }
+        Ok(self)
+    }
+
+    /// The settings of the JSON text under a key, or none if it is absent.
+    pub(crate) fn embedded(&self, key: &str) -> Result<Self> {
+        let text = self.get::<String>(key)?;
+        let values = serde_json::from_str(text.as_deref().unwrap_or("{}")).map_err(|error| self.refuse(key, error))?;
+        Ok(Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), values })
+    }
+
     /// These settings, with those of a JSON object for the keys that they lack. A null is kept, since it can switch
     /// something off, unless a whole section would take its place.
     pub fn with_defaults(&self, defaults: &str) -> Result<Self> {
@@ -123,6 +140,22 @@ impl Settings {
         }
         let supported: Vec<String> = supported.iter().map(Value::to_string).collect();
         Err(self.refuse(key, format_args!("only {} is supported", supported.join(" or "))))
+    }
+
+    /// Refuses settings that are not implemented, unless they are empty or have one of their neutral values. A switch
+    /// counts as 0 or 1, and a list of a setting that has neutral values as one for each layer.
+    pub fn expect_neutral(&self, settings: &[(&str, &[f64])]) -> Result<()> {
+        for &(key, neutral) in settings {
+            let is_neutral = |value: &Value| match value {
+                Value::Object(members) => members.is_empty(),
+                _ => value.as_f64().or(value.as_bool().map(f64::from)).is_some_and(|it| neutral.contains(&it)),
+            };
+            if self.value(key).is_some_and(|value| !one_or_many(value).iter().all(is_neutral)) {
+                let why = "this is not supported, and would change the output; remove it to serve the model without it";
+                return Err(self.refuse(key, why));
+            }
+        }
+        Ok(())
     }
 
     /// An error that quotes the setting and says what is wrong with it.

@@ -146,8 +146,13 @@ impl Checkpoint {
         (0..count).map(expert).collect()
     }
 
+    /// A tensor, which from here on counts as used.
+    pub(crate) fn take(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name).inspect(|_| self.used.insert(name))
+    }
+
     pub(crate) fn tensor(&self, name: &str) -> Result<&Tensor> {
-        self.tensors.get(name).ok_or_else(|| self.missing(name))
+        self.take(name).ok_or_else(|| self.missing(name))
     }
 
     pub(crate) fn missing(&self, name: &str) -> Error {

@@ -10,7 +10,7 @@ use crate::part::{File, Part};
 use crate::rotary::Rotary;
 use crate::{Error, Result, Source};
 
-const TOKENIZER_FILES: [&str; 10] = [
+const TOKENIZER_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -19,7 +19,6 @@ const TOKENIZER_FILES: [&str; 10] = [
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    "generation_config.json",
     "LICENSE",
 ];
 
@@ -55,30 +54,31 @@ pub fn copies(source: &Source, names: &[&str]) -> Result<Vec<File>> {
 
 /// The tokenizer, the chat template and the generation settings.
 pub fn tokenizer_files(source: &Source) -> Result<Vec<File>> {
-    if source.checkpoint.folder().is_some() {
-        // The card's has any wrong split pattern corrected.
-        let tokenizer = File::of_bytes("tokenizer.json", source.card.tokenizer.clone());
-        return Ok([tokenizer].into_iter().chain(copies(source, &TOKENIZER_FILES)?).collect());
-    }
     let card = &source.card;
-    let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false});
-    settings["model_max_length"] = source.config.size("max_position_embeddings", None)?.into();
-    card.special_tokens.iter().for_each(|(role, text)| settings[role] = text.as_str().into());
-    let samples =
-        card.temperature.map(|it| it > 0.0).or((card.top_k.is_some() || card.top_p.is_some()).then_some(true));
-    let mut generation = json!({"eos_token_id": card.stop_ids, "do_sample": samples});
-    generation["repetition_penalty"] = card.repetition_penalty.into();
-    if samples == Some(true) {
-        (generation["temperature"], generation["top_k"]) = (card.temperature.into(), card.top_k.into());
-        (generation["top_p"], generation["min_p"]) = (card.top_p.into(), card.min_p.into());
+    // The card's has any wrong split pattern corrected.
+    let mut files = vec![File::of_bytes("tokenizer.json", card.tokenizer.clone())];
+    if source.checkpoint.folder().is_some() {
+        files.extend(copies(source, &TOKENIZER_FILES)?);
+    } else {
+        let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false});
+        settings["model_max_length"] = source.config.size("max_position_embeddings", None)?.into();
+        card.special_tokens.iter().for_each(|(role, text)| settings[role] = text.as_str().into());
+        files.push(json_file("tokenizer_config.json", &settings));
+        files.extend(card.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
     }
-    let mut files = vec![
-        File::of_bytes("tokenizer.json", card.tokenizer.clone()),
-        json_file("tokenizer_config.json", &settings),
-        json_file("generation_config.json", &tidy(generation)),
-    ];
-    files.extend(card.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
+    files.extend(generation_config(source)?);
     Ok(files)
+}
+
+/// The source's own file, or else one of what its metadata or its `config.json` says.
+fn generation_config(source: &Source) -> Result<Option<File>> {
+    const NAME: &str = "generation_config.json";
+    let (own, mut settings) = (copies(source, &[NAME])?.pop(), source.card.generation_config());
+    if own.is_some() || settings.is_empty() && source.checkpoint.folder().is_some() {
+        return Ok(own);
+    }
+    settings.insert("eos_token_id".into(), json!(source.card.stop_ids));
+    Ok(Some(json_file(NAME, &tidy(settings.into()))))
 }
 
 /// The source's own `config.json`, if it has one.

@@ -26,6 +26,7 @@ pub struct Source {
     /// All layers, without a draft head. Its ops hold the settings with their defaults resolved.
     pub program: Program,
     pub layers: usize,
+    pub max_context: usize,
     /// Value heads are in transformers' order, the two projections of an indexer and of Flash-Next's draft head are
     /// apart, and a matrix that serves as both embedding and output is the embedding. Rotary divisors count as a setting.
     pub weights: Vec<Weight>,
@@ -61,6 +62,7 @@ impl Source {
             path: path.to_owned(),
             architecture: model.architecture().trim_end_matches("_text").into(),
             layers: model.layers(),
+            max_context: model.max_context(),
             by_name: weights.iter().enumerate().map(|(index, weight)| (weight.name.clone(), index)).collect(),
             checkpoint,
             config,

@@ -87,8 +87,38 @@ pub fn decoder(
     Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
 }
 
+/// Settings by which other families change the arithmetic, with the values that turn them off.
+const FOREIGN: [(&str, &[f64]); 11] = [
+    ("alibi", &[0.0]),
+    ("attention_chunk_size", &[]),
+    ("attn_logit_softcapping", &[0.0]),
+    ("clip_qkv", &[]),
+    ("final_logit_softcapping", &[0.0]),
+    ("llama_4_scaling", &[]),
+    ("logit_scale", &[1.0]),
+    ("no_rope_layers", &[1.0]),
+    ("query_pre_attn_scalar", &[]),
+    ("rope_local_base_freq", &[]),
+    ("use_bidirectional_attention", &[0.0]),
+];
+/// The same for those that one supported family has, by its `model_type`.
+const PARTICULAR: [(&str, &str, &[f64]); 6] = [
+    ("granitemoe", "attention_multiplier", &[]),
+    ("granitemoe", "embedding_multiplier", &[1.0]),
+    ("granitemoe", "logits_scaling", &[1.0]),
+    ("granitemoe", "residual_multiplier", &[1.0]),
+    ("gpt_oss", "swiglu_alpha", &[]),
+    ("gpt_oss", "swiglu_limit", &[0.0]),
+];
+
 fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
+    config.expect_neutral(&FOREIGN)?;
+    let model_type: String = config.get("model_type")?.unwrap_or_default();
+    for (_, key, neutral) in PARTICULAR.into_iter().filter(|(family, ..)| *family != model_type) {
+        config.expect_neutral(&[(key, neutral)])?;
+    }
     config.only("hidden_act", &["silu", "swish"])?;
+    config.only("hidden_activation", &["silu", "swish"])?;
     config.only("mlp_bias", &[style.mlp_bias])?;
     config.only("is_causal", &[true])?;
     if config.section("per_layer_config")?.is_some() {

@@ -33,6 +33,14 @@ pub struct MoeBlock {
 impl MoeBlock {
     /// Normalized routing with no shared expert. `width_key` names the setting that holds an expert's width.
     pub fn read(config: &Settings, width_key: &str) -> Result<Self> {
+        config.only("norm_topk_prob", &[true])?;
+        Self::with_routing(config, width_key, true)
+    }
+
+    /// The same, for an architecture that need not `normalize`.
+    pub fn with_routing(config: &Settings, width_key: &str, normalize: bool) -> Result<Self> {
+        config.only("scoring_func", &["softmax"])?;
+        config.expect_neutral(&[("routed_scaling_factor", &[1.0]), ("n_group", &[1.0])])?;
         let local = config.get::<f64>("num_local_experts")?.is_some();
         let experts = config.size(if local { "num_local_experts" } else { "num_experts" }, None)?;
         let top_k = config.size("num_experts_per_tok", None)?;
@@ -40,7 +48,7 @@ impl MoeBlock {
             return Err(config.refuse("num_experts_per_tok", format_args!("there are only {experts} experts")));
         }
         let (width, activation) = (config.size(width_key, None)?, Activation::Silu);
-        Ok(Self { experts, top_k, width, normalize: true, shared_width: None, biased: false, activation })
+        Ok(Self { experts, top_k, width, normalize, shared_width: None, biased: false, activation })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {

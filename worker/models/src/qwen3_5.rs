@@ -30,7 +30,6 @@ pub fn add_head(model: &mut Model, head: &Checkpoint) -> Result<()> {
 }
 
 pub fn moe(config: &Settings) -> Result<MoeBlock> {
-    config.only("norm_topk_prob", &[true])?;
     let shared_width = Some(config.size("shared_expert_intermediate_size", None)?);
     Ok(MoeBlock { shared_width, ..MoeBlock::read(config, "moe_intermediate_size")? })
 }

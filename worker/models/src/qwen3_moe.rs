@@ -12,8 +12,7 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let config = checkpoint.config();
     let windows = Windows::everywhere(config, Windows::switched_size(config)?)?;
     let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::windowed(config, None, windows)? };
-    let moe =
-        MoeBlock { normalize: config.flag("norm_topk_prob")?, ..MoeBlock::read(config, "moe_intermediate_size")? };
+    let moe = MoeBlock::with_routing(config, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
     let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     let step = config.size("decoder_sparse_step", Some(1))?;
     decoder(checkpoint, Style::default(), &attention.rope, |layer| {

@@ -32,9 +32,12 @@ impl Rope {
         let section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
         let scaling = section.as_ref().unwrap_or(config);
         let holder = |key| Ok(if scaling.get::<f64>(key)?.is_some() { scaling } else { config });
-        if scaling.section("full_attention")?.is_some() {
-            return Err(scaling.refuse("full_attention", "rotary settings by layer type are not supported"));
+        for layer_type in ["full_attention", "sliding_attention"] {
+            if scaling.section(layer_type)?.is_some() {
+                return Err(scaling.refuse(layer_type, "rotary settings by layer type are not supported"));
+            }
         }
+        scaling.expect_neutral(&[("extrapolation_factor", &[1.0]), ("llama_4_scaling_beta", &[0.0])])?;
 
         let theta = holder("rope_theta")?.positive("rope_theta", Some(10_000.0))?;
         if theta <= 1.0 {
@@ -47,13 +50,18 @@ impl Rope {
 
         let key = if scaling.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
         let kind: Option<String> = if section.is_some() { scaling.get(key)? } else { None };
-        match kind.as_deref().unwrap_or("default") {
-            "default" => Ok(base.map(|frequency| frequency)),
-            "linear" => base.linear(),
-            "llama3" => base.llama3(),
-            "yarn" => base.yarn(),
-            _ => Err(scaling.refuse(key, "the supported rope types are default, linear, llama3 and yarn")),
+        let mut rope = match kind.as_deref().unwrap_or("default") {
+            "default" => base.map(|frequency| frequency),
+            "linear" => base.linear()?,
+            "llama3" => base.llama3()?,
+            "yarn" => base.yarn()?,
+            _ => return Err(scaling.refuse(key, "the supported rope types are default, linear, llama3 and yarn")),
+        };
+        // Dual chunk attention, in Qwen's 1M models, is ordinary attention within its first chunk.
+        if let Some(chunks) = config.section("dual_chunk_attention_config")? {
+            rope.max_context = rope.max_context.min(chunks.size("chunk_size", None)?);
         }
+        Ok(rope)
     }
 }
 

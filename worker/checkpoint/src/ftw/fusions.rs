@@ -41,7 +41,7 @@ pub fn split(name: String, tensor: Tensor, config: &Settings) -> Result<Vec<(Str
     let fused = module.rsplit_once('.').and_then(|(parent, leaf)| {
         FUSIONS.iter().find(|(fused, _)| *fused == leaf).map(|&(_, members)| (parent, leaf, members))
     });
-    let Some((parent, leaf, members)) = fused.filter(|_| role != "input_scale") else {
+    let Some((parent, leaf, members)) = fused else {
         return Ok(vec![plain(module, role, tensor)?]);
     };
     let shares = members.iter().map(|member| share(config, member)).collect::<Result<Vec<_>>>()?;

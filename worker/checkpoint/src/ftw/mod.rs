@@ -90,22 +90,24 @@ pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)>
     }
     quantized::check_tensors(&tensors)?;
     if family(&config).starts_with("qwen3_5") {
-        doubt_norms(&tensors);
+        check_norms(&tensors)?;
     }
     Ok((config, tensors))
 }
 
-/// A build from between two releases may have one's index and the other's norms. The first norm starts at 0 in training,
-/// so a mean near 1 or -1 suggests that. All zeros, which read as -1, are a hub model's outline.
-fn doubt_norms(tensors: &HashMap<String, Tensor>) {
-    let first = tensors.get("layers.0.input_layernorm.weight").and_then(|norm| norm.floats().ok()).unwrap_or_default();
-    let mean = first.iter().sum::<f32>() / first.len() as f32;
-    if mean.abs() > 0.6 && mean != -1.0 {
-        tracing::warn!(
-            "the first norm's mean is {mean:.2}, so this FTW folder may be from a FreeToken build whose norms are off \
-             by 1; if the answers are nonsense, use the original checkpoint"
-        );
+/// A build from between two releases may have one's index and the other's norms. The first norm starts at 0 in training
+/// and stays near it, so a mean near 1 or -1 shows that. All zeros, which read as -1, are a hub model's outline.
+fn check_norms(tensors: &HashMap<String, Tensor>) -> Result<()> {
+    let Some(norm) = tensors.get("layers.0.input_layernorm.weight") else { return Ok(()) };
+    let weights = norm.floats()?;
+    let mean = weights.iter().sum::<f32>() / weights.len() as f32;
+    if mean.abs() > 0.6 && weights.iter().any(|&weight| weight != -1.0) {
+        return Err(norm.refuse(format_args!(
+            "has a mean of {mean:.2} where it should be near 0, so the norms are off by 1 from what the index's \
+             {LAYER_FORMATS} implies; use the original checkpoint, or convert it again with `spillway convert`"
+        )));
     }
+    Ok(())
 }
 
 fn family(config: &Settings) -> &str {

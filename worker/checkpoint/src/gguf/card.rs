@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::sampling;
 use super::tokenizer::{Kind, Tokenizer};
-use crate::card::{repetition_penalty, temperature, tidy_template, top_k, top_p};
+use crate::card::tidy_template;
 use crate::{Card, Result, Settings};
 
 /// GGUF's name for each role, and the one that templates use.
@@ -25,20 +26,15 @@ pub fn read(metadata: &Settings) -> Result<Card> {
     for role in ["eos", "eot", "eom"] {
         stop_ids.extend(tokenizer.named(role)?.map(|token| token.id));
     }
+    let largest = tokenizer.tokens.last().map_or(0, |last| last.id);
+    let defaults = sampling::read(metadata, largest)?;
+    stop_ids.extend(&defaults.stop_ids);
     Ok(Card {
         tokenizer: tokenizer.to_json()?,
-        vocabulary: tokenizer.tokens.last().map_or(0, |last| last.id as usize + 1),
+        vocabulary: largest as usize + 1,
         chat_template: tidy_template(metadata.get("tokenizer.chat_template")?),
         special_tokens,
         stop_ids: stop_ids.into_iter().collect(),
-        temperature: temperature(metadata, "general.sampling.temp")?,
-        top_k: top_k(metadata, "general.sampling.top_k")?,
-        top_p: top_p(metadata, "general.sampling.top_p")?,
-        min_p: top_p(metadata, "general.sampling.min_p")?,
-        repetition_penalty: repetition_penalty(metadata, "general.sampling.penalty_repeat")?,
-        presence_penalty: None,
-        frequency_penalty: None,
-        logit_bias: BTreeMap::new(),
-        stop_strings: Vec::new(),
+        ..defaults
     })
 }

@@ -1,9 +1,9 @@
 //! A draft head: the block after the trunk's last, in a whole model's file or in a file of its own.
 
 use std::path::Path;
-use std::sync::Mutex;
 
 use super::{Gguf, config, names, shards};
+use crate::inventory::Used;
 use crate::{Result, Settings};
 
 /// The settings that must be the model's, although the shapes of a head's tensors may not show them.
@@ -37,8 +37,7 @@ impl Gguf {
             Some(layer) => layer == block,
             None => separate && (!has_trunk || ["token_embd.", "output."].iter().any(|start| name.starts_with(start))),
         });
-        let head =
-            Self { file: file.to_owned(), metadata, storage, tensors, head: Some(block), used: Mutex::default() };
+        let head = Self { file: file.to_owned(), metadata, storage, tensors, head: Some(block), used: Used::default() };
         Ok(head.has_head().then_some(head))
     }
 }

@@ -5,50 +5,79 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use crate::{Error, Result, Settings};
 
-/// Keys that change the arithmetic in ways that are not implemented, unless they have the value given here. An
+/// Keys that change the arithmetic in ways that are not implemented, with the values that turn them off. An
 /// architecture that reads one is exempt.
-const NEUTRAL: [(&str, Option<f64>); 22] = [
-    ("attention.causal", Some(1.0)),
-    ("attention.clamp_kqv", Some(0.0)),
-    ("attention.max_alibi_bias", Some(0.0)),
-    ("attention.rope_pattern", None),
-    ("attention.scale", Some(0.0)),
-    ("attention.sliding_window", Some(0.0)),
-    ("attention.sliding_window_pattern", None),
-    ("attn_logit_softcapping", Some(0.0)),
-    ("embedding_scale", Some(1.0)),
-    ("expert_count", Some(0.0)),
-    ("expert_gating_func", Some(1.0)),
-    ("expert_group_count", Some(1.0)),
-    ("expert_used_count", Some(0.0)),
-    ("expert_weights_norm", Some(1.0)),
-    ("expert_weights_scale", Some(1.0)),
-    ("final_logit_softcapping", Some(0.0)),
-    ("logit_scale", Some(1.0)),
-    ("residual_scale", Some(1.0)),
-    ("rope.freq_base_swa", None),
-    ("rope.scaling.attn_factor", Some(1.0)),
-    ("rope.scaling.yarn_ext_factor", Some(1.0)),
-    ("rope.scaling.yarn_log_multiplier", Some(0.0)),
+const NEUTRAL: [(&str, &[f64]); 32] = [
+    ("attention.causal", &[1.0]),
+    ("attention.clamp_kqv", &[0.0]),
+    ("attention.max_alibi_bias", &[0.0]),
+    ("attention.output_scale", &[0.0, 1.0]),
+    ("attention.rope_pattern", &[1.0]),
+    ("attention.scale", &[0.0]),
+    ("attention.shared_kv_layers", &[0.0]),
+    ("attention.sliding_window", &[0.0]),
+    ("attention.temperature_length", &[0.0]),
+    ("attention.temperature_scale", &[0.0]),
+    ("attention.value_scale", &[0.0, 1.0]),
+    ("attn_logit_softcapping", &[0.0]),
+    ("embedding_scale", &[0.0, 1.0]),
+    ("expert_count", &[0.0]),
+    ("expert_gating_func", &[0.0, 1.0]),
+    ("expert_group_count", &[0.0, 1.0]),
+    ("expert_group_used_count", &[0.0, 1.0]),
+    ("expert_used_count", &[0.0]),
+    ("expert_weights_norm", &[1.0]),
+    ("expert_weights_scale", &[0.0, 1.0]),
+    ("final_logit_softcapping", &[0.0]),
+    ("logit_scale", &[0.0, 1.0]),
+    ("num_loops", &[1.0]),
+    ("residual_scale", &[0.0, 1.0]),
+    ("rope.scaling.attn_factor", &[1.0]),
+    ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0]),
+    ("rope.scaling.yarn_log_multiplier", &[0.0]),
+    ("router_logit_softcapping", &[0.0]),
+    ("ssm.v_head_reordered", &[1.0]),
+    ("swiglu_clamp_exp", &[0.0]),
+    ("swiglu_clamp_shexp", &[0.0]),
+    ("use_parallel_residual", &[0.0]),
 ];
 
-/// Keys that describe what the tensors show anyway, or that make no difference to text.
-const HARMLESS: [&str; 11] = [
-    "attention.layer_norm_epsilon",
+/// How the keys start that cannot change the output.
+const HARMLESS: [&str; 28] = [
+    // The tensors show these anyway.
+    "embedding_length_",
     "expert_feed_forward_length",
+    "expert_shared_count",
     "expert_shared_feed_forward_length",
     "feed_forward_length",
-    "ple.image_token_id",
-    "pooling_type",
-    "rope.dimension_sections",
-    "rope.scaling.factor",
+    "leading_dense_block_count",
+    "nextn_shared_target_tensors",
+    "ple.",
+    "vocab_size",
+    // These tune what the model does not have. Where it does, they have been read.
+    "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
-    "vocab_size",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_",
+    "rope.scaling.yarn_truncate",
+    // These concern images, sound, embeddings and classification. For text, M-RoPE's axes hold the same position.
+    "audio.",
+    "classifier.",
+    "deepstack_mapping",
+    "image_token_id",
+    "mrope_sections",
+    "n_deepstack_layers",
+    "pooling_type",
+    "rope.dimension_sections",
+    "rope.mrope_",
+    "rope.section_order",
+    "video_token_id",
+    "vision.",
+    "vision_",
 ];
 
 pub struct Keys<'a> {
@@ -88,27 +117,28 @@ impl<'a> Keys<'a> {
         self.metadata.refuse(&self.full(key), why)
     }
 
-    /// Refuses the remaining keys that are known to matter, and warns of those that are not known at all.
+    /// Refuses the remaining keys, unless they are known to make no difference.
     pub fn check_the_rest(self) -> Result<()> {
-        let (seen, mut unknown) = (self.seen.into_inner(), Vec::new());
-        for (full, value) in self.metadata.entries() {
+        let (metadata, seen) = (self.metadata, self.seen.into_inner());
+        for (full, _) in metadata.entries() {
             if full.starts_with("prism.hadamard.") {
-                return Err(self.metadata.refuse(full, "weights that need rotated activations are not supported"));
+                return Err(metadata.refuse(full, "weights that need rotated activations are not supported"));
             }
             let Some(key) = full.strip_prefix(&self.prefix).filter(|key| !seen.contains(*key)) else { continue };
-            match NEUTRAL.iter().find(|(known, _)| *known == key) {
-                Some(&(_, neutral)) if neutral.is_some() && neutral == number(value) => {}
-                Some(_) => return Err(self.metadata.refuse(full, "this is not supported in this architecture")),
-                None => unknown.extend((!HARMLESS.contains(&key)).then_some(full)),
+            match key {
+                "hidden_activation" => metadata.only(full, &["silu", "swish", "swiglu"])?,
+                "tensor_data_layout" => metadata.only(full, &["Meta AI original pth", "reference"])?,
+                _ if let Some((_, neutral)) = NEUTRAL.iter().find(|(known, _)| *known == key) => {
+                    metadata.expect_neutral(&[(full, neutral)])?
+                }
+                _ if HARMLESS.iter().any(|start| key.starts_with(start)) => {}
+                _ => {
+                    let why = "this is not supported in this architecture, and may change the output; choose another \
+                               file, or remove the key to serve the model without it";
+                    return Err(metadata.refuse(full, why));
+                }
             }
-        }
-        if !unknown.is_empty() {
-            tracing::warn!("ignoring unknown GGUF settings, which may change the results: {unknown:?}");
         }
         Ok(())
     }
-}
-
-fn number(value: &Value) -> Option<f64> {
-    value.as_f64().or(value.as_bool().map(f64::from))
 }

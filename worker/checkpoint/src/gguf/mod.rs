@@ -11,19 +11,20 @@ mod keys;
 mod names;
 mod ngram;
 mod reader;
+mod sampling;
 mod shards;
 mod splitting;
 mod tokenizer;
 mod types;
 mod weights;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use catalog::GgufModel;
 pub use config::INTERLEAVED_HEADS;
 pub use names::{ROTARY_DIVISORS, gguf_name};
+pub use sampling::EXTRA_GENERATION_CONFIG;
 pub use shards::find_gguf;
 pub(crate) use shards::read as read_shards;
 pub(crate) use splitting::Family;
@@ -31,7 +32,8 @@ pub use splitting::gguf_splitting;
 pub use tokenizer::WHOLE_TOKENIZER;
 pub use types::gguf_type_id;
 
-use crate::{Card, Result, Settings};
+use crate::inventory::Used;
+use crate::{Card, Result, Settings, skipped};
 
 pub struct Gguf {
     file: PathBuf,
@@ -41,7 +43,7 @@ pub struct Gguf {
     tensors: BTreeMap<String, header::Tensor>,
     /// If this stands for a draft head, the block that is its first layer.
     head: Option<usize>,
-    used: Mutex<HashSet<String>>,
+    used: Used,
 }
 
 impl Gguf {
@@ -49,7 +51,7 @@ impl Gguf {
     pub fn open(file: &Path) -> Result<(Self, Settings)> {
         let (metadata, tensors) = shards::read(file)?;
         let (config, storage) = config::translate(file, &metadata, &tensors, false)?;
-        Ok((Self { file: file.to_owned(), metadata, storage, tensors, head: None, used: Mutex::default() }, config))
+        Ok((Self { file: file.to_owned(), metadata, storage, tensors, head: None, used: Used::default() }, config))
     }
 
     pub fn metadata(&self) -> &Settings {
@@ -67,25 +69,22 @@ impl Gguf {
 
     /// Refuses a tensor that nothing has asked for, unless it is known to make no difference.
     pub fn expect_all_used(&self) -> Result<()> {
-        /// These serve only engines that round activations or the KV cache to 8 or 4 bits.
-        const IDLE: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
-        let used = self.used();
-        let mut unused = self.tensors.values().filter(|tensor| {
-            // A trunk leaves the head's block alone, and a head may have spares for the tensors outside its own.
-            let of_head = names::layer(&tensor.name).is_some_and(|layer| layer >= self.storage.layers);
-            !(of_head != self.head.is_some()
-                || used.contains(&tensor.name)
-                // A head attends densely.
-                || of_head && tensor.name.contains(".indexer.")
-                || IDLE.iter().any(|suffix| tensor.name.ends_with(suffix)))
-        });
+        let mut unused = self.tensors.values().filter(|it| !self.used.contains(&it.name) && !self.is_idle(&it.name));
         let Some(first) = unused.next() else { return Ok(()) };
-        let others = unused.count();
-        let more = if others > 0 { format!(" and {others} more") } else { String::new() };
-        Err(first.refuse(format_args!("has no place in this architecture; ignoring it{more} would change the results")))
+        Err(first.refuse(skipped::left_over(1 + unused.count())))
     }
 
-    fn used(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.used.lock().unwrap_or_else(PoisonError::into_inner)
+    fn is_idle(&self, name: &str) -> bool {
+        /// A draft-only file may have these beside its block's own.
+        const SPARES: [&str; 7] =
+            ["token_embd", "output", "output_norm", "output_hc_norm", "output_hc_down", "output_hc_up", "rope_freqs"];
+        let is_spare = name
+            .rsplit_once('.')
+            .is_some_and(|(module, role)| SPARES.contains(&module) && matches!(role, "weight" | "scale"));
+        skipped::has_idle_ending(name)
+            || match self.head {
+                Some(_) => is_spare || skipped::is_indexer(name),
+                None => names::layer(name).is_some_and(|layer| layer >= self.storage.layers),
+            }
     }
 }

@@ -150,13 +150,15 @@ impl<'a> Tokenizer<'a> {
         ];
         decoders.extend(spaced.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
         let scheme = if spaced { "first" } else { "never" };
+        self.metadata.only("tokenizer.ggml.metaspace.prepend_scheme", &[scheme])?;
         let stages = json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false},
             "post_processor": self.marks(true)?,
             "decoder": {"type": "Sequence", "decoders": decoders},
         });
         let unknown = self.named("unknown")?.map(|token| token.text);
-        let options = json!({"type": "BPE", "byte_fallback": true, "fuse_unk": true, "unk_token": unknown});
+        let has_bytes = self.tokens.iter().any(|token| token.text.starts_with("<0x"));
+        let options = json!({"type": "BPE", "byte_fallback": has_bytes, "fuse_unk": true, "unk_token": unknown});
         Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges: self.merges_by_score()? } })
     }
 

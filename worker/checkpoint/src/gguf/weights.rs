@@ -122,7 +122,7 @@ impl Gguf {
 
     fn take(&self, name: &Name) -> Option<&Tensor> {
         let tensor = self.tensors.get(&name.to_string())?;
-        self.used().insert(tensor.name.clone());
+        self.used.insert(&tensor.name);
         Some(tensor)
     }
 

@@ -62,8 +62,12 @@ pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Te
     }
     let order = order::detect(&tensors)?;
     // A BF16 copy is more exact than its tiles.
-    let copies = tensors.keys().filter_map(|name| Some((name.clone(), twin(&tensors, name)?.clone())));
-    tensors.extend(Vec::from_iter(copies));
+    let twins = tensors.keys().filter_map(|name| Some((name.clone(), twin_key(name)?)));
+    for (name, twin) in Vec::from_iter(twins) {
+        if let Some(copy) = tensors.remove(&twin) {
+            tensors.insert(name, copy);
+        }
+    }
     Ok((tensors, order))
 }
 
@@ -92,7 +96,11 @@ fn flipped(tensor: Tensor) -> Result<Tensor> {
 }
 
 fn twin<'a>(tensors: &'a HashMap<String, Tensor>, name: &str) -> Option<&'a Tensor> {
-    tensors.get(&names::canonical(&twin_name(name)?)?)
+    tensors.get(&twin_key(name)?)
+}
+
+fn twin_key(name: &str) -> Option<String> {
+    names::canonical(&twin_name(name)?)
 }
 
 fn unusable(scale: f32) -> String {

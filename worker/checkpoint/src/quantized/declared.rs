@@ -90,12 +90,16 @@ fn compressed_tensors(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// Some writers store the zero points of symmetric weights too.
+pub fn is_idle_zero_point(tensor: &Tensor) -> bool {
+    tensor.name.ends_with(ZERO_POINTS) && tensor.is_few_zeros()
+}
+
 /// Catches what the settings leave unsaid.
 pub fn check_tensors(tensors: &HashMap<String, Tensor>) -> Result<()> {
     let foreign = tensors.values().filter_map(|tensor| {
-        let (part, owner) = FOREIGN.into_iter().find(|(part, _)| tensor.name.contains(part))?;
-        // Some writers store the zero points of symmetric weights too.
-        (part != ZERO_POINTS || !tensor.is_few_zeros()).then_some((tensor, owner))
+        let (_, owner) = FOREIGN.into_iter().find(|(part, _)| tensor.name.contains(part))?;
+        (!is_idle_zero_point(tensor)).then_some((tensor, owner))
     });
     foreign.min_by_key(|(tensor, _)| &tensor.name).map_or(Ok(()), |(tensor, owner)| {
         Err(tensor.refuse(format_args!("belongs to {owner}, which is not supported; {SUPPORTED}")))

@@ -6,7 +6,7 @@ mod stack;
 
 use spillway_backend::{FP8_BLOCK, Format};
 
-pub(crate) use self::declared::{check_settings, check_tensors};
+pub(crate) use self::declared::{check_settings, check_tensors, is_idle_zero_point};
 pub(crate) use self::repack::transposed;
 use self::stack::{Packing, Spread};
 pub(crate) use self::stack::{Rows, Stack};
@@ -44,12 +44,13 @@ impl Checkpoint {
 
     /// ModelOpt puts `weight` into the names of fused tensors' scales, although their own names lack it.
     fn sibling(&self, name: &str, suffix: &str) -> Option<&Tensor> {
-        ["", "_weight"].into_iter().find_map(|infix| self.tensors.get(&format!("{name}{infix}_{suffix}")))
+        ["", "_weight"].into_iter().find_map(|infix| self.take(&format!("{name}{infix}_{suffix}")))
     }
 
     pub(crate) fn stack(&self, name: &str, shape: Shape<'_>) -> Result<Stack<'_>> {
         let (tensor, mark) = self.codes(name).ok_or_else(|| self.missing(name))?;
-        let scales = names::scales(name).find_map(|name| self.tensors.get(&name));
+        self.used.insert(&format!("{name}{mark}"));
+        let scales = names::scales(name).find_map(|name| self.take(&name));
         let packing = if !mark.is_empty() || tensor.is_bytes() && scales.is_some() {
             self.four_bits(name, (tensor, mark), scales, shape)?
         } else {

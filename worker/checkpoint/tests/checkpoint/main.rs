@@ -2,10 +2,12 @@
 
 mod card;
 mod folder;
+mod generation;
 mod gguf;
 mod imports;
 mod mutations;
 mod quantized;
 mod refusals;
 mod shards;
+mod skipped;
 mod weights;

@@ -79,7 +79,8 @@ impl Description<'_, '_> {
         let blocks = self.blocks().len();
         self.keys.set("block_count", blocks);
         self.keys.set_any("nextn_predict_layers", self.source.has_draft_head().then_some(1_u32));
-        self.keys.set("context_length", self.source.config.size("max_position_embeddings", None)?);
+        let context = self.source.config.size("max_position_embeddings", None)?;
+        self.keys.set("context_length", context.min(self.source.max_context));
         self.keys.set("vocab_size", embedding.rows);
         self.keys.set("embedding_length", embedding.cols);
         self.keys.set("attention.head_count", attention.heads);

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-use spillway_checkpoint::{WHOLE_TOKENIZER, gguf_splitting};
+use serde_json::{Value, json};
+use spillway_checkpoint::{Card, EXTRA_GENERATION_CONFIG, WHOLE_TOKENIZER, gguf_splitting};
 
 use super::header::Metadata;
 use crate::source::EMBEDDING;
@@ -17,13 +17,6 @@ const BYTE: i32 = 6;
 
 pub fn describe(source: &Source, keys: &mut Metadata, planner: &mut Planner<'_>) -> Result<()> {
     let (card, rows) = (&source.card, source.weight(EMBEDDING)?.matrix.rows);
-    keys.prefix = "general.sampling.".into();
-    keys.set_any("temp", card.temperature);
-    keys.set_any("top_k", card.top_k.map(|count| i32::try_from(count).unwrap_or(0)));
-    keys.set_any("top_p", card.top_p);
-    keys.set_any("min_p", card.min_p);
-    keys.set_any("penalty_repeat", card.repetition_penalty);
-
     let json: Value = serde_json::from_slice(&card.tokenizer).map_err(Error::new)?;
     let (texts, types) = vocabulary(&json, rows);
     if card.vocabulary > rows {
@@ -31,10 +24,11 @@ pub fn describe(source: &Source, keys: &mut Metadata, planner: &mut Planner<'_>)
     }
     keys.prefix = "tokenizer.ggml.".into();
     let is_native = model(&json, &texts, keys);
-    roles(source, &json, &texts, keys, planner);
+    let unnamed_stops = roles(card, &json, &texts, keys);
     keys.set("tokens", texts);
     keys.set("token_type", types);
     keys.prefix.clear();
+    generation(card, &unnamed_stops, keys, planner);
     keys.set_any("tokenizer.chat_template", card.chat_template.as_deref());
     if !is_native {
         planner
@@ -42,6 +36,29 @@ pub fn describe(source: &Source, keys: &mut Metadata, planner: &mut Planner<'_>)
         keys.set(WHOLE_TOKENIZER, String::from_utf8_lossy(&card.tokenizer).as_ref());
     }
     Ok(())
+}
+
+/// The generation settings, and the stop tokens that have no role.
+fn generation(card: &Card, stop_ids: &[usize], keys: &mut Metadata, planner: &mut Planner<'_>) {
+    keys.set_any("general.sampling.temp", card.temperature);
+    keys.set_any("general.sampling.top_k", card.top_k.map(|count| i32::try_from(count).unwrap_or(0)));
+    keys.set_any("general.sampling.top_p", card.top_p);
+    keys.set_any("general.sampling.min_p", card.min_p);
+    keys.set_any("general.sampling.penalty_repeat", card.repetition_penalty);
+    let suppressed = Vec::from_iter(card.suppressed_ids().map(|id| id as i32));
+    keys.set_any("tokenizer.ggml.suppress_tokens", Some(suppressed).filter(|ids| !ids.is_empty()));
+
+    let written = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"];
+    let mut rest = card.generation_config();
+    rest.retain(|key, _| !written.contains(&key.as_str()));
+    if !stop_ids.is_empty() {
+        rest.insert("eos_token_id".into(), json!(stop_ids));
+    }
+    if !rest.is_empty() {
+        let names = Vec::from_iter(rest.keys().map(String::as_str)).join(", ");
+        planner.note(format_args!("GGUF has no key for some of the model's {names}, so only Spillway will read that"));
+        keys.set(EXTRA_GENERATION_CONFIG, Value::Object(rest).to_string());
+    }
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -123,9 +140,8 @@ fn model(json: &Value, texts: &[String], keys: &mut Metadata) -> bool {
     true
 }
 
-/// The tokens that start, end and pad.
-fn roles(source: &Source, json: &Value, texts: &[String], keys: &mut Metadata, planner: &mut Planner<'_>) {
-    let card = &source.card;
+/// The tokens that start, end and pad. Returns the stop tokens beyond the three that GGUF can name.
+fn roles(card: &Card, json: &Value, texts: &[String], keys: &mut Metadata) -> Vec<usize> {
     let named = |role: &str| {
         let text = card.special_tokens.get(role)?;
         texts.iter().rposition(|token| token == text)
@@ -147,7 +163,5 @@ fn roles(source: &Source, json: &Value, texts: &[String], keys: &mut Metadata, p
     let mut others = stops().filter(|&id| Some(id) != eos);
     keys.set_any("eot_token_id", others.next());
     keys.set_any("eom_token_id", others.next());
-    if let Some(id) = others.next() {
-        planner.note(format_args!("GGUF names three stop tokens, so {:?} may no longer end a reply", texts[id]));
-    }
+    others.collect()
 }

@@ -10,17 +10,32 @@ pub fn tokenizer(card: &Card) -> tokenizers::Result<Tokenizer> {
     str::from_utf8(&card.tokenizer)?.parse()
 }
 
-/// `own` is the source's tokenizer, if that can be loaded.
-pub fn compare(source: &Card, own: Option<&Tokenizer>, output: &Card, report: &mut Report) {
+/// The ways in which the two would answer one request differently, although their tensors correspond. `own` is the
+/// source's tokenizer, if that can be loaded.
+pub fn compare(source: &Card, own: Option<&Tokenizer>, output: &Card, report: &mut Report) -> Vec<String> {
+    let mut differences = Vec::new();
     if source.chat_template.is_some() && source.chat_template != output.chat_template {
-        report.warnings.push("its chat template is not the source's".into());
+        differences.push("its chat template is not the source's".into());
     }
-    let lost = source.stop_ids.iter().find(|id| !output.stop_ids.contains(id));
-    report.warnings.extend(lost.map(|id| format!("token {id} ends the source's replies, but not its own")));
-    let Some(own) = own.filter(|_| source.tokenizer != output.tokenizer) else { return };
+    let lost = source.stop_ids.iter().find(|&&id| (id as usize) < output.vocabulary && !output.stop_ids.contains(&id));
+    differences.extend(lost.map(|id| format!("token {id} ends the source's replies, but not its own")));
+    let settings = output.generation_config();
+    let changed = source.generation_config().into_iter().filter(|(key, value)| settings.get(key) != Some(value));
+    differences.extend(changed.map(|(key, _)| format!("its default {key} is not the source's")));
+    if let Some(own) = own.filter(|_| source.tokenizer != output.tokenizer) {
+        differences.extend(compare_tokenizers(source, own, output, report));
+    }
+    differences
+}
+
+/// Tokens that differ are a fault. Returns any difference in how text is split.
+fn compare_tokenizers(source: &Card, own: &Tokenizer, output: &Card, report: &mut Report) -> Option<String> {
     let other = match tokenizer(output) {
         Ok(other) => other,
-        Err(error) => return report.faults.push(format!("its tokenizer cannot be loaded: {error}")),
+        Err(error) => {
+            report.faults.push(format!("its tokenizer cannot be loaded: {error}"));
+            return None;
+        }
     };
     // SentencePiece's mark for a space is spelled either way in added tokens.
     let spell = |tokenizer: &Tokenizer, id| tokenizer.id_to_token(id).map(|token| token.replace('▁', " "));
@@ -29,7 +44,6 @@ pub fn compare(source: &Card, own: Option<&Tokenizer>, output: &Card, report: &m
         (wanted != found).then(|| format!("token {id} is {found:?}, and in the source {wanted:?}"))
     });
     report.faults.extend(changed);
-    if prompts::from_text(own).is_some_and(|ids| prompts::from_text(&other) != Some(ids)) {
-        report.warnings.push("its tokenizer does not split text as the source's does".into());
-    }
+    let differs = prompts::from_text(own).is_some_and(|ids| prompts::from_text(&other) != Some(ids));
+    differs.then(|| "its tokenizer does not split text as the source's does".into())
 }

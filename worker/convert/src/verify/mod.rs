@@ -34,12 +34,12 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-/// Checks what a conversion has written. Any fault is an error.
+/// Checks what a conversion has written. Any fault is an error, and so is any difference in the card.
 pub fn run(source: &Source, output: &Source, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
     let omitted = Vec::from_iter(plan.omitted.iter().map(|omission| omission.name.as_str()));
-    let report = compare(source, output, &omitted, progress)?;
-    if !report.passed {
-        let why = report.faults.join("; ");
+    let (report, differences) = check(source, output, &omitted, progress)?;
+    if !report.passed || !differences.is_empty() {
+        let why = [report.faults, differences].concat().join("; ");
         return Err(Error::new(format_args!("the result failed verification, and was not kept: {why}")));
     }
     Ok(report)
@@ -47,10 +47,18 @@ pub fn run(source: &Source, output: &Source, plan: &Plan, progress: &dyn Progres
 
 /// The output may lack the `omitted` weights. An error means that the source is unreadable.
 pub fn compare(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<Report> {
+    let (mut report, differences) = check(source, output, omitted, progress)?;
+    // Another's conversion often has a template or sampling defaults of its own, on purpose.
+    report.warnings.extend(differences);
+    Ok(report)
+}
+
+/// Also returns how the cards differ.
+fn check(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<(Report, Vec<String>)> {
     let mut report = Report::default();
     report.faults.extend(settings::first_difference(&source.program, &output.program));
     let tokenizer = card::tokenizer(&source.card).ok();
-    card::compare(&source.card, tokenizer.as_ref(), &output.card, &mut report);
+    let differences = card::compare(&source.card, tokenizer.as_ref(), &output.card, &mut report);
     let runnable = tensors::compare(source, output, omitted, progress, &mut report)?;
     if runnable {
         let known = source.weight(EMBEDDING)?.matrix.rows.min(source.card.vocabulary).max(1);
@@ -60,5 +68,5 @@ pub fn compare(source: &Source, output: &Source, omitted: &[&str], progress: &dy
         report.skipped.push("the models were not run, since their tensors do not correspond".into());
     }
     report.passed = report.faults.is_empty();
-    Ok(report)
+    Ok((report, differences))
 }

@@ -20,6 +20,11 @@ fn unimplemented_or_impossible_settings_are_refused_by_name() {
         ["rope_scaling", {"rope_theta": 0.5}, "rope_theta is 0.5"],
         ["rope_parameters", {"full_attention": {"rope_theta": 5}}, "by layer type"],
         ["per_layer_config", {"0": {"rms_norm_eps": 1}}, "differ by layer"],
+        ["final_logit_softcapping", 30.0, "30.0"],
+        ["no_rope_layers", [1, 0], "[1,0]"],
+        ["embedding_multiplier", 12, "12"],
+        ["swiglu_limit", 7, "7"],
+        ["rope_scaling", {"llama_4_scaling_beta": 0.1}, "llama_4_scaling_beta is 0.1"],
         ["layer_types", [], "lists 0 layers"],
         ["num_key_value_heads", 3, "num_attention_heads is 1"],
         ["head_dim", 3, "pairs"],
@@ -38,6 +43,8 @@ fn unimplemented_or_impossible_settings_are_refused_by_name() {
         ["attn_output_gate", false, "false"],
         ["output_gate_type", "sigmoid", "\"sigmoid\""],
         ["norm_topk_prob", false, "false"],
+        ["scoring_func", "sigmoid", "\"sigmoid\""],
+        ["routed_scaling_factor", 2.5, "2.5"],
         ["num_experts_per_tok", 3, "only 2 experts"],
         ["linear_num_key_heads", 4, "linear_num_value_heads is 2"],
     ]);
@@ -54,10 +61,17 @@ fn settings_that_change_nothing_are_accepted() {
     for changes in [
         json!({"use_sliding_window": false, "sliding_window": 16}),
         json!({"sliding_window": 64}),
+        json!({"routed_scaling_factor": 1.0, "logits_scaling": 1, "alibi": false, "clip_qkv": null, "novelty": 1}),
         json!({"output_gate_type": "swish", "rope_scaling": {}, "quantization_config": null}),
     ] {
         assert_eq!(load(hybrid(), changes).unwrap().layers(), 4);
     }
+}
+
+#[test]
+fn dual_chunk_attention_limits_the_context_to_its_first_chunk() {
+    let chunks = json!({"dual_chunk_attention_config": {"chunk_size": 8192, "local_size": 1024}});
+    assert_eq!(load(llama(), chunks).unwrap().max_context(), 8192);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! GGUF's metadata as transformers' settings, and how conversion changed the tensors.
 
 mod hybrid;
+mod window;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -68,7 +69,7 @@ pub fn translate(
     translation.rope_scaling()?;
     translation.feed()?;
     match architecture {
-        "llama" | "gpt-oss" => translation.window()?,
+        "llama" | "gpt-oss" => translation.window(metadata)?,
         "granitemoe" => translation.multipliers()?,
         "qwen35" | "qwen35moe" => translation.delta()?,
         "qwen4exp" => translation.flash_next()?,
@@ -228,19 +229,6 @@ impl Translation<'_> {
             self.size("intermediate_size", DENSE, None)?;
         }
         Ok(())
-    }
-
-    fn window(&mut self) -> Result<()> {
-        const SIZE: &str = "attention.sliding_window";
-        self.config["sliding_window"] = Value::Null;
-        if self.architecture == "llama" && self.keys.nonzero(SIZE)?.is_none() {
-            return Ok(());
-        }
-        self.size("sliding_window", SIZE, None)?;
-        if self.config["model_type"] == "llama" {
-            self.config["model_type"] = "mistral".into();
-        }
-        self.layer_types("attention.sliding_window_pattern", ["full_attention", "sliding_attention"])
     }
 
     fn multipliers(&mut self) -> Result<()> {

@@ -26,6 +26,39 @@ fn stop_tokens_padding_and_defaults() {
 }
 
 #[test]
+fn sampling_keys_are_honoured_or_refused() {
+    let with = |key: &str, value: Value| {
+        let usual = json!({"general.sampling.temp": 0.5, "general.sampling.top_p": 0.5});
+        let keys = json!({"general.sampling.penalty_repeat": 1.5, format!("general.sampling.{key}"): value});
+        File::new("llama").with(usual).with(keys).open()?.card()
+    };
+    for (key, value) in [
+        ("mirostat", json!(2)),
+        ("xtc_probability", json!(0.5)),
+        ("penalty_last_n", json!(64)),
+        ("sequence", json!("top_p;temperature;penalties")),
+        ("sequence", json!("penalties;temperature")),
+        ("novelty", json!(3)),
+    ] {
+        assert_refused(with(key, value), &[&format!("general.sampling.{key} is")]);
+    }
+    for (key, value) in [
+        ("mirostat", json!(0)),
+        ("mirostat_tau", json!(5)),
+        ("xtc_probability", json!(0.0)),
+        ("xtc_threshold", json!(0.1)),
+        ("penalty_last_n", json!(-1)),
+        ("sequence", json!("penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature")),
+        ("sequence", json!("penalties;temp;top-p")),
+    ] {
+        assert_eq!(with(key, value).unwrap().repetition_penalty, Some(1.5), "{key}");
+    }
+    assert_eq!(with("penalty_last_n", json!(0)).unwrap().repetition_penalty, None);
+    let card = card(json!({"tokenizer.ggml.suppress_tokens": [2, 0, 99]})).unwrap();
+    assert_eq!(Vec::from_iter(card.suppressed_ids()), [0, 2]);
+}
+
+#[test]
 fn tokenizers_that_cannot_be_rebuilt() {
     for (key, value, why) in [
         ("pre", json!("deepseek-v3"), "is \"deepseek-v3\""),

@@ -80,11 +80,41 @@ fn other_kinds_of_model() {
         "block_count": 9, "embedding_length": null, "attention.head_count": [2], "attention.value_length": 8,
         "attention.causal": false, "attention.sliding_window": 8, "rope.dimension_count": 2, "rope.freq_base": "NaN",
         "rope.scaling.type": "longrope", "logit_scale": 2.0, "expert_gating_func": 2, "expert_count": 8,
+        "attention.temperature_scale": 0.1, "swiglu_clamp_exp": [0, 7], "hidden_activation": "gelu", "novelty": 1,
     });
     for (key, value) in odd.as_object().unwrap() {
         assert_refused(File::new("qwen3").settings(json!({key: value})).open(), &[&format!("qwen3.{key} is")]);
     }
-    File::new("qwen3").settings(json!({"attention.causal": true, "expert_count": 0, "novelty": 1})).open().unwrap();
+    let idle = json!({
+        "attention.causal": true, "expert_count": 0, "swiglu_clamp_exp": [0, 0], "hidden_activation": "silu",
+        "rope.scaling.yarn_beta_fast": 32, "vision.block_count": 27, "expert_group_used_count": 1,
+    });
+    File::new("qwen3").settings(idle).open().unwrap();
+}
+
+#[test]
+fn a_window_that_the_converter_dropped_is_known_by_the_shape_or_refused() {
+    let read = |[hidden, feed, theta]: [u64; 3], keys| {
+        let settings = json!({
+            "embedding_length": hidden, "feed_forward_length": feed, "rope.freq_base": theta,
+            "attention.head_count": 32, "attention.head_count_kv": 8, "context_length": 131072,
+        });
+        File::new("llama").settings(settings).with(keys).open().map(|checkpoint| {
+            ["sliding_window", "max_position_embeddings"].map(|key| checkpoint.config().get::<u32>(key).unwrap())
+        })
+    };
+    let (mistral, whole) = ([4096, 14336, 10_000], [None, Some(131_072)]);
+    assert_eq!(read(mistral, json!({"general.name": "zephyr"})).unwrap(), [Some(4096), Some(131_072)]);
+    assert_eq!(read(mistral, json!({"llama.attention.sliding_window": 0})).unwrap(), whole);
+    assert_eq!(read([4096, 14336, 1_000_000], json!({"general.name": "Mistral-7B-v0.3"})).unwrap(), whole);
+    assert_eq!(read([4096, 12288, 100_000_000], json!({})).unwrap(), [None, Some(32768)]);
+
+    let small = [1024, 4096, 10_000];
+    assert_eq!(read(small, json!({"general.name": "TinyLlama"})).unwrap(), whole);
+    let derived = json!({"general.base_model.0.name": "TinyMistral 248M"});
+    assert_refused(read(small, derived), &["llama.attention.sliding_window is missing", "spillway convert"]);
+    // What `spillway convert` writes of a model without a window.
+    assert_eq!(read(small, json!({"general.name": "TinyMistral", "general.type": "model"})).unwrap(), whole);
 }
 
 #[test]
