@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import checkpoints
 import conversions
@@ -120,7 +120,7 @@ def test_bans_and_biases_give_transformers_tokens_and_survive_conversion(tmp_pat
         with serve(model=model) as server:
             assert reply(server)["token_ids"] == replies[-1]
     fields = gguf.GGUFReader(next(as_gguf.iterdir())).fields
-    assert fields[gguf.Keys.Tokenizer.SUPPRESS_TOKENS].contents() == sorted(ids[0] for ids in replies[:2])
+    assert fields["tokenizer.ggml.suppress_tokens"].contents() == sorted(ids[0] for ids in replies[:2])
     back = json.loads((convert(as_gguf, tmp_path / "back", "bf16") / "generation_config.json").read_text())
     assert sorted(back["sequence_bias"]) == sorted(settings["sequence_bias"])
 
@@ -137,6 +137,21 @@ def test_a_stop_string_ends_the_reply_where_transformers_does(tmp_path):
     with serve(model=folder) as server:
         choice = reply(server)
     assert (choice["text"], choice["finish_reason"]) == (tokenizer.decode(wanted[:-1]), "stop")
+
+
+def test_tokens_that_only_tokenizer_config_adds_have_transformers_ids(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({f"t{n}": n for n in range(200)}, unk_token="t1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<old>"])
+    tokenizer.save(str(tiny.write(tmp_path) / "tokenizer.json"))
+    added = {"1000": "<far>", "201": "<new>", "200": "<old>", "7": "t7"}
+    decoder = {key: {"content": text, "special": text != "<new>"} for key, text in added.items()}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": decoder}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = "t5<new>t6t7 <old><far>"
+    wanted = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)(text).input_ids
+    with serve(model=tmp_path) as server:
+        assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == wanted == [5, 201, 6, 7, 200, 202]
 
 
 def without_a_decoder():

@@ -51,7 +51,10 @@ FAULTS = {
     "wrong shape": (configure(moe_intermediate_size=64), ["experts.0.gate_proj.weight", "[128, 256]", "[64, 256]"]),
     "missing tensor": (configure(num_hidden_layers=3), ["layers.2.input_layernorm.weight", "missing"]),
     "unused layer": (configure(num_hidden_layers=1), ["layers.1.input_layernorm.weight", "no place"]),
-    "PEFT adapter": (lambda folder: (folder / "adapter_config.json").write_text("{}"), ["adapter_config.json", "merge"]),
+    "PEFT adapter": (
+        lambda folder: (folder / "adapter_config.json").write_text("{}"),
+        ["adapter_config.json", "merge"],
+    ),
     "n-gram ban": (
         lambda folder: (folder / "generation_config.json").write_text('{"no_repeat_ngram_size": 3}'),
         ["generation_config.json", "no_repeat_ngram_size is 3", "remove it"],

@@ -10,7 +10,9 @@ use crate::{Error, Result, files};
 const FILES: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 const REMEDY: &str = "merge it into the weights with PEFT's merge_and_unload()";
 
-pub fn check_folder(folder: &Path) -> Result<()> {
+/// `path` is a model's folder, or a file of its weights.
+pub fn check_beside(path: &Path) -> Result<()> {
+    let folder = if path.is_dir() { path } else { files::folder_of(path) };
     match FILES.iter().map(|name| folder.join(name)).find(|path| files::is_listed(path)) {
         Some(path) => Err(Error::new(
             &path,

@@ -1,10 +1,10 @@
 //! What turns text into tokens and back, and how the publisher means the model to be sampled.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use crate::{Error, Result, Settings, files, generation, tekken};
 
@@ -12,7 +12,7 @@ use crate::{Error, Result, Settings, files, generation, tekken};
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Card {
-    /// The bytes of `tokenizer.json`, corrected if it is one of Mistral's with the wrong split pattern.
+    /// The bytes of `tokenizer.json`, with the tokens that `tokenizer_config.json` adds and Tekken's right split pattern.
     pub tokenizer: Vec<u8>,
     /// The tokenizer's largest id plus one.
     pub vocabulary: usize,
@@ -40,12 +40,17 @@ pub struct Card {
 impl Card {
     pub(crate) fn read(folder: &Path, config: &Settings) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let text = files::read_text(&path)?;
-        let tokenizer: Tokenizer = files::parse_json(&path, &text)?;
+        let mut text = files::read_text(&path)?;
+        let mut tokenizer: Tokenizer = files::parse_json(&path, &text)?;
+        let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
+        if tokenizer.add_tokens_of(&settings)? {
+            let mut whole: Map<String, Value> = files::parse_json(&path, &text)?;
+            whole.insert("added_tokens".into(), json!(tokenizer.added_tokens));
+            text = Value::Object(whole).to_string();
+        }
         let largest = tokenizer.tokens().map(|(_, id)| id).max().and_then(|id| u32::try_from(id).ok());
         let largest = largest.ok_or_else(|| Error::new(&path, "the vocabulary is empty or has ids beyond 32 bits"))?;
 
-        let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         let generation = generation::settings(folder)?;
         let defaults = generation::read(&generation, largest)?;
         let special_tokens = special_tokens(folder, &settings)?;
@@ -76,11 +81,15 @@ struct Tokenizer {
     model: TokenizerModel,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 struct AddedToken {
     id: u64,
     content: String,
-    #[serde(default)]
+    single_word: bool,
+    lstrip: bool,
+    rstrip: bool,
+    normalized: bool,
     special: bool,
 }
 
@@ -101,10 +110,34 @@ impl Tokenizer {
             .chain(listed.filter_map(|(pair, id)| Some((pair[0].as_str()?, id))))
     }
 
+    /// Adds the tokens that only `added_tokens_decoder` has, and says whether there were any. As in transformers, its
+    /// ids only give their order: a token keeps the id that the vocabulary has for it, or else takes the next.
+    fn add_tokens_of(&mut self, settings: &Settings) -> Result<bool> {
+        let listed = settings.get::<BTreeMap<u64, AddedToken>>("added_tokens_decoder")?.unwrap_or_default();
+        let mut known = HashSet::<_>::from_iter(self.added_tokens.iter().map(|token| token.content.clone()));
+        let is_new = |token: &AddedToken| !token.content.is_empty() && known.insert(token.content.clone());
+        let mut new = Vec::from_iter(listed.into_values().filter(is_new));
+        if new.is_empty() {
+            return Ok(false);
+        }
+        let ids = HashMap::<_, _>::from_iter(self.tokens());
+        let mut last = ids.values().copied().max().unwrap_or_default();
+        for token in &mut new {
+            token.id = ids.get(token.content.as_str()).copied().unwrap_or_else(|| {
+                last = last.saturating_add(1);
+                last
+            });
+        }
+        self.added_tokens.extend(new);
+        Ok(true)
+    }
+
     /// The special tokens that hold a stop string. Replies leave their text out, so only their ids can end one.
     fn special_stops(&self, stops: &[String], generation: &Settings) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
-        for AddedToken { id, content, .. } in self.added_tokens.iter().filter(|token| token.special) {
+        for AddedToken { id, content, .. } in
+            self.added_tokens.iter().filter(|token| token.special && !token.content.is_empty())
+        {
             if stops.iter().any(|stop| content.contains(stop)) {
                 ids.push(*id as u32);
             } else if stops.iter().any(|stop| stop.contains(content)) {

@@ -17,9 +17,7 @@ impl Checkpoint {
         if crate::is_import(path) || !separate && self.gguf.as_ref().is_some_and(|own| !own.has_head()) {
             return Ok(None);
         }
-        if path.is_dir() {
-            adapter::check_folder(path)?;
-        }
+        adapter::check_beside(path)?;
         if let Some(file) = find_gguf(path)? {
             return Ok(Gguf::open_head(&file, &self.config, separate)?.map(|gguf| head(HashMap::new(), Some(gguf))));
         }

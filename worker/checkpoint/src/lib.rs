@@ -69,12 +69,8 @@ impl Checkpoint {
     /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
     /// sharded one, a folder that holds one GGUF model, a Q4NX file or its folder, or an FTW folder.
     pub fn open(path: &Path) -> Result<Self> {
-        if path.is_dir() {
-            adapter::check_folder(path)?;
-        }
+        adapter::check_beside(path)?;
         let checkpoint = Self::read(path)?;
-        // A GGUF file is complete in itself, and shares its folder with anything.
-        checkpoint.folder().map_or(Ok(()), adapter::check_folder)?;
         adapter::check_tensors(&checkpoint.tensors)?;
         Ok(checkpoint)
     }
