@@ -12,7 +12,7 @@ use crate::{Error, Result, Settings, files, generation, tekken};
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Card {
-    /// The bytes of `tokenizer.json`, with the tokens that `tokenizer_config.json` adds and Tekken's right split pattern.
+    /// The bytes of `tokenizer.json`, with `tokenizer_config.json`'s added tokens and Tekken's right split pattern.
     pub tokenizer: Vec<u8>,
     /// The tokenizer's largest id plus one.
     pub vocabulary: usize,

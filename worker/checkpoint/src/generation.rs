@@ -16,7 +16,7 @@ pub const SUPPRESSED: f32 = -5e5;
 const MAX_STOP_STRINGS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 
-/// Logits processors, stopping criteria and kinds of search that are not implemented, with the values that turn them off.
+/// Logits processors, stopping criteria and searches that are not implemented, with the values that turn them off.
 const UNSUPPORTED: [(&str, &[f64]); 20] = [
     ("begin_suppress_tokens", &[]),
     ("constraints", &[]),

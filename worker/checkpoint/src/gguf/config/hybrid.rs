@@ -51,7 +51,7 @@ impl Translation<'_> {
         }
         let ratios = self.keys.get::<Vec<usize>>(RATIOS)?.unwrap_or_default();
         let mut sparse = ratios.into_iter().filter(|&ratio| ratio > 0);
-        // Under a transformers that renames the sparse layers, the converter gives a ratio to the head alone, if to any.
+        // Under a transformers that renames the sparse layers, the converter gives a ratio to the head at most.
         let first = sparse.next().unwrap_or(RELEASED_RATIO);
         if sparse.any(|ratio| ratio != first) {
             return Err(self.keys.refuse(RATIOS, "every sparse layer must have the same"));
