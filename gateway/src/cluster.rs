@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use spillway_proto::scheduler_client::SchedulerClient;
 use spillway_proto::{
-    CardAssembler, GetModelCardRequest, MAX_MESSAGE_BYTES, ModelCard, SecureChannel, WatchClusterRequest,
+    CardAssembler, CardParts, GetModelCardRequest, MAX_MESSAGE_BYTES, ModelCard, SecureChannel, WatchClusterRequest,
 };
 use spillway_telemetry::metric;
 use tokio::sync::watch;
@@ -29,6 +29,9 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 /// For this long after the gateway starts, requests wait for its first word from the scheduler. A balancer that does
 /// not probe sends them as soon as the port is open.
 const FIRST_WORD_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long a request whose card was replaced waits for the gateway to load the new one.
+const NEW_CARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How far the gateway has come in stopping.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -57,7 +60,7 @@ impl Cluster {
     pub fn new(config: Config) -> Result<Self, tonic::transport::Error> {
         let client = SchedulerClient::new(config.security.channel(&config.scheduler)?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let (view, phase) = Default::default();
+        let (view, phase) = (watch::Sender::new(View::new(&config)), Default::default());
         let keys = Keys::new(&config.api_keys);
         Ok(Self { keys, meters: Meters::new(), config, phase, client, view, started: Instant::now() })
     }
@@ -89,6 +92,14 @@ impl Cluster {
         drop(timeout(self.config.resubmit_deadline, view.wait_for(|view| !view.expects_card(name))).await);
     }
 
+    /// The digest of the card that has replaced `digest` under the scheduler's `name`, if only their weights differ.
+    pub async fn await_new_weights(&self, name: &str, digest: &str) -> Option<String> {
+        let mut view = self.view.subscribe();
+        let loaded = view.wait_for(|view| view.successor(name, digest).is_some());
+        let view = timeout(NEW_CARD_TIMEOUT, loaded).await.ok()?.ok()?;
+        view.successor(name, digest).filter(|successor| view.differ_only_in_weights(digest, successor)).map(Into::into)
+    }
+
     /// Keeps the view current, through any number of schedulers.
     pub async fn follow(self: &Arc<Self>) -> ! {
         loop {
@@ -118,24 +129,21 @@ impl Cluster {
     }
 
     async fn follow_one(&self) -> Result<(), Status> {
-        let mut states = self.client().watch_cluster(WatchClusterRequest {}).await?.into_inner();
+        let mut call = tonic::Request::new(WatchClusterRequest {});
+        self.view().seniority.clone().write(call.metadata_mut());
+        let mut states = self.client().watch_cluster(call).await?.into_inner();
         while let Some(state) = states.message().await? {
-            let alone = state.models.iter().filter(|model| model.health().serves()).count() <= 1;
             self.view.send_modify(|view| view.adopt(state));
             let missing = self.view().missing_cards();
-            for digest in missing {
-                let mut card = match self.fetch_card(&digest).await {
+            for (digest, name) in missing {
+                let card = match self.fetch_card(&digest).await {
                     // The card was replaced meanwhile, so a newer state is on its way.
                     Err(status) if status.code() == tonic::Code::NotFound => continue,
                     fetched => fetched?,
                 };
-                match &self.config.served_model_name {
-                    Some(name) if alone => card.name.clone_from(name),
-                    Some(_) => tracing::warn!("--served-model-name is ignored here, as there are several models"),
-                    None => {}
-                }
-                let card = self.load_card(card, digest.clone()).await;
-                self.view.send_modify(|view| view.add_card(digest, card));
+                let parts = CardParts::of(&card);
+                let card = self.load_card(ModelCard { name, ..card }, digest.clone()).await;
+                self.view.send_modify(|view| view.add_card(digest, parts, card));
             }
         }
         Ok(())

@@ -23,9 +23,9 @@ pub struct Config {
     pub drain_delay: Duration,
     /// How long running requests then get to finish.
     pub drain_timeout: Duration,
-    /// The name that clients use for a cluster's only model, in place of the one on its card.
+    /// The name that clients use for the default model, in place of the one on its card.
     pub served_model_name: Option<String>,
-    /// The model that answers requests which name none, or a hosted one.
+    /// The model that answers requests which name none, or a hosted one. Without it, that is the one served longest.
     pub default_model: Option<String>,
     /// All API keys share cached prefixes. A `cache_salt` still sets a request apart.
     pub share_prefix_cache: bool,

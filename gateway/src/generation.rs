@@ -1,5 +1,7 @@
 //! One request's tokens, each once and in order, however many schedulers it takes.
 
+mod binding;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +12,7 @@ use spillway_proto::{EndReason, Ending, Event, GenerateRequest, Request, Token};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
+use self::binding::Binding;
 use crate::caller::{Caller, Tokens};
 use crate::cluster::{Cluster, Phase, RETRY_PAUSE};
 use crate::error::{ApiError, Result};
@@ -39,7 +42,11 @@ struct Progress {
     cluster: Arc<Cluster>,
     caller: Caller,
     model: String,
+    binding: Binding,
+    /// The card that it was last submitted for.
     card_digest: String,
+    /// Its `outcome` is that this card has been replaced.
+    replaced: bool,
     /// Kept up to date with what has arrived, so that it can be submitted again as it is.
     log: Request,
     link: Option<Link>,
@@ -69,8 +76,10 @@ impl Generation {
             cluster: cluster.clone(),
             caller: caller.clone(),
             model: cluster.view().scheduler_name(model),
+            binding: Binding::new(caller.reply_id(), &model.digest),
             card_digest: model.digest.clone(),
-            log: Request { origin: Some(caller.origin()), ..request },
+            replaced: false,
+            log: Request { origin: Some(caller.origin()), tenant: caller.tenant().into(), ..request },
             link: None,
             accepted: false,
             patience: cluster.config.resubmit_deadline,
@@ -82,7 +91,7 @@ impl Generation {
         };
         let cluster = cluster.clone();
         let mut this = Self { progress, closing: async move { cluster.await_phase(Phase::Closing).await }.boxed() };
-        unless(&mut this.closing, this.progress.submit()).await?;
+        unless(&mut this.closing, this.progress.enter()).await?;
         match this.progress.outcome.take_if(|outcome| outcome.is_err()) {
             Some(Err(error)) => Err(error),
             _ => Ok(this),
@@ -128,10 +137,36 @@ impl Drop for Progress {
 }
 
 impl Progress {
+    async fn enter(&mut self) -> Result<()> {
+        self.submit().await?;
+        while self.replaced && self.move_on().await {
+            self.submit().await?;
+        }
+        Ok(())
+    }
+
+    /// Gets ready to start over on the weights that have replaced its own, if the reply has no token yet and would be
+    /// tokenized the same. Returns whether it has.
+    async fn move_on(&mut self) -> bool {
+        self.replaced = false;
+        if self.binding.has_used(&self.card_digest) {
+            return false;
+        }
+        let successor = self.cluster.await_new_weights(&self.model, &self.card_digest).await;
+        let moved = successor.is_some_and(|successor| self.binding.rebind(&self.card_digest, successor));
+        if moved {
+            (self.outcome, self.link, self.accepted) = (None, None, false);
+        }
+        moved
+    }
+
     async fn step(&mut self) -> Result<Step> {
         loop {
             if let Some(step) = self.arrived.pop_front() {
                 return Ok(step);
+            }
+            if self.replaced {
+                Box::pin(self.move_on()).await;
             }
             if let Some(outcome) = self.outcome.take() {
                 return outcome.map(Step::Finished);
@@ -173,11 +208,11 @@ impl Progress {
             }
             // One task dials for all, so that thousands of waiting requests do not each try with a whole prompt.
             self.cluster.await_scheduler().await;
+            self.card_digest = self.binding.digest();
             let request = GenerateRequest {
                 request: Some(self.log.clone()),
                 resumed: self.accepted,
                 model: self.model.clone(),
-                tenant: self.caller.tenant().into(),
                 card_digest: self.card_digest.clone(),
             };
             if let Ok(mut events) = self.cluster.client().generate(request).await.map(tonic::Response::into_inner)
@@ -193,10 +228,16 @@ impl Progress {
             Some(link) if event.epoch == link.epoch && event.attempt >= link.attempt => link.attempt = event.attempt,
             _ => return,
         }
+        let is_first = self.last_draw.is_none() && !(event.tokens.is_empty() && event.prompt_scores.is_empty());
+        if is_first && !self.binding.claim(&self.card_digest) {
+            // Another choice has moved on to new weights, so this one must too.
+            self.link = None;
+            return;
+        }
         let (before, cached) = (self.log.generated.len(), event.cached_tokens);
         let scored = event.prompt_scores.into_iter().all(|token| self.record_score(token));
         if scored && event.tokens.into_iter().all(|token| self.record_draw(token)) {
-            self.outcome = event.ending.map(finish);
+            (self.outcome, self.replaced) = (event.ending.map(finish), event.replaced);
         } else {
             // Something went missing. A fresh submission takes up where the log ends.
             self.link = None;

@@ -1,17 +1,21 @@
 //! What the gateway knows of the scheduler, its workers and their models.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use spillway_proto::{ClusterState, Health, ModelState};
+use spillway_proto::{CardParts, ClusterState, Health, ModelState, Seniority};
 use tokio::time::Instant;
 
+use crate::Config;
 use crate::error::{ApiError, Result};
 use crate::model::Model;
 
 pub const SCHEDULER_REMEDY: &str = "check that the scheduler is running at the address that the gateway was given";
 const CARD_REMEDY: &str = "replace the model's tokenizer.json";
+const DEFAULT_REMEDY: &str = "start a worker for it, or name another model with the gateway's --default-model";
+/// How many cards are remembered by their parts, for requests that outlive theirs.
+const MAX_REMEMBERED_CARDS: usize = 256;
 
 #[derive(Default)]
 pub struct View {
@@ -25,6 +29,13 @@ pub struct View {
     models: Vec<Known>,
     /// What came of each card that was fetched, by its digest.
     cards: HashMap<String, Card>,
+    /// Of the last cards that were fetched, with their digests.
+    parts: VecDeque<(String, CardParts)>,
+    /// As the last scheduler had it, to be passed on to the next.
+    pub seniority: Seniority,
+    /// As in [`Config`].
+    default_model: Option<String>,
+    served_model_name: Option<String>,
 }
 
 struct Known {
@@ -59,6 +70,11 @@ pub struct Entry<'a> {
 }
 
 impl View {
+    pub fn new(config: &Config) -> Self {
+        let (default_model, served_model_name) = (config.default_model.clone(), config.served_model_name.clone());
+        Self { default_model, served_model_name, ..Self::default() }
+    }
+
     /// Takes a scheduler's word. Models that an earlier one had stay for a while, as their workers may yet register.
     pub fn adopt(&mut self, state: ClusterState) {
         let known = |model: &ModelState| {
@@ -70,8 +86,13 @@ impl View {
         let unlisted = |known: &Known| state.models.iter().all(|model| model.name != known.state.name);
         models.extend(self.models.drain(..).filter(|known| known.is_awaited() && unlisted(known)));
         models.sort_by(|a, b| a.state.name.cmp(&b.state.name));
-        self.cards.retain(|digest, _| models.iter().any(|known| known.state.card_digest == *digest));
+        self.seniority = state.seniority.clone().unwrap_or_default();
         (self.models, self.state, self.refused) = (models, Some(state), None);
+
+        // A card is loaded under the name that clients use, which changes if --served-model-name passes to another model.
+        let is_current = |entry: &Entry<'_>| entry.loaded().is_none_or(|(model, _)| model.name == entry.name());
+        let current = Vec::from_iter(self.entries().filter(is_current).map(|it| it.known.state.card_digest.clone()));
+        self.cards.retain(|digest, _| current.contains(digest));
     }
 
     /// Returns whether there was a scheduler to lose.
@@ -82,13 +103,27 @@ impl View {
         self.state.take().is_some()
     }
 
-    /// The digests of the cards that are yet to be fetched.
-    pub fn missing_cards(&self) -> Vec<String> {
-        self.entries().filter(Entry::is_loading).map(|entry| entry.known.state.card_digest.clone()).collect()
+    /// The digests of the cards that are yet to be fetched, each with the name that clients use.
+    pub fn missing_cards(&self) -> Vec<(String, String)> {
+        let missing = self.entries().filter(Entry::is_loading);
+        missing.map(|entry| (entry.known.state.card_digest.clone(), entry.name().into())).collect()
     }
 
-    pub fn add_card(&mut self, digest: String, card: Card) {
+    pub fn add_card(&mut self, digest: String, parts: CardParts, card: Card) {
+        self.parts.push_front((digest.clone(), parts));
+        self.parts.truncate(MAX_REMEMBERED_CARDS);
         self.cards.insert(digest, card);
+    }
+
+    /// The digest of the card that the scheduler's `name` stands for, once that is another and has been fetched.
+    pub fn successor(&self, name: &str, digest: &str) -> Option<&str> {
+        let entry = self.entries().find(|entry| entry.known.state.name == name && entry.card.is_some())?;
+        Some(&*entry.known.state.card_digest).filter(|&current| current != digest)
+    }
+
+    pub fn differ_only_in_weights(&self, digest: &str, other: &str) -> bool {
+        let parts = |digest: &str| self.parts.iter().find(|(known, _)| known == digest).map(|(_, parts)| parts);
+        parts(digest).is_some_and(|own| Some(own) == parts(other))
     }
 
     /// Whether a request for this model would do well to wait for a card that is on its way.
@@ -98,8 +133,7 @@ impl View {
 
     /// The name by which the scheduler knows `model`, which clients may know by another.
     pub fn scheduler_name(&self, model: &Model) -> String {
-        let known = self.models.iter().find(|known| known.state.card_digest == model.digest);
-        known.map_or(&model.name, |known| &known.state.name).clone()
+        self.find(Some(&model.name)).map_or(&model.name, |entry| &entry.known.state.name).clone()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
@@ -118,6 +152,8 @@ impl View {
             with(Health::Loading).or_else(|| with(Health::Unavailable)).unwrap_or(Verdict::LOADING)
         } else if let Some(broken) = with(Health::Unavailable).filter(|_| scheduler.health == Health::Ok) {
             Verdict { health: Health::Degraded, ..broken }
+        } else if scheduler.health == Health::Ok && !self.entries().any(|entry| entry.is_default()) {
+            Verdict::new(Health::Degraded, "no worker serves the default model", DEFAULT_REMEDY)
         } else {
             scheduler
         }
@@ -158,15 +194,28 @@ impl View {
         if models.is_empty() { Err(self.verdict().into()) } else { Ok(models) }
     }
 
-    /// The default is the first model that serves.
+    /// The scheduler's name for the default model. How that model fares has no say in it.
+    fn default_name(&self) -> Option<&String> {
+        let is_known = |name: &String| self.models.iter().any(|known| known.state.name == *name);
+        // --served-model-name is the default model's name, whichever that is.
+        let chosen =
+            self.default_model.as_ref().filter(|name| self.default_model != self.served_model_name || is_known(name));
+        let senior = self.seniority.models.first().map(|model| &model.name);
+        chosen.or(senior).or(self.models.first().map(|known| &known.state.name))
+    }
+
     fn find(&self, name: Option<&str>) -> Result<Entry<'_>> {
-        let named = self.entries().filter(|entry| name.is_none_or(|name| name == entry.name()));
-        named.min_by_key(|entry| (!entry.verdict().health.serves(), entry.served().is_none())).ok_or_else(|| {
+        let is_default = name.is_none() || name == self.served_model_name.as_deref();
+        let is_it = |entry: &Entry<'_>| if is_default { entry.is_default() } else { name == Some(entry.name()) };
+        self.entries().find(is_it).ok_or_else(|| {
             let names: Vec<_> = self.entries().map(|entry| entry.name()).collect();
-            match names.join("`, `") {
+            match (names.join("`, `"), self.default_name().filter(|_| is_default)) {
                 _ if names.is_empty() => self.verdict().into(),
-                served if self.expects_model() => ApiError::UnknownModelYet { served },
-                served => ApiError::UnknownModel { served },
+                (_, Some(default)) => {
+                    ApiError::unavailable(format!("no worker serves the default model, `{default}`"), DEFAULT_REMEDY)
+                }
+                (served, None) if self.expects_model() => ApiError::UnknownModelYet { served },
+                (served, None) => ApiError::UnknownModel { served },
             }
         })
     }
@@ -190,7 +239,7 @@ impl Known {
 
 impl<'a> Entry<'a> {
     pub fn name(&self) -> &'a str {
-        self.loaded().map_or(&self.known.state.name, |(model, _)| &model.name)
+        self.view.served_model_name.as_ref().filter(|_| self.is_default()).unwrap_or(&self.known.state.name)
     }
 
     pub fn warnings(&self) -> &'a [String] {
@@ -209,6 +258,11 @@ impl<'a> Entry<'a> {
             _ if self.known.awaited.is_some() => {
                 Verdict::new(Health::Loading, "the model's workers are yet to register with the new scheduler", "")
             }
+            _ if !self.is_default() && self.view.served_model_name.as_ref() == Some(&state.name) => Verdict::new(
+                Health::Unavailable,
+                "the gateway's --served-model-name gives the default model the name of another",
+                "choose a name that no worker has, or make that model the --default-model",
+            ),
             Some(Err(error)) => Verdict::new(Health::Unavailable, error, CARD_REMEDY),
             None if state.health().serves() => Verdict::new(Health::Loading, "the tokenizer is loading", ""),
             _ if state.health() == Health::Loading && state.reason.is_empty() => Verdict::LOADING,
@@ -218,6 +272,10 @@ impl<'a> Entry<'a> {
 
     fn loaded(&self) -> Option<&'a (Arc<Model>, Vec<String>)> {
         self.card?.as_ref().ok()
+    }
+
+    fn is_default(&self) -> bool {
+        self.view.default_name() == Some(&self.known.state.name)
     }
 
     fn is_loading(&self) -> bool {

@@ -1,8 +1,10 @@
 //! The gRPC contract between gateway, scheduler and worker. The `.proto` files say what each message means.
 
 mod card;
+mod card_parts;
 mod prefix;
 mod security;
+mod seniority;
 mod transport;
 
 #[allow(clippy::large_enum_variant, clippy::doc_lazy_continuation, clippy::doc_overindented_list_items)]
@@ -11,9 +13,11 @@ mod generated {
 }
 
 pub use card::{CardAssembler, CardError};
+pub use card_parts::CardParts;
 pub use generated::*;
-pub use prefix::{extend_prefix, prefix_hashes};
+pub use prefix::{PrefixPage, prefix_hashes, prefix_pages};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
+pub use seniority::{read_served_for, write_served_for};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, cause, channel, server};
 
 /// The metadata key with which a worker attaches only if no other has its id.

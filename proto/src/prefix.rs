@@ -1,18 +1,41 @@
-//! Names for prefixes, by which the scheduler routes. A worker compares the tokens themselves, so a collision costs
-//! time and never gives a wrong answer.
+//! What identifies a prefix, and the hashes by which the scheduler routes. A worker compares the pages themselves, so a
+//! collision costs time and never gives a wrong answer or another caller's page.
 
-/// The hash of a prefix with one more page. That of the empty prefix is 0.
-pub fn extend_prefix(prefix: u64, page: &[u32]) -> u64 {
-    page.iter().fold(prefix, |hash, &token| {
-        let mixed = (hash ^ (u64::from(token) + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        mixed ^ mixed >> 29
-    })
+/// One whole page of a prefix. Two prefixes are the same if all their pages are.
+#[derive(Debug, Clone, Copy)]
+pub struct PrefixPage<'a> {
+    pub tokens: &'a [u32],
+    /// All else that the page's identity holds, as vLLM's extra keys of a block do. The first page has the cache scope,
+    /// and the others inherit it. Input that tokens only stand in for, such as an image, belongs here by its hash.
+    pub extra_keys: &'a [u8],
+}
+
+impl PrefixPage<'_> {
+    /// The hash of the prefix that ends with this page. `parent` is that of the pages before it, or 0.
+    pub fn hash(&self, parent: u64) -> u64 {
+        // Bytes are moved above every token id, so that neither can be taken for the other.
+        let extra_keys = self.extra_keys.iter().map(|&byte| u64::from(byte) | 1 << 33);
+        extra_keys.chain(self.tokens.iter().map(|&token| u64::from(token) + 1)).fold(parent, |hash, word| {
+            let mixed = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            mixed ^ mixed >> 29
+        })
+    }
+}
+
+/// The whole pages of `tokens`, for a request with this `cache_scope`.
+pub fn prefix_pages<'a>(
+    scope: &'a [u8],
+    tokens: &'a [u32],
+    page_tokens: usize,
+) -> impl Iterator<Item = PrefixPage<'a>> {
+    let pages = tokens.chunks_exact(page_tokens.max(1)).enumerate();
+    pages.map(move |(index, tokens)| PrefixPage { tokens, extra_keys: if index == 0 { scope } else { &[] } })
 }
 
 /// The hash of the first page of `tokens`, of the first two, and so on for every whole page.
-pub fn prefix_hashes(tokens: &[u32], page_tokens: usize) -> impl Iterator<Item = u64> {
-    tokens.chunks_exact(page_tokens.max(1)).scan(0, |hash, page| {
-        *hash = extend_prefix(*hash, page);
+pub fn prefix_hashes<'a>(scope: &'a [u8], tokens: &'a [u32], page_tokens: usize) -> impl Iterator<Item = u64> {
+    prefix_pages(scope, tokens, page_tokens).scan(0, |hash, page| {
+        *hash = page.hash(*hash);
         Some(*hash)
     })
 }

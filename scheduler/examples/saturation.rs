@@ -50,7 +50,11 @@ impl Batch {
         self.admits.retain_mut(|(admit, drawn)| {
             let request = admit.request.get_or_insert_default();
             if *drawn == 0 {
-                report.prefixes_added.extend(proto::prefix_hashes(&request.prompt, PAGE as usize));
+                report.prefixes_added.extend(proto::prefix_hashes(
+                    &request.cache_scope,
+                    &request.prompt,
+                    PAGE as usize,
+                ));
             }
             let tokens = vec![proto::Token { index: *drawn, id: 50_000, logprob: -1.0, top: Vec::new() }];
             *drawn += 1;
@@ -94,7 +98,7 @@ impl Bare {
     fn submit(&mut self) {
         self.requests += 1;
         let (id, request) = (self.requests, request(self.requests));
-        let hashes = proto::prefix_hashes(&request.prompt, PAGE as usize).collect();
+        let hashes = proto::prefix_hashes(&request.cache_scope, &request.prompt, PAGE as usize).collect();
         let lengths = Lengths { prompt: PROMPT.into(), generated: 0, max_tokens: request.max_tokens.into() };
         let prefixes = Prefixes { page_tokens: PAGE.into(), hashes };
         self.handle(Event::Submit(Submission { id, tenant: id % 16, lengths, prefixes, ..Default::default() }));
@@ -176,8 +180,8 @@ async fn worker(address: String, id: u32, mut cues: mpsc::Receiver<()>, done: mp
 /// Sends one request after another, and tells of each token.
 async fn stream(mut client: SchedulerClient<tonic::transport::Channel>, first: u64, heard: mpsc::UnboundedSender<()>) {
     for id in (first..).step_by(100_003) {
-        let (request, tenant) = (Some(request(id)), (id % 16).to_string());
-        let call = proto::GenerateRequest { request, tenant, resumed: true, ..Default::default() };
+        let request = Some(proto::Request { tenant: (id % 16).to_string(), ..request(id) });
+        let call = proto::GenerateRequest { request, resumed: true, ..Default::default() };
         let Ok(mut events) = client.generate(call).await else { return };
         while let Some(Ok(event)) = events.get_mut().next().await {
             event.tokens.iter().for_each(|_| _ = heard.send(()));

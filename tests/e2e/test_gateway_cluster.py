@@ -76,7 +76,7 @@ def test_each_model_has_its_own_card_and_health(cluster):
         with pytest.raises(openai.NotFoundError, match="`another`, `scripted`"):
             client.chat.completions.create(model="third", messages=SAID)
     assert list(other.last.prompt) == [tokenizer.token_to_id("Go"), ord("!")]
-    assert answer(server.post(COMPLETIONS, ASK)) == "Other"
+    assert answer(server.post(COMPLETIONS, ASK)) == "Hello"
 
     other.set_status(health=pb.HEALTH_UNAVAILABLE, reason="no kernel", remedy="enable one")
     health = server.wait_for_health(lambda health: health["status"] == "degraded", "the fault to show")

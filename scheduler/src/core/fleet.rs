@@ -36,8 +36,8 @@ impl Fleet {
         self.entries.values().map(|entry| &entry.worker)
     }
 
-    pub fn vacancies(&self) -> usize {
-        self.vacancies.len()
+    pub fn has_vacancy(&self, barred: &[WorkerId]) -> bool {
+        self.vacancies.iter().any(|merit| !barred.contains(&merit.worker))
     }
 
     pub fn insert(&mut self, id: WorkerId, worker: Worker) {

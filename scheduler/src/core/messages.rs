@@ -101,6 +101,8 @@ pub struct Submission {
     pub tenant: TenantId,
     pub lengths: Lengths,
     pub prefixes: Prefixes,
+    /// The memory that it takes while it waits.
+    pub bytes: usize,
     /// A scheduler has accepted it before.
     pub resumed: bool,
 }

@@ -4,6 +4,7 @@
 //! - A request that is not cancelled ends with exactly one command, and nothing follows it.
 //! - A request runs only on workers of its own model, and only its current attempt is heard.
 //! - A request that lacks room has a worker kept for it, so none starves.
+//! - No tenant waits out another's reply for a slot or for pages, and a request advances in each of its turns.
 //! - A group runs requests only while it has every stage, and is one replica: its first stage stands for it.
 //! - A report that only brings tokens touches its own worker and requests, and nothing else.
 
@@ -43,6 +44,9 @@ struct Member {
     model: Option<ModelId>,
     /// The number of the last change on its stream, as of when it last left a pool.
     last_change: u64,
+    /// How many workers had joined when it did, itself included, and when it was last lost.
+    joined: u64,
+    lost: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -54,6 +58,7 @@ pub struct Core {
     groups: Groups,
     /// Workers that drain, and may be yet to be told so.
     leaving: BTreeSet<WorkerId>,
+    joins: u64,
 }
 
 impl Core {
@@ -61,7 +66,7 @@ impl Core {
         let &Config { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers, .. } = config;
         let rules = Rules { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers };
         let (members, pools, groups, leaving) = Default::default();
-        Self { rules, now: Duration::ZERO, members, pools, groups, leaving }
+        Self { rules, now: Duration::ZERO, members, pools, groups, leaving, joins: 0 }
     }
 
     pub fn handle<P>(&mut self, event: Event<P>) -> Vec<Command<P>> {
@@ -125,7 +130,13 @@ impl Core {
     }
 
     fn set_condition<P>(&mut self, id: WorkerId, own: Condition, out: &mut Vec<Command<P>>) {
-        let member = self.members.entry(id).or_default();
+        let member = self.members.entry(id).or_insert_with(|| {
+            self.joins += 1;
+            Member { joined: self.joins, ..Member::default() }
+        });
+        if own == Condition::Absent && member.own != Condition::Absent {
+            member.lost = Some(self.joins);
+        }
         let drains = |condition| match condition {
             Condition::Serving(Serving { draining, .. }) | Condition::Assisting { draining, .. } => draining,
             _ => false,
@@ -201,9 +212,20 @@ impl Core {
     fn review<P>(&mut self, out: &mut Vec<Command<P>>) {
         for (&model, pool) in &mut self.pools {
             let replicas = self.members.values().filter(|member| member.place.as_ref().is_none_or(|it| it.index == 0));
-            let mut own = replicas.filter(|member| member.model.is_none_or(|own| own == model)).peekable();
-            let hopeless = own.peek().is_some() && own.all(|member| member.condition == Condition::Unavailable);
-            pool.review(hopeless, out);
+            let own = Vec::from_iter(replicas.filter(|member| member.model.is_none_or(|own| own == model)));
+            pool.review(is_hopeless(&own), out);
         }
     }
+}
+
+/// Whether none of these workers is worth waiting for. One that was lost is, until another has joined in its place: a
+/// worker may come back under a new id.
+fn is_hopeless(members: &[&Member]) -> bool {
+    let is_unavailable = |member: &&&Member| member.condition == Condition::Unavailable;
+    let Some(newest) = members.iter().filter(is_unavailable).map(|member| member.joined).max() else { return false };
+    members.iter().all(|member| match member.condition {
+        Condition::Unavailable => true,
+        Condition::Absent => member.lost.is_some_and(|lost| lost < newest),
+        _ => false,
+    })
 }

@@ -29,6 +29,8 @@ pub struct Ticket {
     pub standing: Standing,
     pub id: RequestId,
     pub tenant: TenantId,
+    /// What it counts towards the queue's limit.
+    pub places: usize,
 }
 
 #[derive(Debug, Default)]
@@ -79,7 +81,7 @@ impl Queue {
     pub fn push(&mut self, ticket: Ticket) {
         self.edit(ticket.tenant, |tenant| {
             tenant.waiting += 1;
-            tenant.new += usize::from(ticket.standing == Standing::New);
+            tenant.new += ticket.places;
         });
         self.enter_line(ticket);
     }
@@ -89,7 +91,7 @@ impl Queue {
         self.stranded.remove(&ticket);
         self.edit(ticket.tenant, |tenant| {
             tenant.waiting -= 1;
-            tenant.new -= usize::from(ticket.standing == Standing::New);
+            tenant.new -= ticket.places;
         });
     }
 
@@ -105,13 +107,12 @@ impl Queue {
         self.edit(tenant, |tenant| tenant.running -= 1);
     }
 
-    /// The ready requests, next first. One that has a place in front comes a second time in its usual one.
-    pub fn line(&self) -> impl Iterator<Item = Ticket> {
-        self.suspects
-            .iter()
-            .chain(&self.passed)
-            .chain(self.order.iter().flat_map(|(.., tenant)| &self.tenants[tenant].ready))
-            .copied()
+    /// The ready requests of all tenants but `skipped`, next first. One that has a place in front comes a second time in
+    /// its usual one.
+    pub fn line(&self, skipped: &[TenantId]) -> impl Iterator<Item = Ticket> {
+        let front = self.suspects.iter().chain(&self.passed).filter(|ticket| !skipped.contains(&ticket.tenant));
+        let tenants = self.order.iter().map(|(.., tenant)| tenant).filter(|tenant| !skipped.contains(tenant));
+        front.chain(tenants.flat_map(|tenant| &self.tenants[tenant].ready)).copied()
     }
 
     pub fn mark_passed(&mut self, ticket: Ticket) {
@@ -120,11 +121,14 @@ impl Queue {
         }
     }
 
-    /// The next request of the tenant that runs fewest, and a tenant that could give up one and still run as many.
-    pub fn inequity(&self) -> Option<(Ticket, TenantId)> {
-        let &(fewest, _, needy) = self.order.first()?;
-        let (most, greedy) = self.tenants.iter().map(|(&id, tenant)| (tenant.running, id)).max()?;
-        (most >= fewest + 2).then_some((*self.tenants[&needy].ready.first()?, greedy))
+    /// The next request of each tenant and how many it runs, fewest first.
+    pub fn heads(&self) -> impl Iterator<Item = (Ticket, usize)> {
+        self.order.iter().filter_map(|(running, _, tenant)| Some((*self.tenants[tenant].ready.first()?, *running)))
+    }
+
+    /// The most requests that a tenant runs, and that tenant.
+    pub fn busiest(&self) -> Option<(usize, TenantId)> {
+        self.tenants.iter().map(|(&id, tenant)| (tenant.running, id)).max()
     }
 
     pub fn strand(&mut self, ticket: Ticket) {

@@ -15,6 +15,8 @@ const LOSSES_TO_SUSPECT: u32 = 2;
 const LONE_LOSSES_TO_CONVICT: u32 = 2;
 /// More than one, since a request that crashes every decode step still gets a token from each prefill.
 const TOKENS_TO_CLEAR: u64 = 16;
+/// A request takes one more place in the queue for each this many bytes, so the queue's limit bounds its memory too.
+const PLACE_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub struct Request {
@@ -23,12 +25,20 @@ pub struct Request {
     pub lengths: Lengths,
     pub prefixes: Prefixes,
     resumed: bool,
+    places: usize,
     pub attempt: u32,
     /// Given at the first admission, so that the request which has run longest is evicted last.
     pub rank: u64,
     /// `None` while it waits.
     pub worker: Option<WorkerId>,
     pub waiting_since: Duration,
+    /// Since when it has had a slot in reach, but not the pages.
+    pub blocked_since: Option<Duration>,
+    /// Of its last attempt.
+    pub started_at: Duration,
+    pub first_token_at: Option<Duration>,
+    /// How often it was preempted for another tenant's pages, or another for its own.
+    pub turns: u32,
     /// Tokens that its worker has yet to prefill, as far as is known.
     pub unread: u64,
     /// How often a worker ran out of pages for it.
@@ -41,17 +51,22 @@ pub struct Request {
 
 impl Request {
     pub fn new(submission: Submission, now: Duration) -> Self {
-        let Submission { id, tenant, lengths, prefixes, resumed, .. } = submission;
+        let Submission { id, tenant, lengths, prefixes, bytes, resumed, .. } = submission;
         Self {
             id,
             tenant,
             lengths,
             prefixes,
             resumed,
+            places: 1 + bytes / PLACE_BYTES,
             attempt: 0,
             rank: 0,
             worker: None,
             waiting_since: now,
+            blocked_since: None,
+            started_at: now,
+            first_token_at: None,
+            turns: 0,
             unread: 0,
             evictions: 0,
             losses: 0,
@@ -69,17 +84,23 @@ impl Request {
             () if self.resumed => Standing::Resumed,
             () => Standing::New,
         };
-        Ticket { standing, id: self.id, tenant: self.tenant }
+        Ticket {
+            standing,
+            id: self.id,
+            tenant: self.tenant,
+            places: if standing == Standing::New { self.places } else { 0 },
+        }
     }
 
     /// Counts tokens, unless their indices are not the next ones.
-    pub fn advance(&mut self, drawn: &[u32]) -> bool {
+    pub fn advance(&mut self, drawn: &[u32], now: Duration) -> bool {
         let expected = (self.lengths.generated..self.lengths.max_tokens).take(drawn.len());
         if !drawn.iter().map(|&index| u64::from(index)).eq(expected) {
             return false;
         }
         if !drawn.is_empty() {
             self.unread = 0;
+            self.first_token_at.get_or_insert(now);
         }
         self.lengths.generated += drawn.len() as u64;
         self.drawn_since_loss += drawn.len() as u64;
@@ -87,6 +108,11 @@ impl Request {
             (self.losses, self.lone_losses) = (0, 0);
         }
         true
+    }
+
+    /// Whether this attempt has decoded for `turn`, and for as long as its prefill took.
+    pub fn has_had(&self, turn: Duration, now: Duration) -> bool {
+        self.first_token_at.is_some_and(|first| now >= first + turn.max(first.saturating_sub(self.started_at)))
     }
 
     pub fn lose_worker(&mut self, alone: bool) {

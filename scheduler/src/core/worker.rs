@@ -103,6 +103,22 @@ impl Worker {
         if self.seats.is_empty() || request.is_suspect() {
             return self.seats.is_empty();
         }
+        self.shortfall(request) == 0
+    }
+
+    /// How many more pages would have to be free for a waiting request to join the others.
+    pub fn shortfall(&self, request: &Request) -> u64 {
+        let promised = self.unconfirmed.iter().map(|(_, pages)| pages).sum::<u64>() + self.total.growth;
+        (promised + self.pages_wanted(request)).saturating_sub(self.free_pages)
+    }
+
+    /// The pages for a request's tokens, and for its next ones.
+    pub fn pages_held(&self, request: &Request) -> u64 {
+        self.pages(request.lengths.known()) + self.seat(request).growth
+    }
+
+    /// The free pages that a waiting request asks for.
+    pub fn pages_wanted(&self, request: &Request) -> u64 {
         let seat = self.seat(request);
         // One that was evicted comes back only when the whole batch can grow for a while, or else it would be again.
         let may_run_out = self.total.most_pages + seat.most_pages > self.serving.capacity.pages;
@@ -110,8 +126,7 @@ impl Worker {
             escalations @ 1.. if may_run_out => (self.seats.len() as u64 + 1) * 4u64.pow(escalations),
             _ => 0,
         };
-        let promised = self.unconfirmed.iter().map(|(_, pages)| pages).sum::<u64>() + self.total.growth;
-        promised + self.pages(request.lengths.known()) + seat.growth + spare <= self.free_pages
+        self.pages_held(request) + spare
     }
 
     pub fn change<P>(&mut self, change: Change) -> Command<P> {

@@ -1,12 +1,21 @@
-//! The models that the scheduler knows, one for each card, and which card each name stands for.
+//! The models that the scheduler knows, one for each card, which card each name stands for, and which name has been
+//! served longest. A new scheduler inherits the last two from a gateway.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use spillway_proto::NamedCard;
 
 use super::card::Card;
 use crate::core::ModelId;
 
 /// How many models may be waited for without any worker having published their cards.
 const MOST_AWAITED: usize = 64;
+/// How long after a scheduler's start the workers of the last one are taken to be still on their way.
+const REGISTRATION_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Default)]
 pub struct Model {
@@ -30,10 +39,53 @@ pub enum Miss {
 pub struct Catalog {
     pub models: BTreeMap<ModelId, Model>,
     pub names: BTreeMap<String, ModelId>,
+    /// Of each of `names`.
+    seniority: BTreeMap<String, Seniority>,
+    has_inherited: bool,
+    /// Since the scheduler started.
+    now: Duration,
     serials: ModelId,
 }
 
+/// The least has been served longest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Seniority {
+    /// Its place with the last scheduler.
+    Inherited(usize),
+    /// How long before this scheduler's start a worker first served it.
+    Earlier(Reverse<Duration>),
+    /// A serial number.
+    Arrived(u64),
+}
+
 impl Catalog {
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+    }
+
+    /// The names and their cards, the one served longest first.
+    pub fn by_seniority(&self) -> Vec<NamedCard> {
+        let mut names = Vec::from_iter(&self.names);
+        names.sort_by_key(|&(name, _)| self.seniority.get(name));
+        let named =
+            |(name, id): (&String, _)| NamedCard { name: name.clone(), card_digest: self.models[id].digest.clone() };
+        names.into_iter().map(named).collect()
+    }
+
+    /// Takes over what [`Self::by_seniority`] gave on an earlier scheduler, unless it has already. Returns whether it
+    /// did, and then [`Self::elect`] must follow.
+    pub fn inherit(&mut self, models: Vec<NamedCard>) -> bool {
+        if models.is_empty() || std::mem::replace(&mut self.has_inherited, true) {
+            return false;
+        }
+        for (place, NamedCard { name, card_digest }) in models.into_iter().enumerate() {
+            let id = self.find(|model| model.digest == card_digest).unwrap_or_else(|| self.expect(&name, &card_digest));
+            self.seniority.insert(name.clone(), Seniority::Inherited(place));
+            self.names.insert(name, id);
+        }
+        true
+    }
+
     pub fn card(&self, digest: &str) -> Option<&Card> {
         self.models.values().filter_map(|model| model.card.as_ref()).find(|card| card.digest == digest)
     }
@@ -45,19 +97,26 @@ impl Catalog {
     }
 
     /// The model of a worker's card, which may be one that requests wait for. [`Self::elect`] must follow.
-    pub fn enter(&mut self, card: &Card, page_tokens: u32) -> ModelId {
+    pub fn enter(&mut self, card: &Card, page_tokens: u32, served_for: Duration) -> ModelId {
         let awaited = |model: &Model| model.digest.is_empty() && (model.name.is_empty() || model.name == card.name);
         let known = self.find(|model| model.digest == card.digest).or_else(|| self.find(awaited));
         let id = known.unwrap_or_else(|| self.serial());
         let model = self.models.entry(id).or_default();
         (model.name, model.digest) = (card.name.clone(), card.digest.clone());
         (model.card, model.page_tokens) = (Some(card.clone()), page_tokens);
+        // Later on, a worker that comes back after a long absence is new here, whatever it served before.
+        let seniority = match served_for.checked_sub(self.now).filter(|_| self.now < REGISTRATION_TIME) {
+            Some(before) if !before.is_zero() => Seniority::Earlier(Reverse(before)),
+            _ => Seniority::Arrived(self.serial()),
+        };
+        let known = self.seniority.entry(card.name.clone()).or_insert(seniority);
+        *known = seniority.min(*known);
         id
     }
 
     /// The model that a request is for. If the request shows that the model has been served, it may be one to come.
     pub fn resolve(&mut self, name: &str, digest: &str, resumed: bool) -> Result<ModelId, Miss> {
-        let named = if name.is_empty() { self.names.values().next() } else { self.names.get(name) }.copied();
+        let named = if name.is_empty() { self.most_senior(|_| true) } else { self.names.get(name).copied() };
         let known = match digest {
             "" => named.or_else(|| self.find(|model| model.digest.is_empty() && model.name == name && resumed)),
             _ => self.find(|model| model.digest == digest),
@@ -72,37 +131,53 @@ impl Catalog {
         if (!resumed && digest.is_empty()) || awaited >= MOST_AWAITED {
             return Err(Miss::Unknown);
         }
-        let id = self.serial();
-        self.models.insert(id, Model { name: name.into(), digest: digest.into(), ..Model::default() });
-        Ok(id)
+        Ok(self.expect(name, digest))
     }
 
     /// Leaves a name with its card while that has a worker which takes requests, and else gives it to one that has.
     /// Returns the models for which it changed whether they are replaced.
     pub fn elect(&mut self, open: &BTreeSet<ModelId>) -> Vec<(ModelId, bool)> {
+        let is_on_its_way = |model: &Model| model.card.is_none() && self.now < REGISTRATION_TIME;
         for (&id, model) in self.models.iter().filter(|(_, model)| model.card.is_some()) {
             let holder = self.names.entry(model.name.clone()).or_insert(id);
-            if !open.contains(holder) && open.contains(&id) {
+            if !open.contains(holder) && open.contains(&id) && !is_on_its_way(&self.models[holder]) {
                 *holder = id;
             }
         }
         let change = |(&id, model): (&ModelId, &mut Model)| {
-            let replaced = model.card.is_some() && self.names.get(&model.name) != Some(&id);
+            let replaced = !is_on_its_way(model) && self.names.get(&model.name).is_some_and(|&holder| holder != id);
             (std::mem::replace(&mut model.replaced, replaced) != replaced).then_some((id, replaced))
         };
         self.models.iter_mut().filter_map(change).collect()
     }
 
-    /// Removes and returns the models that are not in use. The last one with a name stays, so that it is known what
-    /// is not being served.
-    pub fn forget(&mut self, in_use: impl Fn(ModelId) -> bool) -> Vec<ModelId> {
-        let mut unused: Vec<_> = self.models.keys().copied().filter(|&id| !in_use(id)).collect();
+    /// Removes and returns the models that are not in use. One that was inherited stays until `worker_wait` is over.
+    /// The last one with a name stays too, so that it is known what is not being served.
+    pub fn forget(&mut self, in_use: impl Fn(ModelId) -> bool, worker_wait: Duration) -> Vec<ModelId> {
+        let is_expected = |model: &Model| model.card.is_none() && self.now < worker_wait;
+        let is_kept =
+            |id: ModelId| in_use(id) || (self.names.values().any(|&it| it == id) && is_expected(&self.models[&id]));
+        let mut unused: Vec<_> = self.models.keys().copied().filter(|&id| !is_kept(id)).collect();
         if self.names.values().all(|id| unused.contains(id)) {
-            unused.retain(|id| self.names.values().next() != Some(id));
+            let last = self.most_senior(|model| model.card.is_some());
+            unused.retain(|&id| Some(id) != last);
         }
         self.models.retain(|id, _| !unused.contains(id));
         self.names.retain(|_, id| !unused.contains(id));
+        self.seniority.retain(|name, _| self.names.contains_key(name));
         unused
+    }
+
+    fn most_senior(&self, is_eligible: impl Fn(&Model) -> bool) -> Option<ModelId> {
+        let eligible = self.names.iter().filter(|(_, id)| is_eligible(&self.models[id]));
+        eligible.min_by_key(|&(name, _)| self.seniority.get(name)).map(|(_, &id)| id)
+    }
+
+    /// Adds a model whose card no worker has published.
+    fn expect(&mut self, name: &str, digest: &str) -> ModelId {
+        let id = self.serial();
+        self.models.insert(id, Model { name: name.into(), digest: digest.into(), ..Model::default() });
+        id
     }
 
     fn find(&self, is_it: impl Fn(&Model) -> bool) -> Option<ModelId> {

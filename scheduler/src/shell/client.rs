@@ -119,6 +119,11 @@ impl Client {
         self.send(Event { ending: Some(ending), ..Default::default() });
     }
 
+    /// Says too that the model goes on under another card, on which the gateway may start the request over.
+    pub fn end_as_replaced(mut self, ending: Ending) {
+        self.send(Event { ending: Some(ending), replaced: true, ..Default::default() });
+    }
+
     pub fn cancel(mut self) {
         self.outcome = "cancelled";
     }

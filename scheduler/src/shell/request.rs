@@ -20,7 +20,15 @@ pub fn prefixes(request: &Request, page_tokens: u32) -> Prefixes {
         return Prefixes::default();
     }
     let tokens = [&*request.prompt, &request.generated].concat();
-    Prefixes { page_tokens: page_tokens.into(), hashes: prefix_hashes(&tokens, page_tokens as usize).collect() }
+    let hashes = prefix_hashes(&request.cache_scope, &tokens, page_tokens as usize);
+    Prefixes { page_tokens: page_tokens.into(), hashes: hashes.collect() }
+}
+
+/// The memory of the parts that a client can make large.
+pub fn bytes(request: &Request) -> usize {
+    const BIAS_BYTES: usize = 16;
+    let biases = request.penalties.as_ref().map_or(0, |penalties| penalties.bias.len());
+    size_of_val(&*request.prompt) + request.grammar.len() + biases * BIAS_BYTES
 }
 
 /// Why no worker could ever run the request, if so.

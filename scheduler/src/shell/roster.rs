@@ -12,7 +12,8 @@ use tonic::Status;
 use super::{card::Card, catalog::Catalog, groups::Verdict};
 use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
-const RIVAL_REMEDY: &str = "give it the same --model as the others, or a --served-model-name of its own";
+const RIVAL_REMEDY: &str =
+    "give it the same --model as the others or a --served-model-name of its own, or stop the others";
 /// Why a worker is gone that ended its stream in good order.
 pub const CLOSED: &str = "it closed its stream";
 
@@ -34,6 +35,8 @@ pub struct Member {
     pub status: WorkerStatus,
     /// What it served last.
     pub model: Option<ModelId>,
+    /// How long it had served when it attached.
+    pub served_for: Duration,
     /// Why it gets no requests although it could serve: another card has its model's name.
     rivalry: Option<String>,
     /// How its group fares, if that says more than its own status.
@@ -102,7 +105,7 @@ impl Member {
                 Condition::Unavailable
             }
             (health, Some(card), Some(capacity)) => {
-                let model = *self.model.insert(catalog.enter(card, capacity.page_tokens));
+                let model = *self.model.insert(catalog.enter(card, capacity.page_tokens, self.served_for));
                 let capacity = Capacity {
                     pages: capacity.pages.into(),
                     page_tokens: capacity.page_tokens.into(),
@@ -251,7 +254,7 @@ impl Roster {
     pub fn mark_rivals(&mut self, catalog: &Catalog) {
         for member in self.members.values_mut() {
             let rivalry = member.open_model().and_then(|model| catalog.rival(model)).map(|(own, other)| {
-                let (name, part) = (&own.name, own.difference(other));
+                let (name, part) = (&own.name, own.parts.difference(&other.parts));
                 format!("the worker's model differs in its {part} from the {name:?} that other workers serve")
             });
             if let Some(reason) = rivalry.as_ref().filter(|_| member.rivalry.is_none()) {

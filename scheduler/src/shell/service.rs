@@ -4,6 +4,7 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use spillway_proto::{
@@ -53,6 +54,7 @@ impl Service {
         messages: &mut Streaming<proto::WorkerMessage>,
         changes: Changes,
         if_vacant: bool,
+        served_for: Duration,
     ) -> Result<(Link, proto::WorkerStatus), Status> {
         let Ok(Some(proto::WorkerMessage { kind: Some(Kind::Status(status)) })) = messages.message().await else {
             return Err(Status::invalid_argument("a worker's first message must be its status"));
@@ -61,7 +63,7 @@ impl Service {
         if if_vacant && state.is_taken(&status.id) {
             return Err(id_taken());
         }
-        let link = state.attach(&status, changes);
+        let link = state.attach(&status, changes, served_for);
         let link =
             link.ok_or_else(|| Status::invalid_argument("a stage needs a group, and a place among 2 to 1024"))?;
         state.status(link, status.clone(), None);
@@ -146,9 +148,9 @@ impl Scheduler for Service {
 
     async fn watch_cluster(
         &self,
-        _: Request<proto::WatchClusterRequest>,
+        call: Request<proto::WatchClusterRequest>,
     ) -> Result<Response<Self::WatchClusterStream>, Status> {
-        let states = WatchStream::new(self.open()?.watch());
+        let states = WatchStream::new(self.open()?.watch(proto::Seniority::read(call.metadata())));
         Ok(Response::new(Box::pin(states.map(|state| Ok(Arc::unwrap_or_clone(state))))))
     }
 
@@ -172,14 +174,15 @@ impl WorkerLink for Service {
     ) -> Result<Response<Self::AttachStream>, Status> {
         let (changes, receiver) = mpsc::channel(MAX_UNREAD_CHANGES);
         let if_vacant = call.metadata().contains_key(proto::IF_VACANT);
+        let served_for = proto::read_served_for(call.metadata());
         let (service, mut messages) = (self.clone(), call.into_inner());
         if if_vacant {
             // The response is what tells this worker that the id is its own again.
-            let (link, status) = service.register(&mut messages, changes, true).await?;
+            let (link, status) = service.register(&mut messages, changes, true, served_for).await?;
             tokio::spawn(service.listen(link, status, messages));
         } else {
             tokio::spawn(async move {
-                match service.register(&mut messages, changes.clone(), false).await {
+                match service.register(&mut messages, changes.clone(), false, served_for).await {
                     Ok((link, status)) => {
                         drop(changes);
                         service.listen(link, status, messages).await;

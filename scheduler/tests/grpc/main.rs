@@ -10,7 +10,7 @@ use spillway_proto::{
 };
 use tokio::sync::mpsc;
 use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
-use tonic::{Streaming, transport::Channel};
+use tonic::{Streaming, metadata::MetadataMap, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
@@ -74,6 +74,10 @@ impl Worker {
     }
 
     async fn register(channel: &Channel, id: &str, card: &proto::ModelCard, stage: Option<proto::Stage>) -> Self {
+        Self::announce(channel, card, Self::status(id, stage)).await
+    }
+
+    fn status(id: &str, stage: Option<proto::Stage>) -> proto::WorkerStatus {
         let capacity = Some(proto::Capacity {
             pages: CONTEXT,
             page_tokens: 64,
@@ -82,13 +86,22 @@ impl Worker {
             max_model_len: CONTEXT,
         });
         let (pid, health) = (stage.is_some().into(), Health::Ok.into());
-        let status = proto::WorkerStatus { id: id.into(), pid, health, capacity, stage, ..Default::default() };
-        Self::announce(channel, card, status).await
+        proto::WorkerStatus { id: id.into(), pid, health, capacity, stage, ..Default::default() }
     }
 
     async fn announce(channel: &Channel, card: &proto::ModelCard, status: proto::WorkerStatus) -> Self {
+        Self::dial(channel, card, status, MetadataMap::new()).await
+    }
+
+    async fn dial(
+        channel: &Channel,
+        card: &proto::ModelCard,
+        status: proto::WorkerStatus,
+        metadata: MetadataMap,
+    ) -> Self {
         let (up, messages) = mpsc::unbounded_channel();
-        let down = WorkerLinkClient::new(channel.clone()).attach(UnboundedReceiverStream::new(messages)).await.unwrap();
+        let call = tonic::Request::from_parts(metadata, Default::default(), UnboundedReceiverStream::new(messages));
+        let down = WorkerLinkClient::new(channel.clone()).attach(call).await.unwrap();
         let worker = Self { up, down: down.into_inner(), status: status.clone() };
         worker.send(Kind::Status(proto::WorkerStatus { health: Health::Loading.into(), ..status.clone() }));
         card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));

@@ -30,7 +30,7 @@ async fn each_model_has_its_own_card_workers_and_health() {
             proto::GenerateRequest { request: Some(request(max_tokens)), model: model.into(), ..Default::default() },
         )
     };
-    let _streams = [named("b", 1).await, named("", 2).await];
+    let _streams = [named("", 1).await, named("a", 2).await];
     assert_eq!([second.admit().await.request, first.admit().await.request], [Some(request(1)), Some(request(2))]);
     assert_eq!(refusal(named("c", 1).await.0), "no worker serves that model");
 
@@ -87,19 +87,39 @@ async fn requests_wait_on_a_new_scheduler_for_a_worker_with_their_card() {
 #[tokio::test]
 async fn a_request_goes_where_its_prefix_is_and_hears_once_how_much_was_cached() {
     let channel = start();
-    let _cold = Worker::attach(&channel, "a", &card("m", "")).await;
+    let mut cold = Worker::attach(&channel, "a", &card("m", "")).await;
     let mut warm = Worker::attach(&channel, "b", &card("m", "")).await;
     let prompt = Vec::from_iter(0..200);
     let cache = Some(proto::CacheUse { cached_pages: 2, ..Default::default() });
-    let prefixes_added = proto::prefix_hashes(&prompt[..128], 64).collect();
+    let prefixes_added = proto::prefix_hashes(b"mine", &prompt[..128], 64).collect();
     warm.send(Kind::Report(proto::Report { free_pages: CONTEXT, prefixes_added, cache, ..Default::default() }));
     state_when(&channel, |state| state.workers.iter().any(|w| w.status.as_ref().unwrap().cache == cache)).await;
 
-    let (_, mut events) = generate(&channel, proto::Request { prompt, ..request(9) }).await;
+    let scoped = |scope: &[u8]| proto::Request { prompt: prompt.clone(), cache_scope: scope.into(), ..request(9) };
+    let (_, other) = generate(&channel, scoped(b"other")).await;
+    let admit = cold.admit().await;
+    drop(other);
+    assert_eq!(cold.change().await, change::Kind::Cancel(proto::Cancel { request_id: admit.request_id }));
+
+    let (_, mut events) = generate(&channel, scoped(b"mine")).await;
     for (index, heard) in [(0, Some(128)), (1, None)] {
         let (admit, ending) = (warm.admit().await, Some(Ending::new(EndReason::Preempted, "")));
         let tokens = vec![token(index)];
         warm.report(&admit, proto::Update { tokens, ending, cached_tokens: Some(128), ..Default::default() });
         assert_eq!(events.message().await.unwrap().unwrap().cached_tokens, heard);
     }
+}
+
+#[tokio::test]
+async fn a_new_scheduler_orders_models_by_how_long_their_workers_have_served() {
+    let channel = start();
+    let mut workers = Vec::new();
+    for (name, hours) in [("a", 0), ("b", 1), ("c", 2)] {
+        let mut metadata = MetadataMap::new();
+        proto::write_served_for(std::time::Duration::from_secs(hours * 3600), &mut metadata);
+        let status = Worker::status(name, None);
+        workers.push(Worker::dial(&channel, &card(name, ""), status, metadata).await);
+    }
+    let state = state_when(&channel, |state| state.models.len() == 3).await;
+    assert_eq!(Vec::from_iter(state.seniority.unwrap().models.into_iter().map(|model| model.name)), ["c", "b", "a"]);
 }

@@ -1,8 +1,9 @@
 //! KV pages and state slots, and the prefixes that they keep once their requests have left.
 //!
-//! Full pages form a tree, each under the page before it. A request holds a path from the root, and then pages of its
-//! own. It lets go from the end, so a page is always idle for longer than its parent, and is evicted first. Recurrent
-//! state cannot be cut back to a prefix, so with it a request resumes only after a page that has a snapshot.
+//! Full pages form a tree, each under the page before it. First pages differ by cache scope, so scopes share no page and
+//! no snapshot. A request holds a path from the root, and then pages of its own. It lets go from the end, so a page is
+//! always idle for longer than its parent, and is evicted first. Recurrent state cannot be cut back to a prefix, so with
+//! it a request resumes only after a page that has a snapshot.
 //!
 //! A step in flight may still write to a page or slot that changes hands here. Steps run in order, so the next owner
 //! finds it whole, or overwrites it.
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use spillway_backend::{PAGE_TOKENS, Result};
-use spillway_proto::extend_prefix;
+use spillway_proto::{PrefixPage, prefix_pages};
 
 use super::Limits;
 use super::pool::Pool;
@@ -21,10 +22,16 @@ pub const LOAN_TERM: Duration = Duration::from_secs(300);
 /// Pages are borrowed this many at a time.
 const LOAN_PAGES: usize = 16;
 
-/// A page's parent, and its tokens.
-type Key = (u32, [u32; PAGE_TOKENS]);
 /// Sets how many pages are borrowed from the expert cache.
 pub type Lender<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+
+/// All that identifies a page of the tree.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    parent: u32,
+    tokens: Box<[u32]>,
+    extra_keys: Box<[u8]>,
+}
 
 struct Node {
     key: Key,
@@ -113,11 +120,11 @@ impl Cache {
 
     /// Makes `held` the longest path that a request with these tokens can resume after. Snapshots on the way at any of
     /// `wanted` count as used.
-    pub fn seat(&mut self, held: &mut Held, tokens: &[u32], wanted: &[usize]) -> Resume {
+    pub fn seat(&mut self, held: &mut Held, scope: &[u8], tokens: &[u32], wanted: &[usize]) -> Resume {
         self.release(held);
         let mut path: Vec<u32> = Vec::new();
-        for page in tokens.as_chunks().0 {
-            let Some(&found) = self.index.get(&(path.last().copied().unwrap_or(self.root), *page)) else { break };
+        for page in prefix_pages(scope, tokens, PAGE_TOKENS) {
+            let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
             path.push(found);
         }
         let matched = path.len() * PAGE_TOKENS;
@@ -163,16 +170,16 @@ impl Cache {
 
     /// Puts the full pages of `tokens` in the tree. Their rows must be launched. Where the tree has a page already, the
     /// request takes that one and frees its own.
-    pub fn publish(&mut self, held: &mut Held, tokens: &[u32]) {
+    pub fn publish(&mut self, held: &mut Held, scope: &[u8], tokens: &[u32]) {
         if !self.limits.reuses_prefixes {
             return;
         }
-        for tokens in tokens.as_chunks().0.iter().skip(held.shared) {
+        for content in prefix_pages(scope, tokens, PAGE_TOKENS).skip(held.shared) {
             let parent = held.pages[..held.shared].last().copied();
-            let (key, own) = ((parent.unwrap_or(self.root), *tokens), held.pages[held.shared]);
-            let page = *self.index.entry(key).or_insert(own);
+            let (key, own) = (self.key(parent, content), held.pages[held.shared]);
+            let page = *self.index.entry(key.clone()).or_insert(own);
             if page == own {
-                let hash = extend_prefix(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash), tokens);
+                let hash = content.hash(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash));
                 let node = Node { key, hash, snapshot: None, idle: (0, self.now), proven: false };
                 self.nodes[own as usize] = Some(Box::new(node));
                 self.news.extend((!self.limits.recurrent).then_some((hash, true)));
@@ -242,6 +249,10 @@ impl Cache {
         self.snapshots.remove(&used);
         self.news.insert(node.hash, false);
         Some(slot)
+    }
+
+    fn key(&self, parent: Option<u32>, page: PrefixPage<'_>) -> Key {
+        Key { parent: parent.unwrap_or(self.root), tokens: page.tokens.into(), extra_keys: page.extra_keys.into() }
     }
 
     fn node(&self, page: u32) -> Option<&Node> {

@@ -1,13 +1,17 @@
 //! The standing batch: changes go in, steps run, reports come out. It knows no thread, clock or socket.
 
 mod cache;
+mod chunk;
 mod drafts;
+#[cfg(test)]
+mod fairness_tests;
 #[cfg(test)]
 mod fake;
 mod pool;
 #[cfg(test)]
 mod reuse_tests;
 mod running;
+mod shares;
 mod snapshots;
 mod steering;
 mod tally;
@@ -17,11 +21,12 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, PAGE_TOKENS, Picked, Result, Shaping};
+use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, Picked, Result, Strategy};
 use spillway_proto::change::Kind;
 use spillway_proto::{Admit, Change, EndReason, Ending, Report, Update};
 
 use cache::Cache;
+use chunk::ChunkSize;
 pub use drafts::{Drafting, MAX_DRAFTS};
 use drafts::{Pace, Shape, Source};
 use pool::Pool;
@@ -30,9 +35,6 @@ use running::Running;
 pub use steering::Compiler;
 pub use tally::{Tally, experts as expert_counters, residency};
 
-/// While others decode, one prompt gets a step's budget divided by this. Their tokens then come that much more often,
-/// and short prompts can pass a long one.
-const PREFILL_SHARES: usize = 4;
 /// How long a step with nothing to run waits for a grammar, before it looks for changes again.
 const GRAMMAR_PATIENCE: Duration = Duration::from_millis(5);
 
@@ -66,6 +68,10 @@ pub struct Engine<'a> {
     lanes: Pool,
     compiler: Option<Compiler>,
     budget: usize,
+    /// Set where steps are shortened by their measured time.
+    chunk_size: Option<ChunkSize>,
+    /// Prompt tokens launched since the time was last told, unless the engine has been idle.
+    prefilled: usize,
     draining: bool,
     /// For each step in flight, the request id and position of each pick, and its shape unless it prefills.
     in_flight: VecDeque<(Vec<Claim>, Option<Shape>)>,
@@ -94,6 +100,8 @@ impl<'a> Engine<'a> {
             lanes: Pool::new(limits.layout.sequences),
             compiler: None,
             budget: limits.prefill_tokens,
+            chunk_size: None,
+            prefilled: 0,
             draining: false,
             in_flight: VecDeque::new(),
             early: VecDeque::new(),
@@ -111,11 +119,16 @@ impl<'a> Engine<'a> {
         Self { compiler: Some(compiler), ..self }
     }
 
-    /// Tells it the time since any fixed moment, before each step. By it, it judges what drafts cost, and gives borrowed
-    /// memory back to the expert cache.
+    /// Tells it the time since any fixed moment, before each step. By it, it judges what drafts and prompt tokens
+    /// cost, and gives borrowed memory back to the expert cache.
     pub fn set_time(&mut self, now: Duration) {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.now, now));
         self.to_time.take().into_iter().for_each(|shape| self.pace.time(shape, elapsed.as_secs_f64().max(1e-9)));
+        // A GPU's steps are short already, and one that streams its experts does so once a step, however short.
+        if !self.backend.runs_ahead() && self.limits.layout.experts.strategy == Strategy::Resident {
+            self.chunk_size.get_or_insert_default().time(self.prefilled, elapsed);
+        }
+        self.prefilled = 0;
         if let Err(error) = self.cache.settle(now, &mut |pages| self.backend.borrow_pages(pages)) {
             tracing::debug!("KV pages could not be given back to the expert cache: {error}");
         }
@@ -160,6 +173,9 @@ impl<'a> Engine<'a> {
         self.collect()?;
         if self.limits.stages > 1 {
             self.refill_first_stage()?;
+        }
+        if self.is_idle() {
+            self.prefilled = 0;
         }
         let news = self.cache.take_news();
         let prefixes = |cached| news.iter().filter(|news| *news.1 == cached).map(|news| *news.0).collect();
@@ -338,32 +354,17 @@ impl<'a> Engine<'a> {
 
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.
     fn launch(&mut self) -> Result<()> {
-        let decoders = || self.running.iter().filter(|request| !request.is_prefilling() && request.rows_ready() > 0);
-        let decoding: usize = decoders().filter(|request| !request.sits_out).map(Running::rows_ready).sum();
-        let allowed = self.budget.min(self.limits.layout.step_tokens - decoding);
-        let share = if decoders().next().is_some() { (allowed / PREFILL_SHARES).max(PAGE_TOKENS) } else { allowed };
-        let (mut budget, mut nudges) = (allowed, Shaping::most_nudges(&self.limits.layout, self.limits.drawable));
-        let (mut batch, mut claims, mut members) = (Batch::default(), Vec::new(), Vec::new());
-        for index in 0..self.running.len() {
+        let (mut batch, mut claims, mut members, mut prefilled) = (Batch::default(), Vec::new(), Vec::new(), 0);
+        for (index, limit) in self.allot_rows()?.into_iter().enumerate().filter(|&(_, limit)| limit > 0) {
             let Some(request) = self.running.get_mut(index) else { break };
-            let limit = if request.is_prefilling() { budget.min(share) } else { 1 + request.drafts.len() };
-            let is_ready = request.has_slot && !request.sits_out && request.steering.is_ready();
-            if limit == 0 || !is_ready || request.steering.nudges() > nudges {
-                continue;
-            }
             if !request.has_started() {
                 request.seat(&mut self.cache);
             }
             // This evicts only requests that are not yet in the batch.
             self.reserve(index)?;
-            let Some((earlier, [request, ..])) = self.running.split_at_mut_checked(index) else { break };
-            let waits = self.limits.reuses_prefixes && !request.has_started();
+            let Some(request) = self.running.get_mut(index) else { break };
             let rows = request.rows_within(limit);
-            if rows == 0 || (waits && members.iter().any(|&member| request.trails(&earlier[member]))) {
-                continue;
-            }
-            budget -= if request.is_prefilling() { rows } else { 0 };
-            nudges = nudges.saturating_sub(request.steering.nudges());
+            prefilled += if request.is_prefilling() { rows } else { 0 };
             let starts = !request.has_started();
             claims
                 .extend(request.extend(&mut batch, rows, &mut self.cache).map(|position| Some((request.id, position))));
@@ -378,8 +379,9 @@ impl<'a> Engine<'a> {
             let ran_head = drafts().any(|draft| draft.source == Source::Head);
             let shape = Shape { streams: members.len(), drafts: drafts().count(), ran_head };
             drafts().for_each(|draft| self.tally.drafts(draft.source).drafted += 1);
-            self.in_flight.push_back((claims, (budget == allowed).then_some(shape)));
-            self.tally.launched(batch.sequences.iter().map(|it| (it.position, it.rows)), budget < allowed);
+            self.in_flight.push_back((claims, (prefilled == 0).then_some(shape)));
+            self.tally.launched(batch.sequences.iter().map(|it| (it.position, it.rows)), prefilled > 0);
+            self.prefilled += prefilled;
             members.into_iter().for_each(|index| self.running[index].publish(&mut self.cache));
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! What later requests find of earlier ones, and whose memory it is kept in.
 
+use spillway_backend::PAGE_TOKENS;
 use spillway_proto::{Request, prefix_hashes};
 
 use super::cache::LOAN_TERM;
@@ -68,6 +69,21 @@ fn the_same_prompt_resumes_before_its_last_token_and_its_first_score() {
 }
 
 #[test]
+fn scopes_share_no_page_and_no_snapshot_and_do_not_wait_for_each_other() {
+    for recurrent in [false, true] {
+        let (mut fake, limits) = machine(recurrent, 12, 60, 0);
+        let calls = fake.calls.clone();
+        let engine = &mut Engine::new(&mut fake, limits);
+        let scoped = |scope: u8| Request { cache_scope: vec![scope; 32], ..ask(&[&[1; 500]], &[], 1) };
+        assert_eq!(run(engine, [scoped(1), scoped(2)]).0, [0, 0]);
+        assert_eq!(calls.lock().unwrap()[0], Call::Launch(vec![500, 500]));
+        assert_eq!(run(engine, [scoped(3)]).0, [0]);
+        assert_eq!(engine.cache.counts()[1], 3 * 7, "equal pages of two scopes were merged");
+        assert_eq!(run(engine, [scoped(2), scoped(1)]).0, [448, 448]);
+    }
+}
+
+#[test]
 fn a_recurrent_model_learns_where_prompts_part() {
     let (mut fake, limits) = machine(true, 8, 40, 0);
     let engine = &mut Engine::new(&mut fake, limits);
@@ -92,11 +108,11 @@ fn reports_name_the_prefixes_that_come_and_go() {
     let (mut fake, limits) = machine(false, 2, 3, 0);
     let engine = &mut Engine::new(&mut fake, limits);
     let mut report = |token| {
-        apply(engine, admit(0, 1, ask(&[&[token; 130]], &[], 1)));
+        apply(engine, admit(0, 1, Request { cache_scope: b"scope".into(), ..ask(&[&[token; 130]], &[], 1) }));
         let report = engine.step().unwrap();
         [report.prefixes_added, report.prefixes_dropped].map(std::collections::BTreeSet::from_iter)
     };
-    let hashes = |token| prefix_hashes(&[token; 130], PAGE_TOKENS).collect();
+    let hashes = |token| prefix_hashes(b"scope", &[token; 130], PAGE_TOKENS).collect();
     assert_eq!(report(1), [hashes(1), Default::default()]);
     assert_eq!(report(2), [hashes(2), hashes(1)]);
 }

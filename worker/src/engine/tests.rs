@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::strategy::Strategy;
 use spillway_proto::{Budget, Cancel, Drain, Penalties, Preempt, Request, Sampling, ThinkingBudget};
 
 use super::cache::LOAN_TERM;
@@ -80,6 +81,8 @@ fn any_request() -> impl Strategy<Value = Request> {
             penalties,
             thinking,
             reuse_points,
+            tenant: (seed % 3).to_string(),
+            cache_scope: vec![u8::from(seed % 5 == 0)],
             ..Default::default()
         }
     })
@@ -242,7 +245,10 @@ fn a_first_token_does_not_wait_for_the_next_prefill() {
 fn a_long_prompt_takes_a_share_of_each_step_while_others_decode() {
     let long = Request { prompt: vec![2; 1100], ..request(0, 1) };
     let launches = calls(513, &[request(5, 3), long]).into_iter().filter(|call| *call != Call::Collect);
-    assert_eq!(Vec::from_iter(launches), [vec![5, 448], vec![1, 128], vec![1, 128], vec![396]].map(Call::Launch));
+    assert_eq!(
+        Vec::from_iter(launches),
+        [vec![5, 128], vec![1, 128], vec![1, 128], vec![512], vec![204]].map(Call::Launch)
+    );
 }
 
 #[test]

@@ -1,22 +1,21 @@
-//! Which waiting requests start, and which running ones make way for them.
+//! Which waiting requests start.
 //!
-//! A request for which no worker has room gets one worker kept for it. Those behind it may start on the others.
-
-use std::time::Duration;
+//! A request for which no worker has room gets one worker kept for it. Those behind it may start on the others. While
+//! it asks for more than its tenant's share, the worker is kept only from that tenant's other requests.
 
 use super::Pool;
-use crate::core::{Change, Command, RequestId, WorkerId, queue::Ticket, request::Request};
+use crate::core::{Command, TenantId, WorkerId, queue::Ticket};
 
-/// The line stops at this many requests that lack room.
-const MOST_BLOCKED: usize = 4;
-/// How long a tenant waits for its share to come by itself.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// The line stops at this many requests that lack room: a tenant's own line, or all if they are exclusive.
+pub const MOST_BLOCKED: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Blocked {
-    ticket: Ticket,
+    pub ticket: Ticket,
     /// `None` if no worker with a free seat could hold it.
-    kept: Option<WorkerId>,
+    pub kept: Option<WorkerId>,
+    /// Other tenants must leave that worker alone too.
+    exclusive: bool,
 }
 
 impl Pool {
@@ -24,24 +23,29 @@ impl Pool {
     pub(super) fn admit<P>(&mut self, out: &mut Vec<Command<P>>) {
         self.rounds += 1;
         self.blocked.clear();
-        let mut kept = Vec::new();
-        while self.blocked.len() < MOST_BLOCKED {
+        let mut stopped: Vec<TenantId> = Vec::new();
+        while self.in_the_way_of(None).count() < MOST_BLOCKED {
             let is_next = |ticket: &Ticket| self.blocked.iter().all(|blocked| blocked.ticket != *ticket);
-            let Some(ticket) = self.queue.line().find(is_next) else { return };
+            let Some(ticket) = self.queue.line(&stopped).find(is_next) else { return };
             let request = &self.requests[&ticket.id];
+            let barred = self.barred(Some(ticket.tenant));
             if let Some(failure) = self.doom {
                 self.fail(ticket.id, failure, out);
             } else if request.lengths.longest() > self.limit {
                 self.queue.strand(ticket);
-            } else if self.fleet.vacancies() == kept.len() {
+            } else if !self.fleet.has_vacancy(&self.barred(None)) {
                 return;
-            } else if let Some((worker, unread)) = self.fleet.route(request, &kept) {
-                self.blocked.iter().for_each(|blocked| self.queue.mark_passed(blocked.ticket));
+            } else if !self.fleet.has_vacancy(&barred)
+                || self.in_the_way_of(Some(ticket.tenant)).count() >= MOST_BLOCKED
+            {
+                stopped.push(ticket.tenant);
+            } else if let Some((worker, unread)) = self.fleet.route(request, &barred) {
+                for blocked in self.blocked.iter().filter(|blocked| blocked.exclusive || blocked.kept.is_none()) {
+                    self.queue.mark_passed(blocked.ticket);
+                }
                 self.start(ticket, worker, unread, out);
             } else {
-                let worker = self.fleet.keep_for(request, &kept);
-                kept.extend(worker);
-                self.blocked.push(Blocked { ticket, kept: worker });
+                self.block(ticket, self.fleet.keep_for(request, &barred));
             }
         }
     }
@@ -49,13 +53,37 @@ impl Pool {
     /// Whether [`Self::admit`] could now do something with this worker, when the others are as they were.
     pub(super) fn has_use_for(&self, id: WorkerId) -> bool {
         let Some(worker) = self.fleet.get(id).filter(|worker| worker.vacancy().is_some()) else { return false };
+        let mut is_kept = false;
         for blocked in &self.blocked {
             let fits = worker.has_room(&self.requests[&blocked.ticket.id]);
-            if fits || blocked.kept == Some(id) {
+            if fits || (blocked.kept == Some(id) && blocked.exclusive) {
                 return fits;
             }
+            is_kept |= blocked.kept == Some(id);
         }
-        self.blocked.len() < MOST_BLOCKED.min(self.queue.ready())
+        !is_kept && self.blocked.len() < MOST_BLOCKED.min(self.queue.ready())
+    }
+
+    /// The blocked requests that come before those of this tenant, or of every tenant.
+    fn in_the_way_of(&self, tenant: Option<TenantId>) -> impl Iterator<Item = &Blocked> {
+        self.blocked.iter().filter(move |blocked| blocked.exclusive || Some(blocked.ticket.tenant) == tenant)
+    }
+
+    fn barred(&self, tenant: Option<TenantId>) -> Vec<WorkerId> {
+        self.in_the_way_of(tenant).filter_map(|blocked| blocked.kept).collect()
+    }
+
+    fn block(&mut self, ticket: Ticket, kept: Option<WorkerId>) {
+        let mut exclusive = false;
+        if let Some(worker) = kept.and_then(|id| self.fleet.get(id)) {
+            // Time spent behind its own tenant's requests earns it nothing.
+            let is_behind_own = worker.requests().any(|id| self.requests[&id].tenant == ticket.tenant);
+            if let Some(request) = self.requests.get_mut(&ticket.id) {
+                request.blocked_since = request.blocked_since.filter(|_| !is_behind_own).or(Some(self.now));
+            }
+            exclusive = self.may_close(&self.requests[&ticket.id], worker);
+        }
+        self.blocked.push(Blocked { ticket, kept, exclusive });
     }
 
     fn start<P>(&mut self, ticket: Ticket, worker: WorkerId, unread: u64, out: &mut Vec<Command<P>>) {
@@ -66,38 +94,7 @@ impl Pool {
             request.rank = self.admissions;
         }
         (request.attempt, request.worker, request.unread) = (request.attempt + 1, Some(worker), unread);
+        (request.started_at, request.first_token_at, request.blocked_since) = (self.now, None, None);
         out.extend(self.fleet.edit(worker, |worker| worker.admit(request, self.admissions)));
-    }
-
-    /// Preempts for a request that should not wait, as running ones may go on for minutes.
-    pub(super) fn make_room<P>(&mut self, out: &mut Vec<Command<P>>) {
-        if !self.recalled.is_empty() {
-            return;
-        }
-        for id in self.clear_for_suspect().unwrap_or_else(|| self.most_unfair().into_iter().collect()) {
-            let Some(worker) = self.requests[&id].worker else { continue };
-            self.recalled.insert(id);
-            out.extend(self.fleet.edit(worker, |worker| worker.change(Change::Preempt(id))));
-        }
-    }
-
-    /// The requests on the worker that is kept for a suspect, which must run alone.
-    fn clear_for_suspect(&self) -> Option<Vec<RequestId>> {
-        let first = self.blocked.first().filter(|blocked| self.requests[&blocked.ticket.id].is_suspect())?;
-        Some(self.fleet.get(first.kept?)?.requests().collect())
-    }
-
-    /// The youngest request of a tenant that runs more than its share, on a worker that a waiting tenant could use.
-    fn most_unfair(&self) -> Option<RequestId> {
-        let (ticket, greedy) = self.queue.inequity()?;
-        let needy = self.requests.get(&ticket.id).filter(|request| self.now >= request.waiting_since + PATIENCE)?;
-        let longest = needy.lengths.longest();
-        let kept = self.blocked.iter().find(|blocked| blocked.ticket == ticket).and_then(|blocked| blocked.kept);
-        let would_help = |request: &&Request| {
-            let worker = request.worker.and_then(|id| self.fleet.get(id));
-            request.tenant == greedy && !request.is_suspect() && worker.is_some_and(|worker| longest <= worker.limit())
-        };
-        let victims = self.requests.values().filter(would_help);
-        victims.max_by_key(|request| (request.worker == kept, request.rank)).map(|request| request.id)
     }
 }

@@ -1,6 +1,7 @@
 //! One model's requests and workers, and a request's life among them.
 
 mod admission;
+mod preemption;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -39,6 +40,8 @@ pub struct Pool {
     blocked: Vec<Blocked>,
     /// Requests that their workers have been told to let go.
     recalled: HashSet<RequestId>,
+    /// The request that they make way for.
+    heir: Option<RequestId>,
     admissions: u64,
     /// How often the line has been gone through.
     pub rounds: u64,
@@ -58,6 +61,7 @@ impl Pool {
             doom: None,
             blocked: Vec::new(),
             recalled: HashSet::new(),
+            heir: None,
             admissions: 0,
             rounds: 0,
         }
@@ -180,7 +184,7 @@ impl Pool {
         let Update { id, attempt, drawn, outcome, content } = update;
         let is_current = |request: &&mut Request| request.worker == Some(from) && request.attempt == attempt;
         let Some(request) = self.requests.get_mut(&id).filter(is_current) else { return };
-        if !request.advance(&drawn) {
+        if !request.advance(&drawn, self.now) {
             return self.fail(id, Failure::OutOfOrder, out);
         }
         out.push(Command::Deliver { id, content, last: outcome == Outcome::Ended });

@@ -1,6 +1,6 @@
 //! A worker that follows the contract, with counts in place of a model.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::core::*;
 
@@ -68,11 +68,17 @@ impl FakeWorker {
             report.updates.push(evicted.update(Vec::new(), Outcome::Preempted));
         }
         let (mut budget, cached) = (self.budget, self.prefixes.clone());
+        let unread = |sequence: &&Sequence| sequence.job.submission.lengths.known() - sequence.computed > 1;
+        let tenants = BTreeSet::from_iter(self.batch.values().filter(unread).map(|it| it.job.submission.tenant));
+        let mut shares = BTreeMap::from_iter(tenants.iter().map(|&it| (it, budget.div_ceil(tenants.len() as u64))));
         for sequence in self.batch.values_mut() {
+            let share = shares.entry(sequence.job.submission.tenant).or_default();
             let Submission { lengths, prefixes, .. } = &mut sequence.job.submission;
             let left = lengths.known() - sequence.computed;
-            let rows = if left == 1 { 1 } else { left.min(budget) };
-            budget -= if left == 1 { 0 } else { rows };
+            let rows = if left == 1 { 1 } else { left.min(budget).min(*share) };
+            if left > 1 {
+                (budget, *share) = (budget - rows, *share - rows);
+            }
             sequence.computed += rows;
             if rows < left {
                 continue;

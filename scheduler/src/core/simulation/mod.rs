@@ -1,5 +1,6 @@
 //! Seeded schedules of arrivals, cancellations, delays and faults, run against fake workers that follow the contract.
 
+mod fairness;
 mod fake;
 mod world;
 

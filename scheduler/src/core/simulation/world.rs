@@ -22,6 +22,8 @@ pub struct Client {
     pub preemptions: u32,
     /// When it came, and when it last got a token.
     pub times: (Duration, Duration),
+    /// The longest that it went without a token.
+    pub longest_wait: Duration,
 }
 
 pub const READY: Condition = Condition::Assisting { degraded: false, draining: false };
@@ -68,7 +70,13 @@ impl World {
     pub fn submit(&mut self, submission: Submission, kills_at: Option<u64>) {
         let submission = Submission { id: self.clients.len() as u64, ..submission };
         let job = Job { submission: submission.clone(), kills_at };
-        self.clients.push(Client { job, fate: None, preemptions: 0, times: (self.now, self.now) });
+        self.clients.push(Client {
+            job,
+            fate: None,
+            preemptions: 0,
+            times: (self.now, self.now),
+            longest_wait: Duration::ZERO,
+        });
         self.send(Event::Submit(submission));
     }
 
@@ -225,6 +233,7 @@ impl World {
         for index in tokens {
             assert_eq!(u64::from(index), lengths.generated, "a token was lost or repeated");
             lengths.generated += 1;
+            client.longest_wait = client.longest_wait.max(now - client.times.1);
             client.times.1 = now;
         }
         if last {

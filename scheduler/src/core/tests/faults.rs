@@ -41,6 +41,16 @@ fn nothing_waits_for_a_worker_that_came_back_unavailable() {
 }
 
 #[test]
+fn a_lost_worker_may_come_back_unavailable_under_a_new_id_but_an_old_failure_dooms_nothing() {
+    let mut core = core(Config::default(), &[SMALL]);
+    set(&mut core, 1, Condition::Unavailable);
+    submit(&mut core, 0, 1);
+    assert_eq!(set(&mut core, 0, Condition::Absent), [Command::Requeued(0, Cause::Lost)]);
+    assert_eq!(set(&mut core, 2, Condition::Loading), []);
+    assert_eq!(set(&mut core, 2, Condition::Unavailable), [Command::Fail(0, Failure::Unavailable)]);
+}
+
+#[test]
 fn a_lone_request_that_keeps_losing_workers_fails_though_each_gives_it_a_token() {
     let mut core = core(Config::default(), &[LARGE]);
     submit(&mut core, 0, 1);

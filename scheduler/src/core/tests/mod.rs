@@ -2,6 +2,7 @@
 
 mod faults;
 mod order;
+mod pages;
 mod routing;
 
 use super::*;

@@ -70,6 +70,25 @@ fn a_tenant_that_holds_every_seat_gives_up_its_youngest_until_shares_are_equal()
 }
 
 #[test]
+fn tenants_take_full_turns_at_a_slot_that_cannot_be_shared() {
+    let mut core = core(Config::default(), &[one_seat()]);
+    (0..2).for_each(|id| _ = submit_as(&mut core, id, id));
+    report(&mut core, 0, 1, &[0], Outcome::Running);
+    assert_eq!(tick(&mut core, 9), []);
+    assert_eq!(changes(&tick(&mut core, 10)), [(0, Change::Preempt(0))]);
+    assert_eq!(admitted(&report(&mut core, 0, 1, &[], Outcome::Preempted)), [(1, 0)]);
+    assert_eq!(tick(&mut core, 100), [], "it has had no token yet");
+}
+
+#[test]
+fn a_large_request_takes_a_place_in_the_queue_for_each_mebibyte() {
+    let mut core = core(Config { max_queued_requests: 8, ..Config::default() }, &[]);
+    let accepted =
+        |id: &RequestId| send(&mut core, Submission { bytes: 3 << 20, ..request(*id, 1, 4) }) == [Command::Accept(*id)];
+    assert_eq!((0..8).filter(accepted).count(), 2);
+}
+
+#[test]
 fn a_preempted_request_returns_first_with_its_rank_and_its_old_attempt_is_not_heard() {
     let mut core = core(Config::default(), &[SMALL]);
     (0..3).for_each(|id| _ = submit(&mut core, id, 1));

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use spillway_proto::{self as proto, ClusterState, change::Kind};
+use spillway_proto::{self as proto, ClusterState, Seniority, change::Kind};
 use tokio::sync::{Notify, watch};
 
 use super::{
@@ -96,7 +96,12 @@ impl State {
         *self = Self { phase: Phase::Closed, ..Self::new(self.config.clone()) };
     }
 
-    pub fn watch(&self) -> watch::Receiver<Arc<ClusterState>> {
+    /// `seniority` is the last that the watcher saw.
+    pub fn watch(&mut self, seniority: Option<Seniority>) -> watch::Receiver<Arc<ClusterState>> {
+        if seniority.is_some_and(|seniority| seniority.epoch != self.epoch && self.catalog.inherit(seniority.models)) {
+            self.settle();
+            self.publish();
+        }
         self.published.subscribe()
     }
 
@@ -108,7 +113,9 @@ impl State {
     pub fn publish(&mut self) -> (bool, Duration) {
         let overview = Overview { core: &self.core, roster: &self.roster, catalog: &self.catalog };
         overview.record(&mut self.gauges);
-        let cluster = ClusterState { epoch: self.epoch, scheduler_pid: std::process::id(), ..overview.cluster() };
+        let seniority = Some(Seniority { epoch: self.epoch, models: self.catalog.by_seniority() });
+        let cluster =
+            ClusterState { epoch: self.epoch, scheduler_pid: std::process::id(), seniority, ..overview.cluster() };
         let serves = cluster.health().serves() && self.phase == Phase::Serving;
         let pairs = cluster.workers.len() * (1 + self.published.receiver_count());
         if **self.published.borrow() != cluster {

@@ -19,31 +19,29 @@ impl State {
     pub fn submit(&mut self, call: GenerateRequest) -> (RequestId, Reader) {
         self.last_request += 1;
         let id = self.last_request;
-        let GenerateRequest { request, resumed, model: name, tenant, card_digest } = call;
+        let GenerateRequest { request, resumed, model: name, card_digest } = call;
         let (mut client, reader) = Client::new(request.unwrap_or_default(), self.epoch);
         let fault = request::fault(&client.request).map(|fault| Ending::new(EndReason::Invalid, fault));
-        let model = match fault.or_else(|| request::finished(&client.request)) {
-            Some(ending) => Err(ending),
-            None => self.catalog.resolve(&name, &card_digest, resumed).map_err(|miss| match miss {
-                Miss::Unknown if !self.catalog.names.is_empty() => {
-                    let remedy = "start a worker with that --served-model-name".into();
-                    Ending { remedy, ..Ending::new(EndReason::Unavailable, "no worker serves that model") }
-                }
-                Miss::Unknown => self.explain(&client, Failure::Unavailable),
-                Miss::Replaced => self.explain(&client, Failure::Replaced),
-            }),
-        };
-        match model {
-            Err(ending) => client.end(ending),
+        if let Some(ending) = fault.or_else(|| request::finished(&client.request)) {
+            client.end(ending);
+            return (id, reader);
+        }
+        match self.catalog.resolve(&name, &card_digest, resumed) {
+            Err(Miss::Unknown) if !self.catalog.names.is_empty() => {
+                let remedy = "start a worker with that --served-model-name".into();
+                client.end(Ending { remedy, ..Ending::new(EndReason::Unavailable, "no worker serves that model") });
+            }
+            Err(Miss::Unknown) => self.end(client, Failure::Unavailable),
+            Err(Miss::Replaced) => self.end(client, Failure::Replaced),
             Ok(model) => {
                 let entry = &self.catalog.models[&model];
-                let lengths = request::lengths(&client.request);
+                let (lengths, bytes) = (request::lengths(&client.request), request::bytes(&client.request));
                 let prefixes = request::prefixes(&client.request, entry.page_tokens);
+                let tenant = self.tenants.hash_one(&client.request.tenant);
                 client.span.record("model", &entry.name);
                 client.model = Some(model);
                 self.clients.insert(id, client);
-                let tenant = self.tenants.hash_one(tenant);
-                self.handle(Event::Submit(Submission { id, model, tenant, lengths, prefixes, resumed }));
+                self.handle(Event::Submit(Submission { id, model, tenant, lengths, prefixes, bytes, resumed }));
             }
         }
         (id, reader)
@@ -69,12 +67,17 @@ impl State {
     }
 
     pub(super) fn fail(&mut self, id: RequestId, failure: Failure) {
-        let Some(client) = self.clients.remove(&id) else { return };
+        if let Some(client) = self.clients.remove(&id) {
+            self.end(client, failure);
+        }
+    }
+
+    fn end(&self, client: Client, failure: Failure) {
         let ending = self.explain(&client, failure);
         if ending.reason() == EndReason::Failed {
             tracing::error!(parent: &client.span, "a request failed: {}", ending.message);
         }
-        client.end(ending);
+        if failure == Failure::Replaced { client.end_as_replaced(ending) } else { client.end(ending) }
     }
 
     fn explain(&self, client: &Client, failure: Failure) -> Ending {
@@ -100,7 +103,7 @@ impl State {
             }
             Failure::Replaced => (
                 EndReason::Unavailable,
-                "the model was replaced by one with another tokenizer, template or defaults".into(),
+                "the model was replaced by one with other weights, or another tokenizer, template or defaults".into(),
                 "send the request again".into(),
             ),
             Failure::TimedOut => {

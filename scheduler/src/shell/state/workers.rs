@@ -1,6 +1,6 @@
 //! What workers send.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use spillway_proto::{self as proto, EndReason};
 
@@ -20,9 +20,10 @@ impl State {
     }
 
     /// `None` if the worker claims a stage that cannot be.
-    pub fn attach(&mut self, status: &proto::WorkerStatus, changes: Changes) -> Option<Link> {
+    pub fn attach(&mut self, status: &proto::WorkerStatus, changes: Changes, served_for: Duration) -> Option<Link> {
         let place = status.stage.as_ref().map_or(Some(None), |stage| groups::place(stage).map(Some))?;
         let link = self.roster.attach(&status.id, status.stage.clone(), changes);
+        self.roster.current(link)?.served_for = served_for;
         let worker = link.worker;
         self.handle(place.map_or(Event::Worker(worker, Condition::Absent), |place| Event::Placed(worker, place)));
         Some(link)
@@ -80,6 +81,7 @@ impl State {
     /// Forgets the workers and models that are gone, decides which card each name stands for, and
     /// brings the groups up to date.
     pub(super) fn settle(&mut self) {
+        self.catalog.set_time(self.started.elapsed());
         let groups = groups::groups(&self.roster.members, &self.core);
         groups.iter().for_each(|group| group.mark_halted(&mut self.roster.members));
         let open = self.roster.open_models();
@@ -93,7 +95,7 @@ impl State {
         }
         let served: BTreeSet<_> = self.roster.members.values().filter_map(|member| member.model).collect();
         let in_use = |model| served.contains(&model) || self.core.census(model).queued > 0;
-        for model in self.catalog.forget(in_use) {
+        for model in self.catalog.forget(in_use, self.config.worker_wait) {
             self.handle(Event::ForgetModel(model));
         }
         self.roster.mark_rivals(&self.catalog);

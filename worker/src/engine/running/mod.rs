@@ -24,6 +24,7 @@ pub struct Running {
     pub id: u64,
     pub attempt: u32,
     pub rank: u64,
+    pub tenant: String,
     pub lane: u32,
     /// Its recurrent state.
     pub slot: u32,
@@ -31,12 +32,17 @@ pub struct Running {
     pub held: Held,
     /// In a pipeline: it has no part in the step that is being launched.
     pub sits_out: bool,
+    /// It was left out of the last step to wait for another's prefix.
+    pub trailed: bool,
+    /// Steps in a row that had no room for its nudges.
+    pub steps_left_out: u32,
     pub steering: Steering,
     pub span: Span,
     /// Those of the next step, or of the one in flight that are yet to be verified.
     pub drafts: VecDeque<Draft>,
     /// With recurrent state, a slot for the state before each draft.
     pub draft_slots: VecDeque<u32>,
+    cache_scope: Vec<u8>,
     lookup: Lookup,
     snapshots: Snapshots,
     /// The snapshot that its first step starts from.
@@ -102,6 +108,8 @@ impl Running {
             has_slot: false,
             held: Held::default(),
             sits_out: false,
+            trailed: false,
+            steps_left_out: 0,
             steering: Steering::new(&request, limits.drawable, compiler)?,
             span,
             snapshots: if limits.recurrent && limits.reuses_prefixes {
@@ -124,6 +132,8 @@ impl Running {
             score_from,
             sampling,
             stops: request.stop_token_ids,
+            tenant: request.tenant,
+            cache_scope: request.cache_scope,
             top_logprobs: request.top_logprobs as usize,
         })
     }
@@ -155,14 +165,15 @@ impl Running {
     /// Before its first step: trades its pages for the longest prefix that the cache has now.
     pub fn seat(&mut self, cache: &mut Cache) {
         let length = self.reusable().len();
-        let resume = cache.seat(&mut self.held, &self.tokens[..length], &self.snapshots.wanted);
+        let resume = cache.seat(&mut self.held, &self.cache_scope, &self.tokens[..length], &self.snapshots.wanted);
         (self.launched, self.resumed_state, self.matched) = (resume.position, resume.state, resume.matched);
     }
 
     /// Whether `other`, which is in the step, has so much of this prompt to come that it pays to start only after that.
     pub fn trails(&self, other: &Self) -> bool {
         let needed = (self.launched + WORTH_WAITING).max((other.held.shared + 1) * PAGE_TOKENS);
-        self.reusable().get(..needed).is_some_and(|start| other.tokens.starts_with(start))
+        self.cache_scope == other.cache_scope
+            && self.reusable().get(..needed).is_some_and(|start| other.tokens.starts_with(start))
     }
 
     /// Whether its next row cannot be launched before the step in flight is read.
@@ -239,7 +250,7 @@ impl Running {
 
     /// Shares the pages and snapshots of the rows launched so far, as far as their tokens are known.
     pub fn publish(&mut self, cache: &mut Cache) {
-        cache.publish(&mut self.held, &self.tokens[..self.launched.min(self.tokens.len())]);
+        cache.publish(&mut self.held, &self.cache_scope, &self.tokens[..self.launched.min(self.tokens.len())]);
         self.snapshots.commit(cache, &self.held);
     }
 
