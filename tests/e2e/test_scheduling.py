@@ -1,9 +1,10 @@
-"""The scheduler's decisions as clients see them, with scripted workers."""
+"""The scheduler's decisions as clients see them, mostly with scripted workers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import scripted
-from harness import wait_until
+import tiny
+from harness import serve, wait_until
 
 
 def ask(server, prompt, key=None):
@@ -29,6 +30,39 @@ def test_a_key_that_holds_every_seat_and_fills_the_queue_does_not_keep_another_o
         finally:
             endless.release.set()
         assert [reply.result().json()["choices"][0]["text"] for reply in held] == ["Held"] * 4
+
+
+def test_a_key_that_holds_most_pages_makes_way_for_the_long_prompt_of_another():
+    keys = ["--api-key", "greedy", "--api-key", "modest"]
+    capacity = {"pages": 64, "page_tokens": 16, "max_running": 4, "max_prefill_tokens": 64, "max_model_len": 1024}
+    with scripted.cluster(gateway=keys, capacity=capacity) as cluster:
+        server, worker = cluster.server, cluster.worker
+        endless = worker.say("Held", hold_at=2)
+        held = server.stream("/v1/completions", {"prompt": "a" * 700})
+        head = [next(held), next(held)]
+        worker.report(free_pages=20)
+        server.wait_for_health(lambda health: health["workers"][0]["free_pages"] == 20, "the pages to be taken")
+        worker.script = lambda request: endless if request.generated else scripted.Script("Hi")
+        assert ask(server, "b" * 800, "modest").json()["choices"][0]["text"] == "Hi"
+        endless.release.set()
+        assert "".join(event["choices"][0]["text"] for event in [*head, *held]) == "Held"
+        first, other, resumed = worker.requests
+        assert len(resumed.generated) == 2 and first.cache_scope == resumed.cache_scope != other.cache_scope
+
+
+def test_a_short_prompt_is_answered_during_the_long_prompt_of_another_key(tmp_path):
+    def prefilled(health):
+        return health["workers"][0]["work"]["prefill"]["tokens"] if health["workers"][0]["work"] else 0
+
+    length = 60_000
+    tiny.configure(tiny.write(tmp_path), max_position_embeddings=65536)
+    keys = ("--api-key", "greedy", "--api-key", "modest")
+    with serve(*keys, "--max-prefill-length", 64, "--num-tokens", 65536, model=tmp_path) as server:
+        with server.open("POST", "/v1/completions", {"prompt": [5] * length, "max_tokens": 1, "stream": True}):
+            server.wait_for_health(prefilled, "the long prompt to start")
+            assert ask(server, [6] * 8, "modest").status == 200
+        health = server.wait_for_health(lambda health: not health["workers"][0]["cache"]["running_pages"], "the end")
+        assert prefilled(health) < length
 
 
 def test_a_request_that_kills_its_worker_fails_and_its_neighbour_finishes():
