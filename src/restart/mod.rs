@@ -93,6 +93,16 @@ pub fn watch(flags: &EngineFlags, default_timeout: u32) -> Result<Watch> {
         loop {
             thread::sleep(TICK);
             let signal = system::held_crash();
+            // A mapped file that was truncated is no kernel's fault, so the history stays as it is.
+            if let Some(path) =
+                signal.filter(|&it| it == "SIGBUS").and_then(|_| spillway_worker::changed_weights_file())
+            {
+                restart(
+                    &program,
+                    &format!("{}: the file was cut short while it was in use", path.display()),
+                    legacy().history,
+                );
+            }
             match polled.poll(TICK, signal) {
                 Some((fault, history)) => restart(&program, &fault, history),
                 None if signal.is_some() => system::release_crash(),

@@ -24,11 +24,13 @@ pub async fn answer(
     let mut statuses = status.watch();
     let follow = async {
         loop {
-            let (readiness, is_stranded) = {
+            let (readiness, excused) = {
                 let (now, heard) = (statuses.borrow_and_update(), heard.borrow_and_update());
-                (readiness(&now, &heard), heard.is_stranded && now.health() == Health::Loading && !now.draining)
+                let is_stranded = heard.is_stranded && now.health() == Health::Loading;
+                let differs = heard.refusal.is_none() && now.stage.as_ref().is_some_and(|stage| stage.differs);
+                (readiness(&now, &heard), (is_stranded || differs) && !now.draining)
             };
-            let (ready, excused) = (readiness.ready, is_stranded || status.is_discord(&readiness.reason));
+            let ready = readiness.ready;
             monitor.excuse(excused);
             monitor.report(readiness);
             for (name, passes) in [("", ready), (ROLLOUT, ready || excused)] {

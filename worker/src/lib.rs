@@ -12,12 +12,15 @@ mod meter;
 mod plan;
 mod profile;
 mod reads;
+mod retry;
 mod serve;
 mod sharing;
 mod source;
 mod stages;
 mod startup;
 mod status;
+mod trial;
+mod weights;
 
 use std::net::TcpListener;
 use std::time::Duration;
@@ -34,6 +37,7 @@ pub use spillway_backend::Strategy;
 pub use spillway_kernels::DeviceSpec;
 use stages::Neighbours;
 use status::Status;
+pub use weights::changed_weights_file;
 
 /// Time to tell the scheduler of a drain, so that it does not hold the loss against the requests.
 const SHORTEST_DRAIN: Duration = Duration::from_millis(100);
@@ -42,7 +46,8 @@ const RELEASE_LIMIT: Duration = Duration::from_secs(3);
 
 /// Serves the scheduler until `shutdown` completes, and answers `grpc.health.v1` on `listener`.
 ///
-/// A missing device, kernel or memory is reported as the worker's status. Only a fault in the configuration is an error.
+/// A missing device, kernel or memory is reported as the worker's status, and tried again. Only a fault in the
+/// configuration is an error.
 pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Output = ()> + Send) -> io::Result<()> {
     let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
     config.memory.check().map_err(invalid)?;
@@ -61,11 +66,11 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let (neighbours, stage_link) = linked.unzip();
     let (releasing, released) = oneshot::channel::<()>();
     thread::Builder::new().name("device".into()).spawn({
-        let status = status.clone();
+        let (status, runtime) = (status.clone(), tokio::runtime::Handle::current());
         move || {
             let served = serve::guarded(|| match config.stage.as_ref().zip(neighbours) {
                 Some((stage, neighbours)) => stages::serve(&config, stage, &status, neighbours, session_queue),
-                None => serve::run(&config, &status, session_queue),
+                None => serve::run(&config, &status, &runtime, session_queue),
             });
             if let Err(error) = served {
                 status.unavailable(error);

@@ -131,12 +131,13 @@ async fn attach(
                 let now = watch.borrow_and_update().clone();
                 let (serves, draining) = (now.health().serves(), now.draining);
                 let opening = unopened.take_if(|_| serves);
-                for chunk in status.card().iter().filter(|_| opening.is_some()) {
+                let card = status.card();
+                for chunk in card.iter().filter(|_| opening.is_some()) {
                     send(Kind::CardChunk(chunk.clone())).await?;
                 }
                 send(Kind::Status(now)).await?;
                 if let Some(changes) = opening {
-                    sessions.send(Session { changes, reports: outbound.clone() }).await?;
+                    sessions.send(Session { changes, reports: outbound.clone(), card }).await?;
                 } else if !serves && (draining || unopened.is_none()) {
                     break;
                 }

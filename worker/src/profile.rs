@@ -38,7 +38,8 @@ impl Profiler {
     /// Ignores the configuration's scheduler and id.
     pub fn load(config: &Config) -> Result<Self> {
         config.memory.check().map_err(Error::Invalid)?;
-        let (setup, mut backend) = startup::start(config, &Status::new(String::new(), config.device.to_string()))?;
+        let status = Status::new(String::new(), config.device.to_string());
+        let (setup, mut backend) = startup::start(config, &status).map_err(|failure| failure.error)?;
         setup.degraded.iter().for_each(|reason| tracing::warn!("degraded: {reason}"));
         backend.set_profiling(true);
         Ok(Self { backend, setup })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use spillway_backend::{Backend, Choices, Device, Home, Layout, Matrix, Program, Progress, Result, Strategy};
 use spillway_proto::MemoryUse;
-use spillway_share::{Kind, Shared};
+use spillway_share::{Kind, Origin, Shared};
 
 use crate::plan::host::HostMemory;
 use crate::status::Status;
@@ -24,9 +24,9 @@ fn is_held(matrix: &Matrix, kind: Kind, on_gpu: bool, layout: Option<&Layout>) -
 }
 
 /// Counts the weights that other workers already hold as free, so that a plan pays for them only once.
-pub fn credit(host: HostMemory, device: &dyn Device, program: &Program) -> HostMemory {
+pub fn credit(host: HostMemory, device: &dyn Device, program: &Program, digest: [u8; 32]) -> HostMemory {
     let on_gpu = device.info().memory.is_some();
-    let present = spillway_share::present(program, &|matrix, kind| is_held(matrix, kind, on_gpu, None));
+    let present = spillway_share::present(program, digest, &|matrix, kind| is_held(matrix, kind, on_gpu, None));
     HostMemory { free: host.free.map(|free| free + present), ..host }
 }
 
@@ -35,16 +35,18 @@ pub fn load(
     device: &dyn Device,
     program: &Arc<Program>,
     (layout, choices): (&Layout, &Choices),
+    origin: Origin<'_>,
     status: &Status,
     progress: Progress<'_>,
 ) -> Result<Box<dyn Backend>> {
     let on_gpu = device.info().memory.is_some();
     let held = |matrix: &Matrix, kind| is_held(matrix, kind, on_gpu, Some(layout));
-    let shared = spillway_share::share(program, &held, progress).and_then(|Shared { program, warning }| {
+    let shared = spillway_share::share(program, origin, &held, progress).and_then(|Shared { program, warning }| {
         Ok((device.load(Arc::new(program), layout, choices, progress)?, warning))
     });
     let is_shared = shared.is_ok();
     let (backend, warning) = shared.or_else(|error| {
+        (origin.verify)()?;
         let warning = format!("this worker has its own copy of the weights in host memory, as sharing failed: {error}");
         device.load(program.clone(), layout, choices, progress).map(|backend| (backend, Some(warning)))
     })?;
@@ -72,8 +74,10 @@ mod tests {
     #[test]
     fn a_plan_does_not_pay_for_experts_that_another_worker_holds() {
         let (device, program) = (imagined_gpu(1 << 30), sample_program());
-        let free = || credit(HostMemory { free: Some(7), ..HostMemory::default() }, &*device, &program).free;
-        let other = spillway_share::share(&program, &|_, kind| kind == Kind::Expert, &|_, _| ()).unwrap();
+        let origin = Origin { digest: blake3::hash(&std::process::id().to_le_bytes()).into(), verify: &|| Ok(()) };
+        let host = HostMemory { free: Some(7), ..HostMemory::default() };
+        let free = || credit(host, &*device, &program, origin.digest).free;
+        let other = spillway_share::share(&program, origin, &|_, kind| kind == Kind::Expert, &|_, _| ()).unwrap();
         let experts: usize = program.moes().flat_map(|moe| &moe.experts).map(|mlp| Mlp::run(mlp).1).sum();
         assert_eq!(free(), Some(7 + experts as u64));
         drop(other);

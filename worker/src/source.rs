@@ -1,35 +1,43 @@
 //! A checkpoint that has passed every check which needs no weights.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use spillway_backend::{Device, Error, Mix, Norm, Op, Program, Result};
+use serde_json::Value;
+use spillway_backend::{Blob, Device, Error, Mix, Norm, Op, Program, Result};
 use spillway_checkpoint::Checkpoint;
 use spillway_models::Model;
 use spillway_proto::{ModelCard, SamplingDefaults};
 
 use crate::plan::homes::{Placed, Placer};
 use crate::plan::host::HostMemory;
+use crate::weights::Contents;
 use crate::{Config, MemoryConfig, Speculation};
+
+/// Settings that only say where and by what a checkpoint was saved.
+const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
 
 pub struct Source {
     pub(crate) model: Model,
     pub(crate) program: Arc<Program>,
     /// Ids that may be drawn.
     pub(crate) drawable: usize,
-    /// The model's settings, as JSON.
-    pub(crate) settings: String,
-    /// What is odd about the files, but can be served.
+    pub(crate) contents: Contents,
+    /// What is odd about the files or the flags, but changes no reply.
     doubts: Vec<String>,
     /// Names the tensors that are below their precision floor.
     pub(crate) coarse: Option<String>,
+    /// The same without the draft head's, which can spoil no reply.
+    pub(crate) coarse_trunk: Option<String>,
     /// The program without its draft head, if it has one that the flags do not insist on.
     headless: Option<Arc<Program>>,
     /// The model without its draft head.
     pub(crate) bare: Model,
     /// False once the system has refused to pin a table.
     pins_tables: bool,
-    shares_weights: bool,
+    /// Set if its weights are shared with other workers: what they know them by.
+    pub(crate) shared_as: Option<[u8; 32]>,
 }
 
 /// Why there is no plan.
@@ -43,13 +51,15 @@ impl Source {
     /// Reads the configuration's model.
     pub fn read(config: &Config) -> Result<(Self, ModelCard)> {
         let refused = |error: spillway_checkpoint::Error| Error::Invalid(error.to_string());
-        let checkpoint = Checkpoint::open(&config.model).map_err(refused)?;
+        let (checkpoint, model_files) = Blob::record(|| Checkpoint::open(&config.model));
+        let checkpoint = checkpoint.map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let card = checkpoint.card().map_err(refused)?;
         let drawable = card.vocabulary.min(model.vocabulary());
         let whole = |model: &Model| program(model, 0..model.layers(), drawable, config);
         let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
-        let (head, headless_because) = match add_head(&mut model, &checkpoint, config) {
+        let (head, head_files) = Blob::record(|| add_head(&mut model, &checkpoint, config));
+        let (head, headless_because) = match head {
             Err(why) if required => {
                 let remedy = match config.speculation.draft_model {
                     Some(_) => "point --draft-model at this model's head, or leave the flag out",
@@ -64,9 +74,7 @@ impl Source {
         let idle_rules = config.overrides.check(&program)?;
         let headless = (program.has_draft_head() && !required).then_some(plain);
         let (tokens, rows) = (card.vocabulary, model.vocabulary());
-        let doubt = (tokens > rows).then(|| {
-            format!("the tokenizer has {tokens} tokens but the embedding {rows} rows, so it may be another model's")
-        });
+        let doubt = (tokens > rows).then(|| check_excess_tokens(&card.tokenizer, tokens, rows)).transpose()?;
         let card = ModelCard {
             name: config.served_model_name.clone(),
             tokenizer_json: card.tokenizer,
@@ -85,17 +93,33 @@ impl Source {
                 stop_strings: card.stop_strings,
             }),
             vocab_size: model.vocabulary() as u32,
+            // Reading the weights for it is left to a worker that loads them.
+            weights_digest: String::new(),
         };
         let Speculation { lookup, draft_tokens, .. } = config.speculation;
         let idle_depth = (draft_tokens.is_some() && lookup == Some(false) && head.is_none())
             .then(|| "--draft-tokens has no effect with --speculation off".to_owned());
         let doubts = doubt.into_iter().chain(headless_because).chain(idle_depth).chain(idle_rules).collect();
-        let (settings, coarse) = (checkpoint.config().to_json(), checkpoint.floor_warning(head.as_ref()));
-        let (pins_tables, shares_weights) = (true, config.shares_weights);
-        Ok((
-            Self { model, program, drawable, settings, doubts, coarse, headless, bare, pins_tables, shares_weights },
-            card,
-        ))
+        let contents = Contents {
+            model: model_files,
+            draft_head: if head.is_some() { head_files } else { Vec::new() },
+            folder: checkpoint.folder().map(Into::into),
+            settings: canonical_settings(&checkpoint),
+        };
+        let source = Self {
+            model,
+            program,
+            drawable,
+            contents,
+            doubts,
+            coarse: checkpoint.floor_warning(head.as_ref()),
+            coarse_trunk: checkpoint.floor_warning(None),
+            headless,
+            bare,
+            pins_tables: true,
+            shared_as: None,
+        };
+        Ok((source, card))
     }
 
     /// Has later plans cover only these layers.
@@ -133,7 +157,7 @@ impl Source {
         host: HostMemory,
     ) -> std::result::Result<Placed, Refusal> {
         let max_context = self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX));
-        let host = if self.shares_weights { crate::sharing::credit(host, device, &self.program) } else { host };
+        let host = self.shared_as.map_or(host, |digest| crate::sharing::credit(host, device, &self.program, digest));
         let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };
         let refusal = |error| {
             let mut unplaced = Program::clone(&self.program);
@@ -166,6 +190,34 @@ impl Source {
             )),
         }
     }
+}
+
+/// The same text however the settings' file orders and spaces them.
+fn canonical_settings(checkpoint: &Checkpoint) -> String {
+    let entries = checkpoint.config().entries().filter(|(key, _)| !PROVENANCE.contains(&key.as_str()));
+    let mut settings = Value::from_iter(entries.map(|(key, value)| (key.clone(), value.clone())));
+    settings.sort_all_objects();
+    settings.to_string()
+}
+
+/// Some checkpoints add a token, such as one for padding, and give it no row. Only a request that holds it fails, by its
+/// id, so that is a warning. Ordinary tokens without rows mean that every id may stand for other text.
+fn check_excess_tokens(tokenizer_json: &[u8], tokens: usize, rows: usize) -> Result<String> {
+    let tokenizer: Value = serde_json::from_slice(tokenizer_json).unwrap_or_default();
+    let added = tokenizer["added_tokens"].as_array().into_iter().flatten();
+    let added = HashSet::<u64>::from_iter(added.filter_map(|token| token["id"].as_u64()));
+    let lacks_row = |id: u64| id >= rows as u64 && !added.contains(&id);
+    let is_foreign = match &tokenizer["model"]["vocab"] {
+        Value::Object(ids) => ids.values().filter_map(Value::as_u64).any(lacks_row),
+        Value::Array(pieces) => (0..pieces.len() as u64).any(lacks_row),
+        _ => true,
+    };
+    let sizes = format!("the tokenizer has {tokens} tokens but the embedding {rows} rows");
+    if is_foreign {
+        let reason = format!("{sizes}, so it is another model's");
+        return Err(Error::unavailable(reason, "give the checkpoint the tokenizer.json that it was published with"));
+    }
+    Ok(format!("{sizes}, so a request with one of the added tokens beyond them is refused"))
 }
 
 fn program(model: &Model, layers: Range<usize>, drawable: usize, config: &Config) -> Result<Arc<Program>> {

@@ -1,22 +1,29 @@
 //! From a configuration to a loaded model: read the checkpoint, open a device, plan, select kernels, load, warm up.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program, Result, Sampling, Sequence, Token};
 use spillway_kernels::Opened;
 use spillway_models::Model;
 use spillway_proto::ModelCard;
+use spillway_share::Origin;
 
 use crate::engine::{Compiler, Drafting, Limits, NOT_FINITE_REMEDY};
 use crate::plan::homes::Placed;
 use crate::plan::host::HostMemory;
 use crate::plan::{DEFAULT_MEMORY_RATIO, Plan};
 use crate::reads::{bandwidths, reads};
+use crate::retry::{Failure, Retry};
 use crate::source::{Refusal, Source};
 use crate::status::Status;
-use crate::{Config, MemoryConfig};
+use crate::weights::{MappedFiles, WeightFiles};
+use crate::{Config, MemoryConfig, trial};
+
+/// How often a start reads a checkpoint that was written a moment before.
+const MAX_READS: usize = 3;
+
+type Loaded = std::result::Result<(Setup, Box<dyn Backend>), Failure>;
 
 /// All that it takes to load the model, the first time or after a failure.
 pub struct Setup {
@@ -28,6 +35,10 @@ pub struct Setup {
     /// Why the worker is degraded for as long as it runs.
     pub degraded: Vec<String>,
     pub shares_weights: bool,
+    pub files: Arc<WeightFiles>,
+    pub mapped: MappedFiles,
+    /// Names the tensors that are below their precision floor, until the model has passed its trial.
+    pub coarse: Option<String>,
 }
 
 /// An open device and a checkpoint, of which nothing is loaded yet.
@@ -35,6 +46,7 @@ pub struct Opening {
     pub opened: Opened,
     pub source: Source,
     pub card: ModelCard,
+    pub files: Arc<WeightFiles>,
 }
 
 /// A worker's part of the free memory, where other stages of its group have yet to take theirs.
@@ -55,15 +67,20 @@ impl Shares {
     }
 }
 
-pub fn start(config: &Config, status: &Status) -> Result<(Setup, Box<dyn Backend>)> {
-    Opening::new(config, status)?.load(config, status, Shares { device: 1.0, host: 1.0 })
+pub fn start(config: &Config, status: &Status) -> Loaded {
+    let (mut setup, mut backend) =
+        Opening::new(config, status)?.load(config, status, Shares { device: 1.0, host: 1.0 })?;
+    if let Some(coarse) = setup.coarse.take() {
+        trial::run(&mut *backend, &setup.limits, &coarse, &setup.files, status)?;
+    }
+    Ok((setup, backend))
 }
 
-impl Opening {
-    pub fn new(config: &Config, status: &Status) -> Result<Self> {
-        status.loading("opening the device", 0, 0);
-        let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
-        status.loading("reading the checkpoint", 0, 0);
+/// Reads the checkpoint at a time when nothing has just written it, so that any later write shows in its timestamps.
+fn read(config: &Config) -> Result<(Source, ModelCard, Arc<WeightFiles>)> {
+    let mut reads = 1;
+    loop {
+        let began = SystemTime::now();
         let (source, card) = Source::read(config).map_err(|error| match error {
             Error::Unavailable { .. } => error,
             _ => Error::unavailable(
@@ -71,17 +88,34 @@ impl Opening {
                 "point --model at a complete checkpoint of a supported architecture",
             ),
         })?;
-        source.expect_filled()?;
-        if config.takes_requests() {
-            status.set_card(&card);
+        let files = WeightFiles::open(&source.contents)?;
+        let Some((path, wait)) = files.unsettled(began) else { return Ok((source, card, files)) };
+        if reads == MAX_READS {
+            let reason = format!("{}: the file is still being written", path.display());
+            return Err(Error::unavailable(reason, "wait for its copy or download to end"));
         }
-        Ok(Self { opened, source, card })
+        std::thread::sleep(wait);
+        reads += 1;
+    }
+}
+
+impl Opening {
+    pub fn new(config: &Config, status: &Status) -> Result<Self> {
+        status.loading("opening the device", 0, 0);
+        let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
+        status.loading("reading the checkpoint", 0, 0);
+        let (source, card, files) = read(config)?;
+        source.expect_filled()?;
+        Ok(Self { opened, source, card, files })
     }
 
-    pub fn load(self, config: &Config, status: &Status, shares: Shares) -> Result<(Setup, Box<dyn Backend>)> {
-        let Self { mut opened, mut source, card } = self;
+    pub fn load(self, config: &Config, status: &Status, shares: Shares) -> Loaded {
+        let Self { mut opened, mut source, mut card, files } = self;
+        if config.shares_weights {
+            source.shared_as = Some(files.digest_with_head(status)?.into());
+        }
         let drawable = source.drawable;
-        let compiler = Compiler::start(card.tokenizer_json, drawable)
+        let compiler = Compiler::start(card.tokenizer_json.clone(), drawable)
             .map_err(|error| Error::Failed(format!("cannot start the thread that compiles grammars: {error}")))?;
         loop {
             status.edit(|status| (status.device, status.kernels) = (opened.device.info().id, Vec::new()));
@@ -89,13 +123,16 @@ impl Opening {
             let attempt = match source.plan(&*opened.device, &flags, host) {
                 Err(Refusal { error, .. }) if source.drop_head(&error) => continue,
                 // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
-                Err(Refusal { error, of_flags: true }) => return Err(error),
-                Err(Refusal { error, .. }) => Err(error),
+                Err(Refusal { error, of_flags: true }) => return Err(error.into()),
+                Err(Refusal { error, .. }) => Err(error.into()),
                 Ok(Placed { mut plan, program, .. }) => {
                     plan.warnings.extend(source.coarse.clone());
-                    prepare(&*opened.device, &program, &plan, config, status).map(|ready| (plan, program, ready))
+                    prepare(&*opened.device, &program, &plan, &files, config, status)
+                        .map(|ready| (plan, program, ready))
                 }
             };
+            // Whatever changed bytes have caused is not the device's fault.
+            files.verify().map_err(|error| Failure::reload(error, status))?;
             match attempt {
                 Ok((Plan { layout, prefill_tokens, context, .. }, program, (choices, fallbacks, backend))) => {
                     let limits = Limits {
@@ -114,8 +151,15 @@ impl Opening {
                         stages: 1,
                     };
                     let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
+                    if config.takes_requests() {
+                        card.weights_digest = files.digest(status)?.to_string();
+                        status.set_card(&card);
+                    }
                     return Ok((
                         Setup {
+                            mapped: MappedFiles::of(&program, &files),
+                            files,
+                            coarse: source.coarse_trunk,
                             device: opened.device,
                             program,
                             choices,
@@ -127,16 +171,14 @@ impl Opening {
                         backend,
                     ));
                 }
-                Err(Error::Unpinnable(why)) if source.stop_pinning(&why) => {}
-                Err(Error::Unpinnable(why)) => {
-                    return Err(Error::unavailable(
-                        why,
-                        "pin less with --override-tensor, or let this process lock more memory",
-                    ));
+                Err(Failure { error: Error::Unpinnable(why), .. }) if source.stop_pinning(&why) => {}
+                Err(Failure { error: Error::Unpinnable(why), .. }) => {
+                    let remedy = "pin less with --override-tensor, or let this process lock more memory";
+                    return Err(Error::unavailable(why, remedy).into());
                 }
-                Err(error) => {
+                Err(Failure { error, retry }) => {
                     status.warn(opened.degraded.as_slice());
-                    opened = opened.fall_back(error)?;
+                    opened = opened.fall_back(error).map_err(|error| Failure { error, retry })?;
                 }
             }
         }
@@ -148,20 +190,23 @@ fn prepare(
     device: &dyn Device,
     program: &Arc<Program>,
     plan: &Plan,
+    files: &WeightFiles,
     config: &Config,
     status: &Status,
-) -> Result<(Choices, Option<String>, Box<dyn Backend>)> {
+) -> std::result::Result<(Choices, Option<String>, Box<dyn Backend>), Failure> {
     let (info, layout) = (device.info(), &plan.layout);
-    tracing::info!(
-        device = info.id,
-        name = info.name,
-        context = plan.context,
-        requests = layout.sequences,
-        step_tokens = layout.step_tokens,
-        strategy = layout.experts.strategy.name(),
-        cache_slots = layout.experts.cache_slots,
-        "planned memory"
-    );
+    if !status.is_retrying() {
+        tracing::info!(
+            device = info.id,
+            name = info.name,
+            context = plan.context,
+            requests = layout.sequences,
+            step_tokens = layout.step_tokens,
+            strategy = layout.experts.strategy.name(),
+            cache_slots = layout.experts.cache_slots,
+            "planned memory"
+        );
+    }
     let bandwidths = bandwidths(device, layout.cpu_threads);
     let warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     status.edit(|status| {
@@ -181,7 +226,7 @@ fn prepare(
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 
-    let backend = load(device, program, layout, &choices, config.shares_weights, status)?;
+    let backend = load(device, program, layout, &choices, files, config.shares_weights, status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
     status.warn(&backend.warnings());
     Ok((choices, selection.degraded(), backend))
@@ -193,19 +238,16 @@ pub fn load(
     program: &Arc<Program>,
     layout: &spillway_backend::Layout,
     choices: &Choices,
+    files: &WeightFiles,
     shares_weights: bool,
     status: &Status,
-) -> Result<Box<dyn Backend>> {
+) -> std::result::Result<Box<dyn Backend>, Failure> {
+    // Hashing comes first, so that it leaves the files in the page cache for the load.
+    let origin = Origin { digest: files.digest_with_head(status)?.into(), verify: &|| files.verify() };
     status.loading("loading weights", 0, 0);
-    let shown = AtomicU64::new(0);
-    let progress = |done: u64, total: u64| {
-        let percent = done * 100 / total.max(1);
-        if shown.fetch_max(percent, Ordering::Relaxed) < percent {
-            status.loading("loading weights", done, total);
-        }
-    };
+    let progress = status.progress("loading weights");
     let mut backend = match shares_weights {
-        true => crate::sharing::load(device, program, (layout, choices), status, &progress)?,
+        true => crate::sharing::load(device, program, (layout, choices), origin, status, &progress)?,
         false => device.load(program.clone(), layout, choices, &progress)?,
     };
 
@@ -232,7 +274,8 @@ pub fn load(
             None => ("hidden states", backend.read(Model::HIDDEN, rows)?.iter().all(|value| value.is_finite())),
         };
         if !finite {
-            return Err(Error::unavailable(format!("the model's {what} are not finite"), NOT_FINITE_REMEDY));
+            let error = Error::unavailable(format!("the model's {what} are not finite"), NOT_FINITE_REMEDY);
+            return Err(Failure { error, retry: Retry::OnceReplaced(files.snapshot()) });
         }
     }
     Ok(backend)

@@ -1,14 +1,15 @@
 //! Weight bytes that stay in their file until a back end wants them.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::cell::RefCell;
 use std::fmt;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::hash::{Hash, Hasher};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
@@ -19,23 +20,17 @@ type Fill = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
 
 enum Source {
     Derived { len: usize, unit: usize, fill: Box<Fill>, whole: OnceLock<Vec<u8>> },
-    File { path: PathBuf, file: File, map: Mmap },
+    File { path: PathBuf, file: File, map: Mmap, checks_due: AtomicU8 },
     Memory(Vec<u8>),
     Shared(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
-static OPENED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// The most steps that a back end has in flight.
+const STEPS_IN_FLIGHT: u8 = 2;
 
-/// What tells a file from any other on this machine, and from itself after a write.
-fn identity(file: &Metadata) -> String {
-    #[cfg(unix)]
-    let inode = {
-        use std::os::unix::fs::MetadataExt;
-        (file.dev(), file.ino(), file.ctime(), file.ctime_nsec())
-    };
-    #[cfg(not(unix))]
-    let inode = file.created().ok();
-    format!("{inode:?} {} {:?}", file.len(), file.modified().ok())
+thread_local! {
+    /// The files opened so far, inside [`Blob::record`].
+    static OPENED: RefCell<Option<Vec<Blob>>> = const { RefCell::new(None) };
 }
 
 /// A cheaply cloned range of a file or of memory, with no promise of alignment.
@@ -49,15 +44,46 @@ impl Blob {
     /// Maps a whole file without reading it.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
-        OPENED.lock().unwrap_or_else(PoisonError::into_inner).insert(identity(&file.metadata()?));
-        // SAFETY: the mapping is read-only, and a checkpoint is not rewritten while it is being served.
+        // SAFETY: the mapping is read-only. Another program may still write the file, which changes weights and no
+        // index or length; a worker looks for that with `take_read`, and discards what it has computed.
         let map = unsafe { Mmap::map(&file)? };
-        Ok(Self { range: 0..map.len(), source: Arc::new(Source::File { path: path.to_owned(), file, map }) })
+        let (range, path) = (0..map.len(), path.to_owned());
+        let blob = Self { range, source: Arc::new(Source::File { path, file, map, checks_due: AtomicU8::new(0) }) };
+        OPENED.with_borrow_mut(|opened| {
+            if let Some(opened) = opened {
+                opened.push(blob.clone());
+            }
+        });
+        Ok(blob)
     }
 
-    /// Identifies every file that this process has opened as a blob, as it was at the time.
-    pub fn opened_files() -> BTreeSet<String> {
-        OPENED.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    /// Runs `work`, and also returns every file that it opens on this thread.
+    pub fn record<T>(work: impl FnOnce() -> T) -> (T, Vec<Self>) {
+        let outer = OPENED.replace(Some(Vec::new()));
+        let result = work();
+        (result, OPENED.replace(outer).unwrap_or_default())
+    }
+
+    /// The file that this is a range of, and the path that it was opened by.
+    pub fn file(&self) -> Option<(&Path, &File)> {
+        let Source::File { path, file, .. } = &*self.source else { return None };
+        Some((path, file))
+    }
+
+    /// Whether the step that was just collected may have read this blob's file. Call it once after each step. A read
+    /// counts for two calls, since it may belong to the step that is still in flight.
+    pub fn take_read(&self) -> bool {
+        let Source::File { checks_due, .. } = &*self.source else { return false };
+        checks_due.fetch_update(Relaxed, Relaxed, |due| due.checked_sub(1)).is_ok()
+    }
+
+    /// It stores only on a change, so that threads which read side by side do not contend for the cache line.
+    fn note_read(&self) {
+        if let Source::File { checks_due, .. } = &*self.source
+            && checks_due.load(Relaxed) != STEPS_IN_FLIGHT
+        {
+            checks_due.store(STEPS_IN_FLIGHT, Relaxed);
+        }
     }
 
     /// Whole pages of host memory that other processes use too. Back ends use such weights where they lie.
@@ -124,7 +150,10 @@ impl Blob {
 
     /// The bytes in place. File pages that are touched count toward this process's memory, and derived bytes are all
     /// made and kept, as 0xff if their file has become unreadable. Back ends load through [`Self::read_at`].
+    ///
+    /// A file's bytes must be asked for again in each step, for [`Self::take_read`].
     pub fn bytes(&self) -> &[u8] {
+        self.note_read();
         match &*self.source {
             Source::Derived { len, fill, whole, .. } => &whole.get_or_init(|| {
                 let mut bytes = vec![0; *len];
@@ -157,6 +186,7 @@ impl Blob {
     /// Copies the bytes from `offset` on into `out`, bypassing the mapping so that no second copy stays resident.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         crate::ensure!(offset + out.len() <= self.len(), "read past the end of a tensor of {} bytes", self.len());
+        self.note_read();
         match &*self.source {
             Source::File { path, file, .. } => read_exact_at(file, out, (self.range.start + offset) as u64)
                 .map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display()))),

@@ -108,11 +108,15 @@ impl Group {
     pub fn introduce(&self, members: &mut Members) {
         let running = self.stages.iter().flatten().map(|id| &members[id].status).filter(|status| status.pid != 0);
         let stages = Vec::from_iter(running.filter_map(|status| status.stage.clone()));
+        // Stages tell each other how they differ. Told from here too, one would give whichever reason reached it first,
+        // and a replacement that of the stage which it replaces.
+        let differ = stages.iter().any(|stage| stage.differs);
         for id in &self.members {
             let Some(member) = members.get_mut(id) else { continue };
-            let fault = member.hindrance.clone().filter(|it| it.health == Health::Unavailable);
+            let seated = self.stages.contains(&Some(*id));
+            let fault = member.hindrance.clone().filter(|it| it.health == Health::Unavailable && !(seated && differ));
             let peers = Peers {
-                stages: if self.stages.contains(&Some(*id)) { stages.clone() } else { Vec::new() },
+                stages: if seated { stages.clone() } else { Vec::new() },
                 hindrance: fault.map(|Verdict { reason, remedy, .. }| Hindrance { reason, remedy }),
             };
             let Some(changes) = member.changes().filter(|_| member.peers.as_ref() != Some(&peers)) else { continue };

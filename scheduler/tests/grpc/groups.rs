@@ -149,3 +149,23 @@ async fn a_stage_that_returns_with_another_count_is_named_as_the_cause() {
     {
     }
 }
+
+#[tokio::test]
+async fn a_stage_hears_only_from_its_group_how_the_stages_differ() {
+    let channel = start();
+    let [mut first, last] = whole_group(&channel).await;
+    let refuse = |reason: &str, differs| {
+        let stage = last.status.stage.clone().map(|stage| proto::Stage { differs, ..stage });
+        let (health, reason) = (Health::Unavailable.into(), reason.into());
+        last.send(Kind::Status(proto::WorkerStatus { health, reason, stage, ..last.status.clone() }));
+    };
+    refuse("they differ", true);
+    state_when(&channel, |state| state.reason.ends_with("they differ")).await;
+    refuse("it has no memory", false);
+    let hindrance = loop {
+        if let change::Kind::Peers(proto::Peers { hindrance: Some(hindrance), .. }) = first.change().await {
+            break hindrance;
+        }
+    };
+    assert_eq!(hindrance.reason, "stage 2 of 2 of g (b) cannot serve: it has no memory");
+}

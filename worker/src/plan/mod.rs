@@ -14,6 +14,7 @@ pub use overrides::Overrides;
 pub use table::{capacity, size};
 
 pub const DEFAULT_MEMORY_RATIO: f64 = 0.9;
+const MIN_KV_TOKENS: usize = 1024;
 /// The context that a coding agent needs.
 const AGENT_CONTEXT: usize = 65_536;
 /// State slots that no request runs in hold snapshots, of prefixes and before drafts. This many slots serve two agents, and this many more stay free
@@ -45,7 +46,7 @@ pub struct Plan {
     /// The longest prompt plus output.
     pub context: usize,
     pub footprint: Footprint,
-    /// Flags that have no effect here, or less than they ask for.
+    /// Flags that have no effect here, and could change only the speed.
     pub warnings: Vec<String>,
 }
 
@@ -59,12 +60,28 @@ enum Figure {
 }
 
 pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
+    let Some(asked) = flags.max_model_len else { return plan_from(flags, facts, MIN_KV_TOKENS) };
+    let refusal =
+        |limit: String, remedy| Err(Error::unavailable(format!("--max-model-len is {asked}, but {limit}"), remedy));
+    if asked > facts.max_context {
+        return refusal(format!("the model's context is {} tokens", facts.max_context), "lower it, or leave it out");
+    }
+    if let Some(tokens) = flags.num_tokens.filter(|&tokens| tokens < asked) {
+        return refusal(format!("--num-tokens gives the KV cache {tokens} tokens"), "lower it, or raise --num-tokens");
+    }
+    // The usual plan may reach that context with pages that it borrows, which leaves the experts more room.
+    let usual = plan_from(flags, facts, MIN_KV_TOKENS)?;
+    if usual.context < asked { plan_from(flags, facts, asked) } else { Ok(usual) }
+}
+
+/// Unless a flag sizes the KV cache, it has memory of its own for at least `kv_tokens`, or the whole context.
+fn plan_from(flags: &MemoryConfig, facts: &Facts<'_>, kv_tokens: usize) -> Result<Plan> {
     let on_gpu = facts.device_memory.is_some();
     let slots_in_bytes = flags.moe_cache_mem.map(|bytes| (bytes / facts.expert_bytes.max(1)) as usize);
     let slots_as_share = flags.moe_cache_rate.map(|share| (share * facts.experts as f64).round() as usize);
     let slots = [flags.moe_cache_size, slots_in_bytes, slots_as_share].into_iter().flatten().min();
     let slots = slots.map(|slots| slots.min(facts.experts));
-    let start = |strategy| Sizer::least(flags, facts, strategy, slots);
+    let start = |strategy| Sizer::least(flags, facts, strategy, slots, kv_tokens);
     let strategy = match (flags.moe_strategy, slots) {
         _ if !on_gpu || facts.experts == 0 => Strategy::Resident,
         (None | Some(Strategy::Offload | Strategy::Hybrid), Some(0)) => Strategy::Cpu,
@@ -92,15 +109,12 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
 
     let layout = sizer.layout;
     let context = flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context);
-    let cut =
-        format!("--max-model-len is more than the model or the KV cache allows, so the context is {context} tokens");
     let shares = matches!(flags.moe_strategy, Some(Strategy::Hybrid)) || strategy == Strategy::Cpu;
     let idle = [
         (
             on_gpu && flags.deterministic && shares,
             "--deterministic runs every expert on the GPU, whatever the strategy",
         ),
-        (flags.max_model_len.is_some_and(|asked| asked > context), &*cut),
         (!on_gpu && flags.vram_limit.is_some(), "--vram-limit has no effect on the CPU"),
         (!on_gpu && flags.moe_strategy.is_some(), "--moe-strategy has no effect on the CPU"),
         (
@@ -141,14 +155,20 @@ struct Sizer<'a> {
 
 impl<'a> Sizer<'a> {
     /// The smallest layout that honours the flags.
-    fn least(flags: &'a MemoryConfig, facts: &'a Facts, strategy: Strategy, slots: Option<usize>) -> Result<Self> {
+    fn least(
+        flags: &'a MemoryConfig,
+        facts: &'a Facts,
+        strategy: Strategy,
+        slots: Option<usize>,
+        kv_tokens: usize,
+    ) -> Result<Self> {
         let sequences = flags.max_running_requests.unwrap_or(1);
         let cache_slots = if caches(strategy) { slots.unwrap_or(1) } else { 0 };
         let layout = Layout {
             step_tokens: flags.max_prefill_length.unwrap_or(64).max(sequences),
             sequences,
             state_slots: sequences,
-            pages: flags.num_tokens.unwrap_or(facts.max_context.min(1024)).div_ceil(PAGE_TOKENS),
+            pages: flags.num_tokens.unwrap_or(facts.max_context.min(kv_tokens)).div_ceil(PAGE_TOKENS),
             lendable_pages: 0,
             deterministic: flags.deterministic,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
@@ -300,6 +320,7 @@ impl<'a> Sizer<'a> {
             (for_experts && flags.moe_cache_rate.is_some(), "lower --moe-cache-rate"),
             (may_spill && flags.moe_strategy.is_some(), "use --moe-strategy hybrid"),
             (place == self.place && flags.num_tokens.is_some(), "lower --num-tokens"),
+            (place == self.place && flags.max_model_len.is_some(), "lower --max-model-len"),
             (flags.max_running_requests.is_some(), "lower --max-running-requests"),
             (flags.max_prefill_length.is_some(), "lower --max-prefill-length"),
             (cgroup.is_some(), "raise the container's memory limit"),

@@ -34,7 +34,7 @@ fn plan_under(limit: Option<u64>, device_memory: Option<u64>, host_memory: u64, 
         device_memory,
         host_memory: Some(host_memory),
         host_limit: limit,
-        max_context: 262_144,
+        max_context: flags.max_model_len.unwrap_or(usize::MAX).min(262_144),
         experts: EXPERTS,
         expert_bytes: 3 * MIB,
     };
@@ -105,6 +105,20 @@ fn refusals_give_the_numbers_and_the_flags_to_change() {
     let (reason, remedy) = refusal(plan_under(Some(8 * GIB), None, 7 * GIB, MemoryConfig::default()));
     assert!(reason.ends_with("only 7.00 GiB is free under the cgroup's limit of 8.00 GiB"), "{reason}");
     assert!(remedy.starts_with("raise the container's memory limit"), "{remedy}");
+}
+
+#[test]
+fn a_context_that_is_asked_for_is_served_or_refused_by_name() {
+    let ask = |tokens, num_tokens| MemoryConfig { max_model_len: Some(tokens), num_tokens, ..Default::default() };
+    for device in [None, Some(10 * GIB), Some(79 * GIB)] {
+        assert_eq!(plan_on(device, 60 * GIB, ask(200_000, None)).unwrap().context, 200_000);
+    }
+    let (reason, _) = refusal(plan_on(None, 60 * GIB, ask(262_145, None)));
+    assert_eq!(reason, "--max-model-len is 262145, but the model's context is 262144 tokens");
+    let (reason, _) = refusal(plan_on(None, 60 * GIB, ask(5000, Some(4096))));
+    assert_eq!(reason, "--max-model-len is 5000, but --num-tokens gives the KV cache 4096 tokens");
+    let (_, remedy) = refusal(plan_on(Some(7800 * MIB), 60 * GIB, ask(200_000, None)));
+    assert!(remedy.starts_with("lower --max-model-len"), "{remedy}");
 }
 
 #[test]

@@ -1,18 +1,22 @@
 //! The device thread: runs the step loop for one stream after another, and reloads after a failure.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spillway_backend::{Backend, Error, Result};
 use spillway_proto::worker_message::Kind;
-use spillway_proto::{Change, EndReason, Report, WorkerMessage};
+use spillway_proto::{CardChunk, Change, EndReason, Report, WorkerMessage};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Config;
 use crate::engine::{Compiler, Engine, Limits, expert_counters};
 use crate::meter::Meter;
+use crate::retry::{Backoff, Failure, Retry};
 use crate::startup::{self, Setup};
 use crate::status::Status;
+use crate::weights::MappedFiles;
 
 /// A device that fails this often within the window, and finishes no request meanwhile, is given up. It is more than
 /// one request can cause before the scheduler fails it.
@@ -25,12 +29,21 @@ const HEAD_FAILED: &str = "the draft head gave logits that were not finite, whic
 pub struct Session {
     pub changes: Receiver<Change>,
     pub reports: Sender<WorkerMessage>,
+    /// What the scheduler was told on it.
+    pub card: Arc<[CardChunk]>,
 }
 
 /// Runs a worker that has the whole model. Returns when the link is gone, or the worker is unavailable for good.
-pub fn run(config: &Config, status: &Status, mut sessions: Receiver<Session>) -> Result<()> {
-    let (setup, backend) = startup::start(config, status)?;
-    serve(&setup, backend, status, &mut sessions)
+pub fn run(config: &Config, status: &Status, runtime: &Handle, mut sessions: Receiver<Session>) -> Result<()> {
+    let mut backoff = Backoff::default();
+    loop {
+        let started = startup::start(config, status);
+        let served = started.and_then(|(setup, backend)| serve(&setup, backend, status, runtime, &mut sessions));
+        let Err(failure) = served else { return Ok(()) };
+        if !backoff.wait(failure, status, || !sessions.is_closed())? {
+            return Ok(());
+        }
+    }
 }
 
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -44,22 +57,25 @@ fn serve(
     setup: &Setup,
     mut backend: Box<dyn Backend>,
     status: &Status,
+    runtime: &Handle,
     sessions: &mut Receiver<Session>,
-) -> Result<()> {
+) -> std::result::Result<(), Failure> {
+    let Setup { limits, compiler, mapped, .. } = setup;
+    let verify = || mapped.verify().map_err(|error| Failure::reload(error, status));
     let mut vitals = Vitals::new(status);
     vitals.degrade(&setup.degraded);
     vitals.publish();
-    while let Some(mut session) = sessions.blocking_recv() {
-        let wait = Receiver::blocking_recv;
-        let Err(error) = attend(&mut *backend, setup.limits, &setup.compiler, &mut session, &mut vitals, wait) else {
-            continue;
-        };
+    while let Some(mut session) = runtime.block_on(mapped.unless_changed(sessions.recv())) {
+        let wait = |changes: &mut Receiver<_>| runtime.block_on(mapped.unless_changed(changes.recv()));
+        let attended = attend(&mut *backend, *limits, compiler, mapped, &mut session, &mut vitals, wait);
+        verify()?;
+        let Err(error) = attended else { continue };
         vitals.fail(&error)?;
         drop(session);
         backend = vitals.reload(setup, backend, &error)?;
         vitals.publish();
     }
-    Ok(())
+    verify()
 }
 
 /// Serves one stream. While there is nothing to run it sleeps in `wait`, which ends the stream by returning `None`.
@@ -67,18 +83,24 @@ pub fn attend(
     backend: &mut dyn Backend,
     limits: Limits,
     compiler: &Compiler,
+    mapped: &MappedFiles,
     session: &mut Session,
     vitals: &mut Vitals<'_>,
     wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
 ) -> Result<()> {
+    // A stream that has waited here since before a reload has requests for other weights.
+    if !Arc::ptr_eq(&session.card, &vitals.status.card()) {
+        return Ok(());
+    }
     let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
     let meter = Meter::new(limits.layout.pages as u32, &start);
     let engine = Engine::new(backend, limits).with_grammars(compiler.clone());
-    guarded(|| step_loop(engine, session, vitals, meter, wait))
+    guarded(|| step_loop(engine, mapped, session, vitals, meter, wait))
 }
 
 fn step_loop(
     mut engine: Engine<'_>,
+    mapped: &MappedFiles,
     session: &mut Session,
     vitals: &mut Vitals<'_>,
     mut meter: Meter,
@@ -98,6 +120,7 @@ fn step_loop(
         }
         engine.set_time(began.elapsed());
         let report = engine.step()?;
+        mapped.verify_step()?;
         vitals.observe(&report);
         if engine.take_head_failure() {
             vitals.status.warn(&[HEAD_FAILED.into()]);
@@ -133,11 +156,12 @@ impl<'a> Vitals<'a> {
     }
 
     /// Notes a failed step. It is an error if the device is given up.
-    pub fn fail(&mut self, error: &Error) -> Result<()> {
+    pub fn fail(&mut self, error: &Error) -> std::result::Result<(), Failure> {
         self.failures.retain(|failure| failure.elapsed() < FAILURE_WINDOW);
         self.failures.push(Instant::now());
         if self.failures.len() == MAX_FAILURES {
-            return Err(Error::Failed(format!("the device failed {MAX_FAILURES} times, last with: {error}")));
+            let error = Error::Failed(format!("the device failed {MAX_FAILURES} times, last with: {error}"));
+            return Err(Failure { error, retry: Retry::Never });
         }
         // The scheduler takes the running requests back when it sees this status, or the stream's end.
         tracing::error!("a step failed, so the model is loaded again: {error}");
@@ -146,17 +170,20 @@ impl<'a> Vitals<'a> {
         Ok(())
     }
 
-    pub fn reload(&self, setup: &Setup, failed: Box<dyn Backend>, error: &Error) -> Result<Box<dyn Backend>> {
+    /// Loads the same weights again, from the files that are open.
+    pub fn reload(
+        &self,
+        setup: &Setup,
+        failed: Box<dyn Backend>,
+        error: &Error,
+    ) -> std::result::Result<Box<dyn Backend>, Failure> {
         drop(failed);
-        startup::load(
-            &*setup.device,
-            &setup.program,
-            &setup.limits.layout,
-            &setup.choices,
-            setup.shares_weights,
-            self.status,
-        )
-        .map_err(|again| Error::Failed(format!("a step failed ({error}), and so did loading again ({again})")))
+        let Setup { device, program, limits, choices, files, shares_weights, .. } = setup;
+        let loaded = startup::load(&**device, program, &limits.layout, choices, files, *shares_weights, self.status);
+        files.verify().map_err(|error| Failure::reload(error, self.status))?;
+        loaded.map_err(|again| {
+            Error::Failed(format!("a step failed ({error}), and so did loading again ({})", again.error)).into()
+        })
     }
 
     /// Forgets the failures so far.

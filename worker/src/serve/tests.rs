@@ -89,6 +89,9 @@ fn setup(loads: usize) -> Setup {
         program: Arc::new(program),
         choices: Choices::default(),
         shares_weights: false,
+        files: Arc::default(),
+        mapped: MappedFiles::default(),
+        coarse: None,
         limits: Limits {
             layout,
             prefill_tokens: 4,
@@ -106,21 +109,22 @@ fn setup(loads: usize) -> Setup {
 }
 
 /// Sends each one-token prompt on a stream of its own. Returns which were answered, and how serving ended.
-fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, Result<()>) {
+fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, std::result::Result<(), Failure>) {
     let (sessions, mut queue) = channel(1);
     thread::scope(|scope| {
         let device = scope.spawn(move || {
             let setup = setup(loads);
-            let backend =
-                startup::load(&*setup.device, &setup.program, &setup.limits.layout, &setup.choices, false, status)?;
-            serve(&setup, backend, status, &mut queue)
+            let Setup { device, program, limits, choices, files, .. } = &setup;
+            let backend = startup::load(&**device, program, &limits.layout, choices, files, false, status)?;
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            serve(&setup, backend, status, runtime.handle(), &mut queue)
         });
         let answered = prompts.iter().map(|&prompt| {
             let ((changes, receiver), (reports, mut received)) = (channel(1), channel(1));
             let request = Some(Request { prompt: vec![prompt], max_tokens: 1, ..Default::default() });
             let kind = Some(change::Kind::Admit(Admit { request, ..Default::default() }));
             changes.blocking_send(Change { number: 1, kind }).unwrap();
-            sessions.blocking_send(Session { changes: receiver, reports }).unwrap();
+            sessions.blocking_send(Session { changes: receiver, reports, card: status.card() }).unwrap();
             received.blocking_recv().is_some()
         });
         let answered = answered.collect();
@@ -141,11 +145,14 @@ fn a_failed_step_ends_the_stream_and_the_worker_recovers() {
 }
 
 #[test]
-fn a_device_that_keeps_failing_or_does_not_come_back_is_given_up() {
+fn a_device_that_keeps_failing_is_given_up_and_one_that_does_not_load_is_tried_again() {
     let status = Status::new("w".into(), "cpu".into());
-    let error = serve_prompts(9, &[FAILS; 5], &status).1.unwrap_err().to_string();
-    assert!(error.contains("5 times") && error.contains("illegal address"), "{error}");
+    let Failure { error, retry } = serve_prompts(9, &[FAILS; 5], &status).1.unwrap_err();
+    let error = error.to_string();
+    assert!(error.contains("5 times") && error.contains("illegal address") && matches!(retry, Retry::Never), "{error}");
     serve_prompts(9, &[FAILS, FAILS, FAILS, FAILS, 1, FAILS], &status).1.unwrap();
-    let error = serve_prompts(1, &[FAILS], &status).1.unwrap_err().to_string();
+    let Failure { error, retry } = serve_prompts(1, &[FAILS], &status).1.unwrap_err();
+    let error = error.to_string();
     assert!(error.contains("illegal address") && error.contains("the card is gone"), "{error}");
+    assert!(matches!(retry, Retry::Backoff));
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Error, Layout, Result};
+use spillway_backend::{Error, Layout};
 use spillway_proto::relay::Kind;
 use spillway_proto::{Lap, Roll, Split, StageLimits, Survey};
 use tokio::sync::mpsc::Receiver;
@@ -13,7 +13,11 @@ use super::ring::{Lost, Neighbours, Ring};
 use super::{Halt, Member, split, terms};
 use crate::engine::{Drafting, Limits};
 use crate::plan::capacity;
+use crate::retry::Failure;
 use crate::serve::{Session, attend};
+use crate::status::without_sizes;
+use crate::trial;
+use crate::weights::MappedFiles;
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_millis(500);
@@ -26,13 +30,17 @@ const REMEDY: &str = "if this lasts, see that every stage has been started, that
 const CREDENTIALS: &str = "give every stage the same SPILLWAY_CLUSTER_TOKEN and --tls-ca, and with TLS a --tls-cert that is \
                            in date, names its --advertise-host and allows both server and client authentication";
 
-pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: Receiver<Session>) -> Result<()> {
+pub fn serve(
+    mut member: Member<'_>,
+    neighbours: &mut Neighbours,
+    sessions: &mut Receiver<Session>,
+) -> Result<(), Failure> {
     let (mut pause, mut told) = (FIRST_RETRY, None);
     member.status.loading(WAITING, 0, 0);
     while !neighbours.is_stopping() {
         let mut served = false;
         let halt = neighbours.start().map_or_else(Halt::Lost, |mut ring| {
-            let Err(halt) = lead(&mut member, &mut ring, &mut sessions, &mut served);
+            let Err(halt) = lead(&mut member, &mut ring, sessions, &mut served);
             ring.end(&member.explain(&halt));
             halt
         });
@@ -47,8 +55,10 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
         } else {
             member.status.waiting(WAITING, &why, REMEDY);
             // While a group starts, its stages are expected to be missing for a moment.
-            if served || (pause == SLOWEST_RETRY && told.as_ref() != Some(&why)) {
-                tracing::warn!("{WAITING}: {}", told.insert(why));
+            let cause = Some(without_sizes(&why));
+            if served || (pause == SLOWEST_RETRY && told != cause) {
+                tracing::warn!("{WAITING}: {why}");
+                told = cause;
             }
         }
         std::thread::sleep(pause);
@@ -58,7 +68,7 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, mut sessions: R
     Ok(())
 }
 
-type Halted = std::result::Result<std::convert::Infallible, Halt>;
+type Halted = Result<std::convert::Infallible, Halt>;
 
 fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Session>, served: &mut bool) -> Halted {
     let (count, status) = (member.stage.count, member.status);
@@ -68,8 +78,7 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     };
     if let Some(discord) = terms::discord(&offers) {
         lap(ring, Kind::Discord(discord.clone()))?;
-        member.status.differs(discord);
-        return Ok(ring.idler().wait(std::future::pending())?);
+        return Err(member.differ(discord, ring));
     }
     let split = Split { portions: split::portions(&member.sizes, &offers, &member.stage.layer_split) };
     lap(ring, Kind::Split(split.clone()))?;
@@ -80,19 +89,35 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
         _ => return Err(Ring::out_of_turn().into()),
     };
     time(ring, part)?;
+    if let Some(coarse) = part.setup.coarse.clone() {
+        let files = part.setup.files.clone();
+        let mut pipeline = Pipeline::new(part, ring, limits.layout.own_pages());
+        let tried = trial::run(&mut pipeline, &limits, &coarse, &files, status);
+        tried.map_err(|failure| pipeline.loss.map_or(Halt::Fatal(failure), Halt::Lost))?;
+        part.setup.coarse = None;
+    }
     status.edit(|status| status.capacity = Some(capacity(&limits.layout, limits.prefill_tokens, limits.context)));
     vitals.publish();
     *served = true;
 
-    let (compiler, mut idler) = (part.setup.compiler.clone(), ring.idler());
+    let (compiler, mapped, mut idler) = (part.setup.compiler.clone(), part.setup.mapped.clone(), ring.idler());
     let mut pipeline = Pipeline::new(part, ring, limits.layout.own_pages());
+    let verify = || mapped.verify().map_err(|error| Failure::reload(error, status));
+    // Each stage checks its files as it passes a step on, so the step loop has none to check.
+    let unchecked = MappedFiles::default();
     loop {
-        let mut session = idler.wait(sessions.recv())?.ok_or_else(Lost::stopping)?;
+        let session = idler.wait(mapped.unless_changed(sessions.recv()))?;
+        verify()?;
+        let mut session = session.ok_or_else(Lost::stopping)?;
         // The scheduler hears this before the stream ends.
         let unlinked = || status.loading(WAITING, 0, 0);
         // If the ring breaks while there is nothing to run, the stream ends, and the next turn finds out why.
-        let wait = |changes: &mut Receiver<_>| idler.wait(changes.recv()).inspect_err(|_| unlinked()).ok().flatten();
-        if let Err(error) = attend(&mut pipeline, limits, &compiler, &mut session, vitals, wait) {
+        let wait = |changes: &mut Receiver<_>| {
+            idler.wait(mapped.unless_changed(changes.recv())).inspect_err(|_| unlinked()).ok().flatten()
+        };
+        let attended = attend(&mut pipeline, limits, &compiler, &unchecked, &mut session, vitals, wait);
+        verify()?;
+        if let Err(error) = attended {
             unlinked();
             return Err(pipeline.loss.map_or(Halt::Failed(error), Halt::Lost));
         }
@@ -100,13 +125,13 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
 }
 
 /// Sends a message round the ring.
-fn lap(ring: &mut Ring, kind: Kind) -> std::result::Result<Kind, Lost> {
+fn lap(ring: &mut Ring, kind: Kind) -> Result<Kind, Lost> {
     ring.send(kind, Vec::new());
     Ok(ring.receive(Duration::ZERO)?.0)
 }
 
 /// Logs what the hops add to a token.
-fn time(ring: &mut Ring, part: &Part) -> std::result::Result<(), Lost> {
+fn time(ring: &mut Ring, part: &Part) -> Result<(), Lost> {
     let mut laps = [Duration::ZERO; LAPS];
     for lap in &mut laps {
         let began = Instant::now();

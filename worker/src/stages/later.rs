@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spillway_backend::{Result, SHORT_ROWS};
+use spillway_backend::SHORT_ROWS;
 use spillway_proto::relay::Kind;
 use spillway_proto::{Change, Report, WorkerMessage, change, worker_message};
 use tokio::runtime::Handle;
@@ -10,9 +10,10 @@ use tokio::sync::mpsc::Receiver;
 use tokio::sync::watch;
 
 use super::ring::{Neighbours, Ring};
-use super::{Halt, Member};
+use super::{Halt, Member, cannot_serve};
 use crate::engine::{Tally, expert_counters, residency};
 use crate::meter::Meter;
+use crate::retry::Failure;
 use crate::serve::{Session, guarded};
 
 /// The least time between two reports.
@@ -51,7 +52,7 @@ impl Reporter {
     }
 }
 
-pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, reporter: &Reporter) -> Result<()> {
+pub fn serve(mut member: Member<'_>, neighbours: &mut Neighbours, reporter: &Reporter) -> Result<(), Failure> {
     while !neighbours.is_stopping() {
         match member.part {
             Some(_) => member.vitals.publish(),
@@ -67,11 +68,7 @@ pub fn serve(mut member: Member<'_>, mut neighbours: Neighbours, reporter: &Repo
     Ok(())
 }
 
-fn follow(
-    member: &mut Member<'_>,
-    ring: &mut Ring,
-    reporter: &Reporter,
-) -> std::result::Result<std::convert::Infallible, Halt> {
+fn follow(member: &mut Member<'_>, ring: &mut Ring, reporter: &Reporter) -> Result<std::convert::Infallible, Halt> {
     let out_of_turn = || Err(Ring::out_of_turn().into());
     let (Kind::Survey(mut survey), _) = ring.receive(Duration::ZERO)? else { return out_of_turn() };
     survey.offers.push(member.offer());
@@ -79,13 +76,10 @@ fn follow(
 
     let (verdict, _) = ring.receive(Duration::ZERO)?;
     ring.send(verdict.clone(), Vec::new());
+    let stage = member.stage;
     let (part, vitals) = match verdict {
         Kind::Split(split) => member.load(&split)?,
-        Kind::Discord(discord) => {
-            member.status.differs(discord);
-            ring.receive(Duration::ZERO)?;
-            return out_of_turn();
-        }
+        Kind::Discord(discord) => return Err(member.differ(discord, ring)),
         _ => return out_of_turn(),
     };
     vitals.publish();
@@ -94,7 +88,8 @@ fn follow(
     let start = Report { experts: Some(expert_counters(part.backend.stats())), ..Default::default() };
     let (mut meter, mut drawing_steps) = (Meter::new(0, &start), 0);
     loop {
-        let (step, hidden) = match ring.receive(part.eager)? {
+        let changed = async { cannot_serve(stage, &part.setup.mapped.changed().await) };
+        let (step, hidden) = match ring.receive_unless(part.eager, changed)? {
             (Kind::Step(step), hidden) => (step, hidden),
             (Kind::Roll(mut roll), _) => {
                 roll.limits.push(part.limits());

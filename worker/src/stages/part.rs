@@ -85,6 +85,7 @@ impl Part {
     /// Waits for the step that was begun.
     pub fn end(&mut self, step: Step) -> Result<(Kind, Vec<f32>)> {
         let (rows, answers) = (step.tokens.len(), self.backend.collect()?);
+        self.setup.mapped.verify_step()?;
         Ok(match self.is_last() {
             true => (Kind::Answers(codec::answers(answers)), Vec::new()),
             false => (Kind::Step(step), self.backend.read(Model::HIDDEN, rows)?),

@@ -2,23 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use sha2::{Digest, Sha256};
-use spillway_backend::{Matrix, Mix, Norm, Op, Program, Result};
-use spillway_proto::{Discord, ModelCard, Offer};
+use spillway_backend::Result;
+use spillway_proto::{Discord, Offer};
 
-use crate::{Config, Source, StageConfig};
-
-/// How many bytes are read from the middle of a matrix.
-const SAMPLE: usize = 256;
-/// The most matrices of experts that are sampled: of those that lie in a file as they are, and of those that do not,
-/// where one sample can take thousands of reads.
-const EXPERT_SAMPLES: [usize; 2] = [8192, 512];
+use crate::startup::Opening;
+use crate::status::Status;
+use crate::{Config, StageConfig};
 
 pub fn terms(
     config: &Config,
     stage: &StageConfig,
-    source: &Source,
-    card: &ModelCard,
+    Opening { source, card, files, .. }: &Opening,
+    status: &Status,
 ) -> Result<BTreeMap<String, String>> {
     let switch = |on| if on { "on" } else { "off" }.to_owned();
     let or_auto = |text: String| if text.is_empty() { "auto".into() } else { text };
@@ -33,9 +28,9 @@ pub fn terms(
         ("the version of Spillway", env!("CARGO_PKG_VERSION").into()),
         ("--served-model-name", card.name.clone()),
         ("the architecture", format!("{} of {} layers", source.architecture(), source.model.layers())),
-        ("the model's settings", short(Sha256::new_with_prefix(&source.settings))),
-        ("the weights", weights(&source.bare.program(0..source.bare.layers(), source.drawable)?)?),
-        ("the tokenizer", short(Sha256::new_with_prefix(&card.tokenizer_json))),
+        ("the model's settings", short(blake3::hash(source.contents.settings.as_bytes()))),
+        ("the weights", short(files.digest(status)?)),
+        ("the tokenizer", short(blake3::hash(&card.tokenizer_json))),
         ("--layer-split", list(&stage.layer_split)),
         ("--deterministic", switch(config.memory.deterministic)),
         ("--no-prefix-cache", switch(config.memory.no_prefix_cache)),
@@ -45,30 +40,8 @@ pub fn terms(
     Ok(terms.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 
-fn short(digest: Sha256) -> String {
-    format!("{:.12x}", digest.finalize())
-}
-
-/// A digest of every norm, and of the shape, format and a sample of each dense matrix and of the experts' matrices, or
-/// of evenly spaced ones if they are many. That tells quantizations and fine-tunes apart without reading the model.
-fn weights(program: &Program) -> Result<String> {
-    let mut digest = Sha256::new();
-    for op in &program.ops {
-        if let Op::Norm(Norm { weight, .. }) | Op::Mix(Mix { norm: weight, .. }) = op {
-            digest.update(bytemuck::cast_slice(weight));
-        }
-    }
-    let routed = Vec::from_iter(program.moes().flat_map(|moe| &moe.experts).flat_map(|mlp| mlp.matrices()));
-    let step = routed.len().div_ceil(EXPERT_SAMPLES[usize::from(routed.iter().any(|it| it.data.is_derived()))]);
-    // A multiple of 3 would meet only one of an expert's three matrices.
-    let routed = routed.into_iter().step_by(step + usize::from(step.is_multiple_of(3)));
-    for Matrix { format, rows, cols, data, .. } in program.ops.iter().flat_map(Op::own_matrices).chain(routed) {
-        let mut sample = vec![0; SAMPLE.min(data.len())];
-        data.read_at((data.len() - sample.len()) / 2, &mut sample)?;
-        digest.update(format!("{} {rows} {cols}", format.name()));
-        digest.update(sample);
-    }
-    Ok(short(digest))
+fn short(digest: blake3::Hash) -> String {
+    digest.to_hex()[..16].into()
 }
 
 /// Names the first stage that differs from the first of all, and how.

@@ -15,47 +15,38 @@ use std::thread;
 use sha2::{Digest, Sha256};
 use spillway_backend::{Blob, Error, Progress, Result};
 
+use crate::Origin;
 use crate::parts::Part;
 use exchange::{Exchange, Key, Offer};
 use region::Region;
 
 /// More readers than this gain nothing from a disk or from the page cache.
 const MOST_THREADS: usize = 16;
-const SAMPLE_BYTES: usize = 4096;
 
 fn failed(error: io::Error) -> Error {
     Error::Failed(error.to_string())
 }
 
-/// Stands for the files that the weights come from, and for the code that repacks them.
-fn origin() -> Key {
-    Sha256::digest(format!("{} {:?}", env!("CARGO_PKG_VERSION"), Blob::opened_files())).into()
-}
-
-/// Stands for a part's bytes. Within the same files, a matrix is known by its names. The first and the last are also
-/// sampled, since settings can change how a file is read.
+/// Stands for a part's bytes. Within one origin, a matrix is known by its names.
 fn key(origin: &Key, part: &Part<'_>) -> Result<Key> {
     let mut digest = Sha256::new_with_prefix(origin);
-    for (index, (start, matrix)) in part.matrices.iter().enumerate() {
+    for (start, matrix) in &part.matrices {
         digest.update(format!("{start} {} {} {} {:?}", matrix.format.name(), matrix.rows, matrix.cols, matrix.names));
         if matrix.names.is_empty() {
             digest.update(matrix.data.fetch()?);
-        } else if index == 0 || index + 1 == part.matrices.len() {
-            let mut sample = vec![0; matrix.data.len().min(SAMPLE_BYTES)];
-            matrix.data.read_at((matrix.data.len() - sample.len()) / 2, &mut sample)?;
-            digest.update(sample);
         }
     }
     Ok(digest.finalize().into())
 }
 
-fn find(parts: &[Part<'_>]) -> Result<(Exchange, Vec<Key>)> {
-    let origin = origin();
+fn find(parts: &[Part<'_>], digest: Key) -> Result<(Exchange, Vec<Key>)> {
+    // Another version may repack the same files in another way.
+    let origin = Sha256::new_with_prefix(digest).chain_update(env!("CARGO_PKG_VERSION")).finalize().into();
     Ok((Exchange::new(&origin), parts.iter().map(|part| key(&origin, part)).collect::<Result<_>>()?))
 }
 
-pub fn present(parts: &[Part<'_>]) -> Result<u64> {
-    let (exchange, keys) = find(parts)?;
+pub fn present(parts: &[Part<'_>], digest: Key) -> Result<u64> {
+    let (exchange, keys) = find(parts, digest)?;
     let files = exchange.ask(&keys).files.into_iter().zip(parts);
     let taken = files.filter_map(|(file, part)| Some((file?.metadata().ok()?.blocks() * 512).min(part.len as u64)));
     Ok(taken.sum())
@@ -73,18 +64,18 @@ impl AsRef<[u8]> for Holding {
     }
 }
 
-pub fn join(parts: &[Part<'_>], progress: Progress<'_>) -> Result<(Vec<Blob>, Option<String>)> {
+pub fn join(parts: &[Part<'_>], origin: Origin<'_>, progress: Progress<'_>) -> Result<(Vec<Blob>, Option<String>)> {
     if parts.is_empty() {
         return Ok((Vec::new(), None));
     }
-    let (regions, offer, warning) = open(parts)?;
-    fill(parts, &regions, progress)?;
+    let (regions, offer, warning) = open(parts, origin.digest)?;
+    fill(parts, &regions, origin, progress)?;
     let hold = |region| Blob::shared(Holding { region, _offer: offer.clone() });
     Ok((regions.into_iter().map(hold).collect(), warning))
 }
 
-fn open(parts: &[Part<'_>]) -> Result<(Vec<Region>, Arc<Offer>, Option<String>)> {
-    let (exchange, keys) = find(parts)?;
+fn open(parts: &[Part<'_>], digest: Key) -> Result<(Vec<Region>, Arc<Offer>, Option<String>)> {
+    let (exchange, keys) = find(parts, digest)?;
     // Without it, two workers that start together would each find nothing.
     let _turn = exchange.take_turn().map_err(failed)?;
     let found = exchange.ask(&keys);
@@ -100,18 +91,21 @@ fn open(parts: &[Part<'_>]) -> Result<(Vec<Region>, Arc<Offer>, Option<String>)>
 
 /// First fills the pieces that nobody has begun. Then it fills again those that are still not done, rather than wait
 /// for a worker that may be dead: both write the same bytes.
-fn fill(parts: &[Part<'_>], regions: &[Region], progress: Progress<'_>) -> Result<()> {
+fn fill(parts: &[Part<'_>], regions: &[Region], origin: Origin<'_>, progress: Progress<'_>) -> Result<()> {
     let pieces: Vec<_> =
         parts.iter().zip(regions).flat_map(|(part, region)| region.pieces().map(move |piece| (part, piece))).collect();
     let (total, passed) = (parts.iter().map(|part| part.len as u64).sum(), AtomicU64::new(0));
     each(&pieces, |(part, piece), buffer| {
         if piece.claim() {
-            piece.fill(part, buffer)?;
+            piece.fill(part, origin, buffer)?;
         }
         progress(passed.fetch_add(piece.len() as u64, Relaxed) + piece.len() as u64, total);
         Ok(())
     })?;
-    each(&pieces, |(part, piece), buffer| if piece.is_done() { piece.touch() } else { piece.fill(part, buffer) })
+    each(
+        &pieces,
+        |(part, piece), buffer| if piece.is_done() { piece.touch() } else { piece.fill(part, origin, buffer) },
+    )
 }
 
 /// Works through the items on all cores, each thread with a buffer of its own, until the first error.

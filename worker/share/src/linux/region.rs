@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use spillway_backend::{Error, Result};
 
+use crate::Origin;
 use crate::parts::{PAGE, Part};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -173,19 +174,26 @@ impl Piece<'_> {
         }
     }
 
-    /// Reads through `buffer`, since repacking may leave other values in its output on the way.
-    pub fn fill(&self, part: &Part<'_>, buffer: &mut Vec<u8>) -> Result<()> {
+    /// Reads through `buffer`, since repacking may leave other values in its output on the way, and other workers must
+    /// never see bytes of a file that has changed.
+    pub fn fill(&self, part: &Part<'_>, origin: Origin<'_>, buffer: &mut Vec<u8>) -> Result<()> {
         self.touch()?;
         let Range { start, end } = self.range;
+        if buffer.len() < self.len() {
+            *buffer = vec![0; self.len()];
+        }
         let before = part.matrices.partition_point(|(offset, matrix)| offset + matrix.data.len() <= start);
+        let mut filled = Vec::new();
         for (offset, matrix) in part.matrices[before..].iter().take_while(|(offset, _)| *offset < end) {
-            let within = start.max(*offset)..end.min(offset + matrix.data.len());
-            if buffer.len() < within.len() {
-                *buffer = vec![0; within.len()];
-            }
-            matrix.data.read_at(within.start - offset, &mut buffer[..within.len()])?;
+            let within = start.max(*offset) - start..end.min(offset + matrix.data.len()) - start;
+            matrix.data.read_at(start + within.start - offset, &mut buffer[within.clone()])?;
+            filled.push(within);
+        }
+        (origin.verify)()?;
+        for within in filled {
+            let (to, bytes) = (start + within.start, &buffer[within]);
             // SAFETY: the range is within the piece, and whoever else writes it writes the same.
-            unsafe { self.region.start.add(within.start).copy_from_nonoverlapping(buffer.as_ptr(), within.len()) };
+            unsafe { self.region.start.add(to).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
         self.state().fetch_or(DONE, Ordering::Release);
         Ok(())

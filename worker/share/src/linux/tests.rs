@@ -6,8 +6,6 @@ use super::*;
 use crate::parts::Parts;
 use crate::{Kind, present, share};
 
-/// Opening a file changes what every part of the process is known by.
-static ALONE: Mutex<()> = Mutex::new(());
 /// Two experts then have three pieces, and matrices that cross their borders.
 const ROWS: usize = 3001;
 const BYTES: usize = ROWS * 1000;
@@ -40,17 +38,20 @@ fn experts(_: &Matrix, kind: Kind) -> bool {
     kind == Kind::Expert
 }
 
+/// Of this process alone.
+fn origin() -> Origin<'static> {
+    Origin { digest: Sha256::digest(std::process::id().to_string()).into(), verify: &|| Ok(()) }
+}
+
 fn pattern() -> Vec<u8> {
     Vec::from_iter(0..251).repeat(BYTES / 251 + 1)[..BYTES].to_vec()
 }
 
-/// The pattern, made after `on_read` has seen each read that is larger than a sample.
+/// The pattern, made after `on_read` has seen each read.
 fn watched(on_read: impl Fn(usize) + Send + Sync + 'static) -> Blob {
     let bytes = pattern();
     Blob::derived(BYTES, 1, move |start, out| {
-        if out.len() > SAMPLE_BYTES {
-            on_read(out.len());
-        }
+        on_read(out.len());
         out.copy_from_slice(&bytes[start..][..out.len()]);
         Ok(())
     })
@@ -61,7 +62,7 @@ fn load(layers: &[usize]) -> (Program, f64) {
     let read = Arc::new(AtomicUsize::new(0));
     let counted = read.clone();
     let data = watched(move |bytes| _ = counted.fetch_add(bytes, Relaxed));
-    let shared = share(&program(layers, &data), &experts, &|_, _| ()).unwrap();
+    let shared = share(&program(layers, &data), origin(), &experts, &|_, _| ()).unwrap();
     expect(&shared.program, &pattern());
     (shared.program, read.load(Relaxed) as f64 / BYTES as f64)
 }
@@ -74,9 +75,9 @@ fn expect(program: &Program, bytes: &[u8]) {
 
 #[test]
 fn a_layer_is_read_once_and_lasts_as_long_as_any_worker_has_it() {
-    let _alone = ALONE.lock();
-    let layers_present =
-        |layers: &[usize]| present(&program(layers, &pattern().into()), &experts) as f64 / (6 * BYTES) as f64;
+    let layers_present = |layers: &[usize]| {
+        present(&program(layers, &pattern().into()), origin().digest, &experts) as f64 / (6 * BYTES) as f64
+    };
     assert_eq!(layers_present(&[0, 1]), 0.0);
     let (first, read) = load(&[0, 1]);
     assert_eq!((read, layers_present(&[1, 2]).round()), (12.0, 1.0));
@@ -90,20 +91,18 @@ fn a_layer_is_read_once_and_lasts_as_long_as_any_worker_has_it() {
 
 #[test]
 fn what_a_dead_worker_began_is_finished_by_the_next() {
-    let _alone = ALONE.lock();
     let program = program(&[3], &pattern().into());
     let parts = Parts::new(&program, &experts).list;
-    let (regions, _offer, _) = open(&parts).unwrap();
+    let (regions, _offer, _) = open(&parts, origin().digest).unwrap();
     let pieces: Vec<_> = regions[0].pieces().collect();
     assert!(pieces[0].claim() && pieces[1].claim());
-    pieces[0].fill(&parts[0], &mut Vec::new()).unwrap();
+    pieces[0].fill(&parts[0], origin(), &mut Vec::new()).unwrap();
     let left = 6.0 - region::PIECE as f64 / BYTES as f64;
     assert!((load(&[3]).1 - left).abs() < 0.01);
 }
 
 #[test]
 fn a_worker_that_stalls_in_mid_fill_holds_up_nobody() {
-    let _alone = ALONE.lock();
     let (gate, (stalled, stall)) = (Arc::new(Mutex::new(())), mpsc::channel());
     let closed = gate.lock();
     let data = watched({
@@ -111,7 +110,7 @@ fn a_worker_that_stalls_in_mid_fill_holds_up_nobody() {
         move |_| drop((stalled.send(()), gate.lock()))
     });
     thread::scope(|scope| {
-        let slow = scope.spawn(|| share(&program(&[4], &data), &experts, &|_, _| ()).unwrap());
+        let slow = scope.spawn(|| share(&program(&[4], &data), origin(), &experts, &|_, _| ()).unwrap());
         stall.recv().unwrap();
         let (quick, _) = load(&[4]);
         drop(closed);
@@ -121,17 +120,22 @@ fn a_worker_that_stalls_in_mid_fill_holds_up_nobody() {
 }
 
 #[test]
-fn a_checkpoint_that_was_rewritten_is_not_taken_for_the_old_one() {
-    let _alone = ALONE.lock();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let mut held = Vec::new();
-    // No sample sees the byte that changes, and the size and the time stay the same.
-    for first in [1, 2] {
-        let bytes = [&[first], &pattern()[1..]].concat();
-        std::fs::write(file.path(), &bytes).unwrap();
-        file.as_file().set_modified(std::time::UNIX_EPOCH).unwrap();
-        let shared = share(&program(&[5], &Blob::open(file.path()).unwrap()), &experts, &|_, _| ()).unwrap();
-        held.push((shared.program, bytes));
-    }
+fn other_weights_are_not_taken_for_these() {
+    let held = [1, 2].map(|first| {
+        let (bytes, mut origin) = ([&[first], &pattern()[1..]].concat(), origin());
+        origin.digest[0] ^= first;
+        (share(&program(&[5], &bytes.clone().into()), origin, &experts, &|_, _| ()).unwrap().program, bytes)
+    });
     held.iter().for_each(|(program, bytes)| expect(program, bytes));
+}
+
+#[test]
+fn what_is_read_from_a_file_that_has_changed_reaches_no_other_worker() {
+    let (sound, _) = load(&[6]);
+    let spoilt = program(&[6], &vec![7; BYTES].into());
+    let parts = Parts::new(&spoilt, &experts).list;
+    let (regions, _offer, _) = open(&parts, origin().digest).unwrap();
+    let changed = Origin { verify: &|| Err(Error::Failed("it changed".into())), ..origin() };
+    assert!(regions[0].pieces().all(|piece| piece.fill(&parts[0], changed, &mut Vec::new()).is_err()));
+    expect(&sound, &pattern());
 }

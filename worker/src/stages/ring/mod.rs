@@ -115,6 +115,13 @@ impl Neighbours {
         self.waiter.addresses.has_changed().is_err()
     }
 
+    /// For a stage that cannot serve: turns away the calls that are waiting.
+    pub fn refuse_calls(&mut self, why: &Lost) {
+        while let Ok(inlet) = self.inlets.try_recv() {
+            inlet.end(why);
+        }
+    }
+
     /// For the first stage: calls the second, and waits for the last to call.
     pub fn start(&mut self) -> Result<Ring, Lost> {
         let ring = fastrand::u64(..);
@@ -170,13 +177,28 @@ impl Ring {
 
     /// Keeps its core for as long as `eager`, since waking a thread takes longer than all the rest of a hop.
     pub fn receive(&mut self, eager: Duration) -> Result<(Kind, Vec<f32>), Lost> {
+        self.receive_unless(eager, std::future::pending())
+    }
+
+    /// The same, but it gives up if `interruption` completes while it sleeps.
+    pub fn receive_unless(
+        &mut self,
+        eager: Duration,
+        interruption: impl Future<Output = Lost>,
+    ) -> Result<(Kind, Vec<f32>), Lost> {
         let began = Instant::now();
         let Message { relay, hidden } = loop {
             if let Some(message) = self.inlet.poll()? {
                 break message;
             }
             if began.elapsed() >= eager {
-                break self.waiter.wait(self.outlet.loss.unless(self.inlet.receive()))?;
+                break self.waiter.wait(self.outlet.loss.unless(async {
+                    tokio::select! {
+                        biased;
+                        message = self.inlet.receive() => message,
+                        loss = interruption => Err(loss),
+                    }
+                }))?;
             }
             std::thread::yield_now();
         };
