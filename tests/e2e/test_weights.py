@@ -185,17 +185,6 @@ def test_a_stage_whose_load_fails_tries_again_without_a_sign(folder):
         assert last.lines() == lines
 
 
-def test_weights_that_fail_their_warm_up_are_loaded_again_only_once_replaced(models, folder):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
-    tensors["model.embed_tokens.weight"][0] = 0
-    tensors["lm_head.weight"][200] = float("nan")
-    save_file(tensors, folder / WEIGHTS)
-    with serve(*EXACT, model=folder, expect="unavailable") as server:
-        assert "not finite" in server.health()["reason"]
-        shutil.copyfile(models[0][0] / WEIGHTS, folder / WEIGHTS)
-        wait_for_reply(server, models[0][1])
-
-
 @pytest.fixture(scope="module")
 def below_floor(tmp_path_factory):
     """Two random models with quantized routers. In the second, attention adds nothing."""
@@ -213,15 +202,21 @@ def below_floor(tmp_path_factory):
 
 
 @pytest.mark.parametrize("flags", [("--max-prefill-length", 3), SPLIT], ids=["whole", "split"])
-def test_a_checkpoint_below_a_floor_serves_only_if_it_heeds_its_prompt(below_floor, flags):
-    sound, ruined = below_floor
-    with serve(*flags, model=sound, expect="ok") as server:
-        assert "precision floor" in server.health()["workers"][0]["warnings"][0]
-        assert server.log().count("heeds its prompt") == 1 and complete(server)
+def test_a_checkpoint_below_a_floor_serves_only_if_it_heeds_its_prompt(below_floor, tmp_path, flags):
+    sound, ruined = below_floor[0], shutil.copy(below_floor[1], tmp_path)
     with serve(*flags, model=ruined, expect=None) as server:
         health = server.wait_for_health(lambda it: "ignores its prompt" in (it["reason"] or ""), "the trial")
         assert health["status"] == "unavailable" and "blk.0.ffn_gate_inp.weight" in health["reason"]
         assert server.post("/v1/completions", ASK).status == 503
+        # The same files are not loaded over and over.
+        loads = server.log().count("selected kernels")
+        time.sleep(2)
+        assert server.log().count("selected kernels") == loads
+
+        shutil.copyfile(sound, ruined)
+        health = server.wait_for_health(lambda it: it["status"] == "ok", "the sound checkpoint")
+        assert "precision floor" in health["workers"][0]["warnings"][0]
+        assert server.log().count("heeds its prompt") == 1 and complete(server)
 
 
 def test_a_tokenizer_may_outgrow_the_embedding_only_by_added_tokens(folder):

@@ -16,7 +16,8 @@ const OWN_TOKENS: usize = 24;
 const SHARED_TOKENS: usize = 8;
 /// The last positions, whose predictions are compared.
 const COMPARED: usize = 4;
-const MIN_CONTEXT_EFFECT: f32 = 0.02;
+/// Sound models, trained or random, score about 0.7 to 1.
+const MIN_CONTEXT_EFFECT: f32 = 0.05;
 const _: () = assert!(OWN_TOKENS + SHARED_TOKENS <= PAGE_TOKENS);
 
 /// The likeliest ids with their log-probabilities, best first.
