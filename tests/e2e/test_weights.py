@@ -8,12 +8,13 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 import checkpoints
 import tiny
-from harness import Server, run, serve, wait_until
+from harness import run, serve, wait_until
 from operations import Role
 
 EXACT = ("--deterministic", "--speculation", "off", "--moe-cpu-threads", 1, "--num-tokens", 1024)
@@ -47,6 +48,19 @@ def folder(models, tmp_path):
     return shutil.copytree(models[0][0], tmp_path / "model")
 
 
+@pytest.fixture
+def stage():
+    """Starts one of a group's two stages."""
+    with Role("scheduler") as scheduler, contextlib.ExitStack() as stack:
+
+        def start(number, model, *flags):
+            place = ("--scheduler", scheduler.address, "--pipeline-parallel-size", 2, "--pipeline-stage", number)
+            served = ("--model", model, "--served-model-name", "tiny", "--device", "cpu")
+            return stack.enter_context(Role("worker", *place, *served, *EXACT, *flags))
+
+        yield start
+
+
 def overwrite(path, source):
     """In place, with the same size and mtime."""
     before = path.stat()
@@ -59,25 +73,29 @@ def wait_for_reply(server, long_reply):
     wait_until(lambda: (complete(server) or "").split() == long_reply.split()[:8], "a reply from those weights")
 
 
-def test_copies_are_one_model_and_one_byte_makes_another(folder, tmp_path):
+def test_copies_are_one_model_and_one_byte_makes_another(folder, tmp_path, stage):
     copy, edited = (shutil.copytree(folder, tmp_path / name) for name in ("copy", "edited"))
     config = json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(config | {"_name_or_path": "elsewhere"}, sort_keys=True, indent=1))
     data = bytearray((edited / WEIGHTS).read_bytes())
     data[len(data) // 3] ^= 1
     (edited / WEIGHTS).write_bytes(data)
-    with Role("scheduler") as scheduler, contextlib.ExitStack() as stack:
+    first, last = stage(1, copy), stage(2, edited)
+    assert "differ in the weights (" in first.wait_readiness("unavailable").text
+    last.wait_readiness("differ in the weights (")
+    shutil.copyfile(folder / WEIGHTS, edited / WEIGHTS)
+    first.wait_readiness('"ok"')
 
-        def stage(number, model):
-            place = ("--scheduler", scheduler.address, "--pipeline-parallel-size", 2, "--pipeline-stage", number)
-            served = ("--model", model, "--served-model-name", "tiny", "--device", "cpu")
-            return stack.enter_context(Role("worker", *place, *served, *EXACT))
 
-        first, last = stage(1, copy), stage(2, edited)
-        assert "differ in the weights (" in first.wait_readiness("unavailable").text
-        last.wait_readiness("differ in the weights (")
-        shutil.copyfile(folder / WEIGHTS, edited / WEIGHTS)
-        first.wait_readiness('"ok"')
+def test_weights_that_change_between_their_hash_and_their_load_do_not_serve(models, folder, stage):
+    (old, _), (new, _) = models
+    first = stage(1, folder)
+    first.wait_readiness("no address for stage 2")
+    overwrite(folder / WEIGHTS, new / WEIGHTS)
+    stage(2, old)
+    first.wait_readiness("differ in the weights (")
+    assert len(first.lines("changed while it was in use, so it is loaded again")) == 1
+    assert not first.lines("the stages are linked")
 
 
 def test_digests_are_cached_and_inspect_makes_none(folder, tmp_path):
@@ -170,19 +188,16 @@ def test_a_checkpoint_that_is_missing_after_a_restart_is_named_and_tried_again(m
         wait_for_reply(server, models[0][1])
 
 
-def test_a_stage_whose_load_fails_tries_again_without_a_sign(folder):
-    with Role("scheduler") as scheduler, contextlib.ExitStack() as stack:
-        joins = ("--scheduler", scheduler.address)
-        gateway = stack.enter_context(Server(*joins, role="gateway"))
-        common = (*joins, "--model", folder, "--device", "cpu", "--pipeline-parallel-size", 2, "--pipeline-stage")
-        stack.enter_context(Role("worker", *common, 1))
-        last = stack.enter_context(Role("worker", *common, 2, "--memory-ratio", 1e-7))
-        gateway.wait_for_health(lambda health: "raise --memory-ratio" in (health["remedy"] or ""), "the refusal")
-        lines, until = last.lines(), time.monotonic() + 3.5
-        while time.monotonic() < until:
-            assert "--memory-ratio allows" in gateway.health()["reason"]
-            time.sleep(0.02)
-        assert last.lines() == lines
+def test_a_stage_whose_load_fails_tries_again_without_a_sign_or_a_leak(folder, stage):
+    stage(1, folder)
+    last = stage(2, folder, "--memory-ratio", 1e-7)
+    refusal, process = last.wait_readiness("--memory-ratio allows").text, psutil.Process(last.pid)
+    lines, until = last.lines(), time.monotonic() + 3.5
+    while time.monotonic() < until:
+        assert last.probe("/readyz").text == refusal
+        time.sleep(0.02)
+    assert last.lines() == lines
+    wait_until(lambda: all(WEIGHTS not in file.path for file in process.open_files()), "the files to be closed")
 
 
 @pytest.fixture(scope="module")

@@ -134,7 +134,11 @@ impl Opening {
             // Whatever changed bytes have caused is not the device's fault.
             files.verify().map_err(|error| Failure::reload(error, status))?;
             match attempt {
-                Ok((Plan { layout, prefill_tokens, context, .. }, program, (choices, fallbacks, backend))) => {
+                Ok((
+                    Plan { layout, prefill_tokens, context, .. },
+                    program,
+                    Prepared { choices, fallbacks, backend },
+                )) => {
                     let limits = Limits {
                         layout,
                         prefill_tokens,
@@ -185,7 +189,14 @@ impl Opening {
     }
 }
 
-/// Selects kernels and loads. Also returns why the kernels are fallbacks, if they are.
+struct Prepared {
+    choices: Choices,
+    /// Why the kernels are fallbacks, if they are.
+    fallbacks: Option<String>,
+    backend: Box<dyn Backend>,
+}
+
+/// Selects kernels and loads.
 fn prepare(
     device: &dyn Device,
     program: &Arc<Program>,
@@ -193,7 +204,7 @@ fn prepare(
     files: &WeightFiles,
     config: &Config,
     status: &Status,
-) -> std::result::Result<(Choices, Option<String>, Box<dyn Backend>), Failure> {
+) -> std::result::Result<Prepared, Failure> {
     let (info, layout) = (device.info(), &plan.layout);
     if !status.is_retrying() {
         tracing::info!(
@@ -229,7 +240,7 @@ fn prepare(
     let backend = load(device, program, layout, &choices, files, config.shares_weights, status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
     status.warn(&backend.warnings());
-    Ok((choices, selection.degraded(), backend))
+    Ok(Prepared { choices, fallbacks: selection.degraded(), backend })
 }
 
 /// Loads the program and proves it with a short prefill and a decode step.
