@@ -103,7 +103,7 @@ pub struct MemoryConfig {
     pub memory_ratio: Option<f64>,
     /// Tokens that the KV cache holds.
     pub num_tokens: Option<usize>,
-    /// The context to serve, in place of the longest that fits.
+    /// The longest context to serve, if the model's own is longer. The KV cache must then hold it.
     pub max_model_len: Option<usize>,
     /// Keeps nothing of a request for later ones.
     pub no_prefix_cache: bool,

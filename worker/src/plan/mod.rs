@@ -46,7 +46,7 @@ pub struct Plan {
     /// The longest prompt plus output.
     pub context: usize,
     pub footprint: Footprint,
-    /// Flags that have no effect here, and could change only the speed.
+    /// Flags that have no effect here, or less than they ask for.
     pub warnings: Vec<String>,
 }
 
@@ -60,18 +60,18 @@ enum Figure {
 }
 
 pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
-    let Some(asked) = flags.max_model_len else { return plan_from(flags, facts, MIN_KV_TOKENS) };
-    let refusal =
-        |limit: String, remedy| Err(Error::unavailable(format!("--max-model-len is {asked}, but {limit}"), remedy));
-    if asked > facts.max_context {
-        return refusal(format!("the model's context is {} tokens", facts.max_context), "lower it, or leave it out");
-    }
-    if let Some(tokens) = flags.num_tokens.filter(|&tokens| tokens < asked) {
-        return refusal(format!("--num-tokens gives the KV cache {tokens} tokens"), "lower it, or raise --num-tokens");
-    }
+    let mut plan = plan_from(flags, facts, MIN_KV_TOKENS)?;
+    let Some(asked) = flags.max_model_len else { return Ok(plan) };
     // The usual plan may reach that context with pages that it borrows, which leaves the experts more room.
-    let usual = plan_from(flags, facts, MIN_KV_TOKENS)?;
-    if usual.context < asked { plan_from(flags, facts, asked) } else { Ok(usual) }
+    if plan.context < facts.max_context && flags.num_tokens.is_none() {
+        plan = plan_from(flags, facts, asked)?;
+    }
+    if plan.context < asked {
+        let limit = if plan.context < facts.max_context { "--num-tokens" } else { "the model" };
+        plan.warnings
+            .push(format!("--max-model-len is more than {limit} allows, so the context is {} tokens", plan.context));
+    }
+    Ok(plan)
 }
 
 /// Unless a flag sizes the KV cache, it has memory of its own for at least `kv_tokens`, or the whole context.

@@ -108,15 +108,14 @@ fn refusals_give_the_numbers_and_the_flags_to_change() {
 }
 
 #[test]
-fn a_context_that_is_asked_for_is_served_or_refused_by_name() {
+fn a_context_that_is_asked_for_gets_its_kv_cache_or_a_refusal_by_name() {
     let ask = |tokens, num_tokens| MemoryConfig { max_model_len: Some(tokens), num_tokens, ..Default::default() };
     for device in [None, Some(10 * GIB), Some(79 * GIB)] {
         assert_eq!(plan_on(device, 60 * GIB, ask(200_000, None)).unwrap().context, 200_000);
     }
-    let (reason, _) = refusal(plan_on(None, 60 * GIB, ask(262_145, None)));
-    assert_eq!(reason, "--max-model-len is 262145, but the model's context is 262144 tokens");
-    let (reason, _) = refusal(plan_on(None, 60 * GIB, ask(5000, Some(4096))));
-    assert_eq!(reason, "--max-model-len is 5000, but --num-tokens gives the KV cache 4096 tokens");
+    let warnings = |flags| plan_on(None, 60 * GIB, flags).unwrap().warnings.concat();
+    assert!(warnings(ask(262_145, None)).ends_with("the model allows, so the context is 262144 tokens"));
+    assert!(warnings(ask(5000, Some(4096))).ends_with("--num-tokens allows, so the context is 4096 tokens"));
     let (_, remedy) = refusal(plan_on(Some(7800 * MIB), 60 * GIB, ask(200_000, None)));
     assert!(remedy.starts_with("lower --max-model-len"), "{remedy}");
 }
