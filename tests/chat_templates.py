@@ -31,3 +31,8 @@ def card(template: str) -> Any:
     special = sorted({*SPECIAL.findall(template), *VARIABLES.values(), *unrendered})
     tokenizer = scripted.byte_tokenizer(added=sorted(set(ADDED.findall(template))), special=special)
     return scripted.card(tokenizer, template, stop=["</s>"], special_tokens=VARIABLES)
+
+
+def published() -> list[str]:
+    """All of trl's, less its own variants for training."""
+    return sorted(path.stem for path in trl().glob("*.jinja") if not path.stem.endswith("_training"))

@@ -92,6 +92,11 @@ impl ApiError {
         }
     }
 
+    /// Whether the prompt does not fit the context.
+    pub fn is_overflow(&self) -> bool {
+        matches!(self, Self::ContextLengthExceeded(_) | Self::PromptTooLong { .. })
+    }
+
     pub fn param(&self) -> Option<&str> {
         match self {
             Self::BadParameter { param, .. } | Self::Unsupported(param) => Some(param),

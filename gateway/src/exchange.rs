@@ -1,6 +1,5 @@
 //! A request's way from its body to its response, which is the same for every protocol.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,25 +10,23 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::Value;
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::caller::Caller;
 use crate::cluster::{Cluster, Served};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, read_body};
+use crate::guard::Tenant;
 use crate::model::Model;
 use crate::offload::offload;
+use crate::output::Events;
+use crate::quota::Quota;
 use crate::reply::{self, Part, Reply};
 use crate::request::Request;
 
 /// Work up to these sizes takes well under a millisecond, and is done in place.
 const SMALL_BODY_BYTES: usize = 1024;
 const SMALL_PART_TOKENS: usize = 32;
-
-/// Bounds the requests that wait to be tokenized.
-static PREPARING: Semaphore = Semaphore::const_new(1024);
 
 /// What every reply says of itself.
 pub struct Head {
@@ -41,13 +38,17 @@ pub struct Head {
     pub prompt_tokens: usize,
 }
 
-/// Writes a reply in one protocol: either whole, or from `open` through each part to `close` or `fail`.
+/// Writes a reply in one protocol: either from `gather` for each part to `whole`, or from `open` through each part to `close` or `fail`.
 pub trait Writer: Send + 'static {
     /// How the client wants the reply written.
     type Shape: Send + 'static;
 
+    /// Whether a stream reports a prompt that is too long in an event, and not as a status.
+    const STREAMS_OVERFLOW: bool = false;
+
     fn new(shape: Self::Shape, head: Head) -> Self;
-    fn whole(self, parts: Vec<Part>) -> Value;
+    fn gather(&mut self, part: Part);
+    fn whole(self, body: &mut Events);
     fn open(&mut self, events: &mut Events);
     fn write(&mut self, part: Part, events: &mut Events);
     fn keep_alive(&mut self, events: &mut Events);
@@ -55,36 +56,15 @@ pub trait Writer: Send + 'static {
     fn fail(&mut self, error: &ApiError, events: &mut Events);
 }
 
-/// Server-sent events that are ready to go out.
-#[derive(Default)]
-pub struct Events(Vec<u8>);
-
-impl Events {
-    pub fn raw(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
-        self
-    }
-
-    /// JSON has no line break in it, so it cannot end an event.
-    pub fn json(&mut self, value: &Value) -> &mut Self {
-        serde_json::to_writer(&mut self.0, value).expect("writing to memory succeeds");
-        self
-    }
-
-    /// An event that is named after its `type`.
-    pub fn typed(&mut self, data: &Value) {
-        self.raw("event: ").raw(data["type"].as_str().unwrap_or_default()).raw("\ndata: ").json(data).raw("\n\n");
-    }
-}
-
 /// Reads a body and works on it, off the threads that carry tokens.
 pub async fn with_fields<T: Send + 'static>(
+    Tenant(tenant): Tenant,
     body: Body,
     work: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let body = read_body(body).await?;
-    let _place = PREPARING.try_acquire().map_err(|_| ApiError::QueueFull)?;
-    offload(true, move || work(&mut Fields::parse(&body)?)).await?
+    let place = Quota::of(&tenant).admit(body.len()).await?;
+    place.run(true, move || work(&mut Fields::parse(&body)?)).await?
 }
 
 type Parse<W> = fn(&mut Fields) -> Result<(Request, <W as Writer>::Shape)>;
@@ -98,30 +78,48 @@ pub fn answer<W: Writer>(parse: Parse<W>) -> MethodRouter<Arc<Cluster>> {
 
 async fn respond<W: Writer>(cluster: Arc<Cluster>, caller: &Caller, body: Body, parse: Parse<W>) -> Result<Response> {
     let body = read_body(body).await?;
-    let place = PREPARING.try_acquire().map_err(|_| ApiError::QueueFull)?;
-    let large = body.len() > SMALL_BODY_BYTES;
-    let (request, shape) = offload(large, move || parse(&mut Fields::parse(&body)?)).await??;
+    let place = Quota::of(caller.tenant()).admit(body.len()).await?;
+    let (large, bytes) = (body.len() > SMALL_BODY_BYTES, body.clone());
+    let (request, shape) = place.run(large, move || parse(&mut Fields::parse(&bytes)?)).await??;
     cluster.await_card(request.model.as_deref()).await;
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     caller.chose_model(&served.model.name);
-    let (streamed, scored, default_max_tokens) =
-        (request.stream, request.logprobs.is_some(), cluster.config.max_output_tokens);
+    let (streamed, default_max_tokens) = (request.stream, cluster.config.max_output_tokens);
     let cache_scope = request.cache_salt.scope(if cluster.config.share_prefix_cache { "" } else { caller.tenant() });
-    let mut job =
-        offload(large || request.may_need_grammar(), move || request.prepare(served, default_max_tokens)).await??;
-    job.work.cache_scope = cache_scope;
-    drop(place);
+    let (model, slow) = (served.model.clone(), large || request.may_need_grammar());
+    let job = place.run(slow, move || request.prepare(served, default_max_tokens)).await?;
+    // Until here, the body's share of the room for uploads has stood for what was parsed from it.
+    drop((place, body));
 
-    let (id, created) = (caller.reply_id(), chrono::Utc::now().timestamp());
-    let writer = W::new(shape, Head { id, created, model: job.model.clone(), prompt_tokens: job.work.prompt.len() });
-    let reply = reply::start(&cluster, caller, job).await?;
+    let prompt_tokens = job.as_ref().map_or(0, |job| job.work.prompt.len());
+    let head = Head { id: caller.reply_id(), created: chrono::Utc::now().timestamp(), model, prompt_tokens };
+    let mut writer = W::new(shape, head);
+    let started = async {
+        let mut job = job?;
+        job.work.cache_scope = cache_scope;
+        reply::start(&cluster, caller, job).await
+    };
+    let mut reply = match started.await {
+        Err(error) if streamed && W::STREAMS_OVERFLOW && error.is_overflow() => {
+            caller.fail(&error);
+            stream::iter([Err(error)]).boxed()
+        }
+        started => started?,
+    };
     if streamed {
         return Ok(stream_reply(reply, writer, cluster.config.stream_keep_alive));
     }
-    let parts: Vec<_> = reply.try_collect().await?;
-    let large = parts.len() > SMALL_PART_TOKENS || scored && parts.iter().any(is_large);
-    let json = offload(large, move || writer.whole(parts).to_string()).await?;
-    Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
+    let mut parts = 0;
+    while let Some(part) = reply.try_next().await? {
+        writer.gather(part);
+        parts += 1;
+    }
+    offload(large || parts > SMALL_PART_TOKENS, move || {
+        let mut body = Events::default();
+        writer.whole(&mut body);
+        body.into_json_response()
+    })
+    .await
 }
 
 /// Looks up the model of this name or, if there is none and `hosted_names` allows it, the default one.
@@ -147,24 +145,20 @@ fn is_hosted(name: &str) -> bool {
         || ["claude-", "gpt-", "codex-"].iter().any(|family| name.starts_with(family)) && !name.starts_with("gpt-oss")
 }
 
-fn is_large(part: &Part) -> bool {
-    part.echoed.len() > SMALL_PART_TOKENS
-}
-
 /// The response owns the reply, so a client that hangs up cancels it.
 fn stream_reply<W: Writer>(reply: Reply, mut writer: W, patience: Duration) -> Response {
     let mut opening = Events::default();
     writer.open(&mut opening);
     let streaming = Box::new(Streaming { reply, writer, patience, silence: Box::pin(sleep(patience)) });
     let rest = stream::unfold(Some(streaming), async |streaming| streaming?.next().await);
-    let events = stream::iter((!opening.0.is_empty()).then_some(opening)).chain(rest);
+    let events = stream::iter([opening]).chain(rest);
     // The last header stops nginx from collecting the stream.
     let headers = [
         (CONTENT_TYPE, "text/event-stream"),
         (CACHE_CONTROL, "no-cache"),
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    (headers, Body::from_stream(events.map(|events| Ok::<_, Infallible>(events.0)))).into_response()
+    (headers, Body::from_stream(events.flat_map(Events::into_stream))).into_response()
 }
 
 struct Streaming<W> {
@@ -178,9 +172,8 @@ struct Streaming<W> {
 impl<W: Writer> Streaming<W> {
     /// The next events, and itself unless they are the last.
     async fn next(mut self: Box<Self>) -> Option<(Events, Option<Box<Self>>)> {
-        // Room for one token's event.
-        let mut events = Events(Vec::with_capacity(512));
-        while events.0.is_empty() {
+        let mut events = Events::default();
+        while events.is_empty() {
             let next = tokio::select! {
                 biased;
                 next = self.reply.next() => next,
@@ -190,13 +183,6 @@ impl<W: Writer> Streaming<W> {
                 }
             };
             match next {
-                Some(Ok(part)) if is_large(&part) => {
-                    let write = move || {
-                        self.writer.write(part, &mut events);
-                        (self, events)
-                    };
-                    (self, events) = offload(true, write).await.ok()?;
-                }
                 Some(Ok(part)) => self.writer.write(part, &mut events),
                 Some(Err(error)) => {
                     self.writer.fail(&error, &mut events);

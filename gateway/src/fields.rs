@@ -82,6 +82,14 @@ impl Fields {
         self.read(name, "a string", |value| value.as_str().map(String::from))
     }
 
+    /// A string of the history, where any other value counts as absent.
+    pub fn text(&mut self, name: &str) -> Option<String> {
+        match self.take(name)? {
+            Value::String(text) => Some(text),
+            _ => None,
+        }
+    }
+
     pub fn required_string(&mut self, name: &str) -> Result<String> {
         self.string(name)?.ok_or_else(|| self.invalid(name, "must be a string"))
     }
@@ -97,33 +105,6 @@ impl Fields {
 
     fn not_among(&self, name: &str, words: &[&str]) -> ApiError {
         self.invalid(name, format!("must be {}", alternatives(words)))
-    }
-
-    /// The parts of a message's content, each with its `type`, which is among `kinds`. A string is one part, of the
-    /// first kind. All content is read through here, so that no image goes unnoticed.
-    pub fn parts(&mut self, name: &str, kinds: &[&'static str]) -> Result<Vec<(&'static str, Self)>> {
-        match self.peek(name) {
-            Some(Value::String(_)) => {
-                let part = self.take(name).map(|text| ("text", text)).into_iter().collect();
-                return Ok(vec![(kinds[0], self.nested(name, part)?)]);
-            }
-            None | Some(Value::Array(_)) => {}
-            Some(_) => return Err(self.invalid(name, "must be a string or an array of text parts")),
-        }
-        let typed = |mut part: Self| match part.required_word("type", kinds) {
-            Ok(kind) => Ok((kind, part)),
-            Err(_) => {
-                let problem = format!("must be {}; images, audio and files are not supported", alternatives(kinds));
-                Err(part.invalid("type", problem))
-            }
-        };
-        self.objects(name)?.into_iter().map(typed).collect()
-    }
-
-    /// The text of each of [`Self::parts`].
-    pub fn texts(&mut self, name: &str, kinds: &[&'static str]) -> Result<Vec<String>> {
-        let text = |(kind, mut part): (_, Self)| part.required_string(if kind == "refusal" { kind } else { "text" });
-        self.parts(name, kinds)?.into_iter().map(text).collect()
     }
 
     /// Complains of a field that is absent.

@@ -9,6 +9,7 @@ use crate::chat::{Conversation, Output, Tool};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::request::{Input, Request, Settings};
+use crate::unsupported;
 
 pub const MAX_TOP_LOGPROBS: i64 = 20;
 const MAX_STOP_STRINGS: usize = 32;
@@ -18,79 +19,9 @@ const MAX_BIAS: f64 = 100.0;
 
 const EFFORTS: &[&str] = &["none", "minimal", "low", "medium", "high", "xhigh", "max", "off"];
 
-/// Parameters of the hosted APIs and of other servers that would change the output, with the values at which they do
-/// not. A protocol that has one of them takes it before these are refused.
-pub const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
-    ("use_beam_search", &["false"]),
-    ("length_penalty", &["1"]),
-    ("top_a", &["0"]),
-    ("typical_p", &["1"]),
-    ("tfs_z", &["1"]),
-    ("mirostat", &["0"]),
-    ("dry_multiplier", &["0"]),
-    ("xtc_probability", &["0"]),
-    ("repeat_last_n", &["-1"]),
-    ("no_repeat_ngram_size", &["0"]),
-    ("min_tokens", &["0"]),
-    ("max_new_tokens", &[]),
-    ("n_predict", &["-1"]),
-    ("num_predict", &["-1"]),
-    ("allowed_token_ids", &[]),
-    ("bad_words", &["[]"]),
-    ("stop_token_ids", &["[]"]),
-    ("include_stop_str_in_output", &["false"]),
-    ("skip_special_tokens", &["true"]),
-    ("add_special_tokens", &["false"]),
-    ("truncate_prompt_tokens", &[]),
-    ("echo", &["false"]),
-    ("logprobs", &["false"]),
-    ("top_logprobs", &["0"]),
-    ("prompt_logprobs", &[]),
-    ("suffix", &[r#""""#]),
-    ("tools", &["[]"]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
-    ("functions", &["[]"]),
-    ("function_call", &[r#""none""#, r#""auto""#]),
-    ("web_search_options", &[]),
-    ("documents", &["[]"]),
-    ("response_format", &[r#"{"type": "text"}"#]),
-    ("structured_outputs", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("json_schema", &[]),
-    ("regex", &[]),
-    ("ebnf", &[]),
-    ("output_config", &["{}"]),
-    ("grammar", &[r#""""#]),
-    ("modalities", &[r#"["text"]"#]),
-    ("audio", &[]),
-    ("images", &["[]"]),
-    ("image_data", &["[]"]),
-    ("audio_data", &["[]"]),
-    ("video_data", &["[]"]),
-    ("multi_modal_data", &["{}"]),
-    ("prompt_embeds", &[]),
-    ("system", &[r#""""#, "[]"]),
-    ("instructions", &[r#""""#]),
-    ("text", &["{}", r#"{"format": {"type": "text"}}"#]),
-    ("format", &[r#""""#]),
-    ("reasoning_effort", &[]),
-    ("reasoning", &[]),
-    ("thinking", &[]),
-    ("thinking_budget", &[]),
-    ("verbosity", &[r#""medium""#]),
-    ("chat_template", &[]),
-    ("add_generation_prompt", &["true"]),
-    ("continue_final_message", &["false"]),
-];
-
 /// Reads the common parameters and refuses the unsupported, so a protocol calls it once it has taken its own.
 pub fn request(fields: &mut Fields, input: Input, echo: bool) -> Result<Request> {
-    fields.refuse(UNSUPPORTED)?;
+    unsupported::refuse(fields)?;
     // With no token to draw, a request is good only for scoring its prompt.
     let least = if echo { 0 } else { 1 };
     let mut max_tokens = None;
@@ -125,6 +56,7 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
         frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?,
         logit_bias: logit_bias(fields)?,
         temperature: fields.number("temperature", 0.0..=2.0)?,
+        do_sample: fields.boolean("do_sample")?,
         top_k: fields.count("top_k", -1..=i64::MAX)?,
         top_p: fields.number("top_p", 0.0..=1.0)?,
         min_p: fields.number("min_p", 0.0..=1.0)?,
@@ -160,13 +92,18 @@ pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
     let mut conversation =
         Conversation { variables: fields.object("chat_template_kwargs")?.rest(), ..Default::default() };
     let (mut reasoning, mut thinking) = (fields.object("reasoning")?, fields.object("thinking")?);
+    reasoning.refuse(&[("exclude", &["false"]), ("mode", &[r#""standard""#])])?;
     if let Some(context) = reasoning.word("context", &["auto", "current_turn", "all_turns"])?.filter(|&c| c != "auto") {
         keep_reasoning(&mut conversation, context == "all_turns");
     }
     conversation.reasoning_effort = effort(fields, "reasoning_effort")?.or(effort(&mut reasoning, "effort")?);
     let switch = thinking.word("type", &["enabled", "disabled", "adaptive", "between_tools"])?;
-    let switches =
-        [switch.map(|kind| kind != "disabled"), reasoning.boolean("enabled")?, fields.boolean("enable_thinking")?];
+    let switches = [
+        switch.map(|kind| kind != "disabled"),
+        reasoning.boolean("enabled")?,
+        fields.boolean("enable_thinking")?,
+        fields.boolean("think")?,
+    ];
     conversation.thinking = switches.into_iter().flatten().next();
     let budget = |fields: &mut Fields, name, path| Ok(fields.count(name, 0..=i64::MAX)?.map(|tokens| (tokens, path)));
     let budgets: [Result<_>; 4] = [

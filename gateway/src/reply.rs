@@ -25,13 +25,14 @@ pub type Reply = BoxStream<'static, Result<Part>>;
 pub struct Part {
     pub choice: u32,
     pub pieces: Vec<Piece>,
-    /// The prompt's tokens, if it is echoed.
+    /// The prompt's tokens, if it is echoed and scored.
     pub echoed: Vec<Token>,
     pub drawn: Vec<Token>,
     /// Set on a choice's last part, and on no other.
     pub end: Option<Box<End>>,
 }
 
+#[derive(Clone)]
 pub struct Token {
     pub id: u32,
     /// Characters of the reply's text that come before it.
@@ -44,7 +45,7 @@ pub struct Token {
 pub struct End {
     pub reason: Reason,
     pub usage: Usage,
-    /// Why there is neither text nor a call, if that is so.
+    /// What the model could not take of the request, and why there is neither text nor a call, if either is so.
     pub notice: Option<String>,
 }
 
@@ -94,6 +95,7 @@ struct Choice {
     /// Something has come out that a user would take for a reply.
     answered: bool,
     called: bool,
+    notice: Option<String>,
 }
 
 impl Choice {
@@ -104,7 +106,8 @@ impl Choice {
         let characters = job.echo.as_ref().map_or(0, |echo| echo.text.chars().count());
         let echo = job.echo.map(|Echo { text, offsets }| {
             let token = |(&id, offset)| Token { id, offset, logprob: None, top: Vec::new() };
-            let echoed = job.work.prompt.iter().zip(offsets).map(token).collect();
+            let scored = if job.work.score_prompt_from.is_some() { &job.work.prompt[..] } else { &[] };
+            let echoed = scored.iter().zip(offsets).map(token).collect();
             Part { pieces: text_piece(text), echoed, ..Part::default() }
         });
         Ok(Box::new(Self {
@@ -121,6 +124,7 @@ impl Choice {
             stop: StopStrings::new(job.stop),
             characters,
             called: false,
+            notice: job.notice,
         }))
     }
 
@@ -223,9 +227,11 @@ impl Choice {
             (self.usage.reasoning, in_reasoning) = (parser.reasoning_tokens(), parser.in_reasoning());
         }
         let reason = if self.called && reason != Reason::Length { Reason::Calls } else { reason };
-        let notice = (!self.answered && !self.called).then(|| self.why_empty(&reason, in_reasoning));
-        if let Some(notice) = &notice {
-            tracing::warn!(parent: self.generation.span(), "{notice}");
+        let mut notice = self.notice.take();
+        if !self.answered && !self.called {
+            let why = self.why_empty(&reason, in_reasoning);
+            tracing::warn!(parent: self.generation.span(), "{why}");
+            notice = Some([Some(why), notice].into_iter().flatten().collect::<Vec<_>>().join("; "));
         }
         Box::new(End { reason, usage: self.usage, notice })
     }
@@ -259,11 +265,6 @@ fn text_piece(text: String) -> Vec<Piece> {
 }
 
 impl Part {
-    /// The echoed tokens, then the drawn ones.
-    pub fn tokens(&self) -> impl Iterator<Item = &Token> {
-        self.echoed.iter().chain(&self.drawn)
-    }
-
     /// Appends the next part of the same choice, joining pieces of a kind.
     pub fn extend(&mut self, next: Self) {
         for piece in next.pieces {

@@ -10,6 +10,7 @@ use crate::chat::{Conversation, Output, Parser};
 use crate::cluster::Served;
 use crate::error::{ApiError, Result};
 use crate::model::Model;
+use crate::offload::check_cancelled;
 use crate::text::Detokenizer;
 
 /// Dividing logits by less than this could overflow, and the draw is greedy in all but name.
@@ -20,6 +21,10 @@ const USUAL_BYTES_PER_TOKEN: usize = 8;
 const SLICE_BYTES: usize = 16 << 10;
 /// More tokens than cutting a text in two can add.
 const TOKENS_PER_CUT: usize = 32;
+
+/// Over all the choices of a request, the most tokens whose log-probabilities wait in memory, and bytes that are echoed.
+const MAX_SCORED_TOKENS: usize = 1 << 17;
+const MAX_ECHOED_BYTES: usize = 16 << 20;
 
 #[derive(Debug, PartialEq)]
 pub enum Input {
@@ -52,6 +57,8 @@ pub struct Request {
 #[derive(Debug)]
 pub struct Settings {
     pub temperature: Option<f32>,
+    /// `false` is greedy, whatever the temperature. `true` samples even if the model is greedy by default.
+    pub do_sample: Option<bool>,
     /// 0 keeps every token.
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
@@ -75,6 +82,8 @@ pub struct Job {
     pub echo: Option<Echo>,
     /// In the state that the first drawn token finds it in.
     pub reader: Reader,
+    /// What the model could not take of the request as it was.
+    pub notice: Option<String>,
 }
 
 /// What turns drawn tokens into text.
@@ -109,13 +118,14 @@ impl Request {
             ..Default::default()
         };
         let (mut param, mut reader, mut echo) = ("prompt", Reader::Plain(Detokenizer::new(false)), None);
+        let mut notice = None;
         match self.input {
             Input::Chat(conversation) => {
                 param = conversation.names.messages;
                 let prompt = conversation.prepare(&model, context, wanted)?;
                 (work.prompt, work.reuse_points) = (prompt.tokens, prompt.reuse_points);
                 (work.grammar, work.thinking) = (prompt.grammar, prompt.thinking);
-                reader = Reader::Chat(Box::new(prompt.parser));
+                (reader, notice) = (Reader::Chat(Box::new(prompt.parser)), prompt.notice);
             }
             Input::Text(text) => (work.prompt, echo) = tokenize(&model, text, self.echo, context)?,
             Input::Tokens(ids) => {
@@ -131,17 +141,43 @@ impl Request {
         let room = (context as usize).checked_sub(tokens).filter(|&room| room > 0 || wanted == 0);
         let room = room.ok_or(ApiError::PromptTooLong { tokens, estimated: false, context })? as u32;
         work.max_tokens = wanted.min(room);
+        let choices = self.choices as usize;
+        if echo.as_ref().is_some_and(|echo| echo.text.len() * choices > MAX_ECHOED_BYTES) {
+            let problem = format!("may repeat at most {MAX_ECHOED_BYTES} bytes over all choices; lower `n`");
+            return Err(ApiError::parameter("echo", problem));
+        }
+        if self.logprobs.is_some() && choices > 1 {
+            let echoed = if self.echo { tokens } else { 0 };
+            let left = (MAX_SCORED_TOKENS / choices).checked_sub(echoed).ok_or_else(too_many_scores)? as u32;
+            // A stream holds none of the tokens that it generates.
+            if !self.stream && work.max_tokens > left {
+                if self.max_tokens.is_some() || left == 0 {
+                    return Err(too_many_scores());
+                }
+                work.max_tokens = left;
+            }
+        }
+        let fills_context = work.max_tokens == room;
         let stop = if self.stop.is_empty() { model.defaults.stop_strings.clone() } else { self.stop };
-        Ok(Job { model, work, fills_context: room <= wanted, choices: self.choices, stop, echo, reader })
+        Ok(Job { model, work, fills_context, choices: self.choices, stop, echo, reader, notice })
     }
+}
+
+fn too_many_scores() -> ApiError {
+    let problem = format!(
+        "is too high for `logprobs`: all choices together may have {MAX_SCORED_TOKENS} tokens, counting an echoed \
+         prompt and, unless the reply is streamed, `max_tokens`"
+    );
+    ApiError::parameter("n", problem)
 }
 
 impl Settings {
     fn sampling(&self, model: &Model) -> Sampling {
-        let temperature = self.temperature.or(model.defaults.temperature).unwrap_or(1.0);
+        let usual = model.defaults.temperature.filter(|&usual| usual > 0.0 || self.do_sample.is_none());
+        let temperature = self.temperature.or(usual).unwrap_or(1.0);
         let top_p = self.top_p.or(model.defaults.top_p).unwrap_or(1.0);
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
-        if temperature < MIN_TEMPERATURE || top_p == 0.0 {
+        if temperature < MIN_TEMPERATURE || top_p == 0.0 || self.do_sample == Some(false) {
             return Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed, min_p: 0.0 };
         }
         let top_k = self.top_k.or(model.defaults.top_k).filter(|&k| k < model.vocab_size).unwrap_or(0);
@@ -181,6 +217,7 @@ pub fn refuse_oversize(model: &Model, text: &str, context: u32) -> Result<()> {
     }
     let (mut seen, mut tokens, mut cuts) = (0, 0, 0);
     while seen + SLICE_BYTES < text.len() {
+        check_cancelled()?;
         let end = text.floor_char_boundary(seen + SLICE_BYTES);
         tokens += model.vocabulary.encode(&text[seen..end], false).map_or(0, |ids| ids.len());
         (seen, cuts) = (end, cuts + 1);

@@ -34,8 +34,9 @@ impl Transcript {
         }
     }
 
-    /// `arguments` are an object, or one as JSON text.
-    pub fn call(&mut self, id: String, name: String, arguments: Value) {
+    /// `arguments` should be an object, or one as JSON text.
+    pub fn call(&mut self, id: Option<String>, name: Option<String>, arguments: Option<Value>) {
+        let id = id.unwrap_or_default();
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
         match &mut self.turn("assistant")["tool_calls"] {
             Value::Array(calls) => calls.push(call),
@@ -43,7 +44,7 @@ impl Transcript {
         }
     }
 
-    pub fn result(&mut self, id: String, text: String) {
+    pub fn result(&mut self, id: Option<String>, text: String) {
         self.messages.push(json!({"role": "tool", "content": text, "tool_call_id": id}));
     }
 

@@ -1,6 +1,7 @@
 """How each protocol refuses, fails and waits."""
 
 import contextlib
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,7 +122,7 @@ def test_a_failure_in_the_stream_makes_the_client_raise(served, protocol):
 def test_a_prompt_that_cannot_fit_is_refused_before_the_stream(served, protocol, length):
     cluster, clients = served
     admitted = len(cluster.worker.requests)
-    status, error = refusal(clients, protocol, stream=True, messages=[{"role": "user", "content": "a" * length}])
+    status, error = refusal(clients, protocol, protocol != "responses", messages=[{"role": "user", "content": "a" * length}])
     assert (status, error["code"], len(cluster.worker.requests)) == (400, "context_length_exceeded", admitted)
     if protocol == "messages":
         tokens, most = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", error["message"]).groups()
@@ -130,22 +131,29 @@ def test_a_prompt_that_cannot_fit_is_refused_before_the_stream(served, protocol,
         assert f"maximum context length is {CONTEXT} tokens" in error["message"]
 
 
+def test_codex_reads_an_overflow_from_the_stream(served):
+    cluster, clients = served
+    last = list(cluster.server.stream(ROUTES["responses"], {"input": "a " * 9000}))[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+    with pytest.raises(ERRORS, match=f"maximum context length is {CONTEXT} tokens"):
+        clients.ask("responses", stream=True, messages="a " * 9000)
+
+
 def places(protocol, part):
-    """Each place where a protocol has content, holding `part`, and the name of that place."""
-    key = "input" if protocol == "responses" else "messages"
+    """Each place in a protocol's history that has content, holding `part`."""
     for role in "system", "user", "assistant":
-        yield {"messages": [*HELLO, {"role": role, "content": [part]}]}, f"{key}[1].content[0]"
+        yield {"messages": [*HELLO, {"role": role, "content": [part]}, *HELLO]}
     if protocol == "chat":
-        yield {"messages": [{"role": "tool", "tool_call_id": "1", "content": [part]}]}, "messages[0].content[0]"
+        yield {"messages": [*HELLO, {"role": "tool", "tool_call_id": "1", "content": [part]}]}
     elif protocol == "responses":
-        yield {"messages": [part]}, "input[0]"
-        yield {"messages": [{"type": "reasoning", "content": [part]}]}, "input[0].content[0]"
+        yield {"messages": [part, *HELLO]}
+        yield {"messages": [*HELLO, {"type": "reasoning", "content": [part]}]}
         for kind in "function_call_output", "custom_tool_call_output":
-            yield {"messages": [{"type": kind, "call_id": "1", "output": [part]}]}, "input[0].output[0]"
+            yield {"messages": [*HELLO, {"type": kind, "call_id": "1", "output": [part]}]}
     else:
-        yield {"system": [part]}, "system[0]"
+        yield {"system": [part]}
         result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}, part]}
-        yield {"messages": [{"role": "user", "content": [result]}]}, "messages[0].content[0].content[1]"
+        yield {"messages": [{"role": "user", "content": [result]}]}
 
 
 @pytest.mark.parametrize(
@@ -156,12 +164,37 @@ def places(protocol, part):
         ("messages", ["image", "document"], "/v1/messages/count_tokens"),
     ],
 )
-def test_images_and_files_are_refused_wherever_they_are(served, protocol, kinds, counter):
-    for fields, place in (each for kind in kinds for each in places(protocol, {"type": kind, "text": "a caption"})):
+def test_images_and_files_are_refused_only_in_the_users_newest_message(served, protocol, kinds, counter):
+    cluster, clients = served
+    cluster.worker.say("Hello")
+    key = "input" if protocol == "responses" else "messages"
+    for kind in kinds:
+        part = {"type": kind, "text": "a caption"}
         for route in ROUTES[protocol], counter:
-            reply = served[0].server.post(route, protocols.body(protocol, **fields))
+            reply = cluster.server.post(route, protocols.body(protocol, [*HELLO, {"role": "user", "content": [part]}]))
             error = reply.json()["error"]
-            assert (reply.status, error["param"]) == (400, f"{place}.type") and "images" in error["message"]
+            assert (reply.status, error["param"]) == (400, f"{key}[1].content[0].type") and "images" in error["message"]
+        for stream, fields in zip(itertools.cycle([False, True]), places(protocol, part)):
+            assert kind in clients.ask(protocol, stream, **fields).notice
+            assert f"[{kind} omitted" in cluster.worker.last_prompt
+            assert cluster.server.post(counter, protocols.body(protocol, **fields)).status == 200
+
+
+@each_protocol
+def test_other_servers_fields_are_honoured_or_refused_by_name(served, protocol):
+    cluster, clients = served
+    cluster.worker.say("Hello")
+    changing = {"top_n_sigma": 1.5, "lora": [{"id": 0, "scale": 1}], "num_beams": 4, "stop_regex": "a+"}
+    changing |= {"output_format": {"type": "json_object"}} if protocol != "messages" else {"truncation": "auto"}
+    for name, value in changing.items():
+        status, error = refusal(clients, protocol, **{name: value})
+        assert (status, error["code"], error["param"]) == (400, "unsupported_parameter", name)
+    for outer, name, value in ("options", "temperature", 0), ("parameters", "watermark", True), ("reasoning", "exclude", True):
+        assert refusal(clients, protocol, **{outer: {name: value}})[1]["param"] == f"{outer}.{name}"
+    neutral = {"top_n_sigma": -1, "lora": [], "num_beams": 1, "mirostat_tau": 5, "options": {"num_ctx": 2048}}
+    for do_sample, temperature in (True, 0.5), (False, 0):
+        assert clients.ask(protocol, do_sample=do_sample, temperature=0.5, **neutral) == Answer(text="Hello")
+        assert cluster.worker.last.sampling.temperature == temperature
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ mod write;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::routing::post;
+use axum::{Extension, Router};
 use chrono::{DateTime, SecondsFormat};
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ use crate::exchange::answer;
 use crate::tokenize::count;
 
 pub fn routes() -> Router<Arc<Cluster>> {
-    let count = |State(cluster), body| count(cluster, body, parse::conversation, json!({}));
+    let count = |State(cluster), Extension(tenant), body| count(cluster, tenant, body, parse::conversation, json!({}));
     Router::new()
         .route("/v1/messages", answer::<Message>(parse::request))
         .route("/v1/messages/count_tokens", post(count))

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::tools::Toolbox;
 use crate::chat::{Conversation, Output};
+use crate::content::{ContentReader, newest_user};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::parameters;
@@ -14,21 +15,18 @@ use crate::transcript::{BREAK, Transcript};
 /// Left in, it would leave no prefix to reuse.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-const UNSUPPORTED: &[(&str, &[&str])] =
-    &[("container", &[]), ("mcp_servers", &["[]"]), ("compaction", &[]), ("thread", &[]), ("resumption", &[])];
-
 pub fn request(fields: &mut Fields) -> Result<(Request, ())> {
     let input = Input::Chat(Box::new(conversation(fields)?));
     Ok((Request { hosted_names: true, ..parameters::request(fields, input, false)? }, ()))
 }
 
 pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
-    fields.refuse(UNSUPPORTED)?;
     let mut conversation = parameters::conversation(fields)?;
     output_config(fields, &mut conversation)?;
     context_management(fields, &mut conversation)?;
-    let mut history = History { transcript: Transcript::default(), tools: Toolbox::read(fields)?, effort: None };
+    let mut history = History { tools: Toolbox::read(fields)?, ..History::default() };
     history.read(fields)?;
+    conversation.notices = history.reader.notices;
 
     conversation.reasoning_effort = history.effort.or(conversation.reasoning_effort);
     // In this protocol reasoning is something to ask for, and clients that do not expect the text to come first.
@@ -71,7 +69,9 @@ fn context_management(fields: &mut Fields, conversation: &mut Conversation) -> R
     Ok(())
 }
 
+#[derive(Default)]
 struct History {
+    reader: ContentReader,
     transcript: Transcript,
     tools: Toolbox,
     /// The last that a system message set.
@@ -80,15 +80,16 @@ struct History {
 
 impl History {
     fn read(&mut self, fields: &mut Fields) -> Result<()> {
-        for text in fields.texts("system", &["text"])? {
+        for text in self.reader.texts(fields, "system")? {
             self.instruct(text);
         }
         let messages = fields.objects("messages")?;
         if messages.is_empty() {
             return Err(fields.invalid("messages", "must be an array of at least one message"));
         }
-        let last_user = messages.iter().rposition(|message| message.peek("role").is_some_and(|role| role == "user"));
+        let last_user = newest_user(&messages);
         for (index, mut message) in messages.into_iter().enumerate() {
+            self.reader.newest = last_user == Some(index);
             match message.required_word("role", &["user", "assistant", "system"])? {
                 "user" => self.user(message)?,
                 "assistant" => self.assistant(message)?,
@@ -110,23 +111,30 @@ impl History {
     fn system(&mut self, mut message: Fields, user_follows: bool) -> Result<()> {
         let passing = message.word("clear_at", &["next_user_message", "never"])? == Some("next_user_message");
         self.effort = parameters::effort(&mut message.object("output_config")?, "effort")?.or(self.effort.take());
-        for (kind, mut block) in message.parts("content", &["text", "tool_addition", "tool_removal"])? {
-            match kind {
-                "text" if passing && user_follows => {}
-                "text" => self.instruct(block.required_string("text")?),
-                _ => self.tools.change(block.object("tool")?, kind == "tool_addition")?,
+        for (kind, mut block) in self.reader.parts(&mut message, "content")? {
+            match kind.as_str() {
+                "tool_addition" | "tool_removal" => {
+                    self.tools.change(block.object("tool")?, kind == "tool_addition")?
+                }
+                _ if passing && user_follows => {}
+                _ => {
+                    let text = self.reader.text(&kind, block)?;
+                    self.instruct(text);
+                }
             }
         }
         Ok(())
     }
 
     fn user(&mut self, mut message: Fields) -> Result<()> {
-        message.require("content")?;
-        for (kind, mut block) in message.parts("content", &["text", "tool_result"])? {
-            if kind == "text" {
-                self.transcript.say("user", block.required_string("text")?);
-            } else {
+        for (kind, block) in self.reader.parts(&mut message, "content")? {
+            if kind == "tool_result" {
+                // It is a tool's, even in the user's newest message.
+                let newest = std::mem::take(&mut self.reader.newest);
                 self.result(block)?;
+                self.reader.newest = newest;
+            } else {
+                self.transcript.say("user", self.reader.text(&kind, block)?);
             }
         }
         Ok(())
@@ -134,30 +142,26 @@ impl History {
 
     fn result(&mut self, mut block: Fields) -> Result<()> {
         let mut texts = Vec::new();
-        for (kind, mut part) in block.parts("content", &["text", "tool_reference"])? {
-            texts.push(match kind {
-                "text" => part.required_string("text")?,
-                _ => self.tools.find(&part.required_string("tool_name")?),
+        for (kind, mut part) in self.reader.parts(&mut block, "content")? {
+            texts.push(match kind.as_str() {
+                "tool_reference" => self.tools.find(&part.text("tool_name").unwrap_or_default()),
+                _ => self.reader.text(&kind, part)?,
             });
         }
         let verdict = if block.flag("is_error")? { "Error: " } else { "" };
-        self.transcript.result(block.required_string("tool_use_id")?, format!("{verdict}{}", texts.join(BREAK)));
+        self.transcript.result(block.text("tool_use_id"), format!("{verdict}{}", texts.join(BREAK)));
         Ok(())
     }
 
     fn assistant(&mut self, mut message: Fields) -> Result<()> {
-        message.require("content")?;
         // Even with nothing in it, the turn keeps two of the user's apart.
         self.transcript.say("assistant", String::new());
-        for (kind, mut block) in message.parts("content", &["text", "thinking", "redacted_thinking", "tool_use"])? {
-            match kind {
-                "text" => self.transcript.say("assistant", block.required_string("text")?),
-                "thinking" => self.transcript.reason(block.required_string("thinking")?),
-                "tool_use" => {
-                    let (id, name) = (block.required_string("id")?, block.required_string("name")?);
-                    self.transcript.call(id, name, block.object("input")?.rest().into());
-                }
-                _ => {}
+        for (kind, mut block) in self.reader.parts(&mut message, "content")? {
+            match kind.as_str() {
+                "thinking" => self.transcript.reason(block.text("thinking").unwrap_or_default()),
+                "redacted_thinking" => {}
+                "tool_use" => self.transcript.call(block.text("id"), block.text("name"), block.take("input")),
+                _ => self.transcript.say("assistant", self.reader.text(&kind, block)?),
             }
         }
         Ok(())

@@ -23,6 +23,8 @@ pub struct Toolbox {
     searched: bool,
     /// The complaint about the first tool that was left out.
     left_out: Option<ApiError>,
+    /// The types of those that the model is left without.
+    omitted: Vec<String>,
 }
 
 impl Toolbox {
@@ -48,6 +50,9 @@ impl Toolbox {
             }
             self.searched |= kind.starts_with(TOOL_SEARCH);
             self.left_out.get_or_insert(error);
+            if !kind.starts_with(TOOL_SEARCH) {
+                self.omitted.push(kind);
+            }
             return Ok(());
         }
         let mut tool = parameters::tool(&mut fields, "input_schema")?;
@@ -104,6 +109,9 @@ impl Toolbox {
         }
         if let ToolChoice::Named(name) = &conversation.tool_choice {
             self.show(name, true);
+        }
+        for kind in &self.omitted {
+            conversation.notices.omit_tool(kind);
         }
         conversation.tools = self.tools.into_iter().filter_map(|(tool, shown)| shown.then_some(tool)).collect();
         Ok(())

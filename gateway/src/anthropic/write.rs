@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::error_body;
 use crate::chat::Piece;
 use crate::error::ApiError;
-use crate::exchange::{Events, Head, Writer};
+use crate::exchange::{Head, Writer};
+use crate::output::Events;
 use crate::reply::{End, Part, Reason, Usage};
 
 /// Clients drop a thinking block that has no signature. Nothing checks this one.
@@ -19,18 +20,23 @@ pub struct Message {
     index: usize,
     /// The kind of piece that goes into the open block.
     open: Option<Discriminant<Piece>>,
+    /// The reply so far, if it is not streamed.
+    gathered: Part,
 }
 
 impl Writer for Message {
     type Shape = ();
 
     fn new((): (), head: Head) -> Self {
-        Self { head, index: 0, open: None }
+        Self { head, index: 0, open: None, gathered: Part::default() }
     }
 
-    fn whole(self, parts: Vec<Part>) -> Value {
-        let mut whole = Part::default();
-        parts.into_iter().for_each(|part| whole.extend(part));
+    fn gather(&mut self, part: Part) {
+        self.gathered.extend(Part { drawn: Vec::new(), ..part });
+    }
+
+    fn whole(mut self, body: &mut Events) {
+        let whole = std::mem::take(&mut self.gathered);
         let mut blocks: Vec<Value> = Vec::new();
         for piece in whole.pieces {
             match (piece, blocks.last_mut()) {
@@ -47,7 +53,7 @@ impl Writer for Message {
             message["usage"] = usage(end.usage);
             conclude(*end, &mut message);
         }
-        message
+        body.json(&message);
     }
 
     fn open(&mut self, events: &mut Events) {

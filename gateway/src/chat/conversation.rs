@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use super::Notices;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Conversation {
     /// Objects in OpenAI's shape: `role` (system, developer, user, assistant or tool), `content` (a string or null),
@@ -24,6 +26,8 @@ pub struct Conversation {
     /// The reply carries on from the last message, which is the assistant's.
     pub continue_final_message: bool,
     pub names: ParameterNames,
+    /// What has been left out of it so far.
+    pub notices: Notices,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

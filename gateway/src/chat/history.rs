@@ -3,13 +3,11 @@
 //! No change reaches back past the message before the one that needs it, so a longer conversation still begins with
 //! the same tokens.
 
-use std::collections::HashMap;
-
 use serde_json::{Value, json};
 
-use super::dialect::Dialect;
-use super::{CallFormat, tools};
+use super::{CallFormat, Notices, ReasoningFormat, tools};
 use crate::error::{ApiError, Result};
+use crate::model::Model;
 use crate::text::python_json;
 
 pub fn role(message: &Value) -> &str {
@@ -20,8 +18,8 @@ pub fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// Gives every message a string for content, and every call an object for arguments. `param` names the list.
-pub fn tidy(messages: &mut [Value], param: &str) -> Result<()> {
+/// Gives every message a string for content, and every call a name and an object for arguments. `param` names the list.
+pub fn tidy(messages: &mut [Value], param: &str, notices: &mut Notices) -> Result<()> {
     for (index, message) in messages.iter_mut().enumerate() {
         let invalid = |problem| ApiError::parameter(param, format!("has {problem} (message {index})"));
         let fields = message.as_object_mut().ok_or_else(|| invalid("an item that is no object"))?;
@@ -32,28 +30,65 @@ pub fn tidy(messages: &mut [Value], param: &str) -> Result<()> {
         }
         let Some(calls) = message.get_mut("tool_calls") else { continue };
         for call in calls.as_array_mut().ok_or_else(|| invalid("tool calls that are no list"))? {
-            if !call["function"]["name"].is_string() {
-                return Err(invalid("a tool call with no name"));
+            let function = call.get_mut("function").filter(|function| function.is_object());
+            let function = function.ok_or_else(|| invalid("a tool call with no function"))?;
+            if function["name"].as_str().is_none_or(str::is_empty) {
+                notices.add("a tool call that has no name was named unknown");
+                function["name"] = "unknown".into();
             }
-            let arguments = &mut call["function"]["arguments"];
-            *arguments = match arguments.take() {
-                Value::String(text) if !text.trim().is_empty() => {
-                    crate::json::parse(text.as_bytes()).unwrap_or_default()
-                }
-                Value::String(_) | Value::Null => json!({}),
-                other => other,
-            };
-            if !arguments.is_object() {
-                return Err(invalid("a tool call whose arguments are no JSON object"));
-            }
+            function["arguments"] = arguments(function["arguments"].take(), notices);
         }
     }
     Ok(())
 }
 
-/// Takes tidy messages. `instructions` join the system prompt.
-pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, dialect: &Dialect) -> Vec<Value> {
-    let lacks = &dialect.lacks;
+fn arguments(given: Value, notices: &mut Notices) -> Value {
+    let parse = |value: &Value| crate::json::parse(value.as_str()?.as_bytes()).ok();
+    if given.is_object() {
+        return given;
+    }
+    if given.is_null() || given.as_str().is_some_and(|text| text.trim().is_empty()) {
+        return json!({});
+    }
+    let parsed = match parse(&given) {
+        Some(object @ Value::Object(_)) => return object,
+        other => other,
+    };
+    notices.add("a tool call's arguments were no JSON object, so the model got them as one");
+    match parsed {
+        Some(Value::Null) => json!({}),
+        // Some clients encode them twice.
+        _ => parsed.as_ref().and_then(parse).filter(Value::is_object).unwrap_or(json!({"invalid_arguments": given})),
+    }
+}
+
+/// Lets the `<think>` block that opens an assistant's text be markup, as it was when the model wrote it. Its opener may
+/// have been in the prompt, and its closer may be yet to come if the message is `continued`.
+pub fn trust_reasoning(message: &mut Value, continued: bool, model: &Model) {
+    let format = ReasoningFormat::Think;
+    let is_inline = role(message) == "assistant" && message.get("reasoning_content").is_none();
+    if !is_inline || model.dialect.reasoning != Some(format) {
+        return;
+    }
+    let (text, opener, closer) = (content(message), format.opener(), format.closer());
+    let opens = text.trim_start().starts_with(opener);
+    let splits = || {
+        let source = model.template.as_ref().map_or("", |template| template.source());
+        ["'", "\""].iter().any(|quote| source.contains(&format!("split({quote}{closer}")))
+    };
+    let trust = |text: &str, mark| text.replacen(mark, &model.specials.trust(mark), 1);
+    message["content"] = match (opens, text.contains(closer)) {
+        (true, true) => trust(&trust(text, opener), closer),
+        (true, false) if continued => trust(text, opener),
+        (false, true) if continued || splits() => trust(text, closer),
+        _ => return,
+    }
+    .into();
+}
+
+/// Takes tidy messages, with results in the order of their calls. `instructions` join the system prompt.
+pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, model: &Model) -> Vec<Value> {
+    let lacks = &model.dialect.lacks;
     if let Some(instructions) = instructions {
         match messages.first_mut().filter(|first| role(first) == "system") {
             Some(system) => append(system, &instructions),
@@ -67,12 +102,11 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, dialect: &Dia
     // The role that the client gave the last fitted message.
     let mut before = String::new();
     for mut message in messages {
-        fit_calls(&mut message, dialect);
+        fit_calls(&mut message, model);
         let given = role(&message).to_owned();
         let misplaced = given == "system" && if fitted.is_empty() { lacks.system } else { lacks.late_system };
         if given == "tool" && (lacks.results || lacks.tools) {
-            let result = format!("<tool_response>\n{}\n</tool_response>", content(&message));
-            message = json!({"role": "user", "content": result});
+            message = result_as_text(&message, model);
         } else if misplaced {
             message["role"] = "user".into();
         }
@@ -95,13 +129,46 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, dialect: &Dia
     fitted
 }
 
-fn append(message: &mut Value, text: &str) {
+/// A result as a user's message.
+pub fn result_as_text(result: &Value, model: &Model) -> Value {
+    let [opener, closer] = ["<tool_response>", "</tool_response>"].map(|mark| model.specials.trust(mark));
+    json!({"role": "user", "content": format!("{opener}\n{}\n{closer}", content(result))})
+}
+
+/// Calls as the assistant's text. Only the marks around them are markup.
+pub fn write_calls(calls: &[Value], model: &Model) -> String {
+    let format = model.dialect.calls.unwrap_or(CallFormat::Hermes);
+    let write = |calls| {
+        let (mut text, opener) = (tools::write_calls(calls, format), format.openers()[0]);
+        if let Some(closer) = format.closer().filter(|closer| text.ends_with(closer)) {
+            text.replace_range(text.len() - closer.len().., &model.specials.trust(closer));
+        }
+        if text.starts_with(opener) {
+            text.replace_range(..opener.len(), &model.specials.trust(opener));
+        }
+        text
+    };
+    let per_mark = if format.closer().is_some() { 1 } else { usize::MAX };
+    calls.chunks(per_mark).map(write).collect::<Vec<_>>().join("\n")
+}
+
+/// Describes the tools in words. Only the example of a call at the end has markup.
+pub fn instructions(definitions: &[Value], format: CallFormat, model: &Model) -> String {
+    let text = tools::instructions(definitions, format);
+    let ending = tools::instructions(&[], format);
+    let shared = text.bytes().rev().zip(ending.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
+    let (list, example) = text.split_at(text.ceil_char_boundary(text.len() - shared));
+    [list, &model.specials.trust(example)].concat()
+}
+
+pub fn append(message: &mut Value, text: &str) {
     if let Value::String(content) = &mut message["content"] {
         content.extend([if content.is_empty() || text.is_empty() { "" } else { "\n\n" }, text]);
     }
 }
 
-fn fit_calls(message: &mut Value, dialect: &Dialect) {
+fn fit_calls(message: &mut Value, model: &Model) {
+    let dialect = &model.dialect;
     let fit_id = |id: Option<&mut Value>| {
         if let Some(Value::String(id)) = id.filter(|_| dialect.calls == Some(CallFormat::Mistral)) {
             *id = tools::mistral_id(id);
@@ -113,7 +180,7 @@ fn fit_calls(message: &mut Value, dialect: &Dialect) {
         return;
     };
     if dialect.lacks.calls {
-        return append(message, &tools::write_calls(&calls, dialect.calls.unwrap_or(CallFormat::Hermes)));
+        return append(message, &write_calls(&calls, model));
     }
     for call in &mut calls {
         fit_id(call.get_mut("id"));
@@ -140,20 +207,13 @@ fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
             turns.push(message);
             continue;
         };
-        let results = std::iter::from_fn(|| messages.next_if(|next| role(next) == "tool"));
-        let (mut results, mut first): (Vec<_>, _) = (results.collect(), Some(message));
-        let places: HashMap<_, _> = calls.iter().map(|call| call["id"].to_string()).zip(0..).collect();
-        let place = |result: &Value| places.get(&result["tool_call_id"].to_string()).copied().unwrap_or(usize::MAX);
-        results.sort_by_cached_key(place);
-        let mut results = results.into_iter().peekable();
-        for (index, call) in calls.into_iter().enumerate() {
+        let mut first = Some(message);
+        for call in calls {
             let mut turn = first.take().unwrap_or_else(|| json!({"role": "assistant", "content": ""}));
             turn["tool_calls"] = json!([call]);
             turns.push(turn);
-            // A result whose id matches no call is taken in its order.
-            turns.extend(results.next_if(|result| [index, usize::MAX].contains(&place(result))));
+            turns.extend(messages.next_if(|next| role(next) == "tool"));
         }
-        turns.extend(results);
     }
     turns
 }

@@ -6,9 +6,11 @@ use serde_json::Value;
 use spillway_proto::ThinkingBudget;
 
 use super::marks::{CHANNEL, MESSAGE};
+use super::repair::Repair;
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, history, lark, literal, reuse, tools};
 use crate::error::{ApiError, Result};
 use crate::model::Model;
+use crate::offload::check_cancelled;
 use crate::request::refuse_oversize;
 
 /// Follows the text of a message that is to be continued. The space shows whether the template trims.
@@ -23,6 +25,8 @@ pub struct Prompt {
     pub thinking: Option<ThinkingBudget>,
     /// In the state that the first drawn token finds it in. Each choice of a reply takes a clone.
     pub parser: Parser,
+    /// What the conversation had that the model could not take as it was.
+    pub notice: Option<String>,
 }
 
 /// Where the prompt leaves the model.
@@ -49,21 +53,22 @@ impl Conversation {
             self.thinking = Some(false);
         }
         let thinking = dialect.efforts.apply(&mut self)?;
-        let messages = self.fitted_messages(model)?;
-        let mut text = self.render(model, &messages)?;
-        refuse_oversize(model, &text, context)?;
+        let (messages, mut text) = self.render_history(model)?;
+        refuse_oversize(model, &literal::unmarked(&text), context)?;
         let mut start = self.start(model, &text, &messages);
         if thinking == Some(false) {
             start = without_reasoning(model, &mut text, start);
         }
         let grammar = lark::grammar(&self, model, start)?;
         let tokens = self.encode(model, &text)?;
+        check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
         Ok(Prompt {
             reuse_points: reuse::points(model, &messages, &self.variables, &text, &tokens),
             tokens,
             grammar,
             thinking: self.budget(model, start, room)?,
+            notice: self.notices.sentence(),
             parser: Parser::new(model.clone(), self, start),
         })
     }
@@ -73,39 +78,64 @@ impl Conversation {
         model.dialect.parsed_calls().filter(|_| !self.tools.is_empty() && self.tool_choice != ToolChoice::None)
     }
 
-    /// Takes the messages out, and puts the tools among the variables.
-    fn fitted_messages(&mut self, model: &Model) -> Result<Vec<Value>> {
+    /// Takes the messages out. Returns them as the template got them, and its text, both with control tokens marked.
+    fn render_history(&mut self, model: &Model) -> Result<(Vec<Value>, String)> {
+        let mut given = std::mem::take(&mut self.messages);
+        history::tidy(&mut given, self.names.messages, &mut self.notices)?;
+        let (count, continued) = (given.len(), self.continue_final_message);
+        for (message, number) in given.iter_mut().zip(1..) {
+            literal::escape(message);
+            history::trust_reasoning(message, continued && number == count, model);
+        }
+        self.variables.values_mut().for_each(literal::escape);
+        let instructions = self.offer_tools(model, &given);
+        let mut attempt = |repair: Repair| {
+            check_cancelled()?;
+            let mut notices = self.notices.clone();
+            let messages = repair.apply(given.clone(), continued, model, &mut notices);
+            let messages = history::fit(messages, instructions.clone(), model);
+            let text = self.render(model, &messages)?;
+            self.notices = notices;
+            Ok((messages, text))
+        };
+        let is_text = |last: &Value| history::role(last) == "assistant" && last["tool_calls"].is_null();
+        if continued && !given.last().is_some_and(is_text) {
+            let problem = "must end with the assistant's text for that to be continued";
+            return Err(ApiError::parameter(self.names.messages, problem));
+        }
+        attempt(Repair::Order)
+            .or_else(|refusal| attempt(Repair::Fill).or_else(|_| attempt(Repair::Flatten)).map_err(|_| refusal))
+    }
+
+    /// Puts the tools among the variables or, if the template has no place for them, returns them in words.
+    fn offer_tools(&mut self, model: &Model, messages: &[Value]) -> Option<String> {
         let dialect = &model.dialect;
-        let mut messages = std::mem::take(&mut self.messages);
-        history::tidy(&mut messages, self.names.messages)?;
         // A model that is shown tools and then kept from them stammers. Once it has used them, they stay for the sake
         // of the cached prefix.
         let hidden =
             self.tool_choice == ToolChoice::None && messages.iter().all(|message| message["tool_calls"].is_null());
         let listed = self.tools.iter().filter(|tool| !tool.found && !hidden);
         let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, dialect)).collect();
-        messages.iter_mut().chain(&mut definitions).for_each(|value| model.specials.escape(value));
-        let mut instructions = None;
+        definitions.iter_mut().for_each(literal::escape);
         match dialect.calls.filter(|_| dialect.lacks.tools) {
             _ if definitions.is_empty() => {}
-            Some(format) => instructions = Some(tools::instructions(&definitions, format)),
+            Some(format) => return Some(history::instructions(&definitions, format, model)),
             None => drop(self.variables.entry("tools").or_insert(definitions.into())),
         }
-        Ok(history::fit(messages, instructions, dialect))
+        None
     }
 
     fn render(&mut self, model: &Model, messages: &[Value]) -> Result<String> {
-        let template = model.chat_template()?;
+        let template = model.specials.template(model.chat_template()?)?;
         let invalid = |problem: &str| ApiError::parameter(self.names.messages, problem);
-        let refused = |error| invalid(&format!("were refused by the chat template: {error}"));
+        let refused = |error| invalid(&literal::unmarked(&format!("were refused by the chat template: {error}")));
         if !self.continue_final_message {
             return template.render(messages, &self.variables).map_err(refused);
         }
         let mut messages = messages.to_vec();
-        let last =
-            messages.last_mut().filter(|last| history::role(last) == "assistant" && last["tool_calls"].is_null());
-        let last = last.ok_or_else(|| invalid("must end with the assistant's text for that to be continued"))?;
-        last["content"] = [history::content(last), CUT].concat().into();
+        if let Some(last) = messages.last_mut() {
+            last["content"] = [history::content(last), CUT].concat().into();
+        }
         self.variables.insert("add_generation_prompt".into(), false.into());
         let text = template.render(&messages, &self.variables).map_err(refused)?;
         let cut =
@@ -114,17 +144,18 @@ impl Conversation {
     }
 
     fn start(&self, model: &Model, text: &str, messages: &[Value]) -> Start {
-        let format = model.dialect.reasoning;
+        let (format, mark) = (model.dialect.reasoning, |markup: &str| model.specials.trust(markup));
         if self.continue_final_message {
             let said = messages.last().map(history::content).unwrap_or_default();
-            let is_open = format.is_some_and(|format| said.rfind(format.opener()) > said.rfind(format.closer()));
+            let is_open =
+                format.is_some_and(|format| said.rfind(&mark(format.opener())) > said.rfind(&mark(format.closer())));
             return if is_open { Start::Reasoning } else { Start::Answer };
         }
         let end = text.trim_end();
         match format {
-            Some(format) if end.ends_with(format.opener()) => Start::Reasoning,
-            _ if model.dialect.is_harmony() && end.ends_with(MESSAGE) => Start::Answer,
-            Some(format) if !end.ends_with(format.closing().trim()) => Start::Fresh,
+            Some(format) if end.ends_with(&mark(format.opener())) => Start::Reasoning,
+            _ if model.dialect.is_harmony() && end.ends_with(&mark(MESSAGE)) => Start::Answer,
+            Some(format) if !end.ends_with(&mark(format.closing().trim())) => Start::Fresh,
             // Harmony's generation prompt is the same before reasoning and after it.
             _ if model.dialect.is_harmony() => Start::Fresh,
             _ => Start::Reasoned,
@@ -132,7 +163,9 @@ impl Conversation {
     }
 
     fn encode(&self, model: &Model, text: &str) -> Result<Vec<u32>> {
-        literal::encode(&model.vocabulary, text)
+        model
+            .specials
+            .encode(&model.vocabulary, text)
             .map_err(|error| ApiError::parameter(self.names.messages, format!("cannot be tokenized: {error}")))
     }
 
@@ -154,12 +187,13 @@ impl Conversation {
         if model.dialect.is_harmony() && self.call_format(model).is_none() {
             closing.extend([CHANNEL, "final", MESSAGE]);
         }
-        let closing = self.encode(model, &closing)?;
+        let closing = self.encode(model, &model.specials.trust(&closing))?;
+        let opener = if start == Start::Fresh { format.opener() } else { "" };
         let latest = room.saturating_sub(closing.len() as u32);
         Ok(Some(ThinkingBudget {
             // A budget that would leave no room for an answer gives a quarter of the room to it.
             tokens: if wanted < latest { wanted } else { latest - latest.div_ceil(4) },
-            opener: if start == Start::Fresh { self.encode(model, format.opener())? } else { Vec::new() },
+            opener: self.encode(model, &model.specials.trust(opener))?,
             closer: vec![closer],
             closing,
         }))
@@ -168,9 +202,12 @@ impl Conversation {
 
 /// Some templates have no switch, so the prompt itself has to close the block.
 fn without_reasoning(model: &Model, text: &mut String, start: Start) -> Start {
+    let mark = |markup| model.specials.trust(markup);
     match (model.dialect.reasoning, start) {
-        (Some(format), Start::Reasoning) => text.push_str(format.closing()),
-        (Some(format), Start::Fresh) if model.dialect.is_harmony() => text.extend([format.opener(), format.closing()]),
+        (Some(format), Start::Reasoning) => text.push_str(&mark(format.closing())),
+        (Some(format), Start::Fresh) if model.dialect.is_harmony() => {
+            text.extend([format.opener(), format.closing()].map(mark))
+        }
         (_, Start::Answer) => return start,
         _ => {}
     }

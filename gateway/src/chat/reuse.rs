@@ -18,9 +18,9 @@ pub fn points(
     tokens: &[u32],
 ) -> Vec<u32> {
     let shared = |messages: &[Value]| {
-        let other = model.template.as_ref().ok()?.render(messages, variables).ok()?;
+        let other = model.specials.template(model.template.as_ref().ok()?).ok()?.render(messages, variables).ok()?;
         let length = text.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
-        Some(model.specials.count(&text.as_bytes()[..length]))
+        Some(model.specials.count(&text[..text.floor_char_boundary(length)]))
     };
     let preamble = messages.iter().take_while(|message| role(message) == "system").cloned();
     let stranger: Vec<_> = preamble.chain([json!({"role": "user", "content": "\u{fffd}"})]).collect();

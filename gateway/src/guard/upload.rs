@@ -10,20 +10,23 @@ use futures_util::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
+use super::Tenant;
 use crate::cluster::Cluster;
 use crate::error::{ApiError, Result};
+use crate::quota::{MAX_UPLOAD_BYTES, Quota};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// This much of a body needs no share of [`ROOM`], so that large uploads cannot shut out small ones.
 const FREE_BYTES: usize = 64 << 10;
 
-/// Bytes, for all the bodies that are being received or wait to be parsed.
-static ROOM: Semaphore = Semaphore::const_new(256 << 20);
+/// Bytes, for all the bodies that are being received or prepared.
+static ROOM: Semaphore = Semaphore::const_new(MAX_UPLOAD_BYTES);
 
 #[derive(Default)]
 struct Upload {
     bytes: Vec<u8>,
-    share: Option<SemaphorePermit<'static>>,
+    /// Of the room of all keys, and of that of its own.
+    shares: [Option<SemaphorePermit<'static>>; 2],
 }
 
 impl AsRef<[u8]> for Upload {
@@ -38,12 +41,13 @@ pub async fn receive_body(State(cluster): State<Arc<Cluster>>, request: Request,
         return Ok(next.run(request).await);
     }
     let ((head, body), patience) = (request.into_parts(), cluster.config.client_timeout);
-    let upload = timeout(patience, receive(body, &ROOM)).await;
+    let quota = Quota::of(head.extensions.get::<Tenant>().map_or("", |tenant| &tenant.0));
+    let upload = timeout(patience, receive(body, [&ROOM, &quota.upload_bytes])).await;
     let upload = upload.map_err(|_| ApiError::UploadTooSlow { seconds: patience.as_secs() })??;
     Ok(next.run(Request::from_parts(head, Bytes::from_owner(upload).into())).await)
 }
 
-async fn receive(body: Body, room: &'static Semaphore) -> Result<Upload> {
+async fn receive(body: Body, rooms: [&'static Semaphore; 2]) -> Result<Upload> {
     let too_large = ApiError::BodyTooLarge { limit: MAX_BODY_BYTES };
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large);
@@ -56,9 +60,13 @@ async fn receive(body: Body, room: &'static Semaphore) -> Result<Upload> {
             return Err(too_large);
         }
         let more = size.saturating_sub(upload.bytes.len().max(FREE_BYTES));
-        let mut share = room.try_acquire_many(more as u32).map_err(|_| ApiError::QueueFull)?;
-        upload.share.take().into_iter().for_each(|held| share.merge(held));
-        upload.share = Some(share);
+        for (room, held) in rooms.iter().zip(&mut upload.shares) {
+            let share = room.try_acquire_many(more as u32).map_err(|_| ApiError::QueueFull)?;
+            match held {
+                Some(held) => held.merge(share),
+                None => *held = Some(share),
+            }
+        }
         upload.bytes.extend_from_slice(&chunk);
     }
     Ok(upload)
@@ -73,7 +81,7 @@ mod tests {
         static ROOM: Semaphore = Semaphore::const_new(3 * FREE_BYTES);
         let of = |chunks| {
             let chunks = std::iter::repeat_with(|| std::io::Result::Ok(vec![0; FREE_BYTES / 2])).take(chunks);
-            receive(Body::from_stream(futures_util::stream::iter(chunks)), &ROOM)
+            receive(Body::from_stream(futures_util::stream::iter(chunks)), [&super::ROOM, &ROOM])
         };
         let first = of(8).await.unwrap();
         assert!(matches!(of(3).await, Err(ApiError::QueueFull)) && of(2).await.is_ok());

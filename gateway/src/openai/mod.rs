@@ -15,7 +15,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 pub use self::conversation::{conversation, tool_choice};
-pub use self::logprobs::{entry as logprob_entry, label};
+pub use self::logprobs::{entries as logprob_entries, label};
 pub use self::parse::token_ids;
 use self::write::Completion;
 use crate::anthropic;

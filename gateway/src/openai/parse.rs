@@ -37,7 +37,7 @@ pub fn chat(fields: &mut Fields) -> Result<(Request, Shape)> {
 }
 
 pub fn completion(fields: &mut Fields) -> Result<(Request, Shape)> {
-    fields.refuse(&[("add_special_tokens", &["true"])])?;
+    fields.refuse(&[("add_special_tokens", &["true"]), ("raw", &["true", "false"]), ("messages", &["[]"])])?;
     let (input, logprobs) = (prompt(fields)?, fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?);
     either(fields, Api::Completions, input, logprobs)
 }

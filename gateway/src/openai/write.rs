@@ -6,7 +6,8 @@ use super::parse::{Api, Shape};
 use super::{error_body, logprobs};
 use crate::chat::Piece;
 use crate::error::ApiError;
-use crate::exchange::{Events, Head, Writer};
+use crate::exchange::{Head, Writer};
+use crate::output::{Events, LazyArrays};
 use crate::reply::{Part, Reason, Usage};
 
 const DONE: &str = "data: [DONE]\n\n";
@@ -19,6 +20,8 @@ pub struct Completion {
     /// How many calls each choice has begun.
     calls: Vec<usize>,
     usage: Usage,
+    /// Each choice so far, with the ids of its tokens, if the reply is not streamed.
+    gathered: Vec<(Part, Vec<u32>)>,
 }
 
 impl Writer for Completion {
@@ -31,18 +34,25 @@ impl Writer for Completion {
             chunk_start: String::new(),
             calls: vec![0; shape.choices as usize],
             usage: Usage::default(),
+            gathered: (0..shape.choices).map(|_| Default::default()).collect(),
         }
     }
 
-    fn whole(mut self, parts: Vec<Part>) -> Value {
-        let mut choices: Vec<_> = self.calls.iter().map(|_| Part::default()).collect();
-        for part in parts {
-            choices[part.choice as usize].extend(part);
+    fn gather(&mut self, mut part: Part) {
+        let (choice, ids) = &mut self.gathered[part.choice as usize];
+        ids.extend(part.drawn.iter().map(|token| token.id));
+        if !self.shape.logprobs {
+            part.drawn.clear();
         }
-        let mut body = self.envelope("chat.completion");
-        body["choices"] = choices.into_iter().map(|choice| self.choice(choice, false)).collect();
-        body["usage"] = self.usage();
-        body
+        choice.extend(part);
+    }
+
+    fn whole(mut self, body: &mut Events) {
+        let (mut reply, mut arrays) = (self.envelope("chat.completion"), LazyArrays::default());
+        let choices = std::mem::take(&mut self.gathered).into_iter();
+        reply["choices"] = choices.map(|(choice, ids)| self.choice(choice, ids, false, &mut arrays)).collect();
+        reply["usage"] = self.usage();
+        body.json_with(&reply, &arrays);
     }
 
     fn open(&mut self, events: &mut Events) {
@@ -51,15 +61,17 @@ impl Writer for Completion {
         if self.shape.api == Api::Chat {
             for index in 0..self.shape.choices {
                 let delta = json!({"role": "assistant", "content": ""});
-                self.chunk(&json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null}), events);
+                let choice = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+                self.chunk(&choice, &LazyArrays::default(), events);
             }
         }
     }
 
     fn write(&mut self, part: Part, events: &mut Events) {
         if !part.pieces.is_empty() || part.end.is_some() || self.shape.logprobs || self.shape.token_ids {
-            let choice = self.choice(part, true);
-            self.chunk(&choice, events);
+            let (ids, mut arrays) = (part.drawn.iter().map(|token| token.id).collect(), LazyArrays::default());
+            let choice = self.choice(part, ids, true, &mut arrays);
+            self.chunk(&choice, &arrays, events);
         }
     }
 
@@ -87,24 +99,24 @@ impl Completion {
         json!({"id": format!("{prefix}-{id}"), "object": object, "created": created, "model": model.name})
     }
 
-    fn chunk(&self, choice: &Value, events: &mut Events) {
+    fn chunk(&self, choice: &Value, arrays: &LazyArrays, events: &mut Events) {
         let end = if self.shape.stream_usage { "],\"usage\":null}\n\n" } else { "]}\n\n" };
-        events.raw(&self.chunk_start).json(choice).raw(end);
+        events.raw(&self.chunk_start).json_with(choice, arrays).raw(end);
     }
 
-    fn choice(&mut self, mut part: Part, streamed: bool) -> Value {
+    fn choice(&mut self, mut part: Part, ids: Vec<u32>, streamed: bool, arrays: &mut LazyArrays) -> Value {
         let (pieces, model) = (std::mem::take(&mut part.pieces), &self.head.model);
         let mut message = message(pieces, streamed.then_some(&mut self.calls[part.choice as usize]));
         let body = match self.shape.api {
             Api::Chat => (if streamed { "delta" } else { "message" }, message),
             Api::Completions => ("text", message["content"].take()),
         };
+        let mut tokens = part.echoed;
+        tokens.extend(part.drawn);
         let logprobs = match self.shape.api {
             _ if !self.shape.logprobs => Value::Null,
-            Api::Chat => {
-                Value::from_iter([("content", part.tokens().map(|t| logprobs::entry(model, t)).collect::<Value>())])
-            }
-            Api::Completions => logprobs::columns(model, &part),
+            Api::Chat => Value::from_iter([("content", logprobs::entries(model, tokens, arrays))]),
+            Api::Completions => logprobs::columns(model, tokens, arrays),
         };
         let finish = part.end.as_ref().map(|end| match end.reason {
             Reason::EndOfTurn | Reason::StopString(_) => "stop",
@@ -118,7 +130,7 @@ impl Completion {
             ("finish_reason", finish.into()),
         ]);
         if self.shape.token_ids {
-            choice["token_ids"] = part.drawn.iter().map(|token| token.id).collect();
+            choice["token_ids"] = arrays.add(ids.into(), |&id| id.into());
         }
         if let Some(end) = part.end {
             // The choices share one prompt.

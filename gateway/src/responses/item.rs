@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::REASONING_MARK;
 use super::tools::{CUSTOM_INPUT, Callable, Kind};
+use crate::reply::Token;
 
 pub enum Body {
     Reasoning { encrypted: bool },
@@ -16,7 +17,9 @@ pub struct Item {
     pub body: Body,
     /// For a call, its arguments.
     pub text: String,
-    pub logprobs: Vec<Value>,
+    /// Those of its text, if log-probabilities are wanted. They become `logprobs` when the item ends.
+    pub tokens: Vec<Token>,
+    pub logprobs: Value,
 }
 
 impl Item {
@@ -31,7 +34,7 @@ impl Item {
                 Kind::Search => "tsc",
             },
         };
-        Self { id: format!("{prefix}_{suffix}"), body, text: String::new(), logprobs: Vec::new() }
+        Self { id: format!("{prefix}_{suffix}"), body, text: String::new(), tokens: Vec::new(), logprobs: json!([]) }
     }
 
     /// `status` is `in_progress` only before anything is in it.
@@ -69,7 +72,7 @@ impl Item {
     }
 
     /// The event for more of its text, if that is streamed.
-    pub fn delta(&self, delta: &str, logprobs: &[Value]) -> Option<Value> {
+    pub fn delta(&self, delta: &str, logprobs: Value) -> Option<Value> {
         Some(match &self.body {
             Body::Reasoning { .. } => {
                 json!({"type": "response.reasoning_text.delta", "content_index": 0, "delta": delta})

@@ -7,22 +7,24 @@ mod write;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::State;
 use axum::routing::post;
+use axum::{Extension, Router};
 use serde_json::json;
 
 use self::write::Response;
 use crate::cluster::Cluster;
 use crate::exchange::answer;
+use crate::fields::Fields;
 use crate::tokenize::count;
 
 /// Some clients send back nothing of a reasoning item but its `encrypted_content`. Ours is the text, after this mark.
 const REASONING_MARK: &str = "spillway:";
 
 pub fn routes() -> Router<Arc<Cluster>> {
-    let count = |State(cluster), body| {
-        count(cluster, body, |fields| Ok(parse::conversation(fields)?.0), json!({"object": "response.input_tokens"}))
+    let parse = |fields: &mut Fields| Ok(parse::conversation(fields)?.0);
+    let count = move |State(cluster), Extension(tenant), body| {
+        count(cluster, tenant, body, parse, json!({"object": "response.input_tokens"}))
     };
     Router::new()
         .route("/v1/responses", answer::<Response>(parse::request))

@@ -7,22 +7,13 @@ use serde_json::{Value, json};
 use super::REASONING_MARK;
 use super::tools::{CUSTOM_INPUT, Callable, TOOL_SEARCH, Toolbox, flat_name, is_left_out};
 use crate::chat::Conversation;
+use crate::content::{ContentReader, newest_user};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::openai;
 use crate::parameters::{self, MAX_TOP_LOGPROBS};
 use crate::request::{Input, Request};
 use crate::transcript::{BREAK, Transcript};
-
-const TEXT: &[&str] = &["input_text", "output_text", "text", "refusal"];
-
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("background", &["false"]),
-    ("prompt", &[]),
-    ("personality", &[]),
-    ("context_management", &["[]"]),
-    ("truncation", &[r#""disabled""#]),
-];
 
 /// How the client wants the reply written.
 pub struct Shape {
@@ -72,7 +63,7 @@ fn settings(fields: &Fields) -> Value {
 }
 
 pub fn conversation(fields: &mut Fields) -> Result<(Conversation, HashMap<String, Callable>)> {
-    fields.refuse(UNSUPPORTED)?;
+    fields.refuse(&[("messages", &["[]"])])?;
     if let Some(name) = ["previous_response_id", "conversation"].iter().find(|name| fields.peek(name).is_some()) {
         return Err(
             fields.invalid(name, "cannot be used, as nothing is stored; send the whole conversation in `input`")
@@ -97,10 +88,18 @@ pub fn conversation(fields: &mut Fields) -> Result<(Conversation, HashMap<String
     if fields.peek("input").is_some_and(Value::is_string) {
         history.transcript.begin("user", fields.required_string("input")?);
     }
-    for item in fields.objects("input")? {
-        history.item(item)?;
+    let items = fields.objects("input")?;
+    // An item that is the whole input is no history.
+    let (newest, alone) = (newest_user(&items), items.len() == 1);
+    for (index, item) in items.into_iter().enumerate() {
+        history.reader.newest = newest == Some(index);
+        history.item(item, alone)?;
     }
-    let History { transcript, tools: Toolbox { mut tools, callables, left_out }, effort } = history;
+    let History { reader, transcript, tools: Toolbox { mut tools, callables, left_out, omitted }, effort } = history;
+    conversation.notices = reader.notices;
+    for kind in &omitted {
+        conversation.notices.omit_tool(kind);
+    }
     if transcript.messages.is_empty() {
         return Err(fields.invalid("input", "must be a string or an array with at least one message"));
     }
@@ -109,19 +108,16 @@ pub fn conversation(fields: &mut Fields) -> Result<(Conversation, HashMap<String
     }
     conversation.tool_choice = openai::tool_choice(fields, &mut tools, None, |choice| {
         choice.required_word("type", &["function", "custom"])?;
-        called_name(choice)
+        Ok(flat_name(choice.string("namespace")?.as_deref(), &choice.required_string("name")?))
     })?;
     conversation.parallel_tool_calls = fields.boolean("parallel_tool_calls")?;
     conversation.reasoning_effort = effort.or(conversation.reasoning_effort);
     Ok((Conversation { messages: transcript.messages, tools, ..conversation }, callables))
 }
 
-fn called_name(fields: &mut Fields) -> Result<String> {
-    Ok(flat_name(fields.string("namespace")?.as_deref(), &fields.required_string("name")?))
-}
-
 #[derive(Default)]
 struct History {
+    reader: ContentReader,
     transcript: Transcript,
     tools: Toolbox,
     /// The last that an item set.
@@ -129,42 +125,46 @@ struct History {
 }
 
 impl History {
-    fn item(&mut self, mut item: Fields) -> Result<()> {
-        match item.string("type")?.as_deref().unwrap_or("message") {
+    fn item(&mut self, mut item: Fields, alone: bool) -> Result<()> {
+        // A reference may have nothing but its `id`.
+        let is_reference = item.peek("id").is_some() && item.peek("role").is_none();
+        match item.string("type")?.as_deref().unwrap_or(if is_reference { "item_reference" } else { "message" }) {
             "message" => {
                 let role = item.required_word("role", &["system", "developer", "user", "assistant"])?;
-                item.require("content")?;
-                self.transcript.begin(role, item.texts("content", TEXT)?.join(BREAK));
+                self.transcript.begin(role, self.reader.texts(&mut item, "content")?.join(BREAK));
             }
-            "agent_message" => self.transcript.begin("user", item.texts("content", TEXT)?.join(BREAK)),
-            "reasoning" => self.transcript.reason(reasoning(item)?),
+            "agent_message" => self.transcript.begin("user", self.reader.texts(&mut item, "content")?.join(BREAK)),
+            "reasoning" => self.transcript.reason(reasoning(item, &mut self.reader)?),
             kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
+                let name = item.text("name").map(|name| flat_name(item.text("namespace").as_deref(), &name));
                 let (name, arguments) = match kind {
-                    "function_call" => (called_name(&mut item)?, item.required_string("arguments")?.into()),
-                    "custom_tool_call" => {
-                        (called_name(&mut item)?, json!({CUSTOM_INPUT: item.required_string("input")?}))
-                    }
-                    _ => (TOOL_SEARCH.into(), item.object("arguments")?.rest().into()),
+                    "function_call" => (name, item.take("arguments")),
+                    "custom_tool_call" => (name, Some(json!({CUSTOM_INPUT: item.take("input")}))),
+                    _ => (Some(TOOL_SEARCH.into()), item.take("arguments")),
                 };
-                self.transcript.call(item.required_string("call_id")?, name, arguments);
+                self.transcript.call(item.text("call_id"), name, arguments);
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let output = item.texts("output", TEXT)?.join(BREAK);
-                self.transcript.result(item.required_string("call_id")?, output);
+                let output = self.reader.texts(&mut item, "output")?.join(BREAK);
+                self.transcript.result(item.text("call_id"), output);
             }
             "tool_search_output" => {
                 let found = self.tools.find(&mut item)?;
-                self.transcript.result(item.required_string("call_id")?, found);
+                self.transcript.result(item.text("call_id"), found);
             }
             "additional_tools" => drop(self.tools.read(&mut item)?),
             "configuration_update" => {
                 item.refuse(&[("text", &[]), ("tools", &[])])?;
                 self.effort = parameters::effort(&mut item.object("reasoning")?, "effort")?.or(self.effort.take());
             }
-            _ => {
+            _ if alone => {
                 let problem = "must be that of a message, reasoning, or a function's or custom tool's call or output; \
                                stored items, hosted tools, images, audio and files are not supported";
                 return Err(item.invalid("type", problem));
+            }
+            kind => {
+                let is_input = kind.starts_with("input_") || kind.ends_with("_output") || kind.ends_with("_response");
+                self.transcript.say(if is_input { "user" } else { "assistant" }, self.reader.notices.omit(kind));
             }
         }
         Ok(())
@@ -172,12 +172,12 @@ impl History {
 }
 
 /// The fullest form of it that the client kept.
-fn reasoning(mut item: Fields) -> Result<String> {
+fn reasoning(mut item: Fields, reader: &mut ContentReader) -> Result<String> {
     let sealed = item.string("encrypted_content")?;
     let forms = [
-        item.texts("content", &["reasoning_text", "text"])?.join(BREAK),
+        reader.texts(&mut item, "content")?.join(BREAK),
         sealed.as_deref().and_then(|sealed| sealed.strip_prefix(REASONING_MARK)).unwrap_or_default().into(),
-        item.texts("summary", &["summary_text"])?.join(BREAK),
+        reader.texts(&mut item, "summary")?.join(BREAK),
     ];
     Ok(forms.into_iter().find(|form| !form.is_empty()).unwrap_or_default())
 }

@@ -39,12 +39,16 @@ pub struct Toolbox {
     pub callables: HashMap<String, Callable>,
     /// The complaint about the first tool that was left out.
     pub left_out: Option<ApiError>,
+    /// The types of those that the model is left without.
+    pub omitted: Vec<String>,
 }
 
 /// Whether OpenAI would run this tool, and Codex lists it beside its own without being asked to.
 pub fn is_left_out(kind: Option<&Value>, execution: Option<&Value>) -> bool {
     let kind = kind.and_then(Value::as_str).unwrap_or_default();
-    kind.starts_with("web_search") || kind == TOOL_SEARCH && execution.is_none_or(|by| by != "client")
+    kind.starts_with("web_search")
+        || kind == "image_generation"
+        || kind == TOOL_SEARCH && execution.is_none_or(|by| by != "client")
 }
 
 /// The name that the model knows a tool by. Templates have no namespaces, and `functions` is the default one.
@@ -62,6 +66,7 @@ impl Toolbox {
         for mut tool in fields.objects("tools")? {
             if is_left_out(tool.peek("type"), tool.peek("execution")) {
                 self.left_out.get_or_insert_with(|| foreign(&tool));
+                self.omitted.extend(tool.text("type").filter(|kind| kind != TOOL_SEARCH));
             } else if tool.peek("type").is_some_and(|kind| kind == "namespace") {
                 let (namespace, mut purpose) = (tool.required_string("name")?, tool.string("description")?);
                 for member in tool.objects("tools")? {

@@ -7,9 +7,10 @@ use super::parse::Shape;
 use super::tools::Callable;
 use crate::chat::Piece;
 use crate::error::ApiError;
-use crate::exchange::{Events, Head, Writer};
+use crate::exchange::{Head, Writer};
 use crate::model::Model;
-use crate::openai::{error_body, logprob_entry};
+use crate::openai::{error_body, logprob_entries};
+use crate::output::{Events, LazyArrays};
 use crate::reply::{End, Part, Reason, Token, Usage};
 
 pub struct Response {
@@ -21,6 +22,8 @@ pub struct Response {
     open: Option<Item>,
     /// The tokens that have yet to yield a piece, if log-probabilities are wanted.
     unscored: Vec<Token>,
+    /// The log-probabilities of the items that are done.
+    arrays: LazyArrays,
     end: Option<Box<End>>,
 }
 
@@ -30,13 +33,28 @@ type Sink<'a> = Option<&'a mut Events>;
 impl Writer for Response {
     type Shape = Shape;
 
+    /// Codex compacts its history only on a `response.failed` with the code `context_length_exceeded`.
+    const STREAMS_OVERFLOW: bool = true;
+
     fn new(shape: Shape, head: Head) -> Self {
-        Self { shape, head, sequence_number: 0, output: Vec::new(), open: None, unscored: Vec::new(), end: None }
+        Self {
+            shape,
+            head,
+            sequence_number: 0,
+            output: Vec::new(),
+            open: None,
+            unscored: Vec::new(),
+            arrays: LazyArrays::default(),
+            end: None,
+        }
     }
 
-    fn whole(mut self, parts: Vec<Part>) -> Value {
-        parts.into_iter().for_each(|part| self.take(part, &mut None));
-        self.json(self.status())
+    fn gather(&mut self, part: Part) {
+        self.take(part, &mut None);
+    }
+
+    fn whole(self, body: &mut Events) {
+        body.json_with(&self.json(self.status()), &self.arrays);
     }
 
     fn open(&mut self, events: &mut Events) {
@@ -67,9 +85,14 @@ impl Writer for Response {
         self.send(event, &mut Some(events));
 
         // With no event to say that it is done, no client acts on the item that was cut off.
+        self.score_item();
         self.output.extend(self.open.take().map(|item| item.json("incomplete")));
         let mut response = self.json("failed");
-        let code = if matches!(error, ApiError::QueueFull) { "rate_limit_exceeded" } else { "server_error" };
+        let code = match error {
+            ApiError::QueueFull => "rate_limit_exceeded",
+            _ if error.is_overflow() => error.kind().1,
+            _ => "server_error",
+        };
         response["error"] = json!({"code": code, "message": error.to_string()});
         self.announce("failed", response, events);
     }
@@ -95,8 +118,7 @@ impl Response {
                         self.begin(Body::Message, sink);
                         drop_markup(&self.head.model, &mut tokens, &text);
                     }
-                    let logprobs = tokens.iter().map(|token| logprob_entry(&self.head.model, token)).collect();
-                    self.append(&text, logprobs, sink);
+                    self.append(&text, tokens, sink);
                 }
                 (Piece::Call { id, name }, _) => {
                     let tool =
@@ -124,15 +146,27 @@ impl Response {
         self.tell(opening, sink);
     }
 
-    fn append(&mut self, text: &str, logprobs: Vec<Value>, sink: &mut Sink) {
+    fn append(&mut self, text: &str, tokens: Vec<Token>, sink: &mut Sink) {
         let Some(item) = &mut self.open else { return };
-        let delta = sink.as_ref().and_then(|_| item.delta(text, &logprobs));
         item.text += text;
-        item.logprobs.extend(logprobs);
-        self.tell(delta, sink);
+        item.tokens.extend_from_slice(&tokens);
+        if sink.is_some() {
+            // The delta's array is its own, and is dropped once it is sent.
+            let kept = std::mem::take(&mut self.arrays);
+            let delta = item.delta(text, logprob_entries(&self.head.model, tokens, &mut self.arrays));
+            self.tell(delta, sink);
+            self.arrays = kept;
+        }
+    }
+
+    fn score_item(&mut self) {
+        if let Some(item) = &mut self.open {
+            item.logprobs = logprob_entries(&self.head.model, std::mem::take(&mut item.tokens), &mut self.arrays);
+        }
     }
 
     fn finish(&mut self, status: &str, sink: &mut Sink) {
+        self.score_item();
         let Some((closing, item)) = self.open.as_ref().map(|item| (item.closing(), item.json(status))) else { return };
         self.tell(closing, sink);
         self.send(json!({"type": "response.output_item.done", "output_index": self.output.len(), "item": item}), sink);
@@ -160,7 +194,7 @@ impl Response {
         if let Some(events) = sink {
             event["sequence_number"] = self.sequence_number.into();
             self.sequence_number += 1;
-            events.typed(&event);
+            events.typed_with(&event, &self.arrays);
         }
     }
 

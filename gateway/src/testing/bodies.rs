@@ -8,8 +8,8 @@ use super::seeded;
 use crate::chat::{Conversation, Output, ToolChoice};
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::parameters::UNSUPPORTED;
 use crate::request::{Input, Request};
+use crate::unsupported::UNSUPPORTED;
 use crate::{anthropic, openai, responses};
 
 #[derive(Debug, Clone, Copy)]

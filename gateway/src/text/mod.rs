@@ -1,6 +1,7 @@
 //! Text to token ids and back.
 
 mod detokenizer;
+mod long_words;
 mod round_trip;
 mod stop;
 mod template;

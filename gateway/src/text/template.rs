@@ -18,6 +18,7 @@ const FUEL: u64 = 10_000_000;
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
+    special_tokens: Vec<(String, String)>,
 }
 
 impl ChatTemplate {
@@ -49,11 +50,17 @@ impl ChatTemplate {
         environment.add_global("tools", ());
         environment.add_global("documents", ());
         environment.add_global("add_generation_prompt", true);
-        for (name, token) in special_tokens {
+        let special_tokens: Vec<_> = special_tokens.into_iter().collect();
+        for (name, token) in special_tokens.clone() {
             environment.add_global(name, token);
         }
         environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
-        Ok(Self { environment, source: source.into() })
+        Ok(Self { environment, source: source.into(), special_tokens })
+    }
+
+    /// Another template for the same model, whose special tokens are written as `spell` says.
+    pub fn with_source(&self, source: &str, spell: impl Fn(&str) -> String) -> Result<Self, Error> {
+        Self::new(source, self.special_tokens.iter().map(|(name, token)| (name.clone(), spell(token))))
     }
 
     pub fn source(&self) -> &str {

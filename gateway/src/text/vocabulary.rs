@@ -4,11 +4,14 @@ use std::collections::HashSet;
 
 use spillway_grammar::Spelling;
 use tokenizers::{
-    Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessor, PreTokenizedString, PreTokenizer, Tokenizer,
+    AddedVocabulary, Encoding, Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessor,
+    PreTokenizedString, PreTokenizer, Token, Tokenizer,
 };
 use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 
+use super::long_words;
 use super::words::Words;
+use crate::offload::check_cancelled;
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
@@ -34,45 +37,82 @@ impl Vocabulary {
     /// `add_special` lets the tokenizer put its own marks, such as a start token, around the text.
     pub fn encode(&self, text: &str, add_special: bool) -> tokenizers::Result<Vec<u32>> {
         if add_special && self.tokenizer.get_post_processor().is_some_and(|marks| marks.added_tokens(false) > 0) {
-            return Ok(self.tokenizer.encode_fast(text, true)?.get_ids().to_vec());
+            return Ok(self.encode_with_marks(text, OffsetType::None)?.get_ids().to_vec());
         }
-        self.encode_parts(self.parts(text))
+        self.encode_parts(self.parts(self.tokenizer.get_added_vocabulary(), text), &HashSet::new())
     }
 
-    /// The added tokens in `text`, and what lies between them, normalized.
-    pub fn parts(&self, text: &str) -> PreTokenizedString {
+    fn encode_with_marks(&self, text: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+        let parts = self.parts(self.tokenizer.get_added_vocabulary(), text);
+        self.tokenizer.post_process(self.encode_slowly(parts, &HashSet::new(), offsets)?, None, true)
+    }
+
+    /// The `added` tokens in `text`, and what lies between them, normalized.
+    pub fn parts(&self, added: &AddedVocabulary, text: &str) -> PreTokenizedString {
         let idle = |normalizer: &NormalizerWrapper| {
             matches!(normalizer, NormalizerWrapper::NFC(_)) && is_nfc_quick(text.chars()) == IsNormalized::Yes
         };
         let normalizer = self.tokenizer.get_normalizer().filter(|normalizer| !idle(normalizer));
-        self.tokenizer.get_added_vocabulary().extract_and_normalize(normalizer, text)
+        added.extract_and_normalize(normalizer, text)
     }
 
-    pub fn encode_parts(&self, mut parts: PreTokenizedString) -> tokenizers::Result<Vec<u32>> {
-        if let Some(ids) = self.encode_quickly(&parts) {
-            return Ok(ids);
+    /// What lies between the added tokens yields none of the `reserved` ids. It could where the model's own vocabulary
+    /// has them too, as SentencePiece's does.
+    pub fn encode_parts(&self, parts: PreTokenizedString, reserved: &HashSet<u32>) -> tokenizers::Result<Vec<u32>> {
+        match self.encode_quickly(&parts, reserved) {
+            Some(ids) => Ok(ids),
+            None => Ok(self.encode_slowly(parts, reserved, OffsetType::None)?.get_ids().to_vec()),
         }
-        if let Some(splitter) = self.tokenizer.get_pre_tokenizer() {
-            splitter.pre_tokenize(&mut parts)?;
-        }
-        parts.tokenize(|part| self.tokenizer.get_model().tokenize(part.get()))?;
-        Ok(parts.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
 
-    fn encode_quickly(&self, parts: &PreTokenizedString) -> Option<Vec<u32>> {
+    fn encode_quickly(&self, parts: &PreTokenizedString, reserved: &HashSet<u32>) -> Option<Vec<u32>> {
         let (words, mut ids) = (self.words.as_ref()?, Vec::new());
         for (text, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            match added {
-                Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
-                None => words.encode(self.tokenizer.get_model(), text, &mut ids)?,
+            if let Some(tokens) = added {
+                ids.extend(tokens.iter().map(|token| token.id));
+                continue;
+            }
+            let before = ids.len();
+            words.encode(self.tokenizer.get_model(), text, &mut ids)?;
+            if ids[before..].iter().any(|id| reserved.contains(id)) {
+                return None;
             }
         }
         Some(ids)
     }
 
+    fn encode_slowly(
+        &self,
+        mut parts: PreTokenizedString,
+        reserved: &HashSet<u32>,
+        offsets: OffsetType,
+    ) -> tokenizers::Result<Encoding> {
+        check_cancelled()?;
+        if let Some(splitter) = self.tokenizer.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut parts)?;
+        }
+        parts.tokenize(|word| self.tokenize_word(word.get(), reserved))?;
+        parts.into_encoding(None, 0, offsets)
+    }
+
+    /// A reserved token is spelt out by its characters, unless it stands for unknown ones, as `<unk>` does.
+    fn tokenize_word(&self, word: &str, reserved: &HashSet<u32>) -> tokenizers::Result<Vec<Token>> {
+        let (model, mut tokens) = (self.tokenizer.get_model(), Vec::new());
+        for token in long_words::tokenize(model, word)? {
+            if reserved.contains(&token.id) && word.get(token.offsets.0..token.offsets.1) == Some(&token.value) {
+                for letter in token.value.chars() {
+                    tokens.extend(model.tokenize(&letter.to_string())?);
+                }
+            } else {
+                tokens.push(token);
+            }
+        }
+        Ok(tokens)
+    }
+
     /// Encodes with the tokenizer's marks, and also tells how many characters come before each token.
     pub fn encode_with_offsets(&self, text: &str) -> tokenizers::Result<(Vec<u32>, Vec<usize>)> {
-        let encoding = self.tokenizer.encode_char_offsets(text, true)?;
+        let encoding = self.encode_with_marks(text, OffsetType::Char)?;
         // A token's own start may leave out its leading space, so the end of the one before it counts.
         let offsets = encoding.get_offsets().iter().scan(0, |covered, &(start, end)| {
             let offset = if end == 0 { *covered } else { start.min(*covered) };

@@ -8,7 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
 use serde_json::json;
-use tokenizers::{Model, Tokenizer};
+use tokenizers::{Model, ModelWrapper, Tokenizer};
+
+use super::long_words;
+use crate::offload::check_cancelled;
 
 /// How every known pattern ends. Its look-ahead is all that an automaton cannot do.
 const SPACES: &str = r"|\s+(?!\S)|\s+";
@@ -53,16 +56,17 @@ impl Words {
     }
 
     /// Appends the ids of a normalized text that has no added token. None leaves the text to the library.
-    pub fn encode(&self, model: &impl Model, text: &str, ids: &mut Vec<u32>) -> Option<()> {
+    pub fn encode(&self, model: &ModelWrapper, text: &str, ids: &mut Vec<u32>) -> Option<()> {
         let (mut start, mut word) = (0, String::new());
         while start < text.len() {
+            check_cancelled().ok()?;
             let end = self.word_end(text, start)?;
             word.clear();
             word.extend(text[start..end].bytes().map(|byte| self.letters[usize::from(byte)]));
             match model.token_to_id(&word).and_then(|id| Some((id, self.whole.get(id as usize)?))) {
                 Some((id, whole)) if whole.load(Relaxed) => ids.push(id),
                 known => {
-                    let tokens = model.tokenize(&word).ok()?;
+                    let tokens = long_words::tokenize(model, &word).ok()?;
                     if let (Some((id, whole)), [only]) = (known, &*tokens) {
                         whole.store(only.id == id, Relaxed);
                     }

@@ -131,7 +131,6 @@ fn mistakes_are_refused_by_name() {
         (Conversation { tool_choice: ToolChoice::Named("other".into()), ..with_tools() }, "tool_choice"),
         (Conversation { reasoning_effort: Some("huge".into()), ..question() }, "reasoning_effort"),
         (Conversation { continue_final_message: true, ..question() }, "messages"),
-        (of(&[calling(json!("{oops"))]), "messages"),
         (of(&[json!({"role": "assistant", "tool_calls": [7]})]), "messages"),
         (of(&[json!(7)]), "messages"),
     ];
