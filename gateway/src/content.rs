@@ -12,8 +12,8 @@ use crate::transcript::BREAK;
 #[derive(Default)]
 pub struct ContentReader {
     pub notices: Notices,
-    /// It is in the user's newest message, where what the model cannot read is refused. The rest is history, which
-    /// the user cannot take back, so there a note takes its place.
+    /// It is in the user's newest message, where an image or malformed content is refused. The rest is history, which
+    /// the user cannot take back.
     pub newest: bool,
 }
 
@@ -76,10 +76,8 @@ impl ContentReader {
 
     /// The note for content of this `kind`, or the complaint about the field `name`.
     pub fn unreadable(&mut self, fields: &Fields, name: &str, kind: &str) -> Result<String> {
-        if self.newest {
-            return Err(
-                fields.invalid(name, "must be text; images, audio and files that are not text are not supported")
-            );
+        if self.newest && kind.contains("image") {
+            return Err(fields.invalid(name, "must be text; images are not supported"));
         }
         Ok(self.notices.omit(kind))
     }

@@ -5,7 +5,6 @@ import itertools
 import random
 import re
 
-import jinja2
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -115,10 +114,7 @@ def test_ordinary_conversations_get_the_tokens_of_transformers(load, name):
     answers += ["<think>\nHm.\n</think>\n\nYes."] * ("</think>" in model.source and "[THINK]" not in model.source)
     for answer in answers:
         messages = [said("user", " Is it <b>? 你好\n"), said("assistant", answer), said("user", "<")]
-        try:
-            expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except jinja2.TemplateError as error:
-            pytest.skip(f"transformers refuses it: {error}")
+        expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert model.tokens(messages=messages) == expected
 
 

@@ -122,7 +122,9 @@ def test_a_failure_in_the_stream_makes_the_client_raise(served, protocol):
 def test_a_prompt_that_cannot_fit_is_refused_before_the_stream(served, protocol, length):
     cluster, clients = served
     admitted = len(cluster.worker.requests)
-    status, error = refusal(clients, protocol, protocol != "responses", messages=[{"role": "user", "content": "a" * length}])
+    status, error = refusal(
+        clients, protocol, protocol != "responses", messages=[{"role": "user", "content": "a" * length}]
+    )
     assert (status, error["code"], len(cluster.worker.requests)) == (400, "context_length_exceeded", admitted)
     if protocol == "messages":
         tokens, most = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", error["message"]).groups()
@@ -164,16 +166,20 @@ def places(protocol, part):
         ("messages", ["image", "document"], "/v1/messages/count_tokens"),
     ],
 )
-def test_images_and_files_are_refused_only_in_the_users_newest_message(served, protocol, kinds, counter):
+def test_only_an_image_in_the_users_newest_message_is_refused(served, protocol, kinds, counter):
     cluster, clients = served
     cluster.worker.say("Hello")
     key = "input" if protocol == "responses" else "messages"
     for kind in kinds:
         part = {"type": kind, "text": "a caption"}
-        for route in ROUTES[protocol], counter:
-            reply = cluster.server.post(route, protocols.body(protocol, [*HELLO, {"role": "user", "content": [part]}]))
-            error = reply.json()["error"]
-            assert (reply.status, error["param"]) == (400, f"{key}[1].content[0].type") and "images" in error["message"]
+        newest = [*HELLO, {"role": "user", "content": [part]}]
+        if "image" in kind:
+            for route in ROUTES[protocol], counter:
+                reply = cluster.server.post(route, protocols.body(protocol, newest))
+                error = reply.json()["error"]
+                assert (reply.status, error["param"]) == (400, f"{key}[1].content[0].type")
+        else:
+            assert kind in clients.ask(protocol, messages=newest).notice
         for stream, fields in zip(itertools.cycle([False, True]), places(protocol, part)):
             assert kind in clients.ask(protocol, stream, **fields).notice
             assert f"[{kind} omitted" in cluster.worker.last_prompt
@@ -189,7 +195,11 @@ def test_other_servers_fields_are_honoured_or_refused_by_name(served, protocol):
     for name, value in changing.items():
         status, error = refusal(clients, protocol, **{name: value})
         assert (status, error["code"], error["param"]) == (400, "unsupported_parameter", name)
-    for outer, name, value in ("options", "temperature", 0), ("parameters", "watermark", True), ("reasoning", "exclude", True):
+    for outer, name, value in (
+        ("options", "temperature", 0),
+        ("parameters", "watermark", True),
+        ("reasoning", "exclude", True),
+    ):
         assert refusal(clients, protocol, **{outer: {name: value}})[1]["param"] == f"{outer}.{name}"
     neutral = {"top_n_sigma": -1, "lora": [], "num_beams": 1, "mirostat_tau": 5, "options": {"num_ctx": 2048}}
     for do_sample, temperature in (True, 0.5), (False, 0):
