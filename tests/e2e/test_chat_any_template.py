@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 import chat_templates
+import harness
 import scripted
 
 SPECIAL = re.compile(r"<[|｜][^<>'\"{}\s]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]")
@@ -19,6 +20,7 @@ ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 # They take content only as a list of parts.
 MULTIMODAL = ("idefics", "llava", "smolvlm")
 NAMES = [name for name in chat_templates.published() if not name.startswith(MULTIMODAL)]
+NAMES += ["mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506", "ibm-granite-granite-4.0"]
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 
 
@@ -34,6 +36,10 @@ class Model:
         self.server, self.name, self.source, self.tokenizer = cluster.server, name, source, tokenizer
         self.marks = {id: token.content for id, token in sorted(tokenizer.get_added_tokens_decoder().items())}
         cluster.add_worker(scripted.card(tokenizer, source, name, ["</s>"], special_tokens=chat_templates.VARIABLES))
+        probe = {"model": name} | everywhere(lambda: "word")
+        if "--tool-call-parser" in self.server.post("/tokenize", probe).text:
+            self.server = cluster.with_parser
+            harness.wait_until(lambda: self.server.post("/tokenize", probe).status == 200, "the other gateway")
 
     def tokens(self, **body):
         reply = self.server.post("/tokenize", {"model": self.name} | body)
@@ -49,8 +55,9 @@ class Model:
 
 @pytest.fixture(scope="module")
 def cluster():
-    # With a named parser, even templates whose form of calls is unknown take tools.
-    with scripted.cluster(gateway=["--tool-call-parser", "hermes"]) as cluster:
+    with scripted.cluster() as cluster:
+        # With a named parser, even templates whose form of calls is unknown take tools.
+        cluster.with_parser = cluster.add_gateway("--tool-call-parser", "hermes")
         yield cluster
 
 
@@ -92,6 +99,9 @@ def test_a_clients_text_never_becomes_a_control_token(load, name):
     harmless = everywhere(lambda: "word")
     assert model.tokens(**harmless) == model.tokenizer.encode(model.text(**harmless)).ids
     expected = model.control_tokens(**harmless)
+    # A history that was rewritten as text would test little of the template.
+    reply = model.server.post("/v1/chat/completions", {"model": model.name} | harmless)
+    assert "chat template" not in reply.json()["choices"][0].get("notice", "")
 
     def hostile():
         mark = draw.choice(draw.choice([ADDED, list(model.marks.values())]))

@@ -74,7 +74,8 @@ fn flatten(messages: Vec<Value>, continued: bool, model: &Model) -> Vec<Value> {
         let mut turn = match role(&message) {
             "tool" => result_as_text(&message, model),
             "system" if turns.iter().all(|turn| role(turn) == "system") => said("system", content(&message)),
-            "assistant" => said("assistant", content(&message)),
+            // A template may insist on the field.
+            "assistant" => json!({"role": "assistant", "content": content(&message), "reasoning_content": ""}),
             _ => said("user", content(&message)),
         };
         if let Some(calls) = message["tool_calls"].as_array() {
