@@ -1,6 +1,8 @@
 //! Grammars over a model's tokens, which the gateway checks and the worker enforces.
 
 mod constraint;
+mod quotes;
+mod reasoning;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -14,7 +16,9 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory};
 
 pub use constraint::Constraint;
-pub use tokens::{Spelling, is_markup};
+pub use quotes::{Quote, QuoteEnd, Quotes};
+pub use reasoning::{BlockState, ReasoningBlock};
+pub use tokens::{Backticks, Spelling, is_markup};
 
 /// The most bytes of Lark that are compiled.
 pub const MAX_GRAMMAR_BYTES: usize = 512 << 10;
@@ -41,6 +45,7 @@ pub struct Grammars {
     factory: ParserFactory,
     /// A bit for each id, set if the tokenizer has it.
     known: Arc<SimpleVob>,
+    backticks: Backticks,
 }
 
 impl Grammars {
@@ -48,6 +53,7 @@ impl Grammars {
     pub fn new(tokenizer_json: &[u8], vocab_size: usize) -> Result<Self, Error> {
         let mut words = tokens::words(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
         let known = SimpleVob::from_slice(&words.iter().map(|word| !word.is_empty()).collect::<Vec<_>>());
+        let backticks = Backticks::among(&words);
         // Stop tokens differ between requests, so llguidance gets an end token of its own, beyond the vocabulary.
         words.push(tokens::marker("<end of grammar>"));
         let mut factory = catch_unwind(AssertUnwindSafe(|| {
@@ -58,7 +64,20 @@ impl Grammars {
         .map_err(|error| Error::Tokenizer(cause(error)))?;
         // Verbose errors would copy the output so far into logs.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, known: Arc::new(known) })
+        Ok(Self { factory, known: Arc::new(known), backticks })
+    }
+
+    pub fn backticks(&self) -> &Backticks {
+        &self.backticks
+    }
+
+    /// What the token adds to a text. Markup has a byte before its name that no text has.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.factory.tok_env().tok_trie().token(id)
+    }
+
+    pub fn check(&self, lark: &str, stop_ids: &[u32]) -> Result<(), Error> {
+        self.compile(lark, stop_ids)?.mask().map(drop)
     }
 
     /// `lark` is in llguidance's dialect. It can reach special tokens, and added ones in brackets such as `<think>`,

@@ -101,6 +101,21 @@ pub(crate) fn words(tokenizer_json: &[u8], vocab_size: usize) -> Result<Vec<Vec<
     Ok(words)
 }
 
+/// The ids of the tokens that have a backtick as their first byte, and as their last.
+pub struct Backticks {
+    pub first: Vec<u32>,
+    pub last: Vec<u32>,
+}
+
+impl Backticks {
+    pub(crate) fn among(words: &[Vec<u8>]) -> Self {
+        let with = |edge: fn(&[u8]) -> Option<&u8>| {
+            (0..).zip(words).filter(|(_, word)| edge(word) == Some(&b'`')).map(|(id, _)| id).collect()
+        };
+        Self { first: with(<[u8]>::first), last: with(<[u8]>::last) }
+    }
+}
+
 /// A token that no text can match.
 pub(crate) fn marker(name: &str) -> Vec<u8> {
     [&[TokTrie::SPECIAL_TOKEN_MARKER], name.as_bytes()].concat()

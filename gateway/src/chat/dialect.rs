@@ -33,6 +33,8 @@ pub struct Lacks {
     pub repeated_roles: bool,
     pub tools: bool,
     pub tools_without_description: bool,
+    /// Arguments that a schema describes under a union or a reference at its top.
+    pub root_unions: bool,
     pub calls: bool,
     pub several_calls: bool,
     /// Arguments as an object, where it wants JSON text.
@@ -145,6 +147,8 @@ impl Probe<'_> {
         let bare = json!({"type": "function", "function": {"name": word(3), "parameters": schema}});
         let mut tool = bare.clone();
         tool["function"]["description"] = "A tool".into();
+        let mut union = tool.clone();
+        union["function"]["parameters"] = json!({"type": "object", "anyOf": [{"properties": {word(8): {}}}]});
         let tools = [tool];
 
         let exchange = |numbers: &[u8], as_text: bool| {
@@ -168,6 +172,7 @@ impl Probe<'_> {
             repeated_roles: !self.shows(&[user.clone(), said("user", 2)], &[], &[1, 2]),
             tools: !self.shows(alone, &tools, &[3]),
             tools_without_description: !self.shows(alone, &[bare], &[]),
+            root_unions: self.shows(alone, &tools, &[3]) && !self.shows(alone, &[union], &[8]),
             calls: !calls,
             several_calls: calls && !self.shows(&exchange(&[4, 5], as_text), &tools, &[4, 5]),
             object_arguments: as_text,

@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::{Value, json};
 
 use super::dialect::Dialect;
+use super::schema::Schema;
 use super::{CallFormat, Conversation, Parsing, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
 use crate::text::python_json;
@@ -15,7 +16,17 @@ const MISTRAL_ID_LENGTH: usize = 9;
 
 /// Whether every format can write the name and read it back.
 pub fn is_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_letter)
+}
+
+pub fn is_name_letter(letter: char) -> bool {
+    letter.is_alphanumeric() || "_-.:/".contains(letter)
+}
+
+impl ToolChoice {
+    pub(super) fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
 }
 
 pub fn check(conversation: &Conversation, dialect: &Dialect) -> Result<()> {
@@ -61,7 +72,9 @@ pub fn definition(tool: &Tool, dialect: &Dialect) -> Value {
     if let Some(description) = tool.description.as_deref().or(dialect.lacks.tools_without_description.then_some("")) {
         function["description"] = description.into();
     }
-    function["parameters"] = tool.parameters.clone().unwrap_or_else(|| json!({"type": "object", "properties": {}}));
+    let flattened = dialect.lacks.root_unions.then(|| Schema::of(tool).flattened()).flatten();
+    let parameters = flattened.or_else(|| tool.parameters.clone());
+    function["parameters"] = parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}}));
     if dialect.is_harmony() {
         let properties = function["parameters"].get_mut("properties").and_then(Value::as_object_mut);
         properties.into_iter().flat_map(|properties| properties.values_mut()).for_each(spell_default);

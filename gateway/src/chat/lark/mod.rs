@@ -1,8 +1,10 @@
 //! Grammars for JSON output, forced calls and strict tools, in llguidance's dialect of Lark.
 
 mod calls;
+mod keywords;
 mod recursion;
 mod rules;
+mod tags;
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +27,7 @@ type Callable<'a> = (usize, &'a Tool, Rigour);
 /// Empty if the reply is free. It is compiled here, so that a bad schema never reaches a worker.
 pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Result<String> {
     let Conversation { tools, tool_choice, output, names, .. } = conversation;
-    let is_forced = matches!(tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+    let is_forced = tool_choice.is_forced();
     let has_tools = !tools.is_empty() && model.dialect.parsed_calls().is_some();
     let param = match tool_choice {
         _ if is_forced => "tool_choice",
@@ -62,20 +64,20 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         recursion::check(&calls::arguments_schema(tool)).map_err(|error| refusal(&format!("tools[{index}]"), error))?;
     }
     let grammars = model.grammars.as_ref().map_err(|error| refusal(param, error.clone()))?;
-    let checked = |lark: String| grammars.compile(&lark, &model.stop_token_ids)?.mask().map(|_| lark);
+    let checked = |lark: String| grammars.check(&lark, &model.stop_token_ids).map(|()| lark);
     let reply = Reply { conversation, model, start, is_forced };
     let error = match reply.lark(&callable).and_then(checked) {
         Ok(lark) => return Ok(lark),
         Err(error) => error,
     };
-    // Find the tool that is to blame. Unless it is strict, its schema is only a guide and can be done without.
+    // Find the tool that is to blame. Unless it is strict, all but its required arguments can be done without.
     let (mut relaxed, began) = (false, Instant::now());
     let suspects = callable.iter_mut().filter(|tool| tool.2 != Rigour::AnyObject);
     for tool in suspects.take_while(|_| began.elapsed() < BLAME_TIME) {
         let alone = Reply { is_forced: true, ..reply };
         match alone.lark(&[*tool]).and_then(checked) {
             Err(error) if tool.2 == Rigour::Strict => return Err(refusal(&format!("tools[{}]", tool.0), error)),
-            Err(_) => (tool.2, relaxed) = (Rigour::AnyObject, true),
+            Err(_) => (tool.2, relaxed) = (Rigour::Outline, true),
             Ok(_) => {}
         }
     }
@@ -147,8 +149,12 @@ impl Reply<'_> {
         }
         let text =
             rules.terminal(&banned.iter().fold("TEXT".into(), |text, banned| format!("{text} & ~({banned})")))?;
-        let Some(calls) = calls else { return Ok(text) };
-        let mut leads = Vec::from_iter(is_bare.then(|| r#""""#.to_owned()));
+        // The parser decides which closer ends the reasoning, and the first may have been quoted.
+        let closer = self.model.dialect.reasoning.filter(|_| matches!(self.start, Start::Fresh | Start::Reasoning));
+        let closer = closer.and_then(|format| self.model.marks.id(format.closer()));
+        let thoughts = closer.map(|id| format!("({text} <[{id}]>)*")).unwrap_or_default();
+        let Some(calls) = calls else { return Ok(format!("{thoughts} {text}")) };
+        let mut leads = Vec::new();
         for &mark in format.openers() {
             leads.push(if spelled.contains(&&mark) {
                 rules.text_through(mark)?
@@ -156,19 +162,24 @@ impl Reply<'_> {
                 format!("{text} {}", rules.mark(mark))
             });
         }
-        Ok(format!("{text} | ({}) {calls}", leads.join(" | ")))
+        let lead = rules.rule(&format!("{thoughts} ({})", leads.join(" | ")))?;
+        // An opener or a call that is quoted must leave the model free to close its quote and go on.
+        let quoted = format!(r#"({lead} ("`" | {calls} /\n?[`~]/))*"#);
+        let bare = if is_bare { format!("{calls} | ") } else { String::new() };
+        Ok(format!("{bare}{quoted} ({thoughts} {text} | {lead} {calls})"))
     }
 
     fn reasoning(&self, rules: &mut Rules) -> Result<String, Error> {
         let (Some(format), Start::Fresh | Start::Reasoning) = (self.model.dialect.reasoning, self.start) else {
             return Ok(String::new());
         };
-        let rest = match rules.tokens_through(format.closer()) {
+        let is_constrained = self.is_forced || self.conversation.output != Output::Text;
+        let rest = match rules.tokens_through(format.closer(), is_constrained) {
             Some(rest) => rest,
             None => rules.text_through(format.closer())?,
         };
         // Free text takes the blank lines by itself.
-        let gap = if self.is_forced || self.conversation.output != Output::Text { r"/\n{1,4}/?" } else { "" };
+        let gap = if is_constrained { r"/\n{1,4}/?" } else { "" };
         let opener = rules.mark(format.opener());
         Ok(if self.start == Start::Fresh { format!("({opener} {rest} {gap})?") } else { format!("{rest} {gap}") })
     }
@@ -177,7 +188,7 @@ impl Reply<'_> {
     fn messages(&self, rules: &Rules, answer: Option<String>, calls: Option<String>) -> String {
         let [start, channel, constrain, message, end] =
             [START, CHANNEL, CONSTRAIN, MESSAGE, END].map(|mark| rules.mark(mark));
-        let thought = rules.tokens_through(END).unwrap_or_else(|| format!("TEXT {end}"));
+        let thought = rules.tokens_through(END, true).unwrap_or_else(|| format!("TEXT {end}"));
         let next = format!(r#"{start} "assistant""#);
         let reasoning = match self.start {
             Start::Fresh => format!(r#"({channel} "analysis" {message} {thought} {next})?"#),

@@ -1,8 +1,11 @@
 //! The pieces that grammars are made of.
 
-use serde_json::{Map, Value, json};
-use spillway_grammar::{Error, MAX_GRAMMAR_BYTES};
+use std::collections::HashMap;
 
+use serde_json::{Map, Value, json};
+use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
+
+use super::keywords;
 use crate::model::Model;
 
 /// What may stand between the parts of JSON: room to indent, and none to loop in.
@@ -19,6 +22,8 @@ pub enum Rigour {
     Strict,
     /// Such a keyword is passed over.
     Lenient,
+    /// Only which arguments are required is enforced.
+    Outline,
     AnyObject,
 }
 
@@ -26,13 +31,14 @@ pub enum Rigour {
 pub struct Rules<'a> {
     pub model: &'a Model,
     definitions: String,
-    count: usize,
+    /// Of each definition, by its kind, options and body.
+    names: HashMap<String, String>,
     properties: usize,
 }
 
 impl<'a> Rules<'a> {
     pub fn new(model: &'a Model) -> Self {
-        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), count: 0, properties: 0 }
+        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -53,11 +59,20 @@ impl<'a> Rules<'a> {
     }
 
     /// Any tokens that do not stop the reply, through `mark`, if that is a token. Unlike text, they may leave a
-    /// character unfinished, as they do when a budget cuts reasoning short.
-    pub fn tokens_through(&self, mark: &str) -> Option<String> {
+    /// character unfinished, as they do when a budget cuts reasoning short. With `quotable`, the mark does not count
+    /// between two backticks.
+    pub fn tokens_through(&self, mark: &str, quotable: bool) -> Option<String> {
         let id = self.model.marks.id(mark)?;
-        let others: String = self.model.stop_token_ids.iter().map(|stop| format!(",{stop}")).collect();
-        Some(format!("<[^{id}{others}]>* <[{id}]>"))
+        let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let ends = list(&[&[id], &self.model.stop_token_ids[..]].concat());
+        let backticks = self.model.grammars.as_ref().ok().map(Grammars::backticks);
+        Some(match backticks.filter(|it| quotable && !it.first.is_empty() && !it.last.is_empty()) {
+            Some(backticks) => {
+                let (before, after) = (list(&backticks.last), list(&backticks.first));
+                format!("(<[^{ends},{before}]> | <[{before}]> (<[{id}]> <[{after}]>)?)* <[{id}]>")
+            }
+            None => format!("<[^{ends}]>* <[{id}]>"),
+        })
     }
 
     pub fn mark(&self, mark: &str) -> String {
@@ -71,6 +86,7 @@ impl<'a> Rules<'a> {
             _ => json!({"allOf": [schema]}),
         };
         self.count_properties(&schema)?;
+        keywords::normalize(&mut schema)?;
         let lenient = rigour != Rigour::Strict;
         // This also replaces any options of the client's, which could lift the limit on whitespace.
         schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
@@ -79,25 +95,33 @@ impl<'a> Rules<'a> {
 
     fn count_properties(&mut self, schema: &Value) -> Result<(), Error> {
         let described = schema["properties"].as_object().map_or(0, Map::len);
-        let count = described.max(schema["required"].as_array().map_or(0, Vec::len));
+        self.count(described.max(schema["required"].as_array().map_or(0, Vec::len)))?;
+        let fields = schema.as_object().into_iter().flat_map(Map::values);
+        fields.chain(schema.as_array().into_iter().flatten()).try_for_each(|inner| self.count_properties(inner))
+    }
+
+    /// Counts the properties of one object.
+    pub fn count(&mut self, count: usize) -> Result<(), Error> {
         self.properties += count;
         if count > MAX_PROPERTIES_OF_OBJECT || self.properties > MAX_PROPERTIES {
             return Err(Error::Grammar(format!(
                 "it has more than {MAX_PROPERTIES_OF_OBJECT} properties in an object, or {MAX_PROPERTIES} in all"
             )));
         }
-        let fields = schema.as_object().into_iter().flat_map(Map::values);
-        fields.chain(schema.as_array().into_iter().flatten()).try_for_each(|inner| self.count_properties(inner))
+        Ok(())
     }
 
     fn define(&mut self, kind: &str, options: &str, body: &str) -> Result<String, Error> {
         if self.definitions.len() + body.len() > MAX_GRAMMAR_BYTES {
             return Err(Error::Grammar(format!("its grammar is larger than {MAX_GRAMMAR_BYTES} bytes")));
         }
-        self.count += 1;
-        let name = format!("{kind}_{}", self.count);
-        self.definitions.extend([&name, options, ": ", body, "\n"]);
-        Ok(name)
+        let number = self.names.len();
+        let name = self.names.entry([kind, options, body].concat()).or_insert_with(|| {
+            let name = format!("{kind}_{number}");
+            self.definitions.extend([&name, options, ": ", body, "\n"]);
+            name
+        });
+        Ok(name.clone())
     }
 }
 

@@ -3,17 +3,22 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{harmony, tags};
+use super::tags::{FUNCTION, FUNCTION_END, PARAMETER};
+use super::{harmony, json, tags};
 use crate::chat::marks::{ARGUMENTS, CALL_ID, MESSAGE};
-use crate::chat::tools::is_name;
+use crate::chat::tools::{is_name, is_name_letter};
 use crate::chat::{CallFormat, Tool};
 
+#[derive(Clone)]
 pub struct Call {
     pub name: String,
-    /// A JSON object, as the model wrote it.
+    /// A JSON object.
     pub arguments: String,
+    /// Its markup had a slip, so it counts only if the request lists the tool.
+    pub is_mended: bool,
 }
 
 #[derive(Clone)]
@@ -23,86 +28,111 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// The calls that the markup begins with, and the text after them. Absent if it is malformed.
-    pub fn read<'a>(&self, markup: &'a str) -> Option<(Vec<Call>, &'a str)> {
+    /// The calls that the markup begins with, and the text after them. Absent unless it has exactly one reading.
+    /// `is_closed` says that it ends with the closing mark.
+    pub fn read<'a>(&self, markup: &'a str, is_closed: bool) -> Option<(Vec<Call>, &'a str)> {
         let marked = self.body(markup);
         let body = marked.unwrap_or(markup);
         let (calls, rest) = match self.format {
-            CallFormat::Tags => (vec![tags::read(self.unclosed(body), &self.tools)?], ""),
-            CallFormat::Hermes => objects(self.unclosed(body)).filter(|(_, rest)| rest.trim().is_empty())?,
+            CallFormat::Hermes | CallFormat::Tags => (self.enclosed(body, marked.is_some(), is_closed)?, ""),
             CallFormat::Harmony => {
-                let (header, body) = markup.split_once(MESSAGE)?;
-                let recipient = harmony::recipient(header)?;
-                named(recipient.strip_prefix("functions.").unwrap_or(recipient), body)?
+                let (header, body) = markup.split_once(MESSAGE).or_else(|| Some(markup.split_at(markup.find('{')?)))?;
+                named(harmony::recipient(header, &self.tools)?, body).filter(|(_, rest)| rest.trim().is_empty())?
             }
             CallFormat::Mistral if !body.trim_start().starts_with(['[', '{']) => {
                 let (head, body) = body.split_once(ARGUMENTS).or_else(|| Some(body.split_at(body.find('{')?)))?;
-                named(head.split(CALL_ID).next()?.trim(), body)?
+                let (name, id) = head.split_once(CALL_ID).unwrap_or((head, ""));
+                named(name.trim(), body).filter(|_| id.trim().chars().all(is_name_letter))?
             }
             _ => objects(body)?,
         };
-        // A marked call to an unknown tool is still a call, which the client can answer with an error.
-        let is_meant = |call: &Call| marked.is_some() || self.tools.iter().any(|tool| tool.name == call.name);
-        let is_meant = |call: &Call| is_name(&call.name) && (self.format == CallFormat::Harmony || is_meant(call));
-        calls.iter().all(is_meant).then_some((calls, rest))
+        let lacks_opener = marked.is_none() && self.format != CallFormat::Harmony;
+        let is_meant = |call: &Call| match self.tools.iter().find(|tool| tool.name == call.name) {
+            // The grammar held it to its schema only if it began as the format says.
+            Some(tool) => !(tool.strict && lacks_opener && self.format != CallFormat::Llama),
+            // A sound call to an unknown tool is still a call, which the client can answer with an error.
+            None => is_name(&call.name) && !call.is_mended && !lacks_opener,
+        };
+        (!calls.is_empty() && calls.iter().all(is_meant)).then_some((calls, rest))
     }
 
     /// The calls of a text that has nothing else.
     pub fn read_all(&self, text: &str) -> Option<Vec<Call>> {
-        let blocks = text.trim().split_inclusive(self.format.closer()?);
-        let calls: Vec<_> = blocks.map(|block| Some(self.read(block.trim_start())?.0)).collect::<Option<_>>()?;
-        Some(calls.into_iter().flatten().collect()).filter(|calls: &Vec<_>| !calls.is_empty())
+        let closer = self.format.closer()?;
+        let read = |block: &str| self.body(block).and(self.read(block, block.ends_with(closer)).map(|read| read.0));
+        let blocks = text.trim().split_inclusive(closer);
+        let calls: Vec<_> = blocks.map(|block| read(block.trim_start())).collect::<Option<_>>()?;
+        Some(calls.concat()).filter(|calls| !calls.is_empty())
     }
 
-    /// Whether the text could grow into a call between two marks.
-    pub fn may_begin(&self, text: &str) -> bool {
-        let Some(body) = self.body(text).filter(|_| self.format.closer().is_some()) else { return false };
-        let (body, expected) = (body.trim_start(), if self.format == CallFormat::Tags { tags::FUNCTION } else { "{" });
-        body.starts_with(expected) || expected.starts_with(body)
-    }
-
-    /// Whether the markup ends inside an argument, where a mark is only part of the value.
-    pub fn is_in_value(&self, markup: &str) -> bool {
-        if self.format == CallFormat::Tags {
-            return tags::is_in_value(markup);
+    /// Whether markup that begins so, less its whitespace and its opener, can be a call. Absent if it is too short to say.
+    pub fn can_begin(&self, head: &str, is_marked: bool) -> Option<bool> {
+        let is_enclosed = self.format.closer().is_some();
+        if let Some(name) = head.strip_prefix(FUNCTION).filter(|_| is_enclosed) {
+            let after_name = name.trim_start_matches(is_name_letter);
+            let tags = [PARAMETER, FUNCTION_END].map(|tag| format!(">{tag}"));
+            return if is_marked { Some(true) } else { begins_with(after_name, &tags) };
         }
-        let (mut quoted, mut escaped) = (false, false);
-        for byte in markup.bytes() {
-            // No JSON string spans lines, so a stray quote does not swallow the calls after it.
-            quoted = byte != b'\n' && quoted != (byte == b'"' && !escaped);
-            escaped = byte == b'\\' && !escaped;
+        match (self.format, is_marked) {
+            (CallFormat::Hermes | CallFormat::Tags, true) => begins_with(head, &["{", "[", FUNCTION]),
+            (CallFormat::Hermes | CallFormat::Tags, false) => {
+                begins_with(head, &["{\"name\"", "{'name'", "{\"arguments\"", FUNCTION])
+            }
+            (CallFormat::Mistral, true) => begins_with(head.trim_start_matches(is_name_letter), &["{", "["]),
+            (CallFormat::Mistral, false) if !head.starts_with('[') => {
+                let heads = self.tools.iter().flat_map(|tool| [ARGUMENTS, CALL_ID].map(|mark| tool.name.clone() + mark));
+                begins_with(head, &heads.collect::<Vec<_>>())
+            }
+            (CallFormat::Mistral | CallFormat::Granite, false) => begins_with(head, &["[{"]),
+            (CallFormat::Llama, false) => begins_with(head, &["{"]),
+            _ => begins_with(head, &["{", "["]),
         }
-        quoted
     }
 
-    fn body<'a>(&self, markup: &'a str) -> Option<&'a str> {
+    pub fn body<'a>(&self, markup: &'a str) -> Option<&'a str> {
         self.format.openers().iter().find_map(|opener| markup.strip_prefix(opener))
     }
 
-    fn unclosed<'a>(&self, body: &'a str) -> &'a str {
-        self.format.closer().and_then(|closer| body.strip_suffix(closer)).unwrap_or(body).trim()
+    /// What stands between `<tool_call>` tags. Models that know both forms of it mix them up.
+    fn enclosed(&self, body: &str, is_marked: bool, is_closed: bool) -> Option<Vec<Call>> {
+        let body = if is_closed { body.trim_end().strip_suffix(self.format.closer()?)? } else { body }.trim_start();
+        let has_tags = body.starts_with(FUNCTION);
+        let (mut calls, has_slip) = match objects(body) {
+            _ if has_tags => (tags::read(body, is_closed, &self.tools)?, false),
+            // With neither mark, JSON may be an answer.
+            _ if !is_marked && !is_closed => return None,
+            Some((calls, rest)) => (Some(calls).filter(|_| matches!(rest.trim(), "" | "}"))?, !rest.trim().is_empty()),
+            None => (vec![without_last_brace(body).filter(|_| is_closed)?], true),
+        };
+        for call in &mut calls {
+            call.is_mended |= has_slip || has_tags != (self.format == CallFormat::Tags);
+        }
+        Some(calls)
     }
 }
 
-/// The JSON value that the text begins with, and what follows it.
-fn leading_json(text: &str) -> Option<(&str, &str)> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-    let value = values.next()?.ok()?;
-    Some((value.get(), &text[values.byte_offset()..]))
+fn begins_with(head: &str, starts: &[impl AsRef<str>]) -> Option<bool> {
+    let is_begun = starts.iter().any(|start| head.starts_with(start.as_ref()));
+    (is_begun || !starts.iter().any(|start| start.as_ref().starts_with(head))).then_some(is_begun)
 }
 
 fn named<'a>(name: &str, body: &'a str) -> Option<(Vec<Call>, &'a str)> {
-    let (value, rest) = leading_json(body)?;
-    Some((vec![Call { name: name.into(), arguments: arguments(value)? }], rest))
+    let (arguments, rest) = match json::leading(body) {
+        Some((json, rest)) => (arguments(&json)?, rest),
+        None => (arguments(body)?, ""),
+    };
+    let is_mended = !body.contains(&arguments);
+    Some((vec![Call { name: name.into(), arguments, is_mended }], rest))
 }
 
 /// Objects with a name and arguments: in an array, or one after another.
 fn objects(mut text: &str) -> Option<(Vec<Call>, &str)> {
     let mut calls = Vec::new();
-    while let Some((value, rest)) = leading_json(text.trim_start().trim_start_matches(';')) {
-        let found = match serde_json::from_str::<Vec<&RawValue>>(value) {
-            Ok(items) => items.iter().map(|item| object(item.get())).collect(),
-            Err(_) => object(value).map(|call| vec![call]),
+    while let Some((json, rest)) = json::leading(text.trim_start().trim_start_matches([';', ','])) {
+        let is_mended = !text[..text.len() - rest.len()].ends_with(&json);
+        let found = match serde_json::from_str::<Vec<&RawValue>>(&json) {
+            Ok(items) => items.iter().map(|item| object(item.get(), is_mended)).collect(),
+            Err(_) => object(&json, is_mended).map(|call| vec![call]),
         };
         let Some(found) = found.filter(|found: &Vec<_>| !found.is_empty()) else { break };
         calls.extend(found);
@@ -111,21 +141,32 @@ fn objects(mut text: &str) -> Option<(Vec<Call>, &str)> {
     (!calls.is_empty()).then_some((calls, text))
 }
 
-fn object(json: &str) -> Option<Call> {
-    let fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
-    let name = serde_json::from_str(fields.get("name")?.get()).ok()?;
-    let arguments = match fields.get("arguments").or(fields.get("parameters")) {
-        Some(value) => arguments(value.get())?,
-        // Other fields may be arguments in the wrong place, which must not be lost.
-        None if fields.len() == 1 => "{}".into(),
-        None => return None,
+/// If an argument holds an object, the brace could have been dropped in more than one place.
+fn without_last_brace(body: &str) -> Option<Call> {
+    fn holds_object(value: &Value) -> bool {
+        value.is_object() || value.as_array().is_some_and(|items| items.iter().any(holds_object))
+    }
+    let call = object(&json::whole(&format!("{body}}}"))?, true).filter(|_| body.trim_end().ends_with('}'))?;
+    let arguments: Value = serde_json::from_str(&call.arguments).ok()?;
+    (!arguments.as_object()?.values().any(holds_object)).then_some(call)
+}
+
+fn object(json: &str, is_mended: bool) -> Option<Call> {
+    let mut fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+    let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
+    let arguments = match fields.remove("arguments").or_else(|| fields.remove("parameters")) {
+        Some(value) => {
+            fields.retain(|key, _| key != "id" && key != "type");
+            arguments(value.get())?
+        }
+        None => "{}".into(),
     };
-    Some(Call { name, arguments })
+    // Other fields may be arguments in the wrong place, which must not be lost.
+    fields.is_empty().then_some(Call { name, arguments, is_mended })
 }
 
 /// Takes an object, or a string that holds one.
 fn arguments(json: &str) -> Option<String> {
     let json = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
-    // It has to parse in full, or the client could not send it back.
-    serde_json::from_str::<serde_json::Value>(&json).ok()?.is_object().then_some(json)
+    json::whole(&json).filter(|json| json.starts_with('{'))
 }

@@ -2,7 +2,11 @@
 
 use std::mem::take;
 
+use spillway_grammar::{Quote, Quotes};
+
+use super::lexer::Unit;
 use super::{Parser, State};
+use crate::chat::Tool;
 use crate::chat::marks::{ASSISTANT, CHANNEL, CONSTRAIN, END, MESSAGE, START};
 
 pub const MARKS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
@@ -10,12 +14,40 @@ pub const MARKS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
 /// More than the longest tool name needs.
 const MAX_HEADER_BYTES: usize = 512;
 
-fn word_after<'a>(header: &'a str, label: &str) -> Option<&'a str> {
-    header.split_once(label)?.1.split(|c: char| c.is_whitespace() || c == '<').next()
+/// The words of a header that name no tool.
+const KEYWORDS: [&str; 8] = ["assistant", "to=assistant", "to=", "analysis", "commentary", "final", "json", "code"];
+
+/// What is known of marks in the quote that is open.
+#[derive(Clone, Default)]
+pub struct Example {
+    /// It has a header, so an `<|end|>` in it is that message's.
+    has_header: bool,
+    /// An `<|end|>` came last, which is meant if a header follows.
+    has_end: bool,
 }
 
-pub fn recipient(header: &str) -> Option<&str> {
-    word_after(header, "to=").filter(|&name| name != "assistant")
+/// A header's words, in whatever order and under whichever marks.
+fn words(header: &str) -> impl Iterator<Item = &str> {
+    let between_marks = header.split("<|").map(|part| part.split_once("|>").map_or(part, |(_, after)| after));
+    let words = between_marks.flat_map(str::split_whitespace);
+    words.map(|word| word.trim_end_matches(['?', '!', ',', ';', ':', '.'])).filter(|word| !word.is_empty())
+}
+
+/// The one tool that the header names: after `to=`, or else anywhere, if the request lists it.
+pub fn recipient<'a>(header: &'a str, tools: &[Tool]) -> Option<&'a str> {
+    let is_final = words(header).any(|word| word == "final");
+    let mut names = words(header).filter(|word| !KEYWORDS.contains(word)).filter_map(|word| {
+        let addressed = word.strip_prefix("to=");
+        let name = addressed.unwrap_or(word);
+        let name = name.strip_prefix("functions.").unwrap_or(name);
+        (addressed.is_some() || !is_final && tools.iter().any(|tool| tool.name == name)).then_some(name)
+    });
+    let first = names.next()?;
+    names.all(|name| name == first).then_some(first)
+}
+
+fn has_only_keywords(header: &str) -> bool {
+    words(header).all(|word| KEYWORDS.contains(&word))
 }
 
 /// What a header has beyond the words that every one begins with.
@@ -24,26 +56,78 @@ fn particulars(header: &str) -> &str {
 }
 
 impl Parser {
-    pub(super) fn harmony_mark(&mut self, mark: &'static str) {
-        match (self.state, mark) {
-            (State::Header, MESSAGE) => self.open_message(),
-            (State::Header, START | END) | (State::Reasoning | State::Text | State::Call, START | CHANNEL | END) => {
-                match self.state {
-                    State::Header => self.abandon_header(),
-                    State::Call => self.settle_call(true),
-                    _ => {}
+    pub(super) fn harmony(&mut self, unit: Unit) {
+        self.settle_end(unit.mark());
+        match (self.state, unit.mark()) {
+            (State::Header, Some(MESSAGE)) => self.open_message(),
+            (State::Header, Some(mark @ (START | END))) => {
+                if !has_only_keywords(&self.held) {
+                    self.abandon_header();
                 }
-                (self.state, self.held) = (State::Header, if mark == END { "" } else { mark }.into());
+                self.open_header(mark);
             }
-            _ => self.text(mark),
+            (State::Header, _) => {
+                self.held += unit.as_str();
+                self.check_header();
+            }
+            (State::Call, Some(mark @ (START | CHANNEL | END))) if !self.call.in_value() => {
+                self.settle_call(true);
+                self.open_header(mark);
+            }
+            (State::Call, _) => self.continue_call(unit),
+            (_, Some(mark @ (START | CHANNEL | END))) => self.mark_in_message(mark),
+            _ => self.message_text(unit.as_str()),
         }
     }
 
+    fn mark_in_message(&mut self, mark: &'static str) {
+        let follows_backtick = self.quotes.previous() == Some(b'`');
+        self.example.has_header &= self.quotes.mark().is_none();
+        let is_quoted = matches!(self.quotes.open(), Some(Quote::Span | Quote::Fence));
+        // Where a grammar or a budget ends the reasoning, an example that was never closed must not outlast it.
+        let is_steered = self.in_reasoning() && (self.is_constrained || self.budget == Some(0));
+        if mark != END && is_quoted || self.example.has_header && is_quoted && !is_steered {
+            self.example.has_header = true;
+            self.message_text(mark);
+        } else if mark == END && (is_quoted || follows_backtick) {
+            self.example.has_end = true;
+        } else {
+            self.open_header(mark);
+        }
+    }
+
+    /// Decides on a quoted `<|end|>` by the mark that follows it, if one does.
+    pub(super) fn settle_end(&mut self, next: Option<&str>) {
+        match next {
+            _ if !take(&mut self.example.has_end) => {}
+            Some(START | CHANNEL) => self.open_header(END),
+            _ => self.message_text(END),
+        }
+    }
+
+    fn message_text(&mut self, text: &str) {
+        self.example.has_header &= self.quotes.feed(text).is_none();
+        if self.in_reasoning() { self.outbox.reasoning(text) } else { self.outbox.text(text) }
+    }
+
+    fn open_header(&mut self, mark: &str) {
+        (self.state, self.held) = (State::Header, if mark == END { "" } else { mark }.into());
+        (self.quotes, self.example) = (Quotes::default(), Example::default());
+    }
+
+    fn is_call(&self, header: &str) -> bool {
+        self.calls.as_ref().is_some_and(|reader| recipient(header, &reader.tools).is_some())
+    }
+
     /// A model that answers with no header is not kept waiting for one.
-    pub(super) fn check_header(&mut self) {
-        let begun = particulars(&self.held).trim_start();
+    fn check_header(&mut self) {
+        let begun = self.held.trim_start();
         let is_header = ["<|", "to="].iter().any(|start| begun.starts_with(start) || start.starts_with(begun));
-        if !is_header || self.held.len() > MAX_HEADER_BYTES {
+        // Arguments may follow with no `<|message|>`.
+        let brace = self.held.find('{').filter(|&at| is_header && at <= MAX_HEADER_BYTES);
+        if brace.is_some_and(|at| self.is_call(&self.held[..at])) {
+            self.open_call("");
+        } else if !is_header || self.held.len() > MAX_HEADER_BYTES {
             self.abandon_header();
         }
     }
@@ -53,24 +137,27 @@ impl Parser {
         self.release();
     }
 
+    fn open_call(&mut self, mark: &str) {
+        let markup = [particulars(&take(&mut self.held)), mark].concat();
+        self.begin_call(true);
+        self.continue_call(Unit::Text(markup));
+    }
+
     fn open_message(&mut self) {
-        let header = take(&mut self.held);
-        let is_call = recipient(&header).is_some();
-        let channel = word_after(&header, CHANNEL);
-        self.state = match channel {
-            _ if is_call && self.calls.is_some() => State::Call,
-            Some("analysis") if !is_call && self.reasoning.is_some() => State::Reasoning,
-            _ => State::Text,
-        };
-        let markup = [particulars(&header), MESSAGE].concat();
-        if self.state == State::Call {
-            self.held = markup;
-            return;
+        if self.is_call(&self.held) {
+            return self.open_call(MESSAGE);
         }
-        self.outbox.new_message(self.in_reasoning());
+        let header = take(&mut self.held);
+        let has = |wanted| words(&header).any(|word| word == wanted);
+        let is_addressed = words(&header).any(|word| word.starts_with("to=") && !KEYWORDS.contains(&word));
+        let is_analysis = has("analysis") && !has("final");
+        let is_reasoning = is_analysis && !is_addressed && self.reasoning.is_some();
+        self.state = if is_reasoning { State::Reasoning } else { State::Text };
+        self.outbox.new_message(is_reasoning);
         // What is not meant for the user keeps its header.
-        if self.state == State::Text && (is_call || !matches!(channel, Some("final" | "commentary"))) {
-            self.outbox.text(&markup);
+        let is_for_user = !is_addressed && !is_analysis && (has("final") || has("commentary") || has_only_keywords(&header));
+        if !is_reasoning && !is_for_user {
+            self.outbox.text(&[particulars(&header), MESSAGE].concat());
         }
     }
 }

@@ -10,6 +10,22 @@ pub enum Unit {
     Mark(&'static str),
 }
 
+impl Unit {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Text(text) => text,
+            Self::Mark(mark) => mark,
+        }
+    }
+
+    pub fn mark(&self) -> Option<&'static str> {
+        match self {
+            Self::Text(_) => None,
+            Self::Mark(mark) => Some(mark),
+        }
+    }
+}
+
 /// A mark that is a token is known by its id alone, so the same letters in ordinary tokens stay text.
 #[derive(Clone)]
 pub struct Lexer {

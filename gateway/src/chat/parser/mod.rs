@@ -2,19 +2,28 @@
 //!
 //! A call is held until it is whole, because one that turns out malformed or cut short has to come back as text.
 
+mod answer;
+mod arguments;
 mod calls;
 mod harmony;
+mod json;
 mod lexer;
+mod markup;
 mod outbox;
+mod reasoning;
 mod tags;
 mod wrapper;
 
 use std::mem::take;
 use std::sync::Arc;
 
+use spillway_grammar::Quotes;
+
+use self::answer::{OpenCall, Undecided};
 use self::calls::Reader;
 use self::lexer::{Lexer, Unit};
 use self::outbox::Outbox;
+use self::reasoning::Reasoning;
 use self::wrapper::Wrapper;
 use super::marks::{ARGUMENTS, CALL_ID};
 use super::prompt::Start;
@@ -37,7 +46,7 @@ pub enum Piece {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum State {
-    /// Nothing but whitespace has come.
+    /// Nothing but whitespace has come, or has followed the reasoning.
     Opening,
     Reasoning,
     Text,
@@ -53,14 +62,23 @@ pub struct Parser {
     /// The formats that are parsed. Other markup is text.
     reasoning: Option<ReasoningFormat>,
     calls: Option<Reader>,
-    /// A reply that begins with this is held, in case it is a call with no mark.
-    bare_call: Option<char>,
+    /// The answer is not JSON that a grammar asked for, so it may hold a call with no mark.
+    is_free: bool,
+    /// A grammar says what follows the reasoning.
+    is_constrained: bool,
     state: State,
-    /// The markup that is not yet decided, marks included.
+    /// Opening whitespace, a Harmony header, or reasoning that may turn out to be calls.
     held: String,
+    thought: Reasoning,
+    call: OpenCall,
+    quotes: Quotes,
+    undecided: Vec<Undecided>,
+    example: harmony::Example,
     outbox: Outbox,
     /// The last token was a stop token, so what is unclosed was not cut short.
     stopped: bool,
+    /// The tokens that may come before the worker closes the reasoning.
+    budget: Option<u32>,
     reasoning_tokens: usize,
     header_tokens: usize,
 }
@@ -80,20 +98,18 @@ impl Parser {
                 dialect.calls.iter().flat_map(|format| format.openers().iter().copied().chain(format.closer()));
             marks.extend(of_calls.filter(|mark| format.is_some() || model.marks.id(mark).is_some()));
             marks.extend([ARGUMENTS, CALL_ID].iter().filter(|mark| model.marks.id(mark).is_some()));
+            if format.and_then(CallFormat::closer).is_some() {
+                marks.extend(tags::TAGS.into_iter().chain(answer::BODY_OPENERS));
+            }
         }
         let reasoning = dialect.reasoning.filter(|_| dialect.parses_reasoning());
         let is_free = conversation.output == Output::Text || conversation.tool_choice != ToolChoice::Auto;
-        let bare_call = match format {
-            Some(CallFormat::Llama) if is_free => Some('{'),
-            Some(CallFormat::Granite) if is_free => Some('['),
-            _ => None,
-        };
+        let is_constrained = conversation.output != Output::Text || conversation.tool_choice.is_forced();
         let state = match start {
             Start::Reasoning if reasoning.is_some() => State::Reasoning,
             Start::Reasoning | Start::Answer => State::Text,
             _ if is_harmony => State::Header,
-            _ if reasoning.is_some() || bare_call.is_some() => State::Opening,
-            _ => State::Text,
+            _ => State::Opening,
         };
         let continues = conversation.continue_final_message;
         let trims_reasoning = reasoning == Some(ReasoningFormat::Think);
@@ -106,9 +122,16 @@ impl Parser {
             lexer: Lexer::new(model, marks, !continues),
             is_harmony,
             reasoning,
-            bare_call,
+            is_free,
+            is_constrained,
             state,
             held: String::new(),
+            thought: Reasoning::new(is_constrained),
+            call: OpenCall::default(),
+            quotes: Quotes::default(),
+            undecided: Vec::new(),
+            example: harmony::Example::default(),
+            budget: conversation.thinking_budget,
             stopped: false,
             reasoning_tokens: 0,
             header_tokens: 0,
@@ -121,6 +144,8 @@ impl Parser {
         let was_reasoning = self.in_reasoning();
         self.lexer.push(id).into_iter().for_each(|unit| self.take(unit));
         self.header_tokens = match self.state {
+            // The closer that ended the reasoning has set the count.
+            _ if self.reasoning.is_none() => 0,
             State::Header if !was_reasoning => self.header_tokens + 1,
             _ if was_reasoning || self.in_reasoning() => {
                 self.reasoning_tokens += self.header_tokens + usize::from(!self.stopped);
@@ -128,6 +153,7 @@ impl Parser {
             }
             _ => 0,
         };
+        self.budget = self.budget.map(|left| left.saturating_sub(1));
         self.outbox.drain()
     }
 
@@ -136,12 +162,16 @@ impl Parser {
         if let Some(unit) = self.lexer.flush() {
             self.take(unit);
         }
-        match self.state {
-            State::Reasoning => self.finish_reasoning(),
-            State::Call => self.settle_call(self.stopped),
-            State::Header => self.abandon_header(),
-            State::Opening | State::Text => self.outbox.text(&take(&mut self.held)),
+        self.settle_end(None);
+        if self.state == State::Reasoning {
+            self.finish_reasoning();
         }
+        match self.state {
+            State::Header => self.abandon_header(),
+            State::Opening => self.release(),
+            _ => {}
+        }
+        self.finish_answer();
         self.outbox.flush();
         self.outbox.drain()
     }
@@ -162,92 +192,38 @@ impl Parser {
     }
 
     fn take(&mut self, unit: Unit) {
-        match unit {
+        match self.state {
             _ if self.is_done() => {}
-            Unit::Text(text) => self.text(&text),
-            Unit::Mark(mark) if self.is_harmony => self.harmony_mark(mark),
-            Unit::Mark(mark) => self.mark(mark),
+            _ if self.is_harmony => self.harmony(unit),
+            State::Opening => self.opening(unit),
+            State::Reasoning => self.reason(unit),
+            _ => self.answer(unit),
         }
     }
 
-    fn text(&mut self, text: &str) {
-        if self.state == State::Text {
-            return self.outbox.text(text);
-        }
-        self.held += text;
-        match self.state {
-            State::Opening => match self.held.trim_start().chars().next() {
-                None => {}
-                first if first == self.bare_call => self.state = State::Call,
-                _ => self.release(),
-            },
-            State::Reasoning if !self.calls.as_ref().is_some_and(|calls| calls.may_begin(&self.held)) => {
-                self.outbox.reasoning(&take(&mut self.held));
-            }
-            State::Header => self.check_header(),
-            _ => {}
-        }
-    }
-
-    fn mark(&mut self, mark: &'static str) {
-        let format = self.calls.as_ref().map(|calls| calls.format);
-        let opens_call = format.is_some_and(|format| format.openers().contains(&mark));
-        let closes_call = format.and_then(CallFormat::closer) == Some(mark);
-        let is_quoted =
-            self.state == State::Call && self.calls.as_ref().is_some_and(|calls| calls.is_in_value(&self.held));
-        match self.state {
-            State::Opening if self.reasoning.is_some_and(|format| format.opener() == mark) => {
-                self.held.clear();
-                self.state = State::Reasoning;
-            }
-            State::Reasoning if self.reasoning.is_some_and(|format| format.closer() == mark) => {
-                self.outbox.reasoning(&take(&mut self.held));
-                self.outbox.close_reasoning();
-                (self.state, self.reasoning) = (State::Text, None);
-            }
-            State::Opening | State::Text if opens_call => {
-                self.release();
-                (self.state, self.held) = (State::Call, mark.into());
-            }
-            State::Call if opens_call && !is_quoted => {
-                self.settle_call(true);
-                self.take(Unit::Mark(mark));
-            }
-            State::Call if closes_call && !is_quoted => {
-                self.held += mark;
-                self.settle_call(true);
-            }
-            _ => self.text(mark),
+    fn opening(&mut self, unit: Unit) {
+        // These formats take JSON for a call with no mark only at the start.
+        let reader = self.calls.as_ref().filter(|reader| self.is_free && reader.format.closer().is_none());
+        let may_be_bare_call = reader.is_some() && unit.mark().is_none();
+        if unit.as_str().trim().is_empty() && (self.reasoning.is_some() || may_be_bare_call) {
+            self.held += unit.as_str();
+        } else if self.reasoning.is_some_and(|format| unit.mark() == Some(format.opener())) {
+            self.held.clear();
+            self.state = State::Reasoning;
+        } else if may_be_bare_call {
+            let text = take(&mut self.held) + unit.as_str();
+            self.begin_call(false);
+            self.continue_call(Unit::Text(text));
+        } else {
+            self.release();
+            self.answer(unit);
         }
     }
 
     /// What was held is text after all.
     fn release(&mut self) {
-        self.outbox.text(&take(&mut self.held));
-        self.state = State::Text;
-    }
-
-    /// `is_whole` says that the model itself ended the call, whether or not it closed it.
-    fn settle_call(&mut self, is_whole: bool) {
-        let calls = self.calls.as_ref().filter(|calls| is_whole || calls.format.closer().is_none());
-        if let Some((calls, rest)) = calls.and_then(|calls| calls.read(&self.held)) {
-            self.outbox.calls(calls);
-            self.held = rest.into();
-        }
-        self.release();
-    }
-
-    /// Models sometimes call a tool and stop with their reasoning still open. Anywhere else in it, a call is only
-    /// being thought about.
-    fn finish_reasoning(&mut self) {
         let held = take(&mut self.held);
-        match self.calls.as_ref().filter(|_| self.stopped).and_then(|calls| calls.read_all(&held)) {
-            Some(calls) => {
-                self.outbox.close_reasoning();
-                self.outbox.calls(calls);
-                self.state = State::Text;
-            }
-            None => self.outbox.reasoning(&held),
-        }
+        self.prose(&held);
+        self.state = State::Text;
     }
 }

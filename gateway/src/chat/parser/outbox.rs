@@ -99,7 +99,7 @@ impl Outbox {
     pub fn calls(&mut self, calls: Vec<Call>) {
         let Some(format) = self.format else { return };
         self.flush_wrapper();
-        for Call { name, arguments } in calls.into_iter().take(if self.several_calls { usize::MAX } else { 1 }) {
+        for Call { name, arguments, .. } in calls.into_iter().take(if self.several_calls { usize::MAX } else { 1 }) {
             self.pieces.extend([Piece::Call { id: tools::new_id(format), name }, Piece::Arguments(arguments)]);
         }
         self.text_gap.clear();

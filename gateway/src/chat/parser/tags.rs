@@ -1,53 +1,265 @@
-//! Calls in which each argument has a tag, and only the tool's schema tells a string from other values.
+//! Calls in which each argument has a tag. Nothing in a value is escaped, so tags inside one are paired like brackets.
 
-use serde_json::Value;
+use std::ops::Range;
 
+use spillway_grammar::{Quote, QuoteEnd, Quotes};
+
+use super::arguments;
 use super::calls::Call;
 use crate::chat::Tool;
-use crate::chat::schema::{Alternatives, Writing};
+use crate::chat::schema::Schema;
 
 pub const FUNCTION: &str = "<function=";
-const FUNCTION_END: &str = "</function>";
-const PARAMETER: &str = "<parameter=";
+pub const FUNCTION_END: &str = "</function>";
+pub const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
+pub const TAGS: [&str; 4] = [FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END];
+const CALL: &str = "<tool_call>";
+const CALL_END: &str = "</tool_call>";
 
-pub fn is_in_value(markup: &str) -> bool {
-    markup.contains(PARAMETER) && ![PARAMETER_END, FUNCTION_END].iter().any(|end| markup.trim_end().ends_with(end))
+/// Each dropped `</parameter>` costs another pass over the call.
+const MAX_DROPPED_CLOSERS: usize = 32;
+
+/// Finds functions and their parameters as the text arrives. Its ranges are of that text.
+#[derive(Clone, Default)]
+pub struct Scanner {
+    length: usize,
+    functions: Vec<Function>,
+    value: Option<OpenValue>,
+    /// A tag or text stands where none can.
+    is_malformed: bool,
+    /// No `<parameter=` in mid-line is paired with a closer on a later line.
+    pairs_by_line: bool,
 }
 
-pub fn read(body: &str, tools: &[Tool]) -> Option<Call> {
-    let (name, mut rest) = body.strip_prefix(FUNCTION)?.strip_suffix(FUNCTION_END)?.split_once('>')?;
-    let tool = tools.iter().find(|tool| tool.name == name);
-    let mut fields = Vec::new();
-    while !rest.trim_start().is_empty() {
-        let (key, tail) = rest.trim_start().strip_prefix(PARAMETER)?.split_once('>')?;
-        // A value may itself hold the closing tag, so that counts only before another tag or the end.
-        let ends = |after: &str| after.trim_start().is_empty() || after.trim_start().starts_with(PARAMETER);
-        let end = tail.match_indices(PARAMETER_END).find(|(at, tag)| ends(&tail[at + tag.len()..]))?.0;
-        let value = tail[..end].strip_prefix('\n').unwrap_or(&tail[..end]);
-        fields.push(format!("{}: {}", Value::from(key), typed(value.strip_suffix('\n').unwrap_or(value), key, tool)));
-        rest = &tail[end + PARAMETER_END.len()..];
+#[derive(Clone)]
+struct Function {
+    /// From after `<function=` to the next tag.
+    head: Range<usize>,
+    parameters: Vec<Parameter>,
+    is_closed: bool,
+}
+
+#[derive(Clone, Default)]
+struct Parameter {
+    /// From after `<parameter=` to the closing tag.
+    range: Range<usize>,
+    /// Where the value has a `<parameter=` that nothing closes, and that may have been meant as the next argument.
+    suspects: Vec<usize>,
+}
+
+#[derive(Clone, Default)]
+struct OpenValue {
+    parameter: Parameter,
+    /// The last thing was a closing tag, which ends the value if a tag or nothing follows.
+    may_end: bool,
+    /// `</function>` has followed that.
+    ends_function: bool,
+    pairs_by_line: bool,
+    nested: Vec<Nested>,
+    quotes: Quotes,
+    line_has_text: bool,
+    last: u8,
+}
+
+/// A `<parameter=` inside a value, yet to be closed.
+#[derive(Clone, Copy)]
+struct Nested {
+    offset: usize,
+    quote: Option<Quote>,
+    /// It stands in the middle of the current line.
+    is_inline: bool,
+}
+
+impl OpenValue {
+    fn text(&mut self, text: &str) {
+        for byte in text.bytes() {
+            if self.quotes.push(byte) == Some(QuoteEnd::Closed) {
+                self.forget(|nested| nested.quote.is_some());
+            }
+            if byte == b'\n' {
+                // A tag in mid-line is only mentioned, unless a value begins on the next.
+                match self.nested.last_mut() {
+                    Some(nested) if self.last == b'>' && !self.pairs_by_line => nested.is_inline = false,
+                    _ => self.forget(|nested| nested.is_inline),
+                }
+                self.line_has_text = false;
+            } else if !byte.is_ascii_whitespace() {
+                (self.may_end, self.ends_function) = (false, false);
+                (self.line_has_text, self.last) = (true, byte);
+            }
+        }
     }
-    Some(Call { name: name.into(), arguments: format!("{{{}}}", fields.join(", ")) })
+
+    fn forget(&mut self, is_mention: impl Fn(&Nested) -> bool) {
+        while let Some(nested) = self.nested.pop_if(|nested| is_mention(nested)) {
+            self.parameter.suspects.extend((nested.quote != Some(Quote::Span)).then_some(nested.offset));
+        }
+    }
+
+    fn tag(&mut self, tag: &str, offset: usize) {
+        let is_inline = self.line_has_text;
+        self.text(tag);
+        if tag == PARAMETER {
+            self.nested.push(Nested { offset, quote: self.quotes.open(), is_inline });
+        } else if tag == PARAMETER_END && self.nested.pop().is_none() {
+            (self.may_end, self.parameter.range.end) = (true, offset);
+        }
+    }
 }
 
-/// The value as JSON. What fits no type of the schema's is passed on, for the client to refuse.
-fn typed(text: &str, key: &str, tool: Option<&Tool>) -> String {
-    let root = tool.and_then(|tool| tool.parameters.as_ref()).unwrap_or(&Value::Null);
-    let schema = root["properties"].get(key).unwrap_or(&root["additionalProperties"]);
-    let alternatives = Alternatives::new(schema, root);
-    let json = match text.trim() {
-        // Qwen3.5 writes these as Python does.
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
+impl Scanner {
+    fn of(body: &str, pairs_by_line: bool) -> Self {
+        let (mut scanner, mut done) = (Self { pairs_by_line, ..Self::default() }, 0);
+        for (at, tag) in tags(body).chain([(body.len(), "")]) {
+            scanner.feed(&body[done..at]);
+            scanner.feed(tag);
+            done = at + tag.len();
+        }
+        scanner
+    }
+
+    pub fn in_value(&self) -> bool {
+        self.value.as_ref().is_some_and(|value| !value.may_end)
+    }
+
+    /// Takes one of the [`TAGS`], or text that has none.
+    pub fn feed(&mut self, piece: &str) {
+        let (offset, end) = (self.length, self.length + piece.len());
+        self.length = end;
+        let is_tag = TAGS.contains(&piece);
+        match &mut self.value {
+            Some(value) if !is_tag => return value.text(piece),
+            Some(value) if !value.may_end || piece == PARAMETER_END => return value.tag(piece, offset),
+            Some(value) if piece == FUNCTION_END && !value.ends_function => return value.ends_function = true,
+            _ => self.end_value(),
+        }
+        match (piece, self.functions.last_mut().filter(|function| !function.is_closed)) {
+            (FUNCTION, _) => self.functions.push(Function { head: end..end, parameters: Vec::new(), is_closed: false }),
+            (FUNCTION_END, Some(function)) => function.is_closed = true,
+            (PARAMETER, Some(_)) => {
+                let parameter = Parameter { range: end..end, suspects: Vec::new() };
+                let pairs_by_line = self.pairs_by_line;
+                self.value = Some(OpenValue { parameter, pairs_by_line, line_has_text: true, ..OpenValue::default() });
+            }
+            (_, Some(function)) if !is_tag => function.head.end = end,
+            _ => self.is_malformed |= !piece.trim().is_empty(),
+        }
+    }
+
+    fn end_value(&mut self) {
+        if let (Some(value), Some(function)) = (self.value.take(), self.functions.last_mut()) {
+            function.parameters.push(value.parameter);
+            function.is_closed = value.ends_function;
+        }
+    }
+}
+
+fn tags(text: &str) -> impl Iterator<Item = (usize, &'static str)> {
+    text.match_indices('<').filter_map(|(at, _)| Some((at, TAGS.into_iter().find(|tag| text[at..].starts_with(tag))?)))
+}
+
+/// The calls of a body that has nothing else. `is_closed` says that `</tool_call>` followed it.
+pub fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
+    let mut body = body.to_owned();
+    for slips in 0..=MAX_DROPPED_CLOSERS {
+        let mut scanner = Scanner::of(&body, false);
+        if scanner.in_value() {
+            scanner = Scanner::of(&body, true);
+        }
+        if scanner.is_malformed {
+            break;
+        }
+        let Some(value) = scanner.value.as_ref().filter(|value| !value.may_end) else {
+            scanner.end_value();
+            return scanner.functions.iter().map(|function| call(&body, function, slips > 0, tools)).collect();
+        };
+        let (tool, start) = (listed(&body, scanner.functions.last()?, tools)?, value.parameter.range.start);
+        let place = missing_closer(&body[start..], is_closed, &Schema::of(tool))?;
+        body.replace_range(start + place.start..start + place.end, PARAMETER_END);
+    }
+    None
+}
+
+fn listed<'a>(body: &str, function: &Function, tools: &'a [Tool]) -> Option<&'a Tool> {
+    let name = Label::of(&body[function.head.clone()]).name;
+    tools.iter().find(|tool| tool.name == name)
+}
+
+/// A function's name or a parameter's key, and what follows it.
+struct Label<'a> {
+    name: &'a str,
+    rest: &'a str,
+    /// It is in quotes, or lacks its `>`.
+    is_odd: bool,
+}
+
+impl<'a> Label<'a> {
+    fn of(text: &'a str) -> Self {
+        let (written, rest) = text.split_at(text.find(['>', '\n']).unwrap_or(text.len()));
+        let name = written.trim().trim_matches(['"', '\'']);
+        Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), is_odd: name != written || !rest.starts_with('>') }
+    }
+}
+
+/// Where `</parameter>` belongs in an unclosed parameter, if only one place will do: before the next tag, which must
+/// stand as markup does. The range holds the closer if that was misspelt.
+fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Option<Range<usize>> {
+    let end = match tags(parameter).next() {
+        Some((at, FUNCTION_END)) => at,
+        Some((at, PARAMETER)) if parameter[..at].trim_end_matches([' ', '\t']).ends_with('\n') => {
+            schema.describes(Label::of(&parameter[at + PARAMETER.len()..]).name).then_some(at)?
+        }
+        // With no closer of any kind, the value may be unfinished.
+        None if is_closed => parameter.len(),
+        _ => return None,
     };
-    let strict = tool.is_some_and(|tool| tool.strict);
-    let is_json = serde_json::from_str(json).is_ok_and(|value: Value| match Writing::of(schema, root, strict) {
-        Writing::Json => true,
-        Writing::Choice(choices) if choices.iter().any(|&choice| choice == text) => false,
-        _ => !value.is_string() && alternatives.allow(&value),
-    });
-    if is_json { json.into() } else { Value::from(text).to_string() }
+    let Label { name: key, rest: value, .. } = Label::of(&parameter[..end]);
+    let mut quotes = Quotes::default();
+    quotes.feed(value);
+    if quotes.open() == Some(Quote::Fence) || value.contains(CALL) || value.contains(CALL_END) {
+        return None;
+    }
+    let last_line = value.trim_end().rsplit('\n').next()?;
+    let is_tag = |(_, tail): &(&str, &str)| tail.find('>').is_none_or(|at| at + 1 == tail.len());
+    let Some((_, tail)) = last_line.rsplit_once("</").filter(is_tag) else { return Some(end..end) };
+    let name = tail.trim_end_matches('>').trim();
+    let is_opened = value.contains(&format!("<{name}"));
+    match (name == key || name.to_lowercase().starts_with("param"), is_opened) {
+        (true, false) => Some(parameter[..end].rfind("</")?..end),
+        (false, true) => Some(end..end),
+        _ => None,
+    }
+}
+
+fn call(body: &str, function: &Function, has_slip: bool, tools: &[Tool]) -> Option<Call> {
+    let head = Label::of(&body[function.head.clone()]);
+    let tool = listed(body, function, tools);
+    let schema = tool.map(Schema::of).unwrap_or_default();
+    let mut fields = Vec::new();
+    for parameter in &function.parameters {
+        let Label { name: key, rest: value, is_odd } = Label::of(&body[parameter.range.clone()]);
+        if is_odd && !schema.describes(key) {
+            return None;
+        }
+        // A closer that closes nothing may as well have been written twice.
+        if value.trim_end().ends_with(PARAMETER_END) && !value.contains("<parameter") {
+            return None;
+        }
+        // The line breaks next to the tags are markup, in whichever form the first one has.
+        let line_break = if value.starts_with("\r\n") { "\r\n" } else { "\n" };
+        let value = value.strip_prefix(line_break).unwrap_or(value);
+        fields.push((key, value.strip_suffix(line_break).unwrap_or(value)));
+    }
+    let may_be_merged = |parameter: &Parameter| {
+        let is_absent = |key: &str| schema.describes(key) && fields.iter().all(|field| field.0 != key);
+        let mut after_calls = body[parameter.range.clone()].split(CALL_END).skip(1);
+        !parameter.suspects.is_empty() && after_calls.any(|after| after.trim_start().starts_with(CALL))
+            || parameter.suspects.iter().any(|at| is_absent(Label::of(&body[at + PARAMETER.len()..]).name))
+    };
+    if !head.rest.trim().is_empty() || function.parameters.iter().any(may_be_merged) {
+        return None;
+    }
+    let arguments = arguments::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
+    Some(Call { name: head.name.into(), arguments, is_mended: has_slip || head.is_odd || !function.is_closed })
 }

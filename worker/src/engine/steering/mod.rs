@@ -11,7 +11,7 @@ use spillway_grammar::Constraint;
 use spillway_proto::{EndReason, Ending, Request};
 
 pub use compiler::Compiler;
-use compiler::Pending;
+use compiler::{Pending, Readers};
 use penalties::Penalties;
 use thinking::Thinking;
 
@@ -50,12 +50,14 @@ impl Steering {
             Penalties::new(request.penalties.clone().unwrap_or_default(), prompt, drawable).map_err(invalid)?;
         let thinking =
             request.thinking.clone().map(|budget| Thinking::new(budget, drawable)).transpose().map_err(invalid)?;
-        let mut this = Self { min_p, penalties, thinking, grammar: Grammar::None, drawable };
-        (1..=generated.len()).try_for_each(|drawn| this.observe(&generated[..drawn]))?;
-        if !request.grammar.is_empty() {
-            let compiler = compiler.ok_or_else(|| invalid("this worker takes no grammars"))?;
-            let pending = compiler.compile(request.grammar.clone(), request.stop_token_ids.clone(), generated.clone());
-            this.grammar = Grammar::Compiling(pending.map_err(invalid)?);
+        let mut this = Self { min_p, penalties, thinking: None, grammar: Grammar::None, drawable };
+        generated.iter().for_each(|&token| this.penalties.observe(token));
+        match compiler {
+            Some(compiler) if thinking.is_some() || !request.grammar.is_empty() => {
+                this.grammar = Grammar::Compiling(compiler.compile(request, thinking).map_err(invalid)?);
+            }
+            _ if !request.grammar.is_empty() => return Err(invalid("this worker takes no grammars")),
+            _ => this.thinking = thinking.map(|thinking| thinking.resume(None, generated)),
         }
         Ok(this)
     }
@@ -69,7 +71,9 @@ impl Steering {
         if let Grammar::Compiling(pending) = &self.grammar
             && let Some(compiled) = pending.wait(patience)
         {
-            self.grammar = Grammar::Ready(Box::new(compiled.map_err(invalid)?), Vec::new());
+            let Readers { constraint, thinking } = compiled.map_err(invalid)?;
+            self.thinking = thinking;
+            self.grammar = constraint.map_or(Grammar::None, |it| Grammar::Ready(Box::new(it), Vec::new()));
             self.advance(None)?;
         }
         Ok(())
@@ -90,7 +94,7 @@ impl Steering {
     pub fn next(&self, drawn: usize) -> Next {
         let allowed = if let Grammar::Ready(_, mask) = &self.grammar { Some(mask.clone()) } else { None };
         let shaping = Shaping { pick: 0, nudges: self.penalties.nudges.clone(), allowed, min_p: self.min_p };
-        let forced = self.thinking.as_ref().and_then(|thinking| thinking.due(drawn)).filter(|&id| shaping.allows(id));
+        let forced = self.thinking.as_ref().and_then(|thinking| thinking.forced(drawn, |id| shaping.allows(id)));
         let shapes = forced.is_none() && shaping != Shaping::default();
         (forced, shapes.then_some(shaping))
     }

@@ -1,0 +1,210 @@
+//! The answer: prose, and the calls in it. A call in a code span or a fence waits until that is known to be closed,
+//! which makes it an example, or known not to be.
+
+use std::mem::take;
+
+use spillway_grammar::{Quote, QuoteEnd, Quotes};
+
+use super::calls::{Call, Reader};
+use super::lexer::Unit;
+use super::markup::Markup;
+use super::tags::FUNCTION;
+use super::{Parser, State, json, tags};
+
+/// The marks with which a call that lacks `<tool_call>` begins.
+pub const BODY_OPENERS: [&str; 2] = [FUNCTION, "{"];
+
+/// More than the longest name and the markup around it.
+const MAX_HEAD_BYTES: usize = 512;
+
+/// How often the rest of a reply is read again after a value that never ended. It keeps the time linear.
+const MAX_REREADS: usize = 32;
+
+/// Markup that may become a call.
+#[derive(Clone, Default)]
+pub struct OpenCall {
+    markup: Markup,
+    is_marked: bool,
+    /// The beginning without its whitespace, until it is known to be that of a call.
+    head: Option<String>,
+    /// Present if the body is made of tags.
+    tags: Option<tags::Scanner>,
+    json: json::Scanner,
+}
+
+impl OpenCall {
+    /// Whether a mark here is only part of an argument.
+    pub fn in_value(&self) -> bool {
+        self.tags.as_ref().map_or(self.json.in_string(), tags::Scanner::in_value)
+    }
+
+    /// False if this cannot be a call, and then the unit is not taken.
+    fn push(&mut self, unit: &Unit, reader: &Reader) -> bool {
+        let text = unit.as_str();
+        for letter in text.chars().filter(|letter| !letter.is_whitespace()) {
+            let Some(head) = &mut self.head else { break };
+            head.push(letter);
+            if head == FUNCTION {
+                self.tags = Some(tags::Scanner::default());
+            }
+            match reader.can_begin(head, self.is_marked) {
+                Some(true) => self.head = None,
+                None if head.len() < MAX_HEAD_BYTES => {}
+                _ => return false,
+            }
+        }
+        match &mut self.tags {
+            Some(tags) => tags.feed(text),
+            None => self.json.feed(text),
+        }
+        // Only the closing mark makes a call of JSON that had no opening one.
+        if !self.is_marked && reader.format.closer().is_some() && self.json.has_overrun {
+            return false;
+        }
+        self.markup.push(unit);
+        true
+    }
+
+    /// Where a call whose value never ended did end, if more follows: at a closer that no opener came before, or else,
+    /// if it was only a fragment in the prose, at the next opener that is not quoted.
+    fn end(&self, reader: &Reader, mut quotes: Quotes) -> Option<usize> {
+        let (text, closer) = (&self.markup.text, reader.format.closer());
+        let is_opener = |mark| reader.format.openers().contains(&mark);
+        let later = || self.markup.marks.iter().copied().filter(|&(at, _)| at > 0);
+        if let Some((at, mark)) = later().find(|&(_, mark)| is_opener(mark) || Some(mark) == closer)
+            && Some(mark) == closer
+        {
+            let next = later().find(|&(next, mark)| next > at && mark != "{");
+            return next.is_none_or(|(_, next)| is_opener(next)).then_some(at + mark.len());
+        }
+        if quotes.open().is_none() && (self.is_marked || self.tags.is_some()) {
+            return None;
+        }
+        let mut done = 0;
+        later().filter(|&(_, mark)| is_opener(mark)).map(|(at, _)| at).find(|&at| {
+            quotes.feed(&text[std::mem::replace(&mut done, at)..at]);
+            quotes.mark();
+            quotes.open().is_none()
+        })
+    }
+}
+
+/// A stretch of the answer from a call on, while that may be an example.
+#[derive(Clone)]
+pub struct Undecided {
+    text: String,
+    /// What the text is if it is meant. Empty for prose.
+    calls: Vec<Call>,
+}
+
+impl Parser {
+    pub(super) fn prose(&mut self, text: &str) {
+        let mut letters = text.chars();
+        while let Some(last) = self.undecided.last_mut()
+            && let Some(letter) = letters.next()
+        {
+            if last.calls.is_empty() {
+                last.text.push(letter);
+            } else {
+                self.undecided.push(Undecided { text: letter.into(), calls: Vec::new() });
+            }
+            // A fence may have been left open by mistake only if calls are all that is left of the reply.
+            if self.quotes.open() == Some(Quote::Fence) && !letter.is_whitespace() {
+                self.decide(Some(QuoteEnd::Closed));
+            }
+            let end = self.quotes.feed(letter.encode_utf8(&mut [0; 4]));
+            self.decide(end);
+        }
+        self.quotes.feed(letters.as_str());
+        self.outbox.text(letters.as_str());
+    }
+
+    fn decide(&mut self, end: Option<QuoteEnd>) {
+        let Some(end) = end else { return };
+        for Undecided { text, calls } in take(&mut self.undecided) {
+            if end == QuoteEnd::Lapsed && !calls.is_empty() {
+                self.outbox.calls(calls);
+            } else {
+                self.outbox.text(&text);
+            }
+        }
+    }
+
+    /// Takes a unit of an answer that is not Harmony's.
+    pub(super) fn answer(&mut self, unit: Unit) {
+        let Some(format) = self.calls.as_ref().map(|reader| reader.format) else { return self.prose(unit.as_str()) };
+        let mark = unit.mark().filter(|_| !self.call.in_value());
+        let opens = mark.is_some_and(|mark| format.openers().contains(&mark));
+        match self.state {
+            State::Call if opens => {
+                self.settle_call(true);
+                self.answer(unit);
+            }
+            State::Call if mark.is_some() && mark == format.closer() => {
+                self.call.markup.push(&unit);
+                self.settle_call(true);
+            }
+            State::Call => self.continue_call(unit),
+            _ if opens => {
+                self.begin_call(true);
+                self.call.markup.push(&unit);
+            }
+            _ if self.is_free && mark.is_some_and(|mark| BODY_OPENERS.contains(&mark)) => {
+                self.begin_call(false);
+                self.continue_call(unit);
+            }
+            _ => self.prose(unit.as_str()),
+        }
+    }
+
+    pub(super) fn begin_call(&mut self, is_marked: bool) {
+        self.call = OpenCall { is_marked, head: (!self.is_harmony).then(String::new), ..OpenCall::default() };
+        self.state = State::Call;
+    }
+
+    pub(super) fn continue_call(&mut self, unit: Unit) {
+        if !self.calls.as_ref().is_some_and(|reader| self.call.push(&unit, reader)) {
+            let call = take(&mut self.call);
+            self.state = State::Text;
+            self.prose(&call.markup.text);
+            self.answer(unit);
+        }
+    }
+
+    /// `is_whole` says that the model itself ended the call, whether or not it closed it.
+    pub(super) fn settle_call(&mut self, is_whole: bool) {
+        let markup = take(&mut self.call).markup;
+        self.state = State::Text;
+        let reader = self.calls.as_ref().filter(|reader| is_whole || reader.format.closer().is_none());
+        let read = reader.and_then(|reader| {
+            reader.read(&markup.text, reader.format.closer().is_some_and(|closer| markup.ends_with_mark(closer)))
+        });
+        let Some((calls, rest)) = read else { return self.prose(&markup.text) };
+        let end = self.quotes.mark();
+        self.decide(end);
+        let text = markup.text[..markup.text.len() - rest.len()].into();
+        self.undecided.push(Undecided { text, calls });
+        if self.quotes.in_block() {
+            self.decide(Some(QuoteEnd::Closed));
+        } else if self.quotes.open().is_none() {
+            self.decide(Some(QuoteEnd::Lapsed));
+        }
+        self.prose(rest);
+    }
+
+    pub(super) fn finish_answer(&mut self) {
+        let mut rereads = 0..MAX_REREADS;
+        while self.state == State::Call && !self.is_done() {
+            let reader = self.calls.as_ref().filter(|_| self.stopped && !self.is_harmony && self.call.in_value());
+            let end = reader.and_then(|reader| self.call.end(reader, self.quotes.clone()));
+            let rest = rereads.next().and(end).map(|end| self.call.markup.split_off(end)).unwrap_or_default();
+            self.settle_call(self.stopped);
+            for unit in rest {
+                self.take(unit);
+            }
+        }
+        // A reply that was cut short might have gone on to close its quote.
+        let is_quoted = !self.stopped || self.quotes.push(b'\n') == Some(QuoteEnd::Closed);
+        self.decide(Some(if is_quoted { QuoteEnd::Closed } else { QuoteEnd::Lapsed }));
+    }
+}

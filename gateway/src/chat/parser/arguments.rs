@@ -1,0 +1,57 @@
+//! Gives types to arguments that were written without them.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::json;
+use crate::chat::schema::{Branch, Schema, Writing};
+
+/// The keys and their texts as a JSON object. Absent if a key has two values.
+pub fn object<'a>(fields: &[(&str, &str)], schema: &Schema<'a>, strict: bool) -> Option<String> {
+    let (mut texts, mut distinct) = (HashMap::new(), Vec::new());
+    for &(key, text) in fields {
+        match texts.insert(key, text) {
+            None => distinct.push((key, text)),
+            Some(earlier) if earlier != text => return None,
+            Some(_) => {}
+        }
+    }
+    // Of a union, the branch that the call fits best: the fewest faults, then the fewest keys that it does not know.
+    let misfit = |branch: &&Branch<'a>| {
+        let missing = branch.required().into_iter().filter(|key| !texts.contains_key(key)).count();
+        let wrong = distinct.iter().filter(|(key, text)| !typed(text, &schema.property(branch, key), schema, strict).1);
+        let unknown = distinct.iter().filter(|(key, _)| schema.property(branch, key).is_empty());
+        (missing + wrong.count(), unknown.count())
+    };
+    let branches = schema.branches();
+    let best = if branches.len() > 1 { branches.iter().min_by_key(misfit) } else { None };
+    let members = distinct.iter().map(|&(key, text)| {
+        let mut properties = best.into_iter().chain(branches).map(|branch| schema.property(branch, key));
+        let property = properties.find(|property| !property.is_empty()).unwrap_or_default();
+        format!("{}: {}", Value::from(key), typed(text, &property, schema, strict).0)
+    });
+    Some(format!("{{{}}}", members.collect::<Vec<_>>().join(", ")))
+}
+
+/// The value as JSON, and whether it fits. What fits no type of the schema's is passed on, for the client to refuse.
+fn typed<'a>(text: &str, property: &[&'a Value], schema: &Schema<'a>, strict: bool) -> (String, bool) {
+    let alternatives = schema.alternatives(property);
+    let string = Value::from(text);
+    let fits_as_string = alternatives.allow(&string);
+    let trimmed = text.trim();
+    // Qwen3.5 writes these as Python does.
+    let constant = json::CONSTANTS.iter().find(|(python, _)| *python == trimmed).map(|(_, json)| *json);
+    let mended = if fits_as_string { None } else { json::whole(trimmed) };
+    let json = mended.as_deref().or(constant).unwrap_or(trimmed);
+    let value = serde_json::from_str::<Value>(json).ok().filter(|value| match alternatives.writing(strict) {
+        Writing::Json => true,
+        Writing::Choice(_) if fits_as_string => false,
+        Writing::Choice(_) => alternatives.allow(value),
+        Writing::Bare => !value.is_string() && alternatives.allow(value),
+    });
+    match value {
+        Some(value) => (json.into(), alternatives.allow(&value)),
+        None => (string.to_string(), fits_as_string),
+    }
+}
