@@ -14,12 +14,13 @@ pub struct Constraint {
     matcher: Matcher,
     known: Arc<SimpleVob>,
     stop_ids: Vec<u32>,
+    pub(crate) fuel_spent: u64,
 }
 
 impl Constraint {
     pub(crate) fn new(matcher: Matcher, known: Arc<SimpleVob>, stop_ids: &[u32]) -> Self {
         let stop_ids = stop_ids.iter().copied().filter(|&id| (id as usize) < known.len()).collect();
-        Self { matcher, known, stop_ids }
+        Self { matcher, known, stop_ids, fuel_spent: 0 }
     }
 
     /// A bit for each id, lowest bit first, set if the token may come next. A stop token may where the grammar may
@@ -28,7 +29,22 @@ impl Constraint {
         let may_end = self.matcher.is_accepting().map_err(stuck)?;
         let allowed = self.matcher.compute_mask_or_eos().map_err(stuck)?;
         let words = allowed.as_slice().iter().zip(self.known.as_slice()).take(self.known.len().div_ceil(32));
-        let mut mask: Vec<_> = words.map(|(allowed, known)| allowed & known).collect();
+        let mask = words.map(|(allowed, known)| allowed & known).collect();
+        self.fuel_spent += self.matcher.last_step_stats().map_or(0, |stats| stats.lexer_cost);
+        self.with_stops(mask, may_end)
+    }
+
+    /// Tries the candidates one by one, which takes no fuel.
+    pub(crate) fn mask_among(&mut self, is_candidate: impl Fn(u32) -> bool) -> Result<Vec<u32>, Error> {
+        let may_end = self.matcher.is_accepting().map_err(stuck)?;
+        let mut mask = vec![0; self.known.len().div_ceil(32)];
+        for id in self.known.iter().filter(|&id| is_candidate(id)) {
+            mask[id as usize / 32] |= (self.matcher.validate_tokens(&[id]).map_err(stuck)? as u32) << (id % 32);
+        }
+        self.with_stops(mask, may_end)
+    }
+
+    fn with_stops(&self, mut mask: Vec<u32>, may_end: bool) -> Result<Vec<u32>, Error> {
         if may_end {
             self.stop_ids.iter().for_each(|&id| mask[id as usize / 32] |= 1 << (id % 32));
         } else if mask.iter().all(|&word| word == 0) {
@@ -46,11 +62,6 @@ impl Constraint {
             true => Ok(()),
             false => Err(Error::Rejected(token)),
         }
-    }
-
-    /// Whether nothing but a stop token may follow.
-    pub fn is_complete(&mut self) -> bool {
-        self.matcher.is_stopped() && !self.matcher.is_error()
     }
 }
 

@@ -3,6 +3,7 @@
 mod constraint;
 mod quotes;
 mod reasoning;
+mod slow;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -10,18 +11,22 @@ mod tokens;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
-use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Logger, Matcher, ParserFactory};
 
 pub use constraint::Constraint;
 pub use quotes::{Quote, QuoteEnd, Quotes};
 pub use reasoning::{BlockState, ReasoningBlock};
+pub use slow::SlowConstraint;
 pub use tokens::{Backticks, Spelling, is_markup};
 
 /// The most bytes of Lark that are compiled.
 pub const MAX_GRAMMAR_BYTES: usize = 512 << 10;
+
+/// Earley items in one row. Each optional property that may come next takes four or five.
+const MAX_ITEMS_IN_ROW: usize = 20_000;
 
 /// llguidance recurses along chains of rules and references, which only the grammar's size bounds. Pages of the stack
 /// that are not touched cost nothing.
@@ -56,14 +61,12 @@ impl Grammars {
         let backticks = Backticks::among(&words);
         // Stop tokens differ between requests, so llguidance gets an end token of its own, beyond the vocabulary.
         words.push(tokens::marker("<end of grammar>"));
-        let mut factory = catch_unwind(AssertUnwindSafe(|| {
+        let factory = catch_unwind(AssertUnwindSafe(|| {
             let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, vocab_size as u32), &words);
             let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
             ParserFactory::new_simple(&environment)
         }))
         .map_err(|error| Error::Tokenizer(cause(error)))?;
-        // Verbose errors would copy the output so far into logs.
-        factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self { factory, known: Arc::new(known), backticks })
     }
 
@@ -76,18 +79,27 @@ impl Grammars {
         self.factory.tok_env().tok_trie().token(id)
     }
 
-    pub fn check(&self, lark: &str, stop_ids: &[u32]) -> Result<(), Error> {
-        self.compile(lark, stop_ids)?.mask().map(drop)
+    fn is_byte_or_markup(&self, id: u32) -> bool {
+        matches!(self.bytes(id), [_] | [TokTrie::SPECIAL_TOKEN_MARKER, ..])
     }
 
     /// `lark` is in llguidance's dialect. It can reach special tokens, and added ones in brackets such as `<think>`,
-    /// only by naming them, as in `<[151667]>`.
+    /// only by naming them, as in `<[151667]>`. Each mask may take some 15 ms, and beyond that needs a [`SlowConstraint`].
     pub fn compile(&self, lark: &str, stop_ids: &[u32]) -> Result<Constraint, Error> {
+        // Verbose errors would copy the output so far into logs.
+        let limits =
+            ParserLimits { max_items_in_row: MAX_ITEMS_IN_ROW, verbose_errors: false, ..ParserLimits::default() };
+        self.compile_within(lark, stop_ids, limits)
+    }
+
+    fn compile_within(&self, lark: &str, stop_ids: &[u32], limits: ParserLimits) -> Result<Constraint, Error> {
         if lark.len() > MAX_GRAMMAR_BYTES {
             return Err(Error::Grammar(format!("it is larger than {MAX_GRAMMAR_BYTES} bytes")));
         }
-        let grammar = TopLevelGrammar::from_lark(lark.into());
-        let compile = || catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(self.factory.create_parser(grammar)))));
+        let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.into()));
+        let (silent, capabilities) = (Logger::new(0, 0), InferenceCapabilities::default());
+        let parser = || self.factory.create_parser_from_init_ext(grammar, silent, capabilities, limits);
+        let compile = || catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(parser()))));
         let matcher = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
             thread.map_err(cause)?.join().map_err(|_| "its compiler failed")?.map_err(cause)

@@ -1,7 +1,7 @@
 //! Follows Markdown's code spans and fences a byte at a time, to tell markup that is quoted from markup that is meant.
 //!
 //! It departs from CommonMark where models do: a fence may open in a list at any depth or at the end of a sentence, and
-//! a stray backtick does not pair with one that plainly opens a span.
+//! may close straight after markup. A stray backtick does not pair with one that plainly opens a span.
 
 const MIN_FENCE: usize = 3;
 const CODE_INDENT: usize = 4;
@@ -29,6 +29,7 @@ struct Run {
     length: usize,
     begins_line: bool,
     follows_space: bool,
+    follows_markup: bool,
 }
 
 #[derive(Clone, Default)]
@@ -108,7 +109,8 @@ impl Quotes {
         let is_escaped = previous == Some(b'\\') && self.open.is_none();
         if matches!(byte, b'`' | b'~') && !is_escaped {
             let follows_space = previous.is_none_or(|byte| byte.is_ascii_whitespace() || byte == b'(');
-            self.run = Some(Run { byte, length: 1, begins_line: !line.has_text, follows_space });
+            let follows_markup = previous.is_some_and(|byte| b"<>]}".contains(&byte));
+            self.run = Some(Run { byte, length: 1, begins_line: !line.has_text, follows_space, follows_markup });
         }
         line.has_words |= previous == Some(b' ');
         line.has_text |= !(byte.is_ascii_digit() || b">-*+.)".contains(&byte));
@@ -121,7 +123,8 @@ impl Quotes {
         let looks_opening = run.follows_space && !next.is_ascii_whitespace() && !b".,;:)".contains(&next);
         match self.open {
             Some((Quote::Fence, fence)) => {
-                self.line.has_closing_run = is_fence && run.byte == fence.byte && run.length >= fence.length;
+                let stands_alone = run.begins_line || run.follows_markup && matches!(next, b'\r' | b'\n');
+                self.line.has_closing_run = stands_alone && run.byte == fence.byte && run.length >= fence.length;
                 None
             }
             _ if run.byte == b'~' && !is_fence => None,

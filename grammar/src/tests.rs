@@ -47,7 +47,6 @@ fn tokens_stand_for_their_bytes() {
     for grammars in [byte_level(), byte_fallback()] {
         let mut constraint = grammars.compile(r#"start: " aéab""#, &[STOP]).unwrap();
         assert_eq!(walk(&mut constraint, &[2, 3, 4, 5]), [vec![2], vec![3, 8], vec![4], vec![0, 5], vec![STOP]]);
-        assert!(constraint.is_complete());
     }
 }
 
@@ -56,9 +55,8 @@ fn stop_tokens_are_allowed_where_the_grammar_may_end_or_names_them() {
     let mut constraint = byte_level().compile(r#"start: <[6]> "a" "b"?"#, &[STOP, 20, 99]).unwrap();
     assert_eq!(walk(&mut constraint, &[STOP]), [vec![STOP], vec![0, 5]]);
     assert_eq!(walk(&mut constraint, &[0])[1], [1, STOP, 20]);
-    assert!(!constraint.is_complete());
     assert_eq!(walk(&mut constraint, &[1])[1], [STOP, 20]);
-    assert!(constraint.is_complete() && constraint.accept(20).is_ok());
+    assert!(constraint.accept(20).is_ok());
 }
 
 #[test]
@@ -78,6 +76,21 @@ fn a_token_that_does_not_fit_is_rejected_and_changes_nothing() {
         assert_eq!(constraint.accept(token), Err(Error::Rejected(token)));
     }
     assert_eq!(walk(&mut constraint, &[0]), [[0], [STOP]]);
+}
+
+#[test]
+fn a_slow_constraint_gives_the_same_masks_and_past_its_limits_spells_by_the_byte() {
+    let (grammars, lark, tokens) = (byte_level(), r#"start: <[7]> /[ab]*a[ab]{3}/ " a""#, [THINK, 0, 5, 1, 2]);
+    let full = walk(&mut grammars.compile(lark, &[STOP]).unwrap(), &tokens);
+    let masks = |fuel| {
+        let mut slow = SlowConstraint::new(lark.into(), vec![STOP]);
+        slow.limits.step_lexer_fuel = fuel;
+        let words = (0..=tokens.len()).map(|count| slow.mask(&grammars, &tokens[..count]).unwrap()[0]);
+        words.map(|word| (0..32).filter(|id| word >> id & 1 == 1).collect()).collect::<Vec<Vec<u32>>>()
+    };
+    assert_eq!(masks(1_000_000), full);
+    assert_eq!(full[1..4], [[0, 1, 5]; 3]);
+    assert_eq!(masks(1)[..4], [vec![THINK], vec![0, 1], vec![0, 1], vec![0, 1]]);
 }
 
 #[test]

@@ -56,6 +56,27 @@ def test_a_forced_call_fits_its_tool(chat, name):
     jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
 
 
+def test_a_schema_with_the_most_optional_properties_is_followed_to_its_end(chat, smollm2):
+    properties = {f"p{number}": {"type": "boolean"} for number in range(499)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    # Without commas the object ends after one property, which is where the most others could follow.
+    vocabulary = json.loads((smollm2 / "tokenizer.json").read_text())["model"]["vocab"]
+    bias = {str(vocabulary[token]): -100 for token in (",", ',"', "Ġ,", 'Ġ,"', "{}") if token in vocabulary}
+    choice = chat(response_format=schema_format(schema), temperature=0, logit_bias=bias).choices[0]
+    value = json.loads(choice.message.content)
+    jsonschema.validate(value, schema)
+    assert value
+
+
+def test_a_grammar_whose_masks_outgrow_a_step_is_followed_all_the_same(chat):
+    # Each token's letters bring the lexer to a state of its own, in sixty patterns at once.
+    patterns = [f"^[a-z ]{{0,9}}{chr(ord('a') + number % 26)}[a-z ]{{{1 + number // 6}}}$" for number in range(60)]
+    schema = {"anyOf": [{"type": "string", "pattern": pattern} for pattern in patterns]}
+    choice = chat(response_format=schema_format(schema), temperature=0).choices[0]
+    assert choice.finish_reason == "stop"
+    jsonschema.validate(json.loads(choice.message.content), schema)
+
+
 def test_a_schema_that_cannot_be_enforced_is_refused(chat):
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
         chat(response_format=schema_format({"type": "array", "uniqueItems": True}))

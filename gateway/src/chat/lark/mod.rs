@@ -64,7 +64,7 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         recursion::check(&calls::arguments_schema(tool)).map_err(|error| refusal(&format!("tools[{index}]"), error))?;
     }
     let grammars = model.grammars.as_ref().map_err(|error| refusal(param, error.clone()))?;
-    let checked = |lark: String| grammars.check(&lark, &model.stop_token_ids).map(|()| lark);
+    let checked = |lark: String| grammars.compile(&lark, &model.stop_token_ids)?.mask().map(|_| lark);
     let reply = Reply { conversation, model, start, is_forced };
     let error = match reply.lark(&callable).and_then(checked) {
         Ok(lark) => return Ok(lark),

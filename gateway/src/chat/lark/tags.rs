@@ -62,7 +62,9 @@ impl<'a> Tags<'a, '_> {
         self.rules.count(branch.keys().len())?;
         for key in branch.keys() {
             if key.contains(['>', '\n']) {
-                return Err(Error::Grammar("this model's calls cannot name an argument with `>` or a line break".into()));
+                return Err(Error::Grammar(
+                    "this model's calls cannot name an argument with `>` or a line break".into(),
+                ));
             }
             let Some(value) = self.value(&self.schema.property(branch, key))? else {
                 if required.contains(key) {
@@ -147,7 +149,7 @@ fn check_strict<'a>(schema: &Schema<'a>) -> Result<(), Error> {
     };
     let problem = if let Some((keyword, _)) = unsupported {
         format!("`{keyword}` at the top of a schema")
-    } else if exclusive.iter().any(overlaps) {
+    } else if exclusive.iter().any(overlaps) && schema.is_understood() {
         "a `oneOf` whose branches overlap".into()
     } else if !schema.is_understood() {
         "a `$ref` that is not found, a pattern that cannot be compiled, or so many branches".into()
@@ -162,10 +164,18 @@ fn never_fits<'a>(schema: &Schema<'a>, written: &Branch<'a>, other: &Branch<'a>)
     let keys: HashSet<_> = written.keys().into_iter().collect();
     let differs = |key: &str| {
         let [ours, theirs] = [written, other].map(|branch| schema.alternatives(&schema.property(branch, key)));
-        theirs.choices().is_some_and(|choices| choices.is_empty())
-            || ours.choices().is_some_and(|choices| !choices.iter().any(|choice| theirs.allow(choice)))
+        match (ours.choices(), theirs.choices()) {
+            (_, Some(theirs)) if theirs.is_empty() => true,
+            (Some(ours), Some(theirs)) => {
+                schema.spend((ours.len() + theirs.len()) / 8)
+                    && HashSet::<_>::from_iter(ours).is_disjoint(&HashSet::from_iter(theirs))
+            }
+            (Some(ours), None) => !ours.iter().any(|choice| theirs.allow(choice)),
+            (None, _) => false,
+        }
     };
-    other.required().into_iter().any(|key| !keys.contains(key) || differs(key)) || written.required().into_iter().any(differs)
+    other.required().into_iter().any(|key| !keys.contains(key) || differs(key))
+        || written.required().into_iter().any(differs)
 }
 
 /// The schemas as one, with a copy of the root for their references to point into.

@@ -77,6 +77,7 @@ impl OpenCall {
             let next = later().find(|&(next, mark)| next > at && mark != "{");
             return next.is_none_or(|(_, next)| is_opener(next)).then_some(at + mark.len());
         }
+        quotes.mark();
         if quotes.open().is_none() && (self.is_marked || self.tags.is_some()) {
             return None;
         }

@@ -37,7 +37,9 @@ impl Reader {
             CallFormat::Hermes | CallFormat::Tags => (self.enclosed(body, marked.is_some(), is_closed)?, ""),
             CallFormat::Harmony => {
                 let (header, body) = markup.split_once(MESSAGE).or_else(|| Some(markup.split_at(markup.find('{')?)))?;
-                named(harmony::recipient(header, &self.tools)?, body).filter(|(_, rest)| rest.trim().is_empty())?
+                let (mut calls, rest) = named(harmony::recipient(header, &self.tools)?, body)?;
+                calls[0].is_mended |= !markup.contains(MESSAGE);
+                rest.trim().is_empty().then_some((calls, rest))?
             }
             CallFormat::Mistral if !body.trim_start().starts_with(['[', '{']) => {
                 let (head, body) = body.split_once(ARGUMENTS).or_else(|| Some(body.split_at(body.find('{')?)))?;
@@ -80,7 +82,8 @@ impl Reader {
             }
             (CallFormat::Mistral, true) => begins_with(head.trim_start_matches(is_name_letter), &["{", "["]),
             (CallFormat::Mistral, false) if !head.starts_with('[') => {
-                let heads = self.tools.iter().flat_map(|tool| [ARGUMENTS, CALL_ID].map(|mark| tool.name.clone() + mark));
+                let heads =
+                    self.tools.iter().flat_map(|tool| [ARGUMENTS, CALL_ID].map(|mark| tool.name.clone() + mark));
                 begins_with(head, &heads.collect::<Vec<_>>())
             }
             (CallFormat::Mistral | CallFormat::Granite, false) => begins_with(head, &["[{"]),

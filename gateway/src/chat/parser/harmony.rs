@@ -155,7 +155,8 @@ impl Parser {
         self.state = if is_reasoning { State::Reasoning } else { State::Text };
         self.outbox.new_message(is_reasoning);
         // What is not meant for the user keeps its header.
-        let is_for_user = !is_addressed && !is_analysis && (has("final") || has("commentary") || has_only_keywords(&header));
+        let is_for_user =
+            !is_addressed && !is_analysis && (has("final") || has("commentary") || has_only_keywords(&header));
         if !is_reasoning && !is_for_user {
             self.outbox.text(&[particulars(&header), MESSAGE].concat());
         }

@@ -1,5 +1,6 @@
 //! Calls in which each argument has a tag. Nothing in a value is escaped, so tags inside one are paired like brackets.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use spillway_grammar::{Quote, QuoteEnd, Quotes};
@@ -44,7 +45,7 @@ struct Function {
 struct Parameter {
     /// From after `<parameter=` to the closing tag.
     range: Range<usize>,
-    /// Where the value has a `<parameter=` that nothing closes, and that may have been meant as the next argument.
+    /// Where the value has a `<parameter=` that nothing closes or no function precedes: perhaps the next argument.
     suspects: Vec<usize>,
 }
 
@@ -57,6 +58,7 @@ struct OpenValue {
     ends_function: bool,
     pairs_by_line: bool,
     nested: Vec<Nested>,
+    has_function: bool,
     quotes: Quotes,
     line_has_text: bool,
     last: u8,
@@ -100,8 +102,11 @@ impl OpenValue {
     fn tag(&mut self, tag: &str, offset: usize) {
         let is_inline = self.line_has_text;
         self.text(tag);
+        self.has_function |= tag == FUNCTION;
         if tag == PARAMETER {
-            self.nested.push(Nested { offset, quote: self.quotes.open(), is_inline });
+            let quote = self.quotes.open();
+            self.nested.push(Nested { offset, quote, is_inline });
+            self.parameter.suspects.extend((!self.has_function && quote != Some(Quote::Span)).then_some(offset));
         } else if tag == PARAMETER_END && self.nested.pop().is_none() {
             (self.may_end, self.parameter.range.end) = (true, offset);
         }
@@ -196,7 +201,7 @@ struct Label<'a> {
 
 impl<'a> Label<'a> {
     fn of(text: &'a str) -> Self {
-        let (written, rest) = text.split_at(text.find(['>', '\n']).unwrap_or(text.len()));
+        let (written, rest) = text.split_at(text.find(['>', '<', '\n']).unwrap_or(text.len()));
         let name = written.trim().trim_matches(['"', '\'']);
         Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), is_odd: name != written || !rest.starts_with('>') }
     }
@@ -251,11 +256,16 @@ fn call(body: &str, function: &Function, has_slip: bool, tools: &[Tool]) -> Opti
         let value = value.strip_prefix(line_break).unwrap_or(value);
         fields.push((key, value.strip_suffix(line_break).unwrap_or(value)));
     }
+    let given: HashSet<_> = fields.iter().map(|&(key, _)| key).collect();
     let may_be_merged = |parameter: &Parameter| {
-        let is_absent = |key: &str| schema.describes(key) && fields.iter().all(|field| field.0 != key);
-        let mut after_calls = body[parameter.range.clone()].split(CALL_END).skip(1);
-        !parameter.suspects.is_empty() && after_calls.any(|after| after.trim_start().starts_with(CALL))
-            || parameter.suspects.iter().any(|at| is_absent(Label::of(&body[at + PARAMETER.len()..]).name))
+        let before_function = body[parameter.range.clone()].split_once(FUNCTION).map(|(before, _)| before.trim_end());
+        // The value has the end of a call that it did not begin, and then another call.
+        let follows_call =
+            before_function.map(|before| before.trim_end_matches(CALL).trim_end()).is_some_and(|before| {
+                !before.contains(CALL) && (before.ends_with(CALL_END) || before.ends_with(FUNCTION_END))
+            });
+        let mut keys = parameter.suspects.iter().map(|at| Label::of(&body[at + PARAMETER.len()..]).name);
+        follows_call || keys.any(|key| schema.describes(key) && (before_function.is_some() || !given.contains(key)))
     };
     if !head.rest.trim().is_empty() || function.parameters.iter().any(may_be_merged) {
         return None;

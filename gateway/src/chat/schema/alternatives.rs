@@ -115,7 +115,8 @@ fn choices<'a>(branch: &Branch<'a>) -> Option<Vec<&'a Value>> {
         _ => listed(part).or((part["type"] == "null").then_some(NULL)),
     };
     let mut lists = branch.0.iter().filter_map(of_part);
-    let mut choices: Vec<_> = lists.next()?.iter().filter(|it| branch.0.iter().all(|part| is_typed(part, it))).collect();
+    let mut choices: Vec<_> =
+        lists.next()?.iter().filter(|it| branch.0.iter().all(|part| is_typed(part, it))).collect();
     for list in lists {
         let others: std::collections::HashSet<_> = list.iter().collect();
         choices.retain(|choice| others.contains(choice));

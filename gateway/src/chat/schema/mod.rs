@@ -57,7 +57,13 @@ impl Default for Schema<'_> {
 
 impl<'a> Schema<'a> {
     pub fn new(root: &'a Value) -> Self {
-        Self { root, branches: OnceCell::new(), steps: Cell::new(0), has_gaps: Cell::new(false), patterns: RefCell::default() }
+        Self {
+            root,
+            branches: OnceCell::new(),
+            steps: Cell::new(0),
+            has_gaps: Cell::new(false),
+            patterns: RefCell::default(),
+        }
     }
 
     pub fn of(tool: &'a Tool) -> Self {
@@ -130,7 +136,8 @@ impl<'a> Schema<'a> {
                 if !self.spend(forks.len() * options.len() * (1 + (branch.0.len() + forks[0].len()) / 8)) {
                     break;
                 }
-                let fork = |unread: &Vec<_>| options.iter().map(|option| [&unread[..], option].concat()).collect::<Vec<_>>();
+                let fork =
+                    |unread: &Vec<_>| options.iter().map(|option| [&unread[..], option].concat()).collect::<Vec<_>>();
                 forks = forks.iter().flat_map(fork).collect();
             }
             unfinished.extend(forks.into_iter().rev().map(|unread| (branch.clone(), unread)));
@@ -141,11 +148,13 @@ impl<'a> Schema<'a> {
     /// What `$ref` points to: by a JSON pointer, or by the anchor or id of a definition.
     fn target(&self, schema: &Value) -> Option<&'a Value> {
         let reference = schema["$ref"].as_str()?;
-        let fragment = reference.strip_prefix('#').map(|path| percent_encoding::percent_decode_str(path).decode_utf8_lossy());
+        let fragment =
+            reference.strip_prefix('#').map(|path| percent_encoding::percent_decode_str(path).decode_utf8_lossy());
         let target = fragment.as_ref().and_then(|path| self.root.pointer(path)).or_else(|| {
             let definitions = members(self.root, "$defs").chain(members(self.root, "definitions"));
             let mut definitions = definitions.map(|(_, schema)| schema).take_while(|_| self.spend(1));
-            definitions.find(|it| it["$id"] == reference || fragment.as_ref().is_some_and(|name| it["$anchor"] == **name))
+            definitions
+                .find(|it| it["$id"] == reference || fragment.as_ref().is_some_and(|name| it["$anchor"] == **name))
         });
         self.has_gaps.set(self.has_gaps.get() || target.is_none());
         target
@@ -162,7 +171,8 @@ impl<'a> Schema<'a> {
         regex.is_some_and(|regex| regex.is_match(key))
     }
 
-    fn spend(&self, steps: usize) -> bool {
+    /// False once the limit on work is passed.
+    pub fn spend(&self, steps: usize) -> bool {
         self.steps.set(self.steps.get().saturating_add(steps));
         self.steps.get() <= MAX_STEPS
     }

@@ -117,6 +117,148 @@ fn whatever_a_strict_grammar_allows_parses_as_calls_that_fit() {
     }
 }
 
+fn desk(union: &str) -> Value {
+    let open = json!({"properties": {"mode": {"const": "open"}, "ticket": {"$ref": "#/$defs/id"}}, "required": ["mode", "ticket"]});
+    let list = json!({"properties": {"mode": {"const": "list"}, "limit": {"type": "integer"}}, "required": ["mode"]});
+    json!({union: [{"$ref": "#/$defs/open"}, list], "$defs": {"open": open, "id": {"type": "string"}}})
+}
+
+/// A reply that reasons if it can, and then calls `f`.
+fn calling(family: Family, arguments: &Value) -> String {
+    let call = family.call().replace("weather", "f");
+    if family != Tags {
+        return call.replace(r#"{"city": "Oslo"}"#, &arguments.to_string());
+    }
+    family.answer(&tools::write_calls(&[json!({"function": {"name": "f", "arguments": arguments}})], CallFormat::Tags))
+}
+
+#[test]
+fn a_forced_or_strict_call_follows_the_whole_schema() {
+    let open = json!({"mode": "open", "ticket": "4711"});
+    let unions = [(open.clone(), true), (json!({"mode": "list", "limit": 3}), true), (json!({"mode": "open"}), false)];
+    let patterned = json!({"required": ["n"], "patternProperties": {"^env_": {"type": "string"}}, "additionalProperties": {"type": "integer"}});
+    let cases = [
+        (desk("anyOf"), unions.to_vec()),
+        (desk("oneOf"), unions.to_vec()),
+        (desk("anyOf"), vec![(json!({}), false), (json!({"mode": "list", "limit": "few"}), false)]),
+        (
+            json!({"allOf": [desk("anyOf")["$defs"]["open"]], "$defs": desk("anyOf")["$defs"]}),
+            vec![(open, true), (json!({}), false)],
+        ),
+        (patterned, vec![(json!({"n": 1, "env_port": "80", "m": 2}), true), (json!({"n": 1, "m": "two"}), false)]),
+    ];
+    for family in FAMILIES {
+        let model = family.model();
+        for (schema, calls) in &cases {
+            let forced = Conversation { tools: vec![tool("f", schema.clone())], ..choosing(ToolChoice::Required) };
+            for conversation in [forced.clone(), strict(forced)] {
+                let prompt = prepare(&model, conversation);
+                for (arguments, fits) in calls {
+                    let call = calling(family, arguments);
+                    assert_eq!(allows(&model, &prompt, &call), *fits, "{call}\n{}", prompt.grammar);
+                    let reply = parse(&mut prompt.parser.clone(), &encode(&model, &call));
+                    assert!(!fits || reply.calls == [("f".into(), arguments.clone())], "{call}: {reply:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_forced_call_keeps_its_required_arguments_when_their_values_cannot_be_enforced() {
+    let schema = json!({"properties": {"x": {"type": "array", "items": {"pattern": "(?=a)"}}}, "required": ["x"]});
+    for family in [Hermes, Tags] {
+        let model = family.model();
+        let prompt =
+            prepare(&model, Conversation { tools: vec![tool("f", schema.clone())], ..choosing(ToolChoice::Required) });
+        assert!(allows(&model, &prompt, &calling(family, &json!({"x": ["a"], "y": 1}))));
+        assert!(!allows(&model, &prompt, &calling(family, &json!({"y": 1}))));
+    }
+}
+
+#[test]
+fn tags_refuse_by_name_what_they_cannot_enforce() {
+    let cases = [
+        (json!({"oneOf": [{"required": ["a"]}, {"required": ["a", "b"]}]}), "overlap"),
+        (json!({"anyOf": [{"dependentRequired": {"a": ["b"]}}]}), "dependentRequired"),
+        (json!({"properties": {"a": {"$ref": "#/nowhere"}}}), "$ref"),
+        (json!({"properties": {"a": {"type": "string", "not": {"const": "x"}}}}), "not"),
+    ];
+    for (schema, word) in cases {
+        let (param, message) =
+            refusal(&Tags.model(), strict(Conversation { tools: vec![tool("f", schema)], ..question() }));
+        assert!(param == "tools[0]" && message.contains(word), "{message}");
+    }
+}
+
+#[test]
+fn no_keyword_is_dropped_in_silence() {
+    let model = Plain.model();
+    let answering = |schema: Value| Conversation { output: Output::JsonSchema(schema), ..question() };
+    let [draft_4, draft_7] = [4, 7].map(|number| format!("http://json-schema.org/draft-0{number}/schema#"));
+    let pair = json!([{"type": "integer"}]);
+    let cases = [
+        (json!({"$schema": draft_4, "const": 1}), "1", "2"),
+        (json!({"$schema": draft_7, "prefixItems": pair}), "[1]", "[true]"),
+        (json!({"$schema": draft_7, "items": pair, "additionalItems": false}), "[1]", "[1, 2]"),
+        (json!({"prefixItems": pair, "additionalItems": true}), "[1]", "[true]"),
+        (
+            json!({"properties": {"$schema": {"type": "integer", "nullable": true}}}),
+            r#"{"$schema": null}"#,
+            r#"{"$schema": ""}"#,
+        ),
+        (json!({"type": "array", "uniqueItems": false}), "[1, 1]", "1"),
+    ];
+    for (schema, fits, misfit) in cases {
+        let prompt = prepare(&model, answering(schema));
+        assert!(allows(&model, &prompt, fits) && !allows(&model, &prompt, misfit), "{}", prompt.grammar);
+    }
+    let refused = [
+        (json!({"$schema": draft_7, "dependentRequired": {"a": ["b"]}}), "dependentRequired"),
+        (json!({"enum": [9_007_199_254_740_993_u64]}), "2^53"),
+    ];
+    for (schema, word) in refused {
+        assert!(refusal(&model, answering(schema)).1.contains(word));
+    }
+}
+
+#[test]
+fn the_most_optional_properties_fit_the_limits_of_a_step() {
+    let properties: Value = (0..499).map(|number| (format!("p{number}"), json!({"type": "integer"}))).collect();
+    for family in [Hermes, Tags] {
+        let model = family.model();
+        let tools = vec![tool("f", json!({"properties": properties}))];
+        let prompt = prepare(&model, strict(Conversation { tools, ..choosing(ToolChoice::Required) }));
+        assert!(allows(&model, &prompt, &calling(family, &json!({"p0": 1, "p1": 2, "p498": 3}))));
+    }
+}
+
+#[test]
+fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
+    for family in [Hermes, Tags, Harmony, Mistral] {
+        let model = family.model();
+        let thought = format!("It ends at `{}`, I think.", model.dialect.reasoning.unwrap().closer());
+        let json = Conversation { output: Output::JsonObject, ..question() };
+        for (conversation, answer) in
+            [(json, "{}"), (strict(with_tools()), "Yes."), (choosing(ToolChoice::None), "Yes.")]
+        {
+            let (prompt, text) = (prepare(&model, conversation), family.answer(answer).replace("Hm.", &thought));
+            assert!(allows(&model, &prompt, &text), "{text}\n{}", prompt.grammar);
+            assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &text)), parsed(&thought, answer, &[]));
+        }
+    }
+    for family in [Hermes, Tags, Granite, Mistral, Plain] {
+        let model = family.model();
+        let prompt = prepare(&model, strict(with_tools()));
+        let (call, opener) = (family.call().replace(&family.answer(""), ""), model.dialect.calls.unwrap().openers()[0]);
+        let text = format!("Write `{opener}`, so:\n```\n{call}\n```\nNow.");
+        let reply = family.answer(&format!("{text}\n{call}"));
+        assert!(allows(&model, &prompt, &reply), "{reply}\n{}", prompt.grammar);
+        let expected = parsed(family.thought(), &text, &[("weather", json!({"city": "Oslo"}))]);
+        assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &reply)), expected);
+    }
+}
+
 #[test]
 fn whitespace_is_bounded_whatever_the_schema_asks() {
     let model = Plain.model();

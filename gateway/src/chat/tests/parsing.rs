@@ -1,6 +1,10 @@
 use proptest::prelude::*;
 
 use super::*;
+
+mod quotes;
+mod slips;
+
 use crate::testing::seeded;
 
 const HERMES_CALL: &str = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>";
@@ -12,6 +16,16 @@ fn oslo() -> (&'static str, Value) {
 /// The model writes the text and stops.
 fn reply(model: &Arc<Model>, conversation: Conversation, text: &str) -> Parsed {
     parse(&mut prepare(model, conversation).parser, &encode(model, &format!("{text}<end>")))
+}
+
+/// As [`reply`] with tools, having checked that other cuts into tokens give the same.
+fn recut(model: &Arc<Model>, text: &str) -> Parsed {
+    let (parser, tokens) = (prepare(model, with_tools()).parser, encode(model, &format!("{text}<end>")));
+    let reply = parse(&mut parser.clone(), &tokens);
+    for seed in 0..3 {
+        assert_eq!(parse(&mut parser.clone(), &retokenize(&tokens, fastrand::Rng::with_seed(seed))), reply, "{text}");
+    }
+    reply
 }
 
 #[test]
@@ -178,7 +192,7 @@ fn markup_is_text_where_it_is_not_parsed() {
     };
     assert_eq!(with("off", "auto"), parsed("", "<think>\nHm.\n</think>", &[oslo()]));
     assert_eq!(with("qwen3", "off"), parsed("Hm.", HERMES_CALL, &[]));
-    assert_eq!(with("auto", "qwen3_coder"), parsed("Hm.", HERMES_CALL, &[]));
+    assert_eq!(with("auto", "mistral"), parsed("Hm.", HERMES_CALL, &[]));
     assert!("glm47".parse::<Parsing<CallFormat>>().unwrap_err().contains("qwen3_coder"));
 }
 

@@ -1,95 +1,73 @@
-//! Compiles grammars on a thread of their own, so that no step waits for one.
+//! Compiles grammars, and computes the masks that take long, on threads of their own, so that no step waits for either.
 
 use std::rc::Rc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use spillway_grammar::{Constraint, Error, Grammars};
-use spillway_proto::Request;
+use spillway_grammar::{Error, Grammars};
 
-use super::thinking::Thinking;
 use crate::MemoryConfig;
 
-/// What follows a request's tokens as text, and so needs the tokenizer.
-pub struct Readers {
-    pub constraint: Option<Constraint>,
-    pub thinking: Option<Thinking>,
-}
+type Loaded = Result<Arc<Grammars>, Error>;
+type Job = Box<dyn FnOnce(&Loaded) + Send>;
 
-type Compiled = Result<Readers, String>;
-
-struct Job {
-    /// Empty if there is no grammar.
-    lark: String,
-    stops: Vec<u32>,
-    thinking: Option<Thinking>,
-    /// Tokens of earlier attempts.
-    generated: Vec<u32>,
-    answer: SyncSender<Compiled>,
-    wanted: Weak<()>,
-}
-
-impl Job {
-    fn run(&mut self, grammars: &Result<Arc<Grammars>, Error>) -> Result<Readers, Error> {
-        // A budget is kept even with a tokenizer that grammars cannot use.
-        let thinking = self.thinking.take().map(|it| it.resume(grammars.as_ref().ok().cloned(), &self.generated));
-        if self.lark.is_empty() {
-            return Ok(Readers { constraint: None, thinking });
-        }
-        let mut constraint = grammars.as_ref().map_err(Clone::clone)?.compile(&self.lark, &self.stops)?;
-        self.generated.iter().try_for_each(|&token| constraint.accept(token))?;
-        Ok(Readers { constraint: Some(constraint), thinking })
-    }
-}
-
-/// The thread ends with the last clone.
+/// The threads end with the last clone.
 #[derive(Clone)]
-pub struct Compiler(SyncSender<Job>);
+pub struct Compiler {
+    pub(super) grammars: Queue,
+    /// Apart, so that one request's slow masks do not delay the start of others.
+    pub(super) masks: Queue,
+}
+
+#[derive(Clone)]
+pub(super) struct Queue(SyncSender<Job>);
 
 /// Dropping it skips the job, if that has not begun.
 #[derive(Clone)]
-pub struct Pending {
-    answer: Rc<Receiver<Compiled>>,
+pub struct Pending<T> {
+    answer: Rc<Receiver<T>>,
     _wanted: Arc<()>,
 }
 
 impl Compiler {
-    /// The tokenizer is parsed when the first grammar or thinking budget comes.
+    /// The tokenizer is parsed when the first job comes.
     pub fn start(tokenizer_json: Vec<u8>, drawable: usize) -> std::io::Result<Self> {
-        let (jobs, queue) = sync_channel::<Job>(*MemoryConfig::RUNNING_REQUESTS.end());
-        std::thread::Builder::new().name("grammars".into()).spawn(move || {
-            let grammars = std::cell::LazyCell::new(move || Grammars::new(&tokenizer_json, drawable).map(Arc::new));
-            for mut job in queue.iter().filter(|job| job.wanted.strong_count() > 0) {
-                let compiled = job.run(&grammars);
-                // The request may have left meanwhile.
-                let _ = job.answer.send(compiled.map_err(|error| error.to_string()));
-            }
-        })?;
-        Ok(Self(jobs))
-    }
-
-    pub fn compile(&self, request: &Request, thinking: Option<Thinking>) -> Result<Pending, String> {
-        let ((sender, answer), wanted) = (sync_channel(1), Arc::new(()));
-        let job = Job {
-            lark: request.grammar.clone(),
-            stops: request.stop_token_ids.clone(),
-            thinking,
-            generated: request.generated.clone(),
-            answer: sender,
-            wanted: Arc::downgrade(&wanted),
+        let grammars = Arc::new(LazyLock::new(move || Grammars::new(&tokenizer_json, drawable).map(Arc::new)));
+        let start = |name: &str| {
+            let (jobs, queue) = sync_channel::<Job>(*MemoryConfig::RUNNING_REQUESTS.end());
+            let grammars = grammars.clone();
+            let thread = std::thread::Builder::new().name(name.into());
+            thread.spawn(move || queue.iter().for_each(|job| job(&grammars))).map(|_| Queue(jobs))
         };
+        Ok(Self { grammars: start("grammars")?, masks: start("masks")? })
+    }
+}
+
+impl Queue {
+    pub fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Loaded) -> T + Send + 'static,
+    ) -> Result<Pending<T>, String> {
+        let ((sender, answer), wanted) = (sync_channel(1), Arc::new(()));
+        let still_wanted = Arc::downgrade(&wanted);
+        let job = Box::new(move |grammars: &Loaded| {
+            if still_wanted.strong_count() > 0 {
+                // The request may have left meanwhile.
+                let _ = sender.send(job(grammars));
+            }
+        });
         self.0.try_send(job).map_err(|_| "the worker can take no more grammars now")?;
         Ok(Pending { answer: Rc::new(answer), _wanted: wanted })
     }
 }
 
-impl Pending {
-    pub fn wait(&self, patience: Duration) -> Option<Compiled> {
+impl<T> Pending<T> {
+    pub fn wait(&self, patience: Duration) -> Result<Option<T>, String> {
         match self.answer.recv_timeout(patience) {
-            Ok(compiled) => Some(compiled),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(Err("the grammar compiler has stopped".into())),
+            Ok(answer) => Ok(Some(answer)),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => Err("the grammar compiler has stopped".into()),
         }
     }
 }

@@ -4,14 +4,15 @@ mod compiler;
 mod penalties;
 mod thinking;
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use spillway_backend::Shaping;
-use spillway_grammar::Constraint;
+use spillway_grammar::{Constraint, Error, SlowConstraint};
 use spillway_proto::{EndReason, Ending, Request};
 
 pub use compiler::Compiler;
-use compiler::{Pending, Readers};
+use compiler::{Pending, Queue};
 use penalties::Penalties;
 use thinking::Thinking;
 
@@ -21,9 +22,27 @@ pub type Next = (Option<u32>, Option<Shaping>);
 #[derive(Clone)]
 enum Grammar {
     None,
-    Compiling(Pending),
+    /// With the tokens of earlier attempts.
+    Compiling(Pending<Compiled>, Vec<u32>),
     /// With the mask for the next token.
     Ready(Box<Constraint>, Vec<u32>),
+    /// Its masks take too long for a step, so the request sits out while each is computed.
+    Masking(Pending<Result<Vec<u32>, Error>>),
+    Masked(Vec<u32>),
+}
+
+/// All that needs the tokenizer, moved past the tokens of earlier attempts.
+#[derive(Clone)]
+struct Compiled {
+    constraint: Option<Result<Constraint, Error>>,
+    thinking: Option<Thinking>,
+}
+
+/// Where a grammar goes once it has run into a step's limits.
+#[derive(Clone)]
+struct Fallback {
+    constraint: Arc<Mutex<SlowConstraint>>,
+    queue: Queue,
 }
 
 #[derive(Clone)]
@@ -32,6 +51,7 @@ pub struct Steering {
     penalties: Penalties,
     thinking: Option<Thinking>,
     grammar: Grammar,
+    fallback: Option<Fallback>,
     drawable: usize,
 }
 
@@ -50,11 +70,11 @@ impl Steering {
             Penalties::new(request.penalties.clone().unwrap_or_default(), prompt, drawable).map_err(invalid)?;
         let thinking =
             request.thinking.clone().map(|budget| Thinking::new(budget, drawable)).transpose().map_err(invalid)?;
-        let mut this = Self { min_p, penalties, thinking: None, grammar: Grammar::None, drawable };
+        let mut this = Self { min_p, penalties, thinking: None, grammar: Grammar::None, fallback: None, drawable };
         generated.iter().for_each(|&token| this.penalties.observe(token));
         match compiler {
             Some(compiler) if thinking.is_some() || !request.grammar.is_empty() => {
-                this.grammar = Grammar::Compiling(compiler.compile(request, thinking).map_err(invalid)?);
+                this.compile(request, thinking, compiler)?
             }
             _ if !request.grammar.is_empty() => return Err(invalid("this worker takes no grammars")),
             _ => this.thinking = thinking.map(|thinking| thinking.resume(None, generated)),
@@ -62,21 +82,46 @@ impl Steering {
         Ok(this)
     }
 
-    pub fn is_ready(&self) -> bool {
-        !matches!(self.grammar, Grammar::Compiling(_))
+    fn compile(&mut self, request: &Request, thinking: Option<Thinking>, compiler: &Compiler) -> Result<(), Ending> {
+        let (lark, stops, generated) =
+            (request.grammar.clone(), request.stop_token_ids.clone(), request.generated.clone());
+        let constraint = Arc::new(Mutex::new(SlowConstraint::new(lark.clone(), stops.clone())));
+        self.fallback = Some(Fallback { constraint, queue: compiler.masks.clone() });
+        let pending = compiler.grammars.run(move |grammars| {
+            let compile = || {
+                let mut constraint = grammars.clone()?.compile(&lark, &stops)?;
+                generated.iter().try_for_each(|&token| constraint.accept(token)).map(|()| constraint)
+            };
+            // A budget is kept even with a tokenizer that grammars cannot use.
+            let thinking = thinking.map(|thinking| thinking.resume(grammars.clone().ok(), &generated));
+            Compiled { constraint: (!lark.is_empty()).then(compile), thinking }
+        });
+        self.grammar = Grammar::Compiling(pending.map_err(invalid)?, request.generated.clone());
+        Ok(())
     }
 
-    /// Takes in the grammar, if it is compiled within `patience`. An `Err` ends the request.
+    pub fn is_ready(&self) -> bool {
+        !matches!(self.grammar, Grammar::Compiling(..) | Grammar::Masking(_))
+    }
+
+    /// Takes in the grammar or its mask, if that comes within `patience`. An `Err` ends the request.
     pub fn poll(&mut self, patience: Duration) -> Result<(), Ending> {
-        if let Grammar::Compiling(pending) = &self.grammar
-            && let Some(compiled) = pending.wait(patience)
-        {
-            let Readers { constraint, thinking } = compiled.map_err(invalid)?;
-            self.thinking = thinking;
-            self.grammar = constraint.map_or(Grammar::None, |it| Grammar::Ready(Box::new(it), Vec::new()));
-            self.advance(None)?;
+        match &mut self.grammar {
+            Grammar::Compiling(pending, generated) => {
+                let Some(Compiled { constraint, thinking }) = pending.wait(patience).map_err(invalid)? else {
+                    return Ok(());
+                };
+                let generated = std::mem::take(generated);
+                (self.thinking, self.grammar) = (thinking, Grammar::None);
+                constraint.map_or(Ok(()), |constraint| self.advance(constraint.map(Box::new), &generated))
+            }
+            Grammar::Masking(pending) => {
+                let Some(mask) = pending.wait(patience).map_err(invalid)? else { return Ok(()) };
+                self.grammar = Grammar::Masked(self.fitted(mask.map_err(invalid)?)?);
+                Ok(())
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Whether the draw that follows this many must wait until they are all known.
@@ -92,7 +137,10 @@ impl Steering {
 
     /// For the draw that follows this many.
     pub fn next(&self, drawn: usize) -> Next {
-        let allowed = if let Grammar::Ready(_, mask) = &self.grammar { Some(mask.clone()) } else { None };
+        let allowed = match &self.grammar {
+            Grammar::Ready(_, mask) | Grammar::Masked(mask) => Some(mask.clone()),
+            _ => None,
+        };
         let shaping = Shaping { pick: 0, nudges: self.penalties.nudges.clone(), allowed, min_p: self.min_p };
         let forced = self.thinking.as_ref().and_then(|thinking| thinking.forced(drawn, |id| shaping.allows(id)));
         let shapes = forced.is_none() && shaping != Shaping::default();
@@ -102,7 +150,8 @@ impl Steering {
     /// What would follow each token of `output` after the `drawn` that it has seen, for as long as they could be drawn
     /// and the request go on.
     pub fn along(&self, output: &[u32], drawn: usize) -> Vec<Next> {
-        let (mut fork, mut steps) = (self.clone(), vec![self.next(drawn)]);
+        // Drafts end where a mask would be slow.
+        let (mut fork, mut steps) = (Self { fallback: None, ..self.clone() }, vec![self.next(drawn)]);
         for (count, &token) in (drawn + 1..).zip(&output[drawn..]).take_while(|&(_, &id)| (id as usize) < self.drawable)
         {
             let (forced, shaping) = &steps[steps.len() - 1];
@@ -120,18 +169,35 @@ impl Steering {
         let Some(&token) = output.last() else { return Ok(()) };
         self.penalties.observe(token);
         self.thinking.iter_mut().for_each(|thinking| thinking.observe(output));
-        self.advance(Some(token))
+        match std::mem::replace(&mut self.grammar, Grammar::None) {
+            Grammar::None => Ok(()),
+            Grammar::Ready(mut constraint, _) => self.advance(constraint.accept(token).map(|()| constraint), output),
+            _ => self.mask_slowly(output),
+        }
     }
 
-    fn advance(&mut self, token: Option<u32>) -> Result<(), Ending> {
-        let Grammar::Ready(constraint, mask) = &mut self.grammar else { return Ok(()) };
-        token.map_or(Ok(()), |token| constraint.accept(token)).map_err(invalid)?;
-        *mask = constraint.mask().map_err(invalid)?;
+    /// llguidance reports a spent limit in several ways, so every error is tried again. A real one comes back.
+    fn advance(&mut self, constraint: Result<Box<Constraint>, Error>, output: &[u32]) -> Result<(), Ending> {
+        let Ok((mask, constraint)) = constraint.and_then(|mut it| Ok((it.mask()?, it))) else {
+            return self.mask_slowly(output);
+        };
+        self.grammar = Grammar::Ready(constraint, self.fitted(mask)?);
+        Ok(())
+    }
+
+    fn mask_slowly(&mut self, output: &[u32]) -> Result<(), Ending> {
+        let Fallback { constraint, queue } = self.fallback.clone().ok_or_else(|| invalid("the mask would be slow"))?;
+        let output = output.to_vec();
+        let pending = queue.run(move |grammars| {
+            constraint.lock().unwrap_or_else(PoisonError::into_inner).mask(&*grammars.clone()?, &output)
+        });
+        self.grammar = Grammar::Masking(pending.map_err(invalid)?);
+        Ok(())
+    }
+
+    /// A mask is empty only if the grammar is complete and the request has no stop token.
+    fn fitted(&self, mut mask: Vec<u32>) -> Result<Vec<u32>, Ending> {
         mask.resize(self.drawable.div_ceil(32), 0);
-        match Shaping::allows_any(mask, self.drawable) {
-            true => Ok(()),
-            false if constraint.is_complete() => Err(Ending::new(EndReason::Stop, "")),
-            false => Err(invalid("the grammar allows no token of this model here")),
-        }
+        if Shaping::allows_any(&mask, self.drawable) { Ok(mask) } else { Err(Ending::new(EndReason::Stop, "")) }
     }
 }

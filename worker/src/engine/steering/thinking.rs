@@ -57,10 +57,13 @@ impl Thinking {
         if self.opened && output.ends_with(closer) {
             self.block.closer();
             self.closed |= self.progress > 0;
-        } else if let (true, Some(grammars), Some(&token)) = (self.opened && !self.closed, &self.grammars, output.last()) {
+        } else if let (true, Some(grammars), Some(&token)) =
+            (self.opened && !self.closed, &self.grammars, output.last())
+        {
             self.block.text(grammars.bytes(token));
             // Harmony's closer is meant, even in a quote, if the next message begins.
-            self.closed |= closing.starts_with(closer) && closing.get(..=closer.len()).is_some_and(|it| output.ends_with(it));
+            self.closed |=
+                closing.starts_with(closer) && closing.get(..=closer.len()).is_some_and(|it| output.ends_with(it));
         }
         self.closed |= self.progress == closing.len() || self.block.state() == BlockState::Closed;
         self.opened |= output.ends_with(opener);

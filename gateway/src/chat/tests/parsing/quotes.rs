@@ -1,0 +1,152 @@
+//! Markup that is quoted is text, and a quote that is never closed hides nothing.
+
+use super::*;
+
+/// What stands before and after an example.
+const QUOTES: [(&str, &str); 12] = [
+    ("So:\n```\n", "\n```"),
+    ("So:\n\n```xml\n", "\n```\n\nNot run."),
+    ("So:\r\n~~~ text\r\n", "\r\n~~~\r\n"),
+    ("````md\n```\n", "\n```\n````"),
+    ("1. So:\n     ```\n", "\n     ```"),
+    ("- ```\n", "```"),
+    ("Like this: ```xml\n", "\n```"),
+    ("Like `", "`"),
+    ("Like `` ", " ``, say."),
+    ("A 5` pole.\nLike `", "`."),
+    ("So:\n\n    ", ""),
+    ("So:\n> ", ""),
+];
+
+const STRAYS: [&str; 6] =
+    ["A ` is left.", "A ` is left.\n", "So:\n```py\nx = 1\n", "~~~\n", "`a` and ``b``", "```\nx\n```"];
+
+/// The call alone, with its opener.
+fn bare_call(family: Family) -> String {
+    let call = family.call().replace(&family.answer("").replace("<|channel|>final<|message|>", ""), "");
+    if family == Llama { format!("<|python_tag|>{call}") } else { call }
+}
+
+/// A reply with this text and then this call.
+fn announced(family: Family, text: &str, call: &str) -> String {
+    family.answer(&[text, if family == Harmony { "<|end|><|start|>assistant" } else { "" }, call].concat())
+}
+
+#[test]
+fn an_example_is_text_and_a_call_after_it_is_a_call() {
+    for family in FAMILIES {
+        let (model, call) = (family.model(), bare_call(family));
+        // Harmony's marks are quoted only by code spans and fences.
+        for (before, after) in &QUOTES[..if family == Harmony { 10 } else { 12 }] {
+            let text = [before, call.as_str(), after].concat();
+            assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]), "{family:?}");
+            let mut both = recut(&model, &announced(family, &format!("{text}\n\nNow.\n"), &call));
+            both.text.truncate(text.len());
+            assert_eq!(both, parsed(family.thought(), &text, &[oslo()]), "{family:?}");
+        }
+    }
+}
+
+#[test]
+fn a_quote_that_is_never_closed_swallows_no_call() {
+    let city = "`a`\n```\nb";
+    for family in FAMILIES {
+        let model = family.model();
+        let call = bare_call(family).replace("Oslo", &city.replace('\n', if family == Tags { "\n" } else { "\\n" }));
+        for stray in STRAYS {
+            let expected = parsed(family.thought(), stray.trim_end(), &[("weather", json!({"city": city}))]);
+            assert_eq!(recut(&model, &announced(family, stray, &call)), expected, "{family:?}");
+        }
+    }
+}
+
+#[test]
+fn a_fragment_of_a_call_in_a_quote_swallows_no_call() {
+    for (family, fragment) in [(Tags, "<tool_call><function=f><parameter=KEY>"), (Hermes, "<tool_call>{\"name\": \"")] {
+        for (before, after) in &QUOTES[..10] {
+            let text = format!("{before}{fragment}{after}\n\nNow.");
+            let reply = recut(&family.model(), &announced(family, &text, &bare_call(family)));
+            assert_eq!(reply, parsed("Hm.", &text, &[oslo()]));
+        }
+    }
+}
+
+#[test]
+fn a_call_in_an_open_fence_is_text_if_the_reply_is_cut_short_or_goes_on() {
+    let (model, text) = (Hermes.model(), format!("```\n{HERMES_CALL}\n"));
+    assert_eq!(parse(&mut prepare(&model, with_tools()).parser, &encode(&model, &text)), parsed("", &text, &[]));
+    let text = text + "That is how.";
+    assert_eq!(recut(&model, &text), parsed("", &text, &[]));
+}
+
+#[test]
+fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it_open() {
+    for family in [Hermes, Tags, Harmony, Mistral] {
+        let model = family.model();
+        let closer = model.dialect.reasoning.unwrap().closer();
+        let quoted = QUOTES[..10].iter().map(|(before, after)| format!("{before}{closer}{after}\nPrivate."));
+        let in_marks = (family != Harmony).then(|| format!("It is \"{closer}\" here."));
+        for thought in quoted.chain(in_marks).chain(STRAYS.map(|stray| stray.trim_end().into())) {
+            for answer in ["Done.", "Use `ls`:\n```\nls\n```\nDone."] {
+                let text = family.answer(answer).replace("Hm.", &thought);
+                assert_eq!(recut(&model, &text), parsed(&thought, answer, &[]), "{family:?}");
+                let mut parser = prepare(&model, question()).parser;
+                parse(&mut parser, &encode(&model, &format!("{text}<end>")));
+                let through_closer = &text[..text.rfind(closer).unwrap() + closer.len()];
+                assert!(family == Harmony || parser.reasoning_tokens() == encode(&model, through_closer).len());
+            }
+        }
+    }
+}
+
+#[test]
+fn the_answer_streams_at_once_after_a_budget_has_cut_a_fence() {
+    let model = Tags.model();
+    let mut parser = prepare(&model, Conversation { thinking_budget: Some(5), ..question() }).parser;
+    let pieces: Vec<_> = encode(&model, "```\nx\n</think>\n\nA").into_iter().flat_map(|id| parser.push(id)).collect();
+    assert_eq!(pieces.last(), Some(&Piece::Text("A".into())));
+}
+
+#[test]
+fn a_file_about_tool_calls_arrives_intact() {
+    let examples = [Tags, Hermes, Mistral].map(bare_call);
+    let lines = [
+        "Prose.",
+        "```",
+        "~~~",
+        "A ` tick",
+        "</think>",
+        "Use `<parameter=city>` and `<tool_call>`.",
+        "",
+        "It is <parameter=KEY>",
+    ];
+    let parts: Vec<_> = examples.iter().map(String::as_str).chain(lines).collect();
+    let models = FAMILIES.map(Family::model);
+    let files = prop::collection::vec(
+        prop::sample::select(parts.iter().map(|part| part.to_string()).collect::<Vec<_>>()),
+        1..6,
+    );
+    proptest!(ProptestConfig { cases: 300, ..seeded() }, |(which in 0..FAMILIES.len(), file in files)| {
+        let (family, file) = (FAMILIES[which], file.join("\n"));
+        let written = if family == Tags { file.clone() } else { json!(file).to_string() };
+        let call = family.call().replace(if family == Tags { "Oslo" } else { "\"Oslo\"" }, &written);
+        let expected = parsed(family.thought(), "", &[("weather", json!({"city": file}))]);
+        prop_assert_eq!(recut(&models[which], &call), expected);
+    });
+}
+
+#[test]
+fn any_mix_of_quotes_and_markup_parses_the_same_however_it_is_cut_and_loses_nothing() {
+    let models = FAMILIES.map(Family::model);
+    let bits =
+        ["`", "```", "~~~", "\n", "\n\n", " ", "    ", "> ", "\"", "{", "😀", "</think>", "[/THINK]", "</tool_call>"];
+    proptest!(ProptestConfig { cases: 500, ..seeded() }, |(which in 0..FAMILIES.len(), picks in prop::collection::vec(0..bits.len() + 4, 0..14))| {
+        let call = bare_call(FAMILIES[which]);
+        let pick = |&index: &usize| [&bits[..], &[&call, &call, &call[..call.len() / 2], &call[call.len() / 2..]]].concat()[index];
+        let text: String = picks.iter().map(pick).collect();
+        let reply = format!("{:?}", recut(&models[which], &text));
+        for tracer in ["😀", "`", "Oslo"].into_iter().filter(|_| FAMILIES[which] != Harmony) {
+            prop_assert_eq!(reply.matches(tracer).count(), text.matches(tracer).count(), "{}", text);
+        }
+    });
+}
