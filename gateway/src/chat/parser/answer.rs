@@ -30,6 +30,8 @@ pub struct OpenCall {
     /// Present if the body is made of tags.
     tags: Option<tags::Scanner>,
     json: json::Scanner,
+    /// After a closer in a value's own quote. The call ends there unless the quote is closed next.
+    doubtful_end: Option<usize>,
 }
 
 impl OpenCall {
@@ -134,6 +136,13 @@ impl Parser {
     /// Takes a unit of an answer that is not Harmony's.
     pub(super) fn answer(&mut self, unit: Unit) {
         let Some(format) = self.calls.as_ref().map(|reader| reader.format) else { return self.prose(unit.as_str()) };
+        if let Some(end) = self.call.doubtful_end.take_if(|_| !unit.as_str().trim().is_empty())
+            && !unit.as_str().trim_start().starts_with(['`', '~'])
+        {
+            let gap = self.call.markup.text.split_off(end);
+            self.settle_call(true);
+            self.prose(&gap);
+        }
         let mark = unit.mark().filter(|_| !self.call.in_value());
         let opens = mark.is_some_and(|mark| format.openers().contains(&mark));
         match self.state {
@@ -143,7 +152,11 @@ impl Parser {
             }
             State::Call if mark.is_some() && mark == format.closer() => {
                 self.call.markup.push(&unit);
-                self.settle_call(true);
+                if self.call.tags.as_ref().is_some_and(tags::Scanner::ends_in_quote) {
+                    self.call.doubtful_end = Some(self.call.markup.text.len());
+                } else {
+                    self.settle_call(true);
+                }
             }
             State::Call => self.continue_call(unit),
             _ if opens => {
@@ -199,7 +212,7 @@ impl Parser {
             let reader = self.calls.as_ref().filter(|_| self.stopped && !self.is_harmony && self.call.in_value());
             let end = reader.and_then(|reader| self.call.end(reader, self.quotes.clone()));
             let rest = rereads.next().and(end).map(|end| self.call.markup.split_off(end)).unwrap_or_default();
-            self.settle_call(self.stopped);
+            self.settle_call(self.stopped || self.call.doubtful_end.is_some());
             for unit in rest {
                 self.take(unit);
             }

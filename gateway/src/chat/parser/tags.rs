@@ -100,11 +100,11 @@ impl OpenValue {
     }
 
     fn tag(&mut self, tag: &str, offset: usize) {
-        let is_inline = self.line_has_text;
+        let (is_inline, follows_backtick) = (self.line_has_text, self.line_has_text && self.last == b'`');
         self.text(tag);
         self.has_function |= tag == FUNCTION;
         if tag == PARAMETER {
-            let quote = self.quotes.open();
+            let quote = self.quotes.open().map(|quote| if follows_backtick { Quote::Span } else { quote });
             self.nested.push(Nested { offset, quote, is_inline });
             self.parameter.suspects.extend((!self.has_function && quote != Some(Quote::Span)).then_some(offset));
         } else if tag == PARAMETER_END && self.nested.pop().is_none() {
@@ -126,6 +126,11 @@ impl Scanner {
 
     pub fn in_value(&self) -> bool {
         self.value.as_ref().is_some_and(|value| !value.may_end)
+    }
+
+    /// Whether the tags that seem to end the last value stand in a quote of that value's.
+    pub fn ends_in_quote(&self) -> bool {
+        self.value.as_ref().is_some_and(|value| matches!(value.quotes.open(), Some(Quote::Span | Quote::Fence)))
     }
 
     /// Takes one of the [`TAGS`], or text that has none.

@@ -63,7 +63,8 @@ fn a_quote_that_is_never_closed_swallows_no_call() {
 #[test]
 fn a_fragment_of_a_call_in_a_quote_swallows_no_call() {
     for (family, fragment) in [(Tags, "<tool_call><function=f><parameter=KEY>"), (Hermes, "<tool_call>{\"name\": \"")] {
-        for (before, after) in &QUOTES[..10] {
+        // Only whole markup can stand on the line of a closing fence.
+        for (before, after) in QUOTES[..10].iter().filter(|quote| quote.1 != "```") {
             let text = format!("{before}{fragment}{after}\n\nNow.");
             let reply = recut(&family.model(), &announced(family, &text, &bare_call(family)));
             assert_eq!(reply, parsed("Hm.", &text, &[oslo()]));
@@ -133,6 +134,17 @@ fn a_file_about_tool_calls_arrives_intact() {
         let expected = parsed(family.thought(), "", &[("weather", json!({"city": file}))]);
         prop_assert_eq!(recut(&models[which], &call), expected);
     });
+}
+
+#[test]
+fn closers_that_a_value_quotes_do_not_end_it() {
+    for file in [
+        "End so:\n```\n</parameter>\n</function>\n</tool_call>\n```\nDone.",
+        "So: `</parameter></function></tool_call>`.",
+    ] {
+        let expected = parsed("Hm.", "", &[("weather", json!({"city": file}))]);
+        assert_eq!(recut(&Tags.model(), &Tags.call().replace("Oslo", file)), expected);
+    }
 }
 
 #[test]
