@@ -7,27 +7,10 @@ use spillway_grammar::Error;
 
 use super::keywords::asserts_nothing;
 use super::rules::{Rigour, Rules, literal};
-use crate::chat::schema::{Branch, Schema, Writing, members};
+use crate::chat::schema::{Branch, RELATIONS, Schema, Writing, members};
 use crate::text::python_json;
 
 const VALUE_END: &str = "\n</parameter>\n";
-
-/// Keywords that relate arguments to each other in ways that a row of tags cannot follow.
-const UNSUPPORTED: [&str; 13] = [
-    "const",
-    "enum",
-    "not",
-    "if",
-    "minProperties",
-    "maxProperties",
-    "propertyNames",
-    "unevaluatedProperties",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "$dynamicRef",
-    "$recursiveRef",
-];
 
 /// The tags of any one branch of the schema, in its order.
 pub fn parameters(rules: &mut Rules, root: &Value, rigour: Rigour) -> Result<String, Error> {
@@ -142,7 +125,8 @@ fn search(pattern: &str) -> String {
 fn check_strict<'a>(schema: &Schema<'a>) -> Result<(), Error> {
     let branches = schema.branches();
     let mut keywords = branches.iter().flat_map(|it| &it.0).filter_map(|part| part.as_object()).flatten();
-    let unsupported = keywords.find(|(key, value)| UNSUPPORTED.contains(&key.as_str()) && !asserts_nothing(key, value));
+    let is_unsupported = |key: &str| RELATIONS.contains(&key) || key == "const" || key == "enum";
+    let unsupported = keywords.find(|(key, value)| is_unsupported(key) && !asserts_nothing(key, value));
     let exclusive: Vec<_> = branches.iter().filter(|branch| branch.has("oneOf")).collect();
     let overlaps = |one: &&Branch<'a>| {
         exclusive.iter().any(|other| !std::ptr::eq(*one, *other) && !never_fits(schema, one, other))

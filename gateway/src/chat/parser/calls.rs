@@ -67,7 +67,7 @@ impl Reader {
         Some(calls.concat()).filter(|calls| !calls.is_empty())
     }
 
-    /// Whether markup that begins so, less its whitespace and its opener, can be a call. Absent if it is too short to say.
+    /// Whether markup that begins so, less its whitespace and its opener, can be a call. Absent if it is too short.
     pub fn can_begin(&self, head: &str, is_marked: bool) -> Option<bool> {
         let is_enclosed = self.format.closer().is_some();
         if let Some(name) = head.strip_prefix(FUNCTION).filter(|_| is_enclosed) {

@@ -7,7 +7,7 @@ use super::Branch;
 const NULL: &[Value] = &[Value::Null];
 
 /// Keywords that say more of a value than its type or a list of choices.
-const ASSERTIONS: [&str; 30] = [
+const ASSERTIONS: [&str; 21] = [
     "pattern",
     "format",
     "minLength",
@@ -29,6 +29,12 @@ const ASSERTIONS: [&str; 30] = [
     "additionalProperties",
     "required",
     "oneOf",
+];
+
+/// Further such keywords, which relate an object's members in ways that a row of tags cannot follow.
+pub const RELATIONS: [&str; 11] = [
+    "not",
+    "if",
     "minProperties",
     "maxProperties",
     "propertyNames",
@@ -36,8 +42,8 @@ const ASSERTIONS: [&str; 30] = [
     "dependencies",
     "dependentRequired",
     "dependentSchemas",
-    "not",
-    "if",
+    "$dynamicRef",
+    "$recursiveRef",
 ];
 
 pub struct Alternatives<'a>(pub(super) Vec<Branch<'a>>);
@@ -69,7 +75,8 @@ impl<'a> Alternatives<'a> {
             Some(choices) => choices.iter().any(|choice| choice.is_string()),
             None => allows(branch, &"".into()),
         };
-        let is_plain = || self.0.iter().all(|branch| !ASSERTIONS.iter().any(|keyword| branch.has(keyword)));
+        let is_plain =
+            || self.0.iter().all(|branch| !ASSERTIONS.iter().chain(&RELATIONS).any(|keyword| branch.has(keyword)));
         let takes_any_string = self.0.iter().any(|branch| choices(branch).is_none() && takes_strings(branch));
         match self.choices() {
             _ if !self.0.iter().any(takes_strings) || strict && !is_plain() => Writing::Json,

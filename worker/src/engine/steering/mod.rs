@@ -208,15 +208,15 @@ mod tests {
 
     #[test]
     fn a_mask_that_outgrows_a_step_is_computed_beside_it_and_after_a_resumption() {
-        // Every word of up to fifteen letters a and b, the shortest first. "a" is 0 and "b" is 1.
+        // Every word of up to twelve letters a and b, the shortest first. "a" is 0 and "b" is 1.
         let word = |number: u32| format!("{number:b}")[1..].replace('0', "a").replace('1', "b");
-        let words: Vec<_> = (2..1 << 16).map(word).collect();
+        let words: Vec<_> = (2..1 << 13).map(word).collect();
         let vocab: Vec<_> = words.iter().enumerate().map(|(id, word)| format!("{word:?}: {id}")).collect();
         let tokenizer = format!(r#"{{"model": {{"vocab": {{{}}}}}, "decoder": {{"type": "Fuse"}}}}"#, vocab.join(","));
         let compiler = Compiler::start(tokenizer.into_bytes(), words.len()).unwrap();
-        let patterns: Vec<_> = (1..=60).map(|gap| format!("[ab]*a[ab]{{{gap}}}")).collect();
-        let grammar = format!(r#"start: "bbbbbbbbbbbbbbb" /({})/ | "a""#, patterns.join("|"));
-        let prefix = words.iter().position(|word| word == "bbbbbbbbbbbbbbb").unwrap() as u32;
+        let patterns: Vec<_> = (1..=60).map(|number| 16 * number).map(|gap| format!("[ab]*a[ab]{{{gap}}}")).collect();
+        let grammar = format!(r#"start: "bbbbbbbbbbbb" /({})/ | "a""#, patterns.join("|"));
+        let prefix = words.iter().position(|word| word == "bbbbbbbbbbbb").unwrap() as u32;
         for generated in [vec![], vec![prefix]] {
             let request = Request { grammar: grammar.clone(), generated: generated.clone(), ..Request::default() };
             let mut steering = Steering::new(&request, words.len(), Some(&compiler)).unwrap();
@@ -228,7 +228,7 @@ mod tests {
                 (0..words.len() as u32).filter(|&id| shaping.allows(id)).count()
             };
             if generated.is_empty() {
-                assert_eq!(allowed(&mut steering), 16);
+                assert_eq!(allowed(&mut steering), 13);
                 steering.observe(&[prefix]).unwrap();
             }
             assert_eq!(allowed(&mut steering), words.len());
