@@ -84,7 +84,9 @@ impl Grammars {
     }
 
     /// `lark` is in llguidance's dialect. It can reach special tokens, and added ones in brackets such as `<think>`,
-    /// only by naming them, as in `<[151667]>`. Each mask may take some 15 ms, and beyond that needs a [`SlowConstraint`].
+    /// only by naming them, as in `<[151667]>`.
+    ///
+    /// Each mask may take some 15 ms, and beyond that needs a [`SlowConstraint`].
     pub fn compile(&self, lark: &str, stop_ids: &[u32]) -> Result<Constraint, Error> {
         // Verbose errors would copy the output so far into logs.
         let limits =

@@ -1,6 +1,6 @@
 //! What a tool's schema says of its arguments, for the format that writes values without their types.
 //!
-//! References and unions are multiplied out into disjunctive normal form: a value fits if it fits every part of one branch.
+//! References and unions are multiplied out into disjunctive normal form: a value must fit every part of one branch.
 
 mod alternatives;
 mod summary;
