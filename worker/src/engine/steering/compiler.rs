@@ -1,68 +1,73 @@
-//! Compiles grammars on a thread of their own, so that no step waits for one.
+//! Compiles grammars, and computes the masks that take long, on threads of their own, so that no step waits for either.
 
 use std::rc::Rc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use spillway_grammar::{Constraint, Grammars};
+use spillway_grammar::{Error, Grammars};
 
 use crate::MemoryConfig;
 
-type Compiled = Result<Constraint, String>;
+type Loaded = Result<Arc<Grammars>, Error>;
+type Job = Box<dyn FnOnce(&Loaded) + Send>;
 
-struct Job {
-    lark: String,
-    stops: Vec<u32>,
-    /// Tokens of earlier attempts.
-    generated: Vec<u32>,
-    answer: SyncSender<Compiled>,
-    wanted: Weak<()>,
+/// The threads end with the last clone.
+#[derive(Clone)]
+pub struct Compiler {
+    pub(super) grammars: Queue,
+    /// Apart, so that one request's slow masks do not delay the start of others.
+    pub(super) masks: Queue,
 }
 
-/// The thread ends with the last clone.
 #[derive(Clone)]
-pub struct Compiler(SyncSender<Job>);
+pub(super) struct Queue(SyncSender<Job>);
 
 /// Dropping it skips the job, if that has not begun.
 #[derive(Clone)]
-pub struct Pending {
-    answer: Rc<Receiver<Compiled>>,
+pub struct Pending<T> {
+    answer: Rc<Receiver<T>>,
     _wanted: Arc<()>,
 }
 
 impl Compiler {
-    /// The tokenizer is parsed when the first grammar comes.
+    /// The tokenizer is parsed when the first job comes.
     pub fn start(tokenizer_json: Vec<u8>, drawable: usize) -> std::io::Result<Self> {
-        let (jobs, queue) = sync_channel::<Job>(*MemoryConfig::RUNNING_REQUESTS.end());
-        std::thread::Builder::new().name("grammars".into()).spawn(move || {
-            let grammars = std::cell::LazyCell::new(move || Grammars::new(&tokenizer_json, drawable));
-            for job in queue.iter().filter(|job| job.wanted.strong_count() > 0) {
-                let compiled = grammars.as_ref().map_err(Clone::clone).and_then(|grammars| {
-                    let mut constraint = grammars.compile(&job.lark, &job.stops)?;
-                    job.generated.iter().try_for_each(|&token| constraint.accept(token)).map(|()| constraint)
-                });
-                // The request may have left meanwhile.
-                let _ = job.answer.send(compiled.map_err(|error| error.to_string()));
-            }
-        })?;
-        Ok(Self(jobs))
+        let grammars = Arc::new(LazyLock::new(move || Grammars::new(&tokenizer_json, drawable).map(Arc::new)));
+        let start = |name: &str| {
+            let (jobs, queue) = sync_channel::<Job>(*MemoryConfig::RUNNING_REQUESTS.end());
+            let grammars = grammars.clone();
+            let thread = std::thread::Builder::new().name(name.into());
+            thread.spawn(move || queue.iter().for_each(|job| job(&grammars))).map(|_| Queue(jobs))
+        };
+        Ok(Self { grammars: start("grammars")?, masks: start("masks")? })
     }
+}
 
-    pub fn compile(&self, lark: String, stops: Vec<u32>, generated: Vec<u32>) -> Result<Pending, String> {
+impl Queue {
+    pub fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Loaded) -> T + Send + 'static,
+    ) -> Result<Pending<T>, String> {
         let ((sender, answer), wanted) = (sync_channel(1), Arc::new(()));
-        let job = Job { lark, stops, generated, answer: sender, wanted: Arc::downgrade(&wanted) };
+        let still_wanted = Arc::downgrade(&wanted);
+        let job = Box::new(move |grammars: &Loaded| {
+            if still_wanted.strong_count() > 0 {
+                // The request may have left meanwhile.
+                let _ = sender.send(job(grammars));
+            }
+        });
         self.0.try_send(job).map_err(|_| "the worker can take no more grammars now")?;
         Ok(Pending { answer: Rc::new(answer), _wanted: wanted })
     }
 }
 
-impl Pending {
-    pub fn wait(&self, patience: Duration) -> Option<Compiled> {
+impl<T> Pending<T> {
+    pub fn wait(&self, patience: Duration) -> Result<Option<T>, String> {
         match self.answer.recv_timeout(patience) {
-            Ok(compiled) => Some(compiled),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(Err("the grammar compiler has stopped".into())),
+            Ok(answer) => Ok(Some(answer)),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => Err("the grammar compiler has stopped".into()),
         }
     }
 }
