@@ -108,7 +108,7 @@ impl Request {
 
     /// Takes time in proportion to the prompt's length.
     pub fn prepare(self, Served { model, context }: Served, default_max_tokens: Option<u32>) -> Result<Job> {
-        let wanted = self.max_tokens.or(default_max_tokens);
+        let wanted = self.max_tokens.or(default_max_tokens).or(model.defaults.max_tokens);
         let mut work = spillway_proto::Request {
             sampling: Some(self.settings.sampling(&model)),
             penalties: self.settings.penalties(&model)?,

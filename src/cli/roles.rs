@@ -44,7 +44,7 @@ pub struct Gateway {
     pub scheduler: String,
     #[command(flatten)]
     pub api: ApiFlags,
-    /// The model's name in the API [default: the name that the workers give]
+    /// The default model's name in the API [default: the name that its workers give]
     #[arg(long, value_name = "NAME", value_parser = values::word)]
     pub served_model_name: Option<String>,
     /// The model for requests that name none, or a hosted one such as claude-* [default: the one served longest]

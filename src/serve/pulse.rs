@@ -2,8 +2,9 @@
 //!
 //! A child writes a zero byte to its standard output at a steady rate, from the thread that does its networking.
 
-use std::{future::pending, io::Write, time::Duration};
+use std::{future::pending, time::Duration};
 
+use spillway_telemetry::output::Stream;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     process::ChildStdout,
@@ -32,7 +33,7 @@ pub async fn silence(output: Option<&mut ChildStdout>, patience: Duration) {
             Ok(Ok(count @ 1..)) => {
                 silent = Duration::ZERO;
                 let printed = bytes[..count].split(|&byte| byte == 0);
-                printed.for_each(|text| _ = std::io::stdout().write_all(text));
+                printed.for_each(|text| Stream::Stdout.print(text));
             }
             // It is ending.
             Ok(_) => pending().await,

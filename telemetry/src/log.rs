@@ -60,8 +60,8 @@ pub fn init(level: Level, format: Format, role: Option<Role>, traces: Option<&Tr
     let filter = Targets::new().with_default(Level::ERROR).with_target("spillway", level);
     // A gap in the log is reported at every level.
     let filter = filter.with_target("spillway_telemetry::output", Level::WARN);
-    // These log each error that they also return, and a failed command prints one line.
-    let filter = filter.with_targets(["hf_hub", "kube_client"].map(|library| (library, LevelFilter::OFF)));
+    // It logs each error that it also returns, and a failed command prints one line.
+    let filter = filter.with_target("kube_client", LevelFilter::OFF);
     tracing_subscriber::registry().with(lines).with(spans).with(filter).init();
 }
 

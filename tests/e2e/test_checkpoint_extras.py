@@ -139,6 +139,14 @@ def test_a_stop_string_ends_the_reply_where_transformers_does(tmp_path):
     assert (choice["text"], choice["finish_reason"]) == (tokenizer.decode(wanted[:-1]), "stop")
 
 
+def test_max_new_tokens_limits_a_request_that_gives_no_limit(tmp_path):
+    (tiny.write(tmp_path) / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    body = {"prompt": PROMPT, "ignore_eos": True}
+    with serve(model=tmp_path) as server:
+        replies = [server.post("/v1/completions", body | limit).json() for limit in ({}, {"max_tokens": 5})]
+    assert [reply["usage"]["completion_tokens"] for reply in replies] == [3, 5]
+
+
 def test_tokens_that_only_tokenizer_config_adds_have_transformers_ids(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({f"t{n}": n for n in range(200)}, unk_token="t1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

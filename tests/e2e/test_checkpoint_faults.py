@@ -85,11 +85,10 @@ def test_weights_left_as_zeros_are_refused(folder):
         assert "1 of the model's norms hold only zeros" in server.health()["workers"][0]["reason"]
 
 
-def test_a_tokenizer_larger_than_the_embedding_is_warned_of(folder, smollm2):
+def test_a_tokenizer_larger_than_the_embedding_is_refused(folder, smollm2):
     shutil.copy(smollm2 / "tokenizer.json", folder)
-    with serve(model=folder) as server:
-        assert any("the tokenizer has 49152 tokens" in text for text in server.health()["workers"][0]["warnings"])
-        assert server.log().count("the tokenizer has 49152 tokens") == 1
+    with serve(model=folder, expect="unavailable") as server:
+        assert "the tokenizer has 49152 tokens" in server.health()["workers"][0]["reason"]
 
 
 def test_files_saved_on_windows_give_the_same_reply(sound, folder):

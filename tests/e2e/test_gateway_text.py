@@ -34,7 +34,7 @@ def byte_fallback(with_bytes=True):
     pieces = ["<unk>", "▁", "河", "波", *map(chr, range(0x21, 0x7F)), "▁W"]
     pieces += [f"<0x{byte:02X}>" for byte in range(256) if with_bytes]
     vocab = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "W")], unk_token="<unk>", byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "W")], unk_token="<unk>", byte_fallback=with_bytes))
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(stages)
@@ -78,7 +78,7 @@ def test_a_reply_that_is_cut_inside_a_character_loses_only_that_one(cluster):
     assert cut_characters > 2
 
 
-def test_a_failed_round_trip_is_a_warning_and_changes_no_status():
+def test_a_vocabulary_without_bytes_is_served_with_a_warning():
     with scripted.cluster(scripted.card(byte_fallback(with_bytes=False))) as cluster:
         health = cluster.server.health()
         (warning,) = health["warnings"]

@@ -1,12 +1,14 @@
 """Which model answers: the default stays put, and a reply stays with its weights."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import scripted
-from harness import wait_until
+import tiny
+from harness import Process, wait_until
 from scripted import pb
 
 COMPLETIONS = "/v1/completions"
@@ -74,6 +76,25 @@ def test_the_default_outlasts_a_new_model_a_lost_worker_and_a_new_scheduler():
         assert waiting.result().json()["model"] == "scripted"
         late.wait_for_health(lambda health: health["model"], "the default's card")
         assert default(server) == default(late) == "scripted"
+
+
+def test_workers_keep_the_default_when_the_scheduler_and_every_gateway_restart(tmp_path):
+    def wait_models(server, count):
+        return server.wait_for_health(lambda it: [m["status"] for m in it["models"]] == ["ok"] * count, "the models")
+
+    with scripted.Cluster() as cluster:
+        cluster.start_scheduler()
+        server, workers = cluster.add_gateway(), []
+        flags = ("--scheduler", cluster.address, "--model", tiny.write(tmp_path), "--device", "cpu")
+        for name in "zebra", "aardvark":
+            workers.append(cluster.enter_context(Process("worker", *flags, "--served-model-name", name)))
+            wait_models(server, len(workers))
+            # Ages are only as exact as the time that it takes to register.
+            time.sleep(1)
+        server.stop()
+        cluster.scheduler.stop()
+        cluster.start_scheduler()
+        assert wait_models(cluster.add_gateway(), 2)["model"] == "zebra"
 
 
 def test_the_gateways_names_for_the_default_are_honoured_or_refused():

@@ -1,4 +1,4 @@
-"""Verification passes sound conversions and fails ruined ones, and a checkpoint that breaks a floor is warned of."""
+"""Verification passes sound conversions and fails ruined ones, and a checkpoint that breaks a floor is tried."""
 
 import json
 import re
@@ -83,11 +83,9 @@ def test_crushed_gates_fail_because_the_prompt_is_ignored(delicate, tmp_path):
         (warning,) = json.loads(run("inspect", out, "--json", *flags).stdout)["warnings"]
         assert all(word in warning for word in words), warning
     assert warning in run("convert", "--model", out, "--format", "gguf-f32", "--dry-run").stdout
-    with serve(model=out) as server:
-        assert warning in server.health()["workers"][0]["warnings"] and warning in server.log()
-        body = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
-        replies = [server.post("/v1/completions", body | {"prompt": [first] * 9 + [7]}).json() for first in (11, 222)]
-    assert replies[0]["choices"][0]["text"] == replies[1]["choices"][0]["text"]
+    with serve(model=out, expect="unavailable") as server:
+        reason = server.health()["workers"][0]["reason"]
+    assert reason.startswith("the model ignores its prompt") and warning in reason
 
 
 def test_the_figures_are_those_that_transformers_gives(tmp_path):

@@ -1,6 +1,6 @@
 //! Keeps one stream to the scheduler, dialling again whenever it ends.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
@@ -42,9 +42,10 @@ pub struct Heard {
 pub async fn run(channel: SecureChannel, status: Status, sessions: Sender<Session>, news: News, peers: Peers) {
     let mut client = WorkerLinkClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let (mut watch, mut pause) = (status.watch(), FIRST_RETRY);
+    let mut first_served = None;
     while !watch.borrow().draining {
         let mut attached = false;
-        let outcome = attach(&mut client, &status, &sessions, &news, &peers, &mut attached).await;
+        let outcome = attach(&mut client, &status, &sessions, &news, &peers, &mut attached, &mut first_served).await;
         if let Err(error) = outcome
             && !watch.borrow().draining
         {
@@ -98,6 +99,7 @@ async fn attach(
     news: &News,
     peers: &Peers,
     attached: &mut bool,
+    first_served: &mut Option<Instant>,
 ) -> Result<(), Lost> {
     let (outbound, queued) = mpsc::channel(QUEUE);
     let send = async |kind| outbound.send(WorkerMessage { kind: Some(kind) }).await;
@@ -109,6 +111,9 @@ async fn attach(
     }
     send(Kind::Status(hello)).await?;
     let mut call = Request::new(ReceiverStream::new(queued));
+    if let Some(since) = first_served {
+        spillway_proto::write_served_for(since.elapsed(), call.metadata_mut());
+    }
     // Otherwise two workers with one id would take it from each other without end.
     if news.borrow().refusal == Some(Refusal::Namesake) {
         call.metadata_mut().insert(IF_VACANT, MetadataValue::from_static("1"));
@@ -137,6 +142,7 @@ async fn attach(
                 }
                 send(Kind::Status(now)).await?;
                 if let Some(changes) = opening {
+                    first_served.get_or_insert_with(Instant::now);
                     sessions.send(Session { changes, reports: outbound.clone(), card }).await?;
                 } else if !serves && (draining || unopened.is_none()) {
                     break;

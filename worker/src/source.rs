@@ -91,6 +91,7 @@ impl Source {
                 frequency_penalty: card.frequency_penalty,
                 logit_bias: card.logit_bias,
                 stop_strings: card.stop_strings,
+                max_tokens: card.max_new_tokens,
             }),
             vocab_size: model.vocabulary() as u32,
             // Reading the weights for it is left to a worker that loads them.

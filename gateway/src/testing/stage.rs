@@ -26,6 +26,7 @@ pub async fn soon<T>(future: impl Future<Output = T>) -> T {
 
 pub fn card() -> ModelCard {
     ModelCard {
+        weights_digest: String::new(),
         name: "bytes".into(),
         tokenizer_json: super::byte_level_tokenizer().to_string().into_bytes(),
         chat_template: Some("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ tail }}".into()),

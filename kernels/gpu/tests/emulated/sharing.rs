@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spillway_backend::{Choices, Device, ExpertSettings, Home, Layout, Op, Program, Strategy};
 use spillway_gpu::GpuDevice;
 use spillway_kernels::survey::sample_program;
-use spillway_share::Kind;
+use spillway_share::{Kind, Origin};
 
 use crate::driver::Emulator;
 use crate::lending::{LAYOUT, scores};
@@ -15,7 +15,8 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     let mut private = sample_program();
     let Op::Embed(embed) = &mut private.ops[0] else { panic!("it starts with no embedding") };
     embed.table.home = Some(Home::Pinned);
-    let shared = spillway_share::share(&private, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
+    let origin = Origin { digest: [0; 32], verify: &|| Ok(()) };
+    let shared = spillway_share::share(&private, origin, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
     let firsts = shared.moes().map(|moe| &moe.experts[0].gate).chain(shared.ops[0].table());
     let starts: Vec<_> = firsts.map(|matrix| matrix.data.bytes().as_ptr().addr()).collect();
 
