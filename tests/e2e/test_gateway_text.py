@@ -107,7 +107,9 @@ def test_no_id_beyond_the_tokenizer_is_drawn(folder):
         assert biased.status == 400 or max(biased.json()["choices"][0]["token_ids"]) < known
 
 
-def test_a_tekken_tokenizer_is_corrected_as_transformers_corrects_it(folder):
+def test_a_tekken_tokenizer_is_corrected_as_transformers_corrects_it(tmp_path):
+    folder = tmp_path
+    checkpoints.build(checkpoints.Case(checkpoints.CASES["mistral"].config | {"vocab_size": 100_001}), folder)
     draw = random.Random(1)
     words = ["iPhone", "camelCase", "NaOH", "don't", "'The'", "2048", "a/b:\n/c", "河水", " ", "\n"]
     texts = [" ".join(draw.choices(words, k=12)) for _ in range(20)]
