@@ -25,7 +25,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def guarded(model):
-    with serve("--api-key", KEY, "--num-tokens", 256, model=model) as server:
+    # A rejected draft counts as a decoded token, and random prompts sometimes give prompt lookup a match.
+    with serve("--api-key", KEY, "--num-tokens", 256, "--speculation", "off", model=model) as server:
         yield server
 
 
