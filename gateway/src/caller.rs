@@ -1,7 +1,7 @@
 //! Who asked for a completion, and the one account of how it went: metrics, a span and a line in the log.
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use axum::extract::FromRequestParts;
@@ -12,6 +12,7 @@ use spillway_proto::Origin;
 use spillway_telemetry::{mark_failed, metric, request_span, traceparent};
 use tracing::Span;
 
+use crate::binding::Binding;
 use crate::cluster::Cluster;
 use crate::error::ApiError;
 use crate::guard::{Arrival, Tenant};
@@ -50,6 +51,7 @@ struct Account {
     tenant: Tenant,
     span: Span,
     tally: Mutex<Tally>,
+    binding: OnceLock<Binding>,
 }
 
 #[derive(Default)]
@@ -76,7 +78,7 @@ impl FromRequestParts<Arc<Cluster>> for Caller {
         let parent = parts.headers.get("traceparent").and_then(|header| header.to_str().ok());
         let span = request_span("gateway", &arrival.id, parent.unwrap_or_default());
         let tenant = parts.extensions.remove().unwrap_or_default();
-        Ok(Self(Arc::new(Account { arrival, tenant, span, tally: Mutex::default() })))
+        Ok(Self(Arc::new(Account { arrival, tenant, span, tally: Mutex::default(), binding: OnceLock::new() })))
     }
 }
 
@@ -87,6 +89,11 @@ impl Caller {
 
     pub fn tenant(&self) -> &str {
         &self.0.tenant.0
+    }
+
+    /// The model card that its choices share. The first choice to ask gives the digest to start with.
+    pub fn binding(&self, digest: &str) -> Binding {
+        self.0.binding.get_or_init(|| Binding::new(digest)).clone()
     }
 
     pub fn reply_id(&self) -> String {

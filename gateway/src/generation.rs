@@ -1,7 +1,5 @@
 //! One request's tokens, each once and in order, however many schedulers it takes.
 
-mod binding;
-
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +10,7 @@ use spillway_proto::{EndReason, Ending, Event, GenerateRequest, Request, Token};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
-use self::binding::Binding;
+use crate::binding::Binding;
 use crate::caller::{Caller, Tokens};
 use crate::cluster::{Cluster, Phase, RETRY_PAUSE};
 use crate::error::{ApiError, Result};
@@ -76,7 +74,7 @@ impl Generation {
             cluster: cluster.clone(),
             caller: caller.clone(),
             model: cluster.view().scheduler_name(model),
-            binding: Binding::new(caller.reply_id(), &model.digest),
+            binding: caller.binding(&model.digest),
             card_digest: model.digest.clone(),
             replaced: false,
             log: Request { origin: Some(caller.origin()), tenant: caller.tenant().into(), ..request },

@@ -4,6 +4,7 @@
 //! Beneath those, [`generation`] deals in token ids and hides a lost scheduler.
 
 mod anthropic;
+mod binding;
 mod cache_scope;
 mod caller;
 mod chat;

@@ -1,32 +1,19 @@
 //! The one model card that all choices of a request are generated with. It can change until any of them has a token.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-/// By the id of the reply, while any of its choices runs.
-static CARDS: Mutex<BTreeMap<String, Card>> = Mutex::new(BTreeMap::new());
-
-#[derive(Default)]
 struct Card {
     digest: String,
     is_used: bool,
-    choices: usize,
 }
 
-/// One choice's hold on its reply's card.
-pub struct Binding {
-    reply_id: String,
-}
-
-fn cards() -> MutexGuard<'static, BTreeMap<String, Card>> {
-    CARDS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// Each choice has a clone.
+#[derive(Clone)]
+pub struct Binding(Arc<Mutex<Card>>);
 
 impl Binding {
-    pub fn new(reply_id: String, digest: &str) -> Self {
-        cards().entry(reply_id.clone()).or_insert_with(|| Card { digest: digest.into(), ..Card::default() }).choices +=
-            1;
-        Self { reply_id }
+    pub fn new(digest: &str) -> Self {
+        Self(Arc::new(Mutex::new(Card { digest: digest.into(), is_used: false })))
     }
 
     pub fn digest(&self) -> String {
@@ -57,18 +44,6 @@ impl Binding {
     }
 
     fn edit<T>(&self, edit: impl FnOnce(&mut Card) -> T) -> T {
-        edit(cards().entry(self.reply_id.clone()).or_default())
-    }
-}
-
-impl Drop for Binding {
-    fn drop(&mut self) {
-        let mut cards = cards();
-        if let Some(card) = cards.get_mut(&self.reply_id) {
-            card.choices -= 1;
-            if card.choices == 0 {
-                cards.remove(&self.reply_id);
-            }
-        }
+        edit(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
