@@ -12,8 +12,8 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
-use spillway_backend::{Device, Format, Matrix, Mlp};
 use spillway_cpu::{CpuDevice, ExpertRunner, ExpertTask};
+use spillway_ir::{Device, Format, Matrix, Mlp};
 
 const CASES: &str = "1x1,2x1,3x1,5x1,20x1,20x2,20x4,20x16,100x2";
 
@@ -129,7 +129,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         {
             for threads in flags["--threads"].split(',') {
                 let mut runner = ExpertRunner::with_variant(Some(threads.parse()?), variant)?;
-                runner.set_alert(true);
+                runner.set_busy_wait(true);
                 let mut report = |label: &str, pool: &[u8], case: (usize, usize)| {
                     let (times, (experts, tokens)) = (time(&mut runner, &mlp, pool, case, &mut turn, span), case);
                     let [best, median, slow] = [0, 50, 99].map(|percent| times[times.len() * percent / 100]);

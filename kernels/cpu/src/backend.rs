@@ -3,26 +3,26 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use spillway_backend::{
-    Backend, Batch, Buf, Choices, Error, KernelTime, Layout, Op, Picked, Program, Progress, Result, ensure,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Buf, Choices, Error, KernelTime, Op, Program, Progress, Result, SampledToken, ensure,
 };
 
 use crate::memory::Zeroed;
 use crate::ops::delta::DeltaState;
 use crate::ops::kv::KvCache;
 use crate::ops::ngram::History;
-use crate::ops::{self, Step, attention, carry, delta, dense, moe, ngram, sample, streams};
+use crate::ops::{self, Step, attention, delta, dense, hyper_connection, moe, ngram, sample, token_shift};
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights;
 
-pub fn scratch_len(program: &Program, layout: &Layout, threads: usize) -> usize {
-    program.ops.iter().map(|op| ops::scratch_len(op, layout, threads)).max().unwrap_or(0)
+pub fn scratch_len(program: &Program, config: &BackendConfig, threads: usize) -> usize {
+    program.ops.iter().map(|op| ops::scratch_len(op, config, threads)).max().unwrap_or(0)
 }
 
 pub struct CpuBackend {
     program: Program,
-    layout: Layout,
+    config: BackendConfig,
     pool: Pool,
     /// One for each op.
     kernels: Vec<Isa>,
@@ -32,8 +32,8 @@ pub struct CpuBackend {
     caches: Vec<KvCache>,
     states: Vec<DeltaState>,
     histories: Vec<History>,
-    carried: Zeroed<f32>,
-    lanes: Vec<u32>,
+    shift_state: Zeroed<f32>,
+    token_slots: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
     finished: VecDeque<Finished>,
     /// Each op's kernel.
@@ -44,7 +44,7 @@ pub struct CpuBackend {
 }
 
 pub struct Finished {
-    pub answers: Vec<Picked>,
+    pub answers: Vec<SampledToken>,
     /// One for each op, while profiling.
     nanoseconds: Vec<u64>,
 }
@@ -53,22 +53,25 @@ impl CpuBackend {
     /// The ops must be those of a checked program.
     pub fn load(
         program: &Program,
-        layout: &Layout,
+        config: &BackendConfig,
         choices: &Choices,
         threads: usize,
         progress: Progress<'_>,
     ) -> Result<Self> {
         let kernels = program.ops.iter().map(|op| Isa::named(choices.variant(op))).collect::<Result<_>>()?;
         let mut pool = Pool::new(threads)?;
-        let buffers = program.buffers.iter().map(|buffer| Zeroed::new(buffer.width.saturating_mul(layout.step_tokens)));
+        let buffers = program
+            .buffers
+            .iter()
+            .map(|buffer| Zeroed::new(buffer.width.saturating_mul(config.max_num_batched_tokens)));
         let buffers = buffers.collect::<Result<_>>()?;
-        let scratch = Zeroed::new(scratch_len(program, layout, threads))?;
+        let scratch = Zeroed::new(scratch_len(program, config, threads))?;
         let (mut caches, mut states, mut histories) = (Vec::new(), Vec::new(), Vec::new());
         for op in &program.ops {
             match op {
-                Op::Attention(op) => caches.push(KvCache::new(op, layout.pages)?),
-                Op::GatedDelta(op) => states.push(DeltaState::new(op, layout.state_slots)?),
-                _ => histories.extend(History::new(op, layout.state_slots)?),
+                Op::Attention(op) => caches.push(KvCache::new(op, config.pages)?),
+                Op::GatedDelta(op) => states.push(DeltaState::new(op, config.state_slots)?),
+                _ => histories.extend(History::new(op, config.state_slots)?),
             }
         }
         let program = weights::load(program, &mut pool, progress)?;
@@ -77,10 +80,10 @@ impl CpuBackend {
             format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
         };
         Ok(Self {
-            carried: Zeroed::new(program.carried().saturating_mul(layout.state_slots))?,
+            shift_state: Zeroed::new(program.token_shift_width().saturating_mul(config.state_slots))?,
             names: program.ops.iter().map(name).collect(),
             program,
-            layout: *layout,
+            config: *config,
             pool,
             kernels,
             buffers,
@@ -88,7 +91,7 @@ impl CpuBackend {
             caches,
             states,
             histories,
-            lanes: vec![0; layout.sequences],
+            token_slots: vec![0; config.sequences],
             finished: VecDeque::new(),
             profiling: false,
             nanoseconds: Vec::new(),
@@ -115,10 +118,10 @@ impl CpuBackend {
                 Op::GatedDelta(_) if !runs => _ = states.next(),
                 Op::Ngram(_) | Op::NgramGate(_) if !runs => _ = history(),
                 _ if !runs => {}
-                Op::Embed(op) => dense::embed(op, step, &self.lanes, rows.of(op.out))?,
+                Op::Embed(op) => dense::embed(op, step, &self.token_slots, rows.of(op.out))?,
                 Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
                 Op::Linear(op) => rows.map(op.input, op.out, |input, out| dense::linear(op, step, input, out)),
-                Op::Feed(op) => rows.map(op.input, op.out, |input, out| dense::feed(op, step, input, out)),
+                Op::Ffn(op) => rows.map(op.input, op.out, |input, out| dense::ffn(op, step, input, out)),
                 Op::Moe(op) => rows.map(op.input, op.out, |input, out| moe::moe(op, step, input, out))?,
                 Op::Attention(op) => {
                     let cache = caches.next().expect("each attention op has a cache");
@@ -128,23 +131,30 @@ impl CpuBackend {
                     let state = states.next().expect("each gated-delta op has a state");
                     rows.map(op.input, op.out, |input, out| delta::gated_delta(op, step, state, input, out));
                 }
-                Op::Carry(op) => {
-                    let (slots, stride) = (&mut self.carried, self.program.carried());
-                    rows.map(op.input, op.out, |input, out| carry::carry(op, batch, slots, stride, input, out));
+                Op::TokenShift(op) => {
+                    let (slots, stride) = (&mut self.shift_state, self.program.token_shift_width());
+                    rows.map(op.input, op.out, |input, out| {
+                        token_shift::token_shift(op, batch, slots, stride, input, out)
+                    });
                 }
-                Op::Join(op) => {
+                Op::HyperPost(op) => {
                     let gates = op.gates.map(|gates| rows.of(gates).to_vec());
-                    rows.map(op.input, op.out, |input, out| streams::join(op, step, input, gates.as_deref(), out));
+                    rows.map(op.input, op.out, |input, out| {
+                        hyper_connection::hyper_post(op, step, input, gates.as_deref(), out)
+                    });
                     rows.of(op.input).fill(0.0);
                 }
-                Op::Mix(op) => {
-                    let gates = rows.map(op.input, op.out, |input, out| streams::mix(op, step, input, out));
-                    op.gates.iter().for_each(|&(_, buf)| rows.of(buf).copy_from_slice(&gates));
+                Op::HyperPre(op) => {
+                    let gates =
+                        rows.map(op.input, op.out, |input, out| hyper_connection::hyper_pre(op, step, input, out));
+                    if let Some((_, buf)) = op.gates {
+                        rows.of(buf).copy_from_slice(&gates);
+                    }
                 }
-                Op::StreamLinear(op) => {
-                    rows.map(op.input, op.out, |input, out| streams::stream_linear(op, step, input, out))
+                Op::HyperLinear(op) => {
+                    rows.map(op.input, op.out, |input, out| hyper_connection::hyper_linear(op, step, input, out))
                 }
-                Op::Ngram(op) => ngram::ngram(op, step, history(), &self.lanes, rows.of(op.out))?,
+                Op::Ngram(op) => ngram::ngram(op, step, history(), &self.token_slots, rows.of(op.out))?,
                 Op::NgramGate(op) => {
                     rows.map(op.input, op.out, |input, out| ngram::ngram_gate(op, step, history(), input, out));
                 }
@@ -155,9 +165,9 @@ impl CpuBackend {
                 nanoseconds.push((*clock - start).as_nanos() as u64);
             }
         }
-        for (pick, answer) in batch.picks.iter().zip(&answers) {
-            if let Some(lane) = pick.lane {
-                self.lanes[lane as usize] = answer.token;
+        for (sample_request, answer) in batch.sample_requests.iter().zip(&answers) {
+            if let Some(token_slot) = sample_request.token_slot {
+                self.token_slots[token_slot as usize] = answer.token;
             }
         }
         Ok(Finished { answers, nanoseconds })
@@ -198,13 +208,13 @@ impl Rows<'_> {
 impl Backend for CpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         ensure!(self.finished.len() < 2, "two steps are already in flight");
-        batch.check(&self.program, &self.layout)?;
+        batch.check(&self.program, &self.config)?;
         let step = self.run(batch, None)?;
         self.finished.push_back(step);
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         let step = self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.nanoseconds = step.nanoseconds;
         Ok(step.answers)
@@ -229,7 +239,11 @@ impl Backend for CpuBackend {
     }
 
     fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
-        ensure!(rows <= self.layout.step_tokens, "a buffer has {} rows, not {rows}", self.layout.step_tokens);
+        ensure!(
+            rows <= self.config.max_num_batched_tokens,
+            "a buffer has {} rows, not {rows}",
+            self.config.max_num_batched_tokens
+        );
         let (width, buffer) = self.idle_buffer(buf)?;
         Ok(buffer[..rows * width].to_vec())
     }

@@ -9,7 +9,7 @@ use crate::simd::{CACHE_LINE, prefetch};
 
 const PIECE_BYTES: usize = 256 << 10;
 const PIECES_PER_THREAD: usize = 32;
-const MOST_PIECES: usize = 1024;
+const MAX_PIECES: usize = 1024;
 /// A core reads several streams faster than one.
 const STREAMS: usize = 4;
 const PREFETCH_BYTES: usize = 1024;
@@ -18,10 +18,10 @@ const ROUNDS: usize = 4;
 /// Bytes a second, in the best of a few rounds. The buffer would fit many caches, so each round first flushes it.
 pub fn measure(threads: usize) -> Option<f64> {
     let mut pool = Pool::new(threads).ok()?;
-    let pieces = (threads * PIECES_PER_THREAD).min(MOST_PIECES);
+    let pieces = (threads * PIECES_PER_THREAD).min(MAX_PIECES);
     let mut bytes = Zeroed::<u8>::new(pieces * PIECE_BYTES).ok()?;
     advise_for_weights(&mut bytes);
-    pool.set_alert(true);
+    pool.set_busy_wait(true);
     let grid = Grid::new(&mut bytes, PIECE_BYTES);
     // SAFETY: each piece belongs to one item.
     pool.run(pieces, |piece, _| unsafe { grid.row(piece) }.fill(1));

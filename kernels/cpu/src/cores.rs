@@ -1,4 +1,5 @@
-//! The cores and memory nodes that the process may use, and how threads and weights are spread over them.
+//! CPU affinity and NUMA: the cores and nodes that the process may use, and how threads and weights are spread over
+//! them.
 
 use std::thread;
 
@@ -9,13 +10,13 @@ pub fn usable_cores() -> usize {
 }
 
 /// For each thread of a pool, the hardware threads to keep it on. Empty ones leave a thread free.
-pub fn seats(threads: usize) -> Vec<Vec<usize>> {
-    deal(&system::cores().unwrap_or_default(), threads)
+pub fn affinities(threads: usize) -> Vec<Vec<usize>> {
+    partition_cores(&system::cores().unwrap_or_default(), threads)
 }
 
 /// Gives each thread its own run of cores. With cores to spare a run has several, so that the system can still part
 /// the threads of two pools.
-fn deal(cores: &[Vec<usize>], threads: usize) -> Vec<Vec<usize>> {
+fn partition_cores(cores: &[Vec<usize>], threads: usize) -> Vec<Vec<usize>> {
     let run = |thread: usize| cores[cores.len() * thread / threads..cores.len() * (thread + 1) / threads].concat();
     (0..threads).map(|thread| if threads <= cores.len() { run(thread) } else { Vec::new() }).collect()
 }
@@ -143,9 +144,9 @@ mod tests {
     #[test]
     fn threads_get_whole_cores_of_their_own_or_stay_free() {
         let cores: Vec<_> = (0..5).map(|core| vec![core, core + 5]).collect();
-        assert_eq!(deal(&cores, 2), [vec![0, 5, 1, 6], vec![2, 7, 3, 8, 4, 9]]);
-        assert_eq!(deal(&cores, 5), cores);
-        assert!(deal(&cores, 6).iter().chain(&deal(&[], 2)).all(Vec::is_empty));
+        assert_eq!(partition_cores(&cores, 2), [vec![0, 5, 1, 6], vec![2, 7, 3, 8, 4, 9]]);
+        assert_eq!(partition_cores(&cores, 5), cores);
+        assert!(partition_cores(&cores, 6).iter().chain(&partition_cores(&[], 2)).all(Vec::is_empty));
     }
 
     #[test]
@@ -175,9 +176,9 @@ mod tests {
 
     #[cfg(target_os = "linux")]
     #[test]
-    fn a_pinned_thread_may_use_only_its_seat() {
-        let Some(seat) = system::cores().and_then(|mut cores| cores.pop()) else { return };
-        let pinned = thread::scope(|scope| scope.spawn(|| (pin(&seat), system::cores()).1).join().unwrap());
-        assert_eq!(pinned, Some(vec![seat]));
+    fn a_pinned_thread_may_use_only_its_affinity() {
+        let Some(affinity) = system::cores().and_then(|mut cores| cores.pop()) else { return };
+        let pinned = thread::scope(|scope| scope.spawn(|| (pin(&affinity), system::cores()).1).join().unwrap());
+        assert_eq!(pinned, Some(vec![affinity]));
     }
 }

@@ -1,11 +1,11 @@
-//! Products with any format, through the contract's own decoding of a few rows at a time.
+//! The fallback matmul for any format, which dequantizes a few rows at a time with the IR's decoder.
 
 use std::cell::RefCell;
 
-use spillway_backend::{Format, MatrixView};
+use spillway_ir::{Format, MatrixView};
 
+use crate::matmul::Matmul;
 use crate::memory::block;
-use crate::product::Product;
 use crate::simd::Isa;
 
 /// Rows that are held as f32 at once.
@@ -17,9 +17,9 @@ thread_local! {
 
 /// # Safety
 ///
-/// As for [`Product::run`].
-pub unsafe fn multiply(product: &Product<'_>, isa: Isa) {
-    let Product { matrix: packed, rows, inputs, tokens, out, .. } = product;
+/// As for [`Matmul::run`].
+pub unsafe fn multiply(matmul: &Matmul<'_>, isa: Isa) {
+    let Matmul { matrix: packed, rows, inputs, tokens, out, .. } = matmul;
     let cols = packed.cols;
     PANEL.with_borrow_mut(|panel| {
         panel.resize(panel.len().max(PANEL_ROWS * cols), 0.0);
@@ -31,7 +31,7 @@ pub unsafe fn multiply(product: &Product<'_>, isa: Isa) {
             let (out, next) = (out.at(0, first), data.as_ptr().addr());
             // SAFETY: these are some of the caller's rows.
             unsafe {
-                Product { matrix, rows: 0..matrix.rows, inputs: *inputs, tokens: tokens.clone(), out, next }.run(isa)
+                Matmul { matrix, rows: 0..matrix.rows, inputs: *inputs, tokens: tokens.clone(), out, next }.run(isa)
             };
         }
     });

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Candidate, Choices, Device, DeviceInfo, Footprint, Layout, Op, Place, Program, Progress, Result, Use,
+use spillway_ir::{
+    Backend, BackendConfig, Candidate, Choices, Device, DeviceInfo, Footprint, Op, Place, Program, Progress, Result,
+    Use,
 };
 
 use crate::backend::{CpuBackend, scratch_len};
@@ -13,7 +14,7 @@ use crate::ops::kv::KvCache;
 use crate::ops::ngram::History;
 use crate::pool::Pool;
 use crate::simd::Isa;
-use crate::weights::Placement;
+use crate::weights::WeightOffsets;
 
 /// The processor as a device.
 pub struct CpuDevice {
@@ -21,15 +22,15 @@ pub struct CpuDevice {
 }
 
 impl CpuDevice {
-    /// Without a thread count, it takes every physical core that the process may use. A layout's count overrides it.
+    /// Without a thread count, it takes every physical core that the process may use. A config's count overrides it.
     pub fn open(threads: Option<usize>) -> Result<Self> {
         let threads = threads.unwrap_or_else(usable_cores);
         Pool::check_threads(threads)?;
         Ok(Self { threads })
     }
 
-    pub(crate) fn threads(&self, layout: &Layout) -> usize {
-        layout.cpu_threads.unwrap_or(self.threads)
+    pub(crate) fn threads(&self, config: &BackendConfig) -> usize {
+        config.cpu_threads.unwrap_or(self.threads)
     }
 }
 
@@ -61,9 +62,9 @@ impl Device for CpuDevice {
             .collect()
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        let (_, weights) = Placement::new(program);
-        let (mut page, mut slot) = (0, program.carried() * size_of::<f32>());
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        let (_, weights) = WeightOffsets::new(program);
+        let (mut page, mut slot) = (0, program.token_shift_width() * size_of::<f32>());
         for op in &program.ops {
             match op {
                 Op::Attention(op) => page += KvCache::page_bytes(op),
@@ -72,10 +73,10 @@ impl Device for CpuDevice {
             }
         }
         let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();
-        let activations = row * layout.step_tokens + scratch_len(program, layout, self.threads(layout));
+        let activations = row * config.max_num_batched_tokens + scratch_len(program, config, self.threads(config));
         let lines = [
-            ("KV cache", page.saturating_mul(layout.pages)),
-            ("recurrent state", slot.saturating_mul(layout.state_slots)),
+            ("KV cache", page.saturating_mul(config.pages)),
+            ("recurrent state", slot.saturating_mul(config.state_slots)),
             ("activations", activations * size_of::<f32>()),
         ];
         let working = lines.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 });
@@ -83,18 +84,18 @@ impl Device for CpuDevice {
     }
 
     #[cfg(target_arch = "x86_64")]
-    fn bandwidths(&self) -> Option<spillway_backend::Bandwidths> {
-        Some(spillway_backend::Bandwidths { memory: crate::bandwidth::measure(self.threads)?, bus: None })
+    fn bandwidths(&self) -> Option<spillway_ir::Bandwidths> {
+        Some(spillway_ir::Bandwidths { memory: crate::bandwidth::measure(self.threads)?, pcie: None })
     }
 
     fn load(
         &self,
         program: Arc<Program>,
-        layout: &Layout,
+        config: &BackendConfig,
         choices: &Choices,
         progress: Progress<'_>,
     ) -> Result<Box<dyn Backend>> {
         program.check()?;
-        Ok(Box::new(CpuBackend::load(&program, layout, choices, self.threads(layout), progress)?))
+        Ok(Box::new(CpuBackend::load(&program, config, choices, self.threads(config), progress)?))
     }
 }

@@ -1,14 +1,14 @@
-//! Feed-forward blocks, each split over all threads.
+//! The MLPs of experts as a grouped GEMM, each split over all threads.
 
 use std::ops::Range;
 
-use spillway_backend::{Activation, Format, MatrixView, Mlp, Result};
+use spillway_ir::{Activation, Format, MatrixView, Mlp, Result};
 
 use crate::integer;
 use crate::math::{add_scaled, sigmoid, silu};
+use crate::matmul::{Inputs, Matmul, address, item_rows};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::{Pool, share};
-use crate::product::{Inputs, Product, address, item_rows};
 use crate::simd::{Isa, vectorized};
 
 /// The most that a thread prefetches of the down weights while it waits for the others.
@@ -20,7 +20,7 @@ pub struct ExpertTask<'a> {
     pub gate: MatrixView<'a>,
     pub up: MatrixView<'a>,
     pub down: MatrixView<'a>,
-    /// Added to the products with `gate`, `up` and `down`.
+    /// Added to the outputs of `gate`, `up` and `down`.
     pub biases: Option<[&'a [f32]; 3]>,
     pub activation: Activation,
     pub rows: Range<usize>,
@@ -37,7 +37,7 @@ impl<'a> ExpertTask<'a> {
         Self::over(mlp, [mlp.gate.view(), mlp.up.view(), mlp.down.view()], rows)
     }
 
-    /// Turns the gate's products for the rows from `first` on into hidden activations.
+    /// Turns the gate's outputs for the rows from `first` on into hidden activations.
     #[inline(always)]
     fn activate(&self, first: usize, gates: &mut [f32], ups: &mut [f32]) {
         if let Some([gate, up, _]) = self.biases {
@@ -76,7 +76,7 @@ pub fn with_fetched(experts: &[(&Mlp, Range<usize>)], mut run: impl FnMut(&[Expe
     Ok(())
 }
 
-/// A way to compute products.
+/// A way to compute matmuls.
 pub trait Kernel: Sync {
     /// The instruction set for everything else.
     fn isa(&self) -> Isa;
@@ -88,8 +88,8 @@ pub trait Kernel: Sync {
 
     /// # Safety
     ///
-    /// As for [`Product::run`].
-    unsafe fn multiply(&self, product: &Product<'_>, thread: usize);
+    /// As for [`Matmul::run`].
+    unsafe fn multiply(&self, matmul: &Matmul<'_>, thread: usize);
 }
 
 impl Kernel for Isa {
@@ -97,9 +97,9 @@ impl Kernel for Isa {
         *self
     }
 
-    unsafe fn multiply(&self, product: &Product<'_>, _: usize) {
+    unsafe fn multiply(&self, matmul: &Matmul<'_>, _: usize) {
         // SAFETY: passed on to the caller.
-        unsafe { product.run(*self) }
+        unsafe { matmul.run(*self) }
     }
 }
 
@@ -168,12 +168,12 @@ pub unsafe fn run(
     let (gates, ups) = (Grid::new(hidden, stride), Grid::new(ups, stride));
     let activate = |item, thread| {
         let (task, rows) = rising.item(item);
-        let product =
-            |matrix, out, next| Product { matrix, rows: rows.clone(), inputs, tokens: task.rows.clone(), out, next };
+        let matmul =
+            |matrix, out, next| Matmul { matrix, rows: rows.clone(), inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
         unsafe {
-            kernel.multiply(&product(&task.gate, gates, address(&task.up, rows.start)), thread);
-            kernel.multiply(&product(&task.up, ups, rising.weights(item + 1).start), thread);
+            kernel.multiply(&matmul(&task.gate, gates, address(&task.up, rows.start)), thread);
+            kernel.multiply(&matmul(&task.up, ups, rising.weights(item + 1).start), thread);
             vectorized!(kernel.isa(), |_| for token in task.rows.clone() {
                 task.activate(rows.start, gates.part(token, rows.clone()), ups.part(token, rows.clone()));
             });
@@ -192,13 +192,13 @@ pub unsafe fn run(
         Inputs { rounded: integer::round(pool, kernel.isa(), formats, inputs, first.down.cols, scratch), ..inputs };
     pool.run(falling.items(), |item, thread| {
         let ((task, rows), next) = (falling.item(item), falling.weights(item + 1).start);
-        let product = Product { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next };
+        let matmul = Matmul { matrix: &task.down, rows, inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
         unsafe {
-            kernel.multiply(&product, thread);
+            kernel.multiply(&matmul, thread);
             if let Some([.., bias]) = task.biases {
-                for token in product.tokens {
-                    add_scaled(out.part(token, product.rows.clone()), 1.0, &bias[product.rows.start..]);
+                for token in matmul.tokens {
+                    add_scaled(out.part(token, matmul.rows.clone()), 1.0, &bias[matmul.rows.start..]);
                 }
             }
         }

@@ -1,10 +1,10 @@
 //! The CPU back end, and the experts that the CPU computes for a GPU.
 //!
-//! Kernels are written once, over an instruction set (`simd`) and a weight format (`formats`). Activations and sums
-//! are f32, but for the common block formats, whose kernels (`integer`) round activations to 16-bit integers. A row's
-//! result depends on the instruction set, but not on the rest of the batch or the number of threads.
-//! The exception is `narrow`, which only [`ExpertRunner`] uses: it rounds activations to bf16, and picks a kernel by
-//! the number of an expert's tokens.
+//! Kernels are written once, over an instruction set (`simd`) and a weight format (`formats`). Activations and sums are
+//! f32, but for the common block formats, whose kernels (`integer`) round activations to 16-bit integers. A row's
+//! result depends on the instruction set, but not on the rest of the batch or the number of threads. The exception is
+//! `bf16_matmul`, which only [`ExpertRunner`] uses: it rounds activations to bf16, and picks a kernel by the number of
+//! an expert's tokens.
 
 #[cfg(target_endian = "big")]
 compile_error!("weights are read in place, which takes a little-endian processor");
@@ -12,6 +12,8 @@ compile_error!("weights are read in place, which takes a little-endian processor
 mod backend;
 #[cfg(target_arch = "x86_64")]
 mod bandwidth;
+#[cfg(target_arch = "x86_64")]
+mod bf16_matmul;
 mod cores;
 mod decoded;
 mod device;
@@ -20,14 +22,12 @@ mod formats;
 #[cfg_attr(not(target_arch = "x86_64"), path = "integer/absent.rs")]
 mod integer;
 mod math;
+mod matmul;
 mod memory;
-#[cfg(target_arch = "x86_64")]
-mod narrow;
 mod op_runner;
 mod ops;
 mod pool;
 mod probe;
-mod product;
 mod runner;
 mod simd;
 mod weights;

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 /// A page-aligned array that starts as zeros.
 pub struct Zeroed<T> {

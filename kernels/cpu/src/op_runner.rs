@@ -1,6 +1,6 @@
 //! Ops that the CPU runs for a GPU, one at a time.
 
-use spillway_backend::{Batch, Buf, Choices, Device, Footprint, Layout, Picked, Program, Progress, Result};
+use spillway_ir::{BackendConfig, Batch, Buf, Choices, Device, Footprint, Program, Progress, Result, SampledToken};
 
 use crate::backend::CpuBackend;
 use crate::{CpuDevice, ExpertRunner};
@@ -9,23 +9,23 @@ use crate::{CpuDevice, ExpertRunner};
 pub struct OpRunner(CpuBackend);
 
 impl OpRunner {
-    pub fn footprint(ops: &Program, layout: &Layout) -> Footprint {
-        CpuDevice::open(None).map(|cpu| cpu.footprint(ops, layout)).unwrap_or_default()
+    pub fn footprint(ops: &Program, config: &BackendConfig) -> Footprint {
+        CpuDevice::open(None).map(|cpu| cpu.footprint(ops, config)).unwrap_or_default()
     }
 
     /// Takes the fastest instruction set that agrees with the portable kernels.
-    pub fn load(ops: &Program, layout: &Layout, progress: Progress<'_>) -> Result<Self> {
+    pub fn load(ops: &Program, config: &BackendConfig, progress: Progress<'_>) -> Result<Self> {
         let variant = ExpertRunner::new(Some(1))?.instruction_set();
         let choices = Choices(ops.ops.iter().map(|op| (op.key(), variant)).collect());
-        CpuBackend::load(ops, layout, &choices, CpuDevice::open(None)?.threads(layout), progress).map(Self)
+        CpuBackend::load(ops, config, &choices, CpuDevice::open(None)?.threads(config), progress).map(Self)
     }
 
     pub fn buffer(&mut self, buf: Buf) -> &mut [f32] {
         self.0.buffer(buf)
     }
 
-    /// `batch` has been checked against the whole program, and has no lanes among its tokens.
-    pub fn run(&mut self, op: usize, batch: &Batch) -> Result<Vec<Picked>> {
+    /// `batch` has been checked against the whole program, and has no last-token slots among its tokens.
+    pub fn run(&mut self, op: usize, batch: &Batch) -> Result<Vec<SampledToken>> {
         Ok(self.0.run(batch, Some(op))?.answers)
     }
 }

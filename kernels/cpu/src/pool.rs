@@ -1,4 +1,4 @@
-//! A thread pool for jobs that last microseconds.
+//! A work-stealing thread pool for jobs that last microseconds.
 //!
 //! A job is a count of items. Each thread gets a run of them as its share, so that it streams through memory and
 //! claims items on a cache line of its own. A thread that runs out takes items from the other shares, and the caller
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Error, Result, ensure};
+use spillway_ir::{Error, Result, ensure};
 
 use crate::cores;
 use crate::memory::Apart;
@@ -21,12 +21,13 @@ use crate::simd::{CACHE_LINE, prefetch};
 const MAX_THREADS: usize = 1024;
 /// How long a waiting thread spins before it starts to yield.
 const SPIN: Duration = Duration::from_micros(30);
-/// The same while the pool is alert, which covers the gap between two layers on a GPU.
-const ALERT_SPIN: Duration = Duration::from_micros(300);
-/// How long a helper of an alert pool works before it offers its core to other threads. On a shared core it then leaves
-/// between items, instead of being preempted within one, which would hold the job up for another's whole time slice.
+/// The same while the pool busy-waits, which covers the gap between two layers on a GPU.
+const BUSY_WAIT_SPIN: Duration = Duration::from_micros(300);
+/// How long a helper of a busy-waiting pool works before it offers its core to other threads. On a shared core it then
+/// leaves between items, instead of being preempted within one, which would hold the job up for another's whole time
+/// slice.
 const TURN: Duration = Duration::from_millis(1);
-/// How long a thread waits before it parks, unless the pool is alert or shares its cores.
+/// How long a thread waits before it parks, unless the pool busy-waits or shares its cores.
 const LINGER: Duration = Duration::from_millis(1);
 
 /// The items that `thread` starts with.
@@ -65,7 +66,7 @@ struct Shared {
     /// Items not yet reported as done. The job lives until this is zero.
     pending: Apart<AtomicUsize>,
     sleepers: AtomicUsize,
-    alert: AtomicBool,
+    busy_wait: AtomicBool,
     shares_cores: AtomicBool,
     panicked: AtomicBool,
     closed: AtomicBool,
@@ -118,11 +119,11 @@ impl Shared {
                 }
                 std::hint::spin_loop();
             }
-            let (waited, alert) = (start.get_or_insert_with(Instant::now).elapsed(), self.alert.load(Relaxed));
-            if !alert && waited > if self.shares_cores.load(Relaxed) { SPIN } else { LINGER } {
+            let (waited, busy_wait) = (start.get_or_insert_with(Instant::now).elapsed(), self.busy_wait.load(Relaxed));
+            if !busy_wait && waited > if self.shares_cores.load(Relaxed) { SPIN } else { LINGER } {
                 return false;
             }
-            if waited > if alert { ALERT_SPIN } else { SPIN } {
+            if waited > if busy_wait { BUSY_WAIT_SPIN } else { SPIN } {
                 thread::yield_now();
             }
         }
@@ -134,7 +135,7 @@ impl Shared {
         while !self.closed.load(Relaxed) {
             let mut due = false;
             let upcoming = self.help(thread, || {
-                due |= self.alert.load(Relaxed) && yielded.elapsed() > TURN;
+                due |= self.busy_wait.load(Relaxed) && yielded.elapsed() > TURN;
                 due
             });
             if due {
@@ -144,7 +145,7 @@ impl Shared {
                 self.sleepers.fetch_add(1, Relaxed);
                 // Pairs with the fence in `wake`: either this thread sees the news, or it is seen as a sleeper.
                 fence(SeqCst);
-                if !ready() && !self.alert.load(Relaxed) {
+                if !ready() && !self.busy_wait.load(Relaxed) {
                     thread::park();
                 }
                 self.sleepers.fetch_sub(1, Relaxed);
@@ -169,11 +170,11 @@ impl Pool {
         Self::check_threads(threads)?;
         let shared = Shared { shares: (0..threads).map(|_| Apart::default()).collect(), ..Shared::default() };
         let mut pool = Self { shared: Arc::new(shared), helpers: Vec::new() };
-        // The caller has other work too, so it stays free, and finds the first seat empty.
-        for (index, seat) in cores::seats(threads).into_iter().enumerate().skip(1) {
+        // The caller has other work too, so it stays free, and leaves the first affinity unused.
+        for (index, affinity) in cores::affinities(threads).into_iter().enumerate().skip(1) {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new().name(format!("cpu-{index}")).spawn(move || {
-                cores::pin(&seat);
+                cores::pin(&affinity);
                 shared.serve(index);
             });
             pool.helpers.push(helper.map_err(|error| Error::Failed(format!("cannot start a CPU thread: {error}")))?);
@@ -186,15 +187,16 @@ impl Pool {
     }
 
     /// While set, threads do not park between jobs.
-    pub fn set_alert(&self, alert: bool) {
-        self.shared.alert.store(alert, Relaxed);
-        if alert {
+    pub fn set_busy_wait(&self, busy_wait: bool) {
+        self.shared.busy_wait.store(busy_wait, Relaxed);
+        if busy_wait {
             self.wake();
         }
     }
 
-    /// Says that another pool takes these cores whenever this one is not alert. Threads then park at once: while they
-    /// linger, no core looks idle to the system, and it may seat the other pool's caller beside one of its helpers.
+    /// Says that another pool takes these cores whenever this one does not busy-wait. Threads then park at once: while
+    /// they linger, no core looks idle to the system, and it may schedule the other pool's caller beside one of its
+    /// helpers.
     pub fn share_cores(&self) {
         self.shared.shares_cores.store(true, Relaxed);
     }
@@ -274,7 +276,7 @@ mod tests {
             let busy: Vec<Mutex<()>> = (0..threads).map(|_| Mutex::new(())).collect();
             for round in 0..3000 {
                 let counts: Vec<AtomicUsize> = (0..round % 41).map(|_| AtomicUsize::new(0)).collect();
-                pool.set_alert(round >= 1500);
+                pool.set_busy_wait(round >= 1500);
                 pool.run(counts.len(), |item, thread| {
                     let _held = busy[thread].try_lock().unwrap();
                     if (round + item) % 997 == 0 {
@@ -288,16 +290,16 @@ mod tests {
     }
 
     #[test]
-    fn idle_threads_park_and_wake_for_work_or_an_alert() {
+    fn idle_threads_park_and_wake_for_work_or_an_busy_wait() {
         let mut pool = Pool::new(4).unwrap();
         let shared = pool.shared.clone();
         wait_until(|| shared.sleepers.load(Relaxed) == 3);
         let everyone = Barrier::new(4);
         pool.run(4, |_, _| _ = everyone.wait());
         wait_until(|| shared.sleepers.load(Relaxed) == 3);
-        pool.set_alert(true);
+        pool.set_busy_wait(true);
         wait_until(|| shared.sleepers.load(Relaxed) == 0);
-        pool.set_alert(false);
+        pool.set_busy_wait(false);
         wait_until(|| shared.sleepers.load(Relaxed) == 3);
     }
 

@@ -1,6 +1,6 @@
 //! Repeatable made-up data, for holding one instruction set against another.
 
-use spillway_backend::{Format, Matrix, Mlp};
+use spillway_ir::{Format, Matrix, Mlp};
 
 #[derive(Default)]
 pub struct Noise(u64);

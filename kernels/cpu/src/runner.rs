@@ -1,16 +1,16 @@
 //! Experts computed on the CPU for another device.
 
-use spillway_backend::{Format, PORTABLE, Result};
+use spillway_ir::{Format, PORTABLE, Result};
 
+#[cfg(target_arch = "x86_64")]
+use crate::bf16_matmul::{Bf16Matmul, Units};
 use crate::cores::usable_cores;
 use crate::experts::{self, ExpertTask};
 use crate::formats::has_decoder;
 use crate::integer;
-#[cfg(target_arch = "x86_64")]
-use crate::narrow::{Narrow, Units};
+use crate::matmul::Inputs;
 use crate::pool::Pool;
 use crate::probe::Noise;
-use crate::product::Inputs;
 use crate::simd::{CACHE_LINE, Isa};
 
 /// Scratch values reserved at the start, so that usual calls never allocate. Untouched ones take no memory.
@@ -22,7 +22,7 @@ pub struct ExpertRunner {
     variant: &'static str,
     isa: Isa,
     #[cfg(target_arch = "x86_64")]
-    narrow: Option<Narrow>,
+    bf16_matmul: Option<Bf16Matmul>,
     scratch: Vec<f32>,
     /// Which rows a task has claimed.
     owned: Vec<bool>,
@@ -37,7 +37,7 @@ impl ExpertRunner {
         for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE) {
             let mut runner = Self::with_variant(Some(1), variant)?;
             #[cfg(target_arch = "x86_64")]
-            if runner.narrow.as_mut().is_some_and(|narrow| !narrow.agrees()) {
+            if runner.bf16_matmul.as_mut().is_some_and(|bf16_matmul| !bf16_matmul.agrees()) {
                 continue;
             }
             if runner.probe().iter().zip(&wanted).all(agree) {
@@ -58,14 +58,21 @@ impl ExpertRunner {
         #[cfg(target_arch = "x86_64")]
         if let Some((_, units)) = Units::available().into_iter().find(|&(name, _)| name == variant) {
             let isa = Isa::named("avx512")?;
-            return Ok(Self { pool, variant, isa, narrow: Some(Narrow::new(units, isa, threads)), scratch, owned });
+            return Ok(Self {
+                pool,
+                variant,
+                isa,
+                bf16_matmul: Some(Bf16Matmul::new(units, isa, threads)),
+                scratch,
+                owned,
+            });
         }
         Ok(Self {
             pool,
             variant,
             isa: Isa::named(variant)?,
             #[cfg(target_arch = "x86_64")]
-            narrow: None,
+            bf16_matmul: None,
             scratch,
             owned,
         })
@@ -83,7 +90,7 @@ impl ExpertRunner {
         self.variant
     }
 
-    /// What it runs all but narrow products on.
+    /// What it runs all but bf16 matmuls on.
     pub(crate) fn instruction_set(&self) -> &'static str {
         if Isa::named(self.variant).is_ok() { self.variant } else { "avx512" }
     }
@@ -93,11 +100,12 @@ impl ExpertRunner {
     }
 
     /// While true, threads keep spinning or yielding between runs instead of parking.
-    pub fn set_alert(&self, alert: bool) {
-        self.pool.set_alert(alert);
+    pub fn set_busy_wait(&self, busy_wait: bool) {
+        self.pool.set_busy_wait(busy_wait);
     }
 
-    /// Has its threads leave their cores as soon as they are not alert, for another runner that takes turns with it.
+    /// Has its threads leave their cores as soon as they stop busy-waiting, for another runner that takes turns with
+    /// it.
     pub fn share_cores(&self) {
         self.pool.share_cores();
     }
@@ -135,10 +143,10 @@ impl ExpertRunner {
         let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
         let (inputs, scratch) = (Inputs::new(&inputs[..rows * width], width), &mut self.scratch[aligned..]);
         #[cfg(target_arch = "x86_64")]
-        if let Some(narrow) = &mut self.narrow {
-            narrow.forget_inputs();
+        if let Some(bf16_matmul) = &mut self.bf16_matmul {
+            bf16_matmul.forget_inputs();
             // SAFETY: no two tasks own the same row, as checked above.
-            return unsafe { experts::run(&mut self.pool, narrow, tasks, inputs, scratch, outputs) };
+            return unsafe { experts::run(&mut self.pool, bf16_matmul, tasks, inputs, scratch, outputs) };
         }
         // SAFETY: no two tasks own the same row, as checked above.
         unsafe { experts::run(&mut self.pool, &self.isa, tasks, inputs, scratch, outputs) };
@@ -168,7 +176,7 @@ fn agree((found, wanted): (&Vec<f32>, &Vec<f32>)) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::{Activation, Mlp};
+    use spillway_ir::{Activation, Mlp};
 
     use super::*;
 
@@ -233,7 +241,7 @@ mod tests {
             wanted[row * width..][..width].copy_from_slice(&expert(mlp, &inputs[row * width..][..width]));
         }
         // Rounding to bf16 has a test of its own.
-        let rounds = |variant| Isa::named(variant).is_err() && width.is_multiple_of(spillway_backend::FP8_BLOCK);
+        let rounds = |variant| Isa::named(variant).is_err() && width.is_multiple_of(spillway_ir::FP8_BLOCK);
         for variant in ExpertRunner::variants().into_iter().filter(|&variant| !rounds(variant)) {
             let [alone, together] = [1, 5].map(|threads| {
                 let mut outputs = vec![7.0; inputs.len()];

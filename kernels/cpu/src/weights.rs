@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use spillway_backend::{Blob, Error, Home, Matrix, Mlp, Op, Place, Program, Progress, Result, Use};
+use spillway_ir::{Blob, Error, Matrix, Mlp, Op, Place, Placement, Program, Progress, Result, Use};
 
 use crate::memory::{Grid, advise_for_weights};
 use crate::pool::Pool;
@@ -15,14 +15,14 @@ const PIECE_BYTES: usize = 8 << 20;
 
 /// Where each distinct matrix that is not mapped goes: the dense ones, then the routed experts.
 #[derive(Default)]
-pub struct Placement<'a> {
+pub struct WeightOffsets<'a> {
     places: HashMap<&'a Blob, Range<usize>>,
     matrices: Vec<(&'a Matrix, usize)>,
     len: usize,
     mapped: HashSet<&'a Blob>,
 }
 
-impl<'a> Placement<'a> {
+impl<'a> WeightOffsets<'a> {
     /// Places those not yet placed, and returns what they take in memory, with their scales, and on disk.
     fn add(&mut self, name: &'static str, matrices: impl Iterator<Item = &'a Matrix>) -> [Use; 2] {
         let (start, mut scales, mut mapped) = (self.len, 0, 0);
@@ -93,7 +93,7 @@ impl<'a> Placement<'a> {
 /// The same program over a copy of the weights that are neither mapped nor shared. Files are read past their mapping, so
 /// only the copy is resident.
 pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Result<Program> {
-    let (placement, _) = Placement::new(program);
+    let (placement, _) = WeightOffsets::new(program);
     let mut bytes = bytemuck::try_zeroed_vec::<u8>(placement.len + CACHE_LINE)
         .map_err(|()| Error::Failed(format!("cannot reserve {} bytes of host memory for weights", placement.len)))?;
     advise_for_weights(&mut bytes);
@@ -110,7 +110,7 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 }
 
 fn is_mapped(matrix: &Matrix) -> bool {
-    matrix.home == Some(Home::Mapped)
+    matrix.placement == Some(Placement::Mapped)
 }
 
 fn is_shared(matrix: &Matrix) -> bool {

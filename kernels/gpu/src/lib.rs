@@ -1,48 +1,25 @@
 //! The GPU back end, written once over a small [`driver::Driver`] trait.
 //!
-//! Kernel source lies in `device/`. It is embedded here, and compiled for the card at hand when a program is loaded.
+//! The CUDA sources lie in `csrc/`. They are embedded here, and JIT-compiled for the card at hand when a program loads.
 
-mod abi;
-#[doc(hidden)]
-pub mod ahead;
-#[doc(hidden)]
-pub mod amd;
-mod arena;
-mod backend;
-mod bandwidth;
-mod blueprint;
-mod builder;
-mod codebook;
-mod cuda;
-mod device;
+mod compile;
 #[doc(hidden)]
 pub mod driver;
-mod experts;
-mod handover;
-mod host_memory;
-mod host_ops;
-mod library;
-mod load;
+mod expert_cache;
 mod ops;
-mod parallel;
-mod profile;
-mod queue;
-mod rtc;
-mod shared;
-mod source;
-mod step;
-pub mod survey;
+mod runtime;
 
 use std::sync::Arc;
 
-use spillway_backend::{Device, Result};
+use spillway_ir::{Device, Result};
 
-pub use self::cuda::device_count as cuda_device_count;
-pub use self::library::cache_folder;
+pub use self::compile::kernel_cache::cache_folder;
+pub use self::driver::cuda::device_count as cuda_device_count;
+pub use self::driver::device_query;
 #[doc(hidden)]
-pub use self::{cuda::Nvrtc, device::GpuDevice};
+pub use self::{compile::aot, compile::nvrtc::Nvrtc, driver::amd, runtime::device::GpuDevice};
 
 /// Opens an NVIDIA card.
 pub fn open_cuda(index: usize) -> Result<Box<dyn Device>> {
-    Ok(Box::new(GpuDevice::new(Arc::new(cuda::Cuda::open(index)?))))
+    Ok(Box::new(GpuDevice::new(Arc::new(driver::cuda::Cuda::open(index)?))))
 }

@@ -8,7 +8,7 @@ use std::hint::black_box;
 use std::mem::transmute;
 
 use hip_sys::hiprt::{self, hipError_t};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 /// A function of the runtime.
 pub trait Function {

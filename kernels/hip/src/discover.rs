@@ -5,9 +5,9 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use hip_sys::hiprt::{hipDeviceAttribute_t as Attribute, hipError_t};
-use spillway_backend::{Error, Result};
 use spillway_gpu::amd::{Architecture, Hiprtc};
 use spillway_gpu::driver::{Driver, Target};
+use spillway_ir::{Error, Result};
 
 use crate::call::{call, check, status};
 use crate::driver::Hip;

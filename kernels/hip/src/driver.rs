@@ -1,12 +1,12 @@
 //! Memory, streams, modules and graphs.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 
 use hip_sys::hiprt::{self, hipError_t, hipStreamCaptureMode};
-use spillway_backend::Result;
 use spillway_gpu::amd::{AWAIT_WORD, Hiprtc};
 use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
+use spillway_ir::Result;
 
 use crate::call::{call, check, status};
 
@@ -27,7 +27,7 @@ impl Hip {
     pub(crate) fn new(target: Target, compiler: Hiprtc, version: String) -> Result<Self> {
         let hip = Self { target, compiler, version, await_word: Function(0) };
         // A module cannot be loaded while a graph is captured.
-        Ok(Self { await_word: hip.load(&hip.compile(AWAIT_WORD)?)?, ..hip })
+        Ok(Self { await_word: hip.load(&hip.compile(AWAIT_WORD)?, c"await_word")?, ..hip })
     }
 
     /// Makes the card current on this thread, which every other call needs.
@@ -50,14 +50,14 @@ impl Driver for Hip {
         self.compiler.compile(source)
     }
 
-    fn load(&self, image: &[u8]) -> Result<Function> {
+    fn load(&self, image: &[u8], entry: &CStr) -> Result<Function> {
         self.bind()?;
         // The runtime may read a module's image again for as long as the module lives.
         let (image, mut module, mut function) = (image.to_vec(), null_mut(), null_mut());
         // SAFETY: the image is a whole code object that outlives its module, and the other pointers are to locals.
         unsafe {
             call!(hipModuleLoadData(&mut module, image.as_ptr().cast()))?;
-            call!(hipModuleGetFunction(&mut function, module, c"run".as_ptr()))
+            call!(hipModuleGetFunction(&mut function, module, entry.as_ptr()))
                 .inspect_err(|_| drop(call!(hipModuleUnload(module))))?;
         }
         image.leak();

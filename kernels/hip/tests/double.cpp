@@ -270,10 +270,13 @@ int hiprtcCompileProgram(Program* program, int count, const char** options) {
         for (int i = 0; i < count; i++) all += options[i];
         REQUIRE(all.find("--offload-arch=gfx") != all.npos, 5);
     }
-    if (program->source.find("\nKERNEL(") == std::string::npos) return OK;
+    size_t macro = program->source.find("\nKERNEL(");
+    if (macro == std::string::npos) return OK;
+    size_t start = macro + strlen("\nKERNEL(");
+    std::string entry = program->source.substr(start, program->source.find(',', start) - start);
     char path[] = "/tmp/hip-double-XXXXXX";
     int file = mkstemp(path), status;
-    dprintf(file, "#include \"fibers.h\"\n#include \"amd.h\"\n%sEXPORT_KERNEL", program->source.c_str());
+    dprintf(file, "#include \"fibers.h\"\n#include \"amd.h\"\n%sEXPORT_KERNEL(%s)", program->source.c_str(), entry.c_str());
     close(file);
     std::string name = path;
     program->log = output_of("g++ '@" SHIM "/flags' '-I" SHIM "' -x c++ " + name + " -o " + name + ".so 2>&1", status);

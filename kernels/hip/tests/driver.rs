@@ -8,11 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use libloading::os::unix::Library;
-use spillway_backend::{Batch, Choices, Device, Error, ExpertSettings, Layout, Op, Result, Sequence, Strategy, Token};
 use spillway_gpu::GpuDevice;
 use spillway_gpu::driver::Resource;
+use spillway_ir::{
+    BackendConfig, Batch, Choices, Device, Error, ExpertSettings, Op, Result, Sequence, Strategy, Token,
+};
+use spillway_kernels::device_query::sample_program;
 use spillway_kernels::parity::{self, Options};
-use spillway_kernels::survey::sample_program;
 
 /// A status that no ROCm has yet.
 const NEW_STATUS: c_int = 9999;
@@ -63,18 +65,18 @@ fn serve() -> Result<Vec<f32>> {
     program.ops.truncate(1);
     let (input, out) = program.moes().next().map(|moe| (moe.input, moe.out)).unwrap();
     let width = program.buffers[input.0].width;
-    let layout = Layout {
-        step_tokens: 9,
+    let config = BackendConfig {
+        max_num_batched_tokens: 9,
         sequences: 1,
         state_slots: 1,
         pages: 1,
-        lendable_pages: 0,
+        elastic_pages: 0,
         deterministic: false,
         experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
         cpu_threads: Some(1),
     };
     let device = GpuDevice::new(spillway_hip::open(1)?);
-    let mut backend = device.load(Arc::new(program), &layout, &Choices::default(), &|_, _| ())?;
+    let mut backend = device.load(Arc::new(program), &config, &Choices::default(), &|_, _| ())?;
     backend.write(input, &Vec::from_iter((0..9 * width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0)))?;
     backend.write(out, &vec![0.0; 9 * width])?;
     for (position, rows) in [(0, 9), (9, 1), (10, 1)] {
@@ -117,7 +119,7 @@ fn a_card_that_cannot_be_had_is_unavailable_with_the_reason() {
         let error = spillway_hip::open(index).err();
         assert!(matches!(&error, Some(Error::Unavailable { reason, .. }) if reason.contains(words)), "{error:?}");
     }
-    let error = spillway_hip::open(0).unwrap().compile("\nKERNEL(32, 1, int) { no_such_name; }").unwrap_err();
+    let error = spillway_hip::open(0).unwrap().compile("\nKERNEL(broken, 32, 1, int) { no_such_name; }").unwrap_err();
     assert!(error.to_string().contains("no_such_name"), "the compiler's log is missing from {error}");
 }
 

@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::io::{Read, Write, stdin, stdout};
 
-use spillway_backend::{Format, Matrix};
+use spillway_ir::{Format, Matrix};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let Some(name) = std::env::args().nth(1) else {

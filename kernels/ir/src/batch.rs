@@ -1,27 +1,28 @@
-//! One step's input and output. Prefill and decode differ only in how many tokens a sequence brings.
+//! One step's input and output under continuous batching. Prefill and decode differ only in how many tokens a sequence
+//! brings.
 
-use crate::{Layout, Op, Program, Result, Shaping, ensure};
+use crate::{BackendConfig, LogitsProcessing, Op, Program, Result, ensure};
 
 /// Tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
 /// A sequence of no more rows than this is run as a decode step is, and may be snapshot after any of them.
 pub const SHORT_ROWS: usize = 8;
-/// A step with drafts should have no more rows than this, as a GPU keeps a graph for each size.
+/// A step with drafts should have no more rows than this, as a GPU keeps a CUDA graph for each size.
 pub const MAX_VERIFIED_ROWS: usize = 24;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Id(u32),
-    /// The token last drawn into this lane, which lets a step start before the one ahead of it is read.
-    Lane(u32),
+    /// The token last sampled into this last-token slot, which lets a step start before the one ahead of it is read.
+    Slot(u32),
 }
 
 impl Token {
-    pub fn id(self, lanes: &[u32]) -> u32 {
+    pub fn id(self, token_slots: &[u32]) -> u32 {
         match self {
             Self::Id(id) => id,
-            Self::Lane(lane) => lanes[lane as usize],
+            Self::Slot(token_slot) => token_slots[token_slot as usize],
         }
     }
 }
@@ -32,7 +33,7 @@ pub struct Sequence {
     pub rows: usize,
     /// Tokens already in the cache. At 0 the recurrent state starts from zero, whatever its slot holds.
     pub position: usize,
-    /// Page ids that cover at least `position + rows` tokens.
+    /// The block table: page ids that cover at least `position + rows` tokens.
     pub pages: Vec<u32>,
     /// The slot that holds the committed recurrent state.
     pub state_from: u32,
@@ -57,8 +58,8 @@ pub struct Snapshot {
     pub slot: u32,
 }
 
-/// How a token is drawn: the largest `logit / temperature + gumbel(seed, position, id)` among the ids kept, where
-/// `position` is that of the picked row and the lowest id wins a tie.
+/// How a token is sampled: the largest `logit / temperature + gumbel(seed, position, id)` among the ids kept, where
+/// `position` is that of the requested row and the lowest id wins a tie.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sampling {
     /// 0 takes the largest logit.
@@ -75,21 +76,21 @@ impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
 }
 
-/// A request for the token that follows one row.
+/// A request to sample the token that follows one row.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Pick {
+pub struct SampleRequest {
     pub row: usize,
     pub sampling: Sampling,
-    /// Scores this token instead of drawing one.
+    /// Scores this token instead of sampling one.
     pub forced: Option<u32>,
-    /// Keeps the token on the device for [`Token::Lane`].
-    pub lane: Option<u32>,
+    /// Keeps the token on the device for [`Token::Slot`].
+    pub token_slot: Option<u32>,
     pub top_logprobs: usize,
 }
 
-/// The answer to a [`Pick`]. Log-probabilities are the model's own, before temperature and filters.
+/// The answer to a [`SampleRequest`]. Log-probabilities are the model's own, before temperature and filters.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Picked {
+pub struct SampledToken {
     /// Always a valid id, but meaningless unless `logprob` is finite.
     pub token: u32,
     /// NaN if any logit was NaN or infinite.
@@ -106,9 +107,9 @@ pub struct Batch {
     pub tokens: Vec<Token>,
     pub sequences: Vec<Sequence>,
     /// In rising order of row, at most one for each.
-    pub picks: Vec<Pick>,
-    /// In rising order of pick, and no more than [`Shaping::most`].
-    pub shapings: Vec<Shaping>,
+    pub sample_requests: Vec<SampleRequest>,
+    /// In rising order of sample request, and no more than [`LogitsProcessing::max_per_step`].
+    pub logits_processing: Vec<LogitsProcessing>,
     /// In rising order of sequence, then of rows.
     pub snapshots: Vec<Snapshot>,
 }
@@ -119,8 +120,11 @@ impl Batch {
         self.sequences.iter().flat_map(|sequence| sequence.position..sequence.position + sequence.rows)
     }
 
-    pub fn shaping(&self, pick: usize) -> Option<&Shaping> {
-        self.shapings.binary_search_by_key(&pick, |shaping| shaping.pick).ok().map(|index| &self.shapings[index])
+    pub fn processing(&self, sample_request: usize) -> Option<&LogitsProcessing> {
+        self.logits_processing
+            .binary_search_by_key(&sample_request, |processing| processing.sample_request)
+            .ok()
+            .map(|index| &self.logits_processing[index])
     }
 
     pub fn snapshots_of(&self, sequence: usize) -> impl Iterator<Item = &Snapshot> {
@@ -134,16 +138,20 @@ impl Batch {
     }
 
     /// Checks every index against what was allocated. Back ends call this first, and their unsafe code relies on it.
-    pub fn check(&self, program: &Program, layout: &Layout) -> Result<()> {
+    pub fn check(&self, program: &Program, config: &BackendConfig) -> Result<()> {
         let rows = self.tokens.len();
-        ensure!((1..=layout.step_tokens).contains(&rows), "a step takes 1 to {} tokens: {rows}", layout.step_tokens);
-        ensure!(self.sequences.len() <= layout.sequences, "a step takes at most {} sequences", layout.sequences);
+        ensure!(
+            (1..=config.max_num_batched_tokens).contains(&rows),
+            "a step takes 1 to {} tokens: {rows}",
+            config.max_num_batched_tokens
+        );
+        ensure!(self.sequences.len() <= config.sequences, "a step takes at most {} sequences", config.sequences);
         ensure!(self.sequences.iter().map(|s| s.rows).sum::<usize>() == rows, "sequences must cover the {rows} rows");
         for (index, s) in self.sequences.iter().enumerate() {
             let needed = (s.position + s.rows).div_ceil(PAGE_TOKENS);
-            ensure!(s.rows > 0 && needed <= s.pages.len().min(layout.pages), "sequence {index} lacks rows or pages");
-            ensure!(s.pages.iter().all(|&page| (page as usize) < layout.pages), "sequence {index} has a stray page");
-            ensure!((s.state_from.max(s.state_to) as usize) < layout.state_slots, "sequence {index} has a stray state");
+            ensure!(s.rows > 0 && needed <= s.pages.len().min(config.pages), "sequence {index} lacks rows or pages");
+            ensure!(s.pages.iter().all(|&page| (page as usize) < config.pages), "sequence {index} has a stray page");
+            ensure!((s.state_from.max(s.state_to) as usize) < config.state_slots, "sequence {index} has a stray state");
             let clash =
                 |o: &Sequence| o.state_to == s.state_to || o.state_to == s.state_from || o.state_from == s.state_to;
             ensure!(!self.sequences[..index].iter().any(clash), "sequence {index} shares a state slot that is written");
@@ -154,35 +162,39 @@ impl Batch {
         for token in &self.tokens {
             let (index, limit) = match *token {
                 Token::Id(id) => (id, ids_in),
-                Token::Lane(lane) => (lane, layout.sequences),
+                Token::Slot(token_slot) => (token_slot, config.sequences),
             };
             ensure!((index as usize) < limit, "{token:?} is not below {limit}");
         }
         let (ids_out, vocabulary) = program.sampler().map_or((0, 0), |op| (op.head.rows, op.vocabulary));
-        ensure!(self.picks.is_empty() || ids_out > 0, "this program cannot pick tokens");
-        ensure!(self.picks.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
-        for pick in &self.picks {
-            let fits = pick.row < rows
-                && pick.top_logprobs <= MAX_TOP_LOGPROBS
-                && pick.forced.is_none_or(|id| (id as usize) < ids_out)
-                && pick.lane.is_none_or(|lane| (lane as usize) < layout.sequences);
-            ensure!(fits, "{pick:?} is out of range");
+        ensure!(self.sample_requests.is_empty() || ids_out > 0, "this program cannot pick tokens");
+        ensure!(self.sample_requests.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
+        for sample_request in &self.sample_requests {
+            let fits = sample_request.row < rows
+                && sample_request.top_logprobs <= MAX_TOP_LOGPROBS
+                && sample_request.forced.is_none_or(|id| (id as usize) < ids_out)
+                && sample_request.token_slot.is_none_or(|token_slot| (token_slot as usize) < config.sequences);
+            ensure!(fits, "{sample_request:?} is out of range");
         }
-        self.check_shapings(layout, vocabulary)?;
-        self.check_snapshots(layout)
+        self.check_logits_processing(config, vocabulary)?;
+        self.check_snapshots(config)
     }
 
-    fn check_shapings(&self, layout: &Layout, vocabulary: usize) -> Result<()> {
-        let shapings = &self.shapings;
-        let ordered = shapings.is_sorted_by(|a, b| a.pick < b.pick);
-        ensure!(ordered && shapings.iter().all(|s| s.pick < self.picks.len()), "shapings must follow the picks");
-        let nudges: usize = shapings.iter().map(|shaping| shaping.nudges.len()).sum();
-        let fits = shapings.len() <= Shaping::most(layout) && nudges <= Shaping::most_nudges(layout, vocabulary);
-        ensure!(fits, "{} shapings with {nudges} nudges are too many for a step", shapings.len());
-        shapings.iter().try_for_each(|shaping| shaping.check(vocabulary))
+    fn check_logits_processing(&self, config: &BackendConfig, vocabulary: usize) -> Result<()> {
+        let logits_processing = &self.logits_processing;
+        let ordered = logits_processing.is_sorted_by(|a, b| a.sample_request < b.sample_request);
+        ensure!(
+            ordered && logits_processing.iter().all(|s| s.sample_request < self.sample_requests.len()),
+            "shapings must follow the picks"
+        );
+        let adjustments: usize = logits_processing.iter().map(|processing| processing.adjustments.len()).sum();
+        let fits = logits_processing.len() <= LogitsProcessing::max_per_step(config)
+            && adjustments <= LogitsProcessing::max_adjustments(config, vocabulary);
+        ensure!(fits, "{} shapings with {adjustments} nudges are too many for a step", logits_processing.len());
+        logits_processing.iter().try_for_each(|processing| processing.check(vocabulary))
     }
 
-    fn check_snapshots(&self, layout: &Layout) -> Result<()> {
+    fn check_snapshots(&self, config: &BackendConfig) -> Result<()> {
         let ordered = self.snapshots.is_sorted_by(|a, b| (a.sequence, a.rows) < (b.sequence, b.rows));
         ensure!(ordered, "snapshots must be in rising order");
         for (index, snapshot) in self.snapshots.iter().enumerate() {
@@ -193,14 +205,14 @@ impl Batch {
                 .is_some_and(|s| (1..=s.rows).contains(&rows) && s.rows > 1 && rows % s.snapshot_stride() == 0);
             let shared = self.sequences.iter().any(|s| s.state_from == slot || s.state_to == slot)
                 || self.snapshots[..index].iter().any(|other| other.slot == slot);
-            let fits = within && (slot as usize) < layout.state_slots && !shared;
+            let fits = within && (slot as usize) < config.state_slots && !shared;
             ensure!(fits, "{snapshot:?} is out of range, or shares its slot");
         }
         Ok(())
     }
 }
 
-/// The noise that [`Sampling`] adds. It depends on nothing else, so a request resumes anywhere with the same draws.
+/// The noise that [`Sampling`] adds. It depends on nothing else, so a request resumes anywhere with the same samples.
 pub fn gumbel(seed: u64, position: usize, id: u32) -> f32 {
     fn mix(mut x: u64) -> u64 {
         x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -209,7 +221,7 @@ pub fn gumbel(seed: u64, position: usize, id: u32) -> f32 {
     }
     let counter = (position as u64) << 32 | u64::from(id);
     let bits = mix(mix(seed).wrapping_add(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-    // Winners have a uniform close to 1, so it is drawn as 1 − u, where f32 is finest.
+    // Winners have a uniform close to 1, so it is computed as 1 − u, where f32 is finest.
     let u = (((bits >> 32) as f32 + 0.5) / 4_294_967_296.0).min(0.999_999_94);
     -(-(-u).ln_1p()).ln()
 }

@@ -1,13 +1,13 @@
-//! How much of everything a back end allocates, and what that costs.
+//! A back end's cache and batch configuration, and the memory that it takes.
 
 /// Where routed experts run. These are settings of one mechanism; a CPU device ignores them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strategy {
     /// Every expert is in device memory, and none in host memory.
     Resident,
-    /// A miss is pulled into the cache. Only one that cannot be (it is unpinned, or no slot is free) goes to the CPU.
+    /// A miss is fetched into the cache. Only one that cannot be (it is unpinned, or no slot is free) goes to the CPU.
     Offload,
-    /// Misses are split between the bus and the CPU by their measured rates.
+    /// Misses are split between PCIe and the CPU by their measured rates.
     Hybrid,
     /// There is no cache, and the CPU computes every expert of a decode step.
     Cpu,
@@ -34,16 +34,16 @@ pub struct ExpertSettings {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layout {
-    /// Rows in a batch.
-    pub step_tokens: usize,
-    /// Sequences in a batch, and lanes.
+pub struct BackendConfig {
+    /// Rows in a batch: the token budget of chunked prefill.
+    pub max_num_batched_tokens: usize,
+    /// Sequences in a batch, and last-token slots.
     pub sequences: usize,
     pub state_slots: usize,
     pub pages: usize,
-    /// The last this many of `pages` have memory only while the expert cache lends it: see
-    /// [`Backend::borrow_pages`](crate::Backend::borrow_pages).
-    pub lendable_pages: usize,
+    /// The last this many of `pages` are elastic, and have memory only while the expert cache gives it up: see
+    /// [`Backend::set_elastic_pages`](crate::Backend::set_elastic_pages).
+    pub elastic_pages: usize,
     pub experts: ExpertSettings,
     /// A token's arithmetic must depend on nothing but its sequence's tokens: not on the batch, on how the sequence is
     /// cut into steps, or on where its experts are.
@@ -52,10 +52,10 @@ pub struct Layout {
     pub cpu_threads: Option<usize>,
 }
 
-impl Layout {
+impl BackendConfig {
     /// Pages that always have memory.
-    pub fn own_pages(&self) -> usize {
-        self.pages.saturating_sub(self.lendable_pages)
+    pub fn fixed_pages(&self) -> usize {
+        self.pages.saturating_sub(self.elastic_pages)
     }
 }
 
@@ -75,7 +75,7 @@ pub struct Use {
     pub bytes: u64,
 }
 
-/// All the memory that a program would take with some [`Layout`].
+/// All the memory that a program would take with some [`BackendConfig`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Footprint(pub Vec<Use>);
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{Batch, Buf, Footprint, Layout, Op, Picked, Program, Result, ensure};
+use crate::{BackendConfig, Batch, Buf, Footprint, Op, Program, Result, SampledToken, ensure};
 
 /// The variant that every kernel has on every device.
 pub const PORTABLE: &str = "portable";
@@ -60,7 +60,7 @@ pub struct Bandwidths {
     /// The device reading its own memory.
     pub memory: f64,
     /// Copies from the host, for a device with memory of its own.
-    pub bus: Option<f64>,
+    pub pcie: Option<f64>,
 }
 
 /// One kernel's part of a step.
@@ -87,12 +87,12 @@ pub trait Device: Send {
 
     /// Names the code that loading a program would compile, where that depends on its shapes: one name for each
     /// specialization of a kernel.
-    fn compiled_forms(&self, _program: &Program, _layout: &Layout, _choices: &Choices) -> BTreeSet<String> {
+    fn compiled_forms(&self, _program: &Program, _layout: &BackendConfig, _choices: &Choices) -> BTreeSet<String> {
         BTreeSet::new()
     }
 
-    /// What [`Device::load`] would take. It is cheap, and never shrinks as a figure of the layout grows.
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint;
+    /// What [`Device::load`] would take. It is cheap, and never shrinks as a figure of the config grows.
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint;
 
     /// Measures how fast weights can be read, in some tens of milliseconds and with little memory. No step may be in
     /// flight. `None` if the device cannot say.
@@ -115,7 +115,7 @@ pub trait Device: Send {
     fn load(
         &self,
         program: Arc<Program>,
-        layout: &Layout,
+        config: &BackendConfig,
         choices: &Choices,
         progress: Progress<'_>,
     ) -> Result<Box<dyn Backend>>;
@@ -127,10 +127,10 @@ pub struct Stats {
     /// Experts that a layer needed and found on the device.
     pub expert_hits: u64,
     /// Experts copied to the device while serving.
-    pub expert_pulls: u64,
+    pub expert_fetches: u64,
     /// Experts that the CPU computed for a GPU.
     pub expert_cpu_runs: u64,
-    pub pulled_bytes: u64,
+    pub fetched_bytes: u64,
     pub cpu_bytes: u64,
 }
 
@@ -139,8 +139,8 @@ pub trait Backend: Send {
     /// Starts a step. At most two may be in flight; they run in order.
     fn launch(&mut self, batch: &Batch) -> Result<()>;
 
-    /// Waits for the oldest step in flight and returns one answer per pick.
-    fn collect(&mut self) -> Result<Vec<Picked>>;
+    /// Waits for the oldest step in flight and returns one answer per sample request.
+    fn collect(&mut self) -> Result<Vec<SampledToken>>;
 
     /// Whether `launch` returns before the step is done, so that launching ahead gains time.
     fn runs_ahead(&self) -> bool {
@@ -157,9 +157,9 @@ pub trait Backend: Send {
         Stats::default()
     }
 
-    /// Gives the first `count` of the layout's lendable pages memory for the steps launched from now on, and the rest
-    /// of it back to the expert cache. At first none has any. If this fails, nothing has changed.
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+    /// Gives the first `count` of the elastic KV pages memory for the steps launched from now on, and the rest of it
+    /// back to the expert cache. At first none has any. If this fails, nothing has changed.
+    fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         ensure!(count == 0, "this device has no expert cache to borrow from");
         Ok(())
     }

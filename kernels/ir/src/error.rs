@@ -6,10 +6,11 @@ pub enum Error {
     /// The device, its driver or a library is missing, or cannot do the job.
     #[error("{reason}; {remedy}")]
     Unavailable { reason: String, remedy: String },
-    /// The system refused to pin the memory for matrices whose home is [`Pinned`](crate::Home::Pinned). Nothing ran.
+    /// The system refused to pin the memory for matrices whose placement is [`Pinned`](crate::Placement::Pinned).
+    /// Nothing ran.
     #[error("{0}")]
     Unpinnable(String),
-    /// The program, layout or batch contradicts itself. Nothing ran.
+    /// The program, config or batch contradicts itself. Nothing ran.
     #[error("{0}")]
     Invalid(String),
     /// A call to the device or the operating system failed. The back end may no longer be usable.

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::{Blob, Home, Result, ensure};
+use crate::{Blob, Placement, Result, ensure};
 
 /// Rows and columns that share one scale in [`Format::Fp8Block`].
 pub const FP8_BLOCK: usize = 128;
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $format:ident = ($name:literal, $cols:literal, $bytes:literal),)*) => {
-        /// How a row's values are packed. From `Nvfp4` on, blocks are byte for byte those of the GGUF type of that name.
+        /// How a row's values are packed. From `Nvfp4` on, blocks are byte for byte those of the GGUF type of that
+        /// name.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[non_exhaustive]
         pub enum Format {
@@ -93,7 +94,8 @@ impl Format {
     }
 
     /// The most that rounding can cost a row, as a share of its length. It does where every value but a block's largest
-    /// falls midway between two codes. Ordinary weights lose a quarter of this, and a zeroed or misplaced row 1 or more.
+    /// falls midway between two codes. Ordinary weights lose a quarter of this, and a zeroed or misplaced row 1 or
+    /// more.
     pub fn rounding_limit(self) -> f64 {
         match (self, 8 * self.block_bytes() / self.block_cols()) {
             (Self::F32, _) => 1e-5,
@@ -131,7 +133,7 @@ pub struct Matrix {
     /// Those of the tensors that it is read from, and then its canonical one.
     pub names: Arc<[String]>,
     /// With `None`, it lies where the device computes.
-    pub home: Option<Home>,
+    pub placement: Option<Placement>,
 }
 
 impl Matrix {
@@ -144,7 +146,7 @@ impl Matrix {
         let (bytes, count) = (rows * format.row_bytes(cols), format.scale_count(rows, cols));
         ensure!(data.len() == bytes, "a {rows} × {cols} {name} matrix takes {bytes} bytes, not {}", data.len());
         ensure!(scales.len() == count, "a {rows} × {cols} {name} matrix takes {count} scales, not {}", scales.len());
-        Ok(Self { format, rows, cols, data, scales, names: Arc::default(), home: None })
+        Ok(Self { format, rows, cols, data, scales, names: Arc::default(), placement: None })
     }
 
     /// The matrix with one more name.

@@ -1,4 +1,4 @@
-//! The operations, weight formats and traits that every back end shares.
+//! The intermediate representation (IR): the ops, weight formats and traits that every back end shares.
 //!
 //! A model describes its forward pass once, as a [`Program`] of coarse [`Op`]s. A [`Device`] loads the program and
 //! returns a [`Backend`], which runs it over ragged [`Batch`]es.
@@ -6,36 +6,34 @@
 mod batch;
 mod blob;
 mod blocks;
+mod config;
 mod device;
 mod error;
 mod format;
-mod home;
-mod layout;
-mod op;
+mod logits;
+mod ops;
+mod placement;
 mod program;
 mod random;
-mod shaping;
-mod streams;
 
 pub use batch::{
-    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, Pick, Picked, SHORT_ROWS, Sampling, Sequence, Snapshot,
-    Token, gumbel,
+    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, SHORT_ROWS, SampleRequest, SampledToken, Sampling,
+    Sequence, Snapshot, Token, gumbel,
 };
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
+pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use};
 pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, KernelKey, KernelTime, PORTABLE, Progress,
     Stats,
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
-pub use home::Home;
-pub use layout::{ExpertSettings, Footprint, Layout, Place, Strategy, Use};
-pub use op::{
-    Activation, Attention, Carry, Embed, Feed, GatedDelta, Indexer, Linear, Mlp, Moe, Norm, Op, Sample, SharedExpert,
-    Vector,
+pub use logits::{LogitAdjustment, LogitsProcessing, MAX_ADJUSTED_LOGIT};
+pub use ops::{
+    Activation, Attention, Embed, Ffn, GatedDelta, HyperLinear, HyperPost, HyperPre, Indexer, Linear, Mlp, Moe, Ngram,
+    NgramGate, Norm, Op, Sample, SharedExpert, TokenShift, Vector,
 };
+pub use placement::Placement;
 pub use program::{Buf, Buffer, Precision, Program, Role};
 pub use random::bell;
-pub use shaping::{MAX_NUDGED, Nudge, Shaping};
-pub use streams::{Join, Mix, Ngram, NgramGate, StreamLinear};

@@ -1,14 +1,15 @@
-//! Changes to one pick's logits. They steer the draw, and leave the reported log-probabilities the model's own.
+//! The inputs of the logits processors: penalties, logit bias, the grammar's mask and min-p. They change what is
+//! sampled, and leave the reported log-probabilities the model's own.
 
-use crate::{Layout, MAX_VERIFIED_ROWS, Result, ensure};
+use crate::{BackendConfig, MAX_VERIFIED_ROWS, Result, ensure};
 
-/// A nudged logit stays within plus and minus this.
-pub const MAX_NUDGED: f32 = 1e30;
-/// The nudges that a step has room for, for each sequence, beyond one whole vocabulary.
-const NUDGES_PER_SEQUENCE: usize = 4096;
+/// An adjusted logit stays within plus and minus this.
+pub const MAX_ADJUSTED_LOGIT: f32 = 1e30;
+/// The adjustments that a step has room for, for each sequence, beyond one whole vocabulary.
+const ADJUSTMENTS_PER_SEQUENCE: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Nudge {
+pub struct LogitAdjustment {
     pub id: u32,
     /// Divides a positive logit and multiplies a negative one.
     pub penalty: f32,
@@ -16,34 +17,36 @@ pub struct Nudge {
     pub bias: f32,
 }
 
-impl Nudge {
+impl LogitAdjustment {
     pub fn apply(&self, logit: f32) -> f32 {
         let penalized = if logit > 0.0 { logit / self.penalty } else { logit * self.penalty };
-        (penalized + self.bias).clamp(-MAX_NUDGED, MAX_NUDGED)
+        (penalized + self.bias).clamp(-MAX_ADJUSTED_LOGIT, MAX_ADJUSTED_LOGIT)
     }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Shaping {
-    /// An index into the batch's picks.
-    pub pick: usize,
+pub struct LogitsProcessing {
+    /// An index into the batch's sample requests.
+    pub sample_request: usize,
     /// At most one for each id.
-    pub nudges: Vec<Nudge>,
-    /// A bit for each id that may be drawn, the lowest bit first, and at least one set. `None` allows all.
+    pub adjustments: Vec<LogitAdjustment>,
+    /// A bit for each id that may be sampled, the lowest bit first, and at least one set. `None` allows all.
     pub allowed: Option<Vec<u32>>,
     /// Of what top-k and top-p keep, keeps those at least this share as likely as the likeliest, after temperature.
     pub min_p: f32,
 }
 
-impl Shaping {
-    /// The most shapings in one step: one for each sequence, and some for drafts.
-    pub fn most(layout: &Layout) -> usize {
-        layout.sequences + MAX_VERIFIED_ROWS
+impl LogitsProcessing {
+    /// The most sample requests with logits processing in one step: one for each sequence, and some for drafts.
+    pub fn max_per_step(config: &BackendConfig) -> usize {
+        config.sequences + MAX_VERIFIED_ROWS
     }
 
-    /// The most nudges in one step, where `vocabulary` ids may be drawn.
-    pub fn most_nudges(layout: &Layout, vocabulary: usize) -> usize {
-        vocabulary.saturating_mul(Self::most(layout)).min(vocabulary + NUDGES_PER_SEQUENCE * layout.sequences)
+    /// The most adjustments in one step, where `vocabulary` ids may be sampled.
+    pub fn max_adjustments(config: &BackendConfig, vocabulary: usize) -> usize {
+        vocabulary
+            .saturating_mul(Self::max_per_step(config))
+            .min(vocabulary + ADJUSTMENTS_PER_SEQUENCE * config.sequences)
     }
 
     /// Whether a mask allows any of the first `vocabulary` ids.
@@ -57,12 +60,18 @@ impl Shaping {
     }
 
     pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {
-        let sound = |nudge: &Nudge| {
-            (nudge.id as usize) < vocabulary && nudge.penalty > 0.0 && (nudge.penalty + nudge.bias).is_finite()
+        let sound = |adjustment: &LogitAdjustment| {
+            (adjustment.id as usize) < vocabulary
+                && adjustment.penalty > 0.0
+                && (adjustment.penalty + adjustment.bias).is_finite()
         };
-        ensure!(self.nudges.iter().all(sound), "a nudge of pick {} is out of range", self.pick);
+        ensure!(self.adjustments.iter().all(sound), "a nudge of pick {} is out of range", self.sample_request);
         let whole = |mask: &Vec<u32>| mask.len() == vocabulary.div_ceil(32) && Self::allows_any(mask, vocabulary);
-        ensure!(self.allowed.as_ref().is_none_or(whole), "pick {} needs a whole mask that allows an id", self.pick);
+        ensure!(
+            self.allowed.as_ref().is_none_or(whole),
+            "pick {} needs a whole mask that allows an id",
+            self.sample_request
+        );
         ensure!((0.0..=1.0).contains(&self.min_p), "min-p must be from 0 to 1, not {}", self.min_p);
         Ok(())
     }

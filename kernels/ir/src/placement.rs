@@ -1,9 +1,9 @@
-//! Where a matrix lies, and what follows from that for its op.
+//! Weight placement: where a matrix lies, and what follows from that for its op.
 
 use crate::{Matrix, Mlp, Moe, Op};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Home {
+pub enum Placement {
     Device,
     /// Host memory that a GPU reads directly.
     Pinned,
@@ -13,7 +13,7 @@ pub enum Home {
     Mapped,
 }
 
-impl Home {
+impl Placement {
     pub fn name(self) -> &'static str {
         match self {
             Self::Device => "device",
@@ -36,8 +36,8 @@ impl Mlp {
 
 impl Moe {
     /// A layer's routed experts all lie where the first does. With `None`, the strategy decides.
-    pub fn home(&self) -> Option<Home> {
-        self.experts.first().and_then(|mlp| mlp.gate.home)
+    pub fn placement(&self) -> Option<Placement> {
+        self.experts.first().and_then(|mlp| mlp.gate.placement)
     }
 }
 
@@ -62,22 +62,22 @@ impl Op {
             Self::Embed(op) => vec![&mut op.table],
             Self::Ngram(op) => vec![&mut op.table],
             Self::Linear(op) => op.weights.iter_mut().collect(),
-            Self::Feed(op) => op.mlp.matrices_mut().into(),
+            Self::Ffn(op) => op.mlp.matrices_mut().into(),
             Self::Moe(Moe { router, shared, experts, .. }) => {
                 let shared = shared.iter_mut().flat_map(|it| it.mlp.matrices_mut().into_iter().chain([&mut it.gate]));
                 return [shared.chain([router]).collect(), experts.iter_mut().flat_map(Mlp::matrices_mut).collect()];
             }
             Self::Sample(op) => vec![&mut op.head],
-            Self::Mix(op) => vec![&mut op.down, &mut op.up],
-            Self::StreamLinear(op) => vec![&mut op.weights],
-            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) | Self::Carry(_) => vec![],
-            Self::Join(_) | Self::NgramGate(_) => vec![],
+            Self::HyperPre(op) => vec![&mut op.down, &mut op.up],
+            Self::HyperLinear(op) => vec![&mut op.weights],
+            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) | Self::TokenShift(_) => vec![],
+            Self::HyperPost(_) | Self::NgramGate(_) => vec![],
         };
         [own, Vec::new()]
     }
 
     /// Whether a GPU leaves all of it to the CPU, because it cannot reach one of the op's own matrices.
     pub fn needs_cpu(&self) -> bool {
-        self.own_matrices().iter().any(|matrix| matrix.home.is_some_and(Home::needs_cpu))
+        self.own_matrices().iter().any(|matrix| matrix.placement.is_some_and(Placement::needs_cpu))
     }
 }

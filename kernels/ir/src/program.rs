@@ -1,6 +1,6 @@
-//! A forward pass as data: buffers, and the ops that fill them in order.
+//! A forward pass as data (the compute graph): buffers, and the ops that fill them in order.
 
-use crate::{Attention, Carry, GatedDelta, Indexer, Mlp, Moe, Op, PAGE_TOKENS, Result, Sample, ensure};
+use crate::{Moe, Op, Result, Sample, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -9,9 +9,9 @@ pub struct Buf(pub usize);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Precision {
     /// Held in f32.
-    Wide,
+    F32,
     /// Only ever multiplied by matrices, so a back end may round it to bf16.
-    Operand,
+    Bf16,
 }
 
 /// `width` activations for each row of a batch. Layers reuse buffers.
@@ -80,9 +80,9 @@ impl Program {
         seconds.map(|index| [&self.ops[index - 1], &self.ops[index]])
     }
 
-    /// How many values of a state slot its [`Carry`] ops share.
-    pub fn carried(&self) -> usize {
-        self.ops.iter().map(|op| if let Op::Carry(op) = op { op.width } else { 0 }).max().unwrap_or(0)
+    /// How many values of a state slot its [`TokenShift`](crate::TokenShift) ops share.
+    pub fn token_shift_width(&self) -> usize {
+        self.ops.iter().map(|op| if let Op::TokenShift(op) = op { op.width } else { 0 }).max().unwrap_or(0)
     }
 
     /// Whether it starts from tokens. A pipeline's later stages do not.
@@ -90,7 +90,7 @@ impl Program {
         matches!(self.ops.first(), Some(Op::Embed(_)))
     }
 
-    /// The op that it ends with, if that draws tokens. Of a pipeline's stages, only the last has one.
+    /// The op that it ends with, if that samples tokens. Of a pipeline's stages, only the last has one.
     pub fn sampler(&self) -> Option<&Sample> {
         if let Some(Op::Sample(op)) = self.ops.last() { Some(op) } else { None }
     }
@@ -120,111 +120,13 @@ impl Program {
             "every step must sample once, from the same ids, or none may"
         );
         self.ops.iter().enumerate().try_for_each(|(index, op)| {
-            self.check_op(op).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
+            op.check(self).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
         })
-    }
-
-    fn check_op(&self, op: &Op) -> Result<()> {
-        use Precision::{Operand, Wide};
-        match op {
-            Op::Embed(op) => self.expect(op.out, op.table.cols, Wide),
-            Op::Norm(op) => {
-                self.expect(op.input, op.weight.len(), Wide)?;
-                self.expect(op.out, op.weight.len(), Operand)
-            }
-            Op::Linear(op) => {
-                let rows = op.weights.iter().map(|matrix| matrix.rows).sum();
-                op.weights.iter().try_for_each(|matrix| self.expect(op.input, matrix.cols, Operand))?;
-                ensure!(op.bias.as_ref().is_none_or(|bias| bias.len() == rows), "the bias must have {rows} values");
-                self.expect(op.out, rows, Wide)
-            }
-            Op::Feed(op) => self.check_mlp(&op.mlp, op.input, op.out),
-            Op::Attention(op) => self.check_attention(op),
-            Op::GatedDelta(op) => self.check_gated_delta(op),
-            Op::Moe(op) => self.check_moe(op),
-            Op::Join(op) => self.check_join(op),
-            Op::Mix(op) => self.check_mix(op),
-            Op::StreamLinear(op) => self.check_stream_linear(op),
-            Op::Ngram(op) => self.check_ngram(op),
-            Op::NgramGate(op) => self.check_ngram_gate(op),
-            Op::Carry(Carry { input, width, out }) => {
-                ensure!(input != out, "a carry cannot write its input");
-                self.expect(*input, *width, Operand).or_else(|_| self.expect(*input, *width, Wide))?;
-                self.expect(*out, *width, Wide)
-            }
-            Op::Sample(op) => {
-                let rows = op.head.rows;
-                ensure!((1..=rows).contains(&op.vocabulary), "{} tokens do not fit {rows} rows", op.vocabulary);
-                self.expect(op.input, op.head.cols, Operand)
-            }
-        }
     }
 
     pub(crate) fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
         let (found, wanted) = (self.buffers.get(buf.0), Buffer { width, precision });
         ensure!(width > 0 && found == Some(&wanted), "needs {wanted:?}, but buffer {} is {found:?}", buf.0);
         Ok(())
-    }
-
-    fn check_mlp(&self, Mlp { gate, up, down, biases, .. }: &Mlp, input: Buf, out: Buf) -> Result<()> {
-        ensure!((gate.rows, gate.cols) == (up.rows, up.cols), "gate and up must have one shape");
-        let rows = [gate.rows, up.rows, down.rows];
-        ensure!(
-            biases.iter().all(|all| all.each_ref().map(|bias| bias.len()) == rows),
-            "biases must have {rows:?} values"
-        );
-        ensure!(down.cols == up.rows, "down takes {} inputs, but up gives {}", down.cols, up.rows);
-        self.expect(input, up.cols, Precision::Operand)?;
-        self.expect(out, down.rows, Precision::Wide)
-    }
-
-    fn check_attention(&self, op: &Attention) -> Result<()> {
-        let Attention { heads, kv_heads, head_dim, .. } = *op;
-        ensure!(kv_heads > 0 && heads % kv_heads == 0, "{heads} heads cannot share {kv_heads} key heads");
-        ensure!(2 * op.frequencies.len() <= head_dim, "more rotated dimensions than a head's {head_dim}");
-        let norms_fit = op.qk_norm.as_ref().is_none_or(|(q, k)| q.len() == head_dim && k.len() == head_dim);
-        ensure!(norms_fit, "query and key norms must have {head_dim} values");
-        ensure!(op.window != Some(0), "a window cannot be empty");
-        ensure!(op.sinks.iter().all(|sinks| sinks.len() == heads), "there must be a sink for each of {heads} heads");
-        if let Some(Indexer { heads, dim, group, budget, query_norm, key_norm }) = &op.indexer {
-            ensure!(op.window.is_none() && !op.drafts, "sparse attention has no window and does not draft");
-            ensure!(*heads > 0 && *budget > 0, "an indexer needs heads and a budget");
-            ensure!(PAGE_TOKENS.is_multiple_of(*group), "groups of {group} tokens do not divide a page");
-            let fits = *dim >= (2 * op.frequencies.len()).max(1) && [query_norm.len(), key_norm.len()] == [*dim; 2];
-            ensure!(fits, "the indexer's norms and rotated dimensions must fit its heads of {dim}");
-        }
-        self.expect(op.input, op.input_width(), Precision::Wide)?;
-        self.expect(op.out, heads * head_dim, Precision::Operand)
-    }
-
-    fn check_gated_delta(&self, op: &GatedDelta) -> Result<()> {
-        let GatedDelta { key_heads, value_heads, .. } = *op;
-        ensure!(key_heads > 0 && value_heads % key_heads == 0, "{value_heads} heads cannot share {key_heads} keys");
-        ensure!(op.key_dim > 0 && op.taps > 0, "keys and the convolution cannot be empty");
-        let found = [op.conv.len(), op.decay.len(), op.dt_bias.len(), op.norm.len()];
-        let wanted = [op.channels() * op.taps, value_heads, value_heads, op.value_dim];
-        ensure!(found == wanted, "conv, decay, dt_bias and norm have {found:?} values, not {wanted:?}");
-        self.expect(op.input, op.input_width(), Precision::Wide)?;
-        self.expect(op.out, op.value_width(), Precision::Operand)
-    }
-
-    fn check_moe(&self, op: &Moe) -> Result<()> {
-        let count = op.experts.len();
-        ensure!(op.router.rows == count, "the router scores {} experts of {count}", op.router.rows);
-        ensure!(op.router_bias.iter().all(|bias| bias.len() == count), "the router's bias must have {count} values");
-        ensure!((1..=count).contains(&op.top_k), "cannot pick {} of {count} experts", op.top_k);
-        let shape = |mlp: &Mlp| {
-            let biases = mlp.biases.as_ref().map(|all| all.each_ref().map(|bias| bias.len()));
-            (mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols)), biases, mlp.activation)
-        };
-        let first = shape(&op.experts[0]);
-        ensure!(op.experts.iter().all(|mlp| shape(mlp) == first), "a layer's experts must share shape and format");
-        if let Some(shared) = &op.shared {
-            ensure!(shared.gate.rows == 1, "the shared expert's gate must have one row");
-            self.expect(op.input, shared.gate.cols, Precision::Operand)?;
-            self.check_mlp(&shared.mlp, op.input, op.out)?;
-        }
-        self.expect(op.input, op.router.cols, Precision::Operand)?;
-        self.check_mlp(&op.experts[0], op.input, op.out)
     }
 }

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use clap::Parser;
-use spillway_backend::Format;
+use spillway_ir::Format;
 use spillway_kernels::catalog::{Architecture, bundle};
 
 #[derive(Parser)]

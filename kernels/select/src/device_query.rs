@@ -1,33 +1,33 @@
 //! What this machine's devices and their software are, as named facts for a report.
 
-use spillway_backend::{Feed, Format, Op, Program, Result};
 use spillway_cpu::ExpertRunner;
 pub use spillway_cpu::{CoreShare, divide_cores, pin, usable_cores};
-use spillway_gpu::survey;
-pub use spillway_gpu::survey::imagined as imagined_gpu;
+use spillway_gpu::device_query;
+pub use spillway_gpu::device_query::hypothetical as hypothetical_gpu;
+use spillway_ir::{Ffn, Format, Op, Program, Result};
 
 use crate::open::VENDORS;
 use crate::parity::models;
-use crate::watch::Watch;
+use crate::watchdog::Watchdog;
 use crate::{DeviceSpec, hip};
 
 pub type Facts = Vec<(&'static str, String)>;
 
 /// The GPUs' software, and every device that it finds or seems to miss. The CPU comes first.
-pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
+pub fn list_devices(watchdog: &Watchdog) -> (Facts, Vec<DeviceSpec>) {
     let first = DeviceSpec::Cuda(0);
     // Where the driver is broken, opening its first card tells how.
-    let cards = VENDORS.map(|(spec, count)| (0..watch.query(spec(0), count).unwrap_or(1)).map(spec));
+    let cards = VENDORS.map(|(spec, count)| (0..watchdog.query(spec(0), count).unwrap_or(1)).map(spec));
     let describe = |found: Result<String>| found.unwrap_or_else(|error| error.to_string());
-    let cuda = watch.query(first, survey::cuda_version).map(|version| match version {
+    let cuda = watchdog.query(first, device_query::cuda_version).map(|version| match version {
         Some(version) => format!("supports CUDA {version}"),
         None => "sees no GPU".into(),
     });
     let facts = vec![
         ("CUDA driver", describe(cuda)),
-        ("NVRTC", describe(watch.query(first, survey::nvrtc_version))),
-        ("embedded kernels", describe(survey::embedded_kernels())),
-        ("HIP", describe(watch.query(DeviceSpec::Hip(0), hip::version))),
+        ("NVRTC", describe(watchdog.query(first, device_query::nvrtc_version))),
+        ("embedded kernels", describe(device_query::embedded_kernels())),
+        ("HIP", describe(watchdog.query(DeviceSpec::Hip(0), hip::version))),
     ];
     (facts, [DeviceSpec::Cpu].into_iter().chain(cards.into_iter().flatten()).collect())
 }
@@ -36,12 +36,12 @@ pub fn census(watch: &Watch) -> (Facts, Vec<DeviceSpec>) {
 pub type Pinning = (u64, Option<String>);
 
 /// Facts beyond a device's name and memory. For a GPU, it tries to pin `pin` bytes.
-pub fn details(spec: DeviceSpec, pin: u64, watch: &Watch) -> Result<(Facts, Option<Pinning>)> {
-    watch.query(spec, || match spec {
+pub fn details(spec: DeviceSpec, pin: u64, watchdog: &Watchdog) -> Result<(Facts, Option<Pinning>)> {
+    watchdog.query(spec, || match spec {
         DeviceSpec::Cuda(index) | DeviceSpec::Hip(index) => {
-            let survey::Card { target, pinned, refusal } = match spec {
-                DeviceSpec::Hip(_) => survey::card(&*hip::open(index)?, pin, survey::PIN_CHUNK),
-                _ => survey::cuda_card(index, pin)?,
+            let device_query::Card { target, pinned, refusal } = match spec {
+                DeviceSpec::Hip(_) => device_query::card(&*hip::open(index)?, pin, device_query::PIN_CHUNK),
+                _ => device_query::cuda_card(index, pin)?,
             };
             let facts = vec![
                 ("compiler", target.compiler.lines().next().unwrap_or_default().into()),
@@ -58,7 +58,7 @@ pub fn details(spec: DeviceSpec, pin: u64, watch: &Watch) -> Result<(Facts, Opti
 /// A small bf16 model with every op, to select kernels for where there is no checkpoint.
 pub fn sample_program() -> Program {
     let mut program = models::hybrid(Format::Bf16);
-    let feed = program.moes().last().map(|moe| Feed {
+    let ffn = program.moes().last().map(|moe| Ffn {
         input: moe.input,
         mlp: moe.experts[0].clone(),
         scale: moe.scale,
@@ -66,6 +66,6 @@ pub fn sample_program() -> Program {
     });
     // It goes before the last norm and the head.
     let at = program.ops.len() - 2;
-    program.ops.splice(at..at, feed.map(Op::Feed));
+    program.ops.splice(at..at, ffn.map(Op::Ffn));
     program
 }

@@ -10,8 +10,8 @@ pub use self::absent::{device_count, open, version};
 mod absent {
     use std::sync::Arc;
 
-    use spillway_backend::{Error, Result};
     use spillway_gpu::driver::Driver;
+    use spillway_ir::{Error, Result};
 
     const REMEDY: &str = "install ROCm 6 or 7, and take the release's -hip archive or build with `cargo build \
                           --release --features hip`; or use --device cpu";

@@ -4,6 +4,7 @@
 //! and [`parity`] does the same for every kernel that a device has.
 
 pub mod catalog;
+pub mod device_query;
 mod hip;
 mod noise;
 mod open;
@@ -12,8 +13,7 @@ mod probe;
 mod reference;
 mod selection;
 mod spec;
-pub mod survey;
-pub mod watch;
+pub mod watchdog;
 
 pub use open::{Opened, open, open_watched};
 pub use reference::Reference;

@@ -1,6 +1,6 @@
 //! Seeded values and weights for probes.
 
-use spillway_backend::{Format, Matrix, Vector, bell};
+use spillway_ir::{Format, Matrix, Vector, bell};
 
 pub struct Noise(fastrand::Rng);
 

@@ -1,6 +1,6 @@
 //! The parity suite on the CPU, and how devices open.
 
-use spillway_backend::Error;
+use spillway_ir::Error;
 use spillway_kernels::{DeviceSpec, open, parity};
 
 #[test]

@@ -8,10 +8,10 @@ use std::arch::x86_64::*;
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
-use spillway_backend::FP8_BLOCK;
+use spillway_ir::FP8_BLOCK;
 
 use super::{LANES, TILE_ROWS, decode, scales};
-use crate::product::{Product, address};
+use crate::matmul::{Matmul, address};
 use crate::simd::{CACHE_LINE, prefetch};
 
 const TOKENS: usize = 16;
@@ -52,14 +52,14 @@ fn multiples(step: usize) -> __m512i {
 
 /// Within each group of tokens, puts all tokens' values for a pair of columns side by side.
 #[target_feature(enable = "avx512f,avx512bf16")]
-pub fn pack(product: &Product<'_>, packed: &mut [__m512i]) {
-    let (cols, vectors) = (product.matrix.cols, product.matrix.cols / LANES);
-    for (first, packed) in product.tokens.clone().step_by(TOKENS).zip(packed.chunks_mut(TOKENS * vectors)) {
+pub fn pack(matmul: &Matmul<'_>, packed: &mut [__m512i]) {
+    let (cols, vectors) = (matmul.matrix.cols, matmul.matrix.cols / LANES);
+    for (first, packed) in matmul.tokens.clone().step_by(TOKENS).zip(packed.chunks_mut(TOKENS * vectors)) {
         let tokens = packed.len() / vectors;
         let places = multiples(tokens);
         for (chunk, tiles) in packed.chunks_exact_mut(2 * tokens).enumerate() {
             for token in 0..tokens {
-                let values = &product.inputs.token(first + token, cols).as_chunks().0[chunk];
+                let values = &matmul.inputs.token(first + token, cols).as_chunks().0[chunk];
                 for (tile, vector) in tiles.chunks_exact_mut(tokens).zip(decode::activations(values)) {
                     // SAFETY: a tile has 16 pairs for each token.
                     unsafe { _mm512_i32scatter_epi32::<4>(tile.as_mut_ptr().cast::<i32>().add(token), places, vector) };
@@ -73,12 +73,12 @@ pub fn pack(product: &Product<'_>, packed: &mut [__m512i]) {
 ///
 /// As for [`super::dots::multiply`], and tiles must be [`permitted`].
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
-pub unsafe fn multiply(product: &Product<'_>, packed: &[__m512i]) {
-    assert!(product.rows.len().is_multiple_of(TILE_ROWS));
-    let vectors = product.matrix.cols / LANES;
-    for (first, packed) in product.tokens.clone().step_by(TOKENS).zip(packed.chunks(TOKENS * vectors)) {
+pub unsafe fn multiply(matmul: &Matmul<'_>, packed: &[__m512i]) {
+    assert!(matmul.rows.len().is_multiple_of(TILE_ROWS));
+    let vectors = matmul.matrix.cols / LANES;
+    for (first, packed) in matmul.tokens.clone().step_by(TOKENS).zip(packed.chunks(TOKENS * vectors)) {
         // SAFETY: passed on to the caller.
-        unsafe { pass(product, first, packed.len() / vectors, packed) };
+        unsafe { pass(matmul, first, packed.len() / vectors, packed) };
     }
     // SAFETY: tiles are permitted. Unless they are released, every context switch saves them.
     unsafe { asm!("tilerelease", options(nostack, nomem, preserves_flags)) };
@@ -102,10 +102,10 @@ unsafe fn configure(tokens: usize) {
 ///
 /// As for [`multiply`], and `packed` must hold this many tokens, 1 to 16.
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
-unsafe fn pass(product: &Product<'_>, first: usize, tokens: usize, packed: &[__m512i]) {
-    let Product { matrix, rows, out, next, .. } = product;
+unsafe fn pass(matmul: &Matmul<'_>, first: usize, tokens: usize, packed: &[__m512i]) {
+    let Matmul { matrix, rows, out, next, .. } = matmul;
     let (cols, scales, start, bytes) =
-        (matrix.cols, scales(product), address(matrix, rows.start), rows.len() * matrix.cols);
+        (matrix.cols, scales(matmul), address(matrix, rows.start), rows.len() * matrix.cols);
     let steps = rows.len() / TILE_ROWS * scales.len();
     let mut decoded = MaybeUninit::<[Block; 2]>::uninit();
     let decoded = decoded.as_mut_ptr().cast::<Block>();
@@ -172,7 +172,7 @@ unsafe fn pass(product: &Product<'_>, first: usize, tokens: usize, packed: &[__m
     }
 }
 
-/// Adds a product to tile `SUMS`. Parts use different tiles, since a load waits for the last use of its tile.
+/// Adds a matmul to tile `SUMS`. Parts use different tiles, since a load waits for the last use of its tile.
 ///
 /// # Safety
 ///

@@ -3,25 +3,25 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use spillway_backend::FP8_BLOCK;
+use spillway_ir::FP8_BLOCK;
 
 use super::{LANES, decode, scales};
-use crate::product::{Product, address};
+use crate::matmul::{Matmul, address};
 use crate::simd::CACHE_LINE;
 
 /// Rows that are multiplied together. Each comes from its own quarter of the rows, which is read as one stream.
 const ROWS: usize = 4;
-/// With more, f32 products are faster.
+/// With more, f32 matmuls are faster.
 pub const TOKENS: usize = 2;
 /// How far ahead each stream is fetched.
 const PREFETCH_BYTES: usize = 1024;
 
 /// Lays the tokens end to end.
 #[target_feature(enable = "avx512f,avx512bf16")]
-pub fn pack(product: &Product<'_>, packed: &mut [__m512i]) {
-    let cols = product.matrix.cols;
-    for (token, packed) in product.tokens.clone().zip(packed.chunks_mut(cols / LANES)) {
-        for (values, out) in product.inputs.token(token, cols).as_chunks().0.iter().zip(packed.as_chunks_mut().0) {
+pub fn pack(matmul: &Matmul<'_>, packed: &mut [__m512i]) {
+    let cols = matmul.matrix.cols;
+    for (token, packed) in matmul.tokens.clone().zip(packed.chunks_mut(cols / LANES)) {
+        for (values, out) in matmul.inputs.token(token, cols).as_chunks().0.iter().zip(packed.as_chunks_mut().0) {
             *out = decode::activations(values);
         }
     }
@@ -29,16 +29,16 @@ pub fn pack(product: &Product<'_>, packed: &mut [__m512i]) {
 
 /// # Safety
 ///
-/// As for [`Product::run`], and the rows must be within an FP8 matrix of whole blocks of columns.
+/// As for [`Matmul::run`], and the rows must be within an FP8 matrix of whole blocks of columns.
 /// `packed` must come from [`pack`] on the same tokens.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")]
-pub unsafe fn multiply(product: &Product<'_>, packed: &[__m512i]) {
-    assert!(product.rows.len().is_multiple_of(ROWS));
+pub unsafe fn multiply(matmul: &Matmul<'_>, packed: &[__m512i]) {
+    assert!(matmul.rows.len().is_multiple_of(ROWS));
     // SAFETY: passed on to the caller.
     unsafe {
-        match product.tokens.len() {
-            1 => pass::<1>(product, packed),
-            TOKENS => pass::<TOKENS>(product, packed),
+        match matmul.tokens.len() {
+            1 => pass::<1>(matmul, packed),
+            TOKENS => pass::<TOKENS>(matmul, packed),
             _ => unreachable!("too many tokens for dot products"),
         }
     }
@@ -48,9 +48,9 @@ pub unsafe fn multiply(product: &Product<'_>, packed: &[__m512i]) {
 ///
 /// As for [`multiply`], with `T` tokens.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")]
-unsafe fn pass<const T: usize>(product: &Product<'_>, packed: &[__m512i]) {
-    let Product { matrix, rows, tokens, out, next, .. } = product;
-    let (cols, spacing, scales) = (matrix.cols, rows.len() / ROWS, scales(product));
+unsafe fn pass<const T: usize>(matmul: &Matmul<'_>, packed: &[__m512i]) {
+    let Matmul { matrix, rows, tokens, out, next, .. } = matmul;
+    let (cols, spacing, scales) = (matrix.cols, rows.len() / ROWS, scales(matmul));
     let (start, stream) = (address(matrix, rows.start), spacing * cols);
     let distance = PREFETCH_BYTES.min(stream);
     for place in 0..spacing {

@@ -1,22 +1,22 @@
-//! FP8 products on bf16 activations, for the experts of a device that rounds its own the same way.
+//! FP8 matmuls on bf16 activations, for the experts of a device that rounds its own the same way.
 //!
 //! Weights are decoded exactly and sums are f32, so rounding the activations is all that sets these apart from
-//! [`Product::run`].
+//! [`Matmul::run`].
 
+mod amx;
 mod decode;
 mod dots;
-mod tiles;
 
 use std::arch::x86_64::__m512i;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use spillway_backend::{FP8_BLOCK, Format, MatrixView};
+use spillway_ir::{FP8_BLOCK, Format, MatrixView};
 
 use crate::experts::Kernel;
+use crate::matmul::{Inputs, Matmul, item_rows};
 use crate::memory::{Apart, Grid};
 use crate::probe::Noise;
-use crate::product::{Inputs, Product, item_rows};
 use crate::simd::Isa;
 
 /// The bf16 values in a vector.
@@ -39,7 +39,7 @@ impl Units {
             && is_x86_feature_detected!("avx512bf16")
             && is_x86_feature_detected!("avx512vbmi");
         let mut found = Vec::new();
-        if dots && tiles::permitted() {
+        if dots && amx::permitted() {
             found.push(("amx", Self { tiles: true }));
         }
         if dots {
@@ -62,7 +62,7 @@ struct Packed {
     vectors: Vec<__m512i>,
 }
 
-pub struct Narrow {
+pub struct Bf16Matmul {
     units: Units,
     /// For other formats, shapes and numbers of tokens.
     isa: Isa,
@@ -71,12 +71,12 @@ pub struct Narrow {
     packed: Vec<Apart<Mutex<Packed>>>,
 }
 
-impl Narrow {
+impl Bf16Matmul {
     pub fn new(units: Units, isa: Isa, threads: usize) -> Self {
         Self { units, isa, call: 0, packed: (0..threads).map(|_| Apart::default()).collect() }
     }
 
-    /// Must come before products on inputs that have changed.
+    /// Must come before matmuls on inputs that have changed.
     pub fn forget_inputs(&mut self) {
         self.call += 1;
     }
@@ -87,7 +87,7 @@ impl Narrow {
             && matrix.rows.is_multiple_of(TILE_ROWS)
     }
 
-    /// Whether products match the portable kernel's, on inputs that need no rounding.
+    /// Whether matmuls match the portable kernel's, on inputs that need no rounding.
     pub fn agrees(&mut self) -> bool {
         let (mut noise, rows, cols) = (Noise::default(), FP8_BLOCK + 3 * TILE_ROWS, 3 * FP8_BLOCK);
         let matrices = [Format::Fp8Block, Format::Fp8Row].map(|format| noise.matrix(format, rows, cols));
@@ -114,13 +114,13 @@ fn multiply_all(kernel: &impl Kernel, matrix: &MatrixView<'_>, inputs: &[f32]) -
     for start in (0..matrix.rows).step_by(FP8_BLOCK) {
         let rows = start..matrix.rows.min(start + FP8_BLOCK);
         // SAFETY: only this thread uses the output.
-        unsafe { kernel.multiply(&Product { matrix, rows, inputs, tokens: 0..tokens, out, next: 0 }, 0) };
+        unsafe { kernel.multiply(&Matmul { matrix, rows, inputs, tokens: 0..tokens, out, next: 0 }, 0) };
     }
     values
 }
 
-/// The scales of the band that a product's rows lie in.
-fn scales<'a>(Product { matrix, rows, .. }: &Product<'a>) -> &'a [f32] {
+/// The scales of the band that a matmul's rows lie in.
+fn scales<'a>(Matmul { matrix, rows, .. }: &Matmul<'a>) -> &'a [f32] {
     let blocks = matrix.cols / FP8_BLOCK;
     match matrix.format {
         Format::Fp8Row => &ONES[..blocks],
@@ -128,7 +128,7 @@ fn scales<'a>(Product { matrix, rows, .. }: &Product<'a>) -> &'a [f32] {
     }
 }
 
-impl Kernel for Narrow {
+impl Kernel for Bf16Matmul {
     fn isa(&self) -> Isa {
         self.isa
     }
@@ -138,28 +138,28 @@ impl Kernel for Narrow {
         if self.units.use_tiles(tokens) { size.max(TILE_ROWS) } else { size }
     }
 
-    unsafe fn multiply(&self, product: &Product<'_>, thread: usize) {
-        let Product { matrix, rows, inputs, tokens, .. } = product;
+    unsafe fn multiply(&self, matmul: &Matmul<'_>, thread: usize) {
+        let Matmul { matrix, rows, inputs, tokens, .. } = matmul;
         let tiled = self.units.use_tiles(tokens.len());
         if !Self::suits(matrix) || !tiled && tokens.len() > dots::TOKENS || rows.is_empty() || tokens.is_empty() {
             // SAFETY: passed on to the caller.
-            return unsafe { product.run(self.isa) };
+            return unsafe { matmul.run(self.isa) };
         }
         assert!(rows.start / FP8_BLOCK == (rows.end - 1) / FP8_BLOCK && rows.end * matrix.cols <= matrix.data.len());
         let mut packed = self.packed[thread].0.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let source = (self.call, inputs.values.as_ptr().addr(), tokens.clone());
         if packed.source != source {
             packed.vectors.resize(tokens.len() * matrix.cols / LANES, bytemuck::Zeroable::zeroed());
-            let pack = if tiled { tiles::pack } else { dots::pack };
+            let pack = if tiled { amx::pack } else { dots::pack };
             // SAFETY: the units prove the features.
-            unsafe { pack(product, &mut packed.vectors) };
+            unsafe { pack(matmul, &mut packed.vectors) };
             packed.source = source;
         }
-        let multiply = if tiled { tiles::multiply } else { dots::multiply };
+        let multiply = if tiled { amx::multiply } else { dots::multiply };
         // SAFETY: the units prove the features, the rows are within the matrix, and the caller answers for the output.
         unsafe {
-            multiply(product, &packed.vectors);
-            product.scale_rows(1.0);
+            multiply(matmul, &packed.vectors);
+            matmul.scale_rows(1.0);
         }
     }
 }
@@ -183,7 +183,7 @@ mod tests {
         let matrix =
             MatrixView { format: Format::Fp8Block, rows: rows + TILE_ROWS, cols, data: &data, scales: &scales };
         for ((name, units), tokens) in Units::available().into_iter().flat_map(|units| [1, 2, 37].map(|n| (units, n))) {
-            let mut kernel = Narrow::new(units, Isa::PORTABLE, 1);
+            let mut kernel = Bf16Matmul::new(units, Isa::PORTABLE, 1);
             let found: Vec<f32> =
                 identity.chunks(tokens * cols).flat_map(|inputs| kernel.multiply_all(&matrix, inputs)).collect();
             let mut wanted = vec![0.0; cols];

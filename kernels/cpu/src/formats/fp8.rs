@@ -1,6 +1,6 @@
 //! E4M3 codes with one scale for each 128 × 128 block, or for each row.
 
-use spillway_backend::{FP8_BLOCK, MatrixView};
+use spillway_ir::{FP8_BLOCK, MatrixView};
 
 use super::{Decoder, STEP};
 use crate::simd::{E4M3_DIVISOR, Simd};
@@ -24,7 +24,7 @@ impl Decoder for Fp8Block {
     }
 }
 
-/// The codes alone: the rows' scales are applied to finished products.
+/// The codes alone: the rows' scales are applied to finished outputs.
 pub struct Fp8Row;
 
 impl Decoder for Fp8Row {

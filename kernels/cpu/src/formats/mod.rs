@@ -5,7 +5,7 @@ mod fp8;
 
 pub use float::{Bf16, F16, F32};
 pub use fp8::{Fp8Block, Fp8Row};
-use spillway_backend::{Format, MatrixView};
+use spillway_ir::{Format, MatrixView};
 
 use crate::simd::Simd;
 
@@ -48,7 +48,7 @@ macro_rules! with_decoder {
     };
     (@ $format:expr, $decoder:ident, $body:expr, $($name:ident),+) => {
         match $format {
-            $(spillway_backend::Format::$name => {
+            $(spillway_ir::Format::$name => {
                 type $decoder = $crate::formats::$name;
                 $body
             })+

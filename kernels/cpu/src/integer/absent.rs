@@ -1,9 +1,9 @@
 //! Only x86-64 has integer kernels. Elsewhere no inputs are rounded.
 
-use spillway_backend::Format;
+use spillway_ir::Format;
 
+use crate::matmul::{Inputs, Matmul};
 use crate::pool::Pool;
-use crate::product::{Inputs, Product};
 use crate::simd::Isa;
 
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ impl Rounded<'_> {
     /// # Safety
     ///
     /// It cannot be called.
-    pub unsafe fn multiply(&self, _: &Product<'_>) -> bool {
+    pub unsafe fn multiply(&self, _: &Matmul<'_>) -> bool {
         match *self.0 {}
     }
 }

@@ -1,11 +1,11 @@
-//! One or two tokens: rows are multiplied as they are unpacked.
+//! The integer GEMV, for one or two tokens: rows are multiplied as they are unpacked.
 
 use std::array::from_fn;
 
 use super::lanes::{Eight, Lanes};
 use super::token::Token;
 use super::unpack::{Sink, Step, Unpacker, unit_groups, walk, with_unpacker};
-use crate::product::Product;
+use crate::matmul::Matmul;
 
 /// Rows take turns from this many streams, which a core reads faster than one.
 const STREAMS: usize = 4;
@@ -43,15 +43,15 @@ impl<L: Lanes, const T: usize> Sink<L> for Dots<L, T> {
 ///
 /// # Safety
 ///
-/// As for [`Product::run`]. The matrix must have an unpacker and be a step wide at least, and each token as wide.
+/// As for [`Matmul::run`]. The matrix must have an unpacker and be a step wide at least, and each token as wide.
 pub unsafe fn multiply<L: Lanes, const T: usize>(
     lanes: L,
-    product: &Product<'_>,
+    matmul: &Matmul<'_>,
     first: usize,
     token: impl Fn(usize) -> Token,
     factor: f32,
 ) {
-    let Product { matrix, rows, out, next, .. } = product;
+    let Matmul { matrix, rows, out, next, .. } = matmul;
     let (width, height) = (matrix.format.row_bytes(matrix.cols), rows.len().div_ceil(STREAMS));
     let job = Job {
         data: &matrix.data[rows.start * width..rows.end * width],

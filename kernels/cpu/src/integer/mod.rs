@@ -1,4 +1,5 @@
-//! Products of block formats with activations that are rounded to 16-bit integers, with one scale for each token.
+//! Integer matmul: block-quantized weights times activations that are quantized to 16 bits, with one scale for each
+//! token.
 //!
 //! Codes are multiplied as integers, eight to a sum, and then scaled and added up in f32. Weights are read in their
 //! own layout. Rounding moves an activation by at most 1/65,534 of the token's largest.
@@ -11,14 +12,14 @@ mod tests;
 mod token;
 mod unpack;
 
-use spillway_backend::{FP8_BLOCK, Format, GROUP_COLS};
+use spillway_ir::{FP8_BLOCK, Format, GROUP_COLS};
 
 use self::lanes::{Lanes, Vnni};
 use self::token::Token;
 use self::unpack::{Unpacker, with_unpacker};
+use crate::matmul::{Inputs, Matmul};
 use crate::memory::{Grid, block, carve};
 use crate::pool::Pool;
-use crate::product::{Inputs, Product};
 use crate::simd::{Avx2, Isa};
 
 /// Narrower rows are less than a step of the widest vectors.
@@ -133,9 +134,9 @@ impl Rounded<'_> {
     ///
     /// # Safety
     ///
-    /// As for [`Product::run`].
-    pub unsafe fn multiply(&self, product: &Product<'_>) -> bool {
-        let Product { matrix, rows, inputs, tokens, .. } = product;
+    /// As for [`Matmul::run`].
+    pub unsafe fn multiply(&self, matmul: &Matmul<'_>) -> bool {
+        let Matmul { matrix, rows, inputs, tokens, .. } = matmul;
         let rounded = order(matrix.format).map_or(&[][..], |order| self.orders[order]);
         if rounded.is_empty() || matrix.cols != self.cols || !self.cols.is_multiple_of(matrix.format.block_cols()) {
             return false;
@@ -147,12 +148,12 @@ impl Rounded<'_> {
         // SAFETY: the tokens were rounded for these lanes and this width, and the caller answers for the output.
         unsafe {
             with_lanes!(self.units, |lanes| if tokens.len() >= panel::MIN_TOKENS {
-                panel::multiply(lanes, product, token, factor);
+                panel::multiply(lanes, matmul, token, factor);
             } else {
                 for first in tokens.clone().step_by(2) {
                     match tokens.end - first {
-                        1 => direct::multiply::<_, 1>(lanes, product, first, token, factor),
-                        _ => direct::multiply::<_, 2>(lanes, product, first, token, factor),
+                        1 => direct::multiply::<_, 1>(lanes, matmul, first, token, factor),
+                        _ => direct::multiply::<_, 2>(lanes, matmul, first, token, factor),
                     }
                 }
             });

@@ -1,4 +1,5 @@
-//! Several tokens: some rows are unpacked once, and then multiplied by code that knows no format.
+//! The integer GEMM, for several tokens: a panel of rows is unpacked once, and then multiplied by code that knows no
+//! format.
 //!
 //! The arithmetic is that of `direct`, in the same order.
 
@@ -6,13 +7,13 @@ use std::arch::x86_64::__m512i;
 use std::cell::RefCell;
 use std::ops::Range;
 
-use spillway_backend::GROUP_COLS;
+use spillway_ir::GROUP_COLS;
 
 use super::lanes::{Eight, Lanes};
 use super::token::Token;
 use super::unpack::{Sink, Step, Unpacker, unit_groups, walk, with_unpacker};
+use crate::matmul::{Matmul, address};
 use crate::memory::block;
-use crate::product::{Product, address};
 use crate::simd::{CACHE_LINE, prefetch};
 
 /// The most tokens in a pass over the panel, whose sums stay in registers.
@@ -53,7 +54,7 @@ impl<L: Lanes> Sink<L> for Row<L> {
 #[derive(Clone, Copy)]
 struct Panel<'a, L> {
     lanes: L,
-    product: &'a Product<'a>,
+    matmul: &'a Matmul<'a>,
     factor: f32,
     memory: *mut __m512i,
     /// In each row.
@@ -66,10 +67,10 @@ struct Panel<'a, L> {
 
 /// # Safety
 ///
-/// As for [`Product::run`]. The matrix must have an unpacker and be a step wide at least, and each token as wide.
+/// As for [`Matmul::run`]. The matrix must have an unpacker and be a step wide at least, and each token as wide.
 /// There must be [`MIN_TOKENS`] at least.
-pub unsafe fn multiply<L: Lanes>(lanes: L, product: &Product<'_>, token: impl Fn(usize) -> Token, factor: f32) {
-    let Product { matrix, rows, tokens, next, .. } = product;
+pub unsafe fn multiply<L: Lanes>(lanes: L, matmul: &Matmul<'_>, token: impl Fn(usize) -> Token, factor: f32) {
+    let Matmul { matrix, rows, tokens, next, .. } = matmul;
     let shape = with_unpacker!(matrix.format, |U| (unit_groups::<L, U>(), U::MINIMUMS));
     let ((spacing, minimums), groups) = (shape.expect("the format has an unpacker"), matrix.cols / GROUP_COLS);
     let minimums = groups.div_ceil(spacing) * minimums;
@@ -84,7 +85,7 @@ pub unsafe fn multiply<L: Lanes>(lanes: L, product: &Product<'_>, token: impl Fn
     };
     MEMORY.with_borrow_mut(|memory| {
         memory.resize(memory.len().max(height * lines), bytemuck::Zeroable::zeroed());
-        let panel = Panel { lanes, product, factor, memory: memory.as_mut_ptr(), steps, minimums, lines, spacing };
+        let panel = Panel { lanes, matmul, factor, memory: memory.as_mut_ptr(), steps, minimums, lines, spacing };
         for places in (0..rows.len().div_ceil(height)).map(|index| block(index, height, rows.len())) {
             let rows = rows.start + places.start..rows.start + places.end;
             // SAFETY: the memory holds this many rows, and the caller answers for the rest.
@@ -122,7 +123,7 @@ impl<L: Lanes> Panel<'_, L> {
     ///
     /// The memory must hold this many rows.
     unsafe fn unpack(&self, rows: Range<usize>, ahead: impl Fn(usize) -> usize) {
-        let (lanes, matrix) = (self.lanes, self.product.matrix);
+        let (lanes, matrix) = (self.lanes, self.matmul.matrix);
         let width = matrix.format.row_bytes(matrix.cols);
         with_unpacker!(matrix.format, |U| lanes.enable(
             #[inline(always)]
@@ -148,7 +149,7 @@ impl<L: Lanes> Panel<'_, L> {
         let tokens: [Token; T] = std::array::from_fn(|index| token(first + index));
         // SAFETY: the caller has this part of the output to itself.
         let out: [_; T] =
-            std::array::from_fn(|index| unsafe { self.product.out.part(first + index, rows.clone()) }.as_mut_ptr());
+            std::array::from_fn(|index| unsafe { self.matmul.out.part(first + index, rows.clone()) }.as_mut_ptr());
         self.lanes.enable(
             #[inline(always)]
             || {

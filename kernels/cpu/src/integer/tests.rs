@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use spillway_backend::Matrix;
+use spillway_ir::Matrix;
 
 use super::*;
 use crate::formats::BAND_ROWS;
@@ -17,7 +17,7 @@ fn cases() -> impl Iterator<Item = (&'static str, Units, Format)> {
     formats.flat_map(|&format| available().into_iter().map(move |(name, units)| (name, units, format)))
 }
 
-/// The products with some of the tokens, which must leave the others' results alone.
+/// The matmuls with some of the tokens, which must leave the others' results alone.
 fn multiply(units: Units, matrix: &Matrix, values: &[f32], tokens: Range<usize>) -> Vec<f32> {
     let (rows, cols, count) = (matrix.rows, matrix.cols, values.len() / matrix.cols);
     let mut scratch = Zeroed::new(scratch_len([matrix.format], count, cols)).unwrap();
@@ -28,14 +28,14 @@ fn multiply(units: Units, matrix: &Matrix, values: &[f32], tokens: Range<usize>)
     let (matrix, out) = (&matrix.view(), Grid::new(&mut results, rows));
     for rows in (0..rows.div_ceil(BAND_ROWS)).map(|band| block(band, BAND_ROWS, rows)) {
         // SAFETY: only this thread uses the output.
-        assert!(unsafe { rounded.multiply(&Product { matrix, rows, inputs, tokens: tokens.clone(), out, next: 0 }) });
+        assert!(unsafe { rounded.multiply(&Matmul { matrix, rows, inputs, tokens: tokens.clone(), out, next: 0 }) });
     }
     let found = results.drain(tokens.start * rows..tokens.end * rows).collect();
     assert!(results.iter().all(|&value| value == 7.0));
     found
 }
 
-/// Holds products against plain arithmetic, where each input may be off by `slack` of its token's largest.
+/// Holds matmuls against plain arithmetic, where each input may be off by `slack` of its token's largest.
 fn check(label: &str, matrix: &Matrix, inputs: &[f32], found: &[f32], slack: f64) {
     let mut weights = vec![0.0; matrix.cols];
     for row in 0..matrix.rows {
@@ -52,7 +52,7 @@ fn check(label: &str, matrix: &Matrix, inputs: &[f32], found: &[f32], slack: f64
 }
 
 #[test]
-fn products_err_only_by_rounding_and_are_independent_of_the_batch() {
+fn matmuls_err_only_by_rounding_and_are_independent_of_the_batch() {
     let (mut noise, tokens) = (Noise::default(), 19);
     for (name, units, format) in cases() {
         for (rows, cols) in [(1, 128), (3, 160), (133, 192), (6, 224), (37, 1120), (70, 2304)] {

@@ -1,10 +1,10 @@
-//! One token's activations as 16-bit integers, in the order that unpacked weights come in.
+//! Activation quantization. One token's activations as 16-bit integers, in the order that unpacked weights come in.
 //!
 //! A token takes [`len`] floats: its steps, then a sum for each group or half group, and last its scale.
 
 use std::arch::x86_64::*;
 
-use spillway_backend::GROUP_COLS;
+use spillway_ir::GROUP_COLS;
 
 use super::lanes::{Eight, Lanes};
 use crate::memory::whole_lines;

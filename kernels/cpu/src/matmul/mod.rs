@@ -1,11 +1,11 @@
-//! The one matrix kernel: some rows of a packed matrix times some tokens, on one thread.
+//! The CPU's matmul (GEMV and GEMM) kernel: some rows of a packed matrix times some tokens, on one thread.
 //!
 //! Each result is summed along its row in the same order whatever else is computed with it, so it does not depend on
 //! the shape of the batch or on the number of threads.
 
 use std::ops::Range;
 
-use spillway_backend::{Format, MatrixView};
+use spillway_ir::{Format, MatrixView};
 
 use crate::decoded;
 use crate::formats::{BAND_ROWS, Decoder, STEP, decode_step, has_decoder, with_decoder};
@@ -31,7 +31,7 @@ pub struct Inputs<'a> {
     pub stride: usize,
     /// The row of `values` for each token, if they are not in order.
     pub order: Option<&'a [u32]>,
-    /// The same values for the integer kernels. Without them, products are exact.
+    /// The same values for the integer kernels. Without them, matmuls are exact.
     pub rounded: Option<Rounded<'a>>,
 }
 
@@ -70,7 +70,7 @@ pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: u
 }
 
 /// `out[token][row] = matrix[row] · inputs[token]` for the given rows and tokens.
-pub struct Product<'a> {
+pub struct Matmul<'a> {
     pub matrix: &'a MatrixView<'a>,
     /// Within one band of [`BAND_ROWS`].
     pub rows: Range<usize>,
@@ -81,7 +81,7 @@ pub struct Product<'a> {
     pub next: usize,
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     /// # Safety
     ///
     /// Nothing else may use these rows and tokens of `out` meanwhile.

@@ -5,7 +5,7 @@ use crate::simd::Portable;
 
 const TOKENS: usize = 13;
 
-fn check(name: &str, formats: &[Format], run: impl Fn(&Product<'_>)) {
+fn check(name: &str, formats: &[Format], run: impl Fn(&Matmul<'_>)) {
     let mut noise = Noise::default();
     for &format in formats {
         for (rows, cols) in [(1, 1), (3, 31), (4, 32), (7, 128), (133, 161), (260, 300), (21, 1400)] {
@@ -16,7 +16,7 @@ fn check(name: &str, formats: &[Format], run: impl Fn(&Product<'_>)) {
                 let mut values = vec![f32::NAN; TOKENS * rows];
                 let (inputs, out) = (Inputs::new(&inputs, cols), Grid::new(&mut values, rows));
                 for rows in (0..rows.div_ceil(BAND_ROWS)).map(|band| block(band, BAND_ROWS, rows)) {
-                    run(&Product { matrix, rows, inputs, tokens: tokens.clone(), out, next: 0 });
+                    run(&Matmul { matrix, rows, inputs, tokens: tokens.clone(), out, next: 0 });
                 }
                 assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), tokens.len() * rows);
                 values[tokens.start * rows..tokens.end * rows].to_vec()
@@ -40,10 +40,10 @@ fn check(name: &str, formats: &[Format], run: impl Fn(&Product<'_>)) {
 }
 
 #[test]
-fn products_are_right_and_independent_of_the_batch() {
+fn matmuls_are_right_and_independent_of_the_batch() {
     for (name, isa) in Isa::available() {
         // SAFETY: only this thread uses the output.
-        check(name, Format::ALL, |product| unsafe { product.run(isa) });
+        check(name, Format::ALL, |matmul| unsafe { matmul.run(isa) });
     }
 }
 
@@ -51,5 +51,5 @@ fn products_are_right_and_independent_of_the_batch() {
 fn the_shapes_of_avx512_work_on_any_processor() {
     let formats: Vec<_> = Format::ALL.iter().copied().filter(|&format| has_decoder(format)).collect();
     // SAFETY: only this thread uses the output.
-    check("16 lanes", &formats, |product| unsafe { product.run_on(Portable::<16, 5>) });
+    check("16 lanes", &formats, |matmul| unsafe { matmul.run_on(Portable::<16, 5>) });
 }

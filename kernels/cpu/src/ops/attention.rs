@@ -1,12 +1,12 @@
-//! Attention over the paged cache, a page at a time with a running softmax.
+//! Paged attention with GQA, a page at a time with an online softmax.
 
 use std::ops::Range;
 
-use spillway_backend::{Attention, PAGE_TOKENS, Sequence};
+use spillway_ir::{Attention, PAGE_TOKENS, Sequence};
 
 use super::dense::for_rows;
-use super::heads::{Heads, turns_at};
 use super::kv::{Block, KvCache, ROW_MULTIPLE, gathered_len, value_stride};
+use super::rope::{Heads, cos_sin_at};
 use super::{Step, indexer, sequences};
 use crate::math::{exp, max_of, scale, sigmoid, sum_of};
 use crate::memory::{Grid, carve, whole_lines};
@@ -28,12 +28,12 @@ fn thread_scratch_len(op: &Attention) -> usize {
 pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
     let Step { pool, isa, batch, mut scratch } = step;
     let (rows, pairs) = (batch.tokens.len(), op.frequencies.len());
-    let turns = carve(&mut scratch, rows * 2 * pairs);
+    let cos_sin = carve(&mut scratch, rows * 2 * pairs);
     if pairs > 0 {
         let positions: Vec<usize> = batch.positions().collect();
-        for_rows(pool, isa, turns, 2 * pairs, |row, turns| turns_at(op, positions[row], turns));
+        for_rows(pool, isa, cos_sin, 2 * pairs, |row, cos_sin| cos_sin_at(op, positions[row], cos_sin));
     }
-    let (heads, scratch) = (Heads { op, input, turns }, Grid::new(scratch, thread_scratch_len(op)));
+    let (heads, scratch) = (Heads { op, input, cos_sin }, Grid::new(scratch, thread_scratch_len(op)));
 
     let writer = cache.writer(op);
     pool.run(op.kv_heads, |head, thread| {
@@ -54,7 +54,7 @@ pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f
         return;
     }
     let chosen = op.indexer.as_ref().map_or(Vec::new(), |indexer| {
-        indexer::file_keys(&heads, indexer, batch, &mut cache.index);
+        indexer::store_keys(&heads, indexer, batch, &mut cache.index);
         indexer::choose(pool, isa, &heads, indexer, batch, &cache.index)
     });
     let (group, reach) = (op.heads / op.kv_heads, op.indexer.as_ref().map_or(usize::MAX, |indexer| indexer.reach()));

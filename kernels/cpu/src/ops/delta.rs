@@ -1,6 +1,6 @@
 //! The Gated DeltaNet mixer, token by token.
 
-use spillway_backend::{GatedDelta, Result, Sequence};
+use spillway_ir::{GatedDelta, Result, Sequence};
 
 use super::{Step, sequences};
 use crate::math::{add_scaled, rms_norm, sigmoid, silu, sum_of};

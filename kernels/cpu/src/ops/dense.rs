@@ -1,16 +1,16 @@
-//! Embedding, norm, linear and feed-forward ops.
+//! Embedding, norm, linear and FFN ops.
 
 use std::ops::Range;
 
-use spillway_backend::{Embed, Feed, Format, Linear, Matrix, Mlp, Norm, Result, ensure};
+use spillway_ir::{Embed, Ffn, Format, Linear, Matrix, Mlp, Norm, Result, ensure};
 
 use super::{CHUNK_ROWS, Step};
 use crate::experts::{self, ExpertTask};
 use crate::integer;
 use crate::math::{add_scaled, rms_norm};
+use crate::matmul::{Inputs, Matmul, address, item_rows};
 use crate::memory::{Grid, block, carve, whole_lines};
 use crate::pool::Pool;
-use crate::product::{Inputs, Product, address, item_rows};
 use crate::simd::{Isa, vectorized};
 
 /// Rows in one item of a job that does little for each.
@@ -33,7 +33,7 @@ pub fn formats<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> impl Itera
 }
 
 /// The inputs for [`multiply`], rounded into `scratch` if the weights' kernels take them so.
-pub fn operands<'a>(
+pub fn matmul_inputs<'a>(
     pool: &mut Pool,
     isa: Isa,
     weights: &[Matrix],
@@ -44,8 +44,8 @@ pub fn operands<'a>(
     Inputs { rounded: integer::round(pool, isa, formats(weights), inputs, inputs.stride, scratch), ..inputs }
 }
 
-/// Writes the products of `weights` with each row of `inputs` end to end, and calls `finish(token, cols, products)`
-/// once for each part of the result.
+/// Writes the matmuls of `weights` with each row of `inputs` end to end, and calls `finish(token, cols, outputs)` once
+/// for each part of the result.
 pub fn multiply(
     pool: &mut Pool,
     isa: Isa,
@@ -72,14 +72,14 @@ pub fn multiply(
         let cols = offset + rows.start..offset + rows.end;
         // SAFETY: each column of the result belongs to one item.
         unsafe {
-            Product { matrix, rows, inputs, tokens: 0..tokens, out: out.at(0, offset), next }.run(isa);
+            Matmul { matrix, rows, inputs, tokens: 0..tokens, out: out.at(0, offset), next }.run(isa);
             (0..tokens).for_each(|token| finish(token, cols.clone(), out.part(token, cols.clone())));
         }
     });
 }
 
-pub fn embed(op: &Embed, step: Step<'_>, lanes: &[u32], out: &mut [f32]) -> Result<()> {
-    let id = |row: usize| step.batch.tokens[row].id(lanes) as usize;
+pub fn embed(op: &Embed, step: Step<'_>, token_slots: &[u32], out: &mut [f32]) -> Result<()> {
+    let id = |row: usize| step.batch.tokens[row].id(token_slots) as usize;
     for id in (0..step.batch.tokens.len()).map(id) {
         ensure!(id < op.table.rows, "token {id} is not among the {} embeddings", op.table.rows);
     }
@@ -116,24 +116,24 @@ pub fn linear_scratch_len(op: &Linear, rows: usize) -> usize {
 
 pub fn linear(op: &Linear, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let width = linear_width(op);
-    let add_bias = |cols: Range<usize>, products: &mut [f32]| {
+    let add_bias = |cols: Range<usize>, outputs: &mut [f32]| {
         if let Some(bias) = &op.bias {
-            add_scaled(products, 1.0, &bias[cols]);
+            add_scaled(outputs, 1.0, &bias[cols]);
         }
     };
     for (input, out) in input.chunks(CHUNK_ROWS * op.weights[0].cols).zip(out.chunks_mut(CHUNK_ROWS * width)) {
         let mut scratch = &mut *step.scratch;
-        let products = carve(&mut scratch, op.add.map_or(0, |_| out.len()));
-        let inputs = operands(step.pool, step.isa, &op.weights, input, scratch);
+        let outputs = carve(&mut scratch, op.add.map_or(0, |_| out.len()));
+        let inputs = matmul_inputs(step.pool, step.isa, &op.weights, input, scratch);
         if let Some(scale) = op.add {
             let out = Grid::new(out, width);
-            multiply(step.pool, step.isa, &op.weights, inputs, products, |token, cols, products| {
-                add_bias(cols.clone(), products);
+            multiply(step.pool, step.isa, &op.weights, inputs, outputs, |token, cols, outputs| {
+                add_bias(cols.clone(), outputs);
                 // SAFETY: each part of the result is finished once.
-                add_scaled(unsafe { out.part(token, cols) }, scale, products);
+                add_scaled(unsafe { out.part(token, cols) }, scale, outputs);
             });
         } else {
-            multiply(step.pool, step.isa, &op.weights, inputs, out, |_, cols, products| add_bias(cols, products));
+            multiply(step.pool, step.isa, &op.weights, inputs, out, |_, cols, outputs| add_bias(cols, outputs));
         }
     }
 }
@@ -159,7 +159,7 @@ pub fn add_mlp(mlp: &Mlp, step: Step<'_>, input: &[f32], out: &mut [f32], weight
     );
 }
 
-pub fn feed(op: &Feed, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+pub fn ffn(op: &Ffn, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let chunks = input.chunks(CHUNK_ROWS * op.mlp.up.cols).zip(out.chunks_mut(CHUNK_ROWS * op.mlp.down.rows));
     for (input, out) in chunks {
         add_mlp(&op.mlp, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out, |_| op.scale);

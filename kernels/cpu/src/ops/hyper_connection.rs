@@ -2,15 +2,15 @@
 
 use std::slice::from_ref;
 
-use spillway_backend::{Join, Linear, Matrix, Mix, StreamLinear};
+use spillway_ir::{HyperLinear, HyperPost, HyperPre, Linear, Matrix};
 
-use super::dense::{self, for_rows, formats, multiply, operands};
+use super::dense::{self, for_rows, formats, matmul_inputs, multiply};
 use super::{CHUNK_ROWS, Step};
 use crate::integer;
 use crate::math::{add_scaled, dot, rms_norm, sigmoid, silu};
 use crate::memory::{carve, whole_lines};
 
-pub fn join(op: &Join, step: Step<'_>, input: &[f32], gates: Option<&[f32]>, out: &mut [f32]) {
+pub fn hyper_post(op: &HyperPost, step: Step<'_>, input: &[f32], gates: Option<&[f32]>, out: &mut [f32]) {
     for_rows(
         step.pool,
         step.isa,
@@ -44,29 +44,29 @@ fn stream_norm<'a>(step: &mut Step<'a>, input: &[f32], weight: &[f32], width: us
     normed
 }
 
-/// Like [`stream_norm`], for `finish` of each product with a matrix.
-fn product<'a>(step: &mut Step<'a>, matrix: &Matrix, input: &[f32], finish: impl Fn(f32) -> f32 + Sync) -> &'a [f32] {
+/// Like [`stream_norm`], for `finish` of each matmul with a matrix.
+fn matmul<'a>(step: &mut Step<'a>, matrix: &Matrix, input: &[f32], finish: impl Fn(f32) -> f32 + Sync) -> &'a [f32] {
     let out = carve(&mut step.scratch, input.len() / matrix.cols * matrix.rows);
-    let inputs = operands(step.pool, step.isa, from_ref(matrix), input, step.scratch);
-    multiply(step.pool, step.isa, from_ref(matrix), inputs, out, |_, _, products| {
-        products.iter_mut().for_each(|product| *product = finish(*product));
+    let inputs = matmul_inputs(step.pool, step.isa, from_ref(matrix), input, step.scratch);
+    multiply(step.pool, step.isa, from_ref(matrix), inputs, out, |_, _, outputs| {
+        outputs.iter_mut().for_each(|value| *value = finish(*value));
     });
     out
 }
 
-pub fn mix_scratch_len(op: &Mix, rows: usize) -> usize {
+pub fn hyper_pre_scratch_len(op: &HyperPre, rows: usize) -> usize {
     let rounded = |matrix: &Matrix| integer::scratch_len(formats([matrix]), rows, matrix.cols);
     2 * whole_lines(rows * op.norm.len()) + whole_lines(rows * op.down.rows) + rounded(&op.down).max(rounded(&op.up))
 }
 
 /// Also returns each row's gates, if the op has any.
-pub fn mix(op: &Mix, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Vec<f32> {
+pub fn hyper_pre(op: &HyperPre, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Vec<f32> {
     let (all, width, share, mut gates) = (op.norm.len(), op.width(), 1.0 / op.streams as f32, Vec::new());
     for (input, out) in input.chunks(CHUNK_ROWS * all).zip(out.chunks_mut(CHUNK_ROWS * width)) {
         let step = &mut Step { pool: step.pool, scratch: step.scratch, ..step };
         let normed = stream_norm(step, input, &op.norm, width, op.eps);
-        let low = product(step, &op.down, normed, |low| silu(low * share));
-        let weights = product(step, &op.up, low, sigmoid);
+        let low = matmul(step, &op.down, normed, |low| silu(low * share));
+        let weights = matmul(step, &op.up, low, sigmoid);
         for_rows(
             step.pool,
             step.isa,
@@ -101,16 +101,16 @@ pub fn mix(op: &Mix, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Vec<f32>
     gates
 }
 
-/// The product, which takes each stream as a row.
-fn on_streams(op: &StreamLinear) -> Linear {
+/// The matmul, which takes each stream as a row.
+fn on_streams(op: &HyperLinear) -> Linear {
     Linear { input: op.input, weights: vec![op.weights.clone()], bias: None, out: op.out, add: Some(1.0) }
 }
 
-pub fn stream_linear_scratch_len(op: &StreamLinear, rows: usize) -> usize {
+pub fn hyper_linear_scratch_len(op: &HyperLinear, rows: usize) -> usize {
     whole_lines(rows * op.norm.len()) + dense::linear_scratch_len(&on_streams(op), CHUNK_ROWS.min(rows * op.streams))
 }
 
-pub fn stream_linear(op: &StreamLinear, mut step: Step<'_>, input: &[f32], out: &mut [f32]) {
+pub fn hyper_linear(op: &HyperLinear, mut step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let normed = stream_norm(&mut step, input, &op.norm, op.weights.cols, op.eps);
     dense::linear(&on_streams(op), step, normed, out);
 }

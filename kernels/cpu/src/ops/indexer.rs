@@ -1,12 +1,12 @@
-//! Which groups of tokens a row attends to.
+//! The indexer of sparse attention: which groups of tokens a row attends to.
 //!
 //! A page holds each token's index key, but in place of a group's last token the key of the whole group.
 
 use std::ops::Range;
 
-use spillway_backend::{Batch, Indexer, PAGE_TOKENS, Sequence};
+use spillway_ir::{Batch, Indexer, PAGE_TOKENS, Sequence};
 
-use super::heads::{Heads, turn, turns_at};
+use super::rope::{Heads, apply_rope, cos_sin_at};
 use super::sequences;
 use crate::math::{add_scaled, dot, rms_norm, scale};
 use crate::memory::{Grid, block};
@@ -21,8 +21,8 @@ fn place(indexer: &Indexer, sequence: &Sequence, position: usize) -> Range<usize
     token * indexer.dim..(token + 1) * indexer.dim
 }
 
-pub fn file_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mut [f32]) {
-    let (op, mut turns) = (heads.op, vec![0.0; 2 * heads.op.frequencies.len()]);
+pub fn store_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mut [f32]) {
+    let (op, mut cos_sin) = (heads.op, vec![0.0; 2 * heads.op.frequencies.len()]);
     for (first, sequence) in sequences(batch) {
         for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
             let mut key = heads.input[(row + 1) * op.input_width() - indexer.dim..][..indexer.dim].to_vec();
@@ -31,8 +31,8 @@ pub fn file_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mut
                 (start..position).for_each(|other| add_scaled(&mut key, 1.0, &keys[place(indexer, sequence, other)]));
                 scale(&mut key, 1.0 / indexer.group as f32);
                 rms_norm(&mut key, &indexer.key_norm, op.eps);
-                turns_at(op, start, &mut turns);
-                turn(&turns, &mut key);
+                cos_sin_at(op, start, &mut cos_sin);
+                apply_rope(&cos_sin, &mut key);
             }
             keys[place(indexer, sequence, position)].copy_from_slice(&key);
         }
@@ -55,9 +55,9 @@ pub fn choose(
     let mut chosen = vec![Vec::new(); owners.len()];
     // A few rows at a time bound the memory for scores, and leave every thread something to rank.
     for rows in choosing.chunks(4 * pool.threads()) {
-        let most = rows.iter().map(|&row| complete[row]).max().unwrap_or(0);
-        let (mut scores, items) = (vec![0.0; rows.len() * most], most.div_ceil(ITEM_GROUPS));
-        let grid = Grid::new(&mut scores, most);
+        let max = rows.iter().map(|&row| complete[row]).max().unwrap_or(0);
+        let (mut scores, items) = (vec![0.0; rows.len() * max], max.div_ceil(ITEM_GROUPS));
+        let grid = Grid::new(&mut scores, max);
         pool.run(rows.len() * items, |item, _| {
             let row = rows[item % rows.len()];
             let (groups, mut queries) =
@@ -78,7 +78,7 @@ pub fn choose(
         });
         let lists = Grid::new(&mut chosen, 1);
         pool.run(rows.len(), |item, _| {
-            let (row, scores) = (rows[item], &scores[item * most..]);
+            let (row, scores) = (rows[item], &scores[item * max..]);
             let mut groups: Vec<u32> = (0..complete[row] as u32).collect();
             groups.select_nth_unstable_by(indexer.budget, |&a, &b| {
                 scores[b as usize].total_cmp(&scores[a as usize]).then(a.cmp(&b))

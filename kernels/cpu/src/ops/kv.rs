@@ -3,7 +3,7 @@
 //! Each head of each token is held as 16-bit integers and one f32 scale. That takes the room of f16, is finer for the
 //! values that matter, and cannot overflow.
 
-use spillway_backend::{Attention, PAGE_TOKENS, Result};
+use spillway_ir::{Attention, PAGE_TOKENS, Result};
 
 use crate::math::max_of;
 use crate::memory::{Grid, Zeroed};

@@ -1,19 +1,19 @@
 //! The kernels of each op. Each gets the batch's rows of its input and output buffers.
 
 pub mod attention;
-pub mod carry;
 pub mod delta;
 pub mod dense;
-mod draw;
-mod heads;
+pub mod hyper_connection;
 mod indexer;
 pub mod kv;
 pub mod moe;
 pub mod ngram;
+mod rope;
 pub mod sample;
-pub mod streams;
+mod sampler;
+pub mod token_shift;
 
-use spillway_backend::{Batch, Layout, Op};
+use spillway_ir::{BackendConfig, Batch, Op};
 
 use crate::memory::whole_lines;
 use crate::pool::Pool;
@@ -31,15 +31,15 @@ pub struct Step<'a> {
     pub scratch: &'a mut [f32],
 }
 
-pub fn scratch_len(op: &Op, layout: &Layout, threads: usize) -> usize {
-    let (rows, chunk) = (layout.step_tokens, layout.step_tokens.min(CHUNK_ROWS));
+pub fn scratch_len(op: &Op, config: &BackendConfig, threads: usize) -> usize {
+    let (rows, chunk) = (config.max_num_batched_tokens, config.max_num_batched_tokens.min(CHUNK_ROWS));
     match op {
-        Op::Embed(_) | Op::Norm(_) | Op::Carry(_) | Op::Join(_) | Op::Ngram(_) => 0,
-        Op::Mix(op) => streams::mix_scratch_len(op, chunk),
-        Op::StreamLinear(op) => streams::stream_linear_scratch_len(op, rows),
+        Op::Embed(_) | Op::Norm(_) | Op::TokenShift(_) | Op::HyperPost(_) | Op::Ngram(_) => 0,
+        Op::HyperPre(op) => hyper_connection::hyper_pre_scratch_len(op, chunk),
+        Op::HyperLinear(op) => hyper_connection::hyper_linear_scratch_len(op, rows),
         Op::NgramGate(op) => whole_lines(rows * op.channels()),
         Op::Linear(op) => dense::linear_scratch_len(op, chunk),
-        Op::Feed(op) => dense::mlp_scratch_len(&op.mlp, chunk),
+        Op::Ffn(op) => dense::mlp_scratch_len(&op.mlp, chunk),
         Op::Attention(op) => attention::scratch_len(op, rows, threads),
         Op::GatedDelta(op) => delta::scratch_len(op, rows, threads),
         Op::Moe(op) => moe::scratch_len(op, chunk),
@@ -48,6 +48,6 @@ pub fn scratch_len(op: &Op, layout: &Layout, threads: usize) -> usize {
 }
 
 /// Each sequence of a batch with its first row.
-fn sequences(batch: &Batch) -> impl Iterator<Item = (usize, &spillway_backend::Sequence)> {
+fn sequences(batch: &Batch) -> impl Iterator<Item = (usize, &spillway_ir::Sequence)> {
     batch.sequences.iter().scan(0, |row, sequence| Some((std::mem::replace(row, *row + sequence.rows), sequence)))
 }

@@ -1,15 +1,15 @@
-//! Routing, and the routed and shared experts.
+//! The MoE layer: top-k routing, and the routed and shared experts.
 
 use std::slice::from_ref;
 
-use spillway_backend::{Home, Moe, Result};
+use spillway_ir::{Moe, Placement, Result};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
 use super::{CHUNK_ROWS, Step};
 use crate::experts::{self, ExpertTask};
 use crate::math::{add_scaled, exp, max_of, sigmoid, sum_of};
+use crate::matmul::Inputs;
 use crate::memory::{Grid, carve, whole_lines};
-use crate::product::Inputs;
 
 /// One of a token's experts.
 #[derive(Clone, Copy, Default)]
@@ -90,8 +90,8 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
     let inputs = Inputs { order: Some(&order), ..inputs };
     // SAFETY: the groups lie end to end.
     let mut run = |tasks: &[ExpertTask<'_>]| unsafe { experts::run(pool, &isa, tasks, inputs, scratch, results) };
-    match op.home() {
-        Some(Home::Mapped) => experts::with_fetched(&Vec::from_iter(used), run)?,
+    match op.placement() {
+        Some(Placement::Mapped) => experts::with_fetched(&Vec::from_iter(used), run)?,
         _ => run(&Vec::from_iter(used.map(|(mlp, group)| ExpertTask::new(mlp, group)))),
     }
     for_rows(

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use spillway_backend::{Batch, Ngram, NgramGate, Op, Result, Sequence};
+use spillway_ir::{Batch, Ngram, NgramGate, Op, Result, Sequence};
 
 use super::dense::for_rows;
 use super::{Step, sequences};
@@ -12,7 +12,7 @@ use crate::memory::{Grid, Zeroed, carve};
 
 /// One op's part of every state slot: the last `depth` rows of `width` values, oldest first.
 pub struct History {
-    /// One more slot than the layout has stays zero, for sequences that start.
+    /// One more slot than the config has stays zero, for sequences that start.
     slots: Zeroed<f32>,
     blank: usize,
     depth: usize,
@@ -71,10 +71,10 @@ impl History {
 }
 
 /// The table may be larger than memory, so its rows are read from wherever it lies.
-pub fn ngram(op: &Ngram, step: Step<'_>, history: &mut History, lanes: &[u32], out: &mut [f32]) -> Result<()> {
+pub fn ngram(op: &Ngram, step: Step<'_>, history: &mut History, token_slots: &[u32], out: &mut [f32]) -> Result<()> {
     // Ids are kept as their bits plus one, which leaves 0 for a token before the start.
     let fresh: Vec<f32> =
-        step.batch.tokens.iter().map(|token| f32::from_bits(token.id(lanes).wrapping_add(1))).collect();
+        step.batch.tokens.iter().map(|token| f32::from_bits(token.id(token_slots).wrapping_add(1))).collect();
     let (past, failure) = (history.reader(step.batch, &fresh), OnceLock::new());
     for_rows(step.pool, step.isa, out, op.table.cols, |item, out| {
         let (row, head) = (item / op.heads.len(), item % op.heads.len());

@@ -1,21 +1,21 @@
-//! The heads in the rows of an attention op's input, and their rotation.
+//! QK norm and RoPE, on the heads in the rows of an attention op's input.
 
-use spillway_backend::{Attention, Vector};
+use spillway_ir::{Attention, Vector};
 
 use crate::math::rms_norm;
 
 /// Writes a position's cosines, then its sines.
 #[inline(always)]
-pub fn turns_at(op: &Attention, position: usize, turns: &mut [f32]) {
+pub fn cos_sin_at(op: &Attention, position: usize, cos_sin: &mut [f32]) {
     for (pair, frequency) in op.frequencies.iter().enumerate() {
         let (sin, cos) = (position as f32 * frequency).sin_cos();
-        (turns[pair], turns[op.frequencies.len() + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
+        (cos_sin[pair], cos_sin[op.frequencies.len() + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
     }
 }
 
 #[inline(always)]
-pub fn turn(turns: &[f32], head: &mut [f32]) {
-    let (cos, sin) = turns.split_at(turns.len() / 2);
+pub fn apply_rope(cos_sin: &[f32], head: &mut [f32]) {
+    let (cos, sin) = cos_sin.split_at(cos_sin.len() / 2);
     let (low, high) = head.split_at_mut(cos.len());
     for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
         (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
@@ -25,8 +25,8 @@ pub fn turn(turns: &[f32], head: &mut [f32]) {
 pub struct Heads<'a> {
     pub op: &'a Attention,
     pub input: &'a [f32],
-    /// For each row, as [`turns_at`] writes them.
-    pub turns: &'a [f32],
+    /// For each row, as [`cos_sin_at`] writes them.
+    pub cos_sin: &'a [f32],
 }
 
 impl Heads<'_> {
@@ -43,6 +43,6 @@ impl Heads<'_> {
             rms_norm(out, weight, self.op.eps);
         }
         let len = 2 * self.op.frequencies.len();
-        turn(&self.turns[row * len..][..len], out);
+        apply_rope(&self.cos_sin[row * len..][..len], out);
     }
 }

@@ -1,6 +1,6 @@
-//! From one row of logits to a token, in time linear in the vocabulary.
+//! The sampler: from one row of logits to a token, in time linear in the vocabulary.
 
-use spillway_backend::{Pick, Picked, Sampling, Shaping, gumbel};
+use spillway_ir::{LogitsProcessing, SampleRequest, SampledToken, Sampling, gumbel};
 
 use crate::math::{exp, max_of, sum_of};
 
@@ -8,55 +8,64 @@ use crate::math::{exp, max_of, sum_of};
 const MAX_GUMBEL: f32 = 23.0;
 /// Logits that are passed over together when none is large enough.
 const RUN: usize = 32;
-/// Logits that share a bound on the noise that they need to win a draw.
-const DRAW_RUN: usize = 256;
+/// Logits that share a bound on the noise that they need to be sampled.
+const GUMBEL_RUN: usize = 256;
 
-/// Answers a pick. `scratch` has one value for each id that may be drawn.
+/// Answers a sample request. `scratch` has one value for each id that may be sampled.
 #[inline(always)]
-pub fn answer(pick: &Pick, shaping: Option<&Shaping>, position: usize, logits: &[f32], scratch: &mut [f32]) -> Picked {
+pub fn answer(
+    sample_request: &SampleRequest,
+    processing: Option<&LogitsProcessing>,
+    position: usize,
+    logits: &[f32],
+    scratch: &mut [f32],
+) -> SampledToken {
     if max_of(logits, |logit| if logit.is_finite() { 0.0 } else { 1.0 }) > 0.0 {
-        return Picked { token: pick.forced.unwrap_or(0), logprob: f32::NAN, top: Vec::new() };
+        return SampledToken { token: sample_request.forced.unwrap_or(0), logprob: f32::NAN, top: Vec::new() };
     }
     let largest = max_of(logits, |logit| logit);
     let log_total = mass(logits, largest, 1.0).ln() as f32;
     let logprob = |id: u32| logits[id as usize] - largest - log_total;
 
-    let drawable = &logits[..scratch.len()];
-    let token = match pick.forced {
+    let unpadded = &logits[..scratch.len()];
+    let token = match sample_request.forced {
         Some(token) => token,
         None => {
-            let shaped = shaping.map(|shaping| shape(shaping, drawable));
-            let min_p = shaping.map_or(0.0, |shaping| shaping.min_p);
-            draw(&pick.sampling, min_p, position, shaped.as_deref().unwrap_or(drawable), scratch)
+            let processed = processing.map(|processing| apply_logits_processors(processing, unpadded));
+            let min_p = processing.map_or(0.0, |processing| processing.min_p);
+            sample_token(&sample_request.sampling, min_p, position, processed.as_deref().unwrap_or(unpadded), scratch)
         }
     };
     let mut top = Vec::new();
-    if pick.top_logprobs > 0 {
-        let floor = kth_largest(drawable, pick.top_logprobs, scratch);
-        for_at_least(drawable, floor, |id, logit| {
+    if sample_request.top_logprobs > 0 {
+        let floor = kth_largest(unpadded, sample_request.top_logprobs, scratch);
+        for_at_least(unpadded, floor, |id, logit| {
             let place = top.partition_point(|&(_, other)| other >= logit);
             top.insert(place, (id, logit));
-            top.truncate(pick.top_logprobs);
+            top.truncate(sample_request.top_logprobs);
         });
         top.iter_mut().for_each(|(id, value)| *value = logprob(*id));
     }
-    Picked { token, logprob: logprob(token), top }
+    SampledToken { token, logprob: logprob(token), top }
 }
 
 /// An id that is not allowed falls below every floor.
-fn shape(shaping: &Shaping, logits: &[f32]) -> Vec<f32> {
-    let mut shaped = logits.to_vec();
-    shaping.nudges.iter().for_each(|nudge| shaped[nudge.id as usize] = nudge.apply(logits[nudge.id as usize]));
-    for (run, word) in shaped.chunks_mut(32).zip(shaping.allowed.iter().flatten()) {
+fn apply_logits_processors(processing: &LogitsProcessing, logits: &[f32]) -> Vec<f32> {
+    let mut processed = logits.to_vec();
+    processing
+        .adjustments
+        .iter()
+        .for_each(|adjustment| processed[adjustment.id as usize] = adjustment.apply(logits[adjustment.id as usize]));
+    for (run, word) in processed.chunks_mut(32).zip(processing.allowed.iter().flatten()) {
         for (bit, logit) in run.iter_mut().enumerate() {
             *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
         }
     }
-    shaped
+    processed
 }
 
 #[inline(always)]
-fn draw(sampling: &Sampling, min_p: f32, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
+fn sample_token(sampling: &Sampling, min_p: f32, position: usize, logits: &[f32], scratch: &mut [f32]) -> u32 {
     let Sampling { temperature, top_k, top_p, seed } = *sampling;
     let largest = max_of(logits, |logit| logit);
     let mut greedy = u32::MAX;
@@ -73,7 +82,7 @@ fn draw(sampling: &Sampling, min_p: f32, position: usize, logits: &[f32], scratc
     let score = |id, logit: f32| logit / temperature + gumbel(seed, position, id);
     let mut best = (score(greedy, largest), greedy);
     let noise = Uniforms::new(seed, position);
-    for (index, run) in logits.chunks(DRAW_RUN).enumerate() {
+    for (index, run) in logits.chunks(GUMBEL_RUN).enumerate() {
         let top = max_of(run, |logit| logit);
         if top < floor || top / temperature + MAX_GUMBEL < best.0 {
             continue;
@@ -81,7 +90,7 @@ fn draw(sampling: &Sampling, min_p: f32, position: usize, logits: &[f32], scratc
         // Noise is at most −ln u, so only a small u can lift a logit to the best score. The slack covers rounding.
         let slack = 0.01 + 4.0 * f32::EPSILON * best.0.abs();
         let limit = (exp(top / temperature - best.0 + slack).min(1.0) * u32::MAX as f32) as u32;
-        for (id, &logit) in ((index * DRAW_RUN) as u32..).zip(run) {
+        for (id, &logit) in ((index * GUMBEL_RUN) as u32..).zip(run) {
             if noise.bits(id) <= limit && logit >= floor {
                 let score = score(id, logit);
                 if score > best.0 || score == best.0 && id < best.1 {
@@ -207,8 +216,8 @@ mod tests {
     use super::*;
     use crate::probe::Noise;
 
-    /// The contract's wording, at any cost.
-    fn draw_slowly(Sampling { temperature, top_k, top_p, seed }: Sampling, position: usize, logits: &[f32]) -> u32 {
+    /// The IR's definition, at any cost.
+    fn sample_slowly(Sampling { temperature, top_k, top_p, seed }: Sampling, position: usize, logits: &[f32]) -> u32 {
         let mut sorted = logits.to_vec();
         sorted.sort_by(|a, b| b.total_cmp(a));
         let kth = sorted[if top_k == 0 { usize::MAX } else { top_k as usize }.min(logits.len()) - 1];
@@ -222,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn draws_and_lists_follow_the_definition_with_ties() {
+    fn samples_and_lists_follow_the_definition_with_ties() {
         let mut noise = Noise::default();
         for seed in 0..720 {
             let case = seed as usize;
@@ -231,9 +240,9 @@ mod tests {
                 noise.values(vocabulary + 2).iter().map(|x| (x * levels).round() * 6.0 / levels).collect();
             let (top_k, top_p) = ([0, 1, 20, 5000][case / 6 % 4], [0.0, 0.31, 0.93, 1.0][case / 24 % 4]);
             let sampling = Sampling { temperature: [0.4, 1.0, 9.0][case / 96 % 3], top_k, top_p, seed };
-            let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 5 };
-            let found = answer(&pick, None, case, &logits, &mut vec![0.0; vocabulary]);
-            assert_eq!(found.token, draw_slowly(sampling, case, &logits[..vocabulary]), "{sampling:?}");
+            let sample_request = SampleRequest { row: 0, sampling, forced: None, token_slot: None, top_logprobs: 5 };
+            let found = answer(&sample_request, None, case, &logits, &mut vec![0.0; vocabulary]);
+            assert_eq!(found.token, sample_slowly(sampling, case, &logits[..vocabulary]), "{sampling:?}");
 
             let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
             let mut ids: Vec<u32> = (0..vocabulary as u32).collect();
@@ -246,7 +255,7 @@ mod tests {
     }
 
     #[test]
-    fn skipping_ids_by_their_uniform_changes_no_draw() {
+    fn skipping_ids_by_their_uniform_changes_no_sample() {
         let mut noise = Noise::default();
         for seed in 0..120 {
             let (case, position) = (seed as usize, seed as usize * 7919);
@@ -256,15 +265,20 @@ mod tests {
             let scores = (0..).zip(&logits).map(|(id, logit)| (id, logit / temperature + gumbel(seed, position, id)));
             let wanted = scores.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap().0;
             let sampling = Sampling { temperature, top_k: 0, top_p: 1.0, seed };
-            assert_eq!(draw(&sampling, 0.0, position, &logits, &mut vec![0.0; logits.len()]), wanted, "{sampling:?}");
+            assert_eq!(
+                sample_token(&sampling, 0.0, position, &logits, &mut vec![0.0; logits.len()]),
+                wanted,
+                "{sampling:?}"
+            );
         }
     }
 
     #[test]
     fn a_logit_that_is_not_finite_spoils_the_answer() {
-        let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 1 };
+        let sample_request =
+            SampleRequest { row: 0, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 1 };
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            let found = answer(&pick, None, 0, &[1.0, 2.0, bad], &mut [0.0; 2]);
+            let found = answer(&sample_request, None, 0, &[1.0, 2.0, bad], &mut [0.0; 2]);
             assert!(found.logprob.is_nan() && found.token < 2);
         }
     }

@@ -1,11 +1,11 @@
-//! Each row's predecessor, for a draft head.
+//! The token shift: each row's predecessor, for an MTP draft head.
 
-use spillway_backend::{Batch, Carry};
+use spillway_ir::{Batch, TokenShift};
 
 use super::sequences;
 
 /// `slots` has `stride` values for each state slot.
-pub fn carry(op: &Carry, batch: &Batch, slots: &mut [f32], stride: usize, input: &[f32], out: &mut [f32]) {
+pub fn token_shift(op: &TokenShift, batch: &Batch, slots: &mut [f32], stride: usize, input: &[f32], out: &mut [f32]) {
     let (row, slot) =
         (|row: usize| row * op.width, |slot: u32| slot as usize * stride..slot as usize * stride + op.width);
     for (index, (first, sequence)) in sequences(batch).enumerate() {

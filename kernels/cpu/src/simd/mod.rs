@@ -14,7 +14,7 @@ pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 pub use portable::Portable;
-use spillway_backend::PORTABLE;
+use spillway_ir::PORTABLE;
 
 /// What [`Simd::load_e4m3`] divides by.
 pub const E4M3_DIVISOR: f32 = 256.0;
@@ -83,10 +83,10 @@ impl Isa {
         Self::all().into_iter().filter_map(|(name, isa)| Some((name, isa.ok()?)))
     }
 
-    pub fn named(variant: &str) -> spillway_backend::Result<Self> {
+    pub fn named(variant: &str) -> spillway_ir::Result<Self> {
         let found = Self::all().into_iter().find(|(name, _)| *name == variant);
         found.map_or(Err("there is no such variant"), |(_, isa)| isa).map_err(|reason| {
-            spillway_backend::Error::unavailable(format!("cannot run {variant} kernels: {reason}"), "choose others")
+            spillway_ir::Error::unavailable(format!("cannot run {variant} kernels: {reason}"), "choose others")
         })
     }
 }

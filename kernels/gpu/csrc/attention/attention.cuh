@@ -1,3 +1,5 @@
+// Paged attention: addressing the KV cache through the block table, and what the attention kernels share.
+
 // A layer's part of a page is [key head][keys, values][token][dimension] in bf16.
 
 DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 page, u32 kv_head, bool values) {

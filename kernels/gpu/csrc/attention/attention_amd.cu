@@ -1,6 +1,7 @@
-// Attention without matrix cores: a block takes one row's HEADS heads that share a key head, so that it reads each key
-// and value once. With more than one split, blocks share out the pages, and attention_merge.cu joins what they find.
-#include "attention.cuh"
+// Flash decoding with GQA for AMD, without matrix cores. A block takes one row's HEADS heads that share a key head, so
+// that it reads each key and value once. With more than one split, blocks share out the pages, and split_kv_merge.cu
+// joins what they find.
+#include "attention/attention.cuh"
 
 // Four threads score a key. Then a thread takes four dimensions of every SHARES-th value.
 constexpr int THREADS = 4 * PAGE_TOKENS, WARPS = THREADS / 32, KEY_VECTORS = (DIM + 31) / 32;
@@ -43,7 +44,7 @@ DEVICE void weigh(Block& block, int head) {
     block.largest[head] = top;
 }
 
-KERNEL(THREADS, 1, AttentionArgs) {
+KERNEL(attention_amd, THREADS, 1, AttentionArgs) {
     __shared__ Block block;
     u32 index = blockIdx.x, kv_head = blockIdx.y, split = blockIdx.z, own = args.first_row + index, first_head = kv_head * HEADS;
     Row row = args.rows[own];

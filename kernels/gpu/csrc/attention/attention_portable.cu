@@ -1,11 +1,11 @@
-// Attention of any shape: a block for each head of a token, a page at a time.
-#include "attention.cuh"
+// Paged attention with an online softmax, for any shape: a block for each head of a token, a page at a time.
+#include "attention/attention.cuh"
 
-KERNEL(PAGE_TOKENS, 1, AttentionArgs) {
+KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ float weights[PAGE_TOKENS];
     __shared__ const bf16* values[PAGE_TOKENS];
-    begin();
+    pdl_begin();
     u32 head = blockIdx.y, dims = args.head_dim, kv_head = head / (args.heads / args.kv_heads);
     float *query = (float*)shared, *result = query + dims;
     u32 own = args.first_row + blockIdx.x;

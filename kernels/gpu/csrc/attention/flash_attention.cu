@@ -1,11 +1,11 @@
-// Flash attention on tensor cores. Its rows are (token, head) pairs that share a key head.
-// Without SPLIT, a warp takes 16 rows of a sequence over all pages, or with PARTIAL over a share of them.
-// With SPLIT, an entry is one token: blocks share
-// out its pages and warps the keys of a page, and attention_merge.cu joins what they find. With a GROUP, the
-// pages are made up of the groups of that many tokens that the indexer chose.
+// FlashAttention on tensor cores over the paged KV cache, for prefill and for split-KV decode (flash decoding). GQA
+// heads are packed into the rows of a tile. Its rows are (token, head) pairs that share a key head. Without SPLIT, a
+// warp takes 16 rows of a sequence over all pages, or with PARTIAL over a share of them. With SPLIT, an entry is one
+// token: blocks share out its pages and warps the keys of a page, and split_kv_merge.cu joins what they find. With a
+// GROUP, the pages are made up of the groups of that many tokens that the indexer chose.
 #define F16_FRAGMENTS false
-#include "attention.cuh"
-#include "fragments.cuh"
+#include "attention/attention.cuh"
+#include "platform/mma_fragments.cuh"
 
 constexpr int THREADS = 32 * WARPS, ROWS = SPLIT ? 16 : 16 * WARPS, KEYS = SPLIT ? PAGE_TOKENS / WARPS : PAGE_TOKENS;
 constexpr int VECTORS = DIM / 8, STRIDE = 2 * DIM + 16;
@@ -44,7 +44,7 @@ DEVICE void write_partials(const AttentionArgs& args, float* shared, u32 group, 
     }
 }
 
-KERNEL(THREADS, 1, AttentionArgs) {
+KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     u8 *queries = shared, *keys = queries + ROWS * STRIDE, *values = keys + PAGE_TOKENS * STRIDE;
     Sequence sequence = GROUP ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
@@ -55,7 +55,7 @@ KERNEL(THREADS, 1, AttentionArgs) {
     u32 length = sequence.position + (min(rows, first_row + ROWS) - 1) / group + 1;
     u32 page = first_seen_page(args, sequence.position + first_row / group) + split;
     u32 page_step = SPLIT || PARTIAL ? args.splits : 1;
-    if (first_row >= rows || page * PAGE_TOKENS >= length) return await_previous();
+    if (first_row >= rows || page * PAGE_TOKENS >= length) return pdl_wait();
     auto fetch = [&](u32 wanted, bool of_values) {
         u32 start = wanted * PAGE_TOKENS;
         if (start < length) {
@@ -74,7 +74,7 @@ KERNEL(THREADS, 1, AttentionArgs) {
     // Only the pages of this step's tokens are still being written.
     bool early = SPLIT && !GROUP && (page + 1) * PAGE_TOKENS < length - sequence.offset;
     if (early) fetch(page, false), fetch(page, true);
-    begin();
+    pdl_begin();
     for (u32 index = threadIdx.x; index < ROWS * VECTORS; index += THREADS) {
         u32 row = min(first_row + index / VECTORS, rows - 1);
         copy_async(queries + index / VECTORS * STRIDE + index % VECTORS * 16,

@@ -1,3 +1,5 @@
+// The indexer of sparse attention: where its keys lie.
+
 // The indexer's part of a page is [token][dimension] in f32. A group's last token holds the key of the whole group in
 // place of its own, which nothing needs again. Everything here is f32, as rounding would change which groups win.
 

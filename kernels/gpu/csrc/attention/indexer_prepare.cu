@@ -1,14 +1,15 @@
-// Normalizes and rotates the indexer's queries, and files its keys. A warp for each head of a token, and one for its key.
-#include "index.cuh"
-#include "rotary.cuh"
+// Norm and RoPE of the indexer's queries, and the cache write of its mean-pooled keys. A warp for each head of a token,
+// and one for its key.
+#include "attention/indexer.cuh"
+#include "attention/rope.cuh"
 
-KERNEL(128, 1, IndexArgs) {
+KERNEL(indexer_prepare, 128, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
     u32 head = blockIdx.y * 4 + WARP, dims = args.dim;
     Row row = all.rows[blockIdx.x];
     Sequence sequence = all.sequences[row.sequence];
     u64 page = page_of(args, row, row.position);
-    begin();
+    pdl_begin();
     if (head > args.heads) return;
     const float* in = all.input + (u64)(blockIdx.x + 1) * all.input_width - (args.heads + 1 - head) * dims;
     bool query = head < args.heads, pooled = !query && (row.position + 1) % all.group == 0, turned = query || pooled;
@@ -22,6 +23,6 @@ KERNEL(128, 1, IndexArgs) {
         return sum / (earlier + 1);
     };
     const float* weight = query ? args.query_norm : pooled ? args.key_norm : nullptr;
-    rotate_head(all, dims, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
+    norm_and_rope(all, dims, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
                 [&](u32 dim, float value) { out[dim] = value; });
 }

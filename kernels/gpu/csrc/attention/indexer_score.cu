@@ -1,7 +1,8 @@
-// Scores the complete groups of rows that have more than their budget. A warp takes one row and every gridDim.x-th page,
-// and eight lanes share a group. The warps of a block have neighbouring rows, so they find each other's keys in the cache.
-#include "index.cuh"
-#include "values.cuh"
+// The indexer's scores for sparse attention. Scores the complete groups of rows that have more than their budget. A
+// warp takes one row and every gridDim.x-th page, and eight lanes share a group. The warps of a block have neighbouring
+// rows, so they find each other's keys in the cache.
+#include "attention/indexer.cuh"
+#include "platform/vector.cuh"
 
 constexpr int PARTS = (DIM + 8 * VECTOR - 1) / (8 * VECTOR), GROUPS = PAGE_TOKENS / GROUP;
 
@@ -11,14 +12,14 @@ DEVICE Values part_of(const float* head, int i) {
     return DIM % (8 * VECTOR) == 0 || dim < DIM ? load_f32(head + dim) : Values{};
 }
 
-KERNEL(256, 1, IndexArgs) {
+KERNEL(indexer_score, 256, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
     u32 index = blockIdx.y * blockDim.x / 32 + WARP;
-    if (index >= args.count) return await_previous();
+    if (index >= args.count) return pdl_wait();
     Row row = all.rows[all.first_row + index];
     u32 complete = complete_groups(args, row);
-    if (complete <= all.budget || blockIdx.x * GROUPS >= complete) return await_previous();
-    begin();
+    if (complete <= all.budget || blockIdx.x * GROUPS >= complete) return pdl_wait();
+    pdl_begin();
     Values queries[HEADS][PARTS];
     UNROLL for (int h = 0; h < HEADS; h++)
         UNROLL for (int i = 0; i < PARTS; i++) queries[h][i] = part_of(args.queries + ((u64)(all.first_row + index) * HEADS + h) * DIM, i);
@@ -35,7 +36,7 @@ KERNEL(256, 1, IndexArgs) {
                     UNROLL for (int j = 0; j < VECTOR; j++) sums[h] = fmaf(queries[h][i].at[j], part.at[j], sums[h]);
             }
             UNROLL for (int h = 0; h < HEADS; h++) score += fmaxf(warp_sum<8>(sums[h]), 0.0f);
-            if (LANE % 8 == 0 && group < count) args.scores[(u64)index * args.most_groups + first + group] = score;
+            if (LANE % 8 == 0 && group < count) args.scores[(u64)index * args.max_groups + first + group] = score;
         }
     }
 }

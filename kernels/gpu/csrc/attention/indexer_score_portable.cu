@@ -1,9 +1,9 @@
-// index_score.cu for any shape, which it reads from its arguments.
-#include "index.cuh"
+// The indexer's scores, as in indexer_score.cu, for any shape, which it reads from its arguments.
+#include "attention/indexer.cuh"
 
-KERNEL(256, 1, IndexArgs) {
+KERNEL(indexer_score_portable, 256, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
-    begin();
+    pdl_begin();
     u32 index = blockIdx.y * blockDim.x / 32 + WARP, groups = PAGE_TOKENS / all.group;
     if (index >= args.count) return;
     Row row = all.rows[all.first_row + index];
@@ -22,7 +22,7 @@ KERNEL(256, 1, IndexArgs) {
                 for (u32 dim = LANE % 8; dim < args.dim; dim += 8) sum = fmaf(queries[head * args.dim + dim], key[dim], sum);
                 score += fmaxf(warp_sum<8>(sum), 0.0f);
             }
-            if (LANE % 8 == 0 && group < count) args.scores[(u64)index * args.most_groups + first + group] = score;
+            if (LANE % 8 == 0 && group < count) args.scores[(u64)index * args.max_groups + first + group] = score;
         }
     }
 }

@@ -1,6 +1,7 @@
-// A block for each row lists where its best groups lie in the cache, in rising order and with the unfinished one last.
-// Scores are not negative, so their bits order them. The least that is kept is found eleven bits at a time.
-#include "index.cuh"
+// The indexer's top-k, by radix select. A block for each row lists where its best groups lie in the cache, in rising
+// order and with the unfinished one last. Scores are not negative, so their bits order them. The least that is kept is
+// found eleven bits at a time.
+#include "attention/indexer.cuh"
 
 constexpr u32 THREADS = 512, BINS = 2048, OWN_BINS = BINS / THREADS;
 
@@ -16,15 +17,15 @@ DEVICE u32 sum_before(u32 value) {
 }
 
 // Gives the bits of the score that is `wanted`-th from the top, and leaves in `wanted` its rank among its equals.
-DEVICE u32 find_least(const u32* scores, u32 count, u32& wanted) {
+DEVICE u32 radix_select(const u32* scores, u32 count, u32& wanted) {
     __shared__ u32 bins[BINS], found[2];
-    u32 least = 0, known = 0;
+    u32 threshold = 0, known = 0;
     UNROLL for (int pass = 0; pass < 3; pass++) {
         u32 shift = pass == 0 ? 20 : pass == 1 ? 9 : 0;
         for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
         __syncthreads();
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < count; i += THREADS)
-            if ((scores[i] & known) == least) atomicAdd(bins + (scores[i] >> shift) % BINS, 1u);
+            if ((scores[i] & known) == threshold) atomicAdd(bins + (scores[i] >> shift) % BINS, 1u);
         __syncthreads();
         u32 top = BINS - 1 - threadIdx.x * OWN_BINS, own = 0;
         UNROLL for (u32 i = 0; i < OWN_BINS; i++) own += bins[top - i];
@@ -34,12 +35,12 @@ DEVICE u32 find_least(const u32* scores, u32 count, u32& wanted) {
             above += bins[top - i];
         }
         __syncthreads();
-        least |= found[0] << shift, known |= (BINS - 1) << shift, wanted = found[1];
+        threshold |= found[0] << shift, known |= (BINS - 1) << shift, wanted = found[1];
     }
-    return least;
+    return threshold;
 }
 
-KERNEL(THREADS, 1, IndexArgs) {
+KERNEL(indexer_top_k, THREADS, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
     Row row = all.rows[all.first_row + blockIdx.x];
     u32 complete = complete_groups(args, row), budget = all.budget;
@@ -50,20 +51,20 @@ KERNEL(THREADS, 1, IndexArgs) {
         u64 keys = pages[position / PAGE_TOKENS] + all.page_offset;
         all.chosen[(u64)blockIdx.x * (budget + 1) + place] = keys + position % PAGE_TOKENS * all.head_dim * 2;
     };
-    begin();
+    pdl_begin();
     if (complete <= budget) {
         for (u32 group = threadIdx.x; group <= complete; group += THREADS) list(group, group);
         return;
     }
-    const u32* scores = (const u32*)args.scores + (u64)blockIdx.x * args.most_groups;
-    u32 ties = budget, least = find_least(scores, complete, ties);
+    const u32* scores = (const u32*)args.scores + (u64)blockIdx.x * args.max_groups;
+    u32 ties = budget, threshold = radix_select(scores, complete, ties);
     u32 share = divide_up(complete, THREADS), first = threadIdx.x * share, end = min(first + share, complete), better = 0, equal = 0;
-    _Pragma("unroll 4") for (u32 group = first; group < end; group++) better += scores[group] > least, equal += scores[group] == least;
+    _Pragma("unroll 4") for (u32 group = first; group < end; group++) better += scores[group] > threshold, equal += scores[group] == threshold;
     better = sum_before(better), equal = sum_before(equal);
     for (u32 group = first; group < end; group++) {
         u32 score = scores[group];
-        if (score > least || (score == least && equal < ties)) list(better + min(equal, ties), group);
-        better += score > least, equal += score == least;
+        if (score > threshold || (score == threshold && equal < ties)) list(better + min(equal, ties), group);
+        better += score > threshold, equal += score == threshold;
     }
     if (threadIdx.x == 0) list(budget, complete);
 }

@@ -1,7 +1,9 @@
+// Rotary position embedding (RoPE) in the NeoX layout, fused with a head's RMSNorm.
+
 // With a whole warp, normalizes a head if there is a weight, and turns its first 2 · pairs dimensions to a position.
 // `in(dim)` reads it, and `out(dim, value)` stores it.
 template <class In, class Out>
-DEVICE void rotate_head(const AttentionArgs& args, u32 dims, const float* weight, u32 pairs, u32 position, In in, Out out) {
+DEVICE void norm_and_rope(const AttentionArgs& args, u32 dims, const float* weight, u32 pairs, u32 position, In in, Out out) {
     float factor = 1;
     if (weight) {
         float squares = 0;

@@ -1,23 +1,23 @@
-// Joins the splits of single tokens or, with no table of sequences, of every row of the long ones.
-// A block takes 32 dimensions of a head, and its warps share out the splits.
-#include "attention.cuh"
+// The split-KV reduction of flash decoding. It merges the splits of single tokens or, with no table of sequences, of
+// every row of the long ones. A block takes 32 dimensions of a head, and its warps share out the splits.
+#include "attention/attention.cuh"
 
-constexpr int MOST_WARPS = 16;
+constexpr int MAX_WARPS = 16;
 
-KERNEL(32 * MOST_WARPS, 1, AttentionArgs) {
-    __shared__ float sums[MOST_WARPS][32], tops[MOST_WARPS], totals[MOST_WARPS];
+KERNEL(split_kv_merge, 32 * MAX_WARPS, 1, AttentionArgs) {
+    __shared__ float sums[MAX_WARPS][32], tops[MAX_WARPS], totals[MAX_WARPS];
     u32 warps = blockDim.x / 32;
     Sequence sequence = {};
     if (args.sequences) {
         sequence = args.chosen ? alone_with_groups(args, blockIdx.z) : args.sequences[blockIdx.z];
     } else {
-        if (args.rows[blockIdx.z].sequence < args.singles) return await_previous();
+        if (args.rows[blockIdx.z].sequence < args.decode_rows) return pdl_wait();
         sequence.first_row = blockIdx.z, sequence.position = args.rows[blockIdx.z].position;
     }
     u32 head = blockIdx.y, dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
     u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
     float gate = output_gate(args, sequence.first_row, head, dim);
-    begin();
+    pdl_begin();
 
     float top = -1e30f, total = 0, sum = 0;
     auto join = [&](float other_top, float other_total, float other_sum) {

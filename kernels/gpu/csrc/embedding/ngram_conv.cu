@@ -1,8 +1,9 @@
-// A thread for each channel of each token adds the dilated convolution to the streams.
-#include "history.cuh"
+// The n-gram embedding's causal depthwise conv1d. A thread for each channel of each token adds the dilated convolution
+// to the streams.
+#include "state/history.cuh"
 
-KERNEL(256, 1, NgramGateArgs) {
-    begin();
+KERNEL(ngram_conv, 256, 1, NgramGateArgs) {
+    pdl_begin();
     u32 channel = blockIdx.y * blockDim.x + threadIdx.x, depth = (TAPS - 1) * args.dilation;
     if (channel >= args.channels) return;
     auto fresh = [&](u32 row) { return args.normed[(u64)row * args.channels + channel]; };

@@ -1,8 +1,9 @@
-// A block for each stream of each token: adds the gated value to it, and leaves the convolution's input.
-#include "values.cuh"
+// The n-gram embedding's gate. A block for each stream of each token: adds the gated value to it, and leaves the
+// convolution's input.
+#include "platform/vector.cuh"
 
-KERNEL(1024, 1, NgramGateArgs) {
-    begin();
+KERNEL(ngram_gate, 1024, 1, NgramGateArgs) {
+    pdl_begin();
     u32 width = args.width, channels = gridDim.y * width, base = blockIdx.y * width;
     const float *key = args.input + (u64)blockIdx.x * (channels + width) + base, *value = key - base + channels;
     u64 start = (u64)blockIdx.x * channels + base;

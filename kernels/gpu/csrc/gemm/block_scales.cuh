@@ -1,5 +1,6 @@
-// Sums are kept in units of the current block's scale, so that scaled weights need no second set of accumulators.
-// A scale too small to divide by is raised; its weights stay far below anything f32 sums can show.
+// FP8 block scaling in a GEMM. Sums are kept in units of the current block's scale, so that scaled weights need no
+// second set of accumulators. A scale too small to divide by is raised; its weights stay far below anything f32 sums
+// can show.
 struct Scales {
     float current[2], next[2];
     const float* rows[2];

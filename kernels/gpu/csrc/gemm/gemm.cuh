@@ -1,8 +1,9 @@
-// What the matrix product kernels share. With GLU, each computes activate(first · x, second · x).
-#include "weights.cuh"
+// What the GEMM and GEMV kernels share: the work list of a grouped GEMM, the epilogue, the H2D fetch of a missed
+// expert, and PDL. With GLU, each computes activate(first · x, second · x).
+#include "quant/weights.cuh"
 
-// This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense product.
-DEVICE Work find_work(const ProductArgs& args, u32 tokens) {
+// This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense GEMM.
+DEVICE Work find_work(const GemmArgs& args, u32 tokens) {
     if (args.list) return args.list[blockIdx.y];
     Work work = args.dense;
     work.first = blockIdx.y * tokens;
@@ -13,7 +14,7 @@ DEVICE Work find_work(const ProductArgs& args, u32 tokens) {
 // The output row of a work item's i-th token.
 DEVICE u32 output_row(const Work& work, u32 i) { return work.pairs ? work.pairs[work.first + i] : work.first + i; }
 
-DEVICE const bf16* input_of(const ProductArgs& args, u32 output_row) {
+DEVICE const bf16* input_of(const GemmArgs& args, u32 output_row) {
     return args.input + (u64)(output_row / args.outputs_per_input) * args.cols;
 }
 
@@ -22,7 +23,7 @@ DEVICE const bf16* input_of(const ProductArgs& args, u32 output_row) {
 
 DEVICE const float* floats_at(const Work& work, u64 offset) { return (const float*)((u64)work.scales + offset); }
 
-DEVICE WeightRow row_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+DEVICE WeightRow row_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
     return weight_row(second, work.weights + PART(second, weights), floats_at(work, PART(second, scales)), min(row, args.rows - 1), args.cols);
 }
 
@@ -32,25 +33,26 @@ struct Affine {
     float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-DEVICE float scale_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+DEVICE float scale_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
     return row_scale(second, floats_at(work, PART(second, scales)), min(row, args.rows - 1));
 }
-DEVICE float bias_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+DEVICE float bias_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
     return args.biased ? floats_at(work, PART(second, bias))[min(row, args.rows - 1)] : 0.0f;
 }
-DEVICE Affine affine_of(const ProductArgs& args, const Work& work, bool second, u32 row) {
+DEVICE Affine affine_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
     return {scale_of(args, work, second, row), bias_of(args, work, second, row)};
 }
 
 // SiLU has no limit and no shift. The comparisons let NaN through.
-DEVICE float activate(const ProductArgs& args, float gate, float up) {
+DEVICE float activate(const GemmArgs& args, float gate, float up) {
     gate = gate > args.limit ? args.limit : gate;
     up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
     return gate * sigmoid(args.alpha * gate) * (up + args.shift);
 }
 
-// On a cache miss, each block brings the rows that it is about to use from host memory into the expert's slot.
-DEVICE void pull_rows(const ProductArgs& args, const Work& work, u32 first_row, u32 rows) {
+// The H2D fetch: on a cache miss, each block brings the rows that it is about to use from host memory into the expert's
+// slot.
+DEVICE void fetch_missed_rows(const GemmArgs& args, const Work& work, u32 first_row, u32 rows) {
     if (!work.source) return;
     for (int second = 0; second <= GLU; second++) {
         // Widened to whole vectors, which stay within the matrix's padding. A neighbour writes the same bytes there.
@@ -59,23 +61,23 @@ DEVICE void pull_rows(const ProductArgs& args, const Work& work, u32 first_row, 
         copy_bytes(work.weights + offset, work.source + offset, end - start, threadIdx.x, blockDim.x);
     }
     __syncthreads();
-    if (args.pulls_ended && threadIdx.x == 0) atomicMax(args.pulls_ended, nanoseconds());
+    if (args.fetches_ended && threadIdx.x == 0) atomicMax(args.fetches_ended, nanoseconds());
 }
 
-// Orders a product against the kernel before it, in three places: before reading the list, before reading the input,
+// PDL orders a GEMM against the kernel before it, in three places: before reading the list, before reading the input,
 // and at the end. See `Order`.
-DEVICE void before_list(const ProductArgs& args) {
-    if (args.order == ORDER_AFTER) await_previous();
-    if (args.order != ORDER_WEIGHTS_EARLY) admit_next();
+DEVICE void before_list(const GemmArgs& args) {
+    if (args.pdl == PDL_WAIT_FIRST) pdl_wait();
+    if (args.pdl != PDL_PREFETCH_WEIGHTS) pdl_launch_dependents();
 }
-DEVICE void before_input(const ProductArgs& args) {
-    if (args.order == ORDER_WEIGHTS_EARLY) begin();
+DEVICE void before_input(const GemmArgs& args) {
+    if (args.pdl == PDL_PREFETCH_WEIGHTS) pdl_begin();
 }
-DEVICE void before_exit(const ProductArgs& args) {
-    if (args.order == ORDER_BESIDE) await_previous();
+DEVICE void before_exit(const GemmArgs& args) {
+    if (args.pdl == PDL_INDEPENDENT) pdl_wait();
 }
 
-DEVICE void emit(const ProductArgs& args, u32 output_row, u32 row, float sum) {
+DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
     if (row >= args.rows) return;
     u64 index = (u64)output_row * args.out_stride + row;
     float value = sum * args.scale;

@@ -1,10 +1,10 @@
-// A matrix product for many tokens, on WMMA or MFMA. A block takes 128 tokens and 128 rows of weights, 64 columns at a
-// time: each thread brings half a row of both into shared memory as bf16, and loads the next while those multiply.
-// A wave takes 64 rows, with GLU 32 of each matrix, and as many tokens as it has lanes.
-#include "product.cuh"
-#include "scales.cuh"
-#include "amd/runs.cuh"
-#include "amd/cores.cuh"
+// GEMM and grouped GEMM on AMD's matrix cores (WMMA or MFMA). A block takes 128 tokens and 128 rows of weights, 64
+// columns at a time: each thread brings half a row of both into shared memory as bf16, and loads the next while those
+// multiply. A wave takes 64 rows, with GLU 32 of each matrix, and as many tokens as it has lanes.
+#include "gemm/gemm.cuh"
+#include "gemm/block_scales.cuh"
+#include "gemm/weight_loads_amd.cuh"
+#include "platform/matrix_cores_amd.cuh"
 
 // The padding spreads a tile's rows over the banks.
 constexpr int THREADS = 256, SIDE = 128, COLS = 64, STRIDE = COLS + 8, RUNS = 32 / RUN, TOKEN_TILES = WAVE_SIZE / 16;
@@ -14,8 +14,8 @@ DEVICE bool is_second(int staged) { return GLU && staged / 16 % 2; }
 DEVICE u32 row_at(int staged) { return GLU ? blockIdx.x * SIDE / 2 + staged / 32 * 16 + staged % 16 : blockIdx.x * SIDE + staged; }
 
 // FP8 and bf16 fit bf16 as they are, so their scales wait for the sums. Other weights are rounded.
-DEVICE u32 narrow(float low, float high) {
-    constexpr bool EXACT = !GROUPED && TERMS == 1;
+DEVICE u32 to_bf16_pair(float low, float high) {
+    constexpr bool EXACT = !BLOCK_QUANT && TERMS == 1;
     return EXACT ? __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632) : pack_bf16(low, high);
 }
 
@@ -23,11 +23,11 @@ DEVICE void pack_runs(Words (&packed)[4], const Run (&held)[RUNS]) {
     UNROLL for (int r = 0; r < RUNS; r++) {
         float values[RUN];
         unpack(held[r], values);
-        UNROLL for (int i = 0, pair = r * RUN / 2; i < RUN; i += 2, pair++) packed[pair / 4][pair % 4] = narrow(values[i], values[i + 1]);
+        UNROLL for (int i = 0, pair = r * RUN / 2; i < RUN; i += 2, pair++) packed[pair / 4][pair % 4] = to_bf16_pair(values[i], values[i + 1]);
     }
 }
 
-KERNEL(THREADS, 1, ProductArgs) {
+KERNEL(gemm_amd, THREADS, 1, GemmArgs) {
     struct alignas(16) Stage { bf16 weights[SIDE][STRIDE], inputs[SIDE][STRIDE]; };
     __shared__ Stage stage;
     __shared__ u32 outputs[SIDE];
@@ -42,7 +42,7 @@ KERNEL(THREADS, 1, ProductArgs) {
         UNROLL for (int r = 0; r < RUNS; r++) load_run(held[r], is_second(staged), source, (col + half) / RUN + r, args.cols);
         UNROLL for (int i = 0; i < 4; i++) x[i] = ((const Words*)(input + col + half))[i];
         // Runs wait for their turn in whichever form is smaller.
-        if (GROUPED) pack_runs(packed, held);
+        if (BLOCK_QUANT) pack_runs(packed, held);
     };
     fetch(0);
 
@@ -52,7 +52,7 @@ KERNEL(THREADS, 1, ProductArgs) {
     Tile sums[TOKEN_TILES][4] = {};
     for (u32 col = 0; col < args.cols; col += COLS) {
         __syncthreads();
-        if (!GROUPED) pack_runs(packed, held);
+        if (!BLOCK_QUANT) pack_runs(packed, held);
         UNROLL for (int i = 0; i < 4; i++) ((Words*)&stage.weights[staged][half])[i] = packed[i];
         UNROLL for (int i = 0; i < 4; i++) ((Words*)&stage.inputs[staged][half])[i] = x[i];
         __syncthreads();
@@ -64,11 +64,11 @@ KERNEL(THREADS, 1, ProductArgs) {
             UNROLL for (int i = 0; i < 4 * TOKEN_TILES; i++) sums[i / 4][i % 4] *= ratios[i % 2];
         }
         UNROLL for (int k = 0; k < COLS; k += 16) {
-            Operand weights[4];
-            UNROLL for (int n = 0; n < 4; n++) weights[n] = load_operand(&stage.weights[band + 16 * n][k], STRIDE);
+            Fragment weights[4];
+            UNROLL for (int n = 0; n < 4; n++) weights[n] = load_fragment(&stage.weights[band + 16 * n][k], STRIDE);
             UNROLL for (int m = 0; m < TOKEN_TILES; m++) {
                 if (WAVE_SIZE == 64 && 16 * m >= tokens) break;
-                Operand inputs = load_operand(&stage.inputs[first_token + 16 * m][k], STRIDE);
+                Fragment inputs = load_fragment(&stage.inputs[first_token + 16 * m][k], STRIDE);
                 UNROLL for (int n = 0; n < 4; n++) multiply(sums[m][n], inputs, weights[n]);
             }
             keep_order();

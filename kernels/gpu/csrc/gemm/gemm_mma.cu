@@ -1,8 +1,9 @@
-// A matrix product for many tokens, bound by the tensor cores. A block takes 64 · BANDS rows of weights and 128 tokens
-// through STAGES buffers of 64 columns; a warp takes 64 rows and 64 tokens. Unless GROUPED, weights stay packed there.
+// GEMM and grouped GEMM on tensor cores (mma.sync), with a multistage cp.async pipeline. It is compute-bound. A block
+// takes 64 · BANDS rows of weights and 128 tokens through STAGES buffers of 64 columns; a warp takes 64 rows and 64
+// tokens. Unless BLOCK_QUANT, weights stay packed there.
 #define TENSOR_CORES
-#include "product.cuh"
-#include "product_tiles.cuh"
+#include "gemm/gemm.cuh"
+#include "gemm/gemm_tiles.cuh"
 
 constexpr int THREADS = 64 * BANDS, ROWS = 64 * BANDS, BAND_ROWS = GLU ? 32 : 64, RUN = BAND_ROWS / 8;
 constexpr int WEIGHT_VECTORS = ROWS * ROW_VECTORS, STAGE_VECTORS = WEIGHT_VECTORS + TOKENS * 8;
@@ -10,12 +11,12 @@ constexpr int WEIGHT_VECTORS = ROWS * ROW_VECTORS, STAGE_VECTORS = WEIGHT_VECTOR
 // Neighbouring rows are read together, so odd ones are shuffled onto other banks.
 // Decoded rows are also written together, eight at a time.
 DEVICE u32 weight_slot(u32 row, u32 vector) {
-    return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 ^ (GROUPED ? row / 2 % 4 : 0) : vector);
+    return row * ROW_VECTORS + (ROW_VECTORS > 4 ? vector ^ row % 2 * 4 ^ (BLOCK_QUANT ? row / 2 % 4 : 0) : vector);
 }
 DEVICE u32 input_slot(u32 token, u32 vector) { return WEIGHT_VECTORS + token * 8 + (vector ^ token % 2 * 5); }
 
 // Rows are dealt out so that each lane ends up with RUN consecutive results for a token.
-DEVICE WeightRow staged_row(const ProductArgs& args, const Work& work, int staged) {
+DEVICE WeightRow staged_row(const GemmArgs& args, const Work& work, int staged) {
     int band = staged / 64, tile = staged / 16 % 4, lower = staged / 8 % 2, group = staged % 8;
     u32 row = (blockIdx.x * BANDS + band) * BAND_ROWS + group * RUN + (GLU ? tile : 2 * tile + lower);
     return row_of(args, work, GLU && lower, row);
@@ -48,11 +49,11 @@ DEVICE void multiply_stage(float (&sums)[4][8][4], const uint4* stage, int band,
     }
 }
 
-KERNEL(THREADS, 1, ProductArgs) {
+KERNEL(gemm_mma, THREADS, 1, GemmArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ u32 outputs[TOKENS];
     uint4* stages = (uint4*)shared;
-    begin();
+    pdl_begin();
     Work work = find_work(args, TOKENS);
     list_outputs(outputs, work);
     Sources<THREADS, ROWS> sources;

@@ -1,13 +1,13 @@
-// A matrix product of any shape: a warp for each row of weights, eight tokens at a time.
-#include "product.cuh"
+// GEMM and grouped GEMM without tensor cores, for any shape: a warp for each row of weights, eight tokens at a time.
+#include "gemm/gemm.cuh"
 
 constexpr int TOKENS = 8, ROWS = 4;
 
-KERNEL(32 * ROWS, 1, ProductArgs) {
-    begin();
+KERNEL(gemm_portable, 32 * ROWS, 1, GemmArgs) {
+    pdl_begin();
     Work work = find_work(args, TOKENS);
     if (!work.count) return;
-    pull_rows(args, work, blockIdx.x * ROWS, ROWS);
+    fetch_missed_rows(args, work, blockIdx.x * ROWS, ROWS);
     u32 row = blockIdx.x * ROWS + WARP;
     WeightRow first = row_of(args, work, false, row), second = row_of(args, work, GLU, row);
     for (u32 base = 0; base < work.count; base += TOKENS) {
@@ -22,7 +22,7 @@ KERNEL(32 * ROWS, 1, ProductArgs) {
                 sums[i][1] += b * x;
             }
         };
-#if GROUPED
+#if BLOCK_QUANT
         for (u32 group = LANE; 32 * group < args.cols; group += 32) {
             float a[32], b[32] = {};
             group_values(false, first, group, args.cols, a);

@@ -1,4 +1,4 @@
-// What the many-token products share: the tile of inputs, rescaling between blocks of columns, and wide stores.
+// What the tiled GEMMs share: staging tiles in shared memory, rescaling between blocks of columns, and the epilogue.
 
 constexpr int TOKENS = 128, COLS = 64, ROW_VECTORS = COLS / VECTOR_COLS;
 
@@ -7,7 +7,7 @@ DEVICE void list_outputs(u32 (&rows)[TOKENS], const Work& work) {
     if (threadIdx.x < TOKENS) rows[threadIdx.x] = output_row(work, min(threadIdx.x, work.count - 1));
 }
 
-#include "scales.cuh"
+#include "gemm/block_scales.cuh"
 
 template <int TILES_N> DEVICE void rescale(float (&sums)[TILES_N][4], const float (&ratios)[2]) {
     UNROLL for (int i = 0; i < 4 * TILES_N; i++) sums[i / 4][i % 4] *= ratios[i / 2 % 2];
@@ -16,7 +16,7 @@ template <int TILES_N> DEVICE void rescale(float (&sums)[TILES_N][4], const floa
 // Stores a lane's results. Its rows were dealt out so that for each token it has a run of consecutive results from
 // `row` on: each of its TILES_M tiles gives two, or with GLU one.
 template <int TILES_M, int TILES_N>
-DEVICE void emit_tiles(const ProductArgs& args, const Work& work, const float (&sums)[TILES_M][TILES_N][4],
+DEVICE void emit_tiles(const GemmArgs& args, const Work& work, const float (&sums)[TILES_M][TILES_N][4],
                        const Scales& scales, const u32* outputs, int tokens, u32 row) {
     constexpr int RUN = GLU ? TILES_M : 2 * TILES_M;
     Affine affines[TILES_M][2];
@@ -66,12 +66,12 @@ DEVICE void emit_tiles(const ProductArgs& args, const Work& work, const float (&
 template <int THREADS, int ROWS> struct Sources {
     static constexpr int WEIGHT_COPIES = ROWS * ROW_VECTORS / THREADS, INPUT_COPIES = TOKENS * 8 / THREADS;
     u32 weights[WEIGHT_COPIES], inputs[INPUT_COPIES];
-    // With GROUPED, each thread decodes one staged row instead of copying weights.
+    // With BLOCK_QUANT, each thread decodes one staged row instead of copying weights.
     WeightRow row;
 };
 
 template <int THREADS, int ROWS, class StagedRow>
-DEVICE void find_sources(Sources<THREADS, ROWS>& sources, const ProductArgs& args, const Work& work, StagedRow staged_row) {
+DEVICE void find_sources(Sources<THREADS, ROWS>& sources, const GemmArgs& args, const Work& work, StagedRow staged_row) {
     sources.row = staged_row(threadIdx.x);
     UNROLL for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
         u32 index = threadIdx.x + i * THREADS;
@@ -85,11 +85,11 @@ DEVICE void find_sources(Sources<THREADS, ROWS>& sources, const ProductArgs& arg
 
 // Starts the copies of one step's 64 columns. The slot functions place a row's vector within the stage.
 template <int THREADS, int ROWS, class WeightSlot, class InputSlot>
-DEVICE void fetch_stage(uint4* stage, const Sources<THREADS, ROWS>& sources, const ProductArgs& args, const Work& work, u32 step,
+DEVICE void fetch_stage(uint4* stage, const Sources<THREADS, ROWS>& sources, const GemmArgs& args, const Work& work, u32 step,
                         WeightSlot weight_slot, InputSlot input_slot) {
     if (step * COLS < args.cols) {
         const uint4* inputs = (const uint4*)args.input + step * 8;
-#if !GROUPED
+#if !BLOCK_QUANT
         const uint4* weights = (const uint4*)work.weights + step * ROW_VECTORS;
         UNROLL for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
             u32 row = threadIdx.x / ROW_VECTORS + i * (THREADS / ROW_VECTORS);
@@ -100,7 +100,7 @@ DEVICE void fetch_stage(uint4* stage, const Sources<THREADS, ROWS>& sources, con
             u32 token = threadIdx.x / 8 + i * (THREADS / 8);
             if (token < work.count) copy_async(stage + input_slot(token, threadIdx.x % 8), inputs + sources.inputs[i]);
         }
-#if GROUPED
+#if BLOCK_QUANT
         bool second = GLU && threadIdx.x / 8 % 2;
         prefetch(sources.row.bytes + row_bytes(second, min(step * COLS + 256, args.cols - COLS)));
         u32 pairs[32];

@@ -1,9 +1,9 @@
-// A matrix product for many tokens on Hopper's asynchronous tensor cores. A block takes 128 rows of weights, as two
-// tiles of 64: while one is multiplied, the other's next columns are decoded into registers. Two blocks fit on a
+// GEMM and grouped GEMM on Hopper's asynchronous tensor cores (WGMMA). A block takes 128 rows of weights, as two tiles
+// of 64: while one is multiplied, the other's next columns are decoded into registers. Two blocks fit on a
 // multiprocessor, and hide each other's start and end.
 #define TENSOR_CORES
-#include "product.cuh"
-#include "product_tiles.cuh"
+#include "gemm/gemm.cuh"
+#include "gemm/gemm_tiles.cuh"
 
 constexpr int THREADS = 128, ROWS = 128, RUN = GLU ? 2 : 4;
 // Inputs come first, in the 128-byte swizzle that the tensor cores read. Weight rows are padded instead.
@@ -13,7 +13,7 @@ DEVICE u32 input_slot(u32 token, u32 vector) { return token * 8 + (vector ^ toke
 DEVICE u32 weight_slot(u32 row, u32 vector) { return TOKENS * 8 + row * STRIDE + vector; }
 
 // A warp's 32 staged rows are its 16 of each tile.
-DEVICE WeightRow staged_row(const ProductArgs& args, const Work& work, u32 staged) {
+DEVICE WeightRow staged_row(const GemmArgs& args, const Work& work, u32 staged) {
     u32 warp = staged / 32, tile = staged / 16 % 2, lower = staged / 8 % 2, group = staged % 8;
     u32 row = ((blockIdx.x * 4 + warp) * 8 + group) * RUN + (GLU ? tile : 2 * tile + lower);
     return row_of(args, work, GLU && lower, row);
@@ -32,11 +32,11 @@ DEVICE void decode_tile(u32 (&fragments)[4][TERMS][4], const uint4* stage, int t
         }
 }
 
-KERNEL(THREADS, 1, ProductArgs) {
+KERNEL(gemm_wgmma, THREADS, 1, GemmArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ u32 outputs[TOKENS];
     uint4* stages = (uint4*)(shared + -shared_address(shared) % 1024);
-    begin();
+    pdl_begin();
     Work work = find_work(args, TOKENS);
     list_outputs(outputs, work);
     Sources<THREADS, ROWS> sources;
@@ -52,7 +52,7 @@ KERNEL(THREADS, 1, ProductArgs) {
         await_copies<STAGES - 3>();
         share_with_tensor_cores();
         __syncthreads();
-        // The stage two back is free: every warp saw its products end before the barrier.
+        // The stage two back is free: every warp saw its matmuls end before the barrier.
         fetch(step + STAGES - 2);
         if (starts_block(step)) advance_scales(scales, ratios, step * COLS, args.cols);
     };
@@ -68,7 +68,7 @@ KERNEL(THREADS, 1, ProductArgs) {
     };
     enter(0);
     prepare(0, 0);
-    // No product may be pending at the end of a turn, or the assembler makes them all wait for each other.
+    // No matmul may be pending at the end of a turn, or the assembler makes them all wait for each other.
     for (u32 step = 0; step * COLS < args.cols; step++) {
         multiply(step, 0);
         prepare(step, 1);

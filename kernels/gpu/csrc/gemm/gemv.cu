@@ -1,24 +1,24 @@
-// A matrix product for few tokens, bound by reading the weights. A block takes 16 rows of them straight from memory
-// into tensor-core fragments, and its warps share out the columns. A token's arithmetic depends only on the number
-// of warps, not on TILES or on the other tokens.
+// GEMV (skinny GEMM) for decode, dense or grouped. It is memory-bound. A block takes 16 rows of them straight from
+// memory into tensor-core fragments, and its warps share out the columns. A token's arithmetic depends only on the
+// number of warps, not on TILES or on the other tokens.
 #define TENSOR_CORES
-#include "product.cuh"
+#include "gemm/gemm.cuh"
 
-#if GROUPED
-#include "span_groups.cuh"
+#if BLOCK_QUANT
+#include "gemm/gemv_block_quant.cuh"
 #else
-#include "span_elements.cuh"
+#include "gemm/gemv_elements.cuh"
 #endif
 
 constexpr int ROWS = GLU ? 8 : 16;
 
-KERNEL(512, 1, ProductArgs) {
+KERNEL(gemv, 512, 1, GemmArgs) {
     DYNAMIC_SHARED(shared);
     float4* partial = (float4*)shared;
     before_list(args);
     Work work = find_work(args, 8 * TILES);
-    if (!work.count) return await_previous();
-    pull_rows(args, work, blockIdx.x * ROWS, ROWS);
+    if (!work.count) return pdl_wait();
+    fetch_missed_rows(args, work, blockIdx.x * ROWS, ROWS);
 
     u32 warps = blockDim.x / 32, row = blockIdx.x * ROWS + LANE / 4, lower_row = GLU ? row : row + 8;
     WeightRow rows[2] = {row_of(args, work, false, row), row_of(args, work, GLU, lower_row)};

@@ -1,8 +1,8 @@
-// A matrix product for one token or a few, bound by reading the weights; with FP8 weights, it is W8A16. A team of LANES
+// GEMV (skinny GEMM) for AMD, dense or grouped. It is memory-bound, and with FP8 weights it is W8A16. A team of LANES
 // threads takes two rows, or a gate's and an up's, so that both meet the same inputs. Each thread has DEPTH runs of
 // both in flight, and scales a run's sum instead of its weights. A token's arithmetic does not depend on TOKENS.
-#include "product.cuh"
-#include "amd/runs.cuh"
+#include "gemm/gemm.cuh"
+#include "gemm/weight_loads_amd.cuh"
 
 constexpr int THREADS = 256, ROWS = THREADS / LANES * (GLU ? 1 : 2), PIECE = RUN < 8 ? RUN : 8;
 
@@ -21,10 +21,10 @@ DEVICE void add_up(float (&sums)[TOKENS][2]) {
     }
 }
 
-KERNEL(THREADS, 1, ProductArgs) {
+KERNEL(gemv_amd, THREADS, 1, GemmArgs) {
     Work work = find_work(args, TOKENS);
     if (!work.count) return;
-    pull_rows(args, work, blockIdx.x * ROWS, ROWS);
+    fetch_missed_rows(args, work, blockIdx.x * ROWS, ROWS);
     u32 runs = args.cols / RUN, row = blockIdx.x * ROWS + threadIdx.x / LANES * (GLU ? 1 : 2), other = GLU ? row : row + 1;
     WeightRow rows[2] = {row_of(args, work, false, row), row_of(args, work, GLU, other)};
     Affine affines[2] = {affine_of(args, work, false, row), affine_of(args, work, GLU, other)};

@@ -1,3 +1,5 @@
+// The GEMV's main loop for block-quantized weights.
+
 // A lane's 64 of SPAN columns of two rows. They are decoded as they are loaded, while the input is still being made.
 constexpr int SPAN = 256;
 

@@ -1,3 +1,5 @@
+// The GEMV's main loop for float and FP8 weights.
+
 // A lane's share of SPAN columns of two rows, as they lie in memory. Each two vectors lie in one block of scales.
 constexpr int VECTORS = 4, SPAN = VECTORS * 4 * VECTOR_COLS;
 

@@ -1,3 +1,5 @@
+// Vectorized weight loads and dequantization for AMD's GEMV and GEMM.
+
 // Keeps the compiler from starting all that follows at once, for which there are not enough registers.
 template <bool EARLY_LOADS = false> DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(EARLY_LOADS ? 0x24 : 0); }
 
@@ -9,7 +11,7 @@ DEVICE void settle(float& sum) {
 }
 
 // A run is the RUN consecutive weights of a row that a lane loads at once. It lies within one block of scales.
-#if GROUPED
+#if BLOCK_QUANT
 constexpr int RUN = 32;
 struct Run { float values[RUN]; };
 

@@ -1,8 +1,9 @@
-// A block for each token: joins a block's result to the streams (with a result), then takes their norm (with a weight).
-#include "values.cuh"
+// Hyper-connection post and the streams' RMSNorm, a block for each token. With a result, it adds that to the streams.
+// With a weight, it then takes their norm.
+#include "platform/vector.cuh"
 
-KERNEL(256, 1, StreamArgs) {
-    begin();
+KERNEL(hyper_post_norm, 256, 1, HyperStreamArgs) {
+    pdl_begin();
     u64 start = (u64)blockIdx.x * STREAMS * args.width;
     float* result = args.result + (u64)blockIdx.x * args.width;
     bool starts = args.result && !args.gates;

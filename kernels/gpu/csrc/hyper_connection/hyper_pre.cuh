@@ -1,35 +1,36 @@
-// A mix of few tokens, with the join before it, in two launches that each fill the device: mix_down.cu and mix_up.cu.
+// Hyper-connection pre for few tokens, fused with the post before it. It is a split-K GEMV and a second GEMV, which
+// each fill the device: hyper_pre_down.cu and hyper_pre_up.cu.
 //
-// The first product is linear in each stream, so it is taken before the streams' sizes are known. Each stream is cut
-// into SLICES, and each slice of a token leaves a record: its part of the first product and of the gates' products,
-// its sum of squares, and the gate with which the last block's result joins its stream. The second kernel adds the
-// records up in a fixed order. A row of the grid's third side takes eight tokens, which do not affect each other.
+// The first matmul is linear in each stream, so it is taken before the streams' sizes are known. Each stream is cut
+// into SLICES, and each slice of a token leaves a record: its part of the first matmul and of the gates' matmuls, its
+// sum of squares, and the gate with which the last block's result joins its stream. The second kernel adds the records
+// up in a fixed order. A row of the grid's third side takes eight tokens, which do not affect each other.
 #define TENSOR_CORES
 #define GLU 0
 #define TILES 1
 #define VECTOR 4
-#include "values.cuh"
-#include "weights.cuh"
+#include "platform/vector.cuh"
+#include "quant/weights.cuh"
 
-#if GROUPED
-#include "span_groups.cuh"
+#if BLOCK_QUANT
+#include "gemm/gemv_block_quant.cuh"
 #else
-#include "span_elements.cuh"
+#include "gemm/gemv_elements.cuh"
 #endif
 
 // Loads of BUNCH tokens are issued together. PADDING keeps neighbouring tokens' inputs on different banks.
 constexpr u32 THREADS = 32 * WARPS, TOKENS = 8, BUNCH = 4, PADDING = 32;
 
 DEVICE u32 first_token() { return blockIdx.z * TOKENS; }
-DEVICE u32 token_count(const MixArgs& args) { return min(TOKENS, args.tokens - first_token()); }
+DEVICE u32 token_count(const HyperPreArgs& args) { return min(TOKENS, args.tokens - first_token()); }
 // The row of the block's i-th token. Past the last token, it repeats.
-DEVICE u32 row_at(const MixArgs& args, u32 i) { return min(first_token() + i, args.tokens - 1); }
+DEVICE u32 row_at(const HyperPreArgs& args, u32 i) { return min(first_token() + i, args.tokens - 1); }
 
-DEVICE float* record_of(const MixArgs& args, u32 row, u32 slice) {
+DEVICE float* record_of(const HyperPreArgs& args, u32 row, u32 slice) {
     return args.records + ((u64)row * STREAMS * SLICES + slice) * (args.rank + STREAMS + 2);
 }
-DEVICE u32 squares_field(const MixArgs& args) { return args.rank + STREAMS; }
-DEVICE u32 gate_field(const MixArgs& args) { return args.rank + STREAMS + 1; }
+DEVICE u32 squares_field(const HyperPreArgs& args) { return args.rank + STREAMS; }
+DEVICE u32 gate_field(const HyperPreArgs& args) { return args.rank + STREAMS + 1; }
 
 // A warp's share of 16 rows of a matrix: every `step`-th span from `start` to `end`. The first is loaded at once.
 struct Share {

@@ -1,7 +1,8 @@
-// Between the two products of a mix that runs in stages, a block for each token: SiLU of the first, and the gates.
+// Hyper-connection pre, unfused: the activation between its two GEMMs. A block for each token takes SiLU of the first,
+// and the gates.
 
-KERNEL(128, 1, MixArgs) {
-    begin();
+KERNEL(hyper_pre_activate, 128, 1, HyperPreArgs) {
+    pdl_begin();
     u32 all = args.rank + STREAMS;
     for (u32 i = threadIdx.x; i < (args.gates ? all : args.rank); i += blockDim.x) {
         float x = args.records[(u64)blockIdx.x * all + i] / STREAMS;

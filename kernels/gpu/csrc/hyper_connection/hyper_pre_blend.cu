@@ -1,8 +1,9 @@
-// The last stage of a mix, a block for each token: the mean of its normalized streams, weighed by the second product.
-#include "values.cuh"
+// Hyper-connection pre, unfused: its last stage. A block for each token takes the mean of its normalized streams,
+// weighed by the second GEMM.
+#include "platform/vector.cuh"
 
-KERNEL(256, 1, MixArgs) {
-    begin();
+KERNEL(hyper_pre_blend, 256, 1, HyperPreArgs) {
+    pdl_begin();
     u32 width = args.from.width;
     for (u32 col = threadIdx.x * VECTOR; col < width; col += blockDim.x * VECTOR) {
         Values mean = {};

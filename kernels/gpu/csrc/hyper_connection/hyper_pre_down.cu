@@ -1,20 +1,21 @@
-// A block takes one slice of 16 rows of the first product; the last block of a slice takes the rest of its record.
-// Nothing that it reads is written here, so mix_up.cu stores the joined streams.
-#include "mix.cuh"
+// Hyper-connection pre, fused: the split-K down projection. A block takes one slice of 16 rows of the first matmul; the
+// last block of a slice takes the rest of its record. Nothing that it reads is written here, so hyper_pre_up.cu stores
+// the joined streams.
+#include "hyper_connection/hyper_pre.cuh"
 
-DEVICE Values joined(const StreamArgs& from, u32 row, u32 stream, u32 col) {
+DEVICE Values joined(const HyperStreamArgs& from, u32 row, u32 stream, u32 col) {
     Values x = load_f32(from.streams + ((u64)row * STREAMS + stream) * from.width + col);
     if (from.result) add_scaled(x, load_f32(from.result + (u64)row * from.width + col), from.gates[row * STREAMS + stream]);
     return x;
 }
 
-DEVICE void measure(const MixArgs& args, u32 stream, u32 first, u32 end) {
+DEVICE void measure(const HyperPreArgs& args, u32 stream, u32 first, u32 end) {
     __shared__ float parts[TOKENS][STREAMS + 1][WARPS];
-    const StreamArgs& from = args.from;
+    const HyperStreamArgs& from = args.from;
     u32 base = stream * from.width, tokens = token_count(args), all = STREAMS * from.width;
     for (u32 col = first + 4 * threadIdx.x; args.inject && col < end; col += 4 * THREADS)
         UNROLL for (int s = 0; s < STREAMS; s++) prefetch(args.inject + s * all + base + col);
-    begin();
+    pdl_begin();
     for (u32 bunch = 0; bunch < tokens; bunch += BUNCH) {
         float sums[BUNCH][STREAMS + 1] = {};
         for (u32 col = first + 4 * threadIdx.x; col < end; col += 4 * THREADS) {
@@ -43,17 +44,17 @@ DEVICE void measure(const MixArgs& args, u32 stream, u32 first, u32 end) {
     }
 }
 
-KERNEL(THREADS, 2, MixArgs) {
+KERNEL(hyper_pre_down, THREADS, 2, HyperPreArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ float sums[WARPS][TOKENS][16];
-    const StreamArgs& from = args.from;
+    const HyperStreamArgs& from = args.from;
     u32 stream = blockIdx.y / SLICES, first = blockIdx.y % SLICES * args.slice, end = min(first + args.slice, from.width);
     u32 base = stream * from.width, row = blockIdx.x * 16, tokens = token_count(args), stride = args.slice + PADDING;
     if (first + 4 * threadIdx.x < end) prefetch(from.norm + base + first + 4 * threadIdx.x);
     if (row == args.rank) return measure(args, stream, first, end);
     Share share;
     load_share(share, args.down, args.down_scales, row, STREAMS * from.width, base + first + WARP * SPAN, WARPS, base + end);
-    begin();
+    pdl_begin();
 
     bf16* inputs = (bf16*)shared;
     for (u32 col = first + 4 * threadIdx.x; col < end; col += 4 * THREADS) {

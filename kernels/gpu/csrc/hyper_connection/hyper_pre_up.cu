@@ -1,13 +1,14 @@
-// A block takes 16 columns of every stream, and each stream has its own warps. Each block adds up the first product
-// for itself, which costs less than a launch between the two. At the end a thread has one column of one token.
-#include "mix.cuh"
+// Hyper-connection pre, fused: the split-K reduction and the up projection. A block takes 16 columns of every stream,
+// and each stream has its own warps. Each block adds up the first matmul for itself, which costs less than a launch
+// between the two. At the end a thread has one column of one token.
+#include "hyper_connection/hyper_pre.cuh"
 
 constexpr u32 STREAM_WARPS = WARPS / STREAMS;
 
-KERNEL(THREADS, 2, MixArgs) {
+KERNEL(hyper_pre_up, THREADS, 2, HyperPreArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ float sums[WARPS][TOKENS][16], factors[TOKENS][STREAMS], gates[TOKENS][STREAMS];
-    const StreamArgs& from = args.from;
+    const HyperStreamArgs& from = args.from;
     u32 tokens = token_count(args), stride = args.rank + PADDING;
     u32 token = threadIdx.x / 16, row = row_at(args, token), col = blockIdx.x * 16 + threadIdx.x % 16;
     Share share;
@@ -15,7 +16,7 @@ KERNEL(THREADS, 2, MixArgs) {
                WARP % STREAM_WARPS * SPAN, STREAM_WARPS, args.rank);
     float x[STREAMS], norm[STREAMS], *streams = from.streams + (u64)row * STREAMS * from.width + col;
     UNROLL for (int s = 0; s < STREAMS; s++) norm[s] = from.norm[s * from.width + col];
-    begin();
+    pdl_begin();
 
     float* result = from.result + (u64)row * from.width + col;
     float added = from.result && token < tokens ? *result : 0.0f;

@@ -1,6 +1,8 @@
+// Gated DeltaNet (linear attention): its recurrent state and causal conv1d, and what its kernels share.
+
 // A layer's part of a state slot is the matrices, [value head][value][key], and then the convolution's history,
 // [position % taps][value head][q, k, v]. Each head has its own copy of q and k, so one block can read and write it.
-#include "states.cuh"
+#include "state/snapshots.cuh"
 
 DEVICE u32 key_width(const DeltaArgs& args) { return args.key_heads * args.key_dim; }
 DEVICE u32 channels(const DeltaArgs& args) { return 2 * key_width(args) + args.value_heads * args.value_dim; }

@@ -1,6 +1,7 @@
-// A block for each chunk and key head. Tokens past the end of a sequence get k = 0, β = 0 and no decay.
-#include "delta_chunks.cuh"
-#include "fragments.cuh"
+// Chunked gated delta rule, first pass: the causal conv1d, the L2 norm of q and k, and the triangular solve. A block
+// for each chunk and key head. Tokens past the end of a sequence get k = 0, β = 0 and no decay.
+#include "linear_attn/delta_chunks.cuh"
+#include "platform/mma_fragments.cuh"
 
 constexpr int THREADS = 128;
 
@@ -45,14 +46,14 @@ DEVICE void write_mix(MixRecord& mix, const float (&kk)[CHUNK][CHUNK + 1], const
     __syncwarp();
 }
 
-KERNEL(THREADS, 3, DeltaArgs) {
+KERNEL(delta_chunk_prepare, THREADS, 3, DeltaArgs) {
     __shared__ KeyRecord keys;
     __shared__ float products[2][CHUNK][CHUNK + 1];
     __shared__ union alignas(16) {
         float unscaled[CHUNK][KEY_DIM];
         float below[4][CHUNK][CHUNK];
     } work;
-    begin();
+    pdl_begin();
     Sequence sequence = args.sequences[blockIdx.z];
     u32 chunk = blockIdx.x, first = chunk * CHUNK, group = args.value_heads / args.key_heads;
     if (first >= sequence.rows) return;

@@ -1,7 +1,8 @@
-// Walks a sequence's chunks. A warp keeps 16 columns of a head's state, transposed, in its accumulators, and needs
-// nothing from other warps. All products are therefore transposed too: results are [column][token].
-#include "delta_chunks.cuh"
-#include "fragments.cuh"
+// Chunked gated delta rule, second pass: the state's recurrence over a sequence's chunks. A warp keeps 16 columns of a
+// head's state, transposed, in its accumulators, and needs nothing from other warps. All matmuls are therefore
+// transposed too: results are [column][token].
+#include "linear_attn/delta_chunks.cuh"
+#include "platform/mma_fragments.cuh"
 
 constexpr int COLUMNS = 16 * WARPS, THREADS = 32 * WARPS;
 
@@ -29,10 +30,10 @@ DEVICE void multiply_lower(float (&out)[4][4], const float (&in)[4][4], const u8
 DEVICE int across(int i) { return i / 4 * 8 + LANE % 4 * 2 + i % 2; }
 DEVICE int down(int i) { return 16 * WARP + LANE / 4 + i / 2 % 2 * 8; }
 
-KERNEL(THREADS, 1, DeltaArgs) {
+KERNEL(delta_chunk_scan, THREADS, 1, DeltaArgs) {
     DYNAMIC_SHARED(shared);
     Stage* stages = (Stage*)shared;
-    begin();
+    pdl_begin();
     Sequence sequence = args.sequences[blockIdx.z];
     u32 head = blockIdx.y, first_column = blockIdx.x * COLUMNS, chunks = divide_up(sequence.rows, CHUNK);
     u32 key_head = key_head_of(args, head);

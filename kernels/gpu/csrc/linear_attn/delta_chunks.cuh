@@ -1,11 +1,13 @@
-// The delta rule in chunks of 32 tokens. With G the running sum of log decays in a chunk and S the state before it:
+// The chunked gated delta rule (WY representation) for prefill, 32 tokens to a chunk. With G the running sum of log
+// decays in a chunk and S the state before it:
 //   T = (I + strictly_lower(βᵢ kᵢ·kⱼ exp(Gᵢ − Gⱼ)))⁻¹        A = lower(qᵢ·kⱼ exp(Gᵢ − Gⱼ))
 //   U = T (β (V − exp(G) K S))        O = exp(G) Q S + A U        S' = exp(G₃₁) S + Kᵀ (exp(G₃₁ − G) U)
-// delta_prepare.cu finds T and A for all chunks at once, delta_scan.cu walks the chunks, and delta_finish.cu
-// normalizes O. Records are laid out as shared memory wants them, with rows padded against bank conflicts.
-// Operands are f16: q and k are unit vectors and the rest is no larger than V, so precision matters more than range.
+// delta_chunk_prepare.cu finds T and A for all chunks at once, delta_chunk_scan.cu walks the chunks, and
+// delta_gated_norm.cu normalizes O. Records are laid out as shared memory wants them, with rows padded against bank
+// conflicts. Operands are f16: q and k are unit vectors and the rest is no larger than V, so precision matters more
+// than range.
 #define F16_FRAGMENTS true
-#include "delta.cuh"
+#include "linear_attn/delta.cuh"
 
 constexpr int CHUNK = DELTA_CHUNK, KEY_STRIDE = 2 * KEY_DIM + 16, SQUARE_STRIDE = 2 * CHUNK + 16;
 

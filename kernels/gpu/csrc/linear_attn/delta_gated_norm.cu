@@ -1,8 +1,8 @@
-// The gated norm of a chunk's results for one head: a warp for each four tokens.
-#include "delta_chunks.cuh"
+// Chunked gated delta rule, last pass: the gated RMSNorm of a chunk's results for one head. A warp takes four tokens.
+#include "linear_attn/delta_chunks.cuh"
 
-KERNEL(256, 1, DeltaArgs) {
-    begin();
+KERNEL(delta_gated_norm, 256, 1, DeltaArgs) {
+    pdl_begin();
     Sequence sequence = args.sequences[blockIdx.z];
     u32 head = blockIdx.y, first = blockIdx.x * CHUNK + 4 * WARP;
     if (first >= sequence.rows) return;

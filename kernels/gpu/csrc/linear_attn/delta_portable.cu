@@ -1,9 +1,9 @@
-// The delta rule for any shape, token by token: a block for each value head of a sequence.
-#include "delta.cuh"
+// The recurrent gated delta rule for any shape, token by token: a block for each value head of a sequence.
+#include "linear_attn/delta.cuh"
 
-KERNEL(128, 1, DeltaArgs) {
+KERNEL(delta_portable, 128, 1, DeltaArgs) {
     DYNAMIC_SHARED(shared);
-    begin();
+    pdl_begin();
     u32 head = blockIdx.y, keys = args.key_dim, values = args.value_dim;
     Sequence sequence = args.sequences[blockIdx.z];
     if (sequence.offset) return;

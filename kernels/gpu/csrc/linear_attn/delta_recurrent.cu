@@ -1,6 +1,7 @@
-// The whole mixer for short sequences, token by token: a block for each value head, with its matrix in registers. Eight
-// lanes share COLUMNS of its columns. The state is read while the projection before this kernel still runs.
-#include "delta.cuh"
+// The fused recurrent gated delta rule for decode, with its conv1d and gated norm. It takes short sequences token by
+// token: a block for each value head, with its matrix in registers. Eight lanes share COLUMNS of its columns. The state
+// is read while the projection before this kernel still runs.
+#include "linear_attn/delta.cuh"
 
 constexpr int THREADS = 8 * VALUE_DIM / COLUMNS, QUADS = KEY_DIM / 32, CHANNELS = 2 * KEY_DIM + VALUE_DIM;
 constexpr int ROUNDS = (CHANNELS + THREADS - 1) / THREADS;
@@ -12,14 +13,14 @@ struct Token {
 
 DEVICE float dot(const float4& a, const float4& b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
-KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
+KERNEL(delta_recurrent, THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
     __shared__ float4 mixed[CHANNELS / 4];
     __shared__ float result[VALUE_DIM];
     u32 head = blockIdx.y, part = threadIdx.x % 8, column = threadIdx.x / 8 * COLUMNS;
     Sequence sequence = args.sequences[blockIdx.z];
     // With these as constants, the loop below is straight code whose loads all overlap.
     if (ONE_ROW) sequence.rows = 1, sequence.offset = 0, sequence.snapshots = nullptr;
-    if (sequence.offset) return await_previous();
+    if (sequence.offset) return pdl_wait();
     const float4* from = (const float4*)matrix_in(args, sequence.state_from, head);
     float4 state[COLUMNS][QUADS];
     UNROLL for (int c = 0; c < COLUMNS; c++)
@@ -55,7 +56,7 @@ KERNEL(THREADS, THREADS <= 256 ? 2 : 1, DeltaArgs) {
 
     sum_past();
     float rate = args.decay[head], bias = args.dt_bias[head];
-    begin();
+    pdl_begin();
     Token next = load(0);
 
     // There is one copy of this loop's code, so a token's arithmetic is the same wherever it stands in the step.

@@ -1,10 +1,11 @@
-// Asks the host a question through the mailbox, as a layer would, and notes whether the answer came within the kernel.
+// A test of host-device coherence. Asks the host a question through the mailbox, as a layer would, and notes whether
+// the answer came within the kernel.
 
 // Far less than the two seconds after which Windows resets a card.
-constexpr u64 PATIENCE = 200000000;
+constexpr u64 TIMEOUT = 200000000;
 
-KERNEL(32, 1, Mailbox) {
-    begin();
+KERNEL(mailbox_handshake, 32, 1, Mailbox) {
+    pdl_begin();
     if (threadIdx.x) return;
     volatile u32 *flag = args.flag, *words = args.job;
     words[1] = words[0] + 1;
@@ -13,7 +14,7 @@ KERNEL(32, 1, Mailbox) {
     __threadfence_system();
     u64 began = nanoseconds();
     while (*flag != FLAG_IDLE)
-        if (nanoseconds() - began > PATIENCE) return;
+        if (nanoseconds() - began > TIMEOUT) return;
     __threadfence_system();
     words[3] = words[2] + 1;
 }

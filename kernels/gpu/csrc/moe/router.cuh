@@ -1,5 +1,5 @@
-// One warp picks a token's experts, and files each (token, expert) pair in its expert's list. EXPERTS is the number
-// of experts, rounded up to a power of two and at least 32.
+// Softmax top-k MoE routing. One warp picks a token's experts, and puts each (token, expert) pair in its expert's list.
+// EXPERTS is the number of experts, rounded up to a power of two and at least 32.
 DEVICE void route_token(const RouteArgs& args, u32 token, u32* counts) {
     // Key 0 marks an expert that is taken or absent, so even NaN scores pick distinct, real experts.
     u32 keys[EXPERTS / 32], expert = 0;

@@ -1,6 +1,6 @@
-// A block for each token: adds the experts' results to the residual (with COMBINE), then takes its RMS norm (with a
-// weight). A thread handles VECTOR columns at a time.
-#include "values.cuh"
+// RMSNorm, fused with the MoE combine and residual add. A block for each token adds the experts' results to the
+// residual (with COMBINE), then takes its norm (with a weight). A thread handles VECTOR columns at a time.
+#include "platform/vector.cuh"
 
 // Sums in routing order, wherever each expert ran. Loads are issued eight at a time, as they are mostly latency.
 DEVICE Values mixture(const Combine& from, const Routed* routes, bool on_cpu, u32 width, u32 col) {
@@ -23,7 +23,7 @@ DEVICE Values mixture(const Combine& from, const Routed* routes, bool on_cpu, u3
     return sum;
 }
 
-KERNEL(512, 1, NormArgs) {
+KERNEL(rms_norm, 512, 1, NormArgs) {
     __shared__ Routed routes[MAX_TOP_K + 1];
     const Combine& from = args.combine;
     u32 first = threadIdx.x * VECTOR, stride = blockDim.x * VECTOR;
@@ -41,7 +41,7 @@ KERNEL(512, 1, NormArgs) {
             routes[from.top_k].weight = sigmoid(from.shared_gate[(u64)blockIdx.x * from.gate_stride]);
         on_cpu = __syncthreads_count(on_cpu);
     }
-    begin();
+    pdl_begin();
     if (on_cpu && from.flag) {
         if (threadIdx.x == 0) await_flag(from.flag, FLAG_IDLE);
         __syncthreads();

@@ -23,7 +23,8 @@ DEVICE u32 pack_bf16(float low, float high) { return round_bf16(low) | round_bf1
 #endif
 DEVICE bf16 to_bf16(float value) { return (bf16)pack_bf16(value, 0); }
 
-// An FP8 code moved into the fields of a wider float keeps its subnormals, and lacks only the difference in exponent bias.
+// An FP8 code moved into the fields of a wider float keeps its subnormals, and lacks only the difference in exponent
+// bias.
 DEVICE float e4m3_value(u32 code) { return half_value((code & 0x80) << 8 | (code & 0x7f) << 7) * 256.0f; }
 
 DEVICE u32 word(const uint4& v, int index) { return index == 0 ? v.x : index == 1 ? v.y : index == 2 ? v.z : v.w; }
@@ -67,13 +68,13 @@ template <class T> DEVICE T block_sum(T value) { return warp_sum(across_warps(wa
 DEVICE u64 block_max(u64 value) { return warp_max(across_warps(warp_max(value), (u64)0)); }
 DEVICE float block_max(float value) { return warp_max(across_warps(warp_max(value), NEGATIVE_INFINITY)); }
 
-// The usual opening of a kernel that has nothing to do early.
-DEVICE void begin() {
-    await_previous();
-    admit_next();
+// The usual PDL opening of a kernel that has nothing to do early.
+DEVICE void pdl_begin() {
+    pdl_wait();
+    pdl_launch_dependents();
 }
 
-// Copies with `threads` threads, keeping enough loads in flight to fill the bus. Either side may be host memory.
+// Copies with `threads` threads, keeping enough loads in flight to fill PCIe. Either side may be host memory.
 DEVICE void copy_bytes(u8* to, const u8* from, u64 bytes, u32 thread, u32 threads) {
     u64 vectors = ((u64)to | (u64)from) % 16 ? 0 : bytes / 16;
     for (u64 first = thread; first < vectors; first += 4 * threads) {

@@ -1,9 +1,10 @@
 // Everything that names NVIDIA instructions. Another target supplies the same few definitions.
 // ARCHITECTURE is 86 for sm_86. It chooses the instructions, and may be lower than that of the card compiled for.
 #define DEVICE static __device__ __forceinline__
-#define KERNEL(threads, blocks, Args)                                                                            \
+// Defines the entry point `name`, which must be its file's name. `ended` is for the profiler.
+#define KERNEL(name, threads, blocks, Args)                                                                            \
     DEVICE void kernel(const Args& args);                                                                        \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) run(const Args args, unsigned long long* ended) { \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Args args, unsigned long long* ended) { \
         kernel(args);                                                                                            \
         if (ended && threadIdx.x == 0) atomicMax(ended, nanoseconds());                                          \
     }                                                                                                            \
@@ -23,15 +24,15 @@ DEVICE unsigned warp_max(unsigned value) {
 #endif
 }
 
-// From Hopper on, a kernel may start while the one before it runs. It calls await_previous() before it touches what
-// that one reads or writes, and on every path, so that its own end implies the end of all before it. It calls
-// admit_next() only once the kernel two places back is known to be over.
-DEVICE void await_previous() {
+// Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the one before it runs. It calls
+// pdl_wait() before it touches what that one reads or writes, and on every path, so that its own end implies the end of
+// all before it. It calls pdl_launch_dependents() only once the kernel two places back is known to be over.
+DEVICE void pdl_wait() {
 #if ARCHITECTURE >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-DEVICE void admit_next() {
+DEVICE void pdl_launch_dependents() {
 #if ARCHITECTURE >= 90
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -151,8 +152,8 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 #endif
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && ARCHITECTURE >= 90
-// Products by four warps together, which run on while the warps do other work. Sums that one adds to may be touched
-// only between await_warpgroup and begin_warpgroup.
+// WGMMA: matmuls by four warps together, which run on while the warps do other work. Sums that one adds to may be
+// touched only between await_warpgroup and begin_warpgroup.
 #define FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
 DEVICE void keep_in_place(float (&c)[16][4]) {
     _Pragma("unroll") for (int i = 0; i < 16; i++) asm volatile("" : FOUR(c[i]) :: "memory");

@@ -11,12 +11,13 @@
 #pragma clang force_cuda_host_device begin
 
 #define DEVICE static inline __attribute__((always_inline))
-#define KERNEL(threads, blocks, Args)                                                                  \
-    constexpr int MOST_THREADS = threads;                                                              \
+// Defines the entry point `name`, which must be its file's name. `ended` is for the profiler.
+#define KERNEL(name, threads, blocks, Args)                                                                  \
+    constexpr int MAX_THREADS = threads;                                                              \
     DEVICE void kernel(const Args& args);                                                              \
     _Pragma("clang force_cuda_host_device end")                                                        \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, MOST_THREADS)))                   \
-    void run(const Args args, unsigned long long* ended) {                                             \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, MAX_THREADS)))                   \
+    void name(const Args args, unsigned long long* ended) {                                             \
         kernel(args);                                                                                  \
         if (ended && threadIdx.x == 0) atomicMax(ended, nanoseconds());                                \
     }                                                                                                  \
@@ -61,8 +62,8 @@ DEVICE float half_value(unsigned short bits) { return __builtin_bit_cast(_Float1
 DEVICE int __popc(unsigned bits) { return __builtin_popcount(bits); }
 DEVICE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return __builtin_amdgcn_alignbit(high, low, by); }
 // CUDA picks each byte with four bits, and AMD with eight.
-DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
-    unsigned pairs = (picks & 0x77) | (picks & 0x7700) << 8;
+DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    unsigned pairs = (selectors & 0x77) | (selectors & 0x7700) << 8;
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
 
@@ -112,8 +113,8 @@ DEVICE int __syncthreads_count(bool vote) {
 }
 
 // Kernels of a stream never overlap.
-DEVICE void await_previous() {}
-DEVICE void admit_next() {}
+DEVICE void pdl_wait() {}
+DEVICE void pdl_launch_dependents() {}
 
 DEVICE unsigned long long nanoseconds() { return __ockl_steadyctr_u64() * NANOSECONDS_PER_TICK; }
 

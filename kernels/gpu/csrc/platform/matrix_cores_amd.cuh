@@ -8,16 +8,16 @@ constexpr int WAVE_SIZE = CORES == CDNA ? 64 : 32, SHARE = CORES == RDNA3 ? 16 :
 // Which 16 lanes of its wave a lane is in.
 #define QUARTER ((int)threadIdx.x % WAVE_SIZE / 16)
 
-typedef short Operand __attribute__((vector_size(2 * SHARE), aligned(SHARE < 8 ? 8 : 16)));
+typedef short Fragment __attribute__((vector_size(2 * SHARE), aligned(SHARE < 8 ? 8 : 16)));
 typedef float Tile __attribute__((vector_size(4 * RESULTS)));
 
 // The row of a lane's i-th result.
 DEVICE int tile_row(int i) { return CORES == RDNA3 ? 2 * i + QUARTER : RESULTS * QUARTER + i; }
 
 // `stride` is in values. On RDNA 3 both halves of a wave hold the whole operand.
-DEVICE Operand load_operand(const bf16* tile, int stride) { return *(const Operand*)(tile + TILE_COLUMN * stride + QUARTER * SHARE % 16); }
+DEVICE Fragment load_fragment(const bf16* tile, int stride) { return *(const Fragment*)(tile + TILE_COLUMN * stride + QUARTER * SHARE % 16); }
 
-DEVICE void multiply(Tile& sums, const Operand& a, const Operand& b) {
+DEVICE void multiply(Tile& sums, const Fragment& a, const Fragment& b) {
 #if CORES == 0
     sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, sums);
 #elif CORES == 1

@@ -1,5 +1,5 @@
-// Tensor-core operands from 16 × 16 tiles in shared memory, of f16 if F16_FRAGMENTS is true and else of bf16. `stride`
-// is in bytes.
+// MMA fragments, loaded by ldmatrix from 16 × 16 tiles in shared memory. They are f16 if F16_FRAGMENTS is true, and
+// else bf16. `stride` is in bytes.
 
 DEVICE u32 pack_fragment(float low, float high) { return F16_FRAGMENTS ? pack_f16(low, high) : pack_bf16(low, high); }
 

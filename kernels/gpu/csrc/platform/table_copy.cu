@@ -1,7 +1,8 @@
-// Moves small tables between host and device without queueing behind expert transfers on a copy engine.
+// A zero-copy memcpy. Moves small tables between host and device without queueing behind expert transfers on a copy
+// engine.
 
-KERNEL(256, 1, CopyArgs) {
-    begin();
+KERNEL(table_copy, 256, 1, CopyArgs) {
+    pdl_begin();
     u8* to = args.to ? args.to : (u8*)*args.to_at;
     if (to) copy_bytes(to, args.from, args.bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }

@@ -1,3 +1,5 @@
+// Vectorized loads, stores and arithmetic.
+
 // VECTOR consecutive values, which a thread handles at a time.
 
 struct Values {

@@ -1,3 +1,5 @@
+// BF16 weights.
+
 constexpr int TERMS = 1, SCALE_BLOCK = 0;
 
 DEVICE float weight_value(const u8* row, u32 col) { return bf16_value(((const bf16*)row)[col]); }
@@ -6,4 +8,4 @@ DEVICE float weight_value(const u8* row, u32 col) { return bf16_value(((const bf
 DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) { terms[0] = word(raw, pair); }
 #endif
 
-#include "formats/elements.cuh"
+#include "quant/elements.cuh"

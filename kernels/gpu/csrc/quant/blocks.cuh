@@ -1,5 +1,5 @@
-// Begins a format whose weights are packed in blocks. It defines decode_group, which gives columns 32 · group to
-// 32 · group + 31 of a row. Keep it free of branches, so that its loads are issued together.
+// Block quantization. Begins a format whose weights are packed in blocks. It defines decode_group, which gives columns
+// 32 · group to 32 · group + 31 of a row. Keep it free of branches, so that its loads are issued together.
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]);
 
 constexpr int SCALE_BLOCK = 0, GROUPS = BLOCK_COLS / 32;

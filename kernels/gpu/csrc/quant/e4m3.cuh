@@ -1,4 +1,4 @@
-// FP8 codes.
+// FP8 (E4M3) dequantization.
 constexpr int TERMS = 1;
 
 DEVICE float weight_value(const u8* row, u32 col) { return e4m3_value(row[col]); }
@@ -10,4 +10,4 @@ DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {
 }
 #endif
 
-#include "formats/elements.cuh"
+#include "quant/elements.cuh"

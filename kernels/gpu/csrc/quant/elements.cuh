@@ -1,4 +1,4 @@
-// Ends a format whose weights can be read one by one. It has defined:
+// Element-wise weight formats. Ends a format whose weights can be read one by one. It has defined:
 //   SCALE_BLOCK                the side of a square of weights that share a scale, or 0
 //   weight_value(row, col)     one weight, before its scale
 //   weight_pair(raw, i, out)   weights 2i and 2i + 1 of 16 bytes, as a sum of TERMS bf16 pairs, before their scale

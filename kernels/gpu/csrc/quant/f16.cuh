@@ -1,4 +1,6 @@
-#include "formats/split.cuh"
+// F16 weights.
+
+#include "quant/split.cuh"
 constexpr int TERMS = 2, SCALE_BLOCK = 0;
 
 DEVICE float weight_value(const u8* row, u32 col) { return half_value(((const unsigned short*)row)[col]); }
@@ -9,4 +11,4 @@ DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {
 }
 #endif
 
-#include "formats/elements.cuh"
+#include "quant/elements.cuh"

@@ -1,2 +1,4 @@
+// FP8 weights with a scale for each 128 × 128 block.
+
 constexpr int SCALE_BLOCK = 128;
-#include "formats/e4m3.cuh"
+#include "quant/e4m3.cuh"

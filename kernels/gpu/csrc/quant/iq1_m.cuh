@@ -1,6 +1,6 @@
-// 32 low bytes of entries, and for each its top 3 bits and its shift's sign. Then four times 16 bits: four 3-bit scales
-// for 16 weights each, and a quarter of an f16 factor.
-#include "formats/lattice.cuh"
+// IQ1_M dequantization. 32 low bytes of entries, and for each its top 3 bits and its shift's sign. Then four times 16
+// bits: four 3-bit scales for 16 weights each, and a quarter of an f16 factor.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,6 @@
-// An f16 factor, 32 low bytes of entries, and for each group their top 4 × 3 bits, a scale and the shift's sign.
-#include "formats/lattice.cuh"
+// IQ1_S dequantization. An f16 factor, 32 low bytes of entries, and for each group their top 4 × 3 bits, a scale and
+// the shift's sign.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,6 @@
-// An f16 factor, 32 low bytes of entries, 32 bytes of signs, the entries' top two bits, and 16 scales of 4 bits.
-#include "formats/lattice.cuh"
+// IQ2_S dequantization. An f16 factor, 32 low bytes of entries, 32 bytes of signs, the entries' top two bits, and 16
+// scales of 4 bits.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,5 @@
-// An f16 factor, a 9-bit entry and 7 signs for each 8 weights, and a 4-bit scale for each 16.
-#include "formats/lattice.cuh"
+// IQ2_XS dequantization. An f16 factor, a 9-bit entry and 7 signs for each 8 weights, and a 4-bit scale for each 16.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,6 @@
-// An f16 factor, 64 low bytes of entries, their ninth bits, 32 bytes of signs, and a 4-bit scale for each group.
-#include "formats/lattice.cuh"
+// IQ3_S dequantization. An f16 factor, 64 low bytes of entries, their ninth bits, 32 bytes of signs, and a 4-bit scale
+// for each group.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,5 @@
-// An f16 factor, 64 entries, and for each group a word of 4 × 7 signs and a scale.
-#include "formats/lattice.cuh"
+// IQ3_XXS dequantization. An f16 factor, 64 entries, and for each group a word of 4 × 7 signs and a scale.
+#include "quant/lattice.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

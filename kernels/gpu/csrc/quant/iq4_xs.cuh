@@ -1,6 +1,7 @@
-// An f16 factor, the top bits and the low nibbles of each group's 6-bit scale, and 128 bytes of codes.
-#include "formats/blocks.cuh"
-#include "formats/tables.cuh"
+// IQ4_XS dequantization. An f16 factor, the top bits and the low nibbles of each group's 6-bit scale, and 128 bytes of
+// codes.
+#include "quant/blocks.cuh"
+#include "quant/tables.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,3 +1,5 @@
+// The 6-bit scales of k-quants.
+
 // The scale and offset of a group of Q4_K or Q5_K. A block starts with two f16 factors, then 6-bit values in 12 bytes.
 DEVICE void group_factors(const u8* block, u32 group, float& scale, float& offset) {
     u32 head[4];

@@ -1,5 +1,6 @@
-// Begins a format where each run of 4 or 8 weights is an entry of a codebook, which holds four values to a word, plus 1.
-#include "formats/blocks.cuh"
+// Codebook quantization (i-quants). Begins a format where each run of 4 or 8 weights is an entry of a codebook, which
+// holds four values to a word, plus 1.
+#include "quant/blocks.cuh"
 #include CODEBOOK
 
 DEVICE u32 u16_at(const u8* at) { return *(const unsigned short*)at; }

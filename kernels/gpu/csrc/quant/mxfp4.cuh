@@ -1,6 +1,6 @@
-// An E8M0 scale, and 16 bytes of E2M1 codes.
-#include "formats/blocks.cuh"
-#include "formats/tables.cuh"
+// MXFP4 dequantization. An E8M0 scale, and 16 bytes of E2M1 codes.
+#include "quant/blocks.cuh"
+#include "quant/tables.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

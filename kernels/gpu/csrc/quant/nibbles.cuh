@@ -1,3 +1,5 @@
+// Dequantization of Q4_0, Q4_1, Q5_0 and Q5_1.
+
 // The 32 codes of a block whose byte j holds codes j and j + 16, with a fifth bit for each in `high`.
 template <int ALIGN> DEVICE void scale_nibbles(float (&out)[32], const u8* from, u32 high, float zero, float scale, float offset) {
     u32 codes[4];

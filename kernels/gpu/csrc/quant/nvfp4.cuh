@@ -1,6 +1,7 @@
-// Four E4M3 scales, then 8 bytes of E2M1 codes for each. A scale has no sign, and its NaN means zero.
-#include "formats/blocks.cuh"
-#include "formats/tables.cuh"
+// NVFP4 dequantization. Four E4M3 scales, then 8 bytes of E2M1 codes for each. A scale has no sign, and its NaN means
+// zero.
+#include "quant/blocks.cuh"
+#include "quant/tables.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,5 @@
-// A 4-bit scale and offset for each 16 weights, 64 bytes of codes, and two f16 factors.
-#include "formats/blocks.cuh"
+// Q2_K dequantization. A 4-bit scale and offset for each 16 weights, 64 bytes of codes, and two f16 factors.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

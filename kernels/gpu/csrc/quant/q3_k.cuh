@@ -1,5 +1,5 @@
-// 32 bytes of third bits, 64 bytes of codes, a 6-bit scale for each 16 weights, and an f16 factor.
-#include "formats/blocks.cuh"
+// Q3_K dequantization. 32 bytes of third bits, 64 bytes of codes, a 6-bit scale for each 16 weights, and an f16 factor.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,6 +1,6 @@
-// 16 bytes of factors, then 128 bytes of codes, where two groups share each run of 32.
-#include "formats/blocks.cuh"
-#include "formats/k_scales.cuh"
+// Q4_K dequantization. 16 bytes of factors, then 128 bytes of codes, where two groups share each run of 32.
+#include "quant/blocks.cuh"
+#include "quant/k_scales.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

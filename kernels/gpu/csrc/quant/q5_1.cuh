@@ -1,6 +1,6 @@
-// An f16 scale and offset, 32 fifth bits, and 16 bytes of codes.
-#include "formats/blocks.cuh"
-#include "formats/nibbles.cuh"
+// Q5_1 dequantization. An f16 scale and offset, 32 fifth bits, and 16 bytes of codes.
+#include "quant/blocks.cuh"
+#include "quant/nibbles.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,6 +1,6 @@
-// As Q4_K, with 32 bytes of fifth bits before the codes.
-#include "formats/blocks.cuh"
-#include "formats/k_scales.cuh"
+// Q5_K dequantization. As Q4_K, with 32 bytes of fifth bits before the codes.
+#include "quant/blocks.cuh"
+#include "quant/k_scales.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,6 @@
-// 128 bytes of low nibbles, 64 bytes of top bits, a signed scale for each 16 weights, and an f16 factor.
-#include "formats/blocks.cuh"
+// Q6_K dequantization. 128 bytes of low nibbles, 64 bytes of top bits, a signed scale for each 16 weights, and an f16
+// factor.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

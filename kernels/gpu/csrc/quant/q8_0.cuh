@@ -1,5 +1,5 @@
-// An f16 scale, and 32 signed bytes.
-#include "formats/blocks.cuh"
+// Q8_0 dequantization. An f16 scale, and 32 signed bytes.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,4 +1,5 @@
-// Formats whose 4-bit codes index a table of 16 small integers. Each is stored as a byte, plus 128.
+// Lookup-table dequantization. Formats whose 4-bit codes index a table of 16 small integers. Each is stored as a byte,
+// plus 128.
 struct Table { u32 words[4]; };
 
 DEVICE Table iq4_levels() { return {{0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5}}; }

@@ -1,5 +1,6 @@
-// Runs of 32, 16 and 4 bytes, and an f16 scale. A byte is a fraction of 256 whose leading digits in base 3 are codes.
-#include "formats/blocks.cuh"
+// TQ1_0 dequantization. Runs of 32, 16 and 4 bytes, and an f16 scale. A byte is a fraction of 256 whose leading digits
+// in base 3 are codes.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

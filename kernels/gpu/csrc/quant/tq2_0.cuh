@@ -1,5 +1,5 @@
-// 64 bytes of 2-bit codes, where four groups share each run of 32, and an f16 scale.
-#include "formats/blocks.cuh"
+// TQ2_0 dequantization. 64 bytes of 2-bit codes, where four groups share each run of 32, and an f16 scale.
+#include "quant/blocks.cuh"
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);

@@ -1,5 +1,6 @@
-// Two f16 scales and 32 codes of 3 bits. They give the weights' Hadamard transform, after some were negated.
-#include "formats/blocks.cuh"
+// TQ3_1S dequantization. Two f16 scales and 32 codes of 3 bits. They give the weights' Hadamard transform, after some
+// were negated.
+#include "quant/blocks.cuh"
 #include CODEBOOK
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {

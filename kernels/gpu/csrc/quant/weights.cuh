@@ -1,6 +1,6 @@
-// A weight format is one file in formats/, of one of two kinds: see formats/elements.cuh and formats/blocks.cuh.
-// The host puts a product's two formats in the namespaces first_format and second_format, each with its BLOCK_COLS,
-// BLOCK_BYTES and ROW_SCALE (the rows that share a scale of whole rows, or 0).
+// Weight dequantization. A weight format is one file in quant/, of one of two kinds: see quant/elements.cuh and
+// quant/blocks.cuh. The host puts a matmul's two formats in the namespaces first_format and second_format, each with
+// its BLOCK_COLS, BLOCK_BYTES and ROW_SCALE (the rows that share a scale of whole rows, or 0).
 
 // One row of a matrix, with its row of block scales.
 struct WeightRow {
@@ -26,8 +26,8 @@ DEVICE float row_scale(bool second, const float* scales, u32 row) {
     return rows ? scales[row / rows] : 1.0f;
 }
 
-#if GROUPED
-// Block formats, and products of two different formats, are read in groups of 32 columns. Tensor cores get them as bf16.
+#if BLOCK_QUANT
+// Block formats, and matmuls of two different formats, are read in groups of 32 columns. Tensor cores get them as bf16.
 constexpr int WEIGHT_BYTES = 2, TERMS = 1, SCALE_BLOCK = 0;
 DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) { terms[0] = word(raw, pair); }
 
@@ -52,8 +52,8 @@ constexpr int SCALE_STEP = SCALE_BLOCK ? SCALE_BLOCK : 1;
 DEVICE float scale_at(const WeightRow& row, u32 col) { return SCALE_BLOCK ? row.scales[col / SCALE_STEP] : 1.0f; }
 
 #ifdef TENSOR_CORES
-// A product may visit its columns in any order, so a lane takes 16 consecutive bytes of a row as they lie in memory,
-// and the same columns of the input. These are its share of STEPS multiplications.
+// A matmul may visit its columns in any order, so a lane takes 16 consecutive bytes of a row as they lie in memory, and
+// the same columns of the input. These are its share of STEPS multiplications.
 constexpr int VECTOR_COLS = 16 / WEIGHT_BYTES, STEPS = VECTOR_COLS / 4;
 
 DEVICE void weight_fragments(const uint4& upper, const uint4& lower, int step, u32 (&fragments)[TERMS][4]) {

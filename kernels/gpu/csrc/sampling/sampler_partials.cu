@@ -1,10 +1,11 @@
-// Summarizes each row of logits in parts, so that the whole device shares the reading.
-#include "sample.cuh"
+// The sampler's first pass: partial argmax and log-sum-exp over parts of each row of logits, so that the whole device
+// shares the reading.
+#include "sampling/sampler.cuh"
 
-KERNEL(512, 1, SampleArgs) {
-    Pick pick = args.picks[blockIdx.y];
-    begin();
+KERNEL(sampler_partials, 512, 1, SampleArgs) {
+    SampleRequest request = args.sample_requests[blockIdx.y];
+    pdl_begin();
     u32 length = divide_up(args.width, args.parts), first = blockIdx.x * length;
-    Summary summary = summarize(args, pick, args.logits + (u64)blockIdx.y * args.width, first, min(first + length, args.width));
+    Summary summary = summarize(args, request, args.logits + (u64)blockIdx.y * args.width, first, min(first + length, args.width));
     if (threadIdx.x == 0) args.summaries[blockIdx.y * args.parts + blockIdx.x] = summary;
 }

@@ -1,5 +1,6 @@
-// For an op that needs one value of each of the last `depth` tokens. A state slot keeps them, oldest first.
-#include "states.cuh"
+// A conv state. For an op that needs one value of each of the last `depth` tokens. A state slot keeps them, oldest
+// first.
+#include "state/snapshots.cuh"
 
 // Has the thread of each row call `work(row, past)`, where `past(back)` is the value of the token that far before the
 // row, or 0 before the start. `fresh(row)` is that of a row of this step, and `kept(slot, age)` points into a slot.

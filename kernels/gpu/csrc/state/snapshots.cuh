@@ -1,4 +1,4 @@
-// The state slots that a sequence writes in a step.
+// Recurrent state snapshots: the state slots that a sequence writes in a step.
 
 // The slot that keeps the state after this many of its rows, or 0.
 DEVICE u64 snapshot_after(const Sequence& sequence, u32 rows) {

@@ -1,14 +1,14 @@
-// Gives each row the input of the token before it. A thread takes one column of one row, and that of a sequence's first
-// row also writes its states, once it has read the old one.
-#include "states.cuh"
+// The token shift, which gives each row the input of the token before it. A thread takes one column of one row, and
+// that of a sequence's first row also writes its states, once it has read the old one.
+#include "state/snapshots.cuh"
 
-DEVICE float input_at(const CarryArgs& args, u32 row, u32 col) {
+DEVICE float input_at(const TokenShiftArgs& args, u32 row, u32 col) {
     u64 index = (u64)row * args.width + col;
-    return args.narrow ? bf16_value(((const bf16*)args.input)[index]) : ((const float*)args.input)[index];
+    return args.is_bf16 ? bf16_value(((const bf16*)args.input)[index]) : ((const float*)args.input)[index];
 }
 
-KERNEL(256, 1, CarryArgs) {
-    begin();
+KERNEL(token_shift, 256, 1, TokenShiftArgs) {
+    pdl_begin();
     u32 row = blockIdx.x, col = blockIdx.y * blockDim.x + threadIdx.x;
     if (col >= args.width) return;
     Sequence sequence = args.sequences[args.rows[row].sequence];

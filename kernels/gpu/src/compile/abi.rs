@@ -1,8 +1,8 @@
 //! The structs and constants that the host and the kernels share. Their C declarations are generated from here.
 
-use spillway_backend::{MAX_NUDGED, MAX_TOP_LOGPROBS, PAGE_TOKENS};
+use spillway_ir::{MAX_ADJUSTED_LOGIT, MAX_TOP_LOGPROBS, PAGE_TOKENS};
 
-use crate::shared::{Bf16, Ptr, Shared, shared_structs};
+use crate::compile::shared::{Bf16, Ptr, Shared, shared_structs};
 
 /// Marks an absent index.
 pub const NONE: u32 = u32::MAX;
@@ -14,21 +14,21 @@ pub const MAX_TOP_K: usize = 32;
 pub const DELTA_CHUNK: usize = 32;
 /// A token, its log-probability, and pairs of the same for the likeliest.
 pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
-/// Ticks of the cache's clock in which an expert's uses lose half their worth.
+/// Ticks of the cache's clock in which an expert's uses decay to half in its LFU score.
 pub const HALF_LIFE: u32 = 1024;
 
-/// What a product needs of the kernel launched just before it.
+/// Programmatic dependent launch (PDL): what a GEMM needs of the kernel launched just before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Order {
+pub enum Pdl {
     /// Its work list.
-    After,
+    WaitFirst,
     /// Only its input, so weights are fetched meanwhile.
-    WeightsEarly,
+    PrefetchWeights,
     /// Nothing.
-    Beside,
+    Independent,
 }
 
-/// What a product does with its results.
+/// What a matmul does with its results.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Store {
     F32,
@@ -46,19 +46,19 @@ pub fn header() -> String {
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
         ("HALF_LIFE", HALF_LIFE),
-        ("ORDER_AFTER", Order::After as u32),
-        ("ORDER_WEIGHTS_EARLY", Order::WeightsEarly as u32),
-        ("ORDER_BESIDE", Order::Beside as u32),
+        ("PDL_WAIT_FIRST", Pdl::WaitFirst as u32),
+        ("PDL_PREFETCH_WEIGHTS", Pdl::PrefetchWeights as u32),
+        ("PDL_INDEPENDENT", Pdl::Independent as u32),
         ("STORE_ADD", Store::Add as u32),
         ("STORE_BF16", Store::Bf16 as u32),
     ];
     let constants = constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n")).concat();
-    format!("{constants}constexpr float MAX_NUDGED = {MAX_NUDGED:e}f;\n{}", declarations())
+    format!("{constants}constexpr float MAX_ADJUSTED_LOGIT = {MAX_ADJUSTED_LOGIT:e}f;\n{}", declarations())
 }
 
 shared_structs! {
     /// One token of a step.
-    Row { token: u32, lane: u32, position: u32, sequence: u32 }
+    Row { token: u32, token_slot: u32, position: u32, sequence: u32 }
 
     /// A long sequence, or one row of a short one. Ops with state take the whole of a short one at its first row.
     Sequence {
@@ -80,14 +80,14 @@ shared_structs! {
     }
 
     /// The kernel leaves the model's own logit in `penalty`.
-    Nudge { id: u32, penalty: f32, bias: f32 }
+    LogitAdjustment { id: u32, penalty: f32, bias: f32 }
 
-    Pick {
+    SampleRequest {
         seed: u64,
         /// A bit for each id; null allows all.
         allowed: Ptr<u32>,
-        nudges: Ptr<Nudge>,
-        nudge_count: u32,
+        adjustments: Ptr<LogitAdjustment>,
+        adjustment_count: u32,
         min_p: f32,
         row: u32,
         position: u32,
@@ -95,11 +95,11 @@ shared_structs! {
         top_k: u32,
         top_p: f32,
         forced: u32,
-        lane: u32,
+        token_slot: u32,
         top_logprobs: u32,
     }
 
-    /// One set of weights and the tokens to run through it.
+    /// One problem of a grouped GEMM: a set of weights and the tokens to run through it.
     Work {
         weights: Ptr<u8>,
         /// If set, the weights are first copied from here.
@@ -111,33 +111,34 @@ shared_structs! {
         count: u32,
     }
 
-    /// Where a matrix, its scales and its bias start, in bytes from a work item's `weights` and `scales`. These may wrap.
+    /// Where a matrix, its scales and its bias start, in bytes from a work item's `weights` and `scales`. These may
+    /// wrap.
     Part { weights: u64, scales: u64, bias: u64 }
 
-    ProductArgs {
-        /// One entry for each row of the grid; null for a dense product.
+    GemmArgs {
+        /// One entry for each row of the grid; null for a dense GEMM.
         list: Ptr<Work>,
         dense: Work,
         first: Part,
         second: Part,
         input: Ptr<Bf16>,
         out: Ptr<u8>,
-        pulls_ended: Ptr<u64>,
+        fetches_ended: Ptr<u64>,
         rows: u32,
         cols: u32,
         out_stride: u32,
         outputs_per_input: u32,
         scale: f32,
         store: u32,
-        order: u32,
+        pdl: u32,
         biased: u32,
-        /// The activation; see `activate` in `product.cuh`.
+        /// The activation; see `activate` in `gemm.cuh`.
         alpha: f32,
         limit: f32,
         shift: f32,
     }
 
-    EmbedArgs { rows: Ptr<Row>, lanes: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
+    EmbedArgs { rows: Ptr<Row>, token_slots: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
 
     CopyArgs {
         to: Ptr<u8>,
@@ -189,7 +190,7 @@ shared_structs! {
         gated: u32,
         rotated_pairs: u32,
         splits: u32,
-        singles: u32,
+        decode_rows: u32,
         /// At most 2³¹, which stands for none.
         window: u32,
         drafts: u32,
@@ -207,16 +208,16 @@ shared_structs! {
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
         queries: Ptr<f32>,
-        /// `most_groups` for each of the launch's `count` rows.
+        /// `max_groups` for each of the launch's `count` rows.
         scores: Ptr<f32>,
         page_offset: u64,
         heads: u32,
         dim: u32,
-        most_groups: u32,
+        max_groups: u32,
         count: u32,
     }
 
-    StreamArgs {
+    HyperStreamArgs {
         streams: Ptr<f32>,
         /// If set, it joins the streams: by `gates`, or in their place if that is null.
         result: Ptr<f32>,
@@ -227,15 +228,15 @@ shared_structs! {
         eps: f32,
     }
 
-    MixArgs {
-        from: StreamArgs,
+    HyperPreArgs {
+        from: HyperStreamArgs,
         down: Ptr<u8>,
         down_scales: Ptr<f32>,
         up: Ptr<u8>,
         up_scales: Ptr<f32>,
         /// The gates' weights; null, like `gates`, if there are none.
         inject: Ptr<f32>,
-        /// The first product and the gates' products, whole or by slice.
+        /// The first matmul and the gates' matmuls, whole or by slice.
         records: Ptr<f32>,
         low: Ptr<Bf16>,
         logits: Ptr<Bf16>,
@@ -252,7 +253,7 @@ shared_structs! {
     NgramArgs {
         rows: Ptr<Row>,
         sequences: Ptr<Sequence>,
-        lanes: Ptr<u32>,
+        token_slots: Ptr<u32>,
         multipliers: Ptr<u64>,
         heads: Ptr<NgramHead>,
         hashes: Ptr<u64>,
@@ -353,20 +354,20 @@ shared_structs! {
         sources: Ptr<u64>,
         addresses: Ptr<u64>,
         owners: Ptr<u32>,
-        /// For each expert, cached or not; see `plan.cu`.
-        heat: Ptr<u32>,
+        /// For each expert, cached or not; see `expert_cache_plan.cu`.
+        lfu_score: Ptr<u32>,
     }
 
-    /// A class has the slots from `class_first` to `end`, and those before `first` are lent. The search for a slot to
-    /// evict starts `hand` after `first`.
-    Window { hand: u32, first: u32, end: u32, class_first: u32 }
+    /// A class has the slots from `class_first` to `end`, and those before `first` hold elastic KV pages. The search
+    /// for a slot to evict starts `hand` after `first`.
+    EvictionWindow { hand: u32, first: u32, end: u32, class_first: u32 }
 
-    LendArgs { cache: Cache, windows: Ptr<Window>, lent_from: Ptr<u32>, classes: u32, nobody: u32, pages: u32 }
+    ElasticArgs { cache: Cache, windows: Ptr<EvictionWindow>, taken_at: Ptr<u32>, classes: u32, no_owner: u32, pages: u32 }
 
     /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
     Costs {
-        pull_byte: f32,
-        /// What a job adds to its bytes' time, less what the device's share adds to its pulls. It may be negative.
+        fetch_byte: f32,
+        /// What a job adds to its bytes' time, less what the device's share adds to its fetches. It may be negative.
         cpu_start: f32,
         cpu_byte: f32,
         /// What each token after the first adds to an expert, as a share of it.
@@ -377,14 +378,14 @@ shared_structs! {
         now: u32,
     }
 
-    Totals { hits: u64, pulls: u64, pulled_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
+    Totals { hits: u64, fetches: u64, fetched_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
 
     PlanState {
         totals: Totals,
-        pulls_ended: u64,
+        fetches_ended: u64,
         /// The slot that the staged expert goes to, or 0.
         fill: u64,
-        pulls_began: u64,
+        fetches_began: u64,
         timed_bytes: u64,
         credit: f32,
     }
@@ -395,7 +396,7 @@ shared_structs! {
         mailbox: Mailbox,
         state: Ptr<PlanState>,
         costs: Ptr<Costs>,
-        window: Ptr<Window>,
+        window: Ptr<EvictionWindow>,
         list: Ptr<Work>,
         scales: Ptr<f32>,
         input: Ptr<Bf16>,
@@ -412,27 +413,27 @@ shared_structs! {
         expert_bytes: f32,
     }
 
-    CarryArgs {
+    TokenShiftArgs {
         rows: Ptr<Row>,
         sequences: Ptr<Sequence>,
-        /// In bf16 if `narrow`, else in f32.
+        /// In bf16 if `is_bf16`, else in f32.
         input: Ptr<u8>,
         out: Ptr<f32>,
         state_offset: u64,
         width: u32,
-        narrow: u32,
+        is_bf16: u32,
     }
 
-    GatherArgs { picks: Ptr<Pick>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
+    GatherArgs { sample_requests: Ptr<SampleRequest>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
 
     Summary { best: u64, largest: f32, mass: f32 }
 
     SampleArgs {
-        picks: Ptr<Pick>,
+        sample_requests: Ptr<SampleRequest>,
         logits: Ptr<f32>,
         summaries: Ptr<Summary>,
         answers: Ptr<u32>,
-        lanes: Ptr<u32>,
+        token_slots: Ptr<u32>,
         width: u32,
         vocabulary: u32,
         /// 0 if no summaries were made beforehand.

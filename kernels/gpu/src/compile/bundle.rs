@@ -8,10 +8,12 @@ use std::io::{Read, Write};
 
 use bytemuck::{Pod, Zeroable};
 use lzma_rust2::{Lzma2Options, Lzma2Reader, Lzma2Writer};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 use super::nvrtc::PRIMITIVES;
-use crate::{parallel, source};
+use crate::compile::source;
+use crate::driver::cuda::version_text;
+use crate::runtime::parallel;
 
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.bundle"));
 /// `build.rs` knows all but its last byte, the layout's version.
@@ -116,7 +118,7 @@ impl<'a> Bundle<'a> {
     /// Its size, what it is for, and whether it is stale.
     pub fn describe(&self) -> String {
         let generations = Vec::from_iter(self.generations().iter().map(|number| format!("compute_{number}")));
-        let (count, cuda) = (self.header.entries, super::version_text(self.cuda()));
+        let (count, cuda) = (self.header.entries, version_text(self.cuda()));
         let stale = if self.header.sources == sources() { "" } else { ", made from another version's sources" };
         format!("{count} for {} and drivers from CUDA {cuda} on{stale}", generations.join(", "))
     }

@@ -1,7 +1,7 @@
 //! The tables of block formats, as kernel source.
 
-use spillway_backend::Format;
-use spillway_backend::codebooks::{IQ1, IQ1_SHIFT, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, TQ3_LEVELS, TQ3_NEGATED};
+use spillway_ir::Format;
+use spillway_ir::codebooks::{IQ1, IQ1_SHIFT, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, TQ3_LEVELS, TQ3_NEGATED};
 
 /// What stands in for `#include CODEBOOK` in a format's file; nothing if the format has no such table.
 pub fn source(format: Format) -> String {

@@ -1,8 +1,10 @@
 //! Where a card's code comes from: NVRTC if there is one that suits it, and else the PTX embedded in the binary.
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use super::{Architecture, Bundle, Nvrtc, version_text};
+use super::bundle::Bundle;
+use super::nvrtc::Nvrtc;
+use crate::driver::cuda::{Architecture, version_text};
 
 pub enum Compiler<'a> {
     Nvrtc(Nvrtc),

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use libloading::Library;
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use super::Architecture;
-use crate::rtc::{Rtc, load};
+use crate::compile::rtc::{Rtc, load};
+use crate::driver::amd::Architecture;
 
 /// Leaves out a header that takes 0.3 s for every kernel. Not every version knows it.
 const NO_HEADER: &str = "--hiprtc-no-builtin-header";

@@ -1,38 +1,39 @@
-//! Compiled kernels: kept in the process, and on disk between runs.
+//! The JIT cache: compiled kernels, kept in the process and on disk between runs.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
+use crate::compile::source::Spec;
 use crate::driver::{Driver, Function};
-use crate::parallel;
-use crate::source::Spec;
+use crate::runtime::parallel;
 
 #[derive(Default)]
-pub struct Library {
+pub struct KernelCache {
     loaded: HashMap<Spec, Function>,
 }
 
-impl Library {
+impl KernelCache {
     /// The functions for these kernels, compiling those not seen before on all cores.
     pub fn functions(&mut self, driver: &dyn Driver, specs: &[Spec]) -> Result<Vec<Function>> {
         let missing: Vec<&Spec> = specs.iter().filter(|spec| !self.loaded.contains_key(spec)).collect();
         let functions = parallel::map(missing.clone(), |spec| {
-            build(driver, &spec.source()?).map_err(|error| Error::Failed(format!("{spec}: {error}")))
+            build(driver, &spec.source()?, &spec.entry()).map_err(|error| Error::Failed(format!("{spec}: {error}")))
         })?;
         self.loaded.extend(missing.into_iter().cloned().zip(functions));
         Ok(specs.iter().map(|spec| self.loaded[spec]).collect())
     }
 }
 
-fn build(driver: &dyn Driver, source: &str) -> Result<Function> {
+fn build(driver: &dyn Driver, source: &str, entry: &CStr) -> Result<Function> {
     let compiler = &driver.target().compiler;
     let folder = cache_folder().filter(|_| !compiler.is_empty());
     let path = folder.map(|folder| folder.join(format!("{:016x}", digest((compiler, source)))));
-    if let Some(function) = path.as_deref().and_then(read).and_then(|image| driver.load(&image).ok()) {
+    if let Some(function) = path.as_deref().and_then(read).and_then(|image| driver.load(&image, entry).ok()) {
         return Ok(function);
     }
     let image = driver.compile(source)?;
@@ -40,7 +41,7 @@ fn build(driver: &dyn Driver, source: &str) -> Result<Function> {
         // Without a writable cache, the next start only compiles again.
         let _ = write(&path, &image);
     }
-    driver.load(&image)
+    driver.load(&image, entry)
 }
 
 /// Where compiled kernels and their timings are kept.

@@ -5,12 +5,12 @@ use std::ffi::{OsString, c_int};
 use std::path::PathBuf;
 
 use libloading::Library;
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use super::Architecture;
-use crate::rtc::{Rtc, load};
+use crate::compile::rtc::{Rtc, load};
+use crate::driver::cuda::Architecture;
 
-pub const PRIMITIVES: &str = include_str!("../../device/cuda.cuh");
+pub const PRIMITIVES: &str = include_str!("../../csrc/platform/cuda.cuh");
 /// With the value `off`, no NVRTC is looked for.
 const SWITCH: &str = "SPILLWAY_NVRTC";
 
@@ -128,7 +128,7 @@ impl Nvrtc {
     /// Compiles, and returns what `getter` then gives.
     fn run(&self, source: &str, instructions: u32, options: &[&str], getter: &str) -> Result<Vec<u8>> {
         let options = [options, &["--std=c++17", "--disable-warnings", "-default-device"]].concat();
-        // NVRTC 12.9 crashes on Blackwell's block-format products if they have this hint.
+        // NVRTC 12.9 crashes on Blackwell's block-format GEMMs if they have this hint.
         let mend =
             if self.architecture >= 100 && self.version.0 == 12 { "#define prefetch(at) (void)(at)\n" } else { "" };
         self.calls().compile(

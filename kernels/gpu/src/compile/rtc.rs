@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use libloading::{Library, Symbol};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 type Program = *mut c_void;
 type Create =

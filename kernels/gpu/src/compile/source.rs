@@ -1,118 +1,120 @@
 //! The embedded kernel source, and how one kernel's text is put together.
 
+use std::ffi::CString;
 use std::fmt::{Display, Write};
 
-use spillway_backend::{Error, FP8_BLOCK, Format, Result};
+use spillway_ir::{Error, FP8_BLOCK, Format, Result};
 
-use crate::{abi, codebook};
+use crate::compile::abi;
+use crate::compile::codebook;
 
 macro_rules! embed {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../device/", $name)))),*] };
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../csrc/", $name)))),*] };
 }
 
 const FILES: &[(&str, &str)] = embed![
-    "amd/attention_wave.cu",
-    "amd/cores.cuh",
-    "amd/product_cores.cu",
-    "amd/product_wave.cu",
-    "amd/runs.cuh",
-    "attention.cuh",
-    "attention_flash.cu",
-    "attention_merge.cu",
-    "attention_portable.cu",
-    "attention_prepare.cu",
-    "carry.cu",
-    "common.cuh",
-    "copy.cu",
-    "delta.cuh",
-    "delta_chunks.cuh",
-    "delta_finish.cu",
-    "delta_history.cu",
-    "delta_portable.cu",
-    "delta_prepare.cu",
-    "delta_scan.cu",
-    "delta_step.cu",
-    "embed.cu",
-    "formats/bf16.cuh",
-    "formats/blocks.cuh",
-    "formats/e4m3.cuh",
-    "formats/elements.cuh",
-    "formats/f16.cuh",
-    "formats/f32.cuh",
-    "formats/fp8-block.cuh",
-    "formats/fp8-row.cuh",
-    "formats/iq1_m.cuh",
-    "formats/iq1_s.cuh",
-    "formats/iq2_s.cuh",
-    "formats/iq2_xs.cuh",
-    "formats/iq2_xxs.cuh",
-    "formats/iq3_s.cuh",
-    "formats/iq3_xxs.cuh",
-    "formats/iq4_nl.cuh",
-    "formats/iq4_xs.cuh",
-    "formats/k_scales.cuh",
-    "formats/lattice.cuh",
-    "formats/mxfp4.cuh",
-    "formats/nibbles.cuh",
-    "formats/nvfp4.cuh",
-    "formats/q2_k.cuh",
-    "formats/q3_k.cuh",
-    "formats/q4_0.cuh",
-    "formats/q4_1.cuh",
-    "formats/q4_k.cuh",
-    "formats/q5_0.cuh",
-    "formats/q5_1.cuh",
-    "formats/q5_k.cuh",
-    "formats/q6_k.cuh",
-    "formats/q8_0.cuh",
-    "formats/split.cuh",
-    "formats/tables.cuh",
-    "formats/tq1_0.cuh",
-    "formats/tq2_0.cuh",
-    "formats/tq3_1s.cuh",
-    "fragments.cuh",
-    "gather.cu",
-    "handshake.cu",
-    "history.cuh",
-    "index.cuh",
-    "index_choose.cu",
-    "index_prepare.cu",
-    "index_score.cu",
-    "index_score_portable.cu",
-    "lend.cu",
-    "lookup.cuh",
-    "mix.cuh",
-    "mix_activate.cu",
-    "mix_blend.cu",
-    "mix_down.cu",
-    "mix_up.cu",
-    "ngram_convolve.cu",
-    "ngram_gate.cu",
-    "ngram_hash.cu",
-    "ngram_lookup.cu",
-    "norm.cu",
-    "plan.cu",
-    "post.cu",
-    "product.cuh",
-    "product_few.cu",
-    "product_many.cu",
-    "product_portable.cu",
-    "product_tiles.cuh",
-    "product_warpgroup.cu",
-    "rotary.cuh",
-    "route.cu",
-    "route.cuh",
-    "route_report.cu",
-    "sample.cu",
-    "sample.cuh",
-    "sample_parts.cu",
-    "scales.cuh",
-    "span_elements.cuh",
-    "span_groups.cuh",
-    "states.cuh",
-    "streams.cu",
-    "values.cuh",
-    "weights.cuh",
+    "attention/attention.cuh",
+    "attention/attention_amd.cu",
+    "attention/attention_portable.cu",
+    "attention/flash_attention.cu",
+    "attention/indexer.cuh",
+    "attention/indexer_prepare.cu",
+    "attention/indexer_score.cu",
+    "attention/indexer_score_portable.cu",
+    "attention/indexer_top_k.cu",
+    "attention/rope.cuh",
+    "attention/rope_kv_write.cu",
+    "attention/split_kv_merge.cu",
+    "embedding/embedding.cu",
+    "embedding/lookup.cuh",
+    "embedding/ngram_conv.cu",
+    "embedding/ngram_gate.cu",
+    "embedding/ngram_hash.cu",
+    "embedding/ngram_lookup.cu",
+    "gemm/block_scales.cuh",
+    "gemm/gemm.cuh",
+    "gemm/gemm_amd.cu",
+    "gemm/gemm_mma.cu",
+    "gemm/gemm_portable.cu",
+    "gemm/gemm_tiles.cuh",
+    "gemm/gemm_wgmma.cu",
+    "gemm/gemv.cu",
+    "gemm/gemv_amd.cu",
+    "gemm/gemv_block_quant.cuh",
+    "gemm/gemv_elements.cuh",
+    "gemm/weight_loads_amd.cuh",
+    "hyper_connection/hyper_post_norm.cu",
+    "hyper_connection/hyper_pre.cuh",
+    "hyper_connection/hyper_pre_activate.cu",
+    "hyper_connection/hyper_pre_blend.cu",
+    "hyper_connection/hyper_pre_down.cu",
+    "hyper_connection/hyper_pre_up.cu",
+    "linear_attn/delta.cuh",
+    "linear_attn/delta_chunk_prepare.cu",
+    "linear_attn/delta_chunk_scan.cu",
+    "linear_attn/delta_chunks.cuh",
+    "linear_attn/delta_conv_state.cu",
+    "linear_attn/delta_gated_norm.cu",
+    "linear_attn/delta_portable.cu",
+    "linear_attn/delta_recurrent.cu",
+    "moe/cpu_dispatch.cu",
+    "moe/elastic_kv_resize.cu",
+    "moe/expert_cache_plan.cu",
+    "moe/mailbox_handshake.cu",
+    "moe/report_expert_counts.cu",
+    "moe/router.cuh",
+    "moe/router_top_k.cu",
+    "norm/rms_norm.cu",
+    "platform/common.cuh",
+    "platform/matrix_cores_amd.cuh",
+    "platform/mma_fragments.cuh",
+    "platform/table_copy.cu",
+    "platform/vector.cuh",
+    "quant/bf16.cuh",
+    "quant/blocks.cuh",
+    "quant/e4m3.cuh",
+    "quant/elements.cuh",
+    "quant/f16.cuh",
+    "quant/f32.cuh",
+    "quant/fp8-block.cuh",
+    "quant/fp8-row.cuh",
+    "quant/iq1_m.cuh",
+    "quant/iq1_s.cuh",
+    "quant/iq2_s.cuh",
+    "quant/iq2_xs.cuh",
+    "quant/iq2_xxs.cuh",
+    "quant/iq3_s.cuh",
+    "quant/iq3_xxs.cuh",
+    "quant/iq4_nl.cuh",
+    "quant/iq4_xs.cuh",
+    "quant/k_scales.cuh",
+    "quant/lattice.cuh",
+    "quant/mxfp4.cuh",
+    "quant/nibbles.cuh",
+    "quant/nvfp4.cuh",
+    "quant/q2_k.cuh",
+    "quant/q3_k.cuh",
+    "quant/q4_0.cuh",
+    "quant/q4_1.cuh",
+    "quant/q4_k.cuh",
+    "quant/q5_0.cuh",
+    "quant/q5_1.cuh",
+    "quant/q5_k.cuh",
+    "quant/q6_k.cuh",
+    "quant/q8_0.cuh",
+    "quant/split.cuh",
+    "quant/tables.cuh",
+    "quant/tq1_0.cuh",
+    "quant/tq2_0.cuh",
+    "quant/tq3_1s.cuh",
+    "quant/weights.cuh",
+    "sampling/gather_rows.cu",
+    "sampling/sampler.cu",
+    "sampling/sampler.cuh",
+    "sampling/sampler_partials.cu",
+    "state/history.cuh",
+    "state/snapshots.cuh",
+    "state/token_shift.cu",
 ];
 
 /// FNV-1a, which is the same in every build.
@@ -139,7 +141,7 @@ impl Spec {
         Self { file, formats: None, defines: Vec::new() }
     }
 
-    /// Those of a gated product's two matrices, or one twice.
+    /// Those of a gated GEMM's two matrices, or one twice.
     pub fn formats(self, formats: [Format; 2]) -> Self {
         Self { formats: Some(formats), ..self }
     }
@@ -148,13 +150,19 @@ impl Spec {
         self.file
     }
 
-    /// Whether it is a gated product of two different formats.
+    /// The kernel's entry point, as a profiler shows it. Each is named as its file is.
+    pub fn entry(&self) -> CString {
+        let name = self.file.rsplit('/').next().unwrap_or_default();
+        CString::new(name.trim_end_matches(".cu")).expect("no file's name holds a zero")
+    }
+
+    /// Whether it is a gated GEMM of two different formats.
     pub fn is_mixed(&self) -> bool {
         self.formats.is_some_and(|[first, second]| first != second)
     }
 
     /// Whether weights are decoded 32 at a time; see `weights.cuh`.
-    pub fn is_grouped(&self) -> bool {
+    pub fn is_block_quant(&self) -> bool {
         self.formats.is_some_and(|[first, second]| first != second || first.block_cols() > 1)
     }
 
@@ -166,7 +174,7 @@ impl Spec {
     /// The whole text, with includes resolved, so that it alone decides what is compiled.
     pub fn source(&self) -> Result<String> {
         let mut text: String = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        self.append("common.cuh", None, &mut text)?;
+        self.append("platform/common.cuh", None, &mut text)?;
         text += &abi::header();
         self.append(self.file, None, &mut text)?;
         Ok(text)
@@ -193,8 +201,8 @@ impl Spec {
     }
 
     fn append_formats(&self, [first, second]: [Format; 2], text: &mut String) -> Result<()> {
-        let (grouped, mixed) = (u8::from(self.is_grouped()), u8::from(first != second));
-        let _ = writeln!(text, "#define GROUPED {grouped}\n#define MIXED {mixed}");
+        let (grouped, mixed) = (u8::from(self.is_block_quant()), u8::from(first != second));
+        let _ = writeln!(text, "#define BLOCK_QUANT {grouped}\n#define MIXED {mixed}");
         self.append_format("first_format", first, text)?;
         if first == second {
             *text += "namespace second_format = first_format;\n";
@@ -212,7 +220,7 @@ impl Spec {
         };
         let _ = writeln!(text, "namespace {namespace} {{");
         let _ = writeln!(text, "constexpr u32 BLOCK_COLS = {cols}, BLOCK_BYTES = {bytes}, ROW_SCALE = {rows};");
-        self.append(&format!("formats/{}.cuh", format.name()), Some(format), text)?;
+        self.append(&format!("quant/{}.cuh", format.name()), Some(format), text)?;
         *text += "}\n";
         Ok(())
     }
@@ -227,5 +235,22 @@ impl Display for Spec {
             None => {}
         }
         self.defines.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_kernel_has_an_entry_point_of_its_own_that_is_named_as_its_file() {
+        let mut entries = HashSet::new();
+        for &(file, body) in FILES.iter().filter(|(file, _)| file.ends_with(".cu")) {
+            let entry = Spec::new(file).entry().into_string().unwrap();
+            assert!(body.contains(&format!("\nKERNEL({entry}, ")), "{file}");
+            assert!(entries.insert(entry), "{file}");
+        }
     }
 }

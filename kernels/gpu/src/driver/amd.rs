@@ -1,18 +1,17 @@
 //! What the kernels need to know of AMD cards, and their compiler. The driver is the crate `spillway-hip`.
 
-mod hiprtc;
+pub use crate::compile::hiprtc::Hiprtc;
 
-pub use self::hiprtc::Hiprtc;
+const PRIMITIVES: &str = include_str!("../../csrc/platform/hip.cuh");
 
-const PRIMITIVES: &str = include_str!("../../device/hip.cuh");
-
-/// A kernel that ends when a word has a value. Its arguments are the word's address and that value, in 8 bytes each.
+/// The kernel `await_word`, which ends when a word has a value. Its arguments are the word's address and that value, in
+/// 8 bytes each.
 pub const AWAIT_WORD: &str = "
 struct Args { const unsigned* word; unsigned long long value; };
-KERNEL(32, 1, Args) { if (threadIdx.x == 0) await_flag(args.word, args.value); }
+KERNEL(await_word, 32, 1, Args) { if (threadIdx.x == 0) await_flag(args.word, args.value); }
 ";
 
-/// A generation of matrix instructions, numbered as in `amd/cores.cuh`.
+/// A generation of matrix instructions, numbered as in `matrix_cores_amd.cuh`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cores {
     Rdna3,

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use spillway_backend::{Bandwidths, Result};
+use spillway_ir::{Bandwidths, Result};
 
+use crate::driver::host_memory;
 use crate::driver::{Driver, Resource};
-use crate::host_memory;
-use crate::queue::Queue;
+use crate::runtime::queue::Queue;
 
 /// Enough that the fixed cost of a copy does not show.
 const BYTES: usize = 32 << 20;
@@ -21,14 +21,14 @@ pub fn measure(driver: &Arc<dyn Driver>) -> Result<Bandwidths> {
     queue.hold(Resource::Pinned(host.as_ptr() as usize));
     let device = driver.allocate(BYTES)?;
     queue.hold(Resource::Memory(device));
-    let mut bus = 0.0;
+    let mut pcie = 0.0;
     for _ in 0..4 {
         let began = Instant::now();
         // SAFETY: both ends have this size, and the copy is awaited at once.
         unsafe { driver.copy_in(queue.stream, device, &host)? };
         driver.synchronize()?;
-        bus = (BYTES as f64 / began.elapsed().as_secs_f64()).max(bus);
+        pcie = (BYTES as f64 / began.elapsed().as_secs_f64()).max(pcie);
     }
     // A measurement of device memory would need far more of it than its cache holds, which the plan has no room for.
-    Ok(Bandwidths { memory: driver.target().memory_bandwidth, bus: Some(bus) })
+    Ok(Bandwidths { memory: driver.target().memory_bandwidth, pcie: Some(pcie) })
 }

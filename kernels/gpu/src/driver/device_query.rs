@@ -1,21 +1,24 @@
-//! What diagnosis asks of GPUs: a plan for a card that is not there, facts about one that is, and faults on purpose.
+//! Device queries for diagnosis: a plan for a card that is not there, facts about one that is, and fault injection.
 
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, Program, Progress, Result,
+use spillway_ir::{
+    Backend, BackendConfig, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, Program, Progress, Result,
 };
 
-use crate::arena::Arena;
-use crate::blueprint::Blueprint;
-use crate::cuda::{self, Bundle, Cuda, Nvrtc};
+use crate::compile::bundle::Bundle;
+use crate::compile::nvrtc::Nvrtc;
+use crate::driver::cuda::{self, Cuda};
+use crate::driver::host_memory;
 use crate::driver::{Driver, Launch, Resource, Target};
-use crate::{host_memory, ops};
+use crate::ops;
+use crate::runtime::arena::Arena;
+use crate::runtime::execution_plan::ExecutionPlan;
 
 /// A consumer card with this much free memory. It can be planned for, with no driver, but loads nothing.
-pub fn imagined(memory: u64) -> Box<dyn Device> {
+pub fn hypothetical(memory: u64) -> Box<dyn Device> {
     const MULTIPROCESSORS: usize = 84;
-    Box::new(Imagined(Target {
+    Box::new(Hypothetical(Target {
         family: "cuda",
         multiprocessors: MULTIPROCESSORS,
         shared_memory: 99 << 10,
@@ -26,9 +29,9 @@ pub fn imagined(memory: u64) -> Box<dyn Device> {
     }))
 }
 
-struct Imagined(Target);
+struct Hypothetical(Target);
 
-impl Device for Imagined {
+impl Device for Hypothetical {
     fn info(&self) -> DeviceInfo {
         let Target { family, free_memory, .. } = self.0;
         DeviceInfo { id: "gpu".into(), family, name: "a consumer NVIDIA card".into(), memory: Some(free_memory) }
@@ -38,12 +41,12 @@ impl Device for Imagined {
         ops::candidates(&self.0, op)
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        let blueprint = Blueprint::new(&self.0, program, layout, &Choices::default(), Arena::default());
-        blueprint.footprint(&self.0, program, layout)
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        let plan = ExecutionPlan::new(&self.0, program, config, &Choices::default(), Arena::default());
+        plan.footprint(&self.0, program, config)
     }
 
-    fn load(&self, _: Arc<Program>, _: &Layout, _: &Choices, _: Progress<'_>) -> Result<Box<dyn Backend>> {
+    fn load(&self, _: Arc<Program>, _: &BackendConfig, _: &Choices, _: Progress<'_>) -> Result<Box<dyn Backend>> {
         Err(Error::Invalid("this card exists only in a plan".into()))
     }
 }
@@ -106,18 +109,18 @@ pub fn card(driver: &dyn Driver, pin: u64, chunk: u64) -> Card {
 
 /// A kernel that never ends, or else writes to an address that is not mapped.
 #[doc(hidden)]
-pub const SABOTAGE: &str = r#"
-extern "C" __global__ void run(unsigned hang, unsigned long long* null) {
+pub const FAULT_KERNEL: &str = r#"
+extern "C" __global__ void inject_fault(unsigned hang, unsigned long long* null) {
     while (hang && clock64() >= 0) {}
     *(volatile unsigned long long*)null = 0;
 }
 "#;
 
-/// Runs [`SABOTAGE`] in the context that this process has on an NVIDIA card, which ruins it.
+/// Runs [`FAULT_KERNEL`] in the context that this process has on an NVIDIA card, which ruins it.
 #[doc(hidden)]
-pub fn sabotage_cuda(index: usize, hang: bool) -> Result<()> {
+pub fn inject_cuda_fault(index: usize, hang: bool) -> Result<()> {
     let driver = Cuda::open(index)?;
-    let function = driver.load(&driver.compile(SABOTAGE)?)?;
+    let function = driver.load(&driver.compile(FAULT_KERNEL)?, c"inject_fault")?;
     let launch = Launch { function, grid: [1; 3], threads: 1, shared_bytes: 0, overlap: false, ended: 0 };
     // SAFETY: the arguments are the kernel's. Its one access is to address 0, which the card traps.
     unsafe { driver.launch(driver.stream()?, &launch, &u32::from(hang).to_le_bytes())? };

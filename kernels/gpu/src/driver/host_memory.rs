@@ -1,11 +1,11 @@
-//! Host memory that the device also reads and writes.
+//! Pinned (page-locked) host memory, which the device also reads and writes.
 
 use std::sync::atomic::AtomicU32;
 
 use memmap2::{MmapMut, MmapRaw};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use crate::shared::{Ptr, Shared, get_all, put_all};
+use crate::compile::shared::{Ptr, Shared, get_all, put_all};
 
 /// Fresh zeroed memory that is quick to pin and to read.
 pub fn map(bytes: usize) -> Result<MmapMut> {

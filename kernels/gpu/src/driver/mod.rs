@@ -1,8 +1,16 @@
-//! The little that the back end asks of a GPU vendor.
+//! The driver API that the back end asks of a GPU vendor, and NVIDIA's implementation of it.
 
-use spillway_backend::Result;
+pub mod amd;
+pub(crate) mod bandwidth;
+pub(crate) mod cuda;
+pub mod device_query;
+pub(crate) mod host_memory;
 
-use crate::amd::Architecture;
+use std::ffi::CStr;
+
+use spillway_ir::Result;
+
+use crate::driver::amd::Architecture;
 
 /// What a card says of itself. It orders the candidates; only their self-tests are trusted.
 #[derive(Debug, Clone, Default)]
@@ -18,7 +26,7 @@ pub struct Target {
     pub shared_memory: usize,
     /// Whether it has bf16 tensor cores and asynchronous copies to shared memory.
     pub tensor_cores: bool,
-    /// Whether it has Hopper's asynchronous products by four warps.
+    /// Whether it has WGMMA, Hopper's asynchronous matmuls by four warps.
     pub warpgroups: bool,
     /// What an AMD card has instead.
     pub amd: Option<Architecture>,
@@ -55,7 +63,8 @@ pub struct Launch {
     pub grid: [u32; 3],
     pub threads: u32,
     pub shared_bytes: u32,
-    /// Lets the kernel start while the one before it still runs, on hardware that can.
+    /// Programmatic dependent launch (PDL): lets the kernel start while the one before it still runs, on hardware that
+    /// can.
     pub overlap: bool,
     /// If not 0, the address of a word that is raised to the time at which each block ends.
     pub ended: u64,
@@ -73,8 +82,8 @@ pub trait Driver: Send + Sync {
     /// Compiles source, which the driver prefixes with its definitions of the device primitives.
     fn compile(&self, source: &str) -> Result<Vec<u8>>;
 
-    /// Loads compiled code for good and returns its function `run`, which takes one struct and [`Launch::ended`].
-    fn load(&self, image: &[u8]) -> Result<Function>;
+    /// Loads compiled code for good and returns its kernel named `entry`, which takes one struct and [`Launch::ended`].
+    fn load(&self, image: &[u8], entry: &CStr) -> Result<Function>;
 
     fn allocate(&self, bytes: usize) -> Result<u64>;
 

@@ -1,4 +1,4 @@
-//! The thread that computes the CPU's share of a layer, and the watchdog over it.
+//! CPU offload: the thread that computes the CPU's share of a layer's experts, and the watchdog over it.
 //!
 //! It meets the device only through the mailbox's flag. It never calls the driver or takes a lock, since the device
 //! may be waiting for it while another thread holds the driver's.
@@ -11,19 +11,19 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use spillway_backend::{Error, Result};
 use spillway_cpu::{ExpertRunner, ExpertTask, with_fetched};
+use spillway_ir::{Error, Result};
 
 use super::map::Map;
-use super::rates::{Tally, cpu_work};
+use super::rates::{TimedBytes, cpu_work};
 use super::store::Store;
-use crate::abi::{FLAG_IDLE, FLAG_POSTED};
-use crate::host_memory::Pinned;
+use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED};
+use crate::driver::host_memory::Pinned;
 
 /// A job that takes longer than this is given up.
-const STALL: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long after a job the pool keeps spinning for the next.
-const ALERT: Duration = Duration::from_millis(30);
+const BUSY_WAIT: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct Counters {
@@ -34,9 +34,9 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn tally(&self, prefill: bool) -> Tally {
+    pub fn timed_bytes(&self, prefill: bool) -> TimedBytes {
         let [bytes, nanoseconds] = self.timed[usize::from(prefill)].each_ref().map(|total| total.load(Relaxed));
-        Tally { bytes, nanoseconds }
+        TimedBytes { bytes, nanoseconds }
     }
 }
 
@@ -56,21 +56,22 @@ impl Shared {
     }
 }
 
-pub struct Service {
+pub struct CpuOffload {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     /// The experts done when the watchdog last saw progress, and when that was.
-    progress: (u64, Instant),
+    experts_done: u64,
+    progressed_at: Instant,
 }
 
-impl Service {
+impl CpuOffload {
     pub fn start(runner: ExpertRunner, map: Arc<Map>, store: Arc<Store>, pinned: Arc<Pinned>) -> Result<Self> {
         let (counters, [active, stopping, failed]) = Default::default();
         let shared = Arc::new(Shared { map, store, pinned, counters, active, stopping, failed });
         let theirs = shared.clone();
         let thread = thread::Builder::new().name("experts".into()).spawn(move || serve(&theirs, runner));
         let thread = thread.map_err(|error| Error::Failed(format!("cannot start the experts' thread: {error}")))?;
-        Ok(Self { shared, thread: Some(thread), progress: (0, Instant::now()) })
+        Ok(Self { shared, thread: Some(thread), experts_done: 0, progressed_at: Instant::now() })
     }
 
     pub fn counters(&self) -> &Counters {
@@ -80,18 +81,21 @@ impl Service {
     /// The thread watches the flag only while steps are in flight.
     pub fn set_active(&mut self, active: bool) {
         if active && !self.shared.active.load(Relaxed) {
-            self.progress.1 = Instant::now();
+            self.progressed_at = Instant::now();
         }
         self.shared.active.store(active, Release);
-        self.thread.iter().filter(|_| active).for_each(|thread| thread.thread().unpark());
+        if active && let Some(thread) = &self.thread {
+            thread.thread().unpark();
+        }
     }
 
-    /// Called while waiting for the device: lets it go on if the CPU is stuck. [`Service::check`] then fails.
+    /// Called while waiting for the device: lets it go on if the CPU is stuck. [`CpuOffload::check`] then fails.
     pub fn watch(&mut self) {
         let done = self.shared.counters.experts.load(Relaxed);
-        if done != self.progress.0 || self.shared.flag().load(Relaxed) == FLAG_IDLE {
-            self.progress = (done, Instant::now());
-        } else if self.progress.1.elapsed() > STALL || self.shared.failed.load(Relaxed) {
+        if done != self.experts_done || self.shared.flag().load(Relaxed) == FLAG_IDLE {
+            self.experts_done = done;
+            self.progressed_at = Instant::now();
+        } else if self.progressed_at.elapsed() > STALL_TIMEOUT || self.shared.failed.load(Relaxed) {
             self.shared.failed.store(true, Release);
             self.shared.flag().store(FLAG_IDLE, Release);
         }
@@ -108,7 +112,7 @@ impl Service {
     }
 }
 
-impl Drop for Service {
+impl Drop for CpuOffload {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Release);
         if let Some(thread) = self.thread.take() {
@@ -129,7 +133,7 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
             std::hint::spin_loop();
             shared.flag().load(Acquire) == FLAG_POSTED
         }) {
-            runner.set_alert(true);
+            runner.set_busy_wait(true);
             let job = AssertUnwindSafe(|| run_job(shared, &mut runner, &mut inputs, looked));
             if shared.failed.load(Relaxed) || !matches!(catch_unwind(job), Ok(Ok(()))) {
                 shared.failed.store(true, Release);
@@ -141,15 +145,16 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
         }
         looked = Instant::now();
         let active = shared.active.load(Acquire);
-        let paused = last_job.take_if(|at| !active || at.elapsed() > ALERT);
+        let paused = last_job.take_if(|at| !active || at.elapsed() > BUSY_WAIT);
         if paused.is_some() {
-            runner.set_alert(false);
+            runner.set_busy_wait(false);
         }
         if !active {
             thread::park();
             looked = Instant::now();
-            // A stage pauses while the others have their turn. Its threads wake as its step starts, ahead of the first job.
-            last_job = paused.filter(|at| at.elapsed() < ALERT).inspect(|_| runner.set_alert(true));
+            // A stage pauses while the others have their turn. Its threads wake as its step starts, ahead of the first
+            // job.
+            last_job = paused.filter(|at| at.elapsed() < BUSY_WAIT).inspect(|_| runner.set_busy_wait(true));
         } else if last_job.is_none() {
             thread::yield_now();
         }
@@ -212,16 +217,16 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, be
 
 #[cfg(test)]
 mod tests {
-    use spillway_backend::{Buf, ExpertSettings, Format, Layout, Matrix, Mlp, Moe, Op, Place, Program, Strategy};
+    use spillway_ir::{BackendConfig, Buf, ExpertSettings, Format, Matrix, Mlp, Moe, Op, Place, Program, Strategy};
 
     use super::*;
-    use crate::arena::Arena;
-    use crate::builder::Builder;
+    use crate::compile::shared::Ptr;
     use crate::driver::Target;
-    use crate::host_memory;
-    use crate::shared::Ptr;
+    use crate::driver::host_memory;
+    use crate::runtime::arena::Arena;
+    use crate::runtime::builder::Builder;
 
-    fn service() -> Service {
+    fn cpu_offload() -> CpuOffload {
         let zeros = |rows| Matrix::new(Format::F32, rows, 4, vec![0; 16 * rows].into(), [].into()).unwrap();
         let experts = vec![Mlp::new(zeros(4), zeros(4), zeros(4))];
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
@@ -229,19 +234,19 @@ mod tests {
             Moe { input, router, router_bias: None, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
         let program = Arc::new(Program { ops: vec![Op::Moe(moe)], ..Program::default() });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
-        let layout = Layout {
-            step_tokens: 1,
+        let config = BackendConfig {
+            max_num_batched_tokens: 1,
             sequences: 1,
             state_slots: 1,
             pages: 1,
-            lendable_pages: 0,
+            elastic_pages: 0,
             deterministic: false,
             experts,
             cpu_threads: None,
         };
         let target = Target::default();
         let lay_out = |arena| {
-            let mut builder = Builder::new(&target, &program, &layout, arena);
+            let mut builder = Builder::new(&target, &program, &config, arena);
             (Map::new(&mut builder, &program, Ptr::default()), builder.arena)
         };
         let (_, measured) = lay_out(Arena::default());
@@ -249,34 +254,34 @@ mod tests {
         let pinned = Pinned::new(host_memory::map(measured.total(Place::Host)).unwrap().into(), 0);
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
         let (store, runner) = (Store::new(&map, program.clone()).unwrap(), ExpertRunner::new(Some(1)).unwrap());
-        Service::start(runner, map.into(), store.into(), pinned.into()).unwrap()
+        CpuOffload::start(runner, map.into(), store.into(), pinned.into()).unwrap()
     }
 
     #[test]
     fn a_crashed_job_releases_the_device_and_fails_the_step() {
-        let mut service = service();
-        let Shared { map, pinned, .. } = &*service.shared;
+        let mut cpu_offload = cpu_offload();
+        let Shared { map, pinned, .. } = &*cpu_offload.shared;
         // SAFETY: the flag says idle, so the mailbox is this thread's.
         unsafe { pinned.write(map.mailbox.job, &[7, 1, 0, 0]) };
-        service.shared.flag().store(FLAG_POSTED, Release);
-        service.set_active(true);
-        while service.shared.flag().load(Acquire) != FLAG_IDLE {
+        cpu_offload.shared.flag().store(FLAG_POSTED, Release);
+        cpu_offload.set_active(true);
+        while cpu_offload.shared.flag().load(Acquire) != FLAG_IDLE {
             thread::yield_now();
         }
-        assert!(service.check().is_err());
+        assert!(cpu_offload.check().is_err());
     }
 
     #[test]
     fn the_watchdog_releases_the_device_only_after_a_stall() {
-        let mut service = service();
-        service.shared.stopping.store(true, Release);
-        service.set_active(true);
-        service.thread.take().unwrap().join().unwrap();
-        service.shared.flag().store(FLAG_POSTED, Release);
-        service.watch();
-        assert!(service.check().is_ok() && service.shared.flag().load(Acquire) == FLAG_POSTED);
-        service.progress.1 -= STALL;
-        service.watch();
-        assert!(service.check().is_err() && service.shared.flag().load(Acquire) == FLAG_IDLE);
+        let mut cpu_offload = cpu_offload();
+        cpu_offload.shared.stopping.store(true, Release);
+        cpu_offload.set_active(true);
+        cpu_offload.thread.take().unwrap().join().unwrap();
+        cpu_offload.shared.flag().store(FLAG_POSTED, Release);
+        cpu_offload.watch();
+        assert!(cpu_offload.check().is_ok() && cpu_offload.shared.flag().load(Acquire) == FLAG_POSTED);
+        cpu_offload.progressed_at -= STALL_TIMEOUT;
+        cpu_offload.watch();
+        assert!(cpu_offload.check().is_err() && cpu_offload.shared.flag().load(Acquire) == FLAG_IDLE);
     }
 }

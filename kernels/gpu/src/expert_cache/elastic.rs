@@ -1,37 +1,39 @@
-//! Which slots of the expert cache make room for each KV page that it can lend.
+//! Elastic KV pages: which slots of the expert cache make room for each one.
 
-use super::map::Class;
-use crate::abi::NONE;
+use super::map::SlotClass;
+use crate::compile::abi::NONE;
 
 #[derive(Debug, Default)]
-pub struct Loans {
-    /// Each page's address, in the order of lending. There are fewer than were asked for if the cache is too small.
+pub struct ElasticPages {
+    /// Each page's address, in the order in which they are taken. There are fewer than were asked for if the cache is
+    /// too small.
     pub pages: Vec<u64>,
-    /// For each slot, how many lent pages it takes to lose it; [`NONE`] if it is never lost.
-    pub lent_from: Vec<u32>,
+    /// For each slot, how many elastic pages it takes to lose it; [`NONE`] if it is never lost.
+    pub taken_at: Vec<u32>,
 }
 
-impl Loans {
+impl ElasticPages {
     /// Classes give in proportion to their size, each from its start.
-    pub fn new(classes: &[Class], pages: usize, page_bytes: usize) -> Self {
+    pub fn new(classes: &[SlotClass], pages: usize, page_bytes: usize) -> Self {
         let slots = classes.iter().map(|class| class.slots).sum();
-        let (mut loans, mut given) = (Self { pages: Vec::new(), lent_from: vec![NONE; slots] }, vec![0; classes.len()]);
-        while loans.pages.len() < pages {
+        let (mut elastic, mut given) =
+            (Self { pages: Vec::new(), taken_at: vec![NONE; slots] }, vec![0; classes.len()]);
+        while elastic.pages.len() < pages {
             let share = |index: usize| (given[index] + page_bytes) as f64 / classes[index].size() as f64;
-            let able = (0..classes.len()).filter(|&index| classes[index].lends && share(index) <= 1.0);
+            let able = (0..classes.len()).filter(|&index| classes[index].is_elastic && share(index) <= 1.0);
             let Some(index) = able.min_by(|&a, &b| share(a).total_cmp(&share(b))) else { break };
             let (class, from) = (&classes[index], given[index]);
             given[index] += page_bytes;
-            loans.pages.push(class.start.at(from).0);
+            elastic.pages.push(class.start.at(from).0);
             let lost = from.div_ceil(class.bytes)..given[index].div_ceil(class.bytes);
-            loans.lent_from[class.first_slot..][lost].fill(loans.pages.len() as u32);
+            elastic.taken_at[class.first_slot..][lost].fill(elastic.pages.len() as u32);
         }
-        loans
+        elastic
     }
 
-    /// The slots that a class has left when every page is lent.
-    pub fn kept_by(&self, class: &Class) -> usize {
-        self.lent_from[class.first_slot..][..class.slots].iter().filter(|&&from| from == NONE).count()
+    /// The slots that a class has left when every elastic page is in use.
+    pub fn kept_by(&self, class: &SlotClass) -> usize {
+        self.taken_at[class.first_slot..][..class.slots].iter().filter(|&&from| from == NONE).count()
     }
 }
 
@@ -41,31 +43,31 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::shared::Ptr;
+    use crate::compile::shared::Ptr;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_lent_page_overlaps_no_other_and_only_slots_that_are_lost(
+        fn a_elastic_page_overlaps_no_other_and_only_slots_that_are_lost(
             shapes in prop::collection::vec((1..40usize, 0..12usize), 1..4),
             (wanted, page_bytes) in (0..30usize, 1..50usize),
         ) {
             let (mut first_slot, mut start, mut classes) = (0, Ptr::new(0), Vec::new());
             for (bytes, slots) in shapes {
-                classes.push(Class { lends: true, bytes, experts: slots, first_slot, slots, start });
+                classes.push(SlotClass { is_elastic: true, bytes, experts: slots, first_slot, slots, start });
                 (first_slot, start) = (first_slot + slots, start.at(slots * bytes));
             }
-            let loans = Loans::new(&classes, wanted, page_bytes);
-            prop_assert_eq!(loans.pages.len(), wanted.min(classes.iter().map(|class| class.size() / page_bytes).sum()));
+            let elastic = ElasticPages::new(&classes, wanted, page_bytes);
+            prop_assert_eq!(elastic.pages.len(), wanted.min(classes.iter().map(|class| class.size() / page_bytes).sum()));
             let owners = classes.iter().flat_map(|class| (0..class.size()).map(|at| class.first_slot + at / class.bytes));
             let mut owners: Vec<_> = owners.map(Some).collect();
-            for (count, &page) in (1..).zip(&loans.pages) {
+            for (count, &page) in (1..).zip(&elastic.pages) {
                 for owner in &mut owners[page as usize..][..page_bytes] {
-                    prop_assert!(owner.take().is_some_and(|slot| loans.lent_from[slot] <= count));
+                    prop_assert!(owner.take().is_some_and(|slot| elastic.taken_at[slot] <= count));
                 }
             }
-            prop_assert!(classes.iter().all(|class| loans.lent_from[class.first_slot..][..class.slots].is_sorted()));
+            prop_assert!(classes.iter().all(|class| elastic.taken_at[class.first_slot..][..class.slots].is_sorted()));
         }
     }
 }

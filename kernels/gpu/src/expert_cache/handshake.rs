@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 use super::map::Map;
-use crate::abi::{FLAG_IDLE, FLAG_POSTED};
-use crate::host_memory::Pinned;
-use crate::queue::{Queue, Shape};
+use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED};
+use crate::driver::host_memory::Pinned;
+use crate::runtime::queue::{Queue, Shape};
 
 /// A busy machine may keep the thread that answers from its core for the whole of one.
 const ATTEMPTS: usize = 5;

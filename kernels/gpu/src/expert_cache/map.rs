@@ -1,16 +1,16 @@
 //! Where experts and their tables lie, on the device and on the host.
 
-use spillway_backend::{Home, Mlp, Op, Program, Strategy};
+use spillway_ir::{Mlp, Op, Placement, Program, Strategy};
 
-use super::loan::Loans;
-use crate::abi::{Cache, LendArgs, Mailbox, PlanState, Work};
-use crate::arena::{Region, aligned};
-use crate::builder::{Builder, Placed};
-use crate::ops::product::MANY_TOKENS;
-use crate::queue::Kernel;
-use crate::shared::Ptr;
-use crate::source::Spec;
-use crate::step::MAX_DECODE;
+use super::elastic::ElasticPages;
+use crate::compile::abi::{Cache, ElasticArgs, Mailbox, PlanState, Work};
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
+use crate::ops::gemm::GEMM_TILE_TOKENS;
+use crate::runtime::arena::{Region, aligned};
+use crate::runtime::builder::{Builder, Placed};
+use crate::runtime::queue::Kernel;
+use crate::runtime::step::MAX_DECODE;
 
 /// Staging covers the copies that fit while a long prompt's other kernels run.
 const STAGING_BYTES: usize = 384 << 20;
@@ -22,8 +22,8 @@ const CPU_ROWS: usize = 1024;
 pub struct Layer {
     /// Its index in the program.
     op: usize,
-    pub home: Option<Home>,
-    /// The layout's, unless its home calls for another.
+    pub placement: Option<Placement>,
+    /// The configured one, unless its placement calls for another.
     pub strategy: Strategy,
     pub first_expert: usize,
     pub count: usize,
@@ -46,7 +46,7 @@ impl Layer {
     }
 
     pub fn is_mapped(&self) -> bool {
-        self.home == Some(Home::Mapped)
+        self.placement == Some(Placement::Mapped)
     }
 
     /// Whether host memory holds a copy of it.
@@ -55,14 +55,14 @@ impl Layer {
     }
 
     pub fn may_be_pinned(&self) -> bool {
-        self.is_stored() && self.home != Some(Home::Cpu)
+        self.is_stored() && self.placement != Some(Placement::Cpu)
     }
 }
 
 /// The slots for experts of one size and strategy.
-pub struct Class {
+pub struct SlotClass {
     /// Whether its slots are a cache, which can give some up.
-    pub lends: bool,
+    pub is_elastic: bool,
     pub bytes: usize,
     pub experts: usize,
     pub first_slot: usize,
@@ -70,7 +70,7 @@ pub struct Class {
     pub start: Ptr<u8>,
 }
 
-impl Class {
+impl SlotClass {
     pub fn size(&self) -> usize {
         self.slots * self.bytes
     }
@@ -103,15 +103,16 @@ pub struct Map {
     /// Over all layers.
     pub experts: usize,
     pub layers: Vec<Layer>,
-    pub classes: Vec<Class>,
+    pub classes: Vec<SlotClass>,
     pub host_bytes: usize,
     pub cache: Cache,
-    /// Its arguments have each class's window.
-    pub lend: (Kernel, LendArgs),
+    pub resize_elastic: Kernel,
+    /// These have each class's eviction window.
+    pub elastic_args: ElasticArgs,
     /// Empty until the size of a page is known.
-    pub loans: Loans,
+    pub elastic: ElasticPages,
     /// Where a copy of `cache.slot_of` goes now and then, for people to see.
-    pub survey: Ptr<u32>,
+    pub residency_snapshot: Ptr<u32>,
     pub counts: Ptr<u32>,
     pub state: Ptr<PlanState>,
     pub handshake: Kernel,
@@ -126,13 +127,13 @@ impl Map {
         let (layers, mut classes) = place_layers(b, program);
         let experts = layers.iter().map(|layer| layer.count).sum();
         let offloaded = layers.iter().any(|layer| layer.strategy != Strategy::Resident);
-        let cacheable: usize = classes.iter().filter(|class| class.lends).map(|class| class.experts).sum();
+        let cacheable: usize = classes.iter().filter(|class| class.is_elastic).map(|class| class.experts).sum();
         let mut slots = 0;
         for (index, class) in classes.iter_mut().enumerate() {
             let resident = layers.iter().any(|layer| layer.class == index && layer.strategy == Strategy::Resident);
             class.first_slot = slots;
-            class.slots = match class.lends {
-                true => b.layout.experts.cache_slots.min(cacheable) * class.experts / cacheable,
+            class.slots = match class.is_elastic {
+                true => b.config.experts.cache_slots.min(cacheable) * class.experts / cacheable,
                 false => usize::from(resident) * class.experts,
             };
             class.start =
@@ -140,10 +141,10 @@ impl Map {
             slots += class.slots;
         }
 
-        let most = |size: fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
-        let (count, top_k, bytes) = (most(|layer| layer.count), most(|layer| layer.top_k), most(|layer| layer.bytes));
-        let (inputs, outputs) = (most(|layer| layer.matrices[0].cols), most(|layer| layer.matrices[2].rows));
-        let pairs = b.layout.step_tokens * top_k;
+        let max = |size: fn(&Layer) -> usize| layers.iter().map(size).max().unwrap_or(0);
+        let (count, top_k, bytes) = (max(|layer| layer.count), max(|layer| layer.top_k), max(|layer| layer.bytes));
+        let (inputs, outputs) = (max(|layer| layer.matrices[0].cols), max(|layer| layer.matrices[2].rows));
+        let pairs = b.config.max_num_batched_tokens * top_k;
         let mailbox_rows = if offloaded { pairs.min(CPU_ROWS.max(MAX_DECODE * top_k)) } else { 0 };
         let arena = &mut b.arena;
         let mailbox = Mailbox {
@@ -160,7 +161,7 @@ impl Map {
             sources: arena.take(Region::Tables, experts),
             addresses: arena.take(Region::Tables, slots),
             owners: arena.take(Region::Tables, slots),
-            heat: arena.take(Region::Tables, experts + 1),
+            lfu_score: arena.take(Region::Tables, experts + 1),
         };
         let mut staging = Staging::default();
         if offloaded {
@@ -169,14 +170,15 @@ impl Map {
             let start = arena.take(Region::Staging, slots / groups * groups * bytes);
             staging = Staging { start, groups, group_slots: slots / groups, slot_bytes: bytes };
         }
-        let table_bytes = aligned((count + pairs / MANY_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
-        let (survey, counts) = (arena.take(Region::HostBuffers, experts), arena.take(Region::Tables, count));
-        let lend = LendArgs {
+        let table_bytes = aligned((count + pairs / GEMM_TILE_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
+        let (residency_snapshot, counts) =
+            (arena.take(Region::HostBuffers, experts), arena.take(Region::Tables, count));
+        let elastic_args = ElasticArgs {
             cache,
             windows: arena.take(Region::Tables, classes.len()),
-            lent_from: arena.take(Region::Tables, slots),
+            taken_at: arena.take(Region::Tables, slots),
             classes: classes.len() as u32,
-            nobody: experts as u32,
+            no_owner: experts as u32,
             pages: 0,
         };
         let planning = Planning {
@@ -186,8 +188,8 @@ impl Map {
             host_tables: arena.take(Region::HostBuffers, table_bytes),
             tables: arena.take(Region::Tables, table_bytes),
             table_bytes,
-            report: b.kernel(Spec::new("route_report.cu")),
-            post: b.kernel(Spec::new("post.cu")),
+            report: b.kernel(Spec::new("moe/report_expert_counts.cu")),
+            post: b.kernel(Spec::new("moe/cpu_dispatch.cu")),
         };
         let host_bytes = layers.iter().filter(|layer| layer.is_stored()).map(|layer| layer.count * layer.bytes).sum();
         Self {
@@ -197,10 +199,11 @@ impl Map {
             classes,
             host_bytes,
             cache,
-            handshake: b.kernel(Spec::new("handshake.cu")),
-            lend: (b.kernel(Spec::new("lend.cu")), lend),
-            loans: Loans::default(),
-            survey,
+            handshake: b.kernel(Spec::new("moe/mailbox_handshake.cu")),
+            resize_elastic: b.kernel(Spec::new("moe/elastic_kv_resize.cu")),
+            elastic_args,
+            elastic: ElasticPages::default(),
+            residency_snapshot,
             counts,
             state,
             mailbox,
@@ -221,31 +224,31 @@ impl Map {
     }
 }
 
-fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) {
-    let (mut layers, mut classes) = (Vec::<Layer>::new(), Vec::<Class>::new());
+fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<SlotClass>) {
+    let (mut layers, mut classes) = (Vec::<Layer>::new(), Vec::<SlotClass>::new());
     let (mut first_expert, mut host_offset) = (0, 0);
     for (index, op) in program.ops.iter().enumerate() {
         let Op::Moe(moe) = op else { continue };
         if op.needs_cpu() {
             continue;
         }
-        let strategy = match (moe.home(), b.layout.experts.strategy) {
-            (Some(Home::Device), _) => Strategy::Resident,
-            (Some(Home::Cpu), _) | (Some(_), Strategy::Resident) => Strategy::Cpu,
+        let strategy = match (moe.placement(), b.config.experts.strategy) {
+            (Some(Placement::Device), _) => Strategy::Resident,
+            (Some(Placement::Cpu), _) | (Some(_), Strategy::Resident) => Strategy::Cpu,
             (_, strategy) => strategy,
         };
         let (count, (matrices, bytes, scales_per_expert)) = (moe.experts.len(), place_expert(&moe.experts[0]));
         let like = layers.iter().find(|layer| (layer.bytes, layer.strategy) == (bytes, strategy));
         let class = like.map(|layer| layer.class).unwrap_or_else(|| {
-            let lends = matches!(strategy, Strategy::Offload | Strategy::Hybrid);
-            classes.push(Class { lends, bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
+            let is_elastic = matches!(strategy, Strategy::Offload | Strategy::Hybrid);
+            classes.push(SlotClass { is_elastic, bytes, experts: 0, first_slot: 0, slots: 0, start: Ptr::default() });
             classes.len() - 1
         });
         classes[class].experts += count;
         let (scales, top_k) = (b.arena.take(Region::Weights, count * scales_per_expert), moe.top_k);
         let layer = Layer {
             op: index,
-            home: moe.home(),
+            placement: moe.placement(),
             strategy,
             first_expert,
             count,
@@ -267,7 +270,7 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<Class>) 
 
 /// An expert's matrices from address 0, its bytes, and its number of scales and biases.
 fn place_expert(mlp: &Mlp) -> ([Placed; 3], usize, usize) {
-    let ((starts, bytes), mut scales) = (mlp.run(), 0);
+    let ((starts, bytes), mut scales) = (mlp.packed_layout(), 0);
     let matrices = [0, 1, 2].map(|index| {
         let matrix = mlp.matrices()[index];
         let (format, rows, cols) = (matrix.format, matrix.rows, matrix.cols);

@@ -1,54 +1,54 @@
-//! Routed experts: the host's copy, the device's cache, and the CPU's share of the misses.
+//! The expert cache: the host's copy of the routed experts, the device's LFU cache, and the CPU's share of the misses.
 //!
-//! In a decode step the device looks experts up and evicts by itself (`plan.cu`). Other steps are planned in
-//! [`prefill`].
+//! In a decode step the device looks experts up and evicts by itself (`expert_cache_plan.cu`). Other steps are planned
+//! in [`prefill`].
 
+mod cpu_offload;
+mod elastic;
 mod handshake;
-mod loan;
 mod map;
 mod prefill;
 mod rates;
-mod service;
 mod store;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
-use spillway_backend::{Layout, Program, Result, Stats, Strategy, Vector, ensure};
 use spillway_cpu::ExpertRunner;
+use spillway_ir::{BackendConfig, Program, Result, Stats, Strategy, Vector, ensure};
 
-pub use self::loan::Loans;
+use self::cpu_offload::CpuOffload;
+pub use self::elastic::ElasticPages;
 pub use self::map::Map;
 use self::prefill::Prefill;
-use self::rates::{Rates, Tally};
-use self::service::Service;
+use self::rates::{Rates, TimedBytes};
 pub use self::store::Store;
-use crate::abi::{Costs, FLAG_IDLE, HALF_LIFE, LendArgs, NONE, Totals, Window};
-use crate::builder::Content;
+use crate::compile::abi::{Costs, ElasticArgs, EvictionWindow, FLAG_IDLE, HALF_LIFE, NONE, Totals};
+use crate::compile::shared::{Ptr, to_bytes};
 use crate::driver::Event;
-use crate::host_memory::Pinned;
-use crate::queue::{Queue, Shape};
-use crate::shared::{Ptr, to_bytes};
+use crate::driver::host_memory::Pinned;
+use crate::runtime::builder::Content;
+use crate::runtime::queue::{Queue, Shape};
 
-/// Decode steps in which an expert's uses lose half their worth to the cache.
+/// Decode steps in which an expert's uses decay to half in its LFU score.
 const HALF_LIFE_STEPS: u32 = 64;
 
-pub struct Experts {
+pub struct ExpertCache {
     pub map: Arc<Map>,
-    /// The device by itself might leave a miss to the CPU, but the layout is deterministic or the handshake failed. So
+    /// The device by itself might leave a miss to the CPU, but the config is deterministic or the handshake failed. So
     /// the host plans every step, and streams all misses.
     pub host_plans: bool,
     handshake_failed: bool,
     store: Arc<Store>,
     pinned: Arc<Pinned>,
-    service: Option<Service>,
+    cpu_offload: Option<CpuOffload>,
     prefill: Prefill,
     rates: Rates,
     clock: u32,
-    lent_pages: usize,
-    /// For each class, the slots that it has left when all that it can lend is lent.
-    least_slots: Vec<usize>,
+    active_elastic_pages: usize,
+    /// For each class, the slots that it has left when every elastic page is in use.
+    min_slots: Vec<usize>,
     /// What the device has counted in decode steps.
     totals: Totals,
     /// What the host has counted in the others.
@@ -59,9 +59,9 @@ pub struct Experts {
 
 /// The layer and expert that each slot starts with: the first experts of all layers in turn.
 fn first_owners(map: &Map) -> impl Iterator<Item = (usize, usize)> {
-    let most = map.layers.iter().map(|layer| layer.count).max().unwrap_or(0);
+    let max = map.layers.iter().map(|layer| layer.count).max().unwrap_or(0);
     map.classes.iter().enumerate().flat_map(move |(index, class)| {
-        let all = (0..most).flat_map(|expert| (0..map.layers.len()).map(move |layer| (layer, expert)));
+        let all = (0..max).flat_map(|expert| (0..map.layers.len()).map(move |layer| (layer, expert)));
         all.filter(move |&(layer, expert)| map.layers[layer].class == index && expert < map.layers[layer].count)
             .take(class.slots)
     })
@@ -88,10 +88,16 @@ pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
     uploads
 }
 
-impl Experts {
+impl ExpertCache {
     /// Fills the cache from the store, and starts the CPU's thread if it can ever have work.
-    pub fn start(queue: &mut Queue, layout: &Layout, map: Map, store: Arc<Store>, pinned: Arc<Pinned>) -> Result<Self> {
-        let (wanted, able) = (layout.lendable_pages, map.loans.pages.len());
+    pub fn start(
+        queue: &mut Queue,
+        config: &BackendConfig,
+        map: Map,
+        store: Arc<Store>,
+        pinned: Arc<Pinned>,
+    ) -> Result<Self> {
+        let (wanted, able) = (config.elastic_pages, map.elastic.pages.len());
         ensure!(able == wanted, "the expert cache cannot lend {wanted} pages");
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
         let (slot_of, copy) = fill_cache(queue, &map, &store)?;
@@ -99,14 +105,14 @@ impl Experts {
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
             host_plans: false,
             handshake_failed: false,
-            lent_pages: 0,
-            least_slots: map.classes.iter().map(|class| map.loans.kept_by(class)).collect(),
+            active_elastic_pages: 0,
+            min_slots: map.classes.iter().map(|class| map.elastic.kept_by(class)).collect(),
             map: Arc::new(map),
             store,
             pinned,
-            service: None,
+            cpu_offload: None,
             rates: Rates::new(copy, 1),
-            // Heats start at 0, which is to be long ago.
+            // LFU scores start at 0, which is to be long ago.
             clock: 1 << 30,
             totals: Totals::default(),
             hits: 0,
@@ -114,17 +120,17 @@ impl Experts {
             copied_bytes: 0,
         };
         let may_use_cpu = (0..experts.map.layers.len()).any(|layer| experts.decode_may_use_cpu(layer));
-        let wants_cpu = may_use_cpu && !layout.deterministic;
+        let wants_cpu = may_use_cpu && !config.deterministic;
         experts.handshake_failed = wants_cpu && !handshake::succeeds(queue, &experts.map, &experts.pinned)?;
-        experts.host_plans = may_use_cpu && (layout.deterministic || experts.handshake_failed);
+        experts.host_plans = may_use_cpu && (config.deterministic || experts.handshake_failed);
         if may_use_cpu && !experts.host_plans {
-            let runner = ExpertRunner::new(layout.cpu_threads)?;
-            if queue.takes_turns {
+            let runner = ExpertRunner::new(config.cpu_threads)?;
+            if queue.is_pipeline_stage {
                 runner.share_cores();
             }
             experts.rates = Rates::new(copy, runner.threads());
             let Self { map, store, pinned, .. } = &experts;
-            experts.service = Some(Service::start(runner, map.clone(), store.clone(), pinned.clone())?);
+            experts.cpu_offload = Some(CpuOffload::start(runner, map.clone(), store.clone(), pinned.clone())?);
         }
         Ok(experts)
     }
@@ -138,40 +144,41 @@ impl Experts {
         let layer = &self.map.layers[index];
         match layer.strategy {
             Strategy::Resident => false,
-            Strategy::Offload => self.has_unpinned(index) || self.least_slots[layer.class] < layer.count,
+            Strategy::Offload => self.has_unpinned(index) || self.min_slots[layer.class] < layer.count,
             Strategy::Hybrid | Strategy::Cpu => true,
         }
     }
 
-    /// The addresses of the KV pages that are lent now.
-    pub fn lent_pages(&self) -> &[u64] {
-        &self.map.loans.pages[..self.lent_pages]
+    /// The addresses of the elastic KV pages that are in use.
+    pub fn active_elastic_pages(&self) -> &[u64] {
+        &self.map.elastic.pages[..self.active_elastic_pages]
     }
 
     /// One launch changes every table, in order with the steps.
-    pub fn lend(&mut self, queue: &mut Queue, pages: usize) -> Result<()> {
-        let ((kernel, args), most) = (self.map.lend, self.map.loans.pages.len());
-        ensure!(pages <= most, "the expert cache can lend {most} pages, not {pages}");
+    pub fn resize_elastic(&mut self, queue: &mut Queue, pages: usize) -> Result<()> {
+        let Map { resize_elastic: kernel, elastic_args: args, .. } = *self.map;
+        let max = self.map.elastic.pages.len();
+        ensure!(pages <= max, "the expert cache can lend {max} pages, not {pages}");
         queue.barrier();
-        queue.launch(kernel, Shape([1, 1, 1], 1024, 0), &LendArgs { pages: pages as u32, ..args })?;
+        queue.launch(kernel, Shape([1, 1, 1], 1024, 0), &ElasticArgs { pages: pages as u32, ..args })?;
         queue.barrier();
-        self.lent_pages = pages;
+        self.active_elastic_pages = pages;
         Ok(())
     }
 
-    /// Queues a copy of the cache's table, for [`Experts::surveyed`].
-    pub fn survey(&self, queue: &mut Queue) -> Result<()> {
-        queue.copy(self.map.survey, self.map.cache.slot_of, self.store.sources.len())
+    /// Queues a copy of the cache's table, for [`ExpertCache::read_residency`].
+    pub fn snapshot_residency(&self, queue: &mut Queue) -> Result<()> {
+        queue.copy(self.map.residency_snapshot, self.map.cache.slot_of, self.store.sources.len())
     }
 
     /// Which of each layer's experts were cached.
     ///
     /// # Safety
     ///
-    /// The last survey must have ended.
-    pub unsafe fn surveyed(&self) -> Vec<Vec<bool>> {
+    /// The last snapshot must have ended.
+    pub unsafe fn read_residency(&self) -> Vec<Vec<bool>> {
         // SAFETY: nothing is writing the copy.
-        let slots = unsafe { self.pinned.read(self.map.survey, self.store.sources.len()) };
+        let slots = unsafe { self.pinned.read(self.map.residency_snapshot, self.store.sources.len()) };
         let cached = |layer: &map::Layer| {
             Vec::from_iter(slots[layer.first_expert..][..layer.count].iter().map(|&slot| slot != NONE))
         };
@@ -183,22 +190,30 @@ impl Experts {
     }
 
     pub fn set_active(&mut self, active: bool) {
-        self.service.iter_mut().for_each(|service| service.set_active(active));
+        if let Some(cpu_offload) = &mut self.cpu_offload {
+            cpu_offload.set_active(active);
+        }
     }
 
     /// Blocks until an event is reached, with the watchdog on the CPU's share.
     pub fn wait(&mut self, queue: &Queue, event: Event) -> Result<()> {
-        queue.wait(event, || self.service.iter_mut().for_each(Service::watch))?;
-        self.service.iter().try_for_each(Service::check)
+        queue.wait(event, || self.cpu_offload.iter_mut().for_each(CpuOffload::watch))?;
+        self.cpu_offload.as_ref().map_or(Ok(()), CpuOffload::check)
     }
 
     /// Takes in what a finished step counted.
     pub fn observe(&mut self, totals: Totals, decode: bool) {
         self.totals = totals;
-        let cpu = self.service.as_ref().map(|service| service.counters().tally(!decode)).unwrap_or_default();
+        let cpu = self
+            .cpu_offload
+            .as_ref()
+            .map(|cpu_offload| cpu_offload.counters().timed_bytes(!decode))
+            .unwrap_or_default();
         if decode {
             self.clock = self.clock.wrapping_add(HALF_LIFE / HALF_LIFE_STEPS);
-            self.rates.pull.observe(Tally { bytes: totals.timed_bytes, nanoseconds: totals.timed_nanoseconds }, 0.1);
+            self.rates
+                .fetch
+                .observe(TimedBytes { bytes: totals.timed_bytes, nanoseconds: totals.timed_nanoseconds }, 0.1);
             self.rates.cpu_in_decode.observe(cpu, 0.1);
         } else {
             self.rates.cpu_in_prefill.observe(cpu, 0.6);
@@ -206,11 +221,11 @@ impl Experts {
     }
 
     pub fn stats(&self) -> Stats {
-        let cpu = self.service.as_ref().map(Service::counters);
+        let cpu = self.cpu_offload.as_ref().map(CpuOffload::counters);
         Stats {
             expert_hits: self.totals.hits + self.hits,
-            expert_pulls: self.totals.pulls + self.copies,
-            pulled_bytes: self.totals.pulled_bytes + self.copied_bytes,
+            expert_fetches: self.totals.fetches + self.copies,
+            fetched_bytes: self.totals.fetched_bytes + self.copied_bytes,
             expert_cpu_runs: cpu.map_or(0, |cpu| cpu.experts.load(Relaxed)),
             cpu_bytes: cpu.map_or(0, |cpu| cpu.bytes.load(Relaxed)),
         }
@@ -261,14 +276,14 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
             unsafe { store.send(driver.as_ref(), queue.stream, layer, expert, Ptr::new(addresses[slot]))? };
         }
     }
-    let (cache, lend) = (map.cache, map.lend.1);
+    let (cache, elastic_args) = (map.cache, map.elastic_args);
     let windows = map.classes.iter().map(|class| {
         let first = class.first_slot as u32;
-        Window { hand: 0, first, end: first + class.slots as u32, class_first: first }
+        EvictionWindow { hand: 0, first, end: first + class.slots as u32, class_first: first }
     });
     let tables = [
-        (lend.windows.0, to_bytes(&Vec::from_iter(windows))),
-        (lend.lent_from.0, to_bytes(&map.loans.lent_from)),
+        (elastic_args.windows.0, to_bytes(&Vec::from_iter(windows))),
+        (elastic_args.taken_at.0, to_bytes(&map.elastic.taken_at)),
         (cache.slot_of.0, to_bytes(&slot_of)),
         (cache.sources.0, to_bytes(&store.sources)),
         (cache.owners.0, to_bytes(&owners)),

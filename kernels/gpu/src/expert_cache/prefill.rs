@@ -1,32 +1,33 @@
-//! A layer's experts in a step that the host plans.
+//! Expert streaming and prefetch in prefill, or any other step that the host plans.
 //!
 //! The host reads each expert's token count. Cached experts run in place, those with few tokens may go to the CPU, and
-//! the rest stream through the staging ring in waves, so that copies overlap compute and the cache stays as decode
-//! left it. Experts that the next layer is all but sure to need are sent while its other kernels run.
+//! the rest stream through the staging ring in transfers of several experts, so that copies overlap compute and the
+//! cache stays as decode left it. Experts that the next layer is all but sure to need are sent while its other kernels
+//! run.
 
 use std::ops::Range;
 
-use spillway_backend::{Result, Strategy};
+use spillway_ir::{Result, Strategy};
 
-use super::Experts;
+use super::ExpertCache;
 use super::map::Layer;
 use super::rates::cpu_work;
-use crate::abi::{NONE, Order, PostArgs, ReportArgs, Work};
+use crate::compile::abi::{NONE, Pdl, PostArgs, ReportArgs, Work};
+use crate::compile::shared::Ptr;
 use crate::driver::{Event, Stream};
-use crate::ops::product::{Feed, MANY_TOKENS};
-use crate::queue::{Queue, Shape};
-use crate::shared::Ptr;
-use crate::step::Tables;
+use crate::ops::gemm::{Ffn, GEMM_TILE_TOKENS};
+use crate::runtime::queue::{Queue, Shape};
+use crate::runtime::step::Tables;
 
 /// An expert with no more tokens than this is bound by reading its weights.
-const FEW_TOKENS: usize = 16;
+const MAX_GEMV_TOKENS: usize = 16;
 /// An expert is sent ahead if it is expected to get this many tokens.
 const SURE_TOKENS: f32 = 4.0;
 /// How much slower a copy from pageable memory is taken to be.
 pub const PAGEABLE_COST: f32 = 5.0;
 
 /// Experts that share a group of the staging ring.
-struct Wave {
+struct Transfer {
     group: usize,
     experts: Vec<usize>,
 }
@@ -37,8 +38,8 @@ pub struct Prefill {
     /// For each group: its copies have landed, and its kernels have ended.
     groups: Vec<(Event, Event)>,
     next_group: usize,
-    /// Waves already sent for the coming layer.
-    ahead: Vec<Wave>,
+    /// Transfers already sent for the coming layer.
+    ahead: Vec<Transfer>,
     /// The cache as of this step.
     pub slot_of: Vec<u32>,
     /// Each expert's tokens per token of recent steps. Before the first, it is set low to send little on a guess.
@@ -62,32 +63,32 @@ impl Prefill {
         })
     }
 
-    fn waves(&mut self, experts: &[usize], group_slots: usize) -> Vec<Wave> {
-        let waves = experts.chunks(group_slots.max(1)).map(|experts| {
+    fn transfers(&mut self, experts: &[usize], group_slots: usize) -> Vec<Transfer> {
+        let transfers = experts.chunks(group_slots.max(1)).map(|experts| {
             self.next_group = (self.next_group + 1) % self.groups.len();
-            Wave { group: self.next_group, experts: experts.to_vec() }
+            Transfer { group: self.next_group, experts: experts.to_vec() }
         });
-        waves.collect()
+        transfers.collect()
     }
 }
 
 /// How many of the misses, given as (CPU time, copy time, tokens) in the order that suits the CPU, it should take so
-/// that it finishes with the bus, which is already busy for `busy`.
-fn cpu_share(misses: &[(f32, f32, usize)], busy: f32, most_rows: usize) -> usize {
-    let (mut cpu, mut bus, mut rows) = (0.0, busy + misses.iter().map(|miss| miss.1).sum::<f32>(), 0);
+/// that it finishes with PCIe, which is already busy for `busy`.
+fn cpu_share(misses: &[(f32, f32, usize)], busy: f32, max_rows: usize) -> usize {
+    let (mut cpu, mut pcie, mut rows) = (0.0, busy + misses.iter().map(|miss| miss.1).sum::<f32>(), 0);
     let taken = misses.iter().take_while(|&&(cpu_time, copy_time, tokens)| {
         (cpu, rows) = (cpu + cpu_time, rows + tokens);
-        let gains = cpu < bus && rows <= most_rows;
-        bus -= copy_time;
+        let gains = cpu < pcie && rows <= max_rows;
+        pcie -= copy_time;
         gains
     });
     taken.count()
 }
 
-/// A wave's items in the work list: those with few tokens, and those with many.
+/// A transfer's items in the work list: those with few tokens, and those with many.
 type Items = (Range<usize>, Range<usize>);
 
-impl Experts {
+impl ExpertCache {
     /// Learns what the cache holds, and starts sending the first layer's experts.
     pub fn begin_prefill(&mut self, queue: &mut Queue, tokens: usize) -> Result<()> {
         if !self.map.offloaded {
@@ -102,7 +103,7 @@ impl Experts {
         self.send_ahead(queue, 0, tokens)
     }
 
-    /// Queues the report of a layer's routing that [`Experts::run_layer`] waits for.
+    /// Queues the report of a layer's routing that [`ExpertCache::run_layer`] waits for.
     pub fn request_counts(&mut self, queue: &mut Queue, layer: usize) -> Result<()> {
         let (planning, experts) = (&self.map.planning, self.map.layers[layer].count as u32);
         let args = ReportArgs { counts: self.map.counts, host_counts: planning.host_counts, experts };
@@ -117,7 +118,7 @@ impl Experts {
         index: usize,
         tokens: usize,
         mut post: PostArgs,
-        feed: &Feed,
+        ffn: &Ffn,
     ) -> Result<bool> {
         self.wait(queue, self.prefill.counted)?;
         let map = self.map.clone();
@@ -130,24 +131,24 @@ impl Experts {
             *share += weight * (count as f32 / tokens as f32 - *share);
         }
 
-        let mut waves = std::mem::take(&mut self.prefill.ahead);
+        let mut transfers = std::mem::take(&mut self.prefill.ahead);
         // Those were sent for the target's first layer.
-        waves.retain(|_| !layer.drafts);
-        let sent = waves.len();
+        transfers.retain(|_| !layer.drafts);
+        let sent = transfers.len();
         let slot_of = &self.prefill.slot_of[layer.first_expert..];
         let (hits, mut misses): (Vec<_>, Vec<_>) =
             (0..layer.count).filter(|&e| counts[e] > 0).partition(|&e| slot_of[e] != NONE);
         let hits: Vec<_> = hits.into_iter().map(|e| (e, map.slot_address(layer, slot_of[e] as usize))).collect();
         self.hits += hits.len() as u64;
-        misses.retain(|expert| !waves.iter().any(|wave| wave.experts.contains(expert)));
-        let on_cpu = self.take_for_cpu(queue, layer, &counts, &waves, &mut misses)?;
-        waves.extend(self.prefill.waves(&misses, map.staging.group_slots));
+        misses.retain(|expert| !transfers.iter().any(|transfer| transfer.experts.contains(expert)));
+        let on_cpu = self.take_for_cpu(queue, layer, &counts, &transfers, &mut misses)?;
+        transfers.extend(self.prefill.transfers(&misses, map.staging.group_slots));
 
         let mut list = Vec::new();
         let mut list_all =
             |experts: &[(usize, Ptr<u8>)]| list_work(&mut list, layer, experts, &counts, tokens, post.pairs);
         let cached = list_all(&hits);
-        let streamed: Vec<Items> = waves.iter().map(|wave| list_all(&self.staged(wave))).collect();
+        let streamed: Vec<Items> = transfers.iter().map(|transfer| list_all(&self.staged(transfer))).collect();
         let places: Vec<u32> =
             on_cpu.iter().flat_map(|&e| e * tokens..e * tokens + counts[e]).map(|place| place as u32).collect();
         // SAFETY: the last layer's tables were copied, and its job done, before this layer was routed.
@@ -167,14 +168,14 @@ impl Experts {
             queue.launch(planning.post, Shape([places.len(), 1, 1], 256, 0), &post)?;
         }
 
-        run_items(queue, feed, list, cached)?;
-        for (number, (wave, items)) in waves.iter().zip(streamed).enumerate() {
+        run_items(queue, ffn, list, cached)?;
+        for (number, (transfer, items)) in transfers.iter().zip(streamed).enumerate() {
             if number >= sent {
-                self.send(queue, layer, wave)?;
+                self.send(queue, layer, transfer)?;
             }
-            let (landed, used) = self.prefill.groups[wave.group];
+            let (landed, used) = self.prefill.groups[transfer.group];
             queue.await_event(landed)?;
-            run_items(queue, feed, list, items)?;
+            run_items(queue, ffn, list, items)?;
             queue.record(used)?;
         }
         self.send_ahead(queue, index + 1, tokens)?;
@@ -187,10 +188,10 @@ impl Experts {
         queue: &Queue,
         layer: &Layer,
         counts: &[usize],
-        sent: &[Wave],
+        sent: &[Transfer],
         misses: &mut Vec<usize>,
     ) -> Result<Vec<usize>> {
-        if layer.strategy == Strategy::Offload || self.service.is_none() {
+        if layer.strategy == Strategy::Offload || self.cpu_offload.is_none() {
             return Ok(Vec::new());
         }
         let copy_time = |expert| {
@@ -198,16 +199,16 @@ impl Experts {
         };
         let cpu_time = |expert: usize| cpu_work(layer.bytes, counts[expert]) * self.rates.cpu_in_prefill.now;
         let mut busy = 0.0;
-        for wave in sent {
-            if !queue.driver.is_done(self.prefill.groups[wave.group].0)? {
-                busy += wave.experts.iter().map(|&expert| copy_time(expert)).sum::<f32>();
+        for transfer in sent {
+            if !queue.driver.is_done(self.prefill.groups[transfer.group].0)? {
+                busy += transfer.experts.iter().map(|&expert| copy_time(expert)).sum::<f32>();
             }
         }
         misses.sort_by(|&a, &b| (cpu_time(a) / copy_time(a)).total_cmp(&(cpu_time(b) / copy_time(b))));
         let costs: Vec<_> =
             misses.iter().map(|&expert| (cpu_time(expert), copy_time(expert), counts[expert])).collect();
         if let Some((first_cpu_time, ..)) = costs.first().filter(|_| !self.prefill.cpu_tried) {
-            // As if the bus were busy for that long, so that the CPU takes at least this miss.
+            // As if PCIe were busy for that long, so that the CPU takes at least this miss.
             busy += 2.0 * first_cpu_time;
         }
         let share = cpu_share(&costs, busy, self.map.mailbox_rows);
@@ -224,28 +225,29 @@ impl Experts {
             (0..layer.count).filter(|&e| slot_of[e] == NONE && shares[e] * tokens as f32 >= SURE_TOKENS).collect();
         likely.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
         likely.truncate(map.staging.groups * map.staging.group_slots);
-        let waves = self.prefill.waves(&likely, map.staging.group_slots);
-        waves.iter().try_for_each(|wave| self.send(queue, layer, wave))?;
-        self.prefill.ahead = waves;
+        let transfers = self.prefill.transfers(&likely, map.staging.group_slots);
+        transfers.iter().try_for_each(|transfer| self.send(queue, layer, transfer))?;
+        self.prefill.ahead = transfers;
         Ok(())
     }
 
-    /// A wave's experts with their places in the ring.
-    fn staged(&self, wave: &Wave) -> Vec<(usize, Ptr<u8>)> {
+    /// A transfer's experts with their places in the ring.
+    fn staged(&self, transfer: &Transfer) -> Vec<(usize, Ptr<u8>)> {
         let staging = self.map.staging;
-        let slots = (wave.group * staging.group_slots..).map(|slot| staging.start.at(slot * staging.slot_bytes));
-        wave.experts.iter().copied().zip(slots).collect()
+        let slots = (transfer.group * staging.group_slots..).map(|slot| staging.start.at(slot * staging.slot_bytes));
+        transfer.experts.iter().copied().zip(slots).collect()
     }
 
-    fn send(&mut self, queue: &Queue, layer: &Layer, wave: &Wave) -> Result<()> {
-        let (driver, copies, (landed, used)) = (&queue.driver, self.prefill.copies, self.prefill.groups[wave.group]);
+    fn send(&mut self, queue: &Queue, layer: &Layer, transfer: &Transfer) -> Result<()> {
+        let (driver, copies, (landed, used)) =
+            (&queue.driver, self.prefill.copies, self.prefill.groups[transfer.group]);
         driver.await_event(copies, used)?;
-        for (expert, slot) in self.staged(wave) {
+        for (expert, slot) in self.staged(transfer) {
             // SAFETY: the slot is in the ring, whose last reader was just awaited, and the store outlives the queue.
             unsafe { self.store.send(driver.as_ref(), copies, layer, expert, slot)? };
         }
-        self.copies += wave.experts.len() as u64;
-        self.copied_bytes += (wave.experts.len() * layer.bytes) as u64;
+        self.copies += transfer.experts.len() as u64;
+        self.copied_bytes += (transfer.experts.len() * layer.bytes) as u64;
         driver.record(copies, landed)
     }
 }
@@ -260,28 +262,28 @@ fn list_work(
     pairs: Ptr<u32>,
 ) -> Items {
     let blocks = experts.iter().flat_map(|&(expert, weights)| {
-        (0..counts[expert]).step_by(MANY_TOKENS).map(move |done| Work {
+        (0..counts[expert]).step_by(GEMM_TILE_TOKENS).map(move |done| Work {
             weights,
             source: Ptr::default(),
             scales: layer.scales.at(expert * layer.scales_per_expert),
             pairs,
             first: (expert * tokens + done) as u32,
-            count: (counts[expert] - done).min(MANY_TOKENS) as u32,
+            count: (counts[expert] - done).min(GEMM_TILE_TOKENS) as u32,
         })
     });
-    let (few, many): (Vec<_>, Vec<_>) = blocks.partition(|work| work.count as usize <= FEW_TOKENS);
+    let (few, many): (Vec<_>, Vec<_>) = blocks.partition(|work| work.count as usize <= MAX_GEMV_TOKENS);
     let (start, middle) = (list.len(), list.len() + few.len());
     list.extend(few.into_iter().chain(many));
     (start..middle, middle..list.len())
 }
 
-fn run_items(queue: &mut Queue, feed: &Feed, list: Ptr<Work>, (few, many): Items) -> Result<()> {
-    for product in [&feed.up, &feed.down] {
+fn run_items(queue: &mut Queue, ffn: &Ffn, list: Ptr<Work>, (few, many): Items) -> Result<()> {
+    for gemm in [&ffn.up, &ffn.down] {
         if !few.is_empty() {
-            product.listed(queue, list.at(few.start), few.len(), FEW_TOKENS, Order::WeightsEarly)?;
+            gemm.grouped_gemv(queue, list.at(few.start), few.len(), MAX_GEMV_TOKENS, Pdl::PrefetchWeights)?;
         }
         if !many.is_empty() {
-            product.listed_many(queue, list.at(many.start), many.len())?;
+            gemm.grouped_gemm(queue, list.at(many.start), many.len())?;
         }
     }
     Ok(())

@@ -1,19 +1,19 @@
-//! What the bus and the CPU cost, as observed while serving.
+//! The cost model of H2D fetches and of the CPU: moving averages of their rates while serving.
 
-use crate::abi::Costs;
+use crate::compile::abi::Costs;
 
 /// What each token after the first adds to an expert on the CPU, as a share of reading it.
 pub const CPU_EXTRA_TOKEN: f32 = 0.2;
 /// Nanoseconds from posting a job to the CPU's first byte, and from its last to the device seeing it.
 const CPU_START: f32 = 5000.0;
-/// Nanoseconds that a layer takes on the device beyond its timed pulls, and in which the CPU works too. This is an
-/// H100's figure, so on a slower card it errs toward the bus.
+/// Nanoseconds that a layer takes on the device beyond its timed fetches, and in which the CPU works too. This is an
+/// H100's figure, so on a slower card it errs toward PCIe.
 const DEVICE_REST: f32 = 15_000.0;
 const FILL_SHARE: f32 = 1.0 / 8.0;
 
 /// Running totals of bytes and the time they took.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
+pub struct TimedBytes {
     pub bytes: u64,
     pub nanoseconds: u64,
 }
@@ -23,18 +23,19 @@ pub struct Tally {
 pub struct Rate {
     pub now: f32,
     best: f32,
-    seen: Tally,
+    seen: TimedBytes,
 }
 
 impl Rate {
     pub fn new(guess: f32) -> Self {
-        Self { now: guess, best: guess, seen: Tally::default() }
+        Self { now: guess, best: guess, seen: TimedBytes::default() }
     }
 
-    /// Takes in one step. A path that went unused drifts back to its best, so that a bad spell does not bar it for good.
-    pub fn observe(&mut self, tally: Tally, weight: f32) {
-        let (bytes, time) = (tally.bytes - self.seen.bytes, tally.nanoseconds - self.seen.nanoseconds);
-        self.seen = tally;
+    /// Takes in one step. A path that went unused drifts back to its best, so that a bad spell does not bar it for
+    /// good.
+    pub fn observe(&mut self, timed_bytes: TimedBytes, weight: f32) {
+        let (bytes, time) = (timed_bytes.bytes - self.seen.bytes, timed_bytes.nanoseconds - self.seen.nanoseconds);
+        self.seen = timed_bytes;
         if bytes == 0 {
             self.now += 0.1 * weight * (self.best - self.now);
             return;
@@ -47,7 +48,7 @@ impl Rate {
 pub struct Rates {
     /// Copies by the device's copy engine, measured while loading.
     pub copy: f32,
-    pub pull: Rate,
+    pub fetch: Rate,
     pub cpu_in_decode: Rate,
     pub cpu_in_prefill: Rate,
 }
@@ -55,12 +56,12 @@ pub struct Rates {
 impl Rates {
     pub fn new(copy: f32, cpu_threads: usize) -> Self {
         let cpu = Rate::new(1.0 / (6.0 * cpu_threads.clamp(1, 8) as f32));
-        Self { copy, pull: Rate::new(copy), cpu_in_decode: cpu, cpu_in_prefill: cpu }
+        Self { copy, fetch: Rate::new(copy), cpu_in_decode: cpu, cpu_in_prefill: cpu }
     }
 
     pub fn costs(&self, now: u32) -> Costs {
         Costs {
-            pull_byte: self.pull.now,
+            fetch_byte: self.fetch.now,
             cpu_start: CPU_START - DEVICE_REST,
             cpu_byte: self.cpu_in_decode.now,
             cpu_extra_token: CPU_EXTRA_TOKEN,
@@ -81,13 +82,13 @@ mod tests {
 
     #[test]
     fn a_rate_follows_a_slowdown_and_is_tried_again_when_unused() {
-        let (mut rate, mut tally) = (Rate::new(0.01), Tally::default());
+        let (mut rate, mut timed_bytes) = (Rate::new(0.01), TimedBytes::default());
         for _ in 0..60 {
-            tally = Tally { bytes: tally.bytes + 1000, nanoseconds: tally.nanoseconds + 500 };
-            rate.observe(tally, 0.1);
+            timed_bytes = TimedBytes { bytes: timed_bytes.bytes + 1000, nanoseconds: timed_bytes.nanoseconds + 500 };
+            rate.observe(timed_bytes, 0.1);
         }
         assert!((rate.now - 0.5).abs() < 0.01, "{}", rate.now);
-        (0..800).for_each(|_| rate.observe(tally, 0.1));
+        (0..800).for_each(|_| rate.observe(timed_bytes, 0.1));
         assert!(rate.now < 0.011, "{}", rate.now);
     }
 }

@@ -8,12 +8,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
-use spillway_backend::{Blob, Error, Mlp, Program, Result};
+use spillway_ir::{Blob, Error, Mlp, Program, Result};
 
 use super::map::{Layer, Map};
+use crate::compile::shared::Ptr;
+use crate::driver::host_memory;
 use crate::driver::{Driver, Resource, Stream};
-use crate::shared::Ptr;
-use crate::{host_memory, parallel};
+use crate::runtime::parallel;
 
 const CHUNK_BYTES: usize = 256 << 20;
 

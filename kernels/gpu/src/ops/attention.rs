@@ -1,24 +1,25 @@
-//! Paged attention.
+//! Paged attention: FlashAttention for prefill, and split-KV (flash decoding) for decode.
 
 use std::f32::consts::LOG2_E;
 
-use spillway_backend::{self as model, PAGE_TOKENS, Result};
+use spillway_ir::{self as model, PAGE_TOKENS, Result};
 
 use super::indexer::Indexer;
-use crate::abi::AttentionArgs;
-use crate::builder::Builder;
+use crate::compile::abi::AttentionArgs;
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
 use crate::driver::Target;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::shared::Ptr;
-use crate::source::Spec;
-use crate::step::Step;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::Step;
 
-const MOST_SPLITS: usize = 128;
-/// The rows of short sequences whose partial results are held at once, and the splits of each in a deterministic layout.
+const MAX_SPLITS: usize = 128;
+/// The rows of short sequences whose partial results are held at once, and the splits of each in a deterministic
+/// config.
 pub const ROUND: usize = 64;
 const FIXED_SPLITS: usize = 64;
 /// The partial results of a head that long sequences may leave, and the fewest pages that a split of theirs takes.
-const RUN_RECORDS: usize = 2048;
+const PREFILL_RECORDS: usize = 2048;
 const SPLIT_PAGES: usize = 2;
 
 /// Why the flash kernel cannot take this op.
@@ -29,14 +30,14 @@ pub fn unsuited(op: &model::Attention) -> Option<String> {
     })
 }
 
-/// Shared memory of `attention_flash.cu` with this many rows of queries.
+/// Shared memory of `flash_attention.cu` with this many rows of queries.
 fn flash_shared(rows: usize, head_dim: usize) -> usize {
     (rows + 2 * PAGE_TOKENS) * (2 * head_dim + 16)
 }
 
-/// Blocks that share a one-token sequence's pages, so that a few sequences still fill the device.
+/// Split-KV: the blocks that share a one-token sequence's pages, so that a few sequences still fill the device.
 fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
-    (2 * multiprocessors / (kv_heads * sequences)).clamp(1, MOST_SPLITS)
+    (2 * multiprocessors / (kv_heads * sequences)).clamp(1, MAX_SPLITS)
 }
 
 enum Kernels {
@@ -52,7 +53,7 @@ enum Kernels {
         gathering: Kernel,
         merge: Kernel,
         /// Over all pages, and over a share of them.
-        runs: [Kernel; 2],
+        prefills: [Kernel; 2],
         warps: usize,
     },
 }
@@ -69,9 +70,9 @@ pub struct Attention {
 impl Attention {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Attention) -> Self {
         let Target { multiprocessors, shared_memory, .. } = *b.target;
-        let deterministic = b.layout.deterministic;
-        let run_records = RUN_RECORDS.min(b.layout.step_tokens * b.layout.pages / SPLIT_PAGES);
-        let usual = ROUND.max(2 * multiprocessors / op.kv_heads).max(run_records);
+        let deterministic = b.config.deterministic;
+        let prefill_records = PREFILL_RECORDS.min(b.config.max_num_batched_tokens * b.config.pages / SPLIT_PAGES);
+        let usual = ROUND.max(2 * multiprocessors / op.kv_heads).max(prefill_records);
         let records = op.heads * if deterministic { ROUND * FIXED_SPLITS } else { usual };
         let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
         let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
@@ -101,32 +102,33 @@ impl Attention {
             ..AttentionArgs::default()
         };
         let flash = |split: bool, partial: bool, warps: usize, group: usize| {
-            let spec = Spec::new("attention_flash.cu").define("DIM", op.head_dim).define("GROUP", group);
+            let spec = Spec::new("attention/flash_attention.cu").define("DIM", op.head_dim).define("GROUP", group);
             spec.define("SPLIT", split).define("PARTIAL", partial).define("WARPS", warps)
         };
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
         let kernels = if fast && b.target.amd.is_some() {
-            let spec = Spec::new("amd/attention_wave.cu").define("DIM", op.head_dim);
+            let spec = Spec::new("attention/attention_amd.cu").define("DIM", op.head_dim);
             let spec = spec.define("HEADS", op.heads / op.kv_heads);
             Kernels::Wave {
                 kernels: [0, args.group as usize].map(|group| b.kernel(spec.clone().define("GROUP", group))),
-                merge: b.kernel(Spec::new("attention_merge.cu")),
+                merge: b.kernel(Spec::new("attention/split_kv_merge.cu")),
             }
         } else if fast {
             let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
-            let (merge, split) = (b.kernel(Spec::new("attention_merge.cu")), b.kernel(flash(true, false, 4, 0)));
+            let (merge, split) =
+                (b.kernel(Spec::new("attention/split_kv_merge.cu")), b.kernel(flash(true, false, 4, 0)));
             let gathering = b.kernel(flash(true, false, 4, args.group as usize));
             Kernels::Flash {
                 split,
                 gathering,
                 merge,
-                runs: [false, true].map(|partial| b.kernel(flash(false, partial, warps, 0))),
+                prefills: [false, true].map(|partial| b.kernel(flash(false, partial, warps, 0))),
                 warps,
             }
         } else {
-            Kernels::Portable(b.kernel(Spec::new("attention_portable.cu")))
+            Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu")))
         };
-        let prepare = b.kernel(Spec::new("attention_prepare.cu"));
+        let prepare = b.kernel(Spec::new("attention/rope_kv_write.cu"));
         Self { prepare, indexer, kernels, args, multiprocessors, deterministic }
     }
 
@@ -139,35 +141,36 @@ impl Attention {
         if let Some(indexer) = &self.indexer {
             indexer.prepare(queue, args, step.tokens)?;
             // A step with a long sequence has no graph, so it may take the dense way while that is exact.
-            if step.runs == 0 || step.furthest > indexer.reach {
+            if step.prefills == 0 || step.furthest > indexer.reach {
                 return rounds(step.tokens).try_for_each(|(first, count)| {
                     let args = indexer.choose(queue, args, first, count)?;
-                    self.one_by_one(queue, args, count)
+                    self.launch_decode(queue, args, count)
                 });
             }
         }
         match self.kernels {
             _ if args.drafts != 0 && !step.drafting => Ok(()),
-            Kernels::Portable(_) | Kernels::Wave { .. } => self.one_by_one(queue, args, step.tokens),
-            Kernels::Flash { runs, warps, merge, .. } => {
-                for (first, count) in rounds(step.singles) {
-                    self.one_by_one(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
+            Kernels::Portable(_) | Kernels::Wave { .. } => self.launch_decode(queue, args, step.tokens),
+            Kernels::Flash { prefills, warps, merge, .. } => {
+                for (first, count) in rounds(step.decode_rows) {
+                    self.launch_decode(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
                 }
-                if step.runs > 0 {
+                if step.prefills > 0 {
                     let blocks = (step.longest * heads / kv_heads).div_ceil(16 * warps);
                     // A few rows on a long cached prefix would leave most of the device idle.
-                    let pages = if args.window < 1 << 31 { 0 } else { step.least_cached / PAGE_TOKENS };
-                    let idle = self.multiprocessors / (blocks * kv_heads * step.runs);
-                    let splits = idle.min(pages / SPLIT_PAGES).min(RUN_RECORDS / step.tokens).max(1);
-                    let args = AttentionArgs { sequences: step.run_table(), splits: splits as u32, ..args };
-                    let grid = [blocks, kv_heads * splits, step.runs];
+                    let pages = if args.window < 1 << 31 { 0 } else { step.min_cached / PAGE_TOKENS };
+                    let idle = self.multiprocessors / (blocks * kv_heads * step.prefills);
+                    let splits = idle.min(pages / SPLIT_PAGES).min(PREFILL_RECORDS / step.tokens).max(1);
+                    let args = AttentionArgs { sequences: step.prefill_table(), splits: splits as u32, ..args };
+                    let grid = [blocks, kv_heads * splits, step.prefills];
                     queue.launch(
-                        runs[usize::from(splits > 1)],
+                        prefills[usize::from(splits > 1)],
                         Shape(grid, 32 * warps, flash_shared(16 * warps, dims)),
                         &args,
                     )?;
                     if splits > 1 {
-                        let args = AttentionArgs { sequences: Ptr::default(), singles: step.singles as u32, ..args };
+                        let args =
+                            AttentionArgs { sequences: Ptr::default(), decode_rows: step.decode_rows as u32, ..args };
                         queue.launch(merge, Shape([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)?;
                     }
                 }
@@ -177,7 +180,7 @@ impl Attention {
     }
 
     /// Runs `count` rows, each on its own. Flash kernels take at most [`ROUND`].
-    fn one_by_one(&self, queue: &mut Queue, args: AttentionArgs, count: usize) -> Result<()> {
+    fn launch_decode(&self, queue: &mut Queue, args: AttentionArgs, count: usize) -> Result<()> {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         match self.kernels {
             Kernels::Portable(kernel) => queue.launch(kernel, Shape([count, heads, 1], PAGE_TOKENS, 8 * dims), &args),

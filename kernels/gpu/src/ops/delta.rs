@@ -1,16 +1,16 @@
 //! The Gated DeltaNet mixer.
 
-use spillway_backend::{GatedDelta, Result};
+use spillway_ir::{GatedDelta, Result};
 
-use crate::abi::{DELTA_CHUNK as CHUNK, DeltaArgs};
-use crate::builder::Builder;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::source::Spec;
-use crate::step::Step;
+use crate::compile::abi::{DELTA_CHUNK as CHUNK, DeltaArgs};
+use crate::compile::source::Spec;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::Step;
 
-/// Columns of the state that a lane of `delta_step.cu` has a share in.
+/// Columns of the state that a lane of `delta_recurrent.cu` has a share in.
 const STEP_COLUMNS: usize = 4;
-/// Warps in a block of `delta_scan.cu`, and its stages.
+/// Warps in a block of `delta_chunk_scan.cu`, and its stages.
 const SCAN_WARPS: usize = 2;
 const SCAN_STAGES: usize = 3;
 /// The size of a `MixRecord` in `delta_chunks.cuh`.
@@ -51,7 +51,7 @@ pub struct Delta {
 
 impl Delta {
     pub fn new(b: &mut Builder, fast: bool, op: &GatedDelta) -> Self {
-        let chunks = b.layout.step_tokens / CHUNK + b.layout.sequences;
+        let chunks = b.config.max_num_batched_tokens / CHUNK + b.config.sequences;
         let channels = op.value_heads * (2 * op.key_dim + op.value_dim);
         let args = DeltaArgs {
             input: b.buffer(op.input),
@@ -76,23 +76,28 @@ impl Delta {
         };
         let kernels = if fast {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
-            let step = [false, !b.layout.deterministic].map(|one_row| {
-                let spec = sized("delta_step.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
+            let step = [false, !b.config.deterministic].map(|one_row| {
+                let spec =
+                    sized("linear_attn/delta_recurrent.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
                 b.kernel(spec.define("ONE_ROW", one_row))
             });
             match b.target.amd {
                 Some(_) => Kernels::Stepwise(step),
                 None => Kernels::Chunked {
                     step,
-                    prepare: b.kernel(sized("delta_prepare.cu").define("TAPS", op.taps)),
-                    scan: b.kernel(sized("delta_scan.cu").define("WARPS", SCAN_WARPS).define("STAGES", SCAN_STAGES)),
-                    finish: b.kernel(sized("delta_finish.cu")),
+                    prepare: b.kernel(sized("linear_attn/delta_chunk_prepare.cu").define("TAPS", op.taps)),
+                    scan: b.kernel(
+                        sized("linear_attn/delta_chunk_scan.cu")
+                            .define("WARPS", SCAN_WARPS)
+                            .define("STAGES", SCAN_STAGES),
+                    ),
+                    finish: b.kernel(sized("linear_attn/delta_gated_norm.cu")),
                 },
             }
         } else {
-            Kernels::Portable(b.kernel(Spec::new("delta_portable.cu")))
+            Kernels::Portable(b.kernel(Spec::new("linear_attn/delta_portable.cu")))
         };
-        Self { kernels, history: b.kernel(Spec::new("delta_history.cu")), args, channels }
+        Self { kernels, history: b.kernel(Spec::new("linear_attn/delta_conv_state.cu")), args, channels }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
@@ -101,33 +106,36 @@ impl Delta {
             [all.key_heads, all.value_heads, all.key_dim, all.value_dim].map(|n| n as usize);
         let (args, sequences) = match self.kernels {
             Kernels::Portable(kernel) => {
-                let sequences = step.singles + step.runs;
+                let sequences = step.decode_rows + step.prefills;
                 queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
                 (all, sequences)
             }
             Kernels::Stepwise(kernels) => {
-                let shape = Shape([1, heads, step.singles + step.runs], 8 * values / STEP_COLUMNS, 0);
+                let shape = Shape([1, heads, step.decode_rows + step.prefills], 8 * values / STEP_COLUMNS, 0);
                 return queue.launch(kernels[usize::from(step.longest == 1)], shape, &all);
             }
             Kernels::Chunked { step: short, prepare, scan, finish } => {
-                if step.singles > 0 {
-                    let shape = Shape([1, heads, step.singles], 8 * values / STEP_COLUMNS, 0);
+                if step.decode_rows > 0 {
+                    let shape = Shape([1, heads, step.decode_rows], 8 * values / STEP_COLUMNS, 0);
                     queue.launch(short[usize::from(step.longest == 1)], shape, &all)?;
                 }
-                if step.runs == 0 {
+                if step.prefills == 0 {
                     return Ok(());
                 }
-                let (args, chunks, columns) =
-                    (DeltaArgs { sequences: step.run_table(), ..all }, step.longest.div_ceil(CHUNK), 16 * SCAN_WARPS);
+                let (args, chunks, columns) = (
+                    DeltaArgs { sequences: step.prefill_table(), ..all },
+                    step.longest.div_ceil(CHUNK),
+                    16 * SCAN_WARPS,
+                );
                 let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
-                queue.launch(prepare, Shape([chunks, key_heads, step.runs], 128, 0), &args)?;
+                queue.launch(prepare, Shape([chunks, key_heads, step.prefills], 128, 0), &args)?;
                 queue.launch(
                     scan,
-                    Shape([values / columns, heads, step.runs], 32 * SCAN_WARPS, SCAN_STAGES * stage),
+                    Shape([values / columns, heads, step.prefills], 32 * SCAN_WARPS, SCAN_STAGES * stage),
                     &args,
                 )?;
-                queue.launch(finish, Shape([chunks, heads, step.runs], 256, 0), &args)?;
-                (args, step.runs)
+                queue.launch(finish, Shape([chunks, heads, step.prefills], 256, 0), &args)?;
+                (args, step.prefills)
             }
         };
         queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)

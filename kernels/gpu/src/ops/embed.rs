@@ -1,13 +1,13 @@
 //! The embedding lookup.
 
-use spillway_backend::{self as model, Result};
+use spillway_ir::{self as model, Result};
 
-use crate::abi::EmbedArgs;
-use crate::arena::Region;
-use crate::builder::Builder;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::source::Spec;
-use crate::step::Step;
+use crate::compile::abi::EmbedArgs;
+use crate::compile::source::Spec;
+use crate::runtime::arena::Region;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::Step;
 
 pub struct Embed {
     kernel: Kernel,
@@ -19,7 +19,7 @@ impl Embed {
     pub fn new(b: &mut Builder, op: &model::Embed) -> Self {
         let table = b.shared(&op.table, Region::HostEmbedding);
         let args = EmbedArgs {
-            lanes: b.lanes,
+            token_slots: b.token_slots,
             table: table.data,
             scales: table.scales,
             out: b.buffer(op.out),
@@ -27,8 +27,8 @@ impl Embed {
             scale: op.scale,
             ..EmbedArgs::default()
         };
-        let spec = Spec::new("embed.cu").formats([table.format; 2]);
-        let threads = if spec.is_grouped() { (table.cols / 32).min(256) } else { table.cols.min(1024) };
+        let spec = Spec::new("embedding/embedding.cu").formats([table.format; 2]);
+        let threads = if spec.is_block_quant() { (table.cols / 32).min(256) } else { table.cols.min(1024) };
         Self { kernel: b.kernel(spec), args, threads: threads.next_multiple_of(32) }
     }
 

@@ -1,22 +1,22 @@
-//! Matrix products: dense ones, and those over a list of experts.
+//! Matmuls: GEMV for few tokens and GEMM for many, either dense or as a grouped GEMM over a list of experts.
 
-use spillway_backend::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
+use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 
-use super::wave::{self, Wave};
-use crate::abi::{Order, Part, ProductArgs, Store, Work};
-use crate::builder::{Builder, Placed};
-use crate::queue::{Kernel, Queue, Shape};
-use crate::shared::{Bf16, Ptr};
-use crate::source::Spec;
+use super::gemm_amd::{self, Wave};
+use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
+use crate::compile::shared::{Bf16, Ptr};
+use crate::compile::source::Spec;
+use crate::runtime::builder::{Builder, Placed};
+use crate::runtime::queue::{Kernel, Queue, Shape};
 
-/// Tokens in a block of a many-token kernel.
-pub const MANY_TOKENS: usize = 128;
-/// Up to here a dense product is bound by reading its weights.
-const FEW_TOKENS: usize = 64;
-/// A matrix of no more rows than this would leave most of a many-token block idle.
-const FEW_ROWS: usize = 64;
-/// One of more rows than this fills the device with many-token blocks, however few the tokens.
-const MANY_ROWS: usize = 32_768;
+/// Tokens in a GEMM's tile.
+pub const GEMM_TILE_TOKENS: usize = 128;
+/// Up to here a dense GEMM is bound by reading its weights.
+const MAX_GEMV_TOKENS: usize = 64;
+/// A matrix of no more rows than this would leave most of a GEMM block idle.
+const MAX_GEMV_ROWS: usize = 64;
+/// One of more rows than this fills the device with GEMM blocks, however few the tokens.
+const TALL_ROWS: usize = 32_768;
 /// Tensor cores round block formats to bf16. With fewer rows than their tile, that error does not average out over the
 /// result, so such a matrix is multiplied in f32.
 const TILE_ROWS: usize = 16;
@@ -32,7 +32,7 @@ pub fn span(format: Format) -> usize {
     if format.block_cols() > 1 { 256 } else { 256 / format.block_bytes() }
 }
 
-/// The hardware that a product runs on.
+/// The hardware that a matmul runs on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
     Portable,
@@ -45,7 +45,7 @@ pub enum Engine {
     Cores,
 }
 
-/// Where a product's results go.
+/// Where a matmul's results go.
 #[derive(Debug, Clone, Copy)]
 pub struct Output {
     pub start: Ptr<u8>,
@@ -55,22 +55,22 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn wide(start: Ptr<f32>, stride: usize) -> Self {
+    pub fn f32(start: Ptr<f32>, stride: usize) -> Self {
         Self { start: start.cast(), stride, store: Store::F32, scale: 1.0 }
     }
 
     pub fn added(start: Ptr<f32>, stride: usize, scale: f32) -> Self {
-        Self { store: Store::Add, scale, ..Self::wide(start, stride) }
+        Self { store: Store::Add, scale, ..Self::f32(start, stride) }
     }
 
-    pub fn narrow(start: Ptr<Bf16>, stride: usize) -> Self {
-        Self { store: Store::Bf16, ..Self::wide(start.cast(), stride) }
+    pub fn bf16(start: Ptr<Bf16>, stride: usize) -> Self {
+        Self { store: Store::Bf16, ..Self::f32(start.cast(), stride) }
     }
 }
 
-/// A kernel for many tokens.
+/// A GEMM kernel and its launch shape.
 #[derive(Clone, Copy)]
-struct Many {
+struct GemmKernel {
     kernel: Kernel,
     /// Rows of weights in a block.
     rows: usize,
@@ -78,7 +78,7 @@ struct Many {
     shared: usize,
 }
 
-impl Many {
+impl GemmKernel {
     /// `row_bytes` is what 64 columns of a row take in shared memory.
     fn new(b: &mut Builder, engine: Engine, row_bytes: usize, spec: impl Fn(&'static str) -> Spec) -> Self {
         // Both kernels have a small fixed table, and the warpgroup one aligns its stages.
@@ -86,16 +86,16 @@ impl Many {
         let limit = b.target.shared_memory - 2 * SPARE;
         if engine == Engine::Tensor {
             // The largest tile and the most stages that fit.
-            let stage = |rows: usize| rows * row_bytes + MANY_TOKENS * 128;
+            let stage = |rows: usize| rows * row_bytes + GEMM_TILE_TOKENS * 128;
             let rows = if 2 * stage(256) <= limit { 256 } else { 128 };
             let stages = (limit / stage(rows)).clamp(2, 4);
-            let spec = spec("product_many.cu").define("BANDS", rows / 64).define("STAGES", stages);
+            let spec = spec("gemm/gemm_mma.cu").define("BANDS", rows / 64).define("STAGES", stages);
             return Self { kernel: b.kernel(spec), rows, threads: rows, shared: stages * stage(rows) };
         }
-        let stage = 128 * (row_bytes + 16) + MANY_TOKENS * 128;
+        let stage = 128 * (row_bytes + 16) + GEMM_TILE_TOKENS * 128;
         // Decoding stalls a block, so a second one must fit beside it.
-        let spec = spec("product_warpgroup.cu");
-        let stages: usize = if spec.is_grouped() { 3 } else { 4 };
+        let spec = spec("gemm/gemm_wgmma.cu");
+        let stages: usize = if spec.is_block_quant() { 3 } else { 4 };
         Self {
             kernel: b.kernel(spec.define("STAGES", stages)),
             rows: 128,
@@ -109,7 +109,7 @@ enum Kernels {
     Portable(Kernel),
     Tensor {
         /// For 8, 16 and 32 tokens at a time.
-        few: [Kernel; 3],
+        gemv: [Kernel; 3],
         warps: usize,
     },
     Wave(Wave),
@@ -124,18 +124,18 @@ fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
     }
 }
 
-pub struct Product {
+pub struct Gemm {
     kernels: Kernels,
-    /// Its sums differ from theirs in the last bits, so a deterministic layout has none.
-    many: Option<Many>,
-    pub args: ProductArgs,
+    /// Its sums differ from the GEMV's in the last bits, so a deterministic config has none.
+    gemm: Option<GemmKernel>,
+    pub args: GemmArgs,
     gated: bool,
-    /// It takes the many-token kernel from half as many tokens on.
+    /// It takes the GEMM kernel from half as many tokens on.
     tall: bool,
 }
 
-impl Product {
-    /// `first · x`, or with a second matrix the activation of both products.
+impl Gemm {
+    /// `first · x`, or with a second matrix the activation of both matmuls.
     pub fn new(
         b: &mut Builder,
         engine: Engine,
@@ -149,7 +149,7 @@ impl Product {
             Activation::Silu => (1.0, f32::INFINITY, 0.0),
             Activation::Clamped { alpha, limit } => (alpha, limit, 1.0),
         };
-        let args = ProductArgs {
+        let args = GemmArgs {
             dense: Work { weights: first.data, scales: first.scales, ..Work::default() },
             first: part(first, first.data, first.scales),
             second: part(other, first.data, first.scales),
@@ -165,31 +165,36 @@ impl Product {
             alpha,
             limit,
             shift,
-            ..ProductArgs::default()
+            ..GemmArgs::default()
         };
         let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
-        let (kernels, many) = match engine {
-            Engine::Portable => (Kernels::Portable(b.kernel(spec("product_portable.cu"))), None),
+        let (kernels, gemm) = match engine {
+            Engine::Portable => (Kernels::Portable(b.kernel(spec("gemm/gemm_portable.cu"))), None),
             Engine::Tensor | Engine::Warpgroup => {
                 // A matrix of few rows needs more warps in a block to keep the memory busy.
-                let most_warps = if first.rows > 4096 { 2 } else { 16 };
-                let (span, staged_bytes) = match spec("product_few.cu").is_grouped() {
+                let max_warps = if first.rows > 4096 { 2 } else { 16 };
+                let (span, staged_bytes) = match spec("gemm/gemv.cu").is_block_quant() {
                     true => (256, 128),
                     false => (span(first.format), first.format.row_bytes(64)),
                 };
                 let kernels = Kernels::Tensor {
-                    few: [1usize, 2, 4].map(|tiles| b.kernel(spec("product_few.cu").define("TILES", tiles))),
-                    warps: first.cols.div_ceil(span).min(most_warps),
+                    gemv: [1usize, 2, 4].map(|tiles| b.kernel(spec("gemm/gemv.cu").define("TILES", tiles))),
+                    warps: first.cols.div_ceil(span).min(max_warps),
                 };
-                (kernels, (!b.layout.deterministic).then(|| Many::new(b, engine, staged_bytes, spec)))
+                (kernels, (!b.config.deterministic).then(|| GemmKernel::new(b, engine, staged_bytes, spec)))
             }
             Engine::Wave | Engine::Cores => {
-                let cores = (engine == Engine::Cores && !b.layout.deterministic).then(|| wave::cores(b, spec));
-                let many = cores.flatten().map(|kernel| Many { kernel, rows: 128, threads: wave::THREADS, shared: 0 });
-                (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), many)
+                let cores = (engine == Engine::Cores && !b.config.deterministic).then(|| gemm_amd::cores(b, spec));
+                let gemm = cores.flatten().map(|kernel| GemmKernel {
+                    kernel,
+                    rows: 128,
+                    threads: gemm_amd::THREADS,
+                    shared: 0,
+                });
+                (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), gemm)
             }
         };
-        Self { kernels, many, args, gated: second.is_some(), tall: first.rows > MANY_ROWS }
+        Self { kernels, gemm, args, gated: second.is_some(), tall: first.rows > TALL_ROWS }
     }
 
     /// For an LM head, which the self-test cuts to a few rows. It must take the same kernels at any height.
@@ -208,39 +213,40 @@ impl Product {
     }
 
     /// Runs the first `tokens` rows of the input.
-    pub fn dense(&self, queue: &mut Queue, tokens: usize, order: Order) -> Result<()> {
+    pub fn dense(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
         let rows = self.args.rows as usize;
-        let few_tokens = if matches!(self.kernels, Kernels::Wave(_)) { wave::FEW_TOKENS } else { FEW_TOKENS };
-        if rows <= FEW_ROWS || tokens <= if self.tall { few_tokens / 2 } else { few_tokens } {
-            return self.dense_invariant(queue, tokens, order);
+        let max_gemv_tokens =
+            if matches!(self.kernels, Kernels::Wave(_)) { gemm_amd::MAX_GEMV_TOKENS } else { MAX_GEMV_TOKENS };
+        if rows <= MAX_GEMV_ROWS || tokens <= if self.tall { max_gemv_tokens / 2 } else { max_gemv_tokens } {
+            return self.dense_invariant(queue, tokens, pdl);
         }
-        self.many(queue, self.dense_args(tokens, order), |per_block| tokens.div_ceil(per_block))
+        self.gemm(queue, self.dense_args(tokens, pdl), |per_block| tokens.div_ceil(per_block))
     }
 
     /// The same, with arithmetic that does not depend on the number of tokens.
-    pub fn dense_invariant(&self, queue: &mut Queue, tokens: usize, order: Order) -> Result<()> {
-        self.few(queue, self.dense_args(tokens, order), tokens, |per_block| tokens.div_ceil(per_block))
+    pub fn dense_invariant(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
+        self.gemv(queue, self.dense_args(tokens, pdl), tokens, |per_block| tokens.div_ceil(per_block))
     }
 
-    /// Runs work items that mostly have no more than `usual_tokens`.
-    pub fn listed(
+    /// A grouped GEMV, over work items that mostly have no more than `usual_tokens`.
+    pub fn grouped_gemv(
         &self,
         queue: &mut Queue,
         list: Ptr<Work>,
         items: usize,
         usual_tokens: usize,
-        order: Order,
+        pdl: Pdl,
     ) -> Result<()> {
-        self.few(queue, ProductArgs { list, order: order as u32, ..self.args }, usual_tokens, |_| items)
+        self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items)
     }
 
-    /// Runs work items of 1 to [`MANY_TOKENS`] tokens whose weights are on the device.
-    pub fn listed_many(&self, queue: &mut Queue, list: Ptr<Work>, items: usize) -> Result<()> {
-        self.many(queue, ProductArgs { list, ..self.args }, |_| items)
+    /// A grouped GEMM, over work items of 1 to [`GEMM_TILE_TOKENS`] tokens whose weights are on the device.
+    pub fn grouped_gemm(&self, queue: &mut Queue, list: Ptr<Work>, items: usize) -> Result<()> {
+        self.gemm(queue, GemmArgs { list, ..self.args }, |_| items)
     }
 
-    fn dense_args(&self, tokens: usize, order: Order) -> ProductArgs {
-        ProductArgs { dense: Work { count: tokens as u32, ..self.args.dense }, order: order as u32, ..self.args }
+    fn dense_args(&self, tokens: usize, pdl: Pdl) -> GemmArgs {
+        GemmArgs { dense: Work { count: tokens as u32, ..self.args.dense }, pdl: pdl as u32, ..self.args }
     }
 
     /// Blocks along the rows, if each takes `rows` rows of weights.
@@ -249,35 +255,39 @@ impl Product {
     }
 
     /// `height` gives the grid's height from the tokens that a block takes.
-    fn few(&self, queue: &mut Queue, args: ProductArgs, tokens: usize, height: impl Fn(usize) -> usize) -> Result<()> {
+    fn gemv(&self, queue: &mut Queue, args: GemmArgs, tokens: usize, height: impl Fn(usize) -> usize) -> Result<()> {
         match self.kernels {
             Kernels::Portable(kernel) => {
                 queue.launch(kernel, Shape([(args.rows as usize).div_ceil(4), height(8), 1], 128, 0), &args)
             }
-            Kernels::Tensor { few, warps, .. } => {
+            Kernels::Tensor { gemv, warps, .. } => {
                 let tiles = tokens.div_ceil(8).next_power_of_two().min(4);
                 let shape = Shape([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
-                queue.launch(few[tiles.ilog2() as usize], shape, &args)
+                queue.launch(gemv[tiles.ilog2() as usize], shape, &args)
             }
             Kernels::Wave(wave) => {
                 let (kernel, per_block) = wave.kernel(tokens);
-                queue.launch(kernel, Shape([self.row_blocks(wave.rows), height(per_block), 1], wave::THREADS, 0), &args)
+                queue.launch(
+                    kernel,
+                    Shape([self.row_blocks(wave.rows), height(per_block), 1], gemm_amd::THREADS, 0),
+                    &args,
+                )
             }
         }
     }
 
-    fn many(&self, queue: &mut Queue, args: ProductArgs, height: impl Fn(usize) -> usize) -> Result<()> {
-        let Some(Many { kernel, rows, threads, shared }) = self.many else {
-            return self.few(queue, args, MANY_TOKENS, height);
+    fn gemm(&self, queue: &mut Queue, args: GemmArgs, height: impl Fn(usize) -> usize) -> Result<()> {
+        let Some(GemmKernel { kernel, rows, threads, shared }) = self.gemm else {
+            return self.gemv(queue, args, GEMM_TILE_TOKENS, height);
         };
-        queue.launch(kernel, Shape([self.row_blocks(rows), height(MANY_TOKENS), 1], threads, shared), &args)
+        queue.launch(kernel, Shape([self.row_blocks(rows), height(GEMM_TILE_TOKENS), 1], threads, shared), &args)
     }
 }
 
-/// Products of one input whose results lie end to end.
-pub struct Products(pub Vec<Product>);
+/// Matmuls of one input whose results lie end to end.
+pub struct Gemms(pub Vec<Gemm>);
 
-impl Products {
+impl Gemms {
     pub fn new(
         b: &mut Builder,
         engine: Engine,
@@ -287,30 +297,30 @@ impl Products {
         mut out: Output,
     ) -> Self {
         let (placed, mut bias) = (b.matrices(parts), bias.map(|bias| b.vector(bias)));
-        let products = placed.into_iter().map(|matrix| {
-            let narrow = matrix.rows < TILE_ROWS && matrix.format.block_cols() > 1;
-            let engine = if narrow { Engine::Portable } else { engine };
-            let product = Product::new(b, engine, Placed { bias, ..matrix }, None, input, out);
+        let gemms = placed.into_iter().map(|matrix| {
+            let few_rows = matrix.rows < TILE_ROWS && matrix.format.block_cols() > 1;
+            let engine = if few_rows { Engine::Portable } else { engine };
+            let gemm = Gemm::new(b, engine, Placed { bias, ..matrix }, None, input, out);
             out.start = out.start.at(4 * matrix.rows);
             bias = bias.map(|bias| bias.at(matrix.rows));
-            product
+            gemm
         });
-        Self(products.collect())
+        Self(gemms.collect())
     }
 
-    /// Each product with its order: only the first waits for the input.
-    pub fn each(&self) -> impl Iterator<Item = (&Product, Order)> {
-        self.0.iter().zip([Order::WeightsEarly].into_iter().chain(std::iter::repeat(Order::Beside)))
+    /// Each GEMM with its PDL mode: only the first waits for the input.
+    pub fn each(&self) -> impl Iterator<Item = (&Gemm, Pdl)> {
+        self.0.iter().zip([Pdl::PrefetchWeights].into_iter().chain(std::iter::repeat(Pdl::Independent)))
     }
 }
 
-/// The two products of a feed-forward block.
-pub struct Feed {
-    pub up: Product,
-    pub down: Product,
+/// The two matmuls of an FFN.
+pub struct Ffn {
+    pub up: Gemm,
+    pub down: Gemm,
 }
 
-impl Feed {
+impl Ffn {
     pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
         let mut placed = mlp.matrices().map(|matrix| b.matrix(matrix));
         for (matrix, bias) in placed.iter_mut().zip(mlp.biases.iter().flatten()) {
@@ -342,8 +352,8 @@ impl Feed {
         out: Output,
     ) -> Self {
         let hidden = b.scratch_rows(fan_out * up.rows);
-        let mut up = Product::new(b, engine, gate, Some((up, activation)), input, Output::narrow(hidden, up.rows));
+        let mut up = Gemm::new(b, engine, gate, Some((up, activation)), input, Output::bf16(hidden, up.rows));
         up.args.outputs_per_input = fan_out as u32;
-        Self { up, down: Product::new(b, engine, down, None, hidden, out) }
+        Self { up, down: Gemm::new(b, engine, down, None, hidden, out) }
     }
 }

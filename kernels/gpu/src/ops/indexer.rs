@@ -1,16 +1,16 @@
-//! Which groups of tokens each row of a sparse attention op attends to.
+//! The indexer of sparse attention: which groups of tokens each row attends to.
 
-use spillway_backend::{self as model, PAGE_TOKENS, Result};
+use spillway_ir::{self as model, PAGE_TOKENS, Result};
 
 use super::attention::ROUND;
-use super::streams::vectorized;
-use crate::abi::{AttentionArgs, IndexArgs};
-use crate::builder::Builder;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::shared::Ptr;
-use crate::source::Spec;
+use super::hyper_connection::vectorized;
+use crate::compile::abi::{AttentionArgs, IndexArgs};
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
 
-/// Rows in a block of `index_score.cu`, and the warps that keep a multiprocessor busy.
+/// Rows in a block of `indexer_score.cu`, and the warps that keep a multiprocessor busy.
 const SCORE_ROWS: usize = 8;
 const BUSY_WARPS: usize = 16;
 
@@ -27,28 +27,28 @@ pub struct Indexer {
 
 impl Indexer {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Indexer) -> Self {
-        let most_groups = b.layout.pages.saturating_mul(PAGE_TOKENS / op.group).min(u32::MAX as usize);
+        let max_groups = b.config.pages.saturating_mul(PAGE_TOKENS / op.group).min(u32::MAX as usize);
         let args = IndexArgs {
             query_norm: b.vector(&op.query_norm),
             key_norm: b.vector(&op.key_norm),
             queries: b.scratch_rows(op.heads * op.dim),
-            scores: b.scratch(ROUND * most_groups),
+            scores: b.scratch(ROUND * max_groups),
             page_offset: b.page_part(4 * PAGE_TOKENS * op.dim),
             heads: op.heads as u32,
             dim: op.dim as u32,
-            most_groups: most_groups as u32,
+            max_groups: max_groups as u32,
             ..IndexArgs::default()
         };
         let score = if fast {
-            let spec = vectorized("index_score.cu", fast, op.dim).define("HEADS", op.heads);
+            let spec = vectorized("attention/indexer_score.cu", fast, op.dim).define("HEADS", op.heads);
             spec.define("DIM", op.dim).define("GROUP", op.group)
         } else {
-            Spec::new("index_score_portable.cu")
+            Spec::new("attention/indexer_score_portable.cu")
         };
         Self {
-            prepare: b.kernel(Spec::new("index_prepare.cu")),
+            prepare: b.kernel(Spec::new("attention/indexer_prepare.cu")),
             score: b.kernel(score),
-            choose: b.kernel(Spec::new("index_choose.cu")),
+            choose: b.kernel(Spec::new("attention/indexer_top_k.cu")),
             args,
             chosen: b.scratch(ROUND * (op.budget + 1)),
             multiprocessors: b.target.multiprocessors,
@@ -56,7 +56,7 @@ impl Indexer {
         }
     }
 
-    /// Readies the queries of all rows, and files their keys.
+    /// Readies the queries of all rows, and stores their keys.
     pub fn prepare(&self, queue: &mut Queue, attention: AttentionArgs, tokens: usize) -> Result<()> {
         let grid = [tokens, (self.args.heads as usize + 1).div_ceil(4), 1];
         queue.launch(self.prepare, Shape(grid, 128, 0), &IndexArgs { attention, ..self.args })
@@ -67,7 +67,7 @@ impl Indexer {
         let attention = AttentionArgs { chosen: self.chosen, first_row: first as u32, ..all };
         let (args, rows) = (IndexArgs { attention, count: count as u32, ..self.args }, count.min(SCORE_ROWS));
         // The grid cannot depend on the context, but need not be wider than the whole cache.
-        let pages = (args.most_groups as usize * all.group as usize).div_ceil(PAGE_TOKENS);
+        let pages = (args.max_groups as usize * all.group as usize).div_ceil(PAGE_TOKENS);
         let stripes = (BUSY_WARPS * self.multiprocessors / count.max(4)).clamp(1, pages.max(1));
         queue.launch(self.score, Shape([stripes, count.div_ceil(rows), 1], 32 * rows, 0), &args)?;
         queue.launch(self.choose, Shape([count, 1, 1], 512, 0), &args)?;

@@ -1,33 +1,33 @@
-//! A program's ops as launches of kernels, and the variants that each has.
+//! Lowering: a program's ops as launches of kernels, and the variants that each has.
 
 mod attention;
-mod carry;
 mod delta;
 mod embed;
+pub mod gemm;
+mod gemm_amd;
+mod hyper_connection;
 mod indexer;
 mod moe;
 mod ngram;
 mod norm;
-pub mod product;
 mod sample;
-mod streams;
-mod wave;
+mod token_shift;
 
 use std::ops::Range;
 
-use spillway_backend::{Candidate, Choices, KernelKey, Op, PORTABLE, Program, Result, Role};
+use spillway_ir::{Candidate, Choices, KernelKey, Op, PORTABLE, Program, Result, Role};
 
+use self::gemm::{Engine, Ffn, Gemms, Output};
 use self::moe::Wait;
-use self::product::{Engine, Feed, Output, Products};
-use crate::abi::Order;
-use crate::amd::Architecture;
-use crate::builder::Builder;
+use crate::compile::abi::Pdl;
+use crate::compile::shared::Ptr;
 use crate::driver::Target;
-use crate::experts::{Experts, Map};
-use crate::host_ops::{HostOps, Port};
-use crate::queue::Queue;
-use crate::shared::Ptr;
-use crate::step::Step;
+use crate::driver::amd::Architecture;
+use crate::expert_cache::{ExpertCache, Map};
+use crate::runtime::builder::Builder;
+use crate::runtime::host_ops::{HostOps, Port};
+use crate::runtime::queue::Queue;
+use crate::runtime::step::Step;
 
 const WARPGROUP: &str = "warpgroup";
 const TENSOR: &str = "tensor";
@@ -42,24 +42,22 @@ const MFMA: &str = "mfma";
 /// Ways to run an op, fastest first.
 pub fn candidates(target: &Target, op: &Op) -> Vec<Candidate> {
     let cores = target.amd.as_ref().and_then(Architecture::cores);
-    let [products, experts, mixers]: [&[&str]; 3] = match &target.amd {
+    let [gemms, experts, mixers]: [&[&str]; 3] = match &target.amd {
         None => [&[WARPGROUP, TENSOR], &[WARPGROUP, TENSOR, TENSOR_STREAM_WAIT], &[TENSOR]],
         Some(amd) if amd.wave == 64 => [&[MFMA, WAVE], &[MFMA, WAVE], &[WAVE]],
         Some(_) => [&[WMMA, WAVE], &[WMMA, WAVE], &[WAVE]],
     };
     let (variants, odd_shape): (&[&str], _) = match op {
-        Op::Embed(_) | Op::Carry(_) | Op::Ngram(_) => (&[], None),
-        Op::Norm(_) | Op::Join(_) | Op::NgramGate(_) => (&[VECTOR], None),
-        Op::Mix(op) => (products, streams::unsuited(op)),
-        Op::Linear(_) | Op::Feed(_) | Op::StreamLinear(_) => (products, product::unsuited(op.dense_matrices())),
-        Op::Sample(_) => {
-            (if target.amd.is_some() { products } else { &[TENSOR] }, product::unsuited(op.dense_matrices()))
-        }
+        Op::Embed(_) | Op::TokenShift(_) | Op::Ngram(_) => (&[], None),
+        Op::Norm(_) | Op::HyperPost(_) | Op::NgramGate(_) => (&[VECTOR], None),
+        Op::HyperPre(op) => (gemms, hyper_connection::unsuited(op)),
+        Op::Linear(_) | Op::Ffn(_) | Op::HyperLinear(_) => (gemms, gemm::unsuited(op.dense_matrices())),
+        Op::Sample(_) => (if target.amd.is_some() { gemms } else { &[TENSOR] }, gemm::unsuited(op.dense_matrices())),
         Op::Attention(op) => (mixers, attention::unsuited(op)),
         Op::GatedDelta(op) => (mixers, delta::unsuited(op)),
         Op::Moe(moe) => {
             let routed = moe.experts.iter().take(1).flat_map(|mlp| mlp.matrices());
-            (experts, product::unsuited(routed.chain(op.dense_matrices())))
+            (experts, gemm::unsuited(routed.chain(op.dense_matrices())))
         }
     };
     let candidates = variants.iter().map(|&variant| {
@@ -84,8 +82,9 @@ pub fn fusion(ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
         [Op::Moe(moe), Op::Norm(norm)] if norm.input == moe.out => {
             Some(KernelKey { op: "experts-norm", ..ops[0].key() })
         }
-        [Op::Join(join), Op::Mix(mix)]
-            if join.gates.is_some() && (mix.input, mix.streams) == (join.out, join.streams) =>
+        [Op::HyperPost(hyper_post), Op::HyperPre(hyper_pre)]
+            if hyper_post.gates.is_some()
+                && (hyper_pre.input, hyper_pre.streams) == (hyper_post.out, hyper_post.streams) =>
         {
             Some(KernelKey { op: "join-mix", ..ops[1].key() })
         }
@@ -96,16 +95,16 @@ pub fn fusion(ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
 enum Lowered {
     Embed(embed::Embed),
     Norm(norm::Norm),
-    Linear(Products),
-    Feed(Box<Feed>),
+    Linear(Gemms),
+    Ffn(Box<Ffn>),
     Attention(Box<attention::Attention>),
     Delta(delta::Delta),
     Moe(Box<moe::Moe>),
     Sample(Box<sample::Sample>),
-    Carry(carry::Carry),
-    Join(streams::Streams),
-    Mix(Box<streams::Mix>),
-    StreamLinear(Box<streams::StreamLinear>),
+    TokenShift(token_shift::TokenShift),
+    HyperPost(hyper_connection::Streams),
+    HyperPre(Box<hyper_connection::HyperPre>),
+    HyperLinear(Box<hyper_connection::HyperLinear>),
     Ngram(ngram::Ngram),
     NgramGate(ngram::NgramGate),
     ToHost(Port),
@@ -114,8 +113,15 @@ enum Lowered {
     ToDevice(Port),
 }
 
-/// The ops in order, each with its role and whether its kernels may overlap their neighbours.
-pub struct Pass(Vec<(Lowered, Role, bool)>);
+struct PassOp {
+    op: Lowered,
+    role: Role,
+    /// Whether its kernels may overlap their neighbours by PDL.
+    overlap: bool,
+}
+
+/// The forward pass: the ops in order.
+pub struct Pass(Vec<PassOp>);
 
 impl Pass {
     pub fn new(
@@ -127,7 +133,7 @@ impl Pass {
         host: &mut HostOps,
     ) -> Self {
         let (mut ops, mut lowered, mut layers) = (program.ops.iter().enumerate().peekable(), Vec::new(), 0..);
-        let carried = b.state_part(4 * program.carried());
+        let shift_state = b.state_part(4 * program.token_shift_width());
         while let Some((index, mut op)) = ops.next() {
             let role = program.role(index);
             if op.needs_cpu() {
@@ -137,19 +143,23 @@ impl Pass {
                     .into_iter()
                     .map(Lowered::ToHost)
                     .chain((!op.is_lookup).then_some(Lowered::OnHost(op.index)));
-                lowered.extend(before.chain(op.writes.into_iter().map(Lowered::ToDevice)).map(|it| (it, role, false)));
+                lowered.extend(before.chain(op.writes.into_iter().map(Lowered::ToDevice)).map(|op| PassOp {
+                    op,
+                    role,
+                    overlap: false,
+                }));
                 continue;
             }
             let fused = ops.next_if(|&(index, next)| {
                 program.role(index) == role && fusion([op, next], choices).is_some_and(|key| choices.fuses(&key))
             });
-            let (mut join, mut norm) = (None, None);
+            let (mut hyper_post, mut norm) = (None, None);
             match (op, fused) {
-                (Op::Join(first), Some((_, mix))) => (join, op) = (Some(first), mix),
+                (Op::HyperPost(first), Some((_, hyper_pre))) => (hyper_post, op) = (Some(first), hyper_pre),
                 (_, Some((_, Op::Norm(second)))) => norm = Some(second),
                 _ => {}
             }
-            b.arena.rewind(crate::arena::Region::Scratch);
+            b.arena.rewind(crate::runtime::arena::Region::Scratch);
             let variant = choices.variant(op);
             let engine = match variant {
                 PORTABLE => Engine::Portable,
@@ -164,13 +174,13 @@ impl Pass {
                 Op::Norm(op) => Lowered::Norm(norm::Norm::new(b, fast, op)),
                 Op::Linear(op) => {
                     let (out, width) = (b.buffer(op.out), program.buffers[op.out.0].width);
-                    let out = op.add.map_or(Output::wide(out, width), |scale| Output::added(out, width, scale));
+                    let out = op.add.map_or(Output::f32(out, width), |scale| Output::added(out, width, scale));
                     let parts: Vec<_> = op.weights.iter().collect();
-                    Lowered::Linear(Products::new(b, engine, &parts, op.bias.as_ref(), b.buffer(op.input), out))
+                    Lowered::Linear(Gemms::new(b, engine, &parts, op.bias.as_ref(), b.buffer(op.input), out))
                 }
-                Op::Feed(op) => {
+                Op::Ffn(op) => {
                     let out = Output::added(b.buffer(op.out), op.mlp.down.rows, op.scale);
-                    Lowered::Feed(Box::new(Feed::new(b, engine, &op.mlp, b.buffer(op.input), out)))
+                    Lowered::Ffn(Box::new(Ffn::new(b, engine, &op.mlp, b.buffer(op.input), out)))
                 }
                 Op::Attention(op) => Lowered::Attention(Box::new(attention::Attention::new(b, fast, op))),
                 Op::GatedDelta(op) => Lowered::Delta(delta::Delta::new(b, fast, op)),
@@ -180,47 +190,55 @@ impl Pass {
                     Lowered::Moe(Box::new(moe::Moe::new(b, engine, wait, op, norm, map, layer)))
                 }
                 Op::Sample(op) => Lowered::Sample(Box::new(sample::Sample::new(b, engine, op, answers))),
-                Op::Carry(op) => Lowered::Carry(carry::Carry::new(b, program, op, carried)),
-                Op::Join(op) => Lowered::Join(streams::Streams::join(b, fast, op)),
-                Op::Mix(op) => Lowered::Mix(Box::new(streams::Mix::new(b, engine, join, op))),
-                Op::StreamLinear(op) => Lowered::StreamLinear(Box::new(streams::StreamLinear::new(b, engine, op))),
+                Op::TokenShift(op) => Lowered::TokenShift(token_shift::TokenShift::new(b, program, op, shift_state)),
+                Op::HyperPost(op) => Lowered::HyperPost(hyper_connection::Streams::hyper_post(b, fast, op)),
+                Op::HyperPre(op) => {
+                    Lowered::HyperPre(Box::new(hyper_connection::HyperPre::new(b, engine, hyper_post, op)))
+                }
+                Op::HyperLinear(op) => {
+                    Lowered::HyperLinear(Box::new(hyper_connection::HyperLinear::new(b, engine, op)))
+                }
                 Op::Ngram(op) => Lowered::Ngram(ngram::Ngram::new(b, op)),
                 Op::NgramGate(op) => Lowered::NgramGate(ngram::NgramGate::new(b, fast, op)),
             };
-            lowered.push((next, role, fast));
+            lowered.push(PassOp { op: next, role, overlap: fast });
         }
         Self(lowered)
     }
 
     /// The runs of ops that the device does at one go, each with the op that the CPU does after it.
     pub fn segments(&self, drafting: bool) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
-        let pauses = self.0.iter().enumerate().filter_map(move |(at, (op, role, _))| match *op {
+        let pauses = self.0.iter().enumerate().filter_map(move |(at, PassOp { op, role, .. })| match *op {
             Lowered::OnHost(index) if role.runs(drafting) => Some((at, Some(index))),
             _ => None,
         });
         pauses.chain([(self.0.len(), None)]).scan(0, |start, (end, op)| Some((std::mem::replace(start, end)..end, op)))
     }
 
-    pub fn launch(&self, segment: Range<usize>, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
-        for (op, _, overlap) in self.0[segment].iter().filter(|(_, role, _)| role.runs(step.drafting)) {
+    pub fn launch(
+        &self,
+        segment: Range<usize>,
+        queue: &mut Queue,
+        step: &Step,
+        experts: &mut ExpertCache,
+    ) -> Result<()> {
+        for PassOp { op, overlap, .. } in self.0[segment].iter().filter(|it| it.role.runs(step.drafting)) {
             queue.overlap = *overlap;
             match op {
                 Lowered::Embed(op) => op.launch(queue, step),
                 Lowered::Norm(op) => op.launch(queue, step.tokens),
-                Lowered::Linear(op) => {
-                    op.each().try_for_each(|(product, order)| product.dense(queue, step.tokens, order))
-                }
-                Lowered::Feed(op) => {
-                    [&op.up, &op.down].iter().try_for_each(|p| p.dense(queue, step.tokens, Order::WeightsEarly))
+                Lowered::Linear(op) => op.each().try_for_each(|(gemm, pdl)| gemm.dense(queue, step.tokens, pdl)),
+                Lowered::Ffn(op) => {
+                    [&op.up, &op.down].iter().try_for_each(|p| p.dense(queue, step.tokens, Pdl::PrefetchWeights))
                 }
                 Lowered::Attention(op) => op.launch(queue, step),
                 Lowered::Delta(op) => op.launch(queue, step),
                 Lowered::Moe(op) => op.launch(queue, step, experts),
                 Lowered::Sample(op) => op.launch(queue, step),
-                Lowered::Carry(op) => op.launch(queue, step),
-                Lowered::Join(op) => op.launch(queue, step.tokens),
-                Lowered::Mix(op) => op.launch(queue, step.tokens),
-                Lowered::StreamLinear(op) => op.launch(queue, step.tokens),
+                Lowered::TokenShift(op) => op.launch(queue, step),
+                Lowered::HyperPost(op) => op.launch(queue, step.tokens),
+                Lowered::HyperPre(op) => op.launch(queue, step.tokens),
+                Lowered::HyperLinear(op) => op.launch(queue, step.tokens),
                 Lowered::Ngram(op) => op.launch(queue, step),
                 Lowered::NgramGate(op) => op.launch(queue, step),
                 Lowered::ToHost(port) => port.to_host(queue, step.tokens),

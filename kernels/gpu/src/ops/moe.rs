@@ -1,18 +1,18 @@
-//! A layer of routed experts.
+//! The MoE layer: routing, the experts' grouped GEMMs, and the combine.
 
 use std::mem::offset_of;
 
-use spillway_backend::{self as model, Result, Strategy};
+use spillway_ir::{self as model, Result, Strategy};
 
+use super::gemm::{Engine, Ffn, Gemms, Output};
 use super::norm::Norm;
-use super::product::{Engine, Feed, Output, Products};
-use crate::abi::{Combine, CopyArgs, FLAG_IDLE, Order, PlanArgs, PlanState, PostArgs, RouteArgs};
-use crate::builder::Builder;
-use crate::experts::{Experts, Map};
-use crate::queue::{Kernel, Queue, Shape};
-use crate::shared::Ptr;
-use crate::source::Spec;
-use crate::step::Step;
+use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
+use crate::expert_cache::{ExpertCache, Map};
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::Step;
 
 /// How the device waits for the CPU's share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,10 +25,11 @@ pub enum Wait {
 
 pub struct Moe {
     layer: usize,
-    scores: Products,
-    shared: Option<Feed>,
-    routed: Feed,
-    plan: (Kernel, PlanArgs),
+    scores: Gemms,
+    shared: Option<Ffn>,
+    routed: Ffn,
+    plan: Kernel,
+    plan_args: PlanArgs,
     route: Kernel,
     combine: Norm,
     wait: Wait,
@@ -73,19 +74,19 @@ impl Moe {
         };
         let shared = op.shared.as_ref().map(|shared| {
             combine.shared = b.scratch_rows(width);
-            Feed::new(b, engine, &shared.mlp, input, Output::narrow(combine.shared, width))
+            Ffn::new(b, engine, &shared.mlp, input, Output::bf16(combine.shared, width))
         });
 
         let place = &map.layers[layer];
-        let mut routed = Feed::routed(b, engine, op, place.matrices, input, Output::narrow(combine.results, width));
-        routed.down.args.pulls_ended = map.state.cast::<u8>().at(offset_of!(PlanState, pulls_ended)).cast();
+        let mut routed = Ffn::routed(b, engine, op, place.matrices, input, Output::bf16(combine.results, width));
+        routed.down.args.fetches_ended = map.state.cast::<u8>().at(offset_of!(PlanState, fetches_ended)).cast();
         let class = &map.classes[place.class];
         let plan = PlanArgs {
             route,
             cache: map.cache,
             mailbox: map.mailbox,
             state: map.state,
-            window: map.lend.1.windows.at(place.class),
+            window: map.elastic_args.windows.at(place.class),
             list: b.scratch(count),
             scales: place.scales,
             input,
@@ -94,7 +95,7 @@ impl Moe {
             first_expert: place.first_expert as u32,
             width: op.router.cols as u32,
             hybrid: (place.strategy == Strategy::Hybrid).into(),
-            evicts: (class.slots < class.experts || class.lends && b.layout.lendable_pages > 0).into(),
+            evicts: (class.slots < class.experts || class.is_elastic && b.config.elastic_pages > 0).into(),
             flush_flag: (wait == Wait::InStream).into(),
             expert_bytes: place.bytes as f32,
             ..PlanArgs::default()
@@ -103,20 +104,21 @@ impl Moe {
         let bias = op.router_bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
-            scores: Products::new(b, engine, &scorers, bias.as_ref(), input, Output::wide(route.scores, stride)),
+            scores: Gemms::new(b, engine, &scorers, bias.as_ref(), input, Output::f32(route.scores, stride)),
             shared,
             routed,
-            plan: (b.kernel(sized("plan.cu")), plan),
-            route: b.kernel(sized("route.cu")),
+            plan: b.kernel(sized("moe/expert_cache_plan.cu")),
+            plan_args: plan,
+            route: b.kernel(sized("moe/router_top_k.cu")),
             combine: Norm::build(b, engine != Engine::Portable, Some(combine), b.buffer(op.out), width, norm),
             wait,
             has_slots: class.slots > 0,
         }
     }
 
-    pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut Experts) -> Result<()> {
-        self.scores.each().try_for_each(|(product, order)| product.dense_invariant(queue, step.tokens, order))?;
-        let route = RouteArgs { tokens: step.tokens as u32, ..self.plan.1.route };
+    pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut ExpertCache) -> Result<()> {
+        self.scores.each().try_for_each(|(gemm, pdl)| gemm.dense_invariant(queue, step.tokens, pdl))?;
+        let route = RouteArgs { tokens: step.tokens as u32, ..self.plan_args.route };
         let may_use_cpu = if step.is_decode() {
             self.plan_on_device(queue, step, route)?;
             experts.decode_may_use_cpu(self.layer)
@@ -124,11 +126,11 @@ impl Moe {
             self.plan_on_host(queue, route, experts)?
         };
         if may_use_cpu && self.wait == Wait::InStream {
-            queue.await_word(self.plan.1.mailbox.flag, FLAG_IDLE)?;
+            queue.await_word(self.plan_args.mailbox.flag, FLAG_IDLE)?;
         }
         self.combine.launch(queue, step.tokens)?;
         if step.is_decode() && self.has_slots && experts.has_unpinned(self.layer) {
-            let PlanArgs { state, mailbox, .. } = self.plan.1;
+            let PlanArgs { state, mailbox, .. } = self.plan_args;
             let to_at = state.cast::<u8>().at(offset_of!(PlanState, fill)).cast();
             // The sum's wait for the CPU must be over.
             queue.barrier();
@@ -142,30 +144,34 @@ impl Moe {
     fn plan_on_device(&self, queue: &mut Queue, step: &Step, route: RouteArgs) -> Result<()> {
         let (tokens, count) = (step.tokens, route.experts as usize);
         let items = count.min(tokens * route.top_k as usize);
-        let args = PlanArgs { route, costs: step.costs, list_length: items as u32, ..self.plan.1 };
-        self.shared.iter().try_for_each(|shared| shared.up.dense(queue, tokens, Order::Beside))?;
+        let args = PlanArgs { route, costs: step.costs, list_length: items as u32, ..self.plan_args };
+        if let Some(shared) = &self.shared {
+            shared.up.dense(queue, tokens, Pdl::Independent)?;
+        }
         let threads = count.max(32 * tokens).next_multiple_of(32).clamp(256, 1024);
-        queue.launch(self.plan.0, Shape([1, 1, 1], threads, 0), &args)?;
-        self.shared.iter().try_for_each(|shared| shared.down.dense(queue, tokens, Order::Beside))?;
+        queue.launch(self.plan, Shape([1, 1, 1], threads, 0), &args)?;
+        if let Some(shared) = &self.shared {
+            shared.down.dense(queue, tokens, Pdl::Independent)?;
+        }
         if !self.has_slots {
             queue.barrier();
             return Ok(());
         }
         let usual_tokens = (tokens * route.top_k as usize).div_ceil(count);
-        self.routed.up.listed(queue, args.list, items, usual_tokens, Order::After)?;
-        self.routed.down.listed(queue, args.list, items, usual_tokens, Order::WeightsEarly)
+        self.routed.up.grouped_gemv(queue, args.list, items, usual_tokens, Pdl::WaitFirst)?;
+        self.routed.down.grouped_gemv(queue, args.list, items, usual_tokens, Pdl::PrefetchWeights)
     }
 
     /// Returns whether the CPU has a share.
-    fn plan_on_host(&self, queue: &mut Queue, route: RouteArgs, experts: &mut Experts) -> Result<bool> {
+    fn plan_on_host(&self, queue: &mut Queue, route: RouteArgs, experts: &mut ExpertCache) -> Result<bool> {
         let tokens = route.tokens as usize;
         queue.launch(self.route, Shape([tokens.div_ceil(4), 1, 1], 128, 0), &route)?;
         experts.request_counts(queue, self.layer)?;
         if let Some(shared) = &self.shared {
-            shared.up.dense(queue, tokens, Order::WeightsEarly)?;
-            shared.down.dense(queue, tokens, Order::WeightsEarly)?;
+            shared.up.dense(queue, tokens, Pdl::PrefetchWeights)?;
+            shared.down.dense(queue, tokens, Pdl::PrefetchWeights)?;
         }
-        let PlanArgs { mailbox, input, width, .. } = self.plan.1;
+        let PlanArgs { mailbox, input, width, .. } = self.plan_args;
         let post = PostArgs {
             mailbox,
             pairs: route.pairs,

@@ -1,14 +1,14 @@
 //! The n-gram embedding: its lookup, and the gate through which it joins the streams.
 
-use spillway_backend::{self as model, Result};
+use spillway_ir::{self as model, Result};
 
-use super::streams::vectorized;
-use crate::abi::{NgramArgs, NgramGateArgs, NgramHead};
-use crate::arena::Region;
-use crate::builder::Builder;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::source::Spec;
-use crate::step::Step;
+use super::hyper_connection::vectorized;
+use crate::compile::abi::{NgramArgs, NgramGateArgs, NgramHead};
+use crate::compile::source::Spec;
+use crate::runtime::arena::Region;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::Step;
 
 pub struct Ngram {
     hash: Kernel,
@@ -23,7 +23,7 @@ impl Ngram {
         let table = b.shared(&op.table, Region::HostNgrams);
         let heads = op.heads.iter().map(|head| NgramHead { first: head.start, rows: head.len() as u32 });
         let args = NgramArgs {
-            lanes: b.lanes,
+            token_slots: b.token_slots,
             multipliers: b.constants(&op.multipliers),
             heads: b.constants(&Vec::from_iter(heads)),
             hashes: b.scratch_rows(op.depth()),
@@ -36,10 +36,10 @@ impl Ngram {
             width: table.cols as u32,
             ..NgramArgs::default()
         };
-        let spec = Spec::new("ngram_lookup.cu").formats([table.format; 2]);
-        let threads = (table.cols / if spec.is_grouped() { 32 } else { 1 }).next_multiple_of(32).min(256);
+        let spec = Spec::new("embedding/ngram_lookup.cu").formats([table.format; 2]);
+        let threads = (table.cols / if spec.is_block_quant() { 32 } else { 1 }).next_multiple_of(32).min(256);
         Self {
-            hash: b.kernel(Spec::new("ngram_hash.cu")),
+            hash: b.kernel(Spec::new("embedding/ngram_hash.cu")),
             lookup: b.kernel(spec),
             args,
             heads: op.heads.len(),
@@ -78,8 +78,8 @@ impl NgramGate {
             eps: op.eps,
             ..NgramGateArgs::default()
         };
-        let convolve = b.kernel(Spec::new("ngram_convolve.cu").define("TAPS", op.taps));
-        Self { gate: b.kernel(vectorized("ngram_gate.cu", fast, op.width())), convolve, args }
+        let convolve = b.kernel(Spec::new("embedding/ngram_conv.cu").define("TAPS", op.taps));
+        Self { gate: b.kernel(vectorized("embedding/ngram_gate.cu", fast, op.width())), convolve, args }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The RMS norm, the sum of the experts' results, and the two in one kernel.
 
-use spillway_backend::{self as model, Result};
+use spillway_ir::{self as model, Result};
 
-use crate::abi::{Combine, NormArgs};
-use crate::builder::Builder;
-use crate::queue::{Kernel, Queue, Shape};
-use crate::shared::Ptr;
-use crate::source::Spec;
-use crate::step::MAX_DECODE;
+use crate::compile::abi::{Combine, NormArgs};
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::step::MAX_DECODE;
 
 pub struct Norm {
     kernel: Kernel,
@@ -36,14 +36,14 @@ impl Norm {
         if let Some(norm) = norm {
             (args.weight, args.out, args.eps) = (b.vector(&norm.weight), b.buffer(norm.out), norm.eps);
         }
-        let spec = Spec::new("norm.cu").define("VECTOR", vector).define("COMBINE", combine.is_some());
-        Self { kernel: b.kernel(spec), args, vector, deterministic: b.layout.deterministic }
+        let spec = Spec::new("norm/rms_norm.cu").define("VECTOR", vector).define("COMBINE", combine.is_some());
+        Self { kernel: b.kernel(spec), args, vector, deterministic: b.config.deterministic }
     }
 
     pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
         // Few tokens want every load in flight at once; many want more blocks resident.
-        let most = if tokens <= MAX_DECODE || self.deterministic { 512 } else { 128 };
-        let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, most);
+        let max = if tokens <= MAX_DECODE || self.deterministic { 512 } else { 128 };
+        let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, max);
         queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
     }
 }

@@ -3,9 +3,9 @@
 //! A program is laid out twice by the same code: once from address 0 to measure it, and once for real. So the memory
 //! plan cannot differ from what is allocated.
 
-use spillway_backend::{Blob, Place, Use};
+use spillway_ir::{Blob, Place, Use};
 
-use crate::shared::Ptr;
+use crate::compile::shared::Ptr;
 
 const ALIGNMENT: usize = 256;
 
@@ -60,7 +60,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Room for `count` values. Sizes saturate, so an absurd layout measures as too large instead of wrapping.
+    /// Room for `count` values. Sizes saturate, so an absurd config measures as too large instead of wrapping.
     pub fn take<T>(&mut self, region: Region, count: usize) -> Ptr<T> {
         let extent = &mut self.extents[region as usize];
         let address = extent.start + extent.used as u64;

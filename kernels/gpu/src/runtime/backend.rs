@@ -1,4 +1,4 @@
-//! Running steps of a loaded program, two at a time.
+//! Running the steps of a loaded program, two in flight at a time. Decode steps replay CUDA graphs.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -6,56 +6,62 @@ use std::time::{Duration, Instant};
 
 use half::bf16;
 use half::vec::HalfFloatVecExt;
-use spillway_backend::{
-    Backend, Batch, Buf, Error, KernelTime, Layout, MAX_VERIFIED_ROWS, Picked, Precision, Program, Result, Stats,
-    ensure,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Buf, Error, KernelTime, MAX_VERIFIED_ROWS, Precision, Program, Result, SampledToken,
+    Stats, ensure,
 };
 
-use crate::abi::{ANSWER_WORDS, PlanState};
-use crate::blueprint::{Wiring, answers_offset};
+use crate::compile::abi::{ANSWER_WORDS, PlanState};
+use crate::compile::shared::Ptr;
 use crate::driver::Event;
-use crate::experts::Experts;
-use crate::host_memory::Pinned;
-use crate::host_ops::Host;
-use crate::queue::{Queue, Recording};
-use crate::shared::Ptr;
-use crate::step::{Pages, Step, Tables};
+use crate::driver::host_memory::Pinned;
+use crate::expert_cache::ExpertCache;
+use crate::runtime::execution_plan::{StepPlan, answers_offset};
+use crate::runtime::host_ops::Host;
+use crate::runtime::queue::{CapturedGraph, Queue};
+use crate::runtime::step::{Pages, Step, Tables};
 
 /// How often the host looks at what the expert cache holds.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+const RESIDENCY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The queue comes first: it must finish its work and release its pins before the memory under them goes.
 pub struct Memory {
     pub queue: Queue,
-    pub experts: Experts,
+    pub experts: ExpertCache,
     pub pinned: Arc<Pinned>,
 }
 
-/// A decode step's tokens, whether each sequence has one, whether it drafts, and whether it is profiled.
-type GraphKey = (usize, bool, bool, bool);
+/// All that sets one decode step's CUDA graph apart from another's.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct GraphKey {
+    tokens: usize,
+    one_token_each: bool,
+    drafting: bool,
+    profiled: bool,
+}
 
 struct InFlight {
     side: usize,
     decode: bool,
-    surveys: bool,
-    /// How many of the likeliest tokens each pick lists.
+    snapshots_residency: bool,
+    /// How many of the likeliest tokens each sample request lists.
     tops: Vec<usize>,
 }
 
 pub struct GpuBackend {
     memory: Memory,
     program: Arc<Program>,
-    layout: Layout,
-    wiring: Wiring,
-    /// Each step is one graph, unless ops on the CPU cut it.
-    graphs: HashMap<GraphKey, Vec<Recording>>,
+    config: BackendConfig,
+    step_plan: StepPlan,
+    /// Each step is one CUDA graph, unless ops on the CPU cut it.
+    graphs: HashMap<GraphKey, Vec<CapturedGraph>>,
     host: Option<Host>,
     /// The answers of steps that ended within their launch.
-    finished: VecDeque<Vec<Picked>>,
+    finished: VecDeque<Vec<SampledToken>>,
     ended: [Event; 2],
     in_flight: VecDeque<InFlight>,
     next_side: usize,
-    next_survey: Instant,
+    next_residency_snapshot: Instant,
     residency: Option<Vec<Vec<bool>>>,
     /// Set once a step fails part way, after which the device's state is unknown.
     broken: Option<Error>,
@@ -65,54 +71,60 @@ impl GpuBackend {
     pub fn new(
         mut memory: Memory,
         program: Arc<Program>,
-        layout: Layout,
-        wiring: Wiring,
+        config: BackendConfig,
+        step_plan: StepPlan,
         host: Option<Host>,
     ) -> Result<Self> {
         let ended = [memory.queue.event()?, memory.queue.event()?];
-        let (graphs, in_flight, next_side, residency, broken, finished) = Default::default();
-        let next_survey = Instant::now();
+
+        let next_residency_snapshot = Instant::now();
         Ok(Self {
             memory,
             program,
-            layout,
-            wiring,
-            graphs,
+            config,
+            step_plan,
+            graphs: HashMap::new(),
             ended,
-            in_flight,
-            next_side,
-            next_survey,
-            residency,
-            broken,
+            in_flight: VecDeque::new(),
+            next_side: 0,
+            next_residency_snapshot,
+            residency: None,
+            broken: None,
             host,
-            finished,
+            finished: VecDeque::new(),
         })
     }
 
-    /// How many tokens the program can pick from.
+    /// How many tokens the program can sample from.
     fn vocabulary(&self) -> usize {
         self.program.sampler().map_or(0, |op| op.vocabulary)
     }
 
-    /// The step's graph, if it is an ordinary decode step. The first of each kind is captured here.
+    /// The step's CUDA graph, if it is an ordinary decode step. The first of each kind is captured here.
     fn ensure_graph(&mut self, step: &Step) -> Result<Option<GraphKey>> {
-        if !step.is_decode() || step.picks != if self.vocabulary() > 0 { step.tokens } else { 0 } {
+        if !step.is_decode() || step.sample_requests != if self.vocabulary() > 0 { step.tokens } else { 0 } {
             return Ok(None);
         }
-        // Without picks, a prompt's last rows look like drafts, and would each take a graph that the plan has no room for.
-        if step.picks == 0 && step.longest > 1 && step.tokens > MAX_VERIFIED_ROWS {
+        // Without sample requests, a prompt's last rows look like drafts, and would each take a graph that the plan has
+        // no room for.
+        if step.sample_requests == 0 && step.longest > 1 && step.tokens > MAX_VERIFIED_ROWS {
             return Ok(None);
         }
         // A profile counts launches from a step's start, which a later segment's graph cannot.
         if self.memory.queue.profile.on && self.host.is_some() {
             return Ok(None);
         }
-        let key = (step.tokens, step.longest == 1, step.drafting, self.memory.queue.profile.on);
+        let key = GraphKey {
+            tokens: step.tokens,
+            one_token_each: step.longest == 1,
+            drafting: step.drafting,
+            profiled: self.memory.queue.profile.on,
+        };
         if !self.graphs.contains_key(&key) {
             let Memory { queue, experts, .. } = &mut self.memory;
             // Capture allocates, which may block on the device, so nothing must be running.
             self.in_flight.iter().try_for_each(|flight| experts.wait(queue, self.ended[flight.side]))?;
-            let pass = &self.wiring.pass;
+            let pass = &self.step_plan.pass;
             let capture = |(segment, _)| queue.capture(|queue| pass.launch(segment, queue, step, experts));
             self.graphs.insert(key, pass.segments(step.drafting).map(capture).collect::<Result<_>>()?);
         }
@@ -124,12 +136,12 @@ impl GpuBackend {
         &mut self,
         batch: &Batch,
         step: &Step,
-        &InFlight { side, surveys, .. }: &InFlight,
+        &InFlight { side, snapshots_residency, .. }: &InFlight,
         used: [usize; 2],
     ) -> Result<()> {
         let graphs = self.ensure_graph(step)?.map(|key| &self.graphs[&key]);
-        let (Memory { queue, experts, pinned }, Wiring { pass, tables, extras, report, handover, .. }) =
-            (&mut self.memory, &mut self.wiring);
+        let (Memory { queue, experts, pinned }, StepPlan { pass, tables, extras, report, stage_io, .. }) =
+            (&mut self.memory, &mut self.step_plan);
         if let Some(host) = &mut self.host {
             // SAFETY: with ops on the CPU, every earlier step has ended.
             unsafe { host.look_up(batch, pinned)? };
@@ -158,10 +170,10 @@ impl GpuBackend {
                 unsafe { host.run(op, batch, pinned)? };
             }
         }
-        queue.copy(report.host[side], report.device, answers_offset() + step.picks * ANSWER_WORDS * 4)?;
-        handover.fetch(queue, step.tokens)?;
-        if surveys {
-            experts.survey(queue)?;
+        queue.copy(report.host[side], report.device, answers_offset() + step.sample_requests * ANSWER_WORDS * 4)?;
+        stage_io.fetch(queue, step.tokens)?;
+        if snapshots_residency {
+            experts.snapshot_residency(queue)?;
         }
         queue.record(self.ended[side])
     }
@@ -191,35 +203,45 @@ impl GpuBackend {
         ensure!(buf.0 < self.program.buffers.len(), "there is no buffer {}", buf.0);
         let buffer = self.program.buffers[buf.0];
         let count = values(buffer.width);
-        ensure!(count <= self.layout.step_tokens * buffer.width, "buffer {} cannot hold {count} values", buf.0);
-        Ok((self.wiring.buffers[buf.0], count, buffer.precision))
+        ensure!(
+            count <= self.config.max_num_batched_tokens * buffer.width,
+            "buffer {} cannot hold {count} values",
+            buf.0
+        );
+        Ok((self.step_plan.buffers[buf.0], count, buffer.precision))
     }
 
     /// Waits for a write that no step has followed.
     fn settle(&mut self) -> Result<()> {
-        if self.wiring.handover.inbox_is_full {
+        if self.step_plan.stage_io.inbox_is_full {
             self.memory.queue.driver.synchronize()?;
-            self.wiring.handover.inbox_is_full = false;
+            self.step_plan.stage_io.inbox_is_full = false;
         }
         Ok(())
     }
 
     /// Queues a checked batch.
     fn start(&mut self, batch: &Batch) -> Result<()> {
-        let (side, Wiring { pages, states, tables, extras, .. }) = (self.next_side, &self.wiring);
+        let (side, StepPlan { pages, states, tables, extras, .. }) = (self.next_side, &self.step_plan);
         let Memory { queue, experts, pinned } = &self.memory;
         let mut out = [tables, extras].map(|exchange| {
             // SAFETY: the step that last used this side has been collected, and the two do not overlap.
             let out = unsafe { pinned.slice(exchange.host[side], exchange.bytes) };
             Tables { out, device: exchange.device, used: 0 }
         });
-        let pages = Pages { own: *pages, own_count: self.layout.own_pages(), lent: experts.lent_pages() };
-        let step = Step::write(batch, &self.layout, experts, pages, *states, &mut out)?;
+        let pages =
+            Pages { own: *pages, fixed_count: self.config.fixed_pages(), elastic: experts.active_elastic_pages() };
+        let step = Step::write(batch, &self.config, experts, pages, *states, &mut out)?;
         let used = out.map(|tables| tables.used);
-        let due = Instant::now() >= self.next_survey && !self.in_flight.iter().any(|flight| flight.surveys);
-        let surveys = due && !experts.map.layers.is_empty() && !queue.profile.on;
-        let tops = batch.picks.iter().map(|pick| pick.top_logprobs.min(self.vocabulary())).collect();
-        let flight = InFlight { side, decode: step.is_decode(), surveys, tops };
+        let due = Instant::now() >= self.next_residency_snapshot
+            && !self.in_flight.iter().any(|flight| flight.snapshots_residency);
+        let snapshots_residency = due && !experts.map.layers.is_empty() && !queue.profile.on;
+        let tops = batch
+            .sample_requests
+            .iter()
+            .map(|sample_request| sample_request.top_logprobs.min(self.vocabulary()))
+            .collect();
+        let flight = InFlight { side, decode: step.is_decode(), snapshots_residency, tops };
         self.enqueue(batch, &step, &flight, used).map_err(|error| self.fail(error))?;
         self.in_flight.push_back(flight);
         self.next_side = 1 - side;
@@ -227,11 +249,11 @@ impl GpuBackend {
     }
 
     /// Waits for the oldest step that is queued.
-    fn finish(&mut self) -> Result<Vec<Picked>> {
+    fn finish(&mut self) -> Result<Vec<SampledToken>> {
         let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
-        self.wiring.handover.inbox_is_full = false;
-        let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.wiring.report.host[flight.side]);
+        self.step_plan.stage_io.inbox_is_full = false;
+        let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.step_plan.report.host[flight.side]);
         if queue.profile.on {
             queue.profile.finish(queue.driver.as_ref())?;
         }
@@ -244,15 +266,15 @@ impl GpuBackend {
             )
         };
         experts.observe(state[0].totals, flight.decode);
-        if flight.surveys {
-            // SAFETY: only one step in flight surveys, and it has ended.
-            self.residency = Some(unsafe { experts.surveyed() });
-            self.next_survey = Instant::now() + SURVEY_INTERVAL;
+        if flight.snapshots_residency {
+            // SAFETY: only one step in flight takes a snapshot, and it has ended.
+            self.residency = Some(unsafe { experts.read_residency() });
+            self.next_residency_snapshot = Instant::now() + RESIDENCY_INTERVAL;
         }
         let answers = words.chunks(ANSWER_WORDS).zip(flight.tops).map(|(words, top)| {
             let mut pairs = words.as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits)));
             let (token, logprob) = pairs.next().unwrap_or((0, f32::NAN));
-            Picked { token, logprob, top: pairs.take(top).collect() }
+            SampledToken { token, logprob, top: pairs.take(top).collect() }
         });
         Ok(answers.collect())
     }
@@ -262,7 +284,7 @@ impl Backend for GpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         self.usable()?;
         ensure!(self.in_flight.len() + self.finished.len() < 2, "two steps are already in flight");
-        batch.check(&self.program, &self.layout)?;
+        batch.check(&self.program, &self.config)?;
         let Some(batch) = self.host.as_ref().map(|host| host.resolve(batch)) else { return self.start(batch) };
         self.start(&batch)?;
         let answers = self.finish()?;
@@ -270,7 +292,7 @@ impl Backend for GpuBackend {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.usable()?;
         self.finished.pop_front().map_or_else(|| self.finish(), Ok)
     }
@@ -279,9 +301,9 @@ impl Backend for GpuBackend {
         !self.memory.queue.profile.on && self.host.is_none()
     }
 
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+    fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         self.usable()?;
-        self.memory.experts.lend(&mut self.memory.queue, count)
+        self.memory.experts.resize_elastic(&mut self.memory.queue, count)
     }
 
     fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
@@ -298,9 +320,9 @@ impl Backend for GpuBackend {
 
     fn write(&mut self, buf: Buf, values: &[f32]) -> Result<()> {
         let (to, _, precision) = self.idle_buffer(buf, |_| values.len())?;
-        let narrow = (precision == Precision::Operand).then(|| Vec::<bf16>::from_f32_slice(values).reinterpret_into());
-        let bytes = narrow.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
-        if self.wiring.handover.send(&mut self.memory.queue, &self.memory.pinned, to, bytes)? {
+        let as_bf16 = (precision == Precision::Bf16).then(|| Vec::<bf16>::from_f32_slice(values).reinterpret_into());
+        let bytes = as_bf16.as_deref().map_or(bytemuck::cast_slice(values), bytemuck::cast_slice);
+        if self.step_plan.stage_io.send(&mut self.memory.queue, &self.memory.pinned, to, bytes)? {
             return Ok(());
         }
         self.settle()?;
@@ -312,15 +334,15 @@ impl Backend for GpuBackend {
     fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>> {
         let (from, count, precision) = self.idle_buffer(buf, |width| rows.saturating_mul(width))?;
         self.settle()?;
-        let (Memory { queue, pinned, .. }, handover) = (&self.memory, &mut self.wiring.handover);
+        let (Memory { queue, pinned, .. }, stage_io) = (&self.memory, &mut self.step_plan.stage_io);
         // SAFETY: the buffer holds this many values, and no step is in flight.
         let mut download = |bytes: &mut [u8]| unsafe {
-            if handover.receive(pinned, from, bytes.len() / rows.max(1), bytes) {
+            if stage_io.receive(pinned, from, bytes.len() / rows.max(1), bytes) {
                 return Ok(());
             }
             queue.driver.download(bytes, from.0)
         };
-        if precision == Precision::Wide {
+        if precision == Precision::F32 {
             let mut values = vec![0.0; count];
             return download(bytemuck::cast_slice_mut(&mut values)).map(|()| values);
         }
@@ -340,7 +362,7 @@ impl Backend for GpuBackend {
 
 impl Drop for GpuBackend {
     fn drop(&mut self) {
-        if !self.in_flight.is_empty() || self.wiring.handover.inbox_is_full {
+        if !self.in_flight.is_empty() || self.step_plan.stage_io.inbox_is_full {
             self.drain();
         }
     }

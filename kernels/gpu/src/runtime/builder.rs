@@ -1,12 +1,12 @@
 //! Collects what a program needs (memory, weights to upload, kernels to compile) without touching the device.
 
-use spillway_backend::{Blob, Buf, Format, Home, Layout, Matrix, Precision, Program, Vector};
+use spillway_ir::{BackendConfig, Blob, Buf, Format, Matrix, Placement, Precision, Program, Vector};
 
-use crate::arena::{Arena, Region, aligned};
+use crate::compile::shared::{Ptr, Shared, to_bytes};
+use crate::compile::source::Spec;
 use crate::driver::Target;
-use crate::queue::Kernel;
-use crate::shared::{Ptr, Shared, to_bytes};
-use crate::source::Spec;
+use crate::runtime::arena::{Arena, Region, aligned};
+use crate::runtime::queue::Kernel;
 
 /// Bytes for an address.
 pub enum Content {
@@ -31,20 +31,20 @@ pub struct Placed {
     pub cols: usize,
     pub data: Ptr<u8>,
     pub scales: Ptr<f32>,
-    /// Added to its product.
+    /// Added to its output.
     pub bias: Option<Ptr<f32>>,
 }
 
 pub struct Builder<'a> {
     pub target: &'a Target,
-    pub layout: &'a Layout,
+    pub config: &'a BackendConfig,
     pub arena: Arena,
     pub specs: Vec<Spec>,
     pub uploads: Vec<(Ptr<u8>, Content)>,
     /// What goes to pinned host memory instead.
     pub host_copies: Vec<(Ptr<u8>, Blob)>,
     pub buffers: Vec<Ptr<u8>>,
-    pub lanes: Ptr<u32>,
+    pub token_slots: Ptr<u32>,
     pub page_bytes: usize,
     pub state_bytes: usize,
     /// Embeddings and output heads, which several ops may use.
@@ -52,18 +52,18 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(target: &'a Target, program: &Program, layout: &'a Layout, mut arena: Arena) -> Self {
+    pub fn new(target: &'a Target, program: &Program, config: &'a BackendConfig, mut arena: Arena) -> Self {
         let buffers = program.buffers.iter().map(|buffer| {
-            let bytes = if buffer.precision == Precision::Wide { 4 } else { 2 };
-            arena.take(Region::Activations, layout.step_tokens * buffer.width * bytes)
+            let bytes = if buffer.precision == Precision::F32 { 4 } else { 2 };
+            arena.take(Region::Activations, config.max_num_batched_tokens * buffer.width * bytes)
         });
         Self {
             target,
-            layout,
+            config,
             buffers: buffers.collect(),
-            lanes: arena.take(Region::Tables, layout.sequences),
+            token_slots: arena.take(Region::Tables, config.sequences),
             arena,
-            specs: vec![Spec::new("copy.cu")],
+            specs: vec![Spec::new("platform/table_copy.cu")],
             uploads: Vec::new(),
             host_copies: Vec::new(),
             page_bytes: 0,
@@ -89,7 +89,7 @@ impl<'a> Builder<'a> {
 
     /// Scratch for `width` values of every row of a step.
     pub fn scratch_rows<T>(&mut self, width: usize) -> Ptr<T> {
-        self.scratch(self.layout.step_tokens * width)
+        self.scratch(self.config.max_num_batched_tokens * width)
     }
 
     /// An op's offset in every page.
@@ -138,13 +138,13 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// Places matrices whose products lie end to end, as few matrices as their formats and homes allow.
+    /// Places matrices whose outputs lie end to end, as few matrices as their formats and placements allow.
     pub fn matrices(&mut self, parts: &[&Matrix]) -> Vec<Placed> {
         // A part can follow another if it would start a new row of scale blocks.
         let whole_blocks =
             |m: &Matrix| m.format.scale_count(m.rows + 1, m.cols) > m.scales.len() || m.scales.is_empty();
         parts
-            .chunk_by(|a, b| (a.format, a.home) == (b.format, b.home) && whole_blocks(a))
+            .chunk_by(|a, b| (a.format, a.placement) == (b.format, b.placement) && whole_blocks(a))
             .map(|run| self.stack(run, Region::HostWeights))
             .collect()
     }
@@ -165,8 +165,8 @@ impl<'a> Builder<'a> {
     }
 
     fn stack(&mut self, parts: &[&Matrix], host: Region) -> Placed {
-        let data = match parts[0].home {
-            Some(Home::Pinned) => self.pinned(parts, host),
+        let data = match parts[0].placement {
+            Some(Placement::Pinned) => self.pinned(parts, host),
             _ => self.weights(parts.iter().map(|part| Content::Blob(part.data.clone())).collect()),
         };
         Placed {

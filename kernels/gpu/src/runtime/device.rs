@@ -3,32 +3,36 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use spillway_backend::{
-    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelKey, Layout, Op, Program,
-    Progress, Result, ensure,
+use spillway_ir::{
+    Backend, BackendConfig, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelKey, Op,
+    Program, Progress, Result, ensure,
 };
 
-use crate::abi::MAX_TOP_K;
-use crate::arena::Arena;
-use crate::blueprint::Blueprint;
+use crate::compile::abi::MAX_TOP_K;
+use crate::compile::aot;
+use crate::compile::kernel_cache::KernelCache;
+use crate::compile::source;
+use crate::driver::bandwidth;
 use crate::driver::{Driver, Target};
-use crate::library::Library;
-use crate::{ahead, bandwidth, load, ops, source};
+use crate::ops;
+use crate::runtime::arena::Arena;
+use crate::runtime::execution_plan::ExecutionPlan;
+use crate::runtime::load;
 
-/// `plan.cu` has a thread for each expert of a layer.
+/// `expert_cache_plan.cu` has a thread for each expert of a layer.
 const MAX_EXPERTS: usize = 1024;
-/// A grid's second and third sides are 16-bit, and `product_portable.cu` takes 8 tokens in a row of blocks.
-const MAX_STEP_TOKENS: usize = 8 * 65_535;
+/// A grid's second and third sides are 16-bit, and `gemm_portable.cu` takes 8 tokens in a row of blocks.
+const MAX_BATCHED_TOKENS: usize = 8 * 65_535;
 const MAX_SEQUENCES: usize = 65_535;
 
 pub struct GpuDevice {
     driver: Arc<dyn Driver>,
-    library: Mutex<Library>,
+    kernel_cache: Mutex<KernelCache>,
 }
 
 impl GpuDevice {
     pub fn new(driver: Arc<dyn Driver>) -> Self {
-        Self { driver, library: Mutex::default() }
+        Self { driver, kernel_cache: Mutex::default() }
     }
 }
 
@@ -51,14 +55,14 @@ impl Device for GpuDevice {
         ops::fusion(ops, choices)
     }
 
-    fn compiled_forms(&self, program: &Program, layout: &Layout, choices: &Choices) -> BTreeSet<String> {
-        ahead::kernels(self.driver.target(), program, layout, choices).iter().map(ToString::to_string).collect()
+    fn compiled_forms(&self, program: &Program, config: &BackendConfig, choices: &Choices) -> BTreeSet<String> {
+        aot::kernels(self.driver.target(), program, config, choices).iter().map(ToString::to_string).collect()
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
         let target = self.driver.target();
-        Blueprint::new(target, program, layout, &Choices::default(), Arena::default())
-            .footprint(target, program, layout)
+        ExecutionPlan::new(target, program, config, &Choices::default(), Arena::default())
+            .footprint(target, program, config)
     }
 
     fn bandwidths(&self) -> Option<Bandwidths> {
@@ -79,13 +83,13 @@ impl Device for GpuDevice {
     fn load(
         &self,
         program: Arc<Program>,
-        layout: &Layout,
+        config: &BackendConfig,
         choices: &Choices,
         progress: Progress<'_>,
     ) -> Result<Box<dyn Backend>> {
         program.check()?;
-        let fits = layout.step_tokens <= MAX_STEP_TOKENS && layout.sequences <= MAX_SEQUENCES;
-        ensure!(fits, "a GPU step takes at most {MAX_STEP_TOKENS} tokens of {MAX_SEQUENCES} sequences");
+        let fits = config.max_num_batched_tokens <= MAX_BATCHED_TOKENS && config.sequences <= MAX_SEQUENCES;
+        ensure!(fits, "a GPU step takes at most {MAX_BATCHED_TOKENS} tokens of {MAX_SEQUENCES} sequences");
         if let Some(moe) = program.moes().find(|moe| moe.experts.len() > MAX_EXPERTS || moe.top_k > MAX_TOP_K) {
             let (top_k, count) = (moe.top_k, moe.experts.len());
             let reason = format!(
@@ -98,7 +102,7 @@ impl Device for GpuDevice {
             let suits = self.candidates(op).iter().any(|c| c.variant == variant && c.unsuited.is_none());
             ensure!(suits, "the {variant} kernel cannot run this {}", op.key().op);
         }
-        let mut library = self.library.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(Box::new(load::load(&self.driver, &mut library, program, layout, choices, progress)?))
+        let mut kernel_cache = self.kernel_cache.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Box::new(load::load(&self.driver, &mut kernel_cache, program, config, choices, progress)?))
     }
 }

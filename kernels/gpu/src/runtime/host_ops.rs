@@ -5,28 +5,30 @@
 
 use half::bf16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use spillway_backend::{Batch, Buf, Layout, Op, Picked, Precision, Program, Progress, Result, Role, Token, Use};
 use spillway_cpu::OpRunner;
+use spillway_ir::{
+    BackendConfig, Batch, Buf, Op, Precision, Program, Progress, Result, Role, SampledToken, Token, Use,
+};
 
-use crate::arena::Region;
-use crate::builder::Builder;
-use crate::host_memory::Pinned;
-use crate::queue::Queue;
-use crate::shared::Ptr;
+use crate::compile::shared::Ptr;
+use crate::driver::host_memory::Pinned;
+use crate::runtime::arena::Region;
+use crate::runtime::builder::Builder;
+use crate::runtime::queue::Queue;
 
 /// A buffer on the device, and where its rows lie on their way to or from the CPU.
 #[derive(Clone, Copy)]
 pub struct Port {
     buf: Buf,
     width: usize,
-    wide: bool,
+    is_f32: bool,
     device: Ptr<u8>,
     host: Ptr<u8>,
 }
 
 impl Port {
     fn bytes(&self, rows: usize) -> usize {
-        rows * self.width * if self.wide { 4 } else { 2 }
+        rows * self.width * if self.is_f32 { 4 } else { 2 }
     }
 
     pub fn to_host(self, queue: &mut Queue, rows: usize) -> Result<()> {
@@ -63,12 +65,17 @@ impl HostOps {
             Op::Embed(op) => (vec![], vec![op.out]),
             Op::Ngram(op) => (vec![], vec![op.out]),
             Op::Linear(op) => ([op.input].into_iter().chain(op.add.map(|_| op.out)).collect(), vec![op.out]),
-            Op::Feed(op) => (vec![op.input, op.out], vec![op.out]),
+            Op::Ffn(op) => (vec![op.input, op.out], vec![op.out]),
             Op::Moe(op) => (vec![op.input, op.out], vec![op.out]),
-            Op::StreamLinear(op) => (vec![op.input, op.out], vec![op.out]),
-            Op::Mix(op) => (vec![op.input], op.gates.iter().map(|&(_, buf)| buf).chain([op.out]).collect()),
+            Op::HyperLinear(op) => (vec![op.input, op.out], vec![op.out]),
+            Op::HyperPre(op) => (vec![op.input], op.gates.iter().map(|&(_, buf)| buf).chain([op.out]).collect()),
             Op::Sample(op) => (vec![op.input], vec![]),
-            Op::Norm(_) | Op::Attention(_) | Op::GatedDelta(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => {
+            Op::Norm(_)
+            | Op::Attention(_)
+            | Op::GatedDelta(_)
+            | Op::TokenShift(_)
+            | Op::HyperPost(_)
+            | Op::NgramGate(_) => {
                 unreachable!("an op without matrices stays on the GPU")
             }
         };
@@ -81,9 +88,9 @@ impl HostOps {
             self.ports.iter().copied().find(|port| port.buf == buf && !is_lookup).unwrap_or_else(|| {
                 let buffer = program.buffers[buf.0];
                 self.program.buffers[buf.0] = buffer;
-                let (width, wide) = (buffer.width, buffer.precision == Precision::Wide);
-                let mut port = Port { buf, width, wide, device: b.buffer(buf), host: Ptr::default() };
-                port.host = b.arena.take(Region::HostBuffers, port.bytes(b.layout.step_tokens));
+                let (width, is_f32) = (buffer.width, buffer.precision == Precision::F32);
+                let mut port = Port { buf, width, is_f32, device: b.buffer(buf), host: Ptr::default() };
+                port.host = b.arena.take(Region::HostBuffers, port.bytes(b.config.max_num_batched_tokens));
                 self.ports.extend((!is_lookup).then_some(port));
                 port
             })
@@ -95,17 +102,17 @@ impl HostOps {
         added
     }
 
-    pub fn uses(&self, layout: &Layout) -> Vec<Use> {
-        if self.ops.is_empty() { Vec::new() } else { OpRunner::footprint(&self.program, layout).0 }
+    pub fn uses(&self, config: &BackendConfig) -> Vec<Use> {
+        if self.ops.is_empty() { Vec::new() } else { OpRunner::footprint(&self.program, config).0 }
     }
 
     /// `None` if there are no ops.
-    pub fn load(self, layout: &Layout, progress: Progress<'_>) -> Result<Option<Host>> {
+    pub fn load(self, config: &BackendConfig, progress: Progress<'_>) -> Result<Option<Host>> {
         if self.ops.is_empty() {
             return Ok(None);
         }
-        let runner = OpRunner::load(&self.program, layout, progress)?;
-        Ok(Some(Host { runner, ops: self.ops, lanes: vec![0; layout.sequences], answers: None }))
+        let runner = OpRunner::load(&self.program, config, progress)?;
+        Ok(Some(Host { runner, ops: self.ops, token_slots: vec![0; config.sequences], answers: None }))
     }
 }
 
@@ -113,15 +120,18 @@ impl HostOps {
 pub struct Host {
     runner: OpRunner,
     ops: Vec<HostOp>,
-    lanes: Vec<u32>,
+    token_slots: Vec<u32>,
     /// Those of this step, if the CPU has sampled.
-    answers: Option<Vec<Picked>>,
+    answers: Option<Vec<SampledToken>>,
 }
 
 impl Host {
-    /// A checked batch, with ids in place of its lanes.
+    /// A checked batch, with ids in place of its last-token slots.
     pub fn resolve(&self, batch: &Batch) -> Batch {
-        Batch { tokens: batch.tokens.iter().map(|token| Token::Id(token.id(&self.lanes))).collect(), ..batch.clone() }
+        Batch {
+            tokens: batch.tokens.iter().map(|token| Token::Id(token.id(&self.token_slots))).collect(),
+            ..batch.clone()
+        }
     }
 
     /// # Safety
@@ -144,7 +154,7 @@ impl Host {
         let op = &self.ops[index];
         for port in &op.reads {
             let values = &mut self.runner.buffer(port.buf)[..batch.tokens.len() * port.width];
-            match port.wide {
+            match port.is_f32 {
                 true => values.copy_from_slice(bytemuck::cast_slice(staged(port))),
                 false => halves(staged(port)).convert_to_f32_slice(values),
             }
@@ -155,7 +165,7 @@ impl Host {
         }
         for port in &op.writes {
             let values = &self.runner.buffer(port.buf)[..batch.tokens.len() * port.width];
-            match port.wide {
+            match port.is_f32 {
                 true => staged(port).copy_from_slice(bytemuck::cast_slice(values)),
                 false => halves(staged(port)).convert_from_f32_slice(values),
             }
@@ -164,10 +174,12 @@ impl Host {
     }
 
     /// The step's answers, which are the device's unless the CPU has sampled.
-    pub fn conclude(&mut self, batch: &Batch, from_device: Vec<Picked>) -> Vec<Picked> {
+    pub fn conclude(&mut self, batch: &Batch, from_device: Vec<SampledToken>) -> Vec<SampledToken> {
         let answers = self.answers.take().unwrap_or(from_device);
-        for (pick, answer) in batch.picks.iter().zip(&answers) {
-            pick.lane.into_iter().for_each(|lane| self.lanes[lane as usize] = answer.token);
+        for (sample_request, answer) in batch.sample_requests.iter().zip(&answers) {
+            if let Some(token_slot) = sample_request.token_slot {
+                self.token_slots[token_slot as usize] = answer.token;
+            }
         }
         answers
     }

@@ -1,48 +1,48 @@
-//! Turns a blueprint into a running back end: allocates, compiles, and reads the weights in.
+//! Turns an execution plan into a running back end: allocates, compiles, and reads the weights in.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
-use spillway_backend::{Blob, Choices, Error, Home, Layout, Matrix, Mlp, Op, Place, Program, Progress, Result};
+use spillway_ir::{BackendConfig, Blob, Choices, Error, Matrix, Mlp, Op, Place, Placement, Program, Progress, Result};
 
-use crate::arena::{Arena, Region};
-use crate::backend::{GpuBackend, Memory};
-use crate::blueprint::Blueprint;
-use crate::builder::Content;
+use crate::compile::kernel_cache::KernelCache;
+use crate::compile::shared::Ptr;
+use crate::driver::host_memory::{self, Pinned};
 use crate::driver::{Driver, Resource};
-use crate::experts::{self, Experts, Store};
-use crate::host_memory::{self, Pinned};
-use crate::library::Library;
-use crate::parallel;
-use crate::profile::Profile;
-use crate::queue::Queue;
-use crate::shared::Ptr;
+use crate::expert_cache::{self, ExpertCache, Store};
+use crate::runtime::arena::{Arena, Region};
+use crate::runtime::backend::{GpuBackend, Memory};
+use crate::runtime::builder::Content;
+use crate::runtime::execution_plan::ExecutionPlan;
+use crate::runtime::parallel;
+use crate::runtime::profile::Profile;
+use crate::runtime::queue::Queue;
 
 /// Weights are read in pieces of this size, so that no more than one per thread is ever in host memory.
 const PIECE: usize = 4 << 20;
 
 pub fn load(
     driver: &Arc<dyn Driver>,
-    library: &mut Library,
+    kernel_cache: &mut KernelCache,
     program: Arc<Program>,
-    layout: &Layout,
+    config: &BackendConfig,
     choices: &Choices,
     progress: Progress<'_>,
 ) -> Result<GpuBackend> {
     let target = driver.target();
     let mut arena = Arena::default();
     arena.outside = shared_tables(&program);
-    let mut measured = Blueprint::new(target, &program, layout, choices, arena);
+    let mut measured = ExecutionPlan::new(target, &program, config, choices, arena);
     // Declared before the queue, so that on failure they outlive its pins.
     let mut store = Store::new(&measured.map, program.clone())?;
     let buffers = MmapRaw::from(host_memory::map(measured.arena.total(Place::Host))?);
     let taken = buffers.len() + measured.arena.outside.iter().map(|(table, _)| table.len()).sum::<usize>();
-    let pin_limit = layout.experts.pin_limit.map(|limit| limit.saturating_sub(taken as u64));
+    let pin_limit = config.experts.pin_limit.map(|limit| limit.saturating_sub(taken as u64));
     let pinned;
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
-    queue.takes_turns = !program.is_whole();
+    queue.is_pipeline_stage = !program.is_whole();
 
     let host = match pin(&mut queue, &buffers) {
         Ok(host) => host,
@@ -57,14 +57,14 @@ pub fn load(
     for (table, address) in &mut measured.arena.outside {
         *address = pin_shared(&mut queue, table)?;
     }
-    queue.functions = library.functions(driver.as_ref(), &measured.specs)?;
+    queue.functions = kernel_cache.functions(driver.as_ref(), &measured.specs)?;
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
     pinned = Arc::new(Pinned::new(buffers, host));
-    let Blueprint { wiring, map, host_ops, stamps, arena, specs, mut uploads, host_copies } =
-        Blueprint::new(target, &program, layout, choices, measured.arena.placed_at(device, pinned.start()));
+    let ExecutionPlan { step_plan, map, host_ops, stamps, arena, specs, mut uploads, host_copies } =
+        ExecutionPlan::new(target, &program, config, choices, measured.arena.placed_at(device, pinned.start()));
 
     queue.profile = Profile { stamps, names: specs.iter().map(ToString::to_string).collect(), ..Profile::default() };
-    uploads.extend(experts::uploads(&program, &map));
+    uploads.extend(expert_cache::uploads(&program, &map));
     let (tables, table_bytes) = arena.extent(Region::Tables);
     uploads.push((tables, Content::Blob(vec![0; table_bytes].into())));
     let stored =
@@ -85,10 +85,10 @@ pub fn load(
         pins.into_iter().for_each(|pin| queue.hold(pin));
         filled?;
     }
-    let host = host_ops.load(layout, progress)?;
+    let host = host_ops.load(config, progress)?;
     shared_store = Arc::new(store);
-    let experts = Experts::start(&mut queue, layout, map, shared_store.clone(), pinned.clone())?;
-    GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *layout, wiring, host)
+    let experts = ExpertCache::start(&mut queue, config, map, shared_store.clone(), pinned.clone())?;
+    GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *config, step_plan, host)
 }
 
 fn allocate(queue: &mut Queue, bytes: usize) -> Result<u64> {
@@ -112,7 +112,9 @@ fn pin(queue: &mut Queue, buffers: &MmapRaw) -> Result<u64> {
 /// The pinned lookup tables that each have some shared memory to themselves, with no address yet.
 fn shared_tables(program: &Program) -> Vec<(Blob, u64)> {
     let mut found: Vec<(Blob, u64)> = Vec::new();
-    for Matrix { data, .. } in program.ops.iter().filter_map(Op::table).filter(|it| it.home == Some(Home::Pinned)) {
+    for Matrix { data, .. } in
+        program.ops.iter().filter_map(Op::table).filter(|it| it.placement == Some(Placement::Pinned))
+    {
         let comes_first = data.shared_whole().and_then(|whole| whole.slice(0..data.len())).as_ref() == Some(data);
         if comes_first && found.iter().all(|(known, _)| known != data) {
             found.push((data.clone(), 0));

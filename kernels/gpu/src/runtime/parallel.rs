@@ -3,14 +3,14 @@
 use std::sync::Mutex;
 use std::thread;
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 /// More readers than this gain nothing from a disk or from the page cache.
-const MOST_THREADS: usize = 16;
+const MAX_THREADS: usize = 16;
 
 /// Maps items on all cores, in no fixed order, and returns the results in the items' order. Stops at the first error.
 pub fn map<T: Send, U: Send>(items: Vec<T>, work: impl Fn(T) -> Result<U> + Sync) -> Result<Vec<U>> {
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS).min(items.len());
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(items.len());
     let queue = Mutex::new(items.into_iter().enumerate());
     let next = || queue.lock().ok().and_then(|mut queue| queue.next());
     let drain = || {

@@ -3,18 +3,18 @@
 //! Every kernel notes when its last block ended, and is charged the time since the kernels before it had all ended. So
 //! the charges add up to the step, inside a graph and with kernels overlapping, and include any wait before a kernel.
 
-use spillway_backend::{KernelTime, Result};
+use spillway_ir::{KernelTime, Result};
 
+use crate::compile::shared::{Ptr, get_all};
 use crate::driver::Driver;
-use crate::shared::{Ptr, get_all};
 
 /// Launches past this many in one step are not noted.
-pub const MOST_LAUNCHES: usize = 8192;
+pub const MAX_LAUNCHES: usize = 8192;
 
 #[derive(Default)]
 pub struct Profile {
     pub on: bool,
-    /// Zeroed room for [`MOST_LAUNCHES`].
+    /// Zeroed room for [`MAX_LAUNCHES`].
     pub stamps: Ptr<u64>,
     /// The name of each of the program's kernels.
     pub names: Vec<String>,
@@ -26,12 +26,12 @@ pub struct Profile {
 impl Profile {
     /// Notes a launch, and returns where it is to leave its time, if anywhere.
     pub fn note(&mut self, kernel: usize, blocks: usize) -> Ptr<u64> {
-        if !self.on || self.launches.len() == MOST_LAUNCHES {
+        if !self.on || self.launches.len() == MAX_LAUNCHES {
             return Ptr::default();
         }
         // The blocks tell a kernel's uses apart, except those of the one whose blocks follow the routing.
         let name = &self.names[kernel];
-        self.launches.push(if name == "post.cu" { name.clone() } else { format!("{name} ×{blocks}") });
+        self.launches.push(if name == "moe/cpu_dispatch.cu" { name.clone() } else { format!("{name} ×{blocks}") });
         self.stamps.at(self.launches.len() - 1)
     }
 

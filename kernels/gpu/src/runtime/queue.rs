@@ -1,22 +1,22 @@
-//! A loaded program's streams, and everything that it holds of the driver's.
+//! A loaded program's CUDA streams: launches, graph capture and replay, and everything that it holds of the driver's.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use crate::abi::CopyArgs;
+use crate::compile::abi::CopyArgs;
+use crate::compile::shared::{Ptr, Shared};
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream};
-use crate::profile::Profile;
-use crate::shared::{Ptr, Shared};
+use crate::runtime::profile::Profile;
 
 /// A step that takes longer than this is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a wait keeps its core before it starts to sleep between looks. Windows sleeps half a millisecond at least,
 /// which a decode step would feel.
-const EAGER: Duration = if cfg!(windows) { EAGER_IN_TURN } else { Duration::from_micros(500) };
+const POLL_TIME: Duration = if cfg!(windows) { POLL_TIME_IN_PIPELINE } else { Duration::from_micros(500) };
 /// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
-const EAGER_IN_TURN: Duration = Duration::from_millis(10);
+const POLL_TIME_IN_PIPELINE: Duration = Duration::from_millis(10);
 
 /// Copies move whole runs of this many bytes.
 pub const COPY_UNIT: usize = 16;
@@ -32,8 +32,8 @@ pub const COPY: Kernel = Kernel(0);
 #[derive(Debug, Clone, Copy)]
 pub struct Shape(pub [usize; 3], pub usize, pub usize);
 
-/// A graph, and its launches if they are being profiled.
-pub struct Recording {
+/// A CUDA graph, and its launches if they are being profiled.
+pub struct CapturedGraph {
     graph: Graph,
     launches: Vec<String>,
 }
@@ -42,11 +42,11 @@ pub struct Queue {
     pub driver: Arc<dyn Driver>,
     pub stream: Stream,
     pub functions: Vec<Function>,
-    /// Whether ops may overlap their kernels. Portable ones do not rely on it.
+    /// Whether ops may overlap their kernels by PDL. Portable ones do not rely on it.
     pub overlap: bool,
     pub profile: Profile,
     /// It is a stage of a pipeline, which waits for the others between its steps.
-    pub takes_turns: bool,
+    pub is_pipeline_stage: bool,
     after_kernel: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
@@ -62,7 +62,7 @@ impl Queue {
             functions: Vec::new(),
             overlap: false,
             profile: Profile::default(),
-            takes_turns: false,
+            is_pipeline_stage: false,
             after_kernel: false,
             held,
             args: Vec::new(),
@@ -94,8 +94,8 @@ impl Queue {
         self.after_kernel = true;
         self.args.resize(size_of::<A>(), 0);
         args.put(&mut self.args);
-        // SAFETY: each op passes its kernel's struct. Its addresses come from the arena, which was sized for the checked
-        // program and layout and outlives the queue, and its indices come from a checked batch.
+        // SAFETY: each op passes its kernel's struct. Its addresses come from the arena, which was sized for the
+        // checked program and config and outlives the queue, and its indices come from a checked batch.
         unsafe { self.driver.launch(self.stream, &launch, &self.args) }
     }
 
@@ -133,31 +133,32 @@ impl Queue {
     }
 
     /// Records the work that follows a step's first launch.
-    pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Recording> {
+    pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<CapturedGraph> {
         self.profile.note(COPY.0, 0);
         self.driver.begin_capture(self.stream)?;
         self.barrier();
         let recorded = work(self);
         let graph = self.driver.end_capture(self.stream).inspect(|&graph| self.hold(Resource::Graph(graph)));
         let launches = self.profile.launches.drain(..).skip(1).collect();
-        Ok(Recording { graph: recorded.and(graph)?, launches })
+        Ok(CapturedGraph { graph: recorded.and(graph)?, launches })
     }
 
-    pub fn replay(&mut self, recording: &Recording) -> Result<()> {
+    pub fn replay(&mut self, captured: &CapturedGraph) -> Result<()> {
         self.barrier();
-        self.profile.launches.extend_from_slice(&recording.launches);
-        self.driver.replay(self.stream, recording.graph)
+        self.profile.launches.extend_from_slice(&captured.launches);
+        self.driver.replay(self.stream, captured.graph)
     }
 
     /// Blocks until an event is reached, calling `watch` meanwhile.
     pub fn wait(&self, event: Event, mut watch: impl FnMut()) -> Result<()> {
-        let (began, eager) = (Instant::now(), if self.takes_turns { EAGER_IN_TURN } else { EAGER });
+        let (began, poll_time) =
+            (Instant::now(), if self.is_pipeline_stage { POLL_TIME_IN_PIPELINE } else { POLL_TIME });
         while !self.driver.is_done(event)? {
             watch();
             match began.elapsed() {
-                waited if waited < eager => std::thread::yield_now(),
-                waited if waited < PATIENCE => std::thread::sleep(Duration::from_micros(20)),
-                _ => return Err(Error::Failed(format!("the GPU did not finish a step in {} s", PATIENCE.as_secs()))),
+                waited if waited < poll_time => std::thread::yield_now(),
+                waited if waited < TIMEOUT => std::thread::sleep(Duration::from_micros(20)),
+                _ => return Err(Error::Failed(format!("the GPU did not finish a step in {} s", TIMEOUT.as_secs()))),
             }
         }
         Ok(())

@@ -1,18 +1,18 @@
-//! A few rows on their way into or out of a stage. They travel in order with its step, so that neither needs a wait of
-//! its own.
+//! Hidden states on their way into or out of a pipeline stage. They travel in order with its step, so that neither
+//! needs a wait of its own.
 
-use spillway_backend::Result;
+use spillway_ir::Result;
 
-use crate::arena::{Arena, Region};
-use crate::host_memory::Pinned;
-use crate::queue::{COPY_UNIT, Queue};
-use crate::shared::Ptr;
+use crate::compile::shared::Ptr;
+use crate::driver::host_memory::Pinned;
+use crate::runtime::arena::{Arena, Region};
+use crate::runtime::queue::{COPY_UNIT, Queue};
 
 /// The bytes that can travel each way. More are copied apart from the step.
 const CAPACITY: usize = 512 << 10;
 
 #[derive(Debug, Default)]
-pub struct Handover {
+pub struct StageIo {
     inbox: Ptr<u8>,
     outbox: Ptr<u8>,
     capacity: usize,
@@ -24,7 +24,7 @@ pub struct Handover {
     fetched: Option<(u64, usize)>,
 }
 
-impl Handover {
+impl StageIo {
     pub fn new(arena: &mut Arena) -> Self {
         let [inbox, outbox] = [(); 2].map(|()| arena.take(Region::HostBuffers, CAPACITY));
         Self { inbox, outbox, capacity: CAPACITY, ..Self::default() }

@@ -1,11 +1,11 @@
-//! A batch as the tables that kernels read.
+//! A batch's metadata as the kernels read it: positions, the block table, and the sampling parameters.
 
-use spillway_backend::{Batch, Layout, PAGE_TOKENS, Result, SHORT_ROWS, Shaping, Token, ensure};
+use spillway_ir::{BackendConfig, Batch, LogitsProcessing, PAGE_TOKENS, Result, SHORT_ROWS, Token, ensure};
 
-use crate::abi::{Costs, DELTA_CHUNK, NONE, Nudge, Pick, Row, Sequence};
-use crate::arena::aligned;
-use crate::experts::Experts;
-use crate::shared::{Ptr, Shared, put_all};
+use crate::compile::abi::{Costs, DELTA_CHUNK, LogitAdjustment, NONE, Row, SampleRequest, Sequence};
+use crate::compile::shared::{Ptr, Shared, put_all};
+use crate::expert_cache::ExpertCache;
+use crate::runtime::arena::aligned;
 
 /// The most rows of short sequences whose step the device plans by itself.
 pub const MAX_DECODE: usize = 128;
@@ -24,88 +24,89 @@ impl Parts {
     }
 }
 
-/// The KV cache's own pages, and after them those that the expert cache has lent.
+/// The KV cache's fixed pages, and after them the elastic ones in use.
 #[derive(Debug, Clone, Copy)]
 pub struct Pages<'a> {
     pub own: Parts,
-    pub own_count: usize,
-    pub lent: &'a [u64],
+    pub fixed_count: usize,
+    pub elastic: &'a [u64],
 }
 
 impl Pages<'_> {
     fn address(&self, id: u32) -> Result<u64> {
-        let Some(index) = (id as usize).checked_sub(self.own_count) else { return Ok(self.own.address(id)) };
-        ensure!(index < self.lent.len(), "page {id} has no memory, as only {} are borrowed", self.lent.len());
-        Ok(self.lent[index])
+        let Some(index) = (id as usize).checked_sub(self.fixed_count) else { return Ok(self.own.address(id)) };
+        ensure!(index < self.elastic.len(), "page {id} has no memory, as only {} are borrowed", self.elastic.len());
+        Ok(self.elastic[index])
     }
 }
 
-/// A step's sizes, and where its tables are on the device. For a decode step, both follow from `tokens` and `picks`.
+/// A step's sizes, and where its tables are on the device. For a decode step, both follow from `tokens` and
+/// `sample_requests`.
 #[derive(Debug, Clone, Copy)]
 pub struct Step {
     pub tokens: usize,
     pub drafting: bool,
     /// Its experts are planned by the host, whatever its size.
     pub host_plans: bool,
-    /// Rows of short sequences, which come first in the table, and long sequences.
-    pub singles: usize,
-    pub runs: usize,
+    /// Rows of short (decode) sequences, which come first in the table, and the number of long (prefill) ones.
+    pub decode_rows: usize,
+    pub prefills: usize,
     pub longest: usize,
     /// The fewest tokens that a long sequence has in the cache already.
-    pub least_cached: usize,
+    pub min_cached: usize,
     /// The most tokens that a sequence has after the step.
     pub furthest: usize,
-    pub picks: usize,
+    pub sample_requests: usize,
     pub costs: Ptr<Costs>,
     pub row_table: Ptr<Row>,
     pub sequence_table: Ptr<Sequence>,
-    pub pick_table: Ptr<Pick>,
+    pub sample_request_table: Ptr<SampleRequest>,
     pub page_table: Ptr<u64>,
 }
 
 impl Step {
     /// Whether the step needs nothing of the host once it is launched.
     pub fn is_decode(&self) -> bool {
-        self.runs == 0 && self.tokens <= MAX_DECODE && !self.host_plans
+        self.prefills == 0 && self.tokens <= MAX_DECODE && !self.host_plans
     }
 
-    pub fn run_table(&self) -> Ptr<Sequence> {
-        self.sequence_table.at(self.singles)
+    pub fn prefill_table(&self) -> Ptr<Sequence> {
+        self.sequence_table.at(self.decode_rows)
     }
 
     /// The most bytes that tables can take. Sequences may share pages, so each could list them all.
-    pub fn capacity(layout: &Layout) -> usize {
+    pub fn capacity(config: &BackendConfig) -> usize {
         aligned(size_of::<Costs>())
-            + aligned(layout.step_tokens * size_of::<Row>())
-            + aligned(layout.step_tokens * size_of::<Sequence>())
-            + aligned(layout.step_tokens * size_of::<Pick>())
-            + aligned(layout.pages.saturating_mul(layout.sequences * size_of::<u64>()))
+            + aligned(config.max_num_batched_tokens * size_of::<Row>())
+            + aligned(config.max_num_batched_tokens * size_of::<Sequence>())
+            + aligned(config.max_num_batched_tokens * size_of::<SampleRequest>())
+            + aligned(config.pages.saturating_mul(config.sequences * size_of::<u64>()))
     }
 
-    /// The most bytes that snapshots, masks and nudges can take.
-    pub fn extras_capacity(layout: &Layout, vocabulary: usize) -> usize {
-        // Each sequence's snapshots and nudges may end in padding.
-        Shaping::most(layout) * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
-            + aligned(layout.step_tokens / PAGE_TOKENS * size_of::<u64>())
-            + aligned(Shaping::most_nudges(layout, vocabulary) * size_of::<Nudge>())
+    /// The most bytes that snapshots, masks and adjustments can take.
+    pub fn extras_capacity(config: &BackendConfig, vocabulary: usize) -> usize {
+        // Each sequence's snapshots and adjustments may end in padding.
+        LogitsProcessing::max_per_step(config) * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
+            + aligned(config.max_num_batched_tokens / PAGE_TOKENS * size_of::<u64>())
+            + aligned(LogitsProcessing::max_adjustments(config, vocabulary) * size_of::<LogitAdjustment>())
     }
 
     /// Writes the tables of a checked batch. Kernels reach what is in `extras` only through addresses in `tables`.
     pub fn write(
         batch: &Batch,
-        layout: &Layout,
-        experts: &Experts,
+        config: &BackendConfig,
+        experts: &ExpertCache,
         pages: Pages<'_>,
         states: Parts,
         [tables, extras]: &mut [Tables<'_>; 2],
     ) -> Result<Self> {
-        let is_short = |rows: usize| rows <= SHORT_ROWS || layout.deterministic;
+        let is_short = |rows: usize| rows <= SHORT_ROWS || config.deterministic;
         let lengths = || batch.sequences.iter().map(|sequence| sequence.rows);
-        let singles: usize = lengths().filter(|&rows| is_short(rows)).sum();
-        let runs = lengths().filter(|&rows| !is_short(rows)).count();
-        let mut sequences = vec![Sequence::default(); singles + runs];
+        let decode_rows: usize = lengths().filter(|&rows| is_short(rows)).sum();
+        let prefills = lengths().filter(|&rows| !is_short(rows)).count();
+        let mut sequences = vec![Sequence::default(); decode_rows + prefills];
         let (mut rows, mut addresses) = (Vec::with_capacity(batch.tokens.len()), Vec::new());
-        let (mut next_single, mut next_run, mut chunks) = (0, singles, 0);
+        let (mut next_decode, mut next_prefill, mut chunks) = (0, decode_rows, 0);
         for (index, sequence) in batch.sequences.iter().enumerate() {
             let (mut snapshots, stride) = (Vec::new(), sequence.snapshot_stride());
             for snapshot in batch.snapshots_of(index) {
@@ -125,20 +126,20 @@ impl Step {
                 first_chunk: chunks as u32,
             };
             let (place, entries) =
-                if is_short(sequence.rows) { (&mut next_single, whole.rows) } else { (&mut next_run, 1) };
+                if is_short(sequence.rows) { (&mut next_decode, whole.rows) } else { (&mut next_prefill, 1) };
             for (offset, entry) in (0..entries).zip(&mut sequences[*place..]) {
                 let (first_row, position) = (whole.first_row + offset, whole.position + offset);
                 *entry = Sequence { first_row, position, rows: whole.rows - offset, offset, ..whole };
             }
             let tokens = &batch.tokens[rows.len()..][..sequence.rows];
             rows.extend(tokens.iter().zip(0..).map(|(token, offset): (_, u32)| {
-                let (token, lane) = match *token {
+                let (token, token_slot) = match *token {
                     Token::Id(id) => (id, NONE),
-                    Token::Lane(lane) => (0, lane),
+                    Token::Slot(token_slot) => (0, token_slot),
                 };
                 Row {
                     token,
-                    lane,
+                    token_slot,
                     position: whole.position + offset,
                     sequence: *place as u32 + offset.min(entries - 1),
                 }
@@ -150,43 +151,47 @@ impl Step {
             chunks += sequence.rows.div_ceil(DELTA_CHUNK);
             *place += entries as usize;
         }
-        let picks = batch.picks.iter().map(|pick| Pick {
-            seed: pick.sampling.seed,
-            row: pick.row as u32,
-            position: rows[pick.row].position,
-            temperature: pick.sampling.temperature,
-            top_k: pick.sampling.top_k,
-            top_p: pick.sampling.top_p,
-            forced: pick.forced.unwrap_or(NONE),
-            lane: pick.lane.unwrap_or(NONE),
-            top_logprobs: pick.top_logprobs as u32,
-            ..Pick::default()
+        let sample_requests = batch.sample_requests.iter().map(|sample_request| SampleRequest {
+            seed: sample_request.sampling.seed,
+            row: sample_request.row as u32,
+            position: rows[sample_request.row].position,
+            temperature: sample_request.sampling.temperature,
+            top_k: sample_request.sampling.top_k,
+            top_p: sample_request.sampling.top_p,
+            forced: sample_request.forced.unwrap_or(NONE),
+            token_slot: sample_request.token_slot.unwrap_or(NONE),
+            top_logprobs: sample_request.top_logprobs as u32,
+            ..SampleRequest::default()
         });
-        let mut picks: Vec<_> = picks.collect();
-        for Shaping { pick, nudges, allowed, min_p } in &batch.shapings {
-            let nudges = Vec::from_iter(nudges.iter().map(|n| Nudge { id: n.id, penalty: n.penalty, bias: n.bias }));
-            picks[*pick] = Pick {
+        let mut sample_requests: Vec<_> = sample_requests.collect();
+        for LogitsProcessing { sample_request, adjustments, allowed, min_p } in &batch.logits_processing {
+            let adjustments = Vec::from_iter(adjustments.iter().map(|n| LogitAdjustment {
+                id: n.id,
+                penalty: n.penalty,
+                bias: n.bias,
+            }));
+            sample_requests[*sample_request] = SampleRequest {
                 allowed: extras.append_any(allowed.as_deref().unwrap_or_default())?,
-                nudges: extras.append_any(&nudges)?,
-                nudge_count: nudges.len() as u32,
+                adjustments: extras.append_any(&adjustments)?,
+                adjustment_count: adjustments.len() as u32,
                 min_p: *min_p,
-                ..picks[*pick]
+                ..sample_requests[*sample_request]
             };
         }
         Ok(Self {
             tokens: rows.len(),
-            singles,
-            runs,
+            decode_rows,
+            prefills,
             drafting: batch.drafting,
             host_plans: experts.host_plans,
-            least_cached: sequences[singles..].iter().map(|run| run.position as usize).min().unwrap_or(0),
+            min_cached: sequences[decode_rows..].iter().map(|run| run.position as usize).min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),
             furthest: batch.sequences.iter().map(|sequence| sequence.position + sequence.rows).max().unwrap_or(0),
-            picks: batch.picks.len(),
+            sample_requests: batch.sample_requests.len(),
             costs: tables.append(&[experts.costs()])?,
             row_table: tables.append(&rows)?,
             sequence_table: tables.append(&sequences)?,
-            pick_table: tables.append(&picks)?,
+            sample_request_table: tables.append(&sample_requests)?,
             page_table: tables.append(&addresses)?,
         })
     }

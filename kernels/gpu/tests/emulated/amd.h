@@ -1,15 +1,15 @@
-// The instructions and library functions under device/hip.cuh, which itself runs unchanged. It follows fibers.h.
+// The instructions and library functions under hip.cuh, which itself runs unchanged. It follows fibers.h.
 // Lanes and fragments are laid out as in AMD's manuals for RDNA 3, RDNA 4 and CDNA 2.
 
 // Follows the kernel. Its two arguments lie as in a launch's buffer.
-#define EXPORT_KERNEL                                                                                       \
+#define EXPORT_KERNEL(name)                                                                                       \
     template <class Args> static void enter(void (*run)(Args, unsigned long long*), const void* args) { \
         run(*(const Args*)args, ((unsigned long long* const*)args)[(sizeof(Args) + 7) / 8]);                \
     }                                                                                                       \
     template <class Args> constexpr size_t size_of(void (*)(Args, unsigned long long*)) { return sizeof(Args); } \
-    static void enter(const void* args) { enter(spillway::run, args); }                                     \
-    static int most_threads() { return spillway::MOST_THREADS; }                                            \
-    extern "C" const size_t args_bytes = size_of(spillway::run);
+    static void enter(const void* args) { enter(spillway::name, args); }                                     \
+    static int max_threads() { return spillway::MAX_THREADS; }                                            \
+    extern "C" const size_t args_bytes = size_of(spillway::name);
 
 #define INSTRUCTION static inline
 #define WAVE_LANE (threadIdx.x % wave_size)
@@ -37,10 +37,10 @@ LIBRARY float __ocml_rsqrt_f32(float x) { return 1 / __builtin_sqrtf(x); }
 
 INSTRUCTION float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 INSTRUCTION unsigned __builtin_amdgcn_alignbit(unsigned high, unsigned low, unsigned by) { return ((unsigned long long)high << 32 | low) >> by % 32; }
-INSTRUCTION unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned picks) {
+INSTRUCTION unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
     unsigned bytes = 0;
-    if (picks & 0xf8f8f8f8) fault = "a byte selector asked for a sign or a constant";
-    for (int i = 0; i < 32; i += 8) bytes |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> i & 7) & 0xff) << i;
+    if (selectors & 0xf8f8f8f8) fault = "a byte selector asked for a sign or a constant";
+    for (int i = 0; i < 32; i += 8) bytes |= (((unsigned long long)high << 32 | low) >> 8 * (selectors >> i & 7) & 0xff) << i;
     return bytes;
 }
 

@@ -13,7 +13,7 @@ use crate::{assert_all_used, check};
 
 const CARDS: [(&str, usize); 5] = [("gfx1201", 32), ("gfx1100", 32), ("gfx1030", 32), ("gfx90a", 64), ("gfx942", 64)];
 
-/// Each kernel but the tuned products on a case or two, and each format's decoder.
+/// Each kernel but the tuned GEMMs on a case or two, and each format's decoder.
 const EVERY_KERNEL: &[&str] = &[
     "hip.embed.*/cell*",
     "hip.norm.*/odd",
@@ -30,28 +30,28 @@ const EVERY_KERNEL: &[&str] = &[
 /// More of what those kernels do.
 const MORE_CASES: &[&str] = &["hip.linear.q6_k.portable/cell-odd", "hip.attention.*/window5-sinks-dim16"];
 
-/// Both tuned products: on experts, on a dense layer, and on a format of blocks. `??ma` is `wmma` or `mfma`.
+/// Both tuned GEMMs: on experts, on a dense layer, and on a format of blocks. `??ma` is `wmma` or `mfma`.
 const EXPERTS: &str = "hip.experts.fp8-block.??ma/cell/hybrid-half-pinned";
 const DENSE: &str = "hip.linear.fp8-block.??ma/cell";
 const BLOCKS: &str = "hip.linear.q4_k.??ma/cell";
 
 /// The sources that need NVIDIA's tensor cores.
 const NVIDIAS: &[&str] = &[
-    "attention_flash.cu",
-    "delta_chunks.cuh",
-    "delta_finish.cu",
-    "delta_prepare.cu",
-    "delta_scan.cu",
-    "fragments.cuh",
-    "mix.cuh",
-    "mix_down.cu",
-    "mix_up.cu",
-    "product_few.cu",
-    "product_many.cu",
-    "product_tiles.cuh",
-    "product_warpgroup.cu",
-    "span_elements.cuh",
-    "span_groups.cuh",
+    "attention/flash_attention.cu",
+    "linear_attn/delta_chunks.cuh",
+    "linear_attn/delta_gated_norm.cu",
+    "linear_attn/delta_chunk_prepare.cu",
+    "linear_attn/delta_chunk_scan.cu",
+    "platform/mma_fragments.cuh",
+    "hyper_connection/hyper_pre.cuh",
+    "hyper_connection/hyper_pre_down.cu",
+    "hyper_connection/hyper_pre_up.cu",
+    "gemm/gemv.cu",
+    "gemm/gemm_mma.cu",
+    "gemm/gemm_tiles.cuh",
+    "gemm/gemm_wgmma.cu",
+    "gemm/gemv_elements.cuh",
+    "gemm/gemv_block_quant.cuh",
 ];
 
 fn card(name: &str) -> Architecture {
@@ -65,9 +65,13 @@ fn for_card(name: &str, filter: &str) -> String {
 }
 
 fn assert_every_source(name: &str, mut used: Vec<String>) {
-    let cores = card(name).cores().is_none().then_some(["cores.cuh", "product_cores.cu", "scales.cuh"]);
+    let cores = card(name).cores().is_none().then_some([
+        "platform/matrix_cores_amd.cuh",
+        "gemm/gemm_amd.cu",
+        "gemm/block_scales.cuh",
+    ]);
     used.extend(NVIDIAS.iter().chain(cores.iter().flatten()).map(|file| file.to_string()));
-    ["device", "device/amd", "device/formats"].into_iter().for_each(|folder| assert_all_used(folder, &used));
+    assert_all_used(|_| true, &used);
 }
 
 #[test]
@@ -88,9 +92,9 @@ fn every_format_has_tuned_kernels_and_each_card_only_its_own() {
         let device = GpuDevice::new(Arc::new(Emulator::amd(card(name))));
         let gaps = parity::run(&device, &Options { filter: Some("*.tuned/cell".into()), full: false }, &mut |_| ());
         assert!(gaps.checks.is_empty(), "{:#?}", gaps.checks);
-        let program = spillway_kernels::survey::sample_program();
+        let program = spillway_kernels::device_query::sample_program();
         let op = program.ops.iter().find(|op| op.key().op == "experts").unwrap();
-        let suited = spillway_backend::Device::candidates(&device, op).into_iter().filter(|it| it.unsuited.is_none());
+        let suited = spillway_ir::Device::candidates(&device, op).into_iter().filter(|it| it.unsuited.is_none());
         assert_eq!(Vec::from_iter(suited.map(|it| it.variant)).join(" "), format!("{wanted} portable"));
     }
 }
@@ -110,7 +114,7 @@ fn metadata(code: &[u8], key: &str) -> usize {
 fn title(source: &str) -> String {
     let files = source.lines().filter_map(|line| line.strip_prefix("#line 1 \"")?.strip_suffix('"'));
     let formats =
-        source.split("namespace ").skip(1).filter_map(|text| text.lines().nth(2)?.strip_prefix("#line 1 \"formats/"));
+        source.split("namespace ").skip(1).filter_map(|text| text.lines().nth(2)?.strip_prefix("#line 1 \"quant/"));
     let defines = source.lines().map_while(|line| line.strip_prefix("#define ")).map(|it| it.replace(' ', "="));
     let words = files.filter(|file| file.ends_with(".cu")).chain(formats.map(|it| it.trim_end_matches(".cuh\"")));
     Vec::from_iter(words.map(String::from).chain(defines)).join(" ")
@@ -143,7 +147,7 @@ fn compile(name: &str, filters: &[&str]) -> Vec<String> {
     // Past the harness, which would hide it.
     let summary = format!("{name}: {count} kernels, at most {registers} vector registers, {} spill\n", spills.len());
     std::io::stderr().write_all((summary + &list).as_bytes()).unwrap();
-    assert!(!list.contains("amd/"), "AMD's own kernels must stay in registers");
+    assert!(!list.contains("_amd.cu"), "AMD's own kernels must stay in registers");
     state.files.iter().cloned().collect()
 }
 
@@ -168,7 +172,7 @@ fn kernels_also_compile_beside_hiprtcs_own_header() {
     let mut hiprtc = Hiprtc::open(card("gfx1100"), [6, 3, 0]).unwrap();
     assert!(!std::mem::replace(&mut hiprtc.needs_header, true));
     let state = emulator.state.lock().unwrap();
-    let source = state.code_objects.keys().find(|source| title(source).starts_with("norm.cu")).unwrap();
+    let source = state.code_objects.keys().find(|source| title(source).starts_with("norm/rms_norm.cu")).unwrap();
     assert_eq!(metadata(&hiprtc.compile(source).unwrap(), ".wavefront_size"), 32);
 }
 

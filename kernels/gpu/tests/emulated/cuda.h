@@ -1,10 +1,10 @@
-// What device/cuda.cuh and NVRTC's built-ins provide, for a kernel that runs on the CPU. It follows fibers.h.
+// What cuda.cuh and NVRTC's built-ins provide, for a kernel that runs on the CPU. It follows fibers.h.
 
 #define DEVICE static inline
-#define KERNEL(threads, blocks, Args)                        \
+#define KERNEL(name, threads, blocks, Args)                        \
     static void kernel(const Args args);                     \
     static void enter(const void* args) { kernel(*(const Args*)args); } \
-    static int most_threads() { return threads; }            \
+    static int max_threads() { return threads; }            \
     static void kernel(const Args args)
 #define DYNAMIC_SHARED(name) unsigned char* name = dynamic_shared
 
@@ -63,9 +63,9 @@ DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 DEVICE float __fdividef(float a, float b) { return a / b; }
 DEVICE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 DEVICE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return ((unsigned long long)high << 32 | low) >> by % 32; }
-DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     unsigned bytes = 0;
-    for (int i = 0; i < 4; i++) bytes |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+    for (int i = 0; i < 4; i++) bytes |= (((unsigned long long)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
     return bytes;
 }
 #define __popc __builtin_popcount
@@ -108,8 +108,8 @@ template <class T> DEVICE T atomicAdd(T* at, T value) {
 template <class T> DEVICE void atomicMax(T* at, T value) { *at = max(*at, value); }
 DEVICE void add_to(float4* at, float4 v) { *at = {at->x + v.x, at->y + v.y, at->z + v.z, at->w + v.w}; }
 DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-DEVICE void await_previous() {}
-DEVICE void admit_next() {}
+DEVICE void pdl_wait() {}
+DEVICE void pdl_launch_dependents() {}
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
     while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != wanted) sched_yield();
 }
@@ -131,7 +131,7 @@ DEVICE uint4 load_fresh(const void* from) { return load_streaming(from); }
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
     require_aligned(to), require_aligned(from);
     memset(to, 0xff, 16);
-    if (SELF.copies == MOST_COPIES) fault = "too many pending copies";
+    if (SELF.copies == MAX_COPIES) fault = "too many pending copies";
     else SELF.pending[SELF.copies++] = {to, valid ? from : nullptr, SELF.group};
 }
 DEVICE void commit_copies() { SELF.group++; }
@@ -176,7 +176,7 @@ __attribute__((noinline)) static void load_matrices(unsigned (&r)[4], const void
 }
 DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) { load_matrices(r, row, true); }
 
-// Warpgroup products finish at once here.
+// Warpgroup matmuls finish at once here.
 DEVICE unsigned shared_address(const void* pointer) { return (size_t)pointer; }
 DEVICE void share_with_tensor_cores() {}
 template <class Operands> DEVICE void begin_warpgroup(float (&)[16][4], Operands&) {}

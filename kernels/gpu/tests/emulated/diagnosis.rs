@@ -2,22 +2,23 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{
-    Batch, Choices, Device, Error, ExpertSettings, Format, Home, Layout, Op, Place, Sequence, Stats, Strategy, Token,
+use spillway_gpu::{GpuDevice, Nvrtc, device_query};
+use spillway_ir::{
+    BackendConfig, Batch, Choices, Device, Error, ExpertSettings, Format, Op, Place, Placement, Sequence, Stats,
+    Strategy, Token,
 };
-use spillway_gpu::{GpuDevice, Nvrtc, survey};
 use spillway_kernels::Reference;
+use spillway_kernels::device_query::sample_program;
 use spillway_kernels::parity::models;
-use spillway_kernels::survey::sample_program;
 
 use crate::driver::Emulator;
 
-const LAYOUT: Layout = Layout {
-    step_tokens: 4,
+const CONFIG: BackendConfig = BackendConfig {
+    max_num_batched_tokens: 4,
     sequences: 1,
     state_slots: 1,
     pages: 1,
-    lendable_pages: 0,
+    elastic_pages: 0,
     deterministic: false,
     experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
     cpu_threads: Some(1),
@@ -25,20 +26,20 @@ const LAYOUT: Layout = Layout {
 
 fn refusing_after(pins: usize) -> Arc<Emulator> {
     let emulator = Emulator::new(86, 99 << 10);
-    emulator.state.lock().unwrap().most_pins = Some(pins);
+    emulator.state.lock().unwrap().max_pins = Some(pins);
     Arc::new(emulator)
 }
 
 /// Takes a token through two layers of experts, holds it against the reference, and returns the warnings and counts.
 pub fn run_experts(device: &dyn Device, strategy: Strategy) -> (Vec<String>, Stats) {
-    let cache_slots = if strategy == Strategy::Cpu { 0 } else { LAYOUT.experts.cache_slots };
-    let layout = Layout { experts: ExpertSettings { strategy, cache_slots, ..LAYOUT.experts }, ..LAYOUT };
+    let cache_slots = if strategy == Strategy::Cpu { 0 } else { CONFIG.experts.cache_slots };
+    let config = BackendConfig { experts: ExpertSettings { strategy, cache_slots, ..CONFIG.experts }, ..CONFIG };
     let mut program = sample_program();
     program.ops.retain(|op| matches!(op, Op::Moe(_)));
     let (input, out) = program.moes().next().map(|moe| (moe.input, moe.out)).unwrap();
     let (width, program) = (program.buffers[input.0].width, Arc::new(program));
     let run = |device: &dyn Device| {
-        let mut backend = device.load(program.clone(), &layout, &Choices::default(), &|_, _| ()).unwrap();
+        let mut backend = device.load(program.clone(), &config, &Choices::default(), &|_, _| ()).unwrap();
         backend.write(input, &Vec::from_iter((0..width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0))).unwrap();
         backend.write(out, &vec![0.0; width]).unwrap();
         let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
@@ -62,7 +63,7 @@ fn heads_that_forget_at_once_do_not_fail_a_right_kernel() {
     // With small taps, q and k have no common direction.
     op.conv = op.conv.iter().map(|tap| 0.07 * tap).collect();
     let device = GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10)));
-    let selection = spillway_kernels::select(&device, &program, &LAYOUT, &[]).unwrap();
+    let selection = spillway_kernels::select(&device, &program, &CONFIG, &[]).unwrap();
     assert_eq!(selection.degraded(), None);
 }
 
@@ -81,7 +82,7 @@ fn misses_are_copied_where_a_running_kernel_cannot_share_flags_with_the_cpu() {
         emulator.state.lock().unwrap().shadows = late.then(Default::default);
         let (warnings, stats) = run_experts(&GpuDevice::new(Arc::new(emulator)), Strategy::Cpu);
         assert_eq!(warnings.iter().any(|warning| warning.contains("share flags")), late, "{warnings:?}");
-        assert_eq!((stats.expert_cpu_runs == 0, stats.expert_pulls > 0), (late, late), "{stats:?}");
+        assert_eq!((stats.expert_cpu_runs == 0, stats.expert_fetches > 0), (late, late), "{stats:?}");
     }
 }
 
@@ -91,14 +92,14 @@ fn a_table_that_cannot_be_pinned_is_left_to_the_planner_and_takes_no_device_memo
     program.ops.truncate(1);
     let emulator = refusing_after(0);
     let device = GpuDevice::new(emulator.clone());
-    let mut on_device = |home| {
-        program.ops[0].matrices_mut()[0][0].home = Some(home);
-        device.footprint(&program, &LAYOUT).total(Place::Device)
+    let mut on_device = |placement| {
+        program.ops[0].matrices_mut()[0][0].placement = Some(placement);
+        device.footprint(&program, &CONFIG).total(Place::Device)
     };
-    let [whole, mapped, pinned] = [Home::Device, Home::Mapped, Home::Pinned].map(&mut on_device);
+    let [whole, mapped, pinned] = [Placement::Device, Placement::Mapped, Placement::Pinned].map(&mut on_device);
     let table = program.ops[0].table().unwrap().data.len() as u64;
     assert_eq!([whole - mapped, whole - pinned], [table; 2]);
-    let refusal = device.load(program.into(), &LAYOUT, &Choices::default(), &|_, _| ()).err();
+    let refusal = device.load(program.into(), &CONFIG, &Choices::default(), &|_, _| ()).err();
     assert!(matches!(refusal, Some(Error::Unpinnable(_))), "{refusal:?}");
     assert_eq!(emulator.state.lock().unwrap().allocated(), 0);
 }
@@ -107,25 +108,25 @@ fn a_table_that_cannot_be_pinned_is_left_to_the_planner_and_takes_no_device_memo
 fn a_trial_finds_how_much_can_be_pinned_and_keeps_none() {
     let emulator = refusing_after(3);
     for (asked, pinned, refused) in [(10_000, 10_000, false), (1 << 20, 3 * 4096, true)] {
-        let card = survey::card(&*emulator, asked, 4096);
+        let card = device_query::card(&*emulator, asked, 4096);
         assert_eq!((card.pinned, card.refusal.is_some()), (pinned, refused));
         assert_eq!(emulator.state.lock().unwrap().pinned(), 0);
     }
 }
 
 #[test]
-fn an_imagined_card_needs_what_a_real_one_does_but_for_what_its_multiprocessors_size() {
+fn an_hypothetical_card_needs_what_a_real_one_does_but_for_what_its_multiprocessors_size() {
     let needs = |device: &dyn Device| {
-        let mut footprint = device.footprint(&sample_program(), &LAYOUT);
+        let mut footprint = device.footprint(&sample_program(), &CONFIG);
         footprint.0.retain(|line| !["driver", "kernel scratch"].contains(&line.name));
         footprint
     };
-    let imagined = needs(&*survey::imagined(1 << 30));
-    assert!(imagined.total(Place::Device) > 0 && imagined.total(Place::Host) > 0);
-    assert_eq!(imagined, needs(&GpuDevice::new(refusing_after(0))));
+    let hypothetical = needs(&*device_query::hypothetical(1 << 30));
+    assert!(hypothetical.total(Place::Device) > 0 && hypothetical.total(Place::Host) > 0);
+    assert_eq!(hypothetical, needs(&GpuDevice::new(refusing_after(0))));
 }
 
 #[test]
 fn the_kernel_that_injects_faults_compiles() {
-    Nvrtc::open(90, i32::MAX).unwrap().compile(survey::SABOTAGE).unwrap();
+    Nvrtc::open(90, i32::MAX).unwrap().compile(device_query::FAULT_KERNEL).unwrap();
 }

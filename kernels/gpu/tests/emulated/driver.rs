@@ -7,10 +7,10 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use spillway_backend::{Error, Result};
 use spillway_gpu::Nvrtc;
 use spillway_gpu::amd::{Architecture, Hiprtc};
 use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
+use spillway_ir::{Error, Result};
 
 const CUDA_SHIM: &str = concat!(include_str!("fibers.h"), include_str!("cuda.h"));
 const AMD_SHIM: &str = concat!(include_str!("fibers.h"), include_str!("amd.h"));
@@ -33,7 +33,7 @@ pub struct State {
     capturing: Option<Vec<Queued>>,
     graphs: Vec<Vec<Queued>>,
     /// Pinning is refused beyond this many ranges.
-    pub most_pins: Option<usize>,
+    pub max_pins: Option<usize>,
     /// If set, kernels get copies of the pinned ranges, which meet the host's only between launches.
     pub shadows: Option<HashMap<usize, memmap2::MmapMut>>,
     /// The source files of the kernels loaded.
@@ -165,6 +165,11 @@ impl Emulator {
     }
 }
 
+/// The name in a source's `KERNEL`.
+fn entry_of(source: &str) -> &str {
+    source.lines().find_map(|line| line.strip_prefix("KERNEL(")?.split(',').next()).expect("the source has a kernel")
+}
+
 fn for_cpu(text: String) -> Result<Vec<u8>> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("kernel.cpp"), text).unwrap();
@@ -185,14 +190,17 @@ impl Driver for Emulator {
     fn compile(&self, source: &str) -> Result<Vec<u8>> {
         let code = match &self.compiler {
             Compiler::Cuda(nvrtc) => nvrtc.compile(source).and_then(|_| for_cpu(format!("{CUDA_SHIM}{source}"))),
-            Compiler::Amd(amd) => for_cpu(format!("{AMD_SHIM}{}EXPORT_KERNEL", amd.program(source))),
+            Compiler::Amd(amd) => {
+                for_cpu(format!("{AMD_SHIM}{}EXPORT_KERNEL({})", amd.program(source), entry_of(source)))
+            }
             Compiler::Hiprtc(hiprtc) => hiprtc.compile(source),
         };
         Ok([source.as_bytes(), &[0], &code?].concat())
     }
 
-    fn load(&self, image: &[u8]) -> Result<Function> {
+    fn load(&self, image: &[u8], entry: &CStr) -> Result<Function> {
         let source = CStr::from_bytes_until_nul(image).unwrap().to_str().unwrap();
+        assert_eq!(entry.to_str(), Ok(entry_of(source)), "the module has no such kernel");
         let code = &image[source.len() + 1..];
         let files = source.lines().filter_map(|line| line.strip_prefix("#line 1 "));
         self.state.lock().unwrap().files.extend(files.map(|name| name.trim_matches('"').to_owned()));
@@ -230,7 +238,7 @@ impl Driver for Emulator {
 
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<u64> {
         let mut state = self.state.lock().unwrap();
-        if state.most_pins == Some(state.pins.len()) {
+        if state.max_pins == Some(state.pins.len()) {
             return Err(Error::Failed("out of pinnable memory".into()));
         }
         state.pins.insert(start as usize, bytes);

@@ -14,18 +14,18 @@ extern "C" {
 alignas(1024) __attribute__((visibility("hidden"))) unsigned char dynamic_shared[256 << 10];
 }
 static void enter(const void* args);
-static int most_threads();
+static int max_threads();
 
 enum State { RUNNABLE, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
 struct Copy { void* to; const void* from; int group; };
-constexpr int STACK = 64 << 10, MOST_COPIES = 256;
+constexpr int STACK = 64 << 10, MAX_COPIES = 256;
 static struct Fiber {
     void* stack_pointer;
     State state;
     // Where it waits for the block, if the vendor minds.
     unsigned barrier;
     int exchanges, group, copies;
-    Copy pending[MOST_COPIES];
+    Copy pending[MAX_COPIES];
 } fibers[1024];
 static void* scheduler;
 static const void* kernel_args;
@@ -88,7 +88,7 @@ static void run_block(char* stacks) {
 // Returns what went wrong, or null.
 extern "C" const char* launch(const unsigned* grid, unsigned threads, unsigned shared_bytes, const void* args, unsigned wave) {
     constexpr unsigned GUARD = 4096;
-    if (threads % 32 || !threads || (int)threads > most_threads()) return "bad number of threads";
+    if (threads % 32 || !threads || (int)threads > max_threads()) return "bad number of threads";
     if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return "bad grid";
     static char* stacks = (char*)aligned_alloc(64, 1024 * (size_t)STACK);
     gridDim = {grid[0], grid[1], grid[2]}, blockDim = {threads, 1, 1}, kernel_args = args, wave_size = wave, fault = nullptr;

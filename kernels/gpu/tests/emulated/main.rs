@@ -4,12 +4,13 @@
 mod amd;
 mod diagnosis;
 mod driver;
-mod handover;
-mod lending;
+mod elastic_kv;
 mod self_test;
 mod sharing;
+mod stage_io;
 mod stages;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -62,10 +63,10 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.ngram.fp8-block.*/odd",
         "cuda.ngram-gate.*.vector/after-nan",
     ];
-    assert_all_used("device", &check(hopper(), &filters));
+    assert_all_used(|file| !is_format(file) && !file.contains("_amd."), &check(hopper(), &filters));
 }
 
-/// Products are generic over a format's decoder, which the embedding shows exactly.
+/// Matmuls are generic over a format's decoder, which the embedding shows exactly.
 #[test]
 fn every_format_decodes_and_fills_every_cell() {
     let filters = [
@@ -75,21 +76,25 @@ fn every_format_decodes_and_fills_every_cell() {
         "cuda.linear.q6_k.portable/cell-odd",
         "cuda.feed.*q5_k*.portable/mixed",
     ];
-    assert_all_used("device/formats", &check(hopper(), &filters));
+    assert_all_used(is_format, &check(hopper(), &filters));
 
     let options = Options { filter: Some("*.tuned/cell".into()), full: false };
     let gaps = parity::run(&GpuDevice::new(Arc::new(hopper())), &options, &mut |_| ()).checks;
     assert!(gaps.is_empty(), "{gaps:#?}");
 }
 
-fn assert_all_used(folder: &str, compiled: &[String]) {
-    for entry in std::fs::read_dir(format!("{}/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
-        let name = entry.unwrap().file_name().into_string().unwrap();
-        let used = compiled.iter().any(|file| file.rsplit('/').next() == Some(&name));
-        assert!(
-            used || ["amd", "cuda.cuh", "formats", "hip.cuh"].contains(&name.as_str()),
-            "{name} was never compiled"
-        );
+fn is_format(file: &str) -> bool {
+    file.starts_with("quant/")
+}
+
+/// Checks that each of the `wanted` files in `csrc/` was compiled. The vendors' headers are the drivers' to add.
+fn assert_all_used(wanted: fn(&str) -> bool, compiled: &[String]) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("csrc");
+    let entries = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    for path in entries(&root).flat_map(|folder| entries(&folder)) {
+        let file = path.strip_prefix(&root).unwrap().to_str().unwrap();
+        let is_excused = !wanted(file) || ["platform/cuda.cuh", "platform/hip.cuh"].contains(&file);
+        assert!(is_excused || compiled.iter().any(|used| used == file), "{file} was never compiled");
     }
 }
 
@@ -133,6 +138,6 @@ fn the_stream_can_wait_for_the_cpu() {
 fn experts_are_served_where_pinning_is_refused() {
     let emulator = hopper();
     // The transfer buffers come first.
-    emulator.state.lock().unwrap().most_pins = Some(1);
+    emulator.state.lock().unwrap().max_pins = Some(1);
     check(emulator, &["cuda.experts.fp8-block.warpgroup/cell/offload-evicting"]);
 }

@@ -3,13 +3,13 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
-use spillway_backend::{ExpertSettings, Format, Layout, Matrix, Op, Program, Strategy};
 use spillway_gpu::GpuDevice;
+use spillway_ir::{BackendConfig, ExpertSettings, Format, Matrix, Op, Program, Strategy};
 use spillway_kernels::parity::models;
 use spillway_kernels::{Selection, select};
 
 use crate::driver::{Emulator, Entry};
-use crate::lending::LAYOUT;
+use crate::elastic_kv::CONFIG;
 
 extern "C" fn do_nothing(_: *const u32, _: u32, _: u32, _: *const u8, _: u32) -> *const c_char {
     std::ptr::null()
@@ -25,8 +25,8 @@ fn broken(emulator: Emulator, texts: &[&'static str], entry: Entry) -> Emulator 
     emulator
 }
 
-fn select_on(emulator: Emulator, program: &Program, layout: &Layout) -> Selection {
-    select(&GpuDevice::new(Arc::new(emulator)), program, layout, &[]).unwrap()
+fn select_on(emulator: Emulator, program: &Program, config: &BackendConfig) -> Selection {
+    select(&GpuDevice::new(Arc::new(emulator)), program, config, &[]).unwrap()
 }
 
 fn assert_rejects(selection: &Selection, kernel: &str, reason: &str) {
@@ -42,7 +42,7 @@ fn only(mut program: Program, name: &str) -> Program {
 #[test]
 fn split_kv_for_a_short_turn_on_a_long_prefix_is_probed() {
     let (emulator, program) = (Emulator::new(86, 99 << 10), only(models::dense(Format::Bf16), "attention"));
-    let selection = select_on(broken(emulator, &["#define PARTIAL 1"], do_nothing), &program, &LAYOUT);
+    let selection = select_on(broken(emulator, &["#define PARTIAL 1"], do_nothing), &program, &CONFIG);
     assert_rejects(&selection, "cuda.attention.f32.tensor", "wrong numbers");
     assert_eq!(selection.kernels[0].chosen.as_deref(), Some("cuda.attention.f32.portable"));
 }
@@ -53,16 +53,16 @@ fn routing_for_the_models_own_number_of_experts_and_the_caches_kernels_are_probe
     let [Op::Moe(op)] = &mut program.ops[..] else { unreachable!() };
     op.router = Matrix::random(Format::Bf16, 256, op.router.cols, 1);
     op.experts = op.experts.iter().cycle().take(256).cloned().collect();
-    let layout = Layout { experts: ExpertSettings { strategy: Strategy::Hybrid, ..LAYOUT.experts }, ..LAYOUT };
+    let config = BackendConfig { experts: ExpertSettings { strategy: Strategy::Hybrid, ..CONFIG.experts }, ..CONFIG };
     let (card, kernel) = (|| Emulator::new(75, 64 << 10), "cuda.experts.bf16.portable");
 
-    assert_eq!(select_on(card(), &program, &layout).kernels[0].chosen.as_deref(), Some(kernel));
-    for file in [r#""plan.cu""#, r#""route.cu""#] {
-        let selection = select_on(broken(card(), &[file, "#define EXPERTS 256"], trap), &program, &layout);
+    assert_eq!(select_on(card(), &program, &config).kernels[0].chosen.as_deref(), Some(kernel));
+    for file in [r#""moe/expert_cache_plan.cu""#, r#""moe/router_top_k.cu""#] {
+        let selection = select_on(broken(card(), &[file, "#define EXPERTS 256"], trap), &program, &config);
         assert_rejects(&selection, kernel, "failed: it trapped");
     }
-    for file in [r#""post.cu""#, r#""lend.cu""#] {
-        assert_rejects(&select_on(broken(card(), &[file], do_nothing), &program, &layout), kernel, "wrong numbers");
+    for file in [r#""moe/cpu_dispatch.cu""#, r#""moe/elastic_kv_resize.cu""#] {
+        assert_rejects(&select_on(broken(card(), &[file], do_nothing), &program, &config), kernel, "wrong numbers");
     }
 }
 
@@ -75,8 +75,8 @@ fn fusions_are_probed_and_listed() {
     for (mut program, first, name) in pairs {
         let at = program.ops.iter().rposition(|op| op.key().op == first).unwrap();
         program.ops = program.ops[at..at + 2].into();
-        let layout = Layout { lendable_pages: 0, ..LAYOUT };
-        let selection = select_on(Emulator::new(86, 99 << 10), &program, &layout);
+        let config = BackendConfig { elastic_pages: 0, ..CONFIG };
+        let selection = select_on(Emulator::new(86, 99 << 10), &program, &config);
         assert_eq!((selection.kernels[2].chosen.as_deref(), selection.degraded()), (Some(name), None));
     }
 }

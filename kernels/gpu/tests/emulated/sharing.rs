@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Choices, Device, ExpertSettings, Home, Layout, Op, Program, Strategy};
 use spillway_gpu::GpuDevice;
-use spillway_kernels::survey::sample_program;
+use spillway_ir::{BackendConfig, Choices, Device, ExpertSettings, Op, Placement, Program, Strategy};
+use spillway_kernels::device_query::sample_program;
 use spillway_share::Kind;
 
 use crate::driver::Emulator;
-use crate::lending::{LAYOUT, scores};
+use crate::elastic_kv::{CONFIG, scores};
 
 #[test]
 fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     let mut private = sample_program();
     let Op::Embed(embed) = &mut private.ops[0] else { panic!("it starts with no embedding") };
-    embed.table.home = Some(Home::Pinned);
+    embed.table.placement = Some(Placement::Pinned);
     let shared = spillway_share::share(&private, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
     let firsts = shared.moes().map(|moe| &moe.experts[0].gate).chain(shared.ops[0].table());
     let starts: Vec<_> = firsts.map(|matrix| matrix.data.bytes().as_ptr().addr()).collect();
@@ -22,15 +22,15 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     let emulator = Arc::new(Emulator::new(86, 99 << 10));
     let device = GpuDevice::new(emulator.clone());
     let load = |program: &Program, strategy, cache_slots| {
-        let layout = Layout {
+        let config = BackendConfig {
             pages: 1,
-            lendable_pages: 0,
+            elastic_pages: 0,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: None },
-            ..LAYOUT
+            ..CONFIG
         };
-        device.load(Arc::new(program.clone()), &layout, &Choices::default(), &|_, _| ())
+        device.load(Arc::new(program.clone()), &config, &Choices::default(), &|_, _| ())
     };
-    // The device pulls experts in the one, and the CPU computes them in the other.
+    // The device fetches experts in the one, and the CPU computes them in the other.
     for (strategy, slots) in [(Strategy::Offload, 4), (Strategy::Cpu, 0)] {
         let mut backend = load(&shared, strategy, slots).unwrap();
         assert!(starts.iter().all(|start| emulator.state.lock().unwrap().pins.contains_key(start)));
@@ -40,7 +40,7 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     }
 
     // That leaves room for the transfer buffers and the table.
-    emulator.state.lock().unwrap().most_pins = Some(2);
+    emulator.state.lock().unwrap().max_pins = Some(2);
     let refusal = load(&shared, Strategy::Offload, 4).err().unwrap();
     assert!(refusal.to_string().contains("does not pin shared memory"), "{refusal}");
     assert_eq!(emulator.state.lock().unwrap().pinned(), 0);

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Backend, Batch, Choices, Device, Layout, Op, PAGE_TOKENS, Sequence, Token};
 use spillway_gpu::GpuDevice;
+use spillway_ir::{Backend, BackendConfig, Batch, Choices, Device, Op, PAGE_TOKENS, Sequence, Token};
 use spillway_kernels::Reference;
-use spillway_kernels::survey::sample_program;
+use spillway_kernels::device_query::sample_program;
 
 use crate::driver::Emulator;
 
@@ -27,11 +27,12 @@ fn reads_follow_every_order_of_writes_and_steps() {
     let (buffers, width) = ([norm.input, norm.out], program.buffers[norm.input.0].width);
     let many = (1 << 20) / (4 * width);
     let pages = many.div_ceil(PAGE_TOKENS);
-    let mut layout = Layout { step_tokens: many, pages, lendable_pages: 0, ..crate::lending::LAYOUT };
-    layout.experts.cache_slots = 0;
+    let mut config =
+        BackendConfig { max_num_batched_tokens: many, pages, elastic_pages: 0, ..crate::elastic_kv::CONFIG };
+    config.experts.cache_slots = 0;
 
     let program = Arc::new(program);
-    let load = |device: &dyn Device| device.load(program.clone(), &layout, &Choices::default(), &|_, _| ()).unwrap();
+    let load = |device: &dyn Device| device.load(program.clone(), &config, &Choices::default(), &|_, _| ()).unwrap();
     let mut backends = [load(&GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10)))), load(&Reference)];
     let acts = [
         Write(1, false),
@@ -60,7 +61,7 @@ fn reads_follow_every_order_of_writes_and_steps() {
             }
         };
         let [found, wanted] = backends.each_mut().map(perform).map(Result::unwrap);
-        // An operand has 8 bits.
+        // A bf16 value has 8 bits.
         let agree = found.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= b.abs() / 128.0);
         assert!(agree && found.len() == wanted.len(), "{act:?} in turn {turn}");
     }

@@ -1,4 +1,4 @@
-//! Blocks of 256 columns, where an f16 multiplies a small integer scale for every 16 or 32 of them.
+//! K-quants. Blocks of 256 columns, where an f16 multiplies a small integer scale for every 16 or 32 of them.
 
 use std::array::from_fn;
 

@@ -1,4 +1,4 @@
-//! Blocks of 256 columns, where each run of 4 or 8 is an entry of a codebook.
+//! I-quants. Blocks of 256 columns, where each run of 4 or 8 is an entry of a codebook.
 
 use half::f16;
 

@@ -1,4 +1,5 @@
-//! What the bytes of each block format mean. The unit is a group: 32 columns, of which a block has 1, 2 or 8.
+//! Reference dequantization: what the bytes of each block format mean. The unit is a group: 32 columns, of which a
+//! block has 1, 2 or 8.
 
 pub mod codebooks;
 mod k;

@@ -1,7 +1,7 @@
 //! Every kernel that an NVIDIA card may need, and the bundle of them that a release embeds.
 //!
 //! The list comes from laying out ops, so it follows the back end. Portable kernels are listed for every shape, up to
-//! [`MOST`] streams and taps. Faster ones that are compiled for a shape are listed for those of published models.
+//! [`MAX_COUNT`] streams and taps. Faster ones that are compiled for a shape are listed for those of published models.
 
 #[cfg(test)]
 pub(crate) mod tests;
@@ -10,22 +10,22 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
-use spillway_backend::Format::Bf16;
-use spillway_backend::{
-    Carry, Choices, Embed, Error, Feed, Format, Join, Matrix, Mix, Mlp, Norm, Op, Program, Result, Sample,
-};
-pub use spillway_gpu::ahead::Architecture;
-use spillway_gpu::ahead::{self, Bundle, Compiled, EVERY_GENERATION, Nvrtc, Spec};
+pub use spillway_gpu::aot::Architecture;
+use spillway_gpu::aot::{self, Bundle, Compiled, EVERY_GENERATION, Nvrtc, Spec};
+use spillway_gpu::device_query::FAULT_KERNEL;
 use spillway_gpu::driver::Target;
-use spillway_gpu::survey::SABOTAGE;
+use spillway_ir::Format::Bf16;
+use spillway_ir::{
+    Choices, Embed, Error, Ffn, Format, HyperPost, HyperPre, Matrix, Mlp, Norm, Op, Program, Result, Sample, TokenShift,
+};
 
 use crate::noise::Noise;
+use crate::parity::hyper_connection::FLASH;
 use crate::parity::ops::UNSET;
-use crate::parity::streams::FLASH;
 use crate::probe::alone;
-use crate::selection::stopwatch::LAYOUT;
+use crate::selection::timer::CONFIG;
 
-const MOST: usize = 16;
+const MAX_COUNT: usize = 16;
 const HEAD_DIMS: [usize; 5] = [256, 128, 96, 80, 64];
 /// A hyper-connection is cut into more slices above 160.
 const MULTIPROCESSORS: [usize; 2] = [84, 170];
@@ -34,15 +34,24 @@ const MULTIPROCESSORS: [usize; 2] = [84, 170];
 fn format_ops(noise: &mut Noise, format: Format) -> [Op; 5] {
     let [streams, width, rank] = FLASH;
     let all = streams * width;
-    // A mix's second matrix is too narrow for large blocks.
+    // A hyper-connection's second matrix is too narrow for large blocks.
     let up = blank(if rank.is_multiple_of(format.block_cols()) { format } else { Bf16 }, all, rank);
     let (norm, gates) = (vec![1.0; all].into(), Some((vec![0.0; streams * all].into(), UNSET)));
     [
         Op::Embed(Embed { table: blank(format, 1, 256), scale: 1.0, out: UNSET }),
         Op::Ngram(noise.ngram(format, [2, 1, 256])),
         Op::Linear(noise.linear(&[(format, 64)], 256, false, None)),
-        feed(format, format),
-        Op::Mix(Mix { input: UNSET, streams, norm, eps: 1e-6, down: blank(format, rank, all), up, gates, out: UNSET }),
+        ffn(format, format),
+        Op::HyperPre(HyperPre {
+            input: UNSET,
+            streams,
+            norm,
+            eps: 1e-6,
+            down: blank(format, rank, all),
+            up,
+            gates,
+            out: UNSET,
+        }),
     ]
 }
 
@@ -51,28 +60,29 @@ fn blank(format: Format, rows: usize, cols: usize) -> Matrix {
     Matrix::new(format, rows, cols, data.into(), scales.into()).expect("the columns are whole blocks")
 }
 
-fn feed(gate: Format, up: Format) -> Op {
+fn ffn(gate: Format, up: Format) -> Op {
     let mlp = Mlp::new(blank(gate, 256, 256), blank(up, 256, 256), blank(gate, 256, 256));
-    Op::Feed(Feed { input: UNSET, mlp, scale: 1.0, out: UNSET })
+    Op::Ffn(Ffn { input: UNSET, mlp, scale: 1.0, out: UNSET })
 }
 
 /// The other ops, with the shapes that need the most shared memory first.
 fn shape_ops(noise: &mut Noise) -> Vec<Op> {
-    let join = |streams, width| Op::Join(Join { input: UNSET, width, streams, gates: Some(UNSET), out: UNSET });
+    let hyper_post =
+        |streams, width| Op::HyperPost(HyperPost { input: UNSET, width, streams, gates: Some(UNSET), out: UNSET });
     let mut ops = vec![
         Op::Sample(Sample { input: UNSET, head: noise.matrix(Bf16, 64, 64), scale: 1.0, vocabulary: 64 }),
-        Op::Carry(Carry { input: UNSET, width: 64, out: UNSET }),
+        Op::TokenShift(TokenShift { input: UNSET, width: 64, out: UNSET }),
         Op::Norm(Norm { input: UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: UNSET }),
         Op::Attention(noise.sparse([2, 1, 256, 64], [4, 128, 4, 4])),
-        join(FLASH[0], FLASH[1]),
+        hyper_post(FLASH[0], FLASH[1]),
     ];
     ops.extend(HEAD_DIMS.map(|dim| Op::Attention(noise.attention([2, 1, dim, dim], false, false))));
     // The second is that of `spillway doctor`'s model.
     ops.extend([128, 64].map(|dim| Op::GatedDelta(noise.gated_delta([1, 1, dim, dim], 4))));
     ops.extend([1024, 512, 256, 128, 64, 32].map(|count| Op::Moe(noise.moe(Bf16, [64, 64, 2, count], None))));
-    for count in (1..=MOST).rev() {
+    for count in (1..=MAX_COUNT).rev() {
         ops.push(Op::NgramGate(noise.ngram_gate([2, 8, count, 1])));
-        ops.extend([join(count, 7), Op::Mix(noise.mix([Bf16; 2], [count, 7, 7], true))]);
+        ops.extend([hyper_post(count, 7), Op::HyperPre(noise.hyper_pre([Bf16; 2], [count, 7, 7], true))]);
     }
     ops
 }
@@ -86,7 +96,7 @@ fn programs(formats: &[Format]) -> Vec<Program> {
 
 /// Each way in which a card can run a program of one op.
 fn ways(target: &Target, program: &Program) -> Vec<Choices> {
-    let suited = ahead::candidates(target, &program.ops[0]).into_iter().filter(|it| it.unsuited.is_none());
+    let suited = aot::candidates(target, &program.ops[0]).into_iter().filter(|it| it.unsuited.is_none());
     suited.map(|candidate| Choices([(program.ops[0].key(), candidate.variant)].into())).collect()
 }
 
@@ -95,7 +105,7 @@ fn kernels(card: Architecture, programs: &[Program]) -> Vec<Spec> {
     let mut specs = Vec::new();
     for target in MULTIPROCESSORS.map(|count| card.target(count)) {
         for program in programs {
-            specs.extend(ways(&target, program).iter().flat_map(|way| ahead::kernels(&target, program, &LAYOUT, way)));
+            specs.extend(ways(&target, program).iter().flat_map(|way| aot::kernels(&target, program, &CONFIG, way)));
         }
     }
     let mut seen = HashSet::new();
@@ -103,11 +113,11 @@ fn kernels(card: Architecture, programs: &[Program]) -> Vec<Spec> {
     specs
 }
 
-/// A gate and up may be of any two formats. So many pairs get only the portable product.
+/// A gate and up may be of any two formats. So many pairs get only the portable GEMM.
 fn mixed_kernels(formats: &[Format]) -> Vec<Spec> {
     let target = Architecture::KNOWN[0].target(1);
-    let programs = formats.iter().flat_map(|&gate| formats.iter().map(move |&up| alone(feed(gate, up))));
-    let specs = programs.flat_map(|program| ahead::kernels(&target, &program, &LAYOUT, &Choices::default()));
+    let programs = formats.iter().flat_map(|&gate| formats.iter().map(move |&up| alone(ffn(gate, up))));
+    let specs = programs.flat_map(|program| aot::kernels(&target, &program, &CONFIG, &Choices::default()));
     specs.filter(Spec::is_mixed).collect()
 }
 
@@ -150,7 +160,7 @@ pub fn bundle(
         Ok(Compiled { generation, source, ptx: ptx.map_err(|error| Error::Failed(format!("{name}: {error}")))? })
     };
     let mut compiled = contents.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
-    let ptx = nvrtc.ptx(SABOTAGE, oldest, false)?;
-    compiled.push(Compiled { generation: EVERY_GENERATION, source: SABOTAGE.into(), ptx });
+    let ptx = nvrtc.ptx(FAULT_KERNEL, oldest, false)?;
+    compiled.push(Compiled { generation: EVERY_GENERATION, source: FAULT_KERNEL.into(), ptx });
     Bundle::write(nvrtc.cuda(), &compiled)
 }

@@ -2,21 +2,19 @@
 
 use std::sync::Arc;
 
-use spillway_backend::Format::{
-    Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0,
-};
-use spillway_backend::{
-    Activation, Attention, Carry, Embed, Feed, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample,
+use spillway_ir::Format::{Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
+use spillway_ir::{
+    Activation, Attention, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample, TokenShift,
 };
 
 use super::ops::UNSET;
-use super::{homes, models, streams};
+use super::{hyper_connection, models, placement};
 use crate::noise::Noise;
-use crate::probe::{Effort, alone};
+use crate::probe::{Coverage, alone};
 
-pub const USUAL: Effort =
-    Effort { distinct_rows: 37, long: 0, poison: false, brief: false, few: false, every_size: false };
-pub const BRIEF: Effort = Effort { distinct_rows: 13, brief: true, ..USUAL };
+pub const USUAL: Coverage =
+    Coverage { distinct_rows: 37, long: 0, poison: false, brief: false, few: false, every_size: false };
+pub const BRIEF: Coverage = Coverage { distinct_rows: 13, brief: true, ..USUAL };
 
 /// With a limit that a good share of the values pass.
 const CLAMPED: Activation = Activation::Clamped { alpha: 1.702, limit: 1.1 };
@@ -24,12 +22,12 @@ const CLAMPED: Activation = Activation::Clamped { alpha: 1.702, limit: 1.1 };
 pub struct Case {
     pub name: &'static str,
     pub program: Arc<Program>,
-    pub effort: Effort,
+    pub coverage: Coverage,
 }
 
 pub struct Table {
     cases: Vec<Case>,
-    pub effort: Effort,
+    pub coverage: Coverage,
 }
 
 impl Table {
@@ -38,7 +36,7 @@ impl Table {
     }
 
     pub fn add_program(&mut self, name: &'static str, program: Program) {
-        self.cases.push(Case { name, program: Arc::new(program), effort: self.effort });
+        self.cases.push(Case { name, program: Arc::new(program), coverage: self.coverage });
     }
 }
 
@@ -50,8 +48,8 @@ fn norm(noise: &mut Noise, width: usize) -> Op {
     Op::Norm(Norm { input: UNSET, weight: noise.vector(width, 1.0, 0.3), eps: 1e-5, out: UNSET })
 }
 
-fn feed(mlp: Mlp, scale: f32) -> Op {
-    Op::Feed(Feed { input: UNSET, mlp, scale, out: UNSET })
+fn ffn(mlp: Mlp, scale: f32) -> Op {
+    Op::Ffn(Ffn { input: UNSET, mlp, scale, out: UNSET })
 }
 
 fn sample(head: Matrix, vocabulary: usize) -> Op {
@@ -65,9 +63,9 @@ fn zeros(rows: usize, cols: usize) -> Matrix {
 
 pub fn quick() -> Vec<Case> {
     let noise = &mut Noise::new(4);
-    let mut table = Table { cases: Vec::new(), effort: BRIEF };
+    let mut table = Table { cases: Vec::new(), coverage: BRIEF };
     Format::ALL.iter().for_each(|&format| cells(&mut table, noise, format));
-    table.effort = USUAL;
+    table.coverage = USUAL;
     for format in [F32, F16, Bf16, Fp8Block, Fp8Row, Nvfp4, Mxfp4, Q4K] {
         shapes(&mut table, noise, format);
     }
@@ -76,13 +74,13 @@ pub fn quick() -> Vec<Case> {
     edges(&mut table, noise);
     mixers(&mut table, noise);
 
-    table.effort = USUAL;
+    table.coverage = USUAL;
     for format in [Fp8Block, Bf16, Nvfp4, Q4K] {
         table.add_program("hybrid", models::hybrid(format));
     }
     table.add_program("dense", models::dense(F32));
-    streams::quick(&mut table, noise);
-    homes::quick(&mut table);
+    hyper_connection::quick(&mut table, noise);
+    placement::quick(&mut table);
     table.cases
 }
 
@@ -93,7 +91,7 @@ fn cells(table: &mut Table, noise: &mut Noise, format: Format) {
     table.add("cell", embed(noise.matrix(format, 131, odd), 1.7));
     table.add("cell", Op::Linear(noise.linear(&[(format, 131)], 2 * width, true, Some(0.3))));
     table.add("cell-odd", Op::Linear(noise.linear(&[(format, 37), (format, 3)], odd, false, None)));
-    table.add("cell", feed(noise.mlp(format, width, width), 0.3));
+    table.add("cell", ffn(noise.mlp(format, width, width), 0.3));
     table.add("cell", Op::Moe(noise.moe(format, [width, width, 2, 4], None)));
     table.add("cell", sample(noise.matrix(format, 131, width), 120));
 }
@@ -112,9 +110,9 @@ fn shapes(table: &mut Table, noise: &mut Noise, format: Format) {
     table.add("tiled-add", Op::Linear(noise.linear(&[(format, 139), (format, 2)], fit(384), true, Some(0.3))));
     table.add("tiled-deep", Op::Linear(noise.linear(&[(format, 40)], fit(2176), false, Some(1.0))));
 
-    table.add("odd", feed(noise.mlp(format, fit(67), fit(141)), 0.3));
-    table.add("ragged", feed(noise.mlp(format, fit(144), fit(80)), 1.0));
-    table.add("tiled", feed(noise.mlp(format, fit(128), 256), 0.3));
+    table.add("odd", ffn(noise.mlp(format, fit(67), fit(141)), 0.3));
+    table.add("ragged", ffn(noise.mlp(format, fit(144), fit(80)), 1.0));
+    table.add("tiled", ffn(noise.mlp(format, fit(128), 256), 0.3));
 
     let odd = noise.moe(format, [fit(141), fit(35), 3, 7], Some(fit(21)));
     table.add("odd", Op::Moe(Moe { normalize: false, scale: 0.3, ..odd }));
@@ -133,7 +131,7 @@ fn mixtures(table: &mut Table, noise: &mut Noise) {
     table.add("odd", Op::Linear(noise.linear(&mixed, 141, true, Some(0.3))));
     table.add("tiled", Op::Linear(noise.linear(&[(Fp8Block, 256), (Bf16, 32), (Bf16, 32)], 256, false, None)));
 
-    table.effort = BRIEF;
+    table.coverage = BRIEF;
     let scaled = [(Fp8Row, 128), (Fp8Row, 5), (Nvfp4, 133), (Nvfp4, 16), (Bf16, 3)];
     table.add("mixed", Op::Linear(noise.linear(&scaled, 128, true, None)));
     let packed = [(Q4K, 72), (Q6K, 17), (Q8_0, 7), (Iq3S, 16), (F32, 3)];
@@ -141,13 +139,13 @@ fn mixtures(table: &mut Table, noise: &mut Noise) {
 
     // Files fall back to a small block for a width that large ones do not divide.
     for (formats, inner) in [([Q4K, Q4K, Q6K], 256), ([Q4K, Q4K, Q5_0], 96), ([Q5K, Iq4Nl, Nvfp4], 128)] {
-        table.add("mixed", feed(noise.mlps(1, formats, 256, inner).remove(0), 1.0));
+        table.add("mixed", ffn(noise.mlps(1, formats, 256, inner).remove(0), 1.0));
         let others = Moe { router: noise.matrix(F32, 5, 256), ..noise.moe(Q8_0, [256, 32, 2, 5], Some(64)) };
         table.add("mixed", Op::Moe(Moe { experts: noise.mlps(5, formats, 256, inner), ..others }));
     }
     let router = noise.matrix(Q8_0, 6, 128);
     table.add("packed-router", Op::Moe(Moe { router, ..noise.moe(Q8_0, [128, 128, 2, 6], None) }));
-    table.effort = USUAL;
+    table.coverage = USUAL;
 }
 
 /// Biases on experts and routers, and the clamped activation.
@@ -160,11 +158,11 @@ fn biases(table: &mut Table, noise: &mut Noise) {
         ("biased", Fp8Block, [128, 128], Activation::Silu),
     ] {
         let mlp = noise.mlp(format, hidden, inner);
-        table.add(name, feed(noise.biased(mlp, activation), 0.3));
+        table.add(name, ffn(noise.biased(mlp, activation), 0.3));
         let moe = noise.moe(format, [hidden, inner, 2, 6], (format != Mxfp4).then_some(inner));
         table.add(name, Op::Moe(noise.biased_moe(moe, activation)));
     }
-    table.add("clamped-unbiased", feed(Mlp { activation: CLAMPED, ..noise.mlp(Bf16, 128, 128) }, 1.0));
+    table.add("clamped-unbiased", ffn(Mlp { activation: CLAMPED, ..noise.mlp(Bf16, 128, 128) }, 1.0));
 }
 
 fn edges(table: &mut Table, noise: &mut Noise) {
@@ -212,19 +210,19 @@ fn mixers(table: &mut Table, noise: &mut Noise) {
     }
 
     table.add("drafts", Op::Attention(Attention { drafts: true, ..noise.attention([4, 2, 16, 4], true, true) }));
-    table.add("odd", Op::Carry(Carry { input: UNSET, width: 300, out: UNSET }));
+    table.add("odd", Op::TokenShift(TokenShift { input: UNSET, width: 300, out: UNSET }));
     table.add("sinks", noise.windowed([4, 2, 64], None, true));
     table.add("window1", noise.windowed([2, 1, 64], Some(1), false));
     table.add("window5-sinks-dim16", noise.windowed([3, 1, 16], Some(5), true));
     table.add("window19-sinks", noise.windowed([8, 1, 64], Some(19), true));
     table.add("window70", noise.windowed([2, 1, 128], Some(70), false));
 
-    table.effort.long = 500;
+    table.coverage.long = 500;
     table.add("dim64-long", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
     table.add("window128-sinks-long", noise.windowed([2, 1, 64], Some(128), true));
     table.add("window300-long", noise.windowed([2, 1, 64], Some(300), false));
 
-    table.effort = Effort { poison: true, ..USUAL };
+    table.coverage = Coverage { poison: true, ..USUAL };
     table.add("after-nan", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
     table.add("after-nan", Op::GatedDelta(noise.gated_delta([1, 2, 128, 128], 4)));
     table.add("after-nan", Op::Moe(noise.moe(Bf16, [128, 128, 2, 6], None)));
@@ -234,14 +232,14 @@ fn mixers(table: &mut Table, noise: &mut Noise) {
 pub fn full() -> Vec<Case> {
     const NAME: &str = "qwen3.6";
     let noise = &mut Noise::new(5);
-    let mut table = Table { cases: Vec::new(), effort: Effort { distinct_rows: 61, long: 2300, ..USUAL } };
+    let mut table = Table { cases: Vec::new(), coverage: Coverage { distinct_rows: 61, long: 2300, ..USUAL } };
     for format in [Fp8Block, Bf16, Fp8Row, Nvfp4, Q4K] {
         let attention = [(format, 8192), (format, 512), (format, 512)];
         table.add("qwen3.6-attention", Op::Linear(noise.linear(&attention, 2048, false, None)));
         let delta = [(format, 8192), (format, 4096), (Bf16, 32), (Bf16, 32)];
         table.add("qwen3.6-delta", Op::Linear(noise.linear(&delta, 2048, false, None)));
         table.add("qwen3.6-out", Op::Linear(noise.linear(&[(format, 2048)], 4096, false, Some(1.0))));
-        table.add(NAME, feed(noise.mlp(format, 2048, 512), 1.0));
+        table.add(NAME, ffn(noise.mlp(format, 2048, 512), 1.0));
         table.add(NAME, Op::Moe(noise.moe(format, [2048, 512, 8, 256], Some(512))));
     }
     table.add(NAME, Op::Attention(noise.attention([16, 2, 256, 64], true, true)));
@@ -250,13 +248,13 @@ pub fn full() -> Vec<Case> {
     table.add(NAME, norm(noise, 2048));
     let head = noise.matrix(Bf16, 248_320, 2048);
     table.add(NAME, embed(head.clone(), 1.0));
-    table.effort = Effort { distinct_rows: 13, ..USUAL };
+    table.coverage = Coverage { distinct_rows: 13, ..USUAL };
     table.add(NAME, sample(head, 248_070));
     for format in [Nvfp4, Q6K] {
         table.add(NAME, sample(noise.matrix(format, 248_320, 2048), 248_070));
     }
     let moe = noise.moe(Mxfp4, [2880, 2880, 4, 32], None);
     table.add("gpt-oss", Op::Moe(noise.biased_moe(moe, CLAMPED)));
-    streams::full(&mut table, noise);
+    hyper_connection::full(&mut table, noise);
     table.cases
 }

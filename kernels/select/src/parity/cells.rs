@@ -1,9 +1,9 @@
-//! The grid of formats and operations that every device must fill.
+//! The coverage matrix of formats and ops that every device must fill.
 
 use std::collections::BTreeSet;
 
-use spillway_backend::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Tq1_0, Tq2_0, Tq3_1S};
-use spillway_backend::{Device, Format, KernelKey, PORTABLE};
+use spillway_ir::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Tq1_0, Tq2_0, Tq3_1S};
+use spillway_ir::{Device, Format, KernelKey, PORTABLE};
 
 use super::cases::Case;
 use crate::selection::kernel_name;

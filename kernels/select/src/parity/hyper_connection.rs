@@ -1,28 +1,28 @@
 //! The cases for hyper-connections, the n-gram embedding and sparse attention.
 
-use spillway_backend::Format::{Bf16, F32, Fp8Block, Iq4Nl, Q4K, Q8_0};
-use spillway_backend::{Attention, Format, GatedDelta, Indexer, Join, Mix, Ngram, NgramGate, Op, StreamLinear};
+use spillway_ir::Format::{Bf16, F32, Fp8Block, Iq4Nl, Q4K, Q8_0};
+use spillway_ir::{Attention, Format, GatedDelta, HyperLinear, HyperPost, HyperPre, Indexer, Ngram, NgramGate, Op};
 
 use super::cases::{BRIEF, Table, USUAL};
 use super::models;
 use super::ops::UNSET;
 use crate::noise::Noise;
-use crate::probe::Effort;
+use crate::probe::Coverage;
 
-const FEW: Effort = Effort { distinct_rows: 5, few: true, ..BRIEF };
-/// Qwen3.8-Flash-Next's streams, their width, and the rank of their mix.
+const FEW: Coverage = Coverage { distinct_rows: 5, few: true, ..BRIEF };
+/// Qwen3.8-Flash-Next's streams, their width, and the rank of their hyper-connection.
 pub const FLASH: [usize; 3] = [4, 2560, 320];
-/// Its narrow products, named by their columns and rows.
+/// Its narrow matmuls, named by their columns and rows.
 const NARROW: [(&str, usize, usize); 3] =
     [("narrow-10240x4", 10240, 4), ("narrow-10240x320", 10240, 320), ("narrow-320x10240", 320, 10240)];
 
 impl Noise {
-    pub fn mix(&mut self, [down, up]: [Format; 2], [streams, width, rank]: [usize; 3], gated: bool) -> Mix {
+    pub fn hyper_pre(&mut self, [down, up]: [Format; 2], [streams, width, rank]: [usize; 3], gated: bool) -> HyperPre {
         let all = streams * width;
-        Mix {
+        HyperPre {
             input: UNSET,
             streams,
-            // The products are divided by the streams, and would otherwise hardly move the sigmoids.
+            // The matmuls' outputs are divided by the streams, and would otherwise hardly move the sigmoids.
             norm: self.vector(all, 1.5 * streams as f32, 1.0),
             eps: 1e-6,
             down: self.matrix(down, rank, all),
@@ -32,12 +32,12 @@ impl Noise {
         }
     }
 
-    fn stream_linear(&mut self, format: Format, [streams, rows, cols]: [usize; 3]) -> Op {
+    fn hyper_linear(&mut self, format: Format, [streams, rows, cols]: [usize; 3]) -> Op {
         let (norm, weights) = (self.vector(streams * cols, 1.0, 0.3), self.matrix(format, rows, cols));
-        Op::StreamLinear(StreamLinear { input: UNSET, streams, norm, eps: 1e-6, weights, out: UNSET })
+        Op::HyperLinear(HyperLinear { input: UNSET, streams, norm, eps: 1e-6, weights, out: UNSET })
     }
 
-    /// Each hash of up to `tokens` tokens has `heads` heads. Products with the multipliers pass 32 bits.
+    /// Each hash of up to `tokens` tokens has `heads` heads. Multiples of the multipliers pass 32 bits.
     pub fn ngram(&mut self, format: Format, [tokens, heads, cols]: [usize; 3]) -> Ngram {
         let heads: Vec<_> = (0..((tokens - 1) * heads) as u32).map(|head| 70 * head..71 * head + 53).collect();
         let table = self.matrix(format, heads[heads.len() - 1].end as usize, cols);
@@ -69,46 +69,46 @@ impl Noise {
     }
 }
 
-fn join(streams: usize, width: usize, gated: bool) -> Op {
-    Op::Join(Join { input: UNSET, width, streams, gates: gated.then_some(UNSET), out: UNSET })
+fn hyper_post(streams: usize, width: usize, gated: bool) -> Op {
+    Op::HyperPost(HyperPost { input: UNSET, width, streams, gates: gated.then_some(UNSET), out: UNSET })
 }
 
-/// The narrow products on one format, where its blocks fit them.
+/// The narrow matmuls on one format, where its blocks fit them.
 fn narrow(table: &mut Table, noise: &mut Noise, format: Format, products: &[(&'static str, usize, usize)]) {
-    table.effort = FEW;
+    table.coverage = FEW;
     for &(name, cols, rows) in products.iter().filter(|(_, cols, _)| cols % format.block_cols() == 0) {
         table.add(name, Op::Linear(noise.linear(&[(format, rows)], cols, false, None)));
     }
 }
 
 /// Files fall back to a small block for a width that large ones do not divide.
-fn flash_mix(noise: &mut Noise, format: Format) -> Op {
+fn flash_hyper_pre(noise: &mut Noise, format: Format) -> Op {
     let up = if FLASH[2].is_multiple_of(format.block_cols()) { format } else { Q8_0 };
-    Op::Mix(noise.mix([format, up], FLASH, true))
+    Op::HyperPre(noise.hyper_pre([format, up], FLASH, true))
 }
 
 pub fn quick(table: &mut Table, noise: &mut Noise) {
     for &format in Format::ALL {
         narrow(table, noise, format, &NARROW[..if format == Q8_0 { 3 } else { 1 }]);
-        table.effort = BRIEF;
+        table.coverage = BRIEF;
         let block = format.block_cols();
-        table.add("cell", Op::Mix(noise.mix([format; 2], [2, 128, block.max(64)], true)));
-        table.add("cell", noise.stream_linear(format, [2, 37, block.max(128)]));
+        table.add("cell", Op::HyperPre(noise.hyper_pre([format; 2], [2, 128, block.max(64)], true)));
+        table.add("cell", noise.hyper_linear(format, [2, 37, block.max(128)]));
         table.add("cell", Op::Ngram(noise.ngram(format, [3, 1, 160usize.next_multiple_of(block)])));
     }
-    table.effort = FEW;
-    table.add("narrow", flash_mix(noise, Q8_0));
-    table.effort = BRIEF;
-    table.add("odd", Op::Mix(noise.mix([F32; 2], [3, 67, 13], true)));
-    table.add("sliced", Op::Mix(noise.mix([Bf16; 2], [4, 1408, 64], true)));
-    table.add("ungated", Op::Mix(noise.mix([Fp8Block; 2], [3, 256, 320], false)));
-    table.add("mixed", Op::Mix(noise.mix([Q4K, Iq4Nl], [4, 128, 64], true)));
-    table.add("odd", noise.stream_linear(F32, [3, 67, 67]));
-    table.add("odd", join(3, 67, true));
-    table.add("tiled", join(4, 1280, true));
-    table.add("start", join(4, 128, false));
+    table.coverage = FEW;
+    table.add("narrow", flash_hyper_pre(noise, Q8_0));
+    table.coverage = BRIEF;
+    table.add("odd", Op::HyperPre(noise.hyper_pre([F32; 2], [3, 67, 13], true)));
+    table.add("sliced", Op::HyperPre(noise.hyper_pre([Bf16; 2], [4, 1408, 64], true)));
+    table.add("ungated", Op::HyperPre(noise.hyper_pre([Fp8Block; 2], [3, 256, 320], false)));
+    table.add("mixed", Op::HyperPre(noise.hyper_pre([Q4K, Iq4Nl], [4, 128, 64], true)));
+    table.add("odd", noise.hyper_linear(F32, [3, 67, 67]));
+    table.add("odd", hyper_post(3, 67, true));
+    table.add("tiled", hyper_post(4, 1280, true));
+    table.add("start", hyper_post(4, 128, false));
 
-    table.effort = USUAL;
+    table.coverage = USUAL;
     table.add("dim160", Op::Ngram(noise.ngram(Bf16, [3, 8, 160])));
     table.add("odd", Op::Ngram(noise.ngram(Fp8Block, [5, 3, 7])));
     table.add("odd", Op::NgramGate(noise.ngram_gate([3, 67, 2, 2])));
@@ -120,13 +120,13 @@ pub fn quick(table: &mut Table, noise: &mut Noise) {
     table.add("ties", Op::Attention(noise.sparse([2, 1, 16, 4], [1, 6, 2, 20])));
     table.add("dim256-group12", Op::Attention(noise.sparse([12, 1, 256, 64], [4, 128, 4, 5])));
     table.add("within-budget", Op::Attention(noise.sparse([4, 2, 16, 4], [2, 32, 4, 18])));
-    table.effort.long = 1200;
+    table.coverage.long = 1200;
     table.add("long", Op::Attention(noise.sparse([2, 1, 16, 4], [4, 16, 1, 150])));
 
-    table.effort = Effort { poison: true, ..USUAL };
+    table.coverage = Coverage { poison: true, ..USUAL };
     table.add("after-nan", Op::Attention(noise.sparse([4, 2, 16, 4], [2, 32, 4, 3])));
     table.add("after-nan", Op::NgramGate(noise.ngram_gate([4, 64, 4, 3])));
-    table.effort = USUAL;
+    table.coverage = USUAL;
     table.add_program("streams", models::streams(Bf16));
 }
 
@@ -136,16 +136,16 @@ pub fn full(table: &mut Table, noise: &mut Noise) {
     for &format in Format::ALL {
         if format != Q8_0 {
             narrow(table, noise, format, &NARROW[1..]);
-            table.add("narrow", flash_mix(noise, format));
+            table.add("narrow", flash_hyper_pre(noise, format));
         }
     }
     let [streams, width, _] = FLASH;
-    table.effort = Effort { long: 2300, ..USUAL };
-    table.add(NAME, flash_mix(noise, Bf16));
+    table.coverage = Coverage { long: 2300, ..USUAL };
+    table.add(NAME, flash_hyper_pre(noise, Bf16));
     table.add(NAME, Op::Attention(noise.sparse([24, 2, 256, 64], [4, 128, 4, 512])));
-    table.effort = USUAL;
-    table.add(NAME, join(streams, width, true));
-    table.add(NAME, noise.stream_linear(Bf16, [streams, width, width]));
+    table.coverage = USUAL;
+    table.add(NAME, hyper_post(streams, width, true));
+    table.add(NAME, noise.hyper_linear(Bf16, [streams, width, width]));
     table.add(NAME, Op::NgramGate(noise.ngram_gate([streams, width, 4, 3])));
     table.add(NAME, Op::GatedDelta(GatedDelta { sigmoid_gate: true, ..noise.gated_delta([16, 48, 128, 128], 4) }));
     table.add(NAME, Op::Moe(noise.moe(Fp8Block, [width, 640, 10, 512], Some(640))));

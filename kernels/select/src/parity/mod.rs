@@ -2,17 +2,17 @@
 
 pub(crate) mod cases;
 mod cells;
-mod homes;
+pub(crate) mod hyper_connection;
 pub mod models;
 pub(crate) mod ops;
-pub(crate) mod streams;
+mod placement;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use spillway_backend::{Candidate, Choices, Device, ExpertSettings, KernelKey, PORTABLE, Program, Strategy};
+use spillway_ir::{Candidate, Choices, Device, ExpertSettings, KernelKey, PORTABLE, Program, Strategy};
 use wildmatch::WildMatch;
 
 use crate::probe::{Fault, Probe, RESIDENT};
@@ -81,7 +81,7 @@ pub fn run(device: &dyn Device, options: &Options, progress: &mut dyn FnMut(&Che
     }
     for case in cases {
         let mut probe = None;
-        for (key, Candidate { variant, unsuited }, choices) in contenders(device, &case.program) {
+        for (key, Candidate { variant, unsuited }, choices) in candidates_of(device, &case.program) {
             let kernel = kernel_name(info.family, &key, variant);
             let wanted = filter.matches(&kernel) || filter.matches(variant);
             if let Some(reason) = unsuited {
@@ -95,7 +95,7 @@ pub fn run(device: &dyn Device, options: &Options, progress: &mut dyn FnMut(&Che
                 if !wanted && !filter.matches(&name) {
                     continue;
                 }
-                let probe = probe.get_or_insert_with(|| Probe::new(case.program.clone(), case.effort)).as_ref();
+                let probe = probe.get_or_insert_with(|| Probe::new(case.program.clone(), case.coverage)).as_ref();
                 let tolerance = probe.ok().map(|probe| probe.tolerance);
                 let outcome = probe.map_err(|error| Fault::from(error.clone()));
                 let outcome = outcome.and_then(|probe| probe.check(device, &choices, experts, None));
@@ -113,7 +113,7 @@ pub fn run(device: &dyn Device, options: &Options, progress: &mut dyn FnMut(&Che
 }
 
 /// Each candidate for a lone op. A whole model runs on the fastest kernels that suit it, and on the portable ones.
-fn contenders(device: &dyn Device, program: &Program) -> Vec<(KernelKey, Candidate, Choices)> {
+fn candidates_of(device: &dyn Device, program: &Program) -> Vec<(KernelKey, Candidate, Choices)> {
     if let [op] = &program.ops[..] {
         let alone = |candidate: Candidate| {
             let choices = Choices([(op.key(), candidate.variant)].into());

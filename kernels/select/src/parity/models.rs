@@ -1,10 +1,10 @@
-//! Small whole models, for what only shows between ops: fusion, reused buffers, lanes and steps in flight.
+//! Small whole models, for what only shows between ops: fusion, reused buffers, last-token slots and steps in flight.
 
 use half::bf16;
-use spillway_backend::Precision::{Operand, Wide};
-use spillway_backend::{
-    Attention, Buf, Embed, Feed, Format, GatedDelta, Join, Linear, Matrix, Mix, Mlp, Moe, Ngram, NgramGate, Norm, Op,
-    Program, Sample, SharedExpert,
+use spillway_ir::Precision::{Bf16, F32};
+use spillway_ir::{
+    Attention, Buf, Embed, Ffn, Format, GatedDelta, HyperPost, HyperPre, Linear, Matrix, Mlp, Moe, Ngram, NgramGate,
+    Norm, Op, Program, Sample, SharedExpert,
 };
 
 use crate::noise::Noise;
@@ -31,21 +31,21 @@ pub fn dense(format: Format) -> Program {
     let mut model = Model::new(72, format);
     for _ in 0..2 {
         model.attention([3, 1, 16, 16], false);
-        model.feed(88);
+        model.ffn(88);
     }
     model.finish()
 }
 
-/// Hyper-connections around sparse attention and a feed-forward block, with an n-gram embedding between them. The
-/// indexer keeps every group, as rounding before it could change its choice.
+/// Hyper-connections around sparse attention and an FFN, with an n-gram embedding between them. The indexer keeps every
+/// group, as rounding before it could change its choice.
 pub fn streams(format: Format) -> Program {
     let mut model = Model::new(128, format);
-    let (streams, gates) = (model.program.buffer(STREAMS * model.hidden, Wide), model.program.buffer(STREAMS, Wide));
+    let (streams, gates) = (model.program.buffer(STREAMS * model.hidden, F32), model.program.buffer(STREAMS, F32));
     model.streams = Some((streams, gates));
     let op = model.noise.sparse([2, 1, 64, 16], [2, 32, 4, 64]);
     model.mixer(&[(format, op.input_width())], 128, |input, out| Op::Attention(Attention { input, out, ..op }));
     model.ngram(streams);
-    model.feed(128);
+    model.ffn(128);
     model.finish()
 }
 
@@ -63,7 +63,7 @@ struct Model {
 impl Model {
     fn new(hidden: usize, format: Format) -> Self {
         let (mut program, mut noise) = (Program::default(), Noise::new(3));
-        let (residual, normed) = (program.buffer(hidden, Wide), program.buffer(hidden, Operand));
+        let (residual, normed) = (program.buffer(hidden, F32), program.buffer(hidden, Bf16));
         let mut values = Vec::new();
         for _ in 0..IDS {
             values.extend(noise.shuffled(EXPERTS).into_iter().map(|rank| 0.25 * rank as f32 - 1.0));
@@ -74,11 +74,11 @@ impl Model {
     }
 
     /// Has the last block's result join the streams, unless it has.
-    fn join(&mut self) {
+    fn hyper_post(&mut self) {
         let (Some((out, gates)), Some(last)) = (self.streams, self.program.ops.last()) else { return };
         if !matches!(last, Op::NgramGate(_)) {
             let gates = (!matches!(last, Op::Embed(_))).then_some(gates);
-            self.program.ops.push(Op::Join(Join {
+            self.program.ops.push(Op::HyperPost(HyperPost {
                 input: self.residual,
                 width: self.hidden,
                 streams: STREAMS,
@@ -89,11 +89,11 @@ impl Model {
     }
 
     fn ngram(&mut self, streams: Buf) {
-        self.join();
+        self.hyper_post();
         let (lookup, gate) =
             (self.noise.ngram(self.format, [3, 2, 32]), self.noise.ngram_gate([STREAMS, self.hidden, 4, 3]));
         let rows = gate.channels() + self.hidden;
-        let (found, wide) = (self.program.buffer(lookup.width(), Operand), self.program.buffer(rows, Wide));
+        let (found, wide) = (self.program.buffer(lookup.width(), Bf16), self.program.buffer(rows, F32));
         let linear = Linear {
             input: found,
             out: wide,
@@ -108,11 +108,11 @@ impl Model {
 
     fn norm(&mut self) -> Buf {
         if let Some((input, to)) = self.streams {
-            self.join();
-            let op = self.noise.mix([self.format; 2], [STREAMS, self.hidden, 64], true);
+            self.hyper_post();
+            let op = self.noise.hyper_pre([self.format; 2], [STREAMS, self.hidden, 64], true);
             let (norm, gates) =
                 (self.noise.vector(op.norm.len(), 2.0, 0.4), op.gates.map(|(weights, _)| (weights, to)));
-            self.program.ops.push(Op::Mix(Mix { input, norm, gates, out: self.normed, ..op }));
+            self.program.ops.push(Op::HyperPre(HyperPre { input, norm, gates, out: self.normed, ..op }));
             return self.normed;
         }
         let weight = [&[1.0; EXPERTS][..], &self.noise.vector(self.hidden - EXPERTS, 1.0, 0.2)].concat().into();
@@ -123,8 +123,8 @@ impl Model {
     /// Puts a mixer between its projections.
     fn mixer(&mut self, parts: &[(Format, usize)], width: usize, mixer: impl FnOnce(Buf, Buf) -> Op) {
         let input = self.norm();
-        let wide = self.program.buffer(parts.iter().map(|part| part.1).sum(), Wide);
-        let mixed = self.program.buffer(width, Operand);
+        let wide = self.program.buffer(parts.iter().map(|part| part.1).sum(), F32);
+        let mixed = self.program.buffer(width, Bf16);
         let first = Linear { input, out: wide, ..self.noise.linear(parts, self.hidden, false, None) };
         let weights = vec![sparing_routes(&self.noise.matrix(self.format, self.hidden, width))];
         let last = Linear { input: mixed, weights, bias: None, out: self.residual, add: Some(0.8) };
@@ -144,9 +144,9 @@ impl Model {
         self.mixer(&parts, op.value_width(), |input, out| Op::GatedDelta(GatedDelta { input, out, ..op }));
     }
 
-    fn feed(&mut self, inner: usize) {
+    fn ffn(&mut self, inner: usize) {
         let (input, mlp) = (self.norm(), mlp_sparing_routes(self.noise.mlp(self.format, self.hidden, inner)));
-        self.program.ops.push(Op::Feed(Feed { input, mlp, scale: 0.8, out: self.residual }));
+        self.program.ops.push(Op::Ffn(Ffn { input, mlp, scale: 0.8, out: self.residual }));
     }
 
     fn moe(&mut self, shared: bool) {

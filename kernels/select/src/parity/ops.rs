@@ -1,6 +1,6 @@
 //! Seeded ops of any shape. Their buffers are assigned later.
 
-use spillway_backend::{Activation, Attention, Buf, Format, GatedDelta, Linear, Mlp, Moe, Op, SharedExpert};
+use spillway_ir::{Activation, Attention, Buf, Format, GatedDelta, Linear, Mlp, Moe, Op, SharedExpert};
 
 use crate::noise::Noise;
 

@@ -1,21 +1,21 @@
 //! Cases whose matrices lie elsewhere than on the device.
 
-use spillway_backend::Format::{Bf16, Fp8Block};
-use spillway_backend::Home::{self, Cpu, Device, Mapped, Pinned};
-use spillway_backend::{Op, Program};
+use spillway_ir::Format::{Bf16, Fp8Block};
+use spillway_ir::Placement::{self, Cpu, Device, Mapped, Pinned};
+use spillway_ir::{Op, Program};
 
 use super::cases::{Table, USUAL};
 use super::models;
-use crate::probe::Effort;
+use crate::probe::Coverage;
 
-/// Gives the ops that have matrices the homes of `own` in turn. Each layer of experts has one for its router and shared
-/// expert, and one for the routed ones.
-fn placed(mut program: Program, own: &[Home], layers: &[[Option<Home>; 2]]) -> Program {
+/// Gives the ops that have matrices the placements of `own` in turn. Each layer of experts has one for its router and
+/// shared expert, and one for the routed ones.
+fn placed(mut program: Program, own: &[Placement], layers: &[[Option<Placement>; 2]]) -> Program {
     let (mut own, mut layers) = (own.iter().copied().cycle(), layers.iter().copied());
     for op in program.ops.iter_mut().filter(|op| !op.own_matrices().is_empty()) {
-        let homes = if matches!(op, Op::Moe(_)) { layers.next().unwrap_or_default() } else { [own.next(), None] };
-        for (matrices, home) in op.matrices_mut().into_iter().zip(homes) {
-            matrices.into_iter().for_each(|matrix| matrix.home = home);
+        let chosen = if matches!(op, Op::Moe(_)) { layers.next().unwrap_or_default() } else { [own.next(), None] };
+        for (matrices, placement) in op.matrices_mut().into_iter().zip(chosen) {
+            matrices.into_iter().for_each(|matrix| matrix.placement = placement);
         }
     }
     program
@@ -24,11 +24,11 @@ fn placed(mut program: Program, own: &[Home], layers: &[[Option<Home>; 2]]) -> P
 pub fn quick(table: &mut Table) {
     let hybrid = |own, layers: [_; 2]| placed(models::hybrid(Fp8Block), own, &layers);
     let streams = |own| placed(models::streams(Bf16), own, &[]);
-    table.effort = USUAL;
+    table.coverage = USUAL;
     table.add_program("homes-pinned", hybrid(&[Pinned], [[Some(Pinned); 2], [None, Some(Device)]]));
     table.add_program("homes-cpu", hybrid(&[Mapped, Cpu], [[None, Some(Cpu)], [None, Some(Mapped)]]));
     table.add_program("homes-streams", streams(&[Pinned, Cpu, Device]));
-    table.effort = Effort { few: true, ..USUAL };
+    table.coverage = Coverage { few: true, ..USUAL };
     table.add_program("homes-few", hybrid(&[Pinned], [[Some(Cpu), Some(Mapped)], [Some(Pinned); 2]]));
     table.add_program("homes-few-resident", hybrid(&[Device], [[None, Some(Device)], [None; 2]]));
     table.add_program("homes-few-streams-pinned", streams(&[Pinned]));

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use spillway_backend::Activation::Clamped;
-use spillway_backend::{Backend, DeviceInfo, Footprint, Layout, Mlp, Op, Progress, Result};
+use spillway_ir::Activation::Clamped;
+use spillway_ir::{Backend, BackendConfig, DeviceInfo, Footprint, Mlp, Op, Progress, Result};
 
 use super::cells::gaps;
 use super::*;
@@ -24,14 +24,20 @@ impl Device for Lacking {
         ["fast", PORTABLE].map(|variant| Candidate { variant, unsuited: lacks(variant).then(String::new) }).into()
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        Reference.footprint(program, layout)
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        Reference.footprint(program, config)
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, _: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        config: &BackendConfig,
+        _: &Choices,
+        p: Progress,
+    ) -> Result<Box<dyn Backend>> {
         let mut program = Program::clone(&program);
         program.ops.iter_mut().for_each(self.1);
-        Reference.load(program.into(), layout, &Choices::default(), p)
+        Reference.load(program.into(), config, &Choices::default(), p)
     }
 }
 
@@ -54,7 +60,7 @@ fn a_cell_without_a_case_is_a_gap() {
 
 fn each_mlp(op: &mut Op, change: fn(&mut Mlp)) {
     match op {
-        Op::Feed(op) => change(&mut op.mlp),
+        Op::Ffn(op) => change(&mut op.mlp),
         Op::Moe(op) => op.experts.iter_mut().for_each(change),
         _ => {}
     }

@@ -3,7 +3,7 @@
 //! Rounding to bf16 moves a value by at most 0.39%, and a row of them by about 0.17%. Each tolerance is about three
 //! times what the roundings that a back end may make add up to.
 
-use spillway_backend::{Format, Op, Pick, Picked, Program, Sampling, Shaping};
+use spillway_ir::{Format, LogitsProcessing, Op, Program, SampleRequest, SampledToken, Sampling};
 
 use crate::reference::Logits;
 
@@ -18,17 +18,17 @@ pub fn tolerance(program: &Program) -> f64 {
 
 fn op_tolerance(op: &Op) -> f64 {
     match op {
-        Op::Embed(_) | Op::Carry(_) => 1e-6,
-        Op::Join(_) | Op::NgramGate(_) => 5e-4,
+        Op::Embed(_) | Op::TokenShift(_) => 1e-6,
+        Op::HyperPost(_) | Op::NgramGate(_) => 5e-4,
         Op::Norm(_) | Op::Ngram(_) => 4e-3,
-        // The normalized streams and the weights, and in a mix what follows each product.
-        Op::StreamLinear(_) => 8e-3,
-        Op::Mix(_) => 1.2e-2,
-        // Operands arrive as bf16, so products with bf16 weights are exact. Other weights may be rounded to bf16.
+        // The normalized streams and the weights, and in a hyper-connection pre what follows each matmul.
+        Op::HyperLinear(_) => 8e-3,
+        Op::HyperPre(_) => 1.2e-2,
+        // Activations arrive as bf16, so matmuls with bf16 weights are exact. Other weights may be rounded to bf16.
         Op::Linear(_) | Op::Sample(_) if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) => 5e-4,
         Op::Linear(_) | Op::Sample(_) => 5e-3,
         // Three matrices, the hidden activations, and each expert's output.
-        Op::Feed(_) | Op::Moe(_) => 1.2e-2,
+        Op::Ffn(_) | Op::Moe(_) => 1.2e-2,
         // Queries, keys, values, probabilities and the output.
         Op::Attention(_) | Op::GatedDelta(_) => 1.5e-2,
     }
@@ -55,32 +55,32 @@ pub fn row_error(found: &[f32], wanted: &[f32], base: Option<&[f32]>) -> f64 {
 }
 
 /// The largest error among an answer's log-probabilities, relative to the logits' size, or what is wrong with its ids.
-pub fn pick_error(
-    found: &Picked,
+pub fn sample_error(
+    found: &SampledToken,
     logits: &Logits,
-    (pick, shaping): (&Pick, Option<&Shaping>),
+    (sample_request, processing): (&SampleRequest, Option<&LogitsProcessing>),
     position: usize,
     tolerance: f64,
 ) -> Result<f64, String> {
-    let wanted = logits.answer(pick, shaping, position);
+    let wanted = logits.answer(sample_request, processing, position);
     // One logit may be off by several times what a row of them is.
     let size = 3.0 * (logits.values.iter().map(|value| value * value).sum::<f64>() / logits.values.len() as f64).sqrt();
     let slack = size * tolerance;
-    let drawable = |id: u32| (id as usize) < logits.ranked.len();
+    let is_unpadded = |id: u32| (id as usize) < logits.ranked.len();
 
-    let could_win = |logits, min_p| could_win(found.token, logits, &pick.sampling, min_p, position, slack);
-    let shaped = shaping.map(|shaping| (shaping, logits.shaped(shaping)));
-    let near_tie = || match &shaped {
-        _ if !drawable(found.token) => false,
-        Some((shaping, shaped)) => shaping.allows(found.token) && could_win(shaped, shaping.min_p),
+    let could_win = |logits, min_p| could_win(found.token, logits, &sample_request.sampling, min_p, position, slack);
+    let processed = processing.map(|processing| (processing, logits.processed(processing)));
+    let near_tie = || match &processed {
+        _ if !is_unpadded(found.token) => false,
+        Some((processing, processed)) => processing.allows(found.token) && could_win(processed, processing.min_p),
         None => could_win(logits, 0.0),
     };
-    if found.token != wanted.token && (pick.forced.is_some() || !near_tie()) {
-        return Err(format!("token {} instead of {} for {pick:?}", found.token, wanted.token));
+    if found.token != wanted.token && (sample_request.forced.is_some() || !near_tie()) {
+        return Err(format!("token {} instead of {} for {sample_request:?}", found.token, wanted.token));
     }
     let listed_well = |rank: usize| {
         let (id, wanted_id) = (found.top[rank].0, wanted.top[rank].0);
-        let near = id == wanted_id || drawable(id) && (logits.value(id) - logits.value(wanted_id)).abs() < slack;
+        let near = id == wanted_id || is_unpadded(id) && (logits.value(id) - logits.value(wanted_id)).abs() < slack;
         near && found.top[..rank].iter().all(|&(earlier, _)| earlier != id)
     };
     if found.top.len() != wanted.top.len() || !(0..found.top.len()).all(listed_well) {
@@ -95,7 +95,7 @@ pub fn worse(a: f64, b: f64) -> f64 {
     if a.is_nan() || a > b { a } else { b }
 }
 
-/// Whether logits that differ by less than `slack` could have drawn this id.
+/// Whether logits that differ by less than `slack` could have sampled this id.
 fn could_win(id: u32, logits: &Logits, sampling: &Sampling, min_p: f32, position: usize, slack: f64) -> bool {
     let share = if sampling.top_p < 1.0 { (slack / sampling.temperature as f64) as f32 } else { 0.0 };
     let factor = (slack / sampling.temperature as f64).exp() as f32;
@@ -132,19 +132,20 @@ mod tests {
     #[test]
     fn another_token_passes_only_at_a_near_tie() {
         let logits = Logits::new(vec![1.0, 2.0, 1.9999, 0.0, 2.0], 4);
-        let pick = Pick { row: 0, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 0 };
-        let judge = |token, pick: &Pick| {
-            pick_error(
-                &Picked { token, logprob: logits.logprob(token) as f32, top: vec![] },
+        let sample_request =
+            SampleRequest { row: 0, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };
+        let compare = |token, sample_request: &SampleRequest| {
+            sample_error(
+                &SampledToken { token, logprob: logits.logprob(token) as f32, top: vec![] },
                 &logits,
-                (pick, None),
+                (sample_request, None),
                 0,
                 5e-4,
             )
         };
-        assert!(judge(1, &pick).is_ok() && judge(2, &pick).is_ok());
-        assert!(judge(0, &pick).is_err());
-        assert!(judge(4, &pick).is_err(), "padding was drawn");
-        assert!(judge(2, &Pick { forced: Some(1), ..pick }).is_err());
+        assert!(compare(1, &sample_request).is_ok() && compare(2, &sample_request).is_ok());
+        assert!(compare(0, &sample_request).is_err());
+        assert!(compare(4, &sample_request).is_err(), "padding was drawn");
+        assert!(compare(2, &SampleRequest { forced: Some(1), ..sample_request }).is_err());
     }
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use half::bf16;
-use spillway_backend::{
-    Attention, Backend, Batch, Buf, Embed, MAX_TOP_LOGPROBS, Mix, Moe, Ngram, Nudge, Op, PAGE_TOKENS, Pick, Precision,
-    Program, Result, Sample, Sampling, Sequence, Shaping, StreamLinear, Token,
+use spillway_ir::{
+    Attention, Backend, Batch, Buf, Embed, HyperLinear, HyperPre, LogitAdjustment, LogitsProcessing, MAX_TOP_LOGPROBS,
+    Moe, Ngram, Op, PAGE_TOKENS, Precision, Program, Result, Sample, SampleRequest, Sampling, Sequence, Token,
 };
 
 use super::Step;
-use super::script::STREAMS;
+use super::script::MAX_SEQUENCES;
 use crate::noise::Noise;
 use crate::reference::{Logits, project, rank};
 
@@ -43,18 +43,18 @@ impl Ports {
             }
             Op::Norm(op) => plain(op.input, op.out, false),
             Op::Linear(op) => plain(op.input, op.out, op.add.is_some()),
-            Op::Feed(op) => plain(op.input, op.out, true),
+            Op::Ffn(op) => plain(op.input, op.out, true),
             Op::Attention(op) => plain(op.input, op.out, false),
             Op::GatedDelta(op) => plain(op.input, op.out, false),
             Op::Moe(op) => plain(op.input, op.out, true),
-            Op::Carry(op) => plain(op.input, op.out, false),
-            Op::StreamLinear(op) => plain(op.input, op.out, true),
+            Op::TokenShift(op) => plain(op.input, op.out, false),
+            Op::HyperLinear(op) => plain(op.input, op.out, true),
             Op::NgramGate(op) => plain(op.input, op.out, true),
-            Op::Join(op) => Self {
+            Op::HyperPost(op) => Self {
                 inputs: [op.input].into_iter().chain(op.gates).collect(),
                 outputs: vec![(op.out, op.gates.is_some()), (op.input, false)],
             },
-            Op::Mix(op) => {
+            Op::HyperPre(op) => {
                 let outputs = [op.out].into_iter().chain(op.gates.as_ref().map(|&(_, gates)| gates));
                 Self { inputs: vec![op.input], outputs: outputs.map(|buf| (buf, false)).collect() }
             }
@@ -63,7 +63,7 @@ impl Ports {
     }
 }
 
-pub struct Author<'a> {
+pub struct CaseBuilder<'a> {
     pub program: &'a Program,
     pub reference: Box<dyn Backend>,
     pub noise: Noise,
@@ -71,7 +71,7 @@ pub struct Author<'a> {
     pub index_keys: Vec<f32>,
 }
 
-impl<'a> Author<'a> {
+impl<'a> CaseBuilder<'a> {
     /// Runs every step on the reference.
     pub fn in_order(mut self, script: Vec<Batch>) -> Result<Vec<Step>> {
         let mut batches: Vec<Batch> = script.into_iter().map(|outline| self.batch(outline)).collect();
@@ -88,24 +88,30 @@ impl<'a> Author<'a> {
         let pages = (0..distinct.div_ceil(PAGE_TOKENS) as u32).collect();
         let sequences = vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }];
         let mut batch = self.batch(Batch { sequences, ..Batch::default() });
-        batch.picks =
-            self.program.sampler().map_or(Vec::new(), |op| (0..distinct).map(|row| self.pick(op, row)).collect());
+        batch.sample_requests = self
+            .program
+            .sampler()
+            .map_or(Vec::new(), |op| (0..distinct).map(|row| self.sample_request(op, row)).collect());
         let pool = self.step(batch)?;
-        let mut dealt = 0;
-        let deal = |outline| {
+        let mut next_row = 0;
+        let distribute = |outline| {
             let batch = self.batch(outline);
-            let rows: Vec<usize> = (dealt..dealt + batch.tokens.len()).map(|row| row % distinct).collect();
+            let rows: Vec<usize> = (next_row..next_row + batch.tokens.len()).map(|row| row % distinct).collect();
             // No row of a step gets what it had in the step before.
-            dealt += 1 + self.noise.below(distinct - 1);
-            let deal_rows = |values: &Vec<f32>| {
+            next_row += 1 + self.noise.below(distinct - 1);
+            let take_rows = |values: &Vec<f32>| {
                 let width = values.len() / distinct;
                 rows.iter().map(|row| &values[row * width..][..width]).collect::<Vec<_>>().concat()
             };
-            let gather = |buffers: &[Vec<f32>]| buffers.iter().map(deal_rows).collect();
-            let logits = batch.picks.iter().map(|pick| pool.logits[rows[pick.row]].clone()).collect();
+            let gather = |buffers: &[Vec<f32>]| buffers.iter().map(take_rows).collect();
+            let logits = batch
+                .sample_requests
+                .iter()
+                .map(|sample_request| pool.logits[rows[sample_request.row]].clone())
+                .collect();
             Step { input: gather(&pool.input), before: gather(&pool.before), after: gather(&pool.after), logits, batch }
         };
-        Ok(script.into_iter().map(deal).collect())
+        Ok(script.into_iter().map(distribute).collect())
     }
 
     fn step(&mut self, batch: Batch) -> Result<Step> {
@@ -122,14 +128,14 @@ impl<'a> Author<'a> {
         if let Some(op) = self.program.sampler() {
             let hidden = self.reference.read(op.input, rows)?;
             let inputs: Vec<_> =
-                step.batch.picks.iter().map(|p| &hidden[p.row * op.head.cols..][..op.head.cols]).collect();
+                step.batch.sample_requests.iter().map(|p| &hidden[p.row * op.head.cols..][..op.head.cols]).collect();
             step.logits = Logits::of(op, &inputs).into_iter().map(Arc::new).collect();
         }
         Ok(step)
     }
 
-    /// Draws an indexer's queries again where the last group kept hardly leads the first one left out, since f32 could
-    /// then choose either. A tie at 0 is exact.
+    /// Generates an indexer's queries again where the last group kept hardly leads the first one left out, since f32
+    /// could then choose either. A tie at 0 is exact.
     fn settle_close_calls(&mut self, batch: &Batch, input: &mut [f32]) {
         let [Op::Attention(op @ Attention { indexer: Some(indexer), .. })] = &self.program.ops[..] else { return };
         for _ in 0..4 {
@@ -152,7 +158,7 @@ impl<'a> Author<'a> {
 
     fn row(&mut self, buf: Buf, deviation: f32) -> Vec<f32> {
         let buffer = self.program.buffers[buf.0];
-        let round = |x: f32| if buffer.precision == Precision::Operand { bf16::from_f32(x).to_f32() } else { x };
+        let round = |x: f32| if buffer.precision == Precision::Bf16 { bf16::from_f32(x).to_f32() } else { x };
         (0..buffer.width).map(|_| round(deviation * self.noise.normal())).collect()
     }
 
@@ -164,7 +170,7 @@ impl<'a> Author<'a> {
                 self.row(buf, deviation)
             }
             // Streams of very different sizes, the smallest of which eps decides.
-            &(Op::Mix(Mix { streams, .. }) | Op::StreamLinear(StreamLinear { streams, .. })) => {
+            &(Op::HyperPre(HyperPre { streams, .. }) | Op::HyperLinear(HyperLinear { streams, .. })) => {
                 let mut row = self.row(buf, 1.0);
                 let width = row.len() / streams;
                 for stream in row.chunks_mut(width) {
@@ -195,41 +201,46 @@ impl<'a> Author<'a> {
         };
         let mut batch = Batch::default();
         for sequence in &sequences {
-            // Some chunks are echoed, so that there are more picks than sequences, and some get no pick at all.
-            let picked = match sequence.rows {
+            // Some chunks are echoed, so that there are more sample requests than sequences, and some get no sample
+            // request at all.
+            let requested = match sequence.rows {
                 1 => 1,
                 rows if rows == 2 || sequences.len() == 1 => 0,
                 rows => rows.min(24),
             };
             batch.tokens.extend((0..sequence.rows).map(|_| Token::Id(self.noise.below(ids) as u32)));
-            for row in batch.tokens.len() - picked..batch.tokens.len() {
-                batch.picks.extend(self.program.sampler().map(|op| self.pick(op, row)));
+            for row in batch.tokens.len() - requested..batch.tokens.len() {
+                batch.sample_requests.extend(self.program.sampler().map(|op| self.sample_request(op, row)));
             }
         }
-        for pick in (1..batch.picks.len()).step_by(3).take(STREAMS) {
-            batch.shapings.extend(self.program.sampler().map(|op| self.shaping(op, pick)));
+        for sample_request in (1..batch.sample_requests.len()).step_by(3).take(MAX_SEQUENCES) {
+            batch.logits_processing.extend(self.program.sampler().map(|op| self.processing(op, sample_request)));
         }
         let drafting = matches!(&self.program.ops[..], [Op::Attention(op)] if op.drafts);
         Batch { drafting, sequences, snapshots, ..batch }
     }
 
     /// Each of the three changes, alone and with the others. A mask allows one id, a few, or half.
-    fn shaping(&mut self, op: &Sample, pick: usize) -> Shaping {
+    fn processing(&mut self, op: &Sample, sample_request: usize) -> LogitsProcessing {
         let (ids, noise) = (op.vocabulary, &mut self.noise);
         let stride = 1 + ids / 2000 + noise.below(3);
-        let nudged = (noise.below(stride)..ids * noise.below(2)).step_by(stride);
-        let nudges = nudged.map(|id| Nudge { id: id as u32, penalty: [1.0, 1.3, 0.8][id % 3], bias: noise.normal() });
-        let nudges = nudges.collect();
+        let adjusted = (noise.below(stride)..ids * noise.below(2)).step_by(stride);
+        let adjustments = adjusted.map(|id| LogitAdjustment {
+            id: id as u32,
+            penalty: [1.0, 1.3, 0.8][id % 3],
+            bias: noise.normal(),
+        });
+        let adjustments = adjustments.collect();
         let allowed = [None, Some(0), Some(ids / 5), Some(1)][noise.below(4)].map(|gap| {
             let mut mask = vec![0; ids.div_ceil(32)];
             let (first, step) = if gap == 0 { (noise.below(ids), ids) } else { (0, gap + 1) };
             (first..ids).step_by(step).for_each(|id| mask[id / 32] |= 1 << (id % 32));
             mask
         });
-        Shaping { pick, nudges, allowed, min_p: [0.0, 0.3][noise.below(2)] }
+        LogitsProcessing { sample_request, adjustments, allowed, min_p: [0.0, 0.3][noise.below(2)] }
     }
 
-    fn pick(&mut self, op: &Sample, row: usize) -> Pick {
+    fn sample_request(&mut self, op: &Sample, row: usize) -> SampleRequest {
         let kind = self.noise.below(8);
         let (temperature, top_k, top_p) = [
             (0.0, 0, 1.0),
@@ -241,24 +252,26 @@ impl<'a> Author<'a> {
             (1.5, 1 << 30, 0.95),
             (3.0, 0, 1e-4),
         ][kind];
-        Pick {
+        SampleRequest {
             row,
             sampling: Sampling { temperature, top_k, top_p, seed: self.noise.seed() },
             forced: (kind == 5).then(|| self.noise.below(op.head.rows) as u32),
-            lane: None,
+            token_slot: None,
             top_logprobs: [0, 0, 1, 5, MAX_TOP_LOGPROBS][self.noise.below(5)],
         }
     }
 
-    /// Has the second step take its tokens from the lanes that the first one draws into.
+    /// Has the second step take its tokens from the last-token slots that the first one samples into.
     fn chain(&mut self, first: &mut Batch, second: &mut Batch) {
-        first.shapings.iter_mut().for_each(|shaping| shaping.min_p = 0.0);
-        let lanes = self.noise.shuffled(first.picks.len());
-        for ((pick, token), lane) in first.picks.iter_mut().zip(second.tokens.iter_mut().rev()).zip(lanes) {
+        first.logits_processing.iter_mut().for_each(|processing| processing.min_p = 0.0);
+        let token_slots = self.noise.shuffled(first.sample_requests.len());
+        for ((sample_request, token), token_slot) in
+            first.sample_requests.iter_mut().zip(second.tokens.iter_mut().rev()).zip(token_slots)
+        {
             // So hot that the noise alone decides, and no near tie sends the two devices different ways.
-            let sampling = Sampling { temperature: 1e4, top_k: 0, top_p: 1.0, ..pick.sampling };
-            *pick = Pick { sampling, forced: None, lane: Some(lane), ..*pick };
-            *token = Token::Lane(lane);
+            let sampling = Sampling { temperature: 1e4, top_k: 0, top_p: 1.0, ..sample_request.sampling };
+            *sample_request = SampleRequest { sampling, forced: None, token_slot: Some(token_slot), ..*sample_request };
+            *token = Token::Slot(token_slot);
         }
     }
 }

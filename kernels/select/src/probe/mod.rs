@@ -1,28 +1,28 @@
 //! Runs a program on a device and holds its numbers against the reference.
 
+mod compare;
 mod expect;
-mod judge;
 mod script;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Batch, Buf, Choices, Device, Error, ExpertSettings, Layout, Op, PAGE_TOKENS, Picked, Precision, Program,
-    Result, Strategy, Token,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Buf, Choices, Device, Error, ExpertSettings, Op, PAGE_TOKENS, Precision, Program,
+    Result, SampledToken, Strategy, Token,
 };
 
 use crate::Reference;
 use crate::noise::Noise;
 use crate::reference::Logits;
-use expect::Author;
+use expect::CaseBuilder;
 pub use expect::Ports;
-use script::{STREAMS, Script};
+use script::{MAX_SEQUENCES, Script};
 
 /// How much a probe covers.
 #[derive(Clone, Copy)]
-pub struct Effort {
+pub struct Coverage {
     /// Different rows for an op without state. A prime keeps equal rows from lining up with a kernel's tiles.
     pub distinct_rows: usize,
     /// Further tokens in one sequence.
@@ -67,7 +67,7 @@ struct Step {
     /// Noise in the output buffer, so that values which are left unwritten or wrongly added to show.
     before: Vec<Vec<f32>>,
     after: Vec<Vec<f32>>,
-    /// One for each pick.
+    /// One for each sample request.
     logits: Vec<Arc<Logits>>,
 }
 
@@ -85,42 +85,42 @@ impl Step {
     }
 
     fn runs_ahead(&self) -> bool {
-        matches!(self.batch.tokens[0], Token::Lane(_))
+        matches!(self.batch.tokens[0], Token::Slot(_))
     }
 }
 
 /// A program with seeded steps and the reference's results, ready for any number of kernels.
 pub struct Probe {
     program: Arc<Program>,
-    layout: Layout,
+    config: BackendConfig,
     steps: Vec<Step>,
     pub tolerance: f64,
 }
 
 impl Probe {
     /// `program` is one or two ops, or runs from `Embed` to `Sample`.
-    pub fn new(program: Arc<Program>, effort: Effort) -> Result<Self> {
+    pub fn new(program: Arc<Program>, coverage: Coverage) -> Result<Self> {
         let mut noise = Noise::new(1);
-        let Script { steps, pages, .. } = Script::new(effort, &mut noise);
+        let Script { steps, pages, .. } = Script::new(coverage, &mut noise);
         let rows = steps.iter().map(|batch| batch.sequences.iter().map(|sequence| sequence.rows).sum());
-        let layout = Layout {
-            step_tokens: rows.fold(effort.distinct_rows, usize::max),
-            sequences: STREAMS,
-            state_slots: 2 * STREAMS,
+        let config = BackendConfig {
+            max_num_batched_tokens: rows.fold(coverage.distinct_rows, usize::max),
+            sequences: MAX_SEQUENCES,
+            state_slots: 2 * MAX_SEQUENCES,
             pages,
-            lendable_pages: 0,
+            elastic_pages: 0,
             deterministic: false,
             experts: RESIDENT,
             cpu_threads: None,
         };
-        let reference = Reference.load(program.clone(), &layout, &Choices::default(), &|_, _| ())?;
+        let reference = Reference.load(program.clone(), &config, &Choices::default(), &|_, _| ())?;
         let index_dim = if let [Op::Attention(op)] = &program.ops[..] { op.index_dim() } else { 0 };
-        let author =
-            Author { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
+        let builder =
+            CaseBuilder { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
         let mut steps = match program.ops[..] {
-            [Op::Embed(_), ..] | [.., Op::Attention(_)] => author.in_order(steps)?,
-            [ref op] if op.is_recurrent() => author.in_order(steps)?,
-            _ => author.pooled(steps, effort.distinct_rows)?,
+            [Op::Embed(_), ..] | [.., Op::Attention(_)] => builder.in_order(steps)?,
+            [ref op] if op.is_recurrent() => builder.in_order(steps)?,
+            _ => builder.pooled(steps, coverage.distinct_rows)?,
         };
         let finite = |step: &Step| {
             step.after.iter().flatten().all(|value| value.is_finite())
@@ -133,20 +133,20 @@ impl Probe {
             let reason = format!("the model's {} weights give NaN or infinity{place}", op.key().op);
             return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
         }
-        if effort.poison {
+        if coverage.poison {
             steps[0].input.iter_mut().for_each(|values| values.fill(f32::NAN));
         }
-        Ok(Self { tolerance: judge::tolerance(&program), program, layout, steps })
+        Ok(Self { tolerance: compare::tolerance(&program), program, config, steps })
     }
 
-    /// Has [`Self::check`] load the program as [`Layout::deterministic`] says.
+    /// Has [`Self::check`] load the program as [`BackendConfig::deterministic`] says.
     pub fn deterministic(self, deterministic: bool) -> Self {
-        Self { layout: Layout { deterministic, ..self.layout }, ..self }
+        Self { config: BackendConfig { deterministic, ..self.config }, ..self }
     }
 
     /// Has [`Self::check`] take all pages but one from the expert cache.
-    pub fn lending(self) -> Self {
-        Self { layout: Layout { lendable_pages: self.layout.pages - 1, ..self.layout }, ..self }
+    pub fn with_elastic_pages(self) -> Self {
+        Self { config: BackendConfig { elastic_pages: self.config.pages - 1, ..self.config }, ..self }
     }
 
     /// Returns the largest error, which is within the tolerance.
@@ -168,10 +168,10 @@ impl Probe {
         experts: ExpertSettings,
         cpu_threads: Option<usize>,
     ) -> Result<Box<dyn Backend>> {
-        let layout = Layout { experts, cpu_threads, ..self.layout };
-        let mut backend = device.load(self.program.clone(), &layout, choices, &|_, _| ())?;
-        if layout.lendable_pages > 0 {
-            backend.borrow_pages(layout.lendable_pages)?;
+        let config = BackendConfig { experts, cpu_threads, ..self.config };
+        let mut backend = device.load(self.program.clone(), &config, choices, &|_, _| ())?;
+        if config.elastic_pages > 0 {
+            backend.set_elastic_pages(config.elastic_pages)?;
         }
         Ok(backend)
     }
@@ -194,12 +194,12 @@ impl Probe {
             if let Some(next) = self.steps.get(index + 1).filter(|next| next.runs_ahead()) {
                 next.launch(ports, backend)?;
             }
-            let picked = backend.collect()?;
+            let sampled = backend.collect()?;
             if step.input.iter().flatten().next().is_some_and(|value| value.is_nan()) {
                 continue;
             }
             let output = step.read(ports, backend)?;
-            let error = self.compare(step, ports, &output, &picked).map_err(|reason| {
+            let error = self.compare(step, ports, &output, &sampled).map_err(|reason| {
                 let runs = step.batch.sequences.iter().map(|run| format!("{}@{}", run.rows, run.position));
                 Fault::WrongNumbers(format!(
                     "{reason} in step {index} (rows@position: {})",
@@ -216,10 +216,12 @@ impl Probe {
         step: &Step,
         ports: &Ports,
         output: &[Vec<f32>],
-        picked: &[Picked],
+        sampled: &[SampledToken],
     ) -> std::result::Result<f64, String> {
-        if !output.iter().map(Vec::len).eq(step.after.iter().map(Vec::len)) || picked.len() != step.batch.picks.len() {
-            return Err(format!("{} values and {} answers came back", output.concat().len(), picked.len()));
+        if !output.iter().map(Vec::len).eq(step.after.iter().map(Vec::len))
+            || sampled.len() != step.batch.sample_requests.len()
+        {
+            return Err(format!("{} values and {} answers came back", output.concat().len(), sampled.len()));
         }
         let mut errors = Vec::new();
         for (port, (output, &(_, adds))) in output.iter().zip(&ports.outputs).enumerate() {
@@ -227,13 +229,18 @@ impl Probe {
             for row in 0..step.batch.tokens.len() {
                 let span = row * width..(row + 1) * width;
                 let base = adds.then(|| &step.before[port][span.clone()]);
-                errors.push((row, judge::row_error(&output[span.clone()], &step.after[port][span], base)));
+                errors.push((row, compare::row_error(&output[span.clone()], &step.after[port][span], base)));
             }
         }
         let positions: Vec<usize> = step.batch.positions().collect();
-        for (index, ((pick, logits), picked)) in step.batch.picks.iter().zip(&step.logits).zip(picked).enumerate() {
-            let asked = (pick, step.batch.shaping(index));
-            errors.push((pick.row, judge::pick_error(picked, logits, asked, positions[pick.row], self.tolerance)?));
+        for (index, ((sample_request, logits), sampled)) in
+            step.batch.sample_requests.iter().zip(&step.logits).zip(sampled).enumerate()
+        {
+            let asked = (sample_request, step.batch.processing(index));
+            errors.push((
+                sample_request.row,
+                compare::sample_error(sampled, logits, asked, positions[sample_request.row], self.tolerance)?,
+            ));
         }
         match errors.iter().find(|(_, error)| error.is_nan() || *error > self.tolerance) {
             Some((row, error)) => {
@@ -253,34 +260,34 @@ pub fn alone(op: Op) -> Program {
 
 /// Adds an op, with buffers of its own.
 pub fn append(mut program: Program, mut op: Op) -> Program {
-    use Precision::{Operand, Wide};
+    use Precision::{Bf16, F32};
     let mut new = |width, precision| -> Buf { program.buffer(width, precision) };
     match &mut op {
-        Op::Embed(op) => op.out = new(op.table.cols, Wide),
-        Op::Norm(op) => (op.input, op.out) = (new(op.weight.len(), Wide), new(op.weight.len(), Operand)),
+        Op::Embed(op) => op.out = new(op.table.cols, F32),
+        Op::Norm(op) => (op.input, op.out) = (new(op.weight.len(), F32), new(op.weight.len(), Bf16)),
         Op::Linear(op) => {
             let rows = op.weights.iter().map(|matrix| matrix.rows).sum();
-            (op.input, op.out) = (new(op.weights[0].cols, Operand), new(rows, Wide));
+            (op.input, op.out) = (new(op.weights[0].cols, Bf16), new(rows, F32));
         }
-        Op::Feed(op) => (op.input, op.out) = (new(op.mlp.up.cols, Operand), new(op.mlp.down.rows, Wide)),
-        Op::Attention(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.heads * op.head_dim, Operand)),
-        Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), Wide), new(op.value_width(), Operand)),
-        Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Operand), new(op.experts[0].down.rows, Wide)),
-        Op::Carry(op) => (op.input, op.out) = (new(op.width, Operand), new(op.width, Wide)),
-        Op::Join(op) => {
-            (op.input, op.out) = (new(op.width, Wide), new(op.streams * op.width, Wide));
-            op.gates = op.gates.map(|_| new(op.streams, Wide));
+        Op::Ffn(op) => (op.input, op.out) = (new(op.mlp.up.cols, Bf16), new(op.mlp.down.rows, F32)),
+        Op::Attention(op) => (op.input, op.out) = (new(op.input_width(), F32), new(op.heads * op.head_dim, Bf16)),
+        Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), F32), new(op.value_width(), Bf16)),
+        Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Bf16), new(op.experts[0].down.rows, F32)),
+        Op::TokenShift(op) => (op.input, op.out) = (new(op.width, Bf16), new(op.width, F32)),
+        Op::HyperPost(op) => {
+            (op.input, op.out) = (new(op.width, F32), new(op.streams * op.width, F32));
+            op.gates = op.gates.map(|_| new(op.streams, F32));
         }
-        Op::Mix(op) => {
-            (op.input, op.out) = (new(op.norm.len(), Wide), new(op.width(), Operand));
-            op.gates.iter_mut().for_each(|(_, gates)| *gates = new(op.streams, Wide));
+        Op::HyperPre(op) => {
+            (op.input, op.out) = (new(op.norm.len(), F32), new(op.width(), Bf16));
+            if let Some((_, gates)) = &mut op.gates {
+                *gates = new(op.streams, F32);
+            }
         }
-        Op::StreamLinear(op) => {
-            (op.input, op.out) = (new(op.norm.len(), Wide), new(op.streams * op.weights.rows, Wide))
-        }
-        Op::Ngram(op) => op.out = new(op.width(), Operand),
-        Op::NgramGate(op) => (op.input, op.out) = (new(op.channels() + op.width(), Wide), new(op.channels(), Wide)),
-        Op::Sample(op) => op.input = new(op.head.cols, Operand),
+        Op::HyperLinear(op) => (op.input, op.out) = (new(op.norm.len(), F32), new(op.streams * op.weights.rows, F32)),
+        Op::Ngram(op) => op.out = new(op.width(), Bf16),
+        Op::NgramGate(op) => (op.input, op.out) = (new(op.channels() + op.width(), F32), new(op.channels(), F32)),
+        Op::Sample(op) => op.input = new(op.head.cols, Bf16),
     }
     program.ops.push(op);
     program

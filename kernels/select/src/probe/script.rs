@@ -1,24 +1,24 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_backend::{Batch, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
+use spillway_ir::{Batch, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
 
-use super::Effort;
+use super::Coverage;
 use crate::noise::Noise;
 
 /// The most sequences in a step: past the 16 of a GPU's largest small-batch path.
-pub const STREAMS: usize = 19;
+pub const MAX_SEQUENCES: usize = 19;
 
 /// What becomes of a step's recurrent state.
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     InPlace,
-    /// Written to the stream's other slot, which then counts as committed.
+    /// Written to the request's other slot, which then counts as committed.
     Moved,
     /// Written to the other slot and forgotten, so that the next step redoes its positions.
     Undone,
 }
 
-struct Stream {
+struct Request {
     position: usize,
     pages: Vec<u32>,
     /// The committed slot, then the spare one.
@@ -26,30 +26,31 @@ struct Stream {
 }
 
 pub struct Script {
-    /// The sequences and snapshots of each step. Unless it is brief, the last two steps decode the same streams in
+    /// The sequences and snapshots of each step. Unless it is brief, the last two steps decode the same requests in
     /// opposite orders.
     pub steps: Vec<Batch>,
     pub pages: usize,
-    streams: Vec<Stream>,
+    requests: Vec<Request>,
     free_pages: Vec<u32>,
 }
 
 impl Script {
-    /// About 330 rows, `long` more in two chunks of one sequence, and 190 more for `every_size`. A brief script has 104.
-    pub fn new(Effort { long, poison, brief, few, every_size, .. }: Effort, noise: &mut Noise) -> Self {
+    /// About 330 rows, `long` more in two chunks of one sequence, and 190 more for `every_size`. A brief script has
+    /// 104.
+    pub fn new(Coverage { long, poison, brief, few, every_size, .. }: Coverage, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
-        let pages = STREAMS + 5 + long.div_ceil(PAGE_TOKENS);
-        let slots = noise.shuffled(2 * STREAMS);
-        let streams = slots.as_chunks().0.iter().map(|&slots| Stream { position: 0, pages: vec![], slots }).collect();
-        let mut script = Self { steps: Vec::new(), pages, streams, free_pages: noise.shuffled(pages) };
+        let pages = MAX_SEQUENCES + 5 + long.div_ceil(PAGE_TOKENS);
+        let slots = noise.shuffled(2 * MAX_SEQUENCES);
+        let requests = slots.as_chunks().0.iter().map(|&slots| Request { position: 0, pages: vec![], slots }).collect();
+        let mut script = Self { steps: Vec::new(), pages, requests, free_pages: noise.shuffled(pages) };
 
         if few {
-            (1..=4).for_each(|streams| script.decode(InPlace, 0..streams));
+            (1..=4).for_each(|requests| script.decode(InPlace, 0..requests));
             return script;
         }
         if brief {
             script.step(InPlace, [(1, 1), (0, 66)]);
-            [1, 5, 12, STREAMS].into_iter().for_each(|streams| script.decode(InPlace, 0..streams));
+            [1, 5, 12, MAX_SEQUENCES].into_iter().for_each(|requests| script.decode(InPlace, 0..requests));
             return script;
         }
         if poison {
@@ -58,12 +59,12 @@ impl Script {
         }
         // Over 128 rows, with chunks shorter than a convolution's taps.
         script.step(InPlace, [(1, 2), (0, 70), (2, 1), (3, 3), (4, 61)]);
-        // Stream 0 goes back to a snapshot, first with a single token.
+        // Request 0 goes back to a snapshot, first with a single token.
         script.go_back(1, 0, PAGE_TOKENS);
         // A size comes twice, since a GPU replays the graph that it captured the first time.
         script.decode(Moved, 0..1);
         script.decode(InPlace, 4..5);
-        // Chunks that start mid-page. Stream 4 ends one token short of a page's end, and decodes across it.
+        // Chunks that start mid-page. Request 4 ends one token short of a page's end, and decodes across it.
         script.step(Moved, [(0, 2), (1, 1), (2, 5), (4, 1), (3, 2)]);
         script.decode(Undone, 0..5);
         script.decode(Moved, 0..5);
@@ -91,24 +92,24 @@ impl Script {
             script.decode(Moved, 0..16);
         }
         if every_size {
-            [2, 3, 4, 7, 8].into_iter().for_each(|streams| script.decode(InPlace, 0..streams));
+            [2, 3, 4, 7, 8].into_iter().for_each(|requests| script.decode(InPlace, 0..requests));
             // Steps that verify drafts are decode steps too, up to 128 rows.
-            for streams in [5, 16] {
-                script.step(InPlace, (0..streams).map(|stream| (stream, SHORT_ROWS)));
+            for requests in [5, 16] {
+                script.step(InPlace, (0..requests).map(|request| (request, SHORT_ROWS)));
             }
         }
-        script.decode(Moved, 0..STREAMS);
-        script.decode(Moved, (0..STREAMS).rev());
+        script.decode(Moved, 0..MAX_SEQUENCES);
+        script.decode(Moved, (0..MAX_SEQUENCES).rev());
         script
     }
 
-    fn decode(&mut self, state: State, streams: impl Iterator<Item = usize>) {
-        self.step(state, streams.map(|stream| (stream, 1)));
+    fn decode(&mut self, state: State, requests: impl Iterator<Item = usize>) {
+        self.step(state, requests.map(|request| (request, 1)));
     }
 
     fn step(&mut self, state: State, runs: impl IntoIterator<Item = (usize, usize)>) {
-        let sequences = runs.into_iter().map(|(stream, rows)| {
-            let Stream { position, pages, slots } = &mut self.streams[stream];
+        let sequences = runs.into_iter().map(|(request, rows)| {
+            let Request { position, pages, slots } = &mut self.requests[request];
             while pages.len() * PAGE_TOKENS < *position + rows {
                 pages.push(self.free_pages.pop().expect("the script counts its pages"));
             }
@@ -125,9 +126,11 @@ impl Script {
         self.steps.push(Batch { sequences: sequences.collect(), ..Batch::default() });
     }
 
-    /// Has the last step, which was in place, snapshot a stream after some of its rows. The stream goes on from there.
-    fn go_back(&mut self, sequence: usize, stream: usize, rows: usize) {
-        let (Stream { position, slots, .. }, Some(batch)) = (&mut self.streams[stream], self.steps.last_mut()) else {
+    /// Has the last step, which was in place, snapshot a request after some of its rows. The request goes on from
+    /// there.
+    fn go_back(&mut self, sequence: usize, request: usize, rows: usize) {
+        let (Request { position, slots, .. }, Some(batch)) = (&mut self.requests[request], self.steps.last_mut())
+        else {
             return;
         };
         batch.snapshots.push(Snapshot { sequence, rows, slot: slots[1] });
@@ -135,7 +138,7 @@ impl Script {
         slots.reverse();
     }
 
-    fn restart(&mut self, stream: usize) {
-        self.streams[stream].position = 0;
+    fn restart(&mut self, request: usize) {
+        self.requests[request].position = 0;
     }
 }

@@ -1,7 +1,7 @@
 //! The ops that treat each row on its own.
 
 use rayon::prelude::*;
-use spillway_backend::{Activation, Embed, Linear, Matrix, Mlp, Moe, Vector};
+use spillway_ir::{Activation, Embed, Linear, Matrix, Mlp, Moe, Vector};
 
 pub type Rows = Vec<Vec<f32>>;
 

@@ -1,6 +1,6 @@
-//! The ops on several residual streams, and the n-gram embedding.
+//! Hyper-connections, and the n-gram embedding.
 
-use spillway_backend::{Batch, Join, Mix, Ngram, NgramGate, Result, StreamLinear};
+use spillway_ir::{Batch, HyperLinear, HyperPost, HyperPre, Ngram, NgramGate, Result};
 
 use super::dense::{Rows, dot, project, rms_norm, sigmoid, silu};
 use super::mixers::runs;
@@ -11,7 +11,7 @@ fn stream_norm(x: &[f32], weight: &[f32], streams: usize, eps: f32) -> Vec<f32> 
 }
 
 /// What each stream gets.
-pub fn join(op: &Join, inputs: &[&[f32]], gates: Option<&[&[f32]]>) -> Rows {
+pub fn hyper_post(op: &HyperPost, inputs: &[&[f32]], gates: Option<&[&[f32]]>) -> Rows {
     let spread = |(row, input): (usize, &&[f32])| {
         let gate = |stream: usize| gates.map_or(1.0, |gates| gates[row][stream]);
         (0..op.streams * op.width).map(|col| gate(col / op.width) * input[col % op.width]).collect()
@@ -20,7 +20,7 @@ pub fn join(op: &Join, inputs: &[&[f32]], gates: Option<&[&[f32]]>) -> Rows {
 }
 
 /// The block's input, and the gates.
-pub fn mix(op: &Mix, inputs: &[&[f32]]) -> (Rows, Rows) {
+pub fn hyper_pre(op: &HyperPre, inputs: &[&[f32]]) -> (Rows, Rows) {
     let (count, width) = (op.streams as f64, op.width());
     let normed: Rows = inputs.iter().map(|input| stream_norm(input, &op.norm, op.streams, op.eps)).collect();
     let activate = |low: Vec<f32>| low.into_iter().map(|x| silu(x as f64 / count) as f32).collect();
@@ -36,7 +36,7 @@ pub fn mix(op: &Mix, inputs: &[&[f32]]) -> (Rows, Rows) {
     (normed.iter().zip(project(&op.up, &low)).map(blend).collect(), normed.iter().map(gates).collect())
 }
 
-pub fn stream_linear(op: &StreamLinear, inputs: &[&[f32]]) -> Rows {
+pub fn hyper_linear(op: &HyperLinear, inputs: &[&[f32]]) -> Rows {
     let normed: Rows = inputs.iter().map(|input| stream_norm(input, &op.norm, op.streams, op.eps)).collect();
     project(&op.weights, &Vec::from_iter(normed.iter().flat_map(|row| row.chunks(op.weights.cols))))
 }

@@ -1,7 +1,7 @@
 //! Which tokens a row of sparse attention sees.
 
 use rayon::prelude::*;
-use spillway_backend::{Attention, Batch, Indexer, PAGE_TOKENS};
+use spillway_ir::{Attention, Batch, Indexer, PAGE_TOKENS};
 
 use super::dense::{Rows, add, dot};
 use super::mixers::{rotate, runs};

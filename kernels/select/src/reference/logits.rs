@@ -1,7 +1,7 @@
-//! From a row's logits to the answer to a pick.
+//! The reference sampler: from a row's logits to a sampled token.
 
 use rayon::prelude::*;
-use spillway_backend::{Pick, Picked, Sample, Sampling, Shaping, gumbel};
+use spillway_ir::{LogitsProcessing, Sample, SampleRequest, SampledToken, Sampling, gumbel};
 
 use super::dense::project;
 
@@ -38,16 +38,15 @@ impl Logits {
         self.value(id) - self.log_total
     }
 
-    /// The logits that a draw sees: nudged, and with only the allowed ids ranked.
-    pub fn shaped(&self, shaping: &Shaping) -> Self {
+    /// The logits that the sampler sees: adjusted, and with only the allowed ids ranked.
+    pub fn processed(&self, processing: &LogitsProcessing) -> Self {
         let mut values = self.values.clone();
-        shaping
-            .nudges
-            .iter()
-            .for_each(|nudge| values[nudge.id as usize] = nudge.apply(self.value(nudge.id) as f32) as f64);
-        let mut shaped = Self::new(values, self.ranked.len());
-        shaped.ranked.retain(|&id| shaping.allows(id));
-        shaped
+        processing.adjustments.iter().for_each(|adjustment| {
+            values[adjustment.id as usize] = adjustment.apply(self.value(adjustment.id) as f32) as f64
+        });
+        let mut processed = Self::new(values, self.ranked.len());
+        processed.ranked.retain(|&id| processing.allows(id));
+        processed
     }
 
     /// The ids that the filters keep, best first.
@@ -69,21 +68,30 @@ impl Logits {
         &ids[..ids.partition_point(|&id| weight(id) >= min_p as f64).max(1)]
     }
 
-    /// What a draw maximizes, in units of logits.
+    /// What the sampler maximizes, in units of logits.
     pub fn score(&self, id: u32, sampling: &Sampling, position: usize) -> f64 {
         self.value(id) + sampling.temperature as f64 * gumbel(sampling.seed, position, id) as f64
     }
 
-    pub fn answer(&self, pick: &Pick, shaping: Option<&Shaping>, position: usize) -> Picked {
-        let token = pick.forced.unwrap_or_else(|| {
-            let shaped = shaping.map(|shaping| self.shaped(shaping));
-            let (seen, min_p) = (shaped.as_ref().unwrap_or(self), shaping.map_or(0.0, |shaping| shaping.min_p));
-            let scored =
-                seen.kept(&pick.sampling, min_p).iter().map(|&id| (seen.score(id, &pick.sampling, position), id));
+    pub fn answer(
+        &self,
+        sample_request: &SampleRequest,
+        processing: Option<&LogitsProcessing>,
+        position: usize,
+    ) -> SampledToken {
+        let token = sample_request.forced.unwrap_or_else(|| {
+            let processed = processing.map(|processing| self.processed(processing));
+            let (seen, min_p) =
+                (processed.as_ref().unwrap_or(self), processing.map_or(0.0, |processing| processing.min_p));
+            let scored = seen
+                .kept(&sample_request.sampling, min_p)
+                .iter()
+                .map(|&id| (seen.score(id, &sample_request.sampling, position), id));
             scored.max_by(|a, b| (a.0 + 0.0).total_cmp(&(b.0 + 0.0)).then(b.1.cmp(&a.1))).map_or(0, |(_, id)| id)
         });
-        let top = self.ranked.iter().take(pick.top_logprobs).map(|&id| (id, self.logprob(id) as f32)).collect();
-        Picked { token, logprob: self.logprob(token) as f32, top }
+        let top =
+            self.ranked.iter().take(sample_request.top_logprobs).map(|&id| (id, self.logprob(id) as f32)).collect();
+        SampledToken { token, logprob: self.logprob(token) as f32, top }
     }
 }
 
@@ -109,12 +117,12 @@ mod tests {
     }
 
     #[test]
-    fn draws_follow_the_tempered_distribution() {
+    fn samples_follow_the_tempered_distribution() {
         let logits = logits(&[0.64, 0.04, 0.16, 0.16]);
         let sampling = Sampling { temperature: 2.0, seed: 5, ..Sampling::GREEDY };
-        let pick = Pick { row: 0, sampling, forced: None, lane: None, top_logprobs: 0 };
+        let sample_request = SampleRequest { row: 0, sampling, forced: None, token_slot: None, top_logprobs: 0 };
         let mut counts = [0.0; 4];
-        (0..18_000).for_each(|position| counts[logits.answer(&pick, None, position).token as usize] += 1.0);
+        (0..18_000).for_each(|position| counts[logits.answer(&sample_request, None, position).token as usize] += 1.0);
         for (count, expected) in counts.into_iter().zip([8000.0, 2000.0, 4000.0, 4000.0_f64]) {
             assert!((count - expected).abs() < 4.0 * expected.sqrt(), "{counts:?}");
         }

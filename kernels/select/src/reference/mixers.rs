@@ -1,18 +1,18 @@
-//! The ops that carry something from one token to the next.
+//! Attention, Gated DeltaNet and the token shift: the ops that keep something from one token to the next.
 
 use rayon::prelude::*;
-use spillway_backend::{Attention, Batch, Carry, GatedDelta, Layout, Op, PAGE_TOKENS, Sequence};
+use spillway_ir::{Attention, BackendConfig, Batch, GatedDelta, Op, PAGE_TOKENS, Sequence, TokenShift};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
 use super::indexer;
 
 /// How many values an op keeps between steps.
-pub fn cache_len(op: &Op, layout: &Layout) -> usize {
+pub fn cache_len(op: &Op, config: &BackendConfig) -> usize {
     match op {
-        Op::Attention(op) => layout.pages * PAGE_TOKENS * (2 * op.kv_width() + op.index_dim()),
-        Op::GatedDelta(op) => layout.state_slots * slot_len(op),
-        Op::Ngram(op) => layout.state_slots * op.depth(),
-        Op::NgramGate(op) => layout.state_slots * op.depth() * op.channels(),
+        Op::Attention(op) => config.pages * PAGE_TOKENS * (2 * op.kv_width() + op.index_dim()),
+        Op::GatedDelta(op) => config.state_slots * slot_len(op),
+        Op::Ngram(op) => config.state_slots * op.depth(),
+        Op::NgramGate(op) => config.state_slots * op.depth() * op.channels(),
         _ => 0,
     }
 }
@@ -85,7 +85,7 @@ pub fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usiz
 }
 
 /// `slots` has `stride` values for each state slot.
-pub fn carry(op: &Carry, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32], stride: usize) -> Rows {
+pub fn token_shift(op: &TokenShift, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32], stride: usize) -> Rows {
     let mut results = Vec::new();
     for (index, (sequence, inputs)) in runs(batch, inputs).enumerate() {
         let kept = &slots[sequence.state_from as usize * stride..][..op.width];

@@ -1,19 +1,19 @@
 //! The oracle that every kernel is held against: each op as its definition reads, with sums in f64.
 //!
-//! It rounds no operand and is far too slow to serve.
+//! It rounds no activation and is far too slow to serve.
 
 mod dense;
+mod hyper_connection;
 mod indexer;
 mod logits;
 mod mixers;
-mod streams;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Layout, Op, PORTABLE, Picked, Place,
-    Program, Progress, Result, Use, ensure,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, PORTABLE, Place,
+    Program, Progress, Result, SampledToken, Use, ensure,
 };
 
 pub(crate) use dense::project;
@@ -32,22 +32,32 @@ impl Device for Reference {
         vec![Candidate { variant: PORTABLE, unsuited: None }]
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        let activations = program.buffers.iter().map(|buffer| buffer.width * layout.step_tokens).sum();
-        let caches = program.ops.iter().map(|op| mixers::cache_len(op, layout)).sum();
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        let activations = program.buffers.iter().map(|buffer| buffer.width * config.max_num_batched_tokens).sum();
+        let caches = program.ops.iter().map(|op| mixers::cache_len(op, config)).sum();
         let line = |name, values: usize| Use { name, place: Place::Host, bytes: 4 * values as u64 };
         Footprint(vec![line("activations", activations), line("caches", caches)])
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, _: &Choices, _: Progress<'_>) -> Result<Box<dyn Backend>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        config: &BackendConfig,
+        _: &Choices,
+        _: Progress<'_>,
+    ) -> Result<Box<dyn Backend>> {
         program.check()?;
         Ok(Box::new(Interpreter {
-            buffers: program.buffers.iter().map(|buffer| vec![0.0; buffer.width * layout.step_tokens]).collect(),
-            caches: program.ops.iter().map(|op| vec![0.0; mixers::cache_len(op, layout)]).collect(),
-            carried: vec![0.0; program.carried() * layout.state_slots],
-            lanes: vec![0; layout.sequences],
+            buffers: program
+                .buffers
+                .iter()
+                .map(|buffer| vec![0.0; buffer.width * config.max_num_batched_tokens])
+                .collect(),
+            caches: program.ops.iter().map(|op| vec![0.0; mixers::cache_len(op, config)]).collect(),
+            shift_state: vec![0.0; program.token_shift_width() * config.state_slots],
+            token_slots: vec![0; config.sequences],
             answers: VecDeque::new(),
-            layout: *layout,
+            config: *config,
             program,
         }))
     }
@@ -55,26 +65,26 @@ impl Device for Reference {
 
 struct Interpreter {
     program: Arc<Program>,
-    layout: Layout,
+    config: BackendConfig,
     buffers: Vec<Vec<f32>>,
     /// For each op, its KV pages or its state slots.
     caches: Vec<Vec<f32>>,
-    carried: Vec<f32>,
-    lanes: Vec<u32>,
-    answers: VecDeque<Vec<Picked>>,
+    shift_state: Vec<f32>,
+    token_slots: Vec<u32>,
+    answers: VecDeque<Vec<SampledToken>>,
 }
 
 impl Interpreter {
-    /// Runs one op and returns the picks that it answers.
-    fn run(&mut self, index: usize, batch: &Batch) -> Result<Vec<Picked>> {
-        let Self { program, buffers, caches, carried, lanes, .. } = self;
+    /// Runs one op and returns the sample requests that it answers.
+    fn run(&mut self, index: usize, batch: &Batch) -> Result<Vec<SampledToken>> {
+        let Self { program, buffers, caches, shift_state, token_slots, .. } = self;
         if !program.role(index).runs(batch.drafting) {
             return Ok(Vec::new());
         }
         let rows = |buf: Buf| -> Vec<&[f32]> {
             buffers[buf.0].chunks(program.buffers[buf.0].width).take(batch.tokens.len()).collect()
         };
-        let ids = Vec::from_iter(batch.tokens.iter().map(|token| token.id(lanes)));
+        let ids = Vec::from_iter(batch.tokens.iter().map(|token| token.id(token_slots)));
         // What an op writes besides its output.
         let mut second = None;
         let (out, add, results) = match &program.ops[index] {
@@ -83,36 +93,49 @@ impl Interpreter {
                 (op.out, None, rows(op.input).iter().map(|row| dense::rms_norm(row, &op.weight, op.eps)).collect())
             }
             Op::Linear(op) => (op.out, op.add, dense::linear(op, &rows(op.input))),
-            Op::Feed(op) => (op.out, Some(op.scale), dense::mlp(&op.mlp, &rows(op.input))),
+            Op::Ffn(op) => (op.out, Some(op.scale), dense::mlp(&op.mlp, &rows(op.input))),
             Op::Moe(op) => (op.out, Some(op.scale), dense::moe(op, &rows(op.input))),
             Op::Attention(op) => (op.out, None, mixers::attention(op, batch, &rows(op.input), &mut caches[index])),
             Op::GatedDelta(op) => (op.out, None, mixers::gated_delta(op, batch, &rows(op.input), &mut caches[index])),
-            Op::Carry(op) => (op.out, None, mixers::carry(op, batch, &rows(op.input), carried, program.carried())),
-            Op::Join(op) => {
+            Op::TokenShift(op) => (
+                op.out,
+                None,
+                mixers::token_shift(op, batch, &rows(op.input), shift_state, program.token_shift_width()),
+            ),
+            Op::HyperPost(op) => {
                 second = Some((op.input, vec![vec![0.0; op.width]; ids.len()]));
-                (op.out, op.gates.map(|_| 1.0), streams::join(op, &rows(op.input), op.gates.map(rows).as_deref()))
+                (
+                    op.out,
+                    op.gates.map(|_| 1.0),
+                    hyper_connection::hyper_post(op, &rows(op.input), op.gates.map(rows).as_deref()),
+                )
             }
-            Op::Mix(op) => {
-                let (mixed, gates) = streams::mix(op, &rows(op.input));
+            Op::HyperPre(op) => {
+                let (mixed, gates) = hyper_connection::hyper_pre(op, &rows(op.input));
                 second = op.gates.as_ref().map(|&(_, buf)| (buf, gates));
                 (op.out, None, mixed)
             }
-            Op::StreamLinear(op) => (op.out, Some(1.0), streams::stream_linear(op, &rows(op.input))),
-            Op::Ngram(op) => (op.out, None, streams::ngram(op, batch, &ids, &mut caches[index])?),
-            Op::NgramGate(op) => {
-                (op.out, Some(1.0), streams::ngram_gate(op, batch, &rows(op.input), &rows(op.out), &mut caches[index]))
-            }
+            Op::HyperLinear(op) => (op.out, Some(1.0), hyper_connection::hyper_linear(op, &rows(op.input))),
+            Op::Ngram(op) => (op.out, None, hyper_connection::ngram(op, batch, &ids, &mut caches[index])?),
+            Op::NgramGate(op) => (
+                op.out,
+                Some(1.0),
+                hyper_connection::ngram_gate(op, batch, &rows(op.input), &rows(op.out), &mut caches[index]),
+            ),
             Op::Sample(op) => {
                 let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
-                let inputs: Vec<_> = batch.picks.iter().map(|pick| rows[pick.row]).collect();
-                let answers =
-                    batch.picks.iter().zip(Logits::of(op, &inputs)).enumerate().map(|(index, (pick, logits))| {
-                        let picked = logits.answer(pick, batch.shaping(index), positions[pick.row]);
-                        if let Some(lane) = pick.lane {
-                            lanes[lane as usize] = picked.token;
+                let inputs: Vec<_> =
+                    batch.sample_requests.iter().map(|sample_request| rows[sample_request.row]).collect();
+                let answers = batch.sample_requests.iter().zip(Logits::of(op, &inputs)).enumerate().map(
+                    |(index, (sample_request, logits))| {
+                        let sampled =
+                            logits.answer(sample_request, batch.processing(index), positions[sample_request.row]);
+                        if let Some(token_slot) = sample_request.token_slot {
+                            token_slots[token_slot as usize] = sampled.token;
                         }
-                        picked
-                    });
+                        sampled
+                    },
+                );
                 return Ok(answers.collect());
             }
         };
@@ -135,14 +158,14 @@ impl Interpreter {
 
 impl Backend for Interpreter {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.program, &self.layout)?;
+        batch.check(&self.program, &self.config)?;
         ensure!(self.answers.len() < 2, "two steps are already in flight");
         let answers = (0..self.program.ops.len()).map(|index| self.run(index, batch)).collect::<Result<Vec<_>>>()?;
         self.answers.push_back(answers.concat());
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.answers.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))
     }
 

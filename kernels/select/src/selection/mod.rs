@@ -1,25 +1,25 @@
 //! Chooses each kernel of a program: the first candidate that loads, launches and agrees with the reference, unless
 //! on a GPU a later one that does is clearly faster.
 
-mod contest;
+mod autotune;
 mod self_test;
 mod shrink;
-pub(crate) mod stopwatch;
 #[cfg(test)]
 mod tests;
+pub(crate) mod timer;
 #[cfg(test)]
 mod timing_tests;
-mod verdicts;
+mod tuning_cache;
 
 use std::collections::BTreeMap;
 
-use spillway_backend::{Candidate, Choices, Device, Error, FUSED, KernelKey, Layout, Op, PORTABLE, Program, Result};
+use spillway_ir::{BackendConfig, Candidate, Choices, Device, Error, FUSED, KernelKey, Op, PORTABLE, Program, Result};
 use wildmatch::WildMatch;
 
-use self::contest::Contest;
-use self::self_test::Trials;
-pub use self::verdicts::Tuning;
-use self::verdicts::Verdicts;
+use self::autotune::Autotuner;
+use self::self_test::SelfTests;
+pub use self::tuning_cache::Tuning;
+use self::tuning_cache::TuningCache;
 
 /// The variant of a fusion that leaves its ops to their own kernels.
 const UNFUSED: &str = "unfused";
@@ -133,19 +133,24 @@ pub(crate) fn candidates(device: &dyn Device, ops: &[&Op]) -> Vec<Candidate> {
     merged
 }
 
-/// Tries the candidates for each kernel of `program`, with its experts placed as `layout` will have them.
+/// Tries the candidates for each kernel of `program`, with its experts placed as `config` will have them.
 ///
 /// A glob in `disabled` matches a full name (`cpu.linear.bf16.avx2`) or a bare variant (`avx2`). It is an error only if
 /// the weights are unreadable or not finite; [`Selection::choices`] tells whether every kernel was found.
-pub fn select(device: &dyn Device, program: &Program, layout: &Layout, disabled: &[String]) -> Result<Selection> {
-    select_with(device, program, layout, disabled, &Tuning::default())
+pub fn select(
+    device: &dyn Device,
+    program: &Program,
+    config: &BackendConfig,
+    disabled: &[String],
+) -> Result<Selection> {
+    select_with(device, program, config, disabled, &Tuning::default())
 }
 
 /// The same, with a say in where timings are remembered and whether they are trusted.
 pub fn select_with(
     device: &dyn Device,
     program: &Program,
-    layout: &Layout,
+    config: &BackendConfig,
     disabled: &[String],
     tuning: &Tuning,
 ) -> Result<Selection> {
@@ -153,7 +158,8 @@ pub fn select_with(
     let (family, head) = (device.info().family, &program.ops[program.draft_head()]);
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
     let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
-    let mut verdicts = device.identity().filter(|_| !layout.deterministic).map(|device| Verdicts::open(device, tuning));
+    let mut tuning_cache =
+        device.identity().filter(|_| !config.deterministic).map(|device| TuningCache::open(device, tuning));
     let matches = |glob: &WildMatch, key: &KernelKey, variant: &str| {
         glob.matches(&kernel_name(family, key, variant)) || glob.matches(variant)
     };
@@ -165,19 +171,20 @@ pub fn select_with(
             Some(why) => Some(format!("unsuited: {why}")),
             None => disabled.iter().any(|glob| matches(glob, &key, variant)).then(|| DISABLED.to_owned()),
         };
-        let mut trials = Trials::new(device, layout, head, &ops);
+        let mut self_tests = SelfTests::new(device, config, head, &ops);
         let (mut rest, mut rejected, mut chosen) = (candidates.iter(), Vec::new(), None);
         for candidate in rest.by_ref() {
-            let fault = ruled_out(candidate).map_or_else(|| trials.fault(candidate.variant), |why| Ok(Some(why)))?;
+            let fault =
+                ruled_out(candidate).map_or_else(|| self_tests.fault(candidate.variant), |why| Ok(Some(why)))?;
             let Some(reason) = fault else {
                 chosen = Some(candidate.variant);
                 break;
             };
             rejected.push(Rejection { name: name(candidate.variant), reason, degrades: candidate.unsuited.is_none() });
         }
-        let rivals = Vec::from_iter(rest.filter(|it| ruled_out(it).is_none()).map(|it| it.variant));
-        if let (Some(first), Some(verdicts)) = (chosen, &mut verdicts) {
-            let (winner, losers) = Contest { trials, first, rivals }.settle(verdicts)?;
+        let later_candidates = Vec::from_iter(rest.filter(|it| ruled_out(it).is_none()).map(|it| it.variant));
+        if let (Some(first), Some(tuning_cache)) = (chosen, &mut tuning_cache) {
+            let (winner, losers) = Autotuner { self_tests, first, later_candidates }.tune(tuning_cache)?;
             let lost = |(variant, reason)| Rejection { name: name(variant), reason, degrades: false };
             rejected.extend(losers.into_iter().map(lost));
             chosen = Some(winner);
@@ -197,7 +204,7 @@ pub fn select_with(
         } else {
             let mut choices = choices.clone();
             choices.0.insert(key.clone(), FUSED);
-            self_test::fusion_fault(device, program, layout, &pairs, &choices)?
+            self_test::fusion_fault(device, program, config, &pairs, &choices)?
         };
         let (name, variant) =
             (|variant| kernel_name(family, &key, variant), if fault.is_some() { UNFUSED } else { FUSED });

@@ -7,23 +7,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use spillway_backend::{
-    Attention, Choices, Device, Error, ExpertSettings, Layout, Moe, Norm, Op, PAGE_TOKENS, Program, Result,
+use spillway_ir::{
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, Moe, Norm, Op, PAGE_TOKENS, Program, Result,
 };
 
-use super::shrink::{miniature, shape, shrink};
+use super::shrink::{shape, shrink, tiny_moe};
 use crate::noise::Noise;
-use crate::probe::{Effort, Probe, alone, append};
+use crate::probe::{Coverage, Probe, alone, append};
 
-const EFFORT: Effort = Effort { distinct_rows: 7, long: 0, poison: false, brief: false, few: false, every_size: false };
+const COVERAGE: Coverage =
+    Coverage { distinct_rows: 7, long: 0, poison: false, brief: false, few: false, every_size: false };
 /// Takes a sequence past the four pages from which a short chunk's attention is split-KV.
 const LONG_PREFIX: usize = 2 * PAGE_TOKENS + 2;
 /// An indexer that keeps this many tokens keeps all that a probe has, and so leaves a prompt to the dense kernels.
 const WHOLE_CONTEXT: usize = 8 * PAGE_TOKENS;
 /// Multiples of the rows and experts that [`shrink`] keeps, for forms that depend on them. The last keeps them all.
 const SCALES: [usize; 6] = [4, 16, 32, 64, 256, 1 << 24];
-/// The experts of the probe that lends KV pages, and how many of them are cached.
-const LENDING: (usize, usize) = (32, 24);
+/// The experts of the probe for elastic KV pages, and how many of them are cached.
+const ELASTIC_CASE: (usize, usize) = (32, 24);
 
 /// A probe, and the slots of its expert cache.
 struct Case {
@@ -32,35 +33,35 @@ struct Case {
 }
 
 impl Case {
-    fn new(program: Program, layout: &Layout) -> Result<Self> {
-        let effort = match &program.ops[..] {
-            [Op::Attention(op)] if op.window.is_none() => Effort { long: LONG_PREFIX, ..EFFORT },
-            [.., Op::Attention(_)] => EFFORT,
-            ops => Effort { every_size: !ops[0].is_recurrent(), ..EFFORT },
+    fn new(program: Program, config: &BackendConfig) -> Result<Self> {
+        let coverage = match &program.ops[..] {
+            [Op::Attention(op)] if op.window.is_none() => Coverage { long: LONG_PREFIX, ..COVERAGE },
+            [.., Op::Attention(_)] => COVERAGE,
+            ops => Coverage { every_size: !ops[0].is_recurrent(), ..COVERAGE },
         };
         // Fewer slots than a step needs, so that it hits, misses and evicts.
-        let cache_slots = layout.experts.cache_slots.min(program.expert_count().div_ceil(2));
-        Ok(Self { probe: Probe::new(Arc::new(program), effort)?.deterministic(layout.deterministic), cache_slots })
+        let cache_slots = config.experts.cache_slots.min(program.expert_count().div_ceil(2));
+        Ok(Self { probe: Probe::new(Arc::new(program), coverage)?.deterministic(config.deterministic), cache_slots })
     }
 
     /// Experts beside an attention op whose KV pages overwrite some of their slots.
-    fn lending(op: &Moe, layout: &Layout) -> Result<Self> {
-        let (experts, cache_slots) = LENDING;
+    fn with_elastic_pages(op: &Moe, config: &BackendConfig) -> Result<Self> {
+        let (experts, cache_slots) = ELASTIC_CASE;
         let attention = Op::Attention(Noise::new(2).attention([1, 1, 16, 16], false, false));
-        let Self { probe, .. } = Self::new(append(alone(Op::Moe(miniature(op, experts))), attention), layout)?;
-        Ok(Self { probe: probe.lending(), cache_slots })
+        let Self { probe, .. } = Self::new(append(alone(Op::Moe(tiny_moe(op, experts))), attention), config)?;
+        Ok(Self { probe: probe.with_elastic_pages(), cache_slots })
     }
 
-    fn fault(&self, device: &dyn Device, layout: &Layout, choices: &Choices) -> Option<String> {
-        let experts = ExpertSettings { cache_slots: self.cache_slots, ..layout.experts };
-        self.probe.check(device, choices, experts, layout.cpu_threads).err().map(|fault| fault.to_string())
+    fn fault(&self, device: &dyn Device, config: &BackendConfig, choices: &Choices) -> Option<String> {
+        let experts = ExpertSettings { cache_slots: self.cache_slots, ..config.experts };
+        self.probe.check(device, choices, experts, config.cpu_threads).err().map(|fault| fault.to_string())
     }
 }
 
 /// The self-tests of one kernel's candidates.
-pub struct Trials<'a> {
+pub struct SelfTests<'a> {
     pub device: &'a dyn Device,
-    layout: &'a Layout,
+    config: &'a BackendConfig,
     /// The draft head's ops.
     head: &'a [Op],
     /// An op of each shape, and how many have it.
@@ -69,8 +70,8 @@ pub struct Trials<'a> {
     cases: Option<Vec<Case>>,
 }
 
-impl<'a> Trials<'a> {
-    pub fn new(device: &'a dyn Device, layout: &'a Layout, head: &'a [Op], ops: &[&'a Op]) -> Self {
+impl<'a> SelfTests<'a> {
+    pub fn new(device: &'a dyn Device, config: &'a BackendConfig, head: &'a [Op], ops: &[&'a Op]) -> Self {
         let (mut shapes, mut places) = (Vec::new(), BTreeMap::new());
         for &op in ops {
             let place = *places.entry(shape(op)).or_insert(shapes.len());
@@ -79,7 +80,7 @@ impl<'a> Trials<'a> {
             }
             shapes[place].1 += 1;
         }
-        Self { device, layout, head, shapes, cases: None }
+        Self { device, config, head, shapes, cases: None }
     }
 
     pub fn choices(&self, variant: &'static str) -> Choices {
@@ -92,17 +93,17 @@ impl<'a> Trials<'a> {
             self.cases = Some(self.prepare()?);
         }
         let choices = self.choices(variant);
-        Ok(self.cases.iter().flatten().find_map(|case| case.fault(self.device, self.layout, &choices)))
+        Ok(self.cases.iter().flatten().find_map(|case| case.fault(self.device, self.config, &choices)))
     }
 
     fn prepare(&self) -> Result<Vec<Case>> {
-        let (layout, mut programs) = (self.layout, Vec::new());
+        let (config, mut programs) = (self.config, Vec::new());
         for &(op, _) in &self.shapes {
             let drafts = self.head.iter().any(|own| std::ptr::eq(own, op));
-            programs.extend(self.stand_ins(op)?.into_iter().map(|stand_in| (alone(stand_in), drafts)));
+            programs.extend(self.proxies(op)?.into_iter().map(|proxy| (alone(proxy), drafts)));
         }
         let case = |(program, drafts)| {
-            Case::new(program, layout).map_err(|error| match error {
+            Case::new(program, config).map_err(|error| match error {
                 Error::Unavailable { reason, .. } if drafts => Error::unavailable(
                     format!("the draft head cannot be used: {}", reason.replacen("the model's", "its", 1)),
                     "download or convert it again, or serve without it with --speculation lookup",
@@ -111,46 +112,46 @@ impl<'a> Trials<'a> {
             })
         };
         let mut cases: Vec<Case> = programs.into_par_iter().map(case).collect::<Result<_>>()?;
-        if let (Op::Moe(op), 1..) = (self.shapes[0].0, layout.lendable_pages) {
-            cases.push(Case::lending(op, layout)?);
+        if let (Op::Moe(op), 1..) = (self.shapes[0].0, config.elastic_pages) {
+            cases.push(Case::with_elastic_pages(op, config)?);
         }
         Ok(cases)
     }
 
     /// Small ops that between them have every compiled form of a model's op.
-    fn stand_ins(&self, op: &Op) -> Result<Vec<Op>> {
+    fn proxies(&self, op: &Op) -> Result<Vec<Op>> {
         let smallest = shrink(op, 1)?;
         let mut missing = &self.forms(op) - &self.forms(&smallest);
-        let mut stand_ins = Vec::from_iter(dense_attention(&smallest));
-        stand_ins.insert(0, smallest);
+        let mut proxies = Vec::from_iter(dense_attention(&smallest));
+        proxies.insert(0, smallest);
         let mut larger = all_experts(op).map(Ok).into_iter().chain(SCALES.into_iter().map(|scale| shrink(op, scale)));
         while !missing.is_empty()
-            && let Some(stand_in) = larger.next().transpose()?
+            && let Some(proxy) = larger.next().transpose()?
         {
-            let forms = self.forms(&stand_in);
+            let forms = self.forms(&proxy);
             if !missing.is_disjoint(&forms) {
                 missing = &missing - &forms;
-                stand_ins.push(stand_in);
+                proxies.push(proxy);
             }
         }
-        Ok(stand_ins)
+        Ok(proxies)
     }
 
     /// Those of all candidates that suit the op.
     fn forms(&self, op: &Op) -> BTreeSet<String> {
         let program = alone(op.clone());
         let suited = self.device.candidates(op).into_iter().filter(|candidate| candidate.unsuited.is_none());
-        suited.flat_map(|it| self.device.compiled_forms(&program, self.layout, &self.choices(it.variant))).collect()
+        suited.flat_map(|it| self.device.compiled_forms(&program, self.config, &self.choices(it.variant))).collect()
     }
 }
 
 /// Routing is compiled for the number of experts.
 fn all_experts(op: &Op) -> Option<Op> {
     let Op::Moe(moe) = op else { return None };
-    let mut stand_in = Op::Moe(miniature(moe, moe.experts.len()));
-    let [_, routed] = stand_in.matrices_mut();
-    routed.into_iter().for_each(|matrix| matrix.home = moe.home());
-    Some(stand_in)
+    let mut proxy = Op::Moe(tiny_moe(moe, moe.experts.len()));
+    let [_, routed] = proxy.matrices_mut();
+    routed.into_iter().for_each(|matrix| matrix.placement = moe.placement());
+    Some(proxy)
 }
 
 /// A sparse attention op as it runs within its indexer's budget.
@@ -166,7 +167,7 @@ fn dense_attention(op: &Op) -> Option<Op> {
 pub fn fusion_fault(
     device: &dyn Device,
     program: &Program,
-    layout: &Layout,
+    config: &BackendConfig,
     pairs: &[[&Op; 2]],
     choices: &Choices,
 ) -> Result<Option<String>> {
@@ -179,7 +180,7 @@ pub fn fusion_fault(
         };
         let pair =
             Program { buffers: program.buffers.clone(), ops: vec![shrink(first, 1)?, second], roles: Vec::new() };
-        if let Some(fault) = Case::new(pair, layout)?.fault(device, layout, choices) {
+        if let Some(fault) = Case::new(pair, config)?.fault(device, config, choices) {
             return Ok(Some(fault));
         }
     }

@@ -1,8 +1,8 @@
 //! Cuts a model's op down to what a probe needs: its real columns and head shapes, but few rows and experts.
 
-use spillway_backend::{
-    Attention, Embed, FP8_BLOCK, Feed, GatedDelta, Indexer, Linear, Matrix, Mlp, Moe, Ngram, Op, Result, Sample,
-    SharedExpert, StreamLinear, Vector,
+use spillway_ir::{
+    Attention, Embed, FP8_BLOCK, Ffn, GatedDelta, HyperLinear, Indexer, Linear, Matrix, Mlp, Moe, Ngram, Op, Result,
+    Sample, SharedExpert, Vector,
 };
 
 use crate::noise::Noise;
@@ -14,7 +14,7 @@ const HEAD_BYTES: usize = 64 << 20;
 
 /// Equal for ops that take the same paths through a kernel.
 pub fn shape(op: &Op) -> String {
-    let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols, matrix.home);
+    let dimensions = |matrix: &Matrix| (matrix.format, matrix.rows, matrix.cols, matrix.placement);
     let dense: Vec<_> = op.own_matrices().into_iter().map(dimensions).collect();
     let mlp = |mlp: &Mlp| format!("{:?}", (mlp.matrices().map(dimensions), mlp.biases.is_some(), mlp.activation));
     let rest = match op {
@@ -32,11 +32,11 @@ pub fn shape(op: &Op) -> String {
             )
         }
         Op::Moe(op) => format!("{:?}", (op.top_k, op.normalize, op.router_bias.is_some(), mlp(&op.experts[0]))),
-        Op::Feed(op) => mlp(&op.mlp),
-        Op::Carry(op) => op.width.to_string(),
-        Op::Join(op) => format!("{:?}", (op.streams, op.width, op.gates.is_some())),
-        Op::Mix(op) => format!("{:?}", (op.streams, op.gates.is_some())),
-        Op::StreamLinear(op) => op.streams.to_string(),
+        Op::Ffn(op) => mlp(&op.mlp),
+        Op::TokenShift(op) => op.width.to_string(),
+        Op::HyperPost(op) => format!("{:?}", (op.streams, op.width, op.gates.is_some())),
+        Op::HyperPre(op) => format!("{:?}", (op.streams, op.gates.is_some())),
+        Op::HyperLinear(op) => op.streams.to_string(),
         Op::Ngram(op) => format!("{:?}", (op.table.cols, op.heads.len(), op.depth())),
         Op::NgramGate(op) => format!("{:?}", (op.streams, op.width(), op.taps, op.dilation)),
         Op::Embed(_) | Op::Sample(_) => String::new(),
@@ -55,7 +55,7 @@ pub fn shrink(op: &Op, scale: usize) -> Result<Op> {
             let rows = weights.iter().map(|matrix| matrix.rows).sum();
             Op::Linear(Linear { weights, bias: op.bias.as_ref().map(|bias| bias[..rows].into()), ..*op })
         }
-        Op::Feed(op) => Op::Feed(Feed { mlp: whole(&op.mlp)?, ..*op }),
+        Op::Ffn(op) => Op::Ffn(Ffn { mlp: whole(&op.mlp)?, ..*op }),
         Op::Attention(op) => {
             // Trained norms and scales suit trained inputs. On noise they make scores so flat that a wrong key goes
             // unseen, or so sharp that rounding a right one fails.
@@ -96,16 +96,17 @@ pub fn shrink(op: &Op, scale: usize) -> Result<Op> {
             let head = few_rows(&op.head)?;
             Op::Sample(Sample { vocabulary: head.rows - head.rows / 8, head, ..*op })
         }
-        Op::Mix(op) => {
+        Op::HyperPre(op) => {
             // Trained weights may drive the sigmoids so hard that rounding a right input fails.
             let (formats, shape) = ([op.down.format, op.up.format], [op.streams, op.width(), op.down.rows]);
-            let mut mix = Noise::new(2).mix(formats, shape, op.gates.is_some());
-            (mix.input, mix.out, mix.eps) = (op.input, op.out, op.eps);
-            mix.gates = mix.gates.zip(op.gates.as_ref()).map(|((weights, _), &(_, gates))| (weights, gates));
-            (mix.down.home, mix.up.home) = (op.down.home, op.up.home);
-            Op::Mix(mix)
+            let mut hyper_pre = Noise::new(2).hyper_pre(formats, shape, op.gates.is_some());
+            (hyper_pre.input, hyper_pre.out, hyper_pre.eps) = (op.input, op.out, op.eps);
+            hyper_pre.gates =
+                hyper_pre.gates.zip(op.gates.as_ref()).map(|((weights, _), &(_, gates))| (weights, gates));
+            (hyper_pre.down.placement, hyper_pre.up.placement) = (op.down.placement, op.up.placement);
+            Op::HyperPre(hyper_pre)
         }
-        Op::StreamLinear(op) => Op::StreamLinear(StreamLinear { weights: few_rows(&op.weights)?, ..op.clone() }),
+        Op::HyperLinear(op) => Op::HyperLinear(HyperLinear { weights: few_rows(&op.weights)?, ..op.clone() }),
         Op::Ngram(op) => {
             let table = few_rows(&op.table)?;
             let heads = (0..op.heads.len()).map(|head| (head % table.rows) as u32..table.rows as u32).collect();
@@ -118,7 +119,7 @@ pub fn shrink(op: &Op, scale: usize) -> Result<Op> {
             let GatedDelta { interleaved, sigmoid_gate, .. } = *op;
             Op::GatedDelta(GatedDelta { interleaved, sigmoid_gate, ..Noise::new(2).gated_delta(shape, op.taps) })
         }
-        Op::Norm(_) | Op::Carry(_) | Op::Join(_) | Op::NgramGate(_) => op.clone(),
+        Op::Norm(_) | Op::TokenShift(_) | Op::HyperPost(_) | Op::NgramGate(_) => op.clone(),
     })
 }
 
@@ -128,7 +129,7 @@ pub fn at_scale(op: &Op) -> Result<Op> {
         Op::Moe(_) => {
             let mut op = shrink(op, 1)?;
             let [_, routed] = op.matrices_mut();
-            routed.into_iter().for_each(|matrix| matrix.home = None);
+            routed.into_iter().for_each(|matrix| matrix.placement = None);
             op
         }
         Op::Sample(op) => {
@@ -141,7 +142,7 @@ pub fn at_scale(op: &Op) -> Result<Op> {
 }
 
 /// This many experts of noise in the op's formats, each as small as those allow.
-pub fn miniature(op: &Moe, count: usize) -> Moe {
+pub fn tiny_moe(op: &Moe, count: usize) -> Moe {
     let formats = op.experts[0].matrices().map(|matrix| matrix.format);
     let width = formats.iter().chain([&op.router.format]).map(|format| format.block_cols()).fold(64, usize::max);
     let mut noise = Noise::new(2);
@@ -165,6 +166,6 @@ fn leading(matrix: &Matrix, rows: usize) -> Result<Matrix> {
     let mut bytes = vec![0; rows * matrix.format.row_bytes(matrix.cols)];
     matrix.data.read_at(0, &mut bytes)?;
     let scales = matrix.scales[..matrix.format.scale_count(rows, matrix.cols)].into();
-    let (names, home) = (matrix.names.clone(), matrix.home);
-    Ok(Matrix { names, home, ..Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)? })
+    let (names, placement) = (matrix.names.clone(), matrix.placement);
+    Ok(Matrix { names, placement, ..Matrix::new(matrix.format, rows, matrix.cols, bytes.into(), scales)? })
 }

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Batch, Buf, DeviceInfo, ExpertSettings, Footprint, Format, Picked, Progress, Strategy,
+use spillway_ir::{
+    Backend, Batch, Buf, DeviceInfo, ExpertSettings, Footprint, Format, Progress, SampledToken, Strategy,
 };
 
 use super::*;
@@ -51,16 +51,22 @@ impl Device for Flawed {
         fusable.then(|| KernelKey { op: "pair", ..first.key() })
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        Reference.footprint(program, layout)
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        Reference.footprint(program, config)
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        config: &BackendConfig,
+        choices: &Choices,
+        p: Progress,
+    ) -> Result<Box<dyn Backend>> {
         let flaw = if program.ops.iter().any(|op| choices.variant(op) == "fast") { self.1 } else { Flaw::None };
         let fused = by_fusion(self, &program, choices).keys().any(|key| choices.fuses(key));
         let flaw = if fused { Flaw::Drift } else { flaw };
         let misses =
-            layout.experts.strategy != Strategy::Resident && layout.experts.cache_slots < program.expert_count();
+            config.experts.strategy != Strategy::Resident && config.experts.cache_slots < program.expert_count();
         if flaw == Flaw::NoLoad || flaw == Flaw::ResidentOnly && misses {
             return Err(Error::Failed("no kernel image".into()));
         }
@@ -70,7 +76,7 @@ impl Device for Flawed {
                 op.window = None;
             }
         }
-        Ok(Box::new(FlawedBackend { inner: Reference.load(program.into(), layout, choices, p)?, flaw, sequences: 0 }))
+        Ok(Box::new(FlawedBackend { inner: Reference.load(program.into(), config, choices, p)?, flaw, sequences: 0 }))
     }
 }
 
@@ -89,13 +95,15 @@ impl Backend for FlawedBackend {
             Flaw::Panic => panic!("index out of bounds"),
             Flaw::NoUndo => batch.sequences.iter_mut().for_each(|run| run.state_to = run.state_from),
             Flaw::SortedPages => batch.sequences.iter_mut().for_each(|run| run.pages.sort()),
-            Flaw::NoTopP => batch.picks.iter_mut().for_each(|pick| pick.sampling.top_p = 1.0),
+            Flaw::NoTopP => {
+                batch.sample_requests.iter_mut().for_each(|sample_request| sample_request.sampling.top_p = 1.0)
+            }
             _ => {}
         }
         self.inner.launch(&batch)
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         let mut answers = self.inner.collect()?;
         match (self.flaw, answers.last_mut()) {
             (Flaw::Drift, Some(last)) => last.logprob *= 1.03,
@@ -126,17 +134,17 @@ fn select_for(device: Flawed, keep: &[&str], disabled: &[&str]) -> Selection {
     let mut program = models::hybrid(Format::Bf16);
     program.ops.retain(|op| keep.contains(&op.key().op));
     let disabled: Vec<String> = disabled.iter().map(|glob| glob.to_string()).collect();
-    select(&device, &program, &layout(), &disabled).unwrap()
+    select(&device, &program, &config(), &disabled).unwrap()
 }
 
-fn layout() -> Layout {
+fn config() -> BackendConfig {
     let experts = ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 12, pin_limit: None };
-    Layout {
-        step_tokens: 64,
+    BackendConfig {
+        max_num_batched_tokens: 64,
         sequences: 4,
         state_slots: 4,
         pages: 4,
-        lendable_pages: 0,
+        elastic_pages: 0,
         deterministic: false,
         experts,
         cpu_threads: None,
@@ -223,7 +231,7 @@ fn a_long_window_in_a_later_layer_is_tried() {
         unreachable!()
     };
     last.window = Some(4096);
-    let selection = select(&Flawed("attention", Flaw::NoWindow), &program, &layout(), &[]).unwrap();
+    let selection = select(&Flawed("attention", Flaw::NoWindow), &program, &config(), &[]).unwrap();
     assert!(selection.choices().unwrap().0.values().all(|variant| *variant != "fast"));
 }
 
@@ -233,7 +241,7 @@ fn corrupt_weights_are_not_blamed_on_kernels() {
     let Op::Norm(norm) = &mut program.ops[1] else { unreachable!() };
     norm.weight = vec![f32::NAN; norm.weight.len()].into();
     program.ops.truncate(2);
-    let error = select(&Reference, &program, &layout(), &[]).unwrap_err();
+    let error = select(&Reference, &program, &config(), &[]).unwrap_err();
     assert!(error.to_string().contains("weights give NaN"), "{error}");
 }
 

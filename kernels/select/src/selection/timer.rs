@@ -3,28 +3,29 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use spillway_backend::{
-    Backend, Batch, Choices, Device, Error, Layout, Op, PAGE_TOKENS, Pick, Program, Result, Sampling, Sequence, Token,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Choices, Device, Error, Op, PAGE_TOKENS, Program, Result, SampleRequest, Sampling,
+    Sequence, Token,
 };
 
 use crate::noise::Noise;
 use crate::probe::{Ports, RESIDENT};
 
 const CHUNK: usize = 512;
-const STREAMS: usize = 8;
-/// Two chunks of a prompt, which every stream continues on a page of its own.
-pub const LAYOUT: Layout = Layout {
-    step_tokens: CHUNK,
-    sequences: STREAMS,
-    state_slots: STREAMS,
-    pages: 2 * CHUNK / PAGE_TOKENS + STREAMS,
-    lendable_pages: 0,
+const MAX_SEQUENCES: usize = 8;
+/// Two chunks of a prompt, which every request continues on a page of its own.
+pub const CONFIG: BackendConfig = BackendConfig {
+    max_num_batched_tokens: CHUNK,
+    sequences: MAX_SEQUENCES,
+    state_slots: MAX_SEQUENCES,
+    pages: 2 * CHUNK / PAGE_TOKENS + MAX_SEQUENCES,
+    elastic_pages: 0,
     deterministic: false,
     experts: RESIDENT,
     cpu_threads: Some(1),
 };
 /// A chunk is shortened to about this many multiplications, so that a slow kernel does not seem to hang.
-const MOST_WORK: usize = 1 << 34;
+const MAX_WORK: usize = 1 << 34;
 /// A step is repeated at least and at most so often, and no more once it has had this many nanoseconds.
 const ROUNDS: (usize, usize) = (3, 15);
 const ENOUGH: u64 = 20_000_000;
@@ -34,19 +35,19 @@ pub const STEPS: [(&str, u64); 3] = [("one token", 256), ("8 streams", 32), ("a 
 
 /// One kind of step, in nanoseconds.
 #[derive(Debug, Clone, Default)]
-pub struct Lap {
+pub struct Timing {
     pub best: u64,
     pub median: u64,
     /// What it launched.
     pub kernels: Vec<String>,
 }
 
-pub type Laps = [Lap; STEPS.len()];
+pub type Timings = [Timing; STEPS.len()];
 
 /// Runs a program of one op.
-pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> Result<Laps> {
+pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> Result<Timings> {
     let run = || {
-        let backend = &mut *device.load(program.clone(), &LAYOUT, choices, &|_, _| ())?;
+        let backend = &mut *device.load(program.clone(), &CONFIG, choices, &|_, _| ())?;
         // A prime length makes every row different, so that tokens spread over experts.
         let noise = Noise::new(4).vector(65_537, 0.0, 1.0);
         for input in Ports::of(program).inputs {
@@ -56,28 +57,30 @@ pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> R
         backend.set_profiling(true);
         let [context, prompt, one, several] = batches(&program.ops[0]);
         step(backend, &context)?;
-        let prompt = lap(backend, &prompt)?;
-        Ok([lap(backend, &one)?, lap(backend, &several)?, prompt])
+        let prompt = timing(backend, &prompt)?;
+        Ok([timing(backend, &one)?, timing(backend, &several)?, prompt])
     };
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Error::Failed("it panicked".into())))
 }
 
-/// Two chunks of a prompt, and then a decode step of one stream and of several. Each can be run again and again.
+/// Two chunks of a prompt, and then a decode step of one request and of several. Each can be run again and again.
 pub fn batches(op: &Op) -> [Batch; 4] {
     let weights: usize = op.dense_matrices().iter().map(|matrix| matrix.rows * matrix.cols).sum();
-    let chunk = (MOST_WORK / weights.max(1)).clamp(CHUNK / 4, CHUNK).next_multiple_of(PAGE_TOKENS);
+    let chunk = (MAX_WORK / weights.max(1)).clamp(CHUNK / 4, CHUNK).next_multiple_of(PAGE_TOKENS);
     let shared = (2 * chunk / PAGE_TOKENS) as u32;
-    let batch = |streams: usize, position, rows: usize| {
-        let sequences = (0..streams as u32).map(|stream| {
-            let pages = (0..shared).chain([shared + stream]).collect();
-            Sequence { rows, position, pages, state_from: stream, state_to: stream }
+    let batch = |requests: usize, position, rows: usize| {
+        let sequences = (0..requests as u32).map(|request| {
+            let pages = (0..shared).chain([shared + request]).collect();
+            Sequence { rows, position, pages, state_from: request, state_to: request }
         });
-        let pick = |row| Pick { row, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 0 };
-        let picks = (1..=streams).filter(|_| matches!(op, Op::Sample(_))).map(|stream| pick(stream * rows - 1));
-        let tokens = vec![Token::Id(0); streams * rows];
-        Batch { tokens, sequences: sequences.collect(), picks: picks.collect(), ..Batch::default() }
+        let sample_request =
+            |row| SampleRequest { row, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };
+        let sample_requests =
+            (1..=requests).filter(|_| matches!(op, Op::Sample(_))).map(|request| sample_request(request * rows - 1));
+        let tokens = vec![Token::Id(0); requests * rows];
+        Batch { tokens, sequences: sequences.collect(), sample_requests: sample_requests.collect(), ..Batch::default() }
     };
-    [batch(1, 0, chunk), batch(1, chunk, chunk), batch(1, 2 * chunk, 1), batch(STREAMS, 2 * chunk, 1)]
+    [batch(1, 0, chunk), batch(1, chunk, chunk), batch(1, 2 * chunk, 1), batch(MAX_SEQUENCES, 2 * chunk, 1)]
 }
 
 fn step(backend: &mut dyn Backend, batch: &Batch) -> Result<u64> {
@@ -86,12 +89,12 @@ fn step(backend: &mut dyn Backend, batch: &Batch) -> Result<u64> {
     Ok(backend.kernel_times().iter().map(|kernel| kernel.nanoseconds).sum())
 }
 
-fn lap(backend: &mut dyn Backend, batch: &Batch) -> Result<Lap> {
+fn timing(backend: &mut dyn Backend, batch: &Batch) -> Result<Timing> {
     let mut times = Vec::new();
     while times.len() < ROUNDS.0 || times.len() < ROUNDS.1 && times.iter().sum::<u64>() < ENOUGH {
         times.push(step(backend, batch)?);
     }
     times.sort_unstable();
     let kernels = backend.kernel_times().into_iter().map(|kernel| kernel.name).collect();
-    Ok(Lap { best: times[0], median: times[times.len() / 2], kernels })
+    Ok(Timing { best: times[0], median: times[times.len() / 2], kernels })
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use spillway_backend::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Norm, Picked, Progress};
 use spillway_gpu::GpuDevice;
-use spillway_gpu::ahead::Architecture;
+use spillway_gpu::aot::Architecture;
+use spillway_ir::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Norm, Progress, SampledToken};
 
-use super::stopwatch::LAYOUT;
+use super::timer::CONFIG;
 use super::*;
 use crate::Reference;
-use crate::catalog::tests::dry::Dry;
+use crate::catalog::tests::dry::DryRunDriver;
 use crate::noise::Noise;
 use crate::probe::alone;
 
@@ -52,13 +52,19 @@ impl Device for Clocked {
         VARIANTS.map(|variant| Candidate { variant, unsuited: None }).into()
     }
 
-    fn footprint(&self, _: &Program, _: &Layout) -> Footprint {
+    fn footprint(&self, _: &Program, _: &BackendConfig) -> Footprint {
         Footprint::default()
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        config: &BackendConfig,
+        choices: &Choices,
+        p: Progress,
+    ) -> Result<Box<dyn Backend>> {
         let variant = choices.variant(&program.ops[0]);
-        let inner = Reference.load(program.clone(), layout, &Choices::default(), p)?;
+        let inner = Reference.load(program.clone(), config, &Choices::default(), p)?;
         Ok(Box::new(Loaded { device: self.clone(), program, inner, variant, profiling: false, step: 0 }))
     }
 }
@@ -75,10 +81,10 @@ struct Loaded {
 impl Backend for Loaded {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         self.step = if batch.sequences[0].rows > 1 { 2 } else { usize::from(batch.sequences.len() > 1) };
-        if self.profiling { batch.check(&self.program, &LAYOUT) } else { self.inner.launch(batch) }
+        if self.profiling { batch.check(&self.program, &CONFIG) } else { self.inner.launch(batch) }
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.device.timed.lock().unwrap().1 += usize::from(self.profiling);
         if self.profiling { Ok(Vec::new()) } else { self.inner.collect() }
     }
@@ -108,12 +114,12 @@ impl Backend for Loaded {
 
 struct Run {
     width: usize,
-    layout: Layout,
+    config: BackendConfig,
     disabled: &'static [&'static str],
     afresh: bool,
 }
 
-const USUAL: Run = Run { width: 1024, layout: LAYOUT, disabled: &[], afresh: false };
+const USUAL: Run = Run { width: 1024, config: CONFIG, disabled: &[], afresh: false };
 
 impl Run {
     /// The winner, the losers with their reasons, and whether anything was timed.
@@ -123,7 +129,7 @@ impl Run {
         let tuning = Tuning { folder: folder.map(Path::to_owned), afresh: self.afresh };
         let disabled = Vec::from_iter(self.disabled.iter().map(|glob| glob.to_string()));
         *device.timed.lock().unwrap() = (0, 0);
-        let selection = select_with(device, &program, &self.layout, &disabled, &tuning).unwrap();
+        let selection = select_with(device, &program, &self.config, &disabled, &tuning).unwrap();
         assert_eq!(selection.degraded().is_some(), device.wrong == "first" || self.disabled.contains(&"first"));
         let kernel = &selection.kernels[0];
         assert_eq!(kernel.chosen, kernel.variant.map(|variant| format!("test.norm.f32.{variant}")));
@@ -168,7 +174,8 @@ fn a_gain_must_be_clear_and_outweigh_the_losses() {
 #[test]
 fn noise_demotes_nothing_and_is_not_remembered() {
     let noises: [fn(usize, usize) -> u64; 4] = [
-        // A clock that is still rising, and neighbours that take most turns, come and go, or slow all of the holder's.
+        // A clock that is still rising, and neighbours that take most turns, come and go, or slow all of the first
+        // one's.
         |loads, _| if loads == 1 { 400 } else { 0 },
         |_, steps| if steps % 3 == 0 { 0 } else { 2000 },
         |loads, steps| if loads % 2 == 1 { steps as u64 % 7 * 50 } else { 0 },
@@ -197,7 +204,7 @@ fn speed_excuses_no_wrong_numbers_even_if_it_is_remembered() {
 fn nothing_is_timed_for_tiny_ops_or_a_deterministic_layout_and_no_disabled_candidate_wins() {
     let (device, folder) = (clocked(SECOND_IS_BEST), tempfile::tempdir().unwrap());
     assert_eq!(USUAL.on(&device, Some(folder.path())).0, "second");
-    for run in [Run { width: 512, ..USUAL }, Run { layout: Layout { deterministic: true, ..LAYOUT }, ..USUAL }] {
+    for run in [Run { width: 512, ..USUAL }, Run { config: BackendConfig { deterministic: true, ..CONFIG }, ..USUAL }] {
         assert_eq!(run.on(&device, Some(folder.path())), ("first", vec![], false));
     }
     assert_eq!(Run { disabled: &["second"], ..USUAL }.on(&device, Some(folder.path())).0, "first");
@@ -242,13 +249,13 @@ fn a_file_that_is_damaged_or_cannot_be_written_is_timed_around() {
 
 /// That keeps noise in decode from costing Hopper its faster prefill.
 #[test]
-fn a_gpu_takes_every_timed_step_and_its_two_fastest_products_tie_in_decode() {
-    let device = GpuDevice::new(Arc::new(Dry::new(Architecture::new(90, 227 << 10).target(132))));
-    for ops in by_kernel(&crate::survey::sample_program()).into_values() {
+fn a_gpu_takes_every_timed_step_and_its_two_fastest_matmuls_tie_in_decode() {
+    let device = GpuDevice::new(Arc::new(DryRunDriver::new(Architecture::new(90, 227 << 10).target(132))));
+    for ops in by_kernel(&crate::device_query::sample_program()).into_values() {
         let program = Arc::new(alone(shrink::at_scale(ops[0]).unwrap()));
         let launched = |candidate: &Candidate| {
             let choices = Choices([(ops[0].key(), candidate.variant)].into());
-            stopwatch::time(&device, &program, &choices).unwrap().map(|lap| lap.kernels)
+            timer::time(&device, &program, &choices).unwrap().map(|timing| timing.kernels)
         };
         let candidates = device.candidates(ops[0]);
         let launched = Vec::from_iter(candidates.iter().map(launched));

@@ -1,4 +1,4 @@
-//! The winners of timings, in a file for each device, driver and version of the kernels.
+//! The tuning cache: the autotuner's choices, in a file for each device, driver and version of the kernels.
 //!
 //! A file that is missing, damaged or cannot be written only means that the timing is done again.
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 /// Changes with the file's layout and with the way of timing.
 const VERSION: u32 = 1;
 /// A file that has grown past this starts over.
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Tuning {
@@ -30,7 +30,7 @@ impl Default for Tuning {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Verdict {
+pub struct TunedChoice {
     pub winner: String,
     /// Why, by variant.
     pub losers: BTreeMap<String, String>,
@@ -41,36 +41,38 @@ struct File {
     version: u32,
     device: String,
     /// By kernel, candidates and shapes.
-    verdicts: BTreeMap<String, Verdict>,
+    #[serde(rename = "verdicts")]
+    choices: BTreeMap<String, TunedChoice>,
 }
 
-pub struct Verdicts {
+pub struct TuningCache {
     path: Option<PathBuf>,
     file: File,
     /// Whether the file on disk is worth reading, which it is not if it could not be forgotten.
     trusted: bool,
 }
 
-impl Verdicts {
-    /// `device` is its [identity](spillway_backend::Device::identity).
+impl TuningCache {
+    /// `device` is its [identity](spillway_ir::Device::identity).
     pub fn open(device: String, tuning: &Tuning) -> Self {
         let mut hasher = DefaultHasher::new();
         device.hash(&mut hasher);
         let path = tuning.folder.as_ref().map(|folder| folder.join(format!("timings-{:016x}.json", hasher.finish())));
         let trusted = !tuning.afresh || path.as_ref().is_none_or(|path| fs::remove_file(path).is_ok());
-        let mut verdicts = Self { path, file: File { version: VERSION, device, verdicts: BTreeMap::new() }, trusted };
-        verdicts.merge();
-        verdicts
+        let mut tuning_cache =
+            Self { path, file: File { version: VERSION, device, choices: BTreeMap::new() }, trusted };
+        tuning_cache.merge();
+        tuning_cache
     }
 
-    pub fn get(&self, question: &str) -> Option<&Verdict> {
-        self.file.verdicts.get(question)
+    pub fn get(&self, cache_key: &str) -> Option<&TunedChoice> {
+        self.file.choices.get(cache_key)
     }
 
     /// Writes at once, since a later kernel may end the process.
-    pub fn keep(&mut self, question: String, verdict: Verdict) {
+    pub fn keep(&mut self, cache_key: String, choice: TunedChoice) {
         self.merge();
-        self.file.verdicts.insert(question, verdict);
+        self.file.choices.insert(cache_key, choice);
         if let Some(path) = &self.path {
             // Without a writable cache, the next start only times again.
             let _ = write(path, &self.file);
@@ -81,14 +83,14 @@ impl Verdicts {
     fn merge(&mut self) {
         let found = self.path.as_deref().filter(|_| self.trusted).and_then(read);
         if let Some(file) = found.filter(|file| (file.version, &file.device) == (VERSION, &self.file.device)) {
-            self.file.verdicts.extend(file.verdicts);
+            self.file.choices.extend(file.choices);
         }
     }
 }
 
 fn read(path: &Path) -> Option<File> {
     let mut bytes = Vec::new();
-    fs::File::open(path).ok()?.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+    fs::File::open(path).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
     serde_json::from_slice(&bytes).ok()
 }
 

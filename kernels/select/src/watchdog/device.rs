@@ -1,20 +1,20 @@
-//! A device that tells a [`Watch`] of every call, and refuses the kernels that its history bans.
+//! A device that tells a [`Watchdog`] of every call, and refuses the kernels that its history bans.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use spillway_backend::{
-    Backend, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, FUSED, Footprint, KernelKey,
-    KernelTime, Layout, Op, Picked, Program, Progress, Result, Stats,
+use spillway_ir::{
+    Backend, BackendConfig, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, FUSED, Footprint,
+    KernelKey, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
 };
 
-use super::Watch;
+use super::Watchdog;
 use super::history::{Stage, Work};
 use super::inject::Flaw;
 use crate::DeviceSpec;
 use crate::selection::{by_fusion, by_kernel, kernel_name};
 
-/// A step of a whole model gets the watch's patience for each of this many tokens.
+/// A step of a whole model gets the watchdog's timeout for each of this many tokens.
 const CPU_TOKENS: usize = 32;
 const GPU_TOKENS: usize = 4096;
 
@@ -22,12 +22,12 @@ const GPU_TOKENS: usize = 4096;
 pub struct Watched {
     inner: Arc<Mutex<Box<dyn Device>>>,
     spec: DeviceSpec,
-    watch: Watch,
+    watchdog: Watchdog,
 }
 
 impl Watched {
-    pub fn new(inner: Box<dyn Device>, spec: DeviceSpec, watch: Watch) -> Self {
-        Self { inner: Arc::new(Mutex::new(inner)), spec, watch }
+    pub fn new(inner: Box<dyn Device>, spec: DeviceSpec, watchdog: Watchdog) -> Self {
+        Self { inner: Arc::new(Mutex::new(inner)), spec, watchdog }
     }
 
     fn inner(&self) -> MutexGuard<'_, Box<dyn Device>> {
@@ -39,7 +39,7 @@ impl Watched {
         if let Err(error @ (Error::Failed(_) | Error::Unavailable { .. })) = &result
             && self.is_lost()
         {
-            self.watch.lose(&error.to_string());
+            self.watchdog.lose(&error.to_string());
         }
         result
     }
@@ -59,16 +59,16 @@ impl Device for Watched {
         self.inner().fusion(ops, choices)
     }
 
-    fn compiled_forms(&self, program: &Program, layout: &Layout, choices: &Choices) -> BTreeSet<String> {
-        self.inner().compiled_forms(program, layout, choices)
+    fn compiled_forms(&self, program: &Program, config: &BackendConfig, choices: &Choices) -> BTreeSet<String> {
+        self.inner().compiled_forms(program, config, choices)
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        self.inner().footprint(program, layout)
+    fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
+        self.inner().footprint(program, config)
     }
 
     fn bandwidths(&self) -> Option<Bandwidths> {
-        self.watch.query(self.spec, || Ok(self.inner().bandwidths())).ok()?
+        self.watchdog.query(self.spec, || Ok(self.inner().bandwidths())).ok()?
     }
 
     fn identity(&self) -> Option<String> {
@@ -79,8 +79,14 @@ impl Device for Watched {
         self.inner().is_lost()
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
-        let (info, shared) = (self.info(), &self.watch.0);
+    fn load(
+        &self,
+        program: Arc<Program>,
+        config: &BackendConfig,
+        choices: &Choices,
+        p: Progress,
+    ) -> Result<Box<dyn Backend>> {
+        let (info, shared) = (self.info(), &self.watchdog.0);
         let name = |op: &Op| kernel_name(info.family, &op.key(), choices.variant(op));
         let fusions = by_fusion(self, &program, choices).into_keys().filter(|key| choices.fuses(key));
         let fusions = Vec::from_iter(fusions.map(|key| kernel_name(info.family, &key, FUSED)));
@@ -89,24 +95,24 @@ impl Device for Watched {
             return Err(Error::Failed(reason.into()));
         }
         let at = |stage| Arc::new(Work { device: info.id.clone(), stage });
-        let (loading, turns, work, tokens_a_turn) = if let [first] | [first, _] = &program.ops[..] {
+        let (loading, timeouts, work, tokens_per_timeout) = if let [first] | [first, _] = &program.ops[..] {
             let work = at(Stage::SelfTest(fusions.into_iter().next().unwrap_or_else(|| name(first))));
             (work.clone(), Some(1), work, usize::MAX)
         } else {
             // A model's weights take as long as their disk does.
             let waits_for_host = program.ops.iter().any(|op| op.needs_cpu() && op.table().is_none())
-                || program.moes().any(|moe| moe.home() == Some(spillway_backend::Home::Mapped));
+                || program.moes().any(|moe| moe.placement() == Some(spillway_ir::Placement::Mapped));
             let tokens = if info.memory.is_some() && !waits_for_host { GPU_TOKENS } else { CPU_TOKENS };
             (at(Stage::Loading), None, at(Stage::Serving(kernels)), tokens)
         };
-        let _call = self.watch.begin(&loading, turns, false);
-        let loaded = self.inner().load(program, layout, choices, p);
+        let _call = self.watchdog.begin(&loading, timeouts, false);
+        let loaded = self.inner().load(program, config, choices, p);
         Ok(Box::new(WatchedBackend {
             inner: Some(self.checked(loaded)?),
             device: self.clone(),
             flaw: shared.injections.iter().find_map(|injection| injection.flaw(&work.stage)),
             work,
-            tokens_a_turn,
+            tokens_per_timeout,
             tokens: [0; 2],
             steps: 0,
         }))
@@ -118,7 +124,7 @@ struct WatchedBackend {
     inner: Option<Box<dyn Backend>>,
     device: Watched,
     work: Arc<Work>,
-    tokens_a_turn: usize,
+    tokens_per_timeout: usize,
     /// Those of the last two steps, as a call may have to wait for either.
     tokens: [usize; 2],
     steps: usize,
@@ -128,8 +134,8 @@ struct WatchedBackend {
 
 impl WatchedBackend {
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Backend) -> Result<T>) -> Result<T> {
-        let turns = self.tokens[0].max(self.tokens[1]).div_ceil(self.tokens_a_turn).max(1);
-        let _call = self.device.watch.begin(&self.work, Some(turns as u32), true);
+        let timeouts = self.tokens[0].max(self.tokens[1]).div_ceil(self.tokens_per_timeout).max(1);
+        let _call = self.device.watchdog.begin(&self.work, Some(timeouts as u32), true);
         let inner = self.inner.as_deref_mut().ok_or_else(|| Error::Invalid("the program is unloaded".into()))?;
         self.device.checked(call(inner))
     }
@@ -157,12 +163,12 @@ impl Backend for WatchedBackend {
         });
         // A CPU has no context to ruin, so its loss is made up.
         if let (Err(error), Some(Flaw::Poison), DeviceSpec::Cpu) = (&launched, flaw, spec) {
-            self.device.watch.lose(&error.to_string());
+            self.device.watchdog.lose(&error.to_string());
         }
         launched
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         let mut answers = self.call(|inner| inner.collect())?;
         self.spoil(answers.iter_mut().map(|answer| &mut answer.logprob));
         Ok(answers)
@@ -186,8 +192,8 @@ impl Backend for WatchedBackend {
         self.inner.as_ref().map(|inner| inner.stats()).unwrap_or_default()
     }
 
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
-        self.call(|inner| inner.borrow_pages(count))
+    fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
+        self.call(|inner| inner.set_elastic_pages(count))
     }
 
     fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {
@@ -195,7 +201,9 @@ impl Backend for WatchedBackend {
     }
 
     fn set_profiling(&mut self, on: bool) {
-        self.inner.iter_mut().for_each(|inner| inner.set_profiling(on));
+        if let Some(inner) = &mut self.inner {
+            inner.set_profiling(on);
+        }
     }
 
     fn kernel_times(&self) -> Vec<KernelTime> {
@@ -210,10 +218,10 @@ impl Backend for WatchedBackend {
 impl Drop for WatchedBackend {
     /// Unloading waits for the device. A fault that shows only now must not be laid on the next program.
     fn drop(&mut self) {
-        let _call = self.device.watch.begin(&self.work, Some(1), false);
+        let _call = self.device.watchdog.begin(&self.work, Some(1), false);
         self.inner = None;
         if self.device.is_lost() {
-            self.device.watch.lose("found on unloading");
+            self.device.watchdog.lose("found on unloading");
         }
     }
 }
@@ -225,8 +233,8 @@ mod tests {
 
     use super::*;
     use crate::probe::RESIDENT;
-    use crate::watch::History;
-    use crate::{Reference, Selection, select, survey};
+    use crate::watchdog::History;
+    use crate::{Reference, Selection, device_query, select};
 
     /// The reference, with a `fast` variant whose first load fails and takes the device with it.
     #[derive(Default)]
@@ -241,7 +249,7 @@ mod tests {
             [vec![Candidate { variant: "fast", unsuited: None }], Reference.candidates(op)].concat()
         }
 
-        fn footprint(&self, _: &Program, _: &Layout) -> Footprint {
+        fn footprint(&self, _: &Program, _: &BackendConfig) -> Footprint {
             Footprint::default()
         }
 
@@ -249,40 +257,40 @@ mod tests {
             self.0.load(Relaxed)
         }
 
-        fn load(&self, program: Arc<Program>, l: &Layout, c: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+        fn load(&self, program: Arc<Program>, l: &BackendConfig, c: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
             self.0.fetch_or(c.variant(&program.ops[0]) == "fast", Relaxed);
             if self.is_lost() { Err(Error::Failed("illegal address".into())) } else { Reference.load(program, l, c, p) }
         }
     }
 
-    fn select_norm(watch: Watch) -> Selection {
-        let mut program = survey::sample_program();
+    fn select_norm(watchdog: Watchdog) -> Selection {
+        let mut program = device_query::sample_program();
         program.ops.retain(|op| matches!(op, Op::Norm(_)));
         let experts = RESIDENT;
-        let layout = Layout {
-            step_tokens: 1,
+        let config = BackendConfig {
+            max_num_batched_tokens: 1,
             sequences: 1,
             state_slots: 1,
             pages: 1,
-            lendable_pages: 0,
+            elastic_pages: 0,
             deterministic: false,
             experts,
             cpu_threads: None,
         };
-        select(&Watched::new(Box::<Brittle>::default(), DeviceSpec::Cpu, watch), &program, &layout, &[]).unwrap()
+        select(&Watched::new(Box::<Brittle>::default(), DeviceSpec::Cpu, watchdog), &program, &config, &[]).unwrap()
     }
 
     #[test]
     fn the_kernel_that_loses_the_device_is_blamed_and_those_after_it_are_not() {
-        let watch = |history| Watch::new(history, Duration::MAX, Vec::new());
-        let first = watch(History::default());
-        let doomed = first.clone();
+        let watchdog = |history| Watchdog::new(history, Duration::MAX, Vec::new());
+        let first = watchdog(History::default());
+        let failing = first.clone();
         // This thread waits for a restart that never comes.
-        std::thread::spawn(move || select_norm(doomed));
+        std::thread::spawn(move || select_norm(failing));
         let pause = || std::thread::sleep(Duration::from_millis(1));
         let (_, history) = std::iter::repeat_with(pause).find_map(|()| first.poll(Duration::ZERO, None)).unwrap();
 
-        let kernel = select_norm(watch(history)).kernels.remove(0);
+        let kernel = select_norm(watchdog(history)).kernels.remove(0);
         assert_eq!(kernel.chosen.unwrap(), "reference.norm.f32.portable");
         assert_eq!(
             kernel.rejected[0].reason,

@@ -1,4 +1,4 @@
-//! The faults of a process's earlier lives, and what is blamed for them.
+//! The faults from before a process's restarts, and what is blamed for them.
 //!
 //! Each fault bans a kernel, gives up a device or is one of a few strikes toward either, so restarts come to an end.
 
@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use spillway_backend::PORTABLE;
+use spillway_ir::PORTABLE;
 
 /// Faults further apart than this many seconds are taken to be unrelated.
 const WINDOW: u64 = 3600;

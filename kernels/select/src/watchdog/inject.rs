@@ -1,8 +1,8 @@
-//! Faults made on purpose, to see them contained on any device.
+//! Fault injection, to see faults contained on any device.
 
 use std::str::FromStr;
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 use wildmatch::WildMatch;
 
 use super::history::Stage;
@@ -71,7 +71,7 @@ impl Flaw {
         match (self, device) {
             (Self::Wrong | Self::Nan, _) => Ok(()),
             (Self::Poison | Self::Hang, DeviceSpec::Cuda(index)) => {
-                spillway_gpu::survey::sabotage_cuda(index, self == Self::Hang)
+                spillway_gpu::device_query::inject_cuda_fault(index, self == Self::Hang)
             }
             (Self::Poison, _) => Err(Error::Failed("an injected fault".into())),
             (Self::Hang, _) => block(),

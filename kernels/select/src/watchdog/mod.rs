@@ -1,8 +1,8 @@
-//! Knows what a device is doing, so that a crash, a hang or a lost device can be blamed on it.
+//! The device watchdog. It knows what a device is doing, so that a crash, a hang or a lost device can be blamed on it.
 //!
-//! None of these can be survived within a process. Whoever owns the process calls [`Watch::poll`] from a thread of its
-//! own, and starts the process over with the [`History`] that comes back. The next [`Watch`] then keeps clear of what
-//! that history blames.
+//! None of these can be survived within a process. Whoever owns the process calls [`Watchdog::poll`] from a thread of
+//! its own, and starts the process over with the [`History`] that comes back. The next [`Watchdog`] then keeps clear of
+//! what that history blames.
 
 mod device;
 mod history;
@@ -11,7 +11,7 @@ mod inject;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use spillway_backend::{Device, Error, Result};
+use spillway_ir::{Device, Error, Result};
 
 use crate::DeviceSpec;
 use history::Stage;
@@ -20,13 +20,13 @@ pub use inject::Injection;
 
 /// The default is one that nobody polls.
 #[derive(Debug, Clone, Default)]
-pub struct Watch(Arc<Shared>);
+pub struct Watchdog(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
     history: History,
     /// How long one call to a device may take.
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     injections: Vec<Injection>,
     present: Mutex<Present>,
 }
@@ -50,10 +50,10 @@ impl Present {
     }
 }
 
-impl Watch {
-    /// A watch that must be polled.
-    pub fn new(history: History, patience: Duration, injections: Vec<Injection>) -> Self {
-        Self(Arc::new(Shared { history, patience: Some(patience), injections, present: Mutex::default() }))
+impl Watchdog {
+    /// A watchdog that must be polled.
+    pub fn new(history: History, timeout: Duration, injections: Vec<Injection>) -> Self {
+        Self(Arc::new(Shared { history, timeout: Some(timeout), injections, present: Mutex::default() }))
     }
 
     /// Says what went wrong and what to start over with, if the device has crashed with `signal`, hung or been lost.
@@ -100,18 +100,18 @@ impl Watch {
         Ok(Box::new(device::Watched::new(self.query(spec, open)?, spec, self.clone())))
     }
 
-    /// Starts a call that may take the patience so many times over. Work that `lasts` goes on after the call.
-    fn begin(&self, work: &Arc<Work>, turns: Option<u32>, lasts: bool) -> Call<'_> {
-        let limit = self.0.patience.zip(turns).map(|(patience, turns)| patience.saturating_mul(turns));
+    /// Starts a call that may take the timeout so many times over. Work that `lasts` goes on after the call.
+    fn begin(&self, work: &Arc<Work>, timeouts: Option<u32>, lasts: bool) -> Call<'_> {
+        let limit = self.0.timeout.zip(timeouts).map(|(timeout, timeouts)| timeout.saturating_mul(timeouts));
         let mut present = self.present();
         present.take_up(Some(work));
         present.clock = limit.map(|limit| (Duration::ZERO, limit));
-        Call { watch: self, lasts }
+        Call { watchdog: self, lasts }
     }
 
     /// Waits for the restart, if there is anyone to make it.
     fn lose(&self, cause: &str) {
-        if self.0.patience.is_some() {
+        if self.0.timeout.is_some() {
             self.present().lost = Some(format!("ruined the device's context ({cause})"));
             inject::block();
         }
@@ -123,13 +123,13 @@ impl Watch {
 }
 
 struct Call<'a> {
-    watch: &'a Watch,
+    watchdog: &'a Watchdog,
     lasts: bool,
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        let mut present = self.watch.present();
+        let mut present = self.watchdog.present();
         present.clock = None;
         if !self.lasts {
             present.take_up(None);
@@ -146,26 +146,27 @@ mod tests {
     #[test]
     fn a_listener_hears_of_work_before_it_begins_and_not_of_each_step() {
         static HEARD: Mutex<Vec<Option<String>>> = Mutex::new(Vec::new());
-        let watch = Watch::default();
-        watch.tell(|work| HEARD.lock().unwrap().push(work.map(|work| work.device.clone())));
-        assert_eq!(watch.query(DeviceSpec::Cpu, || Ok(HEARD.lock().unwrap().len())).unwrap(), 1);
+        let watchdog = Watchdog::default();
+        watchdog.tell(|work| HEARD.lock().unwrap().push(work.map(|work| work.device.clone())));
+        assert_eq!(watchdog.query(DeviceSpec::Cpu, || Ok(HEARD.lock().unwrap().len())).unwrap(), 1);
         let serving = Arc::new(Work { device: "x".into(), stage: Stage::Serving(Vec::new()) });
-        (0..3).for_each(|_| drop(watch.begin(&serving, None, true)));
+        (0..3).for_each(|_| drop(watchdog.begin(&serving, None, true)));
         assert_eq!(*HEARD.lock().unwrap(), [Some("cpu".into()), None, Some("x".into())]);
     }
 
     #[test]
     fn only_a_call_in_progress_can_hang_and_only_a_device_at_work_is_blamed() {
-        let watch = Watch::new(History::default(), 2 * SECOND, Vec::new());
-        let polled = |passed, signal| watch.poll(passed, signal).map(|(what, _)| what);
+        let watchdog = Watchdog::new(History::default(), 2 * SECOND, Vec::new());
+        let polled = |passed, signal| watchdog.poll(passed, signal).map(|(what, _)| what);
         for _ in 0..2 {
-            assert_eq!(watch.query(DeviceSpec::Cpu, || Ok(polled(2 * SECOND, None))).unwrap(), None);
+            assert_eq!(watchdog.query(DeviceSpec::Cpu, || Ok(polled(2 * SECOND, None))).unwrap(), None);
         }
         assert_eq!(polled(9 * SECOND, Some("SIGSEGV")), None);
 
-        let (what, history) = watch.query(DeviceSpec::Cuda(1), || Ok(watch.poll(3 * SECOND, None))).unwrap().unwrap();
+        let (what, history) =
+            watchdog.query(DeviceSpec::Cuda(1), || Ok(watchdog.poll(3 * SECOND, None))).unwrap().unwrap();
         assert!(what.starts_with("cuda:1 hung for 2 s"), "{what}");
-        let next = Watch::new(history, SECOND, Vec::new());
+        let next = Watchdog::new(history, SECOND, Vec::new());
         assert!(next.query(DeviceSpec::Cuda(1), || Ok(())).unwrap_err().to_string().starts_with(&what));
         next.query(DeviceSpec::Cuda(0), || Ok(())).unwrap();
     }

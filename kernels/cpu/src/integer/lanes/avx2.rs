@@ -1,4 +1,4 @@
-//! Two lanes.
+//! Two lanes: AVX2.
 
 use std::arch::x86_64::*;
 

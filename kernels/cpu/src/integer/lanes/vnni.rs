@@ -14,7 +14,8 @@ impl Vnni {
     }
 }
 
-/// `_mm512_dpwssd_epi32`, which the compiler would split into two instructions to shorten a chain that is no limit here.
+/// `_mm512_dpwssd_epi32`, which the compiler would split into two instructions to shorten a chain that is no limit
+/// here.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn add_pairs(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {

@@ -1,7 +1,7 @@
 //! Blocks of 256 columns, each of which is a unit.
 
-use spillway_backend::codebooks::IQ4;
-use spillway_backend::{Format, GROUP_COLS};
+use spillway_ir::codebooks::IQ4;
+use spillway_ir::{Format, GROUP_COLS};
 
 use super::{Unpacker, join, look_up, nibbles, number, subtract};
 use crate::integer::lanes::{Eight, Lanes};

@@ -8,7 +8,7 @@ mod small;
 
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use small::{Iq4Nl, Mxfp4, Nvfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-use spillway_backend::{Format, GROUP_COLS};
+use spillway_ir::{Format, GROUP_COLS};
 
 use super::lanes::{Eight, Lanes};
 use crate::simd::{CACHE_LINE, prefetch};
@@ -47,7 +47,7 @@ macro_rules! with_unpacker {
     };
     (@ $format:expr, $unpacker:ident, $body:expr, $($name:ident),+) => {
         match $format {
-            $(spillway_backend::Format::$name => {
+            $(spillway_ir::Format::$name => {
                 type $unpacker = $crate::integer::unpack::$name;
                 Some($body)
             })+

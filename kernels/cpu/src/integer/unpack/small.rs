@@ -1,7 +1,7 @@
 //! Blocks of 32 or 64 columns, of which a step takes several.
 
-use spillway_backend::Format;
-use spillway_backend::codebooks::{E2M1_DOUBLED, IQ4};
+use spillway_ir::Format;
+use spillway_ir::codebooks::{E2M1_DOUBLED, IQ4};
 
 use super::{Unpacker, join, look_up, nibbles, number, subtract};
 use crate::integer::lanes::{Eight, Lanes};

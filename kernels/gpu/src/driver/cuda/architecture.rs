@@ -47,7 +47,7 @@ impl Architecture {
         [90, 80, 60].into_iter().find(|&oldest| self.number >= oldest)
     }
 
-    /// Whether its kernels wait for the one before them, and so may be launched early.
+    /// Whether it has PDL: its kernels wait for the one before them, and so may be launched early.
     pub fn overlaps_kernels(self) -> bool {
         self.number >= 90
     }

@@ -4,9 +4,11 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
-use super::{Architecture, Bundle, Compiler, Cuda, Nvrtc, call};
+use super::{Architecture, Compiler, Cuda, call};
+use crate::compile::bundle::Bundle;
+use crate::compile::nvrtc::Nvrtc;
 use crate::driver::Target;
 
 /// The oldest CUDA whose driver has every call that we make. `cudarc` panics on one that is missing.

@@ -1,21 +1,17 @@
 //! The [`Driver`] for NVIDIA cards.
 
 mod architecture;
-mod bundle;
-mod compiler;
 mod discover;
-mod nvrtc;
 
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUresult};
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 pub use self::architecture::Architecture;
-pub use self::bundle::{Bundle, Compiled, EVERY_GENERATION};
-use self::compiler::Compiler;
 pub use self::discover::{context_memory, device_count, start, version_text};
-pub use self::nvrtc::Nvrtc;
+use crate::compile::cuda_compiler::Compiler;
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
 
 /// Calls the driver and names the call in its error.
@@ -23,7 +19,7 @@ macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         match cudarc::driver::sys::$function($($argument),*) {
             cudarc::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
-            status => Err(spillway_backend::Error::Failed(format!("{} failed with {status:?}", stringify!($function)))),
+            status => Err(spillway_ir::Error::Failed(format!("{} failed with {status:?}", stringify!($function)))),
         }
     };
 }
@@ -59,13 +55,13 @@ impl Driver for Cuda {
         self.compiler.compile(source)
     }
 
-    fn load(&self, image: &[u8]) -> Result<Function> {
+    fn load(&self, image: &[u8], entry: &CStr) -> Result<Function> {
         self.bind()?;
         let (mut module, mut function, mut fixed) = (null_mut(), null_mut(), 0);
         // SAFETY: the image is a whole cubin or PTX that ends in a zero, and the other pointers are to locals.
         unsafe {
             call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
-            call!(cuModuleGetFunction(&mut function, module, c"run".as_ptr()))?;
+            call!(cuModuleGetFunction(&mut function, module, entry.as_ptr()))?;
             call!(cuFuncGetAttribute(&mut fixed, FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
             let dynamic = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(function, dynamic, self.target.shared_memory as i32 - fixed))?;

@@ -1,13 +1,14 @@
 //! A driver that runs nothing, and notes what each kernel's launches ask for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
 use std::sync::Mutex;
 
-use spillway_backend::Result;
 use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
+use spillway_ir::Result;
 
 #[derive(Default)]
-pub struct Dry {
+pub struct DryRunDriver {
     pub target: Target,
     /// Each kernel's file, and a line for each of its constants and includes.
     forms: Mutex<Vec<String>>,
@@ -16,7 +17,7 @@ pub struct Dry {
     pub shared: Mutex<BTreeMap<String, usize>>,
 }
 
-impl Dry {
+impl DryRunDriver {
     pub fn new(target: Target) -> Self {
         Self { target, ..Self::default() }
     }
@@ -27,7 +28,7 @@ impl Dry {
     }
 }
 
-impl Driver for Dry {
+impl Driver for DryRunDriver {
     fn target(&self) -> &Target {
         &self.target
     }
@@ -39,7 +40,7 @@ impl Driver for Dry {
         Ok([kernel, constants, includes].concat().join("\n").into())
     }
 
-    fn load(&self, image: &[u8]) -> Result<Function> {
+    fn load(&self, image: &[u8], _: &CStr) -> Result<Function> {
         let mut forms = self.forms.lock().unwrap();
         forms.push(String::from_utf8_lossy(image).into());
         Ok(Function(forms.len() - 1))
@@ -55,8 +56,8 @@ impl Driver for Dry {
             "{file}: {launch:?}"
         );
         let mut shared = self.shared.lock().unwrap();
-        let most = shared.entry(file).or_default();
-        *most = (*most).max(launch.shared_bytes as usize);
+        let max = shared.entry(file).or_default();
+        *max = (*max).max(launch.shared_bytes as usize);
         Ok(())
     }
 

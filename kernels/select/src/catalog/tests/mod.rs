@@ -1,16 +1,17 @@
 pub mod dry;
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 
-use spillway_backend::Device;
-use spillway_backend::Format::{F32, Fp8Block, Mxfp4, Nvfp4, Q4K, Q8_0};
 use spillway_gpu::GpuDevice;
+use spillway_ir::Device;
+use spillway_ir::Format::{F32, Fp8Block, Mxfp4, Nvfp4, Q4K, Q8_0};
 
-use self::dry::Dry;
+use self::dry::DryRunDriver;
 use super::*;
 use crate::parity::cases;
-use crate::selection::{fastest, stopwatch};
+use crate::selection::{fastest, timer};
 
 const TARGETS: &str = "sm_60 sm_75 sm_80 sm_86 sm_89 sm_90 sm_120";
 /// One of each size that a weight has in shared memory.
@@ -27,12 +28,12 @@ fn targets() -> Vec<Architecture> {
 
 /// The most dynamic shared memory that each file's kernels are launched with, by every candidate.
 fn launches(card: Architecture, programs: &[Program]) -> BTreeMap<String, usize> {
-    let driver = Arc::new(Dry::new(card.target(MULTIPROCESSORS[0])));
+    let driver = Arc::new(DryRunDriver::new(card.target(MULTIPROCESSORS[0])));
     let device = GpuDevice::new(driver.clone());
     for program in programs {
         for way in ways(&driver.target, program) {
-            let mut backend = device.load(program.clone().into(), &LAYOUT, &way, &|_, _| ()).unwrap();
-            for batch in stopwatch::batches(&program.ops[0]) {
+            let mut backend = device.load(program.clone().into(), &CONFIG, &way, &|_, _| ()).unwrap();
+            for batch in timer::batches(&program.ops[0]) {
                 backend.launch(&batch).and_then(|()| backend.collect()).unwrap();
             }
         }
@@ -51,7 +52,9 @@ fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<
         let fixed =
             log.split_once(" bytes smem").map_or(0, |(head, _)| head.rsplit(' ').next().unwrap().parse().unwrap());
         // Only a cache of experts launches these, and they take no more.
-        let unlaunched = ["handshake.cu", "lend.cu", "post.cu"].contains(&spec.file()).then_some(0);
+        let unlaunched = ["moe/mailbox_handshake.cu", "moe/elastic_kv_resize.cu", "moe/cpu_dispatch.cu"]
+            .contains(&spec.file())
+            .then_some(0);
         let dynamic = dynamic.get(spec.file()).copied().or(unlaunched).unwrap_or_else(|| panic!("{spec} never ran"));
         assert!(fixed + dynamic <= card.shared_memory, "{card} {spec}: {fixed} + {dynamic} bytes of shared memory");
     });
@@ -68,13 +71,14 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
         let (specs, mut by_file) = (kernels(card, &kinds), BTreeMap::<_, Vec<_>>::new());
         specs.iter().for_each(|spec| by_file.entry(spec.file()).or_default().push(spec));
         // Where fixed shared memory depends on the shape, the first has the most. Elsewhere targets take turns.
-        let varies = |file: &str| file.starts_with("product") || file == "attention_flash.cu";
+        let varies = |file: &str| file.starts_with("gemm/") || file == "attention/flash_attention.cu";
         let sample = by_file.iter().map(|(file, forms)| forms[if varies(file) { 5 * turn % forms.len() } else { 0 }]);
 
         let pairs = Format::ALL.iter().filter(|format| format.block_cols() == 1);
-        let pairs = Vec::from_iter(pairs.map(|format| format!("product_few.cu {} GLU=0 TILES=1", format.name())));
+        let pairs = Vec::from_iter(pairs.map(|format| format!("gemm/gemv.cu {} GLU=0 TILES=1", format.name())));
         let decoders = kernels(card, &all);
-        let decoders = decoders.iter().filter(|spec| spec.file() == "embed.cu" || pairs.contains(&spec.to_string()));
+        let decoders =
+            decoders.iter().filter(|spec| spec.file() == "embedding/embedding.cu" || pairs.contains(&spec.to_string()));
         let decoders = Vec::from_iter(decoders);
         assert_eq!(decoders.len(), Format::ALL.len() + if card.number >= 80 { pairs.len() } else { 0 });
 
@@ -82,9 +86,11 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
         compile_within_limit(card, &Vec::from_iter(chosen), &launches(card, &kinds), options);
         files.extend(by_file.into_keys().map(String::from));
     }
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/gpu/device")).unwrap();
-    let names = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    assert_eq!(files, names.filter(|name| name.ends_with(".cu")).collect());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/csrc");
+    let entries = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let paths = entries(&root).flat_map(|folder| entries(&folder));
+    let names = paths.map(|path| path.strip_prefix(&root).unwrap().to_str().unwrap().replace('\\', "/"));
+    assert_eq!(files, names.filter(|name| name.ends_with(".cu") && !name.ends_with("_amd.cu")).collect());
 }
 
 /// `TARGETS='sm_86 sm_120' cargo test -p spillway-kernels --lib whole_catalog -- --ignored`
@@ -112,43 +118,43 @@ fn published() -> impl Iterator<Item = Op> {
         Op::Moe(noise.moe(Mxfp4, [2880, 64, 4, 32], None)),
         Op::Attention(noise.sparse([24, 2, 256, 64], [4, 128, 4, 512])),
         Op::Moe(noise.moe(Nvfp4, [2560, 640, 10, 512], Some(640))),
-        Op::Join(Join { input: UNSET, width: 2560, streams: 4, gates: None, out: UNSET }),
+        Op::HyperPost(HyperPost { input: UNSET, width: 2560, streams: 4, gates: None, out: UNSET }),
         Op::NgramGate(noise.ngram_gate([4, 2560, 4, 3])),
     ];
-    ops.extend([[Bf16; 2], [Q4K, Q8_0]].map(|formats| Op::Mix(noise.mix(formats, [4, 2560, 320], true))));
+    ops.extend([[Bf16; 2], [Q4K, Q8_0]].map(|formats| Op::HyperPre(noise.hyper_pre(formats, [4, 2560, 320], true))));
     ops.into_iter()
 }
 
 #[test]
 fn a_bundle_has_portable_kernels_for_any_shape_and_fast_ones_for_published_shapes() {
     let contents = contents(&Architecture::KNOWN, Format::ALL);
-    let published = Vec::from_iter(published().map(alone).chain([crate::survey::sample_program()]).map(Arc::new));
+    let published = Vec::from_iter(published().map(alone).chain([crate::device_query::sample_program()]).map(Arc::new));
     let odd = Vec::from_iter(cases::quick().into_iter().map(|case| case.program));
     // A P100, an RTX 3060, an H100 and an RTX 5090.
     for (card, multiprocessors) in
         [(card("sm_60"), 56), (card("sm_86"), 28), (card("sm_90"), 132), (card("sm_120"), 170)]
     {
         let target = card.target(multiprocessors);
-        let device = GpuDevice::new(Arc::new(Dry::new(target.clone())));
+        let device = GpuDevice::new(Arc::new(DryRunDriver::new(target.clone())));
         let portable = odd.iter().map(|program| (program, Choices::default()));
         for (program, choices) in published.iter().map(|program| (program, fastest(&device, program))).chain(portable) {
-            for spec in ahead::kernels(&target, program, &LAYOUT, &choices) {
+            for spec in aot::kernels(&target, program, &CONFIG, &choices) {
                 let has = |generation| contents.contains_key(&(generation, spec.to_string()));
                 assert!(has(card.generation().unwrap()) || has(EVERY_GENERATION), "{card} lacks {spec}");
             }
         }
     }
     for ((generation, name), (_, warpgroups)) in &contents {
-        assert_eq!(*warpgroups, name.starts_with("product_warpgroup.cu"), "{name}");
+        assert_eq!(*warpgroups, name.starts_with("gemm/gemm_wgmma.cu"), "{name}");
         // Its code for the oldest cards does not wait for the kernel before it.
-        assert!(*generation != EVERY_GENERATION || name.starts_with("product_portable.cu"), "{name}");
+        assert!(*generation != EVERY_GENERATION || name.starts_with("gemm/gemm_portable.cu"), "{name}");
     }
 }
 
 #[test]
 fn only_code_for_cards_that_overlap_kernels_waits_for_the_one_before() {
     let hopper = || Nvrtc::open(90, i32::MAX).unwrap();
-    let source = Spec::new("copy.cu").source().unwrap();
+    let source = Spec::new("platform/table_copy.cu").source().unwrap();
     for card in ["sm_60", "sm_86", "sm_120"].map(card) {
         let generation = card.generation().unwrap();
         let ptx = String::from_utf8(hopper().ptx(&source, generation, false).unwrap()).unwrap();
@@ -162,9 +168,9 @@ fn only_code_for_cards_that_overlap_kernels_waits_for_the_one_before() {
 
 /// NVRTC 12.9 ends the process on this kernel unless its source is mended.
 #[test]
-fn a_block_format_product_is_optimized_for_blackwell() {
-    let specs = kernels(card("sm_120"), &[alone(feed(Q4K, Q4K))]);
-    let spec = specs.iter().find(|spec| spec.to_string().starts_with("product_many.cu q4_k GLU=0")).unwrap();
+fn a_block_format_matmul_is_optimized_for_blackwell() {
+    let specs = kernels(card("sm_120"), &[alone(ffn(Q4K, Q4K))]);
+    let spec = specs.iter().find(|spec| spec.to_string().starts_with("gemm/gemm_mma.cu q4_k GLU=0")).unwrap();
     let code = Nvrtc::open(120, i32::MAX).unwrap().compile(&spec.source().unwrap()).unwrap();
     assert!(code.starts_with(b"\x7fELF"));
 }

@@ -1,17 +1,17 @@
 //! Which forms the probes launch, seen by a driver that runs nothing.
 
-use spillway_backend::Format::{Bf16, Fp8Block, Q4K};
-use spillway_backend::{Batch, Pick, Sample, Sampling, Sequence, StreamLinear, Token};
 use spillway_gpu::GpuDevice;
 use spillway_gpu::driver::Target;
+use spillway_ir::Format::{Bf16, Fp8Block, Q4K};
+use spillway_ir::{Batch, HyperLinear, Sample, SampleRequest, Sampling, Sequence, Token};
 
 use super::*;
 use crate::catalog::Architecture;
-use crate::catalog::tests::dry::Dry;
+use crate::catalog::tests::dry::DryRunDriver;
 use crate::parity::ops::UNSET;
-use crate::selection::{fastest, stopwatch};
+use crate::selection::{fastest, timer};
 
-const LAYOUT: Layout = Layout { sequences: 128, state_slots: 128, pages: 256, ..stopwatch::LAYOUT };
+const CONFIG: BackendConfig = BackendConfig { sequences: 128, state_slots: 128, pages: 256, ..timer::CONFIG };
 
 /// An H100, an RTX 3060, a P100 and a Radeon RX 7900.
 fn targets() -> [Target; 4] {
@@ -36,8 +36,8 @@ fn ops() -> Vec<Op> {
         Op::Moe(noise.moe(Bf16, [2048, 64, 10, 257], None)),
         Op::Moe(noise.moe(Q4K, [256, 256, 2, 8], None)),
         Op::Sample(Sample { input: UNSET, head: noise.matrix(Bf16, 40_000, 512), scale: 1.0, vocabulary: 39_000 }),
-        Op::Mix(noise.mix([Bf16; 2], [4, 256, 128], true)),
-        Op::StreamLinear(StreamLinear { input: UNSET, streams: 4, norm, eps: 1e-6, weights, out: UNSET }),
+        Op::HyperPre(noise.hyper_pre([Bf16; 2], [4, 256, 128], true)),
+        Op::HyperLinear(HyperLinear { input: UNSET, streams: 4, norm, eps: 1e-6, weights, out: UNSET }),
     ]
 }
 
@@ -47,14 +47,15 @@ fn serving_steps(op: &Op) -> Vec<Batch> {
     let chunks = (2..=140).chain([512]).map(|rows| (1, rows));
     let shapes = decode.chain(chunks).chain([(16, 8), (4, 4), (3, 30)]);
     let batch = |(streams, rows): (usize, usize), position: usize| {
-        let sequence = |stream: u32| {
-            let pages = (0..(position + rows).div_ceil(PAGE_TOKENS) as u32 - 1).chain([128 + stream]).collect();
-            Sequence { rows, position, pages, state_from: stream, state_to: stream }
+        let sequence = |request: u32| {
+            let pages = (0..(position + rows).div_ceil(PAGE_TOKENS) as u32 - 1).chain([128 + request]).collect();
+            Sequence { rows, position, pages, state_from: request, state_to: request }
         };
-        let pick = |row| Pick { row, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: 0 };
-        let picks = (0..streams * rows).filter(|_| matches!(op, Op::Sample(_))).map(pick).collect();
+        let sample_request =
+            |row| SampleRequest { row, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };
+        let sample_requests = (0..streams * rows).filter(|_| matches!(op, Op::Sample(_))).map(sample_request).collect();
         let (tokens, sequences) = (vec![Token::Id(0); streams * rows], (0..streams as u32).map(sequence).collect());
-        Batch { tokens, sequences, picks, ..Batch::default() }
+        Batch { tokens, sequences, sample_requests, ..Batch::default() }
     };
     shapes.flat_map(|shape| [0, 1024, 4096].map(|position| batch(shape, position))).collect()
 }
@@ -64,17 +65,17 @@ fn the_probes_launch_every_form_that_serving_does() {
     let ops = ops();
     let setups = targets().into_iter().flat_map(|target| [(target.clone(), false), (target, true)]);
     Vec::from_iter(setups).into_par_iter().for_each(|(target, deterministic)| {
-        let (driver, layout) = (Arc::new(Dry::new(target)), Layout { deterministic, ..LAYOUT });
+        let (driver, config) = (Arc::new(DryRunDriver::new(target)), BackendConfig { deterministic, ..CONFIG });
         let device = GpuDevice::new(driver.clone());
         for op in &ops {
             let program = Arc::new(alone(op.clone()));
             let choices = fastest(&device, &program);
-            for case in Trials::new(&device, &layout, &[], &[op]).prepare().unwrap() {
+            for case in SelfTests::new(&device, &config, &[], &[op]).prepare().unwrap() {
                 case.probe.launch_all(&device, &choices).unwrap();
             }
             let probed = driver.take_launched();
 
-            let mut backend = device.load(program, &layout, &choices, &|_, _| ()).unwrap();
+            let mut backend = device.load(program, &config, &choices, &|_, _| ()).unwrap();
             for batch in serving_steps(op) {
                 backend.launch(&batch).and_then(|()| backend.collect()).unwrap();
             }

@@ -1,0 +1,14 @@
+//! A program on a GPU: its execution plan, its memory, and its steps, which decode replays as CUDA graphs.
+
+pub mod arena;
+pub mod backend;
+pub mod builder;
+pub mod device;
+pub mod execution_plan;
+pub mod host_ops;
+pub mod load;
+pub mod parallel;
+pub mod profile;
+pub mod queue;
+pub mod stage_io;
+pub mod step;
