@@ -290,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn idle_threads_park_and_wake_for_work_or_an_busy_wait() {
+    fn idle_threads_park_and_wake_for_work_or_to_busy_wait() {
         let mut pool = Pool::new(4).unwrap();
         let shared = pool.shared.clone();
         wait_until(|| shared.sleepers.load(Relaxed) == 3);

@@ -11,11 +11,25 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
-enum Status { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_DEVICE, INVALID_IMAGE = 200, INVALID_HANDLE = 400,
-              ILLEGAL_STATE, NOT_FOUND = 500, NOT_READY = 600, ALREADY_REGISTERED = 712, LAUNCH_FAILURE = 719, IN_CAPTURE = 900 };
+enum Status {
+    OK,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    NO_DEVICE = 100,
+    INVALID_DEVICE,
+    INVALID_IMAGE = 200,
+    INVALID_HANDLE = 400,
+    ILLEGAL_STATE,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ALREADY_REGISTERED = 712,
+    LAUNCH_FAILURE = 719,
+    IN_CAPTURE = 900
+};
 enum Kind { MEMORY, PIN, STREAM, EVENT, GRAPH, EXECUTABLE, MODULE };
 constexpr size_t CARD_MEMORY = 8ull << 30;
 
@@ -48,15 +62,20 @@ int enter(const char* name) {
     calls[name]++;
     return failing == name && spared-- == 0 ? failure : OK;
 }
-#define ENTER                  \
-    std::lock_guard held(lock); \
-    if (int status = enter(__func__)) return status
+#define ENTER                         \
+    std::lock_guard held(lock);       \
+    if (int status = enter(__func__)) \
+    return status
 #define REQUIRE(condition, status) \
-    if (!(condition)) return status
+    if (!(condition))              \
+    return status
 // A call that may wait for the card, which a thread that captures must not make.
-#define ENTER_BLOCKING ENTER; REQUIRE(!capturing, IN_CAPTURE); REQUIRE(!lost, LAUNCH_FAILURE)
+#define ENTER_BLOCKING               \
+    ENTER;                           \
+    REQUIRE(!capturing, IN_CAPTURE); \
+    REQUIRE(!lost, LAUNCH_FAILURE)
 // Every handle must be live, and belong to the thread's current card.
-#define TAKE(name, handle, wanted)                                                                                 \
+#define TAKE(name, handle, wanted)                                                                                    \
     REQUIRE(objects.count(handle) && objects[handle].kind == wanted && objects[handle].card == card, INVALID_HANDLE); \
     [[maybe_unused]] Object& name = objects[handle]
 
@@ -67,18 +86,22 @@ void* add(void* address, Kind kind, size_t bytes = 0) {
 int destroy(void* handle, Kind kind) {
     TAKE(object, handle, kind);
     objects.erase(handle);
-    if (kind != PIN && kind != MODULE) free(handle);
+    if (kind != PIN && kind != MODULE)
+        free(handle);
     return OK;
 }
 bool lies_in(Kind kind, const void* start, size_t bytes) {
     auto after = objects.upper_bound(start);
-    if (after-- == objects.begin()) return false;
+    if (after-- == objects.begin())
+        return false;
     return after->second.kind == kind && (const char*)start + bytes <= (const char*)after->first + after->second.bytes;
 }
 
 int run(const Launch& launch) {
-    auto entry = (const char* (*)(const unsigned*, unsigned, unsigned, const void*, unsigned))dlsym(launch.module, "launch");
-    if (const char* fault = lost ? nullptr : entry(launch.grid, launch.threads, launch.shared, launch.args.data(), card ? 32 : 64)) {
+    auto entry =
+        (const char* (*)(const unsigned*, unsigned, unsigned, const void*, unsigned))dlsym(launch.module, "launch");
+    if (const char* fault =
+            lost ? nullptr : entry(launch.grid, launch.threads, launch.shared, launch.args.data(), card ? 32 : 64)) {
         fprintf(stderr, "a kernel faulted: %s\n", fault);
         lost = true;
     }
@@ -87,7 +110,8 @@ int run(const Launch& launch) {
 std::string output_of(const std::string& command, int& status) {
     std::string output;
     FILE* pipe = popen(command.c_str(), "r");
-    for (int byte; (byte = fgetc(pipe)) != EOF;) output += (char)byte;
+    for (int byte; (byte = fgetc(pipe)) != EOF;)
+        output += (char)byte;
     status = pclose(pipe);
     return output;
 }
@@ -97,7 +121,11 @@ extern "C" {
 // Makes one call fail, after sparing some of that name. It also forgets what was held, and brings back a lost card.
 void double_fail(const char* name, int spare, int status) {
     std::lock_guard held(lock);
-    failing = name, spared = spare, failure = status, lost = false, calls.clear();
+    failing = name;
+    spared = spare;
+    failure = status;
+    lost = false;
+    calls.clear();
     std::erase_if(objects, [](auto& entry) { return entry.second.kind != MODULE; });
 }
 // Each function called since then, with the number of calls.
@@ -105,25 +133,51 @@ const char* double_calls() {
     std::lock_guard held(lock);
     static std::string list;
     list.clear();
-    for (auto& [name, count] : calls) list += name + " " + std::to_string(count) + "\n";
+    for (auto& [name, count] : calls)
+        list += name + " " + std::to_string(count) + "\n";
     return list.c_str();
 }
 // What has not been given back. Modules never are.
 int double_held() {
     std::lock_guard held(lock);
     int count = 0;
-    for (auto& [handle, object] : objects) count += object.kind != MODULE;
+    for (auto& [handle, object] : objects)
+        count += object.kind != MODULE;
     return count;
 }
 
 const char* hipGetErrorName(int status) {
-    return status == OUT_OF_MEMORY ? "hipErrorOutOfMemory" : status == LAUNCH_FAILURE ? "hipErrorLaunchFailure" : "hipErrorUnknown";
+    return status == OUT_OF_MEMORY    ? "hipErrorOutOfMemory"
+           : status == LAUNCH_FAILURE ? "hipErrorLaunchFailure"
+                                      : "hipErrorUnknown";
 }
-int hipRuntimeGetVersion(int* version) { ENTER; return *version = 79912345, OK; }
-int hipDriverGetVersion(int* version) { ENTER; return *version = 79912345, OK; }
-int hipGetDeviceCount(int* count) { ENTER; return *count = 2, OK; }
-int hipSetDevice(unsigned device) { ENTER; REQUIRE(device < 2, INVALID_DEVICE); return card = device, OK; }
-int hipMemGetInfo(size_t* available, size_t* total) { ENTER; return *total = CARD_MEMORY, *available = CARD_MEMORY - (100 << 20), OK; }
+int hipRuntimeGetVersion(int* version) {
+    ENTER;
+    *version = 79912345;
+    return OK;
+}
+int hipDriverGetVersion(int* version) {
+    ENTER;
+    *version = 79912345;
+    return OK;
+}
+int hipGetDeviceCount(int* count) {
+    ENTER;
+    *count = 2;
+    return OK;
+}
+int hipSetDevice(unsigned device) {
+    ENTER;
+    REQUIRE(device < 2, INVALID_DEVICE);
+    card = device;
+    return OK;
+}
+int hipMemGetInfo(size_t* available, size_t* total) {
+    ENTER;
+    *total = CARD_MEMORY;
+    *available = CARD_MEMORY - (100 << 20);
+    return OK;
+}
 int hipGetDevicePropertiesR0600(char* properties, int device) {
     ENTER;
     memset(properties, 0x55, 1472);
@@ -134,40 +188,57 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
 int hipDeviceGetAttribute(int* value, int attribute, int device) {
     ENTER;
     // Integrated, bus width, memory clock, multiprocessors, shared memory, wave size and steady clock.
-    std::map<int, int> values = {{16, 0}, {59, device ? 256 : 4096}, {60, device ? 1250000 : 1600000}, {63, 4},
-                                 {74, 65536}, {87, device ? 32 : 64}, {10017, 100000}};
+    std::map<int, int> values = {{16, 0},
+                                 {59, device ? 256 : 4096},
+                                 {60, device ? 1250000 : 1600000},
+                                 {63, 4},
+                                 {74, 65536},
+                                 {87, device ? 32 : 64},
+                                 {10017, 100000}};
     REQUIRE(values.count(attribute), INVALID_VALUE);
-    return *value = values[attribute], OK;
+    *value = values[attribute];
+    return OK;
 }
 
 int hipMalloc(void** address, size_t bytes) {
     ENTER_BLOCKING;
     REQUIRE(bytes < CARD_MEMORY, OUT_OF_MEMORY);
-    return *address = add(memset(aligned_alloc(256, bytes / 256 * 256 + 256), 0xff, bytes), MEMORY, bytes), OK;
+    *address = add(memset(aligned_alloc(256, bytes / 256 * 256 + 256), 0xff, bytes), MEMORY, bytes);
+    return OK;
 }
-int hipFree(void* address) { ENTER; return destroy(address, MEMORY); }
+int hipFree(void* address) {
+    ENTER;
+    return destroy(address, MEMORY);
+}
 int hipHostRegister(void* start, size_t bytes, unsigned flags) {
     ENTER_BLOCKING;
     // Mapped, and not coarse-grained.
     REQUIRE(bytes && (flags & ~1) == 2, INVALID_VALUE);
     REQUIRE(!lies_in(PIN, start, 1), ALREADY_REGISTERED);
-    return add(start, PIN, bytes), OK;
+    add(start, PIN, bytes);
+    return OK;
 }
 int hipHostGetDevicePointer(void** address, void* start, unsigned flags) {
     ENTER;
     REQUIRE(!flags && lies_in(PIN, start, 1), INVALID_VALUE);
-    return *address = start, OK;
+    *address = start;
+    return OK;
 }
-int hipHostUnregister(void* start) { ENTER; return destroy(start, PIN); }
+int hipHostUnregister(void* start) {
+    ENTER;
+    return destroy(start, PIN);
+}
 int hipMemcpyHtoD(void* to, const void* from, size_t bytes) {
     ENTER_BLOCKING;
     REQUIRE(lies_in(MEMORY, to, bytes), INVALID_VALUE);
-    return memcpy(to, from, bytes), OK;
+    memcpy(to, from, bytes);
+    return OK;
 }
 int hipMemcpyDtoH(void* to, const void* from, size_t bytes) {
     ENTER_BLOCKING;
     REQUIRE(lies_in(MEMORY, from, bytes), INVALID_VALUE);
-    return memcpy(to, from, bytes), OK;
+    memcpy(to, from, bytes);
+    return OK;
 }
 int hipMemcpyHtoDAsync(void* to, const void* from, size_t bytes, void* handle) {
     ENTER;
@@ -175,14 +246,37 @@ int hipMemcpyHtoDAsync(void* to, const void* from, size_t bytes, void* handle) {
     REQUIRE(!stream.busy && lies_in(MEMORY, to, bytes), INVALID_VALUE);
     // A copy from pinned memory must lie within one registration.
     REQUIRE(!lies_in(PIN, from, 1) || lies_in(PIN, from, bytes), INVALID_VALUE);
-    return memcpy(to, from, bytes), OK;
+    memcpy(to, from, bytes);
+    return OK;
 }
 
-int hipStreamCreateWithFlags(void** stream, unsigned flags) { ENTER; REQUIRE(flags == 1, INVALID_VALUE); return *stream = add(malloc(1), STREAM), OK; }
-int hipStreamDestroy(void* stream) { ENTER; return destroy(stream, STREAM); }
-int hipEventCreateWithFlags(void** event, unsigned flags) { ENTER; REQUIRE(flags == 2, INVALID_VALUE); return *event = add(malloc(1), EVENT), OK; }
-int hipEventDestroy(void* event) { ENTER; return destroy(event, EVENT); }
-int hipEventRecord(void* handle, void* on) { ENTER; TAKE(event, handle, EVENT); TAKE(stream, on, STREAM); return event.busy = true, OK; }
+int hipStreamCreateWithFlags(void** stream, unsigned flags) {
+    ENTER;
+    REQUIRE(flags == 1, INVALID_VALUE);
+    *stream = add(malloc(1), STREAM);
+    return OK;
+}
+int hipStreamDestroy(void* stream) {
+    ENTER;
+    return destroy(stream, STREAM);
+}
+int hipEventCreateWithFlags(void** event, unsigned flags) {
+    ENTER;
+    REQUIRE(flags == 2, INVALID_VALUE);
+    *event = add(malloc(1), EVENT);
+    return OK;
+}
+int hipEventDestroy(void* event) {
+    ENTER;
+    return destroy(event, EVENT);
+}
+int hipEventRecord(void* handle, void* on) {
+    ENTER;
+    TAKE(event, handle, EVENT);
+    TAKE(stream, on, STREAM);
+    event.busy = true;
+    return OK;
+}
 int hipStreamWaitEvent(void* on, void* handle, unsigned flags) {
     ENTER;
     TAKE(event, handle, EVENT);
@@ -192,9 +286,12 @@ int hipStreamWaitEvent(void* on, void* handle, unsigned flags) {
 int hipEventQuery(void* handle) {
     ENTER_BLOCKING;
     TAKE(event, handle, EVENT);
-    return event.busy ? (event.busy = false, NOT_READY) : OK;
+    return std::exchange(event.busy, false) ? NOT_READY : OK;
 }
-int hipDeviceSynchronize() { ENTER_BLOCKING; return OK; }
+int hipDeviceSynchronize() {
+    ENTER_BLOCKING;
+    return OK;
+}
 
 // An image is its length and a shared library.
 int hipModuleLoadData(void** module, const size_t* image) {
@@ -203,16 +300,23 @@ int hipModuleLoadData(void** module, const size_t* image) {
     int file = memfd_create("module", MFD_CLOEXEC);
     REQUIRE(write(file, image + 1, *image) == (ssize_t)*image, INVALID_IMAGE);
     *module = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
-    return *module ? (add(*module, MODULE), OK) : INVALID_IMAGE;
+    REQUIRE(*module, INVALID_IMAGE);
+    add(*module, MODULE);
+    return OK;
 }
 int hipModuleGetFunction(void** function, void* handle, const char* name) {
     ENTER;
     TAKE(module, handle, MODULE);
-    return dlsym(handle, name) ? (*function = handle, OK) : NOT_FOUND;
+    REQUIRE(dlsym(handle, name), NOT_FOUND);
+    *function = handle;
+    return OK;
 }
-int hipModuleUnload(void* module) { ENTER; return destroy(module, MODULE); }
-int hipModuleLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned height, unsigned depth,
-                          unsigned shared, void* on, void** parameters, void** extra) {
+int hipModuleUnload(void* module) {
+    ENTER;
+    return destroy(module, MODULE);
+}
+int hipModuleLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned height,
+                          unsigned depth, unsigned shared, void* on, void** parameters, void** extra) {
     ENTER;
     TAKE(module, function, MODULE);
     TAKE(stream, on, STREAM);
@@ -222,14 +326,19 @@ int hipModuleLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, un
     REQUIRE(*(size_t*)extra[3] == 8 * words, INVALID_VALUE);
     Launch launch = {function, {x, y, z}, threads, shared, std::vector<unsigned long long>(words)};
     memcpy(launch.args.data(), extra[1], 8 * words);
-    return stream.busy ? (stream.launches.push_back(launch), OK) : run(launch);
+    if (!stream.busy)
+        return run(launch);
+    stream.launches.push_back(launch);
+    return OK;
 }
 
 int hipStreamBeginCapture(void* handle, int mode) {
     ENTER;
     TAKE(stream, handle, STREAM);
     REQUIRE(!stream.busy && mode == 1, ILLEGAL_STATE);
-    return stream.launches.clear(), capturing = stream.busy = true, OK;
+    stream.launches.clear();
+    capturing = stream.busy = true;
+    return OK;
 }
 // A capture ends even if it has failed.
 int hipStreamEndCapture(void* handle, void** graph) {
@@ -237,21 +346,31 @@ int hipStreamEndCapture(void* handle, void** graph) {
     TAKE(stream, handle, STREAM);
     REQUIRE(stream.busy && capturing, ILLEGAL_STATE);
     capturing = stream.busy = false;
-    if (int status = enter(__func__)) return status;
-    return objects[*graph = add(malloc(1), GRAPH)].launches = stream.launches, OK;
+    if (int status = enter(__func__))
+        return status;
+    objects[*graph = add(malloc(1), GRAPH)].launches = stream.launches;
+    return OK;
 }
 int hipGraphInstantiate(void** executable, void* handle, void**, char*, size_t) {
     ENTER;
     TAKE(graph, handle, GRAPH);
-    return objects[*executable = add(malloc(1), EXECUTABLE)].launches = graph.launches, OK;
+    objects[*executable = add(malloc(1), EXECUTABLE)].launches = graph.launches;
+    return OK;
 }
-int hipGraphDestroy(void* graph) { ENTER; return destroy(graph, GRAPH); }
-int hipGraphExecDestroy(void* executable) { ENTER; return destroy(executable, EXECUTABLE); }
+int hipGraphDestroy(void* graph) {
+    ENTER;
+    return destroy(graph, GRAPH);
+}
+int hipGraphExecDestroy(void* executable) {
+    ENTER;
+    return destroy(executable, EXECUTABLE);
+}
 int hipGraphLaunch(void* handle, void* on) {
     ENTER;
     TAKE(graph, handle, EXECUTABLE);
     TAKE(stream, on, STREAM);
-    for (const Launch& launch : graph.launches) run(launch);
+    for (const Launch& launch : graph.launches)
+        run(launch);
     return OK;
 }
 
@@ -260,23 +379,31 @@ struct Program {
 };
 int hiprtcCreateProgram(Program** program, const char* source, const char*, int, const char**, const char**) {
     ENTER;
-    return *program = new Program{source}, OK;
+    *program = new Program{source};
+    return OK;
 }
-int hiprtcDestroyProgram(Program** program) { return delete *program, OK; }
+int hiprtcDestroyProgram(Program** program) {
+    delete *program;
+    return OK;
+}
 int hiprtcCompileProgram(Program* program, int count, const char** options) {
     {
         ENTER;
         std::string all;
-        for (int i = 0; i < count; i++) all += options[i];
+        for (int i = 0; i < count; i++)
+            all += options[i];
         REQUIRE(all.find("--offload-arch=gfx") != all.npos, 5);
     }
     size_t macro = program->source.find("\nKERNEL(");
-    if (macro == std::string::npos) return OK;
+    if (macro == std::string::npos)
+        return OK;
     size_t start = macro + strlen("\nKERNEL(");
     std::string entry = program->source.substr(start, program->source.find(',', start) - start);
     char path[] = "/tmp/hip-double-XXXXXX";
-    int file = mkstemp(path), status;
-    dprintf(file, "#include \"fibers.h\"\n#include \"amd.h\"\n%sEXPORT_KERNEL(%s)", program->source.c_str(), entry.c_str());
+    int file = mkstemp(path);
+    int status;
+    dprintf(file, "#include \"fibers.h\"\n#include \"amd.h\"\n%sEXPORT_KERNEL(%s)", program->source.c_str(),
+            entry.c_str());
     close(file);
     std::string name = path;
     program->log = output_of("g++ '@" SHIM "/flags' '-I" SHIM "' -x c++ " + name + " -o " + name + ".so 2>&1", status);
@@ -286,8 +413,22 @@ int hiprtcCompileProgram(Program* program, int count, const char** options) {
     program->code = std::string((char*)&length, sizeof length) + library;
     return status ? 6 : OK;
 }
-int hiprtcGetCodeSize(Program* program, size_t* size) { ENTER; return *size = program->code.size(), OK; }
-int hiprtcGetCode(Program* program, char* code) { ENTER; return program->code.copy(code, program->code.size()), OK; }
-int hiprtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->log.size(), OK; }
-int hiprtcGetProgramLog(Program* program, char* log) { return program->log.copy(log, program->log.size()), OK; }
+int hiprtcGetCodeSize(Program* program, size_t* size) {
+    ENTER;
+    *size = program->code.size();
+    return OK;
+}
+int hiprtcGetCode(Program* program, char* code) {
+    ENTER;
+    program->code.copy(code, program->code.size());
+    return OK;
+}
+int hiprtcGetProgramLogSize(Program* program, size_t* size) {
+    *size = program->log.size();
+    return OK;
+}
+int hiprtcGetProgramLog(Program* program, char* log) {
+    program->log.copy(log, program->log.size());
+    return OK;
+}
 }

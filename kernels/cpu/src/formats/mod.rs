@@ -104,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn every_code_decodes_as_the_contract_says() {
+    fn every_code_decodes_as_the_ir_says() {
         // Every 16-bit pattern, from an odd address, in rows that end in a partial step and a partial block.
         let bytes: Vec<u8> =
             [0].into_iter().chain((0..=u16::MAX).cycle().flat_map(u16::to_le_bytes)).take(1 << 18).collect();

@@ -17,7 +17,7 @@ fn cases() -> impl Iterator<Item = (&'static str, Units, Format)> {
     formats.flat_map(|&format| available().into_iter().map(move |(name, units)| (name, units, format)))
 }
 
-/// The matmuls with some of the tokens, which must leave the others' results alone.
+/// The outputs for some of the tokens, which must leave the others' results alone.
 fn multiply(units: Units, matrix: &Matrix, values: &[f32], tokens: Range<usize>) -> Vec<f32> {
     let (rows, cols, count) = (matrix.rows, matrix.cols, values.len() / matrix.cols);
     let mut scratch = Zeroed::new(scratch_len([matrix.format], count, cols)).unwrap();
@@ -73,7 +73,7 @@ fn matmuls_err_only_by_rounding_and_are_independent_of_the_batch() {
 }
 
 #[test]
-fn every_weight_is_unpacked_as_the_contract_says() {
+fn every_weight_is_unpacked_as_the_ir_says() {
     let cols = 256;
     let identity: Vec<f32> = (0..cols * cols).map(|index| f32::from(index / cols == index % cols)).collect();
     for (name, units, format) in cases() {

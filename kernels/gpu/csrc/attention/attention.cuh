@@ -3,13 +3,15 @@
 // A layer's part of a page is [key head][keys, values][token][dimension] in bf16.
 
 DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 page, u32 kv_head, bool values) {
-    return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) + (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
+    return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) +
+           (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
 }
 
 // Sparse attention takes each row as the last token of a sequence that holds only the groups chosen for it.
 DEVICE Sequence alone_with_groups(const AttentionArgs& args, u32 index) {
     Sequence sequence = {};
-    u32 position = args.rows[args.first_row + index].position, complete = (position + 1) / args.group;
+    u32 position = args.rows[args.first_row + index].position;
+    u32 complete = (position + 1) / args.group;
     sequence.first_row = args.first_row + index;
     sequence.position = position - (complete - min(complete, args.budget)) * args.group;
     return sequence;
@@ -21,15 +23,21 @@ DEVICE const bf16* chosen_token(const AttentionArgs& args, u32 index, u32 token,
 }
 
 // How many tokens one at this position sees, and the page of the earliest.
-DEVICE u32 seen_by(const AttentionArgs& args, u32 position) { return min(max(position + 1 - args.drafts, 1u), args.window); }
-DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) { return (position + 1 - seen_by(args, position)) / PAGE_TOKENS; }
+DEVICE u32 seen_by(const AttentionArgs& args, u32 position) {
+    return min(max(position + 1 - args.drafts, 1u), args.window);
+}
+DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) {
+    return (position + 1 - seen_by(args, position)) / PAGE_TOKENS;
+}
 
 // A head's sum of weights, which are relative to 2^largest, with its sink's added.
 DEVICE float with_sink(const AttentionArgs& args, u32 head, float largest, float total) {
     return args.sinks ? total + exp2f(args.sinks[head] - largest) : total;
 }
 
-DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) { return ((u64)row * args.heads + head) * args.head_dim; }
+DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) {
+    return ((u64)row * args.heads + head) * args.head_dim;
+}
 
 // What one dimension of a head's result is multiplied by.
 DEVICE float output_gate(const AttentionArgs& args, u32 row, u32 head, u32 dim) {

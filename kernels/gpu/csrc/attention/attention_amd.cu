@@ -4,8 +4,12 @@
 #include "attention/attention.cuh"
 
 // Four threads score a key. Then a thread takes four dimensions of every SHARES-th value.
-constexpr int THREADS = 4 * PAGE_TOKENS, WARPS = THREADS / 32, KEY_VECTORS = (DIM + 31) / 32;
-constexpr int QUADS = DIM <= 64 ? 16 : DIM <= 128 ? 32 : 64, SHARES = THREADS / QUADS, VALUES = PAGE_TOKENS / SHARES;
+constexpr int THREADS = 4 * PAGE_TOKENS;
+constexpr int WARPS = THREADS / 32;
+constexpr int KEY_VECTORS = (DIM + 31) / 32;
+constexpr int QUADS = DIM <= 64 ? 16 : DIM <= 128 ? 32 : 64;
+constexpr int SHARES = THREADS / QUADS;
+constexpr int VALUES = PAGE_TOKENS / SHARES;
 
 struct alignas(16) Block {
     float queries[HEADS][DIM], weights[PAGE_TOKENS][HEADS], parts[SHARES][4 * QUADS];
@@ -15,30 +19,43 @@ struct alignas(16) Block {
 DEVICE void score_key(Block& block, const bf16* key, bool seen) {
     uint4 held[KEY_VECTORS];
     int first = threadIdx.x % 4 * 8;
-    UNROLL for (int v = 0; v < KEY_VECTORS; v++) held[v] = *(const uint4*)(key + min(first + 32 * v, DIM - 8));
-    _Pragma("unroll 1") for (int head = 0; head < HEADS; head++) {
+    UNROLL
+    for (int v = 0; v < KEY_VECTORS; v++)
+        held[v] = *(const uint4*)(key + min(first + 32 * v, DIM - 8));
+    _Pragma("unroll 1")
+    for (int head = 0; head < HEADS; head++) {
         float sums[2] = {};
-        UNROLL for (int v = 0; v < KEY_VECTORS; v++) {
-            if (DIM % 32 && first + 32 * v >= DIM) break;
-            UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL
+        for (int v = 0; v < KEY_VECTORS; v++) {
+            if (DIM % 32 && first + 32 * v >= DIM)
+                break;
+            UNROLL
+            for (int i = 0; i < 4; i++) {
                 const float* query = block.queries[head] + first + 32 * v + 2 * i;
                 sums[0] = fmaf(query[0], low_value(word(held[v], i)), sums[0]);
                 sums[1] = fmaf(query[1], high_value(word(held[v], i)), sums[1]);
             }
         }
         float score = warp_sum<4>(sums[0] + sums[1]);
-        if (first == 0) block.weights[threadIdx.x / 4][head] = seen ? score : NEGATIVE_INFINITY;
+        if (first == 0)
+            block.weights[threadIdx.x / 4][head] = seen ? score : NEGATIVE_INFINITY;
     }
 }
 
 // A warp turns one head's scores into weights.
 DEVICE void weigh(Block& block, int head) {
-    float top = block.largest[head], total = 0;
-    UNROLL for (int i = 0; i < PAGE_TOKENS; i += 32) top = fmaxf(top, block.weights[i + LANE][head]);
+    float top = block.largest[head];
+    float total = 0;
+    UNROLL
+    for (int i = 0; i < PAGE_TOKENS; i += 32)
+        top = fmaxf(top, block.weights[i + LANE][head]);
     top = warp_max(top);
-    UNROLL for (int i = 0; i < PAGE_TOKENS; i += 32) total += block.weights[i + LANE][head] = exp2f(block.weights[i + LANE][head] - top);
+    UNROLL
+    for (int i = 0; i < PAGE_TOKENS; i += 32)
+        total += block.weights[i + LANE][head] = exp2f(block.weights[i + LANE][head] - top);
     total = warp_sum(total);
-    if (LANE) return;
+    if (LANE)
+        return;
     block.shrink[head] = exp2f(block.largest[head] - top);
     block.totals[head] = block.totals[head] * block.shrink[head] + total;
     block.largest[head] = top;
@@ -46,52 +63,83 @@ DEVICE void weigh(Block& block, int head) {
 
 KERNEL(attention_amd, THREADS, 1, AttentionArgs) {
     __shared__ Block block;
-    u32 index = blockIdx.x, kv_head = blockIdx.y, split = blockIdx.z, own = args.first_row + index, first_head = kv_head * HEADS;
+    u32 index = blockIdx.x;
+    u32 kv_head = blockIdx.y;
+    u32 split = blockIdx.z;
+    u32 own = args.first_row + index;
+    u32 first_head = kv_head * HEADS;
     Row row = args.rows[own];
     Sequence sequence = args.sequences[row.sequence];
-    u32 position = GROUP ? alone_with_groups(args, index).position : row.position, page = first_seen_page(args, position) + split;
-    if (page * PAGE_TOKENS > position) return;
+    u32 position = GROUP ? alone_with_groups(args, index).position : row.position;
+    u32 page = first_seen_page(args, position) + split;
+    if (page * PAGE_TOKENS > position)
+        return;
     // Tokens past the end repeat the last: a page's old contents may hold NaN, which a weight of 0 would not hide.
     auto token_at = [&](u32 token, bool values) -> const bf16* {
         token = min(token, position - page * PAGE_TOKENS);
-        if (GROUP) return chosen_token(args, index, page * PAGE_TOKENS + token, GROUP + !GROUP, kv_head, values);
+        if (GROUP)
+            return chosen_token(args, index, page * PAGE_TOKENS + token, GROUP + !GROUP, kv_head, values);
         return cached(args, sequence, page, kv_head, values) + token * DIM;
     };
     for (u32 i = threadIdx.x; i < HEADS * DIM; i += THREADS)
         block.queries[i / DIM][i % DIM] = bf16_value(args.queries[head_index(args, own, first_head) + i]) * args.scale;
-    if (threadIdx.x < HEADS) block.largest[threadIdx.x] = -1e30f, block.totals[threadIdx.x] = 0;
+    if (threadIdx.x < HEADS) {
+        block.largest[threadIdx.x] = -1e30f;
+        block.totals[threadIdx.x] = 0;
+    }
 
-    u32 share = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
+    u32 share = threadIdx.x / QUADS;
+    u32 quad = threadIdx.x % QUADS;
     float results[HEADS][4] = {};
     for (; page * PAGE_TOKENS <= position; page += args.splits) {
         uint2 values[VALUES];
-        UNROLL for (int i = 0; i < VALUES; i++) values[i] = *(const uint2*)(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
+        UNROLL
+        for (int i = 0; i < VALUES; i++)
+            values[i] = *(const uint2*)(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
         __syncthreads();
         // A later key wraps round to a great age.
-        score_key(block, token_at(threadIdx.x / 4, false), position - (page * PAGE_TOKENS + threadIdx.x / 4) < seen_by(args, position));
+        score_key(block, token_at(threadIdx.x / 4, false),
+                  position - (page * PAGE_TOKENS + threadIdx.x / 4) < seen_by(args, position));
         __syncthreads();
-        for (int head = WARP; head < HEADS; head += WARPS) weigh(block, head);
+        for (int head = WARP; head < HEADS; head += WARPS)
+            weigh(block, head);
         __syncthreads();
-        UNROLL for (int i = 0; i < 4 * HEADS; i++) results[i / 4][i % 4] *= block.shrink[i / 4];
-        UNROLL for (int i = 0; i < VALUES; i++) {
-            float value[4] = {low_value(values[i].x), high_value(values[i].x), low_value(values[i].y), high_value(values[i].y)};
-            UNROLL for (int j = 0; j < 4 * HEADS; j++)
-                results[j / 4][j % 4] = fmaf(block.weights[share + i * SHARES][j / 4], value[j % 4], results[j / 4][j % 4]);
+        UNROLL
+        for (int i = 0; i < 4 * HEADS; i++)
+            results[i / 4][i % 4] *= block.shrink[i / 4];
+        UNROLL
+        for (int i = 0; i < VALUES; i++) {
+            float value[4] = {low_value(values[i].x), high_value(values[i].x), low_value(values[i].y),
+                              high_value(values[i].y)};
+            UNROLL
+            for (int j = 0; j < 4 * HEADS; j++)
+                results[j / 4][j % 4] =
+                    fmaf(block.weights[share + i * SHARES][j / 4], value[j % 4], results[j / 4][j % 4]);
         }
     }
 
-    UNROLL for (int h = 0; h < HEADS; h++) {
+    UNROLL
+    for (int h = 0; h < HEADS; h++) {
         __syncthreads();
-        UNROLL for (int i = 0; i < 4; i++) block.parts[share][4 * quad + i] = results[h][i];
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            block.parts[share][4 * quad + i] = results[h][i];
         __syncthreads();
-        u32 dim = threadIdx.x, head = first_head + h;
-        if (dim >= DIM) continue;
+        u32 dim = threadIdx.x;
+        u32 head = first_head + h;
+        if (dim >= DIM)
+            continue;
         float sum = 0;
-        UNROLL for (int i = 0; i < SHARES; i++) sum += block.parts[i][dim];
+        UNROLL
+        for (int i = 0; i < SHARES; i++)
+            sum += block.parts[i][dim];
         if (args.splits > 1) {
             float* record = partial_of(args, index, head, split);
             record[dim] = sum;
-            if (dim == 0) record[DIM] = block.largest[h], record[DIM + 1] = block.totals[h];
+            if (dim == 0) {
+                record[DIM] = block.largest[h];
+                record[DIM + 1] = block.totals[h];
+            }
         } else {
             float total = with_sink(args, head, block.largest[h], block.totals[h]);
             args.out[head_index(args, own, head) + dim] = to_bf16(sum / total * output_gate(args, own, head, dim));

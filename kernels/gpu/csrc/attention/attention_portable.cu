@@ -6,14 +6,19 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
     __shared__ float weights[PAGE_TOKENS];
     __shared__ const bf16* values[PAGE_TOKENS];
     pdl_begin();
-    u32 head = blockIdx.y, dims = args.head_dim, kv_head = head / (args.heads / args.kv_heads);
-    float *query = (float*)shared, *result = query + dims;
+    u32 head = blockIdx.y;
+    u32 dims = args.head_dim;
+    u32 kv_head = head / (args.heads / args.kv_heads);
+    float* query = (float*)shared;
+    float* result = query + dims;
     u32 own = args.first_row + blockIdx.x;
     Row row = args.rows[own];
     Sequence sequence = args.sequences[row.sequence];
-    if (args.chosen) row.position = alone_with_groups(args, blockIdx.x).position;
+    if (args.chosen)
+        row.position = alone_with_groups(args, blockIdx.x).position;
     auto token_at = [&](u32 page, u32 token, bool values) -> const bf16* {
-        if (args.chosen) return chosen_token(args, blockIdx.x, page * PAGE_TOKENS + token, args.group, kv_head, values);
+        if (args.chosen)
+            return chosen_token(args, blockIdx.x, page * PAGE_TOKENS + token, args.group, kv_head, values);
         return cached(args, sequence, page, kv_head, values) + token * dims;
     };
     for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
@@ -22,23 +27,28 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
     }
     __syncthreads();
 
-    float largest = NEGATIVE_INFINITY, total = 0;
+    float largest = NEGATIVE_INFINITY;
+    float total = 0;
     for (u32 page = first_seen_page(args, row.position); page * PAGE_TOKENS <= row.position; page++) {
         u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
         if (row.position - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position)) {
             const bf16* key = token_at(page, threadIdx.x, false);
             score = 0;
-            for (u32 dim = 0; dim < dims; dim++) score += query[dim] * bf16_value(key[dim]);
+            for (u32 dim = 0; dim < dims; dim++)
+                score += query[dim] * bf16_value(key[dim]);
         }
-        float raised = fmaxf(largest, block_max(score)), shrink = exp2f(largest - raised);
+        float raised = fmaxf(largest, block_max(score));
+        float shrink = exp2f(largest - raised);
         largest = raised;
         weights[threadIdx.x] = exp2f(score - largest);
-        if (threadIdx.x < tokens) values[threadIdx.x] = token_at(page, threadIdx.x, true);
+        if (threadIdx.x < tokens)
+            values[threadIdx.x] = token_at(page, threadIdx.x, true);
         total = total * shrink + block_sum(weights[threadIdx.x]);
         for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
             float sum = result[dim] * shrink;
-            for (u32 token = 0; token < tokens; token++) sum += weights[token] * bf16_value(values[token][dim]);
+            for (u32 token = 0; token < tokens; token++)
+                sum += weights[token] * bf16_value(values[token][dim]);
             result[dim] = sum;
         }
     }

@@ -10,4 +10,6 @@ DEVICE u64 page_of(const IndexArgs& args, const Row& row, u32 position) {
 DEVICE float* key_in(const IndexArgs& args, u64 page, u32 position) {
     return (float*)(page + args.page_offset) + position % PAGE_TOKENS * args.dim;
 }
-DEVICE u32 complete_groups(const IndexArgs& args, const Row& row) { return (row.position + 1) / args.attention.group; }
+DEVICE u32 complete_groups(const IndexArgs& args, const Row& row) {
+    return (row.position + 1) / args.attention.group;
+}

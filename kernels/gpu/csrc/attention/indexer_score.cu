@@ -4,7 +4,8 @@
 #include "attention/indexer.cuh"
 #include "platform/vector.cuh"
 
-constexpr int PARTS = (DIM + 8 * VECTOR - 1) / (8 * VECTOR), GROUPS = PAGE_TOKENS / GROUP;
+constexpr int PARTS = (DIM + 8 * VECTOR - 1) / (8 * VECTOR);
+constexpr int GROUPS = PAGE_TOKENS / GROUP;
 
 // A lane's i-th part of a head.
 DEVICE Values part_of(const float* head, int i) {
@@ -15,28 +16,44 @@ DEVICE Values part_of(const float* head, int i) {
 KERNEL(indexer_score, 256, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
     u32 index = blockIdx.y * blockDim.x / 32 + WARP;
-    if (index >= args.count) return pdl_wait();
+    if (index >= args.count)
+        return pdl_wait();
     Row row = all.rows[all.first_row + index];
     u32 complete = complete_groups(args, row);
-    if (complete <= all.budget || blockIdx.x * GROUPS >= complete) return pdl_wait();
+    if (complete <= all.budget || blockIdx.x * GROUPS >= complete)
+        return pdl_wait();
     pdl_begin();
     Values queries[HEADS][PARTS];
-    UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int i = 0; i < PARTS; i++) queries[h][i] = part_of(args.queries + ((u64)(all.first_row + index) * HEADS + h) * DIM, i);
+    UNROLL
+    for (int h = 0; h < HEADS; h++) {
+        UNROLL
+        for (int i = 0; i < PARTS; i++)
+            queries[h][i] = part_of(args.queries + ((u64)(all.first_row + index) * HEADS + h) * DIM, i);
+    }
     for (u32 first = blockIdx.x * GROUPS; first < complete; first += gridDim.x * GROUPS) {
         u64 page = page_of(args, row, first * GROUP);
         u32 count = min(complete - first, (u32)GROUPS);
-        _Pragma("unroll 4") for (u32 four = 0; four < GROUPS; four += 4) {
+        _Pragma("unroll 4")
+        for (u32 four = 0; four < GROUPS; four += 4) {
             u32 group = four + LANE / 8;
             const float* key = key_in(args, page, (min(group, count - 1) + 1) * GROUP - 1);
-            float sums[HEADS] = {}, score = 0;
-            UNROLL for (int i = 0; i < PARTS; i++) {
+            float sums[HEADS] = {};
+            float score = 0;
+            UNROLL
+            for (int i = 0; i < PARTS; i++) {
                 Values part = part_of(key, i);
-                UNROLL for (int h = 0; h < HEADS; h++)
-                    UNROLL for (int j = 0; j < VECTOR; j++) sums[h] = fmaf(queries[h][i].at[j], part.at[j], sums[h]);
+                UNROLL
+                for (int h = 0; h < HEADS; h++) {
+                    UNROLL
+                    for (int j = 0; j < VECTOR; j++)
+                        sums[h] = fmaf(queries[h][i].at[j], part.at[j], sums[h]);
+                }
             }
-            UNROLL for (int h = 0; h < HEADS; h++) score += fmaxf(warp_sum<8>(sums[h]), 0.0f);
-            if (LANE % 8 == 0 && group < count) args.scores[(u64)index * args.max_groups + first + group] = score;
+            UNROLL
+            for (int h = 0; h < HEADS; h++)
+                score += fmaxf(warp_sum<8>(sums[h]), 0.0f);
+            if (LANE % 8 == 0 && group < count)
+                args.scores[(u64)index * args.max_groups + first + group] = score;
         }
     }
 }

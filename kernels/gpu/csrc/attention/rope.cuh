@@ -3,24 +3,35 @@
 // With a whole warp, normalizes a head if there is a weight, and turns its first 2 · pairs dimensions to a position.
 // `in(dim)` reads it, and `out(dim, value)` stores it.
 template <class In, class Out>
-DEVICE void norm_and_rope(const AttentionArgs& args, u32 dims, const float* weight, u32 pairs, u32 position, In in, Out out) {
+DEVICE void norm_and_rope(const AttentionArgs& args, u32 dims, const float* weight, u32 pairs, u32 position, In in,
+                          Out out) {
     float factor = 1;
     if (weight) {
         float squares = 0;
-        _Pragma("unroll 8") for (u32 dim = LANE; dim < dims; dim += 32) squares += in(dim) * in(dim);
+        _Pragma("unroll 8")
+        for (u32 dim = LANE; dim < dims; dim += 32)
+            squares += in(dim) * in(dim);
         factor = rsqrtf(warp_sum(squares) / dims + args.eps);
     }
     auto normalized = [&](u32 dim) { return weight ? in(dim) * factor * weight[dim] : in(dim); };
     for (u32 dim = LANE; dim < pairs; dim += 32) {
-        float sine, cosine, a = normalized(dim) * args.rotary_scale, b = normalized(dim + pairs) * args.rotary_scale;
+        float sine;
+        float cosine;
+        float a = normalized(dim) * args.rotary_scale;
+        float b = normalized(dim + pairs) * args.rotary_scale;
         sincosf(position * args.frequencies[dim], &sine, &cosine);
         out(dim, a * cosine - b * sine);
         out(dim + pairs, b * cosine + a * sine);
     }
     for (u32 first = 2 * pairs + LANE; first < dims; first += 8 * 32) {
         float held[8];
-        UNROLL for (int i = 0; i < 8; i++) held[i] = normalized(min(first + 32 * i, dims - 1));
-        UNROLL for (int i = 0; i < 8; i++)
-            if (first + 32 * i < dims) out(first + 32 * i, held[i]);
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            held[i] = normalized(min(first + 32 * i, dims - 1));
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            if (first + 32 * i < dims)
+                out(first + 32 * i, held[i]);
+        }
     }
 }

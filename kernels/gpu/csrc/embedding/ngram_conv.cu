@@ -4,15 +4,21 @@
 
 KERNEL(ngram_conv, 256, 1, NgramGateArgs) {
     pdl_begin();
-    u32 channel = blockIdx.y * blockDim.x + threadIdx.x, depth = (TAPS - 1) * args.dilation;
-    if (channel >= args.channels) return;
+    u32 channel = blockIdx.y * blockDim.x + threadIdx.x;
+    u32 depth = (TAPS - 1) * args.dilation;
+    if (channel >= args.channels)
+        return;
     auto fresh = [&](u32 row) { return args.normed[(u64)row * args.channels + channel]; };
     auto kept = [&](u64 slot, u32 age) { return (float*)(slot + args.state_offset) + age * args.channels + channel; };
-    with_history(args.sequences[args.rows[blockIdx.x].sequence], blockIdx.x, depth, fresh, kept, [&](u32 row, auto past) {
-        float sum = 0;
-        UNROLL for (u32 tap = 0; tap < TAPS; tap++) sum = fmaf(args.conv[channel * TAPS + tap], past(depth - tap * args.dilation), sum);
-        // A product that fused with this sum in only some callers would make it depend on how a prompt is cut.
-        float* stream = args.streams + (u64)row * args.channels + channel;
-        *stream = fmaf(sum, sigmoid(sum), *stream);
-    });
+    with_history(args.sequences[args.rows[blockIdx.x].sequence], blockIdx.x, depth, fresh, kept,
+                 [&](u32 row, auto past) {
+                     float sum = 0;
+                     UNROLL
+                     for (u32 tap = 0; tap < TAPS; tap++)
+                         sum = fmaf(args.conv[channel * TAPS + tap], past(depth - tap * args.dilation), sum);
+                     // A product that fused with this sum in only some callers would make it depend on how a prompt is
+                     // cut.
+                     float* stream = args.streams + (u64)row * args.channels + channel;
+                     *stream = fmaf(sum, sigmoid(sum), *stream);
+                 });
 }

@@ -12,7 +12,8 @@ DEVICE Scales first_scales(const WeightRow& upper, const WeightRow& lower) {
 
 // On entering the block at `col`, gives the factors that bring the upper and the lower rows' sums into its units.
 DEVICE void advance_scales(Scales& scales, float (&ratios)[2], u32 col, u32 cols) {
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL
+    for (int r = 0; r < 2; r++) {
         float scale = fabsf(scales.next[r]) < 1e-20f ? 1e-20f : scales.next[r];
         ratios[r] = __fdividef(scales.current[r], scale);
         scales.current[r] = scale;

@@ -4,7 +4,8 @@
 
 // This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense GEMM.
 DEVICE Work find_work(const GemmArgs& args, u32 tokens) {
-    if (args.list) return args.list[blockIdx.y];
+    if (args.list)
+        return args.list[blockIdx.y];
     Work work = args.dense;
     work.first = blockIdx.y * tokens;
     work.count = min(tokens, work.count - work.first);
@@ -12,7 +13,9 @@ DEVICE Work find_work(const GemmArgs& args, u32 tokens) {
 }
 
 // The output row of a work item's i-th token.
-DEVICE u32 output_row(const Work& work, u32 i) { return work.pairs ? work.pairs[work.first + i] : work.first + i; }
+DEVICE u32 output_row(const Work& work, u32 i) {
+    return work.pairs ? work.pairs[work.first + i] : work.first + i;
+}
 
 DEVICE const bf16* input_of(const GemmArgs& args, u32 output_row) {
     return args.input + (u64)(output_row / args.outputs_per_input) * args.cols;
@@ -21,16 +24,21 @@ DEVICE const bf16* input_of(const GemmArgs& args, u32 output_row) {
 // A field of the place of one of the two matrices.
 #define PART(second, field) ((second) ? args.second.field : args.first.field)
 
-DEVICE const float* floats_at(const Work& work, u64 offset) { return (const float*)((u64)work.scales + offset); }
+DEVICE const float* floats_at(const Work& work, u64 offset) {
+    return (const float*)((u64)work.scales + offset);
+}
 
 DEVICE WeightRow row_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
-    return weight_row(second, work.weights + PART(second, weights), floats_at(work, PART(second, scales)), min(row, args.rows - 1), args.cols);
+    return weight_row(second, work.weights + PART(second, weights), floats_at(work, PART(second, scales)),
+                      min(row, args.rows - 1), args.cols);
 }
 
 // A row's own scale and bias.
 struct Affine {
     float scale, bias;
-    float operator()(float sum) const { return fmaf(sum, scale, bias); }
+    float operator()(float sum) const {
+        return fmaf(sum, scale, bias);
+    }
 };
 
 DEVICE float scale_of(const GemmArgs& args, const Work& work, bool second, u32 row) {
@@ -53,35 +61,47 @@ DEVICE float activate(const GemmArgs& args, float gate, float up) {
 // The H2D fetch: on a cache miss, each block brings the rows that it is about to use from host memory into the expert's
 // slot.
 DEVICE void fetch_missed_rows(const GemmArgs& args, const Work& work, u32 first_row, u32 rows) {
-    if (!work.source) return;
+    if (!work.source)
+        return;
     for (int second = 0; second <= GLU; second++) {
         // Widened to whole vectors, which stay within the matrix's padding. A neighbour writes the same bytes there.
-        u64 width = row_bytes(second, args.cols), start = first_row * width / 16 * 16;
-        u64 end = (min(first_row + rows, args.rows) * width + 15) / 16 * 16, offset = PART(second, weights) + start;
+        u64 width = row_bytes(second, args.cols);
+        u64 start = first_row * width / 16 * 16;
+        u64 end = (min(first_row + rows, args.rows) * width + 15) / 16 * 16;
+        u64 offset = PART(second, weights) + start;
         copy_bytes(work.weights + offset, work.source + offset, end - start, threadIdx.x, blockDim.x);
     }
     __syncthreads();
-    if (args.fetches_ended && threadIdx.x == 0) atomicMax(args.fetches_ended, nanoseconds());
+    if (args.fetches_ended && threadIdx.x == 0)
+        atomicMax(args.fetches_ended, nanoseconds());
 }
 
 // PDL orders a GEMM against the kernel before it, in three places: before reading the list, before reading the input,
 // and at the end. See `Order`.
 DEVICE void before_list(const GemmArgs& args) {
-    if (args.pdl == PDL_WAIT_FIRST) pdl_wait();
-    if (args.pdl != PDL_PREFETCH_WEIGHTS) pdl_launch_dependents();
+    if (args.pdl == PDL_WAIT_FIRST)
+        pdl_wait();
+    if (args.pdl != PDL_PREFETCH_WEIGHTS)
+        pdl_launch_dependents();
 }
 DEVICE void before_input(const GemmArgs& args) {
-    if (args.pdl == PDL_PREFETCH_WEIGHTS) pdl_begin();
+    if (args.pdl == PDL_PREFETCH_WEIGHTS)
+        pdl_begin();
 }
 DEVICE void before_exit(const GemmArgs& args) {
-    if (args.pdl == PDL_INDEPENDENT) pdl_wait();
+    if (args.pdl == PDL_INDEPENDENT)
+        pdl_wait();
 }
 
 DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
-    if (row >= args.rows) return;
+    if (row >= args.rows)
+        return;
     u64 index = (u64)output_row * args.out_stride + row;
     float value = sum * args.scale;
-    if (args.store == STORE_BF16) ((bf16*)args.out)[index] = to_bf16(value);
-    else if (args.store == STORE_ADD) atomicAdd((float*)args.out + index, value);
-    else ((float*)args.out)[index] = value;
+    if (args.store == STORE_BF16)
+        ((bf16*)args.out)[index] = to_bf16(value);
+    else if (args.store == STORE_ADD)
+        atomicAdd((float*)args.out + index, value);
+    else
+        ((float*)args.out)[index] = value;
 }

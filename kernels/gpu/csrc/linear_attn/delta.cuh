@@ -4,10 +4,16 @@
 // [position % taps][value head][q, k, v]. Each head has its own copy of q and k, so one block can read and write it.
 #include "state/snapshots.cuh"
 
-DEVICE u32 key_width(const DeltaArgs& args) { return args.key_heads * args.key_dim; }
-DEVICE u32 channels(const DeltaArgs& args) { return 2 * key_width(args) + args.value_heads * args.value_dim; }
+DEVICE u32 key_width(const DeltaArgs& args) {
+    return args.key_heads * args.key_dim;
+}
+DEVICE u32 channels(const DeltaArgs& args) {
+    return 2 * key_width(args) + args.value_heads * args.value_dim;
+}
 
-DEVICE u32 head_channels(const DeltaArgs& args) { return 2 * args.key_dim + args.value_dim; }
+DEVICE u32 head_channels(const DeltaArgs& args) {
+    return 2 * args.key_dim + args.value_dim;
+}
 
 // A channel's place in a row of the input, and in an entry of the history.
 struct Channel {
@@ -27,7 +33,8 @@ DEVICE const float* input_row(const DeltaArgs& args, const Sequence& sequence, u
 
 // A channel's input at `token`, counted from the start of this step; earlier ones come from the history.
 DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token) {
-    if (token >= 0) return input_row(args, sequence, token)[channel.input];
+    if (token >= 0)
+        return input_row(args, sequence, token)[channel.input];
     int position = (int)sequence.position + token;
     float kept = history_in(args, sequence.state_from, max(position, 0))[channel.kept];
     return position < 0 ? 0.0f : kept;
@@ -36,11 +43,15 @@ DEVICE float channel_input(const DeltaArgs& args, const Sequence& sequence, Chan
 // The part of the convolution that comes from tokens before `token`.
 DEVICE float convolve_past(const DeltaArgs& args, const Sequence& sequence, Channel channel, int token) {
     float sum = 0;
-    UNROLL for (u32 back = 1; back < args.taps; back++)
-        sum += args.conv[(channel.input + 1) * args.taps - 1 - back] * channel_input(args, sequence, channel, token - (int)back);
+    UNROLL
+    for (u32 back = 1; back < args.taps; back++)
+        sum += args.conv[(channel.input + 1) * args.taps - 1 - back] *
+               channel_input(args, sequence, channel, token - (int)back);
     return sum;
 }
-DEVICE float current_tap(const DeltaArgs& args, Channel channel) { return args.conv[(channel.input + 1) * args.taps - 1]; }
+DEVICE float current_tap(const DeltaArgs& args, Channel channel) {
+    return args.conv[(channel.input + 1) * args.taps - 1];
+}
 
 DEVICE void save_history(const DeltaArgs& args, const Sequence& sequence, Channel channel, int rows, u64 slot) {
     int first = max(rows + 1 - (int)args.taps, sequence.state_from == slot ? 0 : -(int)sequence.position);
@@ -58,24 +69,44 @@ DEVICE u32 value_head_of(const DeltaArgs& args, u32 key_head, u32 i) {
 
 // The channel of the i-th of a value head's q, k and v, laid end to end.
 DEVICE Channel head_channel(const DeltaArgs& args, u32 head, u32 i) {
-    u32 key_head = key_head_of(args, head), kept = head * head_channels(args) + i;
-    if (i >= 2 * args.key_dim) return {2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim, kept};
+    u32 key_head = key_head_of(args, head);
+    u32 kept = head * head_channels(args) + i;
+    if (i >= 2 * args.key_dim)
+        return {2 * key_width(args) + head * args.value_dim + i - 2 * args.key_dim, kept};
     return {i / args.key_dim * key_width(args) + key_head * args.key_dim + i % args.key_dim, kept};
 }
 
-DEVICE const float* z_of(const DeltaArgs& args, const float* row, u32 head) { return row + channels(args) + head * args.value_dim; }
-DEVICE float beta_input(const DeltaArgs& args, const float* row, u32 head) { return z_of(args, row, args.value_heads)[head]; }
-DEVICE float decay_input(const DeltaArgs& args, const float* row, u32 head) { return beta_input(args, row, args.value_heads + head); }
-DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
-DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) { return sigmoid(beta_input(args, row, head)); }
+DEVICE const float* z_of(const DeltaArgs& args, const float* row, u32 head) {
+    return row + channels(args) + head * args.value_dim;
+}
+DEVICE float beta_input(const DeltaArgs& args, const float* row, u32 head) {
+    return z_of(args, row, args.value_heads)[head];
+}
+DEVICE float decay_input(const DeltaArgs& args, const float* row, u32 head) {
+    return beta_input(args, row, args.value_heads + head);
+}
+DEVICE float softplus(float x) {
+    return x > 20.0f ? x : log1pf(expf(x));
+}
+DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) {
+    return sigmoid(beta_input(args, row, head));
+}
 DEVICE float log_decay_of(const DeltaArgs& args, const float* row, u32 head) {
     return args.decay[head] * softplus(decay_input(args, row, head) + args.dt_bias[head]);
 }
 
-DEVICE float key_factor(float squares) { return rsqrtf(squares + 1e-6f); }
-DEVICE float query_factor(const DeltaArgs& args, float squares) { return key_factor(squares) * rsqrtf((float)args.key_dim); }
-DEVICE float output_factor(const DeltaArgs& args, float squares) { return rsqrtf(squares / args.value_dim + args.eps); }
-DEVICE float output_gate(const DeltaArgs& args, float z) { return sigmoid(z) * (args.sigmoid_gate ? 1.0f : z); }
+DEVICE float key_factor(float squares) {
+    return rsqrtf(squares + 1e-6f);
+}
+DEVICE float query_factor(const DeltaArgs& args, float squares) {
+    return key_factor(squares) * rsqrtf((float)args.key_dim);
+}
+DEVICE float output_factor(const DeltaArgs& args, float squares) {
+    return rsqrtf(squares / args.value_dim + args.eps);
+}
+DEVICE float output_gate(const DeltaArgs& args, float z) {
+    return sigmoid(z) * (args.sigmoid_gate ? 1.0f : z);
+}
 DEVICE bf16* output_of(const DeltaArgs& args, const Sequence& sequence, u32 token, u32 head) {
     return args.out + ((u64)(sequence.first_row + token) * args.value_heads + head) * args.value_dim;
 }

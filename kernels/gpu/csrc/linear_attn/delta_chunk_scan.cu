@@ -4,60 +4,82 @@
 #include "linear_attn/delta_chunks.cuh"
 #include "platform/mma_fragments.cuh"
 
-constexpr int COLUMNS = 16 * WARPS, THREADS = 32 * WARPS;
+constexpr int COLUMNS = 16 * WARPS;
+constexpr int THREADS = 32 * WARPS;
 
 struct Stage {
     KeyRecord keys;
-    MixRecord mix;
+    ChunkMatrices matrices;
     float values[CHUNK][COLUMNS + 4];
 };
 
-template <class T> DEVICE void fetch_record(T* to, const T* from) {
-    UNROLL for (u32 i = 0; i < sizeof(T) / 16; i += THREADS)
-        if (i + threadIdx.x < sizeof(T) / 16) copy_async((uint4*)to + i + threadIdx.x, (const uint4*)from + i + threadIdx.x);
+template <class T>
+DEVICE void fetch_record(T* to, const T* from) {
+    UNROLL
+    for (u32 i = 0; i < sizeof(T) / 16; i += THREADS) {
+        if (i + threadIdx.x < sizeof(T) / 16)
+            copy_async((uint4*)to + i + threadIdx.x, (const uint4*)from + i + threadIdx.x);
+    }
 }
 
 // out += in · squareᵀ, for a lower-triangular square.
 DEVICE void multiply_lower(float (&out)[4][4], const float (&in)[4][4], const u8* square) {
-    UNROLL for (int k = 0; k < 2; k++) {
+    UNROLL
+    for (int k = 0; k < 2; k++) {
         u32 a[4];
         as_a(a, in + 2 * k);
-        UNROLL for (int n = k; n < 2; n++) multiply_by_rows(out + 2 * n, a, square + 16 * n * SQUARE_STRIDE + 32 * k, SQUARE_STRIDE);
+        UNROLL
+        for (int n = k; n < 2; n++)
+            multiply_by_rows(out + 2 * n, a, square + 16 * n * SQUARE_STRIDE + 32 * k, SQUARE_STRIDE);
     }
 }
 
 // Where element i of a lane's results lies.
-DEVICE int across(int i) { return i / 4 * 8 + LANE % 4 * 2 + i % 2; }
-DEVICE int down(int i) { return 16 * WARP + LANE / 4 + i / 2 % 2 * 8; }
+DEVICE int across(int i) {
+    return i / 4 * 8 + LANE % 4 * 2 + i % 2;
+}
+DEVICE int down(int i) {
+    return 16 * WARP + LANE / 4 + i / 2 % 2 * 8;
+}
 
 KERNEL(delta_chunk_scan, THREADS, 1, DeltaArgs) {
     DYNAMIC_SHARED(shared);
     Stage* stages = (Stage*)shared;
     pdl_begin();
     Sequence sequence = args.sequences[blockIdx.z];
-    u32 head = blockIdx.y, first_column = blockIdx.x * COLUMNS, chunks = divide_up(sequence.rows, CHUNK);
+    u32 head = blockIdx.y;
+    u32 first_column = blockIdx.x * COLUMNS;
+    u32 chunks = divide_up(sequence.rows, CHUNK);
     u32 key_head = key_head_of(args, head);
     auto fetch = [&](u32 chunk) {
         if (chunk < chunks) {
             Stage& stage = stages[chunk % STAGES];
             const ValueRecord* record = value_record(args, sequence, chunk, head);
             fetch_record(&stage.keys, key_record(args, sequence, chunk, key_head));
-            fetch_record(&stage.mix, &record->mix);
-            UNROLL for (int n = 0; n < CHUNK * COLUMNS / 4 / THREADS; n++) {
+            fetch_record(&stage.matrices, &record->matrices);
+            UNROLL
+            for (int n = 0; n < CHUNK * COLUMNS / 4 / THREADS; n++) {
                 int i = 4 * (threadIdx.x + n * THREADS);
-                copy_async(&stage.values[i / COLUMNS][i % COLUMNS], &record->values[i / COLUMNS][first_column + i % COLUMNS]);
+                copy_async(&stage.values[i / COLUMNS][i % COLUMNS],
+                           &record->values[i / COLUMNS][first_column + i % COLUMNS]);
             }
         }
         commit_copies();
     };
-    UNROLL for (int chunk = 0; chunk < STAGES - 1; chunk++) fetch(chunk);
+    UNROLL
+    for (int chunk = 0; chunk < STAGES - 1; chunk++)
+        fetch(chunk);
 
     float state[KEY_DIM / 8][4];
     const float* from = matrix_in(args, sequence.state_from, head) + first_column * KEY_DIM;
-    UNROLL for (int i = 0; i < KEY_DIM / 2; i++) state[i / 4][i % 4] = sequence.position ? from[down(i) * KEY_DIM + across(i)] : 0.0f;
+    UNROLL
+    for (int i = 0; i < KEY_DIM / 2; i++)
+        state[i / 4][i % 4] = sequence.position ? from[down(i) * KEY_DIM + across(i)] : 0.0f;
     auto store = [&](u64 slot) {
         float* to = matrix_in(args, slot, head) + first_column * KEY_DIM;
-        UNROLL for (int i = 0; i < KEY_DIM / 2; i++) to[down(i) * KEY_DIM + across(i)] = state[i / 4][i % 4];
+        UNROLL
+        for (int i = 0; i < KEY_DIM / 2; i++)
+            to[down(i) * KEY_DIM + across(i)] = state[i / 4][i % 4];
     };
 
     for (u32 chunk = 0; chunk < chunks; chunk++) {
@@ -66,37 +88,52 @@ KERNEL(delta_chunk_scan, THREADS, 1, DeltaArgs) {
         __syncthreads();
         fetch(chunk + STAGES - 1);
         const Stage& stage = stages[chunk % STAGES];
-        const MixRecord& mix = stage.mix;
+        const ChunkMatrices& matrices = stage.matrices;
 
-        float wanted[4][4] = {}, out[4][4] = {}, update[4][4] = {};
-        UNROLL for (int k = 0; k < KEY_DIM / 16; k++) {
+        float wanted[4][4] = {};
+        float out[4][4] = {};
+        float update[4][4] = {};
+        UNROLL
+        for (int k = 0; k < KEY_DIM / 16; k++) {
             u32 a[4];
             as_a(a, state + 2 * k);
-            UNROLL for (int n = 0; n < 2; n++) {
+            UNROLL
+            for (int n = 0; n < 2; n++) {
                 multiply_by_rows(wanted + 2 * n, a, stage.keys.k + 16 * n * KEY_STRIDE + 32 * k, KEY_STRIDE);
                 multiply_by_rows(out + 2 * n, a, stage.keys.q + 16 * n * KEY_STRIDE + 32 * k, KEY_STRIDE);
             }
         }
-        UNROLL for (int i = 0; i < 16; i++) {
-            float decay = mix.decay_so_far[across(i)];
-            wanted[i / 4][i % 4] = mix.beta[across(i)] * (stage.values[across(i)][down(i)] - decay * wanted[i / 4][i % 4]);
+        UNROLL
+        for (int i = 0; i < 16; i++) {
+            float decay = matrices.decay_so_far[across(i)];
+            wanted[i / 4][i % 4] =
+                matrices.beta[across(i)] * (stage.values[across(i)][down(i)] - decay * wanted[i / 4][i % 4]);
             out[i / 4][i % 4] *= decay;
         }
-        multiply_lower(update, wanted, mix.t);
-        multiply_lower(out, update, mix.a);
+        multiply_lower(update, wanted, matrices.t);
+        multiply_lower(out, update, matrices.a);
 
-        UNROLL for (int i = 0; i < 16; i++) update[i / 4][i % 4] *= mix.decay_to_come[across(i)];
-        float decay = mix.decay_so_far[CHUNK - 1];
-        UNROLL for (int i = 0; i < KEY_DIM / 2; i++) state[i / 4][i % 4] *= decay;
-        UNROLL for (int k = 0; k < 2; k++) {
+        UNROLL
+        for (int i = 0; i < 16; i++)
+            update[i / 4][i % 4] *= matrices.decay_to_come[across(i)];
+        float decay = matrices.decay_so_far[CHUNK - 1];
+        UNROLL
+        for (int i = 0; i < KEY_DIM / 2; i++)
+            state[i / 4][i % 4] *= decay;
+        UNROLL
+        for (int k = 0; k < 2; k++) {
             u32 a[4];
             as_a(a, update + 2 * k);
-            UNROLL for (int n = 0; n < KEY_DIM / 16; n++)
+            UNROLL
+            for (int n = 0; n < KEY_DIM / 16; n++)
                 multiply_by_columns(state + 2 * n, a, stage.keys.k + 16 * k * KEY_STRIDE + 32 * n, KEY_STRIDE);
         }
         ValueRecord* record = value_record(args, sequence, chunk, head);
-        UNROLL for (int i = 0; i < 16; i++) record->values[across(i)][first_column + down(i)] = out[i / 4][i % 4];
-        if (snapshot) store(snapshot);
+        UNROLL
+        for (int i = 0; i < 16; i++)
+            record->values[across(i)][first_column + down(i)] = out[i / 4][i % 4];
+        if (snapshot)
+            store(snapshot);
     }
     store(sequence.state_to);
 }

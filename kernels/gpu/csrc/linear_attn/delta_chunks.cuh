@@ -9,19 +9,21 @@
 #define F16_FRAGMENTS true
 #include "linear_attn/delta.cuh"
 
-constexpr int CHUNK = DELTA_CHUNK, KEY_STRIDE = 2 * KEY_DIM + 16, SQUARE_STRIDE = 2 * CHUNK + 16;
+constexpr int CHUNK = DELTA_CHUNK;
+constexpr int KEY_STRIDE = 2 * KEY_DIM + 16;
+constexpr int SQUARE_STRIDE = 2 * CHUNK + 16;
 
 struct alignas(16) KeyRecord {
     u8 q[CHUNK * KEY_STRIDE], k[CHUNK * KEY_STRIDE];
 };
 
-struct alignas(16) MixRecord {
+struct alignas(16) ChunkMatrices {
     u8 t[CHUNK * SQUARE_STRIDE], a[CHUNK * SQUARE_STRIDE];
     float beta[CHUNK], decay_so_far[CHUNK], decay_to_come[CHUNK];
 };
 
 struct ValueRecord {
-    MixRecord mix;
+    ChunkMatrices matrices;
     // V, and then O in its place.
     float values[CHUNK][VALUE_DIM];
 };

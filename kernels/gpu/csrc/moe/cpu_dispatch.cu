@@ -4,13 +4,16 @@
 KERNEL(cpu_dispatch, 256, 1, PostArgs) {
     pdl_begin();
     u32 pair = args.pairs[args.places[blockIdx.x]];
-    copy_bytes((u8*)(args.mailbox.inputs + (u64)blockIdx.x * args.width), (const u8*)(args.input + (u64)(pair / args.top_k) * args.width),
-               2 * args.width, threadIdx.x, blockDim.x);
+    copy_bytes((u8*)(args.mailbox.inputs + (u64)blockIdx.x * args.width),
+               (const u8*)(args.input + (u64)(pair / args.top_k) * args.width), 2 * args.width, threadIdx.x,
+               blockDim.x);
     __threadfence_system();
     __syncthreads();
-    if (threadIdx.x) return;
+    if (threadIdx.x)
+        return;
     args.routes[pair].cpu_row = blockIdx.x;
-    if (atomicAdd(args.posted, 1u) + 1 < gridDim.x) return;
+    if (atomicAdd(args.posted, 1u) + 1 < gridDim.x)
+        return;
     *args.posted = 0;
     __threadfence_system();
     *(volatile u32*)args.mailbox.flag = FLAG_POSTED;

@@ -5,14 +5,20 @@ KERNEL(elastic_kv_resize, 1024, 1, ElasticArgs) {
     pdl_begin();
     for (u32 index = 0; index < args.classes; index++) {
         EvictionWindow& window = args.windows[index];
-        u32 first = window.class_first, end = window.end, taken = 0;
+        u32 first = window.class_first;
+        u32 end = window.end;
+        u32 taken = 0;
         for (u32 slot = first + threadIdx.x; slot < end; slot += blockDim.x) {
-            if (args.taken_at[slot] > args.pages) continue;
+            if (args.taken_at[slot] > args.pages)
+                continue;
             args.cache.slot_of[args.cache.owners[slot]] = NONE;
             args.cache.owners[slot] = args.no_owner;
             taken++;
         }
         taken = block_sum(taken);
-        if (threadIdx.x == 0) window.first = first + taken, window.hand = 0;
+        if (threadIdx.x == 0) {
+            window.first = first + taken;
+            window.hand = 0;
+        }
     }
 }

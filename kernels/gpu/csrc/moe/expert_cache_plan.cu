@@ -8,7 +8,8 @@
 #include "moe/router.cuh"
 
 // Slots that each thread looks at, and the half-lives that a score can lie ahead or behind.
-constexpr u32 SLOTS_PER_THREAD = 4, SCORE_RANGE = 16 * HALF_LIFE;
+constexpr u32 SLOTS_PER_THREAD = 4;
+constexpr u32 SCORE_RANGE = 16 * HALF_LIFE;
 
 struct Plan {
     u32 counts[EXPERTS];
@@ -22,7 +23,9 @@ struct Plan {
 
 // A score relative to now, from 0 for an expert long unused. The clock wraps, so a score too far ahead is one from long
 // ago.
-DEVICE u32 decayed_score(u32 lfu_score, u32 now) { return lfu_score - now + SCORE_RANGE < 2 * SCORE_RANGE ? lfu_score - now + SCORE_RANGE : 0; }
+DEVICE u32 decayed_score(u32 lfu_score, u32 now) {
+    return lfu_score - now + SCORE_RANGE < 2 * SCORE_RANGE ? lfu_score - now + SCORE_RANGE : 0;
+}
 
 DEVICE u32 score_after_use(u32 lfu_score, u32 now, u32 uses) {
     float frequency = exp2f(((float)decayed_score(lfu_score, now) - SCORE_RANGE) / HALF_LIFE) + uses;
@@ -31,35 +34,57 @@ DEVICE u32 score_after_use(u32 lfu_score, u32 now, u32 uses) {
 
 // Threads look at different slots, so there are always enough to choose from if the cache has them.
 DEVICE void find_eviction_candidates(const PlanArgs& args, Plan& plan, EvictionWindow window, u32 now) {
-    u32 slots[SLOTS_PER_THREAD], owners[SLOTS_PER_THREAD], lfu_scores[SLOTS_PER_THREAD], best = NONE, count = window.end - window.first;
+    u32 slots[SLOTS_PER_THREAD];
+    u32 owners[SLOTS_PER_THREAD];
+    u32 lfu_scores[SLOTS_PER_THREAD];
+    u32 best = NONE;
+    u32 count = window.end - window.first;
     if (threadIdx.x < count && args.evicts) {
-        UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
+        UNROLL
+        for (int i = 0; i < SLOTS_PER_THREAD; i++) {
             u32 offset = threadIdx.x + i * blockDim.x;
             slots[i] = window.first + (window.hand + (offset < count ? offset : threadIdx.x)) % count;
             owners[i] = args.cache.owners[slots[i]];
         }
-        UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) lfu_scores[i] = args.cache.lfu_score[owners[i]];
-        UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
+        UNROLL
+        for (int i = 0; i < SLOTS_PER_THREAD; i++)
+            lfu_scores[i] = args.cache.lfu_score[owners[i]];
+        UNROLL
+        for (int i = 0; i < SLOTS_PER_THREAD; i++) {
             u32 rank = decayed_score(lfu_scores[i], now) << 10 | threadIdx.x;
-            if (rank < best) best = rank, plan.candidate_slots[threadIdx.x] = slots[i], plan.candidate_owners[threadIdx.x] = owners[i];
+            if (rank < best) {
+                best = rank;
+                plan.candidate_slots[threadIdx.x] = slots[i];
+                plan.candidate_owners[threadIdx.x] = owners[i];
+            }
         }
     }
     plan.candidate_ranks[threadIdx.x] = best;
 }
 
 DEVICE Work work_for(const PlanArgs& args, u32 expert, u32 count, u64 slot, u64 source) {
-    return {(u8*)slot, (u8*)source, args.scales + (u64)expert * args.scales_per_expert, args.route.pairs,
-            expert * args.route.tokens, count};
+    return {(u8*)slot,
+            (u8*)source,
+            args.scales + (u64)expert * args.scales_per_expert,
+            args.route.pairs,
+            expert * args.route.tokens,
+            count};
 }
 
 // How many of the misses to fetch so that PCIe and the CPU finish soonest.
 DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs) {
-    float cpu = costs.cpu_start, best_time = 1e30f;
+    float cpu = costs.cpu_start;
+    float best_time = 1e30f;
     u32 best = 0;
     for (u32 fetches = plan.misses + 1; fetches--;) {
-        if (fetches < plan.misses) cpu += args.expert_bytes * costs.cpu_byte * (1 + costs.cpu_extra_token * (plan.counts[plan.missing[fetches]] - 1));
+        if (fetches < plan.misses)
+            cpu += args.expert_bytes * costs.cpu_byte *
+                   (1 + costs.cpu_extra_token * (plan.counts[plan.missing[fetches]] - 1));
         float time = fmaxf(fetches * args.expert_bytes * costs.fetch_byte, fetches < plan.misses ? cpu : 0.0f);
-        if (fetches <= plan.pinned_misses && time < best_time) best_time = time, best = fetches;
+        if (fetches <= plan.pinned_misses && time < best_time) {
+            best_time = time;
+            best = fetches;
+        }
     }
     return best;
 }
@@ -69,11 +94,17 @@ DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
     u32 taken = 0;
     for (; taken < wanted; taken++) {
         u32 lowest = NONE;
-        _Pragma("unroll 8") for (u32 i = LANE; i < blockDim.x; i += 32) lowest = min(lowest, plan.candidate_ranks[i]);
+        _Pragma("unroll 8")
+        for (u32 i = LANE; i < blockDim.x; i += 32)
+            lowest = min(lowest, plan.candidate_ranks[i]);
         lowest = ~warp_max(~lowest);
-        if (lowest == NONE) break;
-        u32 thread = lowest % 1024, slot = plan.candidate_slots[thread], expert = args.first_expert + plan.missing[taken];
-        if (thread % 32 != (u32)LANE) continue;
+        if (lowest == NONE)
+            break;
+        u32 thread = lowest % 1024;
+        u32 slot = plan.candidate_slots[thread];
+        u32 expert = args.first_expert + plan.missing[taken];
+        if (thread % 32 != (u32)LANE)
+            continue;
         plan.candidate_ranks[thread] = NONE;
         plan.victims[taken] = slot;
         args.cache.slot_of[plan.candidate_owners[thread]] = NONE;
@@ -88,35 +119,48 @@ DEVICE void split_misses(const PlanArgs& args, Plan& plan, const Costs& costs, f
     u32 wanted = args.hybrid ? best_split(args, plan, costs) : plan.pinned_misses;
     // Every miss earns a share of a fill, so the cache follows the workload even where the CPU is always faster.
     credit = fminf(credit + plan.misses * costs.fill_share, 2.0f);
-    if (!wanted && credit >= 1) wanted = 1;
+    if (!wanted && credit >= 1)
+        wanted = 1;
     u32 taken = evict(args, plan, wanted);
-    if (LANE) return;
-    if (taken) args.window->hand = (window.hand + SLOTS_PER_THREAD * blockDim.x) % (window.end - window.first);
+    if (LANE)
+        return;
+    if (taken)
+        args.window->hand = (window.hand + SLOTS_PER_THREAD * blockDim.x) % (window.end - window.first);
     args.state->credit = fmaxf(credit - taken, 0.0f);
     // An unpinned expert is computed by the CPU, which also leaves a copy where the device can reach it.
     plan.fetches = min(taken, plan.pinned_misses);
     plan.staged = taken > plan.fetches;
-    for (u32 i = plan.fetches, row = 0; i < plan.misses; row += plan.counts[plan.missing[i++]]) plan.first_cpu_row[i] = row;
+    for (u32 i = plan.fetches, row = 0; i < plan.misses; row += plan.counts[plan.missing[i++]])
+        plan.first_cpu_row[i] = row;
 }
 
 DEVICE void post_to_cpu(const PlanArgs& args, const Plan& plan) {
     const Mailbox& mailbox = args.mailbox;
-    copy_bytes((u8*)mailbox.inputs, (const u8*)args.input, 2ull * args.route.tokens * args.width, threadIdx.x, blockDim.x);
+    copy_bytes((u8*)mailbox.inputs, (const u8*)args.input, 2ull * args.route.tokens * args.width, threadIdx.x,
+               blockDim.x);
     for (u32 i = plan.fetches + WARP; i < plan.misses; i += blockDim.x / 32) {
-        u32 expert = plan.missing[i], count = plan.counts[expert];
-        if (LANE == 0) mailbox.tasks[2 * (i - plan.fetches)] = expert, mailbox.tasks[2 * (i - plan.fetches) + 1] = count;
+        u32 expert = plan.missing[i];
+        u32 count = plan.counts[expert];
+        if (LANE == 0) {
+            mailbox.tasks[2 * (i - plan.fetches)] = expert;
+            mailbox.tasks[2 * (i - plan.fetches) + 1] = count;
+        }
         for (u32 j = LANE; j < count; j += 32) {
-            u32 pair = args.route.pairs[expert * args.route.tokens + j], row = plan.first_cpu_row[i] + j;
+            u32 pair = args.route.pairs[expert * args.route.tokens + j];
+            u32 row = plan.first_cpu_row[i] + j;
             mailbox.input_rows[row] = pair / args.route.top_k;
             args.route.routes[pair].cpu_row = row;
         }
     }
-    if (threadIdx.x == 0) *(uint4*)mailbox.job = make_uint4(args.layer, plan.misses - plan.fetches, plan.staged, 0);
+    if (threadIdx.x == 0)
+        *(uint4*)mailbox.job = make_uint4(args.layer, plan.misses - plan.fetches, plan.staged, 0);
     __syncthreads();
-    if (threadIdx.x) return;
+    if (threadIdx.x)
+        return;
     __threadfence_system();
     *(volatile u32*)mailbox.flag = FLAG_POSTED;
-    if (args.flush_flag) __threadfence_system();
+    if (args.flush_flag)
+        __threadfence_system();
 }
 
 // Adds the time that the previous layer's fetches took, if they outweighed its other work, and starts timing this
@@ -141,7 +185,9 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
     __shared__ Plan plan;
     __shared__ u64 sources[EXPERTS];
     // Only earlier plans change these tables, and they are over.
-    u32 expert = threadIdx.x, slot = NONE, lfu_score = 0;
+    u32 expert = threadIdx.x;
+    u32 slot = NONE;
+    u32 lfu_score = 0;
     EvictionWindow window = *args.window;
     u64 address = 0;
     if (expert < args.route.experts) {
@@ -149,49 +195,62 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
         sources[expert] = args.cache.sources[args.first_expert + expert];
         slot = args.cache.slot_of[args.first_expert + expert];
         lfu_score = args.cache.lfu_score[args.first_expert + expert];
-        if (slot != NONE) address = args.cache.addresses[slot];
+        if (slot != NONE)
+            address = args.cache.addresses[slot];
     }
-    if (threadIdx.x == 0) plan.hits = plan.misses = plan.pinned_misses = plan.fetches = plan.staged = 0;
+    if (threadIdx.x == 0)
+        plan.hits = plan.misses = plan.pinned_misses = plan.fetches = plan.staged = 0;
     PlanState before = *args.state;
     Costs costs = *args.costs;
     find_eviction_candidates(args, plan, window, costs.now);
     __syncthreads();
     pdl_begin();
 
-    for (u32 token = WARP; token < args.route.tokens; token += blockDim.x / 32) route_token(args.route, token, plan.counts);
+    for (u32 token = WARP; token < args.route.tokens; token += blockDim.x / 32)
+        route_token(args.route, token, plan.counts);
     __syncthreads();
     u32 count = expert < args.route.experts ? plan.counts[expert] : 0;
     if (count && slot != NONE) {
         args.list[args.list_length - 1 - atomicAdd(&plan.hits, 1u)] = work_for(args, expert, count, address, 0);
     } else if (count) {
         // Fetching pays best for pinned experts, then for those with more tokens, then for those with higher scores.
-        u32 priority = (sources[expert] ? 1u << 31 : 0) | count << 23 | decayed_score(lfu_score, costs.now) * 8192 / (2 * SCORE_RANGE) << 10;
+        u32 priority = (sources[expert] ? 1u << 31 : 0) | count << 23 |
+                       decayed_score(lfu_score, costs.now) * 8192 / (2 * SCORE_RANGE) << 10;
         plan.found[atomicAdd(&plan.misses, 1u)] = priority | expert;
-        if (sources[expert]) atomicAdd(&plan.pinned_misses, 1u);
+        if (sources[expert])
+            atomicAdd(&plan.pinned_misses, 1u);
     }
-    if (count) args.cache.lfu_score[args.first_expert + expert] = score_after_use(lfu_score, costs.now, count);
+    if (count)
+        args.cache.lfu_score[args.first_expert + expert] = score_after_use(lfu_score, costs.now, count);
     if (plan.candidate_ranks[threadIdx.x] != NONE) {
         u32 local = plan.candidate_owners[threadIdx.x] - args.first_expert;
-        if (local < args.route.experts && plan.counts[local]) plan.candidate_ranks[threadIdx.x] = NONE;
+        if (local < args.route.experts && plan.counts[local])
+            plan.candidate_ranks[threadIdx.x] = NONE;
     }
     __syncthreads();
 
     if (plan.misses) {
         if (threadIdx.x < plan.misses) {
-            u32 mine = plan.found[threadIdx.x], rank = 0;
-            for (u32 i = 0; i < plan.misses; i++) rank += plan.found[i] > mine;
+            u32 mine = plan.found[threadIdx.x];
+            u32 rank = 0;
+            for (u32 i = 0; i < plan.misses; i++)
+                rank += plan.found[i] > mine;
             plan.missing[rank] = mine % 1024;
         }
         __syncthreads();
-        if (WARP == 0) split_misses(args, plan, costs, before.credit, window);
+        if (WARP == 0)
+            split_misses(args, plan, costs, before.credit, window);
         __syncthreads();
     }
     if (threadIdx.x < plan.fetches) {
         u32 fetched = plan.missing[threadIdx.x];
-        args.list[threadIdx.x] = work_for(args, fetched, plan.counts[fetched], args.cache.addresses[plan.victims[threadIdx.x]], sources[fetched]);
+        args.list[threadIdx.x] = work_for(args, fetched, plan.counts[fetched],
+                                          args.cache.addresses[plan.victims[threadIdx.x]], sources[fetched]);
     } else if (threadIdx.x < args.list_length - plan.hits) {
         args.list[threadIdx.x].count = 0;
     }
-    if (threadIdx.x == blockDim.x - 1) update_stats(args, plan, before);
-    if (plan.fetches < plan.misses) post_to_cpu(args, plan);
+    if (threadIdx.x == blockDim.x - 1)
+        update_stats(args, plan, before);
+    if (plan.fetches < plan.misses)
+        post_to_cpu(args, plan);
 }

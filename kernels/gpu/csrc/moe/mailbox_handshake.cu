@@ -6,15 +6,19 @@ constexpr u64 TIMEOUT = 200000000;
 
 KERNEL(mailbox_handshake, 32, 1, Mailbox) {
     pdl_begin();
-    if (threadIdx.x) return;
-    volatile u32 *flag = args.flag, *words = args.job;
+    if (threadIdx.x)
+        return;
+    volatile u32* flag = args.flag;
+    volatile u32* words = args.job;
     words[1] = words[0] + 1;
     __threadfence_system();
     *flag = FLAG_POSTED;
     __threadfence_system();
     u64 began = nanoseconds();
-    while (*flag != FLAG_IDLE)
-        if (nanoseconds() - began > TIMEOUT) return;
+    while (*flag != FLAG_IDLE) {
+        if (nanoseconds() - began > TIMEOUT)
+            return;
+    }
     __threadfence_system();
     words[3] = words[2] + 1;
 }

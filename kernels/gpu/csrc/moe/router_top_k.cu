@@ -4,5 +4,6 @@
 KERNEL(router_top_k, 128, 1, RouteArgs) {
     pdl_begin();
     u32 token = blockIdx.x * 4 + WARP;
-    if (token < args.tokens) route_token(args, token, args.counts);
+    if (token < args.tokens)
+        route_token(args, token, args.counts);
 }

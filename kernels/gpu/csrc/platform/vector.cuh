@@ -50,17 +50,23 @@ DEVICE void store(bf16* to, const Values& v) {
 }
 
 DEVICE void add_scaled(Values& sum, const Values& v, float scale) {
-    UNROLL for (int i = 0; i < VECTOR; i++) sum.at[i] += scale * v.at[i];
+    UNROLL
+    for (int i = 0; i < VECTOR; i++)
+        sum.at[i] += scale * v.at[i];
 }
 
 DEVICE float dot(const Values& a, const Values& b) {
     float sum = 0;
-    UNROLL for (int i = 0; i < VECTOR; i++) sum += a.at[i] * b.at[i];
+    UNROLL
+    for (int i = 0; i < VECTOR; i++)
+        sum += a.at[i] * b.at[i];
     return sum;
 }
 
 // a · b · factor, value by value.
 DEVICE Values times(Values a, const Values& b, float factor = 1) {
-    UNROLL for (int i = 0; i < VECTOR; i++) a.at[i] *= factor * b.at[i];
+    UNROLL
+    for (int i = 0; i < VECTOR; i++)
+        a.at[i] *= factor * b.at[i];
     return a;
 }

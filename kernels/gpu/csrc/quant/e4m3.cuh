@@ -1,7 +1,9 @@
 // FP8 (E4M3) dequantization.
 constexpr int TERMS = 1;
 
-DEVICE float weight_value(const u8* row, u32 col) { return e4m3_value(row[col]); }
+DEVICE float weight_value(const u8* row, u32 col) {
+    return e4m3_value(row[col]);
+}
 
 #ifdef TENSOR_CORES
 DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {

@@ -10,5 +10,7 @@ DEVICE float weight_at(const WeightRow& row, u32 col) {
 
 // Past the end of the row, the last weight repeats.
 DEVICE void read_group(const WeightRow& row, u32 group, u32 cols, float (&out)[32]) {
-    UNROLL for (int i = 0; i < 32; i++) out[i] = weight_at(row, min(32 * group + i, cols - 1));
+    UNROLL
+    for (int i = 0; i < 32; i++)
+        out[i] = weight_at(row, min(32 * group + i, cols - 1));
 }

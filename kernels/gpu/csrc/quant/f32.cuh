@@ -1,9 +1,12 @@
 // F32 weights.
 
 #include "quant/split.cuh"
-constexpr int TERMS = 2, SCALE_BLOCK = 0;
+constexpr int TERMS = 2;
+constexpr int SCALE_BLOCK = 0;
 
-DEVICE float weight_value(const u8* row, u32 col) { return ((const float*)row)[col]; }
+DEVICE float weight_value(const u8* row, u32 col) {
+    return ((const float*)row)[col];
+}
 
 #ifdef TENSOR_CORES
 DEVICE void weight_pair(const uint4& raw, int pair, u32 (&terms)[TERMS]) {

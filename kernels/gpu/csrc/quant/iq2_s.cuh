@@ -4,7 +4,8 @@
 
 DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
         u32 entry = block[2 + group % 8 * 4 + i] | (block[66 + group % 8] >> 2 * i & 3) << 8;
         float scale = odd_scale(block, block[74 + group % 8] >> i / 2 * 4 & 15) / 8;
         signed_entry<2>(out + 8 * i, entry, block[34 + group % 8 * 4 + i], scale);

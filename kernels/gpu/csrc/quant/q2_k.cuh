@@ -5,9 +5,11 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);
     u32 codes[8];
     load_words<4>(codes, block + 16 + group % 8 / 4 * 32);
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         u32 factors = block[group % 8 * 2 + i / 4];
-        float scale = half_at(block + 80) * (factors & 15), offset = -half_at(block + 82) * (factors >> 4);
+        float scale = half_at(block + 80) * (factors & 15);
+        float offset = -half_at(block + 82) * (factors >> 4);
         scale_bytes(out + 4 * i, byte_fields<2>(codes[i], group % 4 * 2), 0, scale, offset);
     }
 }

@@ -6,7 +6,8 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     u32 high[8], codes[8];
     load_words<2>(high, block);
     load_words<2>(codes, block + 32 + group % 8 / 4 * 32);
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         u32 part = group % 8 * 2 + i / 4;
         int scale = block[96 + part % 8] >> part / 8 * 4 & 15 | (block[104 + part % 4] >> part / 4 * 2 & 3) << 4;
         u32 bytes = byte_fields<2>(codes[i], group % 4 * 2) | byte_fields<1>(high[i], group % 8) << 2;

@@ -9,6 +9,8 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     load_words<16>(high, block + 16);
     load_words<16>(codes, block + 48 + group % 8 / 2 * 32);
     group_factors(block, group, scale, offset);
-    UNROLL for (int i = 0; i < 8; i++)
-        scale_bytes(out + 4 * i, byte_fields<4>(codes[i], group % 2 * 4) | byte_fields<1>(high[i], group % 8) << 4, 0, scale, offset);
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        scale_bytes(out + 4 * i, byte_fields<4>(codes[i], group % 2 * 4) | byte_fields<1>(high[i], group % 8) << 4, 0,
+                    scale, offset);
 }

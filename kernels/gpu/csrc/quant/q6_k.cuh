@@ -7,8 +7,10 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     u32 low[8], high[8];
     load_words<2>(low, block + group % 8 / 4 * 64 + group % 2 * 32);
     load_words<2>(high, block + 128 + group % 8 / 4 * 32);
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
         float scale = half_at(block + 208) * (signed char)block[192 + group % 8 * 2 + i / 4];
-        scale_bytes(out + 4 * i, byte_fields<4>(low[i], group % 4 / 2 * 4) | byte_fields<2>(high[i], group % 4 * 2) << 4, 32, scale);
+        scale_bytes(out + 4 * i,
+                    byte_fields<4>(low[i], group % 4 / 2 * 4) | byte_fields<2>(high[i], group % 4 * 2) << 4, 32, scale);
     }
 }

@@ -13,25 +13,33 @@ DEVICE float gumbel(const SampleRequest& request, u32 id) {
 }
 
 // A value and its id as one integer: the largest is the best value with the lowest id.
-DEVICE u64 ranked(float value, u32 id) { return (u64)ordered(value) << 32 | ~id; }
+DEVICE u64 ranked(float value, u32 id) {
+    return (u64)ordered(value) << 32 | ~id;
+}
 
 DEVICE u64 gumbel_score(const SampleRequest& request, float logit, u32 id) {
     // Below 1, the noise is scaled down instead of the logit up, which could overflow.
-    if (request.temperature >= 1) return ranked(logit / request.temperature + gumbel(request, id), id);
+    if (request.temperature >= 1)
+        return ranked(logit / request.temperature + gumbel(request, id), id);
     return ranked(request.temperature > 0 ? logit + request.temperature * gumbel(request, id) : logit, id);
 }
 
 // The block's summary of logits `first` to `end`: their largest, their mass, and the best unfiltered sample.
-DEVICE Summary summarize(const SampleArgs& args, const SampleRequest& request, const float* logits, u32 first, u32 end) {
-    float largest = NEGATIVE_INFINITY, mass = 0;
+DEVICE Summary summarize(const SampleArgs& args, const SampleRequest& request, const float* logits, u32 first,
+                         u32 end) {
+    float largest = NEGATIVE_INFINITY;
+    float mass = 0;
     u64 best = 0;
-    _Pragma("unroll 4") for (u32 id = first + threadIdx.x; id < end; id += blockDim.x) {
+    _Pragma("unroll 4")
+    for (u32 id = first + threadIdx.x; id < end; id += blockDim.x) {
         float logit = logits[id];
         largest = fmaxf(largest, logit);
-        if (id < args.vocabulary && request.forced == NONE) best = max(best, gumbel_score(request, logit, id));
+        if (id < args.vocabulary && request.forced == NONE)
+            best = max(best, gumbel_score(request, logit, id));
     }
     largest = block_max(largest);
     // An infinite logit times 0 is NaN, which then reaches the log-probability.
-    for (u32 id = first + threadIdx.x; id < end; id += blockDim.x) mass += __expf(logits[id] - largest) + 0.0f * logits[id];
+    for (u32 id = first + threadIdx.x; id < end; id += blockDim.x)
+        mass += __expf(logits[id] - largest) + 0.0f * logits[id];
     return {block_max(best), largest, block_sum(mass)};
 }

@@ -5,7 +5,10 @@
 KERNEL(sampler_partials, 512, 1, SampleArgs) {
     SampleRequest request = args.sample_requests[blockIdx.y];
     pdl_begin();
-    u32 length = divide_up(args.width, args.parts), first = blockIdx.x * length;
-    Summary summary = summarize(args, request, args.logits + (u64)blockIdx.y * args.width, first, min(first + length, args.width));
-    if (threadIdx.x == 0) args.summaries[blockIdx.y * args.parts + blockIdx.x] = summary;
+    u32 length = divide_up(args.width, args.parts);
+    u32 first = blockIdx.x * length;
+    Summary summary =
+        summarize(args, request, args.logits + (u64)blockIdx.y * args.width, first, min(first + length, args.width));
+    if (threadIdx.x == 0)
+        args.summaries[blockIdx.y * args.parts + blockIdx.x] = summary;
 }

@@ -8,13 +8,17 @@
 template <class Fresh, class Kept, class Work>
 DEVICE void with_history(const Sequence& sequence, u32 row, u32 depth, Fresh fresh, Kept kept, Work work) {
     u32 index = row - sequence.first_row + sequence.offset;
-    if (index >= depth) return work(row, [&](u32 back) { return fresh(row - back); });
-    if (index) return;
+    if (index >= depth)
+        return work(row, [&](u32 back) { return fresh(row - back); });
+    if (index)
+        return;
     auto at = [&](u32 time) {
         return time >= depth ? fresh(row + time - depth) : sequence.position ? *kept(sequence.state_from, time) : 0;
     };
-    for (u32 i = 0; i < min(depth, sequence.rows); i++) work(row + i, [&](u32 back) { return at(depth + i - back); });
+    for (u32 i = 0; i < min(depth, sequence.rows); i++)
+        work(row + i, [&](u32 back) { return at(depth + i - back); });
     each_state_written(sequence, [&](u32 rows, u64 slot) {
-        for (u32 age = 0; age < depth; age++) *kept(slot, age) = at(rows + age);
+        for (u32 age = 0; age < depth; age++)
+            *kept(slot, age) = at(rows + age);
     });
 }

@@ -2,13 +2,18 @@
 
 // The slot that keeps the state after this many of its rows, or 0.
 DEVICE u64 snapshot_after(const Sequence& sequence, u32 rows) {
-    if (!sequence.snapshots || rows % sequence.snapshot_stride || rows > sequence.rows) return 0;
+    if (!sequence.snapshots || rows % sequence.snapshot_stride || rows > sequence.rows)
+        return 0;
     return sequence.snapshots[rows / sequence.snapshot_stride - 1];
 }
 
 // Calls `write(rows, slot)` for each snapshot, and last for the new state.
-template <class Write> DEVICE void each_state_written(const Sequence& sequence, Write write) {
-    for (u32 rows = sequence.snapshot_stride; sequence.snapshots && rows <= sequence.rows; rows += sequence.snapshot_stride)
-        if (u64 slot = snapshot_after(sequence, rows)) write(rows, slot);
+template <class Write>
+DEVICE void each_state_written(const Sequence& sequence, Write write) {
+    for (u32 rows = sequence.snapshot_stride; sequence.snapshots && rows <= sequence.rows;
+         rows += sequence.snapshot_stride) {
+        if (u64 slot = snapshot_after(sequence, rows))
+            write(rows, slot);
+    }
     write(sequence.rows, sequence.state_to);
 }

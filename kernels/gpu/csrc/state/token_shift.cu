@@ -9,12 +9,17 @@ DEVICE float input_at(const TokenShiftArgs& args, u32 row, u32 col) {
 
 KERNEL(token_shift, 256, 1, TokenShiftArgs) {
     pdl_begin();
-    u32 row = blockIdx.x, col = blockIdx.y * blockDim.x + threadIdx.x;
-    if (col >= args.width) return;
+    u32 row = blockIdx.x;
+    u32 col = blockIdx.y * blockDim.x + threadIdx.x;
+    if (col >= args.width)
+        return;
     Sequence sequence = args.sequences[args.rows[row].sequence];
     auto kept = [&](u64 slot) { return (float*)(slot + args.state_offset) + col; };
     bool first = row == sequence.first_row && !sequence.offset;
-    args.out[(u64)row * args.width + col] = !first ? input_at(args, row - 1, col) : sequence.position ? *kept(sequence.state_from) : 0.0f;
-    if (!first) return;
+    args.out[(u64)row * args.width + col] = !first              ? input_at(args, row - 1, col)
+                                            : sequence.position ? *kept(sequence.state_from)
+                                                                : 0.0f;
+    if (!first)
+        return;
     each_state_written(sequence, [&](u32 rows, u64 slot) { *kept(slot) = input_at(args, row + rows - 1, col); });
 }

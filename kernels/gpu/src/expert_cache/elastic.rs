@@ -49,7 +49,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_elastic_page_overlaps_no_other_and_only_slots_that_are_lost(
+        fn an_elastic_page_overlaps_no_other_and_only_slots_that_are_lost(
             shapes in prop::collection::vec((1..40usize, 0..12usize), 1..4),
             (wanted, page_bytes) in (0..30usize, 1..50usize),
         ) {

@@ -13,8 +13,8 @@ const STEP_COLUMNS: usize = 4;
 /// Warps in a block of `delta_chunk_scan.cu`, and its stages.
 const SCAN_WARPS: usize = 2;
 const SCAN_STAGES: usize = 3;
-/// The size of a `MixRecord` in `delta_chunks.cuh`.
-const MIX_RECORD: usize = 2 * CHUNK * (2 * CHUNK + 16) + 3 * CHUNK * 4;
+/// The size of a `ChunkMatrices` in `delta_chunks.cuh`.
+const CHUNK_MATRICES: usize = 2 * CHUNK * (2 * CHUNK + 16) + 3 * CHUNK * 4;
 
 fn key_record(key_dim: usize) -> usize {
     2 * CHUNK * (2 * key_dim + 16)
@@ -60,7 +60,7 @@ impl Delta {
             dt_bias: b.vector(&op.dt_bias),
             norm: b.vector(&op.norm),
             key_records: b.scratch(chunks * op.key_heads * key_record(op.key_dim)),
-            value_records: b.scratch(chunks * op.value_heads * (MIX_RECORD + CHUNK * op.value_dim * 4)),
+            value_records: b.scratch(chunks * op.value_heads * (CHUNK_MATRICES + CHUNK * op.value_dim * 4)),
             out: b.buffer(op.out),
             state_offset: b.state_part(4 * (op.value_width() * op.key_dim + op.taps * channels)),
             input_width: op.input_width() as u32,
@@ -127,7 +127,7 @@ impl Delta {
                     step.longest.div_ceil(CHUNK),
                     16 * SCAN_WARPS,
                 );
-                let stage = key_record(keys) + MIX_RECORD + CHUNK * (columns + 4) * 4;
+                let stage = key_record(keys) + CHUNK_MATRICES + CHUNK * (columns + 4) * 4;
                 queue.launch(prepare, Shape([chunks, key_heads, step.prefills], 128, 0), &args)?;
                 queue.launch(
                     scan,

@@ -27,7 +27,7 @@ pub fn unsuited<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> Option<St
     Some(format!("needs a multiple of 64 columns, not {}", odd.cols))
 }
 
-/// The columns that a warp takes at once of a matrix by itself: `SPAN` in `span_*.cuh`.
+/// The columns that a warp takes at once of a matrix by itself: `SPAN` in `gemv_*.cuh`.
 pub fn span(format: Format) -> usize {
     if format.block_cols() > 1 { 256 } else { 256 / format.block_bytes() }
 }

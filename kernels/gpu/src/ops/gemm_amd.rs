@@ -9,7 +9,7 @@ use crate::runtime::queue::Kernel;
 pub const THREADS: usize = 256;
 /// Beyond this, ordinary arithmetic takes longer than a block of 128 tokens on matrix cores.
 pub const MAX_GEMV_TOKENS: usize = 32;
-/// The tokens that `product_wave.cu` takes at a time.
+/// The tokens that `gemv_amd.cu` takes at a time.
 const TOKENS: [usize; 3] = [1, 4, 8];
 /// Enough threads to keep a card's memory busy.
 const BUSY_THREADS: usize = 32_768;

@@ -41,7 +41,7 @@ pub fn scores(backend: &mut dyn Backend, page: u32) -> spillway_ir::Result<Vec<f
 }
 
 #[test]
-fn pages_are_borrowed_and_given_back_with_no_change_in_results() {
+fn elastic_pages_are_taken_and_given_back_with_no_change_in_results() {
     let (program, device) = (Arc::new(sample_program()), GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10))));
     let kv = |config| device.footprint(&program, &config).0.into_iter().find(|line| line.name == "KV cache").unwrap();
     assert_eq!(13 * kv(CONFIG).bytes, kv(BackendConfig { elastic_pages: 0, deterministic: false, ..CONFIG }).bytes);

@@ -201,7 +201,7 @@ fn speed_excuses_no_wrong_numbers_even_if_it_is_remembered() {
 }
 
 #[test]
-fn nothing_is_timed_for_tiny_ops_or_a_deterministic_layout_and_no_disabled_candidate_wins() {
+fn nothing_is_timed_for_tiny_ops_or_a_deterministic_config_and_no_disabled_candidate_wins() {
     let (device, folder) = (clocked(SECOND_IS_BEST), tempfile::tempdir().unwrap());
     assert_eq!(USUAL.on(&device, Some(folder.path())).0, "second");
     for run in [Run { width: 512, ..USUAL }, Run { config: BackendConfig { deterministic: true, ..CONFIG }, ..USUAL }] {
