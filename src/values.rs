@@ -71,7 +71,7 @@ pub fn address(text: &str) -> Result<String, &'static str> {
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample::select, strategy::Strategy, test_runner::RngSeed};
-    use spillway_kernels::watch::Injection;
+    use spillway_kernels::watchdog::Injection;
     use spillway_worker::DeviceSpec;
 
     use super::*;

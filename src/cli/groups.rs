@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Args, ValueEnum, ValueHint};
 use spillway_gateway::{CallFormat, Parsing, ReasoningFormat};
-use spillway_kernels::watch::Injection;
+use spillway_kernels::watchdog::Injection;
 use spillway_worker::MemoryConfig;
 
 use super::LOOPBACK;

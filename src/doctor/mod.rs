@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 use spillway_kernels::Tuning;
-use spillway_kernels::survey::{self, Facts};
+use spillway_kernels::device_query::{self, Facts};
 use spillway_worker::{
     Config, DeviceSpec, HostMemory,
     examine::{Findings, as_map, examine_with},
@@ -51,7 +51,7 @@ pub fn run(args: cli::Doctor) -> Result<()> {
         model = Some(Subject { name, architecture: source.as_ref().map(|it| it.architecture().into()), error });
     }
 
-    let (software, found) = survey::census(&config.watch);
+    let (software, found) = device_query::list_devices(&config.watch);
     let specs = if args.device.is_empty() { found } else { args.device };
     let tuning = Tuning { afresh: args.tune, ..Tuning::default() };
     let report = Report {

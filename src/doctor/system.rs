@@ -2,7 +2,7 @@
 
 use std::{env, fs, thread};
 
-use spillway_kernels::survey::Facts;
+use spillway_kernels::device_query::Facts;
 
 /// Those that the CPU's kernels use, as Linux spells them.
 const FEATURES: [&str; 6] = ["avx", "fma", "f16c", "amx", "asimd", "sve"];

@@ -7,7 +7,7 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use spillway_kernels::watch::Watch;
+use spillway_kernels::watchdog::Watchdog;
 
 use super::{Legacy, VARIABLE};
 use crate::os;
@@ -19,7 +19,7 @@ pub fn keep(_supervised: bool) -> io::Result<Option<ExitCode>> {
 }
 
 /// Returns what the thread that will start the process over must call first.
-pub fn arm(_: &Watch) -> io::Result<impl FnOnce() + Send + use<>> {
+pub fn arm(_: &Watchdog) -> io::Result<impl FnOnce() + Send + use<>> {
     os::hold_crashes()?;
     let bond = os::ParentBond::of_this_thread();
     Ok(move || bond.adopt())

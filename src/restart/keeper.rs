@@ -13,7 +13,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use spillway_kernels::watch::{Watch, Work};
+use spillway_kernels::watchdog::{Watchdog, Work};
 use windows_sys::Win32::Foundation::{self as windows, HANDLE_FLAG_INHERIT, SetHandleInformation};
 
 use super::{Legacy, VARIABLE};
@@ -97,7 +97,7 @@ fn write(pipe: &mut Option<PipeWriter>, will: &Will) -> io::Result<()> {
 }
 
 /// Returns what the thread that will start the process over must call first.
-pub fn arm(watch: &Watch) -> io::Result<impl FnOnce() + Send + use<>> {
+pub fn arm(watch: &Watchdog) -> io::Result<impl FnOnce() + Send + use<>> {
     // A keeper that has gone takes this process with it.
     watch.tell(|work| _ = write(&mut keeper(), &Will { legacy: Legacy::present(), work: work.cloned() }));
     Ok(|| ())

@@ -18,7 +18,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use spillway_kernels::watch::{History, Watch};
+use spillway_kernels::watchdog::{History, Watchdog};
 
 use crate::{
     cli::{Command, EngineFlags},
@@ -83,9 +83,9 @@ pub fn forbid() {
 }
 
 /// Starts the thread that restarts the process for the devices under the returned watch. Call it on the main thread.
-pub fn watch(flags: &EngineFlags, default_timeout: u32) -> Result<Watch> {
+pub fn watch(flags: &EngineFlags, default_timeout: u32) -> Result<Watchdog> {
     let patience = Duration::from_secs(flags.kernel_timeout.unwrap_or(default_timeout).into());
-    let watch = Watch::new(legacy().history, patience, flags.inject_fault.clone());
+    let watch = Watchdog::new(legacy().history, patience, flags.inject_fault.clone());
     let program = env::current_exe().context("cannot find this program's file")?;
     let (polled, take_over) = (watch.clone(), system::arm(&watch).context("cannot catch signals")?);
     thread::Builder::new().name("watchdog".into()).spawn(move || {

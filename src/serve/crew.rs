@@ -3,7 +3,7 @@
 use std::{ffi::OsString, net::TcpListener};
 
 use anyhow::Result;
-use spillway_kernels::survey::{CoreShare, divide_cores};
+use spillway_kernels::device_query::{CoreShare, divide_cores};
 use spillway_proto::{SecureChannel, WorkerStatus};
 use spillway_worker::DeviceSpec;
 

@@ -146,7 +146,7 @@ class Ranked:
 class DecayedLfu(Ranked):
     """An expert is worth its uses, hits and misses alike, each halved for every `half_life` tokens since.
 
-    With 64 this is the GPU's policy (kernels/gpu/device/plan.cu), which looks at a window of slots instead of all.
+    With 64 this is the GPU's policy (moe/expert_cache_plan.cu), which looks at a window of slots instead of all.
     """
 
     def __init__(self, trace: Trace, cached: list[int], half_life: int) -> None:

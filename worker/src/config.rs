@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use spillway_backend::Strategy;
+use spillway_ir::Strategy;
 use spillway_kernels::DeviceSpec;
-use spillway_kernels::watch::Watch;
+use spillway_kernels::watchdog::Watchdog;
 
 #[derive(Debug, Clone, Default)]
 pub struct Config {
@@ -32,7 +32,7 @@ pub struct Config {
     /// Keeps its weights in host memory that the machine's other workers of this model use too.
     pub shares_weights: bool,
     /// Is told of all that the device does.
-    pub watch: Watch,
+    pub watch: Watchdog,
     /// Set if the worker runs only some of the model's layers.
     pub stage: Option<StageConfig>,
 }

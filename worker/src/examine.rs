@@ -1,8 +1,8 @@
 //! Takes a device through a worker's start, short of loading the model, and notes all that it finds.
 
 use serde::Serialize;
-use spillway_backend::{Error, ExpertSettings, Layout, Result, Strategy};
-use spillway_kernels::{DeviceSpec, Tuning, open_watched, select_with, survey};
+use spillway_ir::{BackendConfig, Error, ExpertSettings, Result, Strategy};
+use spillway_kernels::{DeviceSpec, Tuning, device_query, open_watched, select_with};
 
 use crate::{Config, HostMemory, Source};
 
@@ -18,7 +18,7 @@ pub struct Findings {
     pub status: &'static str,
     pub reason: Option<String>,
     #[serde(serialize_with = "as_map")]
-    pub details: survey::Facts,
+    pub details: device_query::Facts,
     pub free_memory: Option<u64>,
     /// How much a trial pinned. With no refusal, more may be possible.
     pub pinnable_memory: Option<u64>,
@@ -43,7 +43,10 @@ pub struct Rejected {
 }
 
 /// Serializes facts as an object, in their order.
-pub fn as_map<S: serde::Serializer>(facts: &survey::Facts, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+pub fn as_map<S: serde::Serializer>(
+    facts: &device_query::Facts,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
     serializer.collect_map(facts.iter().map(|(name, value)| (name, value)))
 }
 
@@ -83,19 +86,20 @@ impl Findings {
         let spec = info.id.parse().map_err(Error::Invalid)?;
         (self.device, self.name, self.free_memory) = (info.id, Some(info.name), info.memory);
         if let Some(bandwidths) = device.bandwidths() {
-            (self.memory_bandwidth, self.bus_bandwidth) = (Some(bandwidths.memory), bandwidths.bus);
+            (self.memory_bandwidth, self.bus_bandwidth) = (Some(bandwidths.memory), bandwidths.pcie);
         }
         let pin = flags.pin_limit.unwrap_or(TRIAL_PIN).min(host.free.map_or(TRIAL_PIN, |free| free / 2));
-        let (details, pinning) = survey::details(spec, pin, &config.watch)?;
+        let (details, pinning) = device_query::details(spec, pin, &config.watch)?;
         self.details = details;
         (self.pinnable_memory, self.pin_refusal) = pinning.map_or((None, None), |(bytes, why)| (Some(bytes), why));
 
         // The kernels of a model that does not fit can still be tried.
         let plan = source.map(|source| source.plan(device, flags, host).map_err(|refusal| refusal.error)).transpose();
-        let layout = plan.iter().flatten().next().map_or_else(|| trial_layout(config), |it| it.plan.layout);
+        let backend_config =
+            plan.iter().flatten().next().map_or_else(|| trial_layout(config), |it| it.plan.backend_config);
         let program = plan.iter().flatten().map(|it| &it.program).chain(source.map(|source| &source.program)).next();
-        let program = program.cloned().unwrap_or_else(|| survey::sample_program().into());
-        let selection = select_with(device, &program, &layout, &config.disable_kernels, tuning)?;
+        let program = program.cloned().unwrap_or_else(|| device_query::sample_program().into());
+        let selection = select_with(device, &program, &backend_config, &config.disable_kernels, tuning)?;
         let kernels = selection.kernels.iter().cloned().map(|kernel| Kernel {
             op: kernel.key.op,
             format: kernel.key.format,
@@ -109,17 +113,17 @@ impl Findings {
 }
 
 /// Selection heeds only where experts are placed, and the threads.
-fn trial_layout(config: &Config) -> Layout {
+fn trial_layout(config: &Config) -> BackendConfig {
     let strategy = config.memory.moe_strategy.unwrap_or(Strategy::Hybrid);
     let cache_slots = if crate::plan::caches(strategy) { usize::MAX } else { 0 };
     let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit };
     let cpu_threads = config.memory.moe_cpu_threads;
-    Layout {
-        step_tokens: 1,
+    BackendConfig {
+        max_num_batched_tokens: 1,
         sequences: 1,
         state_slots: 1,
         pages: 1,
-        lendable_pages: 0,
+        elastic_pages: 0,
         deterministic: false,
         experts,
         cpu_threads,

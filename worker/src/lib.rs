@@ -33,7 +33,7 @@ pub use config::{Config, MemoryConfig, Speculation, StageConfig};
 pub use plan::{Overrides, host::HostMemory, size};
 pub use profile::{KernelCost, MeanStep, Profiler};
 pub use source::Source;
-pub use spillway_backend::Strategy;
+pub use spillway_ir::Strategy;
 pub use spillway_kernels::DeviceSpec;
 use stages::Neighbours;
 use status::Status;

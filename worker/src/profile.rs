@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use spillway_backend::{Backend, Error, KernelTime, PAGE_TOKENS, Result, ensure};
+use spillway_ir::{Backend, Error, KernelTime, PAGE_TOKENS, Result, ensure};
 use spillway_proto::{Admit, Change, EndReason, Phase, Request, Sampling, change::Kind};
 
 use crate::Config;
@@ -54,7 +54,7 @@ impl Profiler {
     }
 
     pub fn max_running(&self) -> u32 {
-        self.setup.limits.layout.sequences as u32
+        self.setup.limits.backend_config.sequences as u32
     }
 
     pub fn vocabulary(&self) -> u32 {
@@ -65,7 +65,7 @@ impl Profiler {
     /// where there were any.
     pub fn run(&mut self, prompts: Vec<Vec<u32>>, output: u32) -> Result<[Option<MeanStep>; 2]> {
         let (limits, device) = (self.setup.limits, self.device());
-        let (most, room) = (limits.layout.sequences, limits.layout.pages * PAGE_TOKENS);
+        let (most, room) = (limits.backend_config.sequences, limits.backend_config.pages * PAGE_TOKENS);
         ensure!(
             prompts.len() <= most,
             "there are more requests than the {most} that can run at once; raise --max-running-requests"

@@ -1,6 +1,6 @@
 //! What a decode step must read, and how fast this machine reads: the two halves of its speed limit.
 
-use spillway_backend::{Attention, Device, Matrix, Op, Program};
+use spillway_ir::{Attention, Device, Matrix, Op, Program};
 use spillway_kernels::DeviceSpec;
 use spillway_proto::{Bandwidths, Reads};
 
@@ -34,7 +34,7 @@ pub fn reads(program: &Program) -> Reads {
 /// Measures the device, and the CPU too where it stands beside the device's bus.
 pub fn bandwidths(device: &dyn Device, cpu_threads: Option<usize>) -> Bandwidths {
     let own = device.bandwidths();
-    let bus = own.and_then(|own| own.bus);
+    let bus = own.and_then(|own| own.pcie);
     let cpu = bus.and_then(|_| spillway_kernels::open(DeviceSpec::Cpu, cpu_threads).ok()?.device.bandwidths());
     Bandwidths { memory: own.map(|own| own.memory), bus, cpu: cpu.map(|cpu| cpu.memory) }
 }

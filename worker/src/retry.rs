@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 use crate::status::Status;
 use crate::weights::Snapshot;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::Value;
-use spillway_backend::{Blob, Device, Error, Mix, Norm, Op, Program, Result};
 use spillway_checkpoint::Checkpoint;
+use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
 use spillway_models::Model;
 use spillway_proto::{ModelCard, SamplingDefaults};
 
@@ -162,7 +162,7 @@ impl Source {
         let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };
         let refusal = |error| {
             let mut unplaced = Program::clone(&self.program);
-            unplaced.ops.iter_mut().flat_map(Op::matrices_mut).flatten().for_each(|matrix| matrix.home = None);
+            unplaced.ops.iter_mut().flat_map(Op::matrices_mut).flatten().for_each(|matrix| matrix.placement = None);
             Refusal { error, of_flags: Placer { flags: &MemoryConfig::default(), ..placer }.place(&unplaced).is_ok() }
         };
         let mut placed = placer.place(&self.program).map_err(refusal)?;
@@ -180,7 +180,9 @@ impl Source {
     /// be. No trained norm is all zeros. This is apart from [`Self::read`], which also serves for headers alone.
     pub(crate) fn expect_filled(&self) -> Result<()> {
         let empty = |op: &&Op| match op {
-            Op::Norm(Norm { weight, .. }) | Op::Mix(Mix { norm: weight, .. }) => weight.iter().all(|&it| it == 0.0),
+            Op::Norm(Norm { weight, .. }) | Op::HyperPre(HyperPre { norm: weight, .. }) => {
+                weight.iter().all(|&it| it == 0.0)
+            }
             _ => false,
         };
         match self.program.ops.iter().filter(empty).count() {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use spillway_backend::{Backend, Batch, Choices, Device, Error, Op, Pick, Program, Result, Sampling, Sequence, Token};
+use spillway_ir::{
+    Backend, Batch, Choices, Device, Error, Op, Program, Result, SampleRequest, Sampling, Sequence, Token,
+};
 use spillway_kernels::Opened;
 use spillway_models::Model;
 use spillway_proto::ModelCard;
@@ -135,12 +137,12 @@ impl Opening {
             files.verify().map_err(|error| Failure::reload(error, status))?;
             match attempt {
                 Ok((
-                    Plan { layout, prefill_tokens, context, .. },
+                    Plan { backend_config, prefill_tokens, context, .. },
                     program,
                     Prepared { choices, fallbacks, backend },
                 )) => {
                     let limits = Limits {
-                        layout,
+                        backend_config,
                         prefill_tokens,
                         context,
                         vocabulary: source.model.vocabulary(),
@@ -205,20 +207,20 @@ fn prepare(
     config: &Config,
     status: &Status,
 ) -> std::result::Result<Prepared, Failure> {
-    let (info, layout) = (device.info(), &plan.layout);
+    let (info, backend_config) = (device.info(), &plan.backend_config);
     if !status.is_retrying() {
         tracing::info!(
             device = info.id,
             name = info.name,
             context = plan.context,
-            requests = layout.sequences,
-            step_tokens = layout.step_tokens,
-            strategy = layout.experts.strategy.name(),
-            cache_slots = layout.experts.cache_slots,
+            requests = backend_config.sequences,
+            step_tokens = backend_config.max_num_batched_tokens,
+            strategy = backend_config.experts.strategy.name(),
+            cache_slots = backend_config.experts.cache_slots,
             "planned memory"
         );
     }
-    let bandwidths = bandwidths(device, layout.cpu_threads);
+    let bandwidths = bandwidths(device, backend_config.cpu_threads);
     let warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
@@ -231,13 +233,13 @@ fn prepare(
 
     status.loading("selecting kernels", 0, 0);
     let started = Instant::now();
-    let selection = spillway_kernels::select(device, program, layout, &config.disable_kernels)?;
+    let selection = spillway_kernels::select(device, program, backend_config, &config.disable_kernels)?;
     status.kernels(&selection);
     status.warn(&selection.warnings);
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 
-    let backend = load(device, program, layout, &choices, files, config.shares_weights, status)?;
+    let backend = load(device, program, backend_config, &choices, files, config.shares_weights, status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
     status.warn(&backend.warnings());
     Ok(Prepared { choices, fallbacks: selection.degraded(), backend })
@@ -247,7 +249,7 @@ fn prepare(
 pub fn load(
     device: &dyn Device,
     program: &Arc<Program>,
-    layout: &spillway_backend::Layout,
+    backend_config: &spillway_ir::BackendConfig,
     choices: &Choices,
     files: &WeightFiles,
     shares_weights: bool,
@@ -258,30 +260,36 @@ pub fn load(
     status.loading("loading weights", 0, 0);
     let progress = status.progress("loading weights");
     let mut backend = match shares_weights {
-        true => crate::sharing::load(device, program, (layout, choices), origin, status, &progress)?,
-        false => device.load(program.clone(), layout, choices, &progress)?,
+        true => crate::sharing::load(device, program, (backend_config, choices), origin, status, &progress)?,
+        false => device.load(program.clone(), backend_config, choices, &progress)?,
     };
 
     status.loading("warming up", 0, 0);
     // A stage's program may lack either end. Any hidden states will do in place of the embedding's.
     let (embeds, draws) = (program.embeds(), program.sampler().is_some());
-    let prompt = vec![Token::Id(0); layout.step_tokens.min(8)];
-    let next = if draws { Token::Lane(0) } else { Token::Id(0) };
+    let prompt = vec![Token::Id(0); backend_config.max_num_batched_tokens.min(8)];
+    let next = if draws { Token::Slot(0) } else { Token::Id(0) };
     for (position, tokens) in [(0, prompt.clone()), (prompt.len(), vec![next])] {
         let rows = tokens.len();
         if !embeds {
             backend.write(Model::HIDDEN, &vec![1.0; rows * program.buffers[Model::HIDDEN.0].width])?;
         }
         let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
-        let pick = Pick { row: rows - 1, sampling: Sampling::GREEDY, forced: None, lane: Some(0), top_logprobs: 0 };
+        let sample_request = SampleRequest {
+            row: rows - 1,
+            sampling: Sampling::GREEDY,
+            forced: None,
+            token_slot: Some(0),
+            top_logprobs: 0,
+        };
         backend.launch(&Batch {
             tokens,
             sequences,
-            picks: Vec::from_iter(draws.then_some(pick)),
+            sample_requests: Vec::from_iter(draws.then_some(sample_request)),
             ..Batch::default()
         })?;
         let (what, finite) = match backend.collect()?.first() {
-            Some(picked) => ("logits", picked.logprob.is_finite()),
+            Some(sampled) => ("logits", sampled.logprob.is_finite()),
             None => ("hidden states", backend.read(Model::HIDDEN, rows)?.iter().all(|value| value.is_finite())),
         };
         if !finite {

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use regex::Regex;
-use spillway_backend::Error;
+use spillway_ir::Error;
 use spillway_kernels::Selection;
 use spillway_proto::{CardChunk, Discord, Health, Kernel, LoadProgress, ModelCard, RejectedKernel, WorkerStatus};
 use spillway_telemetry::metric;

@@ -4,7 +4,9 @@
 //! is the yardstick: the earlier tokens must move its predictions by some part of what the latest one does. A ratio
 //! needs no sound model to compare with, and holds for random weights as for trained ones.
 
-use spillway_backend::{Backend, Batch, Error, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Result, Sampling, Sequence, Token};
+use spillway_ir::{
+    Backend, Batch, Error, MAX_TOP_LOGPROBS, PAGE_TOKENS, Result, SampleRequest, Sampling, Sequence, Token,
+};
 
 use crate::engine::Limits;
 use crate::retry::{Failure, Retry};
@@ -70,15 +72,23 @@ fn predict(backend: &mut dyn Backend, limits: &Limits, prompt: &[Token]) -> Resu
     let (mut predictions, mut position) = (Vec::new(), 0);
     for tokens in prompt.chunks(limits.prefill_tokens) {
         let rows = tokens.len();
-        let pick =
-            |row| Pick { row, sampling: Sampling::GREEDY, forced: None, lane: None, top_logprobs: MAX_TOP_LOGPROBS };
+        let sample_request = |row| SampleRequest {
+            row,
+            sampling: Sampling::GREEDY,
+            forced: None,
+            token_slot: None,
+            top_logprobs: MAX_TOP_LOGPROBS,
+        };
         backend.launch(&Batch {
             tokens: tokens.into(),
             sequences: vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }],
-            picks: (0..rows).filter(|row| position + row + COMPARED >= prompt.len()).map(pick).collect(),
+            sample_requests: (0..rows)
+                .filter(|row| position + row + COMPARED >= prompt.len())
+                .map(sample_request)
+                .collect(),
             ..Batch::default()
         })?;
-        predictions.extend(backend.collect()?.into_iter().map(|picked| picked.top));
+        predictions.extend(backend.collect()?.into_iter().map(|sampled| sampled.top));
         position += rows;
     }
     Ok(predictions)

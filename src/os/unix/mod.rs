@@ -68,7 +68,7 @@ pub fn release() -> Option<String> {
 
 /// Keeps the process on these hardware threads. Call it before any other thread starts, as they inherit them.
 pub fn confine(cpus: &[usize]) {
-    spillway_kernels::survey::pin(cpus);
+    spillway_kernels::device_query::pin(cpus);
 }
 
 /// A terminal needs nothing.

@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 /// The least precision that a tensor may have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
-use spillway_backend::Blob;
+use spillway_ir::Blob;
 
 use crate::tensor::Tensor;
 use crate::{Error, Result, files};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use spillway_backend::{Blob, Format, Matrix};
+use spillway_ir::{Blob, Format, Matrix};
 
 use crate::tensor::Tensor;
 use crate::{Checkpoint, Result, names, shards};
@@ -111,7 +111,7 @@ impl Checkpoint {
             Ok(())
         });
         let (names, stored) = ([name.clone()].into(), self.origin(&name).unwrap_or(stored));
-        let matrix = Matrix { format: Format::F32, rows, cols, data, scales: Arc::default(), names, home: None };
+        let matrix = Matrix { format: Format::F32, rows, cols, data, scales: Arc::default(), names, placement: None };
         self.asked.lock().push(Weight { name, shape: shape.into(), matrix, is_vector: true, stored });
     }
 }

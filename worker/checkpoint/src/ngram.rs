@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Blob, Format, Matrix};
+use spillway_ir::{Blob, Format, Matrix};
 
 use crate::{Checkpoint, Error, Result};
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use spillway_backend::{Blob, Format, MatrixView};
+use spillway_ir::{Blob, Format, MatrixView};
 
 use crate::{Error, Result};
 

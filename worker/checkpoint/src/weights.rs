@@ -1,6 +1,6 @@
 //! Tensors as the weights that ops take. Every request states the shape it expects.
 
-use spillway_backend::{Matrix, Mlp, Vector};
+use spillway_ir::{Matrix, Mlp, Vector};
 
 use crate::quantized::{Rows, Shape};
 use crate::tensor::Tensor;

@@ -27,8 +27,8 @@ impl From<spillway_checkpoint::Error> for Error {
     }
 }
 
-impl From<spillway_backend::Error> for Error {
-    fn from(error: spillway_backend::Error) -> Self {
+impl From<spillway_ir::Error> for Error {
+    fn from(error: spillway_ir::Error) -> Self {
         Self::new(error)
     }
 }

@@ -46,7 +46,7 @@ pub fn json_file(name: &str, value: &Value) -> File {
 pub fn copies(source: &Source, names: &[&str]) -> Result<Vec<File>> {
     let paths = source.checkpoint.folder().into_iter().flat_map(|folder| names.iter().map(|it| (it, folder.join(it))));
     let copy = |(name, path): (&&str, std::path::PathBuf)| {
-        let blob = spillway_backend::Blob::open(&path).map_err(Error::io("read", &path))?;
+        let blob = spillway_ir::Blob::open(&path).map_err(Error::io("read", &path))?;
         Ok(File { name: (*name).into(), parts: vec![Part::blob(blob)] })
     };
     paths.filter(|(_, path)| path.is_file()).map(copy).collect()

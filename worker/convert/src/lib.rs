@@ -24,7 +24,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 pub use error::{Error, Result};
 pub use plan::{Plan, Planner, Rule};

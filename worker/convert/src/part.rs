@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Blob, FP8_BLOCK, Format, Matrix};
+use spillway_ir::{Blob, FP8_BLOCK, Format, Matrix};
 
 use crate::encode::{self, Encoded};
 use crate::{Error, Result, views};

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use regex::Regex;
 use serde::{Serialize, Serializer};
-use spillway_backend::Format;
 use spillway_checkpoint::{Floor, Weight};
+use spillway_ir::Format;
 
 use crate::{Error, Options, Result};
 

@@ -2,11 +2,11 @@
 
 use ::safetensors::Dtype;
 use serde_json::{Value, json};
-use spillway_backend::{Format, Matrix};
 use spillway_checkpoint::Weight;
 use spillway_checkpoint::q4nx::{
     FILE, Order, TILE_COLS, TILE_ROWS, Tile, is_offset_norm, pack, stored_name, twin_name,
 };
+use spillway_ir::{Format, Matrix};
 
 use crate::part::{File, Part, band, band_height};
 use crate::plan::{Planner, Wish};

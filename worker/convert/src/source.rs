@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use spillway_backend::{Attention, GatedDelta, Matrix, Ngram, Op, Program};
 use spillway_checkpoint::{Card, Checkpoint, ROTARY_DIVISORS, Settings, Weight};
+use spillway_ir::{Attention, GatedDelta, Matrix, Ngram, Op, Program};
 use spillway_models::Model;
 
 use crate::{Error, Result, views};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use spillway_backend::{Blob, FP8_BLOCK, Format, Matrix, MatrixView, Result, ensure};
+use spillway_ir::{Blob, FP8_BLOCK, Format, Matrix, MatrixView, Result, ensure};
 
 /// The values of some rows, all of them finite.
 pub fn read(matrix: &Matrix, rows: Range<usize>) -> Result<Vec<f32>> {

@@ -1,7 +1,7 @@
 //! The softmax attention block.
 
-use spillway_backend::{Attention, Op};
 use spillway_checkpoint::{Result, Settings};
+use spillway_ir::{Attention, Op};
 
 use crate::builder::{Layer, expect_multiple, layer_types};
 use crate::indexer::IndexerBlock;

@@ -1,7 +1,7 @@
 //! The pre-norm residual decoder that every architecture is, and the pieces that its blocks share.
 
-use spillway_backend::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 use spillway_checkpoint::{Checkpoint, Result, Settings};
+use spillway_ir::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 
 use crate::Model;
 use crate::rope::Rope;
@@ -68,7 +68,7 @@ pub fn decoder(
     let (hidden, vocabulary) = (layer.hidden, config.size("vocab_size", None)?);
     match style.streams {
         Some(streams) => streams.declare(&mut layer.program, hidden),
-        None => _ = layer.program.buffer(hidden, Precision::Wide),
+        None => _ = layer.program.buffer(hidden, Precision::F32),
     }
 
     let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
@@ -162,7 +162,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn wide(&mut self, width: usize) -> Buf {
-        self.scratch(Buffer { width, precision: Precision::Wide })
+        self.scratch(Buffer { width, precision: Precision::F32 })
     }
 
     /// The canonical name of one of this layer's tensors or modules.
@@ -175,7 +175,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn operand(&mut self, width: usize) -> Buf {
-        self.scratch(Buffer { width, precision: Precision::Operand })
+        self.scratch(Buffer { width, precision: Precision::Bf16 })
     }
 
     pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {

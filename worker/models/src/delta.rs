@@ -1,7 +1,7 @@
 //! The Gated DeltaNet block.
 
-use spillway_backend::{GatedDelta, Op};
 use spillway_checkpoint::{INTERLEAVED_HEADS, Result, Settings};
+use spillway_ir::{GatedDelta, Op};
 
 use crate::builder::{Layer, expect_multiple};
 

@@ -1,9 +1,10 @@
 //! Multi-token prediction heads, which draft the tokens that the model then verifies.
 
-use spillway_backend::{
-    Blob, Buf, Carry, Embed, FP8_BLOCK, Format, Linear, Matrix, Mix, Norm, Op, Precision, Role, Sample, StreamLinear,
-};
 use spillway_checkpoint::{Checkpoint, Result};
+use spillway_ir::{
+    Blob, Buf, Embed, FP8_BLOCK, Format, HyperLinear, HyperPre, Linear, Matrix, Norm, Op, Precision, Role, Sample,
+    TokenShift,
+};
 
 use crate::Model;
 use crate::builder::{EMBEDDING, HEAD, Layer, Style};
@@ -28,9 +29,11 @@ pub fn append(
 ) -> Result<()> {
     let mut head = Head::start(model, head, style)?;
     let layer = &mut head.layer;
-    let (carry, input) =
-        (Carry { input: head.state, width: layer.hidden, out: layer.wide(layer.hidden) }, layer.operand(layer.hidden));
-    layer.push(Op::Carry(carry.clone()));
+    let (carry, input) = (
+        TokenShift { input: head.state, width: layer.hidden, out: layer.wide(layer.hidden) },
+        layer.operand(layer.hidden),
+    );
+    layer.push(Op::TokenShift(carry.clone()));
     layer.norm("pre_fc_norm_hidden.weight", carry.out, input)?;
     layer.push(project(input, head.of_state.clone(), Model::HIDDEN, Some(1.0)));
     blocks(layer)?;
@@ -46,10 +49,10 @@ pub fn append_on_streams(
 ) -> Result<()> {
     let mut head = Head::start(model, head, style)?;
     let (layer, width) = (&mut head.layer, model.whole.buffers[Model::HIDDEN.0].width);
-    let carry = Carry { input: Model::HIDDEN, width, out: layer.wide(width) };
-    layer.push(Op::Carry(carry.clone()));
+    let carry = TokenShift { input: Model::HIDDEN, width, out: layer.wide(width) };
+    layer.push(Op::TokenShift(carry.clone()));
     style.streams.iter().for_each(|streams| streams.join(layer, false));
-    layer.push(Op::StreamLinear(StreamLinear {
+    layer.push(Op::HyperLinear(HyperLinear {
         input: carry.out,
         streams: width / layer.hidden,
         norm: layer.norm_weight("pre_fc_norm_hidden.weight", width)?,
@@ -71,8 +74,8 @@ impl<'a> Head<'a> {
         let mut layer = Layer::new(head, style, model.whole.clone())?;
         let hidden = layer.hidden;
         // The blocks' own buffers are found first, so they leave this one alone.
-        let state = layer.program.buffer(hidden, Precision::Operand);
-        let [Op::Embed(embed), .., Op::Norm(Norm { out, .. }) | Op::Mix(Mix { out, .. }), Op::Sample(sample)] =
+        let state = layer.program.buffer(hidden, Precision::Bf16);
+        let [Op::Embed(embed), .., Op::Norm(Norm { out, .. }) | Op::HyperPre(HyperPre { out, .. }), Op::Sample(sample)] =
             &mut layer.program.ops[..]
         else {
             return Err(head.config().refuse("model_type", "it cannot take this kind of draft head"));
@@ -97,11 +100,11 @@ impl<'a> Head<'a> {
 
     /// Keeps the head's hidden state for a deeper draft, gives its ops their roles, and ends with sampling: the
     /// target's, and the head's if it has its own output.
-    fn finish(self, model: &mut Model, carry: Carry) -> Result<()> {
+    fn finish(self, model: &mut Model, carry: TokenShift) -> Result<()> {
         let Self { mut layer, state, sample, .. } = self;
         let output = own(layer.checkpoint, HEAD, &sample.head)?;
         layer.conclude(state)?;
-        layer.push(Op::Carry(carry));
+        layer.push(Op::TokenShift(carry));
         layer.checkpoint.expect_all_used()?;
         let program = &mut layer.program;
         for op in &mut program.ops[program.roles.len()..] {

@@ -1,7 +1,7 @@
 //! The feed-forward blocks: dense, and a mixture of experts.
 
-use spillway_backend::{Activation, Buf, Feed, Mlp, Moe, Op, SharedExpert};
 use spillway_checkpoint::{Result, Settings};
+use spillway_ir::{Activation, Buf, Ffn, Mlp, Moe, Op, SharedExpert};
 
 use crate::builder::Layer;
 
@@ -15,7 +15,7 @@ pub fn append_dense(layer: &mut Layer<'_>) -> Result<()> {
     let (checkpoint, module) = (layer.checkpoint, layer.name("mlp"));
     let biases = layer.style.mlp_bias.then(|| checkpoint.mlp_biases(&module, layer.hidden, width)).transpose()?;
     let mlp = Mlp { biases, ..checkpoint.mlp(&module, layer.hidden, width)? };
-    layer.close(Op::Feed(Feed { input, mlp, scale: layer.style.residual_scale, out: layer.result() }));
+    layer.close(Op::Ffn(Ffn { input, mlp, scale: layer.style.residual_scale, out: layer.result() }));
     Ok(())
 }
 

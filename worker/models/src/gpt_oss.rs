@@ -1,7 +1,7 @@
 //! gpt-oss: attention with sinks and a window in every other layer, and biased experts with a clamped activation.
 
-use spillway_backend::Activation;
 use spillway_checkpoint::{Checkpoint, Result};
+use spillway_ir::Activation;
 
 use crate::Model;
 use crate::attention::AttentionBlock;

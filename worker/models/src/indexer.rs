@@ -1,7 +1,7 @@
 //! The indexer that makes an attention block sparse.
 
-use spillway_backend::{Indexer, PAGE_TOKENS};
 use spillway_checkpoint::{Result, Settings};
+use spillway_ir::{Indexer, PAGE_TOKENS};
 
 use crate::builder::{Layer, expect_multiple};
 use crate::rope::Rope;

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Attention, Buf, Buffer, Op, Program};
 use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
+use spillway_ir::{Attention, Buf, Buffer, Op, Program};
 
 use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen4_exp};
 
@@ -106,9 +106,9 @@ impl Model {
 
     /// The ops of some layers: with the embedding if they include the first, and with the final norm and sampling if
     /// they include the last. Ids from `vocabulary`, the tokenizer's size, up are never drawn.
-    pub fn program(&self, layers: Range<usize>, vocabulary: usize) -> spillway_backend::Result<Program> {
+    pub fn program(&self, layers: Range<usize>, vocabulary: usize) -> spillway_ir::Result<Program> {
         let count = self.layers();
-        spillway_backend::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");
+        spillway_ir::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");
         let start = if layers.start == 0 { 0 } else { self.bounds[layers.start] };
         let end = if layers.end == count { self.whole.ops.len() } else { self.bounds[layers.end] };
         let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ..Program::default() };
@@ -137,14 +137,16 @@ fn buffers(op: &mut Op) -> Vec<&mut Buf> {
         Op::Embed(op) => vec![&mut op.out],
         Op::Norm(op) => vec![&mut op.input, &mut op.out],
         Op::Linear(op) => vec![&mut op.input, &mut op.out],
-        Op::Feed(op) => vec![&mut op.input, &mut op.out],
+        Op::Ffn(op) => vec![&mut op.input, &mut op.out],
         Op::Attention(op) => vec![&mut op.input, &mut op.out],
         Op::GatedDelta(op) => vec![&mut op.input, &mut op.out],
         Op::Moe(op) => vec![&mut op.input, &mut op.out],
-        Op::Carry(op) => vec![&mut op.input, &mut op.out],
-        Op::Join(op) => [&mut op.input, &mut op.out].into_iter().chain(&mut op.gates).collect(),
-        Op::Mix(op) => [&mut op.input, &mut op.out].into_iter().chain(op.gates.as_mut().map(|(_, buf)| buf)).collect(),
-        Op::StreamLinear(op) => vec![&mut op.input, &mut op.out],
+        Op::TokenShift(op) => vec![&mut op.input, &mut op.out],
+        Op::HyperPost(op) => [&mut op.input, &mut op.out].into_iter().chain(&mut op.gates).collect(),
+        Op::HyperPre(op) => {
+            [&mut op.input, &mut op.out].into_iter().chain(op.gates.as_mut().map(|(_, buf)| buf)).collect()
+        }
+        Op::HyperLinear(op) => vec![&mut op.input, &mut op.out],
         Op::Ngram(op) => vec![&mut op.out],
         Op::NgramGate(op) => vec![&mut op.input, &mut op.out],
         Op::Sample(op) => vec![&mut op.input],

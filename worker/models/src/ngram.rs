@@ -1,7 +1,7 @@
 //! The hashed n-gram embedding, which some layers add to their streams before anything else.
 
-use spillway_backend::{Ngram, NgramGate, Op};
 use spillway_checkpoint::{NgramShape, NgramTable, Result, Settings};
+use spillway_ir::{Ngram, NgramGate, Op};
 
 use crate::Model;
 use crate::builder::{Layer, expect_multiple};

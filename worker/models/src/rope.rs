@@ -3,8 +3,8 @@
 
 use std::f64::consts::TAU;
 
-use spillway_backend::Vector;
 use spillway_checkpoint::{Result, Settings};
+use spillway_ir::Vector;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 

@@ -1,7 +1,7 @@
 //! Hyper-connections: several residual streams, which each block reads through a mix and joins through gates.
 
-use spillway_backend::{Buf, Join, Mix, Op, Precision, Program, Vector};
 use spillway_checkpoint::{Result, Settings};
+use spillway_ir::{Buf, HyperPost, HyperPre, Op, Precision, Program, Vector};
 
 use crate::Model;
 use crate::builder::Layer;
@@ -31,7 +31,7 @@ impl Streams {
     pub fn declare(self, program: &mut Program, hidden: usize) {
         [self.count * hidden, hidden, self.count]
             .into_iter()
-            .for_each(|width| _ = program.buffer(width, Precision::Wide));
+            .for_each(|width| _ = program.buffer(width, Precision::F32));
     }
 
     /// Appends a module's mix into `out`. With `gated` it opens a block, which [`Self::join`] then closes.
@@ -41,7 +41,7 @@ impl Streams {
         let gates = gated.then(|| -> Result<(Vector, Buf)> {
             Ok((checkpoint.decoded(&name("block_inject_weight"), self.count, all)?, Self::GATES))
         });
-        layer.push(Op::Mix(Mix {
+        layer.push(Op::HyperPre(HyperPre {
             input: Model::HIDDEN,
             streams: self.count,
             norm: layer.norm_weight(&name("hc_norm"), all)?,
@@ -57,6 +57,12 @@ impl Streams {
     /// Adds the result to the streams by their gates, or without `gated` starts every stream as the result.
     pub fn join(self, layer: &mut Layer<'_>, gated: bool) {
         let (width, gates) = (layer.hidden, gated.then_some(Self::GATES));
-        layer.push(Op::Join(Join { input: Self::RESULT, width, streams: self.count, gates, out: Model::HIDDEN }));
+        layer.push(Op::HyperPost(HyperPost {
+            input: Self::RESULT,
+            width,
+            streams: self.count,
+            gates,
+            out: Model::HIDDEN,
+        }));
     }
 }

@@ -12,7 +12,7 @@ mod parts;
 use linux as system;
 pub use parts::Kind;
 use parts::Parts;
-use spillway_backend::{Matrix, Program, Progress, Result};
+use spillway_ir::{Matrix, Program, Progress, Result};
 
 /// Says of a matrix whether the worker keeps it in host memory. A layer's first expert stands for the others.
 pub type Held<'a> = &'a dyn Fn(&Matrix, Kind) -> bool;
@@ -47,7 +47,7 @@ pub fn present(program: &Program, digest: [u8; 32], held: Held<'_>) -> u64 {
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    use spillway_backend::{Blob, Error, Progress, Result};
+    use spillway_ir::{Blob, Error, Progress, Result};
 
     use crate::Origin;
     use crate::parts::Part;

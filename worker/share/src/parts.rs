@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use spillway_backend::{Blob, Matrix, Mlp, Op, Program};
+use spillway_ir::{Blob, Matrix, Mlp, Op, Program};
 
 use crate::Held;
 
@@ -40,7 +40,7 @@ impl<'a> Part<'a> {
     fn of_experts(experts: &'a [Mlp]) -> Self {
         let mut part = Self::default();
         for mlp in experts {
-            let (starts, len) = mlp.run();
+            let (starts, len) = mlp.packed_layout();
             part.matrices.extend(starts.map(|start| part.len + start).into_iter().zip(mlp.matrices()));
             part.len += len;
         }

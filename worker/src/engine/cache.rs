@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use spillway_backend::{PAGE_TOKENS, Result};
+use spillway_ir::{PAGE_TOKENS, Result};
 use spillway_proto::{PrefixPage, prefix_pages};
 
 use super::Limits;
@@ -86,7 +86,7 @@ pub struct Cache {
 impl Cache {
     /// The back end must have no page borrowed.
     pub fn new(limits: Limits) -> Self {
-        let (pages, backed) = (limits.layout.pages, limits.layout.own_pages());
+        let (pages, backed) = (limits.backend_config.pages, limits.backend_config.fixed_pages());
         Self {
             limits,
             holders: vec![0; pages],
@@ -97,7 +97,7 @@ impl Cache {
             backed,
             idle: BTreeMap::new(),
             snapshots: BTreeMap::new(),
-            slots: Pool::new(limits.layout.state_slots),
+            slots: Pool::new(limits.backend_config.state_slots),
             uses: 0,
             now: Duration::ZERO,
             news: BTreeMap::new(),
@@ -111,7 +111,7 @@ impl Cache {
 
     /// Pages that no request holds.
     pub fn available(&self) -> usize {
-        self.limits.layout.pages - self.counts()[0]
+        self.limits.backend_config.pages - self.counts()[0]
     }
 
     pub fn take_news(&mut self) -> BTreeMap<u64, bool> {
@@ -146,7 +146,7 @@ impl Cache {
     /// Makes `held` at least `count` pages long, or adds nothing and returns false. It is an error if only a failure
     /// to borrow stands in the way.
     pub fn grow(&mut self, held: &mut Held, count: usize, lender: Lender<'_>) -> Result<bool> {
-        let (wanted, total) = (count.saturating_sub(held.pages.len()), self.limits.layout.pages);
+        let (wanted, total) = (count.saturating_sub(held.pages.len()), self.limits.backend_config.pages);
         if wanted > self.available() {
             return Ok(false);
         }
@@ -205,7 +205,7 @@ impl Cache {
     /// While pages are borrowed, drops the prefixes that have long been idle and gives back what it can.
     pub fn settle(&mut self, now: Duration, lender: Lender<'_>) -> Result<()> {
         self.now = now;
-        let own = self.limits.layout.own_pages();
+        let own = self.limits.backend_config.fixed_pages();
         while self.backed > own && self.evict_if(|node| node.idle.1 + LOAN_TERM <= now) {}
         let unused =
             self.free.iter().rev().zip((own..self.backed).rev()).take_while(|&(&a, b)| a as usize == b).count();
@@ -295,7 +295,7 @@ impl Cache {
 
     /// Changes how many pages have memory. Those that lose it must be free.
     fn back(&mut self, pages: usize, lender: Lender<'_>) -> Result<()> {
-        lender(pages - self.limits.layout.own_pages())?;
+        lender(pages - self.limits.backend_config.fixed_pages())?;
         self.free.split_off(&(pages as u32));
         self.free.extend(self.backed as u32..pages as u32);
         self.backed = pages;

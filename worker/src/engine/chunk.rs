@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use spillway_backend::PAGE_TOKENS;
+use spillway_ir::PAGE_TOKENS;
 
 /// No step is shortened that takes less than this.
 const TARGET_STEP: Duration = Duration::from_secs(1);

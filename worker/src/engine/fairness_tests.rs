@@ -56,7 +56,7 @@ fn slow_steps_are_shortened_on_a_cpu_but_not_on_a_gpu() {
         (false, Strategy::Hybrid, [512; 3]),
     ] {
         let (mut fake, mut limits) = setup(80, 4, 512, ahead);
-        limits.layout.experts.strategy = strategy;
+        limits.backend_config.experts.strategy = strategy;
         let calls = fake.calls.clone();
         let launched = || {
             let rows = |call: &Call| if let Call::Launch(rows) = call { Some(rows[0]) } else { None };

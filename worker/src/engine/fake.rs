@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
-use spillway_backend::{
-    Backend, Batch, Buf, Embed, ExpertSettings, Format, Layout, Matrix, Op, PAGE_TOKENS, Picked, Program, Result,
-    Sample, Token, ensure,
+use spillway_ir::{
+    Backend, BackendConfig, Batch, Buf, Embed, ExpertSettings, Format, Matrix, Op, PAGE_TOKENS, Program, Result,
+    Sample, SampledToken, Token, ensure,
 };
 
 use super::Limits;
@@ -42,7 +42,7 @@ pub enum Call {
 
 pub struct Fake {
     program: Program,
-    pub layout: Layout,
+    pub backend_config: BackendConfig,
     pub recurrent: bool,
     borrowed: usize,
     /// How many more times borrowing fails.
@@ -54,19 +54,19 @@ pub struct Fake {
     pub queue: VecDeque<Batch>,
     cache: Vec<u32>,
     states: Vec<u64>,
-    lanes: Vec<u32>,
+    token_slots: Vec<u32>,
     pub calls: Arc<Mutex<Vec<Call>>>,
 }
 
 pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool) -> (Fake, Limits) {
-    let experts = ExpertSettings { strategy: spillway_backend::Strategy::Resident, cache_slots: 0, pin_limit: None };
-    let step_tokens = prefill_tokens.max(sequences);
-    let layout = Layout {
-        step_tokens,
+    let experts = ExpertSettings { strategy: spillway_ir::Strategy::Resident, cache_slots: 0, pin_limit: None };
+    let max_num_batched_tokens = prefill_tokens.max(sequences);
+    let backend_config = BackendConfig {
+        max_num_batched_tokens,
         sequences,
         state_slots: sequences,
         pages,
-        lendable_pages: 0,
+        elastic_pages: 0,
         deterministic: false,
         experts,
         cpu_threads: None,
@@ -76,7 +76,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
     let ops = vec![Op::Embed(Embed { table, scale: 1.0, out: Buf(0) }), Op::Sample(sample)];
     let fake = Fake {
         program: Program { ops, ..Program::default() },
-        layout,
+        backend_config,
         recurrent: true,
         borrowed: 0,
         refusals: 0,
@@ -85,12 +85,12 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         queue: VecDeque::new(),
         cache: vec![POISON; pages * PAGE_TOKENS],
         states: vec![7; sequences + 8],
-        lanes: vec![POISON; sequences],
+        token_slots: vec![POISON; sequences],
         calls: Arc::default(),
     };
     let (context, vocabulary) = (pages * PAGE_TOKENS, IDS as usize);
     let limits = Limits {
-        layout,
+        backend_config,
         prefill_tokens,
         context,
         vocabulary,
@@ -107,26 +107,26 @@ impl Fake {
     fn id(&self, token: Token) -> u32 {
         match token {
             Token::Id(id) => id,
-            Token::Lane(lane) => self.lanes[lane as usize],
+            Token::Slot(token_slot) => self.token_slots[token_slot as usize],
         }
     }
 }
 
 impl Backend for Fake {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.program, &self.layout)?;
-        let backed = (self.layout.own_pages() + self.borrowed) as u32;
+        batch.check(&self.program, &self.backend_config)?;
+        let backed = (self.backend_config.fixed_pages() + self.borrowed) as u32;
         assert!(batch.sequences.iter().flat_map(|run| &run.pages).all(|&page| page < backed), "a page has no memory");
         let in_flight = self.queue.iter().filter(|other| other.drafting == batch.drafting).count();
         assert!(in_flight < self.stages.max(1 + usize::from(self.ahead)), "too many steps in flight");
-        let has_lanes = batch.tokens.iter().any(|token| matches!(token, Token::Lane(_)));
-        assert!(self.stages == 1 || batch.drafting || !has_lanes, "a token is not known to the first stage");
+        let has_token_slots = batch.tokens.iter().any(|token| matches!(token, Token::Slot(_)));
+        assert!(self.stages == 1 || batch.drafting || !has_token_slots, "a token is not known to the first stage");
         self.calls.lock().unwrap().push(Call::Launch(batch.sequences.iter().map(|run| run.rows).collect()));
         self.queue.push_back(batch.clone());
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.calls.lock().unwrap().push(Call::Collect);
         let batch = self.queue.pop_front().expect("no step in flight");
         let (mut tokens, mut contexts) = (batch.tokens.iter(), Vec::new());
@@ -157,15 +157,21 @@ impl Backend for Fake {
             }
             self.states[run.state_to as usize] = context.iter().fold(0, fold);
         }
-        let answers = batch.picks.iter().enumerate().map(|(index, pick)| {
-            let push = batch.shaping(index).iter().flat_map(|shaping| &shaping.nudges).map(|nudge| nudge.bias).sum();
-            let (token, logprob) = answer(&contexts[pick.row], pick.sampling.seed, push, pick.forced);
+        let answers = batch.sample_requests.iter().enumerate().map(|(index, sample_request)| {
+            let push = batch
+                .processing(index)
+                .iter()
+                .flat_map(|processing| &processing.adjustments)
+                .map(|adjustment| adjustment.bias)
+                .sum();
+            let (token, logprob) =
+                answer(&contexts[sample_request.row], sample_request.sampling.seed, push, sample_request.forced);
             // A head is wrong one time in four.
-            let token = if batch.drafting && hash(&contexts[pick.row]).is_multiple_of(4) { 0 } else { token };
-            if let Some(lane) = pick.lane {
-                self.lanes[lane as usize] = token;
+            let token = if batch.drafting && hash(&contexts[sample_request.row]).is_multiple_of(4) { 0 } else { token };
+            if let Some(token_slot) = sample_request.token_slot {
+                self.token_slots[token_slot as usize] = token;
             }
-            Picked { token, logprob, top: vec![(0, -1.0); pick.top_logprobs] }
+            SampledToken { token, logprob, top: vec![(0, -1.0); sample_request.top_logprobs] }
         });
         Ok(answers.collect())
     }
@@ -174,10 +180,10 @@ impl Backend for Fake {
         self.ahead
     }
 
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+    fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         let refused = count > self.borrowed && self.refusals > 0;
         self.refusals -= usize::from(refused);
-        ensure!(count <= self.layout.lendable_pages && !refused, "no loan");
+        ensure!(count <= self.backend_config.elastic_pages && !refused, "no loan");
         self.calls.lock().unwrap().push(Call::Borrow(count));
         self.borrowed = count;
         Ok(())

@@ -21,7 +21,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use spillway_backend::{Backend, Batch, Error, KernelTime, Layout, Picked, Result, Strategy};
+use spillway_ir::{Backend, BackendConfig, Batch, Error, KernelTime, Result, SampledToken, Strategy};
 use spillway_proto::change::Kind;
 use spillway_proto::{Admit, Change, EndReason, Ending, Report, Update};
 
@@ -40,7 +40,7 @@ const GRAMMAR_PATIENCE: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    pub layout: Layout,
+    pub backend_config: BackendConfig,
     pub prefill_tokens: usize,
     /// The longest prompt plus output. It fits in the layout's pages.
     pub context: usize,
@@ -65,7 +65,7 @@ pub struct Engine<'a> {
     /// In rising order of rank.
     running: Vec<Running>,
     cache: Cache,
-    lanes: Pool,
+    token_slots: Pool,
     compiler: Option<Compiler>,
     budget: usize,
     /// Set where steps are shortened by their measured time.
@@ -76,7 +76,7 @@ pub struct Engine<'a> {
     /// For each step in flight, the request id and position of each pick, and its shape unless it prefills.
     in_flight: VecDeque<(Vec<Claim>, Option<Shape>)>,
     /// The answers of the oldest of them, if drafts that came after had to be waited for.
-    early: VecDeque<Vec<Picked>>,
+    early: VecDeque<Vec<SampledToken>>,
     pace: Pace,
     /// The head has drafted from logits that were not finite.
     head_failed: bool,
@@ -97,7 +97,7 @@ impl<'a> Engine<'a> {
             limits,
             running: Vec::new(),
             cache: Cache::new(limits),
-            lanes: Pool::new(limits.layout.sequences),
+            token_slots: Pool::new(limits.backend_config.sequences),
             compiler: None,
             budget: limits.prefill_tokens,
             chunk_size: None,
@@ -125,11 +125,11 @@ impl<'a> Engine<'a> {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.now, now));
         self.to_time.take().into_iter().for_each(|shape| self.pace.time(shape, elapsed.as_secs_f64().max(1e-9)));
         // A GPU's steps are short already, and one that streams its experts does so once a step, however short.
-        if !self.backend.runs_ahead() && self.limits.layout.experts.strategy == Strategy::Resident {
+        if !self.backend.runs_ahead() && self.limits.backend_config.experts.strategy == Strategy::Resident {
             self.chunk_size.get_or_insert_default().time(self.prefilled, elapsed);
         }
         self.prefilled = 0;
-        if let Err(error) = self.cache.settle(now, &mut |pages| self.backend.borrow_pages(pages)) {
+        if let Err(error) = self.cache.settle(now, &mut |pages| self.backend.set_elastic_pages(pages)) {
             tracing::debug!("KV pages could not be given back to the expert cache: {error}");
         }
     }
@@ -205,7 +205,7 @@ impl<'a> Engine<'a> {
     /// Drops every request, and leaves the back end with no step in flight and no page borrowed.
     pub fn close(self) -> Result<()> {
         self.in_flight.iter().skip(self.early.len()).try_for_each(|_| self.backend.collect().map(drop))?;
-        self.backend.borrow_pages(0)
+        self.backend.set_elastic_pages(0)
     }
 
     fn admit(&mut self, admit: Admit) {
@@ -213,7 +213,7 @@ impl<'a> Engine<'a> {
         self.cancel(request_id);
         let seated = Running::new(admit, &self.limits, self.compiler.as_ref()).and_then(|mut request| {
             let no_room = || Ending::new(EndReason::Preempted, "");
-            request.lane = self.lanes.take().ok_or_else(no_room)?;
+            request.token_slot = self.token_slots.take().ok_or_else(no_room)?;
             // Seating marks the snapshot that it would resume from as used, so that the slot comes from another.
             request.seat(&mut self.cache);
             request.find_slot(&mut self.cache);
@@ -259,7 +259,7 @@ impl<'a> Engine<'a> {
         self.cache.release(&mut request.held);
         let own = request.has_slot.then_some(&request.slot);
         request.draft_slots.iter().chain(own).for_each(|&slot| self.cache.release_slot(slot));
-        self.lanes.release(request.lane);
+        self.token_slots.release(request.token_slot);
         for claim in self.in_flight.iter_mut().flat_map(|(claims, _)| claims) {
             claim.take_if(|&mut (id, _)| id == request.id);
         }
@@ -279,7 +279,7 @@ impl<'a> Engine<'a> {
     fn reserve(&mut self, index: usize) -> Result<()> {
         while let Some(request) = self.running.get_mut(index) {
             let needed = request.pages_needed();
-            match self.cache.grow(&mut request.held, needed, &mut |pages| self.backend.borrow_pages(pages)) {
+            match self.cache.grow(&mut request.held, needed, &mut |pages| self.backend.set_elastic_pages(pages)) {
                 Ok(true) => break,
                 Err(error) if self.running.len() == 1 => return Err(error),
                 Ok(false) | Err(_) => self.preempt(self.running.len() - 1),
@@ -306,9 +306,9 @@ impl<'a> Engine<'a> {
             self.launch()?;
         }
         // Launching a prefill blocks until it is nearly done, which would hold back the tokens of the step before it.
-        if let Some((picks, _)) = self.in_flight.front()
+        if let Some((sample_requests, _)) = self.in_flight.front()
             && self.backend.runs_ahead()
-            && (picks.is_empty() || !self.running.iter().any(Running::is_prefilling))
+            && (sample_requests.is_empty() || !self.running.iter().any(Running::is_prefilling))
             && !self.running.iter().any(Running::awaits_token)
             && self.wishes().is_empty()
         {
@@ -394,7 +394,7 @@ impl<'a> Engine<'a> {
         if answers.len() != claims.len() {
             return Err(Error::Failed(format!("{} answers came back for {} picks", answers.len(), claims.len())));
         }
-        for (claim, picked) in claims.into_iter().zip(answers) {
+        for (claim, sampled) in claims.into_iter().zip(answers) {
             let Some((index, position)) = claim.and_then(|(id, position)| Some((self.find(id)?, position))) else {
                 continue;
             };
@@ -405,7 +405,7 @@ impl<'a> Engine<'a> {
             // A request's picks are consecutive.
             let mut update =
                 self.updates.pop_if(|update| update.request_id == request.id).unwrap_or_else(|| request.update());
-            if let Some((source, accepted)) = request.accept(position, picked, &mut update, &mut self.cache) {
+            if let Some((source, accepted)) = request.accept(position, sampled, &mut update, &mut self.cache) {
                 self.tally.drafts(source).accepted += u64::from(accepted);
                 // A lookup's predictions are all judged as it follows the text, drafted or not.
                 if source == Source::Head {

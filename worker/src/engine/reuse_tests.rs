@@ -1,6 +1,6 @@
 //! What later requests find of earlier ones, and whose memory it is kept in.
 
-use spillway_backend::PAGE_TOKENS;
+use spillway_ir::PAGE_TOKENS;
 use spillway_proto::{Request, prefix_hashes};
 
 use super::cache::LOAN_TERM;
@@ -8,11 +8,11 @@ use super::fake::{Call, Fake, POISON, setup};
 use super::tests::{admit, apply, expected, request};
 use super::*;
 
-fn machine(recurrent: bool, state_slots: usize, pages: usize, lendable_pages: usize) -> (Fake, Limits) {
+fn machine(recurrent: bool, state_slots: usize, pages: usize, elastic_pages: usize) -> (Fake, Limits) {
     let (mut fake, limits) = setup(pages, 2, 1024, true);
-    let layout = Layout { state_slots, lendable_pages, ..limits.layout };
-    (fake.layout, fake.recurrent) = (layout, recurrent);
-    (fake, Limits { layout, recurrent, ..limits })
+    let backend_config = BackendConfig { state_slots, elastic_pages, ..limits.backend_config };
+    (fake.backend_config, fake.recurrent) = (backend_config, recurrent);
+    (fake, Limits { backend_config, recurrent, ..limits })
 }
 
 fn ask(prompt: &[&[u32]], reuse_points: &[u32], max_tokens: u32) -> Request {

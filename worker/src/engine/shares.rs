@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use spillway_backend::{PAGE_TOKENS, Result, Shaping};
+use spillway_ir::{LogitsProcessing, PAGE_TOKENS, Result};
 
 use super::Engine;
 
@@ -35,7 +35,8 @@ impl Engine<'_> {
             Prompt { tenant: &request.tenant, unread: request.rows_ready() }
         };
         let prompts = Vec::from_iter(prefilling.iter().map(prompt));
-        let mut budget = self.budget.min(self.limits.layout.step_tokens - rows.iter().sum::<usize>());
+        let mut budget =
+            self.budget.min(self.limits.backend_config.max_num_batched_tokens - rows.iter().sum::<usize>());
         if let Some(chunk_size) = &mut self.chunk_size {
             budget = chunk_size.limit(budget, prompts.iter().map(|prompt| prompt.unread).sum());
         }
@@ -73,11 +74,11 @@ impl Engine<'_> {
 
     /// If a step has no room for the penalties and biases of all `members`, they take turns.
     fn ration_nudges(&mut self, members: &mut Vec<usize>) {
-        let mut room = Shaping::most_nudges(&self.limits.layout, self.limits.drawable);
+        let mut room = LogitsProcessing::max_adjustments(&self.limits.backend_config, self.limits.drawable);
         members.sort_by_key(|&index| Reverse(self.running[index].steps_left_out));
         members.retain(|&index| {
             let request = &mut self.running[index];
-            let left = room.checked_sub(request.steering.nudges());
+            let left = room.checked_sub(request.steering.adjustments());
             room = left.unwrap_or(room);
             request.steps_left_out = if left.is_some() { 0 } else { request.steps_left_out + 1 };
             left.is_some()

@@ -1,6 +1,6 @@
 //! Where a request keeps copies of its recurrent state, and how a step makes them.
 
-use spillway_backend::{Batch, PAGE_TOKENS, Sequence, Snapshot};
+use spillway_ir::{Batch, PAGE_TOKENS, Sequence, Snapshot};
 use spillway_proto::Request;
 
 use super::cache::{Cache, Held};

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use spillway_backend::Stats;
+use spillway_ir::Stats;
 use spillway_proto::{CacheUse, Drafts, ExpertCounters, Phase, Residency, Work};
 
 use super::drafts::Source;
@@ -67,9 +67,9 @@ impl Tally {
         phase.context_tokens += step.context_tokens;
         let experts = phase.experts.get_or_insert_default();
         experts.hits += stats.expert_hits.saturating_sub(seen.expert_hits);
-        experts.pulls += stats.expert_pulls.saturating_sub(seen.expert_pulls);
+        experts.pulls += stats.expert_fetches.saturating_sub(seen.expert_fetches);
         experts.cpu_runs += stats.expert_cpu_runs.saturating_sub(seen.expert_cpu_runs);
-        experts.pulled_bytes += stats.pulled_bytes.saturating_sub(seen.pulled_bytes);
+        experts.pulled_bytes += stats.fetched_bytes.saturating_sub(seen.fetched_bytes);
         experts.cpu_bytes += stats.cpu_bytes.saturating_sub(seen.cpu_bytes);
     }
 
@@ -83,8 +83,10 @@ impl Tally {
     }
 }
 
-pub fn experts(Stats { expert_hits, expert_pulls, expert_cpu_runs, pulled_bytes, cpu_bytes }: Stats) -> ExpertCounters {
-    ExpertCounters { hits: expert_hits, pulls: expert_pulls, cpu_runs: expert_cpu_runs, pulled_bytes, cpu_bytes }
+pub fn experts(
+    Stats { expert_hits, expert_fetches, expert_cpu_runs, fetched_bytes: pulled_bytes, cpu_bytes }: Stats,
+) -> ExpertCounters {
+    ExpertCounters { hits: expert_hits, pulls: expert_fetches, cpu_runs: expert_cpu_runs, pulled_bytes, cpu_bytes }
 }
 
 pub fn residency(layers: &[Vec<bool>]) -> Residency {
@@ -102,7 +104,7 @@ mod tests {
 
     #[test]
     fn a_step_is_charged_by_its_own_kind_even_with_the_next_in_flight() {
-        let stats = |expert_hits, pulled_bytes| Stats { expert_hits, pulled_bytes, ..Stats::default() };
+        let stats = |expert_hits, pulled_bytes| Stats { expert_hits, fetched_bytes: pulled_bytes, ..Stats::default() };
         let mut tally = Tally::new(stats(5, 50));
         tally.launched([(0, 9)], true);
         tally.launched([(9, 1)], false);

@@ -96,16 +96,16 @@ proptest! {
     fn each_request_ends_once_with_the_output_it_would_have_alone(
         requests in vec(any_request(), 1..8),
         (pages, sequences, prefill, ahead) in (8..20usize, 1..6usize, 1..300usize, any::<bool>()),
-        (recurrent, spare_slots, lendable_pages) in (any::<bool>(), 0..6usize, 0..8usize),
+        (recurrent, spare_slots, elastic_pages) in (any::<bool>(), 0..6usize, 0..8usize),
         (lookup, head, depth) in (any::<bool>(), any::<bool>(), proptest::option::weighted(0.8, 1..=MAX_DRAFTS)),
         stages in prop_oneof![Just(1), 2..5usize],
         meddling in vec((0..12u8, 0..8u64), 0..120),
     ) {
         let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
-        let layout = Layout { state_slots: sequences + spare_slots, lendable_pages, ..limits.layout };
-        (fake.layout, fake.recurrent, fake.stages) = (layout, recurrent, stages);
+        let backend_config = BackendConfig { state_slots: sequences + spare_slots, elastic_pages, ..limits.backend_config };
+        (fake.backend_config, fake.recurrent, fake.stages) = (backend_config, recurrent, stages);
         let drafting = Drafting { lookup, head: head && recurrent, depth };
-        let mut engine = Engine::new(&mut fake, Limits { layout, recurrent, drafting, stages, ..limits });
+        let mut engine = Engine::new(&mut fake, Limits { backend_config, recurrent, drafting, stages, ..limits });
         let mut resumable = requests.clone();
         let mut outcomes = vec![Outcome::default(); requests.len()];
         let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
@@ -152,8 +152,8 @@ proptest! {
                 break;
             }
         }
-        prop_assert_eq!((engine.cache.available(), engine.lanes.free()), (pages, sequences));
-        prop_assert_eq!(engine.cache.spare_slots(), layout.state_slots);
+        prop_assert_eq!((engine.cache.available(), engine.token_slots.free()), (pages, sequences));
+        prop_assert_eq!(engine.cache.spare_slots(), backend_config.state_slots);
         for (id, (request, outcome)) in requests.iter().zip(outcomes).enumerate() {
             if cancelled.contains(&(id as u64)) {
                 prop_assert!(expected(request).0.starts_with(&outcome.0) && outcome.1.is_none());
@@ -254,10 +254,12 @@ fn a_long_prompt_takes_a_share_of_each_step_while_others_decode() {
 #[test]
 fn accepted_drafts_save_steps_and_are_counted() {
     let (mut fake, limits) = setup(8, 1, 100, true);
-    fake.layout.state_slots = 4;
+    fake.backend_config.state_slots = 4;
     let drafting = Drafting { lookup: false, head: true, depth: Some(3) };
-    let mut engine =
-        Engine::new(&mut fake, Limits { layout: Layout { state_slots: 4, ..limits.layout }, drafting, ..limits });
+    let mut engine = Engine::new(
+        &mut fake,
+        Limits { backend_config: BackendConfig { state_slots: 4, ..limits.backend_config }, drafting, ..limits },
+    );
     apply(&mut engine, admit(0, 1, request(5, 300)));
     let work = std::iter::from_fn(|| (!engine.is_idle()).then(|| engine.step().unwrap())).last().unwrap().work.unwrap();
     let (decode, drafts) = (work.decode.unwrap(), work.head_drafts.unwrap());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use spillway_backend::{Format, Matrix, Mlp, Op, Program, Vector};
+use spillway_ir::{Format, Matrix, Mlp, Op, Program, Vector};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
@@ -106,7 +106,7 @@ pub fn tensors(program: &Program) -> Vec<Tensors> {
                 op.weights.iter().for_each(|matrix| sums.matrix(class, matrix));
                 sums.vectors(&op.bias);
             }
-            Op::Feed(op) => sums.mlp(Class::FeedForward, &op.mlp),
+            Op::Ffn(op) => sums.mlp(Class::FeedForward, &op.mlp),
             Op::Attention(op) => {
                 sums.vectors(op.qk_norm.iter().flat_map(|(q, k)| [q, k]).chain(&op.sinks));
                 sums.vectors(op.indexer.iter().flat_map(|indexer| [&indexer.query_norm, &indexer.key_norm]));
@@ -121,14 +121,14 @@ pub fn tensors(program: &Program) -> Vec<Tensors> {
                     sums.matrix(Class::Routers, &shared.gate);
                 }
             }
-            Op::Mix(op) => {
+            Op::HyperPre(op) => {
                 [&op.down, &op.up].into_iter().for_each(|matrix| sums.matrix(Class::HyperConnections, matrix));
                 sums.vectors([&op.norm].into_iter().chain(op.gates.as_ref().map(|(weights, _)| weights)));
             }
-            Op::StreamLinear(op) => sums.matrix(Class::DraftHead, &op.weights),
+            Op::HyperLinear(op) => sums.matrix(Class::DraftHead, &op.weights),
             Op::Ngram(op) => sums.matrix(Class::NgramTable, &op.table),
             Op::NgramGate(op) => sums.vectors([&op.key_norm, &op.query_norm, &op.conv_norm, &op.conv]),
-            Op::Carry(_) | Op::Join(_) => {}
+            Op::TokenShift(_) | Op::HyperPost(_) => {}
             Op::Sample(_) if is_tied(program) => {}
             Op::Sample(op) => sums.matrix(Class::Head, &op.head),
         }

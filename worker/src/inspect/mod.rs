@@ -4,8 +4,8 @@ mod classes;
 mod stages;
 
 use serde::Serialize;
-use spillway_backend::{Device, Error, PAGE_TOKENS, Place, Result};
-use spillway_kernels::{DeviceSpec, open_watched, survey};
+use spillway_ir::{Device, Error, PAGE_TOKENS, Place, Result};
+use spillway_kernels::{DeviceSpec, device_query, open_watched};
 
 use crate::plan::homes::{Placed, cacheable};
 use crate::source::Refusal;
@@ -24,7 +24,7 @@ impl Machine {
     /// Also says why a worker on it would be degraded.
     fn device(self, spec: DeviceSpec, config: &Config) -> Result<(Box<dyn Device>, Option<String>)> {
         let spec = match self.vram {
-            Some(bytes @ 1..) => return Ok((survey::imagined_gpu(bytes), None)),
+            Some(bytes @ 1..) => return Ok((device_query::hypothetical_gpu(bytes), None)),
             Some(0) => DeviceSpec::Cpu,
             None => spec,
         };
@@ -131,11 +131,11 @@ impl Outlook {
             let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
             Sizes {
                 strategy: (info.memory.is_some() && cacheable(program).next().is_some())
-                    .then(|| plan.layout.experts.strategy.name()),
+                    .then(|| plan.backend_config.experts.strategy.name()),
                 max_model_len: plan.context,
-                kv_tokens: plan.layout.pages * PAGE_TOKENS,
-                max_running: plan.layout.sequences,
-                cached_experts: plan.layout.experts.cache_slots,
+                kv_tokens: plan.backend_config.pages * PAGE_TOKENS,
+                max_running: plan.backend_config.sequences,
+                cached_experts: plan.backend_config.experts.cache_slots,
                 device_bytes: plan.footprint.total(Place::Device),
                 host_bytes: plan.footprint.total(Place::Host),
                 disk_bytes: plan.footprint.total(Place::Disk),

@@ -1,7 +1,7 @@
 //! How a group on one host would split a model, and what each of its stages would plan.
 
 use serde::Serialize;
-use spillway_backend::{Device, Result};
+use spillway_ir::{Device, Result};
 use spillway_kernels::DeviceSpec;
 use spillway_proto::{Offer, Portion};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spillway_backend::{Device, Error, Home, Matrix, Moe, Op, Place, Program, Result, Strategy};
+use spillway_ir::{Device, Error, Matrix, Moe, Op, Place, Placement, Program, Result, Strategy};
 
 use super::host::HostMemory;
 use super::overrides::{Names, settle};
@@ -30,15 +30,16 @@ pub struct Placer<'a> {
 /// The homes of what has none.
 #[derive(Clone, Copy)]
 struct Defaults {
-    embedding: Option<Home>,
-    ngrams: Home,
-    experts: Option<Home>,
+    embedding: Option<Placement>,
+    ngrams: Placement,
+    experts: Option<Placement>,
 }
 
 /// The layers whose experts the strategy and the cache are for.
 pub fn cacheable(program: &Program) -> impl Iterator<Item = &Moe> {
     let moes = program.ops.iter().filter_map(|op| if let Op::Moe(moe) = op { Some((op, moe)) } else { None });
-    moes.filter(|(op, moe)| !op.needs_cpu() && !matches!(moe.home(), Some(Home::Device | Home::Cpu))).map(|it| it.1)
+    moes.filter(|(op, moe)| !op.needs_cpu() && !matches!(moe.placement(), Some(Placement::Device | Placement::Cpu)))
+        .map(|it| it.1)
 }
 
 impl Placer<'_> {
@@ -51,10 +52,10 @@ impl Placer<'_> {
         let mut program = program.clone();
         let mut warnings = settle(&mut program, self.on_gpu());
         warnings.extend(self.check_flags(&program)?);
-        let may_spill = program.moes().any(|moe| moe.home().is_none())
+        let may_spill = program.moes().any(|moe| moe.placement().is_none())
             && !(self.on_gpu() && self.flags.moe_strategy == Some(Strategy::Resident));
         let mut placed = self.with_experts(&program, None).or_else(|cramped| match may_spill {
-            true => self.with_experts(&program, Some(Home::Mapped)),
+            true => self.with_experts(&program, Some(Placement::Mapped)),
             false => Err(cramped),
         })?;
         if placed.spills {
@@ -70,10 +71,10 @@ impl Placer<'_> {
         Ok(placed)
     }
 
-    fn with_experts(&self, program: &Program, experts: Option<Home>) -> Result<Placed> {
+    fn with_experts(&self, program: &Program, experts: Option<Placement>) -> Result<Placed> {
         let attempt = |embedding, ngrams| self.attempt(program, Defaults { embedding, ngrams, experts });
         if !self.on_gpu() {
-            return attempt(None, Home::Mapped);
+            return attempt(None, Placement::Mapped);
         }
         // A pinned table must leave the experts their pins, and other programs a tenth of the memory.
         let may_pin = |placed: &Placed| {
@@ -84,31 +85,33 @@ impl Placer<'_> {
             let on_device = attempt(None, ngrams);
             let roomy = |Placed { plan, .. }: &Placed| {
                 let context = self.flags.num_tokens.unwrap_or(AGENT_CONTEXT).min(self.max_context);
-                plan.layout.experts.strategy == Strategy::Resident && plan.context >= context
+                plan.backend_config.experts.strategy == Strategy::Resident && plan.context >= context
             };
             if on_device.as_ref().is_ok_and(roomy) {
                 return on_device;
             }
             // A mapped table keeps steps from running ahead, which costs more than the room that it frees.
-            let pinned = attempt(Some(Home::Pinned), ngrams).ok().filter(may_pin);
-            pinned.map_or(on_device, Ok).or_else(|_| attempt(Some(Home::Mapped), ngrams))
+            let pinned = attempt(Some(Placement::Pinned), ngrams).ok().filter(may_pin);
+            pinned.map_or(on_device, Ok).or_else(|_| attempt(Some(Placement::Mapped), ngrams))
         };
-        let has_ngrams = program.ops.iter().any(|op| matches!(op, Op::Ngram(op) if op.table.home.is_none()));
+        let has_ngrams = program.ops.iter().any(|op| matches!(op, Op::Ngram(op) if op.table.placement.is_none()));
         let leaves_room = |placed: &Placed| {
             self.host.free.is_none_or(|free| placed.plan.footprint.total(Place::Host) <= free - free / 10)
         };
-        let pinned = (has_ngrams && experts.is_none()).then(|| with_ngrams(Home::Pinned).ok()).flatten();
-        pinned.filter(|placed| may_pin(placed) && leaves_room(placed)).map_or_else(|| with_ngrams(Home::Mapped), Ok)
+        let pinned = (has_ngrams && experts.is_none()).then(|| with_ngrams(Placement::Pinned).ok()).flatten();
+        pinned
+            .filter(|placed| may_pin(placed) && leaves_room(placed))
+            .map_or_else(|| with_ngrams(Placement::Mapped), Ok)
     }
 
     fn attempt(&self, program: &Program, defaults: Defaults) -> Result<Placed> {
         let program = Arc::new(defaults.apply(program));
         let (on_gpu, mut flags) = (self.on_gpu(), *self.flags);
-        if on_gpu && flags.moe_strategy.is_none() && cacheable(&program).any(|moe| moe.home().is_some()) {
+        if on_gpu && flags.moe_strategy.is_none() && cacheable(&program).any(|moe| moe.placement().is_some()) {
             flags.moe_strategy = Some(if flags.deterministic { Strategy::Offload } else { Strategy::Hybrid });
         }
         let facts = Facts {
-            footprint: &|layout| self.device.footprint(&program, layout),
+            footprint: &|backend_config| self.device.footprint(&program, backend_config),
             device_memory: self.device.info().memory,
             host_memory: self.host.free,
             host_limit: self.host.cgroup_limit,
@@ -123,7 +126,8 @@ impl Placer<'_> {
     fn check_flags(&self, program: &Program) -> Result<Vec<String>> {
         let [mut pinned, mut unresident, mut limited, mut streamed]: [Names; 4] = Default::default();
         let mut tables: Vec<&Matrix> = Vec::new();
-        for matrix in program.ops.iter().flat_map(Op::own_matrices).filter(|it| it.home == Some(Home::Pinned)) {
+        for matrix in program.ops.iter().flat_map(Op::own_matrices).filter(|it| it.placement == Some(Placement::Pinned))
+        {
             pinned.add(matrix);
             tables.extend((!tables.contains(&matrix)).then_some(matrix));
         }
@@ -136,14 +140,14 @@ impl Placer<'_> {
         }
         for op in program.ops.iter().filter(|op| self.on_gpu() && !op.needs_cpu()) {
             let Op::Moe(moe) = op else { continue };
-            let (first, home) = (&moe.experts[0].gate, moe.home());
+            let (first, placement) = (&moe.experts[0].gate, moe.placement());
             let names = [
-                (&mut unresident, matches!(home, Some(Home::Pinned | Home::Mapped))),
-                (&mut limited, home == Some(Home::Pinned)),
-                (&mut streamed, home.is_some_and(Home::needs_cpu) && self.flags.deterministic),
+                (&mut unresident, matches!(placement, Some(Placement::Pinned | Placement::Mapped))),
+                (&mut limited, placement == Some(Placement::Pinned)),
+                (&mut streamed, placement.is_some_and(Placement::needs_cpu) && self.flags.deterministic),
             ];
             names.into_iter().filter(|it| it.1).for_each(|(names, _)| names.add(first));
-            if matches!(home, None | Some(Home::Pinned)) {
+            if matches!(placement, None | Some(Placement::Pinned)) {
                 bytes += (moe.experts.len() * moe.experts[0].bytes()) as u64;
             }
         }
@@ -165,20 +169,20 @@ impl Defaults {
         let is_head = |table: &Matrix| program.ops.iter().any(|op| matches!(op, Op::Sample(op) if op.head == *table));
         let mut placed = program.clone();
         for op in &mut placed.ops {
-            let (table, home) = match op {
+            let (table, placement) = match op {
                 Op::Embed(op) if is_head(&op.table) => continue,
-                Op::Embed(op) if op.table.data.is_derived() && self.embedding == Some(Home::Mapped) => {
-                    (&mut op.table, Some(Home::Cpu))
+                Op::Embed(op) if op.table.data.is_derived() && self.embedding == Some(Placement::Mapped) => {
+                    (&mut op.table, Some(Placement::Cpu))
                 }
                 Op::Embed(op) => (&mut op.table, self.embedding),
                 Op::Ngram(op) => (&mut op.table, Some(self.ngrams)),
                 _ => {
                     let [_, routed] = op.matrices_mut();
-                    routed.into_iter().for_each(|matrix| matrix.home = matrix.home.or(self.experts));
+                    routed.into_iter().for_each(|matrix| matrix.placement = matrix.placement.or(self.experts));
                     continue;
                 }
             };
-            table.home = table.home.or(home);
+            table.placement = table.placement.or(placement);
         }
         placed
     }
@@ -186,32 +190,32 @@ impl Defaults {
 
 #[cfg(test)]
 mod tests {
-    use spillway_kernels::survey::{imagined_gpu, sample_program};
+    use spillway_kernels::device_query::{hypothetical_gpu, sample_program};
 
     use super::*;
 
     #[test]
     fn an_embedding_leaves_the_gpu_to_experts_and_the_limit_holds_where_it_cannot_be_pinned() {
-        let (device, program) = (imagined_gpu(1 << 30), sample_program());
+        let (device, program) = (hypothetical_gpu(1 << 30), sample_program());
         let place = |flags: MemoryConfig, pins_tables| {
             let placer =
                 Placer { device: &*device, flags: &flags, host: HostMemory::default(), max_context: 64, pins_tables };
             let Placed { plan, program, .. } = placer.place(&program).unwrap();
-            (program.ops[0].table().unwrap().home, plan.footprint.total(Place::Device))
+            (program.ops[0].table().unwrap().placement, plan.footprint.total(Place::Device))
         };
         assert_eq!(place(MemoryConfig::default(), true).0, None);
         let (one, moe_strategy) = (Some(1), Some(Strategy::Cpu));
         let least =
             MemoryConfig { moe_strategy, max_running_requests: one, max_prefill_length: one, ..Default::default() };
-        assert_eq!([true, false].map(|pins| place(least, pins).0), [Some(Home::Pinned), None]);
+        assert_eq!([true, false].map(|pins| place(least, pins).0), [Some(Placement::Pinned), None]);
 
         // Lowering the limit squeezes out all that can give way, and last the embedding.
         let mut limit = place(least, false).1;
-        let home = std::iter::repeat_with(|| {
-            let (home, taken) = place(MemoryConfig { vram_limit: Some(limit - 1), ..least }, false);
+        let placement = std::iter::repeat_with(|| {
+            let (placement, taken) = place(MemoryConfig { vram_limit: Some(limit - 1), ..least }, false);
             assert!(taken < std::mem::replace(&mut limit, taken));
-            home
+            placement
         });
-        assert_eq!(home.flatten().next(), Some(Home::Mapped));
+        assert_eq!(placement.flatten().next(), Some(Placement::Mapped));
     }
 }

@@ -1,4 +1,4 @@
-//! Turns the memory flags into a [`Layout`] that fits. Flags are honoured or refused; the rest is sized.
+//! Turns the memory flags into a [`BackendConfig`] that fits. Flags are honoured or refused; the rest is sized.
 
 pub mod homes;
 pub mod host;
@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use spillway_backend::{Error, ExpertSettings, Footprint, Layout, PAGE_TOKENS, Place, Result, Strategy};
+use spillway_ir::{BackendConfig, Error, ExpertSettings, Footprint, PAGE_TOKENS, Place, Result, Strategy};
 
 use crate::MemoryConfig;
 pub use overrides::Overrides;
@@ -26,7 +26,7 @@ const LEAST_LENDER: u64 = 128;
 
 /// What a plan is made for.
 pub struct Facts<'a> {
-    pub footprint: &'a dyn Fn(&Layout) -> Footprint,
+    pub footprint: &'a dyn Fn(&BackendConfig) -> Footprint,
     /// Free bytes on a device with memory of its own.
     pub device_memory: Option<u64>,
     pub host_memory: Option<u64>,
@@ -40,7 +40,7 @@ pub struct Facts<'a> {
 
 #[derive(Debug, Clone)]
 pub struct Plan {
-    pub layout: Layout,
+    pub backend_config: BackendConfig,
     /// The most prompt tokens in a step.
     pub prefill_tokens: usize,
     /// The longest prompt plus output.
@@ -107,8 +107,8 @@ fn plan_from(flags: &MemoryConfig, facts: &Facts<'_>, kv_tokens: usize) -> Resul
         sizer.fill_host();
     }
 
-    let layout = sizer.layout;
-    let context = flags.num_tokens.unwrap_or(layout.pages * PAGE_TOKENS).min(facts.max_context);
+    let backend_config = sizer.backend_config;
+    let context = flags.num_tokens.unwrap_or(backend_config.pages * PAGE_TOKENS).min(facts.max_context);
     let shares = matches!(flags.moe_strategy, Some(Strategy::Hybrid)) || strategy == Strategy::Cpu;
     let idle = [
         (
@@ -123,10 +123,10 @@ fn plan_from(flags: &MemoryConfig, facts: &Facts<'_>, kv_tokens: usize) -> Resul
         ),
     ];
     Ok(Plan {
-        layout,
-        prefill_tokens: flags.max_prefill_length.unwrap_or(layout.step_tokens),
+        backend_config,
+        prefill_tokens: flags.max_prefill_length.unwrap_or(backend_config.max_num_batched_tokens),
         context,
-        footprint: (facts.footprint)(&layout),
+        footprint: (facts.footprint)(&backend_config),
         warnings: idle.into_iter().filter(|&(idle, _)| idle).map(|(_, warning)| warning.into()).collect(),
     })
 }
@@ -146,7 +146,7 @@ pub fn caches(strategy: Strategy) -> bool {
 struct Sizer<'a> {
     flags: &'a MemoryConfig,
     facts: &'a Facts<'a>,
-    layout: Layout,
+    backend_config: BackendConfig,
     sized_cache: bool,
     /// Where the device computes, and the bytes that it may take there.
     place: Place,
@@ -164,20 +164,21 @@ impl<'a> Sizer<'a> {
     ) -> Result<Self> {
         let sequences = flags.max_running_requests.unwrap_or(1);
         let cache_slots = if caches(strategy) { slots.unwrap_or(1) } else { 0 };
-        let layout = Layout {
-            step_tokens: flags.max_prefill_length.unwrap_or(64).max(sequences),
+        let backend_config = BackendConfig {
+            max_num_batched_tokens: flags.max_prefill_length.unwrap_or(64).max(sequences),
             sequences,
             state_slots: sequences,
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(kv_tokens)).div_ceil(PAGE_TOKENS),
-            lendable_pages: 0,
+            elastic_pages: 0,
             deterministic: flags.deterministic,
             experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
             cpu_threads: flags.moe_cpu_threads,
         };
         let place = if facts.device_memory.is_some() { Place::Device } else { Place::Host };
         let budget = budget(flags, facts.device_memory, facts.host_memory).unwrap_or(u64::MAX);
-        let sizer = Self { flags, facts, layout, sized_cache: caches(strategy) && slots.is_none(), place, budget };
-        if sizer.fits(&layout, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
+        let sizer =
+            Self { flags, facts, backend_config, sized_cache: caches(strategy) && slots.is_none(), place, budget };
+        if sizer.fits(&backend_config, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
     }
 
     /// What it takes to serve a few clients well. Returns whether all of it fit.
@@ -193,7 +194,7 @@ impl<'a> Sizer<'a> {
 
     /// Prefill, context and sequences each get a share of the spare memory before the expert cache takes the rest.
     fn fill_gpu(&mut self) {
-        let spare = self.budget - self.used(&self.layout);
+        let spare = self.budget - self.used(&self.backend_config);
         let share = |parts: u64| if self.sized_cache { spare / parts } else { u64::MAX };
         let (large, small, context) = (share(4), share(16), self.facts.max_context);
         let most_tokens = |sequences| context.saturating_mul(sequences).min(1 << 22);
@@ -207,89 +208,93 @@ impl<'a> Sizer<'a> {
         if self.grow(Figure::CacheSlots, self.facts.experts, u64::MAX) {
             self.grow(Figure::StepTokens, 8192, u64::MAX);
             self.grow(Figure::Sequences, 64, u64::MAX);
-            self.grow(Figure::StateSlots, self.layout.sequences + SPARE_STATE_SLOTS, u64::MAX);
-            self.grow(Figure::KvTokens, most_tokens(self.layout.sequences), u64::MAX);
+            self.grow(Figure::StateSlots, self.backend_config.sequences + SPARE_STATE_SLOTS, u64::MAX);
+            self.grow(Figure::KvTokens, most_tokens(self.backend_config.sequences), u64::MAX);
         }
         if self.sized_cache && self.flags.num_tokens.is_none() {
-            self.lend(most_tokens(self.layout.sequences));
+            self.lend(most_tokens(self.backend_config.sequences));
         }
     }
 
     /// Lets the KV cache borrow from the expert cache: up to half of it, or seven eighths for an agent's context.
     fn lend(&mut self, wish: usize) {
-        let own = self.layout;
-        let with_slots = |cache_slots| Layout { experts: ExpertSettings { cache_slots, ..own.experts }, ..own };
+        let own = self.backend_config;
+        let with_slots = |cache_slots| BackendConfig { experts: ExpertSettings { cache_slots, ..own.experts }, ..own };
         let bare = self.used(&with_slots(0));
         let kv = (self.facts.footprint)(&own).0.into_iter().find(|line| line.name == "KV cache");
         let Some(page_bytes @ 1..) = kv.map(|line| line.bytes.div_ceil(own.pages as u64)) else { return };
         let lacking = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_sub(own.pages);
         // More pages need larger tables, which may cost a few slots.
-        let mut offers = (1..=own.experts.cache_slots).rev().map(with_slots).map_while(|layout| {
-            let room = Some((self.used(&layout) - bare) / page_bytes).filter(|&room| room >= LEAST_LENDER)? as usize;
+        let mut offers = (1..=own.experts.cache_slots).rev().map(with_slots).map_while(|backend_config| {
+            let room =
+                Some((self.used(&backend_config) - bare) / page_bytes).filter(|&room| room >= LEAST_LENDER)? as usize;
             let for_agent = lacking(self.facts.max_context.min(AGENT_CONTEXT)).min(room / 8 * 7);
-            let lendable_pages = lacking(wish).min(room / 2).max(for_agent);
-            Some(Layout { pages: own.pages + lendable_pages, lendable_pages, ..layout })
+            let elastic_pages = lacking(wish).min(room / 2).max(for_agent);
+            Some(BackendConfig { pages: own.pages + elastic_pages, elastic_pages, ..backend_config })
         });
-        self.layout = offers.find(|layout| self.fits(layout, self.budget)).unwrap_or(own);
+        self.backend_config = offers.find(|backend_config| self.fits(backend_config, self.budget)).unwrap_or(own);
     }
 
     /// Other programs need host memory too, and a CPU is too slow for a longer context.
     fn fill_host(&mut self) {
-        let spare = self.budget - self.used(&self.layout);
+        let spare = self.budget - self.used(&self.backend_config);
         self.grow(Figure::StepTokens, 512, spare / 8);
         self.grow(Figure::Sequences, 64, spare / 8);
-        self.grow(Figure::StateSlots, STATE_SLOTS.max(self.layout.sequences + SPARE_STATE_SLOTS), spare / 16);
-        let tokens = self.facts.max_context.saturating_mul(self.layout.sequences).min(AGENT_CONTEXT);
+        self.grow(Figure::StateSlots, STATE_SLOTS.max(self.backend_config.sequences + SPARE_STATE_SLOTS), spare / 16);
+        let tokens = self.facts.max_context.saturating_mul(self.backend_config.sequences).min(AGENT_CONTEXT);
         self.grow(Figure::KvTokens, tokens, spare / 2);
     }
 
     /// Raises a figure that no flag sets toward `wish`, for at most `allowance` bytes. False if it stops short.
     fn grow(&mut self, figure: Figure, wish: usize, allowance: u64) -> bool {
         let (unset, unit, now) = match figure {
-            Figure::StepTokens => (self.flags.max_prefill_length.is_none(), 64, self.layout.step_tokens),
-            Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.layout.sequences),
-            Figure::StateSlots => (true, 1, self.layout.state_slots),
-            Figure::KvTokens => (self.flags.num_tokens.is_none(), PAGE_TOKENS, self.layout.pages * PAGE_TOKENS),
-            Figure::CacheSlots => (self.sized_cache, 1, self.layout.experts.cache_slots),
+            Figure::StepTokens => {
+                (self.flags.max_prefill_length.is_none(), 64, self.backend_config.max_num_batched_tokens)
+            }
+            Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.backend_config.sequences),
+            Figure::StateSlots => (true, 1, self.backend_config.state_slots),
+            Figure::KvTokens => (self.flags.num_tokens.is_none(), PAGE_TOKENS, self.backend_config.pages * PAGE_TOKENS),
+            Figure::CacheSlots => (self.sized_cache, 1, self.backend_config.experts.cache_slots),
         };
         if !unset || now >= wish {
             return true;
         }
         let with = |units: usize| {
-            let (mut layout, value) = (self.layout, now.max(units * unit));
+            let (mut backend_config, value) = (self.backend_config, now.max(units * unit));
             match figure {
-                Figure::StepTokens => layout.step_tokens = value,
-                Figure::Sequences => layout.sequences = value,
-                Figure::StateSlots => layout.state_slots = value,
-                Figure::KvTokens => layout.pages = value / PAGE_TOKENS,
-                Figure::CacheSlots => layout.experts.cache_slots = value,
+                Figure::StepTokens => backend_config.max_num_batched_tokens = value,
+                Figure::Sequences => backend_config.sequences = value,
+                Figure::StateSlots => backend_config.state_slots = value,
+                Figure::KvTokens => backend_config.pages = value / PAGE_TOKENS,
+                Figure::CacheSlots => backend_config.experts.cache_slots = value,
             }
-            let [step_tokens, state_slots] =
-                [layout.step_tokens, layout.state_slots].map(|it| it.max(layout.sequences));
-            Layout { step_tokens, state_slots, ..layout }
+            let [max_num_batched_tokens, state_slots] =
+                [backend_config.max_num_batched_tokens, backend_config.state_slots]
+                    .map(|it| it.max(backend_config.sequences));
+            BackendConfig { max_num_batched_tokens, state_slots, ..backend_config }
         };
-        let budget = self.budget.min(self.used(&self.layout).saturating_add(allowance));
+        let budget = self.budget.min(self.used(&self.backend_config).saturating_add(allowance));
         let (mut fitting, mut too_many) = (now / unit, wish.div_ceil(unit) + 1);
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
             *if self.fits(&with(middle), budget) { &mut fitting } else { &mut too_many } = middle;
         }
-        self.layout = with(fitting);
+        self.backend_config = with(fitting);
         fitting * unit >= wish
     }
 
-    fn used(&self, layout: &Layout) -> u64 {
-        (self.facts.footprint)(layout).total(self.place)
+    fn used(&self, backend_config: &BackendConfig) -> u64 {
+        (self.facts.footprint)(backend_config).total(self.place)
     }
 
-    fn fits(&self, layout: &Layout, budget: u64) -> bool {
-        let footprint = (self.facts.footprint)(layout);
+    fn fits(&self, backend_config: &BackendConfig, budget: u64) -> bool {
+        let footprint = (self.facts.footprint)(backend_config);
         footprint.total(self.place) <= budget
             && self.facts.host_memory.is_none_or(|free| footprint.total(Place::Host) <= free)
     }
 
     fn refusal(&self) -> Error {
-        let (flags, footprint) = (self.flags, (self.facts.footprint)(&self.layout));
+        let (flags, footprint) = (self.flags, (self.facts.footprint)(&self.backend_config));
         let place = if footprint.total(self.place) > self.budget { self.place } else { Place::Host };
         let (memory, free) = match place {
             Place::Device => ("device memory", self.facts.device_memory.unwrap_or(0)),
@@ -311,7 +316,7 @@ impl<'a> Sizer<'a> {
         let parts: Vec<_> = lines.map(|line| format!("{} {}", line.name, size(line.bytes))).collect();
         let reason = format!("the model needs {} of {memory} ({}), but {have}", size(needed), parts.join(", "));
 
-        let experts = self.layout.experts;
+        let experts = self.backend_config.experts;
         let for_experts = place == Place::Device && self.facts.experts > 0;
         let may_spill = for_experts && experts.strategy == Strategy::Resident;
         let remedies = [

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use regex::Regex;
-use spillway_backend::{Error, Home, Matrix, Op, Program, Result};
+use spillway_ir::{Error, Matrix, Op, Placement, Program, Result};
 
 /// Names that a message gives before it only counts.
 const NAMED: usize = 3;
 
 /// `REGEX=PLACE`, or several with commas between. The first that matches a matrix places it.
 #[derive(Debug, Clone, Default)]
-pub struct Overrides(Vec<(Regex, Home)>);
+pub struct Overrides(Vec<(Regex, Placement)>);
 
 impl FromStr for Overrides {
     type Err = String;
@@ -29,7 +29,7 @@ impl FromStr for Overrides {
                 let why = error.to_string();
                 format!("`{pattern}` is no regular expression ({})", why.lines().last().unwrap_or_default())
             })?;
-            rules.push((regex, home(place)?));
+            rules.push((regex, placement(place)?));
             rest = tail;
         }
         Ok(Self(rules))
@@ -37,14 +37,14 @@ impl FromStr for Overrides {
 }
 
 /// Ours, or the name of one of llama.cpp's buffers.
-fn home(place: &str) -> std::result::Result<Home, String> {
+fn placement(place: &str) -> std::result::Result<Placement, String> {
     let lower = place.to_lowercase();
     let is_gpu = |name: &str| ["cuda", "rocm"].contains(&name.trim_end_matches(|it: char| it.is_ascii_digit()));
     match &*lower {
-        "device" | "cuda0" | "rocm0" => Ok(Home::Device),
-        "pinned" | "cuda_host" | "rocm_host" => Ok(Home::Pinned),
-        "cpu" => Ok(Home::Cpu),
-        "mmap" | "cpu_mapped" => Ok(Home::Mapped),
+        "device" | "cuda0" | "rocm0" => Ok(Placement::Device),
+        "pinned" | "cuda_host" | "rocm_host" => Ok(Placement::Pinned),
+        "cpu" => Ok(Placement::Cpu),
+        "mmap" | "cpu_mapped" => Ok(Placement::Mapped),
         name if is_gpu(name) => {
             Err(format!("a worker has one GPU, which --device picks: write `device` for `{place}`"))
         }
@@ -67,7 +67,7 @@ impl Overrides {
     pub(crate) fn apply(&self, program: &Program) -> Program {
         let mut program = program.clone();
         for matrix in program.ops.iter_mut().flat_map(Op::matrices_mut).flatten() {
-            matrix.home = self.first(matrix).map(|rule| self.0[rule].1);
+            matrix.placement = self.first(matrix).map(|rule| self.0[rule].1);
         }
         program
     }
@@ -77,7 +77,7 @@ impl Overrides {
         let routed = program.moes().flat_map(|moe| &moe.experts).flat_map(|mlp| mlp.matrices());
         let all = Vec::from_iter(program.ops.iter().flat_map(Op::own_matrices).chain(routed));
         let mut warnings = Vec::new();
-        for (rule, (pattern, home)) in self.0.iter().enumerate() {
+        for (rule, (pattern, placement)) in self.0.iter().enumerate() {
             let mut matched = all.iter().filter(|matrix| matches(pattern, matrix)).peekable();
             if matched.peek().is_none() {
                 let samples = [0, 1, all.len() - 1].map(|at| all[at.min(all.len() - 1)]);
@@ -88,7 +88,7 @@ impl Overrides {
                 ));
             }
             if !matched.any(|matrix| self.first(matrix) == Some(rule)) {
-                let place = home.name();
+                let place = placement.name();
                 warnings.push(format!("--override-tensor `{pattern}={place}` has no effect: earlier ones match first"));
             }
         }
@@ -133,32 +133,35 @@ pub(super) fn settle(program: &mut Program, on_gpu: bool) -> Vec<String> {
         let (on_cpu, reads_rows) = (on_gpu && op.needs_cpu(), matches!(op, Op::Ngram(_)));
         if let Op::Sample(op) = op
             && on_gpu
-            && op.head.home.is_some_and(|home| home != Home::Device)
+            && op.head.placement.is_some_and(|placement| placement != Placement::Device)
             && tables.contains(&op.head)
         {
             tied.add(&op.head);
         }
         let [mut own, mut routed] = op.matrices_mut();
-        for matrix in own.iter_mut().filter(|it| it.home == Some(Home::Mapped) && it.data.is_derived() && !reads_rows) {
+        for matrix in
+            own.iter_mut().filter(|it| it.placement == Some(Placement::Mapped) && it.data.is_derived() && !reads_rows)
+        {
             repacked.add(matrix);
-            matrix.home = Some(Home::Cpu);
+            matrix.placement = Some(Placement::Cpu);
         }
         for matrix in own.iter_mut().chain(&mut routed) {
-            if on_cpu && !matrix.home.is_some_and(Home::needs_cpu) {
+            if on_cpu && !matrix.placement.is_some_and(Placement::needs_cpu) {
                 dragged.add(matrix);
-                matrix.home = Some(Home::Cpu);
-            } else if !on_gpu && matches!(matrix.home, Some(Home::Device | Home::Pinned)) {
+                matrix.placement = Some(Placement::Cpu);
+            } else if !on_gpu && matches!(matrix.placement, Some(Placement::Device | Placement::Pinned)) {
                 idle.add(matrix);
-                matrix.home = Some(Home::Cpu);
+                matrix.placement = Some(Placement::Cpu);
             }
         }
         // Of two homes in a layer, the one that takes less memory wins.
-        let homes = || routed.iter().filter_map(|matrix| matrix.home);
-        let home =
-            [Home::Mapped, Home::Cpu, Home::Pinned, Home::Device].into_iter().find(|&it| homes().any(|h| h == it));
-        for matrix in routed.into_iter().filter(|matrix| matrix.home != home) {
+        let homes = || routed.iter().filter_map(|matrix| matrix.placement);
+        let placement = [Placement::Mapped, Placement::Cpu, Placement::Pinned, Placement::Device]
+            .into_iter()
+            .find(|&it| homes().any(|h| h == it));
+        for matrix in routed.into_iter().filter(|matrix| matrix.placement != placement) {
             regrouped.add(matrix);
-            matrix.home = home;
+            matrix.placement = placement;
         }
     }
     let warnings = [
@@ -175,14 +178,14 @@ pub(super) fn settle(program: &mut Program, on_gpu: bool) -> Vec<String> {
 mod tests {
     use super::*;
 
-    fn parsed(text: &str) -> std::result::Result<Vec<(String, Home)>, String> {
-        Ok(text.parse::<Overrides>()?.0.into_iter().map(|(regex, home)| (regex.to_string(), home)).collect())
+    fn parsed(text: &str) -> std::result::Result<Vec<(String, Placement)>, String> {
+        Ok(text.parse::<Overrides>()?.0.into_iter().map(|(regex, placement)| (regex.to_string(), placement)).collect())
     }
 
     #[test]
     fn rules_part_at_commas_after_a_place_and_take_llama_cpps_names() {
         let found = parsed(r"blk\.\d{1,2}\.ffn=CPU,a=CUDA_Host,b=ROCm_Host,c=CUDA0,d=mmap,").unwrap();
-        let homes = [Home::Cpu, Home::Pinned, Home::Pinned, Home::Device, Home::Mapped];
+        let homes = [Placement::Cpu, Placement::Pinned, Placement::Pinned, Placement::Device, Placement::Mapped];
         assert_eq!(
             found,
             Vec::from_iter([r"blk\.\d{1,2}\.ffn", "a", "b", "c", "d"].map(String::from).into_iter().zip(homes))

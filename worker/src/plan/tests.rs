@@ -1,7 +1,7 @@
 use proptest::option;
 use proptest::prelude::{Just, prop_assert, prop_assert_eq, prop_oneof, proptest};
 use proptest::strategy::Strategy as _;
-use spillway_backend::Use;
+use spillway_ir::Use;
 
 use super::*;
 
@@ -10,15 +10,15 @@ const GIB: u64 = 1 << 30;
 const EXPERTS: usize = 10_240;
 
 /// About what Qwen3.6-35B-A3B-FP8 takes on a GPU, or on a CPU if `device` is the host.
-fn footprint(layout: &Layout, device: Place) -> Footprint {
-    let resident = layout.experts.strategy == Strategy::Resident;
+fn footprint(backend_config: &BackendConfig, device: Place) -> Footprint {
+    let resident = backend_config.experts.strategy == Strategy::Resident;
     let lines = [
         ("weights", device, 4 * GIB),
         ("experts", if resident { device } else { Place::Host }, 3 * MIB * EXPERTS as u64),
-        ("expert cache", device, 3 * MIB * layout.experts.cache_slots as u64),
-        ("KV cache", device, 20 * 1024 * (PAGE_TOKENS * layout.own_pages()) as u64),
-        ("recurrent state", device, 62 * MIB * layout.state_slots as u64),
-        ("activations", device, 160 * 1024 * layout.step_tokens as u64),
+        ("expert cache", device, 3 * MIB * backend_config.experts.cache_slots as u64),
+        ("KV cache", device, 20 * 1024 * (PAGE_TOKENS * backend_config.fixed_pages()) as u64),
+        ("recurrent state", device, 62 * MIB * backend_config.state_slots as u64),
+        ("activations", device, 160 * 1024 * backend_config.max_num_batched_tokens as u64),
     ];
     Footprint(lines.map(|(name, place, bytes)| Use { name, place, bytes }).into())
 }
@@ -30,7 +30,7 @@ fn plan_on(device_memory: Option<u64>, host_memory: u64, flags: MemoryConfig) ->
 fn plan_under(limit: Option<u64>, device_memory: Option<u64>, host_memory: u64, flags: MemoryConfig) -> Result<Plan> {
     let device = if device_memory.is_some() { Place::Device } else { Place::Host };
     let facts = Facts {
-        footprint: &|layout| footprint(layout, device),
+        footprint: &|backend_config| footprint(backend_config, device),
         device_memory,
         host_memory: Some(host_memory),
         host_limit: limit,
@@ -49,46 +49,52 @@ fn refusal(result: Result<Plan>) -> (String, String) {
 #[test]
 fn a_large_card_holds_everything() {
     let plan = plan_on(Some(79 * GIB), 16 * GIB, MemoryConfig::default()).unwrap();
-    let layout = plan.layout;
-    assert_eq!((layout.experts.strategy, layout.step_tokens, layout.sequences), (Strategy::Resident, 8192, 64));
+    let backend_config = plan.backend_config;
+    assert_eq!(
+        (backend_config.experts.strategy, backend_config.max_num_batched_tokens, backend_config.sequences),
+        (Strategy::Resident, 8192, 64)
+    );
     assert_eq!(plan.context, 262_144);
 }
 
 #[test]
 fn a_small_card_gives_most_of_its_spare_memory_to_experts() {
     let plan = plan_on(Some(16 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
-    let layout = plan.layout;
-    assert_eq!((layout.experts.strategy, layout.step_tokens), (Strategy::Hybrid, 8192));
-    assert!((8..24).contains(&layout.sequences) && plan.context >= 131_072, "{plan:?}");
-    assert!(layout.experts.cache_slots > 2300 && layout.state_slots >= STATE_SLOTS, "{plan:?}");
+    let backend_config = plan.backend_config;
+    assert_eq!((backend_config.experts.strategy, backend_config.max_num_batched_tokens), (Strategy::Hybrid, 8192));
+    assert!((8..24).contains(&backend_config.sequences) && plan.context >= 131_072, "{plan:?}");
+    assert!(backend_config.experts.cache_slots > 2300 && backend_config.state_slots >= STATE_SLOTS, "{plan:?}");
 }
 
 #[test]
 fn an_agents_context_is_served_even_where_it_takes_most_of_the_experts_room() {
     let plan = plan_on(Some(7800 * MIB), 60 * GIB, MemoryConfig::default()).unwrap();
-    assert!(plan.context == AGENT_CONTEXT && plan.layout.lendable_pages > 3 * plan.layout.own_pages(), "{plan:?}");
+    assert!(
+        plan.context == AGENT_CONTEXT && plan.backend_config.elastic_pages > 3 * plan.backend_config.fixed_pages(),
+        "{plan:?}"
+    );
     // All experts fit this card, but not beside that context.
     let plan = plan_on(Some(39 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
-    assert_eq!((plan.layout.experts.strategy, plan.context), (Strategy::Hybrid, 262_144));
+    assert_eq!((plan.backend_config.experts.strategy, plan.context), (Strategy::Hybrid, 262_144));
     assert_eq!(plan_on(None, 60 * GIB, MemoryConfig::default()).unwrap().context, AGENT_CONTEXT);
 }
 
 #[test]
 fn only_unset_figures_give_way_to_a_vram_limit() {
-    let layout = |slots, limit| {
+    let backend_config = |slots, limit| {
         let flags = MemoryConfig {
             moe_cache_size: Some(slots),
             num_tokens: Some(70_000),
             vram_limit: Some(limit),
             ..Default::default()
         };
-        let layout = plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().layout;
-        assert_eq!((layout.experts.cache_slots, layout.pages), (slots, 1094));
-        (layout.step_tokens, layout.sequences)
+        let backend_config = plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().backend_config;
+        assert_eq!((backend_config.experts.cache_slots, backend_config.pages), (slots, 1094));
+        (backend_config.max_num_batched_tokens, backend_config.sequences)
     };
-    assert_eq!(layout(3072, 18 * GIB), (8192, 39));
-    assert_eq!(layout(3072, 16 * GIB), (7680, 8));
-    assert_eq!(layout(1024, 10 * GIB), (7680, 8));
+    assert_eq!(backend_config(3072, 18 * GIB), (8192, 39));
+    assert_eq!(backend_config(3072, 16 * GIB), (7680, 8));
+    assert_eq!(backend_config(1024, 10 * GIB), (7680, 8));
 }
 
 #[test]
@@ -124,13 +130,13 @@ fn a_context_that_is_asked_for_gets_its_kv_cache_or_a_refusal_by_name() {
 fn a_cache_size_that_cannot_apply_is_said_to_be_idle() {
     let flags = MemoryConfig { moe_cache_size: Some(9), moe_strategy: Some(Strategy::Cpu), ..Default::default() };
     let plan = plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap();
-    assert_eq!((plan.layout.experts.cache_slots, plan.warnings.len()), (0, 1));
+    assert_eq!((plan.backend_config.experts.cache_slots, plan.warnings.len()), (0, 1));
 }
 
 #[test]
 fn a_cache_rate_is_a_share_of_all_experts() {
     let flags = MemoryConfig { moe_cache_rate: Some(0.25), ..Default::default() };
-    assert_eq!(plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().layout.experts.cache_slots, EXPERTS / 4);
+    assert_eq!(plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().backend_config.experts.cache_slots, EXPERTS / 4);
 }
 
 fn any_flags() -> impl proptest::strategy::Strategy<Value = MemoryConfig> {
@@ -165,23 +171,23 @@ proptest! {
             prop_assert!(plan_on(device.map(|bytes| bytes / 2), host / 2, flags).is_err(), "less memory was enough");
             return Ok(());
         };
-        let layout = plan.layout;
+        let backend_config = plan.backend_config;
         let share = |free: u64| (free as f64 * flags.memory_ratio.unwrap_or(0.9)) as u64;
         let allowed = device.map_or(0, |free| flags.vram_limit.unwrap_or(share(free)).min(free));
         prop_assert!(plan.footprint.total(Place::Device) <= allowed);
         prop_assert!(plan.footprint.total(Place::Host) <= device.map_or(share(host), |_| host));
 
-        prop_assert!(2 <= plan.context && plan.context <= (layout.pages * PAGE_TOKENS).min(262_144));
-        prop_assert!(plan.prefill_tokens.max(layout.sequences) <= layout.step_tokens);
-        prop_assert!(layout.state_slots >= layout.sequences);
-        let lent = 20 * 1024 * (PAGE_TOKENS * layout.lendable_pages) as u64;
-        prop_assert!(lent <= 3 * MIB * layout.experts.cache_slots as u64 / 8 * 7);
+        prop_assert!(2 <= plan.context && plan.context <= (backend_config.pages * PAGE_TOKENS).min(262_144));
+        prop_assert!(plan.prefill_tokens.max(backend_config.sequences) <= backend_config.max_num_batched_tokens);
+        prop_assert!(backend_config.state_slots >= backend_config.sequences);
+        let lent = 20 * 1024 * (PAGE_TOKENS * backend_config.elastic_pages) as u64;
+        prop_assert!(lent <= 3 * MIB * backend_config.experts.cache_slots as u64 / 8 * 7);
         prop_assert!(lent == 0 || (flags.moe_cache_size, flags.moe_cache_mem, flags.num_tokens) == (None, None, None));
-        prop_assert!(flags.num_tokens.is_none_or(|tokens| tokens.div_ceil(PAGE_TOKENS) == layout.pages));
-        prop_assert!(flags.max_running_requests.is_none_or(|count| count == layout.sequences));
+        prop_assert!(flags.num_tokens.is_none_or(|tokens| tokens.div_ceil(PAGE_TOKENS) == backend_config.pages));
+        prop_assert!(flags.max_running_requests.is_none_or(|count| count == backend_config.sequences));
         prop_assert!(flags.max_prefill_length.is_none_or(|count| count == plan.prefill_tokens));
 
-        let ExpertSettings { strategy, cache_slots, .. } = layout.experts;
+        let ExpertSettings { strategy, cache_slots, .. } = backend_config.experts;
         prop_assert_eq!(caches(strategy), (1..=EXPERTS).contains(&cache_slots));
         let asked = flags.moe_cache_size.into_iter().chain(flags.moe_cache_mem.map(|b| (b / (3 * MIB)) as usize)).min();
         prop_assert!(!caches(strategy) || asked.is_none_or(|slots| slots.min(EXPERTS) == cache_slots));

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Backend, Error, Result};
+use spillway_ir::{Backend, Error, Result};
 use spillway_proto::worker_message::Kind;
 use spillway_proto::{CardChunk, Change, EndReason, Report, WorkerMessage};
 use tokio::runtime::Handle;
@@ -93,7 +93,7 @@ pub fn attend(
         return Ok(());
     }
     let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
-    let meter = Meter::new(limits.layout.pages as u32, &start);
+    let meter = Meter::new(limits.backend_config.pages as u32, &start);
     let engine = Engine::new(backend, limits).with_grammars(compiler.clone());
     guarded(|| step_loop(engine, mapped, session, vitals, meter, wait))
 }
@@ -179,7 +179,8 @@ impl<'a> Vitals<'a> {
     ) -> std::result::Result<Box<dyn Backend>, Failure> {
         drop(failed);
         let Setup { device, program, limits, choices, files, shares_weights, .. } = setup;
-        let loaded = startup::load(&**device, program, &limits.layout, choices, files, *shares_weights, self.status);
+        let loaded =
+            startup::load(&**device, program, &limits.backend_config, choices, files, *shares_weights, self.status);
         files.verify().map_err(|error| Failure::reload(error, self.status))?;
         loaded.map_err(|again| {
             Error::Failed(format!("a step failed ({error}), and so did loading again ({})", again.error)).into()

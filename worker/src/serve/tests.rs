@@ -2,9 +2,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use spillway_backend::{
-    Batch, Buf, Candidate, Choices, Device, DeviceInfo, Embed, ExpertSettings, Footprint, Format, Layout, Matrix, Norm,
-    Op, Picked, Precision, Program, Progress, Sample, Strategy, Token,
+use spillway_ir::{
+    BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Embed, ExpertSettings, Footprint, Format,
+    Matrix, Norm, Op, Precision, Program, Progress, Sample, SampledToken, Strategy, Token,
 };
 use spillway_kernels::Reference;
 use spillway_proto::{Admit, Health, Request, change};
@@ -30,15 +30,21 @@ impl Device for Fragile {
         Reference.candidates(op)
     }
 
-    fn footprint(&self, program: &Program, layout: &Layout) -> Footprint {
-        Reference.footprint(program, layout)
+    fn footprint(&self, program: &Program, backend_config: &BackendConfig) -> Footprint {
+        Reference.footprint(program, backend_config)
     }
 
-    fn load(&self, program: Arc<Program>, layout: &Layout, choices: &Choices, p: Progress) -> Result<Box<dyn Backend>> {
+    fn load(
+        &self,
+        program: Arc<Program>,
+        backend_config: &BackendConfig,
+        choices: &Choices,
+        p: Progress,
+    ) -> Result<Box<dyn Backend>> {
         if self.0.fetch_sub(1, Ordering::Relaxed) == 0 {
             return Err(Error::Failed("the card is gone".into()));
         }
-        Ok(Box::new(FragileBackend(Reference.load(program, layout, choices, p)?)))
+        Ok(Box::new(FragileBackend(Reference.load(program, backend_config, choices, p)?)))
     }
 }
 
@@ -51,7 +57,7 @@ impl Backend for FragileBackend {
         }
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.0.collect()
     }
 
@@ -66,7 +72,7 @@ impl Backend for FragileBackend {
 
 fn setup(loads: usize) -> Setup {
     let mut program = Program::default();
-    let (wide, operand) = (program.buffer(1, Precision::Wide), program.buffer(1, Precision::Operand));
+    let (wide, operand) = (program.buffer(1, Precision::F32), program.buffer(1, Precision::Bf16));
     let table = Matrix::new(Format::F32, 4, 1, vec![0; 16].into(), [].into()).unwrap();
     program.ops = vec![
         Op::Embed(Embed { table: table.clone(), scale: 1.0, out: wide }),
@@ -74,12 +80,12 @@ fn setup(loads: usize) -> Setup {
         Op::Sample(Sample { input: operand, head: table, scale: 1.0, vocabulary: 4 }),
     ];
     let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
-    let layout = Layout {
-        step_tokens: 4,
+    let backend_config = BackendConfig {
+        max_num_batched_tokens: 4,
         sequences: 1,
         state_slots: 1,
         pages: 1,
-        lendable_pages: 0,
+        elastic_pages: 0,
         deterministic: false,
         experts,
         cpu_threads: None,
@@ -93,7 +99,7 @@ fn setup(loads: usize) -> Setup {
         mapped: MappedFiles::default(),
         coarse: None,
         limits: Limits {
-            layout,
+            backend_config,
             prefill_tokens: 4,
             context: 64,
             vocabulary: 4,
@@ -115,7 +121,7 @@ fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, 
         let device = scope.spawn(move || {
             let setup = setup(loads);
             let Setup { device, program, limits, choices, files, .. } = &setup;
-            let backend = startup::load(&**device, program, &limits.layout, choices, files, false, status)?;
+            let backend = startup::load(&**device, program, &limits.backend_config, choices, files, false, status)?;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
             serve(&setup, backend, status, runtime.handle(), &mut queue)
         });

@@ -1,12 +1,14 @@
 //! Batches and their answers, to and from their messages.
 
-use spillway_backend::{Batch, Nudge, Pick, Picked, Sampling, Sequence, Shaping, Snapshot, Token};
+use spillway_ir::{
+    Batch, LogitAdjustment, LogitsProcessing, SampleRequest, SampledToken, Sampling, Sequence, Snapshot, Token,
+};
 use spillway_proto::{self as proto, Alternative, Answers, Step, StepPick, StepSequence, StepShaping, StepSnapshot};
 
 pub fn step(batch: &Batch, backed_pages: usize) -> Step {
     let token = |token: &Token| match *token {
         Token::Id(id) => i64::from(id),
-        Token::Lane(lane) => -1 - i64::from(lane),
+        Token::Slot(token_slot) => -1 - i64::from(token_slot),
     };
     let sequence = |&Sequence { rows, position, ref pages, state_from, state_to }| StepSequence {
         rows: rows as u32,
@@ -15,26 +17,42 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         state_from,
         state_to,
     };
-    let pick = |&Pick { row, sampling: Sampling { temperature, top_k, top_p, seed }, forced, lane, top_logprobs }| {
-        StepPick { row: row as u32, temperature, top_k, top_p, seed, forced, lane, top_logprobs: top_logprobs as u32 }
+    let sample_request = |&SampleRequest {
+                              row,
+                              sampling: Sampling { temperature, top_k, top_p, seed },
+                              forced,
+                              token_slot,
+                              top_logprobs,
+                          }| {
+        StepPick {
+            row: row as u32,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            forced,
+            lane: token_slot,
+            top_logprobs: top_logprobs as u32,
+        }
     };
-    let shaping = |Shaping { pick, nudges, allowed, min_p }: &Shaping| StepShaping {
-        pick: *pick as u32,
-        ids: nudges.iter().map(|nudge| nudge.id).collect(),
-        penalties: nudges.iter().map(|nudge| nudge.penalty).collect(),
-        biases: nudges.iter().map(|nudge| nudge.bias).collect(),
-        allowed: allowed.clone().unwrap_or_default(),
-        min_p: *min_p,
-    };
+    let processing =
+        |LogitsProcessing { sample_request, adjustments, allowed, min_p }: &LogitsProcessing| StepShaping {
+            pick: *sample_request as u32,
+            ids: adjustments.iter().map(|adjustment| adjustment.id).collect(),
+            penalties: adjustments.iter().map(|adjustment| adjustment.penalty).collect(),
+            biases: adjustments.iter().map(|adjustment| adjustment.bias).collect(),
+            allowed: allowed.clone().unwrap_or_default(),
+            min_p: *min_p,
+        };
     let snapshot =
         |&Snapshot { sequence, rows, slot }| StepSnapshot { sequence: sequence as u32, rows: rows as u32, slot };
-    let Batch { drafting, tokens, sequences, picks, shapings, snapshots } = batch;
+    let Batch { drafting, tokens, sequences, sample_requests, logits_processing, snapshots } = batch;
     Step {
         drafting: *drafting,
         tokens: tokens.iter().map(token).collect(),
         sequences: sequences.iter().map(sequence).collect(),
-        picks: picks.iter().map(pick).collect(),
-        shapings: shapings.iter().map(shaping).collect(),
+        picks: sample_requests.iter().map(sample_request).collect(),
+        shapings: logits_processing.iter().map(processing).collect(),
         snapshots: snapshots.iter().map(snapshot).collect(),
         backed_pages: backed_pages as u32,
     }
@@ -44,7 +62,7 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
 pub fn batch(step: &Step, draws: bool) -> Batch {
     let token = |&token: &i64| match u32::try_from(token) {
         Ok(id) => Token::Id(id),
-        Err(_) => Token::Lane(u32::try_from(!token).unwrap_or(u32::MAX)),
+        Err(_) => Token::Slot(u32::try_from(!token).unwrap_or(u32::MAX)),
     };
     let sequence = |&StepSequence { rows, position, ref pages, state_from, state_to }| Sequence {
         rows: rows as usize,
@@ -53,47 +71,49 @@ pub fn batch(step: &Step, draws: bool) -> Batch {
         state_from,
         state_to,
     };
-    let pick = |&StepPick { row, temperature, top_k, top_p, seed, forced, lane, top_logprobs }| {
-        let sampling = Sampling { temperature, top_k, top_p, seed };
-        Pick { row: row as usize, sampling, forced, lane, top_logprobs: top_logprobs as usize }
-    };
-    let shaping = |StepShaping { pick, ids, penalties, biases, allowed, min_p }: &StepShaping| Shaping {
-        pick: *pick as usize,
-        nudges: ids
-            .iter()
-            .zip(penalties)
-            .zip(biases)
-            .map(|((&id, &penalty), &bias)| Nudge { id, penalty, bias })
-            .collect(),
-        allowed: (!allowed.is_empty()).then(|| allowed.clone()),
-        min_p: *min_p,
-    };
+    let sample_request =
+        |&StepPick { row, temperature, top_k, top_p, seed, forced, lane: token_slot, top_logprobs }| {
+            let sampling = Sampling { temperature, top_k, top_p, seed };
+            SampleRequest { row: row as usize, sampling, forced, token_slot, top_logprobs: top_logprobs as usize }
+        };
+    let processing =
+        |StepShaping { pick: sample_request, ids, penalties, biases, allowed, min_p }: &StepShaping| LogitsProcessing {
+            sample_request: *sample_request as usize,
+            adjustments: ids
+                .iter()
+                .zip(penalties)
+                .zip(biases)
+                .map(|((&id, &penalty), &bias)| LogitAdjustment { id, penalty, bias })
+                .collect(),
+            allowed: (!allowed.is_empty()).then(|| allowed.clone()),
+            min_p: *min_p,
+        };
     let snapshot =
         |&StepSnapshot { sequence, rows, slot }| Snapshot { sequence: sequence as usize, rows: rows as usize, slot };
     Batch {
         drafting: step.drafting,
         tokens: step.tokens.iter().map(token).collect(),
         sequences: step.sequences.iter().map(sequence).collect(),
-        picks: step.picks.iter().filter(|_| draws).map(pick).collect(),
-        shapings: step.shapings.iter().filter(|_| draws).map(shaping).collect(),
+        sample_requests: step.picks.iter().filter(|_| draws).map(sample_request).collect(),
+        logits_processing: step.shapings.iter().filter(|_| draws).map(processing).collect(),
         snapshots: step.snapshots.iter().map(snapshot).collect(),
     }
 }
 
-pub fn answers(picked: Vec<Picked>) -> Answers {
-    let token = |Picked { token, logprob, top }| {
+pub fn answers(sampled: Vec<SampledToken>) -> Answers {
+    let token = |SampledToken { token, logprob, top }| {
         let top = top.into_iter().map(|(id, logprob)| Alternative { id, logprob }).collect();
         proto::Token { index: 0, id: token, logprob, top }
     };
-    Answers { tokens: picked.into_iter().map(token).collect() }
+    Answers { tokens: sampled.into_iter().map(token).collect() }
 }
 
-pub fn picked(answers: Answers) -> Vec<Picked> {
-    let picked = |proto::Token { id, logprob, top, .. }| {
+pub fn sampled(answers: Answers) -> Vec<SampledToken> {
+    let sampled = |proto::Token { id, logprob, top, .. }| {
         let top = top.into_iter().map(|Alternative { id, logprob }| (id, logprob)).collect();
-        Picked { token: id, logprob, top }
+        SampledToken { token: id, logprob, top }
     };
-    answers.tokens.into_iter().map(picked).collect()
+    answers.tokens.into_iter().map(sampled).collect()
 }
 
 #[cfg(test)]
@@ -103,17 +123,26 @@ mod tests {
     #[test]
     fn every_field_of_a_batch_comes_back() {
         let sampling = Sampling { temperature: 0.5, top_k: 9, top_p: 0.25, seed: u64::MAX };
-        let nudges = vec![Nudge { id: 14, penalty: 1.5, bias: -2.0 }];
+        let adjustments = vec![LogitAdjustment { id: 14, penalty: 1.5, bias: -2.0 }];
         let whole = Batch {
             drafting: true,
-            tokens: vec![Token::Id(0), Token::Id(u32::MAX), Token::Lane(0), Token::Lane(7)],
+            tokens: vec![Token::Id(0), Token::Id(u32::MAX), Token::Slot(0), Token::Slot(7)],
             sequences: vec![Sequence { rows: 4, position: 70, pages: vec![5, 6], state_from: 1, state_to: 2 }],
-            picks: vec![Pick { row: 3, sampling, forced: Some(0), lane: Some(11), top_logprobs: 12 }],
-            shapings: vec![Shaping { pick: 13, nudges, allowed: Some(vec![0, 15]), min_p: 0.125 }, Shaping::default()],
+            sample_requests: vec![SampleRequest {
+                row: 3,
+                sampling,
+                forced: Some(0),
+                token_slot: Some(11),
+                top_logprobs: 12,
+            }],
+            logits_processing: vec![
+                LogitsProcessing { sample_request: 13, adjustments, allowed: Some(vec![0, 15]), min_p: 0.125 },
+                LogitsProcessing::default(),
+            ],
             snapshots: vec![Snapshot { sequence: 16, rows: 17, slot: 18 }],
         };
         let sent = step(&whole, 0);
         assert_eq!(batch(&sent, true), whole);
-        assert_eq!(batch(&sent, false), Batch { picks: Vec::new(), shapings: Vec::new(), ..whole });
+        assert_eq!(batch(&sent, false), Batch { sample_requests: Vec::new(), logits_processing: Vec::new(), ..whole });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spillway_backend::{Error, Layout};
+use spillway_ir::{BackendConfig, Error};
 use spillway_proto::relay::Kind;
 use spillway_proto::{Lap, Roll, Split, StageLimits, Survey};
 use tokio::sync::mpsc::Receiver;
@@ -91,17 +91,18 @@ fn lead(member: &mut Member<'_>, ring: &mut Ring, sessions: &mut Receiver<Sessio
     time(ring, part)?;
     if let Some(coarse) = part.setup.coarse.clone() {
         let files = part.setup.files.clone();
-        let mut pipeline = Pipeline::new(part, ring, limits.layout.own_pages());
+        let mut pipeline = Pipeline::new(part, ring, limits.backend_config.fixed_pages());
         let tried = trial::run(&mut pipeline, &limits, &coarse, &files, status);
         tried.map_err(|failure| pipeline.loss.map_or(Halt::Fatal(failure), Halt::Lost))?;
         part.setup.coarse = None;
     }
-    status.edit(|status| status.capacity = Some(capacity(&limits.layout, limits.prefill_tokens, limits.context)));
+    status
+        .edit(|status| status.capacity = Some(capacity(&limits.backend_config, limits.prefill_tokens, limits.context)));
     vitals.publish();
     *served = true;
 
     let (compiler, mapped, mut idler) = (part.setup.compiler.clone(), part.setup.mapped.clone(), ring.idler());
-    let mut pipeline = Pipeline::new(part, ring, limits.layout.own_pages());
+    let mut pipeline = Pipeline::new(part, ring, limits.backend_config.fixed_pages());
     let verify = || mapped.verify().map_err(|error| Failure::reload(error, status));
     // Each stage checks its files as it passes a step on, so the step loop has none to check.
     let unchecked = MappedFiles::default();
@@ -148,18 +149,18 @@ fn time(ring: &mut Ring, part: &Part) -> Result<(), Lost> {
 /// What every stage can do.
 fn least(own: Limits, stages: &[StageLimits]) -> Limits {
     let least = |figure: fn(&StageLimits) -> u32| stages.iter().map(figure).min().unwrap_or(0) as usize;
-    let (pages, step_tokens) = (least(|it| it.pages), least(|it| it.step_tokens));
-    let layout = Layout {
-        step_tokens,
+    let (pages, max_num_batched_tokens) = (least(|it| it.pages), least(|it| it.step_tokens));
+    let backend_config = BackendConfig {
+        max_num_batched_tokens,
         sequences: least(|it| it.sequences),
         state_slots: least(|it| it.state_slots),
         pages,
-        lendable_pages: pages.saturating_sub(least(|it| it.own_pages)),
-        ..own.layout
+        elastic_pages: pages.saturating_sub(least(|it| it.own_pages)),
+        ..own.backend_config
     };
     Limits {
-        layout,
-        prefill_tokens: least(|it| it.prefill_tokens).min(step_tokens),
+        backend_config,
+        prefill_tokens: least(|it| it.prefill_tokens).min(max_num_batched_tokens),
         context: least(|it| it.context),
         recurrent: stages.iter().any(|it| it.recurrent),
         drafting: Drafting { head: stages.last().is_some_and(|it| it.has_draft_head), ..own.drafting },

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spillway_backend::SHORT_ROWS;
+use spillway_ir::SHORT_ROWS;
 use spillway_proto::relay::Kind;
 use spillway_proto::{Change, Report, WorkerMessage, change, worker_message};
 use tokio::runtime::Handle;

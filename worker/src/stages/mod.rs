@@ -12,7 +12,7 @@ mod ring;
 pub(crate) mod split;
 mod terms;
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 use spillway_proto::{Discord, Offer, Portion, Split};
 use tokio::sync::mpsc::Receiver;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use spillway_backend::{Backend, Result, ensure};
+use spillway_ir::{Backend, Result, ensure};
 use spillway_models::Model;
 use spillway_proto::relay::Kind;
 use spillway_proto::{StageLimits, Step};
@@ -44,14 +44,14 @@ impl Part {
     }
 
     pub fn limits(&self) -> StageLimits {
-        let Limits { layout, prefill_tokens, context, recurrent, drafting, .. } = self.setup.limits;
+        let Limits { backend_config, prefill_tokens, context, recurrent, drafting, .. } = self.setup.limits;
         StageLimits {
-            step_tokens: layout.step_tokens.min(MAX_HIDDEN_VALUES / self.width()) as u32,
+            step_tokens: backend_config.max_num_batched_tokens.min(MAX_HIDDEN_VALUES / self.width()) as u32,
             prefill_tokens: prefill_tokens as u32,
-            sequences: layout.sequences as u32,
-            state_slots: layout.state_slots as u32,
-            pages: layout.pages as u32,
-            own_pages: layout.own_pages() as u32,
+            sequences: backend_config.sequences as u32,
+            state_slots: backend_config.state_slots as u32,
+            pages: backend_config.pages as u32,
+            own_pages: backend_config.fixed_pages() as u32,
             context: context as u32,
             recurrent,
             has_draft_head: drafting.head,
@@ -69,9 +69,9 @@ impl Part {
 
     /// The first half of [`Self::run`], which a GPU goes on with by itself.
     pub fn begin(&mut self, step: &Step, hidden: &[f32]) -> Result<()> {
-        let borrowed = (step.backed_pages as usize).saturating_sub(self.setup.limits.layout.own_pages());
+        let borrowed = (step.backed_pages as usize).saturating_sub(self.setup.limits.backend_config.fixed_pages());
         if borrowed != self.borrowed {
-            self.backend.borrow_pages(borrowed)?;
+            self.backend.set_elastic_pages(borrowed)?;
             self.borrowed = borrowed;
         }
         let rows = step.tokens.len();

@@ -1,6 +1,6 @@
 //! All stages as one back end, for the first stage's step loop.
 
-use spillway_backend::{Backend, Batch, Buf, Error, Picked, Result, Stats};
+use spillway_ir::{Backend, Batch, Buf, Error, Result, SampledToken, Stats};
 use spillway_proto::Step;
 use spillway_proto::relay::Kind;
 
@@ -12,7 +12,7 @@ pub struct Pipeline<'a> {
     part: &'a mut Part,
     ring: &'a mut Ring,
     /// Of the group's layout. Each step says how many pages need memory, and each stage borrows what it lacks.
-    own_pages: usize,
+    fixed_pages: usize,
     borrowed: usize,
     /// Set if the last error was not this stage's own.
     pub loss: Option<Lost>,
@@ -21,8 +21,8 @@ pub struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub fn new(part: &'a mut Part, ring: &'a mut Ring, own_pages: usize) -> Self {
-        Self { part, ring, own_pages, borrowed: 0, loss: None, begun: None }
+    pub fn new(part: &'a mut Part, ring: &'a mut Ring, fixed_pages: usize) -> Self {
+        Self { part, ring, fixed_pages, borrowed: 0, loss: None, begun: None }
     }
 
     fn pass_on(&mut self) -> Result<()> {
@@ -37,7 +37,7 @@ impl<'a> Pipeline<'a> {
 impl Backend for Pipeline<'_> {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         self.pass_on()?;
-        let step = codec::step(batch, self.own_pages + self.borrowed);
+        let step = codec::step(batch, self.fixed_pages + self.borrowed);
         if step.drafting {
             // The head is at the last stage.
             self.ring.send(Kind::Step(step), Vec::new());
@@ -48,10 +48,10 @@ impl Backend for Pipeline<'_> {
         Ok(())
     }
 
-    fn collect(&mut self) -> Result<Vec<Picked>> {
+    fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.pass_on()?;
         match self.ring.receive(self.part.eager) {
-            Ok((Kind::Answers(answers), _)) => Ok(codec::picked(answers)),
+            Ok((Kind::Answers(answers), _)) => Ok(codec::sampled(answers)),
             other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).why.clone())),
         }
     }
@@ -72,7 +72,7 @@ impl Backend for Pipeline<'_> {
         self.part.backend.stats()
     }
 
-    fn borrow_pages(&mut self, count: usize) -> Result<()> {
+    fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         self.borrowed = count;
         Ok(())
     }

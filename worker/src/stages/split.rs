@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Error, Op, Result};
+use spillway_ir::{Error, Op, Result};
 use spillway_proto::{Offer, Portion};
 
 use crate::Source;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use spillway_backend::Result;
+use spillway_ir::Result;
 use spillway_proto::{Discord, Offer};
 
 use crate::startup::Opening;

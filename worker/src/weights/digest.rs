@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use blake3::{Hash, Hasher};
 use rayon::prelude::*;
-use spillway_backend::{Blob, Error, Result};
+use spillway_ir::{Blob, Error, Result};
 
 use super::stamp::Stamp;
 

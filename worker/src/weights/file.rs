@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use spillway_backend::{Blob, Error, Result};
+use spillway_ir::{Blob, Error, Result};
 
 use super::digest::{self, DigestCache};
 use super::stamp::Stamp;

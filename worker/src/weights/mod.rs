@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use spillway_backend::{Blob, Error, Home, Op, Program, Result};
+use spillway_ir::{Blob, Error, Op, Placement, Program, Result};
 
 use self::digest::DigestCache;
 use self::file::WeightFile;
@@ -134,8 +134,9 @@ pub struct MappedFiles(Option<Arc<WeightFiles>>);
 
 impl MappedFiles {
     pub fn of(program: &Program, files: &Arc<WeightFiles>) -> Self {
-        let maps = program.ops.iter().flat_map(Op::own_matrices).any(|matrix| matrix.home == Some(Home::Mapped))
-            || program.moes().any(|moe| moe.home() == Some(Home::Mapped));
+        let maps =
+            program.ops.iter().flat_map(Op::own_matrices).any(|matrix| matrix.placement == Some(Placement::Mapped))
+                || program.moes().any(|moe| moe.placement() == Some(Placement::Mapped));
         Self(maps.then(|| files.clone()))
     }
 

@@ -5,7 +5,7 @@ mod fp8;
 
 pub use float::{Bf16, F16, F32};
 pub use fp8::{Fp8Block, Fp8Row};
-use spillway_backend::{Format, MatrixView};
+use spillway_ir::{Format, MatrixView};
 
 use crate::simd::Simd;
 
@@ -48,7 +48,7 @@ macro_rules! with_decoder {
     };
     (@ $format:expr, $decoder:ident, $body:expr, $($name:ident),+) => {
         match $format {
-            $(spillway_backend::Format::$name => {
+            $(spillway_ir::Format::$name => {
                 type $decoder = $crate::formats::$name;
                 $body
             })+
@@ -104,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn every_code_decodes_as_the_contract_says() {
+    fn every_code_decodes_as_the_ir_says() {
         // Every 16-bit pattern, from an odd address, in rows that end in a partial step and a partial block.
         let bytes: Vec<u8> =
             [0].into_iter().chain((0..=u16::MAX).cycle().flat_map(u16::to_le_bytes)).take(1 << 18).collect();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use spillway_backend::{Blob, FP8_BLOCK};
+use spillway_ir::{Blob, FP8_BLOCK};
 
 use crate::skipped::has_idle_ending;
 use crate::tensor::Tensor;

@@ -1,6 +1,6 @@
 //! The modules whose rows FreeToken stacks in one tensor.
 
-use spillway_backend::{Blob, FP8_BLOCK};
+use spillway_ir::{Blob, FP8_BLOCK};
 
 use crate::tensor::Tensor;
 use crate::{Result, Settings};
@@ -76,10 +76,7 @@ fn plain(module: &str, role: &str, tensor: Tensor) -> Result<(String, Tensor)> {
     let data = Blob::derived(1, size, move |_, out| {
         let mut all = vec![0; repeated.len()];
         repeated.read_at(0, &mut all)?;
-        spillway_backend::ensure!(
-            all[size..] == all[..all.len() - size],
-            "the rows of one matrix have different scales"
-        );
+        spillway_ir::ensure!(all[size..] == all[..all.len() - size], "the rows of one matrix have different scales");
         out.iter_mut().zip(all).for_each(|(out, byte)| *out = byte);
         Ok(())
     });

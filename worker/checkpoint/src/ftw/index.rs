@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use serde::Deserialize;
-use spillway_backend::Blob;
+use spillway_ir::Blob;
 
 use crate::tensor::Tensor;
 use crate::{Error, Result, Settings, files};

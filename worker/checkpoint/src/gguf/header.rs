@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Map;
-use spillway_backend::{Blob, Format};
+use spillway_ir::{Blob, Format};
 
 use super::reader::{Reader, truncated};
 use super::types;

@@ -1,6 +1,6 @@
 //! GGUF's tensor types.
 
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 /// The format that a type id stands for, or why there is none.
 pub fn format(id: u32) -> Result<Format, String> {

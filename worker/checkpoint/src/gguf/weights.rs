@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_backend::{Blob, Format, Matrix, Mlp, Vector};
+use spillway_ir::{Blob, Format, Matrix, Mlp, Vector};
 
 use super::Gguf;
 use super::header::Tensor;

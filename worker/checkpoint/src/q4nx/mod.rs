@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde_json::Value;
-use spillway_backend::{Blob, Format, Matrix, MatrixView};
+use spillway_ir::{Blob, Format, Matrix, MatrixView};
 
 pub use names::{stored_name, twin_name};
 pub use tiles::{Order, TILE_COLS, TILE_ROWS, Tile, pack, unpack};
@@ -184,7 +184,7 @@ impl<'a> Tiled<'a> {
         let (stored, width) = (tensor.clone(), format.row_bytes(cols));
         let bands = Blob::derived(down, TILE_ROWS * width, move |first, out| {
             let (mut tiles, mut blocks) = (vec![0; across * kind.bytes()], Vec::new());
-            let refuse = |scale| spillway_backend::Error::Invalid(stored.refuse(unusable(scale)).to_string());
+            let refuse = |scale| spillway_ir::Error::Invalid(stored.refuse(unusable(scale)).to_string());
             for (band, out) in (first..).zip(out.chunks_mut(TILE_ROWS * width)) {
                 stored.data.read_at(band * tiles.len(), &mut tiles)?;
                 if format == packed {

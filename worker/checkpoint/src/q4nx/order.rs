@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 use super::tiles::{Order, TILE_COLS, TILE_ROWS, Tile, unpack};
 use super::{Tiled, twin};

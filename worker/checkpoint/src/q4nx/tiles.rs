@@ -4,7 +4,7 @@
 //! are neighbouring rows, where GGUF's are 16 columns apart.
 
 use half::{bf16, f16};
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 pub const TILE_ROWS: usize = 32;
 pub const TILE_COLS: usize = 256;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use serde_json::json;
-use spillway_backend::FP8_BLOCK;
+use spillway_ir::FP8_BLOCK;
 
 use crate::tensor::Tensor;
 use crate::{Result, Settings};

@@ -4,7 +4,7 @@ mod declared;
 mod repack;
 mod stack;
 
-use spillway_backend::{FP8_BLOCK, Format};
+use spillway_ir::{FP8_BLOCK, Format};
 
 pub(crate) use self::declared::{check_settings, check_tensors, is_idle_zero_point};
 pub(crate) use self::repack::transposed;

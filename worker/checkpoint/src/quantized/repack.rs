@@ -1,6 +1,6 @@
-//! Rearranges a file's bytes into the layouts of [`spillway_backend::Format`] while they load.
+//! Rearranges a file's bytes into the layouts of [`spillway_ir::Format`] while they load.
 
-use spillway_backend::{Blob, Error, FP8_BLOCK, Result, e4m3};
+use spillway_ir::{Blob, Error, FP8_BLOCK, Result, e4m3};
 
 use super::Rows;
 

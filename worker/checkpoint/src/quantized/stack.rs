@@ -1,6 +1,6 @@
 //! Cuts the matrices that ops take out of a tensor that may hold many.
 
-use spillway_backend::{Blob, Error, FP8_BLOCK, Format, Matrix};
+use spillway_ir::{Blob, Error, FP8_BLOCK, Format, Matrix};
 
 use super::repack;
 use crate::Result;
@@ -69,9 +69,9 @@ impl Stack<'_> {
         self.cut(index, rows).map_err(|error| self.tensor.refuse(format_args!("is unusable: {error}")))
     }
 
-    fn cut(&self, index: usize, rows: Rows) -> spillway_backend::Result<Matrix> {
+    fn cut(&self, index: usize, rows: Rows) -> spillway_ir::Result<Matrix> {
         let Self { tensor, height, cols, .. } = *self;
-        spillway_backend::ensure!(rows.count > 0 && cols > 0, "a matrix cannot be {} × {cols}", rows.count);
+        spillway_ir::ensure!(rows.count > 0 && cols > 0, "a matrix cannot be {} × {cols}", rows.count);
         let in_stack = Rows { first: index * height + rows.first, ..rows };
         let pick = |width| repack::pick(&tensor.data, width, in_stack);
         let repeated = |format: Format, scales: &[f32]| {
@@ -108,7 +108,7 @@ impl Stack<'_> {
     }
 
     /// Block scales are an eighth as large as the codes, so they are checked as they load, not on opening.
-    fn blocks(&self, format: Format, scales: &Tensor, rows: Rows) -> spillway_backend::Result<Blob> {
+    fn blocks(&self, format: Format, scales: &Tensor, rows: Rows) -> spillway_ir::Result<Blob> {
         let across = scales.shape.last().copied().unwrap_or_default();
         let (file, name) = (scales.file.clone(), scales.name.clone());
         let refuse = move |index: usize, code: u8| {

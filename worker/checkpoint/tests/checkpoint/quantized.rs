@@ -2,8 +2,8 @@
 
 use proptest::prelude::*;
 use serde_json::json;
-use spillway_backend::{Format, Matrix};
 use spillway_checkpoint::{Checkpoint, Result};
+use spillway_ir::{Format, Matrix};
 
 use crate::folder::{Folder, Tensor, assert_refused, counting, header_and_data, join, mutate, mutations, seeded};
 use crate::weights::{fp8_ones, row};
@@ -33,7 +33,7 @@ fn head(tensors: &[Tensor], rows: usize, cols: usize) -> Result<Matrix> {
 }
 
 /// Read in parts that start inside rows and blocks, as back ends do.
-fn loaded(matrix: &Matrix) -> spillway_backend::Result<Vec<u8>> {
+fn loaded(matrix: &Matrix) -> spillway_ir::Result<Vec<u8>> {
     const PART: usize = 200_003;
     let mut bytes = vec![0; matrix.data.len()];
     bytes.chunks_mut(PART).enumerate().try_for_each(|(index, part)| matrix.data.read_at(index * PART, part))?;

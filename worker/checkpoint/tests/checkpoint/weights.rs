@@ -1,6 +1,6 @@
 use serde_json::json;
-use spillway_backend::Matrix;
 use spillway_checkpoint::Checkpoint;
+use spillway_ir::Matrix;
 
 use crate::folder::{Folder, Tensor, counting, safetensors};
 

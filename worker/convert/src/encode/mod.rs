@@ -1,4 +1,4 @@
-//! Values to the bytes of each weight format: the inverse of [`spillway_backend::MatrixView::decode_row`].
+//! Values to the bytes of each weight format: the inverse of [`spillway_ir::MatrixView::decode_row`].
 //!
 //! Every function runs on one thread and takes any values. Quantized formats store NaN as zero, and a value past their
 //! range as its end, so what they write always decodes to finite numbers.
@@ -11,7 +11,7 @@ mod tests;
 
 use half::{bf16, f16};
 pub use narrow::{fp8_band, mxfp4_split, nvfp4, nvfp4_global_scale, nvfp4_split};
-use spillway_backend::{FP8_BLOCK, Format};
+use spillway_ir::{FP8_BLOCK, Format};
 
 /// The largest value of the formats whose scales are f16.
 const F16_LIMIT: f32 = 65504.0;
@@ -20,7 +20,7 @@ pub fn supports(format: Format) -> bool {
     matches!(format, Format::Fp8Block | Format::Nvfp4) || encoder(format).is_some()
 }
 
-/// Rows as a [`Matrix`](spillway_backend::Matrix) holds them.
+/// Rows as a [`Matrix`](spillway_ir::Matrix) holds them.
 pub struct Encoded {
     pub data: Vec<u8>,
     pub scales: Vec<f32>,

@@ -1,6 +1,6 @@
 //! Floats of 8 and 4 bits under shared scales: block FP8, NVFP4 and MXFP4.
 
-use spillway_backend::{FP8_BLOCK, e4m3};
+use spillway_ir::{FP8_BLOCK, e4m3};
 
 use super::{byte, each, inverse, largest, planes, tame, tamed};
 
@@ -61,7 +61,7 @@ fn nvfp4_group(values: &[f32; 16], global_scale: f32) -> (u8, [u8; 16]) {
     (scale, values.map(|value| to_e2m1(value * per_scale)))
 }
 
-/// Encodes whole blocks of [`Format::Nvfp4`](spillway_backend::Format::Nvfp4), which are GGUF's.
+/// Encodes whole blocks of [`Format::Nvfp4`](spillway_ir::Format::Nvfp4), which are GGUF's.
 pub fn nvfp4(values: &[f32], global_scale: f32, out: &mut [u8]) {
     each(values, out, |values: &[f32; 64], out: &mut [u8; 36]| {
         for (index, values) in values.as_chunks().0.iter().enumerate() {

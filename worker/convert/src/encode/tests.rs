@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use spillway_backend::{MatrixView, bell, e4m3};
+use spillway_ir::{MatrixView, bell, e4m3};
 
 use super::*;
 

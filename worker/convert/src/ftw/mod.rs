@@ -4,9 +4,9 @@ mod stream;
 mod table;
 
 use serde_json::{Value, json};
-use spillway_backend::{FP8_BLOCK, Format, Matrix};
 use spillway_checkpoint::Weight;
 use spillway_checkpoint::ftw::{FAMILIES, FUSIONS, INDEX, LAYER_FORMATS, PADDED};
+use spillway_ir::{FP8_BLOCK, Format, Matrix};
 
 use self::stream::{Kind, Stream};
 use crate::part::File;

@@ -2,7 +2,7 @@
 
 use half::bf16;
 use serde_json::{Value, json};
-use spillway_backend::{FP8_BLOCK, Format, Matrix};
+use spillway_ir::{FP8_BLOCK, Format, Matrix};
 
 use crate::part::{File, Part, band, band_height, encoded_apart};
 use crate::safetensors::Global;

@@ -1,7 +1,7 @@
 //! An n-gram table, which FreeToken reads from safetensors beside the stream, in shards of equal height.
 
-use spillway_backend::Format;
 use spillway_checkpoint::Weight;
+use spillway_ir::Format;
 
 use super::Writer;
 use crate::part::{File, Part};

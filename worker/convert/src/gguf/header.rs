@@ -1,7 +1,7 @@
 //! The bytes of a GGUF file's header, in version 3.
 
-use spillway_backend::Format;
 use spillway_checkpoint::gguf_type_id;
+use spillway_ir::Format;
 
 use crate::{Error, Result};
 

@@ -4,8 +4,8 @@ mod header;
 mod settings;
 mod tokenizer;
 
-use spillway_backend::{Format, Matrix};
 use spillway_checkpoint::{Floor, GgufModel, ROTARY_DIVISORS, Weight, gguf_name};
+use spillway_ir::{Format, Matrix};
 
 use self::header::{ALIGNMENT, Entry, Metadata};
 use crate::part::{File, Part};

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use spillway_backend::{Activation, Attention, GatedDelta, Op};
 use spillway_checkpoint::ROTARY_DIVISORS;
+use spillway_ir::{Activation, Attention, GatedDelta, Op};
 
 use super::header::Metadata;
 use crate::rotary::Rotary;
@@ -93,7 +93,7 @@ impl Description<'_, '_> {
 
     fn feed(&mut self) -> Result<()> {
         let ops = || self.source.program.ops.iter();
-        let dense = ops().find_map(|op| if let Op::Feed(feed) = op { Some(feed.mlp.gate.rows) } else { None });
+        let dense = ops().find_map(|op| if let Op::Ffn(feed) = op { Some(feed.mlp.gate.rows) } else { None });
         let Some(moe) = ops().find_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None }) else {
             if self.architecture == "qwen3moe" {
                 return Err(inexpressible("a Qwen3-MoE without experts"));

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
-use spillway_backend::Format;
+use spillway_ir::Format;
 
 use crate::folder::json_file;
 use crate::part::{File, Part};

@@ -8,8 +8,8 @@ mod quantization;
 use std::collections::BTreeSet;
 
 use serde_json::Value;
-use spillway_backend::Format;
 use spillway_checkpoint::{Companion, Weight};
+use spillway_ir::Format;
 
 use self::container::Stored;
 pub use self::container::{Entry, dtype, header};

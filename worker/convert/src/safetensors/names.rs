@@ -1,7 +1,7 @@
 //! Canonical weights as the tensors that each architecture is published with.
 
-use spillway_backend::{FP8_BLOCK, Matrix};
 use spillway_checkpoint::Weight;
+use spillway_ir::{FP8_BLOCK, Matrix};
 
 use crate::source::{DRAFT, HEAD, expert_parts};
 use crate::{Result, Source, views};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use safetensors::Dtype;
-use spillway_backend::{FP8_BLOCK, Format, Matrix, Ngram};
+use spillway_ir::{FP8_BLOCK, Format, Matrix, Ngram};
 
 use super::container::{Entry, Stored, dtype};
 use super::names::{EACH, Kind, Tensor};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
-use spillway_backend::{FP8_BLOCK, Format};
+use spillway_ir::{FP8_BLOCK, Format};
 
 use super::names::{EACH, Kind, NESTED, Tensor};
 

@@ -6,11 +6,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use spillway_backend::{
-    Batch, Blob, Buf, Choices, Device, ExpertSettings, Home, Layout, Linear, Matrix, Op, PAGE_TOKENS, Place, Precision,
-    Program, Result, Sample, Sequence, Strategy, Token,
-};
 use spillway_cpu::CpuDevice;
+use spillway_ir::{
+    BackendConfig, Batch, Blob, Buf, Choices, Device, ExpertSettings, Linear, Matrix, Op, PAGE_TOKENS, Place,
+    Placement, Precision, Program, Result, Sample, Sequence, Strategy, Token,
+};
 
 use super::prompts::{COUNT, TOKENS};
 use crate::source::Source;
@@ -22,12 +22,12 @@ const EXPERTS_AT_ONCE: usize = 16;
 const ROWS: usize = COUNT * TOKENS;
 const _: () = assert!(TOKENS <= PAGE_TOKENS);
 
-const LAYOUT: Layout = Layout {
-    step_tokens: ROWS,
+const BACKEND_CONFIG: BackendConfig = BackendConfig {
+    max_num_batched_tokens: ROWS,
     sequences: COUNT,
     state_slots: COUNT,
     pages: COUNT,
-    lendable_pages: 0,
+    elastic_pages: 0,
     experts: ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None },
     deterministic: true,
     cpu_threads: None,
@@ -44,15 +44,15 @@ impl Pass {
     pub fn new(model: &Source) -> Result<Self> {
         let mut program = model.program.clone();
         let Some(Op::Sample(Sample { input, head, scale, .. })) = program.ops.pop() else {
-            return Err(spillway_backend::Error::Invalid("the model has no head".into()));
+            return Err(spillway_ir::Error::Invalid("the model has no head".into()));
         };
-        let out = program.buffer(head.rows, Precision::Wide);
+        let out = program.buffer(head.rows, Precision::F32);
         program.ops.push(Op::Linear(Linear { input, weights: vec![head], bias: None, out, add: None }));
         for op in &mut program.ops {
             // A derived embedding would be made whole, and kept.
             let is_table = matches!(op, Op::Ngram(_)) || op.table().is_some_and(|table| !table.data.is_derived());
             let [own, routed] = op.matrices_mut();
-            own.into_iter().filter(|_| is_table).for_each(|table| table.home = Some(Home::Mapped));
+            own.into_iter().filter(|_| is_table).for_each(|table| table.placement = Some(Placement::Mapped));
             routed.into_iter().for_each(read_on_demand);
         }
         Ok(Self { device: CpuDevice::open(None)?, program, scale })
@@ -70,7 +70,7 @@ impl Pass {
             let fetched = part.moes().map(|moe| moe.experts.len().min(EXPERTS_AT_ONCE) * moe.experts[0].bytes()).max();
             // The buffers are also held outside the back end.
             let buffers = ROWS * part.buffers.iter().map(|buffer| buffer.width).sum::<usize>() * size_of::<f32>();
-            self.device.footprint(&part, &LAYOUT).total(Place::Host) + (fetched.unwrap_or(0) + buffers) as u64
+            self.device.footprint(&part, &BACKEND_CONFIG).total(Place::Host) + (fetched.unwrap_or(0) + buffers) as u64
         };
         self.runs().into_iter().map(bytes).max().unwrap_or(0)
     }
@@ -91,7 +91,7 @@ impl Pass {
         let mut buffers: Vec<Vec<f32>> = Vec::new();
         for ops in self.runs() {
             let part = Arc::new(self.part(ops));
-            let mut backend = self.device.load(part.clone(), &LAYOUT, &self.fastest(&part), &|_, _| ())?;
+            let mut backend = self.device.load(part.clone(), &BACKEND_CONFIG, &self.fastest(&part), &|_, _| ())?;
             buffers.drain(..).enumerate().try_for_each(|(index, values)| backend.write(Buf(index), &values))?;
             backend.launch(&batch)?;
             backend.collect()?;
@@ -136,5 +136,5 @@ impl Pass {
 fn read_on_demand(matrix: &mut Matrix) {
     let stored = matrix.data.clone();
     matrix.data = Blob::derived(stored.len(), 1, move |offset, out| stored.read_at(offset, out));
-    matrix.home = Some(Home::Mapped);
+    matrix.placement = Some(Placement::Mapped);
 }

@@ -1,6 +1,6 @@
 //! The numbers that a model takes from its configuration, as its ops end up with them.
 
-use spillway_backend::{Activation, Mlp, Op, Program};
+use spillway_ir::{Activation, Mlp, Op, Program};
 
 /// Files hold these as f32 or as decimals, and rotary frequencies are worked out in more than one way.
 const TOLERANCE: f64 = 1e-4;
@@ -37,7 +37,7 @@ fn numbers(op: &Op) -> Numbers {
         Op::Embed(op) => vec![one("the embedding's scale", op.scale)],
         Op::Norm(op) => vec![eps(op.eps)],
         Op::Linear(op) => vec![one("the residual scale", op.add.unwrap_or(0.0))],
-        Op::Feed(op) => vec![one("the residual scale", op.scale), activation(&op.mlp)],
+        Op::Ffn(op) => vec![one("the residual scale", op.scale), activation(&op.mlp)],
         Op::Attention(op) => vec![
             size("the number of heads", op.heads),
             size("the number of key heads", op.kv_heads),
@@ -61,7 +61,7 @@ fn numbers(op: &Op) -> Numbers {
             activation(&op.experts[0]),
         ],
         Op::Sample(op) => vec![one("the logit scale", op.scale)],
-        Op::Mix(op) => vec![eps(op.eps)],
+        Op::HyperPre(op) => vec![eps(op.eps)],
         Op::NgramGate(op) => vec![eps(op.eps), size("the n-gram dilation", op.dilation)],
         Op::Ngram(op) => {
             // Whole numbers must be equal, which pieces this small are if they are close.
@@ -69,6 +69,6 @@ fn numbers(op: &Op) -> Numbers {
             let bytes = op.multipliers.iter().copied().chain(ranges).flat_map(u64::to_le_bytes);
             vec![("a byte of the n-gram hash's constants", bytes.map(f64::from).collect())]
         }
-        Op::Carry(_) | Op::Join(_) | Op::StreamLinear(_) => vec![],
+        Op::TokenShift(_) | Op::HyperPost(_) | Op::HyperLinear(_) => vec![],
     }
 }

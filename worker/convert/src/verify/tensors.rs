@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
-use spillway_backend::Matrix;
 use spillway_checkpoint::{Companion, Weight};
+use spillway_ir::Matrix;
 
 use super::Report;
 use crate::output::parallel;

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use spillway_backend::Op;
+use spillway_ir::Op;
 
 use crate::folder::{Folder, Tensor, assert_refused, counting, mutate, mutations, seeded};
 use crate::load;

@@ -1,6 +1,6 @@
 use serde_json::json;
-use spillway_backend::Precision::{Operand, Wide};
-use spillway_backend::{Op, Precision, Program};
+use spillway_ir::Precision::{Bf16, F32};
+use spillway_ir::{Op, Precision, Program};
 use spillway_models::Model;
 
 use crate::folder::assert_refused;
@@ -28,12 +28,9 @@ fn only_the_end_ranges_embed_and_sample() {
 #[test]
 fn layers_share_scratch_buffers_but_never_the_hidden_states() {
     let model = load(hybrid(), json!({})).unwrap();
-    assert_eq!(
-        buffers(&model.program(0..4, 5).unwrap()),
-        [(8, Wide), (8, Operand), (26, Wide), (8, Wide), (2, Operand)]
-    );
+    assert_eq!(buffers(&model.program(0..4, 5).unwrap()), [(8, F32), (8, Bf16), (26, F32), (8, F32), (2, Bf16)]);
     let middle = model.program(1..2, 5).unwrap();
-    assert_eq!(buffers(&middle), [(8, Wide), (8, Operand), (8, Wide), (2, Operand)]);
+    assert_eq!(buffers(&middle), [(8, F32), (8, Bf16), (8, F32), (2, Bf16)]);
     let [Op::Norm(norm), Op::Linear(inward), _, Op::Linear(outward), _, Op::Moe(moe)] = &middle.ops[..] else {
         panic!("{}", ops(&middle))
     };

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use serde_json::json;
-use spillway_backend::Op;
+use spillway_ir::Op;
 
 use crate::folder::{assert_refused, mutate, mutations, seeded};
 use crate::{hybrid, llama, load};

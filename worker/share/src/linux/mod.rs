@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use sha2::{Digest, Sha256};
-use spillway_backend::{Blob, Error, Progress, Result};
+use spillway_ir::{Blob, Error, Progress, Result};
 
 use crate::Origin;
 use crate::parts::Part;

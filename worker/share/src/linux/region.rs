@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use spillway_backend::{Error, Result};
+use spillway_ir::{Error, Result};
 
 use crate::Origin;
 use crate::parts::{PAGE, Part};

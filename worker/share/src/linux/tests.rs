@@ -1,6 +1,6 @@
 use std::sync::{Mutex, mpsc};
 
-use spillway_backend::{Buf, Format, Matrix, Mlp, Moe, Op, Program};
+use spillway_ir::{Buf, Format, Matrix, Mlp, Moe, Op, Program};
 
 use super::*;
 use crate::parts::Parts;

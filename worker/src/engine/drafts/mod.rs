@@ -4,7 +4,7 @@
 mod lookup;
 mod pace;
 
-use spillway_backend::{Batch, MAX_VERIFIED_ROWS, Result, SHORT_ROWS, Shaping};
+use spillway_ir::{Batch, LogitsProcessing, MAX_VERIFIED_ROWS, Result, SHORT_ROWS};
 
 pub use lookup::Lookup;
 pub use pace::{Pace, Shape, Source};
@@ -32,9 +32,11 @@ impl Engine<'_> {
     pub(super) fn wishes(&mut self) -> Vec<Wish> {
         let Drafting { lookup, head, depth } = self.limits.drafting;
         let streams = self.running.iter().filter(|request| !request.sits_out).count();
-        let rows = MAX_VERIFIED_ROWS.min(self.limits.layout.step_tokens) / streams.max(1);
-        let nudges: usize = self.running.iter().map(|request| request.steering.nudges() + MAX_DRAFTS).sum();
-        let rows = rows.min(Shaping::most_nudges(&self.limits.layout, self.limits.drawable) / nudges.max(1));
+        let rows = MAX_VERIFIED_ROWS.min(self.limits.backend_config.max_num_batched_tokens) / streams.max(1);
+        let adjustments: usize = self.running.iter().map(|request| request.steering.adjustments() + MAX_DRAFTS).sum();
+        let rows = rows.min(
+            LogitsProcessing::max_adjustments(&self.limits.backend_config, self.limits.drawable) / adjustments.max(1),
+        );
         if rows < 2 || !(lookup || head) || self.running.iter().any(Running::is_prefilling) {
             return Vec::new();
         }
@@ -93,9 +95,9 @@ impl Engine<'_> {
                     self.early.push_back(self.backend.collect()?);
                 }
                 let members = drafts.iter_mut().zip(wishes).filter(|(_, wish)| wish.2 > level);
-                for ((drafts, &(index, ..)), picked) in members.zip(self.backend.collect()?) {
+                for ((drafts, &(index, ..)), sampled) in members.zip(self.backend.collect()?) {
                     let (request, depth) = (&self.running[index], level + 1);
-                    let (after, token, logprob) = (request.drawn(), picked.token, picked.logprob);
+                    let (after, token, logprob) = (request.drawn(), sampled.token, sampled.logprob);
                     tracing::trace!(parent: &request.span, after, depth, token, logprob, "the head drafted");
                     self.head_failed |= !logprob.is_finite();
                     drafts.push(token);

@@ -1,6 +1,6 @@
 //! A request's drafts: making room for them, and taking back the rows of those that are rejected.
 
-use spillway_backend::{Batch, PAGE_TOKENS, Pick, Sequence, Token};
+use spillway_ir::{Batch, PAGE_TOKENS, SampleRequest, Sequence, Token};
 
 use super::Running;
 use crate::engine::cache::Cache;
@@ -35,10 +35,16 @@ impl Running {
     /// agree as often as they can.
     pub fn extend_head(&self, batch: &mut Batch, level: usize) {
         let (row, position, state_to) = (batch.tokens.len(), self.launched + level, self.draft_slots[0]);
-        batch.tokens.push(self.tokens.get(position).map_or(Token::Lane(self.lane), |&id| Token::Id(id)));
+        batch.tokens.push(self.tokens.get(position).map_or(Token::Slot(self.token_slot), |&id| Token::Id(id)));
         let (pages, state_from) = (self.held.pages.clone(), if level == 0 { self.slot } else { state_to });
         batch.sequences.push(Sequence { rows: 1, position, pages, state_from, state_to });
-        batch.picks.push(Pick { row, sampling: self.sampling, forced: None, lane: Some(self.lane), top_logprobs: 0 });
+        batch.sample_requests.push(SampleRequest {
+            row,
+            sampling: self.sampling,
+            forced: None,
+            token_slot: Some(self.token_slot),
+            top_logprobs: 0,
+        });
     }
 
     /// Keeps the drafts up to the first that could not be drawn, or would end the request.

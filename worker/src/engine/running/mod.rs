@@ -4,8 +4,9 @@ mod drafting;
 
 use std::collections::VecDeque;
 
-use spillway_backend::{
-    Batch, MAX_TOP_LOGPROBS, PAGE_TOKENS, Pick, Picked, Sampling, Sequence, Shaping, Snapshot, Token,
+use spillway_ir::{
+    Batch, LogitsProcessing, MAX_TOP_LOGPROBS, PAGE_TOKENS, SampleRequest, SampledToken, Sampling, Sequence, Snapshot,
+    Token,
 };
 use spillway_proto::{self as proto, Admit, Alternative, EndReason, Ending, Update};
 use tracing::Span;
@@ -25,7 +26,7 @@ pub struct Running {
     pub attempt: u32,
     pub rank: u64,
     pub tenant: String,
-    pub lane: u32,
+    pub token_slot: u32,
     /// Its recurrent state.
     pub slot: u32,
     pub has_slot: bool,
@@ -103,7 +104,7 @@ impl Running {
             id: admit.request_id,
             attempt: admit.attempt,
             rank: admit.rank,
-            lane: 0,
+            token_slot: 0,
             slot: 0,
             has_slot: false,
             held: Held::default(),
@@ -219,7 +220,7 @@ impl Running {
         }
         let known =
             self.tokens[start.min(self.tokens.len())..].iter().chain(self.drafts.iter().map(|draft| &draft.token));
-        batch.tokens.extend(known.map(|&id| Token::Id(id)).chain([Token::Lane(self.lane)]).take(rows));
+        batch.tokens.extend(known.map(|&id| Token::Id(id)).chain([Token::Slot(self.token_slot)]).take(rows));
         let (pages, state_from) = (self.held.pages.clone(), self.resumed_state.take().unwrap_or(self.slot));
         batch.sequences.push(Sequence { rows, position: start, pages, state_from, state_to: self.slot });
         self.snapshots.plan(batch, cache, &self.held);
@@ -231,17 +232,20 @@ impl Running {
         let positions = scored.chain(self.tokens.len().max(start + 1)..=self.launched);
         for position in positions.clone() {
             let after_draft = position.checked_sub(self.tokens.len() + 1).and_then(|index| self.drafts.get_mut(index));
-            let (forced, shaping) = match (after_draft, position.checked_sub(self.prompt_len)) {
+            let (forced, processing) = match (after_draft, position.checked_sub(self.prompt_len)) {
                 (Some(draft), _) => std::mem::take(&mut draft.next),
                 (None, Some(drawn)) => self.steering.next(drawn),
                 (None, None) => (Some(self.tokens[position]), None),
             };
-            batch.shapings.extend(shaping.map(|shaping| Shaping { pick: batch.picks.len(), ..shaping }));
-            batch.picks.push(Pick {
+            batch.logits_processing.extend(
+                processing
+                    .map(|processing| LogitsProcessing { sample_request: batch.sample_requests.len(), ..processing }),
+            );
+            batch.sample_requests.push(SampleRequest {
                 row: first_row + (position - 1 - start),
                 sampling: if forced.is_some() { Sampling::GREEDY } else { self.sampling },
                 forced,
-                lane: (position >= self.prompt_len).then_some(self.lane),
+                token_slot: (position >= self.prompt_len).then_some(self.token_slot),
                 top_logprobs: self.top_logprobs,
             });
         }
@@ -280,27 +284,27 @@ impl Running {
     pub fn accept(
         &mut self,
         position: usize,
-        picked: Picked,
+        sampled: SampledToken,
         update: &mut Update,
         cache: &mut Cache,
     ) -> Option<(Source, bool)> {
-        if !(picked.logprob.is_finite() && picked.top.iter().all(|(_, logprob)| logprob.is_finite())) {
+        if !(sampled.logprob.is_finite() && sampled.top.iter().all(|(_, logprob)| logprob.is_finite())) {
             let mut ending = Ending::new(EndReason::Failed, format!("the logits for token {position} are not finite"));
             ending.remedy = NOT_FINITE_REMEDY.into();
             update.ending = Some(ending);
             return None;
         }
-        let verdict = self.verify(position, picked.token, cache);
-        let top = picked.top.into_iter().map(|(id, logprob)| Alternative { id, logprob }).collect();
-        let token = proto::Token { index: position as u32, id: picked.token, logprob: picked.logprob, top };
+        let verdict = self.verify(position, sampled.token, cache);
+        let top = sampled.top.into_iter().map(|(id, logprob)| Alternative { id, logprob }).collect();
+        let token = proto::Token { index: position as u32, id: sampled.token, logprob: sampled.logprob, top };
         let drawn = position >= self.prompt_len;
         if drawn {
-            self.tokens.push(picked.token);
+            self.tokens.push(sampled.token);
             update.tokens.push(proto::Token { index: (position - self.prompt_len) as u32, ..token });
         } else {
             update.prompt_scores.push(token);
         }
-        if drawn && self.stops.contains(&picked.token) {
+        if drawn && self.stops.contains(&sampled.token) {
             update.ending = Some(Ending::new(EndReason::Stop, ""));
         } else if position + 1 == self.end {
             update.ending = Some(Ending::new(EndReason::Length, ""));

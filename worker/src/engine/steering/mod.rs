@@ -7,8 +7,8 @@ mod thinking;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use spillway_backend::Shaping;
 use spillway_grammar::{Constraint, Error, SlowConstraint};
+use spillway_ir::LogitsProcessing;
 use spillway_proto::{EndReason, Ending, Request};
 
 pub use compiler::Compiler;
@@ -17,7 +17,7 @@ use penalties::Penalties;
 use thinking::Thinking;
 
 /// The token that a draw must give, or else how it is shaped. The shaping's pick is yet to be set.
-pub type Next = (Option<u32>, Option<Shaping>);
+pub type Next = (Option<u32>, Option<LogitsProcessing>);
 
 #[derive(Clone)]
 enum Grammar {
@@ -131,8 +131,8 @@ impl Steering {
             || self.thinking.as_ref().is_some_and(|thinking| thinking.may_force(drawn))
     }
 
-    pub fn nudges(&self) -> usize {
-        self.penalties.nudges.len()
+    pub fn adjustments(&self) -> usize {
+        self.penalties.adjustments.len()
     }
 
     /// For the draw that follows this many.
@@ -141,10 +141,15 @@ impl Steering {
             Grammar::Ready(_, mask) | Grammar::Masked(mask) => Some(mask.clone()),
             _ => None,
         };
-        let shaping = Shaping { pick: 0, nudges: self.penalties.nudges.clone(), allowed, min_p: self.min_p };
-        let forced = self.thinking.as_ref().and_then(|thinking| thinking.forced(drawn, |id| shaping.allows(id)));
-        let shapes = forced.is_none() && shaping != Shaping::default();
-        (forced, shapes.then_some(shaping))
+        let processing = LogitsProcessing {
+            sample_request: 0,
+            adjustments: self.penalties.adjustments.clone(),
+            allowed,
+            min_p: self.min_p,
+        };
+        let forced = self.thinking.as_ref().and_then(|thinking| thinking.forced(drawn, |id| processing.allows(id)));
+        let shapes = forced.is_none() && processing != LogitsProcessing::default();
+        (forced, shapes.then_some(processing))
     }
 
     /// What would follow each token of `output` after the `drawn` that it has seen, for as long as they could be drawn
@@ -154,8 +159,8 @@ impl Steering {
         let (mut fork, mut steps) = (Self { fallback: None, ..self.clone() }, vec![self.next(drawn)]);
         for (count, &token) in (drawn + 1..).zip(&output[drawn..]).take_while(|&(_, &id)| (id as usize) < self.drawable)
         {
-            let (forced, shaping) = &steps[steps.len() - 1];
-            let drawable = forced.is_none_or(|id| id == token) && shaping.as_ref().is_none_or(|it| it.allows(token));
+            let (forced, processing) = &steps[steps.len() - 1];
+            let drawable = forced.is_none_or(|id| id == token) && processing.as_ref().is_none_or(|it| it.allows(token));
             if !drawable || fork.observe(&output[..count]).is_err() {
                 break;
             }
@@ -198,7 +203,11 @@ impl Steering {
     /// A mask is empty only if the grammar is complete and the request has no stop token.
     fn fitted(&self, mut mask: Vec<u32>) -> Result<Vec<u32>, Ending> {
         mask.resize(self.drawable.div_ceil(32), 0);
-        if Shaping::allows_any(&mask, self.drawable) { Ok(mask) } else { Err(Ending::new(EndReason::Stop, "")) }
+        if LogitsProcessing::allows_any(&mask, self.drawable) {
+            Ok(mask)
+        } else {
+            Err(Ending::new(EndReason::Stop, ""))
+        }
     }
 }
 
@@ -224,8 +233,8 @@ mod tests {
                 while !steering.is_ready() {
                     steering.poll(Duration::from_secs(1)).unwrap();
                 }
-                let shaping = steering.next(0).1.unwrap();
-                (0..words.len() as u32).filter(|&id| shaping.allows(id)).count()
+                let processing = steering.next(0).1.unwrap();
+                (0..words.len() as u32).filter(|&id| processing.allows(id)).count()
             };
             if generated.is_empty() {
                 assert_eq!(allowed(&mut steering), 13);

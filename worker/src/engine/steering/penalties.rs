@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use spillway_backend::Nudge;
+use spillway_ir::LogitAdjustment;
 use spillway_proto as proto;
 
 /// Settings beyond this could overflow.
@@ -12,8 +12,8 @@ const LIMIT: f32 = 1e6;
 pub struct Penalties {
     settings: proto::Penalties,
     drawable: usize,
-    pub nudges: Vec<Nudge>,
-    /// Each id's place in `nudges`, and how often it was drawn.
+    pub adjustments: Vec<LogitAdjustment>,
+    /// Each id's place in `adjustments`, and how often it was drawn.
     places: HashMap<u32, (usize, u32)>,
 }
 
@@ -28,7 +28,7 @@ impl Penalties {
             return Err(format!("penalties and biases must be within ±{LIMIT}, and the repetition penalty positive"));
         }
         let (biased, repeats) = (Vec::from_iter(settings.bias.keys().copied()), settings.repetition != 1.0);
-        let mut this = Self { settings, drawable, nudges: Vec::new(), places: HashMap::new() };
+        let mut this = Self { settings, drawable, adjustments: Vec::new(), places: HashMap::new() };
         biased.iter().for_each(|&id| this.update(id, false, 0));
         prompt.iter().filter(|_| repeats).for_each(|&id| this.update(id, true, 0));
         Ok(this)
@@ -51,13 +51,13 @@ impl Penalties {
         }
         let proto::Penalties { repetition, presence, frequency, bias } = &self.settings;
         let (place, drawn) = self.places.entry(id).or_insert_with(|| {
-            self.nudges.push(Nudge { id, penalty: 1.0, bias: 0.0 });
-            (self.nudges.len() - 1, 0)
+            self.adjustments.push(LogitAdjustment { id, penalty: 1.0, bias: 0.0 });
+            (self.adjustments.len() - 1, 0)
         });
         *drawn += draws;
         let spent = if *drawn > 0 { presence + frequency * *drawn as f32 } else { 0.0 };
         let penalty = if seen { *repetition } else { 1.0 };
-        self.nudges[*place] = Nudge { id, penalty, bias: bias.get(&id).unwrap_or(&0.0) - spent };
+        self.adjustments[*place] = LogitAdjustment { id, penalty, bias: bias.get(&id).unwrap_or(&0.0) - spent };
     }
 }
 
@@ -71,7 +71,8 @@ mod tests {
         let settings = proto::Penalties { repetition: 2.0, presence: 0.5, frequency: 0.25, bias };
         let mut penalties = Penalties::new(settings, &[1, 2, 2], 9).unwrap();
         [3, 1, 3].into_iter().for_each(|token| penalties.observe(token));
-        let nudged: Vec<_> = penalties.nudges.iter().map(|nudge| (nudge.id, nudge.apply(4.0))).collect();
+        let nudged: Vec<_> =
+            penalties.adjustments.iter().map(|adjustment| (adjustment.id, adjustment.apply(4.0))).collect();
         assert_eq!(nudged, [(1, 11.25), (4, 1.0), (2, 2.0), (3, 1.0)]);
     }
 }

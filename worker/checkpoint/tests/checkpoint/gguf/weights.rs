@@ -1,8 +1,8 @@
 //! Where the weights of a file are found, and what their bytes mean.
 
 use serde_json::json;
-use spillway_backend::{Format, Matrix};
 use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
+use spillway_ir::{Format, Matrix};
 
 use super::file::{File, write_shards};
 use crate::folder::{Folder, assert_refused, counting};

@@ -1,0 +1,442 @@
+//! The structs and constants that the host and the kernels share. Their C declarations are generated from here.
+
+use spillway_ir::{MAX_ADJUSTED_LOGIT, MAX_TOP_LOGPROBS, PAGE_TOKENS};
+
+use crate::compile::shared::{Bf16, Ptr, Shared, shared_structs};
+
+/// Marks an absent index.
+pub const NONE: u32 = u32::MAX;
+/// The mailbox's flag: the device sets it to posted, and the host back to idle once the results are in.
+pub const FLAG_POSTED: u32 = 0;
+pub const FLAG_IDLE: u32 = 1;
+/// A lane keeps each of a token's experts.
+pub const MAX_TOP_K: usize = 32;
+pub const DELTA_CHUNK: usize = 32;
+/// A token, its log-probability, and pairs of the same for the likeliest.
+pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
+/// Ticks of the cache's clock in which an expert's uses decay to half in its LFU score.
+pub const HALF_LIFE: u32 = 1024;
+
+/// Programmatic dependent launch (PDL): what a GEMM needs of the kernel launched just before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pdl {
+    /// Its work list.
+    WaitFirst,
+    /// Only its input, so weights are fetched meanwhile.
+    PrefetchWeights,
+    /// Nothing.
+    Independent,
+}
+
+/// What a matmul does with its results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    F32,
+    Add,
+    Bf16,
+}
+
+/// The C declarations of everything here.
+pub fn header() -> String {
+    let constants = [
+        ("PAGE_TOKENS", PAGE_TOKENS as u32),
+        ("FLAG_POSTED", FLAG_POSTED),
+        ("FLAG_IDLE", FLAG_IDLE),
+        ("MAX_TOP_K", MAX_TOP_K as u32),
+        ("DELTA_CHUNK", DELTA_CHUNK as u32),
+        ("ANSWER_WORDS", ANSWER_WORDS as u32),
+        ("HALF_LIFE", HALF_LIFE),
+        ("PDL_WAIT_FIRST", Pdl::WaitFirst as u32),
+        ("PDL_PREFETCH_WEIGHTS", Pdl::PrefetchWeights as u32),
+        ("PDL_INDEPENDENT", Pdl::Independent as u32),
+        ("STORE_ADD", Store::Add as u32),
+        ("STORE_BF16", Store::Bf16 as u32),
+    ];
+    let constants = constants.map(|(name, value)| format!("constexpr u32 {name} = {value};\n")).concat();
+    format!("{constants}constexpr float MAX_ADJUSTED_LOGIT = {MAX_ADJUSTED_LOGIT:e}f;\n{}", declarations())
+}
+
+shared_structs! {
+    /// One token of a step.
+    Row { token: u32, token_slot: u32, position: u32, sequence: u32 }
+
+    /// A long sequence, or one row of a short one. Ops with state take the whole of a short one at its first row.
+    Sequence {
+        /// Addresses of state slots.
+        state_from: u64,
+        state_to: u64,
+        /// For every `snapshot_stride` rows, the slot that keeps the state after them, or 0. Null if none does.
+        snapshots: Ptr<u64>,
+        snapshot_stride: u32,
+        first_row: u32,
+        /// The sequence's rows from this one on, and before it.
+        rows: u32,
+        offset: u32,
+        position: u32,
+        /// Where its page addresses start in the step's table.
+        first_page: u32,
+        /// Where its records start in the chunked delta rule.
+        first_chunk: u32,
+    }
+
+    /// The kernel leaves the model's own logit in `penalty`.
+    LogitAdjustment { id: u32, penalty: f32, bias: f32 }
+
+    SampleRequest {
+        seed: u64,
+        /// A bit for each id; null allows all.
+        allowed: Ptr<u32>,
+        adjustments: Ptr<LogitAdjustment>,
+        adjustment_count: u32,
+        min_p: f32,
+        row: u32,
+        position: u32,
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        forced: u32,
+        token_slot: u32,
+        top_logprobs: u32,
+    }
+
+    /// One problem of a grouped GEMM: a set of weights and the tokens to run through it.
+    Work {
+        weights: Ptr<u8>,
+        /// If set, the weights are first copied from here.
+        source: Ptr<u8>,
+        scales: Ptr<f32>,
+        /// Output rows are `pairs[first..][..count]`, or that range itself if this is null.
+        pairs: Ptr<u32>,
+        first: u32,
+        count: u32,
+    }
+
+    /// Where a matrix, its scales and its bias start, in bytes from a work item's `weights` and `scales`. These may
+    /// wrap.
+    Part { weights: u64, scales: u64, bias: u64 }
+
+    GemmArgs {
+        /// One entry for each row of the grid; null for a dense GEMM.
+        list: Ptr<Work>,
+        dense: Work,
+        first: Part,
+        second: Part,
+        input: Ptr<Bf16>,
+        out: Ptr<u8>,
+        fetches_ended: Ptr<u64>,
+        rows: u32,
+        cols: u32,
+        out_stride: u32,
+        outputs_per_input: u32,
+        scale: f32,
+        store: u32,
+        pdl: u32,
+        biased: u32,
+        /// The activation; see `activate` in `gemm.cuh`.
+        alpha: f32,
+        limit: f32,
+        shift: f32,
+    }
+
+    EmbedArgs { rows: Ptr<Row>, token_slots: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
+
+    CopyArgs {
+        to: Ptr<u8>,
+        /// If `to` is null, the address is read from here, and 0 means not to copy.
+        to_at: Ptr<u64>,
+        from: Ptr<u8>,
+        bytes: u64,
+    }
+
+    /// A (token, expert) pair's weight, and its row in the mailbox if the CPU computes it.
+    Routed { weight: f32, cpu_row: u32 }
+
+    Combine {
+        routes: Ptr<Routed>,
+        results: Ptr<Bf16>,
+        cpu_results: Ptr<f32>,
+        /// If set, the kernel itself waits for the CPU.
+        flag: Ptr<u32>,
+        shared: Ptr<Bf16>,
+        shared_gate: Ptr<f32>,
+        gate_stride: u32,
+        top_k: u32,
+        scale: f32,
+    }
+
+    NormArgs { combine: Combine, residual: Ptr<f32>, weight: Ptr<f32>, out: Ptr<Bf16>, width: u32, eps: f32 }
+
+    AttentionArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        pages: Ptr<u64>,
+        input: Ptr<f32>,
+        query_norm: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        frequencies: Ptr<f32>,
+        /// Times log₂ e; null for none.
+        sinks: Ptr<f32>,
+        queries: Ptr<Bf16>,
+        partials: Ptr<f32>,
+        /// If set, the op is sparse, and a launch takes the rows from `first_row` on. For each, these are the addresses
+        /// of the first key of up to `budget` + 1 groups of `group` tokens.
+        chosen: Ptr<u64>,
+        out: Ptr<Bf16>,
+        page_offset: u64,
+        input_width: u32,
+        heads: u32,
+        kv_heads: u32,
+        head_dim: u32,
+        gated: u32,
+        rotated_pairs: u32,
+        splits: u32,
+        decode_rows: u32,
+        /// At most 2³¹, which stands for none.
+        window: u32,
+        drafts: u32,
+        first_row: u32,
+        group: u32,
+        budget: u32,
+        eps: f32,
+        rotary_scale: f32,
+        /// Includes log₂ e.
+        scale: f32,
+    }
+
+    IndexArgs {
+        attention: AttentionArgs,
+        query_norm: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        queries: Ptr<f32>,
+        /// `max_groups` for each of the launch's `count` rows.
+        scores: Ptr<f32>,
+        page_offset: u64,
+        heads: u32,
+        dim: u32,
+        max_groups: u32,
+        count: u32,
+    }
+
+    HyperStreamArgs {
+        streams: Ptr<f32>,
+        /// If set, it joins the streams: by `gates`, or in their place if that is null.
+        result: Ptr<f32>,
+        gates: Ptr<f32>,
+        norm: Ptr<f32>,
+        normed: Ptr<Bf16>,
+        width: u32,
+        eps: f32,
+    }
+
+    HyperPreArgs {
+        from: HyperStreamArgs,
+        down: Ptr<u8>,
+        down_scales: Ptr<f32>,
+        up: Ptr<u8>,
+        up_scales: Ptr<f32>,
+        /// The gates' weights; null, like `gates`, if there are none.
+        inject: Ptr<f32>,
+        /// The first matmul and the gates' matmuls, whole or by slice.
+        records: Ptr<f32>,
+        low: Ptr<Bf16>,
+        logits: Ptr<Bf16>,
+        gates: Ptr<f32>,
+        out: Ptr<Bf16>,
+        tokens: u32,
+        rank: u32,
+        /// Columns in a slice.
+        slice: u32,
+    }
+
+    NgramHead { first: u32, rows: u32 }
+
+    NgramArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        token_slots: Ptr<u32>,
+        multipliers: Ptr<u64>,
+        heads: Ptr<NgramHead>,
+        hashes: Ptr<u64>,
+        table: Ptr<u8>,
+        scales: Ptr<f32>,
+        out: Ptr<Bf16>,
+        state_offset: u64,
+        tokens: u32,
+        depth: u32,
+        boundary: u32,
+        width: u32,
+    }
+
+    NgramGateArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        input: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        query_norm: Ptr<f32>,
+        conv_norm: Ptr<f32>,
+        conv: Ptr<f32>,
+        normed: Ptr<f32>,
+        streams: Ptr<f32>,
+        state_offset: u64,
+        width: u32,
+        channels: u32,
+        dilation: u32,
+        eps: f32,
+    }
+
+    DeltaArgs {
+        sequences: Ptr<Sequence>,
+        input: Ptr<f32>,
+        conv: Ptr<f32>,
+        decay: Ptr<f32>,
+        dt_bias: Ptr<f32>,
+        norm: Ptr<f32>,
+        key_records: Ptr<u8>,
+        value_records: Ptr<u8>,
+        out: Ptr<Bf16>,
+        state_offset: u64,
+        input_width: u32,
+        key_heads: u32,
+        value_heads: u32,
+        key_dim: u32,
+        value_dim: u32,
+        taps: u32,
+        interleaved: u32,
+        sigmoid_gate: u32,
+        eps: f32,
+    }
+
+    RouteArgs {
+        scores: Ptr<f32>,
+        routes: Ptr<Routed>,
+        /// `[expert][tokens]`: the pairs that each expert was given.
+        pairs: Ptr<u32>,
+        counts: Ptr<u32>,
+        score_stride: u32,
+        tokens: u32,
+        experts: u32,
+        top_k: u32,
+        normalize: u32,
+    }
+
+    ReportArgs { counts: Ptr<u32>, host_counts: Ptr<u32>, experts: u32 }
+
+    /// Host memory through which the device gives the CPU work.
+    Mailbox {
+        flag: Ptr<u32>,
+        /// The layer, the number of tasks, whether to stage the first one's expert, and whether the host planned it.
+        job: Ptr<u32>,
+        /// Each task's expert and number of rows.
+        tasks: Ptr<u32>,
+        /// Which of `inputs` each row reads.
+        input_rows: Ptr<u32>,
+        inputs: Ptr<Bf16>,
+        outputs: Ptr<f32>,
+        staged: Ptr<u8>,
+    }
+
+    PostArgs {
+        mailbox: Mailbox,
+        /// Each row's place in `pairs`.
+        places: Ptr<u32>,
+        pairs: Ptr<u32>,
+        routes: Ptr<Routed>,
+        input: Ptr<Bf16>,
+        posted: Ptr<u32>,
+        width: u32,
+        top_k: u32,
+    }
+
+    /// The expert cache's tables. Experts are numbered across layers, and the number after the last owns empty slots.
+    Cache {
+        slot_of: Ptr<u32>,
+        /// Each expert's address in pinned host memory, or 0.
+        sources: Ptr<u64>,
+        addresses: Ptr<u64>,
+        owners: Ptr<u32>,
+        /// For each expert, cached or not; see `expert_cache_plan.cu`.
+        lfu_score: Ptr<u32>,
+    }
+
+    /// A class has the slots from `class_first` to `end`, and those before `first` hold elastic KV pages. The search
+    /// for a slot to evict starts `hand` after `first`.
+    EvictionWindow { hand: u32, first: u32, end: u32, class_first: u32 }
+
+    ElasticArgs { cache: Cache, windows: Ptr<EvictionWindow>, taken_at: Ptr<u32>, classes: u32, no_owner: u32, pages: u32 }
+
+    /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
+    Costs {
+        fetch_byte: f32,
+        /// What a job adds to its bytes' time, less what the device's share adds to its fetches. It may be negative.
+        cpu_start: f32,
+        cpu_byte: f32,
+        /// What each token after the first adds to an expert, as a share of it.
+        cpu_extra_token: f32,
+        /// The least share of misses that enters the cache.
+        fill_share: f32,
+        /// The cache's clock.
+        now: u32,
+    }
+
+    Totals { hits: u64, fetches: u64, fetched_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
+
+    PlanState {
+        totals: Totals,
+        fetches_ended: u64,
+        /// The slot that the staged expert goes to, or 0.
+        fill: u64,
+        fetches_began: u64,
+        timed_bytes: u64,
+        credit: f32,
+    }
+
+    PlanArgs {
+        route: RouteArgs,
+        cache: Cache,
+        mailbox: Mailbox,
+        state: Ptr<PlanState>,
+        costs: Ptr<Costs>,
+        window: Ptr<EvictionWindow>,
+        list: Ptr<Work>,
+        scales: Ptr<f32>,
+        input: Ptr<Bf16>,
+        scales_per_expert: u32,
+        list_length: u32,
+        layer: u32,
+        first_expert: u32,
+        width: u32,
+        hybrid: u32,
+        /// Whether there are experts outside the cache.
+        evicts: u32,
+        /// Whether the flag must have reached the host before the kernel ends.
+        flush_flag: u32,
+        expert_bytes: f32,
+    }
+
+    TokenShiftArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        /// In bf16 if `is_bf16`, else in f32.
+        input: Ptr<u8>,
+        out: Ptr<f32>,
+        state_offset: u64,
+        width: u32,
+        is_bf16: u32,
+    }
+
+    GatherArgs { sample_requests: Ptr<SampleRequest>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
+
+    Summary { best: u64, largest: f32, mass: f32 }
+
+    SampleArgs {
+        sample_requests: Ptr<SampleRequest>,
+        logits: Ptr<f32>,
+        summaries: Ptr<Summary>,
+        answers: Ptr<u32>,
+        token_slots: Ptr<u32>,
+        width: u32,
+        vocabulary: u32,
+        /// 0 if no summaries were made beforehand.
+        parts: u32,
+    }
+}

@@ -1,0 +1,224 @@
+//! The authoritative copy of the experts: in host memory that is pinned in chunks, or in the checkpoint. The memory is
+//! one mapping of the store's own, unless the program has the experts in memory that replicas share.
+//!
+//! An expert's offset follows from the program alone, and nothing in the mapping is an address.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use memmap2::MmapMut;
+use spillway_ir::{Blob, Error, Mlp, Program, Result};
+
+use super::map::{Layer, Map};
+use crate::compile::shared::Ptr;
+use crate::driver::host_memory;
+use crate::driver::{Driver, Resource, Stream};
+use crate::runtime::parallel;
+
+const CHUNK_BYTES: usize = 256 << 20;
+
+/// Experts of one layer that are filled and pinned together.
+#[derive(Debug, PartialEq)]
+struct Chunk {
+    layer: usize,
+    experts: Range<usize>,
+    pin: bool,
+}
+
+/// Cuts layers, given as (experts, bytes each, may be pinned), into chunks. Under a limit all that may be pinned get
+/// the same share.
+fn chunks(layers: &[(usize, usize, bool)], pin_limit: Option<u64>) -> Vec<Chunk> {
+    let total: usize = layers.iter().filter(|layer| layer.2).map(|(count, bytes, _)| count * bytes).sum();
+    let limit = pin_limit.map_or(total, |limit| limit.min(total as u64) as usize);
+    let mut chunks = Vec::new();
+    for (layer, &(count, bytes, pin)) in layers.iter().enumerate() {
+        let pinned = if pin { (count as u128 * limit as u128 / total as u128) as usize } else { 0 };
+        let step = (CHUNK_BYTES / bytes).max(1);
+        for (part, pin) in [(0..pinned, true), (pinned..count, false)] {
+            let cut = part.clone().step_by(step).map(|first| first..(first + step).min(part.end));
+            chunks.extend(cut.map(|experts| Chunk { layer, experts, pin }));
+        }
+    }
+    chunks
+}
+
+pub struct Store {
+    program: Arc<Program>,
+    memory: MmapMut,
+    /// Each stored layer by its first expert, if they are shared. `memory` is then empty.
+    shared: BTreeMap<usize, Blob>,
+    /// Each expert's address as the device sees it, or 0 if it is not pinned.
+    pub sources: Vec<u64>,
+    /// Why pinning stopped early, if it did.
+    pub refusal: Option<Error>,
+}
+
+impl Store {
+    pub fn new(map: &Map, program: Arc<Program>) -> Result<Self> {
+        let stored = map.layers.iter().filter(|layer| layer.is_stored());
+        let shared: Option<BTreeMap<_, _>> =
+            stored.map(|layer| Some((layer.first_expert, shared_layer(layer, &program)?))).collect();
+        let memory = host_memory::map(if shared.is_some() { 0 } else { map.host_bytes })?;
+        Ok(Self { program, memory, shared: shared.unwrap_or_default(), sources: vec![0; map.experts], refusal: None })
+    }
+
+    /// Reads the experts in, unless they are shared, and pins them. Every pin is added to `pins`, even on failure.
+    ///
+    /// # Safety
+    /// The pins must be released before the store is dropped.
+    pub unsafe fn fill(
+        &mut self,
+        driver: &dyn Driver,
+        map: &Map,
+        pin_limit: Option<u64>,
+        pins: &mut Vec<Resource>,
+        loaded: &(dyn Fn(usize) + Sync),
+    ) -> Result<()> {
+        let sizes: Vec<_> = map.layers.iter().map(|layer| (layer.count, layer.bytes, layer.may_be_pinned())).collect();
+        let chunks = chunks(&sizes, pin_limit);
+        let first_pinned = chunks.iter().find(|chunk| chunk.pin).map(|chunk| &map.layers[chunk.layer]);
+        if let Some(layer) = first_pinned.filter(|_| !self.shared.is_empty()) {
+            try_pin(driver, self.expert(layer, 0))?;
+        }
+        let (mut memory, mut sources) = (&mut self.memory[..], &mut self.sources[..]);
+        let jobs = chunks.into_iter().filter_map(|chunk| {
+            let sources = sources.split_off_mut(..chunk.experts.len())?;
+            let layer = Some(&map.layers[chunk.layer]).filter(|layer| layer.is_stored())?;
+            let own = if self.shared.is_empty() { chunk.experts.len() * layer.bytes } else { 0 };
+            Some((memory.split_off_mut(..own)?, sources, chunk))
+        });
+        let pinning = Mutex::new((pins, &mut self.refusal));
+        parallel::map(jobs.collect(), |(own, sources, chunk)| {
+            let (layer, Range { start, end }) = (&map.layers[chunk.layer], chunk.experts);
+            let mut unread = own.chunks_mut(layer.bytes);
+            for mlp in &layer.experts(&self.program)[start..end] {
+                unread.next().map_or(Ok(()), |out| read_expert(layer, mlp, out))?;
+                loaded(mlp.bytes());
+            }
+            let shared = self.shared.get(&layer.first_expert);
+            let bytes = shared.map_or(&*own, |whole| &whole.bytes()[start * layer.bytes..end * layer.bytes]);
+            let lock = || pinning.lock().map_err(|_| Error::Failed("a loading thread crashed".into()));
+            if chunk.pin && lock()?.1.is_none() {
+                // SAFETY: the caller releases the pin before the mapping goes, and the device only reads experts.
+                match unsafe { driver.pin(bytes.as_ptr().cast_mut(), bytes.len()) } {
+                    Ok(start) => {
+                        lock()?.0.push(Resource::Pinned(bytes.as_ptr() as usize));
+                        sources.iter_mut().zip((start..).step_by(layer.bytes)).for_each(|(source, at)| *source = at);
+                    }
+                    Err(error) => *lock()?.1 = Some(error),
+                }
+            }
+            Ok(())
+        })
+        .map(drop)
+    }
+
+    pub fn mlp(&self, layer: &Layer, expert: usize) -> &Mlp {
+        &layer.experts(&self.program)[expert]
+    }
+
+    /// Writes an expert as a slot holds it.
+    pub fn read(&self, layer: &Layer, expert: usize, out: &mut [u8]) -> Result<()> {
+        if layer.is_mapped() {
+            return read_expert(layer, self.mlp(layer, expert), out);
+        }
+        out.copy_from_slice(self.expert(layer, expert));
+        Ok(())
+    }
+
+    /// Queues a copy of an expert to the device.
+    ///
+    /// # Safety
+    /// The slot must be allocated and have no reader once the stream gets there, and the store must outlive the copy.
+    pub unsafe fn send(
+        &self,
+        driver: &dyn Driver,
+        stream: Stream,
+        layer: &Layer,
+        expert: usize,
+        slot: Ptr<u8>,
+    ) -> Result<()> {
+        if !layer.is_mapped() {
+            // SAFETY: the caller vouches for the slot and the store.
+            return unsafe { driver.copy_in(stream, slot.0, self.expert(layer, expert)) };
+        }
+        let matrices = self.mlp(layer, expert).matrices();
+        let bytes = matrices.iter().map(|matrix| matrix.data.fetch()).collect::<Result<Vec<_>>>()?;
+        let sent = bytes.iter().zip(&layer.matrices).try_for_each(|(bytes, placed)| {
+            // SAFETY: the caller vouches for the slot. The store keeps the file mapped, and repacked bytes are awaited.
+            unsafe { driver.copy_in(stream, slot.0 + placed.data.0, bytes) }
+        });
+        if matrices.iter().any(|matrix| matrix.data.is_derived()) {
+            driver.synchronize()?;
+        }
+        sent
+    }
+
+    /// One of a layer that is stored.
+    pub fn expert(&self, layer: &Layer, expert: usize) -> &[u8] {
+        let whole = self.shared.get(&layer.first_expert).map_or_else(|| &self.memory[layer.host_offset..], Blob::bytes);
+        &whole[expert * layer.bytes..][..layer.bytes]
+    }
+
+    pub fn is_pinned(&self, layer: &Layer, expert: usize) -> bool {
+        self.sources[layer.first_expert + expert] != 0
+    }
+}
+
+/// The shared memory in which a layer's experts lie end to end, each as a slot holds it.
+fn shared_layer(layer: &Layer, program: &Program) -> Option<Blob> {
+    let experts = layer.experts(program);
+    let whole = experts.first()?.gate.data.shared_whole().filter(|whole| whole.len() >= layer.count * layer.bytes)?;
+    let in_place = experts.iter().enumerate().all(|(index, mlp)| {
+        mlp.matrices().into_iter().zip(&layer.matrices).all(|(matrix, placed)| {
+            let start = index * layer.bytes + placed.data.0 as usize;
+            whole.slice(start..start + matrix.data.len()).as_ref() == Some(&matrix.data)
+        })
+    });
+    in_place.then_some(whole)
+}
+
+/// A driver may pin only private memory. A private copy is then far faster than unpinned experts would be.
+fn try_pin(driver: &dyn Driver, shared: &[u8]) -> Result<()> {
+    // SAFETY: the pin is released while the memory is still borrowed, and no step uses it.
+    unsafe {
+        let pinned = driver.pin(shared.as_ptr().cast_mut(), shared.len());
+        pinned.map_err(|error| Error::Failed(format!("the driver does not pin shared memory: {error}")))?;
+        driver.release(Resource::Pinned(shared.as_ptr() as usize));
+    }
+    Ok(())
+}
+
+fn read_expert(layer: &Layer, mlp: &Mlp, out: &mut [u8]) -> Result<()> {
+    let mut parts = mlp.matrices().into_iter().zip(&layer.matrices);
+    parts.try_for_each(|(matrix, placed)| {
+        matrix.data.read_at(0, &mut out[placed.data.0 as usize..][..matrix.data.len()])
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..ProptestConfig::default() })]
+
+        #[test]
+        fn chunks_cover_every_expert_in_order_within_the_limit(
+            layers in prop::collection::vec((1..300usize, 4096..400usize << 20, any::<bool>()), 1..6),
+            limit in prop::option::of(0..1u64 << 36),
+        ) {
+            let chunks = chunks(&layers, limit);
+            let listed: Vec<_> = chunks.iter().flat_map(|c| c.experts.clone().map(|e| (c.layer, e))).collect();
+            let all: Vec<_> = layers.iter().enumerate().flat_map(|(l, size)| (0..size.0).map(move |e| (l, e))).collect();
+            prop_assert_eq!(listed, all);
+            let pinned: usize = chunks.iter().filter(|c| c.pin).map(|c| c.experts.len() * layers[c.layer].1).sum();
+            prop_assert!(limit.is_none_or(|limit| pinned as u64 <= limit));
+            prop_assert!(chunks.iter().all(|c| c.pin == layers[c.layer].2 || limit.is_some() && !c.pin));
+        }
+    }
+}

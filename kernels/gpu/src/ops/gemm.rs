@@ -1,0 +1,359 @@
+//! Matmuls: GEMV for few tokens and GEMM for many, either dense or as a grouped GEMM over a list of experts.
+
+use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
+
+use super::gemm_amd::{self, Wave};
+use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
+use crate::compile::shared::{Bf16, Ptr};
+use crate::compile::source::Spec;
+use crate::runtime::builder::{Builder, Placed};
+use crate::runtime::queue::{Kernel, Queue, Shape};
+
+/// Tokens in a GEMM's tile.
+pub const GEMM_TILE_TOKENS: usize = 128;
+/// Up to here a dense GEMM is bound by reading its weights.
+const MAX_GEMV_TOKENS: usize = 64;
+/// A matrix of no more rows than this would leave most of a GEMM block idle.
+const MAX_GEMV_ROWS: usize = 64;
+/// One of more rows than this fills the device with GEMM blocks, however few the tokens.
+const TALL_ROWS: usize = 32_768;
+/// Tensor cores round block formats to bf16. With fewer rows than their tile, that error does not average out over the
+/// result, so such a matrix is multiplied in f32.
+const TILE_ROWS: usize = 16;
+
+/// Why tensor cores cannot take these matrices.
+pub fn unsuited<'a>(matrices: impl IntoIterator<Item = &'a Matrix>) -> Option<String> {
+    let odd = matrices.into_iter().find(|matrix| matrix.cols % 64 != 0)?;
+    Some(format!("needs a multiple of 64 columns, not {}", odd.cols))
+}
+
+/// The columns that a warp takes at once of a matrix by itself: `SPAN` in `gemv_*.cuh`.
+pub fn span(format: Format) -> usize {
+    if format.block_cols() > 1 { 256 } else { 256 / format.block_bytes() }
+}
+
+/// The hardware that a matmul runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Portable,
+    Tensor,
+    /// Tensor cores, and for many tokens their asynchronous form.
+    Warpgroup,
+    /// An AMD card's ordinary arithmetic.
+    Wave,
+    /// The same, and for many tokens its matrix cores.
+    Cores,
+}
+
+/// Where a matmul's results go.
+#[derive(Debug, Clone, Copy)]
+pub struct Output {
+    pub start: Ptr<u8>,
+    pub stride: usize,
+    pub store: Store,
+    pub scale: f32,
+}
+
+impl Output {
+    pub fn f32(start: Ptr<f32>, stride: usize) -> Self {
+        Self { start: start.cast(), stride, store: Store::F32, scale: 1.0 }
+    }
+
+    pub fn added(start: Ptr<f32>, stride: usize, scale: f32) -> Self {
+        Self { store: Store::Add, scale, ..Self::f32(start, stride) }
+    }
+
+    pub fn bf16(start: Ptr<Bf16>, stride: usize) -> Self {
+        Self { store: Store::Bf16, ..Self::f32(start.cast(), stride) }
+    }
+}
+
+/// A GEMM kernel and its launch shape.
+#[derive(Clone, Copy)]
+struct GemmKernel {
+    kernel: Kernel,
+    /// Rows of weights in a block.
+    rows: usize,
+    threads: usize,
+    shared: usize,
+}
+
+impl GemmKernel {
+    /// `row_bytes` is what 64 columns of a row take in shared memory.
+    fn new(b: &mut Builder, engine: Engine, row_bytes: usize, spec: impl Fn(&'static str) -> Spec) -> Self {
+        // Both kernels have a small fixed table, and the warpgroup one aligns its stages.
+        const SPARE: usize = 1024;
+        let limit = b.target.shared_memory - 2 * SPARE;
+        if engine == Engine::Tensor {
+            // The largest tile and the most stages that fit.
+            let stage = |rows: usize| rows * row_bytes + GEMM_TILE_TOKENS * 128;
+            let rows = if 2 * stage(256) <= limit { 256 } else { 128 };
+            let stages = (limit / stage(rows)).clamp(2, 4);
+            let spec = spec("gemm/gemm_mma.cu").define("BANDS", rows / 64).define("STAGES", stages);
+            return Self { kernel: b.kernel(spec), rows, threads: rows, shared: stages * stage(rows) };
+        }
+        let stage = 128 * (row_bytes + 16) + GEMM_TILE_TOKENS * 128;
+        // Decoding stalls a block, so a second one must fit beside it.
+        let spec = spec("gemm/gemm_wgmma.cu");
+        let stages: usize = if spec.is_block_quant() { 3 } else { 4 };
+        Self {
+            kernel: b.kernel(spec.define("STAGES", stages)),
+            rows: 128,
+            threads: 128,
+            shared: stages * stage + SPARE,
+        }
+    }
+}
+
+enum Kernels {
+    Portable(Kernel),
+    Tensor {
+        /// For 8, 16 and 32 tokens at a time.
+        gemv: [Kernel; 3],
+        warps: usize,
+    },
+    Wave(Wave),
+}
+
+/// A matrix's place relative to a work item's addresses.
+fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
+    Part {
+        weights: matrix.data.0.wrapping_sub(weights.0),
+        scales: matrix.scales.0.wrapping_sub(scales.0),
+        bias: matrix.bias.unwrap_or(scales).0.wrapping_sub(scales.0),
+    }
+}
+
+pub struct Gemm {
+    kernels: Kernels,
+    /// Its sums differ from the GEMV's in the last bits, so a deterministic config has none.
+    gemm: Option<GemmKernel>,
+    pub args: GemmArgs,
+    gated: bool,
+    /// It takes the GEMM kernel from half as many tokens on.
+    tall: bool,
+}
+
+impl Gemm {
+    /// `first · x`, or with a second matrix the activation of both matmuls.
+    pub fn new(
+        b: &mut Builder,
+        engine: Engine,
+        first: Placed,
+        second: Option<(Placed, Activation)>,
+        input: Ptr<Bf16>,
+        out: Output,
+    ) -> Self {
+        let (other, activation) = second.unwrap_or((first, Activation::Silu));
+        let (alpha, limit, shift) = match activation {
+            Activation::Silu => (1.0, f32::INFINITY, 0.0),
+            Activation::Clamped { alpha, limit } => (alpha, limit, 1.0),
+        };
+        let args = GemmArgs {
+            dense: Work { weights: first.data, scales: first.scales, ..Work::default() },
+            first: part(first, first.data, first.scales),
+            second: part(other, first.data, first.scales),
+            input,
+            out: out.start,
+            rows: first.rows as u32,
+            cols: first.cols as u32,
+            out_stride: out.stride as u32,
+            outputs_per_input: 1,
+            scale: out.scale,
+            store: out.store as u32,
+            biased: first.bias.is_some().into(),
+            alpha,
+            limit,
+            shift,
+            ..GemmArgs::default()
+        };
+        let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
+        let (kernels, gemm) = match engine {
+            Engine::Portable => (Kernels::Portable(b.kernel(spec("gemm/gemm_portable.cu"))), None),
+            Engine::Tensor | Engine::Warpgroup => {
+                // A matrix of few rows needs more warps in a block to keep the memory busy.
+                let max_warps = if first.rows > 4096 { 2 } else { 16 };
+                let (span, staged_bytes) = match spec("gemm/gemv.cu").is_block_quant() {
+                    true => (256, 128),
+                    false => (span(first.format), first.format.row_bytes(64)),
+                };
+                let kernels = Kernels::Tensor {
+                    gemv: [1usize, 2, 4].map(|tiles| b.kernel(spec("gemm/gemv.cu").define("TILES", tiles))),
+                    warps: first.cols.div_ceil(span).min(max_warps),
+                };
+                (kernels, (!b.config.deterministic).then(|| GemmKernel::new(b, engine, staged_bytes, spec)))
+            }
+            Engine::Wave | Engine::Cores => {
+                let cores = (engine == Engine::Cores && !b.config.deterministic).then(|| gemm_amd::cores(b, spec));
+                let gemm = cores.flatten().map(|kernel| GemmKernel {
+                    kernel,
+                    rows: 128,
+                    threads: gemm_amd::THREADS,
+                    shared: 0,
+                });
+                (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), gemm)
+            }
+        };
+        Self { kernels, gemm, args, gated: second.is_some(), tall: first.rows > TALL_ROWS }
+    }
+
+    /// For an LM head, which the self-test cuts to a few rows. It must take the same kernels at any height.
+    pub fn lm_head(self) -> Self {
+        Self { tall: true, ..self }
+    }
+
+    /// For routed experts, of which several run at once and so make enough blocks.
+    fn routed(mut self, matrices: [Placed; 2]) -> Self {
+        if let Kernels::Tensor { warps, .. } = &mut self.kernels {
+            *warps = (*warps).min(4);
+        }
+        // Work items give each expert's own addresses, so those that it was placed at are offsets.
+        [self.args.first, self.args.second] = matrices.map(|matrix| part(matrix, Ptr::default(), Ptr::default()));
+        self
+    }
+
+    /// Runs the first `tokens` rows of the input.
+    pub fn dense(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
+        let rows = self.args.rows as usize;
+        let max_gemv_tokens =
+            if matches!(self.kernels, Kernels::Wave(_)) { gemm_amd::MAX_GEMV_TOKENS } else { MAX_GEMV_TOKENS };
+        if rows <= MAX_GEMV_ROWS || tokens <= if self.tall { max_gemv_tokens / 2 } else { max_gemv_tokens } {
+            return self.dense_invariant(queue, tokens, pdl);
+        }
+        self.gemm(queue, self.dense_args(tokens, pdl), |per_block| tokens.div_ceil(per_block))
+    }
+
+    /// The same, with arithmetic that does not depend on the number of tokens.
+    pub fn dense_invariant(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
+        self.gemv(queue, self.dense_args(tokens, pdl), tokens, |per_block| tokens.div_ceil(per_block))
+    }
+
+    /// A grouped GEMV, over work items that mostly have no more than `usual_tokens`.
+    pub fn grouped_gemv(
+        &self,
+        queue: &mut Queue,
+        list: Ptr<Work>,
+        items: usize,
+        usual_tokens: usize,
+        pdl: Pdl,
+    ) -> Result<()> {
+        self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items)
+    }
+
+    /// A grouped GEMM, over work items of 1 to [`GEMM_TILE_TOKENS`] tokens whose weights are on the device.
+    pub fn grouped_gemm(&self, queue: &mut Queue, list: Ptr<Work>, items: usize) -> Result<()> {
+        self.gemm(queue, GemmArgs { list, ..self.args }, |_| items)
+    }
+
+    fn dense_args(&self, tokens: usize, pdl: Pdl) -> GemmArgs {
+        GemmArgs { dense: Work { count: tokens as u32, ..self.args.dense }, pdl: pdl as u32, ..self.args }
+    }
+
+    /// Blocks along the rows, if each takes `rows` rows of weights.
+    fn row_blocks(&self, rows: usize) -> usize {
+        (self.args.rows as usize).div_ceil(if self.gated { rows / 2 } else { rows })
+    }
+
+    /// `height` gives the grid's height from the tokens that a block takes.
+    fn gemv(&self, queue: &mut Queue, args: GemmArgs, tokens: usize, height: impl Fn(usize) -> usize) -> Result<()> {
+        match self.kernels {
+            Kernels::Portable(kernel) => {
+                queue.launch(kernel, Shape([(args.rows as usize).div_ceil(4), height(8), 1], 128, 0), &args)
+            }
+            Kernels::Tensor { gemv, warps, .. } => {
+                let tiles = tokens.div_ceil(8).next_power_of_two().min(4);
+                let shape = Shape([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
+                queue.launch(gemv[tiles.ilog2() as usize], shape, &args)
+            }
+            Kernels::Wave(wave) => {
+                let (kernel, per_block) = wave.kernel(tokens);
+                queue.launch(
+                    kernel,
+                    Shape([self.row_blocks(wave.rows), height(per_block), 1], gemm_amd::THREADS, 0),
+                    &args,
+                )
+            }
+        }
+    }
+
+    fn gemm(&self, queue: &mut Queue, args: GemmArgs, height: impl Fn(usize) -> usize) -> Result<()> {
+        let Some(GemmKernel { kernel, rows, threads, shared }) = self.gemm else {
+            return self.gemv(queue, args, GEMM_TILE_TOKENS, height);
+        };
+        queue.launch(kernel, Shape([self.row_blocks(rows), height(GEMM_TILE_TOKENS), 1], threads, shared), &args)
+    }
+}
+
+/// Matmuls of one input whose results lie end to end.
+pub struct Gemms(pub Vec<Gemm>);
+
+impl Gemms {
+    pub fn new(
+        b: &mut Builder,
+        engine: Engine,
+        parts: &[&Matrix],
+        bias: Option<&Vector>,
+        input: Ptr<Bf16>,
+        mut out: Output,
+    ) -> Self {
+        let (placed, mut bias) = (b.matrices(parts), bias.map(|bias| b.vector(bias)));
+        let gemms = placed.into_iter().map(|matrix| {
+            let few_rows = matrix.rows < TILE_ROWS && matrix.format.block_cols() > 1;
+            let engine = if few_rows { Engine::Portable } else { engine };
+            let gemm = Gemm::new(b, engine, Placed { bias, ..matrix }, None, input, out);
+            out.start = out.start.at(4 * matrix.rows);
+            bias = bias.map(|bias| bias.at(matrix.rows));
+            gemm
+        });
+        Self(gemms.collect())
+    }
+
+    /// Each GEMM with its PDL mode: only the first waits for the input.
+    pub fn each(&self) -> impl Iterator<Item = (&Gemm, Pdl)> {
+        self.0.iter().zip([Pdl::PrefetchWeights].into_iter().chain(std::iter::repeat(Pdl::Independent)))
+    }
+}
+
+/// The two matmuls of an FFN.
+pub struct Ffn {
+    pub up: Gemm,
+    pub down: Gemm,
+}
+
+impl Ffn {
+    pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
+        let mut placed = mlp.matrices().map(|matrix| b.matrix(matrix));
+        for (matrix, bias) in placed.iter_mut().zip(mlp.biases.iter().flatten()) {
+            matrix.bias = Some(b.vector(bias));
+        }
+        Self::of(b, engine, placed, mlp.activation, 1, input, out)
+    }
+
+    /// For experts laid out from address 0.
+    pub fn routed(
+        b: &mut Builder,
+        engine: Engine,
+        op: &Moe,
+        expert: [Placed; 3],
+        input: Ptr<Bf16>,
+        out: Output,
+    ) -> Self {
+        let Self { up, down } = Self::of(b, engine, expert, op.experts[0].activation, op.top_k, input, out);
+        Self { up: up.routed([expert[0], expert[1]]), down: down.routed([expert[2]; 2]) }
+    }
+
+    fn of(
+        b: &mut Builder,
+        engine: Engine,
+        [gate, up, down]: [Placed; 3],
+        activation: Activation,
+        fan_out: usize,
+        input: Ptr<Bf16>,
+        out: Output,
+    ) -> Self {
+        let hidden = b.scratch_rows(fan_out * up.rows);
+        let mut up = Gemm::new(b, engine, gate, Some((up, activation)), input, Output::bf16(hidden, up.rows));
+        up.args.outputs_per_input = fan_out as u32;
+        Self { up, down: Gemm::new(b, engine, down, None, hidden, out) }
+    }
+}

@@ -1,0 +1,120 @@
+//! The execution plan: a program laid out for one device, before anything is allocated or loaded.
+
+use spillway_ir::{BackendConfig, Blob, Choices, Footprint, MAX_VERIFIED_ROWS, Place, Program, SHORT_ROWS, Use};
+
+use crate::compile::abi::{ANSWER_WORDS, PlanState};
+use crate::compile::shared::Ptr;
+use crate::compile::source::Spec;
+use crate::driver::Target;
+use crate::expert_cache::{ElasticPages, Map};
+use crate::ops::Pass;
+use crate::runtime::arena::{Arena, Region, aligned};
+use crate::runtime::builder::{Builder, Content};
+use crate::runtime::host_ops::HostOps;
+use crate::runtime::profile;
+use crate::runtime::stage_io::StageIo;
+use crate::runtime::step::{MAX_DECODE, Parts, Step};
+
+/// Device memory that the driver takes for compiled kernels and its own buffers, and for each op of a graph.
+const DRIVER_RESERVE: u64 = 48 << 20;
+const GRAPH_RESERVE_PER_OP: u64 = 16 << 10;
+
+/// A buffer on the device, and its counterparts on the host for the two steps in flight.
+#[derive(Debug, Clone, Copy)]
+pub struct Exchange {
+    pub device: Ptr<u8>,
+    pub host: [Ptr<u8>; 2],
+    pub bytes: usize,
+}
+
+impl Exchange {
+    fn new(arena: &mut Arena, bytes: usize) -> Self {
+        Self {
+            device: arena.take(Region::Tables, bytes),
+            host: [(); 2].map(|()| arena.take(Region::HostBuffers, bytes)),
+            bytes,
+        }
+    }
+}
+
+/// A step's report is the planner's state, and from here on its answers.
+pub fn answers_offset() -> usize {
+    aligned(size_of::<PlanState>())
+}
+
+/// What running a step needs.
+pub struct StepPlan {
+    pub pass: Pass,
+    pub buffers: Vec<Ptr<u8>>,
+    pub pages: Parts,
+    pub states: Parts,
+    pub tables: Exchange,
+    pub extras: Exchange,
+    pub report: Exchange,
+    pub stage_io: StageIo,
+}
+
+pub struct ExecutionPlan {
+    pub step_plan: StepPlan,
+    pub map: Map,
+    pub host_ops: HostOps,
+    /// Where kernels note their times while profiling.
+    pub stamps: Ptr<u64>,
+    pub arena: Arena,
+    pub specs: Vec<Spec>,
+    pub uploads: Vec<(Ptr<u8>, Content)>,
+    pub host_copies: Vec<(Ptr<u8>, Blob)>,
+}
+
+impl ExecutionPlan {
+    /// Lays out a checked program. Its sizes do not depend on the choices.
+    pub fn new(target: &Target, program: &Program, config: &BackendConfig, choices: &Choices, arena: Arena) -> Self {
+        let mut b = Builder::new(target, program, config, arena);
+        let (sample_requests, vocabulary) =
+            program.sampler().map_or((0, 0), |op| (config.max_num_batched_tokens, op.vocabulary));
+        let tables = Exchange::new(&mut b.arena, Step::capacity(config));
+        let extras = Exchange::new(&mut b.arena, Step::extras_capacity(config, vocabulary));
+        let report = Exchange::new(&mut b.arena, answers_offset() + sample_requests * ANSWER_WORDS * 4);
+        let stage_io = if program.is_whole() { StageIo::default() } else { StageIo::new(&mut b.arena) };
+        let stamps = b.arena.take(Region::Tables, profile::MAX_LAUNCHES);
+        let mut map = Map::new(&mut b, program, report.device.cast());
+        let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());
+        let pass = Pass::new(&mut b, program, choices, &map, answers, &mut host_ops);
+        let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
+        map.elastic = ElasticPages::new(&map.classes, config.elastic_pages, page_bytes);
+        let mut parts =
+            |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
+        let (pages, states) = (
+            parts(Region::Pages, config.fixed_pages(), page_bytes),
+            parts(Region::States, config.state_slots, state_bytes),
+        );
+        Self {
+            step_plan: StepPlan { pass, buffers, pages, states, tables, extras, report, stage_io },
+            map,
+            host_ops,
+            stamps,
+            arena,
+            specs,
+            uploads,
+            host_copies,
+        }
+    }
+
+    pub fn footprint(&self, target: &Target, program: &Program, config: &BackendConfig) -> Footprint {
+        // Drafts add rows to a few sequences.
+        let sizes = config.sequences.min(MAX_DECODE) + (config.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS);
+        let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
+        let driver =
+            Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
+        let experts = [(Place::Host, self.map.host_bytes), (Place::Disk, self.map.mapped_bytes())];
+        let experts = experts.map(|(place, bytes)| Use { name: "experts", place, bytes: bytes as u64 });
+        let mut lines = Vec::from_iter(self.arena.uses().chain([driver]).chain(experts).filter(|line| line.bytes > 0));
+        for line in self.host_ops.uses(config) {
+            match lines.iter_mut().find(|known| (known.name, known.place) == (line.name, line.place)) {
+                Some(known) => known.bytes += line.bytes,
+                None => lines.push(line),
+            }
+        }
+        Footprint(lines)
+    }
+}

@@ -1,0 +1,132 @@
+//! A forward pass as data (the compute graph): buffers, and the ops that fill them in order.
+
+use crate::{Moe, Op, Result, Sample, ensure};
+
+/// An index into [`Program::buffers`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buf(pub usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Held in f32.
+    F32,
+    /// Only ever multiplied by matrices, so a back end may round it to bf16.
+    Bf16,
+}
+
+/// `width` activations for each row of a batch. Layers reuse buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buffer {
+    pub width: usize,
+    pub precision: Precision,
+}
+
+/// Which steps run an op, in a program with a draft head.
+///
+/// The head pairs a token with the hidden state of the token before it, and scores the token after it. A step of the
+/// target runs the head as far as its attention, to fill its cache. A drafting step runs all of it and nothing else, on
+/// the hidden state that the last step left in the state slot, and leaves the head's own there for a deeper draft.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Target,
+    Draft,
+    Both,
+}
+
+impl Role {
+    pub fn runs(self, drafting: bool) -> bool {
+        self != if drafting { Self::Target } else { Self::Draft }
+    }
+}
+
+/// A model, or a range of its layers. Without [`Op::Embed`] the caller writes the hidden states in, and without
+/// [`Op::Sample`] it reads them out.
+#[derive(Debug, Clone, Default)]
+pub struct Program {
+    pub buffers: Vec<Buffer>,
+    pub ops: Vec<Op>,
+    /// One for each op, or none if there is no draft head.
+    pub roles: Vec<Role>,
+}
+
+impl Program {
+    pub fn buffer(&mut self, width: usize, precision: Precision) -> Buf {
+        self.buffers.push(Buffer { width, precision });
+        Buf(self.buffers.len() - 1)
+    }
+
+    pub fn role(&self, index: usize) -> Role {
+        self.roles.get(index).copied().unwrap_or(Role::Both)
+    }
+
+    pub fn has_draft_head(&self) -> bool {
+        !self.roles.is_empty()
+    }
+
+    /// The indices of the draft head's ops. They lie between the model's own and the sampling that ends it.
+    pub fn draft_head(&self) -> std::ops::Range<usize> {
+        let trunk = self.roles.iter().take_while(|&&role| role == Role::Target).count();
+        trunk..self.roles.len().saturating_sub(1).max(trunk)
+    }
+
+    /// The ops that a step runs.
+    pub fn ops_of(&self, drafting: bool) -> impl Iterator<Item = &Op> {
+        self.ops.iter().enumerate().filter(move |&(index, _)| self.role(index).runs(drafting)).map(|(_, op)| op)
+    }
+
+    /// Each op with the next one, where the same steps run both.
+    pub fn neighbours(&self) -> impl Iterator<Item = [&Op; 2]> {
+        let seconds = (1..self.ops.len()).filter(|&index| self.role(index - 1) == self.role(index));
+        seconds.map(|index| [&self.ops[index - 1], &self.ops[index]])
+    }
+
+    /// How many values of a state slot its [`TokenShift`](crate::TokenShift) ops share.
+    pub fn token_shift_width(&self) -> usize {
+        self.ops.iter().map(|op| if let Op::TokenShift(op) = op { op.width } else { 0 }).max().unwrap_or(0)
+    }
+
+    /// Whether it starts from tokens. A pipeline's later stages do not.
+    pub fn embeds(&self) -> bool {
+        matches!(self.ops.first(), Some(Op::Embed(_)))
+    }
+
+    /// The op that it ends with, if that samples tokens. Of a pipeline's stages, only the last has one.
+    pub fn sampler(&self) -> Option<&Sample> {
+        if let Some(Op::Sample(op)) = self.ops.last() { Some(op) } else { None }
+    }
+
+    /// Whether it has both of a model's ends.
+    pub fn is_whole(&self) -> bool {
+        self.embeds() && self.sampler().is_some()
+    }
+
+    pub fn moes(&self) -> impl Iterator<Item = &Moe> {
+        self.ops.iter().filter_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None })
+    }
+
+    /// Routed experts over all layers.
+    pub fn expert_count(&self) -> usize {
+        self.moes().map(|moe| moe.experts.len()).sum()
+    }
+
+    /// Checks that every shape agrees. Back ends call this before loading, and their unsafe code relies on it.
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.roles.is_empty() || self.roles.len() == self.ops.len(), "every op needs a role, if any has one");
+        let ids = |op: &Op| if let Op::Sample(op) = op { Some((op.head.rows, op.vocabulary)) } else { None };
+        let last = self.ops.last().and_then(ids);
+        let samples_once = |drafting| Vec::from_iter(self.ops_of(drafting).filter_map(ids)) == last.as_slice();
+        ensure!(
+            samples_once(false) && samples_once(true),
+            "every step must sample once, from the same ids, or none may"
+        );
+        self.ops.iter().enumerate().try_for_each(|(index, op)| {
+            op.check(self).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
+        })
+    }
+
+    pub(crate) fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
+        let (found, wanted) = (self.buffers.get(buf.0), Buffer { width, precision });
+        ensure!(width > 0 && found == Some(&wanted), "needs {wanted:?}, but buffer {} is {found:?}", buf.0);
+        Ok(())
+    }
+}
