@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{net::TcpStream, time::timeout};
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The gateway sends a comment every 15 s while it has no token, so only a dead one is silent for this long.
-const STREAM_PATIENCE: Duration = Duration::from_secs(60);
-const MOST_BYTES: usize = 16 << 20;
+const STREAM_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Url {
@@ -49,7 +49,7 @@ impl fmt::Display for Url {
 
 impl Url {
     async fn patiently<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        timeout(STREAM_PATIENCE, work).await.map_err(|_| anyhow!("{self} was silent for {STREAM_PATIENCE:?}"))
+        timeout(STREAM_TIMEOUT, work).await.map_err(|_| anyhow!("{self} was silent for {STREAM_TIMEOUT:?}"))
     }
 }
 
@@ -62,8 +62,8 @@ pub struct Client {
 impl Client {
     pub async fn get(&self, path: &str) -> Result<(StatusCode, Value)> {
         let call = async { read_json(self.send(Method::GET, path, String::new()).await?).await };
-        let reply = timeout(ANSWER_PATIENCE, call).await;
-        reply.map_err(|_| anyhow!("{} did not answer within {ANSWER_PATIENCE:?}", self.url))?
+        let reply = timeout(ANSWER_TIMEOUT, call).await;
+        reply.map_err(|_| anyhow!("{} did not answer within {ANSWER_TIMEOUT:?}", self.url))?
     }
 
     pub async fn health<Report: DeserializeOwned>(&self) -> Result<Report> {
@@ -112,7 +112,7 @@ impl Client {
 /// The body is `null` unless it is JSON.
 async fn read_json(response: Response<Incoming>) -> Result<(StatusCode, Value)> {
     let status = response.status();
-    let body = Limited::new(response.into_body(), MOST_BYTES).collect().await;
+    let body = Limited::new(response.into_body(), MAX_BYTES).collect().await;
     let bytes = body.map_err(|error| anyhow!("cannot read the server's reply: {error}"))?.to_bytes();
     Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
 }
@@ -132,7 +132,7 @@ impl Events<'_> {
                     return Ok(Some(event));
                 }
             }
-            ensure!(self.pending.len() <= MOST_BYTES, "the reply is not a stream of events");
+            ensure!(self.pending.len() <= MAX_BYTES, "the reply is not a stream of events");
             let Some(frame) = self.url.patiently(self.body.frame()).await? else { return Ok(None) };
             self.pending.extend(frame.context("the stream broke")?.into_data().unwrap_or_default());
         }

@@ -76,7 +76,7 @@ def card(
     stop: Sequence[str] = (END,),
     **fields: Any,
 ) -> Any:
-    """A `ModelCard` whose `eos_token` is the first of `stop`. `fields` replace any of its fields."""
+    """A `ModelMetadata` whose `eos_token` is the first of `stop`. `fields` replace any of its fields."""
     tokenizer = tokenizer or byte_tokenizer()
     stop_token_ids = [tokenizer.token_to_id(text) for text in stop]
     assert None not in stop_token_ids, f"the tokenizer lacks one of {stop}"
@@ -88,7 +88,7 @@ def card(
         "stop_token_ids": stop_token_ids,
         "vocab_size": tokenizer.get_vocab_size(),
     }
-    return pb.ModelCard(**usual | fields)
+    return pb.ModelMetadata(**usual | fields)
 
 
 @dataclass
@@ -107,9 +107,9 @@ class Script:
     # After this many tokens, the reply waits until `release` is set.
     hold_at: int | None = None
     release: threading.Event = field(default_factory=threading.Event)
-    # The message of an ending with `failure_reason`.
+    # The message of a finish with `failure_reason`.
     failure: str | None = None
-    failure_reason: int = pb.END_REASON_FAILED
+    failure_reason: int = pb.FINISH_REASON_FAILED
     cached_tokens: int = 0
 
 
@@ -222,7 +222,7 @@ class Worker:
             self._outbox, self._last_change = queue.SimpleQueue(), 0
             self._outbox.put(pb.WorkerMessage(status=self._status | {"health": pb.HEALTH_LOADING}))
             for start in range(0, len(whole), CHUNK_BYTES):
-                self._outbox.put(pb.WorkerMessage(card_chunk=label | {"data": whole[start : start + CHUNK_BYTES]}))
+                self._outbox.put(pb.WorkerMessage(metadata_chunk=label | {"data": whole[start : start + CHUNK_BYTES]}))
             self.set_status()
             self._call = attach(iter(self._outbox.get, None), metadata=self._metadata)
             return self._call
@@ -238,44 +238,44 @@ class Worker:
                 case "cancel" if dropped := self.running.pop(change.cancel.request_id, None):
                     self.cancelled.append(dropped.request)
                 case "preempt" if dropped := self.running.pop(change.preempt.request_id, None):
-                    ending = {"reason": pb.END_REASON_PREEMPTED}
-                    updates = [{"request_id": dropped.request_id, "attempt": dropped.attempt, "ending": ending}]
+                    finish = {"reason": pb.FINISH_REASON_PREEMPTED}
+                    updates = [{"request_id": dropped.request_id, "attempt": dropped.attempt, "finish": finish}]
             self.report(updates=updates)
 
     def _play(self, admit: Any, script: Script) -> None:
         request, pause = admit.request, script.first_pause
-        ids, ending = self._outcome(request, script)
+        ids, finish = self._outcome(request, script)
         update: dict[str, Any] = {"cached_tokens": script.cached_tokens}
         if request.HasField("score_prompt_from"):
             update["prompt_scores"] = scored(request, request.prompt, request.score_prompt_from, len(request.prompt))
         start = len(request.generated)
-        while "ending" not in update:
+        while "finish" not in update:
             if start == script.hold_at:
                 script.release.wait(harness.PATIENCE)
             self._closed.wait(pause)
             end = min(start + script.tokens_per_report, len(ids))
             end = min(end, script.hold_at) if script.hold_at and start < script.hold_at else end
-            update |= {"tokens": scored(request, ids, start, end)} | ({"ending": ending} if end == len(ids) else {})
+            update |= {"tokens": scored(request, ids, start, end)} | ({"finish": finish} if end == len(ids) else {})
             with self._lock:
                 if self.running.get(admit.request_id) is not admit:
                     return
                 self.report(updates=[update | {"request_id": admit.request_id, "attempt": admit.attempt}])
-                if "ending" in update:
+                if "finish" in update:
                     del self.running[admit.request_id]
                 else:
                     start, pause, update = end, script.pause, {}
 
     def _outcome(self, request: Any, script: Script) -> tuple[list[int], dict[str, Any]]:
-        """All of a request's tokens, and its ending."""
+        """All of a request's tokens, and its finish."""
         ids = self.encode(script.output) if isinstance(script.output, str) else list(script.output)
         stops = list(request.stop_token_ids)
         if script.failure is None:
             ids = ids + stops[:1] if stops else (ids or [0]) * request.max_tokens
         ids = ids[: request.max_tokens]
         if (stop := next((index for index, token in enumerate(ids) if token in stops), None)) is not None:
-            return ids[: stop + 1], {"reason": pb.END_REASON_STOP}
+            return ids[: stop + 1], {"reason": pb.FINISH_REASON_STOP}
         if len(ids) == request.max_tokens:
-            return ids, {"reason": pb.END_REASON_LENGTH}
+            return ids, {"reason": pb.FINISH_REASON_LENGTH}
         return ids, {"reason": script.failure_reason, "message": script.failure}
 
 

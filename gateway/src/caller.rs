@@ -91,7 +91,7 @@ impl Caller {
         &self.0.tenant.0
     }
 
-    /// The model card that its choices share. The first choice to ask gives the digest to start with.
+    /// The model metadata that its choices share. The first choice to ask gives the digest to start with.
     pub fn binding(&self, digest: &str) -> Binding {
         self.0.binding.get_or_init(|| Binding::new(digest)).clone()
     }

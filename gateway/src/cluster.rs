@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use spillway_proto::scheduler_client::SchedulerClient;
 use spillway_proto::{
-    CardAssembler, CardParts, GetModelCardRequest, MAX_MESSAGE_BYTES, ModelCard, SecureChannel, WatchClusterRequest,
+    GetMetadataRequest, MAX_MESSAGE_BYTES, MetadataAssembler, MetadataParts, ModelMetadata, SecureChannel,
+    WatchClusterRequest,
 };
 use spillway_telemetry::metric;
 use tokio::sync::watch;
@@ -19,19 +20,19 @@ use crate::model::Model;
 use crate::offload::offload;
 use crate::text::round_trip;
 pub use crate::view::Served;
-use crate::view::{Card, View};
+use crate::view::{Metadata, View};
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// For this long, a scheduler that has never answered is taken to be starting.
-const START_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// For this long after the gateway starts, requests wait for its first word from the scheduler. A balancer that does
 /// not probe sends them as soon as the port is open.
-const FIRST_WORD_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_WORD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a request whose card was replaced waits for the gateway to load the new one.
-const NEW_CARD_TIMEOUT: Duration = Duration::from_secs(10);
+const NEW_METADATA_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How far the gateway has come in stopping.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -86,17 +87,17 @@ impl Cluster {
     }
 
     /// Waits while the card of this model is being loaded, which takes about a second when a model is replaced.
-    pub async fn await_card(&self, name: Option<&str>) {
-        drop(timeout_at(self.started + FIRST_WORD_PATIENCE, self.await_scheduler()).await);
+    pub async fn await_metadata(&self, name: Option<&str>) {
+        drop(timeout_at(self.started + FIRST_WORD_TIMEOUT, self.await_scheduler()).await);
         let mut view = self.view.subscribe();
-        drop(timeout(self.config.resubmit_deadline, view.wait_for(|view| !view.expects_card(name))).await);
+        drop(timeout(self.config.resubmit_deadline, view.wait_for(|view| !view.expects_metadata(name))).await);
     }
 
     /// The digest of the card that has replaced `digest` under the scheduler's `name`, if only their weights differ.
     pub async fn await_new_weights(&self, name: &str, digest: &str) -> Option<String> {
         let mut view = self.view.subscribe();
         let loaded = view.wait_for(|view| view.successor(name, digest).is_some());
-        let view = timeout(NEW_CARD_TIMEOUT, loaded).await.ok()?.ok()?;
+        let view = timeout(NEW_METADATA_TIMEOUT, loaded).await.ok()?.ok()?;
         view.successor(name, digest).filter(|successor| view.differ_only_in_weights(digest, successor)).map(Into::into)
     }
 
@@ -115,7 +116,7 @@ impl Cluster {
                 if lost {
                     tokio::spawn(self.clone().report_loss(outcome.err()));
                 }
-                view.overdue |= lost || self.started.elapsed() > START_PATIENCE;
+                view.overdue |= lost || self.started.elapsed() > START_TIMEOUT;
             });
             sleep(RETRY_PAUSE).await;
         }
@@ -136,47 +137,46 @@ impl Cluster {
             self.view.send_modify(|view| view.adopt(state));
             let missing = self.view().missing_cards();
             for (digest, name) in missing {
-                let card = match self.fetch_card(&digest).await {
+                let metadata = match self.fetch_metadata(&digest).await {
                     // The card was replaced meanwhile, so a newer state is on its way.
                     Err(status) if status.code() == tonic::Code::NotFound => continue,
                     fetched => fetched?,
                 };
-                let parts = CardParts::of(&card);
-                let card = self.load_card(ModelCard { name, ..card }, digest.clone()).await;
-                self.view.send_modify(|view| view.add_card(digest, parts, card));
+                let parts = MetadataParts::of(&metadata);
+                let metadata = self.load_metadata(ModelMetadata { name, ..metadata }, digest.clone()).await;
+                self.view.send_modify(|view| view.add_metadata(digest, parts, metadata));
             }
         }
         Ok(())
     }
 
-    async fn fetch_card(&self, digest: &str) -> Result<ModelCard, Status> {
-        let mut chunks =
-            self.client().get_model_card(GetModelCardRequest { digest: digest.into() }).await?.into_inner();
-        let mut assembler = CardAssembler::default();
+    async fn fetch_metadata(&self, digest: &str) -> Result<ModelMetadata, Status> {
+        let mut chunks = self.client().get_model_card(GetMetadataRequest { digest: digest.into() }).await?.into_inner();
+        let mut assembler = MetadataAssembler::default();
         while let Some(chunk) = chunks.message().await? {
-            if let Some(card) = assembler.push(&chunk).map_err(|error| Status::data_loss(error.to_string()))? {
-                return Ok(card);
+            if let Some(metadata) = assembler.push(&chunk).map_err(|error| Status::data_loss(error.to_string()))? {
+                return Ok(metadata);
             }
         }
         Err(Status::data_loss("the model card was cut short"))
     }
 
-    async fn load_card(&self, mut card: ModelCard, digest: String) -> Card {
+    async fn load_metadata(&self, mut metadata: ModelMetadata, digest: String) -> Metadata {
         if self.config.greedy_by_default {
-            card.defaults = Some(spillway_proto::SamplingDefaults { temperature: Some(0.0), ..Default::default() });
+            metadata.defaults = Some(spillway_proto::SamplingDefaults { temperature: Some(0.0), ..Default::default() });
         }
-        let (label, parsers) = (metric::model(&card.name), self.config.parsers);
+        let (label, parsers) = (metric::model(&metadata.name), self.config.parsers);
         let load = move || {
-            let model = Model::new(card, digest, parsers)?;
+            let model = Model::new(metadata, digest, parsers)?;
             let chat = model.template.as_ref().err().map(|error| format!("chat requests will be refused: {error}"));
             let warnings = round_trip(&model.vocabulary).into_iter().chain(chat).collect();
             Ok((Arc::new(model), warnings))
         };
-        let card: Card = offload(true, load).await.unwrap_or_else(|error| Err(error.to_string()));
-        match &card {
+        let metadata: Metadata = offload(true, load).await.unwrap_or_else(|error| Err(error.to_string()));
+        match &metadata {
             Ok((_, warnings)) => warnings.iter().for_each(|warning| tracing::warn!(model = label, "{warning}")),
             Err(error) => tracing::error!(model = label, "{error}"),
         }
-        card
+        metadata
     }
 }

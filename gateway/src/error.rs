@@ -6,7 +6,7 @@ use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use spillway_proto::{EndReason, Ending};
+use spillway_proto::{Finish, FinishReason};
 
 use crate::{anthropic, openai};
 
@@ -108,14 +108,14 @@ impl ApiError {
 }
 
 /// For endings other than a stop or the length limit.
-impl From<Ending> for ApiError {
-    fn from(ending: Ending) -> Self {
-        match ending.reason() {
-            EndReason::Invalid => Self::BadRequest(ending.message),
-            EndReason::TooLong => Self::ContextLengthExceeded(ending.message),
-            EndReason::QueueFull => Self::QueueFull,
-            EndReason::Unavailable => Self::unavailable(ending.message, ending.remedy),
-            _ => Self::Internal(format!("generation failed: {}", ending.message)),
+impl From<Finish> for ApiError {
+    fn from(finish: Finish) -> Self {
+        match finish.reason() {
+            FinishReason::Invalid => Self::BadRequest(finish.message),
+            FinishReason::TooLong => Self::ContextLengthExceeded(finish.message),
+            FinishReason::QueueFull => Self::QueueFull,
+            FinishReason::Unavailable => Self::unavailable(finish.message, finish.remedy),
+            _ => Self::Internal(format!("generation failed: {}", finish.message)),
         }
     }
 }

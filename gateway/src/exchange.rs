@@ -81,7 +81,7 @@ async fn respond<W: Writer>(cluster: Arc<Cluster>, caller: &Caller, body: Body, 
     let place = Quota::of(caller.tenant()).admit(body.len()).await?;
     let (large, bytes) = (body.len() > SMALL_BODY_BYTES, body.clone());
     let (request, shape) = place.run(large, move || parse(&mut Fields::parse(&bytes)?)).await??;
-    cluster.await_card(request.model.as_deref()).await;
+    cluster.await_metadata(request.model.as_deref()).await;
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     caller.chose_model(&served.model.name);
     let (streamed, default_max_tokens) = (request.stream, cluster.config.max_output_tokens);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use spillway_proto::{EndReason, Ending, Event, GenerateRequest, Request, Token};
+use spillway_proto::{Event, Finish, FinishReason, GenerateRequest, Request, Token};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 
@@ -18,7 +18,7 @@ use crate::model::Model;
 use crate::view::SCHEDULER_REMEDY;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Finish {
+pub enum Outcome {
     Stop,
     Length,
 }
@@ -27,7 +27,7 @@ pub enum Step {
     /// The score of the next prompt token, from the second on.
     Scored(Token),
     Drawn(Token),
-    Finished(Finish),
+    Finished(Outcome),
 }
 
 /// Dropping it cancels the request.
@@ -42,7 +42,7 @@ struct Progress {
     model: String,
     binding: Binding,
     /// The card that it was last submitted for.
-    card_digest: String,
+    metadata_digest: String,
     /// Its `outcome` is that this card has been replaced.
     replaced: bool,
     /// Kept up to date with what has arrived, so that it can be submitted again as it is.
@@ -53,7 +53,7 @@ struct Progress {
     /// How much longer to try for a scheduler. Only progress renews it, so a crash loop cannot hold a request for ever.
     patience: Duration,
     arrived: VecDeque<Step>,
-    outcome: Option<Result<Finish>>,
+    outcome: Option<Result<Outcome>>,
     cached: Option<usize>,
     last_draw: Option<Instant>,
     /// The reply has reached its end, so that dropping the rest is no hang-up.
@@ -75,7 +75,7 @@ impl Generation {
             caller: caller.clone(),
             model: cluster.view().scheduler_name(model),
             binding: caller.binding(&model.digest),
-            card_digest: model.digest.clone(),
+            metadata_digest: model.digest.clone(),
             replaced: false,
             log: Request { origin: Some(caller.origin()), tenant: caller.tenant().into(), ..request },
             link: None,
@@ -147,11 +147,11 @@ impl Progress {
     /// tokenized the same. Returns whether it has.
     async fn move_on(&mut self) -> bool {
         self.replaced = false;
-        if self.binding.has_used(&self.card_digest) {
+        if self.binding.has_used(&self.metadata_digest) {
             return false;
         }
-        let successor = self.cluster.await_new_weights(&self.model, &self.card_digest).await;
-        let moved = successor.is_some_and(|successor| self.binding.rebind(&self.card_digest, successor));
+        let successor = self.cluster.await_new_weights(&self.model, &self.metadata_digest).await;
+        let moved = successor.is_some_and(|successor| self.binding.rebind(&self.metadata_digest, successor));
         if moved {
             (self.outcome, self.link, self.accepted) = (None, None, false);
         }
@@ -206,12 +206,12 @@ impl Progress {
             }
             // One task dials for all, so that thousands of waiting requests do not each try with a whole prompt.
             self.cluster.await_scheduler().await;
-            self.card_digest = self.binding.digest();
+            self.metadata_digest = self.binding.digest();
             let request = GenerateRequest {
                 request: Some(self.log.clone()),
                 resumed: self.accepted,
                 model: self.model.clone(),
-                card_digest: self.card_digest.clone(),
+                metadata_digest: self.metadata_digest.clone(),
             };
             if let Ok(mut events) = self.cluster.client().generate(request).await.map(tonic::Response::into_inner)
                 && let Ok(Some(first)) = events.message().await
@@ -227,7 +227,7 @@ impl Progress {
             _ => return,
         }
         let is_first = self.last_draw.is_none() && !(event.tokens.is_empty() && event.prompt_scores.is_empty());
-        if is_first && !self.binding.claim(&self.card_digest) {
+        if is_first && !self.binding.claim(&self.metadata_digest) {
             // Another choice has moved on to new weights, so this one must too.
             self.link = None;
             return;
@@ -235,7 +235,7 @@ impl Progress {
         let (before, cached) = (self.log.generated.len(), event.cached_tokens);
         let scored = event.prompt_scores.into_iter().all(|token| self.record_score(token));
         if scored && event.tokens.into_iter().all(|token| self.record_draw(token)) {
-            (self.outcome, self.replaced) = (event.ending.map(finish), event.replaced);
+            (self.outcome, self.replaced) = (event.finish.map(outcome_of), event.replaced);
         } else {
             // Something went missing. A fresh submission takes up where the log ends.
             self.link = None;
@@ -293,18 +293,18 @@ impl Progress {
     }
 
     /// The ending, if the scheduler was lost with nothing else left to send.
-    fn finish_in_log(&self) -> Option<Finish> {
+    fn finish_in_log(&self) -> Option<Outcome> {
         if self.log.generated.last().is_some_and(|id| self.log.stop_token_ids.contains(id)) {
-            return Some(Finish::Stop);
+            return Some(Outcome::Stop);
         }
-        (self.prompt_is_scored() && self.log.generated.len() >= self.log.max_tokens as usize).then_some(Finish::Length)
+        (self.prompt_is_scored() && self.log.generated.len() >= self.log.max_tokens as usize).then_some(Outcome::Length)
     }
 }
 
-fn finish(ending: Ending) -> Result<Finish> {
-    match ending.reason() {
-        EndReason::Stop => Ok(Finish::Stop),
-        EndReason::Length => Ok(Finish::Length),
-        _ => Err(ending.into()),
+fn outcome_of(finish: Finish) -> Result<Outcome> {
+    match finish.reason() {
+        FinishReason::Stop => Ok(Outcome::Stop),
+        FinishReason::Length => Ok(Outcome::Length),
+        _ => Err(finish.into()),
     }
 }

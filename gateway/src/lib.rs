@@ -42,5 +42,5 @@ mod view;
 pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat};
 pub use config::Config;
 pub use guard::{AllowedHost, AllowedOrigin};
-pub use model::check_card;
+pub use model::check_metadata;
 pub use server::{run, run_interruptibly};

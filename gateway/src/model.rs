@@ -1,9 +1,9 @@
-//! A model card, made ready for use.
+//! A model metadata, made ready for use.
 
 use std::sync::LazyLock;
 
 use spillway_grammar::Grammars;
-use spillway_proto::{ModelCard, SamplingDefaults};
+use spillway_proto::{ModelMetadata, SamplingDefaults};
 
 use crate::chat::{Dialect, Marks, Parsers, Specials};
 use crate::error::ApiError;
@@ -31,12 +31,12 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(card: ModelCard, digest: String, parsers: Parsers) -> Result<Self, String> {
-        let vocabulary = Vocabulary::from_json(&card.tokenizer_json)
+    pub fn new(metadata: ModelMetadata, digest: String, parsers: Parsers) -> Result<Self, String> {
+        let vocabulary = Vocabulary::from_json(&metadata.tokenizer_json)
             .map_err(|error| format!("the model's tokenizer.json cannot be loaded: {error}"))?;
         vocabulary.expect_lossless()?;
-        let template = match &card.chat_template {
-            Some(source) => ChatTemplate::new(source, card.special_tokens)
+        let template = match &metadata.chat_template {
+            Some(source) => ChatTemplate::new(source, metadata.special_tokens)
                 .map_err(|error| format!("the model's chat template cannot be compiled: {error}")),
             None => Err("the model has no chat template".into()),
         };
@@ -44,21 +44,21 @@ impl Model {
         let specials = Specials::new(vocabulary.tokenizer())
             .map_err(|error| format!("the model's special tokens cannot be searched for: {error}"))?;
         let dialect = template.as_ref().map(|template| Dialect::learn(template, &marks, parsers)).unwrap_or_default();
-        let mut stop_token_ids = dialect.stop_ids(card.stop_token_ids, &marks);
-        stop_token_ids.retain(|&id| id < card.vocab_size);
-        let (tokenizer_json, vocab_size) = (card.tokenizer_json, card.vocab_size as usize);
+        let mut stop_token_ids = dialect.stop_ids(metadata.stop_token_ids, &marks);
+        stop_token_ids.retain(|&id| id < metadata.vocab_size);
+        let (tokenizer_json, vocab_size) = (metadata.tokenizer_json, metadata.vocab_size as usize);
         Ok(Self {
-            name: card.name,
+            name: metadata.name,
             digest,
             vocabulary,
-            vocab_size: card.vocab_size,
+            vocab_size: metadata.vocab_size,
             template,
             dialect,
             marks,
             specials,
             grammars: LazyLock::new(Box::new(move || Grammars::new(&tokenizer_json, vocab_size))),
             stop_token_ids,
-            defaults: card.defaults.unwrap_or_default(),
+            defaults: metadata.defaults.unwrap_or_default(),
             created: chrono::Utc::now().timestamp(),
         })
     }
@@ -69,6 +69,6 @@ impl Model {
 }
 
 /// Loads a card as a gateway would. It fails if nothing could be served, and otherwise says why chat could not be.
-pub fn check_card(card: ModelCard) -> Result<Option<String>, String> {
-    Ok(Model::new(card, String::new(), Parsers::default())?.template.err())
+pub fn check_metadata(metadata: ModelMetadata) -> Result<Option<String>, String> {
+    Ok(Model::new(metadata, String::new(), Parsers::default())?.template.err())
 }

@@ -11,7 +11,7 @@ use crate::caller::Caller;
 use crate::chat::Piece;
 use crate::cluster::Cluster;
 use crate::error::{ApiError, Result};
-use crate::generation::{Finish, Generation, Step};
+use crate::generation::{Generation, Outcome, Step};
 use crate::model::Model;
 use crate::request::{Echo, Job, Reader};
 use crate::text::StopStrings;
@@ -171,7 +171,7 @@ impl Choice {
         part
     }
 
-    fn finish(&mut self, finish: Finish) -> Part {
+    fn finish(&mut self, finish: Outcome) -> Part {
         let pieces = match &mut self.reader {
             Reader::Chat(parser) => parser.finish(),
             Reader::Plain(detokenizer) => text_piece(detokenizer.flush()),
@@ -180,8 +180,8 @@ impl Choice {
         let held = self.stop.flush();
         self.show(held, &mut part);
         let reason = self.stop_string().unwrap_or(match finish {
-            Finish::Stop => Reason::EndOfTurn,
-            Finish::Length => Reason::Length,
+            Outcome::Stop => Reason::EndOfTurn,
+            Outcome::Length => Reason::Length,
         });
         part.end = Some(self.end(reason));
         part

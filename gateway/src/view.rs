@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use spillway_proto::{CardParts, ClusterState, Health, ModelState, Seniority};
+use spillway_proto::{ClusterState, Health, MetadataParts, ModelState, Seniority};
 use tokio::time::Instant;
 
 use crate::Config;
@@ -12,10 +12,10 @@ use crate::error::{ApiError, Result};
 use crate::model::Model;
 
 pub const SCHEDULER_REMEDY: &str = "check that the scheduler is running at the address that the gateway was given";
-const CARD_REMEDY: &str = "replace the model's tokenizer.json";
+const METADATA_REMEDY: &str = "replace the model's tokenizer.json";
 const DEFAULT_REMEDY: &str = "start a worker for it, or name another model with the gateway's --default-model";
 /// How many cards are remembered by their parts, for requests that outlive theirs.
-const MAX_REMEMBERED_CARDS: usize = 256;
+const MAX_REMEMBERED_MODELS: usize = 256;
 
 #[derive(Default)]
 pub struct View {
@@ -28,9 +28,9 @@ pub struct View {
     /// In order of the names that their workers give. They outlive a lost scheduler.
     models: Vec<Known>,
     /// What came of each card that was fetched, by its digest.
-    cards: HashMap<String, Card>,
+    cards: HashMap<String, Metadata>,
     /// Of the last cards that were fetched, with their digests.
-    parts: VecDeque<(String, CardParts)>,
+    parts: VecDeque<(String, MetadataParts)>,
     /// As the last scheduler had it, to be passed on to the next.
     pub seniority: Seniority,
     /// As in [`Config`].
@@ -45,7 +45,7 @@ struct Known {
 }
 
 /// A loaded model and what is odd about it, or why it cannot be loaded.
-pub type Card = Result<(Arc<Model>, Vec<String>), String>;
+pub type Metadata = Result<(Arc<Model>, Vec<String>), String>;
 
 /// A status. Reason and remedy are empty where there is none.
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ pub struct Served {
 pub struct Entry<'a> {
     view: &'a View,
     known: &'a Known,
-    card: Option<&'a Card>,
+    metadata: Option<&'a Metadata>,
 }
 
 impl View {
@@ -78,7 +78,7 @@ impl View {
     /// Takes a scheduler's word. Models that an earlier one had stay for a while, as their workers may yet register.
     pub fn adopt(&mut self, state: ClusterState) {
         let known = |model: &ModelState| {
-            let last = self.models.iter().find(|known| known.state.card_digest == model.card_digest);
+            let last = self.models.iter().find(|known| known.state.metadata_digest == model.metadata_digest);
             let context = last.filter(|_| model.max_model_len == 0).map_or(model, |last| &last.state).max_model_len;
             Known { state: ModelState { max_model_len: context, ..model.clone() }, awaited: None }
         };
@@ -91,7 +91,8 @@ impl View {
 
         // A card is loaded under the name that clients use, which changes if --served-model-name passes to another model.
         let is_current = |entry: &Entry<'_>| entry.loaded().is_none_or(|(model, _)| model.name == entry.name());
-        let current = Vec::from_iter(self.entries().filter(is_current).map(|it| it.known.state.card_digest.clone()));
+        let current =
+            Vec::from_iter(self.entries().filter(is_current).map(|it| it.known.state.metadata_digest.clone()));
         self.cards.retain(|digest, _| current.contains(digest));
     }
 
@@ -106,19 +107,19 @@ impl View {
     /// The digests of the cards that are yet to be fetched, each with the name that clients use.
     pub fn missing_cards(&self) -> Vec<(String, String)> {
         let missing = self.entries().filter(Entry::is_loading);
-        missing.map(|entry| (entry.known.state.card_digest.clone(), entry.name().into())).collect()
+        missing.map(|entry| (entry.known.state.metadata_digest.clone(), entry.name().into())).collect()
     }
 
-    pub fn add_card(&mut self, digest: String, parts: CardParts, card: Card) {
+    pub fn add_metadata(&mut self, digest: String, parts: MetadataParts, metadata: Metadata) {
         self.parts.push_front((digest.clone(), parts));
-        self.parts.truncate(MAX_REMEMBERED_CARDS);
-        self.cards.insert(digest, card);
+        self.parts.truncate(MAX_REMEMBERED_MODELS);
+        self.cards.insert(digest, metadata);
     }
 
     /// The digest of the card that the scheduler's `name` stands for, once that is another and has been fetched.
     pub fn successor(&self, name: &str, digest: &str) -> Option<&str> {
-        let entry = self.entries().find(|entry| entry.known.state.name == name && entry.card.is_some())?;
-        Some(&*entry.known.state.card_digest).filter(|&current| current != digest)
+        let entry = self.entries().find(|entry| entry.known.state.name == name && entry.metadata.is_some())?;
+        Some(&*entry.known.state.metadata_digest).filter(|&current| current != digest)
     }
 
     pub fn differ_only_in_weights(&self, digest: &str, other: &str) -> bool {
@@ -127,7 +128,7 @@ impl View {
     }
 
     /// Whether a request for this model would do well to wait for a card that is on its way.
-    pub fn expects_card(&self, name: Option<&str>) -> bool {
+    pub fn expects_metadata(&self, name: Option<&str>) -> bool {
         self.entries().any(|entry| entry.is_loading()) && self.find(name).ok().is_none_or(|entry| entry.is_loading())
     }
 
@@ -138,7 +139,7 @@ impl View {
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         let current = self.models.iter().filter(|known| self.state.is_none() || !known.is_given_up());
-        current.map(|known| Entry { view: self, known, card: self.cards.get(&known.state.card_digest) })
+        current.map(|known| Entry { view: self, known, metadata: self.cards.get(&known.state.metadata_digest) })
     }
 
     /// The gateway serves while any of its models does.
@@ -253,7 +254,7 @@ impl<'a> Entry<'a> {
 
     pub fn verdict(&self) -> Verdict<'a> {
         let state = &self.known.state;
-        match self.card {
+        match self.metadata {
             _ if self.view.state.is_none() => self.view.scheduler_verdict(),
             _ if self.known.awaited.is_some() => {
                 Verdict::new(Health::Loading, "the model's workers are yet to register with the new scheduler", "")
@@ -263,7 +264,7 @@ impl<'a> Entry<'a> {
                 "the gateway's --served-model-name gives the default model the name of another",
                 "choose a name that no worker has, or make that model the --default-model",
             ),
-            Some(Err(error)) => Verdict::new(Health::Unavailable, error, CARD_REMEDY),
+            Some(Err(error)) => Verdict::new(Health::Unavailable, error, METADATA_REMEDY),
             None if state.health().serves() => Verdict::new(Health::Loading, "the tokenizer is loading", ""),
             _ if state.health() == Health::Loading && state.reason.is_empty() => Verdict::LOADING,
             _ => Verdict::new(state.health(), &state.reason, &state.remedy),
@@ -271,7 +272,7 @@ impl<'a> Entry<'a> {
     }
 
     fn loaded(&self) -> Option<&'a (Arc<Model>, Vec<String>)> {
-        self.card?.as_ref().ok()
+        self.metadata?.as_ref().ok()
     }
 
     fn is_default(&self) -> bool {
@@ -279,7 +280,7 @@ impl<'a> Entry<'a> {
     }
 
     fn is_loading(&self) -> bool {
-        self.card.is_none() && self.known.awaited.is_none()
+        self.metadata.is_none() && self.known.awaited.is_none()
     }
 }
 

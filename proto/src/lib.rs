@@ -1,7 +1,7 @@
 //! The gRPC contract between gateway, scheduler and worker. The `.proto` files say what each message means.
 
-mod card;
-mod card_parts;
+mod metadata;
+mod metadata_parts;
 mod prefix;
 mod security;
 mod seniority;
@@ -12,9 +12,9 @@ mod generated {
     tonic::include_proto!("spillway.v1");
 }
 
-pub use card::{CardAssembler, CardError};
-pub use card_parts::CardParts;
 pub use generated::*;
+pub use metadata::{MetadataAssembler, MetadataError};
+pub use metadata_parts::MetadataParts;
 pub use prefix::{PrefixPage, prefix_hashes, prefix_pages};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
 pub use seniority::{read_served_for, write_served_for};
@@ -50,9 +50,9 @@ impl Health {
     }
 }
 
-impl Ending {
+impl Finish {
     /// An ending with no remedy.
-    pub fn new(reason: EndReason, message: impl Into<String>) -> Self {
+    pub fn new(reason: FinishReason, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into(), remedy: String::new() }
     }
 }

@@ -8,7 +8,7 @@
 use std::time::{Duration, Instant};
 
 use spillway_proto::{
-    self as proto, EndReason, Ending, Health, change, scheduler_client::SchedulerClient,
+    self as proto, Finish, FinishReason, Health, change, scheduler_client::SchedulerClient,
     worker_link_client::WorkerLinkClient, worker_message::Kind,
 };
 use spillway_scheduler::{Config, core::*};
@@ -58,9 +58,9 @@ impl Batch {
             }
             let tokens = vec![proto::Token { index: *drawn, id: 50_000, logprob: -1.0, top: Vec::new() }];
             *drawn += 1;
-            let ending = (*drawn == request.max_tokens).then(|| Ending::new(EndReason::Length, ""));
-            let (request_id, attempt, goes_on) = (admit.request_id, admit.attempt, ending.is_none());
-            report.updates.push(proto::Update { request_id, attempt, tokens, ending, ..Default::default() });
+            let finish = (*drawn == request.max_tokens).then(|| Finish::new(FinishReason::Length, ""));
+            let (request_id, attempt, goes_on) = (admit.request_id, admit.attempt, finish.is_none());
+            report.updates.push(proto::Update { request_id, attempt, tokens, finish, ..Default::default() });
             goes_on
         });
         self.prefixes.extend(&report.prefixes_added);
@@ -108,7 +108,7 @@ impl Bare {
         let proto::Report { last_change, prefixes_added, prefixes_dropped, updates, .. } =
             self.batches[worker as usize].step();
         let updates = updates.iter().map(|update| {
-            let outcome = if update.ending.is_some() { Outcome::Ended } else { Outcome::Running };
+            let outcome = if update.finish.is_some() { Outcome::Ended } else { Outcome::Running };
             let drawn = vec![update.tokens[0].index];
             Update { id: update.request_id, attempt: update.attempt, drawn, outcome, content: () }
         });
@@ -154,7 +154,7 @@ async fn worker(address: String, id: u32, mut cues: mpsc::Receiver<()>, done: mp
     let kernels = vec![proto::Kernel { chosen: Some("cuda.linear.bf16.tensor".into()), ..Default::default() }; 16];
     let (id, health, capacity) = (id.to_string(), Health::Ok.into(), Some(capacity));
     send(Kind::Status(proto::WorkerStatus { id, health, capacity, kernels, ..Default::default() }));
-    send(Kind::CardChunk(proto::ModelCard::default().chunks().remove(0)));
+    send(Kind::MetadataChunk(proto::ModelMetadata::default().chunks().remove(0)));
     let mut client = WorkerLinkClient::new(proto::channel(&address).unwrap());
     let mut changes = client.attach(UnboundedReceiverStream::new(messages)).await.unwrap().into_inner();
     _ = done.send(0);
@@ -213,7 +213,7 @@ async fn over_grpc(workers: u32, rounds: u32) -> Duration {
     for (id, gateway) in (0..u64::from(workers * (BATCH + 4))).zip(gateways.iter().cycle()) {
         tokio::spawn(stream(gateway.clone(), id, heard.clone()));
         // A round trip keeps the requests from arriving as one burst.
-        _ = gateway.clone().get_model_card(proto::GetModelCardRequest::default()).await;
+        _ = gateway.clone().get_model_card(proto::GetMetadataRequest::default()).await;
     }
     let mut states = gateways[0].watch_cluster(proto::WatchClusterRequest {}).await.unwrap().into_inner();
     let running = |state: proto::ClusterState| state.workers.iter().map(|worker| worker.active_requests).sum::<u32>();

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use anyhow::{Result, ensure};
 
-const MOST_STREAMS: u32 = 1024;
+const MAX_STREAMS: u32 = 1024;
 const DEFAULTS: [Case; 2] =
     [Case { prompt: 512, output: 128, streams: 1 }, Case { prompt: 64, output: 64, streams: 8 }];
 
@@ -53,10 +53,10 @@ impl FromStr for Case {
     fn from_str(text: &str) -> Result<Self, String> {
         let counts: Option<Vec<u32>> = text.split(':').map(|count| count.parse().ok()).collect();
         match counts.as_deref() {
-            Some(&[prompt @ 1..=u32::MAX, output @ 1..=u32::MAX, streams @ 1..=MOST_STREAMS]) => {
+            Some(&[prompt @ 1..=u32::MAX, output @ 1..=u32::MAX, streams @ 1..=MAX_STREAMS]) => {
                 Ok(Self { prompt, output, streams })
             }
-            _ => Err(format!("give three counts above 0, such as 512:128:1, with at most {MOST_STREAMS} streams")),
+            _ => Err(format!("give three counts above 0, such as 512:128:1, with at most {MAX_STREAMS} streams")),
         }
     }
 }

@@ -18,7 +18,7 @@ pub struct Conversation {
     settings: Value,
 }
 
-pub enum Ending {
+pub enum Finish {
     Finished {
         figures: String,
     },
@@ -39,25 +39,25 @@ impl Conversation {
     }
 
     /// Prints the reply as it comes. As much of it as came is remembered; a question that got no answer is not.
-    pub async fn ask(&mut self, question: &str) -> Result<Ending> {
+    pub async fn ask(&mut self, question: &str) -> Result<Finish> {
         let question = json!({"role": "user", "content": question});
         let system = self.system.as_ref().map(|text| json!({"role": "system", "content": text}));
         let mut request = self.settings.clone();
         request["messages"] = system.iter().chain(&self.messages).chain([&question]).cloned().collect();
 
         let mut answer = String::new();
-        let ending = tokio::select! {
+        let finish = tokio::select! {
             biased;
-            _ = ctrl_c() => Ok(Ending::Stopped),
-            ending = self.receive(&request, &mut answer) => ending,
+            _ = ctrl_c() => Ok(Finish::Stopped),
+            finish = self.receive(&request, &mut answer) => finish,
         };
         if !answer.is_empty() {
             self.messages.extend([question, json!({"role": "assistant", "content": answer})]);
         }
-        ending
+        finish
     }
 
-    async fn receive(&self, request: &Value, answer: &mut String) -> Result<Ending> {
+    async fn receive(&self, request: &Value, answer: &mut String) -> Result<Finish> {
         let mut screen = Screen::default();
         let mut events = self.client.stream("/v1/chat/completions", request.to_string()).await?;
         let (mut first, mut last_choice, mut tokens) = (None, None, 0);
@@ -71,7 +71,7 @@ impl Conversation {
             screen.reasoning(reasoning);
             answer.push_str(content);
             match screen.answer(content) {
-                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(Ending::Unread),
+                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(Finish::Unread),
                 written => written.context("cannot write the reply")?,
             }
             tokens = event["usage"]["completion_tokens"].as_u64().unwrap_or(tokens);
@@ -96,6 +96,6 @@ impl Conversation {
             }
             _ => format!("{tokens} tokens"),
         };
-        Ok(Ending::Finished { figures })
+        Ok(Finish::Finished { figures })
     }
 }

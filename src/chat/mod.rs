@@ -20,12 +20,12 @@ use crate::{
     roles::bind,
     serve::{self, Supervisor},
 };
-use conversation::{Conversation, Ending};
+use conversation::{Conversation, Finish};
 
 const USUAL_URL: &str = "127.0.0.1:1919";
 const POLL: Duration = Duration::from_millis(100);
 /// The gateway takes no larger body.
-const MOST_INPUT: u64 = 8 << 20;
+const MAX_INPUT: u64 = 8 << 20;
 
 pub async fn run(args: cli::Chat, mut flags: cli::Environment) -> Result<()> {
     let message = only_message(&args.message)?;
@@ -65,8 +65,8 @@ pub async fn run(args: cli::Chat, mut flags: cli::Environment) -> Result<()> {
 fn only_message(words: &[String]) -> Result<Option<String>> {
     let mut piped = Vec::new();
     if !io::stdin().is_terminal() {
-        io::stdin().take(MOST_INPUT + 1).read_to_end(&mut piped).context("cannot read standard input")?;
-        ensure!(piped.len() as u64 <= MOST_INPUT, "standard input holds more than {} MiB", MOST_INPUT >> 20);
+        io::stdin().take(MAX_INPUT + 1).read_to_end(&mut piped).context("cannot read standard input")?;
+        ensure!(piped.len() as u64 <= MAX_INPUT, "standard input holds more than {} MiB", MAX_INPUT >> 20);
     } else if words.is_empty() {
         return Ok(None);
     }
@@ -92,8 +92,8 @@ async fn talk(args: &cli::Chat, client: Client, model: Option<String>, message: 
     match message {
         None => prompt::run(conversation).await,
         Some(message) => match conversation.ask(&message).await? {
-            Ending::Stopped => bail!("interrupted"),
-            Ending::Finished { .. } | Ending::Unread => Ok(()),
+            Finish::Stopped => bail!("interrupted"),
+            Finish::Finished { .. } | Finish::Unread => Ok(()),
         },
     }
 }

@@ -8,7 +8,7 @@ use rustyline::{
 };
 
 use super::{
-    conversation::{Conversation, Ending},
+    conversation::{Conversation, Finish},
     screen::aside,
 };
 use crate::report::printable;
@@ -51,9 +51,9 @@ pub async fn run(mut conversation: Conversation) -> Result<()> {
                 aside(HELP)
             }
             _ => match conversation.ask(&line).await {
-                Ok(Ending::Finished { figures }) => aside(&format!("{figures}\n")),
-                Ok(Ending::Stopped) => aside("Stopped.\n"),
-                Ok(Ending::Unread) => return Ok(()),
+                Ok(Finish::Finished { figures }) => aside(&format!("{figures}\n")),
+                Ok(Finish::Stopped) => aside("Stopped.\n"),
+                Ok(Finish::Unread) => return Ok(()),
                 Err(error) => aside(&format!("error: {}\n", printable(&format!("{error:#}")))),
             },
         }

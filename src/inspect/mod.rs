@@ -67,7 +67,8 @@ fn places(args: &cli::Inspect) -> Vec<(DeviceSpec, Machine)> {
 
 /// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.
 pub fn read(config: &Config) -> Result<(Source, Option<String>)> {
-    let (source, card) = Source::read(config)?;
-    let no_chat = spillway_gateway::check_card(card).map_err(|why| anyhow!("{}: {why}", config.model.display()))?;
+    let (source, metadata) = Source::read(config)?;
+    let no_chat =
+        spillway_gateway::check_metadata(metadata).map_err(|why| anyhow!("{}: {why}", config.model.display()))?;
     Ok((source, no_chat))
 }

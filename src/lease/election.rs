@@ -16,7 +16,7 @@ use crate::cli::LeaseFlags;
 
 /// The longest pause between a standby's looks at the Lease.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const FORBIDDEN: u16 = 403;
 const NOT_FOUND: u16 = 404;
@@ -118,7 +118,7 @@ impl Election {
             Ok(())
         };
         if self.record.has_claimed()
-            && let Err(setback) = within(RELEASE_PATIENCE, release).await
+            && let Err(setback) = within(RELEASE_TIMEOUT, release).await
         {
             tracing::warn!("the Lease is left to expire, as {}", self.explain(&setback).0);
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use spillway_proto::{
-    CardAssembler, ClusterState, GetModelCardRequest, Health, MemoryUse, ModelCard, SecureChannel, Stage,
+    ClusterState, GetMetadataRequest, Health, MemoryUse, MetadataAssembler, ModelMetadata, SecureChannel, Stage,
     WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
 };
 use tokio::{
@@ -43,8 +43,8 @@ pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, 
                     say(&format!("Serving {model} at http://{address}, with a context of {length} tokens."));
                     shown.trouble.clear();
                     if !std::mem::replace(&mut shown.ready, true) {
-                        let card = fetch_card(&mut client, state.card_digest).await;
-                        let chats = card.is_some_and(|card| card.chat_template.is_some());
+                        let metadata = fetch_metadata(&mut client, state.metadata_digest).await;
+                        let chats = metadata.is_some_and(|metadata| metadata.chat_template.is_some());
                         say(&format!("\n{}\n", example(address, model, chats, has_key)));
                         say(&format!("The console is at http://{address}/"));
                     }
@@ -100,12 +100,12 @@ async fn is_ready(address: SocketAddr) -> io::Result<bool> {
     Ok(reply.starts_with(b"HTTP/1.1 200"))
 }
 
-async fn fetch_card(client: &mut SchedulerClient<SecureChannel>, digest: String) -> Option<ModelCard> {
-    let mut chunks = client.get_model_card(GetModelCardRequest { digest }).await.ok()?.into_inner();
-    let mut assembler = CardAssembler::default();
+async fn fetch_metadata(client: &mut SchedulerClient<SecureChannel>, digest: String) -> Option<ModelMetadata> {
+    let mut chunks = client.get_model_card(GetMetadataRequest { digest }).await.ok()?.into_inner();
+    let mut assembler = MetadataAssembler::default();
     loop {
-        if let Some(card) = assembler.push(&chunks.message().await.ok()??).ok()? {
-            return Some(card);
+        if let Some(metadata) = assembler.push(&chunks.message().await.ok()??).ok()? {
+            return Some(metadata);
         }
     }
 }

@@ -136,13 +136,13 @@ async fn restart_forever(name: &str, command: &mut os::Launcher, child: &mut Chi
     let mut delay = FIRST_DELAY;
     loop {
         let started = Instant::now();
-        let ending = outlive(name, child, freeze).await;
+        let finish = outlive(name, child, freeze).await;
         if started.elapsed() >= STABLE {
             delay = FIRST_DELAY;
         }
         // Ctrl-C reaches the children too. The first delay lets the supervisor hear it before it reports a death.
         sleep(FIRST_DELAY).await;
-        tracing::warn!("{name} ended ({ending}); it restarts in {delay:?}");
+        tracing::warn!("{name} ended ({finish}); it restarts in {delay:?}");
         sleep(delay - FIRST_DELAY).await;
         delay = LONGEST_DELAY.min(delay * 2);
         match command.spawn() {

@@ -15,7 +15,7 @@ use super::{
 use crate::{cli, credentials, monitoring, os, roles};
 
 const CHECK_PERIOD: Duration = Duration::from_millis(250);
-const CHECK_PATIENCE: Duration = Duration::from_secs(2);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn run(args: cli::Worker, flags: cli::Environment) -> Result<()> {
     let stop = os::stop_signal()?;
@@ -90,7 +90,7 @@ async fn failing<'a>(workers: &'a [Sibling], service: &str) -> Vec<&'a str> {
     let mut names = Vec::new();
     for Sibling { name, channel, .. } in workers {
         let mut client = HealthClient::new(channel.clone());
-        let reply = timeout(CHECK_PATIENCE, client.check(HealthCheckRequest { service: service.into() })).await;
+        let reply = timeout(CHECK_TIMEOUT, client.check(HealthCheckRequest { service: service.into() })).await;
         if !matches!(reply, Ok(Ok(reply)) if reply.get_ref().status() == ServingStatus::Serving) {
             names.push(name.as_str());
         }

@@ -22,7 +22,7 @@ use tokio::{task::JoinSet, time::timeout};
 use crate::{merge::Merged, recorder};
 
 /// A sibling that is restarting or frozen is left out after this long.
-const SIBLING_PATIENCE: Duration = Duration::from_secs(2);
+const SIBLING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What `/readyz` says. Reason and remedy may be empty.
 #[derive(Debug, Clone, Default)]
@@ -83,7 +83,7 @@ impl Monitor {
         for sibling in self.siblings.iter().cloned() {
             calls.spawn(async move {
                 let mut client = MetricsClient::new(sibling.channel.clone());
-                (timeout(SIBLING_PATIENCE, client.scrape(ScrapeRequest {})).await, sibling)
+                (timeout(SIBLING_TIMEOUT, client.scrape(ScrapeRequest {})).await, sibling)
             });
         }
         let (mut merged, mut absent) = (Merged::default(), String::new());

@@ -22,9 +22,9 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 
 use crate::Role;
 
-const EXPORT_PATIENCE: Duration = Duration::from_secs(10);
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the last spans may hold up an exit.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A collector's address. As the OTLP specification says, one with no scheme means TLS unless `INSECURE` is `true`.
 #[derive(Debug, Clone)]
@@ -53,7 +53,7 @@ impl Collector {
     }
 
     fn channel(&self) -> io::Result<Channel> {
-        let mut endpoint = Endpoint::from(self.0.clone()).connect_timeout(EXPORT_PATIENCE).timeout(EXPORT_PATIENCE);
+        let mut endpoint = Endpoint::from(self.0.clone()).connect_timeout(EXPORT_TIMEOUT).timeout(EXPORT_TIMEOUT);
         if self.0.scheme_str() == Some("https") {
             endpoint = endpoint.tls_config(tls_config()?).map_err(io::Error::other)?;
         }
@@ -117,7 +117,7 @@ impl Traces {
 
     /// Sends what is still queued.
     pub fn finish(self) {
-        let _ = self.provider.shutdown_with_timeout(FLUSH_PATIENCE);
+        let _ = self.provider.shutdown_with_timeout(FLUSH_TIMEOUT);
         self.runtime.shutdown_background();
     }
 }

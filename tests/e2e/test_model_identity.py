@@ -124,8 +124,8 @@ def test_a_reply_that_has_begun_ends_in_an_error_when_its_weights_are_gone(fault
         if fault == "preemption":
             old.set_status(draining=True)
             (admit,) = old.running.values()
-            ending = {"reason": pb.END_REASON_PREEMPTED}
-            old.report(updates=[{"request_id": admit.request_id, "attempt": admit.attempt, "ending": ending}])
+            finish = {"reason": pb.FINISH_REASON_PREEMPTED}
+            old.report(updates=[{"request_id": admit.request_id, "attempt": admit.attempt, "finish": finish}])
         elif fault == "scheduler":
             cluster.scheduler.stop(signal.SIGKILL)
             old.close()

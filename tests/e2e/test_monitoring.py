@@ -134,7 +134,7 @@ def test_a_preemption_is_counted():
         scheduler = cluster.enter_context(Role("scheduler"))
         cluster.address = scheduler.address
         cluster.server = cluster.add_gateway()
-        scripts = [scripted.Script(failure="", failure_reason=scripted.pb.END_REASON_PREEMPTED), scripted.Script()]
+        scripts = [scripted.Script(failure="", failure_reason=scripted.pb.FINISH_REASON_PREEMPTED), scripted.Script()]
         cluster.add_worker().script = lambda _: scripts.pop(0)
         complete(cluster.server, body(20))
         assert (scheduler.metrics()("preemptions_total"), scheduler.metrics()("migrations_total")) == (1, 0)

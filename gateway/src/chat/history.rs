@@ -155,8 +155,8 @@ pub fn write_calls(calls: &[Value], model: &Model) -> String {
 /// Describes the tools in words. Only the example of a call at the end has markup.
 pub fn instructions(definitions: &[Value], format: CallFormat, model: &Model) -> String {
     let text = tools::instructions(definitions, format);
-    let ending = tools::instructions(&[], format);
-    let shared = text.bytes().rev().zip(ending.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
+    let finish = tools::instructions(&[], format);
+    let shared = text.bytes().rev().zip(finish.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
     let (list, example) = text.split_at(text.ceil_char_boundary(text.len() - shared));
     [list, &model.specials.trust(example)].concat()
 }

@@ -65,7 +65,7 @@ impl FromStr for AllowedHost {
 
 impl AllowedHost {
     fn covers(&self, host: &str) -> bool {
-        self.0.strip_prefix(ANY).map_or(self.0 == host, |ending| host.ends_with(ending))
+        self.0.strip_prefix(ANY).map_or(self.0 == host, |finish| host.ends_with(finish))
     }
 }
 

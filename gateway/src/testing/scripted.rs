@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde_json::json;
-use spillway_proto::{Alternative, EndReason, Event, Health, ModelCard, Sampling};
+use spillway_proto::{Alternative, Event, FinishReason, Health, ModelMetadata, Sampling};
 
-use super::stage::{CONTEXT, END, Stage, card, draw, soon};
+use super::stage::{CONTEXT, END, Stage, draw, metadata, soon};
 use crate::Config;
 
 #[tokio::test]
@@ -23,23 +23,23 @@ async fn readiness_follows_the_cluster() {
     };
     expect("loading", 503).await;
     assert_eq!(refusal().await, "the scheduler is starting");
-    stage.publish(Health::Unavailable, card());
+    stage.publish(Health::Unavailable, metadata());
     stage.state.send_modify(|state| state.as_mut().unwrap().0.models.clear());
     expect("unavailable", 503).await;
     assert_eq!(refusal().await, "no kernel; remedy: enable one");
-    stage.publish(Health::Degraded, card());
+    stage.publish(Health::Degraded, metadata());
     expect("degraded", 200).await;
     stage.state.send_replace(None);
     expect("unavailable", 503).await;
 
     // Larger than one gRPC message.
-    let tokenizer_json = [card().tokenizer_json, vec![b' '; 5 << 20]].concat();
-    stage.publish(Health::Ok, ModelCard { tokenizer_json, name: "big".into(), ..card() });
+    let tokenizer_json = [metadata().tokenizer_json, vec![b' '; 5 << 20]].concat();
+    stage.publish(Health::Ok, ModelMetadata { tokenizer_json, name: "big".into(), ..metadata() });
     expect("ok", 200).await;
     let model = stage.get("/v1/models").await.json()["data"][0].take();
     assert_eq!((&model["id"], &model["max_model_len"]), (&json!("big"), &json!(CONTEXT)));
 
-    stage.publish(Health::Ok, ModelCard { tokenizer_json: b"{".into(), ..card() });
+    stage.publish(Health::Ok, ModelMetadata { tokenizer_json: b"{".into(), ..metadata() });
     expect("unavailable", 503).await;
     assert!(refusal().await.contains("tokenizer.json"));
 }
@@ -49,7 +49,7 @@ async fn a_request_to_a_new_gateway_waits_for_the_scheduler() {
     let stage = Stage::empty(Config::default()).await;
     let reply = stage.send("POST", "/v1/completions", json!({"model": "x", "prompt": "a"})).await;
     assert_eq!(stage.get("/readyz").await.status, 503);
-    stage.publish(Health::Ok, card());
+    stage.publish(Health::Ok, metadata());
     // Only a gateway that has heard of the models knows that this is none of them.
     assert_eq!(reply.answer().await.status, 404);
 }
@@ -76,7 +76,7 @@ async fn held_text_is_flushed_and_streams_equal_whole_replies() {
     for stream in [true, false] {
         let (client, call) = stage.complete(json!({"prompt": "a", "stop": "xyz", "stream": stream})).await;
         call.send(draw(0, b"\xe4\xbd\xa0xy!xy\xf0\x9f"));
-        call.end(EndReason::Length);
+        call.end(FinishReason::Length);
         let pieces = ["你", "xy!", "xy\u{fffd}"].map(String::from);
         let expected = if stream { pieces.to_vec() } else { vec![pieces.concat()] };
         assert_eq!(client.answer().await.texts(), (expected, "length".into()));
@@ -143,7 +143,7 @@ async fn prompt_scores_resume_where_they_stopped() {
     let mut last = draw(0, "?");
     (last.tokens[0].id, last.tokens[0].top) = (END, vec![Alternative { id: 97, logprob: f32::NEG_INFINITY }]);
     call.send(last);
-    call.end(EndReason::Stop);
+    call.end(FinishReason::Stop);
     let answer = client.answer().await;
     assert_eq!(answer.texts(), (vec!["é!".into()], "stop".into()));
     let expected = json!({
@@ -172,18 +172,18 @@ async fn a_request_does_not_resume_on_another_model() {
     let mut stage = Stage::serving(Config::default()).await;
     let (client, call) = stage.complete(json!({"prompt": "a"})).await;
     call.send(draw(0, "a"));
-    stage.publish(Health::Degraded, ModelCard { name: "other".into(), ..card() });
+    stage.publish(Health::Degraded, ModelMetadata { name: "other".into(), ..metadata() });
     stage.await_status("degraded").await;
     drop(call);
     let again = stage.call().await;
-    assert_eq!(again.card_digest, card().chunks()[0].digest);
-    again.end(EndReason::Unavailable);
+    assert_eq!(again.metadata_digest, metadata().chunks()[0].digest);
+    again.end(FinishReason::Unavailable);
     assert_eq!(client.answer().await.status, 503);
 }
 
 #[tokio::test]
 async fn a_refusal_is_an_http_status_even_for_a_stream() {
-    use EndReason::*;
+    use FinishReason::*;
     let mut stage = Stage::serving(Config::default()).await;
     for (reason, status) in [(QueueFull, 429), (Unavailable, 503), (TooLong, 400), (Invalid, 400), (Failed, 500)] {
         let (client, call) = stage.complete(json!({"prompt": "a", "stream": true})).await;
@@ -198,7 +198,7 @@ async fn a_refusal_is_an_http_status_even_for_a_stream() {
 async fn a_model_with_no_usable_template_still_completes() {
     for chat_template in [None, Some("{% if".into())] {
         let mut stage = Stage::empty(Config::default()).await;
-        stage.publish(Health::Ok, ModelCard { chat_template, ..card() });
+        stage.publish(Health::Ok, ModelMetadata { chat_template, ..metadata() });
         stage.await_status("ok").await;
         let chat = json!({"messages": [{"role": "user", "content": "a"}]});
         let answer = stage.send("POST", "/v1/chat/completions", chat).await.answer().await;

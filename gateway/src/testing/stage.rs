@@ -24,8 +24,8 @@ pub async fn soon<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(60), future).await.expect("nothing happened")
 }
 
-pub fn card() -> ModelCard {
-    ModelCard {
+pub fn metadata() -> ModelMetadata {
+    ModelMetadata {
         weights_digest: String::new(),
         name: "bytes".into(),
         tokenizer_json: super::byte_level_tokenizer().to_string().into_bytes(),
@@ -41,7 +41,7 @@ pub fn card() -> ModelCard {
 pub struct Call {
     pub request: Request,
     pub resumed: bool,
-    pub card_digest: String,
+    pub metadata_digest: String,
     pub events: mpsc::UnboundedSender<Event>,
 }
 
@@ -50,8 +50,8 @@ impl Call {
         self.events.send(event).unwrap();
     }
 
-    pub fn end(&self, reason: EndReason) {
-        self.send(Event { ending: Some(Ending::new(reason, "scripted")), ..Event::default() });
+    pub fn end(&self, reason: FinishReason) {
+        self.send(Event { finish: Some(Finish::new(reason, "scripted")), ..Event::default() });
     }
 }
 
@@ -64,7 +64,7 @@ pub fn draw(first: u32, bytes: impl AsRef<[u8]>) -> Event {
 struct Puppet {
     calls: mpsc::UnboundedSender<Call>,
     /// With none, the scheduler is as good as gone.
-    state: watch::Receiver<Option<(ClusterState, ModelCard)>>,
+    state: watch::Receiver<Option<(ClusterState, ModelMetadata)>>,
 }
 
 type Streamed<T> = BoxStream<'static, Result<T, Status>>;
@@ -74,13 +74,13 @@ type Answered<T> = Result<Response<Streamed<T>>, Status>;
 impl Scheduler for Puppet {
     type GenerateStream = Streamed<Event>;
     type WatchClusterStream = Streamed<ClusterState>;
-    type GetModelCardStream = Streamed<CardChunk>;
+    type GetModelCardStream = Streamed<MetadataChunk>;
 
     async fn generate(&self, request: tonic::Request<GenerateRequest>) -> Answered<Event> {
         self.state.borrow().as_ref().ok_or(Status::unavailable("gone"))?;
-        let GenerateRequest { request, resumed, card_digest, .. } = request.into_inner();
+        let GenerateRequest { request, resumed, metadata_digest, .. } = request.into_inner();
         let (events, stream) = mpsc::unbounded_channel();
-        self.calls.send(Call { request: request.unwrap(), resumed, card_digest, events }).ok();
+        self.calls.send(Call { request: request.unwrap(), resumed, metadata_digest, events }).ok();
         Ok(Response::new(UnboundedReceiverStream::new(stream).map(Ok).boxed()))
     }
 
@@ -89,7 +89,7 @@ impl Scheduler for Puppet {
         Ok(Response::new(states.map(|state| Ok(state.ok_or(Status::unavailable("gone"))?.0)).boxed()))
     }
 
-    async fn get_model_card(&self, _: tonic::Request<GetModelCardRequest>) -> Answered<CardChunk> {
+    async fn get_model_card(&self, _: tonic::Request<GetMetadataRequest>) -> Answered<MetadataChunk> {
         let chunks = self.state.borrow().as_ref().ok_or(Status::unavailable("gone"))?.1.chunks();
         Ok(Response::new(stream::iter(chunks).map(Ok).boxed()))
     }
@@ -98,7 +98,7 @@ impl Scheduler for Puppet {
 pub struct Stage {
     address: SocketAddr,
     calls: mpsc::UnboundedReceiver<Call>,
-    pub state: watch::Sender<Option<(ClusterState, ModelCard)>>,
+    pub state: watch::Sender<Option<(ClusterState, ModelMetadata)>>,
 }
 
 impl Stage {
@@ -117,24 +117,24 @@ impl Stage {
 
     pub async fn serving(config: Config) -> Self {
         let stage = Self::empty(config).await;
-        stage.publish(Health::Ok, card());
+        stage.publish(Health::Ok, metadata());
         stage.await_status("ok").await;
         stage
     }
 
-    pub fn publish(&self, health: Health, card: ModelCard) {
+    pub fn publish(&self, health: Health, metadata: ModelMetadata) {
         let (reason, remedy) = if health == Health::Unavailable { ("no kernel", "enable one") } else { ("", "") };
         let model = ModelState {
-            name: card.name.clone(),
+            name: metadata.name.clone(),
             health: health.into(),
             reason: reason.into(),
             remedy: remedy.into(),
-            card_digest: card.chunks().remove(0).digest,
+            metadata_digest: metadata.chunks().remove(0).digest,
             max_model_len: CONTEXT,
         };
         let (health, reason, remedy) = (health.into(), reason.into(), remedy.into());
         let state = ClusterState { health, reason, remedy, models: vec![model], ..ClusterState::default() };
-        self.state.send_replace(Some((state, card)));
+        self.state.send_replace(Some((state, metadata)));
     }
 
     pub async fn await_status(&self, status: &str) {

@@ -26,7 +26,7 @@ use super::{Security, TlsFiles};
 
 /// The first byte of a TLS handshake.
 const TLS_RECORD: u8 = 0x16;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 512;
 /// The pause after `accept` fails, as it does while the process has no file descriptor left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -68,7 +68,7 @@ async fn accept(listener: TcpListener, tls: Option<TlsFiles>, server: mpsc::Send
                 }
             }
             accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => match accepted {
-                Ok((socket, from)) => drop(handshakes.spawn(timeout(HANDSHAKE_PATIENCE, greet(socket, from, tls.clone())))),
+                Ok((socket, from)) => drop(handshakes.spawn(timeout(HANDSHAKE_TIMEOUT, greet(socket, from, tls.clone())))),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             },
         }

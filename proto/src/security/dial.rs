@@ -15,7 +15,7 @@ use super::{ClusterToken, HEADER, Security, TlsFiles, accept::Socket};
 use crate::transport::endpoint;
 
 /// An address that is silent for this long gives way to the name's next one.
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(2);
+const ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type SecureChannel = InterceptedService<Channel, Bearer>;
 
@@ -70,7 +70,7 @@ async fn reach(host: &str, port: u16) -> io::Result<TcpStream> {
     fastrand::shuffle(&mut addresses);
     let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in addresses {
-        outcome = timeout(ADDRESS_PATIENCE, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
+        outcome = timeout(ADDRESS_TIMEOUT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
         if outcome.is_ok() {
             break;
         }

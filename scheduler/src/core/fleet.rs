@@ -9,9 +9,9 @@ use super::{
 };
 
 /// How many workers that have cached some of a request are weighed against the idlest one.
-const MOST_HOLDERS: usize = 16;
+const MAX_HOLDERS: usize = 16;
 /// A worker is believed for as many prefixes as it has pages, up to this.
-const MOST_PREFIXES: u64 = 1 << 18;
+const MAX_PREFIXES: u64 = 1 << 18;
 
 #[derive(Debug)]
 struct Entry {
@@ -69,7 +69,7 @@ impl Fleet {
         for hash in dropped.iter().filter(|hash| prefixes.remove(hash)) {
             self.holders.remove(&(*hash, id));
         }
-        let room = (worker.serving.capacity.pages.min(MOST_PREFIXES) as usize).saturating_sub(prefixes.len());
+        let room = (worker.serving.capacity.pages.min(MAX_PREFIXES) as usize).saturating_sub(prefixes.len());
         self.holders.extend(added.iter().filter(|&&hash| prefixes.insert(hash)).take(room).map(|&hash| (hash, id)));
     }
 
@@ -83,8 +83,8 @@ impl Fleet {
         let last_held = hashes.iter().rposition(|hash| self.entries[&idlest].prefixes.contains(hash));
         let mut candidates = vec![(idlest, last_held.map_or(0, |index| index + 1))];
         for (index, &hash) in hashes.iter().enumerate().rev() {
-            for &(_, id) in self.holders.range((hash, 0)..=(hash, WorkerId::MAX)).take(MOST_HOLDERS) {
-                if candidates.len() <= MOST_HOLDERS && candidates.iter().all(|&(seen, _)| seen != id) {
+            for &(_, id) in self.holders.range((hash, 0)..=(hash, WorkerId::MAX)).take(MAX_HOLDERS) {
+                if candidates.len() <= MAX_HOLDERS && candidates.iter().all(|&(seen, _)| seen != id) {
                     candidates.push((id, index + 1));
                 }
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Rises with time of arrival.
 pub type RequestId = u64;
 pub type WorkerId = u64;
-/// Stands for one model card. Workers with different cards share nothing.
+/// Stands for one model metadata. Workers with different cards share nothing.
 pub type ModelId = u64;
 pub type TenantId = u64;
 

@@ -11,7 +11,7 @@ use std::{
 use super::{RequestId, TenantId};
 
 /// However many tenants claim a share, new requests stop at this many times the limit.
-const MOST_OVERFLOW: usize = 4;
+const MAX_OVERFLOW: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
@@ -75,7 +75,7 @@ impl Queue {
     pub fn is_full_for(&self, tenant: TenantId, limit: usize) -> bool {
         let own = self.tenants.get(&tenant).map_or(0, |tenant| tenant.new);
         let share = (limit / (self.sharers + usize::from(own == 0))).max(1);
-        self.new >= limit && (own >= share || self.new >= limit.saturating_mul(MOST_OVERFLOW))
+        self.new >= limit && (own >= share || self.new >= limit.saturating_mul(MAX_OVERFLOW))
     }
 
     pub fn push(&mut self, ticket: Ticket) {

@@ -7,7 +7,7 @@ use super::{Change, Command, RequestId, Serving, WorkerId, request::Request};
 /// In routing, a running request weighs as much as this many tokens to prefill.
 const REQUEST_WEIGHT: u64 = 512;
 /// The room for growth that an evicted request asks for is four times larger each time, for this many times.
-const MOST_ESCALATIONS: u32 = 3;
+const MAX_ESCALATIONS: u32 = 3;
 
 /// What a running request costs its worker, or all of them together.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -122,7 +122,7 @@ impl Worker {
         let seat = self.seat(request);
         // One that was evicted comes back only when the whole batch can grow for a while, or else it would be again.
         let may_run_out = self.total.most_pages + seat.most_pages > self.serving.capacity.pages;
-        let spare = match request.evictions.min(MOST_ESCALATIONS) {
+        let spare = match request.evictions.min(MAX_ESCALATIONS) {
             escalations @ 1.. if may_run_out => (self.seats.len() as u64 + 1) * 4u64.pow(escalations),
             _ => 0,
         };

@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use spillway_proto::NamedCard;
+use spillway_proto::NamedModel;
 
-use super::card::Card;
+use super::metadata::Metadata;
 use crate::core::ModelId;
 
 /// How many models may be waited for without any worker having published their cards.
-const MOST_AWAITED: usize = 64;
+const MAX_AWAITED: usize = 64;
 /// How long after a scheduler's start the workers of the last one are taken to be still on their way.
 const REGISTRATION_TIME: Duration = Duration::from_secs(3);
 
@@ -22,7 +22,7 @@ pub struct Model {
     /// While the model is only awaited, these are what a request gave, and may be empty.
     pub name: String,
     digest: String,
-    pub card: Option<Card>,
+    pub metadata: Option<Metadata>,
     /// That of the last worker to register, or 0.
     pub page_tokens: u32,
     /// Another card has its name.
@@ -64,52 +64,56 @@ impl Catalog {
     }
 
     /// The names and their cards, the one served longest first.
-    pub fn by_seniority(&self) -> Vec<NamedCard> {
+    pub fn by_seniority(&self) -> Vec<NamedModel> {
         let mut names = Vec::from_iter(&self.names);
         names.sort_by_key(|&(name, _)| self.seniority.get(name));
-        let named =
-            |(name, id): (&String, _)| NamedCard { name: name.clone(), card_digest: self.models[id].digest.clone() };
+        let named = |(name, id): (&String, _)| NamedModel {
+            name: name.clone(),
+            metadata_digest: self.models[id].digest.clone(),
+        };
         names.into_iter().map(named).collect()
     }
 
     /// Takes over what [`Self::by_seniority`] gave on an earlier scheduler, unless it has already. Returns whether it
     /// did, and then [`Self::elect`] must follow.
-    pub fn inherit(&mut self, models: Vec<NamedCard>) -> bool {
+    pub fn inherit(&mut self, models: Vec<NamedModel>) -> bool {
         if models.is_empty() || std::mem::replace(&mut self.has_inherited, true) {
             return false;
         }
-        for (place, NamedCard { name, card_digest }) in models.into_iter().enumerate() {
-            let id = self.find(|model| model.digest == card_digest).unwrap_or_else(|| self.expect(&name, &card_digest));
+        for (place, NamedModel { name, metadata_digest }) in models.into_iter().enumerate() {
+            let id = self
+                .find(|model| model.digest == metadata_digest)
+                .unwrap_or_else(|| self.expect(&name, &metadata_digest));
             self.seniority.insert(name.clone(), Seniority::Inherited(place));
             self.names.insert(name, id);
         }
         true
     }
 
-    pub fn card(&self, digest: &str) -> Option<&Card> {
-        self.models.values().filter_map(|model| model.card.as_ref()).find(|card| card.digest == digest)
+    pub fn metadata(&self, digest: &str) -> Option<&Metadata> {
+        self.models.values().filter_map(|model| model.metadata.as_ref()).find(|metadata| metadata.digest == digest)
     }
 
     /// The model's card and the one that has its name, if they differ.
-    pub fn rival(&self, id: ModelId) -> Option<(&Card, &Card)> {
+    pub fn rival(&self, id: ModelId) -> Option<(&Metadata, &Metadata)> {
         let own = self.models.get(&id).filter(|model| model.replaced)?;
-        Some((own.card.as_ref()?, self.models.get(self.names.get(&own.name)?)?.card.as_ref()?))
+        Some((own.metadata.as_ref()?, self.models.get(self.names.get(&own.name)?)?.metadata.as_ref()?))
     }
 
     /// The model of a worker's card, which may be one that requests wait for. [`Self::elect`] must follow.
-    pub fn enter(&mut self, card: &Card, page_tokens: u32, served_for: Duration) -> ModelId {
-        let awaited = |model: &Model| model.digest.is_empty() && (model.name.is_empty() || model.name == card.name);
-        let known = self.find(|model| model.digest == card.digest).or_else(|| self.find(awaited));
+    pub fn enter(&mut self, metadata: &Metadata, page_tokens: u32, served_for: Duration) -> ModelId {
+        let awaited = |model: &Model| model.digest.is_empty() && (model.name.is_empty() || model.name == metadata.name);
+        let known = self.find(|model| model.digest == metadata.digest).or_else(|| self.find(awaited));
         let id = known.unwrap_or_else(|| self.serial());
         let model = self.models.entry(id).or_default();
-        (model.name, model.digest) = (card.name.clone(), card.digest.clone());
-        (model.card, model.page_tokens) = (Some(card.clone()), page_tokens);
+        (model.name, model.digest) = (metadata.name.clone(), metadata.digest.clone());
+        (model.metadata, model.page_tokens) = (Some(metadata.clone()), page_tokens);
         // Later on, a worker that comes back after a long absence is new here, whatever it served before.
         let seniority = match served_for.checked_sub(self.now).filter(|_| self.now < REGISTRATION_TIME) {
             Some(before) if !before.is_zero() => Seniority::Earlier(Reverse(before)),
             _ => Seniority::Arrived(self.serial()),
         };
-        let known = self.seniority.entry(card.name.clone()).or_insert(seniority);
+        let known = self.seniority.entry(metadata.name.clone()).or_insert(seniority);
         *known = seniority.min(*known);
         id
     }
@@ -127,8 +131,8 @@ impl Catalog {
         if !resumed && named.is_some() {
             return Err(Miss::Replaced);
         }
-        let awaited = self.models.values().filter(|model| model.card.is_none()).count();
-        if (!resumed && digest.is_empty()) || awaited >= MOST_AWAITED {
+        let awaited = self.models.values().filter(|model| model.metadata.is_none()).count();
+        if (!resumed && digest.is_empty()) || awaited >= MAX_AWAITED {
             return Err(Miss::Unknown);
         }
         Ok(self.expect(name, digest))
@@ -137,8 +141,8 @@ impl Catalog {
     /// Leaves a name with its card while that has a worker which takes requests, and else gives it to one that has.
     /// Returns the models for which it changed whether they are replaced.
     pub fn elect(&mut self, open: &BTreeSet<ModelId>) -> Vec<(ModelId, bool)> {
-        let is_on_its_way = |model: &Model| model.card.is_none() && self.now < REGISTRATION_TIME;
-        for (&id, model) in self.models.iter().filter(|(_, model)| model.card.is_some()) {
+        let is_on_its_way = |model: &Model| model.metadata.is_none() && self.now < REGISTRATION_TIME;
+        for (&id, model) in self.models.iter().filter(|(_, model)| model.metadata.is_some()) {
             let holder = self.names.entry(model.name.clone()).or_insert(id);
             if !open.contains(holder) && open.contains(&id) && !is_on_its_way(&self.models[holder]) {
                 *holder = id;
@@ -154,12 +158,12 @@ impl Catalog {
     /// Removes and returns the models that are not in use. One that was inherited stays until `worker_wait` is over.
     /// The last one with a name stays too, so that it is known what is not being served.
     pub fn forget(&mut self, in_use: impl Fn(ModelId) -> bool, worker_wait: Duration) -> Vec<ModelId> {
-        let is_expected = |model: &Model| model.card.is_none() && self.now < worker_wait;
+        let is_expected = |model: &Model| model.metadata.is_none() && self.now < worker_wait;
         let is_kept =
             |id: ModelId| in_use(id) || (self.names.values().any(|&it| it == id) && is_expected(&self.models[&id]));
         let mut unused: Vec<_> = self.models.keys().copied().filter(|&id| !is_kept(id)).collect();
         if self.names.values().all(|id| unused.contains(id)) {
-            let last = self.most_senior(|model| model.card.is_some());
+            let last = self.most_senior(|model| model.metadata.is_some());
             unused.retain(|&id| Some(id) != last);
         }
         self.models.retain(|id, _| !unused.contains(id));

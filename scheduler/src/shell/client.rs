@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use spillway_proto::{Admit, EndReason, Ending, Event, Request, Token, Update};
+use spillway_proto::{Admit, Event, Finish, FinishReason, Request, Token, Update};
 use spillway_telemetry::metric;
 use tokio::sync::mpsc;
 use tracing::Span;
@@ -106,22 +106,22 @@ impl Client {
 
     pub fn deliver(&mut self, update: Update) {
         request::advance(&mut self.request, &update);
-        let Update { prompt_scores, tokens, ending, cached_tokens, .. } = update;
+        let Update { prompt_scores, tokens, finish, cached_tokens, .. } = update;
         let cached_tokens = cached_tokens.filter(|_| !std::mem::replace(&mut self.told_cached, true));
         cached_tokens.inspect(|&tokens| _ = self.span.record("cached_tokens", i64::from(tokens)));
-        let event = Event { prompt_scores, tokens, ending, cached_tokens, ..Default::default() };
+        let event = Event { prompt_scores, tokens, finish, cached_tokens, ..Default::default() };
         if event != Event::default() {
             self.send(event);
         }
     }
 
-    pub fn end(mut self, ending: Ending) {
-        self.send(Event { ending: Some(ending), ..Default::default() });
+    pub fn end(mut self, finish: Finish) {
+        self.send(Event { finish: Some(finish), ..Default::default() });
     }
 
     /// Says too that the model goes on under another card, on which the gateway may start the request over.
-    pub fn end_as_replaced(mut self, ending: Ending) {
-        self.send(Event { ending: Some(ending), replaced: true, ..Default::default() });
+    pub fn end_as_replaced(mut self, finish: Finish) {
+        self.send(Event { finish: Some(finish), replaced: true, ..Default::default() });
     }
 
     pub fn cancel(mut self) {
@@ -134,16 +134,16 @@ impl Client {
     }
 
     pub fn send(&mut self, event: Event) {
-        if let Some(ending) = &event.ending {
-            self.outcome = match ending.reason() {
-                EndReason::Stop | EndReason::Length => "ok",
-                EndReason::Invalid | EndReason::TooLong => "invalid",
-                EndReason::QueueFull => "overloaded",
-                EndReason::Unavailable => "unavailable",
-                EndReason::Failed | EndReason::Preempted | EndReason::Unspecified => "failed",
+        if let Some(finish) = &event.finish {
+            self.outcome = match finish.reason() {
+                FinishReason::Stop | FinishReason::Length => "ok",
+                FinishReason::Invalid | FinishReason::TooLong => "invalid",
+                FinishReason::QueueFull => "overloaded",
+                FinishReason::Unavailable => "unavailable",
+                FinishReason::Failed | FinishReason::Preempted | FinishReason::Unspecified => "failed",
             };
             if matches!(self.outcome, "unavailable" | "failed") {
-                spillway_telemetry::mark_failed(&self.span, &ending.message);
+                spillway_telemetry::mark_failed(&self.span, &finish.message);
             }
         }
         self.backlog.fetch_add(size(&event), Relaxed);

@@ -7,7 +7,7 @@ use spillway_proto::{Change, GroupState, Health, Hindrance, Peers, Stage, WAITIN
 use super::roster::Member;
 use crate::core::{Core, Place, WorkerId};
 
-const MOST_STAGES: u32 = 1024;
+const MAX_STAGES: u32 = 1024;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Verdict {
@@ -20,7 +20,7 @@ pub struct Verdict {
 pub fn place(stage: &Stage) -> Option<Place> {
     let &Stage { index, count, .. } = stage;
     let place = Place { group: stage.group.clone(), index: index as usize, count: count as usize };
-    (index < count && (2..=MOST_STAGES).contains(&count) && !stage.group.is_empty()).then_some(place)
+    (index < count && (2..=MAX_STAGES).contains(&count) && !stage.group.is_empty()).then_some(place)
 }
 
 /// Whether the stage's group is still there, with that place empty.

@@ -1,9 +1,9 @@
 //! The gRPC server around the core.
 
-mod card;
 mod catalog;
 mod client;
 mod groups;
+mod metadata;
 mod overview;
 mod request;
 mod roster;

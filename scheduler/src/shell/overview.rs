@@ -51,7 +51,7 @@ impl Overview<'_> {
             let (health, reason, remedy) = self.model_health(name);
             Some(ModelState {
                 name: name.clone(),
-                card_digest: self.catalog.models.get(id)?.card.as_ref()?.digest.clone(),
+                metadata_digest: self.catalog.models.get(id)?.metadata.as_ref()?.digest.clone(),
                 max_model_len: self.core.census(*id).max_model_len as u32,
                 health: health.into(),
                 reason,
@@ -65,7 +65,7 @@ impl Overview<'_> {
             reason,
             remedy,
             workers: workers.collect(),
-            card_digest: models.first().map(|model| model.card_digest.clone()).unwrap_or_default(),
+            metadata_digest: models.first().map(|model| model.metadata_digest.clone()).unwrap_or_default(),
             max_model_len: models.first().map_or(0, |model| model.max_model_len),
             queued_requests: self.catalog.models.keys().map(|&id| self.core.census(id).queued as u32).sum(),
             models,
@@ -84,7 +84,7 @@ impl Overview<'_> {
     pub fn record(&self, Gauges(counts): &mut Gauges) {
         counts.values_mut().for_each(|counts| *counts = Counts::default());
         for (&id, model) in &self.catalog.models {
-            let label = metric::model(model.card.as_ref().map_or("", |card| &card.name));
+            let label = metric::model(model.metadata.as_ref().map_or("", |metadata| &metadata.name));
             let (counts, census) = (counts.entry(label).or_default(), self.core.census(id));
             counts.queued += census.queued;
             counts.running += census.running;

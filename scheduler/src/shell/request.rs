@@ -1,6 +1,6 @@
 //! A request's tokens: checked on arrival, and kept current so that it can resume.
 
-use spillway_proto::{EndReason, Ending, Request, Update, prefix_hashes};
+use spillway_proto::{Finish, FinishReason, Request, Update, prefix_hashes};
 
 use crate::core::{Lengths, Prefixes};
 
@@ -65,12 +65,12 @@ pub fn fault(request: &Request) -> Option<&'static str> {
 }
 
 /// The ending of a request that has no work left.
-pub fn finished(request: &Request) -> Option<Ending> {
+pub fn finished(request: &Request) -> Option<Finish> {
     if request.generated.last().is_some_and(|id| request.stop_token_ids.contains(id)) {
-        return Some(Ending::new(EndReason::Stop, ""));
+        return Some(Finish::new(FinishReason::Stop, ""));
     }
     let scoring = request.score_prompt_from.is_some_and(|from| (from as usize) < request.prompt.len());
-    (!scoring && request.generated.len() >= request.max_tokens as usize).then(|| Ending::new(EndReason::Length, ""))
+    (!scoring && request.generated.len() >= request.max_tokens as usize).then(|| Finish::new(FinishReason::Length, ""))
 }
 
 pub fn advance(request: &mut Request, update: &Update) {

@@ -9,7 +9,7 @@ use spillway_proto::{Change, Health, Peers, Refusal, Report, Stage, WorkerStatus
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::{card::Card, catalog::Catalog, groups::Verdict};
+use super::{catalog::Catalog, groups::Verdict, metadata::Metadata};
 use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
 const RIVAL_REMEDY: &str =
@@ -77,7 +77,12 @@ impl Member {
 
     /// Records a status. A worker that claims to serve counts as loading until its card is in, and as unavailable if
     /// it cannot be used.
-    pub fn update(&mut self, mut status: WorkerStatus, card: Option<&Card>, catalog: &mut Catalog) -> Condition {
+    pub fn update(
+        &mut self,
+        mut status: WorkerStatus,
+        metadata: Option<&Metadata>,
+        catalog: &mut Catalog,
+    ) -> Condition {
         // A stream keeps the place that it first claimed.
         status.stage = self.status.stage.take().map(|Stage { group, index, count, .. }| Stage {
             group,
@@ -86,7 +91,7 @@ impl Member {
             ..status.stage.take().unwrap_or_default()
         });
         let capacity = status.capacity.filter(|c| c.page_tokens > 0 && c.max_running > 0 && c.max_model_len > 0);
-        let condition = match (status.health(), card, capacity) {
+        let condition = match (status.health(), metadata, capacity) {
             (Health::Unavailable | Health::Unspecified, ..) => {
                 status.set_health(Health::Unavailable);
                 Condition::Unavailable
@@ -104,8 +109,8 @@ impl Member {
                 status.remedy = "run the same version of every role".into();
                 Condition::Unavailable
             }
-            (health, Some(card), Some(capacity)) => {
-                let model = *self.model.insert(catalog.enter(card, capacity.page_tokens, self.served_for));
+            (health, Some(metadata), Some(capacity)) => {
+                let model = *self.model.insert(catalog.enter(metadata, capacity.page_tokens, self.served_for));
                 let capacity = Capacity {
                     pages: capacity.pages.into(),
                     page_tokens: capacity.page_tokens.into(),

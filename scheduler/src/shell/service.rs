@@ -18,8 +18,8 @@ use tokio_stream::{
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    card::{Card, CardReader},
     client::Reader,
+    metadata::{Metadata, MetadataReader},
     roster::{CLOSED, Changes, Link, id_taken},
     state::{Phase, State},
 };
@@ -82,13 +82,15 @@ impl Service {
         mut status: proto::WorkerStatus,
         mut messages: Streaming<proto::WorkerMessage>,
     ) -> Result<(), String> {
-        let (mut reader, mut card) = (CardReader::default(), None::<Card>);
+        let (mut reader, mut metadata) = (MetadataReader::default(), None::<Metadata>);
         while let Some(message) = messages.message().await.map_err(|_| "its connection broke, or it froze")? {
             match message.kind {
                 Some(Kind::Status(newer)) => status = newer,
-                Some(Kind::CardChunk(chunk)) if card.as_ref().is_none_or(|card| card.digest != chunk.digest) => {
-                    let Some(whole) = self.read_card(&mut reader, chunk).await? else { continue };
-                    card = Some(whole);
+                Some(Kind::MetadataChunk(chunk))
+                    if metadata.as_ref().is_none_or(|metadata| metadata.digest != chunk.digest) =>
+                {
+                    let Some(whole) = self.read_metadata(&mut reader, chunk).await? else { continue };
+                    metadata = Some(whole);
                 }
                 Some(Kind::Report(report)) => match self.state().report(link, report) {
                     true => continue,
@@ -96,21 +98,25 @@ impl Service {
                 },
                 _ => continue,
             }
-            self.state().status(link, status.clone(), card.as_ref());
+            self.state().status(link, status.clone(), metadata.as_ref());
         }
         Ok(())
     }
 
     /// A card that another worker has sent need not be read again, which saves much when all of them register at once.
-    async fn read_card(&self, reader: &mut CardReader, chunk: proto::CardChunk) -> Result<Option<Card>, String> {
-        let (mut taken, known) = (std::mem::take(reader), self.state().card(&chunk.digest));
+    async fn read_metadata(
+        &self,
+        reader: &mut MetadataReader,
+        chunk: proto::MetadataChunk,
+    ) -> Result<Option<Metadata>, String> {
+        let (mut taken, known) = (std::mem::take(reader), self.state().metadata(&chunk.digest));
         if known.is_some() {
             return Ok(known);
         }
-        let card;
-        (card, *reader) =
+        let metadata;
+        (metadata, *reader) =
             spawn_blocking(move || (taken.push(chunk), taken)).await.map_err(|error| error.to_string())?;
-        card.map_err(|error| error.to_string())
+        metadata.map_err(|error| error.to_string())
     }
 }
 
@@ -139,7 +145,7 @@ impl Drop for Events {
 impl Scheduler for Service {
     type GenerateStream = Events;
     type WatchClusterStream = Replies<proto::ClusterState>;
-    type GetModelCardStream = Replies<proto::CardChunk>;
+    type GetModelCardStream = Replies<proto::MetadataChunk>;
 
     async fn generate(&self, call: Request<proto::GenerateRequest>) -> Result<Response<Events>, Status> {
         let (id, reader) = self.open()?.submit(call.into_inner());
@@ -156,10 +162,10 @@ impl Scheduler for Service {
 
     async fn get_model_card(
         &self,
-        call: Request<proto::GetModelCardRequest>,
+        call: Request<proto::GetMetadataRequest>,
     ) -> Result<Response<Self::GetModelCardStream>, Status> {
-        let card = self.open()?.card(&call.get_ref().digest);
-        let Card { chunks, .. } = card.ok_or_else(|| Status::not_found("no model card has that digest"))?;
+        let metadata = self.open()?.metadata(&call.get_ref().digest);
+        let Metadata { chunks, .. } = metadata.ok_or_else(|| Status::not_found("no model card has that digest"))?;
         Ok(Response::new(Box::pin(tokio_stream::iter((0..chunks.len()).map(move |index| Ok(chunks[index].clone()))))))
     }
 }

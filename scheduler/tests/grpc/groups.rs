@@ -4,7 +4,7 @@ use super::*;
 
 async fn stage(channel: &Channel, id: &str, index: u32, count: u32) -> Worker {
     let stage = proto::Stage { group: "g".into(), index, count, address: format!("{id}:1"), ..Default::default() };
-    Worker::register(channel, id, &proto::ModelCard::default(), Some(stage)).await
+    Worker::register(channel, id, &proto::ModelMetadata::default(), Some(stage)).await
 }
 
 impl Worker {
@@ -103,16 +103,16 @@ async fn a_later_stage_drains_with_its_group_and_one_that_cannot_serve_is_named_
     last.send(Kind::Status(proto::WorkerStatus { draining: true, ..last.status.clone() }));
     state_when(&channel, |state| state.reason == "stage 2 of 2 of g (b) is draining").await;
     let (_, mut waiting) = generate(&channel, request(1)).await;
-    let ending = Some(Ending::new(EndReason::Length, ""));
-    first.report(&admit, proto::Update { tokens: vec![token(0)], ending: ending.clone(), ..Default::default() });
-    assert_eq!(running.message().await.unwrap().unwrap().ending, ending);
+    let finish = Some(Finish::new(FinishReason::Length, ""));
+    first.report(&admit, proto::Update { tokens: vec![token(0)], finish: finish.clone(), ..Default::default() });
+    assert_eq!(running.message().await.unwrap().unwrap().finish, finish);
     assert!(matches!(last.order().await, change::Kind::Drain(_)));
 
     let (health, reason) = (Health::Unavailable.into(), "no kernel".into());
     last.send(Kind::Status(proto::WorkerStatus { health, reason, ..last.status.clone() }));
     let refusal = waiting.message().await.unwrap().unwrap();
     assert_eq!(
-        (refusal.attempt, &*refusal.ending.unwrap().message),
+        (refusal.attempt, &*refusal.finish.unwrap().message),
         (0, "stage 2 of 2 of g (b) cannot serve: no kernel")
     );
 }

@@ -5,7 +5,7 @@ mod models;
 mod reasons;
 
 use spillway_proto::{
-    self as proto, EndReason, Ending, Health, change, scheduler_client::SchedulerClient,
+    self as proto, Finish, FinishReason, Health, change, scheduler_client::SchedulerClient,
     worker_link_client::WorkerLinkClient, worker_message::Kind,
 };
 use tokio::sync::mpsc;
@@ -67,14 +67,19 @@ struct Worker {
 }
 
 impl Worker {
-    async fn attach(channel: &Channel, id: &str, card: &proto::ModelCard) -> Self {
-        let mut worker = Self::register(channel, id, card, None).await;
+    async fn attach(channel: &Channel, id: &str, metadata: &proto::ModelMetadata) -> Self {
+        let mut worker = Self::register(channel, id, metadata, None).await;
         assert!(matches!(worker.change().await, change::Kind::Budget(_)));
         worker
     }
 
-    async fn register(channel: &Channel, id: &str, card: &proto::ModelCard, stage: Option<proto::Stage>) -> Self {
-        Self::announce(channel, card, Self::status(id, stage)).await
+    async fn register(
+        channel: &Channel,
+        id: &str,
+        metadata: &proto::ModelMetadata,
+        stage: Option<proto::Stage>,
+    ) -> Self {
+        Self::announce(channel, metadata, Self::status(id, stage)).await
     }
 
     fn status(id: &str, stage: Option<proto::Stage>) -> proto::WorkerStatus {
@@ -89,28 +94,28 @@ impl Worker {
         proto::WorkerStatus { id: id.into(), pid, health, capacity, stage, ..Default::default() }
     }
 
-    async fn announce(channel: &Channel, card: &proto::ModelCard, status: proto::WorkerStatus) -> Self {
-        Self::dial(channel, card, status, MetadataMap::new()).await
+    async fn announce(channel: &Channel, metadata: &proto::ModelMetadata, status: proto::WorkerStatus) -> Self {
+        Self::dial(channel, metadata, status, MetadataMap::new()).await
     }
 
     async fn dial(
         channel: &Channel,
-        card: &proto::ModelCard,
+        metadata: &proto::ModelMetadata,
         status: proto::WorkerStatus,
-        metadata: MetadataMap,
+        headers: MetadataMap,
     ) -> Self {
         let (up, messages) = mpsc::unbounded_channel();
-        let call = tonic::Request::from_parts(metadata, Default::default(), UnboundedReceiverStream::new(messages));
+        let call = tonic::Request::from_parts(headers, Default::default(), UnboundedReceiverStream::new(messages));
         let down = WorkerLinkClient::new(channel.clone()).attach(call).await.unwrap();
         let worker = Self { up, down: down.into_inner(), status: status.clone() };
         worker.send(Kind::Status(proto::WorkerStatus { health: Health::Loading.into(), ..status.clone() }));
-        card.chunks().into_iter().for_each(|chunk| worker.send(Kind::CardChunk(chunk)));
+        metadata.chunks().into_iter().for_each(|chunk| worker.send(Kind::MetadataChunk(chunk)));
         worker.send(Kind::Status(status));
         worker
     }
 
     async fn serving(channel: &Channel) -> Self {
-        Self::attach(channel, "w", &proto::ModelCard::default()).await
+        Self::attach(channel, "w", &proto::ModelMetadata::default()).await
     }
 
     async fn drain(&mut self) {
@@ -148,15 +153,15 @@ async fn a_request_resumes_with_its_tokens_and_scores_and_is_cancelled_by_a_drop
     let mut worker = Worker::serving(&channel).await;
     let (_, mut events) = generate(&channel, proto::Request { score_prompt_from: Some(1), ..request(9) }).await;
     let first = worker.admit().await;
-    let preempted = Some(Ending::new(EndReason::Preempted, ""));
-    worker.report(&first, proto::Update { prompt_scores: vec![token(1)], ending: preempted, ..Default::default() });
+    let preempted = Some(Finish::new(FinishReason::Preempted, ""));
+    worker.report(&first, proto::Update { prompt_scores: vec![token(1)], finish: preempted, ..Default::default() });
     let second = worker.admit().await;
     assert_eq!(second.request, Some(proto::Request { score_prompt_from: Some(2), ..request(9) }));
     worker
         .report(&second, proto::Update { prompt_scores: vec![token(2)], tokens: vec![token(0)], ..Default::default() });
     for attempt in [1, 2] {
         let event = events.message().await.unwrap().unwrap();
-        assert_eq!((event.attempt, event.prompt_scores, event.ending), (attempt, vec![token(attempt)], None));
+        assert_eq!((event.attempt, event.prompt_scores, event.finish), (attempt, vec![token(attempt)], None));
     }
 
     // The old stream is still open, as that of a frozen process would be.
@@ -175,7 +180,7 @@ async fn readers_that_stall_hold_up_nobody_and_lose_nothing() {
     const TOKENS: u32 = 40_000;
     let channel = start();
     let mut worker = Worker::serving(&channel).await;
-    let ending = Some(Ending::new(EndReason::Length, ""));
+    let finish = Some(Finish::new(FinishReason::Length, ""));
     let mut stalled = Vec::new();
     // Each is sent more than its stream's window, and together more than a default connection's.
     for _ in 0..8 {
@@ -183,14 +188,14 @@ async fn readers_that_stall_hold_up_nobody_and_lose_nothing() {
         let admit = worker.admit().await;
         for start in (0..TOKENS).step_by(1000) {
             let tokens = (start..start + 1000).map(token).collect();
-            let ending = ending.clone().filter(|_| start + 1000 == TOKENS);
-            worker.report(&admit, proto::Update { tokens, ending, ..Default::default() });
+            let finish = finish.clone().filter(|_| start + 1000 == TOKENS);
+            worker.report(&admit, proto::Update { tokens, finish, ..Default::default() });
         }
     }
     let (_, mut prompt) = generate(&channel, request(1)).await;
     let admit = worker.admit().await;
-    worker.report(&admit, proto::Update { tokens: vec![token(0)], ending: ending.clone(), ..Default::default() });
-    assert_eq!(prompt.message().await.unwrap().unwrap().ending, ending);
+    worker.report(&admit, proto::Update { tokens: vec![token(0)], finish: finish.clone(), ..Default::default() });
+    assert_eq!(prompt.message().await.unwrap().unwrap().finish, finish);
 
     let events: Vec<_> = stalled.remove(0).map(Result::unwrap).collect().await;
     assert!(events.into_iter().flat_map(|event| event.tokens).eq((0..TOKENS).map(token)));
@@ -199,26 +204,26 @@ async fn readers_that_stall_hold_up_nobody_and_lose_nothing() {
 #[tokio::test]
 async fn requests_with_no_work_or_no_chance_end_at_once() {
     let channel = start();
-    let reason = async |request| generate(&channel, request).await.0.ending.unwrap().reason();
-    assert_eq!(reason(request(1)).await, EndReason::Unavailable);
+    let reason = async |request| generate(&channel, request).await.0.finish.unwrap().reason();
+    assert_eq!(reason(request(1)).await, FinishReason::Unavailable);
     let _worker = Worker::serving(&channel).await;
     let nan = Some(proto::Sampling { temperature: f32::NAN, ..Default::default() });
     let penalties = Some(proto::Penalties { bias: [(1, f32::INFINITY)].into(), ..Default::default() });
     let thinking = Some(proto::ThinkingBudget { closer: vec![1], closing: vec![2], ..Default::default() });
     let cases = [
-        (proto::Request { penalties, ..request(1) }, EndReason::Invalid),
-        (proto::Request { thinking, ..request(1) }, EndReason::Invalid),
-        (proto::Request { reuse_points: vec![2, 1], ..request(1) }, EndReason::Invalid),
-        (proto::Request { reuse_points: vec![4], ..request(1) }, EndReason::Invalid),
-        (request(0), EndReason::Length),
-        (proto::Request { generated: vec![5], ..request(1) }, EndReason::Length),
-        (proto::Request { generated: vec![5], stop_token_ids: vec![5], ..request(1) }, EndReason::Stop),
-        (request(CONTEXT - 2), EndReason::TooLong),
-        (request(u32::MAX), EndReason::TooLong),
-        (proto::Request::default(), EndReason::Invalid),
-        (proto::Request { prompt: Vec::new(), ..request(1) }, EndReason::Invalid),
-        (proto::Request { sampling: nan, ..request(1) }, EndReason::Invalid),
-        (proto::Request { top_logprobs: 21, ..request(1) }, EndReason::Invalid),
+        (proto::Request { penalties, ..request(1) }, FinishReason::Invalid),
+        (proto::Request { thinking, ..request(1) }, FinishReason::Invalid),
+        (proto::Request { reuse_points: vec![2, 1], ..request(1) }, FinishReason::Invalid),
+        (proto::Request { reuse_points: vec![4], ..request(1) }, FinishReason::Invalid),
+        (request(0), FinishReason::Length),
+        (proto::Request { generated: vec![5], ..request(1) }, FinishReason::Length),
+        (proto::Request { generated: vec![5], stop_token_ids: vec![5], ..request(1) }, FinishReason::Stop),
+        (request(CONTEXT - 2), FinishReason::TooLong),
+        (request(u32::MAX), FinishReason::TooLong),
+        (proto::Request::default(), FinishReason::Invalid),
+        (proto::Request { prompt: Vec::new(), ..request(1) }, FinishReason::Invalid),
+        (proto::Request { sampling: nan, ..request(1) }, FinishReason::Invalid),
+        (proto::Request { top_logprobs: 21, ..request(1) }, FinishReason::Invalid),
     ];
     for (request, expected) in cases {
         assert_eq!(reason(request.clone()).await, expected, "{request:?}");
@@ -237,7 +242,7 @@ async fn a_reader_that_falls_far_behind_frees_its_worker_and_keeps_what_was_draw
     }
     assert_eq!(worker.change().await, change::Kind::Cancel(proto::Cancel { request_id: admit.request_id }));
     let events: Vec<_> = events.map(Result::unwrap).collect().await;
-    assert!(events.iter().all(|event| event.ending.is_none()));
+    assert!(events.iter().all(|event| event.finish.is_none()));
     let tokens: Vec<_> = events.into_iter().flat_map(|event| event.tokens).collect();
     assert!((1..150_000).contains(&tokens.len()) && tokens.iter().zip(0..).all(|(drawn, at)| *drawn == token(at)));
 }
@@ -254,9 +259,9 @@ async fn a_scheduler_that_is_stopped_fails_its_health_check_and_finishes_its_wor
     assert!(serving.any(|serving| serving).await);
     drop(stop);
     assert_eq!(serving.next().await, Some(false));
-    let ending = Some(Ending::new(EndReason::Length, ""));
-    worker.report(&admit, proto::Update { tokens: vec![token(0)], ending: ending.clone(), ..Default::default() });
-    assert_eq!(events.message().await.unwrap().unwrap().ending, ending);
+    let finish = Some(Finish::new(FinishReason::Length, ""));
+    worker.report(&admit, proto::Update { tokens: vec![token(0)], finish: finish.clone(), ..Default::default() });
+    assert_eq!(events.message().await.unwrap().unwrap().finish, finish);
     assert_eq!(worker.down.message().await.unwrap(), None);
 }
 

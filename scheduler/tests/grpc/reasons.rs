@@ -13,17 +13,17 @@ async fn a_request_that_outgrows_a_restarted_worker_is_told_both_lengths() {
     worker.admit().await;
     let capacity = worker.status.capacity.map(|capacity| proto::Capacity { max_model_len: 512, ..capacity });
     let status = proto::WorkerStatus { capacity, ..worker.status.clone() };
-    let _successor = Worker::announce(&channel, &proto::ModelCard::default(), status).await;
+    let _successor = Worker::announce(&channel, &proto::ModelMetadata::default(), status).await;
 
-    let ending = events.filter_map(|event| event.unwrap().ending).next().await.unwrap();
-    assert_eq!(ending.reason(), EndReason::Unavailable);
-    assert!(ending.message.ends_with("needs a context of 1000 tokens, and the longest is now 512"), "{ending:?}");
+    let finish = events.filter_map(|event| event.unwrap().finish).next().await.unwrap();
+    assert_eq!(finish.reason(), FinishReason::Unavailable);
+    assert!(finish.message.ends_with("needs a context of 1000 tokens, and the longest is now 512"), "{finish:?}");
 }
 
 #[tokio::test]
 async fn with_none_serving_a_worker_that_is_here_speaks_before_one_that_was_lost() {
-    let (channel, card) = (start(), proto::ModelCard::default());
-    let (lost, here) = (Worker::attach(&channel, "a", &card).await, Worker::attach(&channel, "b", &card).await);
+    let (channel, metadata) = (start(), proto::ModelMetadata::default());
+    let (lost, here) = (Worker::attach(&channel, "a", &metadata).await, Worker::attach(&channel, "b", &metadata).await);
     let (health, reason) = (Health::Unavailable.into(), "the card fell off the bus".into());
     here.send(Kind::Status(proto::WorkerStatus { health, reason, ..here.status.clone() }));
     drop(lost);

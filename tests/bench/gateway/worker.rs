@@ -9,7 +9,8 @@ use spillway_proto::change::Kind as Change;
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
 use spillway_proto::{
-    Admit, Capacity, EndReason, Ending, Health, ModelCard, Report, Request, Token, Update, WorkerMessage, WorkerStatus,
+    Admit, Capacity, Finish, FinishReason, Health, ModelMetadata, Report, Request, Token, Update, WorkerMessage,
+    WorkerStatus,
 };
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -19,7 +20,7 @@ const PAGES: u32 = 1 << 24;
 const TEMPLATE: &str = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}\n{% endfor %}<|assistant|>\n";
 
 pub struct Script {
-    card: ModelCard,
+    metadata: ModelMetadata,
     /// Tokens that are each a space and a word. Every reply goes through them in order.
     pub words: Vec<(u32, String)>,
 }
@@ -37,7 +38,10 @@ impl Script {
         ensure!(words.len() > 1, "it has no tokens that are words");
         let vocab_size = (vocab.len() + tokenizer["added_tokens"].as_array().map_or(0, Vec::len)) as u32;
         let (name, chat_template) = ("scripted".into(), Some(TEMPLATE.into()));
-        Ok(Self { card: ModelCard { name, tokenizer_json, chat_template, vocab_size, ..Default::default() }, words })
+        Ok(Self {
+            metadata: ModelMetadata { name, tokenizer_json, chat_template, vocab_size, ..Default::default() },
+            words,
+        })
     }
 
     /// Serves until the scheduler is gone, and keeps `last` at the newest request.
@@ -54,8 +58,8 @@ impl Script {
         };
         let status = WorkerStatus { id: "scripted".into(), capacity: Some(capacity), ..Default::default() };
         send(Kind::Status(WorkerStatus { health: Health::Loading.into(), ..status.clone() }))?;
-        for chunk in self.card.chunks() {
-            send(Kind::CardChunk(chunk))?;
+        for chunk in self.metadata.chunks() {
+            send(Kind::MetadataChunk(chunk))?;
         }
         send(Kind::Status(WorkerStatus { health: Health::Ok.into(), ..status }))?;
         let changes = WorkerLinkClient::new(scheduler).attach(UnboundedReceiverStream::new(messages)).await?;
@@ -91,8 +95,8 @@ impl Script {
         let Running { request_id, attempt, drawn: index, limit } = *running;
         running.drawn += 1;
         let tokens = vec![Token { index, id: self.words[index as usize % self.words.len()].0, ..Default::default() }];
-        let ending = (running.drawn == limit).then(|| Ending::new(EndReason::Length, ""));
-        Update { request_id, attempt, tokens, ending, ..Default::default() }
+        let finish = (running.drawn == limit).then(|| Finish::new(FinishReason::Length, ""));
+        Update { request_id, attempt, tokens, finish, ..Default::default() }
     }
 }
 

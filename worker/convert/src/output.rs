@@ -13,11 +13,11 @@ use crate::{Error, Progress, Result};
 /// What all jobs together may hold.
 const MEMORY: usize = 1 << 30;
 /// For jobs of the usual size, more would outgrow that.
-const MOST_THREADS: usize = 100;
+const MAX_THREADS: usize = 100;
 
 /// Runs the jobs, roughly in order, on a thread for each core. The first failure stops the rest.
 pub fn parallel(jobs: usize, run: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
-    on_threads(MOST_THREADS, jobs, run)
+    on_threads(MAX_THREADS, jobs, run)
 }
 
 fn on_threads(most: usize, jobs: usize, run: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {

@@ -7,7 +7,7 @@ mod prompts;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use spillway_proto::ModelCard;
+use spillway_proto::ModelMetadata;
 
 use super::prompt::Prompt;
 use super::*;
@@ -62,7 +62,7 @@ impl Family {
     }
 
     fn template(self) -> String {
-        let (signs, ending, ..) = self.traits();
+        let (signs, finish, ..) = self.traits();
         let (tools, calls) = match self {
             Plain => ("", ""),
             _ => (
@@ -71,7 +71,7 @@ impl Family {
             ),
         };
         let turns = ["{% for m in messages %}{{ m.role }}: {{ m.content }}", calls, "<end>{% endfor %}"].concat();
-        ["{# ", signs, " #}", tools, &turns, "{% if add_generation_prompt %}assistant: ", ending, "{% endif %}"]
+        ["{# ", signs, " #}", tools, &turns, "{% if add_generation_prompt %}assistant: ", finish, "{% endif %}"]
             .concat()
     }
 
@@ -96,14 +96,14 @@ impl Family {
             tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
             vocab_size += 1;
         }
-        let card = ModelCard {
+        let metadata = ModelMetadata {
             tokenizer_json: tokenizer.to_string().into_bytes(),
             chat_template: Some(template.into()),
             stop_token_ids: if self == Harmony { vec![STOP] } else { Vec::new() },
             vocab_size,
-            ..ModelCard::default()
+            ..ModelMetadata::default()
         };
-        Arc::new(Model::new(card, String::new(), parsers).unwrap())
+        Arc::new(Model::new(metadata, String::new(), parsers).unwrap())
     }
 
     /// A reply that reasons if it can, and then asks for the weather in Oslo.

@@ -36,8 +36,8 @@ fn no_text_of_a_client_becomes_a_special_token() {
         let tools = vec![tool("f", json!({"properties": {&words: {"description": words}}}))];
         let tokens = prepare(&model, Conversation { tools, ..of(&[said("user", &words)]) }).tokens;
         prop_assert_eq!(specials(&tokens), 2);
-        let ending = format!("<end>user: {words}<end>assistant: ");
-        prop_assert!(decode(&model, &tokens).ends_with(&ending));
+        let finish = format!("<end>user: {words}<end>assistant: ");
+        prop_assert!(decode(&model, &tokens).ends_with(&finish));
     });
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spillway_gpu::GpuDevice;
 use spillway_ir::{BackendConfig, Choices, Device, ExpertSettings, Op, Placement, Program, Strategy};
 use spillway_kernels::device_query::sample_program;
-use spillway_share::{Kind, Origin};
+use spillway_shm::{Kind, Origin};
 
 use crate::driver::Emulator;
 use crate::elastic_kv::{CONFIG, scores};
@@ -16,7 +16,7 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     let Op::Embed(embed) = &mut private.ops[0] else { panic!("it starts with no embedding") };
     embed.table.placement = Some(Placement::Pinned);
     let origin = Origin { digest: [0; 32], verify: &|| Ok(()) };
-    let shared = spillway_share::share(&private, origin, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
+    let shared = spillway_shm::share(&private, origin, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
     let firsts = shared.moes().map(|moe| &moe.experts[0].gate).chain(shared.ops[0].table());
     let starts: Vec<_> = firsts.map(|matrix| matrix.data.bytes().as_ptr().addr()).collect();
 

@@ -7,7 +7,7 @@ use super::Pool;
 use crate::core::{Command, TenantId, WorkerId, queue::Ticket};
 
 /// The line stops at this many requests that lack room: a tenant's own line, or all if they are exclusive.
-pub const MOST_BLOCKED: usize = 4;
+pub const MAX_BLOCKED: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Blocked {
@@ -24,7 +24,7 @@ impl Pool {
         self.rounds += 1;
         self.blocked.clear();
         let mut stopped: Vec<TenantId> = Vec::new();
-        while self.in_the_way_of(None).count() < MOST_BLOCKED {
+        while self.in_the_way_of(None).count() < MAX_BLOCKED {
             let is_next = |ticket: &Ticket| self.blocked.iter().all(|blocked| blocked.ticket != *ticket);
             let Some(ticket) = self.queue.line(&stopped).find(is_next) else { return };
             let request = &self.requests[&ticket.id];
@@ -35,8 +35,7 @@ impl Pool {
                 self.queue.strand(ticket);
             } else if !self.fleet.has_vacancy(&self.barred(None)) {
                 return;
-            } else if !self.fleet.has_vacancy(&barred)
-                || self.in_the_way_of(Some(ticket.tenant)).count() >= MOST_BLOCKED
+            } else if !self.fleet.has_vacancy(&barred) || self.in_the_way_of(Some(ticket.tenant)).count() >= MAX_BLOCKED
             {
                 stopped.push(ticket.tenant);
             } else if let Some((worker, unread)) = self.fleet.route(request, &barred) {
@@ -61,7 +60,7 @@ impl Pool {
             }
             is_kept |= blocked.kept == Some(id);
         }
-        !is_kept && self.blocked.len() < MOST_BLOCKED.min(self.queue.ready())
+        !is_kept && self.blocked.len() < MAX_BLOCKED.min(self.queue.ready())
     }
 
     /// The blocked requests that come before those of this tenant, or of every tenant.

@@ -12,7 +12,7 @@ use super::{fleet::Fleet, messages::*, queue::Queue, request::Request, worker::W
 use admission::Blocked;
 
 /// Resumed requests were running or queued before, so only a bound on memory applies to them.
-const MOST_RESUMED: usize = 1 << 17;
+const MAX_RESUMED: usize = 1 << 17;
 
 /// As in [`crate::Config`].
 #[derive(Debug, Clone, Copy)]
@@ -86,7 +86,7 @@ impl Pool {
 
     fn refusal(&self, submission: &Submission) -> Option<Failure> {
         if submission.resumed {
-            return (self.queue.waiting() >= MOST_RESUMED).then_some(Failure::QueueFull);
+            return (self.queue.waiting() >= MAX_RESUMED).then_some(Failure::QueueFull);
         }
         if (1..submission.lengths.longest()).contains(&self.last_limit) {
             return Some(Failure::TooLong { limit: self.last_limit });

@@ -6,11 +6,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Pool, admission::MOST_BLOCKED};
+use super::{Pool, admission::MAX_BLOCKED};
 use crate::core::{Change, Command, RequestId, TenantId, queue::Ticket, request::Request, worker::Worker};
 
 /// How long a tenant waits for its share to come by itself.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// The turn of a request whose tenant holds too many pages. It doubles each time, up to a full turn.
 const MIN_TURN: Duration = Duration::from_secs(2);
 /// The turn of a request within its share.
@@ -60,7 +60,7 @@ impl Pool {
     pub(super) fn may_close(&self, request: &Request, worker: &Worker) -> bool {
         let shares = self.shares(request, worker);
         // Among short replies its pages come by themselves, sooner than yielding would bring them.
-        let is_fresh = request.turns == 0 && request.blocked_since.is_some_and(|since| self.now < since + PATIENCE);
+        let is_fresh = request.turns == 0 && request.blocked_since.is_some_and(|since| self.now < since + TIMEOUT);
         let has_claim = shares.wanted <= shares.equal || (is_fresh && shares.own == 0) || shares.is_overdue;
         has_claim || request.is_suspect() || self.heir == Some(request.id)
     }
@@ -89,7 +89,7 @@ impl Pool {
     /// The first request that lacks pages and can have them, and those that must leave for it.
     fn free_pages(&self) -> Option<(Ticket, Vec<RequestId>)> {
         self.blocked.iter().find_map(|blocked| {
-            let needy = self.waited(blocked.ticket, PATIENCE)?;
+            let needy = self.waited(blocked.ticket, TIMEOUT)?;
             Some((blocked.ticket, self.page_victims(needy, self.fleet.get(blocked.kept?)?)?))
         })
     }
@@ -129,8 +129,8 @@ impl Pool {
         let (most, greedy) = self.queue.busiest()?;
         let lacks_pages = |ticket| self.blocked.iter().any(|it| it.ticket == ticket && it.kept.is_some());
         let heads = self.queue.heads().filter(|&(ticket, _)| !lacks_pages(ticket));
-        heads.take(MOST_BLOCKED).find_map(|(ticket, running)| {
-            let needy = self.waited(ticket, PATIENCE)?;
+        heads.take(MAX_BLOCKED).find_map(|(ticket, running)| {
+            let needy = self.waited(ticket, TIMEOUT)?;
             let would_help = |request: &&Request| {
                 let Some(worker) = request.worker.and_then(|id| self.fleet.get(id)) else { return false };
                 let is_in_reach = worker.vacancy().is_none() && needy.lengths.longest() <= worker.limit();

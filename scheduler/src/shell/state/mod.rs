@@ -14,9 +14,9 @@ use spillway_proto::{self as proto, ClusterState, Seniority, change::Kind};
 use tokio::sync::{Notify, watch};
 
 use super::{
-    card::Card,
     catalog::Catalog,
     client::Client,
+    metadata::Metadata,
     overview::{Gauges, Overview},
     roster::Roster,
 };
@@ -105,8 +105,8 @@ impl State {
         self.published.subscribe()
     }
 
-    pub fn card(&self, digest: &str) -> Option<Card> {
-        self.catalog.card(digest).cloned()
+    pub fn metadata(&self, digest: &str) -> Option<Metadata> {
+        self.catalog.metadata(digest).cloned()
     }
 
     /// Returns whether the scheduler is of use to a new caller, and how long to pause before the next call.

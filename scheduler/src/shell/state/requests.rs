@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use spillway_proto::{self as proto, EndReason, Ending, GenerateRequest};
+use spillway_proto::{self as proto, Finish, FinishReason, GenerateRequest};
 
 use super::State;
 use crate::{
@@ -19,17 +19,17 @@ impl State {
     pub fn submit(&mut self, call: GenerateRequest) -> (RequestId, Reader) {
         self.last_request += 1;
         let id = self.last_request;
-        let GenerateRequest { request, resumed, model: name, card_digest } = call;
+        let GenerateRequest { request, resumed, model: name, metadata_digest } = call;
         let (mut client, reader) = Client::new(request.unwrap_or_default(), self.epoch);
-        let fault = request::fault(&client.request).map(|fault| Ending::new(EndReason::Invalid, fault));
-        if let Some(ending) = fault.or_else(|| request::finished(&client.request)) {
-            client.end(ending);
+        let fault = request::fault(&client.request).map(|fault| Finish::new(FinishReason::Invalid, fault));
+        if let Some(finish) = fault.or_else(|| request::finished(&client.request)) {
+            client.end(finish);
             return (id, reader);
         }
-        match self.catalog.resolve(&name, &card_digest, resumed) {
+        match self.catalog.resolve(&name, &metadata_digest, resumed) {
             Err(Miss::Unknown) if !self.catalog.names.is_empty() => {
                 let remedy = "start a worker with that --served-model-name".into();
-                client.end(Ending { remedy, ..Ending::new(EndReason::Unavailable, "no worker serves that model") });
+                client.end(Finish { remedy, ..Finish::new(FinishReason::Unavailable, "no worker serves that model") });
             }
             Err(Miss::Unknown) => self.end(client, Failure::Unavailable),
             Err(Miss::Replaced) => self.end(client, Failure::Replaced),
@@ -73,14 +73,14 @@ impl State {
     }
 
     fn end(&self, client: Client, failure: Failure) {
-        let ending = self.explain(&client, failure);
-        if ending.reason() == EndReason::Failed {
-            tracing::error!(parent: &client.span, "a request failed: {}", ending.message);
+        let finish = self.explain(&client, failure);
+        if finish.reason() == FinishReason::Failed {
+            tracing::error!(parent: &client.span, "a request failed: {}", finish.message);
         }
-        if failure == Failure::Replaced { client.end_as_replaced(ending) } else { client.end(ending) }
+        if failure == Failure::Replaced { client.end_as_replaced(finish) } else { client.end(finish) }
     }
 
-    fn explain(&self, client: &Client, failure: Failure) -> Ending {
+    fn explain(&self, client: &Client, failure: Failure) -> Finish {
         let health = || {
             let name = client.model.and_then(|model| self.catalog.models.get(&model)).map_or("", |model| &model.name);
             Overview { core: &self.core, roster: &self.roster, catalog: &self.catalog }.model_health(name)
@@ -89,20 +89,20 @@ impl State {
             Failure::QueueFull => {
                 let queued = client.model.map_or(0, |model| self.core.census(model).queued);
                 let message = format!("the queue is full, with {queued} waiting");
-                (EndReason::QueueFull, message, "retry later, or raise --max-queued-requests".into())
+                (FinishReason::QueueFull, message, "retry later, or raise --max-queued-requests".into())
             }
             Failure::TooLong { limit } => {
                 let asked = request::lengths(&client.request).longest();
                 let message =
                     format!("the prompt and max_tokens come to {asked} tokens, and the context holds {limit}");
-                (EndReason::TooLong, message, "shorten the prompt or lower max_tokens".into())
+                (FinishReason::TooLong, message, "shorten the prompt or lower max_tokens".into())
             }
             Failure::Unavailable => {
                 let (_, reason, remedy) = health();
-                (EndReason::Unavailable, reason, remedy)
+                (FinishReason::Unavailable, reason, remedy)
             }
             Failure::Replaced => (
-                EndReason::Unavailable,
+                FinishReason::Unavailable,
                 "the model was replaced by one with other weights, or another tokenizer, template or defaults".into(),
                 "send the request again".into(),
             ),
@@ -117,19 +117,19 @@ impl State {
                 }
                 let colon = if reason.is_empty() { "" } else { ": " };
                 let message = format!("no worker could take the request within {seconds} s{colon}{reason}");
-                (EndReason::Unavailable, message, remedy)
+                (FinishReason::Unavailable, message, remedy)
             }
             Failure::LostWorkers(count) => (
-                EndReason::Failed,
+                FinishReason::Failed,
                 format!("the request's worker was lost {count} times in a row, so the request may be what kills it"),
                 "read the workers' logs".into(),
             ),
             Failure::OutOfOrder => (
-                EndReason::Failed,
+                FinishReason::Failed,
                 "a worker reported tokens out of order".into(),
                 "run the same version of every role".into(),
             ),
         };
-        Ending { remedy, ..Ending::new(reason, message) }
+        Finish { remedy, ..Finish::new(reason, message) }
     }
 }

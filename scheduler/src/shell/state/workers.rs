@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use spillway_proto::{self as proto, EndReason};
+use spillway_proto::{self as proto, FinishReason};
 
 use super::State;
 use crate::{
     core::{Condition, Event, Outcome, Report, Update, WorkerId},
     shell::{
-        card::Card,
         groups,
+        metadata::Metadata,
         roster::{Changes, Link},
     },
 };
@@ -37,9 +37,9 @@ impl State {
         }
     }
 
-    pub fn status(&mut self, link: Link, status: proto::WorkerStatus, card: Option<&Card>) {
+    pub fn status(&mut self, link: Link, status: proto::WorkerStatus, metadata: Option<&Metadata>) {
         if let Some(member) = self.roster.current(link) {
-            let condition = member.update(status, card, &mut self.catalog);
+            let condition = member.update(status, metadata, &mut self.catalog);
             // Requests that this status dooms are told why.
             self.explain_groups();
             self.handle(Event::Worker(link.worker, condition));
@@ -52,9 +52,9 @@ impl State {
         let Some(member) = self.roster.current(link) else { return false };
         member.note(&mut report);
         let updates = report.updates.into_iter().map(|mut update| {
-            let outcome = match update.ending.take_if(|ending| ending.reason() == EndReason::Preempted) {
+            let outcome = match update.finish.take_if(|finish| finish.reason() == FinishReason::Preempted) {
                 Some(_) => Outcome::Preempted,
-                None if update.ending.is_some() => Outcome::Ended,
+                None if update.finish.is_some() => Outcome::Ended,
                 None => Outcome::Running,
             };
             let drawn = update.tokens.iter().map(|token| token.index).collect();

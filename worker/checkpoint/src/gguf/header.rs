@@ -12,8 +12,8 @@ use super::types;
 use crate::{Error, Result, Settings, files};
 
 pub const MAGIC: [u8; 4] = *b"GGUF";
-const MOST_ENTRIES: u64 = 1 << 16;
-const MOST_DIMENSIONS: u32 = 4;
+const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_DIMENSIONS: u32 = 4;
 const LARGEST_DIMENSION: u64 = (1 << 31) - 1;
 
 pub struct Tensor {
@@ -54,7 +54,7 @@ pub fn read(path: &Path) -> Result<Header> {
     let mut reader = Reader::open(path)?;
     let file = Blob::open(path).map_err(|error| Error::new(path, error))?;
     check_signature(path, &file, &mut reader)?;
-    let (tensors, keys) = (reader.count("tensors", MOST_ENTRIES)?, reader.count("metadata keys", MOST_ENTRIES)?);
+    let (tensors, keys) = (reader.count("tensors", MAX_ENTRIES)?, reader.count("metadata keys", MAX_ENTRIES)?);
 
     let mut values = Map::new();
     for index in 0..keys {
@@ -114,8 +114,8 @@ fn read_entry(reader: &mut Reader<'_>, alignment: u64) -> Result<Entry> {
     let name = reader.string()?;
     reader.subject = format!("tensor {name}");
     let dimensions = reader.u32()?;
-    if dimensions > MOST_DIMENSIONS {
-        return Err(reader.refuse(format_args!("claims {dimensions} dimensions, over the limit of {MOST_DIMENSIONS}")));
+    if dimensions > MAX_DIMENSIONS {
+        return Err(reader.refuse(format_args!("claims {dimensions} dimensions, over the limit of {MAX_DIMENSIONS}")));
     }
     let mut shape = (0..dimensions).map(|_| reader.u64()).collect::<Result<Vec<_>>>()?;
     shape.reverse();

@@ -10,7 +10,7 @@ use crate::{Error, Result, files};
 
 /// Published headers stay under 20 MB and 1.5 million values, nearly all of them the tokenizer's.
 const LARGEST_HEADER: u64 = 128 << 20;
-const MOST_VALUES: u64 = 4 << 20;
+const MAX_VALUES: u64 = 4 << 20;
 const DEEPEST_ARRAY: usize = 4;
 
 pub struct Reader<'a> {
@@ -27,7 +27,7 @@ impl<'a> Reader<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let size = files::size(path)?;
         let input = BufReader::with_capacity(1 << 16, File::open(path).map_err(|error| Error::new(path, error))?);
-        Ok(Self { path, input, size, position: 0, values_left: MOST_VALUES, subject: "the header".into() })
+        Ok(Self { path, input, size, position: 0, values_left: MAX_VALUES, subject: "the header".into() })
     }
 
     pub fn refuse(&self, why: impl std::fmt::Display) -> Error {

@@ -13,11 +13,11 @@ const MEMORY: u64 = 1536 << 20;
 /// The last positions of the ending that the prompts share, over which their outputs are held against each other.
 const LAST: usize = 4;
 /// The divergence that fails, as a share of the best that a model which gave one output to every input could do.
-const MOST_LOST: f64 = 0.75;
+const MAX_LOST: f64 = 0.75;
 /// The share of that limit from which a loss is worth a warning.
 const HEAVY_LOSS: f64 = 0.2;
 /// The share of the source's spread over prompts that the output must keep.
-const LEAST_SPREAD: f64 = 0.2;
+const MIN_SPREAD: f64 = 0.2;
 /// A divergence that rounding alone can give.
 const NOISE: f64 = 1e-6;
 
@@ -75,7 +75,7 @@ impl Outputs {
             prompts: COUNT,
             tokens,
             kl_divergence: mean(&|row| divergence(source.row(row), output.row(row))),
-            kl_limit: (MOST_LOST * source.spread(0..tokens)).max(NOISE),
+            kl_limit: (MAX_LOST * source.spread(0..tokens)).max(NOISE),
             top1_agreement: mean(&|row| f64::from(likeliest(source.row(row)) == likeliest(output.row(row)))),
             prompt_spread: output.prompt_spread(),
             source_prompt_spread: source.prompt_spread(),
@@ -85,7 +85,7 @@ impl Outputs {
     fn judge(&self, report: &mut Report) {
         if self.source_prompt_spread < NOISE {
             report.warnings.push("the source itself gives the same output whatever its prompt".into());
-        } else if self.prompt_spread < LEAST_SPREAD * self.source_prompt_spread {
+        } else if self.prompt_spread < MIN_SPREAD * self.source_prompt_spread {
             let share = 100.0 * self.prompt_spread / self.source_prompt_spread;
             report.faults.push(format!(
                 "it ignores its prompt: its outputs for different prompts differ {share:.1}% as much as the source's"
