@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from mock_hub import Hub
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,15 @@ def server(smollm2: Path) -> Iterator[harness.Server]:
     """One server of SmolLM2 on the CPU for all of a module's tests, which must leave it as they found it."""
     with harness.serve("--served-model-name", harness.SMOLLM2, model=smollm2) as server:
         yield server
+
+
+@pytest.fixture
+def hub(tmp_path: Path) -> Iterator[Hub]:
+    """A mock hub that serves whatever the test writes to `hub.folder`."""
+    with Hub(tmp_path / "model") as hub:
+        hub.folder, hub.scratch = hub.files, tmp_path / "scratch"
+        hub.scratch.mkdir()
+        yield hub
 
 
 def pytest_configure() -> None:

@@ -91,7 +91,7 @@ jobs:
           path: dist
       - if: matrix.name == 'linux'
         run: sudo apt-get update && sudo apt-get install -y qemu-user
-      - run: python -X utf8 tests/bench/check_archive.py dist/spillway-* ${{ matrix.flags }}
+      - run: python -X utf8 tests/manual/check_archive.py dist/spillway-* ${{ matrix.flags }}
 
   publish:
     needs: check

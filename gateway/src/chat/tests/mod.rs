@@ -1,4 +1,4 @@
-//! Small models of each format. tests/e2e/test_chat_templates.py has the published templates.
+//! Small models of each format. tests/e2e/chat/test_chat_templates.py has the published templates.
 
 mod grammars;
 mod parsing;

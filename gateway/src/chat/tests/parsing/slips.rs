@@ -1,4 +1,4 @@
-//! A slip with one reading is mended, and any other is text. tests/e2e/test_tool_calls.py has more.
+//! A slip with one reading is mended, and any other is text. tests/e2e/chat/test_tool_calls.py has more.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! GGUF files written byte by byte. `tests/e2e/test_gguf*.py` hold llama.cpp's own files against transformers.
+//! GGUF files written byte by byte. `tests/e2e/formats/test_gguf*.py` hold llama.cpp's own files against transformers.
 
 mod card;
 mod file;
