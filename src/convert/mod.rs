@@ -7,7 +7,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
-use spillway_convert::{Conversion, Options, Outcome, Plan, Source};
+use spillway_convert::{CanonicalModel, Conversion, Options, Outcome, Plan};
 
 pub use self::progress::Meter;
 use crate::{
@@ -32,7 +32,7 @@ pub async fn run(args: cli::Convert) -> Result<()> {
         true => model::present::or_outline(&args.model).await?,
         false => (model::find(&ModelFlags { model: args.model, served_model_name: None }, Vec::new()).await?, None),
     };
-    let mut source = Source::open(&model.path)?;
+    let mut source = CanonicalModel::open(&model.path)?;
     source.name = model.name;
     let options = Options {
         format: args.format,

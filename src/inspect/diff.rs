@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Error, Result, anyhow, ensure};
 use serde::Serialize;
 use spillway_checkpoint::{Listed, Listing, Weight};
-use spillway_convert::{Source, verify};
+use spillway_convert::{CanonicalModel, verify};
 use spillway_worker::size;
 use tempfile::TempDir;
 
@@ -70,8 +70,8 @@ impl Side {
         Listing::read(&self.path).map_err(|error| self.blame(error))
     }
 
-    fn open(&self) -> Result<Source> {
-        Source::open(&self.path).map_err(|error| self.blame(error))
+    fn open(&self) -> Result<CanonicalModel> {
+        CanonicalModel::open(&self.path).map_err(|error| self.blame(error))
     }
 
     fn canonical(&self) -> Result<Tensors> {
@@ -118,7 +118,7 @@ fn verification(a: &Side, b: &Side) -> Result<verify::Report> {
     }
     let (source, output) = (a.open()?, b.open()?);
     // Publishers often leave the draft head out, or give it a file of its own.
-    let dropped = !output.has_draft_head() && output.headless_because.is_none();
+    let dropped = !output.has_draft_head() && output.draft_head_error.is_none();
     let head = source.weights.iter().map(|weight| weight.name.as_str()).filter(|name| name.starts_with("mtp."));
     Ok(verify::compare(&source, &output, &Vec::from_iter(head.filter(|_| dropped)), &convert::Meter::new())?)
 }

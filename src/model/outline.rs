@@ -116,7 +116,7 @@ pub async fn gguf(hub: &Hub<'_>, shards: &[&RemoteFile], folder: &Path) -> Resul
         }
     }
     if let Ok(checkpoint) = Checkpoint::open(&path)
-        && let Some((file, start, bytes)) = checkpoint.locate_divisors()
+        && let Some((file, start, bytes)) = checkpoint.locate_rope_freqs()
     {
         let mut file = File::options().write(true).open(file)?;
         write_ones(&mut file, start, LARGEST.min(bytes as u64), &1f32.to_le_bytes())?;

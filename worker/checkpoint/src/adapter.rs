@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::tensor::Tensor;
+use crate::safetensors::tensor::Tensor;
 use crate::{Error, Result, files};
 
 /// transformers applies an adapter that it finds beside a model's weights.

@@ -13,10 +13,10 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(path: &Path, reason: impl ToString) -> Self {
         /// Reasons quote what the file holds, which may be megabytes long and have line breaks.
-        const LONGEST: usize = 500;
+        const MAX_CHARS: usize = 500;
         let reason = reason.to_string();
-        let mut line: String = reason.chars().take(LONGEST).map(|c| if c.is_control() { ' ' } else { c }).collect();
-        if reason.chars().nth(LONGEST).is_some() {
+        let mut line: String = reason.chars().take(MAX_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        if reason.chars().nth(MAX_CHARS).is_some() {
             line.push('…');
         }
         Self { path: path.to_owned(), reason: line }

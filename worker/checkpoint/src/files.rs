@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::{Error, Result};
 
 /// Several times the largest published tokenizer or shard index.
-const LARGEST_TEXT: u64 = 256 << 20;
+const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// The size of a regular file. Opening anything else, such as a pipe, could block for good.
 pub fn size(path: &Path) -> Result<u64> {
@@ -43,8 +43,8 @@ pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
 /// UTF-8 text without its byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let size = size(path)?;
-    if size > LARGEST_TEXT {
-        return Err(Error::new(path, format!("the file has {size} bytes, over the limit of {LARGEST_TEXT}")));
+    if size > MAX_TEXT_BYTES {
+        return Err(Error::new(path, format!("the file has {size} bytes, over the limit of {MAX_TEXT_BYTES}")));
     }
     let bytes = fs::read(path).map_err(|error| Error::new(path, error))?;
     refuse_lfs_pointer(path, &bytes)?;

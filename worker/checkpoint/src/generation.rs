@@ -1,4 +1,4 @@
-//! transformers' `GenerationConfig`. Each key that changes the output becomes a default of the card, or is refused.
+//! transformers' `GenerationConfig`. Each key that changes the output becomes a sampling default, or is refused.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use crate::settings::one_or_many;
-use crate::{Card, Result, Settings, files};
+use crate::{ModelMetadata, Result, Settings, files};
 
 pub const FILE: &str = "generation_config.json";
 /// The bias of a token that is never generated. It is finite, and leaves room within the sampler's ±1e6.
@@ -54,8 +54,8 @@ pub fn settings(folder: &Path) -> Result<Settings> {
     Settings::read(&folder.join("config.json"))?.with_section("text_config")
 }
 
-/// A card with only the generation settings. Ids above `largest` are never generated, and are left out.
-pub fn read(settings: &Settings, largest: u32) -> Result<Card> {
+/// Metadata with only the generation settings. Ids above `largest` are never generated, and are left out.
+pub fn read(settings: &Settings, largest: u32) -> Result<ModelMetadata> {
     let samples = settings.get::<bool>("do_sample")?;
     settings.expect_neutral(&UNSUPPORTED)?;
     if samples != Some(false) {
@@ -65,7 +65,7 @@ pub fn read(settings: &Settings, largest: u32) -> Result<Card> {
         settings.expect_neutral(&[("penalty_alpha", &[0.0])])?;
     }
     let temperature = temperature(settings, "temperature")?;
-    let mut card = Card {
+    let mut model = ModelMetadata {
         stop_ids: token_ids(settings, "eos_token_id", largest)?,
         stop_strings: stop_strings(settings)?,
         max_new_tokens: settings.get::<u32>("max_new_tokens")?.filter(|&count| count > 0),
@@ -76,13 +76,13 @@ pub fn read(settings: &Settings, largest: u32) -> Result<Card> {
         repetition_penalty: repetition_penalty(settings, "repetition_penalty")?,
         presence_penalty: penalty(settings, "presence_penalty")?,
         frequency_penalty: penalty(settings, "frequency_penalty")?,
-        ..Card::default()
+        ..ModelMetadata::default()
     };
-    card.logit_bias = logit_bias(settings, &card, largest)?;
-    Ok(card)
+    model.logit_bias = logit_bias(settings, &model, largest)?;
+    Ok(model)
 }
 
-impl Card {
+impl ModelMetadata {
     /// The generation settings as `generation_config.json` spells them, but for the stop tokens.
     pub fn generation_config(&self) -> Map<String, Value> {
         let has_filter = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
@@ -111,8 +111,8 @@ impl Card {
     }
 }
 
-/// `sequence_bias`, `bad_words_ids` and `suppress_tokens` as one bias for each token. `card` has the other settings.
-fn logit_bias(settings: &Settings, card: &Card, largest: u32) -> Result<BTreeMap<u32, f32>> {
+/// `sequence_bias`, `bad_words_ids` and `suppress_tokens` as one bias for each token. `model` has the other settings.
+fn logit_bias(settings: &Settings, model: &ModelMetadata, largest: u32) -> Result<BTreeMap<u32, f32>> {
     const BIASES: &str = "sequence_bias";
     const BAD_WORDS: &str = "bad_words_ids";
     let only_token = |key, sequence: &[u32]| match *sequence {
@@ -128,14 +128,14 @@ fn logit_bias(settings: &Settings, card: &Card, largest: u32) -> Result<BTreeMap
             biases.insert(only_token(BIASES, &sequence)?, bias.max(SUPPRESSED));
         }
     }
-    if card.repetition_penalty.is_some_and(|it| it != 1.0) && biases.values().any(|&bias| bias != SUPPRESSED) {
+    if model.repetition_penalty.is_some_and(|it| it != 1.0) && biases.values().any(|&bias| bias != SUPPRESSED) {
         let why = "transformers adds it before repetition_penalty, and Spillway would after; remove one of the two";
         return Err(settings.refuse(BIASES, why));
     }
     for sequence in settings.get::<Vec<Vec<u32>>>(BAD_WORDS)?.unwrap_or_default() {
         let id = only_token(BAD_WORDS, &sequence)?;
         // transformers never takes an end token for a bad word.
-        if !card.stop_ids.contains(&id) {
+        if !model.stop_ids.contains(&id) {
             biases.insert(id, SUPPRESSED);
         }
     }

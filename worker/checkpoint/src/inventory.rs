@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spillway_ir::{Blob, Format, Matrix};
 
-use crate::tensor::Tensor;
-use crate::{Checkpoint, Result, names, shards};
+use crate::safetensors::tensor::Tensor;
+use crate::safetensors::{names, shards};
+use crate::{Checkpoint, Result};
 
 /// One canonical tensor. Each expert's projections count apart.
 #[derive(Debug, Clone)]
@@ -24,7 +25,7 @@ pub struct Weight {
 }
 
 /// A tensor that is stored with the language model, but is no part of it.
-pub struct Companion {
+pub struct VisionTensor {
     pub name: String,
     pub shape: Vec<usize>,
     pub format: Format,
@@ -32,9 +33,9 @@ pub struct Companion {
 }
 
 #[derive(Default)]
-pub(crate) struct Inventory(Mutex<Vec<Weight>>);
+pub(crate) struct RequestedWeights(Mutex<Vec<Weight>>);
 
-impl Inventory {
+impl RequestedWeights {
     fn lock(&self) -> MutexGuard<'_, Vec<Weight>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -42,9 +43,9 @@ impl Inventory {
 
 /// The stored tensors that went into those weights.
 #[derive(Default)]
-pub(crate) struct Used(Mutex<HashSet<String>>);
+pub(crate) struct UsedTensors(Mutex<HashSet<String>>);
 
-impl Used {
+impl UsedTensors {
     pub(crate) fn insert(&self, name: &str) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
     }
@@ -57,8 +58,8 @@ impl Used {
 impl Checkpoint {
     /// Every weight that has been asked for, once, in the order of asking.
     pub fn weights(&self) -> Vec<Weight> {
-        let (asked, mut seen) = (self.asked.lock(), HashSet::new());
-        asked.iter().filter(|weight| seen.insert(&weight.name)).cloned().collect()
+        let (requested, mut seen) = (self.requested.lock(), HashSet::new());
+        requested.iter().filter(|weight| seen.insert(&weight.name)).cloned().collect()
     }
 
     /// The folder with the model's settings and tokenizer, unless its weights' file holds those.
@@ -67,13 +68,15 @@ impl Checkpoint {
     }
 
     /// The vision tower among a folder's safetensors, by name. It must be unquantized.
-    pub fn vision_tower(&self) -> Result<Vec<Companion>> {
-        if crate::is_import(&self.folder) {
+    pub fn vision_tower(&self) -> Result<Vec<VisionTensor>> {
+        if crate::is_ftw_or_q4nx(&self.folder) {
             return Ok(Vec::new());
         }
         let tensors = BTreeMap::from_iter(shards::read(&self.folder, None, &names::of_vision)?);
         let companion = |(name, tensor): (String, Tensor)| match tensor.format() {
-            Ok(format) if format.is_float() => Ok(Companion { name, shape: tensor.shape, format, data: tensor.data }),
+            Ok(format) if format.is_float() => {
+                Ok(VisionTensor { name, shape: tensor.shape, format, data: tensor.data })
+            }
             _ => Err(tensor.refuse("is quantized")),
         };
         tensors.into_iter().map(companion).collect()
@@ -89,7 +92,7 @@ impl Checkpoint {
     }
 
     /// Adds a matrix's canonical name, and records it under that name.
-    pub(crate) fn known_as(&self, name: &str, matrix: Matrix) -> Matrix {
+    pub(crate) fn record_matrix(&self, name: &str, matrix: Matrix) -> Matrix {
         // Fused FP8 whose rows start partway through a block is read as F32.
         let leaf = if name.contains("down_proj") { "down_proj" } else { "gate_up_proj" };
         let widened = matrix.format == Format::F32 && self.fused(name, leaf).is_some_and(Tensor::is_e4m3);
@@ -97,7 +100,7 @@ impl Checkpoint {
         let name = [self.prefix, name].concat();
         let matrix = matrix.named(&name);
         let (shape, stored) = (vec![matrix.rows, matrix.cols], self.origin(&name).unwrap_or(format));
-        self.asked.lock().push(Weight { name, shape, matrix: matrix.clone(), is_vector: false, stored });
+        self.requested.lock().push(Weight { name, shape, matrix: matrix.clone(), is_vector: false, stored });
         matrix
     }
 
@@ -112,6 +115,6 @@ impl Checkpoint {
         });
         let (names, stored) = ([name.clone()].into(), self.origin(&name).unwrap_or(stored));
         let matrix = Matrix { format: Format::F32, rows, cols, data, scales: Arc::default(), names, placement: None };
-        self.asked.lock().push(Weight { name, shape: shape.into(), matrix, is_vector: true, stored });
+        self.requested.lock().push(Weight { name, shape: shape.into(), matrix, is_vector: true, stored });
     }
 }

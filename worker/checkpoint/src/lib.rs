@@ -5,47 +5,43 @@
 //! are read.
 
 mod adapter;
-mod card;
-mod coarse;
+mod draft_head;
 mod error;
 mod files;
-mod floors;
 pub mod ftw;
 mod generation;
 mod gguf;
-mod head;
-mod header;
 mod inventory;
 mod listing;
-mod names;
+mod metadata;
+mod min_precision;
 mod ngram;
 pub mod q4nx;
-mod quantized;
+mod safetensors;
 mod settings;
-mod shards;
 mod skipped;
 mod tekken;
-mod tensor;
 mod weights;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-pub use card::Card;
 pub use error::{Error, Result};
-pub use floors::Floor;
 pub use gguf::{
-    EXTRA_GENERATION_CONFIG, GgufModel, INTERLEAVED_HEADS, ROTARY_DIVISORS, WHOLE_TOKENIZER, find_gguf, gguf_name,
-    gguf_splitting, gguf_type_id,
+    EXTRA_GENERATION_CONFIG, GgufModel, INTERLEAVED_HEADS, ROPE_FREQS, WHOLE_TOKENIZER, find_gguf, gguf_name,
+    gguf_pre_tokenizer, gguf_type_id,
 };
-pub use inventory::{Companion, Weight};
+pub use inventory::{VisionTensor, Weight};
 pub use listing::{Listed, Listing};
+pub use metadata::ModelMetadata;
+pub use min_precision::MinPrecision;
 pub use ngram::{NgramShape, NgramTable};
 pub use settings::Settings;
 
 use crate::gguf::Gguf;
-use crate::inventory::{Inventory, Used};
-use crate::tensor::Tensor;
+use crate::inventory::{RequestedWeights, UsedTensors};
+use crate::safetensors::tensor::Tensor;
+use crate::safetensors::{names, quantized, shards};
 
 /// An opened model.
 pub struct Checkpoint {
@@ -54,9 +50,9 @@ pub struct Checkpoint {
     /// Those of safetensors files.
     tensors: HashMap<String, Tensor>,
     /// What has been asked for.
-    asked: Inventory,
+    requested: RequestedWeights,
     /// The keys of `tensors` that have been read.
-    used: Used,
+    used: UsedTensors,
     /// If present, it answers every request for weights.
     gguf: Option<Gguf>,
     /// If the tensors are Q4NX's, the order of their tiles.
@@ -103,8 +99,8 @@ impl Checkpoint {
             folder: folder.to_owned(),
             config,
             tensors,
-            asked: Inventory::default(),
-            used: Used::default(),
+            requested: RequestedWeights::default(),
+            used: UsedTensors::default(),
             gguf: None,
             q4nx: None,
             prefix: "",
@@ -117,12 +113,13 @@ impl Checkpoint {
     }
 
     /// Reads the tokenizer, the chat template and the generation settings.
-    pub fn card(&self) -> Result<Card> {
-        let mut card = self.gguf.as_ref().map_or_else(|| Card::read(&self.folder, &self.config), Gguf::card)?;
-        if let Some(corrected) = self.q4nx.and_then(|_| q4nx::corrected_tokenizer(&card.tokenizer)) {
-            card.tokenizer = corrected;
+    pub fn model_metadata(&self) -> Result<ModelMetadata> {
+        let mut model =
+            self.gguf.as_ref().map_or_else(|| ModelMetadata::read(&self.folder, &self.config), Gguf::model_metadata)?;
+        if let Some(corrected) = self.q4nx.and_then(|_| q4nx::corrected_tokenizer(&model.tokenizer)) {
+            model.tokenizer = corrected;
         }
-        Ok(card)
+        Ok(model)
     }
 
     /// The keys and values of a GGUF file, or `None` for any other checkpoint.
@@ -130,9 +127,9 @@ impl Checkpoint {
         self.gguf.as_ref().map(Gguf::metadata)
     }
 
-    /// The file, the offset and the length of [`ROTARY_DIVISORS`], the one GGUF tensor that may not hold zeros.
-    pub fn locate_divisors(&self) -> Option<(&Path, u64, usize)> {
-        self.gguf.as_ref()?.locate_divisors()
+    /// The file, the offset and the length of [`ROPE_FREQS`], the one GGUF tensor that may not hold zeros.
+    pub fn locate_rope_freqs(&self) -> Option<(&Path, u64, usize)> {
+        self.gguf.as_ref()?.locate_rope_freqs()
     }
 
     /// Call this once every weight has been asked for. A tensor that is left over is part of a computation that
@@ -143,7 +140,7 @@ impl Checkpoint {
         }
         let is_head = !self.prefix.is_empty();
         let unused = self.tensors.iter().filter(|(name, tensor)| {
-            !(self.used.contains(name) || is_head && skipped::is_indexer(name) || quantized::is_idle_zero_point(tensor))
+            !(self.used.contains(name) || is_head && skipped::is_indexer(name) || quantized::is_all_zero_point(tensor))
         });
         let unused: Vec<_> = unused.collect();
         match unused.iter().min_by_key(|(name, _)| *name) {
@@ -154,6 +151,6 @@ impl Checkpoint {
 }
 
 /// Whether a path stands for an FTW or a Q4NX model.
-fn is_import(path: &Path) -> bool {
+fn is_ftw_or_q4nx(path: &Path) -> bool {
     ftw::find(path).is_some() || q4nx::find(path).is_some()
 }

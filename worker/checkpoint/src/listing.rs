@@ -5,8 +5,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::tensor::Tensor;
-use crate::{Result, find_gguf, ftw, gguf, header, q4nx, shards};
+use crate::safetensors::tensor::Tensor;
+use crate::safetensors::{header, shards};
+use crate::{Result, find_gguf, ftw, gguf, q4nx};
 
 /// One tensor's entry in a header.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -32,13 +32,13 @@ impl Checkpoint {
     pub fn ngram_table(&self, module: &str, shape: NgramShape) -> Result<NgramTable> {
         let found =
             self.gguf.as_ref().map_or_else(|| self.stored_ngram_table(module, shape), |it| it.ngram_table(shape))?;
-        Ok(NgramTable { table: self.known_as(&format!("{module}.ngram_embedding.weight"), found.table), ..found })
+        Ok(NgramTable { table: self.record_matrix(&format!("{module}.ngram_embedding.weight"), found.table), ..found })
     }
 
     fn stored_ngram_table(&self, module: &str, shape: NgramShape) -> Result<NgramTable> {
         let constants = |leaf: &str, count: usize| {
             let tensor = self.tensor(&format!("{module}.{leaf}"))?;
-            tensor.expect_shape(&[count]).and_then(|()| tensor.whole_numbers())
+            tensor.expect_shape(&[count]).and_then(|()| tensor.integers())
         };
         let (offsets, sizes) = (constants(OFFSETS, shape.heads)?, constants(SIZES, shape.heads)?);
         let table = self.joined_table(&format!("{module}.ngram_embedding"), shape.cols)?;

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::{Error, Result, files};
 
 /// Far above any model's sizes, yet small enough that a product of two cannot overflow.
-const LARGEST_SIZE: usize = 1 << 24;
+const MAX_SIZE: usize = 1 << 24;
 
 /// A JSON object whose errors name the file, the key and the value. A null counts as absent.
 #[derive(Debug, Clone)]
@@ -119,10 +119,10 @@ impl Settings {
 
     /// A count or a width, which is required unless it has a default.
     pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
-        let fits = |size: &f64| size.fract() == 0.0 && (1.0..=LARGEST_SIZE as f64).contains(size);
+        let fits = |size: &f64| size.fract() == 0.0 && (1.0..=MAX_SIZE as f64).contains(size);
         let size = self.value(key).map_or(default.map(|size| size as f64), Value::as_f64).filter(fits);
         size.map(|size| size as usize)
-            .ok_or_else(|| self.refuse(key, format_args!("it must be a whole number from 1 to {LARGEST_SIZE}")))
+            .ok_or_else(|| self.refuse(key, format_args!("it must be a whole number from 1 to {MAX_SIZE}")))
     }
 
     /// A number above zero that f32 can hold, which is required unless it has a default.
@@ -160,9 +160,9 @@ impl Settings {
 
     /// An error that quotes the setting and says what is wrong with it.
     pub fn refuse(&self, key: &str, why: impl Display) -> Error {
-        const LONGEST: usize = 80;
+        const MAX_CHARS: usize = 80;
         let mut value = self.value(key).map_or("missing".into(), Value::to_string);
-        if let Some((end, _)) = value.char_indices().nth(LONGEST) {
+        if let Some((end, _)) = value.char_indices().nth(MAX_CHARS) {
             value.replace_range(end.., "…");
         }
         Error::new(&self.file, format!("{}{key} is {value}: {why}", self.prefix))

@@ -56,11 +56,11 @@ const ENDINGS: [&str; 27] = [
 
 /// `name` is without any `model.`.
 pub fn is_skipped(name: &str) -> bool {
-    MODULES.iter().any(|start| name.starts_with(start)) || has_idle_ending(name)
+    MODULES.iter().any(|start| name.starts_with(start)) || has_ignorable_suffix(name)
 }
 
 /// Scales of fused experts are joined to their tensor's name by `_`, and others by a dot.
-pub fn has_idle_ending(name: &str) -> bool {
+pub fn has_ignorable_suffix(name: &str) -> bool {
     let mut before = ENDINGS.iter().filter_map(|ending| name.strip_suffix(ending));
     before.any(|before| before.is_empty() || before.ends_with(['.', '_']))
 }

@@ -2,8 +2,8 @@
 
 use spillway_ir::{Matrix, Mlp, Vector};
 
-use crate::quantized::{Rows, Shape};
-use crate::tensor::Tensor;
+use crate::safetensors::quantized::{Rows, Shape};
+use crate::safetensors::tensor::Tensor;
 use crate::{Checkpoint, Error, Result};
 
 impl Checkpoint {
@@ -28,7 +28,7 @@ impl Checkpoint {
     }
 
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(self.known_as(name, self.read_matrix(name, rows, cols)?))
+        Ok(self.record_matrix(name, self.read_matrix(name, rows, cols)?))
     }
 
     pub(crate) fn read_matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
@@ -68,7 +68,11 @@ impl Checkpoint {
         let named = |experts: Vec<Mlp>| {
             let experts = experts.into_iter().enumerate().map(|(index, Mlp { gate, up, down, .. })| {
                 let names = projections(&format!("{module}.{index}"), "weight");
-                Mlp::new(self.known_as(&names[0], gate), self.known_as(&names[1], up), self.known_as(&names[2], down))
+                Mlp::new(
+                    self.record_matrix(&names[0], gate),
+                    self.record_matrix(&names[1], up),
+                    self.record_matrix(&names[2], down),
+                )
             });
             experts.collect()
         };

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use spillway_checkpoint::{INTERLEAVED_HEADS, ROTARY_DIVISORS};
+use spillway_checkpoint::{INTERLEAVED_HEADS, ROPE_FREQS};
 
 use crate::part::{File, Part};
 use crate::rotary::Rotary;
-use crate::{Error, Result, Source};
+use crate::{CanonicalModel, Error, Result};
 
 const TOKENIZER_FILES: [&str; 9] = [
     "tokenizer_config.json",
@@ -43,7 +43,7 @@ pub fn json_file(name: &str, value: &Value) -> File {
 }
 
 /// Those of the named files that the source's folder has.
-pub fn copies(source: &Source, names: &[&str]) -> Result<Vec<File>> {
+pub fn copies(source: &CanonicalModel, names: &[&str]) -> Result<Vec<File>> {
     let paths = source.checkpoint.folder().into_iter().flat_map(|folder| names.iter().map(|it| (it, folder.join(it))));
     let copy = |(name, path): (&&str, std::path::PathBuf)| {
         let blob = spillway_ir::Blob::open(&path).map_err(Error::io("read", &path))?;
@@ -53,47 +53,47 @@ pub fn copies(source: &Source, names: &[&str]) -> Result<Vec<File>> {
 }
 
 /// The tokenizer, the chat template and the generation settings.
-pub fn tokenizer_files(source: &Source) -> Result<Vec<File>> {
-    let card = &source.card;
-    // The card's has any wrong split pattern corrected.
-    let mut files = vec![File::of_bytes("tokenizer.json", card.tokenizer.clone())];
+pub fn tokenizer_files(source: &CanonicalModel) -> Result<Vec<File>> {
+    let metadata = &source.metadata;
+    // The metadata's has any wrong split pattern corrected.
+    let mut files = vec![File::of_bytes("tokenizer.json", metadata.tokenizer.clone())];
     if source.checkpoint.folder().is_some() {
         files.extend(copies(source, &TOKENIZER_FILES)?);
     } else {
         let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false});
         settings["model_max_length"] = source.config.size("max_position_embeddings", None)?.into();
-        card.special_tokens.iter().for_each(|(role, text)| settings[role] = text.as_str().into());
+        metadata.special_tokens.iter().for_each(|(role, text)| settings[role] = text.as_str().into());
         files.push(json_file("tokenizer_config.json", &settings));
-        files.extend(card.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
+        files.extend(metadata.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
     }
     files.extend(generation_config(source)?);
     Ok(files)
 }
 
 /// The source's own file, or else one of what its metadata or its `config.json` says.
-fn generation_config(source: &Source) -> Result<Option<File>> {
+fn generation_config(source: &CanonicalModel) -> Result<Option<File>> {
     const NAME: &str = "generation_config.json";
-    let (own, mut settings) = (copies(source, &[NAME])?.pop(), source.card.generation_config());
+    let (own, mut settings) = (copies(source, &[NAME])?.pop(), source.metadata.generation_config());
     if own.is_some() || settings.is_empty() && source.checkpoint.folder().is_some() {
         return Ok(own);
     }
-    settings.insert("eos_token_id".into(), json!(source.card.stop_ids));
-    Ok(Some(json_file(NAME, &tidy(settings.into()))))
+    settings.insert("eos_token_id".into(), json!(source.metadata.stop_ids));
+    Ok(Some(json_file(NAME, &normalize_json(settings.into()))))
 }
 
 /// The source's own `config.json`, if it has one.
-pub fn published_config(source: &Source) -> Option<Value> {
+pub fn published_config(source: &CanonicalModel) -> Option<Value> {
     let read = |folder: &Path| fs::read_to_string(folder.join("config.json")).ok();
     serde_json::from_str(source.checkpoint.folder().and_then(read)?.trim_start_matches('\u{feff}')).ok()
 }
 
-/// The `config.json` of the language model alone, unquantized, with its weights as [`Source`] has them.
-pub fn config(source: &Source) -> Result<Value> {
+/// The `config.json` of the language model alone, unquantized, with its weights as [`CanonicalModel`] has them.
+pub fn config(source: &CanonicalModel) -> Result<Value> {
     let kept =
         source.config.entries().filter(|(key, _)| ![INTERLEAVED_HEADS, "quantization_config"].contains(&key.as_str()));
     let mut config = Value::Object(kept.map(|(key, value)| (key.clone(), value.clone())).collect());
     if source.checkpoint.gguf_metadata().is_some() {
-        config = respell(source, tidy(config))?;
+        config = respell(source, normalize_json(config))?;
     }
     config["model_type"] =
         [source.architecture.as_str(), if source.is_hybrid() { "_text" } else { "" }].concat().into();
@@ -107,7 +107,7 @@ pub fn config(source: &Source) -> Result<Value> {
 }
 
 /// Turns the settings that were read from a GGUF file into those that its model was published with.
-fn respell(source: &Source, mut config: Value) -> Result<Value> {
+fn respell(source: &CanonicalModel, mut config: Value) -> Result<Value> {
     let take = |object: &mut Value, key: &str| object.as_object_mut().and_then(|object| object.shift_remove(key));
     let (rotary, mut rope) = (Rotary::read(source)?, take(&mut config, "rope_parameters").unwrap_or_default());
     if rotary.kind == "default" {
@@ -125,8 +125,8 @@ fn respell(source: &Source, mut config: Value) -> Result<Value> {
         take(&mut rope, "partial_rotary_factor");
         config["rope_scaling"] = (rotary.kind != "default").then_some(rope).into();
     }
-    if source.checkpoint.contains(ROTARY_DIVISORS) {
-        config["rope_scaling"] = rotary.llama3(&source.checkpoint.vector(ROTARY_DIVISORS, &[rotary.pairs])?)?;
+    if source.checkpoint.contains(ROPE_FREQS) {
+        config["rope_scaling"] = rotary.llama3(&source.checkpoint.vector(ROPE_FREQS, &[rotary.pairs])?)?;
     }
     if let Some(count) =
         source.architecture.starts_with("qwen").then(|| take(&mut config, "num_local_experts")).flatten()
@@ -144,22 +144,22 @@ fn respell(source: &Source, mut config: Value) -> Result<Value> {
         let id = metadata.and_then(|metadata| metadata.get::<u32>(&format!("tokenizer.ggml.{role}")).ok()?);
         // An n-gram's boundary is the one that counts.
         if config[&role].is_null() {
-            config[&role] = id.filter(|&id| (id as usize) < source.card.vocabulary).into();
+            config[&role] = id.filter(|&id| (id as usize) < source.metadata.vocabulary).into();
         }
     }
     Ok(config)
 }
 
 /// Drops what is null, and writes numbers that went through f32 as briefly as they were written before.
-fn tidy(value: Value) -> Value {
+fn normalize_json(value: Value) -> Value {
     match value {
         Value::Object(object) => {
             let present = object.into_iter().filter(|(_, value)| !value.is_null());
-            Map::from_iter(present.map(|(key, value)| (key, tidy(value)))).into()
+            Map::from_iter(present.map(|(key, value)| (key, normalize_json(value)))).into()
         }
         Value::Number(ref number) if number.is_f64() => {
-            let narrow = number.as_f64().filter(|&wide| f64::from(wide as f32) == wide).map(|wide| wide as f32);
-            narrow.and_then(|narrow| narrow.to_string().parse::<f64>().ok()).map_or(value, Value::from)
+            let single = number.as_f64().filter(|&it| f64::from(it as f32) == it).map(|it| it as f32);
+            single.and_then(|single| single.to_string().parse::<f64>().ok()).map_or(value, Value::from)
         }
         other => other,
     }

@@ -1,9 +1,10 @@
 //! Checkpoints written in another format or precision.
 //!
-//! A [`Source`] is a model's canonical weights. A target lays them out as files of [parts](part::Part), and asks the
+//! A [`CanonicalModel`] is a model's canonical weights. A target lays them out as files of [parts](part::Part), and asks the
 //! [`Planner`] for each tensor's type; that reads no weights. The parts are then made on all cores in a hidden folder,
 //! which takes its name last.
 
+pub mod canonical;
 pub mod encode;
 mod error;
 pub mod folder;
@@ -15,7 +16,6 @@ pub mod plan;
 mod q4nx;
 mod rotary;
 pub mod safetensors;
-pub mod source;
 mod staging;
 pub mod verify;
 pub mod views;
@@ -26,16 +26,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 use spillway_ir::Format;
 
+pub use canonical::CanonicalModel;
 pub use error::{Error, Result};
 pub use plan::{Plan, Planner, Rule};
-pub use source::Source;
 
 use crate::part::File;
 use crate::plan::PlannedFile;
 use crate::staging::{Destination, Staging};
 
 /// Gives the output's files. The last is one without which nothing loads.
-type LayOut = fn(&Source, &mut Planner<'_>) -> Result<Vec<File>>;
+type LayOut = fn(&CanonicalModel, &mut Planner<'_>) -> Result<Vec<File>>;
 
 /// By `--format`: the type of most matrices, and how the files are laid out.
 const TARGETS: &[(&str, Format, LayOut)] = &[
@@ -100,7 +100,7 @@ pub struct Outcome {
 
 /// A conversion that has been planned, and has touched nothing.
 pub struct Conversion {
-    pub source: Source,
+    pub source: CanonicalModel,
     pub options: Options,
     pub plan: Plan,
     files: Vec<File>,
@@ -108,7 +108,7 @@ pub struct Conversion {
 }
 
 impl Conversion {
-    pub fn plan(source: Source, options: Options) -> Result<Self> {
+    pub fn plan(source: CanonicalModel, options: Options) -> Result<Self> {
         let target = TARGETS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&options.format));
         let &(name, format, lay_out) = target.ok_or_else(|| {
             Error::new(format_args!("the format must be one of {}", Vec::from_iter(formats()).join(", ")))
@@ -117,9 +117,9 @@ impl Conversion {
             return Err(Error::new("--q4nx-order goes with --format q4nx only"));
         }
         let mut planner = Planner::new(format, &options);
-        source.headless_because.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
+        source.draft_head_error.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
         for tensor in source.checkpoint.vision_tower().unwrap_or_default() {
-            planner.pass_over(&tensor.name, "a vision tower is copied or left out, and never converted");
+            planner.skip(&tensor.name, "a vision tower is copied or left out, and never converted");
         }
         let files = lay_out(&source, &mut planner)?;
         let mut plan = Plan {
@@ -132,8 +132,9 @@ impl Conversion {
         if plan.tensors.iter().any(|it| it.from != it.to && !it.from.is_float() && !it.to.is_float()) {
             plan.notes.push("the source is quantized already, so the errors of the two formats add up".into());
         }
-        plan.notes
-            .extend(source.coarse.iter().map(|why| format!("no format restores what the source has lost: {why}")));
+        plan.notes.extend(
+            source.precision_warning.iter().map(|why| format!("no format restores what the source has lost: {why}")),
+        );
         Ok(Self { source, options, plan, files, staging: Mutex::default() })
     }
 
@@ -163,7 +164,7 @@ impl Conversion {
         output::write(&self.files, staged, progress)?;
         // This reads only headers, so it is done even without verification.
         let written =
-            Source::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
+            CanonicalModel::open(staged).map_err(|why| Error::new(format_args!("the result would not load: {why}")))?;
         let verification = (!self.options.no_verify).then(|| verify::run(&self.source, &written, &self.plan, progress));
         Ok(Outcome { verification: verification.transpose()? })
     }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use regex::Regex;
 use serde::{Serialize, Serializer};
-use spillway_checkpoint::{Floor, Weight};
+use spillway_checkpoint::{MinPrecision, Weight};
 use spillway_ir::Format;
 
 use crate::{Error, Options, Result};
@@ -96,7 +96,7 @@ pub struct Plan {
 }
 
 /// A tensor of the output, and what its target would like it to be.
-pub struct Wish<'a> {
+pub struct TypeRequest<'a> {
     pub name: &'a str,
     /// One, or several of a kind.
     pub weights: &'a [&'a Weight],
@@ -115,12 +115,12 @@ pub struct Planner<'a> {
     pub options: &'a Options,
     plan: Plan,
     /// For each rule, the closest that it came to applying.
-    fits: Vec<Fit>,
+    fits: Vec<RuleOutcome>,
 }
 
 /// How a rule fared with a tensor, from the furthest from applying to the closest. Each holds what to tell the user.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
+enum RuleOutcome {
     Unmatched,
     /// The tensor is not converted at all.
     Passed(Reverse<String>),
@@ -133,16 +133,16 @@ enum Fit {
     Applied,
 }
 
-impl Fit {
-    fn of(rule: &Rule, wish: &Wish<'_>, to: Format, cause: Cause, reason: &str) -> Self {
-        let (name, asked) = (wish.name, rule.format.name());
+impl RuleOutcome {
+    fn of(rule: &Rule, request: &TypeRequest<'_>, to: Format, cause: Cause, reason: &str) -> Self {
+        let (name, asked) = (request.name, rule.format.name());
         if to == rule.format || cause == Cause::Fallback {
             Self::Applied
-        } else if wish.allowed.contains(&rule.format) {
+        } else if request.allowed.contains(&rule.format) {
             let remedy = if cause == Cause::Floor { "; going below it takes --allow-below-floor" } else { "" };
             Self::Held(Reverse(format!("{name} ({reason}){remedy}")))
         } else {
-            let types = Vec::from_iter(BTreeSet::from_iter(wish.allowed.iter().map(|format| format.name())));
+            let types = Vec::from_iter(BTreeSet::from_iter(request.allowed.iter().map(|format| format.name())));
             let why = format!("{name}: the format cannot store it as {asked}, only as {}", types.join(", "));
             Self::Unstorable(types.len(), Reverse(why))
         }
@@ -151,62 +151,62 @@ impl Fit {
 
 impl<'a> Planner<'a> {
     pub fn new(format: Format, options: &'a Options) -> Self {
-        Self { format, options, plan: Plan::default(), fits: vec![Fit::Unmatched; options.rules.len()] }
+        Self { format, options, plan: Plan::default(), fits: vec![RuleOutcome::Unmatched; options.rules.len()] }
     }
 
-    /// Settles a tensor's type: the first rule that matches or else the target's wish, held at its floor, and widened
+    /// Settles a tensor's type: the first rule that matches or else the type that the target requests, held at its floor, and widened
     /// until its blocks fit.
-    pub fn choose(&mut self, wish: Wish<'_>) -> Result<Format> {
-        let first = wish.weights[0];
-        let names = [wish.name].into_iter().chain(wish.weights.iter().flat_map(|weight| names(weight)));
+    pub fn choose(&mut self, request: TypeRequest<'_>) -> Result<Format> {
+        let first = request.weights[0];
+        let names = [request.name].into_iter().chain(request.weights.iter().flat_map(|weight| names(weight)));
         let rule = self.options.rules.iter().find(|rule| names.clone().any(|name| rule.pattern.is_match(name)));
-        let (to, cause, reason) = self.settle(&wish, rule)?;
+        let (to, cause, reason) = self.resolve(&request, rule)?;
         if let Some(rule) = rule {
             self.record(names, |other| match std::ptr::eq(other, rule) {
-                true => Fit::of(rule, &wish, to, cause, reason.as_deref().unwrap_or_default()),
-                false => Fit::Shadowed(Reverse(format!("{}, since {rule} comes first", wish.name))),
+                true => RuleOutcome::of(rule, &request, to, cause, reason.as_deref().unwrap_or_default()),
+                false => RuleOutcome::Shadowed(Reverse(format!("{}, since {rule} comes first", request.name))),
             });
         }
-        let canonical = wish.weights.iter().map(|weight| weight.name.clone()).collect();
-        let (name, shape) = (wish.name.into(), wish.shape.into());
+        let canonical = request.weights.iter().map(|weight| weight.name.clone()).collect();
+        let (name, shape) = (request.name.into(), request.shape.into());
         self.plan.tensors.push(Decision { name, canonical, shape, from: first.stored, to, cause, reason });
         Ok(to)
     }
 
     /// Notes how each rule fared that matches one of a tensor's names.
-    fn record<'n>(&mut self, names: impl Iterator<Item = &'n str> + Clone, fit: impl Fn(&Rule) -> Fit) {
+    fn record<'n>(&mut self, names: impl Iterator<Item = &'n str> + Clone, fit: impl Fn(&Rule) -> RuleOutcome) {
         for (rule, best) in self.options.rules.iter().zip(&mut self.fits) {
-            if *best != Fit::Applied && names.clone().any(|name| rule.pattern.is_match(name)) {
+            if *best != RuleOutcome::Applied && names.clone().any(|name| rule.pattern.is_match(name)) {
                 *best = fit(rule).max(best.clone());
             }
         }
     }
 
-    fn settle(&self, wish: &Wish<'_>, rule: Option<&Rule>) -> Result<(Format, Cause, Option<String>)> {
-        let (floor, cols) = (Floor::of(&wish.weights[0].name), wish.shape.last().copied().unwrap_or(1));
+    fn resolve(&self, request: &TypeRequest<'_>, rule: Option<&Rule>) -> Result<(Format, Cause, Option<String>)> {
+        let (floor, cols) = (MinPrecision::of(&request.weights[0].name), request.shape.last().copied().unwrap_or(1));
         let broken = |format| floor.filter(|floor| !floor.allows(format));
         let asked = rule.map_or(self.format, |rule| rule.format);
         let waived = rule.is_some() && self.options.allow_below_floor;
         let usable = |format: Format| {
-            wish.allowed.contains(&format)
+            request.allowed.contains(&format)
                 && cols.is_multiple_of(format.block_cols())
-                && (waived || wish.allowed.len() == 1 || broken(format).is_none())
+                && (waived || request.allowed.len() == 1 || broken(format).is_none())
         };
-        let narrowest = |above: usize| {
-            let wider = wish.allowed.iter().copied().filter(|&format| usable(format) && bits(format) > above);
+        let smallest = |above: usize| {
+            let wider = request.allowed.iter().copied().filter(|&format| usable(format) && bits(format) > above);
             wider.min_by_key(|&format| bits(format))
         };
-        let wanted = if rule.is_some() && wish.allowed.contains(&asked) && (waived || broken(asked).is_none()) {
+        let wanted = if rule.is_some() && request.allowed.contains(&asked) && (waived || broken(asked).is_none()) {
             asked
         } else {
-            wish.wanted
+            request.wanted
         };
-        let to = [Some(wanted), companion(wanted)].into_iter().flatten().find(|&format| usable(format));
-        let to = to.or_else(|| narrowest(bits(wanted))).or_else(|| narrowest(0)).ok_or_else(|| {
-            Error::new(format_args!("the format has no type for {}, whose rows have {cols} values", wish.name))
+        let to = [Some(wanted), fallback_type(wanted)].into_iter().flatten().find(|&format| usable(format));
+        let to = to.or_else(|| smallest(bits(wanted))).or_else(|| smallest(0)).ok_or_else(|| {
+            Error::new(format_args!("the format has no type for {}, whose rows have {cols} values", request.name))
         })?;
         let (cause, reason) = match (broken(to), broken(asked).filter(|_| !waived)) {
-            (Some(floor), _) if waived && wish.allowed.len() > 1 => {
+            (Some(floor), _) if waived && request.allowed.len() > 1 => {
                 (Cause::BelowFloor, format!("below its floor, by --allow-below-floor; it should stay {floor}"))
             }
             (Some(floor), _) => (Cause::Target, format!("the format fixes its type; elsewhere it stays {floor}")),
@@ -219,7 +219,7 @@ impl<'a> Planner<'a> {
                 Some(rule) if to == asked => (Cause::Rule, rule.to_string()),
                 None if to == asked => return Ok((to, Cause::Format, None)),
                 _ => {
-                    let why = wish.why.filter(|_| rule.is_none()).map(String::from);
+                    let why = request.why.filter(|_| rule.is_none()).map(String::from);
                     (Cause::Target, why.unwrap_or_else(|| format!("the format cannot store it as {}", asked.name())))
                 }
             },
@@ -236,13 +236,13 @@ impl<'a> Planner<'a> {
 
     /// Records that the output does without a weight.
     pub fn omit(&mut self, weight: &Weight, why: &str) {
-        self.record(names(weight), |_| Fit::Passed(Reverse(format!("{}: {why}", weight.name))));
+        self.record(names(weight), |_| RuleOutcome::Passed(Reverse(format!("{}: {why}", weight.name))));
         self.plan.omitted.push(Omission { name: weight.name.clone(), reason: why.into() });
     }
 
     /// Records a tensor that the plan does not list, so that a rule for it is refused with the reason.
-    pub fn pass_over(&mut self, name: &str, why: &str) {
-        self.record([name].into_iter(), |_| Fit::Passed(Reverse(format!("{name}: {why}"))));
+    pub fn skip(&mut self, name: &str, why: &str) {
+        self.record([name].into_iter(), |_| RuleOutcome::Passed(Reverse(format!("{name}: {why}"))));
     }
 
     /// Adds a line that is shown with the plan.
@@ -254,9 +254,12 @@ impl<'a> Planner<'a> {
     pub fn finish(self) -> Result<Plan> {
         for (rule, fit) in self.options.rules.iter().zip(self.fits) {
             let why = match fit {
-                Fit::Applied => continue,
-                Fit::Unmatched => "matches no tensor; a --dry-run without it lists their names".into(),
-                Fit::Passed(why) | Fit::Shadowed(why) | Fit::Unstorable(_, why) | Fit::Held(why) => {
+                RuleOutcome::Applied => continue,
+                RuleOutcome::Unmatched => "matches no tensor; a --dry-run without it lists their names".into(),
+                RuleOutcome::Passed(why)
+                | RuleOutcome::Shadowed(why)
+                | RuleOutcome::Unstorable(_, why)
+                | RuleOutcome::Held(why) => {
                     format!("cannot apply to {}", why.0)
                 }
             };
@@ -277,7 +280,7 @@ fn bits(format: Format) -> usize {
 }
 
 /// For a type with long blocks, the one with short blocks that is at least as precise.
-fn companion(format: Format) -> Option<Format> {
+fn fallback_type(format: Format) -> Option<Format> {
     match format {
         Format::Q4K => Some(Format::Q5_0),
         Format::Q5K => Some(Format::Q5_1),

@@ -4,21 +4,21 @@ use ::safetensors::Dtype;
 use serde_json::{Value, json};
 use spillway_checkpoint::Weight;
 use spillway_checkpoint::q4nx::{
-    FILE, Order, TILE_COLS, TILE_ROWS, Tile, is_offset_norm, pack, stored_name, twin_name,
+    FILE, Order, TILE_COLS, TILE_ROWS, Tile, bf16_copy_name, is_offset_norm, pack, stored_name,
 };
 use spillway_ir::{Format, Matrix};
 
+use crate::canonical::{CanonicalModel, EMBEDDING, LM_HEAD, MTP_PREFIX};
 use crate::part::{File, Part, band, band_height};
-use crate::plan::{Planner, Wish};
+use crate::plan::{Planner, TypeRequest};
 use crate::safetensors::{Entry, dtype, header};
-use crate::source::{DRAFT, EMBEDDING, HEAD, Source};
 use crate::{Error, Result, encode, folder, views};
 
 const AS_PUBLISHED: &str = "as in FastFlowLM's own builds";
 /// The hidden and intermediate sizes of the 0.8B, whose up projections are Q8_0 as well.
 const SMALLEST: [usize; 2] = [1024, 3584];
 
-pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> {
+pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
     if source.architecture != "qwen3_5" {
         let found = &source.architecture;
         return Err(Error::new(format_args!(
@@ -57,13 +57,13 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
 }
 
 /// FastFlowLM reads the model's sizes from the top of `config.json`, and stops only at `tokenizer_config.json`'s ids.
-fn settings(source: &Source, order: Order) -> Result<Vec<File>> {
+fn settings(source: &CanonicalModel, order: Order) -> Result<Vec<File>> {
     const TOKENIZER: &str = "tokenizer_config.json";
     let mut files = folder::tokenizer_files(source)?;
     let own = files.iter().find(|file| file.name == TOKENIZER).map(File::to_bytes).transpose()?.unwrap_or_default();
     let own = serde_json::from_str(String::from_utf8_lossy(&own).trim_start_matches('\u{feff}'));
     let mut tokenizer = Value::Object(own.unwrap_or_default());
-    tokenizer["eos_token_id"] = json!(source.card.stop_ids);
+    tokenizer["eos_token_id"] = json!(source.metadata.stop_ids);
     let mut config = folder::config(source)?;
     config["flm_version"] = if order == Order::P16 { "0.9.45" } else { "1.0.2" }.into();
     files.retain(|file| file.name != TOKENIZER);
@@ -72,7 +72,7 @@ fn settings(source: &Source, order: Order) -> Result<Vec<File>> {
 }
 
 struct Writer<'a, 'b> {
-    source: &'a Source,
+    source: &'a CanonicalModel,
     planner: &'a mut Planner<'b>,
     order: Order,
     tensors: Vec<(Entry, Part)>,
@@ -82,12 +82,16 @@ impl Writer<'_, '_> {
     fn add(&mut self, weight: &Weight) -> Result<()> {
         let (Weight { name, matrix, shape, .. }, config) = (weight, &self.source.config);
         let (stored, ends) = (stored_name(name), |end: &str| name.ends_with(end));
-        if name.starts_with(DRAFT) {
+        if name.starts_with(MTP_PREFIX) {
             self.planner.omit(weight, "Q4NX has no draft head");
             Ok(())
         } else if name == EMBEDDING {
             self.floats(stored, weight, matrix, shape, Format::Bf16)?;
-            if self.source.get(HEAD).is_some() { Ok(()) } else { self.tiles(HEAD.into(), weight, matrix, Format::Q8_0) }
+            if self.source.get(LM_HEAD).is_some() {
+                Ok(())
+            } else {
+                self.tiles(LM_HEAD.into(), weight, matrix, Format::Q8_0)
+            }
         } else if ends("A_log") {
             self.floats(stored, weight, &views::mapped(matrix, |log| -log.exp()), shape, Format::F32)
         } else if ends("dt_bias") {
@@ -98,8 +102,8 @@ impl Writer<'_, '_> {
             self.floats(stored, weight, &views::mapped(matrix, |weight| weight + 1.0), shape, Format::Bf16)
         } else if weight.is_vector {
             self.floats(stored, weight, matrix, shape, Format::Bf16)
-        } else if let Some(twin) = twin_name(name) {
-            self.floats(twin, weight, matrix, shape, Format::Bf16)?;
+        } else if let Some(copy) = bf16_copy_name(name) {
+            self.floats(copy, weight, matrix, shape, Format::Bf16)?;
             let filled = views::rows(matrix, (0..matrix.rows).cycle().take(matrix.rows.max(TILE_ROWS)));
             self.tiles_among(stored, weight, &filled, Format::Q8_0, &[Format::Q8_0])
         } else if ends("self_attn.q_proj.weight") {
@@ -108,10 +112,10 @@ impl Writer<'_, '_> {
             let half = |gate| (0..matrix.rows).filter(move |row| row / width % 2 == gate);
             self.tiles(stored, weight, &views::rows(matrix, half(0).chain(half(1))), Format::Q4_1)
         } else {
-            let is_wide = name == HEAD
+            let is_q8 = name == LM_HEAD
                 || ends("linear_attn.out_proj.weight")
                 || ends("mlp.up_proj.weight") && [matrix.cols, matrix.rows] == SMALLEST;
-            self.tiles(stored, weight, matrix, if is_wide { Format::Q8_0 } else { Format::Q4_1 })
+            self.tiles(stored, weight, matrix, if is_q8 { Format::Q8_0 } else { Format::Q4_1 })
         }
     }
 
@@ -123,7 +127,7 @@ impl Writer<'_, '_> {
         wanted: Format,
         allowed: &[Format],
     ) -> Result<Format> {
-        self.planner.choose(Wish { name, weights: &[weight], shape, wanted, why: Some(AS_PUBLISHED), allowed })
+        self.planner.choose(TypeRequest { name, weights: &[weight], shape, wanted, why: Some(AS_PUBLISHED), allowed })
     }
 
     fn floats(

@@ -5,7 +5,7 @@ use std::f32::consts::TAU;
 use serde_json::{Value, json};
 use spillway_checkpoint::Settings;
 
-use crate::{Error, Result, Source};
+use crate::{CanonicalModel, Error, Result};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const GPT_OSS: &str = r#"{
@@ -26,7 +26,7 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    pub fn read(source: &Source) -> Result<Self> {
+    pub fn read(source: &CanonicalModel) -> Result<Self> {
         let (theta, defaults) = match source.architecture.as_str() {
             "gpt_oss" => (150_000.0, GPT_OSS),
             "mixtral" => (1e6, "{}"),

@@ -54,7 +54,7 @@ impl Source {
         let (checkpoint, model_files) = Blob::record(|| Checkpoint::open(&config.model));
         let checkpoint = checkpoint.map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
-        let metadata = checkpoint.card().map_err(refused)?;
+        let metadata = checkpoint.model_metadata().map_err(refused)?;
         let drawable = metadata.vocabulary.min(model.vocabulary());
         let whole = |model: &Model| program(model, 0..model.layers(), drawable, config);
         let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
@@ -113,8 +113,8 @@ impl Source {
             drawable,
             contents,
             doubts,
-            coarse: checkpoint.floor_warning(head.as_ref()),
-            coarse_trunk: checkpoint.floor_warning(None),
+            coarse: checkpoint.precision_warning(head.as_ref()),
+            coarse_trunk: checkpoint.precision_warning(None),
             headless,
             bare,
             pins_tables: true,
@@ -242,7 +242,7 @@ fn add_head(
         return if required { Err(format!("{} models have none", model.architecture())) } else { Ok(None) };
     }
     let path = speculation.draft_model.as_ref().unwrap_or(&config.model);
-    match checkpoint.open_head(path, speculation.draft_model.is_some()).map_err(|error| error.to_string())? {
+    match checkpoint.open_draft_head(path, speculation.draft_model.is_some()).map_err(|error| error.to_string())? {
         Some(head) => model.add_draft_head(&head).map(|()| Some(head)).map_err(|error| error.to_string()),
         None if required => {
             Err(format!("{} holds none: a head's tensors are named mtp.*, or in GGUF blk.N.nextn.*", path.display()))

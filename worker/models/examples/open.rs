@@ -18,15 +18,15 @@ fn open() -> Result<(), Box<dyn Error>> {
     let checkpoint = Checkpoint::open(&path)?;
     let opened = start.elapsed();
     let model = Model::from_checkpoint(&checkpoint)?;
-    let card = checkpoint.card()?;
-    let program = model.program(0..model.layers(), card.vocabulary)?;
-    eprintln!("headers in {opened:.2?}, card and program in {:.2?}", start.elapsed() - opened);
+    let metadata = checkpoint.model_metadata()?;
+    let program = model.program(0..model.layers(), metadata.vocabulary)?;
+    eprintln!("headers in {opened:.2?}, metadata and program in {:.2?}", start.elapsed() - opened);
     println!("{}: {} layers, {} experts", model.architecture(), model.layers(), program.expert_count());
-    println!("context {}, {} tokens, stop ids {:?}", model.max_context(), card.vocabulary, card.stop_ids);
-    println!("temperature {:?}, top-k {:?}, top-p {:?}", card.temperature, card.top_k, card.top_p);
+    println!("context {}, {} tokens, stop ids {:?}", model.max_context(), metadata.vocabulary, metadata.stop_ids);
+    println!("temperature {:?}, top-k {:?}, top-p {:?}", metadata.temperature, metadata.top_k, metadata.top_p);
     println!(
         "buffers {:?}\nspecial tokens {:?}\ntemplate {:?}",
-        program.buffers, card.special_tokens, card.chat_template
+        program.buffers, metadata.special_tokens, metadata.chat_template
     );
     Ok(())
 }

@@ -4,11 +4,11 @@ use spillway_checkpoint::{Checkpoint, Result, Settings};
 use spillway_ir::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 
 use crate::Model;
-use crate::rope::Rope;
-use crate::streams::Streams;
+use crate::layers::hyper_connection::HyperConnections;
+use crate::layers::rope::Rope;
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
-pub const HEAD: &str = "lm_head.weight";
+pub const LM_HEAD: &str = "lm_head.weight";
 
 /// How a family departs from Llama throughout the model.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct Style {
     /// Whether dense feed-forward blocks have biases.
     pub mlp_bias: bool,
     /// Hyper-connections, in place of the one residual stream and its norms.
-    pub streams: Option<Streams>,
+    pub hyper: Option<HyperConnections>,
 }
 
 impl Style {
@@ -35,7 +35,7 @@ impl Style {
         logit_scale: 1.0,
         eps: 1e-6,
         mlp_bias: false,
-        streams: None,
+        hyper: None,
     };
 }
 
@@ -66,29 +66,31 @@ pub fn decoder(
     refuse_unimplemented(config, style)?;
     let mut layer = Layer::new(checkpoint, style, Program::default())?;
     let (hidden, vocabulary) = (layer.hidden, config.size("vocab_size", None)?);
-    match style.streams {
-        Some(streams) => streams.declare(&mut layer.program, hidden),
+    match style.hyper {
+        Some(hyper) => hyper.declare(&mut layer.program, hidden),
         None => _ = layer.program.buffer(hidden, Precision::F32),
     }
 
     let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
     layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out: layer.result() }));
-    style.streams.iter().for_each(|streams| streams.join(&mut layer, false));
+    if let Some(hyper) = style.hyper {
+        hyper.post(&mut layer, false);
+    }
     let mut bounds = vec![layer.program.ops.len()];
     for index in 0..config.size("num_hidden_layers", None)? {
         layer.index = index;
         blocks(&mut layer)?;
         bounds.push(layer.program.ops.len());
     }
-    let input = layer.operand(hidden);
-    layer.conclude(input)?;
+    let input = layer.bf16_buffer(hidden);
+    layer.final_norm(input)?;
     layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
     let architecture = config.get("model_type")?.unwrap_or_default();
     Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
 }
 
 /// Settings by which other families change the arithmetic, with the values that turn them off.
-const FOREIGN: [(&str, &[f64]); 11] = [
+const UNSUPPORTED: [(&str, &[f64]); 11] = [
     ("alibi", &[0.0]),
     ("attention_chunk_size", &[]),
     ("attn_logit_softcapping", &[0.0]),
@@ -112,7 +114,7 @@ const PARTICULAR: [(&str, &str, &[f64]); 6] = [
 ];
 
 fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
-    config.expect_neutral(&FOREIGN)?;
+    config.expect_neutral(&UNSUPPORTED)?;
     let model_type: String = config.get("model_type")?.unwrap_or_default();
     for (_, key, neutral) in PARTICULAR.into_iter().filter(|(family, ..)| *family != model_type) {
         config.expect_neutral(&[(key, neutral)])?;
@@ -131,11 +133,11 @@ fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
 fn embedding_and_head(checkpoint: &Checkpoint, vocabulary: usize, hidden: usize) -> Result<(Matrix, Matrix)> {
     let tied = checkpoint.config().flag("tie_word_embeddings")?;
     let read = |name| checkpoint.matrix(name, vocabulary, hidden);
-    if tied && checkpoint.contains(EMBEDDING) != checkpoint.contains(HEAD) {
-        let both = read(if checkpoint.contains(HEAD) { HEAD } else { EMBEDDING })?;
+    if tied && checkpoint.contains(EMBEDDING) != checkpoint.contains(LM_HEAD) {
+        let both = read(if checkpoint.contains(LM_HEAD) { LM_HEAD } else { EMBEDDING })?;
         return Ok((both.clone(), both));
     }
-    Ok((read(EMBEDDING)?, read(HEAD)?))
+    Ok((read(EMBEDDING)?, read(LM_HEAD)?))
 }
 
 impl<'a> Layer<'a> {
@@ -155,13 +157,13 @@ impl<'a> Layer<'a> {
     /// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of
     /// its precision is written, and every op reads one precision and writes the other.
     fn scratch(&mut self, buffer: Buffer) -> Buf {
-        let last_reserved = if self.style.streams.is_some() { Streams::GATES } else { Model::HIDDEN };
+        let last_reserved = if self.style.hyper.is_some() { HyperConnections::GATES } else { Model::HIDDEN };
         let found =
             (last_reserved.0 + 1..self.program.buffers.len()).find(|&index| self.program.buffers[index] == buffer);
         found.map_or_else(|| self.program.buffer(buffer.width, buffer.precision), Buf)
     }
 
-    pub fn wide(&mut self, width: usize) -> Buf {
+    pub fn f32_buffer(&mut self, width: usize) -> Buf {
         self.scratch(Buffer { width, precision: Precision::F32 })
     }
 
@@ -174,7 +176,7 @@ impl<'a> Layer<'a> {
         self.program.ops.push(op);
     }
 
-    pub fn operand(&mut self, width: usize) -> Buf {
+    pub fn bf16_buffer(&mut self, width: usize) -> Buf {
         self.scratch(Buffer { width, precision: Precision::Bf16 })
     }
 
@@ -196,11 +198,11 @@ impl<'a> Layer<'a> {
         Ok(())
     }
 
-    /// Opens a block with its norm, or with its hyper-connection if the model has those, and returns its operand.
-    pub fn open(&mut self, norm: &str, connection: &str) -> Result<Buf> {
-        let out = self.operand(self.hidden);
-        match self.style.streams {
-            Some(streams) => streams.mix(self, &self.name(connection), true, out)?,
+    /// Opens a block with its norm, or with its hyper-connection if the model has those, and returns its bf16 input.
+    pub fn begin_block(&mut self, norm: &str, connection: &str) -> Result<Buf> {
+        let out = self.bf16_buffer(self.hidden);
+        match self.style.hyper {
+            Some(hyper) => hyper.pre(self, &self.name(connection), true, out)?,
             None => self.norm(&self.name(norm), Model::HIDDEN, out)?,
         }
         Ok(out)
@@ -208,28 +210,28 @@ impl<'a> Layer<'a> {
 
     /// The buffer that a block adds its result to.
     pub fn result(&self) -> Buf {
-        if self.style.streams.is_some() { Streams::RESULT } else { Model::HIDDEN }
+        if self.style.hyper.is_some() { HyperConnections::RESULT } else { Model::HIDDEN }
     }
 
     /// Closes a block with the op that writes its result.
-    pub fn close(&mut self, last: Op) {
+    pub fn end_block(&mut self, last: Op) {
         self.push(last);
-        if let Some(streams) = self.style.streams {
-            streams.join(self, true);
+        if let Some(hyper) = self.style.hyper {
+            hyper.post(self, true);
         }
     }
 
-    /// Turns the last layer's hidden states into the operand of an output head.
-    pub fn conclude(&mut self, out: Buf) -> Result<()> {
-        match self.style.streams {
-            Some(streams) => streams.mix(self, Streams::LAST_MIX, false, out),
+    /// Turns the last layer's hidden states into the input of an output head.
+    pub fn final_norm(&mut self, out: Buf) -> Result<()> {
+        match self.style.hyper {
+            Some(hyper) => hyper.pre(self, HyperConnections::FINAL_MODULE, false, out),
             None => self.norm("norm.weight", Model::HIDDEN, out),
         }
     }
 
     /// Appends several projections (module and rows) of one input as one op.
     pub fn project(&mut self, input: Buf, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
-        let out = self.wide(parts.iter().map(|(_, rows)| rows).sum());
+        let out = self.f32_buffer(parts.iter().map(|(_, rows)| rows).sum());
         let linear = self.linear(parts, biased, input, out)?;
         self.push(Op::Linear(linear));
         Ok(out)
@@ -237,7 +239,7 @@ impl<'a> Layer<'a> {
 
     /// Opens a mixer, and appends its input projections.
     pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
-        let input = self.open("input_layernorm.weight", "attn_hyper_connection")?;
+        let input = self.begin_block("input_layernorm.weight", "attn_hyper_connection")?;
         self.project(input, parts, biased)
     }
 
@@ -245,8 +247,8 @@ impl<'a> Layer<'a> {
     pub fn project_out(&mut self, module: &str, biased: bool, input: Buf) -> Result<()> {
         let linear = self.linear(&[(module, self.hidden)], biased, input, self.result())?;
         // A range of layers may start here, with anything in a result that is apart from the streams.
-        let add = self.style.streams.is_none().then_some(self.style.residual_scale);
-        self.close(Op::Linear(Linear { add, ..linear }));
+        let add = self.style.hyper.is_none().then_some(self.style.residual_scale);
+        self.end_block(Op::Linear(Linear { add, ..linear }));
         Ok(())
     }
 

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
+use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
 use spillway_ir::{Attention, Buf, Buffer, Op, Program};
 
-use crate::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen4_exp};
+use crate::arch::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen4_exp};
 
 type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
 
@@ -37,7 +37,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// The wide buffer that holds the hidden states in every program. The caller fills it for a range that lacks the
+    /// The F32 buffer that holds the hidden states in every program. The caller fills it for a range that lacks the
     /// first layer, and reads it after one that lacks the last.
     pub const HIDDEN: Buf = Buf(0);
 
@@ -50,7 +50,7 @@ impl Model {
             return Err(config.refuse("model_type", format_args!("the supported architectures are {known}")));
         };
         let mut model = build(checkpoint)?;
-        if checkpoint.contains(ROTARY_DIVISORS) {
+        if checkpoint.contains(ROPE_FREQS) {
             model.divide_frequencies(checkpoint)?;
         }
         checkpoint.expect_all_used()?;
@@ -62,16 +62,16 @@ impl Model {
         ["qwen3_5", "qwen4_exp"].iter().any(|family| self.architecture.starts_with(family))
     }
 
-    /// Adds a head from [`Checkpoint::open_head`] to the programs that include the last layer. If it does not fit,
+    /// Adds a head from [`Checkpoint::open_draft_head`] to the programs that include the last layer. If it does not fit,
     /// nothing changes.
     pub fn add_draft_head(&mut self, head: &Checkpoint) -> spillway_checkpoint::Result<()> {
         if !self.takes_draft_head() || self.whole.has_draft_head() {
             return Err(head.config().refuse("model_type", "it takes no draft head, or has one already"));
         }
         if self.architecture.starts_with("qwen4_exp") {
-            qwen4_exp::add_head(self, head)
+            qwen4_exp::add_mtp(self, head)
         } else {
-            qwen3_5::add_head(self, head)
+            qwen3_5::add_mtp(self, head)
         }
     }
 
@@ -79,7 +79,7 @@ impl Model {
     fn divide_frequencies(&mut self, checkpoint: &Checkpoint) -> spillway_checkpoint::Result<()> {
         for op in &mut self.whole.ops {
             let Op::Attention(Attention { frequencies, .. }) = op else { continue };
-            let divisors = checkpoint.vector(ROTARY_DIVISORS, &[frequencies.len()])?;
+            let divisors = checkpoint.vector(ROPE_FREQS, &[frequencies.len()])?;
             *frequencies = frequencies.iter().zip(&*divisors).map(|(frequency, divisor)| frequency / divisor).collect();
         }
         Ok(())
@@ -105,7 +105,7 @@ impl Model {
     }
 
     /// The ops of some layers: with the embedding if they include the first, and with the final norm and sampling if
-    /// they include the last. Ids from `vocabulary`, the tokenizer's size, up are never drawn.
+    /// they include the last. Ids from `vocabulary`, the tokenizer's size, up are never sampled.
     pub fn program(&self, layers: Range<usize>, vocabulary: usize) -> spillway_ir::Result<Program> {
         let count = self.layers();
         spillway_ir::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");

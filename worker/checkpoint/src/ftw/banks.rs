@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use spillway_ir::{Blob, FP8_BLOCK};
 
-use crate::skipped::has_idle_ending;
-use crate::tensor::Tensor;
+use crate::safetensors::tensor::Tensor;
+use crate::skipped::has_ignorable_suffix;
 use crate::{Result, Settings};
 
 const SUPPORTED: [&str; 3] = ["bf16", "fp8_block", "nvfp4"];
@@ -36,7 +36,7 @@ pub fn check_layouts(index: &Settings) -> Result<()> {
 /// Each expert's tensors, named as those of a dense block. `layers` are the canonical names of the blocks with experts.
 pub fn split(banks: Vec<Tensor>, layers: &[String], experts: usize) -> Result<Vec<(String, Tensor)>> {
     let mut by_layer = HashMap::new();
-    for bank in banks.into_iter().filter(|bank| !has_idle_ending(&bank.name)) {
+    for bank in banks.into_iter().filter(|bank| !has_ignorable_suffix(&bank.name)) {
         let (role, layer) = bank.name.split_once("#L").map_or((bank.name.as_str(), None), |(a, b)| (a, Some(b)));
         let held = match layer.map(str::parse::<usize>) {
             None => 0..layers.len(),

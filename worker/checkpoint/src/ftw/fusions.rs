@@ -2,7 +2,7 @@
 
 use spillway_ir::{Blob, FP8_BLOCK};
 
-use crate::tensor::Tensor;
+use crate::safetensors::tensor::Tensor;
 use crate::{Result, Settings};
 
 /// The last part of each fused module's name, and those of its members in order.

@@ -1,4 +1,4 @@
-//! The index of an FTW folder, which cuts tensors out of one stream of bytes that is spread over headerless shards.
+//! The index of an FTW folder, which cuts tensors out of one run of bytes that is scale_granularity over headerless shards.
 
 use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use serde::Deserialize;
 use spillway_ir::Blob;
 
-use crate::tensor::Tensor;
+use crate::safetensors::tensor::Tensor;
 use crate::{Error, Result, Settings, files};
 
 #[derive(Deserialize)]

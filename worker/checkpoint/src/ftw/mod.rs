@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 
 pub use fusions::{FUSIONS, PADDED};
 
-use crate::tensor::Tensor;
-use crate::{Error, Result, Settings, files, header, names, quantized};
+use crate::safetensors::tensor::Tensor;
+use crate::safetensors::{header, names, quantized};
+use crate::{Error, Result, Settings, files};
 
 pub const INDEX: &str = "freetoken_weight.json";
 /// FreeToken 0.2 added this key to the index, and stopped adding 1 to Qwen3.5's norms. `version` stayed 1.

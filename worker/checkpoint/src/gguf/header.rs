@@ -14,7 +14,7 @@ use crate::{Error, Result, Settings, files};
 pub const MAGIC: [u8; 4] = *b"GGUF";
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_DIMENSIONS: u32 = 4;
-const LARGEST_DIMENSION: u64 = (1 << 31) - 1;
+const MAX_DIMENSION: u64 = (1 << 31) - 1;
 
 pub struct Tensor {
     pub file: Arc<Path>,
@@ -110,7 +110,7 @@ fn check_signature(path: &Path, file: &Blob, reader: &mut Reader<'_>) -> Result<
 
 fn read_entry(reader: &mut Reader<'_>, alignment: u64) -> Result<Entry> {
     /// Far beyond any disk, and small enough that sums of offsets and sizes cannot overflow.
-    const LARGEST: u64 = 1 << 50;
+    const MAX_EXTENT: u64 = 1 << 50;
     let name = reader.string()?;
     reader.subject = format!("tensor {name}");
     let dimensions = reader.u32()?;
@@ -123,14 +123,14 @@ fn read_entry(reader: &mut Reader<'_>, alignment: u64) -> Result<Entry> {
 
     let format = types::format(type_id).map_err(|why| reader.refuse(why))?;
     let count = shape.iter().fold(1, |count: u64, &size| count.saturating_mul(size));
-    if count > LARGEST || !shape.iter().all(|size| (1..=LARGEST_DIMENSION).contains(size)) {
+    if count > MAX_EXTENT || !shape.iter().all(|size| (1..=MAX_DIMENSION).contains(size)) {
         return Err(reader.refuse(format_args!("has the impossible shape {shape:?}")));
     }
     let (cols, block) = (shape.last().map_or(1, |&cols| cols), format.block_cols() as u64);
     if !cols.is_multiple_of(block) {
         return Err(reader.refuse(format_args!("has rows of {cols} values, but {} packs {block}", format.name())));
     }
-    if offset > LARGEST {
+    if offset > MAX_EXTENT {
         return Err(reader.refuse(format_args!("has the impossible offset {offset}")));
     }
     if !offset.is_multiple_of(alignment) {

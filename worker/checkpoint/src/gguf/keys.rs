@@ -46,7 +46,7 @@ const NEUTRAL: [(&str, &[f64]); 32] = [
 ];
 
 /// How the keys start that cannot change the output.
-const HARMLESS: [&str; 28] = [
+const IGNORABLE: [&str; 28] = [
     // The tensors show these anyway.
     "embedding_length_",
     "expert_feed_forward_length",
@@ -131,7 +131,7 @@ impl<'a> Keys<'a> {
                 _ if let Some((_, neutral)) = NEUTRAL.iter().find(|(known, _)| *known == key) => {
                     metadata.expect_neutral(&[(full, neutral)])?
                 }
-                _ if HARMLESS.iter().any(|start| key.starts_with(start)) => {}
+                _ if IGNORABLE.iter().any(|start| key.starts_with(start)) => {}
                 _ => {
                     let why = "this is not supported in this architecture, and may change the output; choose another \
                                file, or remove the key to serve the model without it";

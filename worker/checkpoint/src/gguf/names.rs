@@ -1,7 +1,7 @@
 //! Canonical tensor names to GGUF's.
 
 /// The divisors of the rotary frequencies, in which GGUF stores Llama 3's scaling.
-pub const ROTARY_DIVISORS: &str = "rotary_divisors.weight";
+pub const ROPE_FREQS: &str = "rotary_divisors.weight";
 
 const GLOBAL: [(&str, &str); 7] = [
     ("embed_tokens", "token_embd"),

@@ -9,9 +9,9 @@ use serde_json::Value;
 use crate::{Error, Result, files};
 
 /// Published headers stay under 20 MB and 1.5 million values, nearly all of them the tokenizer's.
-const LARGEST_HEADER: u64 = 128 << 20;
+const MAX_HEADER_BYTES: u64 = 128 << 20;
 const MAX_VALUES: u64 = 4 << 20;
-const DEEPEST_ARRAY: usize = 4;
+const MAX_ARRAY_DEPTH: usize = 4;
 
 pub struct Reader<'a> {
     path: &'a Path,
@@ -37,8 +37,8 @@ impl<'a> Reader<'a> {
     /// Claims the next bytes.
     fn advance(&mut self, length: u64) -> Result<()> {
         let (start, end) = (self.position, self.position.saturating_add(length));
-        if end > LARGEST_HEADER {
-            let why = format!("claims {length} bytes at byte {start}, but a header may take only {LARGEST_HEADER}");
+        if end > MAX_HEADER_BYTES {
+            let why = format!("claims {length} bytes at byte {start}, but a header may take only {MAX_HEADER_BYTES}");
             return Err(self.refuse(why));
         }
         if end > self.size {
@@ -98,7 +98,7 @@ impl<'a> Reader<'a> {
             6 => float(f32::from_le_bytes(self.bytes()?).into()),
             7 => (self.bytes()? != [0]).into(),
             8 => self.string()?.into(),
-            9 if depth == DEEPEST_ARRAY => return Err(self.refuse(format_args!("nests over {depth} arrays"))),
+            9 if depth == MAX_ARRAY_DEPTH => return Err(self.refuse(format_args!("nests over {depth} arrays"))),
             9 => {
                 let (kind, count) = (self.u32()?, self.count("values", self.values_left)?);
                 self.values_left -= count as u64;

@@ -1,7 +1,7 @@
-//! The generation settings in a file's metadata. Each becomes a default of the card, or is refused.
+//! The generation settings in a file's metadata. Each becomes a sampling default, or is refused.
 
 use crate::generation::{self, SUPPRESSED, repetition_penalty, temperature, token_ids, top_k, top_p};
-use crate::{Card, Result, Settings};
+use crate::{ModelMetadata, Result, Settings};
 
 /// The text of a `generation_config.json` with the settings that GGUF has no key for. `convert` writes it.
 pub const EXTRA_GENERATION_CONFIG: &str = "spillway.generation_config";
@@ -24,13 +24,13 @@ const KNOWN: [&str; 10] = [
 const ORDERS: [[&str; 5]; 2] =
     [["penalties", "temperature", "top_k", "top_p", "min_p"], ["penalties", "top_k", "top_p", "min_p", "temperature"]];
 
-/// A card with only the generation settings. Ids above `largest` are never generated, and are left out.
-pub fn read(metadata: &Settings, largest: u32) -> Result<Card> {
+/// Metadata with only the generation settings. Ids above `largest` are never generated, and are left out.
+pub fn read(metadata: &Settings, largest: u32) -> Result<ModelMetadata> {
     let others = metadata.entries().filter(|(key, _)| key.strip_prefix(PREFIX).is_some_and(|it| !KNOWN.contains(&it)));
     for (key, _) in others {
         metadata.expect_neutral(&[(key, &[0.0])])?;
     }
-    let mut card = Card {
+    let mut model = ModelMetadata {
         temperature: temperature(metadata, "general.sampling.temp")?,
         top_k: top_k(metadata, "general.sampling.top_k")?,
         top_p: top_p(metadata, "general.sampling.top_p")?,
@@ -39,9 +39,9 @@ pub fn read(metadata: &Settings, largest: u32) -> Result<Card> {
         ..generation::read(&metadata.embedded(EXTRA_GENERATION_CONFIG)?, largest)?
     };
     let suppressed = token_ids(metadata, "tokenizer.ggml.suppress_tokens", largest)?;
-    card.logit_bias.extend(suppressed.into_iter().map(|id| (id, SUPPRESSED)));
-    check_sequence(metadata, &card)?;
-    Ok(card)
+    model.logit_bias.extend(suppressed.into_iter().map(|id| (id, SUPPRESSED)));
+    check_sequence(metadata, &model)?;
+    Ok(model)
 }
 
 /// Spillway's covers the whole context.
@@ -58,15 +58,15 @@ fn penalty(metadata: &Settings) -> Result<Option<f32>> {
 }
 
 /// The samplers that do anything must all be listed, in a usual order.
-fn check_sequence(metadata: &Settings, card: &Card) -> Result<()> {
+fn check_sequence(metadata: &Settings, model: &ModelMetadata) -> Result<()> {
     const KEY: &str = "general.sampling.sequence";
     let Some(sequence) = metadata.get::<String>(KEY)?.filter(|sequence| !sequence.is_empty()) else { return Ok(()) };
     let is_active = |sampler: &&str| match *sampler {
-        "penalties" => card.repetition_penalty.is_some_and(|penalty| penalty != 1.0),
-        "temperature" => card.temperature.is_some_and(|temperature| temperature != 1.0),
-        "top_k" => card.top_k.is_some_and(|count| count > 0),
-        "top_p" => card.top_p.is_some_and(|share| share < 1.0),
-        "min_p" => card.min_p.is_some_and(|share| share > 0.0),
+        "penalties" => model.repetition_penalty.is_some_and(|penalty| penalty != 1.0),
+        "temperature" => model.temperature.is_some_and(|temperature| temperature != 1.0),
+        "top_k" => model.top_k.is_some_and(|count| count > 0),
+        "top_p" => model.top_p.is_some_and(|share| share < 1.0),
+        "min_p" => model.min_p.is_some_and(|share| share > 0.0),
         _ => false,
     };
     let sequence = sequence.replace('-', "_");

@@ -19,7 +19,7 @@ pub fn find_gguf(path: &Path) -> Result<Option<PathBuf>> {
     let Ok(entries) = fs::read_dir(path) else {
         return Ok((ends_in(path, "gguf") || starts_with_magic(path)).then(|| path.to_owned()));
     };
-    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors")) || crate::is_import(path) {
+    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors")) || crate::is_ftw_or_q4nx(path) {
         return Ok(None);
     }
     match GgufModel::in_folder(path, 1).as_slice() {

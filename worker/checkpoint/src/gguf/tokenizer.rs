@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::splitting::{Family, byte_level};
+use super::pre_tokenizer::{PreTokenizer, byte_level};
 use crate::{Result, Settings};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -16,7 +16,7 @@ const MERGES: &str = "tokenizer.ggml.merges";
 const SCORES: &str = "tokenizer.ggml.scores";
 
 /// Deriving merges takes time with the square of a piece's length, which is under 100 bytes in practice.
-const LONGEST_PIECE: usize = 512;
+const MAX_PIECE_BYTES: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -121,7 +121,7 @@ impl<'a> Tokenizer<'a> {
     }
 
     fn byte_level(&self) -> Result<Document<'_>> {
-        let family = Family::read(self.metadata)?;
+        let family = PreTokenizer::read(self.metadata)?;
         let merges = list(self.metadata, MERGES, None, Value::as_str)?.into_iter().enumerate().map(|(index, merge)| {
             let known = |&(left, right): &(&str, &str)| {
                 [left, right, &[left, right].concat()].iter().all(|text| self.ids.contains_key(text))
@@ -133,7 +133,7 @@ impl<'a> Tokenizer<'a> {
         let stages = json!({
             "normalizer": self.switch("normalizer.nfc", family.composes_unicode())?.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": family.pre_tokenizer(),
-            "post_processor": self.marks(family.adds_bos())?,
+            "post_processor": self.post_processor(family.adds_bos())?,
             "decoder": byte_level(false),
         });
         let options = json!({"type": "BPE", "ignore_merges": family.keeps_whole_words()});
@@ -153,7 +153,7 @@ impl<'a> Tokenizer<'a> {
         self.metadata.only("tokenizer.ggml.metaspace.prepend_scheme", &[scheme])?;
         let stages = json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false},
-            "post_processor": self.marks(true)?,
+            "post_processor": self.post_processor(true)?,
             "decoder": {"type": "Sequence", "decoders": decoders},
         });
         let unknown = self.named("unknown")?.map(|token| token.text);
@@ -173,8 +173,8 @@ impl<'a> Tokenizer<'a> {
         let flat = pieces.windows(2).all(|pair| scores[pair[0].id as usize] == scores[pair[1].id as usize]);
         let mut merges = Vec::new();
         for &Token { id, text, .. } in pieces {
-            if text.len() > LONGEST_PIECE {
-                let why = format!("token {id} has {} bytes, over the limit of {LONGEST_PIECE}", text.len());
+            if text.len() > MAX_PIECE_BYTES {
+                let why = format!("token {id} has {} bytes, over the limit of {MAX_PIECE_BYTES}", text.len());
                 return Err(self.metadata.refuse(TOKENS, why));
             }
             let score = match flat {
@@ -192,7 +192,7 @@ impl<'a> Tokenizer<'a> {
     }
 
     /// The stage that puts the start and end tokens around a prompt, where the file asks for them.
-    fn marks(&self, adds_bos: bool) -> Result<Value> {
+    fn post_processor(&self, adds_bos: bool) -> Result<Value> {
         let (mut template, mut marks) = (Vec::new(), json!({}));
         for (role, default) in [("bos", adds_bos), ("eos", false)] {
             let wanted = self.switch(&format!("add_{role}_token"), default)?;

@@ -6,7 +6,7 @@ use spillway_ir::{Blob, Format, Matrix, Mlp, Vector};
 
 use super::Gguf;
 use super::header::Tensor;
-use super::names::{Name, ROTARY_DIVISORS};
+use super::names::{Name, ROPE_FREQS};
 use crate::ngram::with_one_scale;
 use crate::{Error, Result};
 
@@ -51,7 +51,7 @@ impl Gguf {
             values.iter_mut().for_each(|decay| *decay = decay.abs().ln());
         } else if self.storage.offset_norms && name.module.contains("norm") && name.module != "ssm_norm" {
             values.iter_mut().for_each(|weight| *weight -= 1.0);
-        } else if canonical == ROTARY_DIVISORS {
+        } else if canonical == ROPE_FREQS {
             expect(&values, "positive", |divisor| divisor.is_normal() && divisor > 0.0)?;
         }
         Ok(values.into())

@@ -13,15 +13,16 @@ use safetensors::Dtype;
 use serde_json::Value;
 use spillway_ir::{Blob, Format, Matrix, MatrixView};
 
-pub use names::{stored_name, twin_name};
+pub use names::{bf16_copy_name, stored_name};
 pub use tiles::{Order, TILE_COLS, TILE_ROWS, Tile, pack, unpack};
 
-pub use crate::names::is_offset_norm;
+pub use crate::safetensors::names::is_offset_norm;
 
-use crate::gguf::Family;
-use crate::quantized::{Rows, transposed};
-use crate::tensor::Tensor;
-use crate::{Checkpoint, Error, Result, Settings, files, header};
+use crate::gguf::PreTokenizer;
+use crate::safetensors::header;
+use crate::safetensors::quantized::{Rows, transposed};
+use crate::safetensors::tensor::Tensor;
+use crate::{Checkpoint, Error, Result, Settings, files};
 
 pub const FILE: &str = "model.q4nx";
 /// Q8_0 with room for offsets, which it does not have.
@@ -62,9 +63,9 @@ pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Te
     }
     let order = order::detect(&tensors)?;
     // A BF16 copy is more exact than its tiles.
-    let twins = tensors.keys().filter_map(|name| Some((name.clone(), twin_key(name)?)));
-    for (name, twin) in Vec::from_iter(twins) {
-        if let Some(copy) = tensors.remove(&twin) {
+    let copies = tensors.keys().filter_map(|name| Some((name.clone(), bf16_copy_key(name)?)));
+    for (name, copy) in Vec::from_iter(copies) {
+        if let Some(copy) = tensors.remove(&copy) {
             tensors.insert(name, copy);
         }
     }
@@ -81,26 +82,26 @@ fn restored(name: &str, tensor: Tensor) -> Result<Tensor> {
     } else if is_offset_norm(name) {
         tensor.mapped(|weight| weight - 1.0)
     } else if name.ends_with("conv1d.weight") {
-        flipped(tensor).map(|tensor| Tensor { shape: vec![tensor.shape[0], 1, tensor.shape[1]], ..tensor })
-    } else if twin_name(name).is_some() {
-        flipped(tensor)
+        transposed_tensor(tensor).map(|tensor| Tensor { shape: vec![tensor.shape[0], 1, tensor.shape[1]], ..tensor })
+    } else if bf16_copy_name(name).is_some() {
+        transposed_tensor(tensor)
     } else {
         Ok(tensor)
     }
 }
 
-fn flipped(tensor: Tensor) -> Result<Tensor> {
+fn transposed_tensor(tensor: Tensor) -> Result<Tensor> {
     let &[cols @ (1..), rows @ (1..)] = &tensor.shape[..] else { return Err(tensor.refuse("must be a matrix")) };
     let transpose = if tensor.float_format()? == Format::F32 { transposed::<4> } else { transposed::<2> };
     Ok(Tensor { shape: vec![rows, cols], data: transpose(tensor.data, cols, Rows::all(rows)), ..tensor })
 }
 
-fn twin<'a>(tensors: &'a HashMap<String, Tensor>, name: &str) -> Option<&'a Tensor> {
-    tensors.get(&twin_key(name)?)
+fn bf16_copy<'a>(tensors: &'a HashMap<String, Tensor>, name: &str) -> Option<&'a Tensor> {
+    tensors.get(&bf16_copy_key(name)?)
 }
 
-fn twin_key(name: &str) -> Option<String> {
-    names::canonical(&twin_name(name)?)
+fn bf16_copy_key(name: &str) -> Option<String> {
+    names::canonical(&bf16_copy_name(name)?)
 }
 
 fn unusable(scale: f32) -> String {
@@ -111,7 +112,7 @@ fn unusable(scale: f32) -> String {
 pub(crate) fn corrected_tokenizer(text: &[u8]) -> Option<Vec<u8>> {
     let mut tokenizer: Value = serde_json::from_slice(text).ok()?;
     let is_generic = |stage: &Value| stage["type"] == "ByteLevel" && stage["use_regex"] != false;
-    *tokenizer.get_mut("pre_tokenizer").filter(|stage| is_generic(stage))? = Family::Qwen35.pre_tokenizer();
+    *tokenizer.get_mut("pre_tokenizer").filter(|stage| is_generic(stage))? = PreTokenizer::Qwen35.pre_tokenizer();
     Some(tokenizer.to_string().into_bytes())
 }
 

@@ -23,12 +23,12 @@ pub fn stored_name(canonical: &str) -> String {
 }
 
 pub fn canonical(stored: &str) -> Option<String> {
-    let name = crate::names::canonical(stored)?;
+    let name = crate::safetensors::names::canonical(stored)?;
     Some(ENDINGS.iter().find_map(|(to, from)| swap(&name, from, to)).unwrap_or(name))
 }
 
 /// The stored name of the BF16 copy, for the DeltaNet's two small projections, which have one beside their tiles.
-pub fn twin_name(canonical: &str) -> Option<String> {
+pub fn bf16_copy_name(canonical: &str) -> Option<String> {
     let is_small = ["in_proj_a.weight", "in_proj_b.weight"].iter().any(|end| canonical.ends_with(end));
     swap(&stored_name(canonical), "weight", "bf16.weight").filter(|_| is_small)
 }

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use spillway_ir::Format;
 
 use super::tiles::{Order, TILE_COLS, TILE_ROWS, Tile, unpack};
-use super::{Tiled, twin};
+use super::{Tiled, bf16_copy};
 use crate::Result;
-use crate::tensor::Tensor;
+use crate::safetensors::tensor::Tensor;
 
 /// Tiles of each kind that are sampled.
 const SAMPLES: usize = 32;
@@ -25,7 +25,8 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     // Every copy is compared, since Spillway computes with the copies, and nothing else would read their tiles.
     let mut orders = Order::ALL.to_vec();
     for (name, tiled) in &tiled {
-        orders = twin(tensors, name).map_or(Ok(orders.clone()), |twin| by_twin(tiled, twin, &orders))?;
+        orders =
+            bf16_copy(tensors, name).map_or(Ok(orders.clone()), |copy| orders_matching_copy(tiled, copy, &orders))?;
     }
     if let [order] = orders[..] {
         return Ok(order);
@@ -53,9 +54,9 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
 }
 
 /// Those of the orders in which the tiles agree with their BF16 copy, in every row and as a whole. There must be one.
-fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Order>> {
-    let &[rows, cols @ (1..)] = &twin.shape[..] else { return Err(twin.refuse("must be a matrix")) };
-    let (wanted, mut agreeing) = (twin.floats()?, Vec::new());
+fn orders_matching_copy(tiled: &Tiled<'_>, copy: &Tensor, orders: &[Order]) -> Result<Vec<Order>> {
+    let &[rows, cols @ (1..)] = &copy.shape[..] else { return Err(copy.refuse("must be a matrix")) };
+    let (wanted, mut agreeing) = (copy.floats()?, Vec::new());
     let energy = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>();
     let limit = tiled.kind.format().rounding_limit() as f32;
     // A row that is next to nothing may round to nothing.
@@ -77,7 +78,7 @@ fn by_twin(tiled: &Tiled<'_>, twin: &Tensor, orders: &[Order]) -> Result<Vec<Ord
         let tried = if orders.len() > 1 { "both element orders" } else { "the other tiles' element order" };
         return Err(tiled.tensor.refuse(format_args!(
             "differs from its copy {} in {tried}, so the file is damaged or of an unknown generation",
-            twin.name
+            copy.name
         )));
     }
     Ok(agreeing)

@@ -1,13 +1,13 @@
 //! Each generation setting is honoured, refused by name, or cannot matter.
 
 use serde_json::{Value, json};
-use spillway_checkpoint::{Card, Result};
+use spillway_checkpoint::{ModelMetadata, Result};
 
-use crate::card::card;
 use crate::folder::assert_refused;
+use crate::metadata::metadata;
 
-fn read(settings: Value) -> Result<Card> {
-    card(&[("generation_config.json", settings)])
+fn read(settings: Value) -> Result<ModelMetadata> {
+    metadata(&[("generation_config.json", settings)])
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn neutral_values_and_settings_that_cannot_matter_are_accepted() {
         "length_penalty": 2.0, "early_stopping": true, "use_cache": false, "cache_implementation": "hybrid",
         "max_length": 20, "renormalize_logits": true, "prompt_lookup_num_tokens": 5, "chat_format": "chatml",
     });
-    assert_eq!(read(settings).unwrap(), card(&[]).unwrap());
+    assert_eq!(read(settings).unwrap(), metadata(&[]).unwrap());
     assert_eq!(read(json!({"do_sample": false, "typical_p": 0.5})).unwrap().temperature, Some(0.0));
 }
 
@@ -58,17 +58,17 @@ fn bans_and_biases_become_one_map_and_are_written_back() {
 #[test]
 fn config_json_counts_only_without_a_file_of_their_own() {
     let config = ("config.json", json!({"top_k": 5, "text_config": {"top_k": 7, "suppress_tokens": [1]}}));
-    let found = card(std::slice::from_ref(&config)).unwrap();
+    let found = metadata(std::slice::from_ref(&config)).unwrap();
     assert_eq!(json!(found.generation_config()), json!({"do_sample": true, "top_k": 5, "suppress_tokens": [1]}));
-    assert!(card(&[config, ("generation_config.json", json!({}))]).unwrap().generation_config().is_empty());
-    assert_refused(card(&[("config.json", json!({"num_beams": 2}))]), &["config.json", "num_beams is 2"]);
+    assert!(metadata(&[config, ("generation_config.json", json!({}))]).unwrap().generation_config().is_empty());
+    assert_refused(metadata(&[("config.json", json!({"num_beams": 2}))]), &["config.json", "num_beams is 2"]);
 }
 
 #[test]
 fn a_stop_string_in_a_special_token_makes_it_a_stop_token() {
     let added = json!([{"id": 1, "content": "<end>", "special": true}]);
     let tokenizer = ("tokenizer.json", json!({"added_tokens": added, "model": {"vocab": {"a": 0}}}));
-    let with = |stop: &str| card(&[tokenizer.clone(), ("generation_config.json", json!({"stop_strings": [stop]}))]);
+    let with = |stop: &str| metadata(&[tokenizer.clone(), ("generation_config.json", json!({"stop_strings": [stop]}))]);
     assert_eq!(with("<end>").unwrap().stop_ids, [1]);
     assert_refused(with("<end>\n"), &["stop_strings", "special token <end>"]);
 }

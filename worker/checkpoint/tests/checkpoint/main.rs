@@ -1,10 +1,10 @@
 //! Opens model folders written byte by byte.
 
-mod card;
 mod folder;
 mod generation;
 mod gguf;
 mod imports;
+mod metadata;
 mod mutations;
 mod quantized;
 mod refusals;

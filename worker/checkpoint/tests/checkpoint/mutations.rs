@@ -5,8 +5,8 @@ use proptest::sample::Index;
 use serde_json::json;
 use spillway_checkpoint::{Checkpoint, Result};
 
-use crate::card::{card, tokenizer};
 use crate::folder::{Folder, Tensor, counting, header_and_data, join, mutate, mutations, safetensors, seeded};
+use crate::metadata::{metadata, tokenizer};
 use crate::weights::fp8_ones;
 
 fn tensors() -> [Tensor; 5] {
@@ -76,6 +76,6 @@ proptest! {
             "generation_config.json": {"temperature": 1, "top_k": 1, "top_p": 1, "do_sample": true},
         }), changes);
         let files = files.as_object().into_iter().flatten().map(|(name, content)| (name.as_str(), content.clone()));
-        prop_assert!(is_one_line(card(&files.collect::<Vec<_>>())));
+        prop_assert!(is_one_line(metadata(&files.collect::<Vec<_>>())));
     }
 }

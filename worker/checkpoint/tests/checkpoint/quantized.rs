@@ -8,7 +8,7 @@ use spillway_ir::{Format, Matrix};
 use crate::folder::{Folder, Tensor, assert_refused, counting, header_and_data, join, mutate, mutations, seeded};
 use crate::weights::{fp8_ones, row};
 
-const HEAD: &str = "lm_head.weight";
+const LM_HEAD: &str = "lm_head.weight";
 
 /// Bytes that differ from their neighbours, and are all sound as scales.
 fn bytes(name: &str, dtype: &'static str, shape: &[usize]) -> Tensor {
@@ -22,14 +22,14 @@ fn scalar(name: &str, value: f32) -> Tensor {
 
 fn nvfp4(rows: usize, cols: usize) -> Vec<Tensor> {
     vec![
-        bytes(HEAD, "U8", &[rows, cols / 2]),
+        bytes(LM_HEAD, "U8", &[rows, cols / 2]),
         bytes("lm_head.weight_scale", "F8_E4M3", &[rows, cols / 16]),
         scalar("lm_head.weight_scale_2", 0.25),
     ]
 }
 
 fn head(tensors: &[Tensor], rows: usize, cols: usize) -> Result<Matrix> {
-    Checkpoint::open(Folder::new(tensors).path())?.matrix(HEAD, rows, cols)
+    Checkpoint::open(Folder::new(tensors).path())?.matrix(LM_HEAD, rows, cols)
 }
 
 /// Read in parts that start inside rows and blocks, as back ends do.
@@ -106,7 +106,8 @@ fn the_shape_of_fp8_scales_tells_what_they_cover() {
         (&[2, 2], Format::Fp8Block, [2.0, 3.0]),
     ];
     for (shape, format, ends) in cases {
-        let matrix = head(&[fp8_ones(HEAD, &[130, 130]), counting("lm_head.weight_scale", shape)], 130, 130).unwrap();
+        let matrix =
+            head(&[fp8_ones(LM_HEAD, &[130, 130]), counting("lm_head.weight_scale", shape)], 130, 130).unwrap();
         let last = row(&matrix, 129);
         assert_eq!((matrix.format, [last[0], last[129]]), (format, ends));
     }
@@ -138,7 +139,7 @@ fn unusable_block_scales_fail_the_load_rather_than_the_opening() {
 #[test]
 fn other_packings_are_refused_by_tensor() {
     let [codes, scales, global] = <[Tensor; 3]>::try_from(nvfp4(2, 64)).unwrap();
-    let (packed, fp8) = (bytes("lm_head.weight_packed", "U8", &[2, 32]), fp8_ones(HEAD, &[2, 64]));
+    let (packed, fp8) = (bytes("lm_head.weight_packed", "U8", &[2, 32]), fp8_ones(LM_HEAD, &[2, 64]));
     let scales_of = |dtype, groups| bytes("lm_head.weight_scale", dtype, &[2, groups]);
     let stray = |name| vec![bytes(name, "U8", &[2])];
     let cases: [(Vec<Tensor>, &[&str]); 15] = [
@@ -152,7 +153,7 @@ fn other_packings_are_refused_by_tensor() {
         (vec![packed, scales, scalar("lm_head.weight_global_scale", 0.0)], &["global_scale holds 0"]),
         (vec![("lm_head.weight_packed".into(), "I32", vec![2, 8], vec![0; 64])], &["is I32", "integer"]),
         (vec![fp8, scales_of("U8", 2)], &["has shape [2, 2]", "per row [2, 1]"]),
-        (vec![counting(HEAD, &[2, 64]), scalar("lm_head.weight_scale", 2.0)], &["is f32", "lm_head.weight_scale"]),
+        (vec![counting(LM_HEAD, &[2, 64]), scalar("lm_head.weight_scale", 2.0)], &["is f32", "lm_head.weight_scale"]),
         (stray("lm_head.qweight"), &["lm_head.qweight", "GPTQ or AWQ"]),
         (stray("lm_head.weight.absmax"), &["bitsandbytes"]),
         (stray("lm_head.pre_quant_scale"), &["AWQ"]),
@@ -213,7 +214,7 @@ proptest! {
         let folder = Folder::new(&[]);
         folder.write("model.safetensors", join(&mutate(header, changes), &data));
         if let Ok(checkpoint) = Checkpoint::open(folder.path()) {
-            let (head, experts) = (checkpoint.matrix(HEAD, 1, 64), checkpoint.experts("layers.0.e", 2, 32, 1));
+            let (head, experts) = (checkpoint.matrix(LM_HEAD, 1, 64), checkpoint.experts("layers.0.e", 2, 32, 1));
             for matrix in experts.iter().flatten().flat_map(|expert| expert.matrices()).chain(&head) {
                 prop_assert!(loaded(matrix).err().is_none_or(|error| error.to_string().contains("scale")));
             }

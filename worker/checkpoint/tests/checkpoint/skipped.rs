@@ -63,7 +63,7 @@ fn a_draft_head_may_lie_beside_a_trunk_but_holds_nothing_unknown() {
         let folder = Folder::new(&[counting("norm.weight", &[1])]);
         let tensors = [counting("mtp.layers.0.x", &[1]), counting(extra, &[1])];
         let path = folder.write("head.safetensors", safetensors(&tensors));
-        let head = Checkpoint::open(folder.path())?.open_head(&path, true)?.unwrap();
+        let head = Checkpoint::open(folder.path())?.open_draft_head(&path, true)?.unwrap();
         head.vector("layers.0.x", &[1])?;
         head.expect_all_used()
     };

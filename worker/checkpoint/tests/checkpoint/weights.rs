@@ -65,8 +65,8 @@ fn the_index_decides_which_shards_and_copies_count() {
     let first = folder.write("a.safetensors", safetensors(&[counting("norm.a", &[1]), counting("norm.b", &[9])]));
     folder.write("b.safetensors", safetensors(&[counting("norm.b", &[2])]));
     folder.write("stale.safetensors", "not read");
-    let homes = json!({"norm.a": "a.safetensors", "norm.b": "b.safetensors", "mtp.fc": "absent.safetensors"});
-    folder.write("model.safetensors.index.json", json!({"weight_map": homes}).to_string());
+    let weight_map = json!({"norm.a": "a.safetensors", "norm.b": "b.safetensors", "mtp.fc": "absent.safetensors"});
+    folder.write("model.safetensors.index.json", json!({"weight_map": weight_map}).to_string());
     for path in [folder.path(), &first] {
         let checkpoint = Checkpoint::open(path).unwrap();
         assert!(checkpoint.contains("norm.a"));

@@ -3,14 +3,14 @@
 //! Every function runs on one thread and takes any values. Quantized formats store NaN as zero, and a value past their
 //! range as its end, so what they write always decodes to finite numbers.
 
-mod k;
-mod narrow;
-mod small;
+mod fp8_fp4;
+mod k_quants;
+mod legacy_quants;
 #[cfg(test)]
 mod tests;
 
+pub use fp8_fp4::{fp8_band, mxfp4_split, nvfp4, nvfp4_global_scale, nvfp4_split};
 use half::{bf16, f16};
-pub use narrow::{fp8_band, mxfp4_split, nvfp4, nvfp4_global_scale, nvfp4_split};
 use spillway_ir::{FP8_BLOCK, Format};
 
 /// The largest value of the formats whose scales are f16.
@@ -64,15 +64,15 @@ fn encoder(format: Format) -> Option<Encoder> {
             let limit = bf16::MAX.to_f32();
             each(values, out, |&[value], out| *out = bf16::from_f32(saturated(value, limit)).to_le_bytes())
         },
-        Format::Mxfp4 => |values, out| each(values, out, narrow::mxfp4),
-        Format::Q4_0 => |values, out| each(values, out, small::q4_0),
-        Format::Q4_1 => |values, out| each(values, out, small::q4_1),
-        Format::Q5_0 => |values, out| each(values, out, small::q5_0),
-        Format::Q5_1 => |values, out| each(values, out, small::q5_1),
-        Format::Q8_0 => |values, out| each(values, out, small::q8_0),
-        Format::Q4K => |values, out| each(values, out, k::q4_k),
-        Format::Q5K => |values, out| each(values, out, k::q5_k),
-        Format::Q6K => |values, out| each(values, out, k::q6_k),
+        Format::Mxfp4 => |values, out| each(values, out, fp8_fp4::mxfp4),
+        Format::Q4_0 => |values, out| each(values, out, legacy_quants::q4_0),
+        Format::Q4_1 => |values, out| each(values, out, legacy_quants::q4_1),
+        Format::Q5_0 => |values, out| each(values, out, legacy_quants::q5_0),
+        Format::Q5_1 => |values, out| each(values, out, legacy_quants::q5_1),
+        Format::Q8_0 => |values, out| each(values, out, legacy_quants::q8_0),
+        Format::Q4K => |values, out| each(values, out, k_quants::q4_k),
+        Format::Q5K => |values, out| each(values, out, k_quants::q5_k),
+        Format::Q6K => |values, out| each(values, out, k_quants::q6_k),
         _ => return None,
     })
 }
@@ -101,14 +101,14 @@ fn saturated(value: f32, limit: f32) -> f32 {
 }
 
 #[inline(always)]
-fn tame(value: f32, limit: f32) -> f32 {
+fn clamp_finite(value: f32, limit: f32) -> f32 {
     if value.is_nan() { 0.0 } else { value.clamp(-limit, limit) }
 }
 
 #[inline(always)]
-fn tamed<const N: usize>(values: &[f32; N], limit: f32) -> [f32; N] {
+fn clamp_all<const N: usize>(values: &[f32; N], limit: f32) -> [f32; N] {
     let mut values = *values;
-    values.iter_mut().for_each(|value| *value = tame(*value, limit));
+    values.iter_mut().for_each(|value| *value = clamp_finite(*value, limit));
     values
 }
 

@@ -1,6 +1,6 @@
 //! The Qwen families as FTW, with the buffers that FreeToken 0.2 builds from the folder's `config.json`.
 
-mod stream;
+mod shards;
 mod table;
 
 use serde_json::{Value, json};
@@ -8,11 +8,11 @@ use spillway_checkpoint::Weight;
 use spillway_checkpoint::ftw::{FAMILIES, FUSIONS, INDEX, LAYER_FORMATS, PADDED};
 use spillway_ir::{FP8_BLOCK, Format, Matrix};
 
-use self::stream::{Kind, Stream};
+use self::shards::{Kind, ShardWriter};
+use crate::canonical::{LM_HEAD, MTP_PREFIX, expert_parts};
 use crate::part::File;
-use crate::plan::Wish;
-use crate::source::{DRAFT, HEAD, expert_parts};
-use crate::{Error, Planner, Result, Source, folder};
+use crate::plan::TypeRequest;
+use crate::{CanonicalModel, Error, Planner, Result, folder};
 
 /// FreeToken's own default.
 const SHARD_BYTES: usize = 8 << 30;
@@ -20,18 +20,18 @@ const INDEXER: (&str, &[&str]) = ("index_qk_proj", &["q_proj", "k_proj"]);
 const LARGE: &str = ".in_proj_qkvz.";
 const SMALL: &str = ".in_proj_ba.";
 const UNQUANTIZED: &str = "FreeToken holds it unquantized";
-const RAGGED: &str = "FreeToken takes FP8 only in whole blocks of 128 × 128";
+const PARTIAL_BLOCKS: &str = "FreeToken takes FP8 only in whole blocks of 128 × 128";
 
-pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> {
+pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
     if !FAMILIES.contains(&source.architecture.as_str()) {
         let (known, found) = (FAMILIES.join(", "), &source.architecture);
         return Err(Error::new(format_args!("FTW is written for {known}, and this is {found}")));
     }
-    let mut writer = Writer { source, planner, stream: Stream::new(SHARD_BYTES), unquantized: Vec::new() };
+    let mut writer = Writer { source, planner, out_shards: ShardWriter::new(SHARD_BYTES), unquantized: Vec::new() };
     let mut config = folder::config(source)?;
     let mut tables = Vec::new();
     for weight in &source.weights {
-        if weight.name.starts_with(DRAFT) {
+        if weight.name.starts_with(MTP_PREFIX) {
             writer.planner.omit(weight, "FTW has no draft head");
         } else if weight.name.ends_with(".ngram_embedding.weight") {
             let (table, shards) = writer.table(weight, tables.len())?;
@@ -42,7 +42,7 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
         }
     }
     let layout = writer.banks()?;
-    let Writer { stream, unquantized, planner, .. } = writer;
+    let Writer { out_shards, unquantized, planner, .. } = writer;
     planner.note("the result is for FreeToken 0.2, and has no vision tower; 0.1 would misread it");
 
     if source.architecture == "qwen4_exp" {
@@ -54,7 +54,7 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
     }
     let mut files = folder::tokenizer_files(source)?;
     files.push(folder::json_file("config.json", &config));
-    let (shards, mut index) = stream.finish();
+    let (shards, mut index) = out_shards.finish();
     let names = |files: &[File]| Value::from_iter(files.iter().map(|file| file.name.clone()));
     (index["copied_metadata"], index["side_files"]) = (names(&files), names(&tables));
     (index["quant_format"], index[LAYER_FORMATS]) = (layout.into(), Value::Null);
@@ -78,9 +78,9 @@ fn quantization(format: Format, unquantized: Vec<String>) -> Option<Value> {
 }
 
 struct Writer<'a, 'b> {
-    source: &'a Source,
+    source: &'a CanonicalModel,
     planner: &'a mut Planner<'b>,
-    stream: Stream,
+    out_shards: ShardWriter,
     /// Patterns of module names, which hold whatever FreeToken puts before `layers`.
     unquantized: Vec<String>,
 }
@@ -110,7 +110,7 @@ impl<'a> Writer<'a, '_> {
 
     /// The name of the tensor that a weight comes first in, and all that the tensor holds.
     fn fusion(&self, weight: &'a Weight) -> Option<(String, Vec<&'a Weight>)> {
-        let stored = |name: &str| if name == HEAD { name.into() } else { format!("model.{name}") };
+        let stored = |name: &str| if name == LM_HEAD { name.into() } else { format!("model.{name}") };
         if let [role, leaf, parent] = weight.name.rsplitn(3, '.').collect::<Vec<_>>()[..] {
             let known = FUSIONS.into_iter().filter(|(fused, _)| *fused != "in_proj").chain([INDEXER]);
             for (fused, members) in known.filter(|(_, members)| members.contains(&leaf)) {
@@ -132,19 +132,26 @@ impl<'a> Writer<'a, '_> {
         let is_special = [".indexer.", ".ple."].iter().any(|module| name.contains(module));
         let (wanted, why, allowed) = if name.ends_with(".A_log") || name.ends_with(".dt_bias") {
             (Format::F32, Some("FreeToken holds it in F32"), vec![Format::F32])
-        } else if name != HEAD && (!is_projection || is_special) {
+        } else if name != LM_HEAD && (!is_projection || is_special) {
             (Format::Bf16, Some(UNQUANTIZED), vec![Format::Bf16])
-        } else if self.is_ragged(members) {
-            (Format::Bf16, Some(RAGGED), vec![Format::Bf16])
-        } else if name == HEAD {
+        } else if self.has_partial_blocks(members) {
+            (Format::Bf16, Some(PARTIAL_BLOCKS), vec![Format::Bf16])
+        } else if name == LM_HEAD {
             (Format::Bf16, Some("it is BF16 unless a rule says otherwise"), vec![Format::Bf16, target])
         } else {
             (target, None, vec![Format::Bf16, target])
         };
-        self.planner.choose(Wish { name, weights: members, shape: &shape(members), wanted, why, allowed: &allowed })
+        self.planner.choose(TypeRequest {
+            name,
+            weights: members,
+            shape: &shape(members),
+            wanted,
+            why,
+            allowed: &allowed,
+        })
     }
 
-    fn is_ragged(&self, weights: &[&Weight]) -> bool {
+    fn has_partial_blocks(&self, weights: &[&Weight]) -> bool {
         let sizes = || weights.iter().flat_map(|weight| &weight.shape);
         self.planner.format == Format::Fp8Block && !sizes().all(|size| size.is_multiple_of(FP8_BLOCK))
     }
@@ -164,7 +171,7 @@ impl<'a> Writer<'a, '_> {
                 name.contains(INDEXER.0).then(|| name["model.".len()..].trim_end_matches(".weight")),
             );
         }
-        self.stream.matrices(Kind::Weight, name, &shape, matrices, format);
+        self.out_shards.matrices(Kind::Weight, name, &shape, matrices, format);
     }
 
     fn leave_unquantized<'m>(&mut self, modules: impl IntoIterator<Item = &'m str>) {
@@ -176,14 +183,14 @@ impl<'a> Writer<'a, '_> {
     fn banks(&mut self) -> Result<Option<&'static str>> {
         let groups = self.source.groups();
         let routed =
-            |group: &&Vec<&Weight>| expert_parts(&group[0].name).is_some() && !group[0].name.starts_with(DRAFT);
+            |group: &&Vec<&Weight>| expert_parts(&group[0].name).is_some() && !group[0].name.starts_with(MTP_PREFIX);
         let groups: Vec<_> = groups.iter().filter(routed).collect();
         let Some(first) = groups.first() else { return Ok(None) };
         if groups.len() != 3 * self.source.layers {
             return Err(Error::new("FreeToken needs experts in every layer, and some of this model's are dense"));
         }
         let fits = first[0].shape.iter().all(|size| size.is_multiple_of(self.planner.format.block_cols()));
-        let format = if fits && !self.is_ragged(first) { self.planner.format } else { Format::Bf16 };
+        let format = if fits && !self.has_partial_blocks(first) { self.planner.format } else { Format::Bf16 };
         let (why, allowed) = (Some("all experts take one type, whose blocks must fit them"), &[format]);
         for (layer, [gates, ups, downs]) in groups.as_chunks().0.iter().enumerate() {
             let gates_and_ups = gates.iter().zip(*ups).flat_map(|(&gate, &up)| [gate, up]).collect();
@@ -191,9 +198,9 @@ impl<'a> Writer<'a, '_> {
                 let Matrix { rows, cols, .. } = weights[0].matrix;
                 let name = &format!("{bank}#L{layer:05}");
                 let shape = &[gates.len(), weights.len() / gates.len() * rows, cols];
-                self.planner.choose(Wish { name, weights, shape, wanted: format, why, allowed })?;
+                self.planner.choose(TypeRequest { name, weights, shape, wanted: format, why, allowed })?;
                 let matrices = weights.iter().map(|weight| weight.matrix.clone()).collect();
-                self.stream.matrices(Kind::Bank(layer), bank, shape, matrices, format);
+                self.out_shards.matrices(Kind::Bank(layer), bank, shape, matrices, format);
             }
         }
         self.leave_unquantized(format.is_float().then_some("mlp.experts"));

@@ -1,11 +1,11 @@
-//! An n-gram table, which FreeToken reads from safetensors beside the stream, in shards of equal height.
+//! An n-gram table, which FreeToken reads from safetensors beside its own shards, in parts of equal height.
 
 use spillway_checkpoint::Weight;
 use spillway_ir::Format;
 
 use super::Writer;
 use crate::part::{File, Part};
-use crate::plan::Wish;
+use crate::plan::TypeRequest;
 use crate::safetensors::{Entry, dtype, hash_constants, header};
 use crate::{Result, views};
 
@@ -16,13 +16,13 @@ impl Writer<'_, '_> {
         let module = weight.name.trim_end_matches(".ngram_embedding.weight");
         let ngrams = self.source.ngrams().filter(|(name, _)| *name == weight.name);
         for (leaf, numbers) in ngrams.flat_map(|(_, ngram)| hash_constants(ngram)) {
-            self.stream.whole_numbers(format!("model.{module}.{leaf}"), &numbers);
+            self.out_shards.integers(format!("model.{module}.{leaf}"), &numbers);
         }
         let name = &format!("model.language_model.{module}.ngram_embedding");
         let scale = views::only_scale(matrix).filter(|_| matrix.format == Format::Fp8Block);
         let wanted = if scale.is_some() { Format::Fp8Block } else { Format::Bf16 };
         let why = Some("a table is BF16, unless it is FP8 with one scale already");
-        self.planner.choose(Wish { name, weights: &[weight], shape, wanted, why, allowed: &[wanted] })?;
+        self.planner.choose(TypeRequest { name, weights: &[weight], shape, wanted, why, allowed: &[wanted] })?;
 
         let published = self.source.config.size("split_ngram_parts", Some(128))?;
         let divides = self.source.ngrams().all(|(_, ngram)| ngram.table.rows.is_multiple_of(published));

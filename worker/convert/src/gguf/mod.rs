@@ -4,14 +4,14 @@ mod header;
 mod settings;
 mod tokenizer;
 
-use spillway_checkpoint::{Floor, GgufModel, ROTARY_DIVISORS, Weight, gguf_name};
+use spillway_checkpoint::{GgufModel, MinPrecision, ROPE_FREQS, Weight, gguf_name};
 use spillway_ir::{Format, Matrix};
 
 use self::header::{ALIGNMENT, Entry, Metadata};
+use crate::canonical::{EMBEDDING, LM_HEAD, MTP_PREFIX, expert_parts, with_value_heads};
 use crate::part::{File, Part};
-use crate::plan::Wish;
-use crate::source::{DRAFT, EMBEDDING, HEAD, expert_parts, with_value_heads};
-use crate::{Planner, Result, Source, encode, views};
+use crate::plan::TypeRequest;
+use crate::{CanonicalModel, Planner, Result, encode, views};
 
 /// `general.file_type`, by the type of most matrices.
 const FILE_TYPES: [(Format, u32); 11] = [
@@ -28,7 +28,7 @@ const FILE_TYPES: [(Format, u32); 11] = [
     (Format::Bf16, 32),
 ];
 
-pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> {
+pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
     let architecture = settings::architecture(source)?;
     let stem = stem(&source.name);
     let mut metadata = Metadata::default();
@@ -42,7 +42,7 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
 
     let mut tensors = Tensors { source, architecture, entries: Vec::new(), parts: Vec::new() };
     if let Some(divisors) = divisors {
-        let (name, bytes) = (tensors.name(ROTARY_DIVISORS), divisors.iter().flat_map(|it| it.to_le_bytes()).collect());
+        let (name, bytes) = (tensors.name(ROPE_FREQS), divisors.iter().flat_map(|it| it.to_le_bytes()).collect());
         tensors.push(Entry { name, shape: vec![divisors.len()], format: Format::F32 }, vec![Part::bytes(bytes)]);
     }
     source.groups().into_iter().try_for_each(|group| tensors.add(group, planner))?;
@@ -53,7 +53,7 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
 
 /// A model's name without its owner and any type, in letters that every file system takes.
 fn stem(name: &str) -> String {
-    const LONGEST: usize = 60;
+    const MAX_CHARS: usize = 60;
     let name = name.rsplit('/').next().unwrap_or(name).split(':').next().unwrap_or_default().trim_end_matches(".gguf");
     let is_type = |end: &str| {
         let end = end.to_lowercase();
@@ -61,14 +61,14 @@ fn stem(name: &str) -> String {
     };
     let name = name.rsplit_once(['-', '.']).filter(|(_, end)| is_type(end)).map_or(name, |(start, _)| start);
     let plain = |letter: char| if letter.is_alphanumeric() || "._".contains(letter) { letter } else { '-' };
-    let stem: String = name.chars().take(LONGEST).map(plain).collect();
+    let stem: String = name.chars().take(MAX_CHARS).map(plain).collect();
     // A folder's search for its model passes over the files that are named as companions of one.
     let is_companion = GgufModel::among([format!("{}-F32.gguf", stem.trim_matches(['.', '-'])).as_str()]).is_empty();
     Some(stem.trim_matches(['.', '-'])).filter(|stem| !stem.is_empty() && !is_companion).unwrap_or("model").into()
 }
 
 struct Tensors<'a> {
-    source: &'a Source,
+    source: &'a CanonicalModel,
     architecture: &'a str,
     entries: Vec<Entry>,
     parts: Vec<Part>,
@@ -90,7 +90,7 @@ impl<'a> Tensors<'a> {
 
     fn add(&mut self, mut group: Vec<&'a Weight>, planner: &mut Planner<'_>) -> Result<()> {
         let first = group[0];
-        let (name, matrices) = match first.name.strip_prefix(DRAFT) {
+        let (name, matrices) = match first.name.strip_prefix(MTP_PREFIX) {
             Some("fc_hidden.weight") => return Ok(()),
             Some("fc_embedding.weight") => {
                 group.push(self.source.weight("mtp.fc_hidden.weight")?);
@@ -107,8 +107,8 @@ impl<'a> Tensors<'a> {
         let experts = expert_parts(&first.name).map(|_| group.len());
         let shape = Vec::from_iter(experts.into_iter().chain((!is_flat).then_some(rows)).chain([cols]));
 
-        let is_output = first.name == if self.source.get(HEAD).is_some() { HEAD } else { EMBEDDING };
-        let (wanted, why) = if first.is_vector || Floor::of(&first.name) == Some(Floor::Unquantized) {
+        let is_output = first.name == if self.source.get(LM_HEAD).is_some() { LM_HEAD } else { EMBEDDING };
+        let (wanted, why) = if first.is_vector || MinPrecision::of(&first.name) == Some(MinPrecision::Unquantized) {
             (Format::F32, Some("small tensors are F32 in GGUF"))
         } else if is_output && planner.format.row_bytes(256) < Format::Q6K.row_bytes(256) {
             (Format::Q6K, Some("the output head's errors go straight into the logits"))
@@ -122,8 +122,14 @@ impl<'a> Tensors<'a> {
             is_made && format.scale_count(1, 1) == 0 && span.is_multiple_of(format.block_cols())
         });
         let allowed = if first.is_vector || is_flat { vec![Format::F32] } else { types.collect() };
-        let format =
-            planner.choose(Wish { name: &name, weights: &group, shape: &shape, wanted, why, allowed: &allowed })?;
+        let format = planner.choose(TypeRequest {
+            name: &name,
+            weights: &group,
+            shape: &shape,
+            wanted,
+            why,
+            allowed: &allowed,
+        })?;
         self.push(Entry { name, shape, format }, matrices.iter().map(|it| Part::encoded(it, format)).collect());
         Ok(())
     }

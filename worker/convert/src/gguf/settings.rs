@@ -2,15 +2,15 @@
 
 use std::fmt::Display;
 
-use spillway_checkpoint::ROTARY_DIVISORS;
+use spillway_checkpoint::ROPE_FREQS;
 use spillway_ir::{Activation, Attention, GatedDelta, Op};
 
 use super::header::Metadata;
+use crate::canonical::EMBEDDING;
 use crate::rotary::Rotary;
-use crate::source::EMBEDDING;
-use crate::{Error, Planner, Result, Source};
+use crate::{CanonicalModel, Error, Planner, Result};
 
-pub fn architecture(source: &Source) -> Result<&'static str> {
+pub fn architecture(source: &CanonicalModel) -> Result<&'static str> {
     Ok(match source.architecture.as_str() {
         "llama" | "mistral" | "ministral" | "mixtral" => "llama",
         "granitemoe" => "granitemoe",
@@ -30,7 +30,7 @@ fn inexpressible(what: impl Display) -> Error {
 }
 
 struct Description<'a, 'b> {
-    source: &'a Source,
+    source: &'a CanonicalModel,
     architecture: &'a str,
     attention: &'a Attention,
     keys: &'a mut Metadata,
@@ -39,7 +39,7 @@ struct Description<'a, 'b> {
 
 /// Also returns the divisors of the rotary frequencies, if the file needs that tensor.
 pub fn describe(
-    source: &Source,
+    source: &CanonicalModel,
     architecture: &str,
     keys: &mut Metadata,
     planner: &mut Planner<'_>,
@@ -48,7 +48,7 @@ pub fn describe(
     keys.prefix = format!("{architecture}.");
     let mut description = Description { source, architecture, attention, keys, planner };
     description.trunk()?;
-    description.feed()?;
+    description.ffn()?;
     description.windows()?;
     if source.is_hybrid() {
         description.delta(source.delta().ok_or_else(|| inexpressible("this family without a DeltaNet layer"))?)?;
@@ -91,9 +91,9 @@ impl Description<'_, '_> {
         Ok(())
     }
 
-    fn feed(&mut self) -> Result<()> {
+    fn ffn(&mut self) -> Result<()> {
         let ops = || self.source.program.ops.iter();
-        let dense = ops().find_map(|op| if let Op::Ffn(feed) = op { Some(feed.mlp.gate.rows) } else { None });
+        let dense = ops().find_map(|op| if let Op::Ffn(ffn) = op { Some(ffn.mlp.gate.rows) } else { None });
         let Some(moe) = ops().find_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None }) else {
             if self.architecture == "qwen3moe" {
                 return Err(inexpressible("a Qwen3-MoE without experts"));
@@ -173,8 +173,7 @@ impl Description<'_, '_> {
             kind => return Err(inexpressible(format_args!("the rope type {kind} in this architecture"))),
         }
         let checkpoint = &self.source.checkpoint;
-        let stored =
-            checkpoint.contains(ROTARY_DIVISORS).then(|| checkpoint.vector(ROTARY_DIVISORS, &[frequencies.len()]));
+        let stored = checkpoint.contains(ROPE_FREQS).then(|| checkpoint.vector(ROPE_FREQS, &[frequencies.len()]));
         Ok(stored.transpose()?.map(|divisors| divisors.to_vec()))
     }
 

@@ -1,13 +1,13 @@
-//! A model card as GGUF's metadata.
+//! The tokenizer, chat template and sampling defaults as GGUF's metadata.
 
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
-use spillway_checkpoint::{Card, EXTRA_GENERATION_CONFIG, WHOLE_TOKENIZER, gguf_splitting};
+use spillway_checkpoint::{EXTRA_GENERATION_CONFIG, ModelMetadata, WHOLE_TOKENIZER, gguf_pre_tokenizer};
 
 use super::header::Metadata;
-use crate::source::EMBEDDING;
-use crate::{Error, Planner, Result, Source};
+use crate::canonical::EMBEDDING;
+use crate::{CanonicalModel, Error, Planner, Result};
 
 const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
@@ -15,41 +15,41 @@ const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
 
-pub fn describe(source: &Source, keys: &mut Metadata, planner: &mut Planner<'_>) -> Result<()> {
-    let (card, rows) = (&source.card, source.weight(EMBEDDING)?.matrix.rows);
-    let json: Value = serde_json::from_slice(&card.tokenizer).map_err(Error::new)?;
+pub fn describe(source: &CanonicalModel, keys: &mut Metadata, planner: &mut Planner<'_>) -> Result<()> {
+    let (metadata, rows) = (&source.metadata, source.weight(EMBEDDING)?.matrix.rows);
+    let json: Value = serde_json::from_slice(&metadata.tokenizer).map_err(Error::new)?;
     let (texts, types) = vocabulary(&json, rows);
-    if card.vocabulary > rows {
+    if metadata.vocabulary > rows {
         planner.note(format_args!("the tokens from {rows} on are left out, as the embedding has no rows for them"));
     }
     keys.prefix = "tokenizer.ggml.".into();
     let is_native = model(&json, &texts, keys);
-    let unnamed_stops = roles(card, &json, &texts, keys);
+    let unnamed_stops = roles(metadata, &json, &texts, keys);
     keys.set("tokens", texts);
     keys.set("token_type", types);
     keys.prefix.clear();
-    generation(card, &unnamed_stops, keys, planner);
-    keys.set_any("tokenizer.chat_template", card.chat_template.as_deref());
+    generation(metadata, &unnamed_stops, keys, planner);
+    keys.set_any("tokenizer.chat_template", metadata.chat_template.as_deref());
     if !is_native {
         planner
             .note("GGUF has no name for this kind of tokenizer, so it is stored whole; llama.cpp takes only token ids");
-        keys.set(WHOLE_TOKENIZER, String::from_utf8_lossy(&card.tokenizer).as_ref());
+        keys.set(WHOLE_TOKENIZER, String::from_utf8_lossy(&metadata.tokenizer).as_ref());
     }
     Ok(())
 }
 
 /// The generation settings, and the stop tokens that have no role.
-fn generation(card: &Card, stop_ids: &[usize], keys: &mut Metadata, planner: &mut Planner<'_>) {
-    keys.set_any("general.sampling.temp", card.temperature);
-    keys.set_any("general.sampling.top_k", card.top_k.map(|count| i32::try_from(count).unwrap_or(0)));
-    keys.set_any("general.sampling.top_p", card.top_p);
-    keys.set_any("general.sampling.min_p", card.min_p);
-    keys.set_any("general.sampling.penalty_repeat", card.repetition_penalty);
-    let suppressed = Vec::from_iter(card.suppressed_ids().map(|id| id as i32));
+fn generation(metadata: &ModelMetadata, stop_ids: &[usize], keys: &mut Metadata, planner: &mut Planner<'_>) {
+    keys.set_any("general.sampling.temp", metadata.temperature);
+    keys.set_any("general.sampling.top_k", metadata.top_k.map(|count| i32::try_from(count).unwrap_or(0)));
+    keys.set_any("general.sampling.top_p", metadata.top_p);
+    keys.set_any("general.sampling.min_p", metadata.min_p);
+    keys.set_any("general.sampling.penalty_repeat", metadata.repetition_penalty);
+    let suppressed = Vec::from_iter(metadata.suppressed_ids().map(|id| id as i32));
     keys.set_any("tokenizer.ggml.suppress_tokens", Some(suppressed).filter(|ids| !ids.is_empty()));
 
     let written = ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"];
-    let mut rest = card.generation_config();
+    let mut rest = metadata.generation_config();
     rest.retain(|key, _| !written.contains(&key.as_str()));
     if !stop_ids.is_empty() {
         rest.insert("eos_token_id".into(), json!(stop_ids));
@@ -109,7 +109,7 @@ fn model(json: &Value, texts: &[String], keys: &mut Metadata) -> bool {
         kind => kind == Some("Metaspace"),
     };
     let both = || normalizers.iter().chain(&cutters);
-    match (merges, gguf_splitting(json)) {
+    match (merges, gguf_pre_tokenizer(json)) {
         (Some(merges), Some((name, composes))) if normalizers.iter().all(|stage| stage["type"] == "NFC") => {
             keys.set("model", "gpt2");
             keys.set("pre", name);
@@ -141,9 +141,9 @@ fn model(json: &Value, texts: &[String], keys: &mut Metadata) -> bool {
 }
 
 /// The tokens that start, end and pad. Returns the stop tokens beyond the three that GGUF can name.
-fn roles(card: &Card, json: &Value, texts: &[String], keys: &mut Metadata) -> Vec<usize> {
+fn roles(metadata: &ModelMetadata, json: &Value, texts: &[String], keys: &mut Metadata) -> Vec<usize> {
     let named = |role: &str| {
-        let text = card.special_tokens.get(role)?;
+        let text = metadata.special_tokens.get(role)?;
         texts.iter().rposition(|token| token == text)
     };
     let template = stages(&json["post_processor"]).into_iter().find(|stage| stage["type"] == "TemplateProcessing");
@@ -152,7 +152,7 @@ fn roles(card: &Card, json: &Value, texts: &[String], keys: &mut Metadata) -> Ve
         let name = (if first { pieces.first() } else { pieces.last() })?["SpecialToken"]["id"].as_str()?;
         template["special_tokens"][name]["ids"][0].as_u64().map(|id| id as usize)
     });
-    let stops = || card.stop_ids.iter().map(|&id| id as usize).filter(|&id| id < texts.len());
+    let stops = || metadata.stop_ids.iter().map(|&id| id as usize).filter(|&id| id < texts.len());
     let eos = last.or(named("eos_token")).or(stops().next());
     keys.set_any("bos_token_id", first.or(named("bos_token")));
     keys.set_any("eos_token_id", eos);

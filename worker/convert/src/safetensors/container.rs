@@ -1,4 +1,4 @@
-//! Safetensors files: their headers, and how tensors are dealt to shards.
+//! Safetensors files: their headers, and how tensors are spread over shards.
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -64,10 +64,10 @@ impl Stored {
 
 /// One file, or several and their index.
 pub(super) fn shards(stored: Vec<Stored>) -> Vec<File> {
-    deal(stored, SHARD_BYTES)
+    split_into_shards(stored, SHARD_BYTES)
 }
 
-fn deal(stored: Vec<Stored>, limit: usize) -> Vec<File> {
+fn split_into_shards(stored: Vec<Stored>, limit: usize) -> Vec<File> {
     let (mut shards, mut room, mut total) = (Vec::<Vec<Stored>>::new(), 0, 0);
     for item in stored {
         let size = item.size();
@@ -80,7 +80,7 @@ fn deal(stored: Vec<Stored>, limit: usize) -> Vec<File> {
         }
         (room, total) = (room.saturating_sub(size), total + size);
     }
-    let (count, mut homes) = (shards.len(), Map::new());
+    let (count, mut weight_map) = (shards.len(), Map::new());
     let mut files = Vec::from_iter(shards.into_iter().zip(1..).map(|(mut shard, number)| {
         let name = if count == 1 {
             "model.safetensors".into()
@@ -90,11 +90,11 @@ fn deal(stored: Vec<Stored>, limit: usize) -> Vec<File> {
         // The format allows no padding, so the odd sizes go last, where they misalign the least.
         shard.sort_by_key(|item| 3 - item.size().trailing_zeros().min(3));
         let entries = || shard.iter().flat_map(|item| &item.entries);
-        homes.extend(entries().map(|entry| (entry.name.clone(), name.as_str().into())));
+        weight_map.extend(entries().map(|entry| (entry.name.clone(), name.as_str().into())));
         let header = Part::bytes(header(entries(), Some(json!({"format": "pt"}))));
         File { name, parts: [header].into_iter().chain(shard.into_iter().flat_map(|item| item.parts)).collect() }
     }));
-    let index = json!({"metadata": {"total_size": total}, "weight_map": homes});
+    let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
     files.extend((count > 1).then(|| json_file("model.safetensors.index.json", &index)));
     files
 }
@@ -115,7 +115,7 @@ mod tests {
                 entries: vec![Entry::new(format!("t{byte}"), Dtype::U8, vec![size])],
                 parts: vec![Part::bytes(vec![byte; size])],
             });
-            let (files, folder) = (deal(stored.collect(), 80), tempfile::tempdir()?);
+            let (files, folder) = (split_into_shards(stored.collect(), 80), tempfile::tempdir()?);
             crate::output::write(&files, folder.path(), &())?;
             let index = std::fs::read(folder.path().join("model.safetensors.index.json"));
             let index: Value = index.map_or(Value::Null, |text| serde_json::from_slice(&text).unwrap());

@@ -8,23 +8,23 @@ mod quantization;
 use std::collections::BTreeSet;
 
 use serde_json::Value;
-use spillway_checkpoint::{Companion, Weight};
+use spillway_checkpoint::{VisionTensor, Weight};
 use spillway_ir::Format;
 
 use self::container::Stored;
 pub use self::container::{Entry, dtype, header};
 use self::names::{Kind, Tensor};
-pub(crate) use self::packing::{Global, hash_constants};
-use self::quantization::Dialect;
+pub(crate) use self::packing::{GlobalScale, hash_constants};
+use self::quantization::QuantMethod;
 use crate::part::{File, Part};
-use crate::plan::Wish;
-use crate::{Planner, Result, Source, folder};
+use crate::plan::TypeRequest;
+use crate::{CanonicalModel, Planner, Result, folder};
 
 const QUANTIZED: [Format; 3] = [Format::Fp8Block, Format::Nvfp4, Format::Mxfp4];
 const PROCESSOR_FILES: [&str; 3] =
     ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
 
-pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> {
+pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
     let float = if planner.format.is_float() { planner.format } else { Format::Bf16 };
     let vision = vision(source, planner);
     let trunk = if vision.is_some() { names::NESTED } else { "model." };
@@ -37,14 +37,14 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
         _ => source.is_hybrid() && !is_quantized,
     };
     let tensors = names::tensors(source, trunk, fuses)?;
-    let has_whole_blocks = tensors.iter().any(|tensor| tensor.is_projection() && !tensor.is_ragged());
+    let has_whole_blocks = tensors.iter().any(|tensor| tensor.is_projection() && !tensor.has_partial_blocks());
     let defaults = Defaults { float, only_experts: source.architecture == "gpt_oss" && fuses, has_whole_blocks };
     let chosen = tensors.into_iter().map(|tensor| defaults.choose(&tensor, planner).map(|format| (tensor, format)));
     let tensors = chosen.collect::<Result<Vec<_>>>()?;
-    let dialect = Dialect::of(&tensors);
-    caveats(source, &tensors, dialect, planner);
+    let method = QuantMethod::of(&tensors);
+    note_incompatibilities(source, &tensors, method, planner);
 
-    let mut stored = packing::stored(source, &tensors, dialect);
+    let mut stored = packing::stored(source, &tensors, method);
     let mut config = folder::config(source)?;
     if let Some(table) = tensors.iter().find(|(tensor, _)| tensor.kind == Kind::Table) {
         config["split_ngram_parts"] = table.0.matrices.len().into();
@@ -54,12 +54,12 @@ pub fn lay_out(source: &Source, planner: &mut Planner<'_>) -> Result<Vec<File>> 
     if let Some((outer, tower)) = vision {
         config = nested(outer, config, float);
         files.extend(folder::copies(source, &PROCESSOR_FILES)?);
-        stored.extend(tower.into_iter().map(|Companion { name, shape, format, data }| Stored {
+        stored.extend(tower.into_iter().map(|VisionTensor { name, shape, format, data }| Stored {
             entries: vec![Entry::new(name, container::dtype(format), shape)],
             parts: vec![Part::blob(data)],
         }));
     }
-    if let Some(settings) = dialect.map(|dialect| dialect.describe(&tensors, trunk)) {
+    if let Some(settings) = method.map(|method| method.describe(&tensors, trunk)) {
         config["quantization_config"] = settings;
     }
     files.extend(container::shards(stored));
@@ -87,7 +87,7 @@ impl Defaults {
             (Format::F32, Some("it is F32 in the source, as in Qwen's releases"))
         } else if !may_pack || !tensor.is_projection() {
             (self.float, Some("engines load it unquantized"))
-        } else if planner.format == Format::Fp8Block && tensor.is_ragged() && self.has_whole_blocks {
+        } else if planner.format == Format::Fp8Block && tensor.has_partial_blocks() && self.has_whole_blocks {
             (self.float, Some("it is not made of whole blocks of 128 × 128, which other engines need"))
         } else {
             (planner.format, None)
@@ -97,15 +97,22 @@ impl Defaults {
         let packed = QUANTIZED.into_iter().filter(|format| may_pack && is_asked(format));
         let allowed = &Vec::from_iter([self.float, Format::Bf16, Format::F16, Format::F32].into_iter().chain(packed));
         let shape = &tensor.planned_shape();
-        planner.choose(Wish { name: &tensor.name, weights: &tensor.weights, shape, wanted, why, allowed })
+        planner.choose(TypeRequest { name: &tensor.name, weights: &tensor.weights, shape, wanted, why, allowed })
     }
 }
 
 /// Says where a layout is sound, but transformers is known not to take it.
-fn caveats(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option<Dialect>, planner: &mut Planner<'_>) {
+fn note_incompatibilities(
+    source: &CanonicalModel,
+    tensors: &[(Tensor<'_>, Format)],
+    method: Option<QuantMethod>,
+    planner: &mut Planner<'_>,
+) {
     let obstacle = |(tensor, format): &(Tensor<'_>, Format)| match (tensor.kind, *format) {
-        (_, Format::Fp8Block) if tensor.is_ragged() => Some("partial FP8 blocks"),
-        (Kind::Table, _) if dialect == Some(Dialect::CompressedTensors) => Some("an n-gram table beside 4-bit tensors"),
+        (_, Format::Fp8Block) if tensor.has_partial_blocks() => Some("partial FP8 blocks"),
+        (Kind::Table, _) if method == Some(QuantMethod::CompressedTensors) => {
+            Some("an n-gram table beside 4-bit tensors")
+        }
         (_, format) if format.is_float() => None,
         (Kind::Fused, _) => Some("Granite's quantized experts"),
         (Kind::Experts, _) if source.architecture == "gpt_oss" => Some("gpt-oss's experts in this type"),
@@ -118,7 +125,7 @@ fn caveats(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option<Di
 }
 
 /// The published config and the vision tower, if the source has one that can be copied.
-fn vision(source: &Source, planner: &mut Planner<'_>) -> Option<(Value, Vec<Companion>)> {
+fn vision(source: &CanonicalModel, planner: &mut Planner<'_>) -> Option<(Value, Vec<VisionTensor>)> {
     let outer = folder::published_config(source).filter(|config| config["vision_config"].is_object())?;
     match source.checkpoint.vision_tower() {
         Ok(tower) if !tower.is_empty() && source.is_hybrid() && outer["text_config"].is_object() => {

@@ -3,8 +3,8 @@
 use spillway_checkpoint::Weight;
 use spillway_ir::{FP8_BLOCK, Matrix};
 
-use crate::source::{DRAFT, HEAD, expert_parts};
-use crate::{Result, Source, views};
+use crate::canonical::{LM_HEAD, MTP_PREFIX, expert_parts};
+use crate::{CanonicalModel, Result, views};
 
 /// In a name, what each matrix's number replaces.
 pub const EACH: &str = "*";
@@ -61,14 +61,14 @@ impl Tensor<'_> {
     }
 
     /// Whether FP8's whole blocks would be followed by partial ones.
-    pub fn is_ragged(&self) -> bool {
+    pub fn has_partial_blocks(&self) -> bool {
         let Matrix { rows, cols, .. } = self.matrices[0];
         [rows, cols].iter().any(|&size| size > FP8_BLOCK && !size.is_multiple_of(FP8_BLOCK))
     }
 }
 
 /// `trunk` leads the names of the layers. With `fuses`, a layer's experts share their tensors.
-pub fn tensors<'a>(source: &'a Source, trunk: &str, fuses: bool) -> Result<Vec<Tensor<'a>>> {
+pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Result<Vec<Tensor<'a>>> {
     let mut tensors = Vec::new();
     for mut weights in source.groups() {
         let first = weights[0];
@@ -105,7 +105,7 @@ pub fn tensors<'a>(source: &'a Source, trunk: &str, fuses: bool) -> Result<Vec<T
             }
             None => {}
         }
-        let lead = if name.starts_with(DRAFT) || name == HEAD { "" } else { trunk };
+        let lead = if name.starts_with(MTP_PREFIX) || name == LM_HEAD { "" } else { trunk };
         tensors.push(Tensor { name: [lead, &respelled(&source.architecture, name)].concat(), kind, weights, matrices });
     }
     Ok(tensors)

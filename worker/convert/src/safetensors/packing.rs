@@ -8,22 +8,22 @@ use spillway_ir::{FP8_BLOCK, Format, Matrix, Ngram};
 
 use super::container::{Entry, Stored, dtype};
 use super::names::{EACH, Kind, Tensor};
-use super::quantization::Dialect;
+use super::quantization::QuantMethod;
 use crate::part::{Part, band, band_height, encoded_apart};
-use crate::{Result, Source, encode, views};
+use crate::{CanonicalModel, Result, encode, views};
 
 /// Projections that engines run as one matrix, with one global scale, and the first of each group.
-const RUN_TOGETHER: [(&str, &str); 5] =
+const FUSED_BY_ENGINES: [(&str, &str); 5] =
     [("k_proj", "q_proj"), ("v_proj", "q_proj"), ("up_proj", "gate_proj"), ("w3", "w1"), ("in_proj_z", "in_proj_qkv")];
 
 /// NVFP4's scale for a group of matrices, found when the first of them is written.
 #[derive(Default)]
-pub struct Global {
+pub struct GlobalScale {
     matrices: Vec<Matrix>,
     scale: OnceLock<Result<f32>>,
 }
 
-impl Global {
+impl GlobalScale {
     pub fn of(matrix: Matrix) -> Self {
         Self { matrices: vec![matrix], scale: OnceLock::new() }
     }
@@ -45,11 +45,11 @@ impl Global {
 
 fn group(tensor: &Tensor<'_>, index: usize) -> (String, usize) {
     let respell = |name: String, (from, to): &(&str, &str)| name.replace(&format!(".{from}."), &format!(".{to}."));
-    (RUN_TOGETHER.iter().fold(tensor.name.clone(), respell), index)
+    (FUSED_BY_ENGINES.iter().fold(tensor.name.clone(), respell), index)
 }
 
-pub fn stored(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option<Dialect>) -> Vec<Stored> {
-    let mut globals = HashMap::<_, Global>::new();
+pub fn stored(source: &CanonicalModel, tensors: &[(Tensor<'_>, Format)], method: Option<QuantMethod>) -> Vec<Stored> {
+    let mut globals = HashMap::<_, GlobalScale>::new();
     for (tensor, _) in tensors.iter().filter(|(_, format)| *format == Format::Nvfp4) {
         for (index, matrix) in tensor.matrices.iter().enumerate() {
             globals.entry(group(tensor, index)).or_default().matrices.push(matrix.clone());
@@ -62,9 +62,8 @@ pub fn stored(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option
             matrix: matrix.clone(),
             global: (format == Format::Nvfp4).then(|| globals[&group(tensor, index)].clone()),
         });
-        let pack = |name: String, leading: &[usize], members: Vec<Member>| match dialect.filter(|_| !format.is_float())
-        {
-            Some(dialect) => quantized(&name, leading, members, format, dialect),
+        let pack = |name: String, leading: &[usize], members: Vec<Member>| match method.filter(|_| !format.is_float()) {
+            Some(method) => quantized(&name, leading, members, format, method),
             None => floats(name, leading, tensor, members, format),
         };
         if matches!(tensor.kind, Kind::Fused | Kind::GptOss) {
@@ -82,7 +81,7 @@ pub fn stored(source: &Source, tensors: &[(Tensor<'_>, Format)], dialect: Option
 
 struct Member {
     matrix: Matrix,
-    global: Option<Arc<Global>>,
+    global: Option<Arc<GlobalScale>>,
 }
 
 impl Member {
@@ -108,7 +107,7 @@ fn floats(name: String, leading: &[usize], tensor: &Tensor<'_>, members: Vec<Mem
 }
 
 /// Matrices of one size: any global scales, then all block scales, then all codes.
-fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Format, dialect: Dialect) -> Stored {
+fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Format, method: QuantMethod) -> Stored {
     for Member { matrix, .. } in &mut members {
         // The tensor has room for one global scale, and stores its reciprocal.
         if matrix.format == Format::Nvfp4 && !views::only_scale(matrix).is_some_and(|scale| scale.recip().is_normal()) {
@@ -118,13 +117,13 @@ fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Fo
     let Matrix { rows, cols, .. } = members[0].matrix;
     let entry =
         |suffix: &str, dtype, last: &[usize]| Entry::new([name, suffix].concat(), dtype, [leading, last].concat());
-    let (scales, codes) = match (format, dialect) {
+    let (scales, codes) = match (format, method) {
         (Format::Fp8Block, _) => {
-            let suffix = if dialect == Dialect::Fp8 { "_scale_inv" } else { "_scale" };
+            let suffix = if method == QuantMethod::Fp8 { "_scale_inv" } else { "_scale" };
             let grid = [rows, cols].map(|size| size.div_ceil(FP8_BLOCK));
             (entry(suffix, Dtype::F32, &grid), entry("", Dtype::F8_E4M3, &[rows, cols]))
         }
-        (_, Dialect::GptOss) => {
+        (_, QuantMethod::GptOss) => {
             (entry("_scales", Dtype::U8, &[rows, cols / 32]), entry("_blocks", Dtype::U8, &[rows, cols / 32, 16]))
         }
         _ => {
@@ -165,7 +164,7 @@ pub fn hash_constants(ngram: &Ngram) -> [(&'static str, Vec<u64>); 3] {
     ]
 }
 
-fn stored_constants(source: &Source, table: &Tensor<'_>) -> Vec<Stored> {
+fn stored_constants(source: &CanonicalModel, table: &Tensor<'_>) -> Vec<Stored> {
     let module = table.name.split(".ngram_embedding.").next().unwrap_or_default();
     let own =
         source.ngrams().filter(|(name, _)| *name == table.weights[0].name).flat_map(|(_, ngram)| hash_constants(ngram));

@@ -9,7 +9,7 @@ use super::names::{EACH, Kind, NESTED, Tensor};
 
 /// Whose conventions a folder follows.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Dialect {
+pub enum QuantMethod {
     /// DeepSeek's and Qwen's.
     Fp8,
     /// OpenAI's, for MXFP4 experts.
@@ -17,7 +17,7 @@ pub enum Dialect {
     CompressedTensors,
 }
 
-impl Dialect {
+impl QuantMethod {
     /// `None` if nothing is quantized.
     pub fn of(tensors: &[(Tensor<'_>, Format)]) -> Option<Self> {
         let quantized = || tensors.iter().filter(|(_, format)| !format.is_float());
@@ -63,7 +63,7 @@ impl Dialect {
         }
     }
 
-    /// What the dialect's lists call a tensor's module, or those of all its experts.
+    /// What the method's lists call a tensor's module, or those of all its experts.
     fn module(self, tensor: &Tensor<'_>) -> String {
         let module = tensor.name.trim_end_matches(".weight");
         match (self, module.split_once(EACH)) {

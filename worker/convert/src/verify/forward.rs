@@ -13,7 +13,7 @@ use spillway_ir::{
 };
 
 use super::prompts::{COUNT, TOKENS};
-use crate::source::Source;
+use crate::canonical::CanonicalModel;
 
 /// A run takes ops until their matrices come to this.
 const RUN_BYTES: usize = 64 << 20;
@@ -35,13 +35,13 @@ const BACKEND_CONFIG: BackendConfig = BackendConfig {
 
 pub struct Pass {
     device: CpuDevice,
-    /// The model's, with the product of its head in the place of sampling. The last buffer takes the logits.
+    /// The model's, with the matmul of its LM head in the place of sampling. The last buffer takes the logits.
     program: Program,
     scale: f32,
 }
 
 impl Pass {
-    pub fn new(model: &Source) -> Result<Self> {
+    pub fn new(model: &CanonicalModel) -> Result<Self> {
         let mut program = model.program.clone();
         let Some(Op::Sample(Sample { input, head, scale, .. })) = program.ops.pop() else {
             return Err(spillway_ir::Error::Invalid("the model has no head".into()));

@@ -4,8 +4,8 @@
 //! belong to a token or an expert that no prompt reaches. And tensors that are each as good as their type allows may
 //! still add up to a model that ignores its prompt.
 
-mod card;
 mod forward;
+mod metadata;
 mod outputs;
 mod prompts;
 mod settings;
@@ -16,8 +16,8 @@ pub use outputs::Outputs;
 use serde::Serialize;
 pub use tensors::TypeErrors;
 
+use crate::canonical::{CanonicalModel, EMBEDDING};
 use crate::plan::Plan;
-use crate::source::{EMBEDDING, Source};
 use crate::{Error, Progress, Result};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -34,8 +34,8 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-/// Checks what a conversion has written. Any fault is an error, and so is any difference in the card.
-pub fn run(source: &Source, output: &Source, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
+/// Checks what a conversion has written. Any fault is an error, and so is any difference in the metadata.
+pub fn run(source: &CanonicalModel, output: &CanonicalModel, plan: &Plan, progress: &dyn Progress) -> Result<Report> {
     let omitted = Vec::from_iter(plan.omitted.iter().map(|omission| omission.name.as_str()));
     let (report, differences) = check(source, output, &omitted, progress)?;
     if !report.passed || !differences.is_empty() {
@@ -46,22 +46,32 @@ pub fn run(source: &Source, output: &Source, plan: &Plan, progress: &dyn Progres
 }
 
 /// The output may lack the `omitted` weights. An error means that the source is unreadable.
-pub fn compare(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<Report> {
+pub fn compare(
+    source: &CanonicalModel,
+    output: &CanonicalModel,
+    omitted: &[&str],
+    progress: &dyn Progress,
+) -> Result<Report> {
     let (mut report, differences) = check(source, output, omitted, progress)?;
     // Another's conversion often has a template or sampling defaults of its own, on purpose.
     report.warnings.extend(differences);
     Ok(report)
 }
 
-/// Also returns how the cards differ.
-fn check(source: &Source, output: &Source, omitted: &[&str], progress: &dyn Progress) -> Result<(Report, Vec<String>)> {
+/// Also returns how their metadata differs.
+fn check(
+    source: &CanonicalModel,
+    output: &CanonicalModel,
+    omitted: &[&str],
+    progress: &dyn Progress,
+) -> Result<(Report, Vec<String>)> {
     let mut report = Report::default();
     report.faults.extend(settings::first_difference(&source.program, &output.program));
-    let tokenizer = card::tokenizer(&source.card).ok();
-    let differences = card::compare(&source.card, tokenizer.as_ref(), &output.card, &mut report);
+    let tokenizer = metadata::tokenizer(&source.metadata).ok();
+    let differences = metadata::compare(&source.metadata, tokenizer.as_ref(), &output.metadata, &mut report);
     let runnable = tensors::compare(source, output, omitted, progress, &mut report)?;
     if runnable {
-        let known = source.weight(EMBEDDING)?.matrix.rows.min(source.card.vocabulary).max(1);
+        let known = source.weight(EMBEDDING)?.matrix.rows.min(source.metadata.vocabulary).max(1);
         let prompts = prompts::choose(tokenizer.as_ref(), known as u32, &mut report);
         outputs::compare([source, output], &prompts, progress, &mut report)?;
     } else {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::Report;
 use super::forward::Pass;
 use super::prompts::{COUNT, TOKENS};
-use crate::source::Source;
+use crate::canonical::CanonicalModel;
 use crate::{Progress, Result};
 
 /// What the run may take beside the largest tensor. The rest of 2 GiB is for tokenizers, scales and the like.
@@ -37,7 +37,7 @@ pub struct Outputs {
 }
 
 /// `models` are the source and the output, whose tensors have the same shapes.
-pub fn compare(models: [&Source; 2], ids: &[u32], progress: &dyn Progress, report: &mut Report) -> Result<()> {
+pub fn compare(models: [&CanonicalModel; 2], ids: &[u32], progress: &dyn Progress, report: &mut Report) -> Result<()> {
     let passes = [Pass::new(models[0])?, Pass::new(models[1])?];
     let needed = passes[0].peak_bytes().max(passes[0].result_bytes() + passes[1].peak_bytes());
     let tensors = models.iter().flat_map(|model| &model.program.ops).flat_map(|op| op.dense_matrices());

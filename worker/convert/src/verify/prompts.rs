@@ -54,7 +54,7 @@ pub fn from_text(tokenizer: &Tokenizer) -> Option<Vec<u32>> {
 
 fn random(known: u32) -> Vec<u32> {
     let mut rng = fastrand::Rng::with_seed(0);
-    let mut draw = |count: usize| Vec::from_iter((0..count).map(|_| rng.u32(..known)));
-    let ending = draw(TOKENS - PASSAGE_TOKENS);
-    (0..COUNT).flat_map(|_| [draw(PASSAGE_TOKENS), ending.clone()].concat()).collect()
+    let mut sample = |count: usize| Vec::from_iter((0..count).map(|_| rng.u32(..known)));
+    let ending = sample(TOKENS - PASSAGE_TOKENS);
+    (0..COUNT).flat_map(|_| [sample(PASSAGE_TOKENS), ending.clone()].concat()).collect()
 }

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
-use spillway_checkpoint::{Companion, Weight};
+use spillway_checkpoint::{VisionTensor, Weight};
 use spillway_ir::Matrix;
 
 use super::Report;
+use crate::canonical::{CanonicalModel, EMBEDDING, LM_HEAD, MTP_PREFIX};
 use crate::output::parallel;
-use crate::source::{DRAFT, EMBEDDING, HEAD, Source};
 use crate::{Progress, Result, encode, views};
 
 const JOB_VALUES: usize = 1 << 18;
 /// Scales have a least step, so tiny values are held only to this much, and to this share of their tensor's largest.
 const SLACK: f64 = 4e-6;
 /// How many faulty tensors are named.
-const NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
 /// The tensors of one type. An error is the root mean square of the differences over that of the source's values.
 #[derive(Debug, Clone, Serialize)]
@@ -63,8 +63,8 @@ impl Sums {
 
 /// Returns whether both have the same tensors in the same shapes.
 pub fn compare(
-    source: &Source,
-    output: &Source,
+    source: &CanonicalModel,
+    output: &CanonicalModel,
     omitted: &[&str],
     progress: &dyn Progress,
     report: &mut Report,
@@ -112,8 +112,8 @@ pub fn compare(
     report.tensors = Vec::from_iter(by_type.into_iter().map(|(format, (all, tensors, (worst_error, name)))| {
         TypeErrors { format: format.name(), tensors, error: all.error(), worst_error, worst_tensor: name.clone() }
     }));
-    let more = faults.len().saturating_sub(NAMED);
-    report.faults.extend(faults.into_iter().take(NAMED));
+    let more = faults.len().saturating_sub(MAX_NAMED);
+    report.faults.extend(faults.into_iter().take(MAX_NAMED));
     report.faults.extend((more > 0).then(|| format!("{more} more tensors are wrong")));
     Ok(correspond)
 }
@@ -123,8 +123,8 @@ fn job_rows(weight: &Weight) -> usize {
 }
 
 /// Empty if the model has none, or one that the converter would not copy.
-fn vision_tower(model: &Source) -> BTreeMap<String, Weight> {
-    let weight = |Companion { name, shape, format, data }| {
+fn vision_tower(model: &CanonicalModel) -> BTreeMap<String, Weight> {
+    let weight = |VisionTensor { name, shape, format, data }| {
         let cols = shape.last().map_or(1, |&cols| cols.max(1));
         let matrix = Matrix::new(format, data.len() / format.row_bytes(cols), cols, data, [].into()).ok()?.named(&name);
         Some((name.clone(), Weight { name, shape, matrix, is_vector: false, stored: format }))
@@ -134,25 +134,26 @@ fn vision_tower(model: &Source) -> BTreeMap<String, Weight> {
 
 /// Each of the source's weights with the output's, and what is wrong with those that have no partner.
 fn pair<'a>(
-    source: &'a Source,
-    output: &'a Source,
+    source: &'a CanonicalModel,
+    output: &'a CanonicalModel,
     omitted: &[&str],
     report: &mut Report,
 ) -> (Vec<[&'a Weight; 2]>, Vec<String>) {
     // One format may tie the head to the embedding where the other stores it apart.
-    let find =
-        |model: &'a Source, name: &str| model.get(name).or_else(|| model.get(EMBEDDING).filter(|_| name == HEAD));
+    let find = |model: &'a CanonicalModel, name: &str| {
+        model.get(name).or_else(|| model.get(EMBEDDING).filter(|_| name == LM_HEAD))
+    };
     let added = output.weights.iter().filter(|weight| source.get(&weight.name).is_none());
     let (mut pairs, mut faults, mut left_out) = (Vec::new(), Vec::new(), 0);
     for Weight { name, .. } in source.weights.iter().chain(added) {
-        let of_draft = name.starts_with(DRAFT);
+        let of_draft = name.starts_with(MTP_PREFIX);
         match (find(source, name), find(output, name)) {
             (Some(wanted), Some(found)) if wanted.shape == found.shape => pairs.push([wanted, found]),
             (Some(wanted), Some(found)) => {
                 faults.push(format!("{name} has shape {:?}, and in the source {:?}", found.shape, wanted.shape));
             }
             (Some(_), None) if omitted.contains(&name.as_str()) => left_out += 1,
-            (Some(_), None) => match output.headless_because.as_ref().filter(|_| of_draft) {
+            (Some(_), None) => match output.draft_head_error.as_ref().filter(|_| of_draft) {
                 Some(why) if faults.is_empty() => faults.push(format!("its draft head cannot be read: {why}")),
                 Some(_) => {}
                 None => faults.push(format!("{name} is missing")),

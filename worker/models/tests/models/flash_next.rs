@@ -9,7 +9,7 @@ use crate::load;
 
 const TABLE: &str = "layers.0.ple.ple_embedding";
 
-fn whole_numbers(leaf: &str, values: &[i64]) -> Tensor {
+fn integers(leaf: &str, values: &[i64]) -> Tensor {
     (
         format!("{TABLE}.{leaf}"),
         "I64",
@@ -82,9 +82,9 @@ fn flash_next(change: impl FnOnce(&mut Vec<Tensor>)) -> (Value, Folder) {
     }
     tensors.extend([
         (format!("{TABLE}.ngram_embedding.weight_scale"), "F32", vec![], 0.5f32.to_le_bytes().into()),
-        whole_numbers("layer_multipliers", &[1 << 44 | 1, 3, 5]),
-        whole_numbers("ngram_heads_offsets", &[0, 5]),
-        whole_numbers("ngram_heads_vocab_sizes", &[5, 7]),
+        integers("layer_multipliers", &[1 << 44 | 1, 3, 5]),
+        integers("ngram_heads_offsets", &[0, 5]),
+        integers("ngram_heads_vocab_sizes", &[5, 7]),
     ]);
     change(&mut tensors);
     (config, Folder::new(&tensors))
@@ -119,9 +119,9 @@ fn a_table_that_is_incomplete_or_at_odds_is_refused_by_name() {
     };
     assert_refused(load(flash_next(|tensors| _ = tensors.remove(10)), json!({})), &["shard_10.weight is missing"]);
     assert_refused(with(counting(&shard(3).0, &[1, 1])), &["weight_scale", "shard_3.weight F8_E4M3"]);
-    assert_refused(with(whole_numbers("ngram_heads_vocab_sizes", &[5, 8])), &["vocab_sizes", "head 1", "has 12"]);
-    assert_refused(with(whole_numbers("ngram_heads_vocab_sizes", &[0, 7])), &["vocab_sizes", "head 0"]);
-    assert_refused(with(whole_numbers("layer_multipliers", &[1, -3, 5])), &["layer_multipliers holds -3"]);
+    assert_refused(with(integers("ngram_heads_vocab_sizes", &[5, 8])), &["vocab_sizes", "head 1", "has 12"]);
+    assert_refused(with(integers("ngram_heads_vocab_sizes", &[0, 7])), &["vocab_sizes", "head 0"]);
+    assert_refused(with(integers("layer_multipliers", &[1, -3, 5])), &["layer_multipliers holds -3"]);
     assert_refused(with(counting(&format!("{TABLE}.layer_multipliers"), &[3])), &["layer_multipliers", "I64"]);
 }
 

@@ -41,10 +41,10 @@ fn layers_share_scratch_buffers_but_never_the_hidden_states() {
 #[test]
 fn a_tied_head_shares_its_bytes_and_bounds_the_vocabulary() {
     let model = load(llama(), json!({})).unwrap();
-    for (tokenizer, drawn) in [(3, 3), (6, 5)] {
+    for (tokenizer, sampled) in [(3, 3), (6, 5)] {
         let program = model.program(0..1, tokenizer).unwrap();
         let [Op::Embed(embed), .., Op::Sample(sample)] = &program.ops[..] else { panic!("{}", ops(&program)) };
-        assert_eq!((&sample.head, sample.vocabulary), (&embed.table, drawn));
+        assert_eq!((&sample.head, sample.vocabulary), (&embed.table, sampled));
     }
 }
 

@@ -67,7 +67,7 @@ pub fn translate(
     translation.trunk(for_head)?;
     translation.attention()?;
     translation.rope_scaling()?;
-    translation.feed()?;
+    translation.ffn()?;
     match architecture {
         "llama" | "gpt-oss" => translation.window(metadata)?,
         "granitemoe" => translation.multipliers()?,
@@ -199,7 +199,7 @@ impl Translation<'_> {
         Ok(())
     }
 
-    fn feed(&mut self) -> Result<()> {
+    fn ffn(&mut self) -> Result<()> {
         const DENSE: &str = "feed_forward_length";
         const EXPERT: &str = "expert_feed_forward_length";
         let (setting, key) = match self.architecture {

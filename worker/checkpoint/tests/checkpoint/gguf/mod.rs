@@ -1,7 +1,7 @@
 //! GGUF files written byte by byte. `tests/e2e/formats/test_gguf*.py` hold llama.cpp's own files against transformers.
 
-mod card;
 mod file;
+mod metadata;
 mod mutations;
 mod refusals;
 mod weights;

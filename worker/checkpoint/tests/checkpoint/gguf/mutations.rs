@@ -35,7 +35,7 @@ fn decode_everything(bytes: &[u8]) -> Result<()> {
     for matrix in experts.iter().flat_map(|expert| expert.matrices()).chain([&keys]) {
         matrix.view().decode_row(matrix.rows - 1, &mut vec![0.0; matrix.cols]);
     }
-    checkpoint.card().map(drop)
+    checkpoint.model_metadata().map(drop)
 }
 
 #[test]

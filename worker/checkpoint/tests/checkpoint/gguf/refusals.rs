@@ -85,18 +85,18 @@ fn other_kinds_of_model() {
     for (key, value) in odd.as_object().unwrap() {
         assert_refused(File::new("qwen3").settings(json!({key: value})).open(), &[&format!("qwen3.{key} is")]);
     }
-    let idle = json!({
+    let neutral = json!({
         "attention.causal": true, "expert_count": 0, "swiglu_clamp_exp": [0, 0], "hidden_activation": "silu",
         "rope.scaling.yarn_beta_fast": 32, "vision.block_count": 27, "expert_group_used_count": 1,
     });
-    File::new("qwen3").settings(idle).open().unwrap();
+    File::new("qwen3").settings(neutral).open().unwrap();
 }
 
 #[test]
 fn a_window_that_the_converter_dropped_is_known_by_the_shape_or_refused() {
-    let read = |[hidden, feed, theta]: [u64; 3], keys| {
+    let read = |[hidden, ffn, theta]: [u64; 3], keys| {
         let settings = json!({
-            "embedding_length": hidden, "feed_forward_length": feed, "rope.freq_base": theta,
+            "embedding_length": hidden, "feed_forward_length": ffn, "rope.freq_base": theta,
             "attention.head_count": 32, "attention.head_count_kv": 8, "context_length": 131072,
         });
         File::new("llama").settings(settings).with(keys).open().map(|checkpoint| {

@@ -1,7 +1,7 @@
 //! Where the weights of a file are found, and what their bytes mean.
 
 use serde_json::json;
-use spillway_checkpoint::{Checkpoint, ROTARY_DIVISORS};
+use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
 use spillway_ir::{Format, Matrix};
 
 use super::file::{File, write_shards};
@@ -70,6 +70,6 @@ fn values_that_would_give_nan_are_refused() {
     let file = file.tensor("output.weight", 40, &[1, 64], vec![0; 36]).floats("output.scale", &[f32::INFINITY]);
     let checkpoint = file.open().unwrap();
     assert_refused(checkpoint.vector("layers.0.linear_attn.A_log", &[2]), &["blk.0.ssm_a holds 0.5 at index 1"]);
-    assert_refused(checkpoint.vector(ROTARY_DIVISORS, &[2]), &["rope_freqs.weight holds 0 at index 0"]);
+    assert_refused(checkpoint.vector(ROPE_FREQS, &[2]), &["rope_freqs.weight holds 0 at index 0"]);
     assert_refused(checkpoint.matrix("lm_head.weight", 1, 64), &["output.scale holds inf"]);
 }

@@ -1,0 +1,129 @@
+//! How each byte-level tokenizer cuts text before merging. A file holds only a name for it, in `tokenizer.ggml.pre`.
+
+use serde_json::{Value, json};
+
+use crate::{Result, Settings};
+
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+/// What may lead a word: a space or a sign.
+const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum PreTokenizer {
+    Gpt2,
+    /// GPT-2's, with each digit apart.
+    Digits,
+    Llama3,
+    /// Llama 3's pattern, without its other habits.
+    Dbrx,
+    Qwen2,
+    Qwen35,
+    Tekken,
+    Gpt4o,
+}
+
+const PRE_TOKENIZERS: [(&str, PreTokenizer); 17] = [
+    ("llama-bpe", PreTokenizer::Llama3),
+    ("llama3", PreTokenizer::Llama3),
+    ("llama-v3", PreTokenizer::Llama3),
+    ("qwen2", PreTokenizer::Qwen2),
+    ("deepseek-r1-qwen", PreTokenizer::Qwen2),
+    ("qwen35", PreTokenizer::Qwen35),
+    ("gpt-4o", PreTokenizer::Gpt4o),
+    ("tekken", PreTokenizer::Tekken),
+    ("pixtral", PreTokenizer::Tekken),
+    ("smollm", PreTokenizer::Digits),
+    ("starcoder", PreTokenizer::Digits),
+    ("refact", PreTokenizer::Digits),
+    ("gpt-2", PreTokenizer::Gpt2),
+    ("phi-2", PreTokenizer::Gpt2),
+    ("mellum", PreTokenizer::Gpt2),
+    ("dbrx", PreTokenizer::Dbrx),
+    ("smaug-bpe", PreTokenizer::Dbrx),
+];
+
+impl PreTokenizer {
+    pub fn read(metadata: &Settings) -> Result<Self> {
+        const KEY: &str = "tokenizer.ggml.pre";
+        let name: String = metadata.get(KEY)?.unwrap_or_default();
+        // The converter mistakes Granite's tokenizer for Refact's, although it does not set digits apart.
+        if name == "refact" && metadata.value("general.architecture").is_some_and(|name| name == "granitemoe") {
+            return Ok(Self::Gpt2);
+        }
+        PRE_TOKENIZERS.iter().find(|(known, _)| *known == name).map(|&(_, family)| family).ok_or_else(|| {
+            let known = PRE_TOKENIZERS.map(|(known, _)| known).join(", ");
+            metadata.refuse(KEY, format_args!("a guess would give wrong tokens; the supported ones are {known}"))
+        })
+    }
+
+    pub fn composes_unicode(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Qwen35)
+    }
+
+    /// Whether a piece that is a token is taken as it is, whatever the merges would make of it.
+    pub fn keeps_whole_words(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Tekken | Self::Gpt4o)
+    }
+
+    /// For files that do not say.
+    pub fn adds_bos(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Tekken)
+    }
+
+    /// The `pre_tokenizer` of a `tokenizer.json`.
+    pub fn pre_tokenizer(self) -> Value {
+        let plain = |letters: &str, digits: &str| {
+            format!(r"{CONTRACTION}|{LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}")
+        };
+        let cased = |ending: &str, digits: &str| {
+            let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
+            format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+        };
+        let sequence = |first, last| json!({"type": "Sequence", "pretokenizers": [first, last]});
+        let pattern = match self {
+            Self::Gpt2 => return byte_level(true),
+            Self::Digits => return sequence(json!({"type": "Digits", "individual_digits": true}), byte_level(true)),
+            Self::Llama3 | Self::Dbrx => plain(r"\p{L}", r"\p{N}{1,3}"),
+            Self::Qwen2 => plain(r"\p{L}", r"\p{N}"),
+            Self::Qwen35 => plain(r"\p{L}\p{M}", r"\p{N}"),
+            Self::Tekken => cased("", r"\p{N}"),
+            Self::Gpt4o => cased(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
+        };
+        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        sequence(split, byte_level(false))
+    }
+}
+
+/// The `tokenizer.ggml.pre` that cuts text as a `tokenizer.json` does, and whether that family composes Unicode.
+pub fn gguf_pre_tokenizer(tokenizer: &Value) -> Option<(&'static str, bool)> {
+    let (wanted, whole_words) =
+        (normalized_stages(&tokenizer["pre_tokenizer"]), tokenizer["model"]["ignore_merges"] == true);
+    let alike = PRE_TOKENIZERS.into_iter().filter(|(_, family)| normalized_stages(&family.pre_tokenizer()) == wanted);
+    let (name, family) = alike.min_by_key(|(_, family)| family.keeps_whole_words() != whole_words)?;
+    Some((name, family.composes_unicode()))
+}
+
+/// The stages of a pre-tokenizer, without what makes no difference to the pieces.
+fn normalized_stages(stage: &Value) -> Vec<Value> {
+    match stage["type"].as_str() {
+        Some("Sequence") => {
+            stage["pretokenizers"].as_array().into_iter().flatten().flat_map(normalized_stages).collect()
+        }
+        Some("ByteLevel") => vec![json!([stage["add_prefix_space"] == true, stage["use_regex"] != false])],
+        Some("Split") => {
+            let pattern = stage["pattern"]["Regex"].as_str().map(|pattern| pattern.replace(r"[\p{L}]", r"\p{L}"));
+            // The patterns match all of a text, so keeping only the matches is the same as setting them apart.
+            let cuts = stage["behavior"] == "Isolated" || stage["behavior"] == "Removed" && stage["invert"] == true;
+            vec![json!([pattern, cuts])]
+        }
+        _ => vec![stage.clone()],
+    }
+}
+
+/// The stage that spells bytes as letters. It can also cut by GPT-2's pattern.
+pub fn byte_level(cuts: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": cuts})
+}

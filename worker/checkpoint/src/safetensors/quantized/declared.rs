@@ -1,0 +1,107 @@
+//! Refuses the quantizations that are not implemented, by what a checkpoint says of itself and by the tensors that
+//! they leave. The settings never choose a matrix's format, so a mixture needs no list of modules.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use serde_json::json;
+use spillway_ir::FP8_BLOCK;
+
+use crate::safetensors::tensor::Tensor;
+use crate::{Result, Settings};
+
+const SUPPORTED: &str = "safetensors may be unquantized, FP8, NVFP4 or MXFP4";
+const MODELOPT_ALGORITHMS: [&str; 6] =
+    ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MIXED_PRECISION"];
+const ZERO_POINTS: &str = "weight_zero_point";
+/// Parts of the names of tensors that change what a weight means, and what they belong to.
+const UNSUPPORTED: [(&str, &str); 7] = [
+    (".qweight", "GPTQ or AWQ"),
+    ("g_idx", "GPTQ's reordered groups"),
+    (".absmax", "bitsandbytes"),
+    (".SCB", "bitsandbytes"),
+    ("pre_quant_scale", "AWQ or SmoothQuant"),
+    ("svdquant", "SVDQuant"),
+    (ZERO_POINTS, "a quantization with zero points"),
+];
+
+pub fn check_settings(folder: &Path, config: &Settings) -> Result<()> {
+    if let Some(settings) = Settings::read_optional(&folder.join("hf_quant_config.json"))?.section("quantization")? {
+        modelopt(&settings)?;
+    }
+    let Some(settings) = config.section("quantization_config")? else { return Ok(()) };
+    match settings.get::<String>("quant_method")?.as_deref() {
+        Some("fp8") => {
+            settings.only("fmt", &["e4m3"])?;
+            settings.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])
+        }
+        Some("mxfp4") => Ok(()),
+        Some("compressed-tensors") => compressed_tensors(&settings),
+        Some("modelopt") => modelopt(&settings),
+        None if settings.value("quant_algo").is_some() => modelopt(&settings),
+        _ => Err(settings.refuse("quant_method", SUPPORTED)),
+    }
+}
+
+/// The objects within the object under a key.
+fn members(settings: &Settings, key: &str) -> Result<Vec<Settings>> {
+    let Some(all) = settings.section(key)? else { return Ok(Vec::new()) };
+    let objects = all.entries().filter(|(_, value)| value.is_object());
+    objects.filter_map(|(key, _)| all.section(key).transpose()).collect()
+}
+
+fn modelopt(settings: &Settings) -> Result<()> {
+    for settings in members(settings, "quantized_layers")?.iter().chain([settings]) {
+        settings.only("quant_algo", &MODELOPT_ALGORITHMS)?;
+        if settings.get::<String>("quant_algo")?.is_some_and(|algorithm| algorithm.contains("NVFP4")) {
+            settings.only("group_size", &[16])?;
+        }
+    }
+    Ok(())
+}
+
+fn compressed_tensors(settings: &Settings) -> Result<()> {
+    for (key, what) in [("transform_config", "rotated weights"), ("moe_sparsity_config", "pruned experts")] {
+        if settings.section(key)?.is_some() {
+            return Err(settings.refuse(key, format_args!("{what} are not supported")));
+        }
+    }
+    if let Some(sparsity) = settings.section("sparsity_config")? {
+        sparsity.only("format", &["dense"])?;
+    }
+    for group in members(settings, "config_groups")? {
+        let Some(weights) = group.section("weights")? else { continue };
+        let bits = weights.size("num_bits", Some(8))?;
+        if weights.get::<String>("type")?.as_deref() != Some("float") {
+            let format: String = settings.get("format")?.unwrap_or_default();
+            return Err(
+                weights.refuse("type", format_args!("{bits}-bit {format} weights are not supported; {SUPPORTED}"))
+            );
+        }
+        weights.only("num_bits", &[4, 8])?;
+        weights.only("symmetric", &[true])?;
+        if bits == 4 {
+            weights.only("group_size", &[16, 32])?;
+        } else {
+            weights.only("strategy", &["tensor", "channel", "block"])?;
+            weights.only("block_structure", &[json!([FP8_BLOCK, FP8_BLOCK])])?;
+        }
+    }
+    Ok(())
+}
+
+/// Some writers store the zero points of symmetric weights too.
+pub fn is_all_zero_point(tensor: &Tensor) -> bool {
+    tensor.name.ends_with(ZERO_POINTS) && tensor.is_few_zeros()
+}
+
+/// Catches what the settings leave unsaid.
+pub fn check_tensors(tensors: &HashMap<String, Tensor>) -> Result<()> {
+    let foreign = tensors.values().filter_map(|tensor| {
+        let (_, owner) = UNSUPPORTED.into_iter().find(|(part, _)| tensor.name.contains(part))?;
+        (!is_all_zero_point(tensor)).then_some((tensor, owner))
+    });
+    foreign.min_by_key(|(tensor, _)| &tensor.name).map_or(Ok(()), |(tensor, owner)| {
+        Err(tensor.refuse(format_args!("belongs to {owner}, which is not supported; {SUPPORTED}")))
+    })
+}

@@ -1,0 +1,175 @@
+//! How a matrix is packed, which its own tensor and the tensors beside it tell.
+
+mod declared;
+mod repack;
+mod stack;
+
+use spillway_ir::{FP8_BLOCK, Format};
+
+pub(crate) use self::declared::{check_settings, check_tensors, is_all_zero_point};
+pub(crate) use self::repack::transposed;
+use self::stack::{Packing, ScaleGranularity};
+pub(crate) use self::stack::{Rows, Stack};
+use crate::safetensors::names;
+use crate::safetensors::tensor::Tensor;
+use crate::{Checkpoint, Result};
+
+/// What the name of a matrix's values adds to its own: nothing, or compressed-tensors' or gpt-oss's mark of codes.
+const CODES: [&str; 3] = ["", "_packed", "_blocks"];
+
+/// Matrices of one size, under the leading dimensions of their tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape<'a> {
+    pub leading: &'a [usize],
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Shape<'_> {
+    fn with(&self, last: &[usize]) -> Vec<usize> {
+        [self.leading, last].concat()
+    }
+
+    /// Whether a tensor has one value for each matrix, or one for all.
+    fn is_one_each(&self, tensor: &Tensor) -> bool {
+        let rest = tensor.shape.strip_prefix(self.leading).unwrap_or(&tensor.shape);
+        rest.iter().all(|&size| size == 1)
+    }
+}
+
+impl Checkpoint {
+    /// The tensor that holds a matrix's values or codes, and what its name adds to the matrix's.
+    pub(crate) fn codes(&self, name: &str) -> Option<(&Tensor, &'static str)> {
+        CODES.into_iter().find_map(|mark| Some((self.tensors.get(&format!("{name}{mark}"))?, mark)))
+    }
+
+    /// ModelOpt puts `weight` into the names of fused tensors' scales, although their own names lack it.
+    fn sibling(&self, name: &str, suffix: &str) -> Option<&Tensor> {
+        ["", "_weight"].into_iter().find_map(|infix| self.take(&format!("{name}{infix}_{suffix}")))
+    }
+
+    pub(crate) fn stack(&self, name: &str, shape: Shape<'_>) -> Result<Stack<'_>> {
+        let (tensor, mark) = self.codes(name).ok_or_else(|| self.missing(name))?;
+        self.used.insert(&format!("{name}{mark}"));
+        let scales = names::scales(name).find_map(|name| self.take(&name));
+        let packing = if !mark.is_empty() || tensor.is_bytes() && scales.is_some() {
+            self.four_bits(name, (tensor, mark), scales, shape)?
+        } else {
+            let format = tensor.format()?;
+            tensor.expect_shape(&shape.with(&[shape.rows, shape.cols]))?;
+            match (format, scales) {
+                (Format::Fp8Block, Some(scales)) => Packing::Fp8(scale_granularity(scales, shape)?, scales.scales()?),
+                (Format::Fp8Block, None) => {
+                    let name = &tensor.name;
+                    return Err(
+                        tensor.refuse(format_args!("is FP8, but has neither {name}_scale nor {name}_scale_inv"))
+                    );
+                }
+                (_, Some(scales)) => {
+                    let why = format!(
+                        "is {}, yet has the scales {}, which may or may not be applied already",
+                        format.name(),
+                        scales.name
+                    );
+                    return Err(tensor.refuse(why));
+                }
+                (_, None) => Packing::AsStored(format),
+            }
+        };
+        Ok(Stack { tensor, height: shape.rows, cols: shape.cols, packing })
+    }
+
+    /// Floats that are stored input dimension first.
+    pub(crate) fn transposed_stack(&self, name: &str, shape: Shape<'_>) -> Result<Stack<'_>> {
+        let tensor = self.tensor(name)?;
+        let Some(format) = tensor.format().ok().filter(|format| format.is_float()) else {
+            return Err(tensor.refuse("is quantized, but fused gpt-oss experts must be floats, or MXFP4 `_blocks`"));
+        };
+        tensor.expect_shape(&shape.with(&[shape.cols, shape.rows]))?;
+        Ok(Stack { tensor, height: shape.rows, cols: shape.cols, packing: Packing::Transposed(format) })
+    }
+
+    /// NVFP4 if there is a global scale, else MXFP4.
+    fn four_bits<'a>(
+        &'a self,
+        name: &str,
+        (codes, mark): (&Tensor, &str),
+        scales: Option<&'a Tensor>,
+        shape: Shape<'_>,
+    ) -> Result<Packing<'a>> {
+        let Shape { rows, cols, .. } = shape;
+        if !codes.is_bytes() {
+            let why = format!(
+                "is {}, but packed weights must be U8 NVFP4 or MXFP4; integer quantization is not supported",
+                codes.dtype
+            );
+            return Err(codes.refuse(why));
+        }
+        let scales = scales.ok_or_else(|| codes.refuse("holds 4-bit codes, but their block scales are missing"))?;
+        // ModelOpt's global scale multiplies, and compressed-tensors' divides.
+        let divides = mark == "_packed";
+        let global_suffix = if divides { "global_scale" } else { "scale_2" };
+        let global = self.sibling(name, global_suffix);
+        let (format, group) = match global {
+            Some(_) if scales.is_e4m3() => (Format::Nvfp4, 16),
+            None if scales.is_e8m0() => (Format::Mxfp4, 32),
+            None if scales.is_e4m3() => {
+                return Err(
+                    codes.refuse(format_args!("is NVFP4, but its global scale {name}_{global_suffix} is missing"))
+                );
+            }
+            _ => {
+                let wanted = "NVFP4 has F8_E4M3 block scales and a global one, and MXFP4 only E8M0 block scales";
+                return Err(scales.refuse(format_args!("is {}, but {wanted}", scales.dtype)));
+            }
+        };
+        let (name, block) = (format.name(), format.block_cols());
+        if !cols.is_multiple_of(block) {
+            return Err(codes.refuse(format_args!("has {cols} columns, but {name} needs a multiple of {block}")));
+        }
+        let last: &[usize] = if mark == "_blocks" { &[rows, cols / group, group / 2] } else { &[rows, cols / 2] };
+        codes.expect_shape(&shape.with(last))?;
+        let wanted = shape.with(&[rows, cols / group]);
+        if scales.shape != wanted {
+            let found = &scales.shape;
+            return Err(
+                scales.refuse(format_args!("has shape {found:?}, but {name}'s groups of {group} need {wanted:?}"))
+            );
+        }
+        let global = global.map(|tensor| global_scales(tensor, divides, shape)).transpose()?.unwrap_or_default();
+        Ok(Packing::Fp4 { format, scales, global })
+    }
+}
+
+fn global_scales(tensor: &Tensor, divides: bool, shape: Shape<'_>) -> Result<Vec<f32>> {
+    if !shape.is_one_each(tensor) {
+        return Err(tensor.refuse(format_args!("has shape {:?}, but must hold one value per matrix", tensor.shape)));
+    }
+    let factor = |(index, scale): (usize, f32)| {
+        let factor = if divides { scale.recip() } else { scale };
+        factor.is_finite().then_some(factor).ok_or_else(|| {
+            tensor.refuse(format_args!("holds {scale} at index {index}, which the weights cannot be divided by"))
+        })
+    };
+    tensor.scales()?.into_iter().enumerate().map(factor).collect()
+}
+
+/// Producers agree on no name or setting for what an FP8 scale covers, but its shape tells.
+fn scale_granularity(scales: &Tensor, shape: Shape<'_>) -> Result<ScaleGranularity> {
+    let Shape { rows, cols, .. } = shape;
+    let (by_row, by_block) =
+        (shape.with(&[rows, 1]), shape.with(&[rows.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)]));
+    if shape.is_one_each(scales) {
+        Ok(ScaleGranularity::Matrix)
+    } else if scales.shape == by_block {
+        Ok(ScaleGranularity::Block)
+    } else if scales.shape == by_row || scales.shape == shape.with(&[rows]) {
+        Ok(ScaleGranularity::Row)
+    } else {
+        Err(scales.refuse(format_args!(
+            "has shape {:?}, but FP8 needs one scale per matrix, per row {by_row:?} or per \
+             {FP8_BLOCK} × {FP8_BLOCK} block {by_block:?}",
+            scales.shape
+        )))
+    }
+}

@@ -1,0 +1,104 @@
+//! Softmax attention with grouped queries (GQA).
+
+use spillway_checkpoint::{Result, Settings};
+use spillway_ir::{Attention, Op};
+
+use crate::builder::{Layer, expect_multiple, layer_types};
+use crate::layers::indexer::IndexerBlock;
+use crate::layers::rope::Rope;
+use crate::layers::sliding_window::SlidingWindows;
+
+pub const FULL_ATTENTION: &str = "full_attention";
+
+pub struct AttentionBlock {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Whether the query, key and value projections have biases.
+    pub biased_in: bool,
+    pub biased_out: bool,
+    pub gated: bool,
+    pub qk_norm: bool,
+    pub sinks: bool,
+    pub scale: f32,
+    pub rope: Rope,
+    pub windows: SlidingWindows,
+    pub indexer: Option<IndexerBlock>,
+}
+
+impl AttentionBlock {
+    /// Llama's attention, for a model that has it in every layer and rotates whole heads. `head_dim` is the default
+    /// for a config without one; `None` divides the hidden size among the heads.
+    pub fn in_every_layer(config: &Settings, head_dim: Option<usize>) -> Result<Self> {
+        layer_types(config, &[FULL_ATTENTION])?;
+        Self::read(config, head_dim, None)
+    }
+
+    /// The same, for an architecture that has sliding windows.
+    pub fn windowed(config: &Settings, head_dim: Option<usize>, windows: SlidingWindows) -> Result<Self> {
+        Self::new(config, head_dim, None, windows)
+    }
+
+    /// `rotated` is the default share of a head that turns, for architectures that can turn less than all of it.
+    pub fn read(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>) -> Result<Self> {
+        let block = Self::new(config, head_dim, rotated, SlidingWindows::default())?;
+        SlidingWindows::refuse(config, block.rope.max_context)?;
+        Ok(block)
+    }
+
+    fn new(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>, windows: SlidingWindows) -> Result<Self> {
+        let heads = config.size("num_attention_heads", None)?;
+        let kv_heads = config.size("num_key_value_heads", Some(heads))?;
+        expect_multiple(config, ("num_attention_heads", heads), ("num_key_value_heads", kv_heads))?;
+        let head_dim = config.size("head_dim", head_dim.or(Some(config.size("hidden_size", None)? / heads)))?;
+        let rope = Rope::read(config, head_dim, rotated)?;
+        let (biased, scale) = (config.flag("attention_bias")?, (head_dim as f64).powf(-0.5) as f32);
+        Ok(Self {
+            heads,
+            kv_heads,
+            head_dim,
+            biased_in: biased,
+            biased_out: biased,
+            gated: false,
+            qk_norm: false,
+            sinks: false,
+            scale,
+            rope,
+            windows,
+            indexer: None,
+        })
+    }
+
+    pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
+        let Self { heads, kv_heads, head_dim, gated, scale, .. } = *self;
+        let (queries, keys) = (heads * head_dim * if gated { 2 } else { 1 }, kv_heads * head_dim);
+        let mut parts = vec![("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        parts.extend(self.indexer.iter().flat_map(|indexer| indexer.parts(layer)));
+        let input = layer.project_in(&parts, self.biased_in)?;
+        let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
+        let qk_norm = if self.qk_norm {
+            Some((norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?))
+        } else {
+            None
+        };
+        let out = layer.bf16_buffer(heads * head_dim);
+        layer.push(Op::Attention(Attention {
+            input,
+            heads,
+            kv_heads,
+            head_dim,
+            gated,
+            qk_norm,
+            eps: layer.eps,
+            frequencies: self.rope.frequencies.clone(),
+            rotary_scale: self.rope.scale,
+            scale,
+            window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
+            sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,
+            drafts: false,
+            indexer: self.indexer.as_ref().map(|indexer| indexer.op(layer)).transpose()?,
+            out,
+        }));
+        layer.project_out("self_attn.o_proj", self.biased_out, out)
+    }
+}

@@ -1,0 +1,11 @@
+//! The blocks that architectures share. Each reads its part of the config, and appends its ops to a layer.
+
+pub mod attention;
+pub mod ffn;
+pub mod gated_delta;
+pub mod hyper_connection;
+pub mod indexer;
+pub mod mtp;
+pub mod ngram;
+pub mod rope;
+pub mod sliding_window;

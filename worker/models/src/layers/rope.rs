@@ -1,0 +1,153 @@
+//! RoPE frequencies and their scaling. They are computed in f32 and in transformers' order of operations, because a position of
+//! 100,000 multiplies their rounding error by as much.
+
+use std::f64::consts::TAU;
+
+use spillway_checkpoint::{Result, Settings};
+use spillway_ir::Vector;
+
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+pub struct Rope {
+    pub frequencies: Vector,
+    pub scale: f32,
+    pub max_context: usize,
+}
+
+/// What every kind of scaling starts from.
+struct Unscaled<'a> {
+    config: &'a Settings,
+    scaling: &'a Settings,
+    theta: f64,
+    /// Positions per radian, for each pair of dimensions.
+    periods: Vec<f32>,
+    max_context: usize,
+}
+
+impl Rope {
+    /// `rotated` is the default `partial_rotary_factor`, or `None` if the architecture always turns whole heads.
+    pub fn read(config: &Settings, head_dim: usize, rotated: Option<f64>) -> Result<Self> {
+        config.only("rope_interleaved", &[false])?;
+        // Older configs have `rope_scaling` beside a top-level `rope_theta`; newer ones have `rope_parameters`.
+        let section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
+        let scaling = section.as_ref().unwrap_or(config);
+        let holder = |key| Ok(if scaling.get::<f64>(key)?.is_some() { scaling } else { config });
+        for layer_type in ["full_attention", "sliding_attention"] {
+            if scaling.section(layer_type)?.is_some() {
+                return Err(scaling.refuse(layer_type, "rotary settings by layer type are not supported"));
+            }
+        }
+        scaling.expect_neutral(&[("extrapolation_factor", &[1.0]), ("llama_4_scaling_beta", &[0.0])])?;
+
+        let theta = holder("rope_theta")?.positive("rope_theta", Some(10_000.0))?;
+        if theta <= 1.0 {
+            return Err(holder("rope_theta")?.refuse("rope_theta", "it must be above 1"));
+        }
+        let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, rotated)?;
+        let periods = (0..dims / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / dims as f32)).collect();
+        let max_context = config.size("max_position_embeddings", None)?;
+        let base = Unscaled { config, scaling, theta, periods, max_context };
+
+        let key = if scaling.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
+        let kind: Option<String> = if section.is_some() { scaling.get(key)? } else { None };
+        let mut rope = match kind.as_deref().unwrap_or("default") {
+            "default" => base.map(|frequency| frequency),
+            "linear" => base.linear()?,
+            "llama3" => base.llama3()?,
+            "yarn" => base.yarn()?,
+            _ => return Err(scaling.refuse(key, "the supported rope types are default, linear, llama3 and yarn")),
+        };
+        // Dual chunk attention, in Qwen's 1M models, is ordinary attention within its first chunk.
+        if let Some(chunks) = config.section("dual_chunk_attention_config")? {
+            rope.max_context = rope.max_context.min(chunks.size("chunk_size", None)?);
+        }
+        Ok(rope)
+    }
+}
+
+fn rotated_dims(settings: &Settings, head_dim: usize, default: Option<f64>) -> Result<usize> {
+    const KEY: &str = "partial_rotary_factor";
+    let share = settings.positive(KEY, default.or(Some(1.0)))?;
+    if default.is_none() && share != 1.0 {
+        return Err(settings.refuse(KEY, "this architecture rotates whole heads"));
+    }
+    let dims = (head_dim as f64 * share) as usize;
+    if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) {
+        let why = format!("that rotates {dims} dimensions of a head_dim of {head_dim}, but they must form pairs");
+        return Err(settings.refuse(if share == 1.0 { "head_dim" } else { KEY }, why));
+    }
+    Ok(dims)
+}
+
+impl Unscaled<'_> {
+    fn map(&self, scaled: impl Fn(f32) -> f32) -> Rope {
+        let frequencies = self.periods.iter().map(|period| scaled(period.recip())).collect();
+        Rope { frequencies, scale: 1.0, max_context: self.max_context }
+    }
+
+    fn original_context(&self) -> Result<f64> {
+        let nested = self.scaling.size(ORIGINAL_CONTEXT, Some(self.max_context))?;
+        Ok(self.config.size(ORIGINAL_CONTEXT, Some(nested))? as f64)
+    }
+
+    fn linear(&self) -> Result<Rope> {
+        let factor = self.scaling.positive("factor", None)? as f32;
+        Ok(self.map(|frequency| frequency / factor))
+    }
+
+    /// Slows long waves by `factor`, keeps short ones, and blends those in between.
+    fn llama3(&self) -> Result<Rope> {
+        let factor = self.scaling.positive("factor", None)? as f32;
+        let low = self.scaling.positive("low_freq_factor", None)?;
+        let high = self.scaling.positive("high_freq_factor", None)?;
+        if high < low {
+            return Err(self.scaling.refuse("high_freq_factor", format_args!("it is below low_freq_factor, {low}")));
+        }
+        let context = self.original_context()?;
+        Ok(self.map(|frequency| {
+            let wavelength = frequency.recip() * TAU as f32;
+            if wavelength >= (context / low) as f32 {
+                frequency / factor
+            } else if wavelength < (context / high) as f32 {
+                frequency
+            } else {
+                let kept = (wavelength.recip() * context as f32 - low as f32) / (high - low) as f32;
+                (1.0 - kept) * frequency / factor + kept * frequency
+            }
+        }))
+    }
+
+    /// Like `llama3`, but blends by dimension, and sharpens attention to make up for the longer context.
+    fn yarn(&self) -> Result<Rope> {
+        let (scaling, context) = (self.scaling, self.original_context()?);
+        let factor = scaling.positive("factor", Some(self.max_context as f64 / context))?;
+        // transformers takes a 0 in these settings to mean that they are absent.
+        let nonzero = |key| {
+            let present = scaling.get::<f64>(key)?.filter(|&value| value != 0.0);
+            present.map(|_| scaling.positive(key, None)).transpose()
+        };
+        let sharpening = |weight: f64| if factor > 1.0 { 0.1 * weight * factor.ln() + 1.0 } else { 1.0 };
+        let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+            (Some(above), Some(below)) => sharpening(above) / sharpening(below),
+            _ => sharpening(1.0),
+        };
+        let scale = scaling.positive("attention_factor", Some(implied))? as f32;
+
+        let dims = 2.0 * self.periods.len() as f64;
+        let pair_that_turns = |times: f64| dims * (context / (times * TAU)).ln() / (2.0 * self.theta.ln());
+        let mut first = pair_that_turns(nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut last = pair_that_turns(nonzero("beta_slow")?.unwrap_or(1.0));
+        if scaling.get("truncate")?.unwrap_or(true) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        let (first, last) = (first.max(0.0), last.min(dims - 1.0));
+        let span = if first == last { 0.001 } else { last - first };
+        let frequencies = self.periods.iter().enumerate().map(|(pair, period)| {
+            let kept = 1.0 - ((pair as f32 - first as f32) / span as f32).clamp(0.0, 1.0);
+            (factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
+        });
+        // Qwen's instructions add YaRN to a config without raising `max_position_embeddings`.
+        let stretched = (context * factor).min(f64::from(1 << f32::MANTISSA_DIGITS)) as usize;
+        Ok(Rope { frequencies: frequencies.collect(), scale, max_context: self.max_context.max(stretched) })
+    }
+}
