@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use serde::Serialize;
 use spillway_kernels::DeviceSpec;
 use spillway_worker::{
-    Config, Source,
+    Config, ModelSource,
     inspect::{Inspection, Machine, Stage, inspect, stages},
 };
 
@@ -66,8 +66,8 @@ fn places(args: &cli::Inspect) -> Vec<(DeviceSpec, Machine)> {
 }
 
 /// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.
-pub fn read(config: &Config) -> Result<(Source, Option<String>)> {
-    let (source, metadata) = Source::read(config)?;
+pub fn read(config: &Config) -> Result<(ModelSource, Option<String>)> {
+    let (source, metadata) = ModelSource::read(config)?;
     let no_chat =
         spillway_gateway::check_metadata(metadata).map_err(|why| anyhow!("{}: {why}", config.model.display()))?;
     Ok((source, no_chat))

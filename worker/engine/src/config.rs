@@ -87,7 +87,7 @@ pub struct Speculation {
 }
 
 impl Speculation {
-    pub const DRAFT_TOKENS: RangeInclusive<usize> = 1..=crate::engine::MAX_DRAFTS;
+    pub const DRAFT_TOKENS: RangeInclusive<usize> = 1..=crate::spec_decode::MAX_DRAFTS;
 
     pub(crate) fn requires_head(&self) -> bool {
         self.head.unwrap_or(self.draft_model.is_some())

@@ -4,7 +4,7 @@ use serde::Serialize;
 use spillway_ir::{BackendConfig, Error, ExpertSettings, Result, Strategy};
 use spillway_kernels::{DeviceSpec, Tuning, device_query, open_watched, select_with};
 
-use crate::{Config, HostMemory, Source};
+use crate::{Config, HostMemory, ModelSource};
 
 /// What is pinned for a trial without `--pin-limit`. It takes a second or two.
 const TRIAL_PIN: u64 = 4 << 30;
@@ -51,12 +51,12 @@ pub fn as_map<S: serde::Serializer>(
 }
 
 /// Examines a device with the configuration's flags, on a model's kernels or else on those of a made-up one.
-pub fn examine(spec: DeviceSpec, config: &Config, source: Option<&Source>) -> Findings {
+pub fn examine(spec: DeviceSpec, config: &Config, source: Option<&ModelSource>) -> Findings {
     examine_with(spec, config, source, &Tuning::default())
 }
 
 /// The same, with a say in whether remembered timings are trusted.
-pub fn examine_with(spec: DeviceSpec, config: &Config, source: Option<&Source>, tuning: &Tuning) -> Findings {
+pub fn examine_with(spec: DeviceSpec, config: &Config, source: Option<&ModelSource>, tuning: &Tuning) -> Findings {
     let mut findings = Findings { device: spec.to_string(), ..Findings::default() };
     (findings.status, findings.reason) = match findings.fill(spec, config, source, tuning) {
         Ok(None) => ("ok", None),
@@ -76,7 +76,7 @@ impl Findings {
         &mut self,
         spec: DeviceSpec,
         config: &Config,
-        source: Option<&Source>,
+        source: Option<&ModelSource>,
         tuning: &Tuning,
     ) -> Result<Option<String>> {
         let (flags, host) = (&config.memory, HostMemory::read());
@@ -96,7 +96,7 @@ impl Findings {
         // The kernels of a model that does not fit can still be tried.
         let plan = source.map(|source| source.plan(device, flags, host).map_err(|refusal| refusal.error)).transpose();
         let backend_config =
-            plan.iter().flatten().next().map_or_else(|| trial_layout(config), |it| it.plan.backend_config);
+            plan.iter().flatten().next().map_or_else(|| placeholder_config(config), |it| it.plan.backend_config);
         let program = plan.iter().flatten().map(|it| &it.program).chain(source.map(|source| &source.program)).next();
         let program = program.cloned().unwrap_or_else(|| device_query::sample_program().into());
         let selection = select_with(device, &program, &backend_config, &config.disable_kernels, tuning)?;
@@ -113,9 +113,9 @@ impl Findings {
 }
 
 /// Selection heeds only where experts are placed, and the threads.
-fn trial_layout(config: &Config) -> BackendConfig {
+fn placeholder_config(config: &Config) -> BackendConfig {
     let strategy = config.memory.moe_strategy.unwrap_or(Strategy::Hybrid);
-    let cache_slots = if crate::plan::caches(strategy) { usize::MAX } else { 0 };
+    let cache_slots = if crate::memory::caches(strategy) { usize::MAX } else { 0 };
     let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit };
     let cpu_threads = config.memory.moe_cpu_threads;
     BackendConfig {

@@ -7,8 +7,8 @@ use spillway_telemetry::{Monitor, Readiness};
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
 
-use crate::link::Heard;
-use crate::stages;
+use crate::pipeline;
+use crate::scheduler_link::SchedulerView;
 use crate::status::Status;
 
 /// Also gives the worker's metrics, and a stage's link, to callers who have the credentials.
@@ -17,18 +17,18 @@ pub async fn answer(
     security: &Security,
     monitor: &Monitor,
     status: &Status,
-    mut heard: watch::Receiver<Heard>,
-    stage_link: Option<stages::Service>,
+    mut view: watch::Receiver<SchedulerView>,
+    stage_link: Option<pipeline::Service>,
 ) -> io::Result<()> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let mut statuses = status.watch();
     let follow = async {
         loop {
             let (readiness, excused) = {
-                let (now, heard) = (statuses.borrow_and_update(), heard.borrow_and_update());
-                let is_stranded = heard.is_stranded && now.health() == Health::Loading;
-                let differs = heard.refusal.is_none() && now.stage.as_ref().is_some_and(|stage| stage.differs);
-                (readiness(&now, &heard), (is_stranded || differs) && !now.draining)
+                let (now, view) = (statuses.borrow_and_update(), view.borrow_and_update());
+                let lacks_first_stage = view.lacks_first_stage && now.health() == Health::Loading;
+                let differs = view.refusal.is_none() && now.stage.as_ref().is_some_and(|stage| stage.differs);
+                (readiness(&now, &view), (lacks_first_stage || differs) && !now.draining)
             };
             let ready = readiness.ready;
             monitor.excuse(excused);
@@ -39,7 +39,7 @@ pub async fn answer(
             }
             tokio::select! {
                 Ok(()) = statuses.changed() => {}
-                Ok(()) = heard.changed() => {}
+                Ok(()) = view.changed() => {}
                 else => return Ok(()),
             }
         }
@@ -54,11 +54,13 @@ pub async fn answer(
     }
 }
 
-fn readiness(status: &WorkerStatus, heard: &Heard) -> Readiness {
-    let (health, reason, remedy) = match heard {
+fn readiness(status: &WorkerStatus, view: &SchedulerView) -> Readiness {
+    let (health, reason, remedy) = match view {
         _ if status.draining => return Readiness::new(false, "draining"),
-        Heard { refusal: Some(refusal), .. } => (Health::Unavailable, refusal.reason(), refusal.remedy().into()),
-        Heard { hindrance: Some(it), .. } if status.health() == Health::Loading => {
+        SchedulerView { refusal: Some(refusal), .. } => {
+            (Health::Unavailable, refusal.reason(), refusal.remedy().into())
+        }
+        SchedulerView { hindrance: Some(it), .. } if status.health() == Health::Loading => {
             (Health::Unavailable, it.reason.clone(), it.remedy.clone())
         }
         _ => (status.health(), status.reason.clone(), status.remedy.clone()),

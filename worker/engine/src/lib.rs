@@ -1,26 +1,30 @@
-//! Spillway's step loop, memory plan and caches for one device.
+//! Spillway's worker: the step loop, the KV cache and the memory plan for one device.
 //!
 //! One thread owns the device and runs the steps. The async side only carries messages to and from it.
+//!
+//! - `startup` reads the checkpoint, plans `memory`, selects kernels and loads; `serve` then drives the `engine`.
+//! - `engine` is the step loop: continuous batching, chunked prefill and preemption.
+//! - `kv_cache` has the block tables and the prefix cache, `logits` the logits processors, and `spec_decode`
+//!   speculative decoding.
+//! - `pipeline` is pipeline parallelism, and `scheduler_link` the stream to the scheduler.
 
 mod config;
 mod engine;
 pub mod examine;
 mod health;
 pub mod inspect;
-mod link;
-mod meter;
-mod plan;
+mod kv_cache;
+mod logits;
+mod memory;
+mod pipeline;
 mod profile;
-mod reads;
-mod retry;
+mod scheduler_link;
 mod serve;
-mod sharing;
-mod source;
-mod stages;
+mod spec_decode;
 mod startup;
 mod status;
-mod trial;
 mod weights;
+mod worker_metrics;
 
 use std::net::TcpListener;
 use std::time::Duration;
@@ -30,19 +34,19 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 pub use config::{Config, MemoryConfig, Speculation, StageConfig};
-pub use plan::{Overrides, host::HostMemory, size};
+pub use memory::{Overrides, host::HostMemory, size};
+use pipeline::Neighbours;
 pub use profile::{KernelCost, MeanStep, Profiler};
-pub use source::Source;
 pub use spillway_ir::Strategy;
 pub use spillway_kernels::DeviceSpec;
-use stages::Neighbours;
+pub use startup::model::ModelSource;
 use status::Status;
 pub use weights::changed_weights_file;
 
 /// Time to tell the scheduler of a drain, so that it does not hold the loss against the requests.
-const SHORTEST_DRAIN: Duration = Duration::from_millis(100);
+const MIN_DRAIN: Duration = Duration::from_millis(100);
 /// How long the device gets to finish its step and be released.
-const RELEASE_LIMIT: Duration = Duration::from_secs(3);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Serves the scheduler until `shutdown` completes, and answers `grpc.health.v1` on `listener`.
 ///
@@ -56,7 +60,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .channel(&config.scheduler)
         .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
     let (security, monitor, drain_timeout) = (config.security.clone(), config.monitor.clone(), config.drain_timeout);
-    let (news, heard) = watch::channel(link::Heard::default());
+    let (view_sender, view) = watch::channel(scheduler_link::SchedulerView::default());
 
     let status = Status::new(config.id.clone(), config.device.to_string());
     status.edit(|status| status.stage = config.stage.as_ref().map(StageConfig::announcement));
@@ -68,8 +72,8 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     thread::Builder::new().name("device".into()).spawn({
         let (status, runtime) = (status.clone(), tokio::runtime::Handle::current());
         move || {
-            let served = serve::guarded(|| match config.stage.as_ref().zip(neighbours) {
-                Some((stage, neighbours)) => stages::serve(&config, stage, &status, neighbours, session_queue),
+            let served = serve::catch_panic(|| match config.stage.as_ref().zip(neighbours) {
+                Some((stage, neighbours)) => pipeline::serve(&config, stage, &status, neighbours, session_queue),
                 None => serve::run(&config, &status, &runtime, session_queue),
             });
             if let Err(error) = served {
@@ -82,16 +86,16 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     let stop = async {
         shutdown.await;
         status.edit(|status| status.draining = true);
-        tokio::time::sleep(drain_timeout.max(SHORTEST_DRAIN)).await;
+        tokio::time::sleep(drain_timeout.max(MIN_DRAIN)).await;
     };
     tokio::select! {
-        () = link::run(channel, status.clone(), sessions, news, peers) => {}
+        () = scheduler_link::run(channel, status.clone(), sessions, view_sender, peers) => {}
         () = stop => {}
-        result = health::answer(listener, &security, &monitor, &status, heard, stage_link) => result?,
+        result = health::answer(listener, &security, &monitor, &status, view, stage_link) => result?,
     }
     // A load cannot be interrupted, so it is not waited for.
     if status.watch().borrow().health().serves() {
-        let _ = timeout(RELEASE_LIMIT, released).await;
+        let _ = timeout(RELEASE_TIMEOUT, released).await;
     }
     Ok(())
 }

@@ -61,7 +61,7 @@ impl Profiler {
         self.setup.limits.vocabulary as u32
     }
 
-    /// Draws `output` tokens for all the prompts at once. Returns the mean prefill step and the mean decode step,
+    /// Generates `output` tokens for all the prompts at once. Returns the mean prefill step and the mean decode step,
     /// where there were any.
     pub fn run(&mut self, prompts: Vec<Vec<u32>>, output: u32) -> Result<[Option<MeanStep>; 2]> {
         let (limits, device) = (self.setup.limits, self.device());

@@ -9,12 +9,12 @@ use regex::Regex;
 use spillway_ir::Error;
 use spillway_kernels::Selection;
 use spillway_proto::{
-    Discord, Health, Kernel, LoadProgress, MetadataChunk, ModelMetadata, RejectedKernel, WorkerStatus,
+    ConfigMismatch, Health, Kernel, LoadProgress, MetadataChunk, ModelMetadata, RejectedKernel, WorkerStatus,
 };
 use spillway_telemetry::metric;
 use tokio::sync::watch;
 
-use crate::meter;
+use crate::worker_metrics;
 
 /// How long a failure that recurs keeps its first figures, such as the memory that was free.
 const REASON_REFRESH: Duration = Duration::from_secs(600);
@@ -26,8 +26,8 @@ pub struct Status {
     attempts: Arc<Mutex<Attempts>>,
 }
 
-/// What the starts since the worker last served have done. A retry shows only once it does something new, so that health
-/// does not flap and the log does not repeat itself.
+/// What the starts since the worker last served have done. A retry shows only once it does something new, so that
+/// health does not flap and the log does not repeat itself.
 #[derive(Default)]
 struct Attempts {
     phases: HashSet<String>,
@@ -59,7 +59,7 @@ impl Status {
         self.status.send_if_modified(|status| {
             let before = status.clone();
             edit(status);
-            meter::health(status.health());
+            worker_metrics::health(status.health());
             *status != before
         });
     }
@@ -76,7 +76,7 @@ impl Status {
         }
     }
 
-    /// The worker must not be serving, as a stream to the scheduler carries one card.
+    /// The worker must not be serving, as a stream to the scheduler carries one model's metadata.
     pub fn set_metadata(&self, metadata: &ModelMetadata) {
         let chunks = metadata.chunks().into();
         *self.metadata.lock().unwrap_or_else(PoisonError::into_inner) = chunks;
@@ -145,7 +145,7 @@ impl Status {
     }
 
     /// Unavailable until a stage of its group is replaced.
-    pub fn differs(&self, Discord { reason, remedy }: Discord) {
+    pub fn differs(&self, ConfigMismatch { reason, remedy }: ConfigMismatch) {
         self.refuse(Error::Unavailable { reason, remedy }, true);
     }
 

@@ -7,9 +7,9 @@ use serde::Serialize;
 use spillway_ir::{Device, Error, PAGE_TOKENS, Place, Result};
 use spillway_kernels::{DeviceSpec, device_query, open_watched};
 
-use crate::plan::homes::{Placed, cacheable};
-use crate::source::Refusal;
-use crate::{Config, HostMemory, Source};
+use crate::memory::placement::{Placed, cacheable};
+use crate::startup::model::PlanError;
+use crate::{Config, HostMemory, ModelSource};
 pub use classes::Tensors;
 pub use stages::{Stage, stages};
 
@@ -94,7 +94,7 @@ pub struct Line {
 }
 
 /// Fails if the flags are absurd, or a device that they name cannot be opened.
-pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Inspection> {
+pub fn inspect(source: &ModelSource, config: &Config, machine: Machine) -> Result<Inspection> {
     config.memory.check().map_err(Error::Invalid)?;
     let ((device, degraded), host) = (machine.device(config.device, config)?, machine.host());
     let planned = source.plan(&*device, &config.memory, host);
@@ -119,12 +119,12 @@ pub fn inspect(source: &Source, config: &Config, machine: Machine) -> Result<Ins
         tensors,
         plan: Outlook::new(&*device, host, planned),
         fallback: fallback.transpose()?,
-        warnings: degraded.into_iter().chain(source.coarse.clone()).collect(),
+        warnings: degraded.into_iter().chain(source.precision_warning.clone()).collect(),
     })
 }
 
 impl Outlook {
-    fn new(device: &dyn Device, host: HostMemory, plan: std::result::Result<Placed, Refusal>) -> Self {
+    fn new(device: &dyn Device, host: HostMemory, plan: std::result::Result<Placed, PlanError>) -> Self {
         let info = device.info();
         let sizes = plan.as_ref().ok().map(|Placed { plan, program, .. }| {
             let lines = plan.lines(&info.id, program).into_iter();

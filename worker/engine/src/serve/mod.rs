@@ -11,12 +11,13 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Config;
-use crate::engine::{Compiler, Engine, Limits, expert_counters};
-use crate::meter::Meter;
-use crate::retry::{Backoff, Failure, Retry};
+use crate::engine::{Engine, Limits, expert_counters};
+use crate::logits::GrammarCompiler;
+use crate::startup::retry::{Backoff, Failure, Retry};
 use crate::startup::{self, Setup};
 use crate::status::Status;
 use crate::weights::MappedFiles;
+use crate::worker_metrics::WorkerMetrics;
 
 /// A device that fails this often within the window, and finishes no request meanwhile, is given up. It is more than
 /// one request can cause before the scheduler fails it.
@@ -46,7 +47,7 @@ pub fn run(config: &Config, status: &Status, runtime: &Handle, mut sessions: Rec
     }
 }
 
-pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::Failed(format!("internal error: {}", message.unwrap_or("a panic"))))
@@ -62,48 +63,48 @@ fn serve(
 ) -> std::result::Result<(), Failure> {
     let Setup { limits, compiler, mapped, .. } = setup;
     let verify = || mapped.verify().map_err(|error| Failure::reload(error, status));
-    let mut vitals = Vitals::new(status);
-    vitals.degrade(&setup.degraded);
-    vitals.publish();
+    let mut health = HealthTracker::new(status);
+    health.degrade(&setup.degraded);
+    health.publish();
     while let Some(mut session) = runtime.block_on(mapped.unless_changed(sessions.recv())) {
         let wait = |changes: &mut Receiver<_>| runtime.block_on(mapped.unless_changed(changes.recv()));
-        let attended = attend(&mut *backend, *limits, compiler, mapped, &mut session, &mut vitals, wait);
+        let served_session = serve_session(&mut *backend, *limits, compiler, mapped, &mut session, &mut health, wait);
         verify()?;
-        let Err(error) = attended else { continue };
-        vitals.fail(&error)?;
+        let Err(error) = served_session else { continue };
+        health.fail(&error)?;
         drop(session);
-        backend = vitals.reload(setup, backend, &error)?;
-        vitals.publish();
+        backend = health.reload(setup, backend, &error)?;
+        health.publish();
     }
     verify()
 }
 
 /// Serves one stream. While there is nothing to run it sleeps in `wait`, which ends the stream by returning `None`.
-pub fn attend(
+pub fn serve_session(
     backend: &mut dyn Backend,
     limits: Limits,
-    compiler: &Compiler,
+    compiler: &GrammarCompiler,
     mapped: &MappedFiles,
     session: &mut Session,
-    vitals: &mut Vitals<'_>,
+    health: &mut HealthTracker<'_>,
     wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
 ) -> Result<()> {
     // A stream that has waited here since before a reload has requests for other weights.
-    if !Arc::ptr_eq(&session.metadata, &vitals.status.metadata()) {
+    if !Arc::ptr_eq(&session.metadata, &health.status.metadata()) {
         return Ok(());
     }
     let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
-    let meter = Meter::new(limits.backend_config.pages as u32, &start);
+    let worker_metrics = WorkerMetrics::new(limits.backend_config.pages as u32, &start);
     let engine = Engine::new(backend, limits).with_grammars(compiler.clone());
-    guarded(|| step_loop(engine, mapped, session, vitals, meter, wait))
+    catch_panic(|| step_loop(engine, mapped, session, health, worker_metrics, wait))
 }
 
 fn step_loop(
     mut engine: Engine<'_>,
     mapped: &MappedFiles,
     session: &mut Session,
-    vitals: &mut Vitals<'_>,
-    mut meter: Meter,
+    health: &mut HealthTracker<'_>,
+    mut worker_metrics: WorkerMetrics,
     mut wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
 ) -> Result<()> {
     let began = Instant::now();
@@ -121,11 +122,11 @@ fn step_loop(
         engine.set_time(began.elapsed());
         let report = engine.step()?;
         mapped.verify_step()?;
-        vitals.observe(&report);
+        health.observe(&report);
         if engine.take_head_failure() {
-            vitals.status.warn(&[HEAD_FAILED.into()]);
+            health.status.warn(&[HEAD_FAILED.into()]);
         }
-        meter.observe(&report);
+        worker_metrics.observe(&report);
         if session.reports.blocking_send(WorkerMessage { kind: Some(Kind::Report(report)) }).is_err() {
             break;
         }
@@ -134,7 +135,7 @@ fn step_loop(
 }
 
 /// Keeps the status true to how requests end.
-pub struct Vitals<'a> {
+pub struct HealthTracker<'a> {
     status: &'a Status,
     degraded: Vec<String>,
     not_finite: u64,
@@ -144,7 +145,7 @@ pub struct Vitals<'a> {
     failures: Vec<Instant>,
 }
 
-impl<'a> Vitals<'a> {
+impl<'a> HealthTracker<'a> {
     pub fn new(status: &'a Status) -> Self {
         Self { status, degraded: Vec::new(), not_finite: 0, suspect: false, failures: Vec::new() }
     }

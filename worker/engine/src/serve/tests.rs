@@ -1,3 +1,5 @@
+//! Recovery from failed steps.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -42,7 +44,7 @@ impl Device for Fragile {
         p: Progress,
     ) -> Result<Box<dyn Backend>> {
         if self.0.fetch_sub(1, Ordering::Relaxed) == 0 {
-            return Err(Error::Failed("the card is gone".into()));
+            return Err(Error::Failed("the GPU is gone".into()));
         }
         Ok(Box::new(FragileBackend(Reference.load(program, backend_config, choices, p)?)))
     }
@@ -97,19 +99,19 @@ fn setup(loads: usize) -> Setup {
         shares_weights: false,
         files: Arc::default(),
         mapped: MappedFiles::default(),
-        coarse: None,
+        precision_warning: None,
         limits: Limits {
             backend_config,
             prefill_tokens: 4,
             context: 64,
             vocabulary: 4,
-            drawable: 4,
+            unpadded_vocab: 4,
             recurrent: false,
             reuses_prefixes: true,
             drafting: Default::default(),
             stages: 1,
         },
-        compiler: crate::engine::Compiler::start(Vec::new(), 4).unwrap(),
+        compiler: GrammarCompiler::start(Vec::new(), 4).unwrap(),
         degraded: Vec::new(),
     }
 }
@@ -159,6 +161,6 @@ fn a_device_that_keeps_failing_is_given_up_and_one_that_does_not_load_is_tried_a
     serve_prompts(9, &[FAILS, FAILS, FAILS, FAILS, 1, FAILS], &status).1.unwrap();
     let Failure { error, retry } = serve_prompts(1, &[FAILS], &status).1.unwrap_err();
     let error = error.to_string();
-    assert!(error.contains("illegal address") && error.contains("the card is gone"), "{error}");
+    assert!(error.contains("illegal address") && error.contains("the GPU is gone"), "{error}");
     assert!(matches!(retry, Retry::Backoff));
 }

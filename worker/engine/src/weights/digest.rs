@@ -23,8 +23,8 @@ const SAMPLE_BYTES: usize = 4096;
 /// The entries that this process has made, by name. With these it hashes a file once, even if it can write no cache.
 static MADE: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
 
-/// A hash list: BLAKE3 over the BLAKE3 of each piece, on all cores. It reads past the mapping, so nothing stays resident
-/// and a truncation is only an error.
+/// A hash list: BLAKE3 over the BLAKE3 of each piece, on all cores. It reads past the mapping, so nothing stays
+/// resident and a truncation is only an error.
 pub fn hash(blob: &Blob, progress: &(dyn Fn(u64) + Sync)) -> Result<Hash> {
     let done = AtomicU64::new(0);
     let hash_piece = |buffer: &mut Vec<u8>, start: usize| {

@@ -25,7 +25,8 @@ const INDEXES: [&str; 2] = ["model.safetensors.index.json", spillway_checkpoint:
 /// The files that were opened last.
 static CURRENT: Mutex<Weak<WeightFiles>> = Mutex::new(Weak::new());
 
-/// A file of the worker's weights that is not as it was when opened. A SIGBUS is then the file's fault, and no kernel's.
+/// A file of the worker's weights that is not as it was when opened. A SIGBUS is then the file's fault, and no
+/// kernel's.
 pub fn changed_weights_file() -> Option<PathBuf> {
     let files = CURRENT.lock().unwrap_or_else(PoisonError::into_inner).upgrade()?;
     files.all().find(|file| file.is_touched()).map(|file| file.path().to_owned())
@@ -50,7 +51,7 @@ pub struct WeightFiles {
     draft_head: Vec<WeightFile>,
     /// Has taken in the settings and any index.
     prefix: blake3::Hasher,
-    snapshot: Snapshot,
+    snapshot: FileStamps,
 }
 
 impl WeightFiles {
@@ -70,7 +71,8 @@ impl WeightFiles {
             prefix.update(blake3::hash(&bytes).as_bytes());
         }
         let paths = model.iter().chain(&draft_head).map(|file| file.path().to_owned());
-        let snapshot = Snapshot::take(paths.chain(beside(&INDEXES)).chain(beside(&["config.json", "tokenizer.json"])));
+        let snapshot =
+            FileStamps::take(paths.chain(beside(&INDEXES)).chain(beside(&["config.json", "tokenizer.json"])));
         let files = Arc::new(Self { model, draft_head, prefix, snapshot });
         *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&files);
         Ok(files)
@@ -123,7 +125,7 @@ impl WeightFiles {
         self.all().try_for_each(WeightFile::verify)
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> FileStamps {
         self.snapshot.clone()
     }
 }
@@ -174,9 +176,9 @@ impl MappedFiles {
 
 /// What lay at a checkpoint's paths when it was read. It keeps no file open.
 #[derive(Debug, Clone, Default)]
-pub struct Snapshot(Vec<(PathBuf, Option<Stamp>)>);
+pub struct FileStamps(Vec<(PathBuf, Option<Stamp>)>);
 
-impl Snapshot {
+impl FileStamps {
     fn take(paths: impl Iterator<Item = PathBuf>) -> Self {
         Self(paths.map(|path| (path.clone(), Stamp::at(&path))).collect())
     }

@@ -1,3 +1,5 @@
+//! Digests, and the detection of changed files.
+
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;

@@ -16,8 +16,8 @@ use super::socket;
 
 pub type Key = [u8; 32];
 
-/// The most workers that offer the parts of one checkpoint.
-const SEATS: usize = 64;
+/// The most workers that serve the parts of one checkpoint.
+const MAX_WORKERS: usize = 64;
 /// How long the other side may be silent.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The same once one has been silent that long, so that the waits for frozen workers do not add up.
@@ -47,8 +47,8 @@ impl Exchange {
         Self { name: format!("spillway-{}-{origin}", socket::own_user()) }
     }
 
-    fn address(&self, seat: impl std::fmt::Display) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(format!("{}-{seat}", self.name))
+    fn address(&self, index: impl std::fmt::Display) -> io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(format!("{}-{index}", self.name))
     }
 
     /// One worker at a time has what this returns.
@@ -66,11 +66,11 @@ impl Exchange {
 
     pub fn ask(&self, keys: &[Key]) -> Found {
         let mut found = Found { files: keys.iter().map(|_| None).collect(), unanswered: false };
-        for seat in 0..SEATS {
+        for index in 0..MAX_WORKERS {
             if found.files.iter().all(Option::is_some) {
                 break;
             }
-            let asked = self.ask_one(seat, keys, &mut found.files);
+            let asked = self.ask_one(index, keys, &mut found.files);
             if asked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
                 found.unanswered = true;
                 SILENT.lock().unwrap_or_else(PoisonError::into_inner).insert(self.name.clone());
@@ -79,12 +79,12 @@ impl Exchange {
         found
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         if SILENT.lock().unwrap_or_else(PoisonError::into_inner).contains(&self.name) { BRIEF_TIMEOUT } else { TIMEOUT }
     }
 
-    fn ask_one(&self, seat: usize, keys: &[Key], files: &mut [Option<File>]) -> io::Result<()> {
-        let mut peer = trusted(UnixStream::connect_addr(&self.address(seat)?)?, self.patience())?;
+    fn ask_one(&self, index: usize, keys: &[Key], files: &mut [Option<File>]) -> io::Result<()> {
+        let mut peer = trusted(UnixStream::connect_addr(&self.address(index)?)?, self.timeout())?;
         for (key, file) in keys.iter().zip(files).filter(|(_, file)| file.is_none()) {
             peer.write_all(key)?;
             *file = socket::receive(&peer)?;
@@ -92,50 +92,51 @@ impl Exchange {
         Ok(())
     }
 
-    /// Hands the files to those who ask, until the offer is dropped.
-    pub fn offer(&self, files: HashMap<Key, File>) -> io::Result<Offer> {
-        let listener = (0..SEATS).find_map(|seat| UnixListener::bind_addr(&self.address(seat).ok()?).ok());
-        let listener = listener.ok_or_else(|| io::Error::other(format!("{SEATS} workers share this model already")))?;
+    /// Hands the files to those who ask, until the server is dropped.
+    pub fn serve_files(&self, files: HashMap<Key, File>) -> io::Result<FileServer> {
+        let listener = (0..MAX_WORKERS).find_map(|index| UnixListener::bind_addr(&self.address(index).ok()?).ok());
+        let listener =
+            listener.ok_or_else(|| io::Error::other(format!("{MAX_WORKERS} workers share this model already")))?;
         let files = Arc::new(files);
-        let (callers, offered) = (listener.try_clone()?, Arc::downgrade(&files));
+        let (callers, served) = (listener.try_clone()?, Arc::downgrade(&files));
         thread::Builder::new().name("share".into()).spawn(move || {
-            while offered.strong_count() > 0 {
+            while served.strong_count() > 0 {
                 match callers.accept() {
-                    Ok((caller, _)) => _ = answer(caller, &offered),
+                    Ok((caller, _)) => _ = answer(caller, &served),
                     Err(_) => thread::sleep(RETRY),
                 }
             }
         })?;
-        Ok(Offer { listener, _files: files })
+        Ok(FileServer { listener, _files: files })
     }
 }
 
-pub struct Offer {
+pub struct FileServer {
     listener: UnixListener,
     _files: Arc<HashMap<Key, File>>,
 }
 
-impl Drop for Offer {
+impl Drop for FileServer {
     fn drop(&mut self) {
         socket::stop_listening(&self.listener);
     }
 }
 
-fn trusted(peer: UnixStream, patience: Duration) -> io::Result<UnixStream> {
+fn trusted(peer: UnixStream, timeout: Duration) -> io::Result<UnixStream> {
     if socket::user_of(&peer)? != socket::own_user() {
         return Err(ErrorKind::PermissionDenied.into());
     }
-    peer.set_read_timeout(Some(patience))?;
-    peer.set_write_timeout(Some(patience))?;
+    peer.set_read_timeout(Some(timeout))?;
+    peer.set_write_timeout(Some(timeout))?;
     Ok(peer)
 }
 
 /// Ends with an error when the caller hangs up.
-fn answer(caller: UnixStream, offered: &Weak<HashMap<Key, File>>) -> io::Result<()> {
+fn answer(caller: UnixStream, served: &Weak<HashMap<Key, File>>) -> io::Result<()> {
     let (mut caller, mut key) = (trusted(caller, TIMEOUT)?, Key::default());
     loop {
         caller.read_exact(&mut key)?;
-        socket::send(&caller, offered.upgrade().as_ref().and_then(|files| files.get(&key)))?;
+        socket::send(&caller, served.upgrade().as_ref().and_then(|files| files.get(&key)))?;
     }
 }
 
@@ -148,10 +149,10 @@ mod tests {
         let (origin, key): (Key, Key) = (std::array::from_fn(|at| std::process::id().to_le_bytes()[at % 4]), [1; 32]);
         let exchange = Exchange::new(&origin);
         let _frozen = UnixListener::bind_addr(&exchange.address(0).unwrap()).unwrap();
-        let _offer = exchange.offer([(key, tempfile::tempfile().unwrap())].into()).unwrap();
-        assert_eq!(exchange.patience(), TIMEOUT);
+        let _server = exchange.serve_files([(key, tempfile::tempfile().unwrap())].into()).unwrap();
+        assert_eq!(exchange.timeout(), TIMEOUT);
         let found = exchange.ask(&[key]);
         assert!(found.unanswered && found.files[0].is_some());
-        assert_eq!(Exchange::new(&origin).patience(), BRIEF_TIMEOUT);
+        assert_eq!(Exchange::new(&origin).timeout(), BRIEF_TIMEOUT);
     }
 }

@@ -17,7 +17,7 @@ use spillway_ir::{Blob, Error, Progress, Result};
 
 use crate::Origin;
 use crate::parts::Part;
-use exchange::{Exchange, Key, Offer};
+use exchange::{Exchange, FileServer, Key};
 use region::Region;
 
 /// More readers than this gain nothing from a disk or from the page cache.
@@ -52,10 +52,10 @@ pub fn present(parts: &[Part<'_>], digest: Key) -> Result<u64> {
     Ok(taken.sum())
 }
 
-/// A part's memory. The worker offers its parts to others for as long as it uses any.
+/// A part's memory. The worker serves its parts to others for as long as it uses any.
 struct Holding {
     region: Region,
-    _offer: Arc<Offer>,
+    _server: Arc<FileServer>,
 }
 
 impl AsRef<[u8]> for Holding {
@@ -68,13 +68,13 @@ pub fn join(parts: &[Part<'_>], origin: Origin<'_>, progress: Progress<'_>) -> R
     if parts.is_empty() {
         return Ok((Vec::new(), None));
     }
-    let (regions, offer, warning) = open(parts, origin.digest)?;
+    let (regions, server, warning) = open(parts, origin.digest)?;
     fill(parts, &regions, origin, progress)?;
-    let hold = |region| Blob::shared(Holding { region, _offer: offer.clone() });
+    let hold = |region| Blob::shared(Holding { region, _server: server.clone() });
     Ok((regions.into_iter().map(hold).collect(), warning))
 }
 
-fn open(parts: &[Part<'_>], digest: Key) -> Result<(Vec<Region>, Arc<Offer>, Option<String>)> {
+fn open(parts: &[Part<'_>], digest: Key) -> Result<(Vec<Region>, Arc<FileServer>, Option<String>)> {
     let (exchange, keys) = find(parts, digest)?;
     // Without it, two workers that start together would each find nothing.
     let _turn = exchange.take_turn().map_err(failed)?;
@@ -86,7 +86,7 @@ fn open(parts: &[Part<'_>], digest: Key) -> Result<(Vec<Region>, Arc<Offer>, Opt
     let files = files.collect::<io::Result<Vec<_>>>().map_err(failed)?;
     let regions = files.iter().zip(parts).map(|(file, part)| Region::map(file, part.len));
     let regions = regions.collect::<io::Result<_>>().map_err(failed)?;
-    Ok((regions, Arc::new(exchange.offer(keys.into_iter().zip(files).collect()).map_err(failed)?), warning))
+    Ok((regions, Arc::new(exchange.serve_files(keys.into_iter().zip(files).collect()).map_err(failed)?), warning))
 }
 
 /// First fills the pieces that nobody has begun. Then it fills again those that are still not done, rather than wait

@@ -1,3 +1,5 @@
+//! Workers that share weights, as threads of one process.
+
 use std::sync::{Mutex, mpsc};
 
 use spillway_ir::{Buf, Format, Matrix, Mlp, Moe, Op, Program};
@@ -93,7 +95,7 @@ fn a_layer_is_read_once_and_lasts_as_long_as_any_worker_has_it() {
 fn what_a_dead_worker_began_is_finished_by_the_next() {
     let program = program(&[3], &pattern().into());
     let parts = Parts::new(&program, &experts).list;
-    let (regions, _offer, _) = open(&parts, origin().digest).unwrap();
+    let (regions, _server, _) = open(&parts, origin().digest).unwrap();
     let pieces: Vec<_> = regions[0].pieces().collect();
     assert!(pieces[0].claim() && pieces[1].claim());
     pieces[0].fill(&parts[0], origin(), &mut Vec::new()).unwrap();
@@ -134,7 +136,7 @@ fn what_is_read_from_a_file_that_has_changed_reaches_no_other_worker() {
     let (sound, _) = load(&[6]);
     let spoilt = program(&[6], &vec![7; BYTES].into());
     let parts = Parts::new(&spoilt, &experts).list;
-    let (regions, _offer, _) = open(&parts, origin().digest).unwrap();
+    let (regions, _server, _) = open(&parts, origin().digest).unwrap();
     let changed = Origin { verify: &|| Err(Error::Failed("it changed".into())), ..origin() };
     assert!(regions[0].pieces().all(|piece| piece.fill(&parts[0], changed, &mut Vec::new()).is_err()));
     expect(&sound, &pattern());

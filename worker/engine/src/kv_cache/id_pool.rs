@@ -1,0 +1,25 @@
+//! A free list, for the ids of last-token slots and of state slots.
+
+/// The id freed last goes out first, so that a light load touches little memory.
+pub struct IdPool {
+    free: Vec<u32>,
+}
+
+impl IdPool {
+    pub fn new(count: usize) -> Self {
+        Self { free: (0..count as u32).rev().collect() }
+    }
+
+    pub fn take(&mut self) -> Option<u32> {
+        self.free.pop()
+    }
+
+    pub fn release(&mut self, id: u32) {
+        self.free.push(id);
+    }
+
+    #[cfg(test)]
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+}

@@ -1,0 +1,334 @@
+//! The paged KV cache's manager: block tables, a prefix cache with LRU eviction, elastic pages and state slots.
+//!
+//! Full pages form a radix tree, each under the page before it. First pages differ by cache scope, so scopes share no
+//! page and no snapshot. A request's block table is a path from the root, and then pages of its own. It releases from
+//! the end, so a page is always idle for longer than its parent, and is evicted first. Recurrent state cannot be cut
+//! back to a prefix, so with it a request resumes only after a page that has a snapshot.
+//!
+//! A step in flight may still write to a page or slot that changes hands here. Steps run in order, so the next owner
+//! finds it whole, or overwrites it.
+
+mod id_pool;
+mod snapshots;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use spillway_ir::{PAGE_TOKENS, Result};
+use spillway_proto::{PrefixPage, prefix_pages};
+
+pub use self::id_pool::IdPool;
+pub use self::snapshots::Snapshots;
+use crate::engine::Limits;
+
+/// How long an idle prefix may keep memory from the expert cache.
+pub const ELASTIC_TTL: Duration = Duration::from_secs(300);
+/// Elastic pages are taken this many at a time.
+const ELASTIC_INCREMENT: usize = 16;
+
+/// Sets how many elastic pages are taken from the expert cache.
+pub type SetElasticPages<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+
+/// All that identifies a page of the tree.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    parent: u32,
+    tokens: Box<[u32]>,
+    extra_keys: Box<[u8]>,
+}
+
+struct Node {
+    key: Key,
+    hash: u64,
+    /// Its state slot, and its place in `KvCacheManager::snapshots`.
+    snapshot: Option<(u32, u64)>,
+    /// While nobody holds it: its place in `KvCacheManager::lru`, and since when.
+    idle: (u64, Duration),
+    /// It served a request that reused a prefix, so more such are likely.
+    reused: bool,
+}
+
+/// A request's pages. The first `shared` are a path in the tree.
+#[derive(Default)]
+pub struct BlockTable {
+    pub pages: Vec<u32>,
+    pub shared: usize,
+    reused: bool,
+}
+
+/// Where a request can take up its prompt.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PrefixHit {
+    pub position: usize,
+    /// The slot with the recurrent state there.
+    pub state: Option<u32>,
+    /// How far the tree has the tokens, which may be further.
+    pub matched: usize,
+}
+
+pub struct KvCacheManager {
+    limits: Limits,
+    ref_counts: Vec<u32>,
+    nodes: Vec<Option<Box<Node>>>,
+    index: HashMap<Key, u32>,
+    /// The parent of first pages, which is no page's id.
+    root: u32,
+    /// The lowest goes out first, so that a light load touches little memory and elastic pages fall free.
+    free: BTreeSet<u32>,
+    /// Pages that have memory: ids below this.
+    backed: usize,
+    /// Pages that only the tree has, and pages with a snapshot. Each is least recently used first.
+    lru: BTreeMap<u64, u32>,
+    snapshots: BTreeMap<u64, u32>,
+    slots: IdPool,
+    uses: u64,
+    now: Duration,
+    /// KV cache events: whether each prefix that changed can now be resumed from.
+    events: BTreeMap<u64, bool>,
+}
+
+impl KvCacheManager {
+    /// The back end must have no elastic page.
+    pub fn new(limits: Limits) -> Self {
+        let (pages, backed) = (limits.backend_config.pages, limits.backend_config.fixed_pages());
+        Self {
+            limits,
+            ref_counts: vec![0; pages],
+            nodes: std::iter::repeat_with(|| None).take(pages).collect(),
+            index: HashMap::new(),
+            root: u32::MAX,
+            free: (0..backed as u32).collect(),
+            backed,
+            lru: BTreeMap::new(),
+            snapshots: BTreeMap::new(),
+            slots: IdPool::new(limits.backend_config.state_slots),
+            uses: 0,
+            now: Duration::ZERO,
+            events: BTreeMap::new(),
+        }
+    }
+
+    /// Pages that requests hold, pages that only keep a prefix, and pages that have memory.
+    pub fn counts(&self) -> [usize; 3] {
+        [self.backed - self.free.len() - self.lru.len(), self.lru.len(), self.backed]
+    }
+
+    /// Pages that no request holds.
+    pub fn available(&self) -> usize {
+        self.limits.backend_config.pages - self.counts()[0]
+    }
+
+    pub fn take_events(&mut self) -> BTreeMap<u64, bool> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Makes `block_table` the longest path that a request with these tokens can resume after. Snapshots on the way at
+    /// any of `wanted` count as used.
+    pub fn match_prefix(
+        &mut self,
+        block_table: &mut BlockTable,
+        scope: &[u8],
+        tokens: &[u32],
+        wanted: &[usize],
+    ) -> PrefixHit {
+        self.release(block_table);
+        let mut path: Vec<u32> = Vec::new();
+        for page in prefix_pages(scope, tokens, PAGE_TOKENS) {
+            let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
+            path.push(found);
+        }
+        let matched = path.len() * PAGE_TOKENS;
+        while self.limits.recurrent && path.pop_if(|&mut page| self.snapshot(page).is_none()).is_some() {}
+        let position = path.len() * PAGE_TOKENS;
+        for (end, &page) in (1..).map(|count| count * PAGE_TOKENS).zip(&path) {
+            self.acquire(page);
+            if (end == position || wanted.contains(&end))
+                && let Some(slot) = self.take_snapshot(page)
+            {
+                self.keep_snapshot(page, slot);
+            }
+        }
+        let state = path.last().and_then(|&page| self.snapshot(page));
+        *block_table = BlockTable { shared: path.len(), pages: path, reused: 2 * position > tokens.len() };
+        PrefixHit { position, state, matched }
+    }
+
+    /// Makes `block_table` at least `count` pages long, or adds nothing and returns false. It is an error if only a
+    /// failure to take elastic pages stands in the way.
+    pub fn allocate(
+        &mut self,
+        block_table: &mut BlockTable,
+        count: usize,
+        set_elastic_pages: SetElasticPages<'_>,
+    ) -> Result<bool> {
+        let (wanted, total) = (count.saturating_sub(block_table.pages.len()), self.limits.backend_config.pages);
+        if wanted > self.available() {
+            return Ok(false);
+        }
+        let now = self.now;
+        while self.free.len() < wanted && self.evict_lru_if(|node| !node.reused || node.idle.1 + ELASTIC_TTL <= now) {}
+        if self.free.len() < wanted && self.backed < total {
+            let backed = total.min(self.backed + (wanted - self.free.len()).next_multiple_of(ELASTIC_INCREMENT));
+            if let Err(error) = self.resize(backed, set_elastic_pages)
+                && self.free.len() + self.lru.len() < wanted
+            {
+                return Err(error);
+            }
+        }
+        while self.free.len() < wanted && self.evict_lru_if(|_| true) {}
+        for page in std::iter::from_fn(|| self.free.pop_first()).take(wanted) {
+            self.ref_counts[page as usize] = 1;
+            block_table.pages.push(page);
+        }
+        Ok(true)
+    }
+
+    /// Puts the full pages of `tokens` in the tree. Their rows must be launched. Where the tree has a page already, the
+    /// request takes that one and frees its own.
+    pub fn cache_full_pages(&mut self, block_table: &mut BlockTable, scope: &[u8], tokens: &[u32]) {
+        if !self.limits.reuses_prefixes {
+            return;
+        }
+        for content in prefix_pages(scope, tokens, PAGE_TOKENS).skip(block_table.shared) {
+            let parent = block_table.pages[..block_table.shared].last().copied();
+            let (key, own) = (self.key(parent, content), block_table.pages[block_table.shared]);
+            let page = *self.index.entry(key.clone()).or_insert(own);
+            if page == own {
+                let hash = content.hash(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash));
+                let node = Node { key, hash, snapshot: None, idle: (0, self.now), reused: false };
+                self.nodes[own as usize] = Some(Box::new(node));
+                self.events.extend((!self.limits.recurrent).then_some((hash, true)));
+            } else {
+                self.acquire(page);
+                self.release_page(own, false);
+                block_table.pages[block_table.shared] = page;
+            }
+            block_table.shared += 1;
+        }
+    }
+
+    pub fn release(&mut self, block_table: &mut BlockTable) {
+        let BlockTable { pages, reused, .. } = std::mem::take(block_table);
+        pages.into_iter().rev().for_each(|page| self.release_page(page, reused));
+    }
+
+    /// Puts all that is cached out of reach, to be evicted in its turn.
+    pub fn invalidate(&mut self) {
+        self.root -= 1;
+    }
+
+    /// While elastic pages are in use, drops the prefixes that have long been idle and gives back what it can.
+    pub fn shrink_elastic(&mut self, now: Duration, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
+        self.now = now;
+        let own = self.limits.backend_config.fixed_pages();
+        while self.backed > own && self.evict_lru_if(|node| node.idle.1 + ELASTIC_TTL <= now) {}
+        let unused =
+            self.free.iter().rev().zip((own..self.backed).rev()).take_while(|&(&a, b)| a as usize == b).count();
+        let backed = self.backed - unused;
+        if unused >= 2 * ELASTIC_INCREMENT || (unused > 0 && backed == own) {
+            self.resize(backed, set_elastic_pages)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn free_slot(&mut self) -> Option<u32> {
+        self.slots.take()
+    }
+
+    /// A free slot, or else that of the snapshot longest unused, but none of `busy`.
+    pub fn take_slot(&mut self, busy: &[u32]) -> Option<u32> {
+        self.free_slot().or_else(|| {
+            let spare = |&page: &u32| self.snapshot(page).is_some_and(|slot| !busy.contains(&slot));
+            self.snapshots.values().copied().find(spare).and_then(|page| self.take_snapshot(page))
+        })
+    }
+
+    pub fn release_slot(&mut self, slot: u32) {
+        self.slots.release(slot);
+    }
+
+    pub fn snapshot(&self, page: u32) -> Option<u32> {
+        self.node(page)?.snapshot.map(|(slot, _)| slot)
+    }
+
+    /// Takes over a slot that holds the state after this page of the tree.
+    pub fn keep_snapshot(&mut self, page: u32, slot: u32) {
+        self.drop_snapshot(page);
+        let Some(node) = &mut self.nodes[page as usize] else { return self.slots.release(slot) };
+        self.uses += 1;
+        node.snapshot = Some((slot, self.uses));
+        self.snapshots.insert(self.uses, page);
+        self.events.insert(node.hash, true);
+    }
+
+    pub fn take_snapshot(&mut self, page: u32) -> Option<u32> {
+        let node = self.nodes[page as usize].as_mut()?;
+        let (slot, used) = node.snapshot.take()?;
+        self.snapshots.remove(&used);
+        self.events.insert(node.hash, false);
+        Some(slot)
+    }
+
+    fn drop_snapshot(&mut self, page: u32) {
+        if let Some(slot) = self.take_snapshot(page) {
+            self.slots.release(slot);
+        }
+    }
+
+    fn key(&self, parent: Option<u32>, page: PrefixPage<'_>) -> Key {
+        Key { parent: parent.unwrap_or(self.root), tokens: page.tokens.into(), extra_keys: page.extra_keys.into() }
+    }
+
+    fn node(&self, page: u32) -> Option<&Node> {
+        self.nodes[page as usize].as_deref()
+    }
+
+    fn acquire(&mut self, page: u32) {
+        self.ref_counts[page as usize] += 1;
+        if let Some(node) = &self.nodes[page as usize] {
+            self.lru.remove(&node.idle.0);
+        }
+    }
+
+    fn release_page(&mut self, page: u32, reused: bool) {
+        self.ref_counts[page as usize] -= 1;
+        match &mut self.nodes[page as usize] {
+            _ if self.ref_counts[page as usize] > 0 => {}
+            Some(node) => {
+                self.uses += 1;
+                (node.idle, node.reused) = ((self.uses, self.now), node.reused || reused);
+                self.lru.insert(self.uses, page);
+            }
+            None => _ = self.free.insert(page),
+        }
+    }
+
+    /// LRU eviction: frees the page longest idle, if there is one and it passes the test.
+    fn evict_lru_if(&mut self, test: impl Fn(&Node) -> bool) -> bool {
+        let Some(&page) = self.lru.values().next().filter(|&&page| self.node(page).is_some_and(&test)) else {
+            return false;
+        };
+        self.lru.pop_first();
+        self.drop_snapshot(page);
+        if let Some(node) = self.nodes[page as usize].take() {
+            self.index.remove(&node.key);
+            self.events.extend((!self.limits.recurrent).then_some((node.hash, false)));
+        }
+        self.free.insert(page)
+    }
+
+    /// Changes how many pages have memory. Those that lose it must be free.
+    fn resize(&mut self, pages: usize, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
+        set_elastic_pages(pages - self.limits.backend_config.fixed_pages())?;
+        self.free.split_off(&(pages as u32));
+        self.free.extend(self.backed as u32..pages as u32);
+        self.backed = pages;
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub fn spare_slots(&self) -> usize {
+        self.slots.free() + self.snapshots.len()
+    }
+}
