@@ -1,14 +1,7 @@
 //! Every way in which a request can fail.
 
-use axum::Json;
-use axum::extract::Request;
-use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
 use spillway_proto::{Finish, FinishReason};
-
-use crate::{anthropic, openai};
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -107,7 +100,7 @@ impl ApiError {
     }
 }
 
-/// For endings other than a stop or the length limit.
+/// For finish reasons other than a stop or the length limit.
 impl From<Finish> for ApiError {
     fn from(finish: Finish) -> Self {
         match finish.reason() {
@@ -118,31 +111,4 @@ impl From<Finish> for ApiError {
             _ => Self::Internal(format!("generation failed: {}", finish.message)),
         }
     }
-}
-
-/// In OpenAI's shape, unless [`shape_by_route`] then finds that the caller speaks another protocol.
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.kind().0, Json(openai::error_body(&self))).into_response();
-        match self {
-            Self::QueueFull | Self::NoRoomForChoices(_) => {
-                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"))
-            }
-            Self::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
-            _ => None,
-        };
-        response.extensions_mut().insert(self);
-        response
-    }
-}
-
-/// Middleware that gives Anthropic's clients their own shape of error, whichever handler or guard inside it failed.
-pub async fn shape_by_route(request: Request, next: Next) -> Response {
-    let anthropic = anthropic::is_spoken(request.uri().path(), request.headers());
-    let mut response = next.run(request).await;
-    if anthropic && let Some(error) = response.extensions().get::<ApiError>() {
-        *response.body_mut() = anthropic::error_body(error).to_string().into();
-        response.headers_mut().remove(CONTENT_LENGTH);
-    }
-    response
 }

@@ -24,19 +24,19 @@ fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
         let digits = json.get(at..at + ESCAPE_BYTES)?.strip_prefix(br"\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (json.to_vec(), 0);
+    let (mut repaired, mut at) = (json.to_vec(), 0);
     while at < json.len() {
         at += match unit(at) {
             Some(0xd800..=0xdbff) if matches!(unit(at + ESCAPE_BYTES), Some(0xdc00..=0xdfff)) => 2 * ESCAPE_BYTES,
             Some(0xd800..=0xdfff) => {
-                mended[at..at + ESCAPE_BYTES].copy_from_slice(br"\ufffd");
+                repaired[at..at + ESCAPE_BYTES].copy_from_slice(br"\ufffd");
                 ESCAPE_BYTES
             }
             _ if json[at] == b'\\' => 2,
             _ => 1,
         };
     }
-    mended
+    repaired
 }
 
 #[cfg(test)]

@@ -1,46 +1,28 @@
 //! Spillway's HTTP APIs: text in, text out.
 //!
-//! An API module translates its protocol to one [`request::Request`], and the parts of a [`reply::Reply`] back.
-//! Beneath those, [`generation`] deals in token ids and hides a lost scheduler.
+//! The modules are layers, and each imports only from those after it:
+//!
+//! - [`http`]: the server, its connections, guards, probes and console;
+//! - [`api`]: each protocol, translated to one request and from one stream of chunks;
+//! - [`cluster`]: the link to the scheduler, which deals in token ids;
+//! - [`config`]: the operator's settings;
+//! - [`chat`]: chat templates, tool-call formats, grammars and the output parser;
+//! - [`tokenizer`]: text to token ids and back.
 
-mod anthropic;
-mod binding;
-mod cache_scope;
-mod caller;
+mod api;
 mod chat;
 mod cluster;
 mod config;
-mod connection;
-mod console;
-mod content;
 mod error;
-mod exchange;
-mod fields;
-mod generation;
-mod guard;
-mod health;
+mod http;
 mod json;
-mod model;
 mod offload;
-mod openai;
-mod openapi;
-mod output;
-mod parameters;
-mod quota;
-mod reply;
-mod request;
-mod responses;
-mod server;
 #[cfg(test)]
 mod testing;
-mod text;
-mod tokenize;
-mod transcript;
-mod unsupported;
-mod view;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
 
-pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat};
-pub use config::Config;
-pub use guard::{AllowedHost, AllowedOrigin};
-pub use model::check_metadata;
-pub use server::{run, run_interruptibly};
+pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat, check_metadata};
+pub use config::{AllowedHost, AllowedOrigin, Config};
+pub use http::{run, run_interruptibly};

@@ -1,4 +1,4 @@
-//! One output's way through its grammar.
+//! Constrained decoding: one output's state in its grammar, and the token mask that follows from it.
 
 use std::sync::Arc;
 

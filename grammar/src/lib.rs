@@ -20,7 +20,7 @@ pub use constraint::Constraint;
 pub use quotes::{Quote, QuoteEnd, Quotes};
 pub use reasoning::{BlockState, ReasoningBlock};
 pub use slow::SlowConstraint;
-pub use tokens::{Backticks, Spelling, is_markup};
+pub use tokens::{Backticks, TokenDecoder, is_markup};
 
 /// The most bytes of Lark that are compiled.
 pub const MAX_GRAMMAR_BYTES: usize = 512 << 10;
@@ -56,13 +56,13 @@ pub struct Grammars {
 impl Grammars {
     /// Masks cover the ids below `vocab_size`, and never allow one that the tokenizer lacks.
     pub fn new(tokenizer_json: &[u8], vocab_size: usize) -> Result<Self, Error> {
-        let mut words = tokens::words(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
-        let known = SimpleVob::from_slice(&words.iter().map(|word| !word.is_empty()).collect::<Vec<_>>());
-        let backticks = Backticks::among(&words);
+        let mut token_bytes = tokens::token_bytes(tokenizer_json, vocab_size).map_err(Error::Tokenizer)?;
+        let known = SimpleVob::from_slice(&token_bytes.iter().map(|token| !token.is_empty()).collect::<Vec<_>>());
+        let backticks = Backticks::among(&token_bytes);
         // Stop tokens differ between requests, so llguidance gets an end token of its own, beyond the vocabulary.
-        words.push(tokens::marker("<end of grammar>"));
+        token_bytes.push(tokens::special_bytes("<end of grammar>"));
         let factory = catch_unwind(AssertUnwindSafe(|| {
-            let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, vocab_size as u32), &words);
+            let trie = TokTrie::from(&TokRxInfo::new(token_bytes.len() as u32, vocab_size as u32), &token_bytes);
             let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
             ParserFactory::new_simple(&environment)
         }))

@@ -78,7 +78,7 @@ impl Quotes {
     }
 
     /// Moves past markup, whose own text is not Markdown. It may follow a closing fence with no line break.
-    pub fn mark(&mut self) -> Option<QuoteEnd> {
+    pub fn marker(&mut self) -> Option<QuoteEnd> {
         let end = self.end_run(b'<').or_else(|| self.close_fence());
         end.or(self.push(b'<'))
     }

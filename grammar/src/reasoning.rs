@@ -1,4 +1,4 @@
-//! Decides which closing mark ends a block of reasoning, for the gateway's parser and the worker's budget alike.
+//! Decides which closing marker ends a block of reasoning, for the gateway's parser and the worker's budget alike.
 
 use crate::{Quote, QuoteEnd, Quotes};
 
@@ -46,7 +46,7 @@ impl ReasoningBlock {
     /// Whether the state is now this closer's doing. If not, an earlier one is in doubt or has ended the block.
     pub fn closer(&mut self) -> bool {
         let (previous, quotation_mark) = (self.quotes.previous(), self.quotation_mark.take());
-        let end = self.quotes.mark();
+        let end = self.quotes.marker();
         self.settle(end, b'<');
         if self.state != BlockState::Open {
             return false;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokenizers::{Decoder, DecoderWrapper};
 
 /// How a tokenizer's decoder turns one token into bytes.
-pub struct Spelling {
+pub struct TokenDecoder {
     decoder: Option<DecoderWrapper>,
     /// Tokens spell bytes in GPT-2's printable alphabet.
     byte_level: bool,
@@ -13,7 +13,7 @@ pub struct Spelling {
     byte_fallback: bool,
 }
 
-impl Spelling {
+impl TokenDecoder {
     pub fn new(decoder: Option<DecoderWrapper>) -> Self {
         let has = |wanted| decoder.as_ref().is_some_and(|decoder| has_stage(decoder, wanted));
         Self {
@@ -77,12 +77,13 @@ pub fn is_markup(content: &str, special: bool) -> bool {
 }
 
 /// The bytes of every id below `vocab_size`, as llguidance wants them. An id that the tokenizer lacks has none.
-pub(crate) fn words(tokenizer_json: &[u8], vocab_size: usize) -> Result<Vec<Vec<u8>>, String> {
+pub(crate) fn token_bytes(tokenizer_json: &[u8], vocab_size: usize) -> Result<Vec<Vec<u8>>, String> {
     let mut tokenizer: Value = serde_json::from_slice(tokenizer_json).map_err(|error| error.to_string())?;
     let decoder = tokenizer.get_mut("decoder").map(Value::take).unwrap_or_default();
-    let spelling = Spelling::new(serde_json::from_str(&decoder.to_string()).map_err(|error| error.to_string())?);
-    let mut words = vec![Vec::new(); vocab_size];
-    let mut define = |id: Option<u64>, bytes| id.and_then(|id| words.get_mut(id as usize)).map(|word| *word = bytes);
+    let spelling = TokenDecoder::new(serde_json::from_str(&decoder.to_string()).map_err(|error| error.to_string())?);
+    let mut token_bytes = vec![Vec::new(); vocab_size];
+    let mut define =
+        |id: Option<u64>, bytes| id.and_then(|id| token_bytes.get_mut(id as usize)).map(|token| *token = bytes);
 
     let vocab = &tokenizer["model"]["vocab"];
     let mapped = vocab.as_object().into_iter().flatten().map(|(text, id)| (text.as_str(), id.as_u64()));
@@ -93,12 +94,15 @@ pub(crate) fn words(tokenizer_json: &[u8], vocab_size: usize) -> Result<Vec<Vec<
     for token in tokenizer["added_tokens"].as_array().into_iter().flatten() {
         let text = token["content"].as_str().ok_or("an added token has no content")?;
         let markup = is_markup(text, token["special"] == true);
-        define(token["id"].as_u64(), if markup { marker(text) } else { spelling.bytes(text.into(), true, false) });
+        define(
+            token["id"].as_u64(),
+            if markup { special_bytes(text) } else { spelling.bytes(text.into(), true, false) },
+        );
     }
-    if words.iter().all(Vec::is_empty) {
+    if token_bytes.iter().all(Vec::is_empty) {
         return Err("it has no vocabulary".into());
     }
-    Ok(words)
+    Ok(token_bytes)
 }
 
 /// The ids of the tokens that have a backtick as their first byte, and as their last.
@@ -108,15 +112,15 @@ pub struct Backticks {
 }
 
 impl Backticks {
-    pub(crate) fn among(words: &[Vec<u8>]) -> Self {
+    pub(crate) fn among(token_bytes: &[Vec<u8>]) -> Self {
         let with = |edge: fn(&[u8]) -> Option<&u8>| {
-            (0..).zip(words).filter(|(_, word)| edge(word) == Some(&b'`')).map(|(id, _)| id).collect()
+            (0..).zip(token_bytes).filter(|(_, token)| edge(token) == Some(&b'`')).map(|(id, _)| id).collect()
         };
         Self { first: with(<[u8]>::first), last: with(<[u8]>::last) }
     }
 }
 
 /// A token that no text can match.
-pub(crate) fn marker(name: &str) -> Vec<u8> {
+pub(crate) fn special_bytes(name: &str) -> Vec<u8> {
     [&[TokTrie::SPECIAL_TOKEN_MARKER], name.as_bytes()].concat()
 }

@@ -1,10 +1,10 @@
-//! From a client's wish for more or less reasoning to the variables that a template understands.
+//! Maps a request's reasoning effort to the variables that a template understands.
 
 use serde_json::{Map, Value};
 
 use super::Conversation;
+use super::template::ChatTemplate;
 use crate::error::{ApiError, Result};
-use crate::text::ChatTemplate;
 
 const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 const NONE: usize = 0;
@@ -20,7 +20,7 @@ pub struct Efforts {
 }
 
 impl Efforts {
-    pub fn learn(template: &ChatTemplate, messages: &[Value]) -> Self {
+    pub fn detect(template: &ChatTemplate, messages: &[Value]) -> Self {
         let accepts =
             |level: &str| template.render(messages, &Map::from_iter([(VARIABLE.into(), level.into())])).is_ok();
         let quotes = |level: &str| ["'", "\""].iter().any(|q| template.source().contains(&format!("{q}{level}{q}")));

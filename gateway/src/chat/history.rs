@@ -5,10 +5,10 @@
 
 use serde_json::{Value, json};
 
+use super::Model;
+use super::tojson::python_json;
 use super::{CallFormat, Notices, ReasoningFormat, tools};
 use crate::error::{ApiError, Result};
-use crate::model::Model;
-use crate::text::python_json;
 
 pub fn role(message: &Value) -> &str {
     message["role"].as_str().unwrap_or_default()
@@ -67,7 +67,7 @@ fn arguments(given: Value, notices: &mut Notices) -> Value {
 pub fn trust_reasoning(message: &mut Value, continued: bool, model: &Model) {
     let format = ReasoningFormat::Think;
     let is_inline = role(message) == "assistant" && message.get("reasoning_content").is_none();
-    if !is_inline || model.dialect.reasoning != Some(format) {
+    if !is_inline || model.caps.reasoning != Some(format) {
         return;
     }
     let (text, opener, closer) = (content(message), format.opener(), format.closer());
@@ -76,7 +76,7 @@ pub fn trust_reasoning(message: &mut Value, continued: bool, model: &Model) {
         let source = model.template.as_ref().map_or("", |template| template.source());
         ["'", "\""].iter().any(|quote| source.contains(&format!("split({quote}{closer}")))
     };
-    let trust = |text: &str, mark| text.replacen(mark, &model.specials.trust(mark), 1);
+    let trust = |text: &str, marker| text.replacen(marker, &model.control_tokens.trust(marker), 1);
     message["content"] = match (opens, text.contains(closer)) {
         (true, true) => trust(&trust(text, opener), closer),
         (true, false) if continued => trust(text, opener),
@@ -88,7 +88,7 @@ pub fn trust_reasoning(message: &mut Value, continued: bool, model: &Model) {
 
 /// Takes tidy messages, with results in the order of their calls. `instructions` join the system prompt.
 pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, model: &Model) -> Vec<Value> {
-    let lacks = &model.dialect.lacks;
+    let lacks = &model.caps.lacks;
     if let Some(instructions) = instructions {
         match messages.first_mut().filter(|first| role(first) == "system") {
             Some(system) => append(system, &instructions),
@@ -131,34 +131,34 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, model: &Model
 
 /// A result as a user's message.
 pub fn result_as_text(result: &Value, model: &Model) -> Value {
-    let [opener, closer] = ["<tool_response>", "</tool_response>"].map(|mark| model.specials.trust(mark));
+    let [opener, closer] = ["<tool_response>", "</tool_response>"].map(|marker| model.control_tokens.trust(marker));
     json!({"role": "user", "content": format!("{opener}\n{}\n{closer}", content(result))})
 }
 
-/// Calls as the assistant's text. Only the marks around them are markup.
+/// Calls as the assistant's text. Only the markers around them are markup.
 pub fn write_calls(calls: &[Value], model: &Model) -> String {
-    let format = model.dialect.calls.unwrap_or(CallFormat::Hermes);
+    let format = model.caps.calls.unwrap_or(CallFormat::Hermes);
     let write = |calls| {
         let (mut text, opener) = (tools::write_calls(calls, format), format.openers()[0]);
         if let Some(closer) = format.closer().filter(|closer| text.ends_with(closer)) {
-            text.replace_range(text.len() - closer.len().., &model.specials.trust(closer));
+            text.replace_range(text.len() - closer.len().., &model.control_tokens.trust(closer));
         }
         if text.starts_with(opener) {
-            text.replace_range(..opener.len(), &model.specials.trust(opener));
+            text.replace_range(..opener.len(), &model.control_tokens.trust(opener));
         }
         text
     };
-    let per_mark = if format.closer().is_some() { 1 } else { usize::MAX };
-    calls.chunks(per_mark).map(write).collect::<Vec<_>>().join("\n")
+    let per_marker = if format.closer().is_some() { 1 } else { usize::MAX };
+    calls.chunks(per_marker).map(write).collect::<Vec<_>>().join("\n")
 }
 
 /// Describes the tools in words. Only the example of a call at the end has markup.
 pub fn instructions(definitions: &[Value], format: CallFormat, model: &Model) -> String {
     let text = tools::instructions(definitions, format);
-    let finish = tools::instructions(&[], format);
-    let shared = text.bytes().rev().zip(finish.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
+    let empty = tools::instructions(&[], format);
+    let shared = text.bytes().rev().zip(empty.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
     let (list, example) = text.split_at(text.ceil_char_boundary(text.len() - shared));
-    [list, &model.specials.trust(example)].concat()
+    [list, &model.control_tokens.trust(example)].concat()
 }
 
 pub fn append(message: &mut Value, text: &str) {
@@ -168,9 +168,9 @@ pub fn append(message: &mut Value, text: &str) {
 }
 
 fn fit_calls(message: &mut Value, model: &Model) {
-    let dialect = &model.dialect;
+    let caps = &model.caps;
     let fit_id = |id: Option<&mut Value>| {
-        if let Some(Value::String(id)) = id.filter(|_| dialect.calls == Some(CallFormat::Mistral)) {
+        if let Some(Value::String(id)) = id.filter(|_| caps.calls == Some(CallFormat::Mistral)) {
             *id = tools::mistral_id(id);
         }
     };
@@ -179,18 +179,18 @@ fn fit_calls(message: &mut Value, model: &Model) {
     else {
         return;
     };
-    if dialect.lacks.calls {
+    if caps.lacks.calls {
         return append(message, &write_calls(&calls, model));
     }
     for call in &mut calls {
         fit_id(call.get_mut("id"));
-        if dialect.lacks.object_arguments {
+        if caps.lacks.object_arguments {
             call["function"]["arguments"] = python_json(&call["function"]["arguments"]).into();
         }
     }
     message["tool_calls"] = calls.into();
     // Harmony's template has one place for what comes before a call, and refuses to choose.
-    if let Some(reasoning) = message["reasoning_content"].as_str().filter(|_| dialect.is_harmony()) {
+    if let Some(reasoning) = message["reasoning_content"].as_str().filter(|_| caps.is_harmony()) {
         let mut both = json!({"content": reasoning});
         append(&mut both, content(message));
         message["reasoning_content"] = both["content"].take();

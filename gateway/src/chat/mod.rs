@@ -1,12 +1,13 @@
-//! Chat formats: a conversation becomes a prompt, and drawn tokens become reasoning, text and tool calls.
+//! Chat formats: a conversation becomes a prompt, and generated tokens become reasoning, text and tool calls.
 
+mod caps;
+mod control_tokens;
 mod conversation;
-mod dialect;
 mod effort;
+mod grammar;
 mod history;
-mod lark;
-mod literal;
-mod marks;
+mod markers;
+mod model;
 mod notices;
 mod parser;
 mod prompt;
@@ -15,14 +16,14 @@ mod results;
 mod reuse;
 mod schema;
 mod settings;
+mod template;
 #[cfg(test)]
 mod tests;
+mod tojson;
 mod tools;
 
 pub use conversation::{Conversation, Output, Tool, ToolChoice};
-pub use dialect::Dialect;
-pub use literal::Specials;
-pub use marks::Marks;
+pub use model::{Model, check_metadata};
 pub use notices::Notices;
-pub use parser::{Parser, Piece};
+pub use parser::{Delta, Parser};
 pub use settings::{CallFormat, Parsers, Parsing, ReasoningFormat};

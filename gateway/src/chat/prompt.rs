@@ -5,13 +5,12 @@ use std::sync::Arc;
 use serde_json::Value;
 use spillway_proto::ThinkingBudget;
 
-use super::marks::{CHANNEL, MESSAGE};
+use super::Model;
+use super::markers::{CHANNEL, MESSAGE};
 use super::repair::Repair;
-use super::{CallFormat, Conversation, Output, Parser, ToolChoice, history, lark, literal, reuse, tools};
+use super::{CallFormat, Conversation, Output, Parser, ToolChoice, control_tokens, grammar, history, reuse, tools};
 use crate::error::{ApiError, Result};
-use crate::model::Model;
 use crate::offload::check_cancelled;
-use crate::request::refuse_oversize;
 
 /// Follows the text of a message that is to be continued. The space shows whether the template trims.
 const CUT: &str = "SPILLWAY_CONTINUES_HERE ";
@@ -23,7 +22,7 @@ pub struct Prompt {
     pub reuse_points: Vec<u32>,
     pub grammar: String,
     pub thinking: Option<ThinkingBudget>,
-    /// In the state that the first drawn token finds it in. Each choice of a reply takes a clone.
+    /// In the state that the first generated token finds it in. Each choice of a reply takes a clone.
     pub parser: Parser,
     /// What the conversation had that the model could not take as it was.
     pub notice: Option<String>,
@@ -45,21 +44,21 @@ impl Conversation {
     /// Takes time in proportion to the conversation's length, and more with a grammar. A prompt far beyond `context`
     /// is refused untokenized; the exact check is the caller's. `max_tokens` bounds the thinking budget.
     pub fn prepare(mut self, model: &Arc<Model>, context: u32, max_tokens: Option<u32>) -> Result<Prompt> {
-        let dialect = &model.dialect;
+        let caps = &model.caps;
         model.chat_template()?;
-        tools::check(&self, dialect)?;
+        tools::check(&self, caps)?;
         // Reasoning that is not split off would spoil an answer that has to be JSON.
-        if !dialect.parses_reasoning() && self.output != Output::Text {
+        if !caps.parses_reasoning() && self.output != Output::Text {
             self.thinking = Some(false);
         }
-        let thinking = dialect.efforts.apply(&mut self)?;
+        let thinking = caps.efforts.apply(&mut self)?;
         let (messages, mut text) = self.render_history(model)?;
-        refuse_oversize(model, &literal::unmarked(&text), context)?;
+        model.vocabulary.refuse_oversize(&control_tokens::without_sentinels(&text), context)?;
         let mut start = self.start(model, &text, &messages);
         if thinking == Some(false) {
             start = without_reasoning(model, &mut text, start);
         }
-        let grammar = lark::grammar(&self, model, start)?;
+        let grammar = grammar::grammar(&self, model, start)?;
         let tokens = self.encode(model, &text)?;
         check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
@@ -75,7 +74,7 @@ impl Conversation {
 
     /// The format in which the reply may call tools, if it may.
     pub(super) fn call_format(&self, model: &Model) -> Option<CallFormat> {
-        model.dialect.parsed_calls().filter(|_| !self.tools.is_empty() && self.tool_choice != ToolChoice::None)
+        model.caps.parsed_calls().filter(|_| !self.tools.is_empty() && self.tool_choice != ToolChoice::None)
     }
 
     /// Takes the messages out. Returns them as the template got them, and its text, both with control tokens marked.
@@ -84,10 +83,10 @@ impl Conversation {
         history::tidy(&mut given, self.names.messages, &mut self.notices)?;
         let (count, continued) = (given.len(), self.continue_final_message);
         for (message, number) in given.iter_mut().zip(1..) {
-            literal::escape(message);
+            control_tokens::escape(message);
             history::trust_reasoning(message, continued && number == count, model);
         }
-        self.variables.values_mut().for_each(literal::escape);
+        self.variables.values_mut().for_each(control_tokens::escape);
         let instructions = self.offer_tools(model, &given);
         let mut attempt = |repair: Repair| {
             check_cancelled()?;
@@ -109,15 +108,15 @@ impl Conversation {
 
     /// Puts the tools among the variables or, if the template has no place for them, returns them in words.
     fn offer_tools(&mut self, model: &Model, messages: &[Value]) -> Option<String> {
-        let dialect = &model.dialect;
+        let caps = &model.caps;
         // A model that is shown tools and then kept from them stammers. Once it has used them, they stay for the sake
         // of the cached prefix.
         let hidden =
             self.tool_choice == ToolChoice::None && messages.iter().all(|message| message["tool_calls"].is_null());
         let listed = self.tools.iter().filter(|tool| !tool.found && !hidden);
-        let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, dialect)).collect();
-        definitions.iter_mut().for_each(literal::escape);
-        match dialect.calls.filter(|_| dialect.lacks.tools) {
+        let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, caps)).collect();
+        definitions.iter_mut().for_each(control_tokens::escape);
+        match caps.calls.filter(|_| caps.lacks.tools) {
             _ if definitions.is_empty() => {}
             Some(format) => return Some(history::instructions(&definitions, format, model)),
             None => drop(self.variables.entry("tools").or_insert(definitions.into())),
@@ -126,9 +125,10 @@ impl Conversation {
     }
 
     fn render(&mut self, model: &Model, messages: &[Value]) -> Result<String> {
-        let template = model.specials.template(model.chat_template()?)?;
+        let template = model.control_tokens.template(model.chat_template()?)?;
         let invalid = |problem: &str| ApiError::parameter(self.names.messages, problem);
-        let refused = |error| invalid(&literal::unmarked(&format!("were refused by the chat template: {error}")));
+        let refused =
+            |error| invalid(&control_tokens::without_sentinels(&format!("were refused by the chat template: {error}")));
         if !self.continue_final_message {
             return template.render(messages, &self.variables).map_err(refused);
         }
@@ -144,27 +144,27 @@ impl Conversation {
     }
 
     fn start(&self, model: &Model, text: &str, messages: &[Value]) -> Start {
-        let (format, mark) = (model.dialect.reasoning, |markup: &str| model.specials.trust(markup));
+        let (format, marker) = (model.caps.reasoning, |markup: &str| model.control_tokens.trust(markup));
         if self.continue_final_message {
             let said = messages.last().map(history::content).unwrap_or_default();
-            let is_open =
-                format.is_some_and(|format| said.rfind(&mark(format.opener())) > said.rfind(&mark(format.closer())));
+            let is_open = format
+                .is_some_and(|format| said.rfind(&marker(format.opener())) > said.rfind(&marker(format.closer())));
             return if is_open { Start::Reasoning } else { Start::Answer };
         }
         let end = text.trim_end();
         match format {
-            Some(format) if end.ends_with(&mark(format.opener())) => Start::Reasoning,
-            _ if model.dialect.is_harmony() && end.ends_with(&mark(MESSAGE)) => Start::Answer,
-            Some(format) if !end.ends_with(&mark(format.closing().trim())) => Start::Fresh,
+            Some(format) if end.ends_with(&marker(format.opener())) => Start::Reasoning,
+            _ if model.caps.is_harmony() && end.ends_with(&marker(MESSAGE)) => Start::Answer,
+            Some(format) if !end.ends_with(&marker(format.closing().trim())) => Start::Fresh,
             // Harmony's generation prompt is the same before reasoning and after it.
-            _ if model.dialect.is_harmony() => Start::Fresh,
+            _ if model.caps.is_harmony() => Start::Fresh,
             _ => Start::Reasoned,
         }
     }
 
     fn encode(&self, model: &Model, text: &str) -> Result<Vec<u32>> {
         model
-            .specials
+            .control_tokens
             .encode(&model.vocabulary, text)
             .map_err(|error| ApiError::parameter(self.names.messages, format!("cannot be tokenized: {error}")))
     }
@@ -172,7 +172,7 @@ impl Conversation {
     /// `room` is the most tokens that the reply can have.
     fn budget(&self, model: &Model, start: Start, room: u32) -> Result<Option<ThinkingBudget>> {
         let (Some(wanted), Some(format), Start::Fresh | Start::Reasoning) =
-            (self.thinking_budget, model.dialect.reasoning, start)
+            (self.thinking_budget, model.caps.reasoning, start)
         else {
             return Ok(None);
         };
@@ -182,18 +182,18 @@ impl Conversation {
                 "cannot be kept: this model has no token that ends reasoning",
             )
         };
-        let closer = model.marks.id(format.closer()).ok_or_else(unseen)?;
+        let closer = model.markers.id(format.closer()).ok_or_else(unseen)?;
         let mut closing = format.closing().to_owned();
-        if model.dialect.is_harmony() && self.call_format(model).is_none() {
+        if model.caps.is_harmony() && self.call_format(model).is_none() {
             closing.extend([CHANNEL, "final", MESSAGE]);
         }
-        let closing = self.encode(model, &model.specials.trust(&closing))?;
+        let closing = self.encode(model, &model.control_tokens.trust(&closing))?;
         let opener = if start == Start::Fresh { format.opener() } else { "" };
         let latest = room.saturating_sub(closing.len() as u32);
         Ok(Some(ThinkingBudget {
             // A budget that would leave no room for an answer gives a quarter of the room to it.
             tokens: if wanted < latest { wanted } else { latest - latest.div_ceil(4) },
-            opener: self.encode(model, &model.specials.trust(opener))?,
+            opener: self.encode(model, &model.control_tokens.trust(opener))?,
             closer: vec![closer],
             closing,
         }))
@@ -202,11 +202,11 @@ impl Conversation {
 
 /// Some templates have no switch, so the prompt itself has to close the block.
 fn without_reasoning(model: &Model, text: &mut String, start: Start) -> Start {
-    let mark = |markup| model.specials.trust(markup);
-    match (model.dialect.reasoning, start) {
-        (Some(format), Start::Reasoning) => text.push_str(&mark(format.closing())),
-        (Some(format), Start::Fresh) if model.dialect.is_harmony() => {
-            text.extend([format.opener(), format.closing()].map(mark))
+    let marker = |markup| model.control_tokens.trust(markup);
+    match (model.caps.reasoning, start) {
+        (Some(format), Start::Reasoning) => text.push_str(&marker(format.closing())),
+        (Some(format), Start::Fresh) if model.caps.is_harmony() => {
+            text.extend([format.opener(), format.closing()].map(marker))
         }
         (_, Start::Answer) => return start,
         _ => {}

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::Model;
 use super::Notices;
 use super::history::{append, content, result_as_text, role, write_calls};
 use super::results::{self, Pairing};
-use crate::model::Model;
 
 /// How far a history is changed. Each is tried only if the template has refused the one before.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +45,7 @@ fn shows_orphans(messages: &[Value], model: &Model) -> bool {
         let text = model.template.as_ref().ok()?.render(&[said("user", "Hi"), orphan], &Default::default()).ok()?;
         Some(text.contains("zqprobe01"))
     };
-    let lacks = &model.dialect.lacks;
+    let lacks = &model.caps.lacks;
     messages.iter().any(|message| role(message) == "tool") && (lacks.results || lacks.tools || probe() == Some(true))
 }
 

@@ -1,4 +1,4 @@
-//! The operator's say in how replies are parsed.
+//! The values of `--reasoning-parser` and `--tool-call-parser`.
 
 use std::str::FromStr;
 

@@ -5,11 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::dialect::Dialect;
+use super::caps::TemplateCaps;
 use super::schema::Schema;
+use super::tojson::python_json;
 use super::{CallFormat, Conversation, Parsing, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
-use crate::text::python_json;
 
 const MAX_NAME_BYTES: usize = 256;
 const MISTRAL_ID_LENGTH: usize = 9;
@@ -29,7 +29,7 @@ impl ToolChoice {
     }
 }
 
-pub fn check(conversation: &Conversation, dialect: &Dialect) -> Result<()> {
+pub fn check(conversation: &Conversation, caps: &TemplateCaps) -> Result<()> {
     let mut names = HashSet::new();
     for (index, tool) in conversation.tools.iter().enumerate() {
         let problem = if !is_name(&tool.name) {
@@ -43,7 +43,7 @@ pub fn check(conversation: &Conversation, dialect: &Dialect) -> Result<()> {
         };
         return Err(ApiError::parameter(format!("tools[{index}]"), problem));
     }
-    let off = dialect.parsers.tool_calls == Parsing::Off;
+    let off = caps.parsers.tool_calls == Parsing::Off;
     let (param, problem) = match &conversation.tool_choice {
         ToolChoice::None => return Ok(()),
         ToolChoice::Auto if names.is_empty() => return Ok(()),
@@ -52,7 +52,7 @@ pub fn check(conversation: &Conversation, dialect: &Dialect) -> Result<()> {
         ToolChoice::Required | ToolChoice::Named(_) if off => {
             ("tool_choice", "cannot force a call on a server that runs with `--tool-call-parser off`")
         }
-        _ if dialect.calls.is_none() && !off => {
+        _ if caps.calls.is_none() && !off => {
             ("tools", "cannot be used: this model's form of tool calls is unknown; see `--tool-call-parser`")
         }
         _ => return Ok(()),
@@ -67,15 +67,15 @@ fn describes_object(schema: &Value) -> bool {
 }
 
 /// The tool as templates take it.
-pub fn definition(tool: &Tool, dialect: &Dialect) -> Value {
+pub fn definition(tool: &Tool, caps: &TemplateCaps) -> Value {
     let mut function = json!({"name": tool.name});
-    if let Some(description) = tool.description.as_deref().or(dialect.lacks.tools_without_description.then_some("")) {
+    if let Some(description) = tool.description.as_deref().or(caps.lacks.tools_without_description.then_some("")) {
         function["description"] = description.into();
     }
-    let flattened = dialect.lacks.root_unions.then(|| Schema::of(tool).flattened()).flatten();
+    let flattened = caps.lacks.root_unions.then(|| Schema::of(tool).flattened()).flatten();
     let parameters = flattened.or_else(|| tool.parameters.clone());
     function["parameters"] = parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}}));
-    if dialect.is_harmony() {
+    if caps.is_harmony() {
         let properties = function["parameters"].get_mut("properties").and_then(Value::as_object_mut);
         properties.into_iter().flat_map(|properties| properties.values_mut()).for_each(spell_default);
     }

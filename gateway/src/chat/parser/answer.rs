@@ -5,13 +5,13 @@ use std::mem::take;
 
 use spillway_grammar::{Quote, QuoteEnd, Quotes};
 
-use super::calls::{Call, Reader};
-use super::lexer::Unit;
+use super::calls::{Call, CallParser};
+use super::lexer::Lexeme;
 use super::markup::Markup;
 use super::tags::FUNCTION;
 use super::{Parser, State, json, tags};
 
-/// The marks with which a call that lacks `<tool_call>` begins.
+/// The markers with which a call that lacks `<tool_call>` begins.
 pub const BODY_OPENERS: [&str; 2] = [FUNCTION, "{"];
 
 /// More than the longest name and the markup around it.
@@ -24,7 +24,7 @@ const MAX_REREADS: usize = 32;
 #[derive(Clone, Default)]
 pub struct OpenCall {
     markup: Markup,
-    is_marked: bool,
+    has_opener: bool,
     /// The beginning without its whitespace, until it is known to be that of a call.
     head: Option<String>,
     /// Present if the body is made of tags.
@@ -35,21 +35,21 @@ pub struct OpenCall {
 }
 
 impl OpenCall {
-    /// Whether a mark here is only part of an argument.
+    /// Whether a marker here is only part of an argument.
     pub fn in_value(&self) -> bool {
         self.tags.as_ref().map_or(self.json.in_string(), tags::Scanner::in_value)
     }
 
-    /// False if this cannot be a call, and then the unit is not taken.
-    fn push(&mut self, unit: &Unit, reader: &Reader) -> bool {
-        let text = unit.as_str();
+    /// False if this cannot be a call, and then the lexeme is not taken.
+    fn push(&mut self, lexeme: &Lexeme, reader: &CallParser) -> bool {
+        let text = lexeme.as_str();
         for letter in text.chars().filter(|letter| !letter.is_whitespace()) {
             let Some(head) = &mut self.head else { break };
             head.push(letter);
             if head == FUNCTION {
                 self.tags = Some(tags::Scanner::default());
             }
-            match reader.can_begin(head, self.is_marked) {
+            match reader.can_begin(head, self.has_opener) {
                 Some(true) => self.head = None,
                 None if head.len() < MAX_HEAD_BYTES => {}
                 _ => return false,
@@ -59,34 +59,34 @@ impl OpenCall {
             Some(tags) => tags.feed(text),
             None => self.json.feed(text),
         }
-        // Only the closing mark makes a call of JSON that had no opening one.
-        if !self.is_marked && reader.format.closer().is_some() && self.json.has_overrun {
+        // Only the closing marker makes a call of JSON that had no opening one.
+        if !self.has_opener && reader.format.closer().is_some() && self.json.has_overrun {
             return false;
         }
-        self.markup.push(unit);
+        self.markup.push(lexeme);
         true
     }
 
     /// Where a call whose value never ended did end, if more follows: at a closer that no opener came before, or else,
     /// if it was only a fragment in the prose, at the next opener that is not quoted.
-    fn end(&self, reader: &Reader, mut quotes: Quotes) -> Option<usize> {
+    fn end(&self, reader: &CallParser, mut quotes: Quotes) -> Option<usize> {
         let (text, closer) = (&self.markup.text, reader.format.closer());
-        let is_opener = |mark| reader.format.openers().contains(&mark);
-        let later = || self.markup.marks.iter().copied().filter(|&(at, _)| at > 0);
-        if let Some((at, mark)) = later().find(|&(_, mark)| is_opener(mark) || Some(mark) == closer)
-            && Some(mark) == closer
+        let is_opener = |marker| reader.format.openers().contains(&marker);
+        let later = || self.markup.markers.iter().copied().filter(|&(at, _)| at > 0);
+        if let Some((at, marker)) = later().find(|&(_, marker)| is_opener(marker) || Some(marker) == closer)
+            && Some(marker) == closer
         {
-            let next = later().find(|&(next, mark)| next > at && mark != "{");
-            return next.is_none_or(|(_, next)| is_opener(next)).then_some(at + mark.len());
+            let next = later().find(|&(next, marker)| next > at && marker != "{");
+            return next.is_none_or(|(_, next)| is_opener(next)).then_some(at + marker.len());
         }
-        quotes.mark();
-        if quotes.open().is_none() && (self.is_marked || self.tags.is_some()) {
+        quotes.marker();
+        if quotes.open().is_none() && (self.has_opener || self.tags.is_some()) {
             return None;
         }
         let mut done = 0;
-        later().filter(|&(_, mark)| is_opener(mark)).map(|(at, _)| at).find(|&at| {
+        later().filter(|&(_, marker)| is_opener(marker)).map(|(at, _)| at).find(|&at| {
             quotes.feed(&text[std::mem::replace(&mut done, at)..at]);
-            quotes.mark();
+            quotes.marker();
             quotes.open().is_none()
         })
     }
@@ -119,69 +119,69 @@ impl Parser {
             self.decide(end);
         }
         self.quotes.feed(letters.as_str());
-        self.outbox.text(letters.as_str());
+        self.deltas.text(letters.as_str());
     }
 
     fn decide(&mut self, end: Option<QuoteEnd>) {
         let Some(end) = end else { return };
         for Undecided { text, calls } in take(&mut self.undecided) {
             if end == QuoteEnd::Lapsed && !calls.is_empty() {
-                self.outbox.calls(calls);
+                self.deltas.calls(calls);
             } else {
-                self.outbox.text(&text);
+                self.deltas.text(&text);
             }
         }
     }
 
-    /// Takes a unit of an answer that is not Harmony's.
-    pub(super) fn answer(&mut self, unit: Unit) {
-        let Some(format) = self.calls.as_ref().map(|reader| reader.format) else { return self.prose(unit.as_str()) };
-        if let Some(end) = self.call.doubtful_end.take_if(|_| !unit.as_str().trim().is_empty())
-            && !unit.as_str().trim_start().starts_with(['`', '~'])
+    /// Takes a lexeme of an answer that is not Harmony's.
+    pub(super) fn answer(&mut self, lexeme: Lexeme) {
+        let Some(format) = self.calls.as_ref().map(|reader| reader.format) else { return self.prose(lexeme.as_str()) };
+        if let Some(end) = self.call.doubtful_end.take_if(|_| !lexeme.as_str().trim().is_empty())
+            && !lexeme.as_str().trim_start().starts_with(['`', '~'])
         {
             let gap = self.call.markup.text.split_off(end);
             self.settle_call(true);
             self.prose(&gap);
         }
-        let mark = unit.mark().filter(|_| !self.call.in_value());
-        let opens = mark.is_some_and(|mark| format.openers().contains(&mark));
+        let marker = lexeme.marker().filter(|_| !self.call.in_value());
+        let opens = marker.is_some_and(|marker| format.openers().contains(&marker));
         match self.state {
             State::Call if opens => {
                 self.settle_call(true);
-                self.answer(unit);
+                self.answer(lexeme);
             }
-            State::Call if mark.is_some() && mark == format.closer() => {
-                self.call.markup.push(&unit);
+            State::Call if marker.is_some() && marker == format.closer() => {
+                self.call.markup.push(&lexeme);
                 if self.call.tags.as_ref().is_some_and(tags::Scanner::ends_in_quote) {
                     self.call.doubtful_end = Some(self.call.markup.text.len());
                 } else {
                     self.settle_call(true);
                 }
             }
-            State::Call => self.continue_call(unit),
+            State::Call => self.continue_call(lexeme),
             _ if opens => {
                 self.begin_call(true);
-                self.call.markup.push(&unit);
+                self.call.markup.push(&lexeme);
             }
-            _ if self.is_free && mark.is_some_and(|mark| BODY_OPENERS.contains(&mark)) => {
+            _ if self.is_free && marker.is_some_and(|marker| BODY_OPENERS.contains(&marker)) => {
                 self.begin_call(false);
-                self.continue_call(unit);
+                self.continue_call(lexeme);
             }
-            _ => self.prose(unit.as_str()),
+            _ => self.prose(lexeme.as_str()),
         }
     }
 
-    pub(super) fn begin_call(&mut self, is_marked: bool) {
-        self.call = OpenCall { is_marked, head: (!self.is_harmony).then(String::new), ..OpenCall::default() };
+    pub(super) fn begin_call(&mut self, has_opener: bool) {
+        self.call = OpenCall { has_opener, head: (!self.is_harmony).then(String::new), ..OpenCall::default() };
         self.state = State::Call;
     }
 
-    pub(super) fn continue_call(&mut self, unit: Unit) {
-        if !self.calls.as_ref().is_some_and(|reader| self.call.push(&unit, reader)) {
+    pub(super) fn continue_call(&mut self, lexeme: Lexeme) {
+        if !self.calls.as_ref().is_some_and(|reader| self.call.push(&lexeme, reader)) {
             let call = take(&mut self.call);
             self.state = State::Text;
             self.prose(&call.markup.text);
-            self.answer(unit);
+            self.answer(lexeme);
         }
     }
 
@@ -191,10 +191,10 @@ impl Parser {
         self.state = State::Text;
         let reader = self.calls.as_ref().filter(|reader| is_whole || reader.format.closer().is_none());
         let read = reader.and_then(|reader| {
-            reader.read(&markup.text, reader.format.closer().is_some_and(|closer| markup.ends_with_mark(closer)))
+            reader.read(&markup.text, reader.format.closer().is_some_and(|closer| markup.ends_with_marker(closer)))
         });
         let Some((calls, rest)) = read else { return self.prose(&markup.text) };
-        let end = self.quotes.mark();
+        let end = self.quotes.marker();
         self.decide(end);
         let text = markup.text[..markup.text.len() - rest.len()].into();
         self.undecided.push(Undecided { text, calls });
@@ -213,8 +213,8 @@ impl Parser {
             let end = reader.and_then(|reader| self.call.end(reader, self.quotes.clone()));
             let rest = rereads.next().and(end).map(|end| self.call.markup.split_off(end)).unwrap_or_default();
             self.settle_call(self.stopped || self.call.doubtful_end.is_some());
-            for unit in rest {
-                self.take(unit);
+            for lexeme in rest {
+                self.take(lexeme);
             }
         }
         // A reply that was cut short might have gone on to close its quote.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::json;
-use crate::chat::schema::{Branch, Schema, Writing};
+use crate::chat::schema::{Branch, Schema, ValueSyntax};
 
 /// The keys and their texts as a JSON object. Absent if a key has two values.
 pub fn object<'a>(fields: &[(&str, &str)], schema: &Schema<'a>, strict: bool) -> Option<String> {
@@ -42,13 +42,13 @@ fn typed<'a>(text: &str, property: &[&'a Value], schema: &Schema<'a>, strict: bo
     let trimmed = text.trim();
     // Qwen3.5 writes these as Python does.
     let constant = json::CONSTANTS.iter().find(|(python, _)| *python == trimmed).map(|(_, json)| *json);
-    let mended = if fits_as_string { None } else { json::whole(trimmed) };
-    let json = mended.as_deref().or(constant).unwrap_or(trimmed);
+    let repaired = if fits_as_string { None } else { json::whole(trimmed) };
+    let json = repaired.as_deref().or(constant).unwrap_or(trimmed);
     let value = serde_json::from_str::<Value>(json).ok().filter(|value| match alternatives.writing(strict) {
-        Writing::Json => true,
-        Writing::Choice(_) if fits_as_string => false,
-        Writing::Choice(_) => alternatives.allow(value),
-        Writing::Bare => !value.is_string() && alternatives.allow(value),
+        ValueSyntax::Json => true,
+        ValueSyntax::Choice(_) if fits_as_string => false,
+        ValueSyntax::Choice(_) => alternatives.allow(value),
+        ValueSyntax::Bare => !value.is_string() && alternatives.allow(value),
     });
     match value {
         Some(value) => (json.into(), alternatives.allow(&value)),

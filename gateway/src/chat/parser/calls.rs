@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::tags::{FUNCTION, FUNCTION_END, PARAMETER};
 use super::{harmony, json, tags};
-use crate::chat::marks::{ARGUMENTS, CALL_ID, MESSAGE};
+use crate::chat::markers::{ARGUMENTS, CALL_ID, MESSAGE};
 use crate::chat::tools::{is_name, is_name_letter};
 use crate::chat::{CallFormat, Tool};
 
@@ -17,28 +17,28 @@ pub struct Call {
     pub name: String,
     /// A JSON object.
     pub arguments: String,
-    /// Its markup had a slip, so it counts only if the request lists the tool.
-    pub is_mended: bool,
+    /// Its markup had a typo, so it counts only if the request lists the tool.
+    pub is_repaired: bool,
 }
 
 #[derive(Clone)]
-pub struct Reader {
+pub struct CallParser {
     pub format: CallFormat,
     pub tools: Arc<[Tool]>,
 }
 
-impl Reader {
+impl CallParser {
     /// The calls that the markup begins with, and the text after them. Absent unless it has exactly one reading.
-    /// `is_closed` says that it ends with the closing mark.
+    /// `is_closed` says that it ends with the closing marker.
     pub fn read<'a>(&self, markup: &'a str, is_closed: bool) -> Option<(Vec<Call>, &'a str)> {
-        let marked = self.body(markup);
-        let body = marked.unwrap_or(markup);
+        let after_opener = self.body(markup);
+        let body = after_opener.unwrap_or(markup);
         let (calls, rest) = match self.format {
-            CallFormat::Hermes | CallFormat::Tags => (self.enclosed(body, marked.is_some(), is_closed)?, ""),
+            CallFormat::Hermes | CallFormat::Tags => (self.enclosed(body, after_opener.is_some(), is_closed)?, ""),
             CallFormat::Harmony => {
                 let (header, body) = markup.split_once(MESSAGE).or_else(|| Some(markup.split_at(markup.find('{')?)))?;
                 let (mut calls, rest) = named(harmony::recipient(header, &self.tools)?, body)?;
-                calls[0].is_mended |= !markup.contains(MESSAGE);
+                calls[0].is_repaired |= !markup.contains(MESSAGE);
                 rest.trim().is_empty().then_some((calls, rest))?
             }
             CallFormat::Mistral if !body.trim_start().starts_with(['[', '{']) => {
@@ -48,12 +48,12 @@ impl Reader {
             }
             _ => objects(body)?,
         };
-        let lacks_opener = marked.is_none() && self.format != CallFormat::Harmony;
+        let lacks_opener = after_opener.is_none() && self.format != CallFormat::Harmony;
         let is_meant = |call: &Call| match self.tools.iter().find(|tool| tool.name == call.name) {
             // The grammar held it to its schema only if it began as the format says.
             Some(tool) => !(tool.strict && lacks_opener && self.format != CallFormat::Llama),
             // A sound call to an unknown tool is still a call, which the client can answer with an error.
-            None => is_name(&call.name) && !call.is_mended && !lacks_opener,
+            None => is_name(&call.name) && !call.is_repaired && !lacks_opener,
         };
         (!calls.is_empty() && calls.iter().all(is_meant)).then_some((calls, rest))
     }
@@ -68,14 +68,14 @@ impl Reader {
     }
 
     /// Whether markup that begins so, less its whitespace and its opener, can be a call. Absent if it is too short.
-    pub fn can_begin(&self, head: &str, is_marked: bool) -> Option<bool> {
+    pub fn can_begin(&self, head: &str, has_opener: bool) -> Option<bool> {
         let is_enclosed = self.format.closer().is_some();
         if let Some(name) = head.strip_prefix(FUNCTION).filter(|_| is_enclosed) {
             let after_name = name.trim_start_matches(is_name_letter);
             let tags = [PARAMETER, FUNCTION_END].map(|tag| format!(">{tag}"));
-            return if is_marked { Some(true) } else { begins_with(after_name, &tags) };
+            return if has_opener { Some(true) } else { begins_with(after_name, &tags) };
         }
-        match (self.format, is_marked) {
+        match (self.format, has_opener) {
             (CallFormat::Hermes | CallFormat::Tags, true) => begins_with(head, &["{", "[", FUNCTION]),
             (CallFormat::Hermes | CallFormat::Tags, false) => {
                 begins_with(head, &["{\"name\"", "{'name'", "{\"arguments\"", FUNCTION])
@@ -83,7 +83,7 @@ impl Reader {
             (CallFormat::Mistral, true) => begins_with(head.trim_start_matches(is_name_letter), &["{", "["]),
             (CallFormat::Mistral, false) if !head.starts_with('[') => {
                 let heads =
-                    self.tools.iter().flat_map(|tool| [ARGUMENTS, CALL_ID].map(|mark| tool.name.clone() + mark));
+                    self.tools.iter().flat_map(|tool| [ARGUMENTS, CALL_ID].map(|marker| tool.name.clone() + marker));
                 begins_with(head, &heads.collect::<Vec<_>>())
             }
             (CallFormat::Mistral | CallFormat::Granite, false) => begins_with(head, &["[{"]),
@@ -97,18 +97,18 @@ impl Reader {
     }
 
     /// What stands between `<tool_call>` tags. Models that know both forms of it mix them up.
-    fn enclosed(&self, body: &str, is_marked: bool, is_closed: bool) -> Option<Vec<Call>> {
+    fn enclosed(&self, body: &str, has_opener: bool, is_closed: bool) -> Option<Vec<Call>> {
         let body = if is_closed { body.trim_end().strip_suffix(self.format.closer()?)? } else { body }.trim_start();
         let has_tags = body.starts_with(FUNCTION);
-        let (mut calls, has_slip) = match objects(body) {
+        let (mut calls, has_typo) = match objects(body) {
             _ if has_tags => (tags::read(body, is_closed, &self.tools)?, false),
-            // With neither mark, JSON may be an answer.
-            _ if !is_marked && !is_closed => return None,
+            // With neither marker, JSON may be an answer.
+            _ if !has_opener && !is_closed => return None,
             Some((calls, rest)) => (Some(calls).filter(|_| matches!(rest.trim(), "" | "}"))?, !rest.trim().is_empty()),
             None => (vec![without_last_brace(body).filter(|_| is_closed)?], true),
         };
         for call in &mut calls {
-            call.is_mended |= has_slip || has_tags != (self.format == CallFormat::Tags);
+            call.is_repaired |= has_typo || has_tags != (self.format == CallFormat::Tags);
         }
         Some(calls)
     }
@@ -124,18 +124,18 @@ fn named<'a>(name: &str, body: &'a str) -> Option<(Vec<Call>, &'a str)> {
         Some((json, rest)) => (arguments(&json)?, rest),
         None => (arguments(body)?, ""),
     };
-    let is_mended = !body.contains(&arguments);
-    Some((vec![Call { name: name.into(), arguments, is_mended }], rest))
+    let is_repaired = !body.contains(&arguments);
+    Some((vec![Call { name: name.into(), arguments, is_repaired }], rest))
 }
 
 /// Objects with a name and arguments: in an array, or one after another.
 fn objects(mut text: &str) -> Option<(Vec<Call>, &str)> {
     let mut calls = Vec::new();
     while let Some((json, rest)) = json::leading(text.trim_start().trim_start_matches([';', ','])) {
-        let is_mended = !text[..text.len() - rest.len()].ends_with(&json);
+        let is_repaired = !text[..text.len() - rest.len()].ends_with(&json);
         let found = match serde_json::from_str::<Vec<&RawValue>>(&json) {
-            Ok(items) => items.iter().map(|item| object(item.get(), is_mended)).collect(),
-            Err(_) => object(&json, is_mended).map(|call| vec![call]),
+            Ok(items) => items.iter().map(|item| object(item.get(), is_repaired)).collect(),
+            Err(_) => object(&json, is_repaired).map(|call| vec![call]),
         };
         let Some(found) = found.filter(|found: &Vec<_>| !found.is_empty()) else { break };
         calls.extend(found);
@@ -154,7 +154,7 @@ fn without_last_brace(body: &str) -> Option<Call> {
     (!arguments.as_object()?.values().any(holds_object)).then_some(call)
 }
 
-fn object(json: &str, is_mended: bool) -> Option<Call> {
+fn object(json: &str, is_repaired: bool) -> Option<Call> {
     let mut fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
     let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
     let arguments = match fields.remove("arguments").or_else(|| fields.remove("parameters")) {
@@ -165,7 +165,7 @@ fn object(json: &str, is_mended: bool) -> Option<Call> {
         None => "{}".into(),
     };
     // Other fields may be arguments in the wrong place, which must not be lost.
-    fields.is_empty().then_some(Call { name, arguments, is_mended })
+    fields.is_empty().then_some(Call { name, arguments, is_repaired })
 }
 
 /// Takes an object, or a string that holds one.

@@ -4,12 +4,12 @@ use std::mem::take;
 
 use spillway_grammar::{Quote, Quotes};
 
-use super::lexer::Unit;
+use super::lexer::Lexeme;
 use super::{Parser, State};
 use crate::chat::Tool;
-use crate::chat::marks::{ASSISTANT, CHANNEL, CONSTRAIN, END, MESSAGE, START};
+use crate::chat::markers::{ASSISTANT, CHANNEL, CONSTRAIN, END, MESSAGE, START};
 
-pub const MARKS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
+pub const MARKERS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
 
 /// More than the longest tool name needs.
 const MAX_HEADER_BYTES: usize = 512;
@@ -17,7 +17,7 @@ const MAX_HEADER_BYTES: usize = 512;
 /// The words of a header that name no tool.
 const KEYWORDS: [&str; 8] = ["assistant", "to=assistant", "to=", "analysis", "commentary", "final", "json", "code"];
 
-/// What is known of marks in the quote that is open.
+/// What is known of markers in the quote that is open.
 #[derive(Clone, Default)]
 pub struct Example {
     /// It has a header, so an `<|end|>` in it is that message's.
@@ -26,10 +26,10 @@ pub struct Example {
     has_end: bool,
 }
 
-/// A header's words, in whatever order and under whichever marks.
+/// A header's words, in whatever order and under whichever markers.
 fn words(header: &str) -> impl Iterator<Item = &str> {
-    let between_marks = header.split("<|").map(|part| part.split_once("|>").map_or(part, |(_, after)| after));
-    let words = between_marks.flat_map(str::split_whitespace);
+    let between_markers = header.split("<|").map(|part| part.split_once("|>").map_or(part, |(_, after)| after));
+    let words = between_markers.flat_map(str::split_whitespace);
     words.map(|word| word.trim_end_matches(['?', '!', ',', ';', ':', '.'])).filter(|word| !word.is_empty())
 }
 
@@ -56,47 +56,47 @@ fn particulars(header: &str) -> &str {
 }
 
 impl Parser {
-    pub(super) fn harmony(&mut self, unit: Unit) {
-        self.settle_end(unit.mark());
-        match (self.state, unit.mark()) {
+    pub(super) fn harmony(&mut self, lexeme: Lexeme) {
+        self.settle_end(lexeme.marker());
+        match (self.state, lexeme.marker()) {
             (State::Header, Some(MESSAGE)) => self.open_message(),
-            (State::Header, Some(mark @ (START | END))) => {
+            (State::Header, Some(marker @ (START | END))) => {
                 if !has_only_keywords(&self.held) {
                     self.abandon_header();
                 }
-                self.open_header(mark);
+                self.open_header(marker);
             }
             (State::Header, _) => {
-                self.held += unit.as_str();
+                self.held += lexeme.as_str();
                 self.check_header();
             }
-            (State::Call, Some(mark @ (START | CHANNEL | END))) if !self.call.in_value() => {
+            (State::Call, Some(marker @ (START | CHANNEL | END))) if !self.call.in_value() => {
                 self.settle_call(true);
-                self.open_header(mark);
+                self.open_header(marker);
             }
-            (State::Call, _) => self.continue_call(unit),
-            (_, Some(mark @ (START | CHANNEL | END))) => self.mark_in_message(mark),
-            _ => self.message_text(unit.as_str()),
+            (State::Call, _) => self.continue_call(lexeme),
+            (_, Some(marker @ (START | CHANNEL | END))) => self.marker_in_message(marker),
+            _ => self.message_text(lexeme.as_str()),
         }
     }
 
-    fn mark_in_message(&mut self, mark: &'static str) {
+    fn marker_in_message(&mut self, marker: &'static str) {
         let follows_backtick = self.quotes.previous() == Some(b'`');
-        self.example.has_header &= self.quotes.mark().is_none();
+        self.example.has_header &= self.quotes.marker().is_none();
         let is_quoted = matches!(self.quotes.open(), Some(Quote::Span | Quote::Fence));
         // Where a grammar or a budget ends the reasoning, an example that was never closed must not outlast it.
-        let is_steered = self.in_reasoning() && (self.is_constrained || self.budget == Some(0));
-        if mark != END && is_quoted || self.example.has_header && is_quoted && !is_steered {
+        let is_forced = self.in_reasoning() && (self.is_constrained || self.budget == Some(0));
+        if marker != END && is_quoted || self.example.has_header && is_quoted && !is_forced {
             self.example.has_header = true;
-            self.message_text(mark);
-        } else if mark == END && (is_quoted || follows_backtick) {
+            self.message_text(marker);
+        } else if marker == END && (is_quoted || follows_backtick) {
             self.example.has_end = true;
         } else {
-            self.open_header(mark);
+            self.open_header(marker);
         }
     }
 
-    /// Decides on a quoted `<|end|>` by the mark that follows it, if one does.
+    /// Decides on a quoted `<|end|>` by the marker that follows it, if one does.
     pub(super) fn settle_end(&mut self, next: Option<&str>) {
         match next {
             _ if !take(&mut self.example.has_end) => {}
@@ -107,11 +107,11 @@ impl Parser {
 
     fn message_text(&mut self, text: &str) {
         self.example.has_header &= self.quotes.feed(text).is_none();
-        if self.in_reasoning() { self.outbox.reasoning(text) } else { self.outbox.text(text) }
+        if self.in_reasoning() { self.deltas.reasoning(text) } else { self.deltas.text(text) }
     }
 
-    fn open_header(&mut self, mark: &str) {
-        (self.state, self.held) = (State::Header, if mark == END { "" } else { mark }.into());
+    fn open_header(&mut self, marker: &str) {
+        (self.state, self.held) = (State::Header, if marker == END { "" } else { marker }.into());
         (self.quotes, self.example) = (Quotes::default(), Example::default());
     }
 
@@ -137,10 +137,10 @@ impl Parser {
         self.release();
     }
 
-    fn open_call(&mut self, mark: &str) {
-        let markup = [particulars(&take(&mut self.held)), mark].concat();
+    fn open_call(&mut self, marker: &str) {
+        let markup = [particulars(&take(&mut self.held)), marker].concat();
         self.begin_call(true);
-        self.continue_call(Unit::Text(markup));
+        self.continue_call(Lexeme::Text(markup));
     }
 
     fn open_message(&mut self) {
@@ -153,12 +153,12 @@ impl Parser {
         let is_analysis = has("analysis") && !has("final");
         let is_reasoning = is_analysis && !is_addressed && self.reasoning.is_some();
         self.state = if is_reasoning { State::Reasoning } else { State::Text };
-        self.outbox.new_message(is_reasoning);
+        self.deltas.new_message(is_reasoning);
         // What is not meant for the user keeps its header.
         let is_for_user =
             !is_addressed && !is_analysis && (has("final") || has("commentary") || has_only_keywords(&header));
         if !is_reasoning && !is_for_user {
-            self.outbox.text(&[particulars(&header), MESSAGE].concat());
+            self.deltas.text(&[particulars(&header), MESSAGE].concat());
         }
     }
 }

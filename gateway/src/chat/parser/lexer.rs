@@ -1,47 +1,47 @@
-//! Turns tokens into text and marks.
+//! Turns tokens into text and markers.
 
 use std::sync::Arc;
 
-use crate::model::Model;
-use crate::text::Detokenizer;
+use crate::chat::Model;
+use crate::tokenizer::Detokenizer;
 
-pub enum Unit {
+pub enum Lexeme {
     Text(String),
-    Mark(&'static str),
+    Marker(&'static str),
 }
 
-impl Unit {
+impl Lexeme {
     pub fn as_str(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Mark(mark) => mark,
+            Self::Marker(marker) => marker,
         }
     }
 
-    pub fn mark(&self) -> Option<&'static str> {
+    pub fn marker(&self) -> Option<&'static str> {
         match self {
             Self::Text(_) => None,
-            Self::Mark(mark) => Some(mark),
+            Self::Marker(marker) => Some(marker),
         }
     }
 }
 
-/// A mark that is a token is known by its id alone, so the same letters in ordinary tokens stay text.
+/// A marker that is a token is known by its id alone, so the same letters in ordinary tokens stay text.
 #[derive(Clone)]
 pub struct Lexer {
     model: Arc<Model>,
     tokens: Vec<(u32, &'static str)>,
     spelled: Vec<&'static str>,
     detokenizer: Detokenizer,
-    /// Text that may be the start of a spelled mark.
+    /// Text that may be the start of a spelled marker.
     held: String,
 }
 
 impl Lexer {
-    pub fn new(model: Arc<Model>, marks: Vec<&'static str>, opens: bool) -> Self {
+    pub fn new(model: Arc<Model>, markers: Vec<&'static str>, opens: bool) -> Self {
         Self {
-            tokens: marks.iter().filter_map(|&mark| Some((model.marks.id(mark)?, mark))).collect(),
-            spelled: marks.into_iter().filter(|mark| model.marks.id(mark).is_none()).collect(),
+            tokens: markers.iter().filter_map(|&marker| Some((model.markers.id(marker)?, marker))).collect(),
+            spelled: markers.into_iter().filter(|marker| model.markers.id(marker).is_none()).collect(),
             model,
             detokenizer: Detokenizer::new(opens),
             held: String::new(),
@@ -52,32 +52,34 @@ impl Lexer {
         self.model.stop_token_ids.contains(&id)
     }
 
-    pub fn push(&mut self, id: u32) -> Vec<Unit> {
-        if let Some(&(_, mark)) = self.tokens.iter().find(|token| token.0 == id) {
-            return self.flush().into_iter().chain([Unit::Mark(mark)]).collect();
+    pub fn push(&mut self, id: u32) -> Vec<Lexeme> {
+        if let Some(&(_, marker)) = self.tokens.iter().find(|token| token.0 == id) {
+            return self.flush().into_iter().chain([Lexeme::Marker(marker)]).collect();
         }
         if self.is_stop(id) || self.model.vocabulary.is_special(id) {
             return Vec::new();
         }
         self.held += &self.detokenizer.push(&self.model.vocabulary, id);
-        let mut units = Vec::new();
-        while let Some((at, mark)) = self.spelled.iter().filter_map(|&mark| Some((self.held.find(mark)?, mark))).min() {
-            units.extend(self.release(at));
-            units.push(Unit::Mark(mark));
-            self.held.drain(..mark.len());
+        let mut lexemes = Vec::new();
+        while let Some((at, marker)) =
+            self.spelled.iter().filter_map(|&marker| Some((self.held.find(marker)?, marker))).min()
+        {
+            lexemes.extend(self.release(at));
+            lexemes.push(Lexeme::Marker(marker));
+            self.held.drain(..marker.len());
         }
-        let begun = |mark: &&str| (1..mark.len()).rev().find(|&length| self.held.ends_with(&mark[..length]));
+        let begun = |marker: &&str| (1..marker.len()).rev().find(|&length| self.held.ends_with(&marker[..length]));
         let undecided = self.spelled.iter().filter_map(begun).max().unwrap_or(0);
-        units.extend(self.release(self.held.len() - undecided));
-        units
+        lexemes.extend(self.release(self.held.len() - undecided));
+        lexemes
     }
 
-    pub fn flush(&mut self) -> Option<Unit> {
+    pub fn flush(&mut self) -> Option<Lexeme> {
         self.held += &self.detokenizer.flush();
         self.release(self.held.len())
     }
 
-    fn release(&mut self, length: usize) -> Option<Unit> {
-        (length > 0).then(|| Unit::Text(self.held.drain(..length).collect()))
+    fn release(&mut self, length: usize) -> Option<Lexeme> {
+        (length > 0).then(|| Lexeme::Text(self.held.drain(..length).collect()))
     }
 }

@@ -1,38 +1,38 @@
 //! Text that is held until its meaning is known.
 
-use super::lexer::Unit;
+use super::lexer::Lexeme;
 
-/// It remembers which of its letters were marks, so that a part of it can be read again.
+/// It remembers which of its letters were markers, so that a part of it can be read again.
 #[derive(Clone, Default)]
 pub struct Markup {
     pub text: String,
     /// Each with its offset.
-    pub marks: Vec<(usize, &'static str)>,
+    pub markers: Vec<(usize, &'static str)>,
 }
 
 impl Markup {
-    pub fn push(&mut self, unit: &Unit) {
-        if let Unit::Mark(mark) = unit {
-            self.marks.push((self.text.len(), mark));
+    pub fn push(&mut self, lexeme: &Lexeme) {
+        if let Lexeme::Marker(marker) = lexeme {
+            self.markers.push((self.text.len(), marker));
         }
-        self.text += unit.as_str();
+        self.text += lexeme.as_str();
     }
 
-    pub fn ends_with_mark(&self, mark: &str) -> bool {
-        self.marks.last().is_some_and(|&(at, last)| last == mark && self.text[at..].trim_end() == mark)
+    pub fn ends_with_marker(&self, marker: &str) -> bool {
+        self.markers.last().is_some_and(|&(at, last)| last == marker && self.text[at..].trim_end() == marker)
     }
 
-    /// Takes off what follows the offset, which is not inside a mark.
-    pub fn split_off(&mut self, offset: usize) -> Vec<Unit> {
-        let text = |text: &str| (!text.is_empty()).then(|| Unit::Text(text.into()));
-        let (mut units, mut done) = (Vec::new(), offset);
-        for (at, mark) in self.marks.split_off(self.marks.partition_point(|&(at, _)| at < offset)) {
-            units.extend(text(&self.text[done..at]));
-            units.push(Unit::Mark(mark));
-            done = at + mark.len();
+    /// Takes off what follows the offset, which is not inside a marker.
+    pub fn split_off(&mut self, offset: usize) -> Vec<Lexeme> {
+        let text = |text: &str| (!text.is_empty()).then(|| Lexeme::Text(text.into()));
+        let (mut lexemes, mut done) = (Vec::new(), offset);
+        for (at, marker) in self.markers.split_off(self.markers.partition_point(|&(at, _)| at < offset)) {
+            lexemes.extend(text(&self.text[done..at]));
+            lexemes.push(Lexeme::Marker(marker));
+            done = at + marker.len();
         }
-        units.extend(text(&self.text[done..]));
+        lexemes.extend(text(&self.text[done..]));
         self.text.truncate(offset);
-        units
+        lexemes
     }
 }

@@ -1,18 +1,18 @@
-//! Splits drawn tokens into reasoning, text and tool calls as they arrive.
+//! Splits generated tokens into reasoning, text and tool calls as they arrive.
 //!
 //! A call is held until it is whole, because one that turns out malformed or cut short has to come back as text.
 
 mod answer;
+mod answer_tags;
 mod arguments;
 mod calls;
+mod deltas;
 mod harmony;
 mod json;
 mod lexer;
 mod markup;
-mod outbox;
 mod reasoning;
 mod tags;
-mod wrapper;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -20,19 +20,19 @@ use std::sync::Arc;
 use spillway_grammar::Quotes;
 
 use self::answer::{OpenCall, Undecided};
-use self::calls::Reader;
-use self::lexer::{Lexer, Unit};
-use self::outbox::Outbox;
+use self::answer_tags::AnswerTags;
+use self::calls::CallParser;
+use self::deltas::DeltaBuffer;
+use self::lexer::{Lexeme, Lexer};
 use self::reasoning::Reasoning;
-use self::wrapper::Wrapper;
-use super::marks::{ARGUMENTS, CALL_ID};
+use super::markers::{ARGUMENTS, CALL_ID};
 use super::prompt::Start;
 use super::{CallFormat, Conversation, Output, ReasoningFormat, ToolChoice};
-use crate::model::Model;
+use crate::chat::Model;
 
 /// A stretch of a reply. No string in it is empty.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Piece {
+pub enum Delta {
     Reasoning(String),
     Text(String),
     /// Begins a tool call. The id is one that the model's template will take back.
@@ -61,8 +61,8 @@ pub struct Parser {
     is_harmony: bool,
     /// The formats that are parsed. Other markup is text.
     reasoning: Option<ReasoningFormat>,
-    calls: Option<Reader>,
-    /// The answer is not JSON that a grammar asked for, so it may hold a call with no mark.
+    calls: Option<CallParser>,
+    /// The answer is not JSON that a grammar asked for, so it may hold a call with no marker.
     is_free: bool,
     /// A grammar says what follows the reasoning.
     is_constrained: bool,
@@ -74,7 +74,7 @@ pub struct Parser {
     quotes: Quotes,
     undecided: Vec<Undecided>,
     example: harmony::Example,
-    outbox: Outbox,
+    deltas: DeltaBuffer,
     /// The last token was a stop token, so what is unclosed was not cut short.
     stopped: bool,
     /// The tokens that may come before the worker closes the reasoning.
@@ -85,24 +85,23 @@ pub struct Parser {
 
 impl Parser {
     pub(super) fn new(model: Arc<Model>, conversation: Conversation, start: Start) -> Self {
-        let dialect = &model.dialect;
-        let is_harmony = dialect.is_harmony();
+        let caps = &model.caps;
+        let is_harmony = caps.is_harmony();
         let format = conversation.call_format(&model);
-        let mut marks = Vec::new();
+        let mut markers = Vec::new();
         if is_harmony {
-            marks.extend(harmony::MARKS);
+            markers.extend(harmony::MARKERS);
         } else {
-            marks.extend(dialect.reasoning.iter().flat_map(|format| [format.opener(), format.closer()]));
-            // Without tools, only a mark that is a special token needs finding, lest it vanish.
-            let of_calls =
-                dialect.calls.iter().flat_map(|format| format.openers().iter().copied().chain(format.closer()));
-            marks.extend(of_calls.filter(|mark| format.is_some() || model.marks.id(mark).is_some()));
-            marks.extend([ARGUMENTS, CALL_ID].iter().filter(|mark| model.marks.id(mark).is_some()));
+            markers.extend(caps.reasoning.iter().flat_map(|format| [format.opener(), format.closer()]));
+            // Without tools, only a marker that is a special token needs finding, lest it vanish.
+            let of_calls = caps.calls.iter().flat_map(|format| format.openers().iter().copied().chain(format.closer()));
+            markers.extend(of_calls.filter(|marker| format.is_some() || model.markers.id(marker).is_some()));
+            markers.extend([ARGUMENTS, CALL_ID].iter().filter(|marker| model.markers.id(marker).is_some()));
             if format.and_then(CallFormat::closer).is_some() {
-                marks.extend(tags::TAGS.into_iter().chain(answer::BODY_OPENERS));
+                markers.extend(tags::TAGS.into_iter().chain(answer::BODY_OPENERS));
             }
         }
-        let reasoning = dialect.reasoning.filter(|_| dialect.parses_reasoning());
+        let reasoning = caps.reasoning.filter(|_| caps.parses_reasoning());
         let is_free = conversation.output == Output::Text || conversation.tool_choice != ToolChoice::Auto;
         let is_constrained = conversation.output != Output::Text || conversation.tool_choice.is_forced();
         let state = match start {
@@ -114,12 +113,12 @@ impl Parser {
         let continues = conversation.continue_final_message;
         let trims_reasoning = reasoning == Some(ReasoningFormat::Think);
         let thinks = conversation.variables.get("enable_thinking").is_some_and(|switch| *switch == true);
-        let wrapper = Wrapper::new(dialect.wraps_answer && thinks && reasoning.is_some() && start != Start::Answer);
+        let answer_tags = AnswerTags::new(caps.wraps_answer && thinks && reasoning.is_some() && start != Start::Answer);
         let several_calls = conversation.parallel_tool_calls != Some(false);
         Self {
-            outbox: Outbox::new(format, several_calls, trims_reasoning, continues, wrapper),
-            calls: format.map(|format| Reader { format, tools: conversation.tools.into() }),
-            lexer: Lexer::new(model, marks, !continues),
+            deltas: DeltaBuffer::new(format, several_calls, trims_reasoning, continues, answer_tags),
+            calls: format.map(|format| CallParser { format, tools: conversation.tools.into() }),
+            lexer: Lexer::new(model, markers, !continues),
             is_harmony,
             reasoning,
             is_free,
@@ -138,11 +137,11 @@ impl Parser {
         }
     }
 
-    /// Takes every drawn token, special and stop tokens too, and does the detokenizing.
-    pub fn push(&mut self, id: u32) -> Vec<Piece> {
+    /// Takes every generated token, special and stop tokens too, and does the detokenizing.
+    pub fn push(&mut self, id: u32) -> Vec<Delta> {
         self.stopped = self.lexer.is_stop(id);
         let was_reasoning = self.in_reasoning();
-        self.lexer.push(id).into_iter().for_each(|unit| self.take(unit));
+        self.lexer.push(id).into_iter().for_each(|lexeme| self.take(lexeme));
         self.header_tokens = match self.state {
             // The closer that ended the reasoning has set the count.
             _ if self.reasoning.is_none() => 0,
@@ -154,13 +153,13 @@ impl Parser {
             _ => 0,
         };
         self.budget = self.budget.map(|left| left.saturating_sub(1));
-        self.outbox.drain()
+        self.deltas.drain()
     }
 
     /// What was held back, when no token will follow.
-    pub fn finish(&mut self) -> Vec<Piece> {
-        if let Some(unit) = self.lexer.flush() {
-            self.take(unit);
+    pub fn finish(&mut self) -> Vec<Delta> {
+        if let Some(lexeme) = self.lexer.flush() {
+            self.take(lexeme);
         }
         self.settle_end(None);
         if self.state == State::Reasoning {
@@ -172,8 +171,8 @@ impl Parser {
             _ => {}
         }
         self.finish_answer();
-        self.outbox.flush();
-        self.outbox.drain()
+        self.deltas.flush();
+        self.deltas.drain()
     }
 
     /// How many of the tokens so far were reasoning or its markup.
@@ -188,35 +187,35 @@ impl Parser {
 
     /// Whether the reply has the one call that it may have, and should end here as if it had stopped.
     pub fn is_done(&self) -> bool {
-        self.outbox.is_full()
+        self.deltas.is_full()
     }
 
-    fn take(&mut self, unit: Unit) {
+    fn take(&mut self, lexeme: Lexeme) {
         match self.state {
             _ if self.is_done() => {}
-            _ if self.is_harmony => self.harmony(unit),
-            State::Opening => self.opening(unit),
-            State::Reasoning => self.reason(unit),
-            _ => self.answer(unit),
+            _ if self.is_harmony => self.harmony(lexeme),
+            State::Opening => self.opening(lexeme),
+            State::Reasoning => self.reason(lexeme),
+            _ => self.answer(lexeme),
         }
     }
 
-    fn opening(&mut self, unit: Unit) {
-        // These formats take JSON for a call with no mark only at the start.
+    fn opening(&mut self, lexeme: Lexeme) {
+        // These formats take JSON for a call with no marker only at the start.
         let reader = self.calls.as_ref().filter(|reader| self.is_free && reader.format.closer().is_none());
-        let may_be_bare_call = reader.is_some() && unit.mark().is_none();
-        if unit.as_str().trim().is_empty() && (self.reasoning.is_some() || may_be_bare_call) {
-            self.held += unit.as_str();
-        } else if self.reasoning.is_some_and(|format| unit.mark() == Some(format.opener())) {
+        let may_be_bare_call = reader.is_some() && lexeme.marker().is_none();
+        if lexeme.as_str().trim().is_empty() && (self.reasoning.is_some() || may_be_bare_call) {
+            self.held += lexeme.as_str();
+        } else if self.reasoning.is_some_and(|format| lexeme.marker() == Some(format.opener())) {
             self.held.clear();
             self.state = State::Reasoning;
         } else if may_be_bare_call {
-            let text = take(&mut self.held) + unit.as_str();
+            let text = take(&mut self.held) + lexeme.as_str();
             self.begin_call(false);
-            self.continue_call(Unit::Text(text));
+            self.continue_call(Lexeme::Text(text));
         } else {
             self.release();
-            self.answer(unit);
+            self.answer(lexeme);
         }
     }
 

@@ -1,11 +1,11 @@
-//! Reasoning between two marks. What follows a closer that may be quoted is held until that is known.
+//! Reasoning between two markers. What follows a closer that may be quoted is held until that is known.
 
 use std::mem::take;
 
 use spillway_grammar::{BlockState, ReasoningBlock};
 
 use super::answer::BODY_OPENERS;
-use super::lexer::Unit;
+use super::lexer::Lexeme;
 use super::markup::Markup;
 use super::{Parser, State};
 
@@ -38,16 +38,16 @@ impl Reasoning {
 }
 
 impl Parser {
-    pub(super) fn reason(&mut self, unit: Unit) {
+    pub(super) fn reason(&mut self, lexeme: Lexeme) {
         let thought = &mut self.thought;
         let mut is_forced = false;
-        if self.reasoning.is_none_or(|format| unit.mark() != Some(format.closer())) {
-            thought.block.text(unit.as_str().as_bytes());
+        if self.reasoning.is_none_or(|format| lexeme.marker() != Some(format.closer())) {
+            thought.block.text(lexeme.as_str().as_bytes());
         } else if thought.block.closer() {
             thought.latest = Closer { offset: thought.held.text.len(), reasoning_tokens: self.reasoning_tokens + 1 };
             is_forced = self.budget == Some(0) && !self.is_constrained;
         }
-        thought.held.push(&unit);
+        thought.held.push(&lexeme);
         match thought.block.state() {
             state if is_forced || state == BlockState::Closed => self.close_reasoning(self.thought.latest),
             BlockState::InFence => thought.fenced = thought.fenced.or(Some(thought.latest)),
@@ -57,24 +57,24 @@ impl Parser {
     }
 
     fn release_reasoning(&mut self) {
-        for unit in self.thought.held.split_off(0) {
-            self.think(&unit);
+        for lexeme in self.thought.held.split_off(0) {
+            self.think(&lexeme);
         }
     }
 
     /// Holds what begins like a call, for [`Self::finish_reasoning`].
-    fn think(&mut self, unit: &Unit) {
-        let text = unit.as_str();
+    fn think(&mut self, lexeme: &Lexeme) {
+        let text = lexeme.as_str();
         if self.thought.awaits_body && !text.trim().is_empty() {
             self.thought.awaits_body = false;
-            if !unit.mark().is_some_and(|mark| BODY_OPENERS.contains(&mark)) {
-                self.outbox.reasoning(&take(&mut self.held));
+            if !lexeme.marker().is_some_and(|marker| BODY_OPENERS.contains(&marker)) {
+                self.deltas.reasoning(&take(&mut self.held));
             }
         }
         let format = self.calls.as_ref().map(|reader| reader.format).filter(|format| format.closer().is_some());
         if self.held.is_empty() {
-            if format.is_none_or(|format| unit.mark() != Some(format.openers()[0])) {
-                return self.outbox.reasoning(text);
+            if format.is_none_or(|format| lexeme.marker() != Some(format.openers()[0])) {
+                return self.deltas.reasoning(text);
             }
             self.thought.awaits_body = true;
         }
@@ -84,12 +84,12 @@ impl Parser {
     fn close_reasoning(&mut self, closer: Closer) {
         let answer = self.thought.held.split_off(closer.offset);
         self.release_reasoning();
-        self.outbox.reasoning(&take(&mut self.held));
-        self.outbox.close_reasoning();
+        self.deltas.reasoning(&take(&mut self.held));
+        self.deltas.close_reasoning();
         self.reasoning_tokens = closer.reasoning_tokens;
         (self.state, self.reasoning) = (State::Opening, None);
-        for unit in answer.into_iter().skip(1) {
-            self.take(unit);
+        for lexeme in answer.into_iter().skip(1) {
+            self.take(lexeme);
         }
     }
 
@@ -107,11 +107,11 @@ impl Parser {
         let held = take(&mut self.held);
         match self.calls.as_ref().filter(|_| self.stopped).and_then(|calls| calls.read_all(&held)) {
             Some(calls) => {
-                self.outbox.close_reasoning();
-                self.outbox.calls(calls);
+                self.deltas.close_reasoning();
+                self.deltas.calls(calls);
                 self.state = State::Text;
             }
-            None => self.outbox.reasoning(&held),
+            None => self.deltas.reasoning(&held),
         }
     }
 }

@@ -134,17 +134,17 @@ impl Scanner {
     }
 
     /// Takes one of the [`TAGS`], or text that has none.
-    pub fn feed(&mut self, piece: &str) {
-        let (offset, end) = (self.length, self.length + piece.len());
+    pub fn feed(&mut self, text: &str) {
+        let (offset, end) = (self.length, self.length + text.len());
         self.length = end;
-        let is_tag = TAGS.contains(&piece);
+        let is_tag = TAGS.contains(&text);
         match &mut self.value {
-            Some(value) if !is_tag => return value.text(piece),
-            Some(value) if !value.may_end || piece == PARAMETER_END => return value.tag(piece, offset),
-            Some(value) if piece == FUNCTION_END && !value.ends_function => return value.ends_function = true,
+            Some(value) if !is_tag => return value.text(text),
+            Some(value) if !value.may_end || text == PARAMETER_END => return value.tag(text, offset),
+            Some(value) if text == FUNCTION_END && !value.ends_function => return value.ends_function = true,
             _ => self.end_value(),
         }
-        match (piece, self.functions.last_mut().filter(|function| !function.is_closed)) {
+        match (text, self.functions.last_mut().filter(|function| !function.is_closed)) {
             (FUNCTION, _) => self.functions.push(Function { head: end..end, parameters: Vec::new(), is_closed: false }),
             (FUNCTION_END, Some(function)) => function.is_closed = true,
             (PARAMETER, Some(_)) => {
@@ -153,7 +153,7 @@ impl Scanner {
                 self.value = Some(OpenValue { parameter, pairs_by_line, line_has_text: true, ..OpenValue::default() });
             }
             (_, Some(function)) if !is_tag => function.head.end = end,
-            _ => self.is_malformed |= !piece.trim().is_empty(),
+            _ => self.is_malformed |= !text.trim().is_empty(),
         }
     }
 
@@ -172,7 +172,7 @@ fn tags(text: &str) -> impl Iterator<Item = (usize, &'static str)> {
 /// The calls of a body that has nothing else. `is_closed` says that `</tool_call>` followed it.
 pub fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
     let mut body = body.to_owned();
-    for slips in 0..=MAX_DROPPED_CLOSERS {
+    for typos in 0..=MAX_DROPPED_CLOSERS {
         let mut scanner = Scanner::of(&body, false);
         if scanner.in_value() {
             scanner = Scanner::of(&body, true);
@@ -182,7 +182,7 @@ pub fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
         }
         let Some(value) = scanner.value.as_ref().filter(|value| !value.may_end) else {
             scanner.end_value();
-            return scanner.functions.iter().map(|function| call(&body, function, slips > 0, tools)).collect();
+            return scanner.functions.iter().map(|function| call(&body, function, typos > 0, tools)).collect();
         };
         let (tool, start) = (listed(&body, scanner.functions.last()?, tools)?, value.parameter.range.start);
         let place = missing_closer(&body[start..], is_closed, &Schema::of(tool))?;
@@ -242,7 +242,7 @@ fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Option<R
     }
 }
 
-fn call(body: &str, function: &Function, has_slip: bool, tools: &[Tool]) -> Option<Call> {
+fn call(body: &str, function: &Function, has_typo: bool, tools: &[Tool]) -> Option<Call> {
     let head = Label::of(&body[function.head.clone()]);
     let tool = listed(body, function, tools);
     let schema = tool.map(Schema::of).unwrap_or_default();
@@ -276,5 +276,5 @@ fn call(body: &str, function: &Function, has_slip: bool, tools: &[Tool]) -> Opti
         return None;
     }
     let arguments = arguments::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
-    Some(Call { name: head.name.into(), arguments, is_mended: has_slip || head.is_odd || !function.is_closed })
+    Some(Call { name: head.name.into(), arguments, is_repaired: has_typo || head.is_odd || !function.is_closed })
 }

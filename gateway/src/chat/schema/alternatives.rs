@@ -49,7 +49,7 @@ pub const RELATIONS: [&str; 11] = [
 pub struct Alternatives<'a>(pub(super) Vec<Branch<'a>>);
 
 /// How a grammar has an argument written, and so how it is read back.
-pub enum Writing<'a> {
+pub enum ValueSyntax<'a> {
     /// Strings as they are, with no quotes.
     Bare,
     /// One of these, with strings bare.
@@ -70,7 +70,7 @@ impl<'a> Alternatives<'a> {
     }
 
     /// Only JSON can be held to a pattern or a length, so a strict tool's strings that have one come in quotes.
-    pub fn writing(&self, strict: bool) -> Writing<'a> {
+    pub fn writing(&self, strict: bool) -> ValueSyntax<'a> {
         let takes_strings = |branch: &Branch| match choices(branch) {
             Some(choices) => choices.iter().any(|choice| choice.is_string()),
             None => allows(branch, &"".into()),
@@ -79,10 +79,10 @@ impl<'a> Alternatives<'a> {
             || self.0.iter().all(|branch| !ASSERTIONS.iter().chain(&RELATIONS).any(|keyword| branch.has(keyword)));
         let takes_any_string = self.0.iter().any(|branch| choices(branch).is_none() && takes_strings(branch));
         match self.choices() {
-            _ if !self.0.iter().any(takes_strings) || strict && !is_plain() => Writing::Json,
-            Some(choices) => Writing::Choice(choices),
-            None if !strict || takes_any_string => Writing::Bare,
-            None => Writing::Json,
+            _ if !self.0.iter().any(takes_strings) || strict && !is_plain() => ValueSyntax::Json,
+            Some(choices) => ValueSyntax::Choice(choices),
+            None if !strict || takes_any_string => ValueSyntax::Bare,
+            None => ValueSyntax::Json,
         }
     }
 }

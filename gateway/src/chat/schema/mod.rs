@@ -12,7 +12,7 @@ use regex_automata::meta::Regex;
 use serde_json::Value;
 
 use self::alternatives::Alternatives;
-pub use self::alternatives::{RELATIONS, Writing};
+pub use self::alternatives::{RELATIONS, ValueSyntax};
 use super::Tool;
 
 /// Bounds the work on one call or one tool's grammar, in parts visited or copied.

@@ -1,3 +1,5 @@
+//! What each grammar allows.
+
 use spillway_grammar::Constraint;
 
 use super::*;
@@ -10,7 +12,7 @@ fn is_set(mask: &[u32], id: u32) -> bool {
     mask[id as usize / 32] >> (id % 32) & 1 == 1
 }
 
-/// Whether a worker could draw these tokens and then stop.
+/// Whether a worker could generate these tokens and then stop.
 fn allows_tokens(model: &Model, prompt: &Prompt, tokens: &[u32]) -> bool {
     let mut constraint = constraint(model, prompt);
     tokens.iter().chain(&[STOP]).all(|&id| is_set(&constraint.mask().unwrap(), id) && constraint.accept(id).is_ok())
@@ -62,7 +64,7 @@ fn each_setting_allows_what_it_should_and_no_more() {
 }
 
 #[test]
-fn granite_may_spell_its_mark_and_is_then_held_to_the_schema_all_the_same() {
+fn granite_may_spell_its_marker_and_is_then_held_to_the_schema_all_the_same() {
     let model = Granite.model();
     let prompt = prepare(&model, strict(with_tools()));
     let call = Granite.call().replace("<|tool_call|>", "So.<tool_call>");
@@ -237,7 +239,7 @@ fn the_most_optional_properties_fit_the_limits_of_a_step() {
 fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
     for family in [Hermes, Tags, Harmony, Mistral] {
         let model = family.model();
-        let thought = format!("It ends at `{}`, I think.", model.dialect.reasoning.unwrap().closer());
+        let thought = format!("It ends at `{}`, I think.", model.caps.reasoning.unwrap().closer());
         let json = Conversation { output: Output::JsonObject, ..question() };
         for (conversation, answer) in
             [(json, "{}"), (strict(with_tools()), "Yes."), (choosing(ToolChoice::None), "Yes.")]
@@ -250,7 +252,7 @@ fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
     for family in [Hermes, Tags, Granite, Mistral, Plain] {
         let model = family.model();
         let prompt = prepare(&model, strict(with_tools()));
-        let (call, opener) = (family.call().replace(&family.answer(""), ""), model.dialect.calls.unwrap().openers()[0]);
+        let (call, opener) = (family.call().replace(&family.answer(""), ""), model.caps.calls.unwrap().openers()[0]);
         let text = format!("Write `{opener}`, so:\n```\n{call}\n```\nNow.");
         let reply = family.answer(&format!("{text}\n{call}"));
         assert!(allows(&model, &prompt, &reply), "{reply}\n{}", prompt.grammar);

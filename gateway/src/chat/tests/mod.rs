@@ -11,7 +11,6 @@ use spillway_proto::ModelMetadata;
 
 use super::prompt::Prompt;
 use super::*;
-use crate::model::Model;
 use crate::testing::byte_level_tokenizer;
 
 const STOP: u32 = 256;
@@ -62,7 +61,7 @@ impl Family {
     }
 
     fn template(self) -> String {
-        let (signs, finish, ..) = self.traits();
+        let (signs, suffix, ..) = self.traits();
         let (tools, calls) = match self {
             Plain => ("", ""),
             _ => (
@@ -71,7 +70,7 @@ impl Family {
             ),
         };
         let turns = ["{% for m in messages %}{{ m.role }}: {{ m.content }}", calls, "<end>{% endfor %}"].concat();
-        ["{# ", signs, " #}", tools, &turns, "{% if add_generation_prompt %}assistant: ", finish, "{% endif %}"]
+        ["{# ", signs, " #}", tools, &turns, "{% if add_generation_prompt %}assistant: ", suffix, "{% endif %}"]
             .concat()
     }
 
@@ -182,7 +181,7 @@ fn decode(model: &Model, tokens: &[u32]) -> String {
     String::from_utf8_lossy(&tokens.iter().flat_map(|&id| model.vocabulary.bytes(id, false)).collect::<Vec<_>>()).into()
 }
 
-/// A reply's pieces, joined as a client joins them.
+/// A reply's deltas, joined as a client joins them.
 #[derive(Debug, Default, PartialEq)]
 struct Parsed {
     reasoning: String,
@@ -196,16 +195,16 @@ fn parsed(reasoning: &str, text: &str, calls: &[(&str, Value)]) -> Parsed {
 }
 
 fn parse(parser: &mut Parser, tokens: &[u32]) -> Parsed {
-    let mut pieces: Vec<_> = tokens.iter().flat_map(|&id| parser.push(id)).collect();
-    pieces.extend(parser.finish());
+    let mut deltas: Vec<_> = tokens.iter().flat_map(|&id| parser.push(id)).collect();
+    deltas.extend(parser.finish());
     let mut whole = Parsed::default();
-    for piece in pieces {
-        match piece {
-            Piece::Reasoning(text) | Piece::Text(text) if text.is_empty() => panic!("a piece is empty"),
-            Piece::Reasoning(text) => whole.reasoning += &text,
-            Piece::Text(text) => whole.text += &text,
-            Piece::Call { name, .. } => whole.calls.push((name, Value::Null)),
-            Piece::Arguments(json) => whole.calls.last_mut().unwrap().1 = serde_json::from_str(&json).unwrap(),
+    for delta in deltas {
+        match delta {
+            Delta::Reasoning(text) | Delta::Text(text) if text.is_empty() => panic!("a delta is empty"),
+            Delta::Reasoning(text) => whole.reasoning += &text,
+            Delta::Text(text) => whole.text += &text,
+            Delta::Call { name, .. } => whole.calls.push((name, Value::Null)),
+            Delta::Arguments(json) => whole.calls.last_mut().unwrap().1 = serde_json::from_str(&json).unwrap(),
         }
     }
     whole

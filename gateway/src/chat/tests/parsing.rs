@@ -1,9 +1,11 @@
+//! From generated tokens to reasoning, text and tool calls.
+
 use proptest::prelude::*;
 
 use super::*;
 
 mod quotes;
-mod slips;
+mod typos;
 
 use crate::testing::seeded;
 
@@ -126,7 +128,7 @@ fn a_call_that_is_cut_anywhere_comes_back_as_text() {
 
 #[test]
 fn reasoning_is_counted_and_known_to_be_open() {
-    // The marks, three letters, and line breaks or a channel's name.
+    // The markers, three letters, and line breaks or a channel's name.
     for (family, count) in [(Hermes, 7), (Tags, 5), (Harmony, 14), (Mistral, 5), (Plain, 0)] {
         let model = family.model();
         let mut parser = prepare(&model, question()).parser;
@@ -227,7 +229,7 @@ fn mistral_gets_ids_of_nine_characters() {
     let mut parser = prepare(&model, with_tools()).parser;
     assert!(encode(&model, OldMistral.call()).into_iter().all(|id| parser.push(id).is_empty()));
     assert!(
-        matches!(&parser.finish()[0], Piece::Call { id, .. } if id.len() == 9 && id.chars().all(char::is_alphanumeric))
+        matches!(&parser.finish()[0], Delta::Call { id, .. } if id.len() == 9 && id.chars().all(char::is_alphanumeric))
     );
 }
 

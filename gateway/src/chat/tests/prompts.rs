@@ -1,3 +1,5 @@
+//! From a conversation to its prompt.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -24,8 +26,8 @@ fn the_templates_end_of_turn_stops_a_reply() {
     };
     assert_eq!([Plain, Llama, Harmony].map(names), ["<end>", "<end><|eom_id|>", "<end><|call|><|return|>"]);
     let model = Harmony.model();
-    let pause = model.marks.id("<|end|>").unwrap();
-    assert!(!model.dialect.stop_ids(vec![pause], &model.marks).contains(&pause));
+    let pause = model.markers.id("<|end|>").unwrap();
+    assert!(!model.caps.stop_ids(vec![pause], &model.markers).contains(&pause));
 }
 
 #[test]

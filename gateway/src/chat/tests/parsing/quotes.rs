@@ -36,7 +36,7 @@ fn announced(family: Family, text: &str, call: &str) -> String {
 fn an_example_is_text_and_a_call_after_it_is_a_call() {
     for family in FAMILIES {
         let (model, call) = (family.model(), bare_call(family));
-        // Harmony's marks are quoted only by code spans and fences.
+        // Harmony's markers are quoted only by code spans and fences.
         for (before, after) in &QUOTES[..if family == Harmony { 10 } else { 12 }] {
             let text = [before, call.as_str(), after].concat();
             assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]), "{family:?}");
@@ -84,10 +84,10 @@ fn a_call_in_an_open_fence_is_text_if_the_reply_is_cut_short_or_goes_on() {
 fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it_open() {
     for family in [Hermes, Tags, Harmony, Mistral] {
         let model = family.model();
-        let closer = model.dialect.reasoning.unwrap().closer();
+        let closer = model.caps.reasoning.unwrap().closer();
         let quoted = QUOTES[..10].iter().map(|(before, after)| format!("{before}{closer}{after}\nPrivate."));
-        let in_marks = (family != Harmony).then(|| format!("It is \"{closer}\" here."));
-        for thought in quoted.chain(in_marks).chain(STRAYS.map(|stray| stray.trim_end().into())) {
+        let in_markers = (family != Harmony).then(|| format!("It is \"{closer}\" here."));
+        for thought in quoted.chain(in_markers).chain(STRAYS.map(|stray| stray.trim_end().into())) {
             for answer in ["Done.", "Use `ls`:\n```\nls\n```\nDone."] {
                 let text = family.answer(answer).replace("Hm.", &thought);
                 assert_eq!(recut(&model, &text), parsed(&thought, answer, &[]), "{family:?}");
@@ -104,8 +104,8 @@ fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it
 fn the_answer_streams_at_once_after_a_budget_has_cut_a_fence() {
     let model = Tags.model();
     let mut parser = prepare(&model, Conversation { thinking_budget: Some(5), ..question() }).parser;
-    let pieces: Vec<_> = encode(&model, "```\nx\n</think>\n\nA").into_iter().flat_map(|id| parser.push(id)).collect();
-    assert_eq!(pieces.last(), Some(&Piece::Text("A".into())));
+    let deltas: Vec<_> = encode(&model, "```\nx\n</think>\n\nA").into_iter().flat_map(|id| parser.push(id)).collect();
+    assert_eq!(deltas.last(), Some(&Delta::Text("A".into())));
 }
 
 #[test]

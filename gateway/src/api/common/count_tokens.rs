@@ -1,0 +1,37 @@
+//! Counts the tokens of a conversation's prompt.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use serde_json::Value;
+
+use super::fields::Fields;
+use super::handler::{find_model, with_fields};
+use super::{parameters, unsupported};
+use crate::chat::{Conversation, Model};
+use crate::cluster::{Cluster, Tenant};
+use crate::error::Result;
+
+/// Answers the agents' routes that count the tokens of a prompt, with the count added to `reply`.
+pub async fn count(
+    cluster: Arc<Cluster>,
+    tenant: Tenant,
+    body: Body,
+    parse: fn(&mut Fields) -> Result<Conversation>,
+    mut reply: Value,
+) -> Result<Json<Value>> {
+    let count = with_fields(tenant, body, move |fields| {
+        let conversation = parse(fields)?;
+        unsupported::refuse(fields)?;
+        let served = find_model(parameters::model(fields)?.as_deref(), true, |name| cluster.view().last_served(name))?;
+        Ok(prompt_of(conversation, &served.model)?.len())
+    });
+    reply["input_tokens"] = count.await?.into();
+    Ok(Json(reply))
+}
+
+/// However long it is: a caller counts in order to learn how much to cut.
+pub fn prompt_of(conversation: Conversation, model: &Arc<Model>) -> Result<Vec<u32>> {
+    Ok(conversation.prepare(model, u32::MAX, None)?.tokens)
+}

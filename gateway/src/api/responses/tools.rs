@@ -1,0 +1,133 @@
+//! The kinds of tool that Responses has, each offered to the model as a plain function.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use crate::api::common::fields::Fields;
+use crate::api::common::messages::introduce;
+use crate::api::common::parameters;
+use crate::chat::Tool;
+use crate::error::{ApiError, Result};
+
+/// The one argument of the function that stands for a custom tool.
+pub const CUSTOM_INPUT: &str = "input";
+pub const TOOL_SEARCH: &str = "tool_search";
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Kind {
+    #[default]
+    Function,
+    /// Takes free text.
+    Custom,
+    /// Asks the client for more tools.
+    Search,
+}
+
+/// A tool as the client knows it.
+#[derive(Debug, Clone, Default)]
+pub struct Callable {
+    pub kind: Kind,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+#[derive(Default)]
+pub struct ToolSet {
+    pub tools: Vec<Tool>,
+    /// By the names that the model knows.
+    pub callables: HashMap<String, Callable>,
+    /// The complaint about the first tool that was left out.
+    pub left_out: Option<ApiError>,
+    /// The types of those that the model is left without.
+    pub omitted: Vec<String>,
+}
+
+/// Whether OpenAI would run this tool, and Codex lists it beside its own without being asked to.
+pub fn is_left_out(kind: Option<&Value>, execution: Option<&Value>) -> bool {
+    let kind = kind.and_then(Value::as_str).unwrap_or_default();
+    kind.starts_with("web_search")
+        || kind == "image_generation"
+        || kind == TOOL_SEARCH && execution.is_none_or(|by| by != "client")
+}
+
+/// The name that the model knows a tool by. Templates have no namespaces, and `functions` is the default one.
+pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        None | Some("" | "functions") => name.into(),
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
+    }
+}
+
+impl ToolSet {
+    /// Adds those in the field `tools`, and returns their names. A name that is known keeps its first meaning.
+    pub fn read(&mut self, fields: &mut Fields) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for mut tool in fields.objects("tools")? {
+            if is_left_out(tool.peek("type"), tool.peek("execution")) {
+                self.left_out.get_or_insert_with(|| foreign(&tool));
+                self.omitted.extend(tool.text("type").filter(|kind| kind != TOOL_SEARCH));
+            } else if tool.peek("type").is_some_and(|kind| kind == "namespace") {
+                let (namespace, mut purpose) = (tool.required_string("name")?, tool.string("description")?);
+                for member in tool.objects("tools")? {
+                    names.push(self.add(member, Some(&namespace), purpose.take())?);
+                }
+            } else {
+                names.push(self.add(tool, None, None)?);
+            }
+        }
+        Ok(names)
+    }
+
+    /// Adds those that a search has found, and gives what its result tells the model.
+    pub fn find(&mut self, fields: &mut Fields) -> Result<String> {
+        let known = self.tools.len();
+        let summary = format!("Found the tools {}.", json!(self.read(fields)?));
+        let lines: Vec<_> = std::iter::once(summary).chain(self.tools[known..].iter_mut().map(introduce)).collect();
+        Ok(lines.join("\n"))
+    }
+
+    /// A namespace's `purpose` goes before the description of its first tool.
+    fn add(&mut self, mut fields: Fields, namespace: Option<&str>, purpose: Option<String>) -> Result<String> {
+        let (kind, mut tool) = match fields.string("type")?.as_deref() {
+            Some("function") => (Kind::Function, parameters::tool(&mut fields, "parameters")?),
+            Some("custom") => (Kind::Custom, custom(&mut fields)?),
+            Some(TOOL_SEARCH) => {
+                let (description, parameters) = (fields.string("description")?, fields.schema("parameters")?);
+                (Kind::Search, Tool { name: TOOL_SEARCH.into(), description, parameters, ..Tool::default() })
+            }
+            _ => return Err(foreign(&fields)),
+        };
+        if let Some(purpose) = purpose.filter(|purpose| !purpose.is_empty()) {
+            tool.description = Some(format!("{purpose}\n{}", tool.description.unwrap_or_default()));
+        }
+        let flat = flat_name(namespace, &tool.name);
+        if !self.callables.contains_key(&flat) {
+            let name = std::mem::replace(&mut tool.name, flat.clone());
+            self.callables.insert(flat.clone(), Callable { kind, namespace: namespace.map(String::from), name });
+            self.tools.push(tool);
+        }
+        Ok(flat)
+    }
+}
+
+fn foreign(tool: &Fields) -> ApiError {
+    tool.invalid("type", "must be function, custom or namespace; this server has no tools of its own")
+}
+
+fn custom(fields: &mut Fields) -> Result<Tool> {
+    let mut format = fields.object("format")?;
+    let description = match format.word("type", &["text", "grammar"])? {
+        Some("grammar") => {
+            let syntax = format.required_word("syntax", &["lark", "regex"])?;
+            format!(
+                "The tool's raw input, which must match this {syntax} grammar:\n{}",
+                format.required_string("definition")?
+            )
+        }
+        _ => "The tool's raw input.".into(),
+    };
+    let input = json!({"type": "string", "description": description});
+    let parameters = json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]});
+    Ok(Tool { parameters: Some(parameters), ..parameters::tool(fields, "parameters")? })
+}

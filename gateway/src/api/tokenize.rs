@@ -1,0 +1,70 @@
+//! Text to token ids and back. These routes need the model's metadata, but no worker.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::post;
+use axum::{Extension, Router};
+use serde_json::{Value, json};
+
+use super::common::count_tokens::prompt_of;
+use super::common::events::{Events, LazyArrays};
+use super::common::fields::Fields;
+use super::common::handler::with_fields;
+use super::common::request::{check_ids, spell_out, untokenizable};
+use super::common::{logprobs, parameters, unsupported};
+use super::openai;
+use crate::cluster::{Cluster, ServedModel, Tenant};
+use crate::error::Result;
+
+pub fn routes() -> Router<Arc<Cluster>> {
+    Router::new()
+        .route("/tokenize", post(|State(cluster), Extension(tenant), body| convert(cluster, tenant, body, tokenize)))
+        .route(
+            "/detokenize",
+            post(|State(cluster), Extension(tenant), body| convert(cluster, tenant, body, detokenize)),
+        )
+}
+
+async fn convert(
+    cluster: Arc<Cluster>,
+    tenant: Tenant,
+    body: Body,
+    work: fn(&mut Fields, ServedModel, &mut LazyArrays) -> Result<Value>,
+) -> Result<Response> {
+    with_fields(tenant, body, move |fields| {
+        let served = cluster.view().last_served(parameters::model(fields)?.as_deref())?;
+        let (mut body, mut arrays) = (Events::default(), LazyArrays::default());
+        body.json_with(&work(fields, served, &mut arrays)?, &arrays);
+        Ok(body.into_json_response())
+    })
+    .await
+}
+
+fn tokenize(
+    fields: &mut Fields,
+    ServedModel { model, context }: ServedModel,
+    arrays: &mut LazyArrays,
+) -> Result<Value> {
+    let tokens = if fields.peek("messages").is_some() {
+        prompt_of(openai::conversation(fields)?, &model)?
+    } else {
+        let add_special = fields.boolean("add_special_tokens")?.unwrap_or(true);
+        model.vocabulary.encode(&fields.required_string("prompt")?, add_special).map_err(untokenizable)?
+    };
+    unsupported::refuse(fields)?;
+    let (count, tokens) = (tokens.len(), Arc::new(tokens));
+    let label = move |&id: &u32| logprobs::label(&model, id).into();
+    let names = fields.flag("return_token_strs")?.then(|| arrays.add(tokens.clone(), label));
+    let tokens = arrays.add(tokens, |&id| id.into());
+    Ok(json!({"count": count, "max_model_len": context, "tokens": tokens, "token_strs": names}))
+}
+
+fn detokenize(fields: &mut Fields, ServedModel { model, .. }: ServedModel, _: &mut LazyArrays) -> Result<Value> {
+    fields.require("tokens")?;
+    let ids = fields.read("tokens", "an array of token ids", parameters::token_ids)?.unwrap_or_default();
+    check_ids(&model, "tokens", &ids)?;
+    Ok(json!({"prompt": spell_out(&model, &ids).text}))
+}

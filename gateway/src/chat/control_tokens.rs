@@ -1,0 +1,202 @@
+//! Special-token injection guard: keeps a client's text from becoming control tokens, with which it could end a turn and forge the next.
+//!
+//! It is an allowlist. A sentinel, a noncharacter which is escaped in all that a client sends, is put before each control token
+//! in the template's source, and a prompt's tokenizer knows control tokens only with that sentinel. So it does not matter
+//! what the template or a normalizer makes of a client's text, or puts next to it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::OnceLock;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use serde_json::{Value, json};
+use tokenizers::models::wordlevel::WordLevel;
+use tokenizers::{AddedToken, AddedVocabulary, Tokenizer};
+
+use super::template::ChatTemplate;
+use crate::error::{ApiError, Result};
+use crate::tokenizer::Vocabulary;
+
+const TRUSTED: &str = "\u{fdd0}";
+const ESCAPE: &str = "\u{fdd1}";
+/// What stands for each of those two where a client wrote it.
+const ESCAPES: [(&str, &str); 2] = [(ESCAPE, "\u{fdd1}\u{fdd2}"), (TRUSTED, "\u{fdd1}\u{fdd3}")];
+
+/// A model's control tokens: the special ones, and added ones that are markup, such as `<think>`.
+pub struct ControlTokens {
+    /// Sorted by spelling, and in the order of the finder's patterns.
+    tokens: Vec<AddedToken>,
+    ids: HashSet<u32>,
+    finder: AhoCorasick,
+    /// The tokenizer's added tokens, with the sentinel in each control token's spelling.
+    marked: AddedVocabulary,
+    template: OnceLock<Result<ChatTemplate>>,
+}
+
+impl ControlTokens {
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self, String> {
+        Self::build(tokenizer).map_err(|error| error.to_string())
+    }
+
+    fn build(tokenizer: &Tokenizer) -> tokenizers::Result<Self> {
+        let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
+        added.sort_by(|(_, a), (_, b)| a.content.cmp(&b.content));
+        let (mut tokens, mut ids) = (Vec::new(), HashSet::new());
+        for (id, token) in added.iter_mut().filter(|(_, token)| is_control(token)) {
+            tokens.push(token.clone());
+            ids.insert(*id);
+            token.content.insert_str(0, TRUSTED);
+        }
+        // An added token takes the id that the model has for its spelling.
+        let spellings = added.iter().map(|(id, token)| (token.content.clone(), *id)).collect();
+        let model = WordLevel::builder().vocab(spellings).build()?;
+        let mut marked = AddedVocabulary::new();
+        marked.add_tokens(added.into_iter().map(|(_, token)| token), &model, tokenizer.get_normalizer())?;
+        let finder =
+            AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(tokens.iter().map(|t| &t.content))?;
+        Ok(Self { tokens, ids, finder, marked, template: OnceLock::new() })
+    }
+
+    /// Marks the control tokens in a text that is not a client's.
+    pub fn trust(&self, text: &str) -> String {
+        insert(text, self.starts(text), |_| TRUSTED.into())
+    }
+
+    /// The model's template, with its own control tokens marked.
+    pub fn template(&self, plain: &ChatTemplate) -> Result<&ChatTemplate> {
+        let compile = || {
+            let sites: BTreeSet<_> = self.starts(plain.source()).chain(self.assembled_tokens(plain)).collect();
+            let source = insert(plain.source(), sites, |_| TRUSTED.into());
+            plain.with_source(&source, |token| self.trust(token)).map_err(|error| {
+                ApiError::BadRequest(format!("the chat template has a control token in its code: {error}"))
+            })
+        };
+        self.template.get_or_init(compile).as_ref().map_err(Clone::clone)
+    }
+
+    /// How many special tokens the start of a rendered text has.
+    pub fn count(&self, text: &str) -> usize {
+        text.split(TRUSTED).skip(1).filter(|rest| self.at_start(rest).is_some_and(|token| token.special)).count()
+    }
+
+    /// Tokenizes what the marked template made of escaped text.
+    pub fn encode(&self, vocabulary: &Vocabulary, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let mut parts = vocabulary.parts(&self.marked, text);
+        parts.normalize(|part| {
+            for (plain, written) in [("", TRUSTED), ESCAPES[1], ESCAPES[0]] {
+                if part.get().contains(written) {
+                    part.replace(written, plain)?;
+                }
+            }
+            Ok(())
+        })?;
+        vocabulary.encode_parts(parts, &self.ids)
+    }
+
+    fn starts(&self, text: &str) -> impl Iterator<Item = usize> {
+        self.finder.find_iter(text).map(|found| found.start())
+    }
+
+    fn at_start(&self, text: &str) -> Option<&AddedToken> {
+        let found = self.finder.find(text).filter(|found| found.start() == 0)?;
+        self.tokens.get(found.pattern().as_usize())
+    }
+
+    /// Where the source begins a control token that it puts together, as in `'<|' + role + '|>'`. Such a place looks
+    /// like `'<' + key + '>'`, which a client fills. It is told apart by giving a token in harmless conversations.
+    fn assembled_tokens(&self, template: &ChatTemplate) -> BTreeSet<usize> {
+        let source = template.source();
+        let sites = source.char_indices().map(|(at, _)| at).filter(|&at| self.begins_fragment(source, at));
+        let numbered = insert(source, sites, |at| format!("{TRUSTED}{at}{ESCAPE}"));
+        let Ok(probe) = template.with_source(&numbered, str::to_owned) else { return BTreeSet::new() };
+        let mut found = BTreeSet::new();
+        for text in render_samples(&probe) {
+            let numbers = text.split(TRUSTED).filter_map(|rest| rest.split_once(ESCAPE));
+            let tokens = numbers.filter(|(_, rest)| self.at_start(rest).is_some());
+            found.extend(tokens.filter_map(|(at, _)| at.parse::<usize>().ok()));
+        }
+        found
+    }
+
+    /// Whether the start of a control token stands here, and runs up to a quote or a placeholder.
+    fn begins_fragment(&self, source: &str, at: usize) -> bool {
+        let rest = &source[at..];
+        let mut starts = rest.char_indices().map(|(end, letter)| (&rest[..end], letter));
+        let ended = starts.find(|&(start, next)| "'\"{%".contains(next) || !self.begins_token(start));
+        let Some((fragment, _)) = ended else { return false };
+        let is_subscript = fragment == "[" && !source[..at].ends_with(['\'', '"']);
+        !fragment.is_empty() && !is_subscript && self.begins_token(fragment)
+    }
+
+    fn begins_token(&self, start: &str) -> bool {
+        let next = self.tokens.partition_point(|token| token.content.as_str() <= start);
+        self.tokens.get(next).is_some_and(|token| token.content.starts_with(start))
+    }
+}
+
+/// A plain word is none, as a sentinel would change the template's own names and comparisons.
+fn is_control(token: &AddedToken) -> bool {
+    let is_word = token.content.chars().all(|c| c.is_alphanumeric() || c.is_whitespace() || c == '_');
+    spillway_grammar::is_markup(&token.content, token.special) && !is_word
+}
+
+fn insert(text: &str, sites: impl IntoIterator<Item = usize>, sentinel: impl Fn(usize) -> String) -> String {
+    let (mut marked, mut done) = (String::new(), 0);
+    for at in sites {
+        marked.extend([&text[done..at], &sentinel(at)]);
+        done = at;
+    }
+    marked + &text[done..]
+}
+
+/// Those that the template takes of some conversations with every role, with and without tools and reasoning.
+fn render_samples(template: &ChatTemplate) -> Vec<String> {
+    let [system, user] = ["system", "user"].map(|role| json!({"role": role, "content": "zq"}));
+    let answer = json!({"role": "assistant", "content": "zq", "reasoning_content": "zq"});
+    let call = json!({"id": "zqzqzqzqz", "type": "function", "function": {"name": "zq", "arguments": {"zq": "zq"}}});
+    let calling = json!({"role": "assistant", "content": "", "reasoning_content": "zq", "tool_calls": [call]});
+    let result = json!({"role": "tool", "content": "zq", "name": "zq", "tool_call_id": "zqzqzqzqz"});
+    let schema = json!({"type": "object", "properties": {"zq": {"type": "string", "description": "zq"}}});
+    let tools = json!([{"type": "function", "function": {"name": "zq", "description": "zq", "parameters": schema}}]);
+    let conversations =
+        [json!([system, user]), json!([user, answer]), json!([user, answer, user]), json!([user, calling, result])];
+    let settings = [
+        json!({"enable_thinking": false}),
+        json!({"enable_thinking": true, "tools": tools}),
+        json!({"add_generation_prompt": false}),
+    ];
+    let mut texts = Vec::new();
+    for messages in conversations.iter().filter_map(Value::as_array) {
+        let variables = settings.iter().filter_map(Value::as_object);
+        texts.extend(variables.filter_map(|variables| template.render(messages, variables).ok()));
+    }
+    texts
+}
+
+/// Takes the sentinel out of every string in a client's value, keys included.
+pub fn escape(value: &mut Value) {
+    match value {
+        Value::String(text) => escape_text(text),
+        Value::Array(items) => items.iter_mut().for_each(escape),
+        Value::Object(fields) => {
+            for (mut key, mut value) in std::mem::take(fields) {
+                escape_text(&mut key);
+                escape(&mut value);
+                fields.insert(key, value);
+            }
+        }
+        _ => {}
+    }
+}
+
+fn escape_text(text: &mut String) {
+    for (plain, written) in ESCAPES {
+        if text.contains(plain) {
+            *text = text.replace(plain, written);
+        }
+    }
+}
+
+/// The text without its sentinels.
+pub fn without_sentinels(text: &str) -> String {
+    text.replace(TRUSTED, "")
+}

@@ -1,0 +1,130 @@
+//! The pieces that grammars are made of.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
+
+use super::keywords;
+use crate::chat::Model;
+
+/// What may stand between the parts of JSON: room to indent, and none to loop in.
+const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
+
+/// llguidance's fuel does not cover the time that properties take, which grows with the square of an object's count.
+const MAX_PROPERTIES_OF_OBJECT: usize = 500;
+const MAX_PROPERTIES: usize = 5000;
+
+/// How closely a value is held to its schema.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Strictness {
+    /// A keyword that cannot be enforced is an error.
+    Strict,
+    /// Such a keyword is passed over.
+    Lenient,
+    /// Only which arguments are required is enforced.
+    Outline,
+    AnyObject,
+}
+
+/// Each method gives an expression, and defines the rules that it needs.
+pub struct Rules<'a> {
+    pub model: &'a Model,
+    definitions: String,
+    /// Of each definition, by its kind, options and body.
+    names: HashMap<String, String>,
+    properties: usize,
+}
+
+impl<'a> Rules<'a> {
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0 }
+    }
+
+    pub fn finish(self, start: &str) -> String {
+        format!("start: {start}\n{}", self.definitions)
+    }
+
+    pub fn rule(&mut self, body: &str) -> Result<String, Error> {
+        self.define("rule", "", body)
+    }
+
+    pub fn terminal(&mut self, body: &str) -> Result<String, Error> {
+        self.define("TERMINAL", "", body)
+    }
+
+    /// Any text, through the first `end`.
+    pub fn text_through(&mut self, end: &str) -> Result<String, Error> {
+        self.define("rule", "[lazy]", &format!("TEXT {}", literal(end)))
+    }
+
+    /// Any tokens that do not stop the reply, through `marker`, if that is a token. Unlike text, they may leave a
+    /// character unfinished, as they do when a budget cuts reasoning short. With `quotable`, the marker does not count
+    /// between two backticks.
+    pub fn tokens_through(&self, marker: &str, quotable: bool) -> Option<String> {
+        let id = self.model.markers.id(marker)?;
+        let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let ends = list(&[&[id], &self.model.stop_token_ids[..]].concat());
+        let backticks = self.model.grammars.as_ref().ok().map(Grammars::backticks);
+        Some(match backticks.filter(|it| quotable && !it.first.is_empty() && !it.last.is_empty()) {
+            Some(backticks) => {
+                let (before, after) = (list(&backticks.last), list(&backticks.first));
+                format!("(<[^{ends},{before}]> | <[{before}]> (<[{id}]> <[{after}]>)?)* <[{id}]>")
+            }
+            None => format!("<[^{ends}]>* <[{id}]>"),
+        })
+    }
+
+    pub fn marker(&self, marker: &str) -> String {
+        self.model.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
+    }
+
+    pub fn json(&mut self, schema: &Value, strictness: Strictness) -> Result<String, Error> {
+        let mut schema = match schema {
+            _ if strictness == Strictness::AnyObject => json!({"type": "object"}),
+            Value::Object(_) => schema.clone(),
+            _ => json!({"allOf": [schema]}),
+        };
+        self.count_properties(&schema)?;
+        keywords::normalize(&mut schema)?;
+        let lenient = strictness != Strictness::Strict;
+        // This also replaces any options of the client's, which could lift the limit on whitespace.
+        schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
+        self.rule(&format!("%json {schema}"))
+    }
+
+    fn count_properties(&mut self, schema: &Value) -> Result<(), Error> {
+        let described = schema["properties"].as_object().map_or(0, Map::len);
+        self.count(described.max(schema["required"].as_array().map_or(0, Vec::len)))?;
+        let fields = schema.as_object().into_iter().flat_map(Map::values);
+        fields.chain(schema.as_array().into_iter().flatten()).try_for_each(|inner| self.count_properties(inner))
+    }
+
+    /// Counts the properties of one object.
+    pub fn count(&mut self, count: usize) -> Result<(), Error> {
+        self.properties += count;
+        if count > MAX_PROPERTIES_OF_OBJECT || self.properties > MAX_PROPERTIES {
+            return Err(Error::Grammar(format!(
+                "it has more than {MAX_PROPERTIES_OF_OBJECT} properties in an object, or {MAX_PROPERTIES} in all"
+            )));
+        }
+        Ok(())
+    }
+
+    fn define(&mut self, kind: &str, options: &str, body: &str) -> Result<String, Error> {
+        if self.definitions.len() + body.len() > MAX_GRAMMAR_BYTES {
+            return Err(Error::Grammar(format!("its grammar is larger than {MAX_GRAMMAR_BYTES} bytes")));
+        }
+        let number = self.names.len();
+        let name = self.names.entry([kind, options, body].concat()).or_insert_with(|| {
+            let name = format!("{kind}_{number}");
+            self.definitions.extend([&name, options, ": ", body, "\n"]);
+            name
+        });
+        Ok(name.clone())
+    }
+}
+
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}

@@ -1,0 +1,175 @@
+//! The grammar of arguments that each have a tag.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+use spillway_grammar::Error;
+
+use super::keywords::asserts_nothing;
+use super::rules::{Rules, Strictness, literal};
+use crate::chat::schema::{Branch, RELATIONS, Schema, ValueSyntax, members};
+use crate::chat::tojson::python_json;
+
+const VALUE_END: &str = "\n</parameter>\n";
+
+/// The tags of any one branch of the schema, in its order.
+pub fn parameters(rules: &mut Rules, root: &Value, strictness: Strictness) -> Result<String, Error> {
+    if strictness == Strictness::AnyObject {
+        return Ok(format!(r#"("<parameter=" /[^<>\n]+/ ">\n" {})*"#, rules.text_through(VALUE_END)?));
+    }
+    let mut tags = Tags { rules, schema: Schema::new(root), strictness };
+    let mut forms = Vec::new();
+    for branch in tags.schema.branches().to_vec() {
+        forms.extend(tags.branch(&branch)?);
+    }
+    if strictness == Strictness::Strict {
+        check_strict(&tags.schema)?;
+    }
+    if forms.is_empty() {
+        return Err(Error::Grammar("no arguments fit its schema".into()));
+    }
+    tags.rules.rule(&forms.join(" | "))
+}
+
+struct Tags<'a, 'b> {
+    rules: &'a mut Rules<'b>,
+    schema: Schema<'a>,
+    strictness: Strictness,
+}
+
+impl<'a> Tags<'a, '_> {
+    /// Absent if the branch requires an argument that it allows no value for.
+    fn branch(&mut self, branch: &Branch<'a>) -> Result<Option<String>, Error> {
+        let required: HashSet<_> = branch.required().into_iter().collect();
+        let mut tags = vec![r#""""#.to_owned()];
+        self.rules.count(branch.keys().len())?;
+        for key in branch.keys() {
+            if key.contains(['>', '\n']) {
+                return Err(Error::Grammar(
+                    "this model's calls cannot name an argument with `>` or a line break".into(),
+                ));
+            }
+            let Some(value) = self.value(&self.schema.property(branch, key))? else {
+                if required.contains(key) {
+                    return Ok(None);
+                }
+                continue;
+            };
+            let optional = if required.contains(key) { "" } else { "?" };
+            tags.push(self.rules.rule(&format!("{} {value}", literal(&format!("<parameter={key}>\n"))))? + optional);
+        }
+        let others = self.others(branch)?;
+        tags.extend((!others.is_empty()).then(|| format!("({})*", others.join(" | "))));
+        self.rules.rule(&tags.join(" ")).map(Some)
+    }
+
+    /// Arguments that the schema invites without naming them. A key that two patterns might match is left out.
+    fn others(&mut self, branch: &Branch<'a>) -> Result<Vec<String>, Error> {
+        let patterns: Vec<_> = branch.0.iter().flat_map(|part| members(part, "patternProperties")).collect();
+        let additional = |part: &&'a Value| part.get("additionalProperties");
+        let mut kinds = Vec::new();
+        for (index, &(pattern, schema)) in patterns.iter().enumerate() {
+            let strangers = branch.0.iter().filter(|part| part["patternProperties"].get(pattern).is_none());
+            kinds.push((Some(index), strangers.filter_map(additional).chain([schema]).collect()));
+        }
+        let unmatched: Vec<_> = branch.0.iter().filter_map(additional).collect();
+        let says_nothing = branch.keys().is_empty() && patterns.is_empty() && self.strictness != Strictness::Strict;
+        kinds.extend((says_nothing || !unmatched.is_empty()).then_some((None, unmatched)));
+
+        let mut tags = Vec::new();
+        for (own, property) in kinds {
+            let Some(value) = self.value(&property)? else { continue };
+            let named = self.schema.branches().iter().flat_map(Branch::keys);
+            let mut key = vec![r"/[^<>\s]([^<>\n]*[^<>\s])?/".to_owned()];
+            let named: Vec<_> = named.map(literal).collect();
+            key.extend((!named.is_empty()).then(|| format!("~({})", named.join(" | "))));
+            for (index, (pattern, _)) in patterns.iter().enumerate() {
+                // In a union, an anchor holds for one alternative only.
+                let widest = if pattern.contains('|') { pattern.trim_matches(['^', '$']) } else { pattern };
+                key.push(if own == Some(index) { search(pattern) } else { format!("~({})", search(widest)) });
+            }
+            let key = self.rules.terminal(&key.join(" & "))?;
+            tags.push(format!("{} {value}", self.rules.terminal(&format!(r#""<parameter=" {key} ">\n""#))?));
+        }
+        Ok(tags)
+    }
+
+    /// With its closing tag. Absent if no value fits.
+    fn value(&mut self, property: &[&'a Value]) -> Result<Option<String>, Error> {
+        let alternatives = self.schema.alternatives(property);
+        if alternatives.choices().is_some_and(|choices| choices.is_empty()) {
+            return Ok(None);
+        }
+        Ok(Some(match alternatives.writing(self.strictness == Strictness::Strict) {
+            ValueSyntax::Bare => self.rules.text_through(VALUE_END)?,
+            ValueSyntax::Choice(choices) => {
+                let spell = |choice: &Value| choice.as_str().map_or_else(|| python_json(choice), String::from);
+                let choices: Vec<_> = choices.into_iter().map(|choice| literal(&(spell(choice) + VALUE_END))).collect();
+                self.rules.terminal(&choices.join(" | "))?
+            }
+            ValueSyntax::Json => {
+                let json = self.rules.json(&standalone(property, self.schema.root)?, self.strictness)?;
+                format!("{json} {}", literal(VALUE_END))
+            }
+        }))
+    }
+}
+
+/// A JSON schema's pattern matches anywhere, and Lark's must match all.
+fn search(pattern: &str) -> String {
+    let (before, pattern) = pattern.strip_prefix('^').map_or((".*", pattern), |rest| ("", rest));
+    let (pattern, after) = pattern.strip_suffix('$').map_or((pattern, ".*"), |rest| (rest, ""));
+    format!("/{before}(?:{}){after}/", pattern.replace(r"\/", "/").replace('/', r"\/"))
+}
+
+fn check_strict<'a>(schema: &Schema<'a>) -> Result<(), Error> {
+    let branches = schema.branches();
+    let mut keywords = branches.iter().flat_map(|it| &it.0).filter_map(|part| part.as_object()).flatten();
+    let is_unsupported = |key: &str| RELATIONS.contains(&key) || key == "const" || key == "enum";
+    let unsupported = keywords.find(|(key, value)| is_unsupported(key) && !asserts_nothing(key, value));
+    let exclusive: Vec<_> = branches.iter().filter(|branch| branch.has("oneOf")).collect();
+    let overlaps = |one: &&Branch<'a>| {
+        exclusive.iter().any(|other| !std::ptr::eq(*one, *other) && !never_fits(schema, one, other))
+    };
+    let problem = if let Some((keyword, _)) = unsupported {
+        format!("`{keyword}` at the top of a schema")
+    } else if exclusive.iter().any(overlaps) && schema.is_understood() {
+        "a `oneOf` whose branches overlap".into()
+    } else if !schema.is_understood() {
+        "a `$ref` that is not found, a pattern that cannot be compiled, or so many branches".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Grammar(format!("this model's calls cannot be held to {problem}")))
+}
+
+/// Whether no arguments that are written for one branch fit the other.
+fn never_fits<'a>(schema: &Schema<'a>, written: &Branch<'a>, other: &Branch<'a>) -> bool {
+    let keys: HashSet<_> = written.keys().into_iter().collect();
+    let differs = |key: &str| {
+        let [ours, theirs] = [written, other].map(|branch| schema.alternatives(&schema.property(branch, key)));
+        match (ours.choices(), theirs.choices()) {
+            (_, Some(theirs)) if theirs.is_empty() => true,
+            (Some(ours), Some(theirs)) => {
+                schema.spend((ours.len() + theirs.len()) / 8)
+                    && HashSet::<_>::from_iter(ours).is_disjoint(&HashSet::from_iter(theirs))
+            }
+            (Some(ours), None) => !ours.iter().any(|choice| theirs.allow(choice)),
+            (None, _) => false,
+        }
+    };
+    other.required().into_iter().any(|key| !keys.contains(key) || differs(key))
+        || written.required().into_iter().any(differs)
+}
+
+/// The schemas as one, with a copy of the root for their references to point into.
+fn standalone(property: &[&Value], root: &Value) -> Result<Value, Error> {
+    const REFERENCE: &str = r##""$ref":"#"##;
+    let mut schema = json!({"allOf": property});
+    if !schema.to_string().contains(REFERENCE) {
+        return Ok(schema);
+    }
+    schema["$defs"] = json!({"root": root});
+    serde_json::from_str(&schema.to_string().replace(REFERENCE, &format!("{REFERENCE}/$defs/root")))
+        .map_err(|error| Error::Grammar(error.to_string()))
+}

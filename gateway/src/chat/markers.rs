@@ -1,0 +1,86 @@
+//! The markup of each format, and the added tokens that spell it.
+
+use std::collections::HashMap;
+
+use tokenizers::Tokenizer;
+
+use super::{CallFormat, ReasoningFormat};
+
+pub const START: &str = "<|start|>";
+pub const CHANNEL: &str = "<|channel|>";
+pub const CONSTRAIN: &str = "<|constrain|>";
+pub const MESSAGE: &str = "<|message|>";
+pub const END: &str = "<|end|>";
+/// What Harmony puts before each of the model's messages.
+pub const ASSISTANT: &str = "<|start|>assistant";
+
+pub const CALL_ID: &str = "[CALL_ID]";
+pub const ARGUMENTS: &str = "[ARGS]";
+
+pub const ANSWER_OPENER: &str = "<response>";
+pub const ANSWER_CLOSER: &str = "</response>";
+
+impl ReasoningFormat {
+    pub(super) fn opener(self) -> &'static str {
+        match self {
+            Self::Think => "<think>",
+            Self::Mistral => "[THINK]",
+            Self::Harmony => "<|channel|>analysis<|message|>",
+        }
+    }
+
+    pub(super) fn closer(self) -> &'static str {
+        match self {
+            Self::Think => "</think>",
+            Self::Mistral => "[/THINK]",
+            Self::Harmony => END,
+        }
+    }
+
+    /// What takes a model from the middle of its reasoning to where it may answer or call a tool.
+    pub(super) fn closing(self) -> &'static str {
+        match self {
+            Self::Think => "\n</think>\n\n",
+            Self::Mistral => "[/THINK]",
+            Self::Harmony => "<|end|><|start|>assistant",
+        }
+    }
+}
+
+impl CallFormat {
+    /// The first is the one that grammars ask for.
+    pub(super) fn openers(self) -> &'static [&'static str] {
+        match self {
+            Self::Hermes | Self::Tags => &["<tool_call>"],
+            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::Mistral => &["[TOOL_CALLS]"],
+            Self::Llama => &["<|python_tag|>"],
+            Self::Harmony => &[CHANNEL],
+        }
+    }
+
+    pub(super) fn closer(self) -> Option<&'static str> {
+        matches!(self, Self::Hermes | Self::Tags).then_some("</tool_call>")
+    }
+}
+
+/// A tokenizer's added tokens that are markup.
+pub struct MarkerTokens(HashMap<String, u32>);
+
+impl MarkerTokens {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
+        let added = tokenizer.get_added_tokens_decoder().into_iter();
+        let markup = added.filter(|(_, token)| spillway_grammar::is_markup(&token.content, token.special));
+        Self(markup.map(|(id, token)| (token.content, id)).collect())
+    }
+
+    /// Absent if the model has to spell the marker in ordinary tokens.
+    pub fn id(&self, marker: &str) -> Option<u32> {
+        self.0.get(marker).copied()
+    }
+
+    pub fn at_start(&self, text: &str) -> Option<u32> {
+        let found = self.0.iter().filter(|(marker, _)| text.starts_with(*marker));
+        found.max_by_key(|(marker, _)| marker.len()).map(|(_, &id)| id)
+    }
+}
