@@ -6,15 +6,16 @@ noise. Any engine that reads the published checkpoint reads this one, so engines
 on identical bytes. Needs torch, safetensors and tokenizers; about a minute on a GPU host.
 
     synth_checkpoint.py OUT_DIR [--shape NAME] [--format fp8|nvfp4] [--layers N] [--experts N] [--skew S]
-                                [--ngram-rows N] [--head]
+                                [--ngram-rows N]
 
 `--shape qwen3-30b-a3b` writes Qwen3-30B-A3B-FP8's shape instead: softmax attention in all 48 layers,
 128 experts and no shared one. `--format nvfp4` stores the same weights as NVIDIA's Qwen3.6-35B-A3B-NVFP4
 does: experts and the head in NVFP4, and other projections in FP8 with one scale each.
 
-`--shape qwen3.8-flash-next` takes 2.6 GB a layer in FP8 and 1.5 GB in NVFP4, and `--head` adds a draft head as
-large as a layer. The n-gram table is FP8, and takes 2,560 bytes for each of `--ngram-rows`: 51 GB at the
-published 20 million.
+`--shape qwen3.8-flash-next` takes 2.6 GB a layer in FP8 and 1.5 GB in NVFP4. The n-gram table is FP8, and takes
+2,560 bytes for each of `--ngram-rows`: 51 GB at the published 20 million.
+
+This is the `plain` workload. synth_text.py turns it into `text`, which has an MTP head and realistic routing.
 
 Routing: every embedding shares one common direction of length `--skew`, which makes some experts
 more popular than others. The default puts an LRU cache of 37% of the experts near the 84% hit rate
@@ -187,10 +188,7 @@ def main() -> None:
     parser = options(__doc__, list(packs))
     parser.add_argument("--shape", choices=SHAPES, default=QWEN3_6)
     parser.add_argument("--ngram-rows", type=int, default=flash.NGRAM_ROWS)
-    parser.add_argument("--head", action="store_true")
     args = parser.parse_args()
-    if args.head and args.shape != FLASH_NEXT:
-        parser.error("--head is for Flash-Next; synth_head.py writes one for Qwen3.6")
     shape = SHAPES[args.shape]
     layers, experts = args.layers or shape.layers, args.experts or shape.experts
     args.out.mkdir(parents=True, exist_ok=True)
@@ -200,7 +198,7 @@ def main() -> None:
     if args.shape == FLASH_NEXT:
         torch.manual_seed(1)
         config["text_config"]["ngram_vocab_size_base"] = args.ngram_rows
-        more = ([flash.head(pack, experts)] if args.head else []) + (flash.table(args.ngram_rows) if layers > 1 else [])
+        more = flash.table(args.ngram_rows) if layers > 1 else []
         files, count = chain(files, more), count + len(more)
 
     shard_of: dict[str, str] = {}

@@ -34,33 +34,18 @@ def last_mix() -> Tensors:
     return mix(f"{TRUNK}.hyper_connection_mixer", gated=False)
 
 
-def blocks(pack: Pack, at: str, kind: str, experts: int) -> Tensors:
+def layer(pack: Pack, index: int, experts: int) -> Tensors:
+    at, kind = f"{TRUNK}.layers.{index}", layer_type(index)
     tensors = hybrid_blocks(pack, at, kind, experts, SIZES)
     if kind == "full_attention":
         tensors |= plain(f"{at}.self_attn.indexer.index_qk_proj", (INDEX_HEADS + 1) * INDEX_DIM, HIDDEN)
         tensors |= norms([f"{at}.self_attn.indexer.{side}_layernorm" for side in "qk"], INDEX_DIM, mean=0)
-    return tensors | mix(f"{at}.attn_hyper_connection") | mix(f"{at}.mlp_hyper_connection")
-
-
-def layer(pack: Pack, index: int, experts: int) -> Tensors:
-    at = f"{TRUNK}.layers.{index}"
-    tensors = blocks(pack, at, layer_type(index), experts)
+    tensors |= mix(f"{at}.attn_hyper_connection") | mix(f"{at}.mlp_hyper_connection")
     if index == NGRAM_LAYER:
         tensors |= plain(f"{at}.ple.key_proj", ALL, HIDDEN) | plain(f"{at}.ple.value_proj", HIDDEN, HIDDEN)
         tensors |= norms([f"{at}.ple.norm_{of}" for of in ("key", "query", "conv")], ALL, mean=0)
         tensors[f"{at}.ple.conv1d.weight"] = bf16(normal(ALL, 1, CONV, std=0.2))
     return tensors
-
-
-def head(pack: Pack, experts: int) -> Tensors:
-    return {
-        **blocks(pack, "mtp.layers.0", "full_attention", experts),
-        **mix("mtp.hyper_connection_mixer", gated=False),
-        **plain("mtp.fc_embedding", HIDDEN, HIDDEN),
-        **plain("mtp.fc_hidden", HIDDEN, HIDDEN),
-        **norms(["mtp.pre_fc_norm_embedding"], HIDDEN, mean=0),
-        **norms(["mtp.pre_fc_norm_hidden"], ALL, mean=0),
-    }
 
 
 def table(least_rows: int) -> list[Tensors]:

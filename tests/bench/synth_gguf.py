@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Write synth_checkpoint.py's Qwen3.6-35B-A3B as a GGUF file: the same random weights, quantized another way.
 
-    synth_gguf.py OUT.gguf [--format q8_0|q4_k] [--layers N] [--experts N] [--skew S]
+    synth_gguf.py OUT.gguf [--format q8_0|q4_k] [--layers N] [--experts N] [--skew S] [--text]
 
+`--text` writes synth_text.py's workload, with its MTP head as one more block.
 With q4_k the head is Q6_K, as llama.cpp's quantizer has it, and every other matrix but the routers is Q4_K.
 Token N is again the word `tN`, but for the last 270. Needs what synth_checkpoint.py needs, and the file's size in RAM.
 """
@@ -10,6 +11,7 @@ Token N is again the word `tN`, but for the last 270. Needs what synth_checkpoin
 import re
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor
 
 import synth_checkpoint as synth
 import synth_quantize as quantize
+import synth_text
 from synth_blocks import CONV, HEAD_DIM, KEY_HEADS, KV_HEADS, LINEAR_DIM, TRUNK, VOCAB
 
 ARCHITECTURE, ALIGNMENT = "qwen35moe", 32
@@ -33,6 +36,8 @@ NAMES = {
     "mlp.gate": "ffn_gate_inp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    "mtp.fc": "nextn.eh_proj", "mtp.norm": "nextn.shared_head_norm",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm", "mtp.pre_fc_norm_hidden": "nextn.hnorm",
 }  # fmt: skip
 Value = int | float | str | list[int] | list[float] | list[str]
 
@@ -108,9 +113,10 @@ def tokenizer() -> dict[str, Value]:
     }
 
 
-def metadata(layers: int, experts: int) -> dict[str, Value]:
+def metadata(layers: int, mtp_layers: int, experts: int) -> dict[str, Value]:
     settings: dict[str, Value] = {
-        "block_count": layers, "context_length": 262144, "embedding_length": synth.HIDDEN, "vocab_size": VOCAB,
+        "block_count": layers + mtp_layers, "context_length": 262144,
+        "embedding_length": synth.HIDDEN, "vocab_size": VOCAB,
         "attention.head_count": synth.HEADS, "attention.head_count_kv": KV_HEADS,
         "attention.key_length": HEAD_DIM, "attention.value_length": HEAD_DIM,
         "attention.layer_norm_rms_epsilon": 1e-6, "expert_count": experts, "expert_used_count": 8,
@@ -120,6 +126,8 @@ def metadata(layers: int, experts: int) -> dict[str, Value]:
         "full_attention_interval": 4, "rope.dimension_count": 64, "rope.freq_base": 1e7,
         "rope.dimension_sections": [11, 11, 10, 0],
     }  # fmt: skip
+    if mtp_layers:
+        settings["nextn_predict_layers"] = mtp_layers
     own = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items()}
     return {"general.architecture": ARCHITECTURE, **own, **tokenizer()}
 
@@ -139,12 +147,31 @@ def write(out: Path, settings: dict[str, Value], tensors: list[tuple[bytes, Tens
             file.write(data.numpy().data)
 
 
+def with_text(parts: Iterator[quantize.Tensors], layers: int) -> Iterator[quantize.Tensors]:
+    """`parts` as the `text` workload. The MTP head is the block after the last layer."""
+    for index, layer in enumerate(islice(parts, layers)):
+        if index == synth_text.COPIED_LAYER:
+            copied = layer
+        yield layer
+    last = next(parts)
+    ends, mtp = synth_text.text_weights(unpacked, synth.HIDDEN, copied)
+    yield last | ends
+    yield {f"layers.{layers}.{name.removeprefix(synth_text.MTP_LAYER_PREFIX)}": values for name, values in mtp.items()}
+
+
 def main() -> None:
-    args = synth.options(__doc__, ["q8_0", "q4_k"]).parse_args()
+    parser = synth.options(__doc__, ["q8_0", "q4_k"])
+    parser.add_argument("--text", action="store_true")
+    args = parser.parse_args()
     shape = synth.SHAPES[synth.QWEN3_6]
     layers, experts = args.layers or shape.layers, args.experts or shape.experts
     parts = synth.parts(shape, unpacked, layers, experts, args.skew)
-    write(args.out, metadata(layers, experts), [tensor for part in parts for tensor in packed(part, args.format)])
+    if args.text:
+        if layers <= synth_text.COPIED_LAYER:
+            parser.error(f"--text needs at least {synth_text.COPIED_LAYER + 1} layers")
+        parts = with_text(parts, layers)
+    tensors = [tensor for part in parts for tensor in packed(part, args.format)]
+    write(args.out, metadata(layers, int(args.text), experts), tensors)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 
     gpu_check.py golden CHECKPOINT [SETUP...]     on synth_checkpoint.py's output with --layers 8
     gpu_check.py same CHECKPOINT [SETUP...]       on the same, with --deterministic: every bit must agree
-    gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, or on synth_gguf.py's
-    gpu_check.py drafts CHECKPOINT [SETUP...]     on the full output, with --head from synth_head.py: what a step costs
+    gpu_check.py speed CHECKPOINT [SETUP...]      on its full output, synth_text.py's or synth_gguf.py's
 
-Setups named sm_XX force that card's kernels, and those that end in "embedded" turn NVRTC off.
-Each setup is one server; without any, all of the command's run. $SPILLWAY_BIN names the binary.
+Each setup is one server. Those named sm_XX force that card's kernels, and those that end in "embedded" turn NVRTC off.
+Without any, all of the command's run but those that need a particular file or build. $SPILLWAY_BIN names the binary.
+
+`speed` runs the `text` workload's cases on a checkpoint with an MTP head, and `plain`'s on any other. After
+serve_bench.py's medians it prints a request's tokens a step and the expert cache's hit rate in decode, over all rounds.
 """
 
 import argparse
@@ -17,6 +19,7 @@ import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,10 +27,11 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 TESTS = Path(__file__).resolve().parents[1]
 BINARY = os.environ.get("SPILLWAY_BIN", str(TESTS.parent / "target/release/spillway"))
@@ -60,27 +64,55 @@ SAME = {
     "borrowing": "--vram-limit 4GiB",
 }
 
-CACHED_30 = "--moe-cache-size 3072 --num-tokens 70000 --vram-limit 16GiB"
-HALVES = f"{TWO_STAGES} --layer-split 20,20 --num-tokens 70000"
-SPEED = {
-    "30%": (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1 32768+64:4:1"),
-    "10%": ("--moe-cache-size 1024 --num-tokens 70000 --vram-limit 10GiB", "512:256:1"),
-    "all": ("--num-tokens 70000", "512:256:1 512:128:64 8192:4:1"),
-    "16GiB": ("--vram-limit 16GiB", "512:256:1 65000:256:1 512:256:1"),
-    "30%-offload": (f"{CACHED_30} --moe-strategy offload", "512:256:1"),
-    "cpu": ("--num-tokens 70000 --moe-strategy cpu", "512:256:1"),
-    "9GiB": ("--moe-cache-mem 9GiB --num-tokens 70000 --vram-limit 16GiB", "512:256:1 8192:4:1"),
-    "20GiB": ("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
-    "stages-30%": (f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB", "512:256:1"),
-    "stages-30%-grpc": (f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB --stage-transport grpc", "512:256:1"),
-    "stages-all": (HALVES, "512:256:1"),
-}
-SPEED |= dict.fromkeys(["sm_86", "sm_120"], (CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1"))
 
-# These need a build with embedded kernels, so they run only when they are named.
+class SpeedSetup(NamedTuple):
+    flags: str
+    #: The cases for each workload. `text` defaults to `plain`'s.
+    plain: str
+    text: str | None = None
+
+
+RESIDENT = "--num-tokens 70000"
+CACHED_30 = f"{RESIDENT} --moe-cache-size 3072 --vram-limit 16GiB"
+HALVES = f"{RESIDENT} {TWO_STAGES} --layer-split 20,20"
+TOP_P, QWEN_SAMPLING = '{"top_p":0.9}', '{"top_k":20,"top_p":0.95,"presence_penalty":1.5}'
+SPEED = {
+    "30%": SpeedSetup(
+        CACHED_30,
+        "512:256:1 512:128:8 64:4:1 8192:4:1 32768:256:1 32768+64:4:1",
+        "512:512:1 32768:256:1 512:256:8",
+    ),
+    "10%": SpeedSetup(f"{RESIDENT} --moe-cache-size 1024 --vram-limit 10GiB", "512:256:1", "512:512:1"),
+    "Q4 8GiB": SpeedSetup(f"{RESIDENT} --moe-cache-mem 3GiB --vram-limit 8GiB", "512:512:1"),
+    "desktop": SpeedSetup(
+        f"{CACHED_30} --moe-cpu-threads 8 --disable-kernels 'amx,avx512*' --pin-limit 15GiB",
+        "512:4:1 8192:4:1 512:512:1",
+    ),
+    "all": SpeedSetup(
+        RESIDENT,
+        f"512:256:1 512:256:1@{TOP_P} 512:128:64 512:4:1 8192:4:1",
+        f"512:512:1 512:512:1@{TOP_P} 512:512:1@{QWEN_SAMPLING} 512:256:16",
+    ),
+    "16GiB": SpeedSetup("--vram-limit 16GiB", "512:256:1 65000:256:1 512:256:1"),
+    "30%-offload": SpeedSetup(f"{CACHED_30} --moe-strategy offload", "512:256:1"),
+    "cpu": SpeedSetup(f"{RESIDENT} --moe-strategy cpu", "512:256:1"),
+    "9GiB": SpeedSetup(f"{RESIDENT} --moe-cache-mem 9GiB --vram-limit 16GiB", "512:256:1 8192:4:1"),
+    "20GiB": SpeedSetup("--moe-cache-mem 20GiB --num-tokens 40000", "512:256:1 32768:256:1"),
+    "stages-30%": SpeedSetup(f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB", "512:256:1"),
+    "stages-30%-grpc": SpeedSetup(
+        f"{HALVES} --moe-cache-size 1536 --vram-limit 10GiB --stage-transport grpc", "512:256:1"
+    ),
+    "stages-all": SpeedSetup(HALVES, "512:256:1"),
+    "sm_75": SpeedSetup(RESIDENT, "2048:4:1 512:64:1"),
+    "sm_86-all": SpeedSetup(RESIDENT, "8192:4:1"),
+}
+SPEED |= dict.fromkeys(["sm_86", "sm_120"], SpeedSetup(CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1"))
+
 EMBEDDED = ["embedded", "sm_60-embedded", "sm_86-embedded", "sm_120-embedded"]
-GOLDEN |= dict.fromkeys(EMBEDDED, GOLDEN["hybrid"])
+GOLDEN |= dict.fromkeys([*EMBEDDED, "sm_75"], GOLDEN["hybrid"])
 SPEED |= dict.fromkeys(EMBEDDED, SPEED["sm_86"])
+# The first need a build with embedded kernels, and the others are timed on the Q4_K file.
+ONLY_WHEN_NAMED = [*EMBEDDED, "Q4 8GiB", "sm_75", "sm_86-all"]
 
 
 def health(port: int) -> Any:
@@ -147,6 +179,8 @@ def memory(port: int) -> str:
     """What the worker holds on the host, and what is in use on the whole card."""
     status = Path(f"/proc/{health(port)['workers'][0]['pid']}/status").read_text().splitlines()
     host = [" ".join(line.split()) for line in status if line.startswith(("VmHWM", "VmRSS"))]
+    if not shutil.which("nvidia-smi"):
+        return ", ".join(host)
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader"]
     return ", ".join([*host, f"GPU: {subprocess.check_output(query, text=True).strip()}"])
 
@@ -179,10 +213,31 @@ def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
     return digests
 
 
-def counters(worker: Any) -> dict[str, int]:
-    """A draft shares its noise with the model's draw, so even a random head's are sometimes accepted."""
-    drafts = [worker["work"][f"{source}_drafts"] for source in ("lookup", "head")]
-    return dict(worker["experts"]) | {name: sum(each[name] for each in drafts) for name in ("drafted", "accepted")}
+def counters(worker: Any) -> Counter[str]:
+    """The worker's totals over its decode steps. `rows` counts each request in each step, and each draft."""
+    work = worker["work"]
+    totals = Counter(work["decode"]["experts"] or {}, rows=work["decode"]["tokens"])
+    for source in ("lookup", "head"):
+        totals.update(work[f"{source}_drafts"] or {})
+    return totals
+
+
+def decode_summary(counted: Counter[str]) -> str:
+    parts = []
+    if request_steps := counted["rows"] - counted["drafted"]:
+        parts.append(f"{1 + counted['accepted'] / request_steps:.2f} tokens a step")
+        parts.append(f"{counted['drafted'] / request_steps:.2f} drafts a step")
+    if lookups := counted["hits"] + counted["pulls"] + counted["cpu_runs"]:
+        parts.append(f"hit rate {counted['hits'] / lookups:.1%}")
+    return ", ".join([*parts, str(dict(counted))])
+
+
+def has_mtp_head(checkpoint: Path) -> bool:
+    if checkpoint.is_dir():
+        return (checkpoint / "mtp.safetensors").exists()
+    # synth_gguf.py writes the model's metadata before the tokenizer's.
+    with checkpoint.open("rb") as file:
+        return b"nextn_predict_layers" in file.read(4096)
 
 
 def vocabulary(checkpoint: Path) -> int:
@@ -192,62 +247,35 @@ def vocabulary(checkpoint: Path) -> int:
 
 
 def speed(checkpoint: Path, setup: str, extra: str, cases: str | None, rounds: int) -> bool:
-    flags, usual = SPEED[setup]
+    flags, plain, text_cases = SPEED[setup]
+    workload, usual = ("text", text_cases or plain) if has_mtp_head(checkpoint) else ("plain", plain)
     passed, began = True, time.monotonic()
     with serving(checkpoint, setup, f"{flags} {extra}") as port:
         complete(port, {"prompt": "t5", "max_tokens": 1})
-        print(f"{setup}: first reply after {time.monotonic() - began:.1f} s", flush=True)
+        print(f"{setup}: the {workload} workload, first reply after {time.monotonic() - began:.1f} s", flush=True)
         for case in (cases or usual).split():
             before = counters(health(port)["workers"][0])
             prefix, _, sizes = case.partition("@")[0].rpartition("+")
             options = ["--prefix", prefix or 0, "--settings", case.partition("@")[2] or "{}", "--rounds", rounds]
             ok, text = script("bench/serve_bench.py", port, sizes, *options, "--vocabulary", vocabulary(checkpoint))
             worker = health(port)["workers"][0]
-            counted = {name: count - before[name] for name, count in counters(worker).items()}
-            print(f"{setup}: {case}: {text} {counted}, {worker['cache']['backed_pages']} pages", flush=True)
+            summary = decode_summary(counters(worker) - before)
+            print(f"{setup}: {case}: {text} {summary}, {worker['cache']['backed_pages']} pages", flush=True)
             passed &= ok
         print(f"{setup}: {memory(port)}", flush=True)
     return passed
 
 
-def step_time(checkpoint: Path, setup: str, flags: str, case: str, rounds: int) -> tuple[float, float]:
-    """One stream's milliseconds a step, and its drafts a step."""
-    with serving(checkpoint, setup, flags) as port:
-        ok, text = script(
-            "bench/serve_bench.py", port, case, "--rounds", rounds, "--vocabulary", vocabulary(checkpoint)
-        )
-        worker = health(port)["workers"][0]
-    if not ok:
-        raise RuntimeError(text)
-    steps, counted = worker["work"]["decode"]["steps"], counters(worker)
-    return 1000 * (1 + counted["accepted"] / steps) / json.loads(text)["decode_tok_s"], counted["drafted"] / steps
-
-
-def drafts(checkpoint: Path, setup: str, extra: str, head: Path, case: str, rounds: int) -> bool:
-    """A step's cost includes running the head. It pays where it yields more tokens than it costs plain steps."""
-    flags = f"{SPEED[setup][0]} {extra}"
-    plain, _ = step_time(checkpoint, setup, f"{flags} --speculation off", case, rounds)
-    print(f"{setup}: a plain step takes {plain:.2f} ms", flush=True)
-    for depth in range(1, 5):
-        drafting = f"--speculation head --draft-model {shlex.quote(str(head))} --draft-tokens {depth}"
-        cost, drafted = step_time(checkpoint, setup, f"{flags} {drafting}", case, rounds)
-        print(f"{setup}: with {drafted:.2f} drafts, {cost:.2f} ms, or {cost / plain:.2f} plain steps", flush=True)
-    return True
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["golden", "same", "speed", "drafts"])
+    parser.add_argument("command", choices=["golden", "same", "speed"])
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("setups", nargs="*")
     parser.add_argument("--flags", default="", help="more flags for every server, as --flags='--one 1'")
     parser.add_argument("--cases", help="speed cases to run instead of each setup's own, as [PREFIX+]CASE[@JSON]")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--head", type=Path, help="for drafts")
     args = parser.parse_args()
-    known = {"golden": list(GOLDEN), "same": list(SAME), "speed": list(SPEED), "drafts": ["all", "30%"]}[args.command]
-    if args.command == "drafts" and not args.head:
-        parser.error("drafts needs --head")
+    known = {"golden": list(GOLDEN), "same": list(SAME), "speed": list(SPEED)}[args.command]
     if unknown := set(args.setups) - set(known):
         parser.error(f"no setup {', '.join(unknown)}; there are {', '.join(known)}")
 
@@ -260,16 +288,15 @@ def main() -> None:
                 return len(digests) == 1
             if args.command == "golden":
                 return golden(args.checkpoint, setup, args.flags)
-            if args.command == "drafts":
-                return drafts(args.checkpoint, setup, args.flags, args.head, args.cases or "512:256:1", args.rounds)
             return speed(args.checkpoint, setup, args.flags, args.cases, args.rounds)
         except (RuntimeError, OSError) as error:
             print(f"FAIL {setup}: {error}", flush=True)
             return False
 
     # Accuracy checks share the card; timings have it alone.
-    with ThreadPoolExecutor(1 if args.command in ("speed", "drafts") else len(known)) as pool:
-        sys.exit(not all(list(pool.map(run, args.setups or [name for name in known if name not in EMBEDDED]))))
+    setups = args.setups or [name for name in known if name not in ONLY_WHEN_NAMED]
+    with ThreadPoolExecutor(1 if args.command == "speed" else len(known)) as pool:
+        sys.exit(not all(list(pool.map(run, setups))))
 
 
 if __name__ == "__main__":
