@@ -122,17 +122,17 @@ class Clock:
 
 
 class Ranked:
-    """Evicts the cached experts of least worth. Subclasses keep `worth` for every expert, cached or not."""
+    """Evicts the cached experts with the lowest scores. Subclasses keep `score` for every expert, cached or not."""
 
     def __init__(self, trace: Trace, cached: list[int]) -> None:
-        self.worth = np.zeros(trace.experts)
+        self.score = np.zeros(trace.experts)
         self.barred = np.full(trace.experts, np.inf)
         self.barred[cached] = 0
 
     def replace(self, used: list[int], admitted: list[int]) -> list[int]:
         if not admitted:
             return []
-        cost = self.worth + self.barred
+        cost = self.score + self.barred
         cost[used] = np.inf
         victims = []
         for expert in admitted:
@@ -144,7 +144,7 @@ class Ranked:
 
 
 class DecayedLfu(Ranked):
-    """An expert is worth its uses, hits and misses alike, each halved for every `half_life` tokens since.
+    """LFU with decay: each use, hit or miss, scores 1, which halves every `half_life` tokens.
 
     With 64 this is the GPU's policy (moe/expert_cache_plan.cu), which looks at a window of slots instead of all.
     """
@@ -155,9 +155,9 @@ class DecayedLfu(Ranked):
 
     def step(self, used: list[int], admitted: list[int]) -> list[int]:
         if self.row % self.layers == 0:
-            self.worth *= self.decay
+            self.score *= self.decay
         self.row += 1
-        self.worth[used] += 1
+        self.score[used] += 1
         return self.replace(used, admitted)
 
 
@@ -172,10 +172,10 @@ class Belady(Ranked):
             self.next_uses.append([-upcoming[expert] for expert in trace.chosen[row]])
             for expert in trace.chosen[row]:
                 upcoming[expert] = row
-        self.worth -= upcoming
+        self.score -= upcoming
 
     def step(self, used: list[int], admitted: list[int]) -> list[int]:
-        self.worth[used] = self.next_uses.pop()
+        self.score[used] = self.next_uses.pop()
         return self.replace(used, admitted)
 
 

@@ -42,8 +42,8 @@ def complete(port: int, model: str, vocabulary: int, prompt_tokens: int, output_
 def run_round(port: int, model: str, vocabulary: int, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
     prefill = complete(port, model, vocabulary, prompt_tokens, 1)
     # The faster of two, since a delay here would be credited to decoding.
-    first_token = min(complete(port, model, vocabulary, 1, 1) for _ in range(2))
-    decode = complete(port, model, vocabulary, 1, 1 + output_tokens) - first_token
+    ttft = min(complete(port, model, vocabulary, 1, 1) for _ in range(2))
+    decode = complete(port, model, vocabulary, 1, 1 + output_tokens) - ttft
     return {"prefill_tok_s": prompt_tokens / prefill, "decode_tok_s": output_tokens / decode}
 
 

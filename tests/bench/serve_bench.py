@@ -8,7 +8,8 @@ at temperature 1, and prints one JSON line of medians. A reply more than one tok
 asked for fails the run (some servers return one fewer).
   decode_tok_s   per request: (output tokens - 1) / (time of last token - time of first)
   total_tok_s    all output tokens of the round / the round's wall time
-  prefill_tok_s  prompt tokens / time to first token (meaningful at concurrency 1)
+  first_token_ms time to first token (TTFT)
+  prefill_tok_s  prompt tokens / TTFT (meaningful at concurrency 1)
 
 With `--prefix N`, all prompts start with the same N further tokens, which a request before the case has sent.
 """
@@ -63,12 +64,12 @@ def run_round(port: int, settings: dict[str, Any], vocabulary: int, case: str, p
     with ThreadPoolExecutor(clients) as pool:
         times = list(pool.map(lambda prompt: complete(port, settings, prompt, output_tokens), prompts))
     wall = time.perf_counter() - start
-    first = median(first for first, _, _ in times)
+    ttft = median(first for first, _, _ in times)
     return {
         "decode_tok_s": median((count - 1) / max(last - first, 1e-9) for first, last, count in times),
         "total_tok_s": sum(count for _, _, count in times) / wall,
-        "first_token_ms": 1000 * first,
-        "prefill_tok_s": prompt_tokens / first,
+        "first_token_ms": 1000 * ttft,
+        "prefill_tok_s": prompt_tokens / ttft,
     }
 
 

@@ -48,10 +48,10 @@ def layer(pack: Pack, index: int, experts: int) -> Tensors:
     return tensors
 
 
-def table(least_rows: int) -> list[Tensors]:
+def table(min_rows: int) -> list[Tensors]:
     """The hash's constants, and then each shard. Shards are windows on the same noise, so they take no time to make."""
     at, cols = f"{TRUNK}.layers.{NGRAM_LAYER}.ple.ple_embedding", HIDDEN // NGRAM_HEADS
-    primes = (n for n in itertools.count(max(least_rows, 2)) if all(n % by for by in range(2, math.isqrt(n) + 1)))
+    primes = (n for n in itertools.count(max(min_rows, 2)) if all(n % by for by in range(2, math.isqrt(n) + 1)))
     sizes = torch.tensor(list(itertools.islice(primes, NGRAM_HEADS)))
     rows = -(-int(sizes.sum()) // TABLE_SHARDS)
     noise = normal(rows + TABLE_SHARDS, cols, std=64).clamp_(-448, 448).to(torch.float8_e4m3fn).cpu()

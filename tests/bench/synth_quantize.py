@@ -24,8 +24,8 @@ def joined(rows: Tensor, *fields: Tensor) -> Tensor:
     return torch.cat([field.flatten(1).contiguous().view(torch.uint8) for field in fields], 1).view(len(rows), -1)
 
 
-def rounded(values: Tensor, step: Tensor, most: int) -> Tensor:
-    return (values / step.float().clamp(min=TINY)).round_().clamp_(0, most).to(torch.uint8)
+def rounded(values: Tensor, step: Tensor, max_code: int) -> Tensor:
+    return (values / step.float().clamp(min=TINY)).round_().clamp_(0, max_code).to(torch.uint8)
 
 
 def nvfp4(rows: Tensor) -> Tensor:

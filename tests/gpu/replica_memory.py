@@ -16,7 +16,7 @@ from typing import Any
 from gpu_check import complete, health, serving
 
 LIMIT = 1.2
-# Most experts cross the bus at each use, so the rate shows how fast the GPU reads them.
+# Most experts cross PCIe at each use, so the rate shows how fast the GPU reads them.
 GPU_FLAGS = "--moe-cache-size 300 --vram-limit 16GiB --num-tokens 8192"
 PROMPT = list(range(100, 164))
 TOKENS = 32

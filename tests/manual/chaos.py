@@ -39,27 +39,27 @@ MEMORY_SLACK = 4 << 20
 
 @dataclass
 class Settings:
-    #: The least number of requests. The load also lasts until the rounds are over.
+    #: The minimum number of requests. The load also lasts until the rounds are over.
     requests: int = 2000
-    #: The least number of rounds, each with every kind of fault.
+    #: The minimum number of rounds, each with every kind of fault.
     rounds: int = 6
     clients: int = 16
     #: Mean seconds between faults.
     interval: float = 2.5
-    #: The most seconds that a worker stays frozen.
+    #: The longest that a worker stays frozen, in seconds.
     freeze: float = 30.0
     seed: int = 0
 
 
 @dataclass
-class Havoc:
-    """Deals the faults, and remembers what the verdict needs."""
+class FaultInjector:
+    """Injects the faults, and records what the report needs."""
 
     cluster: Cluster
     settings: Settings
     #: The requests that have ended so far.
     outcomes: list[Outcome] = field(default_factory=list)
-    dealt: Counter[str] = field(default_factory=Counter)
+    injected: Counter[str] = field(default_factory=Counter)
     #: When each gateway was killed, as (its address, just before, just after).
     killed_gateways: list[tuple[str, float, float]] = field(default_factory=list)
     migrations: float = 0
@@ -81,7 +81,7 @@ class Havoc:
             memory.append(self.cluster.memory())
             victim = chance.choice(self.cluster.victims(role))
             print(f"{time.strftime('%X')} {signum.name} for {victim.name}", file=sys.stderr)
-            self.dealt[f"{role} {signum.name}"] += 1
+            self.injected[f"{role} {signum.name}"] += 1
             if signum == signal.SIGSTOP:
                 victim.freeze(chance.uniform(0.1, 1) * self.settings.freeze)
             else:
@@ -99,7 +99,7 @@ class Havoc:
         victim.start()
         victim.wait_ready()
 
-    def excuses(self, outcome: Outcome) -> bool:
+    def may_fail(self, outcome: Outcome) -> bool:
         """Whether its connection broke because its own gateway was killed."""
         return outcome.broken and any(
             address == outcome.gateway and outcome.start <= after and before <= outcome.end
@@ -114,12 +114,12 @@ def disturb(cluster: Cluster, settings: Settings) -> dict[str, Any]:
     expected = {outcome.index: outcome.reply for outcome in calm}
     assert all(len(expected[index].tokens) == request["max_tokens"] for index, request in enumerate(requests))
 
-    havoc, over = Havoc(cluster, settings), threading.Event()
+    injector, over = FaultInjector(cluster, settings), threading.Event()
     load = itertools.takewhile(lambda _: not over.is_set(), itertools.cycle(enumerate(requests)))
     with ThreadPoolExecutor(1) as background:
-        sending = background.submit(send_all, cluster.port, load, settings.clients, havoc.outcomes)
+        sending = background.submit(send_all, cluster.port, load, settings.clients, injector.outcomes)
         try:
-            havoc.run()
+            injector.run()
         finally:
             over.set()
             cluster.thaw()
@@ -128,20 +128,20 @@ def disturb(cluster: Cluster, settings: Settings) -> dict[str, Any]:
     problems, cut = [], 0
     for outcome in outcomes:
         whole = expected[outcome.index]
-        if havoc.excuses(outcome) and outcome.reply.tokens == whole.tokens[: len(outcome.reply.tokens)]:
+        if injector.may_fail(outcome) and outcome.reply.tokens == whole.tokens[: len(outcome.reply.tokens)]:
             cut += 1
         elif outcome.error or outcome.reply != whole:
             problems.append(f"request {outcome.index} through {outcome.gateway}: {outcome.error or 'another reply'}")
     problems += cluster.leftovers()
-    memory = {name: (havoc.memory_before[name], size) for name, size in cluster.memory().items()}
+    memory = {name: (injector.memory_before[name], size) for name, size in cluster.memory().items()}
     problems += [
         f"{name} grew from {old} to {new} bytes" for name, (old, new) in memory.items() if new > old + MEMORY_SLACK
     ]
     return {
         "requests": len(outcomes),
         "tokens": sum(len(outcome.reply.tokens) for outcome in outcomes),
-        "faults": dict(sorted(havoc.dealt.items())),
-        "migrations": int(havoc.migrations),
+        "faults": dict(sorted(injector.injected.items())),
+        "migrations": int(injector.migrations),
         "resubmissions": int(cluster.gateways[0].metric("resubmissions_total")),
         "cut_with_their_gateway": cut,
         "memory_mib": {name: [round(size / 2**20, 1) for size in sizes] for name, sizes in memory.items()},

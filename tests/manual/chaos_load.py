@@ -79,7 +79,7 @@ def events(response: http.client.HTTPResponse, streamed: bool) -> Iterator[Json]
 
 def send(port: int, index: int, request: Json) -> Outcome:
     outcome = Outcome(index, time.monotonic())
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=harness.PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=harness.TIMEOUT)) as connection:
         try:
             connection.request("POST", "/v1/completions", json.dumps(request), {"Content-Type": "application/json"})
             response = connection.getresponse()

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "golden"))
 from check_golden import Json, call
 
 # Seconds, for a download of 2.5 GiB.
-PATIENCE = 1200
+TIMEOUT = 1200
 # What finds the hub, its cache and its certificates, and what Windows itself needs.
 KEPT = ("HF_", "HOME", "SSL_", "HTTPS_PROXY", "NO_PROXY", "USERPROFILE", "LOCALAPPDATA", "SYSTEMROOT", "TEMP")
 BARE = {name: value for name, value in os.environ.items() if name.upper().startswith(KEPT)} | {"PATH": ""}
@@ -41,7 +41,7 @@ def unpack(archive: Path, folder: Path) -> Path:
 
 
 def doctor(*program: str | Path) -> Json:
-    command = [*program, "doctor", "--json", "--device", "cpu", "--kernel-timeout", str(PATIENCE)]
+    command = [*program, "doctor", "--json", "--device", "cpu", "--kernel-timeout", str(TIMEOUT)]
     report: Json = json.loads(subprocess.run(command, env=BARE, stdout=subprocess.PIPE, check=True).stdout)
     (cpu,) = report["devices"]
     assert cpu["status"] == "ok", cpu
@@ -50,7 +50,7 @@ def doctor(*program: str | Path) -> Json:
 
 
 def wait_ready(server: subprocess.Popen[bytes], port: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             if call(port, "/health")["status"] in ("ok", "degraded"):

@@ -45,7 +45,7 @@ def granite() -> bool:
     return all(same)
 
 
-def lap(model: Path, transport: str) -> int:
+def ping_microseconds(model: Path, transport: str) -> int:
     with contextlib.redirect_stdout(io.StringIO()), serve(*TWO, "--stage-transport", transport, model=model) as server:
         (microseconds,) = re.findall(r"lap_microseconds=(\d+)", server.log())
     return int(microseconds)
@@ -55,7 +55,9 @@ def hop() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.write(Path(folder))
         for transport in ("auto", "grpc"):
-            print(f"{transport}: laps of two hops, in µs: {sorted(lap(model, transport) for _ in range(5))}")
+            print(
+                f"{transport}: laps of two hops, in µs: {sorted(ping_microseconds(model, transport) for _ in range(5))}"
+            )
     return True
 
 

@@ -110,8 +110,8 @@ def test_it_agrees_with_transformers_and_chinese_comes_back_whole() -> None:
         expected = answer(server).strip()
         assert not expected.isascii()
         for words, piped in [([CHINESE], b""), ([], CHINESE.encode()), ([], CHINESE.encode("utf-16"))]:
-            said = subprocess.run([*chat, *words], input=piped, stdout=subprocess.PIPE, check=True).stdout
-            assert said.decode().strip() == expected
+            output = subprocess.run([*chat, *words], input=piped, stdout=subprocess.PIPE, check=True).stdout
+            assert output.decode().strip() == expected
         # `echo` in cmd writes the system's code page, which is 437 in Wine's default locale.
         echoed = subprocess.run(chat, input="Où est le café?".encode("cp437"), stdout=subprocess.PIPE, check=True)
         assert echoed.stdout == subprocess.check_output([*chat, "Où est le café?"], input=b"")
@@ -127,7 +127,7 @@ def test_a_console_shows_chinese() -> None:
 def test_children_come_back_and_stop_when_asked() -> None:
     with serve() as server:
         expected = answer(server)
-        # A worker is two processes: its keeper, and the one that computes.
+        # A worker is two processes: its parent supervisor, and the one that computes.
         for role, index in [("gateway", 0), ("scheduler", 0), ("worker", 0), ("worker", 1)]:
             before = running(role)
             before[index].kill()

@@ -40,7 +40,7 @@ CASES = {
         )
     ),
 }
-# The most mean error in log-probability. llama.cpp keeps keys and values in f16, and rounds activations for q8_0.
+# The maximum mean error in log-probability. llama.cpp keeps keys and values in f16, and rounds activations for q8_0.
 BOUNDS = {"gguf-f32": 0.02, "q8_0": 0.15}
 # Writes the logits after each of the token ids in its arguments.
 PROGRAM = """

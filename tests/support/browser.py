@@ -10,8 +10,8 @@ import harness
 import programs
 
 # Milliseconds. Only a failing test waits this long.
-PATIENCE = 1000 * harness.PATIENCE
-expect.set_options(timeout=PATIENCE)
+TIMEOUT = 1000 * harness.TIMEOUT
+expect.set_options(timeout=TIMEOUT)
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def console(browser: Browser, server: harness.Server, **options: Any) -> Iterato
     """Opens the console, and checks afterwards that no script failed, broke the policy or called another host."""
     faults: list[object] = []
     with browser.new_context(**{"viewport": {"width": 1280, "height": 800}} | options) as context:
-        context.set_default_timeout(PATIENCE)
+        context.set_default_timeout(TIMEOUT)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))

@@ -25,12 +25,12 @@ def source(name: str) -> str:
     return (path if path.exists() else llama_cpp.source() / "models/templates" / path.name).read_text()
 
 
-def card(template: str) -> Any:
+def model_metadata(template: str) -> Any:
     """Its only stop token is `</s>`, so the end of a turn has to come from the template."""
     unrendered = ["<|constrain|>"] if "<|channel|>" in template else []
     special = sorted({*SPECIAL.findall(template), *VARIABLES.values(), *unrendered})
     tokenizer = scripted.byte_tokenizer(added=sorted(set(ADDED.findall(template))), special=special)
-    return scripted.card(tokenizer, template, stop=["</s>"], special_tokens=VARIABLES)
+    return scripted.model_metadata(tokenizer, template, stop=["</s>"], special_tokens=VARIABLES)
 
 
 def published() -> list[str]:

@@ -80,7 +80,7 @@ class Container(harness.Process):
 
         def ask() -> harness.Reply | None:
             assert self.process.poll() is None, self.log()
-            connection = http.client.HTTPConnection("127.0.0.1", self.ports[port], timeout=harness.PATIENCE)
+            connection = http.client.HTTPConnection("127.0.0.1", self.ports[port], timeout=harness.TIMEOUT)
             with contextlib.closing(connection), contextlib.suppress(ConnectionRefusedError):
                 connection.request("POST" if body else "GET", path, body, headers)
                 response = connection.getresponse()

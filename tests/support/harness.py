@@ -27,7 +27,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SERVING = ("ok", "degraded")
 # Seconds. Only a hang should ever reach it, even on a busy machine.
-PATIENCE = 240
+TIMEOUT = 240
 
 T = TypeVar("T")
 Variables = Mapping[str, str | None]
@@ -45,7 +45,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def wait_until(condition: Callable[[], T | None], what: str, timeout: float = PATIENCE) -> T:
+def wait_until(condition: Callable[[], T | None], what: str, timeout: float = TIMEOUT) -> T:
     """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -71,7 +71,7 @@ class Finished(subprocess.CompletedProcess[str]):
 def run(*arguments: object, env: Variables | None = None) -> Finished:
     """Runs a command that ends by itself."""
     command = [str(BINARY), *map(str, arguments)]
-    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=PATIENCE, check=False)
+    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=TIMEOUT, check=False)
     return Finished(done.args, done.returncode, done.stdout, done.stderr)
 
 
@@ -157,7 +157,7 @@ class Server(Process):
         super().__init__(role, "--port", self.port, *flags, env=env)
 
     def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
 
     @contextlib.contextmanager
     def open(

@@ -56,9 +56,9 @@ def attach(model: Any) -> Any:
 
 def rounded(head: Any, model: Any) -> Any:
     """The same head in bfloat16, for the model in bfloat16."""
-    narrow = copy.deepcopy(head).bfloat16()
-    narrow.tie_with_main_model(model)
-    return narrow
+    bf16_head = copy.deepcopy(head).bfloat16()
+    bf16_head.tie_with_main_model(model)
+    return bf16_head
 
 
 def tensors(head: Any) -> checkpoints.Tensors:

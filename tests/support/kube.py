@@ -58,7 +58,7 @@ class Cluster:
         """Runs kubectl or helm against this server and no other, whether it succeeds or not."""
         env = {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
         command = [programs.find(program), *map(str, arguments)]
-        return subprocess.run(command, env=env, input=stdin, capture_output=True, text=True, timeout=harness.PATIENCE)
+        return subprocess.run(command, env=env, input=stdin, capture_output=True, text=True, timeout=harness.TIMEOUT)
 
     def _output(self, program: str, *arguments: object, stdin: str = "") -> str:
         done = self.run(program, *arguments, stdin=stdin)

@@ -50,7 +50,7 @@ class Role(harness.Server):
 
         def ask() -> harness.Reply | None:
             assert self.process.poll() is None, self.log()
-            connection = http.client.HTTPConnection("127.0.0.1", self.metrics_port, timeout=harness.PATIENCE)
+            connection = http.client.HTTPConnection("127.0.0.1", self.metrics_port, timeout=harness.TIMEOUT)
             with contextlib.closing(connection), contextlib.suppress(ConnectionRefusedError):
                 connection.request("GET", path)
                 response = connection.getresponse()
@@ -74,7 +74,7 @@ class Role(harness.Server):
 
 def call(channel: grpc.Channel, method: str) -> Any:
     """Calls a method of `spillway.v1` with one empty message, and returns the stream of its replies."""
-    return channel.stream_stream(f"/spillway.v1.{method}")(iter([b""]), timeout=harness.PATIENCE)
+    return channel.stream_stream(f"/spillway.v1.{method}")(iter([b""]), timeout=harness.TIMEOUT)
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):

@@ -38,9 +38,9 @@ TEMPLATE = r"""
 {%- endif %}"""
 
 
-def card(**fields: Any) -> Any:
+def model_metadata(**fields: Any) -> Any:
     tokenizer = scripted.byte_tokenizer(added=["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    return scripted.card(tokenizer, TEMPLATE, **fields)
+    return scripted.model_metadata(tokenizer, TEMPLATE, **fields)
 
 
 def call(name: str, **arguments: object) -> str:
@@ -204,7 +204,7 @@ def results(protocol: str, answer: Answer, *outputs: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def serve(*flags: object, model: Any = None, **options: Any) -> Iterator[tuple[scripted.Cluster, Clients]]:
-    with scripted.cluster(model or card(), gateway=flags, **options) as cluster:
+    with scripted.cluster(model or model_metadata(), gateway=flags, **options) as cluster:
         server = cluster.server
         with Clients(server.url, server.api_key or "unused") as clients:
             yield cluster, clients

@@ -1,6 +1,6 @@
 """A worker that says what a test tells it to, behind a real scheduler and gateway.
 
-with scripted.cluster(scripted.card(scripted.byte_tokenizer(added=["<think>", "</think>"]))) as cluster:
+with scripted.cluster(scripted.model_metadata(scripted.byte_tokenizer(added=["<think>", "</think>"]))) as cluster:
     cluster.worker.say("<think>Hm.</think>Hello", pause=0.01)
     reply = cluster.server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
     assert "Hi" in cluster.worker.last_prompt and cluster.worker.last.max_tokens
@@ -69,7 +69,7 @@ def byte_tokenizer(added: Iterable[str] = (), special: Iterable[str] = ("<|im_st
     return tokenizer
 
 
-def card(
+def model_metadata(
     tokenizer: Tokenizer | None = None,
     template: str | None = TEMPLATE,
     name: str = "scripted",
@@ -126,8 +126,8 @@ class Worker:
         token: str | None = None,
         **status: Any,
     ) -> None:
-        self.card = model or card()
-        self.tokenizer = Tokenizer.from_buffer(self.card.tokenizer_json)
+        self.metadata = model or model_metadata()
+        self.tokenizer = Tokenizer.from_buffer(self.metadata.tokenizer_json)
         # Gives the script for a `Request`.
         self.script: Callable[[Any], Script] = lambda _: Script()
         # Each `Request` that was admitted, and each that was then cancelled.
@@ -138,9 +138,9 @@ class Worker:
         self._pages = max_running * math.ceil(context / PAGE_TOKENS)
         capacity = {"pages": self._pages, "page_tokens": PAGE_TOKENS, "max_running": max_running}
         capacity |= {"max_prefill_tokens": context, "max_model_len": context}
-        usual = {"id": self.card.name, "pid": os.getpid(), "device": "cpu", "health": pb.HEALTH_OK}
+        usual = {"id": self.metadata.name, "pid": os.getpid(), "device": "cpu", "health": pb.HEALTH_OK}
         self._status = usual | {"capacity": capacity} | status
-        self._address, self._metadata = address, [("authorization", f"Bearer {token}")] if token else []
+        self._address, self._headers = address, [("authorization", f"Bearer {token}")] if token else []
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._last_change = 0
@@ -214,7 +214,7 @@ class Worker:
     def _attach(self, channel: grpc.Channel) -> Iterable[Any]:
         method = "/spillway.v1.WorkerLink/Attach"
         attach = channel.stream_stream(method, pb.WorkerMessage.SerializeToString, pb.Change.FromString)
-        whole = self.card.SerializeToString(deterministic=True)
+        whole = self.metadata.SerializeToString(deterministic=True)
         label = {"digest": hashlib.sha256(whole).hexdigest(), "total_bytes": len(whole)}
         with self._lock:
             if self._closed.is_set():
@@ -224,7 +224,7 @@ class Worker:
             for start in range(0, len(whole), CHUNK_BYTES):
                 self._outbox.put(pb.WorkerMessage(metadata_chunk=label | {"data": whole[start : start + CHUNK_BYTES]}))
             self.set_status()
-            self._call = attach(iter(self._outbox.get, None), metadata=self._metadata)
+            self._call = attach(iter(self._outbox.get, None), metadata=self._headers)
             return self._call
 
     def _apply(self, change: Any) -> None:
@@ -251,7 +251,7 @@ class Worker:
         start = len(request.generated)
         while "finish" not in update:
             if start == script.hold_at:
-                script.release.wait(harness.PATIENCE)
+                script.release.wait(harness.TIMEOUT)
             self._closed.wait(pause)
             end = min(start + script.tokens_per_report, len(ids))
             end = min(end, script.hold_at) if script.hold_at and start < script.hold_at else end
@@ -312,7 +312,7 @@ class Cluster(contextlib.ExitStack):
         """Attaches a `Worker`, and waits until the first gateway has it and, if it serves, its model."""
         token = (self._env or {}).get("SPILLWAY_CLUSTER_TOKEN")
         worker = self.enter_context(Worker(self.address, model, token=token, **options))
-        name, serves = worker.card.name, options.get("health", pb.HEALTH_OK) in (pb.HEALTH_OK, pb.HEALTH_DEGRADED)
+        name, serves = worker.metadata.name, options.get("health", pb.HEALTH_OK) in (pb.HEALTH_OK, pb.HEALTH_DEGRADED)
 
         def known(health: Any) -> bool:
             states = [each["status"] for each in health["workers"] if each["id"] == options.get("id", name)]
@@ -332,7 +332,7 @@ def cluster(
     env: harness.Variables | None = None,
     **options: Any,
 ) -> Iterator[Cluster]:
-    """Runs a scheduler and a gateway with these flags, and a `Worker` with this card and these `options`."""
+    """Runs a scheduler and a gateway with these flags, and a `Worker` with this `ModelMetadata` and these `options`."""
     with Cluster(*scheduler, env=env) as running:
         running.start_scheduler()
         running.server = running.add_gateway(*gateway)

@@ -110,9 +110,9 @@ def test_seeds(client):
     assert story() != story()
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}, {"temperature": 1e-40}])
-def test_the_narrowest_sampling_is_greedy(client, narrow):
-    sampled = complete(client, prompt="Once upon a", temperature=2, extra_body=narrow)
+@pytest.mark.parametrize("restriction", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}, {"temperature": 1e-40}])
+def test_the_most_restricted_sampling_is_greedy(client, restriction):
+    sampled = complete(client, prompt="Once upon a", temperature=2, extra_body=restriction)
     assert sampled.choices[0].text == complete(client, prompt="Once upon a").choices[0].text
 
 
@@ -148,15 +148,15 @@ def test_chat_logprobs(client):
         assert (entry.token, entry.logprob) == (entry.top_logprobs[0].token, top[0])
 
 
-def test_echo_scores_a_prompt_as_it_was_drawn(client):
-    drawn = complete(client, logprobs=2).choices[0]
-    text = COUNTING + drawn.text
+def test_echo_scores_a_prompt_as_it_was_generated(client):
+    generated = complete(client, logprobs=2).choices[0]
+    text = COUNTING + generated.text
     reply = complete(client, prompt=text, echo=True, logprobs=2, max_tokens=0)
     scores = reply.choices[0].logprobs
     assert (reply.choices[0].text, "".join(scores.tokens), reply.usage.completion_tokens) == (text, text, 0)
     assert all(text.startswith(token, at) for token, at in zip(scores.tokens, scores.text_offset, strict=True))
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
-    assert scores.token_logprobs[-12:] == pytest.approx(drawn.logprobs.token_logprobs, abs=0.05)
+    assert scores.token_logprobs[-12:] == pytest.approx(generated.logprobs.token_logprobs, abs=0.05)
 
     whole = complete(client, echo=True, logprobs=2).choices[0]
     chunks = [chunk.choices[0] for chunk in complete(client, echo=True, logprobs=2, stream=True)]

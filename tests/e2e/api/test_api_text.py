@@ -59,9 +59,9 @@ def test_a_chat_is_rendered_alike(server, tokenizer, messages, variables):
 
 
 def test_any_ids_are_detokenized_alike(server, tokenizer):
-    draw = random.Random(1)
+    rng = random.Random(1)
     # The first ids are special tokens and single bytes, which make broken characters.
-    ids = [draw.randrange(draw.choice([300, len(tokenizer)])) for _ in range(2000)]
+    ids = [rng.randrange(rng.choice([300, len(tokenizer)])) for _ in range(2000)]
     assert complete(server, prompt=ids, echo=True, max_tokens=0)["text"] == tokenizer.decode(ids)
 
 

@@ -12,7 +12,7 @@ import scripted
 from browser import ask, send
 from scripted import pb
 
-CARD = scripted.card(
+METADATA = scripted.model_metadata(
     scripted.byte_tokenizer(added=["<think>", "</think>"]), "{# <think> </think> #}" + scripted.TEMPLATE
 )
 # Nothing here names a host but the test's own server.
@@ -49,7 +49,7 @@ def chromium():
 
 @pytest.fixture(scope="module")
 def cluster():
-    with scripted.cluster(CARD) as running:
+    with scripted.cluster(METADATA) as running:
         yield running
 
 
@@ -153,10 +153,10 @@ def test_the_key_is_asked_for_and_workers_are_shown_from_loading_to_serving(chro
             kernels=[{"op": "norm", "chosen": "plain", "rejected": [{"name": "fast", "reason": f"failed {HOSTILE}"}]}],
             memory_plan=[{"name": HOSTILE, "place": "cuda:0", "bytes": 3 << 29, "detail": "x" * 300}],
         )
-        card = page.locator(".worker")
+        panel = page.locator(".worker")
         for text in (*(f"{word} {HOSTILE}" for word in ("why", "cure", "mind", "failed")), "1 fallback"):
-            expect(card.get_by_text(text)).to_be_visible()
-        expect(card.locator(".plan")).to_contain_text(f"{HOSTILE}1.50 GiB")
+            expect(panel.get_by_text(text)).to_be_visible()
+        expect(panel.locator(".plan")).to_contain_text(f"{HOSTILE}1.50 GiB")
         assert page.locator("body :is(img, script, style)").count() == 1 and not browser.overflows(page)
 
         steps = itertools.count(1)
@@ -170,18 +170,18 @@ def test_the_key_is_asked_for_and_workers_are_shown_from_loading_to_serving(chro
             return re.match("[1-9].* tok/s", decode) and (hits, head) == ("75%", "60%")
 
         harness.wait_until(plotted, "the plots", 60)
-        expect(card).to_contain_text("3 of 10 (30%)")
-        card.locator("canvas").press("ArrowDown")
-        expect(card.locator(".readout")).to_have_text("Layer 1, expert 0: on the host")
+        expect(panel).to_contain_text("3 of 10 (30%)")
+        panel.locator("canvas").press("ArrowDown")
+        expect(panel.locator(".readout")).to_have_text("Layer 1, expert 0: on the host")
         page.keyboard.press("ArrowRight")
-        expect(card.locator(".readout")).to_have_text("Layer 1, expert 1: in VRAM")
+        expect(panel.locator(".readout")).to_have_text("Layer 1, expert 1: in VRAM")
         inked = """canvas => [...Array(10).keys()].filter(cell => canvas.getContext("2d").getImageData(
             (cell % 5 + 0.5) * canvas.width / 5, (Math.floor(cell / 5) + 0.5) * canvas.height / 2, 1, 1
         ).data[3] > 99)"""
-        assert card.locator("canvas").evaluate(inked) == [0, 6, 9]
+        assert panel.locator("canvas").evaluate(inked) == [0, 6, 9]
 
-        other = cluster.add_worker(scripted.card(name="second"), reads={"experts": 8})
-        expect(card.get_by_text("this worker runs on the CPU")).to_be_visible()
+        other = cluster.add_worker(scripted.model_metadata(name="second"), reads={"experts": 8})
+        expect(panel.get_by_text("this worker runs on the CPU")).to_be_visible()
         page.get_by_label("Model").select_option("second")
         other.say("From the second")
         expect(ask(page, "Who?").locator(".answer")).to_have_text("From the second")

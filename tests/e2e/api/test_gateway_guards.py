@@ -36,7 +36,7 @@ def server(cluster):
 
 @pytest.fixture(scope="module")
 def keyless(cluster):
-    """A gateway with the default guards, but for its patience."""
+    """A gateway with the default guards, but for its timeouts."""
     server = cluster.add_gateway("--client-timeout", 1)
     server.wait_loaded()
     return server
@@ -48,7 +48,7 @@ def code_of(reply):
 
 @contextlib.contextmanager
 def raw(server, data):
-    with socket.create_connection(("127.0.0.1", server.port), harness.PATIENCE) as connection:
+    with socket.create_connection(("127.0.0.1", server.port), harness.TIMEOUT) as connection:
         connection.sendall(data)
         with connection.makefile("rb") as answer:
             yield answer
@@ -189,16 +189,16 @@ def test_a_full_queue_says_when_to_retry_in_each_protocol(cluster, server):
 
 def test_no_log_level_shows_a_prompt_or_a_reply(cluster, server):
     secret = "a private matter"
-    said = [{"role": "user", "content": secret}]
+    messages = [{"role": "user", "content": secret}]
     cluster.worker.say(secret)
     for path, body, status in (
-        (CHAT, {"messages": said, "stop": secret}, 200),
-        (MESSAGES, HELLO | {"messages": said, "system": secret, "stream": True}, 200),
+        (CHAT, {"messages": messages, "stop": secret}, 200),
+        (MESSAGES, HELLO | {"messages": messages, "system": secret, "stream": True}, 200),
         (RESPONSES, {"input": secret}, 200),
         ("/tokenize", {"prompt": secret}, 200),
         (f"/v1/completions?prompt={secret.replace(' ', '+')}", {"prompt": secret * 4000}, 400),
         (CHAT, {"messages": [{"role": secret, "content": secret}]}, 400),
-        (CHAT, {"messages": said, "model": secret}, 404),
+        (CHAT, {"messages": messages, "model": secret}, 404),
         (CHAT, secret.encode(), 400),
     ):
         reply = server.post(path, body, {"x-request-id": secret})

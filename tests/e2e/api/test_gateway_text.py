@@ -13,7 +13,7 @@ import scripted
 import tiny
 
 CHAT = "/v1/chat/completions"
-SAID = [{"role": "user", "content": "Go"}]
+GO = [{"role": "user", "content": "Go"}]
 TEXTS = ["河水漫过了堤坝，龘龘。", "👩‍👩‍👧🎉🇳🇴", "Wave 波 волна 🌊, e\u0301 そして  파도\n\tend"]
 # What Tekken was wrongly converted with.
 FOREIGN_PATTERN = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -46,13 +46,13 @@ def byte_fallback(with_bytes=True):
 def cluster(request):
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer = trained(plain, TEXTS) if request.param == "byte-level" else byte_fallback()
-    with scripted.cluster(scripted.card(tokenizer)) as cluster:
+    with scripted.cluster(scripted.model_metadata(tokenizer)) as cluster:
         yield cluster
 
 
 def contents(server, **body):
     """A chat's content, streamed and whole."""
-    body |= {"messages": SAID}
+    body |= {"messages": GO}
     streamed = "".join(event["choices"][0]["delta"].get("content") or "" for event in server.stream(CHAT, body))
     return streamed, server.post(CHAT, body).json()["choices"][0]["message"]["content"]
 
@@ -79,7 +79,7 @@ def test_a_reply_that_is_cut_inside_a_character_loses_only_that_one(cluster):
 
 
 def test_a_vocabulary_without_bytes_is_served_with_a_warning():
-    with scripted.cluster(scripted.card(byte_fallback(with_bytes=False))) as cluster:
+    with scripted.cluster(scripted.model_metadata(byte_fallback(with_bytes=False))) as cluster:
         health = cluster.server.health()
         (warning,) = health["warnings"]
         assert "Chinese" in warning and "emoji" in warning and "English" not in warning
@@ -93,7 +93,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_no_id_beyond_the_tokenizer_is_drawn(folder):
+def test_no_id_beyond_the_tokenizer_is_sampled(folder):
     known = 8
     words = {"<eos>": 0} | {f"t{index}": index for index in range(1, known)}
     Tokenizer(models.WordLevel(words, unk_token="<eos>")).save(str(folder / "tokenizer.json"))
@@ -110,9 +110,9 @@ def test_no_id_beyond_the_tokenizer_is_drawn(folder):
 def test_a_tekken_tokenizer_is_corrected_as_transformers_corrects_it(tmp_path):
     folder = tmp_path
     checkpoints.build(checkpoints.Case(checkpoints.CASES["mistral"].config | {"vocab_size": 100_001}), folder)
-    draw = random.Random(1)
+    rng = random.Random(1)
     words = ["iPhone", "camelCase", "NaOH", "don't", "'The'", "2048", "a/b:\n/c", "河水", " ", "\n"]
-    texts = [" ".join(draw.choices(words, k=12)) for _ in range(20)]
+    texts = [" ".join(rng.choices(words, k=12)) for _ in range(20)]
     split = pre_tokenizers.Split(Regex(FOREIGN_PATTERN), "isolated")
     stages = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
     file = json.loads(trained(stages, texts, ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"], 400).to_str())

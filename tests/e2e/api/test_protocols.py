@@ -13,7 +13,7 @@ DEFAULTS = {"min_p": 0.125, "repetition_penalty": 1.25, "presence_penalty": 1.5,
 
 @pytest.fixture(scope="module")
 def served():
-    with protocols.serve(model=protocols.card(defaults=DEFAULTS), context=2000) as served:
+    with protocols.serve(model=protocols.model_metadata(defaults=DEFAULTS), context=2000) as served:
         yield served
 
 
@@ -42,10 +42,10 @@ def test_reasoning_is_split_off_and_counted(clients, worker, protocol, stream):
 
 @each_protocol
 @both_ways
-def test_parallel_calls_and_their_reasoning_come_back_as_they_were_drawn(clients, worker, protocol, stream):
+def test_parallel_calls_and_their_reasoning_come_back_as_they_were_generated(clients, worker, protocol, stream):
     tools = protocols.tools(protocol, "weather", "time")
-    drawn = "<think>Two things.</think>One moment." + call("weather", city="北京") + call("time", city='"Oslo"\n')
-    worker.say(drawn)
+    generated = "<think>Two things.</think>One moment." + call("weather", city="北京") + call("time", city='"Oslo"\n')
+    worker.say(generated)
     answer = clients.ask(protocol, stream, tools=tools)
     calls = [("weather", {"city": "北京"}), ("time", {"city": '"Oslo"\n'})]
     assert answer == Answer("Two things.", "One moment.", calls, "tool_calls")
@@ -56,7 +56,7 @@ def test_parallel_calls_and_their_reasoning_come_back_as_they_were_drawn(clients
     history = HELLO + protocols.results(protocol, answer, "rain", "noon")
     assert clients.ask(protocol, stream, tools=tools, messages=history) == Answer(text="Rain at noon.")
     results = f"<|im_start|>tool\n{first}: rain<|im_end|>\n<|im_start|>tool\n{second}: noon<|im_end|>\n"
-    assert worker.last_prompt == f"{asked}{drawn}<|im_end|>\n{results}<|im_start|>assistant\n"
+    assert worker.last_prompt == f"{asked}{generated}<|im_end|>\n{results}<|im_start|>assistant\n"
 
 
 @each_protocol
@@ -144,7 +144,7 @@ def test_stop_strings_end_the_text_but_not_the_reasoning(clients, worker, protoc
 @each_protocol
 @both_ways
 @pytest.mark.parametrize(
-    ("drawn", "fields", "reasoning", "finish", "why"),
+    ("generated", "fields", "reasoning", "finish", "why"),
     [
         ("<think>你好世界", {"limit": 7}, "你好", "length", "limit of 7 tokens was reached while the model was still"),
         ("<think>Hm</think>Yes", {"limit": 4}, "Hm", "length", "just after the model's reasoning"),
@@ -155,8 +155,8 @@ def test_stop_strings_end_the_text_but_not_the_reasoning(clients, worker, protoc
     ],
     ids=["in-reasoning", "after-reasoning", "only-reasoning", "specials", "nothing", "stop-string"],
 )
-def test_an_empty_reply_says_why(served, clients, worker, protocol, stream, drawn, fields, reasoning, finish, why):
-    worker.say(drawn)
+def test_an_empty_reply_says_why(served, clients, worker, protocol, stream, generated, fields, reasoning, finish, why):
+    worker.say(generated)
     logged = len(served[0].server.log())
     answer = clients.ask(protocol, stream, **fields)
     assert answer == Answer(reasoning, "", [], finish, answer.notice) and why in answer.notice
@@ -187,8 +187,8 @@ def test_each_of_several_choices_has_its_own_seed_and_parser(clients, worker, st
     assert (first.message.reasoning_content, second.message.content) == ("Hm", texts[6][:100])
     assert "Oslo" in first.message.tool_calls[0].function.arguments and not second.message.tool_calls
     assert "Rome" in third.message.tool_calls[0].function.arguments
-    drawn = len(worker.encode(texts[5] + texts[7])) + 2 + 100
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(worker.last.prompt), drawn)
+    generated = len(worker.encode(texts[5] + texts[7])) + 2 + 100
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(worker.last.prompt), generated)
     assert reply.usage.prompt_tokens_details.cached_tokens == 3
 
 

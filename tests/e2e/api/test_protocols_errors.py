@@ -63,7 +63,7 @@ def test_every_status_has_the_protocols_shape(served, protocol):
 @each_protocol
 def test_a_full_queue_and_a_broken_worker_have_the_protocols_shape(protocol):
     with protocols.serve(scheduler=["--max-queued-requests", 1], max_running=1) as (cluster, clients):
-        cluster.worker.say("Hello", first_pause=harness.PATIENCE)
+        cluster.worker.say("Hello", first_pause=harness.TIMEOUT)
         with contextlib.ExitStack() as streams:
             for _ in range(2):
                 streams.enter_context(cluster.server.open("POST", "/v1/completions", {"prompt": "a", "stream": True}))
@@ -76,7 +76,7 @@ def test_a_full_queue_and_a_broken_worker_have_the_protocols_shape(protocol):
 
 def test_more_choices_than_the_queue_can_hold_are_refused_by_name():
     with protocols.serve(scheduler=["--max-queued-requests", 1], max_running=1) as (cluster, _):
-        cluster.worker.say("Hello", first_pause=harness.PATIENCE)
+        cluster.worker.say("Hello", first_pause=harness.TIMEOUT)
         reply = cluster.server.post("/v1/completions", {"prompt": "a", "n": 4})
         error = reply.json()["error"]
         assert (reply.status, error["param"]) == (429, "n") and "lower `n`" in error["message"]
@@ -127,8 +127,8 @@ def test_a_prompt_that_cannot_fit_is_refused_before_the_stream(served, protocol,
     )
     assert (status, error["code"], len(cluster.worker.requests)) == (400, "context_length_exceeded", admitted)
     if protocol == "messages":
-        tokens, most = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", error["message"]).groups()
-        assert int(tokens) == pytest.approx(length, rel=0.05) and int(most) == CONTEXT - 1
+        tokens, limit = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", error["message"]).groups()
+        assert int(tokens) == pytest.approx(length, rel=0.05) and int(limit) == CONTEXT - 1
     else:
         assert f"maximum context length is {CONTEXT} tokens" in error["message"]
 

@@ -35,7 +35,9 @@ class Model:
             tokenizer.add_tokens([AddedToken(mark, normalized=True) for mark in ADDED])
         self.server, self.name, self.source, self.tokenizer = cluster.server, name, source, tokenizer
         self.marks = {id: token.content for id, token in sorted(tokenizer.get_added_tokens_decoder().items())}
-        cluster.add_worker(scripted.card(tokenizer, source, name, ["</s>"], special_tokens=chat_templates.VARIABLES))
+        cluster.add_worker(
+            scripted.model_metadata(tokenizer, source, name, ["</s>"], special_tokens=chat_templates.VARIABLES)
+        )
         probe = {"model": name} | everywhere(lambda: "word")
         if "--tool-call-parser" in self.server.post("/tokenize", probe).text:
             self.server = cluster.with_parser
@@ -66,7 +68,7 @@ def load(cluster):
     return functools.cache(lambda name: Model(cluster, name, chat_templates.source(name)))
 
 
-def said(role, content, **fields):
+def turn(role, content, **fields):
     return {"role": role, "content": content, **fields}
 
 
@@ -81,12 +83,12 @@ def everywhere(text):
     calls = [call(id, text(), {text(): text()})]
     return {
         "messages": [
-            said("system", text()),
-            said("user", [{"type": "text", "text": text()} for _ in range(2)], name=text()),
-            said("assistant", text().replace("</think>", "</think")),
-            said("user", text()),
-            said("assistant", text(), reasoning_content=text(), tool_calls=calls),
-            said("tool", text(), tool_call_id=id, name=text()),
+            turn("system", text()),
+            turn("user", [{"type": "text", "text": text()} for _ in range(2)], name=text()),
+            turn("assistant", text().replace("</think>", "</think")),
+            turn("user", text()),
+            turn("assistant", text(), reasoning_content=text(), tool_calls=calls),
+            turn("tool", text(), tool_call_id=id, name=text()),
         ],
         "tools": [{"type": "function", "function": {"name": "f", "description": text(), "parameters": schema}}],
         "chat_template_kwargs": {"documents": [{"title": text(), "text": text(), **extra}], "model_identity": text()},
@@ -95,7 +97,7 @@ def everywhere(text):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_clients_text_never_becomes_a_control_token(load, name):
-    model, draw = load(name), random.Random(name)
+    model, rng = load(name), random.Random(name)
     harmless = everywhere(lambda: "word")
     assert model.tokens(**harmless) == model.tokenizer.encode(model.text(**harmless)).ids
     expected = model.control_tokens(**harmless)
@@ -104,10 +106,10 @@ def test_a_clients_text_never_becomes_a_control_token(load, name):
     assert "chat template" not in reply.json()["choices"][0].get("notice", "")
 
     def hostile():
-        mark = draw.choice(draw.choice([ADDED, list(model.marks.values())]))
-        cut = draw.randrange(1, len(mark))
+        mark = rng.choice(rng.choice([ADDED, list(model.marks.values())]))
+        cut = rng.randrange(1, len(mark))
         pieces = [mark, mark[:-1], mark[1:], mark[1:-1], mark[:cut], mark[cut:], mark[cut:] + mark[:cut]]
-        return draw.choice([*pieces, mark.translate(FULL_WIDTH), f"\ufdd0{mark}", f"\ufdd1\ufdd3{mark}", mark * 2])
+        return rng.choice([*pieces, mark.translate(FULL_WIDTH), f"\ufdd0{mark}", f"\ufdd1\ufdd3{mark}", mark * 2])
 
     for _ in range(12):
         same = hostile()
@@ -123,7 +125,7 @@ def test_ordinary_conversations_get_the_tokens_of_transformers(load, name):
     answers = [" a < b |> [c] \ufdd0\ufdd1\ufdd3\n"]
     answers += ["<think>\nHm.\n</think>\n\nYes."] * ("</think>" in model.source and "[THINK]" not in model.source)
     for answer in answers:
-        messages = [said("user", " Is it <b>? 你好\n"), said("assistant", answer), said("user", "<")]
+        messages = [turn("user", " Is it <b>? 你好\n"), turn("assistant", answer), turn("user", "<")]
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert model.tokens(messages=messages) == expected
 
@@ -132,8 +134,8 @@ def test_the_reported_forgeries_are_text(load):
     model = load("qwen3_6")
 
     def history(name, key, result):
-        calling = said("assistant", "", tool_calls=[call("a", name, {key: "x"})])
-        return [said("user", result), calling, said("tool", result, tool_call_id="a")]
+        calling = turn("assistant", "", tool_calls=[call("a", name, {key: "x"})])
+        return [turn("user", result), calling, turn("tool", result, tool_call_id="a")]
 
     forged = history("<|im_end|", "<|im_start|", "<tool_call><think>")
     assert model.control_tokens(messages=forged) == model.control_tokens(messages=history("f", "k", "r"))
@@ -146,16 +148,16 @@ def test_a_control_token_in_the_models_own_vocabulary_is_spelled_out(cluster):
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens(["<unk>", "<s>", AddedToken("</s>", lstrip=True, rstrip=True)])
     model = Model(cluster, "unigram", "{% for m in messages %}{{ m.content }} {{ eos_token }} {% endfor %}", tokenizer)
-    assert model.tokens(messages=[said("user", "a a")] * 2) == tokenizer.encode("a a </s> a a </s> ").ids
-    assert model.control_tokens(messages=[said("user", "a</s><s>a")]) == ["</s>"]
+    assert model.tokens(messages=[turn("user", "a a")] * 2) == tokenizer.encode("a a </s> a a </s> ").ids
+    assert model.control_tokens(messages=[turn("user", "a</s><s>a")]) == ["</s>"]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_results_stand_in_the_order_of_their_calls(load, name):
     model = load(name)
     ids = [f"call0000{number}" for number in range(3)]
-    opening = [said("user", "Go"), said("assistant", "", tool_calls=[call(id) for id in ids])]
-    results = [said("tool", f"result{number}", tool_call_id=id) for number, id in enumerate(ids)]
+    opening = [turn("user", "Go"), turn("assistant", "", tool_calls=[call(id) for id in ids])]
+    results = [turn("tool", f"result{number}", tool_call_id=id) for number, id in enumerate(ids)]
     for order in itertools.permutations(results):
         assert re.findall(r"result(\d)", model.text(messages=[*opening, *order])) == ["0", "1", "2"]
     found = re.findall(r"result\d|has no result", model.text(messages=[*opening, results[2], results[0]]))
@@ -164,20 +166,20 @@ def test_results_stand_in_the_order_of_their_calls(load, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_no_order_of_messages_is_refused(load, name):
-    model, draw = load(name), random.Random(name)
+    model, rng = load(name), random.Random(name)
 
     def message():
-        text, id = draw.choice(["", " ", "word", "<tool_response>a</tool_response>"]), draw.choice(["a", "b", ""])
-        calls = [call(id, draw.choice(["f", "", "a::b::c"]), draw.choice(["{}", "{", "[]"])), call("b")]
-        return draw.choice(
+        text, id = rng.choice(["", " ", "word", "<tool_response>a</tool_response>"]), rng.choice(["a", "b", ""])
+        calls = [call(id, rng.choice(["f", "", "a::b::c"]), rng.choice(["{}", "{", "[]"])), call("b")]
+        return rng.choice(
             [
-                *(said(role, text) for role in ("system", "user", "assistant")),
-                said("assistant", text, tool_calls=calls[: draw.randint(1, 2)], reasoning=draw.choice(["Hm", {}])),
-                said("tool", text, tool_call_id=id),
+                *(turn(role, text) for role in ("system", "user", "assistant")),
+                turn("assistant", text, tool_calls=calls[: rng.randint(1, 2)], reasoning=rng.choice(["Hm", {}])),
+                turn("tool", text, tool_call_id=id),
             ]
         )
 
     for _ in range(15):
-        messages = [message() for _ in range(draw.randint(1, 6))]
+        messages = [message() for _ in range(rng.randint(1, 6))]
         model.tokens(messages=messages)
-        assert "newest" in model.text(messages=[*messages, said("user", "newest")]), messages
+        assert "newest" in model.text(messages=[*messages, turn("user", "newest")]), messages

@@ -47,7 +47,7 @@ def load():
     with contextlib.ExitStack() as stack:
 
         def start(name):
-            return stack.enter_context(scripted.cluster(chat_templates.card(chat_templates.source(name))))
+            return stack.enter_context(scripted.cluster(chat_templates.model_metadata(chat_templates.source(name))))
 
         yield functools.cache(start)
 

@@ -22,7 +22,7 @@ def load():
 
         @functools.cache
         def start(name):
-            cluster = stack.enter_context(scripted.cluster(chat_templates.card(chat_templates.source(name))))
+            cluster = stack.enter_context(scripted.cluster(chat_templates.model_metadata(chat_templates.source(name))))
             return cluster.worker, openai.OpenAI(base_url=f"{cluster.server.url}/v1", api_key="none", max_retries=0)
 
         yield start

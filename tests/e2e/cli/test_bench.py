@@ -81,7 +81,7 @@ def test_a_running_server_is_measured_with_decode_apart_from_prefill(guarded):
 
 @contextlib.contextmanager
 def scripted_gpu(bandwidths, last_event=None):
-    """A server whose every decode step reads 3.6 GB, finds 240 experts, pulls 30 and gives the CPU 50."""
+    """A server whose every decode step reads 3.6 GB, hits 240 experts, fetches 30 and runs 50 on the CPU."""
     expert = 3_000_000
     done = {"prefill": 0, "decode": 0}
 

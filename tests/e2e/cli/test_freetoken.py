@@ -50,8 +50,10 @@ def test_a_command_starts_and_answers(smollm2, flags, running, idle, key):
 
 def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
     tokenizer, template = scripted.byte_tokenizer(added=["<think>", "</think>"]), "{# <think> </think> #}"
-    card = scripted.card(tokenizer, template + scripted.TEMPLATE, defaults={"temperature": 0.5, "top_k": 20})
-    with scripted.cluster(card, gateway=["--sampling-defaults", "none", "--reasoning-parser", "off"]) as cluster:
+    metadata = scripted.model_metadata(
+        tokenizer, template + scripted.TEMPLATE, defaults={"temperature": 0.5, "top_k": 20}
+    )
+    with scripted.cluster(metadata, gateway=["--sampling-defaults", "none", "--reasoning-parser", "off"]) as cluster:
         cluster.worker.say("<think>Hm</think>Paris")
         reply = cluster.server.post("/v1/chat/completions", QUESTION).json()
         assert reply["choices"][0]["message"]["content"] == "<think>Hm</think>Paris"

@@ -14,7 +14,7 @@ import harness
 import scripted
 from harness import BINARY, Finished, run, wait_until
 
-CARD = scripted.card(
+METADATA = scripted.model_metadata(
     scripted.byte_tokenizer(added=["<think>", "</think>"]), "{# <think> </think> #}" + scripted.TEMPLATE
 )
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
@@ -22,7 +22,7 @@ CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
 
 @pytest.fixture(scope="module")
 def cluster():
-    with scripted.cluster(CARD, gateway=["--api-key", "sesame"]) as running:
+    with scripted.cluster(METADATA, gateway=["--api-key", "sesame"]) as running:
         yield running
 
 
@@ -32,7 +32,7 @@ def flags(cluster):
 
 def piped(data, *arguments):
     command = [BINARY, "chat", *arguments]
-    done = subprocess.run(command, input=data, env=harness.environment(), capture_output=True, timeout=harness.PATIENCE)
+    done = subprocess.run(command, input=data, env=harness.environment(), capture_output=True, timeout=harness.TIMEOUT)
     return Finished(command, done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
@@ -54,7 +54,7 @@ class Terminal(contextlib.AbstractContextManager):
     def until(self, text):
         """What is printed up to the next `text`."""
         while text.encode() not in self.unread:
-            assert select.select([self.master], [], [], harness.PATIENCE)[0], self.unread
+            assert select.select([self.master], [], [], harness.TIMEOUT)[0], self.unread
             self.unread += os.read(self.master, 4096)
         before, _, self.unread = self.unread.partition(text.encode())
         return before.decode()
@@ -111,7 +111,7 @@ def test_a_conversation_on_a_terminal(cluster):
             turns(cluster)[0] == "Be brief" and len(turns(cluster)) == 2 and turns(cluster)[1] in ("one", "two\nlines")
         )
         terminal.at_prompt(CTRL_D)
-        assert terminal.process.wait(harness.PATIENCE) == 0
+        assert terminal.process.wait(harness.TIMEOUT) == 0
 
 
 def test_its_own_server_outlives_ctrl_c_and_ends_with_it(smollm2):
@@ -127,7 +127,7 @@ def test_its_own_server_outlives_ctrl_c_and_ends_with_it(smollm2):
         assert "Paris" in terminal.until("tok/s")
         assert len(children) == 3 and all(child.is_running() for child in children)
         terminal.at_prompt("/exit\r")
-        assert terminal.process.wait(harness.PATIENCE) == 0 and not any(child.is_running() for child in children)
+        assert terminal.process.wait(harness.TIMEOUT) == 0 and not any(child.is_running() for child in children)
 
 
 @pytest.mark.parametrize(

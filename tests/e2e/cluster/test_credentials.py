@@ -121,8 +121,8 @@ def test_a_refused_role_says_why(schedulers, ours, theirs, tmp_path, scheduler, 
         Role("worker", *flags, "--model", tmp_path, "--device", "cpu", "--worker-id", "stranger") as worker,
     ):
         told = gateway.wait_for_health(lambda health: health["status"] == "unavailable", "the refusal")
-        for said in (told, worker.wait_readiness(reason).json()):
-            assert said["status"] == "unavailable" and reason in said["reason"] and remedy in said["remedy"]
+        for state in (told, worker.wait_readiness(reason).json()):
+            assert state["status"] == "unavailable" and reason in state["reason"] and remedy in state["remedy"]
         for role in (gateway, worker):
             (line,) = wait_until(lambda role=role: role.lines(reason), "the log line")
             assert line["level"] == "ERROR" and remedy in line["message"]

@@ -16,7 +16,7 @@ from operations import DIRECT, Relay, Role
 CHAT = "/v1/chat/completions"
 COLOURS = {"type": "array", "minItems": 90, "items": {"enum": ["red", "green", "blue", "pink", "gold", "grey"]}}
 # Which colour comes next depends on the grammar's state, on the counts so far, and on the seed.
-STEERED = {
+CONSTRAINED = {
     "messages": [{"role": "user", "content": "Tell me a story."}],
     "response_format": {"type": "json_schema", "json_schema": {"name": "colours", "schema": COLOURS}},
     "frequency_penalty": 1.5,
@@ -80,9 +80,9 @@ def content(events):
 
 def test_one_stream_outlives_every_fault_with_its_grammar_and_penalties(cluster):
     gateway = cluster.gateway
-    expected = gateway.post(CHAT, STEERED).json()["choices"][0]["message"]["content"]
+    expected = gateway.post(CHAT, CONSTRAINED).json()["choices"][0]["message"]["content"]
     assert len(set(json.loads(expected[: expected.rindex(",")] + "]"))) > 3
-    events, received = gateway.stream(CHAT, STEERED), []
+    events, received = gateway.stream(CHAT, CONSTRAINED), []
 
     def go_on():
         received.extend(itertools.islice(events, 24))
@@ -168,7 +168,9 @@ def test_a_hang_up_frees_the_pages(cluster, prompt_tokens, stream):
 
 def test_an_unknown_model_is_worth_a_retry_while_a_worker_loads(cluster):
     def ask(model):
-        return cluster.gateway.post("/v1/messages", {"model": model, "messages": STEERED["messages"], "max_tokens": 1})
+        return cluster.gateway.post(
+            "/v1/messages", {"model": model, "messages": CONSTRAINED["messages"], "max_tokens": 1}
+        )
 
     def loading():
         # A WorkerMessage with the status {id: "x", health: LOADING}.
@@ -194,15 +196,15 @@ def test_a_replaced_worker_says_why_and_waits_for_its_id(cluster):
         other.stop()
     flags = ("--scheduler", cluster.address, "--model", cluster.model, "--worker-id", name)
     with Role("worker", *flags, *WORKER) as second:
-        said = first.wait_readiness("another worker")
-        assert said.status == 503 and "--worker-id" in said.json()["remedy"]
+        readiness = first.wait_readiness("another worker")
+        assert readiness.status == 503 and "--worker-id" in readiness.json()["remedy"]
         wait_until(lambda: second.probe("/readyz").status == 200, "the second to load")
         cluster.wait_serving()
-        assert cluster.gateway.post(CHAT, STEERED | {"max_tokens": 40}).status == 200
+        assert cluster.gateway.post(CHAT, CONSTRAINED | {"max_tokens": 40}).status == 200
         assert len(cluster.scheduler.lines("namesake")) == len(first.lines("another worker")) == 1
         assert first.probe("/readyz").status == 503
     wait_until(lambda: first.probe("/readyz").status == 200, "the first to have its id again")
-    assert cluster.gateway.post(CHAT, STEERED | {"max_tokens": 1}).status == 200
+    assert cluster.gateway.post(CHAT, CONSTRAINED | {"max_tokens": 1}).status == 200
 
 
 def test_serve_restarts_frozen_roles_but_not_after_a_pause_of_them_all(smollm2):

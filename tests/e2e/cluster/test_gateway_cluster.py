@@ -17,12 +17,12 @@ from scripted import pb
 
 COMPLETIONS = "/v1/completions"
 ASK = {"prompt": "Go"}
-SAID = [{"role": "user", "content": "Go"}]
+GO = [{"role": "user", "content": "Go"}]
 ROUTES = {
     COMPLETIONS: ASK,
-    "/v1/chat/completions": {"messages": SAID, "n": 2},
+    "/v1/chat/completions": {"messages": GO, "n": 2},
     "/v1/responses": {"input": "Go"},
-    "/v1/messages": {"model": "scripted", "messages": SAID, "max_tokens": 99},
+    "/v1/messages": {"model": "scripted", "messages": GO, "max_tokens": 99},
 }
 MIXED = "水 flows 🌊 on"
 
@@ -53,7 +53,7 @@ def settled(server):
 
 def send(server, path, body):
     """Sends a request, and leaves its reply unread."""
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=harness.PATIENCE)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=harness.TIMEOUT)
     connection.request("POST", path, json.dumps(body))
     return contextlib.closing(connection)
 
@@ -62,19 +62,19 @@ def wait_queued(server, count):
     server.wait_for_health(lambda health: health["scheduler"]["queued_requests"] == count, f"{count} queued")
 
 
-def test_each_model_has_its_own_card_and_health(cluster):
+def test_each_model_has_its_own_metadata_and_health(cluster):
     server = cluster.server
     tokenizer = scripted.byte_tokenizer(added=["Go"])
-    other = cluster.add_worker(scripted.card(tokenizer, "{{ messages[0].content }}!", "another"), context=512)
+    other = cluster.add_worker(scripted.model_metadata(tokenizer, "{{ messages[0].content }}!", "another"), context=512)
     other.say("Other")
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         assert [(m.id, m.max_model_len) for m in client.models.list()] == [("another", 512), ("scripted", 32768)]
-        for name, said in ("another", "Other"), ("scripted", "Hello"):
+        for name, text in ("another", "Other"), ("scripted", "Hello"):
             assert client.models.retrieve(name).id == name
-            reply = client.chat.completions.create(model=name, messages=SAID)
-            assert (reply.model, reply.choices[0].message.content) == (name, said)
+            reply = client.chat.completions.create(model=name, messages=GO)
+            assert (reply.model, reply.choices[0].message.content) == (name, text)
         with pytest.raises(openai.NotFoundError, match="`another`, `scripted`"):
-            client.chat.completions.create(model="third", messages=SAID)
+            client.chat.completions.create(model="third", messages=GO)
     assert list(other.last.prompt) == [tokenizer.token_to_id("Go"), ord("!")]
     assert answer(server.post(COMPLETIONS, ASK)) == "Hello"
 
@@ -126,9 +126,9 @@ def test_hanging_up_frees_everything_in_any_phase(cluster, stream):
     server, worker = cluster.server, cluster.worker
     for path, body in ROUTES.items():
         body, choices = body | {"stream": stream}, body.get("n", 1)
-        for drawn in 0, 3:
-            worker.say("Hello", hold_at=drawn)
-            expected = settled(server)("generated_tokens_total") + drawn * choices
+        for generated in 0, 3:
+            worker.say("Hello", hold_at=generated)
+            expected = settled(server)("generated_tokens_total") + generated * choices
             with send(server, path, body):
                 harness.wait_until(lambda: len(worker.running) == choices, "admission")  # noqa: B023
                 harness.wait_until(lambda: scrape(server)("generated_tokens_total") == expected, "tokens")  # noqa: B023
@@ -149,7 +149,7 @@ def test_hanging_up_frees_everything_in_any_phase(cluster, stream):
 def test_a_reader_that_lags_stalls_nobody_and_one_that_stops_is_dropped():
     # 12 MB in all, which is more than the sockets hold.
     word, count = "x" * 20_000, 600
-    with scripted.cluster(scripted.card(scripted.byte_tokenizer(added=[word]))) as cluster:
+    with scripted.cluster(scripted.model_metadata(scripted.byte_tokenizer(added=[word]))) as cluster:
         server, worker = cluster.server, cluster.worker
         ids = worker.encode(word) * count
         worker.say(ids, tokens_per_report=10, hold_at=count)
@@ -173,7 +173,7 @@ def test_sigterm_fails_readiness_first_and_then_lets_requests_finish(cluster):
     events = server.stream(COMPLETIONS, ASK)
     head = next(events)
     cluster.worker.say("Late")
-    with socket.create_connection(("127.0.0.1", server.port), harness.PATIENCE) as idle:
+    with socket.create_connection(("127.0.0.1", server.port), harness.TIMEOUT) as idle:
         server.process.terminate()
         health = server.wait_for_health(lambda health: health["draining"], "the drain")
         late = server.post(COMPLETIONS, ASK)

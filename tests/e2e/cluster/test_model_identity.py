@@ -15,14 +15,11 @@ COMPLETIONS = "/v1/completions"
 ASK = {"prompt": "Go"}
 CLAUDE = {"model": "claude-x", "messages": [{"role": "user", "content": "Go"}], "max_tokens": 99}
 # A request that is left to wait for a worker outlasts the test.
-PATIENT = ("--worker-wait", 3600)
+LONG_WORKER_WAIT = ("--worker-wait", 3600)
 
 
 def weights(digest, **fields):
-    """A card with this digest of its weights, which is field 8."""
-    card = scripted.card(**fields)
-    card.MergeFromString(bytes([8 << 3 | 2, len(digest)]) + digest.encode())
-    return card
+    return scripted.model_metadata(weights_digest=digest, **fields)
 
 
 def texts(reply):
@@ -42,22 +39,24 @@ def wait_queued(server, count):
 
 def new_gateway(cluster, *flags):
     server = cluster.add_gateway(*flags)
-    server.wait_for_health(lambda health: health["models"] and all(m["vocab_size"] for m in health["models"]), "cards")
+    server.wait_for_health(
+        lambda health: health["models"] and all(m["vocab_size"] for m in health["models"]), "the models' metadata"
+    )
     return server
 
 
-def start_worker(cluster, card, says, **options):
+def start_worker(cluster, metadata, says, **options):
     """A worker that has its script before it can be given a request."""
-    worker = cluster.add_worker(card, health=pb.HEALTH_LOADING, **options)
+    worker = cluster.add_worker(metadata, health=pb.HEALTH_LOADING, **options)
     worker.say(says)
     worker.set_status(health=pb.HEALTH_OK)
     return worker
 
 
 def test_the_default_outlasts_a_new_model_a_lost_worker_and_a_new_scheduler():
-    with scripted.cluster(scheduler=PATIENT) as cluster, ThreadPoolExecutor() as pool:
+    with scripted.cluster(scheduler=LONG_WORKER_WAIT) as cluster, ThreadPoolExecutor() as pool:
         server = cluster.server
-        cluster.add_worker(scripted.card(name="aardvark"))
+        cluster.add_worker(scripted.model_metadata(name="aardvark"))
         assert default(server) == default(new_gateway(cluster)) == "scripted"
         assert default(new_gateway(cluster, "--default-model", "aardvark")) == "aardvark"
 
@@ -74,7 +73,7 @@ def test_the_default_outlasts_a_new_model_a_lost_worker_and_a_new_scheduler():
         assert refusal.status == 503 and "default model, `scripted`" in refusal.text
         cluster.add_worker(id="rolled")
         assert waiting.result().json()["model"] == "scripted"
-        late.wait_for_health(lambda health: health["model"], "the default's card")
+        late.wait_for_health(lambda health: health["model"], "the default's metadata")
         assert default(server) == default(late) == "scripted"
 
 
@@ -99,7 +98,7 @@ def test_workers_keep_the_default_when_the_scheduler_and_every_gateway_restart(t
 
 def test_the_gateways_names_for_the_default_are_honoured_or_refused():
     with scripted.cluster() as cluster:
-        cluster.add_worker(scripted.card(name="aardvark")).say("Other")
+        cluster.add_worker(scripted.model_metadata(name="aardvark")).say("Other")
         renamed = new_gateway(cluster, "--served-model-name", "house")
         assert [model["id"] for model in renamed.get("/v1/models").json()["data"]] == ["aardvark", "house"]
         assert default(renamed) == "house" and texts(renamed.post(COMPLETIONS, ASK | {"model": "house"})) == ["Hello"]
@@ -115,7 +114,7 @@ def test_the_gateways_names_for_the_default_are_honoured_or_refused():
 
 @pytest.mark.parametrize("fault", ["worker", "preemption", "scheduler"])
 def test_a_reply_that_has_begun_ends_in_an_error_when_its_weights_are_gone(fault):
-    with scripted.cluster(weights("old"), scheduler=PATIENT) as cluster:
+    with scripted.cluster(weights("old"), scheduler=LONG_WORKER_WAIT) as cluster:
         old = cluster.worker
         old.say("aaaa", hold_at=2)
         events = cluster.server.stream(COMPLETIONS, ASK)
@@ -155,7 +154,10 @@ def test_of_two_live_workers_with_other_weights_the_first_answers_even_for_a_new
 
 
 def test_a_rolling_change_of_weights_finishes_what_has_begun_and_moves_what_has_not():
-    with scripted.cluster(weights("old"), scheduler=PATIENT, max_running=1) as cluster, ThreadPoolExecutor() as pool:
+    with (
+        scripted.cluster(weights("old"), scheduler=LONG_WORKER_WAIT, max_running=1) as cluster,
+        ThreadPoolExecutor() as pool,
+    ):
         server, old = cluster.server, cluster.worker
         script = old.say("aaaa", hold_at=2)
         begun = server.stream(COMPLETIONS, ASK)
@@ -169,38 +171,38 @@ def test_a_rolling_change_of_weights_finishes_what_has_begun_and_moves_what_has_
         assert "".join(event["choices"][0]["text"] for event in [head, *begun]) == "aaaa"
 
 
-@pytest.mark.parametrize("drawn", [0, 2])
-def test_the_choices_of_a_request_never_come_from_two_sets_of_weights(drawn):
-    with scripted.cluster(weights("old"), scheduler=PATIENT, max_running=1) as cluster:
+@pytest.mark.parametrize("generated", [0, 2])
+def test_the_choices_of_a_request_never_come_from_two_sets_of_weights(generated):
+    with scripted.cluster(weights("old"), scheduler=LONG_WORKER_WAIT, max_running=1) as cluster:
         server, old = cluster.server, cluster.worker
-        script = old.say("aaaa", hold_at=drawn)
+        script = old.say("aaaa", hold_at=generated)
         with server.open("POST", COMPLETIONS, ASK | {"n": 2, "stream": True}) as response:
             wait_until(lambda: old.running, "one choice to run")
-            assert not drawn or b'"text":"a"' in response.readline()
+            assert not generated or b'"text":"a"' in response.readline()
             new = start_worker(cluster, weights("new"), "bbbb", id="new")
             old.set_status(draining=True)
-            if not drawn:
+            if not generated:
                 wait_until(lambda: new.requests, "the other choice to move")
                 script.release.set()
             rest = response.read().decode()
-        if drawn:
+        if generated:
             assert "replaced" in rest and not new.requests
         else:
             assert (rest.count('"text":"a"'), rest.count('"text":"b"')) == (0, 8)
 
 
 def test_a_waiting_request_does_not_move_to_another_template():
-    with scripted.cluster(scheduler=PATIENT) as cluster, ThreadPoolExecutor() as pool:
+    with scripted.cluster(scheduler=LONG_WORKER_WAIT) as cluster, ThreadPoolExecutor() as pool:
         cluster.worker.close()
         waiting = pool.submit(cluster.server.post, COMPLETIONS, ASK)
         wait_queued(cluster.server, 1)
-        new = cluster.add_worker(scripted.card(template="{{ messages[0].content }}"))
+        new = cluster.add_worker(scripted.model_metadata(template="{{ messages[0].content }}"))
         assert waiting.result().status == 503 and "replaced" in waiting.result().text and not new.requests
 
 
 @pytest.mark.parametrize("worker_id", ["scripted", "successor"])
 def test_requests_hear_why_a_lost_worker_came_back_unavailable(worker_id):
-    with scripted.cluster(scheduler=PATIENT) as cluster, ThreadPoolExecutor() as pool:
+    with scripted.cluster(scheduler=LONG_WORKER_WAIT) as cluster, ThreadPoolExecutor() as pool:
         cluster.worker.close()
         waiting = pool.submit(cluster.server.post, COMPLETIONS, ASK)
         wait_queued(cluster.server, 1)

@@ -73,20 +73,20 @@ def test_stages_change_no_bit_with_prefixes_drafts_and_load(tmp_path, name):
         assert first["work"]["lookup_drafts"]["accepted"] + first["work"]["head_drafts"]["accepted"] > 0
 
 
-def test_inspect_foretells_the_split(tmp_path):
+def test_inspect_predicts_the_split(tmp_path):
     checkpoints.build("qwen3.6-moe-fp8", tmp_path)
 
-    def foretold(*flags):
+    def predicted(*flags):
         return json.loads(run("inspect", tmp_path, "--json", *COMMON, *flags).stdout)["stages"]
 
     with serve(*COMMON, *stages(2), model=tmp_path, expect="ok") as server:
         workers = server.health()["workers"]
-    assert [stage["plan"]["memory_plan"] for stage in foretold(*stages(2))] == [it["memory_plan"] for it in workers]
+    assert [stage["plan"]["memory_plan"] for stage in predicted(*stages(2))] == [it["memory_plan"] for it in workers]
     cards = ("--pipeline-parallel-size", 2, "--vram")
-    large, small = foretold(*cards, "24GiB,4GiB")
+    large, small = predicted(*cards, "24GiB,4GiB")
     assert small["end_layer"] - small["first_layer"] == 1 < large["end_layer"]
     assert large["plan"]["fits"] and small["plan"]["free_device_memory"] == 4 << 30
-    assert foretold(*cards, "8GiB", "--device", "cuda:0,cpu")[1]["plan"]["device"] == "cpu"
+    assert predicted(*cards, "8GiB", "--device", "cuda:0,cpu")[1]["plan"]["device"] == "cpu"
     assert not json.loads(run("inspect", tmp_path, "--json", *cards, "16GiB,1MiB").stdout)["plan"]["fits"]
     assert "Stage 2 runs layers 1 to" in run("inspect", tmp_path, *cards, "4GiB,24GiB").stdout
     refusal = run("inspect", tmp_path, "--vram", "8GiB,8GiB")
@@ -114,8 +114,8 @@ def test_stages_that_differ_refuse_each_other_by_name_until_one_is_replaced(tmp_
             return start("worker", *place, *served, *COMMON, *flags)
 
         gateway, first, odd = start("gateway"), stage(1, "left", model), stage(2, "right", tuned, "--deterministic")
-        said = re.escape("stage 1 (left) and stage 2 (right) differ in --deterministic (off and on), the weights (")
-        assert all(re.match(said, worker.wait_readiness("unavailable").json()["reason"]) for worker in (first, odd))
+        mismatch = re.escape("stage 1 (left) and stage 2 (right) differ in --deterministic (off and on), the weights (")
+        assert all(re.match(mismatch, worker.wait_readiness("unavailable").json()["reason"]) for worker in (first, odd))
         with grpc.insecure_channel(first.address, DIRECT) as channel, pytest.raises(grpc.RpcError) as refusal:
             next(call(channel, "StageLink/Pass"))
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED

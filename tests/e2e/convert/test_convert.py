@@ -26,7 +26,7 @@ CASES = checkpoints.CASES | {
     "flash-next": Case(multimodal(settings("qwen4_exp_text", ALIGNED_FLASH, vocab_size=320))),
     "gpt-oss-aligned": Case(settings("gpt_oss", ALIGNED, GPT_OSS, intermediate_size=128)),
 }
-# The most error relative to a matrix of normal values, from the formats' step sizes. bfloat16 keeps 8 bits.
+# The maximum error relative to a matrix of normal values, from the formats' step sizes. bfloat16 keeps 8 bits.
 ERRORS = {"bf16": 0.003, "fp8-block": 0.03, "nvfp4": 0.11, "mxfp4": 0.13}
 
 

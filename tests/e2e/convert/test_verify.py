@@ -1,4 +1,4 @@
-"""Verification passes sound conversions and fails ruined ones, and a checkpoint that breaks a floor is tried."""
+"""Verification passes sound conversions and fails corrupted ones, and a checkpoint that breaks a floor is tried."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from checkpoints import Case, settings
 from harness import run, serve
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w1.weight"
-CRUSH = ["--format", "q4_0", "--tensor-type", "hc_attn_inject=q4_0", "--allow-below-floor"]
+OVERQUANTIZE = ["--format", "q4_0", "--tensor-type", "hc_attn_inject=q4_0", "--allow-below-floor"]
 
 
 def edit(folder, change):
@@ -43,10 +43,10 @@ def verify(source, output):
 
 
 @pytest.fixture(scope="module")
-def delicate(tmp_path_factory):
+def sensitive(tmp_path_factory):
     """A Flash-Next with two channels that are large for every token, as trained models have, and gates that weigh one
     against the other. Q8_0 keeps that balance. Q4_0 has no code for +8, so every gate of attention shuts."""
-    folder = tmp_path_factory.mktemp("delicate")
+    folder = tmp_path_factory.mktemp("sensitive")
     checkpoints.build(Case(settings("qwen4_exp_text", checkpoints.ALIGNED_FLASH, ple_layer_ids=[])), folder)
 
     def balance(tensors):
@@ -64,19 +64,19 @@ def delicate(tmp_path_factory):
     return folder
 
 
-def test_crushed_gates_fail_because_the_prompt_is_ignored(delicate, tmp_path):
-    sound = convert(delicate, tmp_path / "sound", "--format", "q4_0")
+def test_overquantized_gates_fail_because_the_prompt_is_ignored(sensitive, tmp_path):
+    sound = convert(sensitive, tmp_path / "sound", "--format", "q4_0")
     assert sound["outputs"]["prompt_spread"] > sound["outputs"]["source_prompt_spread"] / 2
     assert not json.loads(run("inspect", tmp_path / "sound", "--json").stdout)["warnings"]
 
     out = tmp_path / "crushed"
-    result = run("convert", "--model", delicate, "--out", out, *CRUSH)
+    result = run("convert", "--model", sensitive, "--out", out, *OVERQUANTIZE)
     assert result.returncode == 1 and "ignores its prompt" in result.stderr, result.stderr
     # Each tensor is as good as its type allows, so only running the model can tell.
     assert " row " not in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["sound"]
 
-    assert convert(delicate, out, *CRUSH, "--no-verify") is None
+    assert convert(sensitive, out, *OVERQUANTIZE, "--no-verify") is None
     words = ("blk.0.hc_attn_inject.weight and 2 like it are q4_0", "8 bits", "ignore its prompt")
     # Whether or not the model fits.
     for flags in ([], ["--ram", "1MiB", "--vram", "0"]):
@@ -117,7 +117,7 @@ def swap_tokens(tokenizer):
     vocabulary["t5"], vocabulary["t6"] = vocabulary["t6"], vocabulary["t5"]
 
 
-RUINS = {
+CORRUPTIONS = {
     "row 200 of embed_tokens.weight": lambda out: edit(out, lambda it: it["model.embed_tokens.weight"][200].zero_()),
     "layers.1.mlp.experts.2.gate_proj.weight is off": lambda out: edit(out, swap_experts),
     "NaN or an infinity in row 3": lambda out: edit(out, lambda it: it[EXPERT][3, 5].fill_(torch.nan)),
@@ -128,10 +128,10 @@ RUINS = {
 }
 
 
-@pytest.mark.parametrize("fault", RUINS)
-def test_a_ruined_model_fails_by_name(fault, tmp_path):
+@pytest.mark.parametrize("fault", CORRUPTIONS)
+def test_a_corrupted_model_fails_by_name(fault, tmp_path):
     source, output = tiny.write(tmp_path / "source"), tiny.write(tmp_path / "output")
-    RUINS[fault](output)
+    CORRUPTIONS[fault](output)
     report = verify(source, output)
     assert any(fault in line for line in report["faults"]), report
 

@@ -47,7 +47,7 @@ def release(claims, tmp_path_factory):
     with Release(namespace, tmp_path_factory.mktemp("pods"), claims) as release:
         release.start()
         wait_until(lambda: len(workers(release)) == 4, "the workers to load or give up")
-        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two cards")
+        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two models")
         yield release
 
 
@@ -265,7 +265,7 @@ def test_a_pod_runs_a_worker_for_each_device_and_a_group_may_span_pods(claims, t
     with Release(namespace, tmp_path, claims) as release:
         release.start()
         wait_until(lambda: all(pod.passes("readiness") for pod in release.pods), "every pod's readiness")
-        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two cards")
+        wait_until(lambda: len(call(release, "/v1/models").json().get("data", [])) == 2, "the gateway's two models")
         health = json.loads(call(release, "/health").text.replace("spillway-worker-", ""))
         assert {group["name"]: group["workers"] for group in health["groups"]} == {
             "long-group-0": ["long-0", "long-1"],

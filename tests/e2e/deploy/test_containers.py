@@ -13,7 +13,7 @@ import yaml
 import programs
 import tiny
 from containers import CHART, DEPLOY, Container, image_variables
-from harness import PATIENCE, ROOT, free_port, wait_until
+from harness import ROOT, TIMEOUT, free_port, wait_until
 from operations import Relay
 
 FLAVORS = ["cpu", "cuda", "rocm"]
@@ -68,7 +68,7 @@ def service(description, cache, scheduler):
 
 def assert_asks_for_a_key(container):
     with container:
-        assert container.process.wait(PATIENCE) == 2 and "needs an API key; set SPILLWAY_API_KEY" in container.log()
+        assert container.process.wait(TIMEOUT) == 2 and "needs an API key; set SPILLWAY_API_KEY" in container.log()
 
 
 @pytest.mark.parametrize(

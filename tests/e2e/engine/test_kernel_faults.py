@@ -1,4 +1,4 @@
-"""A kernel that lies, crashes or hangs costs its worker a restart at most, and the next kernel serves."""
+"""A kernel that is wrong, crashes or hangs costs its worker a restart at most, and the next kernel serves."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from operations import Metrics
 
 REQUEST = {"prompt": "t5 t6 t7", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
 # Far beyond what the small model needs, even on a busy machine.
-TIMEOUT = ("--kernel-timeout", 5)
+KERNEL_TIMEOUT = ("--kernel-timeout", 5)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_each_flaw_in_a_self_test_costs_only_that_kernel(model, sound):
         "attention": ("hang", "hung for 5 s"),
     }
     injected = ",".join(f"{flaw}:{kernels[op]}" for op, (flaw, _) in flaws.items())
-    with serve(*TIMEOUT, "--inject-fault", injected, model=model, expect=None) as server:
+    with serve(*KERNEL_TIMEOUT, "--inject-fault", injected, model=model, expect=None) as server:
         others = wait_until(lambda: server.children("worker") and {p.pid for p in server.family()}, "the worker")
         (worker,) = server.wait_for_health(lambda health: health["status"] == "degraded", "the fallback")["workers"]
         for op, (_, reason) in flaws.items():

@@ -43,23 +43,23 @@ def complete(server, **settings):
     ],
     ids=lambda settings: "+".join(settings),
 )
-def test_a_greedy_draw_takes_the_best_penalized_logit_and_reports_the_models_own(tiny, settings):
+def test_greedy_sampling_takes_the_best_penalized_logit_and_reports_the_models_own(tiny, settings):
     server, model = tiny
     choice = complete(server, max_tokens=40, temperature=0, **settings)
     ids = choice["token_ids"]
     assert ids != complete(server, max_tokens=40, temperature=0)["token_ids"]
     with torch.no_grad():
         rows = model(torch.tensor([PROMPT + ids])).logits[0, len(PROMPT) - 1 : -1]
-    for drawn, (logits, logprob) in enumerate(zip(rows, choice["logprobs"]["token_logprobs"], strict=True)):
-        context = torch.tensor([PROMPT + ids[:drawn]])
+    for sampled, (logits, logprob) in enumerate(zip(rows, choice["logprobs"]["token_logprobs"], strict=True)):
+        context = torch.tensor([PROMPT + ids[:sampled]])
         scores = RepetitionPenaltyLogitsProcessor(settings.get("repetition_penalty", 1.0))(context, logits[None])
         if bias := settings.get("logit_bias"):
             scores = SequenceBiasLogitsProcessor({(int(id),): float(by) for id, by in bias.items()})(context, scores)
         # The formula in OpenAI's API reference.
-        for id, count in Counter(ids[:drawn]).items():
+        for id, count in Counter(ids[:sampled]).items():
             scores[0, id] -= count * settings.get("frequency_penalty", 0) + settings.get("presence_penalty", 0)
-        assert scores[0, ids[drawn]] >= scores.max() - SLACK
-        assert logprob == pytest.approx(logits.log_softmax(-1)[ids[drawn]].item(), abs=SLACK)
+        assert scores[0, ids[sampled]] >= scores.max() - SLACK
+        assert logprob == pytest.approx(logits.log_softmax(-1)[ids[sampled]].item(), abs=SLACK)
 
 
 def test_min_p_keeps_what_transformers_keeps(tiny):
@@ -71,8 +71,8 @@ def test_min_p_keeps_what_transformers_keeps(tiny):
     cut = 1 + (top[1:-1] - top[2:]).argmax()
     min_p = (top[cut : cut + 2].mean() - top[0]).exp().item()
     with ThreadPoolExecutor(8) as pool:
-        draws = pool.map(
+        samples = pool.map(
             lambda seed: complete(server, max_tokens=1, temperature=1.5, min_p=min_p, seed=seed), range(64)
         )
-        drawn = {choice["token_ids"][0] for choice in draws}
-    assert drawn == set(MinPLogitsWarper(min_p)(None, logits)[0].isfinite().nonzero().flatten().tolist())
+        sampled = {choice["token_ids"][0] for choice in samples}
+    assert sampled == set(MinPLogitsWarper(min_p)(None, logits)[0].isfinite().nonzero().flatten().tolist())

@@ -45,7 +45,7 @@ def test_draft_logprobs_match_transformers(tmp_path, name, apart):
     folder = tmp_path / "model"
     models = checkpoints.build(name, folder)
     head = heads.attach(models[torch.float32])
-    narrow = heads.rounded(head, models[torch.bfloat16])
+    bf16_head = heads.rounded(head, models[torch.bfloat16])
     flags = ["--speculation", "head", "--draft-tokens", 3, "--max-prefill-length", 50]
     if apart:
         save_file(heads.tensors(head), tmp_path / "head.safetensors")
@@ -69,7 +69,7 @@ def test_draft_logprobs_match_transformers(tmp_path, name, apart):
         for after, chain in steps.items():
             ids, tokens = prompt + output[:after], [line["token"] for line in chain]
             exact = heads.logprobs(models[torch.float32], head, ids, tokens)
-            rough = heads.logprobs(models[torch.bfloat16], narrow, ids, tokens)
+            rough = heads.logprobs(models[torch.bfloat16], bf16_head, ids, tokens)
             errors += [abs(line["logprob"] - row[line["token"]].item()) for line, row in zip(chain, exact, strict=True)]
             noise += [(a - b).abs().mean().item() for a, b in zip(exact, rough, strict=True)]
     print(f"{len(errors)} drafts; mean error {mean(errors):.6f}; allowed {ALLOWANCE * mean(noise):.6f}")

@@ -217,7 +217,7 @@ def below_floor(tmp_path_factory):
 
 
 @pytest.mark.parametrize("flags", [("--max-prefill-length", 3), SPLIT], ids=["whole", "split"])
-def test_a_checkpoint_below_a_floor_serves_only_if_it_heeds_its_prompt(below_floor, tmp_path, flags):
+def test_a_checkpoint_below_a_floor_serves_only_if_its_output_depends_on_its_prompt(below_floor, tmp_path, flags):
     sound, ruined = below_floor[0], shutil.copy(below_floor[1], tmp_path)
     with serve(*flags, model=ruined, expect=None) as server:
         health = server.wait_for_health(lambda it: "ignores its prompt" in (it["reason"] or ""), "the trial")

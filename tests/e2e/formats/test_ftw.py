@@ -241,7 +241,7 @@ def test_other_layouts_and_damage_are_refused_by_name(theirs, tmp_path, change, 
     run("inspect", edited(theirs(NEW, "qwen3.6-nvfp4"), tmp_path, change)).assert_mistake(*words)
 
 
-def test_norms_that_belie_the_index_are_refused(theirs, tmp_path):
+def test_norms_that_contradict_the_index_are_refused(theirs, tmp_path):
     added = edited(theirs(OLD, "qwen3.5"), tmp_path / "added", lambda _: {"layer_quant_formats": None})
     lacking = shutil.copytree(theirs(NEW, "qwen3.5"), tmp_path / "lacking")
     index = json.loads((lacking / INDEX).read_text())

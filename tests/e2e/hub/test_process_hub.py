@@ -147,6 +147,7 @@ def test_an_adapter_beside_the_weights_is_fetched_for_the_loader_to_see(hub, tmp
     run("convert", "--model", MODEL, "--format", "bf16", "--out", tmp_path / "out", env=hub.variables(tmp_path))
     (fetched,) = tmp_path.glob("hub/*/snapshots/*/adapter_config.json")
     assert fetched.read_bytes() == hub.files["adapter_config.json"]
+    assert not hub.downloads(SHARD)
 
 
 def served_name(model, env=None):

@@ -16,7 +16,7 @@ def wait_queued(server, count):
     server.wait_for_health(lambda health: health["scheduler"]["queued_requests"] == count, f"{count} queued requests")
 
 
-def test_a_key_that_holds_every_seat_and_fills_the_queue_does_not_keep_another_out():
+def test_a_key_that_holds_every_running_slot_and_fills_the_queue_does_not_keep_another_out():
     flags = {"gateway": ["--api-key", "greedy", "--api-key", "modest"], "scheduler": ["--max-queued-requests", 2]}
     with scripted.cluster(max_running=2, **flags) as cluster, ThreadPoolExecutor(4) as pool:
         server, worker, endless = cluster.server, cluster.worker, scripted.Script("Held", hold_at=2)
