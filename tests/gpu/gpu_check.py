@@ -216,9 +216,9 @@ def same(checkpoint: Path, setup: str, extra: str) -> set[str]:
 def counters(worker: Any) -> Counter[str]:
     """The worker's totals over its decode steps. `rows` counts each request in each step, and each draft."""
     work = worker["work"]
-    totals = Counter(work["decode"]["experts"] or {}, rows=work["decode"]["tokens"])
-    for source in ("lookup", "head"):
-        totals.update(work[f"{source}_drafts"] or {})
+    totals = Counter(rows=work["decode"]["tokens"])
+    for counts in (work["decode"]["experts"], work["lookup_drafts"], work["head_drafts"]):
+        totals.update(counts or {})
     return totals
 
 

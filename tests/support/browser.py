@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Dialog, Locator, Page, expect, sync_playwright
 
 import harness
 import programs
@@ -24,11 +24,17 @@ def chromium() -> Iterator[Browser]:
 def console(browser: Browser, server: harness.Server, **options: Any) -> Iterator[Page]:
     """Opens the console, and checks afterwards that no script failed, broke the policy or called another host."""
     faults: list[object] = []
-    with browser.new_context(**{"viewport": {"width": 1280, "height": 800}} | options) as context:
+
+    def dismiss(dialog: Dialog) -> None:
+        faults.append(dialog)
+        dialog.dismiss()
+
+    options.setdefault("viewport", {"width": 1280, "height": 800})
+    with browser.new_context(**options) as context:
         context.set_default_timeout(TIMEOUT)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
+        page.on("dialog", dismiss)
         page.on("console", lambda line: faults.append(line.text) if "Content Security Policy" in line.text else None)
         page.on("request", lambda call: None if call.url.startswith(f"{server.url}/") else faults.append(call.url))
         page.goto(server.url)
