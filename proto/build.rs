@@ -1,3 +1,5 @@
+//! Compiles the `.proto` files, with no need for `protoc`.
+
 use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
@@ -7,7 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let files = ["metrics", "scheduler", "stage", "worker"].map(|name| format!("spillway/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
-    // Ordered maps give a model metadata one encoding, and so one digest.
+    // Ordered maps give model metadata one encoding, and so one digest.
     tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
     Ok(())
 }

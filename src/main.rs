@@ -1,37 +1,23 @@
 //! The `spillway` binary: flags, logging, and the supervisor that runs the three roles on one machine.
 
-mod bench;
-mod chat;
-mod cli;
-mod client;
-mod completions;
-mod convert;
-mod credentials;
-mod doctor;
-mod inspect;
-#[cfg(feature = "kubernetes")]
-mod lease;
-mod logging;
-mod model;
-mod monitoring;
+mod args;
+mod commands;
+mod common;
 #[cfg_attr(unix, path = "os/unix/mod.rs")]
 #[cfg_attr(windows, path = "os/windows/mod.rs")]
 mod os;
-mod parity;
-mod report;
-mod restart;
-mod roles;
-mod serve;
-mod stage;
-mod values;
+mod supervisor;
 
 use std::process::ExitCode;
 
-use cli::{Cli, Command};
+use args::{Cli, Command};
+use commands::{bench, chat, completions, convert, doctor, gateway, inspect, parity, scheduler, serve, worker};
+use common::{logging, report};
 use spillway_telemetry::{
     log::Format,
     output::{self, Stream},
 };
+use supervisor::restart;
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
@@ -50,7 +36,7 @@ fn run() -> ExitCode {
         Ok(traces) => traces,
         Err(error) => return fail(&format!("{error:#}"), 2),
     };
-    match restart::keep(&cli.command) {
+    match restart::supervise_if_needed(&cli.command) {
         Ok(None) => {}
         Ok(Some(code)) => return code,
         Err(error) => return fail(&format!("{error:#}"), 1),
@@ -62,12 +48,9 @@ fn run() -> ExitCode {
     }
     let outcome = match cli.command {
         Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
-        Command::Gateway(args) => block_on(Builder::new_multi_thread(), roles::gateway(args)),
-        Command::Scheduler(args) => block_on(Builder::new_current_thread(), roles::scheduler(args)),
-        Command::Worker(args) if args.device.len() > 1 => {
-            block_on(Builder::new_current_thread(), serve::workers::run(args, flags))
-        }
-        Command::Worker(args) => block_on(Builder::new_current_thread(), roles::worker(args)),
+        Command::Gateway(args) => block_on(Builder::new_multi_thread(), gateway::run(args)),
+        Command::Scheduler(args) => block_on(Builder::new_current_thread(), scheduler::run(args)),
+        Command::Worker(args) => block_on(Builder::new_current_thread(), worker::run(args, flags)),
         Command::Chat(args) => block_on(Builder::new_current_thread(), chat::run(args, flags)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
@@ -106,9 +89,4 @@ fn block_on(mut builder: Builder, command: impl Future<Output = anyhow::Result<(
 fn fail(message: &str, code: u8) -> ExitCode {
     Stream::Stderr.print(format!("error: {}\n", report::printable(message)).as_bytes());
     ExitCode::from(code)
-}
-
-/// Prints a line. Unlike `println!`, it outlives a reader that has gone away.
-fn say(text: &str) {
-    Stream::Stdout.print(format!("{text}\n").as_bytes());
 }

@@ -51,7 +51,7 @@ impl Health {
 }
 
 impl Finish {
-    /// An ending with no remedy.
+    /// A finish with no remedy.
     pub fn new(reason: FinishReason, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into(), remedy: String::new() }
     }

@@ -1,4 +1,4 @@
-//! Cuts a model metadata into chunks and puts it together again.
+//! Cuts model metadata into chunks and puts it together again.
 
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -23,7 +23,7 @@ fn digest(bytes: &[u8]) -> String {
 }
 
 impl ModelMetadata {
-    /// At least one chunk, each with the card's digest.
+    /// At least one chunk, each with the metadata's digest.
     pub fn chunks(&self) -> Vec<MetadataChunk> {
         let bytes = self.encode_to_vec();
         let digest = digest(&bytes);
@@ -39,7 +39,7 @@ pub struct MetadataAssembler {
 }
 
 impl MetadataAssembler {
-    /// Takes the next chunk. The last one yields the card, checked against its digest, and empties the assembler.
+    /// Takes the next chunk. The last one yields the metadata, checked against its digest, and empties the assembler.
     pub fn push(&mut self, chunk: &MetadataChunk) -> Result<Option<ModelMetadata>, MetadataError> {
         if chunk.total_bytes > MAX_METADATA_BYTES {
             return Err(MetadataError::TooLarge(chunk.total_bytes));
@@ -70,14 +70,14 @@ mod tests {
     }
 
     #[test]
-    fn cards_of_any_size_come_back_whole() {
+    fn metadata_of_any_size_comes_back_whole() {
         for bytes in [0, 1, CHUNK_BYTES - 4, CHUNK_BYTES * 5] {
             assert!(assemble(&metadata(bytes).chunks()).unwrap() == Some(metadata(bytes)), "{bytes} bytes");
         }
     }
 
     #[test]
-    fn damaged_cards_are_refused() {
+    fn damaged_metadata_is_refused() {
         let mut chunks = metadata(CHUNK_BYTES * 2).chunks();
         assert!(assemble(&chunks[..2]).unwrap().is_none());
         chunks.swap(0, 1);

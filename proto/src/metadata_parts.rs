@@ -1,4 +1,4 @@
-//! Tells what two model cards differ in.
+//! Tells what two sets of model metadata differ in.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
@@ -6,7 +6,7 @@ use prost::Message;
 
 use crate::ModelMetadata;
 
-/// A hash of each part of a card that shapes a request. If cards of one name agree in all, only their weights differ.
+/// A hash of each part of metadata that shapes a request. If cards of one name agree in all, only their weights differ.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MetadataParts([(&'static str, u64); 5]);
 

@@ -36,7 +36,7 @@ fn config() -> Config {
     Config { max_queued_requests: usize::MAX, ..Config::default() }
 }
 
-/// A worker that draws a token for every request in each step.
+/// A worker that samples a token for every request in each step.
 #[derive(Default)]
 struct Batch {
     admits: Vec<(proto::Admit, u32)>,
@@ -47,18 +47,18 @@ struct Batch {
 impl Batch {
     fn step(&mut self) -> proto::Report {
         let mut report = proto::Report { last_change: self.last_change, free_pages: PAGES, ..Default::default() };
-        self.admits.retain_mut(|(admit, drawn)| {
+        self.admits.retain_mut(|(admit, generated)| {
             let request = admit.request.get_or_insert_default();
-            if *drawn == 0 {
+            if *generated == 0 {
                 report.prefixes_added.extend(proto::prefix_hashes(
                     &request.cache_scope,
                     &request.prompt,
                     PAGE as usize,
                 ));
             }
-            let tokens = vec![proto::Token { index: *drawn, id: 50_000, logprob: -1.0, top: Vec::new() }];
-            *drawn += 1;
-            let finish = (*drawn == request.max_tokens).then(|| Finish::new(FinishReason::Length, ""));
+            let tokens = vec![proto::Token { index: *generated, id: 50_000, logprob: -1.0, top: Vec::new() }];
+            *generated += 1;
+            let finish = (*generated == request.max_tokens).then(|| Finish::new(FinishReason::Length, ""));
             let (request_id, attempt, goes_on) = (admit.request_id, admit.attempt, finish.is_none());
             report.updates.push(proto::Update { request_id, attempt, tokens, finish, ..Default::default() });
             goes_on
@@ -109,8 +109,8 @@ impl Bare {
             self.batches[worker as usize].step();
         let updates = updates.iter().map(|update| {
             let outcome = if update.finish.is_some() { Outcome::Ended } else { Outcome::Running };
-            let drawn = vec![update.tokens[0].index];
-            Update { id: update.request_id, attempt: update.attempt, drawn, outcome, content: () }
+            let generated = vec![update.tokens[0].index];
+            Update { id: update.request_id, attempt: update.attempt, generated, outcome, content: () }
         });
         let (free_pages, updates) = (PAGES.into(), updates.collect());
         self.handle(Event::Report(Report {

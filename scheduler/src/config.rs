@@ -1,3 +1,5 @@
+//! The scheduler's limits and timeouts.
+
 use std::time::Duration;
 
 #[derive(Debug, Clone)]
@@ -5,11 +7,11 @@ pub struct Config {
     /// The most new requests that wait for a worker of one model. One more is refused, unless its tenant has less than
     /// an equal share of them.
     pub max_queued_requests: usize,
-    /// The most prompt tokens in a step of any worker. With `None`, each takes as many as it can.
+    /// Chunked prefill: the most prompt tokens in a step of any worker. With `None`, each takes as many as it can.
     pub max_prefill_tokens: Option<u32>,
     /// How long an accepted request waits while no worker could serve it, and how long a lost worker is expected back.
     pub worker_wait: Duration,
-    /// A request fails once this many workers in a row were lost before it got anywhere, the last two with nothing else
+    /// A request fails as poison once this many workers in a row were lost before it got anywhere, the last two with nothing else
     /// to run.
     pub max_lost_workers: u32,
     /// How long the scheduler goes on after `shutdown` while it has requests. The rest move to the next scheduler.

@@ -133,7 +133,7 @@ families! {
 static ROLE: OnceLock<Role> = OnceLock::new();
 static MODELS: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
 
-/// The `model` label for a name on a model metadata, or for "" where the model is not known. Never pass a client's text.
+/// The `model` label for a name on model metadata, or for "" where the model is not known. Never pass a client's text.
 /// The first call for a name starts its series at zero, so call it as soon as the model is known.
 pub fn model(name: &str) -> &'static str {
     let plain = |letter: char| if letter.is_control() || matches!(letter, '"' | '\\') { '_' } else { letter };

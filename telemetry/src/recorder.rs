@@ -43,14 +43,14 @@ pub(crate) fn render() -> String {
 }
 
 /// Gives this process's metrics to a gateway that has it as a [`crate::Sibling`].
-pub fn metrics_service() -> MetricsServer<Own> {
-    MetricsServer::new(Own)
+pub fn metrics_service() -> MetricsServer<MetricsService> {
+    MetricsServer::new(MetricsService)
 }
 
-pub struct Own;
+pub struct MetricsService;
 
 #[tonic::async_trait]
-impl Metrics for Own {
+impl Metrics for MetricsService {
     async fn scrape(&self, _: Request<ScrapeRequest>) -> Result<Response<ScrapeReply>, Status> {
         Ok(Response::new(ScrapeReply { text: render() }))
     }

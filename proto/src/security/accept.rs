@@ -68,14 +68,14 @@ async fn accept(listener: TcpListener, tls: Option<TlsFiles>, server: mpsc::Send
                 }
             }
             accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => match accepted {
-                Ok((socket, from)) => drop(handshakes.spawn(timeout(HANDSHAKE_TIMEOUT, greet(socket, from, tls.clone())))),
+                Ok((socket, from)) => drop(handshakes.spawn(timeout(HANDSHAKE_TIMEOUT, handshake(socket, from, tls.clone())))),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             },
         }
     }
 }
 
-async fn greet(mut socket: TcpStream, address: SocketAddr, tls: Option<TlsFiles>) -> Option<Connection> {
+async fn handshake(mut socket: TcpStream, address: SocketAddr, tls: Option<TlsFiles>) -> Option<Connection> {
     socket.set_nodelay(true).ok()?;
     let mut first = [0];
     socket.peek(&mut first).await.ok()?;

@@ -59,7 +59,7 @@ async fn connect(uri: Uri, tls: Option<TlsFiles>) -> io::Result<TokioIo<Box<dyn 
     let Some(tls) = tls else { return Ok(TokioIo::new(Box::new(socket))) };
     let name = ServerName::try_from(host(&uri).to_owned()).map_err(io::Error::other)?;
     let mut socket = TlsConnector::from(tls.configs().await.client).connect(name, socket).await?;
-    // The server judges our certificate after our side of the handshake is done. Its first bytes are the verdict.
+    // The server judges our certificate after our side of the handshake is done. Its first bytes tell the result.
     socket.fill_buf().await?;
     Ok(TokioIo::new(Box::new(socket)))
 }

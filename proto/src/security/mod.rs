@@ -63,7 +63,7 @@ impl FromStr for ClusterToken {
 
 impl ClusterToken {
     /// The text of a token that nobody can guess.
-    pub fn make_up() -> std::io::Result<String> {
+    pub fn generate() -> std::io::Result<String> {
         let mut bytes = [0; 32];
         tls::provider().secure_random.fill(&mut bytes).map_err(|_| std::io::Error::other("no random numbers"))?;
         Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
@@ -113,8 +113,8 @@ mod tests {
 
     #[test]
     fn a_token_is_checked_and_never_shown() {
-        let text = ClusterToken::make_up().unwrap();
-        assert_ne!(text, ClusterToken::make_up().unwrap());
+        let text = ClusterToken::generate().unwrap();
+        assert_ne!(text, ClusterToken::generate().unwrap());
         let security = Security { token: Some(format!("\u{feff}{text}\r\n").parse().unwrap()), tls: None };
         assert!(!format!("{security:?}").contains(&text));
         let fault = |header: Option<String>| {

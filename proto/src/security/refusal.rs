@@ -72,14 +72,14 @@ pub fn refusal(status: &Status) -> Option<Refusal> {
     let mut causes = successors(status.source(), |&cause| cause.source());
     match causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())? {
         rustls::Error::AlertReceived(alert) => Some(Refusal::OwnCertificate(format!("{alert:?}"))),
-        rustls::Error::InvalidCertificate(why) => Some(Refusal::PeerCertificate(steady(why))),
+        rustls::Error::InvalidCertificate(why) => Some(Refusal::PeerCertificate(without_time(why))),
         rustls::Error::InvalidMessage(_) => Some(Refusal::NoTls),
         _ => None,
     }
 }
 
 /// Leaves out the time of day, which would make every attempt's refusal look new.
-fn steady(why: &rustls::CertificateError) -> String {
+fn without_time(why: &rustls::CertificateError) -> String {
     match why {
         rustls::CertificateError::ExpiredContext { .. } => "it has expired".into(),
         rustls::CertificateError::NotValidYetContext { .. } => "it is not valid yet".into(),

@@ -30,9 +30,9 @@ pub struct TlsError {
 /// A role's certificate and key, and the authorities whose certificates it trusts, all in PEM.
 #[derive(Debug, Clone)]
 pub struct TlsFiles {
-    cert: Source,
-    key: Source,
-    ca: Source,
+    cert: PemFile,
+    key: PemFile,
+    ca: PemFile,
     last: Arc<Mutex<Configs>>,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Configs {
 }
 
 #[derive(Debug, Clone)]
-struct Source {
+struct PemFile {
     flag: &'static str,
     path: PathBuf,
 }
@@ -57,7 +57,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
 impl TlsFiles {
     pub fn open(cert: &Path, key: &Path, ca: &Path) -> Result<Self, TlsError> {
         let [cert, key, ca] = [("--tls-cert", cert), ("--tls-key", key), ("--tls-ca", ca)]
-            .map(|(flag, path)| Source { flag, path: path.into() });
+            .map(|(flag, path)| PemFile { flag, path: path.into() });
         let last = Arc::new(Mutex::new(load(&cert, &key, &ca)?));
         Ok(Self { cert, key, ca, last })
     }
@@ -79,7 +79,7 @@ impl TlsFiles {
     }
 }
 
-fn load(cert: &Source, key: &Source, ca: &Source) -> Result<Configs, TlsError> {
+fn load(cert: &PemFile, key: &PemFile, ca: &PemFile) -> Result<Configs, TlsError> {
     let chain = cert.certificates()?;
     let secret = PrivateKeyDer::from_pem_slice(&key.read()?);
     let secret = secret.map_err(|_| key.fault("it holds no unencrypted private key in PEM form"))?;
@@ -108,7 +108,7 @@ fn load(cert: &Source, key: &Source, ca: &Source) -> Result<Configs, TlsError> {
     Ok(Configs { client: client.into(), server: server.into(), stale: None })
 }
 
-impl Source {
+impl PemFile {
     fn fault(&self, why: impl Display) -> TlsError {
         TlsError { flag: self.flag, path: self.path.clone(), why: why.to_string() }
     }

@@ -1,17 +1,17 @@
-//! Who has which stage of each group, and what the stages add up to.
+//! Pipeline-parallel groups: which worker has each stage, and the condition of the group as one replica.
 
 use std::collections::BTreeMap;
 
-use super::{Condition, Place, Serving, WorkerId};
+use super::{Condition, Serving, StagePosition, WorkerId};
 
 /// The claims on each group, oldest first. The oldest sets the number of stages, and a stage goes to the oldest that
 /// claims it, so a worker with wrong flags cannot break a group that serves.
 #[derive(Debug, Default)]
-pub struct Groups(BTreeMap<String, Vec<(WorkerId, Place)>>);
+pub struct Groups(BTreeMap<String, Vec<(WorkerId, StagePosition)>>);
 
 impl Groups {
-    pub fn claim(&mut self, id: WorkerId, place: Place) {
-        self.0.entry(place.group.clone()).or_default().push((id, place));
+    pub fn claim(&mut self, id: WorkerId, position: StagePosition) {
+        self.0.entry(position.group.clone()).or_default().push((id, position));
     }
 
     pub fn withdraw(&mut self, id: WorkerId, group: &str) {
@@ -30,8 +30,8 @@ impl Groups {
     /// The worker at each stage. Empty if the group has none at all.
     pub fn stages(&self, group: &str) -> Vec<Option<WorkerId>> {
         let claims = self.0.get(group).map_or(&[][..], Vec::as_slice);
-        let count = claims.first().map_or(0, |(_, place)| place.count);
-        let holder = |index| claims.iter().find(|(_, place)| (place.index, place.count) == (index, count));
+        let count = claims.first().map_or(0, |(_, position)| position.count);
+        let holder = |index| claims.iter().find(|(_, position)| (position.index, position.count) == (index, count));
         (0..count).map(|index| holder(index).map(|&(id, _)| id)).collect()
     }
 }
@@ -41,7 +41,7 @@ pub fn combine(stages: &[Condition]) -> (Condition, bool) {
     let Some((&Condition::Serving(mut serving), later)) = stages.split_first() else { return (unready(stages), false) };
     let mut held = false;
     for stage in later {
-        let &Condition::Assisting { degraded, draining } = stage else { return (unready(stages), false) };
+        let &Condition::LaterStage { degraded, draining } = stage else { return (unready(stages), false) };
         (serving, held) = (Serving { degraded: serving.degraded || degraded, ..serving }, held || draining);
     }
     (Condition::Serving(serving), held)

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Rises with time of arrival.
 pub type RequestId = u64;
 pub type WorkerId = u64;
-/// Stands for one model metadata. Workers with different cards share nothing.
+/// Stands for one digest of model metadata. Workers with different metadata share nothing.
 pub type ModelId = u64;
 pub type TenantId = u64;
 
@@ -52,7 +52,7 @@ pub enum Condition {
     Loading,
     Serving(Serving),
     /// A later stage of a group, which is ready for what the first passes on.
-    Assisting {
+    LaterStage {
         degraded: bool,
         draining: bool,
     },
@@ -61,7 +61,7 @@ pub enum Condition {
 
 /// A worker's place among those that split a model by layers.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Place {
+pub struct StagePosition {
     pub group: String,
     /// Below `count`.
     pub index: usize,
@@ -82,10 +82,10 @@ pub enum Event<P> {
     Cancel(ModelId, RequestId),
     Worker(WorkerId, Condition),
     /// The place that a worker claims until it is next absent. It comes before its condition.
-    Placed(WorkerId, Place),
+    ClaimStage(WorkerId, StagePosition),
     /// An absent worker is no longer expected.
     ForgetWorker(WorkerId),
-    /// Whether another card has taken the model's name, so that no worker with this one is expected.
+    /// Whether other metadata has taken the model's name, so that no worker with this model's is expected.
     Replaced(ModelId, bool),
     /// The model has no workers and no requests.
     ForgetModel(ModelId),
@@ -121,8 +121,8 @@ pub struct Report<P> {
 pub struct Update<P> {
     pub id: RequestId,
     pub attempt: u32,
-    /// The indices of the tokens drawn.
-    pub drawn: Vec<u32>,
+    /// The indices of the tokens generated.
+    pub generated: Vec<u32>,
     pub outcome: Outcome,
     pub content: P,
 }
@@ -163,9 +163,14 @@ pub enum Cause {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
-    Admit { id: RequestId, attempt: u32, rank: u64 },
+    Admit {
+        id: RequestId,
+        attempt: u32,
+        rank: u64,
+    },
     Cancel(RequestId),
     Preempt(RequestId),
+    /// The token budget of chunked prefill.
     Budget(u32),
     Drain,
 }
@@ -178,18 +183,18 @@ pub enum Failure {
     },
     /// Every worker says that it cannot serve.
     Unavailable,
-    /// The card that the request was made for has no worker left, and another has its name.
+    /// The metadata that the request was made for has no worker left, and other metadata has its name.
     Replaced,
     /// No worker came back within the wait.
     TimedOut,
     LostWorkers(u32),
-    /// A worker skipped or repeated a token, or drew too many.
+    /// A worker skipped or repeated a token, or generated too many.
     OutOfOrder,
 }
 
-/// A model's figures.
+/// A model's queue and batch sizes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct Stats {
     pub queued: usize,
     pub running: usize,
     /// The longest request that a worker takes, or the last such length while none takes any.

@@ -2,17 +2,17 @@
 //!
 //! Invariants:
 //! - A request that is not cancelled ends with exactly one command, and nothing follows it.
-//! - A request runs only on workers of its own model, and only its current attempt is heard.
-//! - A request that lacks room has a worker kept for it, so none starves.
-//! - No tenant waits out another's reply for a slot or for pages, and a request advances in each of its turns.
+//! - A request runs only on workers of its own model, and only reports of its current attempt count.
+//! - A request that lacks room has a worker reserved for it, so none starves.
+//! - No tenant waits out another's reply for a slot or for pages, and a request advances in each of its time slices.
 //! - A group runs requests only while it has every stage, and is one replica: its first stage stands for it.
 //! - A report that only brings tokens touches its own worker and requests, and nothing else.
 
-mod fleet;
 mod groups;
 mod messages;
 mod pool;
 mod queue;
+mod replica_set;
 mod request;
 #[cfg(test)]
 mod simulation;
@@ -27,19 +27,19 @@ use std::{
 
 use groups::Groups;
 pub use messages::*;
-use pool::{Pool, Rules};
+use pool::{Limits, Pool};
 
 use crate::Config;
 
-/// A worker in any condition. One that serves also has an account in its model's pool.
+/// A worker in any condition. One that serves also has an entry in its model's pool.
 #[derive(Debug, Default)]
 struct Member {
-    /// As it says itself.
+    /// As it reports itself.
     own: Condition,
     /// As a replica, which for a stage depends on its group.
     condition: Condition,
     /// What it claims, or claimed last.
-    place: Option<Place>,
+    position: Option<StagePosition>,
     /// What it served last, and is expected to serve again.
     model: Option<ModelId>,
     /// The number of the last change on its stream, as of when it last left a pool.
@@ -51,7 +51,7 @@ struct Member {
 
 #[derive(Debug)]
 pub struct Core {
-    rules: Rules,
+    limits: Limits,
     now: Duration,
     members: HashMap<WorkerId, Member>,
     pools: BTreeMap<ModelId, Pool>,
@@ -64,9 +64,9 @@ pub struct Core {
 impl Core {
     pub fn new(config: &Config) -> Self {
         let &Config { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers, .. } = config;
-        let rules = Rules { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers };
+        let limits = Limits { max_queued_requests, max_prefill_tokens, worker_wait, max_lost_workers };
         let (members, pools, groups, leaving) = Default::default();
-        Self { rules, now: Duration::ZERO, members, pools, groups, leaving, joins: 0 }
+        Self { limits, now: Duration::ZERO, members, pools, groups, leaving, joins: 0 }
     }
 
     pub fn handle<P>(&mut self, event: Event<P>) -> Vec<Command<P>> {
@@ -75,25 +75,25 @@ impl Core {
             Event::Submit(submission) => {
                 if !self.pools.contains_key(&submission.model) {
                     self.pool(submission.model);
-                    self.review(&mut out);
+                    self.reevaluate(&mut out);
                 }
                 self.pool(submission.model).submit(submission, &mut out);
             }
             Event::Cancel(model, id) => self.pool(model).cancel(id, &mut out),
             Event::Worker(id, condition) => self.set_condition(id, condition, &mut out),
-            Event::Placed(id, place) => {
+            Event::ClaimStage(id, position) => {
                 self.set_condition(id, Condition::Absent, &mut out);
-                self.members.entry(id).or_default().place = Some(place.clone());
-                self.groups.claim(id, place);
+                self.members.entry(id).or_default().position = Some(position.clone());
+                self.groups.claim(id, position);
             }
             Event::ForgetWorker(id) => {
                 self.set_condition(id, Condition::Absent, &mut out);
                 self.members.remove(&id);
-                self.review(&mut out);
+                self.reevaluate(&mut out);
             }
             Event::Replaced(model, replaced) => {
                 self.pool(model).replaced = replaced;
-                self.review(&mut out);
+                self.reevaluate(&mut out);
             }
             Event::ForgetModel(model) => drop(self.pools.remove(&model)),
             Event::Report(report) => {
@@ -115,18 +115,19 @@ impl Core {
         self.groups.stages(group)
     }
 
-    pub fn census(&self, model: ModelId) -> Census {
-        self.pools.get(&model).map(Pool::census).unwrap_or_default()
+    pub fn stats(&self, model: ModelId) -> Stats {
+        self.pools.get(&model).map(Pool::stats).unwrap_or_default()
     }
 
     /// A worker's active requests and free pages.
     pub fn load(&self, id: WorkerId) -> (usize, u64) {
         let pool = self.members.get(&id).and_then(|member| self.pools.get(&member.model?));
-        pool.and_then(|pool| pool.fleet.get(id)).map_or((0, 0), |worker| (worker.requests().len(), worker.free_pages))
+        pool.and_then(|pool| pool.replicas.get(id))
+            .map_or((0, 0), |worker| (worker.requests().len(), worker.free_pages))
     }
 
     fn pool(&mut self, model: ModelId) -> &mut Pool {
-        self.pools.entry(model).or_insert_with(|| Pool::new(self.rules, self.now))
+        self.pools.entry(model).or_insert_with(|| Pool::new(self.limits, self.now))
     }
 
     fn set_condition<P>(&mut self, id: WorkerId, own: Condition, out: &mut Vec<Command<P>>) {
@@ -138,7 +139,7 @@ impl Core {
             member.lost = Some(self.joins);
         }
         let drains = |condition| match condition {
-            Condition::Serving(Serving { draining, .. }) | Condition::Assisting { draining, .. } => draining,
+            Condition::Serving(Serving { draining, .. }) | Condition::LaterStage { draining, .. } => draining,
             _ => false,
         };
         if !drains(own) {
@@ -147,17 +148,17 @@ impl Core {
             self.leaving.insert(id);
         }
         member.own = own;
-        let group = member.place.as_ref().map(|place| place.group.clone());
+        let group = member.position.as_ref().map(|position| position.group.clone());
         if own == Condition::Absent {
             group.iter().for_each(|group| self.groups.withdraw(id, group));
         }
         if !group.as_ref().is_some_and(|group| self.groups.claimants(group).contains(&id)) {
             // A stage that was lost may come back as a whole worker.
-            member.place.take_if(|_| own != Condition::Absent);
-            self.stand(id, own, false, out);
+            member.position.take_if(|_| own != Condition::Absent);
+            self.set_replica_condition(id, own, false, out);
         }
         group.iter().for_each(|group| self.regroup(group, out));
-        self.review(out);
+        self.reevaluate(out);
     }
 
     fn regroup<P>(&mut self, group: &str, out: &mut Vec<Command<P>>) {
@@ -166,15 +167,15 @@ impl Core {
         let (condition, held) = groups::combine(&stages.iter().map(own).collect::<Vec<_>>());
         for id in self.groups.claimants(group) {
             match stages.iter().position(|&stage| stage == Some(id)) {
-                Some(0) => self.stand(id, condition, held, out),
-                Some(_) => self.stand(id, self.members[&id].own, false, out),
-                None => self.stand(id, Condition::Unavailable, false, out),
+                Some(0) => self.set_replica_condition(id, condition, held, out),
+                Some(_) => self.set_replica_condition(id, self.members[&id].own, false, out),
+                None => self.set_replica_condition(id, Condition::Unavailable, false, out),
             }
         }
     }
 
     /// Gives a worker its condition as a replica.
-    fn stand<P>(&mut self, id: WorkerId, condition: Condition, held: bool, out: &mut Vec<Command<P>>) {
+    fn set_replica_condition<P>(&mut self, id: WorkerId, condition: Condition, held: bool, out: &mut Vec<Command<P>>) {
         let serving = if let Condition::Serving(serving) = condition { Some(serving) } else { None };
         let mut member = self.members.remove(&id).unwrap_or_default();
         if let Some(old) = member.model.filter(|&old| serving.is_none_or(|serving| serving.model != old)) {
@@ -184,7 +185,7 @@ impl Core {
         }
         if let Some(serving) = serving {
             member.model = Some(serving.model);
-            self.pool(serving.model).enlist(id, serving, held, member.last_change, out);
+            self.pool(serving.model).register(id, serving, held, member.last_change, out);
         }
         // Changes are numbered for each stream.
         let last_change = if condition == Condition::Absent { 0 } else { member.last_change };
@@ -194,7 +195,8 @@ impl Core {
     /// Lets a stage that drains go, once its group runs nothing. A replica that serves is told by its pool.
     fn release_stages<P>(&mut self, out: &mut Vec<Command<P>>) {
         let is_needed = |id: &WorkerId| {
-            let stages = self.members[id].place.as_ref().map_or(Vec::new(), |place| self.groups.stages(&place.group));
+            let stages =
+                self.members[id].position.as_ref().map_or(Vec::new(), |position| self.groups.stages(&position.group));
             stages.get(1..).is_some_and(|later| later.contains(&Some(*id)))
                 && stages[0].is_some_and(|first| self.load(first).0 > 0)
         };
@@ -209,18 +211,19 @@ impl Core {
     }
 
     /// Tells each pool whether all the workers that might be its own say that they cannot serve.
-    fn review<P>(&mut self, out: &mut Vec<Command<P>>) {
+    fn reevaluate<P>(&mut self, out: &mut Vec<Command<P>>) {
         for (&model, pool) in &mut self.pools {
-            let replicas = self.members.values().filter(|member| member.place.as_ref().is_none_or(|it| it.index == 0));
+            let replicas =
+                self.members.values().filter(|member| member.position.as_ref().is_none_or(|it| it.index == 0));
             let own = Vec::from_iter(replicas.filter(|member| member.model.is_none_or(|own| own == model)));
-            pool.review(is_hopeless(&own), out);
+            pool.reevaluate(are_all_unavailable(&own), out);
         }
     }
 }
 
 /// Whether none of these workers is worth waiting for. One that was lost is, until another has joined in its place: a
 /// worker may come back under a new id.
-fn is_hopeless(members: &[&Member]) -> bool {
+fn are_all_unavailable(members: &[&Member]) -> bool {
     let is_unavailable = |member: &&&Member| member.condition == Condition::Unavailable;
     let Some(newest) = members.iter().filter(is_unavailable).map(|member| member.joined).max() else { return false };
     members.iter().all(|member| match member.condition {

@@ -1,4 +1,4 @@
-//! The scheduler's account of one serving worker: what it runs, and how much room it has left.
+//! The scheduler's view of one serving worker: its running batch, its free slots and its free KV pages.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,31 +11,31 @@ const MAX_ESCALATIONS: u32 = 3;
 
 /// What a running request costs its worker, or all of them together.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-struct Seat {
+struct Slot {
     /// Its next page, if it may need one, so that an admission is not undone by the very next step.
     growth: u64,
     /// The pages that it would hold at `max_tokens`.
-    most_pages: u64,
-    unread: u64,
+    max_pages: u64,
+    pending_prefill: u64,
     suspects: u64,
 }
 
-impl Seat {
+impl Slot {
     fn replace(&mut self, old: Self, new: Self) {
         self.growth = self.growth + new.growth - old.growth;
-        self.most_pages = self.most_pages + new.most_pages - old.most_pages;
-        self.unread = self.unread + new.unread - old.unread;
+        self.max_pages = self.max_pages + new.max_pages - old.max_pages;
+        self.pending_prefill = self.pending_prefill + new.pending_prefill - old.pending_prefill;
         self.suspects = self.suspects + new.suspects - old.suspects;
     }
 }
 
 /// Orders workers from the best to the worst for a request that none has cached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Merit {
+pub struct RoutingScore {
     pub degraded: bool,
     /// In tokens.
     pub load: u64,
-    /// Equals take turns, which spreads conversations over their caches.
+    /// Equals go round-robin, which spreads conversations over their caches.
     last_turn: u64,
     pub worker: WorkerId,
 }
@@ -46,8 +46,8 @@ pub struct Worker {
     pub serving: Serving,
     /// A later stage of its group drains.
     pub held: bool,
-    seats: BTreeMap<RequestId, Seat>,
-    total: Seat,
+    slots: BTreeMap<RequestId, Slot>,
+    total: Slot,
     pub last_change: u64,
     last_turn: u64,
     /// As last reported.
@@ -62,8 +62,8 @@ impl Worker {
             id,
             serving,
             held: false,
-            seats: BTreeMap::new(),
-            total: Seat::default(),
+            slots: BTreeMap::new(),
+            total: Slot::default(),
             last_change,
             last_turn: 0,
             free_pages: serving.capacity.pages,
@@ -72,7 +72,7 @@ impl Worker {
     }
 
     pub fn requests(&self) -> impl ExactSizeIterator<Item = RequestId> {
-        self.seats.keys().copied()
+        self.slots.keys().copied()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -84,24 +84,20 @@ impl Worker {
         if self.is_closed() { 0 } else { self.serving.capacity.max_model_len }
     }
 
-    /// `None` unless it has a seat for one more request.
-    pub fn vacancy(&self) -> Option<Merit> {
+    /// `None` unless it has a free slot for one more request.
+    pub fn score_if_free(&self) -> Option<RoutingScore> {
         let Serving { capacity, degraded, .. } = self.serving;
-        let load = self.seats.len() as u64 * REQUEST_WEIGHT + self.total.unread;
-        (!self.is_closed() && self.seats.len() < capacity.max_running && self.total.suspects == 0).then_some(Merit {
-            degraded,
-            load,
-            last_turn: self.last_turn,
-            worker: self.id,
-        })
+        let load = self.slots.len() as u64 * REQUEST_WEIGHT + self.total.pending_prefill;
+        (!self.is_closed() && self.slots.len() < capacity.max_running && self.total.suspects == 0)
+            .then_some(RoutingScore { degraded, load, last_turn: self.last_turn, worker: self.id })
     }
 
     pub fn has_room(&self, request: &Request) -> bool {
-        if self.vacancy().is_none() || request.lengths.longest() > self.limit() {
+        if self.score_if_free().is_none() || request.lengths.longest() > self.limit() {
             return false;
         }
-        if self.seats.is_empty() || request.is_suspect() {
-            return self.seats.is_empty();
+        if self.slots.is_empty() || request.is_suspect() {
+            return self.slots.is_empty();
         }
         self.shortfall(request) == 0
     }
@@ -114,16 +110,16 @@ impl Worker {
 
     /// The pages for a request's tokens, and for its next ones.
     pub fn pages_held(&self, request: &Request) -> u64 {
-        self.pages(request.lengths.known()) + self.seat(request).growth
+        self.pages(request.lengths.known()) + self.slot(request).growth
     }
 
     /// The free pages that a waiting request asks for.
     pub fn pages_wanted(&self, request: &Request) -> u64 {
-        let seat = self.seat(request);
+        let slot = self.slot(request);
         // One that was evicted comes back only when the whole batch can grow for a while, or else it would be again.
-        let may_run_out = self.total.most_pages + seat.most_pages > self.serving.capacity.pages;
+        let may_run_out = self.total.max_pages + slot.max_pages > self.serving.capacity.pages;
         let spare = match request.evictions.min(MAX_ESCALATIONS) {
-            escalations @ 1.. if may_run_out => (self.seats.len() as u64 + 1) * 4u64.pow(escalations),
+            escalations @ 1.. if may_run_out => (self.slots.len() as u64 + 1) * 4u64.pow(escalations),
             _ => 0,
         };
         self.pages_held(request) + spare
@@ -144,12 +140,12 @@ impl Worker {
     }
 
     pub fn track(&mut self, request: &Request) {
-        let seat = self.seat(request);
-        self.total.replace(self.seats.insert(request.id, seat).unwrap_or_default(), seat);
+        let slot = self.slot(request);
+        self.total.replace(self.slots.insert(request.id, slot).unwrap_or_default(), slot);
     }
 
     pub fn release(&mut self, id: RequestId) {
-        self.total.replace(self.seats.remove(&id).unwrap_or_default(), Seat::default());
+        self.total.replace(self.slots.remove(&id).unwrap_or_default(), Slot::default());
     }
 
     pub fn confirm(&mut self, last_change: u64, free_pages: u64) {
@@ -161,16 +157,16 @@ impl Worker {
         tokens.div_ceil(self.serving.capacity.page_tokens)
     }
 
-    fn seat(&self, request: &Request) -> Seat {
-        let most_pages = self.pages(request.lengths.longest());
-        let growth = u64::from(self.pages(request.lengths.known()) < most_pages);
-        Seat { growth, most_pages, unread: request.unread, suspects: u64::from(request.is_suspect()) }
+    fn slot(&self, request: &Request) -> Slot {
+        let max_pages = self.pages(request.lengths.longest());
+        let growth = u64::from(self.pages(request.lengths.known()) < max_pages);
+        Slot { growth, max_pages, pending_prefill: request.pending_prefill, suspects: u64::from(request.is_suspect()) }
     }
 
     /// Whether every page is free, and nothing is promised.
     #[cfg(test)]
     pub fn is_clean(&self) -> bool {
-        let idle = self.seats.is_empty() && self.unconfirmed.is_empty() && self.total == Seat::default();
+        let idle = self.slots.is_empty() && self.unconfirmed.is_empty() && self.total == Slot::default();
         idle && self.free_pages == self.serving.capacity.pages
     }
 }

@@ -77,14 +77,14 @@ async fn a_lost_stage_is_remembered_for_as_long_as_its_group_lacks_it() {
         let config = spillway_scheduler::Config { worker_wait: std::time::Duration::ZERO, ..Default::default() };
         let channel = start_with(config, std::future::pending());
         let mut group = Vec::from(whole_group(&channel).await);
-        let misfit = stage(&channel, "x", 2, 3).await;
+        let invalid = stage(&channel, "x", 2, 3).await;
         state_when(&channel, |state| state.workers.len() == 3).await;
 
         drop(group.remove(lost));
         state_when(&channel, |state| state.groups[0].workers[lost].is_empty()).await;
-        drop(misfit);
-        let is_misfit = |worker: &proto::WorkerState| worker.status.as_ref().unwrap().id == "x";
-        let state = state_when(&channel, |state| !state.workers.iter().any(is_misfit)).await;
+        drop(invalid);
+        let is_invalid = |worker: &proto::WorkerState| worker.status.as_ref().unwrap().id == "x";
+        let state = state_when(&channel, |state| !state.workers.iter().any(is_invalid)).await;
         assert_eq!((state.health(), state.workers.len()), (Health::Unavailable, 2), "{}", state.reason);
         assert!(state.reason.contains(&format!("({}) is missing: the worker was lost", ["a", "b"][lost])));
 
@@ -140,7 +140,7 @@ async fn a_stage_that_returns_with_another_count_is_named_as_the_cause() {
     let channel = start();
     let [mut first, last] = whole_group(&channel).await;
     drop(last);
-    let _misfit = stage(&channel, "b", 1, 3).await;
+    let _invalid = stage(&channel, "b", 1, 3).await;
     let reason = "stage 2 of 2 of g is missing: b takes g to have 3 stages, but it has 2";
     let state = state_when(&channel, |state| state.reason == reason).await;
     assert_eq!((state.health(), state.groups[0].health()), (Health::Unavailable, Health::Unavailable));

@@ -231,7 +231,7 @@ async fn requests_with_no_work_or_no_chance_end_at_once() {
 }
 
 #[tokio::test]
-async fn a_reader_that_falls_far_behind_frees_its_worker_and_keeps_what_was_drawn() {
+async fn a_reader_that_falls_far_behind_frees_its_worker_and_keeps_what_was_generated() {
     let channel = start();
     let mut worker = Worker::serving(&channel).await;
     let (_, events) = generate(&channel, request(500_000)).await;
@@ -244,7 +244,9 @@ async fn a_reader_that_falls_far_behind_frees_its_worker_and_keeps_what_was_draw
     let events: Vec<_> = events.map(Result::unwrap).collect().await;
     assert!(events.iter().all(|event| event.finish.is_none()));
     let tokens: Vec<_> = events.into_iter().flat_map(|event| event.tokens).collect();
-    assert!((1..150_000).contains(&tokens.len()) && tokens.iter().zip(0..).all(|(drawn, at)| *drawn == token(at)));
+    assert!(
+        (1..150_000).contains(&tokens.len()) && tokens.iter().zip(0..).all(|(generated, at)| *generated == token(at))
+    );
 }
 
 #[tokio::test]

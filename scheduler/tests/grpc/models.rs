@@ -6,7 +6,7 @@ fn metadata(name: &str, template: &str) -> proto::ModelMetadata {
     proto::ModelMetadata { name: name.into(), chat_template: Some(template.into()), ..Default::default() }
 }
 
-/// As a gateway that has the card would ask.
+/// As a gateway that has the metadata would ask.
 fn asking_for(metadata: &proto::ModelMetadata, request: proto::Request) -> proto::GenerateRequest {
     let (model, metadata_digest) = (metadata.name.clone(), metadata.chunks().remove(0).digest);
     proto::GenerateRequest { request: Some(request), model, metadata_digest, ..Default::default() }
@@ -19,7 +19,7 @@ fn refusal(event: proto::Event) -> String {
 }
 
 #[tokio::test]
-async fn each_model_has_its_own_card_workers_and_health() {
+async fn each_model_has_its_own_metadata_workers_and_health() {
     let channel = start();
     let large = proto::ModelMetadata { tokenizer_json: vec![7; 5 << 20], ..metadata("b", "") };
     let mut second = Worker::attach(&channel, "x", &large).await;
@@ -52,7 +52,7 @@ async fn each_model_has_its_own_card_workers_and_health() {
 }
 
 #[tokio::test]
-async fn a_second_card_gets_the_name_when_the_first_has_no_worker_and_never_gets_its_requests() {
+async fn a_second_model_gets_the_name_when_the_first_has_no_worker_and_never_gets_its_requests() {
     let channel = start();
     let (old, new) = (metadata("m", "old"), metadata("m", "new"));
     let mut first = Worker::attach(&channel, "a", &old).await;
@@ -73,7 +73,7 @@ async fn a_second_card_gets_the_name_when_the_first_has_no_worker_and_never_gets
 }
 
 #[tokio::test]
-async fn requests_wait_on_a_new_scheduler_for_a_worker_with_their_card() {
+async fn requests_wait_on_a_new_scheduler_for_a_worker_with_their_metadata() {
     let channel = start();
     let wanted = metadata("m", "");
     let (queued, _stream) = call(&channel, asking_for(&wanted, request(1))).await;

@@ -14,7 +14,7 @@ const SIGNALS: [(c_int, &str); 5] = [
     (libc::SIGABRT, "SIGABRT"),
 ];
 /// How long a crash is held at most, in hundredths of a second. It may have left a lock that the other thread needs.
-const LONGEST_HOLD: usize = 3000;
+const MAX_HOLD: usize = 3000;
 
 static HELD: AtomicI32 = AtomicI32::new(0);
 
@@ -51,7 +51,7 @@ extern "C" fn hold(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // A signal that another process sent says nothing about this one's code.
         if (*info).si_code > 0 || (*info).si_pid() == libc::getpid() {
             HELD.store(signal, SeqCst);
-            for _ in (0..LONGEST_HOLD).take_while(|_| HELD.load(SeqCst) != 0) {
+            for _ in (0..MAX_HOLD).take_while(|_| HELD.load(SeqCst) != 0) {
                 libc::poll(ptr::null_mut(), 0, 10);
             }
         }
@@ -77,9 +77,9 @@ pub fn close_files_on_exec() {
 
 /// The signal that [`super::die_with_parent`] set up. Each thread has its own, and `exec` keeps only its caller's.
 #[derive(Clone, Copy)]
-pub struct ParentBond(c_int);
+pub struct ParentDeathSignal(c_int);
 
-impl ParentBond {
+impl ParentDeathSignal {
     pub fn of_this_thread() -> Self {
         let mut signal = 0;
         #[cfg(target_os = "linux")]
@@ -90,7 +90,7 @@ impl ParentBond {
         Self(signal)
     }
 
-    pub fn adopt(self) {
+    pub fn apply(self) {
         #[cfg(target_os = "linux")]
         // SAFETY: this form of `prctl` takes only integers.
         unsafe {

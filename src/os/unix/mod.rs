@@ -14,7 +14,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-pub use crash::{ParentBond, close_files_on_exec, exit_at_once, held_crash, hold_crashes, release_crash};
+pub use crash::{ParentDeathSignal, close_files_on_exec, exit_at_once, held_crash, hold_crashes, release_crash};
 
 /// Completes on SIGTERM or Ctrl-C. They are caught from this call on, not from the first poll.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send + 'static> {
@@ -67,7 +67,7 @@ pub fn release() -> Option<String> {
 }
 
 /// Keeps the process on these hardware threads. Call it before any other thread starts, as they inherit them.
-pub fn confine(cpus: &[usize]) {
+pub fn set_cpu_affinity(cpus: &[usize]) {
     spillway_kernels::device_query::pin(cpus);
 }
 

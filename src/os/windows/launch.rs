@@ -28,7 +28,7 @@ use windows_sys::Win32::{
 use super::{owned, succeeded};
 
 /// What lets one process open another's socket.
-const TICKET: usize = size_of::<WSAPROTOCOL_INFOW>();
+const PROTOCOL_INFO_BYTES: usize = size_of::<WSAPROTOCOL_INFOW>();
 
 /// Runs a command any number of times. Each run takes the socket with [`inherited_listener`].
 pub struct Launcher {
@@ -81,26 +81,26 @@ pub fn end_children_with_this_process() -> io::Result<()> {
 
 /// Shares the socket with a process, through the pipe that is its standard input.
 pub fn send_listener(listener: &TcpListener, pid: u32, mut input: impl Write) -> io::Result<()> {
-    let mut ticket = WSAPROTOCOL_INFOW::default();
+    let mut info = WSAPROTOCOL_INFOW::default();
     // SAFETY: the socket is open, and the pointer is to a local.
-    if unsafe { WSADuplicateSocketW(listener.as_raw_socket() as _, pid, &mut ticket) } != 0 {
+    if unsafe { WSADuplicateSocketW(listener.as_raw_socket() as _, pid, &mut info) } != 0 {
         return Err(io::Error::last_os_error());
     }
     // SAFETY: the struct is integers with no padding between them.
-    input.write_all(unsafe { slice::from_raw_parts((&raw const ticket).cast(), TICKET) })
+    input.write_all(unsafe { slice::from_raw_parts((&raw const info).cast(), PROTOCOL_INFO_BYTES) })
 }
 
 pub fn inherited_listener() -> io::Result<TcpListener> {
-    let mut bytes = [0; TICKET];
+    let mut bytes = [0; PROTOCOL_INFO_BYTES];
     if io::stdin().is_terminal() {
         return Err(io::Error::other("standard input is a console"));
     }
     io::stdin().read_exact(&mut bytes)?;
-    // SAFETY: any bytes make a ticket, which Windows checks. The pointers are to locals, and the socket is new.
+    // SAFETY: any bytes make a protocol info, which Windows checks. The pointers are to locals, and the socket is new.
     let listener = unsafe {
         WSAStartup(0x202, &mut mem::zeroed());
-        let (ticket, any) = (ptr::read_unaligned(bytes.as_ptr().cast()), FROM_PROTOCOL_INFO);
-        match WSASocketW(any, any, any, &ticket, 0, WSA_FLAG_OVERLAPPED | WSA_FLAG_NO_HANDLE_INHERIT) {
+        let (info, any) = (ptr::read_unaligned(bytes.as_ptr().cast()), FROM_PROTOCOL_INFO);
+        match WSASocketW(any, any, any, &info, 0, WSA_FLAG_OVERLAPPED | WSA_FLAG_NO_HANDLE_INHERIT) {
             INVALID_SOCKET => return Err(io::Error::last_os_error()),
             socket => TcpListener::from_raw_socket(socket as _),
         }

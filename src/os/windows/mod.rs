@@ -36,7 +36,7 @@ pub fn release() -> Option<String> {
 }
 
 /// Keeps the process on these hardware threads. Where the system declines, it stays free.
-pub fn confine(cpus: &[usize]) {
+pub fn set_cpu_affinity(cpus: &[usize]) {
     let mask = cpus.iter().filter(|&&cpu| cpu < usize::BITS as usize).fold(0, |mask, cpu| mask | 1 << cpu);
     // SAFETY: the call takes no pointers.
     unsafe { SetProcessAffinityMask(GetCurrentProcess(), mask) };

@@ -22,7 +22,7 @@ use windows_sys::Win32::{
 use super::{owned, succeeded};
 
 /// The id of the process in whose place this one listens.
-const VARIABLE: &str = "SPILLWAY_STANDS_FOR";
+const VARIABLE: &str = "SPILLWAY_STOP_EVENT_PID";
 
 fn name(pid: u32) -> Vec<u16> {
     format!("Local\\spillway-stop-{pid}\0").encode_utf16().collect()

@@ -128,7 +128,7 @@ def test_every_variable_that_the_project_reads_or_documents_is_known():
     names |= {
         name for file in sources for name in re.findall(r'= "(SPILLWAY_\w+)";', file.read_text()) if name[-1] != "_"
     }
-    assert {"SPILLWAY_BIN", "SPILLWAY_NVRTC", "SPILLWAY_KEEPER"} <= names
+    assert {"SPILLWAY_BIN", "SPILLWAY_NVRTC", "SPILLWAY_PARENT_PIPE"} <= names
     # Variables are checked before repeats. The values of those that this command reads would be parsed first.
     own = set(re.findall(r"SPILLWAY_\w+", run("convert", "--help").stdout))
     done = run("convert", "--model=A", "--model=B", "--format=f16", "--dry-run", env=dict.fromkeys(names - own, "1"))

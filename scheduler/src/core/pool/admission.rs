@@ -1,99 +1,105 @@
-//! Which waiting requests start.
+//! Admission control: which waiting requests join a running batch.
 //!
-//! A request for which no worker has room gets one worker kept for it. Those behind it may start on the others. While
-//! it asks for more than its tenant's share, the worker is kept only from that tenant's other requests.
+//! A request is admitted once a worker has a free slot, and KV pages for the tokens that it has so far. If no worker
+//! has the pages, one is reserved for it, so that it cannot starve, and those behind it may start on the others. While
+//! it asks for more than its tenant's fair share, the reservation holds only against that tenant's other requests.
 
 use super::Pool;
-use crate::core::{Command, TenantId, WorkerId, queue::Ticket};
+use crate::core::{Command, TenantId, WorkerId, queue::QueueEntry};
 
-/// The line stops at this many requests that lack room: a tenant's own line, or all if they are exclusive.
+/// Head-of-line blocking starts at this many requests that lack pages: for their tenant, or for all if they are
+/// exclusive.
 pub const MAX_BLOCKED: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Blocked {
-    pub ticket: Ticket,
-    /// `None` if no worker with a free seat could hold it.
-    pub kept: Option<WorkerId>,
+    pub entry: QueueEntry,
+    /// `None` if no worker with a free slot could hold it.
+    pub reserved: Option<WorkerId>,
     /// Other tenants must leave that worker alone too.
     exclusive: bool,
 }
 
 impl Pool {
-    /// Goes through the line, until it ends or nothing more could start.
+    /// Scans the waiting queue, until it ends or nothing more could start.
     pub(super) fn admit<P>(&mut self, out: &mut Vec<Command<P>>) {
         self.rounds += 1;
         self.blocked.clear();
         let mut stopped: Vec<TenantId> = Vec::new();
-        while self.in_the_way_of(None).count() < MAX_BLOCKED {
-            let is_next = |ticket: &Ticket| self.blocked.iter().all(|blocked| blocked.ticket != *ticket);
-            let Some(ticket) = self.queue.line(&stopped).find(is_next) else { return };
-            let request = &self.requests[&ticket.id];
-            let barred = self.barred(Some(ticket.tenant));
-            if let Some(failure) = self.doom {
-                self.fail(ticket.id, failure, out);
+        while self.blocked_ahead_of(None).count() < MAX_BLOCKED {
+            let is_next = |entry: &QueueEntry| self.blocked.iter().all(|blocked| blocked.entry != *entry);
+            let Some(entry) = self.queue.in_order(&stopped).find(is_next) else { return };
+            let request = &self.requests[&entry.id];
+            let excluded = self.excluded(Some(entry.tenant));
+            if let Some(failure) = self.fail_fast {
+                self.fail(entry.id, failure, out);
             } else if request.lengths.longest() > self.limit {
-                self.queue.strand(ticket);
-            } else if !self.fleet.has_vacancy(&self.barred(None)) {
+                self.queue.park(entry);
+            } else if !self.replicas.has_free_slot(&self.excluded(None)) {
                 return;
-            } else if !self.fleet.has_vacancy(&barred) || self.in_the_way_of(Some(ticket.tenant)).count() >= MAX_BLOCKED
+            } else if !self.replicas.has_free_slot(&excluded)
+                || self.blocked_ahead_of(Some(entry.tenant)).count() >= MAX_BLOCKED
             {
-                stopped.push(ticket.tenant);
-            } else if let Some((worker, unread)) = self.fleet.route(request, &barred) {
-                for blocked in self.blocked.iter().filter(|blocked| blocked.exclusive || blocked.kept.is_none()) {
-                    self.queue.mark_passed(blocked.ticket);
+                stopped.push(entry.tenant);
+            } else if let Some((worker, pending_prefill)) = self.replicas.route(request, &excluded) {
+                for blocked in self.blocked.iter().filter(|blocked| blocked.exclusive || blocked.reserved.is_none()) {
+                    self.queue.mark_bypassed(blocked.entry);
                 }
-                self.start(ticket, worker, unread, out);
+                self.start(entry, worker, pending_prefill, out);
             } else {
-                self.block(ticket, self.fleet.keep_for(request, &barred));
+                self.block(entry, self.replicas.reserve_for(request, &excluded));
             }
         }
     }
 
     /// Whether [`Self::admit`] could now do something with this worker, when the others are as they were.
-    pub(super) fn has_use_for(&self, id: WorkerId) -> bool {
-        let Some(worker) = self.fleet.get(id).filter(|worker| worker.vacancy().is_some()) else { return false };
-        let mut is_kept = false;
+    pub(super) fn could_admit_to(&self, id: WorkerId) -> bool {
+        let Some(worker) = self.replicas.get(id).filter(|worker| worker.score_if_free().is_some()) else {
+            return false;
+        };
+        let mut is_reserved = false;
         for blocked in &self.blocked {
-            let fits = worker.has_room(&self.requests[&blocked.ticket.id]);
-            if fits || (blocked.kept == Some(id) && blocked.exclusive) {
+            let fits = worker.has_room(&self.requests[&blocked.entry.id]);
+            if fits || (blocked.reserved == Some(id) && blocked.exclusive) {
                 return fits;
             }
-            is_kept |= blocked.kept == Some(id);
+            is_reserved |= blocked.reserved == Some(id);
         }
-        !is_kept && self.blocked.len() < MAX_BLOCKED.min(self.queue.ready())
+        !is_reserved && self.blocked.len() < MAX_BLOCKED.min(self.queue.ready())
     }
 
     /// The blocked requests that come before those of this tenant, or of every tenant.
-    fn in_the_way_of(&self, tenant: Option<TenantId>) -> impl Iterator<Item = &Blocked> {
-        self.blocked.iter().filter(move |blocked| blocked.exclusive || Some(blocked.ticket.tenant) == tenant)
+    fn blocked_ahead_of(&self, tenant: Option<TenantId>) -> impl Iterator<Item = &Blocked> {
+        self.blocked.iter().filter(move |blocked| blocked.exclusive || Some(blocked.entry.tenant) == tenant)
     }
 
-    fn barred(&self, tenant: Option<TenantId>) -> Vec<WorkerId> {
-        self.in_the_way_of(tenant).filter_map(|blocked| blocked.kept).collect()
+    fn excluded(&self, tenant: Option<TenantId>) -> Vec<WorkerId> {
+        self.blocked_ahead_of(tenant).filter_map(|blocked| blocked.reserved).collect()
     }
 
-    fn block(&mut self, ticket: Ticket, kept: Option<WorkerId>) {
+    fn block(&mut self, entry: QueueEntry, reserved: Option<WorkerId>) {
         let mut exclusive = false;
-        if let Some(worker) = kept.and_then(|id| self.fleet.get(id)) {
-            // Time spent behind its own tenant's requests earns it nothing.
-            let is_behind_own = worker.requests().any(|id| self.requests[&id].tenant == ticket.tenant);
-            if let Some(request) = self.requests.get_mut(&ticket.id) {
+        if let Some(worker) = reserved.and_then(|id| self.replicas.get(id)) {
+            // Time spent behind its own tenant's requests does not count as blocked.
+            let is_behind_own = worker.requests().any(|id| self.requests[&id].tenant == entry.tenant);
+            if let Some(request) = self.requests.get_mut(&entry.id) {
                 request.blocked_since = request.blocked_since.filter(|_| !is_behind_own).or(Some(self.now));
             }
-            exclusive = self.may_close(&self.requests[&ticket.id], worker);
+            exclusive = self.may_reserve_exclusively(&self.requests[&entry.id], worker);
         }
-        self.blocked.push(Blocked { ticket, kept, exclusive });
+        self.blocked.push(Blocked { entry, reserved, exclusive });
     }
 
-    fn start<P>(&mut self, ticket: Ticket, worker: WorkerId, unread: u64, out: &mut Vec<Command<P>>) {
-        let Some(request) = self.requests.get_mut(&ticket.id) else { return };
-        self.queue.start(ticket);
+    fn start<P>(&mut self, entry: QueueEntry, worker: WorkerId, pending_prefill: u64, out: &mut Vec<Command<P>>) {
+        let Some(request) = self.requests.get_mut(&entry.id) else { return };
+        self.queue.start(entry);
         self.admissions += 1;
         if request.attempt == 0 {
             request.rank = self.admissions;
         }
-        (request.attempt, request.worker, request.unread) = (request.attempt + 1, Some(worker), unread);
+        (request.attempt, request.worker, request.pending_prefill) =
+            (request.attempt + 1, Some(worker), pending_prefill);
         (request.started_at, request.first_token_at, request.blocked_since) = (self.now, None, None);
-        out.extend(self.fleet.edit(worker, |worker| worker.admit(request, self.admissions)));
+        out.extend(self.replicas.edit(worker, |worker| worker.admit(request, self.admissions)));
     }
 }

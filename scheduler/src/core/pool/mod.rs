@@ -1,4 +1,6 @@
-//! One model's requests and workers, and a request's life among them.
+//! Continuous batching for one model: requests join and leave its workers' running batches between steps.
+//!
+//! This file holds a request's life cycle. `admission` decides which requests start, and `preemption` which make way.
 
 mod admission;
 mod preemption;
@@ -8,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use super::{fleet::Fleet, messages::*, queue::Queue, request::Request, worker::Worker};
+use super::{messages::*, queue::Queue, replica_set::ReplicaSet, request::Request, worker::Worker};
 use admission::Blocked;
 
 /// Resumed requests were running or queued before, so only a bound on memory applies to them.
@@ -16,7 +18,7 @@ const MAX_RESUMED: usize = 1 << 17;
 
 /// As in [`crate::Config`].
 #[derive(Debug, Clone, Copy)]
-pub struct Rules {
+pub struct Limits {
     pub max_queued_requests: usize,
     pub max_prefill_tokens: Option<u32>,
     pub worker_wait: Duration,
@@ -25,60 +27,60 @@ pub struct Rules {
 
 #[derive(Debug)]
 pub struct Pool {
-    rules: Rules,
+    limits: Limits,
     now: Duration,
     requests: HashMap<RequestId, Request>,
     pub queue: Queue,
-    pub fleet: Fleet,
+    pub replicas: ReplicaSet,
     /// The longest request that a worker takes now, and the last such length that was not 0.
     limit: u64,
     last_limit: u64,
     pub replaced: bool,
-    /// Why it is no use waiting for a worker, if so.
-    doom: Option<Failure>,
-    /// The first requests in line, for which no worker had room.
+    /// Set while no worker can be expected. Requests then fail at once instead of waiting.
+    fail_fast: Option<Failure>,
+    /// The first waiting requests, for which no worker had room.
     blocked: Vec<Blocked>,
-    /// Requests that their workers have been told to let go.
-    recalled: HashSet<RequestId>,
+    /// Requests for which a `Preempt` is on its way.
+    preempting: HashSet<RequestId>,
     /// The request that they make way for.
-    heir: Option<RequestId>,
+    preemptor: Option<RequestId>,
     admissions: u64,
-    /// How often the line has been gone through.
+    /// How often the waiting queue has been scanned.
     pub rounds: u64,
 }
 
 impl Pool {
-    pub fn new(rules: Rules, now: Duration) -> Self {
+    pub fn new(limits: Limits, now: Duration) -> Self {
         Self {
-            rules,
+            limits,
             now,
             requests: HashMap::new(),
             queue: Queue::default(),
-            fleet: Fleet::default(),
+            replicas: ReplicaSet::default(),
             limit: 0,
             last_limit: 0,
             replaced: false,
-            doom: None,
+            fail_fast: None,
             blocked: Vec::new(),
-            recalled: HashSet::new(),
-            heir: None,
+            preempting: HashSet::new(),
+            preemptor: None,
             admissions: 0,
             rounds: 0,
         }
     }
 
-    pub fn census(&self) -> Census {
+    pub fn stats(&self) -> Stats {
         let queued = self.queue.waiting();
-        Census { queued, running: self.requests.len() - queued, max_model_len: self.last_limit }
+        Stats { queued, running: self.requests.len() - queued, max_model_len: self.last_limit }
     }
 
     pub fn submit<P>(&mut self, submission: Submission, out: &mut Vec<Command<P>>) {
         let id = submission.id;
-        if let Some(failure) = self.doom.or_else(|| self.refusal(&submission)) {
+        if let Some(failure) = self.fail_fast.or_else(|| self.refusal(&submission)) {
             return out.push(Command::Fail(id, failure));
         }
         let request = Request::new(submission, self.now);
-        self.queue.push(request.ticket());
+        self.queue.push(request.queue_entry());
         self.requests.insert(id, request);
         out.push(Command::Accept(id));
         self.admit(out);
@@ -91,7 +93,7 @@ impl Pool {
         if (1..submission.lengths.longest()).contains(&self.last_limit) {
             return Some(Failure::TooLong { limit: self.last_limit });
         }
-        self.queue.is_full_for(submission.tenant, self.rules.max_queued_requests).then_some(Failure::QueueFull)
+        self.queue.is_full_for(submission.tenant, self.limits.max_queued_requests).then_some(Failure::QueueFull)
     }
 
     pub fn cancel<P>(&mut self, id: RequestId, out: &mut Vec<Command<P>>) {
@@ -99,9 +101,9 @@ impl Pool {
         self.admit(out);
     }
 
-    /// Takes in a worker that serves, or a change in how it does. One that is `held` gets no new request, but is not
-    /// told to drain. [`Self::review`] must follow.
-    pub fn enlist<P>(
+    /// Registers a worker that serves, or a change in how it does. One that is `held` gets no new request, but is not
+    /// told to drain. [`Self::reevaluate`] must follow.
+    pub fn register<P>(
         &mut self,
         id: WorkerId,
         serving: Serving,
@@ -109,13 +111,14 @@ impl Pool {
         last_change: u64,
         out: &mut Vec<Command<P>>,
     ) {
-        let before = self.fleet.get(id).map(|worker| worker.serving);
+        let before = self.replicas.get(id).map(|worker| worker.serving);
         if before.is_none() {
-            self.fleet.insert(id, Worker::new(id, serving, last_change));
+            self.replicas.insert(id, Worker::new(id, serving, last_change));
         }
-        let budget = serving.capacity.max_prefill_tokens.min(self.rules.max_prefill_tokens.unwrap_or(u32::MAX));
+        // Chunked prefill: the worker cuts prompts so that no step has more prompt tokens than this.
+        let budget = serving.capacity.max_prefill_tokens.min(self.limits.max_prefill_tokens.unwrap_or(u32::MAX));
         let drained = before.is_some_and(|before| before.draining);
-        self.fleet.edit(id, |worker| {
+        self.replicas.edit(id, |worker| {
             worker.serving = Serving { draining: serving.draining || drained, ..serving };
             worker.held = held;
             out.extend(before.is_none().then(|| worker.change(Change::Budget(budget.max(1)))));
@@ -123,10 +126,10 @@ impl Pool {
         });
     }
 
-    /// Takes back the requests of a worker that no longer serves, cancels them there if it `keeps_them`, and returns
-    /// the number of its last change. [`Self::review`] must follow.
+    /// Requeues the requests of a worker that no longer serves, cancels them there if it `keeps_them`, and returns
+    /// the number of its last change. [`Self::reevaluate`] must follow.
     pub fn leave<P>(&mut self, id: WorkerId, keeps_them: bool, out: &mut Vec<Command<P>>) -> Option<u64> {
-        let mut worker = self.fleet.remove(id)?;
+        let mut worker = self.replicas.remove(id)?;
         let kept: Vec<_> = worker.requests().filter(|_| keeps_them).collect();
         out.extend(kept.into_iter().map(|id| worker.change(Change::Cancel(id))));
         let cause = if worker.is_closed() { Cause::Drained } else { Cause::Lost };
@@ -135,7 +138,7 @@ impl Pool {
             if cause == Cause::Lost {
                 request.lose_worker(worker.requests().len() == 1);
             }
-            if request.is_convicted(self.rules.max_lost_workers) {
+            if request.is_poison(self.limits.max_lost_workers) {
                 let failure = Failure::LostWorkers(request.losses);
                 self.fail(id, failure, out);
             } else {
@@ -146,52 +149,52 @@ impl Pool {
     }
 
     /// Looks at the waiting requests again, after a change among the workers.
-    pub fn review<P>(&mut self, hopeless: bool, out: &mut Vec<Command<P>>) {
-        let before = (self.limit, self.doom);
-        self.limit = self.fleet.workers().map(Worker::limit).max().unwrap_or(0);
+    pub fn reevaluate<P>(&mut self, all_unavailable: bool, out: &mut Vec<Command<P>>) {
+        let before = (self.limit, self.fail_fast);
+        self.limit = self.replicas.workers().map(Worker::limit).max().unwrap_or(0);
         if self.limit > 0 {
             self.last_limit = self.limit;
         }
         let replaced = (self.replaced && self.limit == 0).then_some(Failure::Replaced);
-        self.doom = replaced.or(hopeless.then_some(Failure::Unavailable));
-        if before != (self.limit, self.doom) {
-            self.queue.rescue(|id| self.doom.is_some() || self.requests[&id].lengths.longest() <= self.limit);
+        self.fail_fast = replaced.or(all_unavailable.then_some(Failure::Unavailable));
+        if before != (self.limit, self.fail_fast) {
+            self.queue.unpark(|id| self.fail_fast.is_some() || self.requests[&id].lengths.longest() <= self.limit);
         }
         self.admit(out);
     }
 
     pub fn report<P>(&mut self, report: Report<P>, out: &mut Vec<Command<P>>) {
         let Report { worker, last_change, free_pages, prefixes_added, prefixes_dropped, updates } = report;
-        self.fleet.edit(worker, |worker| worker.confirm(last_change, free_pages));
-        self.fleet.note_prefixes(worker, &prefixes_added, &prefixes_dropped);
-        let running = self.census().running;
+        self.replicas.edit(worker, |worker| worker.confirm(last_change, free_pages));
+        self.replicas.note_prefixes(worker, &prefixes_added, &prefixes_dropped);
+        let running = self.stats().running;
         out.reserve(updates.len());
         updates.into_iter().for_each(|update| self.update(worker, update, out));
-        if self.census().running < running || self.has_use_for(worker) {
+        if self.stats().running < running || self.could_admit_to(worker) {
             self.admit(out);
         }
     }
 
     pub fn tick<P>(&mut self, now: Duration, out: &mut Vec<Command<P>>) {
         self.now = now;
-        for id in self.queue.overdue(now, self.rules.worker_wait) {
+        for id in self.queue.overdue(now, self.limits.worker_wait) {
             self.fail(id, Failure::TimedOut, out);
         }
-        self.make_room(out);
+        self.preempt_if_needed(out);
     }
 
     fn update<P>(&mut self, from: WorkerId, update: Update<P>, out: &mut Vec<Command<P>>) {
-        let Update { id, attempt, drawn, outcome, content } = update;
+        let Update { id, attempt, generated, outcome, content } = update;
         let is_current = |request: &&mut Request| request.worker == Some(from) && request.attempt == attempt;
         let Some(request) = self.requests.get_mut(&id).filter(is_current) else { return };
-        if !request.advance(&drawn, self.now) {
+        if !request.advance(&generated, self.now) {
             return self.fail(id, Failure::OutOfOrder, out);
         }
         out.push(Command::Deliver { id, content, last: outcome == Outcome::Ended });
         match outcome {
-            Outcome::Running => _ = self.fleet.edit(from, |worker| worker.track(request)),
+            Outcome::Running => _ = self.replicas.edit(from, |worker| worker.track(request)),
             Outcome::Preempted => {
-                request.evictions += u32::from(!self.recalled.contains(&id));
+                request.evictions += u32::from(!self.preempting.contains(&id));
                 self.requeue(id, Cause::Preempted, out);
             }
             Outcome::Ended => _ = self.forget(id),
@@ -201,21 +204,21 @@ impl Pool {
     fn requeue<P>(&mut self, id: RequestId, cause: Cause, out: &mut Vec<Command<P>>) {
         let Some(mut request) = self.forget(id) else { return };
         (request.worker, request.waiting_since) = (None, self.now);
-        self.queue.push(request.ticket());
+        self.queue.push(request.queue_entry());
         self.requests.insert(id, request);
         out.push(Command::Requeued(id, cause));
     }
 
-    /// Takes a request off the books, wherever it is.
+    /// Removes a request from the pool, wherever it is.
     fn forget(&mut self, id: RequestId) -> Option<Request> {
         let request = self.requests.remove(&id)?;
         match request.worker {
             Some(worker) => {
-                self.fleet.edit(worker, |worker| worker.release(id));
-                self.recalled.remove(&id);
+                self.replicas.edit(worker, |worker| worker.release(id));
+                self.preempting.remove(&id);
                 self.queue.stop(request.tenant);
             }
-            None => self.queue.remove(request.ticket()),
+            None => self.queue.remove(request.queue_entry()),
         }
         Some(request)
     }
@@ -223,7 +226,7 @@ impl Pool {
     /// Also has its worker drop it.
     fn remove<P>(&mut self, id: RequestId, out: &mut Vec<Command<P>>) {
         if let Some(worker) = self.forget(id).and_then(|request| request.worker) {
-            out.extend(self.fleet.edit(worker, |worker| worker.change(Change::Cancel(id))));
+            out.extend(self.replicas.edit(worker, |worker| worker.change(Change::Cancel(id))));
         }
     }
 
@@ -235,7 +238,7 @@ impl Pool {
     /// Whether nothing is left of any request.
     #[cfg(test)]
     pub fn is_clean(&self) -> bool {
-        let kept = self.requests.len() + self.blocked.len() + self.recalled.len();
-        kept == 0 && self.queue.is_clean() && self.fleet.workers().all(Worker::is_clean)
+        let kept = self.requests.len() + self.blocked.len() + self.preempting.len();
+        kept == 0 && self.queue.is_clean() && self.replicas.workers().all(Worker::is_clean)
     }
 }

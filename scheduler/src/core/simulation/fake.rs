@@ -11,7 +11,7 @@ pub type Tokens = Vec<u32>;
 #[derive(Debug, Clone)]
 pub struct Job {
     pub submission: Submission,
-    /// It crashes any worker that comes to draw the token with this index.
+    /// It crashes any worker that comes to sample the token with this index.
     pub kills_at: Option<u64>,
 }
 
@@ -68,8 +68,9 @@ impl FakeWorker {
             report.updates.push(evicted.update(Vec::new(), Outcome::Preempted));
         }
         let (mut budget, cached) = (self.budget, self.prefixes.clone());
-        let unread = |sequence: &&Sequence| sequence.job.submission.lengths.known() - sequence.computed > 1;
-        let tenants = BTreeSet::from_iter(self.batch.values().filter(unread).map(|it| it.job.submission.tenant));
+        let pending_prefill = |sequence: &&Sequence| sequence.job.submission.lengths.known() - sequence.computed > 1;
+        let tenants =
+            BTreeSet::from_iter(self.batch.values().filter(pending_prefill).map(|it| it.job.submission.tenant));
         let mut shares = BTreeMap::from_iter(tenants.iter().map(|&it| (it, budget.div_ceil(tenants.len() as u64))));
         for sequence in self.batch.values_mut() {
             let share = shares.entry(sequence.job.submission.tenant).or_default();
@@ -90,10 +91,10 @@ impl FakeWorker {
                 self.prefixes.retain(|&other| other != hash);
                 self.prefixes.push_back(hash);
             }
-            let drawn: Tokens = (lengths.generated as u32..lengths.max_tokens as u32).take(1).collect();
-            lengths.generated += drawn.len() as u64;
+            let generated: Tokens = (lengths.generated as u32..lengths.max_tokens as u32).take(1).collect();
+            lengths.generated += generated.len() as u64;
             let outcome = if lengths.generated == lengths.max_tokens { Outcome::Ended } else { Outcome::Running };
-            report.updates.push(sequence.update(drawn, outcome));
+            report.updates.push(sequence.update(generated, outcome));
         }
         let ended: Vec<_> = report.updates.iter().filter(|u| u.outcome == Outcome::Ended).map(|u| u.id).collect();
         self.batch.retain(|_, sequence| !ended.contains(&sequence.job.submission.id));
@@ -122,7 +123,7 @@ impl FakeWorker {
 }
 
 impl Sequence {
-    fn update(&self, drawn: Tokens, outcome: Outcome) -> Update<Tokens> {
-        Update { id: self.job.submission.id, attempt: self.attempt, content: drawn.clone(), drawn, outcome }
+    fn update(&self, generated: Tokens, outcome: Outcome) -> Update<Tokens> {
+        Update { id: self.job.submission.id, attempt: self.attempt, content: generated.clone(), generated, outcome }
     }
 }

@@ -1,6 +1,6 @@
 //! Seeded schedules of arrivals, cancellations, delays and faults, run against fake workers that follow the contract.
 
-mod fairness;
+mod fair_share;
 mod fake;
 mod world;
 
@@ -9,7 +9,7 @@ use std::{panic::AssertUnwindSafe, time::Duration};
 use fastrand::Rng;
 
 use super::*;
-use world::{Fate, World};
+use world::{EndState, World};
 
 const CAPACITIES: [Capacity; 3] = [
     Capacity { pages: 12, page_tokens: 4, max_running: 4, max_prefill_tokens: 8, max_model_len: 48 },
@@ -91,7 +91,7 @@ fn stage_fault(world: &mut World, rng: &mut Rng, group: usize) {
     match rng.u8(..8) {
         0..2 => world.set_stage(group, stage, Condition::Absent),
         2 => world.set_stage(group, stage, if rng.bool() { Condition::Loading } else { Condition::Unavailable }),
-        3..5 => world.set_stage(group, stage, Condition::Assisting { degraded: rng.bool(), draining: true }),
+        3..5 => world.set_stage(group, stage, Condition::LaterStage { degraded: rng.bool(), draining: true }),
         _ => world.restart_stage(group, stage),
     }
 }
@@ -99,7 +99,8 @@ fn stage_fault(world: &mut World, rng: &mut Rng, group: usize) {
 #[test]
 fn every_request_ends_exactly_once_whatever_fails() {
     let failures = [Failure::TimedOut, Failure::Unavailable, Failure::Replaced, Failure::LostWorkers(3)];
-    let mut seen: Vec<_> = failures.map(Fate::Failed).into_iter().chain([Fate::Finished]).map(|f| (f, 0)).collect();
+    let mut seen: Vec<_> =
+        failures.map(EndState::Failed).into_iter().chain([EndState::Finished]).map(|f| (f, 0)).collect();
     let mut released = 0;
     for_seeds(3000, |rng| {
         let models = rng.u64(1..=2);
@@ -112,13 +113,13 @@ fn every_request_ends_exactly_once_whatever_fails() {
                     world.submit(submission, (rng.u8(..30) == 0).then(|| rng.u64(..4)));
                 }
                 3..10 => world.step(index),
-                10..17 => world.hear(index),
+                10..17 => world.deliver_report(index),
                 17 => world.pass(Duration::from_millis(500)),
                 _ => fault(&mut world, rng),
             }
         }
-        world.settle();
-        seen.iter_mut().for_each(|(fate, count)| *count += world.count(*fate));
+        world.run_to_completion();
+        seen.iter_mut().for_each(|(end_state, count)| *count += world.count(*end_state));
         released += world.released;
     });
     assert!(released > 50, "the schedules hardly drain a stage");
@@ -142,9 +143,12 @@ fn under_an_endless_flood_no_request_starves_or_thrashes() {
             world.submit(Submission { tenant, ..submission }, None);
             world.round();
         }
-        world.settle();
+        world.run_to_completion();
         for client in &world.clients {
-            assert!(matches!(client.fate, Some(Fate::Finished | Fate::Failed(Failure::QueueFull))), "{client:?}");
+            assert!(
+                matches!(client.end_state, Some(EndState::Finished | EndState::Failed(Failure::QueueFull))),
+                "{client:?}"
+            );
             assert!(client.times.1 - client.times.0 < Duration::from_secs(15), "it starved: {client:?}");
             assert!(client.preemptions <= 3, "it thrashed: {client:?}");
             preemptions += client.preemptions;
@@ -154,7 +158,7 @@ fn under_an_endless_flood_no_request_starves_or_thrashes() {
 }
 
 #[test]
-fn a_request_that_kills_workers_fails_and_its_neighbours_do_not() {
+fn a_poison_request_fails_and_its_neighbours_do_not() {
     for_seeds(200, |rng| {
         let mut world = roomy_world(rng);
         let killer = rng.usize(..12);
@@ -163,9 +167,9 @@ fn a_request_that_kills_workers_fails_and_its_neighbours_do_not() {
             world.submit(request(rng, prompt, max_tokens), (index == killer).then(|| rng.u64(..30)));
             (0..rng.u8(..3)).for_each(|_| world.round());
         }
-        world.settle();
-        assert!(matches!(world.clients[killer].fate, Some(Fate::Failed(Failure::LostWorkers(_)))));
-        assert_eq!(world.count(Fate::Finished), 11);
+        world.run_to_completion();
+        assert!(matches!(world.clients[killer].end_state, Some(EndState::Failed(Failure::LostWorkers(_)))));
+        assert_eq!(world.count(EndState::Finished), 11);
         assert!(world.crashes <= 4, "it killed {} workers", world.crashes);
     });
 }
@@ -183,8 +187,8 @@ fn long_requests_outlive_a_kill_every_two_seconds() {
                 stage => world.restart_stage(index, stage),
             }
         }
-        world.settle();
-        assert_eq!(world.count(Fate::Finished), 10);
+        world.run_to_completion();
+        assert_eq!(world.count(EndState::Finished), 10);
     });
 }
 
@@ -195,8 +199,8 @@ fn a_large_cluster_outlives_its_scheduler_and_plain_reports_leave_the_queue_alon
     let capacity = Capacity { max_running: 39, max_prefill_tokens: 512, ..ROOMY };
     let mut world = World::new(Config::default(), vec![kind(0, capacity); 256]);
     (0..STREAMS).for_each(|_| world.submit(request(rng, 8, 6), None));
-    let census = Census { running: 256 * 39, queued: STREAMS - 256 * 39, max_model_len: ROOMY.max_model_len };
-    assert_eq!(world.core.census(0), census);
+    let stats = Stats { running: 256 * 39, queued: STREAMS - 256 * 39, max_model_len: ROOMY.max_model_len };
+    assert_eq!(world.core.stats(0), stats);
 
     let rounds = world.core.pools[&0].rounds;
     (0..3).for_each(|_| world.round());
@@ -204,7 +208,7 @@ fn a_large_cluster_outlives_its_scheduler_and_plain_reports_leave_the_queue_alon
 
     world.replace_scheduler();
     (0..256).for_each(|index| world.restart(index));
-    assert_eq!(world.core.census(0), census);
-    world.settle();
-    assert_eq!(world.count(Fate::Finished), STREAMS);
+    assert_eq!(world.core.stats(0), stats);
+    world.run_to_completion();
+    assert_eq!(world.count(EndState::Finished), STREAMS);
 }

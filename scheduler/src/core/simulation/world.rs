@@ -9,7 +9,7 @@ use crate::{Config, core::*};
 const ROUND: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum EndState {
     Finished,
     Cancelled,
     Failed(Failure),
@@ -18,7 +18,7 @@ pub enum Fate {
 #[derive(Debug)]
 pub struct Client {
     pub job: Job,
-    pub fate: Option<Fate>,
+    pub end_state: Option<EndState>,
     pub preemptions: u32,
     /// When it came, and when it last got a token.
     pub times: (Duration, Duration),
@@ -26,7 +26,7 @@ pub struct Client {
     pub longest_wait: Duration,
 }
 
-pub const READY: Condition = Condition::Assisting { degraded: false, draining: false };
+pub const READY: Condition = Condition::LaterStage { degraded: false, draining: false };
 /// Later stages have the ids from this on: as many for each group, of which they take the first few.
 const STAGE_IDS: u64 = 1000;
 
@@ -72,7 +72,7 @@ impl World {
         let job = Job { submission: submission.clone(), kills_at };
         self.clients.push(Client {
             job,
-            fate: None,
+            end_state: None,
             preemptions: 0,
             times: (self.now, self.now),
             longest_wait: Duration::ZERO,
@@ -81,7 +81,7 @@ impl World {
     }
 
     pub fn cancel(&mut self, id: usize) {
-        self.clients[id].fate.get_or_insert(Fate::Cancelled);
+        self.clients[id].end_state.get_or_insert(EndState::Cancelled);
         self.send(Event::Cancel(self.clients[id].job.submission.model, id as u64));
     }
 
@@ -111,7 +111,10 @@ impl World {
     fn attach(&mut self, group: usize, index: usize) {
         let count = self.later[group].len() + 1;
         if count > 1 {
-            self.send(Event::Placed(stage_id(group, index), Place { group: group.to_string(), index, count }));
+            self.send(Event::ClaimStage(
+                stage_id(group, index),
+                StagePosition { group: group.to_string(), index, count },
+            ));
         }
     }
 
@@ -131,7 +134,7 @@ impl World {
     }
 
     fn is_whole(&self, group: usize) -> bool {
-        self.later[group].iter().all(|stage| matches!(stage, Condition::Assisting { .. }))
+        self.later[group].iter().all(|stage| matches!(stage, Condition::LaterStage { .. }))
     }
 
     /// The gateways submit their requests again before any worker is back.
@@ -139,7 +142,7 @@ impl World {
         self.core = Core::new(&self.config);
         self.workers.fill_with(FakeWorker::default);
         self.later.iter_mut().for_each(|stages| stages.fill(Condition::Absent));
-        let open = self.clients.iter().filter(|client| client.fate.is_none());
+        let open = self.clients.iter().filter(|client| client.end_state.is_none());
         for submission in open.map(|client| client.job.submission.clone()).collect::<Vec<_>>() {
             self.send(Event::Submit(Submission { resumed: true, ..submission }));
         }
@@ -157,7 +160,7 @@ impl World {
     }
 
     /// The worker's oldest report reaches the scheduler.
-    pub fn hear(&mut self, index: usize) {
+    pub fn deliver_report(&mut self, index: usize) {
         if let Some(report) = self.workers[index].outbox.pop_front() {
             self.send(Event::Report(report));
         }
@@ -171,25 +174,28 @@ impl World {
     pub fn round(&mut self) {
         for index in 0..self.workers.len() {
             self.step(index);
-            self.hear(index);
+            self.deliver_report(index);
         }
         self.pass(ROUND);
     }
 
     /// Runs with no more faults until nothing is left, and checks that nothing leaked.
-    pub fn settle(&mut self) {
+    pub fn run_to_completion(&mut self) {
         self.workers.iter_mut().for_each(|worker| worker.frozen = false);
         for _ in 0..5000 {
             if self.workers.iter().any(|worker| !worker.is_idle() || !worker.outbox.is_empty()) {
                 self.round();
-            } else if self.clients.iter().any(|client| client.fate.is_none()) {
+            } else if self.clients.iter().any(|client| client.end_state.is_none()) {
                 self.pass(self.config.worker_wait);
             } else {
                 break;
             }
         }
         for client in &self.clients {
-            assert!(client.fate.is_some_and(|fate| fate != Fate::Failed(Failure::OutOfOrder)), "{client:?}");
+            assert!(
+                client.end_state.is_some_and(|end_state| end_state != EndState::Failed(Failure::OutOfOrder)),
+                "{client:?}"
+            );
         }
         assert!(self.core.leaving.is_empty(), "a stage that drains was never let go");
         assert!(self.workers.iter().all(FakeWorker::is_idle), "a worker kept a request that had ended");
@@ -198,19 +204,19 @@ impl World {
             let own = (0..).zip(&self.workers).filter(|(_, worker)| worker.serving.is_some_and(|s| s.model == model));
             let cached = own.flat_map(|(id, worker)| worker.prefixes.iter().map(move |&hash| (hash, id)));
             // A group that has been incomplete may have prefixes that the scheduler has forgotten.
-            let (known, cached) = (pool.fleet.prefixes(), cached.collect::<BTreeSet<_>>());
+            let (known, cached) = (pool.replicas.prefixes(), cached.collect::<BTreeSet<_>>());
             assert!(known.is_subset(&cached));
             assert!(cached.difference(known).all(|&(_, id)| !self.later[id as usize].is_empty()));
         }
     }
 
-    pub fn count(&self, fate: Fate) -> usize {
-        self.clients.iter().filter(|client| client.fate == Some(fate)).count()
+    pub fn count(&self, end_state: EndState) -> usize {
+        self.clients.iter().filter(|client| client.end_state == Some(end_state)).count()
     }
 
     fn live(&mut self, id: RequestId) -> &mut Client {
         let client = &mut self.clients[id as usize];
-        assert_eq!(client.fate, None, "request {id} was heard of after its end");
+        assert_eq!(client.end_state, None, "request {id} was heard of after its end");
         client
     }
 
@@ -219,7 +225,7 @@ impl World {
             match command {
                 Command::Accept(id) => _ = self.live(id),
                 Command::Requeued(id, cause) => self.live(id).preemptions += u32::from(cause == Cause::Preempted),
-                Command::Fail(id, failure) => self.live(id).fate = Some(Fate::Failed(failure)),
+                Command::Fail(id, failure) => self.live(id).end_state = Some(EndState::Failed(failure)),
                 Command::Deliver { id, content, last } => self.deliver(id, content, last),
                 Command::Change { worker: worker @ STAGE_IDS.., change, .. } => self.release(worker, change),
                 Command::Change { worker, number, change } => self.change(worker as usize, number, change),
@@ -238,7 +244,7 @@ impl World {
         }
         if last {
             assert_eq!(lengths.generated, lengths.max_tokens);
-            client.fate = Some(Fate::Finished);
+            client.end_state = Some(EndState::Finished);
         }
     }
 
@@ -272,5 +278,5 @@ fn stage_id(group: usize, stage: usize) -> WorkerId {
 }
 
 fn drains(stage: &Condition) -> bool {
-    matches!(stage, Condition::Assisting { draining: true, .. })
+    matches!(stage, Condition::LaterStage { draining: true, .. })
 }

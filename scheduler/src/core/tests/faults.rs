@@ -11,11 +11,14 @@ fn kill(core: &mut Core) -> Commands {
 
 #[test]
 fn tokens_out_of_order_fail_the_request() {
-    for drawn in [&[1][..], &[0, 0], &[0, 1, 2, 3, 4]] {
+    for generated in [&[1][..], &[0, 0], &[0, 1, 2, 3, 4]] {
         let mut core = core(Config::default(), &[SMALL]);
         submit(&mut core, 0, 1);
         let cancel = Command::Change { worker: 0, number: 3, change: Change::Cancel(0) };
-        assert_eq!(report(&mut core, 0, 1, drawn, Outcome::Running), [cancel, Command::Fail(0, Failure::OutOfOrder)]);
+        assert_eq!(
+            report(&mut core, 0, 1, generated, Outcome::Running),
+            [cancel, Command::Fail(0, Failure::OutOfOrder)]
+        );
     }
 }
 
@@ -41,7 +44,7 @@ fn nothing_waits_for_a_worker_that_came_back_unavailable() {
 }
 
 #[test]
-fn a_lost_worker_may_come_back_unavailable_under_a_new_id_but_an_old_failure_dooms_nothing() {
+fn a_lost_worker_may_come_back_unavailable_under_a_new_id_but_an_old_failure_fails_nothing_fast() {
     let mut core = core(Config::default(), &[SMALL]);
     set(&mut core, 1, Condition::Unavailable);
     submit(&mut core, 0, 1);

@@ -44,12 +44,12 @@ fn free(core: &mut Core, free_pages: u64, updates: Vec<Update<()>>) -> Commands 
     core.handle(Event::Report(Report { last_change: u64::MAX, free_pages, updates, ..Report::default() }))
 }
 
-fn update(id: RequestId, attempt: u32, drawn: &[u32], outcome: Outcome) -> Vec<Update<()>> {
-    vec![Update { id, attempt, drawn: drawn.to_vec(), outcome, content: () }]
+fn update(id: RequestId, attempt: u32, generated: &[u32], outcome: Outcome) -> Vec<Update<()>> {
+    vec![Update { id, attempt, generated: generated.to_vec(), outcome, content: () }]
 }
 
-fn report(core: &mut Core, id: RequestId, attempt: u32, drawn: &[u32], outcome: Outcome) -> Commands {
-    free(core, 1000, update(id, attempt, drawn, outcome))
+fn report(core: &mut Core, id: RequestId, attempt: u32, generated: &[u32], outcome: Outcome) -> Commands {
+    free(core, 1000, update(id, attempt, generated, outcome))
 }
 
 fn tick(core: &mut Core, seconds: u64) -> Commands {

@@ -6,7 +6,7 @@ fn submit_as(core: &mut Core, tenant: TenantId, id: RequestId) -> Commands {
     send(core, Submission { tenant, ..request(id, 1, 4) })
 }
 
-fn one_seat() -> Serving {
+fn one_slot() -> Serving {
     Serving { capacity: Capacity { max_running: 1, ..CAPACITY }, ..SMALL }
 }
 
@@ -35,8 +35,8 @@ fn a_small_request_passes_a_large_one_only_on_another_worker() {
 }
 
 #[test]
-fn tenants_take_turns_whoever_came_first() {
-    let mut core = core(Config::default(), &[one_seat()]);
+fn tenants_go_round_robin_whoever_came_first() {
+    let mut core = core(Config::default(), &[one_slot()]);
     for (id, tenant) in (0..).zip([0, 0, 0, 0, 1, 1, 2]) {
         submit_as(&mut core, tenant, id);
     }
@@ -46,7 +46,7 @@ fn tenants_take_turns_whoever_came_first() {
 
 #[test]
 fn a_queue_that_one_tenant_filled_still_takes_the_share_of_another() {
-    let mut core = core(Config { max_queued_requests: 8, ..Config::default() }, &[one_seat()]);
+    let mut core = core(Config { max_queued_requests: 8, ..Config::default() }, &[one_slot()]);
     let mut ids = 0..;
     let mut flood = |tenant| {
         let accepted = |id: &RequestId| submit_as(&mut core, tenant, *id)[0] == Command::Accept(*id);
@@ -57,21 +57,21 @@ fn a_queue_that_one_tenant_filled_still_takes_the_share_of_another() {
 }
 
 #[test]
-fn a_tenant_that_holds_every_seat_gives_up_its_youngest_until_shares_are_equal() {
+fn a_tenant_that_holds_every_slot_gives_up_its_youngest_until_shares_are_equal() {
     let mut core = core(Config::default(), &[LARGE]);
     (0..8).for_each(|id| _ = submit_as(&mut core, id / 5, id));
     assert_eq!(tick(&mut core, 0), []);
-    for (victim, heir) in [(3, 5), (2, 6)] {
+    for (victim, preemptor) in [(3, 5), (2, 6)] {
         assert_eq!(changes(&tick(&mut core, 1)), [(0, Change::Preempt(victim))]);
         assert_eq!(tick(&mut core, 1), []);
-        assert_eq!(admitted(&report(&mut core, victim, 1, &[], Outcome::Preempted)), [(heir, 0)]);
+        assert_eq!(admitted(&report(&mut core, victim, 1, &[], Outcome::Preempted)), [(preemptor, 0)]);
     }
     assert_eq!(tick(&mut core, 100), []);
 }
 
 #[test]
-fn tenants_take_full_turns_at_a_slot_that_cannot_be_shared() {
-    let mut core = core(Config::default(), &[one_seat()]);
+fn tenants_get_full_time_slices_of_a_slot_that_cannot_be_shared() {
+    let mut core = core(Config::default(), &[one_slot()]);
     (0..2).for_each(|id| _ = submit_as(&mut core, id, id));
     report(&mut core, 0, 1, &[0], Outcome::Running);
     assert_eq!(tick(&mut core, 9), []);
@@ -81,7 +81,7 @@ fn tenants_take_full_turns_at_a_slot_that_cannot_be_shared() {
 }
 
 #[test]
-fn a_large_request_takes_a_place_in_the_queue_for_each_mebibyte() {
+fn a_large_request_counts_towards_the_queue_limit_for_each_mebibyte() {
     let mut core = core(Config { max_queued_requests: 8, ..Config::default() }, &[]);
     let accepted =
         |id: &RequestId| send(&mut core, Submission { bytes: 3 << 20, ..request(*id, 1, 4) }) == [Command::Accept(*id)];

@@ -16,13 +16,13 @@ fn ask(core: &mut Core, tenant: TenantId, id: RequestId, pages: u64) -> Commands
 }
 
 #[test]
-fn a_tenant_that_holds_most_pages_makes_way_and_then_gets_its_turn_back() {
+fn a_tenant_that_holds_most_pages_is_preempted_and_then_gets_a_time_slice_back() {
     let mut core = holding(70);
     assert_eq!(admitted(&ask(&mut core, 1, 1, 80)), []);
     assert_eq!(changes(&tick(&mut core, 1)), [(0, Change::Preempt(0))]);
     assert_eq!(admitted(&free(&mut core, 100, update(0, 1, &[], Outcome::Preempted))), [(1, 0)]);
 
-    // The turn starts with the first token, and is as long as the prefill.
+    // The time slice starts with the first token, and is as long as the prefill.
     assert_eq!(tick(&mut core, 31), []);
     free(&mut core, 20, update(1, 1, &[0], Outcome::Running));
     assert_eq!(tick(&mut core, 60), []);

@@ -20,7 +20,7 @@ fn routes_to_the_least_loaded_healthy_worker_and_then_to_a_degraded_one() {
     set(&mut core, 0, Condition::Unavailable);
     let routes: Vec<_> = (0..7).flat_map(|id| admitted(&submit(&mut core, id, 1))).collect();
     assert_eq!(routes, [(0, 2), (1, 3), (2, 2), (3, 3), (4, 1), (5, 1)]);
-    assert_eq!(core.census(0).queued, 1);
+    assert_eq!(core.stats(0).queued, 1);
 }
 
 #[test]
@@ -45,15 +45,15 @@ fn a_prefix_is_forgotten_when_it_is_dropped_or_its_worker_is_lost() {
 }
 
 #[test]
-fn a_worker_is_believed_for_no_more_prefixes_than_it_has_pages() {
+fn the_index_holds_no_more_prefixes_of_a_worker_than_it_has_pages() {
     let mut core = core(Config::default(), &[SMALL]);
     cache(&mut core, 0, 0..7, &[]);
     cache(&mut core, 0, 0..1000, &[]);
-    assert_eq!(core.pools[&0].fleet.prefixes().len() as u64, CAPACITY.pages);
+    assert_eq!(core.pools[&0].replicas.prefixes().len() as u64, CAPACITY.pages);
 }
 
 #[test]
-fn a_worker_with_a_long_prompt_to_read_counts_as_busy() {
+fn a_worker_with_a_long_prompt_to_prefill_counts_as_busy() {
     let mut core = core(Config::default(), &[LARGE; 2]);
     let routes = [(0, 3000), (1, 1), (2, 1), (3, 1)].map(|(id, prompt)| admitted(&submit(&mut core, id, prompt))[0].1);
     assert_eq!(routes, [0, 1, 1, 1]);
@@ -81,7 +81,7 @@ fn admission_waits_for_pages_to_be_reported_free() {
 }
 
 #[test]
-fn a_worker_gets_its_budget_and_one_drain() {
+fn a_worker_gets_its_chunked_prefill_budget_and_one_drain() {
     for (limit, budget) in [(None, 64), (Some(16), 16), (Some(100), 64)] {
         let mut core = core(Config { max_prefill_tokens: limit, ..Config::default() }, &[]);
         let mut serve =

@@ -1,0 +1,14 @@
+//! One module for each subcommand.
+
+pub mod bench;
+pub mod chat;
+pub mod completions;
+pub mod convert;
+pub mod doctor;
+pub mod gateway;
+pub mod inspect;
+pub mod parity;
+mod role;
+pub mod scheduler;
+pub mod serve;
+pub mod worker;

@@ -1,0 +1,55 @@
+//! From the model's flags to its files and a worker's configuration.
+
+use anyhow::{Result, anyhow};
+use spillway_hub::Model;
+use spillway_worker::{Config, DeviceSpec, MemoryConfig, ModelSource};
+
+use super::download_status::{self, WaitingWorker};
+use crate::{args, os};
+
+/// Downloads the model if need be. While workers are `waiting`, a failure that may pass becomes their status.
+pub async fn find(flags: &args::ModelFlags, waiting: Vec<WaitingWorker>) -> Result<Model> {
+    let check =
+        |Model { path, name }| read(&Config { model: path, served_model_name: name, ..Config::default() }).map(drop);
+    let reporter = (!waiting.is_empty()).then(|| download_status::report_for(waiting));
+    let model = spillway_hub::find(flags.model.as_ref(), check, reporter).await?;
+    Ok(Model { name: flags.served_model_name.clone().unwrap_or(model.name), ..model })
+}
+
+/// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.
+pub fn read(config: &Config) -> Result<(ModelSource, Option<String>)> {
+    let (source, metadata) = ModelSource::read(config)?;
+    let no_chat =
+        spillway_gateway::check_metadata(metadata).map_err(|why| anyhow!("{}: {why}", config.model.display()))?;
+    Ok((source, no_chat))
+}
+
+/// With no scheduler, id or watchdog.
+pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags) -> Config {
+    let widen = |count: Option<u32>| count.map(|count| count as usize);
+    Config {
+        model: model.path,
+        served_model_name: model.name,
+        device,
+        disable_kernels: engine.disable_kernels,
+        overrides: engine.override_tensor.into_iter().collect(),
+        speculation: engine.speculation.into(),
+        memory: MemoryConfig {
+            deterministic: engine.deterministic,
+            vram_limit: engine.vram_limit,
+            memory_ratio: engine.memory_ratio,
+            num_tokens: widen(engine.num_tokens),
+            max_model_len: widen(engine.max_model_len),
+            no_prefix_cache: engine.no_prefix_cache,
+            max_running_requests: widen(engine.max_running_requests),
+            max_prefill_length: widen(engine.max_prefill_length),
+            moe_strategy: engine.moe_strategy.0,
+            moe_cache_size: widen(engine.moe_cache_size),
+            moe_cache_mem: engine.moe_cache_mem,
+            moe_cache_rate: engine.moe_cache_rate,
+            pin_limit: engine.pin_limit.or_else(os::default_pin_limit),
+            moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
+        },
+        ..Default::default()
+    }
+}
