@@ -8,16 +8,13 @@ use spillway_ir::{
 };
 
 use crate::memory::Zeroed;
-use crate::ops::delta::DeltaState;
-use crate::ops::kv::KvCache;
-use crate::ops::ngram::History;
-use crate::ops::{self, Step, attention, delta, dense, hyper_connection, moe, ngram, sample, token_shift};
+use crate::ops::{Data, Kept, Rows, Step, cpu_op};
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights;
 
 pub fn scratch_len(program: &Program, config: &BackendConfig, threads: usize) -> usize {
-    program.ops.iter().map(|op| ops::scratch_len(op, config, threads)).max().unwrap_or(0)
+    program.ops.iter().map(|op| cpu_op(op).scratch_len(config.max_num_batched_tokens, threads)).max().unwrap_or(0)
 }
 
 pub struct CpuBackend {
@@ -28,11 +25,9 @@ pub struct CpuBackend {
     kernels: Vec<Isa>,
     buffers: Vec<Zeroed<f32>>,
     scratch: Zeroed<f32>,
-    /// One for each op of their kind, in order.
-    caches: Vec<KvCache>,
-    states: Vec<DeltaState>,
-    histories: Vec<History>,
-    shift_state: Zeroed<f32>,
+    /// One for each op.
+    kept: Vec<Kept>,
+    shared_state: Zeroed<f32>,
     token_slots: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
     finished: VecDeque<Finished>,
@@ -66,21 +61,14 @@ impl CpuBackend {
             .map(|buffer| Zeroed::new(buffer.width.saturating_mul(config.max_num_batched_tokens)));
         let buffers = buffers.collect::<Result<_>>()?;
         let scratch = Zeroed::new(scratch_len(program, config, threads))?;
-        let (mut caches, mut states, mut histories) = (Vec::new(), Vec::new(), Vec::new());
-        for op in &program.ops {
-            match op {
-                Op::Attention(op) => caches.push(KvCache::new(op, config.pages)?),
-                Op::GatedDelta(op) => states.push(DeltaState::new(op, config.state_slots)?),
-                _ => histories.extend(History::new(op, config.state_slots)?),
-            }
-        }
+        let kept = program.ops.iter().map(|op| cpu_op(op).allocate(config)).collect::<Result<_>>()?;
         let program = weights::load(program, &mut pool, progress)?;
         let name = |op: &Op| {
             let key = op.key();
             format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
         };
         Ok(Self {
-            shift_state: Zeroed::new(program.token_shift_width().saturating_mul(config.state_slots))?,
+            shared_state: Zeroed::new(program.shared_state_len().saturating_mul(config.state_slots))?,
             names: program.ops.iter().map(name).collect(),
             program,
             config: *config,
@@ -88,9 +76,7 @@ impl CpuBackend {
             kernels,
             buffers,
             scratch,
-            caches,
-            states,
-            histories,
+            kept,
             token_slots: vec![0; config.sequences],
             finished: VecDeque::new(),
             profiling: false,
@@ -104,61 +90,19 @@ impl CpuBackend {
 
     /// Runs a checked batch through the ops of its step, or through `only` one.
     pub fn run(&mut self, batch: &Batch, only: Option<usize>) -> Result<Finished> {
-        let (mut caches, mut states) = (self.caches.iter_mut(), self.states.iter_mut());
-        let mut histories = self.histories.iter_mut();
-        let mut history = || histories.next().expect("each n-gram op has a history");
-        let mut rows = Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() };
         let (mut answers, mut nanoseconds) = (Vec::new(), Vec::new());
         let mut clock = self.profiling.then(Instant::now);
         for (index, (op, &isa)) in self.program.ops.iter().zip(&self.kernels).enumerate() {
-            let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
-            let runs = only.map_or(self.program.role(index).runs(batch.drafting), |only| only == index);
-            match op {
-                Op::Attention(_) if !runs => _ = caches.next(),
-                Op::GatedDelta(_) if !runs => _ = states.next(),
-                Op::Ngram(_) | Op::NgramGate(_) if !runs => _ = history(),
-                _ if !runs => {}
-                Op::Embed(op) => dense::embed(op, step, &self.token_slots, rows.of(op.out))?,
-                Op::Norm(op) => rows.map(op.input, op.out, |input, out| dense::norm(op, step, input, out)),
-                Op::Linear(op) => rows.map(op.input, op.out, |input, out| dense::linear(op, step, input, out)),
-                Op::Ffn(op) => rows.map(op.input, op.out, |input, out| dense::ffn(op, step, input, out)),
-                Op::Moe(op) => rows.map(op.input, op.out, |input, out| moe::moe(op, step, input, out))?,
-                Op::Attention(op) => {
-                    let cache = caches.next().expect("each attention op has a cache");
-                    rows.map(op.input, op.out, |input, out| attention::attention(op, step, cache, input, out));
-                }
-                Op::GatedDelta(op) => {
-                    let state = states.next().expect("each gated-delta op has a state");
-                    rows.map(op.input, op.out, |input, out| delta::gated_delta(op, step, state, input, out));
-                }
-                Op::TokenShift(op) => {
-                    let (slots, stride) = (&mut self.shift_state, self.program.token_shift_width());
-                    rows.map(op.input, op.out, |input, out| {
-                        token_shift::token_shift(op, batch, slots, stride, input, out)
-                    });
-                }
-                Op::HyperPost(op) => {
-                    let gates = op.gates.map(|gates| rows.of(gates).to_vec());
-                    rows.map(op.input, op.out, |input, out| {
-                        hyper_connection::hyper_post(op, step, input, gates.as_deref(), out)
-                    });
-                    rows.of(op.input).fill(0.0);
-                }
-                Op::HyperPre(op) => {
-                    let gates =
-                        rows.map(op.input, op.out, |input, out| hyper_connection::hyper_pre(op, step, input, out));
-                    if let Some((_, buf)) = op.gates {
-                        rows.of(buf).copy_from_slice(&gates);
-                    }
-                }
-                Op::HyperLinear(op) => {
-                    rows.map(op.input, op.out, |input, out| hyper_connection::hyper_linear(op, step, input, out))
-                }
-                Op::Ngram(op) => ngram::ngram(op, step, history(), &self.token_slots, rows.of(op.out))?,
-                Op::NgramGate(op) => {
-                    rows.map(op.input, op.out, |input, out| ngram::ngram_gate(op, step, history(), input, out));
-                }
-                Op::Sample(op) => answers = sample::sample(op, step, rows.of(op.input)),
+            if only.map_or(self.program.role(index).runs(batch.drafting), |only| only == index) {
+                let step = Step { pool: &mut self.pool, isa, batch, scratch: &mut self.scratch };
+                let data = Data {
+                    rows: Rows { program: &self.program, buffers: &mut self.buffers, count: batch.tokens.len() },
+                    kept: &mut self.kept[index],
+                    shared_state: &mut self.shared_state,
+                    token_slots: &self.token_slots,
+                    answers: &mut answers,
+                };
+                cpu_op(op).run(step, data)?;
             }
             if let Some(clock) = &mut clock {
                 let start = std::mem::replace(clock, Instant::now());
@@ -178,30 +122,6 @@ impl CpuBackend {
         ensure!(self.finished.is_empty(), "buffers are out of reach while a step is in flight");
         ensure!(buf.0 < self.buffers.len(), "there is no buffer {}", buf.0);
         Ok((self.program.buffers[buf.0].width, &mut self.buffers[buf.0]))
-    }
-}
-
-/// The rows of the buffers that a batch uses.
-struct Rows<'a> {
-    program: &'a Program,
-    buffers: &'a mut [Zeroed<f32>],
-    count: usize,
-}
-
-impl Rows<'_> {
-    fn len(&self, buf: Buf) -> usize {
-        self.count * self.program.buffers[buf.0].width
-    }
-
-    fn of(&mut self, buf: Buf) -> &mut [f32] {
-        let len = self.len(buf);
-        &mut self.buffers[buf.0][..len]
-    }
-
-    fn map<T>(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32]) -> T) -> T {
-        let (input_len, out_len) = (self.len(input), self.len(out));
-        let [input, out] = self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ");
-        kernel(&input[..input_len], &mut out[..out_len])
     }
 }
 

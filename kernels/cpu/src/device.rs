@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use spillway_ir::{
     Backend, BackendConfig, Candidate, Choices, Device, DeviceInfo, Footprint, Op, Place, Program, Progress, Result,
-    Use,
+    State, Use,
 };
 
 use crate::backend::{CpuBackend, scratch_len};
 use crate::cores::usable_cores;
-use crate::ops::delta::DeltaState;
-use crate::ops::kv::KvCache;
-use crate::ops::ngram::History;
+use crate::ops::cpu_op;
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::weights::WeightOffsets;
@@ -64,14 +62,9 @@ impl Device for CpuDevice {
 
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
         let (_, weights) = WeightOffsets::new(program);
-        let (mut page, mut slot) = (0, program.token_shift_width() * size_of::<f32>());
-        for op in &program.ops {
-            match op {
-                Op::Attention(op) => page += KvCache::page_bytes(op),
-                Op::GatedDelta(op) => slot += DeltaState::slot_bytes(op),
-                _ => slot += History::slot_bytes(op),
-            }
-        }
+        let page: usize = program.ops.iter().map(|op| cpu_op(op).page_bytes()).sum();
+        let own_states: usize = program.ops.iter().filter_map(|op| op.state()).map(State::own_len).sum();
+        let slot = (own_states + program.shared_state_len()) * size_of::<f32>();
         let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();
         let activations = row * config.max_num_batched_tokens + scratch_len(program, config, self.threads(config));
         let lines = [

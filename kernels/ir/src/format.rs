@@ -169,6 +169,21 @@ impl Matrix {
         Ok(())
     }
 
+    /// Replaces it by a copy of its first rows. Reading them in place would leave the file's pages in this process's
+    /// memory.
+    pub(crate) fn keep_rows(&mut self, rows: usize) -> Result<()> {
+        let mut bytes = vec![0; rows * self.format.row_bytes(self.cols)];
+        self.data.read_at(0, &mut bytes)?;
+        self.scales = self.scales[..self.format.scale_count(rows, self.cols)].into();
+        (self.rows, self.data) = (rows, bytes.into());
+        Ok(())
+    }
+
+    /// Keeps two blocks of rows for each `scale`, and whatever ragged edge the matrix has.
+    pub(crate) fn shrink(&mut self, scale: usize) -> Result<()> {
+        self.keep_rows(self.rows.min(2 * scale * FP8_BLOCK + self.rows % FP8_BLOCK))
+    }
+
     /// The matrix read from a copy of its bytes.
     pub fn view_of<'a>(&'a self, data: &'a [u8]) -> MatrixView<'a> {
         MatrixView { format: self.format, rows: self.rows, cols: self.cols, data, scales: &self.scales }

@@ -10,7 +10,9 @@ mod config;
 mod device;
 mod error;
 mod format;
+mod kv_cache;
 mod logits;
+mod operator;
 mod ops;
 mod placement;
 mod program;
@@ -29,11 +31,10 @@ pub use device::{
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
+pub use kv_cache::{CacheDtype, CacheKind, CacheSpec};
 pub use logits::{LogitAdjustment, LogitsProcessing, MAX_ADJUSTED_LOGIT};
-pub use ops::{
-    Activation, Attention, Embed, Ffn, GatedDelta, HyperLinear, HyperPost, HyperPre, Indexer, Linear, Mlp, Moe, Ngram,
-    NgramGate, Norm, Op, Sample, SharedExpert, TokenShift, Vector,
-};
+pub use operator::{Access, Classed, Operand, Operator, Setting, Shape, State, WeightClass};
+pub use ops::*;
 pub use placement::Placement;
 pub use program::{Buf, Buffer, Precision, Program, Role};
-pub use random::bell;
+pub use random::{Noise, bell};

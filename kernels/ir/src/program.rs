@@ -1,12 +1,17 @@
 //! A forward pass as data (the compute graph): buffers, and the ops that fill them in order.
 
-use crate::{Moe, Op, Result, Sample, ensure};
+use crate::{Moe, Op, Operand, Result, Sample, State, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Buf(pub usize);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+impl Buf {
+    /// For an op that gets its buffers from [`Program::isolate`].
+    pub const UNSET: Self = Self(usize::MAX);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Precision {
     /// Held in f32.
     F32,
@@ -15,7 +20,7 @@ pub enum Precision {
 }
 
 /// `width` activations for each row of a batch. Layers reuse buffers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Buffer {
     pub width: usize,
     pub precision: Precision,
@@ -55,6 +60,21 @@ impl Program {
         Buf(self.buffers.len() - 1)
     }
 
+    /// A program of these ops alone, each buffer as wide as they need it. They share the buffers that they shared, and
+    /// each [`Buf::UNSET`] is one of its own.
+    pub fn isolate(ops: impl IntoIterator<Item = Op>) -> Self {
+        let (mut program, mut renamed) = (Self::default(), Vec::<(Buf, Buf)>::new());
+        for mut op in ops {
+            for (Operand { buffer, .. }, buf) in op.operands().into_iter().zip(op.buffers_mut()) {
+                let known = renamed.iter().find(|&&(old, _)| old == *buf && old != Buf::UNSET).map(|&(_, new)| new);
+                let new = known.unwrap_or_else(|| program.buffer(buffer.width, buffer.precision));
+                renamed.push((std::mem::replace(buf, new), new));
+            }
+            program.ops.push(op);
+        }
+        program
+    }
+
     pub fn role(&self, index: usize) -> Role {
         self.roles.get(index).copied().unwrap_or(Role::Both)
     }
@@ -80,9 +100,10 @@ impl Program {
         seconds.map(|index| [&self.ops[index - 1], &self.ops[index]])
     }
 
-    /// How many values of a state slot its [`TokenShift`](crate::TokenShift) ops share.
-    pub fn token_shift_width(&self) -> usize {
-        self.ops.iter().map(|op| if let Op::TokenShift(op) = op { op.width } else { 0 }).max().unwrap_or(0)
+    /// How many values of a state slot are [`State::Shared`].
+    pub fn shared_state_len(&self) -> usize {
+        let len = |op: &Op| if let Some(State::Shared(len)) = op.state() { len } else { 0 };
+        self.ops.iter().map(len).max().unwrap_or(0)
     }
 
     /// Whether it starts from tokens. A pipeline's later stages do not.
@@ -120,13 +141,18 @@ impl Program {
             "every step must sample once, from the same ids, or none may"
         );
         self.ops.iter().enumerate().try_for_each(|(index, op)| {
-            op.check(self).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.key().op)))
+            self.check_op(op).map_err(|error| crate::Error::Invalid(format!("op {index} ({}): {error}", op.name())))
         })
     }
 
-    pub(crate) fn expect(&self, buf: Buf, width: usize, precision: Precision) -> Result<()> {
-        let (found, wanted) = (self.buffers.get(buf.0), Buffer { width, precision });
-        ensure!(width > 0 && found == Some(&wanted), "needs {wanted:?}, but buffer {} is {found:?}", buf.0);
+    fn check_op(&self, op: &Op) -> Result<()> {
+        op.check()?;
+        let operands = op.operands();
+        for (index, &Operand { buf, buffer, .. }) in operands.iter().enumerate() {
+            let found = self.buffers.get(buf.0);
+            ensure!(buffer.width > 0 && found == Some(&buffer), "needs {buffer:?}, but buffer {} is {found:?}", buf.0);
+            ensure!(operands[..index].iter().all(|other| other.buf != buf), "it uses buffer {} twice", buf.0);
+        }
         Ok(())
     }
 }

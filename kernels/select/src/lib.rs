@@ -6,7 +6,6 @@
 pub mod catalog;
 pub mod device_query;
 mod hip;
-mod noise;
 mod open;
 pub mod parity;
 mod probe;

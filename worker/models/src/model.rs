@@ -118,7 +118,7 @@ impl Model {
         let mut renumbered = vec![None; self.whole.buffers.len()];
         for mut op in self.whole.ops[start..end].iter().cloned() {
             // Renumbering leaves out the buffers that only other layers use.
-            for buf in buffers(&mut op).into_iter().filter(|buf| **buf != Self::HIDDEN) {
+            for buf in op.buffers_mut().into_iter().filter(|buf| **buf != Self::HIDDEN) {
                 let Buffer { width, precision } = self.whole.buffers[buf.0];
                 *buf = *renumbered[buf.0].get_or_insert_with(|| program.buffer(width, precision));
             }
@@ -129,26 +129,5 @@ impl Model {
         }
         program.check()?;
         Ok(program)
-    }
-}
-
-fn buffers(op: &mut Op) -> Vec<&mut Buf> {
-    match op {
-        Op::Embed(op) => vec![&mut op.out],
-        Op::Norm(op) => vec![&mut op.input, &mut op.out],
-        Op::Linear(op) => vec![&mut op.input, &mut op.out],
-        Op::Ffn(op) => vec![&mut op.input, &mut op.out],
-        Op::Attention(op) => vec![&mut op.input, &mut op.out],
-        Op::GatedDelta(op) => vec![&mut op.input, &mut op.out],
-        Op::Moe(op) => vec![&mut op.input, &mut op.out],
-        Op::TokenShift(op) => vec![&mut op.input, &mut op.out],
-        Op::HyperPost(op) => [&mut op.input, &mut op.out].into_iter().chain(&mut op.gates).collect(),
-        Op::HyperPre(op) => {
-            [&mut op.input, &mut op.out].into_iter().chain(op.gates.as_mut().map(|(_, buf)| buf)).collect()
-        }
-        Op::HyperLinear(op) => vec![&mut op.input, &mut op.out],
-        Op::Ngram(op) => vec![&mut op.out],
-        Op::NgramGate(op) => vec![&mut op.input, &mut op.out],
-        Op::Sample(op) => vec![&mut op.input],
     }
 }

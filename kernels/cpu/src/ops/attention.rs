@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use spillway_ir::{Attention, PAGE_TOKENS, Sequence};
+use spillway_ir::{Attention, BackendConfig, PAGE_TOKENS, Result, Sequence};
 
 use super::dense::for_rows;
 use super::kv::{Block, KvCache, ROW_MULTIPLE, gathered_len, value_stride};
 use super::rope::{Heads, cos_sin_at};
-use super::{Step, indexer, sequences};
+use super::{CpuOp, Data, Kept, Step, downcast, indexer, sequences};
 use crate::math::{exp, max_of, scale, sigmoid, sum_of};
 use crate::memory::{Grid, carve, whole_lines};
 use crate::simd::{Simd, prefetch, vectorized};
@@ -17,15 +17,30 @@ const ITEM_QUERIES: usize = 32;
 /// Queries whose sums stay in registers together.
 const TILE_QUERIES: usize = 4;
 
-pub fn scratch_len(op: &Attention, rows: usize, threads: usize) -> usize {
-    whole_lines(rows * 2 * op.frequencies.len()) + threads * thread_scratch_len(op)
+impl CpuOp for Attention {
+    fn scratch_len(&self, rows: usize, threads: usize) -> usize {
+        whole_lines(rows * 2 * self.frequencies.len()) + threads * thread_scratch_len(self)
+    }
+
+    fn page_bytes(&self) -> usize {
+        KvCache::page_bytes(self)
+    }
+
+    fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
+        Ok(Box::new(KvCache::new(self, config.pages)?))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| attention(self, step, downcast(data.kept), input, out));
+        Ok(())
+    }
 }
 
 fn thread_scratch_len(op: &Attention) -> usize {
     2 * ITEM_QUERIES * value_stride(op) + gathered_len(op)
 }
 
-pub fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
+fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
     let Step { pool, isa, batch, mut scratch } = step;
     let (rows, pairs) = (batch.tokens.len(), op.frequencies.len());
     let cos_sin = carve(&mut scratch, rows * 2 * pairs);

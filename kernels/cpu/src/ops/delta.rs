@@ -1,8 +1,8 @@
 //! The Gated DeltaNet mixer, token by token.
 
-use spillway_ir::{GatedDelta, Result, Sequence};
+use spillway_ir::{BackendConfig, GatedDelta, Result, Sequence};
 
-use super::{Step, sequences};
+use super::{CpuOp, Data, Kept, Step, downcast, sequences};
 use crate::math::{add_scaled, rms_norm, sigmoid, silu, sum_of};
 use crate::memory::{Grid, Zeroed, block, carve, whole_lines};
 use crate::simd::vectorized;
@@ -11,7 +11,7 @@ use crate::simd::vectorized;
 const ITEM_CHANNELS: usize = 256;
 
 /// One op's part of every state slot.
-pub struct DeltaState {
+struct DeltaState {
     /// `[slot][age][channel]`: the convolution's last `taps − 1` inputs, oldest first.
     history: Zeroed<f32>,
     /// `[slot][value head][key dimension][value dimension]`
@@ -27,21 +27,28 @@ fn memory_len(op: &GatedDelta) -> usize {
 }
 
 impl DeltaState {
-    pub fn slot_bytes(op: &GatedDelta) -> usize {
-        (history_len(op) + memory_len(op)) * size_of::<f32>()
-    }
-
-    pub fn new(op: &GatedDelta, slots: usize) -> Result<Self> {
+    fn new(op: &GatedDelta, slots: usize) -> Result<Self> {
         let history = Zeroed::new(slots.saturating_mul(history_len(op)))?;
         Ok(Self { history, memory: Zeroed::new(slots.saturating_mul(memory_len(op)))? })
     }
 }
 
-pub fn scratch_len(op: &GatedDelta, rows: usize, threads: usize) -> usize {
-    whole_lines(rows * op.channels()) + threads * whole_lines(op.value_dim)
+impl CpuOp for GatedDelta {
+    fn scratch_len(&self, rows: usize, threads: usize) -> usize {
+        whole_lines(rows * self.channels()) + threads * whole_lines(self.value_dim)
+    }
+
+    fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
+        Ok(Box::new(DeltaState::new(self, config.state_slots)?))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| gated_delta(self, step, downcast(data.kept), input, out));
+        Ok(())
+    }
 }
 
-pub fn gated_delta(op: &GatedDelta, step: Step<'_>, state: &mut DeltaState, input: &[f32], out: &mut [f32]) {
+fn gated_delta(op: &GatedDelta, step: Step<'_>, state: &mut DeltaState, input: &[f32], out: &mut [f32]) {
     let Step { pool, isa, batch, mut scratch } = step;
     let sequences: Vec<_> = sequences(batch).collect();
     let (channels, width) = (op.channels(), op.input_width());

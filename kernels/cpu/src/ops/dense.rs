@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spillway_ir::{Embed, Ffn, Format, Linear, Matrix, Mlp, Norm, Result, ensure};
 
-use super::{CHUNK_ROWS, Step};
+use super::{CHUNK_ROWS, CpuOp, Data, Step};
 use crate::experts::{self, ExpertTask};
 use crate::integer;
 use crate::math::{add_scaled, rms_norm};
@@ -78,19 +78,28 @@ pub fn multiply(
     });
 }
 
-pub fn embed(op: &Embed, step: Step<'_>, token_slots: &[u32], out: &mut [f32]) -> Result<()> {
-    let id = |row: usize| step.batch.tokens[row].id(token_slots) as usize;
-    for id in (0..step.batch.tokens.len()).map(id) {
-        ensure!(id < op.table.rows, "token {id} is not among the {} embeddings", op.table.rows);
+impl CpuOp for Embed {
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        let id = |row: usize| step.batch.tokens[row].id(data.token_slots) as usize;
+        for id in (0..step.batch.tokens.len()).map(id) {
+            ensure!(id < self.table.rows, "token {id} is not among the {} embeddings", self.table.rows);
+        }
+        for_rows(step.pool, step.isa, data.rows.of(self.out), self.table.cols, |row, out| {
+            self.table.view().decode_row(id(row), out);
+            crate::math::scale(out, self.scale);
+        });
+        Ok(())
     }
-    for_rows(step.pool, step.isa, out, op.table.cols, |row, out| {
-        op.table.view().decode_row(id(row), out);
-        crate::math::scale(out, op.scale);
-    });
-    Ok(())
 }
 
-pub fn norm(op: &Norm, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+impl CpuOp for Norm {
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| norm(self, step, input, out));
+        Ok(())
+    }
+}
+
+fn norm(op: &Norm, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let width = op.weight.len();
     for_rows(
         step.pool,
@@ -105,17 +114,21 @@ pub fn norm(op: &Norm, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     );
 }
 
-fn linear_width(op: &Linear) -> usize {
-    op.weights.iter().map(|matrix| matrix.rows).sum()
-}
+impl CpuOp for Linear {
+    fn scratch_len(&self, rows: usize, _: usize) -> usize {
+        let rows = rows.min(CHUNK_ROWS);
+        let sums = self.add.map_or(0, |_| whole_lines(rows * self.rows()));
+        sums + integer::scratch_len(formats(&self.weights), rows, self.weights[0].cols)
+    }
 
-pub fn linear_scratch_len(op: &Linear, rows: usize) -> usize {
-    let sums = op.add.map_or(0, |_| whole_lines(rows * linear_width(op)));
-    sums + integer::scratch_len(formats(&op.weights), rows, op.weights[0].cols)
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| linear(self, step, input, out));
+        Ok(())
+    }
 }
 
 pub fn linear(op: &Linear, step: Step<'_>, input: &[f32], out: &mut [f32]) {
-    let width = linear_width(op);
+    let width = op.rows();
     let add_bias = |cols: Range<usize>, outputs: &mut [f32]| {
         if let Some(bias) = &op.bias {
             add_scaled(outputs, 1.0, &bias[cols]);
@@ -159,7 +172,18 @@ pub fn add_mlp(mlp: &Mlp, step: Step<'_>, input: &[f32], out: &mut [f32], weight
     );
 }
 
-pub fn ffn(op: &Ffn, step: Step<'_>, input: &[f32], out: &mut [f32]) {
+impl CpuOp for Ffn {
+    fn scratch_len(&self, rows: usize, _: usize) -> usize {
+        mlp_scratch_len(&self.mlp, rows.min(CHUNK_ROWS))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| ffn(self, step, input, out));
+        Ok(())
+    }
+}
+
+fn ffn(op: &Ffn, step: Step<'_>, input: &[f32], out: &mut [f32]) {
     let chunks = input.chunks(CHUNK_ROWS * op.mlp.up.cols).zip(out.chunks_mut(CHUNK_ROWS * op.mlp.down.rows));
     for (input, out) in chunks {
         add_mlp(&op.mlp, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out, |_| op.scale);

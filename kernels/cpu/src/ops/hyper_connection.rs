@@ -2,15 +2,24 @@
 
 use std::slice::from_ref;
 
-use spillway_ir::{HyperLinear, HyperPost, HyperPre, Linear, Matrix};
+use spillway_ir::{HyperLinear, HyperPost, HyperPre, Linear, Matrix, Result};
 
 use super::dense::{self, for_rows, formats, matmul_inputs, multiply};
-use super::{CHUNK_ROWS, Step};
+use super::{CHUNK_ROWS, CpuOp, Data, Step};
 use crate::integer;
 use crate::math::{add_scaled, dot, rms_norm, sigmoid, silu};
 use crate::memory::{carve, whole_lines};
 
-pub fn hyper_post(op: &HyperPost, step: Step<'_>, input: &[f32], gates: Option<&[f32]>, out: &mut [f32]) {
+impl CpuOp for HyperPost {
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        let gates = self.gates.map(|gates| data.rows.of(gates).to_vec());
+        data.rows.map(self.input, self.out, |input, out| hyper_post(self, step, input, gates.as_deref(), out));
+        data.rows.of(self.input).fill(0.0);
+        Ok(())
+    }
+}
+
+fn hyper_post(op: &HyperPost, step: Step<'_>, input: &[f32], gates: Option<&[f32]>, out: &mut [f32]) {
     for_rows(
         step.pool,
         step.isa,
@@ -54,13 +63,26 @@ fn matmul<'a>(step: &mut Step<'a>, matrix: &Matrix, input: &[f32], finish: impl 
     out
 }
 
-pub fn hyper_pre_scratch_len(op: &HyperPre, rows: usize) -> usize {
-    let rounded = |matrix: &Matrix| integer::scratch_len(formats([matrix]), rows, matrix.cols);
-    2 * whole_lines(rows * op.norm.len()) + whole_lines(rows * op.down.rows) + rounded(&op.down).max(rounded(&op.up))
+impl CpuOp for HyperPre {
+    fn scratch_len(&self, rows: usize, _: usize) -> usize {
+        let rows = rows.min(CHUNK_ROWS);
+        let rounded = |matrix: &Matrix| integer::scratch_len(formats([matrix]), rows, matrix.cols);
+        2 * whole_lines(rows * self.norm.len())
+            + whole_lines(rows * self.down.rows)
+            + rounded(&self.down).max(rounded(&self.up))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        let gates = data.rows.map(self.input, self.out, |input, out| hyper_pre(self, step, input, out));
+        if let Some(buf) = self.gates {
+            data.rows.of(buf).copy_from_slice(&gates);
+        }
+        Ok(())
+    }
 }
 
 /// Also returns each row's gates, if the op has any.
-pub fn hyper_pre(op: &HyperPre, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Vec<f32> {
+fn hyper_pre(op: &HyperPre, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Vec<f32> {
     let (all, width, share, mut gates) = (op.norm.len(), op.width(), 1.0 / op.streams as f32, Vec::new());
     for (input, out) in input.chunks(CHUNK_ROWS * all).zip(out.chunks_mut(CHUNK_ROWS * width)) {
         let step = &mut Step { pool: step.pool, scratch: step.scratch, ..step };
@@ -82,7 +104,7 @@ pub fn hyper_pre(op: &HyperPre, step: Step<'_>, input: &[f32], out: &mut [f32]) 
                 }
             },
         );
-        let Some((weights, _)) = &op.gates else { continue };
+        let Some(weights) = &op.gate_weights else { continue };
         let done = gates.len();
         gates.resize(done + input.len() / width, 0.0);
         for_rows(
@@ -106,11 +128,16 @@ fn on_streams(op: &HyperLinear) -> Linear {
     Linear { input: op.input, weights: vec![op.weights.clone()], bias: None, out: op.out, add: Some(1.0) }
 }
 
-pub fn hyper_linear_scratch_len(op: &HyperLinear, rows: usize) -> usize {
-    whole_lines(rows * op.norm.len()) + dense::linear_scratch_len(&on_streams(op), CHUNK_ROWS.min(rows * op.streams))
-}
+impl CpuOp for HyperLinear {
+    fn scratch_len(&self, rows: usize, threads: usize) -> usize {
+        whole_lines(rows * self.norm.len()) + on_streams(self).scratch_len(rows * self.streams, threads)
+    }
 
-pub fn hyper_linear(op: &HyperLinear, mut step: Step<'_>, input: &[f32], out: &mut [f32]) {
-    let normed = stream_norm(&mut step, input, &op.norm, op.weights.cols, op.eps);
-    dense::linear(&on_streams(op), step, normed, out);
+    fn run(&self, mut step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| {
+            let normed = stream_norm(&mut step, input, &self.norm, self.weights.cols, self.eps);
+            dense::linear(&on_streams(self), step, normed, out);
+        });
+        Ok(())
+    }
 }

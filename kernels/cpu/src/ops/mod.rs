@@ -1,21 +1,23 @@
-//! The kernels of each op. Each gets the batch's rows of its input and output buffers.
+//! The kernel of each op, behind [`CpuOp`].
 
-pub mod attention;
-pub mod delta;
-pub mod dense;
-pub mod hyper_connection;
+mod attention;
+mod delta;
+mod dense;
+mod hyper_connection;
 mod indexer;
-pub mod kv;
-pub mod moe;
-pub mod ngram;
+mod kv;
+mod moe;
+mod ngram;
 mod rope;
-pub mod sample;
+mod sample;
 mod sampler;
-pub mod token_shift;
+mod token_shift;
 
-use spillway_ir::{BackendConfig, Batch, Op};
+use std::any::Any;
 
-use crate::memory::whole_lines;
+use spillway_ir::{BackendConfig, Batch, Buf, Op, Program, Result, SampledToken, dispatch};
+
+use crate::memory::Zeroed;
 use crate::pool::Pool;
 use crate::simd::Isa;
 
@@ -27,23 +29,72 @@ pub struct Step<'a> {
     pub pool: &'a mut Pool,
     pub isa: Isa,
     pub batch: &'a Batch,
-    /// At least [`scratch_len`] values, left over from other ops.
+    /// At least [`CpuOp::scratch_len`] values, left over from other ops.
     pub scratch: &'a mut [f32],
 }
 
-pub fn scratch_len(op: &Op, config: &BackendConfig, threads: usize) -> usize {
-    let (rows, chunk) = (config.max_num_batched_tokens, config.max_num_batched_tokens.min(CHUNK_ROWS));
-    match op {
-        Op::Embed(_) | Op::Norm(_) | Op::TokenShift(_) | Op::HyperPost(_) | Op::Ngram(_) => 0,
-        Op::HyperPre(op) => hyper_connection::hyper_pre_scratch_len(op, chunk),
-        Op::HyperLinear(op) => hyper_connection::hyper_linear_scratch_len(op, rows),
-        Op::NgramGate(op) => whole_lines(rows * op.channels()),
-        Op::Linear(op) => dense::linear_scratch_len(op, chunk),
-        Op::Ffn(op) => dense::mlp_scratch_len(&op.mlp, chunk),
-        Op::Attention(op) => attention::scratch_len(op, rows, threads),
-        Op::GatedDelta(op) => delta::scratch_len(op, rows, threads),
-        Op::Moe(op) => moe::scratch_len(op, chunk),
-        Op::Sample(op) => sample::scratch_len(op, rows, threads),
+/// What an op keeps between steps: its parts of the KV cache and of the state slots.
+pub type Kept = Box<dyn Any + Send>;
+
+/// An op as the CPU runs it.
+pub trait CpuOp {
+    /// The f32 values of scratch memory that it needs for a step of this many rows.
+    fn scratch_len(&self, _rows: usize, _threads: usize) -> usize {
+        0
+    }
+
+    /// Its part of a page.
+    fn page_bytes(&self) -> usize {
+        0
+    }
+
+    fn allocate(&self, _config: &BackendConfig) -> Result<Kept> {
+        Ok(Box::new(()))
+    }
+
+    fn run(&self, step: Step<'_>, data: Data<'_>) -> Result<()>;
+}
+
+pub fn cpu_op(op: &Op) -> &dyn CpuOp {
+    dispatch!(op, |op| op)
+}
+
+/// What an op reads and writes.
+pub struct Data<'a> {
+    pub rows: Rows<'a>,
+    pub kept: &'a mut Kept,
+    /// For each state slot, the values that ops share.
+    pub shared_state: &'a mut [f32],
+    pub token_slots: &'a [u32],
+    pub answers: &'a mut Vec<SampledToken>,
+}
+
+/// What [`CpuOp::allocate`] returned.
+fn downcast<T: 'static>(kept: &mut Kept) -> &mut T {
+    kept.downcast_mut().expect("an op gets back what it allocated")
+}
+
+/// The rows of the buffers that a batch uses.
+pub struct Rows<'a> {
+    pub program: &'a Program,
+    pub buffers: &'a mut [Zeroed<f32>],
+    pub count: usize,
+}
+
+impl Rows<'_> {
+    fn len(&self, buf: Buf) -> usize {
+        self.count * self.program.buffers[buf.0].width
+    }
+
+    fn of(&mut self, buf: Buf) -> &mut [f32] {
+        let len = self.len(buf);
+        &mut self.buffers[buf.0][..len]
+    }
+
+    fn map<T>(&mut self, input: Buf, out: Buf, kernel: impl FnOnce(&[f32], &mut [f32]) -> T) -> T {
+        let (input_len, out_len) = (self.len(input), self.len(out));
+        let [input, out] = self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ");
+        kernel(&input[..input_len], &mut out[..out_len])
     }
 }
 

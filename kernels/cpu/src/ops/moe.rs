@@ -5,7 +5,7 @@ use std::slice::from_ref;
 use spillway_ir::{Moe, Placement, Result};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
-use super::{CHUNK_ROWS, Step};
+use super::{CHUNK_ROWS, CpuOp, Data, Step};
 use crate::experts::{self, ExpertTask};
 use crate::math::{add_scaled, exp, max_of, sigmoid, sum_of};
 use crate::matmul::Inputs;
@@ -20,13 +20,20 @@ struct Route {
     slot: usize,
 }
 
-pub fn scratch_len(op: &Moe, rows: usize) -> usize {
-    let routed = op.experts.first().map_or(0, |mlp| mlp_scratch_len(mlp, rows * op.top_k));
-    let shared = op.shared.as_ref().map_or(0, |shared| whole_lines(rows) + mlp_scratch_len(&shared.mlp, rows));
-    routed.max(shared).max(rows * op.experts.len())
+impl CpuOp for Moe {
+    fn scratch_len(&self, rows: usize, _: usize) -> usize {
+        let rows = rows.min(CHUNK_ROWS);
+        let routed = self.experts.first().map_or(0, |mlp| mlp_scratch_len(mlp, rows * self.top_k));
+        let shared = self.shared.as_ref().map_or(0, |shared| whole_lines(rows) + mlp_scratch_len(&shared.mlp, rows));
+        routed.max(shared).max(rows * self.experts.len())
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| moe(self, step, input, out))
+    }
 }
 
-pub fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
+fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
     let chunks = input.chunks(CHUNK_ROWS * op.router.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
     for (input, out) in chunks {
         add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out)?;

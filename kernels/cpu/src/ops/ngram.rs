@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use spillway_ir::{Batch, Ngram, NgramGate, Op, Result, Sequence};
+use spillway_ir::{BackendConfig, Batch, Ngram, NgramGate, Result, Sequence};
 
 use super::dense::for_rows;
-use super::{Step, sequences};
+use super::{CpuOp, Data, Kept, Step, downcast, sequences};
 use crate::math::{add_scaled, rms_norm, sigmoid, silu, sum_of};
-use crate::memory::{Grid, Zeroed, carve};
+use crate::memory::{Grid, Zeroed, carve, whole_lines};
 
 /// One op's part of every state slot: the last `depth` rows of `width` values, oldest first.
-pub struct History {
+struct History {
     /// One more slot than the config has stays zero, for sequences that start.
     slots: Zeroed<f32>,
     blank: usize,
@@ -20,22 +20,8 @@ pub struct History {
 }
 
 impl History {
-    /// The depth and the width, for an op that has a history.
-    fn shape(op: &Op) -> Option<(usize, usize)> {
-        match op {
-            Op::Ngram(op) => Some((op.depth(), 1)),
-            Op::NgramGate(op) => Some((op.depth(), op.channels())),
-            _ => None,
-        }
-    }
-
-    pub fn slot_bytes(op: &Op) -> usize {
-        Self::shape(op).map_or(0, |(depth, width)| depth * width * size_of::<f32>())
-    }
-
-    pub fn new(op: &Op, slots: usize) -> Result<Option<Self>> {
-        let Some((depth, width)) = Self::shape(op) else { return Ok(None) };
-        Ok(Some(Self { slots: Zeroed::new((slots + 1).saturating_mul(depth * width))?, blank: slots, depth, width }))
+    fn new(depth: usize, width: usize, slots: usize) -> Result<Self> {
+        Ok(Self { slots: Zeroed::new((slots + 1).saturating_mul(depth * width))?, blank: slots, depth, width })
     }
 
     fn place(&self, slot: usize, age: usize) -> Range<usize> {
@@ -70,8 +56,18 @@ impl History {
     }
 }
 
+impl CpuOp for Ngram {
+    fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
+        Ok(Box::new(History::new(self.depth(), 1, config.state_slots)?))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        ngram(self, step, downcast(data.kept), data.token_slots, data.rows.of(self.out))
+    }
+}
+
 /// The table may be larger than memory, so its rows are read from wherever it lies.
-pub fn ngram(op: &Ngram, step: Step<'_>, history: &mut History, token_slots: &[u32], out: &mut [f32]) -> Result<()> {
+fn ngram(op: &Ngram, step: Step<'_>, history: &mut History, token_slots: &[u32], out: &mut [f32]) -> Result<()> {
     // Ids are kept as their bits plus one, which leaves 0 for a token before the start.
     let fresh: Vec<f32> =
         step.batch.tokens.iter().map(|token| f32::from_bits(token.id(token_slots).wrapping_add(1))).collect();
@@ -93,7 +89,22 @@ pub fn ngram(op: &Ngram, step: Step<'_>, history: &mut History, token_slots: &[u
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-pub fn ngram_gate(op: &NgramGate, step: Step<'_>, history: &mut History, input: &[f32], out: &mut [f32]) {
+impl CpuOp for NgramGate {
+    fn scratch_len(&self, rows: usize, _: usize) -> usize {
+        whole_lines(rows * self.channels())
+    }
+
+    fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
+        Ok(Box::new(History::new(self.depth(), self.channels(), config.state_slots)?))
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        data.rows.map(self.input, self.out, |input, out| ngram_gate(self, step, downcast(data.kept), input, out));
+        Ok(())
+    }
+}
+
+fn ngram_gate(op: &NgramGate, step: Step<'_>, history: &mut History, input: &[f32], out: &mut [f32]) {
     let Step { pool, isa, batch, mut scratch } = step;
     let (channels, width, normed) = (op.channels(), op.width(), carve(&mut scratch, out.len()));
     let grid = Grid::new(normed, width);

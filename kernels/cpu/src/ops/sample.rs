@@ -2,11 +2,11 @@
 
 use std::slice::from_ref;
 
-use spillway_ir::{Sample, SampledToken};
+use spillway_ir::{Result, Sample, SampledToken};
 
-use super::Step;
 use super::dense::{matmul_inputs, multiply};
 use super::sampler::answer;
+use super::{CpuOp, Data, Step};
 use crate::integer;
 use crate::memory::{Grid, carve, whole_lines};
 use crate::simd::vectorized;
@@ -14,15 +14,22 @@ use crate::simd::vectorized;
 /// Sample requests whose logits exist at once.
 const CHUNK_REQUESTS: usize = 24;
 
-pub fn scratch_len(op: &Sample, rows: usize, threads: usize) -> usize {
-    let sample_requests = rows.min(CHUNK_REQUESTS);
-    let rounded = integer::scratch_len([op.head.format], sample_requests, op.head.cols);
-    whole_lines(sample_requests * op.head.cols)
-        + whole_lines(sample_requests * op.head.rows)
-        + rounded.max(threads * op.vocabulary)
+impl CpuOp for Sample {
+    fn scratch_len(&self, rows: usize, threads: usize) -> usize {
+        let sample_requests = rows.min(CHUNK_REQUESTS);
+        let rounded = integer::scratch_len([self.head.format], sample_requests, self.head.cols);
+        whole_lines(sample_requests * self.head.cols)
+            + whole_lines(sample_requests * self.head.rows)
+            + rounded.max(threads * self.vocabulary)
+    }
+
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        *data.answers = sample(self, step, data.rows.of(self.input));
+        Ok(())
+    }
 }
 
-pub fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<SampledToken> {
+fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<SampledToken> {
     let Step { pool, isa, batch, scratch } = step;
     let (width, ids) = (op.head.cols, op.head.rows);
     let positions: Vec<usize> = batch.positions().collect();

@@ -1,11 +1,19 @@
 //! The token shift: each row's predecessor, for an MTP draft head.
 
-use spillway_ir::{Batch, TokenShift};
+use spillway_ir::{Batch, Result, TokenShift};
 
-use super::sequences;
+use super::{CpuOp, Data, Step, sequences};
+
+impl CpuOp for TokenShift {
+    fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
+        let (slots, stride) = (data.shared_state, data.rows.program.shared_state_len());
+        data.rows.map(self.input, self.out, |input, out| token_shift(self, step.batch, slots, stride, input, out));
+        Ok(())
+    }
+}
 
 /// `slots` has `stride` values for each state slot.
-pub fn token_shift(op: &TokenShift, batch: &Batch, slots: &mut [f32], stride: usize, input: &[f32], out: &mut [f32]) {
+fn token_shift(op: &TokenShift, batch: &Batch, slots: &mut [f32], stride: usize, input: &[f32], out: &mut [f32]) {
     let (row, slot) =
         (|row: usize| row * op.width, |slot: u32| slot as usize * stride..slot as usize * stride + op.width);
     for (index, (first, sequence)) in sequences(batch).enumerate() {

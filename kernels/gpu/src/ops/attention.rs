@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use spillway_ir::{self as model, PAGE_TOKENS, Result};
 
 use super::indexer::Indexer;
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::AttentionArgs;
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
@@ -22,12 +23,24 @@ const FIXED_SPLITS: usize = 64;
 const PREFILL_RECORDS: usize = 2048;
 const SPLIT_PAGES: usize = 2;
 
-/// Why the flash kernel cannot take this op.
-pub fn unsuited(op: &model::Attention) -> Option<String> {
-    let (dims, group) = (op.head_dim, op.heads / op.kv_heads.max(1));
-    (dims % 16 != 0 || dims > 256 || group > 16).then(|| {
-        format!("needs heads of a multiple of 16 up to 256 in groups of at most 16, not of {dims} in groups of {group}")
-    })
+impl GpuOp for model::Attention {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_attention(target)
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        let (dims, group) = (self.head_dim, self.heads / self.kv_heads.max(1));
+        (dims % 16 != 0 || dims > 256 || group > 16).then(|| {
+            format!(
+                "needs heads of a multiple of 16 up to 256 in groups of at most 16, not of {dims} in groups of {group}"
+            )
+        })
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Attention::new(to.b, to.variant.is_fast(), self);
+        Box::new(move |queue, step, _| op.launch(queue, step))
+    }
 }
 
 /// Shared memory of `flash_attention.cu` with this many rows of queries.

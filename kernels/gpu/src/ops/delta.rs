@@ -2,8 +2,10 @@
 
 use spillway_ir::{GatedDelta, Result};
 
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{DELTA_CHUNK as CHUNK, DeltaArgs};
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, Queue, Shape};
 use crate::runtime::step::Step;
@@ -20,12 +22,22 @@ fn key_record(key_dim: usize) -> usize {
     2 * CHUNK * (2 * key_dim + 16)
 }
 
-/// Why the chunked kernels cannot take this op.
-pub fn unsuited(op: &GatedDelta) -> Option<String> {
-    let GatedDelta { key_dim, value_dim, taps, .. } = *op;
-    (key_dim % 32 != 0 || value_dim % 32 != 0 || key_dim > 128 || value_dim > 256 || taps > 8).then(|| {
+impl GpuOp for GatedDelta {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_attention(target)
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        let GatedDelta { key_dim, value_dim, taps, .. } = *self;
+        (key_dim % 32 != 0 || value_dim % 32 != 0 || key_dim > 128 || value_dim > 256 || taps > 8).then(|| {
         format!("needs keys up to 128 and values up to 256 in steps of 32, and up to 8 taps, not {key_dim}, {value_dim} and {taps}")
     })
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Delta::new(to.b, to.variant.is_fast(), self);
+        Box::new(move |queue, step, _| op.launch(queue, step))
+    }
 }
 
 enum Kernels {

@@ -2,6 +2,7 @@
 
 use spillway_ir::{self as model, Result};
 
+use super::{GpuOp, Launcher, Lowering};
 use crate::compile::abi::EmbedArgs;
 use crate::compile::source::Spec;
 use crate::runtime::arena::Region;
@@ -38,5 +39,12 @@ impl Embed {
             Shape([step.tokens, 1, 1], self.threads, 0),
             &EmbedArgs { rows: step.row_table, ..self.args },
         )
+    }
+}
+
+impl GpuOp for model::Embed {
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Embed::new(to.b, self);
+        Box::new(move |queue, step, _| op.launch(queue, step))
     }
 }

@@ -3,8 +3,10 @@
 use spillway_ir::{self as model, Format, Result};
 
 use super::gemm::{self, Engine, Gemm, Output};
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{HyperPreArgs, HyperStreamArgs, Pdl};
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::runtime::builder::{Builder, Placed};
 use crate::runtime::queue::{Kernel, Queue, Shape};
 
@@ -17,13 +19,57 @@ const PADDING: usize = 32;
 const MAX_WARPS: usize = 12;
 const MAX_SLICE: usize = 1280;
 
-/// Why tensor cores cannot take this op.
-pub fn unsuited(op: &model::HyperPre) -> Option<String> {
-    let (streams, width, rank) = (op.streams, op.width(), op.down.rows);
-    let odd = (streams > 8 || width % 128 != 0 || rank > 2048).then(|| {
-        format!("needs up to 8 streams of a multiple of 128 and a rank up to 2048, not {streams} of {width} and {rank}")
-    });
-    odd.or_else(|| gemm::unsuited([&op.down, &op.up]))
+impl GpuOp for model::HyperPre {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_gemms(target)
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        let (streams, width, rank) = (self.streams, self.width(), self.down.rows);
+        let odd = (streams > 8 || width % 128 != 0 || rank > 2048).then(|| {
+            format!(
+                "needs up to 8 streams of a multiple of 128 and a rank up to 2048, not {streams} of {width} and {rank}"
+            )
+        });
+        odd.or_else(|| gemm::unsuited([&self.down, &self.up]))
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        lower_hyper_pre(to, None, self)
+    }
+}
+
+/// `post` is the op before it, if that is fused into its kernels.
+pub fn lower_hyper_pre(to: &mut Lowering, post: Option<&model::HyperPost>, op: &model::HyperPre) -> Launcher {
+    let op = HyperPre::new(to.b, to.variant.engine(), post, op);
+    Box::new(move |queue, step, _| op.launch(queue, step.tokens))
+}
+
+impl GpuOp for model::HyperPost {
+    fn variants(&self, _: &Target) -> &'static [Variant] {
+        &[Variant::Vector]
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let args = hyper_post_args(to.b, self);
+        let op = Streams::new(to.b, to.variant.is_fast(), self.streams, args);
+        Box::new(move |queue, step, _| op.launch(queue, step.tokens))
+    }
+}
+
+impl GpuOp for model::HyperLinear {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_gemms(target)
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        gemm::unsuited([&self.weights])
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = HyperLinear::new(to.b, to.variant.engine(), self);
+        Box::new(move |queue, step, _| op.launch(queue, step.tokens))
+    }
 }
 
 /// For a kernel that takes four values at a time where it can.
@@ -42,11 +88,6 @@ impl Streams {
             ),
             args,
         )
-    }
-
-    pub fn hyper_post(b: &mut Builder, fast: bool, op: &model::HyperPost) -> Self {
-        let args = hyper_post_args(b, op);
-        Self::new(b, fast, op.streams, args)
     }
 
     pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
@@ -201,8 +242,8 @@ impl HyperPre {
         let wanted = b.target.multiprocessors.div_ceil(rank.div_ceil(16) * op.streams).min(4);
         let slice = width.div_ceil(wanted).next_multiple_of(256).min(MAX_SLICE);
         let [down, up] = [&op.down, &op.up].map(|matrix| b.matrix(matrix));
-        let (inject, gates) =
-            op.gates.as_ref().map(|(weights, to)| (b.vector(weights), b.buffer(*to))).unwrap_or_default();
+        let inject = op.gate_weights.as_ref().map(|weights| b.vector(weights)).unwrap_or_default();
+        let gates = op.gates.map(|gates| b.buffer(gates)).unwrap_or_default();
         let args = HyperPreArgs {
             from: HyperStreamArgs {
                 streams: b.buffer(op.input),

@@ -2,17 +2,52 @@
 
 use std::mem::offset_of;
 
-use spillway_ir::{self as model, Result, Strategy};
+use spillway_ir::{self as model, Operator, Result, Strategy, WeightClass};
 
-use super::gemm::{Engine, Ffn, Gemms, Output};
+use super::gemm::{self, Engine, Ffn, Gemms, Output};
 use super::norm::Norm;
-use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
+use super::{GpuOp, Launcher, Lowering, Variant};
+use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, MAX_TOP_K, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::expert_cache::{ExpertCache, Map};
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, Queue, Shape};
 use crate::runtime::step::Step;
+
+/// `expert_cache_plan.cu` has a thread for each expert of a layer.
+const MAX_EXPERTS: usize = 1024;
+
+impl GpuOp for model::Moe {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_matmuls(target, &[Variant::Warpgroup, Variant::Tensor, Variant::TensorStreamWait])
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        let own = self.classed_matrices().take_while(|&(class, _)| class != WeightClass::RoutedExperts);
+        gemm::unsuited(self.experts.iter().take(1).flatten().chain(own.map(|(_, matrix)| matrix)))
+    }
+
+    fn unsupported(&self) -> Option<String> {
+        let (top_k, count) = (self.top_k, self.experts.len());
+        (count > MAX_EXPERTS || top_k > MAX_TOP_K).then(|| {
+            format!("the GPU kernels route to at most {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {count}")
+        })
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        lower_moe(to, self, None)
+    }
+}
+
+/// `norm` is the op that follows, if that is fused into the combine.
+pub fn lower_moe(to: &mut Lowering, op: &model::Moe, norm: Option<&model::Norm>) -> Launcher {
+    let wait = if to.variant == Variant::TensorStreamWait { Wait::InStream } else { Wait::InKernel };
+    let op = Moe::new(to.b, to.variant.engine(), wait, op, norm, to.map, to.moe_layers);
+    to.moe_layers += 1;
+    Box::new(move |queue, step, experts| op.launch(queue, step, experts))
+}
 
 /// How the device waits for the CPU's share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

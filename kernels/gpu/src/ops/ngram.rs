@@ -3,8 +3,10 @@
 use spillway_ir::{self as model, Result};
 
 use super::hyper_connection::vectorized;
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{NgramArgs, NgramGateArgs, NgramHead};
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::runtime::arena::Region;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, Queue, Shape};
@@ -88,5 +90,23 @@ impl NgramGate {
         let threads = width.div_ceil(4).next_multiple_of(32).min(1024);
         queue.launch(self.gate, Shape([step.tokens, channels / width, 1], threads, 0), &args)?;
         queue.launch(self.convolve, Shape([step.tokens, channels.div_ceil(256), 1], 256, 0), &args)
+    }
+}
+
+impl GpuOp for model::Ngram {
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Ngram::new(to.b, self);
+        Box::new(move |queue, step, _| op.launch(queue, step))
+    }
+}
+
+impl GpuOp for model::NgramGate {
+    fn variants(&self, _: &Target) -> &'static [Variant] {
+        &[Variant::Vector]
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = NgramGate::new(to.b, to.variant.is_fast(), self);
+        Box::new(move |queue, step, _| op.launch(queue, step))
     }
 }

@@ -2,9 +2,11 @@
 
 use spillway_ir::{self as model, Result};
 
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{Combine, NormArgs};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, Queue, Shape};
 use crate::runtime::step::MAX_DECODE;
@@ -45,5 +47,16 @@ impl Norm {
         let max = if tokens <= MAX_DECODE || self.deterministic { 512 } else { 128 };
         let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, max);
         queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
+    }
+}
+
+impl GpuOp for model::Norm {
+    fn variants(&self, _: &Target) -> &'static [Variant] {
+        &[Variant::Vector]
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Norm::new(to.b, to.variant.is_fast(), self);
+        Box::new(move |queue, step, _| op.launch(queue, step.tokens))
     }
 }

@@ -2,10 +2,12 @@
 
 use spillway_ir::{self as model, Result};
 
-use super::gemm::{Engine, Gemm, Output};
+use super::gemm::{self, Engine, Gemm, Output};
+use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{ANSWER_WORDS, GatherArgs, Pdl, SampleArgs};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
+use crate::driver::Target;
 use crate::runtime::arena::Region;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, Queue, Shape};
@@ -71,5 +73,20 @@ impl Sample {
             queue.launch(self.kernel, Shape([count, 1, 1], 1024, 0), &args)?;
         }
         Ok(())
+    }
+}
+
+impl GpuOp for model::Sample {
+    fn variants(&self, target: &Target) -> &'static [Variant] {
+        Variant::for_matmuls(target, &[Variant::Tensor])
+    }
+
+    fn unsuited(&self) -> Option<String> {
+        gemm::unsuited([&self.head])
+    }
+
+    fn lower(&self, to: &mut Lowering) -> Launcher {
+        let op = Sample::new(to.b, to.variant.engine(), self, to.answers);
+        Box::new(move |queue, step, _| op.launch(queue, step))
     }
 }

@@ -8,7 +8,6 @@ use spillway_ir::{
     Program, Progress, Result, ensure,
 };
 
-use crate::compile::abi::MAX_TOP_K;
 use crate::compile::aot;
 use crate::compile::kernel_cache::KernelCache;
 use crate::compile::source;
@@ -19,8 +18,6 @@ use crate::runtime::arena::Arena;
 use crate::runtime::execution_plan::ExecutionPlan;
 use crate::runtime::load;
 
-/// `expert_cache_plan.cu` has a thread for each expert of a layer.
-const MAX_EXPERTS: usize = 1024;
 /// A grid's second and third sides are 16-bit, and `gemm_portable.cu` takes 8 tokens in a row of blocks.
 const MAX_BATCHED_TOKENS: usize = 8 * 65_535;
 const MAX_SEQUENCES: usize = 65_535;
@@ -52,7 +49,7 @@ impl Device for GpuDevice {
     }
 
     fn fusion(&self, ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
-        ops::fusion(ops, choices)
+        ops::fusion(ops, choices).map(|fusion| fusion.key)
     }
 
     fn compiled_forms(&self, program: &Program, config: &BackendConfig, choices: &Choices) -> BTreeSet<String> {
@@ -90,11 +87,7 @@ impl Device for GpuDevice {
         program.check()?;
         let fits = config.max_num_batched_tokens <= MAX_BATCHED_TOKENS && config.sequences <= MAX_SEQUENCES;
         ensure!(fits, "a GPU step takes at most {MAX_BATCHED_TOKENS} tokens of {MAX_SEQUENCES} sequences");
-        if let Some(moe) = program.moes().find(|moe| moe.experts.len() > MAX_EXPERTS || moe.top_k > MAX_TOP_K) {
-            let (top_k, count) = (moe.top_k, moe.experts.len());
-            let reason = format!(
-                "the GPU kernels route to at most {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {count}"
-            );
+        if let Some(reason) = program.ops.iter().find_map(|op| ops::gpu_op(op).unsupported()) {
             return Err(Error::unavailable(reason, "use --device cpu"));
         }
         for op in &program.ops {

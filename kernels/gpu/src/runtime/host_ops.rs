@@ -7,7 +7,7 @@ use half::bf16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use spillway_cpu::OpRunner;
 use spillway_ir::{
-    BackendConfig, Batch, Buf, Op, Precision, Program, Progress, Result, Role, SampledToken, Token, Use,
+    Access, BackendConfig, Batch, Buf, Op, Precision, Program, Progress, Result, Role, SampledToken, Token, Use,
 };
 
 use crate::compile::shared::Ptr;
@@ -61,24 +61,6 @@ pub struct HostOps {
 
 impl HostOps {
     pub fn add(&mut self, b: &mut Builder, program: &Program, op: &Op, role: Role) -> HostOp {
-        let (reads, writes) = match op {
-            Op::Embed(op) => (vec![], vec![op.out]),
-            Op::Ngram(op) => (vec![], vec![op.out]),
-            Op::Linear(op) => ([op.input].into_iter().chain(op.add.map(|_| op.out)).collect(), vec![op.out]),
-            Op::Ffn(op) => (vec![op.input, op.out], vec![op.out]),
-            Op::Moe(op) => (vec![op.input, op.out], vec![op.out]),
-            Op::HyperLinear(op) => (vec![op.input, op.out], vec![op.out]),
-            Op::HyperPre(op) => (vec![op.input], op.gates.iter().map(|&(_, buf)| buf).chain([op.out]).collect()),
-            Op::Sample(op) => (vec![op.input], vec![]),
-            Op::Norm(_)
-            | Op::Attention(_)
-            | Op::GatedDelta(_)
-            | Op::TokenShift(_)
-            | Op::HyperPost(_)
-            | Op::NgramGate(_) => {
-                unreachable!("an op without matrices stays on the GPU")
-            }
-        };
         if self.ops.is_empty() {
             self.program.buffers.clone_from(&program.buffers);
             self.program.buffers.iter_mut().for_each(|buffer| buffer.width = 0);
@@ -95,7 +77,9 @@ impl HostOps {
                 port
             })
         };
-        let [reads, writes] = [reads, writes].map(|bufs| bufs.into_iter().map(&mut port).collect());
+        let [reads, writes] = [Access::reads, Access::writes].map(|moves| {
+            op.operands().into_iter().filter(|operand| moves(operand.access)).map(|operand| port(operand.buf)).collect()
+        });
         let added = HostOp { index: self.ops.len(), reads, writes, is_lookup, role };
         self.program.ops.push(op.clone());
         self.ops.push(added.clone());

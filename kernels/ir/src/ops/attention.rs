@@ -1,6 +1,12 @@
 //! Paged attention: GQA with RoPE, a sliding window, sinks, and an indexer for sparse attention.
 
-use crate::{Buf, PAGE_TOKENS, Precision, Program, Result, Vector, ensure};
+use crate::operator::operands;
+use crate::{
+    Buf, CacheDtype, CacheKind, CacheSpec, Format, Noise, Op, Operator, PAGE_TOKENS, Result, Setting, Vector, ensure,
+};
+
+/// The self-test's sequences must outrun a sliding window, and an indexer's budget.
+const SHRUNK_WINDOW: usize = 37;
 
 /// Causal grouped-query attention over the paged cache, from an f32 buffer to a bf16 one.
 ///
@@ -89,8 +95,14 @@ impl Attention {
     pub fn input_width(&self) -> usize {
         self.index_start() + self.indexer.as_ref().map_or(0, |indexer| (indexer.heads + 1) * indexer.dim)
     }
+}
 
-    pub(super) fn check(&self, program: &Program) -> Result<()> {
+impl Operator for Attention {
+    fn name(&self) -> &'static str {
+        if self.indexer.is_some() { "sparse-attention" } else { "attention" }
+    }
+
+    fn check(&self) -> Result<()> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         ensure!(kv_heads > 0 && heads % kv_heads == 0, "{heads} heads cannot share {kv_heads} key heads");
         ensure!(2 * self.frequencies.len() <= head_dim, "more rotated dimensions than a head's {head_dim}");
@@ -105,7 +117,125 @@ impl Attention {
             let fits = *dim >= (2 * self.frequencies.len()).max(1) && [query_norm.len(), key_norm.len()] == [*dim; 2];
             ensure!(fits, "the indexer's norms and rotated dimensions must fit its heads of {dim}");
         }
-        program.expect(self.input, self.input_width(), Precision::F32)?;
-        program.expect(self.out, heads * head_dim, Precision::Bf16)
+        Ok(())
+    }
+
+    operands! { |op|
+        input: Read, F32, op.input_width();
+        out: Write, Bf16, op.heads * op.head_dim;
+    }
+
+    fn vectors(&self) -> Vec<&Vector> {
+        let norms = self.qk_norm.iter().flat_map(|(query, key)| [query, key]);
+        let index_norms = self.indexer.iter().flat_map(|indexer| [&indexer.query_norm, &indexer.key_norm]);
+        norms.chain(&self.sinks).chain(index_norms).collect()
+    }
+
+    fn caches(&self) -> Vec<CacheSpec> {
+        let spec = |kind, dtype, width| CacheSpec { kind, dtype, width, tokens_per_entry: 1, window: self.window };
+        let index = self.indexer.as_ref().map(|indexer| spec(CacheKind::IndexKey, CacheDtype::F32, indexer.dim));
+        [spec(CacheKind::KeyValue, CacheDtype::Half, 2 * self.kv_width())].into_iter().chain(index).collect()
+    }
+
+    fn cache_read_bytes(&self) -> usize {
+        match &self.indexer {
+            // Beyond its budget, a longer context only gives the indexer more keys to score.
+            Some(indexer) => indexer.dim * size_of::<f32>() / indexer.group,
+            None => self.caches()[0].entry_bytes(),
+        }
+    }
+
+    fn specialization(&self) -> Vec<usize> {
+        let sizes = [self.heads, self.kv_heads, self.head_dim, self.frequencies.len()];
+        let parts = [self.gated, self.qk_norm.is_some(), self.window.is_some(), self.sinks.is_some(), self.drafts];
+        let indexer = self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group]);
+        sizes.into_iter().chain(parts.map(usize::from)).chain(indexer).collect()
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        vec![
+            Setting::size("the number of heads", self.heads),
+            Setting::size("the number of key heads", self.kv_heads),
+            Setting::eps(self.eps),
+            Setting::list("the rotary frequencies", self.frequencies.iter().copied()),
+            Setting::number("the rotary scale", self.rotary_scale),
+            Setting::number("the attention scale", self.scale),
+            Setting::number("the sliding window", self.window.map_or(f32::INFINITY, |window| window as f32)),
+            Setting::size("the indexer's group", self.indexer.as_ref().map_or(0, |indexer| indexer.group)),
+            Setting::size("the indexer's budget", self.indexer.as_ref().map_or(0, |indexer| indexer.budget)),
+        ]
+    }
+
+    fn tolerance(&self) -> f64 {
+        // Queries, keys, values, probabilities and the output are rounded.
+        1.5e-2
+    }
+
+    fn shrink(&mut self, _: usize) -> Result<()> {
+        // Trained norms and scales suit trained inputs. On noise they make scores so flat that a wrong key goes unseen,
+        // or so sharp that rounding a right one fails.
+        let mut noise = Noise::new(2);
+        let norms = self.qk_norm.iter_mut().flat_map(|(query, key)| [query, key]);
+        let index_norms = self.indexer.iter_mut().flat_map(|indexer| [&mut indexer.query_norm, &mut indexer.key_norm]);
+        for norm in norms.chain(index_norms) {
+            *norm = noise.vector(norm.len(), 1.0, 0.2);
+        }
+        self.scale = 1.25 / (self.head_dim as f32).sqrt() / self.rotary_scale.powi(2).max(1.0);
+        self.window = self.window.map(|window| window.min(SHRUNK_WINDOW));
+        if let Some(indexer) = &mut self.indexer {
+            indexer.budget = indexer.budget.min(SHRUNK_WINDOW.div_ceil(indexer.group));
+        }
+        Ok(())
+    }
+
+    fn examples(noise: &mut Noise, _: Format) -> Vec<(&'static str, Self)> {
+        vec![
+            ("dim16-group1", Self { rotary_scale: 1.1, ..noise.attention([3, 3, 16, 16], false, false) }),
+            ("dim16-group2-gated", noise.attention([4, 2, 16, 4], true, true)),
+        ]
+    }
+}
+
+impl Noise {
+    /// `rotated` dimensions of each head turn.
+    pub fn attention(
+        &mut self,
+        [heads, kv_heads, head_dim, rotated]: [usize; 4],
+        gated: bool,
+        norm: bool,
+    ) -> Attention {
+        Attention {
+            input: Buf::UNSET,
+            heads,
+            kv_heads,
+            head_dim,
+            gated,
+            qk_norm: norm.then(|| (self.vector(head_dim, 1.0, 0.2), self.vector(head_dim, 1.0, 0.2))),
+            eps: 1e-6,
+            frequencies: (0..rotated / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / rotated as f32)).collect(),
+            rotary_scale: 1.0,
+            scale: 1.25 / (head_dim as f32).sqrt(),
+            window: None,
+            sinks: None,
+            drafts: false,
+            indexer: None,
+            out: Buf::UNSET,
+        }
+    }
+
+    /// Fully rotated heads. Sinks range from those that outweigh every key to those that hardly count.
+    pub fn windowed(&mut self, [heads, kv_heads, head_dim]: [usize; 3], window: Option<usize>, sinks: bool) -> Op {
+        let sinks = sinks.then(|| self.vector(heads, 3.0, 2.0));
+        Op::Attention(Attention {
+            window,
+            sinks,
+            ..self.attention([heads, kv_heads, head_dim, head_dim], false, false)
+        })
+    }
+
+    pub fn sparse(&mut self, shape: [usize; 4], [heads, dim, group, budget]: [usize; 4]) -> Attention {
+        let [query_norm, key_norm] = [(); 2].map(|()| self.vector(dim, 1.0, 0.3));
+        let indexer = Some(Indexer { heads, dim, group, budget, query_norm, key_norm });
+        Attention { indexer, ..self.attention(shape, true, true) }
     }
 }

@@ -1,6 +1,7 @@
 //! The gated MLP (SwiGLU), as a dense FFN and as an expert.
 
-use crate::{Buf, Matrix, Precision, Program, Result, Vector, ensure};
+use crate::operator::{matrices, operands};
+use crate::{Buf, Format, Matrix, Noise, Operator, Result, Setting, Vector, WeightClass, ensure};
 
 /// How an [`Mlp`] joins its gate g and its up value u.
 #[derive(Debug, Clone, Copy, PartialEq, Default)]
@@ -10,6 +11,15 @@ pub enum Activation {
     Silu,
     /// `(u + 1) · g · sigmoid(alpha · g)`, after g is capped at `limit` and u is clamped to `±limit`.
     Clamped { alpha: f32, limit: f32 },
+}
+
+impl Activation {
+    fn constants(self) -> Vec<f32> {
+        match self {
+            Self::Silu => Vec::new(),
+            Self::Clamped { alpha, limit } => vec![alpha, limit],
+        }
+    }
 }
 
 /// The weights of `down(activation(gate x, up x))`. The three may differ in format.
@@ -45,7 +55,7 @@ impl Mlp {
         ([0, gate, gate + up], (gate + up + down).next_multiple_of(4096))
     }
 
-    pub(super) fn check(&self, program: &Program, input: Buf, out: Buf) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let Self { gate, up, down, biases, .. } = self;
         ensure!((gate.rows, gate.cols) == (up.rows, up.cols), "gate and up must have one shape");
         let rows = [gate.rows, up.rows, down.rows];
@@ -54,8 +64,40 @@ impl Mlp {
             "biases must have {rows:?} values"
         );
         ensure!(down.cols == up.rows, "down takes {} inputs, but up gives {}", down.cols, up.rows);
-        program.expect(input, up.cols, Precision::Bf16)?;
-        program.expect(out, down.rows, Precision::F32)
+        Ok(())
+    }
+
+    /// What chooses a path through its kernels, besides its matrices.
+    pub(super) fn specialization(&self) -> Vec<usize> {
+        let constants = self.activation.constants().into_iter().map(|constant| constant.to_bits() as usize);
+        constants.chain([self.biases.is_some().into()]).collect()
+    }
+
+    pub(super) fn setting(&self) -> Setting {
+        Setting::list("an activation's constants", self.activation.constants())
+    }
+
+    /// Replaces its matrices by copies in memory.
+    pub(super) fn read_in(&mut self) -> Result<()> {
+        self.into_iter().try_for_each(|matrix| matrix.keep_rows(matrix.rows))
+    }
+}
+
+impl<'a> IntoIterator for &'a Mlp {
+    type Item = &'a Matrix;
+    type IntoIter = std::array::IntoIter<&'a Matrix, 3>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.matrices().into_iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a mut Mlp {
+    type Item = &'a mut Matrix;
+    type IntoIter = std::array::IntoIter<&'a mut Matrix, 3>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        [&mut self.gate, &mut self.up, &mut self.down].into_iter()
     }
 }
 
@@ -68,8 +110,61 @@ pub struct Ffn {
     pub out: Buf,
 }
 
-impl Ffn {
-    pub(super) fn check(&self, program: &Program) -> Result<()> {
-        self.mlp.check(program, self.input, self.out)
+impl Operator for Ffn {
+    fn name(&self) -> &'static str {
+        "feed"
+    }
+
+    fn check(&self) -> Result<()> {
+        self.mlp.check()
+    }
+
+    operands! { |op|
+        input: Read, Bf16, op.mlp.up.cols;
+        out: Accumulate, F32, op.mlp.down.rows;
+    }
+
+    matrices!(|mlp| WeightClass::FeedForward.of(mlp));
+
+    fn vectors(&self) -> Vec<&Vector> {
+        self.mlp.biases.iter().flatten().collect()
+    }
+
+    fn specialization(&self) -> Vec<usize> {
+        self.mlp.specialization()
+    }
+
+    fn settings(&self) -> Vec<Setting> {
+        vec![Setting::residual_scale(self.scale), self.mlp.setting()]
+    }
+
+    fn tolerance(&self) -> f64 {
+        // Three matrices, the hidden activations and the output are rounded.
+        1.2e-2
+    }
+
+    fn shrink(&mut self, _: usize) -> Result<()> {
+        self.mlp.read_in()
+    }
+
+    fn examples(noise: &mut Noise, format: Format) -> Vec<(&'static str, Self)> {
+        let width = format.block_cols().max(128);
+        vec![("cell", Self { input: Buf::UNSET, mlp: noise.mlp(format, width, width), scale: 0.3, out: Buf::UNSET })]
+    }
+}
+
+impl Noise {
+    pub fn mlp(&mut self, format: Format, hidden: usize, inner: usize) -> Mlp {
+        self.mlps(1, [format; 3], hidden, inner).remove(0)
+    }
+
+    pub fn mlps(&mut self, count: usize, [gate, up, down]: [Format; 3], hidden: usize, inner: usize) -> Vec<Mlp> {
+        let [gates, ups, downs] = [(gate, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
+            .map(|(format, rows, cols)| self.matrices(count, format, rows, cols).into_iter());
+        gates.zip(ups).zip(downs).map(|((gate, up), down)| Mlp::new(gate, up, down)).collect()
+    }
+
+    pub fn biased(&mut self, mlp: Mlp, activation: Activation) -> Mlp {
+        Mlp { biases: Some(mlp.matrices().map(|matrix| self.vector(matrix.rows, 0.0, 0.5))), activation, ..mlp }
     }
 }

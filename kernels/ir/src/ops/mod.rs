@@ -18,114 +18,139 @@ mod norm;
 mod sample;
 mod token_shift;
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-pub use self::attention::{Attention, Indexer};
-pub use self::embed::Embed;
-pub use self::ffn::{Activation, Ffn, Mlp};
-pub use self::gated_delta::GatedDelta;
-pub use self::hyper_linear::HyperLinear;
-pub use self::hyper_post::HyperPost;
-pub use self::hyper_pre::HyperPre;
-pub use self::linear::Linear;
-pub use self::moe::{Moe, SharedExpert};
-pub use self::ngram::Ngram;
-pub use self::ngram_gate::NgramGate;
-pub use self::norm::Norm;
-pub use self::sample::Sample;
-pub use self::token_shift::TokenShift;
-use crate::{KernelKey, Matrix, Program, Result, ensure};
+use crate::{Format, KernelKey, Matrix, Noise, Operator, Placement, Result, Shape, WeightClass, ensure};
 
 /// A small weight, held in f32 whatever the checkpoint stores.
 pub type Vector = Arc<[f32]>;
 
-#[derive(Debug, Clone)]
-#[expect(clippy::large_enum_variant, reason = "a program has a few hundred ops, and models write them as literals")]
-pub enum Op {
-    Embed(Embed),
-    Norm(Norm),
-    Linear(Linear),
-    Ffn(Ffn),
-    Attention(Attention),
-    GatedDelta(GatedDelta),
-    Moe(Moe),
-    Sample(Sample),
-    TokenShift(TokenShift),
-    HyperPost(HyperPost),
-    HyperPre(HyperPre),
-    HyperLinear(HyperLinear),
-    Ngram(Ngram),
-    NgramGate(NgramGate),
+macro_rules! register {
+    ($($module:ident::$name:ident,)*) => {
+        $(pub use self::$module::*;)*
+
+        #[derive(Debug, Clone)]
+        #[expect(clippy::large_enum_variant, reason = "a program has a few hundred ops, written as literals")]
+        pub enum Op {
+            $($name($name),)*
+        }
+
+        /// Evaluates an expression on the struct inside an [`Op`]. A back end casts it to a trait of its own, so that
+        /// it does not compile until every op has a kernel. `Op` must be in scope.
+        #[macro_export]
+        macro_rules! dispatch {
+            ($op:expr, |$inner:ident| $body:expr) => {
+                match $op {
+                    $(Op::$name($inner) => $body,)*
+                }
+            };
+        }
+
+        impl Op {
+            /// The [examples](Operator::examples) of every op.
+            pub fn examples(noise: &mut Noise, format: Format) -> Vec<(&'static str, Self)> {
+                let mut all = Vec::new();
+                $(all.extend($name::examples(noise, format).into_iter().map(|(case, op)| (case, Self::$name(op))));)*
+                all
+            }
+        }
+    };
+}
+
+register! {
+    attention::Attention,
+    embed::Embed,
+    ffn::Ffn,
+    gated_delta::GatedDelta,
+    hyper_linear::HyperLinear,
+    hyper_post::HyperPost,
+    hyper_pre::HyperPre,
+    linear::Linear,
+    moe::Moe,
+    ngram::Ngram,
+    ngram_gate::NgramGate,
+    norm::Norm,
+    sample::Sample,
+    token_shift::TokenShift,
+}
+
+impl Deref for Op {
+    type Target = dyn Operator;
+
+    fn deref(&self) -> &Self::Target {
+        dispatch!(self, |op| op)
+    }
+}
+
+impl DerefMut for Op {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        dispatch!(self, |op| op)
+    }
 }
 
 impl Op {
     /// Whether it keeps something in state slots.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::GatedDelta(_) | Self::TokenShift(_) | Self::Ngram(_) | Self::NgramGate(_))
+        self.state().is_some()
     }
 
-    /// Names the kernel that runs this op.
+    /// Names the kernel that runs this op. An MoE layer's is named by its routed experts alone.
     pub fn key(&self) -> KernelKey {
-        let (op, matrices): (_, Vec<&Matrix>) = match self {
-            Self::Embed(op) => ("embed", vec![&op.table]),
-            Self::Norm(_) => ("norm", vec![]),
-            Self::Linear(op) => ("linear", op.weights.iter().collect()),
-            Self::Ffn(op) => ("feed", op.mlp.matrices().into()),
-            Self::Attention(op) if op.indexer.is_some() => ("sparse-attention", vec![]),
-            Self::Attention(_) => ("attention", vec![]),
-            Self::GatedDelta(_) => ("gated-delta", vec![]),
-            Self::Moe(op) => ("experts", op.experts.iter().take(1).flat_map(Mlp::matrices).collect()),
-            Self::Sample(op) => ("sample", vec![&op.head]),
-            Self::TokenShift(_) => ("carry", vec![]),
-            Self::HyperPost(_) => ("join", vec![]),
-            Self::HyperPre(op) => ("mix", vec![&op.down, &op.up]),
-            Self::HyperLinear(op) => ("stream-linear", vec![&op.weights]),
-            Self::Ngram(op) => ("ngram", vec![&op.table]),
-            Self::NgramGate(_) => ("ngram-gate", vec![]),
-        };
+        let matrices = self.routed_experts().first().map_or_else(|| self.own_matrices(), Vec::from_iter);
         let mut formats: Vec<&str> = matrices.iter().map(|matrix| matrix.format.name()).collect();
         formats.sort_unstable();
         formats.dedup();
-        KernelKey { op, format: if formats.is_empty() { "f32".into() } else { formats.join("+") } }
+        KernelKey { op: self.name(), format: if formats.is_empty() { "f32".into() } else { formats.join("+") } }
+    }
+
+    pub fn shape(&self) -> Shape {
+        let matrices = self.own_matrices().into_iter().chain(self.routed_experts().iter().take(1).flatten());
+        Shape {
+            name: self.name(),
+            operands: self.operands().iter().map(|operand| (operand.access, operand.buffer)).collect(),
+            matrices: matrices.map(|matrix| (matrix.format, [matrix.rows, matrix.cols], matrix.placement)).collect(),
+            specialization: self.specialization(),
+        }
+    }
+
+    /// The MLPs that an expert cache may hold.
+    pub fn routed_experts(&self) -> &[Mlp] {
+        if let Self::Moe(moe) = self { &moe.experts } else { &[] }
+    }
+
+    fn matrices_where(&self, wanted: impl Fn(WeightClass) -> bool) -> Vec<&Matrix> {
+        let own = self.classed_matrices().take_while(|&(class, _)| class != WeightClass::RoutedExperts);
+        own.filter(|&(class, _)| wanted(class)).map(|(_, matrix)| matrix).collect()
+    }
+
+    /// Every matrix but those of routed experts.
+    pub fn own_matrices(&self) -> Vec<&Matrix> {
+        self.matrices_where(|_| true)
     }
 
     /// Every matrix but those of routed experts and an n-gram table.
     pub fn dense_matrices(&self) -> Vec<&Matrix> {
-        match self {
-            Self::Embed(op) => vec![&op.table],
-            Self::Linear(op) => op.weights.iter().collect(),
-            Self::Ffn(op) => op.mlp.matrices().into(),
-            Self::Moe(op) => {
-                let shared =
-                    op.shared.iter().flat_map(|shared| shared.mlp.matrices().into_iter().chain([&shared.gate]));
-                shared.chain([&op.router]).collect()
-            }
-            Self::Sample(op) => vec![&op.head],
-            Self::HyperPre(op) => vec![&op.down, &op.up],
-            Self::HyperLinear(op) => vec![&op.weights],
-            Self::Norm(_) | Self::Attention(_) | Self::GatedDelta(_) | Self::TokenShift(_) => vec![],
-            Self::HyperPost(_) | Self::Ngram(_) | Self::NgramGate(_) => vec![],
-        }
+        self.matrices_where(|class| class != WeightClass::NgramTable)
     }
 
-    /// Checks the op's shapes against each other and against its buffers.
-    pub(crate) fn check(&self, program: &Program) -> Result<()> {
-        match self {
-            Self::Embed(op) => op.check(program),
-            Self::Norm(op) => op.check(program),
-            Self::Linear(op) => op.check(program),
-            Self::Ffn(op) => op.check(program),
-            Self::Attention(op) => op.check(program),
-            Self::GatedDelta(op) => op.check(program),
-            Self::Moe(op) => op.check(program),
-            Self::Sample(op) => op.check(program),
-            Self::TokenShift(op) => op.check(program),
-            Self::HyperPost(op) => op.check(program),
-            Self::HyperPre(op) => op.check(program),
-            Self::HyperLinear(op) => op.check(program),
-            Self::Ngram(op) => op.check(program),
-            Self::NgramGate(op) => op.check(program),
+    /// The table that it reads a few rows of, by token ids alone.
+    pub fn table(&self) -> Option<&Matrix> {
+        self.matrices_where(WeightClass::is_table).pop()
+    }
+
+    /// Its own matrices, and those of its routed experts.
+    pub fn matrices_mut(&mut self) -> [Vec<&mut Matrix>; 2] {
+        let mut lists = [Vec::new(), Vec::new()];
+        for (class, matrix) in self.classed_matrices_mut() {
+            lists[usize::from(class == WeightClass::RoutedExperts)].push(matrix);
         }
+        lists
+    }
+
+    /// Whether a GPU leaves all of it to the CPU, because it cannot reach one of the op's own matrices.
+    pub fn needs_cpu(&self) -> bool {
+        self.own_matrices().iter().any(|matrix| matrix.placement.is_some_and(Placement::needs_cpu))
     }
 }
 

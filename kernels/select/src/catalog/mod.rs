@@ -16,12 +16,11 @@ use spillway_gpu::device_query::FAULT_KERNEL;
 use spillway_gpu::driver::Target;
 use spillway_ir::Format::Bf16;
 use spillway_ir::{
-    Choices, Embed, Error, Ffn, Format, HyperPost, HyperPre, Matrix, Mlp, Norm, Op, Program, Result, Sample, TokenShift,
+    Buf, Choices, Embed, Error, Ffn, Format, HyperPost, HyperPre, Matrix, Mlp, Noise, Norm, Op, Precision, Program,
+    Result, Sample, TokenShift,
 };
 
-use crate::noise::Noise;
 use crate::parity::hyper_connection::FLASH;
-use crate::parity::ops::UNSET;
 use crate::probe::alone;
 use crate::selection::timer::CONFIG;
 
@@ -36,21 +35,22 @@ fn format_ops(noise: &mut Noise, format: Format) -> [Op; 5] {
     let all = streams * width;
     // A hyper-connection's second matrix is too narrow for large blocks.
     let up = blank(if rank.is_multiple_of(format.block_cols()) { format } else { Bf16 }, all, rank);
-    let (norm, gates) = (vec![1.0; all].into(), Some((vec![0.0; streams * all].into(), UNSET)));
+    let (norm, gate_weights) = (vec![1.0; all].into(), Some(vec![0.0; streams * all].into()));
     [
-        Op::Embed(Embed { table: blank(format, 1, 256), scale: 1.0, out: UNSET }),
+        Op::Embed(Embed { table: blank(format, 1, 256), scale: 1.0, out: Buf::UNSET }),
         Op::Ngram(noise.ngram(format, [2, 1, 256])),
         Op::Linear(noise.linear(&[(format, 64)], 256, false, None)),
         ffn(format, format),
         Op::HyperPre(HyperPre {
-            input: UNSET,
+            input: Buf::UNSET,
             streams,
             norm,
             eps: 1e-6,
             down: blank(format, rank, all),
             up,
-            gates,
-            out: UNSET,
+            gate_weights,
+            gates: Some(Buf::UNSET),
+            out: Buf::UNSET,
         }),
     ]
 }
@@ -62,17 +62,18 @@ fn blank(format: Format, rows: usize, cols: usize) -> Matrix {
 
 fn ffn(gate: Format, up: Format) -> Op {
     let mlp = Mlp::new(blank(gate, 256, 256), blank(up, 256, 256), blank(gate, 256, 256));
-    Op::Ffn(Ffn { input: UNSET, mlp, scale: 1.0, out: UNSET })
+    Op::Ffn(Ffn { input: Buf::UNSET, mlp, scale: 1.0, out: Buf::UNSET })
 }
 
 /// The other ops, with the shapes that need the most shared memory first.
 fn shape_ops(noise: &mut Noise) -> Vec<Op> {
-    let hyper_post =
-        |streams, width| Op::HyperPost(HyperPost { input: UNSET, width, streams, gates: Some(UNSET), out: UNSET });
+    let hyper_post = |streams, width| {
+        Op::HyperPost(HyperPost { input: Buf::UNSET, width, streams, gates: Some(Buf::UNSET), out: Buf::UNSET })
+    };
     let mut ops = vec![
-        Op::Sample(Sample { input: UNSET, head: noise.matrix(Bf16, 64, 64), scale: 1.0, vocabulary: 64 }),
-        Op::TokenShift(TokenShift { input: UNSET, width: 64, out: UNSET }),
-        Op::Norm(Norm { input: UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: UNSET }),
+        Op::Sample(Sample { input: Buf::UNSET, head: noise.matrix(Bf16, 64, 64), scale: 1.0, vocabulary: 64 }),
+        Op::TokenShift(TokenShift { input: Buf::UNSET, precision: Precision::Bf16, width: 64, out: Buf::UNSET }),
+        Op::Norm(Norm { input: Buf::UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: Buf::UNSET }),
         Op::Attention(noise.sparse([2, 1, 256, 64], [4, 128, 4, 4])),
         hyper_post(FLASH[0], FLASH[1]),
     ];
@@ -91,6 +92,10 @@ fn programs(formats: &[Format]) -> Vec<Program> {
     let noise = &mut Noise::new(1);
     let mut ops = shape_ops(noise);
     ops.extend(formats.iter().flat_map(|&format| format_ops(noise, format)));
+    // An op that is not listed above is compiled for the shapes of its examples.
+    let listed = HashSet::<_>::from_iter(ops.iter().map(|op| op.name()));
+    let examples = formats.iter().flat_map(|&format| Op::examples(noise, format)).map(|(_, op)| op);
+    ops.extend(examples.filter(|op| !listed.contains(op.name())));
     ops.into_iter().map(alone).collect()
 }
 

@@ -4,12 +4,10 @@ use std::sync::Arc;
 
 use spillway_ir::Format::{Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
 use spillway_ir::{
-    Activation, Attention, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Norm, Op, Program, Sample, TokenShift,
+    Activation, Attention, Buf, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Noise, Op, Program, Sample,
 };
 
-use super::ops::UNSET;
 use super::{hyper_connection, models, placement};
-use crate::noise::Noise;
 use crate::probe::{Coverage, alone};
 
 pub const USUAL: Coverage =
@@ -41,19 +39,15 @@ impl Table {
 }
 
 fn embed(table: Matrix, scale: f32) -> Op {
-    Op::Embed(Embed { table, scale, out: UNSET })
-}
-
-fn norm(noise: &mut Noise, width: usize) -> Op {
-    Op::Norm(Norm { input: UNSET, weight: noise.vector(width, 1.0, 0.3), eps: 1e-5, out: UNSET })
+    Op::Embed(Embed { table, scale, out: Buf::UNSET })
 }
 
 fn ffn(mlp: Mlp, scale: f32) -> Op {
-    Op::Ffn(Ffn { input: UNSET, mlp, scale, out: UNSET })
+    Op::Ffn(Ffn { input: Buf::UNSET, mlp, scale, out: Buf::UNSET })
 }
 
 fn sample(head: Matrix, vocabulary: usize) -> Op {
-    Op::Sample(Sample { input: UNSET, head, scale: 2.0, vocabulary })
+    Op::Sample(Sample { input: Buf::UNSET, head, scale: 2.0, vocabulary })
 }
 
 /// Every score from such a matrix ties.
@@ -64,7 +58,7 @@ fn zeros(rows: usize, cols: usize) -> Matrix {
 pub fn quick() -> Vec<Case> {
     let noise = &mut Noise::new(4);
     let mut table = Table { cases: Vec::new(), coverage: BRIEF };
-    Format::ALL.iter().for_each(|&format| cells(&mut table, noise, format));
+    examples(&mut table, noise);
     table.coverage = USUAL;
     for format in [F32, F16, Bf16, Fp8Block, Fp8Row, Nvfp4, Mxfp4, Q4K] {
         shapes(&mut table, noise, format);
@@ -84,16 +78,17 @@ pub fn quick() -> Vec<Case> {
     table.cases
 }
 
-/// Every op on one format, in the smallest shapes that tuned kernels take. 131 rows cross a band of scales, and three
-/// blocks to a row leave every other row misaligned.
-fn cells(table: &mut Table, noise: &mut Noise, format: Format) {
-    let (width, odd) = (format.block_cols().max(128), 3 * format.block_cols().max(32));
-    table.add("cell", embed(noise.matrix(format, 131, odd), 1.7));
-    table.add("cell", Op::Linear(noise.linear(&[(format, 131)], 2 * width, true, Some(0.3))));
-    table.add("cell-odd", Op::Linear(noise.linear(&[(format, 37), (format, 3)], odd, false, None)));
-    table.add("cell", ffn(noise.mlp(format, width, width), 0.3));
-    table.add("cell", Op::Moe(noise.moe(format, [width, width, 2, 4], None)));
-    table.add("cell", sample(noise.matrix(format, 131, width), 120));
+/// What each op offers of itself: on every format if it has matrices, and otherwise once and with a longer script.
+fn examples(table: &mut Table, noise: &mut Noise) {
+    for &format in Format::ALL {
+        for (name, op) in Op::examples(noise, format) {
+            let has_matrices = !op.own_matrices().is_empty();
+            table.coverage = if has_matrices { BRIEF } else { USUAL };
+            if has_matrices || format == Format::ALL[0] {
+                table.add(name, op);
+            }
+        }
+    }
 }
 
 /// `odd` widths suit no vector, `ragged` ones are multiples of 16 with partial blocks, and `tiled` ones suit tensor
@@ -170,8 +165,6 @@ fn edges(table: &mut Table, noise: &mut Noise) {
     table.add("all-chosen", Op::Moe(noise.moe(Bf16, [64, 32, 3, 3], None)));
     table.add("ties", sample(zeros(70, 128), 50));
     table.add("few-ids", sample(noise.matrix(Bf16, 16, 128), 11));
-    table.add("odd", norm(noise, 67));
-    table.add("tiled", norm(noise, 2048));
     table.add("wide", Op::Linear(noise.linear(&[(Mxfp4, 33)], 2880, true, None)));
 
     // Only the smallest block scales, half of which are subnormal.
@@ -193,16 +186,11 @@ fn edges(table: &mut Table, noise: &mut Noise) {
 
 /// Attention and the delta rule.
 fn mixers(table: &mut Table, noise: &mut Noise) {
-    let small = noise.attention([3, 3, 16, 16], false, false);
-    table.add("dim16-group1", Op::Attention(Attention { rotary_scale: 1.1, ..small }));
-    table.add("dim16-group2-gated", Op::Attention(noise.attention([4, 2, 16, 4], true, true)));
     table.add("dim64-group3", Op::Attention(noise.attention([6, 2, 64, 64], false, false)));
     table.add("dim128-group1", Op::Attention(noise.attention([2, 2, 128, 0], false, false)));
     table.add("dim128-group2-normed", Op::Attention(noise.attention([4, 2, 128, 128], false, true)));
     table.add("dim256-group8-gated", Op::Attention(noise.attention([8, 1, 256, 64], true, true)));
 
-    table.add("dim16", Op::GatedDelta(noise.gated_delta([2, 4, 16, 16], 4)));
-    table.add("odd", Op::GatedDelta(noise.gated_delta([2, 6, 24, 20], 3)));
     table.add("dim64", Op::GatedDelta(noise.gated_delta([2, 2, 64, 32], 2)));
     table.add("dim128", Op::GatedDelta(noise.gated_delta([2, 4, 128, 128], 4)));
     for (name, shape) in [("interleaved-odd", [2, 6, 24, 20]), ("interleaved", [2, 4, 128, 128])] {
@@ -210,7 +198,6 @@ fn mixers(table: &mut Table, noise: &mut Noise) {
     }
 
     table.add("drafts", Op::Attention(Attention { drafts: true, ..noise.attention([4, 2, 16, 4], true, true) }));
-    table.add("odd", Op::TokenShift(TokenShift { input: UNSET, width: 300, out: UNSET }));
     table.add("sinks", noise.windowed([4, 2, 64], None, true));
     table.add("window1", noise.windowed([2, 1, 64], Some(1), false));
     table.add("window5-sinks-dim16", noise.windowed([3, 1, 16], Some(5), true));
@@ -245,7 +232,7 @@ pub fn full() -> Vec<Case> {
     table.add(NAME, Op::Attention(noise.attention([16, 2, 256, 64], true, true)));
     table.add(NAME, Op::GatedDelta(noise.gated_delta([16, 32, 128, 128], 4)));
     table.add("gpt-oss", noise.windowed([64, 8, 64], Some(128), true));
-    table.add(NAME, norm(noise, 2048));
+    table.add(NAME, Op::Norm(noise.norm(2048)));
     let head = noise.matrix(Bf16, 248_320, 2048);
     table.add(NAME, embed(head.clone(), 1.0));
     table.coverage = Coverage { distinct_rows: 13, ..USUAL };

@@ -3,13 +3,10 @@
 use std::collections::BTreeSet;
 
 use spillway_ir::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Tq1_0, Tq2_0, Tq3_1S};
-use spillway_ir::{Device, Format, KernelKey, PORTABLE};
+use spillway_ir::{Device, Format, KernelKey, Noise, Op, PORTABLE};
 
 use super::cases::Case;
 use crate::selection::kernel_name;
-
-/// The operations that read matrices.
-const OPS: [&str; 8] = ["embed", "linear", "feed", "experts", "sample", "mix", "stream-linear", "ngram"];
 
 /// The formats for which portable kernels are enough.
 const RARE: [Format; 10] = [Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1M, Iq1S, Tq1_0, Tq2_0, Tq3_1S];
@@ -40,7 +37,9 @@ pub fn gaps(device: &dyn Device, cases: &[Case]) -> Vec<Gap> {
         tuned.extend(faster.first().map(|_| op.key()));
         covered.insert(op.key());
     }
-    for (op, format) in OPS.into_iter().flat_map(|op| Format::ALL.iter().map(move |format| (op, format))) {
+    let examples = Op::examples(&mut Noise::new(1), Format::F32).into_iter().map(|(_, op)| op);
+    let with_matrices = BTreeSet::from_iter(examples.filter(|op| !op.own_matrices().is_empty()).map(|op| op.name()));
+    for (op, format) in with_matrices.into_iter().flat_map(|op| Format::ALL.iter().map(move |format| (op, format))) {
         let key = KernelKey { op, format: format.name().into() };
         if !covered.contains(&key) {
             report(&key, PORTABLE, "cell", "the suite has no case for it");

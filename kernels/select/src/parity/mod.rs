@@ -4,7 +4,6 @@ pub(crate) mod cases;
 mod cells;
 pub(crate) mod hyper_connection;
 pub mod models;
-pub(crate) mod ops;
 mod placement;
 #[cfg(test)]
 mod tests;

@@ -4,10 +4,8 @@ use half::bf16;
 use spillway_ir::Precision::{Bf16, F32};
 use spillway_ir::{
     Attention, Buf, Embed, Ffn, Format, GatedDelta, HyperPost, HyperPre, Linear, Matrix, Mlp, Moe, Ngram, NgramGate,
-    Norm, Op, Program, Sample, SharedExpert,
+    Noise, Norm, Op, Program, Sample, SharedExpert,
 };
-
-use crate::noise::Noise;
 
 const IDS: usize = 160;
 const STREAMS: usize = 4;
@@ -110,8 +108,7 @@ impl Model {
         if let Some((input, to)) = self.streams {
             self.hyper_post();
             let op = self.noise.hyper_pre([self.format; 2], [STREAMS, self.hidden, 64], true);
-            let (norm, gates) =
-                (self.noise.vector(op.norm.len(), 2.0, 0.4), op.gates.map(|(weights, _)| (weights, to)));
+            let (norm, gates) = (self.noise.vector(op.norm.len(), 2.0, 0.4), Some(to));
             self.program.ops.push(Op::HyperPre(HyperPre { input, norm, gates, out: self.normed, ..op }));
             return self.normed;
         }

@@ -1,37 +1,12 @@
 //! Whether a kernel's numbers are the reference's.
-//!
-//! Rounding to bf16 moves a value by at most 0.39%, and a row of them by about 0.17%. Each tolerance is about three
-//! times what the roundings that a back end may make add up to.
 
-use spillway_ir::{Format, LogitsProcessing, Op, Program, SampleRequest, SampledToken, Sampling};
+use spillway_ir::{LogitsProcessing, Program, SampleRequest, SampledToken, Sampling};
 
 use crate::reference::Logits;
 
 /// The relative error that a row may have.
 pub fn tolerance(program: &Program) -> f64 {
-    match &program.ops[..] {
-        [op] => op_tolerance(op),
-        [first, second] => op_tolerance(first).max(op_tolerance(second)),
-        _ => 2.5e-2,
-    }
-}
-
-fn op_tolerance(op: &Op) -> f64 {
-    match op {
-        Op::Embed(_) | Op::TokenShift(_) => 1e-6,
-        Op::HyperPost(_) | Op::NgramGate(_) => 5e-4,
-        Op::Norm(_) | Op::Ngram(_) => 4e-3,
-        // The normalized streams and the weights, and in a hyper-connection pre what follows each matmul.
-        Op::HyperLinear(_) => 8e-3,
-        Op::HyperPre(_) => 1.2e-2,
-        // Activations arrive as bf16, so matmuls with bf16 weights are exact. Other weights may be rounded to bf16.
-        Op::Linear(_) | Op::Sample(_) if op.dense_matrices().iter().all(|m| m.format == Format::Bf16) => 5e-4,
-        Op::Linear(_) | Op::Sample(_) => 5e-3,
-        // Three matrices, the hidden activations, and each expert's output.
-        Op::Ffn(_) | Op::Moe(_) => 1.2e-2,
-        // Queries, keys, values, probabilities and the output.
-        Op::Attention(_) | Op::GatedDelta(_) => 1.5e-2,
-    }
+    if program.is_whole() { 2.5e-2 } else { program.ops.iter().map(|op| op.tolerance()).fold(0.0, f64::max) }
 }
 
 /// The error of a row, relative to what the op contributed on top of `base`. NaN if a value is not finite.

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use half::bf16;
 use spillway_ir::{
-    Attention, Backend, Batch, Buf, Embed, HyperLinear, HyperPre, LogitAdjustment, LogitsProcessing, MAX_TOP_LOGPROBS,
-    Moe, Ngram, Op, PAGE_TOKENS, Precision, Program, Result, Sample, SampleRequest, Sampling, Sequence, Token,
+    Access, Attention, Backend, Batch, Buf, HyperLinear, HyperPre, LogitAdjustment, LogitsProcessing, MAX_TOP_LOGPROBS,
+    Moe, Noise, Op, PAGE_TOKENS, Precision, Program, Result, Sample, SampleRequest, Sampling, Sequence, Token,
 };
 
 use super::Step;
 use super::script::MAX_SEQUENCES;
-use crate::noise::Noise;
 use crate::reference::{Logits, project, rank};
 
 /// What a program takes from its caller and leaves behind.
@@ -21,45 +20,20 @@ pub struct Ports {
 }
 
 impl Ports {
-    /// For a program of one or two ops, or one from `Embed` to `Sample`, which has none.
+    /// A program from `Embed` to `Sample` has none.
     pub fn of(program: &Program) -> Self {
-        let mut all = Self { inputs: Vec::new(), outputs: Vec::new() };
-        if program.is_whole() {
-            return all;
-        }
-        for Self { mut inputs, outputs } in program.ops.iter().map(Self::of_op) {
-            inputs.retain(|input| all.outputs.iter().all(|(written, _)| written != input));
-            all.inputs.extend(inputs);
-            all.outputs.extend(outputs);
-        }
-        all
-    }
-
-    fn of_op(op: &Op) -> Self {
-        let plain = |input, out, adds| Self { inputs: vec![input], outputs: vec![(out, adds)] };
-        match op {
-            Op::Embed(Embed { out, .. }) | Op::Ngram(Ngram { out, .. }) => {
-                Self { inputs: vec![], outputs: vec![(*out, false)] }
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        for op in program.ops.iter().filter(|_| !program.is_whole()) {
+            let operands = op.operands();
+            for operand in operands.iter().filter(|operand| matches!(operand.access, Access::Read | Access::Drain)) {
+                if outputs.iter().all(|&(written, _)| written != operand.buf) {
+                    inputs.push(operand.buf);
+                }
             }
-            Op::Norm(op) => plain(op.input, op.out, false),
-            Op::Linear(op) => plain(op.input, op.out, op.add.is_some()),
-            Op::Ffn(op) => plain(op.input, op.out, true),
-            Op::Attention(op) => plain(op.input, op.out, false),
-            Op::GatedDelta(op) => plain(op.input, op.out, false),
-            Op::Moe(op) => plain(op.input, op.out, true),
-            Op::TokenShift(op) => plain(op.input, op.out, false),
-            Op::HyperLinear(op) => plain(op.input, op.out, true),
-            Op::NgramGate(op) => plain(op.input, op.out, true),
-            Op::HyperPost(op) => Self {
-                inputs: [op.input].into_iter().chain(op.gates).collect(),
-                outputs: vec![(op.out, op.gates.is_some()), (op.input, false)],
-            },
-            Op::HyperPre(op) => {
-                let outputs = [op.out].into_iter().chain(op.gates.as_ref().map(|&(_, gates)| gates));
-                Self { inputs: vec![op.input], outputs: outputs.map(|buf| (buf, false)).collect() }
-            }
-            Op::Sample(op) => Self { inputs: vec![op.input], outputs: vec![] },
+            let written = operands.iter().filter(|operand| operand.access.writes());
+            outputs.extend(written.map(|operand| (operand.buf, operand.access == Access::Accumulate)));
         }
+        Self { inputs, outputs }
     }
 }
 
@@ -195,9 +169,8 @@ impl<'a> CaseBuilder<'a> {
 
     fn batch(&mut self, Batch { sequences, snapshots, .. }: Batch) -> Batch {
         let ids = match self.program.ops.first() {
-            Some(Op::Embed(op)) => op.table.rows,
             Some(Op::Ngram(op)) => op.boundary as usize + 3,
-            _ => 1,
+            first => first.and_then(Op::table).map_or(1, |table| table.rows),
         };
         let mut batch = Batch::default();
         for sequence in &sequences {

@@ -9,12 +9,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Choices, Device, Error, ExpertSettings, Op, PAGE_TOKENS, Precision, Program,
-    Result, SampledToken, Strategy, Token,
+    Backend, BackendConfig, Batch, Choices, Device, Error, ExpertSettings, Noise, Op, PAGE_TOKENS, Program, Result,
+    SampledToken, Strategy, Token,
 };
 
 use crate::Reference;
-use crate::noise::Noise;
 use crate::reference::Logits;
 use expect::CaseBuilder;
 pub use expect::Ports;
@@ -117,10 +116,10 @@ impl Probe {
         let index_dim = if let [Op::Attention(op)] = &program.ops[..] { op.index_dim() } else { 0 };
         let builder =
             CaseBuilder { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
-        let mut steps = match program.ops[..] {
-            [Op::Embed(_), ..] | [.., Op::Attention(_)] => builder.in_order(steps)?,
-            [ref op] if op.is_recurrent() => builder.in_order(steps)?,
-            _ => builder.pooled(steps, coverage.distinct_rows)?,
+        let treats_rows_alike = |op: &Op| op.table().is_none() && op.caches().is_empty() && !op.is_recurrent();
+        let mut steps = match program.ops.iter().all(treats_rows_alike) {
+            true => builder.pooled(steps, coverage.distinct_rows)?,
+            false => builder.in_order(steps)?,
         };
         let finite = |step: &Step| {
             step.after.iter().flatten().all(|value| value.is_finite())
@@ -130,7 +129,7 @@ impl Probe {
             let op = &program.ops[0];
             let names = Vec::from_iter(op.dense_matrices().iter().filter_map(|matrix| matrix.names.last().cloned()));
             let place = if names.is_empty() { String::new() } else { format!(", at or near {}", names.join(", ")) };
-            let reason = format!("the model's {} weights give NaN or infinity{place}", op.key().op);
+            let reason = format!("the model's {} weights give NaN or infinity{place}", op.name());
             return Err(Error::unavailable(reason, "download or convert the checkpoint again"));
         }
         if coverage.poison {
@@ -255,40 +254,5 @@ pub const RESIDENT: ExpertSettings = ExpertSettings { strategy: Strategy::Reside
 
 /// A program of this op alone, with buffers of its own.
 pub fn alone(op: Op) -> Program {
-    append(Program::default(), op)
-}
-
-/// Adds an op, with buffers of its own.
-pub fn append(mut program: Program, mut op: Op) -> Program {
-    use Precision::{Bf16, F32};
-    let mut new = |width, precision| -> Buf { program.buffer(width, precision) };
-    match &mut op {
-        Op::Embed(op) => op.out = new(op.table.cols, F32),
-        Op::Norm(op) => (op.input, op.out) = (new(op.weight.len(), F32), new(op.weight.len(), Bf16)),
-        Op::Linear(op) => {
-            let rows = op.weights.iter().map(|matrix| matrix.rows).sum();
-            (op.input, op.out) = (new(op.weights[0].cols, Bf16), new(rows, F32));
-        }
-        Op::Ffn(op) => (op.input, op.out) = (new(op.mlp.up.cols, Bf16), new(op.mlp.down.rows, F32)),
-        Op::Attention(op) => (op.input, op.out) = (new(op.input_width(), F32), new(op.heads * op.head_dim, Bf16)),
-        Op::GatedDelta(op) => (op.input, op.out) = (new(op.input_width(), F32), new(op.value_width(), Bf16)),
-        Op::Moe(op) => (op.input, op.out) = (new(op.router.cols, Bf16), new(op.experts[0].down.rows, F32)),
-        Op::TokenShift(op) => (op.input, op.out) = (new(op.width, Bf16), new(op.width, F32)),
-        Op::HyperPost(op) => {
-            (op.input, op.out) = (new(op.width, F32), new(op.streams * op.width, F32));
-            op.gates = op.gates.map(|_| new(op.streams, F32));
-        }
-        Op::HyperPre(op) => {
-            (op.input, op.out) = (new(op.norm.len(), F32), new(op.width(), Bf16));
-            if let Some((_, gates)) = &mut op.gates {
-                *gates = new(op.streams, F32);
-            }
-        }
-        Op::HyperLinear(op) => (op.input, op.out) = (new(op.norm.len(), F32), new(op.streams * op.weights.rows, F32)),
-        Op::Ngram(op) => op.out = new(op.width(), Bf16),
-        Op::NgramGate(op) => (op.input, op.out) = (new(op.channels() + op.width(), F32), new(op.channels(), F32)),
-        Op::Sample(op) => op.input = new(op.head.cols, Bf16),
-    }
-    program.ops.push(op);
-    program
+    Program::isolate([op])
 }

@@ -1,9 +1,8 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_ir::{Batch, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
+use spillway_ir::{Batch, Noise, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
 
 use super::Coverage;
-use crate::noise::Noise;
 
 /// The most sequences in a step: past the 16 of a GPU's largest small-batch path.
 pub const MAX_SEQUENCES: usize = 19;

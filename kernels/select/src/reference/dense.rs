@@ -1,7 +1,9 @@
 //! The ops that treat each row on its own.
 
 use rayon::prelude::*;
-use spillway_ir::{Activation, Embed, Linear, Matrix, Mlp, Moe, Vector};
+use spillway_ir::{Activation, Embed, Ffn, Linear, Matrix, Mlp, Moe, Norm, Result, Vector};
+
+use super::{Call, ReferenceOp};
 
 pub type Rows = Vec<Vec<f32>>;
 
@@ -57,18 +59,43 @@ pub fn project(matrix: &Matrix, inputs: &[impl AsRef<[f32]> + Sync]) -> Rows {
     (0..inputs.len()).map(|input| by_output.iter().map(|products| products[input]).collect()).collect()
 }
 
-pub fn embed(op: &Embed, id: u32) -> Vec<f32> {
-    let mut row = vec![0.0; op.table.cols];
-    op.table.view().decode_row(id as usize, &mut row);
-    row.iter().map(|value| op.scale * value).collect()
+impl ReferenceOp for Embed {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        let embed = |id: u32| {
+            let mut row = vec![0.0; self.table.cols];
+            self.table.view().decode_row(id as usize, &mut row);
+            row
+        };
+        Ok(vec![scaled(call.token_ids().into_iter().map(embed).collect(), self.scale)])
+    }
 }
 
-pub fn linear(op: &Linear, inputs: &[&[f32]]) -> Rows {
-    let mut results = vec![Vec::new(); inputs.len()];
-    for matrix in &op.weights {
-        results.iter_mut().zip(project(matrix, inputs)).for_each(|(result, part)| result.extend(part));
+impl ReferenceOp for Norm {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![call.rows(self.input).iter().map(|row| rms_norm(row, &self.weight, self.eps)).collect()])
     }
-    biased(results, op.bias.as_ref())
+}
+
+impl ReferenceOp for Linear {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        let inputs = call.rows(self.input);
+        let mut results = vec![Vec::new(); inputs.len()];
+        for matrix in &self.weights {
+            results.iter_mut().zip(project(matrix, &inputs)).for_each(|(result, part)| result.extend(part));
+        }
+        Ok(vec![scaled(biased(results, self.bias.as_ref()), self.add.unwrap_or(1.0))])
+    }
+}
+
+impl ReferenceOp for Ffn {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![scaled(mlp(&self.mlp, &call.rows(self.input)), self.scale)])
+    }
+}
+
+fn scaled(mut results: Rows, scale: f32) -> Rows {
+    results.iter_mut().flatten().for_each(|value| *value *= scale);
+    results
 }
 
 fn biased(mut results: Rows, bias: Option<&Vector>) -> Rows {
@@ -100,7 +127,13 @@ pub fn mlp(mlp: &Mlp, inputs: &[&[f32]]) -> Rows {
     biased(project(&mlp.down, &hidden), bias(2))
 }
 
-pub fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
+impl ReferenceOp for Moe {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![scaled(moe(self, &call.rows(self.input)), self.scale)])
+    }
+}
+
+fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
     let mut routed = vec![Vec::new(); op.experts.len()];
     for (row, scores) in biased(project(&op.router, inputs), op.router_bias.as_ref()).iter().enumerate() {
         route(op, scores).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));

@@ -1,9 +1,10 @@
 //! The reference sampler: from a row's logits to a sampled token.
 
 use rayon::prelude::*;
-use spillway_ir::{LogitsProcessing, Sample, SampleRequest, SampledToken, Sampling, gumbel};
+use spillway_ir::{LogitsProcessing, Result, Sample, SampleRequest, SampledToken, Sampling, gumbel};
 
 use super::dense::project;
+use super::{Call, ReferenceOp, Rows};
 
 pub struct Logits {
     /// One for each row of the head, padding included.
@@ -92,6 +93,18 @@ impl Logits {
         let top =
             self.ranked.iter().take(sample_request.top_logprobs).map(|&id| (id, self.logprob(id) as f32)).collect();
         SampledToken { token, logprob: self.logprob(token) as f32, top }
+    }
+}
+
+impl ReferenceOp for Sample {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        let (batch, rows) = (call.batch, call.rows(self.input));
+        let positions = Vec::from_iter(batch.positions());
+        let inputs = Vec::from_iter(batch.sample_requests.iter().map(|request| rows[request.row]));
+        for (index, (request, logits)) in batch.sample_requests.iter().zip(Logits::of(self, &inputs)).enumerate() {
+            call.answers.push(logits.answer(request, batch.processing(index), positions[request.row]));
+        }
+        Ok(Vec::new())
     }
 }
 

@@ -1,21 +1,11 @@
 //! Attention, Gated DeltaNet and the token shift: the ops that keep something from one token to the next.
 
 use rayon::prelude::*;
-use spillway_ir::{Attention, BackendConfig, Batch, GatedDelta, Op, PAGE_TOKENS, Sequence, TokenShift};
+use spillway_ir::{Attention, Batch, GatedDelta, PAGE_TOKENS, Result, Sequence, TokenShift};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
 use super::indexer;
-
-/// How many values an op keeps between steps.
-pub fn cache_len(op: &Op, config: &BackendConfig) -> usize {
-    match op {
-        Op::Attention(op) => config.pages * PAGE_TOKENS * (2 * op.kv_width() + op.index_dim()),
-        Op::GatedDelta(op) => config.state_slots * slot_len(op),
-        Op::Ngram(op) => config.state_slots * op.depth(),
-        Op::NgramGate(op) => config.state_slots * op.depth() * op.channels(),
-        _ => 0,
-    }
-}
+use super::{Call, ReferenceOp};
 
 /// Each sequence with its own rows.
 pub fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item = (&'a Sequence, &'a [&'a [f32]])> {
@@ -26,8 +16,14 @@ pub fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<It
     })
 }
 
+impl ReferenceOp for Attention {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![attention(self, call.batch, &call.rows(self.input), call.kept)])
+    }
+}
+
 /// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
-pub fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
+fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
     let (dim, width) = (op.head_dim, op.kv_width());
     let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(query, key)| (&query[..], &key[..])).unzip();
     let (cache, index) = cache.split_at_mut(cache.len() / (2 * width + op.index_dim()) * 2 * width);
@@ -84,18 +80,21 @@ pub fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usiz
     head
 }
 
-/// `slots` has `stride` values for each state slot.
-pub fn token_shift(op: &TokenShift, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32], stride: usize) -> Rows {
-    let mut results = Vec::new();
-    for (index, (sequence, inputs)) in runs(batch, inputs).enumerate() {
-        let kept = &slots[sequence.state_from as usize * stride..][..op.width];
-        results.push(if sequence.position == 0 { vec![0.0; op.width] } else { kept.to_vec() });
-        results.extend(inputs[..sequence.rows - 1].iter().map(|input| input.to_vec()));
-        for (rows, slot) in batch.states_written(index) {
-            slots[slot as usize * stride..][..op.width].copy_from_slice(inputs[rows - 1]);
+impl ReferenceOp for TokenShift {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        let (batch, inputs, slots) = (call.batch, &call.rows(self.input), call.kept);
+        let stride = slots.len() / call.config.state_slots;
+        let mut results = Vec::new();
+        for (index, (sequence, inputs)) in runs(batch, inputs).enumerate() {
+            let kept = &slots[sequence.state_from as usize * stride..][..self.width];
+            results.push(if sequence.position == 0 { vec![0.0; self.width] } else { kept.to_vec() });
+            results.extend(inputs[..sequence.rows - 1].iter().map(|input| input.to_vec()));
+            for (rows, slot) in batch.states_written(index) {
+                slots[slot as usize * stride..][..self.width].copy_from_slice(inputs[rows - 1]);
+            }
         }
+        Ok(vec![results])
     }
-    results
 }
 
 /// The convolution's past inputs, oldest first, which lead a state slot.
@@ -108,7 +107,13 @@ fn slot_len(op: &GatedDelta) -> usize {
     history_len(op) + op.value_width() * op.key_dim
 }
 
-pub fn gated_delta(op: &GatedDelta, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32]) -> Rows {
+impl ReferenceOp for GatedDelta {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![gated_delta(self, call.batch, &call.rows(self.input), call.kept)])
+    }
+}
+
+fn gated_delta(op: &GatedDelta, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32]) -> Rows {
     let (channels, len) = (op.channels(), slot_len(op));
     // A snapshot is what the sequence would leave if it ended there.
     for snapshot in &batch.snapshots {

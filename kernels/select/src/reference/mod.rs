@@ -12,13 +12,48 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, PORTABLE, Place,
-    Program, Progress, Result, SampledToken, Use, ensure,
+    Access, Backend, BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, Operand,
+    PORTABLE, Place, Program, Progress, Result, SampledToken, State, Use, dispatch, ensure,
 };
 
+use dense::Rows;
 pub(crate) use dense::project;
 pub(crate) use indexer::rank;
 pub(crate) use logits::Logits;
+
+/// An op as its definition reads.
+trait ReferenceOp {
+    /// For each operand that it writes or accumulates into, in their order, what it writes or adds.
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>>;
+}
+
+/// What an op's reference works on.
+struct Call<'a> {
+    program: &'a Program,
+    config: &'a BackendConfig,
+    batch: &'a Batch,
+    buffers: &'a [Vec<f32>],
+    token_slots: &'a [u32],
+    /// Room for the caches and the state that the op declares.
+    kept: &'a mut [f32],
+    answers: &'a mut Vec<SampledToken>,
+}
+
+impl<'a> Call<'a> {
+    fn rows(&self, buf: Buf) -> Vec<&'a [f32]> {
+        self.buffers[buf.0].chunks(self.program.buffers[buf.0].width).take(self.batch.tokens.len()).collect()
+    }
+
+    fn token_ids(&self) -> Vec<u32> {
+        self.batch.tokens.iter().map(|token| token.id(self.token_slots)).collect()
+    }
+}
+
+/// How many values an op keeps between steps.
+fn kept_len(op: &Op, config: &BackendConfig) -> usize {
+    let pages: usize = op.caches().iter().map(|cache| config.pages * cache.page_len()).sum();
+    pages + config.state_slots * op.state().map_or(0, State::own_len)
+}
 
 /// A [`Device`] that interprets programs.
 pub struct Reference;
@@ -34,7 +69,7 @@ impl Device for Reference {
 
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
         let activations = program.buffers.iter().map(|buffer| buffer.width * config.max_num_batched_tokens).sum();
-        let caches = program.ops.iter().map(|op| mixers::cache_len(op, config)).sum();
+        let caches = program.ops.iter().map(|op| kept_len(op, config)).sum();
         let line = |name, values: usize| Use { name, place: Place::Host, bytes: 4 * values as u64 };
         Footprint(vec![line("activations", activations), line("caches", caches)])
     }
@@ -53,8 +88,8 @@ impl Device for Reference {
                 .iter()
                 .map(|buffer| vec![0.0; buffer.width * config.max_num_batched_tokens])
                 .collect(),
-            caches: program.ops.iter().map(|op| vec![0.0; mixers::cache_len(op, config)]).collect(),
-            shift_state: vec![0.0; program.token_shift_width() * config.state_slots],
+            kept: program.ops.iter().map(|op| vec![0.0; kept_len(op, config)]).collect(),
+            shared_state: vec![0.0; program.shared_state_len() * config.state_slots],
             token_slots: vec![0; config.sequences],
             answers: VecDeque::new(),
             config: *config,
@@ -68,8 +103,8 @@ struct Interpreter {
     config: BackendConfig,
     buffers: Vec<Vec<f32>>,
     /// For each op, its KV pages or its state slots.
-    caches: Vec<Vec<f32>>,
-    shift_state: Vec<f32>,
+    kept: Vec<Vec<f32>>,
+    shared_state: Vec<f32>,
     token_slots: Vec<u32>,
     answers: VecDeque<Vec<SampledToken>>,
 }
@@ -77,75 +112,31 @@ struct Interpreter {
 impl Interpreter {
     /// Runs one op and returns the sample requests that it answers.
     fn run(&mut self, index: usize, batch: &Batch) -> Result<Vec<SampledToken>> {
-        let Self { program, buffers, caches, shift_state, token_slots, .. } = self;
+        let Self { program, config, buffers, token_slots, .. } = self;
         if !program.role(index).runs(batch.drafting) {
             return Ok(Vec::new());
         }
-        let rows = |buf: Buf| -> Vec<&[f32]> {
-            buffers[buf.0].chunks(program.buffers[buf.0].width).take(batch.tokens.len()).collect()
-        };
-        let ids = Vec::from_iter(batch.tokens.iter().map(|token| token.id(token_slots)));
-        // What an op writes besides its output.
-        let mut second = None;
-        let (out, add, results) = match &program.ops[index] {
-            Op::Embed(op) => (op.out, None, ids.iter().map(|&id| dense::embed(op, id)).collect()),
-            Op::Norm(op) => {
-                (op.out, None, rows(op.input).iter().map(|row| dense::rms_norm(row, &op.weight, op.eps)).collect())
+        let (op, mut answers) = (&program.ops[index], Vec::new());
+        let is_shared = matches!(op.state(), Some(State::Shared(_)));
+        let kept = if is_shared { &mut self.shared_state } else { &mut self.kept[index] };
+        let call = Call { program, config, batch, buffers, token_slots, kept, answers: &mut answers };
+        let mut results = dispatch!(op, |op| op.reference(call))?.into_iter();
+        for Operand { buf, access, buffer } in op.operands().into_iter().filter(|operand| operand.access.writes()) {
+            let out = &mut buffers[buf.0][..batch.tokens.len() * buffer.width];
+            if access != Access::Accumulate {
+                out.fill(0.0);
             }
-            Op::Linear(op) => (op.out, op.add, dense::linear(op, &rows(op.input))),
-            Op::Ffn(op) => (op.out, Some(op.scale), dense::mlp(&op.mlp, &rows(op.input))),
-            Op::Moe(op) => (op.out, Some(op.scale), dense::moe(op, &rows(op.input))),
-            Op::Attention(op) => (op.out, None, mixers::attention(op, batch, &rows(op.input), &mut caches[index])),
-            Op::GatedDelta(op) => (op.out, None, mixers::gated_delta(op, batch, &rows(op.input), &mut caches[index])),
-            Op::TokenShift(op) => (
-                op.out,
-                None,
-                mixers::token_shift(op, batch, &rows(op.input), shift_state, program.token_shift_width()),
-            ),
-            Op::HyperPost(op) => {
-                second = Some((op.input, vec![vec![0.0; op.width]; ids.len()]));
-                (
-                    op.out,
-                    op.gates.map(|_| 1.0),
-                    hyper_connection::hyper_post(op, &rows(op.input), op.gates.map(rows).as_deref()),
-                )
+            if access != Access::Drain {
+                let values = results.next().expect("an op has a result for each output").concat();
+                out.iter_mut().zip(values).for_each(|(out, value)| *out += value);
             }
-            Op::HyperPre(op) => {
-                let (mixed, gates) = hyper_connection::hyper_pre(op, &rows(op.input));
-                second = op.gates.as_ref().map(|&(_, buf)| (buf, gates));
-                (op.out, None, mixed)
-            }
-            Op::HyperLinear(op) => (op.out, Some(1.0), hyper_connection::hyper_linear(op, &rows(op.input))),
-            Op::Ngram(op) => (op.out, None, hyper_connection::ngram(op, batch, &ids, &mut caches[index])?),
-            Op::NgramGate(op) => (
-                op.out,
-                Some(1.0),
-                hyper_connection::ngram_gate(op, batch, &rows(op.input), &rows(op.out), &mut caches[index]),
-            ),
-            Op::Sample(op) => {
-                let (rows, positions) = (rows(op.input), batch.positions().collect::<Vec<_>>());
-                let inputs: Vec<_> =
-                    batch.sample_requests.iter().map(|sample_request| rows[sample_request.row]).collect();
-                let answers = batch.sample_requests.iter().zip(Logits::of(op, &inputs)).enumerate().map(
-                    |(index, (sample_request, logits))| {
-                        let sampled =
-                            logits.answer(sample_request, batch.processing(index), positions[sample_request.row]);
-                        if let Some(token_slot) = sample_request.token_slot {
-                            token_slots[token_slot as usize] = sampled.token;
-                        }
-                        sampled
-                    },
-                );
-                return Ok(answers.collect());
-            }
-        };
-        for (out, result) in buffers[out.0].iter_mut().zip(results.concat()) {
-            *out = add.map_or(result, |scale| *out + scale * result);
         }
-        if let Some((buf, results)) = second {
-            buffers[buf.0].iter_mut().zip(results.concat()).for_each(|(out, result)| *out = result);
+        for (sample_request, answer) in batch.sample_requests.iter().zip(&answers) {
+            if let Some(token_slot) = sample_request.token_slot {
+                token_slots[token_slot as usize] = answer.token;
+            }
         }
-        Ok(Vec::new())
+        Ok(answers)
     }
 
     fn leading(&mut self, buf: Buf, len: impl FnOnce(usize) -> usize) -> Result<&mut [f32]> {

@@ -4,15 +4,14 @@
 //! by a margin, and must do so twice. A process that shares the device can slow every round of a step, but not evenly,
 //! so uneven times displace nobody and are not remembered.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use spillway_ir::{Op, Program, Result};
 
 use super::self_test::SelfTests;
-use super::shrink;
 use super::timer::{self, STEPS, Timings};
 use super::tuning_cache::{TunedChoice, TuningCache};
-use crate::probe::alone;
 
 /// An op whose rows are all narrower takes no longer than its launches.
 const MIN_TIMED_WIDTH: usize = 1024;
@@ -35,22 +34,23 @@ type Outcome = (&'static str, Vec<(&'static str, String)>);
 impl Autotuner<'_> {
     /// A remembered winner must pass its self-test as a new one must. What cannot be timed stays with the first.
     pub fn tune(mut self, tuning_cache: &mut TuningCache) -> Result<Outcome> {
-        let is_wide = |op: &Op| alone(op.clone()).buffers.iter().any(|buffer| buffer.width >= MIN_TIMED_WIDTH);
+        let is_wide = |op: &Op| op.operands().iter().any(|operand| operand.buffer.width >= MIN_TIMED_WIDTH);
         let shapes =
             Vec::from_iter(self.self_tests.shapes.iter().copied().filter(|(op, _)| !op.needs_cpu() && is_wide(op)));
         if self.later_candidates.is_empty() || shapes.is_empty() {
             return Ok((self.first, Vec::new()));
         }
         let variants = [&[self.first], &self.later_candidates[..]].concat();
-        let (key, sizes) = (shapes[0].0.key(), Vec::from_iter(shapes.iter().map(|(op, _)| shrink::shape(op))));
-        let cache_key = format!("{}.{} {} {}", key.op, key.format, variants.join(","), sizes.join(";"));
+        let (key, mut digest) = (shapes[0].0.key(), DefaultHasher::new());
+        shapes.iter().for_each(|(op, _)| op.shape().hash(&mut digest));
+        let cache_key = format!("{}.{} {} {:016x}", key.op, key.format, variants.join(","), digest.finish());
         if let Some(outcome) = tuning_cache.get(&cache_key).and_then(|choice| recall(choice, &variants))
             && (outcome.0 == self.first || self.self_tests.fault(outcome.0)?.is_none())
         {
             return Ok(outcome);
         }
 
-        let program = |&(op, count): &(&Op, usize)| Ok((Arc::new(alone(shrink::at_scale(op)?)), count as u64));
+        let program = |&(op, count): &(&Op, usize)| Ok((timer::program(op)?, count as u64));
         let programs = shapes.iter().map(program).collect::<Result<Vec<_>>>()?;
         let Some(((winner, losers), stable)) = self.benchmark(&programs)? else { return Ok((self.first, Vec::new())) };
         let reasons = losers.iter().map(|(variant, reason)| (variant.to_string(), reason.clone()));

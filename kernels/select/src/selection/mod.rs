@@ -3,7 +3,6 @@
 
 mod autotune;
 mod self_test;
-mod shrink;
 #[cfg(test)]
 mod tests;
 pub(crate) mod timer;

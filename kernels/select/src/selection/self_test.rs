@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, Moe, Norm, Op, PAGE_TOKENS, Program, Result,
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, Moe, Noise, Norm, Op, PAGE_TOKENS, Program,
+    Result,
 };
 
-use super::shrink::{shape, shrink, tiny_moe};
-use crate::noise::Noise;
-use crate::probe::{Coverage, Probe, alone, append};
+use crate::probe::{Coverage, Probe, alone};
 
 const COVERAGE: Coverage =
     Coverage { distinct_rows: 7, long: 0, poison: false, brief: false, few: false, every_size: false };
@@ -21,7 +20,7 @@ const COVERAGE: Coverage =
 const LONG_PREFIX: usize = 2 * PAGE_TOKENS + 2;
 /// An indexer that keeps this many tokens keeps all that a probe has, and so leaves a prompt to the dense kernels.
 const WHOLE_CONTEXT: usize = 8 * PAGE_TOKENS;
-/// Multiples of the rows and experts that [`shrink`] keeps, for forms that depend on them. The last keeps them all.
+/// Multiples of the rows and experts that [`Operator::shrink`](spillway_ir::Operator::shrink) keeps, for forms that depend on them. The last keeps them all.
 const SCALES: [usize; 6] = [4, 16, 32, 64, 256, 1 << 24];
 /// The experts of the probe for elastic KV pages, and how many of them are cached.
 const ELASTIC_CASE: (usize, usize) = (32, 24);
@@ -34,11 +33,10 @@ struct Case {
 
 impl Case {
     fn new(program: Program, config: &BackendConfig) -> Result<Self> {
-        let coverage = match &program.ops[..] {
-            [Op::Attention(op)] if op.window.is_none() => Coverage { long: LONG_PREFIX, ..COVERAGE },
-            [.., Op::Attention(_)] => COVERAGE,
-            ops => Coverage { every_size: !ops[0].is_recurrent(), ..COVERAGE },
-        };
+        let caches = Vec::from_iter(program.ops.iter().flat_map(|op| op.caches()));
+        let is_long = program.ops.len() == 1 && caches.iter().any(|cache| cache.window.is_none());
+        let every_size = caches.is_empty() && !program.ops[0].is_recurrent();
+        let coverage = Coverage { long: if is_long { LONG_PREFIX } else { 0 }, every_size, ..COVERAGE };
         // Fewer slots than a step needs, so that it hits, misses and evicts.
         let cache_slots = config.experts.cache_slots.min(program.expert_count().div_ceil(2));
         Ok(Self { probe: Probe::new(Arc::new(program), coverage)?.deterministic(config.deterministic), cache_slots })
@@ -48,7 +46,7 @@ impl Case {
     fn with_elastic_pages(op: &Moe, config: &BackendConfig) -> Result<Self> {
         let (experts, cache_slots) = ELASTIC_CASE;
         let attention = Op::Attention(Noise::new(2).attention([1, 1, 16, 16], false, false));
-        let Self { probe, .. } = Self::new(append(alone(Op::Moe(tiny_moe(op, experts))), attention), config)?;
+        let Self { probe, .. } = Self::new(Program::isolate([Op::Moe(tiny_moe(op, experts)), attention]), config)?;
         Ok(Self { probe: probe.with_elastic_pages(), cache_slots })
     }
 
@@ -74,7 +72,7 @@ impl<'a> SelfTests<'a> {
     pub fn new(device: &'a dyn Device, config: &'a BackendConfig, head: &'a [Op], ops: &[&'a Op]) -> Self {
         let (mut shapes, mut places) = (Vec::new(), BTreeMap::new());
         for &op in ops {
-            let place = *places.entry(shape(op)).or_insert(shapes.len());
+            let place = *places.entry(op.shape()).or_insert(shapes.len());
             if place == shapes.len() {
                 shapes.push((op, 0));
             }
@@ -145,6 +143,26 @@ impl<'a> SelfTests<'a> {
     }
 }
 
+fn shrink(op: &Op, scale: usize) -> Result<Op> {
+    let mut op = op.clone();
+    op.shrink(scale).map(|()| op)
+}
+
+/// This many experts of noise in the op's formats, each as small as those allow.
+fn tiny_moe(op: &Moe, count: usize) -> Moe {
+    let formats = op.experts[0].matrices().map(|matrix| matrix.format);
+    let width = formats.iter().chain([&op.router.format]).map(|format| format.block_cols()).fold(64, usize::max);
+    let mut noise = Noise::new(2);
+    Moe {
+        router: noise.matrix(op.router.format, count, width),
+        router_bias: None,
+        top_k: op.top_k.min(count),
+        experts: noise.mlps(count, formats, width, width),
+        shared: None,
+        ..*op
+    }
+}
+
 /// Routing is compiled for the number of experts.
 fn all_experts(op: &Op) -> Option<Op> {
     let Op::Moe(moe) = op else { return None };
@@ -172,7 +190,7 @@ pub fn fusion_fault(
     choices: &Choices,
 ) -> Result<Option<String>> {
     let mut seen = BTreeSet::new();
-    for &[first, second] in pairs.iter().filter(|pair| seen.insert(pair.map(shape))) {
+    for &[first, second] in pairs.iter().filter(|pair| seen.insert(pair.map(Op::shape))) {
         let second = match shrink(second, 1)? {
             // A trained weight may be so large that the rounding of one right value decides a whole row.
             Op::Norm(op) => Op::Norm(Norm { weight: Noise::new(2).vector(op.weight.len(), 1.0, 0.2), ..op }),

@@ -4,11 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Choices, Device, Error, Op, PAGE_TOKENS, Program, Result, SampleRequest, Sampling,
-    Sequence, Token,
+    Backend, BackendConfig, Batch, Choices, Device, Error, Noise, Op, PAGE_TOKENS, Program, Result, SampleRequest,
+    Sampling, Sequence, Token,
 };
 
-use crate::noise::Noise;
 use crate::probe::{Ports, RESIDENT};
 
 const CHUNK: usize = 512;
@@ -43,6 +42,13 @@ pub struct Timing {
 }
 
 pub type Timings = [Timing; STEPS.len()];
+
+/// What is timed in place of a model's op.
+pub fn program(op: &Op) -> Result<Arc<Program>> {
+    let mut op = op.clone();
+    op.shrink_for_timing()?;
+    Ok(Arc::new(Program::isolate([op])))
+}
 
 /// Runs a program of one op.
 pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> Result<Timings> {

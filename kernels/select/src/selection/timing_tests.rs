@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use spillway_gpu::GpuDevice;
 use spillway_gpu::aot::Architecture;
-use spillway_ir::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Norm, Progress, SampledToken};
+use spillway_ir::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Noise, Norm, Progress, SampledToken};
 
 use super::timer::CONFIG;
 use super::*;
 use crate::Reference;
 use crate::catalog::tests::dry::DryRunDriver;
-use crate::noise::Noise;
 use crate::probe::alone;
 
 const VARIANTS: [&str; 3] = ["first", "second", PORTABLE];
@@ -125,7 +124,7 @@ impl Run {
     /// The winner, the losers with their reasons, and whether anything was timed.
     fn on(&self, device: &Clocked, folder: Option<&Path>) -> (&'static str, Vec<String>, bool) {
         let weight = Noise::new(1).vector(self.width, 1.0, 0.2);
-        let program = alone(Op::Norm(Norm { input: Buf(0), weight, eps: 1e-6, out: Buf(0) }));
+        let program = alone(Op::Norm(Norm { input: Buf::UNSET, weight, eps: 1e-6, out: Buf::UNSET }));
         let tuning = Tuning { folder: folder.map(Path::to_owned), afresh: self.afresh };
         let disabled = Vec::from_iter(self.disabled.iter().map(|glob| glob.to_string()));
         *device.timed.lock().unwrap() = (0, 0);
@@ -252,7 +251,7 @@ fn a_file_that_is_damaged_or_cannot_be_written_is_timed_around() {
 fn a_gpu_takes_every_timed_step_and_its_two_fastest_matmuls_tie_in_decode() {
     let device = GpuDevice::new(Arc::new(DryRunDriver::new(Architecture::new(90, 227 << 10).target(132))));
     for ops in by_kernel(&crate::device_query::sample_program()).into_values() {
-        let program = Arc::new(alone(shrink::at_scale(ops[0]).unwrap()));
+        let program = timer::program(ops[0]).unwrap();
         let launched = |candidate: &Candidate| {
             let choices = Choices([(ops[0].key(), candidate.variant)].into());
             timer::time(&device, &program, &choices).unwrap().map(|timing| timing.kernels)

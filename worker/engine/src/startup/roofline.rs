@@ -1,6 +1,6 @@
 //! The roofline of decode: the bytes that a step must read, and the bandwidths of this machine.
 
-use spillway_ir::{Attention, Device, Matrix, Op, Program};
+use spillway_ir::{Device, Matrix, Op, Program, State};
 use spillway_kernels::DeviceSpec;
 use spillway_proto::{Bandwidths, Reads};
 
@@ -10,22 +10,14 @@ pub fn reads(program: &Program) -> Reads {
     let (mut reads, mut all_experts) = (Reads::default(), 0);
     for op in program.ops_of(false).filter(|op| !matches!(op, Op::Embed(_))) {
         reads.dense_bytes += op.dense_matrices().into_iter().map(bytes).sum::<u64>();
-        match op {
-            // Beyond its budget, a longer context only gives the indexer more keys to score.
-            Op::Attention(Attention { indexer: Some(indexer), .. }) => {
-                reads.kv_bytes_per_token += (indexer.dim * size_of::<f32>() / indexer.group) as u64;
-            }
-            Op::Attention(op) => reads.kv_bytes_per_token += (2 * op.kv_width() * size_of::<u16>()) as u64,
-            Op::GatedDelta(op) => {
-                let values = op.value_width() * op.key_dim + op.channels() * op.taps.saturating_sub(1);
-                reads.state_bytes_per_sequence += (values * size_of::<f32>()) as u64;
-            }
-            Op::Moe(op) => {
-                reads.experts += op.experts.len() as u64;
-                reads.experts_per_token += op.top_k as u64;
-                all_experts += op.experts.iter().flat_map(|expert| expert.matrices()).map(bytes).sum::<u64>();
-            }
-            _ => {}
+        reads.kv_bytes_per_token += op.cache_read_bytes() as u64;
+        if let Some(State::Recurrent(len)) = op.state() {
+            reads.state_bytes_per_sequence += (len * size_of::<f32>()) as u64;
+        }
+        if let Op::Moe(op) = op {
+            reads.experts += op.experts.len() as u64;
+            reads.experts_per_token += op.top_k as u64;
+            all_experts += op.experts.iter().flatten().map(bytes).sum::<u64>();
         }
     }
     Reads { expert_bytes: all_experts / reads.experts.max(1), ..reads }

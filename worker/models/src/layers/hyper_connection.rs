@@ -1,7 +1,7 @@
 //! Hyper-connections: several residual streams, which are mixed before each block (pre) and take its result through gates (post).
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Buf, HyperPost, HyperPre, Op, Precision, Program, Vector};
+use spillway_ir::{Buf, HyperPost, HyperPre, Op, Precision, Program};
 
 use crate::Model;
 use crate::builder::Layer;
@@ -38,9 +38,7 @@ impl HyperConnections {
     pub fn pre(self, layer: &mut Layer<'_>, module: &str, gated: bool, out: Buf) -> Result<()> {
         let (all, name) = (self.count * layer.hidden, |leaf: &str| format!("{module}.{leaf}.weight"));
         let checkpoint = layer.checkpoint;
-        let gates = gated.then(|| -> Result<(Vector, Buf)> {
-            Ok((checkpoint.decoded(&name("block_inject_weight"), self.count, all)?, Self::GATES))
-        });
+        let gate_weights = gated.then(|| checkpoint.decoded(&name("block_inject_weight"), self.count, all));
         layer.push(Op::HyperPre(HyperPre {
             input: Model::HIDDEN,
             streams: self.count,
@@ -48,7 +46,8 @@ impl HyperConnections {
             eps: layer.eps,
             down: checkpoint.matrix(&name("input_mix_weight_down"), self.rank, all)?,
             up: checkpoint.matrix(&name("input_mix_weight_up"), all, self.rank)?,
-            gates: gates.transpose()?,
+            gate_weights: gate_weights.transpose()?,
+            gates: gated.then_some(Self::GATES),
             out,
         }));
         Ok(())

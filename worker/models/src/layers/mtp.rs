@@ -30,7 +30,12 @@ pub fn append(
     let mut head = MtpHead::start(model, head, style)?;
     let layer = &mut head.layer;
     let (shift, input) = (
-        TokenShift { input: head.state, width: layer.hidden, out: layer.f32_buffer(layer.hidden) },
+        TokenShift {
+            input: head.state,
+            precision: Precision::Bf16,
+            width: layer.hidden,
+            out: layer.f32_buffer(layer.hidden),
+        },
         layer.bf16_buffer(layer.hidden),
     );
     layer.push(Op::TokenShift(shift.clone()));
@@ -49,7 +54,7 @@ pub fn append_hyper_connected(
 ) -> Result<()> {
     let mut head = MtpHead::start(model, head, style)?;
     let (layer, width) = (&mut head.layer, model.whole.buffers[Model::HIDDEN.0].width);
-    let shift = TokenShift { input: Model::HIDDEN, width, out: layer.f32_buffer(width) };
+    let shift = TokenShift { input: Model::HIDDEN, precision: Precision::F32, width, out: layer.f32_buffer(width) };
     layer.push(Op::TokenShift(shift.clone()));
     if let Some(hyper) = style.hyper {
         hyper.post(layer, false);

@@ -118,7 +118,7 @@ fn published() -> impl Iterator<Item = Op> {
         Op::Moe(noise.moe(Mxfp4, [2880, 64, 4, 32], None)),
         Op::Attention(noise.sparse([24, 2, 256, 64], [4, 128, 4, 512])),
         Op::Moe(noise.moe(Nvfp4, [2560, 640, 10, 512], Some(640))),
-        Op::HyperPost(HyperPost { input: UNSET, width: 2560, streams: 4, gates: None, out: UNSET }),
+        Op::HyperPost(HyperPost { input: Buf::UNSET, width: 2560, streams: 4, gates: None, out: Buf::UNSET }),
         Op::NgramGate(noise.ngram_gate([4, 2560, 4, 3])),
     ];
     ops.extend([[Bf16; 2], [Q4K, Q8_0]].map(|formats| Op::HyperPre(noise.hyper_pre(formats, [4, 2560, 320], true))));

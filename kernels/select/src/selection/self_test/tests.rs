@@ -3,12 +3,11 @@
 use spillway_gpu::GpuDevice;
 use spillway_gpu::driver::Target;
 use spillway_ir::Format::{Bf16, Fp8Block, Q4K};
-use spillway_ir::{Batch, HyperLinear, Sample, SampleRequest, Sampling, Sequence, Token};
+use spillway_ir::{Batch, Buf, HyperLinear, Sample, SampleRequest, Sampling, Sequence, Token};
 
 use super::*;
 use crate::catalog::Architecture;
 use crate::catalog::tests::dry::DryRunDriver;
-use crate::parity::ops::UNSET;
 use crate::selection::{fastest, timer};
 
 const CONFIG: BackendConfig = BackendConfig { sequences: 128, state_slots: 128, pages: 256, ..timer::CONFIG };
@@ -35,9 +34,9 @@ fn ops() -> Vec<Op> {
         Op::Moe(noise.moe(Fp8Block, [128, 128, 8, 256], Some(128))),
         Op::Moe(noise.moe(Bf16, [2048, 64, 10, 257], None)),
         Op::Moe(noise.moe(Q4K, [256, 256, 2, 8], None)),
-        Op::Sample(Sample { input: UNSET, head: noise.matrix(Bf16, 40_000, 512), scale: 1.0, vocabulary: 39_000 }),
+        Op::Sample(Sample { input: Buf::UNSET, head: noise.matrix(Bf16, 40_000, 512), scale: 1.0, vocabulary: 39_000 }),
         Op::HyperPre(noise.hyper_pre([Bf16; 2], [4, 256, 128], true)),
-        Op::HyperLinear(HyperLinear { input: UNSET, streams: 4, norm, eps: 1e-6, weights, out: UNSET }),
+        Op::HyperLinear(HyperLinear { input: Buf::UNSET, streams: 4, norm, eps: 1e-6, weights, out: Buf::UNSET }),
     ]
 }
 
@@ -82,7 +81,7 @@ fn the_probes_launch_every_form_that_serving_does() {
             let served = driver.take_launched();
             assert!(served.len() > 1);
             let untested = Vec::from_iter(served.difference(&probed));
-            assert!(untested.is_empty(), "{} on {:?}, {deterministic}: {untested:#?}", shape(op), driver.target);
+            assert!(untested.is_empty(), "{:?} on {:?}, {deterministic}: {untested:#?}", op.shape(), driver.target);
         }
     });
 }

@@ -1,0 +1,44 @@
+//! What an op keeps in the paged KV cache.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheKind {
+    /// The keys and then the values of all KV heads.
+    KeyValue,
+    /// The key of a sparse attention's indexer.
+    IndexKey,
+}
+
+/// The element type of a cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheDtype {
+    /// Any 16-bit type that the back end likes.
+    Half,
+    F32,
+}
+
+/// One of an op's [caches](crate::Operator::caches).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheSpec {
+    pub kind: CacheKind,
+    pub dtype: CacheDtype,
+    /// Values in an entry.
+    pub width: usize,
+    /// Divides [`PAGE_TOKENS`](crate::PAGE_TOKENS).
+    pub tokens_per_entry: usize,
+    /// A token reads only this many, itself included.
+    pub window: Option<usize>,
+}
+
+impl CacheSpec {
+    pub fn entry_bytes(&self) -> usize {
+        match self.dtype {
+            CacheDtype::Half => 2 * self.width,
+            CacheDtype::F32 => 4 * self.width,
+        }
+    }
+
+    /// Values in a page.
+    pub fn page_len(&self) -> usize {
+        crate::PAGE_TOKENS / self.tokens_per_entry * self.width
+    }
+}
