@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use spillway_proto::scheduler_client::SchedulerClient;
 use spillway_proto::{
-    GetMetadataRequest, MAX_MESSAGE_BYTES, MetadataAssembler, MetadataParts, ModelMetadata, SecureChannel,
-    WatchClusterRequest,
+    GetMetadataRequest, MAX_MESSAGE_BYTES, MetadataAssembler, MetadataParts, ModelMetadata, SamplingDefaults,
+    SecureChannel, WatchClusterRequest,
 };
 use spillway_telemetry::metric;
 use tokio::sync::watch;
@@ -167,7 +167,10 @@ impl Cluster {
 
     async fn load_metadata(&self, mut metadata: ModelMetadata, digest: String) -> LoadedModel {
         if self.config.greedy_by_default {
-            metadata.defaults = Some(spillway_proto::SamplingDefaults { temperature: Some(0.0), ..Default::default() });
+            // Banned tokens and stop strings are part of the model, and no sampling preference.
+            let SamplingDefaults { logit_bias, stop_strings, .. } = metadata.defaults.unwrap_or_default();
+            metadata.defaults =
+                Some(SamplingDefaults { temperature: Some(0.0), logit_bias, stop_strings, ..Default::default() });
         }
         let (label, parsers) = (metric::model(&metadata.name), self.config.parsers);
         let load = move || {

@@ -36,7 +36,8 @@ pub struct Config {
     pub share_prefix_cache: bool,
     /// The output limit of requests that give none. Without it they may fill the context.
     pub max_output_tokens: Option<u32>,
-    /// Requests that give no temperature take the likeliest token, and the model's own settings are not used.
+    /// Requests that give no temperature take the likeliest token, and the model's sampling defaults are not used.
+    /// Its banned tokens and stop strings still hold.
     pub greedy_by_default: bool,
     /// How long requests wait for a lost scheduler before they fail.
     pub resubmit_deadline: Duration,

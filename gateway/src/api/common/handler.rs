@@ -55,6 +55,12 @@ pub trait Writer: Send + 'static {
     fn fail(&mut self, error: &ApiError, events: &mut Events);
 }
 
+fn open_body(body: &[u8]) -> Result<Fields> {
+    let fields = Fields::parse(body)?;
+    super::misspelt::refuse(&fields)?;
+    Ok(fields)
+}
+
 /// Reads a body and works on it, off the threads that carry tokens.
 pub async fn with_fields<T: Send + 'static>(
     Tenant(tenant): Tenant,
@@ -63,7 +69,7 @@ pub async fn with_fields<T: Send + 'static>(
 ) -> Result<T> {
     let body = read_body(body).await?;
     let permit = Quota::of(&tenant).admit(body.len()).await?;
-    permit.run(true, move || work(&mut Fields::parse(&body)?)).await?
+    permit.run(true, move || work(&mut open_body(&body)?)).await?
 }
 
 type Parse<W> = fn(&mut Fields) -> Result<(Request, <W as Writer>::Options)>;
@@ -84,7 +90,7 @@ async fn respond<W: Writer>(
     let body = read_body(body).await?;
     let permit = Quota::of(tracker.tenant()).admit(body.len()).await?;
     let (large, bytes) = (body.len() > SMALL_BODY_BYTES, body.clone());
-    let (request, options) = permit.run(large, move || parse(&mut Fields::parse(&bytes)?)).await??;
+    let (request, options) = permit.run(large, move || parse(&mut open_body(&bytes)?)).await??;
     cluster.await_metadata(request.model.as_deref()).await;
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     tracker.chose_model(&served.model.name);

@@ -9,6 +9,7 @@ pub mod fields;
 pub mod handler;
 pub mod logprobs;
 pub mod messages;
+pub mod misspelt;
 pub mod parameters;
 pub mod quota;
 pub mod reply;

@@ -44,6 +44,7 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("sampling_seed", &[]),
     ("random_seed", &[]),
     ("watermark", &["false"]),
+    ("watermarking", &["false"]),
     ("watermarking_config", &[]),
     // Penalties and bans.
     ("dry_multiplier", &["0"]),
@@ -108,6 +109,12 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("return_tokens_as_token_ids", &["false"]),
     ("return_hidden_states", &["false"]),
     ("return_routed_experts", &["false"]),
+    ("return_prompt_text", &["false"]),
+    ("return_prompt_token_ids", &["false"]),
+    ("return_input_ids_in_sglext", &["false"]),
+    ("return_output_ids_in_sglext", &["false"]),
+    ("return_meta_info", &["false"]),
+    ("return_sampling_mask", &["false"]),
     ("response_fields", &["[]"]),
     // Adapters.
     ("lora", &["[]"]),
@@ -162,6 +169,8 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("parallel_tool_calls", &["true"]),
     ("tool_prompt", &[r#""""#]),
     ("parse_tool_calls", &["true"]),
+    ("chat_format", &[]),
+    ("chat_parser", &[r#""""#]),
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("web_search_options", &[]),
@@ -205,6 +214,8 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("reasoning_budget_tokens", &["-1"]),
     ("reasoning_budget_message", &[r#""""#]),
     ("reasoning_format", &[r#""auto""#, r#""deepseek""#, r#""parsed""#]),
+    ("reasoning_control", &["false"]),
+    ("thinking_forced_open", &["false"]),
     ("include_reasoning", &["true"]),
     ("separate_reasoning", &["true"]),
 ];
@@ -213,7 +224,7 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
 const CONTAINERS: [&str; 6] = ["options", "parameters", "sampling_params", "generation_config", "extra_body", "nvext"];
 
 /// Parameters that count only at the top of a request.
-const TOP_LEVEL: &[(&str, &[&str])] = &[
+pub const TOP_LEVEL: &[(&str, &[&str])] = &[
     ("temperature", &[]),
     ("do_sample", &[]),
     ("top_k", &[]),

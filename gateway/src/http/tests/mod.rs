@@ -5,7 +5,7 @@ mod harness;
 use std::time::Duration;
 
 use serde_json::json;
-use spillway_proto::{Alternative, Event, FinishReason, Health, ModelMetadata, Sampling};
+use spillway_proto::{Alternative, Event, FinishReason, Health, ModelMetadata, Sampling, SamplingDefaults};
 
 use self::harness::{CONTEXT, END, TestGateway, metadata, soon, tokens};
 use crate::config::Config;
@@ -70,6 +70,45 @@ async fn defaults_come_from_the_model_and_the_flags() {
     let (first, second) = (gateway.complete(body.clone()).await.1.request, gateway.complete(body).await.1.request);
     assert_eq!((first.max_tokens, first.stop_token_ids, first.sampling.unwrap().top_k), (CONTEXT - 2, vec![], 0));
     assert_ne!(first.sampling.unwrap().seed, second.sampling.unwrap().seed);
+}
+
+#[tokio::test]
+async fn greedy_defaults_keep_the_models_banned_tokens_and_stop_strings() {
+    let mut gateway = TestGateway::empty(Config { greedy_by_default: true, ..Config::default() }).await;
+    let defaults = SamplingDefaults {
+        temperature: Some(0.5),
+        repetition_penalty: Some(1.5),
+        logit_bias: [(7, -5e5)].into(),
+        stop_strings: vec!["cd".into()],
+        ..Default::default()
+    };
+    gateway.publish(Health::Ok, ModelMetadata { defaults: Some(defaults.clone()), ..metadata() });
+    gateway.await_status("ok").await;
+    let (client, call) = gateway.complete(json!({"prompt": "a"})).await;
+    call.send(tokens(0, "abcdef"));
+    let (sampling, penalties) = (call.request.sampling.unwrap(), call.request.penalties.unwrap());
+    assert_eq!((sampling.temperature, penalties.repetition, penalties.bias), (0.0, 1.0, defaults.logit_bias));
+    assert_eq!(client.answer().await.texts(), (vec!["ab".into()], "stop".into()));
+}
+
+#[tokio::test]
+async fn a_misspelt_field_is_refused_on_every_route() {
+    let gateway = TestGateway::serving(Config::default()).await;
+    for path in ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/tokenize"] {
+        let answer = gateway.send("POST", path, json!({"temprature": 0})).await.answer().await;
+        assert_eq!((answer.status, &answer.json()["error"]["param"]), (400, &json!("temprature")), "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_far_beyond_the_context_is_refused_by_an_estimate() {
+    let gateway = TestGateway::serving(Config::default()).await;
+    let text = "ab ".repeat(100_000);
+    let chat = json!({"messages": [{"role": "user", "content": text}]});
+    for (path, body) in [("/v1/completions", json!({"prompt": text})), ("/v1/chat/completions", chat)] {
+        let answer = gateway.send("POST", path, body).await.answer().await;
+        assert!(answer.status == 400 && answer.body.contains("has about 300000 tokens"), "{}", answer.body);
+    }
 }
 
 #[tokio::test]
