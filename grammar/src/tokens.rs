@@ -23,6 +23,10 @@ impl TokenDecoder {
         }
     }
 
+    pub fn is_byte_level(&self) -> bool {
+        self.byte_level
+    }
+
     /// What the token adds to a text, which may be part of a character. An `added` token is not written in the
     /// alphabet. Many decoders drop the space that a token would begin with when it `opens` the text.
     pub fn bytes(&self, token: String, added: bool, opens: bool) -> Vec<u8> {

@@ -9,15 +9,18 @@ use axum::routing::post;
 use axum::{Extension, Router};
 use serde_json::{Value, json};
 
+use super::common::cache_scope::CacheSalt;
 use super::common::count_tokens::prompt_of;
 use super::common::events::{Events, LazyArrays};
 use super::common::fields::Fields;
 use super::common::handler::with_fields;
-use super::common::request::{check_ids, spell_out, untokenizable};
+use super::common::request::{check_ids, spell_out};
 use super::common::{logprobs, parameters, unsupported};
 use super::openai;
+use crate::chat::Conversation;
 use crate::cluster::{Cluster, ServedModel, Tenant};
 use crate::error::Result;
+use crate::tokenizer::untokenizable;
 
 pub fn routes() -> Router<Arc<Cluster>> {
     Router::new()
@@ -32,12 +35,13 @@ async fn convert(
     cluster: Arc<Cluster>,
     tenant: Tenant,
     body: Body,
-    work: fn(&mut Fields, ServedModel, &mut LazyArrays) -> Result<Value>,
+    work: fn(&mut Fields, ServedModel, Vec<u8>, &mut LazyArrays) -> Result<Value>,
 ) -> Result<Response> {
-    with_fields(tenant, body, move |fields| {
+    with_fields(tenant, body, move |fields, tenant| {
         let served = cluster.view().last_served(parameters::model(fields)?.as_deref())?;
+        let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);
         let (mut body, mut arrays) = (Events::default(), LazyArrays::default());
-        body.json_with(&work(fields, served, &mut arrays)?, &arrays);
+        body.json_with(&work(fields, served, cache_scope, &mut arrays)?, &arrays);
         Ok(body.into_json_response())
     })
     .await
@@ -46,13 +50,17 @@ async fn convert(
 fn tokenize(
     fields: &mut Fields,
     ServedModel { model, context }: ServedModel,
+    cache_scope: Vec<u8>,
     arrays: &mut LazyArrays,
 ) -> Result<Value> {
     let tokens = if fields.peek("messages").is_some() {
-        prompt_of(openai::conversation(fields)?, &model)?
+        prompt_of(Conversation { cache_scope, ..openai::conversation(fields)? }, &model)?
     } else {
         let add_special = fields.boolean("add_special_tokens")?.unwrap_or(true);
-        model.vocabulary.encode(&fields.required_string("prompt")?, add_special).map_err(untokenizable)?
+        model
+            .vocabulary
+            .encode(&fields.required_string("prompt")?, add_special)
+            .map_err(|error| untokenizable("prompt", error))?
     };
     unsupported::refuse(fields)?;
     let (count, tokens) = (tokens.len(), Arc::new(tokens));
@@ -62,7 +70,12 @@ fn tokenize(
     Ok(json!({"count": count, "max_model_len": context, "tokens": tokens, "token_strs": names}))
 }
 
-fn detokenize(fields: &mut Fields, ServedModel { model, .. }: ServedModel, _: &mut LazyArrays) -> Result<Value> {
+fn detokenize(
+    fields: &mut Fields,
+    ServedModel { model, .. }: ServedModel,
+    _: Vec<u8>,
+    _: &mut LazyArrays,
+) -> Result<Value> {
     fields.require("tokens")?;
     let ids = fields.read("tokens", "an array of token ids", parameters::token_ids)?.unwrap_or_default();
     check_ids(&model, "tokens", &ids)?;

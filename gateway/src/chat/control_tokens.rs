@@ -1,20 +1,21 @@
-//! Special-token injection guard: keeps a client's text from becoming control tokens, with which it could end a turn and forge the next.
+//! Special-token injection guard: keeps a client's text from becoming control tokens, with which it could end a turn
+//! and forge the next.
 //!
-//! It is an allowlist. A sentinel, a noncharacter which is escaped in all that a client sends, is put before each control token
-//! in the template's source, and a prompt's tokenizer knows control tokens only with that sentinel. So it does not matter
-//! what the template or a normalizer makes of a client's text, or puts next to it.
+//! It is an allowlist. A sentinel is put before each control token in the template's source, and a prompt's tokenizer
+//! knows control tokens only with it. The sentinel is a noncharacter, and is escaped in all that a client sends. So it
+//! does not matter what the template or a normalizer makes of a client's text, or puts next to it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::OnceLock;
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 use serde_json::{Value, json};
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::{AddedToken, AddedVocabulary, Tokenizer};
 
 use super::template::ChatTemplate;
 use crate::error::{ApiError, Result};
-use crate::tokenizer::Vocabulary;
+use crate::tokenizer::{LengthLimit, Span, TokenCache, Vocabulary, encode_in_windows};
 
 const TRUSTED: &str = "\u{fdd0}";
 const ESCAPE: &str = "\u{fdd1}";
@@ -30,6 +31,7 @@ pub struct ControlTokens {
     /// The tokenizer's added tokens, with the sentinel in each control token's spelling.
     marked: AddedVocabulary,
     template: OnceLock<Result<ChatTemplate>>,
+    cache: TokenCache,
 }
 
 impl ControlTokens {
@@ -51,9 +53,11 @@ impl ControlTokens {
         let model = WordLevel::builder().vocab(spellings).build()?;
         let mut marked = AddedVocabulary::new();
         marked.add_tokens(added.into_iter().map(|(_, token)| token), &model, tokenizer.get_normalizer())?;
-        let finder =
-            AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(tokens.iter().map(|t| &t.content))?;
-        Ok(Self { tokens, ids, finder, marked, template: OnceLock::new() })
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .start_kind(StartKind::Both)
+            .build(tokens.iter().map(|t| &t.content))?;
+        Ok(Self { tokens, ids, finder, marked, template: OnceLock::new(), cache: TokenCache::default() })
     }
 
     /// Marks the control tokens in a text that is not a client's.
@@ -78,9 +82,45 @@ impl ControlTokens {
         text.split(TRUSTED).skip(1).filter(|rest| self.at_start(rest).is_some_and(|token| token.special)).count()
     }
 
-    /// Tokenizes what the marked template made of escaped text.
-    pub fn encode(&self, vocabulary: &Vocabulary, text: &str) -> tokenizers::Result<Vec<u32>> {
-        let mut parts = vocabulary.parts(&self.marked, text);
+    /// Tokenizes what the marked template made of escaped text. A text far beyond `context` is refused.
+    pub fn encode(
+        &self,
+        vocabulary: &Vocabulary,
+        text: &str,
+        cache_scope: &[u8],
+        context: u32,
+    ) -> tokenizers::Result<Vec<u32>> {
+        let limit = LengthLimit { context, text_bytes: text.len() };
+        let (mut ids, mut start) = (Vec::new(), 0);
+        for end in self.segment_ends(text) {
+            let segment = &text[start..end];
+            let encode = || {
+                let mut own = Vec::new();
+                let emit = |tokens: &[Span]| {
+                    own.extend(tokens.iter().map(|token| token.id));
+                    Ok(tokens.last().map_or(Ok(()), |last| limit.check(ids.len() + own.len(), start + last.end))?)
+                };
+                encode_in_windows(segment, |window| self.encode_window(vocabulary, window), emit).map(|()| own)
+            };
+            let own = self.cache.get_or_encode(cache_scope, segment, encode)?;
+            ids.extend_from_slice(&own);
+            limit.check(ids.len(), end)?;
+            start = end;
+        }
+        Ok(ids)
+    }
+
+    /// Cuts before each control token that is matched whatever precedes it, so that no cut changes an id.
+    fn segment_ends(&self, text: &str) -> impl Iterator<Item = usize> {
+        let is_cut = |&at: &usize| {
+            let token = self.at_start(&text[at + TRUSTED.len()..]);
+            at > 0 && token.is_some_and(|token| !token.lstrip && !token.single_word && !token.normalized)
+        };
+        text.match_indices(TRUSTED).map(|(at, _)| at).filter(is_cut).chain([text.len()])
+    }
+
+    fn encode_window(&self, vocabulary: &Vocabulary, text: &str) -> tokenizers::Result<Vec<Span>> {
+        let mut parts = self.marked.extract_and_normalize(vocabulary.tokenizer().get_normalizer(), text);
         parts.normalize(|part| {
             for (plain, written) in [("", TRUSTED), ESCAPES[1], ESCAPES[0]] {
                 if part.get().contains(written) {
@@ -97,7 +137,7 @@ impl ControlTokens {
     }
 
     fn at_start(&self, text: &str) -> Option<&AddedToken> {
-        let found = self.finder.find(text).filter(|found| found.start() == 0)?;
+        let found = self.finder.find(Input::new(text).anchored(Anchored::Yes))?;
         self.tokens.get(found.pattern().as_usize())
     }
 

@@ -28,6 +28,8 @@ pub struct Conversation {
     pub names: ParameterNames,
     /// What has been left out of it so far.
     pub notices: Notices,
+    /// It shares remembered token ids only with conversations of the same scope.
+    pub cache_scope: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

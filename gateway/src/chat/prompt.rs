@@ -11,6 +11,7 @@ use super::repair::Repair;
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, control_tokens, grammar, history, reuse, tools};
 use crate::error::{ApiError, Result};
 use crate::offload::check_cancelled;
+use crate::tokenizer::untokenizable;
 
 /// Follows the text of a message that is to be continued. The space shows whether the template trims.
 const CUT: &str = "SPILLWAY_CONTINUES_HERE ";
@@ -42,7 +43,7 @@ pub enum Start {
 
 impl Conversation {
     /// Takes time in proportion to the conversation's length, and more with a grammar. A prompt far beyond `context`
-    /// is refused untokenized; the exact check is the caller's. `max_tokens` bounds the thinking budget.
+    /// is refused early; the exact check is the caller's. `max_tokens` bounds the thinking budget.
     pub fn prepare(mut self, model: &Arc<Model>, context: u32, max_tokens: Option<u32>) -> Result<Prompt> {
         let caps = &model.caps;
         model.chat_template()?;
@@ -53,13 +54,12 @@ impl Conversation {
         }
         let thinking = caps.efforts.apply(&mut self)?;
         let (messages, mut text) = self.render_history(model)?;
-        model.vocabulary.refuse_oversize(&control_tokens::without_sentinels(&text), context)?;
         let mut start = self.start(model, &text, &messages);
         if thinking == Some(false) {
             start = without_reasoning(model, &mut text, start);
         }
+        let tokens = self.encode(model, &text, context)?;
         let grammar = grammar::grammar(&self, model, start)?;
-        let tokens = self.encode(model, &text)?;
         check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
         Ok(Prompt {
@@ -162,11 +162,9 @@ impl Conversation {
         }
     }
 
-    fn encode(&self, model: &Model, text: &str) -> Result<Vec<u32>> {
-        model
-            .control_tokens
-            .encode(&model.vocabulary, text)
-            .map_err(|error| ApiError::parameter(self.names.messages, format!("cannot be tokenized: {error}")))
+    fn encode(&self, model: &Model, text: &str, context: u32) -> Result<Vec<u32>> {
+        let ids = model.control_tokens.encode(&model.vocabulary, text, &self.cache_scope, context);
+        ids.map_err(|error| untokenizable(self.names.messages, error))
     }
 
     /// `room` is the most tokens that the reply can have.
@@ -187,13 +185,13 @@ impl Conversation {
         if model.caps.is_harmony() && self.call_format(model).is_none() {
             closing.extend([CHANNEL, "final", MESSAGE]);
         }
-        let closing = self.encode(model, &model.control_tokens.trust(&closing))?;
+        let closing = self.encode(model, &model.control_tokens.trust(&closing), u32::MAX)?;
         let opener = if start == Start::Fresh { format.opener() } else { "" };
         let latest = room.saturating_sub(closing.len() as u32);
         Ok(Some(ThinkingBudget {
             // A budget that would leave no room for an answer gives a quarter of the room to it.
             tokens: if wanted < latest { wanted } else { latest - latest.div_ceil(4) },
-            opener: self.encode(model, &model.control_tokens.trust(opener))?,
+            opener: self.encode(model, &model.control_tokens.trust(opener), u32::MAX)?,
             closer: vec![closer],
             closing,
         }))

@@ -1,13 +1,15 @@
-//! Text to token ids and back.
+//! Text to token ids and back, with the `tokenizers` library.
 
+mod cache;
 mod detokenizer;
-mod long_words;
 mod round_trip;
 mod stop;
 mod vocabulary;
-mod words;
+mod windows;
 
+pub use cache::TokenCache;
 pub use detokenizer::Detokenizer;
 pub use round_trip::round_trip;
 pub use stop::StopStrings;
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{LengthLimit, Vocabulary, untokenizable};
+pub use windows::{Span, encode_in_windows};

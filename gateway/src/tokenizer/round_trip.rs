@@ -1,7 +1,7 @@
 //! Finds out at load whether a tokenizer loses text, which would otherwise show as empty or garbled replies.
 
-use serde_json::json;
-use tokenizers::ModelWrapper;
+use spillway_grammar::TokenDecoder;
+use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::{Detokenizer, Vocabulary};
 
@@ -44,11 +44,25 @@ impl Vocabulary {
             ModelWrapper::Unigram(model) => model.byte_fallback(),
             ModelWrapper::WordLevel(_) | ModelWrapper::WordPiece(_) => return Ok(()),
         };
-        // Stages nest in sequences, which their JSON flattens to one text.
-        let stages = json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
-        let is_byte_level = stages.to_string().contains(r#""type":"ByteLevel""#);
+        let is_byte_level = tokenizer.get_normalizer().is_some_and(normalizes_to_bytes)
+            || tokenizer.get_pre_tokenizer().is_some_and(splits_to_bytes)
+            || TokenDecoder::new(tokenizer.get_decoder().cloned()).is_byte_level();
         let has_bytes = tokenizer.token_to_id("<0x80>").is_some();
         if has_fallback || has_bytes || is_byte_level { round_trip(self).map_or(Ok(()), Err) } else { Ok(()) }
+    }
+}
+
+fn normalizes_to_bytes(normalizer: &NormalizerWrapper) -> bool {
+    match normalizer {
+        NormalizerWrapper::Sequence(steps) => steps.as_ref().iter().any(normalizes_to_bytes),
+        single => matches!(single, NormalizerWrapper::ByteLevel(_)),
+    }
+}
+
+fn splits_to_bytes(splitter: &PreTokenizerWrapper) -> bool {
+    match splitter {
+        PreTokenizerWrapper::Sequence(steps) => steps.as_ref().iter().any(splits_to_bytes),
+        single => matches!(single, PreTokenizerWrapper::ByteLevel(_)),
     }
 }
 

@@ -3,28 +3,50 @@
 use std::collections::HashSet;
 
 use spillway_grammar::TokenDecoder;
-use tokenizers::{
-    AddedVocabulary, Encoding, Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessor,
-    PreTokenizedString, PreTokenizer, Token, Tokenizer,
-};
-use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizedString, PreTokenizer, Token, Tokenizer};
 
-use super::long_words;
-use super::words::Words;
-use crate::error::{ApiError, Result};
-use crate::offload::check_cancelled;
+use super::{Span, encode_in_windows};
+use crate::error::ApiError;
 
-/// A prompt that averages more bytes for each token of the context is sized up a slice at a time.
+/// A prompt that averages more bytes for each token of the context is not tokenized to its end just to be refused.
 const USUAL_BYTES_PER_TOKEN: usize = 8;
-const SLICE_BYTES: usize = 16 << 10;
-/// More tokens than cutting a text in two can add.
-const TOKENS_PER_CUT: usize = 32;
+/// An estimate of a prompt's tokens rests on at least this much of it.
+const MIN_SAMPLE_BYTES: usize = 16 << 10;
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     special: HashSet<u32>,
-    spelling: TokenDecoder,
-    words: Option<Words>,
+    decoder: TokenDecoder,
+    /// The special tokens that the post-processor puts before a text, such as BOS, and after it.
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
+}
+
+/// Ends the tokenizing of a prompt that is far too long. The exact check is left to whoever has all its ids.
+#[derive(Clone, Copy)]
+pub struct LengthLimit {
+    pub context: u32,
+    pub text_bytes: usize,
+}
+
+impl LengthLimit {
+    /// Fails if the `tokens` of the text's first `bytes` overflow the context, and much of the text is left.
+    pub fn check(self, tokens: usize, bytes: usize) -> Result<(), ApiError> {
+        let Self { context, text_bytes } = self;
+        let is_far_beyond = tokens > context as usize && text_bytes / USUAL_BYTES_PER_TOKEN > context as usize;
+        if is_far_beyond && (MIN_SAMPLE_BYTES..text_bytes / 2).contains(&bytes) {
+            return Err(ApiError::PromptTooLong { tokens: tokens * text_bytes / bytes, estimated: true, context });
+        }
+        Ok(())
+    }
+}
+
+/// The error for a failure to tokenize the parameter `param`.
+pub fn untokenizable(param: &str, error: tokenizers::Error) -> ApiError {
+    match error.downcast::<ApiError>() {
+        Ok(ours) => *ours,
+        Err(error) => ApiError::parameter(param, format!("cannot be tokenized: {error}")),
+    }
 }
 
 impl Vocabulary {
@@ -33,119 +55,84 @@ impl Vocabulary {
         // Some files keep these from training, where they would cut or pad prompts without a word.
         tokenizer.with_truncation(None)?.with_padding(None);
         let added = tokenizer.get_added_tokens_decoder();
+        let placeholder = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let wrapped = tokenizer.post_process(placeholder, None, true)?;
+        let mut around = wrapped.get_ids().split(|&id| id == u32::MAX).map(Vec::from);
         Ok(Self {
             special: added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect(),
-            spelling: TokenDecoder::new(tokenizer.get_decoder().cloned()),
-            words: Words::new(&tokenizer),
+            decoder: TokenDecoder::new(tokenizer.get_decoder().cloned()),
+            prefix: around.next().unwrap_or_default(),
+            suffix: around.next().unwrap_or_default(),
             tokenizer,
         })
     }
 
-    /// `add_special` lets the tokenizer put its special tokens, such as a start token, around the text.
+    /// `add_special` lets the tokenizer put its special tokens, such as BOS, around the text.
     pub fn encode(&self, text: &str, add_special: bool) -> tokenizers::Result<Vec<u32>> {
-        if add_special && self.tokenizer.get_post_processor().is_some_and(|processor| processor.added_tokens(false) > 0)
-        {
-            return Ok(self.encode_with_special(text, OffsetType::None)?.get_ids().to_vec());
-        }
-        self.encode_parts(self.parts(self.tokenizer.get_added_vocabulary(), text), &HashSet::new())
+        let mut ids = Vec::new();
+        self.for_each_token(text, u32::MAX, |token| ids.push(token.id))?;
+        Ok(if add_special { [&self.prefix[..], &ids, &self.suffix].concat() } else { ids })
     }
 
-    fn encode_with_special(&self, text: &str, offsets: OffsetType) -> tokenizers::Result<Encoding> {
-        let parts = self.parts(self.tokenizer.get_added_vocabulary(), text);
-        self.tokenizer.post_process(self.encode_slowly(parts, &HashSet::new(), offsets)?, None, true)
+    /// Encodes with the special tokens, and also tells how many characters come before each token. A text far beyond
+    /// `context` is refused.
+    pub fn encode_prompt(&self, text: &str, context: u32) -> tokenizers::Result<(Vec<u32>, Vec<usize>)> {
+        let (mut ids, mut offsets) = (self.prefix.clone(), vec![0; self.prefix.len()]);
+        let (mut covered, mut counted, mut characters) = (0, 0, 0);
+        self.for_each_token(text, context, |token| {
+            // A token's own start may leave out its leading space, so the end of the one before it counts.
+            let start = text.floor_char_boundary(token.start.min(covered)).max(counted);
+            characters += text[counted..start].chars().count();
+            (covered, counted) = (token.end.max(covered), start);
+            ids.push(token.id);
+            offsets.push(characters);
+        })?;
+        ids.extend(&self.suffix);
+        offsets.resize(ids.len(), characters + text[counted..].chars().count());
+        Ok((ids, offsets))
     }
 
-    /// The `added` tokens in `text`, and what lies between them, normalized.
-    pub fn parts(&self, added: &AddedVocabulary, text: &str) -> PreTokenizedString {
-        let idle = |normalizer: &NormalizerWrapper| {
-            matches!(normalizer, NormalizerWrapper::NFC(_)) && is_nfc_quick(text.chars()) == IsNormalized::Yes
-        };
-        let normalizer = self.tokenizer.get_normalizer().filter(|normalizer| !idle(normalizer));
-        added.extract_and_normalize(normalizer, text)
+    fn for_each_token(&self, text: &str, context: u32, mut take: impl FnMut(&Span)) -> tokenizers::Result<()> {
+        let (added, normalizer) = (self.tokenizer.get_added_vocabulary(), self.tokenizer.get_normalizer());
+        let encode = |window: &str| self.encode_parts(added.extract_and_normalize(normalizer, window), &HashSet::new());
+        let (limit, mut count) = (LengthLimit { context, text_bytes: text.len() }, 0);
+        encode_in_windows(text, encode, |tokens| {
+            tokens.iter().for_each(&mut take);
+            count += tokens.len();
+            Ok(tokens.last().map_or(Ok(()), |last| limit.check(count, last.end))?)
+        })
     }
 
-    /// What lies between the added tokens yields none of the `reserved` ids. It could where the model's own vocabulary
-    /// has them too, as SentencePiece's does.
-    pub fn encode_parts(&self, parts: PreTokenizedString, reserved: &HashSet<u32>) -> tokenizers::Result<Vec<u32>> {
-        match self.encode_quickly(&parts, reserved) {
-            Some(ids) => Ok(ids),
-            None => Ok(self.encode_slowly(parts, reserved, OffsetType::None)?.get_ids().to_vec()),
-        }
-    }
-
-    fn encode_quickly(&self, parts: &PreTokenizedString, reserved: &HashSet<u32>) -> Option<Vec<u32>> {
-        let (words, mut ids) = (self.words.as_ref()?, Vec::new());
-        for (text, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            if let Some(tokens) = added {
-                ids.extend(tokens.iter().map(|token| token.id));
-                continue;
-            }
-            let before = ids.len();
-            words.encode(self.tokenizer.get_model(), text, &mut ids)?;
-            if ids[before..].iter().any(|id| reserved.contains(id)) {
-                return None;
-            }
-        }
-        Some(ids)
-    }
-
-    fn encode_slowly(
+    /// Takes a text that is split at its added tokens and normalized. What lies between those yields none of the
+    /// `reserved` ids. It could where the model's own vocabulary has them too, as SentencePiece's does.
+    pub fn encode_parts(
         &self,
         mut parts: PreTokenizedString,
         reserved: &HashSet<u32>,
-        offsets: OffsetType,
-    ) -> tokenizers::Result<Encoding> {
-        check_cancelled()?;
+    ) -> tokenizers::Result<Vec<Span>> {
         if let Some(splitter) = self.tokenizer.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut parts)?;
         }
         parts.tokenize(|word| self.tokenize_word(word.get(), reserved))?;
-        parts.into_encoding(None, 0, offsets)
+        let encoding = parts.into_encoding(None, 0, OffsetType::Byte)?;
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(tokens.map(|(&id, &(start, end))| Span { id, start, end }).collect())
     }
 
     /// A reserved token is spelt out by its characters, unless it stands for unknown ones, as `<unk>` does.
     fn tokenize_word(&self, word: &str, reserved: &HashSet<u32>) -> tokenizers::Result<Vec<Token>> {
         let (model, mut tokens) = (self.tokenizer.get_model(), Vec::new());
-        for token in long_words::tokenize(model, word)? {
+        for token in model.tokenize(word)? {
             if reserved.contains(&token.id) && word.get(token.offsets.0..token.offsets.1) == Some(&token.value) {
                 for letter in token.value.chars() {
-                    tokens.extend(model.tokenize(&letter.to_string())?);
+                    let parts = model.tokenize(&letter.to_string())?.into_iter();
+                    tokens.extend(parts.map(|part| Token { offsets: token.offsets, ..part }));
                 }
             } else {
                 tokens.push(token);
             }
         }
         Ok(tokens)
-    }
-
-    /// Encodes with the tokenizer's special tokens, and also tells how many characters come before each token.
-    pub fn encode_with_offsets(&self, text: &str) -> tokenizers::Result<(Vec<u32>, Vec<usize>)> {
-        let encoding = self.encode_with_special(text, OffsetType::Char)?;
-        // A token's own start may leave out its leading space, so the end of the one before it counts.
-        let offsets = encoding.get_offsets().iter().scan(0, |covered, &(start, end)| {
-            let offset = if end == 0 { *covered } else { start.min(*covered) };
-            *covered = end.max(*covered);
-            Some(offset)
-        });
-        Ok((encoding.get_ids().to_vec(), offsets.collect()))
-    }
-
-    /// Refuses a text that is far too long, having tokenized little more than a context's worth of it.
-    pub fn refuse_oversize(&self, text: &str, context: u32) -> Result<()> {
-        if text.len() / USUAL_BYTES_PER_TOKEN <= context as usize {
-            return Ok(());
-        }
-        let (mut seen, mut tokens, mut cuts) = (0, 0, 0);
-        while seen + SLICE_BYTES < text.len() {
-            check_cancelled()?;
-            let end = text.floor_char_boundary(seen + SLICE_BYTES);
-            tokens += self.encode(&text[seen..end], false).map_or(0, |ids| ids.len());
-            (seen, cuts) = (end, cuts + 1);
-            if tokens > context as usize + cuts * TOKENS_PER_CUT {
-                return Err(ApiError::PromptTooLong { tokens: tokens * text.len() / seen, estimated: true, context });
-            }
-        }
-        Ok(())
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -161,6 +148,6 @@ impl Vocabulary {
     pub fn bytes(&self, id: u32, opens: bool) -> Vec<u8> {
         let Some(token) = self.tokenizer.id_to_token(id) else { return Vec::new() };
         let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
-        self.spelling.bytes(token, added, opens)
+        self.decoder.bytes(token, added, opens)
     }
 }

@@ -3,6 +3,7 @@
 use sha2::{Digest, Sha256};
 
 use super::fields::Fields;
+use crate::config::Config;
 use crate::error::Result;
 
 /// What a request says of the prefix cache.
@@ -20,7 +21,8 @@ impl CacheSalt {
     }
 
     /// The `cache_scope` of a request from this tenant.
-    pub fn scope(&self, tenant: &str) -> Vec<u8> {
+    pub fn scope(&self, config: &Config, tenant: &str) -> Vec<u8> {
+        let tenant = if config.share_prefix_cache { "" } else { tenant };
         Sha256::new_with_prefix(Sha256::digest(tenant)).chain_update(&self.0).finalize().to_vec()
     }
 }

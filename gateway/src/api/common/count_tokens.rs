@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use serde_json::Value;
 
+use super::cache_scope::CacheSalt;
 use super::fields::Fields;
 use super::handler::{find_model, with_fields};
 use super::{parameters, unsupported};
@@ -21,11 +22,12 @@ pub async fn count(
     parse: fn(&mut Fields) -> Result<Conversation>,
     mut reply: Value,
 ) -> Result<Json<Value>> {
-    let count = with_fields(tenant, body, move |fields| {
+    let count = with_fields(tenant, body, move |fields, tenant| {
         let conversation = parse(fields)?;
+        let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);
         unsupported::refuse(fields)?;
         let served = find_model(parameters::model(fields)?.as_deref(), true, |name| cluster.view().last_served(name))?;
-        Ok(prompt_of(conversation, &served.model)?.len())
+        Ok(prompt_of(Conversation { cache_scope, ..conversation }, &served.model)?.len())
     });
     reply["input_tokens"] = count.await?.into();
     Ok(Json(reply))

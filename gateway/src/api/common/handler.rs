@@ -61,15 +61,15 @@ fn open_body(body: &[u8]) -> Result<Fields> {
     Ok(fields)
 }
 
-/// Reads a body and works on it, off the threads that carry tokens.
+/// Reads a body and works on it, off the threads that carry tokens. `work` also gets the tenant.
 pub async fn with_fields<T: Send + 'static>(
     Tenant(tenant): Tenant,
     body: Body,
-    work: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&mut Fields, &str) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let body = read_body(body).await?;
     let permit = Quota::of(&tenant).admit(body.len()).await?;
-    permit.run(true, move || work(&mut open_body(&body)?)).await?
+    permit.run(true, move || work(&mut open_body(&body)?, &tenant)).await?
 }
 
 type Parse<W> = fn(&mut Fields) -> Result<(Request, <W as Writer>::Options)>;
@@ -94,21 +94,16 @@ async fn respond<W: Writer>(
     cluster.await_metadata(request.model.as_deref()).await;
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     tracker.chose_model(&served.model.name);
-    let (streamed, default_max_tokens) = (request.stream, cluster.config.max_output_tokens);
-    let cache_scope = request.cache_salt.scope(if cluster.config.share_prefix_cache { "" } else { tracker.tenant() });
+    let (streamed, shared, tenant) = (request.stream, cluster.clone(), tracker.tenant().to_owned());
     let (model, slow) = (served.model.clone(), large || request.may_need_grammar());
-    let job = permit.run(slow, move || request.prepare(served, default_max_tokens)).await?;
+    let job = permit.run(slow, move || request.prepare(served, &shared.config, &tenant)).await?;
     // Until here, the body's share of the room for uploads has stood for what was parsed from it.
     drop((permit, body));
 
     let prompt_tokens = job.as_ref().map_or(0, |job| job.work.prompt.len());
     let info = ReplyInfo { id: tracker.reply_id(), created: chrono::Utc::now().timestamp(), model, prompt_tokens };
     let mut writer = W::new(options, info);
-    let started = async {
-        let mut job = job?;
-        job.work.cache_scope = cache_scope;
-        reply::start(&cluster, tracker, job).await
-    };
+    let started = async { reply::start(&cluster, tracker, job?).await };
     let mut reply = match started.await {
         Err(error) if streamed && W::STREAMS_OVERFLOW && error.is_overflow() => {
             tracker.fail(&error);

@@ -9,8 +9,9 @@ use super::cache_scope::CacheSalt;
 use crate::chat::Model;
 use crate::chat::{Conversation, Output, Parser};
 use crate::cluster::ServedModel;
+use crate::config::Config;
 use crate::error::{ApiError, Result};
-use crate::tokenizer::Detokenizer;
+use crate::tokenizer::{Detokenizer, untokenizable};
 
 /// Dividing logits by less than this could overflow, and sampling is greedy in all but name.
 const MIN_TEMPERATURE: f32 = 1e-5;
@@ -100,20 +101,22 @@ impl Request {
     }
 
     /// Takes time in proportion to the prompt's length.
-    pub fn prepare(self, ServedModel { model, context }: ServedModel, default_max_tokens: Option<u32>) -> Result<Job> {
-        let wanted = self.max_tokens.or(default_max_tokens).or(model.defaults.max_tokens);
+    pub fn prepare(self, ServedModel { model, context }: ServedModel, config: &Config, tenant: &str) -> Result<Job> {
+        let wanted = self.max_tokens.or(config.max_output_tokens).or(model.defaults.max_tokens);
         let mut work = spillway_proto::Request {
             sampling: Some(self.sampling.sampling(&model)),
             penalties: self.sampling.penalties(&model)?,
             stop_token_ids: if self.ignore_eos { Vec::new() } else { model.stop_token_ids.clone() },
             top_logprobs: self.logprobs.unwrap_or(0),
             score_prompt_from: (self.echo && self.logprobs.is_some()).then_some(1),
+            cache_scope: self.cache_salt.scope(config, tenant),
             ..Default::default()
         };
         let (mut param, mut decoder, mut echo) = ("prompt", OutputDecoder::Plain(Detokenizer::new(false)), None);
         let mut notice = None;
         match self.input {
-            Input::Chat(conversation) => {
+            Input::Chat(mut conversation) => {
+                conversation.cache_scope = work.cache_scope.clone();
                 param = conversation.names.messages;
                 let prompt = conversation.prepare(&model, context, wanted)?;
                 (work.prompt, work.reuse_points) = (prompt.tokens, prompt.reuse_points);
@@ -203,20 +206,13 @@ pub fn check_ids<'a>(model: &Model, param: &str, ids: impl IntoIterator<Item = &
     }
 }
 
-pub fn untokenizable(error: tokenizers::Error) -> ApiError {
-    ApiError::parameter("prompt", format!("cannot be tokenized: {error}"))
-}
-
 fn tokenize(model: &Model, text: String, echo: bool, context: u32) -> Result<(Vec<u32>, Option<Echo>)> {
     if text.is_empty() {
         return Err(ApiError::parameter("prompt", "must not be empty"));
     }
-    model.vocabulary.refuse_oversize(&text, context)?;
-    if !echo {
-        return Ok((model.vocabulary.encode(&text, true).map_err(untokenizable)?, None));
-    }
-    let (ids, offsets) = model.vocabulary.encode_with_offsets(&text).map_err(untokenizable)?;
-    Ok((ids, Some(Echo { text, offsets })))
+    let (ids, offsets) =
+        model.vocabulary.encode_prompt(&text, context).map_err(|error| untokenizable("prompt", error))?;
+    Ok((ids, echo.then_some(Echo { text, offsets })))
 }
 
 pub fn spell_out(model: &Model, ids: &[u32]) -> Echo {

@@ -142,3 +142,18 @@ fn mistakes_are_refused_by_name() {
     let unknown = Plain.model_with("{{ tools }}{{ messages }}", Parsers::default());
     assert!(refusal(&unknown, with_tools()).1.contains("--tool-call-parser"));
 }
+
+#[test]
+fn a_prompt_gets_the_librarys_ids_whether_or_not_its_messages_are_remembered() {
+    let model = Hermes.model();
+    let mut messages = Vec::new();
+    for (role, content) in [("user", "Hi "), ("assistant", " é\n"), ("user", "Hi "), ("user", "")] {
+        messages.push(said(role, content));
+        let text = model.chat_template().unwrap().render(&messages, &Default::default()).unwrap();
+        let expected = model.vocabulary.tokenizer().encode(text, false).unwrap();
+        assert_eq!(
+            prepare(&model, Conversation { messages: messages.clone(), ..question() }).tokens,
+            expected.get_ids()
+        );
+    }
+}

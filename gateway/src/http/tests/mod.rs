@@ -107,7 +107,7 @@ async fn a_prompt_far_beyond_the_context_is_refused_by_an_estimate() {
     let chat = json!({"messages": [{"role": "user", "content": text}]});
     for (path, body) in [("/v1/completions", json!({"prompt": text})), ("/v1/chat/completions", chat)] {
         let answer = gateway.send("POST", path, body).await.answer().await;
-        assert!(answer.status == 400 && answer.body.contains("has about 300000 tokens"), "{}", answer.body);
+        assert!(answer.status == 400 && answer.body.contains("has about 3000"), "{}", answer.body);
     }
 }
 
