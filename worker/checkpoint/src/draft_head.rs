@@ -1,6 +1,5 @@
 //! A model's multi-token prediction head, read as a checkpoint of its own.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use crate::gguf::Gguf;
@@ -14,21 +13,19 @@ impl Checkpoint {
     /// as in safetensors without their `mtp.`: `fc.weight`, `layers.0.self_attn.q_proj.weight`. With `separate`, the
     /// path is not this model's own, and the head also has any embedding and `lm_head` that are stored there.
     pub fn open_draft_head(&self, path: &Path, separate: bool) -> Result<Option<Self>> {
-        let head = |tensors, gguf| Self { prefix: "mtp.", gguf, ..Self::new(path, self.config.clone(), tensors) };
+        let empty = Self { prefix: "mtp.", ..Self::new(path, self.stored_config.clone(), self.registry)? };
         if crate::is_ftw_or_q4nx(path) || !separate && self.gguf.as_ref().is_some_and(|own| !own.has_draft_head()) {
             return Ok(None);
         }
         adapter::check_beside(path)?;
         if let Some(file) = find_gguf(path)? {
-            return Ok(
-                Gguf::open_draft_head(&file, &self.config, separate)?.map(|gguf| head(HashMap::new(), Some(gguf)))
-            );
+            return Ok(Gguf::open_draft_head(&file, self, separate)?.map(|gguf| Self { gguf: Some(gguf), ..empty }));
         }
         let (folder, file) = shards::locate(path)?;
         let tensors = shards::read(folder, file, &|name| names::of_head(name, separate))?;
         quantized::check_tensors(&tensors)?;
         adapter::check_tensors(&tensors)?;
         let found = tensors.keys().any(|name| name.starts_with("layers."));
-        Ok(found.then(|| head(tensors, None)))
+        Ok(found.then_some(Self { tensors, ..empty }))
     }
 }

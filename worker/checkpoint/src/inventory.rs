@@ -97,6 +97,10 @@ impl Checkpoint {
         let leaf = if name.contains("down_proj") { "down_proj" } else { "gate_up_proj" };
         let widened = matrix.format == Format::F32 && self.fused(name, leaf).is_some_and(Tensor::is_e4m3);
         let format = if widened { Format::Fp8Block } else { matrix.format };
+        self.record_stored_as(name, matrix, format)
+    }
+
+    pub(crate) fn record_stored_as(&self, name: &str, matrix: Matrix, format: Format) -> Matrix {
         let name = [self.prefix, name].concat();
         let matrix = matrix.named(&name);
         let (shape, stored) = (vec![matrix.rows, matrix.cols], self.origin(&name).unwrap_or(format));

@@ -2,15 +2,16 @@
 //!
 //! Canonical names are those of a text-only transformers model without its `model.` prefix: `embed_tokens.weight`,
 //! `layers.0.mlp.gate.weight`, `lm_head.weight`. Matrices stay in their files; only headers, block scales and vectors
-//! are read.
+//! are read. What sets one architecture's files apart is in its [`Schema`], and this crate has none of its own.
 
 mod adapter;
 mod draft_head;
 mod error;
 mod files;
 pub mod ftw;
+mod fusion;
 mod generation;
-mod gguf;
+pub mod gguf;
 mod inventory;
 mod listing;
 mod metadata;
@@ -18,34 +19,39 @@ mod min_precision;
 mod ngram;
 pub mod q4nx;
 mod safetensors;
+mod schema;
 mod settings;
 mod skipped;
 mod tekken;
+pub mod views;
 mod weights;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 pub use error::{Error, Result};
-pub use gguf::{
-    EXTRA_GENERATION_CONFIG, GgufModel, INTERLEAVED_HEADS, ROPE_FREQS, WHOLE_TOKENIZER, find_gguf, gguf_name,
-    gguf_pre_tokenizer, gguf_type_id,
-};
+pub use fusion::Fusion;
+pub use gguf::{GgufModel, ROPE_FREQS, find_gguf};
 pub use inventory::{VisionTensor, Weight};
 pub use listing::{Listed, Listing};
 pub use metadata::ModelMetadata;
 pub use min_precision::MinPrecision;
 pub use ngram::{NgramShape, NgramTable};
+pub use schema::{ExpertStorage, FtwSchema, GgufSchema, Q4nxSchema, Registry, Schema};
 pub use settings::Settings;
 
 use crate::gguf::Gguf;
 use crate::inventory::{RequestedWeights, UsedTensors};
 use crate::safetensors::tensor::Tensor;
-use crate::safetensors::{names, quantized, shards};
+use crate::safetensors::{quantized, shards};
 
 /// An opened model.
 pub struct Checkpoint {
     folder: PathBuf,
+    registry: &'static Registry,
+    schema: &'static Schema,
+    stored_config: Settings,
+    /// With the schema's defaults.
     config: Settings,
     /// Those of safetensors files.
     tensors: HashMap<String, Tensor>,
@@ -64,59 +70,71 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
     /// sharded one, a folder that holds one GGUF model, a Q4NX file or its folder, or an FTW folder.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, registry: &'static Registry) -> Result<Self> {
         adapter::check_beside(path)?;
-        let checkpoint = Self::read(path)?;
+        let checkpoint = Self::read(path, registry)?;
         adapter::check_tensors(&checkpoint.tensors)?;
         Ok(checkpoint)
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    fn read(path: &Path, registry: &'static Registry) -> Result<Self> {
         if let Some(file) = find_gguf(path)? {
-            let (gguf, config) = Gguf::open(&file)?;
-            return Ok(Self { gguf: Some(gguf), ..Self::new(path, config, HashMap::new()) });
+            let (gguf, config) = Gguf::open(&file, registry)?;
+            return Ok(Self { gguf: Some(gguf), ..Self::new(path, config, registry)? });
         }
         if let Some(folder) = ftw::find(path) {
-            let (config, tensors) = ftw::read(folder)?;
-            return Ok(Self::new(folder, config, tensors));
+            return ftw::read(folder, registry);
         }
         if let Some(file) = q4nx::find(path) {
-            let folder = files::folder_of(&file);
-            let config = Settings::of_model(folder)?;
-            let (tensors, order) = q4nx::read(&file, &config)?;
-            return Ok(Self { q4nx: Some(order), ..Self::new(folder, config, tensors) });
+            return q4nx::read(&file, registry);
         }
         let (folder, file) = shards::locate(path)?;
-        let config = Settings::of_model(folder)?;
-        quantized::check_settings(folder, &config)?;
-        let tensors = shards::read(folder, file, &names::canonical)?;
+        let empty = Self::new(folder, Settings::of_model(folder)?, registry)?;
+        quantized::check_settings(folder, &empty.config)?;
+        let tensors = shards::read(folder, file, &|name| empty.schema.canonical_name(name))?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self::new(folder, config, tensors))
+        Ok(Self { tensors, ..empty })
     }
 
-    fn new(folder: &Path, config: Settings, tensors: HashMap<String, Tensor>) -> Self {
-        Self {
+    /// Without any tensors.
+    fn new(folder: &Path, stored_config: Settings, registry: &'static Registry) -> Result<Self> {
+        let schema = registry.schema(&stored_config);
+        Ok(Self {
             folder: folder.to_owned(),
-            config,
-            tensors,
+            registry,
+            schema,
+            config: stored_config.with_defaults(schema.defaults)?,
+            stored_config,
+            tensors: HashMap::new(),
             requested: RequestedWeights::default(),
             used: UsedTensors::default(),
             gguf: None,
             q4nx: None,
             prefix: "",
-        }
+        })
     }
 
-    /// The language model's settings, in transformers' spelling, wherever the checkpoint nests them.
+    pub fn schema(&self) -> &'static Schema {
+        self.schema
+    }
+
+    /// The language model's settings, in transformers' spelling and with its defaults, wherever the checkpoint nests them.
     pub fn config(&self) -> &Settings {
         &self.config
+    }
+
+    /// The same without the defaults.
+    pub fn stored_config(&self) -> &Settings {
+        &self.stored_config
     }
 
     /// Reads the tokenizer, the chat template and the generation settings.
     pub fn model_metadata(&self) -> Result<ModelMetadata> {
         let mut model =
             self.gguf.as_ref().map_or_else(|| ModelMetadata::read(&self.folder, &self.config), Gguf::model_metadata)?;
-        if let Some(corrected) = self.q4nx.and_then(|_| q4nx::corrected_tokenizer(&model.tokenizer)) {
+        if let Some(corrected) =
+            self.q4nx.and(self.schema.q4nx.as_ref()).and_then(|it| it.corrected_tokenizer(&model.tokenizer))
+        {
             model.tokenizer = corrected;
         }
         Ok(model)
@@ -125,11 +143,6 @@ impl Checkpoint {
     /// The keys and values of a GGUF file, or `None` for any other checkpoint.
     pub fn gguf_metadata(&self) -> Option<&Settings> {
         self.gguf.as_ref().map(Gguf::metadata)
-    }
-
-    /// The file, the offset and the length of [`ROPE_FREQS`], the one GGUF tensor that may not hold zeros.
-    pub fn locate_rope_freqs(&self) -> Option<(&Path, u64, usize)> {
-        self.gguf.as_ref()?.locate_rope_freqs()
     }
 
     /// Call this once every weight has been asked for. A tensor that is left over is part of a computation that

@@ -67,7 +67,7 @@ impl Checkpoint {
             };
             let kind = (floor, weight.name.replace(|c: char| c.is_ascii_digit(), ""), weight.stored);
             let own_name = weight.name.strip_prefix(part.prefix).unwrap_or(&weight.name);
-            let stored = part.gguf.as_ref().map(|gguf| gguf.name(own_name).to_string());
+            let stored = part.gguf.as_ref().map(|gguf| gguf.stored_name(own_name, &weight.matrix));
             kinds.entry(kind).or_insert((stored.unwrap_or(weight.name), 0)).1 += 1;
         }
         let all: usize = kinds.values().map(|(_, count)| count).sum();

@@ -21,7 +21,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn new(file: &Path, values: Map<String, Value>) -> Self {
+    pub fn new(file: &Path, values: Map<String, Value>) -> Self {
         Self { file: file.to_owned(), prefix: String::new(), values }
     }
 
@@ -90,7 +90,7 @@ impl Settings {
         Ok(settings)
     }
 
-    pub(crate) fn value(&self, key: &str) -> Option<&Value> {
+    pub fn value(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 

@@ -4,7 +4,7 @@ use spillway_ir::{Matrix, Mlp, Vector};
 
 use crate::safetensors::quantized::{Rows, Shape};
 use crate::safetensors::tensor::Tensor;
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, ExpertStorage, Result, views};
 
 impl Checkpoint {
     pub fn contains(&self, name: &str) -> bool {
@@ -27,7 +27,15 @@ impl Checkpoint {
         Ok(tensor.floats()?.into())
     }
 
+    /// A matrix that is stored alone, or else cut out of the tensor that the schema fuses it into.
     pub fn matrix(&self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let fusions = if self.contains(name) { Vec::new() } else { (self.schema.fusions)(&self.config)? };
+        for fusion in fusions {
+            if let Some((layer, member)) = fusion.member_of(name) {
+                let whole = self.read_matrix(&format!("{layer}{}.weight", fusion.name), fusion.rows(), cols)?;
+                return Ok(self.record_stored_as(name, views::row_runs(&whole, &fusion.split(member)), whole.format));
+            }
+        }
         Ok(self.record_matrix(name, self.read_matrix(name, rows, cols)?))
     }
 
@@ -118,7 +126,7 @@ impl Checkpoint {
         let ([gate_up, down], height) = (fused(module, "_bias"), width.saturating_mul(2));
         let (gate_up, down) =
             (self.read_vector(&gate_up, &[count, height])?, self.read_vector(&down, &[count, hidden])?);
-        let halves = Rows::halves(width, self.is_gpt_oss());
+        let halves = Rows::halves(width, self.interleaves_experts());
         let expert = |index: usize| {
             let [gate, up] = halves.map(|rows| rows.indices().map(|row| gate_up[index * height + row]).collect());
             [gate, up, down[index * hidden..][..hidden].into()]
@@ -126,20 +134,19 @@ impl Checkpoint {
         Ok((0..count).map(expert).collect())
     }
 
-    /// gpt-oss fuses experts its own way, and no shape tells: gate and up rows alternate, and floats are transposed.
-    fn is_gpt_oss(&self) -> bool {
-        self.config.value("model_type").is_some_and(|name| name == "gpt_oss")
+    fn interleaves_experts(&self) -> bool {
+        self.schema.experts == ExpertStorage::Interleaved
     }
 
     fn fused_experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
         let stack = |name: &str, rows, cols| {
             let shape = Shape { leading: &[count], rows, cols };
-            let transposed = self.is_gpt_oss() && self.tensors.contains_key(name);
+            let transposed = self.interleaves_experts() && self.tensors.contains_key(name);
             if transposed { self.transposed_stack(name, shape) } else { self.stack(name, shape) }
         };
         let [gate_up, down] = fused(module, "");
         let (gate_up, down) = (stack(&gate_up, width.saturating_mul(2), hidden)?, stack(&down, hidden, width)?);
-        let [gate, up] = Rows::halves(width, self.is_gpt_oss());
+        let [gate, up] = Rows::halves(width, self.interleaves_experts());
         let expert = |index| {
             Ok(Mlp::new(
                 gate_up.matrix(index, gate)?,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use spillway_checkpoint::{Checkpoint, ModelMetadata, ROPE_FREQS, Settings, Weight};
+use spillway_checkpoint::{Checkpoint, Fusion, ModelMetadata, ROPE_FREQS, Schema, Settings, Weight};
 use spillway_ir::{Attention, GatedDelta, Matrix, Ngram, Op, Program};
 use spillway_models::Model;
 
@@ -19,15 +19,15 @@ pub struct CanonicalModel {
     /// What to call the model, where the output has a place for that.
     pub name: String,
     pub checkpoint: Checkpoint,
+    /// With the architecture's defaults.
     pub config: Settings,
     pub metadata: ModelMetadata,
-    /// The `model_type`, without `_text`.
-    pub architecture: String,
-    /// All layers, without a draft head. Its ops hold the settings with their defaults resolved.
+    /// Without its draft head.
+    pub model: Model,
+    /// All of its layers. Its ops hold the settings with their defaults resolved.
     pub program: Program,
-    pub layers: usize,
-    pub max_context: usize,
-    /// Value heads are in transformers' order, the two projections of an indexer and of Flash-Next's draft head are
+
+    /// Value heads are in transformers' order, the two projections of an indexer, and of a draft head that has two, are
     /// apart, and a matrix that serves as both embedding and output is the embedding. Rotary divisors count as a setting.
     pub weights: Vec<Weight>,
     /// Why a draft head that the files hold is not among the weights.
@@ -40,11 +40,11 @@ pub struct CanonicalModel {
 impl CanonicalModel {
     /// Reads headers, vectors and the tokenizer. It refuses whatever could not be served.
     pub fn open(path: &Path) -> Result<Self> {
-        let checkpoint = Checkpoint::open(path)?;
-        let mut model = Model::from_checkpoint(&checkpoint)?;
+        let checkpoint = spillway_models::open(path)?;
+        let model = Model::from_checkpoint(&checkpoint)?;
         let (metadata, config) = (checkpoint.model_metadata()?, checkpoint.config().clone());
         let program = model.program(0..model.layers(), metadata.vocabulary)?;
-        let head = draft_head(&mut model, &checkpoint, path);
+        let head = draft_head(&mut model.clone(), &checkpoint, path);
         let draft_head_error = head.as_ref().err().map(Error::to_string);
         let head = head.unwrap_or_default();
         let precision_warning = checkpoint.precision_warning(head.as_ref());
@@ -52,7 +52,7 @@ impl CanonicalModel {
         let all = checkpoint.weights().into_iter().chain(head.iter().flat_map(Checkpoint::weights));
         let mut weights = Vec::new();
         for weight in all.filter(|weight| weight.name != ROPE_FREQS) {
-            weights.extend(apart(weight, model.architecture(), &config)?);
+            weights.extend(unfuse(weight, &model, &config)?);
         }
         if !weights.iter().any(|weight| weight.name == EMBEDDING) {
             weights
@@ -63,13 +63,11 @@ impl CanonicalModel {
         let mut source = Self {
             name: path.file_name().map_or("model".into(), |name| name.to_string_lossy().into()),
             path: path.to_owned(),
-            architecture: model.architecture().trim_end_matches("_text").into(),
-            layers: model.layers(),
-            max_context: model.max_context(),
             by_name: weights.iter().enumerate().map(|(index, weight)| (weight.name.clone(), index)).collect(),
             checkpoint,
             config,
             metadata,
+            model,
             program,
             weights,
             draft_head_error,
@@ -121,9 +119,19 @@ impl CanonicalModel {
         })
     }
 
-    /// Whether it is of the family that starts with Qwen3.5, whose norms are stored less 1.
-    pub fn is_hybrid(&self) -> bool {
-        matches!(self.architecture.as_str(), "qwen3_5" | "qwen3_5_moe" | "qwen4_exp")
+    pub fn schema(&self) -> &'static Schema {
+        self.checkpoint.schema()
+    }
+
+    /// The tensor of one of `fusions` that a weight is a member of.
+    pub fn fused(&self, weight: &Weight, fusions: &[Fusion]) -> Result<Option<Fused<'_>>> {
+        let found = fusions.iter().find_map(|fusion| Some((fusion, fusion.member_of(&weight.name)?.0)));
+        let Some((fusion, layer)) = found else { return Ok(None) };
+        let members = fusion.members().map(|member| self.weight(&format!("{layer}{member}.weight")));
+        let members = members.collect::<Result<Vec<_>>>()?;
+        let stacked = views::stacked(&Vec::from_iter(members.iter().map(|member| &member.matrix)));
+        let (name, matrix) = (format!("{layer}{}.weight", fusion.name), views::row_runs(&stacked, &fusion.join()));
+        Ok(Some(Fused { name, members, matrix }))
     }
 
     /// The weights in groups that share a type: one projection of all of a layer's experts, or one other weight.
@@ -141,6 +149,14 @@ impl CanonicalModel {
     pub fn has_draft_head(&self) -> bool {
         self.weights.last().is_some_and(|weight| weight.name.starts_with(MTP_PREFIX))
     }
+}
+
+/// Several weights that are written as one tensor.
+pub struct Fused<'a> {
+    /// The canonical one.
+    pub name: String,
+    pub members: Vec<&'a Weight>,
+    pub matrix: Matrix,
 }
 
 /// For a routed expert's weight, what comes before `.mlp.experts.N.` in its name, and what comes after.
@@ -173,7 +189,7 @@ fn ask_for_indexer(head: &Checkpoint) -> Result<()> {
 }
 
 /// Cuts the matrices in two that only some formats store as one.
-fn apart(weight: Weight, architecture: &str, config: &Settings) -> Result<Vec<Weight>> {
+fn unfuse(weight: Weight, model: &Model, config: &Settings) -> Result<Vec<Weight>> {
     let Matrix { rows, cols, .. } = weight.matrix;
     let part =
         |name: String, matrix: Matrix| Weight { name, shape: vec![matrix.rows, matrix.cols], matrix, ..weight.clone() };
@@ -183,7 +199,7 @@ fn apart(weight: Weight, architecture: &str, config: &Settings) -> Result<Vec<We
         let side = |(side, rows)| part(format!("{module}{side}_proj.weight"), views::rows(&weight.matrix, rows));
         return Ok(sides.map(side).into());
     }
-    if weight.name == "mtp.fc.weight" && architecture.starts_with("qwen4_exp") {
+    if weight.name == "mtp.fc.weight" && model.architecture.split_mtp_projection {
         let sides = [("embedding", 0..cols / 2), ("hidden", cols / 2..cols)];
         let side = |(side, cols)| part(format!("mtp.fc_{side}.weight"), views::columns(&weight.matrix, cols));
         return Ok(sides.map(side).into());

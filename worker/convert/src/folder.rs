@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use spillway_checkpoint::{INTERLEAVED_HEADS, ROPE_FREQS};
+use spillway_models::gguf::{INTERLEAVED_HEADS, respell_config};
 
 use crate::part::{File, Part};
-use crate::rotary::Rotary;
+
 use crate::{CanonicalModel, Error, Result};
 
 const TOKENIZER_FILES: [&str; 9] = [
@@ -20,22 +20,6 @@ const TOKENIZER_FILES: [&str; 9] = [
     "chat_template.jinja",
     "chat_template.json",
     "LICENSE",
-];
-
-/// By `model_type`, transformers' class without its `ForCausalLM`.
-const CLASSES: [(&str, &str); 12] = [
-    ("llama", "Llama"),
-    ("granitemoe", "GraniteMoe"),
-    ("gpt_oss", "GptOss"),
-    ("mistral", "Mistral"),
-    ("ministral", "Ministral"),
-    ("mixtral", "Mixtral"),
-    ("qwen2", "Qwen2"),
-    ("qwen3", "Qwen3"),
-    ("qwen3_moe", "Qwen3Moe"),
-    ("qwen3_5", "Qwen3_5"),
-    ("qwen3_5_moe", "Qwen3_5Moe"),
-    ("qwen4_exp", "Qwen4Exp"),
 ];
 
 pub fn json_file(name: &str, value: &Value) -> File {
@@ -89,17 +73,17 @@ pub fn published_config(source: &CanonicalModel) -> Option<Value> {
 
 /// The `config.json` of the language model alone, unquantized, with its weights as [`CanonicalModel`] has them.
 pub fn config(source: &CanonicalModel) -> Result<Value> {
-    let kept =
-        source.config.entries().filter(|(key, _)| ![INTERLEAVED_HEADS, "quantization_config"].contains(&key.as_str()));
+    let kept = source
+        .checkpoint
+        .stored_config()
+        .entries()
+        .filter(|(key, _)| ![INTERLEAVED_HEADS, "quantization_config"].contains(&key.as_str()));
     let mut config = Value::Object(kept.map(|(key, value)| (key.clone(), value.clone())).collect());
     if source.checkpoint.gguf_metadata().is_some() {
         config = respell(source, normalize_json(config))?;
     }
-    config["model_type"] =
-        [source.architecture.as_str(), if source.is_hybrid() { "_text" } else { "" }].concat().into();
-    if let Some((_, class)) = CLASSES.iter().find(|(known, _)| *known == source.architecture) {
-        config["architectures"] = json!([format!("{class}ForCausalLM")]);
-    }
+    config["model_type"] = source.model.architecture.text_model_type().into();
+    config["architectures"] = json!([source.model.architecture.class]);
     if source.has_draft_head() || config.get("mtp_num_hidden_layers").is_some() {
         config["mtp_num_hidden_layers"] = u32::from(source.has_draft_head()).into();
     }
@@ -108,36 +92,8 @@ pub fn config(source: &CanonicalModel) -> Result<Value> {
 
 /// Turns the settings that were read from a GGUF file into those that its model was published with.
 fn respell(source: &CanonicalModel, mut config: Value) -> Result<Value> {
-    let take = |object: &mut Value, key: &str| object.as_object_mut().and_then(|object| object.shift_remove(key));
-    let (rotary, mut rope) = (Rotary::read(source)?, take(&mut config, "rope_parameters").unwrap_or_default());
-    if rotary.kind == "default" {
-        take(&mut rope, "factor");
-    }
-    if source.is_hybrid() {
-        let (share, head) = (rope["partial_rotary_factor"].as_f64(), source.config.size("head_dim", None)? as f64);
-        let exact = Some((2 * rotary.pairs) as f64 / head).filter(|share| (head * share) as usize == 2 * rotary.pairs);
-        rope["partial_rotary_factor"] = exact.or(share).into();
-        (rope["mrope_section"], rope["mrope_interleaved"]) = (rotary.sections.clone().into(), true.into());
-        config["rope_parameters"] = rope;
-    } else {
-        // This is the spelling that every version of transformers reads.
-        config["rope_theta"] = take(&mut rope, "rope_theta").into();
-        take(&mut rope, "partial_rotary_factor");
-        config["rope_scaling"] = (rotary.kind != "default").then_some(rope).into();
-    }
-    if source.checkpoint.contains(ROPE_FREQS) {
-        config["rope_scaling"] = rotary.llama3(&source.checkpoint.vector(ROPE_FREQS, &[rotary.pairs])?)?;
-    }
-    if let Some(count) =
-        source.architecture.starts_with("qwen").then(|| take(&mut config, "num_local_experts")).flatten()
-    {
-        config["num_experts"] = count;
-    }
-    if source.architecture == "qwen4_exp" {
-        config["indexer_kv_heads"] = 1.into();
-    }
-    if let Some((_, ngram)) = source.ngrams().next() {
-        config["ngram_vocab_size_base"] = ngram.heads[0].len().into();
+    if let Some(config) = config.as_object_mut() {
+        respell_config(&source.model, &source.checkpoint, config).map_err(Error::new)?;
     }
     let metadata = source.checkpoint.gguf_metadata();
     for role in ["bos", "eos"].map(|role| format!("{role}_token_id")) {

@@ -14,16 +14,16 @@ pub mod output;
 pub mod part;
 pub mod plan;
 mod q4nx;
-mod rotary;
+
 pub mod safetensors;
 mod staging;
 pub mod verify;
-pub mod views;
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
+use spillway_checkpoint::views;
 use spillway_ir::Format;
 
 pub use canonical::CanonicalModel;
@@ -123,7 +123,7 @@ impl Conversion {
         }
         let files = lay_out(&source, &mut planner)?;
         let mut plan = Plan {
-            architecture: source.architecture.clone(),
+            architecture: source.schema().model_type.into(),
             format: name.into(),
             files: files.iter().map(|file| PlannedFile { name: file.name.clone(), bytes: file.size() }).collect(),
             bytes: files.iter().map(File::size).sum(),

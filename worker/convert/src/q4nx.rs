@@ -1,11 +1,9 @@
-//! Qwen3.5 as FastFlowLM's Q4NX. Its NPU kernels are compiled for one type of each tensor, so the mixture is theirs.
+//! FastFlowLM's Q4NX. Its NPU kernels are compiled for one type of each tensor, so the mixture is theirs.
 
 use ::safetensors::Dtype;
 use serde_json::{Value, json};
-use spillway_checkpoint::Weight;
-use spillway_checkpoint::q4nx::{
-    FILE, Order, TILE_COLS, TILE_ROWS, Tile, bf16_copy_name, is_offset_norm, pack, stored_name,
-};
+use spillway_checkpoint::q4nx::{FILE, Order, TILE_COLS, TILE_ROWS, Tile, pack};
+use spillway_checkpoint::{Q4nxSchema, Weight};
 use spillway_ir::{Format, Matrix};
 
 use crate::canonical::{CanonicalModel, EMBEDDING, LM_HEAD, MTP_PREFIX};
@@ -15,21 +13,19 @@ use crate::safetensors::{Entry, dtype, header};
 use crate::{Error, Result, encode, folder, views};
 
 const AS_PUBLISHED: &str = "as in FastFlowLM's own builds";
-/// The hidden and intermediate sizes of the 0.8B, whose up projections are Q8_0 as well.
-const SMALLEST: [usize; 2] = [1024, 3584];
 
 pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
-    if source.architecture != "qwen3_5" {
-        let found = &source.architecture;
+    let Some(schema) = &source.schema().q4nx else {
+        let ([titles, types], found) = (spillway_models::REGISTRY.q4nx_models(), source.schema().model_type);
         return Err(Error::new(format_args!(
-            "Q4NX is written for the dense Qwen3.5 models (qwen3_5), and this is {found}"
+            "Q4NX is written for the dense {titles} models ({types}), and this is {found}"
         )));
-    }
+    };
     if source.config.get("attention_bias")? == Some(true) {
         return Err(source.config.refuse("attention_bias", "Q4NX has no place for attention's biases").into());
     }
     let order = planner.options.q4nx_order.unwrap_or_default();
-    let mut writer = Writer { source, planner, order, tensors: Vec::new() };
+    let mut writer = Writer { source, schema, planner, order, tensors: Vec::new() };
     for weight in &source.weights {
         writer.add(weight)?;
     }
@@ -73,6 +69,7 @@ fn settings(source: &CanonicalModel, order: Order) -> Result<Vec<File>> {
 
 struct Writer<'a, 'b> {
     source: &'a CanonicalModel,
+    schema: &'static Q4nxSchema,
     planner: &'a mut Planner<'b>,
     order: Order,
     tensors: Vec<(Entry, Part)>,
@@ -81,7 +78,7 @@ struct Writer<'a, 'b> {
 impl Writer<'_, '_> {
     fn add(&mut self, weight: &Weight) -> Result<()> {
         let (Weight { name, matrix, shape, .. }, config) = (weight, &self.source.config);
-        let (stored, ends) = (stored_name(name), |end: &str| name.ends_with(end));
+        let (stored, ends) = (self.schema.stored_name(name), |end: &str| name.ends_with(end));
         if name.starts_with(MTP_PREFIX) {
             self.planner.omit(weight, "Q4NX has no draft head");
             Ok(())
@@ -98,23 +95,21 @@ impl Writer<'_, '_> {
             self.floats(stored, weight, matrix, shape, Format::F32)
         } else if ends("conv1d.weight") {
             self.floats(stored, weight, &views::transposed(matrix), &[matrix.cols, matrix.rows], Format::Bf16)
-        } else if is_offset_norm(name) {
+        } else if self.source.schema().is_zero_centered(name) {
             self.floats(stored, weight, &views::mapped(matrix, |weight| weight + 1.0), shape, Format::Bf16)
         } else if weight.is_vector {
             self.floats(stored, weight, matrix, shape, Format::Bf16)
-        } else if let Some(copy) = bf16_copy_name(name) {
+        } else if let Some(copy) = self.schema.copy_name(name) {
             self.floats(copy, weight, matrix, shape, Format::Bf16)?;
             let filled = views::rows(matrix, (0..matrix.rows).cycle().take(matrix.rows.max(TILE_ROWS)));
             self.tiles_among(stored, weight, &filled, Format::Q8_0, &[Format::Q8_0])
-        } else if ends("self_attn.q_proj.weight") {
+        } else if self.source.schema().gated_attention && ends("self_attn.q_proj.weight") {
             // All queries, and then all gates.
             let width = matrix.rows / config.size("num_attention_heads", None)? / 2;
             let half = |gate| (0..matrix.rows).filter(move |row| row / width % 2 == gate);
             self.tiles(stored, weight, &views::rows(matrix, half(0).chain(half(1))), Format::Q4_1)
         } else {
-            let is_q8 = name == LM_HEAD
-                || ends("linear_attn.out_proj.weight")
-                || ends("mlp.up_proj.weight") && [matrix.cols, matrix.rows] == SMALLEST;
+            let is_q8 = name == LM_HEAD || (self.schema.is_q8)(name, shape);
             self.tiles(stored, weight, matrix, if is_q8 { Format::Q8_0 } else { Format::Q4_1 })
         }
     }

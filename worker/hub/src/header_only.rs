@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use spillway_checkpoint::{Checkpoint, Listing, ftw};
+use spillway_checkpoint::{Listing, ftw};
 
 use crate::{
     HubId,
@@ -118,9 +118,7 @@ pub async fn gguf(hub: &Hub<'_>, shards: &[&RemoteFile], folder: &Path) -> Resul
             break;
         }
     }
-    if let Ok(checkpoint) = Checkpoint::open(&path)
-        && let Some((file, start, bytes)) = checkpoint.locate_rope_freqs()
-    {
+    if let Some((file, start, bytes)) = spillway_checkpoint::gguf::locate_rope_freqs(&path) {
         let mut file = File::options().write(true).open(file)?;
         write_ones(&mut file, start, MAX_HEADER_BYTES.min(bytes as u64), &1f32.to_le_bytes())?;
     }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use spillway_checkpoint::Checkpoint;
 use spillway_models::Model;
 
 fn main() -> ExitCode {
@@ -15,7 +14,7 @@ fn main() -> ExitCode {
 fn open() -> Result<(), Box<dyn Error>> {
     let path = PathBuf::from(std::env::args_os().nth(1).ok_or("usage: open MODEL")?);
     let start = Instant::now();
-    let checkpoint = Checkpoint::open(&path)?;
+    let checkpoint = spillway_models::open(&path)?;
     let opened = start.elapsed();
     let model = Model::from_checkpoint(&checkpoint)?;
     let metadata = checkpoint.model_metadata()?;

@@ -3,45 +3,30 @@
 use spillway_checkpoint::{Checkpoint, Result, Settings};
 use spillway_ir::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 
-use crate::Model;
 use crate::layers::hyper_connection::HyperConnections;
 use crate::layers::rope::Rope;
+use crate::{Architecture, Model};
 
 pub const EMBEDDING: &str = "embed_tokens.weight";
 pub const LM_HEAD: &str = "lm_head.weight";
 
-/// How a family departs from Llama throughout the model.
+/// How a family departs from the plain decoder throughout the model.
 #[derive(Clone, Copy)]
 pub struct Style {
-    /// Added to stored norm weights.
-    pub norm_offset: f32,
     pub embedding_scale: f32,
     /// Multiplies what each block adds to the hidden states.
     pub residual_scale: f32,
     pub logit_scale: f32,
-    /// For a config without `rms_norm_eps`.
-    pub eps: f64,
+
     /// Whether dense feed-forward blocks have biases.
     pub mlp_bias: bool,
     /// Hyper-connections, in place of the one residual stream and its norms.
     pub hyper: Option<HyperConnections>,
 }
 
-impl Style {
-    pub const LLAMA: Self = Self {
-        norm_offset: 0.0,
-        embedding_scale: 1.0,
-        residual_scale: 1.0,
-        logit_scale: 1.0,
-        eps: 1e-6,
-        mlp_bias: false,
-        hyper: None,
-    };
-}
-
 impl Default for Style {
     fn default() -> Self {
-        Self::LLAMA
+        Self { embedding_scale: 1.0, residual_scale: 1.0, logit_scale: 1.0, mlp_bias: false, hyper: None }
     }
 }
 
@@ -63,7 +48,7 @@ pub fn decoder(
     blocks: impl Fn(&mut Layer<'_>) -> Result<()>,
 ) -> Result<Model> {
     let config = checkpoint.config();
-    refuse_unimplemented(config, style)?;
+    config.only("mlp_bias", &[style.mlp_bias])?;
     let mut layer = Layer::new(checkpoint, style, Program::default())?;
     let (hidden, vocabulary) = (layer.hidden, config.size("vocab_size", None)?);
     match style.hyper {
@@ -85,48 +70,8 @@ pub fn decoder(
     let input = layer.bf16_buffer(hidden);
     layer.final_norm(input)?;
     layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
-    let architecture = config.get("model_type")?.unwrap_or_default();
-    Ok(Model { architecture, max_context: rope.max_context, vocabulary, whole: layer.program, bounds })
-}
-
-/// Settings by which other families change the arithmetic, with the values that turn them off.
-const UNSUPPORTED: [(&str, &[f64]); 11] = [
-    ("alibi", &[0.0]),
-    ("attention_chunk_size", &[]),
-    ("attn_logit_softcapping", &[0.0]),
-    ("clip_qkv", &[]),
-    ("final_logit_softcapping", &[0.0]),
-    ("llama_4_scaling", &[]),
-    ("logit_scale", &[1.0]),
-    ("no_rope_layers", &[1.0]),
-    ("query_pre_attn_scalar", &[]),
-    ("rope_local_base_freq", &[]),
-    ("use_bidirectional_attention", &[0.0]),
-];
-/// The same for those that one supported family has, by its `model_type`.
-const PARTICULAR: [(&str, &str, &[f64]); 6] = [
-    ("granitemoe", "attention_multiplier", &[]),
-    ("granitemoe", "embedding_multiplier", &[1.0]),
-    ("granitemoe", "logits_scaling", &[1.0]),
-    ("granitemoe", "residual_multiplier", &[1.0]),
-    ("gpt_oss", "swiglu_alpha", &[]),
-    ("gpt_oss", "swiglu_limit", &[0.0]),
-];
-
-fn refuse_unimplemented(config: &Settings, style: Style) -> Result<()> {
-    config.expect_neutral(&UNSUPPORTED)?;
-    let model_type: String = config.get("model_type")?.unwrap_or_default();
-    for (_, key, neutral) in PARTICULAR.into_iter().filter(|(family, ..)| *family != model_type) {
-        config.expect_neutral(&[(key, neutral)])?;
-    }
-    config.only("hidden_act", &["silu", "swish"])?;
-    config.only("hidden_activation", &["silu", "swish"])?;
-    config.only("mlp_bias", &[style.mlp_bias])?;
-    config.only("is_causal", &[true])?;
-    if config.section("per_layer_config")?.is_some() {
-        return Err(config.refuse("per_layer_config", "settings that differ by layer are not supported"));
-    }
-    Ok(())
+    let (architecture, model_type) = (Architecture::of(config)?, config.get("model_type")?.unwrap_or_default());
+    Ok(Model { architecture, model_type, rope: rope.clone(), vocabulary, whole: layer.program, bounds })
 }
 
 /// Tied weights may be stored under either name. If both are stored, both are used, as in transformers.
@@ -144,8 +89,7 @@ impl<'a> Layer<'a> {
     /// The first layer, to be appended to `program`.
     pub fn new(checkpoint: &'a Checkpoint, style: Style, program: Program) -> Result<Self> {
         let config = checkpoint.config();
-        let (hidden, eps) =
-            (config.size("hidden_size", None)?, config.positive("rms_norm_eps", Some(style.eps))? as f32);
+        let (hidden, eps) = (config.size("hidden_size", None)?, config.positive("rms_norm_eps", Some(1e-6))? as f32);
         Ok(Self { index: 0, checkpoint, hidden, eps, style, program })
     }
 
@@ -189,7 +133,8 @@ impl<'a> Layer<'a> {
     }
 
     pub fn norm_weight(&self, name: &str, width: usize) -> Result<Vector> {
-        Ok(self.checkpoint.vector(name, &[width])?.iter().map(|weight| weight + self.style.norm_offset).collect())
+        let offset = f32::from(self.checkpoint.schema().zero_centered_norms);
+        Ok(self.checkpoint.vector(name, &[width])?.iter().map(|weight| weight + offset).collect())
     }
 
     pub fn norm(&mut self, name: &str, input: Buf, out: Buf) -> Result<()> {

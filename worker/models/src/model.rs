@@ -5,31 +5,15 @@ use std::ops::Range;
 use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
 use spillway_ir::{Attention, Buf, Buffer, Op, Program};
 
-use crate::arch::{gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen4_exp};
-
-type Build = fn(&Checkpoint) -> spillway_checkpoint::Result<Model>;
-
-/// By `model_type`. Text-only saves of the multimodal models add `_text` to it.
-const ARCHITECTURES: [(&str, Build); 12] = [
-    ("llama", llama::build),
-    ("granitemoe", granite_moe::build),
-    ("gpt_oss", gpt_oss::build),
-    ("mistral", mistral::build),
-    ("ministral", mistral::build),
-    ("mixtral", mixtral::build),
-    ("qwen2", qwen2::build),
-    ("qwen3", qwen3::build),
-    ("qwen3_moe", qwen3_moe::build),
-    ("qwen3_5", qwen3_5::build_dense),
-    ("qwen3_5_moe", qwen3_5::build_moe),
-    ("qwen4_exp", qwen4_exp::build),
-];
+use crate::Architecture;
+use crate::layers::rope::Rope;
 
 /// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
 #[derive(Clone)]
 pub struct Model {
-    pub(crate) architecture: String,
-    pub(crate) max_context: usize,
+    pub architecture: &'static Architecture,
+    pub(crate) model_type: String,
+    pub(crate) rope: Rope,
     pub(crate) vocabulary: usize,
     pub(crate) whole: Program,
     /// Where each layer's ops start, and where the last one's end.
@@ -42,14 +26,9 @@ impl Model {
     pub const HIDDEN: Buf = Buf(0);
 
     pub fn from_checkpoint(checkpoint: &Checkpoint) -> spillway_checkpoint::Result<Self> {
-        let config = checkpoint.config();
-        let name: String = config.get("model_type")?.unwrap_or_default();
-        let name = name.strip_suffix("_text").unwrap_or(&name);
-        let Some((_, build)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
-            let known = ARCHITECTURES.map(|(known, _)| known).join(", ");
-            return Err(config.refuse("model_type", format_args!("the supported architectures are {known}")));
-        };
-        let mut model = build(checkpoint)?;
+        let architecture = Architecture::of(checkpoint.config())?;
+        architecture.refuse_foreign_settings(checkpoint.config())?;
+        let mut model = (architecture.build)(checkpoint)?;
         if checkpoint.contains(ROPE_FREQS) {
             model.divide_frequencies(checkpoint)?;
         }
@@ -59,19 +38,15 @@ impl Model {
 
     /// Whether checkpoints of this architecture may come with a draft head.
     pub fn takes_draft_head(&self) -> bool {
-        ["qwen3_5", "qwen4_exp"].iter().any(|family| self.architecture.starts_with(family))
+        self.architecture.add_mtp.is_some()
     }
 
     /// Adds a head from [`Checkpoint::open_draft_head`] to the programs that include the last layer. If it does not fit,
     /// nothing changes.
     pub fn add_draft_head(&mut self, head: &Checkpoint) -> spillway_checkpoint::Result<()> {
-        if !self.takes_draft_head() || self.whole.has_draft_head() {
-            return Err(head.config().refuse("model_type", "it takes no draft head, or has one already"));
-        }
-        if self.architecture.starts_with("qwen4_exp") {
-            qwen4_exp::add_mtp(self, head)
-        } else {
-            qwen3_5::add_mtp(self, head)
+        match self.architecture.add_mtp.filter(|_| !self.whole.has_draft_head()) {
+            Some(add_mtp) => add_mtp(self, head),
+            None => Err(head.config().refuse("model_type", "it takes no draft head, or has one already")),
         }
     }
 
@@ -85,9 +60,9 @@ impl Model {
         Ok(())
     }
 
-    /// The `model_type`, as in `qwen3_moe`.
+    /// The config's `model_type`.
     pub fn architecture(&self) -> &str {
-        &self.architecture
+        &self.model_type
     }
 
     pub fn layers(&self) -> usize {
@@ -96,7 +71,7 @@ impl Model {
 
     /// The longest sequence that the model was made for, in tokens.
     pub fn max_context(&self) -> usize {
-        self.max_context
+        self.rope.max_context
     }
 
     /// Rows of the embedding. The tokenizer may have fewer tokens or, rarely, a few more.

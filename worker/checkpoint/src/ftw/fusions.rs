@@ -3,7 +3,7 @@
 use spillway_ir::{Blob, FP8_BLOCK};
 
 use crate::safetensors::tensor::Tensor;
-use crate::{Result, Settings};
+use crate::{Checkpoint, Result};
 
 /// The last part of each fused module's name, and those of its members in order.
 pub const FUSIONS: [(&str, &[&str]); 6] = [
@@ -18,25 +18,23 @@ pub const FUSIONS: [(&str, &[&str]); 6] = [
 pub const PADDED: (&str, usize) = ("input_mix_weight_down_block_inject", 16);
 
 /// A member's rows, in proportion to those of the others.
-fn share(config: &Settings, member: &str) -> Result<usize> {
-    let size = |key, default| config.size(key, Some(default));
-    let value_heads = || size("linear_num_value_heads", 32);
-    let values = || Ok(value_heads()? * size("linear_value_head_dim", 128)?);
-    let heads = || config.size("num_attention_heads", None);
+fn share(checkpoint: &Checkpoint, member: &str) -> Result<usize> {
+    let size = |key| checkpoint.config.size(key, None);
+    let values = || Ok(size("linear_num_value_heads")? * size("linear_value_head_dim")?);
     match member {
-        "q_proj" => Ok(heads()? * if super::is_hybrid(config) { 2 } else { 1 }),
-        "k_proj" | "v_proj" => size("num_key_value_heads", heads()?),
-        "in_proj_qkv" => Ok(2 * size("linear_num_key_heads", 16)? * size("linear_key_head_dim", 128)? + values()?),
+        "q_proj" => Ok(size("num_attention_heads")? * if checkpoint.schema.gated_attention { 2 } else { 1 }),
+        "k_proj" | "v_proj" => checkpoint.config.size("num_key_value_heads", Some(size("num_attention_heads")?)),
+        "in_proj_qkv" => Ok(2 * size("linear_num_key_heads")? * size("linear_key_head_dim")? + values()?),
         "in_proj_z" => values(),
-        "in_proj_b" | "in_proj_a" => value_heads(),
-        "input_mix_weight_down" => size("hc_lowrank", 320),
-        "block_inject_weight" => size("hc_count", 4),
+        "in_proj_b" | "in_proj_a" => size("linear_num_value_heads"),
+        "input_mix_weight_down" => size("hc_lowrank"),
+        "block_inject_weight" => size("hc_count"),
         _ => Ok(1),
     }
 }
 
 /// What a tensor holds, by the names and in the shapes of a safetensors checkpoint.
-pub fn split(name: String, tensor: Tensor, config: &Settings) -> Result<Vec<(String, Tensor)>> {
+pub fn split(name: String, tensor: Tensor, checkpoint: &Checkpoint) -> Result<Vec<(String, Tensor)>> {
     let Some((module, role)) = name.rsplit_once('.') else { return Ok(vec![(name, tensor)]) };
     let fused = module.rsplit_once('.').and_then(|(parent, leaf)| {
         FUSIONS.iter().find(|(fused, _)| *fused == leaf).map(|&(_, members)| (parent, leaf, members))
@@ -44,7 +42,7 @@ pub fn split(name: String, tensor: Tensor, config: &Settings) -> Result<Vec<(Str
     let Some((parent, leaf, members)) = fused else {
         return Ok(vec![plain(module, role, tensor)?]);
     };
-    let shares = members.iter().map(|member| share(config, member)).collect::<Result<Vec<_>>>()?;
+    let shares = members.iter().map(|member| share(checkpoint, member)).collect::<Result<Vec<_>>>()?;
     let all = shares.iter().sum::<usize>().next_multiple_of(if leaf == PADDED.0 { PADDED.1 } else { 1 });
     // A row of block scales stands for many.
     let (rows, each) =

@@ -12,14 +12,12 @@ use std::path::{Path, PathBuf};
 pub use fusions::{FUSIONS, PADDED};
 
 use crate::safetensors::tensor::Tensor;
-use crate::safetensors::{header, names, quantized};
-use crate::{Error, Result, Settings, files};
+use crate::safetensors::{header, quantized};
+use crate::{Checkpoint, Error, Registry, Result, Settings, files};
 
 pub const INDEX: &str = "freetoken_weight.json";
-/// FreeToken 0.2 added this key to the index, and stopped adding 1 to Qwen3.5's norms. `version` stayed 1.
+/// FreeToken 0.2 added this key to the index, and stopped adding 1 to zero-centered norms. `version` stayed 1.
 pub const LAYER_FORMATS: &str = "layer_quant_formats";
-/// By `model_type`, without any `_text`.
-pub const FAMILIES: [&str; 6] = ["qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"];
 
 /// The FTW folder that a path stands for: itself, or that of its index or of one of its shards.
 pub fn find(path: &Path) -> Option<&Path> {
@@ -38,8 +36,7 @@ fn side_files(index: &Settings) -> Result<Vec<PathBuf>> {
     Ok(index.get("side_files")?.unwrap_or_default())
 }
 
-/// The settings, and the tensors by canonical name.
-pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)> {
+pub(crate) fn read(folder: &Path, registry: &'static Registry) -> Result<Checkpoint> {
     let path = folder.join(INDEX);
     let index = Settings::read(&path)?;
     index.only("format", &["freetoken_weight"])?;
@@ -48,12 +45,13 @@ pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)>
         return Err(Error::new(folder, "this FTW folder was converted from a GGUF file; use that file itself"));
     }
     banks::check_layouts(&index)?;
-    let config = Settings::of_model(folder)?;
-    if !FAMILIES.contains(&family(&config)) {
-        let why = format!("FTW is supported for {}; use the original checkpoint", FAMILIES.join(", "));
+    let empty = Checkpoint::new(folder, Settings::of_model(folder)?, registry)?;
+    let (schema, config) = (empty.schema, &empty.config);
+    let Some(own) = &schema.ftw else {
+        let why = format!("FTW is supported for {}; use the original checkpoint", registry.ftw_model_types());
         return Err(config.refuse("model_type", why));
-    }
-    quantized::check_settings(folder, &config)?;
+    };
+    quantized::check_settings(folder, config)?;
 
     let index::Tensors { mut weights, banks } = index::tensors(&path, &index)?;
     for file in side_files(&index)? {
@@ -61,7 +59,7 @@ pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)>
     }
     // Where experts are ordinary weights, their scales lack a part of the name.
     let canonical = |name: &str| {
-        names::canonical(name).map(|name| {
+        schema.canonical_name(name).map(|name| {
             ["gate_up", "down"]
                 .iter()
                 .fold(name, |name, part| name.replace(&format!(".{part}_scale"), &format!(".{part}_proj_scale")))
@@ -78,22 +76,22 @@ pub(crate) fn read(folder: &Path) -> Result<(Settings, HashMap<String, Tensor>)>
         stored.extend(banks::split(banks, &layers, experts)?);
     }
 
-    let offset = family(&config).starts_with("qwen3_5") && !index.entries().any(|(key, _)| key == LAYER_FORMATS);
+    let offset = own.legacy_norm_offset && !index.entries().any(|(key, _)| key == LAYER_FORMATS);
     let mut tensors = HashMap::with_capacity(2 * stored.len());
     for (name, tensor) in stored {
         let tensor =
-            if offset && names::is_offset_norm(&name) { tensor.mapped(|weight| weight - 1.0)? } else { tensor };
-        for (name, tensor) in fusions::split(name, tensor, &config)? {
+            if offset && schema.is_zero_centered(&name) { tensor.mapped(|weight| weight - 1.0)? } else { tensor };
+        for (name, tensor) in fusions::split(name, tensor, &empty)? {
             if let Some(other) = tensors.insert(name, tensor) {
                 return Err(other.refuse("holds weights that another tensor holds too"));
             }
         }
     }
     quantized::check_tensors(&tensors)?;
-    if family(&config).starts_with("qwen3_5") {
+    if own.legacy_norm_offset {
         check_norms(&tensors)?;
     }
-    Ok((config, tensors))
+    Ok(Checkpoint { tensors, ..empty })
 }
 
 /// A build from between two releases may have one's index and the other's norms. The first norm starts at 0 in training
@@ -109,14 +107,4 @@ fn check_norms(tensors: &HashMap<String, Tensor>) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-fn family(config: &Settings) -> &str {
-    let name = config.value("model_type").and_then(|name| name.as_str()).unwrap_or_default();
-    name.strip_suffix("_text").unwrap_or(name)
-}
-
-/// Whether the model has Gated DeltaNet layers, and a gate for each query.
-fn is_hybrid(config: &Settings) -> bool {
-    matches!(family(config), "qwen3_5" | "qwen3_5_moe" | "qwen4_exp")
 }

@@ -16,7 +16,7 @@ const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_DIMENSION: u64 = (1 << 31) - 1;
 
-pub struct Tensor {
+pub struct GgufTensor {
     pub file: Arc<Path>,
     pub name: String,
     pub format: Format,
@@ -28,7 +28,7 @@ pub struct Tensor {
     pub data: Blob,
 }
 
-impl Tensor {
+impl GgufTensor {
     pub fn refuse(&self, why: impl Display) -> Error {
         Error::new(&self.file, format!("tensor {} {why}", self.name))
     }
@@ -36,7 +36,7 @@ impl Tensor {
 
 pub struct Header {
     pub metadata: Settings,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<GgufTensor>,
 }
 
 /// A tensor as the header describes it.
@@ -86,7 +86,7 @@ pub fn read(path: &Path) -> Result<Header> {
         let Some(data) = file.slice((start + offset) as usize..(start + offset + bytes) as usize) else {
             return Err(truncated(path, file.len() as u64, &format!("tensor {name} and the rest need"), needed));
         };
-        Ok(Tensor { file: shared.clone(), name, format, shape, start: start + offset, data })
+        Ok(GgufTensor { file: shared.clone(), name, format, shape, start: start + offset, data })
     };
     Ok(Header { metadata, tensors: entries.into_iter().map(tensor).collect::<Result<_>>()? })
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::sampling;
 use super::tokenizer::{Kind, Tokenizer};
 use crate::metadata::normalize_template;
-use crate::{ModelMetadata, Result, Settings};
+use crate::{GgufSchema, ModelMetadata, Result, Settings};
 
 /// GGUF's name for each role, and the one that templates use.
 const ROLES: [(&str, &str); 4] =
@@ -15,7 +15,7 @@ const ROLES: [(&str, &str); 4] =
 const ENDINGS: [&str; 7] =
     ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"];
 
-pub fn read(metadata: &Settings) -> Result<ModelMetadata> {
+pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<ModelMetadata> {
     let tokenizer = Tokenizer::read(metadata)?;
     let mut special_tokens = BTreeMap::new();
     for (role, name) in ROLES {
@@ -30,7 +30,7 @@ pub fn read(metadata: &Settings) -> Result<ModelMetadata> {
     let defaults = sampling::read(metadata, largest)?;
     stop_ids.extend(&defaults.stop_ids);
     Ok(ModelMetadata {
-        tokenizer: tokenizer.to_json()?,
+        tokenizer: tokenizer.to_json(schema)?,
         vocabulary: largest as usize + 1,
         chat_template: normalize_template(metadata.get("tokenizer.chat_template")?),
         special_tokens,

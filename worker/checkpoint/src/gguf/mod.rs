@@ -3,10 +3,10 @@
 //! Requests name canonical tensors. `names` finds them in the file, and `weights` undoes what conversion did to them.
 
 mod catalog;
-mod config;
+
 mod draft_head;
 mod header;
-mod keys;
+
 mod metadata;
 mod names;
 mod ngram;
@@ -17,30 +17,47 @@ mod shards;
 mod tokenizer;
 mod types;
 mod weights;
+pub mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use catalog::GgufModel;
-pub use config::INTERLEAVED_HEADS;
-pub use names::{ROPE_FREQS, gguf_name};
+pub use header::GgufTensor;
+pub use names::{ROPE_FREQS, layer};
 pub(crate) use pre_tokenizer::PreTokenizer;
 pub use pre_tokenizer::gguf_pre_tokenizer;
 pub use sampling::EXTRA_GENERATION_CONFIG;
 pub use shards::find_gguf;
 pub(crate) use shards::read as read_shards;
-pub use tokenizer::WHOLE_TOKENIZER;
-pub use types::gguf_type_id;
+pub use tokenizer::{TOKENS, WHOLE_TOKENIZER};
 
 use crate::inventory::UsedTensors;
-use crate::{ModelMetadata, Result, Settings, skipped};
+use crate::{Fusion, ModelMetadata, Registry, Result, Schema, Settings, skipped};
 
-pub struct Gguf {
+/// What a file's metadata says of where its tensors lie.
+#[derive(Default)]
+pub struct Storage {
+    /// Blocks from here on are a draft head.
+    pub layers: usize,
+    pub head_dim: usize,
+    /// The modules that a file may stack in one tensor, by GGUF's names.
+    pub fusions: Vec<Fusion>,
+}
+
+/// The file, the offset and the length of [`ROPE_FREQS`], the one tensor that may not hold zeros.
+pub fn locate_rope_freqs(file: &Path) -> Option<(PathBuf, u64, usize)> {
+    let tensor = shards::read(file).ok()?.1.remove("rope_freqs.weight")?;
+    Some((tensor.file.to_path_buf(), tensor.start, tensor.data.len()))
+}
+
+pub(crate) struct Gguf {
     file: PathBuf,
     metadata: Settings,
-    storage: config::Storage,
+    schema: &'static Schema,
+    storage: Storage,
     /// By their names in the file.
-    tensors: BTreeMap<String, header::Tensor>,
+    tensors: BTreeMap<String, GgufTensor>,
     /// If this stands for a draft head, the block that is its first layer.
     head: Option<usize>,
     used: UsedTensors,
@@ -48,11 +65,16 @@ pub struct Gguf {
 
 impl Gguf {
     /// Reads the headers of a file, or of all shards of its set. Also returns the model's settings.
-    pub fn open(file: &Path) -> Result<(Self, Settings)> {
+    pub fn open(file: &Path, registry: &Registry) -> Result<(Self, Settings)> {
+        Self::read(file, registry, false)
+    }
+
+    fn read(file: &Path, registry: &Registry, for_head: bool) -> Result<(Self, Settings)> {
         let (metadata, tensors) = shards::read(file)?;
-        let (config, storage) = config::translate(file, &metadata, &tensors, false)?;
+        let (config, storage) = (registry.read_gguf)(file, &metadata, &tensors, for_head)?;
+        let (schema, head) = (registry.schema(&config), for_head.then_some(storage.layers));
         Ok((
-            Self { file: file.to_owned(), metadata, storage, tensors, head: None, used: UsedTensors::default() },
+            Self { file: file.to_owned(), metadata, schema, storage, tensors, head, used: UsedTensors::default() },
             config,
         ))
     }
@@ -62,12 +84,7 @@ impl Gguf {
     }
 
     pub fn model_metadata(&self) -> Result<ModelMetadata> {
-        metadata::read(&self.metadata)
-    }
-
-    pub fn locate_rope_freqs(&self) -> Option<(&Path, u64, usize)> {
-        let tensor = self.tensors.get(&self.name(ROPE_FREQS).to_string())?;
-        Some((&tensor.file, tensor.start, tensor.data.len()))
+        metadata::read(&self.metadata, &self.schema.gguf)
     }
 
     /// Refuses a tensor that nothing has asked for, unless it is known to make no difference.

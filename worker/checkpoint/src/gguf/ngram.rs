@@ -5,15 +5,16 @@ use crate::Result;
 use crate::ngram::{NgramShape, NgramTable, head_rows, join};
 
 const WHOLE: &str = "per_layer_token_embd.weight";
-const SIZES: &str = "qwen4exp.ple.head_vocab_sizes";
 
 impl Gguf {
     pub fn ngram_table(&self, NgramShape { tokens, heads, cols }: NgramShape) -> Result<NgramTable> {
+        let key = |leaf: &str| format!("{}.ple.{leaf}", self.schema.gguf.name);
+        let sizes_key = &key("head_vocab_sizes");
         let constants = |key: &str, count: usize| {
             let found = self.metadata.get::<Vec<u64>>(key)?.filter(|values| values.len() == count);
             found.ok_or_else(|| self.metadata.refuse(key, format_args!("it must hold {count} whole numbers")))
         };
-        let (mut offsets, sizes) = (constants("qwen4exp.ple.head_offsets", heads)?, constants(SIZES, heads)?);
+        let (mut offsets, sizes) = (constants(&key("head_offsets"), heads)?, constants(sizes_key, heads)?);
         let part = |head: usize| format!("ple_ngram_embd.{head}.weight");
         let table = match self.tensors.get(&part(0)) {
             None => self.table(WHOLE, cols)?,
@@ -21,7 +22,7 @@ impl Gguf {
                 let parts = (0..heads).map(|head| self.table(&part(head), cols)).collect::<Result<Vec<_>>>()?;
                 if let Some(short) = (0..heads).find(|&head| (parts[head].rows as u64) < sizes[head]) {
                     let why = format!("tensor {} has only {} rows", part(short), parts[short].rows);
-                    return Err(self.metadata.refuse(SIZES, why));
+                    return Err(self.metadata.refuse(sizes_key, why));
                 }
                 offsets = parts
                     .iter()
@@ -31,7 +32,7 @@ impl Gguf {
             }
         };
         let heads = head_rows(&offsets, &sizes, table.rows)
-            .map_err(|why| self.metadata.refuse(SIZES, format_args!("it {why}")))?;
-        Ok(NgramTable { table, multipliers: constants("qwen4exp.ple.layer_multipliers", tokens)?, heads })
+            .map_err(|why| self.metadata.refuse(sizes_key, format_args!("it {why}")))?;
+        Ok(NgramTable { table, multipliers: constants(&key("layer_multipliers"), tokens)?, heads })
     }
 }

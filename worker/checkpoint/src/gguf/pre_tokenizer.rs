@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Result, Settings};
+use crate::{GgufSchema, Result, Settings};
 
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 /// What may lead a word: a space or a sign.
@@ -46,14 +46,15 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 17] = [
 ];
 
 impl PreTokenizer {
-    pub fn read(metadata: &Settings) -> Result<Self> {
+    pub fn named(name: &str) -> Option<Self> {
+        PRE_TOKENIZERS.iter().find(|(known, _)| *known == name).map(|&(_, family)| family)
+    }
+
+    pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<Self> {
         const KEY: &str = "tokenizer.ggml.pre";
         let name: String = metadata.get(KEY)?.unwrap_or_default();
-        // The converter mistakes Granite's tokenizer for Refact's, although it does not set digits apart.
-        if name == "refact" && metadata.value("general.architecture").is_some_and(|name| name == "granitemoe") {
-            return Ok(Self::Gpt2);
-        }
-        PRE_TOKENIZERS.iter().find(|(known, _)| *known == name).map(|&(_, family)| family).ok_or_else(|| {
+        let right = schema.wrong_pre_tokenizer.filter(|(wrong, _)| *wrong == name).map(|(_, right)| right);
+        Self::named(right.unwrap_or(&name)).ok_or_else(|| {
             let known = PRE_TOKENIZERS.map(|(known, _)| known).join(", ");
             metadata.refuse(KEY, format_args!("a guess would give wrong tokens; the supported ones are {known}"))
         })

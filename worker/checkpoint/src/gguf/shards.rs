@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::GgufModel;
-use super::header::{self, Header, MAGIC, Tensor};
+use super::header::{self, GgufTensor, Header, MAGIC};
 use crate::{Error, Result, Settings, files};
 
 const NUMBER: &str = "split.no";
@@ -40,7 +40,7 @@ fn starts_with_magic(path: &Path) -> bool {
 }
 
 /// The first shard's metadata and every shard's tensors, given any one shard.
-pub fn read(path: &Path) -> Result<(Settings, BTreeMap<String, Tensor>)> {
+pub fn read(path: &Path) -> Result<(Settings, BTreeMap<String, GgufTensor>)> {
     let mut tensors = BTreeMap::new();
     let given = header::read(path)?;
     let count = given.metadata.get::<usize>(COUNT)?.unwrap_or(1);
@@ -77,7 +77,7 @@ pub fn read(path: &Path) -> Result<(Settings, BTreeMap<String, Tensor>)> {
     Ok((metadata, tensors))
 }
 
-fn add(tensors: &mut BTreeMap<String, Tensor>, header: Header) -> Result<Settings> {
+fn add(tensors: &mut BTreeMap<String, GgufTensor>, header: Header) -> Result<Settings> {
     for tensor in header.tensors {
         if let Some(first) = tensors.get(&tensor.name) {
             return Err(tensor.refuse(format_args!("occurs twice, first in {}", first.file.display())));

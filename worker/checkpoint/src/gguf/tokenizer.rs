@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::pre_tokenizer::{PreTokenizer, byte_level};
-use crate::{Result, Settings};
+use crate::{GgufSchema, Result, Settings};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 /// A whole `tokenizer.json`, for a tokenizer that the other keys cannot describe. Their model is then `none`.
@@ -97,14 +97,14 @@ impl<'a> Tokenizer<'a> {
         Ok(index.map(|index| &self.tokens[index]))
     }
 
-    pub fn to_json(&self) -> Result<Vec<u8>> {
+    pub fn to_json(&self, schema: &GgufSchema) -> Result<Vec<u8>> {
         if let Some(text) = whole(self.metadata) {
             return Ok(text.into());
         }
         self.metadata.only("tokenizer.ggml.normalizer.lowercase", &[false])?;
         self.metadata.only("tokenizer.ggml.normalizer.strip_accents", &[false])?;
         let is_byte_level = self.metadata.value(MODEL).is_some_and(|model| model == "gpt2");
-        let mut document = if is_byte_level { self.byte_level()? } else { self.sentence_piece()? };
+        let mut document = if is_byte_level { self.byte_level(schema)? } else { self.sentence_piece()? };
         let added = self.tokens.iter().filter(|token| matches!(token.kind, Kind::Control | Kind::UserDefined));
         let added = added.filter(|token| self.ids[token.text] == token.id).map(|token| {
             json!({
@@ -120,8 +120,8 @@ impl<'a> Tokenizer<'a> {
         Ok(self.metadata.get(&format!("tokenizer.ggml.{name}"))?.unwrap_or(default))
     }
 
-    fn byte_level(&self) -> Result<Document<'_>> {
-        let family = PreTokenizer::read(self.metadata)?;
+    fn byte_level(&self, schema: &GgufSchema) -> Result<Document<'_>> {
+        let family = PreTokenizer::read(self.metadata, schema)?;
         let merges = list(self.metadata, MERGES, None, Value::as_str)?.into_iter().enumerate().map(|(index, merge)| {
             let known = |&(left, right): &(&str, &str)| {
                 [left, right, &[left, right].concat()].iter().all(|text| self.ids.contains_key(text))

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use spillway_ir::{Blob, Format, Matrix, Mlp, Vector};
+use spillway_ir::{Format, Matrix, Mlp, Vector};
 
 use super::Gguf;
-use super::header::Tensor;
+use super::header::GgufTensor;
 use super::names::{Name, ROPE_FREQS};
 use crate::ngram::with_one_scale;
-use crate::{Error, Result};
+use crate::{Error, Fusion, Result, views};
 
 /// A module's share of a tensor that holds `height` rows for each expert, or once.
 struct Part<'a> {
-    tensor: &'a Tensor,
+    tensor: &'a GgufTensor,
     height: usize,
     rows: Range<usize>,
     cols: usize,
@@ -45,11 +45,11 @@ impl Gguf {
             None => Ok(()),
         };
         if let Some(head) = self.paired_rows(&name, tensor, values.len())? {
-            values = (0..values.len()).map(|row| values[row / head * head + paired_row(row % head, head)]).collect();
+            values = (0..values.len()).map(|row| values[paired_row(row, head)]).collect();
         } else if name.module == "ssm_a" {
             expect(&values, "-exp(A_log)", |decay| decay <= 0.0)?;
             values.iter_mut().for_each(|decay| *decay = decay.abs().ln());
-        } else if self.storage.offset_norms && name.module.contains("norm") && name.module != "ssm_norm" {
+        } else if self.schema.is_zero_centered(canonical) {
             values.iter_mut().for_each(|weight| *weight -= 1.0);
         } else if canonical == ROPE_FREQS {
             expect(&values, "positive", |divisor| divisor.is_normal() && divisor > 0.0)?;
@@ -62,7 +62,7 @@ impl Gguf {
         let part = self.part(&name, 1, rows, cols)?;
         let matrix = part.matrix(0)?;
         Ok(match self.paired_rows(&name, part.tensor, rows)? {
-            Some(head) => Matrix { data: unpair(matrix.data, head, matrix.format.row_bytes(cols)), ..matrix },
+            Some(head) => views::rows(&matrix, (0..rows).map(|row| paired_row(row, head))),
             None => matrix,
         })
     }
@@ -106,10 +106,16 @@ impl Gguf {
         Ok(biases.map(|((gate, up), down)| [gate, up, down]).collect())
     }
 
-    pub(crate) fn name(&self, canonical: &str) -> Name {
+    /// For messages: the tensor that a weight was read from.
+    pub fn stored_name(&self, canonical: &str, matrix: &Matrix) -> String {
+        let fused = matrix.names.first().filter(|name| self.tensors.contains_key(*name));
+        fused.cloned().unwrap_or_else(|| self.name(canonical).to_string())
+    }
+
+    fn name(&self, canonical: &str) -> Name {
         let is_stored = |stored: &str| self.tensors.contains_key(stored);
-        let of_head = self.head.and_then(|block| Name::of_head(canonical, block, is_stored));
-        of_head.unwrap_or_else(|| Name::of(&self.in_file(canonical), is_stored))
+        let of_head = self.head.and_then(|block| self.schema.gguf.find_in_head(canonical, block, is_stored));
+        of_head.unwrap_or_else(|| self.schema.gguf.find(&self.in_file(canonical), is_stored))
     }
 
     /// A head's layer has the number of its block.
@@ -120,23 +126,21 @@ impl Gguf {
         }
     }
 
-    fn take(&self, name: &Name) -> Option<&Tensor> {
+    fn take(&self, name: &Name) -> Option<&GgufTensor> {
         let tensor = self.tensors.get(&name.to_string())?;
         self.used.insert(&tensor.name);
         Some(tensor)
     }
 
     /// The stored tensor that holds a module's `length` outputs, how many it holds in all, and which are the module's.
-    fn locate(&self, name: &Name, length: usize) -> Result<(Name, &Tensor, usize, Range<usize>)> {
+    fn locate(&self, name: &Name, length: usize) -> Result<(Name, &GgufTensor, usize, Range<usize>)> {
         if let Some(tensor) = self.take(name) {
             return Ok((name.clone(), tensor, length, 0..length));
         }
-        let within = |(fused, modules): &(&str, Vec<(&str, usize)>)| {
-            let index = modules.iter().position(|&module| module == (name.module.as_str(), length))?;
-            let name = Name { module: (*fused).into(), ..name.clone() };
-            let rows = |modules: &[(&str, usize)]| modules.iter().map(|(_, rows)| rows).sum::<usize>();
-            let (tensor, start) = (self.take(&name)?, rows(&modules[..index]));
-            Some((name, tensor, rows(modules), start..start + length))
+        let within = |fusion: &Fusion| {
+            let rows = fusion.split(&name.module).pop().filter(|rows| rows.len() == length)?;
+            let name = Name { module: fusion.name.into(), ..name.clone() };
+            Some((name.clone(), self.take(&name)?, fusion.rows(), rows))
         };
         let missing = || Error::new(&self.file, format!("tensor {name} is missing, but the metadata calls for it"));
         self.storage.fusions.iter().find_map(within).ok_or_else(missing)
@@ -147,7 +151,13 @@ impl Gguf {
         self.shaped(&name, tensor, [experts, height, cols], rows)
     }
 
-    fn shaped<'a>(&self, name: &Name, tensor: &'a Tensor, shape: [usize; 3], rows: Range<usize>) -> Result<Part<'a>> {
+    fn shaped<'a>(
+        &self,
+        name: &Name,
+        tensor: &'a GgufTensor,
+        shape: [usize; 3],
+        rows: Range<usize>,
+    ) -> Result<Part<'a>> {
         let [experts, height, cols] = shape;
         expect_shape(tensor, &shape)?;
         let (has_scales, mut scales) = (tensor.format.scale_count(1, cols) > 0, vec![1.0; experts]);
@@ -163,14 +173,16 @@ impl Gguf {
     }
 
     /// Reads a tensor of one dimension, where modules that are fused lie side by side.
-    fn row(&self, name: &Name, length: usize) -> Result<(&Tensor, Vec<f32>)> {
+    fn row(&self, name: &Name, length: usize) -> Result<(&GgufTensor, Vec<f32>)> {
         let (name, tensor, all, range) = self.locate(name, length)?;
         Ok((tensor, self.shaped(&name, tensor, [1, 1, all], 0..1)?.decode(0)?[range].to_vec()))
     }
 
     /// The width of a head, if a module's rows must be put back in order.
-    fn paired_rows(&self, name: &Name, tensor: &Tensor, rows: usize) -> Result<Option<usize>> {
-        match self.storage.paired_rows.filter(|_| matches!(name.module.as_str(), "attn_q" | "attn_k")) {
+    fn paired_rows(&self, name: &Name, tensor: &GgufTensor, rows: usize) -> Result<Option<usize>> {
+        match (self.schema.gguf.permuted_qk && matches!(name.module.as_str(), "attn_q" | "attn_k"))
+            .then_some(self.storage.head_dim)
+        {
             Some(head) if !rows.is_multiple_of(head) => {
                 Err(tensor.refuse(format_args!("is not made of heads of {head}")))
             }
@@ -180,7 +192,7 @@ impl Gguf {
 }
 
 /// Conversion drops and adds axes of length 1 freely.
-fn expect_shape(tensor: &Tensor, wanted: &[usize]) -> Result<()> {
+fn expect_shape(tensor: &GgufTensor, wanted: &[usize]) -> Result<()> {
     let squeeze = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
     if squeeze(&tensor.shape) != squeeze(wanted) {
         let wanted = Some(squeeze(wanted)).filter(|shape| !shape.is_empty()).unwrap_or(vec![1]);
@@ -216,21 +228,7 @@ impl Part<'_> {
     }
 }
 
-/// Where the file keeps a row of a head: the first half on the even rows, and the second on the odd ones.
+/// Where the file keeps a row: the first half of its head on the even rows, and the second on the odd ones.
 fn paired_row(row: usize, head: usize) -> usize {
-    row % (head / 2) * 2 + row / (head / 2)
-}
-
-fn unpair(stored: Blob, head: usize, row_bytes: usize) -> Blob {
-    let head_bytes = head * row_bytes;
-    Blob::derived(stored.len() / head_bytes, head_bytes, move |first, out| {
-        let mut paired = vec![0; head_bytes];
-        for (index, out) in (first..).zip(out.chunks_mut(head_bytes)) {
-            stored.read_at(index * head_bytes, &mut paired)?;
-            for (row, out) in out.chunks_mut(row_bytes).enumerate() {
-                out.copy_from_slice(&paired[paired_row(row, head) * row_bytes..][..row_bytes]);
-            }
-        }
-        Ok(())
-    })
+    row / head * head + row % (head / 2) * 2 + row % head / (head / 2)
 }

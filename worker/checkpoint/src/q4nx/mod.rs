@@ -1,4 +1,4 @@
-//! Q4NX, FastFlowLM's format for AMD's NPUs, read as the Qwen3.5 checkpoint that it was converted from.
+//! Q4NX, FastFlowLM's format for AMD's NPUs, read as the checkpoint that it was converted from.
 //!
 //! The file is safetensors. Its quantized matrices are tiles, which become GGUF's blocks as they load.
 
@@ -13,16 +13,13 @@ use safetensors::Dtype;
 use serde_json::Value;
 use spillway_ir::{Blob, Format, Matrix, MatrixView};
 
-pub use names::{bf16_copy_name, stored_name};
 pub use tiles::{Order, TILE_COLS, TILE_ROWS, Tile, pack, unpack};
-
-pub use crate::safetensors::names::is_offset_norm;
 
 use crate::gguf::PreTokenizer;
 use crate::safetensors::header;
 use crate::safetensors::quantized::{Rows, transposed};
 use crate::safetensors::tensor::Tensor;
-use crate::{Checkpoint, Error, Result, Settings, files};
+use crate::{Checkpoint, Error, Q4nxSchema, Registry, Result, Schema, Settings, files, views};
 
 pub const FILE: &str = "model.q4nx";
 /// Q8_0 with room for offsets, which it does not have.
@@ -38,22 +35,15 @@ pub(crate) fn find(path: &Path) -> Option<PathBuf> {
     (has(FILE) && !has("model.safetensors") && !has("model.safetensors.index.json")).then(|| path.join(FILE))
 }
 
-/// The tensors by canonical name, with all but the tiles as transformers has them, and the order of the tiles' codes.
-pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Tensor>, Order)> {
-    let model_type: String = config.get("model_type")?.unwrap_or_default();
-    let stored = header::read(file)?;
-    if !matches!(model_type.as_str(), "qwen3_5" | "qwen3_5_text") {
-        let why = if stored.iter().any(|tensor| tensor.name.contains(".linear_attn.")) && !model_type.contains("moe") {
-            "the weights are Qwen3.5's, so use the original model's config.json, which says \"qwen3_5\""
-        } else {
-            "Q4NX is supported for the dense Qwen3.5 models only"
-        };
-        return Err(config.refuse("model_type", why));
-    }
+/// All tensors but the tiles become as transformers has them.
+pub(crate) fn read(file: &Path, registry: &'static Registry) -> Result<Checkpoint> {
+    let folder = files::folder_of(file);
+    let (empty, stored) = (Checkpoint::new(folder, Settings::of_model(folder)?, registry)?, header::read(file)?);
+    let Some(own) = &empty.schema.q4nx else { return Err(unsupported(&empty, &stored)) };
     let mut tensors = HashMap::new();
     for tensor in stored {
-        let Some(name) = names::canonical(&tensor.name) else { continue };
-        let tensor = restored(&name, tensor)?;
+        let Some(name) = own.canonical_name(&tensor.name) else { continue };
+        let tensor = restored(empty.schema, own, &name, tensor)?;
         if let Some(other) = tensors.insert(name, tensor) {
             return Err(other.refuse("is stored under two names"));
         }
@@ -61,29 +51,43 @@ pub(crate) fn read(file: &Path, config: &Settings) -> Result<(HashMap<String, Te
     if tensors.is_empty() {
         return Err(Error::new(file, format!("this file holds no language model; name {FILE} or its folder")));
     }
-    let order = order::detect(&tensors)?;
+    let order = order::detect(own, &tensors)?;
     // A BF16 copy is more exact than its tiles.
-    let copies = tensors.keys().filter_map(|name| Some((name.clone(), bf16_copy_key(name)?)));
+    let copies = tensors.keys().filter_map(|name| Some((name.clone(), own.copy_key(name)?)));
     for (name, copy) in Vec::from_iter(copies) {
         if let Some(copy) = tensors.remove(&copy) {
             tensors.insert(name, copy);
         }
     }
-    Ok((tensors, order))
+    Ok(Checkpoint { tensors, q4nx: Some(order), ..empty })
+}
+
+/// Some published builds have the `model_type` of another architecture, which their tensors' names give away.
+fn unsupported(checkpoint: &Checkpoint, stored: &[Tensor]) -> Error {
+    let Checkpoint { config, registry, .. } = checkpoint;
+    let is_named = |own: &Q4nxSchema| own.endings.iter().all(|(_, end)| stored.iter().any(|it| it.name.ends_with(end)));
+    let is_dense = config.value("model_type").is_none_or(|name| !name.to_string().contains("moe"));
+    let why = match registry.schemas.iter().find(|schema| is_dense && schema.q4nx.as_ref().is_some_and(is_named)) {
+        Some(Schema { title, model_type, .. }) => {
+            format!("the weights are {title}'s, so use the original model's config.json, which says {model_type:?}")
+        }
+        None => format!("Q4NX is supported for the dense {} models only", registry.q4nx_models()[0]),
+    };
+    config.refuse("model_type", why)
 }
 
 /// Undoes what conversion did to a tensor of floats.
-fn restored(name: &str, tensor: Tensor) -> Result<Tensor> {
+fn restored(schema: &Schema, own: &Q4nxSchema, name: &str, tensor: Tensor) -> Result<Tensor> {
     if let Some(Tiled { kind, .. }) = Tiled::of(&tensor)? {
         Ok(Tensor { origin: Some(kind.format()), ..tensor })
     } else if name.ends_with("A_log") {
         // A positive value becomes NaN, which is refused when it is read.
         tensor.mapped(|decay| if decay == 0.0 { f32::MIN_POSITIVE } else { -decay }.ln())
-    } else if is_offset_norm(name) {
+    } else if schema.is_zero_centered(name) {
         tensor.mapped(|weight| weight - 1.0)
     } else if name.ends_with("conv1d.weight") {
         transposed_tensor(tensor).map(|tensor| Tensor { shape: vec![tensor.shape[0], 1, tensor.shape[1]], ..tensor })
-    } else if bf16_copy_name(name).is_some() {
+    } else if own.copy_name(name).is_some() {
         transposed_tensor(tensor)
     } else {
         Ok(tensor)
@@ -96,24 +100,19 @@ fn transposed_tensor(tensor: Tensor) -> Result<Tensor> {
     Ok(Tensor { shape: vec![rows, cols], data: transpose(tensor.data, cols, Rows::all(rows)), ..tensor })
 }
 
-fn bf16_copy<'a>(tensors: &'a HashMap<String, Tensor>, name: &str) -> Option<&'a Tensor> {
-    tensors.get(&bf16_copy_key(name)?)
-}
-
-fn bf16_copy_key(name: &str) -> Option<String> {
-    names::canonical(&bf16_copy_name(name)?)
-}
-
 fn unusable(scale: f32) -> String {
     format!("holds the scale {scale}, which no sound weights have")
 }
 
-/// A `tokenizer.json` with Qwen3.5's split pattern, if it has GPT-2's, as the converters of Q4NX write it.
-pub(crate) fn corrected_tokenizer(text: &[u8]) -> Option<Vec<u8>> {
-    let mut tokenizer: Value = serde_json::from_slice(text).ok()?;
-    let is_generic = |stage: &Value| stage["type"] == "ByteLevel" && stage["use_regex"] != false;
-    *tokenizer.get_mut("pre_tokenizer").filter(|stage| is_generic(stage))? = PreTokenizer::Qwen35.pre_tokenizer();
-    Some(tokenizer.to_string().into_bytes())
+impl Q4nxSchema {
+    /// A `tokenizer.json` with the model's own split pattern, if it has the generic one.
+    pub(crate) fn corrected_tokenizer(&self, text: &[u8]) -> Option<Vec<u8>> {
+        let mut tokenizer: Value = serde_json::from_slice(text).ok()?;
+        let is_generic = |stage: &Value| stage["type"] == "ByteLevel" && stage["use_regex"] != false;
+        *tokenizer.get_mut("pre_tokenizer").filter(|stage| is_generic(stage))? =
+            PreTokenizer::named(self.pre_tokenizer)?.pre_tokenizer();
+        Some(tokenizer.to_string().into_bytes())
+    }
 }
 
 impl Checkpoint {
@@ -126,15 +125,14 @@ impl Checkpoint {
                 matrix(tensor, tensor.float_format()?, rows, cols, tensor.data.clone())?
             }
         };
-        if !name.ends_with("self_attn.q_proj.weight") {
+        if !(self.schema.gated_attention && name.ends_with("self_attn.q_proj.weight")) {
             return Ok(stored);
         }
         // All queries come first and then all gates, where transformers has each head's gates after its queries.
         let heads = self.config.size("num_attention_heads", None)?;
-        let run = rows / heads / 2 * stored.format.row_bytes(cols);
-        let starts = (0..heads).flat_map(|head| [head, heads + head]).map(|index| index * run);
-        let data = Blob::joined(starts.filter_map(|start| stored.data.slice(start..start + run)).collect());
-        matrix(tensor, stored.format, rows, cols, data)
+        let width = rows / heads / 2;
+        let runs = (0..heads).flat_map(|head| [head, heads + head]).map(|index| index * width..(index + 1) * width);
+        Ok(views::row_runs(&stored, &Vec::from_iter(runs)))
     }
 }
 

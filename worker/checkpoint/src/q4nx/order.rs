@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use spillway_ir::Format;
 
+use super::Tiled;
 use super::tiles::{Order, TILE_COLS, TILE_ROWS, Tile, unpack};
-use super::{Tiled, bf16_copy};
-use crate::Result;
 use crate::safetensors::tensor::Tensor;
+use crate::{Q4nxSchema, Result};
 
 /// Tiles of each kind that are sampled.
 const SAMPLES: usize = 32;
@@ -17,7 +17,7 @@ const CLEAR: f32 = 0.05;
 const WHOLE: f32 = 0.3;
 
 /// `tensors` are by canonical name.
-pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
+pub fn detect(schema: &Q4nxSchema, tensors: &HashMap<String, Tensor>) -> Result<Order> {
     let tiled = tensors.iter().filter_map(|(name, tensor)| Tiled::of(tensor).transpose().map(|tiled| (name, tiled)));
     let mut tiled: Vec<_> = tiled.collect();
     tiled.sort_unstable_by_key(|(name, _)| *name);
@@ -25,8 +25,9 @@ pub fn detect(tensors: &HashMap<String, Tensor>) -> Result<Order> {
     // Every copy is compared, since Spillway computes with the copies, and nothing else would read their tiles.
     let mut orders = Order::ALL.to_vec();
     for (name, tiled) in &tiled {
-        orders =
-            bf16_copy(tensors, name).map_or(Ok(orders.clone()), |copy| orders_matching_copy(tiled, copy, &orders))?;
+        if let Some(copy) = schema.copy_key(name).and_then(|key| tensors.get(&key)) {
+            orders = orders_matching_copy(tiled, copy, &orders)?;
+        }
     }
     if let [order] = orders[..] {
         return Ok(order);

@@ -1,31 +1,25 @@
-//! Published tensor names to canonical ones.
+//! Published tensor names to and from canonical ones.
 
+use crate::Schema;
 use crate::skipped::{has_ignorable_suffix, is_skipped};
 
 const WRAPPERS: [&str; 2] = ["model.", "language_model."];
 /// The parts of the language model that a draft head cannot have its own of.
 const TRUNK: [&str; 3] = ["layers.", "norm.", "hyper_connection_mixer."];
-/// Granite's spellings, as published and as transformers holds them. The first that matches applies.
-const RENAMES: [(&str, &str); 5] = [
-    ("input_linear.weight", "experts.gate_up_proj"),
-    ("output_linear.weight", "experts.down_proj"),
-    ("router.layer.", "gate."),
-    ("router.", "gate."),
-    ("", ""),
-];
-const MIXTRAL: [(&str, &str); 3] = [(".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj.")];
 
-/// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
-pub fn canonical(name: &str) -> Option<String> {
-    let name = unwrapped(name);
-    if is_skipped(name) {
-        return None;
+impl Schema {
+    /// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
+    pub(crate) fn canonical_name(&self, name: &str) -> Option<String> {
+        let name = Some(unwrapped(name)).filter(|name| !is_skipped(name))?;
+        let name = self.renames.iter().fold(name.to_owned(), |name, (own, published)| name.replace(published, own));
+        // transformers has called the router by both names.
+        Some(name.replace(".mlp.router.", ".mlp.gate."))
     }
-    let Some((layer, leaf)) = name.split_once(".block_sparse_moe.") else {
-        return Some(name.replace(".mlp.router.", ".mlp.gate."));
-    };
-    let leaf = MIXTRAL.iter().fold(leaf.to_owned(), |leaf, (from, to)| leaf.replace(from, to));
-    RENAMES.iter().find_map(|(from, to)| leaf.strip_prefix(from).map(|rest| format!("{layer}.mlp.{to}{rest}")))
+
+    /// The name to write a tensor under, but for its `model.`.
+    pub fn published_name(&self, canonical: &str) -> String {
+        self.renames.iter().fold(canonical.to_owned(), |name, (own, published)| name.replace(own, published))
+    }
 }
 
 /// The name of a tensor within a draft head. One that is stored `separate` may bring its own embedding and output.
@@ -52,11 +46,6 @@ fn unwrapped(mut name: &str) -> &str {
         name = rest;
     }
     name
-}
-
-/// Whether Qwen3.5 adds 1 to a tensor before it uses it. Some formats store the sum.
-pub fn is_offset_norm(canonical: &str) -> bool {
-    canonical.ends_with("norm.weight") && !canonical.ends_with("linear_attn.norm.weight")
 }
 
 /// The names that a matrix's scales go by.

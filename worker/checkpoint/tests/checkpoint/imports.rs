@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
+use spillway_checkpoint::Result;
 use spillway_checkpoint::q4nx::{Order, TILE_COLS, TILE_ROWS, Tile, pack, unpack};
-use spillway_checkpoint::{Checkpoint, Result};
 
 use crate::folder::{Folder, Tensor, assert_refused, counting, header_and_data, join, mutate, mutations, seeded};
 use crate::mutations::is_one_line;
@@ -56,7 +56,7 @@ fn read_q4nx(header: &Value, data: &[u8]) -> Result<()> {
     let folder = Folder::new(&[]);
     folder.write("config.json", r#"{"model_type": "qwen3_5", "num_attention_heads": 2}"#);
     folder.write("model.q4nx", join(header, data));
-    let checkpoint = Checkpoint::open(folder.path())?;
+    let checkpoint = spillway_models::open(folder.path())?;
     checkpoint.vector("norm.weight", &[2])?;
     checkpoint.vector("layers.0.linear_attn.conv1d.weight", &[3, 1, 2])?;
     checkpoint.decoded("layers.0.linear_attn.in_proj_b.weight", 2, 3)?;
@@ -104,7 +104,7 @@ fn read_ftw(index: &Value, config: &Value, shard: &[u8]) -> Result<()> {
     let folder = Folder::new(&[]);
     folder.write("config.json", config.to_string());
     folder.write("a.ftw", shard);
-    let checkpoint = Checkpoint::open(&folder.write("freetoken_weight.json", index.to_string()))?;
+    let checkpoint = spillway_models::open(&folder.write("freetoken_weight.json", index.to_string()))?;
     checkpoint.vector("norm.weight", &[64])?;
     checkpoint.matrix("layers.0.self_attn.v_proj.weight", 128, 128)?;
     checkpoint.experts("layers.0.mlp.experts", 2, 64, 64)?;

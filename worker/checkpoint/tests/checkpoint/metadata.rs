@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use spillway_checkpoint::{Checkpoint, ModelMetadata, Result};
+use spillway_checkpoint::{ModelMetadata, Result};
 
 use crate::folder::{Folder, assert_refused, counting};
 
@@ -13,7 +13,7 @@ pub fn metadata(files: &[(&str, Value)]) -> Result<ModelMetadata> {
     for (name, content) in [("tokenizer.json", tokenizer())].iter().chain(files) {
         folder.write(name, content.as_str().map_or_else(|| content.to_string(), String::from));
     }
-    Checkpoint::open(folder.path())?.model_metadata()
+    spillway_models::open(folder.path())?.model_metadata()
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn sampling_defaults() {
 #[test]
 fn a_tokenizer_is_required() {
     let folder = Folder::new(&[counting("norm.weight", &[1])]);
-    assert_refused(Checkpoint::open(folder.path()).unwrap().model_metadata(), &["tokenizer.json", "missing"]);
+    assert_refused(spillway_models::open(folder.path()).unwrap().model_metadata(), &["tokenizer.json", "missing"]);
     assert_refused(metadata(&[("tokenizer.json", json!({"model": {"vocab": {}}}))]), &["tokenizer.json", "empty"]);
 }
 

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::json;
-use spillway_checkpoint::{Checkpoint, Result};
+use spillway_checkpoint::Result;
 
 use crate::folder::{Folder, Tensor, counting, header_and_data, join, mutate, mutations, safetensors, seeded};
 use crate::metadata::{metadata, tokenizer};
@@ -22,7 +22,7 @@ fn tensors() -> [Tensor; 5] {
 fn decode_everything(bytes: &[u8]) -> Result<()> {
     let folder = Folder::new(&[]);
     folder.write("model.safetensors", bytes);
-    let checkpoint = Checkpoint::open(folder.path())?;
+    let checkpoint = spillway_models::open(folder.path())?;
     assert_eq!(checkpoint.vector("norm.weight", &[2])?.len(), 2);
     let (head, experts) = (checkpoint.matrix("lm_head.weight", 3, 2)?, checkpoint.experts("layers.0.e", 2, 2, 1)?);
     for matrix in experts.iter().flat_map(|expert| expert.matrices()).chain([&head]) {

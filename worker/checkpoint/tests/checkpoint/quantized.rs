@@ -29,7 +29,7 @@ fn nvfp4(rows: usize, cols: usize) -> Vec<Tensor> {
 }
 
 fn head(tensors: &[Tensor], rows: usize, cols: usize) -> Result<Matrix> {
-    Checkpoint::open(Folder::new(tensors).path())?.matrix(LM_HEAD, rows, cols)
+    spillway_models::open(Folder::new(tensors).path())?.matrix(LM_HEAD, rows, cols)
 }
 
 /// Read in parts that start inside rows and blocks, as back ends do.
@@ -56,7 +56,7 @@ fn blocks(codes: &[u8], scales: &[u8], group: usize, groups_per_block: usize) ->
 fn gpt_oss(tensors: &[Tensor]) -> (Folder, Checkpoint) {
     let folder = Folder::new(tensors);
     folder.write("config.json", r#"{"model_type": "gpt_oss"}"#);
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let checkpoint = spillway_models::open(folder.path()).unwrap();
     (folder, checkpoint)
 }
 
@@ -120,7 +120,7 @@ fn only_rows_that_start_inside_an_fp8_block_are_widened() {
         counting("layers.0.e.gate_up_proj_scale_inv", &[2, 2, 1]),
         counting("layers.0.e.down_proj", &[2, 2, 100]),
     ]);
-    let expert = Checkpoint::open(folder.path()).unwrap().experts("layers.0.e", 2, 2, 100).unwrap().remove(1);
+    let expert = spillway_models::open(folder.path()).unwrap().experts("layers.0.e", 2, 2, 100).unwrap().remove(1);
     assert_eq!([expert.gate.format, expert.up.format], [Format::Fp8Block, Format::F32]);
     assert_eq!([row(&expert.up, 27), row(&expert.up, 28)], [[2.0; 2], [3.0; 2]]);
 }
@@ -192,11 +192,11 @@ fn other_quantizations_are_refused_by_setting() {
     ];
     for (settings, reason) in cases {
         folder.write("config.json", json!({"quantization_config": settings, "text_config": {"a": 1}}).to_string());
-        assert_refused(Checkpoint::open(folder.path()), &["config.json", reason]);
+        assert_refused(spillway_models::open(folder.path()), &["config.json", reason]);
     }
     folder.write("config.json", "{}");
     folder.write("hf_quant_config.json", json!({"quantization": {"quant_algo": "W4A16_AWQ"}}).to_string());
-    assert_refused(Checkpoint::open(folder.path()), &["hf_quant_config.json", "quant_algo is \"W4A16_AWQ\""]);
+    assert_refused(spillway_models::open(folder.path()), &["hf_quant_config.json", "quant_algo is \"W4A16_AWQ\""]);
 }
 
 proptest! {
@@ -213,7 +213,7 @@ proptest! {
         let (header, data) = header_and_data(&[nvfp4(1, 64), experts].concat());
         let folder = Folder::new(&[]);
         folder.write("model.safetensors", join(&mutate(header, changes), &data));
-        if let Ok(checkpoint) = Checkpoint::open(folder.path()) {
+        if let Ok(checkpoint) = spillway_models::open(folder.path()) {
             let (head, experts) = (checkpoint.matrix(LM_HEAD, 1, 64), checkpoint.experts("layers.0.e", 2, 32, 1));
             for matrix in experts.iter().flatten().flat_map(|expert| expert.matrices()).chain(&head) {
                 prop_assert!(loaded(matrix).err().is_none_or(|error| error.to_string().contains("scale")));

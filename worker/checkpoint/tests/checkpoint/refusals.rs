@@ -1,5 +1,4 @@
 use serde_json::json;
-use spillway_checkpoint::Checkpoint;
 
 use crate::folder::{Folder, Tensor, assert_refused, counting, join, safetensors};
 use crate::weights::fp8_ones;
@@ -22,19 +21,19 @@ fn damaged_weights_files() {
     for (bytes, parts) in cases {
         let folder = Folder::new(&[]);
         folder.write("model.safetensors", bytes);
-        assert_refused(Checkpoint::open(folder.path()), &[parts, &["model.safetensors"]].concat());
+        assert_refused(spillway_models::open(folder.path()), &[parts, &["model.safetensors"]].concat());
     }
 }
 
 #[test]
 fn absent_and_stray_files() {
     let folder = Folder::new(&[]);
-    assert_refused(Checkpoint::open(folder.path()), &["no .safetensors file"]);
-    assert_refused(Checkpoint::open(&folder.write("model.bin", "PK")), &["model.bin", "neither"]);
-    assert_refused(Checkpoint::open(&folder.path().join("typo")), &["typo"]);
+    assert_refused(spillway_models::open(folder.path()), &["no .safetensors file"]);
+    assert_refused(spillway_models::open(&folder.write("model.bin", "PK")), &["model.bin", "neither"]);
+    assert_refused(spillway_models::open(&folder.path().join("typo")), &["typo"]);
     for (shard, reason) in [("b.safetensors", "missing"), ("../b.safetensors", "outside"), ("/b", "outside")] {
         folder.write("model.safetensors.index.json", json!({"weight_map": {"norm.weight": shard}}).to_string());
-        assert_refused(Checkpoint::open(folder.path()), &[shard, reason]);
+        assert_refused(spillway_models::open(folder.path()), &[shard, reason]);
     }
 }
 
@@ -51,7 +50,7 @@ fn damaged_configs() {
     ];
     for (bytes, reason) in cases {
         folder.write("config.json", bytes);
-        assert_refused(Checkpoint::open(folder.path()), &["config.json", reason]);
+        assert_refused(spillway_models::open(folder.path()), &["config.json", reason]);
     }
 }
 
@@ -68,7 +67,7 @@ fn unusable_tensors() {
         (vec![codes, ("lm_head.scale".into(), "U8", vec![1, 1], vec![255])], &["lm_head.scale holds NaN"]),
     ];
     for (tensors, parts) in cases {
-        let opened = Checkpoint::open(Folder::new(&tensors).path());
+        let opened = spillway_models::open(Folder::new(&tensors).path());
         assert_refused(opened.and_then(|checkpoint| checkpoint.matrix("lm_head.weight", 2, 3)), parts);
     }
 }
@@ -78,6 +77,6 @@ fn experts_of_different_formats() {
     let modules = ["0.gate", "0.up", "0.down", "1.gate", "1.down"];
     let mut tensors = Vec::from(modules.map(|module| counting(&format!("layers.0.e.{module}_proj.weight"), &[2, 2])));
     tensors.extend([fp8_ones("layers.0.e.1.up_proj.weight", &[2, 2]), counting("layers.0.e.1.up_proj.scale", &[])]);
-    let experts = Checkpoint::open(Folder::new(&tensors).path()).unwrap().experts("layers.0.e", 2, 2, 2);
+    let experts = spillway_models::open(Folder::new(&tensors).path()).unwrap().experts("layers.0.e", 2, 2, 2);
     assert_refused(experts, &["e.1.up_proj.weight is fp8-block, but must be f32"]);
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
-use spillway_checkpoint::{Checkpoint, Result};
+use spillway_checkpoint::Result;
 
 use crate::folder::{Folder, assert_refused, counting, header_and_data, join, mutate, mutations, safetensors, seeded};
 
@@ -22,7 +22,7 @@ fn index() -> Value {
 }
 
 fn values(folder: &Folder) -> Result<Vec<f32>> {
-    let checkpoint = Checkpoint::open(folder.path())?;
+    let checkpoint = spillway_models::open(folder.path())?;
     Ok([checkpoint.vector("norm.weight", &[2])?, checkpoint.vector("lm_head.weight", &[3])?].concat())
 }
 
@@ -33,7 +33,7 @@ fn is_right_or_one_line(folder: &Folder) -> bool {
 #[test]
 fn numbered_shards_need_no_index_to_be_found_or_missed() {
     let folder = sharded();
-    assert!(Checkpoint::open(&folder.path().join(SHARDS[0])).unwrap().contains("lm_head.weight"));
+    assert!(spillway_models::open(&folder.path().join(SHARDS[0])).unwrap().contains("lm_head.weight"));
     std::fs::remove_file(folder.path().join(SHARDS[1])).unwrap();
     assert_refused(values(&folder), &[SHARDS[1], "missing"]);
     folder.write("m-00000-of-00002.safetensors", safetensors(&[counting("lm_head.weight", &[3])]));

@@ -1,13 +1,13 @@
 //! A stored tensor is used, listed as one that may be skipped, or refused.
 
-use spillway_checkpoint::{Checkpoint, Result};
+use spillway_checkpoint::Result;
 
 use crate::folder::{Folder, assert_refused, counting, safetensors};
 
 /// Reads one matrix of a checkpoint that also holds `extra`.
 fn read_with(extra: &str) -> Result<()> {
     let folder = Folder::new(&[counting("lm_head.weight", &[2, 2]), counting(extra, &[2, 2])]);
-    let checkpoint = Checkpoint::open(folder.path())?;
+    let checkpoint = spillway_models::open(folder.path())?;
     checkpoint.matrix("lm_head.weight", 2, 2)?;
     checkpoint.expect_all_used()
 }
@@ -52,7 +52,7 @@ fn an_adapter_beside_the_weights_is_refused() {
         let folder = Folder::new(&[counting("norm.weight", &[1])]);
         folder.write(name, "");
         for path in [folder.path(), &folder.path().join("model.safetensors")] {
-            assert_refused(Checkpoint::open(path), &[name, "merge"]);
+            assert_refused(spillway_models::open(path), &[name, "merge"]);
         }
     }
 }
@@ -63,7 +63,7 @@ fn a_draft_head_may_lie_beside_a_trunk_but_holds_nothing_unknown() {
         let folder = Folder::new(&[counting("norm.weight", &[1])]);
         let tensors = [counting("mtp.layers.0.x", &[1]), counting(extra, &[1])];
         let path = folder.write("head.safetensors", safetensors(&tensors));
-        let head = Checkpoint::open(folder.path())?.open_draft_head(&path, true)?.unwrap();
+        let head = spillway_models::open(folder.path())?.open_draft_head(&path, true)?.unwrap();
         head.vector("layers.0.x", &[1])?;
         head.expect_all_used()
     };

@@ -1,5 +1,4 @@
 use serde_json::json;
-use spillway_checkpoint::Checkpoint;
 use spillway_ir::Matrix;
 
 use crate::folder::{Folder, Tensor, counting, safetensors};
@@ -20,7 +19,7 @@ fn every_published_prefix_gives_the_same_name() {
     for prefix in ["", "model.", "model.language_model.", "language_model.", "language_model.model."] {
         let strays = ["model.visual.norm.weight", "mtp.norm.weight", "model.mtp.layers.0.x"].map(|n| counting(n, &[5]));
         let folder = Folder::new(&[&strays[..], &[counting(&format!("{prefix}norm.weight"), &[3])]].concat());
-        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let checkpoint = spillway_models::open(folder.path()).unwrap();
         assert_eq!(*checkpoint.vector("norm.weight", &[3]).unwrap(), [0.0, 1.0, 2.0]);
         assert!(!checkpoint.contains("layers.0.x"));
     }
@@ -32,7 +31,8 @@ fn fused_experts_are_slices_of_the_file() {
         counting("model.layers.0.block_sparse_moe.input_linear.weight", &[2, 6, 2]),
         counting("model.layers.0.block_sparse_moe.output_linear.weight", &[2, 2, 3]),
     ]);
-    let experts = Checkpoint::open(folder.path()).unwrap().experts("layers.0.mlp.experts", 2, 2, 3).unwrap();
+    folder.write("config.json", r#"{"model_type": "granitemoe"}"#);
+    let experts = spillway_models::open(folder.path()).unwrap().experts("layers.0.mlp.experts", 2, 2, 3).unwrap();
     assert_eq!(row(&experts[1].gate, 0), [12.0, 13.0]);
     assert_eq!(row(&experts[1].up, 2), [22.0, 23.0]);
     assert_eq!(row(&experts[1].down, 1), [9.0, 10.0, 11.0]);
@@ -47,7 +47,7 @@ fn fused_fp8_experts_get_their_own_scales() {
         fp8_ones("layers.0.e.down_proj", &[2, 130, 128]),
         counting("layers.0.e.down_proj_scale_inv", &[2, 2, 1]),
     ]);
-    let experts = Checkpoint::open(folder.path()).unwrap().experts("layers.0.e", 2, 130, 128).unwrap();
+    let experts = spillway_models::open(folder.path()).unwrap().experts("layers.0.e", 2, 130, 128).unwrap();
     assert_eq!(experts[1].matrices().map(|matrix| &*matrix.scales), [[4.0, 5.0], [6.0, 7.0], [2.0, 3.0]]);
 }
 
@@ -55,7 +55,7 @@ fn fused_fp8_experts_get_their_own_scales() {
 fn e8m0_scales_reach_below_the_normal_floats() {
     let scales = ("lm_head.scale".into(), "F8_E8M0", vec![2, 2], vec![0, 126, 130, 254]);
     let folder = Folder::new(&[fp8_ones("lm_head.weight", &[129, 129]), scales]);
-    let matrix = Checkpoint::open(folder.path()).unwrap().matrix("lm_head.weight", 129, 129).unwrap();
+    let matrix = spillway_models::open(folder.path()).unwrap().matrix("lm_head.weight", 129, 129).unwrap();
     assert_eq!(*matrix.scales, [-127, -1, 3, 127].map(|power| 2f64.powi(power) as f32));
 }
 
@@ -68,7 +68,7 @@ fn the_index_decides_which_shards_and_copies_count() {
     let weight_map = json!({"norm.a": "a.safetensors", "norm.b": "b.safetensors", "mtp.fc": "absent.safetensors"});
     folder.write("model.safetensors.index.json", json!({"weight_map": weight_map}).to_string());
     for path in [folder.path(), &first] {
-        let checkpoint = Checkpoint::open(path).unwrap();
+        let checkpoint = spillway_models::open(path).unwrap();
         assert!(checkpoint.contains("norm.a"));
         assert_eq!(*checkpoint.vector("norm.b", &[2]).unwrap(), [0.0, 1.0]);
     }
@@ -77,7 +77,8 @@ fn the_index_decides_which_shards_and_copies_count() {
 #[test]
 fn a_named_file_wins_over_its_neighbours() {
     let folder = Folder::new(&[counting("norm.old", &[1])]);
-    let checkpoint = Checkpoint::open(&folder.write("新 v2.safetensors", safetensors(&[counting("norm.new", &[1])])));
+    let checkpoint =
+        spillway_models::open(&folder.write("新 v2.safetensors", safetensors(&[counting("norm.new", &[1])])));
     assert_eq!(["norm.old", "norm.new"].map(|name| checkpoint.as_ref().unwrap().contains(name)), [false, true]);
 }
 
@@ -87,7 +88,7 @@ fn shards_without_an_index_are_all_read() {
     folder.write("a.safetensors", safetensors(&[counting("norm.a", &[1])]));
     folder.write("b.safetensors", safetensors(&[counting("norm.b", &[1])]));
     folder.write("._a.safetensors", "what macOS leaves on other file systems");
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let checkpoint = spillway_models::open(folder.path()).unwrap();
     assert!(checkpoint.contains("norm.a") && checkpoint.contains("norm.b"));
 }
 
@@ -99,7 +100,7 @@ fn a_nested_config_loads_as_windows_saves_it() {
         "text_config": {"model_type": "inner", "hidden_size": 64.0, "tie_word_embeddings": false},
     });
     folder.write("config.json", format!("\u{feff}{config:#}\n").replace('\n', "\r\n"));
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let checkpoint = spillway_models::open(folder.path()).unwrap();
     let config = checkpoint.config();
     assert_eq!(config.get::<String>("model_type").unwrap().unwrap(), "outer");
     assert_eq!(config.size("hidden_size", None).unwrap(), 64);

@@ -1,11 +1,11 @@
-//! The Qwen families as FTW, with the buffers that FreeToken 0.2 builds from the folder's `config.json`.
+//! An FTW folder, with the buffers that FreeToken 0.2 builds from the folder's `config.json`.
 
 mod shards;
 mod table;
 
 use serde_json::{Value, json};
-use spillway_checkpoint::Weight;
-use spillway_checkpoint::ftw::{FAMILIES, FUSIONS, INDEX, LAYER_FORMATS, PADDED};
+use spillway_checkpoint::ftw::{FUSIONS, INDEX, LAYER_FORMATS, PADDED};
+use spillway_checkpoint::{FtwSchema, Weight};
 use spillway_ir::{FP8_BLOCK, Format, Matrix};
 
 use self::shards::{Kind, ShardWriter};
@@ -23,11 +23,12 @@ const UNQUANTIZED: &str = "FreeToken holds it unquantized";
 const PARTIAL_BLOCKS: &str = "FreeToken takes FP8 only in whole blocks of 128 × 128";
 
 pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
-    if !FAMILIES.contains(&source.architecture.as_str()) {
-        let (known, found) = (FAMILIES.join(", "), &source.architecture);
+    let Some(schema) = &source.schema().ftw else {
+        let (known, found) = (spillway_models::REGISTRY.ftw_model_types(), source.schema().model_type);
         return Err(Error::new(format_args!("FTW is written for {known}, and this is {found}")));
-    }
-    let mut writer = Writer { source, planner, out_shards: ShardWriter::new(SHARD_BYTES), unquantized: Vec::new() };
+    };
+    let mut writer =
+        Writer { source, schema, planner, out_shards: ShardWriter::new(SHARD_BYTES), unquantized: Vec::new() };
     let mut config = folder::config(source)?;
     let mut tables = Vec::new();
     for weight in &source.weights {
@@ -45,8 +46,8 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     let Writer { out_shards, unquantized, planner, .. } = writer;
     planner.note("the result is for FreeToken 0.2, and has no vision tower; 0.1 would misread it");
 
-    if source.architecture == "qwen4_exp" {
-        config["architectures"] = json!(["Qwen4ExpForConditionalGeneration"]);
+    if let Some(class) = schema.class {
+        config["architectures"] = json!([class]);
     }
     config["dtype"] = "bfloat16".into();
     if let Some(settings) = quantization(planner.format, unquantized) {
@@ -58,7 +59,7 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     let names = |files: &[File]| Value::from_iter(files.iter().map(|file| file.name.clone()));
     (index["copied_metadata"], index["side_files"]) = (names(&files), names(&tables));
     (index["quant_format"], index[LAYER_FORMATS]) = (layout.into(), Value::Null);
-    index["expert_bank_num_layers"] = layout.map(|_| source.layers).into();
+    index["expert_bank_num_layers"] = layout.map(|_| source.model.layers()).into();
     files.extend(tables.into_iter().chain(shards).chain([File::of_bytes(INDEX, index.to_string())]));
     Ok(files)
 }
@@ -79,6 +80,7 @@ fn quantization(format: Format, unquantized: Vec<String>) -> Option<Value> {
 
 struct Writer<'a, 'b> {
     source: &'a CanonicalModel,
+    schema: &'static FtwSchema,
     planner: &'a mut Planner<'b>,
     out_shards: ShardWriter,
     /// Patterns of module names, which hold whatever FreeToken puts before `layers`.
@@ -125,7 +127,7 @@ impl<'a> Writer<'a, '_> {
 
     fn choose(&mut self, name: &str, members: &[&Weight]) -> Result<Format> {
         let (first, target) = (members[0], self.planner.format);
-        if name.ends_with(".bias") && !(self.source.architecture == "qwen2" && name.contains(".qkv_proj.")) {
+        if name.ends_with(".bias") && !(self.schema.qkv_bias && name.contains(".qkv_proj.")) {
             return Err(Error::new(format_args!("FreeToken has no place for the bias {}", first.name)));
         }
         let is_projection = name.ends_with("_proj.weight") || name.contains(LARGE);
@@ -186,7 +188,7 @@ impl<'a> Writer<'a, '_> {
             |group: &&Vec<&Weight>| expert_parts(&group[0].name).is_some() && !group[0].name.starts_with(MTP_PREFIX);
         let groups: Vec<_> = groups.iter().filter(routed).collect();
         let Some(first) = groups.first() else { return Ok(None) };
-        if groups.len() != 3 * self.source.layers {
+        if groups.len() != 3 * self.source.model.layers() {
             return Err(Error::new("FreeToken needs experts in every layer, and some of this model's are dense"));
         }
         let fits = first[0].shape.iter().all(|size| size.is_multiple_of(self.planner.format.block_cols()));

@@ -1,17 +1,16 @@
 //! One GGUF file, as llama.cpp's converter and quantizer would make it.
 
-mod header;
-mod settings;
 mod tokenizer;
 
-use spillway_checkpoint::{GgufModel, MinPrecision, ROPE_FREQS, Weight, gguf_name};
+use spillway_checkpoint::gguf::writer::{self, ALIGNMENT, Entry, Metadata};
+use spillway_checkpoint::{Fusion, GgufModel, MinPrecision, ROPE_FREQS, Weight};
 use spillway_ir::{Format, Matrix};
+use spillway_models::gguf::Writer;
 
-use self::header::{ALIGNMENT, Entry, Metadata};
 use crate::canonical::{EMBEDDING, LM_HEAD, MTP_PREFIX, expert_parts, with_value_heads};
 use crate::part::{File, Part};
 use crate::plan::TypeRequest;
-use crate::{CanonicalModel, Planner, Result, encode, views};
+use crate::{CanonicalModel, Error, Planner, Result, encode, views};
 
 /// `general.file_type`, by the type of most matrices.
 const FILE_TYPES: [(Format, u32); 11] = [
@@ -29,24 +28,29 @@ const FILE_TYPES: [(Format, u32); 11] = [
 ];
 
 pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
-    let architecture = settings::architecture(source)?;
+    let schema = source.schema();
     let stem = stem(&source.name);
     let mut metadata = Metadata::default();
-    metadata.set("general.architecture", architecture);
+    metadata.set("general.architecture", schema.gguf.name);
     metadata.set("general.type", "model");
     metadata.set("general.name", stem.as_str());
     metadata.set("general.quantization_version", 2_u32);
     metadata.set_any("general.file_type", FILE_TYPES.iter().find(|it| it.0 == planner.format).map(|it| it.1));
-    let divisors = settings::describe(source, architecture, &mut metadata, planner)?;
+    let (CanonicalModel { model, checkpoint, weights, .. }, mut notes) = (source, Vec::new());
+    let keys = Writer { model, checkpoint, weights, keys: &mut metadata, notes: &mut notes };
+    let divisors = keys.write().map_err(Error::new)?;
+    notes.into_iter().for_each(|note| planner.note(note));
     tokenizer::describe(source, &mut metadata, planner)?;
 
-    let mut tensors = Tensors { source, architecture, entries: Vec::new(), parts: Vec::new() };
+    let mut fusions = (schema.fusions)(&source.config)?;
+    fusions.retain(|fusion| schema.gguf.fused.contains(&fusion.name));
+    let mut tensors = Tensors { source, fusions, entries: Vec::new(), parts: Vec::new() };
     if let Some(divisors) = divisors {
         let (name, bytes) = (tensors.name(ROPE_FREQS), divisors.iter().flat_map(|it| it.to_le_bytes()).collect());
         tensors.push(Entry { name, shape: vec![divisors.len()], format: Format::F32 }, vec![Part::bytes(bytes)]);
     }
     source.groups().into_iter().try_for_each(|group| tensors.add(group, planner))?;
-    let header = Part::bytes(header::encode(&metadata, &tensors.entries)?);
+    let header = Part::bytes(writer::encode(&metadata, &tensors.entries).map_err(Error::new)?);
     let name = format!("{stem}-{}.gguf", planner.format.name().to_uppercase());
     Ok(vec![File { name, parts: [header].into_iter().chain(tensors.parts).collect() }])
 }
@@ -69,7 +73,7 @@ fn stem(name: &str) -> String {
 
 struct Tensors<'a> {
     source: &'a CanonicalModel,
-    architecture: &'a str,
+    fusions: Vec<Fusion>,
     entries: Vec<Entry>,
     parts: Vec<Part>,
 }
@@ -79,7 +83,7 @@ impl<'a> Tensors<'a> {
         if canonical.ends_with(".ngram_embedding.weight") {
             return "per_layer_token_embd.weight".into();
         }
-        gguf_name(canonical, self.architecture, self.source.layers)
+        self.source.schema().gguf.tensor_name(canonical, self.source.model.layers())
     }
 
     fn push(&mut self, entry: Entry, parts: Vec<Part>) {
@@ -95,6 +99,13 @@ impl<'a> Tensors<'a> {
             Some("fc_embedding.weight") => {
                 group.push(self.source.weight("mtp.fc_hidden.weight")?);
                 (self.name("mtp.fc.weight"), vec![views::beside(&first.matrix, &group[1].matrix)])
+            }
+            _ if let Some(fused) = self.source.fused(first, &self.fusions)? => {
+                if fused.members[0].name != first.name {
+                    return Ok(());
+                }
+                group = fused.members;
+                (self.name(&fused.name), vec![fused.matrix])
             }
             _ => {
                 let name = self.name(&first.name);
@@ -136,15 +147,19 @@ impl<'a> Tensors<'a> {
 
     /// What llama.cpp's kernels want of a weight in place of transformers' form.
     fn as_stored(&self, weight: &Weight, name: &str) -> Matrix {
-        let matrix = match self.source.delta().filter(|delta| delta.value_heads > delta.key_heads) {
+        let schema = self.source.schema();
+        let matrix = match self
+            .source
+            .delta()
+            .filter(|delta| schema.gguf.interleaved_value_heads && delta.value_heads > delta.key_heads)
+        {
             Some(delta) => {
                 let groups = delta.value_heads / delta.key_heads;
                 with_value_heads(weight, delta, |head| head % delta.key_heads * groups + head / delta.key_heads)
             }
             None => weight.matrix.clone(),
         };
-        let pairs = matches!(self.architecture, "llama" | "granitemoe")
-            && (name.contains(".attn_q.") || name.contains(".attn_k."));
+        let pairs = schema.gguf.permuted_qk && (name.contains(".attn_q.") || name.contains(".attn_k."));
         if let Some(head) = self.source.attentions().next().filter(|_| pairs).map(|attention| attention.head_dim) {
             // Dimensions that rotate together become neighbours.
             let order = (0..weight.shape[0]).map(|row| row / head * head + row % head / 2 + row % 2 * head / 2);
@@ -152,7 +167,7 @@ impl<'a> Tensors<'a> {
         }
         if name.ends_with(".ssm_a") {
             views::mapped(&matrix, |log| -log.exp())
-        } else if self.source.is_hybrid() && name.contains("norm") && !name.contains(".ssm_norm.") {
+        } else if schema.is_zero_centered(&weight.name) {
             views::mapped(&matrix, |weight| weight + 1.0)
         } else {
             matrix

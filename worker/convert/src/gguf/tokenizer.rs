@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
-use spillway_checkpoint::{EXTRA_GENERATION_CONFIG, ModelMetadata, WHOLE_TOKENIZER, gguf_pre_tokenizer};
+use spillway_checkpoint::ModelMetadata;
+use spillway_checkpoint::gguf::writer::Metadata;
+use spillway_checkpoint::gguf::{EXTRA_GENERATION_CONFIG, WHOLE_TOKENIZER, gguf_pre_tokenizer};
 
-use super::header::Metadata;
 use crate::canonical::EMBEDDING;
 use crate::{CanonicalModel, Error, Planner, Result};
 

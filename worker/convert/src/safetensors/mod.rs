@@ -8,7 +8,7 @@ mod quantization;
 use std::collections::BTreeSet;
 
 use serde_json::Value;
-use spillway_checkpoint::{VisionTensor, Weight};
+use spillway_checkpoint::{ExpertStorage, VisionTensor, Weight};
 use spillway_ir::Format;
 
 use self::container::Stored;
@@ -31,14 +31,16 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     let asks_for_blocks = planner.options.rules.iter().any(|rule| !rule.format.is_float());
     let is_quantized = asks_for_blocks || !planner.format.is_float();
     let is_mixed = planner.options.rules.iter().any(|rule| !rule.format.is_float() && rule.format != planner.format);
-    let fuses = match source.architecture.as_str() {
-        "granitemoe" => true,
-        "gpt_oss" => !is_quantized || planner.format == Format::Mxfp4 && !is_mixed,
-        _ => source.is_hybrid() && !is_quantized,
+    let experts = source.schema().experts;
+    let fuses = match experts {
+        ExpertStorage::OneByOne => false,
+        ExpertStorage::Fused => true,
+        ExpertStorage::FusedUnlessQuantized => !is_quantized,
+        ExpertStorage::Interleaved => !is_quantized || planner.format == Format::Mxfp4 && !is_mixed,
     };
     let tensors = names::tensors(source, trunk, fuses)?;
     let has_whole_blocks = tensors.iter().any(|tensor| tensor.is_projection() && !tensor.has_partial_blocks());
-    let defaults = Defaults { float, only_experts: source.architecture == "gpt_oss" && fuses, has_whole_blocks };
+    let defaults = Defaults { float, only_experts: experts == ExpertStorage::Interleaved && fuses, has_whole_blocks };
     let chosen = tensors.into_iter().map(|tensor| defaults.choose(&tensor, planner).map(|format| (tensor, format)));
     let tensors = chosen.collect::<Result<Vec<_>>>()?;
     let method = QuantMethod::of(&tensors);
@@ -108,15 +110,16 @@ fn note_incompatibilities(
     method: Option<QuantMethod>,
     planner: &mut Planner<'_>,
 ) {
+    let (title, interleaves) = (source.schema().title, source.schema().experts == ExpertStorage::Interleaved);
     let obstacle = |(tensor, format): &(Tensor<'_>, Format)| match (tensor.kind, *format) {
-        (_, Format::Fp8Block) if tensor.has_partial_blocks() => Some("partial FP8 blocks"),
+        (_, Format::Fp8Block) if tensor.has_partial_blocks() => Some("partial FP8 blocks".into()),
         (Kind::Table, _) if method == Some(QuantMethod::CompressedTensors) => {
-            Some("an n-gram table beside 4-bit tensors")
+            Some("an n-gram table beside 4-bit tensors".into())
         }
         (_, format) if format.is_float() => None,
-        (Kind::Fused, _) => Some("Granite's quantized experts"),
-        (Kind::Experts, _) if source.architecture == "gpt_oss" => Some("gpt-oss's experts in this type"),
-        (Kind::Experts, Format::Nvfp4) => Some("NVFP4 experts"),
+        (Kind::Fused, _) => Some(format!("{title}'s quantized experts")),
+        (Kind::Experts, _) if interleaves => Some(format!("{title}'s experts in this type")),
+        (Kind::Experts, Format::Nvfp4) => Some("NVFP4 experts".into()),
         _ => None,
     };
     for what in BTreeSet::from_iter(tensors.iter().filter_map(obstacle)) {
@@ -128,7 +131,7 @@ fn note_incompatibilities(
 fn vision(source: &CanonicalModel, planner: &mut Planner<'_>) -> Option<(Value, Vec<VisionTensor>)> {
     let outer = folder::published_config(source).filter(|config| config["vision_config"].is_object())?;
     match source.checkpoint.vision_tower() {
-        Ok(tower) if !tower.is_empty() && source.is_hybrid() && outer["text_config"].is_object() => {
+        Ok(tower) if !tower.is_empty() && source.model.architecture.multimodal && outer["text_config"].is_object() => {
             return Some((outer, tower));
         }
         Ok(_) => planner.note("the result is the language model alone"),

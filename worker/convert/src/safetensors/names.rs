@@ -1,6 +1,6 @@
 //! Canonical weights as the tensors that each architecture is published with.
 
-use spillway_checkpoint::Weight;
+use spillway_checkpoint::{ExpertStorage, Weight};
 use spillway_ir::{FP8_BLOCK, Matrix};
 
 use crate::canonical::{LM_HEAD, MTP_PREFIX, expert_parts};
@@ -18,15 +18,15 @@ pub enum Kind {
     Experts,
     /// A layer's experts in one tensor.
     Fused,
-    /// The same, as gpt-oss has them: floats are transposed, and MXFP4 has its own names.
-    GptOss,
+    /// The same, as [`ExpertStorage::Interleaved`].
+    Interleaved,
     /// An n-gram table, in a tensor for each shard.
     Table,
 }
 
 impl Kind {
     pub fn is_experts(self) -> bool {
-        matches!(self, Self::Experts | Self::Fused | Self::GptOss)
+        matches!(self, Self::Experts | Self::Fused | Self::Interleaved)
     }
 }
 
@@ -69,7 +69,8 @@ impl Tensor<'_> {
 
 /// `trunk` leads the names of the layers. With `fuses`, a layer's experts share their tensors.
 pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Result<Vec<Tensor<'a>>> {
-    let mut tensors = Vec::new();
+    let (schema, mut tensors) = (source.schema(), Vec::new());
+    let fusions = (schema.fusions)(&source.config)?;
     for mut weights in source.groups() {
         let first = weights[0];
         let (mut name, mut matrices) = (first.name.clone(), Vec::from_iter(weights.iter().map(|it| it.matrix.clone())));
@@ -87,12 +88,18 @@ pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Resu
             }
             Some((_, leaf)) if leaf.starts_with("up_proj") => continue,
             Some((layer, leaf)) => {
-                kind = if source.architecture == "gpt_oss" { Kind::GptOss } else { Kind::Fused };
+                kind = if schema.experts == ExpertStorage::Interleaved { Kind::Interleaved } else { Kind::Fused };
                 if leaf.starts_with("gate_proj") {
-                    join(".gate_proj.", ".up_proj.", kind == Kind::GptOss)?;
+                    join(".gate_proj.", ".up_proj.", kind == Kind::Interleaved)?;
                 }
                 let leaf = leaf.replace("gate_", "gate_up_").replace(".weight", "").replace('.', "_");
                 name = format!("{layer}.mlp.experts.{leaf}");
+            }
+            None if let Some(fused) = source.fused(first, &fusions)? => {
+                if fused.members[0].name != first.name {
+                    continue;
+                }
+                (name, weights, matrices) = (fused.name, fused.members, vec![fused.matrix]);
             }
             None if name.contains(".indexer.k_proj.") => continue,
             None if name.contains(".indexer.q_proj.") => {
@@ -106,7 +113,7 @@ pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Resu
             None => {}
         }
         let lead = if name.starts_with(MTP_PREFIX) || name == LM_HEAD { "" } else { trunk };
-        tensors.push(Tensor { name: [lead, &respelled(&source.architecture, name)].concat(), kind, weights, matrices });
+        tensors.push(Tensor { name: [lead, &schema.published_name(&name)].concat(), kind, weights, matrices });
     }
     Ok(tensors)
 }
@@ -127,18 +134,4 @@ fn joined(first: &Weight, second: &Weight, alternate: bool) -> Matrix {
 fn shards(table: &Matrix, count: usize) -> Vec<Matrix> {
     let height = table.rows.div_ceil(count);
     (0..table.rows).step_by(height).map(|first| views::span(table, first..table.rows.min(first + height))).collect()
-}
-
-fn respelled(architecture: &str, name: String) -> String {
-    let changes: &[(&str, &str)] = match architecture {
-        "granitemoe" => &[
-            (".mlp.experts.gate_up_proj", ".block_sparse_moe.input_linear.weight"),
-            (".mlp.experts.down_proj", ".block_sparse_moe.output_linear.weight"),
-            (".mlp.gate.", ".block_sparse_moe.router.layer."),
-        ],
-        "mixtral" => &[(".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")],
-        "gpt_oss" => &[(".mlp.gate.", ".mlp.router.")],
-        _ => &[],
-    };
-    changes.iter().fold(name, |name, (from, to)| name.replace(from, to))
 }

@@ -66,7 +66,7 @@ pub fn stored(source: &CanonicalModel, tensors: &[(Tensor<'_>, Format)], method:
             Some(method) => quantized(&name, leading, members, format, method),
             None => floats(name, leading, tensor, members, format),
         };
-        if matches!(tensor.kind, Kind::Fused | Kind::GptOss) {
+        if matches!(tensor.kind, Kind::Fused | Kind::Interleaved) {
             stored.push(pack(tensor.name.clone(), &[tensor.matrices.len()], members.collect()));
         } else {
             let name = |index: usize| tensor.name.replace(EACH, &index.to_string());
@@ -97,7 +97,7 @@ impl Member {
 
 fn floats(name: String, leading: &[usize], tensor: &Tensor<'_>, members: Vec<Member>, format: Format) -> Stored {
     let mut shape = tensor.shape_of(&members[0].matrix);
-    let transposes = tensor.kind == Kind::GptOss && shape.len() == 2;
+    let transposes = tensor.kind == Kind::Interleaved && shape.len() == 2;
     let part = |Member { matrix, .. }| (if transposes { Part::transposed } else { Part::encoded })(&matrix, format);
     if transposes {
         shape.reverse();
@@ -123,7 +123,7 @@ fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Fo
             let grid = [rows, cols].map(|size| size.div_ceil(FP8_BLOCK));
             (entry(suffix, Dtype::F32, &grid), entry("", Dtype::F8_E4M3, &[rows, cols]))
         }
-        (_, QuantMethod::GptOss) => {
+        (_, QuantMethod::Mxfp4) => {
             (entry("_scales", Dtype::U8, &[rows, cols / 32]), entry("_blocks", Dtype::U8, &[rows, cols / 32, 16]))
         }
         _ => {

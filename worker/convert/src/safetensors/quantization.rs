@@ -13,7 +13,7 @@ pub enum QuantMethod {
     /// DeepSeek's and Qwen's.
     Fp8,
     /// OpenAI's, for MXFP4 experts.
-    GptOss,
+    Mxfp4,
     CompressedTensors,
 }
 
@@ -22,7 +22,7 @@ impl QuantMethod {
     pub fn of(tensors: &[(Tensor<'_>, Format)]) -> Option<Self> {
         let quantized = || tensors.iter().filter(|(_, format)| !format.is_float());
         Some(match quantized().next()? {
-            (tensor, _) if tensor.kind == Kind::GptOss => Self::GptOss,
+            (tensor, _) if tensor.kind == Kind::Interleaved => Self::Mxfp4,
             _ if quantized().all(|(_, format)| *format == Format::Fp8Block) => Self::Fp8,
             _ => Self::CompressedTensors,
         })
@@ -44,7 +44,7 @@ impl QuantMethod {
                 "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
                 "weight_block_size": [FP8_BLOCK, FP8_BLOCK], "modules_to_not_convert": plain,
             }),
-            Self::GptOss => json!({"quant_method": "mxfp4", "modules_to_not_convert": plain}),
+            Self::Mxfp4 => json!({"quant_method": "mxfp4", "modules_to_not_convert": plain}),
             Self::CompressedTensors => {
                 let formats = BTreeSet::from_iter(matrices().map(|(_, format)| *format).filter(|it| !it.is_float()));
                 let groups = formats.iter().enumerate().map(|(index, &format)| {
@@ -74,7 +74,9 @@ impl QuantMethod {
                 format!("re:{any_start}{}$", pattern.replace('.', r"\.").replace(EACH, r"\d+"))
             }
             (_, Some((start, _))) => start.rsplit_once('.').map_or(start, |(module, _)| module).into(),
-            (Self::GptOss, None) if tensor.kind == Kind::GptOss => module.rsplit_once('.').unwrap_or_default().0.into(),
+            (Self::Mxfp4, None) if tensor.kind == Kind::Interleaved => {
+                module.rsplit_once('.').unwrap_or_default().0.into()
+            }
             (_, None) => module.into(),
         }
     }

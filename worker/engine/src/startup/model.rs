@@ -51,7 +51,7 @@ impl ModelSource {
     /// Reads the configuration's model.
     pub fn read(config: &Config) -> Result<(Self, ModelMetadata)> {
         let refused = |error: spillway_checkpoint::Error| Error::Invalid(error.to_string());
-        let (checkpoint, model_files) = Blob::record(|| Checkpoint::open(&config.model));
+        let (checkpoint, model_files) = Blob::record(|| spillway_models::open(&config.model));
         let checkpoint = checkpoint.map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
         let metadata = checkpoint.model_metadata().map_err(refused)?;
@@ -199,7 +199,7 @@ impl ModelSource {
 
 /// The same text however the settings' file orders and spaces them.
 fn canonical_settings(checkpoint: &Checkpoint) -> String {
-    let entries = checkpoint.config().entries().filter(|(key, _)| !PROVENANCE.contains(&key.as_str()));
+    let entries = checkpoint.stored_config().entries().filter(|(key, _)| !PROVENANCE.contains(&key.as_str()));
     let mut settings = Value::from_iter(entries.map(|(key, value)| (key.clone(), value.clone())));
     settings.sort_all_objects();
     settings.to_string()

@@ -1,12 +1,27 @@
 //! The architectures, one file each.
 
-pub mod gpt_oss;
-pub mod granite_moe;
-pub mod llama;
-pub mod mistral;
-pub mod mixtral;
-pub mod qwen2;
-pub mod qwen3;
-pub mod qwen3_5;
-pub mod qwen3_moe;
-pub mod qwen4_exp;
+use spillway_checkpoint::Schema;
+
+use crate::Architecture;
+
+/// Declares each module, and lists its descriptors. `cargo fmt` does not look inside: run `rustfmt` on this folder.
+macro_rules! register {
+    ($($module:ident: $($name:ident),+;)+) => {
+        $(mod $module;)+
+        pub static ALL: &[Architecture] = &[$($($module::$name),+),+];
+        pub static SCHEMAS: &[&Schema] = &[$($(&$module::$name.schema),+),+];
+    };
+}
+
+register! {
+    llama: LLAMA;
+    granite_moe: GRANITE_MOE;
+    gpt_oss: GPT_OSS;
+    mistral: MISTRAL, MINISTRAL;
+    mixtral: MIXTRAL;
+    qwen2: QWEN2;
+    qwen3: QWEN3;
+    qwen3_moe: QWEN3_MOE;
+    qwen3_5: QWEN3_5, QWEN3_5_MOE;
+    qwen4_exp: QWEN4_EXP;
+}

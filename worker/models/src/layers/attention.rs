@@ -27,31 +27,19 @@ pub struct AttentionBlock {
 }
 
 impl AttentionBlock {
-    /// Llama's attention, for a model that has it in every layer and rotates whole heads. `head_dim` is the default
-    /// for a config without one; `None` divides the hidden size among the heads.
-    pub fn in_every_layer(config: &Settings, head_dim: Option<usize>) -> Result<Self> {
+    /// Plain attention, for a model that has it in every layer.
+    pub fn in_every_layer(config: &Settings) -> Result<Self> {
         layer_types(config, &[FULL_ATTENTION])?;
-        Self::read(config, head_dim, None)
+        Self::read(config)
     }
 
-    /// The same, for an architecture that has sliding windows.
-    pub fn windowed(config: &Settings, head_dim: Option<usize>, windows: SlidingWindows) -> Result<Self> {
-        Self::new(config, head_dim, None, windows)
-    }
-
-    /// `rotated` is the default share of a head that turns, for architectures that can turn less than all of it.
-    pub fn read(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>) -> Result<Self> {
-        let block = Self::new(config, head_dim, rotated, SlidingWindows::default())?;
-        SlidingWindows::refuse(config, block.rope.max_context)?;
-        Ok(block)
-    }
-
-    fn new(config: &Settings, head_dim: Option<usize>, rotated: Option<f64>, windows: SlidingWindows) -> Result<Self> {
+    /// For an architecture that has sliding windows.
+    pub fn windowed(config: &Settings, windows: SlidingWindows) -> Result<Self> {
         let heads = config.size("num_attention_heads", None)?;
         let kv_heads = config.size("num_key_value_heads", Some(heads))?;
         expect_multiple(config, ("num_attention_heads", heads), ("num_key_value_heads", kv_heads))?;
-        let head_dim = config.size("head_dim", head_dim.or(Some(config.size("hidden_size", None)? / heads)))?;
-        let rope = Rope::read(config, head_dim, rotated)?;
+        let head_dim = config.size("head_dim", Some(config.size("hidden_size", None)? / heads))?;
+        let rope = Rope::read(config, head_dim)?;
         let (biased, scale) = (config.flag("attention_bias")?, (head_dim as f64).powf(-0.5) as f32);
         Ok(Self {
             heads,
@@ -67,6 +55,13 @@ impl AttentionBlock {
             windows,
             indexer: None,
         })
+    }
+
+    /// For an architecture without sliding windows.
+    pub fn read(config: &Settings) -> Result<Self> {
+        let block = Self::windowed(config, SlidingWindows::default())?;
+        SlidingWindows::refuse(config, block.rope.max_context)?;
+        Ok(block)
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Gated DeltaNet, a linear attention.
 
-use spillway_checkpoint::{INTERLEAVED_HEADS, Result, Settings};
+use spillway_checkpoint::{Result, Settings};
 use spillway_ir::{GatedDelta, Op};
 
 use crate::builder::{Layer, expect_multiple};
+
+/// The setting that says that the value heads take the key heads in turn. Only a GGUF file has it.
+pub const INTERLEAVED_HEADS: &str = "linear_interleaved_value_heads";
 
 pub struct GatedDeltaBlock {
     key_heads: usize,
@@ -19,17 +22,17 @@ impl GatedDeltaBlock {
     /// `gates` are the values of `output_gate_type` that the architecture has.
     pub fn read(config: &Settings, gates: &[&str]) -> Result<Self> {
         config.only("output_gate_type", gates)?;
-        let key_heads = config.size("linear_num_key_heads", Some(16))?;
-        let value_heads = config.size("linear_num_value_heads", Some(32))?;
+        let key_heads = config.size("linear_num_key_heads", None)?;
+        let value_heads = config.size("linear_num_value_heads", None)?;
         expect_multiple(config, ("linear_num_value_heads", value_heads), ("linear_num_key_heads", key_heads))?;
         Ok(Self {
             key_heads,
             value_heads,
-            key_dim: config.size("linear_key_head_dim", Some(128))?,
-            value_dim: config.size("linear_value_head_dim", Some(128))?,
+            key_dim: config.size("linear_key_head_dim", None)?,
+            value_dim: config.size("linear_value_head_dim", None)?,
             interleaved: config.flag(INTERLEAVED_HEADS)?,
             sigmoid_gate: config.get::<String>("output_gate_type")?.is_some_and(|gate| gate == "sigmoid"),
-            taps: config.size("linear_conv_kernel_dim", Some(4))?,
+            taps: config.size("linear_conv_kernel_dim", None)?,
         })
     }
 

@@ -20,11 +20,11 @@ impl HyperConnections {
     pub const FINAL_MODULE: &str = "hyper_connection_mixer";
 
     pub fn read(config: &Settings) -> Result<Self> {
-        let count = config.size("hc_count", Some(4))?;
+        let count = config.size("hc_count", None)?;
         if count == 1 {
             return Err(config.refuse("hc_count", "there must be at least 2 streams"));
         }
-        Ok(Self { count, rank: config.size("hc_lowrank", Some(320))? })
+        Ok(Self { count, rank: config.size("hc_lowrank", None)? })
     }
 
     /// Gives an empty program the streams, the result and the gates.

@@ -19,7 +19,7 @@ struct MtpHead<'a> {
     of_state: Matrix,
 }
 
-/// Appends Qwen3.5's head: one layer, built by `blocks`, over a projection of the next token's embedding and the
+/// Appends a head: one layer, built by `blocks`, over a projection of the next token's embedding and the
 /// normalized hidden state.
 pub fn append(
     model: &mut Model,
@@ -45,7 +45,7 @@ pub fn append(
     head.finish(model, shift)
 }
 
-/// Appends Flash-Next's head, which does the same for each stream as it is before the final hyper-connection.
+/// Appends a head that does the same for each residual stream as it is before the final hyper-connection.
 pub fn append_hyper_connected(
     model: &mut Model,
     head: &Checkpoint,

@@ -24,11 +24,11 @@ impl NgramBlock {
         if !layers.iter().all(|layer| (1..=count).contains(layer)) {
             return Err(config.refuse("ple_layer_ids", format_args!("layers count from 1 to {count}")));
         }
-        let tokens = config.size("ngram_size", Some(3))?;
+        let tokens = config.size("ngram_size", None)?;
         if tokens == 1 {
             return Err(config.refuse("ngram_size", "an n-gram has at least 2 tokens"));
         }
-        let heads = (tokens - 1) * config.size("heads_per_ngram", Some(8))?;
+        let heads = (tokens - 1) * config.size("heads_per_ngram", None)?;
         let width = config.size("ple_embed_dim", Some(config.size("hidden_size", None)?))?;
         expect_multiple(config, ("ple_embed_dim", width), ("the number of n-gram heads", heads))?;
         let ends = config.get::<Vec<u64>>(END).or_else(|_| config.get(END).map(|id| id.map(|id| vec![id])))?;
@@ -37,7 +37,7 @@ impl NgramBlock {
             return Err(config.refuse(END, "n-grams need a token of the vocabulary to start from"));
         };
         let (shape, taps) =
-            (NgramShape { tokens, heads, cols: width / heads }, config.size("ple_conv_kernel_size", Some(4))?);
+            (NgramShape { tokens, heads, cols: width / heads }, config.size("ple_conv_kernel_size", None)?);
         Ok(Some(Self { layers, shape, taps, boundary: boundary as u32 }))
     }
 

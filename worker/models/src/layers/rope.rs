@@ -6,12 +6,28 @@ use std::f64::consts::TAU;
 use spillway_checkpoint::{Result, Settings};
 use spillway_ir::Vector;
 
+use crate::Architecture;
+
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
+#[derive(Clone)]
 pub struct Rope {
     pub frequencies: Vector,
     pub scale: f32,
     pub max_context: usize,
+    pub theta: f64,
+    pub scaling: Scaling,
+    /// How many pairs follow each of M-RoPE's axes. For text these hold the same position, which makes it plain RoPE.
+    pub mrope_section: Option<Vec<usize>>,
+}
+
+/// The `rope_type`, with the settings that GGUF has keys for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scaling {
+    None,
+    Linear { factor: f64 },
+    Llama3,
+    Yarn { factor: f64, original_context: usize, beta_fast: Option<f64>, beta_slow: Option<f64>, truncate: bool },
 }
 
 /// What every kind of scaling starts from.
@@ -25,8 +41,7 @@ struct Unscaled<'a> {
 }
 
 impl Rope {
-    /// `rotated` is the default `partial_rotary_factor`, or `None` if the architecture always turns whole heads.
-    pub fn read(config: &Settings, head_dim: usize, rotated: Option<f64>) -> Result<Self> {
+    pub fn read(config: &Settings, head_dim: usize) -> Result<Self> {
         config.only("rope_interleaved", &[false])?;
         // Older configs have `rope_scaling` beside a top-level `rope_theta`; newer ones have `rope_parameters`.
         let section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
@@ -43,15 +58,15 @@ impl Rope {
         if theta <= 1.0 {
             return Err(holder("rope_theta")?.refuse("rope_theta", "it must be above 1"));
         }
-        let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, rotated)?;
-        let periods = (0..dims / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / dims as f32)).collect();
+        let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, Architecture::of(config)?.partial_rope)?;
+        let periods = periods(theta, dims / 2).collect();
         let max_context = config.size("max_position_embeddings", None)?;
         let base = Unscaled { config, scaling, theta, periods, max_context };
 
         let key = if scaling.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
         let kind: Option<String> = if section.is_some() { scaling.get(key)? } else { None };
         let mut rope = match kind.as_deref().unwrap_or("default") {
-            "default" => base.map(|frequency| frequency),
+            "default" => base.map(Scaling::None, |frequency| frequency),
             "linear" => base.linear()?,
             "llama3" => base.llama3()?,
             "yarn" => base.yarn()?,
@@ -63,12 +78,21 @@ impl Rope {
         }
         Ok(rope)
     }
+
+    /// The frequencies before any scaling.
+    pub fn unscaled(&self) -> impl Iterator<Item = f32> {
+        periods(self.theta, self.frequencies.len()).map(f32::recip)
+    }
 }
 
-fn rotated_dims(settings: &Settings, head_dim: usize, default: Option<f64>) -> Result<usize> {
+fn periods(theta: f64, pairs: usize) -> impl Iterator<Item = f32> {
+    (0..pairs).map(move |pair| (theta as f32).powf(pair as f32 / pairs as f32))
+}
+
+fn rotated_dims(settings: &Settings, head_dim: usize, partial: bool) -> Result<usize> {
     const KEY: &str = "partial_rotary_factor";
-    let share = settings.positive(KEY, default.or(Some(1.0)))?;
-    if default.is_none() && share != 1.0 {
+    let share = settings.positive(KEY, Some(1.0))?;
+    if !partial && share != 1.0 {
         return Err(settings.refuse(KEY, "this architecture rotates whole heads"));
     }
     let dims = (head_dim as f64 * share) as usize;
@@ -80,9 +104,10 @@ fn rotated_dims(settings: &Settings, head_dim: usize, default: Option<f64>) -> R
 }
 
 impl Unscaled<'_> {
-    fn map(&self, scaled: impl Fn(f32) -> f32) -> Rope {
+    fn map(&self, scaling: Scaling, scaled: impl Fn(f32) -> f32) -> Rope {
         let frequencies = self.periods.iter().map(|period| scaled(period.recip())).collect();
-        Rope { frequencies, scale: 1.0, max_context: self.max_context }
+        let mrope_section = self.scaling.get("mrope_section").unwrap_or_default();
+        Rope { frequencies, scale: 1.0, max_context: self.max_context, theta: self.theta, scaling, mrope_section }
     }
 
     fn original_context(&self) -> Result<f64> {
@@ -91,8 +116,8 @@ impl Unscaled<'_> {
     }
 
     fn linear(&self) -> Result<Rope> {
-        let factor = self.scaling.positive("factor", None)? as f32;
-        Ok(self.map(|frequency| frequency / factor))
+        let factor = self.scaling.positive("factor", None)?;
+        Ok(self.map(Scaling::Linear { factor }, |frequency| frequency / factor as f32))
     }
 
     /// Slows long waves by `factor`, keeps short ones, and blends those in between.
@@ -104,7 +129,7 @@ impl Unscaled<'_> {
             return Err(self.scaling.refuse("high_freq_factor", format_args!("it is below low_freq_factor, {low}")));
         }
         let context = self.original_context()?;
-        Ok(self.map(|frequency| {
+        Ok(self.map(Scaling::Llama3, |frequency| {
             let wavelength = frequency.recip() * TAU as f32;
             if wavelength >= (context / low) as f32 {
                 frequency / factor
@@ -135,9 +160,11 @@ impl Unscaled<'_> {
 
         let dims = 2.0 * self.periods.len() as f64;
         let pair_that_turns = |times: f64| dims * (context / (times * TAU)).ln() / (2.0 * self.theta.ln());
-        let mut first = pair_that_turns(nonzero("beta_fast")?.unwrap_or(32.0));
-        let mut last = pair_that_turns(nonzero("beta_slow")?.unwrap_or(1.0));
-        if scaling.get("truncate")?.unwrap_or(true) {
+        let (beta_fast, beta_slow) = (nonzero("beta_fast")?, nonzero("beta_slow")?);
+        let (mut first, mut last) =
+            (pair_that_turns(beta_fast.unwrap_or(32.0)), pair_that_turns(beta_slow.unwrap_or(1.0)));
+        let truncate = scaling.get("truncate")?.unwrap_or(true);
+        if truncate {
             (first, last) = (first.floor(), last.ceil());
         }
         let (first, last) = (first.max(0.0), last.min(dims - 1.0));
@@ -148,6 +175,8 @@ impl Unscaled<'_> {
         });
         // Qwen's instructions add YaRN to a config without raising `max_position_embeddings`.
         let stretched = (context * factor).min(f64::from(1 << f32::MANTISSA_DIGITS)) as usize;
-        Ok(Rope { frequencies: frequencies.collect(), scale, max_context: self.max_context.max(stretched) })
+        let yarn = Scaling::Yarn { factor, original_context: context as usize, beta_fast, beta_slow, truncate };
+        let max_context = self.max_context.max(stretched);
+        Ok(Rope { frequencies: frequencies.collect(), scale, max_context, ..self.map(yarn, |frequency| frequency) })
     }
 }

@@ -7,7 +7,7 @@ mod programs;
 mod settings;
 
 use serde_json::{Value, json};
-use spillway_checkpoint::{Checkpoint, Result};
+use spillway_checkpoint::Result;
 use spillway_models::Model;
 
 use crate::folder::{Folder, counting};
@@ -90,5 +90,5 @@ fn load((mut config, folder): (Value, Folder), changes: Value) -> Result<Model> 
         config.extend(changes);
     }
     folder.write("config.json", config.to_string());
-    Model::from_checkpoint(&Checkpoint::open(folder.path())?)
+    Model::from_checkpoint(&spillway_models::open(folder.path())?)
 }

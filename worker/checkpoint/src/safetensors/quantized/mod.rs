@@ -14,7 +14,7 @@ use crate::safetensors::names;
 use crate::safetensors::tensor::Tensor;
 use crate::{Checkpoint, Result};
 
-/// What the name of a matrix's values adds to its own: nothing, or compressed-tensors' or gpt-oss's mark of codes.
+/// What the name of a matrix's values adds to its own: nothing, or compressed-tensors' or OpenAI's mark of codes.
 const CODES: [&str; 3] = ["", "_packed", "_blocks"];
 
 /// Matrices of one size, under the leading dimensions of their tensor.
@@ -83,7 +83,9 @@ impl Checkpoint {
     pub(crate) fn transposed_stack(&self, name: &str, shape: Shape<'_>) -> Result<Stack<'_>> {
         let tensor = self.tensor(name)?;
         let Some(format) = tensor.format().ok().filter(|format| format.is_float()) else {
-            return Err(tensor.refuse("is quantized, but fused gpt-oss experts must be floats, or MXFP4 `_blocks`"));
+            let title = self.schema.title;
+            return Err(tensor
+                .refuse(format_args!("is quantized, but fused {title} experts must be floats, or MXFP4 `_blocks`")));
         };
         tensor.expect_shape(&shape.with(&[shape.cols, shape.rows]))?;
         Ok(Stack { tensor, height: shape.rows, cols: shape.cols, packing: Packing::Transposed(format) })

@@ -105,7 +105,7 @@ impl File {
 }
 
 pub fn open(bytes: &[u8]) -> Result<Checkpoint> {
-    Checkpoint::open(&Folder::new(&[]).write("模型 1.gguf", bytes))
+    spillway_models::open(&Folder::new(&[]).write("模型 1.gguf", bytes))
 }
 
 pub fn write_shards(folder: &Folder, shards: &[File]) -> Vec<PathBuf> {

@@ -3,7 +3,6 @@
 use std::fs;
 
 use serde_json::json;
-use spillway_checkpoint::Checkpoint;
 
 use super::file::{File, open, write_shards};
 use crate::folder::{Folder, assert_refused};
@@ -134,7 +133,7 @@ fn shards_that_do_not_belong_together() {
     let attempt = |spoil: &dyn Fn(&mut Vec<File>)| {
         let (folder, mut shards) = (Folder::new(&[]), File::new("llama").shards());
         spoil(&mut shards);
-        Checkpoint::open(&write_shards(&folder, &shards)[0])
+        spillway_models::open(&write_shards(&folder, &shards)[0])
     };
     assert_refused(attempt(&|shards| shards.swap(1, 2)), &["00002-of-00003.gguf", "split.no is 2", "must be 1"]);
     assert_refused(attempt(&|shards| shards[2].metadata["split.count"] = 4.into()), &["00003-of", "split.count is 4"]);
@@ -145,7 +144,10 @@ fn shards_that_do_not_belong_together() {
 
     let folder = Folder::new(&[]);
     fs::remove_file(&write_shards(&folder, &File::new("llama").shards())[1]).unwrap();
-    assert_refused(Checkpoint::open(folder.path()), &["模型 1-00002-of-00003.gguf", "shard 2 of 3 is missing"]);
+    assert_refused(spillway_models::open(folder.path()), &["模型 1-00002-of-00003.gguf", "shard 2 of 3 is missing"]);
     folder.write("other.gguf", "");
-    assert_refused(Checkpoint::open(folder.path()), &["2 GGUF models", "other.gguf", "模型 1-00001-of-00003.gguf"]);
+    assert_refused(
+        spillway_models::open(folder.path()),
+        &["2 GGUF models", "other.gguf", "模型 1-00001-of-00003.gguf"],
+    );
 }

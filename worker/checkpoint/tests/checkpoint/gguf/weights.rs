@@ -1,7 +1,7 @@
 //! Where the weights of a file are found, and what their bytes mean.
 
 use serde_json::json;
-use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
+use spillway_checkpoint::ROPE_FREQS;
 use spillway_ir::{Format, Matrix};
 
 use super::file::{File, write_shards};
@@ -23,7 +23,7 @@ fn any_shard_their_folder_or_a_nameless_file_opens_the_model() {
     folder.write("mmproj-F16.gguf", "");
     paths.extend([folder.path().into(), folder.write("sha256-0a1b", File::new("llama").bytes())]);
     for path in paths {
-        let checkpoint = Checkpoint::open(&path).unwrap();
+        let checkpoint = spillway_models::open(&path).unwrap();
         assert_eq!(first_column(&checkpoint.matrix("embed_tokens.weight", 3, 2).unwrap()), [0.0, 2.0, 4.0]);
         assert_eq!(*checkpoint.vector("layers.0.input_layernorm.weight", &[2]).unwrap(), [0.0, 1.0]);
     }
@@ -33,7 +33,7 @@ fn any_shard_their_folder_or_a_nameless_file_opens_the_model() {
 fn a_folder_with_safetensors_means_those() {
     let folder = Folder::new(&[counting("model.norm.weight", &[2])]);
     folder.write("model.gguf", File::new("llama").bytes());
-    assert!(Checkpoint::open(folder.path()).unwrap().contains("norm.weight"));
+    assert!(spillway_models::open(folder.path()).unwrap().contains("norm.weight"));
 }
 
 #[test]

@@ -1,9 +1,8 @@
-//! The bytes of a GGUF file's header, in version 3.
+//! Writes the bytes of a GGUF file's header, in version 3.
 
-use spillway_checkpoint::gguf_type_id;
 use spillway_ir::Format;
 
-use crate::{Error, Result};
+use super::types::gguf_type_id;
 
 /// Of the first tensor, and of each after it.
 pub const ALIGNMENT: usize = 32;
@@ -70,21 +69,28 @@ impl<T: Value> Value for Vec<T> {
 pub struct Metadata {
     /// Goes before each key that is set.
     pub prefix: String,
-    count: u64,
+    keys: Vec<String>,
     bytes: Vec<u8>,
 }
 
 impl Metadata {
     /// No key may be set twice.
     pub fn set<T: Value>(&mut self, key: &str, value: T) {
-        [&self.prefix, key].concat().put(&mut self.bytes);
+        let key = [&self.prefix, key].concat();
+        key.put(&mut self.bytes);
         T::TYPE.put(&mut self.bytes);
         value.put(&mut self.bytes);
-        self.count += 1;
+        self.keys.push(key);
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        self.keys.contains(&[&self.prefix, key].concat())
     }
 
     pub fn set_any(&mut self, key: &str, value: Option<impl Value>) {
-        value.into_iter().for_each(|value| self.set(key, value));
+        if let Some(value) = value {
+            self.set(key, value);
+        }
     }
 }
 
@@ -102,16 +108,16 @@ impl Entry {
 }
 
 /// With the padding before the first tensor.
-pub fn encode(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
+pub fn encode(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>, String> {
     let (mut out, mut offset) = (b"GGUF".to_vec(), 0);
     3_u32.put(&mut out);
-    [entries.len() as u64, metadata.count].iter().for_each(|count| count.put(&mut out));
+    [entries.len() as u64, metadata.keys.len() as u64].iter().for_each(|count| count.put(&mut out));
     out.extend(&metadata.bytes);
     for entry @ Entry { name, shape, format } in entries {
         name.put(&mut out);
         shape.len().put(&mut out);
         shape.iter().rev().for_each(|&size| (size as u64).put(&mut out));
-        let id = gguf_type_id(*format).ok_or_else(|| Error::new(format_args!("GGUF has no {}", format.name())))?;
+        let id = gguf_type_id(*format).ok_or_else(|| format!("GGUF has no {}", format.name()))?;
         id.put(&mut out);
         (offset as u64).put(&mut out);
         offset += entry.size().next_multiple_of(ALIGNMENT);

@@ -53,6 +53,23 @@ pub fn rows(matrix: &Matrix, order: impl IntoIterator<Item = usize>) -> Matrix {
     Matrix { rows, data, scales, ..matrix.clone() }
 }
 
+/// Some runs of rows, end to end. Unlike [`rows`], it keeps FP8 packed where the runs are whole blocks.
+pub fn row_runs(matrix: &Matrix, runs: &[Range<usize>]) -> Matrix {
+    let Matrix { format, cols, .. } = *matrix;
+    let (rows, width) = (runs.iter().map(Range::len).sum(), format.row_bytes(cols));
+    let is_whole = |run: &Range<usize>| run.start.is_multiple_of(FP8_BLOCK) && run.end.is_multiple_of(FP8_BLOCK);
+    let scales = match same_scales(&[matrix], rows, cols) {
+        Some(scales) => scales,
+        None if format == Format::Fp8Row || runs.iter().all(is_whole) => {
+            let own = |run: &Range<usize>| format.scale_count(run.start, cols)..format.scale_count(run.end, cols);
+            runs.iter().flat_map(|run| &matrix.scales[own(run)]).copied().collect()
+        }
+        None => return row_runs(&span(matrix, 0..matrix.rows), runs),
+    };
+    let parts = runs.iter().filter_map(|run| matrix.data.slice(run.start * width..run.end * width));
+    Matrix { rows, data: Blob::joined(parts.collect()), scales, ..matrix.clone() }
+}
+
 /// A run of rows, as F32. Unlike [`rows`], it keeps no list of them.
 pub fn span(matrix: &Matrix, rows: Range<usize>) -> Matrix {
     let whole = matrix.clone();

@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result, Settings};
+use spillway_checkpoint::{Error, Result, Settings};
 
 /// Keys that change the arithmetic in ways that are not implemented, with the values that turn them off. An
 /// architecture that reads one is exempt.
@@ -81,7 +81,8 @@ const IGNORABLE: [&str; 28] = [
 ];
 
 pub struct Keys<'a> {
-    metadata: &'a Settings,
+    /// All of the file's, whatever their prefix.
+    pub metadata: &'a Settings,
     prefix: String,
     seen: RefCell<HashSet<String>>,
 }
@@ -111,6 +112,10 @@ impl<'a> Keys<'a> {
     /// A positive number, where 0 means none as well as absence does.
     pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
         self.get::<f64>(key)?.filter(|&value| value != 0.0).map(|_| self.positive(key, None)).transpose()
+    }
+
+    pub fn expect_neutral(&self, key: &str, neutral: f64) -> Result<()> {
+        self.metadata.expect_neutral(&[(&self.full(key), &[neutral])])
     }
 
     pub fn refuse(&self, key: &str, why: impl Display) -> Error {
