@@ -26,6 +26,7 @@ CASES = {
     "qwen2": Case(settings("qwen2", ALIGNED, rope_scaling=checkpoints.YARN)),
     "qwen3": Case(settings("qwen3", ALIGNED, head_dim=128)),
     "qwen3-moe": checkpoints.CASES["qwen3-moe-fp8"],
+    "qwen3-next": checkpoints.CASES["qwen3-next-fp8"],
     "qwen3.5": checkpoints.CASES["qwen3.5-tied"],
     "qwen3.6": Case(multimodal(settings("qwen3_5_moe_text", ALIGNED_HYBRID, EXPERTS))),
     "gpt-oss": Case(

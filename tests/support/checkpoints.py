@@ -79,7 +79,7 @@ def block_fp8(scale_type: torch.dtype, suffix: str = "_scale_inv") -> Json:
     """A case's fields for the projections that Qwen's FP8 releases quantize."""
     quantizer = partial(quantizers.fp8_block, scale_type=scale_type, suffix=suffix)
     return {
-        "quantized": {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)": quantizer},
+        "quantized": {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z|in_proj_qkvz)": quantizer},
         "quantization": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]},
     }
 
@@ -128,6 +128,12 @@ AWKWARD_HYBRID = AWKWARD | {
         "rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5,
         "mrope_interleaved": True, "mrope_section": [2, 2, 2],
     },
+}
+# Qwen3-Next has plain RoPE, in the older spelling.
+NEXT = {"rope_parameters": None, "rope_theta": 300.0}
+ALIGNED_NEXT = ALIGNED_HYBRID | ALIGNED_EXPERTS | NEXT | {"shared_expert_intermediate_size": 128}
+AWKWARD_NEXT = AWKWARD_HYBRID | AWKWARD_EXPERTS | NEXT | {
+    "shared_expert_intermediate_size": 45, "partial_rotary_factor": 0.5,
 }
 # The indexer keeps 16 or 10 tokens, which every prompt but the first outruns. One token in 301 starts n-grams afresh.
 FLASH_NEXT = {
@@ -235,6 +241,12 @@ CASES = {
         ),
         torch.float32, resaved_config=True, memory_layout=True, unfused_layers=(5,),
     ),
+    "qwen3-next-fp8": Case(settings("qwen3_next", ALIGNED_NEXT), shards=2, **block_fp8(torch.float32)),
+    # The heads of the fused projection start partway through blocks of scales.
+    "qwen3-next-fp8-edges": Case(
+        settings("qwen3_next", AWKWARD_NEXT, mlp_only_layers=[1], norm_topk_prob=False),
+        resaved_config=True, memory_layout=True, **block_fp8(torch.float32),
+    ),
     "qwen3.5-tied": Case(multimodal(settings("qwen3_5_text", ALIGNED_HYBRID, tie_word_embeddings=True))),
     "qwen3.5-text-only": Case(
         settings("qwen3_5_text", AWKWARD_HYBRID, attention_bias=True), torch.float32, resaved_config=True,
@@ -335,13 +347,16 @@ def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
     return stored, exact
 
 
+def unfuse_experts(tensors: Tensors, at: str) -> None:
+    gates, ups = tensors.pop(f"{at}.gate_up_proj").chunk(2, dim=1)
+    for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{at}.down_proj")}.items():
+        tensors |= {f"{at}.{expert}.{part}_proj.weight": matrix.clone() for expert, matrix in enumerate(stack)}
+
+
 def rearrange(case: Case, tensors: Tensors) -> Tensors:
     tensors = dict(tensors)
     for layer in case.unfused_layers:
-        at = f"model.layers.{layer}.mlp.experts"
-        gates, ups = tensors.pop(f"{at}.gate_up_proj").chunk(2, dim=1)
-        for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{at}.down_proj")}.items():
-            tensors |= {f"{at}.{expert}.{part}_proj.weight": matrix.clone() for expert, matrix in enumerate(stack)}
+        unfuse_experts(tensors, f"model.layers.{layer}.mlp.experts")
     if "text_config" in case.config:
         for name in ("mtp.fc.weight", "mtp.norm.weight", "mtp.layers.0.input_layernorm.weight"):
             tensors[name] = torch.full((3,), torch.nan)

@@ -66,6 +66,8 @@ def tensors(head: Any) -> checkpoints.Tensors:
     for name, tensor in head.layers.state_dict(prefix="layers.").items():
         old = next(old for old in NAMES if name.startswith(old))
         published["mtp." + NAMES[old] + name.removeprefix(old)] = tensor.bfloat16().contiguous()
+    if head.config.model_type == "qwen3_next":
+        checkpoints.unfuse_experts(published, "mtp.layers.0.mlp.experts")
     return published
 
 

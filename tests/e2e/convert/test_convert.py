@@ -51,7 +51,7 @@ def types(folder):
 @pytest.mark.parametrize(("name", "kind"), [
     ("llama-tied", "nvfp4"), ("llama-tied", "mxfp4"), ("granite", "bf16"),
     ("mixtral-nvfp4", "bf16"), ("mixtral-nvfp4", "mxfp4"), ("gpt-oss-aligned", "bf16"), ("gpt-oss-aligned", "mxfp4"),
-    ("flash-next", "fp8-block"),
+    ("flash-next", "fp8-block"), ("qwen3-next-fp8", "bf16"), ("qwen3-next-fp8", "fp8-block"),
 ])
 # fmt: on
 def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kind):

@@ -58,7 +58,10 @@ CASES = {
         Case(settings("qwen3_moe", ALIGNED, ALIGNED_EXPERTS, head_dim=128, norm_topk_prob=True, rope_theta=1e6)),
         "Qwen3MoeForCausalLM", "--outtype bf16",
     ),
-    # Three value heads to each key head.
+    # Three value heads to each key head, in this and the next.
+    "qwen3-next": (
+        Case(settings("qwen3_next", checkpoints.AWKWARD_NEXT)), "Qwen3NextForCausalLM", "--outtype bf16 --no-mtp",
+    ),
     "qwen3.5": (
         Case(multimodal(settings("qwen3_5_text", AWKWARD_HYBRID, tie_word_embeddings=True))),
         "Qwen3_5ForConditionalGeneration", "--outtype bf16 --no-mtp",
@@ -175,6 +178,21 @@ def test_an_ngram_table_may_have_a_tensor_for_each_head(converted, tmp_path):
         return {f"ple_ngram_embd.{head}.weight": rows[start:][: sizes[head]] for head, start in enumerate(starts)}
 
     assert_matches(gguf_files.rewritten(source, tmp_path / "split.gguf", split), references["flash-next"], ALLOWANCE)
+
+
+def test_the_first_qwen3_next_files_keep_the_fused_projection(converted, tmp_path):
+    """Their converter stored `in_proj_qkvz` unchanged, as `ssm_in`."""
+    out, references = converted
+    layers = references["qwen3-next"][torch.float32].model.layers
+
+    def fuse(name, rows):
+        if ".attn_gate." in name:
+            weight = layers[int(name.split(".")[1])].linear_attn.in_proj_qkvz.weight.detach()
+            return {name.replace("attn_gate", "ssm_in"): weight.bfloat16().view(torch.uint8).numpy()}
+        return {} if ".attn_qkv." in name else {name: rows}
+
+    fused = gguf_files.rewritten(out / "qwen3-next/model.gguf", tmp_path / "fused.gguf", fuse)
+    assert_matches(fused, references["qwen3-next"], ALLOWANCE)
 
 
 def random_matrix(kind, shape, size, seeded):

@@ -21,6 +21,7 @@ from device import ALLOWANCE, FLAGS
 from harness import run, serve
 
 FAMILIES = {
+    "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
     "qwen3.5": (settings("qwen3_5_text", AWKWARD_HYBRID), "Qwen3_5"),
     "qwen3.6": (
         settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45),
@@ -39,6 +40,9 @@ def converted(tmp_path_factory):
     for name, (text, architecture) in FAMILIES.items():
         config = multimodal(text | {"mtp_num_hidden_layers": 1})
         config["architectures"] = [f"{architecture}ForConditionalGeneration"]
+        if name == "qwen3-next":
+            # It is a text model, and its config does not announce the head.
+            config = text | {"architectures": [f"{architecture}ForCausalLM"]}
         models = checkpoints.build(Case(config), out / name)
         head = heads.attach(models[torch.float32])
         heads.store_within(out / name, head)

@@ -52,6 +52,19 @@ fn fused_fp8_experts_get_their_own_scales() {
 }
 
 #[test]
+fn a_projection_that_is_fused_by_heads_stays_fp8_and_keeps_each_blocks_scale() {
+    let fused = "model.layers.0.linear_attn.in_proj_qkvz.weight";
+    let folder = Folder::new(&[fp8_ones(fused, &[1536, 2]), counting(&format!("{fused}_scale_inv"), &[12, 1])]);
+    let config = json!({"model_type": "qwen3_next", "linear_num_key_heads": 2, "linear_num_value_heads": 4});
+    folder.write("config.json", config.to_string());
+    let checkpoint = spillway_models::open(folder.path()).unwrap();
+    let read = |module, rows| checkpoint.matrix(&format!("layers.0.linear_attn.{module}.weight"), rows, 2).unwrap();
+    assert_eq!(*read("in_proj_qkv", 1024).scales, [0.0, 6.0, 1.0, 7.0, 2.0, 3.0, 8.0, 9.0]);
+    assert_eq!(*read("in_proj_z", 512).scales, [4.0, 5.0, 10.0, 11.0]);
+    checkpoint.expect_all_used().unwrap();
+}
+
+#[test]
 fn e8m0_scales_reach_below_the_normal_floats() {
     let scales = ("lm_head.scale".into(), "F8_E8M0", vec![2, 2], vec![0, 126, 130, 254]);
     let folder = Folder::new(&[fp8_ones("lm_head.weight", &[129, 129]), scales]);

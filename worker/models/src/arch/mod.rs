@@ -22,6 +22,7 @@ register! {
     qwen2: QWEN2;
     qwen3: QWEN3;
     qwen3_moe: QWEN3_MOE;
+    qwen3_next: QWEN3_NEXT;
     qwen3_5: QWEN3_5, QWEN3_5_MOE;
     qwen4_exp: QWEN4_EXP;
 }
