@@ -1,3 +1,5 @@
+"""Fixtures that all tests share, and the `--quick` option."""
+
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -5,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+import quick
 from mock_hub import Hub
 
 
@@ -40,3 +43,18 @@ def pytest_configure() -> None:
     """Under `nohup`, children would ignore SIGHUP too. A handler is not inherited."""
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--quick", action="store_true", help="leave out what support/quick.py calls heavy")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    is_test_file = collection_path.match("test_*.py")
+    return True if config.option.quick and is_test_file and quick.imports_anything_heavy(collection_path) else None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if not quick.is_quick(item)])
+        items[:] = filter(quick.is_quick, items)

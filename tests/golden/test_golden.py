@@ -10,6 +10,7 @@ from harness import ROOT, serve
 GOLDEN = ROOT / "tests/golden"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("model", "golden"), [("smollm2", "smollm2-135m"), ("granite", "granite-1b-a400m")])
 def test_golden(request, model, golden):
     with serve(model=request.getfixturevalue(model), expect="ok") as server:

@@ -42,6 +42,7 @@ def test_more_logprobs_than_the_limit_are_refused_and_an_open_end_is_cut_to_it(c
     ],
     ids=["echo", "chat", "responses"],
 )
+@pytest.mark.heavy
 def test_many_logprobs_take_little_memory(route, body, entries):
     with scripted.cluster() as cluster:
         cluster.worker.say("a" * LONG, tokens_per_report=500)

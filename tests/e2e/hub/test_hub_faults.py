@@ -149,12 +149,13 @@ def test_a_mirror_needs_no_xet_and_may_have_a_path_and_etags_of_its_own(hub, mac
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_token_with_a_line_end_works_and_reaches_only_the_hub(hub, machine, stored):
-    hub.token = TOKEN
-    machine.attempt().assert_mistake("gated", "HF_TOKEN")
+    # A hub of its own, since a request of the refused command may be recorded after that has ended.
+    with Hub(hub.files) as gated:
+        gated.token = hub.token = TOKEN
+        Machine(gated, machine.home).attempt().assert_mistake("gated", "HF_TOKEN")
     if stored:
         (machine.home / "token").parent.mkdir(exist_ok=True)
         (machine.home / "token").write_text(f"\ufeff{TOKEN}\r\n")
-    hub.requests = []
     hub.fail(WEIGHTS, Status(403, {"X-Error-Message": TOKEN}))
     assert TOKEN not in machine.download(HF_TOKEN=None if stored else f"{TOKEN}\n", SPILLWAY_LOG_LEVEL="trace")
     assert {(it.on_cdn, it.authorization) for it in hub.requests} == {(False, f"Bearer {TOKEN}"), (True, None)}
