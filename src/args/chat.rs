@@ -5,9 +5,8 @@ use std::ffi::OsString;
 use clap::{Args, ValueHint};
 use spillway_worker::DeviceSpec;
 
-use super::values;
 use super::{EngineFlags, SplitFlags};
-use crate::common::client::Url;
+use super::{Url, values};
 
 #[derive(Args)]
 pub struct Chat {

@@ -12,6 +12,7 @@ mod shared;
 mod speculation;
 mod stages;
 mod tools;
+mod url;
 mod values;
 mod variables;
 
@@ -28,6 +29,7 @@ pub use roles::*;
 pub use shared::*;
 pub use stages::*;
 pub use tools::*;
+pub use url::Url;
 
 pub const LOOPBACK: &str = "127.0.0.1";
 

@@ -6,9 +6,8 @@ use clap::{ArgAction, Args, ValueHint, builder::PossibleValuesParser};
 use spillway_convert::Rule;
 use spillway_worker::DeviceSpec;
 
-use super::{Case, values};
+use super::{Case, Url, values};
 use super::{EngineFlags, ModelFlags, SplitFlags};
-use crate::common::client::Url;
 
 #[derive(Args)]
 pub struct Bench {

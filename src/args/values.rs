@@ -75,7 +75,7 @@ mod tests {
     use spillway_worker::DeviceSpec;
 
     use super::*;
-    use crate::{args::Case, common::client::Url};
+    use crate::args::{Case, Url};
 
     /// Text made of what flags' values are made of, and of any character.
     fn near_values() -> impl Strategy<Value = String> {

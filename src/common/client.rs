@@ -1,65 +1,45 @@
-//! A client of the gateway, for `bench` and `chat`.
+//! An HTTP client of the gateway, with server-sent events, for `bench`, `chat` and `serve`.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use http_body_util::{BodyExt, Limited};
-use hyper::{Method, Request, Response, StatusCode, Uri, body::Incoming, client::conn::http1, header};
-use hyper_util::rt::TokioIo;
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use reqwest::{Method, Response, StatusCode, header::CONTENT_TYPE, redirect};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
+
+use crate::args::Url;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// The gateway sends a comment every 15 s while it has no token, so only a dead one is silent for this long.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_BYTES: usize = 16 << 20;
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Url {
-    /// `HOST:PORT`.
-    authority: String,
-    /// What precedes `/health` and `/v1`.
-    prefix: String,
-}
-
-impl FromStr for Url {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = |uri: Uri| {
-            let (host, port) = (uri.host().filter(|host| !host.is_empty())?, uri.port_u16());
-            let authority = format!("{host}:{}", port.unwrap_or(80));
-            let plain = [host, &authority].contains(&uri.authority()?.as_str()) && uri.query().is_none();
-            let prefix = uri.path().trim_end_matches('/').trim_end_matches("/v1").to_owned();
-            (plain && uri.scheme_str().is_none_or(|scheme| scheme == "http")).then_some(Self { authority, prefix })
-        };
-        text.parse()
-            .ok()
-            .and_then(parse)
-            .ok_or("give http://HOST:PORT, such as http://127.0.0.1:1919; TLS is not spoken")
-    }
-}
-
-impl fmt::Display for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "http://{}{}", self.authority, self.prefix)
-    }
-}
-
-impl Url {
-    async fn patiently<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        timeout(STREAM_TIMEOUT, work).await.map_err(|_| anyhow!("{self} was silent for {STREAM_TIMEOUT:?}"))
-    }
-}
-
 #[derive(Clone)]
 pub struct Client {
-    pub url: Url,
-    pub api_key: Option<String>,
+    url: Url,
+    api_key: Option<String>,
+    http: reqwest::Client,
 }
 
 impl Client {
+    /// Only `https` to another host goes through the proxy that `HTTPS_PROXY` or `ALL_PROXY` names. A proxy could not
+    /// reach this machine's loopback, and in plain HTTP it would see the API key.
+    pub fn new(url: Url, api_key: Option<String>) -> Result<Self> {
+        // Each call has a connection of its own, as the gateway closes those that idle.
+        let mut http =
+            reqwest::Client::builder().http1_only().pool_max_idle_per_host(0).redirect(redirect::Policy::none());
+        if !url.is_tls || spillway_proto::is_loopback(&url.authority) {
+            http = http.no_proxy();
+        }
+        if !url.is_tls {
+            // Loading the system's certificates takes time, and fails where there are none.
+            http = http.tls_certs_only([]);
+        }
+        let http = http.build().map_err(root_cause).with_context(|| format!("cannot reach {url}"))?;
+        Ok(Self { url, api_key, http })
+    }
+
     pub async fn get(&self, path: &str) -> Result<(StatusCode, Value)> {
         let call = async { read_json(self.send(Method::GET, path, String::new()).await?).await };
         let reply = timeout(ANSWER_TIMEOUT, call).await;
@@ -83,43 +63,46 @@ impl Client {
 
     /// Sends a request that asks for a stream. Dropping the events cancels it.
     pub async fn stream(&self, path: &str, body: String) -> Result<Events<'_>> {
-        let response = self.url.patiently(self.send(Method::POST, path, body)).await??;
+        let response = unless_silent(&self.url, self.send(Method::POST, path, body)).await??;
         if !response.status().is_success() {
-            let (status, body) = self.url.patiently(read_json(response)).await??;
+            let (status, body) = unless_silent(&self.url, read_json(response)).await??;
             bail!("{status}: {}", body["error"]["message"].as_str().unwrap_or("no reason was given"));
         }
-        Ok(Events { url: &self.url, body: response.into_body(), pending: Vec::new() })
+        Ok(Events { url: &self.url, response, pending: Vec::new() })
     }
 
-    async fn send(&self, method: Method, path: &str, body: String) -> Result<Response<Incoming>> {
-        let Url { authority, prefix } = &self.url;
-        let mut request = Request::builder().method(method).uri(format!("{prefix}{path}"));
-        request = request.header(header::HOST, authority).header(header::CONTENT_TYPE, "application/json");
+    async fn send(&self, method: Method, path: &str, body: String) -> Result<Response> {
+        let mut request =
+            self.http.request(method, format!("{}{path}", self.url)).header(CONTENT_TYPE, "application/json");
         if let Some(key) = &self.api_key {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {key}"));
+            request = request.bearer_auth(key);
         }
-        let call = async {
-            let socket = TcpStream::connect(authority).await?;
-            socket.set_nodelay(true)?;
-            let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
-            tokio::spawn(connection);
-            anyhow::Ok(sender.send_request(request.body(body)?).await?)
-        };
-        call.await.with_context(|| format!("cannot reach {}", self.url))
+        request.body(body).send().await.map_err(root_cause).with_context(|| format!("cannot reach {}", self.url))
     }
 }
 
+async fn unless_silent<T>(url: &Url, work: impl Future<Output = T>) -> Result<T> {
+    timeout(STREAM_TIMEOUT, work).await.map_err(|_| anyhow!("{url} was silent for {STREAM_TIMEOUT:?}"))
+}
+
+/// The layers above it only say that a request failed.
+fn root_cause(error: reqwest::Error) -> Error {
+    anyhow!("{}", Error::new(error).root_cause())
+}
+
 /// The body is `null` unless it is JSON.
-async fn read_json(response: Response<Incoming>) -> Result<(StatusCode, Value)> {
-    let status = response.status();
-    let body = Limited::new(response.into_body(), MAX_BYTES).collect().await;
-    let bytes = body.map_err(|error| anyhow!("cannot read the server's reply: {error}"))?.to_bytes();
-    Ok((status, serde_json::from_slice(&bytes).unwrap_or_default()))
+async fn read_json(mut response: Response) -> Result<(StatusCode, Value)> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(root_cause).context("cannot read the server's reply")? {
+        bytes.extend(chunk);
+        ensure!(bytes.len() <= MAX_BYTES, "cannot read the server's reply: length limit exceeded");
+    }
+    Ok((response.status(), serde_json::from_slice(&bytes).unwrap_or_default()))
 }
 
 pub struct Events<'a> {
     url: &'a Url,
-    body: Incoming,
+    response: Response,
     pending: Vec<u8>,
 }
 
@@ -133,8 +116,9 @@ impl Events<'_> {
                 }
             }
             ensure!(self.pending.len() <= MAX_BYTES, "the reply is not a stream of events");
-            let Some(frame) = self.url.patiently(self.body.frame()).await? else { return Ok(None) };
-            self.pending.extend(frame.context("the stream broke")?.into_data().unwrap_or_default());
+            let chunk = unless_silent(self.url, self.response.chunk()).await?;
+            let Some(chunk) = chunk.map_err(root_cause).context("the stream broke")? else { return Ok(None) };
+            self.pending.extend(chunk);
         }
     }
 }
@@ -146,24 +130,4 @@ fn parse_event(line: &[u8]) -> Result<Option<Value>> {
         bail!("{message}");
     }
     Ok(Some(event))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn urls() {
-        let good = [
-            ("host:1919", "http://host:1919"),
-            ("http://[::1]:1/v1/", "http://[::1]:1"),
-            ("http://host/llm/v1", "http://host:80/llm"),
-        ];
-        for (text, url) in good {
-            assert_eq!(text.parse::<Url>().unwrap().to_string(), url);
-        }
-        for text in ["", "/v1", "http://", "http://:1", "https://host", "host:65536", "http://me@host", "http://h/?a"] {
-            assert!(text.parse::<Url>().is_err(), "{text}");
-        }
-    }
 }

@@ -61,9 +61,7 @@ pub struct Bandwidths {
 pub struct Work {
     pub prefill: Phase,
     pub decode: Phase,
-    #[serde(default)]
     pub lookup_drafts: Drafts,
-    #[serde(default)]
     pub head_drafts: Drafts,
 }
 

@@ -27,14 +27,14 @@ pub async fn run(args: args::Bench, flags: args::Environment) -> Result<()> {
     if args.by_kernel {
         return kernels::run(args).await;
     }
-    let client = |url| Client { url, api_key: args.api_key.clone() };
+    let client = |url| Client::new(url, args.api_key.clone());
     if let Some(url) = &args.url {
-        let client = client(url.clone());
+        let client = client(url.clone())?;
         return measure_all(&args, &client, client.health().await?).await;
     }
     let stop = os::stop_signal()?;
     let http = bind(args::LOOPBACK, 0)?;
-    let client = client(http.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?);
+    let client = client(http.local_addr()?.into())?;
     let mut supervisor = Supervisor::new(flags, Timeouts::default())?;
     let work = async {
         launch(&args.model, &args.device, (&args.engine, &args.split), http, None, &mut supervisor).await?;

@@ -6,6 +6,7 @@ mod screen;
 
 use std::{
     io::{self, IsTerminal, Read},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -20,25 +21,24 @@ use crate::{
 };
 use conversation::{Conversation, ReplyEnd};
 
-const DEFAULT_URL: &str = "127.0.0.1:1919";
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1919);
 const POLL: Duration = Duration::from_millis(100);
 /// The gateway takes no larger body.
 const MAX_INPUT: u64 = 8 << 20;
 
 pub async fn run(args: args::Chat, mut flags: args::Environment) -> Result<()> {
     let message = only_message(&args.message)?;
-    let client = |url| Client { url, api_key: args.api_key.clone() };
-    let parse = |address: &str| address.parse().map_err(anyhow::Error::msg);
+    let client = |url| Client::new(url, args.api_key.clone());
     let model = match (&args.url, &args.model) {
         (None, Some(model)) => args::ModelFlags { model: model.clone(), served_model_name: None },
         (Some(url), name) => {
             let name = name.as_ref().map(|name| name.to_string_lossy().into_owned());
-            return talk(&args, client(url.clone()), name, message).await;
+            return talk(&args, client(url.clone())?, name, message).await;
         }
         (None, None) => {
-            let found = tokio::net::TcpStream::connect(DEFAULT_URL).await.is_ok();
-            ensure!(found, "no server runs at {DEFAULT_URL}; name one with --url, or start one with --model");
-            return talk(&args, client(parse(DEFAULT_URL)?), None, message).await;
+            let found = tokio::net::TcpStream::connect(DEFAULT_ADDRESS).await.is_ok();
+            ensure!(found, "no server runs at {DEFAULT_ADDRESS}; name one with --url, or start one with --model");
+            return talk(&args, client(DEFAULT_ADDRESS.into())?, None, message).await;
         }
     };
     // A line for each request would land in the middle of the conversation.
@@ -46,7 +46,7 @@ pub async fn run(args: args::Chat, mut flags: args::Environment) -> Result<()> {
         *level = "warn".into();
     }
     let http = bind(args::LOOPBACK, 0)?;
-    let client = client(parse(&http.local_addr()?.to_string())?);
+    let client = client(http.local_addr()?.into())?;
     let mut supervisor = Supervisor::new(flags, Timeouts::default())?;
     supervisor.own_process_group = true;
     let outcome = async {

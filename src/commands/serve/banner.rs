@@ -1,6 +1,6 @@
 //! What `serve` prints: each worker's memory plan, and a request to try once the server is ready.
 
-use std::{collections::HashMap, convert::Infallible, io, net::SocketAddr, time::Duration};
+use std::{collections::HashMap, convert::Infallible, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -9,19 +9,16 @@ use spillway_proto::{
     ClusterState, GetMetadataRequest, Health, MemoryUse, MetadataAssembler, ModelMetadata, SecureChannel, Stage,
     WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
 };
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::sleep,
-};
+use tokio::time::sleep;
 
-use crate::common::{net::reachable, report::say};
+use crate::common::{client::Client, net::reachable, report::say};
 
 const RETRY: Duration = Duration::from_millis(100);
 
 pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, has_key: bool) -> Result<Infallible> {
     let address = reachable(address);
     let mut client = SchedulerClient::new(scheduler);
+    let gateway = Client::new(address.into(), None)?;
     let mut shown = Shown::default();
     loop {
         if let Ok(mut states) = client.watch_cluster(WatchClusterRequest {}).await {
@@ -36,7 +33,7 @@ pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, 
                 }
                 if state.health().serves() && (!shown.ready || !shown.problem.is_empty()) {
                     // The gateway still has the tokenizer to load.
-                    while !is_ready(address).await.unwrap_or(false) {
+                    while !gateway.get("/readyz").await.is_ok_and(|(status, _)| status.is_success()) {
                         sleep(RETRY).await;
                     }
                     let length = state.max_model_len;
@@ -88,16 +85,6 @@ fn plan(worker: &WorkerStatus) -> String {
         text += format!("\n  {name:width$}  {place:7} {:>10}  {detail}", ByteSize(*bytes).to_string()).trim_end();
     }
     text
-}
-
-async fn is_ready(address: SocketAddr) -> io::Result<bool> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream
-        .write_all(format!("GET /readyz HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes())
-        .await?;
-    let mut reply = Vec::new();
-    stream.read_to_end(&mut reply).await?;
-    Ok(reply.starts_with(b"HTTP/1.1 200"))
 }
 
 async fn fetch_metadata(client: &mut SchedulerClient<SecureChannel>, digest: String) -> Option<ModelMetadata> {
