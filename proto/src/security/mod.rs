@@ -103,7 +103,7 @@ impl Interceptor for Guard {
         if let Some(peer) = call.extensions().get::<accept::Peer>() {
             accept::report(peer.address, &fault.reason_of("this role"));
         }
-        Err(Status::unauthenticated(fault.reason()))
+        Err(fault.unauthenticated())
     }
 }
 

@@ -3,7 +3,10 @@
 use std::{error::Error, fmt, io, iter::successors};
 
 use tokio_rustls::rustls;
-use tonic::{Code, Status};
+use tonic::{Code, Status, metadata::MetadataValue};
+
+/// The metadata key under which an UNAUTHENTICATED status names the credential that the caller did not show.
+const MISSING: &str = "spillway-missing-credential";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Refusal {
@@ -38,6 +41,18 @@ impl Refusal {
         }
     }
 
+    /// What a guard answers. [`refusal`] reads it back.
+    pub(super) fn unauthenticated(&self) -> Status {
+        let mut status = Status::unauthenticated(self.reason());
+        let missing = match self {
+            Self::NoToken => "token",
+            Self::NoCertificate => "certificate",
+            _ => return status,
+        };
+        status.metadata_mut().insert(MISSING, MetadataValue::from_static(missing));
+        status
+    }
+
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::NoToken | Self::WrongToken => "give every role the same SPILLWAY_CLUSTER_TOKEN",
@@ -63,8 +78,11 @@ impl fmt::Display for Refusal {
 /// Why a call on a [`super::SecureChannel`] was refused, if that is how it failed.
 pub fn refusal(status: &Status) -> Option<Refusal> {
     if status.code() == Code::Unauthenticated {
-        let said = [Refusal::NoToken, Refusal::NoCertificate].into_iter().find(|one| one.reason() == status.message());
-        return Some(said.unwrap_or(Refusal::WrongToken));
+        return Some(match status.metadata().get(MISSING).map(|value| value.as_bytes()) {
+            Some(b"token") => Refusal::NoToken,
+            Some(b"certificate") => Refusal::NoCertificate,
+            _ => Refusal::WrongToken,
+        });
     }
     if status.code() == Code::AlreadyExists {
         return Some(Refusal::Namesake);

@@ -135,14 +135,15 @@ impl Client {
 
     pub fn send(&mut self, event: Event) {
         if let Some(finish) = &event.finish {
+            use FinishReason::*;
             self.outcome = match finish.reason() {
-                FinishReason::Stop | FinishReason::Length => "ok",
-                FinishReason::Invalid | FinishReason::TooLong => "invalid",
-                FinishReason::QueueFull => "overloaded",
-                FinishReason::Unavailable => "unavailable",
-                FinishReason::Failed | FinishReason::Preempted | FinishReason::Unspecified => "failed",
+                Stop | Length => "ok",
+                Invalid | TooLong => "invalid",
+                QueueFull => "overloaded",
+                Unavailable => "unavailable",
+                Failed | Preempted | Unspecified => "failed",
             };
-            if matches!(self.outcome, "unavailable" | "failed") {
+            if matches!(finish.reason(), Unavailable | Failed | Preempted | Unspecified) {
                 spillway_telemetry::mark_failed(&self.span, &finish.message);
             }
         }

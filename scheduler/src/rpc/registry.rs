@@ -14,8 +14,19 @@ use crate::core::{Capacity, Condition, ModelId, Serving, WorkerId};
 
 const CONFLICT_REMEDY: &str =
     "give it the same --model as the others or a --served-model-name of its own, or stop the others";
-/// Why a worker is gone that ended its stream in good order.
-pub const CLOSED: &str = "it closed its stream";
+
+/// Why a worker's stream has ended.
+#[derive(Debug, thiserror::Error)]
+pub enum Disconnect {
+    #[error("it closed its stream")]
+    Closed,
+    #[error("its connection broke, or it froze")]
+    Broken,
+    #[error("it stopped reading")]
+    NotReading,
+    #[error("{0}")]
+    BadMetadata(String),
+}
 
 /// One stream of one worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -204,13 +215,16 @@ impl WorkerRegistry {
         self.members.get_mut(&link.worker).filter(is_current)
     }
 
-    pub fn detach(&mut self, worker: WorkerId, why: &str, forget_at: Duration) {
+    pub fn detach(&mut self, worker: WorkerId, why: Disconnect, forget_at: Duration) {
         let Some(member) = self.members.get_mut(&worker) else { return };
         member.left = member.status.draining;
         let reason = if member.left {
             tracing::info!(worker = member.status.id, "a worker has drained and left");
             "the worker was told to stop".into()
-        } else if why == CLOSED && member.status.stage.is_some() && member.status.health() == Health::Loading {
+        } else if matches!(why, Disconnect::Closed)
+            && member.status.stage.is_some()
+            && member.status.health() == Health::Loading
+        {
             tracing::info!(worker = member.status.id, "a stage has lost its link to the others, and registers anew");
             "the worker is registering anew".into()
         } else {

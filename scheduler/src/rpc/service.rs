@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     client::Reader,
     metadata::{Metadata, MetadataReader},
-    registry::{CLOSED, Changes, Link, id_taken},
+    registry::{Changes, Disconnect, Link, id_taken},
     state::{Phase, State},
 };
 use crate::{Config, core::RequestId};
@@ -72,8 +72,8 @@ impl Service {
 
     /// Reads the rest of a worker's stream.
     async fn listen(self, link: Link, status: proto::WorkerStatus, messages: Streaming<proto::WorkerMessage>) {
-        let why = self.follow(link, status, messages).await.err().unwrap_or_else(|| CLOSED.into());
-        self.state().detach(link, &why);
+        let why = self.follow(link, status, messages).await.err().unwrap_or(Disconnect::Closed);
+        self.state().detach(link, why);
     }
 
     async fn follow(
@@ -81,15 +81,18 @@ impl Service {
         link: Link,
         mut status: proto::WorkerStatus,
         mut messages: Streaming<proto::WorkerMessage>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Disconnect> {
         let (mut reader, mut metadata) = (MetadataReader::default(), None::<Metadata>);
-        while let Some(message) = messages.message().await.map_err(|_| "its connection broke, or it froze")? {
+        while let Some(message) = messages.message().await.map_err(|_| Disconnect::Broken)? {
             match message.kind {
                 Some(Kind::Status(newer)) => status = newer,
                 Some(Kind::MetadataChunk(chunk))
                     if metadata.as_ref().is_none_or(|metadata| metadata.digest != chunk.digest) =>
                 {
-                    let Some(whole) = self.read_metadata(&mut reader, chunk).await? else { continue };
+                    let Some(whole) = self.read_metadata(&mut reader, chunk).await.map_err(Disconnect::BadMetadata)?
+                    else {
+                        continue;
+                    };
                     metadata = Some(whole);
                 }
                 Some(Kind::Report(report)) => match self.state().report(link, report) {

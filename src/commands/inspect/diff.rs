@@ -26,13 +26,21 @@ type Tensors = BTreeMap<String, Listed>;
 struct Report {
     a: Totals,
     b: Totals,
-    /// `stored` between files of one kind, else `canonical`.
-    names: &'static str,
+    names: Names,
     same: bool,
     /// How many tensors are alike in both.
     matching: usize,
     differences: Vec<Difference>,
     verification: Option<verify::Report>,
+}
+
+/// Which names the tensors are compared by.
+#[derive(Serialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Names {
+    /// Between files of one kind.
+    Stored,
+    Canonical,
 }
 
 #[derive(Serialize)]
@@ -96,8 +104,8 @@ impl Side {
 pub async fn run(args: &args::Inspect, other: &OsStr) -> Result<()> {
     let (a, b) = (Side::find(&args.model).await?, Side::find(other).await?);
     let (names, ours, theirs) = match a.listing()?.zip(b.listing()?) {
-        Some((ours, theirs)) if ours.container == theirs.container => ("stored", ours.tensors, theirs.tensors),
-        _ => ("canonical", a.canonical()?, b.canonical()?),
+        Some((ours, theirs)) if ours.container == theirs.container => (Names::Stored, ours.tensors, theirs.tensors),
+        _ => (Names::Canonical, a.canonical()?, b.canonical()?),
     };
     let all = ours.keys().chain(theirs.keys().filter(|name| !ours.contains_key(*name)));
     let pairs =
@@ -147,7 +155,7 @@ fn text(Report { a, b, names, matching, differences, verification, .. }: &Report
             "{matching} tensors match, {changed} differ in shape or type, {only_a} are only in A and {only_b} only in B."
         ),
     });
-    if *names == "canonical" {
+    if *names == Names::Canonical {
         parts.push("Tensors go by their canonical names, as the loader reads them.".into());
     }
     if !differences.is_empty() {

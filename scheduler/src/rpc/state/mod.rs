@@ -19,7 +19,7 @@ use super::{
     client::Client,
     metadata::Metadata,
     overview::{Gauges, Overview},
-    registry::WorkerRegistry,
+    registry::{Disconnect, WorkerRegistry},
 };
 use crate::{
     Config,
@@ -158,7 +158,7 @@ impl State {
             Command::Change { worker, number, change } => {
                 let change = proto::Change { number, kind: self.encode(change, worker) };
                 if self.registry.members.get(&worker)?.changes()?.try_send(Ok(change)).is_err() {
-                    return Some(self.lose(worker, "it stopped reading"));
+                    return Some(self.lose(worker, Disconnect::NotReading));
                 }
             }
         }

@@ -10,7 +10,7 @@ use crate::{
     rpc::{
         groups,
         metadata::Metadata,
-        registry::{Changes, Link},
+        registry::{Changes, Disconnect, Link},
     },
 };
 
@@ -31,7 +31,7 @@ impl State {
         Some(link)
     }
 
-    pub fn detach(&mut self, link: Link, why: &str) {
+    pub fn detach(&mut self, link: Link, why: Disconnect) {
         if self.registry.current(link).is_some() {
             let event = self.lose(link.worker, why);
             self.handle(event);
@@ -75,7 +75,7 @@ impl State {
     }
 
     /// Closes a worker's stream, and returns the event that tells the core.
-    pub(super) fn lose(&mut self, worker: WorkerId, why: &str) -> Event<proto::Update> {
+    pub(super) fn lose(&mut self, worker: WorkerId, why: Disconnect) -> Event<proto::Update> {
         self.registry.detach(worker, why, self.started.elapsed() + self.config.worker_wait);
         Event::Worker(worker, Condition::Absent)
     }
