@@ -124,7 +124,7 @@ impl View {
 
     pub fn differ_only_in_weights(&self, digest: &str, other: &str) -> bool {
         let parts = |digest: &str| self.parts.iter().find(|(known, _)| known == digest).map(|(_, parts)| parts);
-        parts(digest).is_some_and(|own| Some(own) == parts(other))
+        parts(digest).zip(parts(other)).is_some_and(|(own, other)| own.builds_same_requests(other))
     }
 
     /// Whether a request for this model would do well to wait for metadata that is on its way.

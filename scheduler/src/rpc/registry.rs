@@ -273,7 +273,7 @@ impl WorkerRegistry {
     pub fn mark_name_conflicts(&mut self, catalog: &Catalog) {
         for member in self.members.values_mut() {
             let name_conflict = member.open_model().and_then(|model| catalog.conflict(model)).map(|(own, other)| {
-                let (name, part) = (&own.name, own.parts.difference(&other.parts));
+                let (name, part) = (&own.name, own.parts.difference(&other.parts).unwrap_or("metadata"));
                 format!("the worker's model differs in its {part} from the {name:?} that other workers serve")
             });
             if let Some(reason) = name_conflict.as_ref().filter(|_| member.name_conflict.is_none()) {
