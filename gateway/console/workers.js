@@ -83,8 +83,7 @@ class Card {
   }
 }
 
-/** A kernel that does not suit the device or the shape is no fault, nor is one that lost a timing. */
-const isFault = (rejected) => !/^(unsuited|slower|no clear gain)/.test(rejected.reason);
+const isFault = (rejected) => rejected.degrades;
 const trouble = ({ chosen, rejected }) => (chosen ? Number(rejected.some(isFault)) : 2);
 
 function kernelSummary(kernels) {

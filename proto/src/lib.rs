@@ -23,9 +23,6 @@ pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, cause, channel, server};
 /// The metadata key with which a worker attaches only if no other has its id.
 pub const IF_VACANT: &str = "spillway-if-vacant";
 
-/// Starts the `LoadProgress.stage` of a worker that has nothing to do until the rest of its group is ready.
-pub const WAITING_FOR: &str = "waiting for";
-
 /// The name in a worker's `grpc.health.v1` that is serving while it is ready, or a stage that only replacing
 /// another can make ready.
 pub const ROLLOUT: &str = "rollout";

@@ -57,6 +57,7 @@ fn worker_status(worker: WorkerStatus, Status { step, delay, failure }: Status) 
         return WorkerStatus { health: Health::Unavailable.into(), reason, remedy, ..worker };
     }
     let reason = delay.or_else(|| Some(step.as_ref()?.name.clone())).unwrap_or_default();
-    let progress = step.map(|Step { name, done, total }| LoadProgress { stage: name, done, total });
+    let progress =
+        step.map(|Step { name, done, total }| LoadProgress { stage: name, done, total, ..Default::default() });
     WorkerStatus { health: Health::Loading.into(), reason, progress, ..worker }
 }

@@ -210,7 +210,10 @@ fn experts(experts: ExpertCounters) -> Value {
 }
 
 fn kernel(kernel: &Kernel) -> Value {
-    let rejected = kernel.rejected.iter().map(|loser| json!({"name": loser.name, "reason": loser.reason}));
+    let rejected = kernel
+        .rejected
+        .iter()
+        .map(|loser| json!({"name": loser.name, "reason": loser.reason, "degrades": !loser.harmless}));
     json!({"op": kernel.op, "format": kernel.format, "chosen": kernel.chosen, "rejected": rejected.collect::<Value>()})
 }
 

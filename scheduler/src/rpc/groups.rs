@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use spillway_proto::{Change, GroupState, Health, Hindrance, Peers, Stage, WAITING_FOR, change::Kind};
+use spillway_proto::{Change, GroupState, Health, Hindrance, Peers, Stage, change::Kind};
 
 use super::registry::Member;
 use crate::core::{Core, StagePosition, WorkerId};
@@ -170,7 +170,7 @@ impl Group {
             return Some((StageIssue::Unknown, Diagnosis { health: Health::Loading, reason, remedy }));
         };
         let (health, reason, remedy) = member.own_diagnosis();
-        let waits = member.status.progress.as_ref().is_some_and(|it| it.stage.starts_with(WAITING_FOR));
+        let waits = member.status.progress.as_ref().is_some_and(|it| it.waits_for_group);
         let (issue, health, words) = match health {
             _ if assigned.is_none() => (StageIssue::Lost, health, "is missing"),
             Health::Unavailable | Health::Unspecified => (StageIssue::Unavailable, health, "cannot serve"),

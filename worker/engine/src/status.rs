@@ -1,6 +1,6 @@
 //! What the worker says of itself. The device thread writes it, and the link and the health service read it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -24,6 +24,15 @@ pub struct Status {
     status: watch::Sender<WorkerStatus>,
     metadata: Arc<Mutex<Arc<[MetadataChunk]>>>,
     attempts: Arc<Mutex<Attempts>>,
+    /// The latest warning of each kind.
+    recurring: Arc<Mutex<HashMap<Recurring, String>>>,
+}
+
+/// Kinds of warning of which only the latest is shown.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Recurring {
+    Reload,
+    NotFinite,
 }
 
 /// What the starts since the worker last served have done. A retry shows only once it does something new, so that
@@ -45,7 +54,12 @@ pub fn without_sizes(message: &str) -> String {
 impl Status {
     pub fn new(id: String, device: String) -> Self {
         let status = WorkerStatus { id, pid: std::process::id(), device, ..Default::default() };
-        let this = Self { status: watch::Sender::new(status), metadata: Arc::default(), attempts: Arc::default() };
+        let this = Self {
+            status: watch::Sender::new(status),
+            metadata: Arc::default(),
+            attempts: Arc::default(),
+            recurring: Arc::default(),
+        };
         this.loading("starting", 0, 0);
         this
     }
@@ -76,6 +90,15 @@ impl Status {
         }
     }
 
+    /// Adds a warning, in place of the last of its kind.
+    pub fn warn_again(&self, kind: Recurring, warning: String) {
+        let last = self.recurring.lock().unwrap_or_else(PoisonError::into_inner).insert(kind, warning.clone());
+        self.edit(|status| {
+            status.warnings.retain(|shown| Some(shown) != last.as_ref());
+            status.warnings.push(warning);
+        });
+    }
+
     /// The worker must not be serving, as a stream to the scheduler carries one model's metadata.
     pub fn set_metadata(&self, metadata: &ModelMetadata) {
         let chunks = metadata.chunks().into();
@@ -88,7 +111,7 @@ impl Status {
     }
 
     pub fn loading(&self, stage: &str, done: u64, total: u64) {
-        self.advance(LoadProgress { stage: stage.into(), done, total }, "", "");
+        self.advance(LoadProgress { stage: stage.into(), done, total, waits_for_group: false }, "", "");
     }
 
     /// Reports a stage of loading, at most once for each percent.
@@ -102,9 +125,9 @@ impl Status {
         }
     }
 
-    /// Loading, and held up for a reason.
+    /// Loading, with nothing to do until the other stages are ready. `reason` is empty unless it is known.
     pub fn waiting(&self, stage: &str, reason: &str, remedy: &str) {
-        self.advance(LoadProgress { stage: stage.into(), done: 0, total: 0 }, reason, remedy);
+        self.advance(LoadProgress { stage: stage.into(), done: 0, total: 0, waits_for_group: true }, reason, remedy);
     }
 
     fn advance(&self, progress: LoadProgress, reason: &str, remedy: &str) {
@@ -119,8 +142,11 @@ impl Status {
 
     pub fn kernels(&self, selection: &Selection) {
         let kernels = selection.kernels.iter().map(|kernel| {
-            let rejected =
-                kernel.rejected.iter().map(|r| RejectedKernel { name: r.name.clone(), reason: r.reason.clone() });
+            let rejected = kernel.rejected.iter().map(|r| RejectedKernel {
+                name: r.name.clone(),
+                reason: r.reason.clone(),
+                harmless: !r.degrades,
+            });
             Kernel {
                 op: kernel.key.op.into(),
                 format: kernel.key.format.clone(),

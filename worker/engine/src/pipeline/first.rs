@@ -24,7 +24,6 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const MAX_RETRY: Duration = Duration::from_millis(500);
 /// How many pings a new ring is timed over.
 const PINGS: usize = 21;
-/// It starts with [`spillway_proto::WAITING_FOR`].
 const WAITING: &str = "waiting for the other stages";
 const REMEDY: &str = "if this lasts, see that every stage has been started, that each can reach the next at its \
                       --advertise-host and --port, and that all have the same cluster token and --tls-ca";
@@ -37,7 +36,7 @@ pub fn serve(
     sessions: &mut Receiver<Session>,
 ) -> Result<(), Failure> {
     let (mut pause, mut told) = (FIRST_RETRY, None);
-    worker.status.loading(WAITING, 0, 0);
+    worker.status.waiting(WAITING, "", "");
     while !neighbours.is_stopping() {
         let mut served = false;
         let halt = neighbours.start().map_or_else(Halt::RingError, |mut ring| {
@@ -84,7 +83,7 @@ fn lead(worker: &mut StageWorker<'_>, ring: &mut Ring, sessions: &mut Receiver<S
     let split = LayerSplit { layer_ranges: split::layer_ranges(&worker.sizes, &stages, &worker.stage.layer_split) };
     send_round(ring, Kind::LayerSplit(split.clone()))?;
     let (shard, health) = worker.load(&split)?;
-    status.loading(WAITING, 0, 0);
+    status.waiting(WAITING, "", "");
     let limits = match send_round(ring, Kind::Ready(Ready { limits: vec![shard.limits()] }))? {
         Kind::Ready(Ready { limits }) if limits.len() == count => least(shard.setup.limits, &limits),
         _ => return Err(Ring::out_of_turn().into()),
@@ -113,7 +112,7 @@ fn lead(worker: &mut StageWorker<'_>, ring: &mut Ring, sessions: &mut Receiver<S
         verify()?;
         let mut session = session.ok_or_else(RingError::stopping)?;
         // The scheduler hears this before the stream ends.
-        let unlinked = || status.loading(WAITING, 0, 0);
+        let unlinked = || status.waiting(WAITING, "", "");
         // If the ring breaks while there is nothing to run, the stream ends, and the next turn finds out why.
         let wait = |changes: &mut Receiver<_>| {
             idle_waiter.wait(mapped.unless_changed(changes.recv())).inspect_err(|_| unlinked()).ok().flatten()

@@ -20,7 +20,6 @@ use crate::worker_metrics::WorkerMetrics;
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 /// Sampling in this many steps clears the device's earlier failures, as a finished request does at the first stage.
 const CLEARING_STEPS: usize = 16;
-/// It starts with [`spillway_proto::WAITING_FOR`].
 const WAITING: &str = "waiting for the first stage";
 
 /// Passes the stage's latest totals to the scheduler.
@@ -56,7 +55,7 @@ pub fn serve(mut worker: StageWorker<'_>, neighbours: &mut Neighbours, reporter:
     while !neighbours.is_stopping() {
         match worker.shard {
             Some(_) => worker.health.publish(),
-            None => worker.status.loading(WAITING, 0, 0),
+            None => worker.status.waiting(WAITING, "", ""),
         }
         let Ok(mut ring) = neighbours.join() else { continue };
         let Err(halt) = follow(&mut worker, &mut ring, reporter);

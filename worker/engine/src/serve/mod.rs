@@ -15,7 +15,7 @@ use crate::engine::{Engine, Limits, expert_counters};
 use crate::logits::GrammarCompiler;
 use crate::startup::retry::{Backoff, Failure, Retry};
 use crate::startup::{self, Setup};
-use crate::status::Status;
+use crate::status::{Recurring, Status};
 use crate::weights::MappedFiles;
 use crate::worker_metrics::WorkerMetrics;
 
@@ -167,7 +167,7 @@ impl<'a> HealthTracker<'a> {
         // The scheduler takes the running requests back when it sees this status, or the stream's end.
         tracing::error!("a step failed, so the model is loaded again: {error}");
         self.status.loading("recovering", 0, 0);
-        warn(self.status, "the model was loaded again after a step failed", &error.to_string());
+        self.status.warn_again(Recurring::Reload, format!("the model was loaded again after a step failed: {error}"));
         Ok(())
     }
 
@@ -200,11 +200,8 @@ impl<'a> HealthTracker<'a> {
                     tracing::error!("a request failed: {}", finish.message);
                     self.not_finite += 1;
                     self.suspect = true;
-                    warn(
-                        self.status,
-                        "requests that failed on logits that were not finite",
-                        &self.not_finite.to_string(),
-                    );
+                    let warning = format!("requests that failed on logits that were not finite: {}", self.not_finite);
+                    self.status.warn_again(Recurring::NotFinite, warning);
                 }
                 FinishReason::Stop | FinishReason::Length => {
                     self.clear();
@@ -222,14 +219,6 @@ impl<'a> HealthTracker<'a> {
         let suspicion = self.suspect.then(|| "the last request failed on logits that were not finite".to_owned());
         self.status.serving(&self.degraded.iter().cloned().chain(suspicion).collect::<Vec<_>>());
     }
-}
-
-/// Adds a warning, in place of an earlier one on the same subject.
-fn warn(status: &Status, subject: &str, detail: &str) {
-    status.edit(|status| {
-        status.warnings.retain(|warning| !warning.starts_with(subject));
-        status.warnings.push(format!("{subject}: {detail}"));
-    });
 }
 
 #[cfg(test)]
