@@ -2,9 +2,9 @@
 
 mod metadata;
 mod metadata_parts;
+mod model_order;
 mod prefix;
 mod security;
-mod seniority;
 mod transport;
 
 #[allow(clippy::large_enum_variant, clippy::doc_lazy_continuation, clippy::doc_overindented_list_items)]
@@ -15,9 +15,9 @@ mod generated {
 pub use generated::*;
 pub use metadata::{MetadataAssembler, MetadataError};
 pub use metadata_parts::MetadataParts;
+pub use model_order::{read_served_for, write_served_for};
 pub use prefix::{PrefixPage, prefix_hashes, prefix_pages};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
-pub use seniority::{read_served_for, write_served_for};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, cause, channel, server};
 
 /// The metadata key with which a worker attaches only if no other has its id.

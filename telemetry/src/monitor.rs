@@ -54,7 +54,7 @@ type Probe = Box<dyn Fn() -> Readiness + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Monitor {
     probe: Arc<RwLock<Option<Probe>>>,
-    excused: Arc<AtomicBool>,
+    rollout_allowed: Arc<AtomicBool>,
     siblings: Arc<[Sibling]>,
 }
 
@@ -73,8 +73,8 @@ impl Monitor {
     }
 
     /// Whether `/rolloutz` passes although the role is unready, since only replacing another process can help it.
-    pub fn excuse(&self, excused: bool) {
-        self.excused.store(excused, Ordering::Relaxed);
+    pub fn allow_rollout(&self, rollout_allowed: bool) {
+        self.rollout_allowed.store(rollout_allowed, Ordering::Relaxed);
     }
 
     /// The reply to `GET /metrics`.
@@ -97,14 +97,14 @@ impl Monitor {
         ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], format!("{absent}{merged}")).into_response()
     }
 
-    async fn readiness(self, takes_excuses: bool) -> Response {
+    async fn readiness(self, is_rollout_probe: bool) -> Response {
         let asked = self.probe.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(|probe| probe());
         let Readiness { ready, status, reason, remedy } = asked.unwrap_or(Readiness::new(false, "loading"));
         let mut body = json!({"status": status});
         for (key, text) in [("reason", reason), ("remedy", remedy)].into_iter().filter(|(_, text)| !text.is_empty()) {
             body[key] = text.into();
         }
-        let passes = ready || takes_excuses && self.excused.load(Ordering::Relaxed);
+        let passes = ready || is_rollout_probe && self.rollout_allowed.load(Ordering::Relaxed);
         (if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body)).into_response()
     }
 

@@ -20,7 +20,7 @@ pub enum Refusal {
     /// With what is wrong with the scheduler's.
     PeerCertificate(String),
     /// Another worker has this one's id.
-    Namesake,
+    DuplicateWorkerId,
 }
 
 impl Refusal {
@@ -37,7 +37,7 @@ impl Refusal {
             Self::NoTls => format!("{callee} does not speak TLS"),
             Self::OwnCertificate(alert) => format!("{callee} refuses this role's certificate ({alert})"),
             Self::PeerCertificate(why) => format!("{callee}'s certificate is not trusted ({why})"),
-            Self::Namesake => "another worker has registered with this worker's id".into(),
+            Self::DuplicateWorkerId => "another worker has registered with this worker's id".into(),
         }
     }
 
@@ -57,7 +57,7 @@ impl Refusal {
         match self {
             Self::NoToken | Self::WrongToken => "give every role the same SPILLWAY_CLUSTER_TOKEN",
             Self::NoCertificate | Self::NoTls => "give every role --tls-cert, --tls-key and --tls-ca",
-            Self::Namesake => "give each worker a --worker-id of its own, or stop one of the two",
+            Self::DuplicateWorkerId => "give each worker a --worker-id of its own, or stop one of the two",
             Self::OwnCertificate(_) => {
                 "use a --tls-cert that is in date, allows client authentication and is signed by the scheduler's --tls-ca"
             }
@@ -85,7 +85,7 @@ pub fn refusal(status: &Status) -> Option<Refusal> {
         });
     }
     if status.code() == Code::AlreadyExists {
-        return Some(Refusal::Namesake);
+        return Some(Refusal::DuplicateWorkerId);
     }
     let mut causes = successors(status.source(), |&cause| cause.source());
     match causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())? {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use spillway_proto::{Change, GroupState, Health, Hindrance, Peers, Stage, change::Kind};
+use spillway_proto::{Change, GroupError, GroupState, Health, Peers, Stage, change::Kind};
 
 use super::registry::Member;
 use crate::core::{Core, StagePosition, WorkerId};
@@ -118,7 +118,7 @@ impl Group {
                 member.group_diagnosis.clone().filter(|it| it.health == Health::Unavailable && !(assigned && differ));
             let peers = Peers {
                 stages: if assigned { stages.clone() } else { Vec::new() },
-                hindrance: fault.map(|Diagnosis { reason, remedy, .. }| Hindrance { reason, remedy }),
+                group_error: fault.map(|Diagnosis { reason, remedy, .. }| GroupError { reason, remedy }),
             };
             let Some(changes) = member.changes().filter(|_| member.peers.as_ref() != Some(&peers)) else { continue };
             if changes.try_send(Ok(Change { number: 0, kind: Some(Kind::Peers(peers.clone())) })).is_ok() {

@@ -38,7 +38,7 @@ pub struct Link {
 pub type Changes = mpsc::Sender<Result<Change, Status>>;
 
 pub fn id_taken() -> Status {
-    Status::already_exists(Refusal::Namesake.to_string())
+    Status::already_exists(Refusal::DuplicateWorkerId.to_string())
 }
 
 #[derive(Debug, Default)]

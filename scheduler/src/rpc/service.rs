@@ -160,7 +160,7 @@ impl Scheduler for Service {
         &self,
         call: Request<proto::WatchClusterRequest>,
     ) -> Result<Response<Self::WatchClusterStream>, Status> {
-        let states = WatchStream::new(self.open()?.watch(proto::Seniority::read(call.metadata())));
+        let states = WatchStream::new(self.open()?.watch(proto::ModelOrder::read(call.metadata())));
         Ok(Response::new(Box::pin(states.map(|state| Ok(Arc::unwrap_or_clone(state))))))
     }
 

@@ -145,7 +145,7 @@ async fn a_stage_that_returns_with_another_count_is_named_as_the_cause() {
     let state = state_when(&channel, |state| state.reason == reason).await;
     assert_eq!((state.health(), state.groups[0].health()), (Health::Unavailable, Health::Unavailable));
     assert!(state.remedy.contains("--pipeline-parallel-size"));
-    while !matches!(first.change().await, change::Kind::Peers(it) if it.hindrance.as_ref().is_some_and(|it| it.reason == reason))
+    while !matches!(first.change().await, change::Kind::Peers(it) if it.group_error.as_ref().is_some_and(|it| it.reason == reason))
     {
     }
 }
@@ -162,10 +162,10 @@ async fn a_stage_hears_only_from_its_group_how_the_stages_differ() {
     refuse("they differ", true);
     state_when(&channel, |state| state.reason.ends_with("they differ")).await;
     refuse("it has no memory", false);
-    let hindrance = loop {
-        if let change::Kind::Peers(proto::Peers { hindrance: Some(hindrance), .. }) = first.change().await {
-            break hindrance;
+    let group_error = loop {
+        if let change::Kind::Peers(proto::Peers { group_error: Some(group_error), .. }) = first.change().await {
+            break group_error;
         }
     };
-    assert_eq!(hindrance.reason, "stage 2 of 2 of g (b) cannot serve: it has no memory");
+    assert_eq!(group_error.reason, "stage 2 of 2 of g (b) cannot serve: it has no memory");
 }

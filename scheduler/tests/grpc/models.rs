@@ -121,5 +121,5 @@ async fn a_new_scheduler_orders_models_by_how_long_their_workers_have_served() {
         workers.push(Worker::dial(&channel, &metadata(name, ""), status, headers).await);
     }
     let state = state_when(&channel, |state| state.models.len() == 3).await;
-    assert_eq!(Vec::from_iter(state.seniority.unwrap().models.into_iter().map(|model| model.name)), ["c", "b", "a"]);
+    assert_eq!(Vec::from_iter(state.model_order.unwrap().models.into_iter().map(|model| model.name)), ["c", "b", "a"]);
 }

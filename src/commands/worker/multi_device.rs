@@ -54,7 +54,7 @@ pub async fn run(args: args::Worker, flags: args::Environment) -> Result<()> {
         () = stop => Ok(()),
         Err(error) = work => Err(error),
     };
-    monitor.excuse(false);
+    monitor.allow_rollout(false);
     monitor.report(Readiness::new(false, "draining"));
     supervisor.stop().await;
     outcome
@@ -77,7 +77,7 @@ fn worker_specs(args: &args::Worker) -> Result<Vec<WorkerSpec>> {
 async fn follow(monitor: &Monitor, workers: &[Sibling]) -> Infallible {
     loop {
         let unready = failing(workers, "").await;
-        monitor.excuse(!unready.is_empty() && failing(workers, ROLLOUT).await.is_empty());
+        monitor.allow_rollout(!unready.is_empty() && failing(workers, ROLLOUT).await.is_empty());
         monitor.report(match unready.is_empty() {
             true => Readiness::new(true, "ok"),
             false => Readiness {

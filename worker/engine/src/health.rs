@@ -24,16 +24,16 @@ pub async fn answer(
     let mut statuses = status.watch();
     let follow = async {
         loop {
-            let (readiness, excused) = {
+            let (readiness, rollout_allowed) = {
                 let (now, view) = (statuses.borrow_and_update(), view.borrow_and_update());
                 let lacks_first_stage = view.lacks_first_stage && now.health() == Health::Loading;
                 let differs = view.refusal.is_none() && now.stage.as_ref().is_some_and(|stage| stage.differs);
                 (readiness(&now, &view), (lacks_first_stage || differs) && !now.draining)
             };
             let ready = readiness.ready;
-            monitor.excuse(excused);
+            monitor.allow_rollout(rollout_allowed);
             monitor.report(readiness);
-            for (name, passes) in [("", ready), (ROLLOUT, ready || excused)] {
+            for (name, passes) in [("", ready), (ROLLOUT, ready || rollout_allowed)] {
                 let serving = if passes { ServingStatus::Serving } else { ServingStatus::NotServing };
                 reporter.set_service_status(name, serving).await;
             }
@@ -60,7 +60,7 @@ fn readiness(status: &WorkerStatus, view: &SchedulerView) -> Readiness {
         SchedulerView { refusal: Some(refusal), .. } => {
             (Health::Unavailable, refusal.reason(), refusal.remedy().into())
         }
-        SchedulerView { hindrance: Some(it), .. } if status.health() == Health::Loading => {
+        SchedulerView { group_error: Some(it), .. } if status.health() == Health::Loading => {
             (Health::Unavailable, it.reason.clone(), it.remedy.clone())
         }
         _ => (status.health(), status.reason.clone(), status.remedy.clone()),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use spillway_proto::worker_link_client::WorkerLinkClient;
 use spillway_proto::worker_message::Kind;
 use spillway_proto::{
-    Change, Health, Hindrance, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus,
+    Change, GroupError, Health, IF_VACANT, MAX_MESSAGE_BYTES, Refusal, SecureChannel, WorkerMessage, WorkerStatus,
     change,
 };
 use tokio::sync::mpsc::{self, Sender};
@@ -33,7 +33,7 @@ type Peers = tokio::sync::watch::Sender<Addresses>;
 pub struct SchedulerView {
     /// Set from when it refuses this worker's credentials, or gives its id to another, until it takes it back.
     pub refusal: Option<Refusal>,
-    pub hindrance: Option<Hindrance>,
+    pub group_error: Option<GroupError>,
     /// No first stage will call this one: its group has none, or it cannot have its place.
     pub lacks_first_stage: bool,
 }
@@ -88,15 +88,15 @@ fn cause(error: &LinkError) -> String {
 }
 
 fn update_peers(
-    spillway_proto::Peers { stages, hindrance }: spillway_proto::Peers,
+    spillway_proto::Peers { stages, group_error }: spillway_proto::Peers,
     view_sender: &ViewSender,
     peers: &Peers,
 ) {
-    if let Some(Hindrance { reason, remedy }) = hindrance.as_ref().filter(|_| stages.is_empty()) {
+    if let Some(GroupError { reason, remedy }) = group_error.as_ref().filter(|_| stages.is_empty()) {
         tracing::error!("unavailable: {reason}; {remedy}");
     }
     let lacks_first_stage = stages.iter().all(|stage| stage.index > 0);
-    view_sender.send_modify(|view| (view.hindrance, view.lacks_first_stage) = (hindrance, lacks_first_stage));
+    view_sender.send_modify(|view| (view.group_error, view.lacks_first_stage) = (group_error, lacks_first_stage));
     // A stage that is not listed may only have yet to find a new scheduler, so its address is kept.
     peers.send_modify(|known| {
         known.values_mut().for_each(|address| address.is_listed = false);
@@ -127,7 +127,7 @@ async fn attach(
         spillway_proto::write_served_for(since.elapsed(), call.metadata_mut());
     }
     // Otherwise two workers with one id would take it from each other without end.
-    if view_sender.borrow().refusal == Some(Refusal::Namesake) {
+    if view_sender.borrow().refusal == Some(Refusal::DuplicateWorkerId) {
         call.metadata_mut().insert(IF_VACANT, MetadataValue::from_static("1"));
     }
     let mut inbound = tokio::select! {

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use spillway_proto::{self as proto, ClusterState, Seniority, change::Kind};
+use spillway_proto::{self as proto, ClusterState, ModelOrder, change::Kind};
 use tokio::sync::{Notify, watch};
 
 use super::{
@@ -97,9 +97,11 @@ impl State {
         *self = Self { phase: Phase::Closed, ..Self::new(self.config.clone()) };
     }
 
-    /// `seniority` is the last that the watcher saw.
-    pub fn watch(&mut self, seniority: Option<Seniority>) -> watch::Receiver<Arc<ClusterState>> {
-        if seniority.is_some_and(|seniority| seniority.epoch != self.epoch && self.catalog.inherit(seniority.models)) {
+    /// `model_order` is the last that the watcher saw.
+    pub fn watch(&mut self, model_order: Option<ModelOrder>) -> watch::Receiver<Arc<ClusterState>> {
+        if model_order
+            .is_some_and(|model_order| model_order.epoch != self.epoch && self.catalog.inherit(model_order.models))
+        {
             self.reconcile();
             self.publish();
         }
@@ -114,9 +116,9 @@ impl State {
     pub fn publish(&mut self) -> (bool, Duration) {
         let overview = Overview { core: &self.core, registry: &self.registry, catalog: &self.catalog };
         overview.record(&mut self.gauges);
-        let seniority = Some(Seniority { epoch: self.epoch, models: self.catalog.oldest_first() });
+        let model_order = Some(ModelOrder { epoch: self.epoch, models: self.catalog.oldest_first() });
         let cluster =
-            ClusterState { epoch: self.epoch, scheduler_pid: std::process::id(), seniority, ..overview.cluster() };
+            ClusterState { epoch: self.epoch, scheduler_pid: std::process::id(), model_order, ..overview.cluster() };
         let serves = cluster.health().serves() && self.phase == Phase::Serving;
         let pairs = cluster.workers.len() * (1 + self.published.receiver_count());
         if **self.published.borrow() != cluster {

@@ -5,24 +5,24 @@ use std::time::Duration;
 use prost::Message;
 use tonic::metadata::{MetadataMap, MetadataValue};
 
-use crate::Seniority;
+use crate::ModelOrder;
 
-const SENIORITY: &str = "spillway-seniority-bin";
+const MODEL_ORDER: &str = "spillway-seniority-bin";
 const SERVED_FOR: &str = "spillway-served-for-ms";
 /// Well within what gRPC allows for all of a call's metadata.
-const MAX_SENIORITY_BYTES: usize = 4096;
+const MAX_MODEL_ORDER_BYTES: usize = 4096;
 
-impl Seniority {
+impl ModelOrder {
     /// The newest models are left out if not all fit.
     pub fn write(mut self, metadata: &mut MetadataMap) {
-        while self.encoded_len() > MAX_SENIORITY_BYTES {
+        while self.encoded_len() > MAX_MODEL_ORDER_BYTES {
             self.models.pop();
         }
-        metadata.insert_bin(SENIORITY, MetadataValue::from_bytes(&self.encode_to_vec()));
+        metadata.insert_bin(MODEL_ORDER, MetadataValue::from_bytes(&self.encode_to_vec()));
     }
 
     pub fn read(metadata: &MetadataMap) -> Option<Self> {
-        Self::decode(metadata.get_bin(SENIORITY)?.to_bytes().ok()?).ok()
+        Self::decode(metadata.get_bin(MODEL_ORDER)?.to_bytes().ok()?).ok()
     }
 }
 
