@@ -10,16 +10,10 @@ import threading
 
 import pytest
 
-from harness import free_port, run, serve
+from harness import free_port, run
 from operations import Authority
 
 BENCH = ("bench", "4:2:1", "--rounds", 1, "--json")
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
