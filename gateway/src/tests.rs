@@ -3,11 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// From the bottom up. A module may import from itself and from lower layers, but not from its peers.
+/// From the bottom up. A module may import from itself and from lower layers, but not from its peers. The
+/// folders in `chat` may also use the types beside them, such as `Tool` and `Model`.
 const LAYERS: &[&[&str]] = &[
     &["error", "json", "testing"],
     &["offload"],
     &["tokenizer"],
+    &["chat::schema"],
+    &["chat::grammar"],
+    &["chat::formats"],
+    &["chat::parser"],
     &["chat"],
     &["config"],
     &["cluster"],
@@ -55,7 +60,8 @@ fn every_import_points_to_a_lower_layer() {
         let own = module_of(&module.join("::")).unwrap_or_else(|| panic!("{} is in no layer", file.display()));
         let source = fs::read_to_string(&file).unwrap();
         for path in imports(&module, source.split("mod tests {").next().unwrap()) {
-            let is_allowed = module_of(&path).is_some_and(|other| other == own || other.0 < own.0);
+            let is_allowed = module_of(&path)
+                .is_some_and(|other| other == own || other.0 < own.0 || other.1 == "chat" && module[0] == "chat");
             assert!(is_allowed, "{} may not import `crate::{path}`", file.display());
         }
     }

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::effort::Efforts;
+use super::formats::harmony;
 use super::markers::{self, MarkerTokens};
 use super::template::ChatTemplate;
 use super::{CallFormat, Parsers, Parsing, ReasoningFormat};
@@ -14,8 +15,6 @@ pub struct TemplateCaps {
     pub reasoning: Option<ReasoningFormat>,
     pub calls: Option<CallFormat>,
     pub parsers: Parsers,
-    /// Mistral's later models write `NAME[ARGS]{...}`, and its earlier ones a JSON array.
-    pub names_before_arguments: bool,
     /// With thinking on, the template asks for the answer between tags.
     pub wraps_answer: bool,
     pub efforts: Efforts,
@@ -57,14 +56,13 @@ impl TemplateCaps {
         let calls = match parsers.tool_calls {
             Parsing::Named(format) => Some(format),
             // A template that knows no tools gets them described in the system prompt.
-            _ if lacks.tools => Some(CallFormat::Hermes),
-            _ => call_format(source),
+            _ if lacks.tools => Some(CallFormat::FALLBACK),
+            _ => CallFormat::detect(source),
         };
         let mut caps = Self {
             reasoning,
             calls,
             parsers,
-            names_before_arguments: source.contains(markers::ARGUMENTS),
             wraps_answer: source.contains(&[markers::ANSWER_OPENER, markers::ANSWER_CLOSER].concat()),
             efforts: if works { Efforts::detect(template, &[said("user", 1)]) } else { Efforts::default() },
             lacks,
@@ -73,7 +71,8 @@ impl TemplateCaps {
         caps.turn_ends = if caps.is_harmony() {
             ["<|return|>", "<|call|>"].iter().filter_map(|end| markers.id(end)).collect()
         } else {
-            let after_call = markers.id("<|eom_id|>").filter(|_| calls == Some(CallFormat::Llama));
+            let after_call =
+                calls.iter().flat_map(|format| format.syntax().stop_markers).filter_map(|end| markers.id(end));
             works.then(|| probe.turn_end(markers)).flatten().into_iter().chain(after_call).collect()
         };
         caps
@@ -82,7 +81,7 @@ impl TemplateCaps {
     /// The tokens that end a reply, given those that the model's settings name.
     pub fn stop_ids(&self, mut ids: Vec<u32>, markers: &MarkerTokens) -> Vec<u32> {
         // In Harmony this ends the reasoning, and the answer is still to come.
-        let pause = markers.id(markers::END).filter(|_| self.is_harmony());
+        let pause = markers.id(harmony::END).filter(|_| self.is_harmony());
         ids.retain(|&id| Some(id) != pause && !self.turn_ends.contains(&id));
         ids.extend(&self.turn_ends);
         ids.sort_unstable();
@@ -90,7 +89,7 @@ impl TemplateCaps {
     }
 
     pub fn is_harmony(&self) -> bool {
-        self.reasoning == Some(ReasoningFormat::Harmony) || self.calls == Some(CallFormat::Harmony)
+        self.reasoning == Some(ReasoningFormat::Harmony) || self.calls == Some(CallFormat::HARMONY)
     }
 
     pub fn parses_reasoning(&self) -> bool {
@@ -106,20 +105,6 @@ fn reasoning_format(source: &str) -> Option<ReasoningFormat> {
     use ReasoningFormat::*;
     let signs = [(Harmony, "<|channel|>analysis"), (Mistral, "[THINK]"), (Think, "<think>"), (Think, "</think>")];
     signs.into_iter().find(|(_, sign)| source.contains(sign)).map(|(format, _)| format)
-}
-
-fn call_format(source: &str) -> Option<CallFormat> {
-    use CallFormat::*;
-    let source = source.replace("\\\"", "\"");
-    let signs: [(_, &[_]); 6] = [
-        (Harmony, &["<|channel|>", "<|call|>"]),
-        (Tags, &["<tool_call>", "<function=", "<parameter="]),
-        (Mistral, &["[TOOL_CALLS]"]),
-        (Granite, &["<|start_of_role|>", "<|tool_call|>"]),
-        (Hermes, &["<tool_call>", "\"arguments\":"]),
-        (Llama, &["<|start_header_id|>", "\"parameters\":"]),
-    ];
-    signs.into_iter().find(|(_, signs)| signs.iter().all(|sign| source.contains(sign))).map(|(format, _)| format)
 }
 
 /// Words that no template has of its own. Each is nine letters and digits, as Mistral's call ids must be.

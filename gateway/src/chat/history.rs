@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Model;
 use super::tojson::python_json;
-use super::{CallFormat, Notices, ReasoningFormat, tools};
+use super::{CallFormat, Notices, ReasoningFormat};
 use crate::error::{ApiError, Result};
 
 pub fn role(message: &Value) -> &str {
@@ -95,6 +95,9 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, model: &Model
             None => messages.insert(0, json!({"role": "system", "content": instructions})),
         }
     }
+    if let Some(format) = model.caps.calls {
+        format.fit_history(&mut messages);
+    }
     if lacks.several_calls {
         messages = one_call_a_turn(messages);
     }
@@ -135,30 +138,22 @@ pub fn result_as_text(result: &Value, model: &Model) -> Value {
     json!({"role": "user", "content": format!("{opener}\n{}\n{closer}", content(result))})
 }
 
-/// Calls as the assistant's text. Only the markers around them are markup.
+/// Calls as the assistant's text. Only the format's own markers are markup.
 pub fn write_calls(calls: &[Value], model: &Model) -> String {
-    let format = model.caps.calls.unwrap_or(CallFormat::Hermes);
-    let write = |calls| {
-        let (mut text, opener) = (tools::write_calls(calls, format), format.openers()[0]);
-        if let Some(closer) = format.closer().filter(|closer| text.ends_with(closer)) {
-            text.replace_range(text.len() - closer.len().., &model.control_tokens.trust(closer));
-        }
-        if text.starts_with(opener) {
-            text.replace_range(..opener.len(), &model.control_tokens.trust(opener));
-        }
-        text
-    };
-    let per_marker = if format.closer().is_some() { 1 } else { usize::MAX };
-    calls.chunks(per_marker).map(write).collect::<Vec<_>>().join("\n")
+    let functions: Vec<_> = calls.iter().map(|call| &call["function"]).collect();
+    model.caps.calls.unwrap_or(CallFormat::FALLBACK).write(&functions, &|marker| model.control_tokens.trust(marker))
 }
 
-/// Describes the tools in words. Only the example of a call at the end has markup.
-pub fn instructions(definitions: &[Value], format: CallFormat, model: &Model) -> String {
-    let text = tools::instructions(definitions, format);
-    let empty = tools::instructions(&[], format);
-    let shared = text.bytes().rev().zip(empty.bytes().rev()).take_while(|(ours, theirs)| ours == theirs).count();
-    let (list, example) = text.split_at(text.ceil_char_boundary(text.len() - shared));
-    [list, &model.control_tokens.trust(example)].concat()
+/// For the system prompt of a model whose template has no place for tools.
+pub fn instructions(definitions: &[Value], model: &Model) -> String {
+    let list: Vec<_> = definitions.iter().map(|tool| python_json(&tool["function"])).collect();
+    let example = json!({"function": {"name": "TOOL_NAME", "arguments": {"ARGUMENT": "VALUE"}}});
+    format!(
+        "You can use these tools, each given with the JSON schema of its arguments:\n{}\n\n\
+         To use a tool, write the following, and its result will be sent to you:\n{}",
+        list.join("\n"),
+        write_calls(&[example], model),
+    )
 }
 
 pub fn append(message: &mut Value, text: &str) {
@@ -169,12 +164,6 @@ pub fn append(message: &mut Value, text: &str) {
 
 fn fit_calls(message: &mut Value, model: &Model) {
     let caps = &model.caps;
-    let fit_id = |id: Option<&mut Value>| {
-        if let Some(Value::String(id)) = id.filter(|_| caps.calls == Some(CallFormat::Mistral)) {
-            *id = tools::mistral_id(id);
-        }
-    };
-    fit_id(message.get_mut("tool_call_id"));
     let Some(Value::Array(mut calls)) = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"))
     else {
         return;
@@ -182,11 +171,8 @@ fn fit_calls(message: &mut Value, model: &Model) {
     if caps.lacks.calls {
         return append(message, &write_calls(&calls, model));
     }
-    for call in &mut calls {
-        fit_id(call.get_mut("id"));
-        if caps.lacks.object_arguments {
-            call["function"]["arguments"] = python_json(&call["function"]["arguments"]).into();
-        }
+    for call in calls.iter_mut().filter(|_| caps.lacks.object_arguments) {
+        call["function"]["arguments"] = python_json(&call["function"]["arguments"]).into();
     }
     message["tool_calls"] = calls.into();
     // Harmony's template has one place for what comes before a call, and refuses to choose.

@@ -1,21 +1,11 @@
-//! The markup of each format, and the added tokens that spell it.
+//! The markers of each reasoning format, and the added tokens that spell markers.
 
 use std::collections::HashMap;
 
 use tokenizers::Tokenizer;
 
-use super::{CallFormat, ReasoningFormat};
-
-pub const START: &str = "<|start|>";
-pub const CHANNEL: &str = "<|channel|>";
-pub const CONSTRAIN: &str = "<|constrain|>";
-pub const MESSAGE: &str = "<|message|>";
-pub const END: &str = "<|end|>";
-/// What Harmony puts before each of the model's messages.
-pub const ASSISTANT: &str = "<|start|>assistant";
-
-pub const CALL_ID: &str = "[CALL_ID]";
-pub const ARGUMENTS: &str = "[ARGS]";
+use super::ReasoningFormat;
+use super::formats::harmony::END;
 
 pub const ANSWER_OPENER: &str = "<response>";
 pub const ANSWER_CLOSER: &str = "</response>";
@@ -44,23 +34,6 @@ impl ReasoningFormat {
             Self::Mistral => "[/THINK]",
             Self::Harmony => "<|end|><|start|>assistant",
         }
-    }
-}
-
-impl CallFormat {
-    /// The first is the one that grammars ask for.
-    pub(super) fn openers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes | Self::Tags => &["<tool_call>"],
-            Self::Granite => &["<|tool_call|>", "<tool_call>"],
-            Self::Mistral => &["[TOOL_CALLS]"],
-            Self::Llama => &["<|python_tag|>"],
-            Self::Harmony => &[CHANNEL],
-        }
-    }
-
-    pub(super) fn closer(self) -> Option<&'static str> {
-        matches!(self, Self::Hermes | Self::Tags).then_some("</tool_call>")
     }
 }
 

@@ -1,9 +1,11 @@
 //! Chat formats: a conversation becomes a prompt, and generated tokens become reasoning, text and tool calls.
 
 mod caps;
+mod constraint;
 mod control_tokens;
 mod conversation;
 mod effort;
+mod formats;
 mod grammar;
 mod history;
 mod markers;
@@ -23,7 +25,8 @@ mod tojson;
 mod tools;
 
 pub use conversation::{Conversation, Output, Tool, ToolChoice};
+pub use formats::CallFormat;
 pub use model::{Model, check_metadata};
 pub use notices::Notices;
 pub use parser::{Delta, Parser};
-pub use settings::{CallFormat, Parsers, Parsing, ReasoningFormat};
+pub use settings::{Parsers, Parsing, ReasoningFormat};

@@ -6,9 +6,9 @@ use serde_json::Value;
 use spillway_proto::ThinkingBudget;
 
 use super::Model;
-use super::markers::{CHANNEL, MESSAGE};
+use super::formats::harmony::{CHANNEL, MESSAGE};
 use super::repair::Repair;
-use super::{CallFormat, Conversation, Output, Parser, ToolChoice, control_tokens, grammar, history, reuse, tools};
+use super::{CallFormat, Conversation, Output, Parser, ToolChoice, constraint, control_tokens, history, reuse, tools};
 use crate::error::{ApiError, Result};
 use crate::offload::check_cancelled;
 use crate::tokenizer::untokenizable;
@@ -59,7 +59,7 @@ impl Conversation {
             start = without_reasoning(model, &mut text, start);
         }
         let tokens = self.encode(model, &text, context)?;
-        let grammar = grammar::grammar(&self, model, start)?;
+        let grammar = constraint::grammar(&self, model, start)?;
         check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
         Ok(Prompt {
@@ -118,7 +118,7 @@ impl Conversation {
         definitions.iter_mut().for_each(control_tokens::escape);
         match caps.calls.filter(|_| caps.lacks.tools) {
             _ if definitions.is_empty() => {}
-            Some(format) => return Some(history::instructions(&definitions, format, model)),
+            Some(_) => return Some(history::instructions(&definitions, model)),
             None => drop(self.variables.entry("tools").or_insert(definitions.into())),
         }
         None

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use super::formats::{CallFormat, FORMATS};
+
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Parsers {
     pub reasoning: Parsing<ReasoningFormat>,
@@ -29,22 +31,6 @@ pub enum ReasoningFormat {
     Harmony,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum CallFormat {
-    /// A JSON object between `<tool_call>` tags, as Qwen3 writes it.
-    Hermes,
-    /// `<function=NAME>` and `<parameter=KEY>` between `<tool_call>` tags, as Qwen3.5 writes them.
-    Tags,
-    /// A message to `functions.NAME`.
-    Harmony,
-    /// A JSON array after `<|tool_call|>`.
-    Granite,
-    /// After `[TOOL_CALLS]`, a JSON array or `NAME[ARGS]{...}`.
-    Mistral,
-    /// The whole reply is a JSON object with `name` and `parameters`.
-    Llama,
-}
-
 impl FromStr for Parsing<ReasoningFormat> {
     type Err = String;
 
@@ -59,18 +45,8 @@ impl FromStr for Parsing<CallFormat> {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        use CallFormat::*;
-        let names = [
-            ("hermes", Hermes),
-            ("qwen", Hermes),
-            ("qwen25", Hermes),
-            ("qwen3_coder", Tags),
-            ("gpt_oss", Harmony),
-            ("granite", Granite),
-            ("mistral", Mistral),
-            ("llama3", Llama),
-        ];
-        Self::among(&names, name)
+        let names = FORMATS.iter().flat_map(|&format| format.syntax().names.iter().map(move |&name| (name, format)));
+        Self::among(&names.collect::<Vec<_>>(), name)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The pieces that grammars are made of.
+//! A builder of Lark grammars, which names each distinct rule once.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
 
 use super::keywords;
-use crate::chat::Model;
+use crate::chat::schema::Schema;
+use crate::chat::{Model, Tool};
 
 /// What may stand between the parts of JSON: room to indent, and none to loop in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
@@ -79,6 +80,11 @@ impl<'a> Rules<'a> {
         self.model.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 
+    /// A tool's arguments as a JSON object.
+    pub fn json_arguments(&mut self, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
+        self.json(&arguments_schema(tool, strictness), strictness)
+    }
+
     pub fn json(&mut self, schema: &Value, strictness: Strictness) -> Result<String, Error> {
         let mut schema = match schema {
             _ if strictness == Strictness::AnyObject => json!({"type": "object"}),
@@ -127,4 +133,14 @@ impl<'a> Rules<'a> {
 
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
+}
+
+/// The schema that a call's arguments are held to.
+pub fn arguments_schema(tool: &Tool, strictness: Strictness) -> Value {
+    if strictness == Strictness::Outline {
+        return Schema::of(tool).outline();
+    }
+    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"additionalProperties": false}));
+    schema["type"] = "object".into();
+    schema
 }

@@ -6,18 +6,31 @@ use serde_json::{Value, json};
 use spillway_grammar::Error;
 
 use super::keywords::asserts_nothing;
-use super::rules::{Rules, Strictness, literal};
+use super::rules::{Rules, Strictness, arguments_schema, literal};
+use crate::chat::Tool;
 use crate::chat::schema::{Branch, RELATIONS, Schema, ValueSyntax, members};
 use crate::chat::tojson::python_json;
 
-const VALUE_END: &str = "\n</parameter>\n";
+/// How a format writes one argument: `before_key`, the key, `after_key`, the value and `after_value`.
+pub struct ArgumentTags {
+    pub before_key: &'static str,
+    pub after_key: &'static str,
+    pub after_value: &'static str,
+}
 
-/// The tags of any one branch of the schema, in its order.
-pub fn parameters(rules: &mut Rules, root: &Value, strictness: Strictness) -> Result<String, Error> {
+/// The tags of any one branch of the tool's schema, in its order.
+pub fn tagged_arguments(
+    rules: &mut Rules,
+    syntax: &ArgumentTags,
+    tool: &Tool,
+    strictness: Strictness,
+) -> Result<String, Error> {
     if strictness == Strictness::AnyObject {
-        return Ok(format!(r#"("<parameter=" /[^<>\n]+/ ">\n" {})*"#, rules.text_through(VALUE_END)?));
+        let (before, after) = (literal(syntax.before_key), literal(syntax.after_key));
+        return Ok(format!(r"({before} /[^<>\n]+/ {after} {})*", rules.text_through(syntax.after_value)?));
     }
-    let mut tags = Tags { rules, schema: Schema::new(root), strictness };
+    let root = arguments_schema(tool, strictness);
+    let mut tags = Tags { rules, syntax, schema: Schema::new(&root), strictness };
     let mut forms = Vec::new();
     for branch in tags.schema.branches().to_vec() {
         forms.extend(tags.branch(&branch)?);
@@ -33,6 +46,7 @@ pub fn parameters(rules: &mut Rules, root: &Value, strictness: Strictness) -> Re
 
 struct Tags<'a, 'b> {
     rules: &'a mut Rules<'b>,
+    syntax: &'a ArgumentTags,
     schema: Schema<'a>,
     strictness: Strictness,
 }
@@ -56,7 +70,12 @@ impl<'a> Tags<'a, '_> {
                 continue;
             };
             let optional = if required.contains(key) { "" } else { "?" };
-            tags.push(self.rules.rule(&format!("{} {value}", literal(&format!("<parameter={key}>\n"))))? + optional);
+            tags.push(
+                self.rules.rule(&format!(
+                    "{} {value}",
+                    literal(&[self.syntax.before_key, key, self.syntax.after_key].concat())
+                ))? + optional,
+            );
         }
         let others = self.others(branch)?;
         tags.extend((!others.is_empty()).then(|| format!("({})*", others.join(" | "))));
@@ -89,7 +108,8 @@ impl<'a> Tags<'a, '_> {
                 key.push(if own == Some(index) { search(pattern) } else { format!("~({})", search(widest)) });
             }
             let key = self.rules.terminal(&key.join(" & "))?;
-            tags.push(format!("{} {value}", self.rules.terminal(&format!(r#""<parameter=" {key} ">\n""#))?));
+            let (before, after) = (literal(self.syntax.before_key), literal(self.syntax.after_key));
+            tags.push(format!("{} {value}", self.rules.terminal(&format!("{before} {key} {after}"))?));
         }
         Ok(tags)
     }
@@ -100,16 +120,17 @@ impl<'a> Tags<'a, '_> {
         if alternatives.choices().is_some_and(|choices| choices.is_empty()) {
             return Ok(None);
         }
-        Ok(Some(match alternatives.writing(self.strictness == Strictness::Strict) {
-            ValueSyntax::Bare => self.rules.text_through(VALUE_END)?,
+        Ok(Some(match alternatives.syntax(self.strictness == Strictness::Strict) {
+            ValueSyntax::Bare => self.rules.text_through(self.syntax.after_value)?,
             ValueSyntax::Choice(choices) => {
                 let spell = |choice: &Value| choice.as_str().map_or_else(|| python_json(choice), String::from);
-                let choices: Vec<_> = choices.into_iter().map(|choice| literal(&(spell(choice) + VALUE_END))).collect();
+                let choices: Vec<_> =
+                    choices.into_iter().map(|choice| literal(&(spell(choice) + self.syntax.after_value))).collect();
                 self.rules.terminal(&choices.join(" | "))?
             }
             ValueSyntax::Json => {
-                let json = self.rules.json(&standalone(property, self.schema.root)?, self.strictness)?;
-                format!("{json} {}", literal(VALUE_END))
+                let json = self.rules.json(&standalone(property, self.schema.root), self.strictness)?;
+                format!("{json} {}", literal(self.syntax.after_value))
             }
         }))
     }
@@ -163,13 +184,28 @@ fn never_fits<'a>(schema: &Schema<'a>, written: &Branch<'a>, other: &Branch<'a>)
 }
 
 /// The schemas as one, with a copy of the root for their references to point into.
-fn standalone(property: &[&Value], root: &Value) -> Result<Value, Error> {
-    const REFERENCE: &str = r##""$ref":"#"##;
+fn standalone(property: &[&Value], root: &Value) -> Value {
     let mut schema = json!({"allOf": property});
-    if !schema.to_string().contains(REFERENCE) {
-        return Ok(schema);
+    if redirect_references(&mut schema) {
+        schema["$defs"] = json!({"root": root});
+        redirect_references(&mut schema["$defs"]);
     }
-    schema["$defs"] = json!({"root": root});
-    serde_json::from_str(&schema.to_string().replace(REFERENCE, &format!("{REFERENCE}/$defs/root")))
-        .map_err(|error| Error::Grammar(error.to_string()))
+    schema
+}
+
+/// Points each local reference into that copy, and says whether there was any.
+fn redirect_references(schema: &mut Value) -> bool {
+    let mut found = false;
+    if let Some(Value::String(reference)) = schema.get_mut("$ref")
+        && reference.starts_with('#')
+    {
+        reference.insert_str(1, "/$defs/root");
+        found = true;
+    }
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(|item| found |= redirect_references(item)),
+        Value::Object(members) => members.values_mut().for_each(|member| found |= redirect_references(member)),
+        _ => {}
+    }
+    found
 }

@@ -5,14 +5,11 @@ use std::mem::take;
 
 use spillway_grammar::{Quote, QuoteEnd, Quotes};
 
-use super::calls::{Call, CallParser};
+use super::calls::CallParser;
 use super::lexer::Lexeme;
 use super::markup::Markup;
-use super::tags::FUNCTION;
-use super::{Parser, State, json, tags};
-
-/// The markers with which a call that lacks `<tool_call>` begins.
-pub const BODY_OPENERS: [&str; 2] = [FUNCTION, "{"];
+use super::{Parser, State};
+use crate::chat::formats::{Call, Scanner};
 
 /// More than the longest name and the markup around it.
 const MAX_HEAD_BYTES: usize = 512;
@@ -27,9 +24,7 @@ pub struct OpenCall {
     has_opener: bool,
     /// The beginning without its whitespace, until it is known to be that of a call.
     head: Option<String>,
-    /// Present if the body is made of tags.
-    tags: Option<tags::Scanner>,
-    json: json::Scanner,
+    scanner: Box<dyn Scanner>,
     /// After a closer in a value's own quote. The call ends there unless the quote is closed next.
     doubtful_end: Option<usize>,
 }
@@ -37,7 +32,7 @@ pub struct OpenCall {
 impl OpenCall {
     /// Whether a marker here is only part of an argument.
     pub fn in_value(&self) -> bool {
-        self.tags.as_ref().map_or(self.json.in_string(), tags::Scanner::in_value)
+        self.scanner.in_value()
     }
 
     /// False if this cannot be a call, and then the lexeme is not taken.
@@ -46,21 +41,15 @@ impl OpenCall {
         for letter in text.chars().filter(|letter| !letter.is_whitespace()) {
             let Some(head) = &mut self.head else { break };
             head.push(letter);
-            if head == FUNCTION {
-                self.tags = Some(tags::Scanner::default());
-            }
-            match reader.can_begin(head, self.has_opener) {
+            match reader.format.can_begin(head, self.has_opener, &reader.tools) {
                 Some(true) => self.head = None,
                 None if head.len() < MAX_HEAD_BYTES => {}
                 _ => return false,
             }
         }
-        match &mut self.tags {
-            Some(tags) => tags.feed(text),
-            None => self.json.feed(text),
-        }
+        self.scanner.feed(text);
         // Only the closing marker makes a call of JSON that had no opening one.
-        if !self.has_opener && reader.format.closer().is_some() && self.json.has_overrun {
+        if !self.has_opener && reader.format.closer().is_some() && self.scanner.has_overrun() {
             return false;
         }
         self.markup.push(lexeme);
@@ -80,7 +69,7 @@ impl OpenCall {
             return next.is_none_or(|(_, next)| is_opener(next)).then_some(at + marker.len());
         }
         quotes.marker();
-        if quotes.open().is_none() && (self.has_opener || self.tags.is_some()) {
+        if quotes.open().is_none() && (self.has_opener || self.scanner.has_markup()) {
             return None;
         }
         let mut done = 0;
@@ -152,7 +141,7 @@ impl Parser {
             }
             State::Call if marker.is_some() && marker == format.closer() => {
                 self.call.markup.push(&lexeme);
-                if self.call.tags.as_ref().is_some_and(tags::Scanner::ends_in_quote) {
+                if self.call.scanner.ends_in_quote() {
                     self.call.doubtful_end = Some(self.call.markup.text.len());
                 } else {
                     self.settle_call(true);
@@ -163,7 +152,7 @@ impl Parser {
                 self.begin_call(true);
                 self.call.markup.push(&lexeme);
             }
-            _ if self.is_free && marker.is_some_and(|marker| BODY_OPENERS.contains(&marker)) => {
+            _ if self.is_free && marker.is_some_and(|marker| format.syntax().body_openers.contains(&marker)) => {
                 self.begin_call(false);
                 self.continue_call(lexeme);
             }
@@ -172,7 +161,8 @@ impl Parser {
     }
 
     pub(super) fn begin_call(&mut self, has_opener: bool) {
-        self.call = OpenCall { has_opener, head: (!self.is_harmony).then(String::new), ..OpenCall::default() };
+        let scanner = self.calls.as_ref().map(|reader| reader.format.scanner()).unwrap_or_default();
+        self.call = OpenCall { has_opener, scanner, head: Some(String::new()), ..OpenCall::default() };
         self.state = State::Call;
     }
 

@@ -4,8 +4,8 @@ use std::mem::take;
 
 use super::Delta;
 use super::answer_tags::AnswerTags;
-use super::calls::Call;
-use crate::chat::{CallFormat, tools};
+use crate::chat::CallFormat;
+use crate::chat::formats::Call;
 
 #[derive(Clone, Default)]
 pub struct DeltaBuffer {
@@ -100,7 +100,7 @@ impl DeltaBuffer {
         let Some(format) = self.format else { return };
         self.flush_answer_tags();
         for Call { name, arguments, .. } in calls.into_iter().take(if self.several_calls { usize::MAX } else { 1 }) {
-            self.deltas.extend([Delta::Call { id: tools::new_id(format), name }, Delta::Arguments(arguments)]);
+            self.deltas.extend([Delta::Call { id: format.new_id(&name), name }, Delta::Arguments(arguments)]);
         }
         self.text_gap.clear();
         (self.has_calls, self.follows_markup) = (true, true);

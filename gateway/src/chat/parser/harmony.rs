@@ -1,4 +1,4 @@
-//! Harmony, in which a reply is a series of messages, and each one's header says what it is.
+//! Splits a Harmony reply into its messages, whose headers say whether they are reasoning, text or a call.
 
 use std::mem::take;
 
@@ -6,16 +6,12 @@ use spillway_grammar::{Quote, Quotes};
 
 use super::lexer::Lexeme;
 use super::{Parser, State};
-use crate::chat::Tool;
-use crate::chat::markers::{ASSISTANT, CHANNEL, CONSTRAIN, END, MESSAGE, START};
+use crate::chat::formats::harmony::{ASSISTANT, CHANNEL, CONSTRAIN, END, KEYWORDS, MESSAGE, START, recipient, words};
 
 pub const MARKERS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
 
 /// More than the longest tool name needs.
 const MAX_HEADER_BYTES: usize = 512;
-
-/// The words of a header that name no tool.
-const KEYWORDS: [&str; 8] = ["assistant", "to=assistant", "to=", "analysis", "commentary", "final", "json", "code"];
 
 /// What is known of markers in the quote that is open.
 #[derive(Clone, Default)]
@@ -24,26 +20,6 @@ pub struct Example {
     has_header: bool,
     /// An `<|end|>` came last, which is meant if a header follows.
     has_end: bool,
-}
-
-/// A header's words, in whatever order and under whichever markers.
-fn words(header: &str) -> impl Iterator<Item = &str> {
-    let between_markers = header.split("<|").map(|part| part.split_once("|>").map_or(part, |(_, after)| after));
-    let words = between_markers.flat_map(str::split_whitespace);
-    words.map(|word| word.trim_end_matches(['?', '!', ',', ';', ':', '.'])).filter(|word| !word.is_empty())
-}
-
-/// The one tool that the header names: after `to=`, or else anywhere, if the request lists it.
-pub fn recipient<'a>(header: &'a str, tools: &[Tool]) -> Option<&'a str> {
-    let is_final = words(header).any(|word| word == "final");
-    let mut names = words(header).filter(|word| !KEYWORDS.contains(word)).filter_map(|word| {
-        let addressed = word.strip_prefix("to=");
-        let name = addressed.unwrap_or(word);
-        let name = name.strip_prefix("functions.").unwrap_or(name);
-        (addressed.is_some() || !is_final && tools.iter().any(|tool| tool.name == name)).then_some(name)
-    });
-    let first = names.next()?;
-    names.all(|name| name == first).then_some(first)
 }
 
 fn has_only_keywords(header: &str) -> bool {

@@ -4,15 +4,12 @@
 
 mod answer;
 mod answer_tags;
-mod arguments;
 mod calls;
 mod deltas;
 mod harmony;
-mod json;
 mod lexer;
 mod markup;
 mod reasoning;
-mod tags;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -25,9 +22,8 @@ use self::calls::CallParser;
 use self::deltas::DeltaBuffer;
 use self::lexer::{Lexeme, Lexer};
 use self::reasoning::Reasoning;
-use super::markers::{ARGUMENTS, CALL_ID};
 use super::prompt::Start;
-use super::{CallFormat, Conversation, Output, ReasoningFormat, ToolChoice};
+use super::{Conversation, Output, ReasoningFormat, ToolChoice};
 use crate::chat::Model;
 
 /// A stretch of a reply. No string in it is empty.
@@ -94,11 +90,12 @@ impl Parser {
         } else {
             markers.extend(caps.reasoning.iter().flat_map(|format| [format.opener(), format.closer()]));
             // Without tools, only a marker that is a special token needs finding, lest it vanish.
-            let of_calls = caps.calls.iter().flat_map(|format| format.openers().iter().copied().chain(format.closer()));
-            markers.extend(of_calls.filter(|marker| format.is_some() || model.markers.id(marker).is_some()));
-            markers.extend([ARGUMENTS, CALL_ID].iter().filter(|marker| model.markers.id(marker).is_some()));
-            if format.and_then(CallFormat::closer).is_some() {
-                markers.extend(tags::TAGS.into_iter().chain(answer::BODY_OPENERS));
+            if let Some(syntax) = caps.calls.map(|format| format.syntax()) {
+                let of_calls =
+                    [syntax.openers, syntax.closer.as_slice(), syntax.inner_markers, syntax.body_openers].concat();
+                markers.extend(
+                    of_calls.into_iter().filter(|marker| format.is_some() || model.markers.id(marker).is_some()),
+                );
             }
         }
         let reasoning = caps.reasoning.filter(|_| caps.parses_reasoning());

@@ -4,7 +4,6 @@ use std::mem::take;
 
 use spillway_grammar::{BlockState, ReasoningBlock};
 
-use super::answer::BODY_OPENERS;
 use super::lexer::Lexeme;
 use super::markup::Markup;
 use super::{Parser, State};
@@ -65,13 +64,14 @@ impl Parser {
     /// Holds what begins like a call, for [`Self::finish_reasoning`].
     fn think(&mut self, lexeme: &Lexeme) {
         let text = lexeme.as_str();
+        let format = self.calls.as_ref().map(|reader| reader.format).filter(|format| format.closer().is_some());
         if self.thought.awaits_body && !text.trim().is_empty() {
             self.thought.awaits_body = false;
-            if !lexeme.marker().is_some_and(|marker| BODY_OPENERS.contains(&marker)) {
+            let openers = format.map_or(&[][..], |format| format.syntax().body_openers);
+            if !openers.is_empty() && !lexeme.marker().is_some_and(|marker| openers.contains(&marker)) {
                 self.deltas.reasoning(&take(&mut self.held));
             }
         }
-        let format = self.calls.as_ref().map(|reader| reader.format).filter(|format| format.closer().is_some());
         if self.held.is_empty() {
             if format.is_none_or(|format| lexeme.marker() != Some(format.openers()[0])) {
                 return self.deltas.reasoning(text);

@@ -70,7 +70,7 @@ impl<'a> Alternatives<'a> {
     }
 
     /// Only JSON can be held to a pattern or a length, so a strict tool's strings that have one come in quotes.
-    pub fn writing(&self, strict: bool) -> ValueSyntax<'a> {
+    pub fn syntax(&self, strict: bool) -> ValueSyntax<'a> {
         let takes_strings = |branch: &Branch| match choices(branch) {
             Some(choices) => choices.iter().any(|choice| choice.is_string()),
             None => allows(branch, &"".into()),

@@ -131,7 +131,8 @@ fn calling(family: Family, arguments: &Value) -> String {
     if family != Tags {
         return call.replace(r#"{"city": "Oslo"}"#, &arguments.to_string());
     }
-    family.answer(&tools::write_calls(&[json!({"function": {"name": "f", "arguments": arguments}})], CallFormat::Tags))
+    let format = CallFormat::detect(&family.template()).unwrap();
+    family.answer(&format.write(&[&json!({"name": "f", "arguments": arguments})], &str::to_owned))
 }
 
 #[test]

@@ -1,29 +1,129 @@
-//! Calls in which each argument has a tag. Nothing in a value is escaped, so tags inside one are paired like brackets.
+//! Qwen3-Coder and Qwen3.5: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`.
+//!
+//! Nothing in a value is escaped, so tags inside one are paired like brackets.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use spillway_grammar::{Quote, QuoteEnd, Quotes};
+use serde_json::Value;
+use spillway_grammar::{Error, Quote, QuoteEnd, Quotes};
 
-use super::arguments;
-use super::calls::Call;
+use super::common::{begins_with, json, untyped};
+use super::hermes::{self, CLOSER, Hermes, OPENER};
+use super::{Call, CallText, Format, Scanner, Syntax};
 use crate::chat::Tool;
+use crate::chat::grammar::{ArgumentTags, Rules, Strictness, literal, tagged_arguments};
 use crate::chat::schema::Schema;
+use crate::chat::tojson::python_json;
+use crate::chat::tools::is_name_letter;
 
 pub const FUNCTION: &str = "<function=";
-pub const FUNCTION_END: &str = "</function>";
-pub const PARAMETER: &str = "<parameter=";
+const FUNCTION_END: &str = "</function>";
+const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
 pub const TAGS: [&str; 4] = [FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END];
-const CALL: &str = "<tool_call>";
-const CALL_END: &str = "</tool_call>";
+const ARGUMENT: ArgumentTags =
+    ArgumentTags { before_key: PARAMETER, after_key: ">\n", after_value: "\n</parameter>\n" };
 
 /// Each dropped `</parameter>` costs another pass over the call.
 const MAX_DROPPED_CLOSERS: usize = 32;
 
+pub struct Qwen3Coder;
+
+impl Format for Qwen3Coder {
+    fn syntax(&self) -> &'static Syntax {
+        &Syntax { names: &["qwen3_coder"], signs: &[OPENER, FUNCTION, PARAMETER], ..hermes::SHARED }
+    }
+
+    fn can_begin(&self, head: &str, has_opener: bool, tools: &[Tool]) -> Option<bool> {
+        let Some(name) = head.strip_prefix(FUNCTION) else { return Hermes.can_begin(head, has_opener, tools) };
+        let tags = [PARAMETER, FUNCTION_END].map(|tag| format!(">{tag}"));
+        if has_opener { Some(true) } else { begins_with(name.trim_start_matches(is_name_letter), &tags) }
+    }
+
+    fn scanner(&self) -> Box<dyn Scanner> {
+        Box::new(BodyScanner::Blank)
+    }
+
+    fn parse<'a>(&self, call: CallText<'a>, tools: &[Tool]) -> Option<(Vec<Call>, &'a str)> {
+        let body = call.body.trim_start();
+        if !body.starts_with(FUNCTION) {
+            return Hermes.parse(call, tools).map(hermes::repaired);
+        }
+        Some((read(body, call.has_closer, tools)?, ""))
+    }
+
+    fn call_grammar(&self, rules: &mut Rules, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
+        let head = literal(&format!("\n{FUNCTION}{}>\n", tool.name));
+        Ok(format!(r#"{head} {} "{FUNCTION_END}\n""#, tagged_arguments(rules, &ARGUMENT, tool, strictness)?))
+    }
+
+    fn calls_grammar(&self, rules: &Rules, call: &str, several: bool) -> String {
+        Hermes.calls_grammar(rules, call, several)
+    }
+
+    fn write(&self, functions: &[&Value], trust: &dyn Fn(&str) -> String) -> String {
+        let plain = |value: &Value| value.as_str().map_or_else(|| python_json(value), String::from);
+        let body = |function: &&Value| {
+            let arguments = function["arguments"].as_object().into_iter().flatten();
+            let tags: String = arguments
+                .map(|(key, value)| format!("{PARAMETER}{key}>\n{}\n{PARAMETER_END}\n", plain(value)))
+                .collect();
+            format!("{FUNCTION}{}>\n{tags}{FUNCTION_END}", plain(&function["name"]))
+        };
+        hermes::enclose(functions.iter().map(body).collect(), trust)
+    }
+}
+
+/// The first thing in a body says whether it is made of tags or of JSON.
+#[derive(Clone)]
+enum BodyScanner {
+    Blank,
+    Tags(TagScanner),
+    Json(json::Scanner),
+}
+
+impl Scanner for BodyScanner {
+    fn feed(&mut self, text: &str) {
+        if matches!(self, Self::Blank) && !text.trim().is_empty() {
+            *self =
+                if text == FUNCTION { Self::Tags(TagScanner::default()) } else { Self::Json(json::Scanner::default()) };
+        }
+        match self {
+            Self::Blank => {}
+            Self::Tags(tags) => tags.feed(text),
+            Self::Json(json) => json.feed(text),
+        }
+    }
+
+    fn in_value(&self) -> bool {
+        match self {
+            Self::Blank => false,
+            Self::Tags(tags) => tags.in_value(),
+            Self::Json(json) => json.in_value(),
+        }
+    }
+
+    fn has_overrun(&self) -> bool {
+        matches!(self, Self::Json(json) if json.has_overrun())
+    }
+
+    fn has_markup(&self) -> bool {
+        matches!(self, Self::Tags(_))
+    }
+
+    fn ends_in_quote(&self) -> bool {
+        matches!(self, Self::Tags(tags) if tags.ends_in_quote())
+    }
+
+    fn boxed_clone(&self) -> Box<dyn Scanner> {
+        Box::new(self.clone())
+    }
+}
+
 /// Finds functions and their parameters as the text arrives. Its ranges are of that text.
 #[derive(Clone, Default)]
-pub struct Scanner {
+struct TagScanner {
     length: usize,
     functions: Vec<Function>,
     value: Option<OpenValue>,
@@ -113,7 +213,7 @@ impl OpenValue {
     }
 }
 
-impl Scanner {
+impl TagScanner {
     fn of(body: &str, pairs_by_line: bool) -> Self {
         let (mut scanner, mut done) = (Self { pairs_by_line, ..Self::default() }, 0);
         for (at, tag) in tags(body).chain([(body.len(), "")]) {
@@ -124,17 +224,17 @@ impl Scanner {
         scanner
     }
 
-    pub fn in_value(&self) -> bool {
+    fn in_value(&self) -> bool {
         self.value.as_ref().is_some_and(|value| !value.may_end)
     }
 
     /// Whether the tags that seem to end the last value stand in a quote of that value's.
-    pub fn ends_in_quote(&self) -> bool {
+    fn ends_in_quote(&self) -> bool {
         self.value.as_ref().is_some_and(|value| matches!(value.quotes.open(), Some(Quote::Span | Quote::Fence)))
     }
 
     /// Takes one of the [`TAGS`], or text that has none.
-    pub fn feed(&mut self, text: &str) {
+    fn feed(&mut self, text: &str) {
         let (offset, end) = (self.length, self.length + text.len());
         self.length = end;
         let is_tag = TAGS.contains(&text);
@@ -170,12 +270,12 @@ fn tags(text: &str) -> impl Iterator<Item = (usize, &'static str)> {
 }
 
 /// The calls of a body that has nothing else. `is_closed` says that `</tool_call>` followed it.
-pub fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
+fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
     let mut body = body.to_owned();
     for typos in 0..=MAX_DROPPED_CLOSERS {
-        let mut scanner = Scanner::of(&body, false);
+        let mut scanner = TagScanner::of(&body, false);
         if scanner.in_value() {
-            scanner = Scanner::of(&body, true);
+            scanner = TagScanner::of(&body, true);
         }
         if scanner.is_malformed {
             break;
@@ -227,7 +327,7 @@ fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Option<R
     let Label { name: key, rest: value, .. } = Label::of(&parameter[..end]);
     let mut quotes = Quotes::default();
     quotes.feed(value);
-    if quotes.open() == Some(Quote::Fence) || value.contains(CALL) || value.contains(CALL_END) {
+    if quotes.open() == Some(Quote::Fence) || value.contains(OPENER) || value.contains(CLOSER) {
         return None;
     }
     let last_line = value.trim_end().rsplit('\n').next()?;
@@ -266,8 +366,8 @@ fn call(body: &str, function: &Function, has_typo: bool, tools: &[Tool]) -> Opti
         let before_function = body[parameter.range.clone()].split_once(FUNCTION).map(|(before, _)| before.trim_end());
         // The value has the end of a call that it did not begin, and then another call.
         let follows_call =
-            before_function.map(|before| before.trim_end_matches(CALL).trim_end()).is_some_and(|before| {
-                !before.contains(CALL) && (before.ends_with(CALL_END) || before.ends_with(FUNCTION_END))
+            before_function.map(|before| before.trim_end_matches(OPENER).trim_end()).is_some_and(|before| {
+                !before.contains(OPENER) && (before.ends_with(CLOSER) || before.ends_with(FUNCTION_END))
             });
         let mut keys = parameter.suspects.iter().map(|at| Label::of(&body[at + PARAMETER.len()..]).name);
         follows_call || keys.any(|key| schema.describes(key) && (before_function.is_some() || !given.contains(key)))
@@ -275,6 +375,6 @@ fn call(body: &str, function: &Function, has_typo: bool, tools: &[Tool]) -> Opti
     if !head.rest.trim().is_empty() || function.parameters.iter().any(may_be_merged) {
         return None;
     }
-    let arguments = arguments::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
+    let arguments = untyped::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
     Some(Call { name: head.name.into(), arguments, is_repaired: has_typo || head.is_odd || !function.is_closed })
 }

@@ -5,6 +5,8 @@ use std::str::Chars;
 
 use serde_json::Value;
 
+use crate::chat::formats;
+
 /// Follows strings and brackets as text arrives.
 #[derive(Clone, Default)]
 pub struct Scanner {
@@ -13,16 +15,24 @@ pub struct Scanner {
     is_escaped: bool,
     previous: u8,
     /// Something other than whitespace has followed the first value.
-    pub has_overrun: bool,
+    has_overrun: bool,
     has_value: bool,
 }
 
-impl Scanner {
-    pub fn in_string(&self) -> bool {
+impl formats::Scanner for Scanner {
+    fn has_overrun(&self) -> bool {
+        self.has_overrun
+    }
+
+    fn boxed_clone(&self) -> Box<dyn formats::Scanner> {
+        Box::new(self.clone())
+    }
+
+    fn in_value(&self) -> bool {
         self.quote.is_some()
     }
 
-    pub fn feed(&mut self, text: &str) {
+    fn feed(&mut self, text: &str) {
         for byte in text.bytes() {
             if let Some(quote) = self.quote {
                 self.quote = Some(quote).filter(|_| self.is_escaped || byte != quote);

@@ -44,7 +44,7 @@ fn typed<'a>(text: &str, property: &[&'a Value], schema: &Schema<'a>, strict: bo
     let constant = json::CONSTANTS.iter().find(|(python, _)| *python == trimmed).map(|(_, json)| *json);
     let repaired = if fits_as_string { None } else { json::whole(trimmed) };
     let json = repaired.as_deref().or(constant).unwrap_or(trimmed);
-    let value = serde_json::from_str::<Value>(json).ok().filter(|value| match alternatives.writing(strict) {
+    let value = serde_json::from_str::<Value>(json).ok().filter(|value| match alternatives.syntax(strict) {
         ValueSyntax::Json => true,
         ValueSyntax::Choice(_) if fits_as_string => false,
         ValueSyntax::Choice(_) => alternatives.allow(value),
