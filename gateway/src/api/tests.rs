@@ -53,7 +53,13 @@ fn tool_names(conversation: &Conversation) -> Vec<&str> {
 #[test]
 fn a_refusal_names_the_parameter() {
     let allowed = json!({"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]});
+    let recursive = json!({"type": "grammar", "syntax": "lark", "definition": "start: \"a\" start?"});
     let cases = [
+        (
+            Responses,
+            json!({"tools": [{"type": "custom", "name": "f", "format": recursive}]}),
+            "tools[0].format.definition",
+        ),
         (Chat, json!({"n": 65}), "n"),
         (Chat, json!({"n": 2, "best_of": 3}), "best_of"),
         (Chat, json!({"tool_choice": "always"}), "tool_choice"),

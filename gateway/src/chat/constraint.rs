@@ -27,7 +27,7 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         _ if is_forced => "tool_choice",
         _ if *output != Output::Text => names.output,
         ToolChoice::None if has_tools => "tool_choice",
-        _ if has_tools && tools.iter().any(|tool| tool.strict) => "tools",
+        _ if has_tools && tools.iter().any(Tool::is_constrained) => "tools",
         _ => return Ok(String::new()),
     };
     if conversation.continue_final_message && (is_forced || *output != Output::Text) {
@@ -37,7 +37,7 @@ pub fn grammar(conversation: &Conversation, model: &Model, start: Start) -> Resu
         ToolChoice::Named(name) => *name == tool.name,
         _ => conversation.call_format(model).is_some(),
     };
-    let strictness = |tool: &Tool| match (tool.strict, is_forced) {
+    let strictness = |tool: &Tool| match (tool.is_constrained(), is_forced) {
         (true, _) => Strictness::Strict,
         (false, true) => Strictness::Lenient,
         (false, false) => Strictness::AnyObject,

@@ -40,8 +40,20 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Calls are made to fit the schema.
     pub strict: bool,
+    /// Its one argument is [`Self::INPUT`], which is made to match all of this regex.
+    pub input_regex: Option<String>,
     /// A message describes it, so the template's list leaves it out and stays as it was before that message.
     pub found: bool,
+}
+
+impl Tool {
+    /// The one argument of the function that stands for a custom tool, which takes free text.
+    pub const INPUT: &str = "input";
+
+    /// Whether a grammar holds its calls even where the model is free not to call it.
+    pub fn is_constrained(&self) -> bool {
+        self.strict || self.input_regex.is_some()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

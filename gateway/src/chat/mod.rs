@@ -26,6 +26,7 @@ mod tools;
 
 pub use conversation::{Conversation, Output, Tool, ToolChoice};
 pub use formats::CallFormat;
+pub use grammar::regular;
 pub use model::{Model, check_metadata};
 pub use notices::Notices;
 pub use parser::{Delta, Parser};

@@ -136,6 +136,7 @@ pub fn tool(fields: &mut Fields, schema: &str) -> Result<Tool> {
         description: fields.string("description")?,
         parameters: fields.schema(schema)?,
         strict: fields.flag("strict")?,
+        input_regex: None,
         found: false,
     })
 }

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::REASONING_PREFIX;
-use super::tools::{CUSTOM_INPUT, Callable, Kind};
+use super::tools::{Callable, Kind};
 use crate::api::common::reply::Token;
+use crate::chat::Tool;
 
 pub enum Body {
     Reasoning { encrypted: bool },
@@ -131,6 +132,6 @@ impl Item {
     /// Arguments that are not as the tool was offered go to it as they are, so that it can complain to the model.
     fn custom_input(&self) -> String {
         let arguments: Value = self.text.parse().unwrap_or_default();
-        arguments[CUSTOM_INPUT].as_str().unwrap_or(&self.text).into()
+        arguments[Tool::INPUT].as_str().unwrap_or(&self.text).into()
     }
 }

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::REASONING_PREFIX;
-use super::tools::{CUSTOM_INPUT, Callable, TOOL_SEARCH, ToolSet, flat_name, is_left_out};
+use super::tools::{Callable, TOOL_SEARCH, ToolSet, flat_name, is_left_out};
 use crate::api::common::content::{ContentReader, newest_user};
 use crate::api::common::fields::Fields;
 use crate::api::common::messages::{BREAK, MessageBuilder};
 use crate::api::common::parameters::{self, MAX_TOP_LOGPROBS};
 use crate::api::common::request::{Input, Request};
-use crate::chat::Conversation;
+use crate::chat::{Conversation, Tool};
 use crate::error::Result;
 
 /// How the client wants the reply written.
@@ -138,7 +138,7 @@ impl History {
                 let name = item.text("name").map(|name| flat_name(item.text("namespace").as_deref(), &name));
                 let (name, arguments) = match kind {
                     "function_call" => (name, item.take("arguments")),
-                    "custom_tool_call" => (name, Some(json!({CUSTOM_INPUT: item.take("input")}))),
+                    "custom_tool_call" => (name, Some(json!({Tool::INPUT: item.take("input")}))),
                     _ => (Some(TOOL_SEARCH.into()), item.take("arguments")),
                 };
                 self.builder.call(item.text("call_id"), name, arguments);

@@ -7,11 +7,9 @@ use serde_json::{Value, json};
 use crate::api::common::fields::Fields;
 use crate::api::common::messages::introduce;
 use crate::api::common::parameters;
-use crate::chat::Tool;
+use crate::chat::{Tool, regular};
 use crate::error::{ApiError, Result};
 
-/// The one argument of the function that stands for a custom tool.
-pub const CUSTOM_INPUT: &str = "input";
 pub const TOOL_SEARCH: &str = "tool_search";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -117,17 +115,18 @@ fn foreign(tool: &Fields) -> ApiError {
 
 fn custom(fields: &mut Fields) -> Result<Tool> {
     let mut format = fields.object("format")?;
-    let description = match format.word("type", &["text", "grammar"])? {
+    let (description, input_regex) = match format.word("type", &["text", "grammar"])? {
         Some("grammar") => {
             let syntax = format.required_word("syntax", &["lark", "regex"])?;
-            format!(
-                "The tool's raw input, which must match this {syntax} grammar:\n{}",
-                format.required_string("definition")?
-            )
+            let definition = format.required_string("definition")?;
+            let regex =
+                if syntax == "lark" { regular::from_lark(&definition) } else { regular::from_regex(&definition) };
+            let regex = regex.map_err(|why| format.invalid("definition", format!("cannot be enforced: {why}")))?;
+            (format!("The tool's raw input, which must match this {syntax} grammar:\n{definition}"), Some(regex))
         }
-        _ => "The tool's raw input.".into(),
+        _ => ("The tool's raw input.".into(), None),
     };
     let input = json!({"type": "string", "description": description});
-    let parameters = json!({"type": "object", "properties": {CUSTOM_INPUT: input}, "required": [CUSTOM_INPUT]});
-    Ok(Tool { parameters: Some(parameters), ..parameters::tool(fields, "parameters")? })
+    let parameters = json!({"type": "object", "properties": {Tool::INPUT: input}, "required": [Tool::INPUT]});
+    Ok(Tool { parameters: Some(parameters), input_regex, ..parameters::tool(fields, "parameters")? })
 }

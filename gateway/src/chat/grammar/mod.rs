@@ -2,6 +2,7 @@
 
 mod keywords;
 pub mod recursion;
+pub mod regular;
 mod rules;
 mod tags;
 

@@ -137,6 +137,10 @@ pub fn literal(text: &str) -> String {
 
 /// The schema that a call's arguments are held to.
 pub fn arguments_schema(tool: &Tool, strictness: Strictness) -> Value {
+    if let Some(regex) = &tool.input_regex {
+        let properties = json!({Tool::INPUT: {"type": "string", "pattern": format!("^{regex}$")}});
+        return json!({"type": "object", "properties": properties, "required": [Tool::INPUT], "additionalProperties": false});
+    }
     if strictness == Strictness::Outline {
         return Schema::of(tool).outline();
     }

@@ -29,6 +29,13 @@ pub fn tagged_arguments(
         let (before, after) = (literal(syntax.before_key), literal(syntax.after_key));
         return Ok(format!(r"({before} /[^<>\n]+/ {after} {})*", rules.text_through(syntax.after_value)?));
     }
+    if let Some(regex) = &tool.input_regex {
+        // It stays bare, as models write patches best, so it must not have the tag that ends it.
+        let head = literal(&[syntax.before_key, Tool::INPUT, syntax.after_key].concat());
+        let (regex, end) = (search(&format!("^{regex}$")), literal(syntax.after_value.trim_end()));
+        let value = format!("({regex} & ~(TEXT {end} TEXT)) {}", literal(syntax.after_value));
+        return Ok(format!("{head} {}", rules.terminal(&value)?));
+    }
     let root = arguments_schema(tool, strictness);
     let mut tags = Tags { rules, syntax, schema: Schema::new(&root), strictness };
     let mut forms = Vec::new();
@@ -140,7 +147,15 @@ impl<'a> Tags<'a, '_> {
 fn search(pattern: &str) -> String {
     let (before, pattern) = pattern.strip_prefix('^').map_or((".*", pattern), |rest| ("", rest));
     let (pattern, after) = pattern.strip_suffix('$').map_or((pattern, ".*"), |rest| (rest, ""));
-    format!("/{before}(?:{}){after}/", pattern.replace(r"\/", "/").replace('/', r"\/"))
+    let (mut escaped, mut follows_backslash) = (String::new(), false);
+    for letter in pattern.chars() {
+        if matches!(letter, '/' | '\n') && !follows_backslash {
+            escaped.push('\\');
+        }
+        escaped.push(if letter == '\n' { 'n' } else { letter });
+        follows_backslash = letter == '\\' && !follows_backslash;
+    }
+    format!("/{before}(?:{escaped}){after}/")
 }
 
 fn check_strict<'a>(schema: &Schema<'a>) -> Result<(), Error> {

@@ -23,7 +23,7 @@ impl CallParser {
         let (calls, rest) = self.format.parse(CallText { body, has_opener, has_closer }, &self.tools)?;
         let is_meant = |call: &Call| match self.tools.iter().find(|tool| tool.name == call.name) {
             // The grammar held it to its schema only if it began as the format says.
-            Some(tool) => !tool.strict || has_opener || self.format.syntax().is_opener_optional,
+            Some(tool) => !tool.is_constrained() || has_opener || self.format.syntax().is_opener_optional,
             // A sound call to an unknown tool is still a call, which the client can answer with an error.
             None => is_name(&call.name) && !call.is_repaired && has_opener,
         };

@@ -358,3 +358,36 @@ fn recursion_needs_a_way_out() {
         prepare(&model, strict(offering(&finite[1].0)));
     }
 }
+
+/// It has the constructs of the grammar that Codex gives for `apply_patch`.
+const PATCH: &str = r#"start: "*** Begin Patch" LF file+ "*** End Patch" LF?
+
+file: "*** Add File: " path LF added+ | "*** Update File: " path LF (hunk | line)+
+path: /(.+)/
+added: "+" /(.*)/ LF -> line
+hunk: ("@@" | "@@ " /(.+)/) LF
+line: ("+" | "-" | " ") /(.*)/ LF
+
+%import common.LF
+"#;
+
+#[test]
+fn a_custom_tools_input_is_held_to_its_grammar_and_arrives_as_it_was_written() {
+    let patch = "*** Begin Patch\n*** Update File: a/é.py\n@@ def f():\n-\t\"\\n\"\n+\n+<b>x</b>\n*** End Patch\n";
+    let parameters = json!({"properties": {"input": {"type": "string"}}, "required": ["input"]});
+    let mut conversation = with_tools();
+    conversation.tools.push(Tool { input_regex: Some(regular::from_lark(PATCH).unwrap()), ..tool("f", parameters) });
+    for family in FAMILIES {
+        let model = family.model();
+        let prompt = prepare(&model, conversation.clone());
+        let calling = |input: &str| calling(family, &json!({"input": input}));
+        for reply in [calling(patch), calling(patch.trim_end()), family.call().into(), family.answer("Yes.")] {
+            assert!(allows(&model, &prompt, &reply), "{family:?}: {reply}");
+        }
+        for wrong in [patch.replace("\n+<b>", "\n<b>"), patch.replace("End", "Stop"), "--- a\n+++ b".into()] {
+            assert!(!allows(&model, &prompt, &calling(&wrong)), "{family:?}: {wrong}");
+        }
+        let reply = parse(&mut prompt.parser.clone(), &[encode(&model, &calling(patch)), vec![STOP]].concat());
+        assert_eq!(reply.calls, [("f".into(), json!({"input": patch}))], "{family:?}");
+    }
+}
