@@ -1,4 +1,4 @@
-//! Pins all choices of a request to one model, by its metadata's digest. The pin can move until any of them has a token.
+//! Pins all choices of a request to one model, by its digest. The pin can move until any of them has a token.
 
 use std::sync::{Arc, Mutex, PoisonError};
 

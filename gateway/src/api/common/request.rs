@@ -16,7 +16,7 @@ use crate::tokenizer::{Detokenizer, untokenizable};
 /// Dividing logits by less than this could overflow, and sampling is greedy in all but name.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
-/// Over all the choices of a request, the most tokens whose log-probabilities wait in memory, and bytes that are echoed.
+/// Over all the choices of a request: tokens whose log-probabilities wait in memory, and bytes that are echoed.
 const MAX_SCORED_TOKENS: usize = 1 << 17;
 const MAX_ECHOED_BYTES: usize = 16 << 20;
 
