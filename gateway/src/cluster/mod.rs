@@ -135,7 +135,7 @@ impl Cluster {
 
     async fn follow_one(&self) -> Result<(), Status> {
         let mut call = tonic::Request::new(WatchClusterRequest {});
-        self.view().seniority.clone().write(call.metadata_mut());
+        self.view().model_order.clone().write(call.metadata_mut());
         let mut states = self.client().watch_cluster(call).await?.into_inner();
         while let Some(state) = states.message().await? {
             self.view.send_modify(|view| view.adopt(state));

@@ -32,7 +32,7 @@ pub struct View {
     /// Of the models that were fetched last, with their digests.
     parts: VecDeque<(String, MetadataParts)>,
     /// As the last scheduler had it, to be passed on to the next.
-    pub seniority: ModelOrder,
+    pub model_order: ModelOrder,
     /// As in [`Config`].
     default_model: Option<String>,
     served_model_name: Option<String>,
@@ -86,7 +86,7 @@ impl View {
         let unlisted = |known: &Known| state.models.iter().all(|model| model.name != known.state.name);
         models.extend(self.models.drain(..).filter(|known| known.is_awaited() && unlisted(known)));
         models.sort_by(|a, b| a.state.name.cmp(&b.state.name));
-        self.seniority = state.model_order.clone().unwrap_or_default();
+        self.model_order = state.model_order.clone().unwrap_or_default();
         (self.models, self.state, self.refused) = (models, Some(state), None);
 
         // A model is loaded under the name that clients use, which changes if --served-model-name passes to another model.
@@ -203,7 +203,7 @@ impl View {
         // --served-model-name is the default model's name, whichever that is.
         let chosen =
             self.default_model.as_ref().filter(|name| self.default_model != self.served_model_name || is_known(name));
-        let oldest = self.seniority.models.first().map(|model| &model.name);
+        let oldest = self.model_order.models.first().map(|model| &model.name);
         chosen.or(oldest).or(self.models.first().map(|known| &known.state.name))
     }
 
