@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_ir::{Activation, Format, MatrixView, Mlp, Result};
+use spillway_ir::{Activation, Format, Matrix, MatrixView, Mlp, Result};
 
 use crate::integer;
 use crate::math::{add_scaled, sigmoid, silu};
@@ -17,6 +17,8 @@ const FETCHED_AT_ONCE: usize = 16;
 
 /// One expert, and the consecutive rows of the inputs and outputs that it owns.
 pub struct ExpertTask<'a> {
+    /// Without a gate, `gate` is `up` again and only its activation counts.
+    pub is_gated: bool,
     pub gate: MatrixView<'a>,
     pub up: MatrixView<'a>,
     pub down: MatrixView<'a>,
@@ -30,11 +32,11 @@ impl<'a> ExpertTask<'a> {
     /// An expert whose gate, up and down matrices are read from these views.
     pub fn over(mlp: &'a Mlp, [gate, up, down]: [MatrixView<'a>; 3], rows: Range<usize>) -> Self {
         let biases = mlp.biases.as_ref().map(|biases| biases.each_ref().map(|bias| &bias[..]));
-        Self { gate, up, down, biases, activation: mlp.activation, rows }
+        Self { is_gated: mlp.gate.is_some(), gate, up, down, biases, activation: mlp.activation, rows }
     }
 
     pub(crate) fn new(mlp: &'a Mlp, rows: Range<usize>) -> Self {
-        Self::over(mlp, [mlp.gate.view(), mlp.up.view(), mlp.down.view()], rows)
+        Self::over(mlp, mlp.matrices().map(Matrix::view), rows)
     }
 
     /// Turns the gate's outputs for the rows from `first` on into hidden activations.
@@ -45,6 +47,7 @@ impl<'a> ExpertTask<'a> {
             add_scaled(ups, 1.0, &up[first..]);
         }
         match self.activation {
+            Activation::Silu if !self.is_gated => gates.iter_mut().for_each(|gate| *gate = silu(*gate)),
             Activation::Silu => {
                 for (gate, up) in gates.iter_mut().zip(ups) {
                     *gate = silu(*gate) * *up;
@@ -173,7 +176,9 @@ pub unsafe fn run(
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
         unsafe {
             kernel.multiply(&matmul(&task.gate, gates, address(&task.up, rows.start)), thread);
-            kernel.multiply(&matmul(&task.up, ups, rising.weights(item + 1).start), thread);
+            if task.is_gated {
+                kernel.multiply(&matmul(&task.up, ups, rising.weights(item + 1).start), thread);
+            }
             vectorized!(kernel.isa(), |_| for token in task.rows.clone() {
                 task.activate(rows.start, gates.part(token, rows.clone()), ups.part(token, rows.clone()));
             });

@@ -74,13 +74,14 @@ impl Checkpoint {
     /// The experts of a module, whether they are stored one by one or fused, without their biases.
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
         let named = |experts: Vec<Mlp>| {
-            let experts = experts.into_iter().enumerate().map(|(index, Mlp { gate, up, down, .. })| {
+            let experts = experts.into_iter().enumerate().map(|(index, mlp)| {
                 let names = projections(&format!("{module}.{index}"), "weight");
-                Mlp::new(
-                    self.record_matrix(&names[0], gate),
-                    self.record_matrix(&names[1], up),
-                    self.record_matrix(&names[2], down),
-                )
+                Mlp {
+                    gate: mlp.gate.map(|gate| self.record_matrix(&names[0], gate)),
+                    up: self.record_matrix(&names[1], mlp.up),
+                    down: self.record_matrix(&names[2], mlp.down),
+                    ..mlp
+                }
             });
             experts.collect()
         };

@@ -53,7 +53,7 @@ impl Model {
     /// Applies rotary scaling that is stored as a tensor rather than as settings.
     fn divide_frequencies(&mut self, checkpoint: &Checkpoint) -> spillway_checkpoint::Result<()> {
         for op in &mut self.whole.ops {
-            let Op::Attention(Attention { frequencies, .. }) = op else { continue };
+            let Op::Attention(Attention { rope: spillway_ir::Rope { frequencies, .. }, .. }) = op else { continue };
             let divisors = checkpoint.vector(ROPE_FREQS, &[frequencies.len()])?;
             *frequencies = frequencies.iter().zip(&*divisors).map(|(frequency, divisor)| frequency / divisor).collect();
         }

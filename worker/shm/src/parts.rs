@@ -41,7 +41,9 @@ impl<'a> Part<'a> {
         let mut part = Self::default();
         for mlp in experts {
             let (starts, len) = mlp.packed_layout();
-            part.matrices.extend(starts.map(|start| part.len + start).into_iter().zip(mlp.matrices()));
+            part.matrices.extend(
+                starts.map(|start| part.len + start).into_iter().zip(mlp.matrices()).skip(mlp.gate.is_none().into()),
+            );
             part.len += len;
         }
         part
@@ -66,7 +68,7 @@ impl<'a> Parts<'a> {
         parts.gather(program.ops.iter().flat_map(Op::dense_matrices).filter(|matrix| held(matrix, Kind::Dense)));
         for (index, op) in program.ops.iter().enumerate() {
             if let Op::Moe(moe) = op
-                && moe.experts.first().is_some_and(|first| held(&first.gate, Kind::Expert))
+                && moe.experts.first().is_some_and(|first| held(&first.up, Kind::Expert))
             {
                 parts.layers.insert(index, parts.list.len());
                 parts.list.push(Part::of_experts(&moe.experts));

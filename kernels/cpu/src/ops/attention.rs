@@ -19,7 +19,7 @@ const TILE_QUERIES: usize = 4;
 
 impl CpuOp for Attention {
     fn scratch_len(&self, rows: usize, threads: usize) -> usize {
-        whole_lines(rows * 2 * self.frequencies.len()) + threads * thread_scratch_len(self)
+        whole_lines(rows * 2 * self.rope.frequencies.len()) + threads * thread_scratch_len(self)
     }
 
     fn page_bytes(&self) -> usize {
@@ -37,12 +37,16 @@ impl CpuOp for Attention {
 }
 
 fn thread_scratch_len(op: &Attention) -> usize {
-    2 * ITEM_QUERIES * value_stride(op) + gathered_len(op)
+    ITEM_QUERIES * (query_stride(op) + value_stride(op)) + gathered_len(op)
+}
+
+fn query_stride(op: &Attention) -> usize {
+    op.kv.key_dim.next_multiple_of(ROW_MULTIPLE)
 }
 
 fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32], out: &mut [f32]) {
     let Step { pool, isa, batch, mut scratch } = step;
-    let (rows, pairs) = (batch.tokens.len(), op.frequencies.len());
+    let (rows, pairs) = (batch.tokens.len(), op.rope.frequencies.len());
     let cos_sin = carve(&mut scratch, rows * 2 * pairs);
     if pairs > 0 {
         let positions: Vec<usize> = batch.positions().collect();
@@ -51,14 +55,15 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
     let (heads, scratch) = (Heads { op, input, cos_sin }, Grid::new(scratch, thread_scratch_len(op)));
 
     let writer = cache.writer(op);
-    pool.run(op.kv_heads, |head, thread| {
+    pool.run(op.kv.heads, |head, thread| {
         // SAFETY: a thread runs one item at a time.
-        let key = unsafe { scratch.part(thread, 0..op.head_dim) };
-        let start = op.query_width() + head * op.head_dim;
+        let key = unsafe { scratch.part(thread, 0..op.kv.key_dim) };
+        let start = op.query_width() + head * op.kv.key_dim;
+        let value_start = op.query_width() + op.kv.key_width() + head * op.kv.value_dim;
         vectorized!(isa, |_| for (first, sequence) in sequences(batch) {
             for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
-                heads.rotated(row, start, op.qk_norm.as_ref().map(|norms| &norms.1), key);
-                let (page, value) = (sequence.pages[position / PAGE_TOKENS], heads.plain(row, start + op.kv_width()));
+                heads.rotated(row, start, op.qk_norm.as_ref().map(|norm| (&norm.key, norm.eps)), key);
+                let (page, value) = (sequence.pages[position / PAGE_TOKENS], heads.plain(row, value_start));
                 // SAFETY: each head belongs to one item.
                 unsafe { writer.write(page, head, position % PAGE_TOKENS, key, value) };
             }
@@ -72,7 +77,7 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
         indexer::store_keys(&heads, indexer, batch, &mut cache.index);
         indexer::choose(pool, isa, &heads, indexer, batch, &cache.index)
     });
-    let (group, reach) = (op.heads / op.kv_heads, op.indexer.as_ref().map_or(usize::MAX, |indexer| indexer.reach()));
+    let (group, reach) = (op.heads / op.kv.heads, op.indexer.as_ref().map_or(usize::MAX, |indexer| indexer.reach()));
     let size = 1 << (rows * op.heads / pool.threads()).clamp(1, ITEM_QUERIES).ilog2();
     let mut parts = Vec::new();
     for (first, sequence) in sequences(batch) {
@@ -87,8 +92,8 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
             parts.extend(starts.map(|start| (first, sequence, start..end.min(start + size), groups)));
         }
     }
-    let (cache, out) = (&*cache, Grid::new(out, op.heads * op.head_dim));
-    pool.run(op.kv_heads * parts.len(), |item, thread| {
+    let (cache, out) = (&*cache, Grid::new(out, op.output_width()));
+    pool.run(op.kv.heads * parts.len(), |item, thread| {
         let (first, sequence, queries, groups) = parts[item % parts.len()].clone();
         let item = Item { heads: &heads, cache, sequence, first, kv_head: item / parts.len(), queries, groups };
         // SAFETY: a thread runs one item at a time, and each query belongs to one item.
@@ -127,22 +132,22 @@ impl Item<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S, scratch: &mut [f32], out: Grid<'_>) {
         let op = self.heads.op;
-        let (group, stride, count) = (op.heads / op.kv_heads, value_stride(op), self.queries.len());
+        let (group, stride, count) = (op.heads / op.kv.heads, value_stride(op), self.queries.len());
         let locate = |index: usize| {
             let query = self.queries.start + index;
             (self.first + query / group, self.kv_head * group + query % group)
         };
         let head_width = op.query_width() / op.heads;
-        let (own, room) = scratch.split_at_mut(2 * count * stride);
-        let (queries, sums) = own.split_at_mut(count * stride);
+        let (queries, rest) = scratch.split_at_mut(count * query_stride(op));
+        let (sums, room) = rest.split_at_mut(count * stride);
         // Chosen groups are attended to as if they were the whole sequence.
         let size = op.indexer.as_ref().map_or(1, |indexer| indexer.group);
         let skipped = self.groups.last().map_or(0, |&last| (last as usize + 1 - self.groups.len()) * size);
         sums.fill(0.0);
         let softmaxes = &mut [Softmax { from: 0, to: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
-        for (index, query) in queries.chunks_mut(stride).enumerate() {
-            let ((row, head), query) = (locate(index), &mut query[..op.head_dim]);
-            self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norms| &norms.0), query);
+        for (index, query) in queries.chunks_mut(query_stride(op)).enumerate() {
+            let ((row, head), query) = (locate(index), &mut query[..op.kv.key_dim]);
+            self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norm| (&norm.query, norm.eps)), query);
             scale(query, op.scale);
             let softmax = &mut softmaxes[index];
             softmax.to = self.sequence.position + row - self.first + 1 - skipped;
@@ -163,7 +168,7 @@ impl Item<'_> {
                 [self.cache.gather(op, &self.sequence.pages, self.kv_head, groups, room); 2]
             };
             let page = Page { op, block, next, start };
-            let tiles = queries.chunks(TILE_QUERIES * stride).zip(sums.chunks_mut(TILE_QUERIES * stride));
+            let tiles = queries.chunks(TILE_QUERIES * query_stride(op)).zip(sums.chunks_mut(TILE_QUERIES * stride));
             for ((queries, sums), softmaxes) in tiles.zip(softmaxes.chunks_mut(TILE_QUERIES)) {
                 match softmaxes.len() {
                     1 => page.attend::<S, 1>(simd, queries, softmaxes, sums),
@@ -177,11 +182,11 @@ impl Item<'_> {
         for (index, sums) in sums.chunks(stride).enumerate() {
             let (row, head) = locate(index);
             // SAFETY: the caller has this query's part to itself.
-            let out = unsafe { out.part(row, head * op.head_dim..(head + 1) * op.head_dim) };
-            out.copy_from_slice(&sums[..op.head_dim]);
+            let out = unsafe { out.part(row, head * op.kv.value_dim..(head + 1) * op.kv.value_dim) };
+            out.copy_from_slice(&sums[..op.kv.value_dim]);
             scale(out, 1.0 / softmaxes[index].total);
-            if op.gated {
-                for (out, &gate) in out.iter_mut().zip(self.heads.plain(row, head * head_width + op.head_dim)) {
+            if op.output_gate {
+                for (out, &gate) in out.iter_mut().zip(self.heads.plain(row, head * head_width + op.kv.key_dim)) {
                     *out *= sigmoid(gate);
                 }
             }

@@ -22,7 +22,7 @@ fn place(indexer: &Indexer, sequence: &Sequence, position: usize) -> Range<usize
 }
 
 pub fn store_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mut [f32]) {
-    let (op, mut cos_sin) = (heads.op, vec![0.0; 2 * heads.op.frequencies.len()]);
+    let (op, mut cos_sin) = (heads.op, vec![0.0; 2 * heads.op.rope.frequencies.len()]);
     for (first, sequence) in sequences(batch) {
         for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
             let mut key = heads.input[(row + 1) * op.input_width() - indexer.dim..][..indexer.dim].to_vec();
@@ -30,7 +30,7 @@ pub fn store_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mu
                 let start = position + 1 - indexer.group;
                 (start..position).for_each(|other| add_scaled(&mut key, 1.0, &keys[place(indexer, sequence, other)]));
                 scale(&mut key, 1.0 / indexer.group as f32);
-                rms_norm(&mut key, &indexer.key_norm, op.eps);
+                rms_norm(&mut key, &indexer.norm.key, indexer.norm.eps);
                 cos_sin_at(op, start, &mut cos_sin);
                 apply_rope(&cos_sin, &mut key);
             }
@@ -66,7 +66,12 @@ pub fn choose(
             let scores = unsafe { grid.part(item % rows.len(), groups.clone()) };
             vectorized!(isa, |_| {
                 for (head, query) in queries.chunks_mut(indexer.dim).enumerate() {
-                    heads.rotated(row, heads.op.index_start() + head * indexer.dim, Some(&indexer.query_norm), query);
+                    heads.rotated(
+                        row,
+                        heads.op.index_start() + head * indexer.dim,
+                        Some((&indexer.norm.query, indexer.norm.eps)),
+                        query,
+                    );
                 }
                 for (score, group) in scores.iter_mut().zip(groups) {
                     let key = &keys[place(indexer, owners[row], (group + 1) * indexer.group - 1)];

@@ -14,11 +14,11 @@ const SCALES: usize = 2 * PAGE_TOKENS;
 
 /// The length of a token's row of values.
 pub fn value_stride(op: &Attention) -> usize {
-    op.head_dim.next_multiple_of(ROW_MULTIPLE)
+    op.kv.value_dim.next_multiple_of(ROW_MULTIPLE)
 }
 
 fn block_len(op: &Attention) -> usize {
-    PAGE_TOKENS * (op.head_dim + value_stride(op))
+    PAGE_TOKENS * (op.kv.key_dim + value_stride(op))
 }
 
 /// The room that [`KvCache::gather`] needs.
@@ -46,12 +46,12 @@ pub struct KvCache {
 
 impl KvCache {
     pub fn page_bytes(op: &Attention) -> usize {
-        op.kv_heads * (block_len(op) * size_of::<i16>() + SCALES * size_of::<f32>())
+        op.kv.heads * (block_len(op) * size_of::<i16>() + SCALES * size_of::<f32>())
             + PAGE_TOKENS * op.index_dim() * size_of::<f32>()
     }
 
     pub fn new(op: &Attention, pages: usize) -> Result<Self> {
-        let blocks = pages.saturating_mul(op.kv_heads);
+        let blocks = pages.saturating_mul(op.kv.heads);
         let codes = Zeroed::new(blocks.saturating_mul(block_len(op)))?;
         let index = Zeroed::new(pages.saturating_mul(PAGE_TOKENS * op.index_dim()))?;
         Ok(Self { codes, scales: Zeroed::new(blocks * SCALES)?, index })
@@ -59,8 +59,8 @@ impl KvCache {
 
     #[inline(always)]
     pub fn block(&self, op: &Attention, page: u32, head: usize) -> Block<'_> {
-        let index = page as usize * op.kv_heads + head;
-        let (keys, values) = self.codes[index * block_len(op)..][..block_len(op)].split_at(PAGE_TOKENS * op.head_dim);
+        let index = page as usize * op.kv.heads + head;
+        let (keys, values) = self.codes[index * block_len(op)..][..block_len(op)].split_at(PAGE_TOKENS * op.kv.key_dim);
         let (key_scales, value_scales) = self.scales[index * SCALES..][..SCALES].split_at(PAGE_TOKENS);
         Block { keys, values, key_scales, value_scales }
     }
@@ -77,7 +77,7 @@ impl KvCache {
     ) -> Block<'a> {
         let (size, stride) = (op.indexer.as_ref().map_or(1, |indexer| indexer.group), value_stride(op));
         let (scales, codes) = room[..gathered_len(op)].split_at_mut(SCALES);
-        let (keys, values) = bytemuck::cast_slice_mut(codes).split_at_mut(PAGE_TOKENS * op.head_dim);
+        let (keys, values) = bytemuck::cast_slice_mut(codes).split_at_mut(PAGE_TOKENS * op.kv.key_dim);
         for (&group, to) in groups.iter().zip((0..PAGE_TOKENS).step_by(size)) {
             let position = group as usize * size;
             let (block, from) = (self.block(op, pages[position / PAGE_TOKENS], head), position % PAGE_TOKENS);
@@ -115,10 +115,10 @@ impl Writer<'_> {
     /// No other thread may be writing this head of this page.
     #[inline(always)]
     pub unsafe fn write(&self, page: u32, head: usize, slot: usize, key: &[f32], value: &[f32]) {
-        let index = page as usize * self.op.kv_heads + head;
+        let index = page as usize * self.op.kv.heads + head;
         // SAFETY: the caller has the block to itself.
         let (codes, scales) = unsafe { (self.codes.row(index), self.scales.row(index)) };
-        let (keys, values) = codes.split_at_mut(PAGE_TOKENS * self.op.head_dim);
+        let (keys, values) = codes.split_at_mut(PAGE_TOKENS * self.op.kv.key_dim);
         scales[slot] = quantize(key, keys[slot..].iter_mut().step_by(PAGE_TOKENS));
         scales[PAGE_TOKENS + slot] = quantize(value, values[slot * value_stride(self.op)..].iter_mut());
     }

@@ -2,7 +2,7 @@
 
 use std::slice::from_ref;
 
-use spillway_ir::{Moe, Placement, Result};
+use spillway_ir::{Moe, Placement, Result, Router, Scoring};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
 use super::{CHUNK_ROWS, CpuOp, Data, Step};
@@ -23,7 +23,7 @@ struct Route {
 impl CpuOp for Moe {
     fn scratch_len(&self, rows: usize, _: usize) -> usize {
         let rows = rows.min(CHUNK_ROWS);
-        let routed = self.experts.first().map_or(0, |mlp| mlp_scratch_len(mlp, rows * self.top_k));
+        let routed = self.experts.first().map_or(0, |mlp| mlp_scratch_len(mlp, rows * self.router.top_k));
         let shared = self.shared.as_ref().map_or(0, |shared| whole_lines(rows) + mlp_scratch_len(&shared.mlp, rows));
         routed.max(shared).max(rows * self.experts.len())
     }
@@ -34,21 +34,17 @@ impl CpuOp for Moe {
 }
 
 fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
-    let chunks = input.chunks(CHUNK_ROWS * op.router.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
+    let chunks =
+        input.chunks(CHUNK_ROWS * op.router.weights.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
     for (input, out) in chunks {
         add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out)?;
         if let Some(shared) = &op.shared {
             let mut scratch = &mut *step.scratch;
-            let gates = carve(&mut scratch, input.len() / op.router.cols);
-            multiply(
-                step.pool,
-                step.isa,
-                from_ref(&shared.gate),
-                Inputs::new(input, op.router.cols),
-                gates,
-                |_, _, _| {},
-            );
-            let weight = |row: usize| op.scale * sigmoid(gates[row]);
+            let gates = carve(&mut scratch, input.len() / op.router.weights.cols);
+            if let Some(gate) = &shared.gate {
+                multiply(step.pool, step.isa, from_ref(gate), Inputs::new(input, gate.cols), gates, |_, _, _| {});
+            }
+            let weight = |row: usize| if shared.gate.is_some() { op.scale * sigmoid(gates[row]) } else { op.scale };
             add_mlp(&shared.mlp, Step { pool: step.pool, scratch, ..step }, input, out, weight);
         }
     }
@@ -57,18 +53,18 @@ fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
 
 fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
     let Step { pool, isa, mut scratch, .. } = step;
-    let (rows, count, width) = (input.len() / op.router.cols, op.experts.len(), op.experts[0].down.rows);
+    let (rows, count, width) = (input.len() / op.router.weights.cols, op.experts.len(), op.experts[0].down.rows);
 
     let logits = &mut scratch[..rows * count];
     // The router takes its inputs unrounded in any format.
-    let inputs = Inputs::new(input, op.router.cols);
-    multiply(pool, isa, from_ref(&op.router), inputs, logits, |_, experts, logits| {
-        if let Some(bias) = &op.router_bias {
+    let inputs = Inputs::new(input, op.router.weights.cols);
+    multiply(pool, isa, from_ref(&op.router.weights), inputs, logits, |_, experts, logits| {
+        if let Some(bias) = &op.router.bias {
             add_scaled(logits, 1.0, &bias[experts]);
         }
     });
-    let mut routes = vec![Route::default(); rows * op.top_k];
-    let grid = Grid::new(&mut routes, op.top_k);
+    let mut routes = vec![Route::default(); rows * op.router.top_k];
+    let grid = Grid::new(&mut routes, op.router.top_k);
     // SAFETY: each row is visited once.
     for_rows(
         pool,
@@ -76,7 +72,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
         logits,
         count,
         #[inline(always)]
-        |row, logits| route(logits, op.normalize, unsafe { grid.row(row) }),
+        |row, logits| route(&op.router, logits, unsafe { grid.row(row) }),
     );
 
     let mut groups = vec![0..0; count];
@@ -89,7 +85,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
     for (pair, route) in routes.iter_mut().enumerate() {
         route.slot = groups[route.expert].end;
         groups[route.expert].end += 1;
-        order[route.slot] = (pair / op.top_k) as u32;
+        order[route.slot] = (pair / op.router.top_k) as u32;
     }
     let used = op.experts.iter().zip(groups).filter(|(_, group)| !group.is_empty());
 
@@ -108,7 +104,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
         width,
         #[inline(always)]
         |row, out| {
-            for route in &routes[row * op.top_k..][..op.top_k] {
+            for route in &routes[row * op.router.top_k..][..op.router.top_k] {
                 add_scaled(out, op.scale * route.weight, &results[route.slot * width..]);
             }
         },
@@ -116,9 +112,20 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
     Ok(())
 }
 
-/// Fills `routes` with the best experts in order, the lower index winning a tie.
+/// Fills `routes` with the best experts in order.
 #[inline(always)]
-fn route(logits: &[f32], normalize: bool, routes: &mut [Route]) {
+fn route(router: &Router, logits: &[f32], routes: &mut [Route]) {
+    match router.scoring {
+        Scoring::Softmax => {
+            top_k(logits, routes);
+            softmax(logits, router.normalize, routes);
+        }
+    }
+}
+
+/// The lower index wins a tie. Each weight is left as the expert's logit.
+#[inline(always)]
+fn top_k(logits: &[f32], routes: &mut [Route]) {
     let mut filled = 0;
     for (expert, &logit) in logits.iter().enumerate() {
         let place = routes[..filled].iter().rposition(|route| route.weight >= logit).map_or(0, |index| index + 1);
@@ -128,6 +135,10 @@ fn route(logits: &[f32], normalize: bool, routes: &mut [Route]) {
             routes[place] = Route { expert, weight: logit, slot: 0 };
         }
     }
+}
+
+#[inline(always)]
+fn softmax(logits: &[f32], normalize: bool, routes: &mut [Route]) {
     let largest = max_of(logits, |logit| logit);
     routes.iter_mut().for_each(|route| route.weight = exp(route.weight - largest));
     // A NaN logit reaches the weights either way.

@@ -7,9 +7,9 @@ use crate::math::rms_norm;
 /// Writes a position's cosines, then its sines.
 #[inline(always)]
 pub fn cos_sin_at(op: &Attention, position: usize, cos_sin: &mut [f32]) {
-    for (pair, frequency) in op.frequencies.iter().enumerate() {
+    for (pair, frequency) in op.rope.frequencies.iter().enumerate() {
         let (sin, cos) = (position as f32 * frequency).sin_cos();
-        (cos_sin[pair], cos_sin[op.frequencies.len() + pair]) = (cos * op.rotary_scale, sin * op.rotary_scale);
+        (cos_sin[pair], cos_sin[op.rope.frequencies.len() + pair]) = (cos * op.rope.scale, sin * op.rope.scale);
     }
 }
 
@@ -30,19 +30,20 @@ pub struct Heads<'a> {
 }
 
 impl Heads<'_> {
+    /// A value head, or the gates of an output head.
     #[inline(always)]
     pub fn plain(&self, row: usize, start: usize) -> &[f32] {
-        &self.input[row * self.op.input_width() + start..][..self.op.head_dim]
+        &self.input[row * self.op.input_width() + start..][..self.op.kv.value_dim]
     }
 
-    /// The head is as wide as `out`.
+    /// The head is as wide as `out`. `norm` is a weight and an epsilon.
     #[inline(always)]
-    pub fn rotated(&self, row: usize, start: usize, norm: Option<&Vector>, out: &mut [f32]) {
+    pub fn rotated(&self, row: usize, start: usize, norm: Option<(&Vector, f32)>, out: &mut [f32]) {
         out.copy_from_slice(&self.input[row * self.op.input_width() + start..][..out.len()]);
-        if let Some(weight) = norm {
-            rms_norm(out, weight, self.op.eps);
+        if let Some((weight, eps)) = norm {
+            rms_norm(out, weight, eps);
         }
-        let len = 2 * self.op.frequencies.len();
+        let len = 2 * self.op.rope.frequencies.len();
         apply_rope(&self.cos_sin[row * len..][..len], out);
     }
 }

@@ -48,7 +48,8 @@ KERNEL(rms_norm, 512, 1, NormArgs) {
             on_cpu = routes[threadIdx.x].cpu_row != NONE;
         }
         if (from.shared && threadIdx.x == blockDim.x - 1)
-            routes[from.top_k].weight = sigmoid(from.shared_gate[(u64)blockIdx.x * from.gate_stride]);
+            routes[from.top_k].weight =
+                from.shared_gate ? sigmoid(from.shared_gate[(u64)blockIdx.x * from.gate_stride]) : 1.0f;
         on_cpu = __syncthreads_count(on_cpu);
     }
     pdl_begin();

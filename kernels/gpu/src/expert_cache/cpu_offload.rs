@@ -231,7 +231,7 @@ mod tests {
         let experts = vec![Mlp::new(zeros(4), zeros(4), zeros(4))];
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
         let moe =
-            Moe { input, router, router_bias: None, top_k: 1, normalize: true, experts, shared: None, scale: 1.0, out };
+            Moe { input, router: spillway_ir::Router::softmax(router, 1), experts, shared: None, scale: 1.0, out };
         let program = Arc::new(Program { ops: vec![Op::Moe(moe)], ..Program::default() });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
         let config = BackendConfig {

@@ -245,7 +245,7 @@ fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<SlotClas
             classes.len() - 1
         });
         classes[class].experts += count;
-        let (scales, top_k) = (b.arena.take(Region::Weights, count * scales_per_expert), moe.top_k);
+        let (scales, top_k) = (b.arena.take(Region::Weights, count * scales_per_expert), moe.router.top_k);
         let layer = Layer {
             op: index,
             placement: moe.placement(),

@@ -169,7 +169,7 @@ impl Store {
 /// The shared memory in which a layer's experts lie end to end, each as a slot holds it.
 fn shared_layer(layer: &Layer, program: &Program) -> Option<Blob> {
     let experts = layer.experts(program);
-    let whole = experts.first()?.gate.data.shared_whole().filter(|whole| whole.len() >= layer.count * layer.bytes)?;
+    let whole = experts.first()?.up.data.shared_whole().filter(|whole| whole.len() >= layer.count * layer.bytes)?;
     let in_place = experts.iter().enumerate().all(|(index, mlp)| {
         mlp.matrices().into_iter().zip(&layer.matrices).all(|(matrix, placed)| {
             let start = index * layer.bytes + placed.data.0 as usize;

@@ -29,11 +29,18 @@ impl GpuOp for model::Attention {
     }
 
     fn unsuited(&self) -> Option<String> {
-        let (dims, group) = (self.head_dim, self.heads / self.kv_heads.max(1));
+        let (dims, group) = (self.kv.key_dim, self.heads / self.kv.heads.max(1));
         (dims % 16 != 0 || dims > 256 || group > 16).then(|| {
             format!(
                 "needs heads of a multiple of 16 up to 256 in groups of at most 16, not of {dims} in groups of {group}"
             )
+        })
+    }
+
+    fn unsupported(&self) -> Option<String> {
+        let model::KvHeads { key_dim, value_dim, .. } = self.kv;
+        (key_dim != value_dim).then(|| {
+            format!("the GPU's attention kernels need keys and values of one size, not {key_dim} and {value_dim}")
         })
     }
 
@@ -85,49 +92,50 @@ impl Attention {
         let Target { multiprocessors, shared_memory, .. } = *b.target;
         let deterministic = b.config.deterministic;
         let prefill_records = PREFILL_RECORDS.min(b.config.max_num_batched_tokens * b.config.pages / SPLIT_PAGES);
-        let usual = ROUND.max(2 * multiprocessors / op.kv_heads).max(prefill_records);
+        let usual = ROUND.max(2 * multiprocessors / op.kv.heads).max(prefill_records);
         let records = op.heads * if deterministic { ROUND * FIXED_SPLITS } else { usual };
-        let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(q, k)| (b.vector(q), b.vector(k))).unwrap_or_default();
+        let (query_norm, key_norm) =
+            op.qk_norm.as_ref().map(|norm| (b.vector(&norm.query), b.vector(&norm.key))).unwrap_or_default();
         let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
         let args = AttentionArgs {
             input: b.buffer(op.input),
             query_norm,
             key_norm,
-            frequencies: b.vector(&op.frequencies),
+            frequencies: b.vector(&op.rope.frequencies),
             sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
             window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
             drafts: op.drafts.into(),
             group: op.indexer.as_ref().map_or(0, |indexer| indexer.group as u32),
             budget: op.indexer.as_ref().map_or(0, |indexer| indexer.budget as u32),
-            queries: b.scratch_rows(op.heads * op.head_dim),
-            partials: b.scratch(records * (op.head_dim + 2)),
+            queries: b.scratch_rows(op.heads * op.kv.key_dim),
+            partials: b.scratch(records * (op.kv.key_dim + 2)),
             out: b.buffer(op.out),
-            page_offset: b.page_part(2 * PAGE_TOKENS * op.kv_width() * 2),
+            page_offset: b.page_part(2 * PAGE_TOKENS * op.kv.width()),
             input_width: op.input_width() as u32,
             heads: op.heads as u32,
-            kv_heads: op.kv_heads as u32,
-            head_dim: op.head_dim as u32,
-            gated: op.gated.into(),
-            rotated_pairs: op.frequencies.len() as u32,
-            eps: op.eps,
-            rotary_scale: op.rotary_scale,
+            kv_heads: op.kv.heads as u32,
+            head_dim: op.kv.key_dim as u32,
+            gated: op.output_gate.into(),
+            rotated_pairs: op.rope.frequencies.len() as u32,
+            eps: op.qk_norm.as_ref().map_or(0.0, |norm| norm.eps),
+            rotary_scale: op.rope.scale,
             scale: op.scale * LOG2_E,
             ..AttentionArgs::default()
         };
         let flash = |split: bool, partial: bool, warps: usize, group: usize| {
-            let spec = Spec::new("attention/flash_attention.cu").define("DIM", op.head_dim).define("GROUP", group);
+            let spec = Spec::new("attention/flash_attention.cu").define("DIM", op.kv.key_dim).define("GROUP", group);
             spec.define("SPLIT", split).define("PARTIAL", partial).define("WARPS", warps)
         };
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
         let kernels = if fast && b.target.amd.is_some() {
-            let spec = Spec::new("attention/attention_amd.cu").define("DIM", op.head_dim);
-            let spec = spec.define("HEADS", op.heads / op.kv_heads);
+            let spec = Spec::new("attention/attention_amd.cu").define("DIM", op.kv.key_dim);
+            let spec = spec.define("HEADS", op.heads / op.kv.heads);
             Kernels::Wave {
                 kernels: [0, args.group as usize].map(|group| b.kernel(spec.clone().define("GROUP", group))),
                 merge: b.kernel(Spec::new("attention/split_kv_merge.cu")),
             }
         } else if fast {
-            let warps = if flash_shared(128, op.head_dim) <= shared_memory { 8 } else { 4 };
+            let warps = if flash_shared(128, op.kv.key_dim) <= shared_memory { 8 } else { 4 };
             let (merge, split) =
                 (b.kernel(Spec::new("attention/split_kv_merge.cu")), b.kernel(flash(true, false, 4, 0)));
             let gathering = b.kernel(flash(true, false, 4, args.group as usize));

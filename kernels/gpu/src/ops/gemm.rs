@@ -338,7 +338,7 @@ impl Ffn {
         input: Ptr<Bf16>,
         out: Output,
     ) -> Self {
-        let Self { up, down } = Self::of(b, engine, expert, op.experts[0].activation, op.top_k, input, out);
+        let Self { up, down } = Self::of(b, engine, expert, op.experts[0].activation, op.router.top_k, input, out);
         Self { up: up.routed([expert[0], expert[1]]), down: down.routed([expert[2]; 2]) }
     }
 

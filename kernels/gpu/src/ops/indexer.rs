@@ -20,6 +20,7 @@ pub struct Indexer {
     choose: Kernel,
     args: IndexArgs,
     chosen: Ptr<u64>,
+    eps: f32,
     multiprocessors: usize,
     /// The most tokens that a row attends to.
     pub reach: usize,
@@ -29,8 +30,8 @@ impl Indexer {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Indexer) -> Self {
         let max_groups = b.config.pages.saturating_mul(PAGE_TOKENS / op.group).min(u32::MAX as usize);
         let args = IndexArgs {
-            query_norm: b.vector(&op.query_norm),
-            key_norm: b.vector(&op.key_norm),
+            query_norm: b.vector(&op.norm.query),
+            key_norm: b.vector(&op.norm.key),
             queries: b.scratch_rows(op.heads * op.dim),
             scores: b.scratch(ROUND * max_groups),
             page_offset: b.page_part(4 * PAGE_TOKENS * op.dim),
@@ -51,6 +52,7 @@ impl Indexer {
             choose: b.kernel(Spec::new("attention/indexer_top_k.cu")),
             args,
             chosen: b.scratch(ROUND * (op.budget + 1)),
+            eps: op.norm.eps,
             multiprocessors: b.target.multiprocessors,
             reach: op.reach(),
         }
@@ -59,6 +61,7 @@ impl Indexer {
     /// Readies the queries of all rows, and stores their keys.
     pub fn prepare(&self, queue: &mut Queue, attention: AttentionArgs, tokens: usize) -> Result<()> {
         let grid = [tokens, (self.args.heads as usize + 1).div_ceil(4), 1];
+        let attention = AttentionArgs { eps: self.eps, ..attention };
         queue.launch(self.prepare, Shape(grid, 128, 0), &IndexArgs { attention, ..self.args })
     }
 

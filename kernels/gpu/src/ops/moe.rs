@@ -2,9 +2,10 @@
 
 use std::mem::offset_of;
 
-use spillway_ir::{self as model, Operator, Result, Strategy, WeightClass};
+use spillway_ir::{self as model, Operator, Result, Scoring, Strategy, WeightClass};
 
 use super::gemm::{self, Engine, Ffn, Gemms, Output};
+use super::linear::unsupported_mlp;
 use super::norm::Norm;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, MAX_TOP_K, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
@@ -30,7 +31,13 @@ impl GpuOp for model::Moe {
     }
 
     fn unsupported(&self) -> Option<String> {
-        let (top_k, count) = (self.top_k, self.experts.len());
+        // `router.cuh` knows no other scoring.
+        let Scoring::Softmax = self.router.scoring;
+        let mut mlps = self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
+        if let Some(reason) = mlps.find_map(unsupported_mlp) {
+            return Some(reason);
+        }
+        let (top_k, count) = (self.router.top_k, self.experts.len());
         (count > MAX_EXPERTS || top_k > MAX_TOP_K).then(|| {
             format!("the GPU kernels route to at most {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {count}")
         })
@@ -83,27 +90,27 @@ impl Moe {
         layer: usize,
     ) -> Self {
         let (count, width, input) = (op.experts.len(), op.experts[0].down.rows, b.buffer(op.input));
-        let scorers: Vec<_> = [&op.router].into_iter().chain(op.shared.as_ref().map(|shared| &shared.gate)).collect();
+        let scorers: Vec<_> = [&op.router.weights].into_iter().chain(op.shared_gate()).collect();
         let stride = count + scorers.len() - 1;
         let route = RouteArgs {
             scores: b.scratch_rows(stride),
-            routes: b.scratch_rows(op.top_k),
+            routes: b.scratch_rows(op.router.top_k),
             pairs: b.scratch_rows(count),
             counts: map.counts,
             score_stride: stride as u32,
             tokens: 0,
             experts: count as u32,
-            top_k: op.top_k as u32,
-            normalize: op.normalize.into(),
+            top_k: op.router.top_k as u32,
+            normalize: op.router.normalize.into(),
         };
         let mut combine = Combine {
             routes: route.routes,
-            results: b.scratch_rows(op.top_k * width),
+            results: b.scratch_rows(op.router.top_k * width),
             cpu_results: map.mailbox.outputs,
             flag: if wait == Wait::InKernel { map.mailbox.flag } else { Ptr::default() },
-            shared_gate: route.scores.at(count),
+            shared_gate: op.shared_gate().map_or(Ptr::default(), |_| route.scores.at(count)),
             gate_stride: stride as u32,
-            top_k: op.top_k as u32,
+            top_k: op.router.top_k as u32,
             scale: op.scale,
             ..Combine::default()
         };
@@ -128,7 +135,7 @@ impl Moe {
             scales_per_expert: place.scales_per_expert as u32,
             layer: layer as u32,
             first_expert: place.first_expert as u32,
-            width: op.router.cols as u32,
+            width: op.router.weights.cols as u32,
             hybrid: (place.strategy == Strategy::Hybrid).into(),
             evicts: (class.slots < class.experts || class.is_elastic && b.config.elastic_pages > 0).into(),
             flush_flag: (wait == Wait::InStream).into(),
@@ -136,7 +143,7 @@ impl Moe {
             ..PlanArgs::default()
         };
         let sized = |file| Spec::new(file).define("EXPERTS", count.next_power_of_two().max(32));
-        let bias = op.router_bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
+        let bias = op.router.bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
             scores: Gemms::new(b, engine, &scorers, bias.as_ref(), input, Output::f32(route.scores, stride)),

@@ -51,7 +51,7 @@ fn split_kv_for_a_short_turn_on_a_long_prefix_is_probed() {
 fn routing_for_the_models_own_number_of_experts_and_the_caches_kernels_are_probed() {
     let mut program = only(models::hybrid(Format::Bf16), "experts");
     let [Op::Moe(op)] = &mut program.ops[..] else { unreachable!() };
-    op.router = Matrix::random(Format::Bf16, 256, op.router.cols, 1);
+    op.router.weights = Matrix::random(Format::Bf16, 256, op.router.weights.cols, 1);
     op.experts = op.experts.iter().cycle().take(256).cloned().collect();
     let config = BackendConfig { experts: ExpertSettings { strategy: Strategy::Hybrid, ..CONFIG.experts }, ..CONFIG };
     let (card, kernel) = (|| Emulator::new(75, 64 << 10), "cuda.experts.bf16.portable");

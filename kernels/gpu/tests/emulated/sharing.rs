@@ -17,7 +17,7 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
     embed.table.placement = Some(Placement::Pinned);
     let origin = Origin { digest: [0; 32], verify: &|| Ok(()) };
     let shared = spillway_shm::share(&private, origin, &|_, kind| kind != Kind::Dense, &|_, _| ()).unwrap().program;
-    let firsts = shared.moes().map(|moe| &moe.experts[0].gate).chain(shared.ops[0].table());
+    let firsts = shared.moes().map(|moe| moe.experts[0].matrices()[0]).chain(shared.ops[0].table());
     let starts: Vec<_> = firsts.map(|matrix| matrix.data.bytes().as_ptr().addr()).collect();
 
     let emulator = Arc::new(Emulator::new(86, 99 << 10));

@@ -1,4 +1,7 @@
-//! The gated MLP (SwiGLU), as a dense FFN and as an expert.
+//! The MLP, gated (SwiGLU) or not, as a dense FFN and as an expert.
+
+use std::iter::Chain;
+use std::{array, option};
 
 use crate::operator::{matrices, operands};
 use crate::{Buf, Format, Matrix, Noise, Operator, Result, Setting, Vector, WeightClass, ensure};
@@ -25,7 +28,8 @@ impl Activation {
 /// The weights of `down(activation(gate x, up x))`. The three may differ in format.
 #[derive(Debug, Clone)]
 pub struct Mlp {
-    pub gate: Matrix,
+    /// Without one, the MLP is `down(silu(up x))`.
+    pub gate: Option<Matrix>,
     pub up: Matrix,
     pub down: Matrix,
     /// Added to the outputs of `gate`, `up` and `down`.
@@ -36,27 +40,32 @@ pub struct Mlp {
 impl Mlp {
     /// With SiLU and no biases.
     pub fn new(gate: Matrix, up: Matrix, down: Matrix) -> Self {
-        Self { gate, up, down, biases: None, activation: Activation::Silu }
+        Self { gate: Some(gate), up, down, biases: None, activation: Activation::Silu }
     }
 
+    /// The matrix that is activated, which is `up` if there is no gate, and then `up` and `down`. Iterating over the MLP
+    /// gives each matrix once.
     pub fn matrices(&self) -> [&Matrix; 3] {
-        [&self.gate, &self.up, &self.down]
+        [self.gate.as_ref().unwrap_or(&self.up), &self.up, &self.down]
     }
 
     /// Packed bytes, without block scales.
     pub fn bytes(&self) -> usize {
-        self.matrices().iter().map(|matrix| matrix.data.len()).sum()
+        self.into_iter().map(|matrix| matrix.data.len()).sum()
     }
 
-    /// Where each matrix starts when an expert is one run of bytes, and that run's length. It is whole pages, which is
-    /// what can be pinned.
+    /// Where each of [`Self::matrices`] starts when an expert is one run of bytes, and that run's length. It is whole
+    /// pages, which is what can be pinned.
     pub fn packed_layout(&self) -> ([usize; 3], usize) {
         let [gate, up, down] = self.matrices().map(|matrix| matrix.data.len().next_multiple_of(256));
+        let gate = if self.gate.is_some() { gate } else { 0 };
         ([0, gate, gate + up], (gate + up + down).next_multiple_of(4096))
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Self { gate, up, down, biases, .. } = self;
+        let ([gate, up, down], biases) = (self.matrices(), &self.biases);
+        let is_plain = biases.is_none() && self.activation == Activation::Silu;
+        ensure!(self.gate.is_some() || is_plain, "an MLP without a gate has SiLU and no biases");
         ensure!((gate.rows, gate.cols) == (up.rows, up.cols), "gate and up must have one shape");
         let rows = [gate.rows, up.rows, down.rows];
         ensure!(
@@ -85,19 +94,19 @@ impl Mlp {
 
 impl<'a> IntoIterator for &'a Mlp {
     type Item = &'a Matrix;
-    type IntoIter = std::array::IntoIter<&'a Matrix, 3>;
+    type IntoIter = Chain<option::Iter<'a, Matrix>, array::IntoIter<&'a Matrix, 2>>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.matrices().into_iter()
+        self.gate.iter().chain([&self.up, &self.down])
     }
 }
 
 impl<'a> IntoIterator for &'a mut Mlp {
     type Item = &'a mut Matrix;
-    type IntoIter = std::array::IntoIter<&'a mut Matrix, 3>;
+    type IntoIter = Chain<option::IterMut<'a, Matrix>, array::IntoIter<&'a mut Matrix, 2>>;
 
     fn into_iter(self) -> Self::IntoIter {
-        [&mut self.gate, &mut self.up, &mut self.down].into_iter()
+        self.gate.iter_mut().chain([&mut self.up, &mut self.down])
     }
 }
 

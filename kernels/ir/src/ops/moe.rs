@@ -1,4 +1,4 @@
-//! A mixture of experts (MoE) with softmax top-k routing.
+//! A mixture of experts (MoE), and its router.
 
 use crate::operator::{matrices, operands};
 use crate::{
@@ -6,17 +6,10 @@ use crate::{
 };
 
 /// Routed experts: `out += scale · (Σ weightₑ · expertₑ(input) + shared)`, from a bf16 buffer to an f32 one.
-///
-/// The weights are the `top_k` largest of `softmax(router · input + router_bias)`, the lower index winning a tie. The
-/// router's arithmetic must not depend on the shape of the batch.
 #[derive(Debug, Clone)]
 pub struct Moe {
     pub input: Buf,
-    pub router: Matrix,
-    pub router_bias: Option<Vector>,
-    pub top_k: usize,
-    /// Rescales the kept weights to sum to 1.
-    pub normalize: bool,
+    pub router: Router,
     /// Alike in shapes, formats, activation and whether they have biases.
     pub experts: Vec<Mlp>,
     pub shared: Option<SharedExpert>,
@@ -25,17 +18,56 @@ pub struct Moe {
 }
 
 impl Moe {
+    pub fn shared_gate(&self) -> Option<&Matrix> {
+        self.shared.as_ref()?.gate.as_ref()
+    }
+
     /// A layer's routed experts all lie where the first does. With `None`, the strategy decides.
     pub fn placement(&self) -> Option<Placement> {
         self.experts.first().and_then(|mlp| mlp.up.placement)
     }
 }
 
-/// `sigmoid(gate · x) · mlp(x)`, where `gate` has one row.
+/// Top-k routing: a token goes to the `top_k` experts that score best, the lower index winning a tie, and their scores
+/// are their weights. The arithmetic must not depend on the shape of the batch.
+#[derive(Debug, Clone)]
+pub struct Router {
+    /// A row for each expert. The logits are `weights · input + bias`.
+    pub weights: Matrix,
+    pub bias: Option<Vector>,
+    pub scoring: Scoring,
+    pub top_k: usize,
+    /// Rescales the chosen experts' weights to sum to 1.
+    pub normalize: bool,
+}
+
+/// How a router's logits become scores.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scoring {
+    /// Over all experts.
+    Softmax,
+}
+
+impl Router {
+    /// With no bias, and normalized.
+    pub fn softmax(weights: Matrix, top_k: usize) -> Self {
+        Self { weights, bias: None, scoring: Scoring::Softmax, top_k, normalize: true }
+    }
+
+    fn check(&self, count: usize) -> Result<()> {
+        ensure!(self.weights.rows == count, "the router scores {} experts of {count}", self.weights.rows);
+        ensure!(self.bias.iter().all(|bias| bias.len() == count), "the router's bias must have {count} values");
+        ensure!((1..=count).contains(&self.top_k), "cannot choose {} of {count} experts", self.top_k);
+        Ok(())
+    }
+}
+
+/// An MLP that every token passes.
 #[derive(Debug, Clone)]
 pub struct SharedExpert {
     pub mlp: Mlp,
-    pub gate: Matrix,
+    /// One row. The MLP's result is multiplied by `sigmoid(gate · x)`.
+    pub gate: Option<Matrix>,
 }
 
 impl Operator for Moe {
@@ -44,19 +76,21 @@ impl Operator for Moe {
     }
 
     fn check(&self) -> Result<()> {
-        let count = self.experts.len();
-        ensure!(self.router.rows == count, "the router scores {} experts of {count}", self.router.rows);
-        ensure!(self.router_bias.iter().all(|bias| bias.len() == count), "the router's bias must have {count} values");
-        ensure!((1..=count).contains(&self.top_k), "cannot pick {} of {count} experts", self.top_k);
+        self.router.check(self.experts.len())?;
         let shape = |mlp: &Mlp| {
             let biases = mlp.biases.as_ref().map(|all| all.each_ref().map(|bias| bias.len()));
-            (mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols)), biases, mlp.activation)
+            (
+                mlp.matrices().map(|matrix| (matrix.format, matrix.rows, matrix.cols)),
+                biases,
+                mlp.activation,
+                mlp.gate.is_some(),
+            )
         };
         let first = shape(&self.experts[0]);
         ensure!(self.experts.iter().all(|mlp| shape(mlp) == first), "a layer's experts must share shape and format");
-        ensure!(self.shared.iter().all(|shared| shared.gate.rows == 1), "the shared expert's gate must have one row");
-        let (cols, rows) = (self.router.cols, self.experts[0].down.rows);
-        ensure!(self.shared.iter().all(|shared| shared.gate.cols == cols), "the shared expert's gate must take {cols}");
+        let (cols, rows) = (self.router.weights.cols, self.experts[0].down.rows);
+        let fits = self.shared_gate().is_none_or(|gate| (gate.rows, gate.cols) == (1, cols));
+        ensure!(fits, "the shared expert's gate must have one row of {cols}");
         for mlp in self.shared.iter().map(|shared| &shared.mlp).chain(&self.experts[..1]) {
             ensure!((mlp.up.cols, mlp.down.rows) == (cols, rows), "every expert must take {cols} values to {rows}");
             mlp.check()?;
@@ -65,32 +99,34 @@ impl Operator for Moe {
     }
 
     operands! { |op|
-        input: Read, Bf16, op.router.cols;
+        input: Read, Bf16, op.router.weights.cols;
         out: Accumulate, F32, op.experts[0].down.rows;
     }
 
     matrices!(|router, shared, experts| {
         let shared = IntoIterator::into_iter(shared).flat_map(|SharedExpert { mlp, gate }| {
-            WeightClass::SharedExperts.of(mlp).chain(WeightClass::Routers.of([gate]))
+            WeightClass::SharedExperts.of(mlp).chain(WeightClass::Routers.of(gate))
         });
         let routed = WeightClass::RoutedExperts.of(IntoIterator::into_iter(experts).flatten());
-        shared.chain(WeightClass::Routers.of([router])).chain(routed)
+        let Router { weights, .. } = router;
+        shared.chain(WeightClass::Routers.of([weights])).chain(routed)
     });
 
     fn vectors(&self) -> Vec<&Vector> {
         let mlps = self.experts.iter().chain(self.shared.iter().map(|shared| &shared.mlp));
-        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(&self.router_bias).collect()
+        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(&self.router.bias).collect()
     }
 
     fn specialization(&self) -> Vec<usize> {
-        let routing = vec![self.top_k, self.normalize.into(), self.router_bias.is_some().into()];
+        let Router { ref bias, scoring, top_k, normalize, .. } = self.router;
+        let routing = vec![bias.is_some().into(), scoring as usize, top_k, normalize.into()];
         [routing, self.experts[0].specialization()].concat()
     }
 
     fn settings(&self) -> Vec<Setting> {
         vec![
-            Setting::size("the experts of a token", self.top_k),
-            Setting::number("the normalizing of routing weights", self.normalize),
+            Setting::size("the experts of a token", self.router.top_k),
+            Setting::number("the normalizing of routing weights", self.router.normalize),
             Setting::residual_scale(self.scale),
             self.experts[0].setting(),
         ]
@@ -102,14 +138,14 @@ impl Operator for Moe {
     }
 
     fn shrink(&mut self, scale: usize) -> Result<()> {
-        let count = (scale * (self.top_k + 2).next_multiple_of(8)).min(self.experts.len());
+        let count = (scale * (self.router.top_k + 2).next_multiple_of(8)).min(self.experts.len());
         self.experts.truncate(count);
         self.experts.iter_mut().try_for_each(Mlp::read_in)?;
-        self.router.keep_rows(count)?;
-        self.router_bias = self.router_bias.as_ref().map(|bias| bias[..count].into());
+        self.router.weights.keep_rows(count)?;
+        self.router.bias = self.router.bias.as_ref().map(|bias| bias[..count].into());
         if let Some(shared) = &mut self.shared {
             shared.mlp.read_in()?;
-            shared.gate.keep_rows(1)?;
+            shared.gate.iter_mut().try_for_each(|gate| gate.keep_rows(1))?;
         }
         Ok(())
     }
@@ -130,7 +166,7 @@ impl Noise {
     /// Gives the router and every expert biases of their own.
     pub fn biased_moe(&mut self, moe: Moe, activation: Activation) -> Moe {
         Moe {
-            router_bias: Some(self.vector(moe.experts.len(), 0.0, 0.7)),
+            router: Router { bias: Some(self.vector(moe.experts.len(), 0.0, 0.7)), ..moe.router },
             experts: moe.experts.into_iter().map(|mlp| self.biased(mlp, activation)).collect(),
             shared: moe.shared.map(|shared| SharedExpert { mlp: self.biased(shared.mlp, activation), ..shared }),
             ..moe
@@ -143,14 +179,11 @@ impl Noise {
         let plain = if format.is_float() { format } else { Format::Bf16 };
         Moe {
             input: Buf::UNSET,
-            router: self.matrix(plain, count, hidden),
-            router_bias: None,
-            top_k,
-            normalize: true,
+            router: Router::softmax(self.matrix(plain, count, hidden), top_k),
             experts: self.mlps(count, [format; 3], hidden, inner),
             shared: shared.map(|inner| SharedExpert {
                 mlp: self.mlp(format, hidden, inner),
-                gate: self.matrix(plain, 1, hidden),
+                gate: Some(self.matrix(plain, 1, hidden)),
             }),
             scale: 1.0,
             out: Buf::UNSET,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use spillway_ir::Format::{Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
 use spillway_ir::{
-    Activation, Attention, Buf, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Noise, Op, Program, Sample,
+    Activation, Attention, Buf, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Noise, Op, Program, Router, Sample,
+    SharedExpert,
 };
 
 use super::{hyper_connection, models, placement};
@@ -44,6 +45,10 @@ fn embed(table: Matrix, scale: f32) -> Op {
 
 fn ffn(mlp: Mlp, scale: f32) -> Op {
     Op::Ffn(Ffn { input: Buf::UNSET, mlp, scale, out: Buf::UNSET })
+}
+
+fn unnormalized(moe: Moe) -> Op {
+    Op::Moe(Moe { router: Router { normalize: false, ..moe.router }, scale: 0.3, ..moe })
 }
 
 fn sample(head: Matrix, vocabulary: usize) -> Op {
@@ -110,11 +115,11 @@ fn shapes(table: &mut Table, noise: &mut Noise, format: Format) {
     table.add("tiled", ffn(noise.mlp(format, fit(128), 256), 0.3));
 
     let odd = noise.moe(format, [fit(141), fit(35), 3, 7], Some(fit(21)));
-    table.add("odd", Op::Moe(Moe { normalize: false, scale: 0.3, ..odd }));
+    table.add("odd", unnormalized(odd));
     table.add("ragged", Op::Moe(noise.moe(format, [fit(48), fit(144), 4, 40], None)));
     table.add("tiled", Op::Moe(noise.moe(format, [256, fit(128), 2, 8], Some(fit(128)))));
     let deep = noise.moe(format, [fit(128), 2 * fit(128), 2, 5], None);
-    table.add("tiled-deep", Op::Moe(Moe { normalize: false, scale: 0.3, ..deep }));
+    table.add("tiled-deep", unnormalized(deep));
 
     table.add("odd", sample(noise.matrix(format, 203, fit(141)), 150));
     table.add("tiled", sample(noise.matrix(format, 2304, fit(128)), 2200));
@@ -135,10 +140,11 @@ fn mixtures(table: &mut Table, noise: &mut Noise) {
     // Files fall back to a small block for a width that large ones do not divide.
     for (formats, inner) in [([Q4K, Q4K, Q6K], 256), ([Q4K, Q4K, Q5_0], 96), ([Q5K, Iq4Nl, Nvfp4], 128)] {
         table.add("mixed", ffn(noise.mlps(1, formats, 256, inner).remove(0), 1.0));
-        let others = Moe { router: noise.matrix(F32, 5, 256), ..noise.moe(Q8_0, [256, 32, 2, 5], Some(64)) };
+        let others =
+            Moe { router: Router::softmax(noise.matrix(F32, 5, 256), 2), ..noise.moe(Q8_0, [256, 32, 2, 5], Some(64)) };
         table.add("mixed", Op::Moe(Moe { experts: noise.mlps(5, formats, 256, inner), ..others }));
     }
-    let router = noise.matrix(Q8_0, 6, 128);
+    let router = Router::softmax(noise.matrix(Q8_0, 6, 128), 2);
     table.add("packed-router", Op::Moe(Moe { router, ..noise.moe(Q8_0, [128, 128, 2, 6], None) }));
     table.coverage = USUAL;
 }
@@ -161,7 +167,10 @@ fn biases(table: &mut Table, noise: &mut Noise) {
 }
 
 fn edges(table: &mut Table, noise: &mut Noise) {
-    table.add("ties", Op::Moe(Moe { router: zeros(6, 128), ..noise.moe(Bf16, [128, 128, 2, 6], None) }));
+    table.add(
+        "ties",
+        Op::Moe(Moe { router: Router::softmax(zeros(6, 128), 2), ..noise.moe(Bf16, [128, 128, 2, 6], None) }),
+    );
     table.add("all-chosen", Op::Moe(noise.moe(Bf16, [64, 32, 3, 3], None)));
     table.add("ties", sample(zeros(70, 128), 50));
     table.add("few-ids", sample(noise.matrix(Bf16, 16, 128), 11));
@@ -182,6 +191,10 @@ fn edges(table: &mut Table, noise: &mut Noise) {
     matrix.data = bytes.into();
     table.add("cell-scales", embed(matrix.clone(), 1.0));
     table.add("cell-scales", Op::Linear(linear));
+
+    let moe = Noise::new(6).moe(Bf16, [128, 128, 2, 6], Some(64));
+    let shared = moe.shared.map(|shared| SharedExpert { gate: None, ..shared });
+    table.add("shared-ungated", Op::Moe(Moe { shared, ..moe }));
 }
 
 /// Attention and the delta rule.

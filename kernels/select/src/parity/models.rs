@@ -4,7 +4,7 @@ use half::bf16;
 use spillway_ir::Precision::{Bf16, F32};
 use spillway_ir::{
     Attention, Buf, Embed, Ffn, Format, GatedDelta, HyperPost, HyperPre, Linear, Matrix, Mlp, Moe, Ngram, NgramGate,
-    Noise, Norm, Op, Program, Sample, SharedExpert,
+    Noise, Norm, Op, Program, Router, Sample, SharedExpert,
 };
 
 const IDS: usize = 160;
@@ -130,8 +130,8 @@ impl Model {
 
     fn attention(&mut self, shape: [usize; 4], gated: bool) {
         let op = self.noise.attention(shape, gated, gated);
-        let parts = [op.query_width(), op.kv_width(), op.kv_width()].map(|rows| (self.format, rows));
-        self.mixer(&parts, op.heads * op.head_dim, |input, out| Op::Attention(Attention { input, out, ..op }));
+        let parts = [op.query_width(), op.kv.key_width(), op.kv.key_width()].map(|rows| (self.format, rows));
+        self.mixer(&parts, op.output_width(), |input, out| Op::Attention(Attention { input, out, ..op }));
     }
 
     fn gated_delta(&mut self, shape: [usize; 4]) {
@@ -153,7 +153,7 @@ impl Model {
         let one_hot = reads.flat_map(|read| (0..hidden as u32).map(move |col| f32::from(col == read))).collect();
         self.program.ops.push(Op::Moe(Moe {
             input,
-            router: bf16_matrix(EXPERTS, hidden, one_hot),
+            router: Router { weights: bf16_matrix(EXPERTS, hidden, one_hot), ..op.router },
             experts: op.experts.into_iter().map(mlp_sparing_routes).collect(),
             shared: op.shared.map(|shared| SharedExpert { mlp: mlp_sparing_routes(shared.mlp), ..shared }),
             out: self.residual,

@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 
+use spillway_gpu::GpuDevice;
 use spillway_ir::Activation::Clamped;
-use spillway_ir::{Backend, BackendConfig, DeviceInfo, Footprint, Mlp, Op, Progress, Result};
+use spillway_ir::{
+    Backend, BackendConfig, Buf, DeviceInfo, Ffn, Footprint, Format, Mlp, Noise, Op, Place, Progress, Result,
+};
 
 use super::cells::gaps;
 use super::*;
 use crate::Reference;
+use crate::catalog::Architecture;
+use crate::catalog::tests::dry::DryRunDriver;
+use crate::selection::timer::CONFIG;
 
 /// The reference with a `fast` variant, where the named kernels decline every op. It changes each op it loads.
 struct Lacking(&'static [&'static str], Change);
@@ -75,12 +81,40 @@ fn a_kernel_that_gets_one_field_wrong_fails_its_cases() {
         ("*.fast/interleaved*", |op| if let Op::GatedDelta(op) = op { op.interleaved = false }),
         ("*.fast/clamped-odd", |op| each_mlp(op, |mlp| mlp.activation = Clamped { alpha: 1.702, limit: 7.0 })),
         ("*.fast/biased", |op| each_mlp(op, |mlp| mlp.biases = None)),
-        ("*.experts.*.fast/biased", |op| if let Op::Moe(op) = op { op.router_bias = None }),
+        ("*.experts.*.fast/biased", |op| if let Op::Moe(op) = op { op.router.bias = None }),
     ];
     for (filter, flaw) in flaws {
         let options = Options { filter: Some(filter.into()), full: false };
         let report = run(&Lacking(&[], flaw), &options, &mut |_| ());
         let caught = |check: &Check| check.failure.as_ref().is_some_and(|why| why.starts_with("wrong numbers"));
         assert!(!report.checks.is_empty() && report.checks.iter().all(caught), "{:#?}", report.checks);
+    }
+}
+
+#[test]
+fn the_cpu_computes_the_parts_that_a_gpu_refuses_by_name() {
+    let noise = &mut Noise::new(1);
+    let ungated = |mlp| Mlp { gate: None, ..mlp };
+    let ffn = Ffn { input: Buf::UNSET, mlp: ungated(noise.mlp(Format::Q8_0, 64, 96)), scale: 0.3, out: Buf::UNSET };
+    let mut moe = noise.moe(Format::Bf16, [64, 32, 2, 5], Some(32));
+    moe.experts = moe.experts.into_iter().map(ungated).collect();
+    let mut ops = vec![(Op::Ffn(ffn), "without a gate"), (Op::Moe(moe), "without a gate")];
+    for (mut op, value_dim) in
+        [(noise.attention([4, 2, 48, 16], true, true), 20), (noise.sparse([2, 1, 16, 4], [2, 8, 4, 5]), 40)]
+    {
+        op.kv.value_dim = value_dim;
+        ops.push((Op::Attention(op), "keys and values of one size"));
+    }
+    let cpu = spillway_cpu::CpuDevice::open(Some(2)).unwrap();
+    let gpu = GpuDevice::new(Arc::new(DryRunDriver::new(Architecture::new(90, 227 << 10).target(132))));
+    for (op, refusal) in ops {
+        let program = Arc::new(Program::isolate([op]));
+        let probe = Probe::new(program.clone(), cases::USUAL).unwrap();
+        for choices in [fastest(&cpu, &program), Choices::default()] {
+            probe.check(&cpu, &choices, RESIDENT, None).unwrap();
+        }
+        let refused = probe.check(&gpu, &Choices::default(), RESIDENT, None).unwrap_err().to_string();
+        assert!(refused.contains(refusal), "{refused}");
+        assert!(gpu.footprint(&program, &CONFIG).total(Place::Device) > 0);
     }
 }

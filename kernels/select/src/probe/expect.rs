@@ -10,7 +10,7 @@ use spillway_ir::{
 
 use super::Step;
 use super::script::MAX_SEQUENCES;
-use crate::reference::{Logits, project, rank};
+use crate::reference::{Logits, rank, router_logits};
 
 /// What a program takes from its caller and leaves behind.
 pub struct Ports {
@@ -251,9 +251,8 @@ impl<'a> CaseBuilder<'a> {
 
 /// Whether the last expert chosen leads the first one left out by more than rounding could undo.
 fn routes_clearly(op: &Moe, row: &[f32]) -> bool {
-    let mut scores = project(&op.router, &[row]).remove(0);
-    scores.iter_mut().zip(op.router_bias.iter().flat_map(|bias| bias.iter())).for_each(|(score, bias)| *score += bias);
+    let mut scores = router_logits(&op.router, &[row]).remove(0);
     scores.sort_by(|a, b| b.total_cmp(a));
     let size = (scores.iter().map(|score| score * score).sum::<f32>() / scores.len() as f32).sqrt();
-    scores.get(op.top_k).is_none_or(|next| scores[op.top_k - 1] - next >= 0.015 * size)
+    scores.get(op.router.top_k).is_none_or(|next| scores[op.router.top_k - 1] - next >= 0.015 * size)
 }

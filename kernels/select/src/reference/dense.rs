@@ -1,7 +1,7 @@
 //! The ops that treat each row on its own.
 
 use rayon::prelude::*;
-use spillway_ir::{Activation, Embed, Ffn, Linear, Matrix, Mlp, Moe, Norm, Result, Vector};
+use spillway_ir::{Activation, Embed, Ffn, Linear, Matrix, Mlp, Moe, Norm, Result, Router, Scoring, Vector};
 
 use super::{Call, ReferenceOp};
 
@@ -119,11 +119,14 @@ fn activate(activation: Activation, gate: f32, up: f32) -> f64 {
 
 pub fn mlp(mlp: &Mlp, inputs: &[&[f32]]) -> Rows {
     let bias = |part: usize| mlp.biases.as_ref().map(|biases| &biases[part]);
-    let (gates, ups) = (biased(project(&mlp.gate, inputs), bias(0)), biased(project(&mlp.up, inputs), bias(1)));
+    let ups = biased(project(&mlp.up, inputs), bias(1));
     let join = |(gate, up): (Vec<f32>, Vec<f32>)| {
         gate.into_iter().zip(up).map(|(gate, up)| activate(mlp.activation, gate, up) as f32).collect()
     };
-    let hidden: Rows = gates.into_iter().zip(ups).map(join).collect();
+    let hidden: Rows = match &mlp.gate {
+        Some(gate) => biased(project(gate, inputs), bias(0)).into_iter().zip(ups).map(join).collect(),
+        None => ups.iter().map(|up| up.iter().map(|&up| silu(up as f64) as f32).collect()).collect(),
+    };
     biased(project(&mlp.down, &hidden), bias(2))
 }
 
@@ -135,8 +138,8 @@ impl ReferenceOp for Moe {
 
 fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
     let mut routed = vec![Vec::new(); op.experts.len()];
-    for (row, scores) in biased(project(&op.router, inputs), op.router_bias.as_ref()).iter().enumerate() {
-        route(op, scores).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));
+    for (row, logits) in router_logits(&op.router, inputs).iter().enumerate() {
+        route(&op.router, logits).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));
     }
     let mut results = vec![vec![0.0; op.experts[0].down.rows]; inputs.len()];
     for (expert, routed) in op.experts.iter().zip(routed) {
@@ -146,21 +149,28 @@ fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
         }
     }
     if let Some(shared) = &op.shared {
-        let gates = project(&shared.gate, inputs);
-        for ((result, gate), output) in results.iter_mut().zip(gates).zip(mlp(&shared.mlp, inputs)) {
-            add(result, sigmoid(gate[0] as f64), &output);
+        let gates = shared.gate.as_ref().map(|gate| project(gate, inputs));
+        for (row, output) in mlp(&shared.mlp, inputs).iter().enumerate() {
+            add(&mut results[row], gates.as_ref().map_or(1.0, |gates| sigmoid(gates[row][0] as f64)), output);
         }
     }
     results
 }
 
+pub fn router_logits(router: &Router, inputs: &[&[f32]]) -> Rows {
+    biased(project(&router.weights, inputs), router.bias.as_ref())
+}
+
 /// The chosen experts and their weights.
-fn route(op: &Moe, scores: &[f32]) -> Vec<(usize, f64)> {
-    let scores: Vec<f64> = scores.iter().map(|&score| score as f64).collect();
-    let mut ranked: Vec<(usize, f64)> = softmax(&scores).into_iter().enumerate().collect();
+fn route(router: &Router, logits: &[f32]) -> Vec<(usize, f64)> {
+    let logits: Vec<f64> = logits.iter().map(|&logit| logit as f64).collect();
+    let scores = match router.scoring {
+        Scoring::Softmax => softmax(&logits),
+    };
+    let mut ranked: Vec<(usize, f64)> = scores.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    ranked.truncate(op.top_k);
-    let total: f64 = if op.normalize { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
+    ranked.truncate(router.top_k);
+    let total: f64 = if router.normalize { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
     ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
 }
 

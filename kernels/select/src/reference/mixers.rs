@@ -1,7 +1,7 @@
 //! Attention, Gated DeltaNet and the token shift: the ops that keep something from one token to the next.
 
 use rayon::prelude::*;
-use spillway_ir::{Attention, Batch, GatedDelta, PAGE_TOKENS, Result, Sequence, TokenShift};
+use spillway_ir::{Attention, Batch, GatedDelta, KvHeads, PAGE_TOKENS, Result, Sequence, TokenShift};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu, softmax};
 use super::indexer;
@@ -24,30 +24,31 @@ impl ReferenceOp for Attention {
 
 /// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
 fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
-    let (dim, width) = (op.head_dim, op.kv_width());
-    let (query_norm, key_norm) = op.qk_norm.as_ref().map(|(query, key)| (&query[..], &key[..])).unzip();
-    let (cache, index) = cache.split_at_mut(cache.len() / (2 * width + op.index_dim()) * 2 * width);
+    let (KvHeads { key_dim, value_dim, .. }, width) = (op.kv, op.kv.width());
+    let norms = op.qk_norm.as_ref().map(|norm| ((&norm.query[..], norm.eps), (&norm.key[..], norm.eps)));
+    let (query_norm, key_norm) = norms.unzip();
+    let (cache, index) = cache.split_at_mut(cache.len() / (width + op.index_dim()) * width);
     let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
     let mut results = Vec::new();
     for (sequence, inputs) in runs(batch, inputs) {
         let entry = |position: usize| {
-            (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * 2 * width
+            (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
         };
         for (position, input) in (sequence.position..).zip(inputs) {
-            let (keys, values) = input[op.query_width()..op.index_start()].split_at(width);
-            let keys: Vec<f32> = keys.chunks(dim).flat_map(|key| rotate(op, key, key_norm, position)).collect();
-            cache[entry(position)..][..2 * width].copy_from_slice(&[&keys, values].concat());
+            let (keys, values) = input[op.query_width()..op.index_start()].split_at(op.kv.key_width());
+            let keys: Vec<f32> = keys.chunks(key_dim).flat_map(|key| rotate(op, key, key_norm, position)).collect();
+            cache[entry(position)..][..width].copy_from_slice(&[&keys, values].concat());
         }
         let attend = |position: usize, seen: &[usize], head: usize, input: &[f32]| {
-            let (query, gate) = input.split_at(dim);
+            let (query, gate) = input.split_at(key_dim);
             let query = rotate(op, query, query_norm, position);
-            let key_at = |past: usize| entry(past) + head / (op.heads / op.kv_heads) * dim;
-            let score = |past| op.scale as f64 * dot(&query, &cache[key_at(past)..][..dim]);
+            let kv_head = head / (op.heads / op.kv.heads);
+            let score = |past| op.scale as f64 * dot(&query, &cache[entry(past) + kv_head * key_dim..][..key_dim]);
             let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
             let weights = softmax(&seen.iter().copied().map(score).chain(sink).collect::<Vec<_>>());
-            let mut result = vec![0.0; dim];
+            let mut result = vec![0.0; value_dim];
             for (&past, weight) in seen.iter().zip(weights) {
-                let values = &cache[key_at(past) + width..][..dim];
+                let values = &cache[entry(past) + op.kv.key_width() + kv_head * value_dim..][..value_dim];
                 result.iter_mut().zip(values).for_each(|(result, &value)| *result += weight * value as f64);
             }
             result.iter_mut().zip(gate).for_each(|(result, &gate)| *result *= sigmoid(gate as f64));
@@ -67,15 +68,15 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
     results
 }
 
-/// Normalizes and turns one head of a query or key.
-pub fn rotate(op: &Attention, head: &[f32], norm: Option<&[f32]>, position: usize) -> Vec<f32> {
-    let mut head = norm.map_or_else(|| head.to_vec(), |weight| rms_norm(head, weight, op.eps));
-    let half = op.frequencies.len();
-    for (j, frequency) in op.frequencies.iter().enumerate() {
+/// Normalizes and turns one head of a query or key. `norm` is a weight and an epsilon.
+pub fn rotate(op: &Attention, head: &[f32], norm: Option<(&[f32], f32)>, position: usize) -> Vec<f32> {
+    let mut head = norm.map_or_else(|| head.to_vec(), |(weight, eps)| rms_norm(head, weight, eps));
+    let half = op.rope.frequencies.len();
+    for (j, frequency) in op.rope.frequencies.iter().enumerate() {
         let (sin, cos) = ((position as f32 * frequency) as f64).sin_cos();
         let (a, b) = (head[j] as f64, head[j + half] as f64);
-        head[j] = (op.rotary_scale as f64 * (a * cos - b * sin)) as f32;
-        head[j + half] = (op.rotary_scale as f64 * (b * cos + a * sin)) as f32;
+        head[j] = (op.rope.scale as f64 * (a * cos - b * sin)) as f32;
+        head[j + half] = (op.rope.scale as f64 * (b * cos + a * sin)) as f32;
     }
     head
 }

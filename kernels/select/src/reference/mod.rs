@@ -17,7 +17,7 @@ use spillway_ir::{
 };
 
 use dense::Rows;
-pub(crate) use dense::project;
+pub(crate) use dense::router_logits;
 pub(crate) use indexer::rank;
 pub(crate) use logits::Logits;
 

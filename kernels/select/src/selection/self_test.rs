@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use spillway_ir::{
     Attention, BackendConfig, Choices, Device, Error, ExpertSettings, Moe, Noise, Norm, Op, PAGE_TOKENS, Program,
-    Result,
+    Result, Router,
 };
 
 use crate::probe::{Coverage, Probe, alone};
@@ -151,12 +151,16 @@ fn shrink(op: &Op, scale: usize) -> Result<Op> {
 /// This many experts of noise in the op's formats, each as small as those allow.
 fn tiny_moe(op: &Moe, count: usize) -> Moe {
     let formats = op.experts[0].matrices().map(|matrix| matrix.format);
-    let width = formats.iter().chain([&op.router.format]).map(|format| format.block_cols()).fold(64, usize::max);
+    let width =
+        formats.iter().chain([&op.router.weights.format]).map(|format| format.block_cols()).fold(64, usize::max);
     let mut noise = Noise::new(2);
     Moe {
-        router: noise.matrix(op.router.format, count, width),
-        router_bias: None,
-        top_k: op.top_k.min(count),
+        router: Router {
+            weights: noise.matrix(op.router.weights.format, count, width),
+            bias: None,
+            top_k: op.router.top_k.min(count),
+            ..op.router
+        },
         experts: noise.mlps(count, formats, width, width),
         shared: None,
         ..*op

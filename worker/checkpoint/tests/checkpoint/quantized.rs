@@ -121,7 +121,7 @@ fn only_rows_that_start_inside_an_fp8_block_are_widened() {
         counting("layers.0.e.down_proj", &[2, 2, 100]),
     ]);
     let expert = spillway_models::open(folder.path()).unwrap().experts("layers.0.e", 2, 2, 100).unwrap().remove(1);
-    assert_eq!([expert.gate.format, expert.up.format], [Format::Fp8Block, Format::F32]);
+    assert_eq!([expert.matrices()[0].format, expert.up.format], [Format::Fp8Block, Format::F32]);
     assert_eq!([row(&expert.up, 27), row(&expert.up, 28)], [[2.0; 2], [3.0; 2]]);
 }
 

@@ -33,10 +33,10 @@ fn fused_experts_are_slices_of_the_file() {
     ]);
     folder.write("config.json", r#"{"model_type": "granitemoe"}"#);
     let experts = spillway_models::open(folder.path()).unwrap().experts("layers.0.mlp.experts", 2, 2, 3).unwrap();
-    assert_eq!(row(&experts[1].gate, 0), [12.0, 13.0]);
+    assert_eq!(row(experts[1].matrices()[0], 0), [12.0, 13.0]);
     assert_eq!(row(&experts[1].up, 2), [22.0, 23.0]);
     assert_eq!(row(&experts[1].down, 1), [9.0, 10.0, 11.0]);
-    assert_eq!(experts[0].up.data.bytes().as_ptr_range().end, experts[1].gate.data.bytes().as_ptr());
+    assert_eq!(experts[0].up.data.bytes().as_ptr_range().end, experts[1].matrices()[0].data.bytes().as_ptr());
 }
 
 #[test]

@@ -160,7 +160,7 @@ impl<'a> Tensors<'a> {
             None => weight.matrix.clone(),
         };
         let pairs = schema.gguf.permuted_qk && (name.contains(".attn_q.") || name.contains(".attn_k."));
-        if let Some(head) = self.source.attentions().next().filter(|_| pairs).map(|attention| attention.head_dim) {
+        if let Some(head) = self.source.attentions().next().filter(|_| pairs).map(|attention| attention.kv.key_dim) {
             // Dimensions that rotate together become neighbours.
             let order = (0..weight.shape[0]).map(|row| row / head * head + row % head / 2 + row % 2 * head / 2);
             return if weight.is_vector { views::columns(&matrix, order) } else { views::rows(&matrix, order) };

@@ -112,7 +112,7 @@ pub fn inspect(source: &ModelSource, config: &Config, machine: Machine) -> Resul
         vocabulary: model.vocabulary(),
         max_context: model.max_context(),
         experts: moe.map_or(0, |moe| moe.experts.len()),
-        experts_per_token: moe.map_or(0, |moe| moe.top_k),
+        experts_per_token: moe.map_or(0, |moe| moe.router.top_k),
         tied_head: classes::is_tied(program),
         parameters: tensors.iter().map(|line| line.parameters).sum(),
         bytes: tensors.iter().map(|line| line.bytes).sum(),

@@ -140,7 +140,7 @@ impl Placer<'_> {
         }
         for op in program.ops.iter().filter(|op| self.on_gpu() && !op.needs_cpu()) {
             let Op::Moe(moe) = op else { continue };
-            let (first, placement) = (&moe.experts[0].gate, moe.placement());
+            let (first, placement) = (moe.experts[0].matrices()[0], moe.placement());
             let names = [
                 (&mut unresident, matches!(placement, Some(Placement::Pinned | Placement::Mapped))),
                 (&mut limited, placement == Some(Placement::Pinned)),

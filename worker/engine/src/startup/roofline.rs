@@ -16,7 +16,7 @@ pub fn reads(program: &Program) -> Reads {
         }
         if let Op::Moe(op) = op {
             reads.experts += op.experts.len() as u64;
-            reads.experts_per_token += op.top_k as u64;
+            reads.experts_per_token += op.router.top_k as u64;
             all_experts += op.experts.iter().flatten().map(bytes).sum::<u64>();
         }
     }

@@ -2,6 +2,7 @@
 
 use spillway_checkpoint::gguf::layer;
 use spillway_checkpoint::{Fusion, Result};
+use spillway_ir::Op;
 
 use super::{Reader, WriteResult, Writer, inexpressible};
 
@@ -64,10 +65,10 @@ impl Writer<'_> {
         self.size("vocab_size", "vocab_size")?;
         self.size("embedding_length", "hidden_size")?;
         self.keys.set("attention.head_count", attention.heads);
-        self.keys.set("attention.head_count_kv", attention.kv_heads);
-        self.keys.set("attention.key_length", attention.head_dim);
-        self.keys.set("attention.value_length", attention.head_dim);
-        self.keys.set("attention.layer_norm_rms_epsilon", attention.eps);
+        self.keys.set("attention.head_count_kv", attention.kv.heads);
+        self.keys.set("attention.key_length", attention.kv.key_dim);
+        self.keys.set("attention.value_length", attention.kv.value_dim);
+        self.keys.set_any("attention.layer_norm_rms_epsilon", self.model.whole.ops.iter().find_map(norm_eps));
         Ok(())
     }
 
@@ -86,5 +87,14 @@ impl Writer<'_> {
         self.keys.set("attention.sliding_window", size);
         self.keys.set_any("attention.sliding_window_pattern", (!is_usual).then_some(slides));
         Ok(())
+    }
+}
+
+/// That of the norm which opens a block.
+fn norm_eps(op: &Op) -> Option<f32> {
+    match op {
+        Op::Norm(op) => Some(op.eps),
+        Op::HyperPre(op) => Some(op.eps),
+        _ => None,
     }
 }

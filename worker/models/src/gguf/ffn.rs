@@ -69,7 +69,7 @@ impl Writer<'_> {
         let Some(moe) = self.ops().find_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None }) else {
             return inexpressible(format_args!("a {} without experts", self.model.architecture.schema.title));
         };
-        if !moe.normalize {
+        if !moe.router.normalize {
             return inexpressible("routing without norm_topk_prob");
         }
         let width = moe.experts[0].down.cols;

@@ -1,7 +1,7 @@
 //! Softmax attention with grouped queries (GQA).
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Attention, Op};
+use spillway_ir::{Attention, KvHeads, Op, QkNorm};
 
 use crate::builder::{Layer, expect_multiple, layer_types};
 use crate::layers::indexer::IndexerBlock;
@@ -72,7 +72,11 @@ impl AttentionBlock {
         let input = layer.project_in(&parts, self.biased_in)?;
         let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
         let qk_norm = if self.qk_norm {
-            Some((norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?))
+            Some(QkNorm {
+                query: norm("self_attn.q_norm.weight")?,
+                key: norm("self_attn.k_norm.weight")?,
+                eps: layer.eps,
+            })
         } else {
             None
         };
@@ -80,13 +84,10 @@ impl AttentionBlock {
         layer.push(Op::Attention(Attention {
             input,
             heads,
-            kv_heads,
-            head_dim,
-            gated,
             qk_norm,
-            eps: layer.eps,
-            frequencies: self.rope.frequencies.clone(),
-            rotary_scale: self.rope.scale,
+            rope: spillway_ir::Rope { frequencies: self.rope.frequencies.clone(), scale: self.rope.scale },
+            kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
+            output_gate: gated,
             scale,
             window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
             sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,

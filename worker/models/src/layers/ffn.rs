@@ -1,7 +1,7 @@
 //! FFN blocks: a dense MLP, and a mixture of experts (MoE).
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Activation, Buf, Ffn, Mlp, Moe, Op, SharedExpert};
+use spillway_ir::{Activation, Buf, Ffn, Mlp, Moe, Op, Router, Scoring, SharedExpert};
 
 use crate::builder::Layer;
 
@@ -56,14 +56,17 @@ impl MoeBlock {
         let (checkpoint, hidden) = (layer.checkpoint, layer.hidden);
         let shared = self.shared_width.map(|width| {
             let mlp = checkpoint.mlp(&layer.name("mlp.shared_expert"), hidden, width)?;
-            Ok(SharedExpert { mlp, gate: layer.matrix("mlp.shared_expert_gate", 1, hidden)? })
+            Ok(SharedExpert { mlp, gate: Some(layer.matrix("mlp.shared_expert_gate", 1, hidden)?) })
         });
         layer.end_block(Op::Moe(Moe {
             input,
-            router: layer.matrix("mlp.gate", self.experts, hidden)?,
-            router_bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
-            top_k: self.top_k,
-            normalize: self.normalize,
+            router: Router {
+                weights: layer.matrix("mlp.gate", self.experts, hidden)?,
+                bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
+                scoring: Scoring::Softmax,
+                top_k: self.top_k,
+                normalize: self.normalize,
+            },
             experts: self.routed(layer)?,
             shared: shared.transpose()?,
             scale: layer.style.residual_scale,

@@ -1,7 +1,7 @@
 //! The indexer that makes an attention block sparse.
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Indexer, PAGE_TOKENS};
+use spillway_ir::{Indexer, PAGE_TOKENS, QkNorm};
 
 use crate::builder::{Layer, expect_multiple};
 use crate::layers::rope::Rope;
@@ -46,6 +46,6 @@ impl IndexerBlock {
         let Self { heads, dim, group, budget } = *self;
         let norm =
             |side: &str| layer.norm_weight(&layer.name(&format!("self_attn.indexer.{side}_layernorm.weight")), dim);
-        Ok(Indexer { heads, dim, group, budget, query_norm: norm("q")?, key_norm: norm("k")? })
+        Ok(Indexer { heads, dim, group, budget, norm: QkNorm { query: norm("q")?, key: norm("k")?, eps: layer.eps } })
     }
 }

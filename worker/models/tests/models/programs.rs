@@ -68,9 +68,9 @@ fn frequencies_match_transformers_at_published_sizes() {
         let Op::Attention(op) = &model.program(0..1, 5).unwrap().ops[3] else { panic!("attention is out of place") };
         for (pair, expected) in [1, 30, 34, 63].into_iter().zip::<[f32; 4]>(frequencies) {
             // Libraries' powf differ in the last bit.
-            let found = op.frequencies[pair];
+            let found = op.rope.frequencies[pair];
             assert!(found.to_bits().abs_diff(expected.to_bits()) <= 2, "pair {pair} is {found}, not {expected}");
         }
-        assert_eq!((op.rotary_scale, model.max_context()), (scale, context));
+        assert_eq!((op.rope.scale, model.max_context()), (scale, context));
     }
 }

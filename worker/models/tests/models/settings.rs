@@ -112,7 +112,7 @@ proptest! {
         if let Ok(model) = load((mutate(config, changes), folder), json!({})) {
             for op in model.program(0..model.layers(), 5)?.ops {
                 if let Op::Attention(op) = op {
-                    prop_assert!(op.frequencies.iter().all(|frequency| frequency.is_finite()));
+                    prop_assert!(op.rope.frequencies.iter().all(|frequency| frequency.is_finite()));
                 }
             }
         }

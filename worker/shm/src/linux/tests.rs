@@ -21,17 +21,7 @@ fn program(layers: &[usize], data: &Blob) -> Program {
         };
         let experts = ["a", "b"].map(|name| Mlp::new(matrix(name), matrix(name), matrix(name))).into();
         let (input, out, router) = (Buf(0), Buf(1), matrix("router"));
-        Op::Moe(Moe {
-            input,
-            router,
-            router_bias: None,
-            top_k: 1,
-            normalize: true,
-            experts,
-            shared: None,
-            scale: 1.0,
-            out,
-        })
+        Op::Moe(Moe { input, router: spillway_ir::Router::softmax(router, 1), experts, shared: None, scale: 1.0, out })
     };
     Program { ops: layers.iter().map(layer).collect(), ..Program::default() }
 }

@@ -1,0 +1,89 @@
+//! The parts that an [`Attention`](crate::Attention) is composed of.
+
+use crate::{Noise, PAGE_TOKENS, Result, Vector, ensure};
+
+/// An RMSNorm of each head of the queries and of the keys.
+#[derive(Debug, Clone)]
+pub struct QkNorm {
+    pub query: Vector,
+    pub key: Vector,
+    pub eps: f32,
+}
+
+impl QkNorm {
+    pub(super) fn check(&self, dim: usize) -> Result<()> {
+        ensure!([self.query.len(), self.key.len()] == [dim; 2], "query and key norms must have {dim} values");
+        Ok(())
+    }
+
+    pub(super) fn seeded(noise: &mut Noise, dim: usize, deviation: f32, eps: f32) -> Self {
+        Self { query: noise.vector(dim, 1.0, deviation), key: noise.vector(dim, 1.0, deviation), eps }
+    }
+}
+
+/// Rotary position embedding (RoPE) in the NeoX layout. With no frequencies, nothing turns.
+#[derive(Debug, Clone)]
+pub struct Rope {
+    /// With n frequencies, dimensions j and j + n turn by the f32 product `position · frequencies[j]`.
+    pub frequencies: Vector,
+    /// Multiplies the cosine and the sine.
+    pub scale: f32,
+}
+
+impl Rope {
+    pub(super) fn check(&self, dim: usize) -> Result<()> {
+        ensure!(2 * self.frequencies.len() <= dim, "more rotated dimensions than a head's {dim}");
+        Ok(())
+    }
+}
+
+/// The cache write: the keys and values that each token adds to the paged cache, which may hold them in 16 bits.
+#[derive(Debug, Clone, Copy)]
+pub struct KvHeads {
+    pub heads: usize,
+    /// The size of a key head, and so of a query head.
+    pub key_dim: usize,
+    /// The size of a value head, and so of an output head.
+    pub value_dim: usize,
+}
+
+impl KvHeads {
+    pub fn key_width(self) -> usize {
+        self.heads * self.key_dim
+    }
+
+    /// That of a token's keys and values together.
+    pub fn width(self) -> usize {
+        self.heads * (self.key_dim + self.value_dim)
+    }
+}
+
+/// Chooses the tokens that all heads of an attention op see: those of the `budget` best complete groups, the earlier
+/// winning a tie, and those of the group that is not complete yet.
+///
+/// A row of the op's input ends with `heads` queries and one key. Queries are normalized and rotated as the op's own
+/// are. A group's key is the mean of its tokens', normalized, and rotated to its first position. It scores the sum over
+/// the queries of `max(query · key, 0)`. All of this is in f32, and keys lie in the op's part of the pages.
+#[derive(Debug, Clone)]
+pub struct Indexer {
+    pub heads: usize,
+    pub dim: usize,
+    /// Tokens in a group, which divides a page.
+    pub group: usize,
+    pub budget: usize,
+    pub norm: QkNorm,
+}
+
+impl Indexer {
+    /// The most tokens that one sees. Up to a sequence of this length, it sees them all.
+    pub fn reach(&self) -> usize {
+        (self.budget + 1) * self.group - 1
+    }
+
+    pub(super) fn check(&self, rope: &Rope) -> Result<()> {
+        ensure!(self.heads > 0 && self.dim > 0 && self.budget > 0, "an indexer needs heads and a budget");
+        ensure!(PAGE_TOKENS.is_multiple_of(self.group), "groups of {} tokens do not divide a page", self.group);
+        self.norm.check(self.dim)?;
+        rope.check(self.dim)
+    }
+}
