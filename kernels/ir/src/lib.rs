@@ -11,6 +11,7 @@ mod device;
 mod error;
 mod format;
 mod kv_cache;
+mod liveness;
 mod logits;
 mod operator;
 mod ops;

@@ -19,7 +19,8 @@ pub enum Precision {
     Bf16,
 }
 
-/// `width` activations for each row of a batch. Layers reuse buffers.
+/// `width` activations for each row of a batch. A model gives each value its own, and [`Program::assign_buffers`] has
+/// them share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Buffer {
     pub width: usize,

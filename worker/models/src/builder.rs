@@ -1,7 +1,7 @@
 //! The pre-norm residual decoder that every architecture is, and the pieces that its blocks share.
 
 use spillway_checkpoint::{Checkpoint, Result, Settings};
-use spillway_ir::{Buf, Buffer, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
+use spillway_ir::{Buf, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
 
 use crate::layers::hyper_connection::HyperConnections;
 use crate::layers::rope::Rope;
@@ -98,17 +98,9 @@ impl<'a> Layer<'a> {
         self.program.roles.resize(self.program.ops.len(), role);
     }
 
-    /// The one scratch buffer of a width and precision. Sharing is safe because each value is dead before the next of
-    /// its precision is written, and every op reads one precision and writes the other.
-    fn scratch(&mut self, buffer: Buffer) -> Buf {
-        let last_reserved = if self.style.hyper.is_some() { HyperConnections::GATES } else { Model::HIDDEN };
-        let found =
-            (last_reserved.0 + 1..self.program.buffers.len()).find(|&index| self.program.buffers[index] == buffer);
-        found.map_or_else(|| self.program.buffer(buffer.width, buffer.precision), Buf)
-    }
-
+    /// A value of its own. Values come to share memory in [`Model::program`].
     pub fn f32_buffer(&mut self, width: usize) -> Buf {
-        self.scratch(Buffer { width, precision: Precision::F32 })
+        self.program.buffer(width, Precision::F32)
     }
 
     /// The canonical name of one of this layer's tensors or modules.
@@ -121,7 +113,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn bf16_buffer(&mut self, width: usize) -> Buf {
-        self.scratch(Buffer { width, precision: Precision::Bf16 })
+        self.program.buffer(width, Precision::Bf16)
     }
 
     pub fn matrix(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
-use spillway_ir::{Attention, Buf, Buffer, Op, Program};
+use spillway_ir::{Attention, Buf, Op, Program};
 
 use crate::Architecture;
 use crate::layers::rope::Rope;
@@ -86,22 +86,17 @@ impl Model {
         spillway_ir::ensure!(!layers.is_empty() && layers.end <= count, "no layers {layers:?} among {count}");
         let start = if layers.start == 0 { 0 } else { self.bounds[layers.start] };
         let end = if layers.end == count { self.whole.ops.len() } else { self.bounds[layers.end] };
-        let mut program = Program { buffers: vec![self.whole.buffers[Self::HIDDEN.0]], ..Program::default() };
+        let (buffers, ops) = (self.whole.buffers.clone(), self.whole.ops[start..end].to_vec());
+        let mut program = Program { buffers, ops, roles: Vec::new() };
         if layers.end == count && self.whole.has_draft_head() {
             program.roles = self.whole.roles[start..].to_vec();
         }
-        let mut renumbered = vec![None; self.whole.buffers.len()];
-        for mut op in self.whole.ops[start..end].iter().cloned() {
-            // Renumbering leaves out the buffers that only other layers use.
-            for buf in op.buffers_mut().into_iter().filter(|buf| **buf != Self::HIDDEN) {
-                let Buffer { width, precision } = self.whole.buffers[buf.0];
-                *buf = *renumbered[buf.0].get_or_insert_with(|| program.buffer(width, precision));
-            }
-            if let Op::Sample(sample) = &mut op {
+        for op in &mut program.ops {
+            if let Op::Sample(sample) = op {
                 sample.vocabulary = vocabulary.min(self.vocabulary);
             }
-            program.ops.push(op);
         }
+        program.assign_buffers(&[Self::HIDDEN]);
         program.check()?;
         Ok(program)
     }

@@ -80,8 +80,7 @@ impl<'a> MtpHead<'a> {
     fn start(model: &Model, head: &'a Checkpoint, style: Style) -> Result<Self> {
         let mut layer = Layer::new(head, style, model.whole.clone())?;
         let hidden = layer.hidden;
-        // The blocks' own buffers are found first, so they leave this one alone.
-        let state = layer.program.buffer(hidden, Precision::Bf16);
+        let state = layer.bf16_buffer(hidden);
         let [Op::Embed(embed), .., Op::Norm(Norm { out, .. }) | Op::HyperPre(HyperPre { out, .. }), Op::Sample(sample)] =
             &mut layer.program.ops[..]
         else {
