@@ -1,4 +1,4 @@
-//! The MLPs of experts as a grouped GEMM, each split over all threads.
+//! The MLPs of experts as a grouped GEMM (llama.cpp's MUL_MAT_ID), each split over all threads.
 
 use std::ops::Range;
 

@@ -167,8 +167,11 @@ impl Batch {
             ensure!((index as usize) < limit, "{token:?} is not below {limit}");
         }
         let (ids_out, vocabulary) = program.sampler().map_or((0, 0), |op| (op.head.rows, op.vocabulary));
-        ensure!(self.sample_requests.is_empty() || ids_out > 0, "this program cannot pick tokens");
-        ensure!(self.sample_requests.is_sorted_by(|a, b| a.row < b.row), "picks must be in rising order of row");
+        ensure!(self.sample_requests.is_empty() || ids_out > 0, "this program cannot sample tokens");
+        ensure!(
+            self.sample_requests.is_sorted_by(|a, b| a.row < b.row),
+            "sample requests must be in rising order of row"
+        );
         for sample_request in &self.sample_requests {
             let fits = sample_request.row < rows
                 && sample_request.top_logprobs <= MAX_TOP_LOGPROBS
@@ -185,12 +188,16 @@ impl Batch {
         let ordered = logits_processing.is_sorted_by(|a, b| a.sample_request < b.sample_request);
         ensure!(
             ordered && logits_processing.iter().all(|s| s.sample_request < self.sample_requests.len()),
-            "shapings must follow the picks"
+            "logits processing must follow the sample requests"
         );
         let adjustments: usize = logits_processing.iter().map(|processing| processing.adjustments.len()).sum();
         let fits = logits_processing.len() <= LogitsProcessing::max_per_step(config)
             && adjustments <= LogitsProcessing::max_adjustments(config, vocabulary);
-        ensure!(fits, "{} shapings with {adjustments} nudges are too many for a step", logits_processing.len());
+        ensure!(
+            fits,
+            "{} logits processings with {adjustments} adjustments are too many for a step",
+            logits_processing.len()
+        );
         logits_processing.iter().try_for_each(|processing| processing.check(vocabulary))
     }
 

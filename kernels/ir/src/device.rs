@@ -7,7 +7,7 @@ use crate::{BackendConfig, Batch, Buf, Footprint, Op, Program, Result, SampledTo
 
 /// The variant that every kernel has on every device.
 pub const PORTABLE: &str = "portable";
-/// The variant of a [fusion](Device::fusion) that runs its two ops as one.
+/// The variant of a [fusion](Device::fusions) that runs its ops as one.
 pub const FUSED: &str = "fused";
 
 /// An operation on a weight format: the unit of kernel selection.
@@ -26,6 +26,13 @@ pub struct Candidate {
     pub unsuited: Option<String>,
 }
 
+/// A kernel that spans several ops.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Fusion {
+    pub key: KernelKey,
+    pub ops: usize,
+}
+
 /// The variant to use for each kernel.
 #[derive(Debug, Clone, Default)]
 pub struct Choices(pub BTreeMap<KernelKey, &'static str>);
@@ -36,7 +43,7 @@ impl Choices {
         self.0.get(&op.key()).copied().unwrap_or(PORTABLE)
     }
 
-    /// Whether a [fusion](Device::fusion) was chosen.
+    /// Whether a [fusion](Device::fusions) was chosen.
     pub fn fuses(&self, fusion: &KernelKey) -> bool {
         self.0.get(fusion) == Some(&FUSED)
     }
@@ -80,14 +87,15 @@ pub trait Device: Send {
     /// Ways to run the op, fastest first and [`PORTABLE`] last.
     fn candidates(&self, op: &Op) -> Vec<Candidate>;
 
-    /// The kernel that can run two neighbouring ops as one, given their variants. It does so only if it is chosen too.
-    fn fusion(&self, _ops: [&Op; 2], _choices: &Choices) -> Option<KernelKey> {
-        None
+    /// The kernels that can run the leading ones of these neighbouring ops as one, given their variants, longest first.
+    /// Going through a program, the device takes the first of them that is chosen too.
+    fn fusions(&self, _ops: &[Op], _choices: &Choices) -> Vec<Fusion> {
+        Vec::new()
     }
 
     /// Names the code that loading a program would compile, where that depends on its shapes: one name for each
     /// specialization of a kernel.
-    fn compiled_forms(&self, _program: &Program, _layout: &BackendConfig, _choices: &Choices) -> BTreeSet<String> {
+    fn compiled_forms(&self, _program: &Program, _config: &BackendConfig, _choices: &Choices) -> BTreeSet<String> {
         BTreeSet::new()
     }
 
@@ -160,7 +168,7 @@ pub trait Backend: Send {
     /// Gives the first `count` of the elastic KV pages memory for the steps launched from now on, and the rest of it
     /// back to the expert cache. At first none has any. If this fails, nothing has changed.
     fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
-        ensure!(count == 0, "this device has no expert cache to borrow from");
+        ensure!(count == 0, "this device has no expert cache to take elastic KV pages from");
         Ok(())
     }
 

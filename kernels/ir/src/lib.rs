@@ -27,8 +27,8 @@ pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
 pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use};
 pub use device::{
-    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, KernelKey, KernelTime, PORTABLE, Progress,
-    Stats,
+    Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, Fusion, KernelKey, KernelTime, PORTABLE,
+    Progress, Stats,
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};

@@ -65,11 +65,15 @@ impl LogitsProcessing {
                 && adjustment.penalty > 0.0
                 && (adjustment.penalty + adjustment.bias).is_finite()
         };
-        ensure!(self.adjustments.iter().all(sound), "a nudge of pick {} is out of range", self.sample_request);
+        ensure!(
+            self.adjustments.iter().all(sound),
+            "an adjustment of sample request {} is out of range",
+            self.sample_request
+        );
         let whole = |mask: &Vec<u32>| mask.len() == vocabulary.div_ceil(32) && Self::allows_any(mask, vocabulary);
         ensure!(
             self.allowed.as_ref().is_none_or(whole),
-            "pick {} needs a whole mask that allows an id",
+            "sample request {} needs a whole mask that allows an id",
             self.sample_request
         );
         ensure!((0.0..=1.0).contains(&self.min_p), "min-p must be from 0 to 1, not {}", self.min_p);

@@ -95,10 +95,10 @@ impl Program {
         self.ops.iter().enumerate().filter(move |&(index, _)| self.role(index).runs(drafting)).map(|(_, op)| op)
     }
 
-    /// Each op with the next one, where the same steps run both.
-    pub fn neighbours(&self) -> impl Iterator<Item = [&Op; 2]> {
-        let seconds = (1..self.ops.len()).filter(|&index| self.role(index - 1) == self.role(index));
-        seconds.map(|index| [&self.ops[index - 1], &self.ops[index]])
+    /// The ops from this one on, as far as the same steps run them all.
+    pub fn run_from(&self, index: usize) -> &[Op] {
+        let end = (index..self.roles.len()).find(|&next| self.roles[next] != self.roles[index]);
+        &self.ops[index..end.unwrap_or(self.ops.len())]
     }
 
     /// How many values of a state slot are [`State::Shared`].

@@ -16,5 +16,5 @@ pub mod watchdog;
 
 pub use open::{Opened, open, open_watched};
 pub use reference::Reference;
-pub use selection::{Kernel, Rejection, Selection, Tuning, fastest, select, select_with};
+pub use selection::{Kernel, Reason, Rejection, Selection, Tuning, fastest, select, select_with};
 pub use spec::DeviceSpec;

@@ -104,7 +104,11 @@ impl Findings {
             op: kernel.key.op,
             format: kernel.key.format,
             chosen: kernel.chosen,
-            rejected: kernel.rejected.into_iter().map(|it| Rejected { name: it.name, reason: it.reason }).collect(),
+            rejected: kernel
+                .rejected
+                .into_iter()
+                .map(|it| Rejected { name: it.name, reason: it.reason.to_string() })
+                .collect(),
         });
         self.kernels = kernels.collect();
         plan.and(selection.choices())?;

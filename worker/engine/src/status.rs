@@ -144,7 +144,7 @@ impl Status {
         let kernels = selection.kernels.iter().map(|kernel| {
             let rejected = kernel.rejected.iter().map(|r| RejectedKernel {
                 name: r.name.clone(),
-                reason: r.reason.clone(),
+                reason: r.reason.to_string(),
                 harmless: !r.degrades,
             });
             Kernel {

@@ -1,5 +1,5 @@
-// What the GEMM and GEMV kernels share: the work list of a grouped GEMM, the epilogue, the H2D fetch of a missed
-// expert, and PDL. With GLU, each computes activate(first · x, second · x).
+// What the GEMM and GEMV kernels share: the work list of a grouped GEMM (MUL_MAT_ID), the epilogue, the H2D fetch of
+// a missed expert, and PDL. With GLU, each computes activate(first · x, second · x).
 #include "quant/weights.cuh"
 
 // This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense GEMM.

@@ -1,6 +1,7 @@
 //! The expert cache: the host's copy of the routed experts, the device's LFU cache, and the CPU's share of the misses.
 //!
-//! In a decode step the device looks experts up and evicts by itself (`expert_cache_plan.cu`). Other steps are planned
+//! In a decode step the device looks experts up and applies the eviction policy by itself (`expert_cache_plan.cu`).
+//! Other steps are planned
 //! in [`prefill`].
 
 mod cpu_offload;

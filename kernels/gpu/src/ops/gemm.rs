@@ -1,4 +1,5 @@
-//! Matmuls: GEMV for few tokens and GEMM for many, either dense or as a grouped GEMM over a list of experts.
+//! Matmuls: GEMV for few tokens and GEMM for many, either dense (llama.cpp's MUL_MAT) or as a grouped GEMM over a list
+//! of experts (MUL_MAT_ID).
 
 use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 

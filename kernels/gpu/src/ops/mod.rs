@@ -19,7 +19,7 @@ mod variant;
 
 use spillway_ir::{Candidate, Op, PORTABLE, Result, dispatch};
 
-pub use self::fusion::fusion;
+pub use self::fusion::fusions;
 pub use self::pass::Pass;
 use self::variant::Variant;
 use crate::compile::shared::Ptr;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use spillway_ir::{Choices, Program, Result, Role};
 
-use super::{Launcher, Lowering, Variant, fusion, gpu_op};
+use super::{Launcher, Lowering, Variant, fusions, gpu_op};
 use crate::compile::shared::Ptr;
 use crate::expert_cache::{ExpertCache, Map};
 use crate::runtime::arena::Region;
@@ -38,7 +38,7 @@ impl Pass {
     ) -> Self {
         let shared_state = b.state_part(4 * program.shared_state_len());
         let to = &mut Lowering { b, variant: Variant::Portable, map, moe_layers: 0, answers, shared_state };
-        let (mut ops, mut actions) = (program.ops.iter().enumerate().peekable(), Vec::new());
+        let (mut ops, mut actions) = (program.ops.iter().enumerate(), Vec::new());
         while let Some((index, op)) = ops.next() {
             let role = program.role(index);
             if op.needs_cpu() {
@@ -48,13 +48,12 @@ impl Pass {
                 actions.extend(op.writes.into_iter().map(|port| (role, Action::ToDevice(port))));
                 continue;
             }
-            let next = ops.peek().filter(|&&(next, _)| program.role(next) == role);
-            let fused = next.and_then(|&(_, next)| fusion([op, next], choices)).filter(|it| choices.fuses(&it.key));
+            let fused = fusions(program.run_from(index), choices).into_iter().find(|it| choices.fuses(&it.fusion.key));
             to.b.arena.rewind(Region::Scratch);
             to.variant = fused.as_ref().map_or_else(|| Variant::chosen(choices, op), |fused| fused.variant);
             let launcher = match fused {
                 Some(fused) => {
-                    ops.next();
+                    ops.nth(fused.fusion.ops - 2);
                     (fused.lower)(to)
                 }
                 None => gpu_op(op).lower(to),

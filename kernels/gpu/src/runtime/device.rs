@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use spillway_ir::{
-    Backend, BackendConfig, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, KernelKey, Op,
-    Program, Progress, Result, ensure,
+    Backend, BackendConfig, Bandwidths, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Fusion, Op, Program,
+    Progress, Result, ensure,
 };
 
 use crate::compile::aot;
@@ -48,8 +48,8 @@ impl Device for GpuDevice {
         ops::candidates(self.driver.target(), op)
     }
 
-    fn fusion(&self, ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
-        ops::fusion(ops, choices).map(|fusion| fusion.key)
+    fn fusions(&self, ops: &[Op], choices: &Choices) -> Vec<Fusion> {
+        ops::fusions(ops, choices).into_iter().map(|fused| fused.fusion).collect()
     }
 
     fn compiled_forms(&self, program: &Program, config: &BackendConfig, choices: &Choices) -> BTreeSet<String> {

@@ -1,31 +1,22 @@
-//! Work shared among threads while loading.
+//! Parallel loading, on a rayon pool that ends with the work. No thread of it is left to compete with those that answer
+//! the GPU, and its blocking reads hold up nothing on the global pool.
 
-use std::sync::Mutex;
-use std::thread;
-
-use spillway_ir::{Error, Result};
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
+use spillway_ir::Result;
 
 /// More readers than this gain nothing from a disk or from the page cache.
 const MAX_THREADS: usize = 16;
 
-/// Maps items on all cores, in no fixed order, and returns the results in the items' order. Stops at the first error.
+/// Maps items on all cores, and returns the results in the items' order. Stops at the first error.
 pub fn map<T: Send, U: Send>(items: Vec<T>, work: impl Fn(T) -> Result<U> + Sync) -> Result<Vec<U>> {
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(items.len());
-    let queue = Mutex::new(items.into_iter().enumerate());
-    let next = || queue.lock().ok().and_then(|mut queue| queue.next());
-    let drain = || {
-        let done: Result<Vec<_>> = std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect();
-        done.inspect_err(|_| while next().is_some() {})
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(items.len());
+    let Some(Ok(pool)) = (threads > 1).then(|| ThreadPoolBuilder::new().num_threads(threads).build()) else {
+        return items.into_iter().map(work).collect();
     };
-    thread::scope(|scope| {
-        // If a thread cannot be started, the others take its share.
-        let helpers: Vec<_> =
-            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, drain).ok()).collect();
-        let mut results = vec![drain()];
-        let crashed = || Err(Error::Failed("a loading thread crashed".into()));
-        results.extend(helpers.into_iter().map(|helper| helper.join().unwrap_or_else(|_| crashed())));
-        let mut done: Vec<_> = results.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-        done.sort_unstable_by_key(|(index, _)| *index);
-        Ok(done.into_iter().map(|(_, result)| result).collect())
-    })
+    // A bridge starts items in order, so files are read front to back and the first experts are pinned first.
+    let done = items.into_iter().enumerate().par_bridge().map(|(index, item)| Ok((index, work(item)?)));
+    let mut done = pool.install(|| done.collect::<Result<Vec<_>>>())?;
+    done.sort_unstable_by_key(|(index, _)| *index);
+    Ok(done.into_iter().map(|(_, result)| result).collect())
 }

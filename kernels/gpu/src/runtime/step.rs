@@ -35,7 +35,11 @@ pub struct Pages<'a> {
 impl Pages<'_> {
     fn address(&self, id: u32) -> Result<u64> {
         let Some(index) = (id as usize).checked_sub(self.fixed_count) else { return Ok(self.own.address(id)) };
-        ensure!(index < self.elastic.len(), "page {id} has no memory, as only {} are borrowed", self.elastic.len());
+        ensure!(
+            index < self.elastic.len(),
+            "page {id} has no memory, as only {} elastic pages have",
+            self.elastic.len()
+        );
         Ok(self.elastic[index])
     }
 }

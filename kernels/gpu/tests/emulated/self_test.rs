@@ -31,7 +31,7 @@ fn select_on(emulator: Emulator, program: &Program, config: &BackendConfig) -> S
 
 fn assert_rejects(selection: &Selection, kernel: &str, reason: &str) {
     let mut rejected = selection.kernels.iter().flat_map(|kernel| &kernel.rejected);
-    assert!(rejected.any(|it| it.name == kernel && it.reason.starts_with(reason)), "{selection:#?}");
+    assert!(rejected.any(|it| it.name == kernel && it.reason.to_string().starts_with(reason)), "{selection:#?}");
 }
 
 fn only(mut program: Program, name: &str) -> Program {

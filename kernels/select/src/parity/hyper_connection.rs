@@ -15,9 +15,9 @@ const NARROW: [(&str, usize, usize); 3] =
     [("narrow-10240x4", 10240, 4), ("narrow-10240x320", 10240, 320), ("narrow-320x10240", 320, 10240)];
 
 /// The narrow matmuls on one format, where its blocks fit them.
-fn narrow(table: &mut Table, noise: &mut Noise, format: Format, products: &[(&'static str, usize, usize)]) {
+fn narrow(table: &mut Table, noise: &mut Noise, format: Format, matmuls: &[(&'static str, usize, usize)]) {
     table.coverage = FEW;
-    for &(name, cols, rows) in products.iter().filter(|(_, cols, _)| cols % format.block_cols() == 0) {
+    for &(name, cols, rows) in matmuls.iter().filter(|(_, cols, _)| cols % format.block_cols() == 0) {
         table.add(name, Op::Linear(noise.linear(&[(format, rows)], cols, false, None)));
     }
 }

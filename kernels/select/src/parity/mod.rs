@@ -14,7 +14,8 @@ use serde::Serialize;
 use spillway_ir::{Candidate, Choices, Device, ExpertSettings, KernelKey, PORTABLE, Program, Strategy};
 use wildmatch::WildMatch;
 
-use crate::probe::{Fault, Probe, RESIDENT};
+use crate::Reason;
+use crate::probe::{Probe, RESIDENT};
 use crate::selection::{by_kernel, fastest, kernel_name};
 use cells::Gap;
 
@@ -96,7 +97,7 @@ pub fn run(device: &dyn Device, options: &Options, progress: &mut dyn FnMut(&Che
                 }
                 let probe = probe.get_or_insert_with(|| Probe::new(case.program.clone(), case.coverage)).as_ref();
                 let tolerance = probe.ok().map(|probe| probe.tolerance);
-                let outcome = probe.map_err(|error| Fault::from(error.clone()));
+                let outcome = probe.map_err(|error| Reason::from(error.clone()));
                 let outcome = outcome.and_then(|probe| probe.check(device, &choices, experts, None));
                 let (error, failure) = (outcome.as_ref().ok().copied(), outcome.err().map(|fault| fault.to_string()));
                 let check = Check { name, error, tolerance, failure };

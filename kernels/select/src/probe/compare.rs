@@ -120,7 +120,7 @@ mod tests {
         };
         assert!(compare(1, &sample_request).is_ok() && compare(2, &sample_request).is_ok());
         assert!(compare(0, &sample_request).is_err());
-        assert!(compare(4, &sample_request).is_err(), "padding was drawn");
+        assert!(compare(4, &sample_request).is_err(), "padding was sampled");
         assert!(compare(2, &SampleRequest { forced: Some(1), ..sample_request }).is_err());
     }
 }

@@ -4,7 +4,6 @@ mod compare;
 mod expect;
 mod script;
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -13,8 +12,8 @@ use spillway_ir::{
     SampledToken, Strategy, Token,
 };
 
-use crate::Reference;
 use crate::reference::Logits;
+use crate::{Reason, Reference};
 use expect::CaseBuilder;
 pub use expect::Ports;
 use script::{MAX_SEQUENCES, Script};
@@ -34,28 +33,6 @@ pub struct Coverage {
     pub few: bool,
     /// Further decode steps, so that every class of batch size that has a kernel of its own comes up.
     pub every_size: bool,
-}
-
-/// Why a kernel did not pass.
-#[derive(Debug)]
-pub enum Fault {
-    Failed(String),
-    WrongNumbers(String),
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Failed(reason) => write!(f, "failed: {reason}"),
-            Self::WrongNumbers(reason) => write!(f, "wrong numbers: {reason}"),
-        }
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Failed(error.to_string())
-    }
 }
 
 /// A batch, what is written for it, and what must come of it.
@@ -97,7 +74,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// `program` is one or two ops, or runs from `Embed` to `Sample`.
+    /// `program` is a few neighbouring ops, or runs from `Embed` to `Sample`.
     pub fn new(program: Arc<Program>, coverage: Coverage) -> Result<Self> {
         let mut noise = Noise::new(1);
         let Script { steps, pages, .. } = Script::new(coverage, &mut noise);
@@ -155,9 +132,9 @@ impl Probe {
         choices: &Choices,
         experts: ExpertSettings,
         cpu_threads: Option<usize>,
-    ) -> std::result::Result<f64, Fault> {
+    ) -> std::result::Result<f64, Reason> {
         let run = || self.run(&mut *self.load(device, choices, experts, cpu_threads)?);
-        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Fault::Failed("it panicked".into())))
+        catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err(Reason::Failed("it panicked".into())))
     }
 
     fn load(
@@ -184,7 +161,7 @@ impl Probe {
             .try_for_each(|step| step.launch(&ports, &mut *backend).and_then(|()| backend.collect()).map(drop))
     }
 
-    fn run(&self, backend: &mut dyn Backend) -> std::result::Result<f64, Fault> {
+    fn run(&self, backend: &mut dyn Backend) -> std::result::Result<f64, Reason> {
         let (ports, mut worst) = (&Ports::of(&self.program), 0.0);
         for (index, step) in self.steps.iter().enumerate() {
             if !step.runs_ahead() {
@@ -200,7 +177,7 @@ impl Probe {
             let output = step.read(ports, backend)?;
             let error = self.compare(step, ports, &output, &sampled).map_err(|reason| {
                 let runs = step.batch.sequences.iter().map(|run| format!("{}@{}", run.rows, run.position));
-                Fault::WrongNumbers(format!(
+                Reason::WrongNumbers(format!(
                     "{reason} in step {index} (rows@position: {})",
                     Vec::from_iter(runs).join(" ")
                 ))

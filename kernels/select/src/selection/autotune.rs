@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use spillway_ir::{Op, Program, Result};
 
-use super::self_test::SelfTests;
+use super::Reason;
+use super::self_test::{SelfTests, signature};
 use super::timer::{self, STEPS, Timings};
 use super::tuning_cache::{TunedChoice, TuningCache};
 
@@ -29,20 +30,25 @@ pub struct Autotuner<'a> {
 }
 
 /// The winner, and why each of the others lost.
-type Outcome = (&'static str, Vec<(&'static str, String)>);
+type Outcome = (&'static str, Vec<(&'static str, Reason)>);
 
 impl Autotuner<'_> {
     /// A remembered winner must pass its self-test as a new one must. What cannot be timed stays with the first.
     pub fn tune(mut self, tuning_cache: &mut TuningCache) -> Result<Outcome> {
         let is_wide = |op: &Op| op.operands().iter().any(|operand| operand.buffer.width >= MIN_TIMED_WIDTH);
-        let shapes =
-            Vec::from_iter(self.self_tests.shapes.iter().copied().filter(|(op, _)| !op.needs_cpu() && is_wide(op)));
+        let shapes = Vec::from_iter(
+            self.self_tests
+                .shapes
+                .iter()
+                .copied()
+                .filter(|(run, _)| !run.iter().any(Op::needs_cpu) && run.iter().any(is_wide)),
+        );
         if self.later_candidates.is_empty() || shapes.is_empty() {
             return Ok((self.first, Vec::new()));
         }
         let variants = [&[self.first], &self.later_candidates[..]].concat();
-        let (key, mut digest) = (shapes[0].0.key(), DefaultHasher::new());
-        shapes.iter().for_each(|(op, _)| op.shape().hash(&mut digest));
+        let (key, mut digest) = (&self.self_tests.key, DefaultHasher::new());
+        shapes.iter().for_each(|(run, _)| signature(run).hash(&mut digest));
         let cache_key = format!("{}.{} {} {:016x}", key.op, key.format, variants.join(","), digest.finish());
         if let Some(outcome) = tuning_cache.get(&cache_key).and_then(|choice| recall(choice, &variants))
             && (outcome.0 == self.first || self.self_tests.fault(outcome.0)?.is_none())
@@ -50,7 +56,7 @@ impl Autotuner<'_> {
             return Ok(outcome);
         }
 
-        let program = |&(op, count): &(&Op, usize)| Ok((timer::program(op)?, count as u64));
+        let program = |&(run, count): &(&[Op], usize)| Ok((timer::program(run)?, count as u64));
         let programs = shapes.iter().map(program).collect::<Result<Vec<_>>>()?;
         let Some(((winner, losers), stable)) = self.benchmark(&programs)? else { return Ok((self.first, Vec::new())) };
         let reasons = losers.iter().map(|(variant, reason)| (variant.to_string(), reason.clone()));
@@ -86,12 +92,12 @@ impl Autotuner<'_> {
                         losers.push((variant, Ok(timings)));
                     }
                 },
-                other => losers.push((candidate, other.map_err(|error| format!("failed: {error}")))),
+                other => losers.push((candidate, other.map_err(Reason::from))),
             }
         }
         let caveat = if stable { "" } else { "; the times were uneven, so the next start takes them again" };
-        let reason = |result: std::result::Result<Timings, String>| match result {
-            Ok(timings) => describe(&timings, &current.1, ops) + caveat,
+        let reason = |result: std::result::Result<Timings, Reason>| match result {
+            Ok(timings) => describe(&timings, &current.1, ops, caveat),
             Err(fault) => fault,
         };
         let losers = losers.into_iter().map(|(variant, result)| (variant, reason(result)));
@@ -139,11 +145,11 @@ fn beats(candidate: &Timings, current: &Timings, ops: u64) -> bool {
     gains > losses
 }
 
-fn describe(loser: &Timings, winner: &Timings, ops: u64) -> String {
+fn describe(loser: &Timings, winner: &Timings, ops: u64, caveat: &str) -> Reason {
     let micros = |nanoseconds: u64| nanoseconds as f64 / 1e3 / ops as f64;
     let steps = loser.iter().zip(winner).zip(STEPS).map(|((lost, won), (step, _))| {
         format!("{:.1} against {:.1} µs for {step}", micros(lost.best), micros(won.best))
     });
-    let summary = if beats(winner, loser, ops) { "slower" } else { "no clear gain" };
-    format!("{summary}: {}", Vec::from_iter(steps).join(", "))
+    let times = Vec::from_iter(steps).join(", ") + caveat;
+    if beats(winner, loser, ops) { Reason::Slower(times) } else { Reason::NoClearGain(times) }
 }

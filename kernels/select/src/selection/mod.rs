@@ -1,13 +1,13 @@
 //! Chooses each kernel of a program: the first candidate that loads, launches and agrees with the reference, unless
-//! on a GPU a later one that does is clearly faster.
+//! on a GPU a later one that does is clearly faster. A fusion is a kernel too, whose candidates are to run its ops as
+//! one or apart.
 
 mod autotune;
+mod rejection;
 mod self_test;
 #[cfg(test)]
 mod tests;
 pub(crate) mod timer;
-#[cfg(test)]
-mod timing_tests;
 mod tuning_cache;
 
 use std::collections::BTreeMap;
@@ -16,22 +16,13 @@ use spillway_ir::{BackendConfig, Candidate, Choices, Device, Error, FUSED, Kerne
 use wildmatch::WildMatch;
 
 use self::autotune::Autotuner;
+pub use self::rejection::{Reason, Rejection};
 use self::self_test::SelfTests;
 pub use self::tuning_cache::Tuning;
 use self::tuning_cache::TuningCache;
 
 /// The variant of a fusion that leaves its ops to their own kernels.
 const UNFUSED: &str = "unfused";
-
-/// A candidate that was passed over.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Rejection {
-    pub name: String,
-    /// Starts with `unsuited`, `disabled`, `failed`, `wrong numbers`, `slower` or `no clear gain`.
-    pub reason: String,
-    /// False if the hardware or the shape rules the candidate out, or if one before it works.
-    pub degrades: bool,
-}
 
 /// What selection found for one op and format.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -58,7 +49,7 @@ impl Selection {
             let variant = kernel.variant.ok_or_else(|| {
                 let KernelKey { op, format } = &kernel.key;
                 let reason = format!("no kernel is left for {op} on {format}: {}", describe(kernel.rejected.iter()));
-                let remedy = if kernel.rejected.iter().any(|rejection| rejection.reason == DISABLED) {
+                let remedy = if kernel.rejected.iter().any(|rejection| rejection.reason == Reason::Disabled) {
                     "narrow or remove --disable-kernels"
                 } else {
                     "run `spillway parity` for details, update the driver, or choose another --device"
@@ -77,8 +68,6 @@ impl Selection {
     }
 }
 
-const DISABLED: &str = "disabled by --disable-kernels";
-
 fn describe<'a>(rejections: impl Iterator<Item = &'a Rejection>) -> String {
     rejections.map(|rejection| format!("{} ({})", rejection.name, rejection.reason)).collect::<Vec<_>>().join(", ")
 }
@@ -94,16 +83,16 @@ pub(crate) fn by_kernel(program: &Program) -> BTreeMap<KernelKey, Vec<&Op>> {
     groups
 }
 
-/// A program's neighbouring ops by the kernel that could fuse them.
+/// A program's runs of neighbouring ops by the kernel that could fuse them.
 pub(crate) fn by_fusion<'a>(
     device: &dyn Device,
     program: &'a Program,
     choices: &Choices,
-) -> BTreeMap<KernelKey, Vec<[&'a Op; 2]>> {
+) -> BTreeMap<KernelKey, Vec<&'a [Op]>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for pair in program.neighbours() {
-        if let Some(key) = device.fusion(pair, choices) {
-            groups.entry(key).or_default().push(pair);
+    for run in (0..program.ops.len()).map(|index| program.run_from(index)) {
+        for fusion in device.fusions(run, choices) {
+            groups.entry(fusion.key).or_default().push(&run[..fusion.ops]);
         }
     }
     groups
@@ -154,23 +143,59 @@ pub fn select_with(
     tuning: &Tuning,
 ) -> Result<Selection> {
     program.check()?;
-    let (family, head) = (device.info().family, &program.ops[program.draft_head()]);
+    let head = &program.ops[program.draft_head()];
     let disabled: Vec<_> = disabled.iter().map(|glob| WildMatch::new(glob)).collect();
-    let (mut kernels, mut unmatched) = (Vec::new(), disabled.clone());
-    let mut tuning_cache =
-        device.identity().filter(|_| !config.deterministic).map(|device| TuningCache::open(device, tuning));
-    let matches = |glob: &WildMatch, key: &KernelKey, variant: &str| {
-        glob.matches(&kernel_name(family, key, variant)) || glob.matches(variant)
+    let identity = device.identity().filter(|_| !config.deterministic);
+    let mut selector = Selector {
+        family: device.info().family,
+        unmatched: disabled.clone(),
+        disabled,
+        tuning_cache: identity.map(|device| TuningCache::open(device, tuning)),
     };
+
+    let mut ranked = Vec::new();
     for (key, ops) in by_kernel(program) {
         let candidates = candidates(device, &ops);
-        let name = |variant| kernel_name(family, &key, variant);
-        unmatched.retain(|glob| !candidates.iter().any(|candidate| matches(glob, &key, candidate.variant)));
-        let ruled_out = |Candidate { variant, unsuited }: &Candidate| match unsuited {
-            Some(why) => Some(format!("unsuited: {why}")),
-            None => disabled.iter().any(|glob| matches(glob, &key, variant)).then(|| DISABLED.to_owned()),
+        let has_alternatives = candidates.iter().any(|candidate| candidate.variant != PORTABLE);
+        let rank = (!has_alternatives, !matches!(ops[0], Op::Linear(_)), !matches!(ops[0], Op::Moe(_)));
+        let runs = ops.into_iter().map(std::slice::from_ref);
+        let self_tests = SelfTests::new(device, config, head, key, Choices::default(), runs);
+        ranked.push((rank, selector.choose(self_tests, &candidates)?));
+    }
+    ranked.sort_by_key(|(rank, _)| *rank);
+    let mut kernels = Vec::from_iter(ranked.into_iter().map(|(_, kernel)| kernel));
+
+    let choices = Choices(kernels.iter().filter_map(|kernel| Some((kernel.key.clone(), kernel.variant?))).collect());
+    let candidates = [FUSED, UNFUSED].map(|variant| Candidate { variant, unsuited: None });
+    for (key, runs) in by_fusion(device, program, &choices) {
+        kernels.push(selector.choose(SelfTests::new(device, config, head, key, choices.clone(), runs), &candidates)?);
+    }
+    let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
+    Ok(Selection { kernels, warnings: selector.unmatched.iter().map(warning).collect() })
+}
+
+struct Selector {
+    family: &'static str,
+    disabled: Vec<WildMatch>,
+    /// The globs that no candidate has matched so far.
+    unmatched: Vec<WildMatch>,
+    /// `None` if nothing is to be timed.
+    tuning_cache: Option<TuningCache>,
+}
+
+impl Selector {
+    /// The first candidate that passes its self-test, or a later one that is clearly faster.
+    fn choose(&mut self, mut self_tests: SelfTests<'_>, candidates: &[Candidate]) -> Result<Kernel> {
+        let key = self_tests.key.clone();
+        let name = |variant| kernel_name(self.family, &key, variant);
+        // Running apart is no kernel of its own, and so cannot be disabled.
+        let matches =
+            |glob: &WildMatch, variant| variant != UNFUSED && (glob.matches(&name(variant)) || glob.matches(variant));
+        self.unmatched.retain(|glob| !candidates.iter().any(|candidate| matches(glob, candidate.variant)));
+        let ruled_out = |candidate: &Candidate| match &candidate.unsuited {
+            Some(why) => Some(Reason::Unsuited(why.clone())),
+            None => self.disabled.iter().any(|glob| matches(glob, candidate.variant)).then_some(Reason::Disabled),
         };
-        let mut self_tests = SelfTests::new(device, config, head, &ops);
         let (mut rest, mut rejected, mut chosen) = (candidates.iter(), Vec::new(), None);
         for candidate in rest.by_ref() {
             let fault =
@@ -182,35 +207,12 @@ pub fn select_with(
             rejected.push(Rejection { name: name(candidate.variant), reason, degrades: candidate.unsuited.is_none() });
         }
         let later_candidates = Vec::from_iter(rest.filter(|it| ruled_out(it).is_none()).map(|it| it.variant));
-        if let (Some(first), Some(tuning_cache)) = (chosen, &mut tuning_cache) {
+        if let (Some(first), Some(tuning_cache)) = (chosen, &mut self.tuning_cache) {
             let (winner, losers) = Autotuner { self_tests, first, later_candidates }.tune(tuning_cache)?;
             let lost = |(variant, reason)| Rejection { name: name(variant), reason, degrades: false };
             rejected.extend(losers.into_iter().map(lost));
             chosen = Some(winner);
         }
-        let kernel = Kernel { key: key.clone(), chosen: chosen.map(name), rejected, variant: chosen };
-        let alternatives = candidates.iter().any(|candidate| candidate.variant != PORTABLE);
-        kernels.push(((!alternatives, kernel.key.op != "linear", kernel.key.op != "experts"), kernel));
+        Ok(Kernel { chosen: chosen.map(name), key, rejected, variant: chosen })
     }
-    kernels.sort_by_key(|(rank, _)| *rank);
-    let mut kernels = Vec::from_iter(kernels.into_iter().map(|(_, kernel)| kernel));
-
-    let choices = Choices(kernels.iter().filter_map(|kernel| Some((kernel.key.clone(), kernel.variant?))).collect());
-    for (key, pairs) in by_fusion(device, program, &choices) {
-        unmatched.retain(|glob| !matches(glob, &key, FUSED));
-        let fault = if disabled.iter().any(|glob| matches(glob, &key, FUSED)) {
-            Some(DISABLED.to_owned())
-        } else {
-            let mut choices = choices.clone();
-            choices.0.insert(key.clone(), FUSED);
-            self_test::fusion_fault(device, program, config, &pairs, &choices)?
-        };
-        let (name, variant) =
-            (|variant| kernel_name(family, &key, variant), if fault.is_some() { UNFUSED } else { FUSED });
-        let rejected = Vec::from_iter(fault.map(|reason| Rejection { name: name(FUSED), reason, degrades: true }));
-        kernels.push(Kernel { chosen: Some(name(variant)), rejected, variant: Some(variant), key });
-    }
-    let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
-    let warnings = unmatched.iter().map(warning).collect();
-    Ok(Selection { kernels, warnings })
 }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, Moe, Noise, Norm, Op, PAGE_TOKENS, Program,
-    Result, Router,
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, Moe, Noise, Norm, Op, PAGE_TOKENS,
+    Program, Result, Router, Shape,
 };
 
+use super::{Reason, UNFUSED};
 use crate::probe::{Coverage, Probe, alone};
 
 const COVERAGE: Coverage =
@@ -50,9 +51,9 @@ impl Case {
         Ok(Self { probe: probe.with_elastic_pages(), cache_slots })
     }
 
-    fn fault(&self, device: &dyn Device, config: &BackendConfig, choices: &Choices) -> Option<String> {
+    fn fault(&self, device: &dyn Device, config: &BackendConfig, choices: &Choices) -> Option<Reason> {
         let experts = ExpertSettings { cache_slots: self.cache_slots, ..config.experts };
-        self.probe.check(device, choices, experts, config.cpu_threads).err().map(|fault| fault.to_string())
+        self.probe.check(device, choices, experts, config.cpu_threads).err()
     }
 }
 
@@ -62,31 +63,47 @@ pub struct SelfTests<'a> {
     config: &'a BackendConfig,
     /// The draft head's ops.
     head: &'a [Op],
-    /// An op of each shape, and how many have it.
-    pub shapes: Vec<(&'a Op, usize)>,
+    pub key: KernelKey,
+    /// For a fusion, the variants of its ops.
+    others: Choices,
+    /// One of each shape, and how many have it. Each is one op, or those that a fusion spans.
+    pub shapes: Vec<(&'a [Op], usize)>,
     /// Made when they are first needed.
     cases: Option<Vec<Case>>,
 }
 
 impl<'a> SelfTests<'a> {
-    pub fn new(device: &'a dyn Device, config: &'a BackendConfig, head: &'a [Op], ops: &[&'a Op]) -> Self {
+    pub fn new(
+        device: &'a dyn Device,
+        config: &'a BackendConfig,
+        head: &'a [Op],
+        key: KernelKey,
+        others: Choices,
+        runs: impl IntoIterator<Item = &'a [Op]>,
+    ) -> Self {
         let (mut shapes, mut places) = (Vec::new(), BTreeMap::new());
-        for &op in ops {
-            let place = *places.entry(op.shape()).or_insert(shapes.len());
+        for run in runs {
+            let place = *places.entry(signature(run)).or_insert(shapes.len());
             if place == shapes.len() {
-                shapes.push((op, 0));
+                shapes.push((run, 0));
             }
             shapes[place].1 += 1;
         }
-        Self { device, config, head, shapes, cases: None }
+        Self { device, config, head, key, others, shapes, cases: None }
     }
 
     pub fn choices(&self, variant: &'static str) -> Choices {
-        Choices([(self.shapes[0].0.key(), variant)].into())
+        let mut choices = self.others.clone();
+        choices.0.insert(self.key.clone(), variant);
+        choices
     }
 
     /// Why a variant does not pass, if it does not.
-    pub fn fault(&mut self, variant: &'static str) -> Result<Option<String>> {
+    pub fn fault(&mut self, variant: &'static str) -> Result<Option<Reason>> {
+        // Each of the ops has passed by itself.
+        if variant == UNFUSED {
+            return Ok(None);
+        }
         if self.cases.is_none() {
             self.cases = Some(self.prepare()?);
         }
@@ -96,9 +113,12 @@ impl<'a> SelfTests<'a> {
 
     fn prepare(&self) -> Result<Vec<Case>> {
         let (config, mut programs) = (self.config, Vec::new());
-        for &(op, _) in &self.shapes {
-            let drafts = self.head.iter().any(|own| std::ptr::eq(own, op));
-            programs.extend(self.proxies(op)?.into_iter().map(|proxy| (alone(proxy), drafts)));
+        for &(run, _) in &self.shapes {
+            let drafts = self.head.as_ptr_range().contains(&run.as_ptr());
+            match run {
+                [op] => programs.extend(self.proxies(op)?.into_iter().map(|proxy| (alone(proxy), drafts))),
+                _ => programs.push((fusion_proxy(run)?, drafts)),
+            }
         }
         let case = |(program, drafts)| {
             Case::new(program, config).map_err(|error| match error {
@@ -110,7 +130,7 @@ impl<'a> SelfTests<'a> {
             })
         };
         let mut cases: Vec<Case> = programs.into_par_iter().map(case).collect::<Result<_>>()?;
-        if let (Op::Moe(op), 1..) = (self.shapes[0].0, config.elastic_pages) {
+        if let ([Op::Moe(op)], 1..) = (self.shapes[0].0, config.elastic_pages) {
             cases.push(Case::with_elastic_pages(op, config)?);
         }
         Ok(cases)
@@ -184,27 +204,24 @@ fn dense_attention(op: &Op) -> Option<Op> {
     Some(Op::Attention(Attention { indexer: Some(indexer), ..op.clone() }))
 }
 
-/// Why a fusion of these pairs of ops does not pass, if it does not. They keep their buffers, as one may be both an
-/// input and an output.
-pub fn fusion_fault(
-    device: &dyn Device,
-    program: &Program,
-    config: &BackendConfig,
-    pairs: &[[&Op; 2]],
-    choices: &Choices,
-) -> Result<Option<String>> {
-    let mut seen = BTreeSet::new();
-    for &[first, second] in pairs.iter().filter(|pair| seen.insert(pair.map(Op::shape))) {
-        let second = match shrink(second, 1)? {
+/// Small ops in place of those that a fusion spans. They share buffers as the model's do, since one may be both an input
+/// and an output.
+fn fusion_proxy(run: &[Op]) -> Result<Program> {
+    let proxy = |op: &Op| {
+        Ok(match shrink(op, 1)? {
             // A trained weight may be so large that the rounding of one right value decides a whole row.
             Op::Norm(op) => Op::Norm(Norm { weight: Noise::new(2).vector(op.weight.len(), 1.0, 0.2), ..op }),
-            other => other,
-        };
-        let pair =
-            Program { buffers: program.buffers.clone(), ops: vec![shrink(first, 1)?, second], roles: Vec::new() };
-        if let Some(fault) = Case::new(pair, config)?.fault(device, config, choices) {
-            return Ok(Some(fault));
-        }
-    }
-    Ok(None)
+            small if small.operands() == op.operands() => small,
+            // With fewer rows, it would not fit its neighbours.
+            _ => op.clone(),
+        })
+    };
+    run.iter().map(proxy).collect::<Result<Vec<_>>>().map(Program::isolate)
+}
+
+/// Equal for runs of ops that take the same paths through a kernel: their shapes, and which operands share a buffer.
+pub fn signature(run: &[Op]) -> (Vec<Shape>, Vec<usize>) {
+    let bufs = Vec::from_iter(run.iter().flat_map(|op| op.operands()).map(|operand| operand.buf));
+    let first_uses = bufs.iter().filter_map(|buf| bufs.iter().position(|other| other == buf));
+    (run.iter().map(Op::shape).collect(), first_uses.collect())
 }

@@ -1,4 +1,4 @@
-//! Times one op by the device's own clock, in the kinds of step that serving is made of.
+//! Times a kernel by the device's own clock, in the kinds of step that serving is made of.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -43,14 +43,13 @@ pub struct Timing {
 
 pub type Timings = [Timing; STEPS.len()];
 
-/// What is timed in place of a model's op.
-pub fn program(op: &Op) -> Result<Arc<Program>> {
-    let mut op = op.clone();
-    op.shrink_for_timing()?;
-    Ok(Arc::new(Program::isolate([op])))
+/// What is timed in place of a model's op, or of those that a fusion spans.
+pub fn program(run: &[Op]) -> Result<Arc<Program>> {
+    let mut ops = run.to_vec();
+    ops.iter_mut().try_for_each(|op| op.shrink_for_timing())?;
+    Ok(Arc::new(Program::isolate(ops)))
 }
 
-/// Runs a program of one op.
 pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> Result<Timings> {
     let run = || {
         let backend = &mut *device.load(program.clone(), &CONFIG, choices, &|_, _| ())?;
@@ -61,7 +60,7 @@ pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> R
             backend.write(input, &Vec::from_iter(values))?;
         }
         backend.set_profiling(true);
-        let [context, prompt, one, several] = batches(&program.ops[0]);
+        let [context, prompt, one, several] = batches(program);
         step(backend, &context)?;
         let prompt = timing(backend, &prompt)?;
         Ok([timing(backend, &one)?, timing(backend, &several)?, prompt])
@@ -70,8 +69,8 @@ pub fn time(device: &dyn Device, program: &Arc<Program>, choices: &Choices) -> R
 }
 
 /// Two chunks of a prompt, and then a decode step of one request and of several. Each can be run again and again.
-pub fn batches(op: &Op) -> [Batch; 4] {
-    let weights: usize = op.dense_matrices().iter().map(|matrix| matrix.rows * matrix.cols).sum();
+pub fn batches(program: &Program) -> [Batch; 4] {
+    let weights: usize = program.ops.iter().flat_map(Op::dense_matrices).map(|matrix| matrix.rows * matrix.cols).sum();
     let chunk = (MAX_WORK / weights.max(1)).clamp(CHUNK / 4, CHUNK).next_multiple_of(PAGE_TOKENS);
     let shared = (2 * chunk / PAGE_TOKENS) as u32;
     let batch = |requests: usize, position, rows: usize| {
@@ -82,7 +81,7 @@ pub fn batches(op: &Op) -> [Batch; 4] {
         let sample_request =
             |row| SampleRequest { row, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };
         let sample_requests =
-            (1..=requests).filter(|_| matches!(op, Op::Sample(_))).map(|request| sample_request(request * rows - 1));
+            (1..=requests).filter(|_| program.sampler().is_some()).map(|request| sample_request(request * rows - 1));
         let tokens = vec![Token::Id(0); requests * rows];
         Batch { tokens, sequences: sequences.collect(), sample_requests: sample_requests.collect(), ..Batch::default() }
     };

@@ -10,8 +10,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::Reason;
+
 /// Changes with the file's layout and with the way of timing.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// A file that has grown past this starts over.
 const MAX_BYTES: u64 = 4 << 20;
 
@@ -33,7 +35,7 @@ impl Default for Tuning {
 pub struct TunedChoice {
     pub winner: String,
     /// Why, by variant.
-    pub losers: BTreeMap<String, String>,
+    pub losers: BTreeMap<String, Reason>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,7 +43,6 @@ struct File {
     version: u32,
     device: String,
     /// By kernel, candidates and shapes.
-    #[serde(rename = "verdicts")]
     choices: BTreeMap<String, TunedChoice>,
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spillway_ir::{
     Backend, BackendConfig, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, FUSED, Footprint,
-    KernelKey, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
+    Fusion, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
 };
 
 use super::Watchdog;
@@ -55,8 +55,8 @@ impl Device for Watched {
         self.inner().candidates(op)
     }
 
-    fn fusion(&self, ops: [&Op; 2], choices: &Choices) -> Option<KernelKey> {
-        self.inner().fusion(ops, choices)
+    fn fusions(&self, ops: &[Op], choices: &Choices) -> Vec<Fusion> {
+        self.inner().fusions(ops, choices)
     }
 
     fn compiled_forms(&self, program: &Program, config: &BackendConfig, choices: &Choices) -> BTreeSet<String> {
@@ -94,8 +94,10 @@ impl Device for Watched {
         if let Some(reason) = kernels.iter().find_map(|kernel| shared.history.banned(&info.id, kernel)) {
             return Err(Error::Failed(reason.into()));
         }
+        let is_probe =
+            program.ops.len() <= 2 || self.fusions(&program.ops, choices).iter().any(|it| it.ops == program.ops.len());
         let at = |stage| Arc::new(Work { device: info.id.clone(), stage });
-        let (loading, timeouts, work, tokens_per_timeout) = if let [first] | [first, _] = &program.ops[..] {
+        let (loading, timeouts, work, tokens_per_timeout) = if is_probe && let Some(first) = program.ops.first() {
             let work = at(Stage::SelfTest(fusions.into_iter().next().unwrap_or_else(|| name(first))));
             (work.clone(), Some(1), work, usize::MAX)
         } else {
@@ -293,7 +295,7 @@ mod tests {
         let kernel = select_norm(watchdog(history)).kernels.remove(0);
         assert_eq!(kernel.chosen.unwrap(), "reference.norm.f32.portable");
         assert_eq!(
-            kernel.rejected[0].reason,
+            kernel.rejected[0].reason.to_string(),
             "failed: it ruined the device's context (illegal address) in its self-test"
         );
     }

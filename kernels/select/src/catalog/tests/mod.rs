@@ -33,7 +33,7 @@ fn launches(card: Architecture, programs: &[Program]) -> BTreeMap<String, usize>
     for program in programs {
         for way in ways(&driver.target, program) {
             let mut backend = device.load(program.clone().into(), &CONFIG, &way, &|_, _| ()).unwrap();
-            for batch in timer::batches(&program.ops[0]) {
+            for batch in timer::batches(program) {
                 backend.launch(&batch).and_then(|()| backend.collect()).unwrap();
             }
         }

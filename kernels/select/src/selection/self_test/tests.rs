@@ -21,7 +21,7 @@ fn targets() -> [Target; 4] {
     [nvidia("sm_90", 132), nvidia("sm_86", 28), nvidia("sm_60", 56), amd]
 }
 
-/// Every size that picks a form is that of a large model, and the others are small.
+/// Every size that chooses a form is that of a large model, and the others are small.
 fn ops() -> Vec<Op> {
     let noise = &mut Noise::new(1);
     let (norm, weights) = (noise.vector(4 * 512, 1.0, 0.3), noise.matrix(Bf16, 2560, 512));
@@ -69,7 +69,10 @@ fn the_probes_launch_every_form_that_serving_does() {
         for op in &ops {
             let program = Arc::new(alone(op.clone()));
             let choices = fastest(&device, &program);
-            for case in SelfTests::new(&device, &config, &[], &[op]).prepare().unwrap() {
+            for case in SelfTests::new(&device, &config, &[], op.key(), Choices::default(), [std::slice::from_ref(op)])
+                .prepare()
+                .unwrap()
+            {
                 case.probe.launch_all(&device, &choices).unwrap();
             }
             let probed = driver.take_launched();

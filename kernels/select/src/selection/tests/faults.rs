@@ -1,12 +1,14 @@
+//! Kernels that fail, or give wrong numbers.
+
 use std::sync::Arc;
 
 use spillway_ir::{
-    Backend, Batch, Buf, DeviceInfo, ExpertSettings, Footprint, Format, Progress, SampledToken, Strategy,
+    Backend, Batch, Buf, DeviceInfo, ExpertSettings, Footprint, Format, Fusion, Progress, SampledToken, Strategy,
 };
 
-use super::*;
 use crate::Reference;
 use crate::parity::{self, models};
+use crate::selection::*;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
@@ -46,9 +48,10 @@ impl Device for Flawed {
         (op.key().op == self.0).then_some(fast).into_iter().chain(Reference.candidates(op)).collect()
     }
 
-    fn fusion(&self, [first, second]: [&Op; 2], _: &Choices) -> Option<KernelKey> {
-        let fusable = self.1 == Flaw::Fusion && first.key().op == self.0 && matches!(second, Op::Norm(_));
-        fusable.then(|| KernelKey { op: "pair", ..first.key() })
+    fn fusions(&self, ops: &[Op], _: &Choices) -> Vec<Fusion> {
+        let [first, Op::Norm(_), ..] = ops else { return Vec::new() };
+        let fusable = self.1 == Flaw::Fusion && first.name() == self.0;
+        Vec::from_iter(fusable.then(|| Fusion { key: KernelKey { op: "pair", ..first.key() }, ops: 2 }))
     }
 
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
@@ -182,7 +185,7 @@ fn a_flawed_kernel_loses_to_the_next_with_the_reason() {
         let selection = select_for(Flawed(op, flaw), &[op], &[]);
         let kernel = &selection.kernels[0];
         assert!(kernel.chosen.as_ref().unwrap().ends_with(".portable"), "{reason}: {kernel:?}");
-        assert!(kernel.rejected[0].reason.starts_with(reason), "{kernel:?}");
+        assert!(kernel.rejected[0].reason.to_string().starts_with(reason), "{kernel:?}");
         assert!(selection.degraded().unwrap().contains(&kernel.rejected[0].name));
     }
 }
@@ -194,7 +197,7 @@ fn ops_whose_fusion_is_wrong_or_disabled_run_apart() {
         let [experts, _, fusion] = &selection.kernels[..] else { panic!("{selection:?}") };
         assert_eq!(experts.chosen.as_deref(), Some("test.experts.bf16.fast"));
         assert_eq!(fusion.chosen.as_deref(), Some("test.pair.bf16.unfused"));
-        assert!(fusion.rejected[0].reason.starts_with(reason), "{fusion:?}");
+        assert!(fusion.rejected[0].reason.to_string().starts_with(reason), "{fusion:?}");
         assert!(!selection.choices().unwrap().fuses(&fusion.key));
         assert!(selection.degraded().unwrap().contains("test.pair.bf16.fused") && selection.warnings.is_empty());
     }
@@ -203,7 +206,7 @@ fn ops_whose_fusion_is_wrong_or_disabled_run_apart() {
 #[test]
 fn an_unsuited_kernel_is_listed_but_is_no_fault() {
     let selection = select_for(Flawed("norm", Flaw::Unsuited), &["norm"], &["fast"]);
-    assert_eq!(selection.kernels[0].rejected[0].reason, "unsuited: too old");
+    assert_eq!(selection.kernels[0].rejected[0].reason.to_string(), "unsuited: too old");
     assert_eq!(selection.degraded(), None);
 }
 

@@ -5,13 +5,15 @@ use std::sync::{Arc, Mutex};
 
 use spillway_gpu::GpuDevice;
 use spillway_gpu::aot::Architecture;
-use spillway_ir::{Backend, Batch, Buf, DeviceInfo, Footprint, KernelTime, Noise, Norm, Progress, SampledToken};
+use spillway_ir::{
+    Backend, Batch, Buf, DeviceInfo, Footprint, Format, Fusion, KernelTime, Linear, Noise, Norm, Progress, SampledToken,
+};
 
-use super::timer::CONFIG;
-use super::*;
 use crate::Reference;
 use crate::catalog::tests::dry::DryRunDriver;
 use crate::probe::alone;
+use crate::selection::timer::CONFIG;
+use crate::selection::*;
 
 const VARIANTS: [&str; 3] = ["first", "second", PORTABLE];
 
@@ -51,6 +53,12 @@ impl Device for Clocked {
         VARIANTS.map(|variant| Candidate { variant, unsuited: None }).into()
     }
 
+    /// It takes the speed of the first variant, and running apart that of the second.
+    fn fusions(&self, ops: &[Op], _: &Choices) -> Vec<Fusion> {
+        let fusion = Fusion { key: KernelKey { op: "triple", format: "f32".into() }, ops: 3 };
+        Vec::from_iter(matches!(ops, [Op::Norm(_), Op::Linear(_), Op::Norm(_), ..]).then_some(fusion))
+    }
+
     fn footprint(&self, _: &Program, _: &BackendConfig) -> Footprint {
         Footprint::default()
     }
@@ -62,7 +70,10 @@ impl Device for Clocked {
         choices: &Choices,
         p: Progress,
     ) -> Result<Box<dyn Backend>> {
-        let variant = choices.variant(&program.ops[0]);
+        let variant = match self.fusions(&program.ops, choices).pop() {
+            Some(fusion) => VARIANTS[usize::from(!choices.fuses(&fusion.key))],
+            None => choices.variant(&program.ops[0]),
+        };
         let inner = Reference.load(program.clone(), config, &Choices::default(), p)?;
         Ok(Box::new(Loaded { device: self.clone(), program, inner, variant, profiling: false, step: 0 }))
     }
@@ -156,6 +167,27 @@ fn a_clearly_faster_candidate_wins_and_the_others_say_why_they_lost() {
 }
 
 #[test]
+fn a_fusion_of_three_ops_is_timed_against_running_them_apart() {
+    let noise = &mut Noise::new(1);
+    let program = Program::isolate([
+        Op::Norm(Norm { out: Buf(0), ..noise.norm(1024) }),
+        Op::Linear(Linear { input: Buf(0), out: Buf(1), ..noise.linear(&[(Format::F32, 400)], 1024, false, None) }),
+        Op::Norm(Norm { input: Buf(1), ..noise.norm(400) }),
+    ]);
+    for (speeds, chosen, loser) in
+        [(FIRST_IS_BEST, "fused", "unfused no clear gain"), (SECOND_IS_BEST, "unfused", "fused slower")]
+    {
+        let selection =
+            select_with(&clocked(speeds), &program, &CONFIG, &[], &Tuning { folder: None, afresh: false }).unwrap();
+        let fusion = selection.kernels.last().unwrap();
+        assert_eq!(fusion.chosen, Some(format!("test.triple.f32.{chosen}")));
+        let lost = format!("{} {}", fusion.rejected[0].name, fusion.rejected[0].reason);
+        assert!(lost.starts_with(&format!("test.triple.f32.{loser}")), "{lost}");
+        assert_eq!(selection.degraded(), None);
+    }
+}
+
+#[test]
 fn a_gain_must_be_clear_and_outweigh_the_losses() {
     let slow = [900, 900, 90_000];
     for (first, second, wanted) in [
@@ -233,7 +265,7 @@ fn a_file_that_is_damaged_or_cannot_be_written_is_timed_around() {
     let sound = std::fs::read_to_string(&path).unwrap();
     for damaged in [
         sound[..sound.len() / 2].to_owned(),
-        sound.replace("\"version\": 1", "\"version\": 2"),
+        sound.replace("\"version\": 2", "\"version\": 3"),
         sound.replace("\"winner\": \"second\"", "\"winner\": \"third\""),
         sound.replace("\"card\"", "\"another card\""),
     ] {
@@ -251,7 +283,7 @@ fn a_file_that_is_damaged_or_cannot_be_written_is_timed_around() {
 fn a_gpu_takes_every_timed_step_and_its_two_fastest_matmuls_tie_in_decode() {
     let device = GpuDevice::new(Arc::new(DryRunDriver::new(Architecture::new(90, 227 << 10).target(132))));
     for ops in by_kernel(&crate::device_query::sample_program()).into_values() {
-        let program = timer::program(ops[0]).unwrap();
+        let program = timer::program(std::slice::from_ref(ops[0])).unwrap();
         let launched = |candidate: &Candidate| {
             let choices = Choices([(ops[0].key(), candidate.variant)].into());
             timer::time(&device, &program, &choices).unwrap().map(|timing| timing.kernels)

@@ -1,0 +1,4 @@
+//! Selection on devices that wrap the reference.
+
+mod faults;
+mod timing;
