@@ -21,13 +21,14 @@ from device import ALLOWANCE, FLAGS
 from harness import run, serve
 
 FAMILIES = {
-    "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
     "qwen3.5": (settings("qwen3_5_text", AWKWARD_HYBRID), "Qwen3_5"),
     "qwen3.6": (
         settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45),
         "Qwen3_5Moe",
     ),
     "flash-next": (settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[1]), "Qwen4Exp"),
+    # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.
+    "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
 }
 BORROWED = ("token_embd.weight", "output.weight")
 
