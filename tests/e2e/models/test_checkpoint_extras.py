@@ -147,6 +147,13 @@ def test_max_new_tokens_limits_a_request_that_gives_no_limit(tmp_path):
     assert [reply["usage"]["completion_tokens"] for reply in replies] == [3, 5]
 
 
+def test_max_length_limits_no_reply_as_in_vllm(tmp_path):
+    (tiny.write(tmp_path) / "generation_config.json").write_text('{"max_length": 20}')
+    with serve("--max-model-len", 64, model=tmp_path) as server:
+        reply = server.post("/v1/completions", {"prompt": PROMPT, "ignore_eos": True, "max_tokens": None}).json()
+    assert reply["usage"]["total_tokens"] == 64
+
+
 def test_tokens_that_only_tokenizer_config_adds_have_transformers_ids(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({f"t{n}": n for n in range(200)}, unk_token="t1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

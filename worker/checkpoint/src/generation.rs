@@ -1,4 +1,8 @@
 //! transformers' `GenerationConfig`. Each key that changes the output becomes a sampling default, or is refused.
+//!
+//! The keys that cannot matter are ignored: those of beam search's scoring, caches, compilation and assisted decoding,
+//! and `max_length`. That one counts the prompt too, and published files hold transformers' former default of 20 or the
+//! length that the model was trained at, so it would cut ordinary replies short. vLLM too takes only `max_new_tokens`.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
