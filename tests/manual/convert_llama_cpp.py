@@ -26,7 +26,9 @@ CASES = {
     "qwen2": Case(settings("qwen2", ALIGNED, rope_scaling=checkpoints.YARN)),
     "qwen3": Case(settings("qwen3", ALIGNED, head_dim=128)),
     "qwen3-moe": checkpoints.CASES["qwen3-moe-fp8"],
-    "qwen3-next": checkpoints.CASES["qwen3-next-fp8"],
+    "qwen3-next": Case(
+        settings("qwen3_next", checkpoints.ALIGNED_NEXT, num_hidden_layers=2, full_attention_interval=2)
+    ),
     "qwen3.5": checkpoints.CASES["qwen3.5-tied"],
     "qwen3.6": Case(multimodal(settings("qwen3_5_moe_text", ALIGNED_HYBRID, EXPERTS))),
     "gpt-oss": Case(

@@ -66,3 +66,7 @@ pub fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
         Error::new(path, format!("malformed JSON: {error}{near}"))
     })
 }
+
+pub fn truncated(path: &Path, size: u64, what: &str, needed: u64) -> Error {
+    Error::new(path, format!("the file is truncated: it has {size} bytes, but {what} {needed}; download it again"))
+}

@@ -117,7 +117,9 @@ impl Conversion {
             return Err(Error::new("--q4nx-order goes with --format q4nx only"));
         }
         let mut planner = Planner::new(format, &options);
-        source.draft_head_error.iter().for_each(|why| planner.note(format_args!("the draft head is left out: {why}")));
+        if let Some(why) = &source.draft_head_error {
+            planner.note(format_args!("the draft head is left out: {why}"));
+        }
         for tensor in source.checkpoint.vision_tower().unwrap_or_default() {
             planner.skip(&tensor.name, "a vision tower is copied or left out, and never converted");
         }

@@ -144,7 +144,7 @@ pub fn encoded(matrix: &Matrix, rows: Range<usize>, format: Format, global_scale
 }
 
 /// The same for FP8, NVFP4 or MXFP4 as safetensors hold them: the codes, and the bytes of the block scales. FP8's are F32.
-pub fn encoded_apart(
+pub fn encoded_split(
     matrix: &Matrix,
     rows: Range<usize>,
     format: Format,
@@ -153,25 +153,8 @@ pub fn encoded_apart(
     let Encoded { data, scales } = encoded(matrix, rows, format, global_scale)?;
     Ok(match format {
         Format::Fp8Block => (data, scales.iter().flat_map(|scale| scale.to_le_bytes()).collect()),
-        _ => apart(format, &data),
+        _ => encode::split_blocks(format, &data),
     })
-}
-
-/// The codes and the scales of NVFP4's or MXFP4's blocks. There a byte holds a value from each half of a group, and
-/// here two neighbours.
-fn apart(format: Format, blocks: &[u8]) -> (Vec<u8>, Vec<u8>) {
-    let code_bytes = format.block_cols() / 2;
-    let scale_bytes = format.block_bytes() - code_bytes;
-    let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());
-    for block in blocks.chunks_exact(format.block_bytes()) {
-        scales.extend(&block[..scale_bytes]);
-        for group in block[scale_bytes..].chunks_exact(code_bytes / scale_bytes) {
-            let (pairs, _) = group.as_chunks();
-            codes.extend(pairs.iter().map(|[even, odd]| even & 0x0f | odd << 4));
-            codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xf0));
-        }
-    }
-    (codes, scales)
 }
 
 /// How many rows make a job: a whole number of FP8's blocks.

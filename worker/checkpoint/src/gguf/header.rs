@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::Map;
 use spillway_ir::{Blob, Format};
 
-use super::reader::{Reader, truncated};
+use super::reader::Reader;
 use super::types;
 use crate::{Error, Result, Settings, files};
 
@@ -84,7 +84,7 @@ pub fn read(path: &Path) -> Result<Header> {
     let shared: Arc<Path> = path.into();
     let tensor = |Entry { name, format, shape, offset, bytes, .. }| {
         let Some(data) = file.slice((start + offset) as usize..(start + offset + bytes) as usize) else {
-            return Err(truncated(path, file.len() as u64, &format!("tensor {name} and the rest need"), needed));
+            return Err(files::truncated(path, file.len() as u64, &format!("tensor {name} and the rest need"), needed));
         };
         Ok(GgufTensor { file: shared.clone(), name, format, shape, start: start + offset, data })
     };

@@ -2,7 +2,7 @@
 
 use crate::GgufSchema;
 
-/// The divisors of the rotary frequencies, in which GGUF stores Llama 3's scaling.
+/// The divisors of the rotary frequencies, in which GGUF stores the `llama3` scaling.
 pub const ROPE_FREQS: &str = "rotary_divisors.weight";
 
 /// The names that architectures share, as in [`GgufSchema::tensors`]. A draft head's lie under `nextn.` in its block.

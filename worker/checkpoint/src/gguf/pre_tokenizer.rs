@@ -17,7 +17,7 @@ pub enum PreTokenizer {
     /// GPT-2's, with each digit apart.
     Digits,
     Llama3,
-    /// Llama 3's pattern, without its other habits.
+    /// The same pattern, without a BOS or `ignore_merges`.
     Dbrx,
     Qwen2,
     Qwen35,
@@ -47,7 +47,7 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 17] = [
 
 impl PreTokenizer {
     pub fn named(name: &str) -> Option<Self> {
-        PRE_TOKENIZERS.iter().find(|(known, _)| *known == name).map(|&(_, family)| family)
+        PRE_TOKENIZERS.iter().find(|(known, _)| *known == name).map(|&(_, pre)| pre)
     }
 
     pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<Self> {
@@ -60,12 +60,12 @@ impl PreTokenizer {
         })
     }
 
-    pub fn composes_unicode(self) -> bool {
+    pub fn normalizes_nfc(self) -> bool {
         matches!(self, Self::Qwen2 | Self::Qwen35)
     }
 
     /// Whether a piece that is a token is taken as it is, whatever the merges would make of it.
-    pub fn keeps_whole_words(self) -> bool {
+    pub fn ignores_merges(self) -> bool {
         matches!(self, Self::Llama3 | Self::Tekken | Self::Gpt4o)
     }
 
@@ -98,13 +98,13 @@ impl PreTokenizer {
     }
 }
 
-/// The `tokenizer.ggml.pre` that cuts text as a `tokenizer.json` does, and whether that family composes Unicode.
+/// The `tokenizer.ggml.pre` that cuts text as a `tokenizer.json` does, and whether it normalizes to NFC.
 pub fn gguf_pre_tokenizer(tokenizer: &Value) -> Option<(&'static str, bool)> {
     let (wanted, whole_words) =
         (normalized_stages(&tokenizer["pre_tokenizer"]), tokenizer["model"]["ignore_merges"] == true);
-    let alike = PRE_TOKENIZERS.into_iter().filter(|(_, family)| normalized_stages(&family.pre_tokenizer()) == wanted);
-    let (name, family) = alike.min_by_key(|(_, family)| family.keeps_whole_words() != whole_words)?;
-    Some((name, family.composes_unicode()))
+    let alike = PRE_TOKENIZERS.into_iter().filter(|(_, pre)| normalized_stages(&pre.pre_tokenizer()) == wanted);
+    let (name, pre) = alike.min_by_key(|(_, pre)| pre.ignores_merges() != whole_words)?;
+    Some((name, pre.normalizes_nfc()))
 }
 
 /// The stages of a pre-tokenizer, without what makes no difference to the pieces.

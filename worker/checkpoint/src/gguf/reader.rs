@@ -42,7 +42,7 @@ impl<'a> Reader<'a> {
             return Err(self.refuse(why));
         }
         if end > self.size {
-            return Err(truncated(self.path, self.size, &format!("{} needs", self.subject), end));
+            return Err(files::truncated(self.path, self.size, &format!("{} needs", self.subject), end));
         }
         self.position = end;
         Ok(())
@@ -115,8 +115,4 @@ impl<'a> Reader<'a> {
 /// JSON would turn NaN and the infinities into null, which reads as a setting that is absent.
 fn float(number: f64) -> Value {
     if number.is_finite() { number.into() } else { number.to_string().into() }
-}
-
-pub fn truncated(path: &Path, size: u64, what: &str, needed: u64) -> Error {
-    Error::new(path, format!("the file is truncated: it has {size} bytes, but {what} {needed}; download it again"))
 }

@@ -121,7 +121,7 @@ impl<'a> Tokenizer<'a> {
     }
 
     fn byte_level(&self, schema: &GgufSchema) -> Result<Document<'_>> {
-        let family = PreTokenizer::read(self.metadata, schema)?;
+        let pre = PreTokenizer::read(self.metadata, schema)?;
         let merges = list(self.metadata, MERGES, None, Value::as_str)?.into_iter().enumerate().map(|(index, merge)| {
             let known = |&(left, right): &(&str, &str)| {
                 [left, right, &[left, right].concat()].iter().all(|text| self.ids.contains_key(text))
@@ -131,12 +131,12 @@ impl<'a> Tokenizer<'a> {
             })
         });
         let stages = json!({
-            "normalizer": self.switch("normalizer.nfc", family.composes_unicode())?.then(|| json!({"type": "NFC"})),
-            "pre_tokenizer": family.pre_tokenizer(),
-            "post_processor": self.post_processor(family.adds_bos())?,
+            "normalizer": self.switch("normalizer.nfc", pre.normalizes_nfc())?.then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": pre.pre_tokenizer(),
+            "post_processor": self.post_processor(pre.adds_bos())?,
             "decoder": byte_level(false),
         });
-        let options = json!({"type": "BPE", "ignore_merges": family.keeps_whole_words()});
+        let options = json!({"type": "BPE", "ignore_merges": pre.ignores_merges()});
         Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges: merges.collect::<Result<_>>()? } })
     }
 

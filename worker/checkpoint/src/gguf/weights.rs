@@ -80,7 +80,7 @@ impl Gguf {
     pub fn experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
         let projection = |projection, rows, cols| -> Result<Vec<Matrix>> {
             let name = |expert| Name::of_experts(&self.in_file(module), projection, expert, ".weight");
-            // The first Mixtral files have a tensor for each expert.
+            // The first MoE files have a tensor for each expert.
             let Some(first) = self.tensors.get(&name(Some(0)).to_string()) else {
                 let part = self.part(&name(None), count, rows, cols)?;
                 return (0..count).map(|expert| part.matrix(expert)).collect();

@@ -76,8 +76,7 @@ fn read_header(path: &Path, file: &Blob) -> Result<Vec<u8>> {
 }
 
 fn truncated(path: &Path, file: &Blob, what: &str, needed: usize) -> Error {
-    let size = file.len();
-    Error::new(path, format!("the file is truncated: it has {size} bytes, but {what} {needed}; download it again"))
+    files::truncated(path, file.len() as u64, what, needed as u64)
 }
 
 /// A header's tensors. The library's own reader wants the whole file and does not say which tensor is at fault.

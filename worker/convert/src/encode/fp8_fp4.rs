@@ -1,6 +1,6 @@
 //! Floats of 8 and 4 bits under shared scales: block FP8, NVFP4 and MXFP4.
 
-use spillway_ir::{FP8_BLOCK, e4m3};
+use spillway_ir::{FP8_BLOCK, Format, e4m3};
 
 use super::{byte, clamp_all, clamp_finite, each, inverse, largest, planes};
 
@@ -61,7 +61,7 @@ fn nvfp4_group(values: &[f32; 16], global_scale: f32) -> (u8, [u8; 16]) {
     (scale, values.map(|value| to_e2m1(value * per_scale)))
 }
 
-/// Encodes whole blocks of [`Format::Nvfp4`](spillway_ir::Format::Nvfp4), which are GGUF's.
+/// Encodes whole blocks of [`Format::Nvfp4`], which are GGUF's.
 pub fn nvfp4(values: &[f32], global_scale: f32, out: &mut [u8]) {
     each(values, out, |values: &[f32; 64], out: &mut [u8; 36]| {
         for (index, values) in values.as_chunks().0.iter().enumerate() {
@@ -70,11 +70,6 @@ pub fn nvfp4(values: &[f32], global_scale: f32, out: &mut [u8]) {
             planes::<4, 8>(&codes, 0, &mut out[4 + 8 * index..]);
         }
     });
-}
-
-/// Encodes NVFP4 as safetensors files hold it: a byte for two columns, and a scale for 16.
-pub fn nvfp4_split(values: &[f32], global_scale: f32, codes: &mut [u8], scales: &mut [u8]) {
-    split(values, codes, scales, |values| nvfp4_group(values, global_scale));
 }
 
 #[inline(always)]
@@ -92,22 +87,19 @@ pub fn mxfp4(values: &[f32; 32], out: &mut [u8; 17]) {
     planes::<4, 16>(&codes, 0, &mut out[1..]);
 }
 
-/// Encodes MXFP4 as safetensors files hold it: a byte for two columns, and a scale for 32.
-pub fn mxfp4_split(values: &[f32], codes: &mut [u8], scales: &mut [u8]) {
-    split(values, codes, scales, mxfp4_group);
-}
-
-#[inline(always)]
-fn split<const N: usize>(
-    values: &[f32],
-    out: &mut [u8],
-    scales: &mut [u8],
-    group: impl Fn(&[f32; N]) -> (u8, [u8; N]),
-) {
-    assert!(values.len() == 2 * out.len() && values.len() == N * scales.len(), "groups must be whole");
-    for ((values, out), scale) in values.as_chunks().0.iter().zip(out.chunks_exact_mut(N / 2)).zip(scales) {
-        let codes;
-        (*scale, codes) = group(values);
-        planes::<4, 1>(&codes, 0, out);
+/// The codes and the scales of NVFP4's or MXFP4's blocks. A block's byte holds a value from each half of a
+/// group, and one of these, as in safetensors, two neighbours.
+pub fn split_blocks(format: Format, blocks: &[u8]) -> (Vec<u8>, Vec<u8>) {
+    let code_bytes = format.block_cols() / 2;
+    let scale_bytes = format.block_bytes() - code_bytes;
+    let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());
+    for block in blocks.chunks_exact(format.block_bytes()) {
+        scales.extend(&block[..scale_bytes]);
+        for group in block[scale_bytes..].chunks_exact(code_bytes / scale_bytes) {
+            let (pairs, _) = group.as_chunks();
+            codes.extend(pairs.iter().map(|[even, odd]| even & 0x0f | odd << 4));
+            codes.extend(pairs.iter().map(|[even, odd]| even >> 4 | odd & 0xf0));
+        }
     }
+    (codes, scales)
 }

@@ -9,7 +9,7 @@ mod legacy_quants;
 #[cfg(test)]
 mod tests;
 
-pub use fp8_fp4::{fp8_band, mxfp4_split, nvfp4, nvfp4_global_scale, nvfp4_split};
+pub use fp8_fp4::{fp8_band, nvfp4, nvfp4_global_scale, split_blocks};
 use half::{bf16, f16};
 use spillway_ir::{FP8_BLOCK, Format};
 

@@ -99,16 +99,16 @@ fn every_e4m3_code_encodes_to_itself() {
 fn split_layouts_hold_what_the_blocks_do() {
     const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     let values = Vec::from_iter((0..COLS).map(noise));
-    let (mut codes, mut scales) = ([0; COLS / 2], [0; COLS / 16]);
+
     let unpack = |codes: &[u8], scale: &dyn Fn(usize) -> f32| {
         let code = |col: usize| usize::from(codes[col / 2] >> (col % 2 * 4) & 15);
         Vec::from_iter((0..COLS).map(|col| E2M1[code(col) % 8] * if code(col) < 8 { 1.0 } else { -1.0 } * scale(col)))
     };
     let global = nvfp4_global_scale(largest(&values));
-    nvfp4_split(&values, global, &mut codes, &mut scales);
+    let (codes, scales) = split_blocks(Format::Nvfp4, &rows(Format::Nvfp4, &values, COLS, global).data);
     let found = Vec::from_iter(unpack(&codes, &|col| e4m3(scales[col / 16])).iter().map(|value| value * global));
     assert_eq!(found, round_trip(Format::Nvfp4, &values));
-    mxfp4_split(&values, &mut codes, &mut scales[..COLS / 32]);
+    let (codes, scales) = split_blocks(Format::Mxfp4, &rows(Format::Mxfp4, &values, COLS, 1.0).data);
     let found = unpack(&codes, &|col| 2f32.powi(i32::from(scales[col / 32]) - 127));
     assert_eq!(found, round_trip(Format::Mxfp4, &values));
 }

@@ -4,7 +4,7 @@ use half::bf16;
 use serde_json::{Value, json};
 use spillway_ir::{FP8_BLOCK, Format, Matrix};
 
-use crate::part::{File, Part, band, band_height, encoded_apart};
+use crate::part::{File, Part, band, band_height, encoded_split};
 use crate::safetensors::GlobalScale;
 
 const ALIGN: usize = 4096;
@@ -151,7 +151,7 @@ fn quantized(entries: &[Entry], members: Vec<Matrix>, format: Format) -> Part {
             Format::Nvfp4 => globals[index].get()?,
             _ => 1.0,
         };
-        let (codes, scales) = encoded_apart(member, rows.clone(), format, global)?;
+        let (codes, scales) = encoded_split(member, rows.clone(), format, global)?;
         let pieces = if format == Format::Nvfp4 {
             vec![codes, scales, global.to_le_bytes().repeat(rows.len())]
         } else {

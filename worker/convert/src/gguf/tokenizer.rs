@@ -78,7 +78,9 @@ fn stages(stage: &Value) -> Vec<&Value> {
 fn vocabulary(json: &Value, rows: usize) -> (Vec<String>, Vec<i32>) {
     let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
     let mut put = |id: Option<u64>, text: &str, kind| {
-        id.and_then(|id| tokens.get_mut(id as usize)).into_iter().for_each(|token| *token = (text.into(), kind));
+        if let Some(token) = id.and_then(|id| tokens.get_mut(id as usize)) {
+            *token = (text.into(), kind);
+        }
     };
     let model = &json["model"];
     let mapped = model["vocab"].as_object().into_iter().flatten().map(|(text, id)| (text.as_str(), id.as_u64()));

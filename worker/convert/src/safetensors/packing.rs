@@ -9,7 +9,7 @@ use spillway_ir::{FP8_BLOCK, Format, Matrix, Ngram};
 use super::container::{Entry, Stored, dtype};
 use super::names::{EACH, Kind, Tensor};
 use super::quantization::QuantMethod;
-use crate::part::{Part, band, band_height, encoded_apart};
+use crate::part::{Part, band, band_height, encoded_split};
 use crate::{CanonicalModel, Result, encode, views};
 
 /// Projections that engines run as one matrix, with one global scale, and the first of each group.
@@ -141,7 +141,7 @@ fn quantized(name: &str, leading: &[usize], mut members: Vec<Member>, format: Fo
     let part = Part::new(codes_start + codes.size(), members.len() * bands, move |job, out| {
         let (index, member) = (job / bands, &members[job / bands]);
         let (own, global) = (band(&member.matrix, height, job % bands), member.global_scale()?);
-        let (codes, scales) = encoded_apart(&member.matrix, own.clone(), format, global)?;
+        let (codes, scales) = encoded_split(&member.matrix, own.clone(), format, global)?;
         let scales_before = match format {
             Format::Fp8Block => format.scale_count(own.start, cols) * size_of::<f32>(),
             _ => own.start * (scale_bytes / rows),
