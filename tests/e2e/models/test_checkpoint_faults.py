@@ -79,6 +79,15 @@ def test_the_reason_is_reported(folder, fault):
             assert all(part in reason for part in parts), reason
 
 
+@pytest.mark.parametrize(("fault", "remedy"), [("n-gram ban", "generation settings"), ("missing shard", "--model")])
+def test_only_a_fault_of_the_model_itself_asks_for_another_checkpoint(folder, fault, remedy):
+    FAULTS[fault][0](folder)
+    with serve(model=folder, expect="unavailable") as server:
+        (worker,) = server.health()["workers"]
+    assert remedy in worker["remedy"]
+    assert ("complete checkpoint" in worker["reason"] + worker["remedy"]) == (fault == "missing shard")
+
+
 def test_weights_left_as_zeros_are_refused(folder):
     fill_last_norm(0)(folder)
     with serve(model=folder, expect="unavailable") as server:

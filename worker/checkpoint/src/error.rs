@@ -8,6 +8,16 @@ use std::path::{Path, PathBuf};
 pub struct Error {
     path: PathBuf,
     reason: String,
+    pub kind: ErrorKind,
+}
+
+/// What is at fault, which decides the remedy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The files are missing, damaged, or of a model that is not supported.
+    Checkpoint,
+    /// A default for sampling is refused. The model itself may be sound.
+    GenerationSetting,
 }
 
 impl Error {
@@ -19,7 +29,11 @@ impl Error {
         if reason.chars().nth(MAX_CHARS).is_some() {
             line.push('…');
         }
-        Self { path: path.to_owned(), reason: line }
+        Self { path: path.to_owned(), reason: line, kind: ErrorKind::Checkpoint }
+    }
+
+    pub(crate) fn of_generation_setting(self) -> Self {
+        Self { kind: ErrorKind::GenerationSetting, ..self }
     }
 }
 

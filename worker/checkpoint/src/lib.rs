@@ -29,7 +29,7 @@ mod weights;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use fusion::Fusion;
 pub use gguf::{GgufModel, ROPE_FREQS, find_gguf};
 pub use inventory::{VisionTensor, Weight};

@@ -52,7 +52,7 @@ impl ModelMetadata {
         let largest = largest.ok_or_else(|| Error::new(&path, "the vocabulary is empty or has ids beyond 32 bits"))?;
 
         let generation = generation::settings(folder)?;
-        let defaults = generation::read(&generation, largest)?;
+        let defaults = generation::read(&generation, largest).map_err(Error::of_generation_setting)?;
         let special_tokens = special_tokens(folder, &settings)?;
         let id_of = |wanted: &str| tokenizer.tokens().find(|(text, _)| *text == wanted).map(|(_, id)| id);
         let corrected = tekken::is_tekken(largest, id_of).then(|| tekken::corrected(&text)).flatten();

@@ -27,7 +27,7 @@ pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<ModelMetadata> {
         stop_ids.extend(tokenizer.named(role)?.map(|token| token.id));
     }
     let largest = tokenizer.tokens.last().map_or(0, |last| last.id);
-    let defaults = sampling::read(metadata, largest)?;
+    let defaults = sampling::read(metadata, largest).map_err(crate::Error::of_generation_setting)?;
     stop_ids.extend(&defaults.stop_ids);
     Ok(ModelMetadata {
         tokenizer: tokenizer.to_json(schema)?,

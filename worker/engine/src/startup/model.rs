@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::Value;
-use spillway_checkpoint::Checkpoint;
+use spillway_checkpoint::{Checkpoint, ErrorKind};
 use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
 use spillway_models::Model;
 use spillway_proto::{ModelMetadata, SamplingDefaults};
@@ -50,7 +50,12 @@ pub(crate) struct PlanError {
 impl ModelSource {
     /// Reads the configuration's model.
     pub fn read(config: &Config) -> Result<(Self, ModelMetadata)> {
-        let refused = |error: spillway_checkpoint::Error| Error::Invalid(error.to_string());
+        let refused = |error: spillway_checkpoint::Error| match error.kind {
+            ErrorKind::Checkpoint => Error::Invalid(error.to_string()),
+            ErrorKind::GenerationSetting => {
+                Error::unavailable(error.to_string(), "edit the checkpoint's generation settings")
+            }
+        };
         let (checkpoint, model_files) = Blob::record(|| spillway_models::open(&config.model));
         let checkpoint = checkpoint.map_err(refused)?;
         let mut model = Model::from_checkpoint(&checkpoint).map_err(refused)?;
