@@ -20,6 +20,7 @@ pub fn scratch_len(program: &Program, config: &BackendConfig, threads: usize) ->
 pub struct CpuBackend {
     program: Program,
     config: BackendConfig,
+    windows: Vec<usize>,
     pool: Pool,
     /// One for each op.
     kernels: Vec<Isa>,
@@ -68,6 +69,7 @@ impl CpuBackend {
             format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
         };
         Ok(Self {
+            windows: program.windows(),
             shared_state: Zeroed::new(program.shared_state_len().saturating_mul(config.state_slots))?,
             names: program.ops.iter().map(name).collect(),
             program,
@@ -128,7 +130,7 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         ensure!(self.finished.len() < 2, "two steps are already in flight");
-        batch.check(&self.program, &self.config)?;
+        batch.check(&self.program, &self.config, &self.windows)?;
         let step = self.run(batch, None)?;
         self.finished.push_back(step);
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use spillway_ir::{
     Backend, BackendConfig, Candidate, Choices, Device, DeviceInfo, Footprint, Op, Place, Program, Progress, Result,
-    State, Use,
+    State, Use, UseKind,
 };
 
 use crate::backend::{CpuBackend, scratch_len};
@@ -62,17 +62,17 @@ impl Device for CpuDevice {
 
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
         let (_, weights) = WeightOffsets::new(program);
-        let page: usize = program.ops.iter().map(|op| cpu_op(op).page_bytes()).sum();
+        let kv_cache = program.ops.iter().map(|op| cpu_op(op).cache_bytes(config)).fold(0, usize::saturating_add);
         let own_states: usize = program.ops.iter().filter_map(|op| op.state()).map(State::own_len).sum();
         let slot = (own_states + program.shared_state_len()) * size_of::<f32>();
         let row: usize = program.buffers.iter().map(|buffer| buffer.width).sum();
         let activations = row * config.max_num_batched_tokens + scratch_len(program, config, self.threads(config));
         let lines = [
-            ("KV cache", page.saturating_mul(config.pages)),
-            ("recurrent state", slot.saturating_mul(config.state_slots)),
-            ("activations", activations * size_of::<f32>()),
+            (UseKind::KvCache, kv_cache),
+            (UseKind::RecurrentState, slot.saturating_mul(config.state_slots)),
+            (UseKind::Activations, activations * size_of::<f32>()),
         ];
-        let working = lines.map(|(name, bytes)| Use { name, place: Place::Host, bytes: bytes as u64 });
+        let working = lines.map(|(kind, bytes)| Use { kind, place: Place::Host, bytes: bytes as u64 });
         Footprint(weights.into_iter().chain(working).filter(|line| line.bytes > 0).collect())
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use spillway_ir::{Blob, Error, Matrix, Mlp, Op, Place, Placement, Program, Progress, Result, Use};
+use spillway_ir::{Blob, Error, Matrix, Mlp, Op, Place, Placement, Program, Progress, Result, Use, UseKind};
 
 use crate::memory::{Grid, advise_for_weights};
 use crate::pool::Pool;
@@ -24,7 +24,7 @@ pub struct WeightOffsets<'a> {
 
 impl<'a> WeightOffsets<'a> {
     /// Places those not yet placed, and returns what they take in memory, with their scales, and on disk.
-    fn add(&mut self, name: &'static str, matrices: impl Iterator<Item = &'a Matrix>) -> [Use; 2] {
+    fn add(&mut self, kind: UseKind, matrices: impl Iterator<Item = &'a Matrix>) -> [Use; 2] {
         let (start, mut scales, mut mapped) = (self.len, 0, 0);
         for matrix in matrices {
             if is_mapped(matrix) {
@@ -45,10 +45,10 @@ impl<'a> WeightOffsets<'a> {
             });
         }
         // Where all is mapped, scales count with the dense weights.
-        let held = Use { name: if self.len > start { name } else { "weights" }, place: Place::Host, bytes: 0 };
+        let held = Use { kind: if self.len > start { kind } else { UseKind::Weights }, place: Place::Host, bytes: 0 };
         [
             Use { bytes: (self.len - start + scales) as u64, ..held },
-            Use { name, place: Place::Disk, bytes: mapped as u64 },
+            Use { kind, place: Place::Disk, bytes: mapped as u64 },
         ]
     }
 
@@ -56,11 +56,12 @@ impl<'a> WeightOffsets<'a> {
     pub fn new(program: &'a Program) -> (Self, Vec<Use>) {
         let mut placement = Self::default();
         let ngrams = program.ops.iter().filter(|op| matches!(op, Op::Ngram(_))).filter_map(Op::table);
-        let mut lines = Vec::from(placement.add("weights", program.ops.iter().flat_map(Op::dense_matrices)));
-        let tables = placement.add("n-gram table", ngrams);
-        let routed = placement.add("experts", program.moes().flat_map(|moe| &moe.experts).flat_map(Mlp::matrices));
+        let mut lines = Vec::from(placement.add(UseKind::Weights, program.ops.iter().flat_map(Op::dense_matrices)));
+        let tables = placement.add(UseKind::NgramTable, ngrams);
+        let routed =
+            placement.add(UseKind::Experts, program.moes().flat_map(|moe| &moe.experts).flat_map(Mlp::matrices));
         for line in tables.into_iter().chain(routed) {
-            if line.name == "weights" { lines[0].bytes += line.bytes } else { lines.push(line) }
+            if line.kind == UseKind::Weights { lines[0].bytes += line.bytes } else { lines.push(line) }
         }
         (placement, lines)
     }

@@ -80,7 +80,7 @@ fn serve() -> Result<Vec<f32>> {
     backend.write(input, &Vec::from_iter((0..9 * width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0)))?;
     backend.write(out, &vec![0.0; 9 * width])?;
     for (position, rows) in [(0, 9), (9, 1), (10, 1)] {
-        let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows, position, pages: vec![0], ..Sequence::default() }];
         backend.launch(&Batch { tokens: vec![Token::Id(0); rows], sequences, ..Batch::default() })?;
         backend.collect()?;
     }

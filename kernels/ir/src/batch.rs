@@ -1,6 +1,8 @@
 //! One step's input and output under continuous batching. Prefill and decode differ only in how many tokens a sequence
 //! brings.
 
+use std::ops::Range;
+
 use crate::{BackendConfig, LogitsProcessing, Op, Program, Result, ensure};
 
 /// Tokens in a page of the KV cache.
@@ -28,20 +30,60 @@ impl Token {
 }
 
 /// A run of consecutive rows that belong to one request.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sequence {
     pub rows: usize,
     /// Tokens already in the cache. At 0 the recurrent state starts from zero, whatever its slot holds.
     pub position: usize,
     /// The block table: page ids that cover at least `position + rows` tokens.
     pub pages: Vec<u32>,
+    /// The block tables of the sliding-window cache groups. A group that has none here takes the ids in `pages`.
+    pub window_tables: Vec<WindowTable>,
     /// The slot that holds the committed recurrent state.
     pub state_from: u32,
     /// The slot that gets the new state. If it differs, `state_from` is left intact and the step can be undone.
     pub state_to: u32,
 }
 
+/// The block table of the cache group with one sliding window. Its ids are those of the group's own pages.
+#[derive(Debug, Clone, PartialEq)]
+pub struct WindowTable {
+    pub window: usize,
+    /// How many of the sequence's pages are left out at the start, as none of its rows sees them.
+    pub first: usize,
+    pub pages: Vec<u32>,
+}
+
+/// A sequence's pages in one cache group, from the `first` on.
+#[derive(Debug, Clone, Copy)]
+pub struct PageIds<'a> {
+    pub first: usize,
+    pub pages: &'a [u32],
+}
+
+impl PageIds<'_> {
+    /// The id of the sequence's page of this index.
+    #[inline]
+    pub fn page(&self, index: usize) -> u32 {
+        self.pages[index - self.first]
+    }
+}
+
 impl Sequence {
+    /// That of the ops with this window.
+    pub fn block_table(&self, window: Option<usize>) -> PageIds<'_> {
+        match self.window_tables.iter().find(|table| Some(table.window) == window) {
+            Some(table) => PageIds { first: table.first, pages: &table.pages },
+            None => PageIds { first: 0, pages: &self.pages },
+        }
+    }
+
+    /// The indices of the pages that its rows read or write, in ops with this window.
+    pub fn pages_seen(&self, window: Option<usize>) -> Range<usize> {
+        let first = window.map_or(0, |window| (self.position + 1).saturating_sub(window));
+        first / PAGE_TOKENS..(self.position + self.rows).div_ceil(PAGE_TOKENS)
+    }
+
     pub fn snapshot_stride(&self) -> usize {
         if self.rows <= SHORT_ROWS { 1 } else { PAGE_TOKENS }
     }
@@ -138,7 +180,8 @@ impl Batch {
     }
 
     /// Checks every index against what was allocated. Back ends call this first, and their unsafe code relies on it.
-    pub fn check(&self, program: &Program, config: &BackendConfig) -> Result<()> {
+    /// `windows` are the [program's](Program::windows).
+    pub fn check(&self, program: &Program, config: &BackendConfig, windows: &[usize]) -> Result<()> {
         let rows = self.tokens.len();
         ensure!(
             (1..=config.max_num_batched_tokens).contains(&rows),
@@ -179,8 +222,21 @@ impl Batch {
                 && sample_request.token_slot.is_none_or(|token_slot| (token_slot as usize) < config.sequences);
             ensure!(fits, "{sample_request:?} is out of range");
         }
+        windows.iter().try_for_each(|&window| self.check_window(config, window))?;
         self.check_logits_processing(config, vocabulary)?;
         self.check_snapshots(config)
+    }
+
+    fn check_window(&self, config: &BackendConfig, window: usize) -> Result<()> {
+        let count = config.group_pages(Some(window));
+        for (index, sequence) in self.sequences.iter().enumerate() {
+            let (PageIds { first, pages }, seen) =
+                (sequence.block_table(Some(window)), sequence.pages_seen(Some(window)));
+            let covers = first <= seen.start && seen.end - first <= pages.len() && seen.len() <= count;
+            ensure!(covers, "sequence {index} lacks pages for its window of {window}");
+            ensure!(pages.iter().all(|&page| (page as usize) < count), "sequence {index} has a stray page in a window");
+        }
+        Ok(())
     }
 
     fn check_logits_processing(&self, config: &BackendConfig, vocabulary: usize) -> Result<()> {

@@ -1,5 +1,7 @@
 //! A back end's cache and batch configuration, and the memory that it takes.
 
+use crate::PAGE_TOKENS;
+
 /// Where routed experts run. These are settings of one mechanism; a CPU device ignores them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strategy {
@@ -39,7 +41,9 @@ pub struct BackendConfig {
     pub max_num_batched_tokens: usize,
     /// Sequences in a batch, and last-token slots.
     pub sequences: usize,
+    /// Each holds a recurrent state, and a window of each sliding-window cache group.
     pub state_slots: usize,
+    /// Of the full-attention cache group. [`Self::group_pages`] gives those of the others.
     pub pages: usize,
     /// The last this many of `pages` are elastic, and have memory only while the expert cache gives it up: see
     /// [`Backend::set_elastic_pages`](crate::Backend::set_elastic_pages).
@@ -57,6 +61,19 @@ impl BackendConfig {
     pub fn fixed_pages(&self) -> usize {
         self.pages.saturating_sub(self.elastic_pages)
     }
+
+    /// The pages of the cache group with this window. A sliding window's pool has, for each state slot, a window and
+    /// the page being written, and beside those the pages of one step's rows. None of them is elastic.
+    pub fn group_pages(&self, window: Option<usize>) -> usize {
+        let Some(window) = window else { return self.pages };
+        let windows = self.state_slots.max(self.sequences).saturating_mul(pages_behind(window) + 1);
+        self.pages.min(windows.saturating_add(self.max_num_batched_tokens.div_ceil(PAGE_TOKENS)))
+    }
+}
+
+/// How many pages before its own a token with this window may read.
+pub fn pages_behind(window: usize) -> usize {
+    window.div_ceil(PAGE_TOKENS)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,10 +84,54 @@ pub enum Place {
     Disk,
 }
 
+/// What a line of a memory plan is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum UseKind {
+    Weights,
+    DenseWeights,
+    PinnedWeights,
+    Embedding,
+    NgramTable,
+    /// On a device, the expert cache.
+    Experts,
+    ResidentExperts,
+    ExpertStaging,
+    /// Of all cache groups.
+    KvCache,
+    RecurrentState,
+    Activations,
+    KernelScratch,
+    Tables,
+    TransferBuffers,
+    Driver,
+}
+
+impl UseKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Weights => "weights",
+            Self::DenseWeights => "dense weights",
+            Self::PinnedWeights => "pinned weights",
+            Self::Embedding => "embedding",
+            Self::NgramTable => "n-gram table",
+            Self::Experts => "experts",
+            Self::ResidentExperts => "resident experts",
+            Self::ExpertStaging => "expert staging",
+            Self::KvCache => "KV cache",
+            Self::RecurrentState => "recurrent state",
+            Self::Activations => "activations",
+            Self::KernelScratch => "kernel scratch",
+            Self::Tables => "tables",
+            Self::TransferBuffers => "transfer buffers",
+            Self::Driver => "driver",
+        }
+    }
+}
+
 /// One line of a memory plan.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Use {
-    pub name: &'static str,
+    pub kind: UseKind,
     pub place: Place,
     pub bytes: u64,
 }

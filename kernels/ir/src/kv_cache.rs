@@ -25,7 +25,7 @@ pub struct CacheSpec {
     pub width: usize,
     /// Divides [`PAGE_TOKENS`](crate::PAGE_TOKENS).
     pub tokens_per_entry: usize,
-    /// A token reads only this many, itself included.
+    /// A token reads only this many, itself included. It decides the [cache group](crate::Program::windows).
     pub window: Option<usize>,
 }
 

@@ -20,12 +20,12 @@ mod program;
 mod random;
 
 pub use batch::{
-    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, SHORT_ROWS, SampleRequest, SampledToken, Sampling,
-    Sequence, Snapshot, Token, gumbel,
+    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, PageIds, SHORT_ROWS, SampleRequest, SampledToken,
+    Sampling, Sequence, Snapshot, Token, WindowTable, gumbel,
 };
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, codebooks};
-pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use};
+pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use, UseKind, pages_behind};
 pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, Fusion, KernelKey, KernelTime, PORTABLE,
     Progress, Stats,

@@ -140,7 +140,8 @@ macro_rules! operands {
 }
 pub(crate) use operands;
 
-/// Lists an op's matrices with their classes, by an expression over some of its fields that serves `&` and `&mut` alike.
+/// Lists an op's matrices with their classes, by an expression over some of its fields that serves `&` and `&mut`
+/// alike.
 macro_rules! matrices {
     (|$($field:ident),+| $list:expr) => {
         fn classed_matrices(&self) -> $crate::Classed<'_, &$crate::Matrix> {

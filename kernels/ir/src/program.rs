@@ -122,6 +122,13 @@ impl Program {
         self.embeds() && self.sampler().is_some()
     }
 
+    /// The sliding windows of its ops' caches, rising. The caches with one window form a cache group, which has its own
+    /// pages and block table. Those without form the full-attention group.
+    pub fn windows(&self) -> Vec<usize> {
+        let windows = self.ops.iter().flat_map(|op| op.caches()).filter_map(|cache| cache.window);
+        std::collections::BTreeSet::from_iter(windows).into_iter().collect()
+    }
+
     pub fn moes(&self) -> impl Iterator<Item = &Moe> {
         self.ops.iter().filter_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None })
     }

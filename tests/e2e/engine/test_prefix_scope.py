@@ -53,6 +53,16 @@ def test_only_the_same_key_with_the_same_salt_finds_a_prefix(server):
     assert totals(server, 16)[0]["cached_tokens"] == (5 + 2) * WHOLE
 
 
+def test_requests_that_leave_no_prefix_push_out_no_other(model):
+    with serve(*KEYS, "--num-tokens", 2048, model=model) as server:
+        assert cached(server, "alice", 5) == 0
+        assert [cached(server, "alice", 6, cache_prompt=False) for _ in range(6)] == [0] * 6
+        assert totals(server, 7)[0]["cached_pages"] == WHOLE // 64
+        for _ in range(6):
+            cached(server, "alice", 7, cache_prompt=False, n=2)
+        assert cached(server, "alice", 5) == WHOLE
+
+
 def test_routing_follows_only_the_callers_own_prefix(model):
     with serve(*KEYS, "--device", "cpu,cpu", "--num-tokens", 2048, model=model) as server:
         assert cached(server, "alice", 5) == 0

@@ -64,7 +64,7 @@ impl Profiler {
     /// Generates `output` tokens for all the prompts at once. Returns the mean prefill step and the mean decode step,
     /// where there were any.
     pub fn run(&mut self, prompts: Vec<Vec<u32>>, output: u32) -> Result<[Option<MeanStep>; 2]> {
-        let (limits, device) = (self.setup.limits, self.device());
+        let (limits, device) = (self.setup.limits.clone(), self.device());
         let (most, room) = (limits.backend_config.sequences, limits.backend_config.pages * PAGE_TOKENS);
         ensure!(
             prompts.len() <= most,

@@ -110,6 +110,7 @@ impl Request {
             top_logprobs: self.logprobs.unwrap_or(0),
             score_prompt_from: (self.echo && self.logprobs.is_some()).then_some(1),
             cache_scope: self.cache_salt.scope(config, tenant),
+            prefix_retention: self.cache_salt.retention(self.choices).into(),
             ..Default::default()
         };
         let (mut param, mut decoder, mut echo) = ("prompt", OutputDecoder::Plain(Detokenizer::new(false)), None);

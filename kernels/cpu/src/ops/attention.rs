@@ -22,12 +22,12 @@ impl CpuOp for Attention {
         whole_lines(rows * 2 * self.rope.frequencies.len()) + threads * thread_scratch_len(self)
     }
 
-    fn page_bytes(&self) -> usize {
-        KvCache::page_bytes(self)
+    fn cache_bytes(&self, config: &BackendConfig) -> usize {
+        KvCache::page_bytes(self).saturating_mul(config.group_pages(self.window))
     }
 
     fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
-        Ok(Box::new(KvCache::new(self, config.pages)?))
+        Ok(Box::new(KvCache::new(self, config.group_pages(self.window))?))
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
@@ -61,9 +61,10 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
         let start = op.query_width() + head * op.kv.key_dim;
         let value_start = op.query_width() + op.kv.key_width() + head * op.kv.value_dim;
         vectorized!(isa, |_| for (first, sequence) in sequences(batch) {
+            let block_table = sequence.block_table(op.window);
             for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
                 heads.rotated(row, start, op.qk_norm.as_ref().map(|norm| (&norm.key, norm.eps)), key);
-                let (page, value) = (sequence.pages[position / PAGE_TOKENS], heads.plain(row, value_start));
+                let (page, value) = (block_table.page(position / PAGE_TOKENS), heads.plain(row, value_start));
                 // SAFETY: each head belongs to one item.
                 unsafe { writer.write(page, head, position % PAGE_TOKENS, key, value) };
             }
@@ -158,11 +159,11 @@ impl Item<'_> {
         }
 
         let seen = softmaxes[count - 1].to;
-        let pages = &self.sequence.pages[..seen.div_ceil(PAGE_TOKENS)];
-        for (index, &page) in pages.iter().enumerate().skip(softmaxes[0].from / PAGE_TOKENS) {
+        let (block_table, pages) = (self.sequence.block_table(op.window), seen.div_ceil(PAGE_TOKENS));
+        for index in softmaxes[0].from / PAGE_TOKENS..pages {
             let start = index * PAGE_TOKENS;
             let [block, next] = if self.groups.is_empty() {
-                [page, *pages.get(index + 1).unwrap_or(&page)].map(|page| self.cache.block(op, page, self.kv_head))
+                [index, (index + 1).min(pages - 1)].map(|at| self.cache.block(op, block_table.page(at), self.kv_head))
             } else {
                 let groups = &self.groups[start / size..seen.div_ceil(size)];
                 [self.cache.gather(op, &self.sequence.pages, self.kv_head, groups, room); 2]

@@ -43,8 +43,8 @@ pub trait CpuOp {
         0
     }
 
-    /// Its part of a page.
-    fn page_bytes(&self) -> usize {
+    /// Its part of the KV cache.
+    fn cache_bytes(&self, _: &BackendConfig) -> usize {
         0
     }
 

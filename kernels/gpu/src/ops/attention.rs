@@ -85,6 +85,7 @@ pub struct Attention {
     args: AttentionArgs,
     multiprocessors: usize,
     deterministic: bool,
+    cache_group: usize,
 }
 
 impl Attention {
@@ -110,7 +111,7 @@ impl Attention {
             queries: b.scratch_rows(op.heads * op.kv.key_dim),
             partials: b.scratch(records * (op.kv.key_dim + 2)),
             out: b.buffer(op.out),
-            page_offset: b.page_part(2 * PAGE_TOKENS * op.kv.width()),
+            page_offset: b.page_part(op.window, 2 * PAGE_TOKENS * op.kv.width()),
             input_width: op.input_width() as u32,
             heads: op.heads as u32,
             kv_heads: op.kv.heads as u32,
@@ -150,10 +151,11 @@ impl Attention {
             Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu")))
         };
         let prepare = b.kernel(Spec::new("attention/rope_kv_write.cu"));
-        Self { prepare, indexer, kernels, args, multiprocessors, deterministic }
+        Self { prepare, indexer, kernels, args, multiprocessors, deterministic, cache_group: b.cache_group(op.window) }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
+        let step = &step.in_cache_group(self.cache_group);
         let args =
             AttentionArgs { rows: step.row_table, sequences: step.sequence_table, pages: step.page_table, ..self.args };
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);

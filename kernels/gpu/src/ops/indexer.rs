@@ -34,7 +34,7 @@ impl Indexer {
             key_norm: b.vector(&op.norm.key),
             queries: b.scratch_rows(op.heads * op.dim),
             scores: b.scratch(ROUND * max_groups),
-            page_offset: b.page_part(4 * PAGE_TOKENS * op.dim),
+            page_offset: b.page_part(None, 4 * PAGE_TOKENS * op.dim),
             heads: op.heads as u32,
             dim: op.dim as u32,
             max_groups: max_groups as u32,

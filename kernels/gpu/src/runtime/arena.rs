@@ -3,7 +3,7 @@
 //! A program is laid out twice by the same code: once from address 0 to measure it, and once for real. So the memory
 //! plan cannot differ from what is allocated.
 
-use spillway_ir::{Blob, Place, Use};
+use spillway_ir::{Blob, Place, Use, UseKind};
 
 use crate::compile::shared::Ptr;
 
@@ -29,20 +29,20 @@ pub enum Region {
     HostWeights,
 }
 
-const REGIONS: [(Region, Place, &str); 13] = [
-    (Region::Weights, Place::Device, "dense weights"),
-    (Region::Tables, Place::Device, "tables"),
-    (Region::Activations, Place::Device, "activations"),
-    (Region::Scratch, Place::Device, "kernel scratch"),
-    (Region::Staging, Place::Device, "expert staging"),
-    (Region::Pages, Place::Device, "KV cache"),
-    (Region::States, Place::Device, "recurrent state"),
-    (Region::Slots, Place::Device, "experts"),
-    (Region::Resident, Place::Device, "resident experts"),
-    (Region::HostBuffers, Place::Host, "transfer buffers"),
-    (Region::HostEmbedding, Place::Host, "embedding"),
-    (Region::HostNgrams, Place::Host, "n-gram table"),
-    (Region::HostWeights, Place::Host, "pinned weights"),
+const REGIONS: [(Region, Place, UseKind); 13] = [
+    (Region::Weights, Place::Device, UseKind::DenseWeights),
+    (Region::Tables, Place::Device, UseKind::Tables),
+    (Region::Activations, Place::Device, UseKind::Activations),
+    (Region::Scratch, Place::Device, UseKind::KernelScratch),
+    (Region::Staging, Place::Device, UseKind::ExpertStaging),
+    (Region::Pages, Place::Device, UseKind::KvCache),
+    (Region::States, Place::Device, UseKind::RecurrentState),
+    (Region::Slots, Place::Device, UseKind::Experts),
+    (Region::Resident, Place::Device, UseKind::ResidentExperts),
+    (Region::HostBuffers, Place::Host, UseKind::TransferBuffers),
+    (Region::HostEmbedding, Place::Host, UseKind::Embedding),
+    (Region::HostNgrams, Place::Host, UseKind::NgramTable),
+    (Region::HostWeights, Place::Host, UseKind::PinnedWeights),
 ];
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -80,7 +80,7 @@ impl Arena {
     }
 
     pub fn uses(&self) -> impl Iterator<Item = Use> {
-        REGIONS.into_iter().map(|(region, place, name)| Use { name, place, bytes: self.extent(region).1 as u64 })
+        REGIONS.into_iter().map(|(region, place, kind)| Use { kind, place, bytes: self.extent(region).1 as u64 })
     }
 
     pub fn total(&self, place: Place) -> usize {

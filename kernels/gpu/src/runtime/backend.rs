@@ -52,6 +52,7 @@ pub struct GpuBackend {
     memory: Memory,
     program: Arc<Program>,
     config: BackendConfig,
+    windows: Vec<usize>,
     step_plan: StepPlan,
     /// Each step is one CUDA graph, unless ops on the CPU cut it.
     graphs: HashMap<GraphKey, Vec<CapturedGraph>>,
@@ -80,6 +81,7 @@ impl GpuBackend {
         let next_residency_snapshot = Instant::now();
         Ok(Self {
             memory,
+            windows: program.windows(),
             program,
             config,
             step_plan,
@@ -222,15 +224,19 @@ impl GpuBackend {
 
     /// Queues a checked batch.
     fn start(&mut self, batch: &Batch) -> Result<()> {
-        let (side, StepPlan { pages, states, tables, extras, .. }) = (self.next_side, &self.step_plan);
+        let (side, StepPlan { pages, window_pages, states, tables, extras, .. }) = (self.next_side, &self.step_plan);
         let Memory { queue, experts, pinned } = &self.memory;
         let mut out = [tables, extras].map(|exchange| {
             // SAFETY: the step that last used this side has been collected, and the two do not overlap.
             let out = unsafe { pinned.slice(exchange.host[side], exchange.bytes) };
             Tables { out, device: exchange.device, used: 0 }
         });
-        let pages =
-            Pages { own: *pages, fixed_count: self.config.fixed_pages(), elastic: experts.active_elastic_pages() };
+        let pages = Pages {
+            own: *pages,
+            fixed_count: self.config.fixed_pages(),
+            elastic: experts.active_elastic_pages(),
+            windows: window_pages,
+        };
         let step = Step::write(batch, &self.config, experts, pages, *states, &mut out)?;
         let used = out.map(|tables| tables.used);
         let due = Instant::now() >= self.next_residency_snapshot
@@ -284,7 +290,7 @@ impl Backend for GpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         self.usable()?;
         ensure!(self.in_flight.len() + self.finished.len() < 2, "two steps are already in flight");
-        batch.check(&self.program, &self.config)?;
+        batch.check(&self.program, &self.config, &self.windows)?;
         let Some(batch) = self.host.as_ref().map(|host| host.resolve(batch)) else { return self.start(batch) };
         self.start(&batch)?;
         let answers = self.finish()?;

@@ -45,7 +45,8 @@ pub struct Builder<'a> {
     pub host_copies: Vec<(Ptr<u8>, Blob)>,
     pub buffers: Vec<Ptr<u8>>,
     pub token_slots: Ptr<u32>,
-    pub page_bytes: usize,
+    /// Each cache group's window and the bytes of its pages. The full-attention group comes first.
+    pub cache_groups: Vec<(Option<usize>, usize)>,
     pub state_bytes: usize,
     /// Embeddings and output heads, which several ops may use.
     tables: Vec<(Matrix, Placed)>,
@@ -66,7 +67,7 @@ impl<'a> Builder<'a> {
             specs: vec![Spec::new("platform/table_copy.cu")],
             uploads: Vec::new(),
             host_copies: Vec::new(),
-            page_bytes: 0,
+            cache_groups: [None].into_iter().chain(program.windows().into_iter().map(Some)).map(|it| (it, 0)).collect(),
             state_bytes: 0,
             tables: Vec::new(),
         }
@@ -92,10 +93,16 @@ impl<'a> Builder<'a> {
         self.scratch(self.config.max_num_batched_tokens * width)
     }
 
-    /// An op's offset in every page.
-    pub fn page_part(&mut self, bytes: usize) -> u64 {
-        self.page_bytes += aligned(bytes);
-        (self.page_bytes - aligned(bytes)) as u64
+    /// The index of the cache group with this window.
+    pub fn cache_group(&self, window: Option<usize>) -> usize {
+        self.cache_groups.partition_point(|&(other, _)| other < window)
+    }
+
+    /// An op's offset in every page of the cache group with this window.
+    pub fn page_part(&mut self, window: Option<usize>, bytes: usize) -> u64 {
+        let group = self.cache_group(window);
+        let (_, page_bytes) = &mut self.cache_groups[group];
+        std::mem::replace(page_bytes, *page_bytes + aligned(bytes)) as u64
     }
 
     /// An op's offset in every state slot.

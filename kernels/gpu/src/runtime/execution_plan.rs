@@ -1,6 +1,8 @@
 //! The execution plan: a program laid out for one device, before anything is allocated or loaded.
 
-use spillway_ir::{BackendConfig, Blob, Choices, Footprint, MAX_VERIFIED_ROWS, Place, Program, SHORT_ROWS, Use};
+use spillway_ir::{
+    BackendConfig, Blob, Choices, Footprint, MAX_VERIFIED_ROWS, Place, Program, SHORT_ROWS, Use, UseKind,
+};
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
 use crate::compile::shared::Ptr;
@@ -46,7 +48,9 @@ pub fn answers_offset() -> usize {
 pub struct StepPlan {
     pub pass: Pass,
     pub buffers: Vec<Ptr<u8>>,
+    /// Those of the full-attention cache group, and each sliding window with those of its group.
     pub pages: Parts,
+    pub window_pages: Vec<(usize, Parts)>,
     pub states: Parts,
     pub tables: Exchange,
     pub extras: Exchange,
@@ -72,7 +76,7 @@ impl ExecutionPlan {
         let mut b = Builder::new(target, program, config, arena);
         let (sample_requests, vocabulary) =
             program.sampler().map_or((0, 0), |op| (config.max_num_batched_tokens, op.vocabulary));
-        let tables = Exchange::new(&mut b.arena, Step::capacity(config));
+        let tables = Exchange::new(&mut b.arena, Step::capacity(config, &program.windows()));
         let extras = Exchange::new(&mut b.arena, Step::extras_capacity(config, vocabulary));
         let report = Exchange::new(&mut b.arena, answers_offset() + sample_requests * ANSWER_WORDS * 4);
         let stage_io = if program.is_whole() { StageIo::default() } else { StageIo::new(&mut b.arena) };
@@ -80,7 +84,8 @@ impl ExecutionPlan {
         let mut map = Map::new(&mut b, program, report.device.cast());
         let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());
         let pass = Pass::new(&mut b, program, choices, &map, answers, &mut host_ops);
-        let Builder { mut arena, specs, uploads, host_copies, buffers, page_bytes, state_bytes, .. } = b;
+        let Builder { mut arena, specs, uploads, host_copies, buffers, cache_groups, state_bytes, .. } = b;
+        let (_, page_bytes) = cache_groups[0];
         map.elastic = ElasticPages::new(&map.classes, config.elastic_pages, page_bytes);
         let mut parts =
             |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
@@ -88,8 +93,12 @@ impl ExecutionPlan {
             parts(Region::Pages, config.fixed_pages(), page_bytes),
             parts(Region::States, config.state_slots, state_bytes),
         );
+        let window_pages = cache_groups
+            .into_iter()
+            .filter_map(|(window, bytes)| Some((window?, parts(Region::Pages, config.group_pages(window), bytes))))
+            .collect();
         Self {
-            step_plan: StepPlan { pass, buffers, pages, states, tables, extras, report, stage_io },
+            step_plan: StepPlan { pass, buffers, pages, window_pages, states, tables, extras, report, stage_io },
             map,
             host_ops,
             stamps,
@@ -105,12 +114,12 @@ impl ExecutionPlan {
         let sizes = config.sequences.min(MAX_DECODE) + (config.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS);
         let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
-            Use { name: "driver", place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
+            Use { kind: UseKind::Driver, place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
         let experts = [(Place::Host, self.map.host_bytes), (Place::Disk, self.map.mapped_bytes())];
-        let experts = experts.map(|(place, bytes)| Use { name: "experts", place, bytes: bytes as u64 });
+        let experts = experts.map(|(place, bytes)| Use { kind: UseKind::Experts, place, bytes: bytes as u64 });
         let mut lines = Vec::from_iter(self.arena.uses().chain([driver]).chain(experts).filter(|line| line.bytes > 0));
         for line in self.host_ops.uses(config) {
-            match lines.iter_mut().find(|known| (known.name, known.place) == (line.name, line.place)) {
+            match lines.iter_mut().find(|known| (known.kind, known.place) == (line.kind, line.place)) {
                 Some(known) => known.bytes += line.bytes,
                 None => lines.push(line),
             }

@@ -30,6 +30,8 @@ pub struct Pages<'a> {
     pub own: Parts,
     pub fixed_count: usize,
     pub elastic: &'a [u64],
+    /// Each sliding window, with the pages of its cache group.
+    pub windows: &'a [(usize, Parts)],
 }
 
 impl Pages<'_> {
@@ -63,6 +65,7 @@ pub struct Step {
     pub sample_requests: usize,
     pub costs: Ptr<Costs>,
     pub row_table: Ptr<Row>,
+    /// One copy for each cache group, which differ in where their block tables start.
     pub sequence_table: Ptr<Sequence>,
     pub sample_request_table: Ptr<SampleRequest>,
     pub page_table: Ptr<u64>,
@@ -74,17 +77,24 @@ impl Step {
         self.prefills == 0 && self.tokens <= MAX_DECODE && !self.host_plans
     }
 
+    /// The step as the ops of one [cache group](crate::runtime::builder::Builder::cache_group) see it.
+    pub fn in_cache_group(&self, group: usize) -> Self {
+        Self { sequence_table: self.sequence_table.at(group * (self.decode_rows + self.prefills)), ..*self }
+    }
+
     pub fn prefill_table(&self) -> Ptr<Sequence> {
         self.sequence_table.at(self.decode_rows)
     }
 
     /// The most bytes that tables can take. Sequences may share pages, so each could list them all.
-    pub fn capacity(config: &BackendConfig) -> usize {
+    pub fn capacity(config: &BackendConfig, windows: &[usize]) -> usize {
+        let in_windows = windows.iter().map(|&window| config.group_pages(Some(window)) + 1);
+        let pages = in_windows.fold(config.pages, usize::saturating_add);
         aligned(size_of::<Costs>())
             + aligned(config.max_num_batched_tokens * size_of::<Row>())
-            + aligned(config.max_num_batched_tokens * size_of::<Sequence>())
+            + aligned((1 + windows.len()) * config.max_num_batched_tokens * size_of::<Sequence>())
             + aligned(config.max_num_batched_tokens * size_of::<SampleRequest>())
-            + aligned(config.pages.saturating_mul(config.sequences * size_of::<u64>()))
+            + aligned(pages.saturating_mul(config.sequences * size_of::<u64>()))
     }
 
     /// The most bytes that snapshots, masks and adjustments can take.
@@ -108,7 +118,8 @@ impl Step {
         let lengths = || batch.sequences.iter().map(|sequence| sequence.rows);
         let decode_rows: usize = lengths().filter(|&rows| is_short(rows)).sum();
         let prefills = lengths().filter(|&rows| !is_short(rows)).count();
-        let mut sequences = vec![Sequence::default(); decode_rows + prefills];
+        let table_len = decode_rows + prefills;
+        let mut sequences = vec![Sequence::default(); (1 + pages.windows.len()) * table_len];
         let (mut rows, mut addresses) = (Vec::with_capacity(batch.tokens.len()), Vec::new());
         let (mut next_decode, mut next_prefill, mut chunks) = (0, decode_rows, 0);
         for (index, sequence) in batch.sequences.iter().enumerate() {
@@ -152,6 +163,17 @@ impl Step {
             for &page in &sequence.pages[..used] {
                 addresses.push(pages.address(page)?);
             }
+            for (group, (window, pool)) in (1..).zip(pages.windows) {
+                let (table, seen) = (sequence.block_table(Some(*window)), sequence.pages_seen(Some(*window)));
+                // Kernels index from the sequence's first page, which here lies within the full-attention table. A
+                // null address stands before the window, so that a read of that page faults.
+                addresses.push(0);
+                let first_page = (addresses.len() - seen.start) as u32;
+                addresses.extend(seen.map(|index| pool.address(table.page(index))));
+                for entry in *place..*place + entries as usize {
+                    sequences[group * table_len + entry] = Sequence { first_page, ..sequences[entry] };
+                }
+            }
             chunks += sequence.rows.div_ceil(DELTA_CHUNK);
             *place += entries as usize;
         }
@@ -188,7 +210,7 @@ impl Step {
             prefills,
             drafting: batch.drafting,
             host_plans: experts.host_plans,
-            min_cached: sequences[decode_rows..].iter().map(|run| run.position as usize).min().unwrap_or(0),
+            min_cached: sequences[decode_rows..table_len].iter().map(|run| run.position as usize).min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),
             furthest: batch.sequences.iter().map(|sequence| sequence.position + sequence.rows).max().unwrap_or(0),
             sample_requests: batch.sample_requests.len(),

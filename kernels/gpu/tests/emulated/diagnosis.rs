@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spillway_gpu::{GpuDevice, Nvrtc, device_query};
 use spillway_ir::{
     BackendConfig, Batch, Choices, Device, Error, ExpertSettings, Format, Op, Place, Placement, Sequence, Stats,
-    Strategy, Token,
+    Strategy, Token, UseKind,
 };
 use spillway_kernels::Reference;
 use spillway_kernels::device_query::sample_program;
@@ -42,7 +42,7 @@ pub fn run_experts(device: &dyn Device, strategy: Strategy) -> (Vec<String>, Sta
         let mut backend = device.load(program.clone(), &config, &Choices::default(), &|_, _| ()).unwrap();
         backend.write(input, &Vec::from_iter((0..width).map(|i| (i * 5 % 17) as f32 / 8.0 - 1.0))).unwrap();
         backend.write(out, &vec![0.0; width]).unwrap();
-        let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows: 1, position: 0, pages: vec![0], ..Sequence::default() }];
         backend.launch(&Batch { tokens: vec![Token::Id(0)], sequences, ..Batch::default() }).unwrap();
         backend.collect().unwrap();
         (backend.read(out, 1).unwrap(), backend.warnings(), backend.stats())
@@ -118,7 +118,7 @@ fn a_trial_finds_how_much_can_be_pinned_and_keeps_none() {
 fn an_hypothetical_card_needs_what_a_real_one_does_but_for_what_its_multiprocessors_size() {
     let needs = |device: &dyn Device| {
         let mut footprint = device.footprint(&sample_program(), &CONFIG);
-        footprint.0.retain(|line| !["driver", "kernel scratch"].contains(&line.name));
+        footprint.0.retain(|line| ![UseKind::Driver, UseKind::KernelScratch].contains(&line.kind));
         footprint
     };
     let hypothetical = needs(&*device_query::hypothetical(1 << 30));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spillway_gpu::GpuDevice;
 use spillway_ir::{
     Backend, BackendConfig, Batch, Choices, Device, ExpertSettings, SampleRequest, Sampling, Sequence, Strategy, Token,
+    UseKind,
 };
 use spillway_kernels::Reference;
 use spillway_kernels::device_query::sample_program;
@@ -26,7 +27,7 @@ pub const CONFIG: BackendConfig = BackendConfig {
 pub fn scores(backend: &mut dyn Backend, page: u32) -> spillway_ir::Result<Vec<f32>> {
     let step = |(position, rows): (usize, usize)| {
         let tokens = (position..position + rows).map(|at| Token::Id(7 * at as u32 + page)).collect();
-        let sequences = vec![Sequence { rows, position, pages: vec![page], state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows, position, pages: vec![page], ..Sequence::default() }];
         let sample_request = SampleRequest {
             row: rows - 1,
             sampling: Sampling::GREEDY,
@@ -43,7 +44,8 @@ pub fn scores(backend: &mut dyn Backend, page: u32) -> spillway_ir::Result<Vec<f
 #[test]
 fn elastic_pages_are_taken_and_given_back_with_no_change_in_results() {
     let (program, device) = (Arc::new(sample_program()), GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10))));
-    let kv = |config| device.footprint(&program, &config).0.into_iter().find(|line| line.name == "KV cache").unwrap();
+    let kv =
+        |config| device.footprint(&program, &config).0.into_iter().find(|line| line.kind == UseKind::KvCache).unwrap();
     assert_eq!(13 * kv(CONFIG).bytes, kv(BackendConfig { elastic_pages: 0, deterministic: false, ..CONFIG }).bytes);
 
     let load = |device: &dyn Device| device.load(program.clone(), &CONFIG, &Choices::default(), &|_, _| ()).unwrap();

@@ -55,7 +55,7 @@ fn reads_follow_every_order_of_writes_and_steps() {
             }
             Read(rows, is_output) => backend.read(buffers[usize::from(is_output)], rows),
             Step(rows) => {
-                let sequences = vec![Sequence { rows, position: 0, pages: vec![0], state_from: 0, state_to: 0 }];
+                let sequences = vec![Sequence { rows, position: 0, pages: vec![0], ..Sequence::default() }];
                 backend.launch(&Batch { tokens: vec![Token::Id(0); rows], sequences, ..Batch::default() })?;
                 backend.collect().map(|_| Vec::new())
             }

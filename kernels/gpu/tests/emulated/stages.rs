@@ -27,7 +27,7 @@ const CONFIG: BackendConfig = BackendConfig {
 fn scores(stages: &mut [Box<dyn Backend>], passed: &[Buf]) -> Vec<f32> {
     let step = |(position, rows): (usize, usize)| {
         let tokens = (position..position + rows).map(|at| Token::Id(7 * at as u32)).collect();
-        let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows, position, pages: vec![0], ..Sequence::default() }];
         let (mut batch, mut hidden) = (Batch { tokens, sequences, ..Batch::default() }, Vec::<Vec<f32>>::new());
         let (last, mut answers) = (stages.len() - 1, Vec::new());
         for (index, stage) in stages.iter_mut().enumerate() {

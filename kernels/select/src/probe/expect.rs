@@ -60,7 +60,7 @@ impl<'a> CaseBuilder<'a> {
     /// For an op that treats rows alike: runs `distinct` rows on the reference, and deals them out to every step.
     pub fn pooled(mut self, script: Vec<Batch>, distinct: usize) -> Result<Vec<Step>> {
         let pages = (0..distinct.div_ceil(PAGE_TOKENS) as u32).collect();
-        let sequences = vec![Sequence { rows: distinct, position: 0, pages, state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows: distinct, position: 0, pages, ..Sequence::default() }];
         let mut batch = self.batch(Batch { sequences, ..Batch::default() });
         batch.sample_requests = self
             .program

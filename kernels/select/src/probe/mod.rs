@@ -77,7 +77,7 @@ impl Probe {
     /// `program` is a few neighbouring ops, or runs from `Embed` to `Sample`.
     pub fn new(program: Arc<Program>, coverage: Coverage) -> Result<Self> {
         let mut noise = Noise::new(1);
-        let Script { steps, pages, .. } = Script::new(coverage, &mut noise);
+        let Script { steps, pages, .. } = Script::new(coverage, &mut noise).with_windows(&program.windows());
         let rows = steps.iter().map(|batch| batch.sequences.iter().map(|sequence| sequence.rows).sum());
         let config = BackendConfig {
             max_num_batched_tokens: rows.fold(coverage.distinct_rows, usize::max),

@@ -1,6 +1,6 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_ir::{Batch, Noise, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot};
+use spillway_ir::{Batch, Noise, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot, WindowTable};
 
 use super::Coverage;
 
@@ -102,6 +102,18 @@ impl Script {
         script
     }
 
+    /// Gives sliding-window ops only the pages that their rows see, as the engine does.
+    pub fn with_windows(mut self, windows: &[usize]) -> Self {
+        for sequence in self.steps.iter_mut().flat_map(|batch| &mut batch.sequences) {
+            for &window in windows {
+                let seen = sequence.pages_seen(Some(window));
+                let table = WindowTable { window, first: seen.start, pages: sequence.pages[seen].into() };
+                sequence.window_tables.push(table);
+            }
+        }
+        self
+    }
+
     fn decode(&mut self, state: State, requests: impl Iterator<Item = usize>) {
         self.step(state, requests.map(|request| (request, 1)));
     }
@@ -113,7 +125,14 @@ impl Script {
                 pages.push(self.free_pages.pop().expect("the script counts its pages"));
             }
             let state_to = slots[usize::from(state != State::InPlace)];
-            let sequence = Sequence { rows, position: *position, pages: pages.clone(), state_from: slots[0], state_to };
+            let sequence = Sequence {
+                rows,
+                position: *position,
+                pages: pages.clone(),
+                state_from: slots[0],
+                state_to,
+                ..Sequence::default()
+            };
             if state != State::Undone {
                 *position += rows;
             }

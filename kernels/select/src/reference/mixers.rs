@@ -31,8 +31,9 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
     let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
     let mut results = Vec::new();
     for (sequence, inputs) in runs(batch, inputs) {
+        let block_table = sequence.block_table(op.window);
         let entry = |position: usize| {
-            (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
+            (block_table.page(position / PAGE_TOKENS) as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
         };
         for (position, input) in (sequence.position..).zip(inputs) {
             let (keys, values) = input[op.query_width()..op.index_start()].split_at(op.kv.key_width());

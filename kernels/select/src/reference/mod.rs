@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use spillway_ir::{
     Access, Backend, BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, Operand,
-    PORTABLE, Place, Program, Progress, Result, SampledToken, State, Use, dispatch, ensure,
+    PORTABLE, Place, Program, Progress, Result, SampledToken, State, Use, UseKind, dispatch, ensure,
 };
 
 use dense::Rows;
@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
 
 /// How many values an op keeps between steps.
 fn kept_len(op: &Op, config: &BackendConfig) -> usize {
-    let pages: usize = op.caches().iter().map(|cache| config.pages * cache.page_len()).sum();
+    let pages: usize = op.caches().iter().map(|cache| config.group_pages(cache.window) * cache.page_len()).sum();
     pages + config.state_slots * op.state().map_or(0, State::own_len)
 }
 
@@ -70,8 +70,8 @@ impl Device for Reference {
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
         let activations = program.buffers.iter().map(|buffer| buffer.width * config.max_num_batched_tokens).sum();
         let caches = program.ops.iter().map(|op| kept_len(op, config)).sum();
-        let line = |name, values: usize| Use { name, place: Place::Host, bytes: 4 * values as u64 };
-        Footprint(vec![line("activations", activations), line("caches", caches)])
+        let line = |kind, values: usize| Use { kind, place: Place::Host, bytes: 4 * values as u64 };
+        Footprint(vec![line(UseKind::Activations, activations), line(UseKind::KvCache, caches)])
     }
 
     fn load(
@@ -93,6 +93,7 @@ impl Device for Reference {
             token_slots: vec![0; config.sequences],
             answers: VecDeque::new(),
             config: *config,
+            windows: program.windows(),
             program,
         }))
     }
@@ -101,6 +102,7 @@ impl Device for Reference {
 struct Interpreter {
     program: Arc<Program>,
     config: BackendConfig,
+    windows: Vec<usize>,
     buffers: Vec<Vec<f32>>,
     /// For each op, its KV pages or its state slots.
     kept: Vec<Vec<f32>>,
@@ -149,7 +151,7 @@ impl Interpreter {
 
 impl Backend for Interpreter {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.program, &self.config)?;
+        batch.check(&self.program, &self.config, &self.windows)?;
         ensure!(self.answers.len() < 2, "two steps are already in flight");
         let answers = (0..self.program.ops.len()).map(|index| self.run(index, batch)).collect::<Result<Vec<_>>>()?;
         self.answers.push_back(answers.concat());

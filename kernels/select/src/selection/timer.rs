@@ -76,7 +76,7 @@ pub fn batches(program: &Program) -> [Batch; 4] {
     let batch = |requests: usize, position, rows: usize| {
         let sequences = (0..requests as u32).map(|request| {
             let pages = (0..shared).chain([shared + request]).collect();
-            Sequence { rows, position, pages, state_from: request, state_to: request }
+            Sequence { rows, position, pages, state_from: request, state_to: request, ..Sequence::default() }
         });
         let sample_request =
             |row| SampleRequest { row, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };

@@ -81,8 +81,14 @@ impl Pass {
 
     /// A row of logits for each token. `done` is told of ops as they finish.
     pub fn logits(&self, ids: &[u32], done: impl Fn(usize)) -> Result<Vec<f32>> {
-        let sequence =
-            |slot| Sequence { rows: TOKENS, position: 0, pages: vec![slot], state_from: slot, state_to: slot };
+        let sequence = |slot| Sequence {
+            rows: TOKENS,
+            position: 0,
+            pages: vec![slot],
+            state_from: slot,
+            state_to: slot,
+            ..Sequence::default()
+        };
         let batch = Batch {
             tokens: ids.iter().copied().map(Token::Id).collect(),
             sequences: (0..COUNT as u32).map(sequence).collect(),

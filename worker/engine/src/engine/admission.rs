@@ -73,7 +73,7 @@ impl Engine<'_> {
             spillway_telemetry::mark_failed(&request.span, &finish.message);
         }
         let outcome = finish.map_or("CANCELLED", |finish| finish.reason().as_str_name());
-        let outcome = outcome.trim_start_matches("END_REASON_").to_lowercase();
+        let outcome = outcome.trim_start_matches("FINISH_REASON_").to_lowercase();
         request.span.record("outcome", &outcome).record("generated_tokens", request.generated() as i64);
         tracing::debug!(parent: &request.span, "a request left: {outcome}");
     }

@@ -76,7 +76,7 @@ impl Engine<'_> {
             if level < levels {
                 let mut batch = Batch { drafting: true, ..Batch::default() };
                 for &DraftPlan { index, .. } in plans.iter().filter(|plan| plan.depth > level) {
-                    self.running[index].extend_head(&mut batch, level);
+                    self.running[index].extend_head(&mut batch, level, &mut self.cache);
                 }
                 self.backend.launch(&batch)?;
             }

@@ -27,7 +27,7 @@ use crate::kv_cache::{IdPool, KvCacheManager};
 use crate::logits::GrammarCompiler;
 use crate::spec_decode::{DraftConfig, DraftLength, StepShape};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Limits {
     pub backend_config: BackendConfig,
     pub prefill_tokens: usize,
@@ -39,6 +39,8 @@ pub struct Limits {
     pub unpadded_vocab: usize,
     /// Whether the model has recurrent state.
     pub recurrent: bool,
+    /// The sliding windows of the model's layers, each of which is a cache group.
+    pub windows: Vec<usize>,
     pub reuses_prefixes: bool,
     pub drafting: DraftConfig,
     /// With more than one, the back end is a pipeline. It takes that many steps at once, and tokens only by their ids.
@@ -87,9 +89,8 @@ impl<'a> Engine<'a> {
         Self {
             stats: StepStats::new(backend.stats()),
             backend,
-            limits,
             running: Vec::new(),
-            cache: KvCacheManager::new(limits),
+            cache: KvCacheManager::new(&limits),
             token_slots: IdPool::new(limits.backend_config.sequences),
             compiler: None,
             budget: limits.prefill_tokens,
@@ -104,6 +105,7 @@ impl<'a> Engine<'a> {
             to_time: None,
             last_change: 0,
             updates: Vec::new(),
+            limits,
         }
     }
 

@@ -28,6 +28,7 @@ impl Engine<'_> {
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.
     pub(super) fn launch(&mut self) -> Result<()> {
         let (mut batch, mut recipients, mut members, mut prefilled) = (Batch::default(), Vec::new(), Vec::new(), 0);
+        let mut spare_pages = self.cache.spare_window_pages();
         for (index, limit) in self.schedule_rows()?.into_iter().enumerate().filter(|&(_, limit)| limit > 0) {
             let Some(request) = self.running.get_mut(index) else { break };
             if !request.has_started() {
@@ -36,7 +37,7 @@ impl Engine<'_> {
             // This preempts only requests that are not yet in the batch.
             self.reserve(index)?;
             let Some(request) = self.running.get_mut(index) else { break };
-            let rows = request.rows_within(limit);
+            let rows = request.rows_within(limit, &mut spare_pages);
             prefilled += if request.is_prefilling() { rows } else { 0 };
             let starts = !request.has_started();
             recipients
@@ -55,7 +56,10 @@ impl Engine<'_> {
             self.in_flight.push_back(InFlight { recipients, shape: (prefilled == 0).then_some(shape) });
             self.stats.launched(batch.sequences.iter().map(|it| (it.position, it.rows)), prefilled > 0);
             self.prefilled += prefilled;
-            members.into_iter().for_each(|index| self.running[index].cache_full_pages(&mut self.cache));
+            for index in members {
+                self.running[index].cache_full_pages(&mut self.cache);
+                self.running[index].slide_windows(&mut self.cache);
+            }
         }
         Ok(())
     }
@@ -65,7 +69,11 @@ impl Engine<'_> {
         let answers = self.collected_early.pop_front().map_or_else(|| self.backend.collect(), Ok)?;
         self.stats.collected(self.backend.stats());
         if answers.len() != recipients.len() {
-            return Err(Error::Failed(format!("{} answers came back for {} picks", answers.len(), recipients.len())));
+            return Err(Error::Failed(format!(
+                "{} answers came back for {} sample requests",
+                answers.len(),
+                recipients.len()
+            )));
         }
         for (recipient, sampled) in recipients.into_iter().zip(answers) {
             let Some((index, position)) = recipient.and_then(|(id, position)| Some((self.find(id)?, position))) else {

@@ -127,7 +127,7 @@ impl Outlook {
     fn new(device: &dyn Device, host: HostMemory, plan: std::result::Result<Placed, PlanError>) -> Self {
         let info = device.info();
         let sizes = plan.as_ref().ok().map(|Placed { plan, program, .. }| {
-            let lines = plan.lines(&info.id, program).into_iter();
+            let lines = plan.lines(&info.id, program, false).into_iter();
             let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
             Sizes {
                 strategy: (info.memory.is_some() && cacheable(program).next().is_some())

@@ -1,4 +1,4 @@
-//! A free list, for the ids of last-token slots and of state slots.
+//! A free list, for the ids of last-token slots, state slots and sliding windows' pages.
 
 /// The id freed last goes out first, so that a light load touches little memory.
 pub struct IdPool {
@@ -18,8 +18,7 @@ impl IdPool {
         self.free.push(id);
     }
 
-    #[cfg(test)]
-    pub fn free(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.free.len()
     }
 }

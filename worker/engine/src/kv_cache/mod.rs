@@ -3,22 +3,30 @@
 //! Full pages form a radix tree, each under the page before it. First pages differ by cache scope, so scopes share no
 //! page and no snapshot. A request's block table is a path from the root, and then pages of its own. It releases from
 //! the end, so a page is always idle for longer than its parent, and is evicted first. Recurrent state cannot be cut
-//! back to a prefix, so with it a request resumes only after a page that has a snapshot.
+//! back to a prefix, so with it a request resumes only after a page that has a snapshot. Likewise, with
+//! sliding-window layers it resumes only where their groups still have the window: see [`window`].
 //!
 //! A step in flight may still write to a page or slot that changes hands here. Steps run in order, so the next owner
 //! finds it whole, or overwrites it.
 
+mod block_table;
 mod id_pool;
+mod lru;
 mod snapshots;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::time::Duration;
 
-use spillway_ir::{PAGE_TOKENS, Result};
-use spillway_proto::{PrefixPage, prefix_pages};
+use spillway_ir::{BackendConfig, PAGE_TOKENS, Result, Sequence};
+use spillway_proto::{PrefixPage, PrefixRetention, prefix_pages};
 
+pub use self::block_table::BlockTable;
 pub use self::id_pool::IdPool;
+use self::lru::{Lru, LruKey};
 pub use self::snapshots::Snapshots;
+use self::window::WindowGroup;
 use crate::engine::Limits;
 
 /// How long an idle prefix may keep memory from the expert cache.
@@ -41,19 +49,13 @@ struct Node {
     key: Key,
     hash: u64,
     /// Its state slot, and its place in `KvCacheManager::snapshots`.
-    snapshot: Option<(u32, u64)>,
+    snapshot: Option<(u32, LruKey)>,
     /// While nobody holds it: its place in `KvCacheManager::lru`, and since when.
-    idle: (u64, Duration),
+    idle: (LruKey, Duration),
     /// It served a request that reused a prefix, so more such are likely.
     reused: bool,
-}
-
-/// A request's pages. The first `shared` are a path in the tree.
-#[derive(Default)]
-pub struct BlockTable {
-    pub pages: Vec<u32>,
-    pub shared: usize,
-    reused: bool,
+    /// Otherwise only the choices of one request can find it, and it is evicted first.
+    is_retained: bool,
 }
 
 /// Where a request can take up its prompt.
@@ -67,7 +69,9 @@ pub struct PrefixHit {
 }
 
 pub struct KvCacheManager {
-    limits: Limits,
+    config: BackendConfig,
+    recurrent: bool,
+    windows: Vec<WindowGroup>,
     ref_counts: Vec<u32>,
     nodes: Vec<Option<Box<Node>>>,
     index: HashMap<Key, u32>,
@@ -78,10 +82,9 @@ pub struct KvCacheManager {
     /// Pages that have memory: ids below this.
     backed: usize,
     /// Pages that only the tree has, and pages with a snapshot. Each is least recently used first.
-    lru: BTreeMap<u64, u32>,
-    snapshots: BTreeMap<u64, u32>,
+    lru: Lru,
+    snapshots: Lru,
     slots: IdPool,
-    uses: u64,
     now: Duration,
     /// KV cache events: whether each prefix that changed can now be resumed from.
     events: BTreeMap<u64, bool>,
@@ -89,20 +92,23 @@ pub struct KvCacheManager {
 
 impl KvCacheManager {
     /// The back end must have no elastic page.
-    pub fn new(limits: Limits) -> Self {
-        let (pages, backed) = (limits.backend_config.pages, limits.backend_config.fixed_pages());
+    pub fn new(limits: &Limits) -> Self {
+        let config = limits.backend_config;
+        let (pages, backed) = (config.pages, config.fixed_pages());
+        let group = |(index, &window)| WindowGroup::new(index, window, &config);
         Self {
-            limits,
+            config,
+            recurrent: limits.recurrent,
+            windows: limits.windows.iter().enumerate().map(group).collect(),
             ref_counts: vec![0; pages],
             nodes: std::iter::repeat_with(|| None).take(pages).collect(),
             index: HashMap::new(),
             root: u32::MAX,
             free: (0..backed as u32).collect(),
             backed,
-            lru: BTreeMap::new(),
-            snapshots: BTreeMap::new(),
-            slots: IdPool::new(limits.backend_config.state_slots),
-            uses: 0,
+            lru: Lru::default(),
+            snapshots: Lru::default(),
+            slots: IdPool::new(config.state_slots),
             now: Duration::ZERO,
             events: BTreeMap::new(),
         }
@@ -115,42 +121,45 @@ impl KvCacheManager {
 
     /// Pages that no request holds.
     pub fn available(&self) -> usize {
-        self.limits.backend_config.pages - self.counts()[0]
+        self.config.pages - self.counts()[0]
     }
 
     pub fn take_events(&mut self) -> BTreeMap<u64, bool> {
         std::mem::take(&mut self.events)
     }
 
-    /// Makes `block_table` the longest path that a request with these tokens can resume after. Snapshots on the way at
-    /// any of `wanted` count as used.
-    pub fn match_prefix(
-        &mut self,
-        block_table: &mut BlockTable,
-        scope: &[u8],
-        tokens: &[u32],
-        wanted: &[usize],
-    ) -> PrefixHit {
+    /// Makes `block_table` the longest path that a request with these tokens can resume after. Snapshots and windows
+    /// at its reuse points on the way count as used.
+    pub fn match_prefix(&mut self, block_table: &mut BlockTable, tokens: &[u32]) -> PrefixHit {
         self.release(block_table);
         let mut path: Vec<u32> = Vec::new();
-        for page in prefix_pages(scope, tokens, PAGE_TOKENS) {
+        for page in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS) {
             let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
             path.push(found);
         }
         let matched = path.len() * PAGE_TOKENS;
-        while self.limits.recurrent && path.pop_if(|&mut page| self.snapshot(page).is_none()).is_some() {}
+        while !self.can_resume_after(&path) {
+            path.pop();
+        }
         let position = path.len() * PAGE_TOKENS;
         for (end, &page) in (1..).map(|count| count * PAGE_TOKENS).zip(&path) {
             self.acquire(page);
-            if (end == position || wanted.contains(&end))
+            if (end == position || block_table.reuse_points.contains(&end))
                 && let Some(slot) = self.take_snapshot(page)
             {
                 self.keep_snapshot(page, slot);
             }
         }
         let state = path.last().and_then(|&page| self.snapshot(page));
-        *block_table = BlockTable { shared: path.len(), pages: path, reused: 2 * position > tokens.len() };
+        block_table.reused = 2 * position > tokens.len() && block_table.is_retained();
+        (block_table.shared, block_table.pages) = (path.len(), path);
+        self.windows.iter_mut().for_each(|group| group.resume(block_table));
         PrefixHit { position, state, matched }
+    }
+
+    fn can_resume_after(&self, path: &[u32]) -> bool {
+        let has_state = !self.recurrent || path.last().is_none_or(|&page| self.snapshot(page).is_some());
+        has_state && self.windows.iter().all(|group| group.has_window(path))
     }
 
     /// Makes `block_table` at least `count` pages long, or adds nothing and returns false. It is an error if only a
@@ -161,7 +170,7 @@ impl KvCacheManager {
         count: usize,
         set_elastic_pages: SetElasticPages<'_>,
     ) -> Result<bool> {
-        let (wanted, total) = (count.saturating_sub(block_table.pages.len()), self.limits.backend_config.pages);
+        let (wanted, total) = (count.saturating_sub(block_table.pages.len()), self.config.pages);
         if wanted > self.available() {
             return Ok(false);
         }
@@ -183,23 +192,49 @@ impl KvCacheManager {
         Ok(true)
     }
 
+    /// How many pages a step's sequences may write in all, beyond the one that each starts in.
+    pub fn spare_window_pages(&self) -> usize {
+        self.windows.iter().map(|group| group.spare_pages).min().unwrap_or(usize::MAX)
+    }
+
+    /// Has the request hold the sliding windows' pages for rows at these positions, and release those before. No
+    /// batch that has yet to be launched may read those.
+    pub fn slide_windows(&mut self, block_table: &mut BlockTable, positions: Range<usize>) {
+        self.windows.iter_mut().for_each(|group| group.slide(block_table, positions.clone()));
+    }
+
+    /// Rows at these positions with each group's block table, and with state slots yet to be set. Their pages must be
+    /// [allocated](Self::allocate).
+    pub fn sequence(&mut self, block_table: &mut BlockTable, positions: Range<usize>) -> Sequence {
+        self.slide_windows(block_table, positions.clone());
+        Sequence {
+            rows: positions.len(),
+            position: positions.start,
+            pages: block_table.pages.clone(),
+            window_tables: self.windows.iter().map(|group| group.table(block_table)).collect(),
+            ..Sequence::default()
+        }
+    }
+
     /// Puts the full pages of `tokens` in the tree. Their rows must be launched. Where the tree has a page already, the
     /// request takes that one and frees its own.
-    pub fn cache_full_pages(&mut self, block_table: &mut BlockTable, scope: &[u8], tokens: &[u32]) {
-        if !self.limits.reuses_prefixes {
+    pub fn cache_full_pages(&mut self, block_table: &mut BlockTable, tokens: &[u32]) {
+        if block_table.retention == PrefixRetention::None {
             return;
         }
-        for content in prefix_pages(scope, tokens, PAGE_TOKENS).skip(block_table.shared) {
+        for content in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS).skip(block_table.shared) {
             let parent = block_table.pages[..block_table.shared].last().copied();
             let (key, own) = (self.key(parent, content), block_table.pages[block_table.shared]);
             let page = *self.index.entry(key.clone()).or_insert(own);
             if page == own {
                 let hash = content.hash(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash));
-                let node = Node { key, hash, snapshot: None, idle: (0, self.now), reused: false };
+                let (idle, is_retained) = ((LruKey::default(), self.now), block_table.is_retained());
+                let node = Node { key, hash, snapshot: None, idle, reused: false, is_retained };
                 self.nodes[own as usize] = Some(Box::new(node));
-                self.events.extend((!self.limits.recurrent).then_some((hash, true)));
+                self.events.extend((!self.recurrent).then_some((hash, true)));
             } else {
                 self.acquire(page);
+                self.windows.iter_mut().for_each(|group| group.merge(block_table, block_table.shared, page));
                 self.release_page(own, false);
                 block_table.pages[block_table.shared] = page;
             }
@@ -208,8 +243,12 @@ impl KvCacheManager {
     }
 
     pub fn release(&mut self, block_table: &mut BlockTable) {
-        let BlockTable { pages, reused, .. } = std::mem::take(block_table);
-        pages.into_iter().rev().for_each(|page| self.release_page(page, reused));
+        self.windows.iter_mut().for_each(|group| group.release(block_table));
+        block_table.windows.clear();
+        block_table.shared = 0;
+        while let Some(page) = block_table.pages.pop() {
+            self.release_page(page, block_table.reused);
+        }
     }
 
     /// Puts all that is cached out of reach, to be evicted in its turn.
@@ -220,7 +259,7 @@ impl KvCacheManager {
     /// While elastic pages are in use, drops the prefixes that have long been idle and gives back what it can.
     pub fn shrink_elastic(&mut self, now: Duration, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
         self.now = now;
-        let own = self.limits.backend_config.fixed_pages();
+        let own = self.config.fixed_pages();
         while self.backed > own && self.evict_lru_if(|node| node.idle.1 + ELASTIC_TTL <= now) {}
         let unused =
             self.free.iter().rev().zip((own..self.backed).rev()).take_while(|&(&a, b)| a as usize == b).count();
@@ -240,7 +279,8 @@ impl KvCacheManager {
     pub fn take_slot(&mut self, busy: &[u32]) -> Option<u32> {
         self.free_slot().or_else(|| {
             let spare = |&page: &u32| self.snapshot(page).is_some_and(|slot| !busy.contains(&slot));
-            self.snapshots.values().copied().find(spare).and_then(|page| self.take_snapshot(page))
+            let page = self.snapshots.iter().find(spare)?;
+            self.take_snapshot(page)
         })
     }
 
@@ -256,16 +296,14 @@ impl KvCacheManager {
     pub fn keep_snapshot(&mut self, page: u32, slot: u32) {
         self.drop_snapshot(page);
         let Some(node) = &mut self.nodes[page as usize] else { return self.slots.release(slot) };
-        self.uses += 1;
-        node.snapshot = Some((slot, self.uses));
-        self.snapshots.insert(self.uses, page);
+        node.snapshot = Some((slot, self.snapshots.push(page, node.is_retained)));
         self.events.insert(node.hash, true);
     }
 
     pub fn take_snapshot(&mut self, page: u32) -> Option<u32> {
         let node = self.nodes[page as usize].as_mut()?;
         let (slot, used) = node.snapshot.take()?;
-        self.snapshots.remove(&used);
+        self.snapshots.remove(used);
         self.events.insert(node.hash, false);
         Some(slot)
     }
@@ -287,7 +325,7 @@ impl KvCacheManager {
     fn acquire(&mut self, page: u32) {
         self.ref_counts[page as usize] += 1;
         if let Some(node) = &self.nodes[page as usize] {
-            self.lru.remove(&node.idle.0);
+            self.lru.remove(node.idle.0);
         }
     }
 
@@ -296,31 +334,36 @@ impl KvCacheManager {
         match &mut self.nodes[page as usize] {
             _ if self.ref_counts[page as usize] > 0 => {}
             Some(node) => {
-                self.uses += 1;
-                (node.idle, node.reused) = ((self.uses, self.now), node.reused || reused);
-                self.lru.insert(self.uses, page);
+                node.idle = (self.lru.push(page, node.is_retained), self.now);
+                node.reused |= reused;
             }
-            None => _ = self.free.insert(page),
+            None => self.free_page(page),
         }
     }
 
     /// LRU eviction: frees the page longest idle, if there is one and it passes the test.
     fn evict_lru_if(&mut self, test: impl Fn(&Node) -> bool) -> bool {
-        let Some(&page) = self.lru.values().next().filter(|&&page| self.node(page).is_some_and(&test)) else {
+        let Some(page) = self.lru.iter().next().filter(|&page| self.node(page).is_some_and(&test)) else {
             return false;
         };
-        self.lru.pop_first();
         self.drop_snapshot(page);
         if let Some(node) = self.nodes[page as usize].take() {
+            self.lru.remove(node.idle.0);
             self.index.remove(&node.key);
-            self.events.extend((!self.limits.recurrent).then_some((node.hash, false)));
+            self.events.extend((!self.recurrent).then_some((node.hash, false)));
         }
-        self.free.insert(page)
+        self.free_page(page);
+        true
+    }
+
+    fn free_page(&mut self, page: u32) {
+        self.windows.iter_mut().for_each(|group| group.evict(page));
+        self.free.insert(page);
     }
 
     /// Changes how many pages have memory. Those that lose it must be free.
     fn resize(&mut self, pages: usize, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
-        set_elastic_pages(pages - self.limits.backend_config.fixed_pages())?;
+        set_elastic_pages(pages - self.config.fixed_pages())?;
         self.free.split_off(&(pages as u32));
         self.free.extend(self.backed as u32..pages as u32);
         self.backed = pages;
@@ -329,6 +372,11 @@ impl KvCacheManager {
 
     #[cfg(test)]
     pub fn spare_slots(&self) -> usize {
-        self.slots.free() + self.snapshots.len()
+        self.slots.count() + self.snapshots.len()
+    }
+
+    #[cfg(test)]
+    pub fn assert_windows_accounted_for(&self, tables: &[&BlockTable]) {
+        self.windows.iter().for_each(|group| group.assert_accounted_for(tables));
     }
 }

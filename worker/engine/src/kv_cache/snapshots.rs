@@ -1,18 +1,12 @@
 //! Prefix caching for recurrent layers: where a request snapshots its state, and how a step does so.
 
 use spillway_ir::{Batch, PAGE_TOKENS, Sequence, Snapshot};
-use spillway_proto::Request;
 
 use super::{BlockTable, KvCacheManager};
-
-/// How many of a request's last reuse points get a snapshot, beside its first.
-const LAST_POINTS: usize = 3;
 
 /// All positions here are ends of pages.
 #[derive(Default)]
 pub struct Snapshots {
-    /// Rising.
-    pub wanted: Vec<usize>,
     /// From here on the tokens are output, and a single snapshot follows them. `None` takes no snapshots at all.
     output_from: Option<usize>,
     latest: Option<usize>,
@@ -21,31 +15,22 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn new(request: &Request) -> Self {
-        let (points, length) = (&request.reuse_points, request.prompt.len());
-        let chosen = points.first().into_iter().chain(points.iter().rev().take(LAST_POINTS));
-        let mut this = Self { output_from: Some(length), ..Self::default() };
-        // The same prompt again must run its last token, so it resumes before that.
-        let ends = [length.saturating_sub(1), length];
-        chosen.map(|&point| length.min(point as usize)).chain(ends).for_each(|position| this.want(position));
-        this
-    }
-
-    pub fn want(&mut self, position: usize) {
-        let position = position - position % PAGE_TOKENS;
-        if let (Err(index), 1.., Some(_)) = (self.wanted.binary_search(&position), position, self.output_from) {
-            self.wanted.insert(index, position);
-        }
+    pub fn new(prompt_len: usize) -> Self {
+        Self { output_from: Some(prompt_len), ..Self::default() }
     }
 
     /// How many of `rows` to run from `start`. A step can snapshot only at whole pages from its start, so a run that
     /// leaves some over ends at a page's end if it can, and one that starts elsewhere stops at the first snapshot.
-    pub fn cut(&self, start: usize, rows: usize, leaves_some: bool) -> usize {
+    pub fn cut(&self, block_table: &BlockTable, start: usize, rows: usize, leaves_some: bool) -> usize {
+        if self.output_from.is_none() {
+            return rows;
+        }
         let mut end = start + rows;
-        if leaves_some && self.output_from.is_some() && end - end % PAGE_TOKENS > start {
+        if leaves_some && end - end % PAGE_TOKENS > start {
             end -= end % PAGE_TOKENS;
         }
-        let next = self.wanted.iter().find(|&&position| position > start && !start.is_multiple_of(PAGE_TOKENS));
+        let next =
+            block_table.reuse_points.iter().find(|&&position| position > start && !start.is_multiple_of(PAGE_TOKENS));
         next.map_or(end, |&position| position.min(end)) - start
     }
 
@@ -61,7 +46,7 @@ impl Snapshots {
         let busy: Vec<u32> = batch.sequences.iter().map(|sequence| sequence.state_from).collect();
         // The state as the step finds it needs no copy: its slot is given away, and the step writes to a new one.
         if start > 0 && state_from == state_to && cache.snapshot(block_table.pages[start / PAGE_TOKENS - 1]).is_none() {
-            let slot = match self.wanted.contains(&start) {
+            let slot = match block_table.reuse_points.contains(&start) {
                 true => cache.take_slot(&busy),
                 false if start > output_from => self.follow_output(start, cache, block_table, &busy),
                 false => None,
@@ -71,14 +56,16 @@ impl Snapshots {
                 self.pending.push((start, state_from));
             }
         }
-        for &position in self.wanted.iter().filter(|&&position| (start + 1..=start + rows).contains(&position)) {
+        for &position in
+            block_table.reuse_points.iter().filter(|&&position| (start + 1..=start + rows).contains(&position))
+        {
             let Some(slot) = cache.take_slot(&busy) else { break };
             batch.snapshots.push(Snapshot { sequence, rows: position - start, slot });
             self.pending.push((position, slot));
         }
     }
 
-    /// Hands the launched step's snapshots to the cache. Their pages must be published.
+    /// Hands the launched step's snapshots to the cache. Their pages must be in the tree.
     pub fn commit(&mut self, cache: &mut KvCacheManager, block_table: &BlockTable) {
         self.pending
             .drain(..)

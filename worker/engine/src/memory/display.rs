@@ -1,10 +1,12 @@
 //! A memory plan as people read it.
 
-use spillway_ir::{BackendConfig, Moe, Op, PAGE_TOKENS, Place, Placement, Program, Strategy};
+use spillway_ir::{BackendConfig, Moe, Op, PAGE_TOKENS, Place, Placement, Program, Strategy, UseKind};
 use spillway_proto::{Capacity, MemoryUse};
 
 use super::placement::cacheable;
 use super::{Plan, caches};
+
+const SHARED: &str = "shared with other workers";
 
 pub fn size(bytes: u64) -> String {
     match bytes {
@@ -33,8 +35,23 @@ impl Plan {
         capacity(&self.backend_config, self.prefill_tokens, self.context)
     }
 
+    fn kv_cache_detail(&self, program: &Program) -> String {
+        let config = &self.backend_config;
+        let mut detail = format!("{} tokens", config.fixed_pages() * PAGE_TOKENS);
+        if config.elastic_pages > 0 {
+            detail += &format!(", and up to {} by borrowing from the experts", config.pages * PAGE_TOKENS);
+        }
+        for window in program.windows() {
+            let pages = config.group_pages(Some(window));
+            if pages != config.fixed_pages() {
+                detail += &format!("; {} in layers with a window of {window}", pages * PAGE_TOKENS);
+            }
+        }
+        detail
+    }
+
     /// The footprint's lines, each with the figure that sets its size. `program` has the placements that it is for.
-    pub fn lines(&self, device: &str, program: &Program) -> Vec<MemoryUse> {
+    pub fn lines(&self, device: &str, program: &Program, shares_weights: bool) -> Vec<MemoryUse> {
         let on_gpu = self.footprint.total(Place::Device) > 0;
         let cached: usize = cacheable(program).map(|moe| moe.experts.len()).sum();
         let experts = |counts: &dyn Fn(Option<Placement>) -> bool| {
@@ -42,55 +59,64 @@ impl Plan {
             format!("{} experts", moes.map(|moe| moe.experts.len()).sum::<usize>())
         };
         let resident = on_gpu && self.backend_config.experts.strategy == Strategy::Resident;
-        let pins = |name| {
-            let tables = program.ops.iter().filter(|op| matches!(op, Op::Embed(_)) == (name == "embedding"));
+        let pins = |kind| {
+            let tables = program.ops.iter().filter(|op| matches!(op, Op::Embed(_)) == (kind == UseKind::Embedding));
             tables.filter_map(Op::table).any(|table| table.placement == Some(Placement::Pinned))
         };
         let backend_config = &self.backend_config;
         let strategy = backend_config.experts.strategy;
         let lines = self.footprint.0.iter().filter(|line| line.bytes > 0).map(|line| {
-            let detail = match (line.name, line.place) {
-                ("KV cache", _) if backend_config.elastic_pages > 0 => {
-                    let [own, all] =
-                        [backend_config.fixed_pages(), backend_config.pages].map(|pages| pages * PAGE_TOKENS);
-                    format!("{own} tokens, and up to {all} by borrowing from the experts")
-                }
-                ("KV cache", _) => format!("{} tokens", backend_config.pages * PAGE_TOKENS),
-                ("activations" | "recurrent state", Place::Host) if on_gpu => "for ops on the CPU".into(),
-                ("recurrent state", _) => {
+            let detail = match (line.kind, line.place) {
+                (UseKind::KvCache, _) => self.kv_cache_detail(program),
+                (UseKind::Activations | UseKind::RecurrentState, Place::Host) if on_gpu => "for ops on the CPU".into(),
+                (UseKind::RecurrentState, _) => {
                     format!("{}, for requests and snapshots", count(backend_config.state_slots, "slot"))
                 }
-                ("activations", _) => {
+                (UseKind::Activations, _) => {
                     format!(
                         "{} a step, {}",
                         count(backend_config.max_num_batched_tokens, "token"),
                         count(backend_config.sequences, "request")
                     )
                 }
-                ("expert cache" | "experts", Place::Device) if caches(strategy) => {
+                (UseKind::Experts, Place::Device) if caches(strategy) => {
                     format!("{} of {cached} experts, {}", backend_config.experts.cache_slots, strategy.name())
                 }
-                ("resident experts", _) => {
+                (UseKind::ResidentExperts, _) => {
                     experts(&|placement| placement == Some(Placement::Device) || placement.is_none() && resident)
                 }
-                ("expert cache" | "experts", Place::Device) => {
+                (UseKind::Experts, Place::Device) => {
                     experts(&|placement| matches!(placement, None | Some(Placement::Device)))
                 }
-                ("experts", Place::Host) => experts(&|placement| {
+                (UseKind::Experts, Place::Host) => experts(&|placement| {
                     placement.map_or(!resident, |placement| matches!(placement, Placement::Pinned | Placement::Cpu))
                 }),
-                ("experts", Place::Disk) => experts(&|placement| placement == Some(Placement::Mapped)) + ", mapped",
+                (UseKind::Experts, Place::Disk) => {
+                    experts(&|placement| placement == Some(Placement::Mapped)) + ", mapped"
+                }
                 (_, Place::Disk) => "mapped".into(),
-                (name @ ("embedding" | "n-gram table"), _) if pins(name) => "pinned".into(),
-                ("weights" | "n-gram table", _) if on_gpu => "for ops on the CPU".into(),
+                (kind @ (UseKind::Embedding | UseKind::NgramTable), _) if pins(kind) => "pinned".into(),
+                (UseKind::Weights | UseKind::NgramTable, _) if on_gpu => "for ops on the CPU".into(),
                 _ => String::new(),
+            };
+            let is_shared = shares_weights
+                && line.place == Place::Host
+                && match line.kind {
+                    UseKind::Experts | UseKind::Embedding | UseKind::NgramTable => true,
+                    UseKind::Weights => !on_gpu,
+                    _ => false,
+                };
+            let detail = match (is_shared, detail.is_empty()) {
+                (false, _) => detail,
+                (true, true) => SHARED.into(),
+                (true, false) => format!("{detail}, {SHARED}"),
             };
             let place = match line.place {
                 Place::Device => device,
                 Place::Host => "host",
                 Place::Disk => "disk",
             };
-            MemoryUse { name: line.name.into(), place: place.into(), bytes: line.bytes, detail }
+            MemoryUse { name: line.kind.name().into(), place: place.into(), bytes: line.bytes, detail }
         });
         lines.collect()
     }

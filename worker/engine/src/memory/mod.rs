@@ -9,7 +9,7 @@ pub mod sharing;
 #[cfg(test)]
 mod tests;
 
-use spillway_ir::{BackendConfig, Error, ExpertSettings, Footprint, PAGE_TOKENS, Place, Result, Strategy};
+use spillway_ir::{BackendConfig, Error, ExpertSettings, Footprint, PAGE_TOKENS, Place, Result, Strategy, UseKind};
 
 use crate::MemoryConfig;
 pub use display::{capacity, size};
@@ -224,8 +224,15 @@ impl<'a> Sizer<'a> {
         let own = self.backend_config;
         let with_slots = |cache_slots| BackendConfig { experts: ExpertSettings { cache_slots, ..own.experts }, ..own };
         let bare = self.used(&with_slots(0));
-        let kv = (self.facts.footprint)(&own).0.into_iter().find(|line| line.name == "KV cache");
-        let Some(page_bytes @ 1..) = kv.map(|line| line.bytes.div_ceil(own.pages as u64)) else { return };
+        let kv_bytes = |config: &BackendConfig| {
+            let lines = (self.facts.footprint)(config).0.into_iter();
+            lines
+                .filter(|line| (line.kind, line.place) == (UseKind::KvCache, self.place))
+                .map(|line| line.bytes)
+                .sum::<u64>()
+        };
+        // Only the full-attention group has elastic pages.
+        let page_bytes @ 1.. = kv_bytes(&own) - kv_bytes(&BackendConfig { elastic_pages: 1, ..own }) else { return };
         let lacking = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_sub(own.pages);
         // More pages need larger tables, which may cost a few slots.
         let mut candidates = (1..=own.experts.cache_slots).rev().map(with_slots).map_while(|backend_config| {
@@ -316,7 +323,7 @@ impl<'a> Sizer<'a> {
             None => format!("only {} is free{under}", size(free)),
         };
         let lines = footprint.0.iter().filter(|line| line.place == place);
-        let parts: Vec<_> = lines.map(|line| format!("{} {}", line.name, size(line.bytes))).collect();
+        let parts: Vec<_> = lines.map(|line| format!("{} {}", line.kind.name(), size(line.bytes))).collect();
         let reason = format!("the model needs {} of {memory} ({}), but {have}", size(needed), parts.join(", "));
 
         let experts = self.backend_config.experts;

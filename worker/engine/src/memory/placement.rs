@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spillway_ir::{Device, Error, Matrix, Moe, Op, Place, Placement, Program, Result, Strategy};
+use spillway_ir::{Device, Error, Matrix, Moe, Op, Place, Placement, Program, Result, Strategy, UseKind};
 
 use super::host::HostMemory;
 use super::overrides::{Names, normalize};
@@ -59,7 +59,8 @@ impl Placer<'_> {
             false => Err(cramped),
         })?;
         if placed.spills {
-            let lines = placed.plan.footprint.0.iter().filter(|it| (it.name, it.place) == ("experts", Place::Disk));
+            let lines =
+                placed.plan.footprint.0.iter().filter(|it| (it.kind, it.place) == (UseKind::Experts, Place::Disk));
             warnings.push(format!(
                 "the experts ({}) do not fit in the host memory that may be taken, of {} that is free, so they are \
                  read from the checkpoint as they are needed, which is slow; free some memory, or serve a smaller model",

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use spillway_ir::{Backend, BackendConfig, Choices, Device, Matrix, Placement, Program, Progress, Result, Strategy};
-use spillway_proto::MemoryUse;
 use spillway_shm::{Kind, Origin, Shared};
 
+use crate::memory::Plan;
 use crate::memory::host::HostMemory;
 use crate::status::Status;
-
-const MARK: &str = "shared with other workers";
 
 /// Whether a matrix would be copied to host memory. `backend_config` is `None` while the plan may still put it there.
 fn is_held(matrix: &Matrix, kind: Kind, on_gpu: bool, backend_config: Option<&BackendConfig>) -> bool {
@@ -36,12 +34,14 @@ pub fn credit(host: HostMemory, device: &dyn Device, program: &Program, digest: 
 pub fn load(
     device: &dyn Device,
     program: &Arc<Program>,
-    (backend_config, choices): (&BackendConfig, &Choices),
+    plan: &Plan,
+    choices: &Choices,
     origin: Origin<'_>,
     status: &Status,
     progress: Progress<'_>,
 ) -> Result<Box<dyn Backend>> {
     let on_gpu = device.info().memory.is_some();
+    let backend_config = &plan.backend_config;
     let held = |matrix: &Matrix, kind| is_held(matrix, kind, on_gpu, Some(backend_config));
     let shared = spillway_shm::share(program, origin, &held, progress).and_then(|Shared { program, warning }| {
         Ok((device.load(Arc::new(program), backend_config, choices, progress)?, warning))
@@ -53,17 +53,8 @@ pub fn load(
         device.load(program.clone(), backend_config, choices, progress).map(|backend| (backend, Some(warning)))
     })?;
     status.warn(warning.as_slice());
-    status.edit(|status| mark(&mut status.memory_plan, on_gpu, is_shared));
+    status.edit(|status| status.memory_plan = plan.lines(&device.info().id, program, is_shared));
     Ok(backend)
-}
-
-/// Has a memory plan say whether its weights in host memory are shared.
-pub fn mark(plan: &mut [MemoryUse], on_gpu: bool, is_shared: bool) {
-    let covered = |name: &str| ["experts", "embedding", "n-gram table"].contains(&name) || !on_gpu && name == "weights";
-    for line in plan.iter_mut().filter(|line| line.place == "host" && covered(&line.name)) {
-        let details = line.detail.split(", ").filter(|detail| !["", MARK].contains(detail));
-        line.detail = details.chain(is_shared.then_some(MARK)).collect::<Vec<_>>().join(", ");
-    }
 }
 
 #[cfg(all(test, target_os = "linux"))]

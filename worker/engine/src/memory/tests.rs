@@ -15,14 +15,14 @@ const EXPERTS: usize = 10_240;
 fn footprint(backend_config: &BackendConfig, device: Place) -> Footprint {
     let resident = backend_config.experts.strategy == Strategy::Resident;
     let lines = [
-        ("weights", device, 4 * GIB),
-        ("experts", if resident { device } else { Place::Host }, 3 * MIB * EXPERTS as u64),
-        ("expert cache", device, 3 * MIB * backend_config.experts.cache_slots as u64),
-        ("KV cache", device, 20 * 1024 * (PAGE_TOKENS * backend_config.fixed_pages()) as u64),
-        ("recurrent state", device, 62 * MIB * backend_config.state_slots as u64),
-        ("activations", device, 160 * 1024 * backend_config.max_num_batched_tokens as u64),
+        (UseKind::Weights, device, 4 * GIB),
+        (UseKind::Experts, if resident { device } else { Place::Host }, 3 * MIB * EXPERTS as u64),
+        (UseKind::Experts, device, 3 * MIB * backend_config.experts.cache_slots as u64),
+        (UseKind::KvCache, device, 20 * 1024 * (PAGE_TOKENS * backend_config.fixed_pages()) as u64),
+        (UseKind::RecurrentState, device, 62 * MIB * backend_config.state_slots as u64),
+        (UseKind::Activations, device, 160 * 1024 * backend_config.max_num_batched_tokens as u64),
     ];
-    Footprint(lines.map(|(name, place, bytes)| Use { name, place, bytes }).into())
+    Footprint(lines.map(|(kind, place, bytes)| Use { kind, place, bytes }).into())
 }
 
 fn plan_on(device_memory: Option<u64>, host_memory: u64, flags: MemoryConfig) -> Result<Plan> {
@@ -103,7 +103,7 @@ fn only_unset_figures_give_way_to_a_vram_limit() {
 fn refusals_give_the_numbers_and_the_flags_to_change() {
     let flags = MemoryConfig { moe_cache_size: Some(4096), vram_limit: Some(16 * GIB), ..Default::default() };
     let (reason, remedy) = refusal(plan_on(Some(79 * GIB), 120 * GIB, flags));
-    assert!(reason.contains("expert cache 12.00 GiB") && reason.contains("--vram-limit allows 16.00 GiB"), "{reason}");
+    assert!(reason.contains("experts 12.00 GiB") && reason.contains("--vram-limit allows 16.00 GiB"), "{reason}");
     assert_eq!(remedy, "lower --moe-cache-size, raise --vram-limit, or serve a smaller model");
 
     let (reason, remedy) = refusal(plan_on(Some(16 * GIB), 20 * GIB, MemoryConfig::default()));

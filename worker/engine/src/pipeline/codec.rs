@@ -2,9 +2,11 @@
 
 use spillway_ir::{
     Batch, LogitAdjustment, LogitsProcessing, SampleRequest, SampledToken, Sampling, Sequence, Snapshot, Token,
+    WindowTable,
 };
 use spillway_proto::{
     self as proto, Alternative, Step, StepLogitsProcessing, StepOutput, StepSampleRequest, StepSequence, StepSnapshot,
+    StepWindowTable,
 };
 
 pub fn step(batch: &Batch, backed_pages: usize) -> Step {
@@ -12,10 +14,16 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         Token::Id(id) => i64::from(id),
         Token::Slot(token_slot) => -1 - i64::from(token_slot),
     };
-    let sequence = |&Sequence { rows, position, ref pages, state_from, state_to }| StepSequence {
+    let window_table = |&WindowTable { window, first, ref pages }| StepWindowTable {
+        window: window as u64,
+        first: first as u32,
+        pages: pages.clone(),
+    };
+    let sequence = |&Sequence { rows, position, ref pages, ref window_tables, state_from, state_to }| StepSequence {
         rows: rows as u32,
         position: position as u32,
         pages: pages.clone(),
+        window_tables: window_tables.iter().map(window_table).collect(),
         state_from,
         state_to,
     };
@@ -66,10 +74,16 @@ pub fn batch(step: &Step, samples: bool) -> Batch {
         Ok(id) => Token::Id(id),
         Err(_) => Token::Slot(u32::try_from(!token).unwrap_or(u32::MAX)),
     };
-    let sequence = |&StepSequence { rows, position, ref pages, state_from, state_to }| Sequence {
+    let window_table = |&StepWindowTable { window, first, ref pages }| WindowTable {
+        window: window as usize,
+        first: first as usize,
+        pages: pages.clone(),
+    };
+    let sequence = |&StepSequence { rows, position, ref pages, ref window_tables, state_from, state_to }| Sequence {
         rows: rows as usize,
         position: position as usize,
         pages: pages.clone(),
+        window_tables: window_tables.iter().map(window_table).collect(),
         state_from,
         state_to,
     };
@@ -131,7 +145,14 @@ mod tests {
         let whole = Batch {
             drafting: true,
             tokens: vec![Token::Id(0), Token::Id(u32::MAX), Token::Slot(0), Token::Slot(7)],
-            sequences: vec![Sequence { rows: 4, position: 70, pages: vec![5, 6], state_from: 1, state_to: 2 }],
+            sequences: vec![Sequence {
+                rows: 4,
+                position: 70,
+                pages: vec![5, 6],
+                window_tables: vec![WindowTable { window: 3, first: 1, pages: vec![19] }],
+                state_from: 1,
+                state_to: 2,
+            }],
             sample_requests: vec![SampleRequest {
                 row: 3,
                 sampling,

@@ -1,5 +1,6 @@
 //! The first stage, which forms the ring and runs the engine over it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use spillway_ir::{BackendConfig, Error};
@@ -85,7 +86,7 @@ fn lead(worker: &mut StageWorker<'_>, ring: &mut Ring, sessions: &mut Receiver<S
     let (shard, health) = worker.load(&split)?;
     status.waiting(WAITING, "", "");
     let limits = match send_round(ring, Kind::Ready(Ready { limits: vec![shard.limits()] }))? {
-        Kind::Ready(Ready { limits }) if limits.len() == count => least(shard.setup.limits, &limits),
+        Kind::Ready(Ready { limits }) if limits.len() == count => least(shard.setup.limits.clone(), &limits),
         _ => return Err(Ring::out_of_turn().into()),
     };
     time(ring, shard)?;
@@ -117,7 +118,7 @@ fn lead(worker: &mut StageWorker<'_>, ring: &mut Ring, sessions: &mut Receiver<S
         let wait = |changes: &mut Receiver<_>| {
             idle_waiter.wait(mapped.unless_changed(changes.recv())).inspect_err(|_| unlinked()).ok().flatten()
         };
-        let served_session = serve_session(&mut pipeline, limits, &compiler, &unchecked, &mut session, health, wait);
+        let served_session = serve_session(&mut pipeline, &limits, &compiler, &unchecked, &mut session, health, wait);
         verify()?;
         if let Err(error) = served_session {
             unlinked();
@@ -159,11 +160,13 @@ fn least(own: Limits, stages: &[StageLimits]) -> Limits {
         elastic_pages: pages.saturating_sub(least(|it| it.fixed_pages)),
         ..own.backend_config
     };
+    let windows = BTreeSet::from_iter(stages.iter().flat_map(|it| &it.windows).map(|&window| window as usize));
     Limits {
         backend_config,
         prefill_tokens: least(|it| it.prefill_tokens).min(max_num_batched_tokens),
         context: least(|it| it.context),
         recurrent: stages.iter().any(|it| it.recurrent),
+        windows: windows.into_iter().collect(),
         drafting: DraftConfig { head: stages.last().is_some_and(|it| it.has_draft_head), ..own.drafting },
         stages: stages.len(),
         ..own

@@ -54,6 +54,7 @@ impl Shard {
             fixed_pages: backend_config.fixed_pages() as u32,
             context: context as u32,
             recurrent,
+            windows: self.setup.limits.windows.iter().map(|&window| window as u64).collect(),
             has_draft_head: drafting.head,
         }
     }

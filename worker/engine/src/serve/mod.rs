@@ -68,7 +68,7 @@ fn serve(
     health.publish();
     while let Some(mut session) = runtime.block_on(mapped.unless_changed(sessions.recv())) {
         let wait = |changes: &mut Receiver<_>| runtime.block_on(mapped.unless_changed(changes.recv()));
-        let served_session = serve_session(&mut *backend, *limits, compiler, mapped, &mut session, &mut health, wait);
+        let served_session = serve_session(&mut *backend, limits, compiler, mapped, &mut session, &mut health, wait);
         verify()?;
         let Err(error) = served_session else { continue };
         health.fail(&error)?;
@@ -82,7 +82,7 @@ fn serve(
 /// Serves one stream. While there is nothing to run it sleeps in `wait`, which ends the stream by returning `None`.
 pub fn serve_session(
     backend: &mut dyn Backend,
-    limits: Limits,
+    limits: &Limits,
     compiler: &GrammarCompiler,
     mapped: &MappedFiles,
     session: &mut Session,
@@ -95,7 +95,7 @@ pub fn serve_session(
     }
     let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
     let worker_metrics = WorkerMetrics::new(limits.backend_config.pages as u32, &start);
-    let engine = Engine::new(backend, limits).with_grammars(compiler.clone());
+    let engine = Engine::new(backend, limits.clone()).with_grammars(compiler.clone());
     catch_panic(|| step_loop(engine, mapped, session, health, worker_metrics, wait))
 }
 
@@ -179,9 +179,16 @@ impl<'a> HealthTracker<'a> {
         error: &Error,
     ) -> std::result::Result<Box<dyn Backend>, Failure> {
         drop(failed);
-        let Setup { device, program, limits, choices, files, shares_weights, .. } = setup;
-        let loaded =
-            startup::load(&**device, program, &limits.backend_config, choices, files, *shares_weights, self.status);
+        let Setup { device, program, limits, choices, files, shared_plan, .. } = setup;
+        let loaded = startup::load(
+            &**device,
+            program,
+            &limits.backend_config,
+            choices,
+            files,
+            shared_plan.as_ref(),
+            self.status,
+        );
         files.verify().map_err(|error| Failure::reload(error, self.status))?;
         loaded.map_err(|again| {
             Error::Failed(format!("a step failed ({error}), and so did loading again ({})", again.error)).into()

@@ -96,7 +96,7 @@ fn setup(loads: usize) -> Setup {
         device: Box::new(Fragile(loads.into())),
         program: Arc::new(program),
         choices: Choices::default(),
-        shares_weights: false,
+        shared_plan: None,
         files: Arc::default(),
         mapped: MappedFiles::default(),
         precision_warning: None,
@@ -107,6 +107,7 @@ fn setup(loads: usize) -> Setup {
             vocabulary: 4,
             unpadded_vocab: 4,
             recurrent: false,
+            windows: Vec::new(),
             reuses_prefixes: true,
             drafting: Default::default(),
             stages: 1,
@@ -123,7 +124,7 @@ fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, 
         let device = scope.spawn(move || {
             let setup = setup(loads);
             let Setup { device, program, limits, choices, files, .. } = &setup;
-            let backend = startup::load(&**device, program, &limits.backend_config, choices, files, false, status)?;
+            let backend = startup::load(&**device, program, &limits.backend_config, choices, files, None, status)?;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
             serve(&setup, backend, status, runtime.handle(), &mut queue)
         });

@@ -43,7 +43,8 @@ pub struct Setup {
     pub compiler: GrammarCompiler,
     /// Why the worker is degraded for as long as it runs.
     pub degraded: Vec<String>,
-    pub shares_weights: bool,
+    /// The memory plan, if its weights in host memory are shared with other workers.
+    pub shared_plan: Option<Plan>,
     pub files: Arc<WeightFiles>,
     pub mapped: MappedFiles,
     /// Names the tensors that are below their precision floor, until the model has passed its sanity check.
@@ -143,11 +144,8 @@ impl OpenedModel {
             // Whatever changed bytes have caused is not the device's fault.
             files.verify().map_err(|error| Failure::reload(error, status))?;
             match attempt {
-                Ok((
-                    Plan { backend_config, prefill_tokens, context, .. },
-                    program,
-                    Prepared { choices, fallbacks, backend },
-                )) => {
+                Ok((plan, program, Prepared { choices, fallbacks, backend })) => {
+                    let Plan { backend_config, prefill_tokens, context, .. } = plan;
                     let limits = Limits {
                         backend_config,
                         prefill_tokens,
@@ -155,6 +153,7 @@ impl OpenedModel {
                         vocabulary: source.model.vocabulary(),
                         unpadded_vocab,
                         recurrent: program.ops.iter().any(Op::is_recurrent),
+                        windows: program.windows(),
                         reuses_prefixes: !config.memory.no_prefix_cache,
                         drafting: DraftConfig {
                             lookup: config.speculation.lookup.unwrap_or(true),
@@ -179,7 +178,7 @@ impl OpenedModel {
                             limits,
                             compiler,
                             degraded,
-                            shares_weights: config.shares_weights,
+                            shared_plan: config.shares_weights.then_some(plan),
                         },
                         backend,
                     ));
@@ -231,8 +230,7 @@ fn prepare(
     let warnings = [config.watch.warnings(), plan.warnings.clone()].concat();
     status.edit(|status| {
         (status.reads, status.bandwidths) = (Some(reads(program)), Some(bandwidths));
-        status.memory_plan = plan.lines(&info.id, program);
-        crate::memory::sharing::mark(&mut status.memory_plan, info.memory.is_some(), config.shares_weights);
+        status.memory_plan = plan.lines(&info.id, program, config.shares_weights);
         status.capacity = config.stage.is_none().then(|| plan.capacity());
         status.warnings.retain(|warning| warnings.contains(warning));
     });
@@ -246,7 +244,8 @@ fn prepare(
     let choices = selection.choices()?;
     let selecting = started.elapsed();
 
-    let backend = load(device, program, backend_config, &choices, files, config.shares_weights, status)?;
+    let backend =
+        load(device, program, backend_config, &choices, files, config.shares_weights.then_some(plan), status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
     status.warn(&backend.warnings());
     Ok(Prepared { choices, fallbacks: selection.degraded(), backend })
@@ -259,16 +258,16 @@ pub fn load(
     backend_config: &spillway_ir::BackendConfig,
     choices: &Choices,
     files: &WeightFiles,
-    shares_weights: bool,
+    shared_plan: Option<&Plan>,
     status: &Status,
 ) -> std::result::Result<Box<dyn Backend>, Failure> {
     // Hashing comes first, so that it leaves the files in the page cache for the load.
     let origin = Origin { digest: files.digest_with_head(status)?.into(), verify: &|| files.verify() };
     status.loading("loading weights", 0, 0);
     let progress = status.progress("loading weights");
-    let mut backend = match shares_weights {
-        true => crate::memory::sharing::load(device, program, (backend_config, choices), origin, status, &progress)?,
-        false => device.load(program.clone(), backend_config, choices, &progress)?,
+    let mut backend = match shared_plan {
+        Some(plan) => crate::memory::sharing::load(device, program, plan, choices, origin, status, &progress)?,
+        None => device.load(program.clone(), backend_config, choices, &progress)?,
     };
 
     status.loading("warming up", 0, 0);
@@ -281,7 +280,7 @@ pub fn load(
         if !embeds {
             backend.write(Model::HIDDEN, &vec![1.0; rows * program.buffers[Model::HIDDEN.0].width])?;
         }
-        let sequences = vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }];
+        let sequences = vec![Sequence { rows, position, pages: vec![0], ..Sequence::default() }];
         let sample_request = SampleRequest {
             row: rows - 1,
             sampling: Sampling::GREEDY,

@@ -82,7 +82,7 @@ fn predict(backend: &mut dyn Backend, limits: &Limits, prompt: &[Token]) -> Resu
         };
         backend.launch(&Batch {
             tokens: tokens.into(),
-            sequences: vec![Sequence { rows, position, pages: vec![0], state_from: 0, state_to: 0 }],
+            sequences: vec![Sequence { rows, position, pages: vec![0], ..Sequence::default() }],
             sample_requests: (0..rows)
                 .filter(|row| position + row + COMPARED >= prompt.len())
                 .map(sample_request)

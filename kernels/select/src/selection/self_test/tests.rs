@@ -48,7 +48,7 @@ fn serving_steps(op: &Op) -> Vec<Batch> {
     let batch = |(streams, rows): (usize, usize), position: usize| {
         let sequence = |request: u32| {
             let pages = (0..(position + rows).div_ceil(PAGE_TOKENS) as u32 - 1).chain([128 + request]).collect();
-            Sequence { rows, position, pages, state_from: request, state_to: request }
+            Sequence { rows, position, pages, state_from: request, state_to: request, ..Sequence::default() }
         };
         let sample_request =
             |row| SampleRequest { row, sampling: Sampling::GREEDY, forced: None, token_slot: None, top_logprobs: 0 };

@@ -91,7 +91,11 @@ struct Loaded {
 impl Backend for Loaded {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         self.step = if batch.sequences[0].rows > 1 { 2 } else { usize::from(batch.sequences.len() > 1) };
-        if self.profiling { batch.check(&self.program, &CONFIG) } else { self.inner.launch(batch) }
+        if self.profiling {
+            batch.check(&self.program, &CONFIG, &self.program.windows())
+        } else {
+            self.inner.launch(batch)
+        }
     }
 
     fn collect(&mut self) -> Result<Vec<SampledToken>> {

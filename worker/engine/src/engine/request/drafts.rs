@@ -35,11 +35,12 @@ impl RunningRequest {
 
     /// Adds the row that samples the draft after `level` others. It samples with the target's own noise, so that the
     /// two agree as often as they can.
-    pub fn extend_head(&self, batch: &mut Batch, level: usize) {
+    pub fn extend_head(&mut self, batch: &mut Batch, level: usize, cache: &mut KvCacheManager) {
         let (row, position, state_to) = (batch.tokens.len(), self.launched + level, self.draft_slots[0]);
         batch.tokens.push(self.tokens.get(position).map_or(Token::Slot(self.token_slot), |&id| Token::Id(id)));
-        let (pages, state_from) = (self.block_table.pages.clone(), if level == 0 { self.slot } else { state_to });
-        batch.sequences.push(Sequence { rows: 1, position, pages, state_from, state_to });
+        let state_from = if level == 0 { self.slot } else { state_to };
+        let sequence = cache.sequence(&mut self.block_table, position..position + 1);
+        batch.sequences.push(Sequence { state_from, state_to, ..sequence });
         batch.sample_requests.push(SampleRequest {
             row,
             sampling: self.sampling,

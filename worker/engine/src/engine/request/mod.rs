@@ -8,7 +8,7 @@ use spillway_ir::{
     Batch, LogitsProcessing, MAX_TOP_LOGPROBS, PAGE_TOKENS, SampleRequest, SampledToken, Sampling, Sequence, Snapshot,
     Token,
 };
-use spillway_proto::{self as proto, Admit, Alternative, Finish, FinishReason, Update};
+use spillway_proto::{self as proto, Admit, Alternative, Finish, FinishReason, PrefixRetention, Update};
 use tracing::Span;
 
 use self::drafts::Draft;
@@ -42,12 +42,11 @@ pub struct RunningRequest {
     pub drafts: VecDeque<Draft>,
     /// With recurrent state, a slot for the state before each draft.
     pub draft_slots: VecDeque<u32>,
-    cache_scope: Vec<u8>,
     lookup: PromptLookup,
     snapshots: Snapshots,
     /// The snapshot that its first step starts from.
     resumed_state: Option<u32>,
-    /// How far the cache had its tokens, with or without a snapshot.
+    /// How far the cache had its tokens, with or without a snapshot and windows.
     matched: usize,
     /// Once its first step is launched: how many of the prompt's tokens it found in the cache.
     cached: Option<usize>,
@@ -99,6 +98,8 @@ impl RunningRequest {
         let origin = request.origin.clone().unwrap_or_default();
         let span = spillway_telemetry::request_span("worker", &origin.request_id, &origin.traceparent);
         span.record("attempt", i64::from(admit.attempt)).record("prompt_tokens", prompt_len as i64);
+        let block_table = BlockTable::new(&request, limits.reuses_prefixes);
+        let takes_snapshots = limits.recurrent && block_table.retention != PrefixRetention::None;
         Ok(Self {
             id: admit.request_id,
             attempt: admit.attempt,
@@ -106,17 +107,13 @@ impl RunningRequest {
             token_slot: 0,
             slot: 0,
             has_slot: false,
-            block_table: BlockTable::default(),
+            block_table,
             deferred: false,
             awaits_prefix: false,
             steps_left_out: 0,
             logits_processors: LogitsProcessors::new(&request, limits.unpadded_vocab, compiler)?,
             span,
-            snapshots: if limits.recurrent && limits.reuses_prefixes {
-                Snapshots::new(&request)
-            } else {
-                Snapshots::default()
-            },
+            snapshots: if takes_snapshots { Snapshots::new(prompt_len) } else { Snapshots::default() },
             drafts: VecDeque::new(),
             draft_slots: VecDeque::new(),
             lookup: PromptLookup::default(),
@@ -133,7 +130,6 @@ impl RunningRequest {
             sampling,
             stops: request.stop_token_ids,
             tenant: request.tenant,
-            cache_scope: request.cache_scope,
             top_logprobs: request.top_logprobs as usize,
         })
     }
@@ -165,19 +161,14 @@ impl RunningRequest {
     /// Before its first step: trades its pages for the longest prefix that the cache has now.
     pub fn match_prefix(&mut self, cache: &mut KvCacheManager) {
         let length = self.reusable().len();
-        let hit = cache.match_prefix(
-            &mut self.block_table,
-            &self.cache_scope,
-            &self.tokens[..length],
-            &self.snapshots.wanted,
-        );
+        let hit = cache.match_prefix(&mut self.block_table, &self.tokens[..length]);
         (self.launched, self.resumed_state, self.matched) = (hit.position, hit.state, hit.matched);
     }
 
     /// Whether `other`, which is in the step, has so much of this prompt to come that it pays to start only after that.
     pub fn should_await(&self, other: &Self) -> bool {
         let needed = (self.launched + MIN_SHARED_TOKENS).max((other.block_table.shared + 1) * PAGE_TOKENS);
-        self.cache_scope == other.cache_scope
+        self.block_table.scope == other.block_table.scope
             && self.reusable().get(..needed).is_some_and(|start| other.tokens.starts_with(start))
     }
 
@@ -208,9 +199,13 @@ impl RunningRequest {
         (self.launched + self.rows_ready()).div_ceil(PAGE_TOKENS)
     }
 
-    /// How many of its ready rows to run, of at most `limit`.
-    pub fn rows_within(&self, limit: usize) -> usize {
-        self.snapshots.cut(self.launched, self.rows_ready().min(limit), limit < self.rows_ready())
+    /// How many of its ready rows to run, of at most `limit`. Each page after the first is taken from `spare_pages`.
+    pub fn rows_within(&self, limit: usize, spare_pages: &mut usize) -> usize {
+        let (offset, ready) = (self.launched % PAGE_TOKENS, self.rows_ready());
+        let limit = limit.min(spare_pages.saturating_mul(PAGE_TOKENS).saturating_add(PAGE_TOKENS - offset));
+        let rows = self.snapshots.cut(&self.block_table, self.launched, ready.min(limit), limit < ready);
+        *spare_pages -= (offset + rows).saturating_sub(1) / PAGE_TOKENS;
+        rows
     }
 
     /// Adds rows to a batch, and returns the positions of the tokens that its new sample requests will answer with.
@@ -226,13 +221,14 @@ impl RunningRequest {
             self.cached = Some(start.min(self.prompt_len));
             self.span.record("cached_tokens", self.cached.map(|cached| cached as i64));
             // Requests have parted here once, so more may.
-            self.snapshots.want(self.matched);
+            self.block_table.add_reuse_point(self.matched);
         }
         let known =
             self.tokens[start.min(self.tokens.len())..].iter().chain(self.drafts.iter().map(|draft| &draft.token));
         batch.tokens.extend(known.map(|&id| Token::Id(id)).chain([Token::Slot(self.token_slot)]).take(rows));
-        let (pages, state_from) = (self.block_table.pages.clone(), self.resumed_state.take().unwrap_or(self.slot));
-        batch.sequences.push(Sequence { rows, position: start, pages, state_from, state_to: self.slot });
+        let (state_from, state_to) = (self.resumed_state.take().unwrap_or(self.slot), self.slot);
+        let sequence = cache.sequence(&mut self.block_table, start..self.launched);
+        batch.sequences.push(Sequence { state_from, state_to, ..sequence });
         self.snapshots.plan(batch, cache, &self.block_table);
         self.slot = batch.sequences.last().map_or(self.slot, |sequence| sequence.state_to);
         let sequence = batch.sequences.len() - 1;
@@ -264,12 +260,13 @@ impl RunningRequest {
 
     /// Shares the pages and snapshots of the rows launched so far, as far as their tokens are known.
     pub fn cache_full_pages(&mut self, cache: &mut KvCacheManager) {
-        cache.cache_full_pages(
-            &mut self.block_table,
-            &self.cache_scope,
-            &self.tokens[..self.launched.min(self.tokens.len())],
-        );
+        cache.cache_full_pages(&mut self.block_table, &self.tokens[..self.launched.min(self.tokens.len())]);
         self.snapshots.commit(cache, &self.block_table);
+    }
+
+    /// Once its rows are launched: releases the sliding windows' pages that no later row reads, even after a rollback.
+    pub fn slide_windows(&mut self, cache: &mut KvCacheManager) {
+        cache.slide_windows(&mut self.block_table, self.launched - self.drafts.len()..self.launched);
     }
 
     /// An empty update. The attempt's first says what was cached.

@@ -1,6 +1,6 @@
 //! A back end whose every answer is a hash of all that it was fed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
@@ -53,6 +53,8 @@ pub struct Fake {
     /// Steps run only when collected, as late as a GPU might.
     pub queue: VecDeque<Batch>,
     cache: Vec<u32>,
+    /// For each sliding window, its pages. A cell has the hash of the context up to its token.
+    windows: BTreeMap<usize, Vec<u64>>,
     states: Vec<u64>,
     token_slots: Vec<u32>,
     pub calls: Arc<Mutex<Vec<Call>>>,
@@ -84,6 +86,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         stages: 1,
         queue: VecDeque::new(),
         cache: vec![POISON; pages * PAGE_TOKENS],
+        windows: BTreeMap::new(),
         states: vec![7; sequences + 8],
         token_slots: vec![POISON; sequences],
         calls: Arc::default(),
@@ -96,6 +99,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         vocabulary,
         unpadded_vocab: vocabulary,
         recurrent: true,
+        windows: Vec::new(),
         reuses_prefixes: true,
         drafting: Default::default(),
         stages: 1,
@@ -104,6 +108,34 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
 }
 
 impl Fake {
+    /// Takes on a configuration, and layers with these sliding windows.
+    pub fn configure(&mut self, limits: &Limits) {
+        (self.backend_config, self.recurrent, self.stages) = (limits.backend_config, limits.recurrent, limits.stages);
+        let pool = |&window| (window, vec![0; limits.backend_config.group_pages(Some(window)) * PAGE_TOKENS]);
+        self.windows = limits.windows.iter().map(pool).collect();
+    }
+
+    /// As on a device, all rows are written before any is read. `contexts` has one for each row.
+    fn attend_in_windows(&mut self, batch: &Batch, contexts: &[Vec<u32>]) {
+        for (&window, cells) in &mut self.windows {
+            for writes in [true, false] {
+                let mut rows = 0;
+                for run in &batch.sequences {
+                    rows += run.rows;
+                    let table = run.block_table(Some(window));
+                    let first = if writes { run.position } else { (run.position + 1).saturating_sub(window) };
+                    let mut state = contexts[rows - 1][..first].iter().fold(0, fold);
+                    for (at, token) in contexts[rows - 1].iter().enumerate().skip(first) {
+                        state = fold(state, token);
+                        let cell = &mut cells[table.page(at / PAGE_TOKENS) as usize * PAGE_TOKENS + at % PAGE_TOKENS];
+                        assert!(writes || *cell == state, "position {at} was never written, or was given away");
+                        *cell = state;
+                    }
+                }
+            }
+        }
+    }
+
     fn id(&self, token: Token) -> u32 {
         match token {
             Token::Id(id) => id,
@@ -114,7 +146,7 @@ impl Fake {
 
 impl Backend for Fake {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.check(&self.program, &self.backend_config)?;
+        batch.check(&self.program, &self.backend_config, &Vec::from_iter(self.windows.keys().copied()))?;
         let backed = (self.backend_config.fixed_pages() + self.elastic_pages) as u32;
         assert!(batch.sequences.iter().flat_map(|run| &run.pages).all(|&page| page < backed), "a page has no memory");
         let in_flight = self.queue.iter().filter(|other| other.drafting == batch.drafting).count();
@@ -157,6 +189,7 @@ impl Backend for Fake {
             }
             self.states[run.state_to as usize] = context.iter().fold(0, fold);
         }
+        self.attend_in_windows(&batch, &contexts);
         let answers = batch.sample_requests.iter().enumerate().map(|(index, sample_request)| {
             let push = batch
                 .processing(index)

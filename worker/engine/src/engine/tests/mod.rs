@@ -3,17 +3,19 @@
 mod fairness;
 mod fake;
 mod prefix_cache;
+mod windows;
 
 use std::collections::{BTreeMap, HashSet};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::strategy::Strategy;
+use proptest::test_runner::TestCaseResult;
 use spillway_proto::{
     Admit, Budget, Cancel, Drain, FinishReason, Penalties, Preempt, Request, Sampling, ThinkingBudget,
 };
 
-use self::fake::{Call, IDS, POISON, answer, setup};
+use self::fake::{Call, Fake, IDS, POISON, answer, setup};
 use super::*;
 use crate::kv_cache::ELASTIC_TTL;
 use crate::spec_decode::MAX_DRAFTS;
@@ -90,15 +92,81 @@ fn any_request() -> impl Strategy<Value = Request> {
             reuse_points,
             tenant: (seed % 3).to_string(),
             cache_scope: vec![u8::from(seed % 5 == 0)],
+            prefix_retention: if seed % 5 == 0 { (seed % 3) as i32 } else { 0 },
             ..Default::default()
         }
     })
 }
 
+/// A careless scheduler admits without regard for room, and cancels, preempts and changes the budget at random.
+fn run_carelessly(fake: &mut Fake, limits: Limits, requests: &[Request], changes: Vec<(u8, u64)>) -> TestCaseResult {
+    let backend_config @ BackendConfig { pages, sequences, .. } = limits.backend_config;
+    fake.configure(&limits);
+    let mut engine = Engine::new(fake, limits);
+    let mut resumable = requests.to_vec();
+    let mut outcomes = vec![Outcome::default(); requests.len()];
+    let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
+    let (mut attempts, mut cancelled) = (BTreeMap::new(), HashSet::new());
+    let mut changes = changes.into_iter();
+    for step in 0.. {
+        prop_assert!(step < 100_000, "no progress");
+        match changes.next().unwrap_or((0, 0)) {
+            (0..4, _) => {
+                if let Some(id) = queue.pop_front() {
+                    attempts.insert(id, step);
+                    apply(&mut engine, admit(id, step, resumable[id as usize].clone()));
+                }
+            }
+            (4, request_id) => {
+                cancelled.extend(attempts.remove(&request_id).map(|_| request_id));
+                apply(&mut engine, Kind::Cancel(Cancel { request_id }));
+            }
+            (5 | 6, request_id) => apply(&mut engine, Kind::Preempt(Preempt { request_id })),
+            (7, size) => apply(&mut engine, Kind::Budget(Budget { prefill_tokens: (size * size) as u32 })),
+            (8.., _) => engine.set_time(ELASTIC_TTL / 4 * step),
+        }
+        let report = engine.step().unwrap();
+        let ids: HashSet<_> = report.updates.iter().map(|update| update.request_id).collect();
+        prop_assert_eq!(ids.len(), report.updates.len(), "two updates for one request");
+        for update in report.updates {
+            let id = update.request_id;
+            prop_assert_eq!(attempts.get(&id), Some(&update.attempt), "an update after the end");
+            let (request, (seen, finish)) = (&mut resumable[id as usize], &mut outcomes[id as usize]);
+            for token in &update.prompt_scores {
+                seen.push((token.index as usize, token.id, token.logprob));
+                request.score_prompt_from = Some(token.index + 1);
+            }
+            for token in &update.tokens {
+                seen.push((request.prompt.len() + token.index as usize, token.id, token.logprob));
+                request.generated.push(token.id);
+            }
+            if let Some(reason) = update.finish.map(|finish| finish.reason()) {
+                attempts.remove(&id);
+                if reason == FinishReason::Preempted { queue.push_back(id) } else { *finish = Some(reason) }
+            }
+        }
+        let in_use: HashSet<_> = engine.running.iter().flat_map(|request| &request.block_table.pages).collect();
+        prop_assert_eq!(report.free_pages as usize + in_use.len(), pages);
+        engine.cache.assert_windows_accounted_for(&Vec::from_iter(engine.running.iter().map(|it| &it.block_table)));
+        if engine.is_idle() && queue.is_empty() {
+            break;
+        }
+    }
+    prop_assert_eq!((engine.cache.available(), engine.token_slots.count()), (pages, sequences));
+    prop_assert_eq!(engine.cache.spare_slots(), backend_config.state_slots);
+    for (id, (request, outcome)) in requests.iter().zip(outcomes).enumerate() {
+        if cancelled.contains(&(id as u64)) {
+            prop_assert!(expected(request).0.starts_with(&outcome.0) && outcome.1.is_none());
+        } else {
+            prop_assert_eq!(outcome, expected(request));
+        }
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(crate::seeded(300))]
 
-    /// A careless scheduler admits without regard for room, and cancels, preempts and changes the budget at random.
     #[test]
     fn each_request_ends_once_with_the_output_it_would_have_alone(
         requests in vec(any_request(), 1..8),
@@ -110,64 +178,9 @@ proptest! {
     ) {
         let (mut fake, limits) = setup(pages, sequences, prefill, ahead);
         let backend_config = BackendConfig { state_slots: sequences + spare_slots, elastic_pages, ..limits.backend_config };
-        (fake.backend_config, fake.recurrent, fake.stages) = (backend_config, recurrent, stages);
         let drafting = DraftConfig { lookup, head: head && recurrent, depth };
-        let mut engine = Engine::new(&mut fake, Limits { backend_config, recurrent, drafting, stages, ..limits });
-        let mut resumable = requests.clone();
-        let mut outcomes = vec![Outcome::default(); requests.len()];
-        let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
-        let (mut attempts, mut cancelled) = (BTreeMap::new(), HashSet::new());
-        let mut changes = changes.into_iter();
-        for step in 0.. {
-            prop_assert!(step < 100_000, "no progress");
-            match changes.next().unwrap_or((0, 0)) {
-                (0..4, _) => if let Some(id) = queue.pop_front() {
-                    attempts.insert(id, step);
-                    apply(&mut engine, admit(id, step, resumable[id as usize].clone()));
-                },
-                (4, request_id) => {
-                    cancelled.extend(attempts.remove(&request_id).map(|_| request_id));
-                    apply(&mut engine, Kind::Cancel(Cancel { request_id }));
-                }
-                (5 | 6, request_id) => apply(&mut engine, Kind::Preempt(Preempt { request_id })),
-                (7, size) => apply(&mut engine, Kind::Budget(Budget { prefill_tokens: (size * size) as u32 })),
-                (8.., _) => engine.set_time(ELASTIC_TTL / 4 * step),
-            }
-            let report = engine.step().unwrap();
-            let ids: HashSet<_> = report.updates.iter().map(|update| update.request_id).collect();
-            prop_assert_eq!(ids.len(), report.updates.len(), "two updates for one request");
-            for update in report.updates {
-                let id = update.request_id;
-                prop_assert_eq!(attempts.get(&id), Some(&update.attempt), "an update after the end");
-                let (request, (seen, finish)) = (&mut resumable[id as usize], &mut outcomes[id as usize]);
-                for token in &update.prompt_scores {
-                    seen.push((token.index as usize, token.id, token.logprob));
-                    request.score_prompt_from = Some(token.index + 1);
-                }
-                for token in &update.tokens {
-                    seen.push((request.prompt.len() + token.index as usize, token.id, token.logprob));
-                    request.generated.push(token.id);
-                }
-                if let Some(reason) = update.finish.map(|finish| finish.reason()) {
-                    attempts.remove(&id);
-                    if reason == FinishReason::Preempted { queue.push_back(id) } else { *finish = Some(reason) }
-                }
-            }
-            let in_use: HashSet<_> = engine.running.iter().flat_map(|request| &request.block_table.pages).collect();
-            prop_assert_eq!(report.free_pages as usize + in_use.len(), pages);
-            if engine.is_idle() && queue.is_empty() {
-                break;
-            }
-        }
-        prop_assert_eq!((engine.cache.available(), engine.token_slots.free()), (pages, sequences));
-        prop_assert_eq!(engine.cache.spare_slots(), backend_config.state_slots);
-        for (id, (request, outcome)) in requests.iter().zip(outcomes).enumerate() {
-            if cancelled.contains(&(id as u64)) {
-                prop_assert!(expected(request).0.starts_with(&outcome.0) && outcome.1.is_none());
-            } else {
-                prop_assert_eq!(outcome, expected(request));
-            }
-        }
+        let limits = Limits { backend_config, recurrent, drafting, stages, ..limits };
+        run_carelessly(&mut fake, limits, &requests, changes)?;
     }
 }
 

@@ -1,7 +1,7 @@
 //! The prefix cache: what later requests find of earlier ones, and the elastic pages that it is kept in.
 
 use spillway_ir::PAGE_TOKENS;
-use spillway_proto::{Request, prefix_hashes};
+use spillway_proto::{PrefixRetention, Request, prefix_hashes};
 
 use super::fake::{Call, Fake, POISON, setup};
 use super::*;
@@ -14,12 +14,12 @@ fn machine(recurrent: bool, state_slots: usize, pages: usize, elastic_pages: usi
     (fake, Limits { backend_config, recurrent, ..limits })
 }
 
-fn ask(prompt: &[&[u32]], reuse_points: &[u32], max_tokens: u32) -> Request {
+pub fn ask(prompt: &[&[u32]], reuse_points: &[u32], max_tokens: u32) -> Request {
     Request { prompt: prompt.concat(), reuse_points: reuse_points.into(), ..request(0, max_tokens) }
 }
 
 /// Runs requests side by side, and checks their outputs. Returns the cached tokens of each, and the first one's output.
-fn run<const N: usize>(engine: &mut Engine, requests: [Request; N]) -> ([u32; N], Vec<u32>) {
+pub fn run<const N: usize>(engine: &mut Engine, requests: [Request; N]) -> ([u32; N], Vec<u32>) {
     (0..).zip(&requests).for_each(|(id, request)| apply(engine, admit(id, 1, request.clone())));
     let (mut cached, mut outputs) = ([u32::MAX; N], [(); N].map(|()| Vec::new()));
     while !engine.is_idle() {
@@ -93,13 +93,37 @@ fn a_recurrent_model_learns_where_prompts_part() {
 fn nothing_is_reused_when_that_is_off_or_after_a_failure() {
     let (mut fake, limits) = machine(false, 2, 40, 0);
     let prompt = || [ask(&[&[1; 130]], &[], 1)];
-    let engine = &mut Engine::new(&mut fake, Limits { reuses_prefixes: false, ..limits });
+    let engine = &mut Engine::new(&mut fake, Limits { reuses_prefixes: false, ..limits.clone() });
     assert_eq!([run(engine, prompt()).0, run(engine, prompt()).0], [[0], [0]]);
 
     let engine = &mut Engine::new(&mut fake, limits);
     assert_eq!([run(engine, prompt()).0, run(engine, prompt()).0], [[0], [128]]);
     run(engine, [ask(&[&[1; 130], &[POISON]], &[], 1)]);
     assert_eq!([run(engine, prompt()).0, run(engine, prompt()).0], [[0], [128]]);
+}
+
+#[test]
+fn what_no_later_request_can_find_pushes_out_no_useful_prefix() {
+    for recurrent in [false, true] {
+        let (mut fake, limits) = machine(recurrent, 5, 24, 0);
+        let engine = &mut Engine::new(&mut fake, limits);
+        let useful = || [ask(&[&[1; 500]], &[], 1)];
+        let private = |scope, retention: PrefixRetention| Request {
+            cache_scope: vec![scope],
+            prefix_retention: retention.into(),
+            ..ask(&[&[2; 500]], &[], 1)
+        };
+        run(engine, useful());
+        for scope in 0..4 {
+            run(engine, [private(scope, PrefixRetention::None)]);
+            assert_eq!(engine.cache.counts()[1], 7, "only the useful pages are cached");
+        }
+        for scope in 4..12 {
+            let choices = [(); 2].map(|()| private(scope, PrefixRetention::ForChoices));
+            assert_eq!(run(engine, choices).0, [0, 448]);
+        }
+        assert_eq!(run(engine, useful()).0, [448]);
+    }
 }
 
 #[test]
