@@ -104,15 +104,19 @@ SPEED = {
     ),
     "stages-all": SpeedSetup(HALVES, "512:256:1"),
     "sm_75": SpeedSetup(RESIDENT, "2048:4:1 512:64:1"),
+    "sm_60-all": SpeedSetup(RESIDENT, "2048:4:1 512:64:1"),
     "sm_86-all": SpeedSetup(RESIDENT, "8192:4:1"),
 }
 SPEED |= dict.fromkeys(["sm_86", "sm_120"], SpeedSetup(CACHED_30, "512:256:1 512:128:8 64:4:1 8192:4:1"))
 
 EMBEDDED = ["embedded", "sm_60-embedded", "sm_86-embedded", "sm_120-embedded"]
-GOLDEN |= dict.fromkeys([*EMBEDDED, "sm_75"], GOLDEN["hybrid"])
+GOLDEN |= dict.fromkeys([*EMBEDDED, "sm_70", "sm_75"], GOLDEN["hybrid"])
 SPEED |= dict.fromkeys(EMBEDDED, SPEED["sm_86"])
 # The first need a build with embedded kernels, and the others are timed on the Q4_K file.
-ONLY_WHEN_NAMED = [*EMBEDDED, "Q4 8GiB", "sm_75", "sm_86-all"]
+ONLY_WHEN_NAMED = [*EMBEDDED, "Q4 8GiB", "sm_60-all", "sm_70", "sm_75", "sm_86-all"]
+
+#: The variants that a forced card before Ampere must not run.
+LACKING = dict.fromkeys(["sm_70", "sm_75"], ("warpgroup", "tensor")) | {"sm_60": ("warpgroup", "tensor", "tensor-f16")}
 
 
 def health(port: int) -> Any:
@@ -137,7 +141,7 @@ def check_kernels(setup: str, worker: Any) -> None:
         if not lost["reason"].startswith("unsuited") and not lost["name"].endswith(("portable", "stream-wait")):
             print(f"     {setup}: not {lost['name']}: {lost['reason']}", flush=True)
     forced = variables(setup).get("SPILLWAY_CUDA_TARGET")
-    lacking = ("warpgroup", "tensor") if forced == "sm_60" else ("warpgroup",) if forced else ()
+    lacking = LACKING.get(forced, ("warpgroup",)) if forced else ()
     if any(name.endswith(lacking) for name in chosen):
         raise RuntimeError(f"it runs kernels that {forced} lacks")
     if setup in EMBEDDED and "libnvrtc" in Path(f"/proc/{worker['pid']}/maps").read_text():

@@ -39,9 +39,14 @@ DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) {
     return ((u64)row * args.heads + head) * args.head_dim;
 }
 
+// The logits of a gated head's output gate.
+DEVICE const float* gates_of(const AttentionArgs& args, u32 row, u32 head) {
+    return args.input + (u64)row * args.input_width + (2 * head + 1) * args.head_dim;
+}
+
 // What one dimension of a head's result is multiplied by.
 DEVICE float output_gate(const AttentionArgs& args, u32 row, u32 head, u32 dim) {
-    return args.gated ? sigmoid(args.input[(u64)row * args.input_width + (2 * head + 1) * args.head_dim + dim]) : 1.0f;
+    return args.gated ? sigmoid(gates_of(args, row, head)[dim]) : 1.0f;
 }
 
 // A split's record for one head: its unnormalized result, then its largest score (base 2) and its sum of weights.

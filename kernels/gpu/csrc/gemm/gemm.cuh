@@ -2,14 +2,19 @@
 // a missed expert, and PDL. With GLU, each computes activate(first · x, second · x).
 #include "quant/weights.cuh"
 
-// This block's weights and tokens: an entry of the list, or the next `tokens` rows of a dense GEMM.
-DEVICE Work find_work(const GemmArgs& args, u32 tokens) {
+// An entry of the list, or a run of `tokens` rows of a dense GEMM.
+DEVICE Work work_item(const GemmArgs& args, u32 index, u32 tokens) {
     if (args.list)
-        return args.list[blockIdx.y];
+        return args.list[index];
     Work work = args.dense;
-    work.first = blockIdx.y * tokens;
+    work.first = index * tokens;
     work.count = min(tokens, work.count - work.first);
     return work;
+}
+
+// This block's weights and tokens.
+DEVICE Work find_work(const GemmArgs& args, u32 tokens) {
+    return work_item(args, blockIdx.y, tokens);
 }
 
 // The output row of a work item's i-th token.

@@ -1,26 +1,51 @@
-// What the tiled GEMMs share: staging tiles in shared memory, rescaling between blocks of columns, and the epilogue.
-
-constexpr int TOKENS = 128;
-constexpr int COLS = 64;
-constexpr int ROW_VECTORS = COLS / VECTOR_COLS;
-
-// Looks the block's output rows up once. A barrier must follow before they are read.
-DEVICE void list_outputs(u32 (&rows)[TOKENS], const Work& work) {
-    if (threadIdx.x < TOKENS)
-        rows[threadIdx.x] = output_row(work, min(threadIdx.x, work.count - 1));
-}
-
+// What the GEMMs on NVIDIA's bf16 tensor cores share: addressing, rescaling between blocks of columns, and the
+// epilogue.
 #include "gemm/block_scales.cuh"
 
+// Copies of weights are addressed in vectors of 16 bytes from their matrix's start, which takes half the registers of
+// pointers. A gate and an up may lie any distance apart.
+DEVICE const uint4* matrix_vectors(const GemmArgs& args, const Work& work, bool second) {
+    return (const uint4*)(work.weights + PART(second, weights));
+}
+DEVICE u32 row_vector(const GemmArgs& args, u32 row) {
+    return min(row, args.rows - 1) * (args.cols / VECTOR_COLS);
+}
+
 template <int TILES_N>
-DEVICE void rescale(float (&sums)[TILES_N][4], const float (&ratios)[2]) {
+DEVICE void rescale(float (*sums)[4], const float (&ratios)[2]) {
     UNROLL
     for (int i = 0; i < 4 * TILES_N; i++)
         sums[i / 4][i % 4] *= ratios[i / 2 % 2];
 }
 
+template <int RUN>
+DEVICE void store_run(bf16* out, const float (&run)[RUN]) {
+    if constexpr (RUN == 1)
+        *out = to_bf16(run[0]);
+    if constexpr (RUN == 2)
+        *(u32*)out = pack_bf16(run[0], run[1]);
+    UNROLL
+    for (int i = 0; i + 4 <= RUN; i += 4)
+        *(uint2*)(out + i) = make_uint2(pack_bf16(run[i], run[i + 1]), pack_bf16(run[i + 2], run[i + 3]));
+}
+
+template <bool ADDS, int RUN>
+DEVICE void store_run(float* out, const float (&run)[RUN]) {
+    auto store = [](auto* to, auto values) {
+        if (ADDS)
+            add_to(to, values);
+        else
+            *to = values;
+    };
+    if constexpr (RUN == 2)
+        store((float2*)out, make_float2(run[0], run[1]));
+    UNROLL
+    for (int i = 0; i + 4 <= RUN; i += 4)
+        store((float4*)(out + i), make_float4(run[i], run[i + 1], run[i + 2], run[i + 3]));
+}
+
 // Stores a lane's results. Its rows were dealt out so that for each token it has a run of consecutive results from
-// `row` on: each of its TILES_M tiles gives two, or with GLU one.
+// `row` on: each of its TILES_M tiles gives two, or with GLU one. `outputs` are the tokens' output rows.
 template <int TILES_M, int TILES_N>
 DEVICE void emit_tiles(const GemmArgs& args, const Work& work, const float (&sums)[TILES_M][TILES_N][4],
                        const Scales& scales, const u32* outputs, int tokens, u32 row) {
@@ -31,118 +56,62 @@ DEVICE void emit_tiles(const GemmArgs& args, const Work& work, const float (&sum
         affines[i / 2][i % 2] = affine_of(args, work, GLU && i % 2, row + (GLU ? i / 2 : i));
         affines[i / 2][i % 2].scale *= scales.current[i % 2];
     }
-    auto each_token = [&](auto store) {
+    // Tokens are taken 64 at a time. All but the store is pinned before its condition, which then needs no branch.
+    auto each_token = [&](float scale, auto store) {
         UNROLL
-        for (int i = 0; i < 2 * TILES_N; i++) {
-            int token = i / 2 * 8 + LANE % 4 * 2 + i % 2;
-            float run[RUN];
+        for (int first = 0; first < TILES_N; first += 8) {
+            if (8 * first >= tokens)
+                break;
+            auto offset = [&](int i) { return (first + i / 2) * 8 + i % 2; };
+            u32 rows[16];
             UNROLL
-            for (int m = 0; m < TILES_M; m++) {
-                float upper = affines[m][0](sums[m][i / 2][i % 2]);
-                float lower = affines[m][1](sums[m][i / 2][2 + i % 2]);
-                if (GLU)
-                    run[m] = activate(args, upper, lower);
-                else {
-                    run[2 * m % RUN] = upper;
-                    run[(2 * m + 1) % RUN] = lower;
+            for (int i = 0; i < 16; i++)
+                rows[i] = outputs[LANE % 4 * 2 + offset(i)];
+            UNROLL
+            for (int i = 0; i < 16; i++) {
+                float run[RUN];
+                UNROLL
+                for (int m = 0; m < TILES_M; m++) {
+                    float upper = affines[m][0](sums[m][first + i / 2][i % 2]);
+                    float lower = affines[m][1](sums[m][first + i / 2][2 + i % 2]);
+                    if (GLU)
+                        run[m] = activate(args, upper, lower) * scale;
+                    else {
+                        run[2 * m % RUN] = upper * scale;
+                        run[(2 * m + 1) % RUN] = lower * scale;
+                    }
                 }
+                pin(rows[i]);
+                UNROLL
+                for (int j = 0; j < RUN; j++)
+                    pin(run[j]);
+                if (offset(i) < tokens - LANE % 4 * 2)
+                    store(rows[i], run);
             }
-            if (token < tokens)
-                store(outputs[token], run);
         }
     };
-    auto start = [&](u32 output) { return (u64)output * args.out_stride + row; };
-    float scale = args.scale;
     if (row >= args.rows)
         return;
-    if (row + RUN > args.rows || ((u64)args.out | args.out_stride * 2) % 16) {
-        each_token([&](u32 output, const float* run) {
+    bool is_bf16 = GLU || args.store == STORE_BF16;
+    u32 size = is_bf16 ? 2 : 4;
+    u8* start = args.out + row * size;
+    u32 stride = args.out_stride * size;
+    pin(start);
+    assume_global(start);
+    auto place = [&](u32 output) { return start + (u64)output * stride; };
+    if (RUN > 1 && (row + RUN > args.rows || ((u64)start | stride) & (min(RUN, 4) * size - 1))) {
+        each_token(1.0f, [&](u32 output, const float (&run)[RUN]) {
             UNROLL
             for (int i = 0; i < RUN; i++)
                 emit(args, output, row + i, run[i]);
         });
-    } else if (GLU || args.store == STORE_BF16) {
-        each_token([&](u32 output, const float* run) {
-            u32* out = (u32*)((bf16*)args.out + start(output));
-            if (RUN == 2)
-                *out = pack_bf16(run[0] * scale, run[1] * scale);
-            UNROLL
-            for (int i = 0; i + 4 <= RUN; i += 4)
-                *(uint2*)(out + i / 2) = make_uint2(pack_bf16(run[i] * scale, run[i + 1] * scale),
-                                                    pack_bf16(run[i + 2] * scale, run[i + 3] * scale));
-        });
+    } else if (is_bf16) {
+        each_token(args.scale, [&](u32 output, const float (&run)[RUN]) { store_run((bf16*)place(output), run); });
+    } else if (args.store == STORE_ADD) {
+        each_token(args.scale,
+                   [&](u32 output, const float (&run)[RUN]) { store_run<true>((float*)place(output), run); });
     } else {
-        each_token([&](u32 output, const float* run) {
-            UNROLL
-            for (int i = 0; i + 4 <= RUN; i += 4) {
-                float4* out = (float4*)((float*)args.out + start(output) + i);
-                float4 values = make_float4(run[i] * scale, run[i + 1] * scale, run[i + 2] * scale, run[i + 3] * scale);
-                if (args.store == STORE_ADD)
-                    add_to(out, values);
-                else
-                    *out = values;
-            }
-        });
+        each_token(args.scale,
+                   [&](u32 output, const float (&run)[RUN]) { store_run<false>((float*)place(output), run); });
     }
-}
-
-// Where each of a thread's copies of 16 bytes starts, counted in vectors, which take half the registers of pointers.
-template <int THREADS, int ROWS>
-struct Sources {
-    static constexpr int WEIGHT_COPIES = ROWS * ROW_VECTORS / THREADS;
-    static constexpr int INPUT_COPIES = TOKENS * 8 / THREADS;
-    u32 weights[WEIGHT_COPIES], inputs[INPUT_COPIES];
-    // With BLOCK_QUANT, each thread decodes one staged row instead of copying weights.
-    WeightRow row;
-};
-
-template <int THREADS, int ROWS, class StagedRow>
-DEVICE void find_sources(Sources<THREADS, ROWS>& sources, const GemmArgs& args, const Work& work,
-                         StagedRow staged_row) {
-    sources.row = staged_row(threadIdx.x);
-    UNROLL
-    for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
-        u32 index = threadIdx.x + i * THREADS;
-        sources.weights[i] = (staged_row(index / ROW_VECTORS).bytes - work.weights) / 16 + index % ROW_VECTORS;
-    }
-    UNROLL
-    for (int i = 0; i < sources.INPUT_COPIES; i++) {
-        u32 index = threadIdx.x + i * THREADS;
-        sources.inputs[i] =
-            (input_of(args, output_row(work, min(index / 8, work.count - 1))) - args.input) / 8 + index % 8;
-    }
-}
-
-// Starts the copies of one step's 64 columns. The slot functions place a row's vector within the stage.
-template <int THREADS, int ROWS, class WeightSlot, class InputSlot>
-DEVICE void fetch_stage(uint4* stage, const Sources<THREADS, ROWS>& sources, const GemmArgs& args, const Work& work,
-                        u32 step, WeightSlot weight_slot, InputSlot input_slot) {
-    if (step * COLS < args.cols) {
-        const uint4* inputs = (const uint4*)args.input + step * 8;
-#if !BLOCK_QUANT
-        const uint4* weights = (const uint4*)work.weights + step * ROW_VECTORS;
-        UNROLL
-        for (int i = 0; i < sources.WEIGHT_COPIES; i++) {
-            u32 row = threadIdx.x / ROW_VECTORS + i * (THREADS / ROW_VECTORS);
-            copy_async(stage + weight_slot(row, threadIdx.x % ROW_VECTORS), weights + sources.weights[i]);
-        }
-#endif
-        UNROLL
-        for (int i = 0; i < sources.INPUT_COPIES; i++) {
-            u32 token = threadIdx.x / 8 + i * (THREADS / 8);
-            if (token < work.count)
-                copy_async(stage + input_slot(token, threadIdx.x % 8), inputs + sources.inputs[i]);
-        }
-#if BLOCK_QUANT
-        bool second = GLU && threadIdx.x / 8 % 2;
-        prefetch(sources.row.bytes + row_bytes(second, min(step * COLS + 256, args.cols - COLS)));
-        u32 pairs[32];
-        packed_weights(second, sources.row, step, args.cols, pairs);
-        UNROLL
-        for (int i = 0; i < 8; i++)
-            stage[weight_slot(threadIdx.x, i)] =
-                make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]);
-#endif
-    }
-    commit_copies();
 }

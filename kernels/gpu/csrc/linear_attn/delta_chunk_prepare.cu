@@ -64,7 +64,7 @@ DEVICE void write_matrices(ChunkMatrices& matrices, const float (&kk)[CHUNK][CHU
     __syncwarp();
 }
 
-KERNEL(delta_chunk_prepare, THREADS, 3, DeltaArgs) {
+KERNEL(delta_chunk_prepare, THREADS, 4, DeltaArgs) {
     __shared__ KeyRecord keys;
     __shared__ float products[2][CHUNK][CHUNK + 1];
     __shared__ union alignas(16) {
@@ -112,15 +112,14 @@ KERNEL(delta_chunk_prepare, THREADS, 3, DeltaArgs) {
     float tile[4][4] = {};
     UNROLL
     for (int k = 0; k < KEY_DIM / 16; k++) {
-        u32 a[4];
-        load_a(a, (WARP / 2 ? keys.q : keys.k) + WARP % 2 * 16 * KEY_STRIDE + 32 * k, KEY_STRIDE);
+        Fragment a = load_left((WARP / 2 ? keys.q : keys.k) + WARP % 2 * 16 * KEY_STRIDE + 32 * k, KEY_STRIDE);
         UNROLL
         for (int n = 0; n < 2; n++)
             multiply_by_rows(tile + 2 * n, a, keys.k + 16 * n * KEY_STRIDE + 32 * k, KEY_STRIDE);
     }
     UNROLL
     for (int i = 0; i < 16; i++)
-        products[WARP / 2][WARP % 2 * 16 + LANE / 4 + i / 2 % 2 * 8][i / 4 * 8 + LANE % 4 * 2 + i % 2] =
+        products[WARP / 2][WARP % 2 * 16 + FRAGMENT_ROW + i / 2 % 2 * 8][i / 4 * 8 + FRAGMENT_COLUMN + i % 2] =
             tile[i / 4][i % 4];
     __syncthreads();
 
@@ -136,7 +135,9 @@ KERNEL(delta_chunk_prepare, THREADS, 3, DeltaArgs) {
         convolve(mixed, args, sequence, head_channel(args, head, 2 * KEY_DIM + i % VALUE_DIM), first);
         ValueRecord* values = value_record(args, sequence, chunk, head);
         UNROLL
-        for (int token = 0; token < CHUNK; token++)
-            values->values[token][i % VALUE_DIM] = mixed[token];
+        for (int run = 0; run < RUNS; run++) {
+            auto pair = [&](int t) { return pack_f16(mixed[run_token(run, t)], mixed[run_token(run, t + 1)]); };
+            values->values[run][i % VALUE_DIM] = make_uint4(pair(0), pair(2), pair(4), pair(6));
+        }
     }
 }

@@ -22,10 +22,17 @@ struct alignas(16) ChunkMatrices {
     float beta[CHUNK], decay_so_far[CHUNK], decay_to_come[CHUNK];
 };
 
+// A run is the tokens of a column that one lane has in an MMA's results. It takes 16 bytes.
+constexpr int RUN = 8;
+constexpr int RUNS = CHUNK / RUN;
+DEVICE int run_token(int run, int i) {
+    return i / 2 * 8 + 2 * run + i % 2;
+}
+
 struct ValueRecord {
     ChunkMatrices matrices;
-    // V, and then O in its place.
-    float values[CHUNK][VALUE_DIM];
+    // V in f16, and then O in bf16 in its place.
+    uint4 values[RUNS][VALUE_DIM];
 };
 
 DEVICE KeyRecord* key_record(const DeltaArgs& args, const Sequence& sequence, u32 chunk, u32 key_head) {

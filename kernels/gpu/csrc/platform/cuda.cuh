@@ -12,6 +12,33 @@
     DEVICE void kernel(const Args& args)
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(128) unsigned char name[]
 
+// 16 bytes that can be indexed.
+struct __align__(16) Words {
+    unsigned at[4];
+    unsigned& operator[](int i) {
+        return at[i];
+    }
+    unsigned operator[](int i) const {
+        return at[i];
+    }
+};
+
+// Keeps the compiler from moving a value's computation or its use past this place.
+DEVICE void pin(float& value) {
+    asm volatile("" : "+f"(value)::"memory");
+}
+DEVICE void pin(unsigned& value) {
+    asm volatile("" : "+r"(value)::"memory");
+}
+DEVICE void pin(unsigned char*& pointer) {
+    asm volatile("" : "+l"(pointer)::"memory");
+}
+
+// Hints that only AMD's compiler needs.
+template <bool EARLY_LOADS = false>
+DEVICE void keep_order() {}
+DEVICE void settle(float&) {}
+
 DEVICE unsigned shuffle(unsigned value, int lane) {
     return __shfl_sync(~0u, value, lane);
 }
@@ -65,6 +92,11 @@ DEVICE uint4 load_streaming(const void* from) {
 #endif
 }
 
+// A pointer that came from memory does not say by itself that it is global.
+DEVICE void assume_global(const void* pointer) {
+    __builtin_assume(__isGlobal(pointer));
+}
+
 DEVICE void prefetch(const void* at) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
 }
@@ -79,11 +111,19 @@ DEVICE uint4 load_fresh(const void* from) {
 }
 
 // Adds to memory that no other thread touches, where possible without waiting to read it.
+#define HAS_VECTOR_RED (ARCHITECTURE >= 90 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 DEVICE void add_to(float4* at, float4 v) {
-#if ARCHITECTURE >= 90 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#if HAS_VECTOR_RED
     asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(at), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
 #else
     *at = make_float4(at->x + v.x, at->y + v.y, at->z + v.z, at->w + v.w);
+#endif
+}
+DEVICE void add_to(float2* at, float2 v) {
+#if HAS_VECTOR_RED
+    asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(at), "f"(v.x), "f"(v.y));
+#else
+    *at = make_float2(at->x + v.x, at->y + v.y);
 #endif
 }
 
@@ -98,6 +138,13 @@ DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
     while (*(const volatile unsigned*)flag != wanted) {}
     __threadfence_system();
 #endif
+}
+
+// Subnormal results become 0.
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 DEVICE float half_value(unsigned short bits) {
@@ -121,31 +168,69 @@ DEVICE unsigned pack_bf16(float low, float high) {
     return packed;
 }
 
-DEVICE unsigned pack_f16(float low, float high) {
-    unsigned packed;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-    return packed;
-}
-
 DEVICE unsigned multiply_bf16x2(unsigned a, unsigned b) {
     unsigned product;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
     return product;
 }
+#endif
 
+DEVICE unsigned pack_f16(float low, float high) {
+    unsigned packed;
+#if ARCHITECTURE >= 80
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+#else
+    asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+        : "=r"(packed)
+        : "f"(low), "f"(high));
+#endif
+    return packed;
+}
+
+#define FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+
+#if ARCHITECTURE >= 70 && ARCHITECTURE < 75
+// For each quad pair (lanes 4q to 4q + 3, and those 16 above), c (8 × 8) += a (8 × 4) · b (4 × 8) in f16. A lane gives
+// a row of a, and a column of b or, if BY_ROWS, half a row.
+#define QUAD_PAIR_MMA(layout)                                                       \
+    asm("mma.sync.aligned.m8n8k4.row." layout                                       \
+        ".f32.f16.f16.f32 "                                                         \
+        "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, {%0,%1,%2,%3,%4,%5,%6,%7};" \
+        : FOUR(left), FOUR(right)                                                   \
+        : "r"(a0), "r"(a1), "r"(b0), "r"(b1))
+template <bool BY_ROWS>
+DEVICE void quad_pair_mma(float (&left)[4], float (&right)[4], unsigned a0, unsigned a1, unsigned b0, unsigned b1) {
+    if (BY_ROWS)
+        QUAD_PAIR_MMA("row");
+    else
+        QUAD_PAIR_MMA("col");
+}
+#endif
+
+#if ARCHITECTURE >= 75
 // c (16 × 8) += a (16 × 16) · b (16 × 8). With g = lane / 4 and t = lane % 4, a lane holds columns 2t and 2t + 1 of
 // rows g and g + 8 of c and of each half of a, and rows 2t and 2t + 1 of column g of each half of b.
 #define MMA(type)                                                    \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
         ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+        : FOUR(c)                                                    \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define HALF_MMA(a0, a1, b)                                                                             \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+        : FOUR(c)                                                                                       \
+        : "r"(a0), "r"(a1), "r"(b))
 template <bool F16 = false>
 DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if ARCHITECTURE >= 80
     if (F16)
         MMA("f16");
     else
         MMA("bf16");
+#else
+    static_assert(F16, "Turing has no bf16");
+    HALF_MMA(a[0], a[1], b0);
+    HALF_MMA(a[2], a[3], b1);
+#endif
 }
 
 DEVICE unsigned shared_address(const void* pointer) {
@@ -165,8 +250,10 @@ DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
                  : "r"(shared_address(row))
                  : "memory");
 }
+#endif
 
-// Starts a copy of 16 bytes to shared memory, or of zeros unless `valid`.
+// Starts a copy of 16 bytes to shared memory, or of zeros unless `valid`. Before Ampere, it is done at once.
+#if ARCHITECTURE >= 80
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0)
@@ -179,50 +266,11 @@ template <int PENDING>
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
-#endif
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && ARCHITECTURE >= 90
-// WGMMA: matmuls by four warps together, which run on while the warps do other work. Sums that one adds to may be
-// touched only between await_warpgroup and begin_warpgroup.
-#define FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-DEVICE void keep_in_place(float (&c)[16][4]) {
-    _Pragma("unroll")
-    for (int i = 0; i < 16; i++)
-        asm volatile("" : FOUR(c[i])::"memory");
+#else
+DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+    *(uint4*)to = valid ? __ldg((const uint4*)from) : make_uint4(0, 0, 0, 0);
 }
-DEVICE void share_with_tensor_cores() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-template <int N>
-DEVICE void begin_warpgroup(float (&c)[16][4], unsigned (&a)[4][N][4]) {
-    _Pragma("unroll")
-    for (int i = 0; i < 16 * N; i++)
-        asm volatile("" : "+r"(a[i / 4 / N][i / 4 % N][i % 4])::"memory");
-    keep_in_place(c);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-DEVICE void commit_warpgroup() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+DEVICE void commit_copies() {}
 template <int PENDING>
-DEVICE void await_warpgroup(float (&c)[16][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-    keep_in_place(c);
-}
-
-// For each warp, c (16 × 128) += a · the k-th 16 columns of a tile of 128 swizzled rows of 64 bf16, transposed.
-DEVICE void warpgroup_mma(float (&c)[16][4], const unsigned (&a)[4], const void* tile, int k) {
-    constexpr unsigned long long SWIZZLED_ROWS = 1ull << 62 | 64ull << 32 | 1 << 16;
-    unsigned long long descriptor = SWIZZLED_ROWS | ((shared_address(tile) & 0x3ffff) / 16 + 2 * k);
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-        "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-        : FOUR(c[0]), FOUR(c[1]), FOUR(c[2]), FOUR(c[3]), FOUR(c[4]), FOUR(c[5]), FOUR(c[6]), FOUR(c[7]), FOUR(c[8]),
-          FOUR(c[9]), FOUR(c[10]), FOUR(c[11]), FOUR(c[12]), FOUR(c[13]), FOUR(c[14]), FOUR(c[15])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
-}
+DEVICE void await_copies() {}
 #endif

@@ -197,6 +197,19 @@ DEVICE int __syncthreads_count(bool vote) {
     return count;
 }
 
+// Keeps the compiler from starting all that follows at once, for which there are not enough registers.
+template <bool EARLY_LOADS = false>
+DEVICE void keep_order() {
+    __builtin_amdgcn_sched_barrier(EARLY_LOADS ? 0x24 : 0);
+}
+
+// Makes the compiler finish a sum here. It would otherwise wait for its use, and hold all its inputs in registers.
+DEVICE void settle(float& sum) {
+#ifdef __AMDGCN__
+    asm volatile("" : "+v"(sum));
+#endif
+}
+
 // Kernels of a stream never overlap.
 DEVICE void pdl_wait() {}
 DEVICE void pdl_launch_dependents() {}

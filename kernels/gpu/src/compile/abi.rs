@@ -136,6 +136,9 @@ shared_structs! {
         alpha: f32,
         limit: f32,
         shift: f32,
+        /// For persistent blocks: the work items, and the tokens of each in a dense GEMM.
+        items: u32,
+        item_tokens: u32,
     }
 
     EmbedArgs { rows: Ptr<Row>, token_slots: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }

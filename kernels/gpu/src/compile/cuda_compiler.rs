@@ -11,6 +11,7 @@ pub enum Compiler<'a> {
     Embedded {
         bundle: Bundle<'a>,
         generation: u32,
+        set: Architecture,
         /// How to get NVRTC.
         remedy: String,
     },
@@ -36,7 +37,7 @@ impl<'a> Compiler<'a> {
                 format!("update the NVIDIA driver, or {remedy}"),
             ));
         }
-        Ok(Self::Embedded { bundle, generation, remedy })
+        Ok(Self::Embedded { bundle, generation, set, remedy })
     }
 
     /// See [`Target::compiler`](crate::driver::Target::compiler).
@@ -54,9 +55,10 @@ impl<'a> Compiler<'a> {
     pub fn compile(&self, source: &str) -> Result<Vec<u8>> {
         match self {
             Self::Nvrtc(nvrtc) => nvrtc.compile(source),
-            Self::Embedded { bundle, generation, remedy } => bundle
-                .find(*generation, source)?
-                .ok_or_else(|| Error::unavailable("this build does not embed that kernel", remedy)),
+            Self::Embedded { bundle, set, remedy, .. } => set
+                .generations()
+                .find_map(|generation| bundle.find(generation, source).transpose())
+                .unwrap_or_else(|| Err(Error::unavailable("this build does not embed that kernel", remedy))),
         }
     }
 }

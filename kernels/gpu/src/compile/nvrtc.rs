@@ -10,7 +10,8 @@ use spillway_ir::{Error, Result};
 use crate::compile::rtc::{Rtc, load};
 use crate::driver::cuda::Architecture;
 
-pub const PRIMITIVES: &str = include_str!("../../csrc/platform/cuda.cuh");
+pub const PRIMITIVES: &str =
+    concat!(include_str!("../../csrc/platform/cuda.cuh"), include_str!("../../csrc/platform/cuda_hopper.cuh"));
 /// With the value `off`, no NVRTC is looked for.
 const SWITCH: &str = "SPILLWAY_NVRTC";
 

@@ -7,6 +7,7 @@ use spillway_ir::{Error, FP8_BLOCK, Format, Result};
 
 use crate::compile::abi;
 use crate::compile::codebook;
+use crate::driver::{Target, TensorCores};
 
 /// Every file under `csrc/` with its text, as `build.rs` lists them.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
@@ -63,6 +64,11 @@ impl Spec {
     pub fn define(mut self, name: &'static str, value: impl Into<usize>) -> Self {
         self.defines.push((name, value.into()));
         self
+    }
+
+    /// For a kernel that includes `mma_fragments.cuh`, which has another layout on Volta.
+    pub fn with_fragments(self, target: &Target) -> Self {
+        if target.tensor_cores == Some(TensorCores::Volta) { self.define("VOLTA", true) } else { self }
     }
 
     /// The whole text, with includes resolved, so that it alone decides what is compiled.

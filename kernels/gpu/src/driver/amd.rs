@@ -11,7 +11,7 @@ struct Args { const unsigned* word; unsigned long long value; };
 KERNEL(await_word, 32, 1, Args) { if (threadIdx.x == 0) await_flag(args.word, args.value); }
 ";
 
-/// A generation of matrix instructions, numbered as in `matrix_cores_amd.cuh`.
+/// A generation of matrix instructions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cores {
     Rdna3,

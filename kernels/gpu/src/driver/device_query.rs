@@ -10,7 +10,7 @@ use crate::compile::bundle::Bundle;
 use crate::compile::nvrtc::Nvrtc;
 use crate::driver::cuda::{self, Cuda};
 use crate::driver::host_memory;
-use crate::driver::{Driver, Launch, Resource, Target};
+use crate::driver::{Driver, Launch, Resource, Target, TensorCores};
 use crate::ops;
 use crate::runtime::arena::Arena;
 use crate::runtime::execution_plan::ExecutionPlan;
@@ -22,7 +22,7 @@ pub fn hypothetical(memory: u64) -> Box<dyn Device> {
         family: "cuda",
         multiprocessors: MULTIPROCESSORS,
         shared_memory: 99 << 10,
-        tensor_cores: true,
+        tensor_cores: Some(TensorCores::Ampere),
         free_memory: memory,
         context_memory: cuda::context_memory(MULTIPROCESSORS),
         ..Target::default()

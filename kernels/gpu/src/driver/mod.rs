@@ -12,6 +12,17 @@ use spillway_ir::Result;
 
 use crate::driver::amd::Architecture;
 
+/// A generation of NVIDIA's tensor cores.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TensorCores {
+    /// f16 only, in a layout of their own.
+    Volta,
+    /// f16 only.
+    Turing,
+    /// From Ampere on: bf16 too, and asynchronous copies to shared memory.
+    Ampere,
+}
+
 /// What a card says of itself. It orders the candidates; only their self-tests are trusted.
 #[derive(Debug, Clone, Default)]
 pub struct Target {
@@ -24,8 +35,7 @@ pub struct Target {
     pub multiprocessors: usize,
     /// Bytes of shared memory that a block may have.
     pub shared_memory: usize,
-    /// Whether it has bf16 tensor cores and asynchronous copies to shared memory.
-    pub tensor_cores: bool,
+    pub tensor_cores: Option<TensorCores>,
     /// Whether it has WGMMA, Hopper's asynchronous matmuls by four warps.
     pub warpgroups: bool,
     /// What an AMD card has instead.

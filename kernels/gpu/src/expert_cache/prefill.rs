@@ -15,7 +15,7 @@ use super::rates::cpu_work;
 use crate::compile::abi::{NONE, Pdl, PostArgs, ReportArgs, Work};
 use crate::compile::shared::Ptr;
 use crate::driver::{Event, Stream};
-use crate::ops::gemm::{Ffn, GEMM_TILE_TOKENS};
+use crate::ops::gemm::Ffn;
 use crate::runtime::queue::{Queue, Shape};
 use crate::runtime::step::Tables;
 
@@ -145,8 +145,9 @@ impl ExpertCache {
         transfers.extend(self.prefill.transfers(&misses, map.staging.group_slots));
 
         let mut list = Vec::new();
-        let mut list_all =
-            |experts: &[(usize, Ptr<u8>)]| list_work(&mut list, layer, experts, &counts, tokens, post.pairs);
+        let mut list_all = |experts: &[(usize, Ptr<u8>)]| {
+            list_work(&mut list, layer, experts, &counts, tokens, post.pairs, ffn.up.item_tokens())
+        };
         let cached = list_all(&hits);
         let streamed: Vec<Items> = transfers.iter().map(|transfer| list_all(&self.staged(transfer))).collect();
         let places: Vec<u32> =
@@ -260,15 +261,16 @@ fn list_work(
     counts: &[usize],
     tokens: usize,
     pairs: Ptr<u32>,
+    item_tokens: usize,
 ) -> Items {
     let blocks = experts.iter().flat_map(|&(expert, weights)| {
-        (0..counts[expert]).step_by(GEMM_TILE_TOKENS).map(move |done| Work {
+        (0..counts[expert]).step_by(item_tokens).map(move |done| Work {
             weights,
             source: Ptr::default(),
             scales: layer.scales.at(expert * layer.scales_per_expert),
             pairs,
             first: (expert * tokens + done) as u32,
-            count: (counts[expert] - done).min(GEMM_TILE_TOKENS) as u32,
+            count: (counts[expert] - done).min(item_tokens) as u32,
         })
     });
     let (few, many): (Vec<_>, Vec<_>) = blocks.partition(|work| work.count as usize <= MAX_GEMV_TOKENS);

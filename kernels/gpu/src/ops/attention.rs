@@ -4,6 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use spillway_ir::{self as model, PAGE_TOKENS, Result};
 
+use super::flash_prefill::{FlashPrefill, flash_shared, flash_spec};
 use super::indexer::Indexer;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::AttentionArgs;
@@ -25,7 +26,7 @@ const SPLIT_PAGES: usize = 2;
 
 impl GpuOp for model::Attention {
     fn variants(&self, target: &Target) -> &'static [Variant] {
-        Variant::for_attention(target)
+        Variant::for_attention(target, &[Variant::Warpgroup, Variant::Tensor])
     }
 
     fn unsuited(&self) -> Option<String> {
@@ -45,14 +46,9 @@ impl GpuOp for model::Attention {
     }
 
     fn lower(&self, to: &mut Lowering) -> Launcher {
-        let op = Attention::new(to.b, to.variant.is_fast(), self);
+        let op = Attention::new(to.b, to.variant, self);
         Box::new(move |queue, step, _| op.launch(queue, step))
     }
-}
-
-/// Shared memory of `flash_attention.cu` with this many rows of queries.
-fn flash_shared(rows: usize, head_dim: usize) -> usize {
-    (rows + 2 * PAGE_TOKENS) * (2 * head_dim + 16)
 }
 
 /// Split-KV: the blocks that share a one-token sequence's pages, so that a few sequences still fill the device.
@@ -60,28 +56,18 @@ fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
     (2 * multiprocessors / (kv_heads * sequences)).clamp(1, MAX_SPLITS)
 }
 
+/// The kernels that take each row on its own. Pairs are over a row's pages, and over the groups that an indexer chose.
 enum Kernels {
     Portable(Kernel),
-    /// Over a row's pages, and over the groups that an indexer chose.
-    Wave {
-        kernels: [Kernel; 2],
-        merge: Kernel,
-    },
-    /// `gathering` is `split` over the groups that an indexer chose.
-    Flash {
-        split: Kernel,
-        gathering: Kernel,
-        merge: Kernel,
-        /// Over all pages, and over a share of them.
-        prefills: [Kernel; 2],
-        warps: usize,
-    },
+    Simt { kernels: [Kernel; 2], merge: Kernel },
+    Flash { kernels: [Kernel; 2], merge: Kernel },
 }
 
 pub struct Attention {
     prepare: Kernel,
     indexer: Option<Indexer>,
     kernels: Kernels,
+    prefill: Option<FlashPrefill>,
     args: AttentionArgs,
     multiprocessors: usize,
     deterministic: bool,
@@ -89,8 +75,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn new(b: &mut Builder, fast: bool, op: &model::Attention) -> Self {
-        let Target { multiprocessors, shared_memory, .. } = *b.target;
+    pub fn new(b: &mut Builder, variant: Variant, op: &model::Attention) -> Self {
+        let multiprocessors = b.target.multiprocessors;
         let deterministic = b.config.deterministic;
         let prefill_records = PREFILL_RECORDS.min(b.config.max_num_batched_tokens * b.config.pages / SPLIT_PAGES);
         let usual = ROUND.max(2 * multiprocessors / op.kv.heads).max(prefill_records);
@@ -123,35 +109,26 @@ impl Attention {
             scale: op.scale * LOG2_E,
             ..AttentionArgs::default()
         };
-        let flash = |split: bool, partial: bool, warps: usize, group: usize| {
-            let spec = Spec::new("attention/flash_attention.cu").define("DIM", op.kv.key_dim).define("GROUP", group);
-            spec.define("SPLIT", split).define("PARTIAL", partial).define("WARPS", warps)
-        };
-        let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, fast, indexer));
-        let kernels = if fast && b.target.amd.is_some() {
-            let spec = Spec::new("attention/attention_amd.cu").define("DIM", op.kv.key_dim);
-            let spec = spec.define("HEADS", op.heads / op.kv.heads);
-            Kernels::Wave {
-                kernels: [0, args.group as usize].map(|group| b.kernel(spec.clone().define("GROUP", group))),
-                merge: b.kernel(Spec::new("attention/split_kv_merge.cu")),
+        let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, variant.is_fast(), indexer));
+        let (groups, merge) = ([0, args.group as usize], Spec::new("attention/split_kv_merge.cu"));
+        let kernels = match variant {
+            Variant::Portable => Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu"))),
+            Variant::Warpgroup | Variant::Tensor => Kernels::Flash {
+                kernels: groups
+                    .map(|group| b.kernel(flash_spec(op.kv.key_dim, 4, true, group).define("PARTIAL", false))),
+                merge: b.kernel(merge),
+            },
+            _ => {
+                let spec = Spec::new("attention/attention_simt.cu").define("DIM", op.kv.key_dim);
+                let spec = spec.define("HEADS", op.heads / op.kv.heads);
+                let kernels = groups.map(|group| b.kernel(spec.clone().define("GROUP", group)));
+                Kernels::Simt { kernels, merge: b.kernel(merge) }
             }
-        } else if fast {
-            let warps = if flash_shared(128, op.kv.key_dim) <= shared_memory { 8 } else { 4 };
-            let (merge, split) =
-                (b.kernel(Spec::new("attention/split_kv_merge.cu")), b.kernel(flash(true, false, 4, 0)));
-            let gathering = b.kernel(flash(true, false, 4, args.group as usize));
-            Kernels::Flash {
-                split,
-                gathering,
-                merge,
-                prefills: [false, true].map(|partial| b.kernel(flash(false, partial, warps, 0))),
-                warps,
-            }
-        } else {
-            Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu")))
         };
+        let prefill = FlashPrefill::new(b, variant, op.kv.key_dim);
         let prepare = b.kernel(Spec::new("attention/rope_kv_write.cu"));
-        Self { prepare, indexer, kernels, args, multiprocessors, deterministic, cache_group: b.cache_group(op.window) }
+        let cache_group = b.cache_group(op.window);
+        Self { prepare, indexer, kernels, prefill, args, multiprocessors, deterministic, cache_group }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
@@ -171,35 +148,33 @@ impl Attention {
                 });
             }
         }
-        match self.kernels {
-            _ if args.drafts != 0 && !step.drafting => Ok(()),
-            Kernels::Portable(_) | Kernels::Wave { .. } => self.launch_decode(queue, args, step.tokens),
-            Kernels::Flash { prefills, warps, merge, .. } => {
-                for (first, count) in rounds(step.decode_rows) {
-                    self.launch_decode(queue, AttentionArgs { sequences: args.sequences.at(first), ..args }, count)?;
-                }
-                if step.prefills > 0 {
-                    let blocks = (step.longest * heads / kv_heads).div_ceil(16 * warps);
-                    // A few rows on a long cached prefix would leave most of the device idle.
-                    let pages = if args.window < 1 << 31 { 0 } else { step.min_cached / PAGE_TOKENS };
-                    let idle = self.multiprocessors / (blocks * kv_heads * step.prefills);
-                    let splits = idle.min(pages / SPLIT_PAGES).min(PREFILL_RECORDS / step.tokens).max(1);
-                    let args = AttentionArgs { sequences: step.prefill_table(), splits: splits as u32, ..args };
-                    let grid = [blocks, kv_heads * splits, step.prefills];
-                    queue.launch(
-                        prefills[usize::from(splits > 1)],
-                        Shape(grid, 32 * warps, flash_shared(16 * warps, dims)),
-                        &args,
-                    )?;
-                    if splits > 1 {
-                        let args =
-                            AttentionArgs { sequences: Ptr::default(), decode_rows: step.decode_rows as u32, ..args };
-                        queue.launch(merge, Shape([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)?;
-                    }
-                }
-                Ok(())
-            }
+        if args.drafts != 0 && !step.drafting {
+            return Ok(());
         }
+        let (Some(prefill), Kernels::Simt { merge, .. } | Kernels::Flash { merge, .. }) = (self.prefill, &self.kernels)
+        else {
+            return self.launch_decode(queue, args, step.tokens);
+        };
+        for (first, count) in rounds(step.decode_rows) {
+            let entries = AttentionArgs { sequences: args.sequences.at(first), decode_rows: count as u32, ..args };
+            self.launch_decode(queue, entries, count)?;
+        }
+        if step.prefills == 0 {
+            return Ok(());
+        }
+        let blocks = (step.longest * heads / kv_heads).div_ceil(prefill.rows);
+        // A few rows on a long cached prefix would leave most of the device idle.
+        let pages = if args.window < 1 << 31 { 0 } else { step.min_cached / PAGE_TOKENS };
+        let idle = self.multiprocessors / (blocks * kv_heads * step.prefills);
+        let splits = idle.min(pages / SPLIT_PAGES).min(PREFILL_RECORDS / step.tokens).max(1);
+        let args = AttentionArgs { sequences: step.prefill_table(), splits: splits as u32, ..args };
+        let shape = Shape([blocks, kv_heads * splits, step.prefills], prefill.threads, prefill.shared);
+        queue.launch(prefill.kernels[usize::from(splits > 1)], shape, &args)?;
+        if splits == 1 {
+            return Ok(());
+        }
+        let args = AttentionArgs { sequences: Ptr::default(), decode_rows: step.decode_rows as u32, ..args };
+        queue.launch(*merge, Shape([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)
     }
 
     /// Runs `count` rows, each on its own. Flash kernels take at most [`ROUND`].
@@ -207,7 +182,7 @@ impl Attention {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         match self.kernels {
             Kernels::Portable(kernel) => queue.launch(kernel, Shape([count, heads, 1], PAGE_TOKENS, 8 * dims), &args),
-            Kernels::Wave { kernels, merge } => {
+            Kernels::Simt { kernels, merge } => {
                 let chosen = args.chosen != Ptr::default();
                 // More rows than a round fill the device as they are.
                 let whole = self.deterministic || count > ROUND;
@@ -221,15 +196,16 @@ impl Attention {
                 if splits == 1 {
                     return Ok(());
                 }
-                let args = AttentionArgs { sequences: if chosen { args.sequences } else { Ptr::default() }, ..args };
+                let sequences = if chosen || args.decode_rows > 0 { args.sequences } else { Ptr::default() };
+                let args = AttentionArgs { sequences, ..args };
                 queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)
             }
-            Kernels::Flash { split, gathering, merge, .. } => {
+            Kernels::Flash { kernels, merge } => {
                 let splits =
                     if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };
                 let splits =
                     self.indexer.as_ref().map_or(splits, |indexer| splits.min(indexer.reach.div_ceil(PAGE_TOKENS)));
-                let kernel = if args.chosen == Ptr::default() { split } else { gathering };
+                let kernel = kernels[usize::from(args.chosen != Ptr::default())];
                 let args = AttentionArgs { splits: splits as u32, ..args };
                 queue.launch(kernel, Shape([splits, kv_heads, count], 128, flash_shared(16, dims)), &args)?;
                 queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)

@@ -12,9 +12,9 @@ use crate::runtime::step::Step;
 
 /// Columns of the state that a lane of `delta_recurrent.cu` has a share in.
 const STEP_COLUMNS: usize = 4;
-/// Warps in a block of `delta_chunk_scan.cu`, and its stages.
+/// Warps of each kind in a block of `delta_chunk_scan.cu`, and its most stages.
 const SCAN_WARPS: usize = 2;
-const SCAN_STAGES: usize = 3;
+const MAX_SCAN_STAGES: usize = 3;
 /// The size of a `ChunkMatrices` in `delta_chunks.cuh`.
 const CHUNK_MATRICES: usize = 2 * CHUNK * (2 * CHUNK + 16) + 3 * CHUNK * 4;
 
@@ -22,9 +22,14 @@ fn key_record(key_dim: usize) -> usize {
     2 * CHUNK * (2 * key_dim + 16)
 }
 
+/// The size of a `Stage` in `delta_chunk_scan.cu`.
+fn scan_stage(key_dim: usize) -> usize {
+    key_record(key_dim) + CHUNK_MATRICES + CHUNK * (16 * SCAN_WARPS + 2) * 2
+}
+
 impl GpuOp for GatedDelta {
     fn variants(&self, target: &Target) -> &'static [Variant] {
-        Variant::for_attention(target)
+        Variant::for_attention(target, &[Variant::Tensor])
     }
 
     fn unsuited(&self) -> Option<String> {
@@ -35,7 +40,7 @@ impl GpuOp for GatedDelta {
     }
 
     fn lower(&self, to: &mut Lowering) -> Launcher {
-        let op = Delta::new(to.b, to.variant.is_fast(), self);
+        let op = Delta::new(to.b, to.variant, self);
         Box::new(move |queue, step, _| op.launch(queue, step))
     }
 }
@@ -49,6 +54,7 @@ enum Kernels {
         step: [Kernel; 2],
         prepare: Kernel,
         scan: Kernel,
+        scan_stages: usize,
         finish: Kernel,
     },
 }
@@ -62,7 +68,7 @@ pub struct Delta {
 }
 
 impl Delta {
-    pub fn new(b: &mut Builder, fast: bool, op: &GatedDelta) -> Self {
+    pub fn new(b: &mut Builder, variant: Variant, op: &GatedDelta) -> Self {
         let chunks = b.config.max_num_batched_tokens / CHUNK + b.config.sequences;
         let channels = op.value_heads * (2 * op.key_dim + op.value_dim);
         let args = DeltaArgs {
@@ -72,7 +78,7 @@ impl Delta {
             dt_bias: b.vector(&op.dt_bias),
             norm: b.vector(&op.norm),
             key_records: b.scratch(chunks * op.key_heads * key_record(op.key_dim)),
-            value_records: b.scratch(chunks * op.value_heads * (CHUNK_MATRICES + CHUNK * op.value_dim * 4)),
+            value_records: b.scratch(chunks * op.value_heads * (CHUNK_MATRICES + CHUNK * op.value_dim * 2)),
             out: b.buffer(op.out),
             state_offset: b.state_part(4 * (op.value_width() * op.key_dim + op.taps * channels)),
             input_width: op.input_width() as u32,
@@ -86,25 +92,26 @@ impl Delta {
             eps: op.eps,
             ..DeltaArgs::default()
         };
-        let kernels = if fast {
+        let kernels = if variant.is_fast() {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
             let step = [false, !b.config.deterministic].map(|one_row| {
                 let spec =
                     sized("linear_attn/delta_recurrent.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
                 b.kernel(spec.define("ONE_ROW", one_row))
             });
-            match b.target.amd {
-                Some(_) => Kernels::Stepwise(step),
-                None => Kernels::Chunked {
+            if matches!(variant, Variant::Tensor | Variant::TensorF16) {
+                let scan_stages = (b.target.shared_memory / scan_stage(op.key_dim)).min(MAX_SCAN_STAGES);
+                let prepare = sized("linear_attn/delta_chunk_prepare.cu").define("TAPS", op.taps);
+                let scan = sized("linear_attn/delta_chunk_scan.cu").define("WARPS", SCAN_WARPS);
+                Kernels::Chunked {
                     step,
-                    prepare: b.kernel(sized("linear_attn/delta_chunk_prepare.cu").define("TAPS", op.taps)),
-                    scan: b.kernel(
-                        sized("linear_attn/delta_chunk_scan.cu")
-                            .define("WARPS", SCAN_WARPS)
-                            .define("STAGES", SCAN_STAGES),
-                    ),
+                    prepare: b.kernel(prepare.with_fragments(b.target)),
+                    scan: b.kernel(scan.define("STAGES", scan_stages).with_fragments(b.target)),
+                    scan_stages,
                     finish: b.kernel(sized("linear_attn/delta_gated_norm.cu")),
-                },
+                }
+            } else {
+                Kernels::Stepwise(step)
             }
         } else {
             Kernels::Portable(b.kernel(Spec::new("linear_attn/delta_portable.cu")))
@@ -126,7 +133,7 @@ impl Delta {
                 let shape = Shape([1, heads, step.decode_rows + step.prefills], 8 * values / STEP_COLUMNS, 0);
                 return queue.launch(kernels[usize::from(step.longest == 1)], shape, &all);
             }
-            Kernels::Chunked { step: short, prepare, scan, finish } => {
+            Kernels::Chunked { step: short, prepare, scan, scan_stages, finish } => {
                 if step.decode_rows > 0 {
                     let shape = Shape([1, heads, step.decode_rows], 8 * values / STEP_COLUMNS, 0);
                     queue.launch(short[usize::from(step.longest == 1)], shape, &all)?;
@@ -139,14 +146,13 @@ impl Delta {
                     step.longest.div_ceil(CHUNK),
                     16 * SCAN_WARPS,
                 );
-                let stage = key_record(keys) + CHUNK_MATRICES + CHUNK * (columns + 4) * 4;
                 queue.launch(prepare, Shape([chunks, key_heads, step.prefills], 128, 0), &args)?;
                 queue.launch(
                     scan,
-                    Shape([values / columns, heads, step.prefills], 32 * SCAN_WARPS, SCAN_STAGES * stage),
+                    Shape([values / columns, heads, step.prefills], 64 * SCAN_WARPS, scan_stages * scan_stage(keys)),
                     &args,
                 )?;
-                queue.launch(finish, Shape([chunks, heads, step.prefills], 256, 0), &args)?;
+                queue.launch(finish, Shape([chunks, heads, step.prefills], 128, 0), &args)?;
                 (args, step.prefills)
             }
         };

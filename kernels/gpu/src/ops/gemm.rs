@@ -3,20 +3,23 @@
 
 use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 
-use super::gemm_amd::{self, Wave};
+use super::gemm_tiled::TiledGemm;
+use super::gemv_simt::{self, SimtGemv};
 use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
 use crate::compile::shared::{Bf16, Ptr};
 use crate::compile::source::Spec;
 use crate::runtime::builder::{Builder, Placed};
 use crate::runtime::queue::{Kernel, Queue, Shape};
 
-/// Tokens in a GEMM's tile.
+/// Tokens in a GEMM's tile, unless it has wider ones.
 pub const GEMM_TILE_TOKENS: usize = 128;
 /// Up to here a dense GEMM is bound by reading its weights.
 const MAX_GEMV_TOKENS: usize = 64;
 /// A matrix of no more rows than this would leave most of a GEMM block idle.
 const MAX_GEMV_ROWS: usize = 64;
-/// One of more rows than this fills the device with GEMM blocks, however few the tokens.
+/// Up to here a GEMV is quicker on a matrix that makes only a few tiles, such as a router.
+const MAX_SMALL_GEMV_TOKENS: usize = 256;
+/// A matrix of more rows than this fills the device with GEMM blocks, however few the tokens.
 const TALL_ROWS: usize = 32_768;
 /// Tensor cores round block formats to bf16. With fewer rows than their tile, that error does not average out over the
 /// result, so such a matrix is multiplied in f32.
@@ -40,9 +43,9 @@ pub enum Engine {
     Tensor,
     /// Tensor cores, and for many tokens their asynchronous form.
     Warpgroup,
-    /// An AMD card's ordinary arithmetic.
-    Wave,
-    /// The same, and for many tokens its matrix cores.
+    /// Ordinary arithmetic.
+    Simt,
+    /// The same, and for many tokens AMD's matrix cores or NVIDIA's f16 tensor cores.
     Cores,
 }
 
@@ -69,43 +72,6 @@ impl Output {
     }
 }
 
-/// A GEMM kernel and its launch shape.
-#[derive(Clone, Copy)]
-struct GemmKernel {
-    kernel: Kernel,
-    /// Rows of weights in a block.
-    rows: usize,
-    threads: usize,
-    shared: usize,
-}
-
-impl GemmKernel {
-    /// `row_bytes` is what 64 columns of a row take in shared memory.
-    fn new(b: &mut Builder, engine: Engine, row_bytes: usize, spec: impl Fn(&'static str) -> Spec) -> Self {
-        // Both kernels have a small fixed table, and the warpgroup one aligns its stages.
-        const SPARE: usize = 1024;
-        let limit = b.target.shared_memory - 2 * SPARE;
-        if engine == Engine::Tensor {
-            // The largest tile and the most stages that fit.
-            let stage = |rows: usize| rows * row_bytes + GEMM_TILE_TOKENS * 128;
-            let rows = if 2 * stage(256) <= limit { 256 } else { 128 };
-            let stages = (limit / stage(rows)).clamp(2, 4);
-            let spec = spec("gemm/gemm_mma.cu").define("BANDS", rows / 64).define("STAGES", stages);
-            return Self { kernel: b.kernel(spec), rows, threads: rows, shared: stages * stage(rows) };
-        }
-        let stage = 128 * (row_bytes + 16) + GEMM_TILE_TOKENS * 128;
-        // Decoding stalls a block, so a second one must fit beside it.
-        let spec = spec("gemm/gemm_wgmma.cu");
-        let stages: usize = if spec.is_block_quant() { 3 } else { 4 };
-        Self {
-            kernel: b.kernel(spec.define("STAGES", stages)),
-            rows: 128,
-            threads: 128,
-            shared: stages * stage + SPARE,
-        }
-    }
-}
-
 enum Kernels {
     Portable(Kernel),
     Tensor {
@@ -113,7 +79,7 @@ enum Kernels {
         gemv: [Kernel; 3],
         warps: usize,
     },
-    Wave(Wave),
+    Simt(SimtGemv),
 }
 
 /// A matrix's place relative to a work item's addresses.
@@ -128,7 +94,7 @@ fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
 pub struct Gemm {
     kernels: Kernels,
     /// Its sums differ from the GEMV's in the last bits, so a deterministic config has none.
-    gemm: Option<GemmKernel>,
+    gemm: Option<TiledGemm>,
     pub args: GemmArgs,
     gated: bool,
     /// It takes the GEMM kernel from half as many tokens on.
@@ -169,32 +135,20 @@ impl Gemm {
             ..GemmArgs::default()
         };
         let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
-        let (kernels, gemm) = match engine {
-            Engine::Portable => (Kernels::Portable(b.kernel(spec("gemm/gemm_portable.cu"))), None),
+        let kernels = match engine {
+            Engine::Portable => Kernels::Portable(b.kernel(spec("gemm/gemm_portable.cu"))),
             Engine::Tensor | Engine::Warpgroup => {
                 // A matrix of few rows needs more warps in a block to keep the memory busy.
                 let max_warps = if first.rows > 4096 { 2 } else { 16 };
-                let (span, staged_bytes) = match spec("gemm/gemv.cu").is_block_quant() {
-                    true => (256, 128),
-                    false => (span(first.format), first.format.row_bytes(64)),
-                };
-                let kernels = Kernels::Tensor {
+                let span = if spec("gemm/gemv.cu").is_block_quant() { 256 } else { span(first.format) };
+                Kernels::Tensor {
                     gemv: [1usize, 2, 4].map(|tiles| b.kernel(spec("gemm/gemv.cu").define("TILES", tiles))),
                     warps: first.cols.div_ceil(span).min(max_warps),
-                };
-                (kernels, (!b.config.deterministic).then(|| GemmKernel::new(b, engine, staged_bytes, spec)))
+                }
             }
-            Engine::Wave | Engine::Cores => {
-                let cores = (engine == Engine::Cores && !b.config.deterministic).then(|| gemm_amd::cores(b, spec));
-                let gemm = cores.flatten().map(|kernel| GemmKernel {
-                    kernel,
-                    rows: 128,
-                    threads: gemm_amd::THREADS,
-                    shared: 0,
-                });
-                (Kernels::Wave(Wave::new(b, first, second.is_some(), spec)), gemm)
-            }
+            Engine::Simt | Engine::Cores => Kernels::Simt(SimtGemv::new(b, first, second.is_some(), spec)),
         };
+        let gemm = if b.config.deterministic { None } else { TiledGemm::new(b, engine, first.format, spec) };
         Self { kernels, gemm, args, gated: second.is_some(), tall: first.rows > TALL_ROWS }
     }
 
@@ -215,17 +169,33 @@ impl Gemm {
 
     /// Runs the first `tokens` rows of the input.
     pub fn dense(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
-        let rows = self.args.rows as usize;
         let max_gemv_tokens =
-            if matches!(self.kernels, Kernels::Wave(_)) { gemm_amd::MAX_GEMV_TOKENS } else { MAX_GEMV_TOKENS };
-        if rows <= MAX_GEMV_ROWS || tokens <= if self.tall { max_gemv_tokens / 2 } else { max_gemv_tokens } {
-            return self.dense_invariant(queue, tokens, pdl);
-        }
-        self.gemm(queue, self.dense_args(tokens, pdl), |per_block| tokens.div_ceil(per_block))
+            if matches!(self.kernels, Kernels::Simt(_)) { gemv_simt::MAX_TOKENS } else { MAX_GEMV_TOKENS };
+        let prefers_gemm = |gemm: &TiledGemm| match self.args.rows as usize {
+            ..=MAX_GEMV_ROWS => gemm.persistent_blocks.is_some() && tokens > MAX_SMALL_GEMV_TOKENS,
+            _ if self.tall => tokens > max_gemv_tokens / 2,
+            _ => tokens > max_gemv_tokens,
+        };
+        let Some(gemm) = self.gemm.filter(prefers_gemm) else { return self.dense_gemv(queue, tokens, pdl) };
+        let row_blocks = self.row_blocks(gemm.rows);
+        let item_tokens = gemm.dense_item_tokens(row_blocks, tokens);
+        let items = tokens.div_ceil(item_tokens) as u32;
+        gemm.launch(
+            queue,
+            row_blocks,
+            &GemmArgs { items, item_tokens: item_tokens as u32, ..self.dense_args(tokens, pdl) },
+        )
     }
 
-    /// The same, with arithmetic that does not depend on the number of tokens.
-    pub fn dense_invariant(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
+    /// The same for a router, whose choices would change if its weights were rounded.
+    pub fn router(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
+        if tokens > MAX_SMALL_GEMV_TOKENS && self.gemm.is_some_and(|gemm| gemm.is_as_exact) {
+            return self.dense(queue, tokens, pdl);
+        }
+        self.dense_gemv(queue, tokens, pdl)
+    }
+
+    fn dense_gemv(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
         self.gemv(queue, self.dense_args(tokens, pdl), tokens, |per_block| tokens.div_ceil(per_block))
     }
 
@@ -241,9 +211,18 @@ impl Gemm {
         self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items)
     }
 
-    /// A grouped GEMM, over work items of 1 to [`GEMM_TILE_TOKENS`] tokens whose weights are on the device.
+    /// The most tokens that a work item of [`Self::grouped_gemm`] may have.
+    pub fn item_tokens(&self) -> usize {
+        self.gemm.map_or(GEMM_TILE_TOKENS, |gemm| gemm.tokens)
+    }
+
+    /// A grouped GEMM, over work items that have tokens and whose weights are on the device.
     pub fn grouped_gemm(&self, queue: &mut Queue, list: Ptr<Work>, items: usize) -> Result<()> {
-        self.gemm(queue, GemmArgs { list, ..self.args }, |_| items)
+        let args = GemmArgs { list, items: items as u32, ..self.args };
+        match self.gemm {
+            Some(gemm) => gemm.launch(queue, self.row_blocks(gemm.rows), &args),
+            None => self.gemv(queue, args, GEMM_TILE_TOKENS, |_| items),
+        }
     }
 
     fn dense_args(&self, tokens: usize, pdl: Pdl) -> GemmArgs {
@@ -266,22 +245,12 @@ impl Gemm {
                 let shape = Shape([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
                 queue.launch(gemv[tiles.ilog2() as usize], shape, &args)
             }
-            Kernels::Wave(wave) => {
-                let (kernel, per_block) = wave.kernel(tokens);
-                queue.launch(
-                    kernel,
-                    Shape([self.row_blocks(wave.rows), height(per_block), 1], gemm_amd::THREADS, 0),
-                    &args,
-                )
+            Kernels::Simt(gemv) => {
+                let (kernel, per_block) = gemv.kernel(tokens);
+                let grid = [self.row_blocks(gemv.rows), height(per_block), 1];
+                queue.launch(kernel, Shape(grid, gemv_simt::THREADS, 0), &args)
             }
         }
-    }
-
-    fn gemm(&self, queue: &mut Queue, args: GemmArgs, height: impl Fn(usize) -> usize) -> Result<()> {
-        let Some(GemmKernel { kernel, rows, threads, shared }) = self.gemm else {
-            return self.gemv(queue, args, GEMM_TILE_TOKENS, height);
-        };
-        queue.launch(kernel, Shape([self.row_blocks(rows), height(GEMM_TILE_TOKENS), 1], threads, shared), &args)
     }
 }
 

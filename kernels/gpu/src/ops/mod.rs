@@ -3,9 +3,11 @@
 mod attention;
 mod delta;
 mod embed;
+mod flash_prefill;
 mod fusion;
 pub mod gemm;
-mod gemm_amd;
+mod gemm_tiled;
+mod gemv_simt;
 mod hyper_connection;
 mod indexer;
 mod linear;

@@ -91,7 +91,8 @@ impl Moe {
     ) -> Self {
         let (count, width, input) = (op.experts.len(), op.experts[0].down.rows, b.buffer(op.input));
         let scorers: Vec<_> = [&op.router.weights].into_iter().chain(op.shared_gate()).collect();
-        let stride = count + scorers.len() - 1;
+        // Padded for a GEMM's vector stores.
+        let stride = (count + scorers.len() - 1).next_multiple_of(4);
         let route = RouteArgs {
             scores: b.scratch_rows(stride),
             routes: b.scratch_rows(op.router.top_k),
@@ -159,7 +160,7 @@ impl Moe {
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut ExpertCache) -> Result<()> {
-        self.scores.each().try_for_each(|(gemm, pdl)| gemm.dense_invariant(queue, step.tokens, pdl))?;
+        self.scores.each().try_for_each(|(gemm, pdl)| gemm.router(queue, step.tokens, pdl))?;
         let route = RouteArgs { tokens: step.tokens as u32, ..self.plan_args.route };
         let may_use_cpu = if step.is_decode() {
             self.plan_on_device(queue, step, route)?;

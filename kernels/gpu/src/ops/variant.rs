@@ -3,8 +3,8 @@
 use spillway_ir::{Choices, Op, PORTABLE};
 
 use super::gemm::Engine;
-use crate::driver::Target;
 use crate::driver::amd::Architecture;
+use crate::driver::{Target, TensorCores};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Variant {
@@ -16,6 +16,10 @@ pub enum Variant {
     TensorStreamWait,
     /// Tensor cores, and WGMMA for many tokens.
     Warpgroup,
+    /// The ordinary arithmetic of an NVIDIA card before Ampere.
+    Simt,
+    /// The same, with f16 tensor cores for many tokens.
+    TensorF16,
     /// An AMD card's ordinary arithmetic.
     Wave,
     /// The same, with the matrix cores of RDNA or of CDNA for many tokens.
@@ -26,12 +30,14 @@ pub enum Variant {
 use Variant::*;
 
 /// The last part of a kernel's name.
-const NAMES: [(Variant, &str); 8] = [
+const NAMES: [(Variant, &str); 10] = [
     (Portable, PORTABLE),
     (Vector, "vector"),
     (Tensor, "tensor"),
     (TensorStreamWait, "tensor-stream-wait"),
     (Warpgroup, "warpgroup"),
+    (Simt, "simt"),
+    (TensorF16, "tensor-f16"),
     (Wave, "wave"),
     (Wmma, "wmma"),
     (Mfma, "mfma"),
@@ -57,8 +63,8 @@ impl Variant {
             Portable | Vector => Engine::Portable,
             Tensor | TensorStreamWait => Engine::Tensor,
             Warpgroup => Engine::Warpgroup,
-            Wave => Engine::Wave,
-            Wmma | Mfma => Engine::Cores,
+            Simt | Wave => Engine::Simt,
+            TensorF16 | Wmma | Mfma => Engine::Cores,
         }
     }
 
@@ -66,18 +72,20 @@ impl Variant {
     pub fn unsuited(self, target: &Target) -> Option<&'static str> {
         let matrix_cores = target.amd.as_ref().and_then(Architecture::cores).is_some();
         match self {
-            Portable | Vector | Wave => None,
-            Tensor | TensorStreamWait => (!target.tensor_cores).then_some("needs bf16 tensor cores"),
+            Portable | Vector | Simt | Wave => None,
+            TensorF16 => target.tensor_cores.is_none().then_some("needs tensor cores"),
+            Tensor | TensorStreamWait => (!has_bf16(target)).then_some("needs bf16 tensor cores"),
             Warpgroup => (!target.warpgroups).then_some("needs Hopper's warpgroup instructions"),
             Wmma => (!matrix_cores).then_some("needs the matrix cores of RDNA 3 or 4"),
             Mfma => (!matrix_cores).then_some("needs the matrix cores of CDNA 2 or later"),
         }
     }
 
-    /// Those of an op made of matmuls, which on an NVIDIA card are the given ones.
+    /// Those of an op made of matmuls, which on an NVIDIA card from Ampere on are the given ones.
     pub fn for_matmuls(target: &Target, nvidia: &'static [Self]) -> &'static [Self] {
         match &target.amd {
-            None => nvidia,
+            None if has_bf16(target) => nvidia,
+            None => &[TensorF16, Simt],
             Some(amd) if amd.wave == 64 => &[Mfma, Wave],
             Some(_) => &[Wmma, Wave],
         }
@@ -88,8 +96,12 @@ impl Variant {
         Self::for_matmuls(target, &[Warpgroup, Tensor])
     }
 
-    /// Those of attention and of linear attention.
-    pub fn for_attention(target: &Target) -> &'static [Self] {
-        if target.amd.is_some() { &[Wave] } else { &[Tensor] }
+    /// Those of attention or of linear attention, which on an NVIDIA card from Ampere on are the given ones.
+    pub fn for_attention(target: &Target, nvidia: &'static [Self]) -> &'static [Self] {
+        if target.amd.is_some() { &[Wave] } else { Self::for_matmuls(target, nvidia) }
     }
+}
+
+fn has_bf16(target: &Target) -> bool {
+    target.tensor_cores == Some(TensorCores::Ampere)
 }

@@ -42,13 +42,16 @@ const NVIDIAS: &[&str] = &[
     "linear_attn/delta_gated_norm.cu",
     "linear_attn/delta_chunk_prepare.cu",
     "linear_attn/delta_chunk_scan.cu",
-    "platform/mma_fragments.cuh",
+    "attention/flash_attention_f16.cu",
+    "attention/flash_attention_wgmma.cu",
+    "attention/flash_tiles.cuh",
+    "platform/warp_specialization.cuh",
     "hyper_connection/hyper_pre.cuh",
     "hyper_connection/hyper_pre_down.cu",
     "hyper_connection/hyper_pre_up.cu",
     "gemm/gemv.cu",
     "gemm/gemm_mma.cu",
-    "gemm/gemm_tiles.cuh",
+    "gemm/gemm_epilogue.cuh",
     "gemm/gemm_wgmma.cu",
     "gemm/gemv_elements.cuh",
     "gemm/gemv_block_quant.cuh",
@@ -64,26 +67,22 @@ fn for_card(name: &str, filter: &str) -> String {
     if card(name).cores().is_some() { filter.into() } else { filter.replace("??ma", "wave") }
 }
 
-fn assert_every_source(name: &str, mut used: Vec<String>) {
-    let cores = card(name).cores().is_none().then_some([
-        "platform/matrix_cores_amd.cuh",
-        "gemm/gemm_amd.cu",
-        "gemm/block_scales.cuh",
-    ]);
-    used.extend(NVIDIAS.iter().chain(cores.iter().flatten()).map(|file| file.to_string()));
+fn assert_every_source(mut used: Vec<String>) {
+    used.extend(NVIDIAS.iter().map(|file| file.to_string()));
     assert_all_used(|_| true, &used);
 }
 
 #[test]
 fn every_kernel_and_format_agrees_with_the_reference_at_both_wave_sizes() {
     for name in ["gfx1100", "gfx90a"] {
-        assert_every_source(
-            name,
-            check(Emulator::amd(card(name)), &[EVERY_KERNEL, MORE_CASES, &[EXPERTS, DENSE, BLOCKS]].concat()),
-        );
+        assert_every_source(check(
+            Emulator::amd(card(name)),
+            &[EVERY_KERNEL, MORE_CASES, &[EXPERTS, DENSE, BLOCKS]].concat(),
+        ));
     }
     // It differs from gfx1100 in its matrix cores and in converting FP8.
     check(Emulator::amd(card("gfx1201")), &[EXPERTS, DENSE]);
+    check(Emulator::amd(card("gfx1030")), &[&for_card("gfx1030", DENSE)]);
 }
 
 #[test]
@@ -147,7 +146,7 @@ fn compile(name: &str, filters: &[&str]) -> Vec<String> {
     // Past the harness, which would hide it.
     let summary = format!("{name}: {count} kernels, at most {registers} vector registers, {} spill\n", spills.len());
     std::io::stderr().write_all((summary + &list).as_bytes()).unwrap();
-    assert!(!list.contains("_amd.cu"), "AMD's own kernels must stay in registers");
+    assert!(!list.contains("_simt.cu") && !list.contains("_staged.cu"), "AMD's tuned kernels must stay in registers");
     state.files.iter().cloned().collect()
 }
 
@@ -160,7 +159,7 @@ fn every_kernel_and_format_compiles_for_five_architectures() {
         "hip.experts.fp8-block.portable/cell/hybrid-half-pinned",
     ];
     for (name, _) in CARDS {
-        assert_every_source(name, compile(name, &[EVERY_KERNEL, &[EXPERTS, DENSE, BLOCKS], &others].concat()));
+        assert_every_source(compile(name, &[EVERY_KERNEL, &[EXPERTS, DENSE, BLOCKS], &others].concat()));
     }
 }
 

@@ -24,6 +24,7 @@ struct alignas(8) float2 {
 struct alignas(16) float4 {
     float x, y, z, w;
 };
+typedef unsigned Words __attribute__((vector_size(16)));
 DEVICE uint2 make_uint2(unsigned x, unsigned y) {
     return {x, y};
 }
@@ -120,6 +121,7 @@ DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 #define __expf __builtin_expf
 #define expf __builtin_expf
 #define exp2f __builtin_exp2f
+#define fast_exp2 __builtin_exp2f
 #define log2f __builtin_log2f
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
@@ -165,9 +167,15 @@ DEVICE void atomicMax(T* at, T value) {
 DEVICE void add_to(float4* at, float4 v) {
     *at = {at->x + v.x, at->y + v.y, at->z + v.z, at->w + v.w};
 }
+DEVICE void add_to(float2* at, float2 v) {
+    *at = {at->x + v.x, at->y + v.y};
+}
 DEVICE void __threadfence_system() {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
+template <bool EARLY_LOADS = false>
+DEVICE void keep_order() {}
+DEVICE void settle(float&) {}
 DEVICE void pdl_wait() {}
 DEVICE void pdl_launch_dependents() {}
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
@@ -186,6 +194,7 @@ DEVICE uint4 load_streaming(const void* from) {
     memcpy(&value, from, 16);
     return value;
 }
+DEVICE void assume_global(const void*) {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint4 load_fresh(const void* from) {
     return load_streaming(from);
@@ -247,6 +256,28 @@ __attribute__((noinline)) static void mma(float (&c)[4], const unsigned (&a)[4],
     }
 }
 
+template <bool BY_ROWS>
+__attribute__((noinline)) static void quad_pair_mma(float (&left)[4], float (&right)[4], unsigned a0, unsigned a1,
+                                                    unsigned b0, unsigned b1) {
+    struct Operands {
+        float a[4], b[4];
+    } mine;
+    for (int i = 0; i < 4; i++) {
+        mine.a[i] = half_value((i < 2 ? a0 : a1) >> i % 2 * 16);
+        mine.b[i] = half_value((i < 2 ? b0 : b1) >> i % 2 * 16);
+    }
+    int lane = threadIdx.x % 32;
+    const Operands* all = exchange(mine);
+    auto member = [&](int index) -> const Operands& { return all[(lane & 12) + index % 4 + index / 4 * 16]; };
+    for (int i = 0; i < 8; i++) {
+        int row = (lane & 1) + (i & 2) + lane / 16 * 4;
+        int col = (i & 4) + (lane & 2) + (i & 1);
+        for (int k = 0; k < 4; k++)
+            (i < 4 ? left : right)[i % 4] +=
+                member(row).a[k] * (BY_ROWS ? member(k + col / 4 * 4).b[col % 4] : member(col).b[k]);
+    }
+}
+
 __attribute__((noinline)) static void load_matrices(unsigned (&r)[4], const void* row, bool transposed = false) {
     const uint4* rows = exchange(load_streaming(row));
     int group = threadIdx.x % 32 / 4;
@@ -261,34 +292,88 @@ DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
     load_matrices(r, row, true);
 }
 
-// Warpgroup matmuls finish at once here.
-DEVICE unsigned shared_address(const void* pointer) {
-    return (size_t)pointer;
+// Hopper
+
+template <int COUNT>
+DEVICE void lower_registers() {}
+template <int COUNT>
+DEVICE void raise_registers() {}
+
+struct Mbarrier {
+    unsigned short count, arrived;
+    unsigned phase;
+};
+DEVICE void init_mbarrier(unsigned long long* barrier, unsigned count) {
+    *(Mbarrier*)barrier = {(unsigned short)count, 0, 0};
 }
+DEVICE void arrive(unsigned long long* barrier) {
+    Mbarrier& state = *(Mbarrier*)barrier;
+    if (++state.arrived == state.count)
+        state = {state.count, 0, state.phase + 1};
+}
+DEVICE void copy_to_address(unsigned to, const uint4* from) {
+    copy_async(dynamic_shared + to, from);
+}
+DEVICE void arrive_after_copies(unsigned long long* barrier) {
+    commit_copies();
+    await_copies<0>();
+    arrive(barrier);
+}
+// It lets the other warps run as a block's barrier does, so a kernel may have none of those after its first wait.
+DEVICE void await_phase(unsigned long long* barrier, unsigned parity) {
+    for (int tries = 0; ((Mbarrier*)barrier)->phase % 2 == parity; tries++) {
+        if (tries == 1000)
+            fault = "an mbarrier's phase never ended";
+        __syncthreads();
+    }
+}
+
+// WGMMA finishes at once here.
+DEVICE unsigned shared_address(const void* pointer) {
+    return (const unsigned char*)pointer - dynamic_shared;
+}
+template <class T>
+DEVICE void pin(T&) {}
 DEVICE void share_with_tensor_cores() {}
-template <class Operands>
-DEVICE void begin_warpgroup(float (&)[16][4], Operands&) {}
-DEVICE void commit_warpgroup() {}
+DEVICE void begin_wgmma() {}
+DEVICE void commit_wgmma() {}
 template <int PENDING>
-DEVICE void await_warpgroup(float (&)[16][4]) {}
-__attribute__((noinline)) static void warpgroup_mma(float (&c)[16][4], const unsigned (&a)[4], const void* tile,
-                                                    int k) {
-    if ((size_t)tile % 1024)
-        fault = "a warpgroup's tile was not aligned";
-    struct Left {
-        unsigned pairs[4];
-    };
-    const Left* row = exchange(Left{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
-    float left[2][16];
-    for (int i = 0; i < 32; i++)
-        left[i / 16][i % 16] = half_of(row[i % 8 / 2].pairs[i / 16 + i % 16 / 8 * 2], i % 2);
-    for (int i = 0; i < 32; i++) {
-        int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        for (int col = 0; col < 16; col++) {
-            float x =
-                half_of(((const unsigned short*)tile)[token * 64 + ((2 * k + col / 8) ^ token % 8) * 8 + col % 8], 0);
-            c[i / 2][i % 2] += left[0][col] * x;
-            c[i / 2][2 + i % 2] += left[1][col] * x;
+DEVICE void await_wgmma() {}
+
+// Element k of row or column n of a descriptor's tile, in the 128-byte swizzle.
+DEVICE float described(unsigned long long descriptor, bool by_columns, int n, int k) {
+    auto field = [&](int first_bit) { return 16 * (unsigned)(descriptor >> first_bit & 0x3fff); };
+    unsigned at = field(0) + (by_columns ? n / 64 * field(16) + n % 64 * 2 + k / 8 * field(32) + k % 8 * 128
+                                         : n / 8 * field(32) + n % 8 * 128 + 2 * k);
+    return half_of(*(const unsigned short*)(dynamic_shared + (at ^ at / 128 % 8 * 16)), 0);
+}
+__attribute__((noinline)) static void add_products(float (*c)[4], const float (&left)[2][16], unsigned long long b,
+                                                   bool by_columns, int columns) {
+    if (b >> 62 != 1)
+        fault = "a descriptor asked for another swizzle";
+    for (int i = 0; i < columns / 4; i++) {
+        for (int k = 0; k < 16; k++) {
+            float x = described(b, by_columns, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+            c[i / 2][i % 2] += left[0][k] * x;
+            c[i / 2][2 + i % 2] += left[1][k] * x;
         }
     }
+}
+template <int N, bool BY_COLUMNS = false>
+__attribute__((noinline)) static void wgmma(float (*c)[4], const unsigned (&a)[4], unsigned long long b) {
+    const uint4* row = exchange(uint4{a[0], a[1], a[2], a[3]}) + threadIdx.x % 32 / 4 * 4;
+    float left[2][16];
+    for (int i = 0; i < 32; i++)
+        left[i / 16][i % 16] = half_of(((const unsigned*)(row + i % 8 / 2))[i / 16 + i % 16 / 8 * 2], i % 2);
+    add_products(c, left, b, BY_COLUMNS, N);
+}
+template <bool ADDS>
+__attribute__((noinline)) static void wgmma_from_shared(float (*c)[4], unsigned long long a, unsigned long long b) {
+    float left[2][16];
+    for (int i = 0; i < 32; i++)
+        left[i / 16][i % 16] =
+            described(a, false, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i / 16 * 8, i % 16);
+    if (!ADDS)
+        memset(c, 0, 8 * sizeof(*c));
+    add_products(c, left, b, false, 64);
 }

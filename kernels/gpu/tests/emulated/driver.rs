@@ -7,9 +7,9 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use spillway_gpu::Nvrtc;
 use spillway_gpu::amd::{Architecture, Hiprtc};
 use spillway_gpu::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
+use spillway_gpu::{Nvrtc, aot};
 use spillway_ir::{Error, Result};
 
 const CUDA_SHIM: &str = concat!(include_str!("fibers.h"), include_str!("cuda.h"));
@@ -83,18 +83,11 @@ impl Emulator {
     pub fn new(architecture: u32, shared_memory: usize) -> Self {
         let nvrtc = Nvrtc::open(architecture, i32::MAX).expect("tests/run installs NVRTC");
         let target = Target {
-            family: "cuda",
-            index: 0,
             name: format!("emulated sm_{architecture}"),
             compiler: nvrtc.identity() + CUDA_SHIM + FLAGS,
-            multiprocessors: 4,
-            shared_memory,
-            tensor_cores: architecture >= 80,
-            warpgroups: architecture == 90,
-            amd: None,
             memory_bandwidth: 1e9,
             free_memory: 8 << 30,
-            context_memory: 0,
+            ..aot::Architecture::new(architecture, shared_memory).target(4)
         };
         Self { target, compiler: Compiler::Cuda(nvrtc), state: Mutex::default() }
     }

@@ -17,6 +17,7 @@ use std::time::Instant;
 
 use driver::Emulator;
 use spillway_gpu::GpuDevice;
+use spillway_gpu::aot::Architecture;
 use spillway_kernels::parity::{self, Options};
 
 fn hopper() -> Emulator {
@@ -53,6 +54,9 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*/window5-sinks-dim16",
         "cuda.attention.*/after-nan",
         "cuda.attention.*.tensor/dim64-long",
+        "cuda.attention.*.warpgroup/dim64-long",
+        "cuda.linear.q4_k.warpgroup/many-tokens",
+        "cuda.feed.*.warpgroup/homes-apart*",
         "cuda.gated-delta.*/interleaved-odd",
         "cuda.gated-delta.*.tensor/after-nan",
         "cuda.attention.*/drafts",
@@ -64,7 +68,37 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.ngram.fp8-block.*/odd",
         "cuda.ngram-gate.*.vector/after-nan",
     ];
-    assert_all_used(|file| !is_format(file) && !file.contains("_amd."), &check(hopper(), &filters));
+    let is_hoppers = |file: &str| !is_format(file) && !file.contains("_amd.") && !BEFORE_AMPERE.contains(&file);
+    assert_all_used(is_hoppers, &check(hopper(), &filters));
+}
+
+/// The sources that no later NVIDIA card has.
+const BEFORE_AMPERE: &[&str] = &[
+    "attention/attention_simt.cu",
+    "attention/flash_attention_f16.cu",
+    "gemm/gemm_staged.cu",
+    "gemm/gemv_simt.cu",
+    "gemm/weight_runs.cuh",
+    "platform/f16_scaling.cuh",
+    "platform/matrix_cores_f16.cuh",
+    "platform/matrix_cores_fma.cuh",
+];
+
+#[test]
+fn f16_tensor_cores_take_values_far_outside_their_range() {
+    let filters = [
+        "cuda.feed.fp8-block.tensor-f16/outliers",
+        "cuda.attention.*.tensor-f16/outliers",
+        "cuda.gated-delta.*.tensor-f16/dim64",
+    ];
+    for card in [Emulator::new(75, 64 << 10), Emulator::new(70, 96 << 10)] {
+        assert_all_used(|file| BEFORE_AMPERE.contains(&file), &check(card, &filters));
+    }
+}
+
+#[test]
+fn a_card_without_tensor_cores_has_tiled_kernels() {
+    check(Emulator::new(60, 48 << 10), &["cuda.linear.q4_k.simt/cell", "cuda.attention.*.simt/dim16-group2-gated"]);
 }
 
 /// Matmuls are generic over a format's decoder, which the embedding shows exactly.
@@ -94,16 +128,21 @@ fn assert_all_used(wanted: fn(&str) -> bool, compiled: &[String]) {
     let entries = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     for path in entries(&root).flat_map(|folder| entries(&folder)) {
         let file = path.strip_prefix(&root).unwrap().to_str().unwrap();
-        let is_excused = !wanted(file) || ["platform/cuda.cuh", "platform/hip.cuh"].contains(&file);
+        let is_excused = !wanted(file) || file.starts_with("platform/cuda") || file == "platform/hip.cuh";
         assert!(is_excused || compiled.iter().any(|used| used == file), "{file} was never compiled");
     }
 }
 
-/// Runs any checks under the emulator: `PARITY='*.linear.q6_k.* *.embed.*' cargo test --test emulated -- --ignored`
+/// Runs any checks under the emulator: `PARITY='*.linear.q6_k.* *.embed.*' cargo test --test emulated -- --ignored`.
+/// `CARD=sm_75` names another card than Hopper.
 #[test]
 #[ignore = "takes its checks from $PARITY"]
 fn chosen_checks() {
-    check(hopper(), &std::env::var("PARITY").unwrap().split(' ').collect::<Vec<_>>());
+    let card: Architecture = std::env::var("CARD").as_deref().unwrap_or("sm_90").parse().unwrap();
+    check(
+        Emulator::new(card.number, card.shared_memory),
+        &std::env::var("PARITY").unwrap().split(' ').collect::<Vec<_>>(),
+    );
 }
 
 #[test]
@@ -114,6 +153,7 @@ fn a_whole_model_runs_within_a_consumer_cards_shared_memory() {
 #[test]
 fn matrices_can_be_pinned_on_the_cpu_or_mapped() {
     let filters = [
+        "cuda.feed.*.tensor/homes-apart*",
         "cuda.model.*.fastest/homes-cpu/hybrid-evicting",
         "cuda.model.*.fastest/homes-few/offload-one-slot",
         "cuda.model.*.fastest/homes-few-resident/offload-one-slot",

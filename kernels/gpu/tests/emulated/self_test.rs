@@ -54,7 +54,7 @@ fn routing_for_the_models_own_number_of_experts_and_the_caches_kernels_are_probe
     op.router.weights = Matrix::random(Format::Bf16, 256, op.router.weights.cols, 1);
     op.experts = op.experts.iter().cycle().take(256).cloned().collect();
     let config = BackendConfig { experts: ExpertSettings { strategy: Strategy::Hybrid, ..CONFIG.experts }, ..CONFIG };
-    let (card, kernel) = (|| Emulator::new(75, 64 << 10), "cuda.experts.bf16.portable");
+    let (card, kernel) = (|| Emulator::new(60, 48 << 10), "cuda.experts.bf16.simt");
 
     assert_eq!(select_on(card(), &program, &config).kernels[0].chosen.as_deref(), Some(kernel));
     for file in [r#""moe/expert_cache_plan.cu""#, r#""moe/router_top_k.cu""#] {

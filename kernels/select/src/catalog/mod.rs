@@ -26,11 +26,15 @@ use crate::selection::timer::CONFIG;
 
 const MAX_COUNT: usize = 16;
 const HEAD_DIMS: [usize; 5] = [256, 128, 96, 80, 64];
+/// Query heads for each key head, for which the attention kernel without tensor cores is compiled.
+const GQA_GROUPS: [usize; 10] = [16, 12, 8, 7, 6, 5, 4, 3, 2, 1];
+/// Columns on either side of where a GEMV without tensor cores gives a row more lanes.
+const WIDTHS: [usize; 2] = [256, 2048];
 /// A hyper-connection is cut into more slices above 160.
 const MULTIPROCESSORS: [usize; 2] = [84, 170];
 
 /// The ops that decode a format.
-fn format_ops(noise: &mut Noise, format: Format) -> [Op; 5] {
+fn format_ops(noise: &mut Noise, format: Format) -> [Op; 7] {
     let [streams, width, rank] = FLASH;
     let all = streams * width;
     // A hyper-connection's second matrix is too narrow for large blocks.
@@ -39,8 +43,10 @@ fn format_ops(noise: &mut Noise, format: Format) -> [Op; 5] {
     [
         Op::Embed(Embed { table: blank(format, 1, 256), scale: 1.0, out: Buf::UNSET }),
         Op::Ngram(noise.ngram(format, [2, 1, 256])),
-        Op::Linear(noise.linear(&[(format, 64)], 256, false, None)),
-        ffn(format, format),
+        Op::Linear(noise.linear(&[(format, 64)], WIDTHS[0], false, None)),
+        Op::Linear(noise.linear(&[(format, 64)], WIDTHS[1], false, None)),
+        ffn(format, format, WIDTHS[0]),
+        ffn(format, format, WIDTHS[1]),
         Op::HyperPre(HyperPre {
             input: Buf::UNSET,
             streams,
@@ -60,8 +66,8 @@ fn blank(format: Format, rows: usize, cols: usize) -> Matrix {
     Matrix::new(format, rows, cols, data.into(), scales.into()).expect("the columns are whole blocks")
 }
 
-fn ffn(gate: Format, up: Format) -> Op {
-    let mlp = Mlp::new(blank(gate, 256, 256), blank(up, 256, 256), blank(gate, 256, 256));
+fn ffn(gate: Format, up: Format, width: usize) -> Op {
+    let mlp = Mlp::new(blank(gate, 256, width), blank(up, 256, width), blank(gate, width, 256));
     Op::Ffn(Ffn { input: Buf::UNSET, mlp, scale: 1.0, out: Buf::UNSET })
 }
 
@@ -74,10 +80,12 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
         Op::Sample(Sample { input: Buf::UNSET, head: noise.matrix(Bf16, 64, 64), scale: 1.0, vocabulary: 64 }),
         Op::TokenShift(TokenShift { input: Buf::UNSET, precision: Precision::Bf16, width: 64, out: Buf::UNSET }),
         Op::Norm(Norm { input: Buf::UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: Buf::UNSET }),
-        Op::Attention(noise.sparse([2, 1, 256, 64], [4, 128, 4, 4])),
+        Op::Attention(noise.sparse([12, 1, 256, 64], [4, 128, 4, 4])),
         hyper_post(FLASH[0], FLASH[1]),
     ];
-    ops.extend(HEAD_DIMS.map(|dim| Op::Attention(noise.attention([2, 1, dim, dim], false, false))));
+    for heads in GQA_GROUPS {
+        ops.extend(HEAD_DIMS.map(|dim| Op::Attention(noise.attention([heads, 1, dim, dim], false, false))));
+    }
     // The second is that of `spillway doctor`'s model.
     ops.extend([128, 64].map(|dim| Op::GatedDelta(noise.gated_delta([1, 1, dim, dim], 4))));
     ops.extend([1024, 512, 256, 128, 64, 32].map(|count| Op::Moe(noise.moe(Bf16, [64, 64, 2, count], None))));
@@ -121,7 +129,7 @@ fn kernels(card: Architecture, programs: &[Program]) -> Vec<Spec> {
 /// A gate and up may be of any two formats. So many pairs get only the portable GEMM.
 fn mixed_kernels(formats: &[Format]) -> Vec<Spec> {
     let target = Architecture::KNOWN[0].target(1);
-    let programs = formats.iter().flat_map(|&gate| formats.iter().map(move |&up| alone(ffn(gate, up))));
+    let programs = formats.iter().flat_map(|&gate| formats.iter().map(move |&up| alone(ffn(gate, up, WIDTHS[0]))));
     let specs = programs.flat_map(|program| aot::kernels(&target, &program, &CONFIG, &Choices::default()));
     specs.filter(Spec::is_mixed).collect()
 }
@@ -129,18 +137,19 @@ fn mixed_kernels(formats: &[Format]) -> Vec<Spec> {
 /// What to compile for a bundle, by generation and name: each kernel, and whether only Hopper can run it.
 fn contents(cards: &[Architecture], formats: &[Format]) -> BTreeMap<(u32, String), (Spec, bool)> {
     let (programs, mut contents) = (programs(formats), BTreeMap::new());
-    let mut add = |generation, specs: Vec<Spec>, warpgroups| {
-        for spec in specs {
-            contents.entry((generation, spec.to_string())).or_insert((spec, warpgroups));
-        }
-    };
-    for (card, generation) in cards.iter().filter_map(|&card| Some((card, card.generation()?))) {
-        add(generation, kernels(Architecture { warpgroups: false, ..card }, &programs), false);
-        if card.warpgroups {
-            add(generation, kernels(card, &programs), true);
+    for &card in cards {
+        let Some(generation) = card.generation() else { continue };
+        for warpgroups in [false].into_iter().chain(card.warpgroups.then_some(true)) {
+            for spec in kernels(Architecture { warpgroups, ..card }, &programs) {
+                let name = spec.to_string();
+                if !card.generations().any(|known| contents.contains_key(&(known, name.clone()))) {
+                    contents.insert((generation, name), (spec, warpgroups));
+                }
+            }
         }
     }
-    add(EVERY_GENERATION, mixed_kernels(formats), false);
+    contents
+        .extend(mixed_kernels(formats).into_iter().map(|spec| ((EVERY_GENERATION, spec.to_string()), (spec, false))));
     contents
 }
 

@@ -11,8 +11,15 @@ use spillway_ir::{
 use super::{hyper_connection, models, placement};
 use crate::probe::{Coverage, alone};
 
-pub const USUAL: Coverage =
-    Coverage { distinct_rows: 37, long: 0, poison: false, brief: false, few: false, every_size: false };
+pub const USUAL: Coverage = Coverage {
+    distinct_rows: 37,
+    long: 0,
+    poison: false,
+    brief: false,
+    few: false,
+    every_size: false,
+    outliers: false,
+};
 pub const BRIEF: Coverage = Coverage { distinct_rows: 13, brief: true, ..USUAL };
 
 /// With a limit that a good share of the values pass.
@@ -43,7 +50,7 @@ fn embed(table: Matrix, scale: f32) -> Op {
     Op::Embed(Embed { table, scale, out: Buf::UNSET })
 }
 
-fn ffn(mlp: Mlp, scale: f32) -> Op {
+pub fn ffn(mlp: Mlp, scale: f32) -> Op {
     Op::Ffn(Ffn { input: Buf::UNSET, mlp, scale, out: Buf::UNSET })
 }
 
@@ -80,6 +87,7 @@ pub fn quick() -> Vec<Case> {
     table.add_program("dense", models::dense(F32));
     hyper_connection::quick(&mut table, noise);
     placement::quick(&mut table);
+    extremes(&mut table, noise);
     table.cases
 }
 
@@ -195,6 +203,23 @@ fn edges(table: &mut Table, noise: &mut Noise) {
     let moe = Noise::new(6).moe(Bf16, [128, 128, 2, 6], Some(64));
     let shared = moe.shared.map(|shared| SharedExpert { gate: None, ..shared });
     table.add("shared-ungated", Op::Moe(Moe { shared, ..moe }));
+}
+
+/// Values that f16 tensor cores must scale, and steps that fill a GEMM's widest tile.
+fn extremes(table: &mut Table, noise: &mut Noise) {
+    table.coverage = Coverage { outliers: true, ..BRIEF };
+    for format in [Fp8Block, Bf16, Q4K] {
+        table.add("outliers", Op::Linear(noise.linear(&[(format, 131)], 512, false, None)));
+        table.add("outliers", ffn(noise.mlp(format, 256, 256), 1.0));
+    }
+    table.coverage.brief = false;
+    table.add("outliers", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
+
+    table.coverage = Coverage { every_size: true, ..USUAL };
+    for (format, cols) in [(Fp8Block, 320), (F32, 128), (Q4K, 256)] {
+        table.add("many-tokens", Op::Linear(noise.linear(&[(format, 131)], cols, true, None)));
+    }
+    table.add("many-tokens", Op::Moe(noise.moe(Fp8Block, [128, 128, 3, 4], None)));
 }
 
 /// Attention and the delta rule.

@@ -2,9 +2,9 @@
 
 use spillway_ir::Format::{Bf16, Fp8Block};
 use spillway_ir::Placement::{self, Cpu, Device, Mapped, Pinned};
-use spillway_ir::{Op, Program};
+use spillway_ir::{Noise, Op, Program};
 
-use super::cases::{Table, USUAL};
+use super::cases::{BRIEF, Table, USUAL, ffn};
 use super::models;
 use crate::probe::Coverage;
 
@@ -24,6 +24,13 @@ fn placed(mut program: Program, own: &[Placement], layers: &[[Option<Placement>;
 pub fn quick(table: &mut Table) {
     let hybrid = |own, layers: [_; 2]| placed(models::hybrid(Fp8Block), own, &layers);
     let streams = |own| placed(models::streams(Bf16), own, &[]);
+    // Either of a gated matmul's matrices may have the lower address.
+    table.coverage = BRIEF;
+    for (pinned, name) in ["homes-apart-gate", "homes-apart-up"].into_iter().enumerate() {
+        let mut op = ffn(Noise::new(1).mlp(Fp8Block, 128, 128), 1.0);
+        op.matrices_mut()[0][pinned].placement = Some(Pinned);
+        table.add(name, op);
+    }
     table.coverage = USUAL;
     table.add_program("homes-pinned", hybrid(&[Pinned], [[Some(Pinned); 2], [None, Some(Device)]]));
     table.add_program("homes-cpu", hybrid(&[Mapped, Cpu], [[None, Some(Cpu)], [None, Some(Mapped)]]));

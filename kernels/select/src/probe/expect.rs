@@ -1,5 +1,6 @@
 //! Fills a script with inputs, and has the reference say what must come of them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use half::bf16;
@@ -41,6 +42,8 @@ pub struct CaseBuilder<'a> {
     pub program: &'a Program,
     pub reference: Box<dyn Backend>,
     pub noise: Noise,
+    /// See [`Coverage::outliers`](super::Coverage::outliers).
+    pub outliers: bool,
     /// For a lone sparse attention op, room for the keys of its indexer.
     pub index_keys: Vec<f32>,
 }
@@ -136,8 +139,31 @@ impl<'a> CaseBuilder<'a> {
         (0..buffer.width).map(|_| round(deviation * self.noise.normal())).collect()
     }
 
+    /// A power of two, which keeps a bf16 value exact.
+    fn magnitude(&mut self, exponents: Range<i32>) -> f32 {
+        2f32.powi(exponents.start + self.noise.below(exponents.len()) as i32)
+    }
+
     fn input_row(&mut self, buf: Buf) -> Vec<f32> {
         match &self.program.ops[0] {
+            // Tiny queries meet huge keys, so that scores keep their size.
+            Op::Attention(op) if self.outliers => {
+                let sizes = [
+                    (op.query_width(), 2f32.powi(-24)),
+                    (op.kv.heads * op.kv.key_dim, 2f32.powi(24)),
+                    (op.kv.heads * op.kv.value_dim, self.magnitude(14..24)),
+                ];
+                let factors = sizes.into_iter().flat_map(|(width, size)| std::iter::repeat_n(size, width));
+                self.row(buf, 1.0).into_iter().zip(factors).map(|(value, factor)| value * factor).collect()
+            }
+            // An outlier may come after any number of ordinary columns.
+            _ if self.outliers => {
+                let size = self.magnitude(-24..24);
+                let mut row = self.row(buf, size);
+                let column = self.noise.below(row.len());
+                row[column] *= self.magnitude(0..12);
+                row
+            }
             // From rows where eps decides to rows whose squares overflow an f16.
             Op::Norm(_) => {
                 let deviation = 10f32.powi(self.noise.below(7) as i32 - 3);

@@ -31,8 +31,10 @@ pub struct Coverage {
     pub brief: bool,
     /// Only decode steps of one to four sequences.
     pub few: bool,
-    /// Further decode steps, so that every class of batch size that has a kernel of its own comes up.
+    /// Further steps, so that every class of batch size that has a kernel of its own comes up.
     pub every_size: bool,
+    /// Inputs far above and below the range of f16, with outliers.
+    pub outliers: bool,
 }
 
 /// A batch, what is written for it, and what must come of it.
@@ -91,8 +93,13 @@ impl Probe {
         };
         let reference = Reference.load(program.clone(), &config, &Choices::default(), &|_, _| ())?;
         let index_dim = if let [Op::Attention(op)] = &program.ops[..] { op.index_dim() } else { 0 };
-        let builder =
-            CaseBuilder { program: &program, reference, noise, index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim] };
+        let builder = CaseBuilder {
+            program: &program,
+            reference,
+            noise,
+            outliers: coverage.outliers,
+            index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim],
+        };
         let treats_rows_alike = |op: &Op| op.table().is_none() && op.caches().is_empty() && !op.is_recurrent();
         let mut steps = match program.ops.iter().all(treats_rows_alike) {
             true => builder.pooled(steps, coverage.distinct_rows)?,

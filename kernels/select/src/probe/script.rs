@@ -7,6 +7,9 @@ use super::Coverage;
 /// The most sequences in a step: past the 16 of a GPU's largest small-batch path.
 pub const MAX_SEQUENCES: usize = 19;
 
+/// More than the widest tile of a GPU's GEMM.
+const WIDE_ROWS: usize = 264;
+
 /// What becomes of a step's recurrent state.
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -34,11 +37,11 @@ pub struct Script {
 }
 
 impl Script {
-    /// About 330 rows, `long` more in two chunks of one sequence, and 190 more for `every_size`. A brief script has
+    /// About 330 rows, `long` more in two chunks of one sequence, and 450 more for `every_size`. A brief script has
     /// 104.
     pub fn new(Coverage { long, poison, brief, few, every_size, .. }: Coverage, noise: &mut Noise) -> Self {
         use State::{InPlace, Moved, Undone};
-        let pages = MAX_SEQUENCES + 5 + long.div_ceil(PAGE_TOKENS);
+        let pages = MAX_SEQUENCES + 5 + (long + usize::from(every_size) * WIDE_ROWS).div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * MAX_SEQUENCES);
         let requests = slots.as_chunks().0.iter().map(|&slots| Request { position: 0, pages: vec![], slots }).collect();
         let mut script = Self { steps: Vec::new(), pages, requests, free_pages: noise.shuffled(pages) };
@@ -96,6 +99,7 @@ impl Script {
             for requests in [5, 16] {
                 script.step(InPlace, (0..requests).map(|request| (request, SHORT_ROWS)));
             }
+            script.step(InPlace, [(0, WIDE_ROWS)]);
         }
         script.decode(Moved, 0..MAX_SEQUENCES);
         script.decode(Moved, (0..MAX_SEQUENCES).rev());

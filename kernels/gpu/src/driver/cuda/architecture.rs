@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::driver::Target;
+use crate::driver::{Target, TensorCores};
 
 /// All that decides which kernels a card gets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,13 @@ impl Architecture {
 
     /// The virtual architecture of its embedded PTX, if there is one.
     pub fn generation(self) -> Option<u32> {
-        [90, 80, 60].into_iter().find(|&oldest| self.number >= oldest)
+        [90, 80, 75, 70, 60].into_iter().find(|&oldest| self.number >= oldest)
+    }
+
+    /// The generations whose embedded PTX it runs, its own first. Volta and Turing have only their tensor cores' kernels
+    /// to themselves.
+    pub fn generations(self) -> impl Iterator<Item = u32> {
+        self.generation().into_iter().chain((70..80).contains(&self.number).then_some(60))
     }
 
     /// Whether it has PDL: its kernels wait for the one before them, and so may be launched early.
@@ -58,7 +64,12 @@ impl Architecture {
             family: "cuda",
             multiprocessors,
             shared_memory: self.shared_memory,
-            tensor_cores: self.number >= 80,
+            tensor_cores: match self.number {
+                ..70 => None,
+                70..75 => Some(TensorCores::Volta),
+                75..80 => Some(TensorCores::Turing),
+                80.. => Some(TensorCores::Ampere),
+            },
             warpgroups: self.warpgroups,
             ..Target::default()
         }
@@ -91,12 +102,12 @@ mod tests {
             let Target { tensor_cores, warpgroups, shared_memory, .. } = both.target(1);
             (both.generation().unwrap(), tensor_cores, warpgroups, both.overlaps_kernels(), shared_memory >> 10)
         };
-        assert_eq!(forced("sm_90", "sm_60"), (60, false, false, false, 48));
-        assert_eq!(forced("sm_90", "sm_86"), (80, true, false, false, 99));
-        assert_eq!(forced("sm_90", "sm_120"), (90, true, false, true, 99));
-        assert_eq!(forced("sm_90", "sm_90"), (90, true, true, true, 227));
-        assert_eq!(forced("sm_120", "sm_90"), (90, true, false, true, 99));
-        assert_eq!(forced("sm_75", "sm_120"), (60, false, false, false, 64));
+        assert_eq!(forced("sm_90", "sm_60"), (60, None, false, false, 48));
+        assert_eq!(forced("sm_90", "sm_86"), (80, Some(TensorCores::Ampere), false, false, 99));
+        assert_eq!(forced("sm_90", "sm_120"), (90, Some(TensorCores::Ampere), false, true, 99));
+        assert_eq!(forced("sm_90", "sm_90"), (90, Some(TensorCores::Ampere), true, true, 227));
+        assert_eq!(forced("sm_120", "sm_90"), (90, Some(TensorCores::Ampere), false, true, 99));
+        assert_eq!(forced("sm_75", "sm_120"), (75, Some(TensorCores::Turing), false, false, 64));
         assert!("86".parse::<Architecture>().unwrap_err().contains("sm_86"));
     }
 }

@@ -13,7 +13,7 @@ use super::*;
 use crate::parity::cases;
 use crate::selection::{fastest, timer};
 
-const TARGETS: &str = "sm_60 sm_75 sm_80 sm_86 sm_89 sm_90 sm_120";
+const TARGETS: &str = "sm_60 sm_70 sm_75 sm_80 sm_86 sm_89 sm_90 sm_120";
 /// One of each size that a weight has in shared memory.
 const KINDS: [Format; 4] = [F32, Bf16, Fp8Block, Q4K];
 
@@ -90,7 +90,7 @@ fn every_source_and_decoder_compiles_for_every_target_within_its_shared_memory()
     let entries = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let paths = entries(&root).flat_map(|folder| entries(&folder));
     let names = paths.map(|path| path.strip_prefix(&root).unwrap().to_str().unwrap().replace('\\', "/"));
-    assert_eq!(files, names.filter(|name| name.ends_with(".cu") && !name.ends_with("_amd.cu")).collect());
+    assert_eq!(files, names.filter(|name| name.ends_with(".cu")).collect());
 }
 
 /// `TARGETS='sm_86 sm_120' cargo test -p spillway-kernels --lib whole_catalog -- --ignored`
@@ -130,22 +130,27 @@ fn a_bundle_has_portable_kernels_for_any_shape_and_fast_ones_for_published_shape
     let contents = contents(&Architecture::KNOWN, Format::ALL);
     let published = Vec::from_iter(published().map(alone).chain([crate::device_query::sample_program()]).map(Arc::new));
     let odd = Vec::from_iter(cases::quick().into_iter().map(|case| case.program));
-    // A P100, an RTX 3060, an H100 and an RTX 5090.
-    for (card, multiprocessors) in
-        [(card("sm_60"), 56), (card("sm_86"), 28), (card("sm_90"), 132), (card("sm_120"), 170)]
-    {
+    // A P100, a V100, a T4, an RTX 3060, an H100 and an RTX 5090.
+    for (card, multiprocessors) in [
+        (card("sm_60"), 56),
+        (card("sm_70"), 80),
+        (card("sm_75"), 40),
+        (card("sm_86"), 28),
+        (card("sm_90"), 132),
+        (card("sm_120"), 170),
+    ] {
         let target = card.target(multiprocessors);
         let device = GpuDevice::new(Arc::new(DryRunDriver::new(target.clone())));
         let portable = odd.iter().map(|program| (program, Choices::default()));
         for (program, choices) in published.iter().map(|program| (program, fastest(&device, program))).chain(portable) {
             for spec in aot::kernels(&target, program, &CONFIG, &choices) {
                 let has = |generation| contents.contains_key(&(generation, spec.to_string()));
-                assert!(has(card.generation().unwrap()) || has(EVERY_GENERATION), "{card} lacks {spec}");
+                assert!(card.generations().any(has) || has(EVERY_GENERATION), "{card} lacks {spec}");
             }
         }
     }
     for ((generation, name), (_, warpgroups)) in &contents {
-        assert_eq!(*warpgroups, name.starts_with("gemm/gemm_wgmma.cu"), "{name}");
+        assert_eq!(*warpgroups, name.contains("_wgmma.cu"), "{name}");
         // Its code for the oldest cards does not wait for the kernel before it.
         assert!(*generation != EVERY_GENERATION || name.starts_with("gemm/gemm_portable.cu"), "{name}");
     }
@@ -155,7 +160,7 @@ fn a_bundle_has_portable_kernels_for_any_shape_and_fast_ones_for_published_shape
 fn only_code_for_cards_that_overlap_kernels_waits_for_the_one_before() {
     let hopper = || Nvrtc::open(90, i32::MAX).unwrap();
     let source = Spec::new("platform/table_copy.cu").source().unwrap();
-    for card in ["sm_60", "sm_86", "sm_120"].map(card) {
+    for card in ["sm_60", "sm_75", "sm_86", "sm_120"].map(card) {
         let generation = card.generation().unwrap();
         let ptx = String::from_utf8(hopper().ptx(&source, generation, false).unwrap()).unwrap();
         assert!(ptx.contains(&format!(".target sm_{generation}\n")) && ptx.ends_with('\0'));
@@ -169,7 +174,7 @@ fn only_code_for_cards_that_overlap_kernels_waits_for_the_one_before() {
 /// NVRTC 12.9 ends the process on this kernel unless its source is mended.
 #[test]
 fn a_block_format_matmul_is_optimized_for_blackwell() {
-    let specs = kernels(card("sm_120"), &[alone(ffn(Q4K, Q4K))]);
+    let specs = kernels(card("sm_120"), &[alone(ffn(Q4K, Q4K, 256))]);
     let spec = specs.iter().find(|spec| spec.to_string().starts_with("gemm/gemm_mma.cu q4_k GLU=0")).unwrap();
     let code = Nvrtc::open(120, i32::MAX).unwrap().compile(&spec.source().unwrap()).unwrap();
     assert!(code.starts_with(b"\x7fELF"));

@@ -12,13 +12,13 @@ use crate::selection::{fastest, timer};
 
 const CONFIG: BackendConfig = BackendConfig { sequences: 128, state_slots: 128, pages: 256, ..timer::CONFIG };
 
-/// An H100, an RTX 3060, a P100 and a Radeon RX 7900.
-fn targets() -> [Target; 4] {
+/// An H100, an RTX 3060, a T4, a P100 and a Radeon RX 7900.
+fn targets() -> [Target; 5] {
     let nvidia = |name: &str, multiprocessors| name.parse::<Architecture>().unwrap().target(multiprocessors);
     let amd = spillway_gpu::amd::Architecture { name: "gfx1100".into(), wave: 32, tick: 10 };
     let amd =
         Target { family: "hip", multiprocessors: 48, shared_memory: 64 << 10, amd: Some(amd), ..Target::default() };
-    [nvidia("sm_90", 132), nvidia("sm_86", 28), nvidia("sm_60", 56), amd]
+    [nvidia("sm_90", 132), nvidia("sm_86", 28), nvidia("sm_75", 40), nvidia("sm_60", 56), amd]
 }
 
 /// Every size that chooses a form is that of a large model, and the others are small.

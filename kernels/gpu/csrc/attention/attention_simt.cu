@@ -1,6 +1,7 @@
-// Flash decoding with GQA for AMD, without matrix cores. A block takes one row's HEADS heads that share a key head, so
+// Flash decoding with GQA, without matrix cores (SIMT). A block takes one row's HEADS heads that share a key head, so
 // that it reads each key and value once. With more than one split, blocks share out the pages, and split_kv_merge.cu
-// joins what they find.
+// joins what they find. A launch takes the rows from `first_row` on or, if it has `decode_rows`, those of that many
+// entries of the table of sequences.
 #include "attention/attention.cuh"
 
 // Four threads score a key. Then a thread takes four dimensions of every SHARES-th value.
@@ -61,15 +62,15 @@ DEVICE void weigh(Block& block, int head) {
     block.largest[head] = top;
 }
 
-KERNEL(attention_amd, THREADS, 1, AttentionArgs) {
+KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
     __shared__ Block block;
     u32 index = blockIdx.x;
     u32 kv_head = blockIdx.y;
     u32 split = blockIdx.z;
-    u32 own = args.first_row + index;
+    u32 own = args.decode_rows ? args.sequences[index].first_row : args.first_row + index;
     u32 first_head = kv_head * HEADS;
     Row row = args.rows[own];
-    Sequence sequence = args.sequences[row.sequence];
+    Sequence sequence = args.sequences[args.decode_rows ? index : row.sequence];
     u32 position = GROUP ? alone_with_groups(args, index).position : row.position;
     u32 page = first_seen_page(args, position) + split;
     if (page * PAGE_TOKENS > position)

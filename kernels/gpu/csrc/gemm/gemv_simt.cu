@@ -1,8 +1,8 @@
-// GEMV (skinny GEMM) for AMD, dense or grouped. It is memory-bound, and with FP8 weights it is W8A16. A team of LANES
-// threads takes two rows, or a gate's and an up's, so that both meet the same inputs. Each thread has DEPTH runs of
-// both in flight, and scales a run's sum instead of its weights. A token's arithmetic does not depend on TOKENS.
+// GEMV (skinny GEMM) in f32 without matrix cores (SIMT), dense or grouped. It is memory-bound. A team of LANES threads
+// takes two rows, or a gate's and an up's, so that both meet the same inputs. Each thread has DEPTH runs of both in
+// flight, and scales a run's sum instead of its weights. A token's arithmetic does not depend on TOKENS.
 #include "gemm/gemm.cuh"
-#include "gemm/weight_loads_amd.cuh"
+#include "gemm/weight_runs.cuh"
 
 constexpr int THREADS = 256;
 constexpr int ROWS = THREADS / LANES * (GLU ? 1 : 2);
@@ -32,7 +32,7 @@ DEVICE void add_up(float (&sums)[TOKENS][2]) {
     }
 }
 
-KERNEL(gemv_amd, THREADS, 1, GemmArgs) {
+KERNEL(gemv_simt, THREADS, 1, GemmArgs) {
     Work work = find_work(args, TOKENS);
     if (!work.count)
         return;

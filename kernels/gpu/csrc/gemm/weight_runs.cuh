@@ -1,17 +1,4 @@
-// Vectorized weight loads and dequantization for AMD's GEMV and GEMM.
-
-// Keeps the compiler from starting all that follows at once, for which there are not enough registers.
-template <bool EARLY_LOADS = false>
-DEVICE void keep_order() {
-    __builtin_amdgcn_sched_barrier(EARLY_LOADS ? 0x24 : 0);
-}
-
-// Makes the compiler finish a sum here. It would otherwise wait for its use, and hold all its inputs in registers.
-DEVICE void settle(float& sum) {
-#ifdef __AMDGCN__
-    asm volatile("" : "+v"(sum));
-#endif
-}
+// Vectorized weight loads and dequantization to f32, for gemv_simt.cu and gemm_staged.cu.
 
 // A run is the RUN consecutive weights of a row that a lane loads at once. It lies within one block of scales.
 #if BLOCK_QUANT
