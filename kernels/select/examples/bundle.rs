@@ -1,4 +1,4 @@
-//! Compiles the NVIDIA kernels to PTX, for a build to embed: see docs/hardware.md.
+//! Compiles the NVIDIA kernels to PTX, for a build to embed: see CONTRIBUTING.md.
 
 use std::error::Error;
 use std::path::PathBuf;
