@@ -35,6 +35,8 @@ pub struct Sequence {
     pub rows: usize,
     /// Tokens already in the cache. At 0 the recurrent state starts from zero, whatever its slot holds.
     pub position: usize,
+    /// Added to its rows' positions for RoPE, and for nothing else. With it, an angle need not follow the cache slot.
+    pub rope_offset: i32,
     /// The block table: page ids that cover at least `position + rows` tokens.
     pub pages: Vec<u32>,
     /// The block tables of the sliding-window cache groups. A group that has none here takes the ids in `pages`.
@@ -82,6 +84,10 @@ impl Sequence {
     pub fn pages_seen(&self, window: Option<usize>) -> Range<usize> {
         let first = window.map_or(0, |window| (self.position + 1).saturating_sub(window));
         first / PAGE_TOKENS..(self.position + self.rows).div_ceil(PAGE_TOKENS)
+    }
+
+    pub fn rope_position(&self, position: usize) -> usize {
+        position.saturating_add_signed(self.rope_offset as isize)
     }
 
     pub fn snapshot_stride(&self) -> usize {
@@ -162,6 +168,11 @@ impl Batch {
         self.sequences.iter().flat_map(|sequence| sequence.position..sequence.position + sequence.rows)
     }
 
+    /// The position that RoPE turns each row to.
+    pub fn rope_positions(&self) -> impl Iterator<Item = usize> {
+        self.sequences.iter().flat_map(|s| (s.position..s.position + s.rows).map(|position| s.rope_position(position)))
+    }
+
     pub fn processing(&self, sample_request: usize) -> Option<&LogitsProcessing> {
         self.logits_processing
             .binary_search_by_key(&sample_request, |processing| processing.sample_request)
@@ -195,6 +206,15 @@ impl Batch {
             ensure!(s.rows > 0 && needed <= s.pages.len().min(config.pages), "sequence {index} lacks rows or pages");
             ensure!(s.pages.iter().all(|&page| (page as usize) < config.pages), "sequence {index} has a stray page");
             ensure!((s.state_from.max(s.state_to) as usize) < config.state_slots, "sequence {index} has a stray state");
+            if s.rope_offset != 0 {
+                ensure!(
+                    s.position as i64 + i64::from(s.rope_offset) >= 0,
+                    "sequence {index} has a negative RoPE position"
+                );
+                // It turns a group's key to the position of a token that an earlier step may have brought.
+                let is_sparse = |op: &Op| matches!(op, Op::Attention(op) if op.indexer.is_some());
+                ensure!(!program.ops.iter().any(is_sparse), "the indexer of sparse attention takes no RoPE offset");
+            }
             let clash =
                 |o: &Sequence| o.state_to == s.state_to || o.state_to == s.state_from || o.state_from == s.state_to;
             ensure!(!self.sequences[..index].iter().any(clash), "sequence {index} shares a state slot that is written");

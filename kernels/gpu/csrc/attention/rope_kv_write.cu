@@ -17,8 +17,9 @@ KERNEL(rope_kv_write, 128, 1, AttentionArgs) {
                                (head - args.heads) % args.kv_heads, value) +
                             row.position % PAGE_TOKENS * dims;
     const float* weight = value ? nullptr : query ? args.query_norm : args.key_norm;
+    u32 rope_position = row.position + args.sequences[row.sequence].rope_offset;
     pdl_begin();
     norm_and_rope(
-        args, dims, weight, value ? 0 : args.rotated_pairs, row.position, [&](u32 dim) { return in[dim]; },
+        args, dims, weight, value ? 0 : args.rotated_pairs, rope_position, [&](u32 dim) { return in[dim]; },
         [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
 }

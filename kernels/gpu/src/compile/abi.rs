@@ -77,6 +77,8 @@ shared_structs! {
         first_page: u32,
         /// Where its records start in the chunked delta rule.
         first_chunk: u32,
+        /// Added to a position for RoPE, wrapping around.
+        rope_offset: u32,
     }
 
     /// The kernel leaves the model's own logit in `penalty`.

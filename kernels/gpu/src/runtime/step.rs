@@ -139,6 +139,7 @@ impl Step {
                 position: sequence.position as u32,
                 first_page: addresses.len() as u32,
                 first_chunk: chunks as u32,
+                rope_offset: sequence.rope_offset.cast_unsigned(),
             };
             let (place, entries) =
                 if is_short(sequence.rows) { (&mut next_decode, whole.rows) } else { (&mut next_prefill, 1) };

@@ -19,6 +19,7 @@ pub const USUAL: Coverage = Coverage {
     few: false,
     every_size: false,
     outliers: false,
+    rope_offsets: false,
 };
 pub const BRIEF: Coverage = Coverage { distinct_rows: 13, brief: true, ..USUAL };
 
@@ -251,6 +252,9 @@ fn mixers(table: &mut Table, noise: &mut Noise) {
     table.add("after-nan", Op::Attention(noise.attention([2, 1, 64, 64], false, false)));
     table.add("after-nan", Op::GatedDelta(noise.gated_delta([1, 2, 128, 128], 4)));
     table.add("after-nan", Op::Moe(noise.moe(Bf16, [128, 128, 2, 6], None)));
+
+    table.coverage = Coverage { rope_offsets: true, ..USUAL };
+    table.add("rope-offset", Op::Attention(Noise::new(6).attention([2, 1, 16, 16], false, true)));
 }
 
 /// The widths of Qwen3.6-35B-A3B and of gpt-oss-20b, over a context of 2,400 tokens.

@@ -35,6 +35,8 @@ pub struct Coverage {
     pub every_size: bool,
     /// Inputs far above and below the range of f16, with outliers.
     pub outliers: bool,
+    /// RoPE positions that fall behind the cache positions, further with each step.
+    pub rope_offsets: bool,
 }
 
 /// A batch, what is written for it, and what must come of it.

@@ -39,7 +39,10 @@ pub struct Script {
 impl Script {
     /// About 330 rows, `long` more in two chunks of one sequence, and 450 more for `every_size`. A brief script has
     /// 104.
-    pub fn new(Coverage { long, poison, brief, few, every_size, .. }: Coverage, noise: &mut Noise) -> Self {
+    pub fn new(
+        Coverage { long, poison, brief, few, every_size, rope_offsets, .. }: Coverage,
+        noise: &mut Noise,
+    ) -> Self {
         use State::{InPlace, Moved, Undone};
         let pages = MAX_SEQUENCES + 5 + (long + usize::from(every_size) * WIDE_ROWS).div_ceil(PAGE_TOKENS);
         let slots = noise.shuffled(2 * MAX_SEQUENCES);
@@ -103,6 +106,9 @@ impl Script {
         }
         script.decode(Moved, 0..MAX_SEQUENCES);
         script.decode(Moved, (0..MAX_SEQUENCES).rev());
+        for sequence in script.steps.iter_mut().flat_map(|batch| &mut batch.sequences).filter(|_| rope_offsets) {
+            sequence.rope_offset = -(sequence.position as i32 / 2);
+        }
         script
     }
 

@@ -37,12 +37,15 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
         };
         for (position, input) in (sequence.position..).zip(inputs) {
             let (keys, values) = input[op.query_width()..op.index_start()].split_at(op.kv.key_width());
-            let keys: Vec<f32> = keys.chunks(key_dim).flat_map(|key| rotate(op, key, key_norm, position)).collect();
+            let keys: Vec<f32> = keys
+                .chunks(key_dim)
+                .flat_map(|key| rotate(op, key, key_norm, sequence.rope_position(position)))
+                .collect();
             cache[entry(position)..][..width].copy_from_slice(&[&keys, values].concat());
         }
         let attend = |position: usize, seen: &[usize], head: usize, input: &[f32]| {
             let (query, gate) = input.split_at(key_dim);
-            let query = rotate(op, query, query_norm, position);
+            let query = rotate(op, query, query_norm, sequence.rope_position(position));
             let kv_head = head / (op.heads / op.kv.heads);
             let score = |past| op.scale as f64 * dot(&query, &cache[entry(past) + kv_head * key_dim..][..key_dim]);
             let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);

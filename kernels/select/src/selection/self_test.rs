@@ -15,8 +15,16 @@ use spillway_ir::{
 use super::{Reason, UNFUSED};
 use crate::probe::{Coverage, Probe, alone};
 
-const COVERAGE: Coverage =
-    Coverage { distinct_rows: 7, long: 0, poison: false, brief: false, few: false, every_size: false, outliers: false };
+const COVERAGE: Coverage = Coverage {
+    distinct_rows: 7,
+    long: 0,
+    poison: false,
+    brief: false,
+    few: false,
+    every_size: false,
+    outliers: false,
+    rope_offsets: false,
+};
 /// Takes a sequence past the four pages from which a short chunk's attention is split-KV.
 const LONG_PREFIX: usize = 2 * PAGE_TOKENS + 2;
 /// An indexer that keeps this many tokens keeps all that a probe has, and so leaves a prompt to the dense kernels.

@@ -19,14 +19,16 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         first: first as u32,
         pages: pages.clone(),
     };
-    let sequence = |&Sequence { rows, position, ref pages, ref window_tables, state_from, state_to }| StepSequence {
-        rows: rows as u32,
-        position: position as u32,
-        pages: pages.clone(),
-        window_tables: window_tables.iter().map(window_table).collect(),
-        state_from,
-        state_to,
-    };
+    let sequence =
+        |&Sequence { rows, position, rope_offset, ref pages, ref window_tables, state_from, state_to }| StepSequence {
+            rows: rows as u32,
+            position: position as u32,
+            rope_offset,
+            pages: pages.clone(),
+            window_tables: window_tables.iter().map(window_table).collect(),
+            state_from,
+            state_to,
+        };
     let sample_request = |&SampleRequest {
                               row,
                               sampling: Sampling { temperature, top_k, top_p, seed },
@@ -79,14 +81,16 @@ pub fn batch(step: &Step, samples: bool) -> Batch {
         first: first as usize,
         pages: pages.clone(),
     };
-    let sequence = |&StepSequence { rows, position, ref pages, ref window_tables, state_from, state_to }| Sequence {
-        rows: rows as usize,
-        position: position as usize,
-        pages: pages.clone(),
-        window_tables: window_tables.iter().map(window_table).collect(),
-        state_from,
-        state_to,
-    };
+    let sequence =
+        |&StepSequence { rows, position, rope_offset, ref pages, ref window_tables, state_from, state_to }| Sequence {
+            rows: rows as usize,
+            position: position as usize,
+            rope_offset,
+            pages: pages.clone(),
+            window_tables: window_tables.iter().map(window_table).collect(),
+            state_from,
+            state_to,
+        };
     let sample_request =
         |&StepSampleRequest { row, temperature, top_k, top_p, seed, forced, token_slot, top_logprobs }| {
             let sampling = Sampling { temperature, top_k, top_p, seed };

@@ -24,7 +24,8 @@ impl QkNorm {
 /// Rotary position embedding (RoPE) in the NeoX layout. With no frequencies, nothing turns.
 #[derive(Debug, Clone)]
 pub struct Rope {
-    /// With n frequencies, dimensions j and j + n turn by the f32 product `position · frequencies[j]`.
+    /// With n frequencies, dimensions j and j + n turn by the f32 product `position · frequencies[j]`, at the
+    /// [RoPE position](crate::Batch::rope_positions) of the token.
     pub frequencies: Vector,
     /// Multiplies the cosine and the sine.
     pub scale: f32,
