@@ -3,8 +3,7 @@
 use spillway_ir::{Batch, HyperLinear, HyperPost, HyperPre, Ngram, NgramGate, Result};
 
 use super::dense::{Rows, dot, project, rms_norm, sigmoid, silu};
-use super::mixers::runs;
-use super::{Call, ReferenceOp};
+use super::{Call, ReferenceOp, runs};
 
 fn stream_norm(x: &[f32], weight: &[f32], streams: usize, eps: f32) -> Vec<f32> {
     let width = x.len() / streams;

@@ -3,8 +3,9 @@
 use rayon::prelude::*;
 use spillway_ir::{Attention, Batch, Indexer, PAGE_TOKENS};
 
+use super::attention::rotate;
 use super::dense::{Rows, add, dot};
-use super::mixers::{rotate, runs};
+use super::runs;
 
 /// A row's complete groups with their scores, best first.
 pub type Ranking = Vec<(usize, f64)>;

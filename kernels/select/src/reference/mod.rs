@@ -2,18 +2,20 @@
 //!
 //! It rounds no activation and is far too slow to serve.
 
+mod attention;
 mod dense;
+mod gated_delta;
 mod hyper_connection;
 mod indexer;
 mod logits;
-mod mixers;
+mod token_shift;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use spillway_ir::{
     Access, Backend, BackendConfig, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, Footprint, Op, Operand,
-    PORTABLE, Place, Program, Progress, Result, SampledToken, State, Use, UseKind, dispatch, ensure,
+    PORTABLE, Place, Program, Progress, Result, SampledToken, Sequence, State, Use, UseKind, dispatch, ensure,
 };
 
 use dense::Rows;
@@ -47,6 +49,15 @@ impl<'a> Call<'a> {
     fn token_ids(&self) -> Vec<u32> {
         self.batch.tokens.iter().map(|token| token.id(self.token_slots)).collect()
     }
+}
+
+/// Each sequence with its own rows.
+fn runs<'a>(batch: &'a Batch, mut rows: &'a [&'a [f32]]) -> impl Iterator<Item = (&'a Sequence, &'a [&'a [f32]])> {
+    batch.sequences.iter().map(move |sequence| {
+        let own;
+        (own, rows) = rows.split_at(sequence.rows);
+        (sequence, own)
+    })
 }
 
 /// How many values an op keeps between steps.

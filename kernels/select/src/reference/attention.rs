@@ -1,0 +1,76 @@
+//! Paged attention.
+
+use rayon::prelude::*;
+use spillway_ir::{Attention, Batch, KvHeads, PAGE_TOKENS, Result};
+
+use super::dense::{Rows, dot, rms_norm, sigmoid, softmax};
+use super::{Call, ReferenceOp, indexer, runs};
+
+impl ReferenceOp for Attention {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![attention(self, call.batch, &call.rows(self.input), call.kept)])
+    }
+}
+
+/// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
+fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
+    let (KvHeads { key_dim, value_dim, .. }, width) = (op.kv, op.kv.width());
+    let norms = op.qk_norm.as_ref().map(|norm| ((&norm.query[..], norm.eps), (&norm.key[..], norm.eps)));
+    let (query_norm, key_norm) = norms.unzip();
+    let (cache, index) = cache.split_at_mut(cache.len() / (width + op.index_dim()) * width);
+    let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
+    let mut results = Vec::new();
+    for (sequence, inputs) in runs(batch, inputs) {
+        let block_table = sequence.block_table(op.window);
+        let entry = |position: usize| {
+            (block_table.page(position / PAGE_TOKENS) as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
+        };
+        for (position, input) in (sequence.position..).zip(inputs) {
+            let (keys, values) = input[op.query_width()..op.index_start()].split_at(op.kv.key_width());
+            let keys: Vec<f32> = keys
+                .chunks(key_dim)
+                .flat_map(|key| rotate(op, key, key_norm, sequence.rope_position(position)))
+                .collect();
+            cache[entry(position)..][..width].copy_from_slice(&[&keys, values].concat());
+        }
+        let attend = |position: usize, seen: &[usize], head: usize, input: &[f32]| {
+            let (query, gate) = input.split_at(key_dim);
+            let query = rotate(op, query, query_norm, sequence.rope_position(position));
+            let kv_head = head / (op.heads / op.kv.heads);
+            let score = |past| op.scale as f64 * dot(&query, &cache[entry(past) + kv_head * key_dim..][..key_dim]);
+            let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
+            let weights = softmax(&seen.iter().copied().map(score).chain(sink).collect::<Vec<_>>());
+            let mut result = vec![0.0; value_dim];
+            for (&past, weight) in seen.iter().zip(weights) {
+                let values = &cache[entry(past) + op.kv.key_width() + kv_head * value_dim..][..value_dim];
+                result.iter_mut().zip(values).for_each(|(result, &value)| *result += weight * value as f64);
+            }
+            result.iter_mut().zip(gate).for_each(|(result, &gate)| *result *= sigmoid(gate as f64));
+            result.into_iter().map(|value| value as f32)
+        };
+        let first = results.len();
+        results.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
+            let position = sequence.position + row;
+            let seen = match &rankings {
+                Some((own, rankings)) => indexer::seen(own, &rankings[first + row], position),
+                None => (op.first_seen(position)..=position).collect(),
+            };
+            let heads = input[..op.query_width()].chunks(op.query_width() / op.heads).enumerate();
+            heads.flat_map(|(head, input)| attend(position, &seen, head, input)).collect()
+        }));
+    }
+    results
+}
+
+/// Normalizes and turns one head of a query or key. `norm` is a weight and an epsilon.
+pub fn rotate(op: &Attention, head: &[f32], norm: Option<(&[f32], f32)>, position: usize) -> Vec<f32> {
+    let mut head = norm.map_or_else(|| head.to_vec(), |(weight, eps)| rms_norm(head, weight, eps));
+    let half = op.rope.frequencies.len();
+    for (j, frequency) in op.rope.frequencies.iter().enumerate() {
+        let (sin, cos) = ((position as f32 * frequency) as f64).sin_cos();
+        let (a, b) = (head[j] as f64, head[j + half] as f64);
+        head[j] = (op.rope.scale as f64 * (a * cos - b * sin)) as f32;
+        head[j + half] = (op.rope.scale as f64 * (b * cos + a * sin)) as f32;
+    }
+    head
+}
