@@ -9,8 +9,8 @@ use crate::{BackendConfig, LogitsProcessing, Op, Program, Result, ensure};
 pub const PAGE_TOKENS: usize = 64;
 /// A sequence of no more rows than this is run as a decode step is, and may be snapshot after any of them.
 pub const SHORT_ROWS: usize = 8;
-/// A step with drafts should have no more rows than this, as a GPU keeps a CUDA graph for each size.
-pub const MAX_VERIFIED_ROWS: usize = 24;
+/// A step with drafts has no more rows than this.
+pub const MAX_VERIFIED_ROWS: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The inputs of the logits processors: penalties, logit bias, the grammar's mask and min-p. They change what is
 //! sampled, and leave the reported log-probabilities the model's own.
 
-use crate::{BackendConfig, MAX_VERIFIED_ROWS, Result, ensure};
+use crate::{BackendConfig, MAX_VERIFIED_ROWS, Result, SHORT_ROWS, ensure};
 
 /// An adjusted logit stays within plus and minus this.
 pub const MAX_ADJUSTED_LOGIT: f32 = 1e30;
@@ -39,7 +39,7 @@ pub struct LogitsProcessing {
 impl LogitsProcessing {
     /// The most sample requests with logits processing in one step: one for each sequence, and some for drafts.
     pub fn max_per_step(config: &BackendConfig) -> usize {
-        config.sequences + MAX_VERIFIED_ROWS
+        (config.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS).max(config.sequences)
     }
 
     /// The most adjustments in one step, where `vocabulary` ids may be sampled.
@@ -55,8 +55,12 @@ impl LogitsProcessing {
         first.is_some_and(|word| 32 * word + (mask[word].trailing_zeros() as usize) < vocabulary)
     }
 
+    pub fn mask_has(mask: &[u32], id: u32) -> bool {
+        mask[id as usize / 32] >> (id % 32) & 1 == 1
+    }
+
     pub fn allows(&self, id: u32) -> bool {
-        self.allowed.as_ref().is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1)
+        self.allowed.as_ref().is_none_or(|mask| Self::mask_has(mask, id))
     }
 
     pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {

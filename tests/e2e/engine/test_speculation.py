@@ -10,7 +10,7 @@ from statistics import mean
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import checkpoints
 import heads
@@ -127,6 +127,23 @@ def test_a_trained_head_is_mostly_right_and_changes_no_token(trained):
     print(f"{accepted} of {drafted} drafts were accepted")
     assert outputs[0] == outputs[1] and accepted > 0.8 * drafted > 100
     assert len({token for output in outputs[0] for token in output}) > 8, "the model only repeats itself"
+
+
+def test_a_large_lm_head_drafts_from_a_4_bit_copy_and_changes_no_bit(trained, tmp_path):
+    folder, vocabulary = shutil.copytree(trained, tmp_path / "model"), 1 << 18
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, vocabulary - len(tensors[name])))
+    save_file(tensors, folder / "model.safetensors")
+    tiny.configure(folder, vocab_size=vocabulary)
+    body = {"prompt": walks(random.Random(0), 4), "max_tokens": 32, "temperature": 0, "logprobs": 2}
+    replies, copies = [], []
+    for flags in (["--speculation", "off"], TWO_DRAFTS):
+        with serve(*COMMON, "--deterministic", *flags, model=folder, expect="ok") as server:
+            replies.append(server.post("/v1/completions", body).json()["choices"])
+            copies.append("q4_0" in str(server.health()["workers"][0]["kernels"]))
+            drafted, accepted = drafts(server, "head")
+    assert copies == [False, True] and replies[0] == replies[1] and accepted > 0.8 * drafted > 10
 
 
 def spelled(trained, folder):

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Error, KernelTime, MAX_VERIFIED_ROWS, Precision, Program, Result, SampledToken,
-    Stats, ensure,
+    Backend, BackendConfig, Batch, Buf, Error, KernelTime, Precision, Program, Result, SampledToken, Stats, Strategy,
+    ensure,
 };
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
@@ -19,7 +19,7 @@ use crate::expert_cache::ExpertCache;
 use crate::runtime::execution_plan::{StepPlan, answers_offset};
 use crate::runtime::host_ops::Host;
 use crate::runtime::queue::{CapturedGraph, Queue};
-use crate::runtime::step::{Pages, Step, Tables};
+use crate::runtime::step::{MAX_GRAPHED_DRAFT_ROWS, Pages, Step, Tables};
 
 /// How often the host looks at what the expert cache holds.
 const RESIDENCY_INTERVAL: Duration = Duration::from_secs(1);
@@ -107,9 +107,7 @@ impl GpuBackend {
         if !step.is_decode() || step.sample_requests != if self.vocabulary() > 0 { step.tokens } else { 0 } {
             return Ok(None);
         }
-        // Without sample requests, a prompt's last rows look like drafts, and would each take a graph that the plan has
-        // no room for.
-        if step.sample_requests == 0 && step.longest > 1 && step.tokens > MAX_VERIFIED_ROWS {
+        if step.longest > 1 && step.tokens > MAX_GRAPHED_DRAFT_ROWS {
             return Ok(None);
         }
         // A profile counts launches from a step's start, which a later segment's graph cannot.
@@ -257,6 +255,8 @@ impl GpuBackend {
     /// Waits for the oldest step that is queued.
     fn finish(&mut self) -> Result<Vec<SampledToken>> {
         let flight = self.in_flight.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
+        // The CPU's experts need the core more than the next step needs an early start.
+        self.memory.queue.is_urgent = self.in_flight.is_empty() && self.config.experts.strategy == Strategy::Resident;
         self.memory.experts.wait(&self.memory.queue, self.ended[flight.side]).map_err(|error| self.fail(error))?;
         self.step_plan.stage_io.inbox_is_full = false;
         let (Memory { queue, experts, pinned }, report) = (&mut self.memory, self.step_plan.report.host[flight.side]);

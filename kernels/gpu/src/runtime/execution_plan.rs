@@ -1,8 +1,6 @@
 //! The execution plan: a program laid out for one device, before anything is allocated or loaded.
 
-use spillway_ir::{
-    BackendConfig, Blob, Choices, Footprint, MAX_VERIFIED_ROWS, Place, Program, SHORT_ROWS, Use, UseKind,
-};
+use spillway_ir::{BackendConfig, Blob, Choices, Footprint, Place, Program, SHORT_ROWS, Use, UseKind};
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
 use crate::compile::shared::Ptr;
@@ -15,7 +13,7 @@ use crate::runtime::builder::{Builder, Content};
 use crate::runtime::host_ops::HostOps;
 use crate::runtime::profile;
 use crate::runtime::stage_io::StageIo;
-use crate::runtime::step::{MAX_DECODE, Parts, Step};
+use crate::runtime::step::{MAX_DECODE, MAX_GRAPHED_DRAFT_ROWS, Parts, Step};
 
 /// Device memory that the driver takes for compiled kernels and its own buffers, and for each op of a graph.
 const DRIVER_RESERVE: u64 = 48 << 20;
@@ -111,7 +109,7 @@ impl ExecutionPlan {
 
     pub fn footprint(&self, target: &Target, program: &Program, config: &BackendConfig) -> Footprint {
         // Drafts add rows to a few sequences.
-        let sizes = config.sequences.min(MAX_DECODE) + (config.sequences * SHORT_ROWS).min(MAX_VERIFIED_ROWS);
+        let sizes = config.sequences.min(MAX_DECODE) + (config.sequences * SHORT_ROWS).min(MAX_GRAPHED_DRAFT_ROWS);
         let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
             Use { kind: UseKind::Driver, place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };

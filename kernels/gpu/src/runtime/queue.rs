@@ -14,9 +14,9 @@ use crate::runtime::profile::Profile;
 const TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a wait keeps its core before it starts to sleep between looks. Windows sleeps half a millisecond at least,
 /// which a decode step would feel.
-const POLL_TIME: Duration = if cfg!(windows) { POLL_TIME_IN_PIPELINE } else { Duration::from_micros(500) };
+const POLL_TIME: Duration = if cfg!(windows) { URGENT_POLL_TIME } else { Duration::from_micros(500) };
 /// The same where no step is queued behind this one, so that the time overslept would be lost in every step.
-const POLL_TIME_IN_PIPELINE: Duration = Duration::from_millis(10);
+const URGENT_POLL_TIME: Duration = Duration::from_millis(10);
 
 /// Copies move whole runs of this many bytes.
 pub const COPY_UNIT: usize = 16;
@@ -47,6 +47,8 @@ pub struct Queue {
     pub profile: Profile,
     /// It is a stage of a pipeline, which waits for the others between its steps.
     pub is_pipeline_stage: bool,
+    /// The next step starts only once the host has seen this one end, as with drafts or a grammar.
+    pub is_urgent: bool,
     after_kernel: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
@@ -63,6 +65,7 @@ impl Queue {
             overlap: false,
             profile: Profile::default(),
             is_pipeline_stage: false,
+            is_urgent: false,
             after_kernel: false,
             held,
             args: Vec::new(),
@@ -152,7 +155,7 @@ impl Queue {
     /// Blocks until an event is reached, calling `watch` meanwhile.
     pub fn wait(&self, event: Event, mut watch: impl FnMut()) -> Result<()> {
         let (began, poll_time) =
-            (Instant::now(), if self.is_pipeline_stage { POLL_TIME_IN_PIPELINE } else { POLL_TIME });
+            (Instant::now(), if self.is_pipeline_stage || self.is_urgent { URGENT_POLL_TIME } else { POLL_TIME });
         while !self.driver.is_done(event)? {
             watch();
             match began.elapsed() {

@@ -32,7 +32,7 @@ impl Engine<'_> {
             return Ok(());
         }
         self.assign_micro_batch();
-        if self.plan_drafts().is_empty() { self.launch() } else { Ok(()) }
+        if self.plan_drafts().is_none() { self.launch() } else { Ok(()) }
     }
 
     /// Chooses the decoding requests of a pipeline's next step.

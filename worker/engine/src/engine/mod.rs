@@ -1,5 +1,5 @@
-//! The step loop, with continuous batching: changes go in, steps run, reports come out. It knows no thread, clock or
-//! socket.
+//! The step loop, with continuous batching: changes go in, steps run, reports come out. It knows no thread or socket,
+//! and only the time that it is given.
 
 mod admission;
 mod chunk_size;
@@ -25,7 +25,7 @@ use self::request::RunningRequest;
 pub use self::stats::{StepStats, experts as expert_counters, residency};
 use crate::kv_cache::{IdPool, KvCacheManager};
 use crate::logits::GrammarCompiler;
-use crate::spec_decode::{DraftConfig, DraftLength, StepShape};
+use crate::spec_decode::{DraftConfig, DraftLength, HeadTime, StepShape};
 
 #[derive(Debug, Clone)]
 pub struct Limits {
@@ -73,6 +73,9 @@ pub struct Engine<'a> {
     /// The answers of the oldest of them, if drafts that came after had to be waited for.
     collected_early: VecDeque<Vec<SampledToken>>,
     draft_length: DraftLength,
+    /// Times the head within a step, and what it has measured since the time was last told.
+    stopwatch: Box<dyn Fn() -> Duration + 'a>,
+    head_time: HeadTime,
     /// The head has drafted from logits that were not finite.
     head_failed: bool,
     /// The time as last told, and the shape of the step that has ended since, if the next follows it at once.
@@ -100,6 +103,8 @@ impl<'a> Engine<'a> {
             in_flight: VecDeque::new(),
             collected_early: VecDeque::new(),
             draft_length: DraftLength::default(),
+            stopwatch: Box::new(|| Duration::ZERO),
+            head_time: HeadTime::default(),
             head_failed: false,
             now: Duration::ZERO,
             to_time: None,
@@ -114,12 +119,18 @@ impl<'a> Engine<'a> {
         Self { compiler: Some(compiler), ..self }
     }
 
+    /// Without this, the MTP head's time counts as that of verifying its drafts.
+    pub fn with_stopwatch(self, stopwatch: impl Fn() -> Duration + 'a) -> Self {
+        Self { stopwatch: Box::new(stopwatch), ..self }
+    }
+
     /// Tells it the time since any fixed moment, before each step. By it, it judges what drafts and prompt tokens
     /// cost, and gives elastic pages back to the expert cache.
     pub fn set_time(&mut self, now: Duration) {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.now, now));
+        let head_time = std::mem::take(&mut self.head_time);
         if let Some(shape) = self.to_time.take() {
-            self.draft_length.time(shape, elapsed.as_secs_f64().max(1e-9));
+            self.draft_length.time(shape, elapsed.as_secs_f64(), head_time);
         }
         // A GPU's steps are short already, and one that streams its experts does so once a step, however short.
         if !self.backend.runs_ahead() && self.limits.backend_config.experts.strategy == Strategy::Resident {

@@ -4,7 +4,7 @@ use spillway_ir::{Batch, Error, Result};
 
 use super::request::RunningRequest;
 use super::{Engine, InFlight};
-use crate::spec_decode::{DraftSource, StepShape};
+use crate::spec_decode::StepShape;
 
 impl Engine<'_> {
     /// Launches a step unless one is in flight, and the next as well if that gains time.
@@ -18,7 +18,7 @@ impl Engine<'_> {
             && self.backend.runs_ahead()
             && (step.recipients.is_empty() || !self.running.iter().any(RunningRequest::is_prefilling))
             && !self.running.iter().any(RunningRequest::awaits_token)
-            && self.plan_drafts().is_empty()
+            && self.plan_drafts().is_none()
         {
             self.launch()?;
         }
@@ -28,7 +28,7 @@ impl Engine<'_> {
     /// Launches a row of every decoding request and as much prefill as the budget allows, if any is ready.
     pub(super) fn launch(&mut self) -> Result<()> {
         let (mut batch, mut recipients, mut members, mut prefilled) = (Batch::default(), Vec::new(), Vec::new(), 0);
-        let mut spare_pages = self.cache.spare_window_pages();
+        let mut spare_pages = self.spare_window_pages();
         for (index, limit) in self.schedule_rows()?.into_iter().enumerate().filter(|&(_, limit)| limit > 0) {
             let Some(request) = self.running.get_mut(index) else { break };
             if !request.has_started() {
@@ -50,8 +50,8 @@ impl Engine<'_> {
         if !batch.tokens.is_empty() {
             self.backend.launch(&batch)?;
             let drafts = || members.iter().flat_map(|&index| &self.running[index].drafts);
-            let ran_head = drafts().any(|draft| draft.source == DraftSource::Mtp);
-            let shape = StepShape { sequences: members.len(), drafts: drafts().count(), ran_head };
+            let expected = drafts().map(|draft| draft.chance).sum();
+            let shape = StepShape { sequences: members.len(), drafts: drafts().count(), expected };
             drafts().for_each(|draft| self.stats.drafts(draft.source).drafted += 1);
             self.in_flight.push_back(InFlight { recipients, shape: (prefilled == 0).then_some(shape) });
             self.stats.launched(batch.sequences.iter().map(|it| (it.position, it.rows)), prefilled > 0);
@@ -62,6 +62,11 @@ impl Engine<'_> {
             }
         }
         Ok(())
+    }
+
+    /// How many pages a step's sequences may write in all, beyond the one that each starts in.
+    pub(super) fn spare_window_pages(&self) -> usize {
+        self.cache.spare_window_pages(self.running.iter().map(|request| &request.block_table))
     }
 
     pub(super) fn collect(&mut self) -> Result<()> {
@@ -86,12 +91,11 @@ impl Engine<'_> {
             // A request's sample requests are consecutive.
             let mut update =
                 self.updates.pop_if(|update| update.request_id == request.id).unwrap_or_else(|| request.update());
-            if let Some((source, accepted)) = request.accept(position, sampled, &mut update, &mut self.cache) {
+            let acceptance = &mut self.draft_length.acceptance;
+            if let Some((source, accepted)) =
+                request.accept(position, sampled, &mut update, &mut self.cache, acceptance)
+            {
                 self.stats.drafts(source).accepted += u64::from(accepted);
-                // A lookup's predictions are all judged as it follows the text, drafted or not.
-                if source == DraftSource::Mtp {
-                    self.draft_length.record(source, accepted);
-                }
             }
             if let Some(finish) = &update.finish {
                 self.remove(index, Some(finish));

@@ -192,9 +192,9 @@ impl KvCacheManager {
         Ok(true)
     }
 
-    /// How many pages a step's sequences may write in all, beyond the one that each starts in.
-    pub fn spare_window_pages(&self) -> usize {
-        self.windows.iter().map(|group| group.spare_pages).min().unwrap_or(usize::MAX)
+    /// How many window pages may be taken, beyond the one that each of these running requests is in.
+    pub fn spare_window_pages<'a>(&self, tables: impl Iterator<Item = &'a BlockTable> + Clone) -> usize {
+        self.windows.iter().map(|group| group.spare_pages(tables.clone())).min().unwrap_or(usize::MAX)
     }
 
     /// Has the request hold the sliding windows' pages for rows at these positions, and release those before. No
@@ -282,6 +282,10 @@ impl KvCacheManager {
             let page = self.snapshots.iter().find(spare)?;
             self.take_snapshot(page)
         })
+    }
+
+    pub fn snapshot_count(&self) -> usize {
+        self.snapshots.len()
     }
 
     pub fn release_slot(&mut self, slot: u32) {

@@ -72,6 +72,20 @@ impl Snapshots {
             .for_each(|(position, slot)| cache.keep_snapshot(block_table.pages[position / PAGE_TOKENS - 1], slot));
     }
 
+    /// Takes a slot with the state at a page's end that accepted drafts have passed. The page must be in the tree.
+    pub fn pass_page_end(&mut self, position: usize, slot: u32, cache: &mut KvCacheManager, block_table: &BlockTable) {
+        let page_before = |position: usize| block_table.pages[position / PAGE_TOKENS - 1];
+        if self.output_from.is_none_or(|from| position <= from) {
+            return cache.release_slot(slot);
+        }
+        if !block_table.reuse_points.contains(&position)
+            && let Some(older) = self.latest.replace(position).and_then(|at| cache.take_snapshot(page_before(at)))
+        {
+            cache.release_slot(older);
+        }
+        cache.keep_snapshot(page_before(position), slot);
+    }
+
     /// A slot for the next snapshot of the output. Only the first may evict another's, or long replies would evict all.
     fn follow_output(
         &mut self,

@@ -35,7 +35,7 @@ pub struct WindowGroup {
     free: IdPool,
     lru: Lru,
     /// How many pages a step's sequences may take in all, beyond the one that each starts in.
-    pub spare_pages: usize,
+    spare_pages: usize,
 }
 
 impl WindowGroup {
@@ -53,6 +53,12 @@ impl WindowGroup {
             lru: Lru::default(),
             spare_pages,
         }
+    }
+
+    /// A request whose drafts cross the end of a page holds one page more, which is not spare meanwhile.
+    pub fn spare_pages<'a>(&self, tables: impl Iterator<Item = &'a BlockTable>) -> usize {
+        let held = tables.filter_map(|table| table.windows.get(self.index));
+        self.spare_pages - held.filter(|held| held.len() > pages_behind(self.window) + 1).count()
     }
 
     /// The indices of the pages that rows in the page of this index may read, but for that page.

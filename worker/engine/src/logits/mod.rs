@@ -147,41 +147,41 @@ impl LogitsProcessors {
         self.penalties.adjustments.len()
     }
 
+    fn mask(&self) -> Option<&Vec<u32>> {
+        match &self.grammar {
+            Grammar::Ready(_, mask) | Grammar::Masked(mask) => Some(mask),
+            _ => None,
+        }
+    }
+
+    fn allows(&self, id: u32) -> bool {
+        (id as usize) < self.unpadded_vocab && self.mask().is_none_or(|mask| LogitsProcessing::mask_has(mask, id))
+    }
+
+    /// The token that must follow this many.
+    pub fn forced(&self, output_len: usize) -> Option<u32> {
+        self.thinking.as_ref().and_then(|thinking| thinking.forced(output_len, |id| self.allows(id)))
+    }
+
     /// For the token that follows this many.
     pub fn next(&self, output_len: usize) -> NextSample {
-        let allowed = match &self.grammar {
-            Grammar::Ready(_, mask) | Grammar::Masked(mask) => Some(mask.clone()),
-            _ => None,
-        };
-        let processing = LogitsProcessing {
-            sample_request: 0,
-            adjustments: self.penalties.adjustments.clone(),
-            allowed,
-            min_p: self.min_p,
-        };
-        let forced =
-            self.thinking.as_ref().and_then(|thinking| thinking.forced(output_len, |id| processing.allows(id)));
+        let (forced, adjustments) = (self.forced(output_len), self.penalties.adjustments.clone());
+        let processing =
+            LogitsProcessing { sample_request: 0, adjustments, allowed: self.mask().cloned(), min_p: self.min_p };
         let shapes = forced.is_none() && processing != LogitsProcessing::default();
         (forced, shapes.then_some(processing))
     }
 
-    /// What would follow each token of `output` after the `output_len` that it has seen, for as long as they could be
-    /// sampled and the request go on.
-    pub fn after_drafts(&self, output: &[u32], output_len: usize) -> Vec<NextSample> {
-        // Drafts end where a mask would be slow.
-        let (mut fork, mut steps) = (Self { fallback: None, ..self.clone() }, vec![self.next(output_len)]);
-        for (count, &token) in
-            (output_len + 1..).zip(&output[output_len..]).take_while(|&(_, &id)| (id as usize) < self.unpadded_vocab)
-        {
-            let (forced, processing) = &steps[steps.len() - 1];
-            let is_possible =
-                forced.is_none_or(|id| id == token) && processing.as_ref().is_none_or(|it| it.allows(token));
-            if !is_possible || fork.observe(&output[..count]).is_err() {
-                break;
-            }
-            steps.push(fork.next(count));
-        }
-        steps.split_off(1)
+    /// A copy to follow drafts with. They end where a mask would be slow.
+    pub fn fork(&self) -> Self {
+        Self { fallback: None, ..self.clone() }
+    }
+
+    /// `output` ends with a draft. Moves past it, if it could be sampled and the request go on.
+    pub fn after_draft(&mut self, output: &[u32]) -> Option<NextSample> {
+        let (&token, before) = output.split_last()?;
+        let is_possible = self.allows(token) && self.forced(before.len()).is_none_or(|id| id == token);
+        (is_possible && self.observe(output).is_ok()).then(|| self.next(output.len()))
     }
 
     /// `output` ends with a new token, which did not end the request. An `Err` does.
@@ -259,7 +259,7 @@ mod tests {
             }
             assert_eq!(allowed(&mut logits_processors), words.len());
             assert!(matches!(logits_processors.grammar, Grammar::Masked(_)));
-            assert!(logits_processors.after_drafts(&[prefix, 0], 1).is_empty());
+            assert!(logits_processors.fork().after_draft(&[prefix, 0]).is_none());
         }
     }
 }

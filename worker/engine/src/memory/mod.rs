@@ -18,7 +18,7 @@ pub use overrides::Overrides;
 pub const DEFAULT_MEMORY_RATIO: f64 = 0.9;
 const MIN_KV_TOKENS: usize = 1024;
 /// The context that a coding agent needs.
-const AGENT_CONTEXT: usize = 65_536;
+pub const AGENT_CONTEXT: usize = 65_536;
 /// State slots that no request runs in hold snapshots, of prefixes and before drafts. This many slots serve two agents,
 /// and this many more stay free of requests when all run.
 const STATE_SLOTS: usize = 12;
@@ -211,6 +211,9 @@ impl<'a> Sizer<'a> {
             self.grow(Figure::StepTokens, 8192, u64::MAX);
             self.grow(Figure::Sequences, 64, u64::MAX);
             self.grow(Figure::StateSlots, self.backend_config.sequences + SPARE_STATE_SLOTS, u64::MAX);
+            // For a batch's drafts.
+            let left = self.budget - self.used(&self.backend_config);
+            self.grow(Figure::StateSlots, 2 * self.backend_config.sequences, left / 4);
             self.grow(Figure::KvTokens, max_tokens(self.backend_config.sequences), u64::MAX);
         }
         if self.sized_cache && self.flags.num_tokens.is_none() {

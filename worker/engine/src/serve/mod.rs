@@ -100,7 +100,7 @@ pub fn serve_session(
 }
 
 fn step_loop(
-    mut engine: Engine<'_>,
+    engine: Engine<'_>,
     mapped: &MappedFiles,
     session: &mut Session,
     health: &mut HealthTracker<'_>,
@@ -108,6 +108,7 @@ fn step_loop(
     mut wait: impl FnMut(&mut Receiver<Change>) -> Option<Change>,
 ) -> Result<()> {
     let began = Instant::now();
+    let mut engine = engine.with_stopwatch(move || began.elapsed());
     while !engine.is_drained() {
         if engine.is_idle() {
             let Some(change) = wait(&mut session.changes) else { break };

@@ -1,167 +1,93 @@
-//! Adaptive draft length: the depth that gives the most tokens a second, by recent acceptance rates and step times.
+//! Adaptive draft length. A draft is kept while its chance of acceptance is above its [price](Prices).
+//!
+//! Neither drafts nor plain steps are left untried for long, since only steps that run show what they cost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use super::prompt_lookup::LONG_MATCH;
+use super::MAX_DRAFTS;
+use super::acceptance::Acceptance;
+use super::step_cost::{HeadTime, Prices, StepCost, StepShape};
 
-/// After this many steps with drafts, plain ones are timed again. After as many without, drafts get a trial.
-const PERIOD: u32 = 128;
-/// Plain steps in a row that it takes to time them, since the first does not run ahead.
-const PLAIN_RUN: u32 = 3;
-/// A smaller gain could be noise.
-const MIN_GAIN: f64 = 1.03;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum DraftSource {
-    Mtp,
-    /// With the length of its match.
-    PromptLookup(usize),
-}
-
-/// A step in which every request decodes.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct StepShape {
-    pub sequences: usize,
-    pub drafts: usize,
-    pub ran_head: bool,
-}
-
-/// Recent drafts that were accepted, and all recent ones whose predecessors were.
-#[derive(Clone, Copy)]
-struct Acceptance(f64, f64);
-
-impl Acceptance {
-    fn decay(&mut self, factor: f64) {
-        *self = Self(self.0 * factor, self.1 * factor);
-    }
-}
+/// Plain steps before drafts get a trial. Each trial that leads to nothing doubles them.
+const MIN_PERIOD: u32 = 16;
+/// The most that they grow to, and the steps with drafts after which a plain one is timed.
+const MAX_PERIOD: u32 = 512;
+/// A trial verifies one draft at any price, and then runs the head in this many more steps.
+const TRIAL_STEPS: u32 = 8;
 
 pub struct DraftLength {
-    /// The head's, then those of ever longer matches.
-    acceptance: [Acceptance; 5],
-    /// Seconds of a plain step, by its sequences.
-    plain: BTreeMap<usize, f64>,
-    /// A step's time in plain steps, by its sequences, whether the head ran, and its depth. The first of each kind only
-    /// makes an empty entry, since a GPU captures a graph in it.
-    costs: BTreeMap<(usize, bool, usize), Option<f64>>,
-    /// Steps since plain ones were timed, and plain steps in a row.
-    untimed: u32,
-    plain_run: u32,
+    pub acceptance: Acceptance,
+    /// By the number of sequences.
+    costs: BTreeMap<usize, StepCost>,
+    /// The rows of the steps seen, and whether any were drafts. A GPU captures a CUDA graph in the first of each.
+    warm: HashSet<(usize, bool)>,
+    /// Steps in a row that did not speculate, and that verified drafts.
+    idle: u32,
+    verifying: u32,
+    /// Steps that speculated since the last trial began.
+    since_trial: u32,
+    trial_left: u32,
+    period: u32,
 }
 
 impl Default for DraftLength {
     fn default() -> Self {
-        let acceptance = [0.7, 0.3, 0.4, 0.6, 0.85].map(|chance| Acceptance(4.0 * chance, 4.0));
-        Self { acceptance, plain: BTreeMap::new(), costs: BTreeMap::new(), untimed: 0, plain_run: 0 }
+        Self {
+            acceptance: Acceptance::default(),
+            costs: BTreeMap::new(),
+            warm: HashSet::new(),
+            idle: 0,
+            verifying: 0,
+            since_trial: 0,
+            trial_left: 0,
+            period: MIN_PERIOD,
+        }
     }
 }
 
-impl DraftSource {
-    /// Where the acceptance rate is of a draft that follows this many accepted ones.
-    fn acceptance(self, accepted: usize) -> usize {
-        match self {
-            Self::Mtp => 0,
-            Self::PromptLookup(length) => match length + accepted {
-                ..=2 => 1,
-                3 => 2,
-                4..LONG_MATCH => 3,
-                _ => 4,
-            },
-        }
+impl Prices {
+    /// Those at which every request drafts this deep.
+    pub fn fixed(depth: usize) -> Self {
+        Self { row: -1.0, level: -1.0, entry: f64::NEG_INFINITY, max_depth: depth }
     }
 }
 
 impl DraftLength {
-    pub fn record(&mut self, source: DraftSource, accepted: bool) {
-        let acceptance = &mut self.acceptance[source.acceptance(0)];
-        acceptance.decay(0.98);
-        *acceptance = Acceptance(acceptance.0 + f64::from(u8::from(accepted)), acceptance.1 + 1.0);
+    /// `None` if the next step is to be plain.
+    pub fn prices(&self, sequences: usize) -> Option<Prices> {
+        let prices = self.costs.get(&sequences).filter(|_| self.verifying < MAX_PERIOD)?.prices(MAX_DRAFTS);
+        Some(match (self.idle >= self.period, self.trial_left) {
+            (true, _) => Prices::fixed(1),
+            (false, 1..) => Prices { entry: f64::NEG_INFINITY, ..prices },
+            (false, 0) => prices,
+        })
     }
 
-    pub fn time(&mut self, StepShape { sequences, drafts, ran_head }: StepShape, seconds: f64) {
-        if drafts == 0 {
-            self.plain_run += 1;
-            if self.plain_run > 1 {
-                let plain = self.plain.entry(sequences).or_insert(seconds);
-                *plain += 0.3 * (seconds.min(2.0 * *plain) - *plain);
-            }
-            if self.plain_run >= PLAIN_RUN {
-                self.untimed = 0;
-            }
+    /// Takes in a step's time, which includes the head's.
+    pub fn time(&mut self, shape: StepShape, seconds: f64, head: HeadTime) {
+        let StepShape { sequences, drafts, .. } = shape;
+        if self.warm.insert((sequences + drafts, drafts > 0)) {
             return;
         }
-        let (depth, trial) = (drafts.div_ceil(sequences), self.plain_run >= PERIOD);
-        let key = (sequences, ran_head, depth);
-        (self.plain_run, self.untimed) = (0, self.untimed + 1);
-        // What was measured long ago, or only once on a busy machine, gives way.
-        if trial || self.untimed == PERIOD {
-            self.costs.iter_mut().filter(|&(&other, _)| trial || other != key).for_each(|(_, cost)| *cost = None);
-            self.acceptance[DraftSource::Mtp.acceptance(0)].decay(if trial { 0.25 } else { 1.0 });
+        self.verifying = if drafts > 0 { self.verifying + 1 } else { 0 };
+        self.trial_left = self.trial_left.saturating_sub(1);
+        if drafts + head.levels == 0 {
+            self.idle = self.idle.saturating_add(1);
+        } else if std::mem::take(&mut self.idle) >= self.period {
+            (self.period, self.trial_left, self.since_trial) = ((2 * self.period).min(MAX_PERIOD), TRIAL_STEPS, 0);
+            self.acceptance.doubt_head();
+            self.costs.entry(sequences).and_modify(StepCost::doubt_drafts);
+        } else if self.since_trial < 4 * TRIAL_STEPS {
+            self.since_trial += 1;
+        } else {
+            self.period = MIN_PERIOD;
         }
-        let Some(plain) = self.plain.get(&sequences) else { return };
-        // As if every sequence had drafted to this depth.
-        let extra = (seconds / plain - 1.0) * (depth * sequences) as f64 / drafts as f64;
-        let found = 1.0 + extra.clamp(0.01 * depth as f64, 2.0 * depth as f64);
-        let update = |cost: &mut Option<f64>| *cost = Some(cost.map_or(found, |cost| cost + 0.2 * (found - cost)));
-        self.costs.entry(key).and_modify(update).or_insert(None);
-    }
-
-    /// The best depth up to `most`, and how many times faster than plain steps it should be.
-    pub fn choose(&self, source: DraftSource, sequences: usize, most: usize) -> (usize, f64) {
-        let mut best = (0, MIN_GAIN);
-        if self.untimed >= PERIOD || !self.plain.contains_key(&sequences) {
-            return best;
+        // In a pipeline, a step may have ended while the head ran for another.
+        let seconds = (seconds - head.seconds).max(0.1 * seconds).max(1e-9);
+        match self.costs.get_mut(&sequences) {
+            Some(cost) => cost.observe(shape, seconds, head),
+            None if drafts == 0 => _ = self.costs.insert(sequences, StepCost::new(sequences, seconds)),
+            None => {}
         }
-        let (mut chance, mut tokens) = (1.0, 1.0);
-        for depth in 1..=most {
-            let Acceptance(accepted, drafted) = self.acceptance[source.acceptance(depth - 1)];
-            chance *= accepted / drafted;
-            tokens += chance;
-            let gain = tokens / self.cost(sequences, source == DraftSource::Mtp, depth);
-            if gain > best.1 {
-                best = (depth, gain);
-            }
-        }
-        if best.0 == 0 && self.plain_run >= PERIOD { (most.min(1), best.1) } else { best }
-    }
-
-    /// A depth that has not been timed costs in proportion to the nearest that has.
-    fn cost(&self, sequences: usize, ran_head: bool, depth: usize) -> f64 {
-        let timed = self.costs.range((sequences, ran_head, 0)..(sequences, ran_head, usize::MAX));
-        let nearest = timed.filter_map(|(key, cost)| Some((key.2, (*cost)?))).min_by_key(|(at, _)| at.abs_diff(depth));
-        let (at, cost) = nearest.unwrap_or((1, 1.2));
-        1.0 + (cost - 1.0) * depth as f64 / at as f64
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The mean depth over the later half of 2,000 steps, where a draft adds `price` to a step of 1.
-    fn settled(draft_length: &mut DraftLength, accepted_of_ten: usize, price: f64) -> f64 {
-        let mut outcomes = (0..).map(|count: usize| count * 7 % 10 < accepted_of_ten);
-        let depths = Vec::from_iter((0..2000).map(|_| {
-            let (drafts, _) = draft_length.choose(DraftSource::Mtp, 1, 7);
-            for accepted in outcomes.by_ref().take(drafts) {
-                draft_length.record(DraftSource::Mtp, accepted);
-                if !accepted {
-                    break;
-                }
-            }
-            draft_length.time(StepShape { sequences: 1, drafts, ran_head: drafts > 0 }, 1.0 + price * drafts as f64);
-            drafts
-        }));
-        depths[1000..].iter().sum::<usize>() as f64 / 1000.0
-    }
-
-    #[test]
-    fn depth_follows_what_drafts_gain_and_cost_and_comes_back_from_zero() {
-        let draft_length = &mut DraftLength::default();
-        assert!(settled(draft_length, 10, 0.1) > 6.5);
-        assert!(settled(draft_length, 9, 1.2) < 0.02, "misses cost more than drafts save");
-        assert!((1.5..3.5).contains(&settled(draft_length, 7, 0.25)));
-        assert!(settled(draft_length, 0, 0.25) < 0.02, "nothing is accepted");
-        assert!(settled(draft_length, 10, 0.1) > 6.5);
     }
 }

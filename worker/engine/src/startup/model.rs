@@ -10,8 +10,10 @@ use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
 use spillway_models::Model;
 use spillway_proto::{ModelMetadata, SamplingDefaults};
 
+use crate::memory::AGENT_CONTEXT;
 use crate::memory::host::HostMemory;
 use crate::memory::placement::{Placed, Placer};
+use crate::spec_decode::with_draft_lm_head;
 use crate::weights::Contents;
 use crate::{Config, MemoryConfig, Speculation};
 
@@ -179,6 +181,14 @@ impl ModelSource {
             placed = headless;
             placed.plan.warnings.push("the draft head is left out, since with it the experts would not fit".into());
         }
+        // Nor are cheaper drafts worth a slower strategy, or a shorter context.
+        let gains = |other: &Placed| {
+            let kept =
+                |it: &Placed| (it.spills, it.plan.backend_config.experts.strategy, it.plan.context.min(AGENT_CONTEXT));
+            kept(other) == kept(&placed)
+        };
+        let with_copy = with_draft_lm_head(&self.program).filter(|_| placed.program.has_draft_head());
+        placed = with_copy.and_then(|program| placer.place(&program).ok()).filter(gains).unwrap_or(placed);
         placed.plan.warnings.extend(self.warnings.clone());
         Ok(placed)
     }

@@ -11,11 +11,11 @@ use spillway_ir::{
 use spillway_proto::{self as proto, Admit, Alternative, Finish, FinishReason, PrefixRetention, Update};
 use tracing::Span;
 
-use self::drafts::Draft;
+use self::drafts::{Draft, DraftState};
 use super::Limits;
 use crate::kv_cache::{BlockTable, KvCacheManager, Snapshots};
 use crate::logits::{GrammarCompiler, LogitsProcessors};
-use crate::spec_decode::{DraftSource, PromptLookup};
+use crate::spec_decode::{Acceptance, DraftSource};
 
 /// A request waits a step for another to compute this many of its tokens.
 const MIN_SHARED_TOKENS: usize = 4 * PAGE_TOKENS;
@@ -42,7 +42,7 @@ pub struct RunningRequest {
     pub drafts: VecDeque<Draft>,
     /// With recurrent state, a slot for the state before each draft.
     pub draft_slots: VecDeque<u32>,
-    lookup: PromptLookup,
+    draft_state: DraftState,
     snapshots: Snapshots,
     /// The snapshot that its first step starts from.
     resumed_state: Option<u32>,
@@ -116,7 +116,7 @@ impl RunningRequest {
             snapshots: if takes_snapshots { Snapshots::new(prompt_len) } else { Snapshots::default() },
             drafts: VecDeque::new(),
             draft_slots: VecDeque::new(),
-            lookup: PromptLookup::default(),
+            draft_state: DraftState::default(),
             resumed_state: None,
             matched: 0,
             cached: None,
@@ -202,6 +202,10 @@ impl RunningRequest {
     /// How many of its ready rows to run, of at most `limit`. Each page after the first is taken from `spare_pages`.
     pub fn rows_within(&self, limit: usize, spare_pages: &mut usize) -> usize {
         let (offset, ready) = (self.launched % PAGE_TOKENS, self.rows_ready());
+        if !self.drafts.is_empty() {
+            // They have their pages, and a state slot each.
+            return ready;
+        }
         let limit = limit.min(spare_pages.saturating_mul(PAGE_TOKENS).saturating_add(PAGE_TOKENS - offset));
         let rows = self.snapshots.cut(&self.block_table, self.launched, ready.min(limit), limit < ready);
         *spare_pages -= (offset + rows).saturating_sub(1) / PAGE_TOKENS;
@@ -298,6 +302,7 @@ impl RunningRequest {
         sampled: SampledToken,
         update: &mut Update,
         cache: &mut KvCacheManager,
+        acceptance: &mut Acceptance,
     ) -> Option<(DraftSource, bool)> {
         if !(sampled.logprob.is_finite() && sampled.top.iter().all(|(_, logprob)| logprob.is_finite())) {
             let mut finish =
@@ -306,7 +311,7 @@ impl RunningRequest {
             update.finish = Some(finish);
             return None;
         }
-        let verified = self.verify(position, sampled.token, cache);
+        let verified = self.verify(position, sampled.token, cache, acceptance);
         let top = sampled.top.into_iter().map(|(id, logprob)| Alternative { id, logprob }).collect();
         let token = proto::Token { index: position as u32, id: sampled.token, logprob: sampled.logprob, top };
         let is_output = position >= self.prompt_len;

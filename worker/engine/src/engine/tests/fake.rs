@@ -48,6 +48,8 @@ pub struct Fake {
     /// How many more times taking elastic pages fails.
     pub refusals: usize,
     ahead: bool,
+    /// Its draft head is wrong one time in four.
+    pub head_errs: bool,
     /// With more than one, it is a pipeline, whose first stage knows no last-token slots.
     pub stages: usize,
     /// Steps run only when collected, as late as a GPU might.
@@ -83,6 +85,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         elastic_pages: 0,
         refusals: 0,
         ahead,
+        head_errs: true,
         stages: 1,
         queue: VecDeque::new(),
         cache: vec![POISON; pages * PAGE_TOKENS],
@@ -111,6 +114,7 @@ impl Fake {
     /// Takes on a configuration, and layers with these sliding windows.
     pub fn configure(&mut self, limits: &Limits) {
         (self.backend_config, self.recurrent, self.stages) = (limits.backend_config, limits.recurrent, limits.stages);
+        self.states = vec![7; limits.backend_config.state_slots];
         let pool = |&window| (window, vec![0; limits.backend_config.group_pages(Some(window)) * PAGE_TOKENS]);
         self.windows = limits.windows.iter().map(pool).collect();
     }
@@ -199,8 +203,8 @@ impl Backend for Fake {
                 .sum();
             let (token, logprob) =
                 answer(&contexts[sample_request.row], sample_request.sampling.seed, push, sample_request.forced);
-            // A head is wrong one time in four.
-            let token = if batch.drafting && hash(&contexts[sample_request.row]).is_multiple_of(4) { 0 } else { token };
+            let errs = batch.drafting && self.head_errs && hash(&contexts[sample_request.row]).is_multiple_of(4);
+            let token = if errs { 0 } else { token };
             if let Some(token_slot) = sample_request.token_slot {
                 self.token_slots[token_slot as usize] = token;
             }

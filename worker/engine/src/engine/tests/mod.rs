@@ -3,6 +3,7 @@
 mod fairness;
 mod fake;
 mod prefix_cache;
+mod speculation;
 mod windows;
 
 use std::collections::{BTreeMap, HashSet};
