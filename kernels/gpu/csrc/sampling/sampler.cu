@@ -1,127 +1,141 @@
-// The sampler: logits processors, top-k, top-p, min-p and logprobs, a block for each request. Filters find their
-// threshold by bisection, over a shortlist of the largest logits when that is known to hold every one they could keep.
+// The sampler: top-k, top-p, min-p and logprobs, a block for each request. Each thread holds the summary of one part of
+// the row, and a part is read again only if its summary shows that it matters.
+//
+// Nothing is sorted. Top-k finds its threshold by radix select. Top-p is rejection sampling: the best score is the
+// sample unless the larger logits already hold enough mass, and then the best score among those is tried. The noise
+// stays the same, so this gives the token that filtering first would. Logits are compared as `ordered` keys.
 #include "sampling/sampler.cuh"
 
-constexpr u32 THREADS = 1024;
-constexpr u32 SHORTLIST = 4096;
+constexpr u32 THREADS = SAMPLER_PARTS;
 
-// The logits still in play: a shortlist with its ids, or the whole row.
-struct Candidates {
-    const float* logits;
-    const u32* ids;
-    u32 count;
+// The logits in play, and the key of the largest in this thread's part.
+struct Logits {
+    const SampleArgs& args;
+    const float* values;
+    const u32* allowed;
+    u32 top;
 };
 
-#define FOR_EACH(i, candidates) for (u32 i = threadIdx.x; i < (candidates).count; i += THREADS)
-DEVICE u32 id_of(const Candidates& candidates, u32 i) {
-    return candidates.ids ? candidates.ids[i] : i;
+// Neighbouring parts go to different warps.
+DEVICE u32 part_of_lane(u32 lane) {
+    return lane * THREADS / 32 + WARP;
 }
 
-// Probability in fixed point, so that sums do not depend on the shortlist's order.
-DEVICE u64 mass_of(const SampleRequest& request, float logit, float largest) {
-    return (u64)(__expf(fminf((logit - largest) / request.temperature, 0.0f)) * 68719476736.0f);
-}
-
-template <class Weight>
-DEVICE u64 weight_from(const Candidates& candidates, u32 key, Weight weight) {
-    u64 sum = 0;
-    FOR_EACH(i, candidates)
-        sum += ordered(candidates.logits[i]) >= key ? weight(candidates.logits[i]) : 0;
-    return block_sum(sum);
-}
-
-// The largest key for which `enough(key)` holds.
-template <class Test>
-DEVICE u32 bisect(Test enough) {
-    u32 key = 0;
-    for (u32 bit = 1u << 31; bit; bit /= 2) {
-        if (enough(key | bit))
-            key |= bit;
-    }
-    return key;
-}
-
-// The key of the least logit that can be sampled. One that a mask forbids is below it.
+// The key of the least logit that can be sampled.
 DEVICE u32 min_allowed_key() {
     return ordered(NEGATIVE_INFINITY) + 1;
 }
 
-DEVICE float largest_of_mine(const Candidates& row) {
-    float mine = NEGATIVE_INFINITY;
-    _Pragma("unroll 16")
-    FOR_EACH(i, row)
-        mine = fmaxf(mine, row.logits[i]);
-    return mine;
+// Calls `visit(logit, id)` for the logits from `min_key` up, in the parts whose threads say `wanted`.
+template <class Visit>
+DEVICE void for_each_from(const Logits& logits, u32 min_key, Visit visit, bool wanted = true) {
+    for (u32 lanes = warp_sum((u32)(wanted && logits.top >= min_key) << LANE); lanes; lanes &= lanes - 1) {
+        u32 part = part_of_lane(__popc(~lanes & (lanes - 1)));
+        for_each_in_part(logits.args, logits.values, part, logits.args.vocabulary, [&](float logit, u32 id) {
+            if (ordered(logit) >= min_key && is_allowed(logits.allowed, id))
+                visit(logit, id);
+        });
+    }
 }
 
-// At least `wanted` of the largest allowed logits, or the whole row if they do not fit. `mine` is this thread's
-// largest.
-DEVICE Candidates shortlist(const Candidates& row, float mine, u32 wanted) {
-    __shared__ float logits[SHORTLIST];
-    __shared__ u32 ids[SHORTLIST], count;
-    if (wanted > THREADS || row.count <= THREADS)
-        return row;
-    if (threadIdx.x == 0)
-        count = 0;
-    u32 bound = max(min_allowed_key(),
-                    bisect([&](u32 key) { return (u32)__syncthreads_count(ordered(mine) >= key) >= wanted; }));
-    if (ordered(mine) >= bound) {
-        _Pragma("unroll 8")
-        FOR_EACH(i, row) {
-            if (ordered(row.logits[i]) < bound)
-                continue;
-            u32 place = atomicAdd(&count, 1u);
-            if (place < SHORTLIST) {
-                logits[place] = row.logits[i];
-                ids[place] = i;
-            }
-        }
+// A key that the `count` largest logits reach: that many parts do.
+DEVICE u32 bound_of_largest(const Logits& logits, u32 count) {
+    u32 key = 0;
+    for (u32 bit = 1u << 31; bit >> 12; bit /= 2) {
+        if ((u32)__syncthreads_count(logits.top >= (key | bit)) >= count)
+            key |= bit;
     }
-    __syncthreads();
-    return count <= SHORTLIST ? Candidates{logits, ids, count} : row;
+    return max(key, min_allowed_key());
 }
 
-DEVICE u64 sample_filtered(const SampleRequest& request, const Candidates& row) {
-    u32 top_k = request.top_k < row.count ? request.top_k : 0;
-    u32 min_key = min_allowed_key();
-    Candidates candidates = row;
-    if (request.temperature > 0) {
-        float mine = largest_of_mine(row);
-        float largest = block_max(mine);
-        auto mass = [&](float logit) { return mass_of(request, logit, largest); };
-        if (top_k || request.top_p < 1)
-            candidates = shortlist(row, mine, top_k ? top_k : THREADS / 2);
-        if (top_k)
-            min_key =
-                max(min_key,
-                    bisect([&](u32 key) { return weight_from(candidates, key, [](float) { return 1ull; }) >= top_k; }));
-        if (request.top_p < 1) {
-            u64 goal = max((u64)((double)weight_from(top_k ? candidates : row, min_key, mass) * request.top_p), 1ull);
-            if (weight_from(candidates, min_key, mass) < goal)
-                candidates = row;
-            min_key = max(min_key, bisect([&](u32 key) { return weight_from(candidates, key, mass) >= goal; }));
-        }
-        if (request.min_p > 0)
-            min_key = max(min_key, ordered(largest + request.temperature * logf(request.min_p)));
+// The digit that holds the k-th largest of what a histogram counts, or 0. Larger digits' counts are taken off `k`.
+DEVICE u32 select_digit(const u32 (&counts)[256], u32& k) {
+    u32 own = 0;
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        own += counts[8 * LANE + i];
+    u32 above = own;
+    UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+        u32 other = shuffle(above, LANE + distance);
+        above += LANE + distance < 32 ? other : 0;
     }
-    u64 best = 0;
-    FOR_EACH(i, candidates) {
-        if (ordered(candidates.logits[i]) >= min_key)
-            best = max(best, gumbel_score(request, candidates.logits[i], id_of(candidates, i)));
+    above -= own;
+    u64 found = 0;
+    UNROLL
+    for (int i = 7; i >= 0; i--) {
+        u32 count = counts[8 * LANE + i];
+        if (above < k && above + count >= k)
+            found = (u64)(8 * LANE + i) << 32 | above;
+        above += count;
     }
+    found = warp_max(found);
+    k -= (u32)found;
+    return found >> 32;
+}
+
+// The key of the k-th largest logit, or one that all reach if there are fewer.
+DEVICE u32 kth_largest(const Logits& logits, u32 k) {
+    __shared__ u32 counts[4][256];
+    counts[threadIdx.x / 256][threadIdx.x % 256] = 0;
+    u32 bound = bound_of_largest(logits, k);
+    u32 key = 0;
+    for (int pass = 0; pass < 4; pass++) {
+        int shift = 24 - 8 * pass;
+        for_each_from(logits, max(key, bound), [&](float logit, u32) {
+            if (u32 digit = (ordered(logit) - key) >> shift; digit < 256)
+                atomicAdd(&counts[pass][digit], 1u);
+        });
+        __syncthreads();
+        key |= select_digit(counts[pass], k) << shift;
+    }
+    return max(key, bound);
+}
+
+// The best score among the logits from `min_key` up. A part's own best bounds what it can offer.
+DEVICE u64 best_from(const SampleRequest& request, const Logits& logits, u64 part_best, u32 min_key) {
+    u64 best = block_max(part_best && ordered(logits.values[~(u32)part_best]) >= min_key ? part_best : 0);
+    for_each_from(
+        logits, min_key, [&](float logit, u32 id) { best = max(best, gumbel_score(request, logit, id)); },
+        part_best > best);
     return block_max(best);
 }
 
-DEVICE void write_top_logprobs(const SampleRequest& request, const Candidates& row, float normalizer, u32* out) {
-    Candidates candidates = shortlist(row, largest_of_mine(row), request.top_logprobs);
+DEVICE u64 sample_filtered(const SampleRequest& request, const Logits& logits, const Summary& part, u32 top_k) {
+    float largest = block_max(part.largest_processed);
+    auto mass_from = [&](u32 min_key) {
+        float mass = 0;
+        for_each_from(logits, min_key, [&](float logit, u32) { mass += tempered_weight(request, logit, largest); });
+        return block_sum(mass);
+    };
+    u32 min_key = top_k ? kth_largest(logits, top_k) : min_allowed_key();
+    float goal = 0;
+    if (request.top_p < 1) {
+        float part_mass = part.tempered_mass * tempered_weight(request, part.largest_processed, largest);
+        goal = request.top_p * (top_k ? mass_from(min_key) : block_sum(part_mass));
+    }
+    if (request.min_p > 0)
+        min_key = max(min_key, ordered(largest + request.temperature * logf(request.min_p)));
+    while (true) {
+        u64 best = best_from(request, logits, part.best, min_key);
+        if (!best || request.top_p >= 1)
+            return best;
+        min_key = ordered(logits.values[~(u32)best]) + 1;
+        // A NaN's key may wrap round, and its mass passes no test.
+        if (!min_key || min_key > ordered(largest) || !(mass_from(min_key) >= goal))
+            return best;
+    }
+}
+
+DEVICE void write_top_logprobs(const Logits& logits, u32 count, float normalizer, u32* out) {
+    u32 bound = bound_of_largest(logits, count);
     u64 previous = ~0ull;
-    for (u32 rank = 0; rank < request.top_logprobs; rank++) {
+    for (u32 rank = 0; rank < count; rank++) {
         u64 best = 0;
-        FOR_EACH(i, candidates) {
-            u64 entry = ranked(candidates.logits[i], id_of(candidates, i));
-            if (entry < previous)
-                best = max(best, entry);
-        }
+        for_each_from(logits, bound, [&](float logit, u32 id) {
+            if (ranked(logit, id) < previous)
+                best = max(best, ranked(logit, id));
+        });
         previous = block_max(best);
         if (threadIdx.x == 0) {
             out[2 * rank] = ~(u32)previous;
@@ -130,65 +144,37 @@ DEVICE void write_top_logprobs(const SampleRequest& request, const Candidates& r
     }
 }
 
-// Changes the row in place. A logit that can still be sampled is either intact or kept in its adjustment.
-DEVICE void apply_logits_processors(const SampleRequest& request, float* logits, u32 count) {
-    __syncthreads();
-    for (u32 i = threadIdx.x; i < request.adjustment_count; i += THREADS) {
-        LogitAdjustment adjustment = request.adjustments[i];
-        float logit = request.adjustments[i].penalty = logits[adjustment.id];
-        logits[adjustment.id] =
-            fminf(fmaxf((logit > 0 ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.bias,
-                        -MAX_ADJUSTED_LOGIT),
-                  MAX_ADJUSTED_LOGIT);
-    }
-    __syncthreads();
-    if (request.allowed) {
-        _Pragma("unroll 8")
-        for (u32 id = threadIdx.x; id < count; id += THREADS) {
-            if (!(request.allowed[id / 32] >> id % 32 & 1))
-                logits[id] = NEGATIVE_INFINITY;
-        }
-    }
-    __syncthreads();
-}
-
-DEVICE Summary join_parts(const SampleArgs& args) {
-    Summary part = {0, NEGATIVE_INFINITY, 0};
-    if (threadIdx.x < args.parts)
-        part = args.summaries[blockIdx.x * args.parts + threadIdx.x];
-    float largest = block_max(part.largest);
-    return {block_max(part.best), largest, block_sum(part.mass * __expf(part.largest - largest))};
-}
-
 KERNEL(sampler, THREADS, 1, SampleArgs) {
     SampleRequest request = args.sample_requests[blockIdx.x];
+    float* values = args.logits + (u64)blockIdx.x * args.width;
     pdl_begin();
-    float* logits = args.logits + (u64)blockIdx.x * args.width;
-    Candidates row = {logits, nullptr, args.vocabulary};
-    Summary summary = args.parts ? join_parts(args) : summarize(args, request, logits, 0, args.width);
-    float normalizer = summary.largest + logf(summary.mass);
-    u32* answer = args.answers + blockIdx.x * ANSWER_WORDS;
-    if (request.top_logprobs)
-        write_top_logprobs(request, row, normalizer, answer + 2);
+    Summary part = {0, NEGATIVE_INFINITY, 0, NEGATIVE_INFINITY, NEGATIVE_INFINITY, 0};
+    if (part_of_lane(LANE) < args.parts)
+        part = args.summaries[blockIdx.x * args.parts + part_of_lane(LANE)];
+    float largest = block_max(part.largest);
+    float normalizer = largest + logf(block_sum(part.mass * __expf(part.largest - largest)));
 
-    bool processed = request.forced == NONE && (request.allowed || request.adjustment_count);
-    bool filters = (request.top_k && request.top_k < row.count) || request.top_p < 1 || request.min_p > 0;
-    if (processed)
-        apply_logits_processors(request, logits, row.count);
-    if (processed || (request.forced == NONE && request.temperature > 0 && filters))
-        summary.best = sample_filtered(request, row);
-    u32 token = request.forced != NONE ? request.forced : min(~(u32)summary.best, args.vocabulary - 1);
-    if (processed) {
-        for (u32 i = threadIdx.x; i < request.adjustment_count; i += THREADS) {
-            if (request.adjustments[i].id == token)
-                logits[token] = request.adjustments[i].penalty;
-        }
+    u32 token = request.forced;
+    if (token == NONE) {
+        u32 top_k = request.top_k < args.vocabulary ? request.top_k : 0;
+        bool filters = request.temperature > 0 && (top_k || request.top_p < 1 || request.min_p > 0);
+        Logits processed = {args, values, request.allowed, ordered(part.largest_processed)};
+        u64 best = filters ? sample_filtered(request, processed, part, top_k) : block_max(part.best);
+        token = min(~(u32)best, args.vocabulary - 1);
+        // Log-probabilities are the model's own.
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < request.adjustment_count; i += THREADS)
+            values[request.adjustments[i].id] = request.adjustments[i].penalty;
         __syncthreads();
     }
+    u32* answer = args.answers + blockIdx.x * ANSWER_WORDS;
+    if (request.top_logprobs)
+        write_top_logprobs({args, values, nullptr, ordered(part.largest_unpadded)}, request.top_logprobs, normalizer,
+                           answer + 2);
     if (threadIdx.x)
         return;
     answer[0] = token;
-    answer[1] = __float_as_uint(logits[token] - normalizer);
+    answer[1] = __float_as_uint(values[token] - normalizer);
     if (request.token_slot != NONE)
         args.token_slots[request.token_slot] = token;
 }

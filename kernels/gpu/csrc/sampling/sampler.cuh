@@ -1,4 +1,4 @@
-// Gumbel-max sampling, with the same noise as `spillway_ir::gumbel`.
+// Gumbel-max sampling, with the same noise as `spillway_ir::gumbel`, over a row of logits that is cut into parts.
 
 DEVICE u64 mix(u64 x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -24,22 +24,28 @@ DEVICE u64 gumbel_score(const SampleRequest& request, float logit, u32 id) {
     return ranked(request.temperature > 0 ? logit + request.temperature * gumbel(request, id) : logit, id);
 }
 
-// The block's summary of logits `first` to `end`: their largest, their mass, and the best unfiltered sample.
-DEVICE Summary summarize(const SampleArgs& args, const SampleRequest& request, const float* logits, u32 first,
-                         u32 end) {
-    float largest = NEGATIVE_INFINITY;
-    float mass = 0;
-    u64 best = 0;
-    _Pragma("unroll 4")
-    for (u32 id = first + threadIdx.x; id < end; id += blockDim.x) {
-        float logit = logits[id];
-        largest = fmaxf(largest, logit);
-        if (id < args.vocabulary && request.forced == NONE)
-            best = max(best, gumbel_score(request, logit, id));
+// A logit's probability after temperature, relative to that of `largest`.
+DEVICE float tempered_weight(const SampleRequest& request, float logit, float largest) {
+    return logit == NEGATIVE_INFINITY ? 0.0f : __expf((logit - largest) / request.temperature);
+}
+
+DEVICE bool is_allowed(const u32* mask, u32 id) {
+    return !mask || mask[id / 32] >> id % 32 & 1;
+}
+
+// Has a warp call `visit(logit, id)` for the ids of one part that are below `end`. Loads are issued eight at a time.
+template <class Visit>
+DEVICE void for_each_in_part(const SampleArgs& args, const float* logits, u32 part, u32 end, Visit visit) {
+    end = min(end, (part + 1) * args.part_length);
+    for (u32 first = part * args.part_length + LANE; first < end; first += 8 * 32) {
+        float held[8];
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            held[i] = logits[min(first + 32 * i, end - 1)];
+        UNROLL
+        for (int i = 0; i < 8; i++) {
+            if (first + 32 * i < end)
+                visit(held[i], first + 32 * i);
+        }
     }
-    largest = block_max(largest);
-    // An infinite logit times 0 is NaN, which then reaches the log-probability.
-    for (u32 id = first + threadIdx.x; id < end; id += blockDim.x)
-        mass += __expf(logits[id] - largest) + 0.0f * logits[id];
-    return {block_max(best), largest, block_sum(mass)};
 }

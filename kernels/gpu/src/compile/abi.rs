@@ -14,6 +14,8 @@ pub const MAX_TOP_K: usize = 32;
 pub const DELTA_CHUNK: usize = 32;
 /// A token, its log-probability, and pairs of the same for the likeliest.
 pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
+/// The most parts of a row of logits. The sampler has a thread for each.
+pub const SAMPLER_PARTS: usize = 1024;
 /// Ticks of the cache's clock in which an expert's uses decay to half in its LFU score.
 pub const HALF_LIFE: u32 = 1024;
 
@@ -45,6 +47,7 @@ pub fn header() -> String {
         ("MAX_TOP_K", MAX_TOP_K as u32),
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
+        ("SAMPLER_PARTS", SAMPLER_PARTS as u32),
         ("HALF_LIFE", HALF_LIFE),
         ("PDL_WAIT_FIRST", Pdl::WaitFirst as u32),
         ("PDL_PREFETCH_WEIGHTS", Pdl::PrefetchWeights as u32),
@@ -431,7 +434,18 @@ shared_structs! {
 
     GatherArgs { sample_requests: Ptr<SampleRequest>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
 
-    Summary { best: u64, largest: f32, mass: f32 }
+    /// One part of a row of logits.
+    Summary {
+        /// The best unfiltered sample.
+        best: u64,
+        /// Of the model's own logits. The mass is relative to the largest.
+        largest: f32,
+        mass: f32,
+        largest_unpadded: f32,
+        /// Of those that the logits processors leave.
+        largest_processed: f32,
+        tempered_mass: f32,
+    }
 
     SampleArgs {
         sample_requests: Ptr<SampleRequest>,
@@ -441,7 +455,7 @@ shared_structs! {
         token_slots: Ptr<u32>,
         width: u32,
         vocabulary: u32,
-        /// 0 if no summaries were made beforehand.
         parts: u32,
+        part_length: u32,
     }
 }

@@ -4,7 +4,7 @@ use spillway_ir::{self as model, Result};
 
 use super::gemm::{self, Engine, Gemm, Output};
 use super::{GpuOp, Launcher, Lowering, Variant};
-use crate::compile::abi::{ANSWER_WORDS, GatherArgs, Pdl, SampleArgs};
+use crate::compile::abi::{ANSWER_WORDS, GatherArgs, Pdl, SAMPLER_PARTS, SampleArgs};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
 use crate::driver::Target;
@@ -15,34 +15,35 @@ use crate::runtime::step::Step;
 
 /// Rows whose logits are held at once. Scoring a whole prompt takes many rounds.
 const ROUND: usize = 64;
-/// Logits in a part of a row, and the most parts.
-const PART: usize = 2048;
-const MAX_PARTS: usize = 128;
+/// Warps in a block of `sampler_partials.cu`.
+const PARTS_PER_BLOCK: usize = 8;
 
 pub struct Sample {
     gather: Kernel,
     gather_args: GatherArgs,
     head: Gemm,
-    parts: Option<Kernel>,
+    partials: Kernel,
     kernel: Kernel,
     args: SampleArgs,
 }
 
 impl Sample {
     pub fn new(b: &mut Builder, engine: Engine, op: &model::Sample, answers: Ptr<u32>) -> Self {
-        let fast = engine != Engine::Portable;
         let (head, round) = (b.shared(&op.head, Region::HostWeights), ROUND.min(b.config.max_num_batched_tokens));
         let (rows, logits) = (b.scratch(round * head.cols), b.scratch(round * head.rows));
         let gather =
             GatherArgs { input: b.buffer(op.input), out: rows, width: head.cols as u32, ..GatherArgs::default() };
+        let part_length = head.rows.div_ceil(SAMPLER_PARTS).next_multiple_of(32);
+        let parts = head.rows.div_ceil(part_length);
         let args = SampleArgs {
             logits,
-            summaries: b.scratch(round * MAX_PARTS),
+            summaries: b.scratch(round * parts),
             answers,
             token_slots: b.token_slots,
             width: head.rows as u32,
             vocabulary: op.vocabulary as u32,
-            parts: if fast { head.rows.div_ceil(PART).min(MAX_PARTS) as u32 } else { 0 },
+            parts: parts as u32,
+            part_length: part_length as u32,
             ..SampleArgs::default()
         };
         Self {
@@ -50,7 +51,7 @@ impl Sample {
             gather_args: gather,
             head: Gemm::new(b, engine, head, None, rows, Output { scale: op.scale, ..Output::f32(logits, head.rows) })
                 .lm_head(),
-            parts: fast.then(|| b.kernel(Spec::new("sampling/sampler_partials.cu"))),
+            partials: b.kernel(Spec::new("sampling/sampler_partials.cu")),
             kernel: b.kernel(Spec::new("sampling/sampler.cu")),
             args,
         }
@@ -67,10 +68,9 @@ impl Sample {
             )?;
             self.head.dense(queue, count, Pdl::PrefetchWeights)?;
             let args = SampleArgs { sample_requests, answers: self.args.answers.at(first * ANSWER_WORDS), ..self.args };
-            if let Some(parts) = self.parts {
-                queue.launch(parts, Shape([args.parts as usize, count, 1], 512, 0), &args)?;
-            }
-            queue.launch(self.kernel, Shape([count, 1, 1], 1024, 0), &args)?;
+            let blocks = (args.parts as usize).div_ceil(PARTS_PER_BLOCK);
+            queue.launch(self.partials, Shape([blocks, count, 1], 32 * PARTS_PER_BLOCK, 0), &args)?;
+            queue.launch(self.kernel, Shape([count, 1, 1], SAMPLER_PARTS, 0), &args)?;
         }
         Ok(())
     }
