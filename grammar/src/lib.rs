@@ -14,10 +14,10 @@ use std::sync::Arc;
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Logger, Matcher, ParserFactory};
+use llguidance::{Logger, ParserFactory};
 
 pub use constraint::Constraint;
-pub use quotes::{Quote, QuoteEnd, Quotes};
+pub use quotes::{CodeQuotes, Quote, QuoteEnd, Quotes};
 pub use reasoning::{BlockState, ReasoningBlock};
 pub use slow::SlowConstraint;
 pub use tokens::{Backticks, TokenDecoder, is_markup};
@@ -100,17 +100,17 @@ impl Grammars {
         }
         let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.into()));
         let (silent, capabilities) = (Logger::new(0, 0), InferenceCapabilities::default());
-        let parser = || self.factory.create_parser_from_init_ext(grammar, silent, capabilities, limits);
-        let compile = || catch_unwind(AssertUnwindSafe(|| Ok(Matcher::new(parser()))));
-        let matcher = std::thread::scope(|scope| {
+        let start = || {
+            let mut parser = self.factory.create_parser_from_init_ext(grammar, silent, capabilities, limits)?;
+            parser.start_without_prompt();
+            Ok(parser)
+        };
+        let compile = || catch_unwind(AssertUnwindSafe(start));
+        let parser = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
             thread.map_err(cause)?.join().map_err(|_| "its compiler failed")?.map_err(cause)
         });
-        let matcher = matcher.map_err(Error::Grammar)?;
-        match matcher.get_error() {
-            Some(error) => Err(Error::Grammar(cause(error))),
-            None => Ok(Constraint::new(matcher, self.known.clone(), stop_ids)),
-        }
+        Ok(Constraint::new(parser.map_err(Error::Grammar)?, self.known.clone(), stop_ids))
     }
 }
 

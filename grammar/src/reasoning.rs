@@ -20,8 +20,6 @@ pub struct ReasoningBlock {
     is_constrained: bool,
     /// The byte that must come next for the closer to be quoted.
     expected: Option<u8>,
-    /// The last byte, if it is a quotation mark that follows a space.
-    quotation_mark: Option<u8>,
 }
 
 impl ReasoningBlock {
@@ -30,14 +28,25 @@ impl ReasoningBlock {
         Self { is_constrained, ..Self::default() }
     }
 
+    /// Where the `closer` stands that ends the reasoning with which a finished text begins.
+    pub fn end(text: &str, closer: &str) -> Option<usize> {
+        let (mut block, mut done, mut latest) = (Self::default(), 0, None);
+        for (at, _) in text.match_indices(closer) {
+            block.text(&text.as_bytes()[done..at]);
+            latest = if block.closer() { Some(at) } else { latest };
+            done = at + closer.len();
+        }
+        block.text(&text.as_bytes()[done..]);
+        block.text(b"\n");
+        latest.filter(|_| block.state != BlockState::Open)
+    }
+
     pub fn state(&self) -> BlockState {
         self.state
     }
 
     pub fn text(&mut self, text: &[u8]) {
         for &byte in text {
-            let follows_space = self.quotes.previous().is_none_or(|byte| byte.is_ascii_whitespace());
-            self.quotation_mark = Some(byte).filter(|byte| follows_space && b"\"'".contains(byte));
             let end = self.quotes.push(byte);
             self.settle(end, byte);
         }
@@ -45,7 +54,7 @@ impl ReasoningBlock {
 
     /// Whether the state is now this closer's doing. If not, an earlier one is in doubt or has ended the block.
     pub fn closer(&mut self) -> bool {
-        let (previous, quotation_mark) = (self.quotes.previous(), self.quotation_mark.take());
+        let previous = self.quotes.previous();
         let end = self.quotes.marker();
         self.settle(end, b'<');
         if self.state != BlockState::Open {
@@ -56,7 +65,6 @@ impl ReasoningBlock {
             _ if self.is_constrained => (BlockState::Closed, None),
             Some(Quote::Span) => (BlockState::InSpan, None),
             Some(Quote::Fence) => (BlockState::InFence, None),
-            _ if quotation_mark.is_some() => (BlockState::InSpan, quotation_mark),
             _ => (BlockState::Closed, None),
         };
         true

@@ -2,7 +2,8 @@
 
 use std::{env, ffi::OsString};
 
-use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, error::ErrorKind, parser::ValueSource};
+use clap::error::{ContextKind, ErrorKind};
+use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, parser::ValueSource};
 
 use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken, variables};
 
@@ -48,8 +49,8 @@ fn explain(error: &clap::Error, command: &clap::Command, arguments: &[OsString])
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         return mistaken_for_help(command, arguments).unwrap_or_else(|| error.exit());
     }
-    let text = error.to_string();
-    if error.kind() == ErrorKind::UnknownArgument && text.contains("'--tensor-parallel-size") {
+    let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    if error.kind() == ErrorKind::UnknownArgument && culprit == "--tensor-parallel-size" {
         return format!("there is no --tensor-parallel-size, as {TENSOR_PARALLEL}");
     }
     // vLLM takes keys between spaces, and clap would repeat the second.
@@ -57,6 +58,7 @@ fn explain(error: &clap::Error, command: &clap::Command, arguments: &[OsString])
     if error.kind() == ErrorKind::UnknownArgument && arguments.windows(3).any(has_second_key) {
         return "--api-key takes one value; put commas between several keys".into();
     }
+    let text = error.to_string();
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
     let useful = paragraphs.filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
     useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect::<Vec<_>>().join("; ")

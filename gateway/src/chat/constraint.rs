@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use spillway_grammar::Error;
+use spillway_grammar::{Error, Quotes};
 
 use super::Model;
 use super::formats::harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
@@ -156,7 +156,9 @@ impl Reply<'_> {
         }
         let lead = rules.rule(&format!("{thoughts} ({})", leads.join(" | ")))?;
         // An opener or a call that is quoted must leave the model free to close its quote and go on.
-        let quoted = format!(r#"({lead} ("`" | {calls} /\n?[`~]/))*"#);
+        let closers: Vec<_> = Quotes::closers().chain(["`", "~"]).map(literal).collect();
+        let closer = rules.terminal(&format!(r"/[\n ]/? ({})", closers.join(" | ")))?;
+        let quoted = format!(r#"({lead} (/[`"'”’]/ | {calls} {closer}))*"#);
         let bare = if is_bare { format!("{calls} | ") } else { String::new() };
         Ok(format!("{bare}{quoted} ({thoughts} {text} | {lead} {calls})"))
     }

@@ -4,12 +4,16 @@
 //! It is an allowlist. A sentinel is put before each control token in the template's source, and a prompt's tokenizer
 //! knows control tokens only with it. The sentinel is a noncharacter, and is escaped in all that a client sends. So it
 //! does not matter what the template or a normalizer makes of a client's text, or puts next to it.
+//!
+//! A special token that is a plain word gets no sentinel, which would change the template's own names and comparisons.
+//! It is broken up in a client's text instead, until the added tokens have been found.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::OnceLock;
 
 use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 use serde_json::{Value, json};
+use spillway_grammar::is_markup;
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::{AddedToken, AddedVocabulary, Tokenizer};
 
@@ -22,12 +26,18 @@ const ESCAPE: &str = "\u{fdd1}";
 /// What stands for each of those two where a client wrote it.
 const ESCAPES: [(&str, &str); 2] = [(ESCAPE, "\u{fdd1}\u{fdd2}"), (TRUSTED, "\u{fdd1}\u{fdd3}")];
 
+const WORD_BREAK: &str = "\u{fdd1}\u{fdd4}";
+/// The keys by which templates find the parts of messages and tools.
+const FIELDS: &str = "role content reasoning_content tool_calls tool_call_id id type function name arguments \
+                      description parameters properties required";
+
 /// A model's control tokens: the special ones, and added ones that are markup, such as `<think>`.
 pub struct ControlTokens {
     /// Sorted by spelling, and in the order of the finder's patterns.
     tokens: Vec<AddedToken>,
     ids: HashSet<u32>,
     finder: AhoCorasick,
+    words: AhoCorasick,
     /// The tokenizer's added tokens, with the sentinel in each control token's spelling.
     marked: AddedVocabulary,
     template: OnceLock<Result<ChatTemplate>>,
@@ -43,10 +53,19 @@ impl ControlTokens {
         let mut added: Vec<_> = tokenizer.get_added_tokens_decoder().into_iter().collect();
         added.sort_by(|(_, a), (_, b)| a.content.cmp(&b.content));
         let (mut tokens, mut ids) = (Vec::new(), HashSet::new());
-        for (id, token) in added.iter_mut().filter(|(_, token)| is_control(token)) {
-            tokens.push(token.clone());
+        let mut words = Vec::new();
+        for (id, token) in added.iter_mut().filter(|(_, token)| is_markup(&token.content, token.special)) {
+            if is_word(&token.content) {
+                // One letter cannot be broken up.
+                if token.content.len() == 1 {
+                    continue;
+                }
+                words.push(token.content.clone());
+            } else {
+                tokens.push(token.clone());
+                token.content.insert_str(0, TRUSTED);
+            }
             ids.insert(*id);
-            token.content.insert_str(0, TRUSTED);
         }
         // An added token takes the id that the model has for its spelling.
         let spellings = added.iter().map(|(id, token)| (token.content.clone(), *id)).collect();
@@ -57,12 +76,52 @@ impl ControlTokens {
             .match_kind(MatchKind::LeftmostLongest)
             .start_kind(StartKind::Both)
             .build(tokens.iter().map(|t| &t.content))?;
-        Ok(Self { tokens, ids, finder, marked, template: OnceLock::new(), cache: TokenCache::default() })
+        let words = AhoCorasick::builder().ascii_case_insensitive(true).build(words)?;
+        Ok(Self { tokens, ids, finder, words, marked, template: OnceLock::new(), cache: TokenCache::default() })
     }
 
     /// Marks the control tokens in a text that is not a client's.
     pub fn trust(&self, text: &str) -> String {
         insert(text, self.starts(text), |_| TRUSTED.into())
+    }
+
+    /// As [`Self::escape`], but for the role, which is one of a few known words.
+    pub fn escape_message(&self, message: &mut Value) {
+        let role = message["role"].take();
+        self.escape(message);
+        message["role"] = role;
+    }
+
+    /// Makes plain text of every string in a client's value, keys included.
+    pub fn escape(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => self.escape_text(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item)),
+            Value::Object(fields) => {
+                for (mut key, mut value) in std::mem::take(fields) {
+                    if key != "type" || value != "function" {
+                        self.escape(&mut value);
+                    }
+                    if self.words.patterns_len() == 0 || !FIELDS.split(' ').any(|field| field == key) {
+                        self.escape_text(&mut key);
+                    }
+                    fields.insert(key, value);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn escape_text(&self, text: &mut String) {
+        for (plain, written) in ESCAPES {
+            if text.contains(plain) {
+                *text = text.replace(plain, written);
+            }
+        }
+        if self.words.patterns_len() > 0 {
+            let sites: BTreeSet<_> = self.words.find_overlapping_iter(&*text).map(|word| word.start() + 1).collect();
+            *text = insert(text, sites, |_| WORD_BREAK.into());
+        }
     }
 
     /// The model's template, with its own control tokens marked.
@@ -122,7 +181,7 @@ impl ControlTokens {
     fn encode_window(&self, vocabulary: &Vocabulary, text: &str) -> tokenizers::Result<Vec<Span>> {
         let mut parts = self.marked.extract_and_normalize(vocabulary.tokenizer().get_normalizer(), text);
         parts.normalize(|part| {
-            for (plain, written) in [("", TRUSTED), ESCAPES[1], ESCAPES[0]] {
+            for (plain, written) in [("", TRUSTED), ("", WORD_BREAK), ESCAPES[1], ESCAPES[0]] {
                 if part.get().contains(written) {
                     part.replace(written, plain)?;
                 }
@@ -173,10 +232,8 @@ impl ControlTokens {
     }
 }
 
-/// A plain word is none, as a sentinel would change the template's own names and comparisons.
-fn is_control(token: &AddedToken) -> bool {
-    let is_word = token.content.chars().all(|c| c.is_alphanumeric() || c.is_whitespace() || c == '_');
-    spillway_grammar::is_markup(&token.content, token.special) && !is_word
+fn is_word(token: &str) -> bool {
+    token.chars().all(|c| c.is_ascii_alphanumeric() || c.is_ascii_whitespace() || c == '_')
 }
 
 fn insert(text: &str, sites: impl IntoIterator<Item = usize>, sentinel: impl Fn(usize) -> String) -> String {
@@ -212,31 +269,7 @@ fn render_samples(template: &ChatTemplate) -> Vec<String> {
     texts
 }
 
-/// Takes the sentinel out of every string in a client's value, keys included.
-pub fn escape(value: &mut Value) {
-    match value {
-        Value::String(text) => escape_text(text),
-        Value::Array(items) => items.iter_mut().for_each(escape),
-        Value::Object(fields) => {
-            for (mut key, mut value) in std::mem::take(fields) {
-                escape_text(&mut key);
-                escape(&mut value);
-                fields.insert(key, value);
-            }
-        }
-        _ => {}
-    }
-}
-
-fn escape_text(text: &mut String) {
-    for (plain, written) in ESCAPES {
-        if text.contains(plain) {
-            *text = text.replace(plain, written);
-        }
-    }
-}
-
 /// The text without its sentinels.
 pub fn without_sentinels(text: &str) -> String {
-    text.replace(TRUSTED, "")
+    text.replace(TRUSTED, "").replace(WORD_BREAK, "")
 }

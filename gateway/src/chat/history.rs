@@ -4,11 +4,13 @@
 //! the same tokens.
 
 use serde_json::{Value, json};
+use spillway_grammar::{Quotes, ReasoningBlock};
 
 use super::Model;
 use super::tojson::python_json;
 use super::{CallFormat, Notices, ReasoningFormat};
 use crate::error::{ApiError, Result};
+use crate::json::JsonReader;
 
 pub fn role(message: &Value) -> &str {
     message["role"].as_str().unwrap_or_default()
@@ -20,6 +22,7 @@ pub fn content(message: &Value) -> &str {
 
 /// Gives every message a string for content, and every call a name and an object for arguments. `param` names the list.
 pub fn tidy(messages: &mut [Value], param: &str, notices: &mut Notices) -> Result<()> {
+    let mut reader = JsonReader::default();
     for (index, message) in messages.iter_mut().enumerate() {
         let invalid = |problem| ApiError::parameter(param, format!("has {problem} (message {index})"));
         let fields = message.as_object_mut().ok_or_else(|| invalid("an item that is no object"))?;
@@ -36,14 +39,14 @@ pub fn tidy(messages: &mut [Value], param: &str, notices: &mut Notices) -> Resul
                 notices.add("a tool call that has no name was named unknown");
                 function["name"] = "unknown".into();
             }
-            function["arguments"] = arguments(function["arguments"].take(), notices);
+            function["arguments"] = arguments(function["arguments"].take(), &mut reader, notices);
         }
     }
     Ok(())
 }
 
-fn arguments(given: Value, notices: &mut Notices) -> Value {
-    let parse = |value: &Value| crate::json::parse(value.as_str()?.as_bytes()).ok();
+fn arguments(given: Value, reader: &mut JsonReader, notices: &mut Notices) -> Value {
+    let mut parse = |value: &Value| reader.arguments(value.as_str()?).ok();
     if given.is_object() {
         return given;
     }
@@ -76,14 +79,25 @@ pub fn trust_reasoning(message: &mut Value, continued: bool, model: &Model) {
         let source = model.template.as_ref().map_or("", |template| template.source());
         ["'", "\""].iter().any(|quote| source.contains(&format!("split({quote}{closer}")))
     };
-    let trust = |text: &str, marker| text.replacen(marker, &model.control_tokens.trust(marker), 1);
-    message["content"] = match (opens, text.contains(closer)) {
-        (true, true) => trust(&trust(text, opener), closer),
-        (true, false) if continued => trust(text, opener),
-        (false, true) if continued || splits() => trust(text, closer),
-        _ => return,
+    let is_mention = |at: usize| text[..at].contains(opener) || is_in_prose(&text[..at], &text[at + closer.len()..]);
+    let end = ReasoningBlock::end(text, closer).filter(|&at| opens || (continued || splits()) && !is_mention(at));
+    let start = text.find(opener).filter(|_| opens && (continued || end.is_some()));
+    let mut marked = text.to_owned();
+    for (at, marker) in [(end, closer), (start, opener)] {
+        if let Some(at) = at {
+            marked.replace_range(at..at + marker.len(), &model.control_tokens.trust(marker));
+        }
     }
-    .into();
+    message["content"] = marked.into();
+}
+
+/// Whether a marker between these texts stands in a sentence, a block quote or indented code.
+fn is_in_prose(before: &str, after: &str) -> bool {
+    let mut quotes = Quotes::default();
+    quotes.feed(before);
+    quotes.marker();
+    let follows_word = before.ends_with([' ', '(', '[', '*', '_', '/']) && !after.starts_with(['\r', '\n']);
+    quotes.in_block() || follows_word || after.starts_with(['.', ',', ';', ':', ')'])
 }
 
 /// Takes tidy messages, with results in the order of their calls. `instructions` join the system prompt.

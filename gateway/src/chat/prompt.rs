@@ -62,13 +62,16 @@ impl Conversation {
         let grammar = constraint::grammar(&self, model, start)?;
         check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
+        let said = messages.last().filter(|_| self.continue_final_message).map_or("", history::content);
+        let closer = caps.reasoning.map(|format| model.control_tokens.trust(format.closer()));
+        let begun = closer.and_then(|closer| said.split_once(&closer)).map_or(said, |(_, answer)| answer);
         Ok(Prompt {
             reuse_points: reuse::points(model, &messages, &self.variables, &text, &tokens),
             tokens,
             grammar,
             thinking: self.budget(model, start, room)?,
             notice: self.notices.sentence(),
-            parser: Parser::new(model.clone(), self, start),
+            parser: Parser::new(model.clone(), self, start, begun),
         })
     }
 
@@ -83,10 +86,10 @@ impl Conversation {
         history::tidy(&mut given, self.names.messages, &mut self.notices)?;
         let (count, continued) = (given.len(), self.continue_final_message);
         for (message, number) in given.iter_mut().zip(1..) {
-            control_tokens::escape(message);
+            model.control_tokens.escape_message(message);
             history::trust_reasoning(message, continued && number == count, model);
         }
-        self.variables.values_mut().for_each(control_tokens::escape);
+        self.variables.values_mut().for_each(|value| model.control_tokens.escape(value));
         let instructions = self.offer_tools(model, &given);
         let mut attempt = |repair: Repair| {
             check_cancelled()?;
@@ -115,7 +118,7 @@ impl Conversation {
             self.tool_choice == ToolChoice::None && messages.iter().all(|message| message["tool_calls"].is_null());
         let listed = self.tools.iter().filter(|tool| !tool.found && !hidden);
         let mut definitions: Vec<_> = listed.map(|tool| tools::definition(tool, caps)).collect();
-        definitions.iter_mut().for_each(control_tokens::escape);
+        definitions.iter_mut().for_each(|value| model.control_tokens.escape(value));
         match caps.calls.filter(|_| caps.lacks.tools) {
             _ if definitions.is_empty() => {}
             Some(_) => return Some(history::instructions(&definitions, model)),

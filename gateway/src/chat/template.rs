@@ -8,6 +8,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use serde_json::{Map, Value as Json};
 
 use super::tojson::{python_float, tojson};
+use crate::json::restore_numbers;
 
 const NAME: &str = "chat template";
 
@@ -78,7 +79,7 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[Json], variables: &Map<String, Json>) -> Result<String, Error> {
         let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
         let context = Value::from_pairs(variables.chain([("messages", messages.iter().map(message).collect())]));
-        self.environment.get_template(NAME)?.render(context)
+        self.environment.get_template(NAME)?.render(context).map(restore_numbers)
     }
 }
 

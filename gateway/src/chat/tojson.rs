@@ -35,7 +35,7 @@ pub fn python_json(value: &serde_json::Value) -> String {
     let style = Style { ascii: false, indent: None, comma: ", ".into(), colon: ": ".into(), sorted: false };
     let mut out = String::new();
     match style.value(&Environment::empty().empty_state(), &Serde(value).into(), 0, &mut out) {
-        Ok(()) => out,
+        Ok(()) => crate::json::restore_numbers(out),
         Err(_) => value.to_string(),
     }
 }

@@ -14,6 +14,7 @@ use crate::error::{ApiError, Result};
 pub const SCHEDULER_REMEDY: &str = "check that the scheduler is running at the address that the gateway was given";
 const METADATA_REMEDY: &str = "replace the model's tokenizer.json";
 const DEFAULT_REMEDY: &str = "start a worker for it, or name another model with the gateway's --default-model";
+const ALIAS_REMEDY: &str = "choose a name that no worker has, or make that model the --default-model";
 /// How many models are remembered by the parts of their metadata, for requests that outlive them.
 const MAX_REMEMBERED_MODELS: usize = 256;
 
@@ -134,7 +135,8 @@ impl View {
 
     /// The name by which the scheduler knows `model`, which clients may know by another.
     pub fn scheduler_name(&self, model: &Model) -> String {
-        self.find(Some(&model.name)).map_or(&model.name, |entry| &entry.known.state.name).clone()
+        let same = self.entries().find(|entry| entry.known.state.metadata_digest == model.digest);
+        same.or_else(|| self.find(Some(&model.name)).ok()).map_or(&model.name, |entry| &entry.known.state.name).clone()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
@@ -155,6 +157,9 @@ impl View {
             HealthStatus { health: Health::Degraded, ..broken }
         } else if scheduler.health == Health::Ok && !self.entries().any(|entry| entry.is_default()) {
             HealthStatus::new(Health::Degraded, "no worker serves the default model", DEFAULT_REMEDY)
+        } else if scheduler.health == Health::Ok && self.alias() != self.served_model_name.as_deref() {
+            let reason = "the gateway's --served-model-name is not in use, as another model has that name";
+            HealthStatus::new(Health::Degraded, reason, ALIAS_REMEDY)
         } else {
             scheduler
         }
@@ -207,8 +212,14 @@ impl View {
         chosen.or(oldest).or(self.models.first().map(|known| &known.state.name))
     }
 
+    /// The default model's `--served-model-name`, which yields to a model whose own name it is.
+    fn alias(&self) -> Option<&str> {
+        let is_taken = |name: &str| self.entries().any(|entry| entry.known.state.name == name && !entry.is_default());
+        self.served_model_name.as_deref().filter(|name| !is_taken(name))
+    }
+
     fn find(&self, name: Option<&str>) -> Result<Entry<'_>> {
-        let is_default = name.is_none() || name == self.served_model_name.as_deref();
+        let is_default = name.is_none() || name == self.alias();
         let is_it = |entry: &Entry<'_>| if is_default { entry.is_default() } else { name == Some(entry.name()) };
         self.entries().find(is_it).ok_or_else(|| {
             let names: Vec<_> = self.entries().map(|entry| entry.name()).collect();
@@ -242,7 +253,7 @@ impl Known {
 
 impl<'a> Entry<'a> {
     pub fn name(&self) -> &'a str {
-        self.view.served_model_name.as_ref().filter(|_| self.is_default()).unwrap_or(&self.known.state.name)
+        self.view.alias().filter(|_| self.is_default()).unwrap_or(&self.known.state.name)
     }
 
     pub fn warnings(&self) -> &'a [String] {
@@ -261,11 +272,6 @@ impl<'a> Entry<'a> {
             _ if self.known.awaited.is_some() => {
                 HealthStatus::new(Health::Loading, "the model's workers are yet to register with the new scheduler", "")
             }
-            _ if !self.is_default() && self.view.served_model_name.as_ref() == Some(&state.name) => HealthStatus::new(
-                Health::Unavailable,
-                "the gateway's --served-model-name gives the default model the name of another",
-                "choose a name that no worker has, or make that model the --default-model",
-            ),
             Some(Err(error)) => HealthStatus::new(Health::Unavailable, error, METADATA_REMEDY),
             None if state.health().serves() => HealthStatus::new(Health::Loading, "the tokenizer is loading", ""),
             _ if state.health() == Health::Loading && state.reason.is_empty() => HealthStatus::LOADING,

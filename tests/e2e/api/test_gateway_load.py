@@ -22,6 +22,11 @@ def cluster():
         yield cluster
 
 
+def peak_mib(cluster):
+    status = Path(f"/proc/{cluster.server.health()['gateway']['pid']}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) >> 10
+
+
 def test_more_logprobs_than_the_limit_are_refused_and_an_open_end_is_cut_to_it(cluster):
     cluster.worker.say("Hi")
     echoed = {"prompt": [97] * LONG, "echo": True, "logprobs": 20, "n": 64, "max_tokens": 1}
@@ -48,9 +53,18 @@ def test_many_logprobs_take_little_memory(route, body, entries):
         cluster.worker.say("a" * LONG, tokens_per_report=500)
         with cluster.server.open("POST", route, body) as response:
             assert response.status == 200 and response.read().count(b'"t"') >= entries
-        status = Path(f"/proc/{cluster.server.health()['gateway']['pid']}/status").read_text()
-    peak_mib = int(status.split("VmHWM:")[1].split()[0]) >> 10
-    assert peak_mib < 256
+        assert peak_mib(cluster) < 256
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize(("count", "code"), [(87_000, "context"), (200_000, "262144 JSON values")])
+@pytest.mark.heavy
+def test_many_messages_take_little_memory(count, code):
+    messages = [{"role": role, "content": "a"} for role in ("assistant", "user")] * (count // 2)
+    with scripted.cluster() as cluster:
+        reply = cluster.server.post(ROUTES["chat"], {"messages": messages})
+        assert reply.status == 400 and code in reply.text
+        assert peak_mib(cluster) < 256
 
 
 def test_a_keys_large_requests_hold_up_no_other_and_end_with_their_callers(cluster):

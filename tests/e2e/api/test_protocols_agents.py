@@ -122,3 +122,33 @@ def test_only_the_agents_routes_take_a_hosted_models_name(served, protocol):
         assert (reply.status, reply.json().get("model")) == (
             (200, MODEL) if hosted and protocol != "chat" else (404, None)
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("protocol", protocols.PROTOCOLS)
+def test_long_numbers_reach_the_client_and_come_back_as_the_model_wrote_them(served, protocol, stream):
+    _, worker, clients = served
+    numbers = {"id": 123456789012345678901234567890, "more": [-(2**63) - 1, 2**64 - 1, 0.38595771669529844]}
+    tools = protocols.tools(protocol, "weather")
+    worker.say(call("weather", **numbers))
+    answer = clients.ask(protocol, stream, tools=tools)
+    assert answer.calls == [("weather", numbers)]
+    clients.ask(protocol, tools=tools, messages=protocols.HELLO + protocols.results(protocol, answer, "Rain"))
+    assert call("weather", **numbers) in worker.last_prompt
+
+
+@pytest.mark.parametrize("protocol", protocols.PROTOCOLS)
+def test_a_decimal_that_no_float_holds_reaches_the_client(served, protocol):
+    server, worker, _ = served
+    worker.say(call("weather", x=0).replace("0", "0.12345678901234567890123"))
+    reply = server.post(ROUTES[protocol], protocols.body(protocol, tools=protocols.tools(protocol, "weather")))
+    assert "0.12345678901234567890123" in reply.text
+
+
+def test_ids_and_texts_that_a_client_sends_as_numbers_are_read_as_text(served):
+    _, worker, clients = served
+    calls = [{"id": number, "function": {"name": "weather", "arguments": "{}"}} for number in (1, 2)]
+    results = [{"role": "tool", "tool_call_id": number, "content": [text(number * 11)]} for number in (2, 1)]
+    worker.say("Fine.")
+    clients.ask("chat", messages=[*protocols.HELLO, {"role": "assistant", "tool_calls": calls}, *results])
+    assert worker.last_prompt.index("1: 11") < worker.last_prompt.index("2: 22")

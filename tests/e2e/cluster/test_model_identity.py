@@ -105,8 +105,10 @@ def test_the_gateways_names_for_the_default_are_honoured_or_refused():
         both = new_gateway(cluster, "--served-model-name", "house", "--default-model", "aardvark")
         assert texts(both.post(COMPLETIONS, ASK | {"model": "house"})) == ["Other"]
 
-        clash = new_gateway(cluster, "--served-model-name", "aardvark").health()
-        assert clash["status"] == "degraded" and "--served-model-name" in clash["reason"]
+        clash = new_gateway(cluster, "--served-model-name", "aardvark")
+        assert clash.health()["status"] == "degraded" and "--served-model-name" in clash.health()["reason"]
+        assert texts(clash.post(COMPLETIONS, ASK | {"model": "aardvark"})) == ["Other"]
+        assert default(clash) == "scripted" and len(clash.get("/v1/models").json()["data"]) == 2
         misspelt = new_gateway(cluster, "--default-model", "ardvark")
         refusal = misspelt.post(COMPLETIONS, ASK)
         assert refusal.status == 503 and "`ardvark`" in refusal.text and misspelt.health()["status"] == "degraded"

@@ -37,23 +37,23 @@ impl Writer for Message {
 
     fn whole(mut self, body: &mut Events) {
         let whole = std::mem::take(&mut self.gathered);
-        let mut blocks: Vec<Value> = Vec::new();
+        let mut blocks: Vec<String> = Vec::new();
         for delta in whole.deltas {
             match (delta, blocks.last_mut()) {
-                (Delta::Reasoning(text), _) => blocks.push(thinking(&text, SIGNATURE)),
-                (Delta::Text(text), _) => blocks.push(json!({"type": "text", "text": text})),
-                (Delta::Call { id, name }, _) => blocks.push(tool_use(&id, &name)),
-                (Delta::Arguments(text), Some(call)) => call["input"] = text.parse().unwrap_or(json!({})),
+                (Delta::Reasoning(text), _) => blocks.push(thinking(&text, SIGNATURE).to_string()),
+                (Delta::Text(text), _) => blocks.push(json!({"type": "text", "text": text}).to_string()),
+                (Delta::Call { id, name }, _) => blocks.push(tool_use(&id, &name).to_string()),
+                // They stay text, as a `Value` would round long numbers.
+                (Delta::Arguments(text), Some(call)) => *call = fill(call, "input", "{}", &text),
                 (Delta::Arguments(_), None) => {}
             }
         }
         let mut message = self.envelope();
-        message["content"] = blocks.into();
         if let Some(end) = whole.end {
             message["usage"] = usage(end.usage);
             conclude(*end, &mut message);
         }
-        body.json(&message);
+        body.raw(&fill(&message.to_string(), "content", "[]", &format!("[{}]", blocks.join(","))));
     }
 
     fn open(&mut self, events: &mut Events) {
@@ -139,6 +139,11 @@ impl Message {
         events.typed(&json!({"type": "content_block_stop", "index": self.index}));
         self.index += 1;
     }
+}
+
+/// Puts `json` in the field that is `empty`. No string can spell that field, as its quotes would be escaped.
+fn fill(object: &str, field: &str, empty: &str, json: &str) -> String {
+    object.replacen(&format!(r#""{field}":{empty}"#), &format!(r#""{field}":{json}"#), 1)
 }
 
 fn thinking(text: &str, signature: &str) -> Value {

@@ -7,7 +7,7 @@ use axum::body::{Body, Bytes, to_bytes};
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, Result};
-use crate::json;
+use crate::json::{JsonReader, restore_numbers};
 
 /// The guards have received all of it, within their limits.
 pub async fn read_body(body: Body) -> Result<Bytes> {
@@ -23,7 +23,7 @@ pub struct Fields {
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        match json::parse(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+        match JsonReader::default().body(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
             Ok(Value::Object(map)) => Ok(Self { prefix: String::new(), map }),
             Ok(_) => Err(ApiError::BadRequest("the body must be a JSON object".into())),
             Err(problem) => Err(ApiError::BadRequest(format!("the body {problem}"))),
@@ -80,17 +80,20 @@ impl Fields {
     }
 
     pub fn schema(&mut self, name: &str) -> Result<Option<Value>> {
-        self.read(name, "a JSON schema, as an object", |schema| schema.is_object().then(|| schema.clone()))
+        // A message may define a tool, whose bounds have to be numbers.
+        let plain = |schema: &Value| restore_numbers(schema.to_string()).parse().ok().filter(Value::is_object);
+        self.read(name, "a JSON schema, as an object", plain)
     }
 
     pub fn string(&mut self, name: &str) -> Result<Option<String>> {
         self.read(name, "a string", |value| value.as_str().map(String::from))
     }
 
-    /// A string of the history, where any other value counts as absent.
+    /// A string or a number of the history, where any other value counts as absent.
     pub fn text(&mut self, name: &str) -> Option<String> {
         match self.take(name)? {
             Value::String(text) => Some(text),
+            Value::Number(number) => Some(number.to_string()),
             _ => None,
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
 use crate::error::{ApiError, Result};
 use crate::offload::offload;
@@ -32,6 +32,8 @@ pub struct Permit {
     quota: &'static Quota,
     _permit: SemaphorePermit<'static>,
     large_body: Option<Arc<SemaphorePermit<'static>>>,
+    /// Kept from one piece of work to the next, so that bodies queue as bytes and not in their larger, parsed form.
+    thread: OnceCell<Arc<Option<SemaphorePermit<'static>>>>,
 }
 
 impl Quota {
@@ -54,14 +56,15 @@ impl Quota {
     pub async fn admit(&'static self, body_bytes: usize) -> Result<Permit> {
         let permit = self.permits.try_acquire().map_err(|_| ApiError::QueueFull)?;
         let large_body = if body_bytes > LARGE_BODY_BYTES { self.large_bodies.acquire().await.ok() } else { None };
-        Ok(Permit { quota: self, _permit: permit, large_body: large_body.map(Arc::new) })
+        Ok(Permit { quota: self, _permit: permit, large_body: large_body.map(Arc::new), thread: OnceCell::new() })
     }
 }
 
 impl Permit {
     /// Runs `work` on one of the key's threads if it is `slow`, or else in place.
     pub async fn run<T: Send + 'static>(&self, slow: bool, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-        let thread = if slow { self.quota.threads.acquire().await.ok() } else { None };
+        let acquire = || async { Arc::new(self.quota.threads.acquire().await.ok()) };
+        let thread = if slow { Some(self.thread.get_or_init(acquire).await.clone()) } else { None };
         // The thread takes a moment to see that a client has hung up, so it is the one to hold these.
         let permits = (thread, self.large_body.clone());
         offload(slow, move || {

@@ -74,7 +74,7 @@ fn message(mut fields: Fields, reader: &mut ContentReader) -> Result<Value> {
         message.insert("reasoning_content".into(), thoughts.join(BREAK).into());
     }
     for name in ["name", "tool_call_id", "reasoning_content"] {
-        message.extend(fields.string(name)?.map(|text| (name.into(), text.into())));
+        message.extend(fields.text(name).map(|text| (name.into(), text.into())));
     }
     // Templates may read yet other fields.
     message.extend(fields.rest().into_iter().filter(|(_, value)| !value.is_null()));
@@ -89,7 +89,7 @@ fn call(mut fields: Fields) -> Result<Value> {
             json!({"name": function.take("name"), "arguments": function.take("arguments")})
         }
     };
-    Ok(json!({"id": fields.string("id")?.unwrap_or_default(), "type": "function", "function": function}))
+    Ok(json!({"id": fields.text("id").unwrap_or_default(), "type": "function", "function": function}))
 }
 
 fn tool(mut fields: Fields) -> Result<Tool> {

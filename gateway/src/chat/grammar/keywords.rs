@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use spillway_grammar::Error;
 
 /// Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
-const HOLD_SCHEMAS: [&str; 7] =
+pub const HOLD_SCHEMAS: [&str; 7] =
     ["allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"];
-const MAP_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+pub const MAP_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 
 /// llguidance keeps numbers as `f64`.
 const MAX_EXACT_INTEGER: u64 = 1 << 53;
@@ -52,7 +52,10 @@ pub fn asserts_nothing(keyword: &str, value: &Value) -> bool {
 
 fn is_exact(value: &Value) -> bool {
     match value {
-        Value::Number(number) => number.as_i128().is_none_or(|it| it.unsigned_abs() <= MAX_EXACT_INTEGER.into()),
+        Value::Number(number) => {
+            let whole = number.as_i128().unwrap_or_else(|| number.as_f64().unwrap_or_default() as i128);
+            whole.unsigned_abs() <= MAX_EXACT_INTEGER.into()
+        }
         Value::Array(items) => items.iter().all(is_exact),
         Value::Object(members) => members.values().all(is_exact),
         _ => true,

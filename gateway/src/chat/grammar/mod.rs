@@ -1,5 +1,6 @@
 //! The building blocks of grammars, in llguidance's dialect of Lark.
 
+mod conditions;
 mod keywords;
 pub mod recursion;
 pub mod regular;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
 
-use super::keywords;
+use super::{conditions, keywords};
 use crate::chat::schema::Schema;
 use crate::chat::{Model, Tool};
 
@@ -56,7 +56,13 @@ impl<'a> Rules<'a> {
 
     /// Any text, through the first `end`.
     pub fn text_through(&mut self, end: &str) -> Result<String, Error> {
-        self.define("rule", "[lazy]", &format!("TEXT {}", literal(end)))
+        self.other_text_through(&[], end)
+    }
+
+    /// As [`Self::text_through`], but with none of the `banned` texts before the `end`.
+    pub fn other_text_through(&mut self, banned: &[&str], end: &str) -> Result<String, Error> {
+        let others = banned.iter().map(|text| format!(" & ~({} TEXT)", literal(&[text, end.trim_end()].concat())));
+        self.define("rule", "[lazy]", &format!("TEXT {}{}", literal(end), String::from_iter(others)))
     }
 
     /// Any tokens that do not stop the reply, through `marker`, if that is a token. Unlike text, they may leave a
@@ -146,5 +152,5 @@ pub fn arguments_schema(tool: &Tool, strictness: Strictness) -> Value {
     }
     let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"additionalProperties": false}));
     schema["type"] = "object".into();
-    schema
+    if strictness == Strictness::Lenient { conditions::as_unions(&schema) } else { schema }
 }

@@ -128,7 +128,11 @@ impl<'a> Tags<'a, '_> {
             return Ok(None);
         }
         Ok(Some(match alternatives.syntax(self.strictness == Strictness::Strict) {
-            ValueSyntax::Bare => self.rules.text_through(self.syntax.after_value)?,
+            ValueSyntax::Bare => {
+                let banned = property.iter().filter_map(|part| part["not"]["enum"].as_array()).flatten();
+                let banned: Vec<_> = banned.filter_map(Value::as_str).collect();
+                self.rules.other_text_through(&banned, self.syntax.after_value)?
+            }
             ValueSyntax::Choice(choices) => {
                 let spell = |choice: &Value| choice.as_str().map_or_else(|| python_json(choice), String::from);
                 let choices: Vec<_> =

@@ -1,4 +1,4 @@
-//! The answer: prose, and the calls in it. A call in a code span or a fence waits until that is known to be closed,
+//! The answer: prose, and the calls in it. A call in a quote waits until that is known to be closed,
 //! which makes it an example, or known not to be.
 
 use std::mem::take;

@@ -27,8 +27,9 @@ impl CallParser {
             // A sound call to an unknown tool is still a call, which the client can answer with an error.
             None => is_name(&call.name) && !call.is_repaired && has_opener,
         };
-        // Text before a closer belongs to the call.
-        let is_whole = !calls.is_empty() && (rest.is_empty() || !has_closer);
+        // Text before a closer belongs to the call. With no marker at all, a call that prose follows may be its subject.
+        let is_alone = rest.trim().trim_end_matches(';').is_empty();
+        let is_whole = !calls.is_empty() && if has_closer { rest.is_empty() } else { has_opener || is_alone };
         (is_whole && calls.iter().all(is_meant)).then_some((calls, rest))
     }
 

@@ -20,6 +20,8 @@ pub struct Example {
     has_header: bool,
     /// An `<|end|>` came last, which is meant if a header follows.
     has_end: bool,
+    /// The message is the final one, which no other should follow.
+    is_final: bool,
 }
 
 fn has_only_keywords(header: &str) -> bool {
@@ -57,15 +59,20 @@ impl Parser {
     }
 
     fn marker_in_message(&mut self, marker: &'static str) {
-        let follows_backtick = self.quotes.previous() == Some(b'`');
+        let (previous, was_open) = (self.quotes.previous(), self.quotes.is_plainly_open());
         self.example.has_header &= self.quotes.marker().is_none();
         let is_quoted = matches!(self.quotes.open(), Some(Quote::Span | Quote::Fence));
         // Where a grammar or a budget ends the reasoning, an example that was never closed must not outlast it.
         let is_forced = self.in_reasoning() && (self.is_constrained || self.budget == Some(0));
-        if marker != END && is_quoted || self.example.has_header && is_quoted && !is_forced {
-            self.example.has_header = true;
+        let begins_example = self.quotes.is_plainly_open() && (self.example.is_final || !was_open);
+        let is_text = match marker {
+            END => !is_forced && self.quotes.open().is_some() && self.example.has_header,
+            _ => self.quotes.open().is_some() || self.quotes.in_block(),
+        };
+        if is_text || begins_example && !is_forced {
+            self.example.has_header |= marker != END;
             self.message_text(marker);
-        } else if marker == END && (is_quoted || follows_backtick) {
+        } else if marker == END && (is_quoted || previous == Some(b'`')) {
             self.example.has_end = true;
         } else {
             self.open_header(marker);
@@ -129,6 +136,7 @@ impl Parser {
         let is_analysis = has("analysis") && !has("final");
         let is_reasoning = is_analysis && !is_addressed && self.reasoning.is_some();
         self.state = if is_reasoning { State::Reasoning } else { State::Text };
+        self.example.is_final = has("final");
         self.deltas.new_message(is_reasoning);
         // What is not meant for the user keeps its header.
         let is_for_user =

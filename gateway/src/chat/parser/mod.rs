@@ -80,7 +80,8 @@ pub struct Parser {
 }
 
 impl Parser {
-    pub(super) fn new(model: Arc<Model>, conversation: Conversation, start: Start) -> Self {
+    /// `begun` is the part of the reasoning or the answer that the prompt has, whose quotes may still be open.
+    pub(super) fn new(model: Arc<Model>, conversation: Conversation, start: Start, begun: &str) -> Self {
         let caps = &model.caps;
         let is_harmony = caps.is_harmony();
         let format = conversation.call_format(&model);
@@ -112,6 +113,8 @@ impl Parser {
         let thinks = conversation.variables.get("enable_thinking").is_some_and(|switch| *switch == true);
         let answer_tags = AnswerTags::new(caps.wraps_answer && thinks && reasoning.is_some() && start != Start::Answer);
         let several_calls = conversation.parallel_tool_calls != Some(false);
+        let mut quotes = Quotes::default();
+        quotes.feed(if state == State::Text { begun } else { "" });
         Self {
             deltas: DeltaBuffer::new(format, several_calls, trims_reasoning, continues, answer_tags),
             calls: format.map(|format| CallParser { format, tools: conversation.tools.into() }),
@@ -122,9 +125,9 @@ impl Parser {
             is_constrained,
             state,
             held: String::new(),
-            thought: Reasoning::new(is_constrained),
+            thought: Reasoning::new(is_constrained, begun),
             call: OpenCall::default(),
-            quotes: Quotes::default(),
+            quotes,
             undecided: Vec::new(),
             example: harmony::Example::default(),
             budget: conversation.thinking_budget,

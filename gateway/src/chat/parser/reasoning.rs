@@ -30,8 +30,9 @@ struct Closer {
 }
 
 impl Reasoning {
-    pub fn new(is_constrained: bool) -> Self {
-        let block = ReasoningBlock::new(is_constrained);
+    pub fn new(is_constrained: bool, begun: &str) -> Self {
+        let mut block = ReasoningBlock::new(is_constrained);
+        block.text(begun.as_bytes());
         Self { block, held: Markup::default(), latest: Closer::default(), fenced: None, awaits_body: false }
     }
 }

@@ -391,3 +391,75 @@ fn a_custom_tools_input_is_held_to_its_grammar_and_arrives_as_it_was_written() {
         assert_eq!(reply.calls, [("f".into(), json!({"input": patch}))], "{family:?}");
     }
 }
+
+#[test]
+fn a_forced_call_follows_its_conditions() {
+    let properties = json!({"mode": {"$ref": "#/$defs/mode"}, "all": {"type": "boolean"}, "ticket": {"type": "string"}, "limit": {"type": "integer"}});
+    let schema = json!({
+        "properties": properties,
+        "required": ["mode"],
+        "$defs": {"mode": {"enum": ["open", "list"]}},
+        "if": {"properties": {"mode": {"const": "open"}}},
+        "then": {"required": ["ticket"]},
+        "allOf": [{"if": {"properties": {"all": {"const": false}}, "required": ["all"]}, "then": {"required": ["limit"]}}],
+    });
+    let cases = [
+        (json!({"mode": "open", "ticket": "7"}), true),
+        (json!({"mode": "open"}), false),
+        (json!({"mode": "list"}), true),
+        (json!({"mode": "list", "all": true}), true),
+        (json!({"mode": "list", "all": false}), false),
+        (json!({"mode": "list", "all": false, "limit": 1}), true),
+    ];
+    for family in FAMILIES {
+        let (model, tools) = (family.model(), vec![tool("f", schema.clone())]);
+        let prompt = prepare(&model, Conversation { tools, ..choosing(ToolChoice::Required) });
+        for (arguments, fits) in &cases {
+            assert_eq!(allows(&model, &prompt, &calling(family, arguments)), *fits, "{family:?}: {arguments}");
+        }
+    }
+}
+
+#[test]
+fn a_forced_call_follows_conditions_on_values_that_are_not_listed() {
+    let on = |test: Value| json!({"if": {"properties": {"a": test}}, "then": {"required": ["b"]}});
+    let both = json!({"required": ["a", "b"]});
+    let either = json!({"anyOf": [{"properties": {"a": {"const": 1}}}, {"properties": {"a": {"minimum": 5}}}]});
+    // The type of `a`, the condition, and values of `a` that can and cannot do without `b`.
+    let cases = [
+        ("string", on(json!({"const": "a.é"})), json!(["", "a.", "a.és", "axé"]), json!(["a.é"])),
+        ("string", on(json!({"type": "string", "enum": ["x", "xy"]})), json!(["y", "xz"]), json!(["x", "xy"])),
+        ("integer", on(json!({"const": 3})), json!([2, 30]), json!([3])),
+        ("integer", json!({"if": either, "then": both}), json!([0, 4]), json!([1, 5])),
+        ("integer", json!({"dependentRequired": {"a": ["b"]}}), json!([]), json!([1])),
+        ("integer", json!({"dependencies": {"a": both}}), json!([]), json!([1])),
+    ];
+    for family in [Hermes, Tags] {
+        let model = family.model();
+        let fits = |kind: &str, condition: &Value, arguments: Value| {
+            let schema = json!({"properties": {"a": {"type": kind}, "b": {"type": "integer"}}, "allOf": [condition]});
+            let prompt =
+                prepare(&model, Conversation { tools: vec![tool("f", schema)], ..choosing(ToolChoice::Required) });
+            allows(&model, &prompt, &calling(family, &arguments))
+        };
+        for (kind, condition, free, bound) in &cases {
+            for (values, is_free) in [(free, true), (bound, false)] {
+                for a in values.as_array().unwrap() {
+                    assert_eq!(fits(kind, condition, json!({"a": a})), is_free, "{family:?}: {a} in {condition}");
+                    assert!(fits(kind, condition, json!({"a": a, "b": 1})), "{family:?}: {a} in {condition}");
+                }
+            }
+        }
+        let not_both = |arguments| fits("integer", &json!({"not": both}), arguments);
+        assert_eq!([json!({"a": 1}), json!({"b": 1}), json!({"a": 1, "b": 1})].map(not_both), [true, true, false]);
+    }
+}
+
+#[test]
+fn a_strict_grammar_lets_the_model_close_any_quote_around_an_example() {
+    let model = Plain.model();
+    let prompt = prepare(&model, strict(with_tools()));
+    for (before, after) in [("\"", "\" is one."), ("“", "”"), ("<pre>\n", "\n</pre>"), ("<!-- ", " -->")] {
+        assert!(allows(&model, &prompt, &[before, Plain.call(), after].concat()), "{before}");
+    }
+}

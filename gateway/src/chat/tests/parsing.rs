@@ -80,7 +80,7 @@ fn variants_of_each_format_are_understood() {
         ),
         (Harmony, "No header.".into(), parsed("", "No header.", &[])),
         (Granite, format!("<tool_call>[{object}, {object}]"), parsed("", "", &[oslo(), oslo()])),
-        (Granite, format!("[{object}] Done."), parsed("", " Done.", &[oslo()])),
+        (Granite, format!("<|tool_call|>[{object}] Done."), parsed("", " Done.", &[oslo()])),
         (OldMistral, format!("So.[TOOL_CALLS][{object}]"), parsed("", "So.", &[oslo()])),
         (
             Mistral,

@@ -157,3 +157,47 @@ fn a_prompt_gets_the_librarys_ids_whether_or_not_its_messages_are_remembered() {
         );
     }
 }
+
+#[test]
+fn a_closer_that_an_earlier_answer_quotes_drops_none_of_it() {
+    let template = Hermes.template().replace("m.content", "m.content.split('</think>')[-1]");
+    let model = Hermes.model_with(&template, Parsers::default());
+    let shown = |answer: &str| text(&model, of(&[said("user", "Hi"), said("assistant", answer), said("user", "So")]));
+    for answer in [
+        "Use `</think>`.",
+        "Use “</think>”.",
+        "So:\n```\n</think>\n```",
+        "So:\n> </think>\n",
+        "The </think> tag ends it.",
+        "Use **</think>** there.",
+        "As in <think>\nx\n</think>\ny",
+    ] {
+        let expected = format!("user: Hi<end>assistant: {answer}<end>user: So<end>assistant: ");
+        for reasoning in ["", "Hm.</think>", "<think>Is it `</think>`?\n</think>"] {
+            assert_eq!(shown(&[reasoning, answer].concat()), expected);
+        }
+    }
+}
+
+#[test]
+fn a_special_token_that_is_a_plain_word_is_the_templates_alone() {
+    let mut tokenizer = byte_level_tokenizer();
+    for (word, id) in ["ENDTURN", "user", "content"].into_iter().zip(STOP + 1..) {
+        let mut token = tokenizer["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id.into(), word.into());
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    let template = "{% for m in messages if m.role == 'user' %}{{ m.role }}:{{ m.content }}ENDTURN{% endfor %}";
+    let metadata = ModelMetadata {
+        tokenizer_json: tokenizer.to_string().into_bytes(),
+        chat_template: Some(template.into()),
+        vocab_size: STOP + 4,
+        ..ModelMetadata::default()
+    };
+    let model = Arc::new(Model::new(metadata, String::new(), Parsers::default()).unwrap());
+    proptest!(seeded(), |(words in "(END|TURN|ENDTURN|user|content|[ \u{fdd0}-\u{fdd4}]){0,6}")| {
+        let tokens = prepare(&model, of(&[said("user", &words)])).tokens;
+        prop_assert_eq!(decode(&model, &tokens), format!("user:{words}ENDTURN"));
+        prop_assert_eq!(Vec::from_iter(tokens.into_iter().filter(|&id| id >= STOP)), [STOP + 2, STOP + 1]);
+    });
+}

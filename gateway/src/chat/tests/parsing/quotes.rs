@@ -18,8 +18,47 @@ const QUOTES: [(&str, &str); 12] = [
     ("So:\n> ", ""),
 ];
 
-const STRAYS: [&str; 6] =
-    ["A ` is left.", "A ` is left.\n", "So:\n```py\nx = 1\n", "~~~\n", "`a` and ``b``", "```\nx\n```"];
+/// These quote a reasoning's closer too.
+const MARKS: [(&str, &str); 14] = [
+    ("Like \"", "\"."),
+    ("Like \"this one: ", " here\", say."),
+    ("It's like '", "'."),
+    ("Like “", "”, say."),
+    ("Like ‘", "’"),
+    ("So „", "“."),
+    ("例如「", "」。"),
+    ("<pre><code class=\"xml\">", "</code></pre>"),
+    ("<!-- ", " -->"),
+    ("So:\n<pre>\n\n", "\n\n</pre>"),
+    ("<!--\n", "\n-->"),
+    ("The <pre> tag has “", "”."),
+    ("A ` is left, and “", "”."),
+    ("Like \"`ls` in ", "\""),
+];
+
+const BLOCKS: [(&str, &str); 4] =
+    [("So:\n- > ", ""), ("So:\n1. > > ", ""), ("So: \"\"\"\n", "\n\"\"\""), ("例如\"", "\"。")];
+
+const STRAYS: [&str; 18] = [
+    "Say \"\nso\n\"",
+    "So:\n<pre>\nx\n",
+    "Run \"ls\" on 'a', “b” and <code>c</code>: ",
+    "The 5\" disk isn't the users'.",
+    "He said \"go.\"",
+    "Say \"a\n\nb,\"",
+    "Not `\"` or `<!--`.",
+    "In the '90s",
+    "-> ",
+    "A \"stray.\n",
+    "A <code> tag.\n",
+    "“Go”, “so\n",
+    "A ` is left.",
+    "A ` is left.\n",
+    "So:\n```py\nx = 1\n",
+    "~~~\n",
+    "`a` and ``b``",
+    "```\nx\n```",
+];
 
 /// The call alone, with its opener.
 fn bare_call(family: Family) -> String {
@@ -36,8 +75,7 @@ fn announced(family: Family, text: &str, call: &str) -> String {
 fn an_example_is_text_and_a_call_after_it_is_a_call() {
     for family in FAMILIES {
         let (model, call) = (family.model(), bare_call(family));
-        // Harmony's markers are quoted only by code spans and fences.
-        for (before, after) in &QUOTES[..if family == Harmony { 10 } else { 12 }] {
+        for (before, after) in QUOTES.iter().chain(&MARKS).chain(&BLOCKS) {
             let text = [before, call.as_str(), after].concat();
             assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]), "{family:?}");
             let mut both = recut(&model, &announced(family, &format!("{text}\n\nNow.\n"), &call));
@@ -58,6 +96,50 @@ fn a_quote_that_is_never_closed_swallows_no_call() {
             assert_eq!(recut(&model, &announced(family, stray, &call)), expected, "{family:?}");
         }
     }
+}
+
+#[test]
+fn a_call_with_no_marker_is_text_if_prose_follows() {
+    for (family, opener) in [
+        (Llama, "<|python_tag|>"),
+        (OldMistral, "[TOOL_CALLS] "),
+        (Mistral, "[TOOL_CALLS]"),
+        (Granite, "<|tool_call|>"),
+    ] {
+        let call = bare_call(family).replace(opener, "");
+        assert_eq!(recut(&family.model(), &format!("{call}\n")), parsed("", "", &[oslo()]));
+        for text in [" is an example.", "\n\nThat is how."].map(|prose| call.clone() + prose) {
+            assert_eq!(recut(&family.model(), &text), parsed("", &text, &[]));
+        }
+    }
+}
+
+#[test]
+fn an_example_may_begin_by_ending_a_harmony_message() {
+    let example = format!("<|end|><|start|>assistant{}", bare_call(Harmony));
+    for text in [format!("Write `{example}"), format!("Write `Hm.{example}`."), format!("Write “{example}”.")] {
+        assert_eq!(recut(&Harmony.model(), &Harmony.answer(&text)), parsed("Hm.", &text, &[]));
+    }
+    let thought = format!("Write `{example}`.");
+    assert_eq!(recut(&Harmony.model(), &Harmony.answer("So.").replace("Hm.", &thought)), parsed(&thought, "So.", &[]));
+}
+
+#[test]
+fn a_quote_that_the_prefill_opened_is_open_in_the_reply() {
+    let continuing = |begun: &str| {
+        let messages = vec![said("user", "Hi"), said("assistant", begun)];
+        Conversation { continue_final_message: true, messages, ..with_tools() }
+    };
+    for family in FAMILIES {
+        for (before, after) in [QUOTES[1], QUOTES[7], QUOTES[11], MARKS[3]] {
+            let text = bare_call(family) + after;
+            assert_eq!(reply(&family.model(), continuing(before), &text), parsed("", &text, &[]), "{family:?}");
+        }
+        let call = announced(family, "", &bare_call(family)).replace(&family.answer(""), "");
+        assert_eq!(reply(&family.model(), continuing("```\nx\n```\n"), &call).calls.len(), 1, "{family:?}");
+    }
+    let reply = reply(&Tags.model(), continuing("<think>It is `"), "</think>`.</think>So.");
+    assert_eq!(reply, parsed("</think>`.", "So.", &[]));
 }
 
 #[test]
@@ -85,9 +167,9 @@ fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it
     for family in [Hermes, Tags, Harmony, Mistral] {
         let model = family.model();
         let closer = model.caps.reasoning.unwrap().closer();
-        let quoted = QUOTES[..10].iter().map(|(before, after)| format!("{before}{closer}{after}\nPrivate."));
-        let in_markers = (family != Harmony).then(|| format!("It is \"{closer}\" here."));
-        for thought in quoted.chain(in_markers).chain(STRAYS.map(|stray| stray.trim_end().into())) {
+        let quoted =
+            QUOTES[..10].iter().chain(&MARKS).map(|(before, after)| format!("{before}{closer}{after}\nPrivate."));
+        for thought in quoted.chain(STRAYS.map(|stray| stray.trim_end().into())) {
             for answer in ["Done.", "Use `ls`:\n```\nls\n```\nDone."] {
                 let text = family.answer(answer).replace("Hm.", &thought);
                 assert_eq!(recut(&model, &text), parsed(&thought, answer, &[]), "{family:?}");

@@ -58,11 +58,93 @@ fn tags_with_two_readings_are_text() {
         "<parameter=path>\n```\n<parameter=text>\n```\n</parameter>\n",
         "<parameter=text>\n<text>\nb\n</text>\n<parameter=path>\na\n</parameter>\n",
         "<parameter=text>\nb\n</value>\n",
+        "<parameter=path>\na\n</parameter>\nb\n</parameter>\n",
+        "<parameter=path>a</parameter>text>b</parameter>\n",
+        "<parameter=path>\na\n</parameter>\n<text>\nb\n</parameter>\n",
+        "<parameter=path>\na\n</parameter>\n<parameter name=\"other\">\nb\n</parameter>\n",
+        "<parameter=path>\na\n<parameter name=\"text\">\nb\n</parameter>\n",
+        "<parameter=path>\na\n</parameter>\nAnd now:\n<parameter=text>\nb\n</parameter>\n",
+        "<parameter=path>\na\n<path>\n<parameter=text>\nb\n</parameter>\n",
         "<parameter=text>\nb\n</parameter>\n</parameter>\n",
     ];
     let unfinished = "<tool_call>\n<function=note>\n<parameter=path>\n/tmp".to_owned();
     for text in cases.map(tagged).into_iter().chain([unfinished]) {
         assert_eq!(reply(&Tags.model(), with_note(), &Tags.answer(&text)), parsed("Hm.", &text, &[]));
+    }
+}
+
+#[test]
+fn a_misspelt_tag_is_repaired_wherever_it_stands() {
+    let model = Tags.model();
+    let openers =
+        ["<parameter=K>", "<parameter name=\"K\">", "<parameter K>", "<param='K'>", "<Parameter:K>", "parameter=K>"];
+    let closers = ["<parameter>", "<\\parameter>", "/parameter>", "</param>", "<parameter/>", "[/parameter]"];
+    let spellings =
+        openers.map(|opener| (opener, "</parameter>")).into_iter().chain(closers.map(|it| (openers[0], it)));
+    for ((opener, closer), is_first) in spellings.flat_map(|tags| [(tags, true), (tags, false)]) {
+        let argument = |key, value, is_odd| match is_odd {
+            true => format!("{}\n{value}\n{closer}\n", opener.replace('K', key)),
+            false => format!("<parameter={key}>\n{value}\n</parameter>\n"),
+        };
+        let text = tagged(&(argument("path", "a", is_first) + &argument("text", "b", !is_first)));
+        let expected = parsed("Hm.", "", &[("note", json!({"path": "a", "text": "b"}))]);
+        assert_eq!(reply(&model, with_note(), &Tags.answer(&text)), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_misspelt_end_of_a_function_is_repaired() {
+    for closer in ["<function>", "/function>", "</func>", "</function", "</function=note>"] {
+        for parameter in ["<parameter=path>\na\n</parameter>\n", "<parameter=path>\na\n"] {
+            let text = Tags.answer(&tagged(parameter).replace("</function>", closer));
+            assert_eq!(
+                reply(&Tags.model(), with_note(), &text).calls,
+                [("note".into(), json!({"path": "a"}))],
+                "{text}"
+            );
+        }
+    }
+}
+
+#[test]
+fn no_slip_of_one_letter_in_a_tag_changes_an_argument() {
+    let model = Tags.model();
+    let parser = prepare(&model, with_note()).parser;
+    let mut wrong = Vec::new();
+    for gap in ["\n", ""] {
+        let argument = |key: &str, value: &str| format!("<parameter={key}>{gap}{value}{gap}</parameter>{gap}");
+        let call = tagged(&(argument("path", "1") + &argument("text", "2")));
+        let tags =
+            ["<parameter=", "</parameter>", "</function>", ">"].into_iter().flat_map(|tag| call.match_indices(tag));
+        for at in tags
+            .flat_map(|(at, tag)| at..at + tag.len())
+            .filter(|at| ("<tool_call>".len()..call.len() - 1).contains(at))
+        {
+            for letter in ["", " ", "x", "/", &call[at..=at].repeat(2)] {
+                let text = [&call[..at], letter, &call[at + 1..]].concat();
+                let reply = parse(&mut parser.clone(), &encode(&model, &format!("</think>{text}<end>")));
+                let meant = parsed("", "", &[("note", json!({"path": "1", "text": "2"}))]);
+                wrong.extend(
+                    (reply != meant && reply != parsed("", &text, &[])).then(|| format!("{text:?} {:?}", reply.calls)),
+                );
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_file_that_has_such_tags_is_a_value() {
+    for file in [
+        "<parameter name=\"path\">\na\n</parameter>\n<parameter name=\"text\" value=\"b\"/>",
+        "<parameter>\n  <name>path</name>\n</parameter>\n<parameter>\n</parameter>\nEnd.",
+        "  </parameter>\n  <parameter name=\"other\">",
+        "/// <param name=\"path\">The path",
+        "print(\"</parameter>\")",
+        "```\n</parameter>\n<parameter name=\"path\">\n```",
+    ] {
+        let call = Tags.answer(&tagged(&format!("<parameter=text>\n{file}\n</parameter>\n")));
+        assert_eq!(reply(&Tags.model(), with_note(), &call), parsed("Hm.", "", &[("note", json!({"text": file}))]));
     }
 }
 

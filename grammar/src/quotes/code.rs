@@ -1,26 +1,12 @@
-//! Follows Markdown's code spans and fences a byte at a time, to tell markup that is quoted from markup that is meant.
+//! Follows Markdown's code spans and fences a byte at a time.
 //!
 //! It departs from CommonMark where models do: a fence may open in a list at any depth or at the end of a sentence, and
 //! may close straight after markup. A stray backtick does not pair with one that plainly opens a span.
 
+use super::{Quote, QuoteEnd};
+
 const MIN_FENCE: usize = 3;
 const CODE_INDENT: usize = 4;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Quote {
-    /// Inline code that opened on this line.
-    Span,
-    /// Inline code that opened on an earlier line of the paragraph.
-    WrappedSpan,
-    Fence,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum QuoteEnd {
-    Closed,
-    /// It was never closed, so it quoted nothing.
-    Lapsed,
-}
 
 /// Backticks or tildes in a row.
 #[derive(Clone, Copy)]
@@ -48,28 +34,30 @@ struct Line {
 }
 
 #[derive(Clone, Default)]
-pub struct Quotes {
+pub struct CodeQuotes {
     open: Option<(Quote, Run)>,
     run: Option<Run>,
     line: Line,
     previous: Option<u8>,
     has_paragraph: bool,
     may_indent_code: bool,
+    /// The run that opened the span stood as one that is meant to.
+    is_plain: bool,
 }
 
-impl Quotes {
+impl CodeQuotes {
     /// The quote that is open. Whether it will ever be closed is not yet known.
     pub fn open(&self) -> Option<Quote> {
         self.open.map(|(quote, _)| quote)
     }
 
-    /// Whether the line is in a block quote or in indented code, which need no closing.
-    pub fn in_block(&self) -> bool {
-        self.open() != Some(Quote::Fence) && (self.line.is_block_quote || self.line.is_indented_code)
+    pub(super) fn is_plainly_open(&self) -> bool {
+        self.open() == Some(Quote::Span) && self.is_plain
     }
 
-    pub fn previous(&self) -> Option<u8> {
-        self.previous
+    /// Whether the line is in a block quote or in indented code, which need no closing.
+    pub(super) fn in_block(&self) -> bool {
+        self.open() != Some(Quote::Fence) && (self.line.is_block_quote || self.line.is_indented_code)
     }
 
     /// The first end of a quote in the text.
@@ -78,7 +66,7 @@ impl Quotes {
     }
 
     /// Moves past markup, whose own text is not Markdown. It may follow a closing fence with no line break.
-    pub fn marker(&mut self) -> Option<QuoteEnd> {
+    pub(super) fn marker(&mut self) -> Option<QuoteEnd> {
         let end = self.end_run(b'<').or_else(|| self.close_fence());
         end.or(self.push(b'<'))
     }
@@ -103,9 +91,9 @@ impl Quotes {
             end = Some(QuoteEnd::Lapsed);
         }
         if !std::mem::replace(&mut line.has_content, true) {
-            line.is_block_quote = byte == b'>';
             line.is_indented_code = self.may_indent_code && line.indent >= CODE_INDENT;
         }
+        line.is_block_quote |= byte == b'>' && !line.has_text && previous.is_none_or(|byte| byte.is_ascii_whitespace());
         let is_escaped = previous == Some(b'\\') && self.open.is_none();
         if matches!(byte, b'`' | b'~') && !is_escaped {
             let follows_space = previous.is_none_or(|byte| byte.is_ascii_whitespace() || byte == b'(');
@@ -135,7 +123,7 @@ impl Quotes {
             Some((Quote::Span, span)) if span.length != run.length && !is_fence => None,
             earlier => {
                 self.open = Some((if run.byte == b'~' { Quote::Fence } else { Quote::Span }, run));
-                self.line.has_words = false;
+                (self.line.has_words, self.is_plain) = (false, looks_opening && run.length == 1 || run.length == 2);
                 // A fence ends a paragraph, unless it is the end of a span that began like one.
                 let closes = |span: Run| is_fence && span.length == run.length && !looks_opening;
                 earlier.map(|(_, span)| if closes(span) { QuoteEnd::Closed } else { QuoteEnd::Lapsed })

@@ -2,12 +2,15 @@
 //!
 //! Nothing in a value is escaped, so tags inside one are paired like brackets.
 
+mod typos;
+
 use std::collections::HashSet;
 use std::ops::Range;
 
 use serde_json::Value;
-use spillway_grammar::{Error, Quote, QuoteEnd, Quotes};
+use spillway_grammar::{CodeQuotes, Error, Quote, QuoteEnd};
 
+use self::typos::{missing_closer, misspelt_function_end, misspelt_opener, stray_tag};
 use super::common::{begins_with, json, untyped};
 use super::hermes::{self, CLOSER, Hermes, OPENER};
 use super::{Call, CallText, Format, Scanner, Syntax};
@@ -25,8 +28,8 @@ pub const TAGS: [&str; 4] = [FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END];
 const ARGUMENT: ArgumentTags =
     ArgumentTags { before_key: PARAMETER, after_key: ">\n", after_value: "\n</parameter>\n" };
 
-/// Each dropped `</parameter>` costs another pass over the call.
-const MAX_DROPPED_CLOSERS: usize = 32;
+/// Each typo costs another pass over the call.
+const MAX_TYPOS: usize = 32;
 
 pub struct Qwen3Coder;
 
@@ -159,7 +162,7 @@ struct OpenValue {
     pairs_by_line: bool,
     nested: Vec<Nested>,
     has_function: bool,
-    quotes: Quotes,
+    quotes: CodeQuotes,
     line_has_text: bool,
     last: u8,
 }
@@ -272,23 +275,45 @@ fn tags(text: &str) -> impl Iterator<Item = (usize, &'static str)> {
 /// The calls of a body that has nothing else. `is_closed` says that `</tool_call>` followed it.
 fn read(body: &str, is_closed: bool, tools: &[Tool]) -> Option<Vec<Call>> {
     let mut body = body.to_owned();
-    for typos in 0..=MAX_DROPPED_CLOSERS {
+    for typos in 0..=MAX_TYPOS {
+        if let Some(place) = misspelt_function_end(&body).filter(|_| is_closed) {
+            body.replace_range(place, FUNCTION_END);
+            continue;
+        }
         let mut scanner = TagScanner::of(&body, false);
         if scanner.in_value() {
             scanner = TagScanner::of(&body, true);
         }
+        let unclosed = scanner.value.as_ref().filter(|value| !value.may_end).map(|value| value.parameter.range.start);
+        scanner.end_value();
+        if let Some((place, tag)) = scanner.functions.iter().find_map(|function| respelt(&body, function, tools)) {
+            body.replace_range(place, &tag);
+            continue;
+        }
         if scanner.is_malformed {
             break;
         }
-        let Some(value) = scanner.value.as_ref().filter(|value| !value.may_end) else {
-            scanner.end_value();
+        let Some(start) = unclosed else {
             return scanner.functions.iter().map(|function| call(&body, function, typos > 0, tools)).collect();
         };
-        let (tool, start) = (listed(&body, scanner.functions.last()?, tools)?, value.parameter.range.start);
+        let tool = listed(&body, scanner.functions.last()?, tools)?;
         let place = missing_closer(&body[start..], is_closed, &Schema::of(tool))?;
         body.replace_range(start + place.start..start + place.end, PARAMETER_END);
     }
     None
+}
+
+/// A misspelt opener where only markup can stand, and the tag that was meant. No grammar has held what follows it.
+fn respelt(body: &str, function: &Function, tools: &[Tool]) -> Option<(Range<usize>, String)> {
+    let schema = Schema::of(listed(body, function, tools).filter(|tool| !tool.is_constrained())?);
+    let after_name = body.len() - Label::of(&body[function.head.start..]).rest.len();
+    let after_stray = |it: &Parameter| Some(it.range.start + stray_tag(&body[it.range.clone()], &schema)?);
+    let after_closers =
+        function.parameters.iter().filter_map(after_stray).filter(|&at| body[..at].ends_with(PARAMETER_END));
+    [after_name].into_iter().chain(after_closers).find_map(|at| {
+        let (length, key) = misspelt_opener(&body[at..], &schema)?;
+        Some((at..at + length, format!("{PARAMETER}{key}>")))
+    })
 }
 
 fn listed<'a>(body: &str, function: &Function, tools: &'a [Tool]) -> Option<&'a Tool> {
@@ -312,36 +337,6 @@ impl<'a> Label<'a> {
     }
 }
 
-/// Where `</parameter>` belongs in an unclosed parameter, if only one place will do: before the next tag, which must
-/// stand as markup does. The range holds the closer if that was misspelt.
-fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Option<Range<usize>> {
-    let end = match tags(parameter).next() {
-        Some((at, FUNCTION_END)) => at,
-        Some((at, PARAMETER)) if parameter[..at].trim_end_matches([' ', '\t']).ends_with('\n') => {
-            schema.describes(Label::of(&parameter[at + PARAMETER.len()..]).name).then_some(at)?
-        }
-        // With no closer of any kind, the value may be unfinished.
-        None if is_closed => parameter.len(),
-        _ => return None,
-    };
-    let Label { name: key, rest: value, .. } = Label::of(&parameter[..end]);
-    let mut quotes = Quotes::default();
-    quotes.feed(value);
-    if quotes.open() == Some(Quote::Fence) || value.contains(OPENER) || value.contains(CLOSER) {
-        return None;
-    }
-    let last_line = value.trim_end().rsplit('\n').next()?;
-    let is_tag = |(_, tail): &(&str, &str)| tail.find('>').is_none_or(|at| at + 1 == tail.len());
-    let Some((_, tail)) = last_line.rsplit_once("</").filter(is_tag) else { return Some(end..end) };
-    let name = tail.trim_end_matches('>').trim();
-    let is_opened = value.contains(&format!("<{name}"));
-    match (name == key || name.to_lowercase().starts_with("param"), is_opened) {
-        (true, false) => Some(parameter[..end].rfind("</")?..end),
-        (false, true) => Some(end..end),
-        _ => None,
-    }
-}
-
 fn call(body: &str, function: &Function, has_typo: bool, tools: &[Tool]) -> Option<Call> {
     let head = Label::of(&body[function.head.clone()]);
     let tool = listed(body, function, tools);
@@ -349,11 +344,7 @@ fn call(body: &str, function: &Function, has_typo: bool, tools: &[Tool]) -> Opti
     let mut fields = Vec::new();
     for parameter in &function.parameters {
         let Label { name: key, rest: value, is_odd } = Label::of(&body[parameter.range.clone()]);
-        if is_odd && !schema.describes(key) {
-            return None;
-        }
-        // A closer that closes nothing may as well have been written twice.
-        if value.trim_end().ends_with(PARAMETER_END) && !value.contains("<parameter") {
+        if is_odd && !schema.describes(key) || stray_tag(value, &schema).is_some() {
             return None;
         }
         // The line breaks next to the tags are markup, in whichever form the first one has.
