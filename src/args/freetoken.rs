@@ -5,11 +5,10 @@ use std::{collections::HashMap, ffi::OsString};
 use super::values;
 
 /// Their name, and ours for the same thing.
-const RENAMED: [(&str, &str); 6] = [
+const RENAMED: [(&str, &str); 5] = [
     ("model-path", "model"),
     ("moe-backend", "moe-strategy"),
     ("max-extend-length", "max-prefill-length"),
-    ("max-seq-len-override", "max-model-len"),
     ("speculative-num-steps", "draft-tokens"),
     ("speculative-draft-model-path", "draft-model"),
 ];

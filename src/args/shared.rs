@@ -106,6 +106,10 @@ pub struct EngineFlags {
     /// The longest prompt plus output to serve [default: the model's limit, as far as memory allows]
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub max_model_len: Option<u32>,
+    /// FreeToken's name for that. Its commands often ask for more than the model has, so this is only a ceiling
+    #[arg(long, hide = true, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
+    #[arg(overrides_with = "max_model_len")]
+    pub max_seq_len_override: Option<u32>,
     /// Compute every prompt afresh, instead of reusing what it shares with earlier ones
     #[arg(long)]
     pub no_prefix_cache: bool,

@@ -47,13 +47,14 @@ async fn run_one(args: args::Worker) -> Result<()> {
     let place = stage.as_ref().map(|stage| (stage.group.clone(), stage.index));
     let status = download_status::placeholder(&id, device, place.as_ref(), args.split.stages());
     let waiting = vec![(security.channel(&args.scheduler)?, status)];
-    let model = match args.model.served_model_name.clone().filter(|_| args.child.supervised) {
-        // The supervisor has found the model. Should its files have gone since, the worker stays up and says so.
+    let found = tokio::select! {
+        found = model::find(&args.model, waiting) => found,
+        () = &mut stop => return Ok(()),
+    };
+    let model = match args.model.served_model_name.clone().filter(|_| args.child.supervised && found.is_err()) {
+        // The supervisor has found the model. Its files have gone since, so the worker stays up and says which.
         Some(name) => spillway_hub::Model { path: args.model.model.clone().into(), name },
-        None => tokio::select! {
-            model = model::find(&args.model, waiting) => model?,
-            () = &mut stop => return Ok(()),
-        },
+        None => found?,
     };
     announce("worker", &listener, &args.child)?;
     let config = spillway_worker::Config {

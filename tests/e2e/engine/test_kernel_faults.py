@@ -96,6 +96,13 @@ def test_restarts_end_when_no_kernel_is_sound(model, injected):
         assert reply.status == 503 and worker["reason"] in reply.text and "spillway doctor" in reply.text
 
 
+def test_a_device_that_was_given_up_is_tried_again(model):
+    with serve("--inject-fault", "segfault:cpu.embed.*", model=model, expect=None) as server:
+        server.wait_for_health(lambda health: "crashed with" in (health["reason"] or ""), "the worker to give up")
+        before = restarts(server)
+        wait_until(lambda: restarts(server) > before, "another try")
+
+
 def test_a_lone_worker_comes_back_as_itself_with_no_supervisor(model, sound):
     text, kernels = sound
     port = free_port()

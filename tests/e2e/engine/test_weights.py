@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -202,9 +203,9 @@ def test_a_stage_whose_load_fails_tries_again_without_a_sign_or_a_leak(folder, s
 
 @pytest.fixture(scope="module")
 def below_floor(tmp_path_factory):
-    """Two random models with quantized routers. In the second, attention adds nothing."""
+    """Random models with quantized routers, in which attention adds its usual part, nothing, and a little."""
     folders = []
-    for scale in (1, 0):
+    for scale in (1, 0, 0.01):
         source = tmp_path_factory.mktemp("source")
         checkpoints.build("granite", source)
         tensors = {name: it * (scale if "o_proj" in name else 1) for name, it in load_file(source / WEIGHTS).items()}
@@ -232,6 +233,11 @@ def test_a_checkpoint_below_a_floor_serves_only_if_its_output_depends_on_its_pro
         health = server.wait_for_health(lambda it: it["status"] == "ok", "the sound checkpoint")
         assert "precision floor" in health["workers"][0]["warnings"][0]
         assert server.log().count("heeds its prompt") == 1 and complete(server)
+
+
+def test_a_model_whose_latest_token_far_outweighs_the_rest_passes_the_trial(below_floor):
+    with serve(model=below_floor[2], expect="ok") as server:
+        assert float(re.search(r"context_effect\W+([\d.]+)", server.log())[1]) < 0.05
 
 
 def test_a_tokenizer_may_outgrow_the_embedding_only_by_added_tokens(folder):

@@ -15,7 +15,7 @@ import tiny
 from harness import Process, Server, free_port, run, serve, wait_until
 from mock_hub import COMMIT, LISTING, MODEL, PAGE, Cut, Flip, Hub, Status, read_folder
 
-WEIGHTS, TEMPLATE = "model.safetensors", "chat_template.jinja"
+WEIGHTS, TEMPLATE, SETTINGS = "model.safetensors", "chat_template.jinja", "generation_config.json"
 TOKEN = "hf_sesame"
 
 
@@ -54,6 +54,10 @@ class Machine:
     def blob(self, name, suffix=""):
         return self.repository / "blobs" / (self.hub.etag(name, self.hub.files[name]) + suffix)
 
+    def forget_manifest(self):
+        """Leaves the cache as earlier versions do, with no list of the commit's files."""
+        shutil.rmtree(self.repository / "spillway")
+
     def fill_with_python(self, **options):
         endpoint = f"http://127.0.0.1:{self.hub.port}"
         return snapshot_download(MODEL, cache_dir=self.home / "hub", endpoint=endpoint, token=False, **options)
@@ -62,7 +66,7 @@ class Machine:
 @pytest.fixture
 def hub(tmp_path):
     template = b"{% for message in messages %}t7 {{ message.content }} {% endfor %}t9"
-    with Hub(read_folder(tiny.write(tmp_path / "original")) | {TEMPLATE: template}) as hub:
+    with Hub(read_folder(tiny.write(tmp_path / "original")) | {TEMPLATE: template, SETTINGS: b'{"top_k": 5}'}) as hub:
         yield hub
 
 
@@ -199,6 +203,96 @@ def test_a_bad_cached_file_is_refused_offline_and_fetched_again_from_its_commit(
     assert (machine.repository / "refs/main").read_text() == COMMIT
 
 
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("name", [TEMPLATE, SETTINGS])
+@pytest.mark.parametrize("fault", ["link gone", "blob gone", "replaced"])
+def test_a_small_file_that_is_gone_or_replaced_is_fetched_again(hub, machine, fault, name, is_recorded):
+    machine.download()
+    (machine.blob(name) if fault == "blob gone" else machine.snapshot / name).unlink()
+    if fault == "replaced":
+        (machine.snapshot / name).write_bytes(b"{}".ljust(len(hub.files[name])))
+    if is_recorded:
+        machine.attempt(HF_HUB_OFFLINE="1").assert_mistake(name, "damaged" if fault == "replaced" else "missing")
+        run("inspect", machine.snapshot).assert_mistake(name)
+    else:
+        machine.forget_manifest()
+    hub.requests = []
+    machine.download()
+    assert hub.downloaded() == [name] * (fault == "blob gone")
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_an_adapter_that_an_earlier_version_left_out_is_found(hub, machine, is_gated):
+    machine.download()
+    machine.forget_manifest()
+    hub.files["adapter_config.json"], hub.token = b"{}", TOKEN if is_gated else None
+    machine.attempt().assert_mistake("adapter_config.json")
+
+
+def test_a_whole_cache_with_no_manifest_serves_whatever_the_hub_says_and_asks_until_it_answers(hub, machine):
+    machine.download()
+    machine.forget_manifest()
+    hub.requests = []
+    machine.download(HF_HUB_OFFLINE="1")
+    for fault in (Status(429, {"Retry-After": 600}), Status(404)):
+        hub.fail(LISTING, fault)
+        machine.download()
+    assert [request.name for request in hub.requests] == [LISTING] * 2
+    machine.download(HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert hub.downloaded() == []
+    hub.requests = []
+    machine.download()
+    assert hub.requests == []
+
+
+def test_deleted_weights_are_named_and_come_from_their_commit_while_the_hub_has_it(hub, machine):
+    machine.download()
+    hub.older[COMMIT], hub.commit = hub.files, "1" * 40
+    (machine.snapshot / WEIGHTS).unlink()
+    machine.attempt(HF_HUB_OFFLINE="1").assert_mistake(f"{WEIGHTS} is missing")
+    run("inspect", machine.snapshot).assert_mistake(f"{WEIGHTS}: the file is missing")
+    machine.download()
+
+    (machine.snapshot / WEIGHTS).unlink()
+    hub.older.clear()
+    done = machine.attempt()
+    assert done.returncode == 0 and f"dropped commit {COMMIT}" in done.stderr
+    machine.forget_manifest()
+    (machine.snapshot.with_name(hub.commit) / WEIGHTS).unlink()
+    machine.attempt(HF_HUB_OFFLINE="1").assert_mistake(f"lacks {WEIGHTS}")
+
+
+@pytest.mark.parametrize("code", ["RevisionNotFound", "RepoNotFound"])
+def test_a_commit_that_is_dropped_during_its_download_is_no_missing_model(hub, machine, code):
+    hub.fail(WEIGHTS, *[Status(404, {"X-Error-Code": code})] * 2, on="HEAD")
+    machine.attempt().assert_mistake("dropped the commit")
+    with serve(model=MODEL, env=machine.env(), expect=None) as server:
+        server.wait_for_health(lambda health: health["status"] == "ok", "the next try")
+    machine.assert_complete()
+
+
+def test_a_wrong_byte_in_a_header_is_read_again(hub, machine):
+    hub.fail(WEIGHTS, Flip(), on="range")
+    machine.download()
+    shutil.rmtree(machine.repository)
+    hub.fail(WEIGHTS, *[Flip()] * 6, on="range")
+    with serve(model=MODEL, env=machine.env(), expect=None) as server:
+        server.wait_for_health(lambda health: health["status"] == "ok", "sound headers")
+        assert "its headers show" in server.log()
+
+
+@pytest.mark.parametrize("earlier_failures", [0, 6])
+def test_a_long_pause_is_named_and_ends_when_another_tool_fills_the_cache(hub, machine, earlier_failures):
+    hub.fail(LISTING, *[Status(503, {"Retry-After": 0})] * earlier_failures, Status(429, {"Retry-After": 599}))
+    with serve(model=MODEL, env=machine.env(), expect=None) as server:
+        words = "429 Too Many Requests, and asks for a pause of 600 s"
+        server.wait_for_health(lambda health: words in (health["reason"] or ""), words)
+        machine.fill_with_python()
+        hub.requests = []
+        server.wait_for_health(lambda health: health["status"] == "ok", "the cache to be looked at")
+    assert hub.requests == []
+
+
 def test_a_truncated_copy_that_has_no_blob_is_found_by_its_header(hub, machine):
     machine.download(HF_HUB_DISABLE_SYMLINKS="1")
     shutil.rmtree(machine.repository / "blobs")
@@ -297,8 +391,12 @@ def test_a_lone_worker_outlasts_the_hub(hub, machine):
         assert gateway.wait_loaded()["status"] == "ok"
 
 
-def test_a_worker_that_restarts_after_the_cache_was_deleted_stays_up_and_names_it(machine):
+@pytest.mark.parametrize("name", ["", WEIGHTS, TEMPLATE])
+def test_a_worker_that_restarts_after_a_deletion_stays_up_and_names_what_is_gone(machine, name):
     with serve(model=MODEL, env=machine.env(), expect="ok") as server:
-        shutil.rmtree(machine.repository)
+        if name:
+            (machine.snapshot / name).unlink()
+        else:
+            shutil.rmtree(machine.repository)
         server.children("worker")[0].kill()
-        wait_for_reason(server, str(machine.snapshot))
+        wait_for_reason(server, str(machine.snapshot / name))

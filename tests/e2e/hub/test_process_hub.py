@@ -101,7 +101,7 @@ def test_a_model_that_cannot_be_had_is_one_line(hub, closed_port, tmp_path):
     del hub.files[INDEX]
     attempt(MODEL).assert_mistake("no safetensors")
     hub.files["adapter_config.json"] = b"{}"
-    attempt(MODEL).assert_mistake("PEFT adapter")
+    attempt(MODEL).assert_mistake("an adapter, not a model")
     assert hub.downloaded() == []
     # A command that serves nobody does not wait for the hub to return.
     run("bench", "--model", MODEL, env=variables(closed_port, tmp_path)).assert_mistake(MODEL, "cannot be reached")
@@ -142,11 +142,11 @@ def test_a_gguf_that_cannot_run_costs_one_piece_of_its_start(hub, tmp_path):
     assert hub.reach() == {path.name: 1 << 20}
 
 
-def test_an_adapter_beside_the_weights_is_fetched_for_the_loader_to_see(hub, tmp_path):
-    hub.files["adapter_config.json"] = b'{"peft_type": "LORA"}'
-    run("convert", "--model", MODEL, "--format", "bf16", "--out", tmp_path / "out", env=hub.variables(tmp_path))
-    (fetched,) = tmp_path.glob("hub/*/snapshots/*/adapter_config.json")
-    assert fetched.read_bytes() == hub.files["adapter_config.json"]
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapters.safetensors", "pytorch_lora_weights.safetensors"])
+def test_an_adapter_beside_the_weights_is_refused_before_they_are_fetched(hub, tmp_path, name):
+    hub.files[name] = b"{}"
+    for command in (("inspect", MODEL), ("convert", "--model", MODEL, "--format", "bf16", "--out", tmp_path / "out")):
+        run(*command, env=hub.variables(tmp_path)).assert_mistake(name, "merge")
     assert not hub.downloads(SHARD)
 
 

@@ -17,14 +17,16 @@ impl Checkpoint {
         if crate::is_ftw_or_q4nx(path) || !separate && self.gguf.as_ref().is_some_and(|own| !own.has_draft_head()) {
             return Ok(None);
         }
-        adapter::check_beside(path)?;
+        let check_beside = |tensors| if separate { adapter::check_beside(path, tensors) } else { Ok(()) };
         if let Some(file) = find_gguf(path)? {
+            check_beside(&empty.tensors)?;
             return Ok(Gguf::open_draft_head(&file, self, separate)?.map(|gguf| Self { gguf: Some(gguf), ..empty }));
         }
         let (folder, file) = shards::locate(path)?;
         let tensors = shards::read(folder, file, &|name| names::of_head(name, separate))?;
         quantized::check_tensors(&tensors)?;
         adapter::check_tensors(&tensors)?;
+        check_beside(&tensors)?;
         let found = tensors.keys().any(|name| name.starts_with("layers."));
         Ok(found.then_some(Self { tensors, ..empty }))
     }

@@ -5,6 +5,7 @@
 //! are read. What sets one architecture's files apart is in its [`Schema`], and this crate has none of its own.
 
 mod adapter;
+mod chat_template;
 mod draft_head;
 mod error;
 mod files;
@@ -29,6 +30,8 @@ mod weights;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+pub use adapter::is_adapter;
+pub use chat_template::TOOL_TEMPLATE_FILE;
 pub use error::{Error, ErrorKind, Result};
 pub use fusion::Fusion;
 pub use gguf::{GgufModel, ROPE_FREQS, find_gguf};
@@ -71,9 +74,11 @@ impl Checkpoint {
     /// Opens a folder of safetensors, one such file with its `config.json` beside it, a GGUF file, any shard of a
     /// sharded one, a folder that holds one GGUF model, a Q4NX file or its folder, or an FTW folder.
     pub fn open(path: &Path, registry: &'static Registry) -> Result<Self> {
-        adapter::check_beside(path)?;
-        let checkpoint = Self::read(path, registry)?;
+        // An adapter is the better reason for a checkpoint that cannot be read.
+        let checkpoint = Self::read(path, registry)
+            .map_err(|error| adapter::check_beside(path, &HashMap::new()).err().unwrap_or(error))?;
         adapter::check_tensors(&checkpoint.tensors)?;
+        adapter::check_beside(path, &checkpoint.tensors)?;
         Ok(checkpoint)
     }
 

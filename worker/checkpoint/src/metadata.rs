@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Result, Settings, files, generation, tekken};
+use crate::{Error, Result, Settings, chat_template, files, generation, tekken};
 
 /// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -65,7 +65,7 @@ impl ModelMetadata {
         Ok(Self {
             tokenizer: corrected.unwrap_or(text).into_bytes(),
             vocabulary: largest as usize + 1,
-            chat_template: chat_template(folder, &settings)?,
+            chat_template: chat_template::read(folder, &settings)?,
             special_tokens,
             stop_ids: stop_ids.into_iter().collect(),
             ..defaults
@@ -156,35 +156,4 @@ fn special_tokens(folder: &Path, settings: &Settings) -> Result<BTreeMap<String,
     let named = sources.into_iter().flat_map(Settings::entries).filter(|(key, _)| key.ends_with("_token"));
     let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(String::from);
     Ok(named.filter_map(|(key, token)| Some((key.clone(), text(token)?))).collect())
-}
-
-fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
-    let path = folder.join("chat_template.jinja");
-    let template = if files::is_listed(&path) {
-        Some(files::read_text(&path)?)
-    } else if let Some(template) = embedded_template(settings)? {
-        Some(template)
-    } else {
-        embedded_template(&Settings::read_optional(&folder.join("chat_template.json"))?)?
-    };
-    Ok(normalize_template(template))
-}
-
-pub fn normalize_template(template: Option<String>) -> Option<String> {
-    let template = template.filter(|template| !template.trim().is_empty());
-    // Jinja reads every line ending as \n, so a checkout with CRLF must give the same prompts.
-    template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn embedded_template(settings: &Settings) -> Result<Option<String>> {
-    let Some(value) = settings.value("chat_template") else { return Ok(None) };
-    let template = match value {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"]),
-        Value::Object(named) => named.get("default"),
-        _ => Some(value),
-    };
-    match template.and_then(Value::as_str) {
-        Some(template) => Ok(Some(template.to_owned())),
-        None => Err(settings.refuse("chat_template", "it must be text, or a list with a template named \"default\"")),
-    }
 }

@@ -10,14 +10,13 @@ use crate::part::{File, Part};
 
 use crate::{CanonicalModel, Error, Result};
 
-const TOKENIZER_FILES: [&str; 9] = [
+const TOKENIZER_FILES: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
-    "chat_template.jinja",
     "chat_template.json",
     "LICENSE",
 ];
@@ -48,8 +47,9 @@ pub fn tokenizer_files(source: &CanonicalModel) -> Result<Vec<File>> {
         settings["model_max_length"] = source.config.size("max_position_embeddings", None)?.into();
         metadata.special_tokens.iter().for_each(|(role, text)| settings[role] = text.as_str().into());
         files.push(json_file("tokenizer_config.json", &settings));
-        files.extend(metadata.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
     }
+    // It wins over a template in the other files, and has any that is for tools within it.
+    files.extend(metadata.chat_template.clone().map(|template| File::of_bytes("chat_template.jinja", template)));
     files.extend(generation_config(source)?);
     Ok(files)
 }

@@ -103,8 +103,10 @@ pub struct MemoryConfig {
     pub memory_ratio: Option<f64>,
     /// Tokens that the KV cache holds.
     pub num_tokens: Option<usize>,
-    /// The longest context to serve, if the model's own is longer. The KV cache must then hold it.
+    /// The longest context to serve. The model must allow it, and the KV cache hold it.
     pub max_model_len: Option<usize>,
+    /// Makes that only a ceiling, below which the model's own limit and `num_tokens` may lie.
+    pub max_model_len_is_ceiling: bool,
     /// Keeps nothing of a request for later ones.
     pub no_prefix_cache: bool,
     /// Makes a request's tokens and log-probabilities the same to the bit, whatever else the worker does.

@@ -20,10 +20,10 @@ use reqwest::{
     redirect,
 };
 use serde::Deserialize;
-use spillway_checkpoint::GgufModel;
+use spillway_checkpoint::{GgufModel, is_adapter};
 use tokio::time::{sleep, timeout};
 
-use crate::{HubId, PARALLEL_FILES, Unavailable, blob, cache, gguf_tag, status::StatusReporter, variables};
+use crate::{HubId, MAX_PAUSE, PARALLEL_FILES, Unavailable, blob, cache, gguf_tag, status::StatusReporter, variables};
 
 /// Seconds before each retry, as in `huggingface_hub`.
 const BACKOFF: [u64; 5] = [1, 2, 4, 8, 8];
@@ -50,6 +50,7 @@ pub struct Hub<'a> {
     metadata_timeout: Duration,
     download_timeout: Duration,
     has_answered: Cell<bool>,
+    retries: bool,
 }
 
 /// A commit, and the names of its files.
@@ -63,6 +64,10 @@ impl Revision {
         self.names.contains(name)
     }
 
+    pub fn small_files(&self) -> Vec<String> {
+        cache::small_files(&self.names)
+    }
+
     /// The GGUF model that an id means, or `None` if it means the repository as a folder.
     pub fn gguf(&self, id: HubId) -> Result<Option<GgufModel>> {
         if id.tag.is_none() && cache::WEIGHT_ENTRY_FILES.into_iter().any(|name| self.has(name)) {
@@ -70,7 +75,8 @@ impl Revision {
         }
         let models = GgufModel::among(self.names.iter().map(String::as_str));
         if id.tag.is_none() && models.is_empty() {
-            ensure!(!self.has(cache::ADAPTER), "it is a PEFT adapter, not a model; merge it into its base model first");
+            let has_adapter = self.names.iter().any(|name| is_adapter(name));
+            ensure!(!has_adapter, "it is an adapter, not a model; merge it into its base model first");
             bail!("it has no safetensors weights and no GGUF model");
         }
         gguf_tag::choose(&models, id.tag).map(|model| Some(model.clone())).map_err(|why| anyhow!("it {why}"))
@@ -99,7 +105,13 @@ impl<'a> Hub<'a> {
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT")?,
             has_answered: Cell::new(false),
+            retries: true,
         })
+    }
+
+    /// For a question that can go unanswered.
+    pub fn without_retries(self) -> Self {
+        Self { retries: false, ..self }
     }
 
     /// `name` is a branch or a commit.
@@ -189,7 +201,8 @@ impl<'a> Hub<'a> {
     /// Waits until it is time to try again. Gives the error back if it is not transient, or has come too often.
     pub async fn back_off(&self, what: &str, error: Error, earlier_failures: usize) -> Result<()> {
         let retries = if self.has_answered.get() { BACKOFF.len() } else { RETRIES_BEFORE_CONTACT };
-        let Some(failure) = error.downcast_ref::<Unavailable>().filter(|_| earlier_failures < retries) else {
+        let may_retry = |failure: &&Unavailable| self.retries && !failure.starts_over && earlier_failures < retries;
+        let Some(failure) = error.downcast_ref::<Unavailable>().filter(may_retry) else {
             return Err(error);
         };
         let pause = failure.retry_after.unwrap_or(Duration::from_secs(BACKOFF[earlier_failures]));
@@ -197,7 +210,12 @@ impl<'a> Hub<'a> {
         if self.has_answered.get() {
             tracing::warn!("{message}");
         }
-        self.reporter.delay(message);
+        if pause > MAX_PAUSE && self.reporter.has_failed() {
+            // An earlier failure must not hide what is being waited for.
+            self.reporter.fail(Unavailable { reason: message, ..failure.clone() });
+        } else {
+            self.reporter.delay(message);
+        }
         sleep(pause).await;
         Ok(())
     }
@@ -255,14 +273,20 @@ impl<'a> Hub<'a> {
         let path = response.url().path();
         let wants_token = status == StatusCode::UNAUTHORIZED && path.contains("/resolve/");
         // Any other denial of a file that the hub lists is from a link that has expired, or a cache that lags.
-        let is_of_model = path.contains("/api/models/") || code == Some("RepoNotFound") || wants_token;
+        let is_of_model = path.contains("/api/models/") || wants_token;
         let token = if self.authorization.is_some() { "another HF_TOKEN" } else { "HF_TOKEN" };
         if code == Some("GatedRepo") {
             anyhow!("the model is gated: ask for access on its page, and set {token} to a token of that account")
         } else if is_denial && is_of_model {
             anyhow!("no such model is a folder here or public on the hub ({answer}); a private one needs {token}")
+        } else if matches!(code, Some("RevisionNotFound" | "RepoNotFound")) {
+            let reason = format!("the hub has dropped the commit that was being fetched ({answer})");
+            Unavailable { starts_over: true, ..Unavailable::new(reason, "try again, which fetches the main branch") }
+                .into()
         } else {
-            Unavailable { retry_after: retry_after(response), ..Unavailable::new(answer, REMEDY) }.into()
+            let retry_after = retry_after(response);
+            let asks = retry_after.map(|pause| format!(", and asks for a pause of {} s", pause.as_secs()));
+            Unavailable { retry_after, ..Unavailable::new(answer + &asks.unwrap_or_default(), REMEDY) }.into()
         }
     }
 }

@@ -10,20 +10,23 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use spillway_checkpoint::{GgufModel, ftw, q4nx};
+use spillway_checkpoint::{GgufModel, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
 
-use crate::{HubId, gguf_tag, variables};
+use crate::{
+    HubId, gguf_tag,
+    manifest::{self, Manifest},
+    variables,
+};
 
 /// Without these there is nothing to serve.
 pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
-pub const ADAPTER: &str = "adapter_config.json";
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The other files beside the weights that the loader reads, or refuses a model for.
 const OPTIONAL: [&str; 10] = [
     INDEX,
     ftw::INDEX,
-    ADAPTER,
+    TOOL_TEMPLATE_FILE,
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -36,9 +39,10 @@ const OPTIONAL: [&str; 10] = [
 #[cfg(feature = "download")]
 pub const WEIGHT_ENTRY_FILES: [&str; 4] = [INDEX, SINGLE, ftw::INDEX, q4nx::FILE];
 
-/// Every file but the weights that a model's folder may need.
-pub fn small_files() -> impl Iterator<Item = &'static str> {
-    REQUIRED.into_iter().chain(OPTIONAL)
+/// Those of a folder's files that the loader needs beside the weights. One file of an adapter is enough to refuse it.
+pub fn small_files(names: &BTreeSet<String>) -> Vec<String> {
+    let known = REQUIRED.into_iter().chain(OPTIONAL).filter_map(|name| names.get(name));
+    known.chain(names.iter().find(|name| is_adapter(name))).cloned().collect()
 }
 
 /// A repository's folder in the cache, which need not exist.
@@ -67,7 +71,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// The cached main branch.
-    fn main(repository: &Path) -> Option<Self> {
+    pub fn main(repository: &Path) -> Option<Self> {
         let commit = fs::read_to_string(repository.join("refs/main")).ok()?.trim().to_owned();
         is_file_name(&commit).then(|| Self { repository: repository.to_owned(), commit })
     }
@@ -89,37 +93,46 @@ impl Snapshot {
     pub fn has(&self, name: &str) -> bool {
         self.folder().join(name).is_file()
     }
-
-    /// A file that the snapshot lacks, and without which the replies would differ. Only `huggingface_hub`'s record of
-    /// the commit's files can tell, which it keeps after a download of some of them.
-    pub fn missing_file(&self) -> Option<&'static str> {
-        let tree = fs::read(self.repository.join(format!("trees/{}.json", self.commit))).ok()?;
-        let tree = parse_json(&tree);
-        let names = [ADAPTER, "chat_template.jinja", "generation_config.json", "tokenizer_config.json"];
-        names.into_iter().find(|name| tree["files"].get(name).is_some() && !self.has(name))
-    }
 }
 
-/// A model whose files are all in the cache. They have yet to be verified.
+/// A model in the cache. Its files have yet to be verified.
 pub struct Cached {
     pub snapshot: Snapshot,
     /// The snapshot's folder, or the first file of a GGUF model.
     pub path: PathBuf,
-    pub files: Vec<String>,
+    /// The weights' files.
+    pub weights: Vec<String>,
+    /// `None` if nothing says which small files the folder should have.
+    pub manifest: Option<Manifest>,
 }
 
 impl Cached {
-    /// The model that an id means whatever else the hub has.
+    /// The model that an id means whatever else the hub has. It is whole, or has been.
     pub fn exact(repository: &Path, id: HubId) -> Option<Self> {
         let snapshot = Snapshot::main(repository)?;
         if let Some(tag) = id.tag {
             return gguf_tag::exact(&ggufs(&snapshot), tag).map(|model| Self::gguf(snapshot, model));
         }
+        Some(Self::folder(snapshot)).filter(|model| model.lacks().is_none() || manifest::is_recorded(&model.snapshot))
+    }
+
+    pub fn folder(snapshot: Snapshot) -> Self {
         // A broken index names no shards. The index itself is then found damaged, or is refused by the loader.
-        let weights = served_files(&snapshot.folder(), |name| snapshot.has(name)).unwrap_or_default();
-        let is_complete = weights.iter().map(String::as_str).chain(REQUIRED).all(|name| snapshot.has(name));
-        let files = small_files().filter(|name| snapshot.has(name)).map(String::from).chain(weights).collect();
-        is_complete.then(|| Self { path: snapshot.folder(), snapshot, files })
+        let weights = served_files(&snapshot.folder(), |name| snapshot.has(name)).into_iter().flatten().collect();
+        Self { path: snapshot.folder(), manifest: manifest::read(&snapshot), snapshot, weights }
+    }
+
+    /// A file without which a folder is no model.
+    pub fn lacks(&self) -> Option<&str> {
+        REQUIRED.into_iter().chain(self.weights.iter().map(String::as_str)).find(|name| !self.snapshot.has(name))
+    }
+
+    /// The small files that a folder has or should have, and then the weights. A dangling link counts.
+    pub fn files(&self) -> Vec<String> {
+        let listed = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let listed = listed.filter_map(|entry| entry.file_name().into_string().ok());
+        let names = listed.chain(self.manifest.iter().flat_map(Manifest::keys).cloned()).collect();
+        [small_files(&names), self.weights.clone()].concat()
     }
 
     /// The best of the cached GGUF models, though the hub may have a better one. `None` if there are none, and an
@@ -131,7 +144,8 @@ impl Cached {
     }
 
     fn gguf(snapshot: Snapshot, model: &GgufModel) -> Self {
-        Self { path: snapshot.folder().join(&model.files[0]), snapshot, files: model.files.clone() }
+        let path = snapshot.folder().join(&model.files[0]);
+        Self { path, snapshot, weights: model.files.clone(), manifest: Some(Manifest::new()) }
     }
 }
 

@@ -12,9 +12,10 @@ use tempfile::TempDir;
 
 use crate::{
     Check, HubId, Model, Preflight, Unavailable,
-    api::{Hub, Revision},
+    api::{Hub, RemoteFile, Revision},
     cache::{self, Cached, Snapshot},
     for_each_file, header_only, lookup,
+    manifest::{self, Manifest},
     progress::Progress,
     status::StatusReporter,
     store::{self, Entry},
@@ -28,8 +29,12 @@ pub async fn ensure_cached(
     reporter: &StatusReporter,
     preflight: &mut Preflight,
 ) -> Result<PathBuf> {
+    let mut cached = Cached::exact(repository, id);
+    if let Some(model) = cached.as_mut().filter(|model| model.manifest.is_none()) {
+        model.manifest = ask_for_manifest(id, &model.snapshot, reporter).await;
+    }
     // A damaged copy is repaired from its own commit, so that a model is never updated unasked.
-    let (context, commit) = match Cached::exact(repository, id) {
+    let (context, commit) = match cached {
         None => (format!("cannot download {id}"), None),
         Some(model) => match verify::fully(&model, reporter).await {
             Ok(()) => return Ok(model.path),
@@ -50,6 +55,22 @@ pub async fn ensure_cached(
     downloader.fetch(&revision, preflight).await.context(context)
 }
 
+/// For a model that an earlier version or another tool has fetched. It still serves if the hub does not answer.
+async fn ask_for_manifest(id: HubId<'_>, snapshot: &Snapshot, reporter: &StatusReporter) -> Option<Manifest> {
+    let hub = Hub::new(id, reporter).ok()?.without_retries();
+    let revision = hub.revision(&snapshot.commit).await.ok()?;
+    let names = revision.small_files();
+    // A gated model lists its files to anyone.
+    let Ok(files) = hub.files(&revision, &names).await else {
+        return Some(names.into_iter().map(|name| (name, None)).collect());
+    };
+    Some(manifest_of(&files)).inspect(|manifest| manifest::record(snapshot, manifest))
+}
+
+fn manifest_of<'a>(files: impl IntoIterator<Item = &'a RemoteFile>) -> Manifest {
+    files.into_iter().map(|file| (file.name.clone(), Some((file.size, file.etag.clone())))).collect()
+}
+
 struct Downloader<'a> {
     hub: Hub<'a>,
     repository: &'a Path,
@@ -60,7 +81,11 @@ impl Downloader<'_> {
     async fn revision(&self, preferred: Option<&str>) -> Result<Revision> {
         if let Some(commit) = preferred {
             match self.hub.revision(commit).await {
-                Err(error) if !error.is::<Unavailable>() => {}
+                Err(error) if !error.is::<Unavailable>() => {
+                    let main = self.hub.revision("main").await?;
+                    tracing::warn!("the hub has dropped commit {commit}, so {} is fetched in its place", main.commit);
+                    return Ok(main);
+                }
                 outcome => return outcome,
             }
         }
@@ -69,13 +94,13 @@ impl Downloader<'_> {
 
     /// Returns the model's folder, or the first file of its GGUF.
     async fn fetch(&self, revision: &Revision, preflight: &mut Preflight) -> Result<PathBuf> {
-        expect_runnable(preflight, revision)?;
+        preflight.recall(&revision.commit)?;
         let id = self.hub.id;
         let snapshot = Snapshot { repository: self.repository.to_owned(), commit: revision.commit.clone() };
         let gguf = revision.gguf(id)?;
         self.hub.reporter.begin(format!("downloading {id}"));
-        let names = match &gguf {
-            Some(model) => model.files.clone(),
+        let (small, names) = match &gguf {
+            Some(model) => (Manifest::new(), model.files.clone()),
             // The weights come last, so that an interrupted download never looks complete.
             None => self.fetch_small_files(revision, &snapshot).await?,
         };
@@ -83,30 +108,36 @@ impl Downloader<'_> {
         let sum = |bytes: fn(&Entry) -> u64| weights.iter().map(bytes).fold(0, u64::saturating_add);
         let (present, total) = (sum(|entry| entry.present), sum(|entry| entry.remote.size));
         // Past the middle there is little to save, and a file system without sparse files may lack room for the copy.
-        if present < total / 2 && preflight.commit != revision.commit {
-            preflight.refusal = self.check_headers(&snapshot, &weights, gguf.is_some(), preflight.check).await?;
-            preflight.commit.clone_from(&revision.commit);
-            expect_runnable(preflight, revision)?;
+        if present < total / 2 && preflight.passed != revision.commit {
+            let (check, is_gguf) = (preflight.check, gguf.is_some());
+            let check = || self.check_headers(&snapshot, &small, &weights, is_gguf, check);
+            // No hash vouches for a part of a file, so a refusal may come of a wrong byte.
+            let refusal = if check().await?.is_some() { check().await? } else { None };
+            preflight.conclude(&revision.commit, refusal)?;
         }
         if present < total {
             tracing::info!("downloading {id} ({})", ByteSize(total - present));
         }
         let progress = Progress::start(&self.hub, present, total)?;
         for_each_file(&weights, async |entry| entry.fetch(Some(&progress)).await).await?;
+        if gguf.is_none() {
+            manifest::record(&snapshot, &small);
+        }
         store::publish(&snapshot).with_context(|| format!("cannot write in {}", self.repository.display()))?;
         Ok(if gguf.is_some() { snapshot.folder().join(&names[0]) } else { snapshot.folder() })
     }
 
-    /// Returns the names of the weights' files.
-    async fn fetch_small_files(&self, revision: &Revision, snapshot: &Snapshot) -> Result<Vec<String>> {
+    /// Returns their manifest, and the names of the weights' files.
+    async fn fetch_small_files(&self, revision: &Revision, snapshot: &Snapshot) -> Result<(Manifest, Vec<String>)> {
         for name in cache::REQUIRED {
             ensure!(revision.has(name), "it has no {name}");
         }
-        let names = Vec::from_iter(cache::small_files().filter(|name| revision.has(name)).map(String::from));
-        for_each_file(&self.entries(revision, snapshot, &names).await?, async |entry| entry.fetch(None).await).await?;
+        let entries = self.entries(revision, snapshot, &revision.small_files()).await?;
+        for_each_file(&entries, async |entry| entry.fetch(None).await).await?;
         let index = if revision.has(ftw::INDEX) { ftw::INDEX } else { cache::INDEX };
         let weights = cache::served_files(&snapshot.folder(), |name| revision.has(name));
-        Ok(Vec::from_iter(weights.with_context(|| format!("it has a broken {index}"))?))
+        let weights = weights.with_context(|| format!("it has a broken {index}"))?;
+        Ok((manifest_of(entries.iter().map(|entry| &entry.remote)), Vec::from_iter(weights)))
     }
 
     async fn entries(&self, revision: &Revision, snapshot: &Snapshot, names: &[String]) -> Result<Vec<Entry<'_>>> {
@@ -118,6 +149,7 @@ impl Downloader<'_> {
     async fn check_headers(
         &self,
         snapshot: &Snapshot,
+        small: &Manifest,
         weights: &[Entry<'_>],
         is_gguf: bool,
         check: Check,
@@ -130,8 +162,10 @@ impl Downloader<'_> {
         let path = if is_gguf {
             header_only::gguf(&self.hub, &files, folder.path()).await?
         } else {
-            for name in cache::small_files().filter(|name| snapshot.has(name)) {
-                fs::copy(snapshot.folder().join(name), folder.path().join(name))?;
+            for name in small.keys() {
+                let copy = folder.path().join(name);
+                copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+                fs::copy(snapshot.folder().join(name), copy)?;
             }
             header_only::safetensors(&self.hub, &files, folder.path()).await?;
             folder.path().to_owned()
@@ -143,8 +177,28 @@ impl Downloader<'_> {
     }
 }
 
-fn expect_runnable(preflight: &Preflight, revision: &Revision) -> Result<()> {
-    let Some(why) = preflight.refusal.as_ref().filter(|_| preflight.commit == revision.commit) else { return Ok(()) };
+impl Preflight {
+    /// Repeats the last refusal of a commit, except at tries 2, 4, 8, 16 and each 32nd, which read its headers again.
+    fn recall(&mut self, commit: &str) -> Result<()> {
+        let Some((_, why)) = self.refusal.as_ref().filter(|(refused, _)| refused == commit) else {
+            self.tries = 1;
+            return Ok(());
+        };
+        self.tries += 1;
+        if self.tries.is_power_of_two() || self.tries.is_multiple_of(32) { Ok(()) } else { bail!(cannot_run(why)) }
+    }
+
+    fn conclude(&mut self, commit: &str, refusal: Option<String>) -> Result<()> {
+        self.refusal = refusal.map(|why| (commit.into(), why));
+        if let Some((_, why)) = &self.refusal {
+            bail!(cannot_run(why));
+        }
+        self.passed = commit.into();
+        Ok(())
+    }
+}
+
+fn cannot_run(why: &str) -> Unavailable {
     let reason = format!("its headers show that it cannot be run: {why}");
-    bail!(Unavailable::new(reason, "choose another model, or another quantization of this one"))
+    Unavailable::new(reason, "choose another model, or another quantization of this one")
 }

@@ -41,8 +41,7 @@ pub async fn fetch(id: HubId<'_>, folder: &Path) -> Result<PathBuf> {
     {
         return gguf(&hub, &Vec::from_iter(&hub.files(&revision, &model.files).await?), folder).await;
     }
-    let small = Vec::from_iter(cache::small_files().filter(|name| revision.has(name)).map(String::from));
-    let small = hub.files(&revision, &small).await?;
+    let small = hub.files(&revision, &revision.small_files()).await?;
     for_each_file(&small, async |file| copy(&hub, file, 0..MAX_HEADER_BYTES, folder).await.map(drop)).await?;
     let mut names = cache::served_files(folder, |name| revision.has(name)).unwrap_or_default();
     if let Some(named) = named.filter(|named| !names.contains(*named)) {

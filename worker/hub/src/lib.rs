@@ -13,6 +13,7 @@ mod gguf_tag;
 mod header_only;
 mod id;
 pub mod lookup;
+mod manifest;
 #[cfg(feature = "download")]
 mod progress;
 mod status;
@@ -51,7 +52,7 @@ pub struct Model {
 /// Says why a model cannot be served. It runs on a header-only copy, before the weights are downloaded.
 pub type Check = fn(Model) -> Result<()>;
 
-/// A path wins over a hub id, and a verified copy in the hub cache is used with no call to the hub.
+/// A path wins over a hub id, and a verified copy in the hub cache with a manifest is used with no call to the hub.
 ///
 /// With a `reporter`, only a mistake in the command is an error. Any other failure is reported, and retried with
 /// exponential backoff.
@@ -59,27 +60,46 @@ pub async fn find(path: &Path, check: Check, reporter: Option<StatusReporter>) -
     let id = HubId::unless_path(path);
     let retries = reporter.is_some();
     let reporter = reporter.unwrap_or_default();
-    let mut preflight = Preflight { check, commit: String::new(), refusal: None };
+    let mut preflight = Preflight { check, passed: String::new(), refusal: None, tries: 0 };
     let mut pause = FIRST_PAUSE;
-    let model = loop {
-        let outcome = match id {
-            Some(id) => from_hub(id, &reporter, &mut preflight).await.map(|path| Model { path, name: id.to_string() }),
-            None => local(path),
-        };
-        let error = match outcome {
-            Ok(model) => break model,
-            Err(error) => error,
-        };
-        let Some(failure) = Unavailable::of(&error).filter(|_| retries) else {
-            return Err(Unavailable::with_remedy(error));
-        };
-        let wait = failure.retry_after.unwrap_or(pause);
-        reporter.fail(failure);
-        tokio::time::sleep(wait).await;
-        pause = MAX_PAUSE.min(pause * 2);
+    let tries = async {
+        loop {
+            let outcome = match id {
+                Some(id) => {
+                    from_hub(id, &reporter, &mut preflight).await.map(|path| Model { path, name: id.to_string() })
+                }
+                None => local(path),
+            };
+            let Err(error) = outcome else { return outcome };
+            let Some(failure) = Unavailable::of(&error).filter(|_| retries) else {
+                return Err(Unavailable::with_remedy(error));
+            };
+            let wait = failure.retry_after.unwrap_or(pause);
+            reporter.fail(failure);
+            tokio::time::sleep(wait).await;
+            pause = MAX_PAUSE.min(pause * 2);
+        }
+    };
+    let model = tokio::select! {
+        model = tries => model?,
+        Some(model) = filled_meanwhile(id, &reporter) => model,
     };
     reporter.succeed();
     Ok(model)
+}
+
+/// The hub may ask for a pause of minutes, in which someone else may fill or mend the cache.
+async fn filled_meanwhile(id: Option<HubId<'_>>, reporter: &StatusReporter) -> Option<Model> {
+    let (id, repository) = (id?, cache::repository(id?).ok()?);
+    loop {
+        tokio::time::sleep(MAX_PAUSE).await;
+        if reporter.is_stalled()
+            && let Some(model) = Cached::exact(&repository, id).filter(|model| model.manifest.is_some())
+            && verify::fully(&model, &StatusReporter::default()).await.is_ok()
+        {
+            return Some(Model { path: model.path, name: id.to_string() });
+        }
+    }
 }
 
 fn local(given: &Path) -> Result<Model> {
@@ -102,13 +122,16 @@ fn local(given: &Path) -> Result<Model> {
     Ok(Model { path: file, name })
 }
 
-/// The last check of a model from its headers, which later tries at the same commit do not repeat.
+/// What the checks of a model's headers have found, so that not every try reads them all again.
 #[cfg_attr(not(feature = "download"), expect(dead_code))]
 struct Preflight {
     check: Check,
-    commit: String,
-    /// Why the model cannot run, if it cannot.
-    refusal: Option<String>,
+    /// The commit that can run.
+    passed: String,
+    /// The commit that cannot, and why.
+    refusal: Option<(String, String)>,
+    /// At that commit.
+    tries: u32,
 }
 
 /// One try at a hub id.
@@ -123,7 +146,10 @@ async fn from_hub(id: HubId<'_>, reporter: &StatusReporter, preflight: &mut Pref
     let held = match Cached::exact(&repository, id).map(Ok).or_else(|| Cached::closest(&repository, id)) {
         Some(Ok(model)) => return verify::fully(&model, reporter).await.map(|()| model.path),
         Some(Err(why)) => format!(", which {why}"),
-        None => String::new(),
+        None => {
+            let folder = Snapshot::main(&repository).filter(|_| id.tag.is_none()).map(Cached::folder);
+            folder.as_ref().and_then(Cached::lacks).map_or(String::new(), |name| format!(", which lacks {name}"))
+        }
     };
     let remedy = match offline {
         Some(variable) => format!("unset {variable} to download it"),

@@ -52,7 +52,6 @@ impl StatusReporter {
     }
 
     /// Whether a delay or a failure is on show.
-    #[cfg(feature = "download")]
     pub(crate) fn is_stalled(&self) -> bool {
         let status = self.0.borrow();
         status.step.is_none() || status.delay.is_some()
@@ -73,7 +72,7 @@ impl StatusReporter {
         }
     }
 
-    fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.0.borrow().failure.is_some()
     }
 }

@@ -10,11 +10,14 @@ pub struct Unavailable {
     pub remedy: String,
     /// How long the hub asked to be left alone.
     pub retry_after: Option<Duration>,
+    /// The same request cannot succeed, so the next try starts over from the list of files.
+    #[cfg_attr(not(feature = "download"), expect(dead_code))]
+    pub(crate) starts_over: bool,
 }
 
 impl Unavailable {
     pub(crate) fn new(reason: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { reason: reason.into(), remedy: remedy.into(), retry_after: None }
+        Self { reason: reason.into(), remedy: remedy.into(), retry_after: None, starts_over: false }
     }
 
     /// What an error amounts to, with all its context. `None` for a mistake in the command.

@@ -8,7 +8,7 @@ use spillway_checkpoint::Listing;
 use crate::{
     Unavailable,
     blob::Blob,
-    cache::{self, Cached, Snapshot},
+    cache::{Cached, Snapshot},
     for_each_file,
     status::StatusReporter,
 };
@@ -47,21 +47,23 @@ pub fn quickly(model: &Cached) -> Result<()> {
 
 /// For a snapshot that is named by its path. The loader would take an error page for a chat template.
 pub fn small_files(snapshot: &Snapshot) -> Result<()> {
-    let files = cache::small_files().filter(|name| snapshot.has(name)).map(String::from).collect();
-    quickly(&Cached { path: snapshot.folder(), snapshot: snapshot.clone(), files })
+    quickly(&Cached { weights: Vec::new(), ..Cached::folder(snapshot.clone()) })
 }
 
 /// The files that a quick look finds neither intact nor damaged.
 fn unverified(model: &Cached) -> Result<Vec<(PathBuf, Option<Blob>)>> {
     let (snapshot, folder) = (&model.snapshot, model.snapshot.folder());
-    if model.path == folder
-        && let Some(name) = snapshot.missing_file()
-    {
-        bail!(Unavailable::new(format!("{} is missing", folder.join(name).display()), remedy(snapshot)));
-    }
     let mut unverified = Vec::new();
-    for file in model.files.iter().map(|name| folder.join(name)) {
-        let blob = Blob::behind(&snapshot.repository, &file);
+    for name in model.files() {
+        let (file, recorded) = (folder.join(&name), model.manifest.as_ref().and_then(|it| it.get(&name)?.clone()));
+        if !file.is_file() {
+            bail!(Unavailable::new(format!("{} is missing", file.display()), remedy(snapshot)));
+        }
+        if recorded.as_ref().is_some_and(|(size, _)| file.metadata().is_ok_and(|it| it.len() != *size)) {
+            bail!(damaged(snapshot, &file));
+        }
+        let blob = recorded.map(|(_, etag)| Blob { repository: snapshot.repository.clone(), etag });
+        let blob = blob.filter(Blob::is_hashed).or_else(|| Blob::behind(&snapshot.repository, &file));
         let matches = blob.as_ref().map_or(Ok(None), |blob| blob.quick_check(&file));
         match matches.with_context(|| format!("cannot read {}", file.display()))? {
             Some(true) => {}

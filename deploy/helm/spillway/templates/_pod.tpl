@@ -57,8 +57,32 @@ spec:
 {{- if regexMatch "^\\s*--?[a-zA-Z][-\\w]*\\s" . -}}
 {{- fail (printf "%q in the %s's args would be one argument: write --flag=value, or two items" . $.role) -}}
 {{- end -}}
-{{- if regexMatch "^--model(=|$)" . -}}
+{{- if regexMatch "^--model(-path)?(=|$)" . -}}
 {{- fail (printf "%q in the %s's args would be a second --model: set the pool's model instead" . $.role) -}}
+{{- end -}}
+{{- end -}}
+{{- $args := list (print "--host=" $values.host) -}}
+{{- range .ports -}}
+{{- $args = append $args (print "--port=" .) -}}
+{{- end -}}
+{{- $args = concat $args (list "--metrics-port=9090" (print "--log-level=" $values.logLevel) (print "--log-format=" $values.logFormat)) -}}
+{{- with $values.otlpEndpoint -}}
+{{- $args = append $args (print "--otlp-endpoint=" .) -}}
+{{- end -}}
+{{- if ne .role "scheduler" -}}
+{{- $args = append $args (printf "--scheduler=%s-scheduler:1920" (include "spillway.fullname" .root)) -}}
+{{- end -}}
+{{- if $tls -}}
+{{- $args = concat $args (list "--tls-cert=/etc/spillway/tls/tls.crt" "--tls-key=/etc/spillway/tls/tls.key" "--tls-ca=/etc/spillway/tls/ca.crt") -}}
+{{- end -}}
+{{- $args = concat $args .args (.settings.args | default list) -}}
+{{- /* A flag wins over its variable, without a word. */ -}}
+{{- range $variable := .settings.env -}}
+{{- range $args -}}
+{{- $flag := regexFind "^--[-a-z0-9]+" . -}}
+{{- if eq (toString $variable.name) (print "SPILLWAY_" (trimPrefix "--" $flag | replace "-" "_" | upper)) -}}
+{{- fail (printf "%s in the %s's env would have no effect, since the pod is given %s: set the chart's value for that flag instead" $variable.name $.role $flag) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 name: {{ .role }}
@@ -66,25 +90,7 @@ image: "{{ $values.image.repository }}:{{ $values.image.version | default .root.
 imagePullPolicy: {{ $values.image.pullPolicy }}
 args:
   - {{ .role }}
-  - "--host={{ $values.host }}"
-  {{- range .ports }}
-  - --port={{ . }}
-  {{- end }}
-  - --metrics-port=9090
-  - --log-level={{ $values.logLevel }}
-  - --log-format={{ $values.logFormat }}
-  {{- with $values.otlpEndpoint }}
-  - {{ printf "--otlp-endpoint=%s" . | quote }}
-  {{- end }}
-  {{- if ne .role "scheduler" }}
-  - --scheduler={{ include "spillway.fullname" .root }}-scheduler:1920
-  {{- end }}
-  {{- if $tls }}
-  - --tls-cert=/etc/spillway/tls/tls.crt
-  - --tls-key=/etc/spillway/tls/tls.key
-  - --tls-ca=/etc/spillway/tls/ca.crt
-  {{- end }}
-  {{- range concat .args (.settings.args | default list) }}
+  {{- range $args }}
   - {{ quote . }}
   {{- end }}
 env:

@@ -91,7 +91,8 @@ impl Device for Watched {
         let fusions = by_fusion(self, &program, choices).into_keys().filter(|key| choices.fuses(key));
         let fusions = Vec::from_iter(fusions.map(|key| kernel_name(info.family, &key, FUSED)));
         let kernels = Vec::from_iter(by_kernel(&program).into_values().map(|ops| name(ops[0])).chain(fusions.clone()));
-        if let Some(reason) = kernels.iter().find_map(|kernel| shared.history.banned(&info.id, kernel)) {
+        let banned = |kernel: &String| self.watchdog.history().banned(&info.id, kernel).map(String::from);
+        if let Some(reason) = kernels.iter().find_map(banned) {
             return Err(Error::Failed(reason.into()));
         }
         let is_probe =

@@ -1,9 +1,10 @@
 //! The faults from before a process's restarts, and what is blamed for them.
 //!
 //! Each fault bans a kernel, gives up a device or is one of a few strikes toward either, so restarts come to an end.
+//! A worker then tries the device again with exponential backoff.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use spillway_ir::PORTABLE;
@@ -13,6 +14,9 @@ const WINDOW: u64 = 3600;
 /// Faults of the whole model that ban its tuned kernels, and that give up a device which has none left.
 const STRIKES_TO_BAN: usize = 2;
 const STRIKES_TO_GIVE_UP: usize = 3;
+/// How long a device stays given up, the first time and at most.
+const FIRST_REST: Duration = Duration::from_secs(10);
+const MAX_REST: Duration = Duration::from_secs(300);
 
 /// What a device is doing.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -41,6 +45,8 @@ struct Record {
     /// Why, by kernel.
     banned: BTreeMap<String, String>,
     given_up: Option<String>,
+    #[serde(default)]
+    readmissions: u32,
     /// The time and the words of each fault since the last ban.
     strikes: Vec<(u64, String)>,
 }
@@ -53,7 +59,6 @@ impl History {
 
     fn record(&mut self, Work { device, stage }: &Work, fault: &str, now: u64) -> String {
         let record = self.0.entry(device.clone()).or_default();
-        let is_portable = |kernel: &str| kernel.rsplit('.').next() == Some(PORTABLE);
         let (doing, kernels) = match stage {
             Stage::Query => {
                 return record.given_up.insert(format!("{device} {fault} while it was being examined")).clone();
@@ -83,6 +88,17 @@ impl History {
         what
     }
 
+    /// Takes back the devices that have rested for long enough, with their portable kernels. Their strikes stand.
+    pub(super) fn readmit(&mut self, rested: Duration) {
+        for record in self.0.values_mut() {
+            let rest = FIRST_REST.saturating_mul(2u32.saturating_pow(record.readmissions)).min(MAX_REST);
+            if record.given_up.take_if(|_| rested >= rest).is_some() {
+                record.readmissions += 1;
+                record.banned.retain(|kernel, _| !is_portable(kernel));
+            }
+        }
+    }
+
     pub(super) fn banned(&self, device: &str, kernel: &str) -> Option<&str> {
         self.0.get(device)?.banned.get(kernel).map(String::as_str)
     }
@@ -95,6 +111,10 @@ impl History {
         let last = self.0.values().filter_map(|record| record.strikes.last());
         last.map(|(_, what)| format!("the worker restarted after {what}")).collect()
     }
+}
+
+fn is_portable(kernel: &str) -> bool {
+    kernel.rsplit('.').next() == Some(PORTABLE)
 }
 
 #[cfg(test)]
@@ -133,6 +153,18 @@ mod tests {
         assert_eq!(restarts(|_| Stage::Query, 60, 99), Some(1));
         assert_eq!(restarts(|_| Stage::SelfTest("x.norm.f32.portable".into()), 60, 99), Some(1));
         assert_eq!(restarts(serving, WINDOW, 99), None);
+    }
+
+    #[test]
+    fn a_device_that_is_given_up_rests_twice_as_long_each_time() {
+        let mut history = History::default();
+        for rest in [10, 20, 40, 80, 160, 300, 300] {
+            fault(&mut history, Stage::SelfTest("x.norm.f32.portable".into()), 0);
+            history.readmit(Duration::from_secs(rest - 1));
+            assert!(history.given_up("x").is_some());
+            history.readmit(Duration::from_secs(rest));
+            assert_eq!((history.given_up("x"), history.banned("x", "x.norm.f32.portable")), (None, None));
+        }
     }
 
     #[test]

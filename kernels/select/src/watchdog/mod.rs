@@ -9,7 +9,7 @@ mod history;
 mod inject;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spillway_ir::{Device, Error, Result};
 
@@ -24,7 +24,9 @@ pub struct Watchdog(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    history: History,
+    history: Mutex<History>,
+    /// When this run began, which is when a device was given up at the latest.
+    began: Option<Instant>,
     /// How long one call to a device may take.
     timeout: Option<Duration>,
     injections: Vec<Injection>,
@@ -53,7 +55,8 @@ impl Present {
 impl Watchdog {
     /// A watchdog that must be polled.
     pub fn new(history: History, timeout: Duration, injections: Vec<Injection>) -> Self {
-        Self(Arc::new(Shared { history, timeout: Some(timeout), injections, present: Mutex::default() }))
+        let (history, began) = (Mutex::new(history), Some(Instant::now()));
+        Self(Arc::new(Shared { history, began, timeout: Some(timeout), injections, present: Mutex::default() }))
     }
 
     /// Says what went wrong and what to start over with, if the device has crashed with `signal`, hung or been lost.
@@ -66,7 +69,7 @@ impl Watchdog {
             (spent > limit).then(|| format!("hung for {} s (--kernel-timeout)", limit.as_secs()))
         });
         let fault = signal.map(|signal| format!("crashed with {signal}")).or(present.lost.take()).or(overdue)?;
-        let mut history = self.0.history.clone();
+        let mut history = self.history().clone();
         Some((history.blame(present.work.as_deref()?, &fault), history))
     }
 
@@ -77,15 +80,19 @@ impl Watchdog {
 
     /// Restarts that no kernel was blamed for.
     pub fn warnings(&self) -> Vec<String> {
-        self.0.history.warnings()
+        self.history().warnings()
+    }
+
+    /// Lets the devices that were given up be opened again, once they have rested. A report never calls this, so it ends.
+    pub fn readmit_devices(&self) {
+        self.history().readmit(self.0.began.map(|began| began.elapsed()).unwrap_or_default());
     }
 
     /// Calls a device's driver outside any program, unless the device has been given up.
     pub(crate) fn query<T>(&self, device: DeviceSpec, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let work = Arc::new(Work { device: device.to_string(), stage: Stage::Query });
-        if let Some(reason) = self.0.history.given_up(&work.device) {
-            let remedy =
-                "report this with the output of `spillway doctor`, and restart the worker or use another --device";
+        if let Some(reason) = self.history().given_up(&work.device) {
+            let remedy = "report this with the output of `spillway doctor`, and use another --device if it recurs";
             return Err(Error::unavailable(reason, remedy));
         }
         let _call = self.begin(&work, Some(1), false);
@@ -115,6 +122,10 @@ impl Watchdog {
             self.present().lost = Some(format!("ruined the device's context ({cause})"));
             inject::block();
         }
+    }
+
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.0.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn present(&self) -> MutexGuard<'_, Present> {

@@ -1,4 +1,4 @@
-//! The index of an FTW folder, which cuts tensors out of one run of bytes that is scale_granularity over headerless shards.
+//! The index of an FTW folder, which cuts tensors out of one run of bytes that is spread over headerless shards.
 
 use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
@@ -11,7 +11,29 @@ use spillway_ir::Blob;
 use crate::safetensors::tensor::Tensor;
 use crate::{Error, Result, Settings, files};
 
+/// Those that are read, and then those that only describe the files or their origin.
+const KEYS: [&str; 17] = [
+    "format",
+    "version",
+    "shards",
+    "tensors",
+    "side_files",
+    "quant_format",
+    super::LAYER_FORMATS,
+    "align",
+    "copied_metadata",
+    "counts",
+    "dtype",
+    "expert_bank_num_layers",
+    "fingerprint",
+    "moe_backend",
+    "shard_limit",
+    "source_model_path",
+    "total_bytes",
+];
+
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Shard {
     pub file: PathBuf,
     global_off: usize,
@@ -19,6 +41,7 @@ pub struct Shard {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Entry {
     name: String,
     kind: String,
@@ -33,6 +56,14 @@ struct Entry {
 pub struct Tensors {
     pub weights: Vec<Tensor>,
     pub banks: Vec<Tensor>,
+}
+
+/// FreeToken changes what its tensors mean by adding a key, and leaves `version` as it is.
+pub fn check_keys(index: &Settings) -> Result<()> {
+    let Some((key, _)) = index.entries().find(|(key, value)| !KEYS.contains(&key.as_str()) && !value.is_null()) else {
+        return Ok(());
+    };
+    Err(index.refuse(key, "this is unknown, and may change what the tensors mean; use the original checkpoint"))
 }
 
 /// A file that the index names.

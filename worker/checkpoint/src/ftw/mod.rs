@@ -44,6 +44,7 @@ pub(crate) fn read(folder: &Path, registry: &'static Registry) -> Result<Checkpo
     if files::is_listed(&folder.join("source_metadata.gguf")) {
         return Err(Error::new(folder, "this FTW folder was converted from a GGUF file; use that file itself"));
     }
+    index::check_keys(&index)?;
     banks::check_layouts(&index)?;
     let empty = Checkpoint::new(folder, Settings::of_model(folder)?, registry)?;
     let (schema, config) = (empty.schema, &empty.config);

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::sampling;
 use super::tokenizer::{Kind, Tokenizer};
-use crate::metadata::normalize_template;
-use crate::{GgufSchema, ModelMetadata, Result, Settings};
+use crate::generation::token_ids;
+use crate::{GgufSchema, ModelMetadata, Result, Settings, chat_template};
 
 /// GGUF's name for each role, and the one that templates use.
 const ROLES: [(&str, &str); 4] =
@@ -28,11 +28,13 @@ pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<ModelMetadata> {
     }
     let largest = tokenizer.tokens.last().map_or(0, |last| last.id);
     let defaults = sampling::read(metadata, largest).map_err(crate::Error::of_generation_setting)?;
+    // Ollama lists them all.
+    stop_ids.extend(token_ids(metadata, "tokenizer.ggml.eos_token_ids", largest)?);
     stop_ids.extend(&defaults.stop_ids);
     Ok(ModelMetadata {
         tokenizer: tokenizer.to_json(schema)?,
         vocabulary: largest as usize + 1,
-        chat_template: normalize_template(metadata.get("tokenizer.chat_template")?),
+        chat_template: chat_template::combine(metadata.get("tokenizer.chat_template")?, metadata.get("tokenizer.chat_template.tool_use")?),
         special_tokens,
         stop_ids: stop_ids.into_iter().collect(),
         ..defaults

@@ -101,9 +101,8 @@ impl<'a> Tokenizer<'a> {
         if let Some(text) = whole(self.metadata) {
             return Ok(text.into());
         }
-        self.metadata.only("tokenizer.ggml.normalizer.lowercase", &[false])?;
-        self.metadata.only("tokenizer.ggml.normalizer.strip_accents", &[false])?;
         let is_byte_level = self.metadata.value(MODEL).is_some_and(|model| model == "gpt2");
+        self.check_normalizer(is_byte_level)?;
         let mut document = if is_byte_level { self.byte_level(schema)? } else { self.sentence_piece()? };
         let added = self.tokens.iter().filter(|token| matches!(token.kind, Kind::Control | Kind::UserDefined));
         let added = added.filter(|token| self.ids[token.text] == token.id).map(|token| {
@@ -114,6 +113,20 @@ impl<'a> Tokenizer<'a> {
         });
         document.stages["added_tokens"] = added.collect();
         serde_json::to_vec(&document).map_err(|error| self.metadata.refuse(TOKENS, error))
+    }
+
+    /// Text is changed before it is split only by NFC, and only for byte-level BPE.
+    fn check_normalizer(&self, is_byte_level: bool) -> Result<()> {
+        const CHARSMAP: &str = "tokenizer.ggml.precompiled_charsmap";
+        for (key, _) in self.metadata.entries() {
+            if key.strip_prefix("tokenizer.ggml.normalizer.").is_some_and(|step| step != "nfc" || !is_byte_level) {
+                self.metadata.only(key, &[false])?;
+            }
+        }
+        match self.metadata.value(CHARSMAP).filter(|map| **map != json!([])) {
+            Some(_) => Err(self.metadata.refuse(CHARSMAP, "SentencePiece's normalization rules are not supported")),
+            None => Ok(()),
+        }
     }
 
     fn switch(&self, name: &str, default: bool) -> Result<bool> {
@@ -195,7 +208,12 @@ impl<'a> Tokenizer<'a> {
     fn post_processor(&self, adds_bos: bool) -> Result<Value> {
         let (mut template, mut marks) = (Vec::new(), json!({}));
         for (role, default) in [("bos", adds_bos), ("eos", false)] {
-            let wanted = self.switch(&format!("add_{role}_token"), default)?;
+            let switch = format!("add_{role}_token");
+            let wanted = self.switch(&switch, default)?;
+            if self.switch(&switch, false)? && self.named(role)?.is_none() {
+                let why = format!("{switch} is set, so it must be the id of a token");
+                return Err(self.metadata.refuse(&format!("tokenizer.ggml.{role}_token_id"), why));
+            }
             if let Some(token) = self.named(role)?.filter(|_| wanted) {
                 template.push(json!({"SpecialToken": {"id": role, "type_id": 0}}));
                 marks[role] = json!({"id": role, "ids": [token.id], "tokens": [token.text]});

@@ -94,7 +94,8 @@ fn list(folder: &Path) -> Result<BTreeSet<PathBuf>> {
     let visible = entries.flatten().map(|entry| entry.file_name()).filter(|n| !n.as_encoded_bytes().starts_with(b"."));
     let shards: BTreeSet<PathBuf> = visible.map(PathBuf::from).filter(|name| is_safetensors(name)).collect();
     if shards.is_empty() {
-        return Err(Error::new(folder, "the folder has no .safetensors file and no GGUF model"));
+        let why = "the file is missing, and the folder has no other safetensors, GGUF, Q4NX or FTW weights";
+        return Err(Error::new(&folder.join(SINGLE), format_args!("{why}; download the model again")));
     }
     Ok(shards)
 }

@@ -57,7 +57,7 @@ fn the_special_tokens_map_overrides_only_older_configs() {
 
 #[test]
 fn templates_are_found_in_order() {
-    let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
+    let named = json!([{"name": "rag", "template": "documents"}, {"name": "default", "template": "listed"}]);
     let sources = [
         (("chat_template.json", json!({"chat_template": "processor"})), "processor"),
         (("tokenizer_config.json", json!({"chat_template": named})), "listed"),

@@ -28,7 +28,7 @@ fn damaged_weights_files() {
 #[test]
 fn absent_and_stray_files() {
     let folder = Folder::new(&[]);
-    assert_refused(spillway_models::open(folder.path()), &["no .safetensors file"]);
+    assert_refused(spillway_models::open(folder.path()), &["model.safetensors: the file is missing"]);
     assert_refused(spillway_models::open(&folder.write("model.bin", "PK")), &["model.bin", "neither"]);
     assert_refused(spillway_models::open(&folder.path().join("typo")), &["typo"]);
     for (shard, reason) in [("b.safetensors", "missing"), ("../b.safetensors", "outside"), ("/b", "outside")] {

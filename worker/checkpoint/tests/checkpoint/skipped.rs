@@ -48,13 +48,36 @@ fn what_cannot_change_the_output_is_skipped() {
 
 #[test]
 fn an_adapter_beside_the_weights_is_refused() {
-    for name in ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"] {
+    for name in [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
+        "adapters.safetensors",
+        "adapters.npz",
+        "0000100_adapters.safetensors",
+        "pytorch_lora_weights.safetensors",
+    ] {
         let folder = Folder::new(&[counting("norm.weight", &[1])]);
         folder.write(name, "");
         for path in [folder.path(), &folder.path().join("model.safetensors")] {
             assert_refused(spillway_models::open(path), &[name, "merge"]);
         }
     }
+}
+
+#[test]
+fn an_adapter_is_known_by_its_tensors_and_a_merged_model_is_none() {
+    let (folder, adapter) = (Folder::new(&[counting("norm.weight", &[1])]), Folder::new(&[counting("q.lora_a", &[1])]));
+    let (weights, other) = (folder.path().join("lora.safetensors"), folder.path().join("tuned.safetensors"));
+    std::fs::rename(folder.path().join("model.safetensors"), &weights).unwrap();
+    for name in ["lora.md", "vision_adapter.pt", "lora-model-00001-of-00002.bin"] {
+        folder.write(name, "");
+    }
+    spillway_models::open(folder.path()).unwrap();
+    std::fs::copy(&weights, &other).unwrap();
+    spillway_models::open(&weights).unwrap();
+    std::fs::copy(adapter.path().join("model.safetensors"), &other).unwrap();
+    assert_refused(spillway_models::open(&weights), &["tuned.safetensors", "merge"]);
 }
 
 #[test]

@@ -70,8 +70,12 @@ pub fn plan(flags: &MemoryConfig, facts: &Facts<'_>) -> Result<Plan> {
     }
     if plan.context < asked {
         let limit = if plan.context < facts.max_context { "--num-tokens" } else { "the model" };
-        plan.warnings
-            .push(format!("--max-model-len is more than {limit} allows, so the context is {} tokens", plan.context));
+        let allowed = format!("{limit} allows only {} tokens", plan.context);
+        if !flags.max_model_len_is_ceiling {
+            let remedy = "lower --max-model-len, or leave it out for the longest that fits";
+            return Err(Error::unavailable(format!("--max-model-len is {asked}, but {allowed}"), remedy));
+        }
+        plan.warnings.push(format!("--max-seq-len-override is {asked}, but {allowed}"));
     }
     Ok(plan)
 }

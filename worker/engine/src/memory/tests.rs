@@ -121,9 +121,11 @@ fn a_context_that_is_asked_for_gets_its_kv_cache_or_a_refusal_by_name() {
     for device in [None, Some(10 * GIB), Some(79 * GIB)] {
         assert_eq!(plan_on(device, 60 * GIB, ask(200_000, None)).unwrap().context, 200_000);
     }
-    let warnings = |flags| plan_on(None, 60 * GIB, flags).unwrap().warnings.concat();
-    assert!(warnings(ask(262_145, None)).ends_with("the model allows, so the context is 262144 tokens"));
-    assert!(warnings(ask(5000, Some(4096))).ends_with("--num-tokens allows, so the context is 4096 tokens"));
+    let reason = |flags| refusal(plan_on(None, 60 * GIB, flags)).0;
+    assert!(reason(ask(262_145, None)).ends_with("the model allows only 262144 tokens"));
+    assert!(reason(ask(5000, Some(4096))).ends_with("--num-tokens allows only 4096 tokens"));
+    let ceiling = MemoryConfig { max_model_len_is_ceiling: true, ..ask(262_145, None) };
+    assert_eq!(plan_on(None, 60 * GIB, ceiling).unwrap().context, 262_144);
     let (_, remedy) = refusal(plan_on(Some(7800 * MIB), 60 * GIB, ask(200_000, None)));
     assert!(remedy.starts_with("lower --max-model-len"), "{remedy}");
 }

@@ -87,7 +87,7 @@ fn with_retries(
             neighbours.refuse_calls(&why);
             !neighbours.is_stopping()
         };
-        if !backoff.wait(failure, status, is_running)? {
+        if !backoff.wait(failure, status, is_running) {
             return Ok(());
         }
     }

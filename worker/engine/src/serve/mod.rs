@@ -34,14 +34,14 @@ pub struct Session {
     pub metadata: Arc<[MetadataChunk]>,
 }
 
-/// Runs a worker that has the whole model. Returns when the link is gone, or the worker is unavailable for good.
+/// Runs a worker that has the whole model. Returns when the link is gone.
 pub fn run(config: &Config, status: &Status, runtime: &Handle, mut sessions: Receiver<Session>) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
         let started = startup::start(config, status);
         let served = started.and_then(|(setup, backend)| serve(&setup, backend, status, runtime, &mut sessions));
         let Err(failure) = served else { return Ok(()) };
-        if !backoff.wait(failure, status, || !sessions.is_closed())? {
+        if !backoff.wait(failure, status, || !sessions.is_closed()) {
             return Ok(());
         }
     }
@@ -163,7 +163,7 @@ impl<'a> HealthTracker<'a> {
         self.failures.push(Instant::now());
         if self.failures.len() == MAX_FAILURES {
             let error = Error::Failed(format!("the device failed {MAX_FAILURES} times, last with: {error}"));
-            return Err(Failure { error, retry: Retry::Never });
+            return Err(Failure { error, retry: Retry::AfterRest });
         }
         // The scheduler takes the running requests back when it sees this status, or the stream's end.
         tracing::error!("a step failed, so the model is loaded again: {error}");

@@ -154,11 +154,14 @@ fn a_failed_step_ends_the_stream_and_the_worker_recovers() {
 }
 
 #[test]
-fn a_device_that_keeps_failing_is_given_up_and_one_that_does_not_load_is_tried_again() {
+fn a_device_that_keeps_failing_is_rested_and_one_that_does_not_load_is_tried_again() {
     let status = Status::new("w".into(), "cpu".into());
     let Failure { error, retry } = serve_prompts(9, &[FAILS; 5], &status).1.unwrap_err();
     let error = error.to_string();
-    assert!(error.contains("5 times") && error.contains("illegal address") && matches!(retry, Retry::Never), "{error}");
+    assert!(
+        error.contains("5 times") && error.contains("illegal address") && matches!(retry, Retry::AfterRest),
+        "{error}"
+    );
     serve_prompts(9, &[FAILS, FAILS, FAILS, FAILS, 1, FAILS], &status).1.unwrap();
     let Failure { error, retry } = serve_prompts(1, &[FAILS], &status).1.unwrap_err();
     let error = error.to_string();

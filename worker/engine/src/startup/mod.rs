@@ -112,6 +112,7 @@ fn read(config: &Config) -> Result<(ModelSource, ModelMetadata, Arc<WeightFiles>
 impl OpenedModel {
     pub fn new(config: &Config, status: &Status) -> Result<Self> {
         status.loading("opening the device", 0, 0);
+        config.watch.readmit_devices();
         let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
         status.loading("reading the checkpoint", 0, 0);
         let (source, metadata, files) = read(config)?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spillway_ir::{Error, Result};
+use spillway_ir::Error;
 
 use crate::status::Status;
 use crate::weights::FileStamps;
@@ -25,7 +25,8 @@ pub enum Retry {
     Backoff,
     /// It took a whole load to find the weights unsound, so only other files are worth another.
     OnceReplaced(FileStamps),
-    Never,
+    /// The device loads the model and then keeps failing, so it gets the longest pause at once.
+    AfterRest,
 }
 
 impl Failure {
@@ -48,15 +49,15 @@ pub struct Backoff(Duration);
 
 impl Backoff {
     /// Publishes the failure and waits for the next attempt. `is_running` is called throughout, and the result is false
-    /// as soon as that is. A failure that is not retried comes back as the error.
-    pub fn wait(&mut self, failure: Failure, status: &Status, mut is_running: impl FnMut() -> bool) -> Result<bool> {
+    /// as soon as that is.
+    pub fn wait(&mut self, failure: Failure, status: &Status, mut is_running: impl FnMut() -> bool) -> bool {
         let Failure { error, retry } = failure;
         self.0 = match retry {
             Retry::Backoff if status.is_retrying() => (2 * self.0).clamp(FIRST_BACKOFF, MAX_BACKOFF),
+            Retry::AfterRest => MAX_BACKOFF,
             _ => FIRST_BACKOFF,
         };
         match (&retry, error) {
-            (Retry::Never, error) => return Err(error),
             (Retry::Reload, Error::Unavailable { reason, .. }) => tracing::warn!("{reason}, so it is loaded again"),
             (_, error) => status.failed(error),
         }
@@ -64,12 +65,12 @@ impl Backoff {
             let until = Instant::now() + self.0;
             while Instant::now() < until {
                 if !is_running() {
-                    return Ok(false);
+                    return false;
                 }
                 std::thread::sleep(TICK);
             }
             if !matches!(&retry, Retry::OnceReplaced(snapshot) if snapshot.replaced().is_none()) {
-                return Ok(true);
+                return true;
             }
         }
     }

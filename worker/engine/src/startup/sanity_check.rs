@@ -18,8 +18,9 @@ const OWN_TOKENS: usize = 24;
 const SHARED_TOKENS: usize = 8;
 /// The last positions, whose predictions are compared.
 const COMPARED: usize = 4;
-/// Sound models, trained or random, score about 0.7 to 1.
-const MIN_CONTEXT_EFFECT: f32 = 0.05;
+/// The precision of bfloat16, in which models are trained. The latest token may rightly outweigh the rest by far, so
+/// only an effect that rounding would hide shows a ruined model.
+const MIN_CONTEXT_EFFECT: f32 = 1.0 / 256.0;
 const _: () = assert!(OWN_TOKENS + SHARED_TOKENS <= PAGE_TOKENS);
 
 /// The likeliest ids with their log-probabilities, best first.

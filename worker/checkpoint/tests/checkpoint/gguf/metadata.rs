@@ -26,6 +26,35 @@ fn stop_tokens_padding_and_defaults() {
 }
 
 #[test]
+fn further_stop_tokens_and_a_template_for_tools_count() {
+    let found = metadata(json!({
+        "tokenizer.ggml.eos_token_ids": [0, 2], "tokenizer.chat_template": "plain", "tokenizer.chat_template.rag": "rag",
+        "tokenizer.chat_template.tool_use": "with tools",
+    }));
+    let ModelMetadata { stop_ids, chat_template, .. } = found.unwrap();
+    assert!(stop_ids.contains(&0) && stop_ids.contains(&2), "{stop_ids:?}");
+    let expected = "{% if tools %}\nwith tools{{ '' }}{% else %}\nplain{{ '' }}{% endif %}";
+    assert_eq!(chat_template.unwrap(), expected);
+}
+
+#[test]
+fn a_normalizer_that_is_not_implemented_is_refused() {
+    for key in ["tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.nfkc"] {
+        assert_refused(metadata(json!({key: true})), &[key]);
+        metadata(json!({key: false})).unwrap();
+    }
+    assert_refused(metadata(json!({"tokenizer.ggml.precompiled_charsmap": [1, 2]})), &["precompiled_charsmap"]);
+}
+
+#[test]
+fn a_token_that_is_to_be_added_must_be_named() {
+    for role in ["bos", "eos"] {
+        let id = format!("tokenizer.ggml.{role}_token_id");
+        assert_refused(metadata(json!({format!("tokenizer.ggml.add_{role}_token"): true, &id: 99})), &[&id]);
+    }
+}
+
+#[test]
 fn sampling_keys_are_honoured_or_refused() {
     let with = |key: &str, value: Value| {
         let usual = json!({"general.sampling.temp": 0.5, "general.sampling.top_p": 0.5});
