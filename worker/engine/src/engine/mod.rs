@@ -74,7 +74,7 @@ pub struct Engine<'a> {
     collected_early: VecDeque<Vec<SampledToken>>,
     draft_length: DraftLength,
     /// Times the head within a step, and what it has measured since the time was last told.
-    stopwatch: Box<dyn Fn() -> Duration + 'a>,
+    stopwatch: Box<dyn Fn() -> Duration>,
     head_time: HeadTime,
     /// The head has drafted from logits that were not finite.
     head_failed: bool,
@@ -120,7 +120,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Without this, the MTP head's time counts as that of verifying its drafts.
-    pub fn with_stopwatch(self, stopwatch: impl Fn() -> Duration + 'a) -> Self {
+    pub fn with_stopwatch(self, stopwatch: impl Fn() -> Duration + 'static) -> Self {
         Self { stopwatch: Box::new(stopwatch), ..self }
     }
 

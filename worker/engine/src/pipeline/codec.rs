@@ -152,6 +152,7 @@ mod tests {
             sequences: vec![Sequence {
                 rows: 4,
                 position: 70,
+                rope_offset: -3,
                 pages: vec![5, 6],
                 window_tables: vec![WindowTable { window: 3, first: 1, pages: vec![19] }],
                 state_from: 1,

@@ -81,8 +81,9 @@ fn speeds<const N: usize>(worlds: [World; N], depth: Option<usize>) -> [f64; N] 
     fake.head_errs = false;
     let shared = Arc::new(Mutex::new((worlds[0], 0.0)));
     let mut backend = Simulated { fake, shared: shared.clone(), rng: fastrand::Rng::with_seed(1) };
-    let now = || Duration::from_secs_f64(shared.lock().unwrap().1);
-    let mut engine = Engine::new(&mut backend, limits).with_stopwatch(now);
+    let clock = shared.clone();
+    let now = move || Duration::from_secs_f64(clock.lock().unwrap().1);
+    let mut engine = Engine::new(&mut backend, limits).with_stopwatch(now.clone());
     worlds.map(|world| {
         shared.lock().unwrap().0 = world;
         let began = now();
