@@ -325,14 +325,14 @@ fn listed<'a>(body: &str, function: &Function, tools: &'a [Tool]) -> Option<&'a 
 struct Label<'a> {
     name: &'a str,
     rest: &'a str,
-    /// It is in quotes, or lacks its `>`.
+    /// It is in quotes, follows a second `=`, or lacks its `>`.
     is_odd: bool,
 }
 
 impl<'a> Label<'a> {
     fn of(text: &'a str) -> Self {
         let (written, rest) = text.split_at(text.find(['>', '<', '\n']).unwrap_or(text.len()));
-        let name = written.trim().trim_matches(['"', '\'']);
+        let name = written.trim().trim_start_matches('=').trim_matches(['"', '\'']);
         Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), is_odd: name != written || !rest.starts_with('>') }
     }
 }

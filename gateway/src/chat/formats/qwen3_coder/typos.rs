@@ -50,7 +50,8 @@ pub fn stray_tag(parameter: &str, schema: &Schema) -> Option<usize> {
         } else if unclosed.pop().is_none() && tag == PARAMETER_END {
             let after = rest.trim_start_matches([' ', '\t']);
             let begins_more = rest.starts_with(|next: char| next.is_alphanumeric() || next == '<');
-            let ends_value = !is_mention && (after.starts_with(['\r', '\n']) || begins_more && !rest.starts_with("</"));
+            let closes_more = rest.starts_with("</") && rest.chars().find(|&next| "=>".contains(next)) != Some('=');
+            let ends_value = !is_mention && (after.starts_with(['\r', '\n']) || begins_more && !closes_more);
             if ends_value || rest.trim().is_empty() || misspelt_opener(rest, schema).is_some() {
                 return Some(found.end());
             }
@@ -93,7 +94,7 @@ pub fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Opti
         return None;
     }
     static MISSPELT: LazyLock<Regex> =
-        LazyLock::new(|| regex(r"(?:(?:<[ \\]?/?|\[/)param(?:eter)?s?[ /]*[>\]]?|(?m:^)/?parameter>|/parameter>)\s*$"));
+        LazyLock::new(|| regex(r"(?:(?:<[ \\]?/?|\[/)param(?:eter)?s?[ /]*[>\]]?|(?m:^)/?parameter>)\s*$"));
     if let Some(found) = MISSPELT.find(value).filter(|found| !value[found.range()].starts_with("</")) {
         return Some(end - found.len()..end);
     }
@@ -102,7 +103,10 @@ pub fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Opti
     }
     let last_line = value.trim_end().rsplit('\n').next()?;
     let is_tag = |(_, tail): &(&str, &str)| tail.find('>').is_none_or(|at| at + 1 == tail.len());
-    let Some((_, tail)) = last_line.rsplit_once("</").filter(is_tag) else { return Some(end..end) };
+    let Some((_, tail)) = last_line.rsplit_once("</").filter(is_tag) else {
+        // Where the value ends and such a closer begins is anyone's guess.
+        return (!last_line.ends_with("parameter>")).then_some(end..end);
+    };
     let name = tail.trim_end_matches('>').trim();
     let is_opened = value.contains(&format!("<{name}"));
     match (name == key || name.to_lowercase().starts_with("param"), is_opened) {

@@ -122,6 +122,10 @@ fn no_slip_of_one_letter_in_a_tag_changes_an_argument() {
         {
             for letter in ["", " ", "x", "/", &call[at..=at].repeat(2)] {
                 let text = [&call[..at], letter, &call[at + 1..]].concat();
+                // These have whole tags, around a value that ends in `<` or begins with `>`.
+                if ["<</parameter>", "path>>", "text>>"].iter().any(|whole| text.contains(whole)) {
+                    continue;
+                }
                 let reply = parse(&mut parser.clone(), &encode(&model, &format!("</think>{text}<end>")));
                 let meant = parsed("", "", &[("note", json!({"path": "1", "text": "2"}))]);
                 wrong.extend(
