@@ -44,14 +44,16 @@ pub fn check_beside(path: &Path, tensors: &HashMap<String, Tensor>) -> Result<()
     // A GGUF file may lie among any others, so only PEFT's own names count there.
     let is_shared = folder != path && tensors.is_empty();
     let names = BTreeSet::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.file_name()));
-    let holds_lora = |name: &str| name.ends_with(".safetensors") && holds_lora(&folder.join(name)) == Some(true);
-    let counts = |name: &&str| match is_shared {
-        true => is_adapter(name) && name.starts_with("adapter_"),
-        false => is_adapter(name) || holds_lora(name),
+    let fault = |name: &str| {
+        if is_adapter(name) && (!is_shared || name.starts_with("adapter_")) {
+            return Some("an adapter is not supported".to_owned());
+        }
+        let tensor = (!is_shared && name.ends_with(".safetensors")).then(|| lora_tensor(&folder.join(name)))??;
+        Some(format!("tensor {tensor} belongs to a LoRA adapter, which is not supported"))
     };
-    let others = names.iter().filter(|name| !own.contains(name.as_os_str()));
-    let Some(name) = others.filter_map(|name| name.to_str()).find(counts) else { return Ok(()) };
-    let why = format!("an adapter is not supported; {REMEDY}, or move its files away to serve the weights without it");
+    let mut others = names.iter().filter(|name| !own.contains(name.as_os_str()));
+    let Some((name, fault)) = others.find_map(|name| Some((name, fault(name.to_str()?)?))) else { return Ok(()) };
+    let why = format!("{fault}; {REMEDY}, or move its files away to serve the weights without it");
     Err(Error::new(&folder.join(name), why))
 }
 
@@ -60,11 +62,11 @@ fn is_lora(tensor: &str) -> bool {
 }
 
 /// The file is not opened as a `Blob`, which would count it among the model's weights.
-fn holds_lora(path: &Path) -> Option<bool> {
+fn lora_tensor(path: &Path) -> Option<String> {
     let mut file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
     let (mut length, mut header) = ([0; 8], Vec::new());
     file.read_exact(&mut length).ok()?;
     file.take(Some(u64::from_le_bytes(length)).filter(|&it| it <= MAX_HEADER_BYTES)?).read_to_end(&mut header).ok()?;
     let tensors: BTreeMap<String, IgnoredAny> = serde_json::from_slice(&header).ok()?;
-    Some(tensors.keys().any(|name| is_lora(name)))
+    tensors.into_keys().find(|name| is_lora(name))
 }
