@@ -36,6 +36,9 @@ pub struct Prices {
 /// A step with drafts cannot be launched ahead, and a gain of less than this share could be noise.
 const MIN_GAIN: f64 = 0.03;
 
+/// This many outliers in a row mean that the costs have changed.
+const CHANGE_POINT: u32 = 3;
+
 /// For one number of sequences.
 pub struct StepCost {
     sequences: f64,
@@ -43,6 +46,8 @@ pub struct StepCost {
     time: Kalman,
     /// The variance of a step's time, over its square.
     noise: f64,
+    /// Steps in a row that were far from their prediction.
+    outliers: u32,
     level_seconds: f64,
     /// Moving averages over the steps.
     features: Vector,
@@ -63,6 +68,7 @@ impl StepCost {
             sequences,
             time: Kalman::new(weights, Self::doubt(weights, sequences)),
             noise: 0.01,
+            outliers: 0,
             level_seconds: 0.05 * seconds,
             features: [1.0, 0.0, 0.0],
             levels: 0.0,
@@ -91,6 +97,10 @@ impl StepCost {
         let limit = 3.0 * (self.time.variance(features) + noise).sqrt();
         let error = (seconds - predicted).max(-limit).min(limit);
         self.time.update(features, error, noise);
+        self.outliers = if error.abs() < limit { 0 } else { self.outliers + 1 };
+        if self.outliers >= CHANGE_POINT {
+            self.doubt_drafts();
+        }
         let [plain, entry, row] = self.time.weights;
         let plain = plain.max(0.05 * seconds.min(predicted));
         self.time.weights = [plain, entry.max(0.0), row.max(0.002 * plain / self.sequences)];
