@@ -99,6 +99,7 @@ def scripted_gpu(bandwidths, last_event=None):
             reads = {"dense_bytes": 2_640_000_000, "expert_bytes": expert, "experts": 10240, "experts_per_token": 320}
             reads |= {"kv_bytes_per_token": 0, "state_bytes_per_sequence": 0}
             work = {"prefill": phase(done["prefill"], 1, 7, 2), "decode": phase(done["decode"], 240, 30, 50)}
+            work |= {f"{source}_drafts": {"drafted": 0, "accepted": 0} for source in ("lookup", "head")}
             worker = {"id": "w", "device": "cuda:0", "status": "ok", "reads": reads, "bandwidths": bandwidths}
             model = {"model": "m", "max_model_len": 99, "vocab_size": 9}
             self.reply(json.dumps({"status": "ok", **model, "workers": [worker | {"work": work}]}))

@@ -131,10 +131,11 @@ def test_a_trained_head_is_mostly_right_and_changes_no_token(trained):
 
 def test_a_large_lm_head_drafts_from_a_4_bit_copy_and_changes_no_bit(trained, tmp_path):
     folder, vocabulary = shutil.copytree(trained, tmp_path / "model"), 1 << 18
-    tensors = load_file(folder / "model.safetensors")
-    for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, vocabulary - len(tensors[name])))
-    save_file(tensors, folder / "model.safetensors")
+    for shard in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        for name in tensors.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, vocabulary - len(tensors[name])))
+        save_file(tensors, shard)
     tiny.configure(folder, vocab_size=vocabulary)
     body = {"prompt": walks(random.Random(0), 4), "max_tokens": 32, "temperature": 0, "logprobs": 2}
     replies, copies = [], []

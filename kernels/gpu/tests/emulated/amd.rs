@@ -51,6 +51,7 @@ const NVIDIAS: &[&str] = &[
     "hyper_connection/hyper_pre_up.cu",
     "gemm/gemv.cu",
     "gemm/gemm_mma.cu",
+    "gemm/gemm_tiles.cuh",
     "gemm/gemm_epilogue.cuh",
     "gemm/gemm_wgmma.cu",
     "gemm/gemv_elements.cuh",
