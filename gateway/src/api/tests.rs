@@ -60,6 +60,11 @@ fn a_refusal_names_the_parameter() {
             json!({"tools": [{"type": "custom", "name": "f", "format": recursive}]}),
             "tools[0].format.definition",
         ),
+        (Chat, json!({"tools": [{"function": {"name": "f", "paramters": {}}}]}), "tools[0].function.paramters"),
+        (Messages, json!({"tools": [{"name": "f", "inputSchema": {}}]}), "tools[0].inputSchema"),
+        (Messages, json!({"thinking": {"type": "enabled", "budget_token": 9}}), "thinking.budget_token"),
+        (Responses, json!({"text": {"fromat": {"type": "json_object"}}}), "text.fromat"),
+        (Responses, json!({"reasoning": {"efort": "low"}}), "reasoning.efort"),
         (Chat, json!({"n": 65}), "n"),
         (Chat, json!({"n": 2, "best_of": 3}), "best_of"),
         (Chat, json!({"tool_choice": "always"}), "tool_choice"),
@@ -153,6 +158,26 @@ fn other_spellings_mean_the_same() {
     ] {
         assert_eq!(conversation(api, extra).output, Output::JsonSchema(json!({"type": "null"})));
     }
+}
+
+#[test]
+fn odd_history_is_read_for_what_it_holds() {
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}});
+    let chat = |name: &str, calls: Value| conversation(Chat, json!({"messages": [{"role": "assistant", name: calls}]}));
+    for (name, calls) in
+        [("toolCalls", json!([call])), ("tool_calls", json!([null, call])), ("tool_calls", call.clone())]
+    {
+        assert_eq!(chat(name, calls).messages[0]["tool_calls"], json!([call]));
+    }
+
+    let blocks = json!([{"type": "tool_use", "id": "1", "name": "f"}, {"type": "tool_result", "tool_use_id": "1", "content": "9"}]);
+    let messages = conversation(Messages, json!({"messages": [{"role": "assistant", "content": blocks}]})).messages;
+    assert_eq!((&messages[1]["role"], &messages[1]["content"]), (&json!("tool"), &json!("9")));
+
+    let found = json!([{"type": "function", "name": "bad name"}, {"type": "mcp"}, {"type": "function", "name": "f"}]);
+    let searched = conversation(Responses, json!({"input": [{"type": "tool_search_output", "tools": found}]}));
+    assert_eq!(tool_names(&searched), ["f"]);
+    assert!(searched.notices.sentence().unwrap().contains("a search had found"));
 }
 
 #[test]

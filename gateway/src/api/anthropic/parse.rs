@@ -160,6 +160,7 @@ impl History {
             match kind.as_str() {
                 "thinking" => self.builder.reason(block.text("thinking").unwrap_or_default()),
                 "redacted_thinking" => {}
+                "tool_result" => self.result(block)?,
                 "tool_use" => self.builder.call(block.text("id"), block.text("name"), block.take("input")),
                 _ => self.builder.say("assistant", self.reader.text(&kind, block)?),
             }

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use axum::body::{Body, Bytes, to_bytes};
 use serde_json::{Map, Value};
 
+use super::misspelt;
 use crate::error::{ApiError, Result};
 use crate::json::{JsonReader, restore_numbers};
 
@@ -32,10 +33,16 @@ impl Fields {
 
     /// Opens `value`, which was found in this object under `name`.
     pub fn nested(&self, name: &str, value: Value) -> Result<Self> {
-        match value {
-            Value::Object(map) => Ok(Self { prefix: format!("{}{name}.", self.prefix), map }),
-            _ => Err(self.invalid(name, "must be an object")),
-        }
+        let Value::Object(map) = value else { return Err(self.invalid(name, "must be an object")) };
+        let prefix = format!("{}{name}.", self.prefix);
+        let mut nested = Self { prefix: prefix.clone(), map };
+        misspelt::check_nested(prefix.split(['.', '[']).next().unwrap_or_default(), &mut nested)?;
+        Ok(nested)
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let value = self.take(from);
+        self.map.extend(value.map(|value| (to.into(), value)));
     }
 
     pub fn invalid(&self, name: &str, problem: impl Into<String>) -> ApiError {
@@ -77,6 +84,16 @@ impl Fields {
             Some(Value::Array(values)) => values.into_iter().enumerate().map(open).collect(),
             Some(_) => Err(self.invalid(name, "must be an array")),
         }
+    }
+
+    /// The same in the history, where whatever is no object counts as absent.
+    pub fn history_objects(&mut self, name: &str) -> Result<Vec<Self>> {
+        let values = match self.take(name) {
+            Some(Value::Array(values)) => values,
+            other => other.into_iter().collect(),
+        };
+        let objects = values.into_iter().enumerate().filter(|(_, value)| value.is_object());
+        objects.map(|(index, value)| self.nested(&format!("{name}[{index}]"), value)).collect()
     }
 
     pub fn schema(&mut self, name: &str) -> Result<Option<Value>> {

@@ -249,7 +249,7 @@ impl Choice {
             FinishReason::Length if reasoning > 0 => {
                 format!("{limit} just after the model's reasoning; {remedy}, or set a thinking budget")
             }
-            FinishReason::Length => format!("{limit} with nothing drawn but special tokens or blanks; {remedy}"),
+            FinishReason::Length => format!("{limit} with nothing generated but special tokens or blanks; {remedy}"),
             FinishReason::StopString(_) => "it began with a stop string".into(),
             _ if reasoning > 0 => "the model ended its turn with nothing but reasoning".into(),
             _ => "the model ended its turn without writing any text".into(),

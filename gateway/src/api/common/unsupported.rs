@@ -25,6 +25,7 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("negative_prompt", &[r#""""#]),
     ("negative_prompt_ids", &["[]"]),
     // Samplers.
+    ("temp", &[]),
     ("top_a", &["0"]),
     ("top_h", &[]),
     ("top_n_sigma", &["-1", "0"]),
@@ -84,6 +85,7 @@ pub const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("stop_token_ids", &["[]"]),
     ("eos_token_id", &["[]"]),
     ("stop_strings", &["[]"]),
+    ("stop_words", &["[]"]),
     ("stop_regex", &["[]", r#""""#]),
     ("repetition_detection", &[]),
     // What the reply shows.

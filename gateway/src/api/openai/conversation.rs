@@ -63,7 +63,7 @@ fn message(mut fields: Fields, reader: &mut ContentReader) -> Result<Value> {
         }
     }
     let mut message = Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]);
-    let mut calls = fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<Vec<_>>>()?;
+    let mut calls = fields.history_objects("tool_calls")?.into_iter().map(call).collect::<Result<Vec<_>>>()?;
     if let Some(function) = fields.take("function_call") {
         calls.push(call(fields.nested("function_call", json!({"function": function}))?)?);
     }
@@ -85,8 +85,8 @@ fn call(mut fields: Fields) -> Result<Value> {
     let function = match fields.take("custom") {
         Some(custom) => json!({"name": custom["name"], "arguments": {"input": custom["input"]}}),
         None => {
-            let mut function = fields.object("function")?;
-            json!({"name": function.take("name"), "arguments": function.take("arguments")})
+            let function = fields.take("function").unwrap_or_default();
+            json!({"name": function["name"], "arguments": function["arguments"]})
         }
     };
     Ok(json!({"id": fields.text("id").unwrap_or_default(), "type": "function", "function": function}))

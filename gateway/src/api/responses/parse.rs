@@ -148,7 +148,7 @@ impl History {
                 self.builder.result(item.text("call_id"), output);
             }
             "tool_search_output" => {
-                let found = self.tools.find(&mut item)?;
+                let found = self.tools.find(&mut item, &mut self.reader.notices)?;
                 self.builder.result(item.text("call_id"), found);
             }
             "additional_tools" => drop(self.tools.read(&mut item)?),

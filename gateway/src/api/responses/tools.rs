@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::api::common::fields::Fields;
 use crate::api::common::messages::introduce;
 use crate::api::common::parameters;
-use crate::chat::{Tool, regular};
+use crate::chat::{Notices, Tool, is_name, regular};
 use crate::error::{ApiError, Result};
 
 pub const TOOL_SEARCH: &str = "tool_search";
@@ -61,26 +61,38 @@ impl ToolSet {
     /// Adds those in the field `tools`, and returns their names. A name that is known keeps its first meaning.
     pub fn read(&mut self, fields: &mut Fields) -> Result<Vec<String>> {
         let mut names = Vec::new();
-        for mut tool in fields.objects("tools")? {
-            if is_left_out(tool.peek("type"), tool.peek("execution")) {
-                self.left_out.get_or_insert_with(|| foreign(&tool));
-                self.omitted.extend(tool.text("type").filter(|kind| kind != TOOL_SEARCH));
-            } else if tool.peek("type").is_some_and(|kind| kind == "namespace") {
-                let (namespace, mut purpose) = (tool.required_string("name")?, tool.string("description")?);
-                for member in tool.objects("tools")? {
-                    names.push(self.add(member, Some(&namespace), purpose.take())?);
-                }
-            } else {
-                names.push(self.add(tool, None, None)?);
-            }
-        }
+        fields.objects("tools")?.into_iter().try_for_each(|tool| self.read_one(tool, &mut names))?;
         Ok(names)
     }
 
-    /// Adds those that a search has found, and gives what its result tells the model.
-    pub fn find(&mut self, fields: &mut Fields) -> Result<String> {
-        let known = self.tools.len();
-        let summary = format!("Found the tools {}.", json!(self.read(fields)?));
+    fn read_one(&mut self, mut tool: Fields, names: &mut Vec<String>) -> Result<()> {
+        if is_left_out(tool.peek("type"), tool.peek("execution")) {
+            self.left_out.get_or_insert_with(|| foreign(&tool));
+            self.omitted.extend(tool.text("type").filter(|kind| kind != TOOL_SEARCH));
+        } else if tool.peek("type").is_some_and(|kind| kind == "namespace") {
+            let (namespace, mut purpose) = (tool.required_string("name")?, tool.string("description")?);
+            for member in tool.objects("tools")? {
+                names.push(self.add(member, Some(&namespace), purpose.take())?);
+            }
+        } else {
+            names.push(self.add(tool, None, None)?);
+        }
+        Ok(())
+    }
+
+    /// Adds those that a search has found, and gives what its result tells the model. That is history, so a tool that
+    /// cannot be offered is only left out.
+    pub fn find(&mut self, fields: &mut Fields, notices: &mut Notices) -> Result<String> {
+        let (known, mut names, mut is_whole) = (self.tools.len(), Vec::new(), true);
+        for tool in fields.history_objects("tools")? {
+            is_whole &= self.read_one(tool, &mut names).is_ok();
+        }
+        names.retain(|name| is_name(name));
+        is_whole &= self.tools.extract_if(known.., |tool| !is_name(&tool.name)).count() == 0;
+        if !is_whole {
+            notices.add("a tool that a search had found was left out, as its definition is not valid");
+        }
+        let summary = format!("Found the tools {}.", json!(names));
         let lines: Vec<_> = std::iter::once(summary).chain(self.tools[known..].iter_mut().map(introduce)).collect();
         Ok(lines.join("\n"))
     }
