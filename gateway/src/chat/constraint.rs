@@ -6,9 +6,9 @@ use serde_json::json;
 use spillway_grammar::{Error, Quotes};
 
 use super::Model;
+use super::conversation::Start;
 use super::formats::harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
-use super::grammar::{Rules, Strictness, arguments_schema, literal, recursion};
-use super::prompt::Start;
+use super::grammar::{Dialect, Rules, Strictness, arguments_schema, literal, recursion};
 use super::{CallFormat, Conversation, Output, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
 
@@ -90,7 +90,12 @@ struct Reply<'a> {
 
 impl Reply<'_> {
     fn lark(&self, callable: &[Callable]) -> Result<String, Error> {
-        let mut rules = Rules::new(self.model);
+        let mut rules = Rules::new(Dialect {
+            markers: &self.model.markers,
+            stop_token_ids: &self.model.stop_token_ids,
+            grammars: self.model.grammars.as_ref().ok(),
+            template: self.model.template.as_ref().map_or("", |template| template.source()),
+        });
         let answer = match &self.conversation.output {
             _ if self.is_forced => None,
             Output::Text => None,

@@ -93,3 +93,26 @@ impl Default for ParameterNames {
         }
     }
 }
+
+/// Where the prompt leaves the model.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Start {
+    /// It may open its reasoning.
+    Fresh,
+    Reasoning,
+    /// Its reasoning is closed, or it has none.
+    Reasoned,
+    /// In the middle of its answer.
+    Answer,
+}
+
+pub const MAX_NAME_BYTES: usize = 256;
+
+/// Whether every format can write a tool's name and read it back.
+pub fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_letter)
+}
+
+pub fn is_name_letter(letter: char) -> bool {
+    letter.is_alphanumeric() || "_-.:/".contains(letter)
+}

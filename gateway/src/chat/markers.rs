@@ -1,41 +1,11 @@
-//! The markers of each reasoning format, and the added tokens that spell markers.
+//! The added tokens that spell markers.
 
 use std::collections::HashMap;
 
 use tokenizers::Tokenizer;
 
-use super::ReasoningFormat;
-use super::formats::harmony::END;
-
 pub const ANSWER_OPENER: &str = "<response>";
 pub const ANSWER_CLOSER: &str = "</response>";
-
-impl ReasoningFormat {
-    pub(super) fn opener(self) -> &'static str {
-        match self {
-            Self::Think => "<think>",
-            Self::Mistral => "[THINK]",
-            Self::Harmony => "<|channel|>analysis<|message|>",
-        }
-    }
-
-    pub(super) fn closer(self) -> &'static str {
-        match self {
-            Self::Think => "</think>",
-            Self::Mistral => "[/THINK]",
-            Self::Harmony => END,
-        }
-    }
-
-    /// What takes a model from the middle of its reasoning to where it may answer or call a tool.
-    pub(super) fn closing(self) -> &'static str {
-        match self {
-            Self::Think => "\n</think>\n\n",
-            Self::Mistral => "[/THINK]",
-            Self::Harmony => "<|end|><|start|>assistant",
-        }
-    }
-}
 
 /// A tokenizer's added tokens that are markup.
 pub struct MarkerTokens(HashMap<String, u32>);

@@ -24,7 +24,7 @@ mod tests;
 mod tojson;
 mod tools;
 
-pub use conversation::{Conversation, Output, Tool, ToolChoice};
+pub use conversation::{Conversation, Output, Tool, ToolChoice, is_name};
 pub use formats::CallFormat;
 pub use grammar::regular;
 pub use model::{Model, check_metadata};

@@ -6,6 +6,7 @@ use serde_json::Value;
 use spillway_proto::ThinkingBudget;
 
 use super::Model;
+use super::conversation::Start;
 use super::formats::harmony::{CHANNEL, MESSAGE};
 use super::repair::Repair;
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, constraint, control_tokens, history, reuse, tools};
@@ -27,18 +28,6 @@ pub struct Prompt {
     pub parser: Parser,
     /// What the conversation had that the model could not take as it was.
     pub notice: Option<String>,
-}
-
-/// Where the prompt leaves the model.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Start {
-    /// It may open its reasoning.
-    Fresh,
-    Reasoning,
-    /// Its reasoning is closed, or it has none.
-    Reasoned,
-    /// In the middle of its answer.
-    Answer,
 }
 
 impl Conversation {

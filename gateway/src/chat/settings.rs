@@ -1,8 +1,8 @@
-//! The values of `--reasoning-parser` and `--tool-call-parser`.
+//! The values of `--reasoning-parser` and `--tool-call-parser`, and the markers of each reasoning format.
 
 use std::str::FromStr;
 
-use super::formats::{CallFormat, FORMATS};
+use super::formats::{CallFormat, FORMATS, harmony};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Parsers {
@@ -29,6 +29,33 @@ pub enum ReasoningFormat {
     Mistral,
     /// In the `analysis` channel.
     Harmony,
+}
+
+impl ReasoningFormat {
+    pub(super) fn opener(self) -> &'static str {
+        match self {
+            Self::Think => "<think>",
+            Self::Mistral => "[THINK]",
+            Self::Harmony => "<|channel|>analysis<|message|>",
+        }
+    }
+
+    pub(super) fn closer(self) -> &'static str {
+        match self {
+            Self::Think => "</think>",
+            Self::Mistral => "[/THINK]",
+            Self::Harmony => harmony::END,
+        }
+    }
+
+    /// What takes a model from the middle of its reasoning to where it may answer or call a tool.
+    pub(super) fn closing(self) -> &'static str {
+        match self {
+            Self::Think => "\n</think>\n\n",
+            Self::Mistral => "[/THINK]",
+            Self::Harmony => "<|end|><|start|>assistant",
+        }
+    }
 }
 
 impl FromStr for Parsing<ReasoningFormat> {

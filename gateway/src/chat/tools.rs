@@ -5,21 +5,11 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::caps::TemplateCaps;
+use super::conversation::{MAX_NAME_BYTES, is_name};
 use super::formats::harmony::spell_default;
 use super::schema::Schema;
 use super::{Conversation, Parsing, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
-
-const MAX_NAME_BYTES: usize = 256;
-
-/// Whether every format can write the name and read it back.
-pub fn is_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_letter)
-}
-
-pub fn is_name_letter(letter: char) -> bool {
-    letter.is_alphanumeric() || "_-.:/".contains(letter)
-}
 
 impl ToolChoice {
     pub(super) fn is_forced(&self) -> bool {

@@ -8,7 +8,7 @@ mod code;
 pub use self::code::CodeQuotes;
 
 /// What opens and closes each kind of quote other than Markdown's code.
-const PAIRS: [(&str, &str); 11] = [
+const PAIRS: [(&str, &str); 13] = [
     ("\"", "\""),
     ("'", "'"),
     ("‘", "’"),
@@ -18,6 +18,8 @@ const PAIRS: [(&str, &str); 11] = [
     ("「", "」"),
     ("<!--", "-->"),
     ("<code", "</code>"),
+    ("<kbd", "</kbd>"),
+    ("<samp", "</samp>"),
     ("<pre", "</pre>"),
     ("<blockquote", "</blockquote>"),
 ];
@@ -29,7 +31,7 @@ const STRAIGHT: u16 = 0b11;
 /// The marks that have other uses too, and so lapse with their paragraph.
 const AMBIGUOUS: u16 = 0b111;
 /// HTML's, which are blocks like a fence if they begin a line.
-const HTML: u16 = 0b1111 << 7;
+const HTML: u16 = 0b11_1111 << 7;
 
 /// Where several are open, the first of these counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -166,7 +168,7 @@ impl Quotes {
             let opens = || match opener {
                 "\"" => !before.is_ascii_alphanumeric() && !b".!?)\\".contains(&before),
                 "'" => (follows_space || b":*".contains(&before)) && !next.is_ascii_digit(),
-                "<code" | "<pre" | "<blockquote" => matches!(next, b'>' | b' '),
+                "<code" | "<kbd" | "<samp" | "<pre" | "<blockquote" => matches!(next, b'>' | b' '),
                 _ => true,
             };
             if self.open & 1 << index != 0 && self.tail.ends_with(closer.as_bytes()) && closes() {

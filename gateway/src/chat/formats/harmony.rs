@@ -67,8 +67,10 @@ pub fn recipient<'a>(header: &'a str, tools: &[Tool]) -> Option<&'a str> {
     let mut names = words(header).filter(|word| !KEYWORDS.contains(word)).filter_map(|word| {
         let addressed = word.strip_prefix("to=");
         let name = addressed.unwrap_or(word);
-        let name = name.strip_prefix("functions.").unwrap_or(name);
-        (addressed.is_some() || !is_final && tools.iter().any(|tool| tool.name == name)).then_some(name)
+        let is_listed = |name: &&str| tools.iter().any(|tool| tool.name == *name);
+        let misspelt = name.strip_prefix("function.").filter(|bare| is_listed(bare) && !is_listed(&name));
+        let name = name.strip_prefix("functions.").or(misspelt).unwrap_or(name);
+        (addressed.is_some() || !is_final && is_listed(&name)).then_some(name)
     });
     let first = names.next()?;
     names.all(|name| name == first).then_some(first)

@@ -8,8 +8,8 @@ use spillway_grammar::Error;
 use super::common::{begins_with, json_calls, random_letters, repeated};
 use super::{Call, CallText, Format, Syntax};
 use crate::chat::Tool;
+use crate::chat::conversation::is_name_letter;
 use crate::chat::grammar::{Rules, Strictness, literal};
-use crate::chat::tools::is_name_letter;
 
 const OPENER: &str = "[TOOL_CALLS]";
 const CALL_ID: &str = "[CALL_ID]";
@@ -54,7 +54,7 @@ impl Format for Mistral {
             return json_calls::object_grammar(rules, tool, strictness, "arguments", "");
         }
         let arguments = rules.json_arguments(tool, strictness)?;
-        let id = rules.model.markers.id(CALL_ID).map(|id| format!("(<[{id}]> /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"));
+        let id = rules.dialect.markers.id(CALL_ID).map(|id| format!("(<[{id}]> /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"));
         Ok(format!("{} {} {} {arguments}", literal(&tool.name), id.unwrap_or_default(), rules.marker(ARGUMENTS)))
     }
 
@@ -85,7 +85,7 @@ impl Format for Mistral {
 }
 
 fn writes_array(rules: &Rules) -> bool {
-    !rules.model.template.as_ref().is_ok_and(|template| template.source().contains(ARGUMENTS))
+    !rules.dialect.template.contains(ARGUMENTS)
 }
 
 /// Mistral's templates refuse any other form. One id always gives the same, so that earlier turns stay as they were.

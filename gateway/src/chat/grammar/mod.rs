@@ -7,5 +7,5 @@ pub mod regular;
 mod rules;
 mod tags;
 
-pub use self::rules::{Rules, Strictness, arguments_schema, literal};
+pub use self::rules::{Dialect, Rules, Strictness, arguments_schema, literal};
 pub use self::tags::{ArgumentTags, tagged_arguments};

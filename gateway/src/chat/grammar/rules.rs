@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
 
 use super::{conditions, keywords};
+use crate::chat::Tool;
+use crate::chat::markers::MarkerTokens;
 use crate::chat::schema::Schema;
-use crate::chat::{Model, Tool};
 
 /// What may stand between the parts of JSON: room to indent, and none to loop in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
@@ -28,9 +29,18 @@ pub enum Strictness {
     AnyObject,
 }
 
+/// What a grammar depends on in its model.
+pub struct Dialect<'a> {
+    pub markers: &'a MarkerTokens,
+    pub stop_token_ids: &'a [u32],
+    pub grammars: Option<&'a Grammars>,
+    /// The chat template's source.
+    pub template: &'a str,
+}
+
 /// Each method gives an expression, and defines the rules that it needs.
 pub struct Rules<'a> {
-    pub model: &'a Model,
+    pub dialect: Dialect<'a>,
     definitions: String,
     /// Of each definition, by its kind, options and body.
     names: HashMap<String, String>,
@@ -38,8 +48,8 @@ pub struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
-    pub fn new(model: &'a Model) -> Self {
-        Self { model, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0 }
+    pub fn new(dialect: Dialect<'a>) -> Self {
+        Self { dialect, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -69,10 +79,10 @@ impl<'a> Rules<'a> {
     /// character unfinished, as they do when a budget cuts reasoning short. With `quotable`, the marker does not count
     /// between two backticks.
     pub fn tokens_through(&self, marker: &str, quotable: bool) -> Option<String> {
-        let id = self.model.markers.id(marker)?;
+        let id = self.dialect.markers.id(marker)?;
         let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        let ends = list(&[&[id], &self.model.stop_token_ids[..]].concat());
-        let backticks = self.model.grammars.as_ref().ok().map(Grammars::backticks);
+        let ends = list(&[&[id], self.dialect.stop_token_ids].concat());
+        let backticks = self.dialect.grammars.map(Grammars::backticks);
         Some(match backticks.filter(|it| quotable && !it.first.is_empty() && !it.last.is_empty()) {
             Some(backticks) => {
                 let (before, after) = (list(&backticks.last), list(&backticks.first));
@@ -83,7 +93,7 @@ impl<'a> Rules<'a> {
     }
 
     pub fn marker(&self, marker: &str) -> String {
-        self.model.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
+        self.dialect.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 
     /// A tool's arguments as a JSON object.

@@ -1,5 +1,5 @@
 //! The answer: prose, and the calls in it. A call in a quote waits until that is known to be closed,
-//! which makes it an example, or known not to be.
+//! which makes it an example, or known not to be. So does one in mid-sentence, until its line is known to end with it.
 
 use std::mem::take;
 
@@ -89,6 +89,26 @@ pub struct Undecided {
     calls: Vec<Call>,
 }
 
+/// Where the prose stands.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Sentence {
+    #[default]
+    Ended,
+    Unfinished,
+    /// The calls that wait are examples if it goes on after them.
+    AroundCalls,
+}
+
+impl Sentence {
+    fn after(self, text: &str) -> Self {
+        match text.trim_end_matches([' ', '\t']).chars().next_back() {
+            Some(last) if last.is_alphanumeric() || ",(*_".contains(last) => Self::Unfinished,
+            Some(_) => Self::Ended,
+            None => self,
+        }
+    }
+}
+
 impl Parser {
     pub(super) fn prose(&mut self, text: &str) {
         let mut letters = text.chars();
@@ -104,15 +124,22 @@ impl Parser {
             if self.quotes.open() == Some(Quote::Fence) && !letter.is_whitespace() {
                 self.decide(Some(QuoteEnd::Closed));
             }
+            if self.sentence == Sentence::AroundCalls && !matches!(letter, ' ' | '\t') {
+                self.decide(Some(if letter.is_whitespace() { QuoteEnd::Lapsed } else { QuoteEnd::Closed }));
+            }
             let end = self.quotes.feed(letter.encode_utf8(&mut [0; 4]));
             self.decide(end);
         }
+        self.sentence = self.sentence.after(text);
         self.quotes.feed(letters.as_str());
         self.deltas.text(letters.as_str());
     }
 
     fn decide(&mut self, end: Option<QuoteEnd>) {
         let Some(end) = end else { return };
+        if self.sentence == Sentence::AroundCalls {
+            self.sentence = Sentence::Ended;
+        }
         for Undecided { text, calls } in take(&mut self.undecided) {
             if end == QuoteEnd::Lapsed && !calls.is_empty() {
                 self.deltas.calls(calls);
@@ -191,7 +218,10 @@ impl Parser {
         if self.quotes.in_block() {
             self.decide(Some(QuoteEnd::Closed));
         } else if self.quotes.open().is_none() {
-            self.decide(Some(QuoteEnd::Lapsed));
+            match self.sentence {
+                Sentence::Ended => self.decide(Some(QuoteEnd::Lapsed)),
+                _ => self.sentence = Sentence::AroundCalls,
+            }
         }
         self.prose(rest);
     }
@@ -206,6 +236,9 @@ impl Parser {
             for lexeme in rest {
                 self.take(lexeme);
             }
+        }
+        if self.sentence == Sentence::AroundCalls {
+            self.decide(Some(QuoteEnd::Lapsed));
         }
         // A reply that was cut short might have gone on to close its quote.
         let is_quoted = !self.stopped || self.quotes.push(b'\n') == Some(QuoteEnd::Closed);

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::chat::conversation::is_name;
 use crate::chat::formats::{Call, CallText};
-use crate::chat::tools::is_name;
 use crate::chat::{CallFormat, Tool};
 
 #[derive(Clone)]

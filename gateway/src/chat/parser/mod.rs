@@ -22,7 +22,7 @@ use self::calls::CallParser;
 use self::deltas::DeltaBuffer;
 use self::lexer::{Lexeme, Lexer};
 use self::reasoning::Reasoning;
-use super::prompt::Start;
+use super::conversation::Start;
 use super::{Conversation, Output, ReasoningFormat, ToolChoice};
 use crate::chat::Model;
 
@@ -69,6 +69,7 @@ pub struct Parser {
     call: OpenCall,
     quotes: Quotes,
     undecided: Vec<Undecided>,
+    sentence: answer::Sentence,
     example: harmony::Example,
     deltas: DeltaBuffer,
     /// The last token was a stop token, so what is unclosed was not cut short.
@@ -129,6 +130,7 @@ impl Parser {
             call: OpenCall::default(),
             quotes,
             undecided: Vec::new(),
+            sentence: answer::Sentence::default(),
             example: harmony::Example::default(),
             budget: conversation.thinking_budget,
             stopped: false,

@@ -15,10 +15,10 @@ use super::common::{begins_with, json, untyped};
 use super::hermes::{self, CLOSER, Hermes, OPENER};
 use super::{Call, CallText, Format, Scanner, Syntax};
 use crate::chat::Tool;
+use crate::chat::conversation::is_name_letter;
 use crate::chat::grammar::{ArgumentTags, Rules, Strictness, literal, tagged_arguments};
 use crate::chat::schema::Schema;
 use crate::chat::tojson::python_json;
-use crate::chat::tools::is_name_letter;
 
 pub const FUNCTION: &str = "<function=";
 const FUNCTION_END: &str = "</function>";

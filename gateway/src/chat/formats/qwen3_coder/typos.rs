@@ -10,13 +10,24 @@ use super::{CLOSER, FUNCTION_END, Label, OPENER, PARAMETER, PARAMETER_END, tags}
 use crate::chat::schema::Schema;
 
 fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("the pattern is valid")
+    let pattern = pattern.replace("PARAMETER", &spellings("param", "parameter"));
+    Regex::new(&pattern.replace("FUNCTION", &spellings("func", "function"))).expect("the pattern is valid")
+}
+
+/// A pattern for a word in either case: cut `short`, or with one letter dropped, added, changed or swapped with the next.
+fn spellings(short: &str, word: &str) -> String {
+    let slips = (0..word.len()).map(|at| {
+        let (head, letter, tail) = (&word[..at], &word[at..=at], &word[at + 1..]);
+        let (next, rest) = tail.split_at(tail.len().min(1));
+        format!("{head}(?:[a-z]?{tail}|{letter}[a-z]{tail}|{next}{letter}{rest})")
+    });
+    format!("(?i-u:{}|{short}s?)", Vec::from_iter(slips).join("|"))
 }
 
 /// The length and the key of what the text begins with, if that is a misspelt `<parameter=KEY>` of the schema's.
 pub fn misspelt_opener<'a>(text: &'a str, schema: &Schema) -> Option<(usize, &'a str)> {
     static TAG: LazyLock<Regex> =
-        LazyLock::new(|| regex(r#"^\s*<?[ /]*(?i:param(?:eter)?)[ =:_]+(?:name ?= ?)?["']?([^\s"'<>]+)["']? ?>"#));
+        LazyLock::new(|| regex(r#"^\s*<?[ /]*PARAMETER[ =:_]+(?:name ?= ?)?["']?([^\s"'<>]+)["']? ?>"#));
     let mut found = TAG.create_captures();
     TAG.captures(text, &mut found);
     let (length, key) = (found.get_match()?.end(), &text[found.get_group(1)?.range()]);
@@ -27,9 +38,7 @@ pub fn misspelt_opener<'a>(text: &'a str, schema: &Schema) -> Option<(usize, &'a
 /// The place of a misspelt `</function>` that a body ends with, on a line of its own or after a value's closer.
 pub fn misspelt_function_end(body: &str) -> Option<Range<usize>> {
     static TAG: LazyLock<Regex> = LazyLock::new(|| {
-        regex(
-            r"(?:\n|</parameter>)((?:<[ \\]?/?|\[?/)(?i:func(?:tion)?s?)(?:[ /]*[>\]]?)|function>|</function=\S+>)\s*$",
-        )
+        regex(r"(?:\n|</parameter>)((?:<[ \\]?/?|\[?/)FUNCTION(?:[ /]*[>\]]?)|function>|</function=\S+>)\s*$")
     });
     let mut found = TAG.create_captures();
     TAG.captures(body, &mut found);
@@ -39,7 +48,7 @@ pub fn misspelt_function_end(body: &str) -> Option<Range<usize>> {
 /// The end of the first tag in a parameter that is likelier to be the call's than the value's: it stands as markup
 /// does, outside Markdown's code, and has no partner. So a file in XML that has such tags is still a value.
 pub fn stray_tag(parameter: &str, schema: &Schema) -> Option<usize> {
-    static TAG: LazyLock<Regex> = LazyLock::new(|| regex(r"< ?/?(?i:param(?:eter)?)(?:[ =:_][^<>\n]*)?>"));
+    static TAG: LazyLock<Regex> = LazyLock::new(|| regex(r"< ?/?PARAMETER(?:[ =:_][^<>\n]*)?>"));
     let mut unclosed = Vec::new();
     for found in TAG.find_iter(&without_code(parameter)) {
         let (tag, rest) = (&parameter[found.range()], &parameter[found.end()..]);
@@ -107,9 +116,10 @@ pub fn missing_closer(parameter: &str, is_closed: bool, schema: &Schema) -> Opti
         // Where the value ends and such a closer begins is anyone's guess.
         return (!last_line.ends_with("parameter>")).then_some(end..end);
     };
+    static CLOSER_NAME: LazyLock<Regex> = LazyLock::new(|| regex("^PARAMETER"));
     let name = tail.trim_end_matches('>').trim();
     let is_opened = value.contains(&format!("<{name}"));
-    match (name == key || name.to_lowercase().starts_with("param"), is_opened) {
+    match (name == key || CLOSER_NAME.is_match(name), is_opened) {
         (true, false) => Some(parameter[..end].rfind("</")?..end),
         (false, true) => Some(end..end),
         _ => None,

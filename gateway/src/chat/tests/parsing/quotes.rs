@@ -3,7 +3,8 @@
 use super::*;
 
 /// What stands before and after an example.
-const QUOTES: [(&str, &str); 12] = [
+const QUOTES: [(&str, &str); 13] = [
+    ("Press: <kbd>", "</kbd>"),
     ("So:\n```\n", "\n```"),
     ("So:\n\n```xml\n", "\n```\n\nNot run."),
     ("So:\r\n~~~ text\r\n", "\r\n~~~\r\n"),
@@ -81,6 +82,19 @@ fn an_example_is_text_and_a_call_after_it_is_a_call() {
             let mut both = recut(&model, &announced(family, &format!("{text}\n\nNow.\n"), &call));
             both.text.truncate(text.len());
             assert_eq!(both, parsed(family.thought(), &text, &[oslo()]), "{family:?}");
+        }
+    }
+}
+
+#[test]
+fn a_call_in_mid_sentence_is_text_if_the_sentence_goes_on() {
+    for family in [Hermes, Tags] {
+        let (model, call) = (family.model(), bare_call(family));
+        for text in [format!("I could write {call} but I will not."), format!("Like **{call}{call}**")] {
+            assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]));
+        }
+        for (before, after) in [("Let me see", ""), ("Let me see ", " \nDone."), ("Let me see. ", " Done.")] {
+            assert_eq!(recut(&model, &family.answer(&[before, &call, after].concat())).calls.len(), 1, "{before}");
         }
     }
 }

@@ -54,6 +54,8 @@ fn json_with_two_readings_is_text() {
 fn tags_with_two_readings_are_text() {
     let cases = [
         "<parameter=path>\na\n<parameter=other>\nb\n</parameter>\n",
+        "<parameter=path>\na\n</paramter>\n<paramter=text>\nb\n</parameter>\n",
+        "<parameter=path>\na\n<paramter=text>\nb\n</parameter>\n",
         "<parameter=path>a<parameter=text>\nb\n</parameter>\n",
         "<parameter=path>\n```\n<parameter=text>\n```\n</parameter>\n",
         "<parameter=text>\n<text>\nb\n</text>\n<parameter=path>\na\n</parameter>\n",
@@ -76,8 +78,16 @@ fn tags_with_two_readings_are_text() {
 #[test]
 fn a_misspelt_tag_is_repaired_wherever_it_stands() {
     let model = Tags.model();
-    let openers =
-        ["<parameter=K>", "<parameter name=\"K\">", "<parameter K>", "<param='K'>", "<Parameter:K>", "parameter=K>"];
+    let openers = [
+        "<parameter=K>",
+        "<parameter name=\"K\">",
+        "<parameter K>",
+        "<param='K'>",
+        "<Parameter:K>",
+        "parameter=K>",
+        "<paramter=K>",
+        "<praameter=K>",
+    ];
     let closers = ["<parameter>", "<\\parameter>", "/parameter>", "</param>", "<parameter/>", "[/parameter]"];
     let spellings =
         openers.map(|opener| (opener, "</parameter>")).into_iter().chain(closers.map(|it| (openers[0], it)));
