@@ -34,7 +34,10 @@ pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<ModelMetadata> {
     Ok(ModelMetadata {
         tokenizer: tokenizer.to_json(schema)?,
         vocabulary: largest as usize + 1,
-        chat_template: chat_template::combine(metadata.get("tokenizer.chat_template")?, metadata.get("tokenizer.chat_template.tool_use")?),
+        chat_template: chat_template::combine(
+            metadata.get("tokenizer.chat_template")?,
+            metadata.get("tokenizer.chat_template.tool_use")?,
+        ),
         special_tokens,
         stop_ids: stop_ids.into_iter().collect(),
         ..defaults

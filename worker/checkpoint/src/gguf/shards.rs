@@ -19,7 +19,10 @@ pub fn find_gguf(path: &Path) -> Result<Option<PathBuf>> {
     let Ok(entries) = fs::read_dir(path) else {
         return Ok((ends_in(path, "gguf") || starts_with_magic(path)).then(|| path.to_owned()));
     };
-    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors")) || crate::is_ftw_or_q4nx(path) {
+    let is_adapter = |entry: &fs::DirEntry| entry.file_name() == "adapter_model.safetensors";
+    if entries.flatten().any(|entry| ends_in(&entry.path(), "safetensors") && !is_adapter(&entry))
+        || crate::is_ftw_or_q4nx(path)
+    {
         return Ok(None);
     }
     match GgufModel::in_folder(path, 1).as_slice() {
