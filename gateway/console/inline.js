@@ -4,7 +4,7 @@ import { el, withAttributes } from "./dom.js";
 
 const MARKUP = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|https?:\/\/[^\s<>[\]`]+|\n|<br ?\/?>/g;
 const TARGET = /\(((?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"\n]{0,200}")?\)/y;
-const MOST_OPEN = 16;
+const MAX_OPEN = 16;
 const WORD = /[\p{L}\p{N}]/u;
 
 export function inline(text) {
@@ -28,7 +28,7 @@ export function inline(text) {
 }
 
 function begin({ nodes, open }, kind, mark) {
-  if (open.push({ kind, place: nodes.push(mark) - 1 }) > MOST_OPEN) open.shift();
+  if (open.push({ kind, place: nodes.push(mark) - 1 }) > MAX_OPEN) open.shift();
 }
 
 /** Takes out all that follows the latest open mark of a kind. */

@@ -6,7 +6,7 @@ import { count, facts, percent, whole } from "./format.js";
 import { cacheUse, memoryPlan } from "./memory.js";
 
 /** In a larger cluster, the cards of healthy workers start folded. */
-const MOST_UNFOLDED = 2;
+const MAX_UNFOLDED = 2;
 
 export class Workers {
   constructor(parent) {
@@ -21,7 +21,7 @@ export class Workers {
     }
     for (const worker of workers) {
       if (!this.cards.has(worker.id)) {
-        const card = new Card(workers.length <= MOST_UNFOLDED || worker.status !== "ok");
+        const card = new Card(workers.length <= MAX_UNFOLDED || worker.status !== "ok");
         this.cards.set(worker.id, card);
         this.parent.append(card.node);
       }

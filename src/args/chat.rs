@@ -27,7 +27,7 @@ pub struct Chat {
     /// From 0, which takes the likeliest token, to 2 [default: the model's]
     #[arg(long, value_name = "NUMBER", value_parser = values::temperature)]
     pub temperature: Option<f64>,
-    /// Draw among the likeliest tokens that make up this share [default: the model's]
+    /// Sample among the likeliest tokens that make up this share [default: the model's]
     #[arg(long, value_name = "RATIO", value_parser = values::ratio)]
     pub top_p: Option<f64>,
     /// The most tokens in a reply [default: the server's]

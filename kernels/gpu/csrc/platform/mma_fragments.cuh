@@ -1,5 +1,5 @@
 // MMA fragments of 16 × 16 tiles in shared memory. They are f16 if F16_FRAGMENTS is true, and else bf16. `stride` is in
-// bytes. A product is two results of 16 × 8. Of each, a lane holds rows FRAGMENT_ROW and FRAGMENT_ROW + 8, and in them
+// bytes. An MMA has two results of 16 × 8. Of each, a lane holds rows FRAGMENT_ROW and FRAGMENT_ROW + 8, and in them
 // columns FRAGMENT_COLUMN and FRAGMENT_COLUMN + 1.
 
 DEVICE u32 pack_fragment(float low, float high) {

@@ -3,21 +3,6 @@
 //! With hyper-connections, the hidden state is several residual streams, laid end to end in one f32 buffer. A stream
 //! norm is an RMSNorm of each stream on its own, with a weight that covers all streams.
 
-mod attention;
-mod embed;
-mod ffn;
-mod gated_delta;
-mod hyper_linear;
-mod hyper_post;
-mod hyper_pre;
-mod linear;
-mod moe;
-mod ngram;
-mod ngram_gate;
-mod norm;
-mod sample;
-mod token_shift;
-
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -28,6 +13,7 @@ pub type Vector = Arc<[f32]>;
 
 macro_rules! register {
     ($($module:ident::$name:ident,)*) => {
+        $(mod $module;)*
         $(pub use self::$module::*;)*
 
         #[derive(Debug, Clone)]

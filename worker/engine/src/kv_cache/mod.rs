@@ -1,4 +1,4 @@
-//! The paged KV cache's manager: block tables, a prefix cache with LRU eviction, elastic pages and state slots.
+//! The paged KV cache's manager: block tables, a prefix cache (LRU eviction policy), elastic pages and state slots.
 //!
 //! Full pages form a radix tree, each under the page before it. First pages differ by cache scope, so scopes share no
 //! page and no snapshot. A request's block table is a path from the root, and then pages of its own. It releases from

@@ -221,7 +221,7 @@ fn prepare(
             name = info.name,
             context = plan.context,
             requests = backend_config.sequences,
-            step_tokens = backend_config.max_num_batched_tokens,
+            max_num_batched_tokens = backend_config.max_num_batched_tokens,
             strategy = backend_config.experts.strategy.name(),
             cache_slots = backend_config.experts.cache_slots,
             "planned memory"
