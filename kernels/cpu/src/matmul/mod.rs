@@ -3,6 +3,8 @@
 //! Each result is summed along its row in the same order whatever else is computed with it, so it does not depend on
 //! the shape of the batch or on the number of threads.
 
+mod unpacked;
+
 use std::ops::Range;
 
 use spillway_ir::{Format, MatrixView};
@@ -68,6 +70,31 @@ pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: u
     }
     1 << size.clamp(TILE_ROWS, BAND_ROWS).ilog2()
 }
+
+/// Cuts tokens into as few runs as fit the registers, of about equal length.
+#[inline(always)]
+fn passes_of<S: Simd>(tokens: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let passes = tokens.len().div_ceil(S::TOKENS);
+    let start = move |pass: usize| tokens.start + (pass * tokens.len()).div_ceil(passes);
+    (0..passes).map(move |pass| start(pass)..start(pass + 1))
+}
+
+/// Evaluates an expression with the length of such a run bound to the constant's name given.
+macro_rules! with_count {
+    ($simd:ident, $count:expr, |$name:ident| $body:expr) => {
+        with_count!(@ $simd, $count, $name, $body, 1 2 3 4 5)
+    };
+    (@ $simd:ident, $count:expr, $name:ident, $body:expr, $($each:literal)*) => {
+        match $count {
+            $($each if $simd::TOKENS >= $each => {
+                const $name: usize = $each;
+                $body
+            })*
+            _ => unreachable!("a pass takes at most 5 tokens"),
+        }
+    };
+}
+use with_count;
 
 /// `out[token][row] = matrix[row] · inputs[token]` for the given rows and tokens.
 pub struct Matmul<'a> {
@@ -138,21 +165,14 @@ impl Matmul<'_> {
     #[inline(always)]
     unsafe fn passes<S: Simd, D: Decoder>(&self, simd: S) {
         let passes = self.tokens.len().div_ceil(S::TOKENS);
-        let mut first = self.tokens.start;
-        for pass in 0..passes {
-            let count = (self.tokens.end - first).div_ceil(passes - pass);
+        if unpacked::pays::<S, D>(passes) {
             // SAFETY: passed on to the caller.
-            unsafe {
-                match count {
-                    1 => self.pass::<S, D, 1>(simd, first, pass, passes),
-                    2 if S::TOKENS >= 2 => self.pass::<S, D, 2>(simd, first, pass, passes),
-                    3 if S::TOKENS >= 3 => self.pass::<S, D, 3>(simd, first, pass, passes),
-                    4 if S::TOKENS >= 4 => self.pass::<S, D, 4>(simd, first, pass, passes),
-                    5 if S::TOKENS >= 5 => self.pass::<S, D, 5>(simd, first, pass, passes),
-                    _ => unreachable!("a pass takes at most 5 tokens"),
-                }
+            unsafe { self.unpacked_passes::<S, D>(simd) };
+        } else {
+            for (pass, tokens) in passes_of::<S>(self.tokens.clone()).enumerate() {
+                // SAFETY: passed on to the caller.
+                with_count!(S, tokens.len(), |T| unsafe { self.pass::<S, D, T>(simd, tokens.start, pass, passes) });
             }
-            first += count;
         }
         if !self.matrix.cols.is_multiple_of(STEP) {
             // SAFETY: passed on to the caller.
