@@ -14,7 +14,7 @@ mod unpack;
 
 use spillway_ir::{FP8_BLOCK, Format, GROUP_COLS};
 
-use self::lanes::{Lanes, Vnni};
+use self::lanes::{AvxVnni, Lanes, Vnni};
 use self::token::Token;
 use self::unpack::{Unpacker, with_unpacker};
 use crate::matmul::{Inputs, Matmul};
@@ -31,6 +31,7 @@ const ITEM_VALUES: usize = 8192;
 #[derive(Clone, Copy)]
 enum Units {
     Avx2(Avx2),
+    AvxVnni(AvxVnni),
     Vnni(Vnni),
     #[cfg(test)]
     Twice(lanes::Twice),
@@ -40,7 +41,7 @@ impl Units {
     fn of(isa: Isa) -> Option<Self> {
         match isa {
             Isa::Avx512(simd) => Some(Vnni::detect(simd).map_or(Self::Avx2(simd.avx2()), Self::Vnni)),
-            Isa::Avx2(simd) => Some(Self::Avx2(simd)),
+            Isa::Avx2(simd) => Some(AvxVnni::detect(simd).map_or(Self::Avx2(simd), Self::AvxVnni)),
             Isa::Portable(_) => None,
         }
     }
@@ -51,6 +52,7 @@ macro_rules! with_lanes {
     ($units:expr, |$lanes:ident| $body:expr) => {
         match $units {
             Units::Avx2($lanes) => $body,
+            Units::AvxVnni($lanes) => $body,
             Units::Vnni($lanes) => $body,
             #[cfg(test)]
             Units::Twice($lanes) => $body,

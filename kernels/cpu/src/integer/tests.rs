@@ -9,7 +9,8 @@ use crate::probe::Noise;
 
 fn available() -> Vec<(&'static str, Units)> {
     let real = Isa::available().filter_map(|(name, isa)| Some((name, Units::of(isa)?)));
-    real.chain(Avx2::detect().map(|avx2| ("four lanes", Units::Twice(lanes::Twice(avx2))))).collect()
+    let others = |avx2| [("without VNNI", Units::Avx2(avx2)), ("four lanes", Units::Twice(lanes::Twice(avx2)))];
+    real.chain(Avx2::detect().into_iter().flat_map(others)).collect()
 }
 
 fn cases() -> impl Iterator<Item = (&'static str, Units, Format)> {

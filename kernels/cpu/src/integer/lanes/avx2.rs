@@ -1,23 +1,96 @@
-//! Two lanes: AVX2.
+//! Two lanes: AVX2, with or without AVX-VNNI.
 
 use std::arch::x86_64::*;
 
 use super::{Eight, Lanes};
 use crate::simd::{Avx2, Simd};
 
-impl Lanes for Avx2 {
+/// What those two differ in.
+pub trait TwoLanes: Copy {
+    fn simd(self) -> Avx2;
+    fn with_features<T>(self, work: impl FnOnce() -> T) -> T;
+    /// Adds to each sum the two products of the 16-bit integers at its place.
+    fn add_pairs(self, sums: __m256i, a: __m256i, b: __m256i) -> __m256i;
+}
+
+impl TwoLanes for Avx2 {
+    #[inline(always)]
+    fn simd(self) -> Avx2 {
+        self
+    }
+
+    #[inline(always)]
+    fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
+        Simd::enable(self, work)
+    }
+
+    #[inline(always)]
+    fn add_pairs(self, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
+    }
+}
+
+/// Intel's desktop processors since Alder Lake have it, and no AVX-512.
+#[derive(Clone, Copy)]
+pub struct AvxVnni(Avx2);
+
+impl AvxVnni {
+    pub fn detect(avx2: Avx2) -> Option<Self> {
+        is_x86_feature_detected!("avxvnni").then_some(Self(avx2))
+    }
+}
+
+impl TwoLanes for AvxVnni {
+    #[inline(always)]
+    fn simd(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enabled<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn add_pairs(self, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        /// The compiler would split the intrinsic into two instructions, to shorten a chain that is no limit here.
+        #[inline]
+        #[target_feature(enable = "avx2,avxvnni")]
+        fn dot(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            // SAFETY: the instruction is among this function's features, and touches only its operands.
+            unsafe {
+                std::arch::asm!(
+                    "{{vex}} vpdpwssd {}, {}, {}",
+                    inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { dot(sums, a, b) }
+    }
+}
+
+impl<W: TwoLanes> Lanes for W {
     const GROUPS: usize = 2;
     type Ints = __m256i;
     type Floats = __m256;
 
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
-        Simd::enable(self, work)
+        self.with_features(work)
     }
 
     #[inline(always)]
     fn avx2(self) -> Avx2 {
-        self
+        self.simd()
     }
 
     #[inline(always)]
@@ -81,7 +154,7 @@ impl Lanes for Avx2 {
         // SAFETY: `self` proves the features.
         let arranged = unsafe { _mm256_permutevar8x32_ps(values.vector(), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)) };
         // This keeps the compiler from merging the move into those that follow.
-        Eight::new(self, self.in_order(arranged))
+        Eight::new(self, self.simd().in_order(arranged))
     }
 
     #[inline(always)]
@@ -98,7 +171,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn zero(self) -> __m256 {
-        self.splat(0.0)
+        self.simd().splat(0.0)
     }
 
     #[inline(always)]
@@ -107,7 +180,7 @@ impl Lanes for Avx2 {
         unsafe {
             let mut sums = _mm256_madd_epi16(a[0], b[0]);
             for index in 1..4 {
-                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(a[index], b[index]));
+                sums = self.add_pairs(sums, a[index], b[index]);
             }
             _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scales, total)
         }

@@ -6,6 +6,7 @@ mod eight;
 mod twice;
 mod vnni;
 
+pub use avx2::AvxVnni;
 pub use eight::Eight;
 #[cfg(test)]
 pub use twice::Twice;
