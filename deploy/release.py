@@ -125,7 +125,7 @@ def release(args: argparse.Namespace) -> None:
     program = binary.read_bytes()
     check_program(program, target, args.max_glibc)
 
-    name = "-".join(filter(None, ["spillway", version, target, *args.features.split(",")]))
+    name = "-".join(filter(None, ["spillway", version, target, *args.features.split(","), args.suffix]))
     program_name, ending = ("spillway.exe", ".zip") if "windows" in target else ("spillway", ".tar.gz")
     files = {program_name: program, "THIRD-PARTY-NOTICES.txt": notices(target, args.features)}
     for file in [ROOT / "LICENSE", ROOT / "README.md", *sorted((ROOT / "docs").glob("*.*"))]:
@@ -141,6 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", help="a Rust target (default: this machine's)")
     parser.add_argument("--features", default="", help="Cargo features, which become part of the archive's name")
+    parser.add_argument("--suffix", help="a last part for the archive's name, such as rocm7")
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="the archive's folder (default: dist)")
     parser.add_argument("--max-glibc", metavar="VERSION", help="fail if the program needs a newer one")
     parser.add_argument("--tag", help="fail unless this is v and the version in Cargo.toml")

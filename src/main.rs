@@ -28,6 +28,7 @@ fn main() -> ExitCode {
 
 fn run() -> ExitCode {
     os::prepare_console();
+    os::refuse_power_throttling();
     let (cli, flags) = match Cli::read() {
         Ok(parsed) => parsed,
         Err(mistake) => return fail(&mistake, 2),

@@ -41,6 +41,12 @@ jobs:
             install: apt-get update && apt-get install -y build-essential curl git python3.12
             target: x86_64-unknown-linux-gnu
             flags: --features hip
+          # ROCm's library has its major version in its name, so each needs a program of its own.
+          - name: hip-rocm7
+            image: rocm/dev-ubuntu-24.04:7.0
+            install: apt-get update && apt-get install -y build-essential curl git python3.12
+            target: x86_64-unknown-linux-gnu
+            flags: --features hip --suffix rocm7
           - name: windows
             image: ubuntu:24.04
             install: apt-get update && apt-get install -y build-essential curl gcc-mingw-w64-x86-64-win32 git python3.12

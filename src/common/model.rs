@@ -24,6 +24,12 @@ pub fn read(config: &Config) -> Result<(ModelSource, Option<String>)> {
     Ok((source, no_chat))
 }
 
+/// Windows' display driver model pins about half of the RAM at most, for all programs. Elsewhere all is pinned that the
+/// driver will take.
+pub fn default_pin_limit() -> Option<u64> {
+    os::has_wddm().then(|| spillway_worker::HostMemory::read().total)?.map(|total| total / 5 * 2)
+}
+
 /// With no scheduler, id or watchdog.
 pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags) -> Config {
     let widen = |count: Option<u32>| count.map(|count| count as usize);
@@ -48,7 +54,7 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
             moe_cache_size: widen(engine.moe_cache_size),
             moe_cache_mem: engine.moe_cache_mem,
             moe_cache_rate: engine.moe_cache_rate,
-            pin_limit: engine.pin_limit.or_else(os::default_pin_limit),
+            pin_limit: engine.pin_limit.or_else(default_pin_limit),
             moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
         },
         ..Default::default()

@@ -49,6 +49,8 @@ impl WorkerLauncher<'_> {
         let replicas = workers.div_ceil(stages);
         let sharing = if self.split.shares(replicas, self.has_neighbours) { "on" } else { "off" };
         let shares = divide_cores(replicas, stages.min(workers));
+        let on_gpus = self.specs.iter().filter(|spec| spec.device != DeviceSpec::Cpu).count().max(1) as u64;
+        let pin_limit = model::default_pin_limit().filter(|_| self.engine.pin_limit.is_none()).map(|all| all / on_gpus);
         for (WorkerSpec { id, device, place, listener }, share) in self.specs.into_iter().zip(shares) {
             let mut flags: Vec<(_, OsString)> = vec![
                 ("worker-id", id.clone().into()),
@@ -65,6 +67,7 @@ impl WorkerLauncher<'_> {
                 let threads = self.engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from);
                 flags.extend(core_flags(share, device, threads, replicas));
             }
+            flags.extend(pin_limit.map(|bytes| ("pin-limit", format!("{}MiB", bytes >> 20).into())));
             supervisor.start(&id, Role::Worker, &[&flags, more].concat(), listener)?;
         }
         Ok(model.name)

@@ -107,7 +107,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         });
     }
 
-    let default = ExpertRunner::new(None)?;
+    let default = ExpertRunner::new(None, None)?;
     println!("by default: {} on {} threads", default.variant(), default.threads());
     if let Some(rates) = CpuDevice::open(Some(default.threads()))?.bandwidths() {
         println!("those threads read memory at {:.1} GB/s", rates.memory / 1e9);

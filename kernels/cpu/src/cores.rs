@@ -9,16 +9,31 @@ pub fn usable_cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from).min(physical).max(1)
 }
 
+/// A physical core. They sort by node, with performance cores first.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Core {
+    node: Option<usize>,
+    is_efficiency_core: bool,
+    /// Its hardware threads.
+    cpus: Vec<usize>,
+}
+
 /// For each thread of a pool, the hardware threads to keep it on. Empty ones leave a thread free.
 pub fn affinities(threads: usize) -> Vec<Vec<usize>> {
     partition_cores(&system::cores().unwrap_or_default(), threads)
 }
 
 /// Gives each thread its own run of cores. With cores to spare a run has several, so that the system can still part
-/// the threads of two pools.
-fn partition_cores(cores: &[Vec<usize>], threads: usize) -> Vec<Vec<usize>> {
-    let run = |thread: usize| cores[cores.len() * thread / threads..cores.len() * (thread + 1) / threads].concat();
+/// the threads of two pools. Only threads beyond the performance cores get efficiency cores.
+fn partition_cores(cores: &[Core], threads: usize) -> Vec<Vec<usize>> {
+    let (slow, mut cores): (Vec<_>, Vec<_>) = cores.iter().partition(|core| core.is_efficiency_core);
+    cores.extend(slow.into_iter().take(threads.saturating_sub(cores.len())));
+    let run = |thread| part(&cores, thread, threads).iter().flat_map(|core| core.cpus.clone()).collect();
     (0..threads).map(|thread| if threads <= cores.len() { run(thread) } else { Vec::new() }).collect()
+}
+
+fn part<T>(all: &[T], index: usize, parts: usize) -> &[T] {
+    &all[all.len() * index / parts..all.len() * (index + 1) / parts]
 }
 
 /// A worker's part of the machine.
@@ -32,28 +47,30 @@ pub struct CoreShare {
 
 /// Divides the machine between replicas, and gives a share for each of their stages, replica after replica.
 pub fn divide_cores(replicas: usize, stages: usize) -> Vec<CoreShare> {
-    let cores = system::cores().unwrap_or_default().into_iter();
-    let cores: Vec<_> = cores.map(|core| (core.first().and_then(|&cpu| system::node(cpu)), core)).collect();
-    divide(&cores, usable_cores(), replicas, stages)
+    divide(&system::cores().unwrap_or_default(), usable_cores(), replicas, stages)
 }
 
-/// Each replica gets a run of the cores, which come with their nodes. Its stages divide the nodes of that run. Those on
-/// one node have all its cores in common, since they take turns at a request.
-fn divide(cores: &[(Option<usize>, Vec<usize>)], usable: usize, replicas: usize, stages: usize) -> Vec<CoreShare> {
+/// Each replica gets a run of the cores of each kind. Its stages divide the nodes of that run. Those on one node have all
+/// its cores in common, since they take turns at a request.
+fn divide(cores: &[Core], usable: usize, replicas: usize, stages: usize) -> Vec<CoreShare> {
     let allowance = (usable / replicas).max(1);
+    let (slow, fast): (Vec<_>, Vec<_>) = cores.iter().partition(|core| core.is_efficiency_core);
     let share = |worker: usize| {
-        if cores.len() < replicas {
+        if fast.len().max(slow.len()) < replicas {
             return CoreShare { cpus: Vec::new(), cores: allowance };
         }
         let (replica, stage) = (worker / stages, worker % stages);
-        let run = &cores[cores.len() * replica / replicas..cores.len() * (replica + 1) / replicas];
-        let nodes: Vec<_> = run.chunk_by(|a, b| a.0 == b.0).collect();
+        let run = [part(&fast, replica, replicas), part(&slow, replica, replicas)].concat();
+        let nodes: Vec<_> = run.chunk_by(|a, b| a.node == b.node).collect();
         // A run that only reaches into a node is no reason to leave a stage with that sliver.
         let even = nodes.iter().all(|node| node.len() == nodes[0].len());
         let first = nodes.len() * stage / stages;
         let own =
-            if even { nodes[first..(nodes.len() * (stage + 1) / stages).max(first + 1)].concat() } else { run.into() };
-        CoreShare { cores: allowance.min(own.len()), cpus: own.into_iter().flat_map(|(_, core)| core).collect() }
+            if even { nodes[first..(nodes.len() * (stage + 1) / stages).max(first + 1)].concat() } else { run.clone() };
+        CoreShare {
+            cores: allowance.min(own.len()),
+            cpus: own.into_iter().flat_map(|core| core.cpus.clone()).collect(),
+        }
     };
     (0..replicas * stages).map(share).collect()
 }
@@ -65,6 +82,8 @@ mod system {
     use std::collections::BTreeMap;
     use std::fs;
 
+    use super::Core;
+
     fn allowed() -> Option<Vec<usize>> {
         // SAFETY: a set is plain bits, and the call is given its size.
         let set = unsafe {
@@ -75,19 +94,31 @@ mod system {
         Some((0..8 * size_of_val(&set)).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &set) }).collect())
     }
 
-    pub fn node(cpu: usize) -> Option<usize> {
+    fn node(cpu: usize) -> Option<usize> {
         let mut entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
         entries.find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
     }
 
-    /// The hardware threads that this thread may run on, grouped by core, with each node's cores together.
-    pub fn cores() -> Option<Vec<Vec<usize>>> {
-        let mut cores = BTreeMap::<_, Vec<usize>>::new();
+    /// The cores that this thread may run on, in order.
+    pub(super) fn cores() -> Option<Vec<Core>> {
+        let efficiency_cpus = fs::read_to_string("/sys/devices/cpu_atom/cpus").unwrap_or_default();
+        let mut cores = BTreeMap::new();
         for cpu in allowed()? {
             let siblings = fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()?;
-            cores.entry((node(cpu), siblings)).or_default().push(cpu);
+            let core = Core { node: node(cpu), is_efficiency_core: lists(&efficiency_cpus, cpu), cpus: Vec::new() };
+            cores.entry((core.node, siblings)).or_insert(core).cpus.push(cpu);
         }
-        Some(cores.into_values().collect())
+        let mut cores = Vec::from_iter(cores.into_values());
+        cores.sort();
+        Some(cores)
+    }
+
+    /// Whether a list such as `0,16-23` has this number.
+    pub(super) fn lists(list: &str, cpu: usize) -> bool {
+        let ranges = list.trim().split(',').map(|range| range.split_once('-').unwrap_or((range, range)));
+        ranges
+            .filter_map(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?))
+            .any(|range| range.contains(&cpu))
     }
 
     /// Keeps the calling thread on these hardware threads. Where the system declines, it stays free.
@@ -124,11 +155,7 @@ mod system;
 
 #[cfg(not(any(target_os = "linux", windows)))]
 mod system {
-    pub fn cores() -> Option<Vec<Vec<usize>>> {
-        None
-    }
-
-    pub fn node(_: usize) -> Option<usize> {
+    pub(super) fn cores() -> Option<Vec<super::Core>> {
         None
     }
 
@@ -141,17 +168,39 @@ mod system {
 mod tests {
     use super::*;
 
+    fn core(node: usize, is_efficiency_core: bool, cpus: &[usize]) -> Core {
+        Core { node: Some(node), is_efficiency_core, cpus: cpus.into() }
+    }
+
+    #[test]
+    fn performance_cores_are_taken_first_and_shared_fairly() {
+        // A Core i9-13900K.
+        let fast = (0..8).map(|number| core(0, false, &[2 * number, 2 * number + 1]));
+        let cores = Vec::from_iter(fast.chain((16..32).map(|cpu| core(0, true, &[cpu]))));
+        for (threads, cpus) in [(3, 16), (8, 16), (9, 17), (22, 30)] {
+            assert_eq!(partition_cores(&cores, threads).concat(), Vec::from_iter(0..cpus));
+        }
+        assert_eq!(divide(&cores, 24, 2, 1)[1].cpus, Vec::from_iter((8..16).chain(24..32)));
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_cpu_list_has_ranges_and_single_numbers() {
+        assert_eq!(Vec::from_iter((0..20).filter(|&cpu| system::lists("2,16-18\n", cpu))), [2, 16, 17, 18]);
+        assert!(!system::lists("", 0));
+    }
+
     #[test]
     fn threads_get_whole_cores_of_their_own_or_stay_free() {
-        let cores: Vec<_> = (0..5).map(|core| vec![core, core + 5]).collect();
+        let cores: Vec<_> = (0..5).map(|number| core(0, false, &[number, number + 5])).collect();
         assert_eq!(partition_cores(&cores, 2), [vec![0, 5, 1, 6], vec![2, 7, 3, 8, 4, 9]]);
-        assert_eq!(partition_cores(&cores, 5), cores);
+        assert_eq!(partition_cores(&cores, 5), Vec::from_iter(cores.iter().map(|core| core.cpus.clone())));
         assert!(partition_cores(&cores, 6).iter().chain(&partition_cores(&[], 2)).all(Vec::is_empty));
     }
 
     #[test]
     fn replicas_divide_the_cores_and_their_stages_the_nodes() {
-        let machine: Vec<_> = (0..8).map(|core| (Some(core / 4), vec![core])).collect();
+        let machine: Vec<_> = (0..8).map(|number| core(number / 4, false, &[number])).collect();
         let shares = |cores: usize, usable, replicas, stages| -> Vec<_> {
             let shares = divide(&machine[..cores], usable, replicas, stages).into_iter();
             shares
@@ -178,7 +227,7 @@ mod tests {
     #[test]
     fn a_pinned_thread_may_use_only_its_affinity() {
         let Some(affinity) = system::cores().and_then(|mut cores| cores.pop()) else { return };
-        let pinned = thread::scope(|scope| scope.spawn(|| (pin(&affinity), system::cores()).1).join().unwrap());
+        let pinned = thread::scope(|scope| scope.spawn(|| (pin(&affinity.cpus), system::cores()).1).join().unwrap());
         assert_eq!(pinned, Some(vec![affinity]));
     }
 }

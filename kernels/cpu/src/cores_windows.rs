@@ -1,42 +1,42 @@
 //! Cores as Windows tells them. Beyond 64 hardware threads it cuts a machine into groups, and threads then stay free.
 
+use std::collections::BTreeMap;
 use std::ptr::null_mut;
 
-use windows_sys::Win32::System::SystemInformation::{
-    GetLogicalProcessorInformation, RelationProcessorCore, SYSTEM_LOGICAL_PROCESSOR_INFORMATION as Record,
-};
+use windows_sys::Win32::System::SystemInformation::{GetSystemCpuSetInformation, SYSTEM_CPU_SET_INFORMATION as Record};
 use windows_sys::Win32::System::Threading::{
-    GetActiveProcessorGroupCount, GetCurrentProcess, GetCurrentThread, GetNumaProcessorNode, GetProcessAffinityMask,
-    SetThreadAffinityMask,
+    GetActiveProcessorGroupCount, GetCurrentProcess, GetCurrentThread, GetProcessAffinityMask, SetThreadAffinityMask,
 };
+
+use super::Core;
 
 const GROUP: usize = usize::BITS as usize;
 
-pub fn node(cpu: usize) -> Option<usize> {
-    let mut node = 0;
-    // SAFETY: the pointer is to a local.
-    (unsafe { GetNumaProcessorNode(cpu.try_into().ok()?, &mut node) } != 0).then_some(node.into())
-}
-
-/// The hardware threads that this process may run on, grouped by core, with each node's cores together.
-pub fn cores() -> Option<Vec<Vec<usize>>> {
-    let (mut len, mut allowed, mut all) = (0, 0, 0);
-    // SAFETY: the pointers are to locals, and the buffer has the length that the first call asked for.
-    let records = unsafe {
-        if GetActiveProcessorGroupCount() != 1
-            || GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) == 0
-        {
+/// The cores that this process may run on, in order.
+pub(super) fn cores() -> Option<Vec<Core>> {
+    let (mut len, mut allowed, mut all) = (0, 0usize, 0);
+    // SAFETY: the pointers are to locals, and the buffer has the length that the first call asked for. Every record is
+    // of the union's one kind.
+    let sets = unsafe {
+        let process = GetCurrentProcess();
+        if GetActiveProcessorGroupCount() != 1 || GetProcessAffinityMask(process, &mut allowed, &mut all) == 0 {
             return None;
         }
-        GetLogicalProcessorInformation(null_mut(), &mut len);
+        GetSystemCpuSetInformation(null_mut(), 0, &mut len, process, 0);
         let mut records = vec![Record::default(); (len as usize).div_ceil(size_of::<Record>())];
-        (GetLogicalProcessorInformation(records.as_mut_ptr(), &mut len) != 0).then_some(records)?
+        (GetSystemCpuSetInformation(records.as_mut_ptr(), len, &mut len, process, 0) != 0).then_some(())?;
+        let known = records.iter().take_while(|record| record.Size as usize == size_of::<Record>());
+        Vec::from_iter(known.map(|record| record.Anonymous.CpuSet))
     };
-    let masks =
-        records.iter().filter(|it| it.Relationship == RelationProcessorCore).map(|it| it.ProcessorMask & allowed);
-    let threads = |mask: usize| Vec::from_iter((0..GROUP).filter(|cpu| mask >> cpu & 1 != 0));
-    let mut cores = Vec::from_iter(masks.filter(|&mask| mask != 0).map(threads));
-    cores.sort_by_key(|threads| node(threads[0]));
+    let fastest = sets.iter().map(|set| set.EfficiencyClass).max()?;
+    let mut cores = BTreeMap::new();
+    for set in sets.iter().filter(|set| allowed.unbounded_shr(set.LogicalProcessorIndex.into()) & 1 != 0) {
+        let (node, is_efficiency_core) = (Some(set.NumaNodeIndex.into()), set.EfficiencyClass < fastest);
+        let core = cores.entry(set.CoreIndex).or_insert(Core { node, is_efficiency_core, cpus: Vec::new() });
+        core.cpus.push(set.LogicalProcessorIndex.into());
+    }
+    let mut cores = Vec::from_iter(cores.into_values());
+    cores.sort();
     (!cores.is_empty()).then_some(cores)
 }
 

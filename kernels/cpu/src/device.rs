@@ -50,7 +50,7 @@ fn processor_name() -> Option<String> {
 impl Device for CpuDevice {
     fn info(&self) -> DeviceInfo {
         let name = processor_name().unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH));
-        DeviceInfo { id: "cpu".into(), family: "cpu", name, memory: None }
+        DeviceInfo { id: "cpu".into(), family: "cpu", name, memory: None, is_unified: false }
     }
 
     fn candidates(&self, _: &Op) -> Vec<Candidate> {

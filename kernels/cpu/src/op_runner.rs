@@ -13,9 +13,9 @@ impl OpRunner {
         CpuDevice::open(None).map(|cpu| cpu.footprint(ops, config)).unwrap_or_default()
     }
 
-    /// Takes the fastest instruction set that agrees with the portable kernels.
-    pub fn load(ops: &Program, config: &BackendConfig, progress: Progress<'_>) -> Result<Self> {
-        let variant = ExpertRunner::new(Some(1))?.instruction_set();
+    /// `choices` are the GPU's.
+    pub fn load(ops: &Program, config: &BackendConfig, choices: &Choices, progress: Progress<'_>) -> Result<Self> {
+        let variant = ExpertRunner::new(Some(1), choices.host_variant())?.instruction_set();
         let choices = Choices(ops.ops.iter().map(|op| (op.key(), variant)).collect());
         CpuBackend::load(ops, config, &choices, CpuDevice::open(None)?.threads(config), progress).map(Self)
     }

@@ -1,5 +1,7 @@
 //! Experts computed on the CPU for another device.
 
+use std::sync::Mutex;
+
 use spillway_ir::{Format, PORTABLE, Result};
 
 #[cfg(target_arch = "x86_64")]
@@ -15,6 +17,7 @@ use crate::simd::{CACHE_LINE, Isa};
 
 /// Scratch values reserved at the start, so that usual calls never allocate. Untouched ones take no memory.
 const RESERVED_SCRATCH: usize = 4 << 20;
+const FILL_PIECE_BYTES: usize = 64 << 10;
 
 /// Runs experts on a pool of threads, of which the caller is one.
 pub struct ExpertRunner {
@@ -29,22 +32,26 @@ pub struct ExpertRunner {
 }
 
 impl ExpertRunner {
-    /// Takes the fastest instruction set that agrees with the portable kernels. Without a thread count, it leaves two
-    /// cores free, or one on a machine with up to four.
-    pub fn new(threads: Option<usize>) -> Result<Self> {
-        let mut reference = Self::with_variant(Some(1), PORTABLE)?;
-        let wanted = reference.probe();
-        for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE) {
+    /// Takes `variant`, or else the [fastest](Self::fastest). Without a thread count, it leaves two cores free, or one
+    /// on a machine with up to four.
+    pub fn new(threads: Option<usize>, variant: Option<&'static str>) -> Result<Self> {
+        Self::with_variant(threads, variant.map_or_else(|| Self::fastest(|_| true), Ok)?)
+    }
+
+    /// The first allowed instruction set that agrees with the portable kernels, or else those.
+    pub fn fastest(is_allowed: impl Fn(&str) -> bool) -> Result<&'static str> {
+        let wanted = Self::with_variant(Some(1), PORTABLE)?.probe();
+        for variant in Self::variants().into_iter().filter(|&variant| variant != PORTABLE && is_allowed(variant)) {
             let mut runner = Self::with_variant(Some(1), variant)?;
             #[cfg(target_arch = "x86_64")]
             if runner.bf16_matmul.as_mut().is_some_and(|bf16_matmul| !bf16_matmul.agrees()) {
                 continue;
             }
             if runner.probe().iter().zip(&wanted).all(agree) {
-                return Self::with_variant(threads, variant);
+                return Ok(variant);
             }
         }
-        Self::with_variant(threads, PORTABLE)
+        Ok(PORTABLE)
     }
 
     /// Takes one of [`Self::variants`], unchecked.
@@ -108,6 +115,23 @@ impl ExpertRunner {
     /// it.
     pub fn share_cores(&self) {
         self.pool.share_cores();
+    }
+
+    /// Has the threads call `fill(offset, piece)` for pieces of `out` that are whole `unit`s, and returns the first error.
+    pub fn fill<T: Send>(
+        &mut self,
+        out: &mut [T],
+        unit: usize,
+        fill: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let len = (FILL_PIECE_BYTES / size_of::<T>()).next_multiple_of(unit);
+        let pieces = Vec::from_iter(out.chunks_mut(len).map(|piece| Mutex::new((piece, Ok(())))));
+        self.pool.run(pieces.len(), |index, _| {
+            if let Ok((piece, result)) = pieces[index].lock().as_deref_mut() {
+                *result = fill(index * len, piece);
+            }
+        });
+        pieces.into_iter().flat_map(Mutex::into_inner).try_for_each(|(_, result)| result)
     }
 
     /// Writes `down(activation(gate x, up x))` for the rows of every task, and leaves other rows alone. `inputs` and
@@ -206,7 +230,7 @@ mod tests {
 
     #[test]
     fn the_fastest_variant_passes_its_check() {
-        assert_eq!(ExpertRunner::new(None).unwrap().variant(), ExpertRunner::variants()[0]);
+        assert_eq!(ExpertRunner::new(None, None).unwrap().variant(), ExpertRunner::variants()[0]);
     }
 
     #[test]
@@ -292,6 +316,6 @@ mod tests {
     fn tasks_cannot_share_a_row() {
         let mlp = Noise::default().mlp([Format::F32; 3], 2, 2);
         let tasks = [ExpertTask::new(&mlp, 0..2), ExpertTask::new(&mlp, 1..3)];
-        ExpertRunner::new(Some(1)).unwrap().run(&tasks, &[0.0; 6], &mut [0.0; 6]);
+        ExpertRunner::new(Some(1), None).unwrap().run(&tasks, &[0.0; 6], &mut [0.0; 6]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::io::ErrorKind;
+use std::path::Path;
 use std::sync::Arc;
 
 use hip_sys::hiprt::{hipDeviceAttribute_t as Attribute, hipError_t};
@@ -11,6 +12,7 @@ use spillway_ir::{Error, Result};
 
 use crate::call::{call, check, status};
 use crate::driver::Hip;
+use crate::vram;
 
 /// `hipDeviceProp_t` of ROCm 6 and 7. That of `hip-sys` is ROCm 5's.
 #[repr(C, align(8))]
@@ -82,7 +84,7 @@ pub fn open(index: usize) -> Result<Arc<dyn Driver>> {
             "check rocminfo and HIP_VISIBLE_DEVICES (in a container, pass /dev/kfd and /dev/dri in), or name another --device",
         ));
     }
-    connect(index as c_int).map_err(|error| match error {
+    by_rank(count).and_then(|ordinals| connect(index, ordinals[index])).map_err(|error| match error {
         Error::Failed(cause) => Error::unavailable(
             format!("hip:{index} cannot be opened: {cause}"),
             "see in rocm-smi whether another program holds the card or its memory",
@@ -91,21 +93,33 @@ pub fn open(index: usize) -> Result<Arc<dyn Driver>> {
     })
 }
 
-fn connect(device: c_int) -> Result<Arc<dyn Driver>> {
+fn attribute(device: c_int, which: Attribute) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(hipDeviceGetAttribute(&mut value, which, device)) }.map(|()| value.max(0) as usize)
+}
+
+/// The runtime's ordinals with integrated GPUs last, so that `hip:0` is the card to serve on, as `cuda:0` is.
+fn by_rank(count: usize) -> Result<Vec<c_int>> {
+    let ranked =
+        (0..count as c_int).map(|device| Ok((attribute(device, Attribute::hipDeviceAttributeIntegrated)?, device)));
+    let mut ranked = ranked.collect::<Result<Vec<_>>>()?;
+    ranked.sort_unstable();
+    Ok(ranked.into_iter().map(|(_, device)| device).collect())
+}
+
+fn connect(index: usize, device: c_int) -> Result<Arc<dyn Driver>> {
     let mut properties = Properties { name: [0; _], _between: [0; _], architecture: [0; _], _rest: [0; _] };
-    let (mut free, mut total, mut driver) = (0, 0, 0);
+    let (mut free, mut total, mut driver, mut bus_id) = (0, 0, 0, [0u8; 32]);
     // SAFETY: the card exists, and the pointers are to locals of the sizes that the runtime writes.
     unsafe {
         call!(hipSetDevice(device))?;
         check("hipGetDeviceProperties", hipGetDevicePropertiesR0600(&mut properties, device))?;
         call!(hipMemGetInfo(&mut free, &mut total))?;
         call!(hipDriverGetVersion(&mut driver))?;
+        call!(hipDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), bus_id.len() as c_int, device))?;
     }
-    let attribute = |which| {
-        let mut value = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(hipDeviceGetAttribute(&mut value, which, device)) }.map(|()| value.max(0) as usize)
-    };
+    let attribute = |which| attribute(device, which);
     let text = |bytes: &[u8]| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned();
     let architecture = Architecture {
         name: text(&properties.architecture),
@@ -119,9 +133,11 @@ fn connect(device: c_int) -> Result<Arc<dyn Driver>> {
     );
     let compiler = Hiprtc::open(architecture.clone(), runtime_version()?)?;
     let context_memory = CONTEXT_MEMORY.min(total.saturating_sub(free) as u64);
+    let sysfs = Path::new("/sys/bus/pci/devices").join(text(&bus_id).to_lowercase());
+    let memory = vram::correct(&sysfs, [free as u64, total as u64], integrated);
     let target = Target {
         family: "hip",
-        index: device as usize,
+        index,
         name: Some(text(&properties.name)).filter(|name| !name.is_empty()).unwrap_or(architecture.name.clone()),
         compiler: compiler.identity(),
         multiprocessors: attribute(Attribute::hipDeviceAttributeMultiprocessorCount)?.max(1),
@@ -133,9 +149,10 @@ fn connect(device: c_int) -> Result<Arc<dyn Driver>> {
             * bus_width as f64
             / 8.0,
         amd: Some(architecture),
-        free_memory: free as u64,
+        free_memory: memory.free,
+        is_unified: memory.is_unified,
         context_memory,
         ..Target::default()
     };
-    Ok(Arc::new(Hip::new(target, compiler, format!("HIP {}, driver {driver}", version()?))?))
+    Ok(Arc::new(Hip::new(device, target, compiler, format!("HIP {}, driver {driver}", version()?))?))
 }

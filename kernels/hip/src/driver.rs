@@ -1,6 +1,6 @@
 //! Memory, streams, modules and graphs.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 
 use hip_sys::hiprt::{self, hipError_t, hipStreamCaptureMode};
@@ -16,6 +16,8 @@ const BUFFER_SIZE: *mut c_void = without_provenance_mut(2);
 const END: *mut c_void = without_provenance_mut(3);
 
 pub struct Hip {
+    /// The runtime's number for the card.
+    ordinal: c_int,
     target: Target,
     compiler: Hiprtc,
     version: String,
@@ -24,8 +26,8 @@ pub struct Hip {
 }
 
 impl Hip {
-    pub(crate) fn new(target: Target, compiler: Hiprtc, version: String) -> Result<Self> {
-        let hip = Self { target, compiler, version, await_word: Function(0) };
+    pub(crate) fn new(ordinal: c_int, target: Target, compiler: Hiprtc, version: String) -> Result<Self> {
+        let hip = Self { ordinal, target, compiler, version, await_word: Function(0) };
         // A module cannot be loaded while a graph is captured.
         Ok(Self { await_word: hip.load(&hip.compile(AWAIT_WORD)?, c"await_word")?, ..hip })
     }
@@ -33,7 +35,21 @@ impl Hip {
     /// Makes the card current on this thread, which every other call needs.
     fn bind(&self) -> Result<()> {
         // SAFETY: the call takes no pointers.
-        unsafe { call!(hipSetDevice(self.target.index as i32)) }
+        unsafe { call!(hipSetDevice(self.ordinal)) }
+    }
+}
+
+/// ROCm does not lock the pages that it registers, and stops all queues whenever one is swapped out or merged into a
+/// huge page. Where the system declines, that is left to chance.
+///
+/// # Safety
+/// The range must be mapped.
+unsafe fn keep_in_place(start: *mut u8, bytes: usize) {
+    let skipped = start.align_offset(4096).min(bytes);
+    // SAFETY: both calls leave the range's contents alone.
+    unsafe {
+        libc::mlock(start.cast(), bytes);
+        libc::madvise(start.add(skipped).cast(), bytes - skipped, libc::MADV_NOHUGEPAGE);
     }
 }
 
@@ -77,6 +93,7 @@ impl Driver for Hip {
         let mut address = null_mut();
         // SAFETY: the caller keeps the range mapped.
         unsafe {
+            keep_in_place(start, bytes);
             call!(hipHostRegister(start.cast(), bytes, hiprt::hipHostRegisterMapped))?;
             call!(hipHostGetDevicePointer(&mut address, start.cast(), 0))
                 .inspect_err(|_| self.release(Resource::Pinned(start as usize)))?;

@@ -6,5 +6,6 @@
 mod call;
 mod discover;
 mod driver;
+pub mod vram;
 
 pub use self::discover::{device_count, open, version};

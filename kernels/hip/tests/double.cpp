@@ -53,6 +53,7 @@ std::map<const void*, Object> objects;
 std::map<std::string, int> calls;
 std::string failing;
 int spared, failure;
+int integrated = -1;
 // After a kernel's fault, as on a card, nothing works any more.
 bool lost;
 thread_local int card;
@@ -125,10 +126,15 @@ void double_fail(const char* name, int spare, int status) {
     spared = spare;
     failure = status;
     lost = false;
+    integrated = -1;
     calls.clear();
     std::erase_if(objects, [](auto& entry) { return entry.second.kind != MODULE; });
 }
-// Each function called since then, with the number of calls.
+// Until the next `double_fail`, this card is an integrated GPU.
+void double_integrate(int device) {
+    integrated = device;
+}
+// Each function called since `double_fail`, with the number of calls.
 const char* double_calls() {
     std::lock_guard held(lock);
     static std::string list;
@@ -185,10 +191,15 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
     strcpy(properties + 1160, device ? "gfx1201" : "gfx90a:sramecc+:xnack-");
     return OK;
 }
+int hipDeviceGetPCIBusId(char* id, int length, int device) {
+    ENTER;
+    snprintf(id, length, "FFFF:0%d:00.0", device);
+    return OK;
+}
 int hipDeviceGetAttribute(int* value, int attribute, int device) {
     ENTER;
     // Integrated, bus width, memory clock, multiprocessors, shared memory, wave size and steady clock.
-    std::map<int, int> values = {{16, 0},
+    std::map<int, int> values = {{16, device == integrated},
                                  {59, device ? 256 : 4096},
                                  {60, device ? 1250000 : 1600000},
                                  {63, 4},

@@ -10,6 +10,7 @@ use std::time::Duration;
 use libloading::os::unix::Library;
 use spillway_gpu::GpuDevice;
 use spillway_gpu::driver::Resource;
+use spillway_hip::vram;
 use spillway_ir::{
     BackendConfig, Batch, Choices, Device, Error, ExpertSettings, Op, Result, Sequence, Strategy, Token,
 };
@@ -99,6 +100,33 @@ fn cards_are_described() {
     let instinct = "gfx90a:sramecc+:xnack-";
     assert_eq!(described[0], (instinct.into(), format!("hiprtc 7.99.12345 {instinct}"), 64, 10, 1638.4e9));
     assert_eq!(described[1], ("A double of a Radeon".into(), "hiprtc 7.99.12345 gfx1201".into(), 32, 10, 640e9));
+}
+
+#[test]
+fn an_integrated_gpu_comes_last_and_its_memory_is_the_hosts() {
+    let double = Double::take();
+    // SAFETY: that is the type.
+    unsafe { double.function::<extern "C" fn(c_int)>("double_integrate")(0) };
+    let described = [0, 1].map(|index| {
+        let info = GpuDevice::new(spillway_hip::open(index).unwrap()).info();
+        format!("{} {} {}", info.id, info.name, info.is_unified)
+    });
+    assert_eq!(described, ["hip:0 A double of a Radeon false", "hip:1 gfx90a:sramecc+:xnack- true"]);
+}
+
+#[test]
+fn sysfs_tells_what_a_desktop_holds_and_what_the_bios_has_set_aside() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("mem_info_vram_total"), "16000\n").unwrap();
+    std::fs::write(folder.path().join("mem_info_vram_used"), "3000\n").unwrap();
+    for (total, is_integrated, free, is_unified) in
+        [(16_000, false, 13_000, false), (16_000, true, 13_000, false), (120_000, true, 119_900, true)]
+    {
+        assert_eq!(
+            vram::correct(folder.path(), [total - 100, total], is_integrated),
+            vram::Memory { free, is_unified }
+        );
+    }
 }
 
 #[test]

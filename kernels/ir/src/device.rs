@@ -18,6 +18,8 @@ pub struct KernelKey {
     pub format: String,
 }
 
+const HOST: KernelKey = KernelKey { op: "host", format: String::new() };
+
 /// One way to run an op.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Candidate {
@@ -43,6 +45,16 @@ impl Choices {
         self.0.get(&op.key()).copied().unwrap_or(PORTABLE)
     }
 
+    /// Holds the CPU to this variant in all that it does for a GPU.
+    pub fn for_host(variant: &'static str) -> Self {
+        Self([(HOST, variant)].into())
+    }
+
+    /// `None` leaves the CPU to take its fastest.
+    pub fn host_variant(&self) -> Option<&'static str> {
+        self.0.get(&HOST).copied()
+    }
+
     /// Whether a [fusion](Device::fusions) was chosen.
     pub fn fuses(&self, fusion: &KernelKey) -> bool {
         self.0.get(fusion) == Some(&FUSED)
@@ -59,6 +71,8 @@ pub struct DeviceInfo {
     /// Device memory that was free on opening, plus what opening took. `None` for a device that computes in host
     /// memory.
     pub memory: Option<u64>,
+    /// That memory is taken from the host's RAM, as on a DGX Spark.
+    pub is_unified: bool,
 }
 
 /// Bytes a second.

@@ -47,7 +47,7 @@ pub fn details(spec: DeviceSpec, pin: u64, watchdog: &Watchdog) -> Result<(Facts
                 ("compiler", target.compiler.lines().next().unwrap_or_default().into()),
                 ("multiprocessors", target.multiprocessors.to_string()),
                 ("shared memory", format!("{} KiB a block", target.shared_memory >> 10)),
-                ("experts on the CPU", ExpertRunner::new(Some(1))?.variant().into()),
+                ("experts on the CPU", ExpertRunner::fastest(|_| true)?.into()),
             ];
             Ok((facts, Some((pinned, refusal.map(|error| error.to_string())))))
         }

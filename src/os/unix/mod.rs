@@ -89,10 +89,13 @@ pub fn decode_input(bytes: Vec<u8>) -> Option<String> {
     String::from_utf8(bytes).ok()
 }
 
-/// All is pinned that the driver will take.
-pub fn default_pin_limit() -> Option<u64> {
-    None
+/// WSL2, which Docker Desktop also uses, reaches the GPU through Windows' display driver model.
+pub fn has_wddm() -> bool {
+    std::path::Path::new("/dev/dxg").exists()
 }
+
+/// Only Windows slows a program that has no focus.
+pub fn refuse_power_throttling() {}
 
 /// Also thaws the child, or else it would not hear.
 pub fn ask_to_stop(child: &Child) {

@@ -15,7 +15,11 @@ use windows_sys::Win32::{
     Storage::FileSystem::{FILE_TYPE_DISK, GetFileType},
     System::{
         SystemInformation::OSVERSIONINFOW,
-        Threading::{GetCurrentProcess, SetProcessAffinityMask, TerminateProcess},
+        Threading::{
+            GetCurrentProcess, PROCESS_POWER_THROTTLING_CURRENT_VERSION, PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+            PROCESS_POWER_THROTTLING_STATE, ProcessPowerThrottling, SetProcessAffinityMask, SetProcessInformation,
+            TerminateProcess,
+        },
     },
 };
 
@@ -56,10 +60,27 @@ pub fn is_on_disk(file: &File) -> bool {
 /// Windows has no such limit.
 pub fn allow_many_files() {}
 
-/// The display driver model locks at most half of the memory for all programs, and refuses more with no warning. Graphs
-/// and device allocations draw on the same allowance, so the experts must not use it up.
-pub fn default_pin_limit() -> Option<u64> {
-    spillway_worker::HostMemory::read().total.map(|total| total / 5 * 2)
+/// Whether GPUs are under Windows' display driver model.
+pub fn has_wddm() -> bool {
+    true
+}
+
+/// Keeps Windows from moving the process to efficiency cores while its window is hidden.
+pub fn refuse_power_throttling() {
+    let state = PROCESS_POWER_THROTTLING_STATE {
+        Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+        ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+        StateMask: 0,
+    };
+    // SAFETY: the pointer is to a local of the size given.
+    unsafe {
+        SetProcessInformation(
+            GetCurrentProcess(),
+            ProcessPowerThrottling,
+            (&raw const state).cast(),
+            size_of_val(&state) as u32,
+        )
+    };
 }
 
 /// Runs no library's exit handlers, which may wait for a device that hangs.

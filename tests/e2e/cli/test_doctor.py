@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import run
+from harness import run, serve
 
 OPS = {"embed", "norm", "linear", "feed", "attention", "gated-delta", "experts", "sample"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -17,6 +17,14 @@ def doctor(*flags, env=NO_GPU, code=0):
     result = run("doctor", "--json", *flags, env=env)
     assert result.returncode == code, result.stderr
     return json.loads(result.stdout)
+
+
+def with_driver(folder, functions):
+    """The variables under which a library of these functions stands in for NVIDIA's driver."""
+    source = f'#include <unistd.h>\nextern "C" {{ {functions} }}'
+    command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", folder / "libcuda.so"]
+    subprocess.run(command, input=source.encode(), check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
 
 
 def test_the_machine_and_a_kernel_for_every_op_are_reported():
@@ -69,10 +77,29 @@ def test_a_kernel_that_crashes_is_named():
     ids=["failing", "crashing", "hanging"],
 )
 def test_a_broken_driver_is_named_and_the_cpu_is_still_examined(tmp_path, body, reason):
-    source = f'#include <unistd.h>\nextern "C" int cuInit(unsigned) {{ {body} }}'
-    subprocess.run(
-        ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so"], input=source.encode(), check=True
-    )
-    cpu, gpu = doctor("--kernel-timeout", 3, env={"LD_LIBRARY_PATH": str(tmp_path)})["devices"]
+    env = with_driver(tmp_path, f"int cuInit(unsigned) {{ {body} }}")
+    cpu, gpu = doctor("--kernel-timeout", 3, env=env)["devices"]
     assert (cpu["status"], gpu["device"], gpu["status"]) == ("ok", "cuda:0", "unavailable")
     assert reason in gpu["reason"]
+
+
+def test_a_status_of_a_newer_cuda_is_named_by_the_driver(tmp_path):
+    functions = """
+        int cuInit(unsigned) { return 0; }
+        int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+        int cuDeviceGetCount(int* count) { *count = 2; return 0; }
+        int cuDeviceGet(int*, int ordinal) { return 917 + ordinal; }
+        int cuGetErrorName(int status, const char** name) { *name = "CUDA_ERROR_NEW"; return status != 917; }
+    """
+    _, first, second = doctor(env=with_driver(tmp_path, functions))["devices"]
+    assert "cuDeviceGet failed with CUDA_ERROR_NEW" in first["reason"]
+    assert "cuDeviceGet failed with status 918" in second["reason"]
+
+
+def test_a_driver_that_sees_no_card_degrades_auto_unless_the_cards_were_hidden(tmp_path, smollm2, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    env = with_driver(tmp_path, "int cuInit(unsigned) { return 100; }")
+    with serve("--device", "auto", model=smollm2, env=env, expect="degraded") as server:
+        assert "sees no GPU" in server.health()["workers"][0]["reason"]
+    with serve("--device", "auto", model=smollm2, env=env | NO_GPU, expect="ok") as server:
+        assert server.health()["workers"][0]["device"] == "cpu"

@@ -72,15 +72,17 @@ DEVICE Work work_for(const PlanArgs& args, u32 expert, u32 count, u64 slot, u64 
 }
 
 // How many of the misses to fetch so that PCIe and the CPU finish soonest.
-DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs) {
-    float cpu = costs.cpu_start;
+DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs, bool stages) {
+    // Staging an expert takes the CPU about as long as computing it.
+    float cpu = costs.cpu_start + stages * args.expert_bytes * costs.cpu_byte;
     float best_time = 1e30f;
     u32 best = 0;
     for (u32 fetches = plan.misses + 1; fetches--;) {
         if (fetches < plan.misses)
             cpu += args.expert_bytes * costs.cpu_byte *
                    (1 + costs.cpu_extra_token * (plan.counts[plan.missing[fetches]] - 1));
-        float time = fmaxf(fetches * args.expert_bytes * costs.fetch_byte, fetches < plan.misses ? cpu : 0.0f);
+        float time =
+            fmaxf((fetches + stages) * args.expert_bytes * costs.fetch_byte, fetches < plan.misses ? cpu : 0.0f);
         if (fetches <= plan.pinned_misses && time < best_time) {
             best_time = time;
             best = fetches;
@@ -89,10 +91,12 @@ DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs
     return best;
 }
 
-// One warp gives the lowest-scoring slots to the first `wanted` misses, and returns how many it found.
-DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
+// One warp gives the lowest-scoring slots to the first `fetches` misses, and then to the first unpinned one if the CPU
+// `stages` it. Returns how many it found.
+DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 fetches, bool stages) {
     u32 taken = 0;
-    for (; taken < wanted; taken++) {
+    for (; taken < fetches + stages; taken++) {
+        u32 expert = args.first_expert + plan.missing[taken < fetches ? taken : plan.pinned_misses];
         u32 lowest = NONE;
         _Pragma("unroll 8")
         for (u32 i = LANE; i < blockDim.x; i += 32)
@@ -102,7 +106,6 @@ DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
             break;
         u32 thread = lowest % 1024;
         u32 slot = plan.candidate_slots[thread];
-        u32 expert = args.first_expert + plan.missing[taken];
         if (thread % 32 != (u32)LANE)
             continue;
         plan.candidate_ranks[thread] = NONE;
@@ -115,21 +118,32 @@ DEVICE u32 evict(const PlanArgs& args, Plan& plan, u32 wanted) {
 }
 
 // One warp settles what becomes of each miss.
-DEVICE void split_misses(const PlanArgs& args, Plan& plan, const Costs& costs, float credit, EvictionWindow window) {
-    u32 wanted = args.hybrid ? best_split(args, plan, costs) : plan.pinned_misses;
+DEVICE void split_misses(const PlanArgs& args, Plan& plan, const Costs& costs, PlanState before,
+                         EvictionWindow window) {
     // Every miss earns a share of a fill, so the cache follows the workload even where the CPU is always faster.
-    credit = fminf(credit + plan.misses * costs.fill_share, 2.0f);
-    if (!wanted && credit >= 1)
-        wanted = 1;
-    u32 taken = evict(args, plan, wanted);
+    u32 unpinned_misses = plan.misses - plan.pinned_misses;
+    float pinned_credit = fminf(before.pinned_credit + plan.pinned_misses * costs.fill_share, 2.0f);
+    float unpinned_credit = fminf(before.unpinned_credit + unpinned_misses * costs.fill_share, 2.0f);
+    // An unpinned expert is computed by the CPU, which first stages a copy where the device can reach it.
+    bool stages = unpinned_misses && unpinned_credit >= 1;
+    u32 fetches = args.hybrid ? best_split(args, plan, costs, stages) : plan.pinned_misses;
+    if (plan.pinned_misses && pinned_credit >= 1)
+        fetches = max(fetches, 1u);
+    u32 taken = evict(args, plan, fetches, stages);
     if (LANE)
         return;
+    // The staged expert is the CPU's first task.
+    if (taken > fetches) {
+        u32 staged = plan.missing[plan.pinned_misses];
+        plan.missing[plan.pinned_misses] = plan.missing[fetches];
+        plan.missing[fetches] = staged;
+    }
     if (taken)
         args.window->hand = (window.hand + SLOTS_PER_THREAD * blockDim.x) % (window.end - window.first);
-    args.state->credit = fmaxf(credit - taken, 0.0f);
-    // An unpinned expert is computed by the CPU, which also leaves a copy where the device can reach it.
-    plan.fetches = min(taken, plan.pinned_misses);
-    plan.staged = taken > plan.fetches;
+    plan.fetches = min(taken, fetches);
+    plan.staged = taken > fetches;
+    args.state->pinned_credit = fmaxf(pinned_credit - plan.fetches, 0.0f);
+    args.state->unpinned_credit = unpinned_credit - plan.staged;
     for (u32 i = plan.fetches, row = 0; i < plan.misses; row += plan.counts[plan.missing[i++]])
         plan.first_cpu_row[i] = row;
 }
@@ -174,7 +188,7 @@ DEVICE void update_stats(const PlanArgs& args, const Plan& plan, PlanState befor
     u64 bytes = plan.fetches * (u64)args.expert_bytes;
     state.timed_bytes = 16 * plan.fetches >= plan.hits ? bytes : 0;
     state.fetches_began = nanoseconds();
-    state.fill = plan.staged ? args.cache.addresses[plan.victims[0]] : 0;
+    state.fill = plan.staged ? args.cache.addresses[plan.victims[plan.fetches]] : 0;
     atomicAdd(&state.totals.hits, (u64)plan.hits);
     atomicAdd(&state.totals.fetches, (u64)plan.fetches + plan.staged);
     atomicAdd(&state.totals.fetched_bytes, bytes + plan.staged * (u64)args.expert_bytes);
@@ -210,18 +224,20 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
         route_token(args.route, token, plan.counts);
     __syncthreads();
     u32 count = expert < args.route.experts ? plan.counts[expert] : 0;
+    if (count)
+        args.cache.lfu_score[args.first_expert + expert] = lfu_score = score_after_use(lfu_score, costs.now, count);
     if (count && slot != NONE) {
         args.list[args.list_length - 1 - atomicAdd(&plan.hits, 1u)] = work_for(args, expert, count, address, 0);
     } else if (count) {
-        // Fetching pays best for pinned experts, then for those with more tokens, then for those with higher scores.
-        u32 priority = (sources[expert] ? 1u << 31 : 0) | count << 23 |
-                       decayed_score(lfu_score, costs.now) * 8192 / (2 * SCORE_RANGE) << 10;
+        // Fetching pays best for experts with more tokens, then for those with higher scores. Unpinned ones come last,
+        // by their scores.
+        u32 priority = decayed_score(lfu_score, costs.now) * 8192 / (2 * SCORE_RANGE) << 10;
+        if (sources[expert])
+            priority |= 1u << 31 | count << 23;
         plan.found[atomicAdd(&plan.misses, 1u)] = priority | expert;
         if (sources[expert])
             atomicAdd(&plan.pinned_misses, 1u);
     }
-    if (count)
-        args.cache.lfu_score[args.first_expert + expert] = score_after_use(lfu_score, costs.now, count);
     if (plan.candidate_ranks[threadIdx.x] != NONE) {
         u32 local = plan.candidate_owners[threadIdx.x] - args.first_expert;
         if (local < args.route.experts && plan.counts[local])
@@ -239,7 +255,7 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
         }
         __syncthreads();
         if (WARP == 0)
-            split_misses(args, plan, costs, before.credit, window);
+            split_misses(args, plan, costs, before, window);
         __syncthreads();
     }
     if (threadIdx.x < plan.fetches) {

@@ -127,15 +127,15 @@ DEVICE void add_to(float2* at, float2 v) {
 #endif
 }
 
-// Spins until the host sets a flag; what it wrote before is then visible.
+// Spins until the host has raised a flag to `wanted` or beyond; what it wrote before is then visible.
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
 #if ARCHITECTURE >= 70
     unsigned value;
     do
         asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-    while (value != wanted);
+    while (value < wanted);
 #else
-    while (*(const volatile unsigned*)flag != wanted) {}
+    while (*(const volatile unsigned*)flag < wanted) {}
     __threadfence_system();
 #endif
 }

@@ -230,9 +230,9 @@ DEVICE uint4 load_fresh(const void* from) {
     return load_streaming(from);
 }
 
-// Spins until the host sets a flag; what it wrote before is then visible.
+// Spins until the host has raised a flag to `wanted` or beyond; what it wrote before is then visible.
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
-    while (__atomic_load_n(flag, __ATOMIC_RELAXED) != wanted)
+    while (__atomic_load_n(flag, __ATOMIC_RELAXED) < wanted)
         __builtin_amdgcn_s_sleep(2);
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
 }

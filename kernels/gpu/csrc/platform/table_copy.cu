@@ -4,6 +4,12 @@
 KERNEL(table_copy, 256, 1, CopyArgs) {
     pdl_begin();
     u8* to = args.to ? args.to : (u8*)*args.to_at;
-    if (to)
-        copy_bytes(to, args.from, args.bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+    if (!to)
+        return;
+    if (args.flag) {
+        if (threadIdx.x == 0)
+            await_flag(args.flag, FLAG_STAGED);
+        __syncthreads();
+    }
+    copy_bytes(to, args.from, args.bytes, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }

@@ -6,9 +6,11 @@ use crate::compile::shared::{Bf16, Ptr, Shared, shared_structs};
 
 /// Marks an absent index.
 pub const NONE: u32 = u32::MAX;
-/// The mailbox's flag: the device sets it to posted, and the host back to idle once the results are in.
+/// The mailbox's flag. The device sets it to posted. The host raises it to staged once it has copied an unpinned expert
+/// for the cache, if it was to, and to idle once the results are in.
 pub const FLAG_POSTED: u32 = 0;
-pub const FLAG_IDLE: u32 = 1;
+pub const FLAG_STAGED: u32 = 1;
+pub const FLAG_IDLE: u32 = 2;
 /// A lane keeps each of a token's experts.
 pub const MAX_TOP_K: usize = 32;
 pub const DELTA_CHUNK: usize = 32;
@@ -43,6 +45,7 @@ pub fn header() -> String {
     let constants = [
         ("PAGE_TOKENS", PAGE_TOKENS as u32),
         ("FLAG_POSTED", FLAG_POSTED),
+        ("FLAG_STAGED", FLAG_STAGED),
         ("FLAG_IDLE", FLAG_IDLE),
         ("MAX_TOP_K", MAX_TOP_K as u32),
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
@@ -152,6 +155,8 @@ shared_structs! {
         to: Ptr<u8>,
         /// If `to` is null, the address is read from here, and 0 means not to copy.
         to_at: Ptr<u64>,
+        /// The mailbox's flag, if the copy must wait for it to say staged.
+        flag: Ptr<u32>,
         from: Ptr<u8>,
         bytes: u64,
     }
@@ -351,6 +356,7 @@ shared_structs! {
         routes: Ptr<Routed>,
         input: Ptr<Bf16>,
         posted: Ptr<u32>,
+        tokens: u32,
         width: u32,
         top_k: u32,
     }
@@ -395,7 +401,9 @@ shared_structs! {
         fill: u64,
         fetches_began: u64,
         timed_bytes: u64,
-        credit: f32,
+        /// Fills that the misses of pinned experts have earned, and those of unpinned ones.
+        pinned_credit: f32,
+        unpinned_credit: f32,
     }
 
     PlanArgs {

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::{OsString, c_int};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use libloading::Library;
 use spillway_ir::{Error, Result};
@@ -25,6 +25,7 @@ const NAMES: &[&str] = if cfg!(windows) {
 /// A compiler for one architecture.
 pub struct Nvrtc {
     library: Library,
+    _builtins: Vec<Library>,
     version: (c_int, c_int),
     architecture: u32,
     /// The architecture whose instructions the primitives use.
@@ -40,6 +41,15 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     [PathBuf::new()].into_iter().chain(beside).chain(toolkits.flat_map(within))
 }
 
+/// On Windows, NVRTC loads these by name when it first compiles, and finds them only on `PATH` or already loaded.
+fn builtins_beside(nvrtc: &Path) -> Vec<PathBuf> {
+    let files = nvrtc.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    files
+        .filter(|file| file.file_name().to_string_lossy().starts_with("nvrtc-builtins64_"))
+        .map(|file| file.path())
+        .collect()
+}
+
 impl Nvrtc {
     /// Finds an NVRTC that can compile for an architecture (90 for sm_90) and is no newer than the driver's major
     /// version.
@@ -53,7 +63,8 @@ impl Nvrtc {
         let mut reason = format!("NVRTC, which compiles the kernels, was not found (tried {})", NAMES.join(", "));
         for path in folders().flat_map(|folder| NAMES.iter().map(move |name| folder.join(name))) {
             let Some(library) = load(&path) else { continue };
-            let mut compiler = Self { library, version: (0, 0), architecture, instructions: architecture };
+            let _builtins = builtins_beside(&path).iter().filter_map(|file| load(file)).collect();
+            let mut compiler = Self { library, _builtins, version: (0, 0), architecture, instructions: architecture };
             match compiler.check(driver_major) {
                 Ok(()) => return Ok(compiler),
                 Err(error) => reason = format!("{} is unusable: {error}", path.display()),

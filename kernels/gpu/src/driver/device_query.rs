@@ -34,7 +34,13 @@ struct Hypothetical(Target);
 impl Device for Hypothetical {
     fn info(&self) -> DeviceInfo {
         let Target { family, free_memory, .. } = self.0;
-        DeviceInfo { id: "gpu".into(), family, name: "a consumer NVIDIA card".into(), memory: Some(free_memory) }
+        DeviceInfo {
+            id: "gpu".into(),
+            family,
+            name: "a consumer NVIDIA card".into(),
+            memory: Some(free_memory),
+            is_unified: false,
+        }
     }
 
     fn candidates(&self, op: &Op) -> Vec<Candidate> {

@@ -45,6 +45,10 @@ pub struct Target {
     /// Device memory free after opening, and what opening is taken to have used.
     pub free_memory: u64,
     pub context_memory: u64,
+    /// Its memory is taken from the host's RAM.
+    pub is_unified: bool,
+    /// The most host memory that it may pin, where the system says.
+    pub pin_budget: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

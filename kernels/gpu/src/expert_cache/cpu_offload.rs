@@ -17,7 +17,7 @@ use spillway_ir::{Error, Result};
 use super::map::Map;
 use super::rates::{TimedBytes, cpu_work};
 use super::store::Store;
-use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED};
+use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED, FLAG_STAGED};
 use crate::driver::host_memory::Pinned;
 
 /// A job that takes longer than this is given up.
@@ -135,12 +135,18 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
         }) {
             runner.set_busy_wait(true);
             let job = AssertUnwindSafe(|| run_job(shared, &mut runner, &mut inputs, looked));
-            if shared.failed.load(Relaxed) || !matches!(catch_unwind(job), Ok(Ok(()))) {
+            let phase = if shared.failed.load(Relaxed) { None } else { catch_unwind(job).ok().and_then(Result::ok) };
+            if phase.is_none() {
                 shared.failed.store(true, Release);
             }
             shared.flag().store(FLAG_IDLE, Release);
             looked = Instant::now();
             last_job = Some(looked);
+            // Between the jobs of a prefill step, the pinned ring's threads need the cores.
+            if phase == Some(Phase::Prefill) && shared.store.sources.contains(&0) {
+                runner.set_busy_wait(false);
+                last_job = None;
+            }
             continue;
         }
         looked = Instant::now();
@@ -161,7 +167,13 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
     }
 }
 
-fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, began: Instant) -> Result<()> {
+#[derive(PartialEq)]
+enum Phase {
+    Prefill,
+    Decode,
+}
+
+fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mut began: Instant) -> Result<Phase> {
     let Shared { map, store, pinned, counters, .. } = shared;
     let mailbox = &map.mailbox;
     // SAFETY: while the flag says posted, the mailbox is this thread's alone. Its parts do not overlap.
@@ -179,6 +191,16 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, be
         )
     };
 
+    if stage != 0 {
+        let staging_began = Instant::now();
+        // SAFETY: as above.
+        let staged = unsafe { pinned.slice(mailbox.staged, layer.bytes) };
+        runner.fill(staged, 1, |offset, out| store.read(layer, listed[0] as usize, offset, out))?;
+        // The device copies it on while the CPU computes. The watchdog may have raised the flag further.
+        shared.flag().fetch_max(FLAG_STAGED, Release);
+        began += staging_began.elapsed();
+    }
+
     let (mut rows, mut work) = (0, 0.0);
     let experts = listed.as_chunks().0.iter().map(|&[expert, tokens]| {
         rows += tokens as usize;
@@ -187,9 +209,12 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, be
     });
     let experts: Vec<_> = experts.collect();
     inputs.resize(inputs.len().max(rows * width), 0.0);
-    for (&row, out) in input_rows[..rows].iter().zip(inputs.chunks_mut(width)) {
-        sent[row as usize * width..][..width].reinterpret_cast::<half::bf16>().convert_to_f32_slice(out);
-    }
+    runner.fill(&mut inputs[..rows * width], width, |first, out| {
+        for (&row, out) in input_rows[first / width..].iter().zip(out.chunks_mut(width)) {
+            sent[row as usize * width..][..width].reinterpret_cast::<half::bf16>().convert_to_f32_slice(out);
+        }
+        Ok(())
+    })?;
     let mut run = |tasks: &[ExpertTask<'_>]| {
         runner.run(tasks, &inputs[..rows * width], &mut outputs[..rows * out_width]);
         counters.experts.fetch_add(tasks.len() as u64, Relaxed);
@@ -208,11 +233,7 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, be
     counters.timed[prefill][0].fetch_add(work as u64, Relaxed);
     counters.timed[prefill][1].fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
     counters.bytes.fetch_add((count * layer.bytes) as u64, Relaxed);
-    if stage != 0 {
-        // SAFETY: as above.
-        store.read(layer, listed[0] as usize, unsafe { pinned.slice(mailbox.staged, layer.bytes) })?;
-    }
-    Ok(())
+    Ok(if prefill == 0 { Phase::Decode } else { Phase::Prefill })
 }
 
 #[cfg(test)]
@@ -253,7 +274,7 @@ mod tests {
         let (map, _) = lay_out(measured.placed_at(0, 0));
         let pinned = Pinned::new(host_memory::map(measured.total(Place::Host)).unwrap().into(), 0);
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
-        let (store, runner) = (Store::new(&map, program.clone()).unwrap(), ExpertRunner::new(Some(1)).unwrap());
+        let (store, runner) = (Store::new(&map, program.clone()).unwrap(), ExpertRunner::new(Some(1), None).unwrap());
         CpuOffload::start(runner, map.into(), store.into(), pinned.into()).unwrap()
     }
 

@@ -12,7 +12,7 @@ use spillway_ir::{Error, Result};
 use super::map::Map;
 use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED};
 use crate::driver::host_memory::Pinned;
-use crate::runtime::queue::{Queue, Shape};
+use crate::runtime::queue::{LaunchConfig, Queue};
 
 /// A busy machine may keep the thread that answers from its core for the whole of one.
 const ATTEMPTS: usize = 5;
@@ -48,7 +48,7 @@ fn attempt(queue: &mut Queue, map: &Map, pinned: &Pinned) -> Result<bool> {
         let spawned = thread::Builder::new().spawn_scoped(scope, answer);
         spawned.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
         queue.barrier();
-        let launched = queue.launch(map.handshake, Shape([1, 1, 1], 32, 0), &map.mailbox);
+        let launched = queue.launch(map.handshake, LaunchConfig::new([1, 1, 1], 32, 0), &map.mailbox);
         let ended = launched.and_then(|()| queue.driver.synchronize());
         over.store(true, Relaxed);
         ended

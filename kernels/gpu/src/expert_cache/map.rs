@@ -7,16 +7,18 @@ use crate::compile::abi::{Cache, ElasticArgs, Mailbox, PlanState, Work};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
 use crate::ops::gemm::GEMM_TILE_TOKENS;
-use crate::runtime::arena::{Region, aligned};
+use crate::runtime::arena::{Arena, Region, aligned};
 use crate::runtime::builder::{Builder, Placed};
 use crate::runtime::queue::Kernel;
 use crate::runtime::step::MAX_DECODE;
 
 /// Staging covers the copies that fit while a long prompt's other kernels run.
 const STAGING_BYTES: usize = 384 << 20;
+/// The pinned ring covers the copies that fit while its threads wake and fill a group.
+const PINNED_RING_BYTES: usize = 96 << 20;
 const STAGING_GROUPS: usize = 4;
 /// Rows that a prefill step may give the CPU in one layer.
-const CPU_ROWS: usize = 1024;
+const CPU_ROWS: usize = 2048;
 
 /// One layer's experts. Each is gate, up and down in one run of bytes, the same in a slot as in host memory.
 pub struct Layer {
@@ -85,6 +87,25 @@ pub struct Staging {
     pub slot_bytes: usize,
 }
 
+impl Staging {
+    /// Of about `total` bytes, for a layer's `count` experts of `slot_bytes`.
+    fn new(arena: &mut Arena, region: Region, total: usize, count: usize, slot_bytes: usize) -> Self {
+        let slots = (total / slot_bytes).min(count / 2).max(2);
+        let groups = slots.min(STAGING_GROUPS);
+        let start = arena.take(region, slots / groups * groups * slot_bytes);
+        Self { start, groups, group_slots: slots / groups, slot_bytes }
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.groups * self.group_slots
+    }
+
+    /// The slots from a group's first on.
+    pub fn slots(self, group: usize) -> impl Iterator<Item = Ptr<u8>> {
+        (group * self.group_slots..self.slot_count()).map(move |slot| self.start.at(slot * self.slot_bytes))
+    }
+}
+
 /// What the host uses to plan a prefill step.
 pub struct Planning {
     pub report: Kernel,
@@ -119,6 +140,8 @@ pub struct Map {
     pub mailbox: Mailbox,
     pub mailbox_rows: usize,
     pub staging: Staging,
+    /// In host memory, for experts that are not pinned.
+    pub pinned_ring: Staging,
     pub planning: Planning,
 }
 
@@ -163,13 +186,10 @@ impl Map {
             owners: arena.take(Region::Tables, slots),
             lfu_score: arena.take(Region::Tables, experts + 1),
         };
-        let mut staging = Staging::default();
-        if offloaded {
-            let slots = (STAGING_BYTES / bytes).min(count / 2).max(2);
-            let groups = slots.min(STAGING_GROUPS);
-            let start = arena.take(Region::Staging, slots / groups * groups * bytes);
-            staging = Staging { start, groups, group_slots: slots / groups, slot_bytes: bytes };
-        }
+        let [staging, pinned_ring] =
+            [(Region::Staging, STAGING_BYTES), (Region::HostBuffers, PINNED_RING_BYTES)].map(|(region, total)| {
+                if offloaded { Staging::new(arena, region, total, count, bytes) } else { Staging::default() }
+            });
         let table_bytes = aligned((count + pairs / GEMM_TILE_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
         let (residency_snapshot, counts) =
             (arena.take(Region::HostBuffers, experts), arena.take(Region::Tables, count));
@@ -209,6 +229,7 @@ impl Map {
             mailbox,
             mailbox_rows,
             staging,
+            pinned_ring,
             planning,
         }
     }

@@ -8,6 +8,7 @@ mod cpu_offload;
 mod elastic;
 mod handshake;
 mod map;
+mod pinned_ring;
 mod prefill;
 mod rates;
 mod store;
@@ -17,11 +18,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
 use spillway_cpu::ExpertRunner;
-use spillway_ir::{BackendConfig, Program, Result, Stats, Strategy, Vector, ensure};
+use spillway_ir::{BackendConfig, Choices, Program, Result, Stats, Strategy, Vector, ensure};
 
 use self::cpu_offload::CpuOffload;
 pub use self::elastic::ElasticPages;
 pub use self::map::Map;
+use self::pinned_ring::PinnedRing;
 use self::prefill::Prefill;
 use self::rates::{Rates, TimedBytes};
 pub use self::store::Store;
@@ -30,7 +32,7 @@ use crate::compile::shared::{Ptr, to_bytes};
 use crate::driver::Event;
 use crate::driver::host_memory::Pinned;
 use crate::runtime::builder::Content;
-use crate::runtime::queue::{Queue, Shape};
+use crate::runtime::queue::{LaunchConfig, Queue};
 
 /// Decode steps in which an expert's uses decay to half in its LFU score.
 const HALF_LIFE_STEPS: u32 = 64;
@@ -44,6 +46,7 @@ pub struct ExpertCache {
     store: Arc<Store>,
     pinned: Arc<Pinned>,
     cpu_offload: Option<CpuOffload>,
+    pinned_ring: PinnedRing,
     prefill: Prefill,
     rates: Rates,
     clock: u32,
@@ -94,6 +97,7 @@ impl ExpertCache {
     pub fn start(
         queue: &mut Queue,
         config: &BackendConfig,
+        choices: &Choices,
         map: Map,
         store: Arc<Store>,
         pinned: Arc<Pinned>,
@@ -101,7 +105,8 @@ impl ExpertCache {
         let (wanted, able) = (config.elastic_pages, map.elastic.pages.len());
         ensure!(able == wanted, "the expert cache cannot lend {wanted} pages");
         pinned.flag(map.mailbox.flag).store(FLAG_IDLE, Release);
-        let (slot_of, copy) = fill_cache(queue, &map, &store)?;
+        let mut pinned_ring = PinnedRing::new(queue, &map, store.clone(), pinned.clone())?;
+        let (slot_of, copy) = fill_cache(queue, &map, &store, &mut pinned_ring)?;
         let mut experts = Self {
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
             host_plans: false,
@@ -112,6 +117,7 @@ impl ExpertCache {
             store,
             pinned,
             cpu_offload: None,
+            pinned_ring,
             rates: Rates::new(copy, 1),
             // LFU scores start at 0, which is to be long ago.
             clock: 1 << 30,
@@ -125,7 +131,7 @@ impl ExpertCache {
         experts.handshake_failed = wants_cpu && !handshake::succeeds(queue, &experts.map, &experts.pinned)?;
         experts.host_plans = may_use_cpu && (config.deterministic || experts.handshake_failed);
         if may_use_cpu && !experts.host_plans {
-            let runner = ExpertRunner::new(config.cpu_threads)?;
+            let runner = ExpertRunner::new(config.cpu_threads, choices.host_variant())?;
             if queue.is_pipeline_stage {
                 runner.share_cores();
             }
@@ -161,7 +167,7 @@ impl ExpertCache {
         let max = self.map.elastic.pages.len();
         ensure!(pages <= max, "the expert cache can lend {max} pages, not {pages}");
         queue.barrier();
-        queue.launch(kernel, Shape([1, 1, 1], 1024, 0), &ElasticArgs { pages: pages as u32, ..args })?;
+        queue.launch(kernel, LaunchConfig::new([1, 1, 1], 1024, 0), &ElasticArgs { pages: pages as u32, ..args })?;
         queue.barrier();
         self.active_elastic_pages = pages;
         Ok(())
@@ -243,7 +249,7 @@ impl ExpertCache {
 }
 
 /// Gives every slot an expert. Returns each expert's slot, and the nanoseconds that a byte takes to copy.
-fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)> {
+fn fill_cache(queue: &Queue, map: &Map, store: &Store, ring: &mut PinnedRing) -> Result<(Vec<u32>, f32)> {
     let driver = &queue.driver;
     let (mut slot_of, mut owners, mut addresses) = (vec![NONE; store.sources.len()], Vec::new(), Vec::new());
     let mut copy = 0.0;
@@ -251,12 +257,9 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
         map.layers.iter().filter(|it| it.strategy != Strategy::Resident).max_by_key(|it| store.is_pinned(it, 0))
     {
         let mut time_copies = || {
-            let (began, count) = (Instant::now(), map.staging.groups * map.staging.group_slots);
-            for slot in 0..count {
-                let slot = map.staging.start.at(slot * map.staging.slot_bytes);
-                // SAFETY: the ring is allocated and idle, and the store outlives the queue.
-                unsafe { store.send(driver.as_ref(), queue.stream, layer, 0, slot)? };
-            }
+            let (began, count) = (Instant::now(), map.staging.slot_count());
+            // SAFETY: the staging ring is allocated and idle.
+            unsafe { ring.send(queue, queue.stream, map.staging.slots(0).map(|slot| (layer, 0, slot)), || ())? };
             driver.synchronize()?;
             copy = began.elapsed().as_nanos() as f32 / (count * layer.bytes) as f32;
             Ok(())
@@ -264,19 +267,19 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store) -> Result<(Vec<u32>, f32)
         // The first round wakes the link.
         (0..2).try_for_each(|_| time_copies())?;
         if !store.is_pinned(layer, 0) {
-            copy /= prefill::PAGEABLE_COST;
+            copy /= prefill::UNPINNED_COST;
         }
     }
+    let mut uploads = Vec::new();
     for (slot, (layer, expert)) in first_owners(map).enumerate() {
         let layer = &map.layers[layer];
         slot_of[layer.first_expert + expert] = slot as u32;
         owners.push((layer.first_expert + expert) as u32);
         addresses.push(map.slot_address(layer, slot).0);
-        if layer.strategy != Strategy::Resident {
-            // SAFETY: the slot is allocated and idle, and the store outlives the queue.
-            unsafe { store.send(driver.as_ref(), queue.stream, layer, expert, Ptr::new(addresses[slot]))? };
-        }
+        uploads.extend((layer.strategy != Strategy::Resident).then(|| (layer, expert, Ptr::new(addresses[slot]))));
     }
+    // SAFETY: the slots are allocated and idle.
+    unsafe { ring.send(queue, queue.stream, uploads, || ())? };
     let (cache, elastic_args) = (map.cache, map.elastic_args);
     let windows = map.classes.iter().map(|class| {
         let first = class.first_slot as u32;

@@ -10,21 +10,25 @@ use std::ops::Range;
 use spillway_ir::{Result, Strategy};
 
 use super::ExpertCache;
+use super::cpu_offload::CpuOffload;
 use super::map::Layer;
 use super::rates::cpu_work;
 use crate::compile::abi::{NONE, Pdl, PostArgs, ReportArgs, Work};
 use crate::compile::shared::Ptr;
 use crate::driver::{Event, Stream};
 use crate::ops::gemm::Ffn;
-use crate::runtime::queue::{Queue, Shape};
+use crate::runtime::queue::{LaunchConfig, Queue};
 use crate::runtime::step::Tables;
 
 /// An expert with no more tokens than this is bound by reading its weights.
 const MAX_GEMV_TOKENS: usize = 16;
 /// An expert is sent ahead if it is expected to get this many tokens.
 const SURE_TOKENS: f32 = 4.0;
-/// How much slower a copy from pageable memory is taken to be.
-pub const PAGEABLE_COST: f32 = 5.0;
+/// How much slower a copy through the pinned ring is taken to be.
+pub const UNPINNED_COST: f32 = 1.3;
+/// Of the experts that the bus brought a layer, the share that the next may get ahead. The rest is left open, so that
+/// the CPU's share can grow.
+const AHEAD_SHARE: f32 = 0.75;
 
 /// Experts that share a group of the staging ring.
 struct Transfer {
@@ -40,6 +44,8 @@ pub struct Prefill {
     next_group: usize,
     /// Transfers already sent for the coming layer.
     ahead: Vec<Transfer>,
+    /// The most experts to send ahead.
+    max_ahead: usize,
     /// The cache as of this step.
     pub slot_of: Vec<u32>,
     /// Each expert's tokens per token of recent steps. Before the first, it is set low to send little on a guess.
@@ -57,6 +63,7 @@ impl Prefill {
             groups: (0..groups).map(|_| Ok((queue.event()?, queue.event()?))).collect::<Result<_>>()?,
             next_group: 0,
             ahead: Vec::new(),
+            max_ahead: usize::MAX,
             slot_of,
             shares: guesses.collect(),
             cpu_tried: false,
@@ -107,7 +114,7 @@ impl ExpertCache {
     pub fn request_counts(&mut self, queue: &mut Queue, layer: usize) -> Result<()> {
         let (planning, experts) = (&self.map.planning, self.map.layers[layer].count as u32);
         let args = ReportArgs { counts: self.map.counts, host_counts: planning.host_counts, experts };
-        queue.launch(planning.report, Shape([1, 1, 1], 256, 0), &args)?;
+        queue.launch(planning.report, LaunchConfig::new([1, 1, 1], 256, 0), &args)?;
         queue.record(self.prefill.counted)
     }
 
@@ -143,6 +150,8 @@ impl ExpertCache {
         misses.retain(|expert| !transfers.iter().any(|transfer| transfer.experts.contains(expert)));
         let on_cpu = self.take_for_cpu(queue, layer, &counts, &transfers, &mut misses)?;
         transfers.extend(self.prefill.transfers(&misses, map.staging.group_slots));
+        let brought: usize = transfers.iter().map(|transfer| transfer.experts.len()).sum();
+        self.prefill.max_ahead = if on_cpu.is_empty() { usize::MAX } else { (AHEAD_SHARE * brought as f32) as usize };
 
         let mut list = Vec::new();
         let mut list_all = |experts: &[(usize, Ptr<u8>)]| {
@@ -164,9 +173,8 @@ impl ExpertCache {
             unsafe {
                 self.pinned.write(map.mailbox.job, &[index as u32, on_cpu.len() as u32, 0, 1]);
                 self.pinned.write(map.mailbox.tasks, &tasks);
-                self.pinned.write(map.mailbox.input_rows, &(0..places.len() as u32).collect::<Vec<_>>());
             }
-            queue.launch(planning.post, Shape([places.len(), 1, 1], 256, 0), &post)?;
+            queue.launch(planning.post, LaunchConfig::new([places.len(), 1, 1], 256, 0), &post)?;
         }
 
         run_items(queue, ffn, list, cached)?;
@@ -196,7 +204,7 @@ impl ExpertCache {
             return Ok(Vec::new());
         }
         let copy_time = |expert| {
-            layer.bytes as f32 * self.rates.copy * if self.store.is_pinned(layer, expert) { 1.0 } else { PAGEABLE_COST }
+            layer.bytes as f32 * self.rates.copy * if self.store.is_pinned(layer, expert) { 1.0 } else { UNPINNED_COST }
         };
         let cpu_time = |expert: usize| cpu_work(layer.bytes, counts[expert]) * self.rates.cpu_in_prefill.now;
         let mut busy = 0.0;
@@ -225,7 +233,10 @@ impl ExpertCache {
         let mut likely: Vec<_> =
             (0..layer.count).filter(|&e| slot_of[e] == NONE && shares[e] * tokens as f32 >= SURE_TOKENS).collect();
         likely.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
-        likely.truncate(map.staging.groups * map.staging.group_slots);
+        // More than the pinned ring holds would block the host, which has the layer's other kernels to launch.
+        let mut bounced = 0..map.pinned_ring.slot_count();
+        likely.retain(|&expert| self.store.is_pinned(layer, expert) || bounced.next().is_some());
+        likely.truncate(map.staging.slot_count().min(self.prefill.max_ahead));
         let transfers = self.prefill.transfers(&likely, map.staging.group_slots);
         transfers.iter().try_for_each(|transfer| self.send(queue, layer, transfer))?;
         self.prefill.ahead = transfers;
@@ -234,19 +245,17 @@ impl ExpertCache {
 
     /// A transfer's experts with their places in the ring.
     fn staged(&self, transfer: &Transfer) -> Vec<(usize, Ptr<u8>)> {
-        let staging = self.map.staging;
-        let slots = (transfer.group * staging.group_slots..).map(|slot| staging.start.at(slot * staging.slot_bytes));
-        transfer.experts.iter().copied().zip(slots).collect()
+        transfer.experts.iter().copied().zip(self.map.staging.slots(transfer.group)).collect()
     }
 
     fn send(&mut self, queue: &Queue, layer: &Layer, transfer: &Transfer) -> Result<()> {
         let (driver, copies, (landed, used)) =
             (&queue.driver, self.prefill.copies, self.prefill.groups[transfer.group]);
         driver.await_event(copies, used)?;
-        for (expert, slot) in self.staged(transfer) {
-            // SAFETY: the slot is in the ring, whose last reader was just awaited, and the store outlives the queue.
-            unsafe { self.store.send(driver.as_ref(), copies, layer, expert, slot)? };
-        }
+        let uploads = self.staged(transfer).into_iter().map(|(expert, slot)| (layer, expert, slot));
+        let watch = || self.cpu_offload.iter_mut().for_each(CpuOffload::watch);
+        // SAFETY: the slots are in the staging ring, whose last reader was just awaited.
+        unsafe { self.pinned_ring.send(queue, copies, uploads, watch)? };
         self.copies += transfer.experts.len() as u64;
         self.copied_bytes += (transfer.experts.len() * layer.bytes) as u64;
         driver.record(copies, landed)

@@ -5,18 +5,20 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::MmapMut;
 use spillway_ir::{Blob, Error, Mlp, Program, Result};
 
 use super::map::{Layer, Map};
-use crate::compile::shared::Ptr;
 use crate::driver::host_memory;
-use crate::driver::{Driver, Resource, Stream};
+use crate::driver::{Driver, Resource};
 use crate::runtime::parallel;
 
 const CHUNK_BYTES: usize = 256 << 20;
+/// Under Windows and WSL2, graphs and device allocations draw on the allowance for pins. So when that runs out, up to
+/// this much is unpinned again, or half of what was pinned.
+const HEADROOM_BYTES: usize = 1 << 30;
 
 /// Experts of one layer that are filled and pinned together.
 #[derive(Debug, PartialEq)]
@@ -88,12 +90,12 @@ impl Store {
             let own = if self.shared.is_empty() { chunk.experts.len() * layer.bytes } else { 0 };
             Some((memory.split_off_mut(..own)?, sources, chunk))
         });
-        let pinning = Mutex::new((pins, &mut self.refusal));
-        parallel::map(jobs.collect(), |(own, sources, chunk)| {
+        let pinning = Mutex::new((Vec::new(), &mut self.refusal));
+        let filled = parallel::map(jobs.collect(), |(own, sources, chunk)| {
             let (layer, Range { start, end }) = (&map.layers[chunk.layer], chunk.experts);
             let mut unread = own.chunks_mut(layer.bytes);
             for mlp in &layer.experts(&self.program)[start..end] {
-                unread.next().map_or(Ok(()), |out| read_expert(layer, mlp, out))?;
+                unread.next().map_or(Ok(()), |out| read_expert(layer, mlp, 0, out))?;
                 loaded(mlp.bytes());
             }
             let shared = self.shared.get(&layer.first_expert);
@@ -103,56 +105,38 @@ impl Store {
                 // SAFETY: the caller releases the pin before the mapping goes, and the device only reads experts.
                 match unsafe { driver.pin(bytes.as_ptr().cast_mut(), bytes.len()) } {
                     Ok(start) => {
-                        lock()?.0.push(Resource::Pinned(bytes.as_ptr() as usize));
                         sources.iter_mut().zip((start..).step_by(layer.bytes)).for_each(|(source, at)| *source = at);
+                        lock()?.0.push((Resource::Pinned(bytes.as_ptr() as usize), bytes.len(), sources));
                     }
                     Err(error) => *lock()?.1 = Some(error),
                 }
             }
             Ok(())
-        })
-        .map(drop)
+        });
+        let (mut pinned, refusal) = pinning.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let half = pinned.iter().map(|(_, bytes, _)| bytes).sum::<usize>() / 2;
+        let mut headroom = if refusal.is_some() { half.min(HEADROOM_BYTES) } else { 0 };
+        while let Some((pin, bytes, sources)) = pinned.pop_if(|(_, bytes, _)| *bytes <= headroom) {
+            // SAFETY: no work has used the pin.
+            unsafe { driver.release(pin) };
+            sources.fill(0);
+            headroom -= bytes;
+        }
+        pins.extend(pinned.into_iter().map(|(pin, ..)| pin));
+        filled.map(drop)
     }
 
     pub fn mlp(&self, layer: &Layer, expert: usize) -> &Mlp {
         &layer.experts(&self.program)[expert]
     }
 
-    /// Writes an expert as a slot holds it.
-    pub fn read(&self, layer: &Layer, expert: usize, out: &mut [u8]) -> Result<()> {
+    /// Writes the bytes of an expert from `offset` on, as a slot holds them.
+    pub fn read(&self, layer: &Layer, expert: usize, offset: usize, out: &mut [u8]) -> Result<()> {
         if layer.is_mapped() {
-            return read_expert(layer, self.mlp(layer, expert), out);
+            return read_expert(layer, self.mlp(layer, expert), offset, out);
         }
-        out.copy_from_slice(self.expert(layer, expert));
+        out.copy_from_slice(&self.expert(layer, expert)[offset..][..out.len()]);
         Ok(())
-    }
-
-    /// Queues a copy of an expert to the device.
-    ///
-    /// # Safety
-    /// The slot must be allocated and have no reader once the stream gets there, and the store must outlive the copy.
-    pub unsafe fn send(
-        &self,
-        driver: &dyn Driver,
-        stream: Stream,
-        layer: &Layer,
-        expert: usize,
-        slot: Ptr<u8>,
-    ) -> Result<()> {
-        if !layer.is_mapped() {
-            // SAFETY: the caller vouches for the slot and the store.
-            return unsafe { driver.copy_in(stream, slot.0, self.expert(layer, expert)) };
-        }
-        let matrices = self.mlp(layer, expert).matrices();
-        let bytes = matrices.iter().map(|matrix| matrix.data.fetch()).collect::<Result<Vec<_>>>()?;
-        let sent = bytes.iter().zip(&layer.matrices).try_for_each(|(bytes, placed)| {
-            // SAFETY: the caller vouches for the slot. The store keeps the file mapped, and repacked bytes are awaited.
-            unsafe { driver.copy_in(stream, slot.0 + placed.data.0, bytes) }
-        });
-        if matrices.iter().any(|matrix| matrix.data.is_derived()) {
-            driver.synchronize()?;
-        }
-        sent
     }
 
     /// One of a layer that is stored.
@@ -190,11 +174,15 @@ fn try_pin(driver: &dyn Driver, shared: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn read_expert(layer: &Layer, mlp: &Mlp, out: &mut [u8]) -> Result<()> {
-    let mut parts = mlp.matrices().into_iter().zip(&layer.matrices);
-    parts.try_for_each(|(matrix, placed)| {
-        matrix.data.read_at(0, &mut out[placed.data.0 as usize..][..matrix.data.len()])
-    })
+fn read_expert(layer: &Layer, mlp: &Mlp, offset: usize, out: &mut [u8]) -> Result<()> {
+    for (matrix, placed) in mlp.matrices().into_iter().zip(&layer.matrices) {
+        let first = placed.data.0 as usize;
+        let (start, end) = (first.max(offset), (first + matrix.data.len()).min(offset + out.len()));
+        if start < end {
+            matrix.data.read_at(start - first, &mut out[start - offset..end - offset])?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 const MAX_SPLITS: usize = 128;
@@ -137,7 +137,11 @@ impl Attention {
             AttentionArgs { rows: step.row_table, sequences: step.sequence_table, pages: step.page_table, ..self.args };
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         let rounds = |rows: usize| (0..rows).step_by(ROUND).map(move |first| (first, ROUND.min(rows - first)));
-        queue.launch(self.prepare, Shape([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0), &args)?;
+        queue.launch(
+            self.prepare,
+            LaunchConfig::new([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0),
+            &args,
+        )?;
         if let Some(indexer) = &self.indexer {
             indexer.prepare(queue, args, step.tokens)?;
             // A step with a long sequence has no graph, so it may take the dense way while that is exact.
@@ -168,20 +172,22 @@ impl Attention {
         let idle = self.multiprocessors / (blocks * kv_heads * step.prefills);
         let splits = idle.min(pages / SPLIT_PAGES).min(PREFILL_RECORDS / step.tokens).max(1);
         let args = AttentionArgs { sequences: step.prefill_table(), splits: splits as u32, ..args };
-        let shape = Shape([blocks, kv_heads * splits, step.prefills], prefill.threads, prefill.shared);
+        let shape = LaunchConfig::new([blocks, kv_heads * splits, step.prefills], prefill.threads, prefill.shared);
         queue.launch(prefill.kernels[usize::from(splits > 1)], shape, &args)?;
         if splits == 1 {
             return Ok(());
         }
         let args = AttentionArgs { sequences: Ptr::default(), decode_rows: step.decode_rows as u32, ..args };
-        queue.launch(*merge, Shape([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)
+        queue.launch(*merge, LaunchConfig::new([dims.div_ceil(32), heads, step.tokens], 128, 0), &args)
     }
 
     /// Runs `count` rows, each on its own. Flash kernels take at most [`ROUND`].
     fn launch_decode(&self, queue: &mut Queue, args: AttentionArgs, count: usize) -> Result<()> {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         match self.kernels {
-            Kernels::Portable(kernel) => queue.launch(kernel, Shape([count, heads, 1], PAGE_TOKENS, 8 * dims), &args),
+            Kernels::Portable(kernel) => {
+                queue.launch(kernel, LaunchConfig::new([count, heads, 1], PAGE_TOKENS, 8 * dims), &args)
+            }
             Kernels::Simt { kernels, merge } => {
                 let chosen = args.chosen != Ptr::default();
                 // More rows than a round fill the device as they are.
@@ -190,7 +196,7 @@ impl Attention {
                 let args = AttentionArgs { splits: splits as u32, ..args };
                 queue.launch(
                     kernels[usize::from(chosen)],
-                    Shape([count, kv_heads, splits], 4 * PAGE_TOKENS, 0),
+                    LaunchConfig::new([count, kv_heads, splits], 4 * PAGE_TOKENS, 0),
                     &args,
                 )?;
                 if splits == 1 {
@@ -198,7 +204,11 @@ impl Attention {
                 }
                 let sequences = if chosen || args.decode_rows > 0 { args.sequences } else { Ptr::default() };
                 let args = AttentionArgs { sequences, ..args };
-                queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)
+                queue.launch(
+                    merge,
+                    LaunchConfig::new([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
+                    &args,
+                )
             }
             Kernels::Flash { kernels, merge } => {
                 let splits =
@@ -207,8 +217,16 @@ impl Attention {
                     self.indexer.as_ref().map_or(splits, |indexer| splits.min(indexer.reach.div_ceil(PAGE_TOKENS)));
                 let kernel = kernels[usize::from(args.chosen != Ptr::default())];
                 let args = AttentionArgs { splits: splits as u32, ..args };
-                queue.launch(kernel, Shape([splits, kv_heads, count], 128, flash_shared(16, dims)), &args)?;
-                queue.launch(merge, Shape([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0), &args)
+                queue.launch(
+                    kernel,
+                    LaunchConfig::new([splits, kv_heads, count], 128, flash_shared(16, dims)),
+                    &args,
+                )?;
+                queue.launch(
+                    merge,
+                    LaunchConfig::new([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
+                    &args,
+                )
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::compile::abi::{DELTA_CHUNK as CHUNK, DeltaArgs};
 use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 /// Columns of the state that a lane of `delta_recurrent.cu` has a share in.
@@ -126,16 +126,17 @@ impl Delta {
         let (args, sequences) = match self.kernels {
             Kernels::Portable(kernel) => {
                 let sequences = step.decode_rows + step.prefills;
-                queue.launch(kernel, Shape([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
+                queue.launch(kernel, LaunchConfig::new([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
                 (all, sequences)
             }
             Kernels::Stepwise(kernels) => {
-                let shape = Shape([1, heads, step.decode_rows + step.prefills], 8 * values / STEP_COLUMNS, 0);
+                let shape =
+                    LaunchConfig::new([1, heads, step.decode_rows + step.prefills], 8 * values / STEP_COLUMNS, 0);
                 return queue.launch(kernels[usize::from(step.longest == 1)], shape, &all);
             }
             Kernels::Chunked { step: short, prepare, scan, scan_stages, finish } => {
                 if step.decode_rows > 0 {
-                    let shape = Shape([1, heads, step.decode_rows], 8 * values / STEP_COLUMNS, 0);
+                    let shape = LaunchConfig::new([1, heads, step.decode_rows], 8 * values / STEP_COLUMNS, 0);
                     queue.launch(short[usize::from(step.longest == 1)], shape, &all)?;
                 }
                 if step.prefills == 0 {
@@ -146,16 +147,20 @@ impl Delta {
                     step.longest.div_ceil(CHUNK),
                     16 * SCAN_WARPS,
                 );
-                queue.launch(prepare, Shape([chunks, key_heads, step.prefills], 128, 0), &args)?;
+                queue.launch(prepare, LaunchConfig::new([chunks, key_heads, step.prefills], 128, 0), &args)?;
                 queue.launch(
                     scan,
-                    Shape([values / columns, heads, step.prefills], 64 * SCAN_WARPS, scan_stages * scan_stage(keys)),
+                    LaunchConfig::new(
+                        [values / columns, heads, step.prefills],
+                        64 * SCAN_WARPS,
+                        scan_stages * scan_stage(keys),
+                    ),
                     &args,
                 )?;
-                queue.launch(finish, Shape([chunks, heads, step.prefills], 128, 0), &args)?;
+                queue.launch(finish, LaunchConfig::new([chunks, heads, step.prefills], 128, 0), &args)?;
                 (args, step.prefills)
             }
         };
-        queue.launch(self.history, Shape([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)
+        queue.launch(self.history, LaunchConfig::new([self.channels.div_ceil(256), 1, sequences], 256, 0), &args)
     }
 }

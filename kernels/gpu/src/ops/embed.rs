@@ -7,7 +7,7 @@ use crate::compile::abi::EmbedArgs;
 use crate::compile::source::Spec;
 use crate::runtime::arena::Region;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 pub struct Embed {
@@ -36,7 +36,7 @@ impl Embed {
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
         queue.launch(
             self.kernel,
-            Shape([step.tokens, 1, 1], self.threads, 0),
+            LaunchConfig::new([step.tokens, 1, 1], self.threads, 0),
             &EmbedArgs { rows: step.row_table, ..self.args },
         )
     }

@@ -9,7 +9,7 @@ use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
 use crate::compile::shared::{Bf16, Ptr};
 use crate::compile::source::Spec;
 use crate::runtime::builder::{Builder, Placed};
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
 /// Tokens in a GEMM's tile, unless it has wider ones.
 pub const GEMM_TILE_TOKENS: usize = 128;
@@ -238,17 +238,18 @@ impl Gemm {
     fn gemv(&self, queue: &mut Queue, args: GemmArgs, tokens: usize, height: impl Fn(usize) -> usize) -> Result<()> {
         match self.kernels {
             Kernels::Portable(kernel) => {
-                queue.launch(kernel, Shape([(args.rows as usize).div_ceil(4), height(8), 1], 128, 0), &args)
+                queue.launch(kernel, LaunchConfig::new([(args.rows as usize).div_ceil(4), height(8), 1], 128, 0), &args)
             }
             Kernels::Tensor { gemv, warps, .. } => {
                 let tiles = tokens.div_ceil(8).next_power_of_two().min(4);
-                let shape = Shape([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
+                let shape =
+                    LaunchConfig::new([self.row_blocks(16), height(8 * tiles), 1], 32 * warps, 512 * warps * tiles);
                 queue.launch(gemv[tiles.ilog2() as usize], shape, &args)
             }
             Kernels::Simt(gemv) => {
                 let (kernel, per_block) = gemv.kernel(tokens);
                 let grid = [self.row_blocks(gemv.rows), height(per_block), 1];
-                queue.launch(kernel, Shape(grid, gemv_simt::THREADS, 0), &args)
+                queue.launch(kernel, LaunchConfig::new(grid, gemv_simt::THREADS, 0), &args)
             }
         }
     }

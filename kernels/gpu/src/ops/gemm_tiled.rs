@@ -8,7 +8,7 @@ use crate::compile::abi::GemmArgs;
 use crate::compile::source::Spec;
 use crate::driver::amd::{Architecture, Cores};
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
 /// Shared memory that is left for a kernel's small fixed tables, and for aligning its stages.
 const SPARE_SHARED: usize = 4096;
@@ -101,7 +101,7 @@ impl TiledGemm {
             Some(blocks) => [blocks.min(row_blocks * items), 1, 1],
             None => [row_blocks, items, 1],
         };
-        queue.launch(self.kernel, Shape(grid, self.threads, self.shared), args)
+        queue.launch(self.kernel, LaunchConfig::new(grid, self.threads, self.shared), args)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::compile::abi::{HyperPreArgs, HyperStreamArgs, Pdl};
 use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::builder::{Builder, Placed};
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
 /// Beyond this many tokens, reading the streams once for every 16 rows of weights costs more than further launches.
 const FUSED_TOKENS: usize = 32;
@@ -91,7 +91,7 @@ impl Streams {
     }
 
     pub fn launch(&self, queue: &mut Queue, tokens: usize) -> Result<()> {
-        queue.launch(self.0, Shape([tokens, 1, 1], token_threads(&self.1), 0), &self.1)
+        queue.launch(self.0, LaunchConfig::new([tokens, 1, 1], token_threads(&self.1), 0), &self.1)
     }
 }
 
@@ -140,14 +140,14 @@ impl HyperLinear {
 }
 
 /// The two kernels of `hyper_pre.cuh`, each with its shape for one tile of tokens.
-struct Fused([(Kernel, Shape); 2]);
+struct Fused([(Kernel, LaunchConfig); 2]);
 
 impl Fused {
     fn new(b: &mut Builder, op: &model::HyperPre, slice: usize) -> Self {
         let (streams, rank, slices) = (op.streams, op.down.rows, op.width().div_ceil(slice));
         let mut kernel = |file, format: Format, warps: usize, grid: [usize; 2], staged: usize| {
             let spec = Spec::new(file).formats([format; 2]).define("STREAMS", streams).define("SLICES", slices);
-            let shape = Shape([grid[0], grid[1], 1], 32 * warps, 2 * TILE_TOKENS * (staged + PADDING));
+            let shape = LaunchConfig::new([grid[0], grid[1], 1], 32 * warps, 2 * TILE_TOKENS * (staged + PADDING));
             (b.kernel(spec.define("WARPS", warps)), shape)
         };
         let down_warps = slice.div_ceil(gemm::span(op.down.format)).min(MAX_WARPS);
@@ -173,8 +173,12 @@ impl Fused {
     }
 
     fn launch(&self, queue: &mut Queue, args: &HyperPreArgs) -> Result<()> {
-        self.0.iter().try_for_each(|&(kernel, Shape([x, y, _], threads, shared))| {
-            queue.launch(kernel, Shape([x, y, (args.tokens as usize).div_ceil(TILE_TOKENS)], threads, shared), args)
+        self.0.iter().try_for_each(|&(kernel, LaunchConfig { grid: [x, y, _], threads, shared_bytes: shared })| {
+            queue.launch(
+                kernel,
+                LaunchConfig::new([x, y, (args.tokens as usize).div_ceil(TILE_TOKENS)], threads, shared),
+                args,
+            )
         })
     }
 }
@@ -221,9 +225,9 @@ impl Staged {
         if let Some(inject) = &self.inject {
             inject.dense(queue, tokens, Pdl::Independent)?;
         }
-        queue.launch(self.activate, Shape([tokens, 1, 1], 128, 0), args)?;
+        queue.launch(self.activate, LaunchConfig::new([tokens, 1, 1], 128, 0), args)?;
         self.up.dense(queue, tokens, Pdl::PrefetchWeights)?;
-        queue.launch(self.blend, Shape([tokens, 1, 1], token_threads(&args.from), 0), args)
+        queue.launch(self.blend, LaunchConfig::new([tokens, 1, 1], token_threads(&args.from), 0), args)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::compile::abi::{AttentionArgs, IndexArgs};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
 /// Rows in a block of `indexer_score.cu`, and the warps that keep a multiprocessor busy.
 const SCORE_ROWS: usize = 8;
@@ -62,7 +62,7 @@ impl Indexer {
     pub fn prepare(&self, queue: &mut Queue, attention: AttentionArgs, tokens: usize) -> Result<()> {
         let grid = [tokens, (self.args.heads as usize + 1).div_ceil(4), 1];
         let attention = AttentionArgs { eps: self.eps, ..attention };
-        queue.launch(self.prepare, Shape(grid, 128, 0), &IndexArgs { attention, ..self.args })
+        queue.launch(self.prepare, LaunchConfig::new(grid, 128, 0), &IndexArgs { attention, ..self.args })
     }
 
     /// Chooses for up to [`ROUND`] rows, and returns the arguments that have attention take those rows and groups.
@@ -72,8 +72,8 @@ impl Indexer {
         // The grid cannot depend on the context, but need not be wider than the whole cache.
         let pages = (args.max_groups as usize * all.group as usize).div_ceil(PAGE_TOKENS);
         let stripes = (BUSY_WARPS * self.multiprocessors / count.max(4)).clamp(1, pages.max(1));
-        queue.launch(self.score, Shape([stripes, count.div_ceil(rows), 1], 32 * rows, 0), &args)?;
-        queue.launch(self.choose, Shape([count, 1, 1], 512, 0), &args)?;
+        queue.launch(self.score, LaunchConfig::new([stripes, count.div_ceil(rows), 1], 32 * rows, 0), &args)?;
+        queue.launch(self.choose, LaunchConfig::new([count, 1, 1], 512, 0), &args)?;
         Ok(attention)
     }
 }

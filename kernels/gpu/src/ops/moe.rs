@@ -14,7 +14,7 @@ use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::expert_cache::{ExpertCache, Map};
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 /// `expert_cache_plan.cu` has a thread for each expert of a layer.
@@ -33,7 +33,7 @@ impl GpuOp for model::Moe {
     fn unsupported(&self) -> Option<String> {
         // `router.cuh` knows no other scoring.
         let Scoring::Softmax = self.router.scoring;
-        let mut mlps = self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
+        let mut mlps == self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
         if let Some(reason) = mlps.find_map(unsupported_mlp) {
             return Some(reason);
         }
@@ -171,16 +171,14 @@ impl Moe {
         if may_use_cpu && self.wait == Wait::InStream {
             queue.await_word(self.plan_args.mailbox.flag, FLAG_IDLE)?;
         }
-        self.combine.launch(queue, step.tokens)?;
         if step.is_decode() && self.has_slots && experts.has_unpinned(self.layer) {
             let PlanArgs { state, mailbox, .. } = self.plan_args;
             let to_at = state.cast::<u8>().at(offset_of!(PlanState, fill)).cast();
-            // The sum's wait for the CPU must be over.
-            queue.barrier();
+            let flag = if self.wait == Wait::InKernel { mailbox.flag } else { Ptr::default() };
             let bytes = experts.map.layers[self.layer].bytes as u64;
-            queue.copy_with(CopyArgs { to: Ptr::default(), to_at, from: mailbox.staged, bytes })?;
+            queue.copy_with(CopyArgs { to: Ptr::default(), to_at, flag, from: mailbox.staged, bytes })?;
         }
-        Ok(())
+        self.combine.launch(queue, step.tokens)
     }
 
     /// The shared expert runs beside the router and the plan, which leave most of the device idle.
@@ -192,7 +190,7 @@ impl Moe {
             shared.up.dense(queue, tokens, Pdl::Independent)?;
         }
         let threads = count.max(32 * tokens).next_multiple_of(32).clamp(256, 1024);
-        queue.launch(self.plan, Shape([1, 1, 1], threads, 0), &args)?;
+        queue.launch(self.plan, LaunchConfig::new([1, 1, 1], threads, 0), &args)?;
         if let Some(shared) = &self.shared {
             shared.down.dense(queue, tokens, Pdl::Independent)?;
         }
@@ -208,7 +206,7 @@ impl Moe {
     /// Returns whether the CPU has a share.
     fn plan_on_host(&self, queue: &mut Queue, route: RouteArgs, experts: &mut ExpertCache) -> Result<bool> {
         let tokens = route.tokens as usize;
-        queue.launch(self.route, Shape([tokens.div_ceil(4), 1, 1], 128, 0), &route)?;
+        queue.launch(self.route, LaunchConfig::new([tokens.div_ceil(4), 1, 1], 128, 0), &route)?;
         experts.request_counts(queue, self.layer)?;
         if let Some(shared) = &self.shared {
             shared.up.dense(queue, tokens, Pdl::PrefetchWeights)?;
@@ -220,6 +218,7 @@ impl Moe {
             pairs: route.pairs,
             routes: route.routes,
             input,
+            tokens: route.tokens,
             width,
             top_k: route.top_k,
             ..PostArgs::default()

@@ -9,7 +9,7 @@ use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::arena::Region;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 pub struct Ngram {
@@ -52,8 +52,8 @@ impl Ngram {
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
         let args =
             NgramArgs { rows: step.row_table, sequences: step.sequence_table, tokens: step.tokens as u32, ..self.args };
-        queue.launch(self.hash, Shape([step.tokens.div_ceil(32), 1, 1], 32, 0), &args)?;
-        queue.launch(self.lookup, Shape([step.tokens, self.heads, 1], self.threads, 0), &args)
+        queue.launch(self.hash, LaunchConfig::new([step.tokens.div_ceil(32), 1, 1], 32, 0), &args)?;
+        queue.launch(self.lookup, LaunchConfig::new([step.tokens, self.heads, 1], self.threads, 0), &args)
     }
 }
 
@@ -88,8 +88,8 @@ impl NgramGate {
         let args = NgramGateArgs { rows: step.row_table, sequences: step.sequence_table, ..self.args };
         let [width, channels] = [args.width, args.channels].map(|size| size as usize);
         let threads = width.div_ceil(4).next_multiple_of(32).min(1024);
-        queue.launch(self.gate, Shape([step.tokens, channels / width, 1], threads, 0), &args)?;
-        queue.launch(self.convolve, Shape([step.tokens, channels.div_ceil(256), 1], 256, 0), &args)
+        queue.launch(self.gate, LaunchConfig::new([step.tokens, channels / width, 1], threads, 0), &args)?;
+        queue.launch(self.convolve, LaunchConfig::new([step.tokens, channels.div_ceil(256), 1], 256, 0), &args)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::MAX_DECODE;
 
 pub struct Norm {
@@ -46,7 +46,7 @@ impl Norm {
         // Few tokens want every load in flight at once; many want more blocks resident.
         let max = if tokens <= MAX_DECODE || self.deterministic { 512 } else { 128 };
         let threads = (self.args.width as usize / self.vector).next_multiple_of(32).clamp(64, max);
-        queue.launch(self.kernel, Shape([tokens, 1, 1], threads, 0), &self.args)
+        queue.launch(self.kernel, LaunchConfig::new([tokens, 1, 1], threads, 0), &self.args)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::compile::source::Spec;
 use crate::driver::Target;
 use crate::runtime::arena::Region;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 /// Rows whose logits are held at once. Scoring a whole prompt takes many rounds.
@@ -63,14 +63,14 @@ impl Sample {
                 (ROUND.min(step.sample_requests - first), step.sample_request_table.at(first));
             queue.launch(
                 self.gather,
-                Shape([count, 1, 1], 256, 0),
+                LaunchConfig::new([count, 1, 1], 256, 0),
                 &GatherArgs { sample_requests, ..self.gather_args },
             )?;
             self.head.dense(queue, count, Pdl::PrefetchWeights)?;
             let args = SampleArgs { sample_requests, answers: self.args.answers.at(first * ANSWER_WORDS), ..self.args };
             let blocks = (args.parts as usize).div_ceil(PARTS_PER_BLOCK);
-            queue.launch(self.partials, Shape([blocks, count, 1], 32 * PARTS_PER_BLOCK, 0), &args)?;
-            queue.launch(self.kernel, Shape([count, 1, 1], SAMPLER_PARTS, 0), &args)?;
+            queue.launch(self.partials, LaunchConfig::new([blocks, count, 1], 32 * PARTS_PER_BLOCK, 0), &args)?;
+            queue.launch(self.kernel, LaunchConfig::new([count, 1, 1], SAMPLER_PARTS, 0), &args)?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::{GpuOp, Launcher, Lowering};
 use crate::compile::abi::TokenShiftArgs;
 use crate::compile::source::Spec;
 use crate::runtime::builder::Builder;
-use crate::runtime::queue::{Kernel, Queue, Shape};
+use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
 pub struct TokenShift(Kernel, TokenShiftArgs);
@@ -26,7 +26,7 @@ impl TokenShift {
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
         let args = TokenShiftArgs { rows: step.row_table, sequences: step.sequence_table, ..self.1 };
-        queue.launch(self.0, Shape([step.tokens, (args.width as usize).div_ceil(256), 1], 256, 0), &args)
+        queue.launch(self.0, LaunchConfig::new([step.tokens, (args.width as usize).div_ceil(256), 1], 256, 0), &args)
     }
 }
 

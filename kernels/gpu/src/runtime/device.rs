@@ -41,6 +41,7 @@ impl Device for GpuDevice {
             family: target.family,
             name: target.name.clone(),
             memory: Some(target.free_memory + target.context_memory),
+            is_unified: target.is_unified,
         }
     }
 

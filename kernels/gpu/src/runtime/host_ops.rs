@@ -7,7 +7,8 @@ use half::bf16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use spillway_cpu::OpRunner;
 use spillway_ir::{
-    Access, BackendConfig, Batch, Buf, Op, Precision, Program, Progress, Result, Role, SampledToken, Token, Use,
+    Access, BackendConfig, Batch, Buf, Choices, Op, Precision, Program, Progress, Result, Role, SampledToken, Token,
+    Use,
 };
 
 use crate::compile::shared::Ptr;
@@ -91,11 +92,11 @@ impl HostOps {
     }
 
     /// `None` if there are no ops.
-    pub fn load(self, config: &BackendConfig, progress: Progress<'_>) -> Result<Option<Host>> {
+    pub fn load(self, config: &BackendConfig, choices: &Choices, progress: Progress<'_>) -> Result<Option<Host>> {
         if self.ops.is_empty() {
             return Ok(None);
         }
-        let runner = OpRunner::load(&self.program, config, progress)?;
+        let runner = OpRunner::load(&self.program, config, choices, progress)?;
         Ok(Some(Host { runner, ops: self.ops, token_slots: vec![0; config.sequences], answers: None }))
     }
 }

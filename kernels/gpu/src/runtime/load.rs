@@ -38,7 +38,8 @@ pub fn load(
     let mut store = Store::new(&measured.map, program.clone())?;
     let buffers = MmapRaw::from(host_memory::map(measured.arena.total(Place::Host))?);
     let taken = buffers.len() + measured.arena.outside.iter().map(|(table, _)| table.len()).sum::<usize>();
-    let pin_limit = config.experts.pin_limit.map(|limit| limit.saturating_sub(taken as u64));
+    let pin_limit = [config.experts.pin_limit, target.pin_budget].into_iter().flatten().min();
+    let pin_limit = pin_limit.map(|limit| limit.saturating_sub(taken as u64));
     let pinned;
     let shared_store;
     let mut queue = Queue::new(driver.clone())?;
@@ -85,9 +86,9 @@ pub fn load(
         pins.into_iter().for_each(|pin| queue.hold(pin));
         filled?;
     }
-    let host = host_ops.load(config, progress)?;
+    let host = host_ops.load(config, choices, progress)?;
     shared_store = Arc::new(store);
-    let experts = ExpertCache::start(&mut queue, config, map, shared_store.clone(), pinned.clone())?;
+    let experts = ExpertCache::start(&mut queue, config, choices, map, shared_store.clone(), pinned.clone())?;
     GpuBackend::new(Memory { queue, experts, pinned: pinned.clone() }, program, *config, step_plan, host)
 }
 

@@ -28,9 +28,19 @@ pub struct Kernel(pub usize);
 /// The kernel that every program has first.
 pub const COPY: Kernel = Kernel(0);
 
-/// A launch's blocks, its threads per block, and its bytes of dynamic shared memory.
 #[derive(Debug, Clone, Copy)]
-pub struct Shape(pub [usize; 3], pub usize, pub usize);
+pub struct LaunchConfig {
+    pub grid: [usize; 3],
+    pub threads: usize,
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+}
+
+impl LaunchConfig {
+    pub fn new(grid: [usize; 3], threads: usize, shared_bytes: usize) -> Self {
+        Self { grid, threads, shared_bytes }
+    }
+}
 
 /// A CUDA graph, and its launches if they are being profiled.
 pub struct CapturedGraph {
@@ -85,12 +95,13 @@ impl Queue {
         self.driver.stream().inspect(|&stream| self.hold(Resource::Stream(stream)))
     }
 
-    pub fn launch<A: Shared>(&mut self, kernel: Kernel, Shape(grid, threads, shared): Shape, args: &A) -> Result<()> {
+    pub fn launch<A: Shared>(&mut self, kernel: Kernel, config: LaunchConfig, args: &A) -> Result<()> {
+        let LaunchConfig { grid, threads, shared_bytes } = config;
         let launch = Launch {
             function: self.functions[kernel.0],
             grid: grid.map(|blocks| blocks as u32),
             threads: threads as u32,
-            shared_bytes: shared as u32,
+            shared_bytes: shared_bytes as u32,
             overlap: self.overlap && self.after_kernel,
             ended: self.profile.note(kernel.0, grid[0]).0,
         };
@@ -116,7 +127,11 @@ impl Queue {
     }
 
     pub fn copy_with(&mut self, args: CopyArgs) -> Result<()> {
-        self.launch(COPY, Shape([(args.bytes as usize).div_ceil(16 << 10).clamp(1, 64), 1, 1], 256, 0), &args)
+        self.launch(
+            COPY,
+            LaunchConfig::new([(args.bytes as usize).div_ceil(16 << 10).clamp(1, 64), 1, 1], 256, 0),
+            &args,
+        )
     }
 
     pub fn record(&mut self, event: Event) -> Result<()> {

@@ -131,6 +131,7 @@ INSTRUCTION T __builtin_nontemporal_load(const T* from) {
 // Barriers and exchanges
 
 // A wave counts once at a barrier, so each place in the code is told apart, as the hardware's program counter would.
+// `-fno-thread-jumps` keeps the compiler from copying one such place into two branches.
 __attribute__((noipa)) static void __builtin_amdgcn_s_barrier() {
     SELF.barrier = (size_t)__builtin_return_address(0);
     pause_at(AT_BLOCK_BARRIER);

@@ -179,7 +179,7 @@ DEVICE void settle(float&) {}
 DEVICE void pdl_wait() {}
 DEVICE void pdl_launch_dependents() {}
 DEVICE void await_flag(const unsigned* flag, unsigned wanted) {
-    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) != wanted)
+    while (__atomic_load_n(flag, __ATOMIC_ACQUIRE) < wanted)
         sched_yield();
 }
 #define nanoseconds clock_nanoseconds

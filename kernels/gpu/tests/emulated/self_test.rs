@@ -40,6 +40,20 @@ fn only(mut program: Program, name: &str) -> Program {
 }
 
 #[test]
+fn disabled_kernels_include_those_that_the_cpu_runs_experts_on() {
+    let (device, program) =
+        (GpuDevice::new(Arc::new(Emulator::new(86, 99 << 10))), only(models::hybrid(Format::Bf16), "experts"));
+    let host = |glob: &str| {
+        let selection = select(&device, &program, &CONFIG, &[glob.into()]).unwrap();
+        (selection.choices().unwrap().host_variant(), selection.warnings.len())
+    };
+    let variants = spillway_cpu::ExpertRunner::variants();
+    assert_eq!(host(variants[0]), (variants.get(1).copied(), 0));
+    assert_eq!(host("cpu.experts.bf16.*"), (Some("portable"), 0));
+    assert_eq!(host("cpu.experts.q4_k.*"), (None, 1));
+}
+
+#[test]
 fn split_kv_for_a_short_turn_on_a_long_prefix_is_probed() {
     let (emulator, program) = (Emulator::new(86, 99 << 10), only(models::dense(Format::Bf16), "attention"));
     let selection = select_on(broken(emulator, &["#define PARTIAL 1"], do_nothing), &program, &CONFIG);

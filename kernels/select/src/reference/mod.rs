@@ -71,7 +71,13 @@ pub struct Reference;
 
 impl Device for Reference {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo { id: "reference".into(), family: "reference", name: "reference interpreter".into(), memory: None }
+        DeviceInfo {
+            id: "reference".into(),
+            family: "reference",
+            name: "reference interpreter".into(),
+            memory: None,
+            is_unified: false,
+        }
     }
 
     fn candidates(&self, _: &Op) -> Vec<Candidate> {

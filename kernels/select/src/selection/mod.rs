@@ -12,6 +12,7 @@ mod tuning_cache;
 
 use std::collections::BTreeMap;
 
+use spillway_cpu::ExpertRunner;
 use spillway_ir::{BackendConfig, Candidate, Choices, Device, Error, FUSED, KernelKey, Op, PORTABLE, Program, Result};
 use wildmatch::WildMatch;
 
@@ -40,6 +41,8 @@ pub struct Selection {
     pub kernels: Vec<Kernel>,
     /// One for each glob of `--disable-kernels` that matches no candidate.
     pub warnings: Vec<String>,
+    /// What the CPU is held to beside a GPU.
+    host: Choices,
 }
 
 impl Selection {
@@ -58,7 +61,7 @@ impl Selection {
             })?;
             Ok((kernel.key.clone(), variant))
         });
-        variants.collect::<Result<_>>().map(Choices)
+        variants.chain(self.host.0.clone().into_iter().map(Ok)).collect::<Result<_>>().map(Choices)
     }
 
     /// Why the program runs on slower kernels than this device has, if it does.
@@ -153,25 +156,28 @@ pub fn select_with(
         tuning_cache: identity.map(|device| TuningCache::open(device, tuning)),
     };
 
+    let host = if device.info().memory.is_some() { selector.choose_for_host(program)? } else { Choices::default() };
+
     let mut ranked = Vec::new();
     for (key, ops) in by_kernel(program) {
         let candidates = candidates(device, &ops);
         let has_alternatives = candidates.iter().any(|candidate| candidate.variant != PORTABLE);
         let rank = (!has_alternatives, !matches!(ops[0], Op::Linear(_)), !matches!(ops[0], Op::Moe(_)));
         let runs = ops.into_iter().map(std::slice::from_ref);
-        let self_tests = SelfTests::new(device, config, head, key, Choices::default(), runs);
+        let self_tests = SelfTests::new(device, config, head, key, host.clone(), runs);
         ranked.push((rank, selector.choose(self_tests, &candidates)?));
     }
     ranked.sort_by_key(|(rank, _)| *rank);
     let mut kernels = Vec::from_iter(ranked.into_iter().map(|(_, kernel)| kernel));
 
-    let choices = Choices(kernels.iter().filter_map(|kernel| Some((kernel.key.clone(), kernel.variant?))).collect());
+    let mut choices = host.clone();
+    choices.0.extend(kernels.iter().filter_map(|kernel| Some((kernel.key.clone(), kernel.variant?))));
     let candidates = [FUSED, UNFUSED].map(|variant| Candidate { variant, unsuited: None });
     for (key, runs) in by_fusion(device, program, &choices) {
         kernels.push(selector.choose(SelfTests::new(device, config, head, key, choices.clone(), runs), &candidates)?);
     }
     let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
-    Ok(Selection { kernels, warnings: selector.unmatched.iter().map(warning).collect() })
+    Ok(Selection { kernels, warnings: selector.unmatched.iter().map(warning).collect(), host })
 }
 
 struct Selector {
@@ -184,6 +190,21 @@ struct Selector {
 }
 
 impl Selector {
+    /// The CPU's instruction set beside a GPU, if a glob rules out any of its expert kernels.
+    fn choose_for_host(&mut self, program: &Program) -> Result<Choices> {
+        let keys = Vec::from_iter(program.ops.iter().filter(|op| matches!(op, Op::Moe(_))).map(Op::key));
+        let matches = |glob: &WildMatch, variant: &str| {
+            variant != PORTABLE
+                && keys.iter().any(|key| glob.matches(variant) || glob.matches(&kernel_name("cpu", key, variant)))
+        };
+        let matches_any = |glob: &WildMatch| ExpertRunner::variants().into_iter().any(|variant| matches(glob, variant));
+        if !self.disabled.iter().any(matches_any) {
+            return Ok(Choices::default());
+        }
+        self.unmatched.retain(|glob| !matches_any(glob));
+        ExpertRunner::fastest(|variant| !self.disabled.iter().any(|glob| matches(glob, variant))).map(Choices::for_host)
+    }
+
     /// The first candidate that passes its self-test, or a later one that is clearly faster.
     fn choose(&mut self, mut self_tests: SelfTests<'_>, candidates: &[Candidate]) -> Result<Kernel> {
         let key = self_tests.key.clone();

@@ -72,7 +72,7 @@ pub struct SelfTests<'a> {
     /// The draft head's ops.
     head: &'a [Op],
     pub key: KernelKey,
-    /// For a fusion, the variants of its ops.
+    /// The CPU's variant beside a GPU, and for a fusion those of its ops.
     others: Choices,
     /// One of each shape, and how many have it. Each is one op, or those that a fusion spans.
     pub shapes: Vec<(&'a [Op], usize)>,

@@ -93,7 +93,7 @@ impl Device for Watched {
         let kernels = Vec::from_iter(by_kernel(&program).into_values().map(|ops| name(ops[0])).chain(fusions.clone()));
         let banned = |kernel: &String| self.watchdog.history().banned(&info.id, kernel).map(String::from);
         if let Some(reason) = kernels.iter().find_map(banned) {
-            return Err(Error::Failed(reason.into()));
+            return Err(Error::Failed(reason));
         }
         let is_probe =
             program.ops.len() <= 2 || self.fusions(&program.ops, choices).iter().any(|it| it.ops == program.ops.len());

@@ -44,16 +44,18 @@ fn under(root: &Path) -> HostMemory {
     let [total, free] = ["MemTotal:", "MemAvailable:"].map(|name| field(&machine, name).map(|kib| kib << 10));
     let mut memory = HostMemory { total, free, cgroup_limit: None };
     for line in read(&root.join("proc/self/cgroup")).lines() {
-        let (mount, limit, usage, prefix, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", "memory.max", "memory.current", "", group),
+        let (mount, limits, usage, prefix, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            // Beyond `memory.high` a process is throttled to a crawl.
+            [_, "", group] => ("sys/fs/cgroup", &["memory.max", "memory.high"][..], "memory.current", "", group),
             [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
-                ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", group)
+                ("sys/fs/cgroup/memory", &["memory.limit_in_bytes"][..], "memory.usage_in_bytes", "total_", group)
             }
             _ => continue,
         };
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
             let file = |name| read(&root.join(mount).join(group).join(name));
-            let (Ok(limit), Ok(usage)) = (file(limit).trim().parse::<u64>(), file(usage).trim().parse::<u64>()) else {
+            let number = |name| file(name).trim().parse::<u64>().ok();
+            let (Some(limit), Some(usage)) = (limits.iter().copied().filter_map(number).min(), number(usage)) else {
                 continue;
             };
             // Cached files count as used, but give way.
@@ -106,6 +108,8 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.stat", "anon 1000\ninactive_file 2500\nactive_file 500\n"),
         ];
         assert_eq!(available_with(&v2), Some((4000, Some(5000))));
+        let throttled = ("sys/fs/cgroup/pod/worker/memory.high", "700\n");
+        assert_eq!(available_with(&[&v2[..], &[throttled]].concat()), Some((600, Some(700))));
         let v1 = [
             machine,
             ("proc/self/cgroup", "5:cpu:/\n4:memory:/not/mounted/here\n"),

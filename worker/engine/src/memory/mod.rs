@@ -9,7 +9,9 @@ pub mod sharing;
 #[cfg(test)]
 mod tests;
 
-use spillway_ir::{BackendConfig, Error, ExpertSettings, Footprint, PAGE_TOKENS, Place, Result, Strategy, UseKind};
+use spillway_ir::{
+    BackendConfig, Error, ExpertSettings, Footprint, PAGE_TOKENS, Place, Result, Strategy, Use, UseKind,
+};
 
 use crate::MemoryConfig;
 pub use display::{capacity, size};
@@ -31,6 +33,8 @@ pub struct Facts<'a> {
     pub footprint: &'a dyn Fn(&BackendConfig) -> Footprint,
     /// Free bytes on a device with memory of its own.
     pub device_memory: Option<u64>,
+    /// Those bytes come out of `host_memory`.
+    pub is_unified: bool,
     pub host_memory: Option<u64>,
     /// The cgroup's limit, where that is what leaves only `host_memory`.
     pub host_limit: Option<u64>,
@@ -38,6 +42,22 @@ pub struct Facts<'a> {
     /// Routed experts over all layers, and the bytes of the largest.
     pub experts: usize,
     pub expert_bytes: u64,
+}
+
+impl Facts<'_> {
+    fn free_on_device(&self) -> Option<u64> {
+        self.device_memory.map(|own| own.min(self.host_memory.filter(|_| self.is_unified).unwrap_or(own)))
+    }
+
+    /// The lines of a footprint that count against the memory of a place.
+    fn lines_in<'a>(&self, footprint: &'a Footprint, place: Place) -> impl Iterator<Item = &'a Use> {
+        let is_shared = self.is_unified && place == Place::Host;
+        footprint.0.iter().filter(move |line| line.place == place || is_shared && line.place == Place::Device)
+    }
+
+    fn bytes_in(&self, footprint: &Footprint, place: Place) -> u64 {
+        self.lines_in(footprint, place).map(|line| line.bytes).sum()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -98,8 +118,8 @@ fn plan_from(flags: &MemoryConfig, facts: &Facts<'_>, kv_tokens: usize) -> Resul
             let comfortable = start(Strategy::Resident).is_ok_and(|mut sizer| {
                 sizer.grow_to_basics() && sizer.grow(Figure::KvTokens, facts.max_context.min(AGENT_CONTEXT), u64::MAX)
             });
-            // A cramped resident model still beats one whose experts do not fit in host memory.
-            let only_way = start(Strategy::Resident).is_ok() && start(Strategy::Hybrid).is_err();
+            // A cramped resident model still beats one whose experts do not fit in host memory, or lie there twice.
+            let only_way = start(Strategy::Resident).is_ok() && (facts.is_unified || start(Strategy::Hybrid).is_err());
             if comfortable || only_way { Strategy::Resident } else { Strategy::Hybrid }
         }
     };
@@ -181,7 +201,7 @@ impl<'a> Sizer<'a> {
             cpu_threads: flags.moe_cpu_threads,
         };
         let place = if facts.device_memory.is_some() { Place::Device } else { Place::Host };
-        let budget = budget(flags, facts.device_memory, facts.host_memory).unwrap_or(u64::MAX);
+        let budget = budget(flags, facts.free_on_device(), facts.host_memory).unwrap_or(u64::MAX);
         let sizer =
             Self { flags, facts, backend_config, sized_cache: caches(strategy) && slots.is_none(), place, budget };
         if sizer.fits(&backend_config, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
@@ -307,17 +327,17 @@ impl<'a> Sizer<'a> {
     fn fits(&self, backend_config: &BackendConfig, budget: u64) -> bool {
         let footprint = (self.facts.footprint)(backend_config);
         footprint.total(self.place) <= budget
-            && self.facts.host_memory.is_none_or(|free| footprint.total(Place::Host) <= free)
+            && self.facts.host_memory.is_none_or(|free| self.facts.bytes_in(&footprint, Place::Host) <= free)
     }
 
     fn refusal(&self) -> Error {
         let (flags, footprint) = (self.flags, (self.facts.footprint)(&self.backend_config));
         let place = if footprint.total(self.place) > self.budget { self.place } else { Place::Host };
         let (memory, free) = match place {
-            Place::Device => ("device memory", self.facts.device_memory.unwrap_or(0)),
+            Place::Device => ("device memory", self.facts.free_on_device().unwrap_or(0)),
             Place::Host | Place::Disk => ("host memory", self.facts.host_memory.unwrap_or(0)),
         };
-        let needed = footprint.total(place);
+        let needed = self.facts.bytes_in(&footprint, place);
         let limiter = match flags.vram_limit {
             _ if place != self.place || needed > free => None,
             Some(limit) if place == Place::Device => (needed > limit).then_some("--vram-limit"),
@@ -329,7 +349,7 @@ impl<'a> Sizer<'a> {
             Some(flag) => format!("{flag} allows {} of the {} that is free{under}", size(self.budget), size(free)),
             None => format!("only {} is free{under}", size(free)),
         };
-        let lines = footprint.0.iter().filter(|line| line.place == place);
+        let lines = self.facts.lines_in(&footprint, place);
         let parts: Vec<_> = lines.map(|line| format!("{} {}", line.kind.name(), size(line.bytes))).collect();
         let reason = format!("the model needs {} of {memory} ({}), but {have}", size(needed), parts.join(", "));
 

@@ -114,6 +114,7 @@ impl Placer<'_> {
         let facts = Facts {
             footprint: &|backend_config| self.device.footprint(&program, backend_config),
             device_memory: self.device.info().memory,
+            is_unified: self.device.info().is_unified,
             host_memory: self.host.free,
             host_limit: self.host.cgroup_limit,
             max_context: self.max_context,

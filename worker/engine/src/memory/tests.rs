@@ -3,7 +3,6 @@
 use proptest::option;
 use proptest::prelude::{Just, prop_assert, prop_assert_eq, prop_oneof, proptest};
 use proptest::strategy::Strategy as _;
-use spillway_ir::Use;
 
 use super::*;
 
@@ -34,6 +33,7 @@ fn plan_under(limit: Option<u64>, device_memory: Option<u64>, host_memory: u64, 
     let facts = Facts {
         footprint: &|backend_config| footprint(backend_config, device),
         device_memory,
+        is_unified: false,
         host_memory: Some(host_memory),
         host_limit: limit,
         max_context: flags.max_model_len.unwrap_or(usize::MAX).min(262_144),
@@ -57,6 +57,34 @@ fn a_large_gpu_holds_everything() {
         (Strategy::Resident, 8192, 64)
     );
     assert_eq!(plan.context, 262_144);
+}
+
+#[test]
+fn unified_memory_is_counted_once() {
+    let plan_with = |host_memory, moe_strategy| {
+        let facts = Facts {
+            footprint: &|backend_config| footprint(backend_config, Place::Device),
+            device_memory: Some(120 * GIB),
+            is_unified: true,
+            host_memory: Some(host_memory),
+            host_limit: None,
+            max_context: 262_144,
+            experts: EXPERTS,
+            expert_bytes: 3 * MIB,
+        };
+        plan(&MemoryConfig { moe_strategy, ..MemoryConfig::default() }, &facts)
+    };
+    for (free, asked, strategy) in [
+        (39, None, Strategy::Resident),
+        (110, None, Strategy::Resident),
+        (50, Some(Strategy::Hybrid), Strategy::Hybrid),
+    ] {
+        let plan = plan_with(free * GIB, asked).unwrap();
+        assert_eq!(plan.backend_config.experts.strategy, strategy);
+        assert!(plan.footprint.total(Place::Device) + plan.footprint.total(Place::Host) <= free * GIB, "{plan:?}");
+    }
+    let (reason, _) = refusal(plan_with(32 * GIB, None));
+    assert!(reason.contains("of host memory (weights 4.0"), "{reason}");
 }
 
 #[test]

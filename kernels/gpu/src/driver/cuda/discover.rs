@@ -6,13 +6,16 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use spillway_ir::{Error, Result};
 
-use super::{Architecture, Compiler, Cuda, call};
+use super::call::{call, check, status};
+use super::{Architecture, Compiler, Cuda};
 use crate::compile::bundle::Bundle;
 use crate::compile::nvrtc::Nvrtc;
 use crate::driver::Target;
 
-/// The oldest CUDA whose driver has every call that we make. `cudarc` panics on one that is missing.
+/// The oldest CUDA whose driver has every call that we make.
 const OLDEST_DRIVER: i32 = 12_000;
+/// The first whose graphs keep programmatic dependent launches.
+const PDL_IN_GRAPHS: i32 = 12_030;
 const INSTALL_DRIVER: &str =
     "install an NVIDIA driver of version 530 or later (in a container, pass the GPU in), or use --device cpu";
 
@@ -55,11 +58,13 @@ pub fn start() -> Result<(i32, usize)> {
     let (mut version, mut count) = (0, 0);
     // SAFETY: the library is present, every version of it has these calls, and the pointers are to locals.
     let started = unsafe {
-        match sys::cuInit(0) {
-            CUresult::CUDA_SUCCESS => call!(cuDriverGetVersion(&mut version)).and(call!(cuDeviceGetCount(&mut count))),
-            CUresult::CUDA_ERROR_NO_DEVICE => return Ok((0, 0)),
-            status => Err(Error::Failed(format!("cuInit failed with {status:?}"))),
+        let status = status!(cuInit(0));
+        if status == CUresult::CUDA_ERROR_NO_DEVICE as u32 {
+            return Ok((0, 0));
         }
+        check("cuInit", status)
+            .and_then(|()| call!(cuDriverGetVersion(&mut version)))
+            .and_then(|()| call!(cuDeviceGetCount(&mut count)))
     };
     let remedy = "check that nvidia-smi works (a driver update needs a reboot), or use --device cpu";
     started.map_err(|error| Error::unavailable(format!("the NVIDIA driver does not start: {error}"), remedy))?;
@@ -72,7 +77,16 @@ pub fn start() -> Result<(i32, usize)> {
 
 /// The number of NVIDIA cards. It is an error only if there seems to be one that cannot be used.
 pub fn device_count() -> Result<usize> {
-    if has_driver() || has_card() { start().map(|(_, count)| count) } else { Ok(0) }
+    if !has_driver() && !has_card() {
+        return Ok(0);
+    }
+    match start()?.1 {
+        0 if std::env::var_os("CUDA_VISIBLE_DEVICES").is_none() => Err(Error::unavailable(
+            "the NVIDIA driver is installed, but sees no GPU",
+            "check nvidia-smi (Pascal and Volta need the proprietary driver, of version 580 at most), or use --device cpu",
+        )),
+        count => Ok(count),
+    }
 }
 
 /// The driver does not say what a context takes. It is mostly a stack for every thread that can be resident.
@@ -87,7 +101,7 @@ impl Cuda {
             let reason = format!("there is no cuda:{index}: the NVIDIA driver sees {count} GPUs");
             return Err(Error::unavailable(
                 reason,
-                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or name another --device",
+                "check CUDA_VISIBLE_DEVICES, or name a --device that `spillway doctor` lists",
             ));
         }
         Self::connect(index, version).map_err(|error| match error {
@@ -124,6 +138,7 @@ impl Cuda {
         let compiler = Compiler::choose(Nvrtc::open(card.number, version / 1000), Bundle::embedded()?, set, version)?;
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let is_unified = attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? > 0;
         let target = Target {
             index,
             name: forced.map_or_else(|| name.to_string(), |forced| format!("{name} as {forced}")),
@@ -133,11 +148,15 @@ impl Cuda {
                 * 2e3
                 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? as f64
                 / 8.0,
-            free_memory: free as u64,
+            // Such a card does not count the page cache as free, so the host's figure is the one to go by.
+            free_memory: if is_unified { total } else { free } as u64,
+            is_unified,
             context_memory: context_memory(multiprocessors).min((total - free) as u64),
             ..set.target(multiprocessors)
         };
-        let (version, overlaps_kernels) = (full_version(version), set.overlaps_kernels());
+        #[cfg(windows)]
+        let target = super::wddm::within_budgets(target, device);
+        let (version, overlaps_kernels) = (full_version(version), set.overlaps_kernels() && version >= PDL_IN_GRAPHS);
         Ok(Self { context: context as usize, target, version, compiler, overlaps_kernels })
     }
 }

@@ -1,29 +1,22 @@
 //! The [`Driver`] for NVIDIA cards.
 
 mod architecture;
+mod call;
 mod discover;
+#[cfg(windows)]
+mod wddm;
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute, CUresult};
-use spillway_ir::{Error, Result};
+use spillway_ir::Result;
 
 pub use self::architecture::Architecture;
+use self::call::{call, check, status};
 pub use self::discover::{context_memory, device_count, start, version_text};
 use crate::compile::cuda_compiler::Compiler;
 use crate::driver::{Driver, Event, Function, Graph, Launch, Resource, Stream, Target};
-
-/// Calls the driver and names the call in its error.
-macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        match cudarc::driver::sys::$function($($argument),*) {
-            cudarc::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
-            status => Err(spillway_ir::Error::Failed(format!("{} failed with {status:?}", stringify!($function)))),
-        }
-    };
-}
-use call;
 
 pub struct Cuda {
     /// The device's primary context, which is kept for the life of the process.
@@ -181,10 +174,11 @@ impl Driver for Cuda {
     fn is_done(&self, event: Event) -> Result<bool> {
         self.bind()?;
         // SAFETY: the handle is live.
-        match unsafe { sys::cuEventQuery(event.0 as _) } {
-            CUresult::CUDA_SUCCESS => Ok(true),
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => Err(Error::Failed(format!("a kernel or copy on the GPU failed with {status:?}"))),
+        unsafe {
+            match status!(cuEventQuery(event.0 as _)) {
+                status if status == CUresult::CUDA_ERROR_NOT_READY as u32 => Ok(false),
+                status => check("a kernel or copy on the GPU", status).map(|()| true),
+            }
         }
     }
 
