@@ -10,8 +10,8 @@ import scripted
 
 VERSION, SHA256 = "1.20.0", "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
 SPECIAL = re.compile(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]")
-# Qwen's tokenizers have these as added tokens that are not special.
-ADDED = re.compile(r"</?(?:think|tool_call|tool_response)>")
+# Qwen's and GLM's tokenizers have these as added tokens that are not special.
+ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 

@@ -22,6 +22,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.qwen4_exp import modeling_qwen4_exp
+from transformers.models.qwen4_moe import modeling_qwen4_moe
 
 import quantizers
 from quantizers import BLOCK, Quantizer
@@ -29,11 +30,13 @@ from quantizers import BLOCK, Quantizer
 Json = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 VOCABULARY = 301
+SELECTION_BIAS = "e_score_correction_bias"
 
 # The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
 sys.modules.update(fla=None, causal_conv1d=None)  # type: ignore[call-overload]
 # The indexer's scores often tie at 0. With this setting the earlier group wins, and without it any of them.
-modeling_qwen4_exp.select_topk_indices = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
+for modeling in (modeling_qwen4_exp, modeling_qwen4_moe):
+    modeling.select_topk_indices = partial(modeling.select_topk_indices, deterministic=True)
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ def modelopt(quantized: dict[str, Quantizer]) -> Json:
     algorithms: dict[Quantizer, Json] = {
         quantizers.fp8_tensor: {"quant_algo": "FP8"},
         quantizers.fp8_channel: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        quantizers.fp8_block_compressed: {"quant_algo": "FP8_PB_WO"},
         quantizers.nvfp4_modelopt: {"quant_algo": "W4A16_NVFP4", "group_size": 16},
     }
     layers = {pattern: algorithms[quantizer] for pattern, quantizer in quantized.items()}
@@ -162,6 +166,26 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 TUNED_YARN = YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+# GLM-4.5-Air's published settings, but for the sizes.
+GLM = {
+    "num_hidden_layers": 3, "attention_bias": True, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "n_shared_experts": 1, "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1, "partial_rotary_factor": 0.5, "rope_scaling": None, "rope_theta": 1000000,
+    "routed_scaling_factor": 1.0, "use_qk_norm": False,
+}
+ALIGNED_GLM = ALIGNED | GLM | {"head_dim": 128, "moe_intermediate_size": 128}
+AWKWARD_GLM = AWKWARD | GLM | {
+    "moe_intermediate_size": 67, "n_shared_experts": 2, "routed_scaling_factor": 1.7, "use_qk_norm": True,
+    "rope_theta": 300.0,
+}
+# Flint's likewise.
+FLINT = {
+    "num_hidden_layers": 4, "mlp_only_layers": [0], "no_rope_layer_indices": [0, 3], "norm_topk_prob": True,
+    "layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "router_score_function": "sigmoid", "softmax_type": "learnable", "use_sliding_window": True, "sliding_window": 33,
+    "rope_theta": 10000.0,
+}
+AWKWARD_FLINT = AWKWARD | AWKWARD_EXPERTS | FLINT | {"shared_expert_intermediate_size": 262}
 GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 PUBLISHED_GPT_OSS = {
     "hidden_size": 2880, "head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1, "sliding_window": 128,
@@ -179,7 +203,24 @@ CASES = {
         settings("llama", ALIGNED, num_key_value_heads=4, rope_scaling={"type": "linear", "factor": 3.0}),
         torch.float16, shards=2,
     ),
+    "llama-fbgemm": Case(
+        settings("llama", AWKWARD), quantized={"_proj": quantizers.fp8_channel},
+        quantization={"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+    ),
     "llama-yarn": Case(settings("llama", AWKWARD, rope_theta=900.0, rope_scaling=YARN), resaved_config=True),
+    "flint": Case(
+        settings("flint", ALIGNED, ALIGNED_EXPERTS, FLINT, head_dim=128, shared_expert_intermediate_size=256),
+    ),
+    "flint-resaved": Case(
+        settings("flint", AWKWARD_FLINT, norm_topk_prob=False), resaved_config=True, memory_layout=True,
+    ),
+    "glm-air": Case(settings("glm4_moe", ALIGNED_GLM)),
+    # GLM-4.5-FP8's format.
+    "glm-fp8": Case(settings("glm4_moe", AWKWARD_GLM), shards=2, **compressed({"_proj": quantizers.fp8_channel})),
+    "glm-resaved": Case(
+        settings("glm4_moe", AWKWARD_GLM, first_k_dense_replace=0, norm_topk_prob=False, attention_bias=False),
+        resaved_config=True, memory_layout=True,
+    ),
     "granite": Case(settings("granitemoe", ALIGNED, GRANITE, intermediate_size=128, tie_word_embeddings=True)),
     "granite-resaved": Case(
         settings("granitemoe", AWKWARD, GRANITE, head_dim=50, attention_bias=True),
@@ -282,13 +323,15 @@ CASES = {
         prefixes={"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
     ),
     "flash-next-text-only": Case(settings("qwen4_exp_text", AWKWARD_FLASH), resaved_config=True, memory_layout=True),
+    "qwen4-moe": Case(multimodal(settings("qwen4_moe_text", AWKWARD_FLASH))),
     "flash-next-fp8": Case(
         multimodal(settings("qwen4_exp_text", ALIGNED_FLASH)), shards=3, fp8_table=True, **block_fp8(torch.bfloat16),
     ),
     "flash-next-nvfp4": Case(
         multimodal(settings("qwen4_exp_text", ALIGNED_FLASH, output_gate_type="silu")), shards=2,
         **modelopt({
-            r"\.layers\..*(attn.*_proj|qkv|_z|inject_weight)": quantizers.fp8_tensor,
+            r"\.layers\..*_z": quantizers.fp8_block_compressed,
+            r"\.layers\..*(attn.*_proj|qkv|inject_weight)": quantizers.fp8_tensor,
             r"\.layers\..*(mlp.*_proj|weight_down|weight_up)": quantizers.nvfp4_modelopt,
         }),
     ),
@@ -323,6 +366,14 @@ def randomize(model: Any) -> None:
             transposed = model.config.model_type == "gpt_oss" and parameter.dim() == 3
             values = gain * noise * parameter.shape[-2 if transposed else -1] ** -0.5
         parameter.data.copy_(values)
+    seed_selection_biases(model)
+
+
+def seed_selection_biases(model: Any) -> None:
+    """They start as zeros. Published ones are far from 0, and differ by less than bfloat16 can hold there."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(SELECTION_BIAS):
+            buffer.copy_(30 + 0.2 * torch.randn(buffer.shape))
 
 
 def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
@@ -342,7 +393,7 @@ def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
             parts, exact[name] = quantizer(tensor)
             stored |= {(module if suffix.startswith(".") else name) + suffix: part for suffix, part in parts.items()}
         else:
-            stored[name] = tensor if name.endswith("A_log") else tensor.to(case.dtype)
+            stored[name] = tensor if name.endswith(("A_log", SELECTION_BIAS)) else tensor.to(case.dtype)
             exact[name] = stored[name].float()
     return stored, exact
 

@@ -1,6 +1,7 @@
 """Draft heads for the checkpoints of checkpoints.py, made and run by transformers' MtpModel."""
 
 import copy
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -23,6 +24,16 @@ NAMES = {
     "layers.0.e_proj.": "fc_embedding.",
     "layers.0.h_proj.": "fc_hidden.",
     "layers.0.hyper_connection_mixer.": "hyper_connection_mixer.",
+}
+
+
+# From those to the names in a head that is stored as one more layer, as GLM's is.
+IN_LAYER = {
+    "layers.0.": "",
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
 }
 
 
@@ -50,6 +61,8 @@ def attach(model: Any) -> Any:
         noise = torch.randn(parameter.shape)
         # Norms are stored less 1. Flat attention would average its values away.
         parameter.data = 0.3 * noise + ("q_norm" in name) if "norm" in name else noise * parameter.shape[-1] ** -0.5
+        parameter.data += float("norm" in name and text.model_type == "glm4_moe")
+    checkpoints.seed_selection_biases(head.layers)
     head.layers.bfloat16().float()
     return head.eval()
 
@@ -65,10 +78,21 @@ def tensors(head: Any) -> checkpoints.Tensors:
     published = {}
     for name, tensor in head.layers.state_dict(prefix="layers.").items():
         old = next(old for old in NAMES if name.startswith(old))
-        published["mtp." + NAMES[old] + name.removeprefix(old)] = tensor.bfloat16().contiguous()
-    if head.config.model_type == "qwen3_next":
+        published["mtp." + NAMES[old] + name.removeprefix(old)] = (
+            tensor if name.endswith(checkpoints.SELECTION_BIAS) else tensor.bfloat16().contiguous()
+        )
+    if head.config.model_type in ("qwen3_next", "glm4_moe"):
         checkpoints.unfuse_experts(published, "mtp.layers.0.mlp.experts")
     return published
+
+
+def as_layer(head_tensors: checkpoints.Tensors, layer: int) -> checkpoints.Tensors:
+    """The head as GLM publishes it."""
+    parts = {}
+    for name, tensor in head_tensors.items():
+        old = next(old for old in IN_LAYER if name.startswith(f"mtp.{old}"))
+        parts[IN_LAYER[old] + name.removeprefix(f"mtp.{old}")] = tensor
+    return {f"model.layers.{layer}.{name}": tensor.clone() for name, tensor in parts.items()}
 
 
 def store_within(folder: Path, head: Any) -> None:
@@ -78,7 +102,10 @@ def store_within(folder: Path, head: Any) -> None:
         stored |= {name: tensor.clone() for name, tensor in load_file(file).items()} if file.suffix != ".json" else {}
         file.unlink()
     trunk = {name: tensor for name, tensor in stored.items() if not name.startswith("mtp.")}
-    checkpoints.write_weights(folder, trunk | tensors(head), shards=2)
+    config, own = json.loads((folder / "config.json").read_text()), tensors(head)
+    if config["model_type"] == "glm4_moe":
+        own = as_layer(own, config["num_hidden_layers"])
+    checkpoints.write_weights(folder, trunk | own, shards=2)
 
 
 def states(head: Any, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:

@@ -63,7 +63,14 @@ impl FromStr for Parsing<ReasoningFormat> {
 
     fn from_str(name: &str) -> Result<Self, String> {
         use ReasoningFormat::*;
-        let names = [("qwen3", Think), ("deepseek_r1", Think), ("mistral", Mistral), ("gpt_oss", Harmony)];
+        let names = [
+            ("qwen3", Think),
+            ("deepseek_r1", Think),
+            ("glm45", Think),
+            ("glm", Think),
+            ("mistral", Mistral),
+            ("gpt_oss", Harmony),
+        ];
         Self::among(&names, name)
     }
 }

@@ -14,7 +14,7 @@ import scripted
 
 QWEN = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
 NEMO, SMALL = "mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"
-REASONERS = [*QWEN, "gptoss", "mistral_medium_3_5"]
+REASONERS = [*QWEN, "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5"]
 ONE_CALL = ["gptoss", "llama3_1"]
 NAMES = [*REASONERS, "qwen2_5", "qwen3_coder", "llama3_1", NEMO, SMALL, "ibm-granite-granite-4.0"]
 
@@ -115,6 +115,8 @@ def test_calls_as_the_template_writes_them_are_parsed_and_go_back_as_they_came(l
     prompt = template.expected([QUESTION], tools=TOOLS, **variables)
     whole = template.expected([QUESTION, written], tools=TOOLS, add_generation_prompt=False, **variables)
     assert whole.startswith(prompt)
+    # GLM ends its turn with the token that begins the next.
+    whole += "<|observation|>" if name.startswith("glm") else ""
     # The worker would go on to these words if the end of the turn did not stop it.
     output = whole.removeprefix(prompt) + "Too far."
 

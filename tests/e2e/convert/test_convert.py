@@ -52,6 +52,7 @@ def types(folder):
     ("llama-tied", "nvfp4"), ("llama-tied", "mxfp4"), ("granite", "bf16"),
     ("mixtral-nvfp4", "bf16"), ("mixtral-nvfp4", "mxfp4"), ("gpt-oss-aligned", "bf16"), ("gpt-oss-aligned", "mxfp4"),
     ("flash-next", "fp8-block"), ("qwen3-next-fp8", "bf16"), ("qwen3-next-fp8", "fp8-block"),
+    ("flint", "bf16"), ("glm-air", "bf16"), ("glm-air", "fp8-block"),
 ])
 # fmt: on
 def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kind):
@@ -60,7 +61,8 @@ def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kin
     wanted, found = source.state_dict(), load(tmp_path).state_dict()
     errors = {key: error(found[key], tensor) for key, tensor in wanted.items()}
     assert max(errors.values()) <= ERRORS[kind], errors
-    assert not any(size for key, size in errors.items() if re.search("norm|gate.weight|router|visual|embed", key))
+    exact = "norm|gate.weight|e_score|router|visual|embed"
+    assert not any(size for key, size in errors.items() if re.search(exact, key))
     size = (tmp_path / "model.safetensors").stat().st_size / sum(tensor.numel() for tensor in wanted.values())
     assert size < {"bf16": 2.1, "fp8-block": 1.6}.get(kind, 1.3)
 

@@ -46,6 +46,8 @@ CASES = {
         checkpoints.CASES["granite"], "GraniteMoeForCausalLM",
         "--outtype bf16 --split-max-tensors 8 --no-tensor-first-split",
     ),
+    "flint": (Case(settings("flint", checkpoints.AWKWARD_FLINT)), "FlintForCausalLM", "--outtype bf16"),
+    "glm": (Case(settings("glm4_moe", checkpoints.AWKWARD_GLM)), "Glm4MoeForCausalLM", "--outtype bf16 --no-mtp"),
     "qwen2": (
         Case(settings("qwen2", AWKWARD, rope_theta=900.0, rope_scaling=checkpoints.YARN | {"beta_fast": 8.0})),
         "Qwen2ForCausalLM", "--outtype bf16",

@@ -27,6 +27,7 @@ FAMILIES = {
         "Qwen3_5Moe",
     ),
     "flash-next": (settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[1]), "Qwen4Exp"),
+    "glm": (settings("glm4_moe", checkpoints.AWKWARD_GLM), "Glm4Moe"),
     # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.
     "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
 }
@@ -41,8 +42,8 @@ def converted(tmp_path_factory):
     for name, (text, architecture) in FAMILIES.items():
         config = multimodal(text | {"mtp_num_hidden_layers": 1})
         config["architectures"] = [f"{architecture}ForConditionalGeneration"]
-        if name == "qwen3-next":
-            # It is a text model, and its config does not announce the head.
+        if name in ("glm", "qwen3-next"):
+            # These are text models, and Qwen3-Next's config does not announce the head.
             config = text | {"architectures": [f"{architecture}ForCausalLM"]}
         models = checkpoints.build(Case(config), out / name)
         head = heads.attach(models[torch.float32])
@@ -87,8 +88,11 @@ def test_a_head_survives_conversion_either_way(converted, tmp_path, name):
     conversions.convert(out / name, tmp_path / "there", "gguf-f32")
     conversions.assert_same_gguf((tmp_path / "there").iterdir(), [out / f"{name}.gguf"])
     conversions.convert(out / f"{name}.gguf", tmp_path / "back", "bf16")
-    found = {key: tensor for key, tensor in load_file(tmp_path / "back/model.safetensors").items() if "mtp." in key}
-    torch.testing.assert_close(found, heads.tensors(references[name][0][1]), rtol=0, atol=1e-6)
+    found, wanted = load_file(tmp_path / "back/model.safetensors"), heads.tensors(references[name][0][1])
+    if name == "glm":
+        wanted = heads.as_layer(wanted, 3)
+    found = {key: tensor for key, tensor in found.items() if key.startswith(("mtp.", "model.layers.3."))}
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["qwen3.6", "flash-next"])

@@ -18,7 +18,7 @@ from harness import serve
 PROMPT_LENGTHS = (1, 23, 59, 135)
 # A cut of 7 falls inside convolution windows and pages. 512 takes all prompts whole, as the matrix kernels like them.
 WHOLE = (
-    "granite", "gpt-oss-mxfp4", "mistral", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused",
+    "glm-air", "granite", "gpt-oss-mxfp4", "mistral", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused",
     "qwen3.6-moe-fp8", "qwen3.6-moe-nvfp4", "flash-next-fp8",
 )  # fmt: skip
 RUNS = [(name, 7) for name in checkpoints.CASES] + [(name, 512) for name in WHOLE]

@@ -1,12 +1,27 @@
 //! A model's multi-token prediction head, read as a checkpoint of its own.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use crate::gguf::Gguf;
 use crate::safetensors::{names, quantized, shards};
-use crate::{Checkpoint, Result, adapter, find_gguf};
+use crate::{Checkpoint, Result, Tensor, adapter, find_gguf};
 
 impl Checkpoint {
+    fn in_mtp_layer(&self, name: &str) -> Option<String> {
+        self.schema.in_mtp_layer(name, self.config.get("num_hidden_layers").ok()??)
+    }
+
+    /// All safetensors but an MTP head's. A further layer is one only if it has the head's projection, and is otherwise
+    /// left over.
+    pub(crate) fn read_trunk(&self, folder: &Path, file: Option<&Path>) -> Result<HashMap<String, Tensor>> {
+        let mut tensors = shards::read(folder, file, &|name| self.schema.canonical_name(name))?;
+        if tensors.keys().any(|name| self.in_mtp_layer(name).is_some_and(|name| name.starts_with("mtp.fc."))) {
+            tensors.retain(|name, _| self.in_mtp_layer(name).is_none());
+        }
+        Ok(tensors)
+    }
+
     /// The head that is stored at `path`, for this model, or `None` if there is none.
     ///
     /// It has this model's settings, so a head of another model fails by the name of a tensor. Its tensors are named
@@ -23,7 +38,14 @@ impl Checkpoint {
             return Ok(Gguf::open_draft_head(&file, self, separate)?.map(|gguf| Self { gguf: Some(gguf), ..empty }));
         }
         let (folder, file) = shards::locate(path)?;
-        let tensors = shards::read(folder, file, &|name| names::of_head(name, separate))?;
+        let of_head = |name: &str| match self.in_mtp_layer(name) {
+            // These are published as copies of the model's own, and a draft that differs is only rejected.
+            Some(name) if !separate && ["mtp.embed_tokens.", "mtp.lm_head."].iter().any(|it| name.starts_with(it)) => {
+                None
+            }
+            in_layer => names::of_head(in_layer.as_deref().unwrap_or(name), separate),
+        };
+        let tensors = shards::read(folder, file, &of_head)?;
         quantized::check_tensors(&tensors)?;
         adapter::check_tensors(&tensors)?;
         check_beside(&tensors)?;

@@ -96,7 +96,7 @@ impl Checkpoint {
         let (folder, file) = shards::locate(path)?;
         let empty = Self::new(folder, Settings::of_model(folder)?, registry)?;
         quantized::check_settings(folder, &empty.config)?;
-        let tensors = shards::read(folder, file, &|name| empty.schema.canonical_name(name))?;
+        let tensors = empty.read_trunk(folder, file)?;
         quantized::check_tensors(&tensors)?;
         Ok(Self { tensors, ..empty })
     }

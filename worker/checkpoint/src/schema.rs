@@ -22,6 +22,8 @@ pub struct Schema {
     pub fusions: fn(&Settings) -> Result<Vec<Fusion>>,
     /// Parts of canonical names, and what safetensors have in their place. Each applies in turn, in either direction.
     pub renames: &'static [(&'static str, &'static str)],
+    /// Whether safetensors hold the MTP head as one more layer, as DeepSeek and GLM publish it, and not under `mtp.`.
+    pub mtp_as_layer: bool,
     pub experts: ExpertStorage,
     pub gguf: GgufSchema,
     /// `None` if FreeToken does not have the architecture.
@@ -89,6 +91,7 @@ impl Schema {
         gated_attention: false,
         fusions: |_| Ok(Vec::new()),
         renames: &[],
+        mtp_as_layer: false,
         experts: ExpertStorage::OneByOne,
         gguf: GgufSchema::named(""),
         ftw: None,

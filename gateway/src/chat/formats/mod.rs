@@ -3,6 +3,7 @@
 //! The streaming parser finds a call by the markers in its format's [`Syntax`], and hands it over once it is whole.
 
 mod common;
+mod glm;
 mod granite;
 pub mod harmony;
 mod hermes;
@@ -24,6 +25,8 @@ use super::grammar::{Rules, Strictness};
 pub const FORMATS: &[CallFormat] = &[
     CallFormat(&harmony::Harmony),
     CallFormat(&qwen3_coder::Qwen3Coder),
+    CallFormat(&glm::GLM_4_5),
+    CallFormat(&glm::GLM_4_7),
     CallFormat(&mistral::Mistral),
     CallFormat(&granite::Granite),
     CallFormat(&hermes::Hermes),

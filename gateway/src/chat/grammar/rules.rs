@@ -96,6 +96,18 @@ impl<'a> Rules<'a> {
         self.dialect.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 
+    /// A fixed text, with each tag in it as its token if it is one.
+    pub fn markup(&self, text: &str) -> String {
+        if !self.has_tokens(text) {
+            return literal(text);
+        }
+        Vec::from_iter(pieces(text).map(|piece| self.marker(piece))).join(" ")
+    }
+
+    pub fn has_tokens(&self, text: &str) -> bool {
+        pieces(text).any(|piece| self.dialect.markers.id(piece).is_some())
+    }
+
     /// A tool's arguments as a JSON object.
     pub fn json_arguments(&mut self, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
         self.json(&arguments_schema(tool, strictness), strictness)
@@ -145,6 +157,12 @@ impl<'a> Rules<'a> {
         });
         Ok(name.clone())
     }
+}
+
+/// The tags of a text, and what lies between them.
+fn pieces(text: &str) -> impl Iterator<Item = &str> {
+    let parts = text.split_inclusive('>').map(|part| part.split_at(part.rfind('<').unwrap_or(0)));
+    parts.flat_map(<[_; 2]>::from).filter(|piece| !piece.is_empty())
 }
 
 pub fn literal(text: &str) -> String {

@@ -18,6 +18,37 @@ pub struct ArgumentTags {
     pub after_value: &'static str,
 }
 
+/// Tags that are tokens cannot be part of a terminal. Spelled ones must be, or the text beside them would run on.
+impl ArgumentTags {
+    /// The tags around a key that matches a terminal's `body`.
+    fn around_key(&self, rules: &mut Rules, body: &str) -> Result<String, Error> {
+        let (before, after) = (rules.markup(self.before_key), rules.markup(self.after_key));
+        if rules.has_tokens(self.before_key) || rules.has_tokens(self.after_key) {
+            return Ok(format!("{before} {} {after}", rules.terminal(body)?));
+        }
+        rules.terminal(&format!("{before} ({body}) {after}"))
+    }
+
+    /// A value that matches a terminal's `body` and lacks the closing tag, and then that tag.
+    fn closed_value(&self, rules: &mut Rules, body: &str) -> Result<String, Error> {
+        let body = format!("({body}) & ~(TEXT {} TEXT)", literal(self.after_value.trim_end()));
+        let end = rules.markup(self.after_value);
+        if rules.has_tokens(self.after_value) {
+            return Ok(format!("{} {end}", rules.terminal(&body)?));
+        }
+        rules.terminal(&format!("({body}) {end}"))
+    }
+
+    /// Any value but the `banned` ones, with its closing tag.
+    fn free_value(&self, rules: &mut Rules, banned: &[&str]) -> Result<String, Error> {
+        if !rules.has_tokens(self.after_value) {
+            return rules.other_text_through(banned, self.after_value);
+        }
+        let others = String::from_iter(banned.iter().map(|text| format!(" & ~{}", literal(text))));
+        self.closed_value(rules, &format!("TEXT{others}"))
+    }
+}
+
 /// The tags of any one branch of the tool's schema, in its order.
 pub fn tagged_arguments(
     rules: &mut Rules,
@@ -26,15 +57,12 @@ pub fn tagged_arguments(
     strictness: Strictness,
 ) -> Result<String, Error> {
     if strictness == Strictness::AnyObject {
-        let (before, after) = (literal(syntax.before_key), literal(syntax.after_key));
-        return Ok(format!(r"({before} /[^<>\n]+/ {after} {})*", rules.text_through(syntax.after_value)?));
+        return Ok(format!("({} {})*", syntax.around_key(rules, r"/[^<>\n]+/")?, syntax.free_value(rules, &[])?));
     }
     if let Some(regex) = &tool.input_regex {
-        // It stays bare, as models write patches best, so it must not have the tag that ends it.
-        let head = literal(&[syntax.before_key, Tool::INPUT, syntax.after_key].concat());
-        let (regex, end) = (search(&format!("^{regex}$")), literal(syntax.after_value.trim_end()));
-        let value = format!("({regex} & ~(TEXT {end} TEXT)) {}", literal(syntax.after_value));
-        return Ok(format!("{head} {}", rules.terminal(&value)?));
+        // It stays bare, as models write patches best.
+        let head = rules.markup(&[syntax.before_key, Tool::INPUT, syntax.after_key].concat());
+        return Ok(format!("{head} {}", syntax.closed_value(rules, &search(&format!("^{regex}$")))?));
     }
     let root = arguments_schema(tool, strictness);
     let mut tags = Tags { rules, syntax, schema: Schema::new(&root), strictness };
@@ -77,12 +105,12 @@ impl<'a> Tags<'a, '_> {
                 continue;
             };
             let optional = if required.contains(key) { "" } else { "?" };
-            tags.push(
-                self.rules.rule(&format!(
-                    "{} {value}",
-                    literal(&[self.syntax.before_key, key, self.syntax.after_key].concat())
-                ))? + optional,
-            );
+            let (before, after) = (self.syntax.before_key, self.syntax.after_key);
+            let head = match self.rules.has_tokens(before) {
+                true => self.syntax.around_key(self.rules, &literal(key))?,
+                false => literal(&[before, key, after].concat()),
+            };
+            tags.push(self.rules.rule(&format!("{head} {value}"))? + optional);
         }
         let others = self.others(branch)?;
         tags.extend((!others.is_empty()).then(|| format!("({})*", others.join(" | "))));
@@ -114,9 +142,7 @@ impl<'a> Tags<'a, '_> {
                 let widest = if pattern.contains('|') { pattern.trim_matches(['^', '$']) } else { pattern };
                 key.push(if own == Some(index) { search(pattern) } else { format!("~({})", search(widest)) });
             }
-            let key = self.rules.terminal(&key.join(" & "))?;
-            let (before, after) = (literal(self.syntax.before_key), literal(self.syntax.after_key));
-            tags.push(format!("{} {value}", self.rules.terminal(&format!("{before} {key} {after}"))?));
+            tags.push(format!("{} {value}", self.syntax.around_key(self.rules, &key.join(" & "))?));
         }
         Ok(tags)
     }
@@ -131,17 +157,16 @@ impl<'a> Tags<'a, '_> {
             ValueSyntax::Bare => {
                 let banned = property.iter().filter_map(|part| part["not"]["enum"].as_array()).flatten();
                 let banned: Vec<_> = banned.filter_map(Value::as_str).collect();
-                self.rules.other_text_through(&banned, self.syntax.after_value)?
+                self.syntax.free_value(self.rules, &banned)?
             }
             ValueSyntax::Choice(choices) => {
                 let spell = |choice: &Value| choice.as_str().map_or_else(|| python_json(choice), String::from);
-                let choices: Vec<_> =
-                    choices.into_iter().map(|choice| literal(&(spell(choice) + self.syntax.after_value))).collect();
-                self.rules.terminal(&choices.join(" | "))?
+                let choices = Vec::from_iter(choices.into_iter().map(|choice| literal(&spell(choice))));
+                self.syntax.closed_value(self.rules, &choices.join(" | "))?
             }
             ValueSyntax::Json => {
                 let json = self.rules.json(&standalone(property, self.schema.root), self.strictness)?;
-                format!("{json} {}", literal(self.syntax.after_value))
+                format!("{json} {}", self.rules.markup(self.syntax.after_value))
             }
         }))
     }

@@ -24,6 +24,8 @@ enum Family {
     Hermes,
     /// Its prompt opens the reasoning.
     Tags,
+    Glm45,
+    Glm47,
     Harmony,
     Granite,
     OldMistral,
@@ -35,7 +37,7 @@ enum Family {
 
 use Family::*;
 
-const FAMILIES: [Family; 8] = [Hermes, Tags, Harmony, Granite, OldMistral, Mistral, Llama, Plain];
+const FAMILIES: [Family; 10] = [Hermes, Tags, Glm45, Glm47, Harmony, Granite, OldMistral, Mistral, Llama, Plain];
 
 impl Family {
     /// What gives the format away in a template, how its generation prompt ends, and its special and other tokens.
@@ -43,7 +45,19 @@ impl Family {
         const QWEN: &[&str] = &["<think>", "</think>", "<tool_call>", "</tool_call>"];
         const HARMONY: &[&str] =
             &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"];
+        const GLM: &[&str] = &[
+            "<think>",
+            "</think>",
+            "<tool_call>",
+            "</tool_call>",
+            "<arg_key>",
+            "</arg_key>",
+            "<arg_value>",
+            "</arg_value>",
+        ];
         match self {
+            Glm45 => ("<think> <tool_call> <arg_key></arg_key>\n<arg_value>", "", &[], GLM),
+            Glm47 => ("<tool_call> <arg_key></arg_key><arg_value>", "<think>", &[], GLM),
             Hermes => (r#"<think> <tool_call> "arguments":"#, "", &[], QWEN),
             Tags => ("<tool_call> <function= <parameter=", "<think>\n", &[], QWEN),
             Harmony => ("<|channel|>analysis <|call|>", "<|start|>assistant", HARMONY, &[]),
@@ -117,6 +131,10 @@ impl Family {
             Harmony => {
                 "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{\"city\": \"Oslo\"}"
             }
+            Glm45 => {
+                "<think>Hm.</think>\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"
+            }
+            Glm47 => "Hm.</think><tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
             Granite => r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
             OldMistral => r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
             Mistral => r#"[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "Oslo"}"#,
@@ -131,10 +149,17 @@ impl Family {
             Hermes => "<think>\nHm.\n</think>\n\n",
             Tags => "Hm.\n</think>\n\n",
             Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
+            Glm45 => "<think>Hm.</think>\n",
+            Glm47 => "Hm.</think>",
             Mistral => "[THINK]Hm.[/THINK]",
             _ => "",
         };
         [reasoning, text].concat()
+    }
+
+    /// Whether its calls have their strings without quotes.
+    fn has_bare_values(self) -> bool {
+        matches!(self, Tags | Glm45 | Glm47)
     }
 
     fn thought(self) -> &'static str {

@@ -115,24 +115,33 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
 /// Fills `routes` with the best experts in order.
 #[inline(always)]
 fn route(router: &Router, logits: &[f32], routes: &mut [Route]) {
+    match &router.selection_bias {
+        Some(bias) => top_k(logits.iter().zip(&**bias).map(|(&logit, bias)| sigmoid(logit) + bias), routes),
+        None => top_k(logits.iter().copied(), routes),
+    }
     match router.scoring {
-        Scoring::Softmax => {
-            top_k(logits, routes);
-            softmax(logits, router.normalize, routes);
+        Scoring::Softmax => softmax(logits, router.normalize, routes),
+        Scoring::Sigmoid => {
+            routes.iter_mut().for_each(|route| route.weight = sigmoid(logits[route.expert]));
+            if router.normalize {
+                let total = routes.iter().map(|route| route.weight).sum::<f32>().max(f32::MIN_POSITIVE);
+                routes.iter_mut().for_each(|route| route.weight /= total);
+            }
         }
     }
+    routes.iter_mut().for_each(|route| route.weight *= router.scale);
 }
 
-/// The lower index wins a tie. Each weight is left as the expert's logit.
+/// The lower index wins a tie. Each weight is left as the expert's score.
 #[inline(always)]
-fn top_k(logits: &[f32], routes: &mut [Route]) {
+fn top_k(scores: impl Iterator<Item = f32>, routes: &mut [Route]) {
     let mut filled = 0;
-    for (expert, &logit) in logits.iter().enumerate() {
-        let place = routes[..filled].iter().rposition(|route| route.weight >= logit).map_or(0, |index| index + 1);
+    for (expert, score) in scores.enumerate() {
+        let place = routes[..filled].iter().rposition(|route| route.weight >= score).map_or(0, |index| index + 1);
         if place < routes.len() {
             filled = routes.len().min(filled + 1);
             routes.copy_within(place..filled - 1, place + 1);
-            routes[place] = Route { expert, weight: logit, slot: 0 };
+            routes[place] = Route { expert, weight: score, slot: 0 };
         }
     }
 }

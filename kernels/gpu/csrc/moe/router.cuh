@@ -1,5 +1,5 @@
-// Softmax top-k MoE routing, by one warp for a token. EXPERTS is the number of experts, rounded up to a power of two
-// and at least 32.
+// Top-k MoE routing by softmax or sigmoid scores, by one warp for a token. EXPERTS is the number of experts, rounded up
+// to a power of two and at least 32.
 
 // A lane's share of a token's scores. Key 0 marks an expert that is taken or absent, so even NaN scores pick distinct,
 // real experts.
@@ -19,6 +19,13 @@ DEVICE RouterKeys load_keys(const RouteArgs& args, u32 token) {
         keys.at[i] = 32u * i + LANE < args.experts
                          ? max(ordered(args.scores[(u64)token * args.score_stride + 32 * i + LANE]), 1u)
                          : 0;
+    if (args.selection_bias) {
+        UNROLL
+        for (int i = 0; i < EXPERTS / 32; i++) {
+            if (keys.at[i])
+                keys.at[i] = max(ordered(sigmoid(unordered(keys.at[i])) + args.selection_bias[32 * i + LANE]), 1u);
+        }
+    }
     return keys;
 }
 
@@ -48,18 +55,23 @@ DEVICE Choice take_best(RouterKeys& keys, u32 count) {
 DEVICE void route_token(const RouteArgs& args, u32 token, u32* counts) {
     RouterKeys keys = load_keys(args, token);
     Choice choice = take_best(keys, args.top_k);
-    float top = shuffle(choice.score, 0);
-    float weight = (u32)LANE < args.top_k ? expf(choice.score - top) : 0.0f;
-    float total = weight;
-    if (!args.normalize) {
-        UNROLL
-        for (int i = 0; i < EXPERTS / 32; i++)
-            total += keys.at[i] ? expf(unordered(keys.at[i]) - top) : 0.0f;
+    float weight, total;
+    if (args.is_sigmoid) {
+        weight = (u32)LANE < args.top_k ? sigmoid(args.scores[(u64)token * args.score_stride + choice.expert]) : 0.0f;
+        total = args.normalize ? fmaxf(warp_sum(weight), 1e-37f) : 1.0f;
+    } else {
+        float top = shuffle(choice.score, 0);
+        total = weight = (u32)LANE < args.top_k ? expf(choice.score - top) : 0.0f;
+        if (!args.normalize) {
+            UNROLL
+            for (int i = 0; i < EXPERTS / 32; i++)
+                total += keys.at[i] ? expf(unordered(keys.at[i]) - top) : 0.0f;
+        }
+        total = warp_sum(total);
     }
-    total = warp_sum(total);
     if ((u32)LANE >= args.top_k)
         return;
     u32 pair = token * args.top_k + LANE;
-    args.routes[pair] = {weight / total, NONE};
+    args.routes[pair] = {weight / total * args.scale, NONE};
     args.pairs[choice.expert * args.tokens + atomicAdd(counts + choice.expert, 1u)] = pair;
 }

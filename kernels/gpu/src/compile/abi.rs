@@ -325,11 +325,15 @@ shared_structs! {
         /// `[expert][tokens]`: the pairs that each expert was given.
         pairs: Ptr<u32>,
         counts: Ptr<u32>,
+        /// Null if experts are chosen by their logits.
+        selection_bias: Ptr<f32>,
         score_stride: u32,
         tokens: u32,
         experts: u32,
         top_k: u32,
         normalize: u32,
+        is_sigmoid: u32,
+        scale: f32,
     }
 
     ReportArgs { counts: Ptr<u32>, host_counts: Ptr<u32>, experts: u32 }

@@ -31,9 +31,7 @@ impl GpuOp for model::Moe {
     }
 
     fn unsupported(&self) -> Option<String> {
-        // `router.cuh` knows no other scoring.
-        let Scoring::Softmax = self.router.scoring;
-        let mut mlps == self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
+        let mut mlps = self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
         if let Some(reason) = mlps.find_map(unsupported_mlp) {
             return Some(reason);
         }
@@ -98,11 +96,14 @@ impl Moe {
             routes: b.scratch_rows(op.router.top_k),
             pairs: b.scratch_rows(count),
             counts: map.counts,
+            selection_bias: op.router.selection_bias.as_ref().map(|bias| b.vector(bias)).unwrap_or_default(),
             score_stride: stride as u32,
             tokens: 0,
             experts: count as u32,
             top_k: op.router.top_k as u32,
             normalize: op.router.normalize.into(),
+            is_sigmoid: (op.router.scoring == Scoring::Sigmoid).into(),
+            scale: op.router.scale,
         };
         let mut combine = Combine {
             routes: route.routes,

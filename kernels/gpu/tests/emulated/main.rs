@@ -62,6 +62,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*/drafts",
         "cuda.attention.*.tensor/rope-offset",
         "cuda.experts.bf16.tensor/shared-ungated/resident",
+        "cuda.experts.bf16.tensor/sigmoid*/resident",
         "cuda.carry.*/odd",
         "cuda.sample.bf16.*/few-ids",
         "cuda.experts.fp8-block.warpgroup/cell/*",

@@ -29,16 +29,19 @@ impl Moe {
 }
 
 /// Top-k routing: a token goes to the `top_k` experts that score best, the lower index winning a tie, and their scores
-/// are their weights. The arithmetic must not depend on the shape of the batch.
+/// times `scale` are their weights. The arithmetic must not depend on the shape of the batch.
 #[derive(Debug, Clone)]
 pub struct Router {
     /// A row for each expert. The logits are `weights · input + bias`.
     pub weights: Matrix,
     pub bias: Option<Vector>,
     pub scoring: Scoring,
+    /// Added to sigmoid scores for the choice, but not for the weights: DeepSeek's `e_score_correction_bias`.
+    pub selection_bias: Option<Vector>,
     pub top_k: usize,
-    /// Rescales the chosen experts' weights to sum to 1.
+    /// Rescales the chosen experts' scores to sum to 1.
     pub normalize: bool,
+    pub scale: f32,
 }
 
 /// How a router's logits become scores.
@@ -46,17 +49,33 @@ pub struct Router {
 pub enum Scoring {
     /// Over all experts.
     Softmax,
+    /// Of each logit alone.
+    Sigmoid,
 }
 
 impl Router {
     /// With no bias, and normalized.
     pub fn softmax(weights: Matrix, top_k: usize) -> Self {
-        Self { weights, bias: None, scoring: Scoring::Softmax, top_k, normalize: true }
+        Self {
+            weights,
+            bias: None,
+            scoring: Scoring::Softmax,
+            selection_bias: None,
+            top_k,
+            normalize: true,
+            scale: 1.0,
+        }
+    }
+
+    fn biases(&self) -> impl Iterator<Item = &Vector> {
+        self.bias.iter().chain(&self.selection_bias)
     }
 
     fn check(&self, count: usize) -> Result<()> {
         ensure!(self.weights.rows == count, "the router scores {} experts of {count}", self.weights.rows);
-        ensure!(self.bias.iter().all(|bias| bias.len() == count), "the router's bias must have {count} values");
+        ensure!(self.biases().all(|bias| bias.len() == count), "the router's bias must have {count} values");
+        let may_be_biased = self.scoring == Scoring::Sigmoid;
+        ensure!(may_be_biased || self.selection_bias.is_none(), "only sigmoid scores take a selection bias");
         ensure!((1..=count).contains(&self.top_k), "cannot choose {} of {count} experts", self.top_k);
         Ok(())
     }
@@ -114,12 +133,13 @@ impl Operator for Moe {
 
     fn vectors(&self) -> Vec<&Vector> {
         let mlps = self.experts.iter().chain(self.shared.iter().map(|shared| &shared.mlp));
-        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(&self.router.bias).collect()
+        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(self.router.biases()).collect()
     }
 
     fn specialization(&self) -> Vec<usize> {
-        let Router { ref bias, scoring, top_k, normalize, .. } = self.router;
-        let routing = vec![bias.is_some().into(), scoring as usize, top_k, normalize.into()];
+        let Router { ref bias, scoring, ref selection_bias, top_k, normalize, .. } = self.router;
+        let routing =
+            vec![bias.is_some().into(), scoring as usize, selection_bias.is_some().into(), top_k, normalize.into()];
         [routing, self.experts[0].specialization()].concat()
     }
 
@@ -127,6 +147,7 @@ impl Operator for Moe {
         vec![
             Setting::size("the experts of a token", self.router.top_k),
             Setting::number("the normalizing of routing weights", self.router.normalize),
+            Setting::number("the scale of routing weights", self.router.scale),
             Setting::residual_scale(self.scale),
             self.experts[0].setting(),
         ]
@@ -142,7 +163,9 @@ impl Operator for Moe {
         self.experts.truncate(count);
         self.experts.iter_mut().try_for_each(Mlp::read_in)?;
         self.router.weights.keep_rows(count)?;
-        self.router.bias = self.router.bias.as_ref().map(|bias| bias[..count].into());
+        for bias in self.router.bias.iter_mut().chain(&mut self.router.selection_bias) {
+            *bias = bias[..count].into();
+        }
         if let Some(shared) = &mut self.shared {
             shared.mlp.read_in()?;
             shared.gate.iter_mut().try_for_each(|gate| gate.keep_rows(1))?;

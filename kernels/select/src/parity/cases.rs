@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spillway_ir::Format::{Bf16, F16, F32, Fp8Block, Fp8Row, Iq3S, Iq4Nl, Mxfp4, Nvfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
 use spillway_ir::{
     Activation, Attention, Buf, Embed, Ffn, Format, GatedDelta, Matrix, Mlp, Moe, Noise, Op, Program, Router, Sample,
-    SharedExpert,
+    Scoring, SharedExpert,
 };
 
 use super::{hyper_connection, models, placement};
@@ -160,6 +160,13 @@ fn mixtures(table: &mut Table, noise: &mut Noise) {
 
 /// Biases on experts and routers, and the clamped activation.
 fn biases(table: &mut Table, noise: &mut Noise) {
+    for (name, is_biased) in [("sigmoid", false), ("sigmoid-selection-bias", true)] {
+        let moe = noise.moe(Bf16, [128, 128, 3, 40], Some(128));
+        let selection_bias = is_biased.then(|| noise.vector(40, 4.0, 0.2));
+        let router =
+            Router { scoring: Scoring::Sigmoid, selection_bias, normalize: is_biased, scale: 2.5, ..moe.router };
+        table.add(name, Op::Moe(Moe { router, ..moe }));
+    }
     for (name, format, [hidden, inner], activation) in [
         ("clamped-odd", F32, [67, 35], CLAMPED),
         ("clamped-odd", Mxfp4, [96, 160], CLAMPED),

@@ -75,7 +75,9 @@ fn each_mlp(op: &mut Op, change: fn(&mut Mlp)) {
 #[test]
 fn a_kernel_that_gets_one_field_wrong_fails_its_cases() {
     #[rustfmt::skip]
-    let flaws: [(&str, Change); 6] = [
+    let flaws: [(&str, Change); 8] = [
+        ("*.fast/sigmoid-selection-bias", |op| if let Op::Moe(op) = op { op.router.selection_bias = None }),
+        ("*.experts.*.fast/sigmoid*", |op| if let Op::Moe(op) = op { op.router.scale = 1.0 }),
         ("*.fast/window*", |op| if let Op::Attention(op) = op { op.window = op.window.map(|window| window + 1) }),
         ("*.fast/*sinks*", |op| if let Op::Attention(op) = op { op.sinks = None }),
         ("*.fast/interleaved*", |op| if let Op::GatedDelta(op) = op { op.interleaved = false }),

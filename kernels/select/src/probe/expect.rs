@@ -1,5 +1,6 @@
 //! Fills a script with inputs, and has the reference say what must come of them.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use spillway_ir::{
 
 use super::Step;
 use super::script::MAX_SEQUENCES;
-use crate::reference::{Logits, rank, router_logits};
+use crate::reference::{Logits, rank, ranked_experts, router_logits};
 
 /// What a program takes from its caller and leaves behind.
 pub struct Ports {
@@ -277,8 +278,13 @@ impl<'a> CaseBuilder<'a> {
 
 /// Whether the last expert chosen leads the first one left out by more than rounding could undo.
 fn routes_clearly(op: &Moe, row: &[f32]) -> bool {
-    let mut scores = router_logits(&op.router, &[row]).remove(0);
-    scores.sort_by(|a, b| b.total_cmp(a));
-    let size = (scores.iter().map(|score| score * score).sum::<f32>() / scores.len() as f32).sqrt();
-    scores.get(op.router.top_k).is_none_or(|next| scores[op.router.top_k - 1] - next >= 0.015 * size)
+    let mut logits = Vec::from_iter(router_logits(&op.router, &[row]).remove(0).into_iter().map(f64::from));
+    let size = (logits.iter().map(|logit| logit * logit).sum::<f64>() / logits.len() as f64).sqrt();
+    let chosen =
+        |logits: &[f64]| BTreeSet::from_iter(ranked_experts(&op.router, logits).into_iter().take(op.router.top_k));
+    let before = chosen(&logits);
+    for (expert, logit) in logits.iter_mut().enumerate() {
+        *logit += 0.0075 * if before.contains(&expert) { -size } else { size };
+    }
+    chosen(&logits) == before
 }

@@ -166,12 +166,21 @@ fn route(router: &Router, logits: &[f32]) -> Vec<(usize, f64)> {
     let logits: Vec<f64> = logits.iter().map(|&logit| logit as f64).collect();
     let scores = match router.scoring {
         Scoring::Softmax => softmax(&logits),
+        Scoring::Sigmoid => logits.iter().map(|&logit| sigmoid(logit)).collect(),
     };
-    let mut ranked: Vec<(usize, f64)> = scores.into_iter().enumerate().collect();
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    ranked.truncate(router.top_k);
-    let total: f64 = if router.normalize { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
-    ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
+    let chosen = &ranked_experts(router, &logits)[..router.top_k];
+    let total: f64 = if router.normalize { chosen.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
+    chosen.iter().map(|&expert| (expert, router.scale as f64 * scores[expert] / total)).collect()
+}
+
+/// All experts, the best first.
+pub fn ranked_experts(router: &Router, logits: &[f64]) -> Vec<usize> {
+    let rank = |expert: usize| {
+        router.selection_bias.as_ref().map_or(logits[expert], |bias| sigmoid(logits[expert]) + bias[expert] as f64)
+    };
+    let mut experts = Vec::from_iter(0..logits.len());
+    experts.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
+    experts
 }
 
 /// `sum += weight · values`.

@@ -19,7 +19,7 @@ use spillway_ir::{
 };
 
 use dense::Rows;
-pub(crate) use dense::router_logits;
+pub(crate) use dense::{ranked_experts, router_logits};
 pub(crate) use indexer::rank;
 pub(crate) use logits::Logits;
 

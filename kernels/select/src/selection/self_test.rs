@@ -186,6 +186,7 @@ fn tiny_moe(op: &Moe, count: usize) -> Moe {
         router: Router {
             weights: noise.matrix(op.router.weights.format, count, width),
             bias: None,
+            selection_bias: None,
             top_k: op.router.top_k.min(count),
             ..op.router
         },

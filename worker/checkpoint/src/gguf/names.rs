@@ -43,8 +43,12 @@ const COMMON: &[(&str, &[&str])] = &[
 ];
 
 /// Tensors of a layer that belong to no module.
-const LOOSE: [(&str, &str); 3] =
-    [("self_attn.sinks", "attn_sinks.weight"), ("linear_attn.A_log", "ssm_a"), ("linear_attn.dt_bias", "ssm_dt.bias")];
+const LOOSE: [(&str, &str); 4] = [
+    ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+    ("self_attn.sinks", "attn_sinks.weight"),
+    ("linear_attn.A_log", "ssm_a"),
+    ("linear_attn.dt_bias", "ssm_dt.bias"),
+];
 
 /// A tensor's name in the file, in its parts: `blk.3.`, `attn_q` and `.bias`.
 #[derive(Clone)]

@@ -25,7 +25,7 @@ pub enum PreTokenizer {
     Gpt4o,
 }
 
-const PRE_TOKENIZERS: [(&str, PreTokenizer); 17] = [
+const PRE_TOKENIZERS: [(&str, PreTokenizer); 18] = [
     ("llama-bpe", PreTokenizer::Llama3),
     ("llama3", PreTokenizer::Llama3),
     ("llama-v3", PreTokenizer::Llama3),
@@ -42,6 +42,7 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 17] = [
     ("phi-2", PreTokenizer::Gpt2),
     ("mellum", PreTokenizer::Gpt2),
     ("dbrx", PreTokenizer::Dbrx),
+    ("glm4", PreTokenizer::Dbrx),
     ("smaug-bpe", PreTokenizer::Dbrx),
 ];
 

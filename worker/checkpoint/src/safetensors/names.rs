@@ -7,18 +7,48 @@ const WRAPPERS: [&str; 2] = ["model.", "language_model."];
 /// The parts of the language model that a draft head cannot have its own of.
 const TRUNK: [&str; 3] = ["layers.", "norm.", "hyper_connection_mixer."];
 
+/// The parts of an MTP head beside its layer: canonically, and where the head is stored as one more layer.
+const MTP_PARTS: [(&str, &str); 6] = [
+    ("fc.", "eh_proj."),
+    ("pre_fc_norm_embedding.", "enorm."),
+    ("pre_fc_norm_hidden.", "hnorm."),
+    ("norm.", "shared_head.norm."),
+    ("embed_tokens.", "embed_tokens."),
+    ("lm_head.", "shared_head.head."),
+];
+
 impl Schema {
+    /// The name under `mtp.` of a tensor of the layer that follows the model's `layers`, if that is its MTP head.
+    pub(crate) fn in_mtp_layer(&self, name: &str, layers: usize) -> Option<String> {
+        let leaf = unwrapped(name).strip_prefix(&format!("layers.{layers}.")).filter(|_| self.mtp_as_layer)?;
+        let part =
+            MTP_PARTS.iter().find_map(|(own, published)| Some(format!("{own}{}", leaf.strip_prefix(published)?)));
+        Some(format!("mtp.{}", self.renamed(&part.unwrap_or_else(|| format!("layers.0.{leaf}")))))
+    }
+
+    fn renamed(&self, name: &str) -> String {
+        self.renames.iter().fold(name.to_owned(), |name, (own, published)| name.replace(published, own))
+    }
+
     /// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
     pub(crate) fn canonical_name(&self, name: &str) -> Option<String> {
         let name = Some(unwrapped(name)).filter(|name| !is_skipped(name))?;
-        let name = self.renames.iter().fold(name.to_owned(), |name, (own, published)| name.replace(published, own));
         // transformers has called the router by both names.
-        Some(name.replace(".mlp.router.", ".mlp.gate."))
+        Some(self.renamed(name).replace(".mlp.router.", ".mlp.gate."))
     }
 
-    /// The name to write a tensor under, but for its `model.`.
-    pub fn published_name(&self, canonical: &str) -> String {
-        self.renames.iter().fold(canonical.to_owned(), |name, (own, published)| name.replace(own, published))
+    /// The name to write a tensor under, but for its `model.`, in a model of this many `layers`.
+    pub fn published_name(&self, canonical: &str, layers: usize) -> String {
+        let name = match canonical.strip_prefix("mtp.").filter(|_| self.mtp_as_layer) {
+            Some(leaf) => {
+                let part = MTP_PARTS
+                    .iter()
+                    .find_map(|(own, published)| Some(format!("{published}{}", leaf.strip_prefix(own)?)));
+                format!("layers.{layers}.{}", part.as_deref().unwrap_or(leaf.trim_start_matches("layers.0.")))
+            }
+            None => canonical.into(),
+        };
+        self.renames.iter().fold(name, |name, (own, published)| name.replace(own, published))
     }
 }
 

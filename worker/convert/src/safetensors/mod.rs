@@ -87,6 +87,8 @@ impl Defaults {
         let is_decay = name.ends_with(".A_log") || name.ends_with(".linear_attn.norm.weight");
         let (wanted, why) = if is_decay && *stored == Format::F32 {
             (Format::F32, Some("it is F32 in the source, as in Qwen's releases"))
+        } else if name.ends_with(".e_score_correction_bias") {
+            (Format::F32, Some("rounding it would choose other experts"))
         } else if !may_pack || !tensor.is_projection() {
             (self.float, Some("engines load it unquantized"))
         } else if planner.format == Format::Fp8Block && tensor.has_partial_blocks() && self.has_whole_blocks {

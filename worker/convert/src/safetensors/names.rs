@@ -112,8 +112,9 @@ pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Resu
             }
             None => {}
         }
+        let name = schema.published_name(&name, source.model.layers());
         let lead = if name.starts_with(MTP_PREFIX) || name == LM_HEAD { "" } else { trunk };
-        tensors.push(Tensor { name: [lead, &schema.published_name(&name)].concat(), kind, weights, matrices });
+        tensors.push(Tensor { name: [lead, &name].concat(), kind, weights, matrices });
     }
     Ok(tensors)
 }

@@ -17,6 +17,8 @@ register! {
     llama: LLAMA;
     granite_moe: GRANITE_MOE;
     gpt_oss: GPT_OSS;
+    glm4_moe: GLM4_MOE;
+    flint: FLINT;
     mistral: MISTRAL, MINISTRAL;
     mixtral: MIXTRAL;
     qwen2: QWEN2;
@@ -24,5 +26,5 @@ register! {
     qwen3_moe: QWEN3_MOE;
     qwen3_next: QWEN3_NEXT;
     qwen3_5: QWEN3_5, QWEN3_5_MOE;
-    qwen4_exp: QWEN4_EXP;
+    qwen4_exp: QWEN4_EXP, QWEN4_MOE;
 }

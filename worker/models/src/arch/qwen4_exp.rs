@@ -40,6 +40,14 @@ pub const QWEN4_EXP: Architecture = Architecture {
     ..QWEN3_5_MOE
 };
 
+/// The same model under a later name. GGUF has no name of its own for it.
+pub const QWEN4_MOE: Architecture = Architecture {
+    schema: Schema { model_type: "qwen4_moe", title: "Qwen4-MoE", ftw: None, ..QWEN4_EXP.schema },
+    class: "Qwen4MoeForCausalLM",
+    gguf_matches: |_| Ok(false),
+    ..QWEN4_EXP
+};
+
 const DEFAULTS: &str = r#"{
     "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "hc_count": 4, "hc_lowrank": 320, "ngram_size": 3,

@@ -8,6 +8,9 @@ use spillway_ir::Op;
 use super::{Mapping, Reader, WriteResult, Writer, inexpressible};
 
 const DENSE_WIDTH: &str = "feed_forward_length";
+const NORMALIZE: &str = "expert_weights_norm";
+const SCORING: &str = "expert_gating_func";
+const SIGMOID: u32 = 2;
 pub const EXPERT_WIDTH: &str = "expert_feed_forward_length";
 
 pub const DENSE_FFN: Mapping = Mapping::Custom {
@@ -27,6 +30,20 @@ pub const MOE: Mapping = Mapping::Custom {
 pub const MOE_WITH_DENSE_WIDTH: Mapping = Mapping::Custom {
     read: |reader| reader.moe(DENSE_WIDTH, "intermediate_size"),
     write: |writer| writer.moe(DENSE_WIDTH),
+};
+
+/// [`MOE`] with sigmoid routing, which need not be normalized.
+pub const SIGMOID_MOE: Mapping = Mapping::Custom {
+    read: |reader| {
+        reader.moe(EXPERT_WIDTH, "moe_intermediate_size")?;
+        reader.config["norm_topk_prob"] = reader.keys.get(NORMALIZE)?.unwrap_or(false).into();
+        reader.keys.expect_neutral(SCORING, SIGMOID.into())
+    },
+    write: |writer| {
+        writer.keys.set(SCORING, SIGMOID);
+        writer.keys.set(NORMALIZE, writer.config().flag("norm_topk_prob")?);
+        writer.moe(EXPERT_WIDTH)
+    },
 };
 
 pub const SHARED_EXPERT: Mapping =
@@ -69,7 +86,7 @@ impl Writer<'_> {
         let Some(moe) = self.ops().find_map(|op| if let Op::Moe(moe) = op { Some(moe) } else { None }) else {
             return inexpressible(format_args!("a {} without experts", self.model.architecture.schema.title));
         };
-        if !moe.router.normalize {
+        if !moe.router.normalize && !self.keys.contains(NORMALIZE) {
             return inexpressible("routing without norm_topk_prob");
         }
         let width = moe.experts[0].down.cols;

@@ -18,7 +18,9 @@ use spillway_checkpoint::{Checkpoint, Result, Settings, Weight};
 use spillway_ir::{Attention, Op};
 
 pub(crate) use self::decoder::POST_ATTENTION_NORM;
-pub(crate) use self::ffn::{DENSE_FFN, DENSE_LAYERS, EXPERT_WIDTH, MOE, MOE_WITH_DENSE_WIDTH, SHARED_EXPERT};
+pub(crate) use self::ffn::{
+    DENSE_FFN, DENSE_LAYERS, EXPERT_WIDTH, MOE, MOE_WITH_DENSE_WIDTH, SHARED_EXPERT, SIGMOID_MOE,
+};
 pub(crate) use self::gated_delta::{GATED_DELTA, GATED_DELTA_WITH_SIGMOID};
 pub(crate) use self::keys::Keys;
 pub use crate::layers::gated_delta::INTERLEAVED_HEADS;
@@ -99,7 +101,7 @@ impl Reader<'_> {
         self.tensors.keys().filter_map(own).filter(|&layer| layer < self.storage.layers)
     }
 
-    fn any_layer_has(&self, leaf: &str) -> bool {
+    pub fn any_layer_has(&self, leaf: &str) -> bool {
         self.layers_with(leaf).next().is_some()
     }
 

@@ -22,6 +22,8 @@ pub struct AttentionBlock {
     pub sinks: bool,
     pub scale: f32,
     pub rope: Rope,
+    /// Whether layers without a window have RoPE too. Otherwise they have no positions (NoPE).
+    pub full_layers_rotate: bool,
     pub windows: SlidingWindows,
     pub indexer: Option<IndexerBlock>,
 }
@@ -52,6 +54,7 @@ impl AttentionBlock {
             sinks: false,
             scale,
             rope,
+            full_layers_rotate: true,
             windows,
             indexer: None,
         })
@@ -80,12 +83,17 @@ impl AttentionBlock {
         } else {
             None
         };
+        let rope = match self.full_layers_rotate || self.windows.of(layer.index).is_some() {
+            true => spillway_ir::Rope { frequencies: self.rope.frequencies.clone(), scale: self.rope.scale },
+            // Turning by no angle takes the same kernels as the other layers.
+            false => spillway_ir::Rope { frequencies: vec![0.0; self.rope.frequencies.len()].into(), scale: 1.0 },
+        };
         let out = layer.bf16_buffer(heads * head_dim);
         layer.push(Op::Attention(Attention {
             input,
             heads,
             qk_norm,
-            rope: spillway_ir::Rope { frequencies: self.rope.frequencies.clone(), scale: self.rope.scale },
+            rope,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
             output_gate: gated,
             scale,

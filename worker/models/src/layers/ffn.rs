@@ -23,8 +23,14 @@ pub struct MoeBlock {
     pub experts: usize,
     pub top_k: usize,
     pub width: usize,
+    pub scoring: Scoring,
+    /// Whether the router has an `e_score_correction_bias`.
+    pub selection_bias: bool,
     pub normalize: bool,
+    pub routed_scale: f32,
     pub shared_width: Option<usize>,
+    /// Whether the shared expert has a sigmoid gate.
+    pub shared_gate: bool,
     /// Whether the router and the routed experts have biases.
     pub biased: bool,
     pub activation: Activation,
@@ -41,14 +47,39 @@ impl MoeBlock {
     pub fn with_routing(config: &Settings, width_key: &str, normalize: bool) -> Result<Self> {
         config.only("scoring_func", &["softmax"])?;
         config.expect_neutral(&[("routed_scaling_factor", &[1.0]), ("n_group", &[1.0])])?;
-        let local = config.get::<f64>("num_local_experts")?.is_some();
-        let experts = config.size(if local { "num_local_experts" } else { "num_experts" }, None)?;
+        Ok(Self { normalize, ..Self::sizes(config, width_key)? })
+    }
+
+    /// Sigmoid routing, and no gate on any shared expert.
+    pub fn sigmoid(config: &Settings, width_key: &str) -> Result<Self> {
+        ["scoring_func", "router_score_function"].into_iter().try_for_each(|key| config.only(key, &["sigmoid"]))?;
+        config.expect_neutral(&[("n_group", &[1.0])])?;
+        let (scoring, normalize) = (Scoring::Sigmoid, config.flag("norm_topk_prob")?);
+        Ok(Self { scoring, normalize, shared_gate: false, ..Self::sizes(config, width_key)? })
+    }
+
+    fn sizes(config: &Settings, width_key: &str) -> Result<Self> {
+        let given = ["num_local_experts", "n_routed_experts"]
+            .into_iter()
+            .find(|key| config.value(key).is_some_and(|it| !it.is_null()));
+        let experts = config.size(given.unwrap_or("num_experts"), None)?;
         let top_k = config.size("num_experts_per_tok", None)?;
         if top_k > experts {
             return Err(config.refuse("num_experts_per_tok", format_args!("there are only {experts} experts")));
         }
-        let (width, activation) = (config.size(width_key, None)?, Activation::Silu);
-        Ok(Self { experts, top_k, width, normalize, shared_width: None, biased: false, activation })
+        Ok(Self {
+            experts,
+            top_k,
+            width: config.size(width_key, None)?,
+            scoring: Scoring::Softmax,
+            selection_bias: false,
+            normalize: true,
+            routed_scale: 1.0,
+            shared_width: None,
+            shared_gate: true,
+            biased: false,
+            activation: Activation::Silu,
+        })
     }
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
@@ -56,16 +87,21 @@ impl MoeBlock {
         let (checkpoint, hidden) = (layer.checkpoint, layer.hidden);
         let shared = self.shared_width.map(|width| {
             let mlp = checkpoint.mlp(&layer.name("mlp.shared_expert"), hidden, width)?;
-            Ok(SharedExpert { mlp, gate: Some(layer.matrix("mlp.shared_expert_gate", 1, hidden)?) })
+            let gate = self.shared_gate.then(|| layer.matrix("mlp.shared_expert_gate", 1, hidden));
+            Ok(SharedExpert { mlp, gate: gate.transpose()? })
         });
+        let selection_bias =
+            self.selection_bias.then(|| layer.vector("mlp.gate.e_score_correction_bias", &[self.experts]));
         layer.end_block(Op::Moe(Moe {
             input,
             router: Router {
                 weights: layer.matrix("mlp.gate", self.experts, hidden)?,
                 bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
-                scoring: Scoring::Softmax,
+                scoring: self.scoring,
+                selection_bias: selection_bias.transpose()?,
                 top_k: self.top_k,
                 normalize: self.normalize,
+                scale: self.routed_scale,
             },
             experts: self.routed(layer)?,
             shared: shared.transpose()?,

@@ -104,7 +104,8 @@ fn a_quote_that_is_never_closed_swallows_no_call() {
     let city = "`a`\n```\nb";
     for family in FAMILIES {
         let model = family.model();
-        let call = bare_call(family).replace("Oslo", &city.replace('\n', if family == Tags { "\n" } else { "\\n" }));
+        let call =
+            bare_call(family).replace("Oslo", &city.replace('\n', if family.has_bare_values() { "\n" } else { "\\n" }));
         for stray in STRAYS {
             let expected = parsed(family.thought(), stray.trim_end(), &[("weather", json!({"city": city}))]);
             assert_eq!(recut(&model, &announced(family, stray, &call)), expected, "{family:?}");
@@ -206,7 +207,7 @@ fn the_answer_streams_at_once_after_a_budget_has_cut_a_fence() {
 
 #[test]
 fn a_file_about_tool_calls_arrives_intact() {
-    let examples = [Tags, Hermes, Mistral].map(bare_call);
+    let examples = [Tags, Glm45, Hermes, Mistral].map(bare_call);
     let lines = [
         "Prose.",
         "```",
@@ -225,8 +226,8 @@ fn a_file_about_tool_calls_arrives_intact() {
     );
     proptest!(ProptestConfig { cases: 300, ..seeded() }, |(which in 0..FAMILIES.len(), file in files)| {
         let (family, file) = (FAMILIES[which], file.join("\n"));
-        let written = if family == Tags { file.clone() } else { json!(file).to_string() };
-        let call = family.call().replace(if family == Tags { "Oslo" } else { "\"Oslo\"" }, &written);
+        let written = if family.has_bare_values() { file.clone() } else { json!(file).to_string() };
+        let call = family.call().replace(if family.has_bare_values() { "Oslo" } else { "\"Oslo\"" }, &written);
         let expected = parsed(family.thought(), "", &[("weather", json!({"city": file}))]);
         prop_assert_eq!(recut(&models[which], &call), expected);
     });

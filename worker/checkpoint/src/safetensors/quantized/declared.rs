@@ -11,8 +11,16 @@ use crate::safetensors::tensor::Tensor;
 use crate::{Result, Settings};
 
 const SUPPORTED: &str = "safetensors may be unquantized, FP8, NVFP4 or MXFP4";
-const MODELOPT_ALGORITHMS: [&str; 6] =
-    ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MIXED_PRECISION"];
+const MODELOPT_ALGORITHMS: [&str; 8] = [
+    "FP8",
+    "FP8_BLOCK_SCALES",
+    "FP8_PB_WO",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "NVFP4",
+    "W4A16_NVFP4",
+    "W4A8_NVFP4_FP8",
+    "MIXED_PRECISION",
+];
 const ZERO_POINTS: &str = "weight_zero_point";
 /// Parts of the names of tensors that change what a weight means, and what they belong to.
 const UNSUPPORTED: [(&str, &str); 7] = [
@@ -35,7 +43,7 @@ pub fn check_settings(folder: &Path, config: &Settings) -> Result<()> {
             settings.only("fmt", &["e4m3"])?;
             settings.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])
         }
-        Some("mxfp4") => Ok(()),
+        Some("mxfp4" | "fbgemm_fp8") => Ok(()),
         Some("compressed-tensors") => compressed_tensors(&settings),
         Some("modelopt") => modelopt(&settings),
         None if settings.value("quant_algo").is_some() => modelopt(&settings),
