@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
 
 import harness
+import llama_cpp
 
 BLOCKS = 4096
 GGUF_TYPES = (
@@ -37,7 +39,7 @@ def test_every_format_is_checked_here_and_has_the_packages_block_size(decoder):
     lines = subprocess.run([decoder], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     ours = {name: (int(cols), int(size)) for name, cols, size in map(str.split, lines)}
     theirs = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]] for name in GGUF_TYPES.split()}
-    assert ours == theirs | {"tq3_1s": (32, 16), "fp8-block": (1, 1), "fp8-row": (1, 1)}
+    assert ours == theirs | {"q2_0": (64, 18), "tq3_1s": (32, 16), "fp8-block": (1, 1), "fp8-row": (1, 1)}
 
 
 @pytest.mark.parametrize("name", GGUF_TYPES.split())
@@ -48,6 +50,20 @@ def test_random_blocks_decode_to_exactly_what_the_gguf_package_gives(decoder, na
         wanted = gguf.quants.dequantize(blocks, kind)
     assert np.isfinite(wanted).mean() > 0.9
     np.testing.assert_array_equal(decode(decoder, name, blocks), wanted)
+
+
+def test_q2_0_decodes_as_in_llama_cpps_own_package(decoder):
+    """The released gguf package lacks it."""
+    script = """import sys, gguf, numpy
+blocks = numpy.frombuffer(sys.stdin.buffer.read(), "u1")
+sys.stdout.buffer.write(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType(42)).tobytes())"""
+    blocks, home = random_blocks(18), llama_cpp.source() / "gguf-py"
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=blocks.tobytes(), cwd=home, check=True, capture_output=True
+    )
+    np.testing.assert_array_equal(
+        decode(decoder, "q2_0", blocks), np.frombuffer(done.stdout, "<f4").reshape(BLOCKS, 64)
+    )
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "fp8-row"])

@@ -65,6 +65,7 @@ impl Format {
             Self::Iq1M => lattice::iq1_m,
             Self::Iq1S => lattice::iq1_s,
             Self::Tq1_0 => ternary::tq1_0,
+            Self::Q2_0 => ternary::q2_0,
             Self::Tq2_0 => ternary::tq2_0,
             Self::Tq3_1S => ternary::tq3_1s,
         }

@@ -24,6 +24,12 @@ pub fn tq2_0(block: &[u8], group: usize) -> Group {
     columns(|col| scale * (f32::from(codes[col]) - 1.0))
 }
 
+/// `scale: f16, codes: [u2; 64]`, in the order of their columns. The fourth code stands for 2.
+pub fn q2_0(block: &[u8], group: usize) -> Group {
+    let scale = f16_at(block, 0);
+    columns(|col| scale * (f32::from(block[2 + 8 * group + col / 4] >> (col % 4 * 2) & 3) - 1.0))
+}
+
 /// `scales: [f16; 2], codes: [u3; 32]`. The codes give the weights' Hadamard transform, after some were negated.
 pub fn tq3_1s(block: &[u8], _: usize) -> Group {
     let scales = [f16_at(block, 0), f16_at(block, 2)];

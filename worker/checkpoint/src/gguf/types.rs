@@ -31,6 +31,7 @@ pub fn format(id: u32) -> Result<Format, String> {
         35 => Format::Tq2_0,
         39 => Format::Mxfp4,
         40 => Format::Nvfp4,
+        42 => Format::Q2_0,
         43 => Format::Fp8Row,
         // Forks disagree on the id, and one gives 46 to the larger TQ4_1S. The tensor's size settles it.
         45 | 46 => Format::Tq3_1S,
@@ -61,7 +62,6 @@ fn unsupported(id: u32) -> String {
         37 => "IQ4_NL_4_8",
         38 => "IQ4_NL_8_8",
         41 => "Q1_0",
-        42 => "Q2_0",
         _ => return format!("has the unknown type {id}; choose another quantization of the model"),
     };
     format!("has type {name} ({id}), which is not supported; choose another quantization of the model")

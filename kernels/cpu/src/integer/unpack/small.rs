@@ -30,6 +30,42 @@ fn five_bits<L: Lanes>(lanes: L, unit: &[u8], block_bytes: usize) -> [L::Ints; 2
     join(lanes, low, [lanes.has_bits(front, masks), lanes.has_bits(back, masks)], 4)
 }
 
+pub struct Q2_0;
+
+impl Unpacker for Q2_0 {
+    const FORMAT: Format = Format::Q2_0;
+
+    #[inline(always)]
+    fn scales<L: Lanes>(lanes: L, unit: &[u8], _: usize) -> Eight {
+        let of_blocks = fields::<L, Self>(unit, 0, 2);
+        // Each of a block's two groups gets its scale.
+        Eight::f16s(lanes, (of_blocks & 0xffff | of_blocks >> 16 << 32) * 0x1_0001)
+    }
+
+    #[inline(always)]
+    fn codes<L: Lanes>(lanes: L, unit: &[u8], _: usize) -> [L::Ints; 2] {
+        let bytes = lanes.gather(unit, |lane| lane / 2 * 18 + 2);
+        subtract(lanes, [two_bits(lanes, bytes, 0), two_bits(lanes, bytes, 1)], 1)
+    }
+}
+
+/// The codes of one half of each lane's group, from the 16 bytes of its block.
+#[inline(always)]
+fn two_bits<L: Lanes>(lanes: L, bytes: L::Ints, half: usize) -> L::Ints {
+    const BYTE_OF_COLUMN: [u8; 64] = {
+        let (mut bytes, mut col) = ([0; 64], 0);
+        while col < 64 {
+            bytes[col] = col as u8 / 4;
+            col += 1;
+        }
+        bytes
+    };
+    let own = lanes.lookup(bytes, lanes.gather(&BYTE_OF_COLUMN, |lane| lane % 2 * 32 + half * 16));
+    let low = lanes.repeat([1, 4, 16, 64, 1, 4, 16, 64, 1, 4, 16, 64, 1, 4, 16, 64]);
+    let high = lanes.repeat([2, 8, 32, -128, 2, 8, 32, -128, 2, 8, 32, -128, 2, 8, 32, -128]);
+    lanes.join(lanes.has_bits(own, low), lanes.has_bits(own, high), 1)
+}
+
 pub struct Q4_0;
 
 impl Unpacker for Q4_0 {
