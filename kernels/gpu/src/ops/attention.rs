@@ -184,6 +184,8 @@ impl Attention {
     /// Runs `count` rows, each on its own. Flash kernels take at most [`ROUND`].
     fn launch_decode(&self, queue: &mut Queue, args: AttentionArgs, count: usize) -> Result<()> {
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
+        let merge_config =
+            |splits: usize| LaunchConfig::new([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0);
         match self.kernels {
             Kernels::Portable(kernel) => {
                 queue.launch(kernel, LaunchConfig::new([count, heads, 1], PAGE_TOKENS, 8 * dims), &args)
@@ -204,11 +206,7 @@ impl Attention {
                 }
                 let sequences = if chosen || args.decode_rows > 0 { args.sequences } else { Ptr::default() };
                 let args = AttentionArgs { sequences, ..args };
-                queue.launch(
-                    merge,
-                    LaunchConfig::new([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
-                    &args,
-                )
+                queue.launch(merge, merge_config(splits), &args)
             }
             Kernels::Flash { kernels, merge } => {
                 let splits =
@@ -222,11 +220,7 @@ impl Attention {
                     LaunchConfig::new([splits, kv_heads, count], 128, flash_shared(16, dims)),
                     &args,
                 )?;
-                queue.launch(
-                    merge,
-                    LaunchConfig::new([dims.div_ceil(32), heads, count], 32 * splits.div_ceil(4).min(16), 0),
-                    &args,
-                )
+                queue.launch(merge, merge_config(splits), &args)
             }
         }
     }

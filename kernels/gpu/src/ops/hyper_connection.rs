@@ -173,12 +173,9 @@ impl Fused {
     }
 
     fn launch(&self, queue: &mut Queue, args: &HyperPreArgs) -> Result<()> {
-        self.0.iter().try_for_each(|&(kernel, LaunchConfig { grid: [x, y, _], threads, shared_bytes: shared })| {
-            queue.launch(
-                kernel,
-                LaunchConfig::new([x, y, (args.tokens as usize).div_ceil(TILE_TOKENS)], threads, shared),
-                args,
-            )
+        self.0.iter().try_for_each(|&(kernel, mut config)| {
+            config.grid[2] = (args.tokens as usize).div_ceil(TILE_TOKENS);
+            queue.launch(kernel, config, args)
         })
     }
 }
