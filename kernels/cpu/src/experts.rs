@@ -47,7 +47,14 @@ impl<'a> ExpertTask<'a> {
             add_scaled(ups, 1.0, &up[first..]);
         }
         match self.activation {
-            Activation::Silu if !self.is_gated => gates.iter_mut().for_each(|gate| *gate = silu(*gate)),
+            // Unlike `max`, this keeps a NaN.
+            Activation::SquaredRelu => gates.iter_mut().for_each(|up| *up = if *up < 0.0 { 0.0 } else { *up * *up }),
+            Activation::GeluTanh => {
+                let [linear, cubic] = Activation::GELU_TERMS;
+                for (gate, up) in gates.iter_mut().zip(ups) {
+                    *gate *= sigmoid(*gate * (linear + cubic * *gate * *gate)) * *up;
+                }
+            }
             Activation::Silu => {
                 for (gate, up) in gates.iter_mut().zip(ups) {
                     *gate = silu(*gate) * *up;
@@ -175,9 +182,12 @@ pub unsafe fn run(
             |matrix, out, next| Matmul { matrix, rows: rows.clone(), inputs, tokens: task.rows.clone(), out, next };
         // SAFETY: items differ in their task, and so in their tokens, or else in their rows.
         unsafe {
-            kernel.multiply(&matmul(&task.gate, gates, address(&task.up, rows.start)), thread);
+            let next = rising.weights(item + 1).start;
             if task.is_gated {
-                kernel.multiply(&matmul(&task.up, ups, rising.weights(item + 1).start), thread);
+                kernel.multiply(&matmul(&task.gate, gates, address(&task.up, rows.start)), thread);
+                kernel.multiply(&matmul(&task.up, ups, next), thread);
+            } else {
+                kernel.multiply(&matmul(&task.up, gates, next), thread);
             }
             vectorized!(kernel.isa(), |_| for token in task.rows.clone() {
                 task.activate(rows.start, gates.part(token, rows.clone()), ups.part(token, rows.clone()));

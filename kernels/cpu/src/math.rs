@@ -33,6 +33,17 @@ pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// `cap · tanh(x / cap)`, within a few units in the last place of `cap`.
+#[inline(always)]
+pub fn soft_cap(x: f32, cap: f32) -> f32 {
+    cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0)
+}
+
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
 /// Combines `term(value)` over all values, in an order that depends only on their count.
 #[inline(always)]
 fn reduce(values: &[f32], empty: f32, term: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
@@ -96,10 +107,21 @@ pub fn add_scaled(out: &mut [f32], factor: f32, values: &[f32]) {
     }
 }
 
+/// `1 / sqrt(mean(values²) + eps)`
+#[inline(always)]
+pub fn rms_factor(values: &[f32], eps: f32) -> f32 {
+    1.0 / (sum_of(values, |x| x * x) / values.len() as f32 + eps).sqrt()
+}
+
 /// `values = weight · values / sqrt(mean(values²) + eps)`
 #[inline(always)]
 pub fn rms_norm(values: &mut [f32], weight: &[f32], eps: f32) {
-    let factor = 1.0 / (sum_of(values, |x| x * x) / values.len() as f32 + eps).sqrt();
+    weigh(values, rms_factor(values, eps), weight);
+}
+
+/// `values = values · factor · weight`
+#[inline(always)]
+pub fn weigh(values: &mut [f32], factor: f32, weight: &[f32]) {
     for (value, weight) in values.iter_mut().zip(weight) {
         *value = *value * factor * weight;
     }

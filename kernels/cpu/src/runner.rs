@@ -223,6 +223,8 @@ mod tests {
                 let (gate, up) = (gate.min(limit.into()), up.clamp((-limit).into(), limit.into()));
                 gate / (1.0 + (-f64::from(alpha) * gate).exp()) * (up + 1.0)
             }
+            Activation::GeluTanh => 0.5 * gate * (1.0 + (0.797_884_56 * (gate + 0.044715 * gate.powi(3))).tanh()) * up,
+            Activation::SquaredRelu => up.max(0.0).powi(2),
         };
         let pairs = times(mlp, 0, &input).into_iter().zip(times(mlp, 1, &input));
         times(mlp, 2, &pairs.map(activate).collect::<Vec<_>>())
@@ -255,6 +257,14 @@ mod tests {
             let clamped = Mlp { biases, activation: Activation::Clamped { alpha: 1.702, limit: 0.9 }, ..plain.clone() };
             check(&[(plain, 6..7), (clamped, 0..5)], &noise.values(7 * 256));
         }
+    }
+
+    #[test]
+    fn experts_may_have_gelu_or_no_gate() {
+        let mut noise = Noise::default();
+        let [gated, other] = [Format::Bf16, Format::Q8_0].map(|format| noise.mlp([format; 3], 96, 160));
+        let gelu = Mlp { activation: Activation::GeluTanh, ..gated };
+        check(&[(gelu, 0..2), (Mlp::ungated(other.up, other.down), 2..7)], &noise.values(7 * 96));
     }
 
     fn check(experts: &[(Mlp, std::ops::Range<usize>)], inputs: &[f32]) {

@@ -69,7 +69,7 @@ pub fn decoder(
     }
     let input = layer.bf16_buffer(hidden);
     layer.final_norm(input)?;
-    layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, vocabulary }));
+    layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, softcap: None, vocabulary }));
     let (architecture, model_type) = (Architecture::of(config)?, config.get("model_type")?.unwrap_or_default());
     Ok(Model { architecture, model_type, rope: rope.clone(), vocabulary, whole: layer.program, bounds })
 }

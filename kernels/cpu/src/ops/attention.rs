@@ -57,14 +57,14 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
     let writer = cache.writer(op);
     pool.run(op.kv.heads, |head, thread| {
         // SAFETY: a thread runs one item at a time.
-        let key = unsafe { scratch.part(thread, 0..op.kv.key_dim) };
-        let start = op.query_width() + head * op.kv.key_dim;
-        let value_start = op.query_width() + op.kv.key_width() + head * op.kv.value_dim;
+        let (key, value) =
+            unsafe { scratch.part(thread, 0..op.kv.key_dim + op.kv.value_dim) }.split_at_mut(op.kv.key_dim);
         vectorized!(isa, |_| for (first, sequence) in sequences(batch) {
             let block_table = sequence.block_table(op.window);
             for (row, position) in (first..first + sequence.rows).zip(sequence.position..) {
-                heads.rotated(row, start, op.qk_norm.as_ref().map(|norm| (&norm.key, norm.eps)), key);
-                let (page, value) = (block_table.page(position / PAGE_TOKENS), heads.plain(row, value_start));
+                heads.key(row, head, key);
+                heads.value(row, head, value);
+                let page = block_table.page(position / PAGE_TOKENS);
                 // SAFETY: each head belongs to one item.
                 unsafe { writer.write(page, head, position % PAGE_TOKENS, key, value) };
             }
@@ -138,7 +138,6 @@ impl Item<'_> {
             let query = self.queries.start + index;
             (self.first + query / group, self.kv_head * group + query % group)
         };
-        let head_width = op.query_width() / op.heads;
         let (queries, rest) = scratch.split_at_mut(count * query_stride(op));
         let (sums, room) = rest.split_at_mut(count * stride);
         // Chosen groups are attended to as if they were the whole sequence.
@@ -148,10 +147,11 @@ impl Item<'_> {
         let softmaxes = &mut [Softmax { from: 0, to: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
         for (index, query) in queries.chunks_mut(query_stride(op)).enumerate() {
             let ((row, head), query) = (locate(index), &mut query[..op.kv.key_dim]);
-            self.heads.rotated(row, head * head_width, op.qk_norm.as_ref().map(|norm| (&norm.query, norm.eps)), query);
-            scale(query, op.scale);
+            let position = self.sequence.position + row - self.first;
+            self.heads.query(row, head, query);
+            scale(query, op.scale * op.temperature.map_or(1.0, |it| it.at(self.sequence.rope_position(position))));
             let softmax = &mut softmaxes[index];
-            softmax.to = self.sequence.position + row - self.first + 1 - skipped;
+            softmax.to = position + 1 - skipped;
             softmax.from = op.first_seen(softmax.to - 1);
             if let Some(sinks) = &op.sinks {
                 (softmax.largest, softmax.total) = (sinks[head], 1.0);
@@ -186,8 +186,8 @@ impl Item<'_> {
             let out = unsafe { out.part(row, head * op.kv.value_dim..(head + 1) * op.kv.value_dim) };
             out.copy_from_slice(&sums[..op.kv.value_dim]);
             scale(out, 1.0 / softmaxes[index].total);
-            if op.output_gate {
-                for (out, &gate) in out.iter_mut().zip(self.heads.plain(row, head * head_width + op.kv.key_dim)) {
+            if let Some(gates) = self.heads.gates(row, head) {
+                for (out, &gate) in out.iter_mut().zip(gates) {
                     *out *= sigmoid(gate);
                 }
             }

@@ -6,8 +6,11 @@ mod dense;
 mod hyper_connection;
 mod indexer;
 mod kv;
+mod mamba2;
 mod moe;
 mod ngram;
+mod post_norm;
+mod recurrence;
 mod rope;
 mod sample;
 mod sampler;
@@ -95,6 +98,17 @@ impl Rows<'_> {
         let (input_len, out_len) = (self.len(input), self.len(out));
         let [input, out] = self.buffers.get_disjoint_mut([input.0, out.0]).expect("an op's buffers differ");
         kernel(&input[..input_len], &mut out[..out_len])
+    }
+
+    /// The same for two inputs, which may be one buffer.
+    fn map_both<T>(&mut self, inputs: [Buf; 2], out: Buf, kernel: impl FnOnce([&[f32]; 2], &mut [f32]) -> T) -> T {
+        if inputs[0] == inputs[1] {
+            return self.map(inputs[0], out, |input, out| kernel([input; 2], out));
+        }
+        let lens = [inputs[0], inputs[1], out].map(|buf| self.len(buf));
+        let [first, second, out] =
+            self.buffers.get_disjoint_mut([inputs[0].0, inputs[1].0, out.0]).expect("an op's buffers differ");
+        kernel([&first[..lens[0]], &second[..lens[1]]], &mut out[..lens[2]])
     }
 }
 

@@ -29,20 +29,21 @@ impl CpuOp for Moe {
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
-        data.rows.map(self.input, self.out, |input, out| moe(self, step, input, out))
+        data.rows.map_both([self.input, self.routed_by()], self.out, |inputs, out| moe(self, step, inputs, out))
     }
 }
 
-fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
-    let chunks =
-        input.chunks(CHUNK_ROWS * op.router.weights.cols).zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows));
-    for (input, out) in chunks {
-        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, input, out)?;
+/// `scored` is the router's input.
+fn moe(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut [f32]) -> Result<()> {
+    let inputs =
+        input.chunks(CHUNK_ROWS * op.experts[0].up.cols).zip(scored.chunks(CHUNK_ROWS * op.router.weights.cols));
+    for ((input, scored), out) in inputs.zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows)) {
+        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, [input, scored], out)?;
         if let Some(shared) = &op.shared {
             let mut scratch = &mut *step.scratch;
-            let gates = carve(&mut scratch, input.len() / op.router.weights.cols);
+            let gates = carve(&mut scratch, scored.len() / op.router.weights.cols);
             if let Some(gate) = &shared.gate {
-                multiply(step.pool, step.isa, from_ref(gate), Inputs::new(input, gate.cols), gates, |_, _, _| {});
+                multiply(step.pool, step.isa, from_ref(gate), Inputs::new(scored, gate.cols), gates, |_, _, _| {});
             }
             let weight = |row: usize| if shared.gate.is_some() { op.scale * sigmoid(gates[row]) } else { op.scale };
             add_mlp(&shared.mlp, Step { pool: step.pool, scratch, ..step }, input, out, weight);
@@ -51,13 +52,13 @@ fn moe(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
     Ok(())
 }
 
-fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Result<()> {
+fn add_routed(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut [f32]) -> Result<()> {
     let Step { pool, isa, mut scratch, .. } = step;
-    let (rows, count, width) = (input.len() / op.router.weights.cols, op.experts.len(), op.experts[0].down.rows);
+    let (rows, count, width) = (scored.len() / op.router.weights.cols, op.experts.len(), op.experts[0].down.rows);
 
     let logits = &mut scratch[..rows * count];
     // The router takes its inputs unrounded in any format.
-    let inputs = Inputs::new(input, op.router.weights.cols);
+    let inputs = Inputs::new(scored, op.router.weights.cols);
     multiply(pool, isa, from_ref(&op.router.weights), inputs, logits, |_, experts, logits| {
         if let Some(bias) = &op.router.bias {
             add_scaled(logits, 1.0, &bias[experts]);
@@ -90,7 +91,7 @@ fn add_routed(op: &Moe, step: Step<'_>, input: &[f32], out: &mut [f32]) -> Resul
     let used = op.experts.iter().zip(groups).filter(|(_, group)| !group.is_empty());
 
     let results = carve(&mut scratch, routes.len() * width);
-    let inputs = Inputs { order: Some(&order), ..inputs };
+    let inputs = Inputs { order: Some(&order), ..Inputs::new(input, op.experts[0].up.cols) };
     // SAFETY: the groups lie end to end.
     let mut run = |tasks: &[ExpertTask<'_>]| unsafe { experts::run(pool, &isa, tasks, inputs, scratch, results) };
     match op.placement() {
@@ -130,6 +131,9 @@ fn route(router: &Router, logits: &[f32], routes: &mut [Route]) {
         }
     }
     routes.iter_mut().for_each(|route| route.weight *= router.scale);
+    if let Some(scales) = &router.expert_scales {
+        routes.iter_mut().for_each(|route| route.weight *= scales[route.expert]);
+    }
 }
 
 /// The lower index wins a tie. Each weight is left as the expert's score.

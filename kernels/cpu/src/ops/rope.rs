@@ -1,8 +1,8 @@
 //! QK norm and RoPE, on the heads in the rows of an attention op's input.
 
-use spillway_ir::{Attention, Vector};
+use spillway_ir::{Attention, QkNorm, Vector};
 
-use crate::math::rms_norm;
+use crate::math::{rms_factor, rms_norm, scale, weigh};
 
 /// Writes a position's cosines, then its sines.
 #[inline(always)]
@@ -30,20 +30,61 @@ pub struct Heads<'a> {
 }
 
 impl Heads<'_> {
-    /// A value head, or the gates of an output head.
     #[inline(always)]
-    pub fn plain(&self, row: usize, start: usize) -> &[f32] {
-        &self.input[row * self.op.input_width() + start..][..self.op.kv.value_dim]
+    fn columns(&self, row: usize, start: usize, len: usize) -> &[f32] {
+        &self.input[row * self.op.input_width() + start..][..len]
+    }
+
+    #[inline(always)]
+    pub fn gates(&self, row: usize, head: usize) -> Option<&[f32]> {
+        self.op.gate_start(head).map(|start| self.columns(row, start, self.op.kv.value_dim))
+    }
+
+    #[inline(always)]
+    pub fn query(&self, row: usize, head: usize, out: &mut [f32]) {
+        self.prepared(row, [0, head * self.op.query_stride()], |norm| &norm.query, out);
+    }
+
+    #[inline(always)]
+    pub fn key(&self, row: usize, head: usize, out: &mut [f32]) {
+        self.prepared(row, [self.op.query_width(), head * self.op.kv.key_dim], |norm| &norm.key, out);
+    }
+
+    #[inline(always)]
+    pub fn value(&self, row: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.columns(row, self.op.value_start() + head * out.len(), out.len()));
+        if let Some(norm) = self.op.qk_norm.as_ref().filter(|norm| norm.values) {
+            scale(out, rms_factor(out, norm.eps));
+        }
+    }
+
+    /// The head that lies `offset` after the `first` of its kind, with the op's own norm and RoPE.
+    #[inline(always)]
+    fn prepared(&self, row: usize, [first, offset]: [usize; 2], weight: fn(&QkNorm) -> &Vector, out: &mut [f32]) {
+        match &self.op.qk_norm {
+            Some(norm) if norm.across_heads => {
+                let all = self.columns(row, first, weight(norm).len());
+                out.copy_from_slice(&all[offset..][..out.len()]);
+                weigh(out, rms_factor(all, norm.eps), &weight(norm)[offset..]);
+                self.turn(row, out);
+            }
+            norm => self.rotated(row, first + offset, norm.as_ref().map(|norm| (weight(norm), norm.eps)), out),
+        }
     }
 
     /// The head is as wide as `out`. `norm` is a weight and an epsilon.
     #[inline(always)]
     pub fn rotated(&self, row: usize, start: usize, norm: Option<(&Vector, f32)>, out: &mut [f32]) {
-        out.copy_from_slice(&self.input[row * self.op.input_width() + start..][..out.len()]);
+        out.copy_from_slice(self.columns(row, start, out.len()));
         if let Some((weight, eps)) = norm {
             rms_norm(out, weight, eps);
         }
+        self.turn(row, out);
+    }
+
+    #[inline(always)]
+    fn turn(&self, row: usize, head: &mut [f32]) {
         let len = 2 * self.op.rope.frequencies.len();
-        apply_rope(&self.cos_sin[row * len..][..len], out);
+        apply_rope(&self.cos_sin[row * len..][..len], head);
     }
 }

@@ -8,6 +8,7 @@ use super::dense::{matmul_inputs, multiply};
 use super::sampler::answer;
 use super::{CpuOp, Data, Step};
 use crate::integer;
+use crate::math::{scale, soft_cap};
 use crate::memory::{Grid, carve, whole_lines};
 use crate::simd::vectorized;
 
@@ -44,7 +45,12 @@ fn sample(op: &Sample, step: Step<'_>, input: &[f32]) -> Vec<SampledToken> {
             row.copy_from_slice(&input[sample_request.row * width..][..width]);
         }
         let inputs = matmul_inputs(pool, isa, from_ref(&op.head), rows, scratch);
-        multiply(pool, isa, from_ref(&op.head), inputs, logits, |_, _, logits| crate::math::scale(logits, op.scale));
+        multiply(pool, isa, from_ref(&op.head), inputs, logits, |_, _, logits| {
+            scale(logits, op.scale);
+            if let Some(cap) = op.softcap {
+                vectorized!(isa, |_| logits.iter_mut().for_each(|logit| *logit = soft_cap(*logit, cap)));
+            }
+        });
         let (answers, scratch) = (Grid::new(answers, 1), Grid::new(scratch, op.vocabulary));
         pool.run(sample_requests.len(), |index, thread| {
             // SAFETY: each answer belongs to one item, and a thread runs one item at a time.

@@ -41,7 +41,7 @@ DEVICE u64 head_index(const AttentionArgs& args, u32 row, u32 head) {
 
 // The logits of a gated head's output gate.
 DEVICE const float* gates_of(const AttentionArgs& args, u32 row, u32 head) {
-    return args.input + (u64)row * args.input_width + (2 * head + 1) * args.head_dim;
+    return args.input + (u64)row * args.input_width + args.gate_start + head * args.query_stride;
 }
 
 // What one dimension of a head's result is multiplied by.

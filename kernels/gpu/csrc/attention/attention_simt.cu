@@ -8,7 +8,7 @@
 constexpr int THREADS = 4 * PAGE_TOKENS;
 constexpr int WARPS = THREADS / 32;
 constexpr int KEY_VECTORS = (DIM + 31) / 32;
-constexpr int QUADS = DIM <= 64 ? 16 : DIM <= 128 ? 32 : 64;
+constexpr int QUADS = DIM <= 64 ? 16 : DIM <= 128 ? 32 : DIM <= 256 ? 64 : 128;
 constexpr int SHARES = THREADS / QUADS;
 constexpr int VALUES = PAGE_TOKENS / SHARES;
 
@@ -94,14 +94,21 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
     float results[HEADS][4] = {};
     for (; page * PAGE_TOKENS <= position; page += args.splits) {
         uint2 values[VALUES];
-        UNROLL
-        for (int i = 0; i < VALUES; i++)
-            values[i] = *(const uint2*)(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
+        auto load_values = [&] {
+            UNROLL
+            for (int i = 0; i < VALUES; i++)
+                values[i] = *(const uint2*)(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
+        };
+        // A wide head's keys and values do not fit in registers together.
+        if (DIM <= 256)
+            load_values();
         __syncthreads();
         // A later key wraps round to a great age.
         score_key(block, token_at(threadIdx.x / 4, false),
                   position - (page * PAGE_TOKENS + threadIdx.x / 4) < seen_by(args, position));
         __syncthreads();
+        if (DIM > 256)
+            load_values();
         for (int head = WARP; head < HEADS; head += WARPS)
             weigh(block, head);
         __syncthreads();
@@ -126,24 +133,23 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
         for (int i = 0; i < 4; i++)
             block.parts[share][4 * quad + i] = results[h][i];
         __syncthreads();
-        u32 dim = threadIdx.x;
         u32 head = first_head + h;
-        if (dim >= DIM)
-            continue;
-        float sum = 0;
-        UNROLL
-        for (int i = 0; i < SHARES; i++)
-            sum += block.parts[i][dim];
-        if (args.splits > 1) {
-            float* record = partial_of(args, index, head, split);
-            record[dim] = sum;
-            if (dim == 0) {
-                record[DIM] = block.largest[h];
-                record[DIM + 1] = block.totals[h];
+        for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS) {
+            float sum = 0;
+            UNROLL
+            for (int i = 0; i < SHARES; i++)
+                sum += block.parts[i][dim];
+            if (args.splits > 1) {
+                float* record = partial_of(args, index, head, split);
+                record[dim] = sum;
+                if (dim == 0) {
+                    record[DIM] = block.largest[h];
+                    record[DIM + 1] = block.totals[h];
+                }
+            } else {
+                float total = with_sink(args, head, block.largest[h], block.totals[h]);
+                args.out[head_index(args, own, head) + dim] = to_bf16(sum / total * output_gate(args, own, head, dim));
             }
-        } else {
-            float total = with_sink(args, head, block.largest[h], block.totals[h]);
-            args.out[head_index(args, own, head) + dim] = to_bf16(sum / total * output_gate(args, own, head, dim));
         }
     }
 }

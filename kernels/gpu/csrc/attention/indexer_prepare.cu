@@ -29,6 +29,7 @@ KERNEL(indexer_prepare, 128, 1, IndexArgs) {
         return sum / (earlier + 1);
     };
     const float* weight = query ? args.query_norm : pooled ? args.key_norm : nullptr;
-    norm_and_rope(all, dims, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
-                  [&](u32 dim, float value) { out[dim] = value; });
+    float factor = weight ? rms_factor(all, dims, mean) : 1.0f;
+    scale_and_rope(all, dims, factor, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
+                   [&](u32 dim, float value) { out[dim] = value; });
 }

@@ -1,19 +1,21 @@
 // Rotary position embedding (RoPE) in the NeoX layout, fused with a head's RMSNorm.
 
-// With a whole warp, normalizes a head if there is a weight, and turns its first 2 · pairs dimensions to a position.
-// `in(dim)` reads it, and `out(dim, value)` stores it.
+// With a whole warp, what normalizes a head that `in(dim)` reads.
+template <class In>
+DEVICE float rms_factor(const AttentionArgs& args, u32 dims, In in) {
+    float squares = 0;
+    _Pragma("unroll 8")
+    for (u32 dim = LANE; dim < dims; dim += 32)
+        squares += in(dim) * in(dim);
+    return rsqrtf(warp_sum(squares) / dims + args.eps);
+}
+
+// With a whole warp, multiplies a head by a factor and by any weight, and turns its first 2 · pairs dimensions to a
+// position. `in(dim)` reads it, and `out(dim, value)` stores it.
 template <class In, class Out>
-DEVICE void norm_and_rope(const AttentionArgs& args, u32 dims, const float* weight, u32 pairs, u32 position, In in,
-                          Out out) {
-    float factor = 1;
-    if (weight) {
-        float squares = 0;
-        _Pragma("unroll 8")
-        for (u32 dim = LANE; dim < dims; dim += 32)
-            squares += in(dim) * in(dim);
-        factor = rsqrtf(warp_sum(squares) / dims + args.eps);
-    }
-    auto normalized = [&](u32 dim) { return weight ? in(dim) * factor * weight[dim] : in(dim); };
+DEVICE void scale_and_rope(const AttentionArgs& args, u32 dims, float factor, const float* weight, u32 pairs,
+                           u32 position, In in, Out out) {
+    auto normalized = [&](u32 dim) { return weight ? in(dim) * factor * weight[dim] : in(dim) * factor; };
     for (u32 dim = LANE; dim < pairs; dim += 32) {
         float sine;
         float cosine;

@@ -10,16 +10,25 @@ KERNEL(rope_kv_write, 128, 1, AttentionArgs) {
         return pdl_wait();
     bool query = head < args.heads;
     bool value = head >= args.heads + args.kv_heads;
-    u32 slot = query ? head << args.gated : head + args.heads * args.gated;
-    const float* in = args.input + (u64)blockIdx.x * args.input_width + slot * dims;
+    u32 kv_head = (head - args.heads) % args.kv_heads;
+    u32 start = query ? head * args.query_stride : (value ? args.value_start : args.key_start) + kv_head * dims;
+    const float* in = args.input + (u64)blockIdx.x * args.input_width + start;
     bf16* out = query ? args.queries + head_index(args, blockIdx.x, head)
-                      : cached(args, args.sequences[row.sequence], row.position / PAGE_TOKENS,
-                               (head - args.heads) % args.kv_heads, value) +
+                      : cached(args, args.sequences[row.sequence], row.position / PAGE_TOKENS, kv_head, value) +
                             row.position % PAGE_TOKENS * dims;
     const float* weight = value ? nullptr : query ? args.query_norm : args.key_norm;
     u32 rope_position = row.position + args.sequences[row.sequence].rope_offset;
+    float factor = 1;
+    if (query && args.temperature_beta != 0)
+        factor += args.temperature_beta * log1pf((float)(rope_position / args.temperature_period));
     pdl_begin();
-    norm_and_rope(
-        args, dims, weight, value ? 0 : args.rotated_pairs, rope_position, [&](u32 dim) { return in[dim]; },
-        [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
+    auto read = [&](u32 dim) { return in[dim]; };
+    if (weight && args.norm_factors) {
+        factor *= args.norm_factors[2 * blockIdx.x + !query];
+        weight += (query ? head : kv_head) * dims;
+    } else if (weight || args.normalizes_values) {
+        factor *= rms_factor(args, dims, read);
+    }
+    scale_and_rope(args, dims, factor, weight, value ? 0 : args.rotated_pairs, rope_position, read,
+                   [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
 }

@@ -56,11 +56,16 @@ DEVICE Affine affine_of(const GemmArgs& args, const Work& work, bool second, u32
     return {scale_of(args, work, second, row), bias_of(args, work, second, row)};
 }
 
-// SiLU has no limit and no shift. The comparisons let NaN through.
+// SiLU has no limit and no shift, and only GELU has a cubic term. The comparisons let NaN through.
 DEVICE float activate(const GemmArgs& args, float gate, float up) {
     gate = gate > args.limit ? args.limit : gate;
     up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
-    return gate * sigmoid(args.alpha * gate) * (up + args.shift);
+    return gate * sigmoid(fmaf(args.cubic * gate, gate, args.alpha) * gate) * (up + args.shift);
+}
+
+// The same for the one matrix of a GEMM without GLU.
+DEVICE float activate(const GemmArgs& args, float up) {
+    return GLU || !args.squared_relu ? up : up < 0 ? 0.0f : up * up;
 }
 
 // The H2D fetch: on a cache miss, each block brings the rows that it is about to use from host memory into the expert's
@@ -98,7 +103,7 @@ DEVICE void before_exit(const GemmArgs& args) {
         pdl_wait();
 }
 
-DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
+DEVICE void emit_activated(const GemmArgs& args, u32 output_row, u32 row, float sum) {
     if (row >= args.rows)
         return;
     u64 index = (u64)output_row * args.out_stride + row;
@@ -109,4 +114,8 @@ DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
         atomicAdd((float*)args.out + index, value);
     else
         ((float*)args.out)[index] = value;
+}
+
+DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
+    emit_activated(args, output_row, row, activate(args, sum));
 }

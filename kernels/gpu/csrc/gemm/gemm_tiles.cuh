@@ -77,8 +77,8 @@ DEVICE void emit_tiles(const GemmArgs& args, const Work& work, const float (&sum
                     if (GLU)
                         run[m] = activate(args, upper, lower) * scale;
                     else {
-                        run[2 * m % RUN] = upper * scale;
-                        run[(2 * m + 1) % RUN] = lower * scale;
+                        run[2 * m % RUN] = activate(args, upper) * scale;
+                        run[(2 * m + 1) % RUN] = activate(args, lower) * scale;
                     }
                 }
                 pin(rows[i]);
@@ -103,7 +103,7 @@ DEVICE void emit_tiles(const GemmArgs& args, const Work& work, const float (&sum
         each_token(1.0f, [&](u32 output, const float (&run)[RUN]) {
             UNROLL
             for (int i = 0; i < RUN; i++)
-                emit(args, output, row + i, run[i]);
+                emit_activated(args, output, row + i, run[i]);
         });
     } else if (is_bf16) {
         each_token(args.scale, [&](u32 output, const float (&run)[RUN]) { store_run((bf16*)place(output), run); });

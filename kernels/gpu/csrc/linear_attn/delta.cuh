@@ -85,9 +85,6 @@ DEVICE float beta_input(const DeltaArgs& args, const float* row, u32 head) {
 DEVICE float decay_input(const DeltaArgs& args, const float* row, u32 head) {
     return beta_input(args, row, args.value_heads + head);
 }
-DEVICE float softplus(float x) {
-    return x > 20.0f ? x : log1pf(expf(x));
-}
 DEVICE float beta_of(const DeltaArgs& args, const float* row, u32 head) {
     return sigmoid(beta_input(args, row, head));
 }

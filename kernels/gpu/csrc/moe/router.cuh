@@ -71,6 +71,8 @@ DEVICE void route_token(const RouteArgs& args, u32 token, u32* counts) {
     }
     if ((u32)LANE >= args.top_k)
         return;
+    if (args.expert_scales)
+        weight *= args.expert_scales[choice.expert];
     u32 pair = token * args.top_k + LANE;
     args.routes[pair] = {weight / total * args.scale, NONE};
     args.pairs[choice.expert * args.tokens + atomicAdd(counts + choice.expert, 1u)] = pair;

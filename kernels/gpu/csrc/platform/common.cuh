@@ -51,6 +51,9 @@ DEVICE float sigmoid(float x) {
 DEVICE float silu(float x) {
     return x * sigmoid(x);
 }
+DEVICE float softplus(float x) {
+    return x > 20.0f ? x : log1pf(expf(x));
+}
 
 // Maps floats to integers of the same order, and back.
 DEVICE u32 ordered(float value) {

@@ -144,6 +144,9 @@ shared_structs! {
         alpha: f32,
         limit: f32,
         shift: f32,
+        cubic: f32,
+        /// Whether the result of one matrix passes a squared ReLU.
+        squared_relu: u32,
         /// For persistent blocks: the work items, and the tokens of each in a dense GEMM.
         items: u32,
         item_tokens: u32,
@@ -179,6 +182,10 @@ shared_structs! {
 
     NormArgs { combine: Combine, residual: Ptr<f32>, weight: Ptr<f32>, out: Ptr<Bf16>, width: u32, eps: f32 }
 
+    PostNormArgs { input: Ptr<f32>, weight: Ptr<f32>, out: Ptr<f32>, width: u32, adds: u32, eps: f32, scale: f32 }
+
+    CastArgs { input: Ptr<f32>, out: Ptr<Bf16>, width: u32 }
+
     AttentionArgs {
         rows: Ptr<Row>,
         sequences: Ptr<Sequence>,
@@ -186,6 +193,8 @@ shared_structs! {
         input: Ptr<f32>,
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
+        /// If set, the norms span all heads, and each row's factors for its queries and its keys are left here.
+        norm_factors: Ptr<f32>,
         frequencies: Ptr<f32>,
         /// Times log₂ e; null for none.
         sinks: Ptr<f32>,
@@ -201,6 +210,15 @@ shared_structs! {
         kv_heads: u32,
         head_dim: u32,
         gated: u32,
+        /// In a row of the input: from one query head or its gates to the next, and where the first of each kind starts.
+        query_stride: u32,
+        gate_start: u32,
+        key_start: u32,
+        value_start: u32,
+        normalizes_values: u32,
+        temperature_period: u32,
+        /// 0 for no temperature.
+        temperature_beta: f32,
         rotated_pairs: u32,
         splits: u32,
         decode_rows: u32,
@@ -319,6 +337,29 @@ shared_structs! {
         eps: f32,
     }
 
+    MambaArgs {
+        rows: Ptr<Row>,
+        sequences: Ptr<Sequence>,
+        input: Ptr<f32>,
+        conv: Ptr<f32>,
+        conv_bias: Ptr<f32>,
+        decay: Ptr<f32>,
+        dt_bias: Ptr<f32>,
+        skip: Ptr<f32>,
+        norm: Ptr<f32>,
+        /// Each row's channels after the convolution, and its results before the gate.
+        mixed: Ptr<f32>,
+        results: Ptr<f32>,
+        out: Ptr<Bf16>,
+        state_offset: u64,
+        heads: u32,
+        head_dim: u32,
+        groups: u32,
+        state_dim: u32,
+        taps: u32,
+        eps: f32,
+    }
+
     RouteArgs {
         scores: Ptr<f32>,
         routes: Ptr<Routed>,
@@ -327,6 +368,8 @@ shared_structs! {
         counts: Ptr<u32>,
         /// Null if experts are chosen by their logits.
         selection_bias: Ptr<f32>,
+        /// Null if all are 1.
+        expert_scales: Ptr<f32>,
         score_stride: u32,
         tokens: u32,
         experts: u32,
@@ -445,6 +488,8 @@ shared_structs! {
     }
 
     GatherArgs { sample_requests: Ptr<SampleRequest>, input: Ptr<Bf16>, out: Ptr<Bf16>, width: u32 }
+
+    SoftcapArgs { logits: Ptr<f32>, width: u32, cap: f32 }
 
     /// One part of a row of logits.
     Summary {

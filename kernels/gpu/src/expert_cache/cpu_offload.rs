@@ -251,8 +251,7 @@ mod tests {
         let zeros = |rows| Matrix::new(Format::F32, rows, 4, vec![0; 16 * rows].into(), [].into()).unwrap();
         let experts = vec![Mlp::new(zeros(4), zeros(4), zeros(4))];
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
-        let moe =
-            Moe { input, router: spillway_ir::Router::softmax(router, 1), experts, shared: None, scale: 1.0, out };
+        let moe = Moe::new(input, spillway_ir::Router::softmax(router, 1), experts, out);
         let program = Arc::new(Program { ops: vec![Op::Moe(moe)], ..Program::default() });
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
         let config = BackendConfig {

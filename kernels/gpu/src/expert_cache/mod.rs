@@ -81,7 +81,8 @@ pub fn uploads(program: &Program, map: &Map) -> Vec<(Ptr<u8>, Content)> {
     for (slot, (index, expert)) in first_owners(map).enumerate() {
         let layer = &map.layers[index];
         if layer.strategy == Strategy::Resident {
-            for (matrix, placed) in layer.experts(program)[expert].matrices().iter().zip(&layer.matrices) {
+            let mlp = &layer.experts(program)[expert];
+            for (matrix, placed) in mlp.matrices().iter().zip(&layer.matrices).skip(mlp.gate.is_none().into()) {
                 uploads.push((
                     map.slot_address(layer, slot).at(placed.data.0 as usize),
                     Content::Blob(matrix.data.clone()),

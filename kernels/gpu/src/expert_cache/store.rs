@@ -175,7 +175,7 @@ fn try_pin(driver: &dyn Driver, shared: &[u8]) -> Result<()> {
 }
 
 fn read_expert(layer: &Layer, mlp: &Mlp, offset: usize, out: &mut [u8]) -> Result<()> {
-    for (matrix, placed) in mlp.matrices().into_iter().zip(&layer.matrices) {
+    for (matrix, placed) in mlp.matrices().into_iter().zip(&layer.matrices).skip(mlp.gate.is_none().into()) {
         let first = placed.data.0 as usize;
         let (start, end) = (first.max(offset), (first + matrix.data.len()).min(offset + out.len()));
         if start < end {

@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use spillway_ir::{self as model, PAGE_TOKENS, Result};
 
 use super::flash_prefill::{FlashPrefill, flash_shared, flash_spec};
+use super::flash_wide::{self, MAX_NARROW_DIM};
 use super::indexer::Indexer;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::AttentionArgs;
@@ -31,9 +32,11 @@ impl GpuOp for model::Attention {
 
     fn unsuited(&self) -> Option<String> {
         let (dims, group) = (self.kv.key_dim, self.heads / self.kv.heads.max(1));
-        (dims % 16 != 0 || dims > 256 || group > 16).then(|| {
+        let fits = dims % 16 == 0 && dims <= MAX_NARROW_DIM || flash_wide::takes(dims) && self.indexer.is_none();
+        (!fits || group > 16).then(|| {
             format!(
-                "needs heads of a multiple of 16 up to 256 in groups of at most 16, not of {dims} in groups of {group}"
+                "needs heads of a multiple of 16 up to 256, or dense ones of a multiple of 64 up to 512, in groups of at \
+                 most 16, not of {dims} in groups of {group}"
             )
         })
     }
@@ -60,10 +63,12 @@ fn splits(multiprocessors: usize, kv_heads: usize, sequences: usize) -> usize {
 enum Kernels {
     Portable(Kernel),
     Simt { kernels: [Kernel; 2], merge: Kernel },
-    Flash { kernels: [Kernel; 2], merge: Kernel },
+    Flash { kernels: [Kernel; 2], shared: usize, merge: Kernel },
 }
 
 pub struct Attention {
+    /// For a QK norm that spans all heads.
+    norm_factors: Option<Kernel>,
     prepare: Kernel,
     indexer: Option<Indexer>,
     kernels: Kernels,
@@ -84,10 +89,12 @@ impl Attention {
         let (query_norm, key_norm) =
             op.qk_norm.as_ref().map(|norm| (b.vector(&norm.query), b.vector(&norm.key))).unwrap_or_default();
         let sinks = op.sinks.as_ref().map(|sinks| sinks.iter().map(|sink| sink * LOG2_E).collect());
+        let across_heads = op.qk_norm.as_ref().is_some_and(|norm| norm.across_heads);
         let args = AttentionArgs {
             input: b.buffer(op.input),
             query_norm,
             key_norm,
+            norm_factors: if across_heads { b.scratch_rows(2) } else { Ptr::default() },
             frequencies: b.vector(&op.rope.frequencies),
             sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
             window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
@@ -102,7 +109,14 @@ impl Attention {
             heads: op.heads as u32,
             kv_heads: op.kv.heads as u32,
             head_dim: op.kv.key_dim as u32,
-            gated: op.output_gate.into(),
+            gated: op.output_gate.is_some().into(),
+            query_stride: op.query_stride() as u32,
+            gate_start: op.gate_start(0).unwrap_or(0) as u32,
+            key_start: op.query_width() as u32,
+            value_start: op.value_start() as u32,
+            normalizes_values: op.qk_norm.as_ref().is_some_and(|norm| norm.values).into(),
+            temperature_period: op.temperature.map_or(1, |temperature| temperature.period as u32),
+            temperature_beta: op.temperature.map_or(0.0, |temperature| temperature.beta),
             rotated_pairs: op.rope.frequencies.len() as u32,
             eps: op.qk_norm.as_ref().map_or(0.0, |norm| norm.eps),
             rotary_scale: op.rope.scale,
@@ -111,11 +125,17 @@ impl Attention {
         };
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, variant.is_fast(), indexer));
         let (groups, merge) = ([0, args.group as usize], Spec::new("attention/split_kv_merge.cu"));
+        let is_wide = op.kv.key_dim > MAX_NARROW_DIM;
         let kernels = match variant {
             Variant::Portable => Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu"))),
+            Variant::Warpgroup | Variant::Tensor if is_wide => {
+                let (spec, shared) = flash_wide::decode(op.kv.key_dim);
+                Kernels::Flash { kernels: [b.kernel(spec); 2], shared, merge: b.kernel(merge) }
+            }
             Variant::Warpgroup | Variant::Tensor => Kernels::Flash {
                 kernels: groups
                     .map(|group| b.kernel(flash_spec(op.kv.key_dim, 4, true, group).define("PARTIAL", false))),
+                shared: flash_shared(16, op.kv.key_dim),
                 merge: b.kernel(merge),
             },
             _ => {
@@ -125,10 +145,11 @@ impl Attention {
                 Kernels::Simt { kernels, merge: b.kernel(merge) }
             }
         };
-        let prefill = FlashPrefill::new(b, variant, op.kv.key_dim);
+        let prefill = if is_wide { flash_wide::prefill } else { FlashPrefill::new }(b, variant, op.kv.key_dim);
+        let norm_factors = across_heads.then(|| b.kernel(Spec::new("attention/qk_norm_factors.cu")));
         let prepare = b.kernel(Spec::new("attention/rope_kv_write.cu"));
         let cache_group = b.cache_group(op.window);
-        Self { prepare, indexer, kernels, prefill, args, multiprocessors, deterministic, cache_group }
+        Self { norm_factors, prepare, indexer, kernels, prefill, args, multiprocessors, deterministic, cache_group }
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step) -> Result<()> {
@@ -137,6 +158,9 @@ impl Attention {
             AttentionArgs { rows: step.row_table, sequences: step.sequence_table, pages: step.page_table, ..self.args };
         let [heads, kv_heads, dims] = [args.heads, args.kv_heads, args.head_dim].map(|size| size as usize);
         let rounds = |rows: usize| (0..rows).step_by(ROUND).map(move |first| (first, ROUND.min(rows - first)));
+        if let Some(kernel) = self.norm_factors {
+            queue.launch(kernel, LaunchConfig::new([step.tokens, 2, 1], 512, 0), &args)?;
+        }
         queue.launch(
             self.prepare,
             LaunchConfig::new([step.tokens, (heads + 2 * kv_heads).div_ceil(4), 1], 128, 0),
@@ -208,18 +232,14 @@ impl Attention {
                 let args = AttentionArgs { sequences, ..args };
                 queue.launch(merge, merge_config(splits), &args)
             }
-            Kernels::Flash { kernels, merge } => {
+            Kernels::Flash { kernels, shared, merge } => {
                 let splits =
                     if self.deterministic { FIXED_SPLITS } else { splits(self.multiprocessors, kv_heads, count) };
                 let splits =
                     self.indexer.as_ref().map_or(splits, |indexer| splits.min(indexer.reach.div_ceil(PAGE_TOKENS)));
                 let kernel = kernels[usize::from(args.chosen != Ptr::default())];
                 let args = AttentionArgs { splits: splits as u32, ..args };
-                queue.launch(
-                    kernel,
-                    LaunchConfig::new([splits, kv_heads, count], 128, flash_shared(16, dims)),
-                    &args,
-                )?;
+                queue.launch(kernel, LaunchConfig::new([splits, kv_heads, count], 128, shared), &args)?;
                 queue.launch(merge, merge_config(splits), &args)
             }
         }

@@ -112,9 +112,10 @@ impl Gemm {
         out: Output,
     ) -> Self {
         let (other, activation) = second.unwrap_or((first, Activation::Silu));
-        let (alpha, limit, shift) = match activation {
-            Activation::Silu => (1.0, f32::INFINITY, 0.0),
-            Activation::Clamped { alpha, limit } => (alpha, limit, 1.0),
+        let ([alpha, cubic], limit, shift) = match activation {
+            Activation::Silu | Activation::SquaredRelu => ([1.0, 0.0], f32::INFINITY, 0.0),
+            Activation::GeluTanh => (Activation::GELU_TERMS, f32::INFINITY, 0.0),
+            Activation::Clamped { alpha, limit } => ([alpha, 0.0], limit, 1.0),
         };
         let args = GemmArgs {
             dense: Work { weights: first.data, scales: first.scales, ..Work::default() },
@@ -132,6 +133,7 @@ impl Gemm {
             alpha,
             limit,
             shift,
+            cubic,
             ..GemmArgs::default()
         };
         let spec = |file| Spec::new(file).formats([first.format, other.format]).define("GLU", second.is_some());
@@ -293,7 +295,9 @@ pub struct Ffn {
 
 impl Ffn {
     pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
-        let mut placed = mlp.matrices().map(|matrix| b.matrix(matrix));
+        let gate = mlp.gate.as_ref().map(|gate| b.matrix(gate));
+        let [up, down] = [&mlp.up, &mlp.down].map(|matrix| b.matrix(matrix));
+        let mut placed = [gate.unwrap_or(up), up, down];
         for (matrix, bias) in placed.iter_mut().zip(mlp.biases.iter().flatten()) {
             matrix.bias = Some(b.vector(bias));
         }
@@ -323,7 +327,9 @@ impl Ffn {
         out: Output,
     ) -> Self {
         let hidden = b.scratch_rows(fan_out * up.rows);
-        let mut up = Gemm::new(b, engine, gate, Some((up, activation)), input, Output::bf16(hidden, up.rows));
+        let second = (activation != Activation::SquaredRelu).then_some((up, activation));
+        let mut up = Gemm::new(b, engine, gate, second, input, Output::bf16(hidden, up.rows));
+        up.args.squared_relu = second.is_none().into();
         up.args.outputs_per_input = fan_out as u32;
         Self { up, down: Gemm::new(b, engine, down, None, hidden, out) }
     }

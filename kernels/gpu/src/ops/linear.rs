@@ -34,10 +34,6 @@ impl GpuOp for model::Ffn {
         gemm::unsuited(&self.mlp)
     }
 
-    fn unsupported(&self) -> Option<String> {
-        unsupported_mlp(&self.mlp)
-    }
-
     fn lower(&self, to: &mut Lowering) -> Launcher {
         let (input, out) =
             (to.b.buffer(self.input), Output::added(to.b.buffer(self.out), self.mlp.down.rows, self.scale));
@@ -47,8 +43,4 @@ impl GpuOp for model::Ffn {
             ffn.down.dense(queue, step.tokens, Pdl::PrefetchWeights)
         })
     }
-}
-
-pub fn unsupported_mlp(mlp: &model::Mlp) -> Option<String> {
-    mlp.gate.is_none().then(|| "the GPU has no kernel for an MLP without a gate".into())
 }

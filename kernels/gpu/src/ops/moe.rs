@@ -5,7 +5,6 @@ use std::mem::offset_of;
 use spillway_ir::{self as model, Operator, Result, Scoring, Strategy, WeightClass};
 
 use super::gemm::{self, Engine, Ffn, Gemms, Output};
-use super::linear::unsupported_mlp;
 use super::norm::Norm;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, MAX_TOP_K, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
@@ -31,10 +30,6 @@ impl GpuOp for model::Moe {
     }
 
     fn unsupported(&self) -> Option<String> {
-        let mut mlps = self.experts.iter().take(1).chain(self.shared.as_ref().map(|shared| &shared.mlp));
-        if let Some(reason) = mlps.find_map(unsupported_mlp) {
-            return Some(reason);
-        }
         let (top_k, count) = (self.router.top_k, self.experts.len());
         (count > MAX_EXPERTS || top_k > MAX_TOP_K).then(|| {
             format!("the GPU kernels route to at most {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {count}")
@@ -97,6 +92,7 @@ impl Moe {
             pairs: b.scratch_rows(count),
             counts: map.counts,
             selection_bias: op.router.selection_bias.as_ref().map(|bias| b.vector(bias)).unwrap_or_default(),
+            expert_scales: op.router.expert_scales.as_ref().map(|scales| b.vector(scales)).unwrap_or_default(),
             score_stride: stride as u32,
             tokens: 0,
             experts: count as u32,
@@ -137,7 +133,7 @@ impl Moe {
             scales_per_expert: place.scales_per_expert as u32,
             layer: layer as u32,
             first_expert: place.first_expert as u32,
-            width: op.router.weights.cols as u32,
+            width: op.experts[0].up.cols as u32,
             hybrid: (place.strategy == Strategy::Hybrid).into(),
             evicts: (class.slots < class.experts || class.is_elastic && b.config.elastic_pages > 0).into(),
             flush_flag: (wait == Wait::InStream).into(),
@@ -148,7 +144,14 @@ impl Moe {
         let bias = op.router.bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
-            scores: Gemms::new(b, engine, &scorers, bias.as_ref(), input, Output::f32(route.scores, stride)),
+            scores: Gemms::new(
+                b,
+                engine,
+                &scorers,
+                bias.as_ref(),
+                b.buffer(op.routed_by()),
+                Output::f32(route.scores, stride),
+            ),
             shared,
             routed,
             plan: b.kernel(sized("moe/expert_cache_plan.cu")),

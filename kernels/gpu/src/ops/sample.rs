@@ -3,6 +3,7 @@
 use spillway_ir::{self as model, Result};
 
 use super::gemm::{self, Engine, Gemm, Output};
+use super::softcap::Softcap;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{ANSWER_WORDS, GatherArgs, Pdl, SAMPLER_PARTS, SampleArgs};
 use crate::compile::shared::Ptr;
@@ -22,6 +23,7 @@ pub struct Sample {
     gather: Kernel,
     gather_args: GatherArgs,
     head: Gemm,
+    softcap: Option<Softcap>,
     partials: Kernel,
     kernel: Kernel,
     args: SampleArgs,
@@ -51,6 +53,7 @@ impl Sample {
             gather_args: gather,
             head: Gemm::new(b, engine, head, None, rows, Output { scale: op.scale, ..Output::f32(logits, head.rows) })
                 .lm_head(),
+            softcap: op.softcap.map(|cap| Softcap::new(b, logits, head.rows, cap)),
             partials: b.kernel(Spec::new("sampling/sampler_partials.cu")),
             kernel: b.kernel(Spec::new("sampling/sampler.cu")),
             args,
@@ -67,6 +70,7 @@ impl Sample {
                 &GatherArgs { sample_requests, ..self.gather_args },
             )?;
             self.head.dense(queue, count, Pdl::PrefetchWeights)?;
+            self.softcap.iter().try_for_each(|softcap| softcap.launch(queue, count))?;
             let args = SampleArgs { sample_requests, answers: self.args.answers.at(first * ANSWER_WORDS), ..self.args };
             let blocks = (args.parts as usize).div_ceil(PARTS_PER_BLOCK);
             queue.launch(self.partials, LaunchConfig::new([blocks, count, 1], 32 * PARTS_PER_BLOCK, 0), &args)?;

@@ -25,6 +25,11 @@ const EVERY_KERNEL: &[&str] = &[
     "hip.mix.f32.portable/odd",
     "hip.ngram.fp8-block.*/odd",
     "hip.ngram-gate.*.vector/after-nan",
+    "hip.post-norm.*.vector/odd-write",
+    "hip.cast.*.vector/odd",
+    "hip.mamba2.*/state32",
+    "hip.attention.*.wave/across-heads",
+    "hip.sample.bf16.wave/softcap",
 ];
 
 /// More of what those kernels do.
@@ -44,6 +49,7 @@ const NVIDIAS: &[&str] = &[
     "linear_attn/delta_chunk_scan.cu",
     "attention/flash_attention_f16.cu",
     "attention/flash_attention_wgmma.cu",
+    "attention/flash_attention_wide.cu",
     "attention/flash_tiles.cuh",
     "platform/warp_specialization.cuh",
     "hyper_connection/hyper_pre.cuh",

@@ -70,6 +70,14 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.mix.fp8-block.warpgroup/cell",
         "cuda.ngram.fp8-block.*/odd",
         "cuda.ngram-gate.*.vector/after-nan",
+        "cuda.post-norm.*.vector/odd*",
+        "cuda.cast.*.vector/odd",
+        "cuda.mamba2.*.portable/odd",
+        "cuda.mamba2.*.vector/after-nan",
+        "cuda.attention.*.tensor/across-heads",
+        "cuda.attention.*.tensor/dim512-after-nan",
+        "cuda.sample.bf16.tensor/softcap",
+        "cuda.model.*.fastest/drained/hybrid-evicting",
     ];
     let is_hoppers = |file: &str| !is_format(file) && !file.contains("_amd.") && !BEFORE_AMPERE.contains(&file);
     assert_all_used(is_hoppers, &check(hopper(), &filters));

@@ -14,12 +14,20 @@ pub enum Activation {
     Silu,
     /// `(u + 1) · g · sigmoid(alpha · g)`, after g is capped at `limit` and u is clamped to `±limit`.
     Clamped { alpha: f32, limit: f32 },
+    /// `u · gelu(g)`, in GELU's tanh approximation.
+    GeluTanh,
+    /// `max(u, 0)²`, for an MLP without a gate.
+    SquaredRelu,
 }
 
 impl Activation {
+    /// The a and b with which the tanh approximation of `gelu(g)` is `g · sigmoid(g · (a + b g²))`.
+    pub const GELU_TERMS: [f32; 2] = [1.595_769_2, 0.071_354_814];
+
     fn constants(self) -> Vec<f32> {
         match self {
-            Self::Silu => Vec::new(),
+            Self::Silu | Self::SquaredRelu => Vec::new(),
+            Self::GeluTanh => Self::GELU_TERMS.into(),
             Self::Clamped { alpha, limit } => vec![alpha, limit],
         }
     }
@@ -28,7 +36,7 @@ impl Activation {
 /// The weights of `down(activation(gate x, up x))`. The three may differ in format.
 #[derive(Debug, Clone)]
 pub struct Mlp {
-    /// Without one, the MLP is `down(silu(up x))`.
+    /// Without one, the MLP has no biases, and its activation is [`Activation::SquaredRelu`].
     pub gate: Option<Matrix>,
     pub up: Matrix,
     pub down: Matrix,
@@ -41,6 +49,10 @@ impl Mlp {
     /// With SiLU and no biases.
     pub fn new(gate: Matrix, up: Matrix, down: Matrix) -> Self {
         Self { gate: Some(gate), up, down, biases: None, activation: Activation::Silu }
+    }
+
+    pub fn ungated(up: Matrix, down: Matrix) -> Self {
+        Self { gate: None, up, down, biases: None, activation: Activation::SquaredRelu }
     }
 
     /// The matrix that is activated, which is `up` if there is no gate, and then `up` and `down`. Iterating over the MLP
@@ -64,8 +76,9 @@ impl Mlp {
 
     pub(super) fn check(&self) -> Result<()> {
         let ([gate, up, down], biases) = (self.matrices(), &self.biases);
-        let is_plain = biases.is_none() && self.activation == Activation::Silu;
-        ensure!(self.gate.is_some() || is_plain, "an MLP without a gate has SiLU and no biases");
+        let is_ungated = self.activation == Activation::SquaredRelu;
+        ensure!(self.gate.is_none() == is_ungated, "exactly the MLPs without a gate have a squared ReLU");
+        ensure!(!is_ungated || biases.is_none(), "an MLP without a gate has no biases");
         ensure!((gate.rows, gate.cols) == (up.rows, up.cols), "gate and up must have one shape");
         let rows = [gate.rows, up.rows, down.rows];
         ensure!(
@@ -79,7 +92,7 @@ impl Mlp {
     /// What chooses a path through its kernels, besides its matrices.
     pub(super) fn specialization(&self) -> Vec<usize> {
         let constants = self.activation.constants().into_iter().map(|constant| constant.to_bits() as usize);
-        constants.chain([self.biases.is_some().into()]).collect()
+        constants.chain([self.biases.is_some().into(), self.gate.is_some().into()]).collect()
     }
 
     pub(super) fn setting(&self) -> Setting {

@@ -46,6 +46,7 @@ macro_rules! register {
 
 register! {
     attention::Attention,
+    cast::Cast,
     embed::Embed,
     ffn::Ffn,
     gated_delta::GatedDelta,
@@ -53,10 +54,12 @@ register! {
     hyper_post::HyperPost,
     hyper_pre::HyperPre,
     linear::Linear,
+    mamba2::Mamba2,
     moe::Moe,
     ngram::Ngram,
     ngram_gate::NgramGate,
     norm::Norm,
+    post_norm::PostNorm,
     sample::Sample,
     token_shift::TokenShift,
 }

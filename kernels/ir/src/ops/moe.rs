@@ -9,6 +9,8 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct Moe {
     pub input: Buf,
+    /// What the router and the shared expert's gate read, if that is not `input`. It is bf16, of any width.
+    pub router_input: Option<Buf>,
     pub router: Router,
     /// Alike in shapes, formats, activation and whether they have biases.
     pub experts: Vec<Mlp>,
@@ -18,6 +20,16 @@ pub struct Moe {
 }
 
 impl Moe {
+    /// With one input, and no shared expert.
+    pub fn new(input: Buf, router: Router, experts: Vec<Mlp>, out: Buf) -> Self {
+        Self { input, router_input: None, router, experts, shared: None, scale: 1.0, out }
+    }
+
+    /// The buffer that the router reads.
+    pub fn routed_by(&self) -> Buf {
+        self.router_input.unwrap_or(self.input)
+    }
+
     pub fn shared_gate(&self) -> Option<&Matrix> {
         self.shared.as_ref()?.gate.as_ref()
     }
@@ -42,6 +54,8 @@ pub struct Router {
     /// Rescales the chosen experts' scores to sum to 1.
     pub normalize: bool,
     pub scale: f32,
+    /// A further factor on each expert's weight: Gemma's `per_expert_scale`.
+    pub expert_scales: Option<Vector>,
 }
 
 /// How a router's logits become scores.
@@ -64,16 +78,18 @@ impl Router {
             top_k,
             normalize: true,
             scale: 1.0,
+            expert_scales: None,
         }
     }
 
-    fn biases(&self) -> impl Iterator<Item = &Vector> {
-        self.bias.iter().chain(&self.selection_bias)
+    /// Each has a value for every expert.
+    fn vectors(&self) -> impl Iterator<Item = &Vector> {
+        self.bias.iter().chain(&self.selection_bias).chain(&self.expert_scales)
     }
 
     fn check(&self, count: usize) -> Result<()> {
         ensure!(self.weights.rows == count, "the router scores {} experts of {count}", self.weights.rows);
-        ensure!(self.biases().all(|bias| bias.len() == count), "the router's bias must have {count} values");
+        ensure!(self.vectors().all(|it| it.len() == count), "the router's biases and scales must have {count} values");
         let may_be_biased = self.scoring == Scoring::Sigmoid;
         ensure!(may_be_biased || self.selection_bias.is_none(), "only sigmoid scores take a selection bias");
         ensure!((1..=count).contains(&self.top_k), "cannot choose {} of {count} experts", self.top_k);
@@ -107,9 +123,10 @@ impl Operator for Moe {
         };
         let first = shape(&self.experts[0]);
         ensure!(self.experts.iter().all(|mlp| shape(mlp) == first), "a layer's experts must share shape and format");
-        let (cols, rows) = (self.router.weights.cols, self.experts[0].down.rows);
-        let fits = self.shared_gate().is_none_or(|gate| (gate.rows, gate.cols) == (1, cols));
-        ensure!(fits, "the shared expert's gate must have one row of {cols}");
+        let (scored, cols, rows) = (self.router.weights.cols, self.experts[0].up.cols, self.experts[0].down.rows);
+        ensure!(self.router_input.is_some() || scored == cols, "the router takes {scored} values, and experts {cols}");
+        let fits = self.shared_gate().is_none_or(|gate| (gate.rows, gate.cols) == (1, scored));
+        ensure!(fits, "the shared expert's gate must have one row of {scored}");
         for mlp in self.shared.iter().map(|shared| &shared.mlp).chain(&self.experts[..1]) {
             ensure!((mlp.up.cols, mlp.down.rows) == (cols, rows), "every expert must take {cols} values to {rows}");
             mlp.check()?;
@@ -118,7 +135,8 @@ impl Operator for Moe {
     }
 
     operands! { |op|
-        input: Read, Bf16, op.router.weights.cols;
+        input: Read, Bf16, op.experts[0].up.cols;
+        router_input: Read, Bf16, op.router.weights.cols;
         out: Accumulate, F32, op.experts[0].down.rows;
     }
 
@@ -133,14 +151,13 @@ impl Operator for Moe {
 
     fn vectors(&self) -> Vec<&Vector> {
         let mlps = self.experts.iter().chain(self.shared.iter().map(|shared| &shared.mlp));
-        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(self.router.biases()).collect()
+        mlps.flat_map(|mlp| mlp.biases.iter().flatten()).chain(self.router.vectors()).collect()
     }
 
     fn specialization(&self) -> Vec<usize> {
-        let Router { ref bias, scoring, ref selection_bias, top_k, normalize, .. } = self.router;
-        let routing =
-            vec![bias.is_some().into(), scoring as usize, selection_bias.is_some().into(), top_k, normalize.into()];
-        [routing, self.experts[0].specialization()].concat()
+        let Router { ref bias, scoring, ref selection_bias, top_k, normalize, ref expert_scales, .. } = self.router;
+        let vectors = [bias, selection_bias, expert_scales].map(|vector| vector.is_some().into());
+        [&vectors[..], &[scoring as usize, top_k, normalize.into()], &self.experts[0].specialization()].concat()
     }
 
     fn settings(&self) -> Vec<Setting> {
@@ -163,8 +180,9 @@ impl Operator for Moe {
         self.experts.truncate(count);
         self.experts.iter_mut().try_for_each(Mlp::read_in)?;
         self.router.weights.keep_rows(count)?;
-        for bias in self.router.bias.iter_mut().chain(&mut self.router.selection_bias) {
-            *bias = bias[..count].into();
+        let Router { bias, selection_bias, expert_scales, .. } = &mut self.router;
+        for vector in [bias, selection_bias, expert_scales].into_iter().flatten() {
+            *vector = vector[..count].into();
         }
         if let Some(shared) = &mut self.shared {
             shared.mlp.read_in()?;
@@ -202,6 +220,7 @@ impl Noise {
         let plain = if format.is_float() { format } else { Format::Bf16 };
         Moe {
             input: Buf::UNSET,
+            router_input: None,
             router: Router::softmax(self.matrix(plain, count, hidden), top_k),
             experts: self.mlps(count, [format; 3], hidden, inner),
             shared: shared.map(|inner| SharedExpert {

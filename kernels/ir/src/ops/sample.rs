@@ -10,8 +10,17 @@ pub struct Sample {
     pub input: Buf,
     pub head: Matrix,
     pub scale: f32,
+    /// With `Some(cap)`, each logit z then becomes `cap · tanh(z / cap)`.
+    pub softcap: Option<f32>,
     /// Ids from here up are padding: they count in log-probabilities, but are never sampled or listed.
     pub vocabulary: usize,
+}
+
+impl Sample {
+    /// With logits that are neither scaled nor capped.
+    pub fn new(input: Buf, head: Matrix, vocabulary: usize) -> Self {
+        Self { input, head, scale: 1.0, softcap: None, vocabulary }
+    }
 }
 
 impl Operator for Sample {
@@ -22,6 +31,7 @@ impl Operator for Sample {
     fn check(&self) -> Result<()> {
         let rows = self.head.rows;
         ensure!((1..=rows).contains(&self.vocabulary), "{} tokens do not fit {rows} rows", self.vocabulary);
+        ensure!(self.softcap.is_none_or(|cap| cap > 0.0), "a soft cap must be positive");
         Ok(())
     }
 
@@ -31,8 +41,12 @@ impl Operator for Sample {
 
     matrices!(|head| WeightClass::LmHead.of([head]));
 
+    fn specialization(&self) -> Vec<usize> {
+        vec![self.softcap.is_some().into()]
+    }
+
     fn settings(&self) -> Vec<Setting> {
-        vec![Setting::number("the logit scale", self.scale)]
+        vec![Setting::number("the logit scale", self.scale), Setting::list("the logits' soft cap", self.softcap)]
     }
 
     fn tolerance(&self) -> f64 {
@@ -56,6 +70,6 @@ impl Operator for Sample {
 
     fn examples(noise: &mut Noise, format: Format) -> Vec<(&'static str, Self)> {
         let head = noise.matrix(format, 131, format.block_cols().max(128));
-        vec![("cell", Self { input: Buf::UNSET, head, scale: 2.0, vocabulary: 120 })]
+        vec![("cell", Self { scale: 2.0, ..Self::new(Buf::UNSET, head, 120) })]
     }
 }

@@ -77,7 +77,7 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
         Op::HyperPost(HyperPost { input: Buf::UNSET, width, streams, gates: Some(Buf::UNSET), out: Buf::UNSET })
     };
     let mut ops = vec![
-        Op::Sample(Sample { input: Buf::UNSET, head: noise.matrix(Bf16, 64, 64), scale: 1.0, vocabulary: 64 }),
+        Op::Sample(Sample { softcap: Some(1.0), ..Sample::new(Buf::UNSET, noise.matrix(Bf16, 64, 64), 64) }),
         Op::TokenShift(TokenShift { input: Buf::UNSET, precision: Precision::Bf16, width: 64, out: Buf::UNSET }),
         Op::Norm(Norm { input: Buf::UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: Buf::UNSET }),
         Op::Attention(noise.sparse([12, 1, 256, 64], [4, 128, 4, 4])),
@@ -86,6 +86,9 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
     for heads in GQA_GROUPS {
         ops.extend(HEAD_DIMS.map(|dim| Op::Attention(noise.attention([heads, 1, dim, dim], false, false))));
     }
+    ops.extend([16, 8].map(|heads| Op::Attention(noise.keys_as_values([heads, 1, 512]))));
+    ops.push(Op::Attention(noise.normed_across_heads([1, 1, 128])));
+    ops.push(Op::Mamba2(noise.mamba2([1, 64, 1, 128], 4)));
     // The second is that of `spillway doctor`'s model.
     ops.extend([128, 64].map(|dim| Op::GatedDelta(noise.gated_delta([1, 1, dim, dim], 4))));
     ops.extend([1024, 512, 256, 128, 64, 32].map(|count| Op::Moe(noise.moe(Bf16, [64, 64, 2, count], None))));

@@ -8,7 +8,7 @@ use spillway_ir::{
     Scoring, SharedExpert,
 };
 
-use super::{hyper_connection, models, placement};
+use super::{families, hyper_connection, models, placement};
 use crate::probe::{Coverage, alone};
 
 pub const USUAL: Coverage = Coverage {
@@ -60,7 +60,7 @@ fn unnormalized(moe: Moe) -> Op {
 }
 
 fn sample(head: Matrix, vocabulary: usize) -> Op {
-    Op::Sample(Sample { input: Buf::UNSET, head, scale: 2.0, vocabulary })
+    Op::Sample(Sample { scale: 2.0, ..Sample::new(Buf::UNSET, head, vocabulary) })
 }
 
 /// Every score from such a matrix ties.
@@ -89,6 +89,7 @@ pub fn quick() -> Vec<Case> {
     hyper_connection::quick(&mut table, noise);
     placement::quick(&mut table);
     extremes(&mut table, noise);
+    families::quick(&mut table, noise);
     table.cases
 }
 
@@ -292,5 +293,6 @@ pub fn full() -> Vec<Case> {
     let moe = noise.moe(Mxfp4, [2880, 2880, 4, 32], None);
     table.add("gpt-oss", Op::Moe(noise.biased_moe(moe, CLAMPED)));
     hyper_connection::full(&mut table, noise);
+    families::full(&mut table, noise);
     table.cases
 }

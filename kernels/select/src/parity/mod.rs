@@ -2,6 +2,7 @@
 
 pub(crate) mod cases;
 mod cells;
+mod families;
 pub(crate) mod hyper_connection;
 pub mod models;
 mod placement;

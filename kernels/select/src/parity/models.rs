@@ -3,8 +3,8 @@
 use half::bf16;
 use spillway_ir::Precision::{Bf16, F32};
 use spillway_ir::{
-    Attention, Buf, Embed, Ffn, Format, GatedDelta, HyperPost, HyperPre, Linear, Matrix, Mlp, Moe, Ngram, NgramGate,
-    Noise, Norm, Op, Program, Router, Sample, SharedExpert,
+    Attention, Buf, Cast, Embed, Ffn, Format, GatedDelta, HyperPost, HyperPre, Linear, Mamba2, Matrix, Mlp, Moe, Ngram,
+    NgramGate, Noise, Norm, Op, PostNorm, Program, Router, Sample, SharedExpert,
 };
 
 const IDS: usize = 160;
@@ -31,6 +31,21 @@ pub fn dense(format: Format) -> Program {
         model.attention([3, 1, 16, 16], false);
         model.ffn(88);
     }
+    model.finish()
+}
+
+/// Mamba2, latent experts, and attention and an FFN whose results are normalized. The experts and the FFN add to
+/// buffers that an earlier op has drained.
+pub fn drained(format: Format) -> Program {
+    let mut model = Model::new(128, format);
+    let op = model.noise.mamba2([2, 32, 1, 32], 4);
+    model.mixer(&[(format, op.input_width())], op.width(), |input, out| Op::Mamba2(Mamba2 { input, out, ..op }));
+    model.latent_moe(64);
+    let result = model.program.buffer(model.hidden, F32);
+    model.attention([2, 1, 64, 16], false);
+    model.post_norm(result);
+    model.ffn(128);
+    model.post_norm(result);
     model.finish()
 }
 
@@ -146,14 +161,49 @@ impl Model {
         self.program.ops.push(Op::Ffn(Ffn { input, mlp, scale: 0.8, out: self.residual }));
     }
 
+    /// Has the last block leave its result in `result`, on its way to the residual.
+    fn post_norm(&mut self, result: Buf) {
+        match self.program.ops.last_mut() {
+            Some(Op::Linear(op)) => (op.out, op.add) = (result, None),
+            Some(Op::Ffn(op)) => op.out = result,
+            _ => return,
+        }
+        let weight = self.noise.vector(self.hidden, 0.5, 0.1);
+        self.program.ops.push(Op::PostNorm(PostNorm {
+            input: result,
+            weight,
+            eps: 1e-6,
+            out: self.residual,
+            add: Some(0.9),
+        }));
+    }
+
+    fn router(&mut self) -> Router {
+        let (reads, hidden) = (self.noise.shuffled(EXPERTS).into_iter(), self.hidden);
+        let one_hot = reads.flat_map(|read| (0..hidden as u32).map(move |col| f32::from(col == read))).collect();
+        Router::softmax(bf16_matrix(EXPERTS, hidden, one_hot), 2)
+    }
+
+    fn latent_moe(&mut self, width: usize) {
+        let (input, format) = (self.norm(), self.format);
+        let (latent, narrow) = (self.program.buffer(width, F32), self.program.buffer(width, Bf16));
+        let experts =
+            self.noise.mlps(EXPERTS, [format; 3], width, 128).into_iter().map(|it| Mlp::ungated(it.up, it.down));
+        let moe = Moe { router_input: Some(input), ..Moe::new(narrow, self.router(), experts.collect(), latent) };
+        let first = Linear { input, out: latent, ..self.noise.linear(&[(format, width)], self.hidden, false, None) };
+        let weights = vec![sparing_routes(&self.noise.matrix(format, self.hidden, width))];
+        let last = Linear { input: narrow, weights, bias: None, out: self.residual, add: Some(0.5) };
+        let cast = || Op::Cast(Cast { input: latent, width, out: narrow });
+        self.program.ops.extend([Op::Linear(first), cast(), Op::Moe(moe), cast(), Op::Linear(last)]);
+    }
+
     fn moe(&mut self, shared: bool) {
         let (input, hidden) = (self.norm(), self.hidden);
         let op = self.noise.moe(self.format, [hidden, hidden, 2, EXPERTS], shared.then_some(hidden));
-        let reads = self.noise.shuffled(EXPERTS).into_iter();
-        let one_hot = reads.flat_map(|read| (0..hidden as u32).map(move |col| f32::from(col == read))).collect();
+        let router = self.router();
         self.program.ops.push(Op::Moe(Moe {
             input,
-            router: Router { weights: bf16_matrix(EXPERTS, hidden, one_hot), ..op.router },
+            router,
             experts: op.experts.into_iter().map(mlp_sparing_routes).collect(),
             shared: op.shared.map(|shared| SharedExpert { mlp: mlp_sparing_routes(shared.mlp), ..shared }),
             out: self.residual,
@@ -163,7 +213,7 @@ impl Model {
 
     fn finish(mut self) -> Program {
         let (input, head) = (self.norm(), self.noise.matrix(Format::Bf16, IDS, self.hidden));
-        self.program.ops.push(Op::Sample(Sample { input, head, scale: 2.0, vocabulary: IDS - 9 }));
+        self.program.ops.push(Op::Sample(Sample { scale: 2.0, ..Sample::new(input, head, IDS - 9) }));
         self.program
     }
 }

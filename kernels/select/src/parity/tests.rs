@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use spillway_gpu::GpuDevice;
 use spillway_ir::Activation::Clamped;
-use spillway_ir::{
-    Backend, BackendConfig, Buf, DeviceInfo, Ffn, Footprint, Format, Mlp, Noise, Op, Place, Progress, Result,
-};
+use spillway_ir::{Backend, BackendConfig, DeviceInfo, Footprint, Mlp, Noise, Op, Place, Progress, Result};
 
 use super::cells::gaps;
 use super::*;
@@ -96,11 +94,7 @@ fn a_kernel_that_gets_one_field_wrong_fails_its_cases() {
 #[test]
 fn the_cpu_computes_the_parts_that_a_gpu_refuses_by_name() {
     let noise = &mut Noise::new(1);
-    let ungated = |mlp| Mlp { gate: None, ..mlp };
-    let ffn = Ffn { input: Buf::UNSET, mlp: ungated(noise.mlp(Format::Q8_0, 64, 96)), scale: 0.3, out: Buf::UNSET };
-    let mut moe = noise.moe(Format::Bf16, [64, 32, 2, 5], Some(32));
-    moe.experts = moe.experts.into_iter().map(ungated).collect();
-    let mut ops = vec![(Op::Ffn(ffn), "without a gate"), (Op::Moe(moe), "without a gate")];
+    let mut ops = Vec::new();
     for (mut op, value_dim) in
         [(noise.attention([4, 2, 48, 16], true, true), 20), (noise.sparse([2, 1, 16, 4], [2, 8, 4, 5]), 40)]
     {

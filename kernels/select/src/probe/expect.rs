@@ -180,7 +180,7 @@ impl<'a> CaseBuilder<'a> {
                 }
                 row
             }
-            Op::Moe(op) if buf == op.input => {
+            Op::Moe(op) if buf == op.routed_by() => {
                 let mut row = self.row(buf, 1.0);
                 for _ in 0..8 {
                     if routes_clearly(op, &row) {

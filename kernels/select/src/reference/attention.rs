@@ -15,8 +15,8 @@ impl ReferenceOp for Attention {
 /// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
 fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
     let (KvHeads { key_dim, value_dim, .. }, width) = (op.kv, op.kv.width());
-    let norms = op.qk_norm.as_ref().map(|norm| ((&norm.query[..], norm.eps), (&norm.key[..], norm.eps)));
-    let (query_norm, key_norm) = norms.unzip();
+    let (query_norm, key_norm) = op.qk_norm.as_ref().map(|norm| (&norm.query[..], &norm.key[..])).unzip();
+    let ones = op.qk_norm.as_ref().filter(|norm| norm.values).map(|_| vec![1.0; value_dim]);
     let (cache, index) = cache.split_at_mut(cache.len() / (width + op.index_dim()) * width);
     let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
     let mut results = Vec::new();
@@ -26,18 +26,18 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
             (block_table.page(position / PAGE_TOKENS) as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
         };
         for (position, input) in (sequence.position..).zip(inputs) {
-            let (keys, values) = input[op.query_width()..op.index_start()].split_at(op.kv.key_width());
-            let keys: Vec<f32> = keys
-                .chunks(key_dim)
-                .flat_map(|key| rotate(op, key, key_norm, sequence.rope_position(position)))
-                .collect();
-            cache[entry(position)..][..width].copy_from_slice(&[&keys, values].concat());
+            let keys = normalized(op, &input[op.query_width()..][..op.kv.key_width()], key_norm);
+            let keys = keys.chunks(key_dim).flat_map(|key| rotate(op, key, None, sequence.rope_position(position)));
+            let values = normalized(op, &input[op.value_start()..op.index_start()], ones.as_deref());
+            cache[entry(position)..][..width].copy_from_slice(&Vec::from_iter(keys.chain(values)));
         }
-        let attend = |position: usize, seen: &[usize], head: usize, input: &[f32]| {
-            let (query, gate) = input.split_at(key_dim);
-            let query = rotate(op, query, query_norm, sequence.rope_position(position));
+        let attend = |position: usize, seen: &[usize], head: usize, query: &[f32], input: &[f32]| {
+            let position = sequence.rope_position(position);
+            let query = rotate(op, query, None, position);
+            let gate = op.gate_start(head).map_or(&[][..], |start| &input[start..][..value_dim]);
+            let scale = op.scale as f64 * op.temperature.map_or(1.0, |temperature| temperature.at(position) as f64);
             let kv_head = head / (op.heads / op.kv.heads);
-            let score = |past| op.scale as f64 * dot(&query, &cache[entry(past) + kv_head * key_dim..][..key_dim]);
+            let score = |past| scale * dot(&query, &cache[entry(past) + kv_head * key_dim..][..key_dim]);
             let sink = op.sinks.as_ref().map(|sinks| sinks[head] as f64);
             let weights = softmax(&seen.iter().copied().map(score).chain(sink).collect::<Vec<_>>());
             let mut result = vec![0.0; value_dim];
@@ -55,11 +55,19 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
                 Some((own, rankings)) => indexer::seen(own, &rankings[first + row], position),
                 None => (op.first_seen(position)..=position).collect(),
             };
-            let heads = input[..op.query_width()].chunks(op.query_width() / op.heads).enumerate();
-            heads.flat_map(|(head, input)| attend(position, &seen, head, input)).collect()
+            let queries = Vec::from_iter((0..op.heads).map(|head| &input[head * op.query_stride()..][..key_dim]));
+            let queries = normalized(op, &queries.concat(), query_norm);
+            let heads = queries.chunks(key_dim).enumerate();
+            heads.flat_map(|(head, query)| attend(position, &seen, head, query, input)).collect()
         }));
     }
     results
+}
+
+/// Some heads, with each run that the weight spans normalized.
+fn normalized(op: &Attention, heads: &[f32], weight: Option<&[f32]>) -> Vec<f32> {
+    let Some((weight, norm)) = weight.zip(op.qk_norm.as_ref()) else { return heads.to_vec() };
+    heads.chunks(weight.len()).flat_map(|run| rms_norm(run, weight, norm.eps)).collect()
 }
 
 /// Normalizes and turns one head of a query or key. `norm` is a weight and an epsilon.

@@ -1,7 +1,11 @@
 //! The ops that treat each row on its own.
 
+use std::f64::consts::FRAC_2_PI;
+
 use rayon::prelude::*;
-use spillway_ir::{Activation, Embed, Ffn, Linear, Matrix, Mlp, Moe, Norm, Result, Router, Scoring, Vector};
+use spillway_ir::{
+    Activation, Cast, Embed, Ffn, Linear, Matrix, Mlp, Moe, Norm, PostNorm, Result, Router, Scoring, Vector,
+};
 
 use super::{Call, ReferenceOp};
 
@@ -76,6 +80,24 @@ impl ReferenceOp for Norm {
     }
 }
 
+impl ReferenceOp for PostNorm {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        let scale = self.add.unwrap_or(1.0);
+        let results = call.rows(self.input).iter().map(|row| rms_norm(row, &self.weight, self.eps)).collect();
+        let mut results = scaled(results, scale);
+        if self.add.is_some() {
+            results.iter_mut().zip(call.rows(self.out)).for_each(|(result, old)| add(result, scale as f64 - 1.0, old));
+        }
+        Ok(vec![results])
+    }
+}
+
+impl ReferenceOp for Cast {
+    fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
+        Ok(vec![call.rows(self.input).iter().map(|row| row.to_vec()).collect()])
+    }
+}
+
 impl ReferenceOp for Linear {
     fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
         let inputs = call.rows(self.input);
@@ -114,6 +136,12 @@ fn activate(activation: Activation, gate: f32, up: f32) -> f64 {
             let (gate, up) = (cap(gate) as f64, -cap(-cap(up)) as f64);
             (up + 1.0) * gate * sigmoid(alpha as f64 * gate)
         }
+        Activation::GeluTanh => {
+            let gate = gate as f64;
+            0.5 * gate * (1.0 + (FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3))).tanh()) * up as f64
+        }
+        Activation::SquaredRelu if up < 0.0 => 0.0,
+        Activation::SquaredRelu => up as f64 * up as f64,
     }
 }
 
@@ -123,22 +151,20 @@ pub fn mlp(mlp: &Mlp, inputs: &[&[f32]]) -> Rows {
     let join = |(gate, up): (Vec<f32>, Vec<f32>)| {
         gate.into_iter().zip(up).map(|(gate, up)| activate(mlp.activation, gate, up) as f32).collect()
     };
-    let hidden: Rows = match &mlp.gate {
-        Some(gate) => biased(project(gate, inputs), bias(0)).into_iter().zip(ups).map(join).collect(),
-        None => ups.iter().map(|up| up.iter().map(|&up| silu(up as f64) as f32).collect()).collect(),
-    };
+    let gates = mlp.gate.as_ref().map_or_else(|| ups.clone(), |gate| biased(project(gate, inputs), bias(0)));
+    let hidden: Rows = gates.into_iter().zip(ups).map(join).collect();
     biased(project(&mlp.down, &hidden), bias(2))
 }
 
 impl ReferenceOp for Moe {
     fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
-        Ok(vec![scaled(moe(self, &call.rows(self.input)), self.scale)])
+        Ok(vec![scaled(moe(self, &call.rows(self.input), &call.rows(self.routed_by())), self.scale)])
     }
 }
 
-fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
+fn moe(op: &Moe, inputs: &[&[f32]], scored: &[&[f32]]) -> Rows {
     let mut routed = vec![Vec::new(); op.experts.len()];
-    for (row, logits) in router_logits(&op.router, inputs).iter().enumerate() {
+    for (row, logits) in router_logits(&op.router, scored).iter().enumerate() {
         route(&op.router, logits).into_iter().for_each(|(expert, weight)| routed[expert].push((row, weight)));
     }
     let mut results = vec![vec![0.0; op.experts[0].down.rows]; inputs.len()];
@@ -149,7 +175,7 @@ fn moe(op: &Moe, inputs: &[&[f32]]) -> Rows {
         }
     }
     if let Some(shared) = &op.shared {
-        let gates = shared.gate.as_ref().map(|gate| project(gate, inputs));
+        let gates = shared.gate.as_ref().map(|gate| project(gate, scored));
         for (row, output) in mlp(&shared.mlp, inputs).iter().enumerate() {
             add(&mut results[row], gates.as_ref().map_or(1.0, |gates| sigmoid(gates[row][0] as f64)), output);
         }
@@ -170,7 +196,9 @@ fn route(router: &Router, logits: &[f32]) -> Vec<(usize, f64)> {
     };
     let chosen = &ranked_experts(router, &logits)[..router.top_k];
     let total: f64 = if router.normalize { chosen.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
-    chosen.iter().map(|&expert| (expert, router.scale as f64 * scores[expert] / total)).collect()
+    let scale =
+        |expert: usize| router.scale as f64 * router.expert_scales.as_ref().map_or(1.0, |own| own[expert] as f64);
+    chosen.iter().map(|&expert| (expert, scale(expert) * scores[expert] / total)).collect()
 }
 
 /// All experts, the best first.

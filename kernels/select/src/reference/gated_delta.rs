@@ -1,59 +1,27 @@
 //! Gated DeltaNet, token by token.
 
 use rayon::prelude::*;
-use spillway_ir::{Batch, GatedDelta, Result, Sequence};
+use spillway_ir::{GatedDelta, Operator, Result, State};
 
 use super::dense::{Rows, add, dot, rms_norm, sigmoid, silu};
-use super::{Call, ReferenceOp, runs};
-
-/// The convolution's past inputs, oldest first, which lead a state slot.
-fn history_len(op: &GatedDelta) -> usize {
-    (op.taps - 1) * op.channels()
-}
-
-/// After the history comes `Sᵀ` for each value head.
-fn slot_len(op: &GatedDelta) -> usize {
-    history_len(op) + op.value_width() * op.key_dim
-}
+use super::recurrence::{convolve, join_heads, recur, softplus};
+use super::{Call, ReferenceOp};
 
 impl ReferenceOp for GatedDelta {
     fn reference(&self, call: Call<'_>) -> Result<Vec<Rows>> {
-        Ok(vec![gated_delta(self, call.batch, &call.rows(self.input), call.kept)])
+        let (inputs, len) = (call.rows(self.input), self.state().map_or(0, State::own_len));
+        Ok(vec![recur(call.batch, &inputs, call.kept, len, |inputs, slot| gated_delta(self, inputs, slot))])
     }
 }
 
-fn gated_delta(op: &GatedDelta, batch: &Batch, inputs: &[&[f32]], slots: &mut [f32]) -> Rows {
-    let (channels, len) = (op.channels(), slot_len(op));
-    // A snapshot is what the sequence would leave if it ended there.
-    for snapshot in &batch.snapshots {
-        if let Some((sequence, inputs)) = runs(batch, inputs).nth(snapshot.sequence) {
-            let shorter = Sequence { rows: snapshot.rows, state_to: snapshot.slot, ..sequence.clone() };
-            gated_delta(op, &Batch { sequences: vec![shorter], ..Batch::default() }, inputs, slots);
-        }
-    }
-    let mut results = Vec::new();
-    for (sequence, inputs) in runs(batch, inputs) {
-        let from = &slots[sequence.state_from as usize * len..][..len];
-        let mut slot = if sequence.position == 0 { vec![0.0; len] } else { from.to_vec() };
-        let (history, states) = slot.split_at_mut(history_len(op));
-
-        let mut stream = history.to_vec();
-        inputs.iter().for_each(|input| stream.extend(&input[..channels]));
-        history.copy_from_slice(&stream[inputs.len() * channels..]);
-        let convolve = |row: usize, channel: usize| {
-            let term = |tap| op.conv[channel * op.taps + tap] as f64 * stream[(row + tap) * channels + channel] as f64;
-            silu((0..op.taps).map(term).sum()) as f32
-        };
-        let mixed: Rows =
-            (0..inputs.len()).into_par_iter().map(|row| (0..channels).map(|c| convolve(row, c)).collect()).collect();
-
-        let by_head: Vec<Rows> = (states.par_chunks_mut(op.value_dim * op.key_dim).enumerate())
-            .map(|(head, state)| mixed.iter().zip(inputs).map(|(qkv, row)| delta(op, head, qkv, row, state)).collect())
-            .collect();
-        results.extend((0..inputs.len()).map(|row| by_head.iter().flat_map(|rows| &rows[row]).copied().collect()));
-        slots[sequence.state_to as usize * len..][..len].copy_from_slice(&slot);
-    }
-    results
+/// A slot holds the convolution's past inputs, and then `Sᵀ` for each value head.
+fn gated_delta(op: &GatedDelta, inputs: &[&[f32]], slot: &mut [f32]) -> Rows {
+    let (history, states) = slot.split_at_mut((op.taps - 1) * op.channels());
+    let mixed = convolve(&Vec::from_iter(inputs.iter().map(|row| &row[..op.channels()])), &op.conv, None, history);
+    let by_head: Vec<Rows> = (states.par_chunks_mut(op.value_dim * op.key_dim).enumerate())
+        .map(|(head, state)| mixed.iter().zip(inputs).map(|(qkv, row)| delta(op, head, qkv, row, state)).collect())
+        .collect();
+    join_heads(&by_head)
 }
 
 /// Advances one value head by one token.
@@ -69,8 +37,7 @@ fn delta(op: &GatedDelta, head: usize, qkv: &[f32], input: &[f32], state: &mut [
     let (z, gates) = input[op.channels()..].split_at(op.value_width());
     let beta = sigmoid(gates[head] as f64);
     let step = gates[op.value_heads + head] as f64 + op.dt_bias[head] as f64;
-    let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
-    let keep = (op.decay[head] as f64 * softplus).exp();
+    let keep = (op.decay[head] as f64 * softplus(step)).exp();
 
     let read = state.chunks_mut(op.key_dim).zip(v).map(|(column, &v)| {
         column.iter_mut().for_each(|s| *s = (keep * *s as f64) as f32);

@@ -17,7 +17,8 @@ pub struct Logits {
 
 impl Logits {
     pub fn of(op: &Sample, inputs: &[&[f32]]) -> Vec<Self> {
-        let scale = |row: Vec<f32>| row.iter().map(|&product| op.scale as f64 * product as f64).collect();
+        let capped = |logit: f64| op.softcap.map_or(logit, |cap| cap as f64 * (logit / cap as f64).tanh());
+        let scale = |row: Vec<f32>| row.iter().map(|&product| capped(op.scale as f64 * product as f64)).collect();
         project(&op.head, inputs).into_par_iter().map(|row| Self::new(scale(row), op.vocabulary)).collect()
     }
 

@@ -8,6 +8,8 @@ mod gated_delta;
 mod hyper_connection;
 mod indexer;
 mod logits;
+mod mamba2;
+mod recurrence;
 mod token_shift;
 
 use std::collections::VecDeque;

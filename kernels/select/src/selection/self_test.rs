@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, Moe, Noise, Norm, Op, PAGE_TOKENS,
-    Program, Result, Router, Shape,
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, Mlp, Moe, Noise, Norm, Op,
+    PAGE_TOKENS, Program, Result, Router, Shape,
 };
 
 use super::{Reason, UNFUSED};
@@ -182,15 +182,17 @@ fn tiny_moe(op: &Moe, count: usize) -> Moe {
     let width =
         formats.iter().chain([&op.router.weights.format]).map(|format| format.block_cols()).fold(64, usize::max);
     let mut noise = Noise::new(2);
+    let gated_alike = |mlp: Mlp| if op.experts[0].gate.is_some() { mlp } else { Mlp::ungated(mlp.up, mlp.down) };
     Moe {
         router: Router {
             weights: noise.matrix(op.router.weights.format, count, width),
             bias: None,
             selection_bias: None,
+            expert_scales: None,
             top_k: op.router.top_k.min(count),
             ..op.router
         },
-        experts: noise.mlps(count, formats, width, width),
+        experts: noise.mlps(count, formats, width, width).into_iter().map(gated_alike).collect(),
         shared: None,
         ..*op
     }

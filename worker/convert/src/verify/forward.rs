@@ -38,12 +38,13 @@ pub struct Pass {
     /// The model's, with the matmul of its LM head in the place of sampling. The last buffer takes the logits.
     program: Program,
     scale: f32,
+    softcap: Option<f32>,
 }
 
 impl Pass {
     pub fn new(model: &CanonicalModel) -> Result<Self> {
         let mut program = model.program.clone();
-        let Some(Op::Sample(Sample { input, head, scale, .. })) = program.ops.pop() else {
+        let Some(Op::Sample(Sample { input, head, scale, softcap, .. })) = program.ops.pop() else {
             return Err(spillway_ir::Error::Invalid("the model has no head".into()));
         };
         let out = program.buffer(head.rows, Precision::F32);
@@ -55,7 +56,7 @@ impl Pass {
             own.into_iter().filter(|_| is_table).for_each(|table| table.placement = Some(Placement::Mapped));
             routed.into_iter().for_each(read_on_demand);
         }
-        Ok(Self { device: CpuDevice::open(None)?, program, scale })
+        Ok(Self { device: CpuDevice::open(None)?, program, scale, softcap })
     }
 
     /// The bytes of the logits.
@@ -106,6 +107,9 @@ impl Pass {
         }
         let mut logits = buffers.pop().unwrap_or_default();
         logits.iter_mut().for_each(|logit| *logit *= self.scale);
+        if let Some(cap) = self.softcap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
         Ok(logits)
     }
 

@@ -79,7 +79,7 @@ fn setup(loads: usize) -> Setup {
     program.ops = vec![
         Op::Embed(Embed { table: table.clone(), scale: 1.0, out: wide }),
         Op::Norm(Norm { input: wide, weight: [1.0].into(), eps: 1.0, out: operand }),
-        Op::Sample(Sample { input: operand, head: table, scale: 1.0, vocabulary: 4 }),
+        Op::Sample(Sample::new(operand, table, 4)),
     ];
     let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
     let backend_config = BackendConfig {

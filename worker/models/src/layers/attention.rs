@@ -1,7 +1,7 @@
 //! Softmax attention with grouped queries (GQA).
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Attention, KvHeads, Op, QkNorm};
+use spillway_ir::{Attention, KvHeads, Op, OutputGate, QkNorm};
 
 use crate::builder::{Layer, expect_multiple, layer_types};
 use crate::layers::indexer::IndexerBlock;
@@ -75,11 +75,7 @@ impl AttentionBlock {
         let input = layer.project_in(&parts, self.biased_in)?;
         let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
         let qk_norm = if self.qk_norm {
-            Some(QkNorm {
-                query: norm("self_attn.q_norm.weight")?,
-                key: norm("self_attn.k_norm.weight")?,
-                eps: layer.eps,
-            })
+            Some(QkNorm::per_head(norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?, layer.eps))
         } else {
             None
         };
@@ -92,10 +88,12 @@ impl AttentionBlock {
         layer.push(Op::Attention(Attention {
             input,
             heads,
+            keys_are_values: false,
             qk_norm,
             rope,
+            temperature: None,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
-            output_gate: gated,
+            output_gate: gated.then_some(OutputGate::Interleaved),
             scale,
             window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
             sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,

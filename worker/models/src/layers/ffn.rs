@@ -94,6 +94,7 @@ impl MoeBlock {
             self.selection_bias.then(|| layer.vector("mlp.gate.e_score_correction_bias", &[self.experts]));
         layer.end_block(Op::Moe(Moe {
             input,
+            router_input: None,
             router: Router {
                 weights: layer.matrix("mlp.gate", self.experts, hidden)?,
                 bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
@@ -102,6 +103,7 @@ impl MoeBlock {
                 top_k: self.top_k,
                 normalize: self.normalize,
                 scale: self.routed_scale,
+                expert_scales: None,
             },
             experts: self.routed(layer)?,
             shared: shared.transpose()?,

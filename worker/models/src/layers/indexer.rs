@@ -46,6 +46,6 @@ impl IndexerBlock {
         let Self { heads, dim, group, budget } = *self;
         let norm =
             |side: &str| layer.norm_weight(&layer.name(&format!("self_attn.indexer.{side}_layernorm.weight")), dim);
-        Ok(Indexer { heads, dim, group, budget, norm: QkNorm { query: norm("q")?, key: norm("k")?, eps: layer.eps } })
+        Ok(Indexer { heads, dim, group, budget, norm: QkNorm::per_head(norm("q")?, norm("k")?, layer.eps) })
     }
 }

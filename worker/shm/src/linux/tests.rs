@@ -21,7 +21,7 @@ fn program(layers: &[usize], data: &Blob) -> Program {
         };
         let experts = ["a", "b"].map(|name| Mlp::new(matrix(name), matrix(name), matrix(name))).into();
         let (input, out, router) = (Buf(0), Buf(1), matrix("router"));
-        Op::Moe(Moe { input, router: spillway_ir::Router::softmax(router, 1), experts, shared: None, scale: 1.0, out })
+        Op::Moe(Moe::new(input, spillway_ir::Router::softmax(router, 1), experts, out))
     };
     Program { ops: layers.iter().map(layer).collect(), ..Program::default() }
 }

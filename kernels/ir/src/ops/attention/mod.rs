@@ -2,7 +2,7 @@
 
 mod parts;
 
-pub use self::parts::{Indexer, KvHeads, QkNorm, Rope};
+pub use self::parts::{Indexer, KvHeads, OutputGate, QkNorm, Rope, Temperature};
 use crate::operator::operands;
 use crate::{Buf, CacheDtype, CacheKind, CacheSpec, Format, Noise, Op, Operator, Result, Setting, Vector, ensure};
 
@@ -18,8 +18,11 @@ pub struct Attention {
     pub input: Buf,
     /// Query heads.
     pub heads: usize,
+    /// `input` has no value heads. The key heads serve as those, as they are before their norm and RoPE.
+    pub keys_are_values: bool,
     pub qk_norm: Option<QkNorm>,
     pub rope: Rope,
+    pub temperature: Option<Temperature>,
     pub kv: KvHeads,
     /// Multiplies the scores.
     pub scale: f32,
@@ -32,8 +35,7 @@ pub struct Attention {
     pub indexer: Option<Indexer>,
     /// For each head, one more logit in the softmax. It is not scaled, and has no value.
     pub sinks: Option<Vector>,
-    /// Each query head is followed by a gate for each of its outputs, which are multiplied by their sigmoid.
-    pub output_gate: bool,
+    pub output_gate: Option<OutputGate>,
     pub out: Buf,
 }
 
@@ -44,7 +46,25 @@ impl Attention {
 
     /// Where the keys start in a row of `input`.
     pub fn query_width(&self) -> usize {
-        self.heads * self.kv.key_dim + if self.output_gate { self.output_width() } else { 0 }
+        self.heads * self.kv.key_dim + self.output_gate.map_or(0, |_| self.output_width())
+    }
+
+    /// From one query head to the next in a row of `input`.
+    pub fn query_stride(&self) -> usize {
+        self.kv.key_dim + if self.output_gate == Some(OutputGate::Interleaved) { self.kv.value_dim } else { 0 }
+    }
+
+    /// Where a head's output gates start in a row of `input`.
+    pub fn gate_start(&self, head: usize) -> Option<usize> {
+        self.output_gate.map(|gate| match gate {
+            OutputGate::Interleaved => head * self.query_stride() + self.kv.key_dim,
+            OutputGate::Apart => self.heads * self.kv.key_dim + head * self.kv.value_dim,
+        })
+    }
+
+    /// Where the values start in a row of `input`.
+    pub fn value_start(&self) -> usize {
+        self.query_width() + if self.keys_are_values { 0 } else { self.kv.key_width() }
     }
 
     /// The earliest position that a token at this one sees.
@@ -59,7 +79,7 @@ impl Attention {
 
     /// Where the indexer's queries start in a row of `input`.
     pub fn index_start(&self) -> usize {
-        self.query_width() + self.kv.width()
+        self.value_start() + self.kv.heads * self.kv.value_dim
     }
 
     /// The width of the indexer's key, or 0.
@@ -81,7 +101,12 @@ impl Operator for Attention {
         let Self { heads, kv, .. } = *self;
         ensure!(kv.heads > 0 && heads % kv.heads == 0, "{heads} heads cannot share {} key heads", kv.heads);
         ensure!(kv.key_dim > 0, "keys cannot be empty");
-        self.qk_norm.iter().try_for_each(|norm| norm.check(kv.key_dim))?;
+        self.qk_norm.iter().try_for_each(|norm| norm.check(kv.key_dim, [heads, kv.heads]))?;
+        let spans_gates =
+            self.qk_norm.as_ref().is_some_and(|norm| norm.across_heads) && self.query_stride() > kv.key_dim;
+        ensure!(!spans_gates, "a norm across heads needs them side by side");
+        ensure!(!self.keys_are_values || kv.key_dim == kv.value_dim, "keys that are values must have their size");
+        ensure!(self.temperature.is_none_or(|it| it.period > 0), "a temperature's period cannot be empty");
         self.rope.check(kv.key_dim)?;
         ensure!(self.window != Some(0), "a window cannot be empty");
         ensure!(self.sinks.iter().all(|sinks| sinks.len() == heads), "there must be a sink for each of {heads} heads");
@@ -117,10 +142,11 @@ impl Operator for Attention {
 
     fn specialization(&self) -> Vec<usize> {
         let sizes = [self.heads, self.kv.heads, self.kv.key_dim, self.kv.value_dim, self.rope.frequencies.len()];
-        let parts =
-            [self.output_gate, self.qk_norm.is_some(), self.window.is_some(), self.sinks.is_some(), self.drafts];
+        let norm = self.qk_norm.as_ref().map_or([false; 3], |norm| [true, norm.across_heads, norm.values]);
+        let parts = [self.window.is_some(), self.sinks.is_some(), self.drafts, self.temperature.is_some()];
+        let layout = [self.query_stride(), self.query_width(), self.value_start()];
         let indexer = self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group]);
-        sizes.into_iter().chain(parts.map(usize::from)).chain(indexer).collect()
+        sizes.into_iter().chain(layout).chain(norm.into_iter().chain(parts).map(usize::from)).chain(indexer).collect()
     }
 
     fn settings(&self) -> Vec<Setting> {
@@ -131,6 +157,10 @@ impl Operator for Attention {
             Setting::list("the rotary frequencies", self.rope.frequencies.iter().copied()),
             Setting::number("the rotary scale", self.rope.scale),
             Setting::number("the attention scale", self.scale),
+            Setting::list(
+                "the attention temperature",
+                self.temperature.iter().flat_map(|it| [it.beta, it.period as f32]),
+            ),
             Setting::number("the sliding window", self.window.map_or(f32::INFINITY, |window| window as f32)),
             Setting::size("the indexer's group", self.indexer.as_ref().map_or(0, |indexer| indexer.group)),
             Setting::size("the indexer's budget", self.indexer.as_ref().map_or(0, |indexer| indexer.budget)),
@@ -147,10 +177,15 @@ impl Operator for Attention {
         // or so sharp that rounding a right one fails.
         let mut noise = Noise::new(2);
         for norm in self.qk_norm.iter_mut().chain(self.indexer.as_mut().map(|indexer| &mut indexer.norm)) {
-            *norm = QkNorm::seeded(&mut noise, norm.key.len(), 0.2, norm.eps);
+            for weight in [&mut norm.query, &mut norm.key] {
+                *weight = noise.vector(weight.len(), 1.0, 0.2);
+            }
         }
         self.scale = 1.25 / (self.kv.key_dim as f32).sqrt() / self.rope.scale.powi(2).max(1.0);
         self.window = self.window.map(|window| window.min(SHRUNK_WINDOW));
+        if let Some(temperature) = &mut self.temperature {
+            temperature.period = temperature.period.min(SHRUNK_WINDOW);
+        }
         if let Some(indexer) = &mut self.indexer {
             indexer.budget = indexer.budget.min(SHRUNK_WINDOW.div_ceil(indexer.group));
         }
@@ -175,13 +210,15 @@ impl Noise {
         Attention {
             input: Buf::UNSET,
             heads,
+            keys_are_values: false,
             qk_norm: norm.then(|| QkNorm::seeded(self, head_dim, 0.2, 1e-6)),
             rope: Rope {
                 frequencies: (0..rotated / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / rotated as f32)).collect(),
                 scale: 1.0,
             },
+            temperature: None,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
-            output_gate: gated,
+            output_gate: gated.then_some(OutputGate::Interleaved),
             scale: 1.25 / (head_dim as f32).sqrt(),
             window: None,
             sinks: None,
@@ -199,6 +236,18 @@ impl Noise {
             sinks,
             ..self.attention([heads, kv_heads, head_dim, head_dim], false, false)
         })
+    }
+
+    /// As in Gemma 4's full layers: normalized keys that are also the values, of which a quarter turns.
+    pub fn keys_as_values(&mut self, [heads, kv_heads, head_dim]: [usize; 3]) -> Attention {
+        let op = self.attention([heads, kv_heads, head_dim, head_dim / 4], false, true);
+        Attention { keys_are_values: true, qk_norm: op.qk_norm.map(|norm| QkNorm { values: true, ..norm }), ..op }
+    }
+
+    pub fn normed_across_heads(&mut self, [heads, kv_heads, head_dim]: [usize; 3]) -> Attention {
+        let [query, key] = [heads, kv_heads].map(|heads| self.vector(heads * head_dim, 1.0, 0.2));
+        let qk_norm = Some(QkNorm { across_heads: true, ..QkNorm::per_head(query, key, 1e-6) });
+        Attention { qk_norm, ..self.attention([heads, kv_heads, head_dim, head_dim / 2], false, false) }
     }
 
     pub fn sparse(&mut self, shape: [usize; 4], [heads, dim, group, budget]: [usize; 4]) -> Attention {

@@ -2,22 +2,53 @@
 
 use crate::{Noise, PAGE_TOKENS, Result, Vector, ensure};
 
-/// An RMSNorm of each head of the queries and of the keys.
+/// An RMSNorm of the queries and of the keys.
 #[derive(Debug, Clone)]
 pub struct QkNorm {
     pub query: Vector,
     pub key: Vector,
     pub eps: f32,
+    /// One norm spans all query heads, and one all key heads. Otherwise each head has its own, with the same weights.
+    pub across_heads: bool,
+    /// Each value head is normalized too, without weights.
+    pub values: bool,
 }
 
 impl QkNorm {
-    pub(super) fn check(&self, dim: usize) -> Result<()> {
-        ensure!([self.query.len(), self.key.len()] == [dim; 2], "query and key norms must have {dim} values");
+    pub fn per_head(query: Vector, key: Vector, eps: f32) -> Self {
+        Self { query, key, eps, across_heads: false, values: false }
+    }
+
+    pub(super) fn check(&self, dim: usize, heads: [usize; 2]) -> Result<()> {
+        let wanted = heads.map(|heads| if self.across_heads { heads * dim } else { dim });
+        ensure!([self.query.len(), self.key.len()] == wanted, "query and key norms must have {wanted:?} values");
         Ok(())
     }
 
     pub(super) fn seeded(noise: &mut Noise, dim: usize, deviation: f32, eps: f32) -> Self {
-        Self { query: noise.vector(dim, 1.0, deviation), key: noise.vector(dim, 1.0, deviation), eps }
+        Self::per_head(noise.vector(dim, 1.0, deviation), noise.vector(dim, 1.0, deviation), eps)
+    }
+}
+
+/// Where the logits of an attention's output gates lie in its input. Each output is multiplied by the sigmoid of one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OutputGate {
+    /// Each query head is followed by its own.
+    Interleaved,
+    /// They follow the last query head.
+    Apart,
+}
+
+/// Llama 4's attention temperature: a query at position p is multiplied by `1 + beta · ln(1 + floor(p / period))`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Temperature {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl Temperature {
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((position / self.period) as f32).ln_1p()
     }
 }
 
@@ -84,7 +115,8 @@ impl Indexer {
     pub(super) fn check(&self, rope: &Rope) -> Result<()> {
         ensure!(self.heads > 0 && self.dim > 0 && self.budget > 0, "an indexer needs heads and a budget");
         ensure!(PAGE_TOKENS.is_multiple_of(self.group), "groups of {} tokens do not divide a page", self.group);
-        self.norm.check(self.dim)?;
+        ensure!(!self.norm.across_heads && !self.norm.values, "an indexer's norm is of single queries and keys");
+        self.norm.check(self.dim, [1, 1])?;
         rope.check(self.dim)
     }
 }

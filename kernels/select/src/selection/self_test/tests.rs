@@ -34,7 +34,7 @@ fn ops() -> Vec<Op> {
         Op::Moe(noise.moe(Fp8Block, [128, 128, 8, 256], Some(128))),
         Op::Moe(noise.moe(Bf16, [2048, 64, 10, 257], None)),
         Op::Moe(noise.moe(Q4K, [256, 256, 2, 8], None)),
-        Op::Sample(Sample { input: Buf::UNSET, head: noise.matrix(Bf16, 40_000, 512), scale: 1.0, vocabulary: 39_000 }),
+        Op::Sample(Sample::new(Buf::UNSET, noise.matrix(Bf16, 40_000, 512), 39_000)),
         Op::HyperPre(noise.hyper_pre([Bf16; 2], [4, 256, 128], true)),
         Op::HyperLinear(HyperLinear { input: Buf::UNSET, streams: 4, norm, eps: 1e-6, weights, out: Buf::UNSET }),
     ]

@@ -76,7 +76,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         cpu_threads: None,
     };
     let table = Matrix::new(Format::F32, IDS as usize, 1, vec![0; 4 * IDS as usize].into(), [].into()).unwrap();
-    let sample = Sample { input: Buf(0), head: table.clone(), scale: 1.0, vocabulary: IDS as usize };
+    let sample = Sample::new(Buf(0), table.clone(), IDS as usize);
     let ops = vec![Op::Embed(Embed { table, scale: 1.0, out: Buf(0) }), Op::Sample(sample)];
     let fake = Fake {
         program: Program { ops, ..Program::default() },
