@@ -58,6 +58,8 @@ class Case:
     shards: int = 1
     #: Stores the shards of an n-gram table in FP8, with one scale for all.
     fp8_table: bool = False
+    #: Quantizes fused experts one by one, and stores them so, as NVIDIA does Gemma's.
+    quantized_apart: bool = False
 
 
 def settings(model_type: str, *parts: Json, **more: Any) -> Json:
@@ -78,11 +80,39 @@ def multimodal(text: Json) -> Json:
     return outer | {"text_config": text, "vision_config": vision}
 
 
+def beside_tower(model_type: str, text: Json, /, **vision: Any) -> Json:
+    """The published form of Gemma 4, Mistral 3 and Muse-Glimmer."""
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2} | vision
+    outer = {"model_type": model_type, "tie_word_embeddings": text["tie_word_embeddings"]}
+    return outer | {"text_config": text, "vision_config": tower}
+
+
+def gemma4(*parts: Json, **more: Any) -> Json:
+    tower = {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4, "patch_size": 2}
+    return beside_tower("gemma4", settings("gemma4_text", *parts, **more), **tower) | {"audio_config": None}
+
+
+def mistral3(text: Json) -> Json:
+    return beside_tower("mistral3", text, model_type="pixtral", head_dim=8, patch_size=2, image_size=8)
+
+
+def muse_glimmer(*parts: Json, **more: Any) -> Json:
+    tower = {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2, "layer_types": ["full_attention"]}
+    outer = {"out_hidden_size": 64, "projector_hidden_size": 8}
+    return beside_tower("muse_glimmer", settings("muse_glimmer_text", *parts, **more), **tower) | outer
+
+
+def nemotron(*parts: Json, **more: Any) -> Json:
+    """It counts its layers and names its epsilon in its own way."""
+    config = settings("nemotron_h", *parts, **more)
+    return {key: value for key, value in config.items() if key not in ("num_hidden_layers", "rms_norm_eps")}
+
+
 def block_fp8(scale_type: torch.dtype, suffix: str = "_scale_inv") -> Json:
     """A case's fields for the projections that Qwen's FP8 releases quantize."""
     quantizer = partial(quantizers.fp8_block, scale_type=scale_type, suffix=suffix)
     return {
-        "quantized": {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z|in_proj_qkvz)": quantizer},
+        "quantized": {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z|in_proj_qkvz|w[123])": quantizer},
         "quantization": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]},
     }
 
@@ -186,6 +216,61 @@ FLINT = {
     "rope_theta": 10000.0,
 }
 AWKWARD_FLINT = AWKWARD | AWKWARD_EXPERTS | FLINT | {"shared_expert_intermediate_size": 262}
+# Gemma-4-26B-A4B's likewise, with its real heads and a cap that binds.
+GEMMA = {
+    "num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "attention_k_eq_v": True, "final_logit_softcapping": 5.0, "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "sliding_window": 33, "tie_word_embeddings": True,
+    "use_bidirectional_attention": "vision", "use_double_wide_mlp": False, "pad_token_id": 0,
+    "num_key_value_heads": 2, "num_global_key_value_heads": 1,
+    "rope_parameters": {
+        "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"},
+        "sliding_attention": {"rope_theta": 1e4, "rope_type": "default"},
+    },
+}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64}
+ALIGNED_GEMMA = ALIGNED | GEMMA | {"hidden_size": 128, "head_dim": 256, "global_head_dim": 512}
+AWKWARD_GEMMA = AWKWARD | GEMMA | {"num_attention_heads": 6, "global_head_dim": 40}
+# MiniMax-M2.7's.
+MINIMAX = {
+    "attn_type_list": [1, 1], "mtp_transformer_layers": 1, "num_mtp_modules": 3, "use_mtp": True,
+    "num_local_experts": 8, "num_experts_per_tok": 3, "qk_norm_type": "per_layer", "rope_theta": 5000000,
+    "scoring_func": "sigmoid", "shared_intermediate_size": 0, "use_qk_norm": True, "use_routing_bias": True,
+}
+AWKWARD_MINIMAX = AWKWARD | MINIMAX | {"num_attention_heads": 6, "num_key_value_heads": 2, "rotary_dim": 12}
+# Ministral 3's in transformers, with a temperature that rises within the prompts.
+MINISTRAL3 = {
+    "pad_token_id": 0, "sliding_window": None,
+    "rope_parameters": {
+        "rope_type": "yarn", "type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 32,
+        "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1,
+    },
+}
+# Muse-Glimmer-30B's, with a cap that binds.
+MUSE = {
+    "num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "layer_rope_theta": [500000.0, 0, 500000.0], "rope_parameters": {"rope_theta": 500000.0, "rope_type": "default"},
+    "final_logit_softcapping": 3.0, "output_multiplier": 0.8, "post_norm_eps": 1e-8, "qk_scale_factor": 3.87,
+    "hidden_activation": "silu", "sliding_window": 33,
+}
+AWKWARD_MUSE = AWKWARD | MUSE | {"qk_scale_factor": 2.1}
+# Nemotron-3-Nano's, and then what Super adds.
+NEMOTRON = {
+    "hybrid_override_pattern": "MEM*E", "chunk_size": 32, "conv_kernel": 4, "expand": 2, "layer_norm_epsilon": 1e-5,
+    "norm_eps": 1e-5, "mamba_hidden_act": "silu", "mlp_hidden_act": "relu2", "n_group": 1, "topk_group": 1,
+    "n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3, "norm_topk_prob": True,
+    "partial_rotary_factor": 1.0, "rope_theta": 10000, "routed_scaling_factor": 2.5, "sliding_window": None,
+    "time_step_min": 0.001, "use_bias": False, "use_conv_bias": True,
+}
+ALIGNED_NEMOTRON = ALIGNED | NEMOTRON | {
+    "head_dim": 128, "mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 128,
+    "moe_intermediate_size": 192, "moe_shared_expert_intermediate_size": 128,
+}
+LATENT_NEMOTRON = AWKWARD | NEMOTRON | {
+    "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 3, "ssm_state_size": 12, "conv_kernel": 3,
+    "moe_intermediate_size": 67, "moe_shared_expert_intermediate_size": 45, "moe_latent_size": 38,
+    "layer_norm_epsilon": 0.05, "norm_eps": 0.05, "time_step_limit": [0.0, float("inf")],
+}
 GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 PUBLISHED_GPT_OSS = {
     "hidden_size": 2880, "head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1, "sliding_window": 128,
@@ -220,6 +305,34 @@ CASES = {
     "glm-resaved": Case(
         settings("glm4_moe", AWKWARD_GLM, first_k_dense_replace=0, norm_topk_prob=False, attention_bias=False),
         resaved_config=True, memory_layout=True,
+    ),
+    "gemma4-moe": Case(gemma4(ALIGNED_GEMMA, GEMMA_EXPERTS)),
+    "gemma4-nvfp4": Case(
+        gemma4(AWKWARD_GEMMA, GEMMA_EXPERTS, hidden_size=128), quantized={"experts.*_proj": quantizers.nvfp4_modelopt},
+        quantization={"quant_method": "modelopt", "quant_algo": "NVFP4"}, quantized_apart=True,
+    ),
+    "gemma4-text-only": Case(
+        settings("gemma4_text", AWKWARD_GEMMA, GEMMA_EXPERTS, attention_k_eq_v=False, attention_bias=True),
+        resaved_config=True,
+    ),
+    "gemma4-unified": Case(settings("gemma4_unified_text", AWKWARD_GEMMA), resaved_config=True),
+    "minimax-m2-fp8": Case(
+        settings("minimax_m2", ALIGNED, MINIMAX, head_dim=128, rotary_dim=64, intermediate_size=128), shards=2,
+        **block_fp8(torch.float32),
+    ),
+    "minimax-m2-resaved": Case(settings("minimax_m2", AWKWARD_MINIMAX), resaved_config=True, memory_layout=True),
+    "mistral3": Case(mistral3(settings("mistral", AWKWARD, sliding_window=None, rope_theta=1e9))),
+    "ministral3": Case(mistral3(settings("ministral3", ALIGNED, MINISTRAL3, head_dim=128, tie_word_embeddings=True))),
+    "muse-glimmer": Case(muse_glimmer(ALIGNED, MUSE, head_dim=128)),
+    "muse-glimmer-resaved": Case(muse_glimmer(AWKWARD_MUSE, post_norm_eps=0.3), resaved_config=True),
+    # The mixture of NVIDIA's Nemotron-3.5-Lightning.
+    "nemotron-nvfp4": Case(
+        nemotron(ALIGNED_NEMOTRON), shards=2,
+        **modelopt({"in_proj|out_proj": quantizers.fp8_tensor, "experts.*_proj|lm_head": quantizers.nvfp4_modelopt}),
+    ),
+    "nemotron-latent": Case(nemotron(LATENT_NEMOTRON)),
+    "nemotron-resaved": Case(
+        nemotron(LATENT_NEMOTRON, hybrid_override_pattern="*-ME"), resaved_config=True, memory_layout=True,
     ),
     "granite": Case(settings("granitemoe", ALIGNED, GRANITE, intermediate_size=128, tie_word_embeddings=True)),
     "granite-resaved": Case(
@@ -345,13 +458,15 @@ def randomize(model: Any) -> None:
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape)
         # Norms start at their neutral weight, which is stored as 0 or as 1.
-        if name.endswith("model.norm.weight"):
+        if name.endswith(("model.norm.weight", "norm_f.weight")):
             values = parameter - 1 + noise  # Mixed signs keep a tied head from repeating its input.
         elif "hc_norm" in name:
             values = parameter + 0.7 + 0.3 * noise  # A mix's sigmoids halve what passes.
         elif "q_norm" in name:
             values = parameter + 1 + 0.3 * noise  # Flat attention would average its values away.
-        elif "norm" in name:
+        elif "k_norm" in name and model.config.model_type.startswith("gemma4"):
+            values = (parameter + 0.3 * noise) * len(parameter) ** -0.5  # Its scores have no scale but this.
+        elif "norm" in name or name.endswith(("router.scale", "per_expert_scale", "mixer.D")):
             values = parameter + 0.3 * noise
         elif name.endswith("A_log"):
             values = noise - 2
@@ -359,14 +474,19 @@ def randomize(model: Any) -> None:
             values = 2 + noise
         elif parameter.dim() == 1 or name.endswith("bias") or "conv1d" in name:
             values = 0.5 * noise
-        elif ("embed_tokens" in name and not tied) or "ngram_embedding" in name:
+        elif (re.search("embed_tokens|model.embeddings", name) and not tied) or "ngram_embedding" in name:
             values = noise
         else:
             gain = 2 if re.search("embed_tokens|lm_head|down_proj|output_linear|o_proj|hyper_connection", name) else 1
+            # Gemma divides its router's logits by the root of the width.
+            gain = parameter.shape[-1] ** 0.5 if "router.proj" in name else gain
             transposed = model.config.model_type == "gpt_oss" and parameter.dim() == 3
             values = gain * noise * parameter.shape[-2 if transposed else -1] ** -0.5
         parameter.data.copy_(values)
     seed_selection_biases(model)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 0.9)
 
 
 def seed_selection_biases(model: Any) -> None:
@@ -389,6 +509,17 @@ def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
             stored |= {name: parts[""], name.partition("shard_")[0] + "weight_scale": scale}
         elif not tensor.is_floating_point():
             stored[name] = exact[name] = tensor
+        elif quantizer and case.quantized_apart and tensor.dim() == 3:
+            at, _, leaf = name.rpartition(".")
+            sides, values = leaf.removesuffix("_proj").split("_"), []
+            for index, matrix in enumerate(tensor.flatten(0, 1).chunk(len(tensor) * len(sides))):
+                parts, value = quantizer(matrix.clone())
+                own = f"{at}.{index // len(sides)}.{sides[index % len(sides)]}_proj"
+                stored |= {
+                    own + (suffix if suffix[:1] == "." else f".weight{suffix}"): it for suffix, it in parts.items()
+                }
+                values.append(value)
+            exact[name] = torch.cat(values).view(tensor.shape)
         elif quantizer:
             parts, exact[name] = quantizer(tensor)
             stored |= {(module if suffix.startswith(".") else name) + suffix: part for suffix, part in parts.items()}
@@ -399,8 +530,10 @@ def store(case: Case, tensors: Tensors) -> tuple[Tensors, Tensors]:
 
 
 def unfuse_experts(tensors: Tensors, at: str) -> None:
-    gates, ups = tensors.pop(f"{at}.gate_up_proj").chunk(2, dim=1)
-    for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{at}.down_proj")}.items():
+    if f"{at}.gate_up_proj" in tensors:
+        tensors[f"{at}.gate_proj"], tensors[f"{at}.up_proj"] = tensors.pop(f"{at}.gate_up_proj").chunk(2, dim=1)
+    for part in [part for part in ("gate", "up", "down") if f"{at}.{part}_proj" in tensors]:
+        stack = tensors.pop(f"{at}.{part}_proj")
         tensors |= {f"{at}.{expert}.{part}_proj.weight": matrix.clone() for expert, matrix in enumerate(stack)}
 
 
@@ -408,7 +541,7 @@ def rearrange(case: Case, tensors: Tensors) -> Tensors:
     tensors = dict(tensors)
     for layer in case.unfused_layers:
         unfuse_experts(tensors, f"model.layers.{layer}.mlp.experts")
-    if "text_config" in case.config:
+    if "text_config" in case.config and case.config["model_type"].startswith("qwen"):
         for name in ("mtp.fc.weight", "mtp.norm.weight", "mtp.layers.0.input_layernorm.weight"):
             tensors[name] = torch.full((3,), torch.nan)
     for old, new in case.prefixes.items():

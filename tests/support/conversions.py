@@ -68,13 +68,16 @@ def assert_same_gguf(ours: Iterable[Path], converters: Iterable[Path]) -> None:
     (settings, tensors), (wanted_settings, wanted) = read_gguf(ours), read_gguf(converters)
     for key, value in wanted_settings.items():
         # Those that the converter has wrong or idle are in docs/gguf.md.
-        if not key.endswith(("compress_ratios", "image_token_id", "full_attention_interval")):
+        is_idle = key.startswith("nemotron_h_moe.rope.") and not key.endswith("finetuned")
+        if not is_idle and not key.endswith(("compress_ratios", "image_token_id", "full_attention_interval")):
             assert settings[key] == value, key
-    scales = {name.replace(".scale", ".weight"): wanted.pop(name) for name in list(wanted) if name.endswith("scale")}
+    # Gemma's routers have scales that are tensors in their own right.
+    apart = [name for name in wanted if name.endswith("scale") and name not in tensors]
+    scales = {name.replace(".scale", ".weight"): wanted.pop(name) for name in apart}
     for name, values in wanted.items():
         module = name.split(".")[-2]
         parts = [name] if name in tensors else [name.replace(module, part) for part in FUSED[module]]
-        found = np.concatenate([tensors.pop(part) for part in parts], axis=1 if "_exps" in name else 0)
+        found = np.concatenate([tensors.pop(part) for part in parts], axis=1 if "_exps.weight" in name else 0)
         values = (values.T * scales.get(name, 1)).T
         np.testing.assert_allclose(found.squeeze(), values.squeeze(), rtol=1e-6, atol=1e-7, err_msg=name)
     assert set(tensors) <= set(scales)

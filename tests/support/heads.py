@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHBlock
 
 import checkpoints
 
@@ -37,13 +38,37 @@ IN_LAYER = {
 }
 
 
+class NemotronHead(torch.nn.Module):
+    """MtpModel lacks Nemotron's head. This one has its published layout, and transformers' own blocks."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.config = copy.deepcopy(model.config)
+        self.config.layers_block_type = self.config.mtp_layers_block_type
+        self.layers = torch.nn.ModuleList(NemotronHBlock(self.config, index) for index in range(2))
+        (first, last), hidden = self.layers, self.config.hidden_size
+        first.eh_proj = torch.nn.Linear(2 * hidden, hidden, bias=False)
+        first.enorm, first.hnorm, last.final_layernorm = (copy.deepcopy(first.norm) for _ in range(3))
+        self.tie_with_main_model(model)
+
+    def tie_with_main_model(self, model: Any) -> None:
+        self.embed_tokens, self.shared_head = model.get_input_embeddings(), model.lm_head
+
+    def forward_layer(self, _: int, hidden: torch.Tensor, *__: Any, input_ids: torch.Tensor) -> torch.Tensor:
+        first, last = self.layers
+        hidden = first.eh_proj(torch.cat([first.enorm(self.embed_tokens(input_ids)), first.hnorm(hidden)], dim=-1))
+        causal = torch.full((hidden.shape[1],) * 2, -torch.inf, dtype=hidden.dtype).triu(1)
+        return last.final_layernorm(last(first(hidden, attention_mask=causal[None, None])))
+
+
 def has_streams(model: Any) -> bool:
     return hasattr(model.get_decoder(), "hyper_connection_mixer")
 
 
-def attach(model: Any) -> Any:
-    """A head for `model` with random weights that bfloat16 holds exactly."""
+def untrained(model: Any) -> Any:
     text = model.config.get_text_config()
+    if text.model_type == "nemotron_h":
+        return NemotronHead(model)
     text.num_mtp_layers, text.mtp_layer_types = 1, ["indexed_attention" if has_streams(model) else "full_attention"]
     # MtpModel takes the kind of its norms from the last layer, so that must be one with attention.
     decoder = model.get_decoder()
@@ -52,6 +77,12 @@ def attach(model: Any) -> Any:
         torch.nn.ModuleList(it for it in decoder.layers if hasattr(it, "self_attn")),
     )
     head, decoder.layers = MtpModel(model, 1), layers
+    return head
+
+
+def attach(model: Any) -> Any:
+    """A head for `model` with random weights that bfloat16 holds exactly."""
+    head = untrained(model)
     head.config._attn_implementation = head.config._experts_implementation = "eager"
     if has_streams(model):
         # Spillway's head attends densely.
@@ -61,7 +92,7 @@ def attach(model: Any) -> Any:
         noise = torch.randn(parameter.shape)
         # Norms are stored less 1. Flat attention would average its values away.
         parameter.data = 0.3 * noise + ("q_norm" in name) if "norm" in name else noise * parameter.shape[-1] ** -0.5
-        parameter.data += float("norm" in name and text.model_type == "glm4_moe")
+        parameter.data += float("norm" in name and head.config.model_type in ("glm4_moe", "nemotron_h"))
     checkpoints.seed_selection_biases(head.layers)
     head.layers.bfloat16().float()
     return head.eval()
@@ -75,14 +106,16 @@ def rounded(head: Any, model: Any) -> Any:
 
 
 def tensors(head: Any) -> checkpoints.Tensors:
-    published = {}
+    published, names = {}, {"": ""} if isinstance(head, NemotronHead) else NAMES
     for name, tensor in head.layers.state_dict(prefix="layers.").items():
-        old = next(old for old in NAMES if name.startswith(old))
-        published["mtp." + NAMES[old] + name.removeprefix(old)] = (
+        old = next(old for old in names if name.startswith(old))
+        published["mtp." + names[old] + name.removeprefix(old)] = (
             tensor if name.endswith(checkpoints.SELECTION_BIAS) else tensor.bfloat16().contiguous()
         )
     if head.config.model_type in ("qwen3_next", "glm4_moe"):
         checkpoints.unfuse_experts(published, "mtp.layers.0.mlp.experts")
+    if isinstance(head, NemotronHead):
+        checkpoints.unfuse_experts(published, "mtp.layers.1.mixer.experts")
     return published
 
 

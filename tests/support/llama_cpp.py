@@ -46,6 +46,8 @@ def main(home: str, jobs: str) -> None:
     for job in json.loads(jobs):
         config = json.loads(Path(job[0], "config.json").read_text())
         converter = script["get_model_class"](config["architectures"][0])
+        # Mistral 3's hands its work to another.
+        converter = getattr(converter, "Ministral3Model", converter)
         is_small = json.loads(Path(job[0], "tokenizer.json").read_text())["model"]["type"] == "WordLevel"
         sys.argv[1:] = map(str, job)
         with mock.patch.object(converter, "set_vocab", numbered_tokens if is_small else converter.set_vocab):

@@ -45,13 +45,18 @@ SETUPS = {
     ],
     # The n-gram table is at the second stage, which therefore needs the tokens as well as the hidden states.
     "flash-next-fp8": [stages(3, *DRAFTS)],
+    "gemma4-moe": [stages(3, "--speculation", "lookup", *DRAFTS)],
+    # Some stages have no attention.
+    "nemotron-latent": [stages(3, *DRAFTS)],
 }
 
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_stages_change_no_bit_with_prefixes_drafts_and_load(tmp_path, name):
     torch.set_num_threads(1)
-    heads.store_within(tmp_path, heads.attach(checkpoints.build(name, tmp_path)[torch.float32]))
+    model = checkpoints.build(name, tmp_path)[torch.float32]
+    if name != "gemma4-moe":
+        heads.store_within(tmp_path, heads.attach(model))
     start = random.Random(4).choices(range(checkpoints.VOCABULARY), k=100)
     # A few biased tokens make a text that repeats, so that lookups are accepted.
     repeats = {"logit_bias": dict.fromkeys(["5", "6"], 12), "presence_penalty": 0.1}

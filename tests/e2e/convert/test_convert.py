@@ -52,7 +52,8 @@ def types(folder):
     ("llama-tied", "nvfp4"), ("llama-tied", "mxfp4"), ("granite", "bf16"),
     ("mixtral-nvfp4", "bf16"), ("mixtral-nvfp4", "mxfp4"), ("gpt-oss-aligned", "bf16"), ("gpt-oss-aligned", "mxfp4"),
     ("flash-next", "fp8-block"), ("qwen3-next-fp8", "bf16"), ("qwen3-next-fp8", "fp8-block"),
-    ("flint", "bf16"), ("glm-air", "bf16"), ("glm-air", "fp8-block"),
+    ("flint", "bf16"), ("glm-air", "bf16"), ("glm-air", "fp8-block"), ("gemma4-moe", "bf16"),
+    ("minimax-m2-fp8", "fp8-block"), ("muse-glimmer", "bf16"), ("nemotron-nvfp4", "bf16"),
 ])
 # fmt: on
 def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kind):

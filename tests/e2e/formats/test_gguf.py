@@ -10,6 +10,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 import checkpoints
 import conversions
@@ -48,6 +50,26 @@ CASES = {
     ),
     "flint": (Case(settings("flint", checkpoints.AWKWARD_FLINT)), "FlintForCausalLM", "--outtype bf16"),
     "glm": (Case(settings("glm4_moe", checkpoints.AWKWARD_GLM)), "Glm4MoeForCausalLM", "--outtype bf16 --no-mtp"),
+    "gemma4": (
+        Case(checkpoints.gemma4(checkpoints.AWKWARD_GEMMA, checkpoints.GEMMA_EXPERTS)),
+        "Gemma4ForConditionalGeneration", "--outtype bf16",
+    ),
+    # The converter folds `per_expert_scale` into NVFP4's own scales, which take its name.
+    "gemma4-nvfp4": (checkpoints.CASES["gemma4-nvfp4"], "Gemma4ForConditionalGeneration", "--outtype bf16"),
+    "gemma4-dense": (
+        Case(settings("gemma4_text", checkpoints.AWKWARD_GEMMA, enable_moe_block=False), resaved_config=True),
+        "Gemma4ForCausalLM", "--outtype bf16",
+    ),
+    "minimax-m2": (Case(settings("minimax_m2", checkpoints.AWKWARD_MINIMAX)), "MiniMaxM2ForCausalLM", "--outtype bf16"),
+    "ministral3": (
+        Case(checkpoints.mistral3(settings("ministral3", AWKWARD, checkpoints.MINISTRAL3))),
+        "Mistral3ForConditionalGeneration", "--outtype bf16",
+    ),
+    "muse-glimmer": (
+        Case(checkpoints.muse_glimmer(checkpoints.AWKWARD_MUSE)), "MuseGlimmerForConditionalGeneration",
+        "--outtype bf16",
+    ),
+    "nemotron": (checkpoints.CASES["nemotron-latent"], "NemotronHForCausalLM", "--outtype bf16"),
     "qwen2": (
         Case(settings("qwen2", AWKWARD, rope_theta=900.0, rope_scaling=checkpoints.YARN | {"beta_fast": 8.0})),
         "Qwen2ForCausalLM", "--outtype bf16",
@@ -152,11 +174,19 @@ def test_matches_transformers_on_the_source(converted, name):
     assert_matches(max((out / name).iterdir()), references[name], ALLOWANCE)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "gemma4-nvfp4"])
 def test_spillway_writes_what_the_converter_does(converted, tmp_path, name):
     out, _ = converted
     conversions.convert(out / "sources" / name, tmp_path, "gguf-f32")
     conversions.assert_same_gguf(tmp_path.glob("*.gguf"), (out / name).iterdir())
+
+
+def within(whole, folder):
+    """A copy of a multimodal model around a folder's language model, which transformers cannot give a head."""
+    whole, decoder = copy.deepcopy(whole), transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    whole.model.language_model, whole.config.text_config = decoder, decoder.config
+    whole.lm_head.weight.data = load_file(folder / "model.safetensors")["lm_head.weight"]
+    return whole
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -164,7 +194,8 @@ def test_transformers_loads_what_spillway_makes_of_a_gguf(converted, tmp_path, n
     out, references = converted
     conversions.convert(out / name, tmp_path, "bf16", "--tensor-type", ".=f32")
     ids = random.Random(1).choices(range(checkpoints.VOCABULARY), k=70)
-    models = (conversions.load(tmp_path), references[name][torch.float32])
+    source = references[name][torch.float32]
+    models = (within(source, tmp_path) if name == "muse-glimmer" else conversions.load(tmp_path), source)
     torch.testing.assert_close(*(checkpoints.logprobs(model, ids) for model in models), rtol=0, atol=2e-3)
 
 

@@ -28,6 +28,7 @@ FAMILIES = {
     ),
     "flash-next": (settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[1]), "Qwen4Exp"),
     "glm": (settings("glm4_moe", checkpoints.AWKWARD_GLM), "Glm4Moe"),
+    "nemotron": (checkpoints.nemotron(checkpoints.LATENT_NEMOTRON, num_nextn_predict_layers=1), "NemotronH"),
     # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.
     "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
 }
@@ -42,7 +43,7 @@ def converted(tmp_path_factory):
     for name, (text, architecture) in FAMILIES.items():
         config = multimodal(text | {"mtp_num_hidden_layers": 1})
         config["architectures"] = [f"{architecture}ForConditionalGeneration"]
-        if name in ("glm", "qwen3-next"):
+        if name in ("glm", "nemotron", "qwen3-next"):
             # These are text models, and Qwen3-Next's config does not announce the head.
             config = text | {"architectures": [f"{architecture}ForCausalLM"]}
         models = checkpoints.build(Case(config), out / name)

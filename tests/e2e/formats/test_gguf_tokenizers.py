@@ -27,14 +27,16 @@ TEXTS = [
     "def f(x):\n        return x[0] // 2  # a/b\n\t}\n/* é */\n/usr/bin",
     " leading space",
 ]
-# A vocabulary's file, and the `pre` to give it. The last four borrow tokens to try their patterns on.
+# A vocabulary's file, and the `pre` to give it. The last six borrow tokens to try their patterns on.
 # "unscored" is what the converter makes of SentencePiece when it has only a tokenizer.json.
 CASES = [
     ("llama-spm", "default"), ("llama-spm", "unscored"),
-    ("llama-bpe", "llama-bpe"), ("qwen2", "qwen2"), ("qwen35", "qwen35"),
+    ("llama-bpe", "llama-bpe"), ("qwen2", "qwen2"), ("qwen35", "qwen35"), ("gemma-4", "gemma-4"),
     ("starcoder", "smollm"), ("starcoder", "refact"), ("llama-bpe", "gpt-4o"), ("llama-bpe", "tekken"),
+    ("llama-bpe", "llama4"), ("llama-bpe", "minimax-m2"),
 ]  # fmt: skip
 PREFIX = "tokenizer.ggml."
+SEPARATOR = "\n__ggml_vocab_test__\n"
 
 
 @functools.cache
@@ -49,7 +51,7 @@ def read(name, pre, texts):
     keys = published(name) | {"pre": pre}
     text = " " + " ".join(texts + [unicodedata.normalize("NFC", text) for text in texts])
     letters = bytes_to_unicode()
-    spelled = text.replace(" ", "▁") if keys["model"] == "llama" else "".join(letters[byte] for byte in text.encode())
+    spelled = text.replace(" ", "▁") if keys["model"] != "gpt2" else "".join(letters[byte] for byte in text.encode())
     whole, named = os.environ.get("SPILLWAY_TEST_WHOLE_VOCABULARIES"), [key for key in keys if key.endswith("_id")]
     alphabet = set(letters.values()) if keys["model"] == "gpt2" else set()
     kept = [
@@ -74,7 +76,7 @@ def oracle(path, keys, request):
     elif family := {"qwen2": Qwen2Tokenizer, "qwen35": Qwen3_5Tokenizer}.get(pre):
         own = family().backend_tokenizer
     else:
-        tokenizer.model.ignore_merges = keys["model"] == "gpt2"
+        tokenizer.model.ignore_merges = keys["model"] == "gpt2" and pre != "minimax-m2"
         return tokenizer
     tokenizer.normalizer, tokenizer.pre_tokenizer = own.normalizer, own.pre_tokenizer
     return tokenizer
@@ -91,7 +93,7 @@ def echo(server, prompt):
 @pytest.mark.parametrize(("name", "pre"), CASES)
 def test_ids_equal_those_of_transformers(request, tmp_path, name, pre):
     records = llama_cpp.source() / f"models/ggml-vocab-{name}.gguf"
-    recorded = records.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    recorded = records.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     keys, kept = read(name, pre, TEXTS + recorded)
     metadata = {PREFIX + key: value for key, value in keys.items()}
     metadata["general.architecture"] = "granitemoe" if pre == "refact" else "llama"
@@ -107,14 +109,14 @@ def test_ids_equal_those_of_transformers(request, tmp_path, name, pre):
 
     added = [token for token, kind in zip(keys["tokens"], keys["token_type"], strict=True) if kind in (3, 4)]
     marked = "".join(f"{token}The {token} quick\n{token}" for token in added[:20] if "PAD" not in token)
-    start = [keys["bos_token_id"]] if keys["model"] == "llama" or pre in ("llama-bpe", "tekken") else []
+    start = [keys["bos_token_id"]] if keys["model"] != "gpt2" or pre in ("llama-bpe", "tekken") else []
     with serve("--num-tokens", 4096, model=path) as server:
         for text in (*TEXTS, "".join(recorded), marked):
             assert echo(server, text) == echo(server, start + encode(text).ids), text
             assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == start + encode(text).ids, text
 
 
-@pytest.mark.parametrize(("name", "pre"), [CASES[0], *CASES[2:7]])
+@pytest.mark.parametrize(("name", "pre"), [CASES[0], *CASES[2:8]])
 def test_a_tokenizer_survives_conversion_either_way(request, tmp_path, name, pre):
     """The way back starts from the family's own tokenizer.json, and ends in transformers' reading of our GGUF."""
     keys, _ = read(name, pre, TEXTS[:-1])
@@ -129,5 +131,7 @@ def test_a_tokenizer_survives_conversion_either_way(request, tmp_path, name, pre
     own.save(str(folder / "tokenizer.json"))
     conversions.convert(folder, tmp_path / "back", "q8_0")
     (back,) = (tmp_path / "back").iterdir()
-    assert read_gguf_metadata(str(back), ())[0][PREFIX + "pre"] == {"refact": "gpt-2"}.get(pre, pre)
+    written = read_gguf_metadata(str(back), ())[0]
+    assert written[PREFIX + "model"] == keys["model"]
+    assert written.get(PREFIX + "pre") == {"refact": "gpt-2", "gemma-4": None}.get(pre, pre)
     assert [oracle(back, keys, request).encode(text, add_special_tokens=False).ids for text in TEXTS[:-1]] == wanted

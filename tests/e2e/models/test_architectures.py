@@ -1,7 +1,9 @@
 """Every architecture and way of storing it, served by real processes, against transformers in float32."""
 
 import functools
+import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
@@ -10,7 +12,7 @@ import torch
 
 import checkpoints
 from completions import NEW_TOKENS, distances, echo, generate
-from device import ALLOWANCE, FLAGS
+from device import ALLOWANCE, FLAGS, MAX_ERROR
 from harness import serve
 
 # With pages of 64 tokens, the third prompt crosses a page while decoding, and the last crosses two in prefill.
@@ -19,7 +21,7 @@ PROMPT_LENGTHS = (1, 23, 59, 135)
 # A cut of 7 falls inside convolution windows and pages. 512 takes all prompts whole, as the matrix kernels like them.
 WHOLE = (
     "glm-air", "granite", "gpt-oss-mxfp4", "mistral", "qwen3-fp8-edges-yarn", "qwen3-moe-fp8", "qwen3.5-moe-fused",
-    "qwen3.6-moe-fp8", "qwen3.6-moe-nvfp4", "flash-next-fp8",
+    "qwen3.6-moe-fp8", "qwen3.6-moe-nvfp4", "flash-next-fp8", "gemma4-moe", "nemotron-nvfp4",
 )  # fmt: skip
 RUNS = [(name, 7) for name in checkpoints.CASES] + [(name, 512) for name in WHOLE]
 
@@ -58,12 +60,23 @@ def test_matches_transformers(built, name, cut):
         errors["prefill"] += distances(echoed, exact[taken])
         errors["decode"] += distances(decoded, exact[taken][-NEW_TOKENS:])
         errors["greedy choice"] += distances(exact[taken][-NEW_TOKENS:].tolist(), exact[-NEW_TOKENS:].amax(-1))
-    means, allowed = {phase: mean(values) for phase, values in errors.items()}, ALLOWANCE * mean(noise)
+    means, allowed = {phase: mean(values) for phase, values in errors.items()}, min(ALLOWANCE * mean(noise), MAX_ERROR)
     report = (
         f"mean errors: {', '.join(f'{phase} {error:.6f}' for phase, error in means.items())}; allowed {allowed:.6f}"
     )
     print(report)
     assert all(error <= allowed for error in means.values()), report
+
+
+def test_gemma_starts_a_plain_prompt_with_the_bos_that_its_tokenizer_leaves_out(built, tmp_path):
+    folder = shutil.copytree(built("gemma4-unified")[0], tmp_path / "model")
+    added = {"2": {"content": "t2", "special": True}}
+    config = {"bos_token": "t2", "added_tokens_decoder": added, "chat_template": "{{ bos_token }} t7"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with serve("--num-tokens", 512, *FLAGS, model=folder, expect="ok") as server:
+        assert server.post("/tokenize", {"prompt": "t5 t6"}).json()["tokens"] == [2, 5, 6]
+        chat = {"messages": [{"role": "user", "content": "t5"}]}
+        assert server.post("/tokenize", chat).json()["tokens"] == [2, 7]
 
 
 def test_sparse_attention_matches_transformers_past_the_real_budget(tmp_path):

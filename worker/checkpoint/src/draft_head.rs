@@ -43,7 +43,7 @@ impl Checkpoint {
             Some(name) if !separate && ["mtp.embed_tokens.", "mtp.lm_head."].iter().any(|it| name.starts_with(it)) => {
                 None
             }
-            in_layer => names::of_head(in_layer.as_deref().unwrap_or(name), separate),
+            in_layer => names::of_head(&in_layer.unwrap_or_else(|| self.schema.renamed(name)), separate),
         };
         let tensors = shards::read(folder, file, &of_head)?;
         quantized::check_tensors(&tensors)?;

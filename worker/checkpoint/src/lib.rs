@@ -5,6 +5,7 @@
 //! are read. What sets one architecture's files apart is in its [`Schema`], and this crate has none of its own.
 
 mod adapter;
+mod bos;
 mod chat_template;
 mod draft_head;
 mod error;
@@ -108,7 +109,7 @@ impl Checkpoint {
             folder: folder.to_owned(),
             registry,
             schema,
-            config: stored_config.with_defaults(schema.defaults)?,
+            config: (schema.derive)(stored_config.with_defaults(schema.defaults)?)?,
             stored_config,
             tensors: HashMap::new(),
             requested: RequestedWeights::default(),
@@ -140,6 +141,10 @@ impl Checkpoint {
         if let Some(corrected) =
             self.q4nx.and(self.schema.q4nx.as_ref()).and_then(|it| it.corrected_tokenizer(&model.tokenizer))
         {
+            model.tokenizer = corrected;
+        }
+        let bos = model.special_tokens.get("bos_token").filter(|_| self.schema.needs_bos);
+        if let Some(corrected) = bos.and_then(|bos| bos::with_bos(&model.tokenizer, bos)) {
             model.tokenizer = corrected;
         }
         Ok(model)

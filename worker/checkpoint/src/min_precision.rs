@@ -17,12 +17,13 @@ pub enum MinPrecision {
 }
 
 /// By the end of the module's canonical name.
-const MODULES: [(&str, MinPrecision); 7] = [
+const MODULES: [(&str, MinPrecision); 8] = [
     (".block_inject_weight", MinPrecision::EightBits),
     (".ple.conv1d", MinPrecision::Unquantized),
     (".linear_attn.conv1d", MinPrecision::Unquantized),
     (".linear_attn.in_proj_a", MinPrecision::Unquantized),
     (".linear_attn.in_proj_b", MinPrecision::Unquantized),
+    (".mixer.conv1d", MinPrecision::Unquantized),
     (".mlp.gate", MinPrecision::Unquantized),
     (".mlp.shared_expert_gate", MinPrecision::Unquantized),
 ];

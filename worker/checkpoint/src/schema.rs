@@ -14,17 +14,30 @@ pub struct Schema {
     pub title: &'static str,
     /// A JSON object with transformers' values for the keys that `config.json` may lack.
     pub defaults: &'static str,
+    /// Adds the settings that shared layers read, where the architecture gives them in its own way.
+    pub derive: fn(Settings) -> Result<Settings>,
     /// Whether RMS norms multiply by 1 + w. GGUF and Q4NX store the sum.
     pub zero_centered_norms: bool,
+    /// The last words of the modules that are exceptions to that.
+    pub plain_norms: &'static [&'static str],
+    /// Whether MLPs have a `gate_proj`. Otherwise their activation is a squared ReLU.
+    pub gated_mlps: bool,
     /// Whether `q_proj` also holds each head's output gates.
     pub gated_attention: bool,
     /// The modules that are published as one tensor.
     pub fusions: fn(&Settings) -> Result<Vec<Fusion>>,
     /// Parts of canonical names, and what safetensors have in their place. Each applies in turn, in either direction.
     pub renames: &'static [(&'static str, &'static str)],
+    /// The same for how names start, or with a leading dot how they go on after a layer's number. The first that fits
+    /// applies.
+    pub modules: &'static [(&'static str, &'static str)],
+    /// What leads the published names of a text model's layers.
+    pub trunk: &'static str,
     /// Whether safetensors hold the MTP head as one more layer, as DeepSeek and GLM publish it, and not under `mtp.`.
     pub mtp_as_layer: bool,
     pub experts: ExpertStorage,
+    /// Whether a plain prompt gets the BOS even if the tokenizer adds none.
+    pub needs_bos: bool,
     pub gguf: GgufSchema,
     /// `None` if FreeToken does not have the architecture.
     pub ftw: Option<FtwSchema>,
@@ -87,12 +100,18 @@ impl Schema {
         model_type: "",
         title: "",
         defaults: "{}",
+        derive: Ok,
         zero_centered_norms: false,
+        plain_norms: &[],
+        gated_mlps: true,
         gated_attention: false,
         fusions: |_| Ok(Vec::new()),
         renames: &[],
+        modules: &[],
+        trunk: "model.",
         mtp_as_layer: false,
         experts: ExpertStorage::OneByOne,
+        needs_bos: false,
         gguf: GgufSchema::named(""),
         ftw: None,
         q4nx: None,
@@ -107,7 +126,8 @@ impl Schema {
     /// Whether the model adds 1 to a tensor, by its canonical name. Gated DeltaNet's own norm is never zero-centered.
     pub fn is_zero_centered(&self, name: &str) -> bool {
         let module = name.strip_suffix(".weight").unwrap_or_default();
-        let is_norm = module.rsplit('.').next().is_some_and(|leaf| leaf.contains("norm"));
+        let is_norm =
+            module.rsplit('.').next().is_some_and(|leaf| leaf.contains("norm") && !self.plain_norms.contains(&leaf));
         self.zero_centered_norms && is_norm && !module.ends_with("linear_attn.norm")
     }
 }

@@ -11,6 +11,11 @@ use crate::{Error, Result, files};
 /// Far above any model's sizes, yet small enough that a product of two cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 
+const CONFIG: &str = "config.json";
+/// The `model_type` that only sets a vision tower beside a language model of another type, and that type's default.
+const WRAPPER: &str = "mistral3";
+const WRAPPED: &str = "mistral";
+
 /// A JSON object whose errors name the file, the key and the value. A null counts as absent.
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -26,12 +31,14 @@ impl Settings {
     }
 
     pub(crate) fn read(file: &Path) -> Result<Self> {
-        Ok(Self::new(file, files::parse_json(file, &files::read_text(file)?)?))
+        let text = files::read_text(file)?;
+        let text = if file.ends_with(CONFIG) { quote_infinities(&text) } else { text };
+        Ok(Self::new(file, files::parse_json(file, &text)?))
     }
 
     /// The language model's, from a folder's `config.json`.
     pub(crate) fn of_model(folder: &Path) -> Result<Self> {
-        Self::read(&folder.join("config.json"))?.into_text_model()
+        Self::read(&folder.join(CONFIG))?.into_text_model()
     }
 
     /// Like [`Self::read`], with no settings for a file that is not there.
@@ -48,6 +55,9 @@ impl Settings {
         for key in ["model_type", "quantization_config", "tie_word_embeddings", "eos_token_id"] {
             let merged = match (self.value(key), text.value(key)) {
                 (None, _) => continue,
+                (Some(outer), inner) if key == "model_type" && outer == WRAPPER => {
+                    inner.cloned().unwrap_or_else(|| WRAPPED.into())
+                }
                 (Some(Value::Bool(outer)), Some(Value::Bool(inner))) => Value::Bool(*outer || *inner),
                 (Some(outer), Some(inner)) if key == "eos_token_id" => {
                     one_or_many(inner).iter().chain(one_or_many(outer)).cloned().collect()
@@ -88,6 +98,12 @@ impl Settings {
             }
         }
         Ok(settings)
+    }
+
+    /// These settings, with one set or replaced.
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.values.insert(key.into(), value.into());
+        self
     }
 
     pub fn value(&self, key: &str) -> Option<&Value> {
@@ -171,4 +187,27 @@ impl Settings {
 
 pub(crate) fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// Python writes a bare `Infinity`, which is not JSON. It becomes the object that transformers writes today.
+fn quote_infinities(text: &str) -> String {
+    let mut in_string = false;
+    let respell = |piece: &str| {
+        let backslashes = piece.trim_end_matches('"').chars().rev().take_while(|&letter| letter == '\\').count();
+        let respelled =
+            if in_string { piece.into() } else { piece.replace("Infinity", r#"{"__float__": "Infinity"}"#) };
+        in_string = !in_string || backslashes % 2 == 1;
+        respelled
+    };
+    text.split_inclusive('"').map(respell).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_bare_infinity_is_quoted() {
+        let text = r#"{"Infinity": "a \" Infinity \\", "": [0.0, Infinity]}"#;
+        let wanted = r#"{"Infinity": "a \" Infinity \\", "": [0.0, {"__float__": "Infinity"}]}"#;
+        assert_eq!(super::quote_infinities(text), wanted);
+    }
 }

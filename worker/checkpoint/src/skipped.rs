@@ -1,17 +1,23 @@
 //! The stored tensors that may go unread, because they cannot change the output. Any other must be used.
 
-/// How the names of modules beside the language model start, after any `model.`.
-const MODULES: [&str; 11] = [
-    // Vision and audio towers with their projectors, which no text reaches.
+/// How the names of vision and audio towers and their projectors start, after any `model.`. No text reaches them.
+const TOWERS: [&str; 12] = [
     "visual.",
     "vision_tower.",
     "vision_model.",
+    "vision_adapter.",
+    "vision_projection.",
+    "vision_embedder.",
     "audio_tower.",
     "audio_model.",
     "multi_modal_projector.",
     "mm_projector.",
     "embed_vision.",
     "embed_audio.",
+];
+
+/// The same for other modules beside the language model.
+const MODULES: [&str; 2] = [
     // An MTP head, which is opened apart if it is used.
     "mtp.",
     // The value head that TRL saves after reinforcement learning.
@@ -56,7 +62,11 @@ const ENDINGS: [&str; 27] = [
 
 /// `name` is without any `model.`.
 pub fn is_skipped(name: &str) -> bool {
-    MODULES.iter().any(|start| name.starts_with(start)) || has_ignorable_suffix(name)
+    is_in_tower(name) || MODULES.iter().any(|start| name.starts_with(start)) || has_ignorable_suffix(name)
+}
+
+pub fn is_in_tower(name: &str) -> bool {
+    TOWERS.iter().any(|start| name.starts_with(start))
 }
 
 /// Scales of fused experts are joined to their tensor's name by `_`, and others by a dot.

@@ -18,6 +18,11 @@ impl Checkpoint {
         Ok(values)
     }
 
+    /// Reads a vector that stands for a setting. It is no weight, so a conversion does not copy it.
+    pub fn constant(&self, name: &str, len: usize) -> Result<Vector> {
+        self.read_vector(name, &[len])
+    }
+
     fn read_vector(&self, name: &str, shape: &[usize]) -> Result<Vector> {
         if let Some(gguf) = &self.gguf {
             return gguf.vector(name, shape);
@@ -56,14 +61,11 @@ impl Checkpoint {
         Ok(values.into())
     }
 
-    /// The `gate_proj`, `up_proj` and `down_proj` of a module, without their biases.
+    /// Any `gate_proj`, and the `up_proj` and `down_proj` of a module, without their biases.
     pub fn mlp(&self, module: &str, hidden: usize, width: usize) -> Result<Mlp> {
         let [gate, up, down] = projections(module, "weight");
-        Ok(Mlp::new(
-            self.matrix(&gate, width, hidden)?,
-            self.matrix(&up, width, hidden)?,
-            self.matrix(&down, hidden, width)?,
-        ))
+        let gate = self.schema.gated_mlps.then(|| self.matrix(&gate, width, hidden)).transpose()?;
+        Ok(mlp_of(gate, self.matrix(&up, width, hidden)?, self.matrix(&down, hidden, width)?))
     }
 
     pub fn mlp_biases(&self, module: &str, hidden: usize, width: usize) -> Result<[Vector; 3]> {
@@ -146,6 +148,11 @@ impl Checkpoint {
             if transposed { self.transposed_stack(name, shape) } else { self.stack(name, shape) }
         };
         let [gate_up, down] = fused(module, "");
+        if !self.schema.gated_mlps {
+            let (up, down) = (stack(&format!("{module}.up_proj"), width, hidden)?, stack(&down, hidden, width)?);
+            let expert = |at| Ok(Mlp::ungated(up.matrix(at, Rows::all(width))?, down.matrix(at, Rows::all(hidden))?));
+            return (0..count).map(expert).collect();
+        }
         let (gate_up, down) = (stack(&gate_up, width.saturating_mul(2), hidden)?, stack(&down, hidden, width)?);
         let [gate, up] = Rows::halves(width, self.interleaves_experts());
         let expert = |index| {
@@ -170,6 +177,13 @@ impl Checkpoint {
     pub(crate) fn missing(&self, name: &str) -> Error {
         let name = [self.prefix, name].concat();
         Error::new(&self.folder, format!("tensor {name} is missing from the weights, but config.json calls for it"))
+    }
+}
+
+pub(crate) fn mlp_of(gate: Option<Matrix>, up: Matrix, down: Matrix) -> Mlp {
+    match gate {
+        Some(gate) => Mlp::new(gate, up, down),
+        None => Mlp::ungated(up, down),
     }
 }
 

@@ -84,7 +84,7 @@ pub fn config(source: &CanonicalModel) -> Result<Value> {
     }
     config["model_type"] = source.model.architecture.text_model_type().into();
     config["architectures"] = json!([source.model.architecture.class]);
-    if source.schema().mtp_as_layer {
+    if source.schema().mtp_as_layer || source.schema().defaults.contains("num_nextn_predict_layers") {
         config["num_nextn_predict_layers"] = u32::from(source.has_draft_head()).into();
     } else if source.has_draft_head() || config.get("mtp_num_hidden_layers").is_some() {
         config["mtp_num_hidden_layers"] = u32::from(source.has_draft_head()).into();

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use spillway_checkpoint::{Checkpoint, Registry, Result, Schema, Settings};
 
 use crate::gguf::{self, Keys, Mapping};
+use crate::layers::rope::Rotation;
 use crate::{Model, arch};
 
 pub static REGISTRY: Registry = Registry { schemas: arch::SCHEMAS, read_gguf: gguf::read };
@@ -31,10 +32,13 @@ pub struct Architecture {
     pub split_mtp_projection: bool,
     /// The settings that it implements, and that are refused in the architectures that do not list them.
     pub(crate) own_settings: Neutral,
-    /// Whether RoPE may leave a part of each head unrotated.
-    pub(crate) partial_rope: bool,
-    /// Whether it is published under a `text_config`, beside a vision tower, and with M-RoPE.
+    pub(crate) rotation: Rotation,
+    /// Whether it is published under a `text_config`, beside a vision tower.
     pub multimodal: bool,
+    /// Whether images have positions of their own, by M-RoPE.
+    pub(crate) mrope: bool,
+    /// Whether GGUF may list its KV heads layer by layer.
+    pub(crate) kv_heads_by_layer: bool,
     /// Its GGUF keys, beyond those of the decoder, attention and RoPE. They are read and written in this order.
     pub(crate) gguf_keys: &'static [Mapping],
     /// Among architectures that share a GGUF name, a file has the last registered one that this accepts.
@@ -49,14 +53,16 @@ const UNSUPPORTED: Neutral = &[
     ("attention_chunk_size", &[]),
     ("attn_logit_softcapping", &[0.0]),
     ("clip_qkv", &[]),
-    ("final_logit_softcapping", &[0.0]),
     ("llama_4_scaling", &[]),
     ("logit_scale", &[1.0]),
     ("no_rope_layers", &[1.0]),
     ("query_pre_attn_scalar", &[]),
     ("rope_local_base_freq", &[]),
-    ("use_bidirectional_attention", &[0.0]),
 ];
+
+/// Own settings that other architectures refuse with a reason of their own.
+const ACTIVATIONS: [&str; 2] = ["hidden_act", "hidden_activation"];
+pub(crate) const PER_LAYER: &str = "per_layer_config";
 
 impl Architecture {
     /// A text model with a dense FFN and no draft head.
@@ -68,8 +74,10 @@ impl Architecture {
             add_mtp: None,
             split_mtp_projection: false,
             own_settings: &[],
-            partial_rope: false,
+            rotation: Rotation::Whole,
             multimodal: false,
+            mrope: false,
+            kv_heads_by_layer: false,
             gguf_keys: &[gguf::DENSE_FFN],
             gguf_matches: |_| Ok(true),
             respell_config: |_, _| (),
@@ -89,18 +97,21 @@ impl Architecture {
         [self.schema.model_type, if self.multimodal { "_text" } else { "" }].concat()
     }
 
+    pub(crate) fn owns(&self, setting: &str) -> bool {
+        self.own_settings.iter().any(|(own, _)| *own == setting)
+    }
+
     /// Refuses the settings by which other architectures compute differently.
     pub(crate) fn refuse_foreign_settings(&self, config: &Settings) -> Result<()> {
-        let is_foreign = |key: &str| self.own_settings.iter().all(|(own, _)| *own != key);
-        let known = UNSUPPORTED.iter().chain(arch::ALL.iter().flat_map(|it| it.own_settings));
-        config.expect_neutral(&Vec::from_iter(known.copied().filter(|(key, _)| is_foreign(key))))?;
-        for key in ["hidden_act", "hidden_activation"].into_iter().filter(|key| is_foreign(key)) {
+        if !self.owns(PER_LAYER) && config.section(PER_LAYER)?.is_some() {
+            return Err(config.refuse(PER_LAYER, "settings that differ by layer are not supported"));
+        }
+        for key in ACTIVATIONS.into_iter().filter(|key| !self.owns(key)) {
             config.only(key, &["silu", "swish"])?;
         }
-        config.only("is_causal", &[true])?;
-        if config.section("per_layer_config")?.is_some() {
-            return Err(config.refuse("per_layer_config", "settings that differ by layer are not supported"));
-        }
-        Ok(())
+        let known = UNSUPPORTED.iter().chain(arch::ALL.iter().flat_map(|it| it.own_settings)).copied();
+        config
+            .expect_neutral(&Vec::from_iter(known.filter(|(key, _)| !self.owns(key) && !ACTIVATIONS.contains(key))))?;
+        config.only("is_causal", &[true])
     }
 }

@@ -1,7 +1,7 @@
 //! The pre-norm residual decoder that every architecture is, and the pieces that its blocks share.
 
 use spillway_checkpoint::{Checkpoint, Result, Settings};
-use spillway_ir::{Buf, Embed, Linear, Matrix, Norm, Op, Precision, Program, Role, Sample, Vector};
+use spillway_ir::{Buf, Embed, Linear, Matrix, Norm, Op, PostNorm, Precision, Program, Role, Sample, Vector};
 
 use crate::layers::hyper_connection::HyperConnections;
 use crate::layers::rope::Rope;
@@ -14,10 +14,12 @@ pub const LM_HEAD: &str = "lm_head.weight";
 #[derive(Clone, Copy)]
 pub struct Style {
     pub embedding_scale: f32,
+    /// Whether embeddings pass an RMSNorm without weights.
+    pub normed_embedding: bool,
     /// Multiplies what each block adds to the hidden states.
     pub residual_scale: f32,
     pub logit_scale: f32,
-
+    pub logit_softcap: Option<f32>,
     /// Whether dense feed-forward blocks have biases.
     pub mlp_bias: bool,
     /// Hyper-connections, in place of the one residual stream and its norms.
@@ -26,7 +28,15 @@ pub struct Style {
 
 impl Default for Style {
     fn default() -> Self {
-        Self { embedding_scale: 1.0, residual_scale: 1.0, logit_scale: 1.0, mlp_bias: false, hyper: None }
+        Self {
+            embedding_scale: 1.0,
+            normed_embedding: false,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+            logit_softcap: None,
+            mlp_bias: false,
+            hyper: None,
+        }
     }
 }
 
@@ -38,6 +48,8 @@ pub struct Layer<'a> {
     pub eps: f32,
     pub style: Style,
     pub program: Program,
+    /// If set, blocks leave their results here, and not in the hidden states.
+    pub branch: Option<Buf>,
 }
 
 /// Builds the embedding, then each layer through `blocks`, then the final norm and the head.
@@ -57,7 +69,12 @@ pub fn decoder(
     }
 
     let (table, head) = embedding_and_head(checkpoint, vocabulary, hidden)?;
-    layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out: layer.result() }));
+    let out = if style.normed_embedding { layer.f32_buffer(hidden) } else { layer.result() };
+    layer.push(Op::Embed(Embed { table, scale: style.embedding_scale, out }));
+    if style.normed_embedding {
+        let (weight, eps) = (vec![1.0; hidden].into(), layer.eps);
+        layer.push(Op::PostNorm(PostNorm { input: out, weight, eps, out: layer.result(), add: None }));
+    }
     if let Some(hyper) = style.hyper {
         hyper.post(&mut layer, false);
     }
@@ -69,7 +86,7 @@ pub fn decoder(
     }
     let input = layer.bf16_buffer(hidden);
     layer.final_norm(input)?;
-    layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, softcap: None, vocabulary }));
+    layer.push(Op::Sample(Sample { input, head, scale: style.logit_scale, softcap: style.logit_softcap, vocabulary }));
     let (architecture, model_type) = (Architecture::of(config)?, config.get("model_type")?.unwrap_or_default());
     Ok(Model { architecture, model_type, rope: rope.clone(), vocabulary, whole: layer.program, bounds })
 }
@@ -90,7 +107,7 @@ impl<'a> Layer<'a> {
     pub fn new(checkpoint: &'a Checkpoint, style: Style, program: Program) -> Result<Self> {
         let config = checkpoint.config();
         let (hidden, eps) = (config.size("hidden_size", None)?, config.positive("rms_norm_eps", Some(1e-6))? as f32);
-        Ok(Self { index: 0, checkpoint, hidden, eps, style, program })
+        Ok(Self { index: 0, checkpoint, hidden, eps, style, program, branch: None })
     }
 
     /// Gives a role to the ops that have none yet.
@@ -125,7 +142,7 @@ impl<'a> Layer<'a> {
     }
 
     pub fn norm_weight(&self, name: &str, width: usize) -> Result<Vector> {
-        let offset = f32::from(self.checkpoint.schema().zero_centered_norms);
+        let offset = f32::from(self.checkpoint.schema().is_zero_centered(name));
         Ok(self.checkpoint.vector(name, &[width])?.iter().map(|weight| weight + offset).collect())
     }
 
@@ -135,19 +152,22 @@ impl<'a> Layer<'a> {
         Ok(())
     }
 
+    /// Appends one of the layer's norms of the hidden states, and returns its bf16 result.
+    pub fn normed(&mut self, norm: &str) -> Result<Buf> {
+        let out = self.bf16_buffer(self.hidden);
+        self.norm(&self.name(norm), Model::HIDDEN, out).map(|()| out)
+    }
+
     /// Opens a block with its norm, or with its hyper-connection if the model has those, and returns its bf16 input.
     pub fn begin_block(&mut self, norm: &str, connection: &str) -> Result<Buf> {
+        let Some(hyper) = self.style.hyper else { return self.normed(norm) };
         let out = self.bf16_buffer(self.hidden);
-        match self.style.hyper {
-            Some(hyper) => hyper.pre(self, &self.name(connection), true, out)?,
-            None => self.norm(&self.name(norm), Model::HIDDEN, out)?,
-        }
-        Ok(out)
+        hyper.pre(self, &self.name(connection), true, out).map(|()| out)
     }
 
     /// The buffer that a block adds its result to.
     pub fn result(&self) -> Buf {
-        if self.style.hyper.is_some() { HyperConnections::RESULT } else { Model::HIDDEN }
+        if self.style.hyper.is_some() { HyperConnections::RESULT } else { self.branch.unwrap_or(Model::HIDDEN) }
     }
 
     /// Closes a block with the op that writes its result.
@@ -184,7 +204,7 @@ impl<'a> Layer<'a> {
     pub fn project_out(&mut self, module: &str, biased: bool, input: Buf) -> Result<()> {
         let linear = self.linear(&[(module, self.hidden)], biased, input, self.result())?;
         // A range of layers may start here, with anything in a result that is apart from the streams.
-        let add = self.style.hyper.is_none().then_some(self.style.residual_scale);
+        let add = (self.result() == Model::HIDDEN).then_some(self.style.residual_scale);
         self.end_block(Op::Linear(Linear { add, ..linear }));
         Ok(())
     }
@@ -210,6 +230,13 @@ pub fn layer_types(config: &Settings, supported: &[&str]) -> Result<Option<Vec<S
         Some(kind) => Err(config.refuse("layer_types", format_args!("{kind:?} layers are not supported"))),
         None => Ok(Some(types)),
     }
+}
+
+pub const SOFTCAP: &str = "final_logit_softcapping";
+
+/// The cap on logits, unless it is absent or null.
+pub fn logit_softcap(config: &Settings) -> Result<Option<f32>> {
+    config.value(SOFTCAP).map(|_| Ok(config.positive(SOFTCAP, None)? as f32)).transpose()
 }
 
 /// Refuses head counts that cannot be grouped.

@@ -1,18 +1,20 @@
 //! A whole forward pass, and the part of it that a range of layers needs.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use spillway_checkpoint::{Checkpoint, ROPE_FREQS};
 use spillway_ir::{Attention, Buf, Op, Program};
 
 use crate::Architecture;
-use crate::layers::rope::Rope;
+use crate::layers::rope::{Rope, STILL};
 
 /// A checkpoint whose settings are all supported and whose tensors all have the right shapes.
 #[derive(Clone)]
 pub struct Model {
     pub architecture: &'static Architecture,
     pub(crate) model_type: String,
+    /// That of the full-attention layers, where others have another.
     pub(crate) rope: Rope,
     pub(crate) vocabulary: usize,
     pub(crate) whole: Program,
@@ -54,8 +56,13 @@ impl Model {
     fn divide_frequencies(&mut self, checkpoint: &Checkpoint) -> spillway_checkpoint::Result<()> {
         for op in &mut self.whole.ops {
             let Op::Attention(Attention { rope: spillway_ir::Rope { frequencies, .. }, .. }) = op else { continue };
-            let divisors = checkpoint.vector(ROPE_FREQS, &[frequencies.len()])?;
-            *frequencies = frequencies.iter().zip(&*divisors).map(|(frequency, divisor)| frequency / divisor).collect();
+            // Layers with a RoPE of their own keep it.
+            if Arc::ptr_eq(frequencies, &self.rope.frequencies) {
+                let divisors = checkpoint.vector(ROPE_FREQS, &[frequencies.len()])?;
+                let divide =
+                    |(frequency, &divisor): (&f32, &f32)| if divisor >= STILL { 0.0 } else { frequency / divisor };
+                *frequencies = frequencies.iter().zip(&*divisors).map(divide).collect();
+            }
         }
         Ok(())
     }

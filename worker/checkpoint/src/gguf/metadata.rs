@@ -12,8 +12,19 @@ const ROLES: [(&str, &str); 4] =
     [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")];
 
 /// Conversion keeps only one of a model's stop tokens, so the others are known by their text.
-const ENDINGS: [&str; 7] =
-    ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"];
+const ENDINGS: [&str; 11] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+    "<|eot|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+];
 
 pub fn read(metadata: &Settings, schema: &GgufSchema) -> Result<ModelMetadata> {
     let tokenizer = Tokenizer::read(metadata)?;

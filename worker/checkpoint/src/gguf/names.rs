@@ -26,6 +26,12 @@ const COMMON: &[(&str, &[&str])] = &[
     ("linear_attn.conv1d", &["ssm_conv1d"]),
     ("linear_attn.norm", &["ssm_norm"]),
     ("linear_attn.out_proj", &["ssm_out"]),
+    ("mixer.in_proj", &["ssm_in"]),
+    ("mixer.conv1d", &["ssm_conv1d"]),
+    ("mixer.norm", &["ssm_norm"]),
+    ("mixer.out_proj", &["ssm_out"]),
+    ("pre_feedforward_layernorm", &["ffn_norm"]),
+    ("post_feedforward_layernorm", &["post_ffw_norm"]),
     ("mlp.gate_proj", &["ffn_gate"]),
     ("mlp.up_proj", &["ffn_up"]),
     ("mlp.down_proj", &["ffn_down"]),
@@ -43,11 +49,17 @@ const COMMON: &[(&str, &[&str])] = &[
 ];
 
 /// Tensors of a layer that belong to no module.
-const LOOSE: [(&str, &str); 4] = [
+const LOOSE: [(&str, &str); 10] = [
     ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
     ("self_attn.sinks", "attn_sinks.weight"),
     ("linear_attn.A_log", "ssm_a"),
     ("linear_attn.dt_bias", "ssm_dt.bias"),
+    ("mixer.A_log", "ssm_a"),
+    ("mixer.D", "ssm_d"),
+    ("mixer.dt_bias", "ssm_dt.bias"),
+    ("router.scale", "ffn_gate_inp.scale"),
+    ("router.per_expert_scale", "ffn_down_exps.scale"),
+    ("layer_scalar", "layer_output_scale.weight"),
 ];
 
 /// A tensor's name in the file, in its parts: `blk.3.`, `attn_q` and `.bias`.

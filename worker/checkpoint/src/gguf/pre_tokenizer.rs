@@ -23,9 +23,11 @@ pub enum PreTokenizer {
     Qwen35,
     Tekken,
     Gpt4o,
+    /// The same pattern, without `ignore_merges`.
+    MiniMax,
 }
 
-const PRE_TOKENIZERS: [(&str, PreTokenizer); 18] = [
+const PRE_TOKENIZERS: [(&str, PreTokenizer); 20] = [
     ("llama-bpe", PreTokenizer::Llama3),
     ("llama3", PreTokenizer::Llama3),
     ("llama-v3", PreTokenizer::Llama3),
@@ -33,6 +35,8 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 18] = [
     ("deepseek-r1-qwen", PreTokenizer::Qwen2),
     ("qwen35", PreTokenizer::Qwen35),
     ("gpt-4o", PreTokenizer::Gpt4o),
+    ("llama4", PreTokenizer::Gpt4o),
+    ("minimax-m2", PreTokenizer::MiniMax),
     ("tekken", PreTokenizer::Tekken),
     ("pixtral", PreTokenizer::Tekken),
     ("smollm", PreTokenizer::Digits),
@@ -92,7 +96,7 @@ impl PreTokenizer {
             Self::Qwen2 => plain(r"\p{L}", r"\p{N}"),
             Self::Qwen35 => plain(r"\p{L}\p{M}", r"\p{N}"),
             Self::Tekken => cased("", r"\p{N}"),
-            Self::Gpt4o => cased(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
+            Self::Gpt4o | Self::MiniMax => cased(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
         };
         let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         sequence(split, byte_level(false))

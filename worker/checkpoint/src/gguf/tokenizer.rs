@@ -61,9 +61,9 @@ struct Bpe<'a> {
 impl<'a> Tokenizer<'a> {
     pub fn read(metadata: &'a Settings) -> Result<Self> {
         const TYPES: &str = "tokenizer.ggml.token_type";
-        if !matches!(metadata.value(MODEL).and_then(Value::as_str), Some("gpt2" | "llama")) && whole(metadata).is_none()
-        {
-            let why = "only \"gpt2\" (byte-level BPE) or \"llama\" (SentencePiece) is supported";
+        let model = metadata.value(MODEL).and_then(Value::as_str);
+        if !matches!(model, Some("gpt2" | "llama" | "gemma4")) && whole(metadata).is_none() {
+            let why = "only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) or \"gemma4\" is supported";
             return Err(metadata.refuse(MODEL, why));
         }
         let texts = list(metadata, TOKENS, None, Value::as_str)?;
@@ -133,8 +133,7 @@ impl<'a> Tokenizer<'a> {
         Ok(self.metadata.get(&format!("tokenizer.ggml.{name}"))?.unwrap_or(default))
     }
 
-    fn byte_level(&self, schema: &GgufSchema) -> Result<Document<'_>> {
-        let pre = PreTokenizer::read(self.metadata, schema)?;
+    fn listed_merges(&self) -> Result<Vec<(&str, &str)>> {
         let merges = list(self.metadata, MERGES, None, Value::as_str)?.into_iter().enumerate().map(|(index, merge)| {
             let known = |&(left, right): &(&str, &str)| {
                 [left, right, &[left, right].concat()].iter().all(|text| self.ids.contains_key(text))
@@ -143,6 +142,11 @@ impl<'a> Tokenizer<'a> {
                 self.metadata.refuse(MERGES, format_args!("entry {index}, {merge:?}, is not two tokens that form one"))
             })
         });
+        merges.collect()
+    }
+
+    fn byte_level(&self, schema: &GgufSchema) -> Result<Document<'_>> {
+        let pre = PreTokenizer::read(self.metadata, schema)?;
         let stages = json!({
             "normalizer": self.switch("normalizer.nfc", pre.normalizes_nfc())?.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": pre.pre_tokenizer(),
@@ -150,12 +154,14 @@ impl<'a> Tokenizer<'a> {
             "decoder": byte_level(false),
         });
         let options = json!({"type": "BPE", "ignore_merges": pre.ignores_merges()});
-        Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges: merges.collect::<Result<_>>()? } })
+        Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges: self.listed_merges()? } })
     }
 
+    /// Gemma 4's is the same, but lists its merges, and has no leading space.
     fn sentence_piece(&self) -> Result<Document<'_>> {
         self.metadata.only("tokenizer.ggml.remove_extra_whitespaces", &[false])?;
-        let spaced = self.switch("add_space_prefix", true)?;
+        let is_gemma = self.metadata.value(MODEL).is_some_and(|model| model == "gemma4");
+        let spaced = self.switch("add_space_prefix", !is_gemma)?;
         let mut decoders = vec![
             json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
             json!({"type": "ByteFallback"}),
@@ -164,15 +170,22 @@ impl<'a> Tokenizer<'a> {
         decoders.extend(spaced.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
         let scheme = if spaced { "first" } else { "never" };
         self.metadata.only("tokenizer.ggml.metaspace.prepend_scheme", &[scheme])?;
-        let stages = json!({
+        let mut stages = json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false},
             "post_processor": self.post_processor(true)?,
             "decoder": {"type": "Sequence", "decoders": decoders},
         });
+        if is_gemma {
+            self.metadata.only("tokenizer.ggml.add_space_prefix", &[false])?;
+            stages["normalizer"] = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+            stages["pre_tokenizer"] =
+                json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+        }
         let unknown = self.named("unknown")?.map(|token| token.text);
         let has_bytes = self.tokens.iter().any(|token| token.text.starts_with("<0x"));
         let options = json!({"type": "BPE", "byte_fallback": has_bytes, "fuse_unk": true, "unk_token": unknown});
-        Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges: self.merges_by_score()? } })
+        let merges = if is_gemma { self.listed_merges()? } else { self.merges_by_score()? };
+        Ok(Document { stages, model: Bpe { options, vocab: &self.ids, merges } })
     }
 
     /// SentencePiece joins the two neighbours that form the piece with the best score. Ties go to the longer halves,

@@ -8,6 +8,7 @@ use super::Gguf;
 use super::header::GgufTensor;
 use super::names::{Name, ROPE_FREQS};
 use crate::ngram::with_one_scale;
+use crate::weights::mlp_of;
 use crate::{Error, Fusion, Result, views};
 
 /// A module's share of a tensor that holds `height` rows for each expert, or once.
@@ -32,6 +33,14 @@ impl Gguf {
 
     pub fn vector(&self, canonical: &str, shape: &[usize]) -> Result<Vector> {
         let name = self.name(canonical);
+        let stored = |suffix: &str| self.tensors.get(&Name { suffix: suffix.into(), ..name.clone() }.to_string());
+        // Beside NVFP4 or FP8, a `.scale` is part of the matrices, and includes any factor that the model has there.
+        if name.suffix == ".scale" && stored(".weight").is_some_and(|matrix| matrix.format.scale_count(1, 1) > 0) {
+            return Ok(vec![1.0; shape.iter().product()].into());
+        }
+        // Mamba2's norm has a row for each group.
+        let by_group = stored(&name.suffix).map(|tensor| &tensor.shape[..]).filter(|_| name.module == "ssm_norm");
+        let shape = by_group.filter(|own| [own.iter().product::<usize>()] == shape).unwrap_or(shape);
         let Some((&last, outer)) = shape.split_last() else { return self.vector(canonical, &[1]) };
         let (tensor, mut values) = if outer.is_empty() {
             self.row(&name, last)?
@@ -91,9 +100,10 @@ impl Gguf {
             };
             (0..count).map(alone).collect()
         };
-        let (gates, ups) = (projection("gate", width, hidden)?, projection("up", width, hidden)?);
-        let matrices = gates.into_iter().zip(ups).zip(projection("down", hidden, width)?);
-        Ok(matrices.map(|((gate, up), down)| Mlp::new(gate, up, down)).collect())
+        let gates = self.schema.gated_mlps.then(|| projection("gate", width, hidden)).transpose()?;
+        let mut gates = gates.into_iter().flatten();
+        let matrices = projection("up", width, hidden)?.into_iter().zip(projection("down", hidden, width)?);
+        Ok(matrices.map(|(up, down)| mlp_of(gates.next(), up, down)).collect())
     }
 
     pub fn expert_biases(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<[Vector; 3]>> {

@@ -1,9 +1,9 @@
 //! Published tensor names to and from canonical ones.
 
 use crate::Schema;
-use crate::skipped::{has_ignorable_suffix, is_skipped};
+use crate::skipped::{has_ignorable_suffix, is_in_tower, is_skipped};
 
-const WRAPPERS: [&str; 2] = ["model.", "language_model."];
+const WRAPPERS: [&str; 3] = ["model.", "language_model.", "backbone."];
 /// The parts of the language model that a draft head cannot have its own of.
 const TRUNK: [&str; 3] = ["layers.", "norm.", "hyper_connection_mixer."];
 
@@ -26,8 +26,10 @@ impl Schema {
         Some(format!("mtp.{}", self.renamed(&part.unwrap_or_else(|| format!("layers.0.{leaf}")))))
     }
 
-    fn renamed(&self, name: &str) -> String {
-        self.renames.iter().fold(name.to_owned(), |name, (own, published)| name.replace(published, own))
+    /// A published name with its parts as they are canonically, and without any `model.`.
+    pub(crate) fn renamed(&self, name: &str) -> String {
+        let name = with_module(unwrapped(name), self.modules.iter().map(|&(own, published)| (published, own)));
+        self.renames.iter().fold(name, |name, (own, published)| name.replace(published, own))
     }
 
     /// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
@@ -46,10 +48,20 @@ impl Schema {
                     .find_map(|(own, published)| Some(format!("{published}{}", leaf.strip_prefix(own)?)));
                 format!("layers.{layers}.{}", part.as_deref().unwrap_or(leaf.trim_start_matches("layers.0.")))
             }
-            None => canonical.into(),
+            None => with_module(canonical, self.modules.iter().copied()),
         };
         self.renames.iter().fold(name, |name, (own, published)| name.replace(own, published))
     }
+}
+
+/// A name with the first of [`Schema::modules`] replaced that it has. Each pair is what to find, and what to put.
+fn with_module<'a>(name: &str, mut modules: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let in_layer = name.split_once("layers.").and_then(|(_, rest)| Some(name.len() - rest.len() + rest.find('.')?));
+    let replaced = modules.find_map(|(from, to)| {
+        let (lead, rest) = name.split_at(if from.starts_with('.') { in_layer? } else { 0 });
+        Some([lead, to, rest.strip_prefix(from)?].concat())
+    });
+    replaced.unwrap_or_else(|| name.into())
 }
 
 /// The name of a tensor within a draft head. One that is stored `separate` may bring its own embedding and output.
@@ -68,7 +80,7 @@ pub fn of_head(name: &str, separate: bool) -> Option<String> {
 
 /// The name that a tensor of the vision tower is published under.
 pub fn of_vision(name: &str) -> Option<String> {
-    unwrapped(name).strip_prefix("visual.").map(|leaf| format!("model.visual.{leaf}"))
+    Some(unwrapped(name)).filter(|name| is_in_tower(name)).map(|name| format!("model.{name}"))
 }
 
 fn unwrapped(mut name: &str) -> &str {

@@ -41,7 +41,7 @@ fn absent_and_stray_files() {
 fn damaged_configs() {
     let folder = Folder::new(&[counting("norm.weight", &[1])]);
     let cases: [(&[u8], &str); 6] = [
-        (b"{\r\n  \"rope_theta\": Infinity\r\n}", "line 2 column 17, near `\"rope_theta\": Infinity`"),
+        (b"{\r\n  \"rope_theta\": NaN\r\n}", "line 2 column 17, near `\"rope_theta\": NaN`"),
         (b"// mine\n{}", "near `// mine`"),
         (b"{\n\"a\": 1,\n}", "line 3"),
         (b"[]", "expected a map"),

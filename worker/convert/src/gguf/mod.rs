@@ -3,8 +3,8 @@
 mod tokenizer;
 
 use spillway_checkpoint::gguf::writer::{self, ALIGNMENT, Entry, Metadata};
-use spillway_checkpoint::{Fusion, GgufModel, MinPrecision, ROPE_FREQS, Weight};
-use spillway_ir::{Format, Matrix};
+use spillway_checkpoint::{Fusion, GgufModel, MinPrecision, Weight};
+use spillway_ir::{Format, Matrix, Op};
 use spillway_models::gguf::Writer;
 
 use crate::canonical::{EMBEDDING, LM_HEAD, MTP_PREFIX, expert_parts, with_value_heads};
@@ -37,17 +37,17 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     metadata.set("general.quantization_version", 2_u32);
     metadata.set_any("general.file_type", FILE_TYPES.iter().find(|it| it.0 == planner.format).map(|it| it.1));
     let (CanonicalModel { model, checkpoint, weights, .. }, mut notes) = (source, Vec::new());
-    let keys = Writer { model, checkpoint, weights, keys: &mut metadata, notes: &mut notes };
-    let divisors = keys.write().map_err(Error::new)?;
+    let keys = Writer { model, checkpoint, weights, keys: &mut metadata, notes: &mut notes, constants: Vec::new() };
+    let constants = keys.write().map_err(Error::new)?;
     notes.into_iter().for_each(|note| planner.note(note));
     tokenizer::describe(source, &mut metadata, planner)?;
 
     let mut fusions = (schema.fusions)(&source.config)?;
     fusions.retain(|fusion| schema.gguf.fused.contains(&fusion.name));
     let mut tensors = Tensors { source, fusions, entries: Vec::new(), parts: Vec::new() };
-    if let Some(divisors) = divisors {
-        let (name, bytes) = (tensors.name(ROPE_FREQS), divisors.iter().flat_map(|it| it.to_le_bytes()).collect());
-        tensors.push(Entry { name, shape: vec![divisors.len()], format: Format::F32 }, vec![Part::bytes(bytes)]);
+    for (canonical, values) in constants {
+        let (name, bytes) = (tensors.name(&canonical), values.iter().flat_map(|it| it.to_le_bytes()).collect());
+        tensors.push(Entry { name, shape: vec![values.len()], format: Format::F32 }, vec![Part::bytes(bytes)]);
     }
     source.groups().into_iter().try_for_each(|group| tensors.add(group, planner))?;
     let header = Part::bytes(writer::encode(&metadata, &tensors.entries).map_err(Error::new)?);
@@ -117,6 +117,7 @@ impl<'a> Tensors<'a> {
         let is_flat = first.is_vector && rows == 1 || name.contains("ffn_gate_inp_shexp");
         let experts = expert_parts(&first.name).map(|_| group.len());
         let shape = Vec::from_iter(experts.into_iter().chain((!is_flat).then_some(rows)).chain([cols]));
+        let shape = self.mamba_shape(first).unwrap_or(shape);
 
         let is_output = first.name == if self.source.get(LM_HEAD).is_some() { LM_HEAD } else { EMBEDDING };
         let (wanted, why) = if first.is_vector || MinPrecision::of(&first.name) == Some(MinPrecision::Unquantized) {
@@ -143,6 +144,17 @@ impl<'a> Tensors<'a> {
         })?;
         self.push(Entry { name, shape, format }, matrices.iter().map(|it| Part::encoded(it, format)).collect());
         Ok(())
+    }
+
+    /// Mamba2's vectors that llama.cpp takes as matrices.
+    fn mamba_shape(&self, weight: &Weight) -> Option<Vec<usize>> {
+        let leaf = weight.name.split_once(".mixer.")?.1;
+        let op = self.source.program.ops.iter().find_map(|op| if let Op::Mamba2(op) = op { Some(op) } else { None })?;
+        match leaf {
+            "A_log" | "D" => Some(vec![op.heads, 1]),
+            "norm.weight" => Some(vec![op.groups, op.width() / op.groups]),
+            _ => None,
+        }
     }
 
     /// What llama.cpp's kernels want of a weight in place of transformers' form.

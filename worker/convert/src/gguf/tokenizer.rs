@@ -109,15 +109,18 @@ fn model(json: &Value, texts: &[String], keys: &mut Metadata) -> bool {
     let is_metaspace = |stage: &&Value| match stage["type"].as_str() {
         Some("Prepend") => stage["prepend"] == "▁",
         Some("Replace") => stage["content"] == "▁",
+        // Gemma cuts at spaces, of which its normalizer has left none.
+        Some("Split") => stage["pattern"]["String"] == " " && normalizers.iter().any(|it| it["type"] == "Replace"),
         kind => kind == Some("Metaspace"),
     };
+    let listed = |merges: &[(&str, &str)]| Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}")));
     let both = || normalizers.iter().chain(&cutters);
     match (merges, gguf_pre_tokenizer(json)) {
         (Some(merges), Some((name, composes))) if normalizers.iter().all(|stage| stage["type"] == "NFC") => {
             keys.set("model", "gpt2");
             keys.set("pre", name);
             keys.set_any("normalizer.nfc", Some(!normalizers.is_empty()).filter(|&nfc| nfc != composes));
-            keys.set("merges", Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}"))));
+            keys.set("merges", listed(&merges));
         }
         (Some(merges), _)
             if json["model"]["byte_fallback"] == true && both().next().is_some() && both().all(is_metaspace) =>
@@ -130,8 +133,10 @@ fn model(json: &Value, texts: &[String], keys: &mut Metadata) -> bool {
                 Some("Metaspace") => stage["prepend_scheme"] != "never" && stage["add_prefix_space"] != false,
                 kind => kind == Some("Prepend"),
             };
-            keys.set("model", "llama");
-            keys.set("pre", "default");
+            let is_gemma = cutters.iter().any(|stage| stage["type"] == "Split") && !both().any(prepends);
+            keys.set("model", if is_gemma { "gemma4" } else { "llama" });
+            keys.set_any("pre", (!is_gemma).then_some("default"));
+            keys.set_any("merges", is_gemma.then(|| listed(&merges)));
             keys.set("scores", Vec::from_iter(texts.iter().map(score)));
             keys.set("add_space_prefix", both().any(prepends));
         }

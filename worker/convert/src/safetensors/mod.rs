@@ -27,7 +27,7 @@ const PROCESSOR_FILES: [&str; 3] =
 pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec<File>> {
     let float = if planner.format.is_float() { planner.format } else { Format::Bf16 };
     let vision = vision(source, planner);
-    let trunk = if vision.is_some() { names::NESTED } else { "model." };
+    let trunk = if vision.is_some() { names::NESTED } else { source.schema().trunk };
     let asks_for_blocks = planner.options.rules.iter().any(|rule| !rule.format.is_float());
     let is_quantized = asks_for_blocks || !planner.format.is_float();
     let is_mixed = planner.options.rules.iter().any(|rule| !rule.format.is_float() && rule.format != planner.format);

@@ -5,7 +5,7 @@ use spillway_checkpoint::{Checkpoint, GgufSchema, Result, Schema, Settings};
 use super::qwen3_moe;
 use crate::builder::{Style, decoder};
 use crate::gguf::{self, Mapping, Reader, WriteResult, Writer, inexpressible};
-use crate::layers::attention::AttentionBlock;
+use crate::layers::attention::{AttentionBlock, QkNorms};
 use crate::layers::ffn::{self, MoeBlock};
 use crate::layers::sliding_window::SlidingWindows;
 use crate::{Architecture, Model};
@@ -42,7 +42,7 @@ fn build(checkpoint: &Checkpoint) -> Result<Model> {
         return Err(config.refuse(NO_ROPE, ONLY_SLIDING));
     }
     let plain = AttentionBlock::windowed(config, windows(config)?)?;
-    let attention = AttentionBlock { qk_norm: true, sinks: true, full_layers_rotate: false, ..plain };
+    let attention = AttentionBlock { qk_norm: QkNorms::PerHead, sinks: true, full_layers_rotate: false, ..plain };
     let shared_width = Some(config.size("shared_expert_intermediate_size", None)?);
     let moe = MoeBlock { shared_width, ..MoeBlock::sigmoid(config, "moe_intermediate_size")? };
     let has_experts = qwen3_moe::expert_layers(config)?;
@@ -85,7 +85,6 @@ fn write_gguf(writer: &mut Writer<'_>) -> WriteResult {
     writer.keys.set("leading_dense_block_count", is_dense.iter().filter(|&&dense| dense).count());
     writer.keys.set("expert_shared_count", shared);
     writer.keys.set("expert_weights_scale", 1f32);
-    writer.keys.set("attention.sliding_window_pattern", slides(config)?);
     writer.keys.set(ROPE_PATTERN, slides(config)?);
-    writer.size("attention.sliding_window", "sliding_window")
+    writer.window_pattern(&windows(config)?)
 }

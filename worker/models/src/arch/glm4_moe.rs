@@ -5,9 +5,10 @@ use spillway_checkpoint::{Checkpoint, GgufSchema, Result, Schema, Settings};
 
 use crate::builder::{Style, decoder};
 use crate::gguf::{self, Mapping, Reader, WriteResult, Writer};
-use crate::layers::attention::AttentionBlock;
+use crate::layers::attention::{AttentionBlock, QkNorms};
 use crate::layers::ffn::{self, MoeBlock};
 use crate::layers::mtp;
+use crate::layers::rope::Rotation;
 use crate::{Architecture, Model};
 
 pub const GLM4_MOE: Architecture = Architecture {
@@ -21,7 +22,7 @@ pub const GLM4_MOE: Architecture = Architecture {
         ..Schema::DEFAULT
     },
     add_mtp: Some(add_mtp),
-    partial_rope: true,
+    rotation: Rotation::Partial,
     gguf_keys: &[
         gguf::SIGMOID_MOE,
         Mapping::Factor("expert_weights_scale", "routed_scaling_factor"),
@@ -56,18 +57,13 @@ fn add_mtp(model: &mut Model, head: &Checkpoint) -> Result<()> {
 }
 
 fn attention(config: &Settings) -> Result<AttentionBlock> {
-    let qk_norm = config.flag("use_qk_norm")?;
+    let qk_norm = if config.flag("use_qk_norm")? { QkNorms::PerHead } else { QkNorms::None };
     Ok(AttentionBlock { biased_out: false, qk_norm, ..AttentionBlock::in_every_layer(config)? })
 }
 
 fn moe(config: &Settings) -> Result<MoeBlock> {
-    let routed = MoeBlock::sigmoid(config, "moe_intermediate_size")?;
-    Ok(MoeBlock {
-        selection_bias: true,
-        routed_scale: config.positive("routed_scaling_factor", Some(1.0))? as f32,
-        shared_width: Some(routed.width * config.size("n_shared_experts", None)?),
-        ..routed
-    })
+    let routed = MoeBlock::selection_biased(config, "moe_intermediate_size")?;
+    Ok(MoeBlock { shared_width: Some(routed.width * config.size("n_shared_experts", None)?), ..routed })
 }
 
 fn dense_layers(config: &Settings) -> Result<usize> {
@@ -88,7 +84,7 @@ fn write_gguf(writer: &mut Writer<'_>) -> WriteResult {
     Ok(())
 }
 
-fn respell_config(_: &Model, config: &mut Map<String, Value>) {
+pub fn respell_config(_: &Model, config: &mut Map<String, Value>) {
     if let Some(count) = config.shift_remove("num_local_experts") {
         config.insert("n_routed_experts".into(), count);
     }

@@ -1,12 +1,15 @@
-//! Mistral and Ministral: Llama with a sliding window.
+//! Mistral and Ministral: Llama with a sliding window. Ministral 3 sharpens attention with the position.
+//!
+//! Mistral 3 is one of these beside a vision tower.
 
-use spillway_checkpoint::{Checkpoint, Result, Schema, Settings};
+use spillway_checkpoint::{Checkpoint, GgufSchema, Result, Schema, Settings};
 
 use super::llama;
 use crate::builder::{Style, decoder};
 use crate::gguf::{self, Keys, Mapping, Reader};
 use crate::layers::attention::AttentionBlock;
 use crate::layers::ffn;
+use crate::layers::rope::TEMPERATURE_BETA;
 use crate::layers::sliding_window::SlidingWindows;
 use crate::{Architecture, Model};
 
@@ -33,6 +36,30 @@ pub const MINISTRAL: Architecture = Architecture {
     ..MISTRAL
 };
 
+/// GGUF has every Mistral 3 under this name, whichever its language model.
+pub const MINISTRAL3: Architecture = Architecture {
+    schema: Schema {
+        model_type: "ministral3",
+        title: "Ministral 3",
+        defaults: MINISTRAL3_DEFAULTS,
+        gguf: GgufSchema { name: "mistral3", ..llama::GGUF },
+        ..Schema::DEFAULT
+    },
+    own_settings: &[(TEMPERATURE_BETA, &[0.0])],
+    gguf_keys: &[gguf::DENSE_FFN, gguf::OPTIONAL_WINDOW, gguf::TEMPERATURE],
+    ..Architecture::new("Ministral3ForCausalLM", |checkpoint| {
+        let config = checkpoint.config();
+        SlidingWindows::everywhere(config, SlidingWindows::size(config)?).and_then(|_| build(checkpoint))
+    })
+};
+
+const MINISTRAL3_DEFAULTS: &str = r#"{
+    "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144,
+    "rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16384, "mscale": 1,
+        "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1
+    }
+}"#;
 const WINDOW: &str = "attention.sliding_window";
 /// A model's hidden size, FFN size and KV heads, and its RoPE base. llama.cpp's converter drops the window, so the
 /// published models that have one are known by these.

@@ -4,11 +4,10 @@ use spillway_checkpoint::{Checkpoint, Result, Schema};
 
 use super::llama;
 use crate::builder::{Style, decoder};
-use crate::gguf::{self, Mapping};
 use crate::layers::attention::AttentionBlock;
 use crate::layers::ffn::MoeBlock;
 use crate::layers::sliding_window::SlidingWindows;
-use crate::{Architecture, Model};
+use crate::{Architecture, Model, gguf};
 
 pub const MIXTRAL: Architecture = Architecture {
     schema: Schema {
@@ -24,14 +23,9 @@ pub const MIXTRAL: Architecture = Architecture {
         gguf: llama::GGUF,
         ..Schema::DEFAULT
     },
-    gguf_keys: &[gguf::MOE_WITH_DENSE_WIDTH, OPTIONAL_WINDOW],
+    gguf_keys: &[gguf::MOE_WITH_DENSE_WIDTH, gguf::OPTIONAL_WINDOW],
     gguf_matches: |keys| Ok(keys.nonzero("expert_count")?.is_some()),
     ..Architecture::new("MixtralForCausalLM", build)
-};
-
-const OPTIONAL_WINDOW: Mapping = Mapping::Custom {
-    read: |reader| reader.keys.nonzero("attention.sliding_window")?.map_or(Ok(()), |_| reader.sliding_window()),
-    write: |writer| writer.sliding_window(|_| true, false),
 };
 
 fn build(checkpoint: &Checkpoint) -> Result<Model> {

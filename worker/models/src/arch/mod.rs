@@ -19,8 +19,12 @@ register! {
     gpt_oss: GPT_OSS;
     glm4_moe: GLM4_MOE;
     flint: FLINT;
-    mistral: MISTRAL, MINISTRAL;
+    gemma4: GEMMA4, GEMMA4_UNIFIED;
+    minimax_m2: MINIMAX_M2;
+    mistral: MISTRAL, MINISTRAL, MINISTRAL3;
     mixtral: MIXTRAL;
+    muse_glimmer: MUSE_GLIMMER;
+    nemotron_h: NEMOTRON_H;
     qwen2: QWEN2;
     qwen3: QWEN3;
     qwen3_moe: QWEN3_MOE;

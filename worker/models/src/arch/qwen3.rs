@@ -3,7 +3,7 @@
 use spillway_checkpoint::{Checkpoint, FtwSchema, GgufSchema, Result, Schema};
 
 use crate::builder::{Style, decoder};
-use crate::layers::attention::AttentionBlock;
+use crate::layers::attention::{AttentionBlock, QkNorms};
 use crate::layers::ffn;
 use crate::layers::sliding_window::SlidingWindows;
 use crate::{Architecture, Model};
@@ -23,7 +23,7 @@ pub const QWEN3: Architecture = Architecture {
 fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let config = checkpoint.config();
     let windows = SlidingWindows::in_late_layers(config)?;
-    let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::windowed(config, windows)? };
+    let attention = AttentionBlock { qk_norm: QkNorms::PerHead, ..AttentionBlock::windowed(config, windows)? };
     decoder(checkpoint, Style::default(), &attention.rope, |layer| {
         attention.append(layer)?;
         ffn::append_dense(layer)

@@ -1,13 +1,15 @@
 //! Qwen3.5 and Qwen3.6, dense and MoE: Gated DeltaNet, with gated attention every few layers.
 
 use spillway_checkpoint::{Checkpoint, ExpertStorage, FtwSchema, GgufSchema, Q4nxSchema, Result, Schema, Settings};
+use spillway_ir::OutputGate;
 
 use super::qwen3_moe;
 use crate::builder::{Layer, Style, decoder, layer_types};
-use crate::layers::attention::{AttentionBlock, FULL_ATTENTION};
+use crate::layers::attention::{AttentionBlock, FULL_ATTENTION, QkNorms};
 use crate::layers::ffn::{self, MoeBlock};
 use crate::layers::gated_delta::GatedDeltaBlock;
 use crate::layers::mtp;
+use crate::layers::rope::Rotation;
 use crate::{Architecture, Model, gguf};
 
 pub const QWEN3_5: Architecture = Architecture {
@@ -23,8 +25,9 @@ pub const QWEN3_5: Architecture = Architecture {
         ..Schema::DEFAULT
     },
     add_mtp: Some(|model, head| add_mtp(model, head, ffn::append_dense)),
-    partial_rope: true,
+    rotation: Rotation::Partial,
     multimodal: true,
+    mrope: true,
     gguf_keys: &[gguf::DENSE_FFN, gguf::GATED_DELTA],
     ..Architecture::new("Qwen3_5ForCausalLM", |checkpoint| build(checkpoint, ffn::append_dense))
 };
@@ -106,7 +109,11 @@ pub fn moe(config: &Settings) -> Result<MoeBlock> {
 
 fn attention(config: &Settings) -> Result<AttentionBlock> {
     config.only("attn_output_gate", &[true])?;
-    Ok(AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config)? })
+    Ok(AttentionBlock {
+        output_gate: Some(OutputGate::Interleaved),
+        qk_norm: QkNorms::PerHead,
+        ..AttentionBlock::read(config)?
+    })
 }
 
 /// Tells whether a layer has attention, which `layer_types` calls by any of `names`, rather than Gated DeltaNet.

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 use spillway_checkpoint::{Checkpoint, FtwSchema, GgufSchema, Result, Schema, Settings};
 
 use crate::builder::{Style, decoder};
-use crate::layers::attention::AttentionBlock;
+use crate::layers::attention::{AttentionBlock, QkNorms};
 use crate::layers::ffn::{self, MoeBlock};
 use crate::layers::sliding_window::SlidingWindows;
 use crate::{Architecture, Model, gguf};
@@ -25,7 +25,7 @@ pub const QWEN3_MOE: Architecture = Architecture {
 fn build(checkpoint: &Checkpoint) -> Result<Model> {
     let config = checkpoint.config();
     let windows = SlidingWindows::everywhere(config, SlidingWindows::switched_size(config)?)?;
-    let attention = AttentionBlock { qk_norm: true, ..AttentionBlock::windowed(config, windows)? };
+    let attention = AttentionBlock { qk_norm: QkNorms::PerHead, ..AttentionBlock::windowed(config, windows)? };
     let moe = MoeBlock::with_routing(config, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
     let has_experts = expert_layers(config)?;
     decoder(checkpoint, Style::default(), &attention.rope, |layer| {

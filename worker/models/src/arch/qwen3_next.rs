@@ -4,6 +4,7 @@ use spillway_checkpoint::{Checkpoint, Fusion, GgufSchema, Result, Schema, Settin
 
 use super::{qwen3_5, qwen3_moe};
 use crate::layers::ffn::{self, MoeBlock};
+use crate::layers::rope::Rotation;
 use crate::{Architecture, Model, gguf};
 
 pub const QWEN3_NEXT: Architecture = Architecture {
@@ -23,7 +24,7 @@ pub const QWEN3_NEXT: Architecture = Architecture {
         ..Schema::DEFAULT
     },
     add_mtp: Some(add_mtp),
-    partial_rope: true,
+    rotation: Rotation::Partial,
     gguf_keys: &[gguf::MOE, gguf::SHARED_EXPERT, gguf::DENSE_LAYERS, gguf::GATED_DELTA],
     respell_config: qwen3_moe::respell_config,
     ..Architecture::new("Qwen3NextForCausalLM", build)

@@ -2,12 +2,13 @@
 
 use serde_json::{Map, Value};
 use spillway_checkpoint::{Checkpoint, FtwSchema, Fusion, GgufSchema, Result, Schema, Settings};
+use spillway_ir::OutputGate;
 use spillway_ir::{Ngram, Op};
 
 use super::qwen3_5::{self, QWEN3_5_MOE};
 use crate::builder::{Style, decoder};
 use crate::gguf::{self, Mapping, Reader, WriteResult, Writer, inexpressible};
-use crate::layers::attention::{AttentionBlock, FULL_ATTENTION};
+use crate::layers::attention::{AttentionBlock, FULL_ATTENTION, QkNorms};
 use crate::layers::gated_delta::GatedDeltaBlock;
 use crate::layers::hyper_connection::HyperConnections;
 use crate::layers::indexer::IndexerBlock;
@@ -127,7 +128,11 @@ fn style(config: &Settings) -> Result<Style> {
 
 fn attention(config: &Settings) -> Result<AttentionBlock> {
     config.only("attention_bias", &[false])?;
-    Ok(AttentionBlock { gated: true, qk_norm: true, ..AttentionBlock::read(config)? })
+    Ok(AttentionBlock {
+        output_gate: Some(OutputGate::Interleaved),
+        qk_norm: QkNorms::PerHead,
+        ..AttentionBlock::read(config)?
+    })
 }
 
 fn read_hyper_connections(reader: &mut Reader<'_>) -> Result<()> {

@@ -4,11 +4,25 @@ use spillway_checkpoint::gguf::layer;
 use spillway_checkpoint::{Fusion, Result};
 use spillway_ir::Op;
 
-use super::{Reader, WriteResult, Writer, inexpressible};
+use super::{Mapping, Reader, WriteResult, Writer, inexpressible};
+use crate::builder::{SOFTCAP, logit_softcap};
+use crate::layers::sliding_window::SlidingWindows;
 
 /// For [`GgufSchema::tensors`](spillway_checkpoint::GgufSchema::tensors), where the FFN's norm has this name.
 pub const POST_ATTENTION_NORM: (&str, &[&str]) = ("post_attention_layernorm", &["post_attention_norm", "ffn_norm"]);
+pub const KV_HEADS: &str = "attention.head_count_kv";
 const MTP_LAYERS: &str = "nextn_predict_layers";
+
+pub const LOGIT_SOFTCAP: Mapping = Mapping::Custom {
+    read: |reader| reader.keys.nonzero(SOFTCAP).map(|cap| reader.config[SOFTCAP] = cap.into()),
+    write: |writer| Ok(logit_softcap(writer.config()).map(|cap| writer.keys.set_any(SOFTCAP, cap))?),
+};
+
+/// A window in every layer, which llama.cpp ignores.
+pub const OPTIONAL_WINDOW: Mapping = Mapping::Custom {
+    read: |reader| reader.keys.nonzero("attention.sliding_window")?.map_or(Ok(()), |_| reader.sliding_window()),
+    write: |writer| writer.sliding_window(|_| true, false),
+};
 
 impl Reader<'_> {
     pub(super) fn decoder(&mut self, for_head: bool) -> Result<()> {
@@ -19,16 +33,31 @@ impl Reader<'_> {
         self.size("context_length", "max_position_embeddings", None)?;
         let hidden = self.size("embedding_length", "hidden_size", None)?;
         let heads = self.size("attention.head_count", "num_attention_heads", None)?;
-        let kv_heads = self.size("attention.head_count_kv", "num_key_value_heads", Some(heads))?;
+        let kv_heads = match self.architecture.kv_heads_by_layer {
+            true => self
+                .keys
+                .by_layer(KV_HEADS, self.storage.layers)?
+                .into_iter()
+                .rfind(|count| (1..=heads).contains(count)),
+            false => Some(self.keys.size(KV_HEADS, Some(heads))?),
+        };
+        let why = || self.keys.refuse(KV_HEADS, format_args!("some layer must have from 1 to {heads}"));
+        let kv_heads = kv_heads.ok_or_else(why)?;
+        self.config["num_key_value_heads"] = kv_heads.into();
         let head_dim = self.size("attention.key_length", "head_dim", Some(hidden / heads))?;
         if self.keys.size("attention.value_length", Some(head_dim))? != head_dim {
             return Err(self.keys.refuse("attention.value_length", format_args!("it must be {head_dim}, as for keys")));
         }
+        self.fused_qkv([heads, kv_heads, head_dim]);
+        self.storage.head_dim = head_dim;
+        Ok(())
+    }
+
+    /// Lets layers of this shape have their projections in one tensor.
+    pub fn fused_qkv(&mut self, [heads, kv_heads, head_dim]: [usize; 3]) {
         let queries = heads * head_dim * if self.architecture.schema.gated_attention { 2 } else { 1 };
         let parts = [("attn_q", queries), ("attn_k", kv_heads * head_dim), ("attn_v", kv_heads * head_dim)];
         self.storage.fusions.push(Fusion::stacked("attn_qkv", &parts));
-        self.storage.head_dim = head_dim;
-        Ok(())
     }
 
     /// The blocks but for a draft head's, checked against the tensors.
@@ -57,7 +86,8 @@ impl Reader<'_> {
 
 impl Writer<'_> {
     pub(super) fn decoder(&mut self) -> WriteResult {
-        let Some(attention) = self.attentions().next() else { return inexpressible("a model without attention") };
+        // Where layers differ, the plain keys are those of full attention, which the last has.
+        let Some(attention) = self.attentions().last() else { return inexpressible("a model without attention") };
         self.keys.set("block_count", self.blocks().len());
         self.keys.set_any(MTP_LAYERS, self.has_draft_head().then_some(1_u32));
         let context = self.config().size("max_position_embeddings", None)?;
@@ -65,7 +95,14 @@ impl Writer<'_> {
         self.size("vocab_size", "vocab_size")?;
         self.size("embedding_length", "hidden_size")?;
         self.keys.set("attention.head_count", attention.heads);
-        self.keys.set("attention.head_count_kv", attention.kv.heads);
+        let mut counts = self.attentions().map(|attention| attention.kv.heads);
+        let count = |attends| if attends { counts.next().unwrap_or(attention.kv.heads) } else { 0 };
+        let by_layer = Vec::from_iter(self.blocks_with("self_attn.q_proj.weight").into_iter().map(count));
+        if self.model.architecture.kv_heads_by_layer && by_layer.iter().any(|&count| count != attention.kv.heads) {
+            self.keys.set(KV_HEADS, by_layer);
+        } else {
+            self.keys.set(KV_HEADS, attention.kv.heads);
+        }
         self.keys.set("attention.key_length", attention.kv.key_dim);
         self.keys.set("attention.value_length", attention.kv.value_dim);
         self.keys.set_any("attention.layer_norm_rms_epsilon", self.model.whole.ops.iter().find_map(norm_eps));
@@ -74,6 +111,12 @@ impl Writer<'_> {
 
     pub(crate) fn window(&self) -> Option<usize> {
         self.attentions().find_map(|attention| attention.window)
+    }
+
+    /// For an architecture whose files always have a window and its pattern.
+    pub(crate) fn window_pattern(&mut self, windows: &SlidingWindows) -> WriteResult {
+        self.keys.set("attention.sliding_window_pattern", windows.pattern().to_vec());
+        self.size("attention.sliding_window", "sliding_window")
     }
 
     /// `usual` tells which layers slide in a file without a pattern, and `honoured` whether llama.cpp slides those.

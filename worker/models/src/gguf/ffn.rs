@@ -7,7 +7,7 @@ use spillway_ir::Op;
 
 use super::{Mapping, Reader, WriteResult, Writer, inexpressible};
 
-const DENSE_WIDTH: &str = "feed_forward_length";
+pub const DENSE_WIDTH: &str = "feed_forward_length";
 const NORMALIZE: &str = "expert_weights_norm";
 const SCORING: &str = "expert_gating_func";
 const SIGMOID: u32 = 2;
@@ -42,6 +42,18 @@ pub const SIGMOID_MOE: Mapping = Mapping::Custom {
     write: |writer| {
         writer.keys.set(SCORING, SIGMOID);
         writer.keys.set(NORMALIZE, writer.config().flag("norm_topk_prob")?);
+        writer.moe(EXPERT_WIDTH)
+    },
+};
+
+/// Sigmoid routing that is always normalized, of experts whose width is `intermediate_size`.
+pub const NORMALIZED_SIGMOID_MOE: Mapping = Mapping::Custom {
+    read: |reader| {
+        reader.moe(EXPERT_WIDTH, "intermediate_size")?;
+        reader.keys.expect_neutral(SCORING, SIGMOID.into())
+    },
+    write: |writer| {
+        writer.keys.set(SCORING, SIGMOID);
         writer.moe(EXPERT_WIDTH)
     },
 };
@@ -90,7 +102,9 @@ impl Writer<'_> {
             return inexpressible("routing without norm_topk_prob");
         }
         let width = moe.experts[0].down.cols;
-        self.keys.set(DENSE_WIDTH, self.config().size("intermediate_size", Some(width))?);
+        if !self.keys.contains(DENSE_WIDTH) {
+            self.keys.set(DENSE_WIDTH, self.config().size("intermediate_size", Some(width))?);
+        }
         self.keys.set("expert_count", moe.experts.len());
         self.size("expert_used_count", "num_experts_per_tok")?;
         self.keys.set_any(key, (key != DENSE_WIDTH).then_some(width));

@@ -14,17 +14,24 @@ pub const GATED_DELTA_WITH_SIGMOID: Mapping = Mapping::Custom {
     write: |writer| write(writer, true),
 };
 
+impl Reader<'_> {
+    /// Sets the number of a recurrent layer's value heads, and their size. Returns that number, and their total width.
+    pub fn ssm_heads(&mut self, count: &str, size: &str) -> Result<[usize; 2]> {
+        let (heads, values) = (self.size("ssm.time_step_rank", count, None)?, self.keys.size(VALUES, None)?);
+        if !values.is_multiple_of(heads) {
+            return Err(self.keys.refuse(VALUES, format_args!("it must divide among the {heads} value heads")));
+        }
+        self.config[size] = (values / heads).into();
+        Ok([heads, values])
+    }
+}
+
 fn read(reader: &mut Reader<'_>) -> Result<()> {
     let key_heads = reader.size("ssm.group_count", "linear_num_key_heads", None)?;
     let key_dim = reader.size("ssm.state_size", "linear_key_head_dim", None)?;
-    let heads = reader.size("ssm.time_step_rank", "linear_num_value_heads", None)?;
-    let values = reader.keys.size(VALUES, None)?;
-    if !values.is_multiple_of(heads) {
-        return Err(reader.keys.refuse(VALUES, format_args!("it must divide among the {heads} value heads")));
-    }
+    let [heads, values] = reader.ssm_heads("linear_num_value_heads", "linear_value_head_dim")?;
     let interleaved = reader.architecture.schema.gguf.interleaved_value_heads;
     reader.keys.expect_neutral("ssm.v_head_reordered", interleaved.into())?;
-    reader.config["linear_value_head_dim"] = (values / heads).into();
     reader.config[INTERLEAVED_HEADS] = (interleaved && heads != key_heads).into();
     reader.size("ssm.conv_kernel", "linear_conv_kernel_dim", None)?;
     reader.size("full_attention_interval", "full_attention_interval", Some(4))?;

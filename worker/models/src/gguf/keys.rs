@@ -105,6 +105,18 @@ impl<'a> Keys<'a> {
         self.metadata.size(&self.full(key), default)
     }
 
+    /// A count for each of the first `layers`, from a list or from one for all. It may be 0.
+    pub fn by_layer(&self, key: &str, layers: usize) -> Result<Vec<usize>> {
+        if !self.metadata.value(&self.full(key)).is_some_and(|value| value.is_array()) {
+            return Ok(vec![self.size(key, None)?; layers]);
+        }
+        let list = self.get::<Vec<usize>>(key)?.unwrap_or_default();
+        Ok(list
+            .get(..layers)
+            .ok_or_else(|| self.refuse(key, format_args!("it must cover all {layers} layers")))?
+            .into())
+    }
+
     pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
         self.metadata.positive(&self.full(key), default)
     }

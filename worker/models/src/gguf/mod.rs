@@ -14,15 +14,17 @@ use std::path::Path;
 use serde_json::{Value, json};
 use spillway_checkpoint::gguf::writer::Metadata;
 use spillway_checkpoint::gguf::{GgufTensor, Storage, TOKENS, layer};
-use spillway_checkpoint::{Checkpoint, Result, Settings, Weight};
+use spillway_checkpoint::{Checkpoint, ROPE_FREQS, Result, Settings, Weight};
 use spillway_ir::{Attention, Op};
 
-pub(crate) use self::decoder::POST_ATTENTION_NORM;
+pub(crate) use self::decoder::{KV_HEADS, LOGIT_SOFTCAP, OPTIONAL_WINDOW, POST_ATTENTION_NORM};
 pub(crate) use self::ffn::{
-    DENSE_FFN, DENSE_LAYERS, EXPERT_WIDTH, MOE, MOE_WITH_DENSE_WIDTH, SHARED_EXPERT, SIGMOID_MOE,
+    DENSE_FFN, DENSE_LAYERS, DENSE_WIDTH, EXPERT_WIDTH, MOE, MOE_WITH_DENSE_WIDTH, NORMALIZED_SIGMOID_MOE,
+    SHARED_EXPERT, SIGMOID_MOE,
 };
 pub(crate) use self::gated_delta::{GATED_DELTA, GATED_DELTA_WITH_SIGMOID};
 pub(crate) use self::keys::Keys;
+pub(crate) use self::rope::TEMPERATURE;
 pub use crate::layers::gated_delta::INTERLEAVED_HEADS;
 use crate::{Architecture, Model, arch};
 
@@ -96,7 +98,7 @@ fn identify(metadata: &Settings) -> Result<(&'static Architecture, Keys<'_>)> {
 
 impl Reader<'_> {
     /// The layers of the trunk that have a tensor.
-    fn layers_with(&self, leaf: &str) -> impl Iterator<Item = usize> {
+    pub fn layers_with(&self, leaf: &str) -> impl Iterator<Item = usize> {
         let own = move |name: &String| layer(name).filter(|layer| *name == format!("blk.{layer}.{leaf}"));
         self.tensors.keys().filter_map(own).filter(|&layer| layer < self.storage.layers)
     }
@@ -133,6 +135,8 @@ pub struct Writer<'a> {
     pub keys: &'a mut Metadata,
     /// Takes what the user should know of the result.
     pub notes: &'a mut Vec<String>,
+    /// The tensors that stand for settings, by canonical name. It starts empty.
+    pub constants: Vec<(String, Vec<f32>)>,
 }
 
 pub(crate) fn inexpressible<T>(what: impl Display) -> WriteResult<T> {
@@ -140,8 +144,8 @@ pub(crate) fn inexpressible<T>(what: impl Display) -> WriteResult<T> {
 }
 
 impl<'a> Writer<'a> {
-    /// Also returns `rope_freqs.weight`, if the file needs that tensor.
-    pub fn write(mut self) -> WriteResult<Option<Vec<f32>>> {
+    /// Returns [`Self::constants`].
+    pub fn write(mut self) -> WriteResult<Vec<(String, Vec<f32>)>> {
         let architecture = self.model.architecture;
         self.keys.prefix = format!("{}.", architecture.schema.gguf.name);
         self.decoder()?;
@@ -155,9 +159,10 @@ impl<'a> Writer<'a> {
         if self.window().is_some() && !self.keys.contains("attention.sliding_window") {
             return inexpressible("a sliding window in this architecture");
         }
-        let rope_freqs = self.rope();
+        let divisors = self.rope()?;
+        self.constants.extend(divisors.map(|divisors| (ROPE_FREQS.into(), divisors)));
         self.keys.prefix.clear();
-        rope_freqs
+        Ok(self.constants)
     }
 
     pub(crate) fn config(&self) -> &'a Settings {
@@ -168,7 +173,7 @@ impl<'a> Writer<'a> {
         self.model.whole.ops.iter()
     }
 
-    fn attentions(&self) -> impl Iterator<Item = &'a Attention> + use<'a> {
+    pub(crate) fn attentions(&self) -> impl Iterator<Item = &'a Attention> + use<'a> {
         self.ops().filter_map(|op| if let Op::Attention(attention) = op { Some(attention) } else { None })
     }
 

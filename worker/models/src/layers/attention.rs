@@ -10,6 +10,18 @@ use crate::layers::sliding_window::SlidingWindows;
 
 pub const FULL_ATTENTION: &str = "full_attention";
 
+/// The RMSNorms of queries and keys.
+#[derive(Clone, Copy, PartialEq)]
+pub enum QkNorms {
+    None,
+    PerHead,
+    /// The same, and one without weights of each value head.
+    WithValues,
+    AcrossHeads,
+    /// Of each head, without weights. Queries are then multiplied by this.
+    Unweighted(f32),
+}
+
 pub struct AttentionBlock {
     pub heads: usize,
     pub kv_heads: usize,
@@ -17,8 +29,11 @@ pub struct AttentionBlock {
     /// Whether the query, key and value projections have biases.
     pub biased_in: bool,
     pub biased_out: bool,
-    pub gated: bool,
-    pub qk_norm: bool,
+    /// Interleaved gates come from `q_proj`, and those apart from `gate_proj`.
+    pub output_gate: Option<OutputGate>,
+    /// Whether `k_proj` stands in for `v_proj`.
+    pub keys_are_values: bool,
+    pub qk_norm: QkNorms,
     pub sinks: bool,
     pub scale: f32,
     pub rope: Rope,
@@ -49,8 +64,9 @@ impl AttentionBlock {
             head_dim,
             biased_in: biased,
             biased_out: biased,
-            gated: false,
-            qk_norm: false,
+            output_gate: None,
+            keys_are_values: false,
+            qk_norm: QkNorms::None,
             sinks: false,
             scale,
             rope,
@@ -67,18 +83,32 @@ impl AttentionBlock {
         Ok(block)
     }
 
+    fn qk_norm(&self, layer: &Layer<'_>) -> Result<Option<QkNorm>> {
+        let (across_heads, values) = (self.qk_norm == QkNorms::AcrossHeads, self.qk_norm == QkNorms::WithValues);
+        let stored = |leaf, heads: usize| {
+            layer.norm_weight(&layer.name(leaf), self.head_dim * if across_heads { heads } else { 1 })
+        };
+        let [query, key] = match self.qk_norm {
+            QkNorms::None => return Ok(None),
+            QkNorms::Unweighted(factor) => [factor, 1.0].map(|weight| vec![weight; self.head_dim].into()),
+            _ => [stored("self_attn.q_norm.weight", self.heads)?, stored("self_attn.k_norm.weight", self.kv_heads)?],
+        };
+        Ok(Some(QkNorm { query, key, eps: layer.eps, across_heads, values }))
+    }
+
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, gated, scale, .. } = *self;
-        let (queries, keys) = (heads * head_dim * if gated { 2 } else { 1 }, kv_heads * head_dim);
-        let mut parts = vec![("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        let Self { heads, kv_heads, head_dim, output_gate, keys_are_values, scale, .. } = *self;
+        let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
+        let mut parts = match output_gate {
+            None => vec![("self_attn.q_proj", queries)],
+            Some(OutputGate::Interleaved) => vec![("self_attn.q_proj", 2 * queries)],
+            Some(OutputGate::Apart) => vec![("self_attn.q_proj", queries), ("self_attn.gate_proj", queries)],
+        };
+        parts.push(("self_attn.k_proj", keys));
+        parts.extend((!keys_are_values).then_some(("self_attn.v_proj", keys)));
         parts.extend(self.indexer.iter().flat_map(|indexer| indexer.parts(layer)));
         let input = layer.project_in(&parts, self.biased_in)?;
-        let norm = |leaf| layer.norm_weight(&layer.name(leaf), head_dim);
-        let qk_norm = if self.qk_norm {
-            Some(QkNorm::per_head(norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?, layer.eps))
-        } else {
-            None
-        };
+        let qk_norm = self.qk_norm(layer)?;
         let rope = match self.full_layers_rotate || self.windows.of(layer.index).is_some() {
             true => spillway_ir::Rope { frequencies: self.rope.frequencies.clone(), scale: self.rope.scale },
             // Turning by no angle takes the same kernels as the other layers.
@@ -88,12 +118,12 @@ impl AttentionBlock {
         layer.push(Op::Attention(Attention {
             input,
             heads,
-            keys_are_values: false,
+            keys_are_values,
             qk_norm,
             rope,
-            temperature: None,
+            temperature: self.rope.temperature,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
-            output_gate: gated.then_some(OutputGate::Interleaved),
+            output_gate,
             scale,
             window: self.windows.of(layer.index).filter(|&window| window < self.rope.max_context),
             sinks: self.sinks.then(|| layer.vector("self_attn.sinks", &[heads])).transpose()?,

@@ -10,13 +10,19 @@ fn begin_block(layer: &mut Layer<'_>) -> Result<Buf> {
 }
 
 pub fn append_dense(layer: &mut Layer<'_>) -> Result<()> {
-    let width = layer.checkpoint.config().size("intermediate_size", None)?;
     let input = begin_block(layer)?;
+    let op = dense(layer, input)?;
+    layer.end_block(Op::Ffn(op));
+    Ok(())
+}
+
+/// The layer's `mlp`, for a block that has been opened.
+pub fn dense(layer: &Layer<'_>, input: Buf) -> Result<Ffn> {
     let (checkpoint, module) = (layer.checkpoint, layer.name("mlp"));
+    let width = checkpoint.config().size("intermediate_size", None)?;
     let biases = layer.style.mlp_bias.then(|| checkpoint.mlp_biases(&module, layer.hidden, width)).transpose()?;
     let mlp = Mlp { biases, ..checkpoint.mlp(&module, layer.hidden, width)? };
-    layer.end_block(Op::Ffn(Ffn { input, mlp, scale: layer.style.residual_scale, out: layer.result() }));
-    Ok(())
+    Ok(Ffn { input, mlp, scale: layer.style.residual_scale, out: layer.result() })
 }
 
 pub struct MoeBlock {
@@ -48,6 +54,12 @@ impl MoeBlock {
         config.only("scoring_func", &["softmax"])?;
         config.expect_neutral(&[("routed_scaling_factor", &[1.0]), ("n_group", &[1.0])])?;
         Ok(Self { normalize, ..Self::sizes(config, width_key)? })
+    }
+
+    /// DeepSeek's routing: [`Self::sigmoid`] with a selection bias and a `routed_scaling_factor`.
+    pub fn selection_biased(config: &Settings, width_key: &str) -> Result<Self> {
+        let routed_scale = config.positive("routed_scaling_factor", Some(1.0))? as f32;
+        Ok(Self { selection_bias: true, routed_scale, ..Self::sigmoid(config, width_key)? })
     }
 
     /// Sigmoid routing, and no gate on any shared expert.
@@ -84,6 +96,13 @@ impl MoeBlock {
 
     pub fn append(&self, layer: &mut Layer<'_>) -> Result<()> {
         let input = begin_block(layer)?;
+        let op = self.op(layer, input)?;
+        layer.end_block(Op::Moe(op));
+        Ok(())
+    }
+
+    /// For a block that has been opened. The routed experts are as wide as `input`.
+    pub fn op(&self, layer: &Layer<'_>, input: Buf) -> Result<Moe> {
         let (checkpoint, hidden) = (layer.checkpoint, layer.hidden);
         let shared = self.shared_width.map(|width| {
             let mlp = checkpoint.mlp(&layer.name("mlp.shared_expert"), hidden, width)?;
@@ -92,7 +111,7 @@ impl MoeBlock {
         });
         let selection_bias =
             self.selection_bias.then(|| layer.vector("mlp.gate.e_score_correction_bias", &[self.experts]));
-        layer.end_block(Op::Moe(Moe {
+        Ok(Moe {
             input,
             router_input: None,
             router: Router {
@@ -105,18 +124,17 @@ impl MoeBlock {
                 scale: self.routed_scale,
                 expert_scales: None,
             },
-            experts: self.routed(layer)?,
+            experts: self.routed(layer, layer.program.buffers[input.0].width)?,
             shared: shared.transpose()?,
             scale: layer.style.residual_scale,
             out: layer.result(),
-        }));
-        Ok(())
+        })
     }
 
-    fn routed(&self, layer: &Layer<'_>) -> Result<Vec<Mlp>> {
+    fn routed(&self, layer: &Layer<'_>, cols: usize) -> Result<Vec<Mlp>> {
         let (checkpoint, module) = (layer.checkpoint, layer.name("mlp.experts"));
-        let experts = checkpoint.experts(&module, self.experts, layer.hidden, self.width)?;
-        let biases = self.biased.then(|| checkpoint.expert_biases(&module, self.experts, layer.hidden, self.width));
+        let experts = checkpoint.experts(&module, self.experts, cols, self.width)?;
+        let biases = self.biased.then(|| checkpoint.expert_biases(&module, self.experts, cols, self.width));
         let mut biases = biases.transpose()?.into_iter().flatten();
         Ok(experts.into_iter().map(|mlp| Mlp { biases: biases.next(), activation: self.activation, ..mlp }).collect())
     }

@@ -4,11 +4,26 @@
 use std::f64::consts::TAU;
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::Vector;
+use spillway_ir::{Temperature, Vector};
 
 use crate::Architecture;
 
-const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+pub const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+pub const TEMPERATURE_BETA: &str = "llama_4_scaling_beta";
+/// The divisor by which GGUF says that a pair of dimensions does not turn.
+pub const STILL: f32 = 1e30;
+
+/// How much of each head an architecture's RoPE may turn.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rotation {
+    Whole,
+    /// The first dimensions, as if they were a whole head.
+    Partial,
+    /// All, or with the `proportional` type only the quickest of a whole head's pairs.
+    Proportional,
+    /// It has no positions, whatever its config says of RoPE.
+    None,
+}
 
 #[derive(Clone)]
 pub struct Rope {
@@ -19,6 +34,7 @@ pub struct Rope {
     pub scaling: Scaling,
     /// How many pairs follow each of M-RoPE's axes. For text these hold the same position, which makes it plain RoPE.
     pub mrope_section: Option<Vec<usize>>,
+    pub temperature: Option<Temperature>,
 }
 
 /// The `rope_type`, with the settings that GGUF has keys for.
@@ -27,6 +43,7 @@ pub enum Scaling {
     None,
     Linear { factor: f64 },
     Llama3,
+    Proportional,
     Yarn { factor: f64, original_context: usize, beta_fast: Option<f64>, beta_slow: Option<f64>, truncate: bool },
 }
 
@@ -42,6 +59,11 @@ struct Unscaled<'a> {
 
 impl Rope {
     pub fn read(config: &Settings, head_dim: usize) -> Result<Self> {
+        let (architecture, max_context) = (Architecture::of(config)?, config.size("max_position_embeddings", None)?);
+        if architecture.rotation == Rotation::None {
+            let none = Unscaled { config, scaling: config, theta: 1.0, periods: Vec::new(), max_context };
+            return Ok(none.map(Scaling::None, |frequency| frequency));
+        }
         config.only("rope_interleaved", &[false])?;
         // Older configs have `rope_scaling` beside a top-level `rope_theta`; newer ones have `rope_parameters`.
         let section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
@@ -52,26 +74,36 @@ impl Rope {
                 return Err(scaling.refuse(layer_type, "rotary settings by layer type are not supported"));
             }
         }
-        scaling.expect_neutral(&[("extrapolation_factor", &[1.0]), ("llama_4_scaling_beta", &[0.0])])?;
+        scaling.expect_neutral(&[("extrapolation_factor", &[1.0])])?;
+        if !architecture.owns(TEMPERATURE_BETA) {
+            scaling.expect_neutral(&[(TEMPERATURE_BETA, &[0.0])])?;
+        }
 
         let theta = holder("rope_theta")?.positive("rope_theta", Some(10_000.0))?;
         if theta <= 1.0 {
             return Err(holder("rope_theta")?.refuse("rope_theta", "it must be above 1"));
         }
-        let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, Architecture::of(config)?.partial_rope)?;
-        let periods = periods(theta, dims / 2).collect();
-        let max_context = config.size("max_position_embeddings", None)?;
-        let base = Unscaled { config, scaling, theta, periods, max_context };
-
         let key = if scaling.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
         let kind: Option<String> = if section.is_some() { scaling.get(key)? } else { None };
+        let is_proportional =
+            architecture.rotation == Rotation::Proportional && kind.as_deref() == Some("proportional");
+        let is_partial = is_proportional || architecture.rotation == Rotation::Partial;
+        let dims = rotated_dims(holder("partial_rotary_factor")?, head_dim, is_partial)?;
+        let periods = periods(theta, if is_proportional { head_dim } else { dims } / 2).collect();
+        let base = Unscaled { config, scaling, theta, periods, max_context };
+
         let mut rope = match kind.as_deref().unwrap_or("default") {
+            _ if is_proportional => base.proportional(dims / 2)?,
             "default" => base.map(Scaling::None, |frequency| frequency),
             "linear" => base.linear()?,
             "llama3" => base.llama3()?,
             "yarn" => base.yarn()?,
             _ => return Err(scaling.refuse(key, "the supported rope types are default, linear, llama3 and yarn")),
         };
+        if scaling.get::<f64>(TEMPERATURE_BETA)?.is_some_and(|beta| beta != 0.0) {
+            let (beta, period) = (scaling.positive(TEMPERATURE_BETA, None)?, scaling.size(ORIGINAL_CONTEXT, None)?);
+            rope.temperature = Some(Temperature { beta: beta as f32, period });
+        }
         // Dual chunk attention, in Qwen's 1M models, is ordinary attention within its first chunk.
         if let Some(chunks) = config.section("dual_chunk_attention_config")? {
             rope.max_context = rope.max_context.min(chunks.size("chunk_size", None)?);
@@ -107,7 +139,15 @@ impl Unscaled<'_> {
     fn map(&self, scaling: Scaling, scaled: impl Fn(f32) -> f32) -> Rope {
         let frequencies = self.periods.iter().map(|period| scaled(period.recip())).collect();
         let mrope_section = self.scaling.get("mrope_section").unwrap_or_default();
-        Rope { frequencies, scale: 1.0, max_context: self.max_context, theta: self.theta, scaling, mrope_section }
+        Rope {
+            frequencies,
+            scale: 1.0,
+            max_context: self.max_context,
+            theta: self.theta,
+            scaling,
+            mrope_section,
+            temperature: None,
+        }
     }
 
     fn original_context(&self) -> Result<f64> {
@@ -118,6 +158,14 @@ impl Unscaled<'_> {
     fn linear(&self) -> Result<Rope> {
         let factor = self.scaling.positive("factor", None)?;
         Ok(self.map(Scaling::Linear { factor }, |frequency| frequency / factor as f32))
+    }
+
+    /// Only the first `pairs` turn. The others keep their places, with a frequency of 0.
+    fn proportional(&self, pairs: usize) -> Result<Rope> {
+        let factor = self.scaling.positive("factor", Some(1.0))? as f32;
+        let rope = self.map(Scaling::Proportional, |frequency| frequency / factor);
+        let frequencies = rope.frequencies.iter().enumerate().map(|(pair, &own)| if pair < pairs { own } else { 0.0 });
+        Ok(Rope { frequencies: frequencies.collect(), ..rope })
     }
 
     /// Slows long waves by `factor`, keeps short ones, and blends those in between.

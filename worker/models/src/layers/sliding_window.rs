@@ -7,10 +7,10 @@ use crate::layers::attention::FULL_ATTENTION;
 
 const SIZE: &str = "sliding_window";
 const SWITCH: &str = "use_sliding_window";
-const SLIDING_ATTENTION: &str = "sliding_attention";
+pub const SLIDING_ATTENTION: &str = "sliding_attention";
 
 /// By default no layer slides.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SlidingWindows {
     size: Option<usize>,
     slides: Vec<bool>,
@@ -60,6 +60,11 @@ impl SlidingWindows {
     pub fn in_late_layers(config: &Settings) -> Result<Self> {
         let first = config.get("max_window_layers")?.unwrap_or(28);
         Self::by_layer(config, Self::switched_size(config)?, |layer| layer >= first)
+    }
+
+    /// Whether each layer slides. It is empty if there is no window.
+    pub fn pattern(&self) -> &[bool] {
+        &self.slides
     }
 
     pub fn of(&self, layer: usize) -> Option<usize> {

@@ -57,6 +57,38 @@ fn unimplemented_or_impossible_settings_are_refused_by_name() {
 }
 
 #[test]
+fn each_family_refuses_what_it_lacks_by_name() {
+    let gemma = json!({"model_type": "gemma4_text", "hidden_size_per_layer_input": 0});
+    let nemotron = json!({"model_type": "nemotron_h", "hybrid_override_pattern": "E"});
+    let [minimax, muse] = ["minimax_m2", "muse_glimmer_text"].map(|name| json!({"model_type": name}));
+    let cases = json!([
+        [gemma, "hidden_size_per_layer_input", 256, "only 0"],
+        [gemma, "num_kv_shared_layers", 1, "only 0"],
+        [gemma, "use_bidirectional_attention", "all", "\"vision\""],
+        [gemma, "hidden_activation", "silu", "gelu_pytorch_tanh"],
+        [gemma, "layer_types", ["sliding_attention"], "last layer"],
+        [gemma, "per_layer_config", {"0": {"intermediate_size": 4}}, "only head_dim"],
+        [gemma, "rope_parameters", {"rope_theta": 5}, "section full_attention"],
+        [minimax, "qk_norm_type", "per_head", "per_layer"],
+        [minimax, "attn_type_list", [0], "[0]"],
+        [minimax, "shared_intermediate_size", 64, "64"],
+        [muse, "layer_rope_theta", [1e4], "0 in the others"],
+        [muse, "attention_bias", true, "true"],
+        [nemotron, "hybrid_override_pattern", "MX", "\"X\" layers"],
+        [nemotron, "layers_block_type", [], "must give the layers"],
+        [nemotron, "time_step_limit", [0.0, 0.1], "0 to Infinity"],
+        [nemotron, "mlp_hidden_act", "silu", "relu2"],
+        [nemotron, "use_conv_bias", false, "false"],
+        [nemotron, "mamba_n_groups", 3, "multiple"],
+    ]);
+    for case in cases.as_array().unwrap() {
+        let (mut changes, key) = (case[0].clone(), case[1].as_str().unwrap());
+        (changes[key], changes["num_key_value_heads"]) = (case[2].clone(), json!(1));
+        assert_refused(load(llama(), changes), &["config.json", key, case[3].as_str().unwrap()]);
+    }
+}
+
+#[test]
 fn settings_that_change_nothing_are_accepted() {
     for changes in [
         json!({"use_sliding_window": false, "sliding_window": 16}),

@@ -40,7 +40,7 @@ pub fn check_settings(folder: &Path, config: &Settings) -> Result<()> {
     let Some(settings) = config.section("quantization_config")? else { return Ok(()) };
     match settings.get::<String>("quant_method")?.as_deref() {
         Some("fp8") => {
-            settings.only("fmt", &["e4m3"])?;
+            settings.only("fmt", &["e4m3", "float8_e4m3fn"])?;
             settings.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])
         }
         Some("mxfp4" | "fbgemm_fp8") => Ok(()),
