@@ -46,6 +46,13 @@ formats! {
     Fp8Block = ("fp8-block", 1, 1),
     /// E4M3 codes, multiplied by one scale per row.
     Fp8Row = ("fp8-row", 1, 1),
+    /// GPTQ's and AWQ's `(code − zero point) · scale`.
+    Int4G128 = ("int4-g128", 128, 68),
+    Int4G32 = ("int4-g32", 32, 20),
+    /// The same with the zero point 8, and a bf16 scale.
+    Int4Sym = ("int4-sym", 32, 18),
+    /// [`Self::Nvfp4`] in half blocks, for rows that its own do not divide.
+    Nvfp4Half = ("nvfp4-half", 32, 18),
     /// Also multiplied by one scale per 128 rows, which is where a checkpoint's global scale goes.
     Nvfp4 = ("nvfp4", 64, 36),
     Mxfp4 = ("mxfp4", 32, 17),
@@ -79,6 +86,14 @@ impl Format {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 
+    pub fn is_nvfp4(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Nvfp4Half)
+    }
+
+    pub fn is_int4(self) -> bool {
+        matches!(self, Self::Int4G128 | Self::Int4G32 | Self::Int4Sym)
+    }
+
     /// `cols` must be a whole number of blocks.
     pub const fn row_bytes(self, cols: usize) -> usize {
         cols / self.block_cols() * self.block_bytes()
@@ -89,7 +104,7 @@ impl Format {
         match self {
             Self::Fp8Block => rows.div_ceil(FP8_BLOCK) * cols.div_ceil(FP8_BLOCK),
             Self::Fp8Row => rows,
-            Self::Nvfp4 => rows.div_ceil(FP8_BLOCK),
+            Self::Nvfp4 | Self::Nvfp4Half => rows.div_ceil(FP8_BLOCK),
             _ => 0,
         }
     }
@@ -105,7 +120,7 @@ impl Format {
             (Self::Fp8Block | Self::Fp8Row, _) => 0.07,
             (_, 8..) => 0.03,
             (Self::Q6K, _) => 0.1,
-            (_, 5..) if self != Self::Q4_1 => 0.2,
+            (_, 5..) if !matches!(self, Self::Q4_1 | Self::Int4G32) => 0.2,
             (_, 4..) => 0.4,
             (_, 3) => 0.6,
             _ => 0.9,
@@ -217,7 +232,7 @@ impl MatrixView<'_> {
                 }
             }
             Format::Fp8Row => decode(bytes, out, |[code]| e4m3(code) * self.scales[row]),
-            Format::Nvfp4 => {
+            Format::Nvfp4 | Format::Nvfp4Half => {
                 self.format.decode_blocks(bytes, out);
                 out.iter_mut().take(self.cols).for_each(|value| *value *= self.scales[row / FP8_BLOCK]);
             }

@@ -24,7 +24,7 @@ pub use batch::{
     Sampling, Sequence, Snapshot, Token, WindowTable, gumbel,
 };
 pub use blob::Blob;
-pub use blocks::{GROUP_COLS, codebooks};
+pub use blocks::{GROUP_COLS, Int4Group, codebooks};
 pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use, UseKind, pages_behind};
 pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, Fusion, KernelKey, KernelTime, PORTABLE,

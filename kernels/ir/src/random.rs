@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{Blob, FP8_BLOCK, Format, Matrix, Vector};
+use crate::{Blob, FP8_BLOCK, Format, Int4Group, Matrix, Vector};
 
 /// A seeded source of values, weights and ops.
 pub struct Noise(Rng);
@@ -77,7 +77,7 @@ impl Matrix {
         let width = format.row_bytes(cols);
         let window = |index: usize| {
             let scales = (0..format.scale_count(rows, cols)).map(|at| match format {
-                Format::Nvfp4 => (0.5 + rng.f32()) * deviation / unit_size(format),
+                _ if format.is_nvfp4() => (0.5 + rng.f32()) * deviation / unit_size(format),
                 // From a sixteenth to twice the usual size, as where matrices with their own scales were fused.
                 Format::Fp8Row => (5.0 * rng.f32() - 4.0).exp2() * deviation / 75.0,
                 _ => (0.5 + rng.f32()) * deviation / if tiny(at % cols.div_ceil(FP8_BLOCK)) { 0.017 } else { 100.0 },
@@ -111,7 +111,10 @@ fn blocks(format: Format, len: usize, scale: f32, rng: &mut Rng) -> Vec<u8> {
         let signed = if rng.bool() { scale } else { -scale };
         let mut float = |factor: f32| f16::from_f32(factor * signed * (0.5 + rng.f32())).to_bits();
         match format {
-            Format::Nvfp4 => block[..4].fill_with(|| rng.u8(0x58..0x7f)),
+            _ if format.is_nvfp4() => block[..format.block_cols() / 16].fill_with(|| rng.u8(0x58..0x7f)),
+            _ if format.is_int4() => {
+                Int4Group::write_header(format, f16::from_bits(float(1.0)).to_f32(), rng.u8(..16), block);
+            }
             Format::Mxfp4 => block[0] = (126.0 + scale.log2() + 2.0 * rng.f32()).round() as u8,
             Format::Iq1M => {
                 let bits = float(1.0);

@@ -1,4 +1,4 @@
-// Dequantization of Q4_0, Q4_1, Q5_0 and Q5_1.
+// Dequantization of Q4_0, Q4_1, Q5_0, Q5_1 and INT4.
 
 // The 32 codes of a block whose byte j holds codes j and j + 16, with a fifth bit for each in `high`.
 template <int ALIGN>

@@ -115,7 +115,7 @@ impl Spec {
         let (cols, bytes) = (format.block_cols(), format.block_bytes());
         let rows = match format {
             Format::Fp8Row => 1,
-            Format::Nvfp4 => FP8_BLOCK,
+            Format::Nvfp4 | Format::Nvfp4Half => FP8_BLOCK,
             _ => 0,
         };
         let _ = writeln!(text, "namespace {namespace} {{");

@@ -1,7 +1,8 @@
 //! Reference dequantization: what the bytes of each block format mean. The unit is a group: 32 columns, of which a
-//! block has 1, 2 or 8.
+//! block has 1, 2, 4 or 8.
 
 pub mod codebooks;
+mod int4;
 mod k;
 mod lattice;
 mod small;
@@ -11,6 +12,7 @@ use std::array;
 
 use half::f16;
 
+pub use self::int4::Int4Group;
 use crate::Format;
 
 pub const GROUP_COLS: usize = 32;
@@ -43,7 +45,10 @@ impl Format {
     fn decoder(self) -> Decoder {
         match self {
             Self::F32 | Self::F16 | Self::Bf16 | Self::Fp8Block | Self::Fp8Row => panic!("{self:?} has no blocks"),
-            Self::Nvfp4 => small::nvfp4,
+            Self::Int4G128 | Self::Int4G32 => int4::asymmetric,
+            Self::Int4Sym => int4::symmetric,
+            Self::Nvfp4Half => small::nvfp4::<1>,
+            Self::Nvfp4 => small::nvfp4::<2>,
             Self::Mxfp4 => small::mxfp4,
             Self::Q4_0 => small::q4_0,
             Self::Q4_1 => small::q4_1,

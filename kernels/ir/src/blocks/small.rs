@@ -57,12 +57,13 @@ pub fn mxfp4(block: &[u8], _: usize) -> Group {
     columns(|col| half_scale * f32::from(E2M1_DOUBLED[usize::from(codes[col])]))
 }
 
-/// `scales: [E4M3; 4], codes: [[E2M1; 16]; 4]`. As in GGUF, a scale has no sign, and the code for NaN means zero.
-pub fn nvfp4(block: &[u8], group: usize) -> Group {
+/// `scales: [E4M3; 2 · GROUPS], codes: [[E2M1; 16]; 2 · GROUPS]`. As in GGUF, a scale has no sign, and the code for NaN
+/// means zero.
+pub fn nvfp4<const GROUPS: usize>(block: &[u8], group: usize) -> Group {
     let half_scales: [f32; 2] = from_fn(|half| match block[2 * group + half] {
         0x7f => 0.0,
         code => f16::from_bits(u16::from(code & 0x7f) << 7).to_f32() * 128.0,
     });
-    let codes = planes(block, 4, 4, 8, group);
+    let codes = planes(block, 2 * GROUPS, 4, 8, group);
     columns(|col| half_scales[col / 16] * f32::from(E2M1_DOUBLED[usize::from(codes[col])]))
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use spillway_ir::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Tq1_0, Tq2_0, Tq3_1S};
+use spillway_ir::Format::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, Nvfp4Half, Tq1_0, Tq2_0, Tq3_1S};
 use spillway_ir::{Device, Format, KernelKey, Noise, Op, PORTABLE};
 
 use super::cases::Case;
 use crate::selection::kernel_name;
 
 /// The formats for which portable kernels are enough.
-const RARE: [Format; 10] = [Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1M, Iq1S, Tq1_0, Tq2_0, Tq3_1S];
+const RARE: [Format; 11] = [Nvfp4Half, Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Iq1M, Iq1S, Tq1_0, Tq2_0, Tq3_1S];
 
 /// A kernel that must exist and does not.
 pub struct Gap {

@@ -40,6 +40,12 @@ impl Eight {
         Self::new(lanes, unsafe { _mm256_zextps128_ps256(_mm_cvtph_ps(bytemuck::cast([bits, 0]))) })
     }
 
+    /// Four f32s, then zeros.
+    #[inline(always)]
+    pub fn f32s(lanes: impl Lanes, bits: [u32; 4]) -> Self {
+        Self::new(lanes, bytemuck::cast([bits, [0; 4]]))
+    }
+
     #[inline(always)]
     pub fn i8s(lanes: impl Lanes, bytes: u64) -> Self {
         // SAFETY: `lanes` proves the features.

@@ -3,9 +3,11 @@
 //!
 //! A *step* is one group of 32 columns for each lane. A *unit* is the fewest whole blocks that make whole steps.
 
+mod int4;
 mod k;
 mod small;
 
+pub use int4::{Int4G32, Int4G128, Int4Sym};
 pub use k::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 pub use small::{Iq4Nl, Mxfp4, Nvfp4, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use spillway_ir::{Format, GROUP_COLS};
@@ -43,7 +45,8 @@ pub trait Unpacker {
 macro_rules! with_unpacker {
     ($format:expr, |$unpacker:ident| $body:expr) => {
         $crate::integer::unpack::with_unpacker!(@ $format, $unpacker, $body,
-            Nvfp4, Mxfp4, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs)
+            Int4G128, Int4G32, Int4Sym, Nvfp4, Mxfp4, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+            Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs)
     };
     (@ $format:expr, $unpacker:ident, $body:expr, $($name:ident),+) => {
         match $format {

@@ -1,0 +1,2 @@
+// INT4 with a scale and a zero point for 32 columns.
+#include "quant/int4.cuh"
