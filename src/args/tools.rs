@@ -96,7 +96,7 @@ pub struct Convert {
     /// A new or empty folder for the result, or a new file that ends in .gguf
     #[arg(long, value_name = "FOLDER|FILE", value_hint = ValueHint::AnyPath, required_unless_present = "dry_run")]
     pub out: Option<PathBuf>,
-    /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, q8_0 and its kin GGUF, q4nx
+    /// What to write: bf16, f16, fp8-block, nvfp4 and mxfp4 are safetensors, q8_0, q4_k_m and their kin GGUF, q4nx
     /// FastFlowLM's format, and ftw-* FreeToken's
     #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(spillway_convert::formats()))]
     pub format: String,

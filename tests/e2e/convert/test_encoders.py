@@ -13,7 +13,10 @@ from harness import run
 
 ROWS, COLS = 256, 256
 # llama.cpp's RMS error over the RMS of `heavy_tails`, from `ggml_quantize_chunk` of ggml 0.12.0.
-LLAMA_CPP_ERRORS = {Type.Q4_K: 0.08650, Type.Q5_K: 0.04391, Type.Q6_K: 0.02317}
+LLAMA_CPP_ERRORS = {
+    Type.Q2_K: 0.34265, Type.Q3_K: 0.18298, Type.Q4_K: 0.08650, Type.Q5_K: 0.04391, Type.Q6_K: 0.02317,
+    Type.IQ4_NL: 0.09302, Type.IQ4_XS: 0.09410,
+}  # fmt: skip
 
 
 def heavy_tails():

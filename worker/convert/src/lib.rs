@@ -63,7 +63,11 @@ const TARGETS: &[(&str, Format, LayOut)] = &[
 
 /// The values of [`Options::format`].
 pub fn formats() -> impl Iterator<Item = &'static str> {
-    TARGETS.iter().map(|&(name, ..)| name)
+    targets().map(|(name, ..)| name)
+}
+
+fn targets() -> impl Iterator<Item = (&'static str, Format, LayOut)> {
+    TARGETS.iter().copied().chain(gguf::MIXES.map(|(name, main, _)| (name, main, gguf::lay_out as LayOut)))
 }
 
 #[derive(Debug, Clone, Default)]
@@ -109,8 +113,8 @@ pub struct Conversion {
 
 impl Conversion {
     pub fn plan(source: CanonicalModel, options: Options) -> Result<Self> {
-        let target = TARGETS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&options.format));
-        let &(name, format, lay_out) = target.ok_or_else(|| {
+        let target = targets().find(|(name, ..)| name.eq_ignore_ascii_case(&options.format));
+        let (name, format, lay_out) = target.ok_or_else(|| {
             Error::new(format_args!("the format must be one of {}", Vec::from_iter(formats()).join(", ")))
         })?;
         if options.q4nx_order.is_some() && name != "q4nx" {

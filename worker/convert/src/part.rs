@@ -140,7 +140,9 @@ pub fn encoded(matrix: &Matrix, rows: Range<usize>, format: Format, global_scale
         let (name, largest) = (views::name(matrix), encode::largest(&values));
         return Err(Error::new(format_args!("tensor {name} reaches {largest}, which f16 cannot hold; use bf16")));
     }
-    Ok(encode::rows(format, &values, matrix.cols, global_scale))
+    let mut encoded = encode::rows(format, &values, matrix.cols, global_scale);
+    encode::keep_codes(matrix.format, &data, format, &mut encoded.data);
+    Ok(encoded)
 }
 
 /// The same for FP8, NVFP4 or MXFP4 as safetensors hold them: the codes, and the bytes of the block scales. FP8's are F32.

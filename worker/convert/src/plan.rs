@@ -282,6 +282,8 @@ fn bits(format: Format) -> usize {
 /// For a type with long blocks, the one with short blocks that is at least as precise.
 fn fallback_type(format: Format) -> Option<Format> {
     match format {
+        Format::Q2K | Format::Q3K => Some(Format::Q4_0),
+        Format::Iq4Xs => Some(Format::Iq4Nl),
         Format::Q4K => Some(Format::Q5_0),
         Format::Q5K => Some(Format::Q5_1),
         Format::Q6K => Some(Format::Q8_0),

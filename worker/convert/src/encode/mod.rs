@@ -4,6 +4,7 @@
 //! range as its end, so what they write always decodes to finite numbers.
 
 mod fp8_fp4;
+mod int4;
 mod k_quants;
 mod legacy_quants;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 
 pub use fp8_fp4::{fp8_band, nvfp4, nvfp4_global_scale, split_blocks};
 use half::{bf16, f16};
+pub use int4::keep_codes;
 use spillway_ir::{FP8_BLOCK, Format};
 
 /// The largest value of the formats whose scales are f16.
@@ -70,6 +72,10 @@ fn encoder(format: Format) -> Option<Encoder> {
         Format::Q5_0 => |values, out| each(values, out, legacy_quants::q5_0),
         Format::Q5_1 => |values, out| each(values, out, legacy_quants::q5_1),
         Format::Q8_0 => |values, out| each(values, out, legacy_quants::q8_0),
+        Format::Iq4Nl => k_quants::iq4_nl,
+        Format::Iq4Xs => |values, out| each(values, out, k_quants::iq4_xs),
+        Format::Q2K => |values, out| each(values, out, k_quants::q2_k),
+        Format::Q3K => |values, out| each(values, out, k_quants::q3_k),
         Format::Q4K => |values, out| each(values, out, k_quants::q4_k),
         Format::Q5K => |values, out| each(values, out, k_quants::q5_k),
         Format::Q6K => |values, out| each(values, out, k_quants::q6_k),

@@ -1,5 +1,6 @@
 //! One GGUF file, as llama.cpp's converter and quantizer would make it.
 
+mod mix;
 mod tokenizer;
 
 use spillway_checkpoint::gguf::writer::{self, ALIGNMENT, Entry, Metadata};
@@ -7,6 +8,8 @@ use spillway_checkpoint::{Fusion, GgufModel, MinPrecision, Weight};
 use spillway_ir::{Format, Matrix, Op};
 use spillway_models::gguf::Writer;
 
+pub use self::mix::MIXES;
+use self::mix::Recipe;
 use crate::canonical::{EMBEDDING, LM_HEAD, MTP_PREFIX, expert_parts, with_value_heads};
 use crate::part::{File, Part};
 use crate::plan::TypeRequest;
@@ -35,7 +38,9 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     metadata.set("general.type", "model");
     metadata.set("general.name", stem.as_str());
     metadata.set("general.quantization_version", 2_u32);
-    metadata.set_any("general.file_type", FILE_TYPES.iter().find(|it| it.0 == planner.format).map(|it| it.1));
+    let mix = MIXES.into_iter().find(|(name, ..)| name.eq_ignore_ascii_case(&planner.options.format));
+    let of_format = || FILE_TYPES.iter().find(|it| it.0 == planner.format).map(|it| it.1);
+    metadata.set_any("general.file_type", mix.map(|(.., mix)| mix as u32).or_else(of_format));
     let (CanonicalModel { model, checkpoint, weights, .. }, mut notes) = (source, Vec::new());
     let keys = Writer { model, checkpoint, weights, keys: &mut metadata, notes: &mut notes, constants: Vec::new() };
     let constants = keys.write().map_err(Error::new)?;
@@ -44,14 +49,16 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
 
     let mut fusions = (schema.fusions)(&source.config)?;
     fusions.retain(|fusion| schema.gguf.fused.contains(&fusion.name));
-    let mut tensors = Tensors { source, fusions, entries: Vec::new(), parts: Vec::new() };
+    let mut tensors = Tensors { source, fusions, recipe: None, entries: Vec::new(), parts: Vec::new() };
+    let names = source.groups().into_iter().map(|group| tensors.name(&group[0].name));
+    tensors.recipe = mix.map(|(_, main, mix)| Recipe::new(mix, main, source, names));
     for (canonical, values) in constants {
         let (name, bytes) = (tensors.name(&canonical), values.iter().flat_map(|it| it.to_le_bytes()).collect());
         tensors.push(Entry { name, shape: vec![values.len()], format: Format::F32 }, vec![Part::bytes(bytes)]);
     }
     source.groups().into_iter().try_for_each(|group| tensors.add(group, planner))?;
     let header = Part::bytes(writer::encode(&metadata, &tensors.entries).map_err(Error::new)?);
-    let name = format!("{stem}-{}.gguf", planner.format.name().to_uppercase());
+    let name = format!("{stem}-{}.gguf", mix.map_or(planner.format.name(), |(name, ..)| name).to_uppercase());
     Ok(vec![File { name, parts: [header].into_iter().chain(tensors.parts).collect() }])
 }
 
@@ -74,6 +81,7 @@ fn stem(name: &str) -> String {
 struct Tensors<'a> {
     source: &'a CanonicalModel,
     fusions: Vec<Fusion>,
+    recipe: Option<Recipe>,
     entries: Vec<Entry>,
     parts: Vec<Part>,
 }
@@ -122,6 +130,8 @@ impl<'a> Tensors<'a> {
         let is_output = first.name == if self.source.get(LM_HEAD).is_some() { LM_HEAD } else { EMBEDDING };
         let (wanted, why) = if first.is_vector || MinPrecision::of(&first.name) == Some(MinPrecision::Unquantized) {
             (Format::F32, Some("small tensors are F32 in GGUF"))
+        } else if let Some(format) = self.recipe.as_ref().and_then(|recipe| recipe.exception(&name)) {
+            (format, Some("llama.cpp's mix gives it more bits"))
         } else if is_output && planner.format.row_bytes(256) < Format::Q6K.row_bytes(256) {
             (Format::Q6K, Some("the output head's errors go straight into the logits"))
         } else {
@@ -131,7 +141,7 @@ impl<'a> Tensors<'a> {
         let span = if name.contains(".eh_proj.") { cols / 2 } else { 0 };
         let types = [Format::Bf16].into_iter().chain(Format::ALL.iter().copied()).filter(|&format| {
             let is_made = encode::supports(format) || matrices.iter().all(|matrix| matrix.format == format);
-            is_made && format.scale_count(1, 1) == 0 && span.is_multiple_of(format.block_cols())
+            is_made && !format.is_int4() && format.scale_count(1, 1) == 0 && span.is_multiple_of(format.block_cols())
         });
         let allowed = if first.is_vector || is_flat { vec![Format::F32] } else { types.collect() };
         let format = planner.choose(TypeRequest {
