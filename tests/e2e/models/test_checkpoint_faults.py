@@ -61,7 +61,7 @@ FAULTS = {
     ),
     "NaN norm": (fill_last_norm(float("nan")), [".safetensors", "model.norm.weight holds NaN at index 0"]),
     "absurd size": (configure(hidden_size=2**62), ["hidden_size", str(2**62)]),
-    "other quantization": (configure(quantization_config={"quant_method": "gptq"}), ["gptq", "NVFP4"]),
+    "other quantization": (configure(quantization_config={"quant_method": "exl3"}), ["exl3", "NVFP4"]),
     "other architecture": (configure(model_type="mamba"), ["mamba", "qwen3_moe"]),
     "other activation": (configure(hidden_act="gelu"), ["hidden_act", "gelu"]),
 }

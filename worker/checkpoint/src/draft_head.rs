@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::gguf::Gguf;
 use crate::safetensors::{names, quantized, shards};
-use crate::{Checkpoint, Result, Tensor, adapter, find_gguf};
+use crate::{Checkpoint, Result, Settings, Tensor, adapter, find_gguf};
 
 impl Checkpoint {
     fn in_mtp_layer(&self, name: &str) -> Option<String> {
@@ -50,6 +50,12 @@ impl Checkpoint {
         adapter::check_tensors(&tensors)?;
         check_beside(&tensors)?;
         let found = tensors.keys().any(|name| name.starts_with("layers."));
-        Ok(found.then_some(Self { tensors, ..empty }))
+        // A head from elsewhere may be quantized in its own way.
+        let has_qweight = separate && tensors.keys().any(|name| name.ends_with(".qweight"));
+        let qweight_layout = match has_qweight {
+            true => quantized::check_settings(folder, &Settings::of_model(folder)?)?,
+            false => self.qweight_layout,
+        };
+        Ok(found.then_some(Self { tensors, qweight_layout, ..empty }))
     }
 }

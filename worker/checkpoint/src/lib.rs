@@ -41,6 +41,7 @@ pub use listing::{Listed, Listing};
 pub use metadata::ModelMetadata;
 pub use min_precision::MinPrecision;
 pub use ngram::{NgramShape, NgramTable};
+pub use safetensors::quantized::INT4_SETTINGS_FILES;
 pub use schema::{ExpertStorage, FtwSchema, GgufSchema, Q4nxSchema, Registry, Schema};
 pub use settings::Settings;
 
@@ -67,6 +68,8 @@ pub struct Checkpoint {
     gguf: Option<Gguf>,
     /// If the tensors are Q4NX's, the order of their tiles.
     q4nx: Option<q4nx::Order>,
+    /// What the settings say of `qweight` tensors.
+    qweight_layout: Option<quantized::Int4Layout>,
     /// Sets a draft head's canonical names apart from the model's, where people see them.
     prefix: &'static str,
 }
@@ -96,10 +99,10 @@ impl Checkpoint {
         }
         let (folder, file) = shards::locate(path)?;
         let empty = Self::new(folder, Settings::of_model(folder)?, registry)?;
-        quantized::check_settings(folder, &empty.config)?;
+        let qweight_layout = quantized::check_settings(folder, &empty.config)?;
         let tensors = empty.read_trunk(folder, file)?;
         quantized::check_tensors(&tensors)?;
-        Ok(Self { tensors, ..empty })
+        Ok(Self { tensors, qweight_layout, ..empty })
     }
 
     /// Without any tensors.
@@ -116,6 +119,7 @@ impl Checkpoint {
             used: UsedTensors::default(),
             gguf: None,
             q4nx: None,
+            qweight_layout: None,
             prefix: "",
         })
     }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use spillway_checkpoint::{GgufModel, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
+use spillway_checkpoint::{GgufModel, INT4_SETTINGS_FILES, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
 
 use crate::{
     HubId, gguf_tag,
@@ -23,9 +23,11 @@ pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The other files beside the weights that the loader reads, or refuses a model for.
-const OPTIONAL: [&str; 10] = [
+const OPTIONAL: [&str; 12] = [
     INDEX,
     ftw::INDEX,
+    INT4_SETTINGS_FILES[0],
+    INT4_SETTINGS_FILES[1],
     TOOL_TEMPLATE_FILE,
     "chat_template.jinja",
     "chat_template.json",

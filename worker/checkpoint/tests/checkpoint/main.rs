@@ -4,6 +4,7 @@ mod folder;
 mod generation;
 mod gguf;
 mod imports;
+mod int4;
 mod metadata;
 mod mutations;
 mod quantized;

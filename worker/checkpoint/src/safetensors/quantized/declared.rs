@@ -4,13 +4,16 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use safetensors::Dtype;
 use serde_json::json;
 use spillway_ir::FP8_BLOCK;
 
+use super::int4::{self, Layout};
 use crate::safetensors::tensor::Tensor;
 use crate::{Result, Settings};
 
-const SUPPORTED: &str = "safetensors may be unquantized, FP8, NVFP4 or MXFP4";
+const SUPPORTED: &str = "safetensors may be unquantized, FP8, NVFP4, MXFP4, or the INT4 of GPTQ, AWQ, AutoRound or \
+                         compressed-tensors";
 const MODELOPT_ALGORITHMS: [&str; 8] = [
     "FP8",
     "FP8_BLOCK_SCALES",
@@ -23,30 +26,36 @@ const MODELOPT_ALGORITHMS: [&str; 8] = [
 ];
 const ZERO_POINTS: &str = "weight_zero_point";
 /// Parts of the names of tensors that change what a weight means, and what they belong to.
-const UNSUPPORTED: [(&str, &str); 7] = [
-    (".qweight", "GPTQ or AWQ"),
-    ("g_idx", "GPTQ's reordered groups"),
+const UNSUPPORTED: [(&str, &str); 5] = [
     (".absmax", "bitsandbytes"),
     (".SCB", "bitsandbytes"),
-    ("pre_quant_scale", "AWQ or SmoothQuant"),
+    ("pre_quant_scale", "ModelOpt's AWQ or SmoothQuant"),
     ("svdquant", "SVDQuant"),
-    (ZERO_POINTS, "a quantization with zero points"),
+    (ZERO_POINTS, "a quantization with zero points that is not INT4"),
 ];
 
-pub fn check_settings(folder: &Path, config: &Settings) -> Result<()> {
+/// Gives the layout of any `qweight` tensors.
+pub fn check_settings(folder: &Path, config: &Settings) -> Result<Option<Layout>> {
     if let Some(settings) = Settings::read_optional(&folder.join("hf_quant_config.json"))?.section("quantization")? {
         modelopt(&settings)?;
     }
-    let Some(settings) = config.section("quantization_config")? else { return Ok(()) };
+    let layout = int4::layout(folder, config)?;
+    if let Some(settings) = config.section("quantization_config")?.filter(|_| layout.is_none()) {
+        other_method(&settings)?;
+    }
+    Ok(layout)
+}
+
+fn other_method(settings: &Settings) -> Result<()> {
     match settings.get::<String>("quant_method")?.as_deref() {
         Some("fp8") => {
             settings.only("fmt", &["e4m3", "float8_e4m3fn"])?;
             settings.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])
         }
         Some("mxfp4" | "fbgemm_fp8") => Ok(()),
-        Some("compressed-tensors") => compressed_tensors(&settings),
-        Some("modelopt") => modelopt(&settings),
-        None if settings.value("quant_algo").is_some() => modelopt(&settings),
+        Some("compressed-tensors") => compressed_tensors(settings),
+        Some("modelopt") => modelopt(settings),
+        None if settings.value("quant_algo").is_some() => modelopt(settings),
         _ => Err(settings.refuse("quant_method", SUPPORTED)),
     }
 }
@@ -81,10 +90,13 @@ fn compressed_tensors(settings: &Settings) -> Result<()> {
         let Some(weights) = group.section("weights")? else { continue };
         let bits = weights.size("num_bits", Some(8))?;
         if weights.get::<String>("type")?.as_deref() != Some("float") {
-            let format: String = settings.get("format")?.unwrap_or_default();
-            return Err(
-                weights.refuse("type", format_args!("{bits}-bit {format} weights are not supported; {SUPPORTED}"))
-            );
+            let format: String = group.get("format")?.or(settings.get("format")?).unwrap_or_default();
+            if format != "pack-quantized" {
+                let why = format!("{bits}-bit {format} weights are not supported; {SUPPORTED}");
+                return Err(weights.refuse("type", why));
+            }
+            int4::check_compressed(&weights)?;
+            continue;
         }
         weights.only("num_bits", &[4, 8])?;
         weights.only("symmetric", &[true])?;
@@ -107,7 +119,8 @@ pub fn is_all_zero_point(tensor: &Tensor) -> bool {
 pub fn check_tensors(tensors: &HashMap<String, Tensor>) -> Result<()> {
     let foreign = tensors.values().filter_map(|tensor| {
         let (_, owner) = UNSUPPORTED.into_iter().find(|(part, _)| tensor.name.contains(part))?;
-        (!is_all_zero_point(tensor)).then_some((tensor, owner))
+        let is_int4 = tensor.name.ends_with(ZERO_POINTS) && tensor.dtype == Dtype::I32;
+        (!is_int4 && !is_all_zero_point(tensor)).then_some((tensor, owner))
     });
     foreign.min_by_key(|(tensor, _)| &tensor.name).map_or(Ok(()), |(tensor, owner)| {
         Err(tensor.refuse(format_args!("belongs to {owner}, which is not supported; {SUPPORTED}")))

@@ -1,12 +1,17 @@
 //! How a matrix is packed, which its own tensor and the tensors beside it tell.
 
 mod declared;
+mod int4;
 mod repack;
 mod stack;
 
+use safetensors::Dtype;
 use spillway_ir::{FP8_BLOCK, Format};
 
 pub(crate) use self::declared::{check_settings, check_tensors, is_all_zero_point};
+pub(crate) use self::int4::Layout as Int4Layout;
+use self::int4::QWEIGHT;
+pub use self::int4::SETTINGS_FILES as INT4_SETTINGS_FILES;
 pub(crate) use self::repack::transposed;
 use self::stack::{Packing, ScaleGranularity};
 pub(crate) use self::stack::{Rows, Stack};
@@ -14,8 +19,13 @@ use crate::safetensors::names;
 use crate::safetensors::tensor::Tensor;
 use crate::{Checkpoint, Result};
 
-/// What the name of a matrix's values adds to its own: nothing, or compressed-tensors' or OpenAI's mark of codes.
-const CODES: [&str; 3] = ["", "_packed", "_blocks"];
+/// What sets the name of a matrix's values apart from its own: nothing, or the mark of codes that compressed-tensors,
+/// OpenAI, or GPTQ and AWQ use.
+const CODES: [&str; 4] = ["", "_packed", "_blocks", QWEIGHT];
+
+fn marked(name: &str, mark: &str) -> Option<String> {
+    if mark == QWEIGHT { int4::renamed(name, mark) } else { Some(format!("{name}{mark}")) }
+}
 
 /// Matrices of one size, under the leading dimensions of their tensor.
 #[derive(Clone, Copy)]
@@ -38,9 +48,9 @@ impl Shape<'_> {
 }
 
 impl Checkpoint {
-    /// The tensor that holds a matrix's values or codes, and what its name adds to the matrix's.
+    /// The tensor that holds a matrix's values or codes, and the mark in its name.
     pub(crate) fn codes(&self, name: &str) -> Option<(&Tensor, &'static str)> {
-        CODES.into_iter().find_map(|mark| Some((self.tensors.get(&format!("{name}{mark}"))?, mark)))
+        CODES.into_iter().find_map(|mark| Some((self.tensors.get(&marked(name, mark)?)?, mark)))
     }
 
     /// ModelOpt puts `weight` into the names of fused tensors' scales, although their own names lack it.
@@ -50,9 +60,13 @@ impl Checkpoint {
 
     pub(crate) fn stack(&self, name: &str, shape: Shape<'_>) -> Result<Stack<'_>> {
         let (tensor, mark) = self.codes(name).ok_or_else(|| self.missing(name))?;
-        self.used.insert(&format!("{name}{mark}"));
+        self.used.insert(&marked(name, mark).unwrap_or_default());
         let scales = names::scales(name).find_map(|name| self.take(&name));
-        let packing = if !mark.is_empty() || tensor.is_bytes() && scales.is_some() {
+        let packing = if mark == QWEIGHT {
+            Packing::Int4(self.qweight(name, tensor, shape)?.into())
+        } else if mark == "_packed" && tensor.dtype == Dtype::I32 {
+            Packing::Int4(self.pack_quantized(name, tensor, shape)?.into())
+        } else if !mark.is_empty() || tensor.is_bytes() && scales.is_some() {
             self.four_bits(name, (tensor, mark), scales, shape)?
         } else {
             let format = tensor.format()?;
@@ -101,18 +115,20 @@ impl Checkpoint {
     ) -> Result<Packing<'a>> {
         let Shape { rows, cols, .. } = shape;
         if !codes.is_bytes() {
-            let why = format!(
-                "is {}, but packed weights must be U8 NVFP4 or MXFP4; integer quantization is not supported",
-                codes.dtype
-            );
+            let why = format!("is {}, but packed weights must be U8 NVFP4 or MXFP4, or I32 INT4", codes.dtype);
             return Err(codes.refuse(why));
         }
         let scales = scales.ok_or_else(|| codes.refuse("holds 4-bit codes, but their block scales are missing"))?;
         // ModelOpt's global scale multiplies, and compressed-tensors' divides.
         let divides = mark == "_packed";
         let global_suffix = if divides { "global_scale" } else { "scale_2" };
+        // The shards of a table share their module's.
+        let (table, _) = name.split_once(".shard_").unzip();
         let global = self.sibling(name, global_suffix);
+        let global = global.or_else(|| self.sibling(&format!("{}.weight", table?), global_suffix));
+        let is_table = name.contains(".ngram_embedding.");
         let (format, group) = match global {
+            Some(_) if scales.is_e4m3() && is_table && !cols.is_multiple_of(64) => (Format::Nvfp4Half, 16),
             Some(_) if scales.is_e4m3() => (Format::Nvfp4, 16),
             None if scales.is_e8m0() => (Format::Mxfp4, 32),
             None if scales.is_e4m3() => {

@@ -73,24 +73,27 @@ pub trait Refuse: Fn(usize, u8) -> Error + Send + Sync + 'static {}
 impl<F: Fn(usize, u8) -> Error + Send + Sync + 'static> Refuse for F {}
 
 /// Byte j of each group of 16 values takes values j and j + 8. The scales have no sign, and 0x7f is NaN.
-pub fn nvfp4(codes: Blob, scales: Blob, refuse: impl Refuse) -> Blob {
-    blocks::<4, 32>(codes, scales, 0x7e, refuse, |codes| {
+pub fn nvfp4<const SCALES: usize, const CODES: usize>(codes: Blob, scales: Blob, refuse: impl Refuse) -> Blob {
+    blocks::<SCALES, CODES>(codes, scales, 0x7e, refuse, |codes| {
         for group in codes.as_chunks_mut().0 {
             *group = interleave_nibbles(u64::from_le_bytes(*group)).to_le_bytes();
         }
     })
 }
 
-/// Byte j of each group of 32 values takes values j and j + 16. The scale 0xff is NaN.
+/// The scale 0xff is NaN.
 pub fn mxfp4(codes: Blob, scales: Blob, refuse: impl Refuse) -> Blob {
+    blocks::<1, 16>(codes, scales, 0xfe, refuse, halves_in_turn)
+}
+
+/// Byte j of each group of 32 nibbles takes nibbles j and j + 16.
+pub fn halves_in_turn(codes: &mut [u8]) {
     const LOW: u64 = u32::MAX as u64;
-    blocks::<1, 16>(codes, scales, 0xfe, refuse, |codes| {
-        for [front, back] in codes.as_chunks_mut().0.as_chunks_mut().0 {
-            let (low, high) = (u64::from_le_bytes(*front), u64::from_le_bytes(*back));
-            *front = interleave_nibbles(low & LOW | high << 32).to_le_bytes();
-            *back = interleave_nibbles(low >> 32 | high & !LOW).to_le_bytes();
-        }
-    })
+    for [front, back] in codes.as_chunks_mut().0.as_chunks_mut().0 {
+        let (low, high) = (u64::from_le_bytes(*front), u64::from_le_bytes(*back));
+        *front = interleave_nibbles(low & LOW | high << 32).to_le_bytes();
+        *back = interleave_nibbles(low >> 32 | high & !LOW).to_le_bytes();
+    }
 }
 
 /// Takes nibbles from the low and the high half in turn. It has only shifts and masks, so that loops over it vectorize.

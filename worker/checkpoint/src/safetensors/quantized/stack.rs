@@ -2,6 +2,7 @@
 
 use spillway_ir::{Blob, Error, FP8_BLOCK, Format, Matrix};
 
+use super::int4::Int4;
 use super::repack;
 use crate::Result;
 use crate::safetensors::tensor::Tensor;
@@ -25,6 +26,7 @@ pub enum Packing<'a> {
         scales: &'a Tensor,
         global: Vec<f32>,
     },
+    Int4(Box<Int4>),
 }
 
 /// `count` rows, `step` apart.
@@ -105,6 +107,10 @@ impl Stack<'_> {
             Packing::Fp4 { format, scales, global } => {
                 (*format, self.blocks(*format, scales, in_stack)?, repeated(*format, global))
             }
+            Packing::Int4(int4) => {
+                let whole = int4.blocks(tensor, index, height, cols);
+                (int4.format, repack::select_rows(&whole, int4.format.row_bytes(cols), rows)?, Vec::new())
+            }
         };
         Ok(Matrix::new(format, rows.count, cols, data, scales.into())?.named(&tensor.name))
     }
@@ -120,10 +126,10 @@ impl Stack<'_> {
         };
         let codes = repack::select_rows(&self.tensor.data, self.cols / 2, rows)?;
         let scales = repack::select_rows(&scales.data, across, rows)?;
-        Ok(if format == Format::Nvfp4 {
-            repack::nvfp4(codes, scales, refuse)
-        } else {
-            repack::mxfp4(codes, scales, refuse)
+        Ok(match format {
+            Format::Nvfp4 => repack::nvfp4::<4, 32>(codes, scales, refuse),
+            Format::Nvfp4Half => repack::nvfp4::<2, 16>(codes, scales, refuse),
+            _ => repack::mxfp4(codes, scales, refuse),
         })
     }
 }
