@@ -21,6 +21,11 @@ pub(crate) fn read(folder: &Path, settings: &Settings) -> Result<Option<String>>
     Ok(combine(default, file(TOOL_TEMPLATE_FILE).transpose()?.or(for_tools)))
 }
 
+/// For a weights file that could hold a template, but has none.
+pub(crate) fn beside(folder: &Path) -> Result<Option<String>> {
+    read(folder, &Settings::new(folder, Default::default()))
+}
+
 /// One template that renders as `for_tools` does if there are tools, and otherwise as `default`.
 pub(crate) fn combine(default: Option<String>, for_tools: Option<String>) -> Option<String> {
     // Jinja reads every line ending as \n, so a checkout with CRLF must give the same prompts.

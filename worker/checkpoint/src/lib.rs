@@ -38,7 +38,7 @@ pub use fusion::Fusion;
 pub use gguf::{GgufModel, ROPE_FREQS, find_gguf};
 pub use inventory::{VisionTensor, Weight};
 pub use listing::{Listed, Listing};
-pub use metadata::ModelMetadata;
+pub use metadata::{ModelMetadata, TOKENIZER_FILES};
 pub use min_precision::MinPrecision;
 pub use ngram::{NgramShape, NgramTable};
 pub use safetensors::quantized::INT4_SETTINGS_FILES;

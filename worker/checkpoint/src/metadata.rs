@@ -8,6 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{Error, Result, Settings, chat_template, files, generation, tekken};
 
+/// The first of these that a folder has is its tokenizer.
+pub const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", tekken::FILE];
+
 /// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -39,8 +42,10 @@ pub struct ModelMetadata {
 
 impl ModelMetadata {
     pub(crate) fn read(folder: &Path, config: &Settings) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let mut text = files::read_text(&path)?;
+        let [usual, native] = TOKENIZER_FILES.map(|name| folder.join(name));
+        let is_native = !files::is_listed(&usual) && files::is_listed(&native);
+        let path = if is_native { native } else { usual };
+        let mut text = if is_native { tekken::as_tokenizer_json(&path)? } else { files::read_text(&path)? };
         let mut tokenizer: Tokenizer = files::parse_json(&path, &text)?;
         let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         if tokenizer.add_tokens_of(&settings)? {
@@ -53,9 +58,12 @@ impl ModelMetadata {
 
         let generation = generation::settings(folder)?;
         let defaults = generation::read(&generation, largest).map_err(Error::of_generation_setting)?;
-        let special_tokens = special_tokens(folder, &settings)?;
+        let mut special_tokens = special_tokens(folder, &settings)?;
+        for (role, text) in tekken::NAMED.into_iter().filter(|_| is_native) {
+            special_tokens.entry(role.into()).or_insert(text.into());
+        }
         let id_of = |wanted: &str| tokenizer.tokens().find(|(text, _)| *text == wanted).map(|(_, id)| id);
-        let corrected = tekken::is_tekken(largest, id_of).then(|| tekken::corrected(&text)).flatten();
+        let corrected = (!is_native && tekken::is_tekken(largest, id_of)).then(|| tekken::corrected(&text)).flatten();
         let eos = special_tokens.get("eos_token").and_then(|eos| id_of(eos));
         let mut stop_ids: BTreeSet<u32> = eos.map(|id| id as u32).into_iter().collect();
         stop_ids.extend(generation::token_ids(config, "eos_token_id", largest)?);

@@ -114,6 +114,10 @@ impl Settings {
         self.values.iter()
     }
 
+    pub(crate) fn values_mut(&mut self) -> &mut Map<String, Value> {
+        &mut self.values
+    }
+
     pub fn to_json(&self) -> String {
         Value::Object(self.values.clone()).to_string()
     }

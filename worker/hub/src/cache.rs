@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use spillway_checkpoint::{GgufModel, INT4_SETTINGS_FILES, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
+use spillway_checkpoint::{GgufModel, INT4_SETTINGS_FILES, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
 
 use crate::{
     HubId, gguf_tag,
@@ -18,8 +18,6 @@ use crate::{
     variables,
 };
 
-/// Without these there is nothing to serve.
-pub const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The other files beside the weights that the loader reads, or refuses a model for.
@@ -41,9 +39,14 @@ const OPTIONAL: [&str; 12] = [
 #[cfg(feature = "download")]
 pub const WEIGHT_ENTRY_FILES: [&str; 4] = [INDEX, SINGLE, ftw::INDEX, q4nx::FILE];
 
+/// Without these there is nothing to serve. Which tokenizer it is depends on what the folder `has`.
+pub fn required(has: impl Fn(&str) -> bool) -> [&'static str; 2] {
+    ["config.json", TOKENIZER_FILES.into_iter().find(|name| has(name)).unwrap_or(TOKENIZER_FILES[0])]
+}
+
 /// Those of a folder's files that the loader needs beside the weights. One file of an adapter is enough to refuse it.
 pub fn small_files(names: &BTreeSet<String>) -> Vec<String> {
-    let known = REQUIRED.into_iter().chain(OPTIONAL).filter_map(|name| names.get(name));
+    let known = required(|name| names.contains(name)).into_iter().chain(OPTIONAL).filter_map(|name| names.get(name));
     known.chain(names.iter().find(|name| is_adapter(name))).cloned().collect()
 }
 
@@ -126,7 +129,10 @@ impl Cached {
 
     /// A file without which a folder is no model.
     pub fn lacks(&self) -> Option<&str> {
-        REQUIRED.into_iter().chain(self.weights.iter().map(String::as_str)).find(|name| !self.snapshot.has(name))
+        required(|name| self.snapshot.has(name))
+            .into_iter()
+            .chain(self.weights.iter().map(String::as_str))
+            .find(|name| !self.snapshot.has(name))
     }
 
     /// The small files that a folder has or should have, and then the weights. A dangling link counts.

@@ -129,7 +129,7 @@ impl Downloader<'_> {
 
     /// Returns their manifest, and the names of the weights' files.
     async fn fetch_small_files(&self, revision: &Revision, snapshot: &Snapshot) -> Result<(Manifest, Vec<String>)> {
-        for name in cache::REQUIRED {
+        for name in cache::required(|name| revision.has(name)) {
             ensure!(revision.has(name), "it has no {name}");
         }
         let entries = self.entries(revision, snapshot, &revision.small_files()).await?;

@@ -10,6 +10,7 @@ mod header;
 mod metadata;
 mod names;
 mod ngram;
+mod ollama;
 mod pre_tokenizer;
 mod reader;
 mod sampling;
@@ -33,7 +34,7 @@ pub(crate) use shards::read as read_shards;
 pub use tokenizer::{TOKENS, WHOLE_TOKENIZER};
 
 use crate::inventory::UsedTensors;
-use crate::{Fusion, ModelMetadata, Registry, Result, Schema, Settings, skipped};
+use crate::{Fusion, ModelMetadata, Registry, Result, Schema, Settings, chat_template, files, skipped};
 
 /// What a file's metadata says of where its tensors lie.
 #[derive(Default)]
@@ -70,7 +71,8 @@ impl Gguf {
     }
 
     fn read(file: &Path, registry: &Registry, for_head: bool) -> Result<(Self, Settings)> {
-        let (metadata, tensors) = shards::read(file)?;
+        let (mut metadata, mut tensors) = shards::read(file)?;
+        ollama::respell(&mut metadata, &mut tensors)?;
         let (config, storage) = (registry.read_gguf)(file, &metadata, &tensors, for_head)?;
         let (schema, head) = (registry.schema(&config), for_head.then_some(storage.layers));
         Ok((
@@ -84,7 +86,11 @@ impl Gguf {
     }
 
     pub fn model_metadata(&self) -> Result<ModelMetadata> {
-        metadata::read(&self.metadata, &self.schema.gguf)
+        let mut model = metadata::read(&self.metadata, &self.schema.gguf)?;
+        if model.chat_template.is_none() {
+            model.chat_template = chat_template::beside(files::folder_of(&self.file))?;
+        }
+        Ok(model)
     }
 
     /// Refuses a tensor that nothing has asked for, unless it is known to make no difference.

@@ -46,7 +46,9 @@ pub fn gguf_type_id(wanted: Format) -> Option<u32> {
 
 fn unsupported(id: u32) -> String {
     let name = match id {
-        4 => "Q4_2",
+        4 => {
+            return "has type 4, which was Q4_2 and then Ollama's first MXFP4; download or pull the model again".into();
+        }
         5 => "Q4_3",
         9 => "Q8_1",
         15 => "Q8_K",

@@ -142,7 +142,7 @@ fn other_packings_are_refused_by_tensor() {
     let (packed, fp8) = (bytes("lm_head.weight_packed", "U8", &[2, 32]), fp8_ones(LM_HEAD, &[2, 64]));
     let scales_of = |dtype, groups| bytes("lm_head.weight_scale", dtype, &[2, groups]);
     let stray = |name| vec![bytes(name, "U8", &[2])];
-    let cases: [(Vec<Tensor>, &[&str]); 15] = [
+    let cases: [(Vec<Tensor>, &[&str]); 16] = [
         (vec![codes.clone(), scales.clone()], &["lm_head.weight_scale_2 is missing"]),
         (vec![packed.clone(), scales.clone(), global.clone()], &["lm_head.weight_global_scale is missing"]),
         (vec![packed.clone()], &["weight_packed", "block scales are missing"]),

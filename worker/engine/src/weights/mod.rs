@@ -71,8 +71,11 @@ impl WeightFiles {
             prefix.update(blake3::hash(&bytes).as_bytes());
         }
         let paths = model.iter().chain(&draft_head).map(|file| file.path().to_owned());
-        let snapshot =
-            FileStamps::take(paths.chain(beside(&INDEXES)).chain(beside(&["config.json", "tokenizer.json"])));
+        let snapshot = FileStamps::take(paths.chain(beside(&INDEXES)).chain(beside(&[
+            "config.json",
+            "tokenizer.json",
+            "tekken.json",
+        ])));
         let files = Arc::new(Self { model, draft_head, prefix, snapshot });
         *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&files);
         Ok(files)

@@ -42,6 +42,7 @@ fn broken_headers() {
 fn broken_tensors() {
     let with = |type_id, shape: &[u64], bytes| File::new("llama").tensor("x", type_id, shape, vec![0; bytes]);
     assert_refused(with(41, &[128], 18).open(), &["tensor x", "Q1_0 (41)"]);
+    assert_refused(with(4, &[32], 17).open(), &["tensor x", "Ollama"]);
     assert_refused(with(137, &[64], 18).open(), &["tensor x", "unknown type 137"]);
     assert_refused(with(0, &[1; 5], 4).open(), &["tensor x", "5 dimensions"]);
     assert_refused(with(0, &[0, 2], 0).open(), &["tensor x", "impossible shape [0, 2]"]);

@@ -1,11 +1,14 @@
-//! Corrects the split pattern of Mistral's Tekken tokenizers.
+//! Mistral's Tekken tokenizers.
 //!
 //! Some were converted to `tokenizer.json` with another family's pattern, which cuts `iPhone` or `don't` otherwise than
 //! in training. They are known by their vocabulary, as `config.json` says nothing reliable of a tokenizer: Qwen's has
 //! a pattern much like the wrong one, and for Qwen it is right.
 
+mod native;
+
 use serde_json::Value;
 
+pub use self::native::{FILE, NAMED, as_tokenizer_json};
 use crate::gguf::PreTokenizer;
 
 const PATTERN: &str = "/pretokenizers/0/pattern/Regex";
