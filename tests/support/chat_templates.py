@@ -9,9 +9,9 @@ import packages
 import scripted
 
 VERSION, SHA256 = "1.20.0", "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
-SPECIAL = re.compile(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]")
-# Qwen's and GLM's tokenizers have these as added tokens that are not special.
-ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
+SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]|\]~!b\[|\]~b\]|\[e~\[")
+# Qwen's, GLM's and MiniMax's tokenizers have these as added tokens that are not special.
+ADDED = re.compile(r"</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>")
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::effort::Efforts;
-use super::formats::harmony;
+use super::framing::Framing;
 use super::markers::{self, MarkerTokens};
 use super::template::ChatTemplate;
 use super::{CallFormat, Parsers, Parsing, ReasoningFormat};
@@ -68,8 +68,8 @@ impl TemplateCaps {
             lacks,
             turn_ends: Vec::new(),
         };
-        caps.turn_ends = if caps.is_harmony() {
-            ["<|return|>", "<|call|>"].iter().filter_map(|end| markers.id(end)).collect()
+        caps.turn_ends = if let Some(framing) = caps.framing() {
+            framing.turn_ends().iter().filter_map(|end| markers.id(end)).collect()
         } else {
             let after_call =
                 calls.iter().flat_map(|format| format.syntax().stop_markers).filter_map(|end| markers.id(end));
@@ -80,16 +80,20 @@ impl TemplateCaps {
 
     /// The tokens that end a reply, given those that the model's settings name.
     pub fn stop_ids(&self, mut ids: Vec<u32>, markers: &MarkerTokens) -> Vec<u32> {
-        // In Harmony this ends the reasoning, and the answer is still to come.
-        let pause = markers.id(harmony::END).filter(|_| self.is_harmony());
+        // This ends the reasoning too, when the answer is still to come.
+        let pause = self.framing().and_then(|framing| markers.id(framing.end()));
         ids.retain(|&id| Some(id) != pause && !self.turn_ends.contains(&id));
         ids.extend(&self.turn_ends);
         ids.sort_unstable();
         ids
     }
 
+    pub fn framing(&self) -> Option<Framing> {
+        self.reasoning.and_then(ReasoningFormat::framing).or(self.calls.and_then(|format| format.syntax().framing))
+    }
+
     pub fn is_harmony(&self) -> bool {
-        self.reasoning == Some(ReasoningFormat::Harmony) || self.calls == Some(CallFormat::HARMONY)
+        self.framing() == Some(Framing::Harmony)
     }
 
     pub fn parses_reasoning(&self) -> bool {
@@ -103,7 +107,14 @@ impl TemplateCaps {
 
 fn reasoning_format(source: &str) -> Option<ReasoningFormat> {
     use ReasoningFormat::*;
-    let signs = [(Harmony, "<|channel|>analysis"), (Mistral, "[THINK]"), (Think, "<think>"), (Think, "</think>")];
+    let signs = [
+        (Harmony, "<|channel|>analysis"),
+        (Atem, Atem.opener()),
+        (Gemma, "<|channel>thought"),
+        (Mistral, "[THINK]"),
+        (Think, "<think>"),
+        (Think, "</think>"),
+    ];
     signs.into_iter().find(|(_, sign)| source.contains(sign)).map(|(format, _)| format)
 }
 

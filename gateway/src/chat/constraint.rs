@@ -7,7 +7,7 @@ use spillway_grammar::{Error, Quotes};
 
 use super::Model;
 use super::conversation::Start;
-use super::formats::harmony::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
+use super::framing::{ASSISTANT, CONSTRAIN, Framing, MESSAGE};
 use super::grammar::{Dialect, Rules, Strictness, arguments_schema, literal, recursion};
 use super::{CallFormat, Conversation, Output, Tool, ToolChoice};
 use crate::error::{ApiError, Result};
@@ -109,8 +109,8 @@ impl Reply<'_> {
             Some(format) => Some(calls_after_opener(&mut rules, format, callable, several)?),
             None => None,
         };
-        let start = if self.model.caps.is_harmony() {
-            self.messages(&rules, answer, calls)
+        let start = if let Some(framing) = self.model.caps.framing() {
+            self.messages(&rules, framing, answer, calls)
         } else {
             let body = self.body(&mut rules, format, answer, calls)?;
             let reasoning = self.reasoning(&mut rules)?;
@@ -183,25 +183,22 @@ impl Reply<'_> {
         Ok(if self.start == Start::Fresh { format!("({opener} {rest} {gap})?") } else { format!("{rest} {gap}") })
     }
 
-    /// Harmony's reply: reasoning, then a final message or a call, which a message to the user may announce.
-    fn messages(&self, rules: &Rules, answer: Option<String>, calls: Option<String>) -> String {
-        let [start, channel, constrain, message, end] =
-            [START, CHANNEL, CONSTRAIN, MESSAGE, END].map(|marker| rules.marker(marker));
-        let thought = rules.tokens_through(END, true).unwrap_or_else(|| format!("TEXT {end}"));
-        let next = format!(r#"{start} "assistant""#);
+    /// A reply of messages: reasoning, then a final message or a call, which a message to the user may announce.
+    fn messages(&self, rules: &Rules, framing: Framing, answer: Option<String>, calls: Option<String>) -> String {
+        let [constrain, message, end, next] =
+            [CONSTRAIN, MESSAGE, framing.end(), ASSISTANT].map(|markup| rules.markup(markup));
+        let [analysis, commentary, last] = framing.headers().map(|header| rules.markup(header));
+        let thought = rules.tokens_through(framing.end(), true).unwrap_or_else(|| format!("TEXT {end}"));
         let reasoning = match self.start {
-            Start::Fresh => format!(r#"({channel} "analysis" {message} {thought} {next})?"#),
+            Start::Fresh => format!("({analysis} {message} {thought} {next})?"),
             Start::Reasoning => format!("{thought} {next}"),
             Start::Reasoned => String::new(),
             Start::Answer => return answer.unwrap_or("TEXT".into()),
         };
-        let preamble = if answer.is_none() {
-            format!(r#"({channel} "commentary" {message} TEXT {end} {next})?"#)
-        } else {
-            String::new()
-        };
-        let last =
-            format!(r#"{channel} "final" (" " {constrain} "json")? {message} {}"#, answer.unwrap_or("TEXT".into()));
+        let preamble =
+            if answer.is_none() { format!("({commentary} {message} TEXT {end} {next})?") } else { String::new() };
+        let kind = if framing == Framing::Harmony { format!(r#"(" " {constrain} "json")?"#) } else { String::new() };
+        let last = format!("{last} {kind} {message} {}", answer.unwrap_or("TEXT".into()));
         match calls {
             Some(calls) if self.is_forced => format!("{reasoning} {calls}"),
             Some(calls) => format!("{reasoning} {preamble} ({last} | {calls})"),
@@ -210,7 +207,7 @@ impl Reply<'_> {
     }
 }
 
-/// All of a reply's calls, but for the marker that opens the first. Harmony has no such marker.
+/// All of a reply's calls, but for the marker that opens the first. A message has no such marker.
 fn calls_after_opener(
     rules: &mut Rules,
     format: CallFormat,

@@ -10,29 +10,40 @@ const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", 
 const NONE: usize = 0;
 const HIGH: usize = 4;
 const VARIABLE: &str = "reasoning_effort";
+/// What Muse-Glimmer's template calls it.
+const STRENGTH: &str = "reasoning_strength";
+/// Nemotron's switches, each with the highest level that it stands for.
+const SWITCHES: [(&str, usize); 2] = [("low_effort", 2), ("medium_effort", 3)];
 
 #[derive(Default)]
 pub struct Efforts {
     /// The places in `LEVELS` of those that the template knows.
     levels: Vec<usize>,
+    /// The one that takes a level.
+    variable: &'static str,
+    /// Those of `SWITCHES` that it has.
+    switches: Vec<(&'static str, usize)>,
     /// It calls its switch `thinking`, where most have `enable_thinking`.
     reads_thinking: bool,
 }
 
 impl Efforts {
     pub fn detect(template: &ChatTemplate, messages: &[Value]) -> Self {
+        let variable =
+            if template.source().contains(STRENGTH) && !template.reads(VARIABLE) { STRENGTH } else { VARIABLE };
         let accepts =
-            |level: &str| template.render(messages, &Map::from_iter([(VARIABLE.into(), level.into())])).is_ok();
+            |level: &str| template.render(messages, &Map::from_iter([(variable.into(), level.into())])).is_ok();
         let quotes = |level: &str| ["'", "\""].iter().any(|q| template.source().contains(&format!("{q}{level}{q}")));
         let mut levels = Vec::new();
-        if template.source().contains(VARIABLE) {
+        if template.source().contains(variable) {
             // One that takes any word still knows only the usual three, and those that it names.
             let checks = !accepts("unheard of");
             let knows =
                 |level| accepts(level) && (checks || matches!(level, "low" | "medium" | "high") || quotes(level));
             levels.extend((0..LEVELS.len()).filter(|&index| knows(LEVELS[index])));
         }
-        Self { levels, reads_thinking: template.reads("thinking") }
+        let switches = SWITCHES.into_iter().filter(|(name, _)| template.source().contains(name)).collect();
+        Self { levels, variable, switches, reads_thinking: template.reads("thinking") }
     }
 
     /// Sets the variables, and says whether reasoning is wanted, if the client has said.
@@ -61,8 +72,11 @@ impl Efforts {
             (Some(true), None) if self.levels.contains(&NONE) => self.nearest(HIGH),
             _ => None,
         };
-        if let Some(level) = level.filter(|_| given.is_some() || !variables.contains_key(VARIABLE)) {
-            variables.insert(VARIABLE.into(), LEVELS[level].into());
+        if let Some(level) = level.filter(|_| given.is_some() || !variables.contains_key(self.variable)) {
+            variables.insert(self.variable.into(), LEVELS[level].into());
+        }
+        for &(name, _) in self.switches.iter().filter(|(_, most)| effort.is_some_and(|it| it != NONE && it <= *most)) {
+            variables.entry(name).or_insert(true.into());
         }
         Ok(thinking)
     }

@@ -6,6 +6,7 @@ mod control_tokens;
 mod conversation;
 mod effort;
 mod formats;
+mod framing;
 mod grammar;
 mod history;
 mod markers;

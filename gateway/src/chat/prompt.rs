@@ -7,7 +7,7 @@ use spillway_proto::ThinkingBudget;
 
 use super::Model;
 use super::conversation::Start;
-use super::formats::harmony::{CHANNEL, MESSAGE};
+use super::framing::MESSAGE;
 use super::repair::Repair;
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, constraint, control_tokens, history, reuse, tools};
 use crate::error::{ApiError, Result};
@@ -143,13 +143,13 @@ impl Conversation {
                 .is_some_and(|format| said.rfind(&marker(format.opener())) > said.rfind(&marker(format.closer())));
             return if is_open { Start::Reasoning } else { Start::Answer };
         }
-        let end = text.trim_end();
+        let (end, is_framed) = (text.trim_end(), model.caps.framing().is_some());
         match format {
-            Some(format) if end.ends_with(&marker(format.opener())) => Start::Reasoning,
-            _ if model.caps.is_harmony() && end.ends_with(&marker(MESSAGE)) => Start::Answer,
+            Some(format) if end.ends_with(&(marker(format.opener()) + format.label())) => Start::Reasoning,
+            _ if is_framed && end.ends_with(&marker(MESSAGE)) => Start::Answer,
             Some(format) if !end.ends_with(&marker(format.closing().trim())) => Start::Fresh,
-            // Harmony's generation prompt is the same before reasoning and after it.
-            _ if model.caps.is_harmony() => Start::Fresh,
+            // Every message begins alike, before reasoning and after it.
+            _ if is_framed => Start::Fresh,
             _ => Start::Reasoned,
         }
     }
@@ -174,8 +174,9 @@ impl Conversation {
         };
         let closer = model.markers.id(format.closer()).ok_or_else(unseen)?;
         let mut closing = format.closing().to_owned();
-        if model.caps.is_harmony() && self.call_format(model).is_none() {
-            closing.extend([CHANNEL, "final", MESSAGE]);
+        if let Some(framing) = model.caps.framing().filter(|_| self.call_format(model).is_none()) {
+            let [.., answer] = framing.headers();
+            closing.extend([answer, MESSAGE]);
         }
         let closing = self.encode(model, &model.control_tokens.trust(&closing), u32::MAX)?;
         let opener = if start == Start::Fresh { format.opener() } else { "" };
@@ -195,7 +196,7 @@ fn without_reasoning(model: &Model, text: &mut String, start: Start) -> Start {
     let marker = |markup| model.control_tokens.trust(markup);
     match (model.caps.reasoning, start) {
         (Some(format), Start::Reasoning) => text.push_str(&marker(format.closing())),
-        (Some(format), Start::Fresh) if model.caps.is_harmony() => {
+        (Some(format), Start::Fresh) if model.caps.framing().is_some() => {
             text.extend([format.opener(), format.closing()].map(marker))
         }
         (_, Start::Answer) => return start,

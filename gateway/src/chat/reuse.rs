@@ -28,7 +28,7 @@ pub fn points(
     let asked = messages.iter().rposition(|message| role(message) == "user").filter(|at| at + 1 < messages.len());
     let counts = [shared(&stranger), asked.and_then(|at| shared(&messages[..=at])), Some(usize::MAX)];
 
-    let reasoning = model.caps.reasoning.filter(|_| !model.caps.is_harmony());
+    let reasoning = model.caps.reasoning.filter(|_| model.caps.framing().is_none());
     let fleeting =
         reasoning.map_or([None; 2], |format| [format.opener(), format.closer()].map(|marker| model.markers.id(marker)));
     let specials: Vec<_> = tokens.iter().zip(1..).filter(|&(&id, _)| model.vocabulary.is_special(id)).collect();

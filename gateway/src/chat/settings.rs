@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use super::formats::{CallFormat, FORMATS, harmony};
+use super::formats::{CallFormat, FORMATS};
+use super::framing::Framing;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Parsers {
@@ -29,6 +30,10 @@ pub enum ReasoningFormat {
     Mistral,
     /// In the `analysis` channel.
     Harmony,
+    /// In a message to `self`.
+    Atem,
+    /// Between `<|channel>thought` and `<channel|>`.
+    Gemma,
 }
 
 impl ReasoningFormat {
@@ -37,6 +42,26 @@ impl ReasoningFormat {
             Self::Think => "<think>",
             Self::Mistral => "[THINK]",
             Self::Harmony => "<|channel|>analysis<|message|>",
+            Self::Atem => " to=self<|message|>",
+            Self::Gemma => "<|channel>",
+        }
+    }
+
+    /// Ordinary text that follows the opener, and is markup too.
+    pub(super) fn label(self) -> &'static str {
+        if self == Self::Gemma { "thought" } else { "" }
+    }
+
+    /// Whether templates put line breaks around the reasoning.
+    pub(super) fn is_padded(self) -> bool {
+        matches!(self, Self::Think | Self::Gemma)
+    }
+
+    pub(super) fn framing(self) -> Option<Framing> {
+        match self {
+            Self::Harmony => Some(Framing::Harmony),
+            Self::Atem => Some(Framing::Atem),
+            _ => None,
         }
     }
 
@@ -44,7 +69,9 @@ impl ReasoningFormat {
         match self {
             Self::Think => "</think>",
             Self::Mistral => "[/THINK]",
-            Self::Harmony => harmony::END,
+            Self::Harmony => Framing::Harmony.end(),
+            Self::Atem => Framing::Atem.end(),
+            Self::Gemma => "<channel|>",
         }
     }
 
@@ -54,6 +81,8 @@ impl ReasoningFormat {
             Self::Think => "\n</think>\n\n",
             Self::Mistral => "[/THINK]",
             Self::Harmony => "<|end|><|start|>assistant",
+            Self::Atem => "<|eom|><|start|>assistant",
+            Self::Gemma => "\n<channel|>",
         }
     }
 }
@@ -68,6 +97,10 @@ impl FromStr for Parsing<ReasoningFormat> {
             ("deepseek_r1", Think),
             ("glm45", Think),
             ("glm", Think),
+            ("minimax_m2", Think),
+            ("nemotron_v3", Think),
+            ("gemma4", Gemma),
+            ("muse_glimmer", Atem),
             ("mistral", Mistral),
             ("gpt_oss", Harmony),
         ];

@@ -13,7 +13,7 @@ import chat_templates
 import harness
 import scripted
 
-SPECIAL = re.compile(r"<[|｜][^<>'\"{}\s]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]")
+SPECIAL = re.compile(r"<[|｜][^<>'\"{}\s]+>|<\w+\|>|<\w+_of_\w+>|" + chat_templates.SPECIAL.pattern)
 # Some templates put these together from a message's role.
 ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -21,6 +21,7 @@ ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 MULTIMODAL = ("idefics", "llava", "smolvlm")
 NAMES = [name for name in chat_templates.published() if not name.startswith(MULTIMODAL)]
 NAMES += ["mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506", "ibm-granite-granite-4.0"]
+NAMES += ["MiniMax-M2", "mistralai-Ministral-3-14B-Reasoning-2512"]
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 
 

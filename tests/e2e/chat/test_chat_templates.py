@@ -14,13 +14,16 @@ import scripted
 
 QWEN = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
 NEMO, SMALL = "mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"
-REASONERS = [*QWEN, "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5"]
+MINISTRAL, GEMMA, MUSE = "mistralai-Ministral-3-14B-Reasoning-2512", "gemma4_v10", "muse_glimmer_v2"
+REASONERS = [*QWEN, "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5", "MiniMax-M2", GEMMA, MUSE]
+REASONERS += ["nemotron_3_nano", "nemotron_3_5_lightning"]
 ONE_CALL = ["gptoss", "llama3_1"]
-NAMES = [*REASONERS, "qwen2_5", "qwen3_coder", "llama3_1", NEMO, SMALL, "ibm-granite-granite-4.0"]
+NAMES = [*REASONERS, "qwen2_5", "qwen3_coder", "llama3_1", NEMO, SMALL, MINISTRAL, "ibm-granite-granite-4.0"]
 
 PROPERTIES = {
     "city": {"type": "string", "description": "Such as <b>Zürich</b>"},
     "zip": {"type": "string"},
+    "Note": {"type": ["string", "null"]},
     "days": {"type": "integer", "default": 1},
     "hourly": {"type": "boolean"},
     "unit": {"type": "string", "enum": ["c", "f"], "default": "c"},
@@ -203,6 +206,12 @@ def test_reuse_points_survive_another_conversation_and_the_stripping_of_reasonin
         ("mistral_medium_3_5", "low", {"reasoning_effort": "high"}),
         ("mistral_medium_3_5", "none", {}),
         ("llama3_1", "high", {}),
+        (GEMMA, "low", {"enable_thinking": True}),
+        (MUSE, "minimal", {"reasoning_strength": "low"}),
+        ("nemotron_3_super", "low", {"low_effort": True}),
+        ("nemotron_3_super", "medium", {}),
+        ("nemotron_3_ultra", "medium", {"medium_effort": True}),
+        ("nemotron_3_nano", "none", {"enable_thinking": False}),
     ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_knows(load, name, effort, variables):
@@ -219,6 +228,37 @@ def test_the_prompt_says_whether_a_reply_begins_in_reasoning(load, name, reasons
     split = (getattr(message, "reasoning_content", ""), message.content or "")
     assert split == (("你好", "") if reasons else ("", "你好"))
     assert reply.usage.completion_tokens_details.reasoning_tokens == (6 if reasons else 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (GEMMA, '<|channel>thought\nHm.\n<channel|>So.<|tool_call>call:weather{city:<|"|>Rome<|"|>}<tool_call|>'),
+        (
+            MUSE,
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>So.<|eom|><|start|>assistant to=weather"
+            '<|message|><atem:function_calls>\n<atem:invoke name="weather">\n<atem:parameter name="city">Rome'
+            "</atem:parameter>\n</atem:invoke>\n</atem:function_calls><|eot|>",
+        ),
+    ],
+    ids=[GEMMA, MUSE],
+)
+def test_text_before_a_call_goes_back_where_it_was(load, name, written):
+    """Gemma's template would put it after the result and end the turn, and Muse-Glimmer's would drop it."""
+    template, body = load(name), {"tools": TOOLS, "reasoning_effort": "high"}
+    message = template.chat([QUESTION], written, **body).choices[0].message
+    sent, answered = template.worker.last_prompt, turn("tool", "Rain", tool_call_id=message.tool_calls[0].id)
+    assert (message.reasoning_content, message.content) == ("Hm.", "So.")
+    # After a result, Gemma's prompt opens the reasoning.
+    output = {GEMMA: "Wet.\n<channel|>Yes.", MUSE: " to=self<|message|>Wet.<|eom|><|start|>assistant<|message|>Yes."}
+    reply = template.chat([QUESTION, message, answered], output[name], **body).choices[0].message
+    assert template.worker.last_prompt.startswith(sent + written)
+    assert (reply.reasoning_content, reply.content) == ("Wet.", "Yes.")
+
+
+def test_ministrals_reasoning_is_split_off(load):
+    message = load(MINISTRAL).chat([QUESTION], "[THINK]Hm.[/THINK]Yes.").choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm.", "Yes.")
 
 
 def test_a_reply_ends_at_its_only_call(load):

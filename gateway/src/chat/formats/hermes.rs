@@ -5,7 +5,7 @@
 use serde_json::Value;
 use spillway_grammar::Error;
 
-use super::common::{begins_with, json_calls, repeated};
+use super::common::{json_calls, repaired, repeated};
 use super::qwen3_coder::{self, FUNCTION, Qwen3Coder};
 use super::{Call, CallText, Format, Scanner, Syntax};
 use crate::chat::Tool;
@@ -18,7 +18,7 @@ pub const CLOSER: &str = "</tool_call>";
 pub const SHARED: Syntax = Syntax {
     openers: &[OPENER],
     closer: Some(CLOSER),
-    inner_markers: &qwen3_coder::TAGS,
+    inner_markers: &qwen3_coder::MARKERS,
     body_openers: &[FUNCTION, "{"],
     ..Syntax::DEFAULT
 };
@@ -31,12 +31,7 @@ impl Format for Hermes {
     }
 
     fn can_begin(&self, head: &str, has_opener: bool, tools: &[Tool]) -> Option<bool> {
-        if head.starts_with(FUNCTION) {
-            return Qwen3Coder.can_begin(head, has_opener, tools);
-        }
-        let starts =
-            if has_opener { &["{", "[", FUNCTION][..] } else { &["{\"name\"", "{'name'", "{\"arguments\"", FUNCTION] };
-        begins_with(head, starts)
+        Qwen3Coder.can_begin(head, has_opener, tools)
     }
 
     fn scanner(&self) -> Box<dyn Scanner> {
@@ -44,17 +39,10 @@ impl Format for Hermes {
     }
 
     fn parse<'a>(&self, call: CallText<'a>, tools: &[Tool]) -> Option<(Vec<Call>, &'a str)> {
-        let body = call.body.trim_start();
-        if body.starts_with(FUNCTION) {
-            return Qwen3Coder.parse(call, tools).map(repaired);
+        if call.body.trim_start().starts_with(FUNCTION) {
+            return Qwen3Coder.parse(call, tools).map(|(calls, rest)| (repaired(calls), rest));
         }
-        match json_calls::objects(body) {
-            // With neither marker, JSON may be an answer.
-            _ if !call.has_opener && !call.has_closer => None,
-            Some((calls, rest)) if rest.trim().is_empty() => Some((calls, "")),
-            Some((calls, rest)) => (rest.trim() == "}").then(|| repaired((calls, ""))),
-            None => Some((vec![json_calls::without_last_brace(body).filter(|_| call.has_closer)?], "")),
-        }
+        Some((json_calls::enclosed(call)?, ""))
     }
 
     fn call_grammar(&self, rules: &mut Rules, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
@@ -66,16 +54,7 @@ impl Format for Hermes {
     }
 
     fn write(&self, functions: &[&Value], trust: &dyn Fn(&str) -> String) -> String {
-        enclose(json_calls::write_objects(functions, "arguments"), trust)
+        let enclosed = |body| format!("{}\n{body}\n{}", trust(OPENER), trust(CLOSER));
+        Vec::from_iter(json_calls::write_objects(functions, "arguments").into_iter().map(enclosed)).join("\n")
     }
-}
-
-pub fn repaired((calls, rest): (Vec<Call>, &str)) -> (Vec<Call>, &str) {
-    (calls.into_iter().map(|call| Call { is_repaired: true, ..call }).collect(), rest)
-}
-
-/// Puts each body between the markers.
-pub fn enclose(bodies: Vec<String>, trust: &dyn Fn(&str) -> String) -> String {
-    let calls: Vec<_> = bodies.iter().map(|body| format!("{}\n{body}\n{}", trust(OPENER), trust(CLOSER))).collect();
-    calls.join("\n")
 }

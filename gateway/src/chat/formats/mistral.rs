@@ -74,7 +74,7 @@ impl Format for Mistral {
         random_letters(fastrand::Rng::new(), ID_LENGTH)
     }
 
-    fn fit_history(&self, messages: &mut [Value]) {
+    fn fit_history(&self, messages: &mut Vec<Value>) {
         for message in messages {
             fit_id(message.get_mut("tool_call_id"));
             for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {

@@ -2,12 +2,15 @@
 //!
 //! The streaming parser finds a call by the markers in its format's [`Syntax`], and hands it over once it is whole.
 
+mod atem;
 mod common;
+mod gemma;
 mod glm;
 mod granite;
 pub mod harmony;
 mod hermes;
 mod llama;
+mod minimax;
 mod mistral;
 mod qwen3_coder;
 
@@ -19,11 +22,15 @@ use spillway_grammar::Error;
 
 use self::common::{json, random_letters};
 use super::Tool;
+use super::framing::Framing;
 use super::grammar::{Rules, Strictness};
 
 /// The first whose signs a template has is that template's.
 pub const FORMATS: &[CallFormat] = &[
     CallFormat(&harmony::Harmony),
+    CallFormat(&atem::Atem),
+    CallFormat(&gemma::Gemma),
+    CallFormat(&minimax::MiniMax),
     CallFormat(&qwen3_coder::Qwen3Coder),
     CallFormat(&glm::GLM_4_5),
     CallFormat(&glm::GLM_4_7),
@@ -53,6 +60,10 @@ pub struct Syntax {
     pub is_opener_optional: bool,
     /// Tokens that end the turn after a call, beside the one that ends an answer.
     pub stop_markers: &'static [&'static str],
+    /// At the start of the answer, a call whose opener is left out is known by its tool's name.
+    pub begins_with_name: bool,
+    /// If the whole reply is messages, a call is known by its header and not by an opener.
+    pub(super) framing: Option<Framing>,
 }
 
 impl Syntax {
@@ -66,6 +77,8 @@ impl Syntax {
         bare_start: None,
         is_opener_optional: false,
         stop_markers: &[],
+        begins_with_name: false,
+        framing: None,
     };
 }
 
@@ -103,7 +116,7 @@ pub trait Format: Sync {
 
     /// Rewrites a conversation's messages for the format's templates. Earlier messages must not depend on later ones,
     /// or no prefix would be reused.
-    fn fit_history(&self, _messages: &mut [Value]) {}
+    fn fit_history(&self, _messages: &mut Vec<Value>) {}
 }
 
 /// Tells the streaming parser where a call is inside an argument, in which no marker counts.
@@ -166,8 +179,6 @@ pub struct Call {
 pub struct CallFormat(&'static dyn Format);
 
 impl CallFormat {
-    /// It frames the whole reply, and not only its calls.
-    pub(super) const HARMONY: Self = Self(&harmony::Harmony);
     /// For models whose templates know no tools.
     pub(super) const FALLBACK: Self = Self(&hermes::Hermes);
 

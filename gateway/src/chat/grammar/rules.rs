@@ -60,6 +60,14 @@ impl<'a> Rules<'a> {
         self.define("rule", "", body)
     }
 
+    /// A rule whose body has its own name in it.
+    pub fn recursive(&mut self, name: &str, body: &str) -> String {
+        if self.names.insert(name.into(), name.into()).is_none() {
+            self.definitions.extend([name, ": ", body, "\n"]);
+        }
+        name.into()
+    }
+
     pub fn terminal(&mut self, body: &str) -> Result<String, Error> {
         self.define("TERMINAL", "", body)
     }

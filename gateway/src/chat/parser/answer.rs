@@ -149,7 +149,7 @@ impl Parser {
         }
     }
 
-    /// Takes a lexeme of an answer that is not Harmony's.
+    /// Takes a lexeme of an answer that is not made of messages.
     pub(super) fn answer(&mut self, lexeme: Lexeme) {
         let Some(format) = self.calls.as_ref().map(|reader| reader.format) else { return self.prose(lexeme.as_str()) };
         if let Some(end) = self.call.doubtful_end.take_if(|_| !lexeme.as_str().trim().is_empty())
@@ -229,10 +229,14 @@ impl Parser {
     pub(super) fn finish_answer(&mut self) {
         let mut rereads = 0..MAX_REREADS;
         while self.state == State::Call && !self.is_done() {
-            let reader = self.calls.as_ref().filter(|_| self.stopped && !self.is_harmony && self.call.in_value());
+            let reader = self.calls.as_ref().filter(|_| self.stopped && self.framing.is_none() && self.call.in_value());
             let end = reader.and_then(|reader| self.call.end(reader, self.quotes.clone()));
             let rest = rereads.next().and(end).map(|end| self.call.markup.split_off(end)).unwrap_or_default();
-            self.settle_call(self.stopped || self.call.doubtful_end.is_some());
+            // A message's closer leaves it open until the next marker.
+            let closer =
+                self.calls.as_ref().and_then(|reader| reader.format.closer()).filter(|_| self.framing.is_some());
+            let is_closed = closer.is_some_and(|closer| self.call.markup.ends_with_marker(closer));
+            self.settle_call(self.stopped || is_closed || self.call.doubtful_end.is_some());
             for lexeme in rest {
                 self.take(lexeme);
             }

@@ -16,8 +16,8 @@ impl CallParser {
     /// The calls that the markup begins with, and the text after them. Absent unless it has exactly one reading.
     /// `has_closer` says that it ends with the closing marker.
     pub fn read<'a>(&self, markup: &'a str, has_closer: bool) -> Option<(Vec<Call>, &'a str)> {
-        // A Harmony call begins with a header, whose parts come in any order.
-        let after_opener = if self.format == CallFormat::HARMONY { Some(markup) } else { self.body(markup) };
+        // A message begins with a header, whose parts come in any order.
+        let after_opener = if self.format.syntax().framing.is_some() { Some(markup) } else { self.body(markup) };
         let (body, has_opener) = (after_opener.unwrap_or(markup), after_opener.is_some());
         let body = if has_closer { body.trim_end().strip_suffix(self.format.closer()?)? } else { body };
         let (calls, rest) = self.format.parse(CallText { body, has_opener, has_closer }, &self.tools)?;

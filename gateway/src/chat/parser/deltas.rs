@@ -15,6 +15,8 @@ pub struct DeltaBuffer {
     several_calls: bool,
     /// The template puts line breaks around reasoning, and will put them back.
     trims_reasoning: bool,
+    /// Markup that the reasoning may begin with, and how much of it has come.
+    label: (&'static str, usize),
     answer_tags: AnswerTags,
     /// Whitespace that is dropped if markup follows.
     reasoning_gap: String,
@@ -46,7 +48,20 @@ impl DeltaBuffer {
         self.has_calls && !self.several_calls
     }
 
+    pub fn expect_label(&mut self, label: &'static str) {
+        self.label = (label, 0);
+    }
+
     pub fn reasoning(&mut self, text: &str) {
+        let (label, seen) = take(&mut self.label);
+        match text.strip_prefix(&label[seen..]) {
+            Some(rest) => self.thought(rest),
+            None if label[seen..].starts_with(text) => self.label = (label, seen + text.len()),
+            None => self.thought(&[&label[..seen], text].concat()),
+        }
+    }
+
+    fn thought(&mut self, text: &str) {
         let text = if self.trims_reasoning && !self.has_reasoning { text.trim_start_matches('\n') } else { text };
         let kept = if self.trims_reasoning { text.trim_end_matches('\n') } else { text };
         if !kept.is_empty() {
@@ -87,7 +102,7 @@ impl DeltaBuffer {
         self.text_gap += &text[kept.len()..];
     }
 
-    /// Sets what comes next apart from earlier text or reasoning, of which Harmony can have several messages.
+    /// Sets what comes next apart from earlier text or reasoning, of which a reply can have several messages.
     pub fn new_message(&mut self, is_reasoning: bool) {
         match is_reasoning {
             true if self.has_reasoning => self.reasoning_gap = "\n\n".into(),

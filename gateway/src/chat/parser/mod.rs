@@ -6,9 +6,9 @@ mod answer;
 mod answer_tags;
 mod calls;
 mod deltas;
-mod harmony;
 mod lexer;
 mod markup;
+mod messages;
 mod reasoning;
 
 use std::mem::take;
@@ -23,7 +23,8 @@ use self::deltas::DeltaBuffer;
 use self::lexer::{Lexeme, Lexer};
 use self::reasoning::Reasoning;
 use super::conversation::Start;
-use super::{Conversation, Output, ReasoningFormat, ToolChoice};
+use super::framing::Framing;
+use super::{CallFormat, Conversation, Output, ReasoningFormat, ToolChoice};
 use crate::chat::Model;
 
 /// A stretch of a reply. No string in it is empty.
@@ -47,14 +48,14 @@ enum State {
     Reasoning,
     Text,
     Call,
-    /// In the header of a Harmony message.
+    /// In the header of a message.
     Header,
 }
 
 #[derive(Clone)]
 pub struct Parser {
     lexer: Lexer,
-    is_harmony: bool,
+    framing: Option<Framing>,
     /// The formats that are parsed. Other markup is text.
     reasoning: Option<ReasoningFormat>,
     calls: Option<CallParser>,
@@ -63,14 +64,14 @@ pub struct Parser {
     /// A grammar says what follows the reasoning.
     is_constrained: bool,
     state: State,
-    /// Opening whitespace, a Harmony header, or reasoning that may turn out to be calls.
+    /// Opening whitespace, a message's header, or reasoning that may turn out to be calls.
     held: String,
     thought: Reasoning,
     call: OpenCall,
     quotes: Quotes,
     undecided: Vec<Undecided>,
     sentence: answer::Sentence,
-    example: harmony::Example,
+    example: messages::Example,
     deltas: DeltaBuffer,
     /// The last token was a stop token, so what is unclosed was not cut short.
     stopped: bool,
@@ -84,21 +85,16 @@ impl Parser {
     /// `begun` is the part of the reasoning or the answer that the prompt has, whose quotes may still be open.
     pub(super) fn new(model: Arc<Model>, conversation: Conversation, start: Start, begun: &str) -> Self {
         let caps = &model.caps;
-        let is_harmony = caps.is_harmony();
+        let framing = caps.framing();
         let format = conversation.call_format(&model);
-        let mut markers = Vec::new();
-        if is_harmony {
-            markers.extend(harmony::MARKERS);
-        } else {
-            markers.extend(caps.reasoning.iter().flat_map(|format| [format.opener(), format.closer()]));
-            // Without tools, only a marker that is a special token needs finding, lest it vanish.
-            if let Some(syntax) = caps.calls.map(|format| format.syntax()) {
-                let of_calls =
-                    [syntax.openers, syntax.closer.as_slice(), syntax.inner_markers, syntax.body_openers].concat();
-                markers.extend(
-                    of_calls.into_iter().filter(|marker| format.is_some() || model.markers.id(marker).is_some()),
-                );
-            }
+        let of_reasoning = || caps.reasoning.iter().flat_map(|format| [format.opener(), format.closer()]).collect();
+        let mut markers = framing.map_or_else(of_reasoning, Framing::markers);
+        // Without tools, only a marker that is a special token needs finding, lest it vanish.
+        if let Some(syntax) = caps.calls.map(|format| format.syntax()) {
+            let of_calls =
+                [syntax.openers, syntax.closer.as_slice(), syntax.inner_markers, syntax.body_openers].concat();
+            markers
+                .extend(of_calls.into_iter().filter(|marker| format.is_some() || model.markers.id(marker).is_some()));
         }
         let reasoning = caps.reasoning.filter(|_| caps.parses_reasoning());
         let is_free = conversation.output == Output::Text || conversation.tool_choice != ToolChoice::Auto;
@@ -106,11 +102,11 @@ impl Parser {
         let state = match start {
             Start::Reasoning if reasoning.is_some() => State::Reasoning,
             Start::Reasoning | Start::Answer => State::Text,
-            _ if is_harmony => State::Header,
+            _ if framing.is_some() => State::Header,
             _ => State::Opening,
         };
         let continues = conversation.continue_final_message;
-        let trims_reasoning = reasoning == Some(ReasoningFormat::Think);
+        let trims_reasoning = reasoning.is_some_and(ReasoningFormat::is_padded);
         let thinks = conversation.variables.get("enable_thinking").is_some_and(|switch| *switch == true);
         let answer_tags = AnswerTags::new(caps.wraps_answer && thinks && reasoning.is_some() && start != Start::Answer);
         let several_calls = conversation.parallel_tool_calls != Some(false);
@@ -120,7 +116,7 @@ impl Parser {
             deltas: DeltaBuffer::new(format, several_calls, trims_reasoning, continues, answer_tags),
             calls: format.map(|format| CallParser { format, tools: conversation.tools.into() }),
             lexer: Lexer::new(model, markers, !continues),
-            is_harmony,
+            framing,
             reasoning,
             is_free,
             is_constrained,
@@ -131,7 +127,7 @@ impl Parser {
             quotes,
             undecided: Vec::new(),
             sentence: answer::Sentence::default(),
-            example: harmony::Example::default(),
+            example: messages::Example::default(),
             budget: conversation.thinking_budget,
             stopped: false,
             reasoning_tokens: 0,
@@ -195,7 +191,7 @@ impl Parser {
     fn take(&mut self, lexeme: Lexeme) {
         match self.state {
             _ if self.is_done() => {}
-            _ if self.is_harmony => self.harmony(lexeme),
+            _ if let Some(framing) = self.framing => self.message(framing, lexeme),
             State::Opening => self.opening(lexeme),
             State::Reasoning => self.reason(lexeme),
             _ => self.answer(lexeme),
@@ -203,13 +199,15 @@ impl Parser {
     }
 
     fn opening(&mut self, lexeme: Lexeme) {
-        // These formats take JSON for a call with no marker only at the start.
-        let reader = self.calls.as_ref().filter(|reader| self.is_free && reader.format.closer().is_none());
+        // These formats take a call with no marker only at the start.
+        let takes_bare_call = |format: CallFormat| format.closer().is_none() || format.syntax().begins_with_name;
+        let reader = self.calls.as_ref().filter(|reader| self.is_free && takes_bare_call(reader.format));
         let may_be_bare_call = reader.is_some() && lexeme.marker().is_none();
         if lexeme.as_str().trim().is_empty() && (self.reasoning.is_some() || may_be_bare_call) {
             self.held += lexeme.as_str();
-        } else if self.reasoning.is_some_and(|format| lexeme.marker() == Some(format.opener())) {
+        } else if let Some(format) = self.reasoning.filter(|format| lexeme.marker() == Some(format.opener())) {
             self.held.clear();
+            self.deltas.expect_label(format.label());
             self.state = State::Reasoning;
         } else if may_be_bare_call {
             let text = take(&mut self.held) + lexeme.as_str();

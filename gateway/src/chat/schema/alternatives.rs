@@ -63,6 +63,11 @@ impl<'a> Alternatives<'a> {
         self.0.iter().any(|branch| allows(branch, value))
     }
 
+    /// Each branch, and the alternatives that have only that.
+    pub fn each(&self) -> impl Iterator<Item = (&Branch<'a>, Self)> {
+        self.0.iter().map(|branch| (branch, Self(vec![branch.clone()])))
+    }
+
     /// The only values that fit, if they are listed.
     pub fn choices(&self) -> Option<Vec<&'a Value>> {
         let lists: Option<Vec<_>> = self.0.iter().map(choices).collect();

@@ -1,4 +1,4 @@
-//! What a tool's schema says of its arguments, for the format that writes values without their types.
+//! What a tool's schema says of its arguments, for the formats that write values without their types.
 //!
 //! References and unions are multiplied out into disjunctive normal form: a value must fit every part of one branch.
 
@@ -11,8 +11,7 @@ use std::collections::{HashMap, HashSet};
 use regex_automata::meta::Regex;
 use serde_json::Value;
 
-use self::alternatives::Alternatives;
-pub use self::alternatives::{RELATIONS, ValueSyntax};
+pub use self::alternatives::{Alternatives, RELATIONS, ValueSyntax};
 use super::Tool;
 
 /// Bounds the work on one call or one tool's grammar, in parts visited or copied.

@@ -132,7 +132,8 @@ fn calling(family: Family, arguments: &Value) -> String {
         return call.replace(r#"{"city": "Oslo"}"#, &arguments.to_string());
     }
     let format = CallFormat::detect(&family.template()).unwrap();
-    family.answer(&format.write(&[&json!({"name": "f", "arguments": arguments})], &str::to_owned))
+    let header = if family == Atem { " to=f<|message|>" } else { "" };
+    family.reasoned() + header + &format.write(&[&json!({"name": "f", "arguments": arguments})], &str::to_owned)
 }
 
 #[test]
@@ -170,7 +171,7 @@ fn a_forced_or_strict_call_follows_the_whole_schema() {
 #[test]
 fn a_forced_call_keeps_its_required_arguments_when_their_values_cannot_be_enforced() {
     let schema = json!({"properties": {"x": {"type": "array", "items": {"pattern": "(?=a)"}}}, "required": ["x"]});
-    for family in [Hermes, Tags, Glm45, Glm47] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Atem] {
         let model = family.model();
         let prompt =
             prepare(&model, Conversation { tools: vec![tool("f", schema.clone())], ..choosing(ToolChoice::Required) });
@@ -228,7 +229,7 @@ fn no_keyword_is_dropped_in_silence() {
 #[test]
 fn the_most_optional_properties_fit_the_limits_of_a_step() {
     let properties: Value = (0..499).map(|number| (format!("p{number}"), json!({"type": "integer"}))).collect();
-    for family in [Hermes, Tags, Glm45, Glm47] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
         let model = family.model();
         let tools = vec![tool("f", json!({"properties": properties}))];
         let prompt = prepare(&model, strict(Conversation { tools, ..choosing(ToolChoice::Required) }));
@@ -238,7 +239,7 @@ fn the_most_optional_properties_fit_the_limits_of_a_step() {
 
 #[test]
 fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
-    for family in [Hermes, Tags, Harmony, Mistral] {
+    for family in [Hermes, Tags, Gemma, Harmony, Atem, Mistral] {
         let model = family.model();
         let thought = format!("It ends at `{}`, I think.", model.caps.reasoning.unwrap().closer());
         let json = Conversation { output: Output::JsonObject, ..question() };
@@ -250,7 +251,7 @@ fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
             assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &text)), parsed(&thought, answer, &[]));
         }
     }
-    for family in [Hermes, Tags, Granite, Mistral, Plain] {
+    for family in [Hermes, Tags, MiniMax, Gemma, Granite, Mistral, Plain] {
         let model = family.model();
         let prompt = prepare(&model, strict(with_tools()));
         let (call, opener) = (family.call().replace(&family.answer(""), ""), model.caps.calls.unwrap().openers()[0]);
@@ -277,7 +278,7 @@ fn whitespace_is_bounded_whatever_the_schema_asks() {
 
 #[test]
 fn a_budget_closes_reasoning_in_a_way_that_the_grammar_and_the_parser_take() {
-    for family in [Hermes, Tags, Harmony, Mistral] {
+    for family in [Hermes, Tags, Gemma, Harmony, Atem, Mistral] {
         let model = family.model();
         let conversation = Conversation { output: Output::JsonObject, thinking_budget: Some(50), ..question() };
         let prompt = prepare(&model, conversation.clone());
@@ -339,7 +340,7 @@ fn recursion_needs_a_way_out() {
         (holding(json!({"type": "array", "items": root})), r#"{"a": [{"a": []}]}"#),
         (json!({"type": ["object", "null"], "properties": {"a": root}, "required": ["a"]}), r#"{"a": null}"#),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
         let model = family.model();
         let answering = |schema: &Value| Conversation { output: Output::JsonSchema(schema.clone()), ..question() };
         let offering = |schema: &Value| Conversation { tools: vec![tool("f", schema.clone())], ..question() };
@@ -434,7 +435,7 @@ fn a_forced_call_follows_conditions_on_values_that_are_not_listed() {
         ("integer", json!({"dependentRequired": {"a": ["b"]}}), json!([]), json!([1])),
         ("integer", json!({"dependencies": {"a": both}}), json!([]), json!([1])),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
         let model = family.model();
         let fits = |kind: &str, condition: &Value, arguments: Value| {
             let schema = json!({"properties": {"a": {"type": kind}, "b": {"type": "integer"}}, "allOf": [condition]});
@@ -462,4 +463,31 @@ fn a_strict_grammar_lets_the_model_close_any_quote_around_an_example() {
     for (before, after) in [("\"", "\" is one."), ("“", "”"), ("<pre>\n", "\n</pre>"), ("<!-- ", " -->")] {
         assert!(allows(&model, &prompt, &[before, Plain.call(), after].concat()), "{before}");
     }
+}
+
+#[test]
+fn gemma_writes_nested_values_in_its_own_way_and_is_held_to_their_schemas() {
+    let point = json!({"type": "object", "properties": {"x": {"type": "number", "minimum": 0}, "Y": {"enum": ["a", 2]}}, "required": ["x"], "additionalProperties": false});
+    let points = json!({"type": "array", "items": point, "minItems": 1, "maxItems": 2});
+    let schema = json!({"properties": {"points": points, "any": {}, "a:b": {"type": ["string", "null"]}, "self": {"$ref": "#"}}});
+    let model = Gemma.model();
+    let prompt =
+        prepare(&model, strict(Conversation { tools: vec![tool("f", schema)], ..choosing(ToolChoice::Required) }));
+    let cases = [
+        (json!({}), true),
+        (json!({"points": [{"x": 1.5, "Y": "a"}, {"x": 0}], "any": [{"k": ["\"\n", -1, null]}, {}]}), true),
+        (json!({"self": {"points": [{"x": 1, "Y": 2}]}}), true),
+        (json!({"points": []}), false),
+        (json!({"points": [{"x": 0}, {"x": 0}, {"x": 0}]}), false),
+        (json!({"points": [{"x": -1}]}), false),
+        (json!({"points": [{"Y": 2}]}), false),
+        (json!({"points": [{"x": 1, "z": 1}]}), false),
+        (json!({"self": {"points": 1}}), false),
+    ];
+    for (arguments, fits) in cases {
+        let call = calling(Gemma, &arguments);
+        assert_eq!(allows(&model, &prompt, &call), fits, "{call}\n{}", prompt.grammar);
+        assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &call)).calls, [("f".into(), arguments)]);
+    }
+    assert!(allows(&model, &prompt, "<|tool_call>call:f{<|\"|>a:b<|\"|>:null}<tool_call|>"));
 }

@@ -26,7 +26,10 @@ enum Family {
     Tags,
     Glm45,
     Glm47,
+    MiniMax,
+    Gemma,
     Harmony,
+    Atem,
     Granite,
     OldMistral,
     Mistral,
@@ -37,7 +40,8 @@ enum Family {
 
 use Family::*;
 
-const FAMILIES: [Family; 10] = [Hermes, Tags, Glm45, Glm47, Harmony, Granite, OldMistral, Mistral, Llama, Plain];
+const FAMILIES: [Family; 13] =
+    [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Harmony, Atem, Granite, OldMistral, Mistral, Llama, Plain];
 
 impl Family {
     /// What gives the format away in a template, how its generation prompt ends, and its special and other tokens.
@@ -61,6 +65,24 @@ impl Family {
             Hermes => (r#"<think> <tool_call> "arguments":"#, "", &[], QWEN),
             Tags => ("<tool_call> <function= <parameter=", "<think>\n", &[], QWEN),
             Harmony => ("<|channel|>analysis <|call|>", "<|start|>assistant", HARMONY, &[]),
+            MiniMax => (
+                "<minimax:tool_call> <invoke name=",
+                "<think>\n",
+                &[],
+                &["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"],
+            ),
+            Gemma => (
+                r#"<|channel>thought <|tool_call> <tool_call|> <|"|>"#,
+                "",
+                &["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", r#"<|"|>"#],
+                &[],
+            ),
+            Atem => (
+                "<|start|>assistant to=self<|message|> <atem:invoke name=",
+                "<|start|>assistant",
+                &["<|start|>", "<|message|>", "<|eom|>", "<|eot|>"],
+                &[],
+            ),
             Granite => ("<|start_of_role|> <|tool_call|>", "", &["<|tool_call|>"], &[]),
             OldMistral => ("[TOOL_CALLS]", "", &["[TOOL_CALLS]"], &[]),
             Mistral => (
@@ -112,7 +134,7 @@ impl Family {
         let metadata = ModelMetadata {
             tokenizer_json: tokenizer.to_string().into_bytes(),
             chat_template: Some(template.into()),
-            stop_token_ids: if self == Harmony { vec![STOP] } else { Vec::new() },
+            stop_token_ids: if self.is_framed() { vec![STOP] } else { Vec::new() },
             vocab_size,
             ..ModelMetadata::default()
         };
@@ -135,6 +157,13 @@ impl Family {
                 "<think>Hm.</think>\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"
             }
             Glm47 => "Hm.</think><tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>",
+            MiniMax => {
+                "Hm.\n</think>\n\n<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">Oslo</parameter>\n</invoke>\n</minimax:tool_call>"
+            }
+            Gemma => "<|channel>thought\nHm.\n<channel|><|tool_call>call:weather{city:<|\"|>Oslo<|\"|>}<tool_call|>",
+            Atem => {
+                " to=self<|message|>Hm.<|eom|><|start|>assistant to=weather<|message|><atem:function_calls>\n<atem:invoke name=\"weather\">\n<atem:parameter name=\"city\">Oslo</atem:parameter>\n</atem:invoke>\n</atem:function_calls>"
+            }
             Granite => r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
             OldMistral => r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
             Mistral => r#"[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "Oslo"}"#,
@@ -147,7 +176,9 @@ impl Family {
     fn answer(self, text: &str) -> String {
         let reasoning = match self {
             Hermes => "<think>\nHm.\n</think>\n\n",
-            Tags => "Hm.\n</think>\n\n",
+            Tags | MiniMax => "Hm.\n</think>\n\n",
+            Gemma => "<|channel>thought\nHm.\n<channel|>",
+            Atem => " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>",
             Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
             Glm45 => "<think>Hm.</think>\n",
             Glm47 => "Hm.</think>",
@@ -157,9 +188,18 @@ impl Family {
         [reasoning, text].concat()
     }
 
-    /// Whether its calls have their strings without quotes.
+    /// What comes before a call in a reply that reasons if it can.
+    fn reasoned(self) -> String {
+        self.answer("").replace("<|channel|>final<|message|>", "").replace(" to=user<|message|>", "")
+    }
+
+    /// Whether its calls have their strings without escapes.
     fn has_bare_values(self) -> bool {
-        matches!(self, Tags | Glm45 | Glm47)
+        matches!(self, Tags | Glm45 | Glm47 | MiniMax | Gemma | Atem)
+    }
+
+    fn is_framed(self) -> bool {
+        matches!(self, Harmony | Atem)
     }
 
     fn thought(self) -> &'static str {

@@ -5,6 +5,7 @@ use proptest::prelude::*;
 use super::*;
 
 mod quotes;
+mod slips;
 mod typos;
 
 use crate::testing::seeded;
@@ -117,8 +118,7 @@ fn a_call_that_is_cut_anywhere_comes_back_as_text() {
     for family in FAMILIES {
         let model = family.model();
         let (parser, tokens) = (prepare(&model, with_tools()).parser, encode(&model, family.call()));
-        let reasoned = family.answer("").replace("<|channel|>final<|message|>", "");
-        let markup = encode(&model, &reasoned).len();
+        let markup = encode(&model, &family.reasoned()).len();
         for length in markup..tokens.len() {
             let expected = parsed(family.thought(), &decode(&model, &tokens[markup..length]), &[]);
             assert_eq!(parse(&mut parser.clone(), &tokens[..length]), expected, "{family:?}");
@@ -129,7 +129,7 @@ fn a_call_that_is_cut_anywhere_comes_back_as_text() {
 #[test]
 fn reasoning_is_counted_and_known_to_be_open() {
     // The markers, three letters, and line breaks or a channel's name.
-    for (family, count) in [(Hermes, 7), (Tags, 5), (Harmony, 14), (Mistral, 5), (Plain, 0)] {
+    for (family, count) in [(Hermes, 7), (Tags, 5), (Harmony, 14), (Atem, 13), (Gemma, 14), (Mistral, 5), (Plain, 0)] {
         let model = family.model();
         let mut parser = prepare(&model, question()).parser;
         let mut cut = parser.clone();
@@ -269,8 +269,8 @@ fn any_reply_parses_the_same_however_it_is_cut_into_tokens_and_loses_nothing() {
         let reply = parse(&mut parsers[which].clone(), &tokens);
         let recut = retokenize(&tokens, fastrand::Rng::with_seed(seed));
         prop_assert_eq!(&parse(&mut parsers[which].clone(), &recut), &reply);
-        // A Harmony header is markup, whatever it holds.
-        if *family != Harmony {
+        // A message's header is markup, whatever it holds.
+        if !family.is_framed() {
             prop_assert_eq!(format!("{reply:?}").matches('😀').count(), tracers, "{}", decode(model, &tokens));
         }
     });

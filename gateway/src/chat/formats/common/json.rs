@@ -123,7 +123,7 @@ struct Bracket {
 }
 
 /// The rest of a string, as a whole JSON string. An escape that neither language has is left for validation to refuse.
-fn string(letters: &mut Chars, quote: char) -> Option<String> {
+pub fn string(letters: &mut Chars, quote: char) -> Option<String> {
     let mut json = String::from('"');
     loop {
         match letters.next()? {

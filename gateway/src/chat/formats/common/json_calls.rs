@@ -6,9 +6,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use spillway_grammar::Error;
 
-use super::{json, repeated};
+use super::{json, repaired, repeated};
 use crate::chat::Tool;
-use crate::chat::formats::Call;
+use crate::chat::formats::{Call, CallText};
 use crate::chat::grammar::{Rules, Strictness, literal};
 use crate::chat::tojson::python_json;
 
@@ -38,6 +38,17 @@ pub fn objects(mut text: &str) -> Option<(Vec<Call>, &str)> {
     (!calls.is_empty()).then_some((calls, text))
 }
 
+/// Such objects as all that stands between two markers, of which one may be missing.
+pub fn enclosed(call: CallText<'_>) -> Option<Vec<Call>> {
+    match objects(call.body) {
+        // With neither marker, JSON may be an answer.
+        _ if !call.has_opener && !call.has_closer => None,
+        Some((calls, rest)) if rest.trim().is_empty() => Some(calls),
+        Some((calls, rest)) => (rest.trim() == "}").then(|| repaired(calls)),
+        None => Some(vec![without_last_brace(call.body).filter(|_| call.has_closer)?]),
+    }
+}
+
 fn object(json: &str, is_repaired: bool) -> Option<Call> {
     let mut fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
     let name = serde_json::from_str(fields.remove("name")?.get()).ok()?;
@@ -59,7 +70,7 @@ fn arguments(json: &str) -> Option<String> {
 }
 
 /// An object that lacks its last brace. If an argument holds an object, the brace could belong in several places.
-pub fn without_last_brace(body: &str) -> Option<Call> {
+fn without_last_brace(body: &str) -> Option<Call> {
     fn holds_object(value: &Value) -> bool {
         value.is_object() || value.as_array().is_some_and(|items| items.iter().any(holds_object))
     }

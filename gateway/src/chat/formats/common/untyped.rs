@@ -1,11 +1,23 @@
-//! Gives types to arguments that were written without them.
+//! Arguments that are written without their types.
 
 use std::collections::HashMap;
 
 use serde_json::Value;
 
 use super::json;
+use crate::chat::grammar::ArgumentTags;
 use crate::chat::schema::{Branch, Schema, ValueSyntax};
+use crate::chat::tojson::python_json;
+
+/// A function's arguments, each between its tags.
+pub fn write(function: &Value, tags: &ArgumentTags, trust: &dyn Fn(&str) -> String) -> String {
+    let [before_key, after_key, after_value] = [tags.before_key, tags.after_key, tags.after_value].map(trust);
+    let argument = |(key, value): (&String, &Value)| {
+        let value = value.as_str().map_or_else(|| python_json(value), String::from);
+        format!("{before_key}{key}{after_key}{value}{after_value}")
+    };
+    function["arguments"].as_object().into_iter().flatten().map(argument).collect()
+}
 
 /// The keys and their texts as a JSON object. Absent if a key has two values.
 pub fn object<'a>(fields: &[(&str, &str)], schema: &Schema<'a>, strict: bool) -> Option<String> {

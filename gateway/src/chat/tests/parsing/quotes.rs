@@ -63,13 +63,14 @@ const STRAYS: [&str; 18] = [
 
 /// The call alone, with its opener.
 fn bare_call(family: Family) -> String {
-    let call = family.call().replace(&family.answer("").replace("<|channel|>final<|message|>", ""), "");
+    let call = family.call().replace(&family.reasoned(), "");
     if family == Llama { format!("<|python_tag|>{call}") } else { call }
 }
 
 /// A reply with this text and then this call.
 fn announced(family: Family, text: &str, call: &str) -> String {
-    family.answer(&[text, if family == Harmony { "<|end|><|start|>assistant" } else { "" }, call].concat())
+    let between = family.reasoned().split_once("Hm.").filter(|_| family.is_framed()).map(|(_, next)| next.to_owned());
+    family.answer(&[text, &between.unwrap_or_default(), call].concat())
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn an_example_is_text_and_a_call_after_it_is_a_call() {
 
 #[test]
 fn a_call_in_mid_sentence_is_text_if_the_sentence_goes_on() {
-    for family in [Hermes, Tags] {
+    for family in [Hermes, Tags, Glm47, MiniMax, Gemma] {
         let (model, call) = (family.model(), bare_call(family));
         for text in [format!("I could write {call} but I will not."), format!("Like **{call}{call}**")] {
             assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]));
@@ -179,7 +180,7 @@ fn a_call_in_an_open_fence_is_text_if_the_reply_is_cut_short_or_goes_on() {
 
 #[test]
 fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it_open() {
-    for family in [Hermes, Tags, Harmony, Mistral] {
+    for family in [Hermes, Tags, Gemma, Harmony, Atem, Mistral] {
         let model = family.model();
         let closer = model.caps.reasoning.unwrap().closer();
         let quoted =
@@ -191,7 +192,7 @@ fn a_quoted_closer_does_not_end_reasoning_and_an_unclosed_quote_does_not_keep_it
                 let mut parser = prepare(&model, question()).parser;
                 parse(&mut parser, &encode(&model, &format!("{text}<end>")));
                 let through_closer = &text[..text.rfind(closer).unwrap() + closer.len()];
-                assert!(family == Harmony || parser.reasoning_tokens() == encode(&model, through_closer).len());
+                assert!(family.is_framed() || parser.reasoning_tokens() == encode(&model, through_closer).len());
             }
         }
     }
@@ -254,7 +255,7 @@ fn any_mix_of_quotes_and_markup_parses_the_same_however_it_is_cut_and_loses_noth
         let pick = |&index: &usize| [&bits[..], &[&call, &call, &call[..call.len() / 2], &call[call.len() / 2..]]].concat()[index];
         let text: String = picks.iter().map(pick).collect();
         let reply = format!("{:?}", recut(&models[which], &text));
-        for tracer in ["😀", "`", "Oslo"].into_iter().filter(|_| FAMILIES[which] != Harmony) {
+        for tracer in ["😀", "`", "Oslo"].into_iter().filter(|_| !FAMILIES[which].is_framed()) {
             prop_assert_eq!(reply.matches(tracer).count(), text.matches(tracer).count(), "{}", text);
         }
     });

@@ -6,7 +6,7 @@ fn tagged(parameters: &str) -> String {
     format!("<tool_call>\n<function=note>\n{parameters}</function>\n</tool_call>")
 }
 
-fn with_note() -> Conversation {
+pub fn with_note() -> Conversation {
     let properties = json!({"path": {"type": "string"}, "text": {"type": "string"}});
     Conversation { tools: vec![tool("note", json!({"properties": properties}))], ..question() }
 }
@@ -243,21 +243,5 @@ fn the_branch_that_a_call_fits_gives_its_types() {
                 json!({"id": id, "kind": kind})
             );
         }
-    }
-}
-
-#[test]
-fn whichever_of_glms_tags_are_dropped_no_call_is_delivered_that_was_not_meant() {
-    let model = Glm47.model();
-    let parts =
-        "<arg_key> path </arg_key> <arg_value> a </arg_value> <arg_key> text </arg_key> <arg_value> b </arg_value>";
-    let meant = parsed("Hm.", "", &[("note", json!({"path": "a", "text": "b"}))]);
-    for (first, second) in (0..=12).flat_map(|first| (first..=12).map(move |second| (first, second))) {
-        let kept =
-            parts.split(' ').enumerate().filter(|(at, part)| !part.starts_with('<') || ![first, second].contains(at));
-        let text = format!("<tool_call>note{}</tool_call>", String::from_iter(kept.map(|(_, part)| part)));
-        let is_whole = text.matches('<').count() == 10;
-        let expected = if is_whole { &meant } else { &parsed("Hm.", &text, &[]) };
-        assert_eq!(&reply(&model, with_note(), &Glm47.answer(&text)), expected, "{text}");
     }
 }

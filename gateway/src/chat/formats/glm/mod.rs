@@ -3,6 +3,8 @@
 //!
 //! Nothing in a value is escaped, so tags inside one are paired like brackets.
 
+mod typos;
+
 use std::ops::Range;
 
 use serde_json::Value;
@@ -12,10 +14,9 @@ use super::common::{begins_with, repeated, untyped};
 use super::hermes::{CLOSER, OPENER};
 use super::{Call, CallText, Format, Scanner, Syntax};
 use crate::chat::Tool;
-use crate::chat::conversation::is_name_letter;
+use crate::chat::conversation::{is_name, is_name_letter};
 use crate::chat::grammar::{ArgumentTags, Rules, Strictness, literal, tagged_arguments};
 use crate::chat::schema::Schema;
-use crate::chat::tojson::python_json;
 
 const KEY: &str = "<arg_key>";
 const KEY_END: &str = "</arg_key>";
@@ -27,6 +28,7 @@ const SHARED: Syntax = Syntax {
     closer: Some(CLOSER),
     inner_markers: &TAGS,
     stop_markers: &["<|observation|>"],
+    begins_with_name: true,
     ..Syntax::DEFAULT
 };
 
@@ -53,8 +55,11 @@ impl Format for Glm {
         self.syntax
     }
 
-    fn can_begin(&self, head: &str, has_opener: bool, _: &[Tool]) -> Option<bool> {
-        if has_opener { begins_with(head.trim_start_matches(is_name_letter), &[KEY]) } else { Some(false) }
+    fn can_begin(&self, head: &str, has_opener: bool, tools: &[Tool]) -> Option<bool> {
+        if has_opener {
+            return begins_with(head.trim_start_matches(is_name_letter), &["<"]);
+        }
+        begins_with(head, &Vec::from_iter(tools.iter().map(|tool| tool.name.clone() + KEY)))
     }
 
     fn scanner(&self) -> Box<dyn Scanner> {
@@ -62,23 +67,14 @@ impl Format for Glm {
     }
 
     fn parse<'a>(&self, call: CallText<'a>, tools: &[Tool]) -> Option<(Vec<Call>, &'a str)> {
-        let (body, scanner) = (call.body, TagScanner::of(call.body));
-        let is_whole = scanner.place == Place::AfterValue || scanner.place == Place::Name && call.has_closer;
-        let name = Some(body[..scanner.name_end].trim()).filter(|_| is_whole && call.has_opener)?;
-        let tool = tools.iter().find(|tool| tool.name == name);
-        let schema = tool.map(Schema::of).unwrap_or_default();
-        let fields = scanner.arguments.into_iter().map(|[key, value]| (body[key].trim(), &body[value]));
-        let fields = Vec::from_iter(fields);
-        // With two tags dropped, a value would take in the next argument.
-        let may_be_merged = |value: &str| {
-            let [keys, key_ends, values] = [KEY, KEY_END, VALUE].map(|tag| value.matches(tag).count());
-            keys != values || key_ends != values
+        let listed = |name: &str| tools.iter().find(|tool| tool.name == name);
+        let (is_repaired, (name, fields)) = match as_written(call) {
+            Some(written) => (false, written),
+            None => (true, typos::as_meant(call, self.line_break, listed)?),
         };
-        if fields.iter().any(|(_, value)| may_be_merged(value)) {
-            return None;
-        }
-        let arguments = untyped::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
-        Some((vec![Call { name: name.into(), arguments, is_repaired: false }], ""))
+        let schema = listed(name).map(Schema::of).unwrap_or_default();
+        let arguments = untyped::object(&fields, &schema, listed(name).is_some_and(|tool| tool.strict))?;
+        Some((vec![Call { name: name.into(), arguments, is_repaired }], ""))
     }
 
     fn call_grammar(&self, rules: &mut Rules, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
@@ -92,17 +88,30 @@ impl Format for Glm {
     }
 
     fn write(&self, functions: &[&Value], trust: &dyn Fn(&str) -> String) -> String {
-        let plain = |value: &Value| value.as_str().map_or_else(|| python_json(value), String::from);
-        let ArgumentTags { before_key, after_key, after_value } = self.argument;
         let calls = functions.iter().map(|function| {
-            let arguments = function["arguments"].as_object().into_iter().flatten();
-            let tags = arguments.map(|(key, value)| {
-                [trust(before_key), key.clone(), trust(after_key), plain(value), trust(after_value)].concat()
-            });
-            [trust(OPENER), plain(&function["name"]), tags.collect(), self.line_break.into(), trust(CLOSER)].concat()
+            let (name, tags) =
+                (function["name"].as_str().unwrap_or_default(), untyped::write(function, &self.argument, trust));
+            [&trust(OPENER), name, &tags, self.line_break, &trust(CLOSER)].concat()
         });
         Vec::from_iter(calls).join(self.line_break)
     }
+}
+
+/// A tool's name, and the keys with their values.
+type Reading<'a> = (&'a str, Vec<(&'a str, &'a str)>);
+
+/// Absent unless every tag is in its place.
+fn as_written(CallText { body, has_closer, .. }: CallText<'_>) -> Option<Reading<'_>> {
+    let scanner = TagScanner::of(body);
+    let is_whole = scanner.place == Place::AfterValue || scanner.place == Place::Name && has_closer;
+    let name = Some(body[..scanner.name_end].trim()).filter(|name| is_whole && is_name(name))?;
+    let fields = Vec::from_iter(scanner.arguments.into_iter().map(|[key, value]| (body[key].trim(), &body[value])));
+    // With two tags dropped, a value would take in the next argument.
+    let may_be_merged = |value: &str| {
+        let [keys, key_ends, values] = [KEY, KEY_END, VALUE].map(|tag| value.matches(tag).count());
+        keys != values || key_ends != values
+    };
+    (!fields.iter().any(|(_, value)| may_be_merged(value))).then_some((name, fields))
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -1,4 +1,4 @@
-//! Splits a Harmony reply into its messages, whose headers say whether they are reasoning, text or a call.
+//! Splits a [framed](Framing) reply into its messages.
 
 use std::mem::take;
 
@@ -6,9 +6,7 @@ use spillway_grammar::{Quote, Quotes};
 
 use super::lexer::Lexeme;
 use super::{Parser, State};
-use crate::chat::formats::harmony::{ASSISTANT, CHANNEL, CONSTRAIN, END, KEYWORDS, MESSAGE, START, recipient, words};
-
-pub const MARKERS: [&str; 5] = [START, CHANNEL, CONSTRAIN, MESSAGE, END];
+use crate::chat::framing::{ASSISTANT, CHANNEL, Framing, MESSAGE, Purpose, START};
 
 /// More than the longest tool name needs.
 const MAX_HEADER_BYTES: usize = 512;
@@ -16,16 +14,17 @@ const MAX_HEADER_BYTES: usize = 512;
 /// What is known of markers in the quote that is open.
 #[derive(Clone, Default)]
 pub struct Example {
-    /// It has a header, so an `<|end|>` in it is that message's.
+    /// It has a header, so an end in it is that message's.
     has_header: bool,
-    /// An `<|end|>` came last, which is meant if a header follows.
+    /// An end came last, which is meant if a header follows.
     has_end: bool,
     /// The message is the final one, which no other should follow.
     is_final: bool,
 }
 
-fn has_only_keywords(header: &str) -> bool {
-    words(header).all(|word| KEYWORDS.contains(&word))
+/// Whether a marker can begin a header.
+fn is_start(marker: &str) -> bool {
+    matches!(marker, START | CHANNEL)
 }
 
 /// What a header has beyond the words that every one begins with.
@@ -34,26 +33,27 @@ fn particulars(header: &str) -> &str {
 }
 
 impl Parser {
-    pub(super) fn harmony(&mut self, lexeme: Lexeme) {
+    pub(super) fn message(&mut self, framing: Framing, lexeme: Lexeme) {
         self.settle_end(lexeme.marker());
+        let frames = |marker| is_start(marker) || marker == framing.end();
         match (self.state, lexeme.marker()) {
-            (State::Header, Some(MESSAGE)) => self.open_message(),
-            (State::Header, Some(marker @ (START | END))) => {
-                if !has_only_keywords(&self.held) {
+            (State::Header, Some(MESSAGE)) => self.open_message(framing),
+            (State::Header, Some(marker)) if marker == START || marker == framing.end() => {
+                if !framing.has_only_keywords(&self.held) {
                     self.abandon_header();
                 }
                 self.open_header(marker);
             }
             (State::Header, _) => {
                 self.held += lexeme.as_str();
-                self.check_header();
+                self.check_header(framing);
             }
-            (State::Call, Some(marker @ (START | CHANNEL | END))) if !self.call.in_value() => {
+            (State::Call, Some(marker)) if frames(marker) && !self.call.in_value() => {
                 self.settle_call(true);
                 self.open_header(marker);
             }
             (State::Call, _) => self.continue_call(lexeme),
-            (_, Some(marker @ (START | CHANNEL | END))) => self.marker_in_message(marker),
+            (_, Some(marker)) if frames(marker) => self.marker_in_message(marker),
             _ => self.message_text(lexeme.as_str()),
         }
     }
@@ -65,26 +65,26 @@ impl Parser {
         // Where a grammar or a budget ends the reasoning, an example that was never closed must not outlast it.
         let is_forced = self.in_reasoning() && (self.is_constrained || self.budget == Some(0));
         let begins_example = self.quotes.is_plainly_open() && (self.example.is_final || !was_open);
-        let is_text = match marker {
-            END => !is_forced && self.quotes.open().is_some() && self.example.has_header,
-            _ => self.quotes.open().is_some() || self.quotes.in_block(),
+        let is_text = match is_start(marker) {
+            false => !is_forced && self.quotes.open().is_some() && self.example.has_header,
+            true => self.quotes.open().is_some() || self.quotes.in_block(),
         };
         if is_text || begins_example && !is_forced {
-            self.example.has_header |= marker != END;
+            self.example.has_header |= is_start(marker);
             self.message_text(marker);
-        } else if marker == END && (is_quoted || previous == Some(b'`')) {
+        } else if !is_start(marker) && (is_quoted || previous == Some(b'`')) {
             self.example.has_end = true;
         } else {
             self.open_header(marker);
         }
     }
 
-    /// Decides on a quoted `<|end|>` by the marker that follows it, if one does.
+    /// Decides on a quoted end by the marker that follows it, if one does.
     pub(super) fn settle_end(&mut self, next: Option<&str>) {
-        match next {
-            _ if !take(&mut self.example.has_end) => {}
-            Some(START | CHANNEL) => self.open_header(END),
-            _ => self.message_text(END),
+        match self.framing.filter(|_| take(&mut self.example.has_end)) {
+            Some(framing) if next.is_some_and(is_start) => self.open_header(framing.end()),
+            Some(framing) => self.message_text(framing.end()),
+            None => {}
         }
     }
 
@@ -94,21 +94,21 @@ impl Parser {
     }
 
     fn open_header(&mut self, marker: &str) {
-        (self.state, self.held) = (State::Header, if marker == END { "" } else { marker }.into());
+        (self.state, self.held) = (State::Header, if is_start(marker) { marker } else { "" }.into());
         (self.quotes, self.example) = (Quotes::default(), Example::default());
     }
 
-    fn is_call(&self, header: &str) -> bool {
-        self.calls.as_ref().is_some_and(|reader| recipient(header, &reader.tools).is_some())
+    fn is_call(&self, framing: Framing, header: &str) -> bool {
+        self.calls.as_ref().is_some_and(|reader| framing.recipient(header, &reader.tools).is_some())
     }
 
     /// A model that answers with no header is not kept waiting for one.
-    fn check_header(&mut self) {
+    fn check_header(&mut self, framing: Framing) {
         let begun = self.held.trim_start();
         let is_header = ["<|", "to="].iter().any(|start| begun.starts_with(start) || start.starts_with(begun));
         // Arguments may follow with no `<|message|>`.
-        let brace = self.held.find('{').filter(|&at| is_header && at <= MAX_HEADER_BYTES);
-        if brace.is_some_and(|at| self.is_call(&self.held[..at])) {
+        let start = framing.arguments_start(&self.held).filter(|&at| is_header && at <= MAX_HEADER_BYTES);
+        if start.is_some_and(|at| self.is_call(framing, &self.held[..at])) {
             self.open_call("");
         } else if !is_header || self.held.len() > MAX_HEADER_BYTES {
             self.abandon_header();
@@ -126,22 +126,18 @@ impl Parser {
         self.continue_call(Lexeme::Text(markup));
     }
 
-    fn open_message(&mut self) {
-        if self.is_call(&self.held) {
+    fn open_message(&mut self, framing: Framing) {
+        if self.is_call(framing, &self.held) {
             return self.open_call(MESSAGE);
         }
         let header = take(&mut self.held);
-        let has = |wanted| words(&header).any(|word| word == wanted);
-        let is_addressed = words(&header).any(|word| word.starts_with("to=") && !KEYWORDS.contains(&word));
-        let is_analysis = has("analysis") && !has("final");
-        let is_reasoning = is_analysis && !is_addressed && self.reasoning.is_some();
+        let purpose = framing.purpose(&header);
+        let is_reasoning = purpose == Purpose::Reasoning && self.reasoning.is_some();
         self.state = if is_reasoning { State::Reasoning } else { State::Text };
-        self.example.is_final = has("final");
+        self.example.is_final = purpose == Purpose::Final;
         self.deltas.new_message(is_reasoning);
         // What is not meant for the user keeps its header.
-        let is_for_user =
-            !is_addressed && !is_analysis && (has("final") || has("commentary") || has_only_keywords(&header));
-        if !is_reasoning && !is_for_user {
+        if !is_reasoning && matches!(purpose, Purpose::Reasoning | Purpose::Unknown) {
             self.deltas.text(&[particulars(&header), MESSAGE].concat());
         }
     }
