@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from statistics import mean
 
 import gguf
@@ -166,6 +167,39 @@ def test_tekken_json_gives_the_ids_of_transformers(tmp_path, tekken):
                 assert server.post("/tokenize", {"prompt": text}).json()["tokens"] == wanted
             chat = server.post("/tokenize", {"messages": [{"role": "user", "content": TEXTS[0]}]})
             assert chat.json()["tokens"] == [1, 3, *oracle.encode(TEXTS[0], add_special_tokens=False).ids, 4]
+
+
+# From the templates that mistral-common generates, with TOOLS for the list of tools.
+PROMPTS = {
+    "v7": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS][{"name": "f", "arguments": {"a": "é"}, "id": "123456789"}'
+    ', {"name": "f", "arguments": {"a": "é"}, "id": "223456789"}]</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R'
+    "[/TOOL_RESULTS][TOOL_RESULTS]223456789[TOOL_CONTENT]R[/TOOL_RESULTS]",
+    "v11": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS]f[CALL_ID]123456789[ARGS]{"a": "é"}[TOOL_CALLS]f[CALL_ID]'
+    '223456789[ARGS]{"a": "é"}</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R[/TOOL_RESULTS][TOOL_RESULTS]223456789'
+    "[TOOL_CONTENT]R[/TOOL_RESULTS]",
+    "v13": 'TOOLS[INST]U1[/INST]A</s>[INST]U2[/INST][TOOL_CALLS]f[ARGS]{"a": "é"}[TOOL_CALLS]f[ARGS]{"a": "é"}</s>'
+    "[TOOL_RESULTS]R[/TOOL_RESULTS][TOOL_RESULTS]R[/TOOL_RESULTS]",
+}
+
+
+@pytest.mark.parametrize("version", PROMPTS)
+def test_tekken_json_alone_gives_the_prompts_of_mistral_common(tmp_path, tekken, version):
+    function, ids = {"name": "f", "arguments": {"a": "é"}}, ["123456789", "223456789"]
+    turns = [("system", "S"), ("user", "U1"), ("assistant", "A"), ("user", "U2")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    messages += [
+        {"role": "assistant", "tool_calls": [{"id": id, "type": "function", "function": function} for id in ids]}
+    ]
+    messages += [{"role": "tool", "content": "R", "tool_call_id": id} for id in ids]
+    tools = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}]
+    wanted = "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT]" + PROMPTS[version]
+    wanted = wanted.replace("TOOLS", f"[AVAILABLE_TOOLS]{json.dumps(tools)}[/AVAILABLE_TOOLS]")
+    names = ["<unk>", "<s>", "</s>", *dict.fromkeys(re.findall(r"\[/?[A-Z_]+\]", wanted))]
+    specials = [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]
+    with_tekken(tmp_path, tekken | {"special_tokens": specials, "config": tekken["config"] | {"version": version}})
+    with served(tmp_path) as server:
+        found = server.post("/tokenize", {"messages": messages, "tools": tools}).json()["tokens"]
+        assert found == server.post("/tokenize", {"prompt": wanted, "add_special_tokens": False}).json()["tokens"]
 
 
 def test_a_broken_tekken_json_is_named(tmp_path, tekken):

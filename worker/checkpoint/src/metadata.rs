@@ -45,7 +45,7 @@ impl ModelMetadata {
         let [usual, native] = TOKENIZER_FILES.map(|name| folder.join(name));
         let is_native = !files::is_listed(&usual) && files::is_listed(&native);
         let path = if is_native { native } else { usual };
-        let mut text = if is_native { tekken::as_tokenizer_json(&path)? } else { files::read_text(&path)? };
+        let (mut text, implied) = if is_native { tekken::read(&path)? } else { (files::read_text(&path)?, None) };
         let mut tokenizer: Tokenizer = files::parse_json(&path, &text)?;
         let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
         if tokenizer.add_tokens_of(&settings)? {
@@ -73,7 +73,7 @@ impl ModelMetadata {
         Ok(Self {
             tokenizer: corrected.unwrap_or(text).into_bytes(),
             vocabulary: largest as usize + 1,
-            chat_template: chat_template::read(folder, &settings)?,
+            chat_template: chat_template::read(folder, &settings)?.or(implied),
             special_tokens,
             stop_ids: stop_ids.into_iter().collect(),
             ..defaults

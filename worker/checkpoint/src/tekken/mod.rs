@@ -5,10 +5,11 @@
 //! a pattern much like the wrong one, and for Qwen it is right.
 
 mod native;
+mod template;
 
 use serde_json::Value;
 
-pub use self::native::{FILE, NAMED, as_tokenizer_json};
+pub use self::native::{FILE, NAMED, read};
 use crate::gguf::PreTokenizer;
 
 const PATTERN: &str = "/pretokenizers/0/pattern/Regex";

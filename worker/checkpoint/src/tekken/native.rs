@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::PATTERN;
+use super::{PATTERN, template};
 use crate::gguf::PreTokenizer;
 use crate::{Error, Result, files};
 
@@ -33,6 +33,8 @@ struct Tekken {
 
 #[derive(Deserialize)]
 struct Config {
+    #[serde(default)]
+    version: String,
     pattern: String,
     default_vocab_size: usize,
     default_num_special_tokens: usize,
@@ -50,10 +52,12 @@ struct Special {
     token_str: String,
 }
 
-/// The text of a `tokenizer.json` that gives the same ids.
-pub fn as_tokenizer_json(path: &Path) -> Result<String> {
+/// The text of a `tokenizer.json` that gives the same ids, and any chat template that goes with it.
+pub fn read(path: &Path) -> Result<(String, Option<String>)> {
     let tekken: Tekken = files::parse_json(path, &files::read_text(path)?)?;
-    tekken.converted().map(|tokenizer| tokenizer.to_string()).map_err(|why| Error::new(path, why))
+    let reasons = tekken.special_tokens.iter().flatten().any(|token| token.token_str == "[THINK]");
+    let template = template::of_version(&tekken.config.version, reasons);
+    Ok((tekken.converted().map_err(|why| Error::new(path, why))?.to_string(), template))
 }
 
 impl Tekken {
