@@ -120,9 +120,9 @@ impl<W: TwoLanes> Lanes for W {
     }
 
     #[inline(always)]
-    fn subtract(self, bytes: __m256i, value: i8) -> __m256i {
+    fn subtract(self, bytes: __m256i, values: __m256i) -> __m256i {
         // SAFETY: `self` proves the features.
-        unsafe { _mm256_sub_epi8(bytes, _mm256_set1_epi8(value)) }
+        unsafe { _mm256_sub_epi8(bytes, values) }
     }
 
     #[inline(always)]

@@ -40,10 +40,23 @@ impl Eight {
         Self::new(lanes, unsafe { _mm256_zextps128_ps256(_mm_cvtph_ps(bytemuck::cast([bits, 0]))) })
     }
 
-    /// Four f32s, then zeros.
+    /// Four bf16s, then zeros.
     #[inline(always)]
-    pub fn f32s(lanes: impl Lanes, bits: [u32; 4]) -> Self {
-        Self::new(lanes, bytemuck::cast([bits, [0; 4]]))
+    pub fn bf16s(lanes: impl Lanes, bits: u64) -> Self {
+        // SAFETY: `lanes` proves the features.
+        Self::new(lanes, unsafe {
+            _mm256_zextps128_ps256(_mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), bytemuck::cast([bits, 0]))))
+        })
+    }
+
+    /// Four f32s with only the bits of `mask`, then zeros.
+    #[inline(always)]
+    pub fn f32s(lanes: impl Lanes, [a, b, c, d]: [i32; 4], mask: u32) -> Self {
+        // SAFETY: `lanes` proves the features.
+        Self::new(lanes, unsafe {
+            let bits = _mm_and_si128(_mm_setr_epi32(a, b, c, d), _mm_set1_epi32(mask.cast_signed()));
+            _mm256_zextps128_ps256(_mm_castsi128_ps(bits))
+        })
     }
 
     #[inline(always)]

@@ -36,7 +36,7 @@ pub trait Lanes: Copy {
     fn join(self, low: Self::Ints, high: Self::Ints, shift: i32) -> Self::Ints;
     /// In each byte, 1 if it has any bit of its mask, or else 0.
     fn has_bits(self, bytes: Self::Ints, masks: Self::Ints) -> Self::Ints;
-    fn subtract(self, bytes: Self::Ints, value: i8) -> Self::Ints;
+    fn subtract(self, bytes: Self::Ints, values: Self::Ints) -> Self::Ints;
     /// In each byte, the entry of its lane's table. Indices are below 16.
     fn lookup(self, tables: Self::Ints, indices: Self::Ints) -> Self::Ints;
     /// In each lane, the first 8 bytes of both vectors, and then the last 8 of both.

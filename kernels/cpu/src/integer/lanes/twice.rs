@@ -45,8 +45,8 @@ impl Lanes for Twice {
         from_fn(|half| self.0.has_bits(bytes[half], masks[half]))
     }
 
-    fn subtract(self, bytes: Ints, value: i8) -> Ints {
-        bytes.map(|bytes| self.0.subtract(bytes, value))
+    fn subtract(self, bytes: Ints, values: Ints) -> Ints {
+        from_fn(|half| self.0.subtract(bytes[half], values[half]))
     }
 
     fn lookup(self, tables: Ints, indices: Ints) -> Ints {

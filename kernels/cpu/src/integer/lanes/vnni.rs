@@ -78,9 +78,9 @@ impl Lanes for Vnni {
     }
 
     #[inline(always)]
-    fn subtract(self, bytes: __m512i, value: i8) -> __m512i {
+    fn subtract(self, bytes: __m512i, values: __m512i) -> __m512i {
         // SAFETY: `self` proves the features.
-        unsafe { _mm512_sub_epi8(bytes, _mm512_set1_epi8(value)) }
+        unsafe { _mm512_sub_epi8(bytes, values) }
     }
 
     #[inline(always)]

@@ -2,22 +2,11 @@
 
 use spillway_ir::{Format, Int4Group};
 
-use super::{Unpacker, nibbles, number, subtract};
+use super::{Unpacker, fields, nibbles, number, subtract};
 use crate::integer::lanes::{Eight, Lanes};
 
+const ZERO_BITS: u8 = Int4Group::ZERO_BITS as u8;
 const SCALE_BITS: u32 = !Int4Group::ZERO_BITS;
-
-#[inline(always)]
-fn zero_point(header: u8) -> u8 {
-    header & Int4Group::ZERO_BITS as u8
-}
-
-/// The number in the first `len` bytes of each block of a step, then zeros.
-#[inline(always)]
-fn headers<L: Lanes, U: Unpacker>(unit: &[u8], len: usize) -> [u32; 4] {
-    let header = |block: usize| if block < L::GROUPS { number(unit, block * U::BLOCK_BYTES, len) as u32 } else { 0 };
-    [header(0), header(1), header(2), header(3)]
-}
 
 pub struct Int4G128;
 
@@ -31,7 +20,7 @@ impl Unpacker for Int4G128 {
 
     #[inline(always)]
     fn codes<L: Lanes>(lanes: L, unit: &[u8], first: usize) -> [L::Ints; 2] {
-        subtract(lanes, nibbles(lanes, unit, |lane| 4 + 16 * (first + lane)), zero_point(unit[0]).cast_signed())
+        subtract(lanes, nibbles(lanes, unit, |lane| 4 + 16 * (first + lane)), (unit[0] & ZERO_BITS).cast_signed())
     }
 }
 
@@ -42,24 +31,19 @@ impl Unpacker for Int4G32 {
 
     #[inline(always)]
     fn scales<L: Lanes>(lanes: L, unit: &[u8], _: usize) -> Eight {
-        let [a, b, c, d] = headers::<L, Self>(unit, 4);
-        Eight::f32s(lanes, [a & SCALE_BITS, b & SCALE_BITS, c & SCALE_BITS, d & SCALE_BITS])
+        let mut headers = [0; 4];
+        for (block, header) in headers.iter_mut().enumerate().take(L::GROUPS) {
+            *header = number(unit, 20 * block, 4) as i32;
+        }
+        Eight::f32s(lanes, headers, SCALE_BITS)
     }
 
     #[inline(always)]
     fn codes<L: Lanes>(lanes: L, unit: &[u8], _: usize) -> [L::Ints; 2] {
-        /// −15 to 15. The 16 from `15 − zero` on are what the codes stand for.
-        const LEVELS: [u8; 31] = {
-            let (mut levels, mut index) = ([0; 31], 0);
-            while index < 31 {
-                levels[index] = (index as u8).wrapping_sub(15);
-                index += 1;
-            }
-            levels
-        };
-        let tables = lanes.gather(&LEVELS, |lane| usize::from(15 - zero_point(unit[20 * lane])));
+        let first_bytes = lanes.lookup(lanes.gather(unit, |lane| 20 * lane), lanes.repeat([0; 16]));
+        let zeros = lanes.field(first_bytes, |_| 0, ZERO_BITS);
         let [front, back] = nibbles(lanes, unit, |lane| 20 * lane + 4);
-        [lanes.lookup(tables, front), lanes.lookup(tables, back)]
+        [lanes.subtract(front, zeros), lanes.subtract(back, zeros)]
     }
 }
 
@@ -70,8 +54,7 @@ impl Unpacker for Int4Sym {
 
     #[inline(always)]
     fn scales<L: Lanes>(lanes: L, unit: &[u8], _: usize) -> Eight {
-        let [a, b, c, d] = headers::<L, Self>(unit, 2);
-        Eight::f32s(lanes, [a << 16, b << 16, c << 16, d << 16])
+        Eight::bf16s(lanes, fields::<L, Self>(unit, 0, 2))
     }
 
     #[inline(always)]

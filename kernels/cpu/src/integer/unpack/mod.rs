@@ -145,6 +145,16 @@ fn number(unit: &[u8], at: usize, len: usize) -> u64 {
     u64::from_le_bytes(bytes)
 }
 
+/// The `len` bytes from `at` on of each block of a step, end to end.
+#[inline(always)]
+fn fields<L: Lanes, U: Unpacker>(unit: &[u8], at: usize, len: usize) -> u64 {
+    let mut fields = 0;
+    for block in 0..L::GROUPS / U::BLOCK_GROUPS {
+        fields |= number(unit, block * U::BLOCK_BYTES + at, len) << (8 * len * block);
+    }
+    fields
+}
+
 /// The low and the high four bits of each lane's 16 bytes.
 #[inline(always)]
 fn nibbles<L: Lanes>(lanes: L, unit: &[u8], at: impl Fn(usize) -> usize) -> [L::Ints; 2] {
@@ -160,7 +170,8 @@ fn look_up<L: Lanes>(lanes: L, table: [i8; 16], [front, back]: [L::Ints; 2]) -> 
 
 #[inline(always)]
 fn subtract<L: Lanes>(lanes: L, [front, back]: [L::Ints; 2], value: i8) -> [L::Ints; 2] {
-    [lanes.subtract(front, value), lanes.subtract(back, value)]
+    let values = lanes.repeat([value; 16]);
+    [lanes.subtract(front, values), lanes.subtract(back, values)]
 }
 
 #[inline(always)]

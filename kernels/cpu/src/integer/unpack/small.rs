@@ -3,21 +3,11 @@
 use spillway_ir::Format;
 use spillway_ir::codebooks::{E2M1_DOUBLED, IQ4};
 
-use super::{Unpacker, join, look_up, nibbles, number, subtract};
+use super::{Unpacker, fields, join, look_up, nibbles, subtract};
 use crate::integer::lanes::{Eight, Lanes};
 
 /// Turns offsets into minimums.
 const F16_SIGNS: u64 = 0x8000_8000_8000_8000;
-
-/// The `len` bytes from `at` on of each block of a step, end to end.
-#[inline(always)]
-fn fields<L: Lanes, U: Unpacker>(unit: &[u8], at: usize, len: usize) -> u64 {
-    let mut fields = 0;
-    for block in 0..L::GROUPS / U::BLOCK_GROUPS {
-        fields |= number(unit, block * U::BLOCK_BYTES + at, len) << (8 * len * block);
-    }
-    fields
-}
 
 /// From blocks that end in a fifth bit for each column, and then the other four.
 #[inline(always)]
