@@ -23,6 +23,7 @@ from tokenizers import Tokenizer, models
 
 BINARY = os.environ.get("SPILLWAY_BIN", str(Path(__file__).resolve().parents[2] / "target/release/spillway"))
 ONES = {"F32": struct.pack("<f", 1), "BF16": b"\x80\x3f", "F16": struct.pack("<e", 1), "F8_E4M3": b"\x38", "U8": b"\1"}
+ONES["I32"] = struct.pack("<i", 1)
 
 
 def expand(pattern: str) -> Iterator[str]:

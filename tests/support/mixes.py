@@ -18,7 +18,7 @@ from checkpoints import ALIGNED, ALIGNED_EXPERTS, ALIGNED_HYBRID, Case, settings
 from conversions import convert
 
 GOLDEN = Path(__file__).parents[1] / "golden/mixes.json"
-NAMES = "Q2_K Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_K_S Q4_K_M Q5_K_S Q5_K_M MXFP4_MOE".split()
+NAMES = ["Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "MXFP4_MOE"]
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 # Rows of 384 and of 128 are no whole K blocks.
 CASES = {

@@ -171,12 +171,12 @@ def test_tekken_json_gives_the_ids_of_transformers(tmp_path, tekken):
 
 # From the templates that mistral-common generates, with TOOLS for the list of tools.
 PROMPTS = {
-    "v7": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS][{"name": "f", "arguments": {"a": "é"}, "id": "123456789"}'
-    ', {"name": "f", "arguments": {"a": "é"}, "id": "223456789"}]</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R'
+    "v7": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS][{"name": "f", "arguments": {"a": "é"}, "id": '
+    '"123456789"}, {"name": "f", "arguments": {"a": "é"}, "id": "223456789"}]</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R'
     "[/TOOL_RESULTS][TOOL_RESULTS]223456789[TOOL_CONTENT]R[/TOOL_RESULTS]",
-    "v11": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS]f[CALL_ID]123456789[ARGS]{"a": "é"}[TOOL_CALLS]f[CALL_ID]'
-    '223456789[ARGS]{"a": "é"}</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R[/TOOL_RESULTS][TOOL_RESULTS]223456789'
-    "[TOOL_CONTENT]R[/TOOL_RESULTS]",
+    "v11": '[INST]U1[/INST]A</s>TOOLS[INST]U2[/INST][TOOL_CALLS]f[CALL_ID]123456789[ARGS]{"a": "é"}[TOOL_CALLS]f'
+    '[CALL_ID]223456789[ARGS]{"a": "é"}</s>[TOOL_RESULTS]123456789[TOOL_CONTENT]R[/TOOL_RESULTS][TOOL_RESULTS]'
+    "223456789[TOOL_CONTENT]R[/TOOL_RESULTS]",
     "v13": 'TOOLS[INST]U1[/INST]A</s>[INST]U2[/INST][TOOL_CALLS]f[ARGS]{"a": "é"}[TOOL_CALLS]f[ARGS]{"a": "é"}</s>'
     "[TOOL_RESULTS]R[/TOOL_RESULTS][TOOL_RESULTS]R[/TOOL_RESULTS]",
 }

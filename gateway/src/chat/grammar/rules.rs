@@ -16,6 +16,8 @@ const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
 /// llguidance's fuel does not cover the time that properties take, which grows with the square of an object's count.
 const MAX_PROPERTIES_OF_OBJECT: usize = 500;
 const MAX_PROPERTIES: usize = 5000;
+/// References let a small schema ask for the same large rule over and over.
+const MAX_WORK_BYTES: usize = 32 * MAX_GRAMMAR_BYTES;
 
 /// How closely a value is held to its schema.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,11 +47,13 @@ pub struct Rules<'a> {
     /// Of each definition, by its kind, options and body.
     names: HashMap<String, String>,
     properties: usize,
+    /// The bytes of all definitions that were asked for, also of those that were there already.
+    work: usize,
 }
 
 impl<'a> Rules<'a> {
     pub fn new(dialect: Dialect<'a>) -> Self {
-        Self { dialect, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0 }
+        Self { dialect, definitions: "TEXT: /(?s:.*)/\n".into(), names: HashMap::new(), properties: 0, work: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -154,7 +158,8 @@ impl<'a> Rules<'a> {
     }
 
     fn define(&mut self, kind: &str, options: &str, body: &str) -> Result<String, Error> {
-        if self.definitions.len() + body.len() > MAX_GRAMMAR_BYTES {
+        self.work += body.len();
+        if self.definitions.len() + body.len() > MAX_GRAMMAR_BYTES || self.work > MAX_WORK_BYTES {
             return Err(Error::Grammar(format!("its grammar is larger than {MAX_GRAMMAR_BYTES} bytes")));
         }
         let number = self.names.len();

@@ -491,3 +491,13 @@ fn gemma_writes_nested_values_in_its_own_way_and_is_held_to_their_schemas() {
     }
     assert!(allows(&model, &prompt, "<|tool_call>call:f{<|\"|>a:b<|\"|>:null}<tool_call|>"));
 }
+
+#[test]
+fn a_schema_whose_references_multiply_is_refused_before_it_is_spelled_out() {
+    let reference = |level: usize| json!({"$ref": format!("#/$defs/{level}")});
+    let lists = |level: usize| json!({"anyOf": vec![json!({"type": "array", "items": reference(level + 1)}); 20]});
+    let mut levels: Value = (0..5).map(|level| (level.to_string(), lists(level))).collect();
+    levels["5"] = json!({"type": "integer", "minimum": 1, "description": "x".repeat(100_000)});
+    let tools = vec![tool("f", json!({"additionalProperties": reference(0), "$defs": levels}))];
+    assert!(refusal(&Gemma.model(), strict(Conversation { tools, ..question() })).1.contains("larger"));
+}

@@ -57,8 +57,8 @@ pub fn mxfp4(block: &[u8], _: usize) -> Group {
     columns(|col| half_scale * f32::from(E2M1_DOUBLED[usize::from(codes[col])]))
 }
 
-/// `scales: [E4M3; 2 · GROUPS], codes: [[E2M1; 16]; 2 · GROUPS]`. As in GGUF, a scale has no sign, and the code for NaN
-/// means zero.
+/// `scales: [E4M3; 2 · GROUPS], codes: [[E2M1; 16]; 2 · GROUPS]`. As in GGUF, a scale has no sign, and the code for
+/// NaN means zero.
 pub fn nvfp4<const GROUPS: usize>(block: &[u8], group: usize) -> Group {
     let half_scales: [f32; 2] = from_fn(|half| match block[2 * group + half] {
         0x7f => 0.0,

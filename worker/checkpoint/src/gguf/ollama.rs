@@ -1,4 +1,4 @@
-//! Ollama's own converter writes a dialect of GGUF. This respells it as llama.cpp's, and leaves other files as they are.
+//! Ollama's converter writes a dialect of GGUF. This respells it as llama.cpp's, and leaves other files as they are.
 //!
 //! The weights need no change. Gated DeltaNet's value heads too are in llama.cpp's order.
 

@@ -196,7 +196,10 @@ fn other_quantizations_are_refused_by_setting() {
         (compressed(json!({"type": "int", "num_bits": 8})), "g.weights.num_bits is 8"),
         (compressed(json!({"type": "int", "num_bits": 4, "actorder": "group"})), "actorder is \"group\""),
         (
-            json!({"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"g": {"weights": {"type": "int"}}}}),
+            json!({
+                "quant_method": "compressed-tensors", "format": "int-quantized",
+                "config_groups": {"g": {"weights": {"type": "int"}}},
+            }),
             "8-bit int-quantized",
         ),
         (compressed(json!({"type": "float", "num_bits": 6})), "num_bits is 6"),

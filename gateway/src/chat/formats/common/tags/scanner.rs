@@ -1,4 +1,4 @@
-//! Follows the tags of a call as it arrives. Nothing in a value is escaped, so tags inside one are paired like brackets.
+//! Follows the tags of a call as it arrives. Nothing in a value is escaped, so tags inside one pair like brackets.
 
 use std::ops::Range;
 

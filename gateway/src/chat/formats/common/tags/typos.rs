@@ -62,7 +62,7 @@ impl Tags {
         self.typos.get_or_init(|| Patterns::of(self))
     }
 
-    /// The length and the key of what the text begins with, if that is a misspelt opener of a parameter of the schema's.
+    /// The length and the key of what the text begins with, if that is a misspelt opener with a key of the schema's.
     pub(super) fn misspelt_opener<'a>(&self, text: &'a str, schema: &Schema) -> Option<(usize, &'a str)> {
         let mut found = self.patterns().opener.create_captures();
         self.patterns().opener.captures(text, &mut found);
