@@ -81,7 +81,7 @@ def test_a_gguf_file_can_be_named(source, tmp_path):
         ("out", ("--tensor-type", "attn_v=int4"), "not a tensor type"),
         ("out", ("--tensor-type", "atn_v=f16"), "matches no tensor"),
         ("out", ("--tensor-type", "attn_v=nvfp4"), "cannot store it as nvfp4"),
-        ("out", ("--tensor-type", "attn=q2_k"), "attn_k.weight: the format cannot store it as q2_k, only as bf16"),
+        ("out", ("--tensor-type", "attn=iq2_s"), "attn_k.weight: the format cannot store it as iq2_s, only as bf16"),
         ("out", ("--tensor-type", "norm=q4_0"), "norm.weight: the format cannot store it as q4_0, only as f32"),
         ("out", ("--tensor-type", "attn=f16", "--tensor-type", "attn_v=f32"), "--tensor-type 'attn=f16' comes first"),
         ("out.gguf", ("--format", "bf16"), "bf16 is not GGUF"),
