@@ -14,6 +14,8 @@ import scripted
 
 FILES = sorted((Path(__file__).parent / "cases/tool-calls").glob("*.json"))
 CASES = {f"{file.stem}: {it['name']}: {it['template']}": it for file in FILES for it in json.loads(file.read_text())}
+MEANT = [call["arguments"] for case in CASES.values() for call in case["means"]["calls"]]
+NO_STRINGS = {key for arguments in MEANT for key, value in arguments.items() if not isinstance(value, str)}
 QUESTION = {"model": "scripted", "messages": [{"role": "user", "content": "Go ahead."}]}
 
 
@@ -46,9 +48,12 @@ def as_muse(says):
 
 
 def as_gemma(says):
-    """Only for calls that are sound."""
-    says = re.sub(r"<parameter=(\w+)>\n(.*?)\n</parameter>\n", r'\1:<|"|>\2<|"|>,', says)
-    says = re.sub(r"\n<function=(\w+)>\n(.*?),</function>\n", r"call:\1{\2}", says)
+    """Only strings have quotes."""
+    says = re.sub(rf"<parameter=({'|'.join(NO_STRINGS)})>\n(.*?)\n</parameter>", r"<bare>\1:\2", says, flags=re.DOTALL)
+    says = re.sub(r"<parameter=(\w+)(>?)\n", lambda it: f'<bare>{it[1]}{":" * len(it[2])}<|"|>', says)
+    says = re.sub(r"<function=(\w+)>\n<bare>", r"call:\1{", says).replace("\n<bare>", ",")
+    says = says.replace("\n</parameter>", '<|"|>').replace("\n</function>", "}").replace("}\ncall:", "}call:")
+    says = re.sub(r"\n(</tool_call>)|(<tool_call>)\n", r"\1\2", says)
     says = says.replace("<tool_call>", "<|tool_call>").replace("</tool_call>", "<tool_call|>")
     return says.replace("</think>", "<channel|>")
 
@@ -75,8 +80,10 @@ CASES |= {
     **dict(respelled("MiniMax-M2", as_minimax, ("",))),
     **dict(respelled("glm4_7", as_glm, SHARED)),
     **dict(respelled("muse_glimmer_v2", as_muse, SHARED)),
-    **dict(respelled("gemma4_v10", as_gemma, ("quoted-", "call-without-opener: control", "root-union-schema: oneOf"))),
+    **dict(respelled("gemma4_v10", as_gemma, ("",))),
 }
+# Gemma's closing quote is one token, which cannot be misspelt.
+del CASES["dropped-parameter-closer: closer misspelt: qwen3_6 as gemma4_v10"]
 
 
 @pytest.fixture(scope="module")

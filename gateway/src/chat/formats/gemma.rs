@@ -45,14 +45,23 @@ impl Format for Gemma {
     }
 
     fn parse<'a>(&self, call: CallText<'a>, tools: &[Tool]) -> Option<(Vec<Call>, &'a str)> {
-        let (head, written) = call.body.split_at(call.body.find('{').filter(|_| call.has_opener || call.has_closer)?);
-        let name = head.trim().strip_prefix(CALL).unwrap_or(head).trim();
-        let schema = tools.iter().find(|tool| tool.name == name).map(Schema::of).unwrap_or_default();
-        let mut reader = Reader { rest: written.trim_end(), ..Reader::default() };
-        reader.read(call.has_closer.then_some(&schema))?;
-        let arguments = json::whole(&reader.json)?;
-        let is_repaired = reader.has_typo || arguments != reader.json || !head.starts_with(CALL);
-        Some((vec![Call { name: name.into(), arguments, is_repaired }], ""))
+        // With no marker at all, it could be prose.
+        let mut rest = Some(call.body).filter(|body| call.has_opener || call.has_closer || body.contains(QUOTE))?;
+        let mut calls = Vec::new();
+        loop {
+            let (head, written) = rest.split_at(rest.find('{')?);
+            let name = head.trim().strip_prefix(CALL).unwrap_or(head).trim();
+            let schema = tools.iter().find(|tool| tool.name == name).map(Schema::of).unwrap_or_default();
+            let mut reader = Reader { rest: written, ..Reader::default() };
+            reader.read(call.has_closer.then_some(&schema))?;
+            let arguments = json::whole(&reader.json)?;
+            let has_typo = reader.has_typo || arguments != reader.json || !head.starts_with(CALL);
+            calls.push(Call { name: name.into(), arguments, is_repaired: has_typo || !calls.is_empty() });
+            if reader.rest.trim().is_empty() {
+                return Some((calls, ""));
+            }
+            rest = Some(reader.rest.trim_start()).filter(|rest| rest.starts_with(CALL))?;
+        }
     }
 
     fn call_grammar(&self, rules: &mut Rules, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
@@ -104,7 +113,7 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// With the `schema` of a call that has its closer, it also supplies a last quote or a last brace.
+    /// Reads one object. With the `schema` of a call that has its closer, it also supplies a quote, colon or last brace.
     fn read(&mut self, schema: Option<&Schema>) -> Option<()> {
         let mut awaits_key = false;
         while let Some(letter) = self.rest.chars().next() {
@@ -116,11 +125,12 @@ impl<'a> Reader<'a> {
                 self.json += &json::string(&mut letters, letter)?;
                 (self.rest, self.has_typo) = (letters.as_str(), true);
             } else if awaits_key && letter != '}' && !letter.is_whitespace() {
-                let end = self.rest.find(':').filter(|&end| !self.rest[..end].contains(['{', '}', ',', '<', '"']))?;
-                self.json += &Value::from(self.rest[..end].trim_end()).to_string();
-                self.rest = &self.rest[end..];
+                self.key(schema)?;
             } else {
                 self.punctuation(letter);
+            }
+            if self.open.is_empty() {
+                break;
             }
             let follows_comma = letter == ',' && self.open.last() == Some(&'{');
             awaits_key = letter == '{' || follows_comma || awaits_key && letter.is_whitespace();
@@ -144,20 +154,44 @@ impl<'a> Reader<'a> {
         self.rest = &self.rest[letter.len_utf8()..];
     }
 
-    /// Moves past the string that `text` begins with. One with no closing quote ends before the call's last brace,
-    /// unless it may have taken in another argument, or a wrong quote.
-    fn string(&mut self, text: &'a str, schema: Option<&Schema>) -> Option<&'a str> {
-        if let Some((string, rest)) = text.split_once(QUOTE) {
-            self.rest = rest;
-            return Some(string);
+    /// Moves past a bare key. One of the schema's may lack its colon before a string.
+    fn key(&mut self, schema: Option<&Schema>) -> Option<()> {
+        let (key, rest) = self.rest.split_at(self.rest.find([':', '{', '}', ',', '<', '"'])?);
+        self.json += &Value::from(key.trim_end()).to_string();
+        if !rest.starts_with(':') {
+            let value = rest.strip_prefix(QUOTE)?;
+            schema.filter(|schema| self.open.len() == 1 && schema.describes(key) && !value.starts_with(':'))?;
+            self.json.push(':');
+            self.has_typo = true;
         }
-        let (schema, string) = (schema?, text.strip_suffix('}').filter(|_| self.open.len() == 1)?);
+        self.rest = rest;
+        Some(())
+    }
+
+    /// Moves past the string that `text` begins with. One with no closing quote ends before the next string's key, or
+    /// with the call, unless it may have taken in another argument, or a wrong quote.
+    fn string(&mut self, text: &'a str, schema: Option<&Schema>) -> Option<&'a str> {
+        let can_follow = |rest: &str| rest.trim_start().chars().next().is_none_or(|next| ",:]}".contains(next));
+        let (string, rest) = match text.split_once(QUOTE) {
+            Some((string, rest)) if can_follow(rest) => {
+                self.rest = rest;
+                return Some(string);
+            }
+            Some((merged, _)) => {
+                let (string, key) = merged.strip_suffix(':')?.rsplit_once(',')?;
+                schema?.describes(key).then(|| text.split_at(string.len()))?
+            }
+            None if text.contains('}') => (text.trim_end().strip_suffix('}')?, "}"),
+            None => (Some(text).filter(|text| text.ends_with(|last: char| !last.is_whitespace()))?, "}"),
+        };
+        let schema = schema.filter(|_| self.open.len() == 1)?;
         let mut keys = string.split(',').skip(1).filter_map(|part| Some(part.split_once(':')?.0.trim()));
         let may_be_merged = keys.any(|key| schema.describes(key) || key.chars().all(is_name_letter));
-        if may_be_merged || string.ends_with(['"', '\'', '`', '|', '>']) || string.contains(OPENER) {
+        let has_marker = [OPENER, CLOSER, CALL].iter().any(|marker| string.contains(marker));
+        if may_be_merged || has_marker || string.ends_with(['"', '\'', '`', '|', '>']) {
             return None;
         }
-        (self.rest, self.has_typo) = ("}", true);
+        (self.rest, self.has_typo) = (rest, true);
         Some(string)
     }
 }
