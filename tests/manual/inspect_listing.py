@@ -1,7 +1,11 @@
 #!/usr/bin/env python3
 """Have `spillway inspect` read a full-size checkpoint of which only the config and a listing of tensors are at hand.
 
-    inspect_listing.py CONFIG LISTING [INSPECT_FLAGS...]
+    PYTHONPATH=tests/support inspect_listing.py CONFIG LISTING [INSPECT_FLAGS...]
+    PYTHONPATH=tests/support inspect_listing.py FOLDER
+
+The second form takes each NAME.json of a supported family, with NAME.tensors.txt or else the tensors that transformers
+gives it, unquantized. It fails unless the parameters are as many as transformers counts.
 
 A line of the listing has a name, a dtype and a shape, as in `model.layers.{0-3}.mlp.{gate,up}_proj.weight BF16 [8, 4]`.
 `{2-42/2}` has a step. Matrices are holes in a sparse file, and all else is ones. $SPILLWAY_BIN names the binary.
@@ -11,19 +15,23 @@ import json
 import math
 import os
 import re
-import shutil
 import struct
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
+import transformers
 from tokenizers import Tokenizer, models
+
+import checkpoints
 
 BINARY = os.environ.get("SPILLWAY_BIN", str(Path(__file__).resolve().parents[2] / "target/release/spillway"))
 ONES = {"F32": struct.pack("<f", 1), "BF16": b"\x80\x3f", "F16": struct.pack("<e", 1), "F8_E4M3": b"\x38", "U8": b"\1"}
-ONES["I32"] = struct.pack("<i", 1)
+ONES |= {"I32": struct.pack("<i", 1), "I64": struct.pack("<q", 1)}
 
 
 def expand(pattern: str) -> Iterator[str]:
@@ -54,16 +62,46 @@ def write_weights(listing: str, path: Path) -> None:
             file.write(one * count)
 
 
+def inspect(config: str, listing: str, *flags: str) -> subprocess.CompletedProcess[str]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(config)
+        Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>")).save(str(folder / "tokenizer.json"))
+        write_weights(listing, folder / "model.safetensors")
+        return subprocess.run([BINARY, "inspect", name, *flags], stdout=subprocess.PIPE, text=True, check=False)
+
+
+def counts_agree(path: Path, config: dict[str, Any]) -> bool:
+    auto = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    with torch.device("meta"):
+        model = auto.from_config(transformers.AutoConfig.for_model(**plain))
+    stored = {name: it for name, it in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    wanted = sum(tensor.numel() for name, tensor in stored.items() if not re.search("vision|visual", name))
+    if (listing := path.with_suffix(".tensors.txt")).exists():
+        done = inspect(path.read_text(), listing.read_text(), "--json")
+    else:
+        lines = (f"{name} {'BF16' if it.is_floating_point() else 'I64'} {[*it.shape]}" for name, it in stored.items())
+        done = inspect(json.dumps(plain), "\n".join(lines), "--json")
+    tensors = [] if done.returncode else json.loads(done.stdout)["tensors"]
+    found = sum(kind["parameters"] for kind in tensors if kind["class"] != "draft head")
+    print(f"{path.stem:40} {found:17,} {wanted:17,}", flush=True)
+    # Gemma's scalars are not counted, and Muse-Glimmer's norms without weights are.
+    return math.isclose(found, wanted, rel_tol=1e-5)
+
+
 def main() -> None:
+    if len(sys.argv) == 2 and Path(sys.argv[1]).is_dir():
+        configs = {path: json.loads(path.read_text()) for path in sorted(Path(sys.argv[1]).glob("*.json"))}
+        families = {case.config["model_type"] for case in checkpoints.CASES.values()}
+        results = [counts_agree(path, it) for path, it in configs.items() if it.get("model_type") in families]
+        sys.exit(not (results and all(results)))
     if len(sys.argv) < 3:
         sys.exit(__doc__)
     config, listing, *flags = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        shutil.copy(config, folder / "config.json")
-        Tokenizer(models.WordLevel({"<unk>": 0}, unk_token="<unk>")).save(str(folder / "tokenizer.json"))
-        write_weights(Path(listing).read_text(), folder / "model.safetensors")
-        sys.exit(subprocess.run([BINARY, "inspect", name, *flags], check=False).returncode)
+    done = inspect(Path(config).read_text(), Path(listing).read_text(), *flags)
+    print(done.stdout, end="")
+    sys.exit(done.returncode)
 
 
 if __name__ == "__main__":
