@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 import checkpoints
@@ -142,6 +142,11 @@ def tekken():
     return whole | {"vocab": whole["vocab"][:6000], "config": whole["config"] | {"default_vocab_size": 6000}}
 
 
+def with_specials(tekken, *more):
+    names = ["<unk>", "<s>", "</s>", *more]
+    return tekken | {"special_tokens": [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]}
+
+
 def with_tekken(folder, contents):
     tiny.configure(tiny.write(folder), vocab_size=6000, tie_word_embeddings=True)
     tensors = {
@@ -155,8 +160,7 @@ def with_tekken(folder, contents):
 
 def test_tekken_json_gives_the_ids_of_transformers(tmp_path, tekken):
     """The first files list no special tokens."""
-    names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
-    listing = tekken | {"special_tokens": [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]}
+    listing = with_specials(tekken, "[INST]", "[/INST]")
     folders = [with_tekken(tmp_path / name, contents) for name, contents in {"new": listing, "old": tekken}.items()]
     oracle = MistralConverter(str(folders[0] / "tekken.json")).converted()
     for folder in folders:
@@ -194,12 +198,20 @@ def test_tekken_json_alone_gives_the_prompts_of_mistral_common(tmp_path, tekken,
     tools = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}]
     wanted = "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT]" + PROMPTS[version]
     wanted = wanted.replace("TOOLS", f"[AVAILABLE_TOOLS]{json.dumps(tools)}[/AVAILABLE_TOOLS]")
-    names = ["<unk>", "<s>", "</s>", *dict.fromkeys(re.findall(r"\[/?[A-Z_]+\]", wanted))]
-    specials = [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]
-    with_tekken(tmp_path, tekken | {"special_tokens": specials, "config": tekken["config"] | {"version": version}})
+    listing = with_specials(tekken, *dict.fromkeys(re.findall(r"\[/?[A-Z_]+\]", wanted)))
+    with_tekken(tmp_path, listing | {"config": tekken["config"] | {"version": version}})
     with served(tmp_path) as server:
         found = server.post("/tokenize", {"messages": messages, "tools": tools}).json()["tokens"]
         assert found == server.post("/tokenize", {"prompt": wanted, "add_special_tokens": False}).json()["tokens"]
+
+
+def test_a_conversion_keeps_what_tekken_json_implies(tmp_path, tekken):
+    source, out = with_tekken(tmp_path / "source", with_specials(tekken)), tmp_path / "out"
+    done = run("convert", "--model", source, "--out", out, "--format", "bf16")
+    assert done.returncode == 0, done.stderr
+    found, oracle = AutoTokenizer.from_pretrained(out), MistralConverter(str(source / "tekken.json")).converted()
+    assert (found.bos_token, found.eos_token) == ("<s>", "</s>")
+    assert found.encode(TEXTS[0]) == [1, *oracle.encode(TEXTS[0], add_special_tokens=False).ids]
 
 
 def test_a_broken_tekken_json_is_named(tmp_path, tekken):

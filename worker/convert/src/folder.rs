@@ -10,7 +10,7 @@ use crate::part::{File, Part};
 
 use crate::{CanonicalModel, Error, Result};
 
-const TOKENIZER_FILES: [&str; 8] = [
+const TOKENIZER_FILES: [&str; 7] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -18,7 +18,6 @@ const TOKENIZER_FILES: [&str; 8] = [
     "vocab.json",
     "merges.txt",
     "chat_template.json",
-    "LICENSE",
 ];
 
 pub fn json_file(name: &str, value: &Value) -> File {
@@ -40,7 +39,9 @@ pub fn tokenizer_files(source: &CanonicalModel) -> Result<Vec<File>> {
     let metadata = &source.metadata;
     // The metadata's has any wrong split pattern corrected.
     let mut files = vec![File::of_bytes("tokenizer.json", metadata.tokenizer.clone())];
-    if source.checkpoint.folder().is_some() {
+    files.extend(copies(source, &["LICENSE"])?);
+    // GGUF's metadata and `tekken.json` say themselves which tokens are special.
+    if source.checkpoint.folder().is_some_and(|folder| folder.join("tokenizer.json").is_file()) {
         files.extend(copies(source, &TOKENIZER_FILES)?);
     } else {
         let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false});
