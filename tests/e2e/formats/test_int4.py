@@ -159,6 +159,9 @@ SERVED = {
     "awq experts": (MOE, Int4("awq"), {}),
     "gptq hybrid": (settings("qwen3_5_text", ALIGNED_HYBRID), Int4("gptq", 32), {}),
     "fused symmetric experts": (MOE, Int4(PACKED, 32, symmetric=True, dtype=BF16), {"memory_layout": True}),
+    "gemma's experts": (checkpoints.CASES["gemma4-moe"].config, Int4("awq", 64), {"quantized_apart": True}),
+    # Its experts' rows end in a short group.
+    "nemotron": (checkpoints.nemotron(checkpoints.ALIGNED_NEMOTRON), Int4("gptq"), {}),
 }
 
 
@@ -166,7 +169,7 @@ SERVED = {
 def test_a_served_model_matches_transformers(tmp_path, name):
     config, quantizer, layout = SERVED[name]
     torch.set_num_threads(1)
-    quantized = {r"\.layers\..*(_proj|in_proj_qkv|in_proj_z)": quantizer}
+    quantized = {r"^(?!.*vision).*\.layers\..*(_proj|in_proj_qkv|in_proj_z)": quantizer}
     case = Case(config, quantized=quantized, quantization=quantizer.settings(), shards=2, **layout)
     references = checkpoints.build(case, tmp_path)
     with serve("--served-model-name", "tiny", "--num-tokens", 1024, *FLAGS, model=tmp_path, expect="ok") as server:
