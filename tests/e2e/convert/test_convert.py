@@ -110,6 +110,13 @@ def test_granite_keeps_its_fused_experts_in_fp8_and_says_who_cannot_load_them(bu
     assert error(stored[name].float() * scales, wanted) <= ERRORS["fp8-block"]
 
 
+def test_the_plan_says_that_transformers_cannot_load_gemmas_quantized_experts(build, tmp_path):
+    notes = convert(build("gemma4-moe")[0], tmp_path, "mxfp4")["notes"]
+    assert any("transformers does not load Gemma" in note for note in notes), notes
+    with pytest.raises(AssertionError, match=r"experts\.gate_up_proj"):
+        load(tmp_path)
+
+
 def test_a_matrix_that_has_the_type_already_is_copied(build, tmp_path):
     folder, _ = build("mixtral-nvfp4")
     convert(folder, tmp_path, "nvfp4")

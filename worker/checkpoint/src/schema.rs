@@ -52,6 +52,8 @@ pub enum ExpertStorage {
     /// In `gate_up_proj` and `down_proj`.
     Fused,
     FusedUnlessQuantized,
+    /// The same, but transformers loads only the fused ones.
+    FusedForTransformers,
     /// Fused with gate and up rows in turn, which no shape shows. Floats are transposed, and MXFP4 is in `_blocks`.
     Interleaved,
 }

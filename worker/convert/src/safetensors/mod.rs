@@ -35,7 +35,7 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     let fuses = match experts {
         ExpertStorage::OneByOne => false,
         ExpertStorage::Fused => true,
-        ExpertStorage::FusedUnlessQuantized => !is_quantized,
+        ExpertStorage::FusedUnlessQuantized | ExpertStorage::FusedForTransformers => !is_quantized,
         ExpertStorage::Interleaved => !is_quantized || planner.format == Format::Mxfp4 && !is_mixed,
     };
     let tensors = names::tensors(source, trunk, fuses)?;
@@ -112,15 +112,18 @@ fn note_incompatibilities(
     method: Option<QuantMethod>,
     planner: &mut Planner<'_>,
 ) {
-    let (title, interleaves) = (source.schema().title, source.schema().experts == ExpertStorage::Interleaved);
+    let (title, experts) = (source.schema().title, source.schema().experts);
     let obstacle = |(tensor, format): &(Tensor<'_>, Format)| match (tensor.kind, *format) {
         (_, Format::Fp8Block) if tensor.has_partial_blocks() => Some("partial FP8 blocks".into()),
         (Kind::Table, _) if method == Some(QuantMethod::CompressedTensors) => {
             Some("an n-gram table beside 4-bit tensors".into())
         }
+        (Kind::Experts, _) if experts == ExpertStorage::FusedForTransformers => {
+            Some(format!("{title}'s experts in a quantized checkpoint"))
+        }
         (_, format) if format.is_float() => None,
         (Kind::Fused, _) => Some(format!("{title}'s quantized experts")),
-        (Kind::Experts, _) if interleaves => Some(format!("{title}'s experts in this type")),
+        (Kind::Experts, _) if experts == ExpertStorage::Interleaved => Some(format!("{title}'s experts in this type")),
         (Kind::Experts, Format::Nvfp4) => Some("NVFP4 experts".into()),
         _ => None,
     };

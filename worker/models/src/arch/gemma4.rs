@@ -23,7 +23,7 @@ pub const GEMMA4: Architecture = Architecture {
         defaults: r#"{"sliding_window": 512, "hidden_size_per_layer_input": 256}"#,
         derive,
         modules: &[(".mlp.gate.", ".router.proj."), (".mlp.experts.", ".experts.")],
-        experts: ExpertStorage::FusedUnlessQuantized,
+        experts: ExpertStorage::FusedForTransformers,
         // Without it the model repeats itself, yet only the chat template adds it in many copies.
         needs_bos: true,
         gguf: GgufSchema { tensors: GGUF_NORMS, rope_freqs: true, ..GgufSchema::named("gemma4") },
