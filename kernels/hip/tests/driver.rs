@@ -68,6 +68,7 @@ fn serve() -> Result<Vec<f32>> {
     let width = program.buffers[input.0].width;
     let config = BackendConfig {
         max_num_batched_tokens: 9,
+        elastic_tokens: 0,
         sequences: 1,
         state_slots: 1,
         pages: 1,

@@ -39,6 +39,9 @@ pub struct ExpertSettings {
 pub struct BackendConfig {
     /// Rows in a batch: the token budget of chunked prefill.
     pub max_num_batched_tokens: usize,
+    /// The last this many of those rows are elastic: a step that has any may borrow the memory for its activations from
+    /// the expert cache. A back end that cannot lend as much gives them memory of their own.
+    pub elastic_tokens: usize,
     /// Sequences in a batch, and last-token slots.
     pub sequences: usize,
     /// Each holds a recurrent state, and a window of each sliding-window cache group.
@@ -57,6 +60,11 @@ pub struct BackendConfig {
 }
 
 impl BackendConfig {
+    /// Rows that always have memory.
+    pub fn fixed_tokens(&self) -> usize {
+        self.max_num_batched_tokens.saturating_sub(self.elastic_tokens)
+    }
+
     /// Pages that always have memory.
     pub fn fixed_pages(&self) -> usize {
         self.pages.saturating_sub(self.elastic_pages)

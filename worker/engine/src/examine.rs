@@ -124,6 +124,7 @@ fn placeholder_config(config: &Config) -> BackendConfig {
     let cpu_threads = config.memory.moe_cpu_threads;
     BackendConfig {
         max_num_batched_tokens: 1,
+        elastic_tokens: 0,
         sequences: 1,
         state_slots: 1,
         pages: 1,

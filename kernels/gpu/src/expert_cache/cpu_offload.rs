@@ -256,6 +256,7 @@ mod tests {
         let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
         let config = BackendConfig {
             max_num_batched_tokens: 1,
+            elastic_tokens: 0,
             sequences: 1,
             state_slots: 1,
             pages: 1,

@@ -1,7 +1,31 @@
-//! Elastic KV pages: which slots of the expert cache make room for each one.
+//! Which slots of the expert cache make room for each elastic KV page, and for an elastic step's activations.
 
-use super::map::SlotClass;
+use std::ops::Range;
+
+use super::map::{Map, SlotClass};
 use crate::compile::abi::NONE;
+use crate::compile::shared::Ptr;
+use crate::runtime::arena::aligned;
+
+/// The slots that a step borrows: the last of the largest class, which no KV page ever takes.
+#[derive(Debug, Clone)]
+pub struct Loan {
+    pub slots: Range<usize>,
+    pub start: Ptr<u8>,
+}
+
+impl Loan {
+    /// Their experts cross the bus twice, in the step and after it. So a loan is at most half of what the class lacks,
+    /// which one more step would stream, and half of what it has.
+    pub fn new(map: &Map, bytes: usize) -> Option<Self> {
+        let class = map.classes.iter().filter(|class| class.is_elastic).max_by_key(|class| class.size())?;
+        let max_slots = map.elastic.kept_by(class).min(class.slots.min(class.experts - class.slots) / 2);
+        // The padding leaves room to align the start.
+        let slots = Some((bytes + aligned(1)).div_ceil(class.bytes)).filter(|&slots| slots <= max_slots)?;
+        let (first, end) = (class.slots - slots, class.first_slot + class.slots);
+        Some(Self { slots: end - slots..end, start: class.start.at(aligned(first * class.bytes)) })
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct ElasticPages {

@@ -21,7 +21,7 @@ use spillway_cpu::ExpertRunner;
 use spillway_ir::{BackendConfig, Choices, Program, Result, Stats, Strategy, Vector, ensure};
 
 use self::cpu_offload::CpuOffload;
-pub use self::elastic::ElasticPages;
+pub use self::elastic::{ElasticPages, Loan};
 pub use self::map::Map;
 use self::pinned_ring::PinnedRing;
 use self::prefill::Prefill;

@@ -11,6 +11,7 @@ use spillway_ir::{Result, Strategy};
 
 use super::ExpertCache;
 use super::cpu_offload::CpuOffload;
+use super::elastic::Loan;
 use super::map::Layer;
 use super::rates::cpu_work;
 use crate::compile::abi::{NONE, Pdl, PostArgs, ReportArgs, Work};
@@ -48,6 +49,8 @@ pub struct Prefill {
     max_ahead: usize,
     /// The cache as of this step.
     pub slot_of: Vec<u32>,
+    /// The experts whose slots this step has borrowed, with those slots. The device's tables still list them.
+    lent: Vec<(usize, usize)>,
     /// Each expert's tokens per token of recent steps. Before the first, it is set low to send little on a guess.
     shares: Vec<f32>,
     /// Until the CPU has had a share, its rate is a guess, and a self-test has not seen it take one.
@@ -65,6 +68,7 @@ impl Prefill {
             ahead: Vec::new(),
             max_ahead: usize::MAX,
             slot_of,
+            lent: Vec::new(),
             shares: guesses.collect(),
             cpu_tried: false,
         })
@@ -96,8 +100,8 @@ fn cpu_share(misses: &[(f32, f32, usize)], busy: f32, max_rows: usize) -> usize 
 type Items = (Range<usize>, Range<usize>);
 
 impl ExpertCache {
-    /// Learns what the cache holds, and starts sending the first layer's experts.
-    pub fn begin_prefill(&mut self, queue: &mut Queue, tokens: usize) -> Result<()> {
+    /// Learns what the cache holds outside the step's loan, and starts sending the first layer's experts.
+    pub fn begin_prefill(&mut self, queue: &mut Queue, tokens: usize, loan: Option<&Loan>) -> Result<()> {
         if !self.map.offloaded {
             return Ok(());
         }
@@ -107,7 +111,30 @@ impl ExpertCache {
         self.wait(queue, self.prefill.counted)?;
         // SAFETY: the copy that wrote the table has ended.
         self.prefill.slot_of = unsafe { self.pinned.read(host_slot_of, count) };
+        for (expert, slot) in self.prefill.slot_of.iter_mut().enumerate() {
+            if loan.is_some_and(|loan| loan.slots.contains(&(*slot as usize))) {
+                self.prefill.lent.push((expert, std::mem::replace(slot, NONE) as usize));
+            }
+        }
         self.send_ahead(queue, 0, tokens)
+    }
+
+    /// Queues the copies that bring experts back to the slots that the step has borrowed, behind all its kernels.
+    pub fn refill_lent_slots(&mut self, queue: &mut Queue) -> Result<()> {
+        if self.prefill.lent.is_empty() {
+            return Ok(());
+        }
+        let (map, lent) = (&self.map, std::mem::take(&mut self.prefill.lent));
+        let uploads = Vec::from_iter(lent.into_iter().map(|(expert, slot)| {
+            let layer = &map.layers[map.layers.partition_point(|layer| layer.first_expert <= expert) - 1];
+            (layer, expert - layer.first_expert, map.slot_address(layer, slot))
+        }));
+        self.copies += uploads.len() as u64;
+        self.copied_bytes += uploads.iter().map(|(layer, ..)| layer.bytes as u64).sum::<u64>();
+        let watch = || self.cpu_offload.iter_mut().for_each(CpuOffload::watch);
+        queue.barrier();
+        // SAFETY: the slots are the cache's, and the kernels that used them are earlier in this stream.
+        unsafe { self.pinned_ring.send(queue, queue.stream, uploads, watch) }
     }
 
     /// Queues the report of a layer's routing that [`ExpertCache::run_layer`] waits for.

@@ -69,7 +69,7 @@ pub struct Delta {
 
 impl Delta {
     pub fn new(b: &mut Builder, variant: Variant, op: &GatedDelta) -> Self {
-        let chunks = b.config.max_num_batched_tokens / CHUNK + b.config.sequences;
+        let chunks = b.config.fixed_tokens() / CHUNK + b.config.sequences;
         let channels = op.value_heads * (2 * op.key_dim + op.value_dim);
         let args = DeltaArgs {
             input: b.buffer(op.input),

@@ -87,6 +87,19 @@ impl Arena {
         self.uses().filter(|line| line.place == place).map(|line| line.bytes as usize).sum()
     }
 
+    /// What holds nothing between steps: activations and scratch.
+    pub fn step_bytes(&self) -> usize {
+        self.extent(Region::Activations).1 + self.extent(Region::Scratch).1
+    }
+
+    /// This arena with those two regions moved to `start`, at the sizes that they have in `measured`.
+    pub fn with_step_at(&self, start: Ptr<u8>, measured: &Self) -> Self {
+        let mut moved = self.clone();
+        moved.extents[Region::Activations as usize].start = start.0;
+        moved.extents[Region::Scratch as usize].start = start.at(measured.extent(Region::Activations).1).0;
+        moved
+    }
+
     /// An empty arena whose regions have the sizes measured in this one, at real addresses.
     pub fn placed_at(&self, mut device: u64, mut host: u64) -> Self {
         let extents = REGIONS.map(|(region, place, _)| {

@@ -140,8 +140,12 @@ impl GpuBackend {
         used: [usize; 2],
     ) -> Result<()> {
         let graphs = self.ensure_graph(step)?.map(|key| &self.graphs[&key]);
-        let (Memory { queue, experts, pinned }, StepPlan { pass, tables, extras, report, stage_io, .. }) =
-            (&mut self.memory, &mut self.step_plan);
+        let (
+            Memory { queue, experts, pinned },
+            StepPlan { pass, rows, elastic_steps, tables, extras, report, stage_io, .. },
+        ) = (&mut self.memory, &mut self.step_plan);
+        let elastic = elastic_steps.iter().find(|elastic| *rows < step.tokens && step.tokens <= elastic.rows);
+        let pass = elastic.map_or(&*pass, |elastic| &elastic.pass);
         if let Some(host) = &mut self.host {
             // SAFETY: with ops on the CPU, every earlier step has ended.
             unsafe { host.look_up(batch, pinned)? };
@@ -156,7 +160,7 @@ impl GpuBackend {
             copied?;
         }
         if !step.is_decode() {
-            experts.begin_prefill(queue, step.tokens)?;
+            experts.begin_prefill(queue, step.tokens, elastic.map(|elastic| &elastic.loan))?;
         }
         for (number, (segment, then)) in pass.segments(step.drafting).enumerate() {
             match graphs {
@@ -172,6 +176,7 @@ impl GpuBackend {
         }
         queue.copy(report.host[side], report.device, answers_offset() + step.sample_requests * ANSWER_WORDS * 4)?;
         stage_io.fetch(queue, step.tokens)?;
+        experts.refill_lent_slots(queue)?;
         if snapshots_residency {
             experts.snapshot_residency(queue)?;
         }
@@ -203,11 +208,7 @@ impl GpuBackend {
         ensure!(buf.0 < self.program.buffers.len(), "there is no buffer {}", buf.0);
         let buffer = self.program.buffers[buf.0];
         let count = values(buffer.width);
-        ensure!(
-            count <= self.config.max_num_batched_tokens * buffer.width,
-            "buffer {} cannot hold {count} values",
-            buf.0
-        );
+        ensure!(count <= self.step_plan.rows * buffer.width, "buffer {} cannot hold {count} values", buf.0);
         Ok((self.step_plan.buffers[buf.0], count, buffer.precision))
     }
 

@@ -56,7 +56,7 @@ impl<'a> Builder<'a> {
     pub fn new(target: &'a Target, program: &Program, config: &'a BackendConfig, mut arena: Arena) -> Self {
         let buffers = program.buffers.iter().map(|buffer| {
             let bytes = if buffer.precision == Precision::F32 { 4 } else { 2 };
-            arena.take(Region::Activations, config.max_num_batched_tokens * buffer.width * bytes)
+            arena.take(Region::Activations, config.fixed_tokens() * buffer.width * bytes)
         });
         Self {
             target,
@@ -90,7 +90,7 @@ impl<'a> Builder<'a> {
 
     /// Scratch for `width` values of every row of a step.
     pub fn scratch_rows<T>(&mut self, width: usize) -> Ptr<T> {
-        self.scratch(self.config.max_num_batched_tokens * width)
+        self.scratch(self.config.fixed_tokens() * width)
     }
 
     /// The index of the cache group with this window.

@@ -10,6 +10,7 @@ use crate::expert_cache::{ElasticPages, Map};
 use crate::ops::Pass;
 use crate::runtime::arena::{Arena, Region, aligned};
 use crate::runtime::builder::{Builder, Content};
+use crate::runtime::elastic_step::{self, ElasticStep};
 use crate::runtime::host_ops::HostOps;
 use crate::runtime::profile;
 use crate::runtime::stage_io::StageIo;
@@ -45,6 +46,9 @@ pub fn answers_offset() -> usize {
 /// What running a step needs.
 pub struct StepPlan {
     pub pass: Pass,
+    /// The most rows that it takes. Larger steps are elastic.
+    pub rows: usize,
+    pub elastic_steps: Vec<ElasticStep>,
     pub buffers: Vec<Ptr<u8>>,
     /// Those of the full-attention cache group, and each sliding window with those of its group.
     pub pages: Parts,
@@ -71,6 +75,23 @@ pub struct ExecutionPlan {
 impl ExecutionPlan {
     /// Lays out a checked program. Its sizes do not depend on the choices.
     pub fn new(target: &Target, program: &Program, config: &BackendConfig, choices: &Choices, arena: Arena) -> Self {
+        if config.elastic_tokens == 0 {
+            return Self::lay_out(target, program, config, choices, arena);
+        }
+        let all_fixed = elastic_step::with_rows(config, config.max_num_batched_tokens);
+        let [elastic, fixed] =
+            [config, &all_fixed].map(|it| Self::lay_out(target, program, it, choices, arena.clone()));
+        if elastic_step::can_borrow(&elastic, program, fixed.arena.step_bytes()) { elastic } else { fixed }
+    }
+
+    /// The same, with activations for the config's fixed rows alone.
+    pub fn lay_out(
+        target: &Target,
+        program: &Program,
+        config: &BackendConfig,
+        choices: &Choices,
+        arena: Arena,
+    ) -> Self {
         let mut b = Builder::new(target, program, config, arena);
         let (sample_requests, vocabulary) =
             program.sampler().map_or((0, 0), |op| (config.max_num_batched_tokens, op.vocabulary));
@@ -96,7 +117,19 @@ impl ExecutionPlan {
             .filter_map(|(window, bytes)| Some((window?, parts(Region::Pages, config.group_pages(window), bytes))))
             .collect();
         Self {
-            step_plan: StepPlan { pass, buffers, pages, window_pages, states, tables, extras, report, stage_io },
+            step_plan: StepPlan {
+                pass,
+                rows: config.fixed_tokens(),
+                elastic_steps: Vec::new(),
+                buffers,
+                pages,
+                window_pages,
+                states,
+                tables,
+                extras,
+                report,
+                stage_io,
+            },
             map,
             host_ops,
             stamps,

@@ -14,6 +14,7 @@ use crate::expert_cache::{self, ExpertCache, Store};
 use crate::runtime::arena::{Arena, Region};
 use crate::runtime::backend::{GpuBackend, Memory};
 use crate::runtime::builder::Content;
+use crate::runtime::elastic_step::ElasticStep;
 use crate::runtime::execution_plan::ExecutionPlan;
 use crate::runtime::parallel;
 use crate::runtime::profile::Profile;
@@ -61,8 +62,10 @@ pub fn load(
     queue.functions = kernel_cache.functions(driver.as_ref(), &measured.specs)?;
     let device = allocate(&mut queue, measured.arena.total(Place::Device))?;
     pinned = Arc::new(Pinned::new(buffers, host));
-    let ExecutionPlan { step_plan, map, host_ops, stamps, arena, specs, mut uploads, host_copies } =
-        ExecutionPlan::new(target, &program, config, choices, measured.arena.placed_at(device, pinned.start()));
+    let placed = measured.arena.placed_at(device, pinned.start());
+    let mut plan = ExecutionPlan::new(target, &program, config, choices, placed.clone());
+    plan.step_plan.elastic_steps = ElasticStep::all(target, &program, config, choices, &plan, &placed);
+    let ExecutionPlan { step_plan, map, host_ops, stamps, arena, specs, mut uploads, host_copies } = plan;
 
     queue.profile = Profile { stamps, names: specs.iter().map(ToString::to_string).collect(), ..Profile::default() };
     uploads.extend(expert_cache::uploads(&program, &map));

@@ -4,6 +4,7 @@ pub mod arena;
 pub mod backend;
 pub mod builder;
 pub mod device;
+pub mod elastic_step;
 pub mod execution_plan;
 pub mod host_ops;
 pub mod load;

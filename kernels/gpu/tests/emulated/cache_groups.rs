@@ -16,6 +16,7 @@ const WINDOW: usize = 20;
 /// The window's group has 6 pages, of which each sequence turns over 3.
 const CONFIG: BackendConfig = BackendConfig {
     max_num_batched_tokens: 2 * PAGE_TOKENS,
+    elastic_tokens: 0,
     sequences: 2,
     state_slots: 2,
     pages: 10,

@@ -14,6 +14,7 @@ use crate::driver::Emulator;
 
 pub const CONFIG: BackendConfig = BackendConfig {
     max_num_batched_tokens: 4,
+    elastic_tokens: 0,
     sequences: 1,
     state_slots: 1,
     pages: 13,

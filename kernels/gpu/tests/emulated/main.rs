@@ -6,6 +6,7 @@ mod cache_groups;
 mod diagnosis;
 mod driver;
 mod elastic_kv;
+mod elastic_step;
 mod self_test;
 mod sharing;
 mod stage_io;

@@ -85,6 +85,7 @@ impl Probe {
         let rows = steps.iter().map(|batch| batch.sequences.iter().map(|sequence| sequence.rows).sum());
         let config = BackendConfig {
             max_num_batched_tokens: rows.fold(coverage.distinct_rows, usize::max),
+            elastic_tokens: 0,
             sequences: MAX_SEQUENCES,
             state_slots: 2 * MAX_SEQUENCES,
             pages,

@@ -15,6 +15,7 @@ const MAX_SEQUENCES: usize = 8;
 /// Two chunks of a prompt, which every request continues on a page of its own.
 pub const CONFIG: BackendConfig = BackendConfig {
     max_num_batched_tokens: CHUNK,
+    elastic_tokens: 0,
     sequences: MAX_SEQUENCES,
     state_slots: MAX_SEQUENCES,
     pages: 2 * CHUNK / PAGE_TOKENS + MAX_SEQUENCES,

@@ -272,6 +272,7 @@ mod tests {
         let experts = RESIDENT;
         let config = BackendConfig {
             max_num_batched_tokens: 1,
+            elastic_tokens: 0,
             sequences: 1,
             state_slots: 1,
             pages: 1,

@@ -24,6 +24,7 @@ const _: () = assert!(TOKENS <= PAGE_TOKENS);
 
 const BACKEND_CONFIG: BackendConfig = BackendConfig {
     max_num_batched_tokens: ROWS,
+    elastic_tokens: 0,
     sequences: COUNT,
     state_slots: COUNT,
     pages: COUNT,

@@ -35,6 +35,15 @@ impl Plan {
         capacity(&self.backend_config, self.prefill_tokens, self.context)
     }
 
+    fn activations_detail(&self) -> String {
+        let config = &self.backend_config;
+        let mut detail = format!("{} a step", count(config.fixed_tokens(), "token"));
+        if config.elastic_tokens > 0 {
+            detail += &format!(", and up to {} by borrowing from the experts", config.max_num_batched_tokens);
+        }
+        format!("{detail}, {}", count(config.sequences, "request"))
+    }
+
     fn kv_cache_detail(&self, program: &Program) -> String {
         let config = &self.backend_config;
         let mut detail = format!("{} tokens", config.fixed_pages() * PAGE_TOKENS);
@@ -72,13 +81,7 @@ impl Plan {
                 (UseKind::RecurrentState, _) => {
                     format!("{}, for requests and snapshots", count(backend_config.state_slots, "slot"))
                 }
-                (UseKind::Activations, _) => {
-                    format!(
-                        "{} a step, {}",
-                        count(backend_config.max_num_batched_tokens, "token"),
-                        count(backend_config.sequences, "request")
-                    )
-                }
+                (UseKind::Activations, _) => self.activations_detail(),
                 (UseKind::Experts, Place::Device) if caches(strategy) => {
                     format!("{} of {cached} experts, {}", backend_config.experts.cache_slots, strategy.name())
                 }

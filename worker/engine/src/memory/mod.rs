@@ -27,6 +27,11 @@ const STATE_SLOTS: usize = 12;
 const SPARE_STATE_SLOTS: usize = 4;
 /// An expert cache smaller than this many pages gives no elastic pages, as rounding could leave it short.
 const MIN_ELASTIC_CACHE: u64 = 128;
+/// A step of this many tokens keeps a GPU busy. A longer one pays only by streaming experts less often.
+const GPU_STEP_TOKENS: usize = 8192;
+const ELASTIC_STEP_TOKENS: usize = 16_384;
+/// Where a longer step can borrow from the expert cache, memory for more tokens than this serves better as cache.
+const FIXED_STEP_TOKENS: usize = 2048;
 
 /// What a plan is made for.
 pub struct Facts<'a> {
@@ -74,7 +79,9 @@ pub struct Plan {
 
 #[derive(Clone, Copy)]
 enum Figure {
+    /// Those with memory of their own, and all of them.
     StepTokens,
+    ElasticStepTokens,
     Sequences,
     StateSlots,
     KvTokens,
@@ -168,6 +175,12 @@ pub fn caches(strategy: Strategy) -> bool {
     matches!(strategy, Strategy::Offload | Strategy::Hybrid)
 }
 
+/// A config whose steps have `fixed` tokens with memory of their own, and `tokens` in all if that is more.
+fn with_step(config: BackendConfig, fixed: usize, tokens: usize) -> BackendConfig {
+    let max_num_batched_tokens = tokens.max(fixed);
+    BackendConfig { max_num_batched_tokens, elastic_tokens: max_num_batched_tokens - fixed, ..config }
+}
+
 /// A configuration that fits, and goes on fitting as its unset figures grow.
 struct Sizer<'a> {
     flags: &'a MemoryConfig,
@@ -192,6 +205,7 @@ impl<'a> Sizer<'a> {
         let cache_slots = if caches(strategy) { slots.unwrap_or(1) } else { 0 };
         let backend_config = BackendConfig {
             max_num_batched_tokens: flags.max_prefill_length.unwrap_or(64).max(sequences),
+            elastic_tokens: 0,
             sequences,
             state_slots: sequences,
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(kv_tokens)).div_ceil(PAGE_TOKENS),
@@ -225,14 +239,19 @@ impl<'a> Sizer<'a> {
         let (large, small, context) = (share(4), share(16), self.facts.max_context);
         let max_tokens = |sequences| context.saturating_mul(sequences).min(1 << 22);
         self.grow(Figure::KvTokens, context.min(AGENT_CONTEXT), small);
-        self.grow(Figure::StepTokens, 8192, large);
+        // Elastic tokens cost only tables and sliding windows' pages.
+        let is_elastic = self.sized_cache && self.could_lend(spare / 2) && self.could_lend(spare);
+        self.grow(Figure::ElasticStepTokens, ELASTIC_STEP_TOKENS, spare / 8);
+        self.grow(Figure::StepTokens, if is_elastic { FIXED_STEP_TOKENS } else { GPU_STEP_TOKENS }, large);
         self.grow(Figure::StateSlots, STATE_SLOTS, small);
         if !self.sized_cache {
             self.grow(Figure::KvTokens, context, spare / 4);
         }
         self.grow(Figure::Sequences, 64, small);
-        if self.grow(Figure::CacheSlots, self.facts.experts, u64::MAX) {
-            self.grow(Figure::StepTokens, 8192, u64::MAX);
+        let kept_back = if is_elastic { spare / 32 } else { 0 };
+        let for_cache = (self.budget - self.used(&self.backend_config)).saturating_sub(kept_back);
+        if self.grow(Figure::CacheSlots, self.facts.experts, for_cache) {
+            self.grow(Figure::StepTokens, GPU_STEP_TOKENS, u64::MAX);
             self.grow(Figure::Sequences, 64, u64::MAX);
             self.grow(Figure::StateSlots, self.backend_config.sequences + SPARE_STATE_SLOTS, u64::MAX);
             // For a batch's drafts.
@@ -243,6 +262,31 @@ impl<'a> Sizer<'a> {
         if self.sized_cache && self.flags.num_tokens.is_none() {
             self.add_elastic_pages(max_tokens(self.backend_config.sequences));
         }
+        self.grow(Figure::ElasticStepTokens, ELASTIC_STEP_TOKENS, u64::MAX);
+        if is_elastic {
+            self.grow(Figure::CacheSlots, self.facts.experts, u64::MAX);
+        }
+    }
+
+    /// Whether an expert cache of this size would lend a step all that it needs to keep the GPU busy.
+    fn could_lend(&self, cache_bytes: u64) -> bool {
+        let cache_slots = ((cache_bytes / self.facts.expert_bytes.max(1)) as usize).min(self.facts.experts);
+        let now = self.backend_config;
+        let with_cache = BackendConfig { experts: ExpertSettings { cache_slots, ..now.experts }, ..now };
+        self.flags.max_prefill_length.is_none()
+            && self.borrows(&with_step(with_cache, now.fixed_tokens(), GPU_STEP_TOKENS))
+    }
+
+    /// Whether a config's elastic tokens, if it has any, take no activations of their own.
+    fn borrows(&self, config: &BackendConfig) -> bool {
+        let activations = |config: &BackendConfig| self.bytes_of(config, UseKind::Activations);
+        let fixed = config.fixed_tokens();
+        config.elastic_tokens == 0 || activations(config) == activations(&with_step(*config, fixed, fixed))
+    }
+
+    fn bytes_of(&self, config: &BackendConfig, kind: UseKind) -> u64 {
+        let lines = (self.facts.footprint)(config).0.into_iter();
+        lines.filter(|line| (line.kind, line.place) == (kind, self.place)).map(|line| line.bytes).sum()
     }
 
     /// Lets elastic KV pages take memory from the expert cache: up to half of it, or seven eighths for an agent's
@@ -251,13 +295,7 @@ impl<'a> Sizer<'a> {
         let own = self.backend_config;
         let with_slots = |cache_slots| BackendConfig { experts: ExpertSettings { cache_slots, ..own.experts }, ..own };
         let bare = self.used(&with_slots(0));
-        let kv_bytes = |config: &BackendConfig| {
-            let lines = (self.facts.footprint)(config).0.into_iter();
-            lines
-                .filter(|line| (line.kind, line.place) == (UseKind::KvCache, self.place))
-                .map(|line| line.bytes)
-                .sum::<u64>()
-        };
+        let kv_bytes = |config: &BackendConfig| self.bytes_of(config, UseKind::KvCache);
         // Only the full-attention group has elastic pages.
         let page_bytes @ 1.. = kv_bytes(&own) - kv_bytes(&BackendConfig { elastic_pages: 1, ..own }) else { return };
         let lacking = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_sub(own.pages);
@@ -285,8 +323,11 @@ impl<'a> Sizer<'a> {
     /// Raises a figure that no flag sets toward `target`, for at most `allowance` bytes. False if it stops short.
     fn grow(&mut self, figure: Figure, target: usize, allowance: u64) -> bool {
         let (unset, unit, now) = match figure {
-            Figure::StepTokens => {
-                (self.flags.max_prefill_length.is_none(), 64, self.backend_config.max_num_batched_tokens)
+            Figure::StepTokens => (self.flags.max_prefill_length.is_none(), 64, self.backend_config.fixed_tokens()),
+            Figure::ElasticStepTokens => {
+                let has_lender = self.backend_config.experts.cache_slots > 1;
+                let unset = self.flags.max_prefill_length.is_none() && has_lender;
+                (unset, 1024, self.backend_config.max_num_batched_tokens)
             }
             Figure::Sequences => (self.flags.max_running_requests.is_none(), 1, self.backend_config.sequences),
             Figure::StateSlots => (true, 1, self.backend_config.state_slots),
@@ -299,7 +340,12 @@ impl<'a> Sizer<'a> {
         let with = |units: usize| {
             let (mut backend_config, value) = (self.backend_config, now.max(units * unit));
             match figure {
-                Figure::StepTokens => backend_config.max_num_batched_tokens = value,
+                Figure::StepTokens => {
+                    backend_config = with_step(backend_config, value, backend_config.max_num_batched_tokens);
+                }
+                Figure::ElasticStepTokens => {
+                    backend_config = with_step(backend_config, backend_config.fixed_tokens(), value);
+                }
                 Figure::Sequences => backend_config.sequences = value,
                 Figure::StateSlots => backend_config.state_slots = value,
                 Figure::KvTokens => backend_config.pages = value / PAGE_TOKENS,
@@ -314,7 +360,9 @@ impl<'a> Sizer<'a> {
         let (mut fitting, mut too_many) = (now / unit, target.div_ceil(unit) + 1);
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
-            *if self.fits(&with(middle), budget) { &mut fitting } else { &mut too_many } = middle;
+            let fits = self.fits(&with(middle), budget)
+                && (!matches!(figure, Figure::ElasticStepTokens) || self.borrows(&with(middle)));
+            *if fits { &mut fitting } else { &mut too_many } = middle;
         }
         self.backend_config = with(fitting);
         fitting * unit >= target

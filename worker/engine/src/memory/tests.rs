@@ -13,13 +13,19 @@ const EXPERTS: usize = 10_240;
 /// About what Qwen3.6-35B-A3B-FP8 takes on a GPU, or on a CPU if `device` is the host.
 fn footprint(backend_config: &BackendConfig, device: Place) -> Footprint {
     let resident = backend_config.experts.strategy == Strategy::Resident;
+    let (slots, token_bytes) = (backend_config.experts.cache_slots, 160 * 1024);
+    let unlent =
+        (3 * MIB * slots as u64).saturating_sub(20 * 1024 * (PAGE_TOKENS * backend_config.elastic_pages) as u64);
+    let max_loan = unlent.min(3 * MIB * slots.min(EXPERTS - slots) as u64 / 2);
+    let borrows = token_bytes * backend_config.max_num_batched_tokens as u64 <= max_loan;
+    let tokens = if borrows { backend_config.fixed_tokens() } else { backend_config.max_num_batched_tokens };
     let lines = [
         (UseKind::Weights, device, 4 * GIB),
         (UseKind::Experts, if resident { device } else { Place::Host }, 3 * MIB * EXPERTS as u64),
         (UseKind::Experts, device, 3 * MIB * backend_config.experts.cache_slots as u64),
         (UseKind::KvCache, device, 20 * 1024 * (PAGE_TOKENS * backend_config.fixed_pages()) as u64),
         (UseKind::RecurrentState, device, 62 * MIB * backend_config.state_slots as u64),
-        (UseKind::Activations, device, 160 * 1024 * backend_config.max_num_batched_tokens as u64),
+        (UseKind::Activations, device, token_bytes * tokens as u64),
     ];
     Footprint(lines.map(|(kind, place, bytes)| Use { kind, place, bytes }).into())
 }
@@ -91,9 +97,10 @@ fn unified_memory_is_counted_once() {
 fn a_small_gpu_gives_most_of_its_spare_memory_to_experts() {
     let plan = plan_on(Some(16 * GIB), 60 * GIB, MemoryConfig::default()).unwrap();
     let backend_config = plan.backend_config;
-    assert_eq!((backend_config.experts.strategy, backend_config.max_num_batched_tokens), (Strategy::Hybrid, 8192));
+    assert_eq!(backend_config.experts.strategy, Strategy::Hybrid);
+    assert_eq!((backend_config.fixed_tokens(), plan.prefill_tokens), (2048, 16_384));
     assert!((8..24).contains(&backend_config.sequences) && plan.context >= 131_072, "{plan:?}");
-    assert!(backend_config.experts.cache_slots > 2300 && backend_config.state_slots >= STATE_SLOTS, "{plan:?}");
+    assert!(backend_config.experts.cache_slots > 2600 && backend_config.state_slots >= STATE_SLOTS, "{plan:?}");
 }
 
 #[test]
@@ -120,11 +127,11 @@ fn only_unset_figures_give_way_to_a_vram_limit() {
         };
         let backend_config = plan_on(Some(79 * GIB), 120 * GIB, flags).unwrap().backend_config;
         assert_eq!((backend_config.experts.cache_slots, backend_config.pages), (slots, 1094));
-        (backend_config.max_num_batched_tokens, backend_config.sequences)
+        (backend_config.fixed_tokens(), backend_config.max_num_batched_tokens, backend_config.sequences)
     };
-    assert_eq!(backend_config(3072, 18 * GIB), (8192, 39));
-    assert_eq!(backend_config(3072, 16 * GIB), (7680, 8));
-    assert_eq!(backend_config(1024, 10 * GIB), (7680, 8));
+    assert_eq!(backend_config(3072, 18 * GIB), (8192, 16_384, 39));
+    assert_eq!(backend_config(3072, 16 * GIB), (7680, 16_384, 8));
+    assert_eq!(backend_config(1024, 10 * GIB), (7680, 9216, 8));
 }
 
 #[test]
@@ -212,6 +219,8 @@ proptest! {
         prop_assert!(2 <= plan.context && plan.context <= (backend_config.pages * PAGE_TOKENS).min(262_144));
         prop_assert!(plan.prefill_tokens.max(backend_config.sequences) <= backend_config.max_num_batched_tokens);
         prop_assert!(backend_config.state_slots >= backend_config.sequences);
+        let activations = plan.footprint.0.iter().find(|line| line.kind == UseKind::Activations).unwrap();
+        prop_assert_eq!(activations.bytes, 160 * 1024 * backend_config.fixed_tokens() as u64);
         let elastic_bytes = 20 * 1024 * (PAGE_TOKENS * backend_config.elastic_pages) as u64;
         prop_assert!(elastic_bytes <= 3 * MIB * backend_config.experts.cache_slots as u64 / 8 * 7);
         prop_assert!(elastic_bytes == 0 || (flags.moe_cache_size, flags.moe_cache_mem, flags.num_tokens) == (None, None, None));

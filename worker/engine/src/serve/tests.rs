@@ -84,6 +84,7 @@ fn setup(loads: usize) -> Setup {
     let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
     let backend_config = BackendConfig {
         max_num_batched_tokens: 4,
+        elastic_tokens: 0,
         sequences: 1,
         state_slots: 1,
         pages: 1,

@@ -144,6 +144,7 @@ fn config() -> BackendConfig {
     let experts = ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 12, pin_limit: None };
     BackendConfig {
         max_num_batched_tokens: 64,
+        elastic_tokens: 0,
         sequences: 4,
         state_slots: 4,
         pages: 4,

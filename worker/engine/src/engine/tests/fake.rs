@@ -71,6 +71,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         state_slots: sequences,
         pages,
         elastic_pages: 0,
+        elastic_tokens: 0,
         deterministic: false,
         experts,
         cpu_threads: None,
