@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Write synth_checkpoint.py's Qwen3.6-35B-A3B as a GGUF file: the same random weights, quantized another way.
 
-    synth_gguf.py OUT.gguf [--format q8_0|q4_k] [--layers N] [--experts N] [--skew S] [--text]
+    synth_gguf.py OUT.gguf [--format TYPE] [--layers N] [--experts N] [--skew S] [--text]
 
 `--text` writes synth_text.py's workload, with its MTP head as one more block.
 With q4_k the head is Q6_K, as llama.cpp's quantizer has it, and every other matrix but the routers is Q4_K.
+Other types than q8_0, q6_k, q4_k and floats get random blocks, and serve only for timing.
 Token N is again the word `tN`, but for the last 270. Needs what synth_checkpoint.py needs, and the file's size in RAM.
 """
 
@@ -21,10 +22,17 @@ import synth_checkpoint as synth
 import synth_quantize as quantize
 import synth_text
 from synth_blocks import CONV, HEAD_DIM, KEY_HEADS, KV_HEADS, LINEAR_DIM, TRUNK, VOCAB
+from synth_random_blocks import BLOCK_TYPES
 
 ARCHITECTURE, ALIGNMENT = "qwen35moe", 32
 # A GGUF type's id and quantizer.
 TYPES = {"f32": (0, torch.clone), "q8_0": (8, quantize.q8_0), "q4_k": (12, quantize.q4_k), "q6_k": (14, quantize.q6_k)}
+TYPES |= {"f16": (1, Tensor.half), "bf16": (30, lambda rows: rows.bfloat16().view(torch.int16))}
+TYPES |= {name: (blocks.gguf_id, blocks) for name, blocks in BLOCK_TYPES.items()}
+# The tensors that have another type than the file's other matrices.
+EXCEPTIONS = {("output", "q4_k"): "q6_k"} | {
+    (tensor, name): "q8_0" for tensor in ("token_embd", "ssm_alpha", "ssm_beta") for name in BLOCK_TYPES
+}
 NAMES = {
     "embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output",
     "input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm",
@@ -77,7 +85,7 @@ def packed(tensors: quantize.Tensors, matrices: str) -> Iterator[tuple[bytes, Te
         name = NAMES[leaf]
         values = converted(name, values)
         plain = values.dim() == 1 or name in ("ssm_conv1d", "ffn_gate_inp")
-        kind, quantizer = TYPES["f32" if plain else "q6_k" if (name, matrices) == ("output", "q4_k") else matrices]
+        kind, quantizer = TYPES["f32" if plain else EXCEPTIONS.get((name, matrices), matrices)]
         name = (f"blk.{layer}." if layer else "") + name + {"ssm_a": "", "ssm_dt": ".bias"}.get(name, ".weight")
         entry = encoded(name)[1] + struct.pack(f"<I{values.dim()}QI", values.dim(), *reversed(values.shape), kind)
         yield entry, quantize.in_pieces(quantizer, values).cpu()
@@ -160,7 +168,7 @@ def with_text(parts: Iterator[quantize.Tensors], layers: int) -> Iterator[quanti
 
 
 def main() -> None:
-    parser = synth.options(__doc__, ["q8_0", "q4_k"])
+    parser = synth.options(__doc__, list(dict.fromkeys(["q8_0", *TYPES])))
     parser.add_argument("--text", action="store_true")
     args = parser.parse_args()
     shape = synth.SHAPES[synth.QWEN3_6]
