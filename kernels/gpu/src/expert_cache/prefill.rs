@@ -6,6 +6,8 @@
 //! run.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
 
 use spillway_ir::{Result, Strategy};
 
@@ -14,7 +16,7 @@ use super::cpu_offload::CpuOffload;
 use super::elastic::Loan;
 use super::map::Layer;
 use super::rates::cpu_work;
-use crate::compile::abi::{NONE, Pdl, PostArgs, ReportArgs, Work};
+use crate::compile::abi::{FLAG_IDLE, NONE, Pdl, PostArgs, ReportArgs, Work};
 use crate::compile::shared::Ptr;
 use crate::driver::{Event, Stream};
 use crate::ops::gemm::Ffn;
@@ -215,7 +217,23 @@ impl ExpertCache {
             queue.record(used)?;
         }
         self.send_ahead(queue, index + 1, tokens)?;
+        if layer.is_mapped() && !on_cpu.is_empty() {
+            self.await_cpu(queue)?;
+        }
         Ok(!on_cpu.is_empty())
+    }
+
+    /// Waits here for the CPU's share, and not in a kernel. Reading it from a disk may take seconds, and a display's
+    /// driver resets a card on which a kernel runs for two.
+    fn await_cpu(&mut self, queue: &mut Queue) -> Result<()> {
+        // By then the job has been posted.
+        queue.record(self.prefill.counted)?;
+        self.wait(queue, self.prefill.counted)?;
+        while self.pinned.flag(self.map.mailbox.flag).load(Acquire) != FLAG_IDLE {
+            self.cpu_offload.iter_mut().for_each(CpuOffload::watch);
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        Ok(())
     }
 
     /// Moves the misses that the CPU should compute out of `misses`.
