@@ -13,6 +13,9 @@ pub struct HostMemory {
     pub free: Option<u64>,
     /// The limit of the cgroup with the least left, if that is less than the machine has.
     pub cgroup_limit: Option<u64>,
+    /// What Windows can still promise, if its page files cannot grow at will. A GPU's memory counts against it too.
+    #[serde(skip)]
+    pub commit_left: Option<u64>,
 }
 
 impl HostMemory {
@@ -34,7 +37,9 @@ fn from_windows() -> Option<HostMemory> {
     (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then(|| HostMemory {
         total: Some(status.ullTotalPhys),
         free: Some(status.ullAvailPhys.min(status.ullAvailPageFile)),
-        ..HostMemory::default()
+        cgroup_limit: None,
+        commit_left: super::page_file::room(status.ullTotalPageFile.saturating_sub(status.ullTotalPhys))
+            .map(|room| status.ullAvailPageFile + room),
     })
 }
 
@@ -42,7 +47,7 @@ fn under(root: &Path) -> HostMemory {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
     let machine = read(&root.join("proc/meminfo"));
     let [total, free] = ["MemTotal:", "MemAvailable:"].map(|name| field(&machine, name).map(|kib| kib << 10));
-    let mut memory = HostMemory { total, free, cgroup_limit: None };
+    let mut memory = HostMemory { total, free, ..HostMemory::default() };
     for line in read(&root.join("proc/self/cgroup")).lines() {
         let (mount, limits, usage, prefix, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             // Beyond `memory.high` a process is throttled to a crawl.

@@ -4,6 +4,8 @@
 mod display;
 pub mod host;
 mod overrides;
+#[cfg(any(windows, test))]
+mod page_file;
 pub mod placement;
 pub mod sharing;
 #[cfg(test)]
@@ -43,6 +45,8 @@ pub struct Facts<'a> {
     pub host_memory: Option<u64>,
     /// The cgroup's limit, where that is what leaves only `host_memory`.
     pub host_limit: Option<u64>,
+    /// The most that device and host memory may take together.
+    pub commit_left: Option<u64>,
     pub max_context: usize,
     /// Routed experts over all layers, and the bytes of the largest.
     pub experts: usize,
@@ -62,6 +66,12 @@ impl Facts<'_> {
 
     fn bytes_in(&self, footprint: &Footprint, place: Place) -> u64 {
         self.lines_in(footprint, place).map(|line| line.bytes).sum()
+    }
+
+    /// The commit charge of a footprint and what is left for it, if that is too little.
+    fn overcommit(&self, footprint: &Footprint) -> Option<(u64, u64)> {
+        let charge = footprint.total(Place::Device) + footprint.total(Place::Host);
+        self.commit_left.filter(|&left| charge > left).map(|left| (charge, left))
     }
 }
 
@@ -216,9 +226,16 @@ impl<'a> Sizer<'a> {
         };
         let place = if facts.device_memory.is_some() { Place::Device } else { Place::Host };
         let budget = budget(flags, facts.free_on_device(), facts.host_memory).unwrap_or(u64::MAX);
-        let sizer =
+        let mut sizer =
             Self { flags, facts, backend_config, sized_cache: caches(strategy) && slots.is_none(), place, budget };
-        if sizer.fits(&backend_config, budget) { Ok(sizer) } else { Err(sizer.refusal()) }
+        if !sizer.fits(&backend_config, budget) {
+            return Err(sizer.refusal());
+        }
+        // Shares of the spare memory are to be shares of what can really be had.
+        if let Some(left) = facts.commit_left.filter(|_| place == Place::Device) {
+            sizer.budget = budget.min(left - (facts.footprint)(&backend_config).total(Place::Host));
+        }
+        Ok(sizer)
     }
 
     /// What it takes to serve a few clients well. Returns whether all of it fit.
@@ -374,12 +391,24 @@ impl<'a> Sizer<'a> {
 
     fn fits(&self, backend_config: &BackendConfig, budget: u64) -> bool {
         let footprint = (self.facts.footprint)(backend_config);
+        self.has_room(&footprint, budget) && self.facts.overcommit(&footprint).is_none()
+    }
+
+    fn has_room(&self, footprint: &Footprint, budget: u64) -> bool {
         footprint.total(self.place) <= budget
-            && self.facts.host_memory.is_none_or(|free| self.facts.bytes_in(&footprint, Place::Host) <= free)
+            && self.facts.host_memory.is_none_or(|free| self.facts.bytes_in(footprint, Place::Host) <= free)
     }
 
     fn refusal(&self) -> Error {
         let (flags, footprint) = (self.flags, (self.facts.footprint)(&self.backend_config));
+        if let Some((charge, left)) =
+            self.facts.overcommit(&footprint).filter(|_| self.has_room(&footprint, self.budget))
+        {
+            let [charge, left] = [charge, left].map(size);
+            let reason =
+                format!("the model needs {charge} of device and host memory, but Windows can commit only {left}");
+            return Error::unavailable(reason, "enlarge the page file, close other programs, or serve a smaller model");
+        }
         let place = if footprint.total(self.place) > self.budget { self.place } else { Place::Host };
         let (memory, free) = match place {
             Place::Device => ("device memory", self.facts.free_on_device().unwrap_or(0)),

@@ -117,6 +117,7 @@ impl Placer<'_> {
             is_unified: self.device.info().is_unified,
             host_memory: self.host.free,
             host_limit: self.host.cgroup_limit,
+            commit_left: self.host.commit_left,
             max_context: self.max_context,
             experts: cacheable(&program).map(|moe| moe.experts.len()).sum(),
             expert_bytes: cacheable(&program).map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),

@@ -42,6 +42,7 @@ fn plan_under(limit: Option<u64>, device_memory: Option<u64>, host_memory: u64, 
         is_unified: false,
         host_memory: Some(host_memory),
         host_limit: limit,
+        commit_left: None,
         max_context: flags.max_model_len.unwrap_or(usize::MAX).min(262_144),
         experts: EXPERTS,
         expert_bytes: 3 * MIB,
@@ -74,6 +75,7 @@ fn unified_memory_is_counted_once() {
             is_unified: true,
             host_memory: Some(host_memory),
             host_limit: None,
+            commit_left: None,
             max_context: 262_144,
             experts: EXPERTS,
             expert_bytes: 3 * MIB,
@@ -91,6 +93,29 @@ fn unified_memory_is_counted_once() {
     }
     let (reason, _) = refusal(plan_with(32 * GIB, None));
     assert!(reason.contains("of host memory (weights 4.0"), "{reason}");
+}
+
+#[test]
+fn device_and_host_memory_together_keep_to_what_windows_can_commit() {
+    let plan_with = |commit_left| {
+        let facts = Facts {
+            footprint: &|backend_config| footprint(backend_config, Place::Device),
+            device_memory: Some(16 * GIB),
+            is_unified: false,
+            host_memory: Some(32 * GIB),
+            host_limit: None,
+            commit_left: Some(commit_left),
+            max_context: 262_144,
+            experts: EXPERTS,
+            expert_bytes: 3 * MIB,
+        };
+        plan(&MemoryConfig::default(), &facts)
+    };
+    let Plan { footprint, backend_config, .. } = plan_with(40 * GIB).unwrap();
+    assert!((39 * GIB..=40 * GIB).contains(&(footprint.total(Place::Device) + footprint.total(Place::Host))));
+    assert!(backend_config.experts.cache_slots > 1200, "{backend_config:?}");
+    let (reason, remedy) = refusal(plan_with(33 * GIB));
+    assert!(reason.ends_with("Windows can commit only 33.00 GiB") && remedy.starts_with("enlarge the page file"));
 }
 
 #[test]

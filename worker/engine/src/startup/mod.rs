@@ -69,7 +69,8 @@ pub struct MemoryShares {
 impl MemoryShares {
     /// What to plan with.
     pub fn of(self, device: &dyn Device, mut flags: MemoryConfig, mut host: HostMemory) -> (MemoryConfig, HostMemory) {
-        host.free = host.free.map(|free| (free as f64 * self.host) as u64);
+        [host.free, host.commit_left] =
+            [host.free, host.commit_left].map(|bytes| bytes.map(|bytes| (bytes as f64 * self.host) as u64));
         if self.device < 1.0 && device.info().memory.is_some() {
             flags.memory_ratio = Some(flags.memory_ratio.unwrap_or(DEFAULT_MEMORY_RATIO) * self.device);
         }
