@@ -47,6 +47,8 @@ GOLDEN = {
     "cpu": "--moe-strategy cpu",
     "offload-pin-limit": "--moe-strategy offload --moe-cache-size 300 --pin-limit 1GiB",
     "hybrid-pin-limit": "--moe-strategy hybrid --moe-cache-size 300 --pin-limit 1GiB",
+    # The long prompt's steps borrow from the expert cache.
+    "elastic": "--moe-strategy hybrid --vram-limit 8GiB",
     "stages": f"{TWO_STAGES} --moe-strategy hybrid --moe-cache-size 150",
     "stages-resident": f"{TWO_STAGES} --moe-strategy resident --stage-transport grpc",
 }
