@@ -93,13 +93,13 @@ DEVICE void produce_tile(const GemmArgs& args, const Work& work, u32 row_block, 
         u32 to = weight_slot + n % STAGES * sizeof(stages.weights[0]);
         UNROLL
         for (int i = 0; i < WEIGHT_COPIES; i++)
-            copy_to_address(to + i * (WARPGROUP / ROW_VECTORS) * STRIDE,
-                            matrices[i % 2] + (step * ROW_VECTORS + PRODUCER % ROW_VECTORS) + weights[i]);
+            copy_to_address<true>(to + i * (WARPGROUP / ROW_VECTORS) * STRIDE,
+                                  matrices[i % 2] + (step * ROW_VECTORS + PRODUCER % ROW_VECTORS) + weights[i]);
         to = input_slot + n % STAGES * sizeof(stages.inputs[0]);
         UNROLL
         for (int i = 0; i < INPUT_COPIES; i++) {
             // Up to there the last token repeats, which is cheaper than a condition for each copy.
-            if ((i == 2 || i && i % 4 == 0) && 16 * i >= work.count)
+            if ((i == 1 && !BLOCK_QUANT || i == 2 || i && i % 4 == 0) && 16 * i >= work.count)
                 break;
             copy_to_address(to + 16 * i * 128, input_columns + inputs[i]);
         }
@@ -250,7 +250,11 @@ DEVICE void consume(const GemmArgs& args, Stages& stages, Pipeline& pipeline) {
         WeightRow row = row_at(LANE % 16);
         u32 tokens = shuffle(tile.work.count, 0);
         float sums[1][TOKENS / 8][4] = {};
-        if (tokens <= 64)
+        if (!BLOCK_QUANT && tokens <= 16)
+            multiply_tile<16>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
+        else if (!BLOCK_QUANT && tokens <= 32)
+            multiply_tile<32>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
+        else if (tokens <= 64)
             multiply_tile<64>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
         else if (tokens <= 128)
             multiply_tile<128>(sums[0], scales, args, row, n, stages, pipeline.step_ring);

@@ -12,7 +12,7 @@ use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
 /// Shared memory that is left for a kernel's small fixed tables, and for aligning its stages.
 const SPARE_SHARED: usize = 4096;
-/// The tokens that `gemm_wgmma.cu` has a WGMMA for.
+/// The widths of a dense GEMM's items, for each of which `gemm_wgmma.cu` has a WGMMA.
 const WGMMA_WIDTHS: [usize; 4] = [256, 192, 128, 64];
 /// What a step of that kernel costs beside its tokens, counted in tokens.
 const WGMMA_OVERHEAD: usize = 48;

@@ -311,6 +311,7 @@ DEVICE void arrive(unsigned long long* barrier) {
     if (++state.arrived == state.count)
         state = {state.count, 0, state.phase + 1};
 }
+template <bool WHOLE_LINE = false>
 DEVICE void copy_to_address(unsigned to, const uint4* from) {
     copy_async(dynamic_shared + to, from);
 }
