@@ -80,7 +80,7 @@ SUBJECTS = {
     "qwen4_exp": Subject("synth_checkpoint.py --shape qwen3.8-flash-next --experts 128 --ngram-rows 100000"),
     **{name: Subject(f"synth_transformers.py {name}") for name in MODEL_TYPES.split()},
 }
-SHORT = "q4_k|sm_75|sm_86|fp8|iq2_xs|qwen3_moe"
+SHORT = "q4_k|sm_75|sm_86|fp8"
 
 
 @cache
