@@ -121,6 +121,7 @@ impl Engine<'_> {
                 self.collected_early.push_back(self.backend.collect()?);
             }
             let mut answers = self.backend.collect()?.into_iter();
+            self.head_kernel_times.extend(self.backend.kernel_times());
             members.retain(|&index| {
                 let Some(sampled) = answers.next() else { return false };
                 self.head_failed |= !sampled.logprob.is_finite();

@@ -76,6 +76,8 @@ pub struct Engine<'a> {
     /// Times the head within a step, and what it has measured since the time was last told.
     stopwatch: Box<dyn Fn() -> Duration>,
     head_time: HeadTime,
+    /// Those of the head's passes in the last step, if the back end is profiling.
+    head_kernel_times: Vec<KernelTime>,
     /// The head has drafted from logits that were not finite.
     head_failed: bool,
     /// The time as last told, and the shape of the step that has ended since, if the next follows it at once.
@@ -105,6 +107,7 @@ impl<'a> Engine<'a> {
             draft_length: DraftLength::default(),
             stopwatch: Box::new(|| Duration::ZERO),
             head_time: HeadTime::default(),
+            head_kernel_times: Vec::new(),
             head_failed: false,
             now: Duration::ZERO,
             to_time: None,
@@ -171,6 +174,7 @@ impl<'a> Engine<'a> {
 
     /// Finishes one step, if there is work, and says what has happened since the last report.
     pub fn step(&mut self) -> Result<Report> {
+        self.head_kernel_times.clear();
         self.poll_grammars();
         self.running.iter_mut().for_each(|request| request.find_slot(&mut self.cache));
         if self.limits.stages > 1 {
@@ -205,9 +209,10 @@ impl<'a> Engine<'a> {
         std::mem::take(&mut self.head_failed)
     }
 
-    /// Those of the last step, if the back end is profiling.
+    /// Those of the last step and of its drafts, if the back end is profiling.
     pub fn kernel_times(&self) -> Vec<KernelTime> {
-        self.backend.kernel_times()
+        let of_head = |time: &KernelTime| KernelTime { name: format!("draft: {}", time.name), ..*time };
+        self.head_kernel_times.iter().map(of_head).chain(self.backend.kernel_times()).collect()
     }
 
     /// Drops every request, and leaves the back end with no step in flight and no elastic page.
