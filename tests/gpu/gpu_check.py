@@ -175,10 +175,14 @@ def script(name: str, *arguments: object) -> tuple[bool, str]:
     return done.returncode == 0, (done.stdout + done.stderr[-300:]).strip()
 
 
-def complete(port: int, body: dict[str, Any]) -> Any:
-    url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+def post(port: int, route: str, body: dict[str, Any]) -> Any:
+    url, headers = f"http://127.0.0.1:{port}{route}", {"Content-Type": "application/json"}
     with urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=240) as reply:
-        return json.load(reply)["choices"][0]
+        return json.load(reply)
+
+
+def complete(port: int, body: dict[str, Any]) -> Any:
+    return post(port, "/v1/completions", body)["choices"][0]
 
 
 def memory(port: int) -> str:
