@@ -33,6 +33,7 @@ DEVICE Values mixture(const Combine& from, const Routed* routes, bool on_cpu, u3
 
 KERNEL(rms_norm, 512, 1, NormArgs) {
     __shared__ Routed routes[MAX_TOP_K + 1];
+    pdl_launch_next_op();
     const Combine& from = args.combine;
     u32 first = threadIdx.x * VECTOR;
     u32 stride = blockDim.x * VECTOR;
@@ -52,7 +53,7 @@ KERNEL(rms_norm, 512, 1, NormArgs) {
                 from.shared_gate ? sigmoid(from.shared_gate[(u64)blockIdx.x * from.gate_stride]) : 1.0f;
         on_cpu = __syncthreads_count(on_cpu);
     }
-    pdl_begin();
+    pdl_wait();
     if (on_cpu && from.flag) {
         if (threadIdx.x == 0)
             await_flag(from.flag, FLAG_IDLE);

@@ -117,6 +117,12 @@ DEVICE void pdl_begin() {
     pdl_launch_dependents();
 }
 
+// Opens a kernel that is the last of its op. The first kernel of the next op reads nothing that this step writes before
+// it waits, so it may start now, and has longer to load its weights.
+DEVICE void pdl_launch_next_op() {
+    pdl_launch_dependents();
+}
+
 // Copies with `threads` threads, keeping enough loads in flight to fill PCIe. Either side may be host memory.
 DEVICE void copy_bytes(u8* to, const u8* from, u64 bytes, u32 thread, u32 threads) {
     u64 vectors = ((u64)to | (u64)from) % 16 ? 0 : bytes / 16;

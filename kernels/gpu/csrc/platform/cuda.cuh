@@ -61,7 +61,8 @@ DEVICE unsigned warp_max(unsigned value) {
 
 // Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the one before it runs. It calls
 // pdl_wait() before it touches what that one reads or writes, and on every path, so that its own end implies the end of
-// all before it. It calls pdl_launch_dependents() only once the kernel two places back is known to be over.
+// all before it. It calls pdl_launch_dependents() only once the kernel two places back is known to be over, unless it
+// ends an op: see pdl_launch_next_op().
 DEVICE void pdl_wait() {
 #if ARCHITECTURE >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -10,10 +10,9 @@ DEVICE u64 snapshot_after(const Sequence& sequence, u32 rows) {
 // Calls `write(rows, slot)` for each snapshot, and last for the new state.
 template <class Write>
 DEVICE void each_state_written(const Sequence& sequence, Write write) {
-    for (u32 rows = sequence.snapshot_stride; sequence.snapshots && rows <= sequence.rows;
-         rows += sequence.snapshot_stride) {
-        if (u64 slot = snapshot_after(sequence, rows))
-            write(rows, slot);
+    for (u32 i = 0; sequence.snapshots && (i + 1) * sequence.snapshot_stride <= sequence.rows; i++) {
+        if (u64 slot = sequence.snapshots[i])
+            write((i + 1) * sequence.snapshot_stride, slot);
     }
     write(sequence.rows, sequence.state_to);
 }

@@ -10,8 +10,9 @@ use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 use crate::runtime::step::Step;
 
-/// Columns of the state that a lane of `delta_recurrent.cu` has a share in.
-const STEP_COLUMNS: usize = 4;
+/// The columns of the state and the threads of a block of `delta_recurrent.cu`.
+const STEP_COLUMNS: usize = 32;
+const STEP_THREADS: usize = 128;
 /// Warps of each kind in a block of `delta_chunk_scan.cu`, and its most stages.
 const SCAN_WARPS: usize = 2;
 const MAX_SCAN_STAGES: usize = 3;
@@ -45,13 +46,30 @@ impl GpuOp for GatedDelta {
     }
 }
 
+/// The recurrent form of the delta rule.
+#[derive(Clone, Copy)]
+struct Recurrent {
+    /// For sequences of any length, and for those of one row.
+    kernels: [Kernel; 2],
+    finish: Kernel,
+}
+
+impl Recurrent {
+    /// Runs the first `entries` of the step's table of sequences.
+    fn launch(self, queue: &mut Queue, step: &Step, args: &DeltaArgs, entries: usize) -> Result<()> {
+        let [heads, keys, values] = [args.value_heads, args.key_dim, args.value_dim].map(|n| n as usize);
+        let shape = LaunchConfig::new([values / STEP_COLUMNS, heads, entries], STEP_THREADS, 0);
+        queue.launch(self.kernels[usize::from(step.longest == 1)], shape, args)?;
+        queue.launch(self.finish, LaunchConfig::new([1, heads, entries], 2 * keys + values, 0), args)
+    }
+}
+
 enum Kernels {
     Portable(Kernel),
-    /// For sequences of any length, and for those of one row.
-    Stepwise([Kernel; 2]),
+    Stepwise(Recurrent),
     /// `step` is the same, and takes only short sequences.
     Chunked {
-        step: [Kernel; 2],
+        step: Recurrent,
         prepare: Kernel,
         scan: Kernel,
         scan_stages: usize,
@@ -94,11 +112,13 @@ impl Delta {
         };
         let kernels = if variant.is_fast() {
             let sized = |file| Spec::new(file).define("KEY_DIM", op.key_dim).define("VALUE_DIM", op.value_dim);
-            let step = [false, !b.config.deterministic].map(|one_row| {
-                let spec =
-                    sized("linear_attn/delta_recurrent.cu").define("TAPS", op.taps).define("COLUMNS", STEP_COLUMNS);
-                b.kernel(spec.define("ONE_ROW", one_row))
-            });
+            let recurrent =
+                Spec::new("linear_attn/delta_recurrent.cu").define("KEY_DIM", op.key_dim).define("TAPS", op.taps);
+            let step = Recurrent {
+                kernels: [false, !b.config.deterministic]
+                    .map(|one_row| b.kernel(recurrent.clone().define("ONE_ROW", one_row))),
+                finish: b.kernel(sized("linear_attn/delta_recurrent_finish.cu").define("TAPS", op.taps)),
+            };
             if matches!(variant, Variant::Tensor | Variant::TensorF16) {
                 let scan_stages = (b.target.shared_memory / scan_stage(op.key_dim)).min(MAX_SCAN_STAGES);
                 let prepare = sized("linear_attn/delta_chunk_prepare.cu").define("TAPS", op.taps);
@@ -129,15 +149,12 @@ impl Delta {
                 queue.launch(kernel, LaunchConfig::new([1, heads, sequences], 128, 8 * (keys + values)), &all)?;
                 (all, sequences)
             }
-            Kernels::Stepwise(kernels) => {
-                let shape =
-                    LaunchConfig::new([1, heads, step.decode_rows + step.prefills], 8 * values / STEP_COLUMNS, 0);
-                return queue.launch(kernels[usize::from(step.longest == 1)], shape, &all);
+            Kernels::Stepwise(recurrent) => {
+                return recurrent.launch(queue, step, &all, step.decode_rows + step.prefills);
             }
             Kernels::Chunked { step: short, prepare, scan, scan_stages, finish } => {
                 if step.decode_rows > 0 {
-                    let shape = LaunchConfig::new([1, heads, step.decode_rows], 8 * values / STEP_COLUMNS, 0);
-                    queue.launch(short[usize::from(step.longest == 1)], shape, &all)?;
+                    short.launch(queue, step, &all, step.decode_rows)?;
                 }
                 if step.prefills == 0 {
                     return Ok(());
