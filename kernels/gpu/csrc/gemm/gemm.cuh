@@ -82,7 +82,11 @@ DEVICE void fetch_missed_rows(const GemmArgs& args, const Work& work, u32 first_
         copy_bytes(work.weights + offset, work.source + offset, end - start, threadIdx.x, blockDim.x);
     }
     __syncthreads();
-    if (args.fetches_ended && threadIdx.x == 0)
+}
+
+// Called as a block ends its part of a work item, for the cost model that splits misses between PCIe and the CPU.
+DEVICE void time_fetched_expert(const GemmArgs& args, const Work& work, bool leads = threadIdx.x == 0) {
+    if (work.source && args.fetches_ended && leads)
         atomicMax(args.fetches_ended, nanoseconds());
 }
 
@@ -97,6 +101,12 @@ DEVICE void before_list(const GemmArgs& args) {
 DEVICE void before_input(const GemmArgs& args) {
     if (args.pdl == PDL_PREFETCH_WEIGHTS)
         pdl_begin();
+}
+// For a block with no work. The first keeps the grid's end behind that of the kernel before it, and the others leave
+// their places to blocks that have weights to load.
+DEVICE void exit_unused() {
+    if (blockIdx.x + blockIdx.y == 0)
+        pdl_wait();
 }
 DEVICE void before_exit(const GemmArgs& args) {
     if (args.pdl == PDL_INDEPENDENT)
@@ -118,4 +128,11 @@ DEVICE void emit_activated(const GemmArgs& args, u32 output_row, u32 row, float 
 
 DEVICE void emit(const GemmArgs& args, u32 output_row, u32 row, float sum) {
     emit_activated(args, output_row, row, activate(args, sum));
+}
+
+// The two results that a lane has of a token in an MMA tile: those of `row` and `row + 8`, or a gate and its value.
+DEVICE void emit_rows(const GemmArgs& args, u32 output_row, u32 row, float upper, float lower) {
+    emit(args, output_row, row, GLU ? activate(args, upper, lower) : upper);
+    if (!GLU)
+        emit(args, output_row, row + 8, lower);
 }

@@ -54,4 +54,5 @@ KERNEL(gemm_portable, 32 * ROWS, 1, GemmArgs) {
                 emit(args, output_row(work, base + i), row, sum);
         }
     }
+    time_fetched_expert(args, work);
 }

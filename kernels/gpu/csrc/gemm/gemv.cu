@@ -18,7 +18,7 @@ KERNEL(gemv, 512, 1, GemmArgs) {
     before_list(args);
     Work work = find_work(args, 8 * TILES);
     if (!work.count)
-        return pdl_wait();
+        return exit_unused();
     fetch_missed_rows(args, work, blockIdx.x * ROWS, ROWS);
 
     u32 warps = blockDim.x / 32;
@@ -70,16 +70,11 @@ KERNEL(gemv, 512, 1, GemmArgs) {
             }
             UNROLL
             for (int i = 0; i < 2; i++) {
-                if (token + i >= work.count)
-                    break;
-                u32 out = output_row(work, token + i);
-                float upper = affines[0](total[i]);
-                float lower = affines[1](total[2 + i]);
-                emit(args, out, row, GLU ? activate(args, upper, lower) : upper);
-                if (!GLU)
-                    emit(args, out, row + 8, lower);
+                if (token + i < work.count)
+                    emit_rows(args, output_row(work, token + i), row, affines[0](total[i]), affines[1](total[2 + i]));
             }
         }
     }
+    time_fetched_expert(args, work);
     before_exit(args);
 }

@@ -101,4 +101,5 @@ KERNEL(gemv_simt, THREADS, 1, GemmArgs) {
                 emit(args, out, other, lower);
         }
     }
+    time_fetched_expert(args, work);
 }

@@ -1,6 +1,6 @@
 // MoE routing, expert cache lookup and eviction for one layer of a decode step, in one block. It splits the misses
 // between H2D fetches and the CPU. It leaves a list of work for the grouped GEMMs, with the fetches first so that PCIe
-// starts at once, and posts the CPU's share in the mailbox.
+// starts at once and the unused entries last, and posts the CPU's share in the mailbox.
 //
 // The eviction policy is LFU with exponential decay, which counts an expert's uses whether it is cached or not. A score
 // is stored as the time at which that count decays to 1, so only a use writes it. A miss evicts the lowest score in a
@@ -78,11 +78,15 @@ DEVICE u32 best_split(const PlanArgs& args, const Plan& plan, const Costs& costs
     float best_time = 1e30f;
     u32 best = 0;
     for (u32 fetches = plan.misses + 1; fetches--;) {
-        if (fetches < plan.misses)
-            cpu += args.expert_bytes * costs.cpu_byte *
-                   (1 + costs.cpu_extra_token * (plan.counts[plan.missing[fetches]] - 1));
-        float time =
-            fmaxf((fetches + stages) * args.expert_bytes * costs.fetch_byte, fetches < plan.misses ? cpu : 0.0f);
+        if (fetches < plan.misses) {
+            u32 tokens = plan.counts[plan.missing[fetches]];
+            cpu += args.expert_bytes * (costs.cpu_byte + costs.cpu_extra_byte * (tokens - 1));
+        }
+        float device = 0;
+        if (fetches + stages)
+            device = costs.fetch_start +
+                     args.expert_bytes * ((fetches + stages) * costs.fetch_byte + plan.hits * costs.hit_byte);
+        float time = fmaxf(device, fetches < plan.misses ? cpu : 0.0f);
         if (fetches <= plan.pinned_misses && time < best_time) {
             best_time = time;
             best = fetches;
@@ -177,16 +181,27 @@ DEVICE void post_to_cpu(const PlanArgs& args, const Plan& plan) {
         __threadfence_system();
 }
 
-// Adds the time that the previous layer's fetches took, if they outweighed its other work, and starts timing this
-// one's.
+DEVICE void add_job(Moments& sums, u64 x, u64 y, u64 t) {
+    atomicAdd(&sums.jobs, 1ull);
+    atomicAdd(&sums.x, x);
+    atomicAdd(&sums.y, y);
+    atomicAdd(&sums.xx, x * x);
+    atomicAdd(&sums.xy, x * y);
+    atomicAdd(&sums.yy, y * y);
+    atomicAdd(&sums.t, t);
+    atomicAdd(&sums.xt, x * t);
+    atomicAdd(&sums.yt, y * t);
+}
+
+// Adds the time that the previous layer's experts took, if it fetched any, and starts timing this one's.
 DEVICE void update_stats(const PlanArgs& args, const Plan& plan, PlanState before) {
     PlanState& state = *args.state;
-    if (before.timed_bytes && before.fetches_ended > before.fetches_began) {
-        atomicAdd(&state.totals.timed_bytes, before.timed_bytes);
-        atomicAdd(&state.totals.timed_nanoseconds, before.fetches_ended - before.fetches_began);
-    }
+    if (before.fetched_kib && before.fetches_ended > before.fetches_began)
+        add_job(state.totals.timed, before.fetched_kib, before.hit_kib, before.fetches_ended - before.fetches_began);
     u64 bytes = plan.fetches * (u64)args.expert_bytes;
-    state.timed_bytes = 16 * plan.fetches >= plan.hits ? bytes : 0;
+    u32 expert_kib = (u32)(args.expert_bytes / 1024) + 1;
+    state.fetched_kib = plan.fetches * expert_kib;
+    state.hit_kib = plan.hits * expert_kib;
     state.fetches_began = nanoseconds();
     state.fill = plan.staged ? args.cache.addresses[plan.victims[plan.fetches]] : 0;
     atomicAdd(&state.totals.hits, (u64)plan.hits);
@@ -226,8 +241,9 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
     u32 count = expert < args.route.experts ? plan.counts[expert] : 0;
     if (count)
         args.cache.lfu_score[args.first_expert + expert] = lfu_score = score_after_use(lfu_score, costs.now, count);
+    u32 hit_index = NONE;
     if (count && slot != NONE) {
-        args.list[args.list_length - 1 - atomicAdd(&plan.hits, 1u)] = work_for(args, expert, count, address, 0);
+        hit_index = atomicAdd(&plan.hits, 1u);
     } else if (count) {
         // Fetching pays best for experts with more tokens, then for those with higher scores. Unpinned ones come last,
         // by their scores.
@@ -262,9 +278,11 @@ KERNEL(expert_cache_plan, 1024, 1, PlanArgs) {
         u32 fetched = plan.missing[threadIdx.x];
         args.list[threadIdx.x] = work_for(args, fetched, plan.counts[fetched],
                                           args.cache.addresses[plan.victims[threadIdx.x]], sources[fetched]);
-    } else if (threadIdx.x < args.list_length - plan.hits) {
+    } else if (threadIdx.x >= plan.fetches + plan.hits && threadIdx.x < args.list_length) {
         args.list[threadIdx.x].count = 0;
     }
+    if (hit_index != NONE)
+        args.list[plan.fetches + hit_index] = work_for(args, expert, count, address, 0);
     if (threadIdx.x == blockDim.x - 1)
         update_stats(args, plan, before);
     if (plan.fetches < plan.misses)

@@ -30,6 +30,24 @@ DEVICE void copy_to_address(unsigned to, const uint4* from) {
 DEVICE void arrive_after_copies(unsigned long long* barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
+// A TMA copy to shared memory, of whole vectors or of nothing. It counts as one arrival once it is done.
+DEVICE void load_bulk(void* to, const void* from, unsigned bytes, unsigned long long* barrier) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+                 : "memory");
+    if (bytes)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                         shared_address(to)),
+                     "l"(from), "r"(bytes), "r"(shared_address(barrier))
+                     : "memory");
+}
+// A TMA copy from shared memory. It returns once that has been read.
+DEVICE void store_bulk(void* to, const void* from, unsigned bytes) {
+    asm volatile(
+        "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(to),
+        "r"(shared_address(from)), "r"(bytes)
+        : "memory");
+}
 // Waits for the end of the phase of this parity. Before the first has ended, parity 1 passes.
 DEVICE void await_phase(unsigned long long* barrier, unsigned parity) {
     asm volatile(

@@ -7,6 +7,6 @@ DEVICE void scale_nibbles(float (&out)[32], const u8* from, u32 high, float zero
     load_words<ALIGN>(codes, from);
     UNROLL
     for (int i = 0; i < 8; i++)
-        scale_bytes(out + 4 * i, byte_fields<4>(codes[i % 4], i / 4 * 4) | fifth_bits(high >> 4 * i), zero, scale,
+        scale_codes(out + 4 * i, byte_fields<4>(codes[i % 4], i / 4 * 4) | fifth_bits(high >> 4 * i), zero, scale,
                     offset);
 }

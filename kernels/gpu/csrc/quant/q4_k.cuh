@@ -10,5 +10,5 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     group_factors(block, group, scale, offset);
     UNROLL
     for (int i = 0; i < 8; i++)
-        scale_bytes(out + 4 * i, byte_fields<4>(codes[i], group % 2 * 4), 0, scale, offset);
+        scale_codes(out + 4 * i, byte_fields<4>(codes[i], group % 2 * 4), 0, scale, offset);
 }

@@ -10,7 +10,7 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     UNROLL
     for (int i = 0; i < 8; i++) {
         float scale = half_at(block + 208) * (signed char)block[192 + group % 8 * 2 + i / 4];
-        scale_bytes(out + 4 * i,
+        scale_codes(out + 4 * i,
                     byte_fields<4>(low[i], group % 4 / 2 * 4) | byte_fields<2>(high[i], group % 4 * 2) << 4, 32, scale);
     }
 }

@@ -13,6 +13,9 @@ pub const FLAG_STAGED: u32 = 1;
 pub const FLAG_IDLE: u32 = 2;
 /// A lane keeps each of a token's experts.
 pub const MAX_TOP_K: usize = 32;
+/// The limits of a block of `gemv_tma.cu`.
+pub const GEMV_MAX_STAGES: usize = 8;
+pub const GEMV_MAX_CONSUMERS: usize = 16;
 pub const DELTA_CHUNK: usize = 32;
 /// A token, its log-probability, and pairs of the same for the likeliest.
 pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
@@ -48,6 +51,8 @@ pub fn header() -> String {
         ("FLAG_STAGED", FLAG_STAGED),
         ("FLAG_IDLE", FLAG_IDLE),
         ("MAX_TOP_K", MAX_TOP_K as u32),
+        ("GEMV_MAX_STAGES", GEMV_MAX_STAGES as u32),
+        ("GEMV_MAX_CONSUMERS", GEMV_MAX_CONSUMERS as u32),
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
         ("SAMPLER_PARTS", SAMPLER_PARTS as u32),
@@ -151,6 +156,9 @@ shared_structs! {
         items: u32,
         item_tokens: u32,
     }
+
+    /// A stage has the rows of a tile `pitch` bytes apart, by whether they are among its upper or its lower 8.
+    TmaGemvArgs { gemm: GemmArgs, stages: u32, stage_bytes: u32, upper_pitch: u32, lower_pitch: u32 }
 
     EmbedArgs { rows: Ptr<Row>, token_slots: Ptr<u32>, table: Ptr<u8>, scales: Ptr<f32>, out: Ptr<f32>, width: u32, scale: f32 }
 
@@ -427,27 +435,35 @@ shared_structs! {
 
     /// What the host tells the planner with each step. Times are nanoseconds, as last observed.
     Costs {
+        /// The time of the device's share of a layer, if it fetches: a constant, and a rate for fetched and cached bytes.
+        fetch_start: f32,
         fetch_byte: f32,
-        /// What a job adds to its bytes' time, less what the device's share adds to its fetches. It may be negative.
+        hit_byte: f32,
+        /// That of the CPU's: a constant, and a rate for an expert's first token and for each further one.
         cpu_start: f32,
         cpu_byte: f32,
-        /// What each token after the first adds to an expert, as a share of it.
-        cpu_extra_token: f32,
+        cpu_extra_byte: f32,
         /// The least share of misses that enters the cache.
         fill_share: f32,
         /// The cache's clock.
         now: u32,
     }
 
-    Totals { hits: u64, fetches: u64, fetched_bytes: u64, timed_bytes: u64, timed_nanoseconds: u64 }
+    /// Wrapping sums over timed jobs, for a least-squares fit of the nanoseconds `t` to two sizes `x` and `y` in KiB.
+    Moments { jobs: u64, x: u64, y: u64, xx: u64, xy: u64, yy: u64, t: u64, xt: u64, yt: u64 }
+
+    /// The jobs that are timed are the layers that fetch, and their sizes are of fetched and of cached experts.
+    Totals { hits: u64, fetches: u64, fetched_bytes: u64, timed: Moments }
 
     PlanState {
         totals: Totals,
+        /// When the last layer that fetched had computed those experts.
         fetches_ended: u64,
         /// The slot that the staged expert goes to, or 0.
         fill: u64,
         fetches_began: u64,
-        timed_bytes: u64,
+        fetched_kib: u32,
+        hit_kib: u32,
         /// Fills that the misses of pinned experts have earned, and those of unpinned ones.
         pinned_credit: f32,
         unpinned_credit: f32,

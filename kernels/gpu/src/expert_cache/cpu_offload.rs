@@ -17,7 +17,7 @@ use spillway_ir::{Error, Result};
 use super::map::Map;
 use super::rates::{TimedBytes, cpu_work};
 use super::store::Store;
-use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED, FLAG_STAGED};
+use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED, FLAG_STAGED, Moments};
 use crate::driver::host_memory::Pinned;
 
 /// A job that takes longer than this is given up.
@@ -29,13 +29,19 @@ const BUSY_WAIT: Duration = Duration::from_millis(30);
 pub struct Counters {
     pub experts: AtomicU64,
     pub bytes: AtomicU64,
-    /// Work and nanoseconds in decode steps, and in prefill steps.
-    timed: [[AtomicU64; 2]; 2],
+    /// The [`Moments`] of decode jobs. Their sizes are of the experts, and of each again for every further token.
+    decode: [AtomicU64; 9],
+    /// The work and the nanoseconds of prefill jobs.
+    prefill: [AtomicU64; 2],
 }
 
 impl Counters {
-    pub fn timed_bytes(&self, prefill: bool) -> TimedBytes {
-        let [bytes, nanoseconds] = self.timed[usize::from(prefill)].each_ref().map(|total| total.load(Relaxed));
+    pub fn in_decode(&self) -> Moments {
+        Moments::from_array(self.decode.each_ref().map(|sum| sum.load(Relaxed)))
+    }
+
+    pub fn in_prefill(&self) -> TimedBytes {
+        let [bytes, nanoseconds] = self.prefill.each_ref().map(|total| total.load(Relaxed));
         TimedBytes { bytes, nanoseconds }
     }
 }
@@ -230,10 +236,18 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mu
         run(&Vec::from_iter(tasks));
     }
 
-    counters.timed[prefill][0].fetch_add(work as u64, Relaxed);
-    counters.timed[prefill][1].fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+    let nanoseconds = began.elapsed().as_nanos() as u64;
     counters.bytes.fetch_add((count * layer.bytes) as u64, Relaxed);
-    Ok(if prefill == 0 { Phase::Decode } else { Phase::Prefill })
+    if prefill != 0 {
+        counters.prefill[0].fetch_add(work as u64, Relaxed);
+        counters.prefill[1].fetch_add(nanoseconds, Relaxed);
+        return Ok(Phase::Prefill);
+    }
+    let job = Moments::of([count * layer.bytes, (rows - count) * layer.bytes], nanoseconds);
+    for (sum, term) in counters.decode.iter().zip(job.to_array()) {
+        sum.fetch_add(term, Relaxed);
+    }
+    Ok(Phase::Decode)
 }
 
 #[cfg(test)]

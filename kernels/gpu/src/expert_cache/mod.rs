@@ -7,6 +7,7 @@
 mod cpu_offload;
 mod elastic;
 mod handshake;
+mod latency;
 mod map;
 mod pinned_ring;
 mod prefill;
@@ -20,12 +21,12 @@ use std::time::Instant;
 use spillway_cpu::ExpertRunner;
 use spillway_ir::{BackendConfig, Choices, Program, Result, Stats, Strategy, Vector, ensure};
 
-use self::cpu_offload::CpuOffload;
+use self::cpu_offload::{Counters, CpuOffload};
 pub use self::elastic::{ElasticPages, Loan};
 pub use self::map::Map;
 use self::pinned_ring::PinnedRing;
 use self::prefill::Prefill;
-use self::rates::{Rates, TimedBytes};
+use self::rates::Rates;
 pub use self::store::Store;
 use crate::compile::abi::{Costs, ElasticArgs, EvictionWindow, FLAG_IDLE, HALF_LIFE, NONE, Totals};
 use crate::compile::shared::{Ptr, to_bytes};
@@ -212,19 +213,13 @@ impl ExpertCache {
     /// Takes in what a finished step counted.
     pub fn observe(&mut self, totals: Totals, decode: bool) {
         self.totals = totals;
-        let cpu = self
-            .cpu_offload
-            .as_ref()
-            .map(|cpu_offload| cpu_offload.counters().timed_bytes(!decode))
-            .unwrap_or_default();
+        let cpu = self.cpu_offload.as_ref().map(CpuOffload::counters);
         if decode {
             self.clock = self.clock.wrapping_add(HALF_LIFE / HALF_LIFE_STEPS);
-            self.rates
-                .fetch
-                .observe(TimedBytes { bytes: totals.timed_bytes, nanoseconds: totals.timed_nanoseconds }, 0.1);
-            self.rates.cpu_in_decode.observe(cpu, 0.1);
+            self.rates.fetch.observe(totals.timed);
+            self.rates.cpu_in_decode.observe(cpu.map(Counters::in_decode).unwrap_or_default());
         } else {
-            self.rates.cpu_in_prefill.observe(cpu, 0.6);
+            self.rates.cpu_in_prefill.observe(cpu.map(Counters::in_prefill).unwrap_or_default(), 0.6);
         }
     }
 

@@ -1,14 +1,13 @@
-//! The cost model of H2D fetches and of the CPU: moving averages of their rates while serving.
+//! The cost model of H2D fetches and of the CPU, as measured while serving.
 
+use super::latency::Latency;
 use crate::compile::abi::Costs;
 
-/// What each token after the first adds to an expert on the CPU, as a share of reading it.
-pub const CPU_EXTRA_TOKEN: f32 = 0.2;
-/// Nanoseconds from posting a job to the CPU's first byte, and from its last to the device seeing it.
-const CPU_START: f32 = 5000.0;
-/// Nanoseconds that a layer takes on the device beyond its timed fetches, and in which the CPU works too. This is an
-/// H100's figure, so on a slower card it errs toward PCIe.
-const DEVICE_REST: f32 = 15_000.0;
+/// What each token after the first adds to an expert on the CPU, as a share of reading it. In decode it is only the
+/// first guess.
+const CPU_EXTRA_TOKEN: f32 = 0.2;
+/// Nanoseconds that neither side's clock sees: from posting a job to the CPU, and from its end to the device.
+const HANDOFF: f32 = 5000.0;
 const FILL_SHARE: f32 = 1.0 / 8.0;
 
 /// Running totals of bytes and the time they took.
@@ -48,23 +47,32 @@ impl Rate {
 pub struct Rates {
     /// Copies by the device's copy engine, measured while loading.
     pub copy: f32,
-    pub fetch: Rate,
-    pub cpu_in_decode: Rate,
+    pub fetch: Latency,
+    pub cpu_in_decode: Latency,
     pub cpu_in_prefill: Rate,
 }
 
 impl Rates {
     pub fn new(copy: f32, cpu_threads: usize) -> Self {
-        let cpu = Rate::new(1.0 / (6.0 * cpu_threads.clamp(1, 8) as f32));
-        Self { copy, fetch: Rate::new(copy), cpu_in_decode: cpu, cpu_in_prefill: cpu }
+        let cpu = 1.0 / (6.0 * cpu_threads.clamp(1, 8) as f32);
+        Self {
+            copy,
+            fetch: Latency::new([copy, 0.0]),
+            cpu_in_decode: Latency::new([cpu, CPU_EXTRA_TOKEN * cpu]),
+            cpu_in_prefill: Rate::new(cpu),
+        }
     }
 
     pub fn costs(&self, now: u32) -> Costs {
+        let [fetch_start, fetch_byte, hit_byte] = self.fetch.terms();
+        let [cpu_start, cpu_byte, cpu_extra_byte] = self.cpu_in_decode.terms();
         Costs {
-            fetch_byte: self.fetch.now,
-            cpu_start: CPU_START - DEVICE_REST,
-            cpu_byte: self.cpu_in_decode.now,
-            cpu_extra_token: CPU_EXTRA_TOKEN,
+            fetch_start,
+            fetch_byte,
+            hit_byte,
+            cpu_start: cpu_start + HANDOFF,
+            cpu_byte,
+            cpu_extra_byte,
             fill_share: FILL_SHARE,
             now,
         }

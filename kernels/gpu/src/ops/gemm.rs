@@ -5,6 +5,7 @@ use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 
 use super::gemm_tiled::TiledGemm;
 use super::gemv_simt::{self, SimtGemv};
+use super::gemv_tma::{self, TmaGemv};
 use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
 use crate::compile::shared::{Bf16, Ptr};
 use crate::compile::source::Spec;
@@ -95,6 +96,8 @@ pub struct Gemm {
     kernels: Kernels,
     /// Its sums differ from the GEMV's in the last bits, so a deterministic config has none.
     gemm: Option<TiledGemm>,
+    /// So do this one's.
+    tma: Option<TmaGemv>,
     pub args: GemmArgs,
     gated: bool,
     /// It takes the GEMM kernel from half as many tokens on.
@@ -151,7 +154,10 @@ impl Gemm {
             Engine::Simt | Engine::Cores => Kernels::Simt(SimtGemv::new(b, first, second.is_some(), spec)),
         };
         let gemm = if b.config.deterministic { None } else { TiledGemm::new(b, engine, first.format, spec) };
-        Self { kernels, gemm, args, gated: second.is_some(), tall: first.rows > TALL_ROWS }
+        let tma = (engine == Engine::Warpgroup && !b.config.deterministic)
+            .then(|| TmaGemv::new(b, [first.format, other.format], first.cols, spec("gemm/gemv_tma.cu")))
+            .flatten();
+        Self { kernels, gemm, tma, args, gated: second.is_some(), tall: first.rows > TALL_ROWS }
     }
 
     /// For an LM head, which the self-test cuts to a few rows. It must take the same kernels at any height.
@@ -198,7 +204,11 @@ impl Gemm {
     }
 
     fn dense_gemv(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
-        self.gemv(queue, self.dense_args(tokens, pdl), tokens, |per_block| tokens.div_ceil(per_block))
+        let args = self.dense_args(tokens, pdl);
+        match self.tma.filter(|_| tokens <= gemv_tma::MAX_TOKENS) {
+            Some(tma) => tma.launch(queue, args, self.row_blocks(16)),
+            None => self.gemv(queue, args, tokens, |per_block| tokens.div_ceil(per_block)),
+        }
     }
 
     /// A grouped GEMV, over work items that mostly have no more than `usual_tokens`.
@@ -211,6 +221,22 @@ impl Gemm {
         pdl: Pdl,
     ) -> Result<()> {
         self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items)
+    }
+
+    /// The same for a decode step of `tokens` rows, whose list ends in unused entries.
+    pub fn planned_gemv(
+        &self,
+        queue: &mut Queue,
+        list: Ptr<Work>,
+        items: usize,
+        [tokens, usual_tokens]: [usize; 2],
+        pdl: Pdl,
+    ) -> Result<()> {
+        let Some(tma) = self.tma.filter(|_| tokens <= gemv_tma::MAX_TOKENS) else {
+            return self.grouped_gemv(queue, list, items, usual_tokens, pdl);
+        };
+        let args = GemmArgs { list, items: items as u32, pdl: pdl as u32, ..self.args };
+        tma.launch(queue, args, items * self.row_blocks(16))
     }
 
     /// The most tokens that a work item of [`Self::grouped_gemm`] may have.

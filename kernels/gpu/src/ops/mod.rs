@@ -9,6 +9,7 @@ mod fusion;
 pub mod gemm;
 mod gemm_tiled;
 mod gemv_simt;
+mod gemv_tma;
 mod hyper_connection;
 mod indexer;
 mod linear;

@@ -164,6 +164,13 @@ impl Moe {
     }
 
     pub fn launch(&self, queue: &mut Queue, step: &Step, experts: &mut ExpertCache) -> Result<()> {
+        // The shared expert runs beside the router and the plan, which leave most of the device idle.
+        if let Some(shared) = self.shared.as_ref().filter(|_| step.is_decode()) {
+            queue.fork(|queue| {
+                shared.up.dense(queue, step.tokens, Pdl::PrefetchWeights)?;
+                shared.down.dense(queue, step.tokens, Pdl::PrefetchWeights)
+            })?;
+        }
         self.scores.each().try_for_each(|(gemm, pdl)| gemm.router(queue, step.tokens, pdl))?;
         let route = RouteArgs { tokens: step.tokens as u32, ..self.plan_args.route };
         let may_use_cpu = if step.is_decode() {
@@ -182,29 +189,23 @@ impl Moe {
             let bytes = experts.map.layers[self.layer].bytes as u64;
             queue.copy_with(CopyArgs { to: Ptr::default(), to_at, flag, from: mailbox.staged, bytes })?;
         }
+        queue.join()?;
         self.combine.launch(queue, step.tokens)
     }
 
-    /// The shared expert runs beside the router and the plan, which leave most of the device idle.
     fn plan_on_device(&self, queue: &mut Queue, step: &Step, route: RouteArgs) -> Result<()> {
         let (tokens, count) = (step.tokens, route.experts as usize);
         let items = count.min(tokens * route.top_k as usize);
         let args = PlanArgs { route, costs: step.costs, list_length: items as u32, ..self.plan_args };
-        if let Some(shared) = &self.shared {
-            shared.up.dense(queue, tokens, Pdl::Independent)?;
-        }
         let threads = count.max(32 * tokens).next_multiple_of(32).clamp(256, 1024);
         queue.launch(self.plan, LaunchConfig::new([1, 1, 1], threads, 0), &args)?;
-        if let Some(shared) = &self.shared {
-            shared.down.dense(queue, tokens, Pdl::Independent)?;
-        }
         if !self.has_slots {
             queue.barrier();
             return Ok(());
         }
         let usual_tokens = (tokens * route.top_k as usize).div_ceil(count);
-        self.routed.up.grouped_gemv(queue, args.list, items, usual_tokens, Pdl::WaitFirst)?;
-        self.routed.down.grouped_gemv(queue, args.list, items, usual_tokens, Pdl::PrefetchWeights)
+        self.routed.up.planned_gemv(queue, args.list, items, [tokens, usual_tokens], Pdl::WaitFirst)?;
+        self.routed.down.planned_gemv(queue, args.list, items, [tokens, usual_tokens], Pdl::PrefetchWeights)
     }
 
     /// Returns whether the CPU has a share.

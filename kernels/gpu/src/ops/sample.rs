@@ -82,7 +82,7 @@ impl Sample {
 
 impl GpuOp for model::Sample {
     fn variants(&self, target: &Target) -> &'static [Variant] {
-        Variant::for_matmuls(target, &[Variant::Tensor])
+        Variant::for_matmuls(target, &[Variant::Warpgroup, Variant::Tensor])
     }
 
     fn unsuited(&self) -> Option<String> {

@@ -48,6 +48,14 @@ pub struct CapturedGraph {
     launches: Vec<String>,
 }
 
+/// A second stream, for a parallel branch of a CUDA graph.
+#[derive(Clone, Copy)]
+struct Branch {
+    stream: Stream,
+    forked: Event,
+    ended: Event,
+}
+
 pub struct Queue {
     pub driver: Arc<dyn Driver>,
     pub stream: Stream,
@@ -60,6 +68,10 @@ pub struct Queue {
     /// The next step starts only once the host has seen this one end, as with drafts or a grammar.
     pub is_urgent: bool,
     after_kernel: bool,
+    /// Made for the first graph. AMD's cards have none, since what a branch costs there has not been measured.
+    branch: Option<Branch>,
+    is_capturing: bool,
+    is_forked: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
 }
@@ -77,6 +89,9 @@ impl Queue {
             is_pipeline_stage: false,
             is_urgent: false,
             after_kernel: false,
+            branch: None,
+            is_capturing: false,
+            is_forked: false,
             held,
             args: Vec::new(),
         })
@@ -118,6 +133,27 @@ impl Queue {
         self.after_kernel = false;
     }
 
+    /// In a graph, runs `work` beside the kernels that follow, until [`Self::join`]. Elsewhere it runs before them.
+    pub fn fork(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let Some(branch) = self.branch.filter(|_| self.is_capturing) else { return work(self) };
+        self.driver.record(self.stream, branch.forked)?;
+        self.driver.await_event(branch.stream, branch.forked)?;
+        let main = (std::mem::replace(&mut self.stream, branch.stream), self.after_kernel);
+        self.barrier();
+        let queued = work(self);
+        (self.stream, self.after_kernel) = main;
+        self.is_forked = true;
+        queued.and_then(|()| self.driver.record(branch.stream, branch.ended))
+    }
+
+    /// Makes the next kernel follow the forked work too.
+    pub fn join(&mut self) -> Result<()> {
+        match self.branch.filter(|_| std::mem::take(&mut self.is_forked)) {
+            Some(branch) => self.driver.await_event(self.stream, branch.ended),
+            None => Ok(()),
+        }
+    }
+
     /// Copies between device and pinned memory, in order with the kernels.
     pub fn copy<T>(&mut self, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
         let bytes = (count * size_of::<T>()).next_multiple_of(COPY_UNIT) as u64;
@@ -153,9 +189,14 @@ impl Queue {
     /// Records the work that follows a step's first launch.
     pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<CapturedGraph> {
         self.profile.note(COPY.0, 0);
+        if self.branch.is_none() && self.driver.target().amd.is_none() {
+            self.branch = Some(Branch { stream: self.side_stream()?, forked: self.event()?, ended: self.event()? });
+        }
         self.driver.begin_capture(self.stream)?;
         self.barrier();
-        let recorded = work(self);
+        self.is_capturing = true;
+        let recorded = work(self).and(self.join());
+        self.is_capturing = false;
         let graph = self.driver.end_capture(self.stream).inspect(|&graph| self.hold(Resource::Graph(graph)));
         let launches = self.profile.launches.drain(..).skip(1).collect();
         Ok(CapturedGraph { graph: recorded.and(graph)?, launches })

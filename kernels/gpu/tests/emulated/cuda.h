@@ -320,6 +320,15 @@ DEVICE void arrive_after_copies(unsigned long long* barrier) {
     await_copies<0>();
     arrive(barrier);
 }
+DEVICE void store_bulk(void* to, const void* from, unsigned bytes) {
+    require_aligned((const void*)((size_t)to | (size_t)from | bytes));
+    memcpy(to, from, bytes);
+}
+DEVICE void load_bulk(void* to, const void* from, unsigned bytes, unsigned long long* barrier) {
+    if (bytes)
+        store_bulk(to, from, bytes);
+    arrive(barrier);
+}
 // It lets the other warps run as a block's barrier does, so a kernel may have none of those after its first wait.
 DEVICE void await_phase(unsigned long long* barrier, unsigned parity) {
     for (int tries = 0; ((Mbarrier*)barrier)->phase % 2 == parity; tries++) {

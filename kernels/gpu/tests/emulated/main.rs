@@ -67,6 +67,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.carry.*/odd",
         "cuda.sample.bf16.*/few-ids",
         "cuda.experts.fp8-block.warpgroup/cell/*",
+        "cuda.experts.q4_0.warpgroup/cell/*",
         "cuda.sparse-attention.*/after-nan",
         "cuda.mix.fp8-block.warpgroup/cell",
         "cuda.ngram.fp8-block.*/odd",
