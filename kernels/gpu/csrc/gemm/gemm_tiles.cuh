@@ -7,8 +7,9 @@
 DEVICE const uint4* matrix_vectors(const GemmArgs& args, const Work& work, bool second) {
     return (const uint4*)(work.weights + PART(second, weights));
 }
+// Rows past the end wrap round. If they all repeated the last, every block would queue for the same line of L2.
 DEVICE u32 row_vector(const GemmArgs& args, u32 row) {
-    return min(row, args.rows - 1) * (args.cols / VECTOR_COLS);
+    return (row < args.rows ? row : row % args.rows) * (args.cols / VECTOR_COLS);
 }
 
 template <int TILES_N>
