@@ -36,6 +36,9 @@ struct Pipeline {
     Tile tiles[2];
 };
 
+DEVICE u32 item_count(const GemmArgs& args) {
+    return args.list_length ? *args.list_length : args.items;
+}
 DEVICE u32 row_blocks(const GemmArgs& args) {
     return divide_up(args.rows, GLU ? ROWS / 2 : ROWS);
 }
@@ -114,10 +117,11 @@ DEVICE void produce_tile(const GemmArgs& args, const Work& work, u32 row_block, 
 
 DEVICE void produce(const GemmArgs& args, Stages& stages, Pipeline& pipeline) {
     u32 raster = RASTER_ITEMS * row_blocks(args);
+    u32 all_items = item_count(args);
     u32 n = 0;
-    for (u32 turn = 0, index = blockIdx.x; index < args.items * row_blocks(args); turn++, index += gridDim.x) {
+    for (u32 turn = 0, index = blockIdx.x; index < all_items * row_blocks(args); turn++, index += gridDim.x) {
         u32 first_item = index / raster * RASTER_ITEMS;
-        u32 items = min(RASTER_ITEMS, args.items - first_item);
+        u32 items = min(RASTER_ITEMS, all_items - first_item);
         Work work = work_item(args, first_item + index % raster % items, args.item_tokens);
         u32 row_block = index % raster / items;
 
@@ -241,8 +245,9 @@ DEVICE void multiply_tile(float (*sums)[4], Scales& scales, const GemmArgs& args
 }
 
 DEVICE void consume(const GemmArgs& args, Stages& stages, Pipeline& pipeline) {
+    u32 tiles = shuffle(item_count(args), 0) * row_blocks(args);
     u32 n = 0;
-    for (u32 turn = 0, index = blockIdx.x; index < args.items * row_blocks(args); turn++, index += gridDim.x) {
+    for (u32 turn = 0, index = blockIdx.x; index < tiles; turn++, index += gridDim.x) {
         pipeline.tile_ring.await_full(turn);
         const Tile& tile = pipeline.tiles[turn % 2];
         auto row_at = [&](u32 in_warp) { return staged_row(args, tile.work, tile.row_block, 16 * WARP + in_warp); };
@@ -277,12 +282,14 @@ KERNEL(gemm_wgmma, THREADS, 1, GemmArgs) {
         pipeline.tile_ring.init();
     }
     __syncthreads();
-    pdl_begin();
+    before_list(args);
+    before_input(args);
     if (threadIdx.x >= CONSUMER_THREADS) {
         lower_registers<72>();
         produce(args, stages, pipeline);
     } else {
         raise_registers<216>();
         consume(args, stages, pipeline);
+        before_exit(args);
     }
 }

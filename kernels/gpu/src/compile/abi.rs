@@ -137,6 +137,8 @@ shared_structs! {
         input: Ptr<Bf16>,
         out: Ptr<u8>,
         fetches_ended: Ptr<u64>,
+        /// If set, `items` is read from here.
+        list_length: Ptr<u32>,
         rows: u32,
         cols: u32,
         out_stride: u32,
@@ -490,6 +492,22 @@ shared_structs! {
         /// Whether the flag must have reached the host before the kernel ends.
         flush_flag: u32,
         expert_bytes: f32,
+    }
+
+    WorkListArgs {
+        counts: Ptr<u32>,
+        pairs: Ptr<u32>,
+        /// From the layer's first expert on.
+        slot_of: Ptr<u32>,
+        addresses: Ptr<u64>,
+        scales: Ptr<f32>,
+        state: Ptr<PlanState>,
+        list: Ptr<Work>,
+        length: Ptr<u32>,
+        experts: u32,
+        scales_per_expert: u32,
+        item_tokens: u32,
+        tokens: u32,
     }
 
     TokenShiftArgs {

@@ -253,6 +253,18 @@ impl Gemm {
         }
     }
 
+    /// Whether [`Self::listed_gemm`] can run, and is no slower than the GEMV on items of few tokens.
+    pub fn takes_any_list(&self) -> bool {
+        self.gemm.is_some_and(|gemm| gemm.takes_any_list)
+    }
+
+    /// A grouped GEMM over a list whose length only the device knows.
+    pub fn listed_gemm(&self, queue: &mut Queue, list: Ptr<Work>, length: Ptr<u32>, max_items: usize) -> Result<()> {
+        let args = GemmArgs { list, list_length: length, items: max_items as u32, ..self.args };
+        let gemm = self.gemm.expect("it takes any list");
+        gemm.launch(queue, self.row_blocks(gemm.rows), &args)
+    }
+
     fn dense_args(&self, tokens: usize, pdl: Pdl) -> GemmArgs {
         GemmArgs { dense: Work { count: tokens as u32, ..self.args.dense }, pdl: pdl as u32, ..self.args }
     }

@@ -33,6 +33,8 @@ pub struct TiledGemm {
     narrows: bool,
     /// Whether it rounds no weights that the GEMV keeps exact.
     pub is_as_exact: bool,
+    /// Whether it can read a list's length on the device, and keeps up with memory on items of few tokens.
+    pub takes_any_list: bool,
 }
 
 impl TiledGemm {
@@ -47,7 +49,17 @@ impl TiledGemm {
 
     fn of(kernel: Kernel, rows: usize, threads: usize, shared: usize) -> Self {
         let tokens = GEMM_TILE_TOKENS;
-        Self { kernel, rows, tokens, threads, shared, persistent_blocks: None, narrows: false, is_as_exact: true }
+        Self {
+            kernel,
+            rows,
+            tokens,
+            threads,
+            shared,
+            persistent_blocks: None,
+            narrows: false,
+            is_as_exact: true,
+            takes_any_list: false,
+        }
     }
 
     /// The largest tile and the most stages that fit.
@@ -69,6 +81,7 @@ impl TiledGemm {
         Self {
             tokens,
             persistent_blocks: Some(b.target.multiprocessors),
+            takes_any_list: !spec.is_block_quant(),
             narrows: b.config.max_num_batched_tokens >= MIN_NARROWED_TOKENS,
             ..Self::of(b.kernel(spec.define("STAGES", stages)), rows, 384, shared + 1024)
         }

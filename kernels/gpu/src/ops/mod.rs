@@ -23,6 +23,7 @@ mod sample;
 mod softcap;
 mod token_shift;
 mod variant;
+mod work_list;
 
 use spillway_ir::{Candidate, Op, PORTABLE, Result, dispatch};
 

@@ -6,6 +6,7 @@ use spillway_ir::{self as model, Operator, Result, Scoring, Strategy, WeightClas
 
 use super::gemm::{self, Engine, Ffn, Gemms, Output};
 use super::norm::Norm;
+use super::work_list::WorkList;
 use super::{GpuOp, Launcher, Lowering, Variant};
 use crate::compile::abi::{Combine, CopyArgs, FLAG_IDLE, MAX_TOP_K, Pdl, PlanArgs, PlanState, PostArgs, RouteArgs};
 use crate::compile::shared::Ptr;
@@ -66,6 +67,7 @@ pub struct Moe {
     plan: Kernel,
     plan_args: PlanArgs,
     route: Kernel,
+    work_list: Option<WorkList>,
     combine: Norm,
     wait: Wait,
     has_slots: bool,
@@ -144,6 +146,7 @@ impl Moe {
         let bias = op.router.bias.as_ref().map(|bias| bias.iter().copied().chain([0.0]).collect());
         Self {
             layer,
+            work_list: WorkList::new(b, map, layer, &route, &routed),
             scores: Gemms::new(
                 b,
                 engine,
@@ -176,6 +179,8 @@ impl Moe {
         let may_use_cpu = if step.is_decode() {
             self.plan_on_device(queue, step, route)?;
             experts.decode_may_use_cpu(self.layer)
+        } else if let Some(work_list) = &self.work_list {
+            self.list_on_device(queue, route, work_list).map(|()| false)?
         } else {
             self.plan_on_host(queue, route, experts)?
         };
@@ -208,10 +213,23 @@ impl Moe {
         self.routed.down.planned_gemv(queue, args.list, items, [tokens, usual_tokens], Pdl::PrefetchWeights)
     }
 
+    fn launch_route(&self, queue: &mut Queue, route: RouteArgs) -> Result<()> {
+        queue.launch(self.route, LaunchConfig::new([(route.tokens as usize).div_ceil(4), 1, 1], 128, 0), &route)
+    }
+
+    /// Prefill through resident experts. As in decode, the shared expert runs beside the router.
+    fn list_on_device(&self, queue: &mut Queue, route: RouteArgs, work_list: &WorkList) -> Result<()> {
+        let tokens = route.tokens as usize;
+        self.shared.iter().try_for_each(|shared| shared.up.dense(queue, tokens, Pdl::Independent))?;
+        self.launch_route(queue, route)?;
+        self.shared.iter().try_for_each(|shared| shared.down.dense(queue, tokens, Pdl::Independent))?;
+        work_list.launch(queue, tokens, &self.routed)
+    }
+
     /// Returns whether the CPU has a share.
     fn plan_on_host(&self, queue: &mut Queue, route: RouteArgs, experts: &mut ExpertCache) -> Result<bool> {
         let tokens = route.tokens as usize;
-        queue.launch(self.route, LaunchConfig::new([tokens.div_ceil(4), 1, 1], 128, 0), &route)?;
+        self.launch_route(queue, route)?;
         experts.request_counts(queue, self.layer)?;
         if let Some(shared) = &self.shared {
             shared.up.dense(queue, tokens, Pdl::PrefetchWeights)?;
