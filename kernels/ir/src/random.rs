@@ -113,7 +113,10 @@ fn blocks(format: Format, len: usize, scale: f32, rng: &mut Rng) -> Vec<u8> {
         match format {
             _ if format.is_nvfp4() => block[..format.block_cols() / 16].fill_with(|| rng.u8(0x58..0x7f)),
             _ if format.is_int4() => {
-                Int4Group::write_header(format, f16::from_bits(float(1.0)).to_f32(), rng.u8(..16), block);
+                // Every zero point occurs, but mostly those near the codes' mean, as a quantizer sets them. Rows that
+                // are far off centre would make a narrow matrix all but one of rank 1, whose sums cancel.
+                let (scale, zero) = (f16::from_bits(float(1.0)).to_f32(), (0..3).map(|_| rng.u8(..6)).sum());
+                Int4Group::write_header(format, scale, zero, block);
             }
             Format::Mxfp4 => block[0] = (126.0 + scale.log2() + 2.0 * rng.f32()).round() as u8,
             Format::Iq1M => {

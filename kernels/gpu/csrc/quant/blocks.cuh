@@ -67,6 +67,7 @@ DEVICE void scale_bytes(float* out, u32 bytes, float zero, float scale, float of
 }
 
 // The same for bytes under 128, in one FMA each. A byte is put into the mantissa of 128, which the offset takes off.
+// That is exact while the scale has few enough bits, as an f16 times a small integer does.
 DEVICE void scale_codes(float* out, u32 bytes, float zero, float scale, float offset = 0) {
     float shifted = fmaf(-128 - zero, scale, offset);
     UNROLL

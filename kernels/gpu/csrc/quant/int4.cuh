@@ -7,5 +7,5 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     const u8* block = block_of(row, group);
     u32 header = *(const u32*)block;
     float zero = byte_value(header & 15, 0, 0);
-    scale_nibbles<4>(out, block + 4 + group % GROUPS * 16, 0, zero, __uint_as_float(header & ~15u), 0);
+    scale_nibbles<4, true>(out, block + 4 + group % GROUPS * 16, 0, zero, __uint_as_float(header & ~15u), 0);
 }

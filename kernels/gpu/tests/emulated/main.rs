@@ -121,6 +121,7 @@ fn every_format_decodes_and_fills_every_cell() {
         "cuda.embed.*/cell*",
         "cuda.linear.fp8-row.tensor/cell",
         "cuda.linear.nvfp4.tensor/cell",
+        "cuda.feed.int4-g128.tensor/cell",
         "cuda.linear.q6_k.portable/cell-odd",
         "cuda.feed.*q5_k*.portable/mixed",
     ];
