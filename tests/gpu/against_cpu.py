@@ -17,7 +17,7 @@ from statistics import mean
 from gpu_check import GOLDEN, complete, post, serving
 
 SCORED, PROMPT, SAMPLED = 3000, 500, 500
-# A bf16 activation can change a router's choice, so a model this small differs by 0.026 in Q4_K.
+# A bf16 activation can change a router's choice, so a model this small differs by about 0.025 in Q4_K.
 LIMIT = 0.04
 FLAGS = "--num-tokens 16384 --moe-cpu-threads 2"
 
