@@ -224,6 +224,9 @@ DEVICE uint4 load_streaming(const void* from) {
     return {words[0], words[1], words[2], words[3]};
 }
 
+// Kernels prefetch while they wait under PDL, which AMD's cards lack.
+DEVICE void prefetch(const void*) {}
+
 // A load of what the host may have just written. Pinned memory is fine-grained, and nearer caches are emptied when a
 // kernel starts and in await_flag. A volatile load would wait for the one before it.
 DEVICE uint4 load_fresh(const void* from) {

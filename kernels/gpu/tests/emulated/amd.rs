@@ -60,6 +60,8 @@ const NVIDIAS: &[&str] = &[
     "gemm/gemm_tiles.cuh",
     "gemm/gemm_epilogue.cuh",
     "gemm/gemm_wgmma.cu",
+    "gemm/work_list_wgmma.cu",
+    "gemm/gemv_tma.cu",
     "gemm/gemv_elements.cuh",
     "gemm/gemv_block_quant.cuh",
 ];

@@ -150,7 +150,7 @@ fn a_bundle_has_portable_kernels_for_any_shape_and_fast_ones_for_published_shape
         }
     }
     for ((generation, name), (_, warpgroups)) in &contents {
-        assert_eq!(*warpgroups, name.contains("_wgmma.cu"), "{name}");
+        assert_eq!(*warpgroups, name.contains("_wgmma.cu") || name.contains("_tma.cu"), "{name}");
         // Its code for the oldest cards does not wait for the kernel before it.
         assert!(*generation != EVERY_GENERATION || name.starts_with("gemm/gemm_portable.cu"), "{name}");
     }

@@ -297,8 +297,8 @@ fn a_gpu_takes_every_timed_step_and_its_two_fastest_matmuls_tie_in_decode() {
         assert!(launched.iter().flatten().all(|kernels| kernels.len() > 2), "{launched:?}");
         if candidates[0].variant == "warpgroup" {
             assert_eq!(launched[0][..2], launched[1][..2]);
-            // Without a card, no token is routed.
-            assert!(launched[0][2] != launched[1][2] || matches!(ops[0], Op::Moe(_)));
+            // Without a card, no token is routed, and the LM head takes only a prompt's last row.
+            assert!(launched[0][2] != launched[1][2] || matches!(ops[0], Op::Moe(_) | Op::Sample(_)));
         }
     }
 }
