@@ -7,10 +7,8 @@ is changed: it listens on free ports of the loopback address, its mounts are fol
 import base64
 import contextlib
 import http.client
-import random
 import re
 import shlex
-import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,16 +31,6 @@ def image_variables(image: str) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def free_ports(count: int) -> int:
-    """The first of a run, as a pod's workers count up from its port. They lie below those that the system deals out."""
-    while True:
-        first = random.SystemRandom().randrange(20000, 32000)
-        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-            for port in range(first, first + count):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-
-
 class Container(harness.Process):
     """`mounts` gives a folder for each path in the container, and `hosts` an address for each HOST:PORT."""
 
@@ -59,7 +47,7 @@ class Container(harness.Process):
 
         def localize(setting: str) -> str:
             if port := PORT_FLAG.fullmatch(setting):
-                return f"{port[1]}{self.ports.setdefault(int(port[2]), free_ports(devices))}"
+                return f"{port[1]}{self.ports.setdefault(int(port[2]), harness.free_port(devices))}"
             name, equals, value = setting.partition("=")
             if name == "--scheduler":
                 value = hosts[value]

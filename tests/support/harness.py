@@ -9,6 +9,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -40,9 +41,14 @@ def hub_folder(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(count: int = 1) -> int:
+    """The first of a run of ports. They lie below those that the system deals out, so no connection takes them."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 32000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = TIMEOUT) -> T:
