@@ -98,6 +98,7 @@ impl FromStr for Parsing<ReasoningFormat> {
             ("glm45", Think),
             ("glm", Think),
             ("minimax_m2", Think),
+            ("minimax", Think),
             ("nemotron_v3", Think),
             ("gemma4", Gemma),
             ("muse_glimmer", Atem),

@@ -34,7 +34,7 @@ pub struct MiniMax;
 impl Format for MiniMax {
     fn syntax(&self) -> &'static Syntax {
         &Syntax {
-            names: &["minimax_m2"],
+            names: &["minimax_m2", "minimax"],
             signs: &[OPENER, INVOKE],
             openers: &[OPENER],
             closer: Some(CLOSER),
