@@ -115,6 +115,15 @@ pub struct EngineFlags {
     /// Compute every prompt afresh, instead of reusing what it shares with earlier ones
     #[arg(long)]
     pub no_prefix_cache: bool,
+    /// Host memory for evicted prefixes; 0 is none [default: up to a quarter of what is left, and 8GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub prefix_cache_ram: Option<u64>,
+    /// A folder where prefixes are also kept, so that they outlive the worker
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub prefix_cache_dir: Option<std::path::PathBuf>,
+    /// The most that they may take there [default: half of the free space, up to 32GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, requires = "prefix_cache_dir")]
+    pub prefix_cache_disk: Option<u64>,
     /// The most requests that a worker runs at once
     #[arg(long, value_name = "N", value_parser = values::within(MemoryConfig::RUNNING_REQUESTS))]
     pub max_running_requests: Option<u32>,

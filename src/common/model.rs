@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use spillway_hub::Model;
-use spillway_worker::{Config, DeviceSpec, MemoryConfig, ModelSource};
+use spillway_worker::{Config, DeviceSpec, MemoryConfig, ModelSource, PrefixCacheDir};
 
 use super::download_status::{self, WaitingWorker};
 use crate::{args, os};
@@ -48,6 +48,8 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
             max_model_len: widen(engine.max_model_len.or(engine.max_seq_len_override)),
             max_model_len_is_ceiling: engine.max_model_len.is_none(),
             no_prefix_cache: engine.no_prefix_cache,
+            prefix_cache_ram: engine.prefix_cache_ram,
+            writes_prefixes: engine.prefix_cache_dir.is_some(),
             max_running_requests: widen(engine.max_running_requests),
             max_prefill_length: widen(engine.max_prefill_length),
             moe_strategy: engine.moe_strategy.0,
@@ -57,6 +59,7 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
             pin_limit: engine.pin_limit.or_else(default_pin_limit),
             moe_cpu_threads: engine.moe_cpu_threads.filter(|&threads| threads > 0).map(usize::from),
         },
+        prefix_cache_dir: engine.prefix_cache_dir.map(|path| PrefixCacheDir { path, limit: engine.prefix_cache_disk }),
         ..Default::default()
     }
 }

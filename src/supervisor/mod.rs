@@ -111,7 +111,9 @@ impl Supervisor {
 
     /// Ends all restarts, and then stops the children one role after another.
     pub async fn stop(self) {
-        let (mut children, grace) = (Vec::new(), self.timeouts.drain + GRACE);
+        let saves_prefixes = self.environment.iter().any(|(name, _)| name == "SPILLWAY_PREFIX_CACHE_DIR");
+        let saving = if saves_prefixes { spillway_worker::SAVE_TIMEOUT } else { Duration::ZERO };
+        let (mut children, grace) = (Vec::new(), self.timeouts.drain + GRACE + saving);
         for Supervised { role, name, supervising, task } in self.children {
             drop(supervising);
             children.extend(task.await.map(|child| (role, name, child)));

@@ -18,6 +18,7 @@ const GAPS: &[f64] = &[0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0
 
 const OUTCOMES: &[&str] = &["ok", "cancelled", "invalid", "overloaded", "unavailable", "failed"];
 const DRAFTERS: &[&str] = &["lookup", "head"];
+const TIERS: &[&str] = &["ram", "disk"];
 const HEALTHS: &[&str] = &["loading", "ok", "degraded", "unavailable"];
 
 #[derive(Clone, Copy)]
@@ -109,6 +110,10 @@ families! {
         PREFIX_QUERIED_TOKENS = "spillway_prefix_queried_tokens_total", Kind::Counter;
         /// Prompt tokens found in the prefix cache.
         PREFIX_HIT_TOKENS = "spillway_prefix_hit_tokens_total", Kind::Counter;
+        /// Bytes of evicted prefixes that are kept.
+        PREFIX_TIER_BYTES = "spillway_prefix_tier_bytes", Kind::Gauge, "tier" in TIERS;
+        /// Bytes of evicted prefixes that requests have taken back.
+        PREFIX_RESTORED_BYTES = "spillway_prefix_restored_bytes_total", Kind::Counter, "tier" in TIERS;
         /// Experts that were in device memory when needed.
         EXPERT_HITS = "spillway_expert_hits_total", Kind::Counter;
         /// Experts that were not in device memory when needed.

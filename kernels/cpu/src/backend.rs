@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Choices, Error, KernelTime, Op, Program, Progress, Result, SampledToken, ensure,
+    Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Choices, Error, KernelTime, Op, Program, Progress,
+    Result, SampledToken, ensure,
 };
 
+use crate::blocks::BlockParts;
 use crate::memory::Zeroed;
 use crate::ops::{Data, Kept, Rows, Step, cpu_op};
 use crate::pool::Pool;
@@ -32,6 +34,7 @@ pub struct CpuBackend {
     token_slots: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
     finished: VecDeque<Finished>,
+    saved: Vec<Vec<u8>>,
     /// Each op's kernel.
     names: Vec<String>,
     profiling: bool,
@@ -81,6 +84,7 @@ impl CpuBackend {
             kept,
             token_slots: vec![0; config.sequences],
             finished: VecDeque::new(),
+            saved: Vec::new(),
             profiling: false,
             nanoseconds: Vec::new(),
         })
@@ -88,6 +92,10 @@ impl CpuBackend {
 
     pub fn buffer(&mut self, buf: Buf) -> &mut [f32] {
         &mut self.buffers[buf.0]
+    }
+
+    pub fn block(&mut self, block: CacheBlock) -> Result<BlockParts<'_>> {
+        BlockParts::new((&self.program, &self.config), &mut self.kept, &mut self.shared_state, block)
     }
 
     /// Runs a checked batch through the ops of its step, or through `only` one.
@@ -140,6 +148,24 @@ impl Backend for CpuBackend {
         let step = self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.nanoseconds = step.nanoseconds;
         Ok(step.answers)
+    }
+
+    fn block_bytes(&mut self, pool: CachePool) -> Result<usize> {
+        Ok(self.block(CacheBlock { pool, id: 0 })?.bytes())
+    }
+
+    fn save_blocks(&mut self, blocks: &[CacheBlock]) -> Result<()> {
+        let copies = blocks.iter().map(|&block| Ok(self.block(block)?.to_vec())).collect::<Result<Vec<_>>>()?;
+        self.saved.extend(copies);
+        Ok(())
+    }
+
+    fn take_saved(&mut self, _: bool) -> Result<Vec<Vec<u8>>> {
+        Ok(std::mem::take(&mut self.saved))
+    }
+
+    fn restore_blocks(&mut self, blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
+        blocks.iter().try_for_each(|&(block, bytes)| self.block(block)?.copy_from(bytes))
     }
 
     fn set_profiling(&mut self, on: bool) {

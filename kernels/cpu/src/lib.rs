@@ -14,6 +14,7 @@ mod backend;
 mod bandwidth;
 #[cfg(target_arch = "x86_64")]
 mod bf16_matmul;
+mod blocks;
 mod cores;
 mod decoded;
 mod device;
@@ -32,6 +33,7 @@ mod runner;
 mod simd;
 mod weights;
 
+pub use blocks::BlockParts;
 pub use cores::{CoreShare, divide_cores, pin, usable_cores};
 pub use device::CpuDevice;
 pub use experts::{ExpertTask, with_fetched};

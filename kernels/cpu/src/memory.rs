@@ -20,6 +20,12 @@ impl<T: Pod> Zeroed<T> {
             .map_err(|error| Error::Failed(format!("cannot reserve {bytes} bytes of host memory: {error}")))?;
         Ok(Self { map, element: PhantomData })
     }
+
+    /// The bytes of one of its `count` equal parts.
+    pub fn part(&mut self, index: usize, count: usize) -> &mut [u8] {
+        let bytes = self.map.len() / count;
+        &mut self.map[index * bytes..][..bytes]
+    }
 }
 
 impl<T: Pod> Deref for Zeroed<T> {

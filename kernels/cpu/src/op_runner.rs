@@ -1,9 +1,11 @@
 //! Ops that the CPU runs for a GPU, one at a time.
 
-use spillway_ir::{BackendConfig, Batch, Buf, Choices, Device, Footprint, Program, Progress, Result, SampledToken};
+use spillway_ir::{
+    BackendConfig, Batch, Buf, CacheBlock, Choices, Device, Footprint, Program, Progress, Result, SampledToken,
+};
 
 use crate::backend::CpuBackend;
-use crate::{CpuDevice, ExpertRunner};
+use crate::{BlockParts, CpuDevice, ExpertRunner};
 
 /// Some ops of a checked program, over buffers of the same numbers.
 pub struct OpRunner(CpuBackend);
@@ -22,6 +24,11 @@ impl OpRunner {
 
     pub fn buffer(&mut self, buf: Buf) -> &mut [f32] {
         self.0.buffer(buf)
+    }
+
+    /// What these ops keep of a page or a state slot.
+    pub fn block(&mut self, block: CacheBlock) -> Result<BlockParts<'_>> {
+        self.0.block(block)
     }
 
     /// `batch` has been checked against the whole program, and has no last-token slots among its tokens.

@@ -107,6 +107,8 @@ pub enum UseKind {
     /// Of all cache groups.
     KvCache,
     RecurrentState,
+    /// Evicted pages and snapshots, in host memory.
+    PrefixCache,
     Activations,
     KernelScratch,
     Tables,
@@ -127,6 +129,7 @@ impl UseKind {
             Self::ExpertStaging => "expert staging",
             Self::KvCache => "KV cache",
             Self::RecurrentState => "recurrent state",
+            Self::PrefixCache => "prefix cache",
             Self::Activations => "activations",
             Self::KernelScratch => "kernel scratch",
             Self::Tables => "tables",

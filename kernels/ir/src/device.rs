@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{BackendConfig, Batch, Buf, Footprint, Op, Program, Result, SampledToken, ensure};
+use crate::{
+    BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, Footprint, Op, Program, Result, SampledToken, ensure,
+};
 
 /// The variant that every kernel has on every device.
 pub const PORTABLE: &str = "portable";
@@ -156,6 +158,10 @@ pub struct Stats {
     pub cpu_bytes: u64,
 }
 
+fn no_block_copies() -> Error {
+    Error::Invalid("this back end cannot copy its pages and state slots".into())
+}
+
 /// A loaded program.
 pub trait Backend: Send {
     /// Starts a step. At most two may be in flight; they run in order.
@@ -184,6 +190,26 @@ pub trait Backend: Send {
     fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         ensure!(count == 0, "this device has no expert cache to take elastic KV pages from");
         Ok(())
+    }
+
+    /// The size of a pool's blocks, as they are saved.
+    fn block_bytes(&mut self, _pool: CachePool) -> Result<usize> {
+        Err(no_block_copies())
+    }
+
+    /// Starts to copy blocks out, as the steps launched so far leave them.
+    fn save_blocks(&mut self, _blocks: &[CacheBlock]) -> Result<()> {
+        Err(no_block_copies())
+    }
+
+    /// The next of those copies, in order: all if it is to `wait`, and otherwise those that have ended.
+    fn take_saved(&mut self, _wait: bool) -> Result<Vec<Vec<u8>>> {
+        Err(no_block_copies())
+    }
+
+    /// Gives blocks bytes that were saved from their pools, for the steps launched from now on.
+    fn restore_blocks(&mut self, _blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
+        Err(no_block_copies())
     }
 
     /// For each layer with routed experts, which of them are in device memory. This is `Some` about once a second while

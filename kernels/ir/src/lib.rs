@@ -6,6 +6,7 @@
 mod batch;
 mod blob;
 mod blocks;
+mod cache_block;
 mod config;
 mod device;
 mod error;
@@ -25,6 +26,7 @@ pub use batch::{
 };
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, Int4Group, codebooks};
+pub use cache_block::{CacheBlock, CachePool};
 pub use config::{BackendConfig, ExpertSettings, Footprint, Place, Strategy, Use, UseKind, pages_behind};
 pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, Fusion, KernelKey, KernelTime, PORTABLE,

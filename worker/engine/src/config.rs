@@ -27,6 +27,7 @@ pub struct Config {
     /// Globs over kernel names or bare variants.
     pub disable_kernels: Vec<String>,
     pub memory: MemoryConfig,
+    pub prefix_cache_dir: Option<PrefixCacheDir>,
     pub overrides: crate::Overrides,
     pub speculation: Speculation,
     /// Keeps its weights in host memory that the machine's other workers of this model use too.
@@ -42,6 +43,14 @@ impl Config {
     pub(crate) fn takes_requests(&self) -> bool {
         self.stage.as_ref().is_none_or(|stage| stage.index == 0)
     }
+}
+
+/// Where evicted prefixes are written.
+#[derive(Debug, Clone)]
+pub struct PrefixCacheDir {
+    pub path: PathBuf,
+    /// The most bytes that its files may take.
+    pub limit: Option<u64>,
 }
 
 /// A worker's place in a group of workers that split one model by layers.
@@ -109,6 +118,10 @@ pub struct MemoryConfig {
     pub max_model_len_is_ceiling: bool,
     /// Keeps nothing of a request for later ones.
     pub no_prefix_cache: bool,
+    /// Bytes of host memory for evicted prefixes.
+    pub prefix_cache_ram: Option<u64>,
+    /// They go to a folder too, and need memory to wait in.
+    pub writes_prefixes: bool,
     /// Makes a request's tokens and log-probabilities the same to the bit, whatever else the worker does.
     pub deterministic: bool,
     pub max_running_requests: Option<usize>,

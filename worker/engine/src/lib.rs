@@ -33,7 +33,8 @@ use std::{io, thread};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-pub use config::{Config, MemoryConfig, Speculation, StageConfig};
+pub use config::{Config, MemoryConfig, PrefixCacheDir, Speculation, StageConfig};
+pub use kv_cache::SAVE_TIMEOUT;
 pub use memory::{Overrides, host::HostMemory, size};
 use pipeline::Neighbours;
 pub use profile::{KernelCost, MeanStep, Profiler};
@@ -60,6 +61,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .channel(&config.scheduler)
         .map_err(|error| invalid(format!("{:?} is not a scheduler's address: {error}", config.scheduler)))?;
     let (security, monitor, drain_timeout) = (config.security.clone(), config.monitor.clone(), config.drain_timeout);
+    let release_timeout = RELEASE_TIMEOUT + config.prefix_cache_dir.as_ref().map_or(Duration::ZERO, |_| SAVE_TIMEOUT);
     let (view_sender, view) = watch::channel(scheduler_link::SchedulerView::default());
 
     let status = Status::new(config.id.clone(), config.device.to_string());
@@ -95,7 +97,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
     }
     // A load cannot be interrupted, so it is not waited for.
     if status.watch().borrow().health().serves() {
-        let _ = timeout(RELEASE_TIMEOUT, released).await;
+        let _ = timeout(release_timeout, released).await;
     }
     Ok(())
 }

@@ -33,6 +33,7 @@ pub struct Status {
 pub enum Recurring {
     Reload,
     NotFinite,
+    PrefixDisk,
 }
 
 /// What the starts since the worker last served have done. A retry shows only once it does something new, so that

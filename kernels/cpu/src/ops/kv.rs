@@ -5,6 +5,7 @@
 
 use spillway_ir::{Attention, PAGE_TOKENS, Result};
 
+use crate::blocks::Blocks;
 use crate::math::max_of;
 use crate::memory::{Grid, Zeroed};
 
@@ -38,6 +39,7 @@ pub struct Block<'a> {
 }
 
 pub struct KvCache {
+    pages: usize,
     codes: Zeroed<i16>,
     scales: Zeroed<f32>,
     /// The indexer's keys, `[page][token][dimension]`.
@@ -54,7 +56,7 @@ impl KvCache {
         let blocks = pages.saturating_mul(op.kv.heads);
         let codes = Zeroed::new(blocks.saturating_mul(block_len(op)))?;
         let index = Zeroed::new(pages.saturating_mul(PAGE_TOKENS * op.index_dim()))?;
-        Ok(Self { codes, scales: Zeroed::new(blocks * SCALES)?, index })
+        Ok(Self { pages, codes, scales: Zeroed::new(blocks * SCALES)?, index })
     }
 
     #[inline(always)]
@@ -98,6 +100,12 @@ impl KvCache {
 
     pub fn writer<'a>(&'a mut self, op: &'a Attention) -> Writer<'a> {
         Writer { op, codes: Grid::new(&mut self.codes, block_len(op)), scales: Grid::new(&mut self.scales, SCALES) }
+    }
+}
+
+impl Blocks for KvCache {
+    fn page(&mut self, id: usize) -> Vec<&mut [u8]> {
+        vec![self.codes.part(id, self.pages), self.scales.part(id, self.pages), self.index.part(id, self.pages)]
     }
 }
 

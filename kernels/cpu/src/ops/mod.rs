@@ -20,6 +20,7 @@ use std::any::Any;
 
 use spillway_ir::{BackendConfig, Batch, Buf, Op, Program, Result, SampledToken, dispatch};
 
+use crate::blocks::Blocks;
 use crate::memory::Zeroed;
 use crate::pool::Pool;
 use crate::simd::Isa;
@@ -37,7 +38,7 @@ pub struct Step<'a> {
 }
 
 /// What an op keeps between steps: its parts of the KV cache and of the state slots.
-pub type Kept = Box<dyn Any + Send>;
+pub type Kept = Box<dyn Blocks>;
 
 /// An op as the CPU runs it.
 pub trait CpuOp {
@@ -74,7 +75,7 @@ pub struct Data<'a> {
 
 /// What [`CpuOp::allocate`] returned.
 fn downcast<T: 'static>(kept: &mut Kept) -> &mut T {
-    kept.downcast_mut().expect("an op gets back what it allocated")
+    (&mut **kept as &mut dyn Any).downcast_mut().expect("an op gets back what it allocated")
 }
 
 /// The rows of the buffers that a batch uses.

@@ -7,6 +7,7 @@ use spillway_ir::{BackendConfig, Batch, Ngram, NgramGate, Result, Sequence};
 
 use super::dense::for_rows;
 use super::{CpuOp, Data, Kept, Step, downcast, sequences};
+use crate::blocks::Blocks;
 use crate::math::{add_scaled, rms_norm, sigmoid, silu, sum_of};
 use crate::memory::{Grid, Zeroed, carve, whole_lines};
 
@@ -17,6 +18,12 @@ struct History {
     blank: usize,
     depth: usize,
     width: usize,
+}
+
+impl Blocks for History {
+    fn slot(&mut self, id: usize) -> Vec<&mut [u8]> {
+        vec![self.slots.part(id, self.blank + 1)]
+    }
 }
 
 impl History {

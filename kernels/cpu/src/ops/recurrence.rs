@@ -5,6 +5,7 @@ use std::ops::Range;
 use spillway_ir::{Batch, Result, Sequence};
 
 use super::sequences;
+use crate::blocks::Blocks;
 use crate::math::silu;
 use crate::memory::{Grid, Zeroed, block};
 use crate::pool::Pool;
@@ -25,6 +26,7 @@ pub struct Convolution<'a> {
 
 /// One op's part of every state slot.
 pub struct Recurrence {
+    slots: usize,
     taps: usize,
     channels: usize,
     heads: usize,
@@ -36,10 +38,24 @@ pub struct Recurrence {
     memory: Zeroed<f32>,
 }
 
+impl Blocks for Recurrence {
+    fn slot(&mut self, id: usize) -> Vec<&mut [u8]> {
+        vec![self.history.part(id, self.slots), self.memory.part(id, self.slots)]
+    }
+}
+
 impl Recurrence {
     pub fn new([taps, channels]: [usize; 2], [heads, size]: [usize; 2], slots: usize) -> Result<Self> {
         let history = Zeroed::new(slots.saturating_mul((taps - 1) * channels))?;
-        Ok(Self { taps, channels, heads, size, history, memory: Zeroed::new(slots.saturating_mul(heads * size))? })
+        Ok(Self {
+            slots,
+            taps,
+            channels,
+            heads,
+            size,
+            history,
+            memory: Zeroed::new(slots.saturating_mul(heads * size))?,
+        })
     }
 
     /// Writes each row's channels to `mixed`.

@@ -1,5 +1,7 @@
 //! Running the steps of a loaded program, two in flight at a time. Decode steps replay CUDA graphs.
 
+mod blocks;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,8 +9,8 @@ use std::time::{Duration, Instant};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Error, KernelTime, Precision, Program, Result, SampledToken, Stats, Strategy,
-    ensure,
+    Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, KernelTime, Precision, Program, Result,
+    SampledToken, Stats, Strategy, ensure,
 };
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
@@ -16,6 +18,7 @@ use crate::compile::shared::Ptr;
 use crate::driver::Event;
 use crate::driver::host_memory::Pinned;
 use crate::expert_cache::ExpertCache;
+use crate::runtime::block_copies::BlockCopies;
 use crate::runtime::execution_plan::{StepPlan, answers_offset};
 use crate::runtime::host_ops::Host;
 use crate::runtime::queue::{CapturedGraph, Queue};
@@ -57,6 +60,7 @@ pub struct GpuBackend {
     /// Each step is one CUDA graph, unless ops on the CPU cut it.
     graphs: HashMap<GraphKey, Vec<CapturedGraph>>,
     host: Option<Host>,
+    block_copies: BlockCopies,
     /// The answers of steps that ended within their launch.
     finished: VecDeque<Vec<SampledToken>>,
     ended: [Event; 2],
@@ -80,6 +84,7 @@ impl GpuBackend {
 
         let next_residency_snapshot = Instant::now();
         Ok(Self {
+            block_copies: BlockCopies::new(&mut memory, step_plan.block_staging)?,
             memory,
             windows: program.windows(),
             program,
@@ -311,6 +316,22 @@ impl Backend for GpuBackend {
     fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         self.usable()?;
         self.memory.experts.resize_elastic(&mut self.memory.queue, count)
+    }
+
+    fn block_bytes(&mut self, pool: CachePool) -> Result<usize> {
+        self.saved_bytes(pool)
+    }
+
+    fn save_blocks(&mut self, blocks: &[CacheBlock]) -> Result<()> {
+        self.save(blocks)
+    }
+
+    fn take_saved(&mut self, wait: bool) -> Result<Vec<Vec<u8>>> {
+        self.copy_blocks(|copies, memory| copies.take_saved(memory, wait))
+    }
+
+    fn restore_blocks(&mut self, blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
+        self.restore(blocks)
     }
 
     fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {

@@ -9,6 +9,7 @@ use crate::driver::Target;
 use crate::expert_cache::{ElasticPages, Map};
 use crate::ops::Pass;
 use crate::runtime::arena::{Arena, Region, aligned};
+use crate::runtime::block_copies::Staging;
 use crate::runtime::builder::{Builder, Content};
 use crate::runtime::elastic_step::{self, ElasticStep};
 use crate::runtime::host_ops::HostOps;
@@ -58,6 +59,8 @@ pub struct StepPlan {
     pub extras: Exchange,
     pub report: Exchange,
     pub stage_io: StageIo,
+    /// Empty in a stage of a pipeline.
+    pub block_staging: Staging,
 }
 
 pub struct ExecutionPlan {
@@ -106,6 +109,8 @@ impl ExecutionPlan {
         let Builder { mut arena, specs, uploads, host_copies, buffers, cache_groups, state_bytes, .. } = b;
         let (_, page_bytes) = cache_groups[0];
         map.elastic = ElasticPages::new(&map.classes, config.elastic_pages, page_bytes);
+        let in_all_groups = cache_groups.iter().map(|(_, bytes)| bytes).sum();
+        let block_staging = program.is_whole().then(|| Staging::new(&mut arena, config, in_all_groups, state_bytes));
         let mut parts =
             |region, count: usize, bytes| Parts { start: arena.take(region, count.saturating_mul(bytes)), bytes };
         let (pages, states) = (
@@ -129,6 +134,7 @@ impl ExecutionPlan {
                 extras,
                 report,
                 stage_io,
+                block_staging: block_staging.unwrap_or_default(),
             },
             map,
             host_ops,

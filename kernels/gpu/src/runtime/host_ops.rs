@@ -103,7 +103,7 @@ impl HostOps {
 
 /// The ops, loaded. With any, a step ends within its launch, so that the host knows every token of the next.
 pub struct Host {
-    runner: OpRunner,
+    pub runner: OpRunner,
     ops: Vec<HostOp>,
     token_slots: Vec<u32>,
     /// Those of this step, if the CPU has sampled.

@@ -2,6 +2,7 @@
 
 pub mod arena;
 pub mod backend;
+pub mod block_copies;
 pub mod builder;
 pub mod device;
 pub mod elastic_step;

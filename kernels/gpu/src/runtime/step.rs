@@ -22,7 +22,7 @@ pub struct Parts {
 }
 
 impl Parts {
-    fn address(&self, id: u32) -> u64 {
+    pub fn address(&self, id: u32) -> u64 {
         self.start.at(id as usize * self.bytes).0
     }
 }
@@ -38,7 +38,7 @@ pub struct Pages<'a> {
 }
 
 impl Pages<'_> {
-    fn address(&self, id: u32) -> Result<u64> {
+    pub fn address(&self, id: u32) -> Result<u64> {
         let Some(index) = (id as usize).checked_sub(self.fixed_count) else { return Ok(self.own.address(id)) };
         ensure!(
             index < self.elastic.len(),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spillway_ir::{
-    Backend, BackendConfig, Bandwidths, Batch, Buf, Candidate, Choices, Device, DeviceInfo, Error, FUSED, Footprint,
-    Fusion, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
+    Backend, BackendConfig, Bandwidths, Batch, Buf, CacheBlock, CachePool, Candidate, Choices, Device, DeviceInfo,
+    Error, FUSED, Footprint, Fusion, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
 };
 
 use super::Watchdog;
@@ -197,6 +197,22 @@ impl Backend for WatchedBackend {
 
     fn set_elastic_pages(&mut self, count: usize) -> Result<()> {
         self.call(|inner| inner.set_elastic_pages(count))
+    }
+
+    fn block_bytes(&mut self, pool: CachePool) -> Result<usize> {
+        self.call(|inner| inner.block_bytes(pool))
+    }
+
+    fn save_blocks(&mut self, blocks: &[CacheBlock]) -> Result<()> {
+        self.call(|inner| inner.save_blocks(blocks))
+    }
+
+    fn take_saved(&mut self, wait: bool) -> Result<Vec<Vec<u8>>> {
+        self.call(|inner| inner.take_saved(wait))
+    }
+
+    fn restore_blocks(&mut self, blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
+        self.call(|inner| inner.restore_blocks(blocks))
     }
 
     fn take_residency(&mut self) -> Option<Vec<Vec<bool>>> {

@@ -27,6 +27,7 @@ impl Engine<'_> {
             Ok(request) => {
                 let index = self.running.partition_point(|other| other.rank <= request.rank);
                 self.running.insert(index, request);
+                self.begin_restore(index, 0);
                 // A failure to take elastic pages comes up again before the request's first step.
                 let _ = self.reserve(index);
             }
@@ -58,6 +59,9 @@ impl Engine<'_> {
     }
 
     pub(super) fn remove(&mut self, index: usize, finish: Option<&Finish>) {
+        if finish.is_some_and(|finish| finish.reason() == FinishReason::Failed) {
+            self.forget_prefixes(index);
+        }
         let mut request = self.running.remove(index);
         request.cache_full_pages(&mut self.cache);
         self.cache.release(&mut request.block_table);

@@ -115,6 +115,7 @@ impl Engine<'_> {
             }
             let (began, mut batch) = ((self.stopwatch)(), Batch { drafting: true, ..Batch::default() });
             members.iter().for_each(|&index| self.running[index].extend_head(&mut batch, &mut self.cache));
+            self.save_evicted()?;
             self.backend.launch(&batch)?;
             // In a pipeline, other requests' steps may be ahead of this one.
             while self.collected_early.len() < self.in_flight.len() {

@@ -6,6 +6,7 @@ mod chunk_size;
 mod chunked_prefill;
 mod drafting;
 mod micro_batch;
+mod offload;
 mod request;
 mod stats;
 mod step;
@@ -15,7 +16,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use spillway_ir::{Backend, BackendConfig, KernelTime, Result, SampledToken, Strategy};
+use spillway_ir::{Backend, BackendConfig, CachePool, Error, KernelTime, Result, SampledToken, Strategy};
 use spillway_proto::change::Kind;
 use spillway_proto::{Change, Report, Update};
 
@@ -23,7 +24,7 @@ use self::chunk_size::ChunkSize;
 pub use self::request::NOT_FINITE_REMEDY;
 use self::request::RunningRequest;
 pub use self::stats::{StepStats, experts as expert_counters, residency};
-use crate::kv_cache::{IdPool, KvCacheManager};
+use crate::kv_cache::{IdPool, KvCacheManager, PrefixTiers};
 use crate::logits::GrammarCompiler;
 use crate::spec_decode::{DraftConfig, DraftLength, HeadTime, StepShape};
 
@@ -47,6 +48,14 @@ pub struct Limits {
     pub stages: usize,
 }
 
+impl Limits {
+    /// Those that a request has blocks in.
+    pub fn pools(&self) -> impl Iterator<Item = CachePool> {
+        let groups = [None].into_iter().chain(self.windows.iter().copied().map(Some));
+        groups.map(CachePool::Pages).chain(self.recurrent.then_some(CachePool::States))
+    }
+}
+
 /// A step that is launched and not yet collected.
 struct InFlight {
     /// The request id and position of each sample request. `None` once that request has left.
@@ -61,6 +70,9 @@ pub struct Engine<'a> {
     /// In rising order of rank.
     running: Vec<RunningRequest>,
     cache: KvCacheManager,
+    tiers: Option<&'a mut PrefixTiers>,
+    /// A copy to or from the tiers has failed, so no step may follow.
+    copy_failure: Option<Error>,
     token_slots: IdPool,
     compiler: Option<GrammarCompiler>,
     budget: usize,
@@ -96,6 +108,8 @@ impl<'a> Engine<'a> {
             backend,
             running: Vec::new(),
             cache: KvCacheManager::new(&limits),
+            tiers: None,
+            copy_failure: None,
             token_slots: IdPool::new(limits.backend_config.sequences),
             compiler: None,
             budget: limits.prefill_tokens,
@@ -140,7 +154,10 @@ impl<'a> Engine<'a> {
             self.chunk_size.get_or_insert_default().time(self.prefilled, elapsed);
         }
         self.prefilled = 0;
-        if let Err(error) = self.cache.shrink_elastic(now, &mut |pages| self.backend.set_elastic_pages(pages)) {
+        self.cache.set_time(now);
+        let saved = self.save_evicted();
+        if let Err(error) = saved.and_then(|()| self.cache.shrink_elastic(&mut |it| self.backend.set_elastic_pages(it)))
+        {
             tracing::debug!("KV pages could not be given back to the expert cache: {error}");
         }
     }
@@ -177,6 +194,7 @@ impl<'a> Engine<'a> {
         self.head_kernel_times.clear();
         self.poll_grammars();
         self.running.iter_mut().for_each(|request| request.find_slot(&mut self.cache));
+        self.advance_restores()?;
         if self.limits.stages > 1 {
             self.fill_stages()?;
         } else {
@@ -186,6 +204,7 @@ impl<'a> Engine<'a> {
         if self.limits.stages > 1 {
             self.refill_first_stage()?;
         }
+        self.save_evicted()?;
         if self.is_idle() {
             self.prefilled = 0;
         }

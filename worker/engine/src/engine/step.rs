@@ -48,6 +48,7 @@ impl Engine<'_> {
             }
         }
         if !batch.tokens.is_empty() {
+            self.save_evicted()?;
             self.backend.launch(&batch)?;
             let drafts = || members.iter().flat_map(|&index| &self.running[index].drafts);
             let expected = drafts().map(|draft| draft.chance).sum();

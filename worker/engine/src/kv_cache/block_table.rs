@@ -50,6 +50,11 @@ impl BlockTable {
         }
     }
 
+    /// It found this many of its tokens cached.
+    pub fn note_reuse(&mut self, cached: usize, tokens: usize) {
+        self.reused = 2 * cached > tokens && self.is_retained();
+    }
+
     /// Whether requests other than its own choices can find what it leaves.
     pub(super) fn is_retained(&self) -> bool {
         self.retention == PrefixRetention::Keep

@@ -12,20 +12,25 @@
 mod block_table;
 mod id_pool;
 mod lru;
+mod offload;
 mod snapshots;
+mod tiers;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::time::Duration;
 
-use spillway_ir::{BackendConfig, PAGE_TOKENS, Result, Sequence};
+use spillway_ir::{BackendConfig, CachePool, PAGE_TOKENS, Result, Sequence};
 use spillway_proto::{PrefixPage, PrefixRetention, prefix_pages};
 
 pub use self::block_table::BlockTable;
 pub use self::id_pool::IdPool;
 use self::lru::{Lru, LruKey};
+use self::offload::Evicted;
+pub use self::offload::{Prefix, RestorePlan};
 pub use self::snapshots::Snapshots;
+pub use self::tiers::{Fetch, Fetches, PrefixTiers, SAVE_TIMEOUT, WRITE_BUFFER_BYTES, identity};
 use self::window::WindowGroup;
 use crate::engine::Limits;
 
@@ -48,6 +53,8 @@ struct Key {
 struct Node {
     key: Key,
     hash: u64,
+    /// What the tiers know it by, if it is to go there.
+    prefix: Option<Prefix>,
     /// Its state slot, and its place in `KvCacheManager::snapshots`.
     snapshot: Option<(u32, LruKey)>,
     /// While nobody holds it: its place in `KvCacheManager::lru`, and since when.
@@ -88,6 +95,8 @@ pub struct KvCacheManager {
     now: Duration,
     /// KV cache events: whether each prefix that changed can now be resumed from.
     events: BTreeMap<u64, bool>,
+    /// Blocks for the tiers, if there are any.
+    evicted: Option<Vec<Evicted>>,
 }
 
 impl KvCacheManager {
@@ -111,6 +120,7 @@ impl KvCacheManager {
             slots: IdPool::new(config.state_slots),
             now: Duration::ZERO,
             events: BTreeMap::new(),
+            evicted: None,
         }
     }
 
@@ -132,15 +142,9 @@ impl KvCacheManager {
     /// at its reuse points on the way count as used.
     pub fn match_prefix(&mut self, block_table: &mut BlockTable, tokens: &[u32]) -> PrefixHit {
         self.release(block_table);
-        let mut path: Vec<u32> = Vec::new();
-        for page in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS) {
-            let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
-            path.push(found);
-        }
+        let mut path = self.longest_path(block_table, tokens);
         let matched = path.len() * PAGE_TOKENS;
-        while !self.can_resume_after(&path) {
-            path.pop();
-        }
+        path.truncate(self.resumable_pages(&path));
         let position = path.len() * PAGE_TOKENS;
         for (end, &page) in (1..).map(|count| count * PAGE_TOKENS).zip(&path) {
             self.acquire(page);
@@ -151,10 +155,28 @@ impl KvCacheManager {
             }
         }
         let state = path.last().and_then(|&page| self.snapshot(page));
-        block_table.reused = 2 * position > tokens.len() && block_table.is_retained();
+        block_table.note_reuse(position, tokens.len());
         (block_table.shared, block_table.pages) = (path.len(), path);
         self.windows.iter_mut().for_each(|group| group.resume(block_table));
         PrefixHit { position, state, matched }
+    }
+
+    /// Where [`Self::match_prefix`] would resume.
+    pub fn resumable_tokens(&self, block_table: &BlockTable, tokens: &[u32]) -> usize {
+        self.resumable_pages(&self.longest_path(block_table, tokens)) * PAGE_TOKENS
+    }
+
+    fn longest_path(&self, block_table: &BlockTable, tokens: &[u32]) -> Vec<u32> {
+        let mut path: Vec<u32> = Vec::new();
+        for page in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS) {
+            let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
+            path.push(found);
+        }
+        path
+    }
+
+    fn resumable_pages(&self, path: &[u32]) -> usize {
+        (1..=path.len()).rfind(|&pages| self.can_resume_after(&path[..pages])).unwrap_or(0)
     }
 
     fn can_resume_after(&self, path: &[u32]) -> bool {
@@ -201,6 +223,7 @@ impl KvCacheManager {
     /// batch that has yet to be launched may read those.
     pub fn slide_windows(&mut self, block_table: &mut BlockTable, positions: Range<usize>) {
         self.windows.iter_mut().for_each(|group| group.slide(block_table, positions.clone()));
+        self.note_evicted_windows();
     }
 
     /// Rows at these positions with each group's block table, and with state slots yet to be set. Their pages must be
@@ -229,7 +252,8 @@ impl KvCacheManager {
             if page == own {
                 let hash = content.hash(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash));
                 let (idle, is_retained) = ((LruKey::default(), self.now), block_table.is_retained());
-                let node = Node { key, hash, snapshot: None, idle, reused: false, is_retained };
+                let prefix = self.name_page(block_table, parent, content);
+                let node = Node { key, hash, prefix, snapshot: None, idle, reused: false, is_retained };
                 self.nodes[own as usize] = Some(Box::new(node));
                 self.events.extend((!self.recurrent).then_some((hash, true)));
             } else {
@@ -254,13 +278,19 @@ impl KvCacheManager {
     /// Puts all that is cached out of reach, to be evicted in its turn.
     pub fn invalidate(&mut self) {
         self.root -= 1;
+        self.nodes.iter_mut().flatten().for_each(|node| node.prefix = None);
+        self.take_evicted();
     }
 
-    /// While elastic pages are in use, drops the prefixes that have long been idle and gives back what it can.
-    pub fn shrink_elastic(&mut self, now: Duration, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
+    /// While elastic pages are in use, evicts the prefixes that have long been idle.
+    pub fn set_time(&mut self, now: Duration) {
         self.now = now;
+        while self.backed > self.config.fixed_pages() && self.evict_lru_if(|node| node.idle.1 + ELASTIC_TTL <= now) {}
+    }
+
+    /// Gives back the elastic pages that it can.
+    pub fn shrink_elastic(&mut self, set_elastic_pages: SetElasticPages<'_>) -> Result<()> {
         let own = self.config.fixed_pages();
-        while self.backed > own && self.evict_lru_if(|node| node.idle.1 + ELASTIC_TTL <= now) {}
         let unused =
             self.free.iter().rev().zip((own..self.backed).rev()).take_while(|&(&a, b)| a as usize == b).count();
         let backed = self.backed - unused;
@@ -280,7 +310,7 @@ impl KvCacheManager {
         self.free_slot().or_else(|| {
             let spare = |&page: &u32| self.snapshot(page).is_some_and(|slot| !busy.contains(&slot));
             let page = self.snapshots.iter().find(spare)?;
-            self.take_snapshot(page)
+            self.take_snapshot(page).inspect(|&slot| self.note_evicted(page, CachePool::States, slot))
         })
     }
 
@@ -350,6 +380,7 @@ impl KvCacheManager {
         let Some(page) = self.lru.iter().next().filter(|&page| self.node(page).is_some_and(&test)) else {
             return false;
         };
+        self.note_evicted_page(page);
         self.drop_snapshot(page);
         if let Some(node) = self.nodes[page as usize].take() {
             self.lru.remove(node.idle.0);

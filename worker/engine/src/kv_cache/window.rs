@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use spillway_ir::{BackendConfig, PAGE_TOKENS, WindowTable, pages_behind};
+use spillway_ir::{BackendConfig, CacheBlock, CachePool, PAGE_TOKENS, WindowTable, pages_behind};
 
 use super::BlockTable;
 use super::id_pool::IdPool;
@@ -36,6 +36,8 @@ pub struct WindowGroup {
     lru: Lru,
     /// How many pages a step's sequences may take in all, beyond the one that each starts in.
     spare_pages: usize,
+    /// The owner and id of each protected page that has made room for another, until the manager takes them.
+    evicted: Vec<(u32, u32)>,
 }
 
 impl WindowGroup {
@@ -52,6 +54,7 @@ impl WindowGroup {
             free: IdPool::new(count),
             lru: Lru::default(),
             spare_pages,
+            evicted: Vec::new(),
         }
     }
 
@@ -62,13 +65,40 @@ impl WindowGroup {
     }
 
     /// The indices of the pages that rows in the page of this index may read, but for that page.
-    fn behind(&self, index: usize) -> Range<usize> {
+    pub fn behind(&self, index: usize) -> Range<usize> {
         index.saturating_sub(pages_behind(self.window))..index
     }
 
     /// Whether a request can resume after this path of the tree.
     pub fn has_window(&self, path: &[u32]) -> bool {
-        path[self.behind(path.len())].iter().all(|&owner| self.by_owner[owner as usize].is_some())
+        path[self.behind(path.len())].iter().all(|&owner| self.has_page(owner))
+    }
+
+    pub fn pool(&self) -> CachePool {
+        CachePool::Pages(Some(self.window))
+    }
+
+    pub fn has_page(&self, owner: u32) -> bool {
+        self.by_owner[owner as usize].is_some()
+    }
+
+    /// The page that this one owns, if requests are likely to resume with it.
+    pub fn protected_page(&self, owner: u32) -> Option<u32> {
+        self.by_owner[owner as usize].filter(|&id| self.pages[id as usize].is_protected)
+    }
+
+    pub fn take_evicted(&mut self) -> Vec<(u32, u32)> {
+        std::mem::take(&mut self.evicted)
+    }
+
+    /// Has a request that holds none hold the window after its first `pages`. Returns the new pages, which are to be
+    /// filled, by their indices.
+    pub fn restore(&mut self, table: &mut BlockTable, pages: usize) -> Vec<(usize, CacheBlock)> {
+        table.windows[self.index] = self.behind(pages);
+        let (cached, new): (Vec<_>, Vec<_>) = self.behind(pages).partition(|&index| self.has_page(table.pages[index]));
+        cached.iter().chain(&new).for_each(|&index| self.acquire(table.pages[index]));
+        let block = |index: usize| CacheBlock { pool: self.pool(), id: self.owned_by(table.pages[index]) };
+        new.into_iter().map(|index| (index, block(index))).collect()
     }
 
     /// Has a request hold the window at the end of its path. Those at its reuse points on the way count as used.
@@ -150,7 +180,9 @@ impl WindowGroup {
     fn allocate(&mut self, owner: u32) -> u32 {
         let oldest = self.lru.iter().next();
         if let Some(id) = oldest.filter(|_| self.free.count() == 0) {
-            self.evict(self.pages[id as usize].owner);
+            let Page { owner, is_protected, .. } = self.pages[id as usize];
+            self.evicted.extend(is_protected.then_some((owner, id)));
+            self.evict(owner);
         }
         let id = self.free.take().expect("the pool has a window for every request");
         self.pages[id as usize] = Page { owner, ..Page::default() };

@@ -81,6 +81,7 @@ impl Plan {
                 (UseKind::RecurrentState, _) => {
                     format!("{}, for requests and snapshots", count(backend_config.state_slots, "slot"))
                 }
+                (UseKind::PrefixCache, _) => "for evicted prefixes, taken as they come".into(),
                 (UseKind::Activations, _) => self.activations_detail(),
                 (UseKind::Experts, Place::Device) if caches(strategy) => {
                     format!("{} of {cached} experts, {}", backend_config.experts.cache_slots, strategy.name())

@@ -7,6 +7,7 @@ mod overrides;
 #[cfg(any(windows, test))]
 mod page_file;
 pub mod placement;
+pub mod prefix_cache;
 pub mod sharing;
 #[cfg(test)]
 mod tests;
@@ -83,6 +84,8 @@ pub struct Plan {
     /// The longest prompt plus output.
     pub context: usize,
     pub footprint: Footprint,
+    /// Bytes of host memory for evicted prefixes.
+    pub prefix_cache_ram: u64,
     /// Flags that have no effect here, or less than they ask for.
     pub warnings: Vec<String>,
 }
@@ -170,6 +173,7 @@ fn plan_from(flags: &MemoryConfig, facts: &Facts<'_>, kv_tokens: usize) -> Resul
         prefill_tokens: flags.max_prefill_length.unwrap_or(backend_config.max_num_batched_tokens),
         context,
         footprint: (facts.footprint)(&backend_config),
+        prefix_cache_ram: 0,
         warnings: idle.into_iter().filter(|&(idle, _)| idle).map(|(_, warning)| warning.into()).collect(),
     })
 }

@@ -118,7 +118,8 @@ fn lead(worker: &mut StageWorker<'_>, ring: &mut Ring, sessions: &mut Receiver<S
         let wait = |changes: &mut Receiver<_>| {
             idle_waiter.wait(mapped.unless_changed(changes.recv())).inspect_err(|_| unlinked()).ok().flatten()
         };
-        let served_session = serve_session(&mut pipeline, &limits, &compiler, &unchecked, &mut session, health, wait);
+        let served_session =
+            serve_session((&mut pipeline, None), &limits, &compiler, &unchecked, &mut session, health, wait);
         verify()?;
         if let Err(error) = served_session {
             unlinked();

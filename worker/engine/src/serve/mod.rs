@@ -12,6 +12,7 @@ use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Config;
 use crate::engine::{Engine, Limits, expert_counters};
+use crate::kv_cache::PrefixTiers;
 use crate::logits::GrammarCompiler;
 use crate::startup::retry::{Backoff, Failure, Retry};
 use crate::startup::{self, Setup};
@@ -39,7 +40,10 @@ pub fn run(config: &Config, status: &Status, runtime: &Handle, mut sessions: Rec
     let mut backoff = Backoff::default();
     loop {
         let started = startup::start(config, status);
-        let served = started.and_then(|(setup, backend)| serve(&setup, backend, status, runtime, &mut sessions));
+        let served = started.and_then(|(setup, mut backend)| {
+            let tiers = startup::tiers::open(config, &setup, &mut *backend, status)?;
+            serve(&setup, (backend, tiers), status, runtime, &mut sessions)
+        });
         let Err(failure) = served else { return Ok(()) };
         if !backoff.wait(failure, status, || !sessions.is_closed()) {
             return Ok(());
@@ -56,7 +60,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 fn serve(
     setup: &Setup,
-    mut backend: Box<dyn Backend>,
+    (mut backend, mut tiers): (Box<dyn Backend>, Option<PrefixTiers>),
     status: &Status,
     runtime: &Handle,
     sessions: &mut Receiver<Session>,
@@ -68,7 +72,8 @@ fn serve(
     health.publish();
     while let Some(mut session) = runtime.block_on(mapped.unless_changed(sessions.recv())) {
         let wait = |changes: &mut Receiver<_>| runtime.block_on(mapped.unless_changed(changes.recv()));
-        let served_session = serve_session(&mut *backend, limits, compiler, mapped, &mut session, &mut health, wait);
+        let caches = (&mut *backend as _, tiers.as_mut());
+        let served_session = serve_session(caches, limits, compiler, mapped, &mut session, &mut health, wait);
         verify()?;
         let Err(error) = served_session else { continue };
         health.fail(&error)?;
@@ -81,7 +86,7 @@ fn serve(
 
 /// Serves one stream. While there is nothing to run it sleeps in `wait`, which ends the stream by returning `None`.
 pub fn serve_session(
-    backend: &mut dyn Backend,
+    (backend, tiers): (&mut dyn Backend, Option<&mut PrefixTiers>),
     limits: &Limits,
     compiler: &GrammarCompiler,
     mapped: &MappedFiles,
@@ -95,7 +100,7 @@ pub fn serve_session(
     }
     let start = Report { experts: Some(expert_counters(backend.stats())), ..Default::default() };
     let worker_metrics = WorkerMetrics::new(limits.backend_config.pages as u32, &start);
-    let engine = Engine::new(backend, limits.clone()).with_grammars(compiler.clone());
+    let engine = Engine::new(backend, limits.clone()).with_grammars(compiler.clone()).with_tiers(tiers);
     catch_panic(|| step_loop(engine, mapped, session, health, worker_metrics, wait))
 }
 
@@ -132,6 +137,7 @@ fn step_loop(
             break;
         }
     }
+    engine.persist(|| mapped.verify())?;
     engine.close()
 }
 

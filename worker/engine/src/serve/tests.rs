@@ -98,6 +98,7 @@ fn setup(loads: usize) -> Setup {
         program: Arc::new(program),
         choices: Choices::default(),
         shared_plan: None,
+        prefix_cache_ram: 0,
         files: Arc::default(),
         mapped: MappedFiles::default(),
         precision_warning: None,
@@ -127,7 +128,7 @@ fn serve_prompts(loads: usize, prompts: &[u32], status: &Status) -> (Vec<bool>, 
             let Setup { device, program, limits, choices, files, .. } = &setup;
             let backend = startup::load(&**device, program, &limits.backend_config, choices, files, None, status)?;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-            serve(&setup, backend, status, runtime.handle(), &mut queue)
+            serve(&setup, (backend, None), status, runtime.handle(), &mut queue)
         });
         let answered = prompts.iter().map(|&prompt| {
             let ((changes, receiver), (reports, mut received)) = (channel(1), channel(1));

@@ -4,6 +4,7 @@ pub mod model;
 pub mod retry;
 mod roofline;
 pub mod sanity_check;
+pub mod tiers;
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -20,6 +21,7 @@ use self::model::{ModelSource, PlanError};
 use self::retry::{Failure, Retry};
 use self::roofline::{bandwidths, reads};
 use crate::engine::{Limits, NOT_FINITE_REMEDY};
+use crate::kv_cache::PrefixTiers;
 use crate::logits::GrammarCompiler;
 use crate::memory::host::HostMemory;
 use crate::memory::placement::Placed;
@@ -40,6 +42,8 @@ pub struct Setup {
     pub program: Arc<Program>,
     pub choices: Choices,
     pub limits: Limits,
+    /// Bytes of host memory for evicted prefixes.
+    pub prefix_cache_ram: u64,
     pub compiler: GrammarCompiler,
     /// Why the worker is degraded for as long as it runs.
     pub degraded: Vec<String>,
@@ -114,6 +118,7 @@ impl OpenedModel {
     pub fn new(config: &Config, status: &Status) -> Result<Self> {
         status.loading("opening the device", 0, 0);
         config.watch.readmit_devices();
+        config.prefix_cache_dir.iter().try_for_each(PrefixTiers::check_folder)?;
         let opened = spillway_kernels::open_watched(config.device, config.memory.moe_cpu_threads, &config.watch)?;
         status.loading("reading the checkpoint", 0, 0);
         let (source, metadata, files) = read(config)?;
@@ -178,6 +183,7 @@ impl OpenedModel {
                             program,
                             choices,
                             limits,
+                            prefix_cache_ram: plan.prefix_cache_ram,
                             compiler,
                             degraded,
                             shared_plan: config.shares_weights.then_some(plan),

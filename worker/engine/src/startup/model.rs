@@ -10,9 +10,9 @@ use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
 use spillway_models::Model;
 use spillway_proto::{ModelMetadata, SamplingDefaults};
 
-use crate::memory::AGENT_CONTEXT;
 use crate::memory::host::HostMemory;
 use crate::memory::placement::{Placed, Placer};
+use crate::memory::{AGENT_CONTEXT, prefix_cache};
 use crate::spec_decode::with_draft_lm_head;
 use crate::weights::Contents;
 use crate::{Config, MemoryConfig, Speculation};
@@ -168,6 +168,8 @@ impl ModelSource {
         let max_context = self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX));
         let host =
             self.shared_as.map_or(host, |digest| crate::memory::sharing::credit(host, device, &self.program, digest));
+        let host =
+            prefix_cache::set_aside(flags, &self.program, host).map_err(|error| PlanError { error, of_flags: true })?;
         let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };
         let refusal = |error| {
             let mut unplaced = Program::clone(&self.program);
@@ -189,6 +191,7 @@ impl ModelSource {
         };
         let with_copy = with_draft_lm_head(&self.program).filter(|_| placed.program.has_draft_head());
         placed = with_copy.and_then(|program| placer.place(&program).ok()).filter(gains).unwrap_or(placed);
+        prefix_cache::add(&mut placed.plan, flags, &placed.program, host, device.info().is_unified);
         placed.plan.warnings.extend(self.warnings.clone());
         Ok(placed)
     }

@@ -1,6 +1,7 @@
 //! One running request: which rows it still needs, and what the tokens sampled from them mean.
 
 mod drafts;
+mod restore;
 
 use std::collections::VecDeque;
 
@@ -13,6 +14,7 @@ use tracing::Span;
 
 use self::drafts::{Draft, DraftState};
 use super::Limits;
+use super::offload::Restore;
 use crate::kv_cache::{BlockTable, KvCacheManager, Snapshots};
 use crate::logits::{GrammarCompiler, LogitsProcessors};
 use crate::spec_decode::{Acceptance, DraftSource};
@@ -30,7 +32,7 @@ pub struct RunningRequest {
     pub slot: u32,
     pub has_slot: bool,
     pub block_table: BlockTable,
-    /// In a pipeline: it has no part in the step that is being launched.
+    /// It has no part in the step that is being launched: in a pipeline, or while it has a `restore`.
     pub deferred: bool,
     /// It was left out of the last step to wait for another's prefix.
     pub awaits_prefix: bool,
@@ -42,6 +44,9 @@ pub struct RunningRequest {
     pub drafts: VecDeque<Draft>,
     /// With recurrent state, a slot for the state before each draft.
     pub draft_slots: VecDeque<u32>,
+    pub restore: Option<Restore>,
+    /// Its pages, windows and state have come back from the tiers.
+    is_restored: bool,
     draft_state: DraftState,
     snapshots: Snapshots,
     /// The snapshot that its first step starts from.
@@ -117,6 +122,8 @@ impl RunningRequest {
             drafts: VecDeque::new(),
             draft_slots: VecDeque::new(),
             draft_state: DraftState::default(),
+            restore: None,
+            is_restored: false,
             resumed_state: None,
             matched: 0,
             cached: None,
@@ -160,6 +167,9 @@ impl RunningRequest {
 
     /// Before its first step: trades its pages for the longest prefix that the cache has now.
     pub fn match_prefix(&mut self, cache: &mut KvCacheManager) {
+        if self.keeps_restored(cache) {
+            return;
+        }
         let length = self.reusable().len();
         let hit = cache.match_prefix(&mut self.block_table, &self.tokens[..length]);
         (self.launched, self.resumed_state, self.matched) = (hit.position, hit.state, hit.matched);

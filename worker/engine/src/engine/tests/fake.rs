@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, Embed, ExpertSettings, Format, Matrix, Op, PAGE_TOKENS, Program, Result,
-    Sample, SampledToken, Token, ensure,
+    Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Embed, ExpertSettings, Format, Matrix, Op, PAGE_TOKENS,
+    Program, Result, Sample, SampledToken, Token, ensure,
 };
 
 use super::Limits;
@@ -54,6 +54,9 @@ pub struct Fake {
     pub stages: usize,
     /// Steps run only when collected, as late as a GPU might.
     pub queue: VecDeque<Batch>,
+    /// The answers of those that ran ahead of a copy, and copies that have yet to be taken.
+    answered: VecDeque<Vec<SampledToken>>,
+    saved: Vec<Vec<u8>>,
     cache: Vec<u32>,
     /// For each sliding window, its pages. A cell has the hash of the context up to its token.
     windows: BTreeMap<usize, Vec<u64>>,
@@ -89,6 +92,8 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
         head_errs: true,
         stages: 1,
         queue: VecDeque::new(),
+        answered: VecDeque::new(),
+        saved: Vec::new(),
         cache: vec![POISON; pages * PAGE_TOKENS],
         windows: BTreeMap::new(),
         states: vec![7; sequences + 8],
@@ -141,6 +146,22 @@ impl Fake {
         }
     }
 
+    /// A block as the steps launched so far leave it.
+    fn block(&mut self, CacheBlock { pool, id }: CacheBlock) -> &mut [u8] {
+        let mut answered = std::mem::take(&mut self.answered);
+        answered.extend((0..self.queue.len()).map(|_| self.collect().unwrap()));
+        self.answered = answered;
+        let (id, backed) = (id as usize, self.backend_config.fixed_pages() + self.elastic_pages);
+        let cells = id * PAGE_TOKENS..(id + 1) * PAGE_TOKENS;
+        match pool {
+            CachePool::Pages(None) => bytemuck::cast_slice_mut(&mut self.cache[..backed * PAGE_TOKENS][cells]),
+            CachePool::Pages(Some(window)) => {
+                bytemuck::cast_slice_mut(&mut self.windows.get_mut(&window).unwrap()[cells])
+            }
+            CachePool::States => bytemuck::bytes_of_mut(&mut self.states[id]),
+        }
+    }
+
     fn id(&self, token: Token) -> u32 {
         match token {
             Token::Id(id) => id,
@@ -164,6 +185,9 @@ impl Backend for Fake {
     }
 
     fn collect(&mut self) -> Result<Vec<SampledToken>> {
+        if let Some(answers) = self.answered.pop_front() {
+            return Ok(answers);
+        }
         self.calls.lock().unwrap().push(Call::Collect);
         let batch = self.queue.pop_front().expect("no step in flight");
         let (mut tokens, mut contexts) = (batch.tokens.iter(), Vec::new());
@@ -224,6 +248,26 @@ impl Backend for Fake {
         ensure!(count <= self.backend_config.elastic_pages && !refused, "no elastic pages");
         self.calls.lock().unwrap().push(Call::SetElasticPages(count));
         self.elastic_pages = count;
+        Ok(())
+    }
+
+    fn block_bytes(&mut self, pool: CachePool) -> Result<usize> {
+        Ok(self.block(CacheBlock { pool, id: 0 }).len())
+    }
+
+    fn save_blocks(&mut self, blocks: &[CacheBlock]) -> Result<()> {
+        let copies = Vec::from_iter(blocks.iter().map(|&block| self.block(block).to_vec()));
+        self.saved.extend(copies);
+        Ok(())
+    }
+
+    /// Copies end a few at a time.
+    fn take_saved(&mut self, wait: bool) -> Result<Vec<Vec<u8>>> {
+        Ok(self.saved.drain(..self.saved.len() / if wait { 1 } else { 2 }).collect())
+    }
+
+    fn restore_blocks(&mut self, blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
+        blocks.iter().for_each(|&(block, bytes)| self.block(block).copy_from_slice(bytes));
         Ok(())
     }
 

@@ -4,6 +4,7 @@ mod fairness;
 mod fake;
 mod prefix_cache;
 mod speculation;
+mod tiers;
 mod windows;
 
 use std::collections::{BTreeMap, HashSet};
@@ -101,9 +102,19 @@ fn any_request() -> impl Strategy<Value = Request> {
 
 /// A careless scheduler admits without regard for room, and cancels, preempts and changes the budget at random.
 fn run_carelessly(fake: &mut Fake, limits: Limits, requests: &[Request], changes: Vec<(u8, u64)>) -> TestCaseResult {
+    run_with_tiers(fake, limits, None, requests, changes)
+}
+
+fn run_with_tiers(
+    fake: &mut Fake,
+    limits: Limits,
+    tiers: Option<&mut PrefixTiers>,
+    requests: &[Request],
+    changes: Vec<(u8, u64)>,
+) -> TestCaseResult {
     let backend_config @ BackendConfig { pages, sequences, .. } = limits.backend_config;
     fake.configure(&limits);
-    let mut engine = Engine::new(fake, limits);
+    let mut engine = Engine::new(fake, limits).with_tiers(tiers);
     let mut resumable = requests.to_vec();
     let mut outcomes = vec![Outcome::default(); requests.len()];
     let mut queue: VecDeque<u64> = (0..requests.len() as u64).rev().collect();
@@ -162,6 +173,7 @@ fn run_carelessly(fake: &mut Fake, limits: Limits, requests: &[Request], changes
             prop_assert_eq!(outcome, expected(request));
         }
     }
+    engine.persist(|| Ok(())).and_then(|()| engine.close()).unwrap();
     Ok(())
 }
 
