@@ -130,6 +130,8 @@ def release(args: argparse.Namespace) -> None:
     files = {program_name: program, "THIRD-PARTY-NOTICES.txt": notices(target, args.features)}
     for file in [ROOT / "LICENSE", ROOT / "README.md", *sorted((ROOT / "docs").glob("*.*"))]:
         files[file.relative_to(ROOT).as_posix()] = file.read_bytes()
+    if "linux" in target:
+        files["spillway.service"] = (ROOT / "deploy/systemd/spillway.service").read_bytes()
     args.out.mkdir(parents=True, exist_ok=True)
     archive = args.out / (name + ending)
     pack(archive, {f"{name}/{path}": data for path, data in files.items()}, f"{name}/{program_name}")

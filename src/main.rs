@@ -11,7 +11,9 @@ mod supervisor;
 use std::process::ExitCode;
 
 use args::{Cli, Command};
-use commands::{bench, chat, completions, convert, doctor, gateway, inspect, parity, scheduler, serve, worker};
+use commands::{
+    bench, chat, completions, convert, doctor, gateway, inspect, library, parity, scheduler, serve, worker,
+};
 use common::{logging, report};
 use spillway_telemetry::{
     log::Format,
@@ -48,11 +50,16 @@ fn run() -> ExitCode {
         warn();
     }
     let outcome = match cli.command {
-        Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(args, flags)),
+        Command::Serve(args) => block_on(Builder::new_current_thread(), serve::run(*args, flags)),
         Command::Gateway(args) => block_on(Builder::new_multi_thread(), gateway::run(args)),
         Command::Scheduler(args) => block_on(Builder::new_current_thread(), scheduler::run(args)),
         Command::Worker(args) => block_on(Builder::new_current_thread(), worker::run(args, flags)),
         Command::Chat(args) => block_on(Builder::new_current_thread(), chat::run(args, flags)),
+        Command::Pull(args) => block_on(Builder::new_current_thread(), library::pull::run(args)),
+        Command::List(args) => library::list::run(args),
+        Command::Rm(args) => library::rm::run(args),
+        Command::Ps(args) => block_on(Builder::new_current_thread(), library::ps::run(args)),
+        Command::Unload(args) => block_on(Builder::new_current_thread(), library::unload::run(args)),
         Command::Bench(args) => block_on(Builder::new_current_thread(), bench::run(args, flags)),
         Command::Inspect(args) => block_on(Builder::new_current_thread(), inspect::run(args)),
         Command::Convert(args) => block_on(Builder::new_current_thread(), convert::run(args)),

@@ -23,6 +23,6 @@ mod testing;
 mod tests;
 mod tokenizer;
 
-pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat, check_metadata};
+pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat, check_metadata, check_template};
 pub use config::{AllowedHost, AllowedOrigin, Config};
 pub use http::{run, run_interruptibly};

@@ -3,6 +3,7 @@
 mod metadata;
 mod metadata_parts;
 mod model_order;
+mod offer;
 mod prefix;
 mod security;
 mod transport;

@@ -22,6 +22,9 @@ pub struct AccessFlags {
     /// A key that clients must send; any one of several will do
     #[arg(long, value_name = "KEY", value_delimiter = ',', value_parser = key)]
     pub api_key: Vec<String>,
+    /// A file of such keys, one a line
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath, value_parser = key_file)]
+    pub api_key_file: Option<Keys>,
     /// Whether it may serve with no --api-key [default: yes, but not in the images or beside another server's key]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -44,12 +47,19 @@ pub struct AccessFlags {
     pub drain_delay: u64,
 }
 
+#[derive(Clone)]
+pub struct Keys(Vec<String>);
+
 impl AccessFlags {
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.api_key.iter().chain(self.api_key_file.iter().flat_map(|Keys(keys)| keys))
+    }
+
     /// Refuses to serve with no key where one seems to be wanted.
     pub fn check_key(&self) -> Result<(), String> {
         const REMEDY: &str = "set SPILLWAY_API_KEY (`openssl rand -hex 32` makes one), or SPILLWAY_ALLOW_ANONYMOUS=true \
                               to serve anyone who can reach it";
-        if !self.api_key.is_empty() || self.allow_anonymous == Some(true) {
+        if self.keys().next().is_some() || self.allow_anonymous == Some(true) {
             return Ok(());
         }
         let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
@@ -59,6 +69,13 @@ impl AccessFlags {
             None => Ok(()),
         }
     }
+}
+
+/// Blank lines and those that start with `#` are skipped.
+fn key_file(path: &str) -> Result<Keys, String> {
+    let text = super::values::text_file(path.as_ref())?;
+    let keys = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    Some(Keys(keys.map(String::from).collect())).filter(|Keys(keys)| !keys.is_empty()).ok_or("it holds no key".into())
 }
 
 /// A secret made from a file may have a BOM and a line break. Only a blank one is refused, as clap repeats what it

@@ -3,8 +3,12 @@
 mod access;
 mod bench_case;
 mod chat;
+mod config_file;
 mod drain;
 mod freetoken;
+mod library;
+mod model_settings;
+mod offer;
 mod operations;
 mod parse;
 mod roles;
@@ -23,6 +27,8 @@ pub use access::*;
 pub use bench_case::{Case, choose_cases};
 pub use chat::*;
 pub use drain::*;
+pub use library::*;
+pub use offer::*;
 pub use operations::*;
 pub use parse::Environment;
 pub use roles::*;
@@ -51,8 +57,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a model on this machine: a gateway, a scheduler and a worker for each device
-    Serve(Serve),
+    /// Serve models on this machine: a gateway, a scheduler and a worker for each device
+    Serve(Box<Serve>),
     /// Run only the gateway, which speaks HTTP
     Gateway(Gateway),
     /// Run only the scheduler, which queues and routes requests
@@ -62,6 +68,17 @@ pub enum Command {
     /// Chat in the terminal with a running server, or with a model that it starts
     #[command(alias = "shell")]
     Chat(Chat),
+    /// Download a model into the hub cache, or bring it up to date
+    Pull(Pull),
+    /// List the models on this machine, and whether each fits
+    #[command(alias = "ls")]
+    List(List),
+    /// Delete a model from the hub cache
+    Rm(Rm),
+    /// Show the models that a running server has loaded
+    Ps(RemoteFlags),
+    /// Have a running server unload a model and give its memory back
+    Unload(Unload),
     /// Measure the speed of a model, or of a running server
     Bench(Bench),
     /// Show what a checkpoint holds and how it would fit in memory, without loading it

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, parser::ValueSource};
 
-use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken, variables};
+use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken, model_settings, variables};
 
 /// A command's flags, as the environment variables that say the same.
 pub type Environment = Vec<(String, OsString)>;
@@ -14,15 +14,20 @@ impl Cli {
     /// Parses the process's arguments, or says in one line what is wrong with them. Exits after `--help`.
     pub fn read() -> Result<(Self, Environment), String> {
         let command = command();
-        let (arguments, mut notices) = arguments(&command)?;
+        let (mut arguments, mut notices) = arguments(&command)?;
+        let tables = model_settings::add_config_file(&command, &mut arguments)?;
         let explain = |error| explain(&error, &command, &arguments);
         let matches = command.clone().try_get_matches_from(&arguments).map_err(explain)?;
-        let cli = Self::from_arg_matches(&matches).map_err(explain)?;
+        let mut cli = Self::from_arg_matches(&matches).map_err(explain)?;
         // A shell runs `completions` as it starts.
         if !matches!(cli.command, Command::Completions(_)) {
             variables::check(&command)?;
         }
-        notices.extend(check_repeats(&command, &arguments)?);
+        let lists = parse_as_lists(&command, &arguments).map_err(explain)?;
+        notices.extend(check_repeats(&command, &lists)?);
+        if let (Command::Serve(serve), Some((_, given))) = (&mut cli.command, lists.subcommand()) {
+            serve.offer.settings = model_settings::resolve(&command, given, &tables)?;
+        }
         check_remote(&matches)?;
         check_stages(&cli.command)?;
         match &cli.command {
@@ -58,6 +63,10 @@ fn explain(error: &clap::Error, command: &clap::Command, arguments: &[OsString])
     if error.kind() == ErrorKind::UnknownArgument && arguments.windows(3).any(has_second_key) {
         return "--api-key takes one value; put commas between several keys".into();
     }
+    one_line(error)
+}
+
+pub(super) fn one_line(error: &clap::Error) -> String {
     let text = error.to_string();
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
     let useful = paragraphs.filter(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
@@ -81,26 +90,28 @@ fn mistaken_for_help(command: &clap::Command, arguments: &[OsString]) -> Option<
     }
 }
 
-/// A notice for each flag whose value a later one replaces. It shows no values, as they may be secrets.
-fn check_repeats(command: &clap::Command, arguments: &[OsString]) -> Result<Vec<String>, String> {
-    // clap forgets a replaced value, so the arguments are parsed again with every flag as a list.
-    let replaces = |flag: &&clap::Arg| matches!(flag.get_action(), ArgAction::Set) && !flag.is_positional();
+/// clap forgets a replaced value, so the arguments are parsed again with every flag as a list.
+fn parse_as_lists(command: &clap::Command, arguments: &[OsString]) -> Result<ArgMatches, clap::Error> {
     let as_list = |flag: clap::Arg| match flag.get_action() {
         ArgAction::Set if !flag.is_positional() => flag.action(ArgAction::Append),
         _ => flag,
     };
-    let matches = mut_all_args(command.clone(), as_list).try_get_matches_from(arguments);
-    let matches = matches.map_err(|error| explain(&error, command, arguments))?;
-    let Some((name, matches)) = matches.subcommand() else { return Ok(Vec::new()) };
+    mut_all_args(command.clone(), as_list).try_get_matches_from(arguments)
+}
+
+/// A notice for each flag whose value a later one replaces. It shows no values, as they may be secrets.
+fn check_repeats(command: &clap::Command, lists: &ArgMatches) -> Result<Vec<String>, String> {
+    let replaces = |flag: &&clap::Arg| matches!(flag.get_action(), ArgAction::Set) && !flag.is_positional();
+    let Some((name, matches)) = lists.subcommand() else { return Ok(Vec::new()) };
     let mut notices = Vec::new();
     for id in flags_of(command, name).filter(replaces).map(|flag| flag.get_id().as_str()) {
         let values: Vec<Vec<_>> = matches.get_raw_occurrences(id).into_iter().flatten().map(Vec::from_iter).collect();
-        if values.iter().all(|value| *value == values[0]) {
+        if values.iter().all(|value| *value == values[0]) || (name, id) == ("serve", "model") {
             continue;
         }
         if id == "model" {
             return Err(format!(
-                "--model is given more than once, and {name} takes one; to serve several, run a worker for each"
+                "--model is given more than once, and {name} takes one; `spillway serve` takes several"
             ));
         }
         notices.push(format!("--{} is given more than once, and only the last counts", id.replace('_', "-")));
@@ -108,7 +119,10 @@ fn check_repeats(command: &clap::Command, arguments: &[OsString]) -> Result<Vec<
     Ok(notices)
 }
 
-fn flags_of<'a>(command: &'a clap::Command, subcommand: &str) -> impl Iterator<Item = &'a clap::Arg> + use<'a> {
+pub(super) fn flags_of<'a>(
+    command: &'a clap::Command,
+    subcommand: &str,
+) -> impl Iterator<Item = &'a clap::Arg> + use<'a> {
     [command].into_iter().chain(command.find_subcommand(subcommand)).flat_map(clap::Command::get_arguments)
 }
 
@@ -146,7 +160,7 @@ fn check_remote(matches: &ArgMatches) -> Result<(), String> {
 }
 
 /// Refuses workers that do not add up to whole groups.
-fn check_stages(command: &Command) -> Result<(), String> {
+pub(super) fn check_stages(command: &Command) -> Result<(), String> {
     let (split, devices) = match command {
         Command::Worker(it) => {
             return it.split.places(it.device.len(), &it.stage, it.worker_id.as_deref(), "").map(drop);
@@ -160,7 +174,7 @@ fn check_stages(command: &Command) -> Result<(), String> {
     split.places(devices.len(), &StageFlags::default(), None, "").map(drop)
 }
 
-fn environment(command: &clap::Command, matches: &ArgMatches) -> Environment {
+pub(super) fn environment(command: &clap::Command, matches: &ArgMatches) -> Environment {
     let Some((name, matches)) = matches.subcommand() else { return Vec::new() };
     let variable = |flag: &clap::Arg| {
         let values: Vec<_> = matches.get_raw(flag.get_id().as_str())?.collect();

@@ -5,8 +5,8 @@ use spillway_worker::DeviceSpec;
 
 use super::values;
 use super::{
-    ApiFlags, ChildFlags, DrainFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, QueueFlags,
-    SecurityFlags, SplitFlags, StageFlags,
+    ApiFlags, ChildFlags, DrainFlags, EngineFlags, LOOPBACK, LeaseFlags, ModelFlags, MonitorFlags, OfferFlags,
+    PerModelFlags, QueueFlags, SecurityFlags, SplitFlags, StageFlags,
 };
 
 pub const DEFAULT_FREEZE_TIMEOUT: u32 = 20;
@@ -23,6 +23,10 @@ pub struct Serve {
     pub api: ApiFlags,
     #[command(flatten)]
     pub queue: QueueFlags,
+    #[command(flatten)]
+    pub offer: OfferFlags,
+    #[command(flatten)]
+    pub per_model: PerModelFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
     #[command(flatten)]
@@ -54,6 +58,9 @@ pub struct Gateway {
     /// The roles whose metrics are served with this one's, as `serve` gives them
     #[arg(long, hide = true, value_name = "NAME=ADDRESS", value_delimiter = ',')]
     pub siblings: Vec<String>,
+    /// Where `serve` loads and unloads models
+    #[arg(long, hide = true, value_name = "HOST:PORT")]
+    pub loader: Option<String>,
     #[command(flatten)]
     pub child: ChildFlags,
     #[command(flatten)]

@@ -1,10 +1,16 @@
 //! Parsers for the values of flags. Each error says what would be accepted.
 
+use std::fs::{self, File};
+use std::io::Read;
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use bytesize::ByteSize;
 use spillway_worker::Strategy;
+
+/// The limit for a file of settings, keys or a template.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// `None` is `auto`.
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +39,31 @@ pub fn within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<u32, Stri
         let count = text.parse::<u32>().ok().filter(|&count| range.contains(&(count as usize)));
         count.ok_or_else(|| format!("give a whole number from {} to {}", range.start(), range.end()))
     }
+}
+
+pub fn between(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("give a number from {} to {}", range.start(), range.end()))
+    }
+}
+
+pub fn folder(text: &str) -> Result<PathBuf, String> {
+    fs::read_dir(text).map(|_| text.into()).map_err(|error| format!("cannot list it: {error}"))
+}
+
+/// A file's text, without a byte-order mark. Windows PowerShell writes UTF-16.
+pub fn text_file(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MAX_TEXT_BYTES {
+        return Err("it is over the limit of 1 MiB".into());
+    }
+    let text = match bytes.strip_prefix(b"\xff\xfe").map(<[u8]>::as_chunks) {
+        Some((pairs, [])) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(u16::from_le_bytes))).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    Ok(text.ok_or("it is not text in UTF-8")?.trim_start_matches('\u{feff}').into())
 }
 
 pub fn ratio(text: &str) -> Result<f64, &'static str> {

@@ -21,7 +21,8 @@ pub fn attach(flag: clap::Arg) -> clap::Arg {
     let name = name_of(&flag);
     let is_taken = env::var_os(&name).is_some_and(|value| is_service_link(&name, &value));
     let takes_values = flag.get_action().takes_values();
-    if flag.is_hide_set() && !takes_values {
+    // What a command deletes or unloads, and whether it asks first, is never left to a variable.
+    if flag.is_hide_set() && !takes_values || ["name", "yes"].contains(&flag.get_id().as_str()) {
         return flag;
     }
     let flag = if is_taken { flag } else { flag.env(name).hide_env_values(true) };
@@ -55,14 +56,16 @@ fn check_one(known: &[String], name: &str, value: &OsStr) -> Result<(), String> 
     if !spelled.starts_with(PREFIX) && !known.iter().any(is_near) {
         return Ok(());
     }
+    let given = spelled.split_once('_').map_or(&*spelled, |parts| parts.1);
+    let nearest = nearest(known.iter().map(|known| &known[PREFIX.len()..]), given);
+    Err(format!("the variable {name} is not a setting, and the nearest is {PREFIX}{nearest}; rename it or unset it"))
+}
+
+/// The first of the names that are most like `given`.
+pub fn nearest<'a>(names: impl DoubleEndedIterator<Item = &'a str>, given: &str) -> &'a str {
     // Edit distance finds a slip of the finger, and shared bigrams a word too many or too few.
-    let likeness = |known: &str| {
-        let (known, given) = (&known[PREFIX.len()..], spelled.split_once('_').map_or(&*spelled, |parts| parts.1));
-        strsim::normalized_damerau_levenshtein(known, given) + strsim::sorensen_dice(known, given)
-    };
-    // Of equals, the last is taken, and `serve`'s flags come first.
-    let nearest = known.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str);
-    Err(format!("the variable {name} is not a setting, and the nearest is {nearest}; rename it or unset it"))
+    let likeness = |name| strsim::normalized_damerau_levenshtein(name, given) + strsim::sorensen_dice(name, given);
+    names.rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
 /// Whether Kubernetes sets it in every pod beside a Service, such as one named `spillway` or `spillway-gateway`.
@@ -95,7 +98,7 @@ mod tests {
     #[test]
     fn a_mistake_is_refused_with_the_nearest_name_and_without_its_value() {
         let cases = [
-            ("SPILLWAY_API_KEYS SPILLWAY_APIKEY SPILLWAY_KEY SPILLWAY_API_KEY_FILE SPILLWAY__API_KEY", "API_KEY"),
+            ("SPILLWAY_API_KEYS SPILLWAY_APIKEY SPILLWAY_KEY SPILLWAY__API_KEY", "API_KEY"),
             ("SPILWAY_API_KEY SPLILWAY_API_KEYS SPILLWAYAPI_KEY spillway_api_key SPILLWAY-API-KEY", "API_KEY"),
             ("SPILLWAY_PROT", "PORT"),
             ("SPILLWAY_CLUSTER_TOKENS", "CLUSTER_TOKEN"),

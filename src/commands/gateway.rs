@@ -23,9 +23,10 @@ pub async fn run(args: args::Gateway) -> Result<()> {
     let (defaults, access) = (spillway_gateway::Config::default(), args.api.access);
     let config = spillway_gateway::Config {
         scheduler: args.scheduler,
+        loader: args.loader.filter(|_| args.child.supervised),
         security,
         monitor,
-        api_keys: access.api_key,
+        api_keys: access.keys().cloned().collect(),
         allow_origins: access.allow_origin,
         allow_hosts: access.allow_host,
         client_timeout: Duration::from_secs(access.client_timeout),

@@ -7,6 +7,7 @@ pub mod convert;
 pub mod doctor;
 pub mod gateway;
 pub mod inspect;
+pub mod library;
 pub mod parity;
 mod role;
 pub mod scheduler;

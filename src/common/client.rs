@@ -61,12 +61,18 @@ impl Client {
             .map_err(|_| anyhow!("{url} is not a Spillway server: /health gave {status} and no report"))
     }
 
+    /// Waits for as long as the server takes.
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Value> {
+        let (status, body) = read_json(self.send(Method::POST, path, body.to_string()).await?).await?;
+        if status.is_success() { Ok(body) } else { Err(refusal(status, &body)) }
+    }
+
     /// Sends a request that asks for a stream. Dropping the events cancels it.
     pub async fn stream(&self, path: &str, body: String) -> Result<Events<'_>> {
         let response = unless_silent(&self.url, self.send(Method::POST, path, body)).await??;
         if !response.status().is_success() {
             let (status, body) = unless_silent(&self.url, read_json(response)).await??;
-            bail!("{status}: {}", body["error"]["message"].as_str().unwrap_or("no reason was given"));
+            return Err(refusal(status, &body));
         }
         Ok(Events { url: &self.url, response, pending: Vec::new() })
     }
@@ -79,6 +85,10 @@ impl Client {
         }
         request.body(body).send().await.map_err(root_cause).with_context(|| format!("cannot reach {}", self.url))
     }
+}
+
+fn refusal(status: StatusCode, body: &Value) -> Error {
+    anyhow!("{status}: {}", body["error"]["message"].as_str().unwrap_or("no reason was given"))
 }
 
 async fn unless_silent<T>(url: &Url, work: impl Future<Output = T>) -> Result<T> {

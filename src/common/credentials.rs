@@ -30,6 +30,11 @@ pub fn share_token(environment: &mut Environment) -> Result<String> {
     Ok(token)
 }
 
+pub fn with_token(mut environment: Environment, token: &str) -> Environment {
+    environment.push((TOKEN_VARIABLE.into(), token.into()));
+    environment
+}
+
 pub fn for_server(flags: &SecurityFlags, address: SocketAddr) -> Result<Security> {
     let security = read(flags)?;
     ensure!(

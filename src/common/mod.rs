@@ -3,6 +3,7 @@
 pub mod client;
 pub mod credentials;
 pub mod download_status;
+pub mod library;
 pub mod logging;
 pub mod model;
 pub mod monitoring;

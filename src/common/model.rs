@@ -9,11 +9,14 @@ use crate::{args, os};
 
 /// Downloads the model if need be. While workers are `waiting`, a failure that may pass becomes their status.
 pub async fn find(flags: &args::ModelFlags, waiting: Vec<WaitingWorker>) -> Result<Model> {
-    let check =
-        |Model { path, name }| read(&Config { model: path, served_model_name: name, ..Config::default() }).map(drop);
     let reporter = (!waiting.is_empty()).then(|| download_status::report_for(waiting));
     let model = spillway_hub::find(flags.model.as_ref(), check, reporter).await?;
     Ok(Model { name: flags.served_model_name.clone().unwrap_or(model.name), ..model })
+}
+
+/// Says why a model cannot be served, before its weights are downloaded.
+pub fn check(Model { path, name }: Model) -> Result<()> {
+    read(&Config { model: path, served_model_name: name, ..Config::default() }).map(drop)
 }
 
 /// Checks a model as a worker and a gateway would. Also returns why it cannot chat, if it cannot.

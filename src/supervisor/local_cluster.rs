@@ -1,9 +1,9 @@
 //! Starts a gateway, a scheduler and a worker for each device, for `serve`, `chat` and `bench`.
 
-use std::net::TcpListener;
+use std::{ffi::OsString, net::TcpListener};
 
 use anyhow::Result;
-use spillway_proto::Security;
+use spillway_proto::SecureChannel;
 use spillway_telemetry::Role;
 use spillway_worker::DeviceSpec;
 
@@ -11,44 +11,73 @@ use super::{
     Supervisor,
     workers::{WorkerLauncher, WorkerSpec},
 };
-use crate::{args, common::net::bind};
+use crate::{
+    args,
+    common::{
+        download_status::{WaitingWorker, placeholder},
+        net::bind,
+    },
+};
 
-/// What it takes for others to follow a server's state.
-#[derive(Clone, Copy)]
-pub struct Monitoring<'a> {
-    pub security: &'a Security,
-    pub metrics_port: Option<u16>,
-}
-
-/// Starts every role, and returns the scheduler's address and the model's name.
+/// Starts every role for one model that stays loaded.
 pub async fn launch(
     model: &args::ModelFlags,
     devices: &[DeviceSpec],
     (engine, split): (&args::EngineFlags, &args::SplitFlags),
     http: TcpListener,
-    monitoring: Option<Monitoring<'_>>,
     supervisor: &mut Supervisor,
-) -> Result<(String, String)> {
-    let grpc = bind(args::LOOPBACK, 0)?;
-    let scheduler = grpc.local_addr()?.to_string();
-    let ids: Vec<_> = (0..devices.len()).map(|index| format!("worker-{index}")).collect();
-    let places = split.places(devices.len(), &args::StageFlags::default(), None, "").map_err(anyhow::Error::msg)?;
-    let (mut specs, mut siblings) = (Vec::new(), format!("scheduler={scheduler}"));
-    for ((id, &device), place) in ids.iter().zip(devices).zip(places) {
-        let listener = bind(args::LOOPBACK, 0)?;
-        siblings += &format!(",{id}={}", listener.local_addr()?);
-        specs.push(WorkerSpec { id: id.clone(), device, place, listener });
-    }
-    let mut gateway = vec![("scheduler", scheduler.clone().into()), ("siblings", siblings.into())];
-    let metrics_port = monitoring.and_then(|monitoring| monitoring.metrics_port);
-    gateway.extend(metrics_port.map(|port| ("metrics-port", port.to_string().into())));
+) -> Result<()> {
+    let scheduler = start_scheduler(devices.len(), supervisor)?;
+    start_gateway(&scheduler, http, Vec::new(), supervisor)?;
+    let launcher = WorkerLauncher { specs: worker_specs(0, devices, split)?, split, engine, has_neighbours: false };
+    launcher.start(model, (&scheduler, None), supervisor, &[("advertise-host", args::LOOPBACK.into())]).await
+}
 
-    // These two need no model, and answer the probes while it downloads.
-    supervisor.start("scheduler", Role::Scheduler, &[("expected-workers", ids.join(",").into())], grpc)?;
-    supervisor.start("gateway", Role::Gateway, &gateway, http)?;
-    let channel = monitoring.map(|monitoring| monitoring.security.channel(&scheduler)).transpose()?;
-    let launcher = WorkerLauncher { specs, split, engine, has_neighbours: false };
-    let name =
-        launcher.start(model, (&scheduler, channel), supervisor, &[("advertise-host", args::LOOPBACK.into())]).await?;
-    Ok((scheduler, name))
+/// Returns its address. It expects this many workers.
+pub fn start_scheduler(workers: usize, supervisor: &mut Supervisor) -> Result<String> {
+    let grpc = bind(args::LOOPBACK, 0)?;
+    let address = grpc.local_addr()?.to_string();
+    let expected = Vec::from_iter((0..workers).map(|number| ("expected-workers", worker_id(number).into())));
+    supervisor.start("scheduler", Role::Scheduler, &expected, grpc)?;
+    Ok(address)
+}
+
+/// It needs no model, and answers the probes while one downloads.
+pub fn start_gateway(
+    scheduler: &str,
+    http: TcpListener,
+    mut flags: Vec<(&str, OsString)>,
+    supervisor: &mut Supervisor,
+) -> Result<()> {
+    flags.extend([("scheduler", scheduler.into()), ("siblings", format!("scheduler={scheduler}").into())]);
+    supervisor.start("gateway", Role::Gateway, &flags, http)
+}
+
+pub fn worker_id(number: usize) -> String {
+    format!("worker-{number}")
+}
+
+/// One model's workers, numbered from `first`.
+pub fn worker_specs(first: usize, devices: &[DeviceSpec], split: &args::SplitFlags) -> Result<Vec<WorkerSpec>> {
+    let spec = |((&device, place), number)| {
+        Ok(WorkerSpec { id: worker_id(number), device, place, listener: bind(args::LOOPBACK, 0)? })
+    };
+    devices.iter().zip(places(first, devices, split)?).zip(first..).map(spec).collect()
+}
+
+/// What the scheduler is to hear of the first model's workers until that has been downloaded.
+pub fn placeholders(
+    devices: &[DeviceSpec],
+    split: &args::SplitFlags,
+    scheduler: &SecureChannel,
+) -> Result<Vec<WaitingWorker>> {
+    let waiting = |(number, (&device, place)): (_, (_, Option<_>))| {
+        (scheduler.clone(), placeholder(&worker_id(number), device, place.as_ref(), split.stages()))
+    };
+    Ok(devices.iter().zip(places(0, devices, split)?).enumerate().map(waiting).collect())
+}
+
+fn places(first: usize, devices: &[DeviceSpec], split: &args::SplitFlags) -> Result<Vec<Option<args::StagePosition>>> {
+    let prefix = if first == 0 { String::new() } else { format!("{}-", worker_id(first)) };
+    split.places(devices.len(), &args::StageFlags::default(), None, &prefix).map_err(anyhow::Error::msg)
 }

@@ -4,11 +4,12 @@
 //! of a child, and callers wait in the socket's queue instead of being refused.
 
 pub mod liveness;
+pub mod loader;
 pub mod local_cluster;
 pub mod restart;
 pub mod workers;
 
-use std::{ffi::OsString, net::TcpListener, path::PathBuf, process::Stdio, time::Duration};
+use std::{ffi::OsString, net::TcpListener, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use spillway_telemetry::Role;
@@ -58,8 +59,14 @@ pub struct Supervisor {
     timeouts: Timeouts,
     /// Whether the children are kept from the terminal's Ctrl-C.
     pub own_process_group: bool,
+    /// Variables that the children do not get.
+    pub withheld: &'static [&'static str],
+    pub on_death: Option<OnDeath>,
     children: Vec<Supervised>,
 }
+
+/// Is told the name of a child that is to be restarted, and how it ended.
+pub type OnDeath = Arc<dyn Fn(&str, &str) + Send + Sync>;
 
 struct Supervised {
     role: Role,
@@ -84,6 +91,8 @@ impl Supervisor {
             token: String::new(),
             timeouts,
             own_process_group: false,
+            withheld: &[],
+            on_death: None,
             children: Vec::new(),
         })
     }
@@ -92,8 +101,10 @@ impl Supervisor {
     pub fn start(&mut self, name: &str, role: Role, flags: &[(&str, OsString)], listener: TcpListener) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args([role.name(), "--supervised"]).envs(self.environment.iter().cloned()).kill_on_drop(true);
-        // One machine has one scheduler, and one metrics port, which `launch` gives to the gateway.
-        command.env_remove("SPILLWAY_LEASE").env_remove("SPILLWAY_METRICS_PORT");
+        // One machine has one scheduler, and one metrics port, which `serve` gives to the gateway.
+        for variable in ["SPILLWAY_LEASE", "SPILLWAY_METRICS_PORT"].iter().chain(self.withheld) {
+            command.env_remove(variable);
+        }
         for (flag, value) in flags {
             command.arg(OsString::from_iter([OsString::from(format!("--{flag}=")), value.clone()]));
         }
@@ -104,9 +115,15 @@ impl Supervisor {
         let mut command = os::Launcher::new(command, listener);
         let child = command.spawn().with_context(|| format!("cannot start the {}", role.name()))?;
         let (supervising, released) = oneshot::channel();
-        let task = tokio::spawn(keep_running(name.into(), command, child, self.timeouts.freeze, released));
+        let watch = Watch { name: name.into(), freeze: self.timeouts.freeze, on_death: self.on_death.clone() };
+        let task = tokio::spawn(keep_running(watch, command, child, released));
         self.children.push(Supervised { role, name: name.into(), supervising, task });
         Ok(())
+    }
+
+    /// Takes over another's children.
+    pub fn adopt(&mut self, other: Self) {
+        self.children.extend(other.children);
     }
 
     /// Ends all restarts, and then stops the children one role after another.
@@ -133,32 +150,41 @@ impl Supervisor {
     }
 }
 
-async fn keep_running(
+/// How one child is watched.
+struct Watch {
     name: String,
+    freeze: Duration,
+    on_death: Option<OnDeath>,
+}
+
+async fn keep_running(
+    watch: Watch,
     mut command: os::Launcher,
     mut child: Child,
-    freeze: Duration,
     released: oneshot::Receiver<()>,
 ) -> Child {
     tokio::select! {
         biased;
         _ = released => {}
-        () = restart_forever(&name, &mut command, &mut child, freeze) => {}
+        () = restart_forever(&watch, &mut command, &mut child) => {}
     }
     child
 }
 
-async fn restart_forever(name: &str, command: &mut os::Launcher, child: &mut Child, freeze: Duration) {
+async fn restart_forever(Watch { name, freeze, on_death }: &Watch, command: &mut os::Launcher, child: &mut Child) {
     let mut delay = FIRST_DELAY;
     loop {
         let started = Instant::now();
-        let status = wait_for_exit(name, child, freeze).await;
+        let status = wait_for_exit(name, child, *freeze).await;
         if started.elapsed() >= STABLE {
             delay = FIRST_DELAY;
         }
         // Ctrl-C reaches the children too. The first delay lets the supervisor hear it before it reports a death.
         sleep(FIRST_DELAY).await;
         tracing::warn!("{name} ended ({status}); it restarts in {delay:?}");
+        if let Some(on_death) = on_death {
+            on_death(name, &status);
+        }
         sleep(delay - FIRST_DELAY).await;
         delay = MAX_DELAY.min(delay * 2);
         match command.spawn() {
@@ -175,8 +201,8 @@ async fn wait_for_exit(name: &str, child: &mut Child, freeze: Duration) -> Strin
         status = child.wait() => status,
         () = liveness::wait_for_freeze(output.as_mut(), freeze) => {
             tracing::warn!("{name} has been frozen for {freeze:?}, so it is killed");
-            let _ = child.start_kill();
-            child.wait().await
+            let _ = child.kill().await;
+            return format!("frozen for {freeze:?}");
         }
     };
     status.map_or_else(|error| error.to_string(), |status| status.to_string())

@@ -3,6 +3,7 @@
 use std::{ffi::OsString, net::TcpListener};
 
 use anyhow::Result;
+use spillway_hub::Model;
 use spillway_kernels::device_query::{CoreShare, divide_cores};
 use spillway_proto::SecureChannel;
 use spillway_telemetry::Role;
@@ -30,7 +31,7 @@ pub struct WorkerLauncher<'a> {
 }
 
 impl WorkerLauncher<'_> {
-    /// Finds the model, and starts the workers. Returns the model's name.
+    /// Finds the model, and starts the workers.
     ///
     /// `channel` leads to the scheduler, if it is to hear how a download goes. Each worker also gets the flags in
     /// `more`.
@@ -40,12 +41,24 @@ impl WorkerLauncher<'_> {
         (scheduler, channel): (&str, Option<SecureChannel>),
         supervisor: &mut Supervisor,
         more: &[(&'static str, OsString)],
-    ) -> Result<String> {
-        let (workers, stages) = (self.specs.len(), self.split.stages());
+    ) -> Result<()> {
+        let stages = self.split.stages();
         let waiting = self.specs.iter().filter_map(|spec| {
             Some((channel.clone()?, placeholder(&spec.id, spec.device, spec.place.as_ref(), stages)))
         });
         let model = model::find(model, waiting.collect()).await?;
+        self.spawn(&model, scheduler, supervisor, more)
+    }
+
+    /// The same for a model that has been found.
+    pub fn spawn(
+        self,
+        model: &Model,
+        scheduler: &str,
+        supervisor: &mut Supervisor,
+        more: &[(&'static str, OsString)],
+    ) -> Result<()> {
+        let (workers, stages) = (self.specs.len(), self.split.stages());
         let replicas = workers.div_ceil(stages);
         let sharing = if self.split.shares(replicas, self.has_neighbours) { "on" } else { "off" };
         let shares = divide_cores(replicas, stages.min(workers));
@@ -70,7 +83,7 @@ impl WorkerLauncher<'_> {
             flags.extend(pin_limit.map(|bytes| ("pin-limit", format!("{}MiB", bytes >> 20).into())));
             supervisor.start(&id, Role::Worker, &[&flags, more].concat(), listener)?;
         }
-        Ok(model.name)
+        Ok(())
     }
 }
 

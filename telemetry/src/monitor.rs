@@ -55,12 +55,19 @@ type Probe = Box<dyn Fn() -> Readiness + Send + Sync>;
 pub struct Monitor {
     probe: Arc<RwLock<Option<Probe>>>,
     rollout_allowed: Arc<AtomicBool>,
-    siblings: Arc<[Sibling]>,
+    siblings: Arc<RwLock<Vec<Sibling>>>,
 }
 
 impl Monitor {
     pub fn with_siblings(siblings: Vec<Sibling>) -> Self {
-        Self { siblings: siblings.into(), ..Self::default() }
+        Self { siblings: Arc::new(siblings.into()), ..Self::default() }
+    }
+
+    /// Puts these in place of the siblings that are workers.
+    pub fn replace_workers(&self, workers: impl IntoIterator<Item = Sibling>) {
+        let mut siblings = self.siblings.write().unwrap_or_else(PoisonError::into_inner);
+        siblings.retain(|sibling| !sibling.is_worker);
+        siblings.extend(workers);
     }
 
     /// From now on `/readyz` asks `probe`. Until the first call, the role is loading.
@@ -80,7 +87,8 @@ impl Monitor {
     /// The reply to `GET /metrics`.
     pub async fn scrape(self) -> Response {
         let mut calls = JoinSet::new();
-        for sibling in self.siblings.iter().cloned() {
+        let siblings = self.siblings.read().unwrap_or_else(PoisonError::into_inner).clone();
+        for sibling in siblings {
             calls.spawn(async move {
                 let mut client = MetricsClient::new(sibling.channel.clone());
                 (timeout(SIBLING_TIMEOUT, client.scrape(ScrapeRequest {})).await, sibling)

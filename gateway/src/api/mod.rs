@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod common;
+mod loading;
 mod models;
 mod openai;
 mod responses;
@@ -26,6 +27,7 @@ pub fn routes() -> Router<Arc<Cluster>> {
         .merge(responses::routes())
         .merge(anthropic::routes())
         .merge(models::routes())
+        .merge(loading::routes())
         .merge(tokenize::routes())
 }
 

@@ -18,6 +18,8 @@ pub fn routes() -> Router<Arc<Cluster>> {
 }
 
 async fn list_models(State(cluster): State<Arc<Cluster>>, headers: HeaderMap) -> Result<Json<Value>> {
+    cluster.await_offer().await;
+    cluster.rescan().await;
     let models = cluster.view().models()?;
     Ok(Json(if anthropic::is_client(&headers) {
         anthropic::list_models(&models)
@@ -32,6 +34,8 @@ async fn show_model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
     // No model has a name that is not UTF-8, nor this one.
-    let served = cluster.view().last_served(Some(name.as_ref().map_or("\0", |name| name)))?;
+    let name = name.as_ref().map_or("\0", |name| name);
+    cluster.look_for(Some(name)).await;
+    let served = cluster.view().listed(name)?;
     Ok(Json(if anthropic::is_client(&headers) { anthropic::describe(&served) } else { openai::describe(&served) }))
 }

@@ -15,7 +15,7 @@ use super::common::events::{Events, LazyArrays};
 use super::common::fields::Fields;
 use super::common::handler::with_fields;
 use super::common::request::{check_ids, spell_out};
-use super::common::{logprobs, parameters, unsupported};
+use super::common::{logprobs, on_demand, parameters, unsupported};
 use super::openai;
 use crate::chat::Conversation;
 use crate::cluster::{Cluster, ServedModel, Tenant};
@@ -37,6 +37,7 @@ async fn convert(
     body: Body,
     work: fn(&mut Fields, ServedModel, Vec<u8>, &mut LazyArrays) -> Result<Value>,
 ) -> Result<Response> {
+    let (body, _lease) = on_demand::await_model(&cluster, &tenant, body, false).await?;
     with_fields(tenant, body, move |fields, tenant| {
         let served = cluster.view().last_served(parameters::model(fields)?.as_deref())?;
         let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);

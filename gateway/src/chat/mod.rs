@@ -28,7 +28,7 @@ mod tools;
 pub use conversation::{Conversation, Output, Tool, ToolChoice, is_name};
 pub use formats::CallFormat;
 pub use grammar::regular;
-pub use model::{Model, check_metadata};
+pub use model::{Model, check_metadata, check_template};
 pub use notices::Notices;
 pub use parser::{Delta, Parser};
 pub use settings::{Parsers, Parsing, ReasoningFormat};

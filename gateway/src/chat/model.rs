@@ -73,6 +73,11 @@ impl Model {
     }
 }
 
+/// Says why a chat template cannot be compiled, if it cannot.
+pub fn check_template(source: &str) -> Result<(), String> {
+    ChatTemplate::new(source, []).map(drop).map_err(|error| format!("it cannot be compiled: {error}"))
+}
+
 /// Loads a model as a gateway would. It fails if nothing could be served, and otherwise says why chat could not be.
 pub fn check_metadata(metadata: ModelMetadata) -> Result<Option<String>, String> {
     Ok(Model::new(metadata, String::new(), Parsers::default())?.template.err())

@@ -2,6 +2,7 @@
 
 mod generation;
 mod pin;
+mod switching;
 mod tracker;
 mod view;
 
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use spillway_proto::scheduler_client::SchedulerClient;
 use spillway_proto::{
-    GetMetadataRequest, MAX_MESSAGE_BYTES, MetadataAssembler, MetadataParts, ModelMetadata, SamplingDefaults,
+    GetMetadataRequest, MAX_MESSAGE_BYTES, MetadataAssembler, MetadataParts, ModelMetadata, ModelOverrides,
     SecureChannel, WatchClusterRequest,
 };
 use spillway_telemetry::metric;
@@ -19,10 +20,12 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
 pub use self::generation::{Generation, Outcome, Step};
+pub use self::switching::{Admission, Lease, ModelReport, Waiting};
+use self::switching::{Switcher, apply_overrides};
 use self::tracker::Metrics;
 pub use self::tracker::{Arrival, RequestTracker, Tenant};
 use self::view::LoadedModel;
-pub use self::view::{Entry, HealthStatus, ServedModel, View};
+pub use self::view::{Entry, HealthStatus, ListedModel, ServedModel, View};
 use crate::chat::Model;
 use crate::config::Config;
 use crate::offload::offload;
@@ -58,6 +61,7 @@ pub struct Cluster {
     pub metrics: Metrics,
     pub phase: watch::Sender<Phase>,
     client: SchedulerClient<SecureChannel>,
+    switcher: Option<Switcher>,
     view: watch::Sender<View>,
     started: Instant,
 }
@@ -67,7 +71,9 @@ impl Cluster {
         let client = SchedulerClient::new(config.security.channel(&config.scheduler)?);
         let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (view, phase) = (watch::Sender::new(View::new(&config)), Default::default());
-        Ok(Self { metrics: Metrics::new(), config, phase, client, view, started: Instant::now() })
+        let loader = config.loader.as_ref().map(|address| config.security.channel(address)).transpose()?;
+        let switcher = loader.map(Switcher::new);
+        Ok(Self { metrics: Metrics::new(), config, phase, client, switcher, view, started: Instant::now() })
     }
 
     pub fn client(&self) -> SchedulerClient<SecureChannel> {
@@ -166,13 +172,13 @@ impl Cluster {
     }
 
     async fn load_metadata(&self, mut metadata: ModelMetadata, digest: String) -> LoadedModel {
-        if self.config.greedy_by_default {
-            // Banned tokens and stop strings are part of the model, and no sampling preference.
-            let SamplingDefaults { logit_bias, stop_strings, .. } = metadata.defaults.unwrap_or_default();
-            metadata.defaults =
-                Some(SamplingDefaults { temperature: Some(0.0), logit_bias, stop_strings, ..Default::default() });
+        if self.switcher.is_some() {
+            drop(self.view.subscribe().wait_for(|view| view.offer.is_some()).await);
         }
-        let (label, parsers) = (metric::model(&metadata.name), self.config.parsers);
+        let own = self.view().offer.as_ref().and_then(|offer| offer.find(Some(&metadata.name))?.overrides.clone());
+        let overrides = own.unwrap_or(ModelOverrides { greedy: self.config.greedy_by_default, ..Default::default() });
+        let (label, mut parsers) = (metric::model(&metadata.name), self.config.parsers);
+        apply_overrides(overrides, &mut metadata, &mut parsers);
         let load = move || {
             let model = Model::new(metadata, digest, parsers)?;
             let chat = model.template.as_ref().err().map(|error| format!("chat requests will be refused: {error}"));

@@ -12,8 +12,8 @@ use spillway_proto::Origin;
 use spillway_telemetry::{mark_failed, metric, request_span, traceparent};
 use tracing::Span;
 
-use super::Cluster;
 use super::pin::ModelPin;
+use super::{Cluster, Lease};
 use crate::error::ApiError;
 
 const MAX_ID_BYTES: usize = 128;
@@ -77,6 +77,7 @@ struct Record {
     span: Span,
     stats: Mutex<Stats>,
     pin: OnceLock<ModelPin>,
+    lease: OnceLock<Lease>,
 }
 
 #[derive(Default)]
@@ -103,7 +104,14 @@ impl FromRequestParts<Arc<Cluster>> for RequestTracker {
         let parent = parts.headers.get("traceparent").and_then(|header| header.to_str().ok());
         let span = request_span("gateway", &arrival.id, parent.unwrap_or_default());
         let tenant = parts.extensions.remove().unwrap_or_default();
-        Ok(Self(Arc::new(Record { arrival, tenant, span, stats: Mutex::default(), pin: OnceLock::new() })))
+        Ok(Self(Arc::new(Record {
+            arrival,
+            tenant,
+            span,
+            stats: Mutex::default(),
+            pin: OnceLock::new(),
+            lease: OnceLock::new(),
+        })))
     }
 }
 
@@ -119,6 +127,17 @@ impl RequestTracker {
     /// The model metadata that its choices share. The first choice to ask gives the digest to start with.
     pub fn pin(&self, digest: &str) -> ModelPin {
         self.0.pin.get_or_init(|| ModelPin::new(digest)).clone()
+    }
+
+    /// Keeps its model loaded until it ends.
+    pub fn hold(&self, lease: Option<Lease>) {
+        if let Some(lease) = lease {
+            self.0.lease.get_or_init(|| lease);
+        }
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.0.lease.get().is_some()
     }
 
     pub fn reply_id(&self) -> String {

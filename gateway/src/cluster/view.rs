@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use spillway_proto::{ClusterState, Health, MetadataParts, ModelOrder, ModelState};
+use spillway_proto::{ClusterState, Health, MetadataParts, ModelOrder, ModelState, Offer, OfferedModel, WorkerStatus};
 use tokio::time::Instant;
 
 use crate::chat::Model;
@@ -17,9 +17,15 @@ const DEFAULT_REMEDY: &str = "start a worker for it, or name another model with 
 const ALIAS_REMEDY: &str = "choose a name that no worker has, or make that model the --default-model";
 /// How many models are remembered by the parts of their metadata, for requests that outlive them.
 const MAX_REMEMBERED_MODELS: usize = 256;
+/// How many tokenizers are kept at least where models load on demand, which saves a switch back about a second.
+const KEPT_TOKENIZERS: usize = 3;
+/// How many names an error lists.
+const MAX_NAMES_SHOWN: usize = 32;
 
 #[derive(Default)]
 pub struct View {
+    /// The supervisor's, under `spillway serve`.
+    pub offer: Option<Offer>,
     /// Absent while the scheduler cannot be reached.
     pub state: Option<ClusterState>,
     /// The scheduler is not merely yet to start.
@@ -62,6 +68,15 @@ pub struct ServedModel {
     pub context: u32,
 }
 
+/// A model as `/v1/models` shows it.
+pub struct ListedModel {
+    pub name: String,
+    /// In seconds since 1970, and 0 while it is not loaded.
+    pub created: i64,
+    /// Unknown while it is not loaded, since it depends on the memory that is free.
+    pub context: Option<u32>,
+}
+
 /// One model as it stands.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
@@ -94,7 +109,9 @@ impl View {
         let is_current = |entry: &Entry<'_>| entry.loaded().is_none_or(|(model, _)| model.name == entry.name());
         let current =
             Vec::from_iter(self.entries().filter(is_current).map(|it| it.known.state.metadata_digest.clone()));
-        self.loaded.retain(|digest, _| current.contains(digest));
+        let kept = if self.offer_on_demand().is_some() { KEPT_TOKENIZERS } else { 0 };
+        let is_recent = |digest: &String| self.parts.iter().take(kept).any(|(recent, _)| recent == digest);
+        self.loaded.retain(|digest, _| current.contains(digest) || is_recent(digest));
     }
 
     /// Returns whether there was a scheduler to lose.
@@ -142,6 +159,30 @@ impl View {
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
         let current = self.models.iter().filter(|known| self.state.is_none() || !known.is_given_up());
         current.map(|known| Entry { view: self, known, metadata: self.loaded.get(&known.state.metadata_digest) })
+    }
+
+    /// The model that its workers call by this name.
+    pub fn entry(&self, name: &str) -> Option<Entry<'_>> {
+        self.entries().find(|entry| entry.known.state.name == name)
+    }
+
+    pub fn workers_of<'a>(&'a self, model: &'a OfferedModel) -> impl Iterator<Item = &'a WorkerStatus> {
+        let statuses = self.state.iter().flat_map(|state| &state.workers).filter_map(|worker| worker.status.as_ref());
+        statuses.filter(|status| model.has_worker(&status.id))
+    }
+
+    pub fn offer_on_demand(&self) -> Option<&Offer> {
+        self.offer.as_ref().filter(|offer| offer.on_demand)
+    }
+
+    /// The error for a name that the offer lacks.
+    pub fn not_offered(&self) -> ApiError {
+        let names = Vec::from_iter(self.offer.iter().flat_map(|offer| &offer.models).map(|model| &*model.name));
+        let more = if names.len() > MAX_NAMES_SHOWN { "`, and more in `/v1/models" } else { "" };
+        match names.len() {
+            0 => ApiError::unavailable("the library has no model", "get one with `spillway pull`"),
+            count => ApiError::UnknownModel { served: names[..count.min(MAX_NAMES_SHOWN)].join("`, `") + more },
+        }
     }
 
     /// The gateway serves while any of its models does.
@@ -193,12 +234,28 @@ impl View {
         entry.served().ok_or_else(|| entry.status().into())
     }
 
-    /// Every model that has been served: one at least.
-    pub fn models(&self) -> Result<Vec<ServedModel>> {
+    /// The model of this name, if it is on offer or has been served.
+    pub fn listed(&self, name: &str) -> Result<ListedModel> {
+        let list = |ServedModel { model, context }| ListedModel {
+            name: model.name.clone(),
+            created: model.created,
+            context: Some(context),
+        };
+        match (self.last_served(Some(name)), self.offer_on_demand().and_then(|offer| offer.find(Some(name)))) {
+            (Err(_), Some(offered)) => Ok(ListedModel { name: offered.name.clone(), created: 0, context: None }),
+            (served, _) => served.map(list),
+        }
+    }
+
+    /// Every model that is on offer, the default first, or else those that have been served: one at least.
+    pub fn models(&self) -> Result<Vec<ListedModel>> {
+        if let Some(offer) = self.offer_on_demand() {
+            return offer.models.iter().map(|model| self.listed(&model.name)).collect();
+        }
         let mut names: Vec<_> = self.entries().map(|entry| entry.name()).collect();
         names.sort_unstable();
         names.dedup();
-        let models: Vec<_> = names.into_iter().filter_map(|name| self.last_served(Some(name)).ok()).collect();
+        let models: Vec<_> = names.into_iter().filter_map(|name| self.listed(name).ok()).collect();
         if models.is_empty() { Err(self.status().into()) } else { Ok(models) }
     }
 
@@ -219,6 +276,11 @@ impl View {
     }
 
     fn find(&self, name: Option<&str>) -> Result<Entry<'_>> {
+        let offered = self.offer.as_ref().and_then(|offer| offer.find(name)).map(|model| &*model.name);
+        if self.offer_on_demand().is_some() {
+            return self.entry(offered.ok_or_else(|| self.not_offered())?).ok_or_else(|| HealthStatus::LOADING.into());
+        }
+        let name = name.map(|name| offered.unwrap_or(name));
         let is_default = name.is_none() || name == self.alias();
         let is_it = |entry: &Entry<'_>| if is_default { entry.is_default() } else { name == Some(entry.name()) };
         self.entries().find(is_it).ok_or_else(|| {
@@ -272,11 +334,16 @@ impl<'a> Entry<'a> {
             _ if self.known.awaited.is_some() => {
                 HealthStatus::new(Health::Loading, "the model's workers are yet to register with the new scheduler", "")
             }
-            Some(Err(error)) => HealthStatus::new(Health::Unavailable, error, METADATA_REMEDY),
+            _ if let Some(fault) = self.metadata_fault() => fault,
             None if state.health().serves() => HealthStatus::new(Health::Loading, "the tokenizer is loading", ""),
             _ if state.health() == Health::Loading && state.reason.is_empty() => HealthStatus::LOADING,
             _ => HealthStatus::new(state.health(), &state.reason, &state.remedy),
         }
+    }
+
+    /// Why the gateway cannot use its metadata, if it cannot.
+    pub fn metadata_fault(&self) -> Option<HealthStatus<'a>> {
+        Some(HealthStatus::new(Health::Unavailable, self.metadata?.as_ref().err()?, METADATA_REMEDY))
     }
 
     fn loaded(&self) -> Option<&'a (Arc<Model>, Vec<String>)> {
@@ -293,10 +360,14 @@ impl<'a> Entry<'a> {
 }
 
 impl<'a> HealthStatus<'a> {
-    const LOADING: Self = Self::new(Health::Loading, "the model is loading", "");
+    pub const LOADING: Self = Self::new(Health::Loading, "the model is loading", "");
 
     pub const fn new(health: Health, reason: &'a str, remedy: &'a str) -> Self {
         Self { health, reason, remedy }
+    }
+
+    pub fn owned(self) -> (Health, String, String) {
+        (self.health, self.reason.into(), self.remedy.into())
     }
 }
 

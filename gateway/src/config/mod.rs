@@ -12,6 +12,8 @@ use crate::chat::Parsers;
 pub struct Config {
     /// The scheduler's address, as `host:port` or `http://host:port`. It need not be up yet.
     pub scheduler: String,
+    /// The address of the supervisor's `Loader` service, which only `spillway serve` has.
+    pub loader: Option<String>,
     /// What the gateway shows the scheduler.
     pub security: spillway_proto::Security,
     /// Answers `/metrics`, and is kept told whether the gateway is ready.
@@ -56,6 +58,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             scheduler: "127.0.0.1:1920".into(),
+            loader: None,
             security: Default::default(),
             monitor: Default::default(),
             api_keys: Vec::new(),

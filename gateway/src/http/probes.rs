@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use spillway_proto::{Drafts, ExpertCounters, GroupState, Health, Kernel, Phase, Stage, WorkerState};
 
 use super::guard::Keys;
-use crate::cluster::{Cluster, Entry, HealthStatus, View};
+use crate::cluster::{Cluster, Entry, HealthStatus, ModelReport, View};
 
 pub fn routes(keys: Arc<Keys>) -> Router<Arc<Cluster>> {
     Router::new()
@@ -30,14 +30,14 @@ pub fn report_to_monitor(cluster: &Arc<Cluster>) {
     });
 }
 
-fn status(is_draining: bool, view: &View) -> HealthStatus<'_> {
+fn status(cluster: &Cluster, view: &View) -> (Health, String, String) {
     let draining =
         HealthStatus::new(Health::Unavailable, "the gateway is shutting down", "use another, or start it again");
-    if is_draining { draining } else { view.status() }
+    if cluster.is_draining() { draining.owned() } else { cluster.health(view) }
 }
 
 fn readiness(cluster: &Cluster) -> Health {
-    status(cluster.is_draining(), &cluster.view()).health
+    status(cluster, &cluster.view()).0
 }
 
 fn code(health: Health) -> StatusCode {
@@ -54,11 +54,11 @@ async fn ready(
     headers: HeaderMap,
 ) -> (StatusCode, Json<Value>) {
     let view = cluster.view();
-    let HealthStatus { health, reason, remedy } = status(cluster.is_draining(), &view);
+    let (health, reason, remedy) = status(&cluster, &view);
     if health.serves() || keys.admit(&headers).is_none() {
         return brief(health);
     }
-    (code(health), Json(json!({"status": health.label(), "reason": non_empty(reason), "remedy": non_empty(remedy)})))
+    (code(health), Json(json!({"status": health.label(), "reason": non_empty(&reason), "remedy": non_empty(&remedy)})))
 }
 
 async fn health(
@@ -67,7 +67,7 @@ async fn health(
     headers: HeaderMap,
 ) -> (StatusCode, Json<Value>) {
     let (view, is_draining) = (cluster.view(), cluster.is_draining());
-    let HealthStatus { health, reason, remedy } = status(is_draining, &view);
+    let (health, reason, remedy) = status(&cluster, &view);
     if keys.admit(&headers).is_none() {
         return brief(health);
     }
@@ -75,20 +75,27 @@ async fn health(
     let warnings = view
         .entries()
         .flat_map(|entry| entry.warnings().iter().map(move |warning| format!("{}: {warning}", entry.name())));
+    let offered = cluster.offered(&view);
+    let models: Value = match view.offer_on_demand() {
+        Some(_) => offered.iter().map(|report| offered_model(report, &view)).collect(),
+        None => view.entries().map(|entry| with_use(model(entry), offered.first())).collect(),
+    };
+    let default = view.offer_on_demand().and_then(|offer| offer.find(None)).map(|model| &model.name);
+    let workers = state.iter().flat_map(|state| &state.workers).filter_map(|state| worker(state, &view));
     let report = json!({
         "status": health.label(),
-        "reason": non_empty(reason),
-        "remedy": non_empty(remedy),
+        "reason": non_empty(&reason),
+        "remedy": non_empty(&remedy),
         "warnings": warnings.collect::<Value>(),
         "draining": is_draining,
-        "model": served.as_ref().map(|served| &served.model.name),
+        "model": default.or(served.as_ref().map(|served| &served.model.name)),
         "max_model_len": served.as_ref().map(|served| served.context),
         "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
-        "models": view.entries().map(model).collect::<Value>(),
+        "models": models,
         "gateway": {"pid": std::process::id()},
         "scheduler": {"pid": state.map(|s| s.scheduler_pid), "queued_requests": state.map(|s| s.queued_requests)},
         "groups": state.iter().flat_map(|state| &state.groups).map(group).collect::<Value>(),
-        "workers": state.iter().flat_map(|state| &state.workers).filter_map(worker).collect::<Value>(),
+        "workers": workers.collect::<Value>(),
     });
     (code(health), Json(report))
 }
@@ -104,6 +111,34 @@ fn model(entry: Entry<'_>) -> Value {
         "max_model_len": served.as_ref().map(|served| served.context),
         "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
     })
+}
+
+fn offered_model(report: &ModelReport<'_>, view: &View) -> Value {
+    let entry = view.entry(&report.model.name).filter(|_| report.model.is_started());
+    let served = entry.and_then(|entry| entry.served());
+    let model = json!({
+        "name": report.model.name,
+        "status": report.health.label(),
+        "reason": non_empty(&report.reason),
+        "remedy": non_empty(&report.remedy),
+        "warnings": entry.map_or(&[][..], |entry| entry.warnings()),
+        "max_model_len": served.as_ref().map(|served| served.context),
+        "vocab_size": served.as_ref().map(|served| served.model.vocab_size),
+    });
+    with_use(model, Some(report))
+}
+
+/// Adds what is known of a model only under `spillway serve`.
+fn with_use(mut model: Value, report: Option<&ModelReport<'_>>) -> Value {
+    if let Some(report) = report {
+        model["state"] = report.state.into();
+        model["aliases"] = report.model.aliases.clone().into();
+        model["running_requests"] = report.running.into();
+        model["waiting_requests"] = report.waiting.into();
+        model["idle_seconds"] = report.idle_seconds.into();
+        model["idle_unload"] = Some(report.model.idle_unload_seconds).filter(|&seconds| seconds > 0).into();
+    }
+    model
 }
 
 fn group(group: &GroupState) -> Value {
@@ -125,8 +160,11 @@ fn stage(stage: &Stage) -> Value {
     })
 }
 
-fn worker(state: &WorkerState) -> Option<Value> {
+fn worker(state: &WorkerState, view: &View) -> Option<Value> {
     let status = state.status.as_ref()?;
+    let offered = view.offer.iter().flat_map(|offer| &offer.models).find(|model| model.has_worker(&status.id));
+    let process = offered.and_then(|model| model.workers.iter().find(|worker| worker.id == status.id));
+    let failure = process.filter(|process| process.restarts > 0);
     let memory_plan = status
         .memory_plan
         .iter()
@@ -136,7 +174,9 @@ fn worker(state: &WorkerState) -> Option<Value> {
         // To `kill`, 0 means the caller's whole group, so a lost worker must not be shown with it.
         "pid": (status.pid != 0).then_some(status.pid),
         "device": status.device,
-        "model": non_empty(&state.model),
+        "model": non_empty(&state.model).or(offered.map(|model| &*model.name)),
+        "restarts": process.map(|process| process.restarts),
+        "last_failure": failure.map(|process| json!({"reason": process.last_failure, "time": process.last_failure_at})),
         "stage": status.stage.as_ref().map(stage),
         "status": status.health().label(),
         "reason": non_empty(&status.reason),

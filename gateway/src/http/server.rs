@@ -49,6 +49,7 @@ pub async fn run_interruptibly(
     tokio::select! {
         () = serve(&cluster, listener, shutdown, interrupt.shared()) => Ok(()),
         never = cluster.follow() => never,
+        never = cluster.switch_models() => never,
     }
 }
 

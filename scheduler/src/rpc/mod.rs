@@ -12,7 +12,10 @@ mod state;
 
 use std::{io, net::TcpListener, time::Duration};
 
-use spillway_proto::{self as proto, scheduler_server::SchedulerServer, worker_link_server::WorkerLinkServer};
+use spillway_proto::{
+    self as proto, scheduler_server::SchedulerServer, supervision_server::SupervisionServer,
+    worker_link_server::WorkerLinkServer,
+};
 use spillway_telemetry::{Monitor, Readiness, metric};
 use tokio::{
     sync::Notify,
@@ -77,6 +80,7 @@ pub async fn run(config: Config, listener: TcpListener, shutdown: impl Future<Ou
         .add_service(reflection().build_v1alpha()?)
         .add_service(security.guard(gateways))
         .add_service(security.guard(workers))
+        .add_service(security.guard(SupervisionServer::new(service.clone())))
         .add_service(security.guard(spillway_telemetry::metrics_service()))
         .serve_with_incoming_shutdown(incoming, closed.notified());
     let stop = async {

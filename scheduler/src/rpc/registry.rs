@@ -161,6 +161,8 @@ impl Member {
 pub struct WorkerRegistry {
     pub members: HashMap<WorkerId, Member>,
     serials: u64,
+    /// A supervisor says which workers are expected, so no other is missed.
+    is_supervised: bool,
 }
 
 impl WorkerRegistry {
@@ -170,6 +172,18 @@ impl WorkerRegistry {
             registry.register(name).1.expected = true;
         }
         registry
+    }
+
+    /// Expects these workers and no others. Returns those that are new.
+    pub fn expect_only(&mut self, names: &[String]) -> Vec<WorkerId> {
+        self.is_supervised = true;
+        let is_new = |name: &&String| self.members.values().all(|member| member.status.id != **name);
+        let new = Vec::from_iter(names.iter().filter(is_new));
+        let new = new.into_iter().map(|name| self.register(name).0.worker).collect();
+        for member in self.members.values_mut() {
+            (member.expected, member.forget_at) = (names.contains(&member.status.id), None);
+        }
+        new
     }
 
     fn register(&mut self, name: &str) -> (Link, &mut Member) {
@@ -265,7 +279,8 @@ impl WorkerRegistry {
         };
         let gone = self.members.extract_if(|_, member| {
             let overdue = |at| at <= now && !member.status.stage.as_ref().is_some_and(&is_lacked);
-            member.forget_at.is_some_and(|at| overdue(at) || needless(member))
+            let is_dismissed = self.is_supervised && !member.expected && member.stream.is_none();
+            is_dismissed || member.forget_at.is_some_and(|at| overdue(at) || needless(member))
         });
         gone.map(|(id, _)| id).collect()
     }

@@ -1,4 +1,4 @@
-//! The two gRPC services.
+//! The gRPC services.
 
 use std::{
     pin::Pin,
@@ -8,7 +8,8 @@ use std::{
 };
 
 use spillway_proto::{
-    self as proto, scheduler_server::Scheduler, worker_link_server::WorkerLink, worker_message::Kind,
+    self as proto, scheduler_server::Scheduler, supervision_server::Supervision, worker_link_server::WorkerLink,
+    worker_message::Kind,
 };
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::{
@@ -171,6 +172,19 @@ impl Scheduler for Service {
         let metadata = self.open()?.metadata(&call.get_ref().digest);
         let Metadata { chunks, .. } = metadata.ok_or_else(|| Status::not_found("no model card has that digest"))?;
         Ok(Response::new(Box::pin(tokio_stream::iter((0..chunks.len()).map(move |index| Ok(chunks[index].clone()))))))
+    }
+}
+
+#[tonic::async_trait]
+impl Supervision for Service {
+    async fn expect_workers(
+        &self,
+        mut call: Request<Streaming<proto::ExpectedWorkers>>,
+    ) -> Result<Response<proto::ExpectWorkersReply>, Status> {
+        while let Some(expected) = call.get_mut().message().await? {
+            self.open()?.expect_only(&expected.ids);
+        }
+        Ok(Response::new(proto::ExpectWorkersReply {}))
     }
 }
 

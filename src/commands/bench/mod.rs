@@ -37,7 +37,7 @@ pub async fn run(args: args::Bench, flags: args::Environment) -> Result<()> {
     let client = client(http.local_addr()?.into())?;
     let mut supervisor = Supervisor::new(flags, Timeouts::default())?;
     let work = async {
-        launch(&args.model, &args.device, (&args.engine, &args.split), http, None, &mut supervisor).await?;
+        launch(&args.model, &args.device, (&args.engine, &args.split), http, &mut supervisor).await?;
         measure_all(&args, &client, loaded(&client).await?).await
     };
     let outcome = tokio::select! {

@@ -50,7 +50,7 @@ pub async fn run(args: args::Chat, mut flags: args::Environment) -> Result<()> {
     let mut supervisor = Supervisor::new(flags, Timeouts::default())?;
     supervisor.own_process_group = true;
     let outcome = async {
-        or_interrupted(launch(&model, &args.device, (&args.engine, &args.split), http, None, &mut supervisor)).await?;
+        or_interrupted(launch(&model, &args.device, (&args.engine, &args.split), http, &mut supervisor)).await?;
         talk(&args, client, None, message).await
     };
     let outcome = outcome.await;

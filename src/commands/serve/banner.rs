@@ -6,17 +6,33 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use spillway_proto::{
-    ClusterState, GetMetadataRequest, Health, MemoryUse, MetadataAssembler, ModelMetadata, SecureChannel, Stage,
+    ClusterState, GetMetadataRequest, Health, MemoryUse, MetadataAssembler, ModelMetadata, Offer, SecureChannel, Stage,
     WatchClusterRequest, WorkerStatus, scheduler_client::SchedulerClient,
 };
-use tokio::time::sleep;
+use tokio::{sync::watch, time::sleep};
 
-use crate::common::{client::Client, net::reachable, report::say};
+use crate::common::{
+    client::Client,
+    net::reachable,
+    report::{printable, say},
+};
 
 const RETRY: Duration = Duration::from_millis(100);
 
-pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, has_key: bool) -> Result<Infallible> {
+pub async fn follow(
+    scheduler: SecureChannel,
+    address: SocketAddr,
+    offer: watch::Receiver<Offer>,
+    has_key: bool,
+) -> Result<Infallible> {
     let address = reachable(address);
+    let names = Vec::from_iter(offer.borrow().models.iter().map(|model| printable(&model.name)));
+    let model = offer.borrow().find(None).map(|model| model.name.clone()).unwrap_or_default();
+    if offer.borrow().on_demand {
+        let listed: String = names.iter().map(|name| format!("\n  {name}")).collect();
+        let listed = if names.is_empty() { " none yet; `spillway pull` gets one" } else { &listed };
+        say(&format!("These models are at http://{address}, and load when a request names them:{listed}"));
+    }
     let mut client = SchedulerClient::new(scheduler);
     let gateway = Client::new(address.into(), None)?;
     let mut shown = Shown::default();
@@ -24,25 +40,26 @@ pub async fn follow(scheduler: SecureChannel, address: SocketAddr, model: &str, 
         if let Ok(mut states) = client.watch_cluster(WatchClusterRequest {}).await {
             while let Ok(Some(state)) = states.get_mut().message().await {
                 shown.plans(&state);
-                if state.health() == Health::Unavailable && shown.problem != state.reason {
+                if state.health() == Health::Unavailable && !offer.borrow().on_demand && shown.problem != state.reason {
                     say(&format!(
                         "Not serving: {}\nRemedy: {}\nSee http://{address}/health",
                         state.reason, state.remedy
                     ));
                     shown.problem.clone_from(&state.reason);
                 }
-                if state.health().serves() && (!shown.ready || !shown.problem.is_empty()) {
+                let served = state.models.iter().find(|it| it.name == model && it.health().serves());
+                if let Some(served) = served.filter(|_| !shown.ready || !shown.problem.is_empty()) {
                     // The gateway still has the tokenizer to load.
                     while !gateway.get("/readyz").await.is_ok_and(|(status, _)| status.is_success()) {
                         sleep(RETRY).await;
                     }
-                    let length = state.max_model_len;
+                    let length = served.max_model_len;
                     say(&format!("Serving {model} at http://{address}, with a context of {length} tokens."));
                     shown.problem.clear();
                     if !std::mem::replace(&mut shown.ready, true) {
-                        let metadata = fetch_metadata(&mut client, state.metadata_digest).await;
+                        let metadata = fetch_metadata(&mut client, served.metadata_digest.clone()).await;
                         let chats = metadata.is_some_and(|metadata| metadata.chat_template.is_some());
-                        say(&format!("\n{}\n", example(address, model, chats, has_key)));
+                        say(&format!("\n{}\n", example(address, &model, chats, has_key)));
                         say(&format!("The console is at http://{address}/"));
                     }
                 }

@@ -61,7 +61,7 @@ fn inherited_state() -> RestartState {
 pub fn supervise_if_needed(command: &Command) -> Result<Option<ExitCode>> {
     let supervised = match command {
         Command::Worker(args) => args.child.supervised,
-        Command::Doctor(_) | Command::Inspect(_) => false,
+        Command::Doctor(_) | Command::Inspect(_) | Command::List(_) => false,
         _ => return Ok(None),
     };
     system::supervise_if_needed(supervised).context("cannot start the process that does the work")

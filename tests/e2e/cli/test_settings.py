@@ -33,8 +33,7 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("serve --model A --model B", ["--model", "more than once"]),
-        ("serve --model-path A --model=B", ["--model", "more than once"]),
+        ("serve --model a/x/m --model b/x/m", ["two models are named m", "--config"]),
         ("worker --model A --model B", ["--model", "more than once"]),
         ("convert --model A --model B --format f16 --dry-run", ["--model", "more than once"]),
         ("serve -hf X", ["-hf", "--model"]),

@@ -158,7 +158,7 @@ impl Cached {
 }
 
 /// The GGUF models that are complete.
-fn ggufs(snapshot: &Snapshot) -> Vec<GgufModel> {
+pub fn ggufs(snapshot: &Snapshot) -> Vec<GgufModel> {
     let mut models = GgufModel::in_folder(&snapshot.folder(), 4);
     models.retain(|model| model.files.iter().all(|file| snapshot.has(file)));
     models

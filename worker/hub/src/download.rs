@@ -52,7 +52,16 @@ pub async fn ensure_cached(
             _ => return Err(error.context(context)),
         },
     };
-    downloader.fetch(&revision, preflight).await.context(context)
+    downloader.fetch(&revision, "main", preflight).await.context(context)
+}
+
+/// The path of a verified copy of what a branch, a tag or a commit is on the hub now.
+pub async fn pull(id: HubId<'_>, name: &str, repository: &Path, preflight: &mut Preflight) -> Result<PathBuf> {
+    let reporter = StatusReporter::default();
+    let downloader = Downloader { hub: Hub::new(id, &reporter)?, repository };
+    let fetched = async { downloader.fetch(&downloader.hub.revision(name).await?, name, preflight).await };
+    let at = if name == "main" { String::new() } else { format!(" at {name}") };
+    fetched.await.with_context(|| format!("cannot download {id}{at}"))
 }
 
 /// For a model that an earlier version or another tool has fetched. It still serves if the hub does not answer.
@@ -92,8 +101,8 @@ impl Downloader<'_> {
         self.hub.revision("main").await
     }
 
-    /// Returns the model's folder, or the first file of its GGUF.
-    async fn fetch(&self, revision: &Revision, preflight: &mut Preflight) -> Result<PathBuf> {
+    /// Returns the model's folder, or the first file of its GGUF. `name` then stands for that revision in the cache.
+    async fn fetch(&self, revision: &Revision, name: &str, preflight: &mut Preflight) -> Result<PathBuf> {
         preflight.recall(&revision.commit)?;
         let id = self.hub.id;
         let snapshot = Snapshot { repository: self.repository.to_owned(), commit: revision.commit.clone() };
@@ -123,7 +132,7 @@ impl Downloader<'_> {
         if gguf.is_none() {
             manifest::record(&snapshot, &small);
         }
-        store::publish(&snapshot).with_context(|| format!("cannot write in {}", self.repository.display()))?;
+        store::publish(&snapshot, name).with_context(|| format!("cannot write in {}", self.repository.display()))?;
         Ok(if gguf.is_some() { snapshot.folder().join(&names[0]) } else { snapshot.folder() })
     }
 

@@ -33,7 +33,7 @@ pub fn choose<'a>(models: &'a [GgufModel], tag: Option<&str>) -> Result<&'a Gguf
 }
 
 /// The shortest tag that picks a model.
-fn label<'a>(models: &[GgufModel], model: &'a GgufModel) -> &'a str {
+pub fn label<'a>(models: &[GgufModel], model: &'a GgufModel) -> &'a str {
     let mut labels = model.tag().into_iter().chain([model.name(), &model.stem]);
     labels.find(|label| exact(models, label) == Some(model)).unwrap_or(&model.files[0])
 }

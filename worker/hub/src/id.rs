@@ -16,14 +16,14 @@ impl<'a> HubId<'a> {
         given.to_str().and_then(Self::parse).filter(|_| !given.exists())
     }
 
-    fn parse(text: &'a str) -> Option<Self> {
+    pub fn parse(text: &'a str) -> Option<Self> {
         let legal = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         let (repository, tag) = text.split_once(':').map_or((text, None), |(repository, tag)| (repository, Some(tag)));
         let (owner, name) = repository.split_once('/')?;
-        let legal_tag = |tag: &str| !tag.is_empty() && !tag.contains(char::is_control);
+        let legal_tag = |tag: &str| !tag.is_empty() && !tag.contains(|c: char| c.is_control() || c == '@');
         (legal(owner) && legal(name) && tag.is_none_or(legal_tag)).then_some(Self { owner, name, tag })
     }
 }

@@ -12,10 +12,12 @@ mod gguf_tag;
 #[cfg(feature = "download")]
 mod header_only;
 mod id;
+pub mod library;
 pub mod lookup;
 mod manifest;
 #[cfg(feature = "download")]
 mod progress;
+mod removal;
 mod status;
 #[cfg(feature = "download")]
 mod store;
@@ -34,6 +36,8 @@ use spillway_checkpoint::{GgufModel, find_gguf, ftw};
 
 use cache::{Cached, Snapshot};
 use id::HubId;
+use library::last_part;
+pub use removal::Removal;
 pub use status::{Status, StatusReporter, Step};
 pub use unavailable::Unavailable;
 
@@ -102,12 +106,46 @@ async fn filled_meanwhile(id: Option<HubId<'_>>, reporter: &StatusReporter) -> O
     }
 }
 
+/// Fetches a branch, a tag or a commit, whatever the cache holds already. Files that it has are not fetched again.
+#[cfg_attr(not(feature = "download"), expect(unused_variables))]
+pub async fn pull(given: &str, revision: &str, check: Check) -> Result<library::Entry> {
+    let id = HubId::parse(given).with_context(|| format!("{given:?} is not a hub id (owner/name[:tag])"))?;
+    ensure!(cache::stays_inside(revision), "{revision:?} is not a branch, a tag or a commit");
+    if let Some(variable) = variables::offline() {
+        bail!("cannot download {id}; unset {variable} to allow it");
+    }
+    #[cfg(not(feature = "download"))]
+    bail!("this build cannot download, so run `hf download {}`", HubId { tag: None, ..id });
+    #[cfg(feature = "download")]
+    {
+        let repository = cache::repository(id)?;
+        let mut preflight = Preflight { check, passed: String::new(), refusal: None, tries: 0 };
+        let path = download::pull(id, revision, &repository, &mut preflight).await.map_err(Unavailable::with_remedy)?;
+        let entry = library::in_repository(&repository).into_iter().find(|entry| entry.path == path);
+        entry.with_context(|| format!("{} was deleted as it was fetched", path.display()))
+    }
+}
+
+pub fn is_hub_id(given: &str) -> bool {
+    library::repository_of(given).is_some()
+}
+
+/// The name that [`find`] gives a model, or would if it were there.
+pub fn name_of(given: &Path) -> String {
+    match HubId::unless_path(given) {
+        Some(id) => id.to_string(),
+        None => local(given).map_or_else(|_| last_part(given), |model| model.name),
+    }
+}
+
 fn local(given: &Path) -> Result<Model> {
+    if let Some(entry) = given.to_str().filter(|_| !given.exists()).and_then(library::named) {
+        return Ok(Model { name: entry.name, ..local(&entry.path)? });
+    }
     ensure!(given.exists(), "no such model: {given:?} is not a folder, a file or a hub id (owner/name[:tag])");
     // Links stay unresolved: a file in the hub cache points away from its config.json or its other shards.
     let path = std::path::absolute(given).with_context(|| format!("cannot locate {given:?}"))?;
     let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
-    let last_part = |path: &Path| path.file_name().map_or("model".into(), |name| name.to_string_lossy().into_owned());
     let snapshot = Snapshot::at(folder);
     let name = snapshot.as_ref().and_then(Snapshot::hub_id).unwrap_or_else(|| last_part(folder));
     let Some(file) = find_gguf(&path)? else {

@@ -179,18 +179,18 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Makes a complete snapshot the cached main branch. Until then an older one stays in use.
-pub fn publish(snapshot: &Snapshot) -> io::Result<()> {
-    let refs = snapshot.repository.join("refs");
-    if fs::read_to_string(refs.join("main")).is_ok_and(|commit| commit == snapshot.commit) {
+/// Makes a complete snapshot the one that a branch or a tag stands for. Until then an older one stays in use.
+pub fn publish(snapshot: &Snapshot, name: &str) -> io::Result<()> {
+    let file = snapshot.repository.join("refs").join(name);
+    if name == snapshot.commit || fs::read_to_string(&file).is_ok_and(|commit| commit == snapshot.commit) {
         return Ok(());
     }
-    fs::create_dir_all(&refs)?;
+    file.parent().map_or(Ok(()), fs::create_dir_all)?;
     // A plain file gets the usual permissions, so that the other users of a shared cache can read it.
     let mut staged = tempfile::Builder::new().make_in(&snapshot.repository, |path| File::create_new(path))?;
     staged.write_all(snapshot.commit.as_bytes())?;
     staged.as_file().sync_all()?;
-    Ok(staged.persist(refs.join("main")).map(drop)?)
+    Ok(staged.persist(file).map(drop)?)
 }
 
 fn length(file: &Path) -> Option<u64> {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::write::Message;
 use crate::api::common::count_tokens::count;
 use crate::api::common::handler::generate_route;
-use crate::cluster::{Cluster, ServedModel};
+use crate::cluster::{Cluster, ListedModel};
 use crate::error::ApiError;
 
 pub fn routes() -> Router<Arc<Cluster>> {
@@ -37,18 +37,18 @@ pub fn is_spoken(path: &str, headers: &HeaderMap) -> bool {
     path.starts_with("/v1/messages") || is_client(headers) && !others.iter().any(|other| path.starts_with(other))
 }
 
-pub fn list_models(models: &[ServedModel]) -> Value {
-    let name = |served: Option<&ServedModel>| served.map(|served| served.model.name.clone());
+pub fn list_models(models: &[ListedModel]) -> Value {
+    let name = |model: Option<&ListedModel>| model.map(|model| model.name.clone());
     let data: Value = models.iter().map(describe).collect();
     json!({"data": data, "has_more": false, "first_id": name(models.first()), "last_id": name(models.last())})
 }
 
-pub fn describe(ServedModel { model, context }: &ServedModel) -> Value {
-    let created = DateTime::from_timestamp(model.created, 0).unwrap_or_default();
+pub fn describe(ListedModel { name, created, context }: &ListedModel) -> Value {
+    let created = DateTime::from_timestamp(*created, 0).unwrap_or_default();
     json!({
-        "id": model.name,
+        "id": name,
         "type": "model",
-        "display_name": model.name,
+        "display_name": name,
         "created_at": created.to_rfc3339_opts(SecondsFormat::Secs, true),
         "lifecycle": "active",
         "max_input_tokens": context,

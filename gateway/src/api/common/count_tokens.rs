@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::cache_scope::CacheSalt;
 use super::fields::Fields;
 use super::handler::{find_model, with_fields};
-use super::{parameters, unsupported};
+use super::{on_demand, parameters, unsupported};
 use crate::chat::{Conversation, Model};
 use crate::cluster::{Cluster, Tenant};
 use crate::error::Result;
@@ -22,6 +22,7 @@ pub async fn count(
     parse: fn(&mut Fields) -> Result<Conversation>,
     mut reply: Value,
 ) -> Result<Json<Value>> {
+    let (body, _lease) = on_demand::await_model(&cluster, &tenant, body, true).await?;
     let count = with_fields(tenant, body, move |fields, tenant| {
         let conversation = parse(fields)?;
         let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);

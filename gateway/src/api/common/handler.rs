@@ -9,11 +9,13 @@ use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::events::Events;
 use super::fields::{Fields, read_body};
+use super::on_demand;
 use super::quota::Quota;
 use super::reply::{self, Chunk, Reply};
 use super::request::Request;
@@ -91,10 +93,17 @@ async fn respond<W: Writer>(
     let permit = Quota::of(tracker.tenant()).admit(body.len()).await?;
     let (large, bytes) = (body.len() > SMALL_BODY_BYTES, body.clone());
     let (request, options) = permit.run(large, move || parse(&mut open_body(&bytes)?)).await??;
+    let (name, streamed) = (request.model.as_deref(), request.stream);
+    if let Some(waiting) = on_demand::lease_or_queue(&cluster, tracker, name, request.hosted_names).await? {
+        // It waits as bytes, and with no permit: the requests that it waits for may need one.
+        drop((request, options, permit));
+        let again = respond_again::<W>(cluster.clone(), tracker.clone(), body.into(), parse);
+        return on_demand::respond_once_loaded(cluster, tracker.clone(), waiting, streamed, again).await;
+    }
     cluster.await_metadata(request.model.as_deref()).await;
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     tracker.chose_model(&served.model.name);
-    let (streamed, shared, tenant) = (request.stream, cluster.clone(), tracker.tenant().to_owned());
+    let (shared, tenant) = (cluster.clone(), tracker.tenant().to_owned());
     let (model, slow) = (served.model.clone(), large || request.may_need_grammar());
     let job = permit.run(slow, move || request.prepare(served, &shared.config, &tenant)).await?;
     // Until here, the body's share of the room for uploads has stood for what was parsed from it.
@@ -127,6 +136,15 @@ async fn respond<W: Writer>(
     .await
 }
 
+fn respond_again<W: Writer>(
+    cluster: Arc<Cluster>,
+    tracker: RequestTracker,
+    body: Body,
+    parse: Parse<W>,
+) -> BoxFuture<'static, Result<Response>> {
+    Box::pin(async move { respond::<W>(cluster, &tracker, body, parse).await })
+}
+
 /// Looks up the model of this name or, if there is none and `hosted_names` allows it, the default one.
 pub fn find_model(
     name: Option<&str>,
@@ -144,7 +162,7 @@ pub fn find_model(
 }
 
 /// Whether only Anthropic or OpenAI has a model of this name, so that the caller cannot be expecting it here.
-fn is_hosted(name: &str) -> bool {
+pub fn is_hosted(name: &str) -> bool {
     let reasoner = name.strip_prefix('o').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
     reasoner
         || ["claude-", "gpt-", "codex-"].iter().any(|family| name.starts_with(family)) && !name.starts_with("gpt-oss")
@@ -157,14 +175,17 @@ fn stream_reply<W: Writer>(reply: Reply, mut writer: W, keep_alive_interval: Dur
     let streaming =
         Box::new(Streaming { reply, writer, keep_alive_interval, silence: Box::pin(sleep(keep_alive_interval)) });
     let rest = stream::unfold(Some(streaming), async |streaming| streaming?.next().await);
-    let events = stream::iter([opening]).chain(rest);
+    event_stream(Body::from_stream(stream::iter([opening]).chain(rest).flat_map(Events::into_stream)))
+}
+
+pub fn event_stream(body: Body) -> Response {
     // The last header stops nginx from collecting the stream.
     let headers = [
         (CONTENT_TYPE, "text/event-stream"),
         (CACHE_CONTROL, "no-cache"),
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    (headers, Body::from_stream(events.flat_map(Events::into_stream))).into_response()
+    (headers, body).into_response()
 }
 
 struct Streaming<W> {

@@ -10,6 +10,7 @@ pub mod handler;
 pub mod logprobs;
 pub mod messages;
 pub mod misspelt;
+pub mod on_demand;
 pub mod parameters;
 pub mod quota;
 pub mod reply;

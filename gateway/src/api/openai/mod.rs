@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 pub use self::conversation::conversation;
 use self::write::Completion;
 use crate::api::common::handler::generate_route;
-use crate::cluster::{Cluster, ServedModel};
+use crate::cluster::{Cluster, ListedModel};
 
 pub fn routes() -> Router<Arc<Cluster>> {
     Router::new()
@@ -20,10 +20,10 @@ pub fn routes() -> Router<Arc<Cluster>> {
         .route("/v1/completions", generate_route::<Completion>(parse::completion))
 }
 
-pub fn list_models(models: &[ServedModel]) -> Value {
+pub fn list_models(models: &[ListedModel]) -> Value {
     json!({"object": "list", "data": models.iter().map(describe).collect::<Value>()})
 }
 
-pub fn describe(ServedModel { model, context }: &ServedModel) -> Value {
-    json!({"id": model.name, "object": "model", "created": model.created, "owned_by": "spillway", "max_model_len": context})
+pub fn describe(ListedModel { name, created, context }: &ListedModel) -> Value {
+    json!({"id": name, "object": "model", "created": created, "owned_by": "spillway", "max_model_len": context})
 }

@@ -19,6 +19,13 @@ impl State {
         self.registry.is_taken(name)
     }
 
+    pub fn expect_only(&mut self, names: &[String]) {
+        for worker in self.registry.expect_only(names) {
+            self.handle(Event::Worker(worker, Condition::Absent));
+        }
+        self.reconcile();
+    }
+
     /// `None` if the worker claims a stage that cannot be.
     pub fn attach(&mut self, status: &proto::WorkerStatus, changes: Changes, served_for: Duration) -> Option<Link> {
         let position = status.stage.as_ref().map_or(Some(None), |stage| groups::position(stage).map(Some))?;
