@@ -41,12 +41,12 @@ pub struct ApiFlags {
     /// Where the sampling settings come from that a request leaves out
     #[arg(long, default_value = "model", value_name = "SOURCE")]
     pub sampling_defaults: DefaultsSource,
-    /// How reasoning is told from the answer: auto, off, qwen3, deepseek_r1, glm45, minimax_m2, nemotron_v3,
-    /// gemma4, muse_glimmer, mistral or gpt_oss
+    /// How reasoning is told from the answer: auto, off, qwen3, deepseek_r1, deepseek_v3, kimi_k2, glm45, minimax_m2,
+    /// nemotron_v3, gemma4, muse_glimmer, mistral or gpt_oss
     #[arg(long, default_value = "auto", value_name = "PARSER")]
     pub reasoning_parser: Parsing<ReasoningFormat>,
     /// How tool calls are read: auto, off, hermes, qwen3_coder, glm45, glm47, minimax_m2, gemma4, muse_glimmer,
-    /// gpt_oss, granite, mistral or llama3
+    /// deepseek_v3, deepseek_v31, deepseek_v32, kimi_k2, gpt_oss, granite, mistral or llama3
     #[arg(long, default_value = "auto", value_name = "PARSER")]
     pub tool_call_parser: Parsing<CallFormat>,
 }

@@ -21,10 +21,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
+from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 from transformers.models.qwen4_moe import modeling_qwen4_moe
 
 import quantizers
+from int4 import Int4
 from quantizers import BLOCK, Quantizer
 
 Json = dict[str, Any]
@@ -35,7 +38,7 @@ SELECTION_BIAS = "e_score_correction_bias"
 # The reference runs on the CPU, but transformers would call these GPU-only kernels wherever they are installed.
 sys.modules.update(fla=None, causal_conv1d=None)  # type: ignore[call-overload]
 # The indexer's scores often tie at 0. With this setting the earlier group wins, and without it any of them.
-for modeling in (modeling_qwen4_exp, modeling_qwen4_moe):
+for modeling in (modeling_qwen4_exp, modeling_qwen4_moe, modeling_deepseek_v32, modeling_glm_moe_dsa):
     modeling.select_topk_indices = partial(modeling.select_topk_indices, deterministic=True)
 
 
@@ -100,6 +103,11 @@ def muse_glimmer(*parts: Json, **more: Any) -> Json:
     tower = {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2, "layer_types": ["full_attention"]}
     outer = {"out_hidden_size": 64, "projector_hidden_size": 8}
     return beside_tower("muse_glimmer", settings("muse_glimmer_text", *parts, **more), **tower) | outer
+
+
+def kimi(*parts: Json, **more: Any) -> Json:
+    tower = {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
+    return beside_tower("kimi_k25", settings("kimi_k2", *parts, **more), **tower) | {"projection_hidden_size": 16}
 
 
 def nemotron(*parts: Json, **more: Any) -> Json:
@@ -271,6 +279,38 @@ LATENT_NEMOTRON = AWKWARD | NEMOTRON | {
     "moe_intermediate_size": 67, "moe_shared_expert_intermediate_size": 45, "moe_latent_size": 38,
     "layer_norm_epsilon": 0.05, "norm_eps": 0.05, "time_step_limit": [0.0, float("inf")],
 }
+# DeepSeek-V3's, with its real heads and latents where they are aligned.
+DEEPSEEK = {
+    "first_k_dense_replace": 1, "moe_layer_freq": 1, "n_group": 4, "topk_group": 2, "n_routed_experts": 12,
+    "num_experts_per_tok": 3, "n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1, "attention_bias": False,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn", "factor": 8, "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1,
+        "mscale": 1.0, "mscale_all_dim": 1.0,
+    },
+}
+ALIGNED_MLA = ALIGNED | DEEPSEEK | {
+    "num_attention_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+    "v_head_dim": 128, "moe_intermediate_size": 128,
+}
+AWKWARD_MLA = DEEPSEEK | {
+    "hidden_size": 150, "intermediate_size": 139, "rms_norm_eps": 0.05, "num_attention_heads": 3,
+    "num_key_value_heads": 3, "q_lora_rank": 45, "kv_lora_rank": 38, "qk_nope_head_dim": 14, "qk_rope_head_dim": 10,
+    "v_head_dim": 22, "moe_intermediate_size": 67, "n_shared_experts": 2,
+}
+# What GLM-4.7-Flash and GLM-5 change. A head's 448 rows straddle FP8's blocks.
+GLM_MLA = {"n_group": 1, "topk_group": 1, "rope_scaling": None, "rope_theta": 1000000, "rms_norm_eps": 1e-5}
+GLM_HEADS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
+# The indexer keeps 19 tokens, which every prompt but the first outruns.
+ALIGNED_DSA = {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 19}
+AWKWARD_DSA = {"index_n_heads": 7, "index_head_dim": 18, "index_topk": 19}
+# As from GLM-5.2 on.
+SHARING = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"], "head_dim": 192}
+MLA_FP8 = block_fp8(torch.float32) | {
+    "quantized": {r"\.layers\..*(?<!weights)(_proj|_with_mqa|wq_b|wk)": quantizers.fp8_block},
+}
+KIMI_INT4 = Int4("pack-quantized", 32, symmetric=True, dtype=torch.bfloat16)
 GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 PUBLISHED_GPT_OSS = {
     "hidden_size": 2880, "head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1, "sliding_window": 128,
@@ -304,6 +344,24 @@ CASES = {
     "glm-fp8": Case(settings("glm4_moe", AWKWARD_GLM), shards=2, **compressed({"_proj": quantizers.fp8_channel})),
     "glm-resaved": Case(
         settings("glm4_moe", AWKWARD_GLM, first_k_dense_replace=0, norm_topk_prob=False, attention_bias=False),
+        resaved_config=True, memory_layout=True,
+    ),
+    "deepseek-v3-fp8": Case(settings("deepseek_v3", ALIGNED_MLA), shards=2, **MLA_FP8),
+    "deepseek-v3-resaved": Case(
+        settings("deepseek_v3", AWKWARD_MLA, q_lora_rank=None, rope_interleave=False, rope_scaling=TUNED_YARN),
+        resaved_config=True, memory_layout=True,
+    ),
+    "kimi-int4": Case(
+        kimi(ALIGNED_MLA, n_group=1, topk_group=1, num_nextn_predict_layers=0, routed_scaling_factor=2.827),
+        quantized={r"\.experts\..*_proj": KIMI_INT4}, quantization=KIMI_INT4.settings(),
+    ),
+    "glm-flash": Case(settings("glm4_moe_lite", AWKWARD_MLA, GLM_MLA, partial_rotary_factor=1.0)),
+    "deepseek-v3.2": Case(settings("deepseek_v32", AWKWARD_MLA, AWKWARD_DSA)),
+    "glm-5-fp8": Case(
+        settings("glm_moe_dsa", ALIGNED_MLA, GLM_MLA, GLM_HEADS, ALIGNED_DSA, SHARING), shards=2, **MLA_FP8,
+    ),
+    "glm-5-resaved": Case(
+        settings("glm_moe_dsa", AWKWARD_MLA, GLM_MLA, AWKWARD_DSA, num_hidden_layers=3, index_topk_freq=2),
         resaved_config=True, memory_layout=True,
     ),
     "gemma4-moe": Case(gemma4(ALIGNED_GEMMA, GEMMA_EXPERTS)),

@@ -36,6 +36,8 @@ IN_LAYER = {
     "pre_fc_norm_hidden.": "hnorm.",
     "norm.": "shared_head.norm.",
 }
+# The families that store it so.
+AS_LAYER = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v3")
 
 
 class NemotronHead(torch.nn.Module):
@@ -70,6 +72,8 @@ def untrained(model: Any) -> Any:
     if text.model_type == "nemotron_h":
         return NemotronHead(model)
     text.num_mtp_layers, text.mtp_layer_types = 1, ["indexed_attention" if has_streams(model) else "full_attention"]
+    if text.model_type in ("glm4_moe_lite", "glm_moe_dsa"):
+        text.mtp_mlp_layer_types = ["sparse"]
     # MtpModel takes the kind of its norms from the last layer, so that must be one with attention.
     decoder = model.get_decoder()
     layers, decoder.layers = (
@@ -87,12 +91,14 @@ def attach(model: Any) -> Any:
     if has_streams(model):
         # Spillway's head attends densely.
         head.layers[0].mtp_block.self_attn.indexer.token_budget = 256
+    if head.config.model_type == "glm_moe_dsa":
+        head.layers[0].mtp_block.self_attn.indexer.index_topk = 256
     torch.manual_seed(1)
     for name, parameter in head.layers.named_parameters():
         noise = torch.randn(parameter.shape)
         # Norms are stored less 1. Flat attention would average its values away.
         parameter.data = 0.3 * noise + ("q_norm" in name) if "norm" in name else noise * parameter.shape[-1] ** -0.5
-        parameter.data += float("norm" in name and head.config.model_type in ("glm4_moe", "nemotron_h"))
+        parameter.data += float("norm" in name and head.config.model_type in (*AS_LAYER, "nemotron_h"))
     checkpoints.seed_selection_biases(head.layers)
     head.layers.bfloat16().float()
     return head.eval()
@@ -112,7 +118,7 @@ def tensors(head: Any) -> checkpoints.Tensors:
         published["mtp." + names[old] + name.removeprefix(old)] = (
             tensor if name.endswith(checkpoints.SELECTION_BIAS) else tensor.bfloat16().contiguous()
         )
-    if head.config.model_type in ("qwen3_next", "glm4_moe"):
+    if head.config.model_type in ("qwen3_next", *AS_LAYER):
         checkpoints.unfuse_experts(published, "mtp.layers.0.mlp.experts")
     if isinstance(head, NemotronHead):
         checkpoints.unfuse_experts(published, "mtp.layers.1.mixer.experts")
@@ -136,7 +142,7 @@ def store_within(folder: Path, head: Any) -> None:
         file.unlink()
     trunk = {name: tensor for name, tensor in stored.items() if not name.startswith("mtp.")}
     config, own = json.loads((folder / "config.json").read_text()), tensors(head)
-    if config["model_type"] == "glm4_moe":
+    if config["model_type"] in AS_LAYER:
         own = as_layer(own, config["num_hidden_layers"])
     checkpoints.write_weights(folder, trunk | own, shards=2)
 

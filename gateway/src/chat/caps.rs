@@ -48,7 +48,11 @@ impl TemplateCaps {
         let probe = Probe(template);
         let source = template.source();
         let works = probe.shows(&[said("user", 1)], &[], &[1]);
-        let lacks = if works { probe.lacks() } else { Lacks::default() };
+        let mut lacks = if works { probe.lacks() } else { Lacks::default() };
+        // DeepSeek's templates list no tools, yet have calls and results in tokens of their own.
+        let native = CallFormat::detect(source)
+            .filter(|&format| format != CallFormat::FALLBACK && markers.id(format.openers()[0]).is_some());
+        lacks.results |= lacks.tools && native.is_none();
         let reasoning = match parsers.reasoning {
             Parsing::Named(format) => Some(format),
             _ => reasoning_format(source),
@@ -56,7 +60,7 @@ impl TemplateCaps {
         let calls = match parsers.tool_calls {
             Parsing::Named(format) => Some(format),
             // A template that knows no tools gets them described in the system prompt.
-            _ if lacks.tools => Some(CallFormat::FALLBACK),
+            _ if lacks.tools => native.or(Some(CallFormat::FALLBACK)),
             _ => CallFormat::detect(source),
         };
         let mut caps = Self {

@@ -122,7 +122,7 @@ pub fn fit(mut messages: Vec<Value>, instructions: Option<String>, model: &Model
         fit_calls(&mut message, model);
         let given = role(&message).to_owned();
         let misplaced = given == "system" && if fitted.is_empty() { lacks.system } else { lacks.late_system };
-        if given == "tool" && (lacks.results || lacks.tools) {
+        if given == "tool" && lacks.results {
             message = result_as_text(&message, model);
         } else if misplaced {
             message["role"] = "user".into();

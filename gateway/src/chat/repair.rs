@@ -46,7 +46,7 @@ fn shows_orphans(messages: &[Value], model: &Model) -> bool {
         Some(text.contains("zqprobe01"))
     };
     let lacks = &model.caps.lacks;
-    messages.iter().any(|message| role(message) == "tool") && (lacks.results || lacks.tools || probe() == Some(true))
+    messages.iter().any(|message| role(message) == "tool") && (lacks.results || probe() == Some(true))
 }
 
 fn said(role: &str, text: &str) -> Value {

@@ -95,6 +95,8 @@ impl FromStr for Parsing<ReasoningFormat> {
         let names = [
             ("qwen3", Think),
             ("deepseek_r1", Think),
+            ("deepseek_v3", Think),
+            ("kimi_k2", Think),
             ("glm45", Think),
             ("glm", Think),
             ("minimax_m2", Think),

@@ -86,6 +86,12 @@ impl Sequence {
         first / PAGE_TOKENS..(self.position + self.rows).div_ceil(PAGE_TOKENS)
     }
 
+    /// The slot mapping: where a token lies among all those of the full-attention cache group.
+    #[inline]
+    pub fn cache_slot(&self, position: usize) -> usize {
+        self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
     pub fn rope_position(&self, position: usize) -> usize {
         position.saturating_add_signed(self.rope_offset as isize)
     }
@@ -166,6 +172,12 @@ impl Batch {
     /// Each row's position in its sequence.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.sequences.iter().flat_map(|sequence| sequence.position..sequence.position + sequence.rows)
+    }
+
+    /// Each row's sequence, and its position in that.
+    pub fn owners(&self) -> Vec<(&Sequence, usize)> {
+        let sequences = self.sequences.iter().flat_map(|sequence| std::iter::repeat_n(sequence, sequence.rows));
+        sequences.zip(self.positions()).collect()
     }
 
     /// The position that RoPE turns each row to.

@@ -6,6 +6,8 @@ pub enum CacheKind {
     KeyValue,
     /// The key of a sparse attention's indexer.
     IndexKey,
+    /// MLA's latent, and then its rotary key.
+    Latent,
 }
 
 /// The element type of a cache.

@@ -54,6 +54,7 @@ def types(folder):
     ("flash-next", "fp8-block"), ("qwen3-next-fp8", "bf16"), ("qwen3-next-fp8", "fp8-block"),
     ("flint", "bf16"), ("glm-air", "bf16"), ("glm-air", "fp8-block"), ("gemma4-moe", "bf16"),
     ("minimax-m2-fp8", "fp8-block"), ("muse-glimmer", "bf16"), ("nemotron-nvfp4", "bf16"),
+    ("deepseek-v3-fp8", "bf16"), ("deepseek-v3-fp8", "fp8-block"), ("glm-5-fp8", "bf16"),
 ])
 # fmt: on
 def test_transformers_loads_the_weights_of_the_source(build, tmp_path, name, kind):

@@ -50,6 +50,14 @@ CASES = {
     ),
     "flint": (Case(settings("flint", checkpoints.AWKWARD_FLINT)), "FlintForCausalLM", "--outtype bf16"),
     "glm": (Case(settings("glm4_moe", checkpoints.AWKWARD_GLM)), "Glm4MoeForCausalLM", "--outtype bf16 --no-mtp"),
+    "deepseek-v3": (Case(settings("deepseek_v3", checkpoints.AWKWARD_MLA)), "DeepseekV3ForCausalLM", "--outtype bf16"),
+    "deepseek-v3.2": (checkpoints.CASES["deepseek-v3.2"], "DeepseekV32ForCausalLM", "--outtype bf16 --no-mtp"),
+    "glm-5": (
+        Case(settings(
+            "glm_moe_dsa", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, checkpoints.AWKWARD_DSA, checkpoints.SHARING,
+        )),
+        "GlmMoeDsaForCausalLM", "--outtype bf16 --no-mtp",
+    ),
     "gemma4": (
         Case(checkpoints.gemma4(checkpoints.AWKWARD_GEMMA, checkpoints.GEMMA_EXPERTS)),
         "Gemma4ForConditionalGeneration", "--outtype bf16",

@@ -28,6 +28,15 @@ FAMILIES = {
     ),
     "flash-next": (settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[1]), "Qwen4Exp"),
     "glm": (settings("glm4_moe", checkpoints.AWKWARD_GLM), "Glm4Moe"),
+    "glm-flash": (
+        settings("glm4_moe_lite", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, num_hidden_layers=3), "Glm4MoeLite",
+    ),
+    "glm-5": (
+        settings(
+            "glm_moe_dsa", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, checkpoints.AWKWARD_DSA, num_hidden_layers=3,
+        ),
+        "GlmMoeDsa",
+    ),
     "nemotron": (checkpoints.nemotron(checkpoints.LATENT_NEMOTRON, num_nextn_predict_layers=1), "NemotronH"),
     # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.
     "qwen3-next": (settings("qwen3_next", checkpoints.AWKWARD_NEXT), "Qwen3Next"),
@@ -43,7 +52,7 @@ def converted(tmp_path_factory):
     for name, (text, architecture) in FAMILIES.items():
         config = multimodal(text | {"mtp_num_hidden_layers": 1})
         config["architectures"] = [f"{architecture}ForConditionalGeneration"]
-        if name in ("glm", "nemotron", "qwen3-next"):
+        if name.startswith(("glm", "nemotron", "qwen3-next")):
             # These are text models, and Qwen3-Next's config does not announce the head.
             config = text | {"architectures": [f"{architecture}ForCausalLM"]}
         models = checkpoints.build(Case(config), out / name)
@@ -90,7 +99,7 @@ def test_a_head_survives_conversion_either_way(converted, tmp_path, name):
     conversions.assert_same_gguf((tmp_path / "there").iterdir(), [out / f"{name}.gguf"])
     conversions.convert(out / f"{name}.gguf", tmp_path / "back", "bf16")
     found, wanted = load_file(tmp_path / "back/model.safetensors"), heads.tensors(references[name][0][1])
-    if name == "glm":
+    if name.startswith("glm"):
         wanted = heads.as_layer(wanted, 3)
     found = {key: tensor for key, tensor in found.items() if key.startswith(("mtp.", "model.layers.3."))}
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-6)

@@ -15,6 +15,7 @@ mod fusion;
 mod generation;
 pub mod gguf;
 mod inventory;
+mod latent;
 mod listing;
 mod metadata;
 mod min_precision;
@@ -25,6 +26,7 @@ mod schema;
 mod settings;
 mod skipped;
 mod tekken;
+mod tiktoken;
 pub mod views;
 mod weights;
 
@@ -37,6 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use fusion::Fusion;
 pub use gguf::{GgufModel, ROPE_FREQS, find_gguf};
 pub use inventory::{VisionTensor, Weight};
+pub use latent::LatentShape;
 pub use listing::{Listed, Listing};
 pub use metadata::{ModelMetadata, TOKENIZER_FILES};
 pub use min_precision::MinPrecision;
@@ -147,6 +150,7 @@ impl Checkpoint {
         {
             model.tokenizer = corrected;
         }
+        model.chat_template = model.chat_template.or(self.schema.chat_template.map(String::from));
         let bos = model.special_tokens.get("bos_token").filter(|_| self.schema.needs_bos);
         if let Some(corrected) = bos.and_then(|bos| bos::with_bos(&model.tokenizer, bos)) {
             model.tokenizer = corrected;

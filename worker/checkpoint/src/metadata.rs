@@ -6,10 +6,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Result, Settings, chat_template, files, generation, tekken};
+use crate::{Error, Result, Settings, chat_template, files, generation, tekken, tiktoken};
 
 /// The first of these that a folder has is its tokenizer.
-pub const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", tekken::FILE];
+pub const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", tekken::FILE, tiktoken::FILE];
 
 /// The files beside the weights or a GGUF's metadata, with their various spellings resolved.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -42,12 +42,15 @@ pub struct ModelMetadata {
 
 impl ModelMetadata {
     pub(crate) fn read(folder: &Path, config: &Settings) -> Result<Self> {
-        let [usual, native] = TOKENIZER_FILES.map(|name| folder.join(name));
-        let is_native = !files::is_listed(&usual) && files::is_listed(&native);
-        let path = if is_native { native } else { usual };
-        let (mut text, implied) = if is_native { tekken::read(&path)? } else { (files::read_text(&path)?, None) };
-        let mut tokenizer: Tokenizer = files::parse_json(&path, &text)?;
+        let listed = TOKENIZER_FILES.into_iter().find(|name| files::is_listed(&folder.join(name)));
+        let (path, is_native) = (folder.join(listed.unwrap_or(TOKENIZER_FILES[0])), listed == Some(tekken::FILE));
         let settings = Settings::read_optional(&folder.join("tokenizer_config.json"))?;
+        let (mut text, implied) = match listed {
+            Some(tekken::FILE) => tekken::read(&path)?,
+            Some(tiktoken::FILE) => (tiktoken::read(&path, &settings)?, None),
+            _ => (files::read_text(&path)?, None),
+        };
+        let mut tokenizer: Tokenizer = files::parse_json(&path, &text)?;
         if tokenizer.add_tokens_of(&settings)? {
             let mut whole: Map<String, Value> = files::parse_json(&path, &text)?;
             whole.insert("added_tokens".into(), json!(tokenizer.added_tokens));

@@ -38,6 +38,8 @@ pub struct Schema {
     pub experts: ExpertStorage,
     /// Whether a plain prompt gets the BOS even if the tokenizer adds none.
     pub needs_bos: bool,
+    /// For a checkpoint that has none, where the publisher builds prompts in code.
+    pub chat_template: Option<&'static str>,
     pub gguf: GgufSchema,
     /// `None` if FreeToken does not have the architecture.
     pub ftw: Option<FtwSchema>,
@@ -114,6 +116,7 @@ impl Schema {
         mtp_as_layer: false,
         experts: ExpertStorage::OneByOne,
         needs_bos: false,
+        chat_template: None,
         gguf: GgufSchema::named(""),
         ftw: None,
         q4nx: None,

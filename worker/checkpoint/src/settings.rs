@@ -12,9 +12,8 @@ use crate::{Error, Result, files};
 const MAX_SIZE: usize = 1 << 24;
 
 const CONFIG: &str = "config.json";
-/// The `model_type` that only sets a vision tower beside a language model of another type, and that type's default.
-const WRAPPER: &str = "mistral3";
-const WRAPPED: &str = "mistral";
+/// Each `model_type` that only sets a vision tower beside a language model of another type, and that type's default.
+const WRAPPERS: [(&str, &str); 2] = [("mistral3", "mistral"), ("kimi_k25", "deepseek_v3")];
 
 /// A JSON object whose errors name the file, the key and the value. A null counts as absent.
 #[derive(Debug, Clone)]
@@ -55,8 +54,8 @@ impl Settings {
         for key in ["model_type", "quantization_config", "tie_word_embeddings", "eos_token_id"] {
             let merged = match (self.value(key), text.value(key)) {
                 (None, _) => continue,
-                (Some(outer), inner) if key == "model_type" && outer == WRAPPER => {
-                    inner.cloned().unwrap_or_else(|| WRAPPED.into())
+                (Some(outer), inner) if let Some((_, wrapped)) = WRAPPERS.iter().find(|(name, _)| outer == name) => {
+                    inner.cloned().unwrap_or_else(|| (*wrapped).into())
                 }
                 (Some(Value::Bool(outer)), Some(Value::Bool(inner))) => Value::Bool(*outer || *inner),
                 (Some(outer), Some(inner)) if key == "eos_token_id" => {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use half::f16;
 use spillway_ir::{Blob, FP8_BLOCK, Format, Matrix, MatrixView, Result, ensure};
 
 /// The values of some rows, all of them finite.
@@ -134,6 +135,48 @@ pub fn transposed(matrix: &Matrix) -> Matrix {
         let values = read(&whole, 0..whole.rows)?;
         Ok(cols.flat_map(|col| values[col..].iter().step_by(whole.cols).copied()).collect())
     })
+}
+
+/// `count` matrices that lie one below the other, each transposed. Floats and whole FP8 blocks stay as they are.
+pub fn each_transposed(matrix: &Matrix, count: usize) -> Matrix {
+    let (Matrix { format, cols, .. }, height) = (matrix.clone(), matrix.rows / count);
+    let has_whole_blocks = format == Format::Fp8Block && [height, cols].iter().all(|it| it.is_multiple_of(FP8_BLOCK));
+    if !format.is_float() && !has_whole_blocks {
+        return each_transposed(&span(matrix, 0..matrix.rows), count);
+    }
+    let (whole, size) = (matrix.data.clone(), format.block_bytes());
+    let data = Blob::derived(count, height * cols * size, move |first, out| {
+        let mut stored = vec![0; out.len()];
+        whole.read_at(first * height * cols * size, &mut stored)?;
+        transpose_each(&stored, out, [height, cols, size]);
+        Ok(())
+    });
+    let mut scales = matrix.scales.to_vec();
+    if has_whole_blocks {
+        transpose_each(&matrix.scales, &mut scales, [height / FP8_BLOCK, cols / FP8_BLOCK, 1]);
+    }
+    Matrix { rows: count * cols, cols: height, data, scales: scales.into(), ..matrix.clone() }
+}
+
+/// Transposes matrices of `rows` × `cols` elements, each of which is `size` values long.
+fn transpose_each<T: Copy>(from: &[T], to: &mut [T], [rows, cols, size]: [usize; 3]) {
+    for (from, to) in from.chunks(rows * cols * size).zip(to.chunks_mut(rows * cols * size)) {
+        for (col, column) in to.chunks_mut(rows * size).enumerate() {
+            let elements = from[col * size..].chunks(cols * size);
+            column.chunks_mut(size).zip(elements).for_each(|(out, element)| out.copy_from_slice(&element[..size]));
+        }
+    }
+}
+
+/// The matrix rounded to F16.
+pub fn in_f16(matrix: &Matrix) -> Matrix {
+    let (whole, width) = (matrix.clone(), Format::F16.row_bytes(matrix.cols));
+    let data = Blob::derived(matrix.rows, width, move |first, out| {
+        let values = read(&whole, first..first + out.len() / width)?;
+        out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, value)| *out = f16::from_f32(value).to_le_bytes());
+        Ok(())
+    });
+    Matrix { format: Format::F16, data, scales: Arc::default(), ..matrix.clone() }
 }
 
 pub fn mapped(matrix: &Matrix, change: impl Fn(f32) -> f32 + Send + Sync + 'static) -> Matrix {

@@ -40,7 +40,7 @@ pub fn tokenizer_files(source: &CanonicalModel) -> Result<Vec<File>> {
     // The metadata's has any wrong split pattern corrected.
     let mut files = vec![File::of_bytes("tokenizer.json", metadata.tokenizer.clone())];
     files.extend(copies(source, &["LICENSE"])?);
-    // GGUF's metadata and `tekken.json` say themselves which tokens are special.
+    // From any other source, the tokenizer that is written says itself which tokens are special.
     if source.checkpoint.folder().is_some_and(|folder| folder.join("tokenizer.json").is_file()) {
         files.extend(copies(source, &TOKENIZER_FILES)?);
     } else {

@@ -39,6 +39,8 @@ pub struct Architecture {
     pub(crate) mrope: bool,
     /// Whether GGUF may list its KV heads layer by layer.
     pub(crate) kv_heads_by_layer: bool,
+    /// Whether its attention is MLA, which GGUF describes in its own way.
+    pub(crate) is_latent: bool,
     /// Its GGUF keys, beyond those of the decoder, attention and RoPE. They are read and written in this order.
     pub(crate) gguf_keys: &'static [Mapping],
     /// Among architectures that share a GGUF name, a file has the last registered one that this accepts.
@@ -78,6 +80,7 @@ impl Architecture {
             multimodal: false,
             mrope: false,
             kv_heads_by_layer: false,
+            is_latent: false,
             gguf_keys: &[gguf::DENSE_FFN],
             gguf_matches: |_| Ok(true),
             respell_config: |_, _| (),

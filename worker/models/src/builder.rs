@@ -194,9 +194,14 @@ impl<'a> Layer<'a> {
         Ok(out)
     }
 
+    /// Opens a mixer, and returns its bf16 input.
+    pub fn open_mixer(&mut self) -> Result<Buf> {
+        self.begin_block("input_layernorm.weight", "attn_hyper_connection")
+    }
+
     /// Opens a mixer, and appends its input projections.
     pub fn project_in(&mut self, parts: &[(&str, usize)], biased: bool) -> Result<Buf> {
-        let input = self.begin_block("input_layernorm.weight", "attn_hyper_connection")?;
+        let input = self.open_mixer()?;
         self.project(input, parts, biased)
     }
 
@@ -220,14 +225,19 @@ impl<'a> Layer<'a> {
 
 /// The `layer_types` list, if there is one, checked against the kinds that the architecture implements.
 pub fn layer_types(config: &Settings, supported: &[&str]) -> Result<Option<Vec<String>>> {
-    let Some(types) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    layer_list(config, "layer_types", supported)
+}
+
+/// The same for any list with a kind for each layer.
+pub fn layer_list(config: &Settings, key: &str, supported: &[&str]) -> Result<Option<Vec<String>>> {
+    let Some(types) = config.get::<Vec<String>>(key)? else { return Ok(None) };
     let layers = config.size("num_hidden_layers", None)?;
     if types.len() != layers {
         let why = format!("it lists {} layers, but num_hidden_layers is {layers}", types.len());
-        return Err(config.refuse("layer_types", why));
+        return Err(config.refuse(key, why));
     }
     match types.iter().find(|kind| !supported.contains(&kind.as_str())) {
-        Some(kind) => Err(config.refuse("layer_types", format_args!("{kind:?} layers are not supported"))),
+        Some(kind) => Err(config.refuse(key, format_args!("{kind:?} layers are not supported"))),
         None => Ok(Some(types)),
     }
 }

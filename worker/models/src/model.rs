@@ -76,6 +76,13 @@ impl Model {
         self.bounds.len() - 1
     }
 
+    /// Whether a layer needs more of earlier ones than their hidden states, so that no range of layers may start there.
+    pub fn shares_selection(&self, layer: usize) -> bool {
+        let ops = &self.whole.ops[self.bounds[layer]..self.bounds[layer + 1]];
+        ops.iter().any(|op| matches!(op, Op::LatentAttention(op) if op.selection.is_some()))
+            && !ops.iter().any(|op| matches!(op, Op::TokenIndexer(_)))
+    }
+
     /// The longest sequence that the model was made for, in tokens.
     pub fn max_context(&self) -> usize {
         self.rope.max_context

@@ -4,11 +4,14 @@
 
 mod atem;
 mod common;
+mod deepseek;
+mod dsml;
 mod gemma;
 mod glm;
 mod granite;
 pub mod harmony;
 mod hermes;
+mod kimi;
 mod llama;
 mod minimax;
 mod mistral;
@@ -30,6 +33,10 @@ pub const FORMATS: &[CallFormat] = &[
     CallFormat(&harmony::Harmony),
     CallFormat(&atem::Atem),
     CallFormat(&gemma::Gemma),
+    CallFormat(&dsml::Dsml),
+    CallFormat(&deepseek::V3),
+    CallFormat(&deepseek::V3_1),
+    CallFormat(&kimi::Kimi),
     CallFormat(&minimax::MiniMax),
     CallFormat(&qwen3_coder::Qwen3Coder),
     CallFormat(&glm::GLM_4_5),

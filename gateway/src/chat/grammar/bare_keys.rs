@@ -32,7 +32,7 @@ pub fn bare_key_arguments(
     strictness: Strictness,
 ) -> Result<String, Error> {
     let root = if strictness == Strictness::AnyObject { json!({}) } else { arguments_schema(tool, strictness) };
-    let syntax = ArgumentTags { before_key: "", after_key: ":", after_value: quote };
+    let syntax = ArgumentTags { before_key: "", after_key: ":", after_json_key: None, after_value: quote };
     let mut values = Values { rules, syntax, schema: Schema::new(&root), strictness, enclosing: Vec::new() };
     if let Some(regex) = &tool.input_regex {
         let input = values.string(&search(&format!("^{regex}$")))?;

@@ -15,6 +15,8 @@ use crate::chat::tojson::python_json;
 pub struct ArgumentTags {
     pub before_key: &'static str,
     pub after_key: &'static str,
+    /// Takes the place of `after_key` before a value that is no string, in a format that tells them apart.
+    pub after_json_key: Option<&'static str>,
     pub after_value: &'static str,
 }
 
@@ -23,6 +25,8 @@ impl ArgumentTags {
     /// The tags around a key that matches a terminal's `body`.
     pub(super) fn around_key(&self, rules: &mut Rules, body: &str) -> Result<String, Error> {
         let (before, after) = (rules.markup(self.before_key), rules.markup(self.after_key));
+        // Either may be written for any value. The parser follows it only as far as the schema allows.
+        let after = self.after_json_key.map_or(after.clone(), |other| format!("({after} | {})", literal(other)));
         if rules.has_tokens(self.before_key) || rules.has_tokens(self.after_key) {
             return Ok(format!("{before} {} {after}", rules.terminal(body)?));
         }
@@ -100,7 +104,7 @@ impl<'a> Tags<'a, '_> {
             };
             let optional = if required.contains(key) { "" } else { "?" };
             let (before, after) = (self.syntax.before_key, self.syntax.after_key);
-            let head = match self.rules.has_tokens(before) {
+            let head = match self.rules.has_tokens(before) || self.syntax.after_json_key.is_some() {
                 true => self.syntax.around_key(self.rules, &literal(key))?,
                 false => literal(&[before, key, after].concat()),
             };

@@ -171,7 +171,7 @@ fn a_forced_or_strict_call_follows_the_whole_schema() {
 #[test]
 fn a_forced_call_keeps_its_required_arguments_when_their_values_cannot_be_enforced() {
     let schema = json!({"properties": {"x": {"type": "array", "items": {"pattern": "(?=a)"}}}, "required": ["x"]});
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Atem] {
         let model = family.model();
         let prompt =
             prepare(&model, Conversation { tools: vec![tool("f", schema.clone())], ..choosing(ToolChoice::Required) });
@@ -229,7 +229,7 @@ fn no_keyword_is_dropped_in_silence() {
 #[test]
 fn the_most_optional_properties_fit_the_limits_of_a_step() {
     let properties: Value = (0..499).map(|number| (format!("p{number}"), json!({"type": "integer"}))).collect();
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
         let model = family.model();
         let tools = vec![tool("f", json!({"properties": properties}))];
         let prompt = prepare(&model, strict(Conversation { tools, ..choosing(ToolChoice::Required) }));
@@ -251,7 +251,7 @@ fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
             assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &text)), parsed(&thought, answer, &[]));
         }
     }
-    for family in [Hermes, Tags, MiniMax, Gemma, Granite, Mistral, Plain] {
+    for family in [Hermes, Tags, MiniMax, Dsml, Kimi, DeepSeekV3, Gemma, Granite, Mistral, Plain] {
         let model = family.model();
         let prompt = prepare(&model, strict(with_tools()));
         let (call, opener) = (family.call().replace(&family.answer(""), ""), model.caps.calls.unwrap().openers()[0]);
@@ -340,7 +340,7 @@ fn recursion_needs_a_way_out() {
         (holding(json!({"type": "array", "items": root})), r#"{"a": [{"a": []}]}"#),
         (json!({"type": ["object", "null"], "properties": {"a": root}, "required": ["a"]}), r#"{"a": null}"#),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
         let model = family.model();
         let answering = |schema: &Value| Conversation { output: Output::JsonSchema(schema.clone()), ..question() };
         let offering = |schema: &Value| Conversation { tools: vec![tool("f", schema.clone())], ..question() };
@@ -435,7 +435,7 @@ fn a_forced_call_follows_conditions_on_values_that_are_not_listed() {
         ("integer", json!({"dependentRequired": {"a": ["b"]}}), json!([]), json!([1])),
         ("integer", json!({"dependencies": {"a": both}}), json!([]), json!([1])),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
         let model = family.model();
         let fits = |kind: &str, condition: &Value, arguments: Value| {
             let schema = json!({"properties": {"a": {"type": kind}, "b": {"type": "integer"}}, "allOf": [condition]});

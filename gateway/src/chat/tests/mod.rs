@@ -27,6 +27,10 @@ enum Family {
     Glm45,
     Glm47,
     MiniMax,
+    Kimi,
+    DeepSeekV3,
+    DeepSeekV31,
+    Dsml,
     Gemma,
     Harmony,
     Atem,
@@ -40,8 +44,8 @@ enum Family {
 
 use Family::*;
 
-const FAMILIES: [Family; 13] =
-    [Hermes, Tags, Glm45, Glm47, MiniMax, Gemma, Harmony, Atem, Granite, OldMistral, Mistral, Llama, Plain];
+const FAMILIES: [Family; 17] =
+    [Hermes, Tags, Glm45, Glm47, MiniMax, Kimi, DeepSeekV3, DeepSeekV31, Dsml, Gemma, Harmony, Atem, Granite, OldMistral, Mistral, Llama, Plain];
 
 impl Family {
     /// What gives the format away in a template, how its generation prompt ends, and its special and other tokens.
@@ -59,7 +63,24 @@ impl Family {
             "<arg_value>",
             "</arg_value>",
         ];
+        const DEEPSEEK: &[&str] =
+            &["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"];
         match self {
+            Kimi => (
+                "<|tool_calls_section_begin|> <|tool_call_argument_begin|>",
+                "",
+                &[],
+                &[
+                    "<|tool_calls_section_begin|>",
+                    "<|tool_calls_section_end|>",
+                    "<|tool_call_begin|>",
+                    "<|tool_call_argument_begin|>",
+                    "<|tool_call_end|>",
+                ],
+            ),
+            DeepSeekV3 => ("<｜tool▁calls▁begin｜> <｜tool▁sep｜> ```json", "", &[], DEEPSEEK),
+            DeepSeekV31 => ("<｜tool▁calls▁begin｜> <｜tool▁sep｜>", "", &[], DEEPSEEK),
+            Dsml => ("<｜DSML｜function_calls>", "<think>", &[], &["<think>", "</think>", "｜DSML｜"]),
             Glm45 => ("<think> <tool_call> <arg_key></arg_key>\n<arg_value>", "", &[], GLM),
             Glm47 => ("<tool_call> <arg_key></arg_key><arg_value>", "<think>", &[], GLM),
             Hermes => (r#"<think> <tool_call> "arguments":"#, "", &[], QWEN),
@@ -160,6 +181,18 @@ impl Family {
             MiniMax => {
                 "Hm.\n</think>\n\n<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">Oslo</parameter>\n</invoke>\n</minimax:tool_call>"
             }
+            Kimi => {
+                "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{\"city\": \"Oslo\"}<|tool_call_end|><|tool_calls_section_end|>"
+            }
+            DeepSeekV3 => {
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{\"city\": \"Oslo\"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+            }
+            DeepSeekV31 => {
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{\"city\": \"Oslo\"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+            }
+            Dsml => {
+                "Hm.</think>\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"weather\">\n<｜DSML｜parameter name=\"city\" string=\"true\">Oslo</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>"
+            }
             Gemma => "<|channel>thought\nHm.\n<channel|><|tool_call>call:weather{city:<|\"|>Oslo<|\"|>}<tool_call|>",
             Atem => {
                 " to=self<|message|>Hm.<|eom|><|start|>assistant to=weather<|message|><atem:function_calls>\n<atem:invoke name=\"weather\">\n<atem:parameter name=\"city\">Oslo</atem:parameter>\n</atem:invoke>\n</atem:function_calls>"
@@ -181,7 +214,7 @@ impl Family {
             Atem => " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>",
             Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
             Glm45 => "<think>Hm.</think>\n",
-            Glm47 => "Hm.</think>",
+            Glm47 | Dsml => "Hm.</think>",
             Mistral => "[THINK]Hm.[/THINK]",
             _ => "",
         };
@@ -195,7 +228,7 @@ impl Family {
 
     /// Whether its calls have their strings without escapes.
     fn has_bare_values(self) -> bool {
-        matches!(self, Tags | Glm45 | Glm47 | MiniMax | Gemma | Atem)
+        matches!(self, Tags | Glm45 | Glm47 | MiniMax | Dsml | Gemma | Atem)
     }
 
     fn is_framed(self) -> bool {

@@ -275,3 +275,19 @@ fn any_reply_parses_the_same_however_it_is_cut_into_tokens_and_loses_nothing() {
         }
     });
 }
+
+#[test]
+fn dsml_says_which_values_are_strings_unless_the_schema_rules_that_out() {
+    let properties = json!({"any": {}, "text": {"type": "string"}, "count": {"type": "integer"}});
+    let conversation = || Conversation { tools: vec![tool("f", json!({"properties": properties}))], ..question() };
+    for (key, is_string, wanted) in [
+        ("any", true, json!("12")),
+        ("any", false, json!(12)),
+        ("text", false, json!("12")),
+        ("count", true, json!(12)),
+    ] {
+        let value = format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">12</｜DSML｜parameter>");
+        let call = format!("</think><｜DSML｜function_calls><｜DSML｜invoke name=\"f\">{value}</｜DSML｜invoke></｜DSML｜function_calls>");
+        assert_eq!(reply(&Dsml.model(), conversation(), &call), parsed("", "", &[("f", json!({key: wanted}))]));
+    }
+}

@@ -58,6 +58,16 @@ pub fn address(matrix: &MatrixView<'_>, row: usize) -> usize {
     matrix.data.as_ptr().addr() + row * matrix.format.row_bytes(matrix.cols)
 }
 
+/// `out[query][key] = queries[query] · keys[key]`, for rows of `width` and no more than a band of keys.
+pub fn dots(isa: Isa, keys: &[f32], queries: &[f32], width: usize, out: &mut [f32], out_stride: usize) {
+    let (rows, data) = (keys.len() / width, bytemuck::cast_slice(keys));
+    let matrix = &MatrixView { format: Format::F32, rows, cols: width, data, scales: &[] };
+    let (inputs, out) = (Inputs::new(queries, width), Grid::new(out, out_stride));
+    let matmul = Matmul { matrix, rows: 0..rows, inputs, tokens: 0..queries.len() / width, out, next: address(matrix, 0) };
+    // SAFETY: `out` is borrowed exclusively.
+    unsafe { matmul.run(isa) }
+}
+
 /// How many matrix rows to make one item of a job over `rows` in all.
 pub fn item_rows(matrix: &MatrixView<'_>, rows: usize, tokens: usize, threads: usize) -> usize {
     let mut size = rows / (8 * threads);

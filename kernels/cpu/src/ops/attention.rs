@@ -246,7 +246,7 @@ impl Page<'_> {
 
 /// `exp`, but zero for weights too small to count, whose products could be subnormal and slow.
 #[inline(always)]
-fn weight(score: f32) -> f32 {
+pub(super) fn weight(score: f32) -> f32 {
     exp(if score < -50.0 { f32::NEG_INFINITY } else { score })
 }
 

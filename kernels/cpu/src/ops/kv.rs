@@ -134,7 +134,7 @@ impl Writer<'_> {
 
 /// Writes the codes and returns their scale, which is not finite if any value is not.
 #[inline(always)]
-fn quantize<'a>(values: &[f32], codes: impl Iterator<Item = &'a mut i16>) -> f32 {
+pub fn quantize<'a>(values: &[f32], codes: impl Iterator<Item = &'a mut i16>) -> f32 {
     let largest = max_of(values, |value| if value.is_nan() { f32::INFINITY } else { value.abs() });
     let scale = (largest / f32::from(i16::MAX)).max(f32::MIN_POSITIVE);
     let inverse = 1.0 / scale;

@@ -3,9 +3,11 @@
 mod attention;
 mod delta;
 mod dense;
+mod head_linear;
 mod hyper_connection;
 mod indexer;
 mod kv;
+mod latent_attention;
 mod mamba2;
 mod moe;
 mod ngram;
@@ -14,6 +16,7 @@ mod recurrence;
 mod rope;
 mod sample;
 mod sampler;
+mod token_indexer;
 mod token_shift;
 
 use std::any::Any;
@@ -101,15 +104,18 @@ impl Rows<'_> {
         kernel(&input[..input_len], &mut out[..out_len])
     }
 
-    /// The same for two inputs, which may be one buffer.
-    fn map_both<T>(&mut self, inputs: [Buf; 2], out: Buf, kernel: impl FnOnce([&[f32]; 2], &mut [f32]) -> T) -> T {
-        if inputs[0] == inputs[1] {
-            return self.map(inputs[0], out, |input, out| kernel([input; 2], out));
-        }
-        let lens = [inputs[0], inputs[1], out].map(|buf| self.len(buf));
-        let [first, second, out] =
-            self.buffers.get_disjoint_mut([inputs[0].0, inputs[1].0, out.0]).expect("an op's buffers differ");
-        kernel([&first[..lens[0]], &second[..lens[1]]], &mut out[..lens[2]])
+    /// The same for several inputs, which may be one buffer.
+    fn map_all<T, const N: usize>(
+        &mut self,
+        inputs: [Buf; N],
+        out: Buf,
+        kernel: impl FnOnce([&[f32]; N], &mut [f32]) -> T,
+    ) -> T {
+        let (inputs, out_len) = (inputs.map(|buf| (buf.0, self.len(buf))), self.len(out));
+        let (before, rest) = self.buffers.split_at_mut(out.0);
+        let (written, after) = rest.split_first_mut().expect("the program has the buffer");
+        let read = |(at, len): (usize, usize)| &before.get(at).unwrap_or_else(|| &after[at - out.0 - 1])[..len];
+        kernel(inputs.map(read), &mut written[..out_len])
     }
 }
 

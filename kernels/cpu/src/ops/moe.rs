@@ -2,7 +2,7 @@
 
 use std::slice::from_ref;
 
-use spillway_ir::{Moe, Placement, Result, Router, Scoring};
+use spillway_ir::{ExpertGroups, Moe, Placement, Result, Router, Scoring};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
 use super::{CHUNK_ROWS, CpuOp, Data, Step};
@@ -29,7 +29,7 @@ impl CpuOp for Moe {
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
-        data.rows.map_both([self.input, self.routed_by()], self.out, |inputs, out| moe(self, step, inputs, out))
+        data.rows.map_all([self.input, self.routed_by()], self.out, |inputs, out| moe(self, step, inputs, out))
     }
 }
 
@@ -117,7 +117,13 @@ fn add_routed(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut 
 #[inline(always)]
 fn route(router: &Router, logits: &[f32], routes: &mut [Route]) {
     match &router.selection_bias {
-        Some(bias) => top_k(logits.iter().zip(&**bias).map(|(&logit, bias)| sigmoid(logit) + bias), routes),
+        Some(bias) => {
+            let scores = logits.iter().zip(&**bias).map(|(&logit, bias)| sigmoid(logit) + bias);
+            match router.groups {
+                Some(groups) => top_k_in_groups(&Vec::from_iter(scores), groups, routes),
+                None => top_k(scores, routes),
+            }
+        }
         None => top_k(logits.iter().copied(), routes),
     }
     match router.scoring {
@@ -134,6 +140,19 @@ fn route(router: &Router, logits: &[f32], routes: &mut [Route]) {
     if let Some(scales) = &router.expert_scales {
         routes.iter_mut().for_each(|route| route.weight *= scales[route.expert]);
     }
+}
+
+#[inline(always)]
+fn top_k_in_groups(scores: &[f32], groups: ExpertGroups, routes: &mut [Route]) {
+    let (size, mut kept) = (scores.len() / groups.count, [Route::default(); ExpertGroups::MAX_COUNT]);
+    let sum_of_two = |group: &[f32]| {
+        let mut best = [Route::default(); 2];
+        top_k(group.iter().copied(), &mut best);
+        best[0].weight + best[1].weight
+    };
+    top_k(scores.chunks(size).map(sum_of_two), &mut kept[..groups.kept]);
+    let competes = |expert: usize| kept[..groups.kept].iter().any(|group| group.expert == expert / size);
+    top_k(scores.iter().enumerate().map(|(at, &score)| if competes(at) { score } else { f32::NEG_INFINITY }), routes);
 }
 
 /// The lower index wins a tie. Each weight is left as the expert's score.

@@ -1,6 +1,6 @@
 //! QK norm and RoPE, on the heads in the rows of an attention op's input.
 
-use spillway_ir::{Attention, QkNorm, Vector};
+use spillway_ir::{Attention, PairedRope, QkNorm, Rope, Vector};
 
 use crate::math::{rms_factor, rms_norm, scale, weigh};
 
@@ -19,6 +19,19 @@ pub fn apply_rope(cos_sin: &[f32], head: &mut [f32]) {
     let (low, high) = head.split_at_mut(cos.len());
     for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
         (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+    }
+}
+
+/// A position's cosine and sine for each pair.
+pub fn cos_sin_of(rope: &Rope, position: usize) -> Vec<[f32; 2]> {
+    let angles = rope.frequencies.iter().map(|frequency| (position as f32 * frequency).sin_cos());
+    angles.map(|(sin, cos)| [cos * rope.scale, sin * rope.scale]).collect()
+}
+
+pub fn apply_paired_rope(rope: &PairedRope, cos_sin: &[[f32; 2]], head: &mut [f32]) {
+    for (index, [cos, sin]) in cos_sin.iter().enumerate() {
+        let [low, high] = rope.pair(index);
+        (head[low], head[high]) = (head[low] * cos - head[high] * sin, head[high] * cos + head[low] * sin);
     }
 }
 

@@ -12,6 +12,39 @@ struct Choice {
     float score;
 };
 
+// Group-limited routing: takes out the experts of all groups but those whose two best keys add up to the most. Lane g
+// holds the score of group g.
+DEVICE void keep_best_groups(const RouteArgs& args, RouterKeys& keys) {
+    u32 size = args.experts / args.groups;
+    u32 own = 0;
+    for (u32 group = 0; group < args.groups; group++) {
+        u32 first = 0;
+        u32 second = 0;
+        UNROLL
+        for (int i = 0; i < EXPERTS / 32; i++) {
+            u32 key = 32u * i + LANE - group * size < size ? keys.at[i] : 0;
+            second = max(second, min(first, key));
+            first = max(first, key);
+        }
+        u32 best = warp_max(first);
+        u32 holders = ballot(first == best);
+        u32 next = warp_max(first == best && !(holders & (holders - 1)) ? second : first);
+        if ((u32)LANE == group)
+            own = ordered(unordered(best) + unordered(next));
+    }
+    u32 better = 0;
+    for (u32 group = 0; group < args.groups; group++) {
+        u32 other = shuffle(own, group);
+        better += other > own || (other == own && group < (u32)LANE);
+    }
+    u32 kept = ballot(better < args.kept_groups);
+    UNROLL
+    for (int i = 0; i < EXPERTS / 32; i++) {
+        if (!(kept >> (32u * i + LANE) / size % 32 & 1))
+            keys.at[i] = 0;
+    }
+}
+
 DEVICE RouterKeys load_keys(const RouteArgs& args, u32 token) {
     RouterKeys keys;
     UNROLL
@@ -26,6 +59,8 @@ DEVICE RouterKeys load_keys(const RouteArgs& args, u32 token) {
                 keys.at[i] = max(ordered(sigmoid(unordered(keys.at[i])) + args.selection_bias[32 * i + LANE]), 1u);
         }
     }
+    if (args.groups)
+        keep_best_groups(args, keys);
     return keys;
 }
 

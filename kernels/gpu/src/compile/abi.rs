@@ -17,6 +17,9 @@ pub const MAX_TOP_K: usize = 32;
 pub const GEMV_MAX_STAGES: usize = 8;
 pub const GEMV_MAX_CONSUMERS: usize = 16;
 pub const DELTA_CHUNK: usize = 32;
+/// The heads in a block of `latent_attention_portable.cu`, and the warps in one of `flash_latent.cu`.
+pub const LATENT_HEADS: usize = 8;
+pub const LATENT_WARPS: usize = 8;
 /// A token, its log-probability, and pairs of the same for the likeliest.
 pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
 /// The most parts of a row of logits. The sampler has a thread for each.
@@ -54,6 +57,8 @@ pub fn header() -> String {
         ("GEMV_MAX_STAGES", GEMV_MAX_STAGES as u32),
         ("GEMV_MAX_CONSUMERS", GEMV_MAX_CONSUMERS as u32),
         ("DELTA_CHUNK", DELTA_CHUNK as u32),
+        ("LATENT_HEADS", LATENT_HEADS as u32),
+        ("LATENT_WARPS", LATENT_WARPS as u32),
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
         ("SAMPLER_PARTS", SAMPLER_PARTS as u32),
         ("HALF_LIFE", HALF_LIFE),
@@ -258,6 +263,47 @@ shared_structs! {
         count: u32,
     }
 
+    /// In `attention`, the head is the latent, `input` the queries, and `queries` their rotary parts once turned.
+    LatentArgs {
+        attention: AttentionArgs,
+        absorbed: Ptr<Bf16>,
+        latents: Ptr<f32>,
+        /// Null for dense attention.
+        selection: Ptr<f32>,
+        interleaved: u32,
+        /// Whether a launch takes the rows from `first_row` on, each alone, and not entries of the table of sequences.
+        by_row: u32,
+    }
+
+    TokenIndexArgs {
+        attention: AttentionArgs,
+        keys: Ptr<f32>,
+        bias: Ptr<f32>,
+        /// `max_tokens` for each of the launch's `count` rows.
+        scores: Ptr<u32>,
+        chosen: Ptr<f32>,
+        max_tokens: u32,
+        interleaved: u32,
+        count: u32,
+    }
+
+    HeadListArgs {
+        input: Ptr<u8>,
+        /// Null if the GEMM reads the input itself.
+        copy: Ptr<Bf16>,
+        weights: Ptr<u8>,
+        scales: Ptr<f32>,
+        list: Ptr<Work>,
+        pairs: Ptr<u32>,
+        head_bytes: u64,
+        head_scales: u32,
+        heads: u32,
+        stride: u32,
+        cols: u32,
+        is_f32: u32,
+        item_tokens: u32,
+    }
+
     HyperStreamArgs {
         streams: Ptr<f32>,
         /// If set, it joins the streams: by `gates`, or in their place if that is null.
@@ -386,6 +432,9 @@ shared_structs! {
         top_k: u32,
         normalize: u32,
         is_sigmoid: u32,
+        /// 0 unless the choice is limited to the best `kept_groups`.
+        groups: u32,
+        kept_groups: u32,
         scale: f32,
     }
 

@@ -101,6 +101,8 @@ impl Moe {
             top_k: op.router.top_k as u32,
             normalize: op.router.normalize.into(),
             is_sigmoid: (op.router.scoring == Scoring::Sigmoid).into(),
+            groups: op.router.groups.map_or(0, |groups| groups.count as u32),
+            kept_groups: op.router.groups.map_or(0, |groups| groups.kept as u32),
             scale: op.router.scale,
         };
         let mut combine = Combine {

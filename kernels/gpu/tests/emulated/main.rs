@@ -80,6 +80,12 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*.tensor/across-heads",
         "cuda.attention.*.tensor/dim512-after-nan",
         "cuda.sample.bf16.tensor/softcap",
+        "cuda.head-linear.fp8-block.warpgroup/cell",
+        "cuda.latent-attention.*.portable/odd-sparse",
+        "cuda.latent-attention.*.tensor/rank64",
+        "cuda.latent-attention.*.tensor/after-nan",
+        "cuda.token-indexer.*.portable/odd",
+        "cuda.token-indexer.*.tensor/after-nan",
         "cuda.model.*.fastest/drained/hybrid-evicting",
     ];
     let is_hoppers = |file: &str| !is_format(file) && !file.contains("_amd.") && !BEFORE_AMPERE.contains(&file);

@@ -50,9 +50,11 @@ register! {
     embed::Embed,
     ffn::Ffn,
     gated_delta::GatedDelta,
+    head_linear::HeadLinear,
     hyper_linear::HyperLinear,
     hyper_post::HyperPost,
     hyper_pre::HyperPre,
+    latent_attention::LatentAttention,
     linear::Linear,
     mamba2::Mamba2,
     moe::Moe,
@@ -61,6 +63,7 @@ register! {
     norm::Norm,
     post_norm::PostNorm,
     sample::Sample,
+    token_indexer::TokenIndexer,
     token_shift::TokenShift,
 }
 

@@ -50,12 +50,34 @@ pub struct Router {
     pub scoring: Scoring,
     /// Added to sigmoid scores for the choice, but not for the weights: DeepSeek's `e_score_correction_bias`.
     pub selection_bias: Option<Vector>,
+    /// Limits the choice to some groups of experts. It needs a selection bias.
+    pub groups: Option<ExpertGroups>,
     pub top_k: usize,
     /// Rescales the chosen experts' scores to sum to 1.
     pub normalize: bool,
     pub scale: f32,
     /// A further factor on each expert's weight: Gemma's `per_expert_scale`.
     pub expert_scales: Option<Vector>,
+}
+
+/// DeepSeek's group-limited routing. The experts form `count` equal runs, each of which scores the sum of its two best
+/// biased scores. Only the experts of the best `kept` compete, the lower group winning a tie.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub kept: usize,
+}
+
+impl ExpertGroups {
+    pub const MAX_COUNT: usize = 32;
+
+    /// Whether this many experts make such groups, from which `top_k` can be chosen.
+    pub fn suit(self, experts: usize, top_k: usize) -> bool {
+        (1..=self.count).contains(&self.kept)
+            && self.count <= Self::MAX_COUNT.min(experts / 2)
+            && experts.is_multiple_of(self.count)
+            && top_k <= experts / self.count * self.kept
+    }
 }
 
 /// How a router's logits become scores.
@@ -75,6 +97,7 @@ impl Router {
             bias: None,
             scoring: Scoring::Softmax,
             selection_bias: None,
+            groups: None,
             top_k,
             normalize: true,
             scale: 1.0,
@@ -92,6 +115,8 @@ impl Router {
         ensure!(self.vectors().all(|it| it.len() == count), "the router's biases and scales must have {count} values");
         let may_be_biased = self.scoring == Scoring::Sigmoid;
         ensure!(may_be_biased || self.selection_bias.is_none(), "only sigmoid scores take a selection bias");
+        let suit = |groups: ExpertGroups| self.selection_bias.is_some() && groups.suit(count, self.top_k);
+        ensure!(self.groups.is_none_or(suit), "{count} experts cannot be routed in {:?}", self.groups);
         ensure!((1..=count).contains(&self.top_k), "cannot choose {} of {count} experts", self.top_k);
         Ok(())
     }
@@ -157,7 +182,8 @@ impl Operator for Moe {
     fn specialization(&self) -> Vec<usize> {
         let Router { ref bias, scoring, ref selection_bias, top_k, normalize, ref expert_scales, .. } = self.router;
         let vectors = [bias, selection_bias, expert_scales].map(|vector| vector.is_some().into());
-        [&vectors[..], &[scoring as usize, top_k, normalize.into()], &self.experts[0].specialization()].concat()
+        let routing = [scoring as usize, top_k, normalize.into(), self.router.groups.is_some().into()];
+        [&vectors[..], &routing, &self.experts[0].specialization()].concat()
     }
 
     fn settings(&self) -> Vec<Setting> {
@@ -165,6 +191,10 @@ impl Operator for Moe {
             Setting::size("the experts of a token", self.router.top_k),
             Setting::number("the normalizing of routing weights", self.router.normalize),
             Setting::number("the scale of routing weights", self.router.scale),
+            Setting::list(
+                "the groups of experts",
+                self.router.groups.iter().flat_map(|groups| [groups.count as f64, groups.kept as f64]),
+            ),
             Setting::residual_scale(self.scale),
             self.experts[0].setting(),
         ]
@@ -177,6 +207,8 @@ impl Operator for Moe {
 
     fn shrink(&mut self, scale: usize) -> Result<()> {
         let count = (scale * (self.router.top_k + 2).next_multiple_of(8)).min(self.experts.len());
+        let suit = |&count: &usize| self.router.groups.is_none_or(|groups| groups.suit(count, self.router.top_k + 1));
+        let count = (count..self.experts.len()).find(suit).unwrap_or(self.experts.len());
         self.experts.truncate(count);
         self.experts.iter_mut().try_for_each(Mlp::read_in)?;
         self.router.weights.keep_rows(count)?;

@@ -89,6 +89,9 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
     ops.extend([16, 8].map(|heads| Op::Attention(noise.keys_as_values([heads, 1, 512]))));
     ops.push(Op::Attention(noise.normed_across_heads([1, 1, 128])));
     ops.push(Op::Mamba2(noise.mamba2([1, 64, 1, 128], 4)));
+    ops.push(Op::LatentAttention(noise.latent_attention([1, 512, 64], None)));
+    ops.extend([64, 32].map(|heads| Op::TokenIndexer(noise.token_indexer([heads, 128, 64], 4, true))));
+    ops.push(Op::HeadLinear(noise.head_linear(Bf16, [1, 64, 64], 64, Precision::F32)));
     // The second is that of `spillway doctor`'s model.
     ops.extend([128, 64].map(|dim| Op::GatedDelta(noise.gated_delta([1, 1, dim, dim], 4))));
     ops.extend([1024, 512, 256, 128, 64, 32].map(|count| Op::Moe(noise.moe(Bf16, [64, 64, 2, count], None))));

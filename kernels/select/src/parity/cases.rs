@@ -8,7 +8,7 @@ use spillway_ir::{
     Scoring, SharedExpert,
 };
 
-use super::{families, hyper_connection, models, placement};
+use super::{families, hyper_connection, latent, models, placement};
 use crate::probe::{Coverage, alone};
 
 pub const USUAL: Coverage = Coverage {
@@ -90,6 +90,7 @@ pub fn quick() -> Vec<Case> {
     placement::quick(&mut table);
     extremes(&mut table, noise);
     families::quick(&mut table, noise);
+    latent::quick(&mut table, noise);
     table.cases
 }
 
@@ -294,5 +295,6 @@ pub fn full() -> Vec<Case> {
     table.add("gpt-oss", Op::Moe(noise.biased_moe(moe, CLAMPED)));
     hyper_connection::full(&mut table, noise);
     families::full(&mut table, noise);
+    latent::full(&mut table, noise);
     table.cases
 }

@@ -4,6 +4,7 @@ pub(crate) mod cases;
 mod cells;
 mod families;
 pub(crate) mod hyper_connection;
+mod latent;
 pub mod models;
 mod placement;
 #[cfg(test)]

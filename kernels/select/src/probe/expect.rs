@@ -97,6 +97,7 @@ impl<'a> CaseBuilder<'a> {
         let mut input: Vec<Vec<f32>> =
             ports.inputs.iter().map(|&buf| (0..rows).flat_map(|_| self.input_row(buf)).collect()).collect();
         input.iter_mut().for_each(|input| self.settle_close_calls(&batch, input));
+        super::selection::prepare(self.program, &batch, &mut input, &mut self.index_keys, &mut self.noise);
         let before =
             ports.outputs.iter().map(|&(buf, _)| (0..rows).flat_map(|_| self.row(buf, 1.0)).collect()).collect();
         let mut step = Step { batch, input, before, after: Vec::new(), logits: Vec::new() };
@@ -216,7 +217,11 @@ impl<'a> CaseBuilder<'a> {
         for sample_request in (1..batch.sample_requests.len()).step_by(3).take(MAX_SEQUENCES) {
             batch.logits_processing.extend(self.program.sampler().map(|op| self.processing(op, sample_request)));
         }
-        let drafting = matches!(&self.program.ops[..], [Op::Attention(op)] if op.drafts);
+        let drafting = match &self.program.ops[..] {
+            [Op::Attention(op)] => op.drafts,
+            [Op::LatentAttention(op)] => op.drafts,
+            _ => false,
+        };
         Batch { drafting, sequences, snapshots, ..batch }
     }
 

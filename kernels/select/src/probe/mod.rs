@@ -3,6 +3,7 @@
 mod compare;
 mod expect;
 mod script;
+mod selection;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -95,7 +96,11 @@ impl Probe {
             cpu_threads: None,
         };
         let reference = Reference.load(program.clone(), &config, &Choices::default(), &|_, _| ())?;
-        let index_dim = if let [Op::Attention(op)] = &program.ops[..] { op.index_dim() } else { 0 };
+        let index_dim = match &program.ops[..] {
+            [Op::Attention(op)] => op.index_dim(),
+            [Op::TokenIndexer(op)] => op.dim(),
+            _ => 0,
+        };
         let builder = CaseBuilder {
             program: &program,
             reference,

@@ -7,6 +7,7 @@ mod dense;
 mod gated_delta;
 mod hyper_connection;
 mod indexer;
+mod latent;
 mod logits;
 mod mamba2;
 mod recurrence;
@@ -23,6 +24,7 @@ use spillway_ir::{
 use dense::Rows;
 pub(crate) use dense::{ranked_experts, router_logits};
 pub(crate) use indexer::rank;
+pub(crate) use latent::{Matches, index_matches, ranked_tokens};
 pub(crate) use logits::Logits;
 
 /// An op as its definition reads.

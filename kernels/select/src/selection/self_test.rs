@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, Mlp, Moe, Noise, Norm, Op,
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, LatentAttention, Mlp, Moe, Noise, Norm, Op,
     PAGE_TOKENS, Program, Result, Router, Shape,
 };
 
@@ -188,6 +188,7 @@ fn tiny_moe(op: &Moe, count: usize) -> Moe {
             weights: noise.matrix(op.router.weights.format, count, width),
             bias: None,
             selection_bias: None,
+            groups: None,
             expert_scales: None,
             top_k: op.router.top_k.min(count),
             ..op.router
@@ -209,6 +210,9 @@ fn all_experts(op: &Op) -> Option<Op> {
 
 /// A sparse attention op as it runs within its indexer's budget.
 fn dense_attention(op: &Op) -> Option<Op> {
+    if let Op::LatentAttention(op) = op {
+        return op.selection.map(|_| Op::LatentAttention(LatentAttention { budget: WHOLE_CONTEXT, ..op.clone() }));
+    }
     let Op::Attention(op) = op else { return None };
     let mut indexer = op.indexer.clone()?;
     indexer.budget = WHOLE_CONTEXT / indexer.group;

@@ -10,6 +10,13 @@ const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
 const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
 const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Each cuts the pieces of the one before. The line breaks are themselves, not escapes, as in the published file.
+const DEEPSEEK_V3: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+\
+     | ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PreTokenizer {
@@ -25,9 +32,12 @@ pub enum PreTokenizer {
     Gpt4o,
     /// The same pattern, without `ignore_merges`.
     MiniMax,
+    /// GPT-4o's with runs of Han apart, and no slash after punctuation.
+    Kimi,
+    DeepSeekV3,
 }
 
-const PRE_TOKENIZERS: [(&str, PreTokenizer); 20] = [
+const PRE_TOKENIZERS: [(&str, PreTokenizer); 23] = [
     ("llama-bpe", PreTokenizer::Llama3),
     ("llama3", PreTokenizer::Llama3),
     ("llama-v3", PreTokenizer::Llama3),
@@ -37,6 +47,9 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 20] = [
     ("gpt-4o", PreTokenizer::Gpt4o),
     ("llama4", PreTokenizer::Gpt4o),
     ("minimax-m2", PreTokenizer::MiniMax),
+    ("kimi-k2", PreTokenizer::Kimi),
+    ("deepseek-v3", PreTokenizer::DeepSeekV3),
+    ("joyai-llm", PreTokenizer::DeepSeekV3),
     ("tekken", PreTokenizer::Tekken),
     ("pixtral", PreTokenizer::Tekken),
     ("smollm", PreTokenizer::Digits),
@@ -71,7 +84,7 @@ impl PreTokenizer {
 
     /// Whether a piece that is a token is taken as it is, whatever the merges would make of it.
     pub fn ignores_merges(self) -> bool {
-        matches!(self, Self::Llama3 | Self::Tekken | Self::Gpt4o)
+        matches!(self, Self::Llama3 | Self::Tekken | Self::Gpt4o | Self::Kimi)
     }
 
     /// For files that do not say.
@@ -84,9 +97,14 @@ impl PreTokenizer {
         let plain = |letters: &str, digits: &str| {
             format!(r"{CONTRACTION}|{LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}")
         };
+        let words = |[upper, lower]: [&str; 2], ending: &str| {
+            format!("{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}")
+        };
         let cased = |ending: &str, digits: &str| {
-            let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
-            format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+            format!(r"{}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}", words([UPPER, LOWER], ending))
+        };
+        let split = |pattern: &str| {
+            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
         };
         let sequence = |first, last| json!({"type": "Sequence", "pretokenizers": [first, last]});
         let pattern = match self {
@@ -97,9 +115,17 @@ impl PreTokenizer {
             Self::Qwen35 => plain(r"\p{L}\p{M}", r"\p{N}"),
             Self::Tekken => cased("", r"\p{N}"),
             Self::Gpt4o | Self::MiniMax => cased(&format!("{CONTRACTION}?"), r"\p{N}{1,3}"),
+            Self::Kimi => {
+                let [upper, lower] = [UPPER, LOWER].map(|class| class.replace(']', r"&&[^\p{Han}]]"));
+                let words = words([&upper, &lower], &format!("{CONTRACTION}?"));
+                format!(r"[\p{{Han}}]+|{words}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}")
+            }
+            Self::DeepSeekV3 => {
+                let stages = Vec::from_iter(DEEPSEEK_V3.map(split).into_iter().chain([byte_level(false)]));
+                return json!({"type": "Sequence", "pretokenizers": stages});
+            }
         };
-        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-        sequence(split, byte_level(false))
+        sequence(split(&pattern), byte_level(false))
     }
 }
 

@@ -76,6 +76,13 @@ impl Gguf {
         })
     }
 
+    /// The matrices of all heads, one below the other.
+    pub fn heads(&self, name: &str, heads: usize, rows: usize, cols: usize) -> Result<Matrix> {
+        let part = self.part(&self.name(name), heads, rows, cols)?;
+        let matrices = (0..heads).map(|head| part.matrix(head)).collect::<Result<Vec<_>>>()?;
+        Ok(views::stacked(&Vec::from_iter(&matrices)))
+    }
+
     /// A table of any number of rows, by its stored name. FP8's one scale is repeated by block, as by row it would take
     /// gigabytes.
     pub(super) fn table(&self, stored: &str, cols: usize) -> Result<Matrix> {

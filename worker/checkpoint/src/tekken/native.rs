@@ -1,15 +1,14 @@
 //! `tekken.json`, Mistral's own file: tiktoken's ranked pieces, after a block of special tokens.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{PATTERN, template};
 use crate::gguf::PreTokenizer;
+use crate::tiktoken::{self, MAX_PIECE_BYTES, spelled};
 use crate::{Error, Result, files};
 
 pub const FILE: &str = "tekken.json";
@@ -20,8 +19,6 @@ pub const NAMED: [(&str, &str); 4] =
 const FIRST_SPECIAL_TOKENS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] \
     [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] \
     [/SYSTEM_PROMPT] [TOOL_CONTENT]";
-/// Deriving merges takes time with the square of a piece's length.
-const MAX_PIECE_BYTES: usize = 512;
 const MAX_SPECIAL_TOKENS: usize = 1 << 16;
 
 #[derive(Deserialize)]
@@ -63,40 +60,21 @@ pub fn read(path: &Path) -> Result<(String, Option<String>)> {
 impl Tekken {
     fn converted(self) -> std::result::Result<Value, String> {
         let (specials, pieces) = (self.special_tokens()?, self.pieces()?);
-        let ranks = HashMap::<&[u8], usize>::from_iter(pieces.iter().map(Vec::as_slice).zip(0..));
-        // tiktoken joins the two neighbours that form the piece of the lowest rank.
-        let mut merges = Vec::new();
-        for piece in &pieces {
-            let halves = (1..piece.len()).map(|at| piece.split_at(at));
-            let ranked =
-                halves.filter_map(|(left, right)| Some(([ranks.get(left)?, ranks.get(right)?], [left, right])));
-            merges.extend(BTreeMap::from_iter(ranked).into_values().map(|halves| json!(halves.map(spelled))));
-        }
         let texts = specials.iter().cloned().chain(pieces.iter().map(|piece| spelled(piece)));
         let vocab = Map::from_iter(texts.zip(0..).map(|(text, id)| (text, json!(id))));
         if vocab.len() != self.config.default_vocab_size {
             return Err("a token is listed twice".into());
         }
-        let added = specials.iter().zip(0..).map(|(text, id)| {
-            json!({
-                "id": id, "content": text, "special": true,
-                "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
-            })
-        });
+        let added = Vec::from_iter(specials.iter().enumerate().map(|(id, text)| tiktoken::added_token(id, text, true)));
         let mut pre_tokenizer = PreTokenizer::Tekken.pre_tokenizer();
         pre_tokenizer.pointer_mut(PATTERN).into_iter().for_each(|it| *it = self.config.pattern.as_str().into());
         let (role, start) = NAMED[0];
         let id = vocab.get(start).ok_or(format!("special_tokens lacks {start}"))?;
         let template = json!([{"SpecialToken": {"id": role, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
         let marks = json!({role: {"id": role, "ids": [id], "tokens": [start]}});
-        let mut tokenizer = json!({
-            "added_tokens": Value::from_iter(added),
-            "decoder": pre_tokenizer["pretokenizers"][1],
-            "pre_tokenizer": pre_tokenizer,
-            "post_processor": {"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": marks},
-            "model": {"type": "BPE", "ignore_merges": true},
-        });
-        (tokenizer["model"]["vocab"], tokenizer["model"]["merges"]) = (vocab.into(), merges.into());
+        let mut tokenizer = tiktoken::tokenizer(&pieces, vocab, added, pre_tokenizer);
+        tokenizer["post_processor"] =
+            json!({"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": marks});
         Ok(tokenizer)
     }
 
@@ -121,22 +99,11 @@ impl Tekken {
         let used = size.checked_sub(self.config.default_num_special_tokens).and_then(|count| self.vocab.get(..count));
         let used = used.ok_or(format!("default_vocab_size is {size}, but vocab has {} entries", self.vocab.len()))?;
         let bytes = |(rank, piece): (usize, &Piece)| {
-            let bytes = STANDARD.decode(&piece.token_bytes).ok().filter(|it| (1..=MAX_PIECE_BYTES).contains(&it.len()));
+            let bytes = tiktoken::decoded(&piece.token_bytes);
             let why =
                 || format!("entry {rank} of vocab must have that rank, and 1 to {MAX_PIECE_BYTES} bytes in base64");
             bytes.filter(|_| piece.rank == rank).ok_or_else(why)
         };
         used.iter().enumerate().map(bytes).collect()
     }
-}
-
-/// In GPT-2's alphabet, where printable bytes stand for themselves and the others follow in order from U+0100.
-fn spelled(bytes: &[u8]) -> String {
-    let letter = |&byte: &u8| match u32::from(byte) {
-        code @ ..=0x20 => 0x100 + code,
-        code @ 0x7f..=0xa0 => 0x121 + code - 0x7f,
-        0xad => 0x143,
-        code => code,
-    };
-    bytes.iter().map(letter).filter_map(char::from_u32).collect()
 }

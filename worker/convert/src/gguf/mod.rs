@@ -125,7 +125,11 @@ impl<'a> Tensors<'a> {
         let is_flat = first.is_vector && rows == 1 || name.contains("ffn_gate_inp_shexp");
         let experts = expert_parts(&first.name).map(|_| group.len());
         let shape = Vec::from_iter(experts.into_iter().chain((!is_flat).then_some(rows)).chain([cols]));
-        let shape = self.mamba_shape(first).unwrap_or(shape);
+        let mut shape = self.mamba_shape(first).unwrap_or(shape);
+        if name.contains(".attn_k_b.") || name.contains(".attn_v_b.") {
+            let heads = self.source.config.size("num_attention_heads", None)?;
+            shape = vec![heads, rows / heads, cols];
+        }
 
         let is_output = first.name == if self.source.get(LM_HEAD).is_some() { LM_HEAD } else { EMBEDDING };
         let (wanted, why) = if first.is_vector || MinPrecision::of(&first.name) == Some(MinPrecision::Unquantized) {

@@ -1,6 +1,6 @@
 //! Canonical weights as the tensors that each architecture is published with.
 
-use spillway_checkpoint::{ExpertStorage, Weight};
+use spillway_checkpoint::{ExpertStorage, LatentShape, Weight};
 use spillway_ir::{FP8_BLOCK, Matrix};
 
 use crate::canonical::{LM_HEAD, MTP_PREFIX, expert_parts};
@@ -101,7 +101,13 @@ pub fn tensors<'a>(source: &'a CanonicalModel, trunk: &str, fuses: bool) -> Resu
                 }
                 (name, weights, matrices) = (fused.name, fused.members, vec![fused.matrix]);
             }
-            None if name.contains(".indexer.k_proj.") => continue,
+            None if name.contains(".indexer.k_proj.") || name.contains(".v_b_proj.") => continue,
+            None if name.contains(".k_b_proj.") => {
+                weights.push(source.weight(&name.replace(".k_b_proj.", ".v_b_proj."))?);
+                let heads = source.config.size("num_attention_heads", None)?;
+                matrices = vec![LatentShape::join(heads, &first.matrix, &weights[1].matrix)];
+                name = name.replace(".k_b_proj.", ".kv_b_proj.");
+            }
             None if name.contains(".indexer.q_proj.") => {
                 join(".q_proj.", ".k_proj.", false)?;
                 name = name.replace(".q_proj.", ".index_qk_proj.");

@@ -34,7 +34,9 @@ pub fn stages(
         stages.push(StageInfo { device: name, memory, ..Default::default() });
         devices.push((device, host));
     }
-    let layer_ranges = split::layer_ranges(&split::sizes(&source)?, &stages, layer_split);
+    let sizes = split::sizes(&source)?;
+    split::check_starts(&sizes, places.len(), layer_split)?;
+    let layer_ranges = split::layer_ranges(&sizes, &stages, layer_split);
     // The last goes first, while the source still knows whether its draft head is optional.
     let plan = |((device, host), layer_range): ((Box<dyn Device>, _), LayerRange)| {
         source.keep(layer_range.first_layer as usize..layer_range.end_layer as usize, config)?;

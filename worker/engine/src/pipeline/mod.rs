@@ -125,6 +125,7 @@ impl<'a> StageWorker<'a> {
             ..Default::default()
         };
         let sizes = split::sizes(source)?;
+        split::check_starts(&sizes, stage.count, &stage.layer_split)?;
         Ok(Self {
             config,
             stage,

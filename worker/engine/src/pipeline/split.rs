@@ -22,14 +22,30 @@ pub fn check(layers: usize, stages: usize, given: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// The bytes of each layer's weights. An n-gram table never lies on the device, so it does not count.
+/// The bytes of each layer's weights. An n-gram table never lies on the device, so it does not count. A layer that
+/// shares an earlier one's selection of tokens counts with that, and has 0: no stage can start there.
 pub fn sizes(source: &ModelSource) -> Result<Vec<u64>> {
     let size = |layer| {
         let program = source.model.program(layer..layer + 1, source.unpadded_vocab)?;
         let dense = program.ops.iter().flat_map(Op::dense_matrices).map(|matrix| matrix.data.len());
         Ok(dense.chain(program.moes().flat_map(|moe| &moe.experts).map(|mlp| mlp.bytes())).sum::<usize>() as u64)
     };
-    (0..source.model.layers()).map(size).collect()
+    let mut sizes = (0..source.model.layers()).map(size).collect::<Result<Vec<_>>>()?;
+    for layer in (1..sizes.len()).rev().filter(|&layer| source.model.shares_selection(layer)) {
+        sizes[layer - 1] += std::mem::take(&mut sizes[layer]);
+    }
+    Ok(sizes)
+}
+
+/// Refuses stages that would have to start where [`sizes`] allows none to. `given` has passed [`check`].
+pub fn check_starts(sizes: &[u64], stages: usize, given: &[usize]) -> Result<()> {
+    let allowed = Vec::from_iter((0..sizes.len()).filter(|&layer| sizes[layer] > 0));
+    let mut starts = given.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)));
+    if stages > allowed.len() || starts.any(|start| !allowed.contains(&start)) {
+        let reason = format!("a stage of this model can start only at a layer with its own indexer: {allowed:?}");
+        return Err(Error::unavailable(reason, "change --layer-split, or lower --pipeline-parallel-size"));
+    }
+    Ok(())
 }
 
 /// `sizes` are those of [`sizes`], and `given` has passed [`check`].
@@ -77,7 +93,8 @@ fn balance(sizes: &[u64], memory: &[f64], kept: &[Option<Range<usize>>]) -> Opti
     for (stage, memory) in memory.iter().enumerate() {
         let allowed = |range: &Range<usize>| kept.get(stage).and_then(Option::as_ref).is_none_or(|kept| kept == range);
         let ending_at = |end: usize| {
-            let ways = (0..end).map(|start| start..end).filter(allowed).filter_map(|range| {
+            let starts = (0..end).filter(|&start| sizes[start] > 0);
+            let ways = starts.map(|start| start..end).filter(allowed).filter_map(|range| {
                 let (cost, earlier): &(f64, Vec<_>) = best[range.start].as_ref()?;
                 Some((cost + (sizes[range.clone()].iter().sum::<u64>() as f64).powi(2) / memory, earlier, range))
             });
@@ -134,12 +151,21 @@ mod tests {
         assert!([&[4][..], &[4, 0], &[usize::MAX, 5]].iter().all(|given| check(4, 2, given).is_err()));
     }
 
+    #[test]
+    fn no_stage_starts_at_a_layer_that_shares_a_selection() {
+        let (sizes, stages) = ([10, 40, 0, 0, 0, 10], [info("cuda:0", 16, 0..0), info("cuda:1", 12, 0..0)]);
+        assert_eq!(split(&sizes, &stages, &[])[0].0, 5);
+        assert!(check_starts(&sizes, 2, &[1, 5]).is_ok() && check_starts(&sizes, 3, &[]).is_ok());
+        assert!(check_starts(&sizes, 2, &[3, 3]).unwrap_err().to_string().contains("[0, 1, 5]"));
+        assert!(check_starts(&sizes, 4, &[]).is_err());
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(200))]
 
         #[test]
         fn every_layer_goes_to_one_stage_whatever_is_offered(
-            sizes in vec(0..1u64 << 34, 5..12),
+            sizes in vec(1..1u64 << 34, 5..12),
             stages in vec((0..2u8, prop_oneof![Just(0), any::<u64>()], 0..14u32, 0..14u32), 2..6),
         ) {
             let stages = Vec::from_iter(stages.into_iter().map(|(on, memory, a, b)| info(&on.to_string(), memory, a..b)));

@@ -75,6 +75,7 @@ impl WeightFiles {
             "config.json",
             "tokenizer.json",
             "tekken.json",
+            "tiktoken.model",
         ])));
         let files = Arc::new(Self { model, draft_head, prefix, snapshot });
         *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&files);

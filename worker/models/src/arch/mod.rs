@@ -18,6 +18,8 @@ register! {
     granite_moe: GRANITE_MOE;
     gpt_oss: GPT_OSS;
     glm4_moe: GLM4_MOE;
+    deepseek_v3: DEEPSEEK_V3, KIMI_K2, GLM4_MOE_LITE;
+    deepseek_v32: DEEPSEEK_V32, GLM_MOE_DSA;
     flint: FLINT;
     gemma4: GEMMA4, GEMMA4_UNIFIED;
     minimax_m2: MINIMAX_M2;

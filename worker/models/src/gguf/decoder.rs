@@ -33,6 +33,9 @@ impl Reader<'_> {
         self.size("context_length", "max_position_embeddings", None)?;
         let hidden = self.size("embedding_length", "hidden_size", None)?;
         let heads = self.size("attention.head_count", "num_attention_heads", None)?;
+        if self.architecture.is_latent {
+            return self.latent_heads(heads);
+        }
         let kv_heads = match self.architecture.kv_heads_by_layer {
             true => self
                 .keys
@@ -86,14 +89,18 @@ impl Reader<'_> {
 
 impl Writer<'_> {
     pub(super) fn decoder(&mut self) -> WriteResult {
-        // Where layers differ, the plain keys are those of full attention, which the last has.
-        let Some(attention) = self.attentions().last() else { return inexpressible("a model without attention") };
         self.keys.set("block_count", self.blocks().len());
         self.keys.set_any(MTP_LAYERS, self.has_draft_head().then_some(1_u32));
         let context = self.config().size("max_position_embeddings", None)?;
         self.keys.set("context_length", context.min(self.model.max_context()));
         self.size("vocab_size", "vocab_size")?;
         self.size("embedding_length", "hidden_size")?;
+        self.keys.set_any("attention.layer_norm_rms_epsilon", self.model.whole.ops.iter().find_map(norm_eps));
+        if self.model.architecture.is_latent {
+            return Ok(());
+        }
+        // Where layers differ, the plain keys are those of full attention, which the last has.
+        let Some(attention) = self.attentions().last() else { return inexpressible("a model without attention") };
         self.keys.set("attention.head_count", attention.heads);
         let mut counts = self.attentions().map(|attention| attention.kv.heads);
         let count = |attends| if attends { counts.next().unwrap_or(attention.kv.heads) } else { 0 };
@@ -105,7 +112,6 @@ impl Writer<'_> {
         }
         self.keys.set("attention.key_length", attention.kv.key_dim);
         self.keys.set("attention.value_length", attention.kv.value_dim);
-        self.keys.set_any("attention.layer_norm_rms_epsilon", self.model.whole.ops.iter().find_map(norm_eps));
         Ok(())
     }
 

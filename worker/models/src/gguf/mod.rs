@@ -4,6 +4,7 @@ mod decoder;
 mod ffn;
 mod gated_delta;
 mod keys;
+mod mla;
 mod rope;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ pub(crate) use self::ffn::{
 };
 pub(crate) use self::gated_delta::{GATED_DELTA, GATED_DELTA_WITH_SIGMOID};
 pub(crate) use self::keys::Keys;
+pub(crate) use self::mla::{MLA, MLA_TENSORS};
 pub(crate) use self::rope::TEMPERATURE;
 pub use crate::layers::gated_delta::INTERLEAVED_HEADS;
 use crate::{Architecture, Model, arch};

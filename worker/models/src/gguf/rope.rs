@@ -9,11 +9,11 @@ use super::{Mapping, Reader, WriteResult, Writer, inexpressible};
 use crate::Model;
 use crate::layers::rope::{ORIGINAL_CONTEXT, Rope, Rotation, STILL, Scaling, TEMPERATURE_BETA};
 
-const ROTATED: &str = "rope.dimension_count";
+pub(super) const ROTATED: &str = "rope.dimension_count";
 const TYPE: &str = "rope.scaling.type";
 const SECTIONS: &str = "rope.dimension_sections";
-/// It holds YaRN's `mscale_all_dim`, where `mscale` is 1.
-const MSCALE: &str = "rope.scaling.yarn_log_multiplier";
+/// It holds YaRN's `mscale_all_dim` where `mscale` is 1, and for MLA a tenth of both.
+pub(super) const MSCALE: &str = "rope.scaling.yarn_log_multiplier";
 const BETA: &str = "attention.temperature_scale";
 
 /// Ministral 3's attention temperature, whose period is YaRN's original context, and its YaRN's scale.

@@ -1,7 +1,7 @@
 //! FFN blocks: a dense MLP, and a mixture of experts (MoE).
 
 use spillway_checkpoint::{Result, Settings};
-use spillway_ir::{Activation, Buf, Ffn, Mlp, Moe, Op, Router, Scoring, SharedExpert};
+use spillway_ir::{Activation, Buf, ExpertGroups, Ffn, Mlp, Moe, Op, Router, Scoring, SharedExpert};
 
 use crate::builder::Layer;
 
@@ -32,6 +32,7 @@ pub struct MoeBlock {
     pub scoring: Scoring,
     /// Whether the router has an `e_score_correction_bias`.
     pub selection_bias: bool,
+    pub groups: Option<ExpertGroups>,
     pub normalize: bool,
     pub routed_scale: f32,
     pub shared_width: Option<usize>,
@@ -62,6 +63,23 @@ impl MoeBlock {
         Ok(Self { selection_bias: true, routed_scale, ..Self::sigmoid(config, width_key)? })
     }
 
+    /// [`Self::selection_biased`], within the best `topk_group` of `n_group` groups of experts.
+    pub fn group_limited(config: &Settings, width_key: &str) -> Result<Self> {
+        let block = Self::selection_biased(&config.clone().with("n_group", 1), width_key)?;
+        let count = config.size("n_group", Some(1))?;
+        let groups = ExpertGroups { count, kept: config.size("topk_group", Some(count))? };
+        if groups.kept != count && !groups.suit(block.experts, block.top_k) {
+            let why = format!(
+                "the {} experts must form up to {} equal groups of two or more, and topk_group of those hold a token's {}",
+                block.experts,
+                ExpertGroups::MAX_COUNT,
+                block.top_k
+            );
+            return Err(config.refuse("n_group", why));
+        }
+        Ok(Self { groups: (groups.kept < count).then_some(groups), ..block })
+    }
+
     /// Sigmoid routing, and no gate on any shared expert.
     pub fn sigmoid(config: &Settings, width_key: &str) -> Result<Self> {
         ["scoring_func", "router_score_function"].into_iter().try_for_each(|key| config.only(key, &["sigmoid"]))?;
@@ -85,6 +103,7 @@ impl MoeBlock {
             width: config.size(width_key, None)?,
             scoring: Scoring::Softmax,
             selection_bias: false,
+            groups: None,
             normalize: true,
             routed_scale: 1.0,
             shared_width: None,
@@ -119,6 +138,7 @@ impl MoeBlock {
                 bias: self.biased.then(|| layer.vector("mlp.gate.bias", &[self.experts])).transpose()?,
                 scoring: self.scoring,
                 selection_bias: selection_bias.transpose()?,
+                groups: self.groups,
                 top_k: self.top_k,
                 normalize: self.normalize,
                 scale: self.routed_scale,

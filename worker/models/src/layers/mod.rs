@@ -6,6 +6,7 @@ pub mod gated_delta;
 pub mod hyper_connection;
 pub mod indexer;
 pub mod mamba2;
+pub mod mla;
 pub mod mtp;
 pub mod ngram;
 pub mod rope;

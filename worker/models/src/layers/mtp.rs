@@ -2,7 +2,7 @@
 
 use spillway_checkpoint::{Checkpoint, Result};
 use spillway_ir::{
-    Blob, Buf, Embed, FP8_BLOCK, Format, HyperLinear, HyperPre, Linear, Matrix, Norm, Op, Precision, Role, Sample,
+    Attention, Blob, Buf, Embed, FP8_BLOCK, Format, HyperLinear, HyperPre, LatentAttention, Linear, Matrix, Norm, Op, Precision, Role, Sample,
     TokenShift,
 };
 
@@ -115,8 +115,8 @@ impl<'a> MtpHead<'a> {
         let program = &mut layer.program;
         for op in &mut program.ops[program.roles.len()..] {
             program.roles.push(Role::Both);
-            if let Op::Attention(attention) = op {
-                attention.drafts = true;
+            if let Op::Attention(Attention { drafts, .. }) | Op::LatentAttention(LatentAttention { drafts, .. }) = op {
+                *drafts = true;
                 break;
             }
         }

@@ -111,6 +111,10 @@ impl Rope {
         Ok(rope)
     }
 
+    pub fn is_yarn(&self) -> bool {
+        matches!(self.scaling, Scaling::Yarn { .. })
+    }
+
     /// The frequencies before any scaling.
     pub fn unscaled(&self) -> impl Iterator<Item = f32> {
         periods(self.theta, self.frequencies.len()).map(f32::recip)

@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod json_calls;
+pub mod sections;
 pub mod tags;
 pub mod untyped;
 

@@ -12,7 +12,9 @@ use crate::chat::tojson::python_json;
 /// A function's arguments, each between its tags.
 pub fn write(function: &Value, tags: &ArgumentTags, trust: &dyn Fn(&str) -> String) -> String {
     let [before_key, after_key, after_value] = [tags.before_key, tags.after_key, tags.after_value].map(trust);
+    let after_json_key = tags.after_json_key.map_or(after_key.clone(), trust);
     let argument = |(key, value): (&String, &Value)| {
+        let after_key = if value.is_string() { &after_key } else { &after_json_key };
         let value = value.as_str().map_or_else(|| python_json(value), String::from);
         format!("{before_key}{key}{after_key}{value}{after_value}")
     };
@@ -20,7 +22,17 @@ pub fn write(function: &Value, tags: &ArgumentTags, trust: &dyn Fn(&str) -> Stri
 }
 
 /// The keys and their texts as a JSON object. Absent if a key has two values.
-pub fn object<'a>(fields: &[(&str, &str)], schema: &Schema<'a>, strict: bool) -> Option<String> {
+pub fn object(fields: &[(&str, &str)], schema: &Schema<'_>, strict: bool) -> Option<String> {
+    marked_object(fields, &HashMap::new(), schema, strict)
+}
+
+/// The same, where the call says of some keys whether each `is_string`. That decides unless the schema rules it out.
+pub fn marked_object<'a>(
+    fields: &[(&str, &str)],
+    is_string: &HashMap<&str, bool>,
+    schema: &Schema<'a>,
+    strict: bool,
+) -> Option<String> {
     let (mut texts, mut distinct) = (HashMap::new(), Vec::new());
     for &(key, text) in fields {
         match texts.insert(key, text) {
@@ -41,7 +53,13 @@ pub fn object<'a>(fields: &[(&str, &str)], schema: &Schema<'a>, strict: bool) ->
     let members = distinct.iter().map(|&(key, text)| {
         let mut properties = best.into_iter().chain(branches).map(|branch| schema.property(branch, key));
         let property = properties.find(|property| !property.is_empty()).unwrap_or_default();
-        format!("{}: {}", Value::from(key), typed(text, &property, schema, strict).0)
+        let marked = is_string.get(key).and_then(|&is_string| {
+            let json = if is_string { Value::from(text).to_string() } else { text.trim().into() };
+            serde_json::from_str(&json).is_ok_and(|value| schema.alternatives(&property).allow(&value)).then_some(json)
+        });
+        // A strict schema's grammar has held the text to its own reading.
+        let marked = marked.filter(|_| !strict || !matches!(schema.alternatives(&property).syntax(true), ValueSyntax::Json));
+        format!("{}: {}", Value::from(key), marked.unwrap_or_else(|| typed(text, &property, schema, strict).0))
     });
     Some(format!("{{{}}}", members.collect::<Vec<_>>().join(", ")))
 }

@@ -89,7 +89,7 @@ fn an_example_is_text_and_a_call_after_it_is_a_call() {
 
 #[test]
 fn a_call_in_mid_sentence_is_text_if_the_sentence_goes_on() {
-    for family in [Hermes, Tags, Glm47, MiniMax, Gemma] {
+    for family in [Hermes, Tags, Glm47, MiniMax, Dsml, Kimi, DeepSeekV31, Gemma] {
         let (model, call) = (family.model(), bare_call(family));
         for text in [format!("I could write {call} but I will not."), format!("Like **{call}{call}**")] {
             assert_eq!(recut(&model, &family.answer(&text)), parsed(family.thought(), &text, &[]));

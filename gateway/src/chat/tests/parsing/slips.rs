@@ -3,7 +3,7 @@
 use super::typos::with_note;
 use super::*;
 
-const MARKED: [Family; 5] = [Glm45, Glm47, MiniMax, Gemma, Atem];
+const MARKED: [Family; 6] = [Glm45, Glm47, MiniMax, Dsml, Gemma, Atem];
 
 fn note(path: &str, text: &str) -> (&'static str, Value) {
     ("note", json!({"path": path, "text": text}))
@@ -45,6 +45,16 @@ fn a_slip_with_one_reading_is_repaired_for_a_listed_tool_only() {
         (Glm47, "<arg_value>", "<arg_vaule>"),
         (Glm47, "a</arg_value>", "a</path>"),
         (MiniMax, "<minimax:tool_call>\n", ""),
+        (Dsml, "<｜DSML｜function_calls>\n", ""),
+        (Dsml, "</｜DSML｜parameter>", ""),
+        (Dsml, "</｜DSML｜parameter>", "</parameter>"),
+        (Dsml, "</｜DSML｜invoke>", ""),
+        (Dsml, " string=\"true\"", ""),
+        (Kimi, "<|tool_calls_section_begin|>", ""),
+        (Kimi, "<|tool_call_end|>", ""),
+        (Kimi, "functions.", ""),
+        (DeepSeekV3, "\n```<", "<"),
+        (DeepSeekV31, "<｜tool▁calls▁end｜>", ""),
         (MiniMax, "</parameter>", ""),
         (MiniMax, "</parameter>", "</paramter>"),
         (MiniMax, "a</parameter>", "a</path>"),

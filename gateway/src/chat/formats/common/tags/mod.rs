@@ -3,7 +3,7 @@
 mod scanner;
 pub mod typos;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -148,7 +148,7 @@ impl Tags {
         let head = Label::of(&body[function.head.clone()]);
         let tool = listed(body, function, tools);
         let schema = tool.map(Schema::of).unwrap_or_default();
-        let mut fields = Vec::new();
+        let (mut fields, mut is_string) = (Vec::new(), HashMap::new());
         for parameter in &function.parameters {
             let label @ Label { name: key, rest: value, .. } = Label::of(&body[parameter.range.clone()]);
             if label.is_odd(self.quote) && !schema.describes(key) || self.stray_tag(value, &schema).is_some() {
@@ -161,6 +161,7 @@ impl Tags {
                 .strip_prefix(line_break)
                 .filter(|_| self.pads_values() || label.written.is_none())
                 .unwrap_or(value);
+            is_string.extend(label.is_string.map(|it| (key, it)));
             fields.push((key, value.strip_suffix(line_break).filter(|_| self.pads_values()).unwrap_or(value)));
         }
         let given: HashSet<_> = fields.iter().map(|&(key, _)| key).collect();
@@ -178,7 +179,7 @@ impl Tags {
         if !head.rest.trim().is_empty() || function.parameters.iter().any(may_be_merged) {
             return None;
         }
-        let arguments = untyped::object(&fields, &schema, tool.is_some_and(|tool| tool.strict))?;
+        let arguments = untyped::marked_object(&fields, &is_string, &schema, tool.is_some_and(|tool| tool.strict))?;
         let is_repaired = has_typo || head.is_odd(self.quote) || !function.is_closed;
         Some(Call { name: head.name.into(), arguments, is_repaired })
     }
@@ -194,15 +195,19 @@ fn listed<'a>(body: &str, function: &Function, tools: &'a [Tool]) -> Option<&'a 
 struct Label<'a> {
     name: &'a str,
     rest: &'a str,
-    /// All before its `>`, if it has that.
+    /// All before its `>` and any `string` attribute, if it has the former.
     written: Option<&'a str>,
+    /// What that attribute says, which DSML has.
+    is_string: Option<bool>,
 }
 
 impl<'a> Label<'a> {
     fn of(text: &'a str) -> Self {
         let (written, rest) = text.split_at(text.find(['>', '<', '\n']).unwrap_or(text.len()));
+        let attribute = written.rsplit_once(" string=").and_then(|(key, it)| Some((key, it.trim_matches('"').parse().ok()?)));
+        let (written, is_string) = attribute.map_or((written, None), |(key, it)| (key, Some(it)));
         let name = written.trim().trim_start_matches('=').trim_matches(['"', '\'']);
-        Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), written: rest.starts_with('>').then_some(written) }
+        Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), written: rest.starts_with('>').then_some(written), is_string }
     }
 
     /// Whether it has other quotes than the format's, follows a second `=`, or lacks its `>`.

@@ -21,7 +21,7 @@ pub struct Patterns {
 impl Patterns {
     fn of(tags: &Tags) -> Self {
         let name = tags.function_end.trim_matches(['<', '/', '>']);
-        let (space, word) = name.split_at(name.find(':').map_or(0, |at| at + 1));
+        let (space, word) = name.split_at(name.trim_end_matches(|letter: char| letter.is_ascii_alphabetic()).len());
         let words = [
             ("PARAMETER", format!("SPACE{}", spellings("param", "parameter"))),
             ("FUNCTION", format!("SPACE{}", spellings(&word[..4], word))),
@@ -32,7 +32,7 @@ impl Patterns {
         let regex =
             |pattern: &str| regex(&words.iter().fold(pattern.to_owned(), |it, (key, word)| it.replace(key, word)));
         Self {
-            opener: regex(r#"^\s*<?[ /]*PARAMETER[ =:_]+(?:NAME ?= ?)?["']?([^\s"'<>]+)["']? ?>"#),
+            opener: regex(r#"^\s*<?[ /]*PARAMETER[ =:_]+(?:NAME ?= ?)?["']?([^\s"'<>]+)["']?(?: string="?(?:true|false)"?)? ?>"#),
             function_end: regex(
                 r"(?:\n|</SPACEparameter>)((?:<[ \\]?/?|\[?/)FUNCTION(?:[ /]*[>\]]?)|SPACEWORD>|</SPACEWORD[ =]\S+>)\s*$",
             ),
