@@ -25,6 +25,7 @@ CASES = {
     "mixtral": Case(settings("mixtral", ALIGNED, num_local_experts=4)),
     "gemma4": checkpoints.CASES["gemma4-moe"],
     "glm": checkpoints.CASES["glm-air"],
+    "deepseek-v3": checkpoints.CASES["deepseek-v3-fp8"],
     "minimax-m2": checkpoints.CASES["minimax-m2-fp8"],
     "ministral3": checkpoints.CASES["ministral3"],
     "nemotron": Case(checkpoints.nemotron(checkpoints.ALIGNED_NEMOTRON, moe_latent_size=128)),

@@ -8,7 +8,8 @@ The second form takes each NAME.json of a supported family, with NAME.tensors.tx
 gives it, unquantized. It fails unless the parameters are as many as transformers counts.
 
 A line of the listing has a name, a dtype and a shape, as in `model.layers.{0-3}.mlp.{gate,up}_proj.weight BF16 [8, 4]`.
-`{2-42/2}` has a step. Matrices are holes in a sparse file, and all else is ones. $SPILLWAY_BIN names the binary.
+`{2-42/2}` has a step. Matrices and large grids of scales are holes in a sparse file, and all else is ones.
+$SPILLWAY_BIN names the binary.
 """
 
 import json
@@ -32,6 +33,7 @@ import checkpoints
 BINARY = os.environ.get("SPILLWAY_BIN", str(Path(__file__).resolve().parents[2] / "target/release/spillway"))
 ONES = {"F32": struct.pack("<f", 1), "BF16": b"\x80\x3f", "F16": struct.pack("<e", 1), "F8_E4M3": b"\x38", "U8": b"\1"}
 ONES |= {"I32": struct.pack("<i", 1), "I64": struct.pack("<q", 1)}
+MAX_SCALES = 1 << 16
 
 
 def expand(pattern: str) -> Iterator[str]:
@@ -51,7 +53,8 @@ def write_weights(listing: str, path: Path) -> None:
         for name in expand(pattern):
             start, end = end, end + math.prod(shape) * len(ONES[dtype])
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-            if len(shape) < 2 or "scale" in name:
+            # The scales of 4-bit groups are not read, and would take tens of gigabytes.
+            if len(shape) < 2 or ("scale" in name and math.prod(shape) <= MAX_SCALES):
                 filled.append((start, ONES[dtype], math.prod(shape)))
     text = json.dumps(header).encode()
     with path.open("wb") as file:
@@ -74,10 +77,12 @@ def inspect(config: str, listing: str, *flags: str) -> subprocess.CompletedProce
 def counts_agree(path: Path, config: dict[str, Any]) -> bool:
     auto = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    # transformers knows Kimi-K2 only by the name of the architecture that it has.
+    known = plain | {"model_type": "deepseek_v3"} if plain["model_type"] == "kimi_k2" else plain
     with torch.device("meta"):
-        model = auto.from_config(transformers.AutoConfig.for_model(**plain))
+        model = auto.from_config(transformers.AutoConfig.for_model(**known))
     stored = {name: it for name, it in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    wanted = sum(tensor.numel() for name, tensor in stored.items() if not re.search("vision|visual", name))
+    wanted = sum(tensor.numel() for name, tensor in stored.items() if not re.search("vision|visual|mm_projector", name))
     if (listing := path.with_suffix(".tensors.txt")).exists():
         done = inspect(path.read_text(), listing.read_text(), "--json")
     else:
@@ -93,7 +98,7 @@ def counts_agree(path: Path, config: dict[str, Any]) -> bool:
 def main() -> None:
     if len(sys.argv) == 2 and Path(sys.argv[1]).is_dir():
         configs = {path: json.loads(path.read_text()) for path in sorted(Path(sys.argv[1]).glob("*.json"))}
-        families = {case.config["model_type"] for case in checkpoints.CASES.values()}
+        families = {case.config["model_type"] for case in checkpoints.CASES.values()} | {"kimi_k2"}
         results = [counts_agree(path, it) for path, it in configs.items() if it.get("model_type") in families]
         sys.exit(not (results and all(results)))
     if len(sys.argv) < 3:

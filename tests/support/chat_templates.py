@@ -9,9 +9,9 @@ import packages
 import scripted
 
 VERSION, SHA256 = "1.20.0", "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
-SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]|\]~!b\[|\]~b\]|\[e~\[")
+SPECIAL = re.compile(r"<｜[\w▁]+｜>|<\|\w+\|?>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]|\]~!b\[|\]~b\]|\[e~\[")
 # Qwen's, GLM's and MiniMax's tokenizers have these as added tokens that are not special.
-ADDED = re.compile(r"</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>")
+ADDED = re.compile(r"</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>|｜DSML｜")
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -22,7 +22,9 @@ def trl() -> Path:
 def source(name: str) -> str:
     """From trl, or else from llama.cpp."""
     path = trl() / f"{name}.jinja"
-    return (path if path.exists() else llama_cpp.source() / "models/templates" / path.name).read_text()
+    text = (path if path.exists() else llama_cpp.source() / "models/templates" / path.name).read_text()
+    # Moonshot's own shows a call's id, where llama.cpp's copy makes one up.
+    return text.replace("{{ formatted_id }}", "{{ tool_call['id'] }}") if name == "moonshotai-Kimi-K2" else text
 
 
 def model_metadata(template: str) -> Any:

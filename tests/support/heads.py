@@ -71,7 +71,8 @@ def untrained(model: Any) -> Any:
     text = model.config.get_text_config()
     if text.model_type == "nemotron_h":
         return NemotronHead(model)
-    text.num_mtp_layers, text.mtp_layer_types = 1, ["indexed_attention" if has_streams(model) else "full_attention"]
+    is_sparse = has_streams(model) or text.model_type == "glm_moe_dsa"
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["indexed_attention" if is_sparse else "full_attention"]
     if text.model_type in ("glm4_moe_lite", "glm_moe_dsa"):
         text.mtp_mlp_layer_types = ["sparse"]
     # MtpModel takes the kind of its norms from the last layer, so that must be one with attention.

@@ -21,7 +21,7 @@ ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 MULTIMODAL = ("idefics", "llava", "smolvlm")
 NAMES = [name for name in chat_templates.published() if not name.startswith(MULTIMODAL)]
 NAMES += ["mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506", "ibm-granite-granite-4.0"]
-NAMES += ["MiniMax-M2", "mistralai-Ministral-3-14B-Reasoning-2512"]
+NAMES += ["MiniMax-M2", "moonshotai-Kimi-K2", "Kimi-K2-Thinking", "mistralai-Ministral-3-14B-Reasoning-2512"]
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 
 import openai
 import pytest
@@ -11,12 +12,14 @@ from transformers import PreTrainedTokenizerFast
 
 import chat_templates
 import scripted
+from harness import ROOT
 
 QWEN = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
 NEMO, SMALL = "mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"
 MINISTRAL, GEMMA, MUSE = "mistralai-Ministral-3-14B-Reasoning-2512", "gemma4_v10", "muse_glimmer_v2"
+KIMI = "moonshotai-Kimi-K2"
 REASONERS = [*QWEN, "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5", "MiniMax-M2", GEMMA, MUSE]
-REASONERS += ["nemotron_3_nano", "nemotron_3_5_lightning"]
+REASONERS += ["nemotron_3_nano", "nemotron_3_5_lightning", "glm5", "glm5_3"]
 ONE_CALL = ["gptoss", "llama3_1"]
 NAMES = [*REASONERS, "qwen2_5", "qwen3_coder", "llama3_1", NEMO, SMALL, MINISTRAL, "ibm-granite-granite-4.0"]
 
@@ -285,3 +288,53 @@ def test_a_deeply_nested_schema_does_not_overflow_the_stack(load):
         {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {"x": schema}}}}
     ]
     assert template.prompt([QUESTION], tools=tools) == template.expected([QUESTION], tools=tools)
+
+
+def test_kimis_calls_are_numbered_through_the_conversation_whatever_their_ids(load):
+    template = load(KIMI)
+
+    def history(ids):
+        first = [calling(*ARGUMENTS, ids=ids), result(0, "Rain", ids), result(1, "Sun", ids)]
+        last = [calling(ARGUMENTS[1], ids=ids.format(2)), result(0, "Fog", ids.format(2))]
+        return [QUESTION, *first, *last]
+
+    expected = template.expected(history("functions.weather:{}"), tools=TOOLS)
+    assert template.prompt(history("toolu_{}"), tools=TOOLS) == expected and "weather:2" in expected
+
+
+@pytest.mark.parametrize(
+    ("name", "as_text"),
+    [(KIMI, False), ("deepseekv3", True), ("deepseekv3_v5", True), ("deepseekv3_v6", True)],
+)
+def test_a_section_of_calls_is_parsed_and_goes_back_as_it_came(load, name, as_text):
+    """DeepSeek's templates list no tools, so the system prompt describes them."""
+    template = load(name)
+    written = calling(*(json.dumps(it, ensure_ascii=False) if as_text else it for it in ARGUMENTS), ids="functions.weather:{}")
+    whole = template.expected([QUESTION, written], add_generation_prompt=False)
+    output = whole[re.search("<.tool.calls", whole).start() :]
+    for body in {}, {"tool_choice": "required"}:
+        message = template.chat([QUESTION], output + "Too far.", tools=TOOLS, **body).choices[0].message
+        assert not message.content and [json.loads(it.function.arguments) for it in message.tool_calls] == ARGUMENTS
+    assert "Forecasts" in template.worker.last_prompt
+    results = [turn("tool", "Rain", tool_call_id=call.id) for call in message.tool_calls]
+    again = template.prompt([QUESTION, message, *results], tools=TOOLS)
+    assert output in again and "<tool_response>" not in again
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_template_supplied_for_deepseek_v32_gives_the_prompts_of_llama_cpps(load, thinking):
+    """Without thinking, that one opens a block before closing it, which DeepSeek's own encoder does not."""
+    oracle, variables = load("deepseek-ai-DeepSeek-V3.2"), {"enable_thinking": thinking}
+    both = calling(*ARGUMENTS, content="Asking.", reasoning_content="Hm.")
+    turns = [SYSTEM, QUESTION, both, result(0, "Rain"), result(1, "Sun"), turn("assistant", "Mixed."), QUESTION]
+    with contextlib.ExitStack() as stack:
+        template = Template((ROOT / "worker/models/src/arch/deepseek_v32.jinja").read_text(), stack)
+        for messages, tools in [([QUESTION], None), ([QUESTION], TOOLS), (turns[:5], TOOLS), (turns, TOOLS)]:
+            expected = re.sub("<think></think>$", "</think>", oracle.expected(messages, tools=tools, **variables))
+            assert template.prompt(messages, tools=tools, chat_template_kwargs=variables) == expected
+        prompt = oracle.expected([QUESTION], tools=TOOLS, enable_thinking=True)
+        whole = oracle.expected([QUESTION, both], tools=TOOLS, enable_thinking=True, add_generation_prompt=False)
+        reply = template.chat([QUESTION], whole.removeprefix(prompt) + "Too far.", tools=TOOLS, reasoning_effort="high")
+        message = reply.choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hm.", "Asking.")
+        assert [json.loads(call.function.arguments) for call in message.tool_calls] == ARGUMENTS

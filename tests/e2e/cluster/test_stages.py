@@ -48,6 +48,8 @@ SETUPS = {
     "gemma4-moe": [stages(3, "--speculation", "lookup", *DRAFTS)],
     # Some stages have no attention.
     "nemotron-latent": [stages(3, *DRAFTS)],
+    # The second stage must start at the third layer, as the others share a selection of tokens.
+    "glm-5-fp8": [stages(2, *DRAFTS)],
 }
 
 
@@ -71,7 +73,7 @@ def test_stages_change_no_bit_with_prefixes_drafts_and_load(tmp_path, name):
                 assert list(each(lambda it: complete(server, it[0], **it[1]), requests)) == wanted, flags
             first, parts = server.health()["workers"][0], experts(server.health())
             assert f"shared_memory={str('grpc' not in flags).lower()}" in server.log()
-        of_head = 0 if "lookup" in flags else checkpoints.ALIGNED_EXPERTS["num_experts"]
+        of_head = 0 if "lookup" in flags else 12 if name == "glm-5-fp8" else checkpoints.ALIGNED_EXPERTS["num_experts"]
         assert len(parts) > 1 and sum(parts) == whole + of_head
         assert first["cache"]["cached_tokens"] >= 3 * 64
         assert first["work"]["lookup_drafts" if "lookup" in flags else "head_drafts"]["drafted"] > 0

@@ -21,6 +21,13 @@ from device import ALLOWANCE, FLAGS
 from harness import run, serve
 
 FAMILIES = {
+    # It comes first, as the converter keeps Flash-Next's names for an indexer's tensors once it has used them.
+    "glm-5": (
+        settings(
+            "glm_moe_dsa", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, checkpoints.AWKWARD_DSA, num_hidden_layers=3,
+        ),
+        "GlmMoeDsa",
+    ),
     "qwen3.5": (settings("qwen3_5_text", AWKWARD_HYBRID), "Qwen3_5"),
     "qwen3.6": (
         settings("qwen3_5_moe_text", AWKWARD_HYBRID, AWKWARD_EXPERTS, shared_expert_intermediate_size=45),
@@ -30,12 +37,6 @@ FAMILIES = {
     "glm": (settings("glm4_moe", checkpoints.AWKWARD_GLM), "Glm4Moe"),
     "glm-flash": (
         settings("glm4_moe_lite", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, num_hidden_layers=3), "Glm4MoeLite",
-    ),
-    "glm-5": (
-        settings(
-            "glm_moe_dsa", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, checkpoints.AWKWARD_DSA, num_hidden_layers=3,
-        ),
-        "GlmMoeDsa",
     ),
     "nemotron": (checkpoints.nemotron(checkpoints.LATENT_NEMOTRON, num_nextn_predict_layers=1), "NemotronH"),
     # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.

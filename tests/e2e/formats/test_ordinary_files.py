@@ -1,5 +1,6 @@
-"""Files that people have, in forms beside the usual one: Ollama's, Mistral's tokenizer, and an NVFP4 n-gram table."""
+"""Files that people have, in forms beside the usual one: Ollama's, Mistral's and Kimi's tokenizers, and an NVFP4 n-gram table."""
 
+import base64
 import json
 import random
 import re
@@ -8,6 +9,7 @@ from statistics import mean
 import gguf
 import numpy as np
 import pytest
+import tiktoken
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
@@ -224,3 +226,54 @@ def test_a_broken_tekken_json_is_named(tmp_path, tekken):
     }
     for number, (words, change) in enumerate(cases.items()):
         run("inspect", with_tekken(tmp_path / str(number), tekken | change)).assert_mistake("tekken.json", words)
+
+
+# Moonshot's `pat_str`.
+KIMI_PATTERN = "|".join([
+    r"[\p{Han}]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+",
+])  # fmt: skip
+KIMI_TOKENS = {"[BOS]": 5744, "<|im_end|>": 5746, "<think>": 5766, "[PAD]": 5999}
+# Each is a token, so that a text which is cut otherwise gives other ids.
+STRADDLERS = [" 你好", "a你", "好b", "你好", ";\n/", "don't", "1234"]
+
+
+def with_tiktoken(folder, tekken, change=lambda lines: lines, **settings):
+    """Tekken's pieces stand in for Kimi's, in a file with Windows' line endings."""
+    pieces = [base64.b64decode(it["token_bytes"]) for it in tekken["vocab"][:5744]]
+    missing = [text.encode() for text in STRADDLERS if text.encode() not in pieces]
+    pieces[-len(missing) :] = missing
+    lines = change([f"{base64.b64encode(piece).decode()} {rank}" for rank, piece in enumerate(pieces)])
+    (with_tekken(folder, {}) / "tekken.json").unlink()
+    (folder / "tiktoken.model").write_bytes("".join(f"{line}\r\n" for line in lines).encode())
+    named = {id: {"content": text, "special": text != "<think>"} for text, id in KIMI_TOKENS.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": named, "bos_token": "[BOS]"} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return {piece: rank for rank, piece in enumerate(pieces)}
+
+
+def test_kimis_tiktoken_model_gives_the_ids_of_tiktoken_also_after_conversion(tmp_path, tekken):
+    ranks, special = with_tiktoken(tmp_path / "source", tekken), KIMI_TOKENS | {"<|reserved_token_5745|>": 5745}
+    oracle = tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special)
+    convert(tmp_path / "source", tmp_path / "gguf", "q8_0")
+    assert gguf.GGUFReader(next((tmp_path / "gguf").iterdir())).fields["tokenizer.ggml.pre"].contents() == "kimi-k2"
+    for folder in ("source", "gguf"):
+        with served(tmp_path / folder) as server:
+            for text in [*TEXTS, *STRADDLERS, "DON'T a你好b", "x".join(special)]:
+                found = server.post("/tokenize", {"prompt": text}).json()["tokens"]
+                assert found == oracle.encode(text, allowed_special="all"), (folder, text)
+
+
+def test_a_broken_tiktoken_model_is_named(tmp_path, tekken):
+    cases = {
+        "line 2 must have": {"change": lambda lines: [lines[0], *lines[2:]]},
+        "listed twice": {"change": lambda lines: [lines[0], lines[0].replace(" 0", " 1"), *lines[2:]]},
+        "lists no tokens": {"change": lambda _: []},
+        "an id in 5744..6000": {"added_tokens_decoder": {"7": {"content": "x"}}},
+        "only for Kimi": {"tokenizer_class": "Other"},
+    }
+    for number, (words, change) in enumerate(cases.items()):
+        with_tiktoken(tmp_path / str(number), tekken, **change)
+        run("inspect", tmp_path / str(number)).assert_mistake(words)

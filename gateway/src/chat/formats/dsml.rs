@@ -61,7 +61,8 @@ impl Format for Dsml {
     }
 
     fn calls_grammar(&self, rules: &Rules, call: &str, several: bool) -> String {
-        format!(r#"{} "\n" {}"#, repeated(call, "", several), rules.marker(CLOSER))
+        // One lexeme, as the lexer would not come back from the line break and `<` that also begin a call.
+        format!("{} {}", repeated(call, "", several), rules.markup(&format!("\n{CLOSER}")))
     }
 
     fn write(&self, functions: &[&Value], trust: &dyn Fn(&str) -> String) -> String {

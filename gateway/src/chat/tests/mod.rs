@@ -214,7 +214,8 @@ impl Family {
             Atem => " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>",
             Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
             Glm45 => "<think>Hm.</think>\n",
-            Glm47 | Dsml => "Hm.</think>",
+            Glm47 => "Hm.</think>",
+            Dsml => "Hm.</think>\n\n",
             Mistral => "[THINK]Hm.[/THINK]",
             _ => "",
         };

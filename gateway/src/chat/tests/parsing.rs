@@ -195,7 +195,7 @@ fn markup_is_text_where_it_is_not_parsed() {
     assert_eq!(with("off", "auto"), parsed("", "<think>\nHm.\n</think>", &[oslo()]));
     assert_eq!(with("qwen3", "off"), parsed("Hm.", HERMES_CALL, &[]));
     assert_eq!(with("auto", "mistral"), parsed("Hm.", HERMES_CALL, &[]));
-    assert!("kimi_k2".parse::<Parsing<CallFormat>>().unwrap_err().contains("qwen3_coder"));
+    assert!("pythonic".parse::<Parsing<CallFormat>>().unwrap_err().contains("qwen3_coder"));
 }
 
 #[test]

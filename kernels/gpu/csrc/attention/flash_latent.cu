@@ -1,7 +1,7 @@
 // FlashAttention for absorbed MLA on bf16 tensor cores: dense or over a selection, for prefill and for split-KV decode.
 // A tile's rows are (token, head) pairs, and one copy of a cache entry in shared memory is both key and value.
 //
-// SLICES warps share 16 rows. Each takes a slice of the WIDTH dimensions of queries and entries, and then DIM of the
+// SLICES warps share 16 rows. Each takes a slice of the ENTRY dimensions of queries and entries, and then DIM of the
 // latents'. They add up their scores through shared memory, all in one order, so that all have the same weights.
 // Queries stay in registers, and entries come half a page at a time, double-buffered.
 #define F16_FRAGMENTS false
@@ -15,8 +15,8 @@ constexpr int WARPS = LATENT_WARPS;
 constexpr int ROWS = 16 * WARPS / SLICES;
 constexpr int KEYS = PAGE_TOKENS / 2;
 constexpr int RANK = SLICES * DIM;
-constexpr int SLICE = WIDTH / SLICES;
-constexpr int STRIDE = 2 * WIDTH + 16;
+constexpr int SLICE = ENTRY / SLICES;
+constexpr int STRIDE = 2 * ENTRY + 16;
 
 // The first token of the block's `step`-th half page.
 DEVICE u32 first_token(const AttentionArgs& args, u32 step) {
@@ -27,7 +27,7 @@ DEVICE u32 first_token(const AttentionArgs& args, u32 step) {
 // would not hide.
 DEVICE void fetch_entry(u8* tile, const bf16* entry, bool is_there) {
     UNROLL
-    for (int i = 0; i < WIDTH / 64; i++)
+    for (int i = 0; i < ENTRY / 64; i++)
         copy_async(tile + threadIdx.x / 8 * STRIDE + 128 * i + LANE % 8 * 16, entry + 64 * i + LANE % 8 * 8, is_there);
     commit_copies();
 }
@@ -83,7 +83,7 @@ KERNEL(flash_latent, 32 * WARPS, 1, LatentArgs) {
         return args.selection ? chosen_position(args, tile.sequence, token_at(step)) : 0.0f;
     };
     auto entry_at = [&](u32 step, float chosen) {
-        return entry_of(all, tile.sequence.first_page, args.selection ? held_to(chosen, last) : token_at(step), WIDTH);
+        return entry_of(all, tile.sequence.first_page, args.selection ? held_to(chosen, last) : token_at(step), ENTRY);
     };
     fetch_entry(shared, entry_at(0, chosen_at(0)), first_token(all, 0) + threadIdx.x / 8 < tile.length);
     const bf16* next_entry = entry_at(1, chosen_at(1));
@@ -97,7 +97,7 @@ KERNEL(flash_latent, 32 * WARPS, 1, LatentArgs) {
         u32 row = min(tile.first_row + warp_row + FRAGMENT_ROW + 8 * r, tile.rows - 1);
         u64 index = (u64)tile.sequence.first_row * all.heads + row;
         const bf16* absorbed = args.absorbed + index * RANK + FRAGMENT_COLUMN;
-        const bf16* rotary = all.queries + index * (WIDTH - RANK) + FRAGMENT_COLUMN;
+        const bf16* rotary = all.queries + index * (ENTRY - RANK) + FRAGMENT_COLUMN;
         UNROLL
         for (int i = 0; i < SLICE / 8; i++) {
             u32 col = first_col + 8 * i;

@@ -80,7 +80,7 @@ struct Tiled {
 impl Tiled {
     fn flash(b: &mut Builder, op: &model::LatentAttention, slices: usize) -> Self {
         let spec = Spec::new("attention/flash_latent.cu").define("DIM", op.rank() / slices);
-        let kernel = b.kernel(spec.define("WIDTH", op.entry_width()).define("SLICES", slices));
+        let kernel = b.kernel(spec.define("ENTRY", op.entry_width()).define("SLICES", slices));
         // Twice half a page of entries, and each warp's scores.
         let shared = PAGE_TOKENS * (2 * op.entry_width() + 16) + LATENT_WARPS * 16 * PAGE_TOKENS / 2 * size_of::<f32>();
         Self { kernel, rows: 16 * LATENT_WARPS / slices, threads: 32 * LATENT_WARPS, shared }

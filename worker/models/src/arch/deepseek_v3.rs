@@ -40,6 +40,8 @@ pub(super) const SCHEMA: Schema = Schema {
     title: "DeepSeek-V3",
     defaults: DEFAULTS,
     renames: &[(".mlp.shared_expert.", ".mlp.shared_experts.")],
+    // transformers saves Kimi-K2.5 with the second name.
+    modules: &[("layers.", "layers."), ("layers.", "blocks.")],
     mtp_as_layer: true,
     gguf: GgufSchema { tensors: gguf::MLA_TENSORS, ..GgufSchema::named("deepseek2") },
     ..Schema::DEFAULT

@@ -255,7 +255,8 @@ fn any_mix_of_quotes_and_markup_parses_the_same_however_it_is_cut_and_loses_noth
         let pick = |&index: &usize| [&bits[..], &[&call, &call, &call[..call.len() / 2], &call[call.len() / 2..]]].concat()[index];
         let text: String = picks.iter().map(pick).collect();
         let reply = format!("{:?}", recut(&models[which], &text));
-        for tracer in ["😀", "`", "Oslo"].into_iter().filter(|_| !FAMILIES[which].is_framed()) {
+        let is_content = |tracer: &&str| !FAMILIES[which].is_framed() && (*tracer != "`" || !call.contains('`'));
+        for tracer in ["😀", "`", "Oslo"].into_iter().filter(is_content) {
             prop_assert_eq!(reply.matches(tracer).count(), text.matches(tracer).count(), "{}", text);
         }
     });

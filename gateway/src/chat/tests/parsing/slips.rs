@@ -49,12 +49,9 @@ fn a_slip_with_one_reading_is_repaired_for_a_listed_tool_only() {
         (Dsml, "</｜DSML｜parameter>", ""),
         (Dsml, "</｜DSML｜parameter>", "</parameter>"),
         (Dsml, "</｜DSML｜invoke>", ""),
-        (Dsml, " string=\"true\"", ""),
         (Kimi, "<|tool_calls_section_begin|>", ""),
         (Kimi, "<|tool_call_end|>", ""),
-        (Kimi, "functions.", ""),
-        (DeepSeekV3, "\n```<", "<"),
-        (DeepSeekV31, "<｜tool▁calls▁end｜>", ""),
+        (DeepSeekV3, "<｜tool▁call▁end｜>", ""),
         (MiniMax, "</parameter>", ""),
         (MiniMax, "</parameter>", "</paramter>"),
         (MiniMax, "a</parameter>", "a</path>"),
@@ -83,9 +80,24 @@ fn a_slip_with_one_reading_is_repaired_for_a_listed_tool_only() {
     ];
     for (family, right, wrong) in cases {
         let (read, text) = (reader(family), written(family, &note("a", "b\nc")).replace(right, wrong));
-        assert_eq!(read(&text), parsed("Hm.", "", &[note("a", "b\nc")]), "{text}");
+        assert_eq!(read(&text), parsed(family.thought(), "", &[note("a", "b\nc")]), "{text}");
         let unlisted = text.replace("note", "other");
-        assert_eq!(read(&unlisted), parsed("Hm.", &unlisted, &[]));
+        assert_eq!(read(&unlisted), parsed(family.thought(), &unlisted, &[]));
+    }
+}
+
+#[test]
+fn a_call_may_lack_what_says_nothing() {
+    let cases = [
+        (Dsml, " string=\"true\""),
+        (Kimi, "functions."),
+        (Kimi, ":0"),
+        (DeepSeekV3, "```json"),
+        (DeepSeekV31, "<｜tool▁calls▁end｜>"),
+    ];
+    for (family, part) in cases {
+        let text = written(family, &note("a", "b")).replace(part, "");
+        assert_eq!(reader(family)(&text), parsed(family.thought(), "", &[note("a", "b")]), "{text}");
     }
 }
 
@@ -158,8 +170,9 @@ fn no_slip_of_one_letter_in_a_tag_changes_an_argument() {
         for at in
             tags.filter(|tag| !call[tag.clone()].contains("tool_call") && !call[tag.clone()].contains('|')).flatten()
         {
-            for letter in ["", " ", "x", "/", &call[at..=at].repeat(2)] {
-                let text = [&call[..at], letter, &call[at + 1..]].concat();
+            let Some(own) = call.get(at..).and_then(|rest| rest.chars().next()) else { continue };
+            for letter in ["", " ", "x", "/", &own.to_string().repeat(2)] {
+                let text = [&call[..at], letter, &call[at + own.len_utf8()..]].concat();
                 // These have whole tags, around a text that ends in `<` or begins with `>`.
                 if text.contains("<<") || text.contains(">>") {
                     continue;
