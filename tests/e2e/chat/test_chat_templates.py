@@ -309,7 +309,9 @@ def test_kimis_calls_are_numbered_through_the_conversation_whatever_their_ids(lo
 def test_a_section_of_calls_is_parsed_and_goes_back_as_it_came(load, name, as_text):
     """DeepSeek's templates list no tools, so the system prompt describes them."""
     template = load(name)
-    written = calling(*(json.dumps(it, ensure_ascii=False) if as_text else it for it in ARGUMENTS), ids="functions.weather:{}")
+    written = calling(
+        *(json.dumps(it, ensure_ascii=False) if as_text else it for it in ARGUMENTS), ids="functions.weather:{}"
+    )
     whole = template.expected([QUESTION, written], add_generation_prompt=False)
     output = whole[re.search("<.tool.calls", whole).start() :]
     for body in {}, {"tool_choice": "required"}:

@@ -24,7 +24,13 @@ def complete(server, prompt, count):
 
 @pytest.mark.parametrize(
     ("name", "cut"),
-    [("qwen3.6-moe-fp8", 512), ("qwen3.5-text-only", 50), ("gpt-oss-mxfp4", 512), ("flash-next-fp8", 50), ("deepseek-v3.2", 50)],
+    [
+        ("qwen3.6-moe-fp8", 512),
+        ("qwen3.5-text-only", 50),
+        ("gpt-oss-mxfp4", 512),
+        ("flash-next-fp8", 50),
+        ("deepseek-v3.2", 50),
+    ],
 )
 def test_a_conversation_pays_only_for_what_is_new_and_matches_a_cold_run(tmp_path, name, cut):
     torch.set_num_threads(1)

@@ -39,7 +39,13 @@ def drafts(server, source):
 
 @pytest.mark.parametrize(
     ("name", "apart"),
-    [("glm-air", False), ("deepseek-v3-fp8", False), ("qwen3.6-moe-fp8", False), ("qwen3.5-text-only", True), ("flash-next-fp8", False)],
+    [
+        ("glm-air", False),
+        ("deepseek-v3-fp8", False),
+        ("qwen3.6-moe-fp8", False),
+        ("qwen3.5-text-only", True),
+        ("flash-next-fp8", False),
+    ],
 )
 def test_draft_logprobs_match_transformers(tmp_path, name, apart):
     torch.set_num_threads(1)

@@ -24,7 +24,11 @@ FAMILIES = {
     # It comes first, as the converter keeps Flash-Next's names for an indexer's tensors once it has used them.
     "glm-5": (
         settings(
-            "glm_moe_dsa", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, checkpoints.AWKWARD_DSA, num_hidden_layers=3,
+            "glm_moe_dsa",
+            checkpoints.AWKWARD_MLA,
+            checkpoints.GLM_MLA,
+            checkpoints.AWKWARD_DSA,
+            num_hidden_layers=3,
         ),
         "GlmMoeDsa",
     ),
@@ -36,7 +40,8 @@ FAMILIES = {
     "flash-next": (settings("qwen4_exp_text", AWKWARD_FLASH, ple_layer_ids=[1]), "Qwen4Exp"),
     "glm": (settings("glm4_moe", checkpoints.AWKWARD_GLM), "Glm4Moe"),
     "glm-flash": (
-        settings("glm4_moe_lite", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, num_hidden_layers=3), "Glm4MoeLite",
+        settings("glm4_moe_lite", checkpoints.AWKWARD_MLA, checkpoints.GLM_MLA, num_hidden_layers=3),
+        "Glm4MoeLite",
     ),
     "nemotron": (checkpoints.nemotron(checkpoints.LATENT_NEMOTRON, num_nextn_predict_layers=1), "NemotronH"),
     # It comes last, as the converter keeps `--mtp` in its class, which the others inherit from.

@@ -22,7 +22,8 @@ impl LatentShape {
     /// `kv_b_proj`, from its two parts.
     pub fn join(heads: usize, keys: &Matrix, values: &Matrix) -> Matrix {
         let keys = views::each_transposed(keys, heads);
-        let run = |first: usize, rows: usize, head: usize| first + head * rows / heads..first + (head + 1) * rows / heads;
+        let run =
+            |first: usize, rows: usize, head: usize| first + head * rows / heads..first + (head + 1) * rows / heads;
         let runs = (0..heads).flat_map(|head| [run(0, keys.rows, head), run(keys.rows, values.rows, head)]);
         views::row_runs(&views::stacked(&[&keys, values]), &Vec::from_iter(runs))
     }

@@ -32,11 +32,14 @@ pub fn read(path: &Path, settings: &Settings) -> Result<String> {
         return Err(settings.refuse(NAMES, format_args!("each must have a content, and an id in {ids:?}")));
     }
     let added = Vec::from_iter(ids.clone().map(|id| match named.get(&id) {
-        Some(token) => added_token(id, token["content"].as_str().unwrap_or_default(), token.get("special") != Some(&json!(false))),
+        Some(token) => {
+            added_token(id, token["content"].as_str().unwrap_or_default(), token.get("special") != Some(&json!(false)))
+        }
         None => added_token(id, &format!("<|reserved_token_{id}|>"), true),
     }));
     let names = added.iter().map(|token| token["content"].as_str().unwrap_or_default().to_owned());
-    let vocab = Map::from_iter(pieces.iter().map(|it| spelled(it)).chain(names).zip(0..).map(|(it, id)| (it, json!(id))));
+    let vocab =
+        Map::from_iter(pieces.iter().map(|it| spelled(it)).chain(names).zip(0..).map(|(it, id)| (it, json!(id))));
     if vocab.len() != ids.end {
         return Err(Error::new(path, "a token is listed twice"));
     }

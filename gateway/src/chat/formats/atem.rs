@@ -31,7 +31,8 @@ static TAGS: Tags = Tags {
     argument: ArgumentTags {
         before_key: "<atem:parameter name=\"",
         after_key: "\">",
-        after_json_key: None, after_value: "</atem:parameter>\n",
+        after_json_key: None,
+        after_value: "</atem:parameter>\n",
     },
     typos: OnceLock::new(),
 };

@@ -25,7 +25,12 @@ static TAGS: Tags = Tags {
     parameter: MARKERS[2],
     parameter_end: MARKERS[3],
     quote: "\"",
-    argument: ArgumentTags { before_key: "<｜DSML｜parameter name=\"", after_key: "\" string=\"true\">", after_json_key: Some("\" string=\"false\">"), after_value: "</｜DSML｜parameter>\n" },
+    argument: ArgumentTags {
+        before_key: "<｜DSML｜parameter name=\"",
+        after_key: "\" string=\"true\">",
+        after_json_key: Some("\" string=\"false\">"),
+        after_value: "</｜DSML｜parameter>\n",
+    },
     typos: OnceLock::new(),
 };
 

@@ -60,7 +60,8 @@ impl Format for Kimi {
     }
 
     fn call_grammar(&self, rules: &mut Rules, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
-        let head = format!("{} /[0-9]{{1,6}}/ {}", literal(&format!("{PREFIX}{}:", tool.name)), rules.marker(ARGUMENTS));
+        let head =
+            format!("{} /[0-9]{{1,6}}/ {}", literal(&format!("{PREFIX}{}:", tool.name)), rules.marker(ARGUMENTS));
         SECTION.grammar(rules, &head, tool, strictness)
     }
 

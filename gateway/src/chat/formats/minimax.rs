@@ -25,7 +25,12 @@ static TAGS: Tags = Tags {
     parameter: MARKERS[2],
     parameter_end: MARKERS[3],
     quote: "\"",
-    argument: ArgumentTags { before_key: "<parameter name=\"", after_key: "\">", after_json_key: None, after_value: "</parameter>\n" },
+    argument: ArgumentTags {
+        before_key: "<parameter name=\"",
+        after_key: "\">",
+        after_json_key: None,
+        after_value: "</parameter>\n",
+    },
     typos: OnceLock::new(),
 };
 

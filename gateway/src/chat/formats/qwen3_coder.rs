@@ -23,7 +23,12 @@ static TAGS: Tags = Tags {
     parameter: MARKERS[2],
     parameter_end: MARKERS[3],
     quote: "",
-    argument: ArgumentTags { before_key: PARAMETER, after_key: ">\n", after_json_key: None, after_value: "\n</parameter>\n" },
+    argument: ArgumentTags {
+        before_key: PARAMETER,
+        after_key: ">\n",
+        after_json_key: None,
+        after_value: "\n</parameter>\n",
+    },
     typos: OnceLock::new(),
 };
 

@@ -68,7 +68,9 @@ impl Lexer {
             lexemes.push(Lexeme::Marker(marker));
             self.held.drain(..marker.len());
         }
-        let begun = |marker: &&str| marker.char_indices().rev().map(|(at, _)| at).find(|&at| self.held.ends_with(&marker[..at]));
+        let begun = |marker: &&str| {
+            marker.char_indices().rev().map(|(at, _)| at).find(|&at| self.held.ends_with(&marker[..at]))
+        };
         let undecided = self.spelled.iter().filter_map(begun).max().unwrap_or(0);
         lexemes.extend(self.release(self.held.len() - undecided));
         lexemes

@@ -44,8 +44,25 @@ enum Family {
 
 use Family::*;
 
-const FAMILIES: [Family; 17] =
-    [Hermes, Tags, Glm45, Glm47, MiniMax, Kimi, DeepSeekV3, DeepSeekV31, Dsml, Gemma, Harmony, Atem, Granite, OldMistral, Mistral, Llama, Plain];
+const FAMILIES: [Family; 17] = [
+    Hermes,
+    Tags,
+    Glm45,
+    Glm47,
+    MiniMax,
+    Kimi,
+    DeepSeekV3,
+    DeepSeekV31,
+    Dsml,
+    Gemma,
+    Harmony,
+    Atem,
+    Granite,
+    OldMistral,
+    Mistral,
+    Llama,
+    Plain,
+];
 
 impl Family {
     /// What gives the format away in a template, how its generation prompt ends, and its special and other tokens.
@@ -63,8 +80,13 @@ impl Family {
             "<arg_value>",
             "</arg_value>",
         ];
-        const DEEPSEEK: &[&str] =
-            &["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"];
+        const DEEPSEEK: &[&str] = &[
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁end｜>",
+            "<｜tool▁call▁begin｜>",
+            "<｜tool▁call▁end｜>",
+            "<｜tool▁sep｜>",
+        ];
         match self {
             Kimi => (
                 "<|tool_calls_section_begin|> <|tool_call_argument_begin|>",

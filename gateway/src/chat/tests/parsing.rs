@@ -287,7 +287,9 @@ fn dsml_says_which_values_are_strings_unless_the_schema_rules_that_out() {
         ("count", true, json!(12)),
     ] {
         let value = format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">12</｜DSML｜parameter>");
-        let call = format!("</think><｜DSML｜function_calls><｜DSML｜invoke name=\"f\">{value}</｜DSML｜invoke></｜DSML｜function_calls>");
+        let call = format!(
+            "</think><｜DSML｜function_calls><｜DSML｜invoke name=\"f\">{value}</｜DSML｜invoke></｜DSML｜function_calls>"
+        );
         assert_eq!(reply(&Dsml.model(), conversation(), &call), parsed("", "", &[("f", json!({key: wanted}))]));
     }
 }

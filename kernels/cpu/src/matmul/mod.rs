@@ -63,7 +63,8 @@ pub fn dots(isa: Isa, keys: &[f32], queries: &[f32], width: usize, out: &mut [f3
     let (rows, data) = (keys.len() / width, bytemuck::cast_slice(keys));
     let matrix = &MatrixView { format: Format::F32, rows, cols: width, data, scales: &[] };
     let (inputs, out) = (Inputs::new(queries, width), Grid::new(out, out_stride));
-    let matmul = Matmul { matrix, rows: 0..rows, inputs, tokens: 0..queries.len() / width, out, next: address(matrix, 0) };
+    let matmul =
+        Matmul { matrix, rows: 0..rows, inputs, tokens: 0..queries.len() / width, out, next: address(matrix, 0) };
     // SAFETY: `out` is borrowed exclusively.
     unsafe { matmul.run(isa) }
 }

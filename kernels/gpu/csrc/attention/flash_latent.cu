@@ -122,7 +122,8 @@ KERNEL(flash_latent, 32 * WARPS, 1, LatentArgs) {
         for (int k = 0; k < SLICE / 16; k++) {
             UNROLL
             for (int n = 0; n < KEYS / 16; n++)
-                multiply_by_rows(scores + 2 * n, queries[k], entries + 16 * n * STRIDE + 2 * first_col + 32 * k, STRIDE);
+                multiply_by_rows(scores + 2 * n, queries[k], entries + 16 * n * STRIDE + 2 * first_col + 32 * k,
+                                 STRIDE);
         }
         UNROLL
         for (int n = 0; n < KEYS / 8; n++)

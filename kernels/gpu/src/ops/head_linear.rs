@@ -45,7 +45,8 @@ impl GpuOp for HeadLinear {
             is_f32: is_f32.into(),
             item_tokens: 0,
         };
-        let (input, out) = (if is_copied { args.copy } else { args.input.cast() }, Output::bf16(b.buffer(self.out), rows));
+        let (input, out) =
+            (if is_copied { args.copy } else { args.input.cast() }, Output::bf16(b.buffer(self.out), rows));
         let gemm = Gemm::new(b, to.variant.engine(), Placed { rows, ..placed }, None, input, out);
         let list = b.kernel(Spec::new("gemm/head_work_list.cu"));
         Box::new(move |queue, step, _| {

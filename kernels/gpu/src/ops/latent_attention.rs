@@ -37,14 +37,18 @@ impl GpuOp for model::LatentAttention {
         let (rank, width) = (self.rank(), self.entry_width());
         let fits = rank.is_multiple_of(64) && width.is_multiple_of(64) && rank <= MAX_RANK && width <= MAX_WIDTH;
         (!fits).then(|| {
-            format!("needs latents and rotary keys of multiples of 64, up to 512 and 64, not {rank} and {}", width - rank)
+            format!(
+                "needs latents and rotary keys of multiples of 64, up to 512 and 64, not {rank} and {}",
+                width - rank
+            )
         })
     }
 
     fn unsupported(&self) -> Option<String> {
         let width = self.entry_width();
-        (width > MAX_PORTABLE_WIDTH)
-            .then(|| format!("the GPU's MLA kernels take cache entries of up to {MAX_PORTABLE_WIDTH} values, not {width}"))
+        (width > MAX_PORTABLE_WIDTH).then(|| {
+            format!("the GPU's MLA kernels take cache entries of up to {MAX_PORTABLE_WIDTH} values, not {width}")
+        })
     }
 
     fn lower(&self, to: &mut Lowering) -> Launcher {
@@ -134,7 +138,8 @@ impl LatentAttention {
             scale: op.scale * LOG2_E,
             ..cache_args(b, &op.rope, op.entry_width())
         };
-        let (absorbed, latents, interleaved) = (b.buffer(op.absorbed), b.buffer(op.latents), op.rope.interleaved.into());
+        let (absorbed, latents, interleaved) =
+            (b.buffer(op.absorbed), b.buffer(op.latents), op.rope.interleaved.into());
         Self {
             prepare: b.kernel(Spec::new("attention/latent_prepare.cu")),
             decode: if variant.is_fast() { Tiled::flash(b, op, FEW_ROWS_SLICES) } else { Tiled::portable(b, op) },
@@ -163,7 +168,12 @@ impl LatentAttention {
             });
         }
         if is_sparse {
-            return self.prefill.unwrap_or(self.decode).launch(queue, &LatentArgs { by_row: 1, ..args }, 1, step.tokens);
+            return self.prefill.unwrap_or(self.decode).launch(
+                queue,
+                &LatentArgs { by_row: 1, ..args },
+                1,
+                step.tokens,
+            );
         }
 
         let all = AttentionArgs { chosen: Ptr::default(), ..all };
@@ -180,7 +190,12 @@ impl LatentAttention {
         let idle = self.multiprocessors / ((step.longest * heads).div_ceil(prefill.rows) * step.prefills);
         let splits = idle.min(step.min_cached / PAGE_TOKENS / 2).min(RECORDS / step.tokens).max(1);
         let all = AttentionArgs { splits: splits as u32, ..all };
-        prefill.launch(queue, &dense(AttentionArgs { sequences: step.prefill_table(), ..all }), step.longest, step.prefills)?;
+        prefill.launch(
+            queue,
+            &dense(AttentionArgs { sequences: step.prefill_table(), ..all }),
+            step.longest,
+            step.prefills,
+        )?;
         let rows = AttentionArgs { sequences: Ptr::default(), decode_rows: step.decode_rows as u32, ..all };
         self.launch_merge(queue, rows, step.tokens)
     }

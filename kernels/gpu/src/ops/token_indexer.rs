@@ -22,9 +22,8 @@ impl GpuOp for TokenIndexer {
 
     fn unsuited(&self) -> Option<String> {
         let (heads, dim) = (self.heads, self.dim());
-        (!heads.is_multiple_of(16) || !dim.is_multiple_of(32) || heads * dim > 64 * 128).then(|| {
-            format!("needs a multiple of 16 heads of a multiple of 32, up to 64 of 128, not {heads} of {dim}")
-        })
+        (!heads.is_multiple_of(16) || !dim.is_multiple_of(32) || heads * dim > 64 * 128)
+            .then(|| format!("needs a multiple of 16 heads of a multiple of 32, up to 64 of 128, not {heads} of {dim}"))
     }
 
     fn lower(&self, to: &mut Lowering) -> Launcher {

@@ -82,12 +82,20 @@ impl Operator for TokenIndexer {
     }
 
     fn examples(noise: &mut Noise, _: Format) -> Vec<(&'static str, Self)> {
-        vec![("odd", noise.token_indexer([7, 22, 6], 11, false)), ("dim32", noise.token_indexer([16, 32, 16], 70, true))]
+        vec![
+            ("odd", noise.token_indexer([7, 22, 6], 11, false)),
+            ("dim32", noise.token_indexer([16, 32, 16], 70, true)),
+        ]
     }
 }
 
 impl Noise {
-    pub fn token_indexer(&mut self, [heads, dim, rotated]: [usize; 3], budget: usize, interleaved: bool) -> TokenIndexer {
+    pub fn token_indexer(
+        &mut self,
+        [heads, dim, rotated]: [usize; 3],
+        budget: usize,
+        interleaved: bool,
+    ) -> TokenIndexer {
         TokenIndexer {
             queries: Buf::UNSET,
             keys: Buf::UNSET,

@@ -17,7 +17,10 @@ pub fn quick(table: &mut Table, noise: &mut Noise) {
     table.coverage = USUAL;
     table.add("sigmoid-groups", grouped(noise, Bf16, [64, 64, 4, 60], [5, 2]));
     table.add("odd", Op::HeadLinear(noise.head_linear(F32, [3, 37, 22], 22, Precision::Bf16)));
-    table.add("drafts", Op::LatentAttention(LatentAttention { drafts: true, ..noise.latent_attention([2, 64, 0], None) }));
+    table.add(
+        "drafts",
+        Op::LatentAttention(LatentAttention { drafts: true, ..noise.latent_attention([2, 64, 0], None) }),
+    );
     table.add("odd-sparse", Op::LatentAttention(noise.latent_attention([9, 22, 6], Some(11))));
     table.add("rank512", Op::LatentAttention(noise.latent_attention([2, 512, 64], None)));
     table.add("heads70-sparse", Op::LatentAttention(noise.latent_attention([70, 64, 0], Some(5))));

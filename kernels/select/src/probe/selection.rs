@@ -45,5 +45,8 @@ fn decisive_weights(op: &TokenIndexer, matches: &Matches, noise: &mut Noise) -> 
     };
     // One row in 16 checks who wins a tie.
     let draws = if noise.below(16) == 0 { 0 } else { MAX_DRAWS };
-    (0..draws).map(|_| noise.vector(op.heads, 0.0, 1.0).to_vec()).find(is_decisive).unwrap_or_else(|| vec![0.0; op.heads])
+    (0..draws)
+        .map(|_| noise.vector(op.heads, 0.0, 1.0).to_vec())
+        .find(is_decisive)
+        .unwrap_or_else(|| vec![0.0; op.heads])
 }

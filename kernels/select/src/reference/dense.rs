@@ -4,7 +4,8 @@ use std::f64::consts::FRAC_2_PI;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Activation, Cast, Embed, ExpertGroups, Ffn, Linear, Matrix, Mlp, Moe, Norm, PostNorm, Result, Router, Scoring, Vector,
+    Activation, Cast, Embed, ExpertGroups, Ffn, Linear, Matrix, Mlp, Moe, Norm, PostNorm, Result, Router, Scoring,
+    Vector,
 };
 
 use super::{Call, ReferenceOp};
@@ -210,7 +211,8 @@ pub fn ranked_experts(router: &Router, logits: &[f64]) -> Vec<usize> {
     experts.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
     if let Some(ExpertGroups { count, kept }) = router.groups {
         let group_of = |expert: usize| expert / (logits.len() / count);
-        let score = |group| experts.iter().filter(|&&it| group_of(it) == group).take(2).map(|&it| rank(it)).sum::<f64>();
+        let score =
+            |group| experts.iter().filter(|&&it| group_of(it) == group).take(2).map(|&it| rank(it)).sum::<f64>();
         let mut groups = Vec::from_iter(0..count);
         groups.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
         experts.sort_by_key(|&expert| !groups[..kept].contains(&group_of(expert)));

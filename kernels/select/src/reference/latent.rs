@@ -1,9 +1,7 @@
 //! MLA, its per-head matmuls, and the token indexer that makes it sparse.
 
 use rayon::prelude::*;
-use spillway_ir::{
-    Batch, HeadLinear, LatentAttention, PairedRope, Result, Sequence, TokenIndexer,
-};
+use spillway_ir::{Batch, HeadLinear, LatentAttention, PairedRope, Result, Sequence, TokenIndexer};
 
 use super::dense::{Rows, dot, rms_norm, softmax};
 use super::{Call, ReferenceOp};
@@ -85,7 +83,11 @@ pub fn index_matches<T: Send>(
         let mean = input[..dim].iter().map(|&value| value as f64).sum::<f64>() / dim as f64;
         let centred = Vec::from_iter(input[..dim].iter().map(|&value| (value as f64 - mean) as f32));
         let key = Vec::from_iter(rms_norm(&centred, &op.weight, op.eps).iter().zip(&*op.bias).map(|(a, b)| a + b));
-        cache[entry(sequence, position, dim)].copy_from_slice(&rotate(&op.rope, &key, sequence.rope_position(position)));
+        cache[entry(sequence, position, dim)].copy_from_slice(&rotate(
+            &op.rope,
+            &key,
+            sequence.rope_position(position),
+        ));
     }
     let matches = |(row, &(sequence, position)): (usize, &(&Sequence, usize))| {
         let turned = queries[row].chunks(dim).map(|query| rotate(&op.rope, query, sequence.rope_position(position)));

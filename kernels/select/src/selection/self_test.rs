@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use spillway_ir::{
-    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, LatentAttention, Mlp, Moe, Noise, Norm, Op,
-    PAGE_TOKENS, Program, Result, Router, Shape,
+    Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, LatentAttention, Mlp, Moe, Noise,
+    Norm, Op, PAGE_TOKENS, Program, Result, Router, Shape,
 };
 
 use super::{Reason, UNFUSED};

@@ -103,9 +103,7 @@ impl PreTokenizer {
         let cased = |ending: &str, digits: &str| {
             format!(r"{}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}", words([UPPER, LOWER], ending))
         };
-        let split = |pattern: &str| {
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-        };
+        let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         let sequence = |first, last| json!({"type": "Sequence", "pretokenizers": [first, last]});
         let pattern = match self {
             Self::Gpt2 => return byte_level(true),

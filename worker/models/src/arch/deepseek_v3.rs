@@ -69,7 +69,11 @@ fn build(checkpoint: &Checkpoint) -> Result<Model> {
     build_with(checkpoint, &MlaBlock::read(checkpoint.config())?, |_| Indexing::Dense)
 }
 
-pub(super) fn build_with(checkpoint: &Checkpoint, mla: &MlaBlock, indexing: impl Fn(usize) -> Indexing) -> Result<Model> {
+pub(super) fn build_with(
+    checkpoint: &Checkpoint,
+    mla: &MlaBlock,
+    indexing: impl Fn(usize) -> Indexing,
+) -> Result<Model> {
     let (moe, is_dense) = (moe(checkpoint.config())?, dense_layers(checkpoint.config())?);
     decoder(checkpoint, Style::default(), &mla.rope, |layer| {
         mla.append(layer, indexing(layer.index))?;

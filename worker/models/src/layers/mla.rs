@@ -103,7 +103,8 @@ impl MlaBlock {
         let (input, query_dim) = (layer.open_mixer()?, key_dim + self.rotated());
         let (query_input, module) = match self.query_rank {
             Some(width) => {
-                let (low, out) = (layer.project(input, &[("self_attn.q_a_proj", width)], false)?, layer.bf16_buffer(width));
+                let (low, out) =
+                    (layer.project(input, &[("self_attn.q_a_proj", width)], false)?, layer.bf16_buffer(width));
                 let weight = layer.vector("self_attn.q_a_layernorm.weight", &[width])?;
                 layer.push(Op::Norm(Norm { input: low, weight, eps: EPS, out }));
                 (out, "self_attn.q_b_proj")
@@ -162,7 +163,8 @@ impl MlaBlock {
         let queries = layer.project(inputs[0], &[("self_attn.indexer.wq_b", heads * dim)], false)?;
         let parts = [("self_attn.indexer.wk", dim), ("self_attn.indexer.weights_proj", heads)];
         let (keys, out) = (layer.project(inputs[1], &parts, false)?, layer.f32_buffer(budget));
-        let [weight, bias] = ["weight", "bias"].map(|leaf| layer.vector(&format!("self_attn.indexer.k_norm.{leaf}"), &[dim]));
+        let [weight, bias] =
+            ["weight", "bias"].map(|leaf| layer.vector(&format!("self_attn.indexer.k_norm.{leaf}"), &[dim]));
         let (weight, bias, rope) = (weight?, bias?, self.paired_rope(interleaved));
         layer.push(Op::TokenIndexer(TokenIndexer { queries, keys, heads, weight, bias, eps: EPS, rope, budget, out }));
         Ok(())

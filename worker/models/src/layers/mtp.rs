@@ -2,8 +2,8 @@
 
 use spillway_checkpoint::{Checkpoint, Result};
 use spillway_ir::{
-    Attention, Blob, Buf, Embed, FP8_BLOCK, Format, HyperLinear, HyperPre, LatentAttention, Linear, Matrix, Norm, Op, Precision, Role, Sample,
-    TokenShift,
+    Attention, Blob, Buf, Embed, FP8_BLOCK, Format, HyperLinear, HyperPre, LatentAttention, Linear, Matrix, Norm, Op,
+    Precision, Role, Sample, TokenShift,
 };
 
 use crate::Model;

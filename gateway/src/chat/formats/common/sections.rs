@@ -45,7 +45,8 @@ impl Section {
 
     /// Of one call, given that of its head.
     pub fn grammar(&self, rules: &mut Rules, head: &str, tool: &Tool, strictness: Strictness) -> Result<String, Error> {
-        let (arguments, end) = (rules.json_arguments(tool, strictness)?, [self.after_arguments, self.call_end].concat());
+        let (arguments, end) =
+            (rules.json_arguments(tool, strictness)?, [self.after_arguments, self.call_end].concat());
         Ok(format!("{} {head} {arguments} {}", rules.marker(self.call), rules.markup(&end)))
     }
 
@@ -54,9 +55,15 @@ impl Section {
     }
 
     /// `head` takes a call's index and its tool's name.
-    pub fn write(&self, functions: &[&Value], trust: &dyn Fn(&str) -> String, head: impl Fn(usize, &str) -> String) -> String {
+    pub fn write(
+        &self,
+        functions: &[&Value],
+        trust: &dyn Fn(&str) -> String,
+        head: impl Fn(usize, &str) -> String,
+    ) -> String {
         let call = |(index, function): (usize, &&Value)| {
-            let (head, arguments) = (head(index, function["name"].as_str().unwrap_or_default()), &function["arguments"]);
+            let (head, arguments) =
+                (head(index, function["name"].as_str().unwrap_or_default()), &function["arguments"]);
             [&trust(self.call), &head, &python_json(arguments), self.after_arguments, &trust(self.call_end)].concat()
         };
         let calls = Vec::from_iter(functions.iter().enumerate().map(call)).join(self.between);

@@ -58,7 +58,8 @@ pub fn marked_object<'a>(
             serde_json::from_str(&json).is_ok_and(|value| schema.alternatives(&property).allow(&value)).then_some(json)
         });
         // A strict schema's grammar has held the text to its own reading.
-        let marked = marked.filter(|_| !strict || !matches!(schema.alternatives(&property).syntax(true), ValueSyntax::Json));
+        let marked =
+            marked.filter(|_| !strict || !matches!(schema.alternatives(&property).syntax(true), ValueSyntax::Json));
         format!("{}: {}", Value::from(key), marked.unwrap_or_else(|| typed(text, &property, schema, strict).0))
     });
     Some(format!("{{{}}}", members.collect::<Vec<_>>().join(", ")))

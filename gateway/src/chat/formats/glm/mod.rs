@@ -40,13 +40,23 @@ pub struct Glm {
 
 pub const GLM_4_5: Glm = Glm {
     syntax: &Syntax { names: &["glm45", "glm"], signs: &[OPENER, "</arg_key>\n<arg_value>"], ..SHARED },
-    argument: ArgumentTags { before_key: "\n<arg_key>", after_key: "</arg_key>\n<arg_value>", after_json_key: None, after_value: VALUE_END },
+    argument: ArgumentTags {
+        before_key: "\n<arg_key>",
+        after_key: "</arg_key>\n<arg_value>",
+        after_json_key: None,
+        after_value: VALUE_END,
+    },
     line_break: "\n",
 };
 
 pub const GLM_4_7: Glm = Glm {
     syntax: &Syntax { names: &["glm47"], signs: &[OPENER, KEY, VALUE], ..SHARED },
-    argument: ArgumentTags { before_key: KEY, after_key: "</arg_key><arg_value>", after_json_key: None, after_value: VALUE_END },
+    argument: ArgumentTags {
+        before_key: KEY,
+        after_key: "</arg_key><arg_value>",
+        after_json_key: None,
+        after_value: VALUE_END,
+    },
     line_break: "",
 };
 

@@ -204,10 +204,16 @@ struct Label<'a> {
 impl<'a> Label<'a> {
     fn of(text: &'a str) -> Self {
         let (written, rest) = text.split_at(text.find(['>', '<', '\n']).unwrap_or(text.len()));
-        let attribute = written.rsplit_once(" string=").and_then(|(key, it)| Some((key, it.trim_matches('"').parse().ok()?)));
+        let attribute =
+            written.rsplit_once(" string=").and_then(|(key, it)| Some((key, it.trim_matches('"').parse().ok()?)));
         let (written, is_string) = attribute.map_or((written, None), |(key, it)| (key, Some(it)));
         let name = written.trim().trim_start_matches('=').trim_matches(['"', '\'']);
-        Self { name, rest: rest.strip_prefix('>').unwrap_or(rest), written: rest.starts_with('>').then_some(written), is_string }
+        Self {
+            name,
+            rest: rest.strip_prefix('>').unwrap_or(rest),
+            written: rest.starts_with('>').then_some(written),
+            is_string,
+        }
     }
 
     /// Whether it has other quotes than the format's, follows a second `=`, or lacks its `>`.

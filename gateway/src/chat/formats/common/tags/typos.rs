@@ -32,7 +32,9 @@ impl Patterns {
         let regex =
             |pattern: &str| regex(&words.iter().fold(pattern.to_owned(), |it, (key, word)| it.replace(key, word)));
         Self {
-            opener: regex(r#"^\s*<?[ /]*PARAMETER[ =:_]+(?:NAME ?= ?)?["']?([^\s"'<>]+)["']?(?: string="?(?:true|false)"?)? ?>"#),
+            opener: regex(
+                r#"^\s*<?[ /]*PARAMETER[ =:_]+(?:NAME ?= ?)?["']?([^\s"'<>]+)["']?(?: string="?(?:true|false)"?)? ?>"#,
+            ),
             function_end: regex(
                 r"(?:\n|</SPACEparameter>)((?:<[ \\]?/?|\[?/)FUNCTION(?:[ /]*[>\]]?)|SPACEWORD>|</SPACEWORD[ =]\S+>)\s*$",
             ),
