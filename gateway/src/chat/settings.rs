@@ -96,6 +96,7 @@ impl FromStr for Parsing<ReasoningFormat> {
             ("qwen3", Think),
             ("deepseek_r1", Think),
             ("deepseek_v3", Think),
+            ("deepseekv32", Think),
             ("kimi_k2", Think),
             ("glm45", Think),
             ("glm", Think),

@@ -73,7 +73,7 @@ def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
         "--anthropic-inline-system fold",
         "--mmproj vision.gguf",
         "--tool-call-parser minimax_m3",
-        "--reasoning-parser deepseekv32",
+        "--reasoning-parser minimax_m3",
     ],
 )
 def test_a_flag_that_would_change_the_output_is_refused(flags):

@@ -1,4 +1,4 @@
-"""Files that people have, in forms beside the usual one: Ollama's, Mistral's and Kimi's tokenizers, and an NVFP4 n-gram table."""
+"""Files that people have, in other forms: Ollama's, Mistral's and Kimi's tokenizers, and an NVFP4 n-gram table."""
 
 import base64
 import json

@@ -30,6 +30,9 @@ const EVERY_KERNEL: &[&str] = &[
     "hip.mamba2.*/state32",
     "hip.attention.*.wave/across-heads",
     "hip.sample.bf16.wave/softcap",
+    "hip.head-linear.fp8-block.wave/cell",
+    "hip.latent-attention.*/odd-sparse",
+    "hip.token-indexer.*/odd",
 ];
 
 /// More of what those kernels do.
@@ -43,6 +46,8 @@ const BLOCKS: &str = "hip.linear.q4_k.??ma/cell";
 /// The sources that need NVIDIA's tensor cores.
 const NVIDIAS: &[&str] = &[
     "attention/flash_attention.cu",
+    "attention/flash_latent.cu",
+    "attention/token_indexer_score.cu",
     "linear_attn/delta_chunks.cuh",
     "linear_attn/delta_gated_norm.cu",
     "linear_attn/delta_chunk_prepare.cu",

@@ -90,7 +90,7 @@ fn sampling_keys_are_honoured_or_refused() {
 #[test]
 fn tokenizers_that_cannot_be_rebuilt() {
     for (key, value, why) in [
-        ("pre", json!("deepseek-v3"), "is \"deepseek-v3\""),
+        ("pre", json!("viking"), "is \"viking\""),
         ("pre", json!(null), "is missing"),
         ("model", json!("t5"), "is \"t5\""),
         ("tokens", json!([1, 2, 3]), "a list of its type"),
