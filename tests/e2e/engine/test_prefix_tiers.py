@@ -31,7 +31,7 @@ def restored_bytes(server, tier):
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name) and f'tier="{tier}"' in line)
 
 
-@pytest.mark.parametrize("name", ["qwen3.6-moe-fp8", "gpt-oss-mxfp4", "flash-next-fp8"])
+@pytest.mark.parametrize("name", ["qwen3.6-moe-fp8", "gpt-oss-mxfp4", "flash-next-fp8", "glm-5-fp8"])
 def test_a_conversation_outlives_the_cache_and_the_server(tmp_path, name):
     model, folder = tmp_path / "model", tmp_path / "cache"
     model.mkdir()

@@ -8,6 +8,7 @@ use super::attention::weight;
 use super::kv::{ROW_MULTIPLE, quantize};
 use super::rope::{apply_paired_rope, cos_sin_of};
 use super::{CpuOp, Data, Kept, Step, downcast};
+use crate::blocks::Blocks;
 use crate::math::{exp, max_of, rms_norm, scale, sum_of};
 use crate::matmul::dots;
 use crate::memory::{Grid, Zeroed, block, carve, whole_lines};
@@ -21,6 +22,13 @@ const TILE_TOKENS: usize = 32;
 struct LatentCache {
     codes: Zeroed<i16>,
     scales: Zeroed<f32>,
+    pages: usize,
+}
+
+impl Blocks for LatentCache {
+    fn page(&mut self, id: usize) -> Vec<&mut [u8]> {
+        vec![self.codes.part(id, self.pages), self.scales.part(id, self.pages)]
+    }
 }
 
 /// The length of a row of queries, of decoded entries or of sums.
@@ -44,7 +52,7 @@ impl CpuOp for LatentAttention {
     fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
         let for_each_token = |len: usize| config.pages.saturating_mul(PAGE_TOKENS * len);
         let codes = Zeroed::new(for_each_token(self.entry_width()))?;
-        Ok(Box::new(LatentCache { codes, scales: Zeroed::new(for_each_token(2))? }))
+        Ok(Box::new(LatentCache { codes, scales: Zeroed::new(for_each_token(2))?, pages: config.pages }))
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {

@@ -4,6 +4,7 @@ use spillway_ir::{BackendConfig, PAGE_TOKENS, Result, TokenIndexer};
 
 use super::rope::{apply_paired_rope, cos_sin_of};
 use super::{CpuOp, Data, Kept, Step, downcast};
+use crate::blocks::Blocks;
 use crate::math::{add_scaled, rms_norm, sum_of};
 use crate::matmul::dots;
 use crate::memory::{Grid, Zeroed, block};
@@ -11,6 +12,17 @@ use crate::simd::vectorized;
 
 /// The tokens in one item of a row's scoring.
 const ITEM_TOKENS: usize = 8 * PAGE_TOKENS;
+
+struct KeyCache {
+    keys: Zeroed<f32>,
+    pages: usize,
+}
+
+impl Blocks for KeyCache {
+    fn page(&mut self, id: usize) -> Vec<&mut [u8]> {
+        vec![self.keys.part(id, self.pages)]
+    }
+}
 
 impl CpuOp for TokenIndexer {
     fn scratch_len(&self, _: usize, threads: usize) -> usize {
@@ -22,11 +34,11 @@ impl CpuOp for TokenIndexer {
     }
 
     fn allocate(&self, config: &BackendConfig) -> Result<Kept> {
-        Ok(Box::new(Zeroed::<f32>::new(self.cache_bytes(config) / size_of::<f32>())?))
+        Ok(Box::new(KeyCache { keys: Zeroed::new(self.cache_bytes(config) / size_of::<f32>())?, pages: config.pages }))
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
-        let cache: &mut Zeroed<f32> = downcast(data.kept);
+        let KeyCache { keys: cache, .. } = downcast(data.kept);
         data.rows.map_all([self.queries, self.keys], self.out, |inputs, out| choose(self, step, cache, inputs, out));
         Ok(())
     }
