@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int)
     parser.add_argument("--skew", type=float, default=1.1)
     args = parser.parse_args()
-    config = COMMON | SHAPES[args.shape] | {"num_hidden_layers": args.layers}
+    config: Json = COMMON | SHAPES[args.shape] | {"num_hidden_layers": args.layers}
     config["num_key_value_heads"] = config["num_attention_heads"]
     config["n_routed_experts"] = args.experts or config["n_routed_experts"]
     args.out.mkdir(parents=True, exist_ok=True)

@@ -307,7 +307,7 @@ ALIGNED_DSA = {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 19}
 AWKWARD_DSA = {"index_n_heads": 7, "index_head_dim": 18, "index_topk": 19}
 # As from GLM-5.2 on.
 SHARING = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"], "head_dim": 192}
-MLA_FP8 = block_fp8(torch.float32) | {
+MLA_FP8: Json = block_fp8(torch.float32) | {
     "quantized": {r"\.layers\..*(?<!weights)(_proj|_with_mqa|wq_b|wk)": quantizers.fp8_block},
 }
 KIMI_INT4 = Int4("pack-quantized", 32, symmetric=True, dtype=torch.bfloat16)

@@ -94,6 +94,8 @@ def attach(model: Any) -> Any:
         head.layers[0].mtp_block.self_attn.indexer.token_budget = 256
     if head.config.model_type == "glm_moe_dsa":
         head.layers[0].mtp_block.self_attn.indexer.index_topk = 256
+        # Its layers also return their selection, which MtpModel does not expect.
+        head.layers[0].mtp_block.register_forward_hook(lambda _layer, _inputs, outputs: outputs[0])
     torch.manual_seed(1)
     for name, parameter in head.layers.named_parameters():
         noise = torch.randn(parameter.shape)

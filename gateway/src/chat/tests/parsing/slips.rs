@@ -166,10 +166,9 @@ fn no_slip_of_one_letter_in_a_tag_changes_an_argument() {
     for family in MARKED {
         let (read, call) = (reader(family), written(family, &note("1", "2")));
         let tags = call.match_indices('<').filter_map(|(at, _)| Some(at..=at + call[at..].find(['=', '>'])?));
-        // The outermost tags are one token each.
-        for at in
-            tags.filter(|tag| !call[tag.clone()].contains("tool_call") && !call[tag.clone()].contains('|')).flatten()
-        {
+        // The outermost tags are one token each, or in DSML leave their letters as text before a sound call.
+        let is_inner = |tag: &str| !["tool_call", "|", "｜function_calls"].iter().any(|part| tag.contains(part));
+        for at in tags.filter(|tag| is_inner(&call[tag.clone()])).flatten() {
             let Some(own) = call.get(at..).and_then(|rest| rest.chars().next()) else { continue };
             for letter in ["", " ", "x", "/", &own.to_string().repeat(2)] {
                 let text = [&call[..at], letter, &call[at + own.len_utf8()..]].concat();
