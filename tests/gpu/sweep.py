@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Look for cliffs: time weight formats, architectures, sizes, options and forced cards, each against its limit.
 
-    sweep.py FOLDER [--short] [--only REGEX]      writes one few-layer checkpoint at a time into FOLDER
+    sweep.py FOLDER [--short] [--only REGEX]      writes few-layer checkpoints into FOLDER, --jobs at a time
     sweep.py --model CHECKPOINT                   runs every case on a checkpoint of your own
 
 It ends with each case's share of its limit, worst first. A case is PROMPT:OUTPUT:STREAMS, perhaps with an option, and
@@ -23,6 +23,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -80,6 +81,8 @@ SUBJECTS = {
     "qwen4_exp": Subject("synth_checkpoint.py --shape qwen3.8-flash-next --experts 128 --ngram-rows 100000"),
     **{name: Subject(f"synth_transformers.py {name}") for name in MODEL_TYPES.split()},
 }
+#: A checkpoint, and the port that serves it.
+Server = tuple[Path, int]
 SHORT = "q4_k|sm_75|sm_86|fp8"
 
 
@@ -143,7 +146,7 @@ def query_group(checkpoint: Path) -> int:
     return int(config["num_attention_heads"] // (config.get("num_key_value_heads") or config["num_attention_heads"]))
 
 
-def roofline(checkpoint: Path, model: Any, worker: Any, rate: float) -> Roofline:
+def roofline(checkpoint: Path, model: Any, worker: Any, rate: float, bandwidth: float) -> Roofline:
     weights: Counter[str] = Counter()
     for tensors in model["tensors"]:
         weights[tensors["class"]] += tensors["parameters"]
@@ -151,7 +154,9 @@ def roofline(checkpoint: Path, model: Any, worker: Any, rate: float) -> Roofline
     unused = sum(weights[kind] for kind in ("head", "embedding", "n-gram table", "draft head"))
     unchosen = weights["routed experts"] * (1 - model["experts_per_token"] / max(model["experts"], 1))
     layers = weights.total() - unused - unchosen
-    return Roofline(worker["reads"], worker["bandwidths"]["memory"], rate, layers, head, query_group(checkpoint))
+    return Roofline(
+        worker["reads"], bandwidth or worker["bandwidths"]["memory"], rate, layers, head, query_group(checkpoint)
+    )
 
 
 def phases(port: int) -> list[Counter[str]]:
@@ -202,35 +207,48 @@ def run_case(port: int, limits: Roofline, vocabulary: int, case: str, rounds: in
     return median(times[1:]), limit / len(times)
 
 
-def run_subject(name: str, subject: Subject, checkpoint: Path, args: argparse.Namespace) -> Iterator[tuple[float, str]]:
+def run_subject(name: str, subject: Subject, server: Server, args: argparse.Namespace) -> Iterator[tuple[float, str]]:
     """Each case's share of its limit and its line. One that fails has a negative share."""
+    checkpoint, port = server
     model, rate = inspect(checkpoint), 1e12 * args.tflops if args.tflops else matmul_rate(subject.card)
-    with serving(checkpoint, subject.card or name, f"{FLAGS} {subject.flags} {args.flags}") as port:
-        limits = roofline(checkpoint, model, health(port)["workers"][0], rate)
-        for case in (args.cases or subject.cases).split():
-            if sum(map(int, case.split(":")[:2])) > model["max_context"]:
-                continue
+    limits = roofline(checkpoint, model, health(port)["workers"][0], rate, 1e9 * args.gbps)
+    for case in (args.cases or subject.cases).split():
+        if sum(map(int, case.split(":")[:2])) > model["max_context"]:
+            continue
+        try:
+            seconds, limit = run_case(port, limits, model["vocabulary"], case, args.rounds)
+            share = limit / seconds
+            yield share, f"{share:6.1%}  {name:14} {case:20} {1e3 * seconds:9.1f} ms, limit {1e3 * limit:.3g}"
+        except OSError as error:
+            yield -1, f"FAILED  {name:14} {case:20} {error}"
+
+
+def write_checkpoint(generator: str, folder: Path) -> Path:
+    script, *arguments = generator.split()
+    out = Path(tempfile.mkdtemp(dir=folder)) / ("model.gguf" if script == "synth_gguf.py" else "model")
+    command = [sys.executable, str(TESTS / "bench" / script), str(out), *arguments, "--layers", str(LAYERS)]
+    subprocess.run(command, stdout=sys.stderr, check=True)
+    return out
+
+
+def run_wave(subjects: dict[str, Subject], args: argparse.Namespace) -> Iterator[tuple[float, str]]:
+    """Writes the subjects' checkpoints and starts their servers side by side, and then times one after the other."""
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder, ExitStack() as servers:
+        with ThreadPoolExecutor(2 * len(subjects)) as pool:
+            generators = {subject.generator for subject in subjects.values() if not args.model}
+            written = {generator: pool.submit(write_checkpoint, generator, Path(folder)) for generator in generators}
+
+            def start(name: str, subject: Subject) -> Server:
+                checkpoint = args.model or written[subject.generator].result()
+                flags = f"{FLAGS} {subject.flags} {args.flags}"
+                return checkpoint, servers.enter_context(serving(checkpoint, subject.card or name, flags))
+
+            started = {name: pool.submit(start, name, subject) for name, subject in subjects.items()}
+        for name, subject in subjects.items():
             try:
-                seconds, limit = run_case(port, limits, model["vocabulary"], case, args.rounds)
-                share = limit / seconds
-                yield share, f"{share:6.1%}  {name:14} {case:20} {1e3 * seconds:9.1f} ms, limit {1e3 * limit:.3g}"
-            except OSError as error:
-                yield -1, f"FAILED  {name:14} {case:20} {error}"
-
-
-def checkpoints(args: argparse.Namespace) -> Iterator[tuple[str, Subject, Path | None]]:
-    """Subjects with their checkpoints, which neighbours share if they can. One that could not be written is None."""
-    if args.model:
-        yield args.model.name, Subject("", EVERYTHING), args.model
-        return
-    chosen = {name: it for name, it in SUBJECTS.items() if re.fullmatch(SHORT if args.short else args.only, name)}
-    for generator in dict.fromkeys(subject.generator for subject in chosen.values()):
-        script, *arguments = generator.split()
-        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            out = Path(folder) / ("model.gguf" if script == "synth_gguf.py" else "model")
-            command = [sys.executable, str(TESTS / "bench" / script), str(out), *arguments, "--layers", str(LAYERS)]
-            written = out if subprocess.run(command, stdout=sys.stderr, check=False).returncode == 0 else None
-            yield from ((name, it, written) for name, it in chosen.items() if it.generator == generator)
+                yield from run_subject(name, subject, started[name].result(), args)
+            except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+                yield -1, f"FAILED  {name:14} {error}"
 
 
 def main() -> None:
@@ -245,24 +263,26 @@ def main() -> None:
     )
     parser.add_argument("--flags", default="", help="more flags for every server, as --flags='--one 1'")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="servers that start at once, and share the card's memory")
     parser.add_argument("--tflops", type=float, help="the matmul rate, instead of measuring it")
+    parser.add_argument(
+        "--gbps", type=float, default=0, help="the memory's bandwidth; servers that start at once misjudge it"
+    )
     args = parser.parse_args()
     for case in (args.cases or "").split():
         if not re.fullmatch(r"([1-9]\d*:){2}[1-9]\d*(@\w+)?", case) or case.partition("@")[2] not in OPTIONS:
             parser.error(f"{case} is not PROMPT:OUTPUT:STREAMS[@OPTION]")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(args.rounds, args.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
 
+    chosen = [item for item in SUBJECTS.items() if re.fullmatch(SHORT if args.short else args.only, item[0])]
+    if args.model:
+        chosen = [(args.model.name, Subject("", EVERYTHING))]
     results = []
-    for name, subject, checkpoint in checkpoints(args):
-        try:
-            if checkpoint is None:
-                raise RuntimeError("its checkpoint could not be written")
-            for result in run_subject(name, subject, checkpoint, args):
-                print(result[1], file=sys.stderr, flush=True)
-                results.append(result)
-        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-            results.append((-1, f"FAILED  {name:14} {error}"))
+    for first in range(0, len(chosen), args.jobs):
+        for result in run_wave(dict(chosen[first : first + args.jobs]), args):
+            print(result[1], file=sys.stderr, flush=True)
+            results.append(result)
     print("Share of the limit, worst first:", *(line for _, line in sorted(results)), sep="\n")
     sys.exit(not results or min(results)[0] < 0)
 
