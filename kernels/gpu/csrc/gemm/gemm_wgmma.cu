@@ -152,15 +152,14 @@ typedef u32 Operands[4 * TERMS][4];
 DEVICE void decode_step(Operands& fragments, const GemmArgs& args, const WeightRow& row, u32 step, u8* staged) {
     u8* rows = staged + 16 * WARP * STRIDE;
 #if BLOCK_QUANT
-    float values[32];
+    u32 pairs[16];
     assume_global(row.bytes);
-    group_values(is_second(LANE % 16), row, 2 * step + LANE / 16, args.cols, values);
+    group_pairs(is_second(LANE % 16), row, 2 * step + LANE / 16, args.cols, pairs);
     __syncwarp();
     UNROLL
-    for (int i = 0; i < 32; i += 8)
-        *(uint4*)(rows + LANE % 16 * STRIDE + LANE / 16 * 64 + 2 * i) =
-            make_uint4(pack_bf16(values[i], values[i + 1]), pack_bf16(values[i + 2], values[i + 3]),
-                       pack_bf16(values[i + 4], values[i + 5]), pack_bf16(values[i + 6], values[i + 7]));
+    for (int i = 0; i < 16; i += 4)
+        *(uint4*)(rows + LANE % 16 * STRIDE + LANE / 16 * 64 + 4 * i) =
+            make_uint4(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
     __syncwarp();
 #endif
     UNROLL
@@ -207,7 +206,7 @@ DEVICE void multiply_tile(float (*sums)[4], Scales& scales, const GemmArgs& args
     auto start = [&](Operands& weights, u32 step) {
         if (BLOCK_QUANT)
             ring.await_full(n + step);
-        share_with_tensor_cores();
+        // The barrier alone orders cp.async before WGMMA, as in the mainloops of NVIDIA's CUTLASS.
         u64 inputs = describe(stages.inputs[(n + step) % STAGES]);
         pin_all<4 * TERMS>(weights);
         begin_wgmma();

@@ -1,7 +1,7 @@
-// Hopper's GEMV for block formats and up to 8 tokens, dense or grouped, with persistent blocks. A block takes a run of
-// tiles of 16 rows, which TMA brings into a ring of stages in shared memory. Each consumer warp has 256 of the columns,
-// and keeps those of the input in registers. Of two more warps, one is the producer, and the other adds up the
-// consumers' sums: a single warp's latency for both would bound the kernel.
+// Hopper's GEMV for block formats, in work items of up to 8 tokens, dense or grouped, with persistent blocks. A block
+// takes a run of tiles of 16 rows, which TMA brings into a ring of stages in shared memory. Each consumer warp has 256
+// of the columns, and keeps those of the input in registers. Of two more warps, one is the producer, and the other adds
+// up the consumers' sums: a single warp's latency for both would bound the kernel.
 //
 // gemv.cu loads a block's scattered fields through L1, which cannot keep up with memory as fast as this.
 #define TENSOR_CORES
@@ -41,7 +41,7 @@ DEVICE bool advance(const TmaGemvArgs& args, Cursor& at) {
     if (at.first_row < args.gemm.rows)
         return false;
     at.first_row = 0;
-    at.work = args.gemm.list[++at.item];
+    at.work = work_item(args.gemm, ++at.item, 8);
     return true;
 }
 
@@ -141,16 +141,16 @@ DEVICE u32 first_column() {
 }
 
 DEVICE void multiply_half(float (&sums)[4], const WeightRow (&rows)[2], const Inputs& x, int half, u32 cols) {
-    float values[2][32];
+    u32 pairs[2][16];
     UNROLL
     for (int r = 0; r < 2; r++)
-        group_values(GLU && r, rows[r], min(first_column(), cols - 64) / 64 * 2 + half, cols, values[r]);
+        group_pairs(GLU && r, rows[r], min(first_column(), cols - 64) / 64 * 2 + half, cols, pairs[r]);
     UNROLL
     for (int step = 0; step < 8; step++) {
         u32 fragment[4];
         UNROLL
         for (int i = 0; i < 4; i++)
-            fragment[i] = pack_bf16(values[i % 2][4 * step + i / 2 * 2], values[i % 2][4 * step + i / 2 * 2 + 1]);
+            fragment[i] = pairs[i % 2][2 * step + i / 2];
         const uint4& inputs = x[4 * half + step / 2];
         mma(sums, fragment, word(inputs, step % 2 * 2), word(inputs, step % 2 * 2 + 1));
     }
@@ -204,7 +204,7 @@ KERNEL(gemv_tma, 32 * (GEMV_MAX_CONSUMERS + 2), 1, TmaGemvArgs) {
     before_list(gemm);
 
     // A list's unused entries come last.
-    u32 items = !gemm.list;
+    u32 items = gemm.list ? 0 : divide_up(gemm.dense.count, 8);
     _Pragma("unroll 1")
     for (u32 first = 0; first < gemm.items; first += 32)
         items += __popc(ballot(first + LANE < gemm.items && gemm.list[first + LANE].count));

@@ -169,10 +169,10 @@ DEVICE unsigned pack_bf16(float low, float high) {
     return packed;
 }
 
-DEVICE unsigned multiply_bf16x2(unsigned a, unsigned b) {
-    unsigned product;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
-    return product;
+DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+    unsigned sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+    return sum;
 }
 #endif
 

@@ -66,11 +66,4 @@ DEVICE void scale_bytes(float* out, u32 bytes, float zero, float scale, float of
         out[i] = fmaf(byte_value(bytes, i, zero), scale, offset);
 }
 
-// The same for bytes under 128, in one FMA each. A byte is put into the mantissa of 128, which the offset takes off.
-// That is exact while the scale has few enough bits, as an f16 times a small integer does.
-DEVICE void scale_codes(float* out, u32 bytes, float zero, float scale, float offset = 0) {
-    float shifted = fmaf(-128 - zero, scale, offset);
-    UNROLL
-    for (int i = 0; i < 4; i++)
-        out[i] = fmaf(__uint_as_float(__byte_perm(bytes, 0x43000000, 0x7044 + 0x100 * i)), scale, shifted);
-}
+#include "quant/round_group.cuh"

@@ -14,3 +14,5 @@ DEVICE void read_group(const WeightRow& row, u32 group, u32 cols, float (&out)[3
     for (int i = 0; i < 32; i++)
         out[i] = weight_at(row, min(32 * group + i, cols - 1));
 }
+
+#include "quant/round_group.cuh"

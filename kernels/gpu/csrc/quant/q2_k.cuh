@@ -1,7 +1,8 @@
 // Q2_K dequantization. A 4-bit scale and offset for each 16 weights, 64 bytes of codes, and two f16 factors.
-#include "quant/blocks.cuh"
+#include "quant/codes.cuh"
 
-DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
+template <class Out>
+DEVICE void decode_codes(const u8* row, u32 group, Out& out) {
     const u8* block = block_of(row, group);
     u32 codes[8];
     load_words<4>(codes, block + 16 + group % 8 / 4 * 32);
@@ -10,6 +11,6 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
         u32 factors = block[group % 8 * 2 + i / 4];
         float scale = half_at(block + 80) * (factors & 15);
         float offset = -half_at(block + 82) * (factors >> 4);
-        scale_bytes(out + 4 * i, byte_fields<2>(codes[i], group % 4 * 2), 0, scale, offset);
+        scale_codes<true>(out, i, byte_fields<2>(codes[i], group % 4 * 2), Offset{scale, offset});
     }
 }

@@ -1,8 +1,9 @@
 // Q4_0 dequantization. An f16 scale, and 16 bytes of codes.
-#include "quant/blocks.cuh"
+#include "quant/codes.cuh"
 #include "quant/nibbles.cuh"
 
-DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
+template <class Out>
+DEVICE void decode_codes(const u8* row, u32 group, Out& out) {
     const u8* block = block_of(row, group);
-    scale_nibbles<2>(out, block + 2, 0, 8, half_at(block), 0);
+    scale_nibbles<2>(out, block + 2, 0, ZeroPoint{8, half_at(block)});
 }

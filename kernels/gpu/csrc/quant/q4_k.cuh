@@ -1,8 +1,9 @@
 // Q4_K dequantization. 16 bytes of factors, then 128 bytes of codes, where two groups share each run of 32.
-#include "quant/blocks.cuh"
+#include "quant/codes.cuh"
 #include "quant/k_scales.cuh"
 
-DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
+template <class Out>
+DEVICE void decode_codes(const u8* row, u32 group, Out& out) {
     const u8* block = block_of(row, group);
     u32 codes[8];
     float scale, offset;
@@ -10,5 +11,5 @@ DEVICE void decode_group(const u8* row, u32 group, float (&out)[32]) {
     group_factors(block, group, scale, offset);
     UNROLL
     for (int i = 0; i < 8; i++)
-        scale_codes(out + 4 * i, byte_fields<4>(codes[i], group % 2 * 4), 0, scale, offset);
+        scale_codes(out, i, byte_fields<4>(codes[i], group % 2 * 4), Offset{scale, offset});
 }

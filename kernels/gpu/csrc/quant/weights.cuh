@@ -44,15 +44,22 @@ DEVICE void group_values(bool second, const WeightRow& row, u32 group, u32 cols,
         first_format::read_group(row, group, cols, out);
 }
 
+DEVICE void group_pairs(bool second, const WeightRow& row, u32 group, u32 cols, u32 (&pairs)[16]) {
+    if (MIXED && second)
+        second_format::read_pairs(row, group, cols, pairs);
+    else
+        first_format::read_pairs(row, group, cols, pairs);
+}
+
 // The 64 columns from 64 · index on.
 DEVICE void packed_weights(bool second, const WeightRow& row, u32 index, u32 cols, u32 (&pairs)[32]) {
     UNROLL
     for (int half = 0; half < 2; half++) {
-        float values[32];
-        group_values(second, row, 2 * index + half, cols, values);
+        u32 group[16];
+        group_pairs(second, row, 2 * index + half, cols, group);
         UNROLL
         for (int i = 0; i < 16; i++)
-            pairs[16 * half + i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+            pairs[16 * half + i] = group[i];
     }
 }
 #else

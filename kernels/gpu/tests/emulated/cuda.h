@@ -146,10 +146,13 @@ DEVICE unsigned widen_bytes(unsigned word, int pair) {
 DEVICE float half_of(unsigned pair, int half) {
     return __uint_as_float(pair >> 16 * half << 16);
 }
-// Kernels multiply only by powers of two, so nothing needs rounding.
-DEVICE unsigned multiply_bf16x2(unsigned a, unsigned b) {
-    return __float_as_uint(half_of(a, 0) * half_of(b, 0)) >> 16 |
-           (__float_as_uint(half_of(a, 1) * half_of(b, 1)) & 0xffff0000);
+DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+    auto half = [&](int i) {
+        float sum = __builtin_fmaf(half_of(a, i), half_of(b, i), half_of(c, i));
+        unsigned bits = __float_as_uint(sum);
+        return sum != sum ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return half(0) | half(1) << 16;
 }
 
 // Memory
