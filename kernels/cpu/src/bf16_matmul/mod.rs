@@ -48,9 +48,9 @@ impl Units {
         found
     }
 
-    /// Tiles cost the same for up to 16 tokens, which for a single one is more than dot products do.
+    /// Tiles cost the same for up to 16 tokens, which for one or two is more than dot products do.
     fn use_tiles(self, tokens: usize) -> bool {
-        self.tiles && tokens > 1
+        self.tiles && tokens > dots::TOKENS
     }
 }
 
