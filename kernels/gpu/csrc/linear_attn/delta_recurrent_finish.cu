@@ -53,7 +53,7 @@ DEVICE void finish(const DeltaArgs& args) {
     save_history(args, sequence, channel, sequence.rows, sequence.state_to);
 }
 
-KERNEL(delta_recurrent_finish, THREADS, 2, DeltaArgs) {
+KERNEL(delta_recurrent_finish, THREADS, 1536 / THREADS < 4 ? 1536 / THREADS : 4, DeltaArgs) {
     // As constants, these take every division out of the history's addresses.
     DeltaArgs sized = args;
     sized.key_dim = KEY_DIM;
