@@ -45,13 +45,12 @@ def record(texts: list[Path], skip: int, length: int) -> np.ndarray:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModel.from_pretrained(MODEL, dtype=torch.float32, experts_implementation="eager")
-    residuals: list[Any] = []
+    inputs: list[Any] = []
     for layer in model.layers:
-        layer.post_attention_layernorm.register_forward_pre_hook(lambda _, inputs: residuals.append(inputs[0][0]))
+        layer.post_attention_layernorm.register_forward_hook(lambda _, __, normed: inputs.append(normed[0]))
 
-    def ranking(layer: Any, residual: Any) -> Any:
-        logits = layer.post_attention_layernorm.forward(residual) @ layer.block_sparse_moe.router.weight.T
-        return logits.argsort(dim=-1, descending=True)
+    def ranking(layer: Any, normed: Any) -> Any:
+        return (normed @ layer.block_sparse_moe.router.weight.T).argsort(dim=-1, descending=True)
 
     rankings = []
     with torch.inference_mode():
@@ -59,10 +58,10 @@ def record(texts: list[Path], skip: int, length: int) -> np.ndarray:
             ids = tokenizer(text.read_text(encoding="utf-8")).input_ids[skip : skip + length]
             if not ids:
                 raise SystemExit(f"{text} has no more than {skip} tokens")
-            residuals.clear()
+            inputs.clear()
             model(torch.tensor([ids]), use_cache=False)
-            real = [ranking(layer, residuals[i]) for i, layer in enumerate(model.layers)]
-            early = [ranking(layer, residuals[max(i - 1, 0)]) for i, layer in enumerate(model.layers)]
+            real = [ranking(layer, inputs[i]) for i, layer in enumerate(model.layers)]
+            early = [ranking(layer, inputs[max(i - 1, 0)]) for i, layer in enumerate(model.layers)]
             rankings.append(torch.stack([torch.stack(real, dim=1), torch.stack(early, dim=1)]))
     return torch.cat(rankings, dim=1).to(torch.int16).numpy()
 
@@ -146,7 +145,7 @@ class Ranked:
 class DecayedLfu(Ranked):
     """LFU with decay: each use, hit or miss, scores 1, which halves every `half_life` tokens.
 
-    With 64 this is the GPU's policy (moe/expert_cache_plan.cu), which looks at a window of slots instead of all.
+    With 64 this is the GPU's policy (moe/eviction.cuh), which looks at a window of slots instead of all.
     """
 
     def __init__(self, trace: Trace, cached: list[int], half_life: int) -> None:

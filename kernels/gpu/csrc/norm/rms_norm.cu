@@ -59,6 +59,8 @@ KERNEL(rms_norm, 512, 1, NormArgs) {
             await_flag(from.flag, FLAG_IDLE);
         __syncthreads();
     }
+    if (COMBINE && from.combined && blockIdx.x + threadIdx.x == 0)
+        *from.combined = nanoseconds();
 
     Values held = {};
     float squares = 0;

@@ -26,6 +26,10 @@ pub const ANSWER_WORDS: usize = 2 + 2 * MAX_TOP_LOGPROBS;
 pub const SAMPLER_PARTS: usize = 1024;
 /// Ticks of the cache's clock in which an expert's uses decay to half in its LFU score.
 pub const HALF_LIFE: u32 = 1024;
+/// The most experts that are fetched ahead for a layer, and the marks that the lookahead leaves on its guesses.
+pub const MAX_PREFETCHES: usize = 8;
+const GUESSED: u32 = 1;
+const PREFETCHED: u32 = 2;
 
 /// Programmatic dependent launch (PDL): what a GEMM needs of the kernel launched just before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -62,6 +66,9 @@ pub fn header() -> String {
         ("ANSWER_WORDS", ANSWER_WORDS as u32),
         ("SAMPLER_PARTS", SAMPLER_PARTS as u32),
         ("HALF_LIFE", HALF_LIFE),
+        ("MAX_PREFETCHES", MAX_PREFETCHES as u32),
+        ("GUESSED", GUESSED),
+        ("PREFETCHED", PREFETCHED),
         ("PDL_WAIT_FIRST", Pdl::WaitFirst as u32),
         ("PDL_PREFETCH_WEIGHTS", Pdl::PrefetchWeights as u32),
         ("PDL_INDEPENDENT", Pdl::Independent as u32),
@@ -188,6 +195,8 @@ shared_structs! {
         cpu_results: Ptr<f32>,
         /// If set, the kernel itself waits for the CPU.
         flag: Ptr<u32>,
+        /// If set, it notes here when it had all results.
+        combined: Ptr<u64>,
         shared: Ptr<Bf16>,
         shared_gate: Ptr<f32>,
         gate_stride: u32,
@@ -474,7 +483,7 @@ shared_structs! {
         sources: Ptr<u64>,
         addresses: Ptr<u64>,
         owners: Ptr<u32>,
-        /// For each expert, cached or not; see `expert_cache_plan.cu`.
+        /// For each expert, cached or not; see `eviction.cuh`.
         lfu_score: Ptr<u32>,
     }
 
@@ -506,8 +515,30 @@ shared_structs! {
     /// The jobs that are timed are the layers that fetch, and their sizes are of fetched and of cached experts.
     Totals { hits: u64, fetches: u64, fetched_bytes: u64, timed: Moments }
 
+    /// What `expert_prefetch_plan.cu` goes by. Times are nanoseconds.
+    PrefetchState {
+        /// When the last layer that was planned should have its results, and PCIe be free of its fetches.
+        layer_ends: u64,
+        pcie_free: u64,
+        /// When the prefetch for the next layer should begin.
+        copy_began: u64,
+        /// When a layer was last combined.
+        combined: u64,
+        /// How long that prefetch should take, or 0.
+        copy_time: f32,
+        /// Moving averages: the time from a combine to the next plan, and the share of guesses that were wrong.
+        between_layers: f32,
+        wrong_share: f32,
+    }
+
+    /// The copy starts no sooner than the time `after`, and ends at the first expert whose source is null.
+    PrefetchedExpert { slot: Ptr<u8>, source: Ptr<u8>, after: u64 }
+
+    PrefetchCopyArgs { list: Ptr<PrefetchedExpert>, bytes: u64 }
+
     PlanState {
         totals: Totals,
+        prefetch: PrefetchState,
         /// When the last layer that fetched had computed those experts.
         fetches_ended: u64,
         /// The slot that the staged expert goes to, or 0.
@@ -530,8 +561,12 @@ shared_structs! {
         list: Ptr<Work>,
         scales: Ptr<f32>,
         input: Ptr<Bf16>,
+        /// For each of the layer's experts, the lookahead's mark or 0. The plan clears them.
+        guesses: Ptr<u32>,
         scales_per_expert: u32,
         list_length: u32,
+        /// The most tokens in an entry of the list.
+        item_tokens: u32,
         layer: u32,
         first_expert: u32,
         width: u32,
@@ -542,6 +577,9 @@ shared_structs! {
         flush_flag: u32,
         expert_bytes: f32,
     }
+
+    /// The layer before, whose experts are running, has those from `running_first` to the plan's first.
+    PrefetchPlanArgs { plan: PlanArgs, list: Ptr<PrefetchedExpert>, running_first: u32 }
 
     WorkListArgs {
         counts: Ptr<u32>,

@@ -15,7 +15,6 @@ use spillway_cpu::{ExpertRunner, ExpertTask, with_fetched};
 use spillway_ir::{Error, Result};
 
 use super::map::Map;
-use super::rates::{TimedBytes, cpu_work};
 use super::store::Store;
 use crate::compile::abi::{FLAG_IDLE, FLAG_POSTED, FLAG_STAGED, Moments};
 use crate::driver::host_memory::Pinned;
@@ -29,20 +28,13 @@ const BUSY_WAIT: Duration = Duration::from_millis(30);
 pub struct Counters {
     pub experts: AtomicU64,
     pub bytes: AtomicU64,
-    /// The [`Moments`] of decode jobs. Their sizes are of the experts, and of each again for every further token.
-    decode: [AtomicU64; 9],
-    /// The work and the nanoseconds of prefill jobs.
-    prefill: [AtomicU64; 2],
+    /// The [`Moments`] of each phase's jobs. Their sizes are of the experts, and of each again for every further token.
+    jobs: [[AtomicU64; 9]; 2],
 }
 
 impl Counters {
-    pub fn in_decode(&self) -> Moments {
-        Moments::from_array(self.decode.each_ref().map(|sum| sum.load(Relaxed)))
-    }
-
-    pub fn in_prefill(&self) -> TimedBytes {
-        let [bytes, nanoseconds] = self.prefill.each_ref().map(|total| total.load(Relaxed));
-        TimedBytes { bytes, nanoseconds }
+    pub fn moments(&self, phase: Phase) -> Moments {
+        Moments::from_array(self.jobs[phase as usize].each_ref().map(|sum| sum.load(Relaxed)))
     }
 }
 
@@ -173,8 +165,8 @@ fn serve(shared: &Shared, mut runner: ExpertRunner) {
     }
 }
 
-#[derive(PartialEq)]
-enum Phase {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
     Prefill,
     Decode,
 }
@@ -207,10 +199,9 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mu
         began += staging_began.elapsed();
     }
 
-    let (mut rows, mut work) = (0, 0.0);
+    let mut rows = 0;
     let experts = listed.as_chunks().0.iter().map(|&[expert, tokens]| {
         rows += tokens as usize;
-        work += cpu_work(layer.bytes, tokens as usize);
         (store.mlp(layer, expert as usize), rows - tokens as usize..rows)
     });
     let experts: Vec<_> = experts.collect();
@@ -238,16 +229,12 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mu
 
     let nanoseconds = began.elapsed().as_nanos() as u64;
     counters.bytes.fetch_add((count * layer.bytes) as u64, Relaxed);
-    if prefill != 0 {
-        counters.prefill[0].fetch_add(work as u64, Relaxed);
-        counters.prefill[1].fetch_add(nanoseconds, Relaxed);
-        return Ok(Phase::Prefill);
-    }
+    let phase = if prefill == 0 { Phase::Decode } else { Phase::Prefill };
     let job = Moments::of([count * layer.bytes, (rows - count) * layer.bytes], nanoseconds);
-    for (sum, term) in counters.decode.iter().zip(job.to_array()) {
+    for (sum, term) in counters.jobs[phase as usize].iter().zip(job.to_array()) {
         sum.fetch_add(term, Relaxed);
     }
-    Ok(Phase::Decode)
+    Ok(phase)
 }
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 use spillway_ir::{Mlp, Op, Placement, Program, Strategy};
 
 use super::elastic::ElasticPages;
-use crate::compile::abi::{Cache, ElasticArgs, Mailbox, PlanState, Work};
+use crate::compile::abi::{Cache, ElasticArgs, MAX_PREFETCHES, Mailbox, PlanState, PrefetchedExpert, Work};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
-use crate::ops::gemm::GEMM_TILE_TOKENS;
+use crate::ops::gemm::{GEMM_TILE_TOKENS, MAX_GEMV_ITEMS};
 use crate::runtime::arena::{Arena, Region, aligned};
 use crate::runtime::builder::{Builder, Placed};
 use crate::runtime::queue::Kernel;
@@ -118,6 +118,14 @@ pub struct Planning {
     pub table_bytes: usize,
 }
 
+/// What the prefetch of the next layer's experts works with. It outlasts an op, so it is not scratch.
+pub struct Lookahead {
+    pub scores: Ptr<f32>,
+    pub guesses: Ptr<u32>,
+    /// Layers take turns, as one's is written while the other's is being copied.
+    pub lists: [Ptr<PrefetchedExpert>; 2],
+}
+
 pub struct Map {
     /// Whether any layer is not resident.
     pub offloaded: bool,
@@ -143,6 +151,7 @@ pub struct Map {
     /// In host memory, for experts that are not pinned.
     pub pinned_ring: Staging,
     pub planning: Planning,
+    pub lookahead: Lookahead,
 }
 
 impl Map {
@@ -190,7 +199,8 @@ impl Map {
             [(Region::Staging, STAGING_BYTES), (Region::HostBuffers, PINNED_RING_BYTES)].map(|(region, total)| {
                 if offloaded { Staging::new(arena, region, total, count, bytes) } else { Staging::default() }
             });
-        let table_bytes = aligned((count + pairs / GEMM_TILE_TOKENS) * size_of::<Work>()) + aligned(4 * mailbox_rows);
+        let table_bytes = aligned((MAX_GEMV_ITEMS * count + pairs / GEMM_TILE_TOKENS) * size_of::<Work>())
+            + aligned(4 * mailbox_rows);
         let (residency_snapshot, counts) =
             (arena.take(Region::HostBuffers, experts), arena.take(Region::Tables, count));
         let elastic_args = ElasticArgs {
@@ -200,6 +210,12 @@ impl Map {
             classes: classes.len() as u32,
             no_owner: experts as u32,
             pages: 0,
+        };
+        let lookahead = Lookahead {
+            // With a shared expert's gate, and padding.
+            scores: arena.take(Region::Tables, if offloaded { MAX_DECODE * (count + 4) } else { 0 }),
+            guesses: arena.take(Region::Tables, count),
+            lists: [(); 2].map(|()| arena.take(Region::Tables, MAX_PREFETCHES + 1)),
         };
         let planning = Planning {
             posted: arena.take(Region::Tables, 1),
@@ -231,6 +247,7 @@ impl Map {
             staging,
             pinned_ring,
             planning,
+            lookahead,
         }
     }
 

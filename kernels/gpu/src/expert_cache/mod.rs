@@ -21,14 +21,14 @@ use std::time::Instant;
 use spillway_cpu::ExpertRunner;
 use spillway_ir::{BackendConfig, Choices, Program, Result, Stats, Strategy, Vector, ensure};
 
-use self::cpu_offload::{Counters, CpuOffload};
+use self::cpu_offload::{CpuOffload, Phase};
 pub use self::elastic::{ElasticPages, Loan};
 pub use self::map::Map;
 use self::pinned_ring::PinnedRing;
 use self::prefill::Prefill;
 use self::rates::Rates;
 pub use self::store::Store;
-use crate::compile::abi::{Costs, ElasticArgs, EvictionWindow, FLAG_IDLE, HALF_LIFE, NONE, Totals};
+use crate::compile::abi::{Costs, ElasticArgs, EvictionWindow, FLAG_IDLE, HALF_LIFE, Moments, NONE, Totals};
 use crate::compile::shared::{Ptr, to_bytes};
 use crate::driver::Event;
 use crate::driver::host_memory::Pinned;
@@ -213,14 +213,15 @@ impl ExpertCache {
     /// Takes in what a finished step counted.
     pub fn observe(&mut self, totals: Totals, decode: bool) {
         self.totals = totals;
-        let cpu = self.cpu_offload.as_ref().map(CpuOffload::counters);
         if decode {
             self.clock = self.clock.wrapping_add(HALF_LIFE / HALF_LIFE_STEPS);
             self.rates.fetch.observe(totals.timed);
-            self.rates.cpu_in_decode.observe(cpu.map(Counters::in_decode).unwrap_or_default());
-        } else {
-            self.rates.cpu_in_prefill.observe(cpu.map(Counters::in_prefill).unwrap_or_default(), 0.6);
+            self.rates.cpu_in_decode.observe(self.cpu_jobs(Phase::Decode));
         }
+    }
+
+    fn cpu_jobs(&self, phase: Phase) -> Moments {
+        self.cpu_offload.as_ref().map(|cpu| cpu.counters().moments(phase)).unwrap_or_default()
     }
 
     pub fn stats(&self) -> Stats {

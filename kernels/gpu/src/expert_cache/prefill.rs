@@ -12,19 +12,16 @@ use std::time::Duration;
 use spillway_ir::{Result, Strategy};
 
 use super::ExpertCache;
-use super::cpu_offload::CpuOffload;
+use super::cpu_offload::{CpuOffload, Phase};
 use super::elastic::Loan;
 use super::map::Layer;
-use super::rates::cpu_work;
 use crate::compile::abi::{FLAG_IDLE, NONE, Pdl, PostArgs, ReportArgs, Work};
 use crate::compile::shared::Ptr;
 use crate::driver::{Event, Stream};
-use crate::ops::gemm::Ffn;
+use crate::ops::gemm::{Ffn, ItemSizes};
 use crate::runtime::queue::{LaunchConfig, Queue};
 use crate::runtime::step::Tables;
 
-/// An expert with no more tokens than this is bound by reading its weights.
-const MAX_GEMV_TOKENS: usize = 16;
 /// An expert is sent ahead if it is expected to get this many tokens.
 const SURE_TOKENS: f32 = 4.0;
 /// How much slower a copy through the pinned ring is taken to be.
@@ -184,7 +181,7 @@ impl ExpertCache {
 
         let mut list = Vec::new();
         let mut list_all = |experts: &[(usize, Ptr<u8>)]| {
-            list_work(&mut list, layer, experts, &counts, tokens, post.pairs, ffn.up.item_tokens())
+            list_work(&mut list, layer, experts, &counts, tokens, post.pairs, ffn.item_sizes())
         };
         let cached = list_all(&hits);
         let streamed: Vec<Items> = transfers.iter().map(|transfer| list_all(&self.staged(transfer))).collect();
@@ -248,17 +245,21 @@ impl ExpertCache {
         if layer.strategy == Strategy::Offload || self.cpu_offload.is_none() {
             return Ok(Vec::new());
         }
+        // The job of the layer before has ended.
+        self.rates.cpu_in_prefill.observe(self.cpu_jobs(Phase::Prefill));
         let copy_time = |expert| {
             layer.bytes as f32 * self.rates.copy * if self.store.is_pinned(layer, expert) { 1.0 } else { UNPINNED_COST }
         };
-        let cpu_time = |expert: usize| cpu_work(layer.bytes, counts[expert]) * self.rates.cpu_in_prefill.now;
-        let mut busy = 0.0;
+        let [cpu_start, cpu_byte, cpu_extra_byte] = self.rates.cpu_in_prefill.terms();
+        let cpu_time = |expert: usize| layer.bytes as f32 * (cpu_byte + cpu_extra_byte * (counts[expert] - 1) as f32);
+        let mut busy = -cpu_start;
         for transfer in sent {
             if !queue.driver.is_done(self.prefill.groups[transfer.group].0)? {
                 busy += transfer.experts.iter().map(|&expert| copy_time(expert)).sum::<f32>();
             }
         }
-        misses.sort_by(|&a, &b| (cpu_time(a) / copy_time(a)).total_cmp(&(cpu_time(b) / copy_time(b))));
+        let suits_cpu = |expert| cpu_time(expert) / copy_time(expert);
+        misses.sort_by(|&a, &b| suits_cpu(a).total_cmp(&suits_cpu(b)).then(counts[a].cmp(&counts[b])));
         let costs: Vec<_> =
             misses.iter().map(|&expert| (cpu_time(expert), copy_time(expert), counts[expert])).collect();
         if let Some((first_cpu_time, ..)) = costs.first().filter(|_| !self.prefill.cpu_tried) {
@@ -315,19 +316,20 @@ fn list_work(
     counts: &[usize],
     tokens: usize,
     pairs: Ptr<u32>,
-    item_tokens: usize,
+    sizes: ItemSizes,
 ) -> Items {
-    let blocks = experts.iter().flat_map(|&(expert, weights)| {
-        (0..counts[expert]).step_by(item_tokens).map(move |done| Work {
-            weights,
-            source: Ptr::default(),
-            scales: layer.scales.at(expert * layer.scales_per_expert),
-            pairs,
-            first: (expert * tokens + done) as u32,
-            count: (counts[expert] - done).min(item_tokens) as u32,
-        })
-    });
-    let (few, many): (Vec<_>, Vec<_>) = blocks.partition(|work| work.count as usize <= MAX_GEMV_TOKENS);
+    let (mut few, mut many) = (Vec::new(), Vec::new());
+    for &(expert, weights) in experts {
+        let mut done = 0;
+        while let left @ 1.. = counts[expert] - done {
+            let (items, size) =
+                if left <= sizes.max_for_gemv { (&mut few, sizes.gemv) } else { (&mut many, sizes.gemm) };
+            let (first, count) = ((expert * tokens + done) as u32, left.min(size) as u32);
+            let scales = layer.scales.at(expert * layer.scales_per_expert);
+            items.push(Work { weights, source: Ptr::default(), scales, pairs, first, count });
+            done += count as usize;
+        }
+    }
     let (start, middle) = (list.len(), list.len() + few.len());
     list.extend(few.into_iter().chain(many));
     (start..middle, middle..list.len())
@@ -336,7 +338,7 @@ fn list_work(
 fn run_items(queue: &mut Queue, ffn: &Ffn, list: Ptr<Work>, (few, many): Items) -> Result<()> {
     for gemm in [&ffn.up, &ffn.down] {
         if !few.is_empty() {
-            gemm.grouped_gemv(queue, list.at(few.start), few.len(), MAX_GEMV_TOKENS, Pdl::PrefetchWeights)?;
+            gemm.grouped_gemv(queue, list.at(few.start), few.len(), ffn.item_sizes().gemv, Pdl::PrefetchWeights)?;
         }
         if !many.is_empty() {
             gemm.grouped_gemm(queue, list.at(many.start), many.len())?;

@@ -16,12 +16,17 @@ use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 pub const GEMM_TILE_TOKENS: usize = 128;
 /// Up to here a dense GEMM is bound by reading its weights.
 const MAX_GEMV_TOKENS: usize = 64;
+/// The same for an expert in prefill, and the most work items that the GEMV has of one.
+const MAX_EXPERT_GEMV_TOKENS: usize = 16;
+pub const MAX_GEMV_ITEMS: usize = 4;
 /// A matrix of no more rows than this would leave most of a GEMM block idle.
 const MAX_GEMV_ROWS: usize = 64;
 /// Up to here a GEMV is quicker on a matrix that makes only a few tiles, such as a router.
 const MAX_SMALL_GEMV_TOKENS: usize = 256;
 /// A matrix of more rows than this fills the device with GEMM blocks, however few the tokens.
 const TALL_ROWS: usize = 32_768;
+/// Beyond this, persistent blocks are quicker on such a matrix.
+const MAX_TALL_GEMV_TOKENS: usize = 24;
 /// Tensor cores round block formats to bf16. With fewer rows than their tile, that error does not average out over the
 /// result, so such a matrix is multiplied in f32.
 const TILE_ROWS: usize = 16;
@@ -73,6 +78,7 @@ impl Output {
     }
 }
 
+#[derive(Clone, Copy)]
 enum Kernels {
     Portable(Kernel),
     Tensor {
@@ -92,6 +98,7 @@ fn part(matrix: Placed, weights: Ptr<u8>, scales: Ptr<f32>) -> Part {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Gemm {
     kernels: Kernels,
     /// Its sums differ from the GEMV's in the last bits, so a deterministic config has none.
@@ -181,7 +188,8 @@ impl Gemm {
             if matches!(self.kernels, Kernels::Simt(_)) { gemv_simt::MAX_TOKENS } else { MAX_GEMV_TOKENS };
         let prefers_gemm = |gemm: &TiledGemm| match self.args.rows as usize {
             ..=MAX_GEMV_ROWS => gemm.persistent_blocks.is_some() && tokens > MAX_SMALL_GEMV_TOKENS,
-            _ if self.tall => tokens > max_gemv_tokens / 2,
+            _ if self.tall && gemm.persistent_blocks.is_some() => tokens > MAX_TALL_GEMV_TOKENS,
+            _ if self.tall || gemm.fills_device(self.row_blocks(gemm.rows)) => tokens > max_gemv_tokens / 2,
             _ => tokens > max_gemv_tokens,
         };
         let Some(gemm) = self.gemm.filter(prefers_gemm) else { return self.dense_gemv(queue, tokens, pdl) };
@@ -205,13 +213,14 @@ impl Gemm {
 
     fn dense_gemv(&self, queue: &mut Queue, tokens: usize, pdl: Pdl) -> Result<()> {
         let args = self.dense_args(tokens, pdl);
-        match self.tma.filter(|_| tokens <= gemv_tma::MAX_TOKENS) {
-            Some(tma) => tma.launch(queue, args, self.row_blocks(16)),
+        match self.tma.filter(|_| tokens <= MAX_GEMV_TOKENS) {
+            Some(tma) => tma.launch(queue, args, tokens.div_ceil(gemv_tma::ITEM_TOKENS) * self.row_blocks(16)),
             None => self.gemv(queue, args, tokens, |per_block| tokens.div_ceil(per_block)),
         }
     }
 
-    /// A grouped GEMV, over work items that mostly have no more than `usual_tokens`.
+    /// A grouped GEMV, over a list that may end in unused entries. No work item has more tokens than fill the tiles that
+    /// `usual_tokens` need.
     pub fn grouped_gemv(
         &self,
         queue: &mut Queue,
@@ -220,20 +229,8 @@ impl Gemm {
         usual_tokens: usize,
         pdl: Pdl,
     ) -> Result<()> {
-        self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items)
-    }
-
-    /// The same for a decode step of `tokens` rows, whose list ends in unused entries.
-    pub fn planned_gemv(
-        &self,
-        queue: &mut Queue,
-        list: Ptr<Work>,
-        items: usize,
-        [tokens, usual_tokens]: [usize; 2],
-        pdl: Pdl,
-    ) -> Result<()> {
-        let Some(tma) = self.tma.filter(|_| tokens <= gemv_tma::MAX_TOKENS) else {
-            return self.grouped_gemv(queue, list, items, usual_tokens, pdl);
+        let Some(tma) = self.tma.filter(|_| usual_tokens <= gemv_tma::ITEM_TOKENS) else {
+            return self.gemv(queue, GemmArgs { list, pdl: pdl as u32, ..self.args }, usual_tokens, |_| items);
         };
         let args = GemmArgs { list, items: items as u32, pdl: pdl as u32, ..self.args };
         tma.launch(queue, args, items * self.row_blocks(16))
@@ -319,6 +316,17 @@ impl Gemms {
         Self(gemms.collect())
     }
 
+    /// The same matmuls from another input to another f32 output.
+    pub fn redirected(&self, input: Ptr<Bf16>, out: Ptr<f32>) -> Self {
+        let place = |gemm: &Gemm| out.cast::<u8>().at((gemm.args.out.0 - self.0[0].args.out.0) as usize);
+        Self(
+            self.0
+                .iter()
+                .map(|gemm| Gemm { args: GemmArgs { input, out: place(gemm), ..gemm.args }, ..*gemm })
+                .collect(),
+        )
+    }
+
     /// Each GEMM with its PDL mode: only the first waits for the input.
     pub fn each(&self) -> impl Iterator<Item = (&Gemm, Pdl)> {
         self.0.iter().zip([Pdl::PrefetchWeights].into_iter().chain(std::iter::repeat(Pdl::Independent)))
@@ -331,7 +339,24 @@ pub struct Ffn {
     pub down: Gemm,
 }
 
+/// How prefill cuts an expert's tokens into work items.
+#[derive(Clone, Copy)]
+pub struct ItemSizes {
+    pub gemm: usize,
+    pub gemv: usize,
+    /// What is left after the GEMM's whole items goes to the GEMV if it is no more than this.
+    pub max_for_gemv: usize,
+}
+
 impl Ffn {
+    pub fn item_sizes(&self) -> ItemSizes {
+        let (gemv, max_for_gemv) = match self.up.tma.and(self.down.tma) {
+            Some(_) => (gemv_tma::ITEM_TOKENS, MAX_GEMV_ITEMS * gemv_tma::ITEM_TOKENS),
+            None => (MAX_EXPERT_GEMV_TOKENS, MAX_EXPERT_GEMV_TOKENS),
+        };
+        ItemSizes { gemm: self.up.item_tokens(), gemv, max_for_gemv }
+    }
+
     pub fn new(b: &mut Builder, engine: Engine, mlp: &Mlp, input: Ptr<Bf16>, out: Output) -> Self {
         let gate = mlp.gate.as_ref().map(|gate| b.matrix(gate));
         let [up, down] = [&mlp.up, &mlp.down].map(|matrix| b.matrix(matrix));

@@ -101,6 +101,11 @@ impl TiledGemm {
         Self { is_as_exact: format == Format::Bf16, ..Self::of(b.kernel(spec), 128, 256, 0) }
     }
 
+    /// Whether its blocks are persistent, and one work item has tiles for half of them.
+    pub fn fills_device(&self, row_blocks: usize) -> bool {
+        self.persistent_blocks.is_some_and(|blocks| 2 * row_blocks >= blocks)
+    }
+
     /// The tokens of a dense GEMM's work items. Narrow ones cost more for each token, but can fill the device.
     pub fn dense_item_tokens(&self, row_blocks: usize, tokens: usize) -> usize {
         let Some(blocks) = self.persistent_blocks.filter(|_| self.narrows) else { return self.tokens };

@@ -7,7 +7,8 @@ use crate::compile::source::Spec;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::{Kernel, LaunchConfig, Queue};
 
-pub const MAX_TOKENS: usize = 8;
+/// The most tokens of a work item. A dense matmul has an item for each such run.
+pub const ITEM_TOKENS: usize = 8;
 /// The columns of a consumer warp, and the bytes of its sums.
 const SPAN: usize = 256;
 const SUMS_BYTES: usize = 512;

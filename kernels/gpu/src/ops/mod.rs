@@ -3,6 +3,7 @@
 mod attention;
 mod delta;
 mod embed;
+mod expert_prefetch;
 mod flash_prefill;
 mod flash_wide;
 mod fusion;
@@ -75,6 +76,7 @@ pub struct Lowering<'a, 'b> {
     map: &'a Map,
     /// Those that were lowered so far.
     moe_layers: usize,
+    last_moe: Option<moe::Predecessor>,
     answers: Ptr<u32>,
     /// The offset in a state slot of the values that ops share.
     shared_state: u64,

@@ -37,7 +37,8 @@ impl Pass {
         host: &mut HostOps,
     ) -> Self {
         let shared_state = b.state_part(4 * program.shared_state_len());
-        let to = &mut Lowering { b, variant: Variant::Portable, map, moe_layers: 0, answers, shared_state };
+        let to =
+            &mut Lowering { b, variant: Variant::Portable, map, moe_layers: 0, last_moe: None, answers, shared_state };
         let (mut ops, mut actions) = (program.ops.iter().enumerate(), Vec::new());
         while let Some((index, op)) = ops.next() {
             let role = program.role(index);

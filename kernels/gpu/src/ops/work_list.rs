@@ -36,7 +36,7 @@ impl WorkList {
             length,
             experts: route.experts,
             scales_per_expert: layer.scales_per_expert as u32,
-            item_tokens: ffn.up.item_tokens() as u32,
+            item_tokens: ffn.item_sizes().gemm as u32,
             tokens: 0,
         };
         Some(Self { kernel: b.kernel(Spec::new("gemm/work_list_wgmma.cu")), args, top_k: layer.top_k })

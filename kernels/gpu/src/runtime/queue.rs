@@ -48,12 +48,23 @@ pub struct CapturedGraph {
     launches: Vec<String>,
 }
 
-/// A second stream, for a parallel branch of a CUDA graph.
+/// Work that runs on a parallel branch of a CUDA graph.
 #[derive(Clone, Copy)]
-struct Branch {
+pub enum Branch {
+    SharedExpert,
+    PrefetchPlan,
+    PrefetchCopy,
+}
+
+const BRANCHES: [Branch; 3] = [Branch::SharedExpert, Branch::PrefetchPlan, Branch::PrefetchCopy];
+
+/// The stream that a branch is captured from.
+#[derive(Clone, Copy)]
+struct BranchStream {
     stream: Stream,
     forked: Event,
     ended: Event,
+    is_forked: bool,
 }
 
 pub struct Queue {
@@ -69,9 +80,8 @@ pub struct Queue {
     pub is_urgent: bool,
     after_kernel: bool,
     /// Made for the first graph. AMD's cards have none, since what a branch costs there has not been measured.
-    branch: Option<Branch>,
+    branches: Vec<BranchStream>,
     is_capturing: bool,
-    is_forked: bool,
     held: Vec<Resource>,
     args: Vec<u8>,
 }
@@ -89,9 +99,8 @@ impl Queue {
             is_pipeline_stage: false,
             is_urgent: false,
             after_kernel: false,
-            branch: None,
+            branches: Vec::new(),
             is_capturing: false,
-            is_forked: false,
             held,
             args: Vec::new(),
         })
@@ -133,25 +142,32 @@ impl Queue {
         self.after_kernel = false;
     }
 
+    /// Whether forked work would run in parallel.
+    pub fn can_fork(&self) -> bool {
+        self.is_capturing && !self.branches.is_empty()
+    }
+
     /// In a graph, runs `work` beside the kernels that follow, until [`Self::join`]. Elsewhere it runs before them.
-    pub fn fork(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let Some(branch) = self.branch.filter(|_| self.is_capturing) else { return work(self) };
-        self.driver.record(self.stream, branch.forked)?;
-        self.driver.await_event(branch.stream, branch.forked)?;
-        let main = (std::mem::replace(&mut self.stream, branch.stream), self.after_kernel);
+    pub fn fork(&mut self, branch: Branch, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if !self.can_fork() {
+            return work(self);
+        }
+        self.branches[branch as usize].is_forked = true;
+        let BranchStream { stream, forked, ended, .. } = self.branches[branch as usize];
+        self.driver.record(self.stream, forked)?;
+        self.driver.await_event(stream, forked)?;
+        let main = (std::mem::replace(&mut self.stream, stream), self.after_kernel);
         self.barrier();
         let queued = work(self);
         (self.stream, self.after_kernel) = main;
-        self.is_forked = true;
-        queued.and_then(|()| self.driver.record(branch.stream, branch.ended))
+        queued.and_then(|()| self.driver.record(stream, ended))
     }
 
-    /// Makes the next kernel follow the forked work too.
-    pub fn join(&mut self) -> Result<()> {
-        match self.branch.filter(|_| std::mem::take(&mut self.is_forked)) {
-            Some(branch) => self.driver.await_event(self.stream, branch.ended),
-            None => Ok(()),
-        }
+    /// Makes the next kernel follow the branch's work too.
+    pub fn join(&mut self, branch: Branch) -> Result<()> {
+        let Some(branch) = self.branches.get_mut(branch as usize).filter(|it| it.is_forked) else { return Ok(()) };
+        branch.is_forked = false;
+        self.driver.await_event(self.stream, branch.ended)
     }
 
     /// Copies between device and pinned memory, in order with the kernels.
@@ -189,13 +205,14 @@ impl Queue {
     /// Records the work that follows a step's first launch.
     pub fn capture(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<CapturedGraph> {
         self.profile.note(COPY.0, 0);
-        if self.branch.is_none() && self.driver.target().amd.is_none() {
-            self.branch = Some(Branch { stream: self.side_stream()?, forked: self.event()?, ended: self.event()? });
+        while self.branches.len() < BRANCHES.len() && self.driver.target().amd.is_none() {
+            let (stream, forked, ended) = (self.side_stream()?, self.event()?, self.event()?);
+            self.branches.push(BranchStream { stream, forked, ended, is_forked: false });
         }
         self.driver.begin_capture(self.stream)?;
         self.barrier();
         self.is_capturing = true;
-        let recorded = work(self).and(self.join());
+        let recorded = work(self).and(BRANCHES.into_iter().try_for_each(|branch| self.join(branch)));
         self.is_capturing = false;
         let graph = self.driver.end_capture(self.stream).inspect(|&graph| self.hold(Resource::Graph(graph)));
         let launches = self.profile.launches.drain(..).skip(1).collect();

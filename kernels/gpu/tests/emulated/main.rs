@@ -8,6 +8,7 @@ mod diagnosis;
 mod driver;
 mod elastic_kv;
 mod elastic_step;
+mod expert_prefetch;
 mod self_test;
 mod sharing;
 mod stage_io;

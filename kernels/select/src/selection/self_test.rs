@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use spillway_ir::{
     Attention, BackendConfig, Choices, Device, Error, ExpertSettings, KernelKey, LatentAttention, Mlp, Moe, Noise,
-    Norm, Op, PAGE_TOKENS, Program, Result, Router, Shape,
+    Norm, Op, PAGE_TOKENS, Program, Result, Router, Shape, Strategy,
 };
 
 use super::{Reason, UNFUSED};
@@ -57,6 +57,12 @@ impl Case {
         let attention = Op::Attention(Noise::new(2).attention([1, 1, 16, 16], false, false));
         let Self { probe, .. } = Self::new(Program::isolate([Op::Moe(tiny_moe(op, experts)), attention]), config)?;
         Ok(Self { probe: probe.with_elastic_pages(), cache_slots })
+    }
+
+    /// Two layers with one router and input, so that the first prefetches just what the second needs.
+    fn with_prefetch(op: &Moe, config: &BackendConfig) -> Result<Self> {
+        let layer = Op::Moe(tiny_moe(op, ELASTIC_CASE.0));
+        Self::new(Program::isolate([layer.clone(), layer]), config)
     }
 
     fn fault(&self, device: &dyn Device, config: &BackendConfig, choices: &Choices) -> Option<Reason> {
@@ -140,6 +146,9 @@ impl<'a> SelfTests<'a> {
         let mut cases: Vec<Case> = programs.into_par_iter().map(case).collect::<Result<_>>()?;
         if let ([Op::Moe(op)], 1..) = (self.shapes[0].0, config.elastic_pages) {
             cases.push(Case::with_elastic_pages(op, config)?);
+        }
+        if let ([Op::Moe(op)], Strategy::Offload | Strategy::Hybrid) = (self.shapes[0].0, config.experts.strategy) {
+            cases.push(Case::with_prefetch(op, config)?);
         }
         Ok(cases)
     }
