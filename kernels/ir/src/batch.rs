@@ -11,6 +11,9 @@ pub const PAGE_TOKENS: usize = 64;
 pub const SHORT_ROWS: usize = 8;
 /// A step with drafts has no more rows than this.
 pub const MAX_VERIFIED_ROWS: usize = 128;
+/// The most rows of a step with drafts that gets a CUDA graph. Each size's graph takes device memory, and a larger step
+/// runs for longer than its launches take.
+pub const MAX_GRAPHED_DRAFT_ROWS: usize = 24;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

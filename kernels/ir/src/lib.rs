@@ -21,8 +21,8 @@ mod program;
 mod random;
 
 pub use batch::{
-    Batch, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, PageIds, SHORT_ROWS, SampleRequest, SampledToken,
-    Sampling, Sequence, Snapshot, Token, WindowTable, gumbel,
+    Batch, MAX_GRAPHED_DRAFT_ROWS, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, PageIds, SHORT_ROWS,
+    SampleRequest, SampledToken, Sampling, Sequence, Snapshot, Token, WindowTable, gumbel,
 };
 pub use blob::Blob;
 pub use blocks::{GROUP_COLS, Int4Group, codebooks};

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_ir::{
-    Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, KernelTime, Precision, Program, Result,
-    SampledToken, Stats, Strategy, ensure,
+    Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, KernelTime, MAX_GRAPHED_DRAFT_ROWS, Precision,
+    Program, Result, SampledToken, Stats, Strategy, ensure,
 };
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
@@ -22,7 +22,7 @@ use crate::runtime::block_copies::BlockCopies;
 use crate::runtime::execution_plan::{StepPlan, answers_offset};
 use crate::runtime::host_ops::Host;
 use crate::runtime::queue::{CapturedGraph, Queue};
-use crate::runtime::step::{MAX_GRAPHED_DRAFT_ROWS, Pages, Step, Tables};
+use crate::runtime::step::{Pages, Step, Tables};
 
 /// How often the host looks at what the expert cache holds.
 const RESIDENCY_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,6 +1,8 @@
 //! The execution plan: a program laid out for one device, before anything is allocated or loaded.
 
-use spillway_ir::{BackendConfig, Blob, Choices, Footprint, Place, Program, SHORT_ROWS, Use, UseKind};
+use spillway_ir::{
+    BackendConfig, Blob, Choices, Footprint, MAX_GRAPHED_DRAFT_ROWS, Place, Program, SHORT_ROWS, Use, UseKind,
+};
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
 use crate::compile::shared::Ptr;
@@ -15,7 +17,7 @@ use crate::runtime::elastic_step::{self, ElasticStep};
 use crate::runtime::host_ops::HostOps;
 use crate::runtime::profile;
 use crate::runtime::stage_io::StageIo;
-use crate::runtime::step::{MAX_DECODE, MAX_GRAPHED_DRAFT_ROWS, Parts, Step};
+use crate::runtime::step::{MAX_DECODE, Parts, Step};
 
 /// Device memory that the driver takes for compiled kernels and its own buffers, and for each op of a graph.
 const DRIVER_RESERVE: u64 = 48 << 20;

@@ -9,9 +9,6 @@ use crate::runtime::arena::aligned;
 
 /// The most rows of short sequences whose step the device plans by itself.
 pub const MAX_DECODE: usize = 128;
-/// The most rows of a step with drafts that gets a CUDA graph. Each size's graph takes device memory, and a larger step
-/// runs for longer than its launches take.
-pub const MAX_GRAPHED_DRAFT_ROWS: usize = 24;
 
 /// Equal parts of the arena, such as the KV cache's pages. Kernels get their addresses with each step, never their
 /// ids, so a part can move without a graph being captured again.

@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use spillway_ir::MAX_GRAPHED_DRAFT_ROWS;
+
 use super::MAX_DRAFTS;
 use super::acceptance::Acceptance;
 use super::step_cost::{HeadTime, Prices, StepCost, StepShape};
@@ -66,7 +68,8 @@ impl DraftLength {
     /// Takes in a step's time, which includes the head's.
     pub fn time(&mut self, shape: StepShape, seconds: f64, head: HeadTime) {
         let StepShape { sequences, drafts, .. } = shape;
-        if self.warm.insert((sequences + drafts, drafts > 0)) {
+        let is_graphed = drafts == 0 || sequences + drafts <= MAX_GRAPHED_DRAFT_ROWS;
+        if is_graphed && self.warm.insert((sequences + drafts, drafts > 0)) {
             return;
         }
         self.verifying = if drafts > 0 { self.verifying + 1 } else { 0 };
