@@ -1,4 +1,7 @@
 # On a tag such as v0.1.0: builds the archives with deploy/release.py, tries them, and publishes them.
+#
+# If the repository's variable IMAGE_REPOSITORY is HOST/OWNER/NAME, it also pushes the images there, with the secrets
+# REGISTRY_USER and REGISTRY_TOKEN.
 name: Release
 
 on:
@@ -82,7 +85,7 @@ jobs:
       matrix:
         include:
           - name: linux
-            system: ubuntu-22.04
+            system: ubuntu-24.04
             flags: --cpus Haswell,qemu64
           - name: windows
             system: windows-2022
@@ -99,8 +102,45 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y qemu-user
       - run: python -X utf8 tests/manual/check_archive.py dist/spillway-* ${{ matrix.flags }}
 
-  publish:
+  images:
     needs: check
+    if: vars.IMAGE_REPOSITORY != ''
+    runs-on: ubuntu-24.04
+    strategy:
+      matrix:
+        flavor: [cpu, cuda, rocm]
+    env:
+      REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
+      FLAVOR: ${{ matrix.flavor }}
+    steps:
+      - name: Free disk space
+        # ROCm's base and the build take more than a runner is sure to have.
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: docker build -f "deploy/docker/Dockerfile.$FLAVOR" -t spillway .
+      - name: Try it
+        run: |
+          docker run --rm --read-only --tmpfs /tmp --volume /cache --cap-drop ALL spillway \
+            chat --model HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --temperature 0 \
+            "What is the capital of France?" > answer
+          grep Paris answer
+      - name: Push
+        env:
+          REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+          REGISTRY_TOKEN: ${{ secrets.REGISTRY_TOKEN }}
+        run: |
+          printenv REGISTRY_TOKEN | docker login "${REPOSITORY%%/*}" --username "$REGISTRY_USER" --password-stdin
+          image=$REPOSITORY:${GITHUB_REF_NAME#v}-$FLAVOR
+          docker tag spillway "$image"
+          docker push "$image"
+          echo "$image is $(docker inspect --format '{{index .RepoDigests 0}}' "$image")" >> "$GITHUB_STEP_SUMMARY"
+
+  publish:
+    needs: [check, images]
+    # The archives are also published where there is no registry for the images.
+    if: ${{ !cancelled() && needs.check.result == 'success' && contains(fromJSON('["success", "skipped"]'), needs.images.result) }}
     runs-on: ubuntu-24.04
     permissions:
       contents: write

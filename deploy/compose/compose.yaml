@@ -6,7 +6,7 @@ name: spillway
 
 x-role: &role
   image: spillway:0.1.0-cpu
-  build: {context: ../.., dockerfile: deploy/docker/Dockerfile.cpu}
+  pull_policy: never
   restart: unless-stopped
   read_only: true
   tmpfs: [/tmp]
@@ -39,6 +39,8 @@ services:
 
   scheduler:
     <<: *role
+    # Only one service builds the image, since several would race to export it.
+    build: {context: ../.., dockerfile: deploy/docker/Dockerfile.cpu}
     command: [scheduler, --port=1920]
     environment: *environment
 
@@ -50,6 +52,8 @@ services:
       SPILLWAY_DEVICE: cpu
       SPILLWAY_MODEL:
       HF_TOKEN:
+    # Without it, Docker's seccomp profile refuses the calls that interleave weights over NUMA nodes.
+    cap_add: [SYS_NICE]
     volumes: [cache:/cache]
     depends_on: [scheduler]
 

@@ -2,7 +2,7 @@
 services:
   worker:
     image: spillway:0.1.0-cuda
-    build: {dockerfile: deploy/docker/Dockerfile.cuda}
+    build: {context: ../.., dockerfile: deploy/docker/Dockerfile.cuda}
     environment: {SPILLWAY_DEVICE: "cuda:0"}
     deploy:
       resources:

@@ -1,4 +1,4 @@
-"""The Dockerfiles, the Compose files and the alert rules. No image is built."""
+"""The Dockerfiles, the Compose files and the alert rules. tests/manual/check_images.py builds the images."""
 
 import contextlib
 import json
@@ -102,13 +102,15 @@ def test_compose_does_not_serve_without_a_key_unless_told_to(cache):
 
 @pytest.mark.parametrize("flavor", FLAVORS)
 def test_each_compose_file_builds_its_own_image_for_a_user_who_is_not_root(flavor):
-    worker = json.loads(compose(flavor, SHELL).stdout)["services"]["worker"]
-    dockerfile = ROOT / worker["build"]["dockerfile"]
-    assert (
-        worker["build"]["context"] == str(ROOT)
-        and worker["image"].endswith(flavor)
-        and dockerfile.suffix == f".{flavor}"
-    )
+    services = json.loads(compose(flavor, SHELL).stdout)["services"]
+    builds = [(service["image"], service["build"]) for service in services.values() if "build" in service]
+    # Two builds of one tag race, and a pull would fetch a stranger's image of that name.
+    assert sorted(tag for tag, _ in builds) == sorted({service["image"] for service in services.values()})
+    assert {service["pull_policy"] for service in services.values()} == {"never"}
+    worker = services["worker"]
+    build = dict(builds)[worker["image"]]
+    dockerfile = ROOT / build["dockerfile"]
+    assert build["context"] == str(ROOT) and worker["image"].endswith(flavor) and dockerfile.suffix == f".{flavor}"
     stage = dockerfile.read_text().split("\nFROM ")[-1]
     assert "\nUSER 10001:10001\n" in stage and f'"--device={worker["environment"]["SPILLWAY_DEVICE"]}"' in stage
 
