@@ -10,22 +10,28 @@ import kube
 from containers import CHART
 
 MONITORED = {"monitoring": {part: {"enabled": True} for part in ("serviceMonitor", "rules", "dashboard")}}
+TO_ZERO = {"autoscaling": {"enabled": True, "minReplicas": 0, "keda": {"serverAddress": "http://prometheus:9090"}}}
+CUSTOM = [
+    ("monitoring.coreos.com", "v1", "ServiceMonitor"),
+    ("monitoring.coreos.com", "v1", "PrometheusRule"),
+    ("keda.sh", "v1alpha1", "ScaledObject"),
+]
 
 
 @functools.cache
 def cluster() -> kube.Cluster:
-    """The API server, with stand-ins for the Prometheus Operator's resources, which accept any fields."""
-    for kind in ("ServiceMonitor", "PrometheusRule"):
+    """The API server, with stand-ins for the Prometheus Operator's and KEDA's resources, which accept any fields."""
+    for group, version, kind in CUSTOM:
         plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         definition = {
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
-            "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+            "metadata": {"name": f"{plural}.{group}"},
             "spec": {
-                "group": "monitoring.coreos.com",
+                "group": group,
                 "scope": "Namespaced",
                 "names": {"kind": kind, "plural": plural},
-                "versions": [{"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}],
+                "versions": [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}],
             },
         }
         kube.shared().kubectl("apply", "-f", "-", stdin=json.dumps(definition))

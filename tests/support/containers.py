@@ -116,14 +116,28 @@ class Pod(Container):
                 (path / file).write_text(text)
             return path
 
-        env = {variable["name"]: value(variable) for variable in self.spec["env"]}
+        def resolve(container: Any) -> tuple[str, list[str], dict[str, str], dict[str, Path]]:
+            env: dict[str, str] = {}
+
+            def expand(text: str) -> str:
+                return re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], text)
+
+            for source in container.get("envFrom", []):
+                env |= secret(namespace, source["secretRef"]["name"])
+            for variable in container["env"]:
+                env[variable["name"]] = expand(value(variable))
+            mounts = {mount["mountPath"]: volume(mount["name"]) for mount in container["volumeMounts"]}
+            if spec["automountServiceAccountToken"]:
+                mounts["/account"] = kube.shared().kubeconfig_of(namespace, spec["serviceAccountName"])
+                env["KUBECONFIG"] = "/account"
+            return container["image"], [*map(expand, container["args"])], env, mounts
+
+        for container in spec.get("initContainers", []):
+            with Container(*resolve(container), hosts) as step:
+                assert step.process.wait(harness.TIMEOUT) == 0, step.log()
+        image, args, env, mounts = resolve(self.spec)
         self.api_key = env.get("SPILLWAY_API_KEY", "")
-        args = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], arg) for arg in self.spec["args"]]
-        mounts = {mount["mountPath"]: volume(mount["name"]) for mount in self.spec["volumeMounts"]}
-        if spec["automountServiceAccountToken"]:
-            mounts["/account"] = kube.shared().kubeconfig_of(namespace, spec["serviceAccountName"])
-            env["KUBECONFIG"] = "/account"
-        super().__init__(self.spec["image"], args, env, mounts, hosts)
+        super().__init__(image, args, env, mounts, hosts)
 
     def port(self, name: str) -> int:
         return next(port["containerPort"] for port in self.spec["ports"] if port["name"] == name)
@@ -158,9 +172,10 @@ class Release(contextlib.ExitStack):
                 self._run(workload, index)
 
     def replace(self, name: str, index: int) -> Pod:
-        """Replaces a pod by one from its workload's present template."""
+        """Replaces a pod, if there is one, by one from its workload's present template."""
         workload = kube.shared().get(self.namespace, name)
-        self.delete(*self.named(f"{workload['metadata']['name']}-{index}"))
+        for pod in self.named(f"{workload['metadata']['name']}-{index}"):
+            self.delete(pod)
         return self._run(workload, index)
 
     def _run(self, workload: Any, index: int) -> Pod:

@@ -83,6 +83,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self) -> None:
         self.url = ""
         self.spans: list[tuple[str, Any]] = []
+        self.resources: list[dict[str, str]] = []
         self.calls = 0
         self.flowing = threading.Event()
         self.flowing.set()
@@ -92,6 +93,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         self.flowing.wait()
         for batch in request.resource_spans:
             (service,) = (pair.value.string_value for pair in batch.resource.attributes if pair.key == "service.name")
+            self.resources.append({pair.key: pair.value.string_value for pair in batch.resource.attributes})
             self.spans += [(service, span) for scope in batch.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 

@@ -1,8 +1,10 @@
 # Replaces the release's name at the start of every object's name.
 fullnameOverride: ""
+# For every object and pod. Selectors do not use them, so they may change.
+commonLabels: {}
 
 image:
-  # Where you pushed the images. Each is REPOSITORY:VERSION-cpu, -cuda or -rocm.
+  # Where the images are. Each is REPOSITORY:VERSION-cpu, -cuda or -rocm.
   repository: spillway
   # The chart's appVersion, unless given.
   version: ""
@@ -42,6 +44,15 @@ hubToken:
   existingSecret: ""
   key: token
 
+# The account of gateways and workers, as for a cloud's workload identity. Schedulers have their own, for their Lease.
+serviceAccount:
+  create: false
+  # One that exists, or the name of the new one. That is FULLNAME unless given.
+  name: ""
+  annotations: {}
+  # Spillway needs no token there, but a container of yours may.
+  automountToken: false
+
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -54,9 +65,10 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 
-# Each of gateway, scheduler and worker also takes args (more flags), env, volumes, volumeMounts, podLabels,
-# podAnnotations, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, runtimeClassName
-# and supplementalGroups.
+# Each of gateway, scheduler and worker also takes args (more flags), env, envFrom, initContainers, extraContainers,
+# volumes, volumeMounts, podLabels, podAnnotations, nodeSelector, tolerations, affinity, topologySpreadConstraints,
+# priorityClassName, runtimeClassName, serviceAccountName (one that exists), supplementalGroups, and an image of its own:
+#   image: {repository: my-team/patched, tag: 0.1.0-cuda, digest: "sha256:..."}
 gateway:
   replicas: 2
   # The model for requests that name none, or a hosted one such as claude-*. Without it, the one served longest.
@@ -102,11 +114,14 @@ scheduler:
 worker:
   # A hub id, or a path in one of `volumes` or under /cache.
   model: ibm-granite/granite-3.1-1b-a400m-instruct
+  # A commit of that hub id, all 40 characters, so that every pod has the same weights whenever it starts.
+  revision: ""
   # The model's name in the API: the hub id or the path's last part, unless given.
   servedModelName: ""
-  # nvidia or amd gives each worker a GPU, and none runs on the CPU.
+  # nvidia or amd gives each worker a GPU, and none runs on the CPU. amd needs the nodes' render group in
+  # supplementalGroups.
   gpu: nvidia
-  # Replaces nvidia.com/gpu or amd.com/gpu, as for a MIG slice.
+  # Replaces nvidia.com/gpu or amd.com/gpu, as for a MIG slice, of which a pod can use one.
   gpuResource: ""
   # Pods.
   replicas: 1
@@ -121,7 +136,10 @@ worker:
   drainTimeout: 30
   resources:
     # Host memory holds every expert, so ask for the checkpoint's size, and 4 GiB more for each device.
+    # With no CPU limit, the request sets the number of threads, so raise it where the CPU computes experts.
     requests: {cpu: "4", memory: 8Gi}
+  # Lets weights be interleaved over NUMA nodes. It adds SYS_NICE, which only the `privileged` Pod Security level allows.
+  numaInterleave: false
   # Holds downloaded models and compiled kernels, at /cache.
   cache:
     # Gives each pod a claim that outlives it. Otherwise a new pod downloads its model again.
@@ -133,12 +151,15 @@ worker:
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   autoscaling:
     enabled: false
+    # 0 takes KEDA, and a release with one model.
     minReplicas: 1
     maxReplicas: 4
-    # Running and queued requests for each worker or group. This takes monitoring.rules and a metrics adapter.
+    # Running and queued requests for each worker or group. This takes KEDA, or monitoring.rules and a metrics adapter.
     requestsPerWorker: 16
     # A HorizontalPodAutoscaler's metrics, to scale on those instead.
     metrics: []
+    # With the URL of your Prometheus, KEDA scales the pool. It also takes its trigger's authModes and authenticationRef.
+    keda: {serverAddress: ""}
 
 # Pools by name, each with whatever differs from `worker`:
 #   pools:

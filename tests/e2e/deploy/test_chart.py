@@ -7,7 +7,7 @@ import shlex
 import pytest
 import yaml
 
-from charts import MONITORED, cluster, install, render
+from charts import MONITORED, TO_ZERO, cluster, install, render
 from containers import CHART, selects
 
 INGRESS = {"enabled": True, "host": "llm.example.com", "tlsSecret": "site", "className": "nginx"}
@@ -47,6 +47,28 @@ GROUPS = {
         "long": {"devices": 2, "pipelineParallelSize": 4, "replicas": 4},
     }
 }
+COMMIT, DIGEST = "1234567" + "a" * 33, "sha256:" + "b" * 64
+HELPER = {
+    "image": "helper:1",
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "runAsUser": 1000670000},
+}
+ADDED = {
+    "envFrom": [{"configMapRef": {"name": "settings"}}],
+    "initContainers": [HELPER | {"name": "before"}],
+    "extraContainers": [HELPER | {"name": "beside", "args": ["a: {{ b }} # c\nd"]}],
+}
+EXTENDED = MONITORED | {
+    "commonLabels": {"team": "true", "app.kubernetes.io/name": "other"},
+    "serviceAccount": {"create": True, "annotations": {"cloud/role": "123"}},
+    "gateway": ADDED | SCALED | {"ingress": INGRESS, "image": {"digest": DIGEST}},
+    "scheduler": ADDED | {"serviceAccountName": "elector"},
+    "worker": ADDED | {"revision": COMMIT, "image": {"digest": DIGEST}},
+    "pools": {
+        "pinned": TO_ZERO,
+        "canary": {"image": {"repository": "team/patched", "tag": "1.10"}, "serviceAccountName": "7", "revision": ""},
+        "cpu": {"gpu": "none", "image": {}},
+    },
+}
 BARE = {"networkPolicy": {"enabled": False}, "clusterToken": {"enabled": False}, "tls": {"existingSecret": "tls"}}
 
 
@@ -83,8 +105,9 @@ def submit(objects):
         ("a" * 53, EVERYTHING | {"worker": {}, "pools": {"b" * 16: {}}}),
         ("x", EVERYTHING),
         ("x", MONITORED | GROUPS),
+        ("x", EXTENDED),
     ],
-    ids=["defaults", "bare", "longest names", "everything", "groups"],
+    ids=["defaults", "bare", "longest names", "everything", "groups", "extended"],
 )
 def test_the_api_server_accepts_it_under_restricted_pod_security(restricted, name, values):
     objects = render(values, name, restricted)
@@ -112,6 +135,7 @@ def test_it_passes_helms_lint():
         ({"pools": {"Big_One": {}}}, "Big_One"),
         ({"gateway": {"drainTimeout": "5m"}}, "/gateway/drainTimeout"),
         ({"gateways": {}}, "gateways"),
+        ({"image": {"repository": None}}, "missing property 'repository'"),
         ({"tls": None}, "missing property 'tls'"),
         ({"clusterToken": OFF, "tls": OFF}, "set clusterToken.enabled or tls.enabled"),
         ({"tls": OFF | {"existingSecret": "tls"}}, "tls.enabled is false"),
@@ -129,6 +153,19 @@ def test_it_passes_helms_lint():
         ({"gateway": {"service": {"type": "NodePort"}}, "apiKey": OFF}, "gateway.service.allowAnonymous"),
         ({"image": {"repository": "team/spillway:1.2"}}, "set image.version"),
         ({"image": {"repository": "team/spillway@sha256:00"}}, "set image.version"),
+        ({"worker": {"image": {"repository": "team/spillway:1.2"}}}, "the worker's image.tag"),
+        ({"worker": {"image": {"digest": "b" * 64}}}, "/worker/image/digest"),
+        ({"worker": {"image": {"tag": "1-cuda"}}, "pools": {"a": {"gpu": "none"}}}, "give it an image"),
+        ({"worker": {"revision": "main"}}, "/worker/revision"),
+        ({"worker": {"revision": COMMIT, "model": "/cache/model"}}, "only a hub id"),
+        ({"worker": {"revision": COMMIT}, "pools": {"a": {"model": "a/b"}}}, "give it a revision"),
+        ({"worker": {"revision": COMMIT, "env": [{"name": "HF_HUB_CACHE", "value": "/a"}]}}, "remove HF_HUB_CACHE"),
+        ({"serviceAccount": {"annotations": {"a": "b"}}}, "set serviceAccount.create"),
+        ({"worker": {"gpuResource": "nvidia.com/mig-1g.10gb", "devices": 2}}, "set devices to 1"),
+        ({"gateway": {"autoscaling": {"minReplicas": 0}}}, "/gateway/autoscaling/minReplicas"),
+        (MONITORED | {"worker": {"autoscaling": {"enabled": True, "minReplicas": 0}}}, "takes KEDA"),
+        ({"worker": TO_ZERO}, "enable monitoring.serviceMonitor"),
+        (MONITORED | {"pools": {"a": TO_ZERO, "b": {"model": "a/b"}}}, "a release of its own"),
         ({"worker": {"devices": 3, "pipelineParallelSize": 2}}, "a multiple of the other"),
         ({"worker": {"pipelineParallelSize": 2}}, "replicas must be a multiple"),
         ({"worker": SCALED | {"pipelineParallelSize": 2, "replicas": 2}}, "would leave incomplete"),
@@ -207,6 +244,77 @@ def test_an_upgrade_keeps_the_count_of_what_is_autoscaled():
     cluster().kubectl("scale", "deployment/spillway-gateway", "--replicas=5", "-n", namespace)
     install(namespace, scaled)
     assert counts() == [5, 3]
+    cluster().kubectl("scale", "statefulset/spillway-worker-default", "--replicas=0", "-n", namespace)
+    install(namespace, scaled | {"worker": TO_ZERO})
+    assert counts() == [5, 0]
+    # A HorizontalPodAutoscaler leaves a workload with no pod alone.
+    install(namespace, scaled)
+    assert counts() == [5, 1]
+
+
+def test_a_running_release_takes_labels_accounts_containers_and_images():
+    namespace = cluster().namespace()
+    install(namespace, {"pools": {"pinned": {}}})
+    install(namespace, EXTENDED)
+    objects = list(yaml.safe_load_all(cluster().helm("get", "manifest", "spillway", "-n", namespace)))
+    pods = templates(cluster().get(namespace, "deployments,statefulsets")["items"])
+    for item in [*filter(None, objects), *pods.values()]:
+        assert selects({"team": "true", "app.kubernetes.io/name": "spillway"}, item["metadata"]["labels"]), item
+
+    def summary(spec):
+        own, beside = spec["containers"]
+        assert own["envFrom"] == ADDED["envFrom"] and ADDED["extraContainers"][0].items() <= beside.items()
+        first = " ".join(container["name"] for container in spec["initContainers"])
+        return spec["serviceAccountName"], spec["automountServiceAccountToken"], first, own["image"]
+
+    assert {name: summary(pod["spec"]) for name, pod in pods.items()} == {
+        "gateway": ("spillway", False, "before", f"spillway:0.1.0-cpu@{DIGEST}"),
+        "scheduler": ("elector", True, "before", "spillway:0.1.0-cpu"),
+        "worker-pinned": ("spillway", False, "before pull", f"spillway:0.1.0-cuda@{DIGEST}"),
+        "worker-canary": ("7", False, "before", "team/patched:1.10"),
+        "worker-cpu": ("spillway", False, "before pull", "spillway:0.1.0-cpu"),
+    }
+    (account,) = cluster().get(namespace, "serviceaccounts")["items"]
+    assert account["metadata"]["name"] == "spillway" and account["metadata"]["annotations"]["cloud/role"] == "123"
+    elector = f"--as=system:serviceaccount:{namespace}:elector"
+    assert cluster().kubectl("auth", "can-i", "update", "lease/spillway-scheduler", "-n", namespace, elector) == "yes\n"
+
+
+def test_a_cpu_request_with_no_limit_sets_the_threads():
+    def cpus(request, **more):
+        return {"resources": {"requests": {"cpu": request}}} | more
+
+    cases = [
+        ({}, [3]),
+        (cpus(16, gpu="none"), [16]),
+        (cpus("7000m", gpu="none"), [7]),
+        (cpus(2.5, gpu="none"), [2]),
+        (cpus("500m"), [1]),
+        (cpus("32", devices=4), [7]),
+        (cpus("32", devices=4, pipelineParallelSize=2), [15]),
+        (cpus("32", pipelineParallelSize=2, replicas=2), [31]),
+        ({"resources": {"limits": {"cpu": 8}}}, []),
+        ({"args": ["--moe-cpu-threads=0"]}, [0]),
+        ({"env": [{"name": "SPILLWAY_MOE_CPU_THREADS", "value": "9"}]}, []),
+    ]
+    pods = templates(render({"pools": {f"p{index}": pool for index, (pool, _) in enumerate(cases)}}))
+    for index, (pool, expected) in enumerate(cases):
+        args = " ".join(pods[f"worker-p{index}"]["spec"]["containers"][0]["args"])
+        assert [*map(int, re.findall(r"--moe-cpu-threads=(\d+)", args))] == expected, pool
+
+
+def test_only_a_pool_that_interleaves_gets_a_capability():
+    pods = templates(render({"pools": {"a": {"numaInterleave": True}, "b": {}}}))
+    found = {name: pod["spec"]["containers"][0]["securityContext"]["capabilities"] for name, pod in pods.items()}
+    assert found.pop("worker-a") == {"drop": ["ALL"], "add": ["SYS_NICE"]}
+    assert [*found.values()] == [{"drop": ["ALL"]}] * 3
+
+
+def test_an_amd_pool_with_no_render_group_is_warned_of():
+    notes = install(
+        cluster().namespace(), {"worker": {"gpu": "amd"}, "pools": {"a": {}, "b": {"supplementalGroups": [110]}}}
+    )
+    assert [("stat -c %g /dev/kfd" in part) for part in notes.split("Pool ")[1:]] == [True, False]
 
 
 def test_each_pool_gets_its_own_image_device_and_cache(everything):

@@ -1,11 +1,13 @@
 """The chart's pods, run as local processes with what the API server holds for them."""
 
+import contextlib
 import json
 import re
 import socket
 import ssl
 import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -13,9 +15,10 @@ import pytest
 import kube
 import operations
 import tiny
-from charts import MONITORED, cluster, install
+from charts import MONITORED, TO_ZERO, cluster, install
 from containers import Release, secret, selects
 from harness import free_port, wait_until
+from mock_hub import COMMIT, MODEL, Hub, read_folder
 from operations import DIRECT, Authority, Metrics
 
 KEY = "a-key-from-a-secret"
@@ -154,21 +157,22 @@ def test_every_metric_and_label_value_that_the_rules_and_the_dashboard_name_is_s
             assert {*values.split("|")} <= {own.get(label) for own in found}, (metric, label)
 
 
-def test_prometheus_fills_every_panel_and_the_autoscalers_metric(release, tmp_path):
-    targets, labels, rules, panels = monitoring(release)
-    group = {"targets": [f"127.0.0.1:{pod.ports[port]}" for pod, port in targets.items()], "labels": labels}
+@contextlib.contextmanager
+def prometheus(release, folder):
+    """Scrapes as the ServiceMonitor says. Gives a function that answers a query, and one that finds new pods."""
+    _, labels, rules, _ = monitoring(release)
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": ["rules.json"],
-        "scrape_configs": [{"job_name": "pods", "static_configs": [group]}],
+        "scrape_configs": [{"job_name": "pods", "file_sd_configs": [{"files": ["pods.json"]}]}],
     }
-    (tmp_path / "rules.json").write_text(json.dumps(rules))
-    (tmp_path / "prometheus.json").write_text(json.dumps(config))
+    (folder / "rules.json").write_text(json.dumps(rules))
+    (folder / "prometheus.json").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"
-    scaler = cluster().get(release.namespace, "hpa", "spillway-worker-other")["spec"]["metrics"][0]["external"][
-        "metric"
-    ]
-    pool = scaler["selector"]["matchLabels"]["pool"]
+
+    def discover():
+        targets = [f"127.0.0.1:{pod.ports[port]}" for pod, port in monitoring(release)[0].items()]
+        (folder / "pods.json").write_text(json.dumps([{"targets": targets, "labels": labels}]))
 
     def answers(query):
         query = re.sub(r"\$(\w+)", lambda name: labels.get(name[1], "1m"), query)
@@ -178,13 +182,110 @@ def test_prometheus_fills_every_panel_and_the_autoscalers_metric(release, tmp_pa
                 return json.load(reply)["data"]["result"]
         except OSError as error:
             assert getattr(error, "code", 503) == 503, query
+            return []
 
+    discover()
     flags = ["--config.file=prometheus.json", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
-    with kube.daemon(tmp_path, "prometheus", *flags):
+    with kube.daemon(folder, "prometheus", *flags):
+        yield answers, discover
+
+
+def test_prometheus_fills_every_panel_and_the_autoscalers_metric(release, tmp_path):
+    *_, panels = monitoring(release)
+    (metric,) = cluster().get(release.namespace, "hpa", "spillway-worker-other")["spec"]["metrics"]
+    scaler = metric["external"]["metric"]
+    pool = scaler["selector"]["matchLabels"]["pool"]
+    with prometheus(release, tmp_path) as (answers, _):
         for query in [*panels, f'{scaler["name"]}{{pool="{pool}", namespace="{release.namespace}"}}']:
             wait_until(lambda query=query: answers(query), query)
         expected = {"SpillwayWorkerUnavailable"}
         wait_until(lambda: {alert["metric"]["alertname"] for alert in answers("ALERTS")} == expected, "one alert alone")
+
+
+def test_a_pool_with_no_pod_is_asked_for_by_its_requests(claims, tmp_path):
+    """The test takes KEDA's place: it reads the trigger's query, and starts and stops the pod."""
+    namespace, pool = cluster().namespace(), "statefulset/spillway-worker-default"
+    install(namespace, QUICK | MONITORED | {"scheduler": {"replicas": 1}, "worker": LOCAL | TO_ZERO})
+    (trigger,) = cluster().get(namespace, "scaledobject", "spillway-worker-default")["spec"]["triggers"]
+
+    def await_demand(count):
+        query = trigger["metadata"]["query"]
+        wait_until(lambda: [float(it["value"][1]) for it in answers(query)] == [count], f"a demand of {count}")
+
+    def await_alerts(*names):
+        wait_until(lambda: {it["metric"]["alertname"] for it in answers("ALERTS")} == {*names}, f"the alerts {names}")
+
+    with ThreadPoolExecutor() as clients, Release(namespace, tmp_path, claims) as release:
+        release.start()
+        (gateway,) = release.named("gateway")
+        wait_until(lambda: call(release, "/readyz").status == 200, "the model")
+        with prometheus(release, tmp_path) as (answers, discover):
+            wait_until(lambda: answers('spillway_workers{health="ok"} == 1'), "the worker's scrape")
+            release.delete(*release.named("worker"))
+            discover()
+            wait_until(lambda: answers('sum(spillway_workers{health="ok"}) == 0'), "the scrape without it")
+            await_demand(0)
+            await_alerts()
+            assert gateway.passes("readiness") and call(release, "/readyz").status == 503
+            assert call(release, "/v1/models").json()["data"][0]["id"] == "tiny"
+
+            replies = [clients.submit(complete, release) for _ in range(3)]
+            await_demand(3)
+            await_alerts("SpillwayModelUnavailable")
+            release.replace(pool, 0)
+            assert [reply.result().json()["usage"]["completion_tokens"] for reply in replies] == [8] * 3
+            await_demand(0)
+
+            # New pods know of no model, and so queue nothing. A caller without the key starts no worker.
+            release.delete(*release.named("worker"))
+            release.delete(gateway)
+            release.replace("deployment/spillway-scheduler", 0)
+            gateway = release.replace("deployment/spillway-gateway", 0)
+            assert complete(release, key="").status == 401
+            discover()
+            scraped = f'spillway_requests_total{{instance="127.0.0.1:{gateway.ports[9090]}"}}'
+            wait_until(lambda: answers(f"rate({scraped}[5m])"), "two scrapes of the new gateway")
+            await_demand(0)
+            assert gateway.passes("readiness") and complete(release).status == 503
+            await_demand(1)
+            release.replace(pool, 0)
+            wait_until(lambda: complete(release).status == 200, "the model to be back")
+
+
+def test_a_pinned_pool_serves_its_commit_wherever_the_main_branch_is(claims, tmp_path):
+    namespace, files = cluster().namespace(), read_folder(claims["models"] / "tiny")
+    with Hub(files) as hub, operations.collector() as collector:
+        variables = [f"--from-literal={name}={value}" for name, value in hub.variables(tmp_path).items() if value]
+        cluster().kubectl(
+            "-n", namespace, "create", "secret", "generic", "hub", *variables, "--from-literal=HF_HUB_OFFLINE=0"
+        )
+        worker = {"gpu": "none", "model": MODEL, "envFrom": [{"secretRef": {"name": "hub"}}]}
+        pools = {"main": {"servedModelName": "main"}, "pinned": {"revision": COMMIT}}
+        values = {"scheduler": {"replicas": 1}, "worker": worker, "pools": pools, "otlpEndpoint": collector.url}
+        install(namespace, QUICK | values)
+
+        def text(model):
+            reply = wait_until(lambda: reply if (reply := complete(release, model)).status == 200 else None, model)
+            return reply.json()["choices"][0]["text"]
+
+        with Release(namespace, tmp_path, {}) as release:
+            release.start()
+            before = text("main")
+            assert text(MODEL) == before
+            hub.older, hub.commit = {COMMIT: files}, "1" * 40
+            hub.files = read_folder(tiny.write(tmp_path / "retrained", seed=1))
+            release.delete(*release.named("pinned"))
+            # This one has an empty cache.
+            release.replace("statefulset/spillway-worker-pinned", 1)
+            assert text(MODEL) == before
+
+        # Each pod has sent its spans as it stopped.
+        senders = {it["service.instance.id"]: (it["k8s.pod.name"], it["service.name"]) for it in collector.resources}
+        assert len(senders) == 5
+        assert senders[f"{namespace}.spillway-worker-pinned-1.worker"] == (
+            "spillway-worker-pinned-1",
+            "spillway-worker",
+        )
 
 
 def test_a_standby_takes_over_with_the_charts_role_under_mutual_tls(claims, tmp_path):

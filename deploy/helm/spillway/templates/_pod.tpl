@@ -1,21 +1,22 @@
 {{/*
 A role's pod template. Besides the part, it takes `settings` (the role's values), and from the role's own template:
 `flavor` (of the image), `args`, `ports`, `grace` (seconds to stop), `readiness`, and perhaps `secrets` (a
-`name` and a `key` for each variable), `volumes`, `mounts` and `serviceAccount`.
+`name` and a `key` for each variable), `env`, `volumes`, `mounts`, `capabilities`, `serviceAccount` (one whose token it
+needs) and `pull` (the arguments of a `spillway pull` to run first).
 */}}
 {{- define "spillway.pod" -}}
 {{- $values := .root.Values -}}
 {{- $settings := .settings -}}
 metadata:
-  labels: {{- merge (include "spillway.selector" . | fromYaml) ($settings.podLabels | default dict) | toYaml | nindent 4 }}
+  labels: {{- merge (include "spillway.selector" . | fromYaml) ($settings.podLabels | default dict) ($values.commonLabels | default dict) | toYaml | nindent 4 }}
   {{- with $settings.podAnnotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
   enableServiceLinks: false
-  automountServiceAccountToken: {{ not (empty .serviceAccount) }}
-  {{- with .serviceAccount }}
-  serviceAccountName: {{ . }}
+  automountServiceAccountToken: {{ not (empty (or .serviceAccount ($values.serviceAccount).automountToken)) }}
+  {{- with or .serviceAccount $settings.serviceAccountName (include "spillway.serviceAccount" .root) }}
+  serviceAccountName: {{ quote . }}
   {{- end }}
   terminationGracePeriodSeconds: {{ .grace }}
   securityContext: {{- merge (pick $settings "supplementalGroups") $values.podSecurityContext | toYaml | nindent 4 }}
@@ -35,8 +36,19 @@ spec:
       labelSelector:
         matchLabels: {{- include "spillway.selector" . | nindent 10 }}
     {{- end }}
+  {{- $first := $settings.initContainers | default list }}
+  {{- with .pull }}
+    {{- $shared := pick (include "spillway.container" $ | fromYaml) "image" "imagePullPolicy" "env" "envFrom" "resources" "securityContext" "terminationMessagePolicy" "volumeMounts" }}
+    {{- $first = append $first (merge (dict "name" "pull" "args" (concat (list "pull" (print "--log-format=" $values.logFormat)) .)) $shared) }}
+  {{- end }}
+  {{- with $first }}
+  initContainers: {{- toYaml . | nindent 4 }}
+  {{- end }}
   containers:
     - {{ include "spillway.container" . | indent 6 | trim }}
+    {{- range $settings.extraContainers }}
+    - {{ toJson . }}
+    {{- end }}
   volumes:
     - {name: tmp, emptyDir: {}}
     {{- with include "spillway.tlsSecret" .root }}
@@ -47,12 +59,20 @@ spec:
     {{- end }}
 {{- end }}
 
+{{- define "spillway.image" -}}
+{{- $all := .root.Values.image -}}
+{{- $own := .settings.image | default dict -}}
+{{- $repository := $own.repository | default $all.repository -}}
+{{- if regexMatch "[:@][^/]*$" $repository -}}
+{{- fail (printf "image.repository %q has a tag or a digest: leave it out, and set image.version, to which the chart adds -cpu, -cuda or -rocm, or the %s's image.tag or image.digest" $repository .role) -}}
+{{- end -}}
+{{- $tag := $own.tag | default (printf "%s-%s" ($all.version | default .root.Chart.AppVersion) .flavor) -}}
+{{- list (print $repository ":" $tag) $own.digest | compact | join "@" -}}
+{{- end }}
+
 {{- define "spillway.container" -}}
 {{- $values := .root.Values -}}
 {{- $tls := include "spillway.tlsSecret" .root -}}
-{{- if regexMatch "[:@][^/]*$" $values.image.repository -}}
-{{- fail (printf "image.repository %q has a tag or a digest: leave it out, and set image.version, to which the chart adds -cpu, -cuda or -rocm" $values.image.repository) -}}
-{{- end -}}
 {{- range .settings.args -}}
 {{- if regexMatch "^\\s*--?[a-zA-Z][-\\w]*\\s" . -}}
 {{- fail (printf "%q in the %s's args would be one argument: write --flag=value, or two items" . $.role) -}}
@@ -86,7 +106,7 @@ spec:
 {{- end -}}
 {{- end -}}
 name: {{ .role }}
-image: "{{ $values.image.repository }}:{{ $values.image.version | default .root.Chart.AppVersion }}-{{ .flavor }}"
+image: {{ include "spillway.image" . | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 args:
   - {{ .role }}
@@ -104,9 +124,16 @@ env:
   - {name: {{ $variable }}, valueFrom: {secretKeyRef: {{ toJson $from }}}}
   {{- end }}
   {{- end }}
-  {{- with .settings.env }}
+  {{- if and $values.otlpEndpoint (not (include "spillway.hasVariable" (list .settings "OTEL_RESOURCE_ATTRIBUTES"))) }}
+  - name: OTEL_RESOURCE_ATTRIBUTES
+    value: service.instance.id={{ .root.Release.Namespace }}.$(POD_NAME).{{ .role }},k8s.namespace.name={{ .root.Release.Namespace }},k8s.pod.name=$(POD_NAME)
+  {{- end }}
+  {{- with concat (.env | default list) (.settings.env | default list) }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- with .settings.envFrom }}
+envFrom: {{- toYaml . | nindent 2 }}
+{{- end }}
 ports:
   - {name: metrics, containerPort: 9090}
   {{- range $name, $port := .ports }}
@@ -130,7 +157,12 @@ readinessProbe:
   timeoutSeconds: 3
   failureThreshold: {{ .readiness.failures }}
 resources: {{- toYaml .settings.resources | nindent 2 }}
-securityContext: {{- toYaml $values.securityContext | nindent 2 }}
+{{- $security := deepCopy ($values.securityContext | default dict) }}
+{{- with .capabilities }}
+  {{- $added := concat (($security.capabilities).add | default list) . | uniq }}
+  {{- $security = mergeOverwrite $security (dict "capabilities" (dict "add" $added)) }}
+{{- end }}
+securityContext: {{- toYaml $security | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
@@ -140,4 +172,9 @@ volumeMounts:
   {{- range concat (.mounts | default list) (.settings.volumeMounts | default list) }}
   - {{ toJson . }}
   {{- end }}
+{{- end }}
+
+{{/* Takes a list of a role's settings and a variable's name, and gives "true" if its `env` has that. */}}
+{{- define "spillway.hasVariable" -}}
+{{- range (first .).env }}{{ if eq (toString .name) (last $) }}true{{ end }}{{ end -}}
 {{- end }}

@@ -27,8 +27,7 @@ is missing, as after `helm upgrade --reuse-values`, counts as on.
 
 {{/* Gives "true" if the gateway's own env or args hold its keys. */}}
 {{- define "spillway.hasOwnKey" -}}
-{{- $found := false -}}
-{{- range .Values.gateway.env }}{{ $found = or $found (eq .name "SPILLWAY_API_KEY") }}{{ end -}}
+{{- $found := include "spillway.hasVariable" (list .Values.gateway "SPILLWAY_API_KEY") -}}
 {{- range .Values.gateway.args }}{{ $found = or $found (regexMatch "^--api-key(=|$)" .) }}{{ end -}}
 {{- if $found }}true{{ end -}}
 {{- end }}

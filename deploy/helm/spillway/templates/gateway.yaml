@@ -31,6 +31,10 @@
 {{- $_ := set $pod "secrets" (dict "SPILLWAY_API_KEY" $key) }}
 {{- /* Six failures outlast a Lease, so that gateways stay in the Service while a standby takes over. */}}
 {{- $_ := set $pod "readiness" (dict "path" "/readyz" "port" "http" "failures" 6) }}
+{{- if include "spillway.scalesToZero" . }}
+  {{- /* With no worker /readyz fails, and the request that is to start one must still find a gateway in the Service. */}}
+  {{- $_ := set $pod.readiness "path" "/livez" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "spillway.metadata" $part }}

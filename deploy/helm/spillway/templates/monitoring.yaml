@@ -1,5 +1,4 @@
 {{- $release := dict "root" . }}
-{{- $service := printf "%s-metrics" (include "spillway.fullname" .) }}
 apiVersion: v1
 kind: Service
 {{ include "spillway.metadata" (dict "root" . "role" "metrics") }}
@@ -28,22 +27,26 @@ spec:
 
 {{- with .Values.monitoring.rules }}
 {{- if .enabled }}
-{{- $scope := printf "job=\"spillway\", namespace=%q, service=%q" $.Release.Namespace $service }}
+{{- /* Each release alerts on itself alone. */}}
+{{- $groups := ($.Files.Get "monitoring/alerts.yaml" | replace "job=\"spillway\"" (include "spillway.scope" $) | fromYaml).groups }}
+{{- range (first $groups).rules }}
+  {{- if and (has .alert (list "SpillwayNoWorkers" "SpillwayModelUnavailable")) (include "spillway.scalesToZero" $) }}
+    {{- $_ := set . "expr" (printf "(%s) and on () (%s) > 0" (trim .expr) (include "spillway.demand" $release)) }}
+  {{- end }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "spillway.metadata" (dict "root" $ "labels" .labels) }}
 spec:
   groups:
-    {{- /* Each release alerts on itself alone. */}}
-    {{- ($.Files.Get "monitoring/alerts.yaml" | replace "job=\"spillway\"" $scope | fromYaml).groups | toYaml | nindent 4 }}
+    {{- $groups | toYaml | nindent 4 }}
     # An autoscaler selects by label, and a model's name is seldom a legal label value.
     - name: spillway-pools
       rules:
         {{- range $pool, $settings := include "spillway.pools" $ | fromJson }}
-        {{- $series := printf "{%s, model=%q}" $scope $settings.servedModelName }}
         - record: spillway:pool_requests
-          expr: {{ printf "sum by (namespace) (spillway_running_requests%s + spillway_queued_requests%s)" $series $series | quote }}
+          expr: {{ include "spillway.poolRequests" (dict "root" $ "settings" $settings) | quote }}
           labels: {pool: {{ include "spillway.name" (dict "root" $ "role" "worker" "pool" $pool) }}}
         {{- end }}
 {{- end }}

@@ -1,7 +1,13 @@
 {{- $part := dict "root" . "role" "scheduler" "settings" .Values.scheduler }}
 {{- $name := include "spillway.name" $part }}
-{{- $pod := dict "flavor" "cpu" "ports" (dict "grpc" 1920) "grace" 30 "serviceAccount" $name }}
-{{- $_ := set $pod "args" (list (print "--lease=" $name) (print "--lease-namespace=" .Release.Namespace) "--lease-identity=$(POD_NAME)") }}
+{{- $account := .Values.scheduler.serviceAccountName | default $name }}
+{{- $pod := dict "flavor" "cpu" "ports" (dict "grpc" 1920) "grace" 30 "serviceAccount" $account }}
+{{- $args := list (print "--lease=" $name) (print "--lease-namespace=" .Release.Namespace) "--lease-identity=$(POD_NAME)" }}
+{{- if and (include "spillway.scalesToZero" .) (not (include "spillway.hasVariable" (list .Values.scheduler "SPILLWAY_WORKER_WAIT"))) }}
+  {{- /* A request may have to wait for a node, an image and the weights. */}}
+  {{- $args = append $args "--worker-wait=900" }}
+{{- end }}
+{{- $_ := set $pod "args" $args }}
 {{- /*
 A standby fails /readyz, which would stall rollouts and disruption budgets. So it counts as ready and stays in the
 Service, where it turns callers away until they reach the leader.
@@ -22,10 +28,12 @@ spec:
   ports:
     # A mesh that took this for gRPC would hide a standby's closing of the connection.
     - {name: grpc, port: 1920, targetPort: grpc, appProtocol: tcp}
+{{- if not .Values.scheduler.serviceAccountName }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 {{ include "spillway.metadata" $part }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -40,5 +48,5 @@ kind: RoleBinding
 {{ include "spillway.metadata" $part }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ quote $account }}, namespace: {{ quote .Release.Namespace }}}
 {{- include "spillway.disruptionBudget" $part }}

@@ -3,7 +3,8 @@
   "amd" (dict "flavor" "rocm" "device" "hip" "resource" "amd.com/gpu")
   "none" (dict "flavor" "cpu" "device" "cpu") }}
 
-{{- range $pool, $settings := include "spillway.pools" . | fromJson }}
+{{- $pools := include "spillway.pools" . | fromJson }}
+{{- range $pool, $settings := $pools }}
 {{- $part := dict "root" $ "role" "worker" "kind" "StatefulSet" "pool" $pool "settings" $settings }}
 {{- $vendor := get $vendors $settings.gpu }}
 {{- $cache := $settings.cache }}
@@ -30,6 +31,9 @@
 
 {{- with $vendor.resource }}
   {{- $resource := $settings.gpuResource | default . }}
+  {{- if and (gt $count 1) (contains "/mig-" $resource) }}
+    {{- fail (printf "pool %s has %d MIG devices in a pod, but CUDA shows a process only one: set devices to 1, and raise replicas" $pool $count) }}
+  {{- end }}
   {{- range $bound := list "limits" "requests" }}
     {{- $given := dig "resources" $bound $resource $count $settings | toString }}
     {{- if ne $given (toString $count) }}
@@ -43,13 +47,38 @@
 
 {{- $hubToken := dict "name" $.Values.hubToken.existingSecret "key" $.Values.hubToken.key }}
 {{- $pod := dict "flavor" $vendor.flavor "grace" (add $settings.drainTimeout 10) "secrets" (dict "HF_TOKEN" $hubToken) }}
+{{- $model := $settings.model }}
+{{- with $settings.revision }}
+  {{- if hasPrefix "/" $model }}
+    {{- fail (printf "pool %s has a revision, but its model is a path: only a hub id has commits" $pool) }}
+  {{- end }}
+  {{- if include "spillway.hasVariable" (list $settings "HF_HUB_CACHE") }}
+    {{- fail (printf "pool %s has a revision, which is kept under /cache/revisions: remove HF_HUB_CACHE from its env" $pool) }}
+  {{- end }}
+  {{- /* In a hub cache of its own, the commit is never the main branch, and so always has this name. */}}
+  {{- $_ := set $pod "env" (list (dict "name" "HF_HUB_CACHE" "value" (print "/cache/revisions/" .))) }}
+  {{- $_ := set $pod "pull" (list (print "--revision=" .) $model) }}
+  {{- $model = print $model "@" (trunc 7 .) }}
+{{- end }}
+{{- if $settings.numaInterleave }}
+  {{- $_ := set $pod "capabilities" (list "SYS_NICE") }}
+{{- end }}
 {{- $args := list
-  (print "--model=" $settings.model)
+  (print "--model=" $model)
   (print "--served-model-name=" $settings.servedModelName)
   (print "--device=" (join "," $devices))
   (print "--drain-timeout=" (int $settings.drainTimeout))
   (print "--share-weights=" (ternary "on" "off" (gt $count $stages)))
   "--worker-id=$(POD_NAME)" }}
+{{- /* A worker sees a CPU limit as its quota, but not a request: it would take a thread for each core of the node. */}}
+{{- $request := (($settings.resources).requests).cpu }}
+{{- $hasOwn := or (include "spillway.hasVariable" (list $settings "SPILLWAY_MOE_CPU_THREADS")) (contains "--moe-cpu-threads" (toJson $settings.args)) }}
+{{- if and $request (not (or $hasOwn (($settings.resources).limits).cpu)) }}
+  {{- $cores := toString $request | trimSuffix "m" | float64 | mulf (ternary 0.001 1 (hasSuffix "m" (toString $request))) | int }}
+  {{- /* Stages take turns on their replica's cores, one of which drives a GPU. */}}
+  {{- $share := sub (div $cores (max 1 (div $count $stages))) (ternary 0 1 (eq $settings.gpu "none")) }}
+  {{- $args = append $args (print "--moe-cpu-threads=" (max 1 $share)) }}
+{{- end }}
 {{- if gt $stages 1 }}
   {{- $args = append $args (print "--pipeline-parallel-size=" $stages) }}
 {{- end }}
@@ -94,14 +123,33 @@ spec:
   {{- end }}
 {{- include "spillway.disruptionBudget" $part }}
 
-{{- $metrics := $settings.autoscaling.metrics }}
-{{- if and $settings.autoscaling.enabled (not $metrics) }}
-  {{- if not (and $.Values.monitoring.rules.enabled $.Values.monitoring.serviceMonitor.enabled) }}
-    {{- fail (printf "pool %s scales on a recorded metric: enable monitoring.serviceMonitor and monitoring.rules, or give autoscaling.metrics" $pool) }}
+{{- $scaling := $settings.autoscaling }}
+{{- $requests := mul $scaling.requestsPerWorker (div $count $stages) }}
+{{- if and $scaling.enabled (eq (toString $scaling.minReplicas) "0") }}
+  {{- if not ($scaling.keda).serverAddress }}
+    {{- fail (printf "pool %s has a minReplicas of 0, which takes KEDA: set autoscaling.keda.serverAddress to your Prometheus" $pool) }}
   {{- end }}
-  {{- $metric := dict "name" "spillway:pool_requests" "selector" (dict "matchLabels" (dict "pool" (include "spillway.name" $part))) }}
-  {{- $target := dict "type" "AverageValue" "averageValue" (mul $settings.autoscaling.requestsPerWorker (div $count $stages) | toString) }}
-  {{- $metrics = list (dict "type" "External" "external" (dict "metric" $metric "target" $target)) }}
+  {{- range $pools }}
+    {{- if ne .servedModelName $settings.servedModelName }}
+      {{- fail (printf "pool %s has a minReplicas of 0, but beside %s the scheduler would forget its model, and no request could start it again: give it a release of its own" $pool .servedModelName) }}
+    {{- end }}
+  {{- end }}
 {{- end }}
-{{- include "spillway.autoscaler" (merge (dict "metrics" $metrics "calm" 900) $part) }}
+{{- if and $scaling.enabled ($scaling.keda).serverAddress }}
+  {{- if or $scaling.metrics (not $.Values.monitoring.serviceMonitor.enabled) }}
+    {{- fail (printf "pool %s has KEDA ask Prometheus for its requests: enable monitoring.serviceMonitor, and give no autoscaling.metrics" $pool) }}
+  {{- end }}
+  {{- include "spillway.scaledObject" (merge (dict "requests" $requests "calm" 900) $part) }}
+{{- else if $scaling.enabled }}
+  {{- $metrics := $scaling.metrics }}
+  {{- if not $metrics }}
+    {{- if not (and $.Values.monitoring.rules.enabled $.Values.monitoring.serviceMonitor.enabled) }}
+      {{- fail (printf "pool %s scales on a recorded metric: enable monitoring.serviceMonitor and monitoring.rules, or give autoscaling.metrics" $pool) }}
+    {{- end }}
+    {{- $metric := dict "name" "spillway:pool_requests" "selector" (dict "matchLabels" (dict "pool" (include "spillway.name" $part))) }}
+    {{- $target := dict "type" "AverageValue" "averageValue" (toString $requests) }}
+    {{- $metrics = list (dict "type" "External" "external" (dict "metric" $metric "target" $target)) }}
+  {{- end }}
+  {{- include "spillway.autoscaler" (merge (dict "metrics" $metrics "calm" 900) $part) }}
+{{- end }}
 {{- end }}
