@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(files, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     // Ordered maps give model metadata one encoding, and so one digest.
-    tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
+    // A request is cloned for each choice and each attempt, and those share its images.
+    tonic_prost_build::configure().btree_map(".").bytes(".spillway.v1.Image.file").compile_fds(descriptors)?;
     Ok(())
 }

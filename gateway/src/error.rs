@@ -40,6 +40,8 @@ pub enum ApiError {
     UnknownModelYet { served: String },
     #[error("the request body is larger than {limit} bytes")]
     BodyTooLarge { limit: usize },
+    #[error("the request's images are larger than {limit} bytes together")]
+    ImagesTooLarge { limit: usize },
     #[error("the queue is full; try again shortly")]
     QueueFull,
     #[error(
@@ -78,7 +80,9 @@ impl ApiError {
             Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
             Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
-            Self::BodyTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::BodyTooLarge { .. } | Self::ImagesTooLarge { .. } => {
+                (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large")
+            }
             Self::QueueFull | Self::NoRoomForChoices(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             Self::Unavailable { .. } | Self::UnknownModelYet { .. } => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),

@@ -23,6 +23,6 @@ mod testing;
 mod tests;
 mod tokenizer;
 
-pub use chat::{CallFormat, Parsers, Parsing, ReasoningFormat, check_metadata, check_template};
+pub use chat::{CallFormat, MAX_IMAGE_BYTES, Parsers, Parsing, ReasoningFormat, check_metadata, check_template};
 pub use config::{AllowedHost, AllowedOrigin, Config};
 pub use http::{run, run_interruptibly};

@@ -17,7 +17,7 @@ pub use generated::*;
 pub use metadata::{MetadataAssembler, MetadataError};
 pub use metadata_parts::MetadataParts;
 pub use model_order::{read_served_for, write_served_for};
-pub use prefix::{PrefixPage, prefix_hashes, prefix_pages};
+pub use prefix::{ExtraKeys, PrefixPage, prefix_hashes, prefix_pages};
 pub use security::{ClusterToken, Refusal, SecureChannel, Security, TlsError, TlsFiles, is_loopback, refusal};
 pub use transport::{MAX_MESSAGE_BYTES, STOP_SPREAD, cause, channel, server};
 

@@ -10,7 +10,7 @@ use crate::ModelMetadata;
 #[derive(Debug, Clone, Copy)]
 pub struct MetadataParts {
     /// The parts from which a gateway builds a request, each with what people call it.
-    request: [(&'static str, u64); 6],
+    request: [(&'static str, u64); 7],
     weights: u64,
 }
 
@@ -26,6 +26,7 @@ impl MetadataParts {
             defaults,
             vocab_size,
             weights_digest,
+            image_preprocessor,
         } = metadata;
         let request = [
             ("tokenizer", hash(tokenizer_json)),
@@ -34,6 +35,7 @@ impl MetadataParts {
             ("stop tokens", hash(stop_token_ids)),
             ("special tokens", hash(special_tokens)),
             ("sampling defaults", hash(defaults.as_ref().map(Message::encode_to_vec))),
+            ("image support", hash(image_preprocessor)),
         ];
         Self { request, weights: hash(weights_digest) }
     }
@@ -78,6 +80,7 @@ mod tests {
                 edited(|it| it.defaults = Some(SamplingDefaults { top_k: Some(1), ..Default::default() })),
                 "sampling defaults",
             ),
+            (edited(|it| it.image_preprocessor.push('a')), "image support"),
             (edited(|it| it.weights_digest.push('a')), "weights"),
         ];
         for (other, part) in cases {

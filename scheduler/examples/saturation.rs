@@ -51,7 +51,7 @@ impl Batch {
             let request = admit.request.get_or_insert_default();
             if *generated == 0 {
                 report.prefixes_added.extend(proto::prefix_hashes(
-                    &request.cache_scope,
+                    &proto::ExtraKeys::of_scope(&request.cache_scope),
                     &request.prompt,
                     PAGE as usize,
                 ));
@@ -98,7 +98,9 @@ impl Bare {
     fn submit(&mut self) {
         self.requests += 1;
         let (id, request) = (self.requests, request(self.requests));
-        let hashes = proto::prefix_hashes(&request.cache_scope, &request.prompt, PAGE as usize).collect();
+        let hashes =
+            proto::prefix_hashes(&proto::ExtraKeys::of_scope(&request.cache_scope), &request.prompt, PAGE as usize)
+                .collect();
         let lengths = Lengths { prompt: PROMPT.into(), generated: 0, max_tokens: request.max_tokens.into() };
         let prefixes = Prefixes { page_tokens: PAGE.into(), hashes };
         self.handle(Event::Submit(Submission { id, tenant: id % 16, lengths, prefixes, ..Default::default() }));

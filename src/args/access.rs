@@ -38,6 +38,9 @@ pub struct AccessFlags {
     /// A public name by which the server may be called, such as llm.example.com or *.example.com, or * for any
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub allow_host: Vec<AllowedHost>,
+    /// A host that images may be fetched from by URL, such as example.com or *.example.com [default: none]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub allowed_media_domains: Vec<AllowedHost>,
     /// How long a client may idle, take over a request's head or body, or leave a reply unread
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86400))]
     #[arg(default_value_t = Config::default().client_timeout.as_secs())]

@@ -1,6 +1,6 @@
 //! The flags of `chat`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, ValueHint};
 use spillway_worker::DeviceSpec;
@@ -21,6 +21,9 @@ pub struct Chat {
     /// A model to start a server for; with --url, which of that server's models to use
     #[arg(long, value_name = "DIR|FILE|HUB_ID", value_hint = ValueHint::AnyPath)]
     pub model: Option<OsString>,
+    /// A PNG, JPEG, WebP or GIF file to send with the first message; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
     /// The system prompt
     #[arg(long, value_name = "TEXT")]
     pub system: Option<String>,

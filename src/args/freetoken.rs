@@ -14,7 +14,7 @@ const RENAMED: [(&str, &str); 5] = [
 ];
 
 /// Flags that change FreeToken's output: the values that ask for what Spillway does anyway, and what that is.
-const FIXED: [(&str, &[&str], &str); 9] = [
+const FIXED: [(&str, &[&str], &str); 8] = [
     ("hf-overrides", &["{}"], "the model's config.json is used as it is, so change that in a copy of its folder"),
     ("dummy-weight", &[], "the checkpoint's weights are always loaded"),
     ("model-source", &["huggingface"], "models come from the Hugging Face hub, or the mirror that HF_ENDPOINT names"),
@@ -23,7 +23,6 @@ const FIXED: [(&str, &[&str], &str); 9] = [
     ("kv-cache-dtype", &["auto"], "the KV cache has 16 bits"),
     ("moe-skip-minw", &["0", "0.0"], "every routed expert is computed"),
     ("anthropic-inline-system", &["auto"], "the chat template decides where a late system message can go"),
-    ("mmproj", &[], "only text is served"),
 ];
 
 /// Flags that cannot change the output here, and why they mean nothing.
@@ -50,16 +49,15 @@ const IGNORED: [(&str, &str); 22] = [
     ("ple-backend ple-prefetch swa-decoder-replay", "it tunes FreeToken's own code for one family of models"),
     ("speculative-token-map", "it tunes FreeToken's own drafting; see --speculation"),
     (
-        "text-model-only mm-disable mm-encoder-weights mm-embed-cache-device mm-processor-kwargs \
-         image-min-tokens image-max-tokens allowed-media-domains allowed-local-media-path",
-        "only text is served",
+        "mm-disable mm-encoder-weights mm-embed-cache-device mm-processor-kwargs \
+         image-min-tokens image-max-tokens allowed-local-media-path",
+        "images have fixed limits and come only in requests; see --text-model-only and --allowed-media-domains",
     ),
 ];
 
 /// Those of the flags above that take no value.
 const SWITCHES: &str = "dummy-weight disable-pynccl moe-collect-stats enable-timings-report shell-mode \
-    enable-cache-report enable-special-token-ckpt moe-cache-auto disable-moe-prefill-overlap moe-prefill-hit-d2d \
-    text-model-only";
+    enable-cache-report enable-special-token-ckpt moe-cache-auto disable-moe-prefill-overlap moe-prefill-hit-d2d";
 
 /// Flags of theirs that take one value, and that it takes more than a new name to translate.
 const TRANSLATED: [&str; 6] = ["speculative-algorithm", "num-pages", "page-size", "cache-type", "gpu", "cors-origins"];

@@ -1,6 +1,6 @@
 //! Groups of flags that several commands share.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, ValueEnum, ValueHint};
 use spillway_gateway::{CallFormat, Parsing, ReasoningFormat};
@@ -132,6 +132,12 @@ pub struct EngineFlags {
     pub max_prefill_length: Option<u32>,
     #[command(flatten)]
     pub speculation: super::speculation::SpeculationFlags,
+    /// The vision tower of a GGUF model [default: the mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+    /// Leave the vision tower out, and refuse images
+    #[arg(long, conflicts_with = "mmproj")]
+    pub text_model_only: bool,
     /// Give a request the same tokens and logprobs, to the bit, whatever else the server does
     #[arg(long)]
     pub deterministic: bool,

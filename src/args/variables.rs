@@ -64,7 +64,10 @@ fn check_one(known: &[String], name: &str, value: &OsStr) -> Result<(), String> 
 /// The first of the names that are most like `given`.
 pub fn nearest<'a>(names: impl DoubleEndedIterator<Item = &'a str>, given: &str) -> &'a str {
     // Edit distance finds a slip of the finger, and shared bigrams a word too many or too few.
-    let likeness = |name| strsim::normalized_damerau_levenshtein(name, given) + strsim::sorensen_dice(name, given);
+    let likeness = |name| match strsim::damerau_levenshtein(name, given) {
+        ..=1 => 2.0 + strsim::sorensen_dice(name, given),
+        _ => strsim::normalized_damerau_levenshtein(name, given) + strsim::sorensen_dice(name, given),
+    };
     names.rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 

@@ -29,6 +29,7 @@ pub async fn run(args: args::Gateway) -> Result<()> {
         api_keys: access.keys().cloned().collect(),
         allow_origins: access.allow_origin,
         allow_hosts: access.allow_host,
+        allowed_media_domains: access.allowed_media_domains,
         client_timeout: Duration::from_secs(access.client_timeout),
         drain_delay: Duration::from_secs(access.drain_delay),
         drain_timeout: drain_timeout(&args.drain, &args.child, defaults.drain_timeout),

@@ -43,6 +43,8 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
         disable_kernels: engine.disable_kernels,
         overrides: engine.override_tensor.into_iter().collect(),
         speculation: engine.speculation.into(),
+        mmproj: engine.mmproj,
+        text_only: engine.text_model_only,
         memory: MemoryConfig {
             deterministic: engine.deterministic,
             vram_limit: engine.vram_limit,

@@ -114,6 +114,8 @@ families! {
         PREFIX_TIER_BYTES = "spillway_prefix_tier_bytes", Kind::Gauge, "tier" in TIERS;
         /// Bytes of evicted prefixes that requests have taken back.
         PREFIX_RESTORED_BYTES = "spillway_prefix_restored_bytes_total", Kind::Counter, "tier" in TIERS;
+        /// Tiles of images whose rows were needed.
+        IMAGE_TILES = "spillway_image_tiles_total", Kind::Counter, "source" in &["tower", "cache"];
         /// Experts that were in device memory when needed.
         EXPERT_HITS = "spillway_expert_hits_total", Kind::Counter;
         /// Experts that were not in device memory when needed.

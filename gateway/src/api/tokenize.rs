@@ -19,6 +19,7 @@ use super::common::{logprobs, on_demand, parameters, unsupported};
 use super::openai;
 use crate::chat::Conversation;
 use crate::cluster::{Cluster, ServedModel, Tenant};
+use crate::config::Config;
 use crate::error::Result;
 use crate::tokenizer::untokenizable;
 
@@ -31,18 +32,16 @@ pub fn routes() -> Router<Arc<Cluster>> {
         )
 }
 
-async fn convert(
-    cluster: Arc<Cluster>,
-    tenant: Tenant,
-    body: Body,
-    work: fn(&mut Fields, ServedModel, Vec<u8>, &mut LazyArrays) -> Result<Value>,
-) -> Result<Response> {
+/// It gets the request's cache scope with the config.
+type Work = fn(&mut Fields, ServedModel, (&Config, Vec<u8>), &mut LazyArrays) -> Result<Value>;
+
+async fn convert(cluster: Arc<Cluster>, tenant: Tenant, body: Body, work: Work) -> Result<Response> {
     let (body, _lease) = on_demand::await_model(&cluster, &tenant, body, false).await?;
     with_fields(tenant, body, move |fields, tenant| {
         let served = cluster.view().last_served(parameters::model(fields)?.as_deref())?;
         let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);
         let (mut body, mut arrays) = (Events::default(), LazyArrays::default());
-        body.json_with(&work(fields, served, cache_scope, &mut arrays)?, &arrays);
+        body.json_with(&work(fields, served, (&cluster.config, cache_scope), &mut arrays)?, &arrays);
         Ok(body.into_json_response())
     })
     .await
@@ -51,11 +50,11 @@ async fn convert(
 fn tokenize(
     fields: &mut Fields,
     ServedModel { model, context }: ServedModel,
-    cache_scope: Vec<u8>,
+    (config, cache_scope): (&Config, Vec<u8>),
     arrays: &mut LazyArrays,
 ) -> Result<Value> {
     let tokens = if fields.peek("messages").is_some() {
-        prompt_of(Conversation { cache_scope, ..openai::conversation(fields)? }, &model)?
+        prompt_of(Conversation { cache_scope, ..openai::conversation(fields)? }, &model, config)?
     } else {
         let add_special = fields.boolean("add_special_tokens")?.unwrap_or(true);
         model
@@ -74,7 +73,7 @@ fn tokenize(
 fn detokenize(
     fields: &mut Fields,
     ServedModel { model, .. }: ServedModel,
-    _: Vec<u8>,
+    _: (&Config, Vec<u8>),
     _: &mut LazyArrays,
 ) -> Result<Value> {
     fields.require("tokens")?;

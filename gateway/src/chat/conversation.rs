@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::Notices;
+use super::{Attachment, Notices};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Conversation {
@@ -10,6 +10,8 @@ pub struct Conversation {
     /// and where they apply `name`, `reasoning_content`, `tool_call_id` and `tool_calls`. A call is
     /// `{id, type, function: {name, arguments}}`, with its arguments as JSON text or as an object.
     pub messages: Vec<Value>,
+    /// Each has a [mark](super::mark) in some message's text.
+    pub images: Vec<Attachment>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
     /// Absent allows several calls in a reply.

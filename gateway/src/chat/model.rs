@@ -8,6 +8,7 @@ use spillway_proto::{ModelMetadata, SamplingDefaults};
 use super::Parsers;
 use super::caps::TemplateCaps;
 use super::control_tokens::ControlTokens;
+use super::images::ImageSupport;
 use super::markers::MarkerTokens;
 use super::template::ChatTemplate;
 use crate::error::ApiError;
@@ -23,6 +24,8 @@ pub struct Model {
     /// Or why chat is not possible. Plain completions work all the same.
     pub template: Result<ChatTemplate, String>,
     pub caps: TemplateCaps,
+    /// Set if it is served with a vision tower.
+    pub images: Option<ImageSupport>,
     pub markers: MarkerTokens,
     pub control_tokens: ControlTokens,
     /// Made when a request first needs a grammar, which blocks that thread for up to a second.
@@ -55,6 +58,7 @@ impl Model {
         Ok(Self {
             name: metadata.name,
             digest,
+            images: ImageSupport::new(&metadata.image_preprocessor, &vocabulary)?,
             vocabulary,
             vocab_size: metadata.vocab_size,
             template,

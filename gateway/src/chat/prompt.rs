@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use spillway_proto::ThinkingBudget;
+use spillway_proto::{Image, ThinkingBudget};
 
 use super::Model;
 use super::conversation::Start;
 use super::framing::MESSAGE;
+use super::images::{self, Images};
 use super::repair::Repair;
 use super::{CallFormat, Conversation, Output, Parser, ToolChoice, constraint, control_tokens, history, reuse, tools};
 use crate::error::{ApiError, Result};
@@ -17,10 +18,11 @@ use crate::tokenizer::untokenizable;
 /// Follows the text of a message that is to be continued. The space shows whether the template trims.
 const CUT: &str = "SPILLWAY_CONTINUES_HERE ";
 
-/// The first four fields are those of [`spillway_proto::Request`].
+/// The first five fields are those of [`spillway_proto::Request`].
 #[derive(Clone)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    pub images: Vec<Image>,
     pub reuse_points: Vec<u32>,
     pub grammar: String,
     pub thinking: Option<ThinkingBudget>,
@@ -42,12 +44,14 @@ impl Conversation {
             self.thinking = Some(false);
         }
         let thinking = caps.efforts.apply(&mut self)?;
-        let (messages, mut text) = self.render_history(model)?;
+        let (messages, mut images, mut text) = self.render_history(model)?;
         let mut start = self.start(model, &text, &messages);
         if thinking == Some(false) {
             start = without_reasoning(model, &mut text, start);
         }
         let tokens = self.encode(model, &text, context)?;
+        let mut reuse_points = reuse::points(model, &messages, &self.variables, &text, &tokens);
+        let tokens = images::expand(tokens, &mut reuse_points, &mut images, model, self.names.messages)?;
         let grammar = constraint::grammar(&self, model, start)?;
         check_cancelled()?;
         let room = context.saturating_sub(tokens.len() as u32).min(max_tokens.unwrap_or(u32::MAX));
@@ -55,8 +59,9 @@ impl Conversation {
         let closer = caps.reasoning.map(|format| model.control_tokens.trust(format.closer()));
         let begun = closer.and_then(|closer| said.split_once(&closer)).map_or(said, |(_, answer)| answer);
         Ok(Prompt {
-            reuse_points: reuse::points(model, &messages, &self.variables, &text, &tokens),
             tokens,
+            images,
+            reuse_points,
             grammar,
             thinking: self.budget(model, start, room)?,
             notice: self.notices.sentence(),
@@ -69,10 +74,11 @@ impl Conversation {
         model.caps.parsed_calls().filter(|_| !self.tools.is_empty() && self.tool_choice != ToolChoice::None)
     }
 
-    /// Takes the messages out. Returns them as the template got them, and its text, both with control tokens marked.
-    fn render_history(&mut self, model: &Model) -> Result<(Vec<Value>, String)> {
+    /// Takes the messages out. Returns them as the template got them, their images, and its text, with control tokens marked.
+    fn render_history(&mut self, model: &Model) -> Result<(Vec<Value>, Vec<Image>, String)> {
         let mut given = std::mem::take(&mut self.messages);
         history::tidy(&mut given, self.names.messages, &mut self.notices)?;
+        let images = Images::read(std::mem::take(&mut self.images), &mut given, model, &mut self.notices)?;
         let (count, continued) = (given.len(), self.continue_final_message);
         for (message, number) in given.iter_mut().zip(1..) {
             model.control_tokens.escape_message(message);
@@ -84,10 +90,11 @@ impl Conversation {
             check_cancelled()?;
             let mut notices = self.notices.clone();
             let messages = repair.apply(given.clone(), continued, model, &mut notices);
-            let messages = history::fit(messages, instructions.clone(), model);
+            let mut messages = history::fit(messages, instructions.clone(), model);
+            let placed = images.place(&mut messages, model);
             let text = self.render(model, &messages)?;
             self.notices = notices;
-            Ok((messages, text))
+            Ok((messages, placed, text))
         };
         let is_text = |last: &Value| history::role(last) == "assistant" && last["tool_calls"].is_null();
         if continued && !given.last().is_some_and(is_text) {

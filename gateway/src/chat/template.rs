@@ -20,6 +20,8 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
     special_tokens: Vec<(String, String)>,
+    /// It takes content only as a list of parts, as SmolVLM's first template does.
+    needs_parts: bool,
 }
 
 impl ChatTemplate {
@@ -56,7 +58,13 @@ impl ChatTemplate {
             environment.add_global(name, token);
         }
         environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
-        Ok(Self { environment, source: source.into(), special_tokens })
+        let mut template = Self { environment, source: source.into(), special_tokens, needs_parts: false };
+        let shows = |content: Json| {
+            let text = template.render(&[serde_json::json!({"role": "user", "content": content})], &Map::new());
+            text.is_ok_and(|text| text.contains("zqprobe"))
+        };
+        template.needs_parts = source.contains("image") && !shows("zqprobe".into()) && shows(as_parts("zqprobe"));
+        Ok(template)
     }
 
     /// Another template for the same model, whose special tokens are written as `spell` says.
@@ -78,9 +86,21 @@ impl ChatTemplate {
     /// The prompt for the assistant's next turn. `variables` override everything but the messages.
     pub fn render(&self, messages: &[Json], variables: &Map<String, Json>) -> Result<String, Error> {
         let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        let context = Value::from_pairs(variables.chain([("messages", messages.iter().map(message).collect())]));
+        let messages = messages.iter().map(|given| match given["content"].as_str().filter(|_| self.needs_parts) {
+            Some(text) => {
+                let mut given = given.clone();
+                given["content"] = as_parts(text);
+                message(&given)
+            }
+            None => message(given),
+        });
+        let context = Value::from_pairs(variables.chain([("messages", messages.collect())]));
         self.environment.get_template(NAME)?.render(context).map(restore_numbers)
     }
+}
+
+fn as_parts(text: &str) -> Json {
+    serde_json::json!([{"type": "text", "text": text}])
 }
 
 /// Clients and templates disagree on what an earlier turn's reasoning is called, so it goes under each name.

@@ -49,7 +49,7 @@ impl AllowedOrigin {
 }
 
 impl AllowedHost {
-    fn covers(&self, host: &str) -> bool {
+    pub(crate) fn covers(&self, host: &str) -> bool {
         self.0.strip_prefix(ANY).map_or(self.0 == host, |suffix| host.ends_with(suffix))
     }
 }

@@ -24,6 +24,8 @@ pub struct Config {
     pub allow_origins: Vec<AllowedOrigin>,
     /// Public names by which the gateway may be called.
     pub allow_hosts: Vec<AllowedHost>,
+    /// The hosts that images may be fetched from.
+    pub allowed_media_domains: Vec<AllowedHost>,
     /// How long a client may idle, take over a request's head or body, or leave a reply unread.
     pub client_timeout: Duration,
     /// How long readiness fails before the listener closes, so that a load balancer can stop sending requests.
@@ -64,6 +66,7 @@ impl Default for Config {
             api_keys: Vec::new(),
             allow_origins: Vec::new(),
             allow_hosts: Vec::new(),
+            allowed_media_domains: Vec::new(),
             // Above the 60 to 90 seconds for which proxies keep an idle connection, so that they are the ones to close it.
             client_timeout: Duration::from_secs(100),
             drain_delay: Duration::ZERO,

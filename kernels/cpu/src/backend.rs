@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use spillway_ir::{
     Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Choices, Error, KernelTime, Op, Program, Progress,
-    Result, SampledToken, ensure,
+    Result, SampledToken, Tile, ensure,
 };
 
 use crate::blocks::BlockParts;
@@ -13,6 +13,7 @@ use crate::memory::Zeroed;
 use crate::ops::{Data, Kept, Rows, Step, cpu_op};
 use crate::pool::Pool;
 use crate::simd::Isa;
+use crate::tower::CpuTower;
 use crate::weights;
 
 pub fn scratch_len(program: &Program, config: &BackendConfig, threads: usize) -> usize {
@@ -24,6 +25,7 @@ pub struct CpuBackend {
     config: BackendConfig,
     windows: Vec<usize>,
     pool: Pool,
+    tower: Option<CpuTower>,
     /// One for each op.
     kernels: Vec<Isa>,
     buffers: Vec<Zeroed<f32>>,
@@ -66,6 +68,7 @@ impl CpuBackend {
         let buffers = buffers.collect::<Result<_>>()?;
         let scratch = Zeroed::new(scratch_len(program, config, threads))?;
         let kept = program.ops.iter().map(|op| cpu_op(op).allocate(config)).collect::<Result<_>>()?;
+        let tower = program.tower().map(|tower| CpuTower::load(tower, config, choices, &mut pool)).transpose()?;
         let program = weights::load(program, &mut pool, progress)?;
         let name = |op: &Op| {
             let key = op.key();
@@ -78,6 +81,7 @@ impl CpuBackend {
             program,
             config: *config,
             pool,
+            tower,
             kernels,
             buffers,
             scratch,
@@ -166,6 +170,13 @@ impl Backend for CpuBackend {
 
     fn restore_blocks(&mut self, blocks: &[(CacheBlock, &[u8])]) -> Result<()> {
         blocks.iter().try_for_each(|&(block, bytes)| self.block(block)?.copy_from(bytes))
+    }
+
+    fn encode(&mut self, tile: &mut Tile) -> Result<()> {
+        self.tower
+            .as_mut()
+            .ok_or_else(|| Error::Invalid("the program has no tower".into()))?
+            .encode(tile, &mut self.pool)
     }
 
     fn set_profiling(&mut self, on: bool) {

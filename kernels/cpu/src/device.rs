@@ -12,6 +12,7 @@ use crate::cores::usable_cores;
 use crate::ops::cpu_op;
 use crate::pool::Pool;
 use crate::simd::Isa;
+use crate::tower;
 use crate::weights::WeightOffsets;
 
 /// The processor as a device.
@@ -71,6 +72,7 @@ impl Device for CpuDevice {
             (UseKind::KvCache, kv_cache),
             (UseKind::RecurrentState, slot.saturating_mul(config.state_slots)),
             (UseKind::Activations, activations * size_of::<f32>()),
+            (UseKind::VisionTower, program.tower().map_or(0, |it| tower::footprint(it, config, self.threads(config)))),
         ];
         let working = lines.map(|(kind, bytes)| Use { kind, place: Place::Host, bytes: bytes as u64 });
         Footprint(weights.into_iter().chain(working).filter(|line| line.bytes > 0).collect())

@@ -31,6 +31,7 @@ mod pool;
 mod probe;
 mod runner;
 mod simd;
+mod tower;
 mod weights;
 
 pub use blocks::BlockParts;

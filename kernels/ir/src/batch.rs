@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::{BackendConfig, LogitsProcessing, Op, Program, Result, ensure};
+use crate::{BackendConfig, ImageSpan, LogitsProcessing, Op, Program, Result, ensure};
 
 /// Tokens in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
@@ -40,6 +40,9 @@ pub struct Sequence {
     pub position: usize,
     /// Added to its rows' positions for RoPE, and for nothing else. With it, an angle need not follow the cache slot.
     pub rope_offset: i32,
+    /// In rising order, at least those that reach into the page of its first row or a later one. `rope_offset` is that
+    /// of the tokens before them.
+    pub images: Vec<ImageSpan>,
     /// The block table: page ids that cover at least `position + rows` tokens.
     pub pages: Vec<u32>,
     /// The block tables of the sliding-window cache groups. A group that has none here takes the ids in `pages`.
@@ -96,7 +99,7 @@ impl Sequence {
     }
 
     pub fn rope_position(&self, position: usize) -> usize {
-        position.saturating_add_signed(self.rope_offset as isize)
+        self.rope_axes(position)[0]
     }
 
     pub fn snapshot_stride(&self) -> usize {
@@ -169,6 +172,8 @@ pub struct Batch {
     pub logits_processing: Vec<LogitsProcessing>,
     /// In rising order of sequence, then of rows.
     pub snapshots: Vec<Snapshot>,
+    /// For each part of a tower's result, its values for the [rows that lie in images](Self::image_row_indices).
+    pub image_rows: Vec<Vec<f32>>,
 }
 
 impl Batch {
@@ -186,6 +191,11 @@ impl Batch {
     /// The position that RoPE turns each row to.
     pub fn rope_positions(&self) -> impl Iterator<Item = usize> {
         self.sequences.iter().flat_map(|s| (s.position..s.position + s.rows).map(|position| s.rope_position(position)))
+    }
+
+    /// The positions that RoPE turns each row to.
+    pub fn rope_axes(&self) -> impl Iterator<Item = [usize; 3]> {
+        self.sequences.iter().flat_map(|s| (s.position..s.position + s.rows).map(|position| s.rope_axes(position)))
     }
 
     pub fn processing(&self, sample_request: usize) -> Option<&LogitsProcessing> {
@@ -226,9 +236,6 @@ impl Batch {
                     s.position as i64 + i64::from(s.rope_offset) >= 0,
                     "sequence {index} has a negative RoPE position"
                 );
-                // It turns a group's key to the position of a token that an earlier step may have brought.
-                let is_sparse = |op: &Op| matches!(op, Op::Attention(op) if op.indexer.is_some());
-                ensure!(!program.ops.iter().any(is_sparse), "the indexer of sparse attention takes no RoPE offset");
             }
             let clash =
                 |o: &Sequence| o.state_to == s.state_to || o.state_to == s.state_from || o.state_from == s.state_to;
@@ -259,6 +266,7 @@ impl Batch {
         }
         windows.iter().try_for_each(|&window| self.check_window(config, window))?;
         self.check_logits_processing(config, vocabulary)?;
+        self.check_images(program, config)?;
         self.check_snapshots(config)
     }
 

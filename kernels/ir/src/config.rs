@@ -112,6 +112,7 @@ pub enum UseKind {
     Activations,
     KernelScratch,
     Tables,
+    VisionTower,
     TransferBuffers,
     Driver,
 }
@@ -132,6 +133,7 @@ impl UseKind {
             Self::PrefixCache => "prefix cache",
             Self::Activations => "activations",
             Self::KernelScratch => "kernel scratch",
+            Self::VisionTower => "vision tower",
             Self::Tables => "tables",
             Self::TransferBuffers => "transfer buffers",
             Self::Driver => "driver",

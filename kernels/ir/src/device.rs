@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::{
-    BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, Footprint, Op, Program, Result, SampledToken, ensure,
+    BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, Footprint, Op, Program, Result, SampledToken, Tile, ensure,
 };
 
 /// The variant that every kernel has on every device.
@@ -18,6 +18,15 @@ pub struct KernelKey {
     pub op: &'static str,
     /// Format names, joined by `+` when an op mixes them.
     pub format: String,
+}
+
+/// Sets a vision tower's kernels apart from the language model's, before their format.
+const TOWER: &str = "tower-";
+
+impl KernelKey {
+    pub fn in_tower(self) -> Self {
+        Self { format: format!("{TOWER}{}", self.format), ..self }
+    }
 }
 
 const HOST: KernelKey = KernelKey { op: "host", format: String::new() };
@@ -55,6 +64,12 @@ impl Choices {
     /// `None` leaves the CPU to take its fastest.
     pub fn host_variant(&self) -> Option<&'static str> {
         self.0.get(&HOST).copied()
+    }
+
+    /// Those for the ops of the program's vision tower.
+    pub fn of_tower(&self) -> Self {
+        let own = |key: &KernelKey| Some(KernelKey { op: key.op, format: key.format.strip_prefix(TOWER)?.into() });
+        Self(self.0.iter().filter_map(|(key, &variant)| Some((own(key)?, variant))).collect())
     }
 
     /// Whether a [fusion](Device::fusions) was chosen.
@@ -180,6 +195,12 @@ pub trait Backend: Send {
 
     /// The leading rows of a buffer after the last step. No step may be in flight.
     fn read(&mut self, buf: Buf, rows: usize) -> Result<Vec<f32>>;
+
+    /// Takes a tile through the next passes of the program's [tower](Program::tower): as many as last no longer than a
+    /// step of prefill. Steps may be in flight.
+    fn encode(&mut self, _tile: &mut Tile) -> Result<()> {
+        Err(Error::Invalid("this device runs no vision tower".into()))
+    }
 
     fn stats(&self) -> Stats {
         Stats::default()

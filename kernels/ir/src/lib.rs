@@ -11,6 +11,7 @@ mod config;
 mod device;
 mod error;
 mod format;
+mod images;
 mod kv_cache;
 mod liveness;
 mod logits;
@@ -19,6 +20,7 @@ mod ops;
 mod placement;
 mod program;
 mod random;
+mod tower;
 
 pub use batch::{
     Batch, MAX_GRAPHED_DRAFT_ROWS, MAX_TOP_LOGPROBS, MAX_VERIFIED_ROWS, PAGE_TOKENS, PageIds, SHORT_ROWS,
@@ -34,6 +36,7 @@ pub use device::{
 };
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
+pub use images::ImageSpan;
 pub use kv_cache::{CacheDtype, CacheKind, CacheSpec};
 pub use logits::{LogitAdjustment, LogitsProcessing, MAX_ADJUSTED_LOGIT};
 pub use operator::{Access, Classed, Operand, Operator, Setting, Shape, State, WeightClass};
@@ -41,3 +44,4 @@ pub use ops::*;
 pub use placement::Placement;
 pub use program::{Buf, Buffer, Precision, Program, Role};
 pub use random::{Noise, bell};
+pub use tower::{PassKind, PositionTable, Tile, Tower, TowerPass};

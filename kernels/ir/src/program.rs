@@ -1,6 +1,8 @@
 //! A forward pass as data (the compute graph): buffers, and the ops that fill them in order.
 
-use crate::{Moe, Op, Operand, Result, Sample, State, ensure};
+use std::sync::Arc;
+
+use crate::{Moe, Op, Operand, Result, Sample, State, Tower, ensure};
 
 /// An index into [`Program::buffers`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,6 +117,11 @@ impl Program {
     /// The op that it ends with, if that samples tokens. Of a pipeline's stages, only the last has one.
     pub fn sampler(&self) -> Option<&Sample> {
         if let Some(Op::Sample(op)) = self.ops.last() { Some(op) } else { None }
+    }
+
+    /// The vision tower that is loaded with it.
+    pub fn tower(&self) -> Option<&Arc<Tower>> {
+        self.ops.iter().find_map(|op| if let Op::ImageEmbed(op) = op { op.tower.as_ref() } else { None })
     }
 
     /// Whether it has both of a model's ends.

@@ -1,6 +1,6 @@
 //! A request's tokens: checked on arrival, and kept current so that it can resume.
 
-use spillway_proto::{Finish, FinishReason, Request, Update, prefix_hashes};
+use spillway_proto::{ExtraKeys, Finish, FinishReason, Request, Update, prefix_hashes};
 
 use crate::core::{Lengths, Prefixes};
 
@@ -20,7 +20,8 @@ pub fn prefixes(request: &Request, page_tokens: u32) -> Prefixes {
         return Prefixes::default();
     }
     let tokens = [&*request.prompt, &request.generated].concat();
-    let hashes = prefix_hashes(&request.cache_scope, &tokens, page_tokens as usize);
+    let keys = ExtraKeys::of(request, page_tokens as usize);
+    let hashes = prefix_hashes(&keys, &tokens, page_tokens as usize);
     Prefixes { page_tokens: page_tokens.into(), hashes: hashes.collect() }
 }
 
@@ -28,7 +29,8 @@ pub fn prefixes(request: &Request, page_tokens: u32) -> Prefixes {
 pub fn bytes(request: &Request) -> usize {
     const BIAS_BYTES: usize = 16;
     let biases = request.penalties.as_ref().map_or(0, |penalties| penalties.bias.len());
-    size_of_val(&*request.prompt) + request.grammar.len() + biases * BIAS_BYTES
+    let images: usize = request.images.iter().map(|image| image.file.len()).sum();
+    size_of_val(&*request.prompt) + images + request.grammar.len() + biases * BIAS_BYTES
 }
 
 /// Why no worker could ever run the request, if so.

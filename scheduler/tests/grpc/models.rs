@@ -91,7 +91,7 @@ async fn a_request_goes_where_its_prefix_is_and_hears_once_how_much_was_cached()
     let mut warm = Worker::attach(&channel, "b", &metadata("m", "")).await;
     let prompt = Vec::from_iter(0..200);
     let cache = Some(proto::CacheUse { cached_pages: 2, ..Default::default() });
-    let prefixes_added = proto::prefix_hashes(b"mine", &prompt[..128], 64).collect();
+    let prefixes_added = proto::prefix_hashes(&proto::ExtraKeys::of_scope(b"mine"), &prompt[..128], 64).collect();
     warm.send(Kind::Report(proto::Report { free_pages: CONTEXT, prefixes_added, cache, ..Default::default() }));
     state_when(&channel, |state| state.workers.iter().any(|w| w.status.as_ref().unwrap().cache == cache)).await;
 

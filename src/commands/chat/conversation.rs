@@ -14,6 +14,8 @@ pub struct Conversation {
     pub model: String,
     pub system: Option<String>,
     pub messages: Vec<Value>,
+    /// Parts that go before the text of the next question.
+    pub images: Vec<Value>,
     /// All of a request but its messages. The server takes a null as absent.
     settings: Value,
 }
@@ -35,12 +37,15 @@ impl Conversation {
             "temperature": args.temperature, "top_p": args.top_p, "max_tokens": args.max_tokens, "seed": args.seed,
             "reasoning_effort": args.reasoning_effort,
         });
-        Self { client, model, system: args.system.clone(), messages: Vec::new(), settings }
+        Self { client, model, system: args.system.clone(), messages: Vec::new(), images: Vec::new(), settings }
     }
 
     /// Prints the reply as it comes. As much of it as came is remembered; a question that got no answer is not.
     pub async fn ask(&mut self, question: &str) -> Result<ReplyEnd> {
-        let question = json!({"role": "user", "content": question});
+        let mut parts = std::mem::take(&mut self.images);
+        parts.push(json!({"type": "text", "text": question}));
+        let content = if parts.len() > 1 { parts.into() } else { Value::from(question) };
+        let question = json!({"role": "user", "content": content});
         let system = self.system.as_ref().map(|text| json!({"role": "system", "content": text}));
         let mut request = self.settings.clone();
         request["messages"] = system.iter().chain(&self.messages).chain([&question]).cloned().collect();

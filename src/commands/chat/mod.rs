@@ -1,6 +1,7 @@
 //! `spillway chat`: talks to a server that is running, or to one that it starts.
 
 mod conversation;
+mod images;
 mod prompt;
 mod screen;
 
@@ -26,8 +27,16 @@ const POLL: Duration = Duration::from_millis(100);
 /// The gateway takes no larger body.
 const MAX_INPUT: u64 = 8 << 20;
 
+/// What the command line gives of the first message.
+struct Opening {
+    /// With any, it is the only one.
+    text: Option<String>,
+    images: Vec<serde_json::Value>,
+}
+
 pub async fn run(args: args::Chat, mut flags: args::Environment) -> Result<()> {
-    let message = only_message(&args.message)?;
+    let images = args.image.iter().map(|path| images::part(path)).collect::<Result<_>>()?;
+    let message = Opening { text: only_message(&args.message)?, images };
     let client = |url| Client::new(url, args.api_key.clone());
     let model = match (&args.url, &args.model) {
         (None, Some(model)) => args::ModelFlags { model: model.clone(), served_model_name: None },
@@ -82,11 +91,12 @@ async fn or_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     }
 }
 
-async fn talk(args: &args::Chat, client: Client, model: Option<String>, message: Option<String>) -> Result<()> {
+async fn talk(args: &args::Chat, client: Client, model: Option<String>, message: Opening) -> Result<()> {
     or_interrupted(wait(&client)).await?;
     let model = or_interrupted(choose_model(&client, model)).await?;
     let mut conversation = Conversation::new(client, model, args);
-    match message {
+    conversation.images = message.images;
+    match message.text {
         None => prompt::run(conversation).await,
         Some(message) => match conversation.ask(&message).await? {
             ReplyEnd::Stopped => bail!("interrupted"),

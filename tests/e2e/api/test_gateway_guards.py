@@ -147,7 +147,7 @@ def test_the_limits_on_size_and_nesting_are_the_stated_ones(server, keyless):
     assert server.post(CHAT, body.ljust(LIMIT)).status == 200
     assert code_of(server.post(CHAT, body.ljust(LIMIT + 1))) == (413, "body_too_large")
     assert server.post(MESSAGES, body.ljust(LIMIT + 1)).json()["error"]["type"] == "request_too_large"
-    chunked = head("Transfer-Encoding: chunked", f"x-api-key: {KEYS[0]}") + b"%x\r\n" % (2 * LIMIT) + b" " * 2 * LIMIT
+    chunked = head("Transfer-Encoding: chunked", f"x-api-key: {KEYS[0]}") + b"%x\r\n" % (7 * LIMIT) + b" " * 7 * LIMIT
     for data, status in (
         (head(f"Content-Length: {1 << 40}", "Expect: 100-continue", f"x-api-key: {KEYS[0]}"), b"413"),
         (chunked, b"413"),

@@ -71,7 +71,6 @@ def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
         "--kv-cache-dtype fp8",
         "--moe-skip-minw 0.1",
         "--anthropic-inline-system fold",
-        "--mmproj vision.gguf",
         "--tool-call-parser minimax_m3",
         "--reasoning-parser minimax_m3",
     ],

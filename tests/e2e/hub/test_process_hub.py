@@ -155,12 +155,12 @@ def served_name(model, env=None):
         return server.post("/v1/completions", {"prompt": "ab", "max_tokens": 1}).json()["model"]
 
 
-def test_a_tag_fetches_its_shards_alone_and_then_needs_no_hub(gguf_hub, closed_port, tmp_path):
+def test_a_tag_fetches_its_shards_and_one_mmproj_and_then_needs_no_hub(gguf_hub, closed_port, tmp_path):
     model, shards = f"{MODEL}:q8_0", [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
     online, unreachable = gguf_hub.variables(tmp_path), variables(closed_port, tmp_path)
     offline = unreachable | {"HF_HUB_OFFLINE": "1"}
     assert served_name(model, online) == model
-    assert sorted(set(gguf_hub.downloaded())) == shards
+    assert sorted(set(gguf_hub.downloaded())) == [*shards, "mmproj-F16.gguf"]
 
     assert served_name(model, offline) == model
     assert served_name(MODEL, unreachable) == MODEL

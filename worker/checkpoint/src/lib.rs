@@ -28,6 +28,7 @@ mod skipped;
 mod tekken;
 mod tiktoken;
 pub mod views;
+mod vision;
 mod weights;
 
 use std::collections::HashMap;
@@ -47,6 +48,7 @@ pub use ngram::{NgramShape, NgramTable};
 pub use safetensors::quantized::INT4_SETTINGS_FILES;
 pub use schema::{ExpertStorage, FtwSchema, GgufSchema, Q4nxSchema, Registry, Schema};
 pub use settings::Settings;
+pub use vision::{PROCESSOR_FILES, TowerFiles, choose_mmproj};
 
 use crate::gguf::Gguf;
 use crate::inventory::{RequestedWeights, UsedTensors};

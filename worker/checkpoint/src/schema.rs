@@ -56,6 +56,8 @@ pub enum ExpertStorage {
     FusedUnlessQuantized,
     /// The same, but transformers loads only the fused ones.
     FusedForTransformers,
+    /// Fused, and transposed if its shape says so, as Qwen3-VL was published.
+    FusedEitherWay,
     /// Fused with gate and up rows in turn, which no shape shows. Floats are transposed, and MXFP4 is in `_blocks`.
     Interleaved,
 }

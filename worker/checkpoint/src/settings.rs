@@ -13,7 +13,8 @@ const MAX_SIZE: usize = 1 << 24;
 
 const CONFIG: &str = "config.json";
 /// Each `model_type` that only sets a vision tower beside a language model of another type, and that type's default.
-const WRAPPERS: [(&str, &str); 2] = [("mistral3", "mistral"), ("kimi_k25", "deepseek_v3")];
+const WRAPPERS: [(&str, &str); 4] =
+    [("mistral3", "mistral"), ("kimi_k25", "deepseek_v3"), ("idefics3", "llama"), ("smolvlm", "llama")];
 
 /// A JSON object whose errors name the file, the key and the value. A null counts as absent.
 #[derive(Debug, Clone)]

@@ -1,7 +1,7 @@
 //! The stored tensors that may go unread, because they cannot change the output. Any other must be used.
 
 /// How the names of vision and audio towers and their projectors start, after any `model.`. No text reaches them.
-const TOWERS: [&str; 12] = [
+const TOWERS: [&str; 13] = [
     "visual.",
     "vision_tower.",
     "vision_model.",
@@ -12,6 +12,7 @@ const TOWERS: [&str; 12] = [
     "audio_model.",
     "multi_modal_projector.",
     "mm_projector.",
+    "connector.",
     "embed_vision.",
     "embed_audio.",
 ];

@@ -144,7 +144,11 @@ impl Checkpoint {
     fn fused_experts(&self, module: &str, count: usize, hidden: usize, width: usize) -> Result<Vec<Mlp>> {
         let stack = |name: &str, rows, cols| {
             let shape = Shape { leading: &[count], rows, cols };
-            let transposed = self.interleaves_experts() && self.tensors.contains_key(name);
+            let is_transposed = |tensor: &Tensor| match self.schema.experts {
+                ExpertStorage::FusedEitherWay => rows != cols && tensor.shape == [count, cols, rows],
+                _ => self.interleaves_experts(),
+            };
+            let transposed = self.tensors.get(name).is_some_and(is_transposed);
             if transposed { self.transposed_stack(name, shape) } else { self.stack(name, shape) }
         };
         let [gate_up, down] = fused(module, "");

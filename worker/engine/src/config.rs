@@ -30,6 +30,10 @@ pub struct Config {
     pub prefix_cache_dir: Option<PrefixCacheDir>,
     pub overrides: crate::Overrides,
     pub speculation: Speculation,
+    /// Holds the vision tower, in place of the model's own or the one beside it.
+    pub mmproj: Option<PathBuf>,
+    /// Leaves any vision tower out.
+    pub text_only: bool,
     /// Keeps its weights in host memory that the machine's other workers of this model use too.
     pub shares_weights: bool,
     /// Is told of all that the device does.

@@ -68,6 +68,10 @@ impl Revision {
         cache::small_files(&self.names)
     }
 
+    pub fn mmproj(&self, model: &GgufModel) -> Option<String> {
+        spillway_checkpoint::choose_mmproj(self.names.iter().map(String::as_str), model).map(String::from)
+    }
+
     /// The GGUF model that an id means, or `None` if it means the repository as a folder.
     pub fn gguf(&self, id: HubId) -> Result<Option<GgufModel>> {
         if id.tag.is_none() && cache::WEIGHT_ENTRY_FILES.into_iter().any(|name| self.has(name)) {

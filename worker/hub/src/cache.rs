@@ -10,7 +10,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use spillway_checkpoint::{GgufModel, INT4_SETTINGS_FILES, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx};
+use spillway_checkpoint::{
+    GgufModel, INT4_SETTINGS_FILES, PROCESSOR_FILES, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, ftw, is_adapter, q4nx,
+};
 
 use crate::{
     HubId, gguf_tag,
@@ -21,11 +23,13 @@ use crate::{
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The other files beside the weights that the loader reads, or refuses a model for.
-const OPTIONAL: [&str; 12] = [
+const OPTIONAL: [&str; 14] = [
     INDEX,
     ftw::INDEX,
     INT4_SETTINGS_FILES[0],
     INT4_SETTINGS_FILES[1],
+    PROCESSOR_FILES[0],
+    PROCESSOR_FILES[1],
     TOOL_TEMPLATE_FILE,
     "chat_template.jinja",
     "chat_template.json",

@@ -114,7 +114,9 @@ impl Downloader<'_> {
             None => self.fetch_small_files(revision, &snapshot).await?,
         };
         let weights = self.entries(revision, &snapshot, &names).await?;
-        let sum = |bytes: fn(&Entry) -> u64| weights.iter().map(bytes).fold(0, u64::saturating_add);
+        let mmproj = Vec::from_iter(gguf.as_ref().and_then(|model| revision.mmproj(model)));
+        let mmproj = self.entries(revision, &snapshot, &mmproj).await?;
+        let sum = |bytes: fn(&Entry) -> u64| mmproj.iter().chain(&weights).map(bytes).fold(0, u64::saturating_add);
         let (present, total) = (sum(|entry| entry.present), sum(|entry| entry.remote.size));
         // Past the middle there is little to save, and a file system without sparse files may lack room for the copy.
         if present < total / 2 && preflight.passed != revision.commit {
@@ -128,7 +130,9 @@ impl Downloader<'_> {
             tracing::info!("downloading {id} ({})", ByteSize(total - present));
         }
         let progress = Progress::start(&self.hub, present, total)?;
-        for_each_file(&weights, async |entry| entry.fetch(Some(&progress)).await).await?;
+        for files in [&mmproj, &weights] {
+            for_each_file(files, async |entry| entry.fetch(Some(&progress)).await).await?;
+        }
         if gguf.is_none() {
             manifest::record(&snapshot, &small);
         }

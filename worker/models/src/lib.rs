@@ -9,6 +9,8 @@ mod builder;
 pub mod gguf;
 mod layers;
 mod model;
+mod vision;
 
 pub use architecture::{Architecture, REGISTRY, open};
 pub use model::Model;
+pub use vision::Vision;

@@ -26,7 +26,7 @@ pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
     context_management(fields, &mut conversation)?;
     let mut history = History { tools: ToolSet::read(fields)?, ..History::default() };
     history.read(fields)?;
-    conversation.notices = history.reader.notices;
+    (conversation.notices, conversation.images) = (history.reader.notices, history.reader.images);
 
     conversation.reasoning_effort = history.effort.or(conversation.reasoning_effort);
     // In this protocol reasoning is something to ask for, and clients that do not expect the text to come first.

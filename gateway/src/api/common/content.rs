@@ -1,20 +1,24 @@
-//! A message's content as text, in any protocol. All content is read through here, so that no image goes unnoticed.
+//! A message's content as text, in any protocol. An image is set aside, and leaves a mark in the text.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::media;
 use super::messages::BREAK;
-use crate::chat::Notices;
+use crate::chat::{Attachment, Notices, mark};
 use crate::error::Result;
 
 #[derive(Default)]
 pub struct ContentReader {
     pub notices: Notices,
-    /// It is in the user's newest message, where an image or malformed content is refused. The rest is history, which
+    pub images: Vec<Attachment>,
+    /// It is in the user's newest message, where malformed content is refused. The rest is history, which
     /// the user cannot take back.
     pub newest: bool,
+    /// A message's parts are joined with nothing between them, and not by [`BREAK`].
+    pub runs_on: bool,
 }
 
 /// The place of the user's newest message.
@@ -58,6 +62,12 @@ impl ContentReader {
             "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
                 Some(part.text("text").unwrap_or_default())
             }
+            "image" | "image_url" | "input_image" => {
+                let (source, param) = (media::source(&mut part), part.place().into());
+                let separator = if self.runs_on { "" } else { BREAK };
+                self.images.push(Attachment { source, kind: kind.into(), param, newest: self.newest, separator });
+                Some(mark(self.images.len() - 1))
+            }
             "refusal" => part.text("refusal"),
             "document" => {
                 let body = self.document(part.object("source")?)?;
@@ -77,7 +87,10 @@ impl ContentReader {
     /// The note for content of this `kind`, or the complaint about the field `name`.
     pub fn unreadable(&mut self, fields: &Fields, name: &str, kind: &str) -> Result<String> {
         if self.newest && kind.contains("image") {
-            return Err(fields.invalid(name, "must be text; images are not supported"));
+            return Err(fields.invalid(
+                name,
+                "is no way to send an image here; put it in a part of the content, as this API defines one",
+            ));
         }
         Ok(self.notices.omit(kind))
     }

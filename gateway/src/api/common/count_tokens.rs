@@ -9,9 +9,10 @@ use serde_json::Value;
 use super::cache_scope::CacheSalt;
 use super::fields::Fields;
 use super::handler::{find_model, with_fields};
-use super::{on_demand, parameters, unsupported};
+use super::{media, on_demand, parameters, unsupported};
 use crate::chat::{Conversation, Model};
 use crate::cluster::{Cluster, Tenant};
+use crate::config::Config;
 use crate::error::Result;
 
 /// Answers the agents' routes that count the tokens of a prompt, with the count added to `reply`.
@@ -28,13 +29,14 @@ pub async fn count(
         let cache_scope = CacheSalt::read(fields)?.scope(&cluster.config, tenant);
         unsupported::refuse(fields)?;
         let served = find_model(parameters::model(fields)?.as_deref(), true, |name| cluster.view().last_served(name))?;
-        Ok(prompt_of(Conversation { cache_scope, ..conversation }, &served.model)?.len())
+        Ok(prompt_of(Conversation { cache_scope, ..conversation }, &served.model, &cluster.config)?.len())
     });
     reply["input_tokens"] = count.await?.into();
     Ok(Json(reply))
 }
 
 /// However long it is: a caller counts in order to learn how much to cut.
-pub fn prompt_of(conversation: Conversation, model: &Arc<Model>) -> Result<Vec<u32>> {
+pub fn prompt_of(mut conversation: Conversation, model: &Arc<Model>, config: &Config) -> Result<Vec<u32>> {
+    media::fetch(&mut conversation.images, model, &config.allowed_media_domains)?;
     Ok(conversation.prepare(model, u32::MAX, None)?.tokens)
 }

@@ -6,9 +6,12 @@ use std::ops::RangeInclusive;
 use axum::body::{Body, Bytes, to_bytes};
 use serde_json::{Map, Value};
 
-use super::misspelt;
+use super::{media, misspelt};
 use crate::error::{ApiError, Result};
 use crate::json::{JsonReader, restore_numbers};
+
+/// Of a body, beside the data of its images.
+const MAX_TEXT_BYTES: usize = 8 << 20;
 
 /// The guards have received all of it, within their limits.
 pub async fn read_body(body: Body) -> Result<Bytes> {
@@ -24,7 +27,11 @@ pub struct Fields {
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        match JsonReader::default().body(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
+        let parsed = JsonReader::default().body(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        if body.len() > MAX_TEXT_BYTES && body.len() > MAX_TEXT_BYTES + parsed.as_ref().map_or(0, media::image_bytes) {
+            return Err(ApiError::BodyTooLarge { limit: MAX_TEXT_BYTES });
+        }
+        match parsed {
             Ok(Value::Object(map)) => Ok(Self { prefix: String::new(), map }),
             Ok(_) => Err(ApiError::BadRequest("the body must be a JSON object".into())),
             Err(problem) => Err(ApiError::BadRequest(format!("the body {problem}"))),
@@ -43,6 +50,11 @@ impl Fields {
     pub fn rename(&mut self, from: &str, to: &str) {
         let value = self.take(from);
         self.map.extend(value.map(|value| (to.into(), value)));
+    }
+
+    /// Where the object is in the request.
+    pub fn place(&self) -> &str {
+        self.prefix.trim_end_matches('.')
     }
 
     pub fn invalid(&self, name: &str, problem: impl Into<String>) -> ApiError {

@@ -104,7 +104,7 @@ async fn respond<W: Writer>(
     let served = find_model(request.model.as_deref(), request.hosted_names, |name| cluster.view().ready(name))?;
     tracker.chose_model(&served.model.name);
     let (shared, tenant) = (cluster.clone(), tracker.tenant().to_owned());
-    let (model, slow) = (served.model.clone(), large || request.may_need_grammar());
+    let (model, slow) = (served.model.clone(), large || request.may_be_slow());
     let job = permit.run(slow, move || request.prepare(served, &shared.config, &tenant)).await?;
     // Until here, the body's share of the room for uploads has stood for what was parsed from it.
     drop((permit, body));

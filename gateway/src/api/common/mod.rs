@@ -8,6 +8,7 @@ pub mod events;
 pub mod fields;
 pub mod handler;
 pub mod logprobs;
+pub mod media;
 pub mod messages;
 pub mod misspelt;
 pub mod on_demand;

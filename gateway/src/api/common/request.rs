@@ -6,6 +6,7 @@ use std::sync::Arc;
 use spillway_proto::{Penalties, Sampling};
 
 use super::cache_scope::CacheSalt;
+use super::media;
 use crate::chat::Model;
 use crate::chat::{Conversation, Output, Parser};
 use crate::cluster::ServedModel;
@@ -95,9 +96,9 @@ pub struct Echo {
 }
 
 impl Request {
-    /// Whether preparing it may compile a grammar, which is slow however short the request is.
-    pub fn may_need_grammar(&self) -> bool {
-        matches!(&self.input, Input::Chat(chat) if !chat.tools.is_empty() || chat.output != Output::Text)
+    /// Whether preparing it may compile a grammar or fetch an image, which is slow however short the request is.
+    pub fn may_be_slow(&self) -> bool {
+        matches!(&self.input, Input::Chat(it) if !it.tools.is_empty() || it.output != Output::Text || !it.images.is_empty())
     }
 
     /// Takes time in proportion to the prompt's length.
@@ -119,8 +120,9 @@ impl Request {
             Input::Chat(mut conversation) => {
                 conversation.cache_scope = work.cache_scope.clone();
                 param = conversation.names.messages;
+                media::fetch(&mut conversation.images, &model, &config.allowed_media_domains)?;
                 let prompt = conversation.prepare(&model, context, wanted)?;
-                (work.prompt, work.reuse_points) = (prompt.tokens, prompt.reuse_points);
+                (work.prompt, work.images, work.reuse_points) = (prompt.tokens, prompt.images, prompt.reuse_points);
                 (work.grammar, work.thinking) = (prompt.grammar, prompt.thinking);
                 (decoder, notice) = (OutputDecoder::Chat(Box::new(prompt.parser)), prompt.notice);
             }

@@ -11,13 +11,14 @@ use crate::error::Result;
 
 pub fn conversation(fields: &mut Fields) -> Result<Conversation> {
     let mut conversation = parameters::conversation(fields)?;
-    let (messages, mut reader) = (fields.objects("messages")?, ContentReader::default());
+    let (messages, mut reader) =
+        (fields.objects("messages")?, ContentReader { runs_on: true, ..ContentReader::default() });
     let newest = newest_user(&messages);
     for (index, fields) in messages.into_iter().enumerate() {
         reader.newest = newest == Some(index);
         conversation.messages.push(message(fields, &mut reader)?);
     }
-    conversation.notices = reader.notices;
+    (conversation.notices, conversation.images) = (reader.notices, reader.images);
     if conversation.messages.is_empty() {
         return Err(fields.invalid("messages", "must be an array of at least one message"));
     }

@@ -95,7 +95,7 @@ pub fn conversation(fields: &mut Fields) -> Result<(Conversation, HashMap<String
         history.item(item, alone)?;
     }
     let History { reader, builder, tools: ToolSet { mut tools, callables, left_out, omitted }, effort } = history;
-    conversation.notices = reader.notices;
+    (conversation.notices, conversation.images) = (reader.notices, reader.images);
     for kind in &omitted {
         conversation.notices.omit_tool(kind);
     }
@@ -158,7 +158,7 @@ impl History {
             }
             _ if alone => {
                 let problem = "must be that of a message, reasoning, or a function's or custom tool's call or output; \
-                               stored items, hosted tools, images, audio and files are not supported";
+                               stored items, hosted tools, audio and files are not supported, and an image belongs in a message";
                 return Err(item.invalid("type", problem));
             }
             kind => {

@@ -14,7 +14,8 @@ use crate::api::{MAX_UPLOAD_BYTES, Quota};
 use crate::cluster::{Cluster, Tenant};
 use crate::error::{ApiError, Result};
 
-const MAX_BODY_BYTES: usize = 8 << 20;
+/// Room for the most text, and for the most images in base64.
+const MAX_BODY_BYTES: usize = 52 << 20;
 /// This much of a body needs no share of [`BUDGET`], so that large uploads cannot shut out small ones.
 const FREE_BYTES: usize = 64 << 10;
 

@@ -26,6 +26,7 @@ pub async fn soon<T>(future: impl Future<Output = T>) -> T {
 
 pub fn metadata() -> ModelMetadata {
     ModelMetadata {
+        image_preprocessor: String::new(),
         weights_digest: String::new(),
         name: "bytes".into(),
         tokenizer_json: crate::testing::byte_level_tokenizer().to_string().into_bytes(),

@@ -49,7 +49,7 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
     let (rows, pairs) = (batch.tokens.len(), op.rope.frequencies.len());
     let cos_sin = carve(&mut scratch, rows * 2 * pairs);
     if pairs > 0 {
-        let positions: Vec<usize> = batch.rope_positions().collect();
+        let positions = Vec::from_iter(batch.rope_axes());
         for_rows(pool, isa, cos_sin, 2 * pairs, |row, cos_sin| cos_sin_at(op, positions[row], cos_sin));
     }
     let (heads, scratch) = (Heads { op, input, cos_sin }, Grid::new(scratch, thread_scratch_len(op)));
@@ -153,6 +153,9 @@ impl Item<'_> {
             let softmax = &mut softmaxes[index];
             softmax.to = position + 1 - skipped;
             softmax.from = op.first_seen(softmax.to - 1);
+            if op.images.bidirectional {
+                softmax.to = self.sequence.last_seen(position) + 1;
+            }
             if let Some(sinks) = &op.sinks {
                 (softmax.largest, softmax.total) = (sinks[head], 1.0);
             }

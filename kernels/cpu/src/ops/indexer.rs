@@ -31,7 +31,7 @@ pub fn store_keys(heads: &Heads<'_>, indexer: &Indexer, batch: &Batch, keys: &mu
                 (start..position).for_each(|other| add_scaled(&mut key, 1.0, &keys[place(indexer, sequence, other)]));
                 scale(&mut key, 1.0 / indexer.group as f32);
                 rms_norm(&mut key, &indexer.norm.key, indexer.norm.eps);
-                cos_sin_at(op, start, &mut cos_sin);
+                cos_sin_at(op, sequence.rope_axes(start), &mut cos_sin);
                 apply_rope(&cos_sin, &mut key);
             }
             keys[place(indexer, sequence, position)].copy_from_slice(&key);

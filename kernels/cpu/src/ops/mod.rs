@@ -18,6 +18,7 @@ mod sample;
 mod sampler;
 mod token_indexer;
 mod token_shift;
+mod vision;
 
 use std::any::Any;
 

@@ -6,9 +6,9 @@ use crate::math::{rms_factor, rms_norm, scale, weigh};
 
 /// Writes a position's cosines, then its sines.
 #[inline(always)]
-pub fn cos_sin_at(op: &Attention, position: usize, cos_sin: &mut [f32]) {
+pub fn cos_sin_at(op: &Attention, axes: [usize; 3], cos_sin: &mut [f32]) {
     for (pair, frequency) in op.rope.frequencies.iter().enumerate() {
-        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        let (sin, cos) = (op.images.position(pair, axes) as f32 * frequency).sin_cos();
         (cos_sin[pair], cos_sin[op.rope.frequencies.len() + pair]) = (cos * op.rope.scale, sin * op.rope.scale);
     }
 }

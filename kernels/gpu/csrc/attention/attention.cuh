@@ -1,4 +1,5 @@
 // Paged attention: addressing the KV cache through the block table, and what the attention kernels share.
+#include "vision/spans.cuh"
 
 // A layer's part of a page is [key head][keys, values][token][dimension] in bf16.
 
@@ -28,6 +29,12 @@ DEVICE u32 seen_by(const AttentionArgs& args, u32 position) {
 }
 DEVICE u32 first_seen_page(const AttentionArgs& args, u32 position) {
     return (position + 1 - seen_by(args, position)) / PAGE_TOKENS;
+}
+
+// How many later tokens it sees as well: with bidirectional attention, those of its image that the step has.
+DEVICE u32 seen_ahead(const AttentionArgs& args, const Sequence& sequence, u32 position) {
+    const ImageSpan* span = args.bidirectional ? image_at(sequence, position) : nullptr;
+    return span ? min(span->start + span->len, sequence.position + sequence.rows) - 1 - position : 0;
 }
 
 // A head's sum of weights, which are relative to 2^largest, with its sink's added.

@@ -29,10 +29,12 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
 
     float largest = NEGATIVE_INFINITY;
     float total = 0;
-    for (u32 page = first_seen_page(args, row.position); page * PAGE_TOKENS <= row.position; page++) {
-        u32 tokens = min(PAGE_TOKENS, row.position + 1 - page * PAGE_TOKENS);
+    u32 ahead = seen_ahead(args, sequence, row.position);
+    u32 last = row.position + ahead;
+    for (u32 page = first_seen_page(args, row.position); page * PAGE_TOKENS <= last; page++) {
+        u32 tokens = min(PAGE_TOKENS, last + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
-        if (row.position - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position)) {
+        if (last - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position) + ahead) {
             const bf16* key = token_at(page, threadIdx.x, false);
             score = 0;
             for (u32 dim = 0; dim < dims; dim++)

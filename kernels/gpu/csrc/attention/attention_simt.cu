@@ -73,6 +73,9 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
     Sequence sequence = args.sequences[args.decode_rows ? index : row.sequence];
     u32 position = GROUP ? alone_with_groups(args, index).position : row.position;
     u32 page = first_seen_page(args, position) + split;
+    u32 ahead = seen_ahead(args, sequence, position);
+    u32 seen = seen_by(args, position) + ahead;
+    position += ahead;
     if (page * PAGE_TOKENS > position)
         return;
     // Tokens past the end repeat the last: a page's old contents may hold NaN, which a weight of 0 would not hide.
@@ -104,8 +107,7 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
             load_values();
         __syncthreads();
         // A later key wraps round to a great age.
-        score_key(block, token_at(threadIdx.x / 4, false),
-                  position - (page * PAGE_TOKENS + threadIdx.x / 4) < seen_by(args, position));
+        score_key(block, token_at(threadIdx.x / 4, false), position - (page * PAGE_TOKENS + threadIdx.x / 4) < seen);
         __syncthreads();
         if (DIM > 256)
             load_values();

@@ -79,7 +79,7 @@ KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
     };
     u32 page = tile.first_page;
     // Only the pages of this step's tokens are still being written.
-    bool early = SPLIT && !GROUP && (page + 1) * PAGE_TOKENS < tile.length - tile.sequence.offset;
+    bool early = SPLIT && !GROUP && (page + 1) * PAGE_TOKENS <= tile.sequence.position - tile.sequence.offset;
     if (early) {
         fetch(page, false);
         fetch(page, true);
@@ -98,7 +98,7 @@ KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
 
     u32 warp_row = SPLIT ? 0 : 16 * WARP;
     u32 first_key = SPLIT ? KEYS * WARP : 0;
-    Softmax softmax = begin_softmax(tile, warp_row);
+    Softmax softmax = begin_softmax(args, tile, warp_row);
     float result[DIM / 8][4] = {};
     for (; page * PAGE_TOKENS < tile.length; page += tile.page_step) {
         await_copies<1>();

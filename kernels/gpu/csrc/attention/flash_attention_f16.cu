@@ -73,7 +73,7 @@ KERNEL(flash_attention_f16, THREADS, 1, AttentionArgs) {
         const bf16* page = cached(args, tile.sequence, first / PAGE_TOKENS, tile.kv_head, of_values);
         load_share(share, [&](u32 token) { return page + min(first + token, tile.length - 1) % PAGE_TOKENS * DIM; });
     };
-    Softmax softmax = begin_softmax(tile, 16 * WARP);
+    Softmax softmax = begin_softmax(args, tile, 16 * WARP);
     // In the values' unit, which only grows.
     float result[DIM / 8][4] = {};
     float value_unit = MIN_UNIT;

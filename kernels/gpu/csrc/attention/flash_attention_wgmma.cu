@@ -61,7 +61,7 @@ DEVICE void produce(const AttentionArgs& args, const QueryTile& tile, u32 pages,
 
 DEVICE void consume(const AttentionArgs& args, const QueryTile& tile, u32 pages, Tiles& tiles, Rings& rings) {
     int own = shuffle(threadIdx.x / WARPGROUP, 0);
-    Softmax softmax = begin_softmax(tile, 16 * WARP);
+    Softmax softmax = begin_softmax(args, tile, 16 * WARP);
     float result[DIM / 8][4] = {};
     float scores[8][4] = {};
     u32 weights[4][4];

@@ -70,7 +70,7 @@ KERNEL(flash_attention_wide, THREADS, 1, AttentionArgs) {
             queries[i / 2].pairs[i % 2 * 2 + r] = *(const u32*)(query + 8 * i);
     }
 
-    Softmax softmax = begin_softmax(tile, warp_row);
+    Softmax softmax = begin_softmax(args, tile, warp_row);
     float result[DIM / 8][4] = {};
     while (first < tile.length) {
         u32 next = first + KEYS + (first % PAGE_TOKENS ? (tile.page_step - 1) * PAGE_TOKENS : 0);

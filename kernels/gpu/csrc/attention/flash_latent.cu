@@ -105,7 +105,7 @@ KERNEL(flash_latent, 32 * WARPS, 1, LatentArgs) {
         }
     }
 
-    Softmax softmax = begin_softmax(tile, warp_row);
+    Softmax softmax = begin_softmax(all, tile, warp_row);
     float result[DIM / 8][4] = {};
     for (u32 step = 0; first_token(all, step) < tile.length; step++) {
         const u8* entries = shared + step % 2 * KEYS * STRIDE;

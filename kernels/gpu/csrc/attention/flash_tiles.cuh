@@ -29,6 +29,7 @@ DEVICE QueryTile query_tile(const AttentionArgs& args, u32 tile_rows) {
     // Later rows see more pages, so they start first.
     tile.first_row = SPLIT ? 0 : (gridDim.x - 1 - blockIdx.x) * tile_rows;
     tile.length = tile.sequence.position + (min(tile.rows, tile.first_row + tile_rows) - 1) / tile.group + 1;
+    tile.length += seen_ahead(args, tile.sequence, tile.length - 1);
     tile.first_page = first_seen_page(args, tile.sequence.position + tile.first_row / tile.group) + tile.split;
     tile.page_step = SPLIT || PARTIAL ? args.splits : 1;
     return tile;
@@ -47,18 +48,22 @@ DEVICE const bf16* query_of(const AttentionArgs& args, const QueryTile& tile, u3
 
 // The online softmax of a lane's two rows. `largest` is in base 2, and `total` is the lane's share of the sum.
 struct Softmax {
-    u32 positions[2];
+    // The last position that each sees, and how many.
+    u32 positions[2], seen[2];
     float largest[2], total[2];
     // What the last keys have the results multiplied by.
     float shrink[2];
 };
 
-DEVICE Softmax begin_softmax(const QueryTile& tile, u32 warp_row) {
-    Softmax softmax = {{}, {-1e30f, -1e30f}};
+DEVICE Softmax begin_softmax(const AttentionArgs& args, const QueryTile& tile, u32 warp_row) {
+    Softmax softmax = {{}, {}, {-1e30f, -1e30f}};
     UNROLL
     for (int r = 0; r < 2; r++) {
         u32 row = min(tile.first_row + warp_row + FRAGMENT_ROW + 8 * r, tile.rows - 1);
-        softmax.positions[r] = tile.sequence.position + row / tile.group;
+        u32 position = tile.sequence.position + row / tile.group;
+        u32 ahead = seen_ahead(args, tile.sequence, position);
+        softmax.positions[r] = position + ahead;
+        softmax.seen[r] = seen_by(args, position) + ahead;
     }
     return softmax;
 }
@@ -71,7 +76,7 @@ DEVICE void weigh_scores(const AttentionArgs& args, Softmax& softmax, float (&sc
     for (int r = 0; r < 2; r++) {
         // A later key wraps round to a great age.
         u32 age = softmax.positions[r] - first_key;
-        u32 seen = seen_by(args, softmax.positions[r]);
+        u32 seen = softmax.seen[r];
         if (age >= seen || age < 8 * TILES - 1) {
             UNROLL
             for (int i = 0; i < 2 * TILES; i++) {

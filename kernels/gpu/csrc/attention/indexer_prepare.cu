@@ -30,6 +30,7 @@ KERNEL(indexer_prepare, 128, 1, IndexArgs) {
     };
     const float* weight = query ? args.query_norm : pooled ? args.key_norm : nullptr;
     float factor = weight ? rms_factor(all, dims, mean) : 1.0f;
-    scale_and_rope(all, dims, factor, weight, turned ? all.rotated_pairs : 0, row.position - earlier, mean,
+    scale_and_rope(all, dims, factor, weight, turned ? all.rotated_pairs : 0,
+                   rope_position_of(sequence, row.position - earlier), mean,
                    [&](u32 dim, float value) { out[dim] = value; });
 }

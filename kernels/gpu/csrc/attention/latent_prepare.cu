@@ -20,12 +20,12 @@ KERNEL(latent_prepare, 128, 1, LatentArgs) {
     const float* in = query ? all.input + (index + 1) * all.query_stride - rotated : latent + rank;
     bf16* out = query ? all.queries + index * rotated : entry + rank;
     scale_and_rope(
-        all, rotated, 1.0f, nullptr, all.rotated_pairs, row.position + sequence.rope_offset,
+        all, rotated, 1.0f, nullptr, all.rotated_pairs, rope_position_of(sequence, row.position),
         [&](u32 dim) { return in[stored_dim(all, args.interleaved, dim)]; },
         [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
     if (query)
         return;
     auto read = [&](u32 dim) { return latent[dim]; };
-    scale_and_rope(all, rank, rms_factor(all, rank, read), all.key_norm, 0, 0, read,
+    scale_and_rope(all, rank, rms_factor(all, rank, read), all.key_norm, 0, RopePosition{}, read,
                    [&](u32 dim, float value) { entry[dim] = to_bf16(value); });
 }

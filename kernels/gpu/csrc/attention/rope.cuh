@@ -1,5 +1,28 @@
 // Rotary position embedding (RoPE) in the NeoX layout, fused with a head's RMSNorm.
 
+// M-RoPE: the time of a token, and how far its row and its column lie beyond that. Text has neither.
+struct RopePosition {
+    u32 time, row, column;
+};
+
+DEVICE RopePosition rope_position_of(const Sequence& sequence, u32 position) {
+    u32 offset = sequence.rope_offset;
+    for (u32 index = 0; index < sequence.image_count; index++) {
+        ImageSpan span = sequence.images[index];
+        if (position < span.start || !span.columns)
+            continue;
+        if (position - span.start < span.len) {
+            u32 block = (position - span.start) / (span.merge * span.merge);
+            u32 within = (position - span.start) % (span.merge * span.merge);
+            u32 blocks = span.columns / span.merge;
+            return {span.start + offset, block / blocks * span.merge + within / span.merge,
+                    block % blocks * span.merge + within % span.merge};
+        }
+        offset -= span.rope_lag;
+    }
+    return {position + offset, 0, 0};
+}
+
 // With a whole warp, what normalizes a head that `in(dim)` reads.
 template <class In>
 DEVICE float rms_factor(const AttentionArgs& args, u32 dims, In in) {
@@ -14,14 +37,16 @@ DEVICE float rms_factor(const AttentionArgs& args, u32 dims, In in) {
 // position. `in(dim)` reads it, and `out(dim, value)` stores it.
 template <class In, class Out>
 DEVICE void scale_and_rope(const AttentionArgs& args, u32 dims, float factor, const float* weight, u32 pairs,
-                           u32 position, In in, Out out) {
+                           RopePosition position, In in, Out out) {
     auto normalized = [&](u32 dim) { return weight ? in(dim) * factor * weight[dim] : in(dim) * factor; };
     for (u32 dim = LANE; dim < pairs; dim += 32) {
         float sine;
         float cosine;
         float a = normalized(dim) * args.rotary_scale;
         float b = normalized(dim + pairs) * args.rotary_scale;
-        sincosf(position * args.frequencies[dim], &sine, &cosine);
+        u32 axis = (position.row || position.column) && args.axes ? args.axes[dim] : 0;
+        u32 turns = position.time + (axis == 1 ? position.row : axis == 2 ? position.column : 0);
+        sincosf(turns * args.frequencies[dim], &sine, &cosine);
         out(dim, a * cosine - b * sine);
         out(dim + pairs, b * cosine + a * sine);
     }

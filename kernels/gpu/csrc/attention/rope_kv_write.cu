@@ -17,10 +17,10 @@ KERNEL(rope_kv_write, 128, 1, AttentionArgs) {
                       : cached(args, args.sequences[row.sequence], row.position / PAGE_TOKENS, kv_head, value) +
                             row.position % PAGE_TOKENS * dims;
     const float* weight = value ? nullptr : query ? args.query_norm : args.key_norm;
-    u32 rope_position = row.position + args.sequences[row.sequence].rope_offset;
+    RopePosition rope_position = rope_position_of(args.sequences[row.sequence], row.position);
     float factor = 1;
     if (query && args.temperature_beta != 0)
-        factor += args.temperature_beta * log1pf((float)(rope_position / args.temperature_period));
+        factor += args.temperature_beta * log1pf((float)(rope_position.time / args.temperature_period));
     pdl_begin();
     auto read = [&](u32 dim) { return in[dim]; };
     if (weight && args.norm_factors) {

@@ -18,7 +18,8 @@ KERNEL(split_kv_merge, 32 * MAX_WARPS, 1, AttentionArgs) {
     }
     u32 head = blockIdx.y;
     u32 dim = min(blockIdx.x * 32 + LANE, args.head_dim - 1);
-    u32 splits = min(args.splits, sequence.position / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
+    u32 last = sequence.position + seen_ahead(args, sequence, sequence.position);
+    u32 splits = min(args.splits, last / PAGE_TOKENS + 1 - first_seen_page(args, sequence.position));
     float gate = output_gate(args, sequence.first_row, head, dim);
     pdl_begin();
 

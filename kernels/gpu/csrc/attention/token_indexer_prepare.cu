@@ -29,6 +29,6 @@ KERNEL(token_indexer_prepare, 128, 1, TokenIndexArgs) {
         u32 at = stored_dim(all, args.interleaved, dim);
         return query ? in[at] : (in[at] - mean) * factor * all.key_norm[at] + args.bias[at];
     };
-    scale_and_rope(all, dims, 1.0f, nullptr, all.rotated_pairs, row.position + sequence.rope_offset, read,
+    scale_and_rope(all, dims, 1.0f, nullptr, all.rotated_pairs, rope_position_of(sequence, row.position), read,
                    [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
 }

@@ -83,6 +83,9 @@ shared_structs! {
     /// One token of a step.
     Row { token: u32, token_slot: u32, position: u32, sequence: u32 }
 
+    /// A position in it plus `row_offset`, wrapping around, is an index into the step's image rows.
+    ImageSpan { start: u32, len: u32, columns: u32, merge: u32, rope_lag: u32, row_offset: u32 }
+
     /// A long sequence, or one row of a short one. Ops with state take the whole of a short one at its first row.
     Sequence {
         /// Addresses of state slots.
@@ -90,6 +93,8 @@ shared_structs! {
         state_to: u64,
         /// For every `snapshot_stride` rows, the slot that keeps the state after them, or 0. Null if none does.
         snapshots: Ptr<u64>,
+        images: Ptr<ImageSpan>,
+        image_count: u32,
         snapshot_stride: u32,
         first_row: u32,
         /// The sequence's rows from this one on, and before it.
@@ -210,6 +215,13 @@ shared_structs! {
 
     CastArgs { input: Ptr<f32>, out: Ptr<Bf16>, width: u32 }
 
+    ImageEmbedArgs { rows: Ptr<Row>, sequences: Ptr<Sequence>, image_rows: Ptr<f32>, out: Ptr<f32>, width: u32, adds: u32 }
+
+    /// For LayerNorm, whose `out` is bf16, and for pooling.
+    AffineArgs { input: Ptr<f32>, weight: Ptr<f32>, bias: Ptr<f32>, out: Ptr<u8>, width: u32, patches: u32, eps: f32 }
+
+    GeluArgs { input: Ptr<f32>, terms: Ptr<f32>, out: Ptr<Bf16>, width: u32 }
+
     AttentionArgs {
         rows: Ptr<Row>,
         sequences: Ptr<Sequence>,
@@ -220,6 +232,8 @@ shared_structs! {
         /// If set, the norms span all heads, and each row's factors for its queries and its keys are left here.
         norm_factors: Ptr<f32>,
         frequencies: Ptr<f32>,
+        /// M-RoPE's axis for each frequency; null for none.
+        axes: Ptr<u8>,
         /// Times log₂ e; null for none.
         sinks: Ptr<f32>,
         queries: Ptr<Bf16>,
@@ -249,6 +263,7 @@ shared_structs! {
         /// At most 2³¹, which stands for none.
         window: u32,
         drafts: u32,
+        bidirectional: u32,
         first_row: u32,
         group: u32,
         budget: u32,

@@ -96,6 +96,8 @@ impl Attention {
             key_norm,
             norm_factors: if across_heads { b.scratch_rows(2) } else { Ptr::default() },
             frequencies: b.vector(&op.rope.frequencies),
+            axes: if op.images.axes.is_empty() { Ptr::default() } else { b.constants(&op.images.axes) },
+            bidirectional: op.images.bidirectional.into(),
             sinks: sinks.map(|sinks| b.vector(&sinks)).unwrap_or_default(),
             window: op.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
             drafts: op.drafts.into(),
@@ -192,7 +194,7 @@ impl Attention {
         }
         let blocks = (step.longest * heads / kv_heads).div_ceil(prefill.rows);
         // A few rows on a long cached prefix would leave most of the device idle.
-        let pages = if args.window < 1 << 31 { 0 } else { step.min_cached / PAGE_TOKENS };
+        let pages = if args.window < 1 << 31 || args.bidirectional != 0 { 0 } else { step.min_cached / PAGE_TOKENS };
         let idle = self.multiprocessors / (blocks * kv_heads * step.prefills);
         let splits = idle.min(pages / SPLIT_PAGES).min(PREFILL_RECORDS / step.tokens).max(1);
         let args = AttentionArgs { sequences: step.prefill_table(), splits: splits as u32, ..args };

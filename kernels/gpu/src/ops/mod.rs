@@ -27,6 +27,7 @@ mod softcap;
 mod token_indexer;
 mod token_shift;
 mod variant;
+mod vision;
 mod work_list;
 
 use spillway_ir::{Candidate, Op, PORTABLE, Result, dispatch};

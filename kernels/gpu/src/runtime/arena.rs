@@ -23,13 +23,16 @@ pub enum Region {
     Slots,
     /// Layers that stay on the device whatever the strategy.
     Resident,
+    /// For a vision tower that cannot borrow from the expert cache.
+    Tower,
     HostBuffers,
     HostEmbedding,
     HostNgrams,
     HostWeights,
+    HostTower,
 }
 
-const REGIONS: [(Region, Place, UseKind); 13] = [
+const REGIONS: [(Region, Place, UseKind); 15] = [
     (Region::Weights, Place::Device, UseKind::DenseWeights),
     (Region::Tables, Place::Device, UseKind::Tables),
     (Region::Activations, Place::Device, UseKind::Activations),
@@ -39,10 +42,12 @@ const REGIONS: [(Region, Place, UseKind); 13] = [
     (Region::States, Place::Device, UseKind::RecurrentState),
     (Region::Slots, Place::Device, UseKind::Experts),
     (Region::Resident, Place::Device, UseKind::ResidentExperts),
+    (Region::Tower, Place::Device, UseKind::VisionTower),
     (Region::HostBuffers, Place::Host, UseKind::TransferBuffers),
     (Region::HostEmbedding, Place::Host, UseKind::Embedding),
     (Region::HostNgrams, Place::Host, UseKind::NgramTable),
     (Region::HostWeights, Place::Host, UseKind::PinnedWeights),
+    (Region::HostTower, Place::Host, UseKind::VisionTower),
 ];
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -98,6 +103,21 @@ impl Arena {
         moved.extents[Region::Activations as usize].start = start.0;
         moved.extents[Region::Scratch as usize].start = start.at(measured.extent(Region::Activations).1).0;
         moved
+    }
+
+    /// This measured arena with some regions moved to `start`, one after the other.
+    pub fn packed_at(&self, regions: &[Region], mut start: Ptr<u8>) -> Self {
+        let mut moved = self.clone();
+        for &region in regions {
+            moved.extents[region as usize].start = start.0;
+            start = start.at(self.extent(region).1);
+        }
+        moved
+    }
+
+    /// With nothing taken yet.
+    pub fn emptied(self) -> Self {
+        Self { extents: self.extents.map(|Extent { start, .. }| Extent { start, ..Extent::default() }), ..self }
     }
 
     /// An empty arena whose regions have the sizes measured in this one, at real addresses.

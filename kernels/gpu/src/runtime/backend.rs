@@ -10,7 +10,7 @@ use half::bf16;
 use half::vec::HalfFloatVecExt;
 use spillway_ir::{
     Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Error, KernelTime, MAX_GRAPHED_DRAFT_ROWS, Precision,
-    Program, Result, SampledToken, Stats, Strategy, ensure,
+    Program, Result, SampledToken, Stats, Strategy, Tile, ensure,
 };
 
 use crate::compile::abi::{ANSWER_WORDS, PlanState};
@@ -23,6 +23,7 @@ use crate::runtime::execution_plan::{StepPlan, answers_offset};
 use crate::runtime::host_ops::Host;
 use crate::runtime::queue::{CapturedGraph, Queue};
 use crate::runtime::step::{Pages, Step, Tables};
+use crate::runtime::tower::GpuTower;
 
 /// How often the host looks at what the expert cache holds.
 const RESIDENCY_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,6 +62,7 @@ pub struct GpuBackend {
     graphs: HashMap<GraphKey, Vec<CapturedGraph>>,
     host: Option<Host>,
     block_copies: BlockCopies,
+    tower: Option<GpuTower>,
     /// The answers of steps that ended within their launch.
     finished: VecDeque<Vec<SampledToken>>,
     ended: [Event; 2],
@@ -77,10 +79,11 @@ impl GpuBackend {
         mut memory: Memory,
         program: Arc<Program>,
         config: BackendConfig,
-        step_plan: StepPlan,
+        mut step_plan: StepPlan,
         host: Option<Host>,
     ) -> Result<Self> {
         let ended = [memory.queue.event()?, memory.queue.event()?];
+        let tower = step_plan.tower.take().map(|plan| GpuTower::new(plan, &mut memory.queue)).transpose()?;
 
         let next_residency_snapshot = Instant::now();
         Ok(Self {
@@ -98,6 +101,7 @@ impl GpuBackend {
             residency: None,
             broken: None,
             host,
+            tower,
             finished: VecDeque::new(),
         })
     }
@@ -112,7 +116,7 @@ impl GpuBackend {
         if !step.is_decode() || step.sample_requests != if self.vocabulary() > 0 { step.tokens } else { 0 } {
             return Ok(None);
         }
-        if step.longest > 1 && step.tokens > MAX_GRAPHED_DRAFT_ROWS {
+        if step.has_image_rows || step.longest > 1 && step.tokens > MAX_GRAPHED_DRAFT_ROWS {
             return Ok(None);
         }
         // A profile counts launches from a step's start, which a later segment's graph cannot.
@@ -144,6 +148,9 @@ impl GpuBackend {
         &InFlight { side, snapshots_residency, .. }: &InFlight,
         used: [usize; 2],
     ) -> Result<()> {
+        if step.has_image_rows {
+            self.stage_image_rows(batch)?;
+        }
         let graphs = self.ensure_graph(step)?.map(|key| &self.graphs[&key]);
         let (
             Memory { queue, experts, pinned },
@@ -186,6 +193,18 @@ impl GpuBackend {
             experts.snapshot_residency(queue)?;
         }
         queue.record(self.ended[side])
+    }
+
+    /// There is room for one step's, so the step before must have ended.
+    fn stage_image_rows(&mut self, batch: &Batch) -> Result<()> {
+        let Memory { queue, experts, pinned } = &mut self.memory;
+        self.in_flight.iter().try_for_each(|flight| experts.wait(queue, self.ended[flight.side]))?;
+        for &(part, to) in &self.step_plan.image_rows {
+            let values = batch.image_rows.get(part).map_or(&[][..], Vec::as_slice);
+            // SAFETY: no step is running.
+            unsafe { pinned.slice(to, values.len()) }.copy_from_slice(values);
+        }
+        Ok(())
     }
 
     fn usable(&self) -> Result<()> {
@@ -307,6 +326,18 @@ impl Backend for GpuBackend {
     fn collect(&mut self) -> Result<Vec<SampledToken>> {
         self.usable()?;
         self.finished.pop_front().map_or_else(|| self.finish(), Ok)
+    }
+
+    fn encode(&mut self, tile: &mut Tile) -> Result<()> {
+        self.usable()?;
+        let Some((loaded, tower)) = self.tower.as_mut().zip(self.program.tower()) else {
+            return Err(Error::Invalid("the program has no tower".into()));
+        };
+        tower.check_tile(tile)?;
+        let profiling = std::mem::take(&mut self.memory.queue.profile.on);
+        let encoded = loaded.encode(&mut self.memory, tower, &self.config, tile);
+        self.memory.queue.profile.on = profiling;
+        encoded.map_err(|error| self.fail(error))
     }
 
     fn runs_ahead(&self) -> bool {

@@ -15,6 +15,16 @@ pub enum Content {
 }
 
 impl Content {
+    pub fn into_blob(self) -> Blob {
+        match self {
+            Self::Blob(blob) => blob,
+            Self::Floats(values) => Blob::derived(values.len(), size_of::<f32>(), move |first, out| {
+                out.copy_from_slice(bytemuck::cast_slice(&values[first..][..out.len() / size_of::<f32>()]));
+                Ok(())
+            }),
+        }
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Blob(blob) => blob.len(),
@@ -45,6 +55,8 @@ pub struct Builder<'a> {
     pub host_copies: Vec<(Ptr<u8>, Blob)>,
     pub buffers: Vec<Ptr<u8>>,
     pub token_slots: Ptr<u32>,
+    /// Where in pinned memory each part of a step's image rows is expected.
+    pub image_rows: Vec<(usize, Ptr<f32>)>,
     /// Each cache group's window and the bytes of its pages. The full-attention group comes first.
     pub cache_groups: Vec<(Option<usize>, usize)>,
     pub state_bytes: usize,
@@ -66,6 +78,7 @@ impl<'a> Builder<'a> {
             arena,
             specs: vec![Spec::new("platform/table_copy.cu")],
             uploads: Vec::new(),
+            image_rows: Vec::new(),
             host_copies: Vec::new(),
             cache_groups: [None].into_iter().chain(program.windows().into_iter().map(Some)).map(|it| (it, 0)).collect(),
             state_bytes: 0,

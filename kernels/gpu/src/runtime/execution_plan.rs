@@ -18,6 +18,7 @@ use crate::runtime::host_ops::HostOps;
 use crate::runtime::profile;
 use crate::runtime::stage_io::StageIo;
 use crate::runtime::step::{MAX_DECODE, Parts, Step};
+use crate::runtime::tower::TowerPlan;
 
 /// Device memory that the driver takes for compiled kernels and its own buffers, and for each op of a graph.
 const DRIVER_RESERVE: u64 = 48 << 20;
@@ -63,6 +64,9 @@ pub struct StepPlan {
     pub stage_io: StageIo,
     /// Empty in a stage of a pipeline.
     pub block_staging: Staging,
+    pub image_rows: Vec<(usize, Ptr<f32>)>,
+    /// Until the back end takes it.
+    pub tower: Option<TowerPlan>,
 }
 
 pub struct ExecutionPlan {
@@ -108,9 +112,10 @@ impl ExecutionPlan {
         let mut map = Map::new(&mut b, program, report.device.cast());
         let (answers, mut host_ops) = (report.device.at(answers_offset()).cast(), HostOps::default());
         let pass = Pass::new(&mut b, program, choices, &map, answers, &mut host_ops);
-        let Builder { mut arena, specs, uploads, host_copies, buffers, cache_groups, state_bytes, .. } = b;
-        let (_, page_bytes) = cache_groups[0];
+        let (_, page_bytes) = b.cache_groups[0];
         map.elastic = ElasticPages::new(&map.classes, config.elastic_pages, page_bytes);
+        let tower = program.tower().map(|tower| TowerPlan::new(&mut b, tower, choices, &map));
+        let Builder { mut arena, specs, uploads, host_copies, buffers, cache_groups, state_bytes, image_rows, .. } = b;
         let in_all_groups = cache_groups.iter().map(|(_, bytes)| bytes).sum();
         let block_staging = program.is_whole().then(|| Staging::new(&mut arena, config, in_all_groups, state_bytes));
         let mut parts =
@@ -137,6 +142,8 @@ impl ExecutionPlan {
                 report,
                 stage_io,
                 block_staging: block_staging.unwrap_or_default(),
+                image_rows,
+                tower,
             },
             map,
             host_ops,

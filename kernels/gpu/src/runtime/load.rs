@@ -147,10 +147,7 @@ fn pieces(blobs: Vec<(Ptr<u8>, Blob)>) -> Vec<(Ptr<u8>, Blob)> {
 }
 
 fn upload(driver: &dyn Driver, uploads: Vec<(Ptr<u8>, Content)>, loaded: &(dyn Fn(usize) + Sync)) -> Result<()> {
-    let blobs = uploads.into_iter().map(|(to, content)| match content {
-        Content::Blob(blob) => (to, blob),
-        Content::Floats(values) => (to, bytemuck::cast_slice(&values).to_vec().into()),
-    });
+    let blobs = uploads.into_iter().map(|(to, content)| (to, content.into_blob()));
     let pieces = pieces(blobs.collect());
     parallel::map(pieces.chunks(16).collect(), |batch| {
         let mut buffer = vec![0; batch.iter().map(|(_, piece)| piece.len()).max().unwrap_or(0)];

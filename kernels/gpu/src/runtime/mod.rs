@@ -14,3 +14,4 @@ pub mod profile;
 pub mod queue;
 pub mod stage_io;
 pub mod step;
+pub mod tower;

@@ -1,8 +1,8 @@
 //! A batch's metadata as the kernels read it: positions, the block table, and the sampling parameters.
 
-use spillway_ir::{BackendConfig, Batch, LogitsProcessing, PAGE_TOKENS, Result, SHORT_ROWS, Token, ensure};
+use spillway_ir::{BackendConfig, Batch, ImageSpan, LogitsProcessing, PAGE_TOKENS, Result, SHORT_ROWS, Token, ensure};
 
-use crate::compile::abi::{Costs, DELTA_CHUNK, LogitAdjustment, NONE, Row, SampleRequest, Sequence};
+use crate::compile::abi::{self, Costs, DELTA_CHUNK, LogitAdjustment, NONE, Row, SampleRequest, Sequence};
 use crate::compile::shared::{Ptr, Shared, put_all};
 use crate::expert_cache::ExpertCache;
 use crate::runtime::arena::aligned;
@@ -52,6 +52,7 @@ impl Pages<'_> {
 pub struct Step {
     pub tokens: usize,
     pub drafting: bool,
+    pub has_image_rows: bool,
     /// Its experts are planned by the host, whatever its size.
     pub host_plans: bool,
     /// Rows of short (decode) sequences, which come first in the table, and the number of long (prefill) ones.
@@ -97,12 +98,18 @@ impl Step {
             + aligned(pages.saturating_mul(config.sequences * size_of::<u64>()))
     }
 
-    /// The most bytes that snapshots, masks and adjustments can take.
+    /// The most bytes that the spans of images can take.
+    pub fn image_capacity(config: &BackendConfig) -> usize {
+        aligned(ImageSpan::max_per_step(config) * size_of::<abi::ImageSpan>()) + config.sequences * aligned(1)
+    }
+
+    /// The most bytes that images, snapshots, masks and adjustments can take.
     pub fn extras_capacity(config: &BackendConfig, vocabulary: usize) -> usize {
         // Each sequence's snapshots and adjustments may end in padding.
         LogitsProcessing::max_per_step(config) * (2 * aligned(1) + aligned(4 * vocabulary.div_ceil(32)))
             + aligned(config.max_num_batched_tokens / PAGE_TOKENS * size_of::<u64>())
             + aligned(LogitsProcessing::max_adjustments(config, vocabulary) * size_of::<LogitAdjustment>())
+            + Self::image_capacity(config)
     }
 
     /// Writes the tables of a checked batch. Kernels reach what is in `extras` only through addresses in `tables`.
@@ -122,7 +129,15 @@ impl Step {
         let mut sequences = vec![Sequence::default(); (1 + pages.windows.len()) * table_len];
         let (mut rows, mut addresses) = (Vec::with_capacity(batch.tokens.len()), Vec::new());
         let (mut next_decode, mut next_prefill, mut chunks) = (0, decode_rows, 0);
+        let mut image_rows = 0usize;
         for (index, sequence) in batch.sequences.iter().enumerate() {
+            let images = Vec::from_iter(sequence.images.iter().zip(sequence.image_positions()).map(|(span, own)| {
+                image_rows += own.len();
+                let [start, len, columns, merge, rope_lag, row_offset] =
+                    [span.start, span.len, span.columns, span.merge, span.rope_lag(), image_rows.wrapping_sub(own.end)]
+                        .map(|value| value as u32);
+                abi::ImageSpan { start, len, columns, merge, rope_lag, row_offset }
+            }));
             let (mut snapshots, stride) = (Vec::new(), sequence.snapshot_stride());
             for snapshot in batch.snapshots_of(index) {
                 snapshots.resize(sequence.rows / stride, 0);
@@ -132,6 +147,8 @@ impl Step {
                 state_from: states.address(sequence.state_from),
                 state_to: states.address(sequence.state_to),
                 snapshots: extras.append_any(&snapshots)?,
+                images: extras.append_any(&images)?,
+                image_count: images.len() as u32,
                 snapshot_stride: stride as u32,
                 first_row: rows.len() as u32,
                 rows: sequence.rows as u32,
@@ -210,6 +227,7 @@ impl Step {
             decode_rows,
             prefills,
             drafting: batch.drafting,
+            has_image_rows: image_rows > 0,
             host_plans: experts.host_plans,
             min_cached: sequences[decode_rows..table_len].iter().map(|run| run.position as usize).min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),

@@ -33,6 +33,10 @@ const EVERY_KERNEL: &[&str] = &[
     "hip.head-linear.fp8-block.wave/cell",
     "hip.latent-attention.*/odd-sparse",
     "hip.token-indexer.*/odd",
+    "hip.image-embed.*",
+    "hip.layer-norm.*",
+    "hip.gelu.*",
+    "hip.patch-pool.*",
 ];
 
 /// More of what those kernels do.

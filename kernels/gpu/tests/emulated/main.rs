@@ -13,6 +13,7 @@ mod self_test;
 mod sharing;
 mod stage_io;
 mod stages;
+mod tower;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -87,6 +88,11 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.latent-attention.*.tensor/after-nan",
         "cuda.token-indexer.*.portable/odd",
         "cuda.token-indexer.*.tensor/after-nan",
+        "cuda.attention.*.tensor/images-window",
+        "cuda.image-embed.*",
+        "cuda.layer-norm.*",
+        "cuda.gelu.*",
+        "cuda.patch-pool.*",
         "cuda.model.*.fastest/drained/hybrid-evicting",
     ];
     let is_hoppers = |file: &str| !is_format(file) && !file.contains("_amd.") && !BEFORE_AMPERE.contains(&file);

@@ -91,7 +91,23 @@ pub fn quick() -> Vec<Case> {
     extremes(&mut table, noise);
     families::quick(&mut table, noise);
     latent::quick(&mut table, noise);
+    images(&mut table, noise);
     table.cases
+}
+
+/// Attention over images: M-RoPE, a tower's, and Gemma's sliding layers.
+fn images(table: &mut Table, noise: &mut Noise) {
+    table.coverage = Coverage { long: 140, ..USUAL };
+    let windowed = Attention { window: Some(37), ..noise.attention([2, 1, 64, 64], false, true) };
+    let cases = [
+        ("images-mrope", noise.attention([2, 1, 64, 16], true, true), false),
+        ("images-sparse", noise.sparse([2, 1, 64, 16], [2, 64, 4, 5]), false),
+        ("images-tower", noise.attention([2, 2, 80, 72], false, false), true),
+        ("images-window", windowed, true),
+    ];
+    for (name, op, bidirectional) in cases {
+        table.add(name, noise.with_images(op, bidirectional));
+    }
 }
 
 /// What each op offers of itself: on every format if it has matrices, and otherwise once and with a longer script.

@@ -222,7 +222,15 @@ impl<'a> CaseBuilder<'a> {
             [Op::LatentAttention(op)] => op.drafts,
             _ => false,
         };
-        Batch { drafting, sequences, snapshots, ..batch }
+        let mut batch = Batch { drafting, sequences, snapshots, ..batch };
+        for op in &self.program.ops {
+            if let Op::ImageEmbed(op) = op {
+                let count = batch.image_row_indices().count() * op.width;
+                batch.image_rows.resize(batch.image_rows.len().max(op.part + 1), Vec::new());
+                batch.image_rows[op.part] = (0..count).map(|_| self.noise.normal()).collect();
+            }
+        }
+        batch
     }
 
     /// Each of the three changes, alone and with the others. A mask allows one id, a few, or half.

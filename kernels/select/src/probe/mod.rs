@@ -82,7 +82,12 @@ impl Probe {
     /// `program` is a few neighbouring ops, or runs from `Embed` to `Sample`.
     pub fn new(program: Arc<Program>, coverage: Coverage) -> Result<Self> {
         let mut noise = Noise::new(1);
-        let Script { steps, pages, .. } = Script::new(coverage, &mut noise).with_windows(&program.windows());
+        let script = Script::new(coverage, &mut noise).with_windows(&program.windows());
+        let has_images = program.ops.iter().any(|op| match op {
+            Op::Attention(op) => op.images != Default::default(),
+            _ => matches!(op, Op::ImageEmbed(_)),
+        });
+        let Script { steps, pages, .. } = if has_images { script.with_images() } else { script };
         let rows = steps.iter().map(|batch| batch.sequences.iter().map(|sequence| sequence.rows).sum());
         let config = BackendConfig {
             max_num_batched_tokens: rows.fold(coverage.distinct_rows, usize::max),
@@ -109,7 +114,7 @@ impl Probe {
             index_keys: vec![0.0; pages * PAGE_TOKENS * index_dim],
         };
         let treats_rows_alike = |op: &Op| op.table().is_none() && op.caches().is_empty() && !op.is_recurrent();
-        let mut steps = match program.ops.iter().all(treats_rows_alike) {
+        let mut steps = match !has_images && program.ops.iter().all(treats_rows_alike) {
             true => builder.pooled(steps, coverage.distinct_rows)?,
             false => builder.in_order(steps)?,
         };

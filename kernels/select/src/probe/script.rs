@@ -1,6 +1,6 @@
 //! The batches that take a kernel down each of its paths.
 
-use spillway_ir::{Batch, Noise, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot, WindowTable};
+use spillway_ir::{Batch, ImageSpan, Noise, PAGE_TOKENS, SHORT_ROWS, Sequence, Snapshot, WindowTable};
 
 use super::Coverage;
 
@@ -120,6 +120,16 @@ impl Script {
                 let table = WindowTable { window, first: seen.start, pages: sequence.pages[seen].into() };
                 sequence.window_tables.push(table);
             }
+        }
+        self
+    }
+
+    /// Gives every request images: within a chunk, across pages and steps, and in blocks of patches.
+    pub fn with_images(mut self) -> Self {
+        let images = [(1, 6, 3, 1), (9, 2, 0, 1), (20, 48, 8, 2), (69, 72, 4, 1)];
+        let images = images.map(|(start, len, columns, merge)| ImageSpan { start, len, columns, merge });
+        for sequence in self.steps.iter_mut().flat_map(|batch| &mut batch.sequences) {
+            sequence.images = images.into();
         }
         self
     }

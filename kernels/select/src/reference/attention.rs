@@ -27,13 +27,13 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
         };
         for (position, input) in (sequence.position..).zip(inputs) {
             let keys = normalized(op, &input[op.query_width()..][..op.kv.key_width()], key_norm);
-            let keys = keys.chunks(key_dim).flat_map(|key| rotate(op, key, None, sequence.rope_position(position)));
+            let keys = keys.chunks(key_dim).flat_map(|key| rotate(op, key, None, sequence.rope_axes(position)));
             let values = normalized(op, &input[op.value_start()..op.index_start()], ones.as_deref());
             cache[entry(position)..][..width].copy_from_slice(&Vec::from_iter(keys.chain(values)));
         }
         let attend = |position: usize, seen: &[usize], head: usize, query: &[f32], input: &[f32]| {
+            let query = rotate(op, query, None, sequence.rope_axes(position));
             let position = sequence.rope_position(position);
-            let query = rotate(op, query, None, position);
             let gate = op.gate_start(head).map_or(&[][..], |start| &input[start..][..value_dim]);
             let scale = op.scale as f64 * op.temperature.map_or(1.0, |temperature| temperature.at(position) as f64);
             let kv_head = head / (op.heads / op.kv.heads);
@@ -53,6 +53,7 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
             let position = sequence.position + row;
             let seen = match &rankings {
                 Some((own, rankings)) => indexer::seen(own, &rankings[first + row], position),
+                None if op.images.bidirectional => (op.first_seen(position)..=sequence.last_seen(position)).collect(),
                 None => (op.first_seen(position)..=position).collect(),
             };
             let queries = Vec::from_iter((0..op.heads).map(|head| &input[head * op.query_stride()..][..key_dim]));
@@ -71,11 +72,11 @@ fn normalized(op: &Attention, heads: &[f32], weight: Option<&[f32]>) -> Vec<f32>
 }
 
 /// Normalizes and turns one head of a query or key. `norm` is a weight and an epsilon.
-pub fn rotate(op: &Attention, head: &[f32], norm: Option<(&[f32], f32)>, position: usize) -> Vec<f32> {
+pub fn rotate(op: &Attention, head: &[f32], norm: Option<(&[f32], f32)>, axes: [usize; 3]) -> Vec<f32> {
     let mut head = norm.map_or_else(|| head.to_vec(), |(weight, eps)| rms_norm(head, weight, eps));
     let half = op.rope.frequencies.len();
     for (j, frequency) in op.rope.frequencies.iter().enumerate() {
-        let (sin, cos) = ((position as f32 * frequency) as f64).sin_cos();
+        let (sin, cos) = ((op.images.position(j, axes) as f32 * frequency) as f64).sin_cos();
         let (a, b) = (head[j] as f64, head[j + half] as f64);
         head[j] = (op.rope.scale as f64 * (a * cos - b * sin)) as f32;
         head[j + half] = (op.rope.scale as f64 * (b * cos + a * sin)) as f32;

@@ -24,14 +24,17 @@ pub fn rank(op: &Attention, indexer: &Indexer, batch: &Batch, inputs: &[&[f32]],
             let mut mean = vec![0.0; dim];
             (first..first + group)
                 .for_each(|position| add(&mut mean, 1.0 / group as f64, &keys[entry(position)..][..dim]));
-            rotate(op, &mean, Some((&indexer.norm.key, indexer.norm.eps)), first)
+            rotate(op, &mean, Some((&indexer.norm.key, indexer.norm.eps)), sequence.rope_axes(first))
         };
         let pooled: Rows = (0..(sequence.position + sequence.rows) / group).map(|index| pool(index * group)).collect();
         rankings.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
             let (position, heads) =
                 (sequence.position + row, input[op.index_start()..].chunks(dim).take(indexer.heads));
-            let queries: Rows =
-                heads.map(|query| rotate(op, query, Some((&indexer.norm.query, indexer.norm.eps)), position)).collect();
+            let queries: Rows = heads
+                .map(|query| {
+                    rotate(op, query, Some((&indexer.norm.query, indexer.norm.eps)), sequence.rope_axes(position))
+                })
+                .collect();
             let score = |key: &Vec<f32>| queries.iter().map(|query| dot(query, key).max(0.0)).sum::<f64>();
             let mut ranking: Ranking = pooled[..(position + 1) / group].iter().map(score).enumerate().collect();
             ranking.sort_by(|a, b| b.1.total_cmp(&a.1));

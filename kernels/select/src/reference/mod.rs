@@ -12,6 +12,7 @@ mod logits;
 mod mamba2;
 mod recurrence;
 mod token_shift;
+mod vision;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

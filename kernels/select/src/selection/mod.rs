@@ -8,6 +8,7 @@ mod self_test;
 #[cfg(test)]
 mod tests;
 pub(crate) mod timer;
+mod tower;
 mod tuning_cache;
 
 use std::collections::BTreeMap;
@@ -109,6 +110,10 @@ pub fn fastest(device: &dyn Device, program: &Program) -> Choices {
     let mut choices = Choices(by_kernel(program).into_iter().filter_map(first).collect());
     let fusions = by_fusion(device, program, &choices);
     choices.0.extend(fusions.into_keys().map(|key| (key, FUSED)));
+    if let Some(tower) = program.tower() {
+        let of_tower = fastest(device, &Program { ops: tower.ops().cloned().collect(), ..Program::default() });
+        choices.0.extend(of_tower.0.into_iter().map(|(key, variant)| (key.in_tower(), variant)));
+    }
     choices
 }
 
@@ -175,6 +180,9 @@ pub fn select_with(
     let candidates = [FUSED, UNFUSED].map(|variant| Candidate { variant, unsuited: None });
     for (key, runs) in by_fusion(device, program, &choices) {
         kernels.push(selector.choose(SelfTests::new(device, config, head, key, choices.clone(), runs), &candidates)?);
+    }
+    if let Some(tower) = program.tower() {
+        kernels.extend(selector.choose_for_tower(device, tower, config)?);
     }
     let warning = |glob| format!("--disable-kernels {glob} matches none of this model's kernels on this device");
     Ok(Selection { kernels, warnings: selector.unmatched.iter().map(warning).collect(), host })

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spillway_ir::{
     Backend, BackendConfig, Bandwidths, Batch, Buf, CacheBlock, CachePool, Candidate, Choices, Device, DeviceInfo,
-    Error, FUSED, Footprint, Fusion, KernelTime, Op, Program, Progress, Result, SampledToken, Stats,
+    Error, FUSED, Footprint, Fusion, KernelTime, Op, Program, Progress, Result, SampledToken, Stats, Tile,
 };
 
 use super::Watchdog;
@@ -185,6 +185,13 @@ impl Backend for WatchedBackend {
         let mut values = self.call(|inner| inner.read(buf, rows))?;
         self.spoil(values.iter_mut());
         Ok(values)
+    }
+
+    fn encode(&mut self, tile: &mut Tile) -> Result<()> {
+        let steps = std::mem::replace(&mut self.tokens, [tile.span.len; 2]);
+        let encoded = self.call(|inner| inner.encode(tile));
+        self.tokens = steps;
+        encoded
     }
 
     fn runs_ahead(&self) -> bool {

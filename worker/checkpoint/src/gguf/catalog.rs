@@ -76,7 +76,7 @@ fn shard(whole: &str) -> Option<(&str, u16)> {
     (1..=count).contains(&number(index)?).then_some((stem, count))
 }
 
-fn list(folder: &Path, depth: usize) -> Vec<String> {
+pub(crate) fn list(folder: &Path, depth: usize) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let Ok(name) = entry.file_name().into_string() else { continue };

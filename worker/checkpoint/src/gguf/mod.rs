@@ -24,6 +24,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use catalog::GgufModel;
+pub(crate) use catalog::list as list_files;
 pub use header::GgufTensor;
 pub use names::{ROPE_FREQS, layer};
 pub(crate) use pre_tokenizer::PreTokenizer;
@@ -79,6 +80,10 @@ impl Gguf {
             Self { file: file.to_owned(), metadata, schema, storage, tensors, head, used: UsedTensors::default() },
             config,
         ))
+    }
+
+    pub fn file(&self) -> &Path {
+        &self.file
     }
 
     pub fn metadata(&self) -> &Settings {

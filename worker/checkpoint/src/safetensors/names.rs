@@ -3,7 +3,7 @@
 use crate::Schema;
 use crate::skipped::{has_ignorable_suffix, is_in_tower, is_skipped};
 
-const WRAPPERS: [&str; 3] = ["model.", "language_model.", "backbone."];
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "backbone."];
 /// The parts of the language model that a draft head cannot have its own of.
 const TRUNK: [&str; 3] = ["layers.", "norm.", "hyper_connection_mixer."];
 

@@ -35,7 +35,9 @@ pub fn lay_out(source: &CanonicalModel, planner: &mut Planner<'_>) -> Result<Vec
     let fuses = match experts {
         ExpertStorage::OneByOne => false,
         ExpertStorage::Fused => true,
-        ExpertStorage::FusedUnlessQuantized | ExpertStorage::FusedForTransformers => !is_quantized,
+        ExpertStorage::FusedUnlessQuantized | ExpertStorage::FusedForTransformers | ExpertStorage::FusedEitherWay => {
+            !is_quantized
+        }
         ExpertStorage::Interleaved => !is_quantized || planner.format == Format::Mxfp4 && !is_mixed,
     };
     let tensors = names::tensors(source, trunk, fuses)?;

@@ -48,7 +48,7 @@ impl Engine<'_> {
         }
     }
 
-    fn end(&mut self, index: usize, finish: Finish) {
+    pub(super) fn end(&mut self, index: usize, finish: Finish) {
         let update = self.running[index].update();
         self.remove(index, Some(&finish));
         self.updates.push(Update { finish: Some(finish), ..update });

@@ -44,10 +44,25 @@ impl Engine<'_> {
         let any_decodes = self.running.iter().any(|request| !request.is_prefilling() && request.rows_ready() > 0);
         let max_each =
             if any_decodes || prompts.iter().any(|prompt| prompt.remaining <= share) { share } else { budget };
-        for (index, granted) in prefilling.into_iter().zip(divide(budget, max_each, &prompts)) {
-            rows[index] = granted;
+        for (index, granted) in prefilling.iter().zip(divide(budget, max_each, &prompts)) {
+            rows[*index] = granted;
         }
+        self.keep_images_whole(&prefilling, &mut rows);
         Ok(rows)
+    }
+
+    /// A chunk that would end within the bidirectional image that it starts with takes all of that. Where the step has
+    /// no room for the excess, the other prompts wait.
+    fn keep_images_whole(&self, prefilling: &[usize], rows: &mut [usize]) {
+        let max = self.limits.backend_config.max_num_batched_tokens;
+        for &index in prefilling {
+            let Some(whole) = self.running[index].rows_to_finish_image(rows[index]) else { continue };
+            rows[index] = whole;
+            if rows.iter().sum::<usize>() > max {
+                prefilling.iter().for_each(|&other| rows[other] = 0);
+                rows[index] = whole.min(max - rows.iter().sum::<usize>());
+            }
+        }
     }
 
     /// The requests that are ready, but for those that wait for another to compute their prefix.
@@ -63,6 +78,9 @@ impl Engine<'_> {
                 self.reserve(index)?;
             }
             let Some((earlier, [request, ..])) = self.running.split_at_mut_checked(index) else { break };
+            if !request.has_images_ready() {
+                continue;
+            }
             let mut leaders = members.iter().map(|&member| &earlier[member]).filter(|it| it.is_prefilling());
             request.awaits_prefix =
                 self.limits.reuses_prefixes && !request.has_started() && leaders.any(|it| request.should_await(it));

@@ -5,6 +5,7 @@ mod admission;
 mod chunk_size;
 mod chunked_prefill;
 mod drafting;
+mod encoder;
 mod micro_batch;
 mod offload;
 mod request;
@@ -17,10 +18,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use spillway_ir::{Backend, BackendConfig, CachePool, Error, KernelTime, Result, SampledToken, Strategy};
+use spillway_models::Vision;
 use spillway_proto::change::Kind;
 use spillway_proto::{Change, Report, Update};
 
 use self::chunk_size::ChunkSize;
+use self::encoder::Encoder;
 pub use self::request::NOT_FINITE_REMEDY;
 use self::request::RunningRequest;
 pub use self::stats::{StepStats, experts as expert_counters, residency};
@@ -44,6 +47,8 @@ pub struct Limits {
     pub windows: Vec<usize>,
     pub reuses_prefixes: bool,
     pub drafting: DraftConfig,
+    /// Set if the back end has a vision tower.
+    pub vision: Option<Vision>,
     /// With more than one, the back end is a pipeline. It takes that many steps at once, and tokens only by their ids.
     pub stages: usize,
 }
@@ -75,6 +80,7 @@ pub struct Engine<'a> {
     copy_failure: Option<Error>,
     token_slots: IdPool,
     compiler: Option<GrammarCompiler>,
+    encoder: Encoder,
     budget: usize,
     /// Set where steps are shortened by their measured time.
     chunk_size: Option<ChunkSize>,
@@ -112,6 +118,7 @@ impl<'a> Engine<'a> {
             copy_failure: None,
             token_slots: IdPool::new(limits.backend_config.sequences),
             compiler: None,
+            encoder: Encoder::default(),
             budget: limits.prefill_tokens,
             chunk_size: None,
             prefilled: 0,
@@ -195,6 +202,7 @@ impl<'a> Engine<'a> {
         self.poll_grammars();
         self.running.iter_mut().for_each(|request| request.find_slot(&mut self.cache));
         self.advance_restores()?;
+        let encoded = self.encode_images()?;
         if self.limits.stages > 1 {
             self.fill_stages()?;
         } else {
@@ -205,7 +213,9 @@ impl<'a> Engine<'a> {
             self.refill_first_stage()?;
         }
         self.save_evicted()?;
-        if self.is_idle() {
+        // The tower's time says nothing of what prompt tokens and drafts cost.
+        self.to_time.take_if(|_| encoded);
+        if self.is_idle() || encoded {
             self.prefilled = 0;
         }
         let events = self.cache.take_events();

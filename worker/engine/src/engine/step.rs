@@ -38,6 +38,9 @@ impl Engine<'_> {
             self.reserve(index)?;
             let Some(request) = self.running.get_mut(index) else { break };
             let rows = request.rows_within(limit, &mut spare_pages);
+            if rows == 0 {
+                continue;
+            }
             prefilled += if request.is_prefilling() { rows } else { 0 };
             let starts = !request.has_started();
             recipients

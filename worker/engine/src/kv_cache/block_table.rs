@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use spillway_ir::PAGE_TOKENS;
-use spillway_proto::{PrefixRetention, Request};
+use spillway_proto::{ExtraKeys, PrefixRetention, Request};
 
 /// How many of a request's last reuse points are kept, beside its first.
 const LAST_POINTS: usize = 3;
@@ -12,7 +12,7 @@ pub struct BlockTable {
     /// A page for each [`PAGE_TOKENS`] tokens. The first `shared` are a path in the radix tree.
     pub pages: Vec<u32>,
     pub shared: usize,
-    pub scope: Vec<u8>,
+    pub keys: ExtraKeys,
     pub retention: PrefixRetention,
     /// Ends of pages, rising, where later requests are likely to resume. Snapshots and sliding windows are kept there.
     pub(super) reuse_points: Vec<usize>,
@@ -27,7 +27,7 @@ impl BlockTable {
         let mut this = Self {
             pages: Vec::new(),
             shared: 0,
-            scope: request.cache_scope.clone(),
+            keys: ExtraKeys::of(request, PAGE_TOKENS),
             retention: if reuses_prefixes { request.prefix_retention() } else { PrefixRetention::None },
             reuse_points: Vec::new(),
             windows: Vec::new(),

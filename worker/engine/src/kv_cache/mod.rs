@@ -168,7 +168,7 @@ impl KvCacheManager {
 
     fn longest_path(&self, block_table: &BlockTable, tokens: &[u32]) -> Vec<u32> {
         let mut path: Vec<u32> = Vec::new();
-        for page in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS) {
+        for page in prefix_pages(&block_table.keys, tokens, PAGE_TOKENS) {
             let Some(&found) = self.index.get(&self.key(path.last().copied(), page)) else { break };
             path.push(found);
         }
@@ -245,7 +245,7 @@ impl KvCacheManager {
         if block_table.retention == PrefixRetention::None {
             return;
         }
-        for content in prefix_pages(&block_table.scope, tokens, PAGE_TOKENS).skip(block_table.shared) {
+        for content in prefix_pages(&block_table.keys, tokens, PAGE_TOKENS).skip(block_table.shared) {
             let parent = block_table.pages[..block_table.shared].last().copied();
             let (key, own) = (self.key(parent, content), block_table.pages[block_table.shared]);
             let page = *self.index.entry(key.clone()).or_insert(own);

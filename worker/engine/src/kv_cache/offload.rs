@@ -106,7 +106,7 @@ impl KvCacheManager {
     ) -> Option<RestorePlan> {
         let path = Some(self.longest_path(table, tokens)).filter(|_| table.is_retained())?;
         let mut prefixes: Vec<Prefix> = path.iter().map(|&page| self.prefix(page)).collect::<Option<_>>()?;
-        for page in prefix_pages(&table.scope, tokens, PAGE_TOKENS).skip(path.len()) {
+        for page in prefix_pages(&table.keys, tokens, PAGE_TOKENS).skip(path.len()) {
             let prefix = prefixes.last().unwrap_or(&Prefix::EMPTY).followed_by(page);
             if !has(prefix, CachePool::Pages(None)) {
                 break;

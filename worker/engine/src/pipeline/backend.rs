@@ -1,6 +1,6 @@
 //! All stages as one back end, for the first stage's step loop.
 
-use spillway_ir::{Backend, Batch, Buf, Error, Result, SampledToken, Stats};
+use spillway_ir::{Backend, Batch, Buf, Error, Result, SampledToken, Stats, Tile};
 use spillway_proto::Step;
 use spillway_proto::stage_message::Kind;
 
@@ -42,7 +42,7 @@ impl Backend for Pipeline<'_> {
             // The head is at the last stage.
             self.ring.send(Kind::Step(step), Vec::new());
         } else {
-            self.shard.begin(&step, &[])?;
+            self.shard.begin(&step, &batch.image_rows.concat())?;
             self.begun = Some(step);
         }
         Ok(())
@@ -54,6 +54,11 @@ impl Backend for Pipeline<'_> {
             Ok((Kind::StepOutput(answers), _)) => Ok(codec::sampled(answers)),
             other => Err(Error::Failed(self.loss.insert(other.err().unwrap_or_else(Ring::out_of_turn)).why.clone())),
         }
+    }
+
+    fn encode(&mut self, tile: &mut Tile) -> Result<()> {
+        self.pass_on()?;
+        self.shard.backend.encode(tile)
     }
 
     fn runs_ahead(&self) -> bool {

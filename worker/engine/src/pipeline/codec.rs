@@ -1,12 +1,12 @@
 //! Batches and their sampled tokens, to and from their messages.
 
 use spillway_ir::{
-    Batch, LogitAdjustment, LogitsProcessing, SampleRequest, SampledToken, Sampling, Sequence, Snapshot, Token,
-    WindowTable,
+    Batch, ImageSpan, LogitAdjustment, LogitsProcessing, SampleRequest, SampledToken, Sampling, Sequence, Snapshot,
+    Token, WindowTable,
 };
 use spillway_proto::{
-    self as proto, Alternative, Step, StepLogitsProcessing, StepOutput, StepSampleRequest, StepSequence, StepSnapshot,
-    StepWindowTable,
+    self as proto, Alternative, Step, StepImageSpan, StepLogitsProcessing, StepOutput, StepSampleRequest, StepSequence,
+    StepSnapshot, StepWindowTable,
 };
 
 pub fn step(batch: &Batch, backed_pages: usize) -> Step {
@@ -19,15 +19,22 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         first: first as u32,
         pages: pages.clone(),
     };
+    let image = |&ImageSpan { start, len, columns, merge }| {
+        let [start, len, columns, merge] = [start, len, columns, merge].map(|value| value as u32);
+        StepImageSpan { start, len, columns, merge }
+    };
     let sequence =
-        |&Sequence { rows, position, rope_offset, ref pages, ref window_tables, state_from, state_to }| StepSequence {
-            rows: rows as u32,
-            position: position as u32,
-            rope_offset,
-            pages: pages.clone(),
-            window_tables: window_tables.iter().map(window_table).collect(),
-            state_from,
-            state_to,
+        |&Sequence { rows, position, rope_offset, ref images, ref pages, ref window_tables, state_from, state_to }| {
+            StepSequence {
+                rows: rows as u32,
+                position: position as u32,
+                rope_offset,
+                images: images.iter().map(image).collect(),
+                pages: pages.clone(),
+                window_tables: window_tables.iter().map(window_table).collect(),
+                state_from,
+                state_to,
+            }
         };
     let sample_request = |&SampleRequest {
                               row,
@@ -58,7 +65,7 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         };
     let snapshot =
         |&Snapshot { sequence, rows, slot }| StepSnapshot { sequence: sequence as u32, rows: rows as u32, slot };
-    let Batch { drafting, tokens, sequences, sample_requests, logits_processing, snapshots } = batch;
+    let Batch { drafting, tokens, sequences, sample_requests, logits_processing, snapshots, image_rows } = batch;
     Step {
         drafting: *drafting,
         tokens: tokens.iter().map(token).collect(),
@@ -67,10 +74,11 @@ pub fn step(batch: &Batch, backed_pages: usize) -> Step {
         logits_processing: logits_processing.iter().map(processing).collect(),
         snapshots: snapshots.iter().map(snapshot).collect(),
         backed_pages: backed_pages as u32,
+        image_values: image_rows.iter().map(|part| part.len() as u64).collect(),
     }
 }
 
-/// Without `samples`, it has no sample requests. It is not checked: a back end does that.
+/// Without `samples`, it has no sample requests. Its image rows travel apart. It is not checked: a back end does that.
 pub fn batch(step: &Step, samples: bool) -> Batch {
     let token = |&token: &i64| match u32::try_from(token) {
         Ok(id) => Token::Id(id),
@@ -81,16 +89,29 @@ pub fn batch(step: &Step, samples: bool) -> Batch {
         first: first as usize,
         pages: pages.clone(),
     };
-    let sequence =
-        |&StepSequence { rows, position, rope_offset, ref pages, ref window_tables, state_from, state_to }| Sequence {
-            rows: rows as usize,
-            position: position as usize,
-            rope_offset,
-            pages: pages.clone(),
-            window_tables: window_tables.iter().map(window_table).collect(),
-            state_from,
-            state_to,
-        };
+    let image = |&StepImageSpan { start, len, columns, merge }| {
+        let [start, len, columns, merge] = [start, len, columns, merge].map(|value| value as usize);
+        ImageSpan { start, len, columns, merge }
+    };
+    let sequence = |&StepSequence {
+                        rows,
+                        position,
+                        rope_offset,
+                        ref images,
+                        ref pages,
+                        ref window_tables,
+                        state_from,
+                        state_to,
+                    }| Sequence {
+        rows: rows as usize,
+        position: position as usize,
+        rope_offset,
+        images: images.iter().map(image).collect(),
+        pages: pages.clone(),
+        window_tables: window_tables.iter().map(window_table).collect(),
+        state_from,
+        state_to,
+    };
     let sample_request =
         |&StepSampleRequest { row, temperature, top_k, top_p, seed, forced, token_slot, top_logprobs }| {
             let sampling = Sampling { temperature, top_k, top_p, seed };
@@ -119,6 +140,7 @@ pub fn batch(step: &Step, samples: bool) -> Batch {
         sample_requests: step.sample_requests.iter().filter(|_| samples).map(sample_request).collect(),
         logits_processing: step.logits_processing.iter().filter(|_| samples).map(processing).collect(),
         snapshots: step.snapshots.iter().map(snapshot).collect(),
+        image_rows: Vec::new(),
     }
 }
 
@@ -153,6 +175,7 @@ mod tests {
                 rows: 4,
                 position: 70,
                 rope_offset: -3,
+                images: vec![ImageSpan { start: 20, len: 21, columns: 22, merge: 23 }],
                 pages: vec![5, 6],
                 window_tables: vec![WindowTable { window: 3, first: 1, pages: vec![19] }],
                 state_from: 1,
@@ -170,6 +193,7 @@ mod tests {
                 LogitsProcessing::default(),
             ],
             snapshots: vec![Snapshot { sequence: 16, rows: 17, slot: 18 }],
+            image_rows: Vec::new(),
         };
         let sent = step(&whole, 0);
         assert_eq!(batch(&sent, true), whole);

@@ -32,6 +32,7 @@ pub fn config_fingerprint(
         ("the model's settings", short(blake3::hash(source.contents.settings.as_bytes()))),
         ("the weights", short(files.digest(status)?)),
         ("the tokenizer", short(blake3::hash(&metadata.tokenizer_json))),
+        ("images", switch(source.vision.is_some())),
         ("--layer-split", list(&stage.layer_split)),
         ("--deterministic", switch(config.memory.deterministic)),
         ("--no-prefix-cache", switch(config.memory.no_prefix_cache)),

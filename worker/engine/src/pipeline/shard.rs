@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use spillway_ir::{Backend, Result, ensure};
+use spillway_ir::{Backend, Batch, Op, Result, ensure};
 use spillway_models::Model;
 use spillway_proto::stage_message::Kind;
 use spillway_proto::{StageLimits, Step};
@@ -26,12 +26,14 @@ pub struct Shard {
     /// For [`Ring::receive`](super::ring::Ring::receive).
     pub spin: Duration,
     elastic_pages: usize,
+    /// Those parts of the begun step's image rows that later stages need.
+    image_rows: Vec<Vec<f32>>,
 }
 
 impl Shard {
     pub fn new(setup: Setup, backend: Box<dyn Backend>, layers: Range<usize>) -> Self {
         let spin = if setup.device.info().memory.is_some() { SPIN_ON_GPU } else { SPIN_ON_CPU };
-        Self { backend, setup, layers, spin, elastic_pages: 0 }
+        Self { backend, setup, layers, spin, elastic_pages: 0, image_rows: Vec::new() }
     }
 
     /// Of a row of hidden states.
@@ -68,19 +70,32 @@ impl Shard {
         self.end(step)
     }
 
-    /// The first half of [`Self::run`], which a GPU goes on with by itself.
-    pub fn begin(&mut self, step: &Step, hidden: &[f32]) -> Result<()> {
+    /// The first half of [`Self::run`], which a GPU goes on with by itself. `hidden` ends with any image rows.
+    pub fn begin(&mut self, step: &Step, mut hidden: &[f32]) -> Result<()> {
         let elastic_pages = (step.backed_pages as usize).saturating_sub(self.setup.limits.backend_config.fixed_pages());
         if elastic_pages != self.elastic_pages {
             self.backend.set_elastic_pages(elastic_pages)?;
             self.elastic_pages = elastic_pages;
         }
+        let parts = step.image_values.iter().rev().map(|&count| {
+            let first = hidden.len().saturating_sub(count as usize);
+            hidden.split_off(first..).unwrap_or_default().to_vec()
+        });
+        let mut batch = Batch { image_rows: parts.collect(), ..codec::batch(step, self.is_last()) };
+        batch.image_rows.reverse();
         let rows = step.tokens.len();
         if self.layers.start > 0 && !step.drafting {
             ensure!(hidden.len() == rows * self.width(), "{} values are not a step's {rows} rows", hidden.len());
             self.backend.write(Model::HIDDEN, hidden)?;
         }
-        self.backend.launch(&codec::batch(step, self.is_last()))
+        self.backend.launch(&batch)?;
+        self.image_rows = batch.image_rows;
+        for (part, values) in self.image_rows.iter_mut().enumerate() {
+            if self.setup.program.ops.iter().any(|op| matches!(op, Op::ImageEmbed(op) if op.part == part)) {
+                *values = Vec::new();
+            }
+        }
+        Ok(())
     }
 
     /// Waits for the step that was begun.
@@ -89,7 +104,12 @@ impl Shard {
         self.setup.mapped.verify_step()?;
         Ok(match self.is_last() {
             true => (Kind::StepOutput(codec::output(answers)), Vec::new()),
-            false => (Kind::Step(step), self.backend.read(Model::HIDDEN, rows)?),
+            false => {
+                let image_values = self.image_rows.iter().map(|part| part.len() as u64).collect();
+                let mut hidden = self.backend.read(Model::HIDDEN, rows)?;
+                self.image_rows.drain(..).for_each(|part| hidden.extend(part));
+                (Kind::Step(Step { image_values, ..step }), hidden)
+            }
         })
     }
 }

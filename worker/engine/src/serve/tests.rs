@@ -103,6 +103,7 @@ fn setup(loads: usize) -> Setup {
         mapped: MappedFiles::default(),
         precision_warning: None,
         limits: Limits {
+            vision: None,
             backend_config,
             prefill_tokens: 4,
             context: 64,

@@ -5,6 +5,7 @@ pub mod retry;
 mod roofline;
 pub mod sanity_check;
 pub mod tiers;
+mod vision;
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -139,6 +140,7 @@ impl OpenedModel {
             let (flags, host) = shares.of(&*opened.device, config.memory, HostMemory::read());
             let attempt = match source.plan(&*opened.device, &flags, host) {
                 Err(PlanError { error, .. }) if source.drop_head(&error) => continue,
+                Err(PlanError { error, .. }) if source.drop_tower(&error, config) => continue,
                 // The GPU would do but for the flags. Serving on the CPU instead would hide that they were refused.
                 Err(PlanError { error, of_flags: true }) => return Err(error.into()),
                 Err(PlanError { error, .. }) => Err(error.into()),
@@ -167,11 +169,13 @@ impl OpenedModel {
                             head: program.has_draft_head(),
                             depth: config.speculation.draft_tokens,
                         },
+                        vision: source.vision.clone().filter(|_| program.tower().is_some()),
                         stages: 1,
                     };
                     let degraded = opened.degraded.into_iter().chain(fallbacks).collect();
                     if config.takes_requests() {
                         metadata.weights_digest = files.digest(status)?.to_string();
+                        metadata.image_preprocessor.retain(|_| limits.vision.is_some());
                         status.set_metadata(&metadata);
                     }
                     return Ok((
@@ -192,6 +196,7 @@ impl OpenedModel {
                     ));
                 }
                 Err(Failure { error: Error::Unpinnable(why), .. }) if source.stop_pinning(&why) => {}
+                Err(Failure { error: error @ Error::Unpinnable(_), .. }) if source.drop_tower(&error, config) => {}
                 Err(Failure { error: Error::Unpinnable(why), .. }) => {
                     let remedy = "pin less with --override-tensor, or let this process lock more memory";
                     return Err(Error::unavailable(why, remedy).into());

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use serde_json::Value;
 use spillway_checkpoint::{Checkpoint, ErrorKind};
 use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
-use spillway_models::Model;
+use spillway_models::{Model, Vision};
 use spillway_proto::{ModelMetadata, SamplingDefaults};
 
+use super::vision;
 use crate::memory::host::HostMemory;
 use crate::memory::placement::{Placed, Placer};
 use crate::memory::{AGENT_CONTEXT, prefix_cache};
@@ -26,6 +27,7 @@ pub struct ModelSource {
     /// Ids that may be sampled: the vocabulary without its padding.
     pub(crate) unpadded_vocab: usize,
     pub(crate) contents: Contents,
+    pub(crate) vision: Option<Vision>,
     /// What is odd about the files or the flags, but changes no reply.
     warnings: Vec<String>,
     /// Names the tensors that are below their precision floor.
@@ -64,7 +66,9 @@ impl ModelSource {
         let metadata = checkpoint.model_metadata().map_err(refused)?;
         let unpadded_vocab = metadata.vocabulary.min(model.vocabulary());
         let whole = |model: &Model| program(model, 0..model.layers(), unpadded_vocab, config);
-        let (bare, plain, required) = (model.clone(), whole(&model)?, config.speculation.requires_head());
+        let (vision, tower_files) = Blob::record(|| vision::open(&checkpoint, &model, &metadata.tokenizer, config));
+        let (vision, blind_because) = vision?;
+        let (mut bare, required) = (model.clone(), config.speculation.requires_head());
         let (head, head_files) = Blob::record(|| add_head(&mut model, &checkpoint, config));
         let (head, headless_because) = match head {
             Err(why) if required => {
@@ -77,7 +81,10 @@ impl ModelSource {
             Err(why) => (None, Some(format!("the draft head is left out: {why}"))),
             Ok(head) => (head, None),
         };
-        let program = whole(&model)?;
+        if let Some(vision) = &vision {
+            [&mut model, &mut bare].into_iter().for_each(|model| vision.attach(model));
+        }
+        let (program, plain) = (whole(&model)?, whole(&bare)?);
         let idle_rules = config.overrides.check(&program)?;
         let headless = (program.has_draft_head() && !required).then_some(plain);
         let (tokens, rows) = (metadata.vocabulary, model.vocabulary());
@@ -104,13 +111,18 @@ impl ModelSource {
             vocab_size: model.vocabulary() as u32,
             // Reading the weights for it is left to a worker that loads them.
             weights_digest: String::new(),
+            image_preprocessor: vision.iter().map(|it| serde_json::json!(it.preprocessor).to_string()).collect(),
         };
         let Speculation { lookup, draft_tokens, .. } = config.speculation;
         let idle_depth = (draft_tokens.is_some() && lookup == Some(false) && head.is_none())
             .then(|| "--draft-tokens has no effect with --speculation off".to_owned());
-        let warnings = excess_tokens.into_iter().chain(headless_because).chain(idle_depth).chain(idle_rules).collect();
+        let warnings = [excess_tokens, headless_because, blind_because, idle_depth]
+            .into_iter()
+            .flatten()
+            .chain(idle_rules)
+            .collect();
         let contents = Contents {
-            model: model_files,
+            model: [model_files, if vision.is_some() { tower_files } else { Vec::new() }].concat(),
             draft_head: if head.is_some() { head_files } else { Vec::new() },
             folder: checkpoint.folder().map(Into::into),
             settings: canonical_settings(&checkpoint),
@@ -120,6 +132,7 @@ impl ModelSource {
             program,
             unpadded_vocab,
             contents,
+            vision,
             warnings,
             precision_warning: checkpoint.precision_warning(head.as_ref()),
             trunk_precision_warning: checkpoint.precision_warning(None),
@@ -145,6 +158,17 @@ impl ModelSource {
         self.program = program;
         self.warnings.push(format!("the draft head is left out, since with it {why}"));
         true
+    }
+
+    /// Drops a vision tower that the flags do not name, and says whether there was one.
+    pub(crate) fn drop_tower(&mut self, why: &Error, config: &Config) -> bool {
+        let drops = self.program.tower().is_some() && config.mmproj.is_none();
+        if drops {
+            self.headless = self.headless.as_deref().map(|program| vision::without_tower(program).into());
+            self.program = vision::without_tower(&self.program).into();
+            self.warnings.push(format!("images are refused, since with the vision tower {why}"));
+        }
+        drops
     }
 
     /// Has later plans pin no table by default, and says whether that is a change.

@@ -16,6 +16,8 @@ pub fn open(config: &Config, setup: &Setup, backend: &mut dyn Backend, status: &
     }
     let pools: Vec<_> = limits.pools().map(|pool| Ok((pool, backend.block_bytes(pool)?))).collect::<Result<_>>()?;
     let (weights, deterministic) = (files.digest_with_head(status)?, limits.backend_config.deterministic);
+    let preprocessor = String::from_iter(limits.vision.iter().map(|it| serde_json::json!(it.preprocessor).to_string()));
+    let weights = blake3::keyed_hash(weights.as_bytes(), preprocessor.as_bytes());
     let identity = identity(weights, &**device, (program, choices), &pools, deterministic);
     PrefixTiers::new(identity, pools, *prefix_cache_ram, dir, status).map(Some)
 }

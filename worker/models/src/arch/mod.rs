@@ -30,6 +30,7 @@ register! {
     qwen2: QWEN2;
     qwen3: QWEN3;
     qwen3_moe: QWEN3_MOE;
+    qwen3_vl: QWEN3_VL, QWEN3_VL_MOE;
     qwen3_next: QWEN3_NEXT;
     qwen3_5: QWEN3_5, QWEN3_5_MOE;
     qwen4_exp: QWEN4_EXP, QWEN4_MOE;

@@ -121,6 +121,7 @@ impl AttentionBlock {
             keys_are_values,
             qk_norm,
             rope,
+            images: Default::default(),
             temperature: self.rope.temperature,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
             output_gate,

@@ -2,7 +2,7 @@
 
 mod parts;
 
-pub use self::parts::{Indexer, KvHeads, OutputGate, QkNorm, Rope, Temperature};
+pub use self::parts::{ImageAttention, Indexer, KvHeads, OutputGate, QkNorm, Rope, Temperature};
 use crate::operator::operands;
 use crate::{Buf, CacheDtype, CacheKind, CacheSpec, Format, Noise, Op, Operator, Result, Setting, Vector, ensure};
 
@@ -22,6 +22,7 @@ pub struct Attention {
     pub keys_are_values: bool,
     pub qk_norm: Option<QkNorm>,
     pub rope: Rope,
+    pub images: ImageAttention,
     pub temperature: Option<Temperature>,
     pub kv: KvHeads,
     /// Multiplies the scores.
@@ -108,10 +109,12 @@ impl Operator for Attention {
         ensure!(!self.keys_are_values || kv.key_dim == kv.value_dim, "keys that are values must have their size");
         ensure!(self.temperature.is_none_or(|it| it.period > 0), "a temperature's period cannot be empty");
         self.rope.check(kv.key_dim)?;
+        self.images.check(&self.rope)?;
         ensure!(self.window != Some(0), "a window cannot be empty");
         ensure!(self.sinks.iter().all(|sinks| sinks.len() == heads), "there must be a sink for each of {heads} heads");
         if let Some(indexer) = &self.indexer {
             ensure!(self.window.is_none() && !self.drafts, "sparse attention has no window and does not draft");
+            ensure!(!self.images.bidirectional, "sparse attention is causal");
             indexer.check(&self.rope)?;
         }
         Ok(())
@@ -144,6 +147,7 @@ impl Operator for Attention {
         let sizes = [self.heads, self.kv.heads, self.kv.key_dim, self.kv.value_dim, self.rope.frequencies.len()];
         let norm = self.qk_norm.as_ref().map_or([false; 3], |norm| [true, norm.across_heads, norm.values]);
         let parts = [self.window.is_some(), self.sinks.is_some(), self.drafts, self.temperature.is_some()];
+        let parts = parts.into_iter().chain([self.images.bidirectional, self.images.axes.is_empty()]);
         let layout = [self.query_stride(), self.query_width(), self.value_start()];
         let indexer = self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group]);
         sizes.into_iter().chain(layout).chain(norm.into_iter().chain(parts).map(usize::from)).chain(indexer).collect()
@@ -216,6 +220,7 @@ impl Noise {
                 frequencies: (0..rotated / 2).map(|j| 1e4f32.powf(-2.0 * j as f32 / rotated as f32)).collect(),
                 scale: 1.0,
             },
+            images: ImageAttention::default(),
             temperature: None,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
             output_gate: gated.then_some(OutputGate::Interleaved),
@@ -248,6 +253,12 @@ impl Noise {
         let [query, key] = [heads, kv_heads].map(|heads| self.vector(heads * head_dim, 1.0, 0.2));
         let qk_norm = Some(QkNorm { across_heads: true, ..QkNorm::per_head(query, key, 1e-6) });
         Attention { qk_norm, ..self.attention([heads, kv_heads, head_dim, head_dim / 2], false, false) }
+    }
+
+    /// An op with M-RoPE, whose axes take turns.
+    pub fn with_images(&mut self, op: Attention, bidirectional: bool) -> Op {
+        let axes = (0..op.rope.frequencies.len()).map(|pair| pair as u8 % 3).collect();
+        Op::Attention(Attention { images: ImageAttention { axes, bidirectional }, ..op })
     }
 
     pub fn sparse(&mut self, shape: [usize; 4], [heads, dim, group, budget]: [usize; 4]) -> Attention {

@@ -56,7 +56,7 @@ impl Temperature {
 #[derive(Debug, Clone)]
 pub struct Rope {
     /// With n frequencies, dimensions j and j + n turn by the f32 product `position · frequencies[j]`, at the
-    /// [RoPE position](crate::Batch::rope_positions) of the token.
+    /// [RoPE position](crate::Batch::rope_axes) of the token.
     pub frequencies: Vector,
     /// Multiplies the cosine and the sine.
     pub scale: f32,
@@ -65,6 +65,30 @@ pub struct Rope {
 impl Rope {
     pub(super) fn check(&self, dim: usize) -> Result<()> {
         ensure!(2 * self.frequencies.len() <= dim, "more rotated dimensions than a head's {dim}");
+        Ok(())
+    }
+}
+
+/// How attention treats the tokens of [images](crate::Sequence::images). By default they are like text.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ImageAttention {
+    /// M-RoPE: for each frequency, which of [time, row and column](crate::Sequence::rope_axes) it follows. Without
+    /// any, all follow time.
+    pub axes: Vec<u8>,
+    /// A token also sees the later ones of its image, as far as the step has them.
+    pub bidirectional: bool,
+}
+
+impl ImageAttention {
+    /// The position that turns a pair of dimensions.
+    #[inline(always)]
+    pub fn position(&self, pair: usize, axes: [usize; 3]) -> usize {
+        axes[self.axes.get(pair).map_or(0, |&axis| axis.into())]
+    }
+
+    pub(super) fn check(&self, rope: &Rope) -> Result<()> {
+        let fits = self.axes.len() == rope.frequencies.len() && self.axes.iter().all(|&axis| axis < 3);
+        ensure!(fits || self.axes.is_empty(), "each of {} frequencies needs an axis", rope.frequencies.len());
         Ok(())
     }
 }

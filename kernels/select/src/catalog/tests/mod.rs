@@ -51,10 +51,11 @@ fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<
         assert!(log.contains(&format!("for '{card}")) && log.contains(" registers"), "{card} {spec}: {log}");
         let fixed =
             log.split_once(" bytes smem").map_or(0, |(head, _)| head.rsplit(' ').next().unwrap().parse().unwrap());
-        // Only a cache of experts launches these, and they take no more.
-        let unlaunched = ["moe/mailbox_handshake.cu", "moe/elastic_kv_resize.cu", "moe/cpu_dispatch.cu"]
-            .contains(&spec.file())
-            .then_some(0);
+        // Only a cache of experts or an image launches these, and they take no more.
+        let unlaunched =
+            ["moe/mailbox_handshake.cu", "moe/elastic_kv_resize.cu", "moe/cpu_dispatch.cu", "vision/image_embed.cu"]
+                .contains(&spec.file())
+                .then_some(0);
         let dynamic = dynamic.get(spec.file()).copied().or(unlaunched).unwrap_or_else(|| panic!("{spec} never ran"));
         assert!(fixed + dynamic <= card.shared_memory, "{card} {spec}: {fixed} + {dynamic} bytes of shared memory");
     });

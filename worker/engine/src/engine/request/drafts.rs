@@ -93,7 +93,7 @@ impl RunningRequest {
             self.drafts.back().map_or((self.tokens[self.launched], self.slot), |draft| (draft.token, state_to));
         batch.tokens.push(Token::Id(token));
         let sequence = cache.sequence(&mut self.block_table, self.launched..position + 1);
-        batch.sequences.push(Sequence { position, rows: 1, state_from, state_to, ..sequence });
+        batch.sequences.push(self.images.describe(Sequence { position, rows: 1, state_from, state_to, ..sequence }));
         let (forced, processing) = self.after_drafts();
         batch.logits_processing.extend(processing.map(|it| LogitsProcessing { sample_request: row, ..it }));
         batch.sample_requests.push(SampleRequest {

@@ -1,6 +1,7 @@
 //! One running request: which rows it still needs, and what the tokens sampled from them mean.
 
 mod drafts;
+mod images;
 mod restore;
 
 use std::collections::VecDeque;
@@ -13,6 +14,8 @@ use spillway_proto::{self as proto, Admit, Alternative, Finish, FinishReason, Pr
 use tracing::Span;
 
 use self::drafts::{Draft, DraftState};
+pub use self::images::TileRows;
+use self::images::{PromptTile, RequestImages};
 use super::Limits;
 use super::offload::Restore;
 use crate::kv_cache::{BlockTable, KvCacheManager, Snapshots};
@@ -39,6 +42,7 @@ pub struct RunningRequest {
     /// Steps in a row that had no room for its penalties and biases.
     pub steps_left_out: u32,
     pub logits_processors: LogitsProcessors,
+    pub images: RequestImages,
     pub span: Span,
     /// Those of the next step, or of the one in flight that are yet to be verified.
     pub drafts: VecDeque<Draft>,
@@ -117,6 +121,7 @@ impl RunningRequest {
             awaits_prefix: false,
             steps_left_out: 0,
             logits_processors: LogitsProcessors::new(&request, limits.unpadded_vocab, compiler)?,
+            images: RequestImages::new(&request, limits).map_err(|why| Finish::new(FinishReason::Invalid, why))?,
             span,
             snapshots: if takes_snapshots { Snapshots::new(prompt_len) } else { Snapshots::default() },
             drafts: VecDeque::new(),
@@ -178,7 +183,7 @@ impl RunningRequest {
     /// Whether `other`, which is in the step, has so much of this prompt to come that it pays to start only after that.
     pub fn should_await(&self, other: &Self) -> bool {
         let needed = (self.launched + MIN_SHARED_TOKENS).max((other.block_table.shared + 1) * PAGE_TOKENS);
-        self.block_table.scope == other.block_table.scope
+        self.block_table.keys.agree(&other.block_table.keys, needed / PAGE_TOKENS)
             && self.reusable().get(..needed).is_some_and(|start| other.tokens.starts_with(start))
     }
 
@@ -209,15 +214,36 @@ impl RunningRequest {
         (self.launched + self.rows_ready()).div_ceil(PAGE_TOKENS)
     }
 
-    /// How many of its ready rows to run, of at most `limit`. Each page after the first is taken from `spare_pages`.
+    /// Whether the tower's rows are there for any step that it may take next.
+    pub fn has_images_ready(&self) -> bool {
+        self.images.are_ready(self.launched)
+    }
+
+    /// See [`RequestImages::lacking`].
+    pub fn lacking_tiles(&mut self, all: bool) -> impl Iterator<Item = &mut PromptTile> {
+        self.images.lacking(self.launched, all)
+    }
+
+    /// If a chunk of `rows` lies within an image that must not be split: the rows to that one's end.
+    pub fn rows_to_finish_image(&self, rows: usize) -> Option<usize> {
+        let span = self.images.split_by(self.launched + rows).filter(|span| rows > 0 && span.start <= self.launched)?;
+        Some(span.end() - self.launched)
+    }
+
+    /// How many of its ready rows to run, of at most `limit`. Images may leave none. Each page after the first is taken from `spare_pages`.
     pub fn rows_within(&self, limit: usize, spare_pages: &mut usize) -> usize {
         let (offset, ready) = (self.launched % PAGE_TOKENS, self.rows_ready());
         if !self.drafts.is_empty() {
             // They have their pages, and a state slot each.
             return ready;
         }
+        if !self.has_images_ready() {
+            return 0;
+        }
         let limit = limit.min(spare_pages.saturating_mul(PAGE_TOKENS).saturating_add(PAGE_TOKENS - offset));
         let rows = self.snapshots.cut(&self.block_table, self.launched, ready.min(limit), limit < ready);
+        let rows =
+            self.images.split_by(self.launched + rows).map_or(rows, |span| span.start.saturating_sub(self.launched));
         *spare_pages -= (offset + rows).saturating_sub(1) / PAGE_TOKENS;
         rows
     }
@@ -241,7 +267,8 @@ impl RunningRequest {
             self.tokens[start.min(self.tokens.len())..].iter().chain(self.drafts.iter().map(|draft| &draft.token));
         batch.tokens.extend(known.map(|&id| Token::Id(id)).chain([Token::Slot(self.token_slot)]).take(rows));
         let (state_from, state_to) = (self.resumed_state.take().unwrap_or(self.slot), self.slot);
-        let sequence = cache.sequence(&mut self.block_table, start..self.launched);
+        let sequence = self.images.describe(cache.sequence(&mut self.block_table, start..self.launched));
+        self.images.add_rows(batch, start..self.launched);
         batch.sequences.push(Sequence { state_from, state_to, ..sequence });
         self.snapshots.plan(batch, cache, &self.block_table);
         self.slot = batch.sequences.last().map_or(self.slot, |sequence| sequence.state_to);

@@ -102,6 +102,7 @@ pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool)
     };
     let (context, vocabulary) = (pages * PAGE_TOKENS, IDS as usize);
     let limits = Limits {
+        vision: None,
         backend_config,
         prefill_tokens,
         context,

@@ -1,7 +1,7 @@
 //! The prefix cache: what later requests find of earlier ones, and the elastic pages that it is kept in.
 
 use spillway_ir::PAGE_TOKENS;
-use spillway_proto::{PrefixRetention, Request, prefix_hashes};
+use spillway_proto::{ExtraKeys, PrefixRetention, Request, prefix_hashes};
 
 use super::fake::{Call, Fake, POISON, setup};
 use super::*;
@@ -135,7 +135,7 @@ fn reports_name_the_prefixes_that_come_and_go() {
         let report = engine.step().unwrap();
         [report.prefixes_added, report.prefixes_dropped].map(std::collections::BTreeSet::from_iter)
     };
-    let hashes = |token| prefix_hashes(b"scope", &[token; 130], PAGE_TOKENS).collect();
+    let hashes = |token| prefix_hashes(&ExtraKeys::of_scope(b"scope"), &[token; 130], PAGE_TOKENS).collect();
     assert_eq!(report(1), [hashes(1), Default::default()]);
     assert_eq!(report(2), [hashes(2), hashes(1)]);
 }
