@@ -15,7 +15,8 @@ use opentelemetry_otlp::WithTonicConfig;
 use opentelemetry_sdk::{
     Resource,
     error::OTelSdkResult,
-    trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
+    resource::EnvResourceDetector,
+    trace::{IdGenerator, RandomIdGenerator, SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri};
@@ -89,6 +90,18 @@ fn tls_config() -> io::Result<ClientTlsConfig> {
     }
 }
 
+/// What describes this process. `OTEL_SERVICE_NAME` overrides `OTEL_RESOURCE_ATTRIBUTES`, and that the defaults.
+fn resource(role: Role) -> Resource {
+    let named = env::var("OTEL_SERVICE_NAME").ok().filter(|name| !name.is_empty());
+    Resource::builder()
+        .with_service_name(format!("spillway-{}", role.name()))
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
+        .with_attribute(KeyValue::new("service.instance.id", RandomIdGenerator::default().new_trace_id().to_string()))
+        .with_detector(Box::new(EnvResourceDetector::new()))
+        .with_attributes(named.map(|name| KeyValue::new("service.name", name)))
+        .build()
+}
+
 pub struct Traces {
     provider: SdkTracerProvider,
     /// Carries the connection, which must outlast the role's runtime for the last spans to leave.
@@ -102,12 +115,7 @@ impl Traces {
         let inner = opentelemetry_otlp::SpanExporter::builder().with_tonic().with_channel(channel).build();
         let exporter =
             Exporter { inner: inner.map_err(io::Error::other)?, to: collector.0.clone(), failing: false.into() };
-        let service = env::var("OTEL_SERVICE_NAME").ok().filter(|name| !name.is_empty());
-        let resource = Resource::builder()
-            .with_service_name(service.unwrap_or_else(|| format!("spillway-{}", role.name())))
-            .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
-            .build();
-        let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
+        let provider = SdkTracerProvider::builder().with_resource(resource(role)).with_batch_exporter(exporter).build();
         Ok(Self { provider, runtime })
     }
 

@@ -197,6 +197,19 @@ def test_an_address_with_no_scheme_means_tls_unless_it_is_called_insecure(tmp_pa
         assert bool(receiver.spans) == arrive
 
 
+@pytest.mark.parametrize(("named", "service"), [("", "from-attributes"), ("named", "named")])
+def test_variables_name_the_service_and_each_process_has_an_id_of_its_own(named, service):
+    env = {"OTEL_SERVICE_NAME": named, "OTEL_RESOURCE_ATTRIBUTES": "service.name=from-attributes"}
+    with collector() as receiver:
+        env |= {"SPILLWAY_OTLP_ENDPOINT": receiver.url, "OTEL_BSP_SCHEDULE_DELAY": "10"}
+        with scripted.cluster(env=env) as first, scripted.cluster(env=env) as second:
+            complete(first.server, body(1))
+            complete(second.server, body(1))
+            wait_until(lambda: len({span.trace_id for _, span in receiver.spans}) >= 2, "both exports")
+    assert {resource["service.name"] for resource in receiver.resources} == {service}
+    assert len({resource["service.instance.id"] for resource in receiver.resources}) >= 2
+
+
 def test_a_collector_that_stalls_costs_only_spans():
     env = {"OTEL_BSP_SCHEDULE_DELAY": "10", "OTEL_BSP_MAX_QUEUE_SIZE": "2"}
     with collector() as receiver, scripted.cluster(env={**env, "SPILLWAY_OTLP_ENDPOINT": receiver.url}) as cluster:
