@@ -53,7 +53,8 @@ pub fn device_count() -> Result<usize> {
         return match std::fs::File::options().read(true).write(true).open("/dev/kfd") {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Error::unavailable(
                 "there is an AMD GPU, but this user may not open /dev/kfd",
-                "join the group that owns it (usually `render`) and log in again, or use --device cpu",
+                "join the group that owns it (usually `render`) and log in again, or give that group's id to a \
+                 container (the chart's supplementalGroups, Compose's RENDER_GID), or use --device cpu",
             )),
             _ => Ok(0),
         };
