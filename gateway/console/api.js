@@ -22,7 +22,24 @@ function call(path, options) {
 
 async function refusal(response) {
   const body = await response.json().catch(() => null);
-  return new Error(body?.error?.message ?? `the server answered with status ${response.status}`);
+  return failure(body?.error ?? { message: `the server answered with status ${response.status}` });
+}
+
+const failure = ({ message, code }) => Object.assign(new Error(message), { code });
+
+async function post(path, fields, signal) {
+  const response = await call(path, { method: "POST", body: JSON.stringify(fields), signal }).catch(() => {
+    throw new Error("the server cannot be reached");
+  });
+  if (!response.ok) throw await refusal(response);
+  return response;
+}
+
+/** `action` is "load" or "unload". */
+export const manage = (action, model) => post(`models/${action}`, { model });
+
+export async function markdown(text) {
+  return (await post("console/markdown", { text }, AbortSignal.timeout(HEALTH_PATIENCE))).json();
 }
 
 /** The report, which has no `workers` for a caller without the key. */
@@ -41,11 +58,8 @@ export async function models() {
 
 /** Yields the chunks of a chat completion, and throws unless the stream ends as it should. */
 export async function* chat(request, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal }).catch(() => {
-    throw new Error("the server cannot be reached");
-  });
-  if (!response.ok) throw await refusal(response);
+  const fields = { ...request, stream: true, stream_options: { include_usage: true } };
+  const response = await post("v1/chat/completions", fields, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
     const { value } = await reader.read().catch(() => ({}));
@@ -57,7 +71,7 @@ export async function* chat(request, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw failure(chunk.error);
       yield chunk;
     }
   }

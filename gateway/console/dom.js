@@ -40,26 +40,55 @@ export function tone(status) {
 
 export function copyButton(text) {
   const button = el("button.plain", "Copy");
-  // Browsers keep the clipboard from pages that come over plain HTTP from another machine.
-  button.hidden = !navigator.clipboard;
   button.onclick = async () => {
-    button.textContent = await navigator.clipboard.writeText(text()).then(() => "Copied", () => "Not allowed");
+    button.textContent = await copy(text()).then(() => "Copied", () => "Not allowed");
     setTimeout(() => (button.textContent = "Copy"), 1500);
   };
   return button;
 }
 
-/** A JSON value in the browser's "localStorage" or "sessionStorage", either of which may be off or full. */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that came over plain HTTP from another machine has only the older way.
+  const fillIn = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fillIn);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", fillIn);
+  if (!copied) throw new Error("the browser did not copy");
+}
+
+/** Enter acts, and Shift-Enter adds a line. */
+export function onEnter(field, act) {
+  field.onkeydown = (event) => {
+    // An input method also uses Enter, to pick a word. Safari ends the composition first, and leaves only this code.
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+    event.preventDefault();
+    act();
+  };
+}
+
+/** A narrow screen shows one pane at a time. */
+export function showPane(name) {
+  document.body.dataset.pane = name;
+  for (const button of document.querySelectorAll("nav button")) button.ariaPressed = button.value === name;
+}
+
+/** A JSON value in the browser's "localStorage" or "sessionStorage", either of which may be off or full. Null removes it. */
 export function stored(storage, name) {
+  const key = `spillway.${name}`;
   const attempt = (action) => {
     try {
-      return action(window[storage], `spillway.${name}`);
+      return action(window[storage]);
     } catch {
       return null;
     }
   };
   return {
-    get: () => attempt((store, key) => JSON.parse(store.getItem(key))),
-    set: (value) => attempt((store, key) => store.setItem(key, JSON.stringify(value))),
+    key,
+    get: () => attempt((store) => JSON.parse(store.getItem(key))),
+    set: (value) => attempt((store) => (value === null ? store.removeItem(key) : store.setItem(key, JSON.stringify(value)))),
   };
 }

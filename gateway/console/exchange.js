@@ -1,74 +1,123 @@
-// One question and its reply.
+// One turn: a question and its reply. Each try and each edit is kept, as an attempt.
 
-import { copyButton, el, show, withAttributes } from "./dom.js";
+import { copyButton, el, onEnter, show, withAttributes } from "./dom.js";
 import { count, duration, facts, rate, whole } from "./format.js";
-import { renderMarkdown } from "./markdown.js";
+import { Markdown } from "./markdown.js";
+
+/** What is saved of a reply while it arrives says this. */
+const INTERRUPTED = "The page was closed, or this reply is still arriving in another tab.";
+const FULL =
+  "This conversation no longer fits the model's context. Leave out earlier turns, edit this one, or start a new chat.";
 
 export class Exchange {
-  /** `record` is all that is kept of it: question, reasoning, answer, figures, notice and error. */
-  constructor(record, again) {
-    this.record = { reasoning: "", answer: "", figures: "", ...record };
+  /** `turn` is all that is kept of it. `chat` has `ask(question)`, which says whether it has, and `changed()`. */
+  constructor(turn, chat) {
+    this.turn = turn;
+    this.question = withAttributes(el("p.question"), { dir: "auto" });
     this.label = el("summary");
-    this.thoughts = el("div.markdown");
-    this.reasoning = el("details.reasoning", this.label, this.thoughts);
-    this.answer = el("div.answer.markdown");
+    [this.thoughts, this.answer] = [new Markdown("div"), new Markdown("div.answer")];
+    this.reasoning = el("details.reasoning", this.label, this.thoughts.node);
     this.notes = el("div.notes");
     this.figures = el("span.figures");
-    this.copy = el("span", copyButton(() => this.record.answer));
-    const retry = el("button.plain.again", "Try again");
-    retry.onclick = again;
     // Reasoning is open while it is all there is, until the reader decides otherwise.
     this.label.onclick = () => (this.foldedByHand = true);
-    const question = withAttributes(el("p.question", record.question), { dir: "auto" });
-    const footer = el("footer.row", this.figures, this.copy, retry);
-    this.node = el("article.exchange", question, this.reasoning, this.answer, this.notes, footer);
+
+    const button = (kind, label, onclick) => Object.assign(el(kind, label), { onclick });
+    const change = (edit) => () => {
+      edit();
+      this.failure = null;
+      this.render();
+      chat.changed();
+    };
+    this.copy = el("span", copyButton(() => this.attempt.answer));
+    this.pager = button("button.plain", "", change(() => (turn.shown = (turn.shown + 1) % turn.attempts.length)));
+    this.leave = button("button.plain", "", change(() => (turn.leftOut = !turn.leftOut)));
+    const retry = button("button.plain.again", "Try again", () => chat.ask(this.attempt.question));
+    const edit = button("button.plain", "Edit", () => this.edit(chat.ask));
+    const footer = el("footer.row", this.figures, el("span.row", this.pager, this.copy, edit, this.leave, retry));
+    this.node = el("article.exchange", this.question, this.reasoning, this.answer.node, this.notes, footer);
+    this.node.ariaBusy = false;
   }
 
-  /** Takes in a reply's chunks, calling `changed` after each. */
-  async receive(chunks, signal, changed) {
-    const { record } = this;
+  get attempt() {
+    return this.turn.attempts[this.turn.shown];
+  }
+
+  edit(ask) {
+    const field = withAttributes(el("textarea"), { "aria-label": "Question", dir: "auto" });
+    const [cancel, submit] = [el("button.plain", "Cancel"), el("button.primary", "Ask")];
+    const editor = el("div.editor", field, el("div.row", cancel, submit));
+    cancel.onclick = () => editor.replaceWith(this.question);
+    submit.onclick = () => field.value.trim() && ask(field.value) && cancel.onclick();
+    onEnter(field, submit.onclick);
+    field.value = this.attempt.question;
+    this.question.replaceWith(editor);
+    field.focus();
+  }
+
+  /** Takes in a reply's chunks. An earlier answer stays on show until there is something of the new one. */
+  async receive(question, waiting, chunks, signal) {
+    const { turn } = this;
+    const attempt = { question, reasoning: "", answer: "", figures: "", notice: INTERRUPTED };
+    const begin = () => {
+      if (this.attempt === attempt) return;
+      // One that came to nothing is not worth keeping.
+      turn.attempts = turn.attempts.filter(({ reasoning, answer }) => reasoning || answer).concat(attempt);
+      turn.shown = turn.attempts.length - 1;
+    };
+    if (!this.attempt?.answer || question !== this.attempt.question) begin();
     const times = { sent: performance.now() };
-    let [finish, usage] = [];
-    this.busy = true;
-    record.figures = "Waiting for the first token…";
-    changed();
+    let [finish, usage, model, notice, frame] = [];
+    [this.progress, this.failure] = [waiting, null];
+    this.render();
     try {
       for await (const chunk of chunks) {
-        const { delta, finish_reason, notice } = chunk.choices[0] ?? {};
-        record.reasoning += delta?.reasoning_content ?? "";
-        record.answer += delta?.content ?? "";
-        record.notice ??= notice;
-        [finish, usage] = [finish_reason ?? finish, chunk.usage ?? usage];
+        const { delta, finish_reason, notice: said } = chunk.choices[0] ?? {};
+        attempt.reasoning += delta?.reasoning_content ?? "";
+        attempt.answer += delta?.content ?? "";
+        [finish, usage, model, notice] = [finish_reason ?? finish, chunk.usage ?? usage, chunk.model, notice ?? said];
         if (delta?.reasoning_content || delta?.content || finish_reason) {
+          begin();
           times.last = performance.now();
           times.first ??= times.last;
-          record.figures = `Writing for ${duration(times.last - times.first)}…`;
+          this.progress = `Writing for ${duration(times.last - times.first)}…`;
         }
-        changed();
+        frame ??= requestAnimationFrame(() => {
+          frame = null;
+          this.render();
+        });
       }
-      record.notice ??= explain(finish, record.answer);
+      attempt.notice = notice ?? explain(finish, attempt.answer);
     } catch (error) {
-      if (signal.aborted) record.notice = record.answer ? "Stopped." : "Stopped before the answer began.";
-      else record.error = error.message;
+      attempt.notice = signal.aborted ? (attempt.answer ? "Stopped." : "Stopped before the answer began.") : null;
+      if (!signal.aborted) attempt.error = error.code === "context_length_exceeded" ? FULL : error.message;
     }
-    this.busy = false;
-    record.figures = usage ? describe(usage, times) : "";
+    attempt.figures = facts(usage && describe(usage, times), model);
+    [this.progress, this.failure] = [null, this.attempt === attempt ? null : attempt.error];
+    await this.render();
   }
 
+  /** Resolves once the Markdown is shown too. */
   render() {
-    const { reasoning, answer, figures, notice, error } = this.record;
-    this.node.ariaBusy = Boolean(this.busy);
+    const { attempts, shown, leftOut } = this.turn;
+    const { question, reasoning = "", answer = "", figures } = this.attempt;
+    const busy = Boolean(this.progress);
+    const [notice, error] = busy ? [] : [this.attempt.notice, this.failure ?? this.attempt.error];
+    this.node.classList.toggle("left-out", Boolean(leftOut));
+    show(this.question, question);
     this.reasoning.hidden = !reasoning;
     if (!this.foldedByHand) this.reasoning.open = !answer;
-    show(this.label, this.busy && !answer ? "Reasoning…" : "Reasoning");
-    renderMarkdown(this.thoughts, reasoning);
-    renderMarkdown(this.answer, answer);
-    this.copy.hidden = !answer;
+    show(this.label, busy && !answer ? "Reasoning…" : "Reasoning");
+    this.copy.hidden = this.leave.hidden = !answer;
+    this.pager.hidden = attempts.length < 2;
+    show(this.pager, `Answer ${shown + 1} of ${attempts.length}`);
+    show(this.leave, leftOut ? "Put back" : "Leave out");
     this.notes.hidden = !notice && !error;
     show(this.notes, [notice, error], () =>
       error ? el("p.note.bad", el("b", "Failed: "), error) : el(answer ? "p.note" : "p.note.warn", notice),
     );
-    show(this.figures, figures);
+    show(this.figures, this.progress ?? (leftOut ? "Not sent to the model" : figures));
+    return Promise.all([this.thoughts.show(reasoning, busy), this.answer.show(answer, busy)]);
   }
 }
 

@@ -1,19 +1,20 @@
 // Follows /health, and asks for the API key when the server wants one.
 
 import * as api from "./api.js";
-import { startChat } from "./chat.js";
-import { byId, el, fill, show, tone, withAttributes } from "./dom.js";
+import { renderAgain, startChat } from "./chat.js";
+import { byId, show, showPane, tone } from "./dom.js";
 import { count, facts, sum, whole } from "./format.js";
 import { showGroups } from "./groups.js";
+import { showModels } from "./models.js";
 import { Plots } from "./plots.js";
 import { notes, progress, Workers } from "./workers.js";
 
 const PERIOD = 1000;
-const [picker, dialog, unlock] = ["model", "key", "unlock"].map(byId);
+const [dialog, unlock] = ["key", "unlock"].map(byId);
 const plots = new Plots(byId("plots"));
 const workers = new Workers(byId("workers"));
-/** What /health said of the models when they were last listed. */
-let listed = null;
+/** Whether the last poll got a full report. */
+let wasAnswered = true;
 let polls = 0;
 
 /** Polls now and from now on. An earlier poll that is still under way is dropped. */
@@ -29,7 +30,9 @@ async function poll() {
   setTimeout(() => turn === polls && !document.hidden && poll(), PERIOD);
   showKey(!health.workers);
   showHealth({ workers: [], ...health });
-  if (health.workers?.length) await listModels(health);
+  if (health.models && !wasAnswered) renderAgain();
+  wasAnswered = Boolean(health.models);
+  await showModels(health);
 }
 
 function showHealth(health) {
@@ -50,25 +53,6 @@ function showHealth(health) {
   workers.update(health.workers);
 }
 
-async function listModels(health) {
-  const state = JSON.stringify([health.status, health.workers.map((it) => [it.model, it.status]), health.max_model_len]);
-  const models = state !== listed && (await api.models().catch(() => null));
-  if (!models) return;
-  listed = state;
-  const option = ({ id, max_model_len }) => withAttributes(el("option", id), { value: id, "data-context": max_model_len });
-  // A model that is away for a moment stays chosen: the next question must not go to another one unasked.
-  const [chosen] = picker.selectedOptions;
-  fill(picker, [models.map(option), chosen && !models.some((model) => model.id === chosen.value) && chosen]);
-  if (chosen) picker.value = chosen.value;
-  picker.hidden = !picker.length;
-  picker.onchange();
-}
-
-picker.onchange = () => {
-  const context = Number(picker.selectedOptions[0]?.dataset.context);
-  show(byId("context"), context ? `context of ${count(context, "token")}` : "");
-};
-
 function showKey(needed) {
   // The dialog opens once. Whoever closes it can come back by the button.
   if (needed && unlock.hidden) dialog.showModal();
@@ -86,13 +70,7 @@ dialog.onsubmit = (event) => {
   poll();
 };
 
-const panes = document.querySelectorAll("nav button");
-for (const button of panes) {
-  button.onclick = () => {
-    document.body.dataset.pane = button.value;
-    for (const other of panes) other.ariaPressed = other === button;
-  };
-}
+for (const button of document.querySelectorAll("nav button")) button.onclick = () => showPane(button.value);
 
 document.addEventListener("visibilitychange", () => document.hidden || poll());
 startChat();

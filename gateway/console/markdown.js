@@ -1,27 +1,68 @@
-// Markdown's blocks, as DOM nodes. HTML in the source stays text.
+// Shows Markdown, which the gateway parses. HTML in the source stays text.
 
+import * as api from "./api.js";
 import { copyButton, el, withAttributes } from "./dom.js";
-import { inline } from "./inline.js";
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)/s;
-const HEADING = /^ {0,3}(#{1,6}) (.*)/s;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,200} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const DEEPEST = 12;
+/** Milliseconds between two calls for a reply that grows. */
+const PAUSE = 40;
+/** Only ASCII, so that a link ends where a Chinese sentence goes on. */
+const ADDRESS = /(https?:\/\/[!#-;=?-Z_a-z~]+)/;
+const TAGS = new Set("p h3 h4 h5 h6 blockquote ol ul li tr th td em strong del code br hr".split(" "));
 
-const sources = new WeakMap();
+/** What each node was built from. */
+const specs = new WeakMap();
 
-/** Makes `node` show `text`. Blocks that are as they were keep their nodes, so a growing reply is cheap to show. */
-export function renderMarkdown(node, text) {
-  let old = node.firstChild;
-  for (const { source, build } of blocks(text.split(/\r?\n/), 0)) {
+export class Markdown {
+  constructor(kind) {
+    this.node = el(`${kind}.markdown`);
+    this.blocks = [];
+    /** Where each block starts in `parsed`. */
+    this.starts = [];
+    this.parsed = "";
+    /** Whether `parsed` was parsed at once, which a link to a later definition needs. */
+    this.isWhole = true;
+  }
+
+  /** Resolves once `text`, or a later one, is shown. Of one that is `growing`, only the last blocks are parsed again. */
+  show(text, growing = false) {
+    this.wanted = { text, growing };
+    return (this.work ??= this.catchUp().finally(() => (this.work = null)));
+  }
+
+  async catchUp() {
+    for (let done; done !== this.wanted; ) {
+      const { text, growing } = (done = this.wanted);
+      if (text === this.parsed && (growing || this.isWhole)) continue;
+      // The last block may yet turn out to belong to the one before it.
+      const kept = growing && text.startsWith(this.parsed) ? Math.max(0, this.starts.length - 2) : 0;
+      const from = kept && this.starts[kept];
+      const tail = text ? await api.markdown(text.slice(from)).catch(() => null) : { blocks: [], starts: [] };
+      if (tail) {
+        this.blocks = this.blocks.slice(0, kept).concat(tail.blocks);
+        this.starts = this.starts.slice(0, kept).concat(tail.starts.map((start) => from + start));
+        [this.parsed, this.isWhole] = [text, !kept];
+      } else {
+        // It is parsed at the next call, by when the server may be back or have its key.
+        [this.blocks, this.starts, this.parsed, this.isWhole] = [[{ tag: "p", children: [text] }], [], "", false];
+      }
+      patch(this.node, this.blocks);
+      if (growing) await new Promise((resume) => setTimeout(resume, PAUSE));
+    }
+  }
+}
+
+/** Keeps the nodes that it can, so that a selection or a click survives a reply that grows. */
+function patch(parent, children, isLiteral = false) {
+  let old = parent.firstChild;
+  for (const spec of children.flatMap((child) => (isLiteral ? child : withLinks(child)))) {
     const next = old?.nextSibling;
-    if (!old || sources.get(old) !== source) {
-      const fresh = build();
-      sources.set(fresh, source);
-      if (old) old.replaceWith(fresh);
-      else node.append(fresh);
+    if (!old || specs.get(old) !== spec) {
+      const node = old && kindOf(specs.get(old)) === kindOf(spec) ? old : build(spec);
+      if (typeof spec === "string") setText(node, spec);
+      else patch(holderOf(node, spec), contentOf(spec), isLiteral || ["a", "code", "pre"].includes(spec.tag));
+      specs.set(node, spec);
+      if (!old) parent.append(node);
+      else if (node !== old) old.replaceWith(node);
     }
     old = next;
   }
@@ -29,110 +70,51 @@ export function renderMarkdown(node, text) {
   old?.remove();
 }
 
-/** Each reader takes the lines and where to start, and gives where its block ends and how to build it, or nothing. */
-function* blocks(lines, depth) {
-  const readers = depth < DEEPEST ? [fenced, heading, rule, quote, list, table, paragraph] : [fenced, paragraph];
-  for (let start = 0; start < lines.length; ) {
-    if (isBlank(lines[start])) {
-      start++;
-      continue;
-    }
-    let block;
-    readers.some((read) => (block = read(lines, start, depth)));
-    yield { source: lines.slice(start, block.end).join("\n"), build: block.build };
-    start = block.end;
+const kindOf = (spec) => (typeof spec === "string" ? "text" : JSON.stringify({ ...spec, children: null }));
+const holderOf = (node, { tag }) => (tag === "pre" ? node.querySelector("code") : tag === "table" ? node.firstChild : node);
+
+function contentOf({ tag, href, children = [] }) {
+  if (tag === "pre") return [children.join("").replace(/\n$/, "")];
+  return tag === "a" && !children.length ? [href] : children;
+}
+
+function setText(node, text) {
+  if (text.startsWith(node.data)) node.appendData(text.slice(node.length));
+  else node.data = text;
+}
+
+function build(spec) {
+  if (typeof spec === "string") return new Text();
+  const { tag, href, language, start, align } = spec;
+  if (tag === "table") return el("div.table", el("table"));
+  if (tag === "pre") {
+    const code = el("code");
+    const header = el("header", el("span", language?.slice(0, 32)), copyButton(() => code.textContent));
+    return el("div.code", header, el("pre", code));
   }
-}
-
-const nested = (lines, depth) => Array.from(blocks(lines, depth + 1), (block) => block.build());
-const isBlank = (line) => !/\S/.test(line);
-const indentOf = (line) => line.search(/[^ ]|$/);
-const outdent = (line, spaces) => line.slice(Math.min(spaces, indentOf(line)));
-
-/** The first line after `start` that does not belong. */
-function extent(lines, start, belongs) {
-  let end = start + 1;
-  while (end < lines.length && belongs(lines[end], end)) end++;
-  return end;
-}
-
-function fenced(lines, start) {
-  const [, indent, fence, info] = FENCE.exec(lines[start]) ?? [];
-  if (!fence) return null;
-  const end = extent(lines, start, (line) => !(line.trim().startsWith(fence) && /^(`+|~+)$/.test(line.trim())));
-  const build = () => {
-    const text = lines.slice(start + 1, end).map((line) => outdent(line, indent.length)).join("\n");
-    const language = info.trim().split(" ")[0].slice(0, 32);
-    return el("div.code", el("header", el("span", language), copyButton(() => text)), el("pre", el("code", text)));
-  };
-  return { end: end + 1, build };
-}
-
-function heading(lines, start) {
-  const [, marks, text] = HEADING.exec(lines[start]) ?? [];
-  // The page has the first two levels.
-  return marks && { end: start + 1, build: () => el(`h${Math.min(6, marks.length + 2)}`, inline(text.trim())) };
-}
-
-function rule(lines, start) {
-  return RULE.test(lines[start]) && { end: start + 1, build: () => el("hr") };
-}
-
-function quote(lines, start, depth) {
-  if (!QUOTE.test(lines[start])) return null;
-  const end = extent(lines, start, (line) => QUOTE.test(line));
-  const inside = () => lines.slice(start, end).map((line) => line.replace(QUOTE, ""));
-  return { end, build: () => el("blockquote", nested(inside(), depth)) };
-}
-
-function list(lines, start, depth) {
-  const [, indent, first] = ITEM.exec(lines[start]) ?? [];
-  if (indent === undefined) return null;
-  const isInside = (line) => isBlank(line) || indentOf(line) > indent.length + 1;
-  const items = [];
-  let end = start;
-  for (let item; (item = ITEM.exec(lines[end] ?? "")) && !item[2] === !first && !RULE.test(lines[end]); ) {
-    const [from, width] = [end, item[0].length];
-    end = extent(lines, from, isInside);
-    items.push([lines[from].slice(width), ...lines.slice(from + 1, end).map((line) => outdent(line, width))]);
+  if (tag === "a") {
+    const target = new URL(href).href;
+    return withAttributes(el("a"), { href: target, title: target, target: "_blank", rel: "noopener noreferrer" });
   }
-  const build = () => {
-    const node = el(first ? "ol" : "ul", items.map((item) => el("li", nested(item, depth))));
-    return first ? withAttributes(node, { start: Number(first) }) : node;
-  };
-  return { end, build };
+  const node = el(TAGS.has(tag) ? tag : "span");
+  if (tag === "p" || tag === "li") node.dir = "auto";
+  if (tag === "ol") node.start = start;
+  if (align) node.style.textAlign = align;
+  return node;
 }
 
-function cells(line) {
-  const parts = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-  return parts.map((cell) => cell.trim().replaceAll("\\|", "|"));
-}
+const isSafe = (url) => /^(https?:\/\/|mailto:)/i.test(url) && URL.canParse(url);
 
-function isTable(lines, start) {
-  const [head, ruler = ""] = [lines[start], lines[start + 1]];
-  return head.includes("|") && ruler.includes("|") && cells(ruler).every((cell) => /^:?-+:?$/.test(cell));
-}
-
-function table(lines, start) {
-  if (!isTable(lines, start)) return null;
-  const end = extent(lines, start + 1, (line) => line.includes("|"));
-  const build = () => {
-    const sides = cells(lines[start + 1]).map((cell) => cell.endsWith(":") && (cell[0] === ":" ? "center" : "right"));
-    const cell = (tag) => (text, column) => {
-      const node = el(tag, inline(text));
-      if (sides[column]) node.style.textAlign = sides[column];
-      return node;
-    };
-    const row = (line, tag) => el("tr", cells(line).map(cell(tag)));
-    const body = lines.slice(start + 2, end).map((line) => row(line, "td"));
-    return el("div.table", el("table", el("thead", row(lines[start], "th")), el("tbody", body)));
-  };
-  return { end, build };
-}
-
-function paragraph(lines, start) {
-  const interrupts = (line) => isBlank(line) || [FENCE, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line));
-  const end = extent(lines, start, (line, index) => !interrupts(line) && !isTable(lines, index));
-  const text = () => lines.slice(start, end).map((line) => line.trim()).join("\n");
-  return { end, build: () => withAttributes(el("p", inline(text())), { dir: "auto" }) };
+/** Makes links of the addresses in a text, and text of a link that leads nowhere safe. */
+function withLinks(spec) {
+  if (typeof spec !== "string") return spec.tag === "a" && !isSafe(spec.href) ? spec.written : spec;
+  const parts = spec.split(ADDRESS).flatMap((part, index) => {
+    if (index % 2 === 0) return part;
+    const trailing = part.includes("(") ? ".,;:!?'*_~" : ".,;:!?'*_~)";
+    let length = part.length;
+    while (trailing.includes(part[length - 1])) length--;
+    const href = part.slice(0, length);
+    return isSafe(href) ? [{ tag: "a", href }, part.slice(length)] : part;
+  });
+  return parts.filter(Boolean);
 }

@@ -69,8 +69,9 @@ class Card {
     show(this.title, [id, status], () => [el("b", id), " ", el(`span.badge.${tone(status)}`, status)]);
     const place = stage && `stage ${stage.number} of ${stage.count} of ${stage.group}`;
     const running = leads(worker) && capacity && `${whole(worker.active_requests)} of ${count(capacity.max_running, "request")} running`;
-    show(this.load, facts(worker.device, place, running, worker.draining && "draining", worker.model));
-    show(this.notes, { status, reason, remedy, warnings }, notes);
+    show(this.load, facts(worker.device, place, running, worker.draining && "draining", worker.restarts && count(worker.restarts, "restart"), worker.model));
+    const { restarts, last_failure } = worker;
+    show(this.notes, { status, reason, remedy, warnings, restarts, last_failure }, (it) => [notes(it), deaths(it)]);
     this.experts.update(worker);
     show(this.cache, { capacity, running: cache?.running_pages, cached: cache?.cached_pages }, cacheUse);
     show(this.plan, worker.memory_plan, memoryPlan);
@@ -81,6 +82,12 @@ class Card {
       return kernelReport(kernels);
     });
   }
+}
+
+function deaths({ restarts, last_failure: failure }) {
+  if (!failure) return null;
+  const when = new Date(1000 * failure.time).toLocaleString();
+  return el("p.note.warn", el("b", `Restarted ${restarts === 1 ? "once" : `${whole(restarts)} times`}: `), `the last failure was on ${when} (${failure.reason})`);
 }
 
 const isFault = (rejected) => rejected.degrades;

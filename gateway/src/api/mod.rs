@@ -3,6 +3,7 @@
 mod anthropic;
 mod common;
 mod loading;
+mod markdown;
 mod models;
 mod openai;
 mod responses;
@@ -28,6 +29,7 @@ pub fn routes() -> Router<Arc<Cluster>> {
         .merge(anthropic::routes())
         .merge(models::routes())
         .merge(loading::routes())
+        .merge(markdown::routes())
         .merge(tokenize::routes())
 }
 

@@ -20,10 +20,11 @@ macro_rules! embed {
 
 const PAGE: &str = include_str!("../../console/index.html");
 /// By content type, the name and text of each file.
-const FILES: [(&str, &[(&str, &str)]); 4] = [
+const FILES: [(&str, &[(&str, &str)]); 5] = [
     ("image/svg+xml", embed!("icon.svg")),
-    ("text/css; charset=utf-8", embed!("base.css", "chat.css", "server.css")),
-    (SCRIPT, embed!("main.js", "api.js", "dom.js", "format.js", "chat.js", "exchange.js", "markdown.js", "inline.js")),
+    ("text/css; charset=utf-8", embed!("base.css", "chat.css", "history.css", "server.css")),
+    (SCRIPT, embed!("main.js", "api.js", "dom.js", "format.js", "chat.js", "exchange.js", "markdown.js")),
+    (SCRIPT, embed!("history.js", "store.js", "settings.js", "models.js")),
     (SCRIPT, embed!("workers.js", "groups.js", "memory.js", "experts.js", "plots.js")),
 ];
 const SCRIPT: &str = "text/javascript; charset=utf-8";

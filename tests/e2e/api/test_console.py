@@ -24,20 +24,26 @@ MARKDOWN = {
     r"a_b_c 2*3*4 \*d\* **open": "<p>a_b_c 2*3*4 *d* **open</p>",
     "`<b>*x*` ``a`b``": "<p><code>&lt;b&gt;*x*</code> <code>a`b</code></p>",
     "**中文**，你好\n👩‍💻": "<p><strong>中文</strong>，你好<br>👩‍💻</p>",
-    "- a\n  - b\n- c": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ul>",
+    "- a\n  - b\n- c": "<ul><li>a<ul><li>b</li></ul></li><li>c</li></ul>",
     "3. a\n\n4. b": '<ol start="3"><li><p>a</p></li><li><p>b</p></li></ol>',
     "> a\n\n---": "<blockquote><p>a</p></blockquote><hr>",
-    "a|b\n-|-\n1|2\\|3": '<div class="table"><table><thead><tr><th>a</th><th>b</th></tr></thead>'
-    "<tbody><tr><td>1</td><td>2|3</td></tr></tbody></table></div>",
+    "a|b\n-|-\n1|2\\|3": '<div class="table"><table><tr><th>a</th><th>b</th></tr>'
+    "<tr><td>1</td><td>2|3</td></tr></table></div>",
+    **{text: f"<p>{text}</p>" for text in ("x**2 + y**2", "A*b*c", "$$a*b$$", r"\(x\)", r"C:\Users\me\.cache")},
+    "a\n\n    if b:\n        *c*": '<p>a</p><div class="code"><header><span></span><button class="plain">Copy</button>'
+    "</header><pre><code>if b:\n    *c*</code></pre></div>",
 }
-# The HTML of a text that is rendered whole, and of one that arrives a character at a time.
+# The HTML of a text that is rendered whole, and of one that arrives bit by bit.
 RENDER = """async (text) => {
-    const { renderMarkdown } = await import("/console/markdown.js");
-    const [whole, streamed] = [document.createElement("div"), document.createElement("div")];
-    renderMarkdown(whole, text);
-    for (let end = text.length > 999 ? text.length : 0; end <= text.length; end++)
-        renderMarkdown(streamed, text.slice(0, end));
-    return [whole, streamed].map((node) => node.innerHTML.replaceAll(' dir="auto"', ""));
+    const { Markdown } = await import("/console/markdown.js");
+    const [whole, streamed] = [new Markdown("div"), new Markdown("div")];
+    await whole.show(text);
+    const pause = setTimeout;
+    window.setTimeout = (resume, delay) => pause(resume, delay < 100 ? 0 : delay);
+    const step = text.length > 999 ? text.length : text.length > 99 ? 5 : 1;
+    for (let end = step; end < text.length + step; end += step) await streamed.show(text.slice(0, end), true);
+    window.setTimeout = pause;
+    return [whole, streamed].map(({ node }) => node.innerHTML.replaceAll(' dir="auto"', ""));
 }"""
 
 
@@ -56,7 +62,7 @@ def cluster():
 @pytest.fixture
 def page(chromium, cluster):
     with browser.console(chromium, cluster.server) as page:
-        expect(page.get_by_label("Model")).to_have_value("scripted")
+        expect(page.get_by_label("Model", exact=True)).to_have_value("scripted")
         yield page
 
 
@@ -114,7 +120,7 @@ def test_markdown_is_the_same_whole_and_streamed_and_survives_floods(page):
 def test_hostile_output_stays_text_even_on_a_narrow_screen(page, cluster):
     page.set_viewport_size({"width": 360, "height": 700})
     own = cluster.server.url
-    links = f'[a](javascript:alert(3)) [b](data:text/html,x) ![c]({own}/hit) [d]({own}/"onclick=alert(4))'
+    links = f'[a](javascript:alert(3)) [b](data:text/html,x) ![c]({own}/hit) [d]({own}/"onclick=alert(4)) 见{own}。然后@{"z" * 9}'
     code = f'```"><script>\n{"x" * 500}\n```'
     cluster.worker.say(f"<think>{HOSTILE}</think>{HOSTILE}\n\n{links}\n\n{'y' * 500}\n{code}", tokens_per_report=50)
     exchange = ask(page, HOSTILE)
@@ -122,7 +128,7 @@ def test_hostile_output_stays_text_even_on_a_narrow_screen(page, cluster):
         expect(exchange.locator(part)).to_contain_text(HOSTILE)
     expect(exchange.locator("img, script, style, [onclick], [onerror]")).to_have_count(0)
     targets = exchange.locator("a").evaluate_all("links => links.map(link => link.href)")
-    assert targets == [f"{own}/hit", f"{own}/%22onclick=alert(4)"] and not browser.overflows(page)
+    assert targets == [f"{own}/hit", f"{own}/%22onclick=alert(4)", f"{own}/"] and not browser.overflows(page)
     assert "Trusted" in page.evaluate("() => { try { document.body.innerHTML = 'x' } catch (e) { return e.message } }")
     page.get_by_role("button", name="Server").press("Enter")
     expect(page.locator(".worker")).to_be_visible()
@@ -182,7 +188,7 @@ def test_the_key_is_asked_for_and_workers_are_shown_from_loading_to_serving(chro
 
         other = cluster.add_worker(scripted.model_metadata(name="second"), reads={"experts": 8})
         expect(panel.get_by_text("this worker runs on the CPU")).to_be_visible()
-        page.get_by_label("Model").select_option("second")
+        page.get_by_label("Model", exact=True).select_option("second")
         other.say("From the second")
         expect(ask(page, "Who?").locator(".answer")).to_have_text("From the second")
         cluster.server.stop()
