@@ -92,7 +92,7 @@ export class Exchange {
       attempt.notice = signal.aborted ? (attempt.answer ? "Stopped." : "Stopped before the answer began.") : null;
       if (!signal.aborted) attempt.error = error.code === "context_length_exceeded" ? FULL : error.message;
     }
-    attempt.figures = facts(usage && describe(usage, times), model);
+    attempt.figures = facts(usage && describe(usage, times), model?.split("/").at(-1));
     [this.progress, this.failure] = [null, this.attempt === attempt ? null : attempt.error];
     await this.render();
   }

@@ -5,7 +5,7 @@ mod bench_case;
 mod chat;
 mod config_file;
 mod drain;
-mod freetoken;
+mod foreign;
 mod library;
 mod model_settings;
 mod offer;
@@ -39,8 +39,23 @@ pub use url::Url;
 
 pub const LOOPBACK: &str = "127.0.0.1";
 
+const EXAMPLES: &str = "\
+Examples:
+  spillway serve                                    Serve a small model at http://127.0.0.1:1919
+  spillway serve --model Qwen/Qwen3-30B-A3B-FP8     Download a model and serve it
+  spillway serve --library --idle-unload 900        Offer every downloaded model, and load each on demand
+  spillway chat                                     Talk to the running server
+  spillway inspect Qwen/Qwen3-30B-A3B-FP8           See whether a model fits, before downloading it";
+
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  spillway serve --model Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M --vram-limit 12GiB
+  spillway serve --model ./first --model ./second --idle-unload 900
+  spillway serve --config spillway.toml
+  spillway serve -m model.gguf -c 32768             llama.cpp's, vLLM's and FreeToken's flags work: docs/migrating.md";
+
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, before_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -58,6 +73,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve models on this machine: a gateway, a scheduler and a worker for each device
+    #[command(before_help = SERVE_EXAMPLES)]
     Serve(Box<Serve>),
     /// Run only the gateway, which speaks HTTP
     Gateway(Gateway),

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, parser::ValueSource};
 
-use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, TENSOR_PARALLEL, freetoken, model_settings, variables};
+use super::{Cli, Command, EngineFlags, SplitFlags, StageFlags, foreign, model_settings, variables};
 
 /// A command's flags, as the environment variables that say the same.
 pub type Environment = Vec<(String, OsString)>;
@@ -55,11 +55,21 @@ fn explain(error: &clap::Error, command: &clap::Command, arguments: &[OsString])
         return mistaken_for_help(command, arguments).unwrap_or_else(|| error.exit());
     }
     let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-    if error.kind() == ErrorKind::UnknownArgument && culprit == "--tensor-parallel-size" {
-        return format!("there is no --tensor-parallel-size, as {TENSOR_PARALLEL}");
+    if error.kind() == ErrorKind::UnknownArgument {
+        // clap names only the first letter of a flag such as `-ngl`.
+        let whole =
+            arguments.iter().filter_map(|word| word.to_str()?.split('=').next()).find(|it| it.starts_with(&culprit));
+        if let Some(advice) = whole.filter(|_| culprit.starts_with('-')).and_then(foreign::advice) {
+            return advice;
+        }
+        // The name that is most alike may mean the opposite.
+        let tip = error.get(ContextKind::SuggestedArg).map(ToString::to_string).unwrap_or_default();
+        if tip.starts_with("--no-") && !culprit.starts_with("--no") {
+            return format!("unexpected argument '{culprit}' found; --help lists the flags");
+        }
     }
     // vLLM takes keys between spaces, and clap would repeat the second.
-    let has_second_key = |words: &[OsString]| words[0] == "--api-key" && words[1..].iter().all(freetoken::is_value);
+    let has_second_key = |words: &[OsString]| words[0] == "--api-key" && words[1..].iter().all(foreign::is_value);
     if error.kind() == ErrorKind::UnknownArgument && arguments.windows(3).any(has_second_key) {
         return "--api-key takes one value; put commas between several keys".into();
     }
@@ -77,7 +87,7 @@ pub(super) fn one_line(error: &clap::Error) -> String {
 fn mistaken_for_help(command: &clap::Command, arguments: &[OsString]) -> Option<String> {
     let place = arguments.iter().position(|word| matches!(word.as_encoded_bytes(), [b'-', b'h' | b'V', ..]))?;
     let word = arguments[place].to_string_lossy();
-    let is_value = |next: &OsString| freetoken::is_value(next) && command.find_subcommand(next).is_none();
+    let is_value = |next: &OsString| foreign::is_value(next) && command.find_subcommand(next).is_none();
     match word.split('=').next().unwrap_or_default() {
         "-V" => None,
         "-h" if word == "-h" && !arguments.get(place + 1).is_some_and(is_value) => None,
@@ -126,14 +136,14 @@ pub(super) fn flags_of<'a>(
     [command].into_iter().chain(command.find_subcommand(subcommand)).flat_map(clap::Command::get_arguments)
 }
 
-/// The process's arguments with FreeToken's flags translated, and the notices about them.
+/// The process's arguments with other servers' flags translated, and the notices about them.
 fn arguments(command: &clap::Command) -> Result<(Vec<OsString>, Vec<String>), String> {
     // llama.cpp's short flag has two letters, which clap would take for two flags.
     let spelled = |word: OsString| if word == "-ot" { "--override-tensor".into() } else { word };
     let mut arguments: Vec<_> = env::args_os().map(spelled).collect();
     match arguments.iter().skip(1).position(|word| command.find_subcommand(word).is_some()) {
         Some(place) if arguments[place + 1] == "serve" => {
-            let mut translation = freetoken::translate(arguments.split_off(place + 2))?;
+            let mut translation = foreign::translate(arguments.split_off(place + 2))?;
             translation.keep_key(|name| env::var_os(name))?;
             Ok(([arguments, translation.arguments].concat(), translation.notices))
         }

@@ -63,7 +63,7 @@ impl Loader {
         if loaded.models.is_empty() {
             return Vec::new();
         }
-        let _ = timeout(QUERY_TIMEOUT, self.learn_devices(loaded)).await;
+        let _ = timeout(QUERY_TIMEOUT, self.learn_plans(loaded)).await;
         let others = Vec::from_iter(loaded.models.iter().map(|(name, (_, footprint))| (name, footprint)));
         // Mapped weights count as free memory, so what was promised counts too.
         let promised: u64 = others.iter().map(|(_, other)| other.host_bytes).sum();
@@ -82,16 +82,21 @@ impl Loader {
         Vec::new()
     }
 
-    /// Replaces each `auto` with the device that the worker took, which may be the CPU.
-    async fn learn_devices(&self, loaded: &mut Loaded) -> Option<()> {
+    /// Replaces each `auto` with the device that the worker took, which may be the CPU, and counts the caches that the
+    /// workers have planned but not yet filled.
+    async fn learn_plans(&self, loaded: &mut Loaded) -> Option<()> {
         let mut client = SchedulerClient::new(self.cluster.channel.clone());
         let state = client.watch_cluster(WatchClusterRequest {}).await.ok()?.into_inner().message().await.ok()??;
         for (name, (_, footprint)) in &mut loaded.models {
             let workers = self.offer.borrow().find(Some(name))?.workers.clone();
+            let mut planned = 0;
             for (worker, device) in workers.iter().zip(&mut footprint.devices) {
                 let status = state.workers.iter().filter_map(|it| it.status.as_ref()).find(|it| it.id == worker.id);
                 *device = status.and_then(|status| status.device.parse().ok()).unwrap_or(*device);
+                let lines = status.iter().flat_map(|status| &status.memory_plan).filter(|line| line.place == "host");
+                planned += lines.map(|line| line.bytes).sum::<u64>();
             }
+            footprint.host_bytes = footprint.host_bytes.max(planned);
         }
         Some(())
     }

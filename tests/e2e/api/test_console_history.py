@@ -79,7 +79,10 @@ def test_conversations_are_listed_searched_renamed_exported_and_deleted(page, cl
     with tab.expect_download() as download:
         click(tab, "Export")
     turns = "## User\n\nOne <b>\n\n## Assistant\n\none <b>\n\n## User\n\nTwo\n\n## Assistant\n\ntwo\n"
-    assert (download.value.suggested_filename, download.value.path().read_text()) == ("Counting.md", f"# Counting\n\n{turns}")
+    assert (download.value.suggested_filename, download.value.path().read_text()) == (
+        "Counting.md",
+        f"# Counting\n\n{turns}",
+    )
 
     click(tab, "Delete")
     expect(titles(tab)).to_have_text(["Three"])
