@@ -6,7 +6,8 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=spillway");
-    let files = ["loader", "metrics", "scheduler", "stage", "worker"].map(|name| format!("spillway/v1/{name}.proto"));
+    let files = ["encoder", "loader", "metrics", "scheduler", "stage", "worker"]
+        .map(|name| format!("spillway/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     // Ordered maps give model metadata one encoding, and so one digest.

@@ -38,7 +38,8 @@ export async function showModels(report) {
 }
 
 function showPicker() {
-  const names = listed.models.map((model) => model.id);
+  const chats = (name) => (health.models?.find((model) => model.name === name)?.task ?? "generate") === "generate";
+  const names = listed.models.map((model) => model.id).filter(chats);
   // A model that is away while a worker is missing stays chosen: the next question must not go to another unasked.
   const isAway = health.status !== "ok" && wanted && wanted === picker.value && !names.includes(wanted);
   if (isAway) names.push(wanted);

@@ -127,6 +127,9 @@ pub struct Worker {
     /// The hardware threads to keep to, as `serve` divides them
     #[arg(long, hide = true, value_name = "N", value_delimiter = ',')]
     pub cpus: Vec<usize>,
+    /// Runs an embedding model or a reranker, for the gateway of `serve`
+    #[arg(long, hide = true)]
+    pub encoder: bool,
     #[command(flatten)]
     pub child: ChildFlags,
     #[command(flatten)]

@@ -17,5 +17,7 @@ pub fn may_be_served(entry: &Entry) -> bool {
         let name = name.strip_suffix("_text").unwrap_or(name);
         spillway_models::REGISTRY.schemas.iter().any(|schema| schema.model_type == name)
     };
-    entry.model_types.is_empty() || entry.model_types.iter().any(is_known)
+    entry.model_types.is_empty()
+        || entry.model_types.iter().any(is_known)
+        || spillway_encoder::is_trained_for_it(&entry.path)
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use spillway_hub::Model;
+use spillway_proto::Task;
 use spillway_worker::{Config, DeviceSpec, MemoryConfig, ModelSource, PrefixCacheDir};
 
 use super::download_status::{self, WaitingWorker};
@@ -16,6 +17,9 @@ pub async fn find(flags: &args::ModelFlags, waiting: Vec<WaitingWorker>) -> Resu
 
 /// Says why a model cannot be served, before its weights are downloaded.
 pub fn check(Model { path, name }: Model) -> Result<()> {
+    if spillway_encoder::task_of(&path) != Task::Generate {
+        return spillway_encoder::Settings::read(&path).map(drop);
+    }
     read(&Config { model: path, served_model_name: name, ..Config::default() }).map(drop)
 }
 

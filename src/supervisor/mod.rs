@@ -97,7 +97,9 @@ impl Supervisor {
         })
     }
 
-    /// Starts a role. The runtime must be the main thread's alone, as children die with the thread that spawns them.
+    /// Starts a role. A flag with an empty value is a switch.
+    ///
+    /// The runtime must be the main thread's alone, as children die with the thread that spawns them.
     pub fn start(&mut self, name: &str, role: Role, flags: &[(&str, OsString)], listener: TcpListener) -> Result<()> {
         let mut command = Command::new(&self.program);
         command.args([role.name(), "--supervised"]).envs(self.environment.iter().cloned()).kill_on_drop(true);
@@ -106,7 +108,8 @@ impl Supervisor {
             command.env_remove(variable);
         }
         for (flag, value) in flags {
-            command.arg(OsString::from_iter([OsString::from(format!("--{flag}=")), value.clone()]));
+            let equals = if value.is_empty() { "" } else { "=" };
+            command.arg(OsString::from_iter([OsString::from(format!("--{flag}{equals}")), value.clone()]));
         }
         command.stdout(Stdio::piped());
         if self.own_process_group {

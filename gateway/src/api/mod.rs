@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod common;
+mod embeddings;
 mod loading;
 mod markdown;
 mod models;
@@ -28,6 +29,7 @@ pub fn routes() -> Router<Arc<Cluster>> {
         .merge(responses::routes())
         .merge(anthropic::routes())
         .merge(models::routes())
+        .merge(embeddings::routes())
         .merge(loading::routes())
         .merge(markdown::routes())
         .merge(tokenize::routes())

@@ -1,5 +1,6 @@
 //! The gateway's link to the scheduler, and all else that its requests share.
 
+mod encoding;
 mod generation;
 mod pin;
 mod switching;
@@ -19,6 +20,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
+use self::encoding::Encoders;
+pub use self::encoding::wrong_task;
 pub use self::generation::{Generation, Outcome, Step};
 pub use self::switching::{Admission, Lease, ModelReport, Waiting};
 use self::switching::{Switcher, apply_overrides};
@@ -61,6 +64,7 @@ pub struct Cluster {
     pub metrics: Metrics,
     pub phase: watch::Sender<Phase>,
     client: SchedulerClient<SecureChannel>,
+    encoders: Encoders,
     switcher: Option<Switcher>,
     view: watch::Sender<View>,
     started: Instant,
@@ -73,7 +77,16 @@ impl Cluster {
         let (view, phase) = (watch::Sender::new(View::new(&config)), Default::default());
         let loader = config.loader.as_ref().map(|address| config.security.channel(address)).transpose()?;
         let switcher = loader.map(Switcher::new);
-        Ok(Self { metrics: Metrics::new(), config, phase, client, switcher, view, started: Instant::now() })
+        Ok(Self {
+            metrics: Metrics::new(),
+            config,
+            phase,
+            client,
+            encoders: Encoders::default(),
+            switcher,
+            view,
+            started: Instant::now(),
+        })
     }
 
     pub fn client(&self) -> SchedulerClient<SecureChannel> {

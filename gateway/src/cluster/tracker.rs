@@ -168,6 +168,10 @@ impl RequestTracker {
         stats.tokens.generated += tokens.generated;
     }
 
+    pub fn end_encoding(&self, prompt: usize) {
+        self.end_choice(TokenCounts { prompt, ..TokenCounts::default() }, true);
+    }
+
     fn stats(&self) -> MutexGuard<'_, Stats> {
         self.0.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -132,6 +132,7 @@ fn offered_model(report: &ModelReport<'_>, view: &View) -> Value {
 fn with_use(mut model: Value, report: Option<&ModelReport<'_>>) -> Value {
     if let Some(report) = report {
         model["state"] = report.state.into();
+        model["task"] = report.model.task().as_str_name().trim_start_matches("TASK_").to_lowercase().into();
         model["aliases"] = report.model.aliases.clone().into();
         model["running_requests"] = report.running.into();
         model["waiting_requests"] = report.waiting.into();

@@ -18,6 +18,7 @@ mod blocks;
 mod cores;
 mod decoded;
 mod device;
+mod encoder;
 mod experts;
 mod formats;
 #[cfg_attr(not(target_arch = "x86_64"), path = "integer/absent.rs")]
@@ -37,6 +38,7 @@ mod weights;
 pub use blocks::BlockParts;
 pub use cores::{CoreShare, divide_cores, pin, usable_cores};
 pub use device::CpuDevice;
+pub use encoder::{Affine, EncoderLayer, EncoderRunner, EncoderWeights, LayerNorm};
 pub use experts::{ExpertTask, with_fetched};
 pub use memory::advise_for_weights;
 pub use op_runner::OpRunner;

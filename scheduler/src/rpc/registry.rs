@@ -279,7 +279,8 @@ impl WorkerRegistry {
         };
         let gone = self.members.extract_if(|_, member| {
             let overdue = |at| at <= now && !member.status.stage.as_ref().is_some_and(&is_lacked);
-            let is_dismissed = self.is_supervised && !member.expected && member.stream.is_none();
+            // One that is lost has no process, and nor has the placeholder of a download.
+            let is_dismissed = self.is_supervised && !member.expected && member.status.pid == 0;
             is_dismissed || member.forget_at.is_some_and(|at| overdue(at) || needless(member))
         });
         gone.map(|(id, _)| id).collect()

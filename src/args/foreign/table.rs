@@ -179,6 +179,8 @@ pub const TABLE: &[(&str, Rule)] = &[
          --image-min-tokens= --image-max-tokens= --allowed-media-domains= --allowed-local-media-path=",
         Ignored("only text is served"),
     ),
+    ("--embedding --embeddings --rerank --reranking --runner= --task=", Ignored("a model's files say what it is for")),
+    ("--pooling=", Only(&[], "the model's 1_Pooling/config.json says how it pools")),
     // The server.
     ("--cors-origins=", Translated),
     ("--allowed-origins=", Only(&[], "--allow-origin takes origins between commas")),

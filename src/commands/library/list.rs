@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use spillway_hub::{Model, library::Entry};
 use spillway_worker::{
-    Config, ModelSource,
+    Config, HostMemory, ModelSource,
     inspect::{Machine, inspect},
     size,
 };
@@ -18,7 +18,7 @@ use crate::{
     supervisor::restart,
 };
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Row {
     name: String,
     path: String,
@@ -33,6 +33,12 @@ struct Row {
     max_model_len: Option<usize>,
     /// Why it cannot.
     reason: Option<String>,
+}
+
+impl Row {
+    fn of(Entry { name, path, bytes, commit, .. }: Entry) -> Self {
+        Self { name, path: path.to_string_lossy().into(), bytes, commit, ..Self::default() }
+    }
 }
 
 pub fn run(args: args::List) -> Result<()> {
@@ -54,14 +60,14 @@ pub fn run(args: args::List) -> Result<()> {
 
 /// Fails only if the flags or the device would fail for any model.
 fn row(entry: Entry, config: &Config) -> Result<Row> {
+    if spillway_encoder::is_trained_for_it(&entry.path) {
+        return encoder_row(entry);
+    }
     let source = match library::may_be_served(&entry) {
         true => ModelSource::read(config).map_err(|error| error.to_string()),
         false => Err(format!("{} models are not supported", entry.model_types.join(" and "))),
     };
-    let Entry { name, path, bytes, commit, .. } = entry;
-    let path = path.to_string_lossy().into();
-    let (architecture, device, strategy, max_model_len, reason) = Default::default();
-    let row = Row { name, path, bytes, commit, architecture, fits: false, device, strategy, max_model_len, reason };
+    let row = Row::of(entry);
     let inspection = match source {
         Ok((source, _)) => inspect(&source, config, Machine { vram: None, ram: None })?,
         Err(reason) => return Ok(Row { reason: Some(reason), ..row }),
@@ -75,6 +81,20 @@ fn row(entry: Entry, config: &Config) -> Result<Row> {
         max_model_len: plan.sizes.map(|sizes| sizes.max_model_len),
         reason: plan.refusal,
         ..row
+    })
+}
+
+fn encoder_row(entry: Entry) -> Result<Row> {
+    let settings = spillway_encoder::Settings::read(&entry.path)?;
+    // It holds its file and a copy of the weights while it loads.
+    let fits = HostMemory::read().free.is_none_or(|free| free > 2 * entry.bytes);
+    Ok(Row {
+        architecture: Some(settings.architecture),
+        fits,
+        device: Some("cpu".into()),
+        max_model_len: Some(settings.max_tokens),
+        reason: (!fits).then(|| "loading it takes twice its size in free RAM".into()),
+        ..Row::of(entry)
     })
 }
 

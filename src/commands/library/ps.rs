@@ -88,6 +88,7 @@ fn row(model: Model, workers: &[Worker]) -> Row {
 }
 
 fn table(rows: &[Row]) -> String {
+    let planned = |bytes| if bytes > 0 { size(bytes) } else { String::new() };
     let line = |Row { model, devices, device_bytes, host_bytes, active_requests }: &Row| {
         let state = if model.state == "loaded" && model.status != "ok" { &model.status } else { &model.state };
         let left = model.idle_unload.zip(model.idle_seconds).map(|(limit, idle)| limit.saturating_sub(idle));
@@ -95,8 +96,8 @@ fn table(rows: &[Row]) -> String {
             model.name.clone(),
             state.clone(),
             devices.join(","),
-            size(*device_bytes),
-            size(*host_bytes),
+            planned(*device_bytes),
+            planned(*host_bytes),
             model.max_model_len.map_or(String::new(), |tokens| tokens.to_string()),
             active_requests.to_string(),
             left.map_or(String::new(), |seconds| format!("in {seconds} s")),

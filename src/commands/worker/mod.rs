@@ -1,5 +1,6 @@
 //! `spillway worker`: the role that runs the model, or some of its layers, on one device.
 
+mod encoder;
 mod multi_device;
 mod stage;
 
@@ -20,6 +21,9 @@ use crate::{
 const WORKER_DRAIN: Duration = Duration::from_secs(20);
 
 pub async fn run(args: args::Worker, flags: args::Environment) -> Result<()> {
+    if args.encoder {
+        return encoder::run(args).await;
+    }
     if args.device.len() > 1 { multi_device::run(args, flags).await } else { run_one(args).await }
 }
 

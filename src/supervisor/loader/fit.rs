@@ -6,7 +6,7 @@
 use std::{path::Path, process::Stdio, time::Duration};
 
 use serde_json::Value;
-use spillway_proto::{WatchClusterRequest, scheduler_client::SchedulerClient};
+use spillway_proto::{Task, WatchClusterRequest, scheduler_client::SchedulerClient};
 use spillway_worker::{DeviceSpec, HostMemory};
 use tokio::{process::Command, time::timeout};
 
@@ -24,13 +24,17 @@ pub struct Footprint {
     devices: Vec<DeviceSpec>,
     vram_limit: Option<u64>,
     host_bytes: u64,
+    /// It runs on the CPU, and does not count towards `--max-loaded-models`.
+    pub is_encoder: bool,
 }
 
 impl Footprint {
     pub fn of(settings: &ModelSettings, path: &Path) -> Self {
         let (args, weights) = (&settings.args, spillway_hub::library::weights_bytes(path));
         let host_bytes = weights + weights / HOST_SHARE + HOST_OVERHEAD * args.device.len() as u64;
-        Self { devices: args.device.clone(), vram_limit: args.engine.vram_limit, host_bytes }
+        let is_encoder = spillway_encoder::task_of(path) != Task::Generate;
+        let devices = if is_encoder { vec![DeviceSpec::Cpu] } else { args.device.clone() };
+        Self { devices, vram_limit: args.engine.vram_limit, host_bytes, is_encoder }
     }
 
     /// The GPUs that it wants and `other` has.
@@ -52,9 +56,14 @@ fn crowding(
     let fills_gpu = |other: &Footprint| {
         new.shared_gpus(other).next().is_some() && (new.vram_limit.is_none() || other.vram_limit.is_none())
     };
-    let rivals = Vec::from_iter(loaded.iter().filter(|(_, other)| fills_gpu(other)).map(|&(name, _)| name.clone()));
-    let is_full = loaded.len() >= max_loaded || host_room.is_some_and(|room| room < new.host_bytes);
-    if rivals.is_empty() && is_full { loaded.iter().map(|&(name, _)| name.clone()).collect() } else { rivals }
+    let those = |is_it: &dyn Fn(&Footprint) -> bool| {
+        Vec::from_iter(loaded.iter().filter(|(_, other)| is_it(other)).map(|&(name, _)| name.clone()))
+    };
+    match (those(&fills_gpu), those(&|other| !other.is_encoder && !new.is_encoder)) {
+        (rivals, _) if !rivals.is_empty() => rivals,
+        (_, counted) if counted.len() >= max_loaded => counted,
+        _ => those(&|_| host_room.is_some_and(|room| room < new.host_bytes)),
+    }
 }
 
 impl Loader {
@@ -118,7 +127,7 @@ mod tests {
     /// Such as `cuda:0,cuda:1` or, with a `--vram-limit`, `auto limited`. Each takes 10 bytes of host memory.
     fn footprint(text: &str) -> Footprint {
         let devices = text.trim_end_matches(" limited").split(',').map(|spec| spec.parse().unwrap()).collect();
-        Footprint { devices, vram_limit: text.ends_with("limited").then_some(1), host_bytes: 10 }
+        Footprint { devices, vram_limit: text.ends_with("limited").then_some(1), host_bytes: 10, is_encoder: false }
     }
 
     #[test]

@@ -15,17 +15,14 @@ use std::{
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
 use spillway_hub::{Model, lookup};
-use spillway_proto::{ExpectedWorkers, LoadReply, Offer, SecureChannel, SupervisedWorker};
+use spillway_proto::{ExpectedWorkers, LoadReply, Offer, SecureChannel, SupervisedWorker, Task};
+use spillway_telemetry::Role;
 use spillway_worker::{Config, HostMemory, ModelSource};
 use tokio::{sync::watch, task::spawn_blocking};
 
 pub use self::offer::Catalog;
 use self::{fit::Footprint, offer::Source};
-use super::{
-    Supervisor, Timeouts,
-    local_cluster::{worker_id, worker_specs},
-    workers::WorkerLauncher,
-};
+use super::{Supervisor, Timeouts, local_cluster::worker_specs, workers::WorkerLauncher};
 use crate::{args, common::credentials, common::model};
 
 pub struct Loader {
@@ -132,7 +129,9 @@ impl Loader {
         let (given, is_checked) = (source.path.clone(), source.is_checked);
         let found = spawn_blocking(move || {
             let Model { path, .. } = lookup::on_disk(given.as_os_str())?;
-            if !is_checked {
+            if spillway_encoder::task_of(&path) != Task::Generate {
+                spillway_encoder::Settings::read(&path)?;
+            } else if !is_checked {
                 ModelSource::read(&Config { model: path.clone(), ..Config::default() })?;
             }
             anyhow::Ok(path)
@@ -175,7 +174,9 @@ impl Loader {
             loaded.host_budget = HostMemory::read().free;
         }
         let args::ModelSettings { args, environment } = &*source.settings;
-        let specs = worker_specs(source.first_worker, &args.device, &args.split)?;
+        let mut specs = worker_specs(source.first_worker, &args.device, &args.split)?;
+        let is_encoder = footprint.is_encoder;
+        specs.truncate(if is_encoder { 1 } else { usize::MAX });
         let mut workers = Vec::new();
         for spec in &specs {
             let address = spec.listener.local_addr()?.to_string();
@@ -185,12 +186,18 @@ impl Loader {
         let mut supervisor = Supervisor::with_credentials(environment, self.cluster.timeouts)?;
         let loader = Arc::downgrade(self);
         supervisor.on_death = Some(Arc::new(move |id, how| loader.upgrade().map_or((), |it| it.note_death(id, how))));
-        let launcher = WorkerLauncher { specs, split: &args.split, engine: &args.engine, has_neighbours: false };
-        let more = [("advertise-host", args::LOOPBACK.into())];
-        launcher.spawn(&model, &self.cluster.scheduler, &mut supervisor, &more)?;
+        let expected = Vec::from_iter(specs.iter().filter(|_| !is_encoder).map(|spec| spec.id.clone()));
+        if let Some(spec) = specs.pop_if(|_| is_encoder) {
+            let flags = [("encoder", "".into()), ("model", model.path.into())];
+            supervisor.start(&spec.id, Role::Worker, &flags, spec.listener)?;
+        } else {
+            let launcher = WorkerLauncher { specs, split: &args.split, engine: &args.engine, has_neighbours: false };
+            let more = [("advertise-host", args::LOOPBACK.into())];
+            launcher.spawn(&model, &self.cluster.scheduler, &mut supervisor, &more)?;
+        }
         loaded.models.insert(source.name.clone(), (supervisor, footprint));
         self.edit_model(&source.name, |model| model.workers = workers);
-        self.expect(|ids| ids.extend((0..args.device.len()).map(|index| worker_id(source.first_worker + index))));
+        self.expect(|ids| ids.extend(expected));
         Ok(())
     }
 

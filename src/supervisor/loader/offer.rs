@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use spillway_hub::{Status, library::Entry};
-use spillway_proto::{ModelOverrides, Offer, OfferedModel, SamplingDefaults};
+use spillway_proto::{ModelOverrides, Offer, OfferedModel, SamplingDefaults, Task};
 use tokio::{sync::watch, task::spawn_blocking};
 
 use super::Loader;
@@ -30,6 +30,7 @@ pub struct Source {
     is_pending: bool,
     /// Its headers have been read, and can be run.
     pub is_checked: bool,
+    pub task: Task,
 }
 
 pub struct Catalog {
@@ -49,6 +50,9 @@ impl Catalog {
             let args::ModelFlags { model, served_model_name } = &settings.args.model;
             let name = served_model_name.clone().unwrap_or_else(|| spillway_hub::name_of(model.as_ref()));
             let (aliases, path) = (settings.args.per_model.aliases.clone(), model.into());
+            // The search for a further model begins only once the first is here, and requests may come before.
+            let cached = (!this.sources.is_empty()).then(|| spillway_hub::lookup::on_disk(model).ok()).flatten();
+            let path = cached.map_or(path, |model| model.path);
             if let Some(taken) = aliases.iter().chain([&name]).find(|name| this.is_taken(name)) {
                 bail!("two models are named {taken}; give each a table of its own in a --config file");
             }
@@ -58,7 +62,7 @@ impl Catalog {
     }
 
     pub fn is_single(&self) -> bool {
-        self.named == 1 && self.library.is_none()
+        self.named == 1 && self.library.is_none() && self.sources[0].task == Task::Generate
     }
 
     pub fn has_named(&self) -> bool {
@@ -84,7 +88,8 @@ impl Catalog {
     ) {
         let first_worker = *self.first_workers.entry(name.clone()).or_insert(self.workers);
         self.workers = self.workers.max(first_worker + settings.args.device.len());
-        self.sources.push(Source { name, aliases, settings, path, first_worker, is_pending, is_checked: false });
+        let task = spillway_encoder::task_of(&path);
+        self.sources.push(Source { name, aliases, settings, path, first_worker, is_pending, is_checked: false, task });
     }
 
     /// Takes the library as it is now. A model that is loaded stays on offer, even if its files have gone.
@@ -110,6 +115,7 @@ impl Catalog {
         let describe = |source: &Source| OfferedModel {
             name: source.name.clone(),
             aliases: source.aliases.clone(),
+            task: source.task.into(),
             idle_unload_seconds: source.settings.args.per_model.idle_unload,
             overrides: Some(overrides(&source.settings)),
             ..earlier.iter().find(|model| model.name == source.name).cloned().unwrap_or_default()
@@ -162,7 +168,13 @@ impl Loader {
     pub(super) fn settle(&self, name: &str, path: Option<PathBuf>) {
         if let Some(source) = self.catalog().sources.iter_mut().find(|source| source.name == name) {
             (source.is_pending, source.path) = (false, path.unwrap_or(source.path.clone()));
+            source.task = spillway_encoder::task_of(&source.path);
         }
+        self.edit_offer(|offer| {
+            let catalog = self.catalog();
+            offer.models = catalog.describe(&offer.models);
+            offer.on_demand |= !catalog.is_single();
+        });
     }
 
     pub(super) fn set_checked(&self, name: &str, is_checked: bool) {

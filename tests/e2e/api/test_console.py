@@ -120,7 +120,8 @@ def test_markdown_is_the_same_whole_and_streamed_and_survives_floods(page):
 def test_hostile_output_stays_text_even_on_a_narrow_screen(page, cluster):
     page.set_viewport_size({"width": 360, "height": 700})
     own = cluster.server.url
-    links = f'[a](javascript:alert(3)) [b](data:text/html,x) ![c]({own}/hit) [d]({own}/"onclick=alert(4)) 见{own}。然后@{"z" * 9}'
+    links = f'[a](javascript:alert(3)) [b](data:text/html,x) ![c]({own}/hit) [d]({own}/"onclick=alert(4))'
+    links += f" 见{own}。然后@zzz"
     code = f'```"><script>\n{"x" * 500}\n```'
     cluster.worker.say(f"<think>{HOSTILE}</think>{HOSTILE}\n\n{links}\n\n{'y' * 500}\n{code}", tokens_per_report=50)
     exchange = ask(page, HOSTILE)

@@ -23,7 +23,7 @@ use crate::{
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The other files beside the weights that the loader reads, or refuses a model for.
-const OPTIONAL: [&str; 14] = [
+const OPTIONAL: [&str; 18] = [
     INDEX,
     ftw::INDEX,
     INT4_SETTINGS_FILES[0],
@@ -31,6 +31,10 @@ const OPTIONAL: [&str; 14] = [
     PROCESSOR_FILES[0],
     PROCESSOR_FILES[1],
     TOOL_TEMPLATE_FILE,
+    "1_Pooling/config.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "sentence_bert_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",

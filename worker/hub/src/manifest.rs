@@ -7,8 +7,15 @@ use spillway_checkpoint::{TOOL_TEMPLATE_FILE, is_adapter};
 use crate::cache::{Snapshot, parse_json};
 
 /// Other tools fetch only what they need. Without one of these the replies would differ.
-const ESSENTIAL: [&str; 4] =
-    ["chat_template.jinja", TOOL_TEMPLATE_FILE, "generation_config.json", "tokenizer_config.json"];
+const ESSENTIAL: [&str; 7] = [
+    "chat_template.jinja",
+    TOOL_TEMPLATE_FILE,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+];
 
 /// The size and the ETag of each file, where the hub has given them.
 pub type Manifest = BTreeMap<String, Option<(u64, String)>>;

@@ -25,7 +25,7 @@ use crate::error::{ApiError, Result};
 use crate::offload::offload;
 
 /// Work up to these sizes takes well under a millisecond, and is done in place.
-const SMALL_BODY_BYTES: usize = 1024;
+pub const SMALL_BODY_BYTES: usize = 1024;
 const SMALL_REPLY_CHUNKS: usize = 32;
 
 /// What every reply says of itself.

@@ -13,7 +13,7 @@ use super::events::Events;
 use super::fields::read_body;
 use super::handler::{event_stream, is_hosted, with_fields};
 use super::parameters;
-use crate::cluster::{Admission, Cluster, Lease, RequestTracker, Tenant, Waiting};
+use crate::cluster::{Admission, Cluster, Lease, RequestTracker, Tenant, Waiting, wrong_task};
 use crate::error::{ApiError, Result};
 
 /// A comment, which every client of server-sent events skips.
@@ -24,6 +24,9 @@ async fn admit(cluster: &Cluster, name: Option<&str>, hosted_names: bool) -> Res
     cluster.await_offer().await;
     let name = name.filter(|name| !(hosted_names && is_hosted(name)) || cluster.offers(Some(name)));
     cluster.look_for(name).await;
+    if let Some(model) = cluster.view().offer.as_ref().and_then(|it| it.find(name)).filter(|it| !it.generates()) {
+        return Err(wrong_task(&model.name, model.task()));
+    }
     cluster.admit(name)
 }
 

@@ -142,7 +142,10 @@ fn follow_load(slot: &mut Slot, model: &OfferedModel, on_demand: bool, view: &Vi
     if slot.phase != Phase::Loading {
         return;
     }
-    if view.entry(&model.name).is_some_and(|entry| entry.status().health.serves() && entry.served().is_some()) {
+    let serves =
+        view.entry(&model.name).is_some_and(|entry| entry.status().health.serves() && entry.served().is_some());
+    // Calls to an encoder wait in its socket's queue, and then for its load.
+    if serves || !model.generates() {
         slot.enter(Phase::Open);
     } else if let Some((reason, remedy)) = load_failure(model, view).filter(|_| on_demand) {
         tracing::error!(model = model.name, "the model cannot be loaded: {reason}; {remedy}");

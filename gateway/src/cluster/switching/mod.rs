@@ -115,7 +115,11 @@ impl Cluster {
             Admission::Now(lease) => lease,
             Admission::Later(waiting) => Some(self.await_lease(waiting).await?),
         };
-        Ok(self.view().ready(name)?.model.name.clone())
+        let view = self.view();
+        match view.offer.as_ref().and_then(|offer| offer.find(name)) {
+            Some(encoder) if !encoder.generates() => Ok(encoder.name.clone()),
+            _ => Ok(view.ready(name)?.model.name.clone()),
+        }
     }
 
     /// Unloads one model, or all, once their running requests have finished. Returns those that were loaded.

@@ -33,14 +33,14 @@ impl Cluster {
     /// The server's health, reason and remedy. One that can load a model for a request is ready, whatever is loaded.
     pub fn health(&self, view: &View) -> (Health, String, String) {
         let (reports, Some(offer)) = (self.offered(view), view.offer.as_ref()) else { return view.status().owned() };
-        let is_alone = matches!(&reports[..], [only] if only.state == "loaded");
+        let is_alone = matches!(&reports[..], [only] if only.state == "loaded" && only.model.generates());
         if !offer.on_demand && reports.iter().all(|it| it.state != "unloading") || is_alone || view.state.is_none() {
             return view.status().owned();
         }
         let explain =
             |health, it: &ModelReport<'_>| (health, format!("{}: {}", it.model.name, it.reason), it.remedy.clone());
-        let is_fresh = reports.iter().all(|report| !report.has_served) && offer.preloads;
-        match reports.first() {
+        let is_fresh = reports.iter().all(|report| !report.has_served || !report.model.generates()) && offer.preloads;
+        match offer.find(None).and_then(|default| reports.iter().find(|it| it.model.name == default.name)) {
             Some(default) if is_fresh && (offer.starting || default.state == "loading") => {
                 explain(Health::Loading, default)
             }
@@ -63,7 +63,7 @@ fn report<'a>(model: &'a OfferedModel, slot: &Slot, view: &View) -> ModelReport<
     let status = match (&slot.failure, view.entry(&model.name)) {
         _ if state == "loading" => HealthStatus::LOADING,
         (_, Some(entry)) if state == "loaded" => entry.status(),
-        _ if state == "loaded" => HealthStatus::LOADING,
+        _ if state == "loaded" && model.generates() => HealthStatus::LOADING,
         _ if !model.problem.is_empty() => HealthStatus::new(Health::Unavailable, &model.problem, ""),
         (Some(failure), _) => HealthStatus::new(Health::Unavailable, &failure.reason, &failure.remedy),
         (None, _) => HealthStatus::new(Health::Ok, "", ""),

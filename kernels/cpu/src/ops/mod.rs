@@ -20,6 +20,8 @@ mod token_indexer;
 mod token_shift;
 mod vision;
 
+pub use dense::{for_rows, multiply};
+
 use std::any::Any;
 
 use spillway_ir::{BackendConfig, Batch, Buf, Op, Program, Result, SampledToken, dispatch};
