@@ -10,7 +10,7 @@ use super::parse::{check_stages, environment, flags_of, one_line};
 use super::{Cli, Command, ModelSettings, OfferedSettings};
 
 /// The flags that only the first `--model` gets.
-const OF_THE_FIRST: [&str; 2] = ["served_model_name", "aliases"];
+const OF_THE_FIRST: [&str; 4] = ["served_model_name", "aliases", "mmproj", "draft_model"];
 
 /// Adds what `--config` says of the whole server to a `serve` command, and returns the models' tables.
 pub fn add_config_file(command: &clap::Command, arguments: &mut Vec<OsString>) -> Result<Vec<ModelTable>, String> {
@@ -70,7 +70,9 @@ fn settings_of(
     let mut arguments = vec![OsString::from("spillway"), "serve".into()];
     let mut flags = Vec::from_iter(flags_of(command, "serve").filter(|flag| {
         let id = flag.get_id().as_str();
-        given.value_source(id) == Some(ValueSource::CommandLine) && !has_own(id)
+        given.value_source(id) == Some(ValueSource::CommandLine)
+            && !has_own(id)
+            && (is_first || !OF_THE_FIRST.contains(&id))
     }));
     // One flag may replace another that came before it.
     flags.sort_by_key(|flag| given.indices_of(flag.get_id().as_str()).and_then(Iterator::last));

@@ -100,6 +100,9 @@ pub struct Convert {
     /// FastFlowLM's format, and ftw-* FreeToken's
     #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(spillway_convert::formats()))]
     pub format: String,
+    /// A folder with a LoRA adapter in PEFT's format, to merge into the weights
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub lora: Option<PathBuf>,
     /// Give the tensors whose names match another type; the first rule that matches applies
     #[arg(long, value_name = "REGEX=TYPE")]
     pub tensor_type: Vec<Rule>,

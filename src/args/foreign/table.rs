@@ -65,7 +65,7 @@ pub const TABLE: &[(&str, Rule)] = &[
     ),
     (
         "--lora= --lora-scaled= --enable-lora --lora-modules+",
-        Only(&[], "adapters are not loaded; merge it into the model"),
+        Only(&[], "`spillway convert --lora` merges an adapter into its model"),
     ),
     ("--trust-remote-code", Ignored("no code from a model's folder is ever run")),
     ("--online-quant-modules=", Ignored("weights keep the checkpoint's format")),
@@ -83,10 +83,8 @@ pub const TABLE: &[(&str, Rule)] = &[
     ("-b= --batch-size= --block-size=", Ignored("steps and KV pages are sized to fit; see --max-prefill-length")),
     ("-tb= --threads-batch= --threads-http= --numa=", Ignored("--moe-cpu-threads is the only setting for threads")),
     ("--kv-reserve-tokens=", Ignored("memory moves between the KV cache and the expert cache as needed")),
-    (
-        "--kv-cache-dtype= -ctk= --cache-type-k= -ctv= --cache-type-v=",
-        Only(&["auto", "f16", "bf16"], "the KV cache has 16 bits"),
-    ),
+    ("--kv-cache-dtype=", Only(&["auto"], "the KV cache has 16 bits")),
+    ("-ctk= --cache-type-k= -ctv= --cache-type-v=", Only(&["auto", "f16", "bf16"], "the KV cache has 16 bits")),
     // Devices and experts.
     ("--gpu= -mg= --main-gpu= -ngl= --gpu-layers= --n-gpu-layers=", Translated),
     ("--moe-backend=", Renamed("moe-strategy", &[])),
@@ -173,11 +171,14 @@ pub const TABLE: &[(&str, Rule)] = &[
         "--jinja --enable-auto-tool-choice",
         Ignored("the model's chat template is always used, and its tool calls are read"),
     ),
-    ("--mmproj=", Only(&[], "only text is served")),
+    ("-mm=", Renamed("mmproj", &[])),
+    ("--no-mmproj", Becomes("--text-model-only")),
     (
-        "--text-model-only --mm-disable+ --mm-encoder-weights= --mm-embed-cache-device= --mm-processor-kwargs= \
-         --image-min-tokens= --image-max-tokens= --allowed-media-domains= --allowed-local-media-path=",
-        Ignored("only text is served"),
+        "--mm-disable+ --mm-encoder-weights= --mm-embed-cache-device= --mm-processor-kwargs= \
+         --image-min-tokens= --image-max-tokens= --allowed-local-media-path=",
+        Ignored(
+            "images have fixed limits and come only in requests; see --text-model-only and --allowed-media-domains",
+        ),
     ),
     ("--embedding --embeddings --rerank --reranking --runner= --task=", Ignored("a model's files say what it is for")),
     ("--pooling=", Only(&[], "the model's 1_Pooling/config.json says how it pools")),

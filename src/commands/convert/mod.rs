@@ -35,6 +35,9 @@ pub async fn run(args: args::Convert) -> Result<()> {
     };
     let mut source = CanonicalModel::open(&model.path)?;
     source.name = model.name;
+    if let Some(adapter) = &args.lora {
+        source.merge_lora(adapter)?;
+    }
     let options = Options {
         format: args.format,
         rules: args.tensor_type,

@@ -10,7 +10,8 @@ use serde::de::IgnoredAny;
 use crate::safetensors::tensor::Tensor;
 use crate::{Error, Result, files};
 
-const REMEDY: &str = "merge it into the weights, as PEFT's merge_and_unload() or mlx_lm.fuse does";
+const REMEDY: &str =
+    "merge it into the weights, as `spillway convert --lora`, PEFT's merge_and_unload() or mlx_lm.fuse does";
 /// Several times the header of an adapter for every expert of a large model.
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 

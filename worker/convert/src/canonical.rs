@@ -34,6 +34,8 @@ pub struct CanonicalModel {
     pub draft_head_error: Option<String>,
     /// Names the tensors that are below their precision floor.
     pub precision_warning: Option<String>,
+    /// An adapter has been merged into weights that the program holds in another layout, and so without it.
+    pub program_lacks_adapter: bool,
     by_name: HashMap<String, usize>,
 }
 
@@ -72,6 +74,7 @@ impl CanonicalModel {
             weights,
             draft_head_error,
             precision_warning,
+            program_lacks_adapter: false,
         };
         if let Some(delta) = source.delta().filter(|delta| delta.interleaved).cloned() {
             let groups = delta.value_heads / delta.key_heads;

@@ -10,6 +10,7 @@ mod error;
 pub mod folder;
 mod ftw;
 mod gguf;
+mod lora;
 pub mod output;
 pub mod part;
 pub mod plan;

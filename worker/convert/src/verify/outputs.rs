@@ -38,6 +38,10 @@ pub struct Outputs {
 
 /// `models` are the source and the output, whose tensors have the same shapes.
 pub fn compare(models: [&CanonicalModel; 2], ids: &[u32], progress: &dyn Progress, report: &mut Report) -> Result<()> {
+    if models[0].program_lacks_adapter {
+        report.skipped.push("the models were not run, since the source cannot be run with this adapter".into());
+        return Ok(());
+    }
     let passes = [Pass::new(models[0])?, Pass::new(models[1])?];
     let needed = passes[0].peak_bytes().max(passes[0].result_bytes() + passes[1].peak_bytes());
     let tensors = models.iter().flat_map(|model| &model.program.ops).flat_map(|op| op.dense_matrices());
