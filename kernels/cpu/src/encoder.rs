@@ -212,6 +212,7 @@ impl Head<'_> {
 
 /// Makes each row of `out` the sum of the rows of `matrix`, weighted by its `factors`.
 #[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "it indexes four slices and a pointer")]
 fn combine_rows<S: Simd>(simd: S, factors: [&[f32]; QUERIES], matrix: &[f32], out: &mut [f32]) {
     let (stride, rows) = (out.len() / QUERIES, factors[0].len());
     assert!(stride.is_multiple_of(2 * S::LANES) && matrix.len() == rows * stride);
