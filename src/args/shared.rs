@@ -96,6 +96,9 @@ pub struct EngineFlags {
     /// All the device memory that a worker may take, such as 16GiB
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub vram_limit: Option<u64>,
+    /// All the host memory that a worker may take, such as 24GiB. Experts beyond it are read from disk
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub ram_limit: Option<u64>,
     /// The most host memory to pin, such as 1GiB. On Windows the default is two fifths of the machine's
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub pin_limit: Option<u64>,

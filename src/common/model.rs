@@ -52,6 +52,7 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
         memory: MemoryConfig {
             deterministic: engine.deterministic,
             vram_limit: engine.vram_limit,
+            ram_limit: engine.ram_limit,
             memory_ratio: engine.memory_ratio,
             num_tokens: widen(engine.num_tokens),
             max_model_len: widen(engine.max_model_len.or(engine.max_seq_len_override)),

@@ -124,6 +124,8 @@ families! {
         PCIE_BYTES = "spillway_pcie_bytes_total", Kind::Counter;
         /// Bytes of experts that the CPU computed in the device's stead.
         CPU_EXPERT_BYTES = "spillway_cpu_expert_bytes_total", Kind::Counter;
+        /// Bytes of experts that were read from disk, as neither cache had them.
+        EXPERT_DISK_BYTES = "spillway_expert_disk_bytes_total", Kind::Counter;
         /// Operations that run on a slower kernel because a faster one failed.
         KERNEL_FALLBACKS = "spillway_kernel_fallbacks", Kind::Gauge;
         /// 1 for the worker's present health, and 0 for the others.

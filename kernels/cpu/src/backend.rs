@@ -1,20 +1,22 @@
 //! A loaded program: its memory, and the loop over its ops.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use spillway_ir::{
     Backend, BackendConfig, Batch, Buf, CacheBlock, CachePool, Choices, Error, KernelTime, Op, Program, Progress,
-    Result, SampledToken, Tile, ensure,
+    Result, SampledToken, Stats, Tile, ensure,
 };
 
 use crate::blocks::BlockParts;
+use crate::expert_tier::ExpertTier;
 use crate::memory::Zeroed;
 use crate::ops::{Data, Kept, Rows, Step, cpu_op};
 use crate::pool::Pool;
 use crate::simd::Isa;
 use crate::tower::CpuTower;
-use crate::weights;
+use crate::{tiered, weights};
 
 pub fn scratch_len(program: &Program, config: &BackendConfig, threads: usize) -> usize {
     program.ops.iter().map(|op| cpu_op(op).scratch_len(config.max_num_batched_tokens, threads)).max().unwrap_or(0)
@@ -33,6 +35,7 @@ pub struct CpuBackend {
     /// One for each op.
     kept: Vec<Kept>,
     shared_state: Zeroed<f32>,
+    tier: Option<Arc<ExpertTier>>,
     token_slots: Vec<u32>,
     /// Steps run within `launch`, and their answers wait here.
     finished: VecDeque<Finished>,
@@ -67,9 +70,10 @@ impl CpuBackend {
             .map(|buffer| Zeroed::new(buffer.width.saturating_mul(config.max_num_batched_tokens)));
         let buffers = buffers.collect::<Result<_>>()?;
         let scratch = Zeroed::new(scratch_len(program, config, threads))?;
-        let kept = program.ops.iter().map(|op| cpu_op(op).allocate(config)).collect::<Result<_>>()?;
         let tower = program.tower().map(|tower| CpuTower::load(tower, config, choices, &mut pool)).transpose()?;
+        let mut kept: Vec<_> = program.ops.iter().map(|op| cpu_op(op).allocate(config)).collect::<Result<_>>()?;
         let program = weights::load(program, &mut pool, progress)?;
+        let tier = tiered::load(&program, config, &mut kept, progress)?;
         let name = |op: &Op| {
             let key = op.key();
             format!("cpu.{}.{}.{}", key.op, key.format, choices.variant(op))
@@ -86,6 +90,7 @@ impl CpuBackend {
             buffers,
             scratch,
             kept,
+            tier,
             token_slots: vec![0; config.sequences],
             finished: VecDeque::new(),
             saved: Vec::new(),
@@ -143,6 +148,7 @@ impl Backend for CpuBackend {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         ensure!(self.finished.len() < 2, "two steps are already in flight");
         batch.check(&self.program, &self.config, &self.windows)?;
+        self.tier.iter().for_each(|tier| tier.tables().decay());
         let step = self.run(batch, None)?;
         self.finished.push_back(step);
         Ok(())
@@ -152,6 +158,10 @@ impl Backend for CpuBackend {
         let step = self.finished.pop_front().ok_or_else(|| Error::Invalid("no step is in flight".into()))?;
         self.nanoseconds = step.nanoseconds;
         Ok(step.answers)
+    }
+
+    fn stats(&self) -> Stats {
+        Stats { disk_read_bytes: self.tier.as_ref().map_or(0, |tier| tier.read_bytes()), ..Stats::default() }
     }
 
     fn block_bytes(&mut self, pool: CachePool) -> Result<usize> {

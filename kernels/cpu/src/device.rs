@@ -62,7 +62,8 @@ impl Device for CpuDevice {
     }
 
     fn footprint(&self, program: &Program, config: &BackendConfig) -> Footprint {
-        let (_, weights) = WeightOffsets::new(program);
+        let (_, mut weights) = WeightOffsets::new(program);
+        crate::tiered::add_uses(&mut weights, program, config);
         let kv_cache = program.ops.iter().map(|op| cpu_op(op).cache_bytes(config)).fold(0, usize::saturating_add);
         let own_states: usize = program.ops.iter().filter_map(|op| op.state()).map(State::own_len).sum();
         let slot = (own_states + program.shared_state_len()) * size_of::<f32>();

@@ -35,6 +35,12 @@ impl<'a> ExpertTask<'a> {
         Self { is_gated: mlp.gate.is_some(), gate, up, down, biases, activation: mlp.activation, rows }
     }
 
+    /// One whose bytes lie in one run, as [`Mlp::packed_layout`] has them.
+    pub fn packed(mlp: &'a Mlp, bytes: &'a [u8], rows: Range<usize>) -> Self {
+        let (matrices, (starts, _)) = (mlp.matrices(), mlp.packed_layout());
+        Self::over(mlp, [0, 1, 2].map(|i| matrices[i].view_of(&bytes[starts[i]..][..matrices[i].data.len()])), rows)
+    }
+
     pub(crate) fn new(mlp: &'a Mlp, rows: Range<usize>) -> Self {
         Self::over(mlp, mlp.matrices().map(Matrix::view), rows)
     }

@@ -19,6 +19,7 @@ mod cores;
 mod decoded;
 mod device;
 mod encoder;
+mod expert_tier;
 mod experts;
 mod formats;
 #[cfg_attr(not(target_arch = "x86_64"), path = "integer/absent.rs")]
@@ -33,12 +34,14 @@ mod probe;
 mod runner;
 mod simd;
 mod tower;
+mod tiered;
 mod weights;
 
 pub use blocks::BlockParts;
 pub use cores::{CoreShare, divide_cores, pin, usable_cores};
 pub use device::CpuDevice;
 pub use encoder::{Affine, EncoderLayer, EncoderRunner, EncoderWeights, LayerNorm};
+pub use expert_tier::{ExpertTier, Misses, Slot, Tables, TierClass, TierLayer, TierLayout};
 pub use experts::{ExpertTask, with_fetched};
 pub use memory::advise_for_weights;
 pub use op_runner::OpRunner;

@@ -33,6 +33,10 @@ impl<'a> WeightOffsets<'a> {
                 }
                 continue;
             }
+            if is_tiered(matrix) {
+                scales += size_of_val(&*matrix.scales);
+                continue;
+            }
             if is_shared(matrix) {
                 continue;
             }
@@ -103,7 +107,7 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 
     let (bytes, mut loaded) = (Blob::from(bytes), program.clone());
     let matrices = loaded.ops.iter_mut().flat_map(Op::matrices_mut).flatten();
-    for matrix in matrices.filter(|matrix| !is_mapped(matrix) && !is_shared(matrix)) {
+    for matrix in matrices.filter(|matrix| !is_mapped(matrix) && !is_tiered(matrix) && !is_shared(matrix)) {
         let place = &placement.places[&matrix.data];
         matrix.data = bytes.slice(start + place.start..start + place.end).expect("every place is within the copy");
     }
@@ -112,6 +116,10 @@ pub fn load(program: &Program, pool: &mut Pool, progress: Progress<'_>) -> Resul
 
 fn is_mapped(matrix: &Matrix) -> bool {
     matrix.placement == Some(Placement::Mapped)
+}
+
+fn is_tiered(matrix: &Matrix) -> bool {
+    matrix.placement == Some(Placement::Tiered)
 }
 
 fn is_shared(matrix: &Matrix) -> bool {

@@ -74,7 +74,7 @@ fn serve() -> Result<Vec<f32>> {
         pages: 1,
         elastic_pages: 0,
         deterministic: false,
-        experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None },
+        experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 2, pin_limit: None, ram_bytes: 0 },
         cpu_threads: Some(1),
     };
     let device = GpuDevice::new(spillway_hip::open(1)?);

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
-use crate::{Error, Result};
+use crate::{Error, Result, direct_read};
 
 /// Writes whole units of derived bytes, from the one with the given index on.
 type Fill = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
@@ -188,7 +188,8 @@ impl Blob {
         crate::ensure!(offset + out.len() <= self.len(), "read past the end of a tensor of {} bytes", self.len());
         self.note_read();
         match &*self.source {
-            Source::File { path, file, .. } => read_exact_at(file, out, (self.range.start + offset) as u64)
+            Source::File { path, file, .. } => direct_read::read(path, file, out, self.range.start + offset)
+                .unwrap_or_else(|| read_exact_at(file, out, (self.range.start + offset) as u64))
                 .map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display()))),
             Source::Derived { unit, fill, .. } => read_derived(*unit, fill, self.range.start + offset, out),
             Source::Memory(_) | Source::Shared(_) => {

@@ -33,6 +33,8 @@ pub struct ExpertSettings {
     pub cache_slots: usize,
     /// Bytes of host memory that may be pinned.
     pub pin_limit: Option<u64>,
+    /// Bytes of host memory that cache the [tiered](crate::Placement::Tiered) experts. A CPU device heeds this too.
+    pub ram_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -171,6 +171,8 @@ pub struct Stats {
     pub expert_cpu_runs: u64,
     pub fetched_bytes: u64,
     pub cpu_bytes: u64,
+    /// Of the tiered experts that were read from their files.
+    pub disk_read_bytes: u64,
 }
 
 fn no_block_copies() -> Error {

@@ -9,6 +9,7 @@ mod blocks;
 mod cache_block;
 mod config;
 mod device;
+mod direct_read;
 mod error;
 mod format;
 mod images;
@@ -34,6 +35,7 @@ pub use device::{
     Backend, Bandwidths, Candidate, Choices, Device, DeviceInfo, FUSED, Fusion, KernelKey, KernelTime, PORTABLE,
     Progress, Stats,
 };
+pub use direct_read::{DIRECT_READ_BYTES, FileNote, drop_from_file_cache, with_direct_reads};
 pub use error::{Error, Result};
 pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3};
 pub use images::ImageSpan;

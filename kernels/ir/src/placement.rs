@@ -9,6 +9,8 @@ pub enum Placement {
     Cpu,
     /// Its file, of which the system keeps in memory what it can. The CPU computes with it.
     Mapped,
+    /// For routed experts only: their file, under a cache in host memory that holds what a GPU's cache lacks.
+    Tiered,
 }
 
 impl Placement {
@@ -18,7 +20,13 @@ impl Placement {
             Self::Pinned => "pinned",
             Self::Cpu => "cpu",
             Self::Mapped => "mmap",
+            Self::Tiered => "tiered",
         }
+    }
+
+    /// Whether steps go on reading its file.
+    pub fn reads_file(self) -> bool {
+        matches!(self, Self::Mapped | Self::Tiered)
     }
 
     pub fn needs_cpu(self) -> bool {

@@ -29,10 +29,11 @@ struct Report {
     stages: Vec<Stage>,
 }
 
-pub async fn run(args: args::Inspect) -> Result<()> {
+pub async fn run(mut args: args::Inspect) -> Result<()> {
     if let Some(other) = &args.diff {
         return diff::run(&args, other).await;
     }
+    args.engine.ram_limit = args.engine.ram_limit.or(args.ram);
     let places = places(&args);
     let ((device, machine), layer_split) = (places[0], Vec::from_iter(args.layer_split.iter().map(|&it| it as usize)));
     let watch = restart::watch(&args.engine, restart::REPORT_TIMEOUT)?;

@@ -112,6 +112,8 @@ impl Speculation {
 pub struct MemoryConfig {
     /// Bytes of device memory that the worker may take in all.
     pub vram_limit: Option<u64>,
+    /// Bytes of host memory that it may take in all.
+    pub ram_limit: Option<u64>,
     /// The share of free memory to take when there is no `vram_limit`.
     pub memory_ratio: Option<f64>,
     /// Tokens that the KV cache holds.

@@ -120,7 +120,7 @@ impl Findings {
 fn placeholder_config(config: &Config) -> BackendConfig {
     let strategy = config.memory.moe_strategy.unwrap_or(Strategy::Hybrid);
     let cache_slots = if crate::memory::caches(strategy) { usize::MAX } else { 0 };
-    let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit };
+    let experts = ExpertSettings { strategy, cache_slots, pin_limit: config.memory.pin_limit, ram_bytes: 0 };
     let cpu_threads = config.memory.moe_cpu_threads;
     BackendConfig {
         max_num_batched_tokens: 1,

@@ -30,6 +30,7 @@ pub struct WorkerMetrics {
     /// Running, cached and free.
     pages: [Gauge; 3],
     capacity: u32,
+    pub disk_read_bytes: Counter,
 }
 
 impl WorkerMetrics {
@@ -37,7 +38,8 @@ impl WorkerMetrics {
     pub fn new(capacity: u32, start: &Report) -> Self {
         let counter = |(name, label, total): CounterSpec| (counter!(name, label.as_slice()), total(start).unwrap_or(0));
         let pages = ["running", "cached", "free"].map(|state| gauge!(metric::KV_PAGES, "state" => state));
-        let worker_metrics = Self { counters: COUNTERS.map(counter), pages, capacity };
+        let disk_read_bytes = counter!(metric::EXPERT_DISK_BYTES);
+        let worker_metrics = Self { counters: COUNTERS.map(counter), pages, capacity, disk_read_bytes };
         worker_metrics.set_pages(0, 0);
         worker_metrics
     }

@@ -5,11 +5,12 @@ use std::slice::from_ref;
 use spillway_ir::{ExpertGroups, Moe, Placement, Result, Router, Scoring};
 
 use super::dense::{add_mlp, for_rows, mlp_scratch_len, multiply};
-use super::{CHUNK_ROWS, CpuOp, Data, Step};
+use super::{CHUNK_ROWS, CpuOp, Data, Step, downcast};
 use crate::experts::{self, ExpertTask};
 use crate::math::{add_scaled, exp, max_of, sigmoid, sum_of};
 use crate::matmul::Inputs;
 use crate::memory::{Grid, carve, whole_lines};
+use crate::tiered::TieredLayer;
 
 /// One of a token's experts.
 #[derive(Clone, Copy, Default)]
@@ -29,16 +30,23 @@ impl CpuOp for Moe {
     }
 
     fn run(&self, step: Step<'_>, mut data: Data<'_>) -> Result<()> {
-        data.rows.map_all([self.input, self.routed_by()], self.out, |inputs, out| moe(self, step, inputs, out))
+        let tier = (self.placement() == Some(Placement::Tiered)).then(|| &*downcast(data.kept));
+        data.rows.map_all([self.input, self.routed_by()], self.out, |inputs, out| moe(self, tier, step, inputs, out))
     }
 }
 
 /// `scored` is the router's input.
-fn moe(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut [f32]) -> Result<()> {
+fn moe(
+    op: &Moe,
+    tier: Option<&TieredLayer>,
+    step: Step<'_>,
+    [input, scored]: [&[f32]; 2],
+    out: &mut [f32],
+) -> Result<()> {
     let inputs =
         input.chunks(CHUNK_ROWS * op.experts[0].up.cols).zip(scored.chunks(CHUNK_ROWS * op.router.weights.cols));
     for ((input, scored), out) in inputs.zip(out.chunks_mut(CHUNK_ROWS * op.experts[0].down.rows)) {
-        add_routed(op, Step { pool: step.pool, scratch: step.scratch, ..step }, [input, scored], out)?;
+        add_routed(op, tier, Step { pool: step.pool, scratch: step.scratch, ..step }, [input, scored], out)?;
         if let Some(shared) = &op.shared {
             let mut scratch = &mut *step.scratch;
             let gates = carve(&mut scratch, scored.len() / op.router.weights.cols);
@@ -52,7 +60,13 @@ fn moe(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut [f32]) 
     Ok(())
 }
 
-fn add_routed(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut [f32]) -> Result<()> {
+fn add_routed(
+    op: &Moe,
+    tier: Option<&TieredLayer>,
+    step: Step<'_>,
+    [input, scored]: [&[f32]; 2],
+    out: &mut [f32],
+) -> Result<()> {
     let Step { pool, isa, mut scratch, .. } = step;
     let (rows, count, width) = (scored.len() / op.router.weights.cols, op.experts.len(), op.experts[0].down.rows);
 
@@ -88,14 +102,15 @@ fn add_routed(op: &Moe, step: Step<'_>, [input, scored]: [&[f32]; 2], out: &mut 
         groups[route.expert].end += 1;
         order[route.slot] = (pair / op.router.top_k) as u32;
     }
-    let used = op.experts.iter().zip(groups).filter(|(_, group)| !group.is_empty());
+    let used = op.experts.iter().zip(groups.iter().cloned()).filter(|(_, group)| !group.is_empty());
 
     let results = carve(&mut scratch, routes.len() * width);
     let inputs = Inputs { order: Some(&order), ..Inputs::new(input, op.experts[0].up.cols) };
     // SAFETY: the groups lie end to end.
     let mut run = |tasks: &[ExpertTask<'_>]| unsafe { experts::run(pool, &isa, tasks, inputs, scratch, results) };
-    match op.placement() {
-        Some(Placement::Mapped) => experts::with_fetched(&Vec::from_iter(used), run)?,
+    match (tier, op.placement()) {
+        (Some(tier), _) => tier.run(op, &groups, rows, run)?,
+        (_, Some(Placement::Mapped)) => experts::with_fetched(&Vec::from_iter(used), run)?,
         _ => run(&Vec::from_iter(used.map(|(mlp, group)| ExpertTask::new(mlp, group)))),
     }
     for_rows(

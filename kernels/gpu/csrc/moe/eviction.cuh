@@ -47,6 +47,8 @@ DEVICE void find_candidates(const PlanArgs& args, Candidates& candidates, Evicti
         UNROLL
         for (int i = 0; i < SLOTS_PER_THREAD; i++) {
             u32 rank = decayed_score(lfu_scores[i], now) << 10 | threadIdx.x;
+            if (args.cache.is_exclusive && !args.cache.sources[owners[i]])
+                rank |= 1u << 30;
             if (rank < best) {
                 best = rank;
                 candidates.slots[threadIdx.x] = slots[i];

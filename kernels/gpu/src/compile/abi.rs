@@ -500,6 +500,8 @@ shared_structs! {
         owners: Ptr<u32>,
         /// For each expert, cached or not; see `eviction.cuh`.
         lfu_score: Ptr<u32>,
+        /// The host may have no copy of an expert that has no source, so such a one is evicted last.
+        is_exclusive: u32,
     }
 
     /// A class has the slots from `class_first` to `end`, and those before `first` hold elastic KV pages. The search

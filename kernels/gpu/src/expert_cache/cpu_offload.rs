@@ -1,7 +1,7 @@
 //! CPU offload: the thread that computes the CPU's share of a layer's experts, and the watchdog over it.
 //!
-//! It meets the device only through the mailbox's flag. It never calls the driver or takes a lock, since the device
-//! may be waiting for it while another thread holds the driver's.
+//! It meets the device only through the mailbox's flag. It never calls the driver, nor waits for a thread that does,
+//! since the device may be waiting for it while another thread holds the driver's.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use spillway_cpu::{ExpertRunner, ExpertTask, with_fetched};
+use spillway_cpu::{ExpertRunner, ExpertTask, Misses, with_fetched};
 use spillway_ir::{Error, Result};
 
 use super::map::Map;
@@ -193,7 +193,7 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mu
         let staging_began = Instant::now();
         // SAFETY: as above.
         let staged = unsafe { pinned.slice(mailbox.staged, layer.bytes) };
-        runner.fill(staged, 1, |offset, out| store.read(layer, listed[0] as usize, offset, out))?;
+        store.stage(runner, layer, listed[0] as usize, staged)?;
         // The device copies it on while the CPU computes. The watchdog may have raised the flag further.
         shared.flag().fetch_max(FLAG_STAGED, Release);
         began += staging_began.elapsed();
@@ -216,14 +216,18 @@ fn run_job(shared: &Shared, runner: &mut ExpertRunner, inputs: &mut Vec<f32>, mu
         runner.run(tasks, &inputs[..rows * width], &mut outputs[..rows * out_width]);
         counters.experts.fetch_add(tasks.len() as u64, Relaxed);
     };
-    if layer.is_mapped() {
+    if let Some(tier) = store.tier_of(layer) {
+        let numbers = listed.iter().step_by(2).map(|&expert| layer.first_expert + expert as usize);
+        let experts = Vec::from_iter(numbers.zip(experts).map(|(number, (mlp, rows))| (number, mlp, rows)));
+        // The wait for the disk is no part of the CPU's rate.
+        began += tier.run(&experts, if prefill == 0 { Misses::Admit } else { Misses::Stream }, run)?;
+    } else if layer.is_mapped() {
         with_fetched(&experts, run)?;
     } else {
-        let tasks = experts.into_iter().zip(listed.iter().step_by(2)).map(|((mlp, rows), &expert)| {
-            let (bytes, matrices) = (store.expert(layer, expert as usize), mlp.matrices());
-            let part = |i: usize| &bytes[layer.matrices[i].data.0 as usize..][..matrices[i].data.len()];
-            ExpertTask::over(mlp, [0, 1, 2].map(|i| matrices[i].view_of(part(i))), rows)
-        });
+        let tasks = experts
+            .into_iter()
+            .zip(listed.iter().step_by(2))
+            .map(|((mlp, rows), &expert)| ExpertTask::packed(mlp, store.expert(layer, expert as usize), rows));
         run(&Vec::from_iter(tasks));
     }
 
@@ -254,7 +258,7 @@ mod tests {
         let (input, out, router) = (Buf(0), Buf(1), zeros(1));
         let moe = Moe::new(input, spillway_ir::Router::softmax(router, 1), experts, out);
         let program = Arc::new(Program { ops: vec![Op::Moe(moe)], ..Program::default() });
-        let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None };
+        let experts = ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None, ram_bytes: 0 };
         let config = BackendConfig {
             max_num_batched_tokens: 1,
             elastic_tokens: 0,

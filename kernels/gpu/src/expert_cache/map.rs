@@ -1,8 +1,10 @@
 //! Where experts and their tables lie, on the device and on the host.
 
+use spillway_cpu::{TierLayer, TierLayout};
 use spillway_ir::{Mlp, Op, Placement, Program, Strategy};
 
 use super::elastic::ElasticPages;
+use super::rebalance::HostTables;
 use crate::compile::abi::{Cache, ElasticArgs, MAX_PREFETCHES, Mailbox, PlanState, PrefetchedExpert, Work};
 use crate::compile::shared::Ptr;
 use crate::compile::source::Spec;
@@ -51,9 +53,13 @@ impl Layer {
         self.placement == Some(Placement::Mapped)
     }
 
-    /// Whether host memory holds a copy of it.
+    pub fn is_tiered(&self) -> bool {
+        self.placement == Some(Placement::Tiered)
+    }
+
+    /// Whether host memory holds a copy of all of it.
     pub fn is_stored(&self) -> bool {
-        self.strategy != Strategy::Resident && !self.is_mapped()
+        self.strategy != Strategy::Resident && !self.is_mapped() && !self.is_tiered()
     }
 
     pub fn may_be_pinned(&self) -> bool {
@@ -134,6 +140,9 @@ pub struct Map {
     pub layers: Vec<Layer>,
     pub classes: Vec<SlotClass>,
     pub host_bytes: usize,
+    /// The cache in host memory of the tiered layers.
+    pub tier: TierLayout,
+    pub host_tables: HostTables,
     pub cache: Cache,
     pub resize_elastic: Kernel,
     /// These have each class's eviction window.
@@ -188,9 +197,12 @@ impl Map {
             outputs: arena.take(Region::HostBuffers, mailbox_rows * outputs),
             staged: arena.take(Region::HostBuffers, if offloaded { bytes } else { 0 }),
         };
+        let tier = TierLayout::new(&tiered_layers(&layers, program), b.config.experts.ram_bytes);
+        let host_tables = HostTables::new(arena, if tier.is_empty() { 0 } else { experts + 1 });
         let cache = Cache {
+            is_exclusive: (!tier.is_empty()).into(),
             slot_of: arena.take(Region::Tables, experts + 1),
-            sources: arena.take(Region::Tables, experts),
+            sources: arena.take(Region::Tables, experts + 1),
             addresses: arena.take(Region::Tables, slots),
             owners: arena.take(Region::Tables, slots),
             lfu_score: arena.take(Region::Tables, experts + 1),
@@ -234,6 +246,8 @@ impl Map {
             layers,
             classes,
             host_bytes,
+            tier,
+            host_tables,
             cache,
             handshake: b.kernel(Spec::new("moe/mailbox_handshake.cu")),
             resize_elastic: b.kernel(Spec::new("moe/elastic_kv_resize.cu")),
@@ -251,8 +265,19 @@ impl Map {
         }
     }
 
-    pub fn mapped_bytes(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.is_mapped()).map(|layer| layer.count * layer.bytes).sum()
+    /// Of the mapped experts, and of the tiered ones that neither cache has room for.
+    pub fn disk_bytes(&self) -> usize {
+        let bytes = |layer: &Layer| layer.count * layer.bytes;
+        let on_device = self.classes.iter().enumerate().map(|(index, class)| {
+            let tiered = self.layers.iter().filter(|layer| layer.class == index && layer.is_tiered());
+            tiered.map(bytes).sum::<usize>() / class.bytes * class.slots / class.experts * class.bytes
+        });
+        let mapped: usize = self.layers.iter().filter(|layer| layer.is_mapped()).map(bytes).sum();
+        mapped + self.tier.uncached_bytes().saturating_sub(on_device.sum())
+    }
+
+    pub fn layer_of(&self, expert: usize) -> &Layer {
+        &self.layers[self.layers.partition_point(|layer| layer.first_expert <= expert) - 1]
     }
 
     /// The address of a slot of a layer's class.
@@ -260,6 +285,10 @@ impl Map {
         let class = &self.classes[layer.class];
         class.start.at((slot - class.first_slot) * class.bytes)
     }
+}
+
+pub fn tiered_layers<'a>(layers: &[Layer], program: &'a Program) -> Vec<TierLayer<'a>> {
+    layers.iter().filter(|layer| layer.is_tiered()).map(|layer| (layer.first_expert, layer.experts(program))).collect()
 }
 
 fn place_layers(b: &mut Builder, program: &Program) -> (Vec<Layer>, Vec<SlotClass>) {

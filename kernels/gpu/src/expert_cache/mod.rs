@@ -7,11 +7,13 @@
 mod cpu_offload;
 mod elastic;
 mod handshake;
+mod host_tier;
 mod latency;
 mod map;
 mod pinned_ring;
 mod prefill;
 mod rates;
+mod rebalance;
 mod store;
 
 use std::sync::Arc;
@@ -27,6 +29,7 @@ pub use self::map::Map;
 use self::pinned_ring::PinnedRing;
 use self::prefill::Prefill;
 use self::rates::Rates;
+use self::rebalance::Rebalancing;
 pub use self::store::Store;
 use crate::compile::abi::{Costs, ElasticArgs, EvictionWindow, FLAG_IDLE, HALF_LIFE, Moments, NONE, Totals};
 use crate::compile::shared::{Ptr, to_bytes};
@@ -49,6 +52,9 @@ pub struct ExpertCache {
     cpu_offload: Option<CpuOffload>,
     pinned_ring: PinnedRing,
     prefill: Prefill,
+    rebalancing: Rebalancing,
+    /// What filling the cache read from disk.
+    loaded_bytes: u64,
     rates: Rates,
     clock: u32,
     active_elastic_pages: usize,
@@ -110,6 +116,8 @@ impl ExpertCache {
         let mut pinned_ring = PinnedRing::new(queue, &map, store.clone(), pinned.clone())?;
         let (slot_of, copy) = fill_cache(queue, &map, &store, &mut pinned_ring)?;
         let mut experts = Self {
+            rebalancing: Rebalancing::new(slot_of.clone()),
+            loaded_bytes: store.read_bytes(),
             prefill: Prefill::new(queue, &map.layers, map.staging.groups, slot_of)?,
             host_plans: false,
             handshake_failed: false,
@@ -146,7 +154,8 @@ impl ExpertCache {
 
     pub fn has_unpinned(&self, layer: usize) -> bool {
         let layer = &self.map.layers[layer];
-        layer.strategy != Strategy::Resident && (0..layer.count).any(|expert| !self.store.is_pinned(layer, expert))
+        let is_unpinned = |expert| layer.is_tiered() || !self.store.is_pinned(layer, expert);
+        layer.strategy != Strategy::Resident && (0..layer.count).any(is_unpinned)
     }
 
     pub fn decode_may_use_cpu(&self, index: usize) -> bool {
@@ -207,12 +216,15 @@ impl ExpertCache {
     /// Blocks until an event is reached, with the watchdog on the CPU's share.
     pub fn wait(&mut self, queue: &Queue, event: Event) -> Result<()> {
         queue.wait(event, || self.cpu_offload.iter_mut().for_each(CpuOffload::watch))?;
-        self.cpu_offload.as_ref().map_or(Ok(()), CpuOffload::check)
+        let checked = self.cpu_offload.as_ref().map_or(Ok(()), CpuOffload::check);
+        // The disk's failure says more than the CPU's, which it causes.
+        checked.or_else(|error| self.store.check().and(Err(error)))
     }
 
     /// Takes in what a finished step counted.
     pub fn observe(&mut self, totals: Totals, decode: bool) {
         self.totals = totals;
+        self.settle_rebalancing();
         if decode {
             self.clock = self.clock.wrapping_add(HALF_LIFE / HALF_LIFE_STEPS);
             self.rates.fetch.observe(totals.timed);
@@ -232,13 +244,15 @@ impl ExpertCache {
             fetched_bytes: self.totals.fetched_bytes + self.copied_bytes,
             expert_cpu_runs: cpu.map_or(0, |cpu| cpu.experts.load(Relaxed)),
             cpu_bytes: cpu.map_or(0, |cpu| cpu.bytes.load(Relaxed)),
+            disk_read_bytes: self.store.read_bytes() - self.loaded_bytes,
         }
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let pinned = self.store.sources.iter().filter(|&&source| source != 0).count();
+        let pinned = self.store.pinned_count();
         let warning = self.store.refusal.iter().map(|error| {
-            let all: usize = self.map.layers.iter().filter(|it| it.may_be_pinned()).map(|layer| layer.count).sum();
+            let stored = self.map.layers.iter().filter(|it| it.may_be_pinned()).map(|layer| layer.count);
+            let all: usize = stored.chain(self.map.tier.classes.iter().map(|class| class.cache.len())).sum();
             format!("only {pinned} of {all} experts could be pinned ({error}); misses on the others run on the CPU")
         });
         warning.chain(self.handshake_failed.then(|| handshake::WARNING.into())).collect()
@@ -253,17 +267,18 @@ fn fill_cache(queue: &Queue, map: &Map, store: &Store, ring: &mut PinnedRing) ->
     if let Some(layer) =
         map.layers.iter().filter(|it| it.strategy != Strategy::Resident).max_by_key(|it| store.is_pinned(it, 0))
     {
+        let timed = (0..layer.count).find(|&expert| store.is_pinned(layer, expert)).unwrap_or(0);
         let mut time_copies = || {
             let (began, count) = (Instant::now(), map.staging.slot_count());
             // SAFETY: the staging ring is allocated and idle.
-            unsafe { ring.send(queue, queue.stream, map.staging.slots(0).map(|slot| (layer, 0, slot)), || ())? };
+            unsafe { ring.send(queue, queue.stream, map.staging.slots(0).map(|slot| (layer, timed, slot)), || ())? };
             driver.synchronize()?;
             copy = began.elapsed().as_nanos() as f32 / (count * layer.bytes) as f32;
             Ok(())
         };
         // The first round wakes the link.
         (0..2).try_for_each(|_| time_copies())?;
-        if !store.is_pinned(layer, 0) {
+        if !store.is_pinned(layer, timed) {
             copy /= prefill::UNPINNED_COST;
         }
     }

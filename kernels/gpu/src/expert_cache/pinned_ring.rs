@@ -1,10 +1,11 @@
-//! H2D copies of experts by DMA. Those that are unpinned or mapped go through a ring of pinned bounce buffers, which
+//! H2D copies of experts by DMA. Those that are unpinned or on disk go through a ring of pinned bounce buffers, which
 //! several threads fill. A driver would bounce them on one thread, at a fifth of the bus's rate.
 
 use std::sync::Arc;
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use spillway_cpu::Misses;
 use spillway_ir::{Error, Result};
 
 use super::map::{Layer, Map, Staging};
@@ -56,23 +57,54 @@ impl PinnedRing {
             // SAFETY: the caller vouches for the slot, and the store outlives the queue.
             unsafe { queue.driver.copy_in(stream, slot.0, self.store.expert(layer, expert))? };
         }
-        for uploads in bounced.chunks(self.ring.group_slots.max(1)) {
+        let store = self.store.clone();
+        let (tiered, others): (Vec<_>, Vec<_>) = bounced.into_iter().partition(|(layer, ..)| layer.is_tiered());
+        if let Some(tier) = store.tier.as_ref().filter(|_| !tiered.is_empty()) {
+            let experts = Vec::from_iter(tiered.iter().map(|(layer, expert, _)| layer.first_expert + expert));
+            tier.cache.visit(&experts, Misses::Stream, |ready| {
+                let uploads = Vec::from_iter(ready.iter().map(|&(index, _)| tiered[index]));
+                let read = |index: usize, offset: usize, out: &mut [u8]| {
+                    out.copy_from_slice(&ready[index].1[offset..][..out.len()]);
+                    Ok(())
+                };
+                // SAFETY: the caller vouches for the slots.
+                unsafe { self.bounce((queue, stream), &uploads, read, &mut watch) }
+            })?;
+        }
+        let read = |index: usize, offset, out: &mut [u8]| store.read(others[index].0, others[index].1, offset, out);
+        // SAFETY: the caller vouches for the slots.
+        unsafe { self.bounce((queue, stream), &others, read, watch) }
+    }
+
+    /// `read` writes the bytes of the upload at an index, from an offset on.
+    ///
+    /// # Safety
+    /// As for [`Self::send`].
+    unsafe fn bounce(
+        &mut self,
+        (queue, stream): (&Queue, Stream),
+        uploads: &[Upload<'_>],
+        read: impl Fn(usize, usize, &mut [u8]) -> Result<()> + Sync,
+        mut watch: impl FnMut(),
+    ) -> Result<()> {
+        let group_slots = self.ring.group_slots.max(1);
+        for (first, uploads) in (0..).step_by(group_slots).zip(uploads.chunks(group_slots)) {
             self.next_group = (self.next_group + 1) % self.ring.groups;
             queue.wait(self.emptied[self.next_group], &mut watch)?;
             let threads = match self.threads.take() {
                 Some(threads) => threads,
                 None => start_threads()?,
             };
-            let (threads, store) = (self.threads.insert(threads), &*self.store);
+            let threads = self.threads.insert(threads);
             let buffers = uploads.iter().zip(self.ring.slots(self.next_group)).map(|(&(layer, ..), buffer)| {
                 // SAFETY: the last copies out of this group have ended, and its buffers do not overlap.
                 unsafe { self.pinned.slice(buffer, layer.bytes) }
             });
             let mut buffers = Vec::from_iter(buffers);
             threads.install(|| {
-                buffers.par_iter_mut().zip(uploads).try_for_each(|(buffer, &(layer, expert, _))| {
+                buffers.par_iter_mut().enumerate().try_for_each(|(upload, buffer)| {
                     let pieces = buffer.par_chunks_mut(PIECE_BYTES).enumerate();
-                    pieces.try_for_each(|(index, piece)| store.read(layer, expert, index * PIECE_BYTES, piece))
+                    pieces.try_for_each(|(index, piece)| read(first + upload, index * PIECE_BYTES, piece))
                 })
             })?;
             for (buffer, (.., slot)) in buffers.into_iter().zip(uploads) {

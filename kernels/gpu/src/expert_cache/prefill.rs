@@ -125,7 +125,7 @@ impl ExpertCache {
         }
         let (map, lent) = (&self.map, std::mem::take(&mut self.prefill.lent));
         let uploads = Vec::from_iter(lent.into_iter().map(|(expert, slot)| {
-            let layer = &map.layers[map.layers.partition_point(|layer| layer.first_expert <= expert) - 1];
+            let layer = map.layer_of(expert);
             (layer, expert - layer.first_expert, map.slot_address(layer, slot))
         }));
         self.copies += uploads.len() as u64;
@@ -174,7 +174,10 @@ impl ExpertCache {
         let hits: Vec<_> = hits.into_iter().map(|e| (e, map.slot_address(layer, slot_of[e] as usize))).collect();
         self.hits += hits.len() as u64;
         misses.retain(|expert| !transfers.iter().any(|transfer| transfer.experts.contains(expert)));
+        // The disk is read once, in order, after PCIe has been given the rest.
+        let on_disk = Vec::from_iter(misses.extract_if(.., |&mut expert| self.store.is_on_disk(layer, expert)));
         let on_cpu = self.take_for_cpu(queue, layer, &counts, &transfers, &mut misses)?;
+        misses.extend(on_disk);
         transfers.extend(self.prefill.transfers(&misses, map.staging.group_slots));
         let brought: usize = transfers.iter().map(|transfer| transfer.experts.len()).sum();
         self.prefill.max_ahead = if on_cpu.is_empty() { usize::MAX } else { (AHEAD_SHARE * brought as f32) as usize };
@@ -278,6 +281,7 @@ impl ExpertCache {
             (&self.prefill.slot_of[layer.first_expert..], &self.prefill.shares[layer.first_expert..]);
         let mut likely: Vec<_> =
             (0..layer.count).filter(|&e| slot_of[e] == NONE && shares[e] * tokens as f32 >= SURE_TOKENS).collect();
+        likely.retain(|&expert| !self.store.is_on_disk(layer, expert));
         likely.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
         // More than the pinned ring holds would block the host, which has the layer's other kernels to launch.
         let mut bounced = 0..map.pinned_ring.slot_count();

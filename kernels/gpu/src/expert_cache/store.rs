@@ -1,5 +1,6 @@
-//! The authoritative copy of the experts: in host memory that is pinned in chunks, or in the checkpoint. The memory is
-//! one mapping of the store's own, unless the program has the experts in memory that replicas share.
+//! The authoritative copy of the experts: in host memory that is pinned in chunks, or in the checkpoint, with or without
+//! a [tier](super::host_tier) above it. The memory is one mapping of the store's own, unless the program has the
+//! experts in memory that replicas share.
 //!
 //! An expert's offset follows from the program alone, and nothing in the mapping is an address.
 
@@ -8,17 +9,19 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::MmapMut;
+use spillway_cpu::{ExpertRunner, ExpertTier, Misses};
 use spillway_ir::{Blob, Error, Mlp, Program, Result};
 
-use super::map::{Layer, Map};
+use super::host_tier::HostTier;
+use super::map::{Layer, Map, tiered_layers};
 use crate::driver::host_memory;
 use crate::driver::{Driver, Resource};
 use crate::runtime::parallel;
 
-const CHUNK_BYTES: usize = 256 << 20;
+pub const CHUNK_BYTES: usize = 256 << 20;
 /// Under Windows and WSL2, graphs and device allocations draw on the allowance for pins. So when that runs out, up to
 /// this much is unpinned again, or half of what was pinned.
-const HEADROOM_BYTES: usize = 1 << 30;
+pub const HEADROOM_BYTES: usize = 1 << 30;
 
 /// Experts of one layer that are filled and pinned together.
 #[derive(Debug, PartialEq)]
@@ -50,7 +53,8 @@ pub struct Store {
     memory: MmapMut,
     /// Each stored layer by its first expert, if they are shared. `memory` is then empty.
     shared: BTreeMap<usize, Blob>,
-    /// Each expert's address as the device sees it, or 0 if it is not pinned.
+    pub tier: Option<HostTier>,
+    /// Each expert's address as the device sees it, or 0 if it is not pinned for good.
     pub sources: Vec<u64>,
     /// Why pinning stopped early, if it did.
     pub refusal: Option<Error>,
@@ -62,7 +66,10 @@ impl Store {
         let shared: Option<BTreeMap<_, _>> =
             stored.map(|layer| Some((layer.first_expert, shared_layer(layer, &program)?))).collect();
         let memory = host_memory::map(if shared.is_some() { 0 } else { map.host_bytes })?;
-        Ok(Self { program, memory, shared: shared.unwrap_or_default(), sources: vec![0; map.experts], refusal: None })
+        let tier =
+            (!map.tier.is_empty()).then(|| ExpertTier::new(map.tier.clone(), &tiered_layers(&map.layers, &program)));
+        let (tier, shared) = (tier.transpose()?.map(|it| HostTier::new(it, map.experts)), shared.unwrap_or_default());
+        Ok(Self { program, memory, shared, tier, sources: vec![0; map.experts], refusal: None })
     }
 
     /// Reads the experts in, unless they are shared, and pins them. Every pin is added to `pins`, even on failure.
@@ -122,15 +129,63 @@ impl Store {
             sources.fill(0);
             headroom -= bytes;
         }
+        let pinned_bytes: usize = pinned.iter().map(|(_, bytes, _)| bytes).sum();
         pins.extend(pinned.into_iter().map(|(pin, ..)| pin));
-        filled.map(drop)
+        filled?;
+        let Some(tier) = &mut self.tier else { return Ok(()) };
+        tier.cache.fill(loaded)?;
+        if refusal.is_none() {
+            // SAFETY: the caller releases the pins.
+            *refusal = unsafe { tier.pin(driver, pin_limit.map(|it| it.saturating_sub(pinned_bytes as u64)), pins) };
+        }
+        tier.publish_all();
+        Ok(())
+    }
+
+    /// The cache that a layer's experts are read through, if it is tiered.
+    pub fn tier_of(&self, layer: &Layer) -> Option<&ExpertTier> {
+        self.tier.as_ref().filter(|_| layer.is_tiered()).map(|tier| &tier.cache)
+    }
+
+    /// Whether using an expert now would read the disk.
+    pub fn is_on_disk(&self, layer: &Layer, expert: usize) -> bool {
+        self.tier_of(layer).is_some_and(|tier| !tier.has(layer.first_expert + expert))
+    }
+
+    /// Has the CPU's threads copy an expert that a decode step has missed.
+    pub fn stage(&self, runner: &mut ExpertRunner, layer: &Layer, expert: usize, out: &mut [u8]) -> Result<()> {
+        let Some(tier) = self.tier_of(layer) else {
+            return runner.fill(out, 1, |offset, out| self.read(layer, expert, offset, out));
+        };
+        let copy = |ready: &[(usize, &[u8])]| {
+            runner.fill(out, 1, |offset, out| {
+                out.copy_from_slice(&ready[0].1[offset..][..out.len()]);
+                Ok(())
+            })
+        };
+        tier.visit(&[layer.first_expert + expert], Misses::Admit, copy).map(drop)
+    }
+
+    /// Of the tiered experts that were read since the tier was filled.
+    pub fn read_bytes(&self) -> u64 {
+        self.tier.as_ref().map_or(0, |tier| tier.cache.read_bytes())
+    }
+
+    /// How many experts can be pinned at a time.
+    pub fn pinned_count(&self) -> usize {
+        self.sources.iter().chain(self.tier.iter().flat_map(|tier| &tier.addresses)).filter(|&&at| at != 0).count()
+    }
+
+    /// Fails if the disk has.
+    pub fn check(&self) -> Result<()> {
+        self.tier.as_ref().map_or(Ok(()), |tier| tier.cache.check())
     }
 
     pub fn mlp(&self, layer: &Layer, expert: usize) -> &Mlp {
         &layer.experts(&self.program)[expert]
     }
 
-    /// Writes the bytes of an expert from `offset` on, as a slot holds them.
+    /// Writes the bytes of an expert that is not tiered from `offset` on, as a slot holds them.
     pub fn read(&self, layer: &Layer, expert: usize, offset: usize, out: &mut [u8]) -> Result<()> {
         if layer.is_mapped() {
             return read_expert(layer, self.mlp(layer, expert), offset, out);
@@ -139,14 +194,22 @@ impl Store {
         Ok(())
     }
 
-    /// One of a layer that is stored.
+    /// One of a layer that is stored, or one that is pinned.
     pub fn expert(&self, layer: &Layer, expert: usize) -> &[u8] {
+        if let Some((tier, slot)) = self.tier_of(layer).zip(self.published(layer, expert)) {
+            // SAFETY: a published slot stays locked until the steps that were queued meanwhile have ended.
+            return unsafe { tier.bytes(slot) };
+        }
         let whole = self.shared.get(&layer.first_expert).map_or_else(|| &self.memory[layer.host_offset..], Blob::bytes);
         &whole[expert * layer.bytes..][..layer.bytes]
     }
 
     pub fn is_pinned(&self, layer: &Layer, expert: usize) -> bool {
-        self.sources[layer.first_expert + expert] != 0
+        self.sources[layer.first_expert + expert] != 0 || self.published(layer, expert).is_some()
+    }
+
+    fn published(&self, layer: &Layer, expert: usize) -> Option<usize> {
+        self.tier.as_ref()?.published(layer.first_expert + expert)
     }
 }
 

@@ -189,6 +189,7 @@ impl GpuBackend {
         queue.copy(report.host[side], report.device, answers_offset() + step.sample_requests * ANSWER_WORDS * 4)?;
         stage_io.fetch(queue, step.tokens)?;
         experts.refill_lent_slots(queue)?;
+        experts.rebalance(queue, step.drafting)?;
         if snapshots_residency {
             experts.snapshot_residency(queue)?;
         }

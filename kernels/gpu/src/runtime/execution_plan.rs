@@ -161,8 +161,12 @@ impl ExecutionPlan {
         let graphs = (sizes * program.ops.len()) as u64 * GRAPH_RESERVE_PER_OP;
         let driver =
             Use { kind: UseKind::Driver, place: Place::Device, bytes: target.context_memory + DRIVER_RESERVE + graphs };
-        let experts = [(Place::Host, self.map.host_bytes), (Place::Disk, self.map.mapped_bytes())];
-        let experts = experts.map(|(place, bytes)| Use { kind: UseKind::Experts, place, bytes: bytes as u64 });
+        let experts = [
+            (UseKind::Experts, Place::Host, self.map.host_bytes + self.map.tier.cached_bytes()),
+            (UseKind::ExpertStaging, Place::Host, self.map.tier.staging_bytes()),
+            (UseKind::Experts, Place::Disk, self.map.disk_bytes()),
+        ];
+        let experts = experts.map(|(kind, place, bytes)| Use { kind, place, bytes: bytes as u64 });
         let mut lines = Vec::from_iter(self.arena.uses().chain([driver]).chain(experts).filter(|line| line.bytes > 0));
         for line in self.host_ops.uses(config) {
             match lines.iter_mut().find(|known| (known.kind, known.place) == (line.kind, line.place)) {

@@ -74,7 +74,7 @@ pub fn load(
     let stored =
         map.layers.iter().filter(|layer| layer.is_stored()).flat_map(|it| it.experts(&program)).map(Mlp::bytes);
     let sizes = uploads.iter().map(|(_, content)| content.len()).chain(host_copies.iter().map(|(_, blob)| blob.len()));
-    let (total, done) = (sizes.chain(stored).sum::<usize>() as u64, AtomicU64::new(0));
+    let (total, done) = (sizes.chain(stored).chain([map.tier.cached_bytes()]).sum::<usize>() as u64, AtomicU64::new(0));
     let loaded = |bytes: usize| progress(done.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64, total);
 
     upload(driver.as_ref(), uploads, &loaded)?;
@@ -82,7 +82,7 @@ pub fn load(
         // SAFETY: pieces do not overlap, and no step has run.
         piece.read_at(0, unsafe { pinned.slice(to, piece.len()) }).inspect(|()| loaded(piece.len()))
     })?;
-    if map.host_bytes > 0 {
+    if map.host_bytes > 0 || !map.tier.is_empty() {
         let mut pins = Vec::new();
         // SAFETY: the queue takes the pins, and is dropped before the store here and in the back end.
         let filled = unsafe { store.fill(driver.as_ref(), &map, pin_limit, &mut pins, &loaded) };

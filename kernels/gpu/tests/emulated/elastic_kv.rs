@@ -20,7 +20,7 @@ pub const CONFIG: BackendConfig = BackendConfig {
     pages: 13,
     elastic_pages: 12,
     deterministic: false,
-    experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 16, pin_limit: None },
+    experts: ExpertSettings { strategy: Strategy::Offload, cache_slots: 16, pin_limit: None, ram_bytes: 0 },
     cpu_threads: Some(1),
 };
 

@@ -14,6 +14,7 @@ mod sharing;
 mod stage_io;
 mod stages;
 mod tower;
+mod tiers;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -26,7 +26,7 @@ fn shared_weights_are_pinned_where_they_lie_and_give_the_same_results() {
         let config = BackendConfig {
             pages: 1,
             elastic_pages: 0,
-            experts: ExpertSettings { strategy, cache_slots, pin_limit: None },
+            experts: ExpertSettings { strategy, cache_slots, pin_limit: None, ram_bytes: 0 },
             ..CONFIG
         };
         device.load(Arc::new(program.clone()), &config, &Choices::default(), &|_, _| ())

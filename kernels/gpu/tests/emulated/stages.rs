@@ -20,7 +20,7 @@ const CONFIG: BackendConfig = BackendConfig {
     pages: 1,
     elastic_pages: 0,
     deterministic: false,
-    experts: ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 3, pin_limit: None },
+    experts: ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 3, pin_limit: None, ram_bytes: 0 },
     cpu_threads: Some(1),
 };
 

@@ -139,7 +139,7 @@ fn placements(program: &Program, has_own_memory: bool) -> Vec<(&'static str, Exp
     }
     let half = program.expert_count().div_ceil(2);
     let bytes: usize = program.moes().flat_map(|moe| &moe.experts).map(|mlp| mlp.bytes()).sum();
-    let with = |strategy, cache_slots, pin_limit| ExpertSettings { strategy, cache_slots, pin_limit };
+    let with = |strategy, cache_slots, pin_limit| ExpertSettings { strategy, cache_slots, pin_limit, ram_bytes: 0 };
     vec![
         ("/resident", RESIDENT),
         ("/offload-evicting", with(Offload, half, None)),

@@ -247,7 +247,8 @@ impl Probe {
     }
 }
 
-pub const RESIDENT: ExpertSettings = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
+pub const RESIDENT: ExpertSettings =
+    ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None, ram_bytes: 0 };
 
 /// A program of this op alone, with buffers of its own.
 pub fn alone(op: Op) -> Program {

@@ -104,7 +104,7 @@ impl Device for Watched {
         } else {
             // A model's weights take as long as their disk does.
             let waits_for_host = program.ops.iter().any(|op| op.needs_cpu() && op.table().is_none())
-                || program.moes().any(|moe| moe.placement() == Some(spillway_ir::Placement::Mapped));
+                || program.moes().any(|moe| moe.placement().is_some_and(spillway_ir::Placement::reads_file));
             let tokens = if info.memory.is_some() && !waits_for_host { GPU_TOKENS } else { CPU_TOKENS };
             (at(Stage::Loading), None, at(Stage::Serving(kernels)), tokens)
         };

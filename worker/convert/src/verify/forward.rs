@@ -29,7 +29,7 @@ const BACKEND_CONFIG: BackendConfig = BackendConfig {
     state_slots: COUNT,
     pages: COUNT,
     elastic_pages: 0,
-    experts: ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None },
+    experts: ExpertSettings { strategy: Strategy::Cpu, cache_slots: 0, pin_limit: None, ram_bytes: 0 },
     deterministic: true,
     cpu_threads: None,
 };

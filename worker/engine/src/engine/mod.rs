@@ -233,6 +233,11 @@ impl<'a> Engine<'a> {
         })
     }
 
+    /// Of the experts that the back end has read from disk since it was loaded.
+    pub fn disk_read_bytes(&self) -> u64 {
+        self.backend.stats().disk_read_bytes
+    }
+
     /// Whether the head has drafted from logits that were not finite since this was last asked.
     pub fn take_head_failure(&mut self) -> bool {
         std::mem::take(&mut self.head_failed)

@@ -84,7 +84,7 @@ impl StepStats {
 }
 
 pub fn experts(
-    Stats { expert_hits, expert_fetches, expert_cpu_runs, fetched_bytes: pulled_bytes, cpu_bytes }: Stats,
+    Stats { expert_hits, expert_fetches, expert_cpu_runs, fetched_bytes: pulled_bytes, cpu_bytes, .. }: Stats,
 ) -> ExpertCounters {
     ExpertCounters { hits: expert_hits, pulls: expert_fetches, cpu_runs: expert_cpu_runs, pulled_bytes, cpu_bytes }
 }

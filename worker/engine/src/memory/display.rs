@@ -72,6 +72,7 @@ impl Plan {
             let tables = program.ops.iter().filter(|op| matches!(op, Op::Embed(_)) == (kind == UseKind::Embedding));
             tables.filter_map(Op::table).any(|table| table.placement == Some(Placement::Pinned))
         };
+        let is_tiered = program.moes().any(|moe| moe.placement() == Some(Placement::Tiered));
         let backend_config = &self.backend_config;
         let strategy = backend_config.experts.strategy;
         let lines = self.footprint.0.iter().filter(|line| line.bytes > 0).map(|line| {
@@ -92,6 +93,10 @@ impl Plan {
                 (UseKind::Experts, Place::Device) => {
                     experts(&|placement| matches!(placement, None | Some(Placement::Device)))
                 }
+                (UseKind::Experts, Place::Host) if is_tiered => {
+                    if on_gpu { "the most used of those that the device lacks" } else { "the most used" }.into()
+                }
+                (UseKind::Experts, Place::Disk) if is_tiered => "the rest, read as they are needed".into(),
                 (UseKind::Experts, Place::Host) => experts(&|placement| {
                     placement.map_or(!resident, |placement| matches!(placement, Placement::Pinned | Placement::Cpu))
                 }),
@@ -106,7 +111,8 @@ impl Plan {
             let is_shared = shares_weights
                 && line.place == Place::Host
                 && match line.kind {
-                    UseKind::Experts | UseKind::Embedding | UseKind::NgramTable => true,
+                    UseKind::Experts => !is_tiered,
+                    UseKind::Embedding | UseKind::NgramTable => true,
                     UseKind::Weights => !on_gpu,
                     _ => false,
                 };

@@ -16,6 +16,9 @@ pub struct HostMemory {
     /// What Windows can still promise, if its page files cannot grow at will. A GPU's memory counts against it too.
     #[serde(skip)]
     pub commit_left: Option<u64>,
+    /// `--ram-limit`, where that is what leaves only `free`.
+    #[serde(skip)]
+    pub ram_limit: Option<u64>,
 }
 
 impl HostMemory {
@@ -26,6 +29,20 @@ impl HostMemory {
         }
         under(Path::new("/"))
     }
+
+    /// What a plan may have if the whole process is to stay within a limit.
+    pub(crate) fn within(self, ram_limit: Option<u64>, on_gpu: bool) -> Self {
+        let free = ram_limit.map(|limit| limit.saturating_sub(process_bytes(on_gpu)));
+        match free.filter(|&free| self.free.is_none_or(|own| free < own)) {
+            Some(_) => Self { free, ram_limit, cgroup_limit: None, ..self },
+            None => self,
+        }
+    }
+}
+
+/// What a worker is taken to need beside its plan: its code, tokenizer and threads, and a GPU's driver and compiler.
+pub fn process_bytes(on_gpu: bool) -> u64 {
+    if on_gpu { 768 << 20 } else { 160 << 20 }
 }
 
 /// Windows promises memory as it is mapped, so what is free must also be left of what it can promise.
@@ -38,6 +55,7 @@ fn from_windows() -> Option<HostMemory> {
         total: Some(status.ullTotalPhys),
         free: Some(status.ullAvailPhys.min(status.ullAvailPageFile)),
         cgroup_limit: None,
+        ram_limit: None,
         commit_left: super::page_file::room(status.ullTotalPageFile.saturating_sub(status.ullTotalPhys))
             .map(|room| status.ullAvailPageFile + room),
     })

@@ -46,6 +46,10 @@ pub struct Facts<'a> {
     pub host_memory: Option<u64>,
     /// The cgroup's limit, where that is what leaves only `host_memory`.
     pub host_limit: Option<u64>,
+    /// `--ram-limit`, where that is what does.
+    pub ram_limit: Option<u64>,
+    /// Experts will take all the host memory that the plan leaves.
+    pub has_tiered_experts: bool,
     /// The most that device and host memory may take together.
     pub commit_left: Option<u64>,
     pub max_context: usize,
@@ -225,7 +229,7 @@ impl<'a> Sizer<'a> {
             pages: flags.num_tokens.unwrap_or(facts.max_context.min(kv_tokens)).div_ceil(PAGE_TOKENS),
             elastic_pages: 0,
             deterministic: flags.deterministic,
-            experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit },
+            experts: ExpertSettings { strategy, cache_slots, pin_limit: flags.pin_limit, ram_bytes: 0 },
             cpu_threads: flags.moe_cpu_threads,
         };
         let place = if facts.device_memory.is_some() { Place::Device } else { Place::Host };
@@ -335,6 +339,7 @@ impl<'a> Sizer<'a> {
     fn fill_host(&mut self) {
         let spare = self.budget - self.used(&self.backend_config);
         self.grow(Figure::StepTokens, 512, spare / 8);
+        let spare = if self.facts.has_tiered_experts { spare / 8 } else { spare };
         self.grow(Figure::Sequences, 64, spare / 8);
         self.grow(Figure::StateSlots, STATE_SLOTS.max(self.backend_config.sequences + SPARE_STATE_SLOTS), spare / 16);
         let tokens = self.facts.max_context.saturating_mul(self.backend_config.sequences).min(AGENT_CONTEXT);
@@ -425,7 +430,12 @@ impl<'a> Sizer<'a> {
             _ => Some("--memory-ratio"),
         };
         let cgroup = self.facts.host_limit.filter(|_| place == Place::Host);
-        let under = cgroup.map(|limit| format!(" under the cgroup's limit of {}", size(limit))).unwrap_or_default();
+        let ram_limit = self.facts.ram_limit.filter(|_| place == Place::Host);
+        let under = match (cgroup, ram_limit) {
+            (Some(limit), _) => format!(" under the cgroup's limit of {}", size(limit)),
+            (_, Some(limit)) => format!(" under the --ram-limit of {}, beside the process itself", size(limit)),
+            _ => String::new(),
+        };
         let have = match limiter {
             Some(flag) => format!("{flag} allows {} of the {} that is free{under}", size(self.budget), size(free)),
             None => format!("only {} is free{under}", size(free)),
@@ -448,6 +458,7 @@ impl<'a> Sizer<'a> {
             (flags.max_prefill_length.is_some(), "lower --max-prefill-length"),
             (cgroup.is_some(), "raise the container's memory limit"),
         ];
+        let limiter = ram_limit.map(|_| "--ram-limit").or(limiter);
         let mut remedies: Vec<String> = remedies.iter().filter(|r| r.0).map(|r| r.1.to_owned()).collect();
         remedies.push(limiter.map_or(format!("free some {memory}"), |flag| format!("raise {flag}")));
         Error::unavailable(reason, format!("{}, or serve a smaller model", remedies.join(", ")))

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use spillway_ir::{Device, Error, Matrix, Moe, Op, Place, Placement, Program, Result, Strategy, UseKind};
 
-use super::host::HostMemory;
+use super::host::{HostMemory, process_bytes};
 use super::overrides::{Names, normalize};
-use super::{AGENT_CONTEXT, Facts, Plan, plan, size};
+use super::{AGENT_CONTEXT, DEFAULT_MEMORY_RATIO, Facts, Plan, plan, size};
 use crate::MemoryConfig;
 
 /// A plan, and the program with the placements that it is for.
 pub struct Placed {
     pub plan: Plan,
     pub program: Arc<Program>,
-    /// Experts are mapped because memory lacks.
+    /// Experts are tiered because host memory cannot hold them all.
     pub spills: bool,
 }
 
@@ -55,17 +55,20 @@ impl Placer<'_> {
         let may_spill = program.moes().any(|moe| moe.placement().is_none())
             && !(self.on_gpu() && self.flags.moe_strategy == Some(Strategy::Resident));
         let mut placed = self.with_experts(&program, None).or_else(|cramped| match may_spill {
-            true => self.with_experts(&program, Some(Placement::Mapped)),
+            true => self.with_experts(&program, Some(Placement::Tiered)),
             false => Err(cramped),
         })?;
-        if placed.spills {
-            let lines =
-                placed.plan.footprint.0.iter().filter(|it| (it.kind, it.place) == (UseKind::Experts, Place::Disk));
+        let lines = placed.plan.footprint.0.iter().filter(|it| (it.kind, it.place) == (UseKind::Experts, Place::Disk));
+        if let (true, on_disk @ 1..) = (placed.spills, lines.map(|line| line.bytes).sum()) {
+            let remedy = match self.host {
+                HostMemory { ram_limit: Some(_), .. } => "raise --ram-limit",
+                HostMemory { cgroup_limit: Some(_), .. } => "raise the container's memory limit",
+                _ => "free some memory",
+            };
             warnings.push(format!(
-                "the experts ({}) do not fit in the host memory that may be taken, of {} that is free, so they are \
-                 read from the checkpoint as they are needed, which is slow; free some memory, or serve a smaller model",
-                size(lines.map(|line| line.bytes).sum()),
-                size(self.host.free.unwrap_or(0)),
+                "{} of the experts do not fit in memory, so they are read from the checkpoint as they are needed, \
+                 which is slow; {remedy}, or serve a smaller model",
+                size(on_disk),
             ));
         }
         placed.plan.warnings.extend(warnings);
@@ -117,12 +120,34 @@ impl Placer<'_> {
             is_unified: self.device.info().is_unified,
             host_memory: self.host.free,
             host_limit: self.host.cgroup_limit,
+            ram_limit: self.host.ram_limit,
+            has_tiered_experts: defaults.experts.is_some(),
             commit_left: self.host.commit_left,
             max_context: self.max_context,
             experts: cacheable(&program).map(|moe| moe.experts.len()).sum(),
             expert_bytes: cacheable(&program).map(|moe| moe.experts[0].bytes() as u64).max().unwrap_or(0),
         };
-        Ok(Placed { plan: plan(&flags, &facts)?, program, spills: defaults.experts.is_some() })
+        let mut plan = plan(&flags, &facts)?;
+        if facts.has_tiered_experts {
+            plan.backend_config.experts.ram_bytes = self.room_for_experts(&facts, &plan);
+            plan.footprint = (facts.footprint)(&plan.backend_config);
+        }
+        let spills = facts.has_tiered_experts;
+        Ok(Placed { plan, program, spills })
+    }
+
+    /// The host memory that a plan leaves. Unless `--ram-limit` has said how much, other programs keep a share.
+    fn room_for_experts(&self, facts: &Facts<'_>, plan: &Plan) -> u64 {
+        let (free, on_gpu) = (self.host.free.unwrap_or(0), self.on_gpu());
+        let ceiling = match (self.flags.memory_ratio.filter(|_| !on_gpu), self.host.ram_limit) {
+            (None, Some(_)) => free,
+            (ratio, _) => {
+                ((free as f64 * ratio.unwrap_or(DEFAULT_MEMORY_RATIO)) as u64).saturating_sub(process_bytes(on_gpu))
+            }
+        };
+        let charge = plan.footprint.total(Place::Device) + plan.footprint.total(Place::Host);
+        let uncommitted = self.host.commit_left.map_or(u64::MAX, |left| left.saturating_sub(charge));
+        ceiling.saturating_sub(facts.bytes_in(&plan.footprint, Place::Host)).min(uncommitted)
     }
 
     /// Refuses placements that other flags rule out, and warns of those that they bend.

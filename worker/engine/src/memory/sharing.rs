@@ -12,7 +12,7 @@ use crate::status::Status;
 /// Whether a matrix would be copied to host memory. `backend_config` is `None` while the plan may still put it there.
 fn is_held(matrix: &Matrix, kind: Kind, on_gpu: bool, backend_config: Option<&BackendConfig>) -> bool {
     match (matrix.placement, kind) {
-        (Some(Placement::Mapped), _) => false,
+        (Some(Placement::Mapped | Placement::Tiered), _) => false,
         _ if !on_gpu => true,
         (Some(Placement::Device), _) | (_, Kind::Dense) => false,
         (Some(Placement::Pinned | Placement::Cpu), _) => true,

@@ -114,6 +114,7 @@ fn step_loop(
 ) -> Result<()> {
     let began = Instant::now();
     let mut engine = engine.with_stopwatch(move || began.elapsed());
+    let mut disk_read_bytes = engine.disk_read_bytes();
     while !engine.is_drained() {
         if engine.is_idle() {
             let Some(change) = wait(&mut session.changes) else { break };
@@ -133,6 +134,8 @@ fn step_loop(
             health.status.warn(&[HEAD_FAILED.into()]);
         }
         worker_metrics.observe(&report);
+        let before = std::mem::replace(&mut disk_read_bytes, engine.disk_read_bytes());
+        worker_metrics.disk_read_bytes.increment(disk_read_bytes - before);
         if session.reports.blocking_send(WorkerMessage { kind: Some(Kind::Report(report)) }).is_err() {
             break;
         }

@@ -81,7 +81,7 @@ fn setup(loads: usize) -> Setup {
         Op::Norm(Norm { input: wide, weight: [1.0].into(), eps: 1.0, out: operand }),
         Op::Sample(Sample::new(operand, table, 4)),
     ];
-    let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None };
+    let experts = ExpertSettings { strategy: Strategy::Resident, cache_slots: 0, pin_limit: None, ram_bytes: 0 };
     let backend_config = BackendConfig {
         max_num_batched_tokens: 4,
         elastic_tokens: 0,

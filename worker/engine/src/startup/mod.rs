@@ -260,6 +260,9 @@ fn prepare(
     let backend =
         load(device, program, backend_config, &choices, files, config.shares_weights.then_some(plan), status)?;
     tracing::info!("selected kernels in {selecting:.1?} and loaded in {:.1?}", started.elapsed() - selecting);
+    if config.memory.ram_limit.is_some() {
+        files.drop_from_file_cache();
+    }
     status.warn(&backend.warnings());
     Ok(Prepared { choices, fallbacks: selection.degraded(), backend })
 }

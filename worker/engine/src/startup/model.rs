@@ -192,6 +192,7 @@ impl ModelSource {
         let max_context = self.model.max_context().min(flags.max_model_len.unwrap_or(usize::MAX));
         let host =
             self.shared_as.map_or(host, |digest| crate::memory::sharing::credit(host, device, &self.program, digest));
+        let host = host.within(flags.ram_limit, device.info().memory.is_some());
         let host =
             prefix_cache::set_aside(flags, &self.program, host).map_err(|error| PlanError { error, of_flags: true })?;
         let placer = Placer { device, flags, host, max_context, pins_tables: self.pins_tables };

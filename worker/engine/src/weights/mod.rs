@@ -129,6 +129,11 @@ impl WeightFiles {
         self.all().try_for_each(WeightFile::verify)
     }
 
+    /// Frees the system's cached copy, which hashing and loading have left.
+    pub fn drop_from_file_cache(&self) {
+        self.all().filter_map(|file| file.blob.file()).for_each(|(_, file)| spillway_ir::drop_from_file_cache(file));
+    }
+
     pub fn snapshot(&self) -> FileStamps {
         self.snapshot.clone()
     }
@@ -142,7 +147,7 @@ impl MappedFiles {
     pub fn of(program: &Program, files: &Arc<WeightFiles>) -> Self {
         let maps =
             program.ops.iter().flat_map(Op::own_matrices).any(|matrix| matrix.placement == Some(Placement::Mapped))
-                || program.moes().any(|moe| moe.placement() == Some(Placement::Mapped));
+                || program.moes().any(|moe| moe.placement().is_some_and(Placement::reads_file));
         Self(maps.then(|| files.clone()))
     }
 

@@ -141,7 +141,7 @@ fn select_for(device: Flawed, keep: &[&str], disabled: &[&str]) -> Selection {
 }
 
 fn config() -> BackendConfig {
-    let experts = ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 12, pin_limit: None };
+    let experts = ExpertSettings { strategy: Strategy::Hybrid, cache_slots: 12, pin_limit: None, ram_bytes: 0 };
     BackendConfig {
         max_num_batched_tokens: 64,
         elastic_tokens: 0,

@@ -66,7 +66,8 @@ pub struct Fake {
 }
 
 pub fn setup(pages: usize, sequences: usize, prefill_tokens: usize, ahead: bool) -> (Fake, Limits) {
-    let experts = ExpertSettings { strategy: spillway_ir::Strategy::Resident, cache_slots: 0, pin_limit: None };
+    let experts =
+        ExpertSettings { strategy: spillway_ir::Strategy::Resident, cache_slots: 0, pin_limit: None, ram_bytes: 0 };
     let max_num_batched_tokens = prefill_tokens.max(sequences);
     let backend_config = BackendConfig {
         max_num_batched_tokens,
