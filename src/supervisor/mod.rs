@@ -62,6 +62,8 @@ pub struct Supervisor {
     /// Variables that the children do not get.
     pub withheld: &'static [&'static str],
     pub on_death: Option<OnDeath>,
+    /// A worker writes its cached prefixes as it stops.
+    saves_prefixes: bool,
     children: Vec<Supervised>,
 }
 
@@ -85,6 +87,7 @@ impl Supervisor {
     /// For children that join a cluster, and so must have its credentials and no others.
     pub fn with_credentials(environment: Environment, timeouts: Timeouts) -> Result<Self> {
         let program = std::env::current_exe().context("cannot find this program's file")?;
+        let saves_prefixes = environment.iter().any(|(name, _)| name == "SPILLWAY_PREFIX_CACHE_DIR");
         Ok(Self {
             program,
             environment,
@@ -93,6 +96,7 @@ impl Supervisor {
             own_process_group: false,
             withheld: &[],
             on_death: None,
+            saves_prefixes,
             children: Vec::new(),
         })
     }
@@ -126,13 +130,13 @@ impl Supervisor {
 
     /// Takes over another's children.
     pub fn adopt(&mut self, other: Self) {
+        self.saves_prefixes |= other.saves_prefixes;
         self.children.extend(other.children);
     }
 
     /// Ends all restarts, and then stops the children one role after another.
     pub async fn stop(self) {
-        let saves_prefixes = self.environment.iter().any(|(name, _)| name == "SPILLWAY_PREFIX_CACHE_DIR");
-        let saving = if saves_prefixes { spillway_worker::SAVE_TIMEOUT } else { Duration::ZERO };
+        let saving = if self.saves_prefixes { spillway_worker::SAVE_TIMEOUT } else { Duration::ZERO };
         let (mut children, grace) = (Vec::new(), self.timeouts.drain + GRACE + saving);
         for Supervised { role, name, supervising, task } in self.children {
             drop(supervising);
