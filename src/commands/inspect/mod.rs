@@ -43,10 +43,10 @@ pub async fn run(mut args: args::Inspect) -> Result<()> {
         .map_err(|error| lookup::name_error(&config.served_model_name, headers.as_ref(), format!("{error:#}")))?;
     // The folder goes now, as a fault of the device would start the process over and leave it behind.
     let on_hub = headers.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
-    let mut inspection = inspect(&source, &config, machine)?;
+    let mut inspection = inspect(&source, &config, machine, on_hub.is_none())?;
     let stages = if places.len() > 1 { stages(source, &config, &places, &layer_split)? } else { Vec::new() };
     if let Some(stage) = stages.iter().find(|stage| !stage.plan.fits).or(stages.first()) {
-        (inspection.plan, inspection.fallback) = (stage.plan.clone(), None);
+        (inspection.plan, inspection.fallback, inspection.decode) = (stage.plan.clone(), None, None);
     }
     inspection.warnings.extend(on_hub.map(String::from));
     let chat = no_chat.is_none();

@@ -1,13 +1,19 @@
 //! An inspection as people read it.
 
-use spillway_worker::{inspect::Outlook, size};
+use spillway_worker::{
+    inspect::{Estimate, ExpertPlaces, Outlook},
+    size,
+};
 
 use super::Report;
 use crate::common::report::{columns, printable};
 
 pub fn report(Report { model, inspection: it, stages, .. }: &Report) -> String {
     let experts = format!("{} in a layer, {} for a token", it.experts, it.experts_per_token);
+    let serving = it.fallback.as_ref().unwrap_or(&it.plan).sizes.as_ref().filter(|_| stages.is_empty());
     let facts = [
+        serving.filter(|_| it.experts > 0).map(|sizes| ("experts lie", places(sizes.expert_bytes))),
+        it.decode.as_ref().map(|estimate| ("decode", speed(estimate))),
         Some(("architecture", it.architecture.clone())),
         Some(("layers", it.layers.to_string())),
         (it.experts > 0).then_some(("experts", experts)),
@@ -33,8 +39,27 @@ pub fn report(Report { model, inspection: it, stages, .. }: &Report) -> String {
     parts.extend(stages.iter().zip(1..).map(|(stage, number)| {
         format!("Stage {number} runs layers {} to {}.\n{}", stage.first_layer, stage.end_layer - 1, plan(&stage.plan))
     }));
+    parts.extend(
+        it.decode
+            .iter()
+            .map(|estimate| format!("The estimate of decode speed assumes\n  {}", estimate.assumptions.join("\n  "))),
+    );
     parts.extend(it.warnings.iter().map(|warning| format!("Warning: {}", printable(warning))));
     parts.join("\n\n")
+}
+
+fn places(experts: ExpertPlaces) -> String {
+    let places = [(experts.vram, "in VRAM"), (experts.ram, "in RAM"), (experts.disk, "on disk")];
+    let part =
+        |(bytes, place)| format!("{} {place} ({:.0}%)", size(bytes), 100.0 * bytes as f64 / experts.total() as f64);
+    Vec::from_iter(places.into_iter().filter(|&(bytes, _)| bytes > 0).map(part)).join(", ")
+}
+
+fn speed(estimate: &Estimate) -> String {
+    let rate = |rate: f64| format!("{rate:.*}", usize::from(rate < 10.0));
+    let plain = (estimate.drafts > 0)
+        .then(|| format!(", or {} without drafts", rate(estimate.tokens_per_second_without_drafts)));
+    format!("an estimated {} tok/s{}", rate(estimate.tokens_per_second), plain.unwrap_or_default())
 }
 
 fn plan(outlook: &Outlook) -> String {
@@ -55,7 +80,8 @@ fn plan(outlook: &Outlook) -> String {
     let (context, requests) = (sizes.max_model_len, sizes.max_running);
     let mut text = format!("{title}\n{}\n", columns(rows, &[2]));
     let requests = if requests == 1 { "1 request at a time".into() } else { format!("{requests} requests at once") };
-    text += &format!("  It fits, with a context of {context} tokens and {requests}.");
+    let verdict = if sizes.expert_bytes.disk > 0 { "It runs with experts read from disk" } else { "It fits" };
+    text += &format!("  {verdict}, with a context of {context} tokens and {requests}.");
     text.extend(sizes.strategy.map(|strategy| format!(" The expert strategy is {strategy}.")));
     text.extend(sizes.warnings.iter().map(|warning| format!("\n  Warning: {warning}")));
     text

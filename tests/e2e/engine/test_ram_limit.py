@@ -79,3 +79,22 @@ def test_a_model_of_twice_the_limit_stays_within_it(granite):
         status = Path(f"/proc/{worker['pid']}/status").read_text()
         assert 0.7 * limit < 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < limit
         assert bytes_read(server) > 0 and experts(worker)["disk"] > limit
+
+
+def test_inspect_leads_with_where_the_experts_lie_and_what_that_costs(granite):
+    machines = [("16GiB", "64GiB"), ("2GiB", "64GiB"), ("2GiB", "1GiB")]
+    reports = [json.loads(run("inspect", "--json", granite, "--vram", v, "--ram", r).stdout) for v, r in machines]
+    places = [report["plan"]["expert_bytes"] for report in reports]
+    assert [[place for place, size in it.items() if size] for it in places] == [
+        ["vram"],
+        ["vram", "ram"],
+        ["vram", "ram", "disk"],
+    ]
+    assert {sum(it.values()) for it in places} == {24 * 32 * 3 * 1024 * 512 * 2}
+    assert "VRAM 500.0 GB/s (assumed)" in reports[0]["decode"]["assumptions"][1]
+    assert reports[0]["decode"]["tokens_per_second"] > reports[2]["decode"]["tokens_per_second"] > 0
+
+    text = run("inspect", granite, "--vram", "2GiB", "--ram", "1GiB").stdout
+    _, where, speed, *_ = text.splitlines()
+    assert re.search("in VRAM .* in RAM .* on disk", where) and "tok/s" in speed
+    assert re.search(r"disk [\d.]+ GB/s;", text) and "It fits" not in text

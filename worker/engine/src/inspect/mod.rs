@@ -1,16 +1,19 @@
-//! What a checkpoint holds, and the memory plan that a worker would make for it. No matrix is read.
+//! What a checkpoint holds, and the memory plan that a worker would make for it. No matrix is read, but to time
+//! the disk.
 
 mod classes;
+mod speed;
 mod stages;
 
 use serde::Serialize;
-use spillway_ir::{Device, Error, PAGE_TOKENS, Place, Result};
+use spillway_ir::{Device, Error, PAGE_TOKENS, Place, Result, UseKind};
 use spillway_kernels::{DeviceSpec, device_query, open_watched};
 
 use crate::memory::placement::{Placed, cacheable};
 use crate::startup::model::PlanError;
 use crate::{Config, HostMemory, ModelSource};
 pub use classes::Tensors;
+pub use speed::Estimate;
 pub use stages::{Stage, stages};
 
 /// Free bytes to plan for instead of this machine's. A `vram` of 0 is no GPU.
@@ -50,6 +53,8 @@ pub struct Inspection {
     pub bytes: u64,
     pub tensors: Vec<Tensors>,
     pub plan: Outlook,
+    /// For the plan that would serve, if the model is not split.
+    pub decode: Option<Estimate>,
     /// The CPU's plan, if `--device auto` would turn to it.
     pub fallback: Option<Outlook>,
     pub warnings: Vec<String>,
@@ -77,12 +82,39 @@ pub struct Sizes {
     pub kv_tokens: usize,
     pub max_running: usize,
     pub cached_experts: usize,
+    pub expert_bytes: ExpertPlaces,
     pub device_bytes: u64,
     pub host_bytes: u64,
     /// Read from the checkpoint while serving.
     pub disk_bytes: u64,
     pub memory_plan: Vec<Line>,
     pub warnings: Vec<String>,
+}
+
+/// Bytes of routed experts, each counted in the fastest place that has it.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct ExpertPlaces {
+    pub vram: u64,
+    pub ram: u64,
+    pub disk: u64,
+}
+
+impl ExpertPlaces {
+    fn of(Placed { plan, program, .. }: &Placed) -> Self {
+        let total = program.moes().map(|moe| (moe.experts.len() * moe.experts[0].packed_layout().1) as u64).sum();
+        let bytes = |place| {
+            let lines = plan.footprint.0.iter().filter(|line| line.place == place);
+            let lines = lines.filter(|line| matches!(line.kind, UseKind::Experts | UseKind::ResidentExperts));
+            lines.map(|line| line.bytes).sum::<u64>()
+        };
+        let vram = bytes(Place::Device).min(total);
+        let disk = bytes(Place::Disk).min(total - vram);
+        Self { vram, ram: total - vram - disk, disk }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.vram + self.ram + self.disk
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -93,15 +125,23 @@ pub struct Line {
     pub detail: String,
 }
 
-/// Fails if the flags are absurd, or a device that they name cannot be opened.
-pub fn inspect(source: &ModelSource, config: &Config, machine: Machine) -> Result<Inspection> {
+/// Fails if the flags are absurd, or a device that they name cannot be opened. Without `has_weights`, the files
+/// hold only headers.
+pub fn inspect(source: &ModelSource, config: &Config, machine: Machine, has_weights: bool) -> Result<Inspection> {
     config.memory.check().map_err(Error::Invalid)?;
     let ((device, degraded), host) = (machine.device(config.device, config)?, machine.host());
     let planned = source.plan(&*device, &config.memory, host);
+    let estimate = |device: &dyn Device, planned: &std::result::Result<Placed, PlanError>| {
+        let placed = planned.as_ref().ok()?;
+        Some(speed::estimate(device, placed, &ExpertPlaces::of(placed), config.speculation.draft_tokens, has_weights))
+    };
+    let mut decode = estimate(&*device, &planned);
     let gives_way = planned.as_ref().is_err_and(|refusal| !refusal.of_flags);
     let fallback = (gives_way && config.device == DeviceSpec::Auto && device.info().memory.is_some()).then(|| {
         let cpu = open_watched(DeviceSpec::Cpu, config.memory.moe_cpu_threads, &config.watch)?.device;
-        Ok(Outlook::new(&*cpu, host, source.plan(&*cpu, &config.memory, host)))
+        let planned = source.plan(&*cpu, &config.memory, host);
+        decode = estimate(&*cpu, &planned);
+        Ok(Outlook::new(&*cpu, host, planned))
     });
 
     let (model, program) = (&source.model, &source.program);
@@ -118,6 +158,7 @@ pub fn inspect(source: &ModelSource, config: &Config, machine: Machine) -> Resul
         bytes: tensors.iter().map(|line| line.bytes).sum(),
         tensors,
         plan: Outlook::new(&*device, host, planned),
+        decode,
         fallback: fallback.transpose()?,
         warnings: degraded.into_iter().chain(source.precision_warning.clone()).collect(),
     })
@@ -126,7 +167,7 @@ pub fn inspect(source: &ModelSource, config: &Config, machine: Machine) -> Resul
 impl Outlook {
     fn new(device: &dyn Device, host: HostMemory, plan: std::result::Result<Placed, PlanError>) -> Self {
         let info = device.info();
-        let sizes = plan.as_ref().ok().map(|Placed { plan, program, .. }| {
+        let sizes = plan.as_ref().ok().map(|placed @ Placed { plan, program, .. }| {
             let lines = plan.lines(&info.id, program, false).into_iter();
             let lines = lines.map(|it| Line { name: it.name, place: it.place, bytes: it.bytes, detail: it.detail });
             Sizes {
@@ -136,6 +177,7 @@ impl Outlook {
                 kv_tokens: plan.backend_config.pages * PAGE_TOKENS,
                 max_running: plan.backend_config.sequences,
                 cached_experts: plan.backend_config.experts.cache_slots,
+                expert_bytes: ExpertPlaces::of(placed),
                 device_bytes: plan.footprint.total(Place::Device),
                 host_bytes: plan.footprint.total(Place::Host),
                 disk_bytes: plan.footprint.total(Place::Disk),

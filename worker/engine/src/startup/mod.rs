@@ -2,7 +2,7 @@
 
 pub mod model;
 pub mod retry;
-mod roofline;
+pub mod roofline;
 pub mod sanity_check;
 pub mod tiers;
 mod vision;
