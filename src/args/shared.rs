@@ -108,6 +108,9 @@ pub struct EngineFlags {
     /// Tokens that a worker's KV cache holds
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub num_tokens: Option<u32>,
+    /// What the KV cache holds: auto is 16 bits, and fp8 (or q8_0) takes half the memory at some cost in accuracy
+    #[arg(long, default_value = "auto", value_name = "TYPE")]
+    pub kv_cache_dtype: KvCacheDtype,
     /// The longest prompt plus output to serve [default: the model's limit, as far as memory allows]
     #[arg(long, value_name = "TOKENS", value_parser = values::within(MemoryConfig::NUM_TOKENS))]
     pub max_model_len: Option<u32>,
@@ -153,6 +156,20 @@ pub struct EngineFlags {
     /// Makes kernels misbehave, for tests
     #[arg(long, hide = true, value_name = "FLAW:GLOB[:serving]", value_delimiter = ',')]
     pub inject_fault: Vec<Injection>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum KvCacheDtype {
+    Auto,
+    // vLLM's and llama.cpp's names for 8 bits.
+    #[value(alias = "fp8_e4m3", alias = "q8_0")]
+    Fp8,
+}
+
+impl EngineFlags {
+    pub fn has_fp8_kv_cache(&self) -> bool {
+        self.kv_cache_dtype == KvCacheDtype::Fp8
+    }
 }
 
 #[derive(Args)]

@@ -44,6 +44,7 @@ pub fn worker_config(model: Model, device: DeviceSpec, engine: args::EngineFlags
         model: model.path,
         served_model_name: model.name,
         device,
+        fp8_kv_cache: engine.has_fp8_kv_cache(),
         disable_kernels: engine.disable_kernels,
         overrides: engine.override_tensor.into_iter().collect(),
         speculation: engine.speculation.into(),

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 /// A direct read's offset, length and address are multiples of this, which suits any disk's sectors.
 const ALIGNMENT: usize = 4096;
-/// The most that one read takes, and so the size of a thread's bounce buffer.
+/// The most that one read takes, and so about the most in a thread's bounce buffer.
 pub const DIRECT_READ_BYTES: usize = 512 << 10;
 /// A shorter read, such as of one row, is better served by the file cache.
 const MIN_DIRECT_BYTES: usize = 32 << 10;
@@ -35,7 +35,10 @@ pub(crate) fn read(path: &Path, file: &File, out: &mut [u8], offset: usize) -> O
     // Each read has its own handle, since Windows runs those of one handle in turn.
     let direct = (out.len() >= MIN_DIRECT_BYTES).then(|| reopen(file).ok())??;
     let outcome = BOUNCE.with_borrow_mut(|bounce| {
-        bounce.resize(DIRECT_READ_BYTES + 2 * ALIGNMENT, 0);
+        let needed = out.len().min(DIRECT_READ_BYTES) + 3 * ALIGNMENT;
+        if bounce.len() < needed {
+            *bounce = vec![0; needed];
+        }
         let start = bounce.as_ptr().align_offset(ALIGNMENT);
         let mut pieces = out.chunks_mut(DIRECT_READ_BYTES).zip((offset..).step_by(DIRECT_READ_BYTES));
         pieces.try_for_each(|(piece, offset)| read_piece(&direct, &mut bounce[start..], piece, offset))

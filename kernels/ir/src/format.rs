@@ -137,6 +137,18 @@ pub fn e4m3(code: u8) -> f32 {
     f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7).to_f32() * 256.0
 }
 
+/// The nearest E4M3 code, and the even one in a tie. A value beyond ±448 gets the last, and NaN stays NaN.
+#[inline(always)]
+pub fn to_e4m3(value: f32) -> u8 {
+    let size = if value.abs() < 448.0 { value.abs() } else { 448.0 };
+    let bits = size.to_bits();
+    // An f32 has 20 more bits of fraction, and its exponent a bias of 120 more.
+    let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub(120 << 3) as u8;
+    // The last bit of an f32 of 2¹⁴ is worth as much as that of a subnormal code.
+    let code = if size < 1.0 / 64.0 { (size + 16_384.0).to_bits() as u8 } else { normal };
+    if value.is_nan() { 0x7f } else { code | (value.to_bits() >> 24) as u8 & 0x80 }
+}
+
 /// A row-major, little-endian matrix of `rows` outputs over `cols` inputs, packed as the checkpoint has it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Matrix {

@@ -15,7 +15,19 @@ pub enum CacheKind {
 pub enum CacheDtype {
     /// Any 16-bit type that the back end likes.
     Half,
+    /// E4M3 with no scale, [rounded](crate::to_e4m3) to the nearest.
+    Fp8,
     F32,
+}
+
+impl CacheDtype {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Fp8 => 1,
+            Self::Half => 2,
+            Self::F32 => 4,
+        }
+    }
 }
 
 /// One of an op's [caches](crate::Operator::caches).
@@ -33,10 +45,7 @@ pub struct CacheSpec {
 
 impl CacheSpec {
     pub fn entry_bytes(&self) -> usize {
-        match self.dtype {
-            CacheDtype::Half => 2 * self.width,
-            CacheDtype::F32 => 4 * self.width,
-        }
+        self.dtype.bytes() * self.width
     }
 
     /// Values in a page.

@@ -9,7 +9,7 @@ use spillway_hub::lookup;
 use spillway_kernels::DeviceSpec;
 use spillway_worker::{
     Config,
-    inspect::{Inspection, Machine, Stage, inspect, stages},
+    inspect::{Inspection, Machine, Stage, Timing, inspect, stages},
 };
 
 use crate::{
@@ -43,7 +43,8 @@ pub async fn run(mut args: args::Inspect) -> Result<()> {
         .map_err(|error| lookup::name_error(&config.served_model_name, headers.as_ref(), format!("{error:#}")))?;
     // The folder goes now, as a fault of the device would start the process over and leave it behind.
     let on_hub = headers.map(drop).map(|()| "it is not on this machine, so only its headers were fetched and checked");
-    let mut inspection = inspect(&source, &config, machine, on_hub.is_none())?;
+    let timing = if on_hub.is_some() { Timing::AllButDisk } else { Timing::All };
+    let mut inspection = inspect(&source, &config, machine, timing)?;
     let stages = if places.len() > 1 { stages(source, &config, &places, &layer_split)? } else { Vec::new() };
     if let Some(stage) = stages.iter().find(|stage| !stage.plan.fits).or(stages.first()) {
         (inspection.plan, inspection.fallback, inspection.decode) = (stage.plan.clone(), None, None);

@@ -68,7 +68,7 @@ def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
         "--model-source modelscope",
         "--dtype float32",
         "--online-quant fp8",
-        "--kv-cache-dtype fp8",
+        "--kv-cache-dtype fp8_e5m2",
         "--moe-skip-minw 0.1",
         "--anthropic-inline-system fold",
         "--tool-call-parser minimax_m3",

@@ -59,13 +59,9 @@ def test_experts_from_disk_give_the_same_bits(tmp_path, name):
     with serve(*flags, model=tmp_path, expect="ok") as server:
         wanted = replies(server)
         assert bytes_read(server) == 0
-    low, high = 0, 1024 * MIB
-    while high - low > 8192:
-        limit = (low + high) // 2
-        plan = planned(tmp_path, *flags, "--ram-limit", limit)
-        if plan["fits"] and "disk" in experts(plan):
-            break
-        low, high = (low, limit) if plan["fits"] else (limit, high)
+    least = float(re.search(r"needs ([\d.]+) MiB", planned(tmp_path, *flags, "--ram-limit", "1MiB")["refusal"])[1])
+    # The process itself is given 160 MiB, and the plan nine tenths of the rest.
+    limit = int((160 + (least + 0.2) / 0.9) * MIB)
     with serve(*flags, "--ram-limit", limit, model=tmp_path, expect="ok") as server:
         assert replies(server) == wanted and bytes_read(server) > 0
 

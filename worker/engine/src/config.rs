@@ -27,6 +27,8 @@ pub struct Config {
     /// Globs over kernel names or bare variants.
     pub disable_kernels: Vec<String>,
     pub memory: MemoryConfig,
+    /// Keys and values are cached in FP8.
+    pub fp8_kv_cache: bool,
     pub prefix_cache_dir: Option<PrefixCacheDir>,
     pub overrides: crate::Overrides,
     pub speculation: Speculation,

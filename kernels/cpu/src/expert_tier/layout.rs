@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use spillway_ir::{DIRECT_READ_BYTES, Mlp};
 
-use super::READERS;
-
+/// The depth of the disk's queue, where experts are large enough to fill it.
+const MAX_READERS: usize = 32;
 /// Transit slots take about this much, which keeps a disk's queue full while earlier experts are used.
 const TRANSIT_BYTES: usize = 96 << 20;
 const MIN_TRANSIT_SLOTS: usize = 4;
@@ -33,6 +33,11 @@ impl TierClass {
         self.layers.iter().map(Range::len).sum()
     }
 
+    /// The experts that one visit may have under way. The other transit slots are for a visit on another thread.
+    pub(super) fn reads_at_once(&self) -> usize {
+        self.transit.len() / 2
+    }
+
     /// Where a slot of this class starts in the tier's memory.
     pub fn offset(&self, slot: usize) -> usize {
         self.offset + (slot - self.cache.start) * self.bytes
@@ -44,6 +49,9 @@ pub struct TierLayout {
     pub classes: Vec<TierClass>,
     /// Of all slots.
     pub bytes: usize,
+    /// The threads that read, and the most that one reads at a time.
+    pub(super) readers: usize,
+    piece_bytes: usize,
 }
 
 impl TierLayout {
@@ -66,7 +74,10 @@ impl TierLayout {
             class.offset = bytes;
             (slots, bytes) = (class.transit.end, bytes + (cached + transit) * class.bytes);
         }
-        Self { classes, bytes }
+        let matrices = layers.iter().flat_map(|(_, experts)| &experts[0]).map(|matrix| matrix.data.len());
+        let piece_bytes = matrices.max().unwrap_or(0).min(DIRECT_READ_BYTES);
+        let under_way = classes.iter().map(|class| class.reads_at_once() * class.bytes.div_ceil(piece_bytes));
+        Self { readers: under_way.max().unwrap_or(0).min(MAX_READERS), piece_bytes, classes, bytes }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,6 +104,6 @@ impl TierLayout {
 
     /// Of the transit slots and the readers' bounce buffers.
     pub fn staging_bytes(&self) -> usize {
-        self.bytes - self.cached_bytes() + if self.is_empty() { 0 } else { READERS * DIRECT_READ_BYTES }
+        self.bytes - self.cached_bytes() + self.readers * self.piece_bytes
     }
 }

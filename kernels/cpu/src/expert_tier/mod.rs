@@ -25,8 +25,6 @@ pub use self::tables::{Slot, Tables};
 use crate::ExpertTask;
 use crate::memory::advise_for_weights;
 
-/// The depth of the disk's queue.
-const READERS: usize = 32;
 /// A disk that ends no read for this long has failed.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// While reads are to come, so many experts are handed over at a time, so that the queue is soon filled again.
@@ -91,7 +89,8 @@ impl ExpertTier {
         let mut memory = MmapMut::map_anon(layout.bytes)
             .map_err(|error| Error::Failed(format!("cannot reserve {} bytes for experts: {error}", layout.bytes)))?;
         advise_for_weights(&mut memory);
-        let readers = ThreadPoolBuilder::new().num_threads(READERS).thread_name(|_| "expert-reader".into()).build();
+        let readers =
+            ThreadPoolBuilder::new().num_threads(layout.readers).thread_name(|_| "expert-reader".into()).build();
         let readers = readers.map_err(|error| Error::Failed(format!("cannot start the experts' readers: {error}")))?;
         let tables = Mutex::new(Tables::new(&layout, count));
         let shared = Arc::new(Shared { memory: memory.into(), tables, changed: Condvar::new() });
@@ -239,8 +238,7 @@ impl ExpertTier {
     ) -> Option<usize> {
         let Source { class: index, matrices } = &self.sources[expert];
         let class = &self.layout.classes[*index];
-        // The other half is for a visit on another thread.
-        if under_way >= class.transit.len() / 2 {
+        if under_way >= class.reads_at_once() {
             return None;
         }
         if let Some(slot) = tables.slot_of(expert) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use spillway_ir::{Attention, BackendConfig, PAGE_TOKENS, Result, Sequence};
+use spillway_ir::{Attention, BackendConfig, CacheDtype, PAGE_TOKENS, Result, Sequence};
 
 use super::dense::for_rows;
 use super::kv::{Block, KvCache, ROW_MULTIPLE, gathered_len, value_stride};
@@ -219,7 +219,7 @@ impl Page<'_> {
         }
         let mut scores = [[0.0; PAGE_TOKENS]; Q];
         let scores = scores.as_flattened_mut();
-        accumulate::<S, Q>(simd, queries, block.keys, next.keys, scores);
+        self.accumulate::<S, Q>(simd, queries, block.keys, next.keys, scores);
         let rows = scores.chunks_mut(PAGE_TOKENS).zip(sums.chunks_mut(stride));
         for ((scores, sums), softmax) in rows.zip(softmaxes) {
             let (from, to) = (slot(softmax.from), slot(softmax.to));
@@ -243,7 +243,28 @@ impl Page<'_> {
                 *weight *= scale;
             }
         }
-        accumulate::<S, Q>(simd, scores, &block.values[..tokens * stride], next.values, sums);
+        self.accumulate::<S, Q>(
+            simd,
+            scores,
+            &block.values[..tokens * stride * op.kv_dtype.bytes()],
+            next.values,
+            sums,
+        );
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const Q: usize>(
+        &self,
+        simd: S,
+        factors: &[f32],
+        table: &[u8],
+        next: &[u8],
+        out: &mut [f32],
+    ) {
+        match self.op.kv_dtype {
+            CacheDtype::Fp8 => accumulate::<S, Q, 1>(simd, factors, table, next, out),
+            _ => accumulate::<S, Q, 2>(simd, factors, table, next, out),
+        }
     }
 }
 
@@ -254,11 +275,18 @@ pub(super) fn weight(score: f32) -> f32 {
 }
 
 /// `out += factors · table`, where `factors` and `out` have `Q` rows, and rows of `table` are as long as those of
-/// `out`. Factors beyond the rows of the table are ignored. Prefetches as much of `next`.
+/// `out`. Factors beyond the rows of the table are ignored. Prefetches as much of `next`. A code of one byte is FP8,
+/// and one of two an integer.
 #[inline(always)]
-fn accumulate<S: Simd, const Q: usize>(simd: S, factors: &[f32], table: &[i16], next: &[i16], out: &mut [f32]) {
+fn accumulate<S: Simd, const Q: usize, const CODE: usize>(
+    simd: S,
+    factors: &[f32],
+    table: &[u8],
+    next: &[u8],
+    out: &mut [f32],
+) {
     let (stride, width) = (factors.len() / Q, out.len() / Q);
-    let depth = table.len() / width;
+    let depth = table.len() / CODE / width;
     assert!(depth <= stride && width.is_multiple_of(ROW_MULTIPLE));
     let (mut ahead, out) = (next.as_ptr().addr(), out.as_mut_ptr());
     for col in (0..width).step_by(2 * S::LANES) {
@@ -271,9 +299,12 @@ fn accumulate<S: Simd, const Q: usize>(simd: S, factors: &[f32], table: &[i16], 
             }
             for row in 0..depth {
                 prefetch(ahead);
-                ahead += 2 * S::LANES * size_of::<i16>();
-                let from = table.as_ptr().add(row * width + col);
-                let (low, high) = (simd.load_i16(from), simd.load_i16(from.add(S::LANES)));
+                ahead += 2 * S::LANES * CODE;
+                let from = table.as_ptr().add((row * width + col) * CODE);
+                let [low, high] = match CODE {
+                    1 => simd.load_e4m3(from),
+                    _ => [simd.load_i16(from.cast()), simd.load_i16(from.cast::<i16>().add(S::LANES))],
+                };
                 for (query, sums) in sums.iter_mut().enumerate() {
                     let factor = simd.splat(*factors.get_unchecked(query * stride + row));
                     *sums = [simd.mul_add(factor, low, sums[0]), simd.mul_add(factor, high, sums[1])];

@@ -1,10 +1,11 @@
 // Paged attention: addressing the KV cache through the block table, and what the attention kernels share.
+#include "attention/kv_dtype.cuh"
 #include "vision/spans.cuh"
 
-// A layer's part of a page is [key head][keys, values][token][dimension] in bf16.
+// A layer's part of a page is [key head][keys, values][token][dimension].
 
-DEVICE bf16* cached(const AttentionArgs& args, const Sequence& sequence, u32 page, u32 kv_head, bool values) {
-    return (bf16*)(args.pages[sequence.first_page + page] + args.page_offset) +
+DEVICE Cached* cached(const AttentionArgs& args, const Sequence& sequence, u32 page, u32 kv_head, bool values) {
+    return (Cached*)(args.pages[sequence.first_page + page] + args.page_offset) +
            (2 * kv_head + values) * PAGE_TOKENS * args.head_dim;
 }
 
@@ -18,8 +19,9 @@ DEVICE Sequence alone_with_groups(const AttentionArgs& args, u32 index) {
     return sequence;
 }
 // A key or a value of such a sequence. `group` is that of the arguments, as a constant where it is known.
-DEVICE const bf16* chosen_token(const AttentionArgs& args, u32 index, u32 token, u32 group, u32 kv_head, bool values) {
-    const bf16* first = (const bf16*)args.chosen[(u64)index * (args.budget + 1) + token / group];
+DEVICE const Cached* chosen_token(const AttentionArgs& args, u32 index, u32 token, u32 group, u32 kv_head,
+                                  bool values) {
+    const Cached* first = (const Cached*)args.chosen[(u64)index * (args.budget + 1) + token / group];
     return first + ((2 * kv_head + values) * PAGE_TOKENS + token % group) * args.head_dim;
 }
 

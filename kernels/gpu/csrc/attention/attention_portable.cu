@@ -4,7 +4,7 @@
 KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
     DYNAMIC_SHARED(shared);
     __shared__ float weights[PAGE_TOKENS];
-    __shared__ const bf16* values[PAGE_TOKENS];
+    __shared__ const Cached* values[PAGE_TOKENS];
     pdl_begin();
     u32 head = blockIdx.y;
     u32 dims = args.head_dim;
@@ -16,7 +16,7 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
     Sequence sequence = args.sequences[row.sequence];
     if (args.chosen)
         row.position = alone_with_groups(args, blockIdx.x).position;
-    auto token_at = [&](u32 page, u32 token, bool values) -> const bf16* {
+    auto token_at = [&](u32 page, u32 token, bool values) -> const Cached* {
         if (args.chosen)
             return chosen_token(args, blockIdx.x, page * PAGE_TOKENS + token, args.group, kv_head, values);
         return cached(args, sequence, page, kv_head, values) + token * dims;
@@ -35,10 +35,10 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
         u32 tokens = min(PAGE_TOKENS, last + 1 - page * PAGE_TOKENS);
         float score = NEGATIVE_INFINITY;
         if (last - (page * PAGE_TOKENS + threadIdx.x) < seen_by(args, row.position) + ahead) {
-            const bf16* key = token_at(page, threadIdx.x, false);
+            const Cached* key = token_at(page, threadIdx.x, false);
             score = 0;
             for (u32 dim = 0; dim < dims; dim++)
-                score += query[dim] * bf16_value(key[dim]);
+                score += query[dim] * cached_value(key[dim]);
         }
         float raised = fmaxf(largest, block_max(score));
         float shrink = exp2f(largest - raised);
@@ -50,7 +50,7 @@ KERNEL(attention_portable, PAGE_TOKENS, 1, AttentionArgs) {
         for (u32 dim = threadIdx.x; dim < dims; dim += PAGE_TOKENS) {
             float sum = result[dim] * shrink;
             for (u32 token = 0; token < tokens; token++)
-                sum += weights[token] * bf16_value(values[token][dim]);
+                sum += weights[token] * cached_value(values[token][dim]);
             result[dim] = sum;
         }
     }

@@ -17,12 +17,12 @@ struct alignas(16) Block {
     float largest[HEADS], totals[HEADS], shrink[HEADS];
 };
 
-DEVICE void score_key(Block& block, const bf16* key, bool seen) {
+DEVICE void score_key(Block& block, const Cached* key, bool seen) {
     uint4 held[KEY_VECTORS];
     int first = threadIdx.x % 4 * 8;
     UNROLL
     for (int v = 0; v < KEY_VECTORS; v++)
-        held[v] = *(const uint4*)(key + min(first + 32 * v, DIM - 8));
+        held[v] = load_eight(key + min(first + 32 * v, DIM - 8));
     _Pragma("unroll 1")
     for (int head = 0; head < HEADS; head++) {
         float sums[2] = {};
@@ -79,7 +79,7 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
     if (page * PAGE_TOKENS > position)
         return;
     // Tokens past the end repeat the last: a page's old contents may hold NaN, which a weight of 0 would not hide.
-    auto token_at = [&](u32 token, bool values) -> const bf16* {
+    auto token_at = [&](u32 token, bool values) -> const Cached* {
         token = min(token, position - page * PAGE_TOKENS);
         if (GROUP)
             return chosen_token(args, index, page * PAGE_TOKENS + token, GROUP + !GROUP, kv_head, values);
@@ -100,7 +100,7 @@ KERNEL(attention_simt, THREADS, 1, AttentionArgs) {
         auto load_values = [&] {
             UNROLL
             for (int i = 0; i < VALUES; i++)
-                values[i] = *(const uint2*)(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
+                values[i] = load_four(token_at(share + i * SHARES, true) + min(4 * quad, DIM - 4u));
         };
         // A wide head's keys and values do not fit in registers together.
         if (DIM <= 256)

@@ -2,21 +2,23 @@
 // decoding). With SPLIT, all warps have the same rows, and share out the keys of a page.
 #define F16_FRAGMENTS false
 #include "attention/flash_tiles.cuh"
+#include "attention/kv_copies.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int ROWS = SPLIT ? 16 : 16 * WARPS;
 constexpr int KEYS = SPLIT ? PAGE_TOKENS / WARPS : PAGE_TOKENS;
 constexpr int STRIDE = 2 * DIM + 16;
+constexpr int COPIES = DIM / COPY_VALUES;
 
 // Tokens past the end are zeroed: a page's old contents may hold NaN, which a weight of 0 would not hide.
-// `source(index)` is where the index-th vector of the page comes from.
+// `source(index)` is where the index-th copy of the page comes from.
 template <class Source>
 DEVICE void fetch_page(u8* to, Source source, u32 tokens) {
     UNROLL
-    for (int index = threadIdx.x, i = 0; i < (PAGE_TOKENS * VECTORS + THREADS - 1) / THREADS; i++, index += THREADS) {
-        if (PAGE_TOKENS * VECTORS % THREADS == 0 || index < (int)PAGE_TOKENS * VECTORS)
-            copy_async(to + index / VECTORS * STRIDE + index % VECTORS * 16, source(index),
-                       (u32)index / VECTORS < tokens);
+    for (int index = threadIdx.x, i = 0; i < (PAGE_TOKENS * COPIES + THREADS - 1) / THREADS; i++, index += THREADS) {
+        if (PAGE_TOKENS * COPIES % THREADS == 0 || index < (int)PAGE_TOKENS * COPIES)
+            copy_async(to + index / COPIES * STRIDE + index % COPIES * COPY_BYTES, source(index),
+                       (u32)index / COPIES < tokens);
     }
 }
 
@@ -65,12 +67,13 @@ KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
         if (start < tile.length) {
 #if GROUP
             auto source = [&](u32 index) {
-                u32 token = min(start + index / VECTORS, tile.length - 1);
-                return chosen_token(args, blockIdx.z, token, GROUP, tile.kv_head, of_values) + index % VECTORS * 8;
+                u32 token = min(start + index / COPIES, tile.length - 1);
+                return chosen_token(args, blockIdx.z, token, GROUP, tile.kv_head, of_values) +
+                       index % COPIES * COPY_VALUES;
             };
 #else
             auto source = [from = cached(args, tile.sequence, wanted, tile.kv_head, of_values)](int index) {
-                return from + 8 * index;
+                return from + COPY_VALUES * index;
             };
 #endif
             fetch_page(of_values ? values : keys, source, tile.length - start);
@@ -102,6 +105,7 @@ KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
     float result[DIM / 8][4] = {};
     for (; page * PAGE_TOKENS < tile.length; page += tile.page_step) {
         await_copies<1>();
+        widen_copies<PAGE_TOKENS, COPIES, STRIDE, THREADS>(keys);
         __syncthreads();
         float scores[KEYS / 8][4] = {};
         score_keys(scores, queries + warp_row * STRIDE, keys + first_key * STRIDE, STRIDE);
@@ -111,6 +115,7 @@ KERNEL(flash_attention, THREADS, 1, AttentionArgs) {
         rescale(result, softmax.shrink);
 
         await_copies<1>();
+        widen_copies<PAGE_TOKENS, COPIES, STRIDE, THREADS>(values);
         __syncthreads();
         add_values(result, scores, values + first_key * STRIDE, STRIDE);
         __syncthreads();

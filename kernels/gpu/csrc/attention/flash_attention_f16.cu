@@ -20,13 +20,27 @@ struct Share {
     Words vectors[HELD];
 };
 
+DEVICE Words load_vector(const bf16* from) {
+    return *(const Words*)from;
+}
+#if KV_FP8
+DEVICE Words load_vector(const Cached* from) {
+    uint4 values = load_eight(from);
+    Words words;
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        words[i] = word(values, i);
+    return words;
+}
+#endif
+
 // `head(i)` is where the tile's i-th head lies.
 template <int COUNT, class Head>
 DEVICE void load_share(Share<COUNT>& share, Head head) {
     UNROLL
     for (int i = 0; i < share.HELD; i++) {
         u32 index = min(threadIdx.x + i * THREADS, COUNT * VECTORS - 1u);
-        share.vectors[i] = ((const Words*)head(index / VECTORS))[index % VECTORS];
+        share.vectors[i] = load_vector(head(index / VECTORS) + index % VECTORS * 8);
     }
 }
 
@@ -70,7 +84,7 @@ KERNEL(flash_attention_f16, THREADS, 1, AttentionArgs) {
     Share<KEYS> share;
     // Tokens past the end repeat the last: a page's old contents may hold NaN, which a weight of 0 would not hide.
     auto fetch = [&](u32 first, bool of_values) {
-        const bf16* page = cached(args, tile.sequence, first / PAGE_TOKENS, tile.kv_head, of_values);
+        const Cached* page = cached(args, tile.sequence, first / PAGE_TOKENS, tile.kv_head, of_values);
         load_share(share, [&](u32 token) { return page + min(first + token, tile.length - 1) % PAGE_TOKENS * DIM; });
     };
     Softmax softmax = begin_softmax(args, tile, 16 * WARP);

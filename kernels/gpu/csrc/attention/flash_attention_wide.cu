@@ -5,23 +5,25 @@
 #define F16_FRAGMENTS false
 #define GROUP 0
 #include "attention/flash_tiles.cuh"
+#include "attention/kv_copies.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int ROWS = 16 * WARPS / SLICES;
 constexpr int KEYS = PAGE_TOKENS / 2;
 constexpr int HEAD_VECTORS = SLICES * VECTORS;
+constexpr int COPIES = SLICES * DIM / COPY_VALUES;
 constexpr int STRIDE = 16 * HEAD_VECTORS + 16;
 
 // Fetches the keys or values from `first` on. Tokens past the end are zeroed: a page's old contents may hold NaN, which
 // a weight of 0 would not hide.
 DEVICE void fetch_keys(const AttentionArgs& args, const QueryTile& tile, u8* to, u32 first, bool of_values) {
     if (first < tile.length) {
-        const bf16* from = cached(args, tile.sequence, first / PAGE_TOKENS, tile.kv_head, of_values) +
-                           first % PAGE_TOKENS * 8 * HEAD_VECTORS;
+        const Cached* from = cached(args, tile.sequence, first / PAGE_TOKENS, tile.kv_head, of_values) +
+                             first % PAGE_TOKENS * 8 * HEAD_VECTORS;
         _Pragma("unroll 4")
-        for (u32 index = threadIdx.x; index < KEYS * HEAD_VECTORS; index += THREADS)
-            copy_async(to + index / HEAD_VECTORS * STRIDE + index % HEAD_VECTORS * 16, from + 8 * index,
-                       first + index / HEAD_VECTORS < tile.length);
+        for (u32 index = threadIdx.x; index < KEYS * COPIES; index += THREADS)
+            copy_async(to + index / COPIES * STRIDE + index % COPIES * COPY_BYTES, from + COPY_VALUES * index,
+                       first + index / COPIES < tile.length);
     }
     commit_copies();
 }
@@ -75,6 +77,7 @@ KERNEL(flash_attention_wide, THREADS, 1, AttentionArgs) {
     while (first < tile.length) {
         u32 next = first + KEYS + (first % PAGE_TOKENS ? (tile.page_step - 1) * PAGE_TOKENS : 0);
         await_copies<1>();
+        widen_copies<KEYS, COPIES, STRIDE, THREADS>(keys);
         __syncthreads();
         float scores[KEYS / 8][4] = {};
         UNROLL
@@ -103,6 +106,7 @@ KERNEL(flash_attention_wide, THREADS, 1, AttentionArgs) {
         rescale(result, softmax.shrink);
 
         await_copies<1>();
+        widen_copies<KEYS, COPIES, STRIDE, THREADS>(values);
         __syncthreads();
         add_values(result, scores, values + 2 * first_dim, STRIDE);
         __syncthreads();

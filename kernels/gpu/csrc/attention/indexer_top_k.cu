@@ -13,7 +13,8 @@ KERNEL(indexer_top_k, THREADS, 1, IndexArgs) {
         // An unfinished group of no tokens may have no page.
         u32 position = min(group * all.group, row.position);
         u64 keys = pages[position / PAGE_TOKENS] + all.page_offset;
-        all.chosen[(u64)blockIdx.x * (budget + 1) + place] = keys + position % PAGE_TOKENS * all.head_dim * 2;
+        all.chosen[(u64)blockIdx.x * (budget + 1) + place] =
+            keys + position % PAGE_TOKENS * all.head_dim * all.cached_bytes;
     };
     pdl_begin();
     if (complete <= budget) {

@@ -13,9 +13,15 @@ KERNEL(rope_kv_write, 128, 1, AttentionArgs) {
     u32 kv_head = (head - args.heads) % args.kv_heads;
     u32 start = query ? head * args.query_stride : (value ? args.value_start : args.key_start) + kv_head * dims;
     const float* in = args.input + (u64)blockIdx.x * args.input_width + start;
-    bf16* out = query ? args.queries + head_index(args, blockIdx.x, head)
+    void* out = query ? (void*)(args.queries + head_index(args, blockIdx.x, head))
                       : cached(args, args.sequences[row.sequence], row.position / PAGE_TOKENS, kv_head, value) +
                             row.position % PAGE_TOKENS * dims;
+    auto write = [&](u32 dim, float turned) {
+        if (KV_FP8 && !query)
+            ((Cached*)out)[dim] = to_cached(turned);
+        else
+            ((bf16*)out)[dim] = to_bf16(turned);
+    };
     const float* weight = value ? nullptr : query ? args.query_norm : args.key_norm;
     RopePosition rope_position = rope_position_of(args.sequences[row.sequence], row.position);
     float factor = 1;
@@ -29,6 +35,5 @@ KERNEL(rope_kv_write, 128, 1, AttentionArgs) {
     } else if (weight || args.normalizes_values) {
         factor *= rms_factor(args, dims, read);
     }
-    scale_and_rope(args, dims, factor, weight, value ? 0 : args.rotated_pairs, rope_position, read,
-                   [&](u32 dim, float turned) { out[dim] = to_bf16(turned); });
+    scale_and_rope(args, dims, factor, weight, value ? 0 : args.rotated_pairs, rope_position, read, write);
 }

@@ -246,6 +246,8 @@ shared_structs! {
         input_width: u32,
         heads: u32,
         kv_heads: u32,
+        /// Of a value in the KV cache.
+        cached_bytes: u32,
         head_dim: u32,
         gated: u32,
         /// In a row of the input: from one query head or its gates to the next, and where the first of each kind starts.

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use spillway_ir::{self as model, PAGE_TOKENS, Result};
+use spillway_ir::{self as model, CacheDtype, PAGE_TOKENS, Result};
 
 use super::flash_prefill::{FlashPrefill, flash_shared, flash_spec};
 use super::flash_wide::{self, MAX_NARROW_DIM};
@@ -52,6 +52,11 @@ impl GpuOp for model::Attention {
         let op = Attention::new(to.b, to.variant, self);
         Box::new(move |queue, step, _| op.launch(queue, step))
     }
+}
+
+/// A kernel that reads or writes the KV cache, for the cache's type.
+pub fn for_cache(spec: Spec, dtype: CacheDtype) -> Spec {
+    if dtype == CacheDtype::Fp8 { spec.define("KV_FP8", true) } else { spec }
 }
 
 /// Split-KV: the blocks that share a one-token sequence's pages, so that a few sequences still fill the device.
@@ -106,7 +111,8 @@ impl Attention {
             queries: b.scratch_rows(op.heads * op.kv.key_dim),
             partials: b.scratch(records * (op.kv.key_dim + 2)),
             out: b.buffer(op.out),
-            page_offset: b.page_part(op.window, 2 * PAGE_TOKENS * op.kv.width()),
+            page_offset: b.page_part(op.window, op.kv_dtype.bytes() * PAGE_TOKENS * op.kv.width()),
+            cached_bytes: op.kv_dtype.bytes() as u32,
             input_width: op.input_width() as u32,
             heads: op.heads as u32,
             kv_heads: op.kv.heads as u32,
@@ -128,28 +134,30 @@ impl Attention {
         let indexer = op.indexer.as_ref().map(|indexer| Indexer::new(b, variant.is_fast(), indexer));
         let (groups, merge) = ([0, args.group as usize], Spec::new("attention/split_kv_merge.cu"));
         let is_wide = op.kv.key_dim > MAX_NARROW_DIM;
+        let typed = |spec| for_cache(spec, op.kv_dtype);
         let kernels = match variant {
-            Variant::Portable => Kernels::Portable(b.kernel(Spec::new("attention/attention_portable.cu"))),
+            Variant::Portable => Kernels::Portable(b.kernel(typed(Spec::new("attention/attention_portable.cu")))),
             Variant::Warpgroup | Variant::Tensor if is_wide => {
                 let (spec, shared) = flash_wide::decode(op.kv.key_dim);
-                Kernels::Flash { kernels: [b.kernel(spec); 2], shared, merge: b.kernel(merge) }
+                Kernels::Flash { kernels: [b.kernel(typed(spec)); 2], shared, merge: b.kernel(merge) }
             }
             Variant::Warpgroup | Variant::Tensor => Kernels::Flash {
                 kernels: groups
-                    .map(|group| b.kernel(flash_spec(op.kv.key_dim, 4, true, group).define("PARTIAL", false))),
+                    .map(|group| b.kernel(typed(flash_spec(op.kv.key_dim, 4, true, group).define("PARTIAL", false)))),
                 shared: flash_shared(16, op.kv.key_dim),
                 merge: b.kernel(merge),
             },
             _ => {
                 let spec = Spec::new("attention/attention_simt.cu").define("DIM", op.kv.key_dim);
-                let spec = spec.define("HEADS", op.heads / op.kv.heads);
+                let spec = typed(spec.define("HEADS", op.heads / op.kv.heads));
                 let kernels = groups.map(|group| b.kernel(spec.clone().define("GROUP", group)));
                 Kernels::Simt { kernels, merge: b.kernel(merge) }
             }
         };
-        let prefill = if is_wide { flash_wide::prefill } else { FlashPrefill::new }(b, variant, op.kv.key_dim);
+        let prefill =
+            if is_wide { flash_wide::prefill } else { FlashPrefill::new }(b, variant, op.kv.key_dim, op.kv_dtype);
         let norm_factors = across_heads.then(|| b.kernel(Spec::new("attention/qk_norm_factors.cu")));
-        let prepare = b.kernel(Spec::new("attention/rope_kv_write.cu"));
+        let prepare = b.kernel(typed(Spec::new("attention/rope_kv_write.cu")));
         let cache_group = b.cache_group(op.window);
         Self { norm_factors, prepare, indexer, kernels, prefill, args, multiprocessors, deterministic, cache_group }
     }

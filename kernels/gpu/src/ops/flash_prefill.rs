@@ -1,8 +1,9 @@
 //! The FlashAttention kernels for prefill, and their launch shapes.
 
-use spillway_ir::PAGE_TOKENS;
+use spillway_ir::{CacheDtype, PAGE_TOKENS};
 
 use super::Variant;
+use super::attention::for_cache;
 use crate::compile::source::Spec;
 use crate::runtime::builder::Builder;
 use crate::runtime::queue::Kernel;
@@ -34,11 +35,11 @@ pub struct FlashPrefill {
 
 impl FlashPrefill {
     /// `None` for a variant that takes a prompt's rows one by one.
-    pub fn new(b: &mut Builder, variant: Variant, head_dim: usize) -> Option<Self> {
+    pub fn new(b: &mut Builder, variant: Variant, head_dim: usize, dtype: CacheDtype) -> Option<Self> {
         let sized = |file| Spec::new(file).define("DIM", head_dim);
         let (spec, rows, threads, shared) = match variant {
-            // It has six tiles of 64 heads, and aligns them.
-            Variant::Warpgroup if head_dim.is_multiple_of(64) => {
+            // It has six tiles of 64 heads, and aligns them. Its producer only copies, and so cannot widen FP8.
+            Variant::Warpgroup if head_dim.is_multiple_of(64) && dtype == CacheDtype::Half => {
                 (sized("attention/flash_attention_wgmma.cu"), 128, 384, 6 * 64 * 2 * head_dim + 1024)
             }
             Variant::Warpgroup | Variant::Tensor => {
@@ -51,7 +52,7 @@ impl FlashPrefill {
             }
             _ => return None,
         };
-        let kernels = [false, true].map(|partial| b.kernel(spec.clone().define("PARTIAL", partial)));
+        let kernels = [false, true].map(|partial| b.kernel(for_cache(spec.clone().define("PARTIAL", partial), dtype)));
         Some(Self { kernels, rows, threads, shared })
     }
 }

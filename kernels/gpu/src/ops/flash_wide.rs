@@ -1,8 +1,9 @@
 //! The FlashAttention kernel for heads of over 256 dimensions, and its launch shapes.
 
-use spillway_ir::PAGE_TOKENS;
+use spillway_ir::{CacheDtype, PAGE_TOKENS};
 
 use super::Variant;
+use super::attention::for_cache;
 use super::flash_prefill::FlashPrefill;
 use crate::compile::source::Spec;
 use crate::runtime::builder::Builder;
@@ -29,12 +30,12 @@ pub fn decode(head_dim: usize) -> (Spec, usize) {
 }
 
 /// `None` for a variant without bf16 tensor cores, which takes a prompt's rows one by one.
-pub fn prefill(b: &mut Builder, variant: Variant, head_dim: usize) -> Option<FlashPrefill> {
+pub fn prefill(b: &mut Builder, variant: Variant, head_dim: usize, dtype: CacheDtype) -> Option<FlashPrefill> {
     matches!(variant, Variant::Warpgroup | Variant::Tensor).then(|| {
         let [(whole, shared), (partial, _)] = [false, true].map(|partial| shaped(head_dim, PREFILL, false, partial));
         let [warps, slices] = PREFILL;
         FlashPrefill {
-            kernels: [b.kernel(whole), b.kernel(partial)],
+            kernels: [whole, partial].map(|spec| b.kernel(for_cache(spec, dtype))),
             rows: 16 * warps / slices,
             threads: 32 * warps,
             shared,

@@ -87,6 +87,8 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
         ops.extend(HEAD_DIMS.map(|dim| Op::Attention(noise.attention([heads, 1, dim, dim], false, false))));
     }
     ops.extend([16, 8].map(|heads| Op::Attention(noise.keys_as_values([heads, 1, 512]))));
+    let with_fp8 = |op: &Op| if let Op::Attention(op) = op { Some(op.clone().with_fp8_cache()) } else { None };
+    ops.extend(Vec::from_iter(ops.iter().filter_map(with_fp8).map(Op::Attention)));
     ops.push(Op::Attention(noise.normed_across_heads([1, 1, 128])));
     ops.push(Op::Mamba2(noise.mamba2([1, 64, 1, 128], 4)));
     ops.push(Op::LatentAttention(noise.latent_attention([1, 512, 64], None)));

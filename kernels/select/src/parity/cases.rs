@@ -88,6 +88,7 @@ pub fn quick() -> Vec<Case> {
     table.add_program("dense", models::dense(F32));
     hyper_connection::quick(&mut table, noise);
     placement::quick(&mut table);
+    super::fp8_cache::quick(&mut table);
     extremes(&mut table, noise);
     families::quick(&mut table, noise);
     latent::quick(&mut table, noise);

@@ -3,6 +3,7 @@
 pub(crate) mod cases;
 mod cells;
 mod families;
+mod fp8_cache;
 pub(crate) mod hyper_connection;
 mod latent;
 pub mod models;

@@ -96,6 +96,7 @@ impl<'a> CaseBuilder<'a> {
         let (ports, rows) = (Ports::of(self.program), batch.tokens.len());
         let mut input: Vec<Vec<f32>> =
             ports.inputs.iter().map(|&buf| (0..rows).flat_map(|_| self.input_row(buf)).collect()).collect();
+        input.iter_mut().for_each(|input| super::fp8_ties::avoid(self.program, &batch, input, &mut self.noise));
         input.iter_mut().for_each(|input| self.settle_close_calls(&batch, input));
         super::selection::prepare(self.program, &batch, &mut input, &mut self.index_keys, &mut self.noise);
         let before =

@@ -2,6 +2,7 @@
 
 mod compare;
 mod expect;
+mod fp8_ties;
 mod script;
 mod selection;
 

@@ -1,7 +1,7 @@
 //! Paged attention.
 
 use rayon::prelude::*;
-use spillway_ir::{Attention, Batch, KvHeads, PAGE_TOKENS, Result};
+use spillway_ir::{Attention, Batch, CacheDtype, KvHeads, PAGE_TOKENS, Result, Sequence, e4m3, to_e4m3};
 
 use super::dense::{Rows, dot, rms_norm, sigmoid, softmax};
 use super::{Call, ReferenceOp, indexer, runs};
@@ -15,8 +15,7 @@ impl ReferenceOp for Attention {
 /// `cache` holds, for each token of each page, all keys and then all values. The indexer's keys follow.
 fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]) -> Rows {
     let (KvHeads { key_dim, value_dim, .. }, width) = (op.kv, op.kv.width());
-    let (query_norm, key_norm) = op.qk_norm.as_ref().map(|norm| (&norm.query[..], &norm.key[..])).unzip();
-    let ones = op.qk_norm.as_ref().filter(|norm| norm.values).map(|_| vec![1.0; value_dim]);
+    let query_norm = op.qk_norm.as_ref().map(|norm| &norm.query[..]);
     let (cache, index) = cache.split_at_mut(cache.len() / (width + op.index_dim()) * width);
     let rankings = op.indexer.as_ref().map(|own| (own, indexer::rank(op, own, batch, inputs, index)));
     let mut results = Vec::new();
@@ -26,10 +25,8 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
             (block_table.page(position / PAGE_TOKENS) as usize * PAGE_TOKENS + position % PAGE_TOKENS) * width
         };
         for (position, input) in (sequence.position..).zip(inputs) {
-            let keys = normalized(op, &input[op.query_width()..][..op.kv.key_width()], key_norm);
-            let keys = keys.chunks(key_dim).flat_map(|key| rotate(op, key, None, sequence.rope_axes(position)));
-            let values = normalized(op, &input[op.value_start()..op.index_start()], ones.as_deref());
-            cache[entry(position)..][..width].copy_from_slice(&Vec::from_iter(keys.chain(values)));
+            let stored = keys_and_values(op, sequence, position, input).into_iter().map(|value| as_cached(op, value));
+            cache[entry(position)..][..width].copy_from_slice(&Vec::from_iter(stored));
         }
         let attend = |position: usize, seen: &[usize], head: usize, query: &[f32], input: &[f32]| {
             let query = rotate(op, query, None, sequence.rope_axes(position));
@@ -63,6 +60,21 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
         }));
     }
     results
+}
+
+/// What a token adds to the cache, before any rounding.
+pub fn keys_and_values(op: &Attention, sequence: &Sequence, position: usize, input: &[f32]) -> Vec<f32> {
+    let (KvHeads { key_dim, value_dim, .. }, key_norm) = (op.kv, op.qk_norm.as_ref().map(|norm| &norm.key[..]));
+    let ones = op.qk_norm.as_ref().filter(|norm| norm.values).map(|_| vec![1.0; value_dim]);
+    let keys = normalized(op, &input[op.query_width()..][..op.kv.key_width()], key_norm);
+    let keys = keys.chunks(key_dim).flat_map(|key| rotate(op, key, None, sequence.rope_axes(position)));
+    let values = normalized(op, &input[op.value_start()..op.index_start()], ones.as_deref());
+    keys.chain(values).collect()
+}
+
+/// FP8's rounding is far beyond any tolerance, so it is part of what the op means.
+pub fn as_cached(op: &Attention, value: f32) -> f32 {
+    if op.kv_dtype == CacheDtype::Fp8 { e4m3(to_e4m3(value)) } else { value }
 }
 
 /// Some heads, with each run that the weight spans normalized.

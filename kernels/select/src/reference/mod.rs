@@ -22,6 +22,7 @@ use spillway_ir::{
     PORTABLE, Place, Program, Progress, Result, SampledToken, Sequence, State, Use, UseKind, dispatch, ensure,
 };
 
+pub(crate) use attention::{as_cached, keys_and_values};
 use dense::Rows;
 pub(crate) use dense::{ranked_experts, router_logits};
 pub(crate) use indexer::rank;

@@ -1,23 +1,13 @@
 //! Floats of 8 and 4 bits under shared scales: block FP8, NVFP4 and MXFP4.
 
-use spillway_ir::{FP8_BLOCK, Format, e4m3};
+use spillway_ir::{FP8_BLOCK, Format, e4m3, to_e4m3};
 
-use super::{byte, clamp_all, clamp_finite, each, inverse, largest, planes};
+use super::{clamp_all, clamp_finite, each, inverse, largest, planes};
 
 const E4M3_MAX: f32 = 448.0;
 const E2M1_MAX: f32 = 6.0;
 /// Leaves room for a scale to round up.
 const LIMIT: f32 = f32::MAX / 4.0;
-
-/// The nearest code, and the even one in a tie. The value is not NaN.
-#[inline(always)]
-fn to_e4m3(value: f32) -> u8 {
-    let size = if value.abs() < E4M3_MAX { value.abs() } else { E4M3_MAX };
-    let bits = size.to_bits();
-    // An f32 has 20 more bits of fraction, and its exponent a bias of 120 more.
-    let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub(120 << 3) as u8;
-    (if size < 1.0 / 64.0 { byte(size * 512.0) } else { normal }) | (value.to_bits() >> 24) as u8 & 0x80
-}
 
 /// The nearest code, and the one nearer to zero in a tie.
 #[inline(always)]

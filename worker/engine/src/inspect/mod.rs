@@ -39,6 +39,16 @@ impl Machine {
     }
 }
 
+/// What is timed for the estimate of decode speed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    /// There is no estimate.
+    Nothing,
+    /// For files that hold only headers.
+    AllButDisk,
+    All,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Inspection {
     pub architecture: String,
@@ -125,15 +135,20 @@ pub struct Line {
     pub detail: String,
 }
 
-/// Fails if the flags are absurd, or a device that they name cannot be opened. Without `has_weights`, the files
-/// hold only headers.
-pub fn inspect(source: &ModelSource, config: &Config, machine: Machine, has_weights: bool) -> Result<Inspection> {
+/// Fails if the flags are absurd, or a device that they name cannot be opened.
+pub fn inspect(source: &ModelSource, config: &Config, machine: Machine, timing: Timing) -> Result<Inspection> {
     config.memory.check().map_err(Error::Invalid)?;
     let ((device, degraded), host) = (machine.device(config.device, config)?, machine.host());
     let planned = source.plan(&*device, &config.memory, host);
     let estimate = |device: &dyn Device, planned: &std::result::Result<Placed, PlanError>| {
-        let placed = planned.as_ref().ok()?;
-        Some(speed::estimate(device, placed, &ExpertPlaces::of(placed), config.speculation.draft_tokens, has_weights))
+        let placed = planned.as_ref().ok().filter(|_| timing != Timing::Nothing)?;
+        Some(speed::estimate(
+            device,
+            placed,
+            &ExpertPlaces::of(placed),
+            config.speculation.draft_tokens,
+            timing == Timing::All,
+        ))
     };
     let mut decode = estimate(&*device, &planned);
     let gives_way = planned.as_ref().is_err_and(|refusal| !refusal.of_flags);

@@ -431,14 +431,14 @@ impl<'a> Sizer<'a> {
         };
         let cgroup = self.facts.host_limit.filter(|_| place == Place::Host);
         let ram_limit = self.facts.ram_limit.filter(|_| place == Place::Host);
-        let under = match (cgroup, ram_limit) {
-            (Some(limit), _) => format!(" under the cgroup's limit of {}", size(limit)),
-            (_, Some(limit)) => format!(" under the --ram-limit of {}, beside the process itself", size(limit)),
-            _ => String::new(),
-        };
-        let have = match limiter {
-            Some(flag) => format!("{flag} allows {} of the {} that is free{under}", size(self.budget), size(free)),
-            None => format!("only {} is free{under}", size(free)),
+        let under = cgroup.map(|limit| format!(" under the cgroup's limit of {}", size(limit))).unwrap_or_default();
+        let have = match (ram_limit, limiter) {
+            (Some(limit), _) => {
+                let left = if place == self.place { self.budget } else { free };
+                format!("only {} may be taken, of which the process itself leaves {}", size(limit), size(left))
+            }
+            (_, Some(flag)) => format!("{flag} allows {} of the {} that is free{under}", size(self.budget), size(free)),
+            _ => format!("only {} is free{under}", size(free)),
         };
         let lines = self.facts.lines_in(&footprint, place);
         let parts: Vec<_> = lines.map(|line| format!("{} {}", line.kind.name(), size(line.bytes))).collect();

@@ -10,6 +10,8 @@ use crate::kv_cache::WRITE_BUFFER_BYTES;
 /// Without a flag, the RAM tier gets this share of the memory that the plan leaves, up to a limit.
 const DEFAULT_SHARES: u64 = 4;
 const DEFAULT_LIMIT: u64 = 8 << 30;
+/// Less than this would hold hardly a page.
+const DEFAULT_MINIMUM: u64 = 4 << 20;
 
 /// The stages of a pipeline have no tiers.
 fn has_tiers(flags: &MemoryConfig, program: &Program) -> bool {
@@ -53,7 +55,8 @@ pub fn add(plan: &mut Plan, flags: &MemoryConfig, program: &Program, host: HostM
         .filter_map(|(free, with_device)| Some(free?.saturating_sub(on_host + u64::from(with_device) * on_device)));
     let default = DEFAULT_LIMIT.min(left.min().unwrap_or(0) / DEFAULT_SHARES);
     // A power of two, so that the plan does not follow every change in what is free.
-    plan.prefix_cache_ram = flags.prefix_cache_ram.unwrap_or(default.checked_ilog2().map_or(0, |log| 1 << log));
+    plan.prefix_cache_ram =
+        flags.prefix_cache_ram.unwrap_or(if default < DEFAULT_MINIMUM { 0 } else { 1 << default.ilog2() });
     let bytes = with_write_buffer(flags, plan.prefix_cache_ram);
     plan.footprint.0.extend((bytes > 0).then_some(Use { kind: UseKind::PrefixCache, place: Place::Host, bytes }));
 }

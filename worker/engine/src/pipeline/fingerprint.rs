@@ -35,6 +35,7 @@ pub fn config_fingerprint(
         ("images", switch(source.vision.is_some())),
         ("--layer-split", list(&stage.layer_split)),
         ("--deterministic", switch(config.memory.deterministic)),
+        ("--kv-cache-dtype", if config.fp8_kv_cache { "fp8" } else { "auto" }.into()),
         ("--no-prefix-cache", switch(config.memory.no_prefix_cache)),
         ("--speculation", speculation.into()),
         ("--draft-tokens", list(config.speculation.draft_tokens.as_slice())),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use spillway_checkpoint::{Checkpoint, ErrorKind};
-use spillway_ir::{Blob, Device, Error, HyperPre, Norm, Op, Program, Result};
+use spillway_ir::{Blob, CacheDtype, Device, Error, HyperPre, Norm, Op, Program, Result};
 use spillway_models::{Model, Vision};
 use spillway_proto::{ModelMetadata, SamplingDefaults};
 
@@ -269,7 +269,17 @@ fn check_excess_tokens(tokenizer_json: &[u8], tokens: usize, rows: usize) -> Res
 }
 
 fn program(model: &Model, layers: Range<usize>, unpadded_vocab: usize, config: &Config) -> Result<Arc<Program>> {
-    let program = model.program(layers, unpadded_vocab)?;
+    let mut program = model.program(layers, unpadded_vocab)?;
+    for op in program.ops.iter_mut().filter(|_| config.fp8_kv_cache) {
+        if let Op::Attention(op) = op {
+            op.kv_dtype = CacheDtype::Fp8;
+        } else if op.caches().iter().any(|cache| cache.dtype == CacheDtype::Half) {
+            return Err(Error::unavailable(
+                format!("{} has no FP8 cache", op.name()),
+                "leave --kv-cache-dtype at auto",
+            ));
+        }
+    }
     Ok(Arc::new(if config.overrides.is_empty() { program } else { config.overrides.apply(&program) }))
 }
 

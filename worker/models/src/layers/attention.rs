@@ -116,6 +116,7 @@ impl AttentionBlock {
         };
         let out = layer.bf16_buffer(heads * head_dim);
         layer.push(Op::Attention(Attention {
+            kv_dtype: spillway_ir::CacheDtype::Half,
             input,
             heads,
             keys_are_values,

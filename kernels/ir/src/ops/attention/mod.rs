@@ -25,6 +25,8 @@ pub struct Attention {
     pub images: ImageAttention,
     pub temperature: Option<Temperature>,
     pub kv: KvHeads,
+    /// What the cache holds them as: [`CacheDtype::Half`] or [`CacheDtype::Fp8`].
+    pub kv_dtype: CacheDtype,
     /// Multiplies the scores.
     pub scale: f32,
     /// A token sees only this many, itself included.
@@ -41,6 +43,10 @@ pub struct Attention {
 }
 
 impl Attention {
+    pub fn with_fp8_cache(self) -> Self {
+        Self { kv_dtype: CacheDtype::Fp8, ..self }
+    }
+
     fn norms(&self) -> impl Iterator<Item = &QkNorm> {
         self.qk_norm.iter().chain(self.indexer.as_ref().map(|indexer| &indexer.norm))
     }
@@ -101,6 +107,7 @@ impl Operator for Attention {
     fn check(&self) -> Result<()> {
         let Self { heads, kv, .. } = *self;
         ensure!(kv.heads > 0 && heads % kv.heads == 0, "{heads} heads cannot share {} key heads", kv.heads);
+        ensure!(self.kv_dtype != CacheDtype::F32, "keys and values are cached in 16 or 8 bits");
         ensure!(kv.key_dim > 0, "keys cannot be empty");
         self.qk_norm.iter().try_for_each(|norm| norm.check(kv.key_dim, [heads, kv.heads]))?;
         let spans_gates =
@@ -132,7 +139,7 @@ impl Operator for Attention {
     fn caches(&self) -> Vec<CacheSpec> {
         let spec = |kind, dtype, width| CacheSpec { kind, dtype, width, tokens_per_entry: 1, window: self.window };
         let index = self.indexer.as_ref().map(|indexer| spec(CacheKind::IndexKey, CacheDtype::F32, indexer.dim));
-        [spec(CacheKind::KeyValue, CacheDtype::Half, self.kv.width())].into_iter().chain(index).collect()
+        [spec(CacheKind::KeyValue, self.kv_dtype, self.kv.width())].into_iter().chain(index).collect()
     }
 
     fn cache_read_bytes(&self) -> usize {
@@ -148,7 +155,7 @@ impl Operator for Attention {
         let norm = self.qk_norm.as_ref().map_or([false; 3], |norm| [true, norm.across_heads, norm.values]);
         let parts = [self.window.is_some(), self.sinks.is_some(), self.drafts, self.temperature.is_some()];
         let parts = parts.into_iter().chain([self.images.bidirectional, self.images.axes.is_empty()]);
-        let layout = [self.query_stride(), self.query_width(), self.value_start()];
+        let layout = [self.query_stride(), self.query_width(), self.value_start(), self.kv_dtype.bytes()];
         let indexer = self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group]);
         sizes.into_iter().chain(layout).chain(norm.into_iter().chain(parts).map(usize::from)).chain(indexer).collect()
     }
@@ -223,6 +230,7 @@ impl Noise {
             images: ImageAttention::default(),
             temperature: None,
             kv: KvHeads { heads: kv_heads, key_dim: head_dim, value_dim: head_dim },
+            kv_dtype: CacheDtype::Half,
             output_gate: gated.then_some(OutputGate::Interleaved),
             scale: 1.25 / (head_dim as f32).sqrt(),
             window: None,
