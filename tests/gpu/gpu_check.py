@@ -47,6 +47,8 @@ GOLDEN = {
     "cpu": "--moe-strategy cpu",
     "offload-pin-limit": "--moe-strategy offload --moe-cache-size 300 --pin-limit 1GiB",
     "hybrid-pin-limit": "--moe-strategy hybrid --moe-cache-size 300 --pin-limit 1GiB",
+    # VRAM, RAM and the disk each have some experts, and evicted prefixes go to RAM.
+    "tiers": "--moe-cache-size 600 --ram-limit 6GiB --prefix-cache-ram 256MiB",
     # The long prompt's steps borrow from the expert cache.
     "elastic": "--moe-strategy hybrid --vram-limit 8GiB",
     "stages": f"{TWO_STAGES} --moe-strategy hybrid --moe-cache-size 150",
@@ -95,6 +97,8 @@ SPEED = {
         f"512:256:1 512:256:1@{TOP_P} 512:128:64 512:4:1 8192:4:1",
         f"512:512:1 512:512:1@{TOP_P} 512:512:1@{QWEN_SAMPLING} 512:256:16",
     ),
+    "30%-ram-24GiB": SpeedSetup(f"{CACHED_30} --ram-limit 24GiB", "512:512:1 8192:4:1"),
+    "30%-ram-12GiB": SpeedSetup(f"{CACHED_30} --ram-limit 12GiB", "512:128:1"),
     "16GiB": SpeedSetup("--vram-limit 16GiB", "512:256:1 65000:256:1 512:256:1"),
     "30%-offload": SpeedSetup(f"{CACHED_30} --moe-strategy offload", "512:256:1"),
     "cpu": SpeedSetup(f"{RESIDENT} --moe-strategy cpu", "512:256:1"),
@@ -116,6 +120,7 @@ GOLDEN |= dict.fromkeys([*EMBEDDED, "sm_70", "sm_75"], GOLDEN["hybrid"])
 SPEED |= dict.fromkeys(EMBEDDED, SPEED["sm_86"])
 # The first need a build with embedded kernels, and the others are timed on the Q4_K file.
 ONLY_WHEN_NAMED = [*EMBEDDED, "Q4 8GiB", "sm_60-all", "sm_70", "sm_75", "sm_86-all"]
+ONLY_WHEN_NAMED += ["30%-ram-24GiB", "30%-ram-12GiB"]
 
 #: The variants that a forced card before Ampere must not run.
 LACKING = dict.fromkeys(["sm_70", "sm_75"], ("warpgroup", "tensor")) | {"sm_60": ("warpgroup", "tensor", "tensor-f16")}

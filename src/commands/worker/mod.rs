@@ -35,6 +35,7 @@ async fn run_one(args: args::Worker) -> Result<()> {
     if !args.cpus.is_empty() {
         os::set_cpu_affinity(&args.cpus);
     }
+    os::survive_file_size_limit();
     let signal = os::stop_signal()?;
     let mut stop = Box::pin(async {
         signal.await;

@@ -97,6 +97,12 @@ pub fn has_wddm() -> bool {
 /// Only Windows slows a program that has no focus.
 pub fn refuse_power_throttling() {}
 
+/// Has a write beyond `ulimit -f` fail as on a full disk, instead of killing the process.
+pub fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 /// Also thaws the child, or else it would not hear.
 pub fn ask_to_stop(child: &Child) {
     let Some(pid) = child.id() else { return };

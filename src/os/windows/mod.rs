@@ -65,6 +65,9 @@ pub fn has_wddm() -> bool {
     true
 }
 
+/// Windows has no such limit.
+pub fn survive_file_size_limit() {}
+
 /// Keeps Windows from moving the process to efficiency cores while its window is hidden.
 pub fn refuse_power_throttling() {
     let state = PROCESS_POWER_THROTTLING_STATE {

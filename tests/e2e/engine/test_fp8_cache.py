@@ -29,7 +29,7 @@ def test_it_scores_as_transformers_does_with_an_fp8_cache(tmp_path):
 
     def error(cache):
         with torch.no_grad():
-            logits = model(torch.tensor([ids[:-1]]), past_key_values=cache, use_cache=True).logits[0]
+            logits = model(torch.tensor([ids[:-1]]), cache=cache, use_cache=True).logits[0]
         return mean((logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]] - found).abs().tolist())
 
     rounded, exact = error(Fp8Cache()), error(DynamicCache())

@@ -4,6 +4,7 @@ import random
 import signal
 import stat
 
+import psutil
 import pytest
 
 import checkpoints
@@ -76,6 +77,18 @@ def test_a_kill_torn_files_and_other_weights_change_no_reply(tmp_path):
         assert (list(replies), cached) == (cold, (WHOLE, 0, 0))
     with serve(*flags, model=other, expect="ok") as server:
         assert complete(server, PROMPTS[0])[1] == 0
+
+
+def test_a_disk_that_takes_half_a_file_fails_no_request(tmp_path):
+    checkpoints.build("qwen3-tied", tmp_path)
+    folder = tmp_path / "cache"
+    with serve(*SMALL, "--prefix-cache-dir", folder, "--prefix-cache-ram", 0, model=tmp_path, expect="ok") as server:
+        (worker,) = server.children("worker")
+        worker.rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
+        cold = [complete(server, prompt)[0] for prompt in PROMPTS]
+        server.wait_for_health(lambda it: "cannot be written" in str(it["workers"][0]["warnings"]), "the warning")
+        assert [complete(server, prompt)[0] for prompt in PROMPTS] == cold and worker.is_running()
+    assert not list(folder.glob("*/*"))
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -35,12 +35,12 @@ def bytes_read(server):
 
 def test_ram_holds_what_vram_lacks_and_only_the_rest_is_on_disk(granite):
     whole = experts(planned(granite, "--vram", "2GiB", "--ram", "64GiB"))
-    cache = whole["cuda:0"]
-    assert set(whole) == {"cuda:0", "host"} and cache > 300 * MIB
+    cache = whole["gpu"]
+    assert set(whole) == {"gpu", "host"} and cache > 300 * MIB
 
     def within(limit):
         plan = planned(granite, "--vram", "2GiB", "--ram", "64GiB", "--ram-limit", limit)
-        assert plan["host_bytes"] < limit and experts(plan)["cuda:0"] >= cache - 6 * MIB
+        assert plan["host_bytes"] < limit and experts(plan)["gpu"] >= cache - 6 * MIB
         assert plan["memory_plan"] == planned(granite, "--vram", "2GiB", "--ram", limit)["memory_plan"]
         return plan
 

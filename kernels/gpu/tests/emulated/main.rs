@@ -58,6 +58,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*/dim16-group2-gated",
         "cuda.attention.*/window5-sinks-dim16",
         "cuda.attention.*/after-nan",
+        "cuda.attention.*.tensor/fp8-dim16-gated",
         "cuda.attention.*.tensor/dim64-long",
         "cuda.attention.*.warpgroup/dim64-long",
         "cuda.linear.q4_k.warpgroup/many-tokens",

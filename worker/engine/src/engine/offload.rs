@@ -29,7 +29,7 @@ impl<'a> Engine<'a> {
     pub fn with_tiers(mut self, mut tiers: Option<&'a mut PrefixTiers>) -> Self {
         if let Some(tiers) = &mut tiers {
             self.copy_failure = tiers.reset(self.backend).err();
-            self.cache.note_evictions();
+            self.cache.note_evictions(tiers.min_snapshot_tokens(self.backend.runs_ahead()));
         }
         Self { tiers, ..self }
     }
@@ -100,6 +100,7 @@ impl<'a> Engine<'a> {
             return self.reserve(index).map(|()| true);
         };
         request.resume_restored(restore.pages);
+        self.cache.note_restored_snapshot(request.block_table.pages[restore.pages - 1]);
         let state = (restore.pages - 1, CacheBlock { pool: CachePool::States, id: request.slot });
         let blocks = windows.into_iter().chain([state]);
         let blocks = Vec::from_iter(blocks.filter_map(|(page, block)| Some((block, find(page, block.pool)?.bytes()))));

@@ -55,6 +55,8 @@ struct Node {
     hash: u64,
     /// What the tiers know it by, if it is to go there.
     prefix: Option<Prefix>,
+    /// A snapshot at its end or beyond has gone there. A recurrent model's page is of no use without one.
+    leads_to_snapshot: bool,
     /// Its state slot, and its place in `KvCacheManager::snapshots`.
     snapshot: Option<(u32, LruKey)>,
     /// While nobody holds it: its place in `KvCacheManager::lru`, and since when.
@@ -97,6 +99,7 @@ pub struct KvCacheManager {
     events: BTreeMap<u64, bool>,
     /// Blocks for the tiers, if there are any.
     evicted: Option<Vec<Evicted>>,
+    min_snapshot_tokens: usize,
 }
 
 impl KvCacheManager {
@@ -121,6 +124,7 @@ impl KvCacheManager {
             now: Duration::ZERO,
             events: BTreeMap::new(),
             evicted: None,
+            min_snapshot_tokens: 0,
         }
     }
 
@@ -253,7 +257,16 @@ impl KvCacheManager {
                 let hash = content.hash(parent.and_then(|page| self.node(page)).map_or(0, |node| node.hash));
                 let (idle, is_retained) = ((LruKey::default(), self.now), block_table.is_retained());
                 let prefix = self.name_page(block_table, parent, content);
-                let node = Node { key, hash, prefix, snapshot: None, idle, reused: false, is_retained };
+                let node = Node {
+                    key,
+                    hash,
+                    prefix,
+                    leads_to_snapshot: false,
+                    snapshot: None,
+                    idle,
+                    reused: false,
+                    is_retained,
+                };
                 self.nodes[own as usize] = Some(Box::new(node));
                 self.events.extend((!self.recurrent).then_some((hash, true)));
             } else {

@@ -42,9 +42,10 @@ pub struct RestorePlan {
 }
 
 impl KvCacheManager {
-    /// Evictions are noted from now on. The cache must be empty.
-    pub fn note_evictions(&mut self) {
-        self.evicted = Some(Vec::new());
+    /// Evictions are noted from now on, but for those of snapshots that follow fewer tokens than these. The cache must
+    /// be empty.
+    pub fn note_evictions(&mut self, min_snapshot_tokens: usize) {
+        (self.evicted, self.min_snapshot_tokens) = (Some(Vec::new()), min_snapshot_tokens);
     }
 
     pub fn take_evicted(&mut self) -> Vec<Evicted> {
@@ -73,9 +74,15 @@ impl KvCacheManager {
 
     /// Notes the eviction of a block that belongs to this page of the tree.
     pub(super) fn note_evicted(&mut self, page: u32, pool: CachePool, id: u32) {
-        if let Some((prefix, evicted)) = self.prefix(page).zip(self.evicted.as_mut()) {
-            evicted.push(Evicted { prefix, block: CacheBlock { pool, id } });
-        }
+        let (Some(node), Some(evicted)) = (&mut self.nodes[page as usize], &mut self.evicted) else { return };
+        let Some(prefix) = node.prefix else { return };
+        let is_useful = match pool {
+            CachePool::States => prefix.tokens() >= self.min_snapshot_tokens,
+            CachePool::Pages(None) => !self.recurrent || node.leads_to_snapshot,
+            CachePool::Pages(Some(_)) => true,
+        };
+        node.leads_to_snapshot |= is_useful && pool == CachePool::States;
+        evicted.extend(is_useful.then_some(Evicted { prefix, block: CacheBlock { pool, id } }));
     }
 
     /// Notes that of a page, with its snapshot and its windows.
@@ -84,6 +91,10 @@ impl KvCacheManager {
         let snapshot = self.snapshot(page).map(|slot| (CachePool::States, slot));
         for (pool, id) in Vec::from_iter(windows.chain(snapshot).chain([(CachePool::Pages(None), page)])) {
             self.note_evicted(page, pool, id);
+        }
+        let parent = self.node(page).filter(|node| node.leads_to_snapshot).map(|node| node.key.parent);
+        if let Some(Some(parent)) = parent.and_then(|parent| self.nodes.get_mut(parent as usize)) {
+            parent.leads_to_snapshot = true;
         }
     }
 
@@ -126,6 +137,11 @@ impl KvCacheManager {
             .rfind(|&pages| ending(pages).all(|(prefix, pool)| has(prefix, pool)))?;
         let lacking = prefixes[path.len().min(pages)..pages].iter().map(|&prefix| (prefix, CachePool::Pages(None)));
         Some(RestorePlan { pages, blocks: lacking.chain(ending(pages)).collect() })
+    }
+
+    /// The tiers have a snapshot after this page of the tree.
+    pub fn note_restored_snapshot(&mut self, page: u32) {
+        self.nodes[page as usize].iter_mut().for_each(|node| node.leads_to_snapshot = true);
     }
 
     /// Makes `table` the tree's path for these tokens, whether or not one can resume there, and with no windows.

@@ -103,6 +103,19 @@ fn what_is_not_to_be_found_again_is_not_written() {
 }
 
 #[test]
+fn a_recurrent_models_pages_go_only_as_far_as_a_snapshot_that_is_worth_its_copy() {
+    for (min_snapshot_tokens, wanted) in [(640, 10 + 1), (641, 0)] {
+        let (dir, (mut fake, limits)) = (tempfile::tempdir().unwrap(), machine(MODELS[1]));
+        let (mut tiers, _) = open("model", &mut fake, &limits, 0, Some((dir.path(), PLENTY)));
+        let mut engine = Engine::new(&mut fake, limits).with_tiers(Some(&mut tiers));
+        engine.cache.note_evictions(min_snapshot_tokens);
+        run(&mut engine, [conversation(1)]);
+        engine.persist(|| Ok(())).unwrap();
+        assert_eq!(files(dir.path()).len(), wanted);
+    }
+}
+
+#[test]
 fn a_prefix_that_a_request_failed_on_is_not_restored_again() {
     let (mut fake, limits) = machine(MODELS[0]);
     let (mut tiers, _) = open("model", &mut fake, &limits, PLENTY, None);

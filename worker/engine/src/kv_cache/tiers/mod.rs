@@ -143,6 +143,11 @@ impl PrefixTiers {
         self.pools.iter().find(|(known, _)| *known == pool).map_or(0, |&(_, bytes)| bytes)
     }
 
+    /// The fewest tokens that a snapshot must follow for its copy to pay.
+    pub fn min_snapshot_tokens(&self, on_gpu: bool) -> usize {
+        if on_gpu { self.block_bytes(CachePool::States) / GPU_SNAPSHOT_BYTES_PER_TOKEN } else { 0 }
+    }
+
     pub fn has(&self, prefix: Prefix, pool: CachePool) -> bool {
         let key = self.key(prefix, pool);
         self.ram.get(&key).is_some() || self.copying.contains(&key) || self.is_on_disk(&key)
@@ -184,7 +189,7 @@ impl PrefixTiers {
         while bytes < BATCH_BYTES
             && let Some(Evicted { prefix, block }) = evicted.next()
         {
-            if self.note_eviction(prefix, block, backend.runs_ahead()) {
+            if self.note_eviction(prefix, block) {
                 bytes += self.block_bytes(block.pool);
                 blocks.push(block);
             }
@@ -193,16 +198,15 @@ impl PrefixTiers {
     }
 
     /// Returns whether the block is to be copied.
-    fn note_eviction(&mut self, prefix: Prefix, CacheBlock { pool, .. }: CacheBlock, on_gpu: bool) -> bool {
+    fn note_eviction(&mut self, prefix: Prefix, CacheBlock { pool, .. }: CacheBlock) -> bool {
         // A snapshot or a window may have left long before its page, and is of use for as long as that.
         if pool == CachePool::Pages(None) {
             let others = self.pools.iter().filter(|&&(other, _)| other != pool);
             self.leaving.extend(Vec::from_iter(others.map(|&(other, _)| (self.key(prefix, other), false))));
         }
         let (key, bytes) = (self.key(prefix, pool), self.block_bytes(pool));
-        let pays = !on_gpu || pool != CachePool::States || bytes <= prefix.tokens() * GPU_SNAPSHOT_BYTES_PER_TOKEN;
         let has_taker = bytes as u64 <= self.ram_limit || self.disk.is_some() && !self.is_on_disk(&key);
-        let is_copied = pays && has_taker && self.ram.get(&key).is_none() && self.copying.insert(key);
+        let is_copied = has_taker && self.ram.get(&key).is_none() && self.copying.insert(key);
         self.leaving.push_back((key, is_copied));
         is_copied
     }
