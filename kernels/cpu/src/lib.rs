@@ -33,8 +33,8 @@ mod pool;
 mod probe;
 mod runner;
 mod simd;
-mod tower;
 mod tiered;
+mod tower;
 mod weights;
 
 pub use blocks::BlockParts;

@@ -13,8 +13,8 @@ mod self_test;
 mod sharing;
 mod stage_io;
 mod stages;
-mod tower;
 mod tiers;
+mod tower;
 
 use std::path::Path;
 use std::sync::Arc;
