@@ -230,6 +230,7 @@ impl<'a> TowerBuilder<'a> {
         let (frequencies, axes): (Vec<f32>, Vec<u8>) = turns.unzip();
         let out = self.buffer(heads * dim, Bf16);
         self.push(Op::Attention(Attention {
+            kv_dtype: spillway_ir::CacheDtype::Half,
             input,
             heads,
             keys_are_values: false,
