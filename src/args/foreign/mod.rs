@@ -191,7 +191,7 @@ mod tests {
                 0,
             ),
             ("--cache-type radix --gpu 1 --gpu=1 --cors-origins=", "--device=cuda:1", 0),
-            ("--hf-overrides {} --dtype=auto --moe-skip-minw 0 --kv-cache-dtype auto", "", 4),
+            ("--hf-overrides {} --dtype=auto --moe-skip-minw 0 --kv-cache-dtype auto", "--kv-cache-dtype auto", 3),
         ];
         for (given, ours, notices) in cases {
             let it = line(given).unwrap();

@@ -83,8 +83,10 @@ pub const TABLE: &[(&str, Rule)] = &[
     ("-b= --batch-size= --block-size=", Ignored("steps and KV pages are sized to fit; see --max-prefill-length")),
     ("-tb= --threads-batch= --threads-http= --numa=", Ignored("--moe-cpu-threads is the only setting for threads")),
     ("--kv-reserve-tokens=", Ignored("memory moves between the KV cache and the expert cache as needed")),
-    ("--kv-cache-dtype=", Only(&["auto"], "the KV cache has 16 bits")),
-    ("-ctk= --cache-type-k= -ctv= --cache-type-v=", Only(&["auto", "f16", "bf16"], "the KV cache has 16 bits")),
+    (
+        "-ctk= --cache-type-k= -ctv= --cache-type-v=",
+        Only(&["auto", "f16", "bf16"], "--kv-cache-dtype fp8 gives keys and values 8 bits"),
+    ),
     // Devices and experts.
     ("--gpu= -mg= --main-gpu= -ngl= --gpu-layers= --n-gpu-layers=", Translated),
     ("--moe-backend=", Renamed("moe-strategy", &[])),

@@ -5,7 +5,7 @@ use serde::Serialize;
 use spillway_hub::{Model, library::Entry};
 use spillway_worker::{
     Config, HostMemory, ModelSource,
-    inspect::{Machine, inspect},
+    inspect::{Machine, Timing, inspect},
     size,
 };
 
@@ -69,7 +69,7 @@ fn row(entry: Entry, config: &Config) -> Result<Row> {
     };
     let row = Row::of(entry);
     let inspection = match source {
-        Ok((source, _)) => inspect(&source, config, Machine { vram: None, ram: None })?,
+        Ok((source, _)) => inspect(&source, config, Machine { vram: None, ram: None }, Timing::Nothing)?,
         Err(reason) => return Ok(Row { reason: Some(reason), ..row }),
     };
     let plan = inspection.fallback.filter(|fallback| fallback.fits).unwrap_or(inspection.plan);
