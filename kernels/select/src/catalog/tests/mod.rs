@@ -52,10 +52,16 @@ fn compile_within_limit(card: Architecture, specs: &[&Spec], dynamic: &BTreeMap<
         let fixed =
             log.split_once(" bytes smem").map_or(0, |(head, _)| head.rsplit(' ').next().unwrap().parse().unwrap());
         // Only a cache of experts or an image launches these, and they take no more.
-        let unlaunched =
-            ["moe/mailbox_handshake.cu", "moe/elastic_kv_resize.cu", "moe/cpu_dispatch.cu", "vision/image_embed.cu"]
-                .contains(&spec.file())
-                .then_some(0);
+        let unlaunched = [
+            "moe/mailbox_handshake.cu",
+            "moe/elastic_kv_resize.cu",
+            "moe/cpu_dispatch.cu",
+            "moe/expert_prefetch_plan.cu",
+            "moe/expert_prefetch_copy.cu",
+            "vision/image_embed.cu",
+        ]
+        .contains(&spec.file())
+        .then_some(0);
         let dynamic = dynamic.get(spec.file()).copied().or(unlaunched).unwrap_or_else(|| panic!("{spec} never ran"));
         assert!(fixed + dynamic <= card.shared_memory, "{card} {spec}: {fixed} + {dynamic} bytes of shared memory");
     });
