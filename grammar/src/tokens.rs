@@ -77,7 +77,8 @@ fn fallback_byte(token: &str) -> Option<u8> {
 /// Whether an added token gives a reply its structure, as `<think>` does although it is not special.
 pub fn is_markup(content: &str, special: bool) -> bool {
     let between = |open, close| content.starts_with(open) && content.ends_with(close);
-    special || (between('<', '>') || between('[', ']')) && fallback_byte(content).is_none()
+    special
+        || (between('<', '>') || between('[', ']') || content.starts_with("]<]")) && fallback_byte(content).is_none()
 }
 
 /// The bytes of every id below `vocab_size`, as llguidance wants them. An id that the tokenizer lacks has none.

@@ -11,7 +11,9 @@ import scripted
 VERSION, SHA256 = "1.20.0", "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81"
 SPECIAL = re.compile(r"<｜[\w▁]+｜>|<\|\w+\|?>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]|\]~!b\[|\]~b\]|\[e~\[")
 # Qwen's, GLM's and MiniMax's tokenizers have these as added tokens that are not special.
-ADDED = re.compile(r"</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>|｜DSML｜")
+ADDED = re.compile(
+    r"</?(?:(?:mm:)?think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value)>|｜DSML｜|\]<\]minimax\[>\["
+)
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 

@@ -110,6 +110,20 @@ def kimi(*parts: Json, **more: Any) -> Json:
     return beside_tower("kimi_k25", settings("kimi_k2", *parts, **more), **tower) | {"projection_hidden_size": 16}
 
 
+def minimax_m3(*parts: Json, **more: Any) -> Json:
+    text = {key: it for key, it in settings("", *parts, **more).items() if key != "model_type"}
+    return beside_tower("minimax_m3_vl", text, patch_size=2, hidden_size=24) | {"projector_hidden_size": 8}
+
+
+def block_selection(dim: int, block: int, kept: int) -> Json:
+    """MiniMax-M3's, for two key heads and every layer but the first."""
+    return {"sparse_attention_config": {
+        "use_sparse_attention": True, "sparse_index_dim": dim, "sparse_num_index_heads": 2, "sparse_topk_blocks": kept,
+        "sparse_block_size": block, "sparse_score_type": "max", "sparse_init_block": 0, "sparse_local_block": 1,
+        "sparse_attention_freq": [0, 1, 1],
+    }}  # fmt: skip
+
+
 def nemotron(*parts: Json, **more: Any) -> Json:
     """It counts its layers and names its epsilon in its own way."""
     config = settings("nemotron_h", *parts, **more)
@@ -246,6 +260,19 @@ MINIMAX = {
     "scoring_func": "sigmoid", "shared_intermediate_size": 0, "use_qk_norm": True, "use_routing_bias": True,
 }
 AWKWARD_MINIMAX = AWKWARD | MINIMAX | {"num_attention_heads": 6, "num_key_value_heads": 2, "rotary_dim": 12}
+MINIMAX_M3 = {
+    "num_hidden_layers": 3, "moe_layer_freq": [0, 1, 1], "num_local_experts": 8, "num_experts_per_tok": 3,
+    "n_shared_experts": 1, "scoring_func": "sigmoid", "routed_scaling_factor": 2.0, "hidden_act": "swigluoai",
+    "qk_norm_type": "per_head", "rope_theta": 5000000, "partial_rotary_factor": 0.5, "num_mtp_modules": 1,
+}
+ALIGNED_M3 = ALIGNED | MINIMAX_M3 | block_selection(128, 16, 3) | {
+    "head_dim": 128, "rotary_dim": 64, "intermediate_size": 128, "shared_intermediate_size": 128,
+    "dense_intermediate_size": 256,
+}
+AWKWARD_M3 = AWKWARD | MINIMAX_M3 | block_selection(18, 4, 4) | {
+    "num_attention_heads": 6, "num_key_value_heads": 2, "rotary_dim": 12, "intermediate_size": 67,
+    "shared_intermediate_size": 67, "dense_intermediate_size": 139,
+}
 # Ministral 3's in transformers, with a temperature that rises within the prompts.
 MINISTRAL3 = {
     "pad_token_id": 0, "sliding_window": None,
@@ -379,6 +406,11 @@ CASES = {
         **block_fp8(torch.float32),
     ),
     "minimax-m2-resaved": Case(settings("minimax_m2", AWKWARD_MINIMAX), resaved_config=True, memory_layout=True),
+    "minimax-m3-mxfp8": Case(
+        minimax_m3(ALIGNED_M3), shards=2, quantized={r"language_model.*(_proj|w[123])": quantizers.mxfp8},
+        quantization={"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+    ),
+    "minimax-m3-resaved": Case(minimax_m3(AWKWARD_M3, swiglu_alpha=1.2, swiglu_limit=1.1), resaved_config=True),
     "mistral3": Case(mistral3(settings("mistral", AWKWARD, sliding_window=None, rope_theta=1e9))),
     "ministral3": Case(mistral3(settings("ministral3", ALIGNED, MINISTRAL3, head_dim=128, tie_word_embeddings=True))),
     "muse-glimmer": Case(muse_glimmer(ALIGNED, MUSE, head_dim=128)),

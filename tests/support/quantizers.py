@@ -77,6 +77,12 @@ def nvfp4_compressed(weight: torch.Tensor) -> Stored:
     return {"_packed": parts[""], "_scale": parts["_scale"], "_global_scale": 1 / parts["_scale_2"][..., None]}, values
 
 
+def mxfp8(weight: torch.Tensor) -> Stored:
+    maxima = group_maxima(weight, 32)
+    exponents = ((maxima / 448).log2() + scattered(*maxima.shape)).ceil()
+    return fp8(weight, exponents.exp2().repeat_interleave(32, -1), {"_scale_inv": (exponents + 127).to(torch.uint8)})
+
+
 def mxfp4_compressed(weight: torch.Tensor) -> Stored:
     exponents = (group_maxima(weight, 32) / 6).log2().ceil()
     codes, values = fp4(weight, exponents.exp2())

@@ -115,6 +115,7 @@ fn reasoning_format(source: &str) -> Option<ReasoningFormat> {
         (Harmony, "<|channel|>analysis"),
         (Atem, Atem.opener()),
         (Gemma, "<|channel>thought"),
+        (MiniMax, MiniMax.opener()),
         (Mistral, "[THINK]"),
         (Think, "<think>"),
         (Think, "</think>"),

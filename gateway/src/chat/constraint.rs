@@ -140,8 +140,7 @@ impl Reply<'_> {
             (None, calls) => calls,
         };
         // Free text stops short of whatever would be read as a call.
-        let spelled: Vec<_> =
-            format.openers().iter().filter(|marker| self.model.markers.id(marker).is_none()).collect();
+        let spelled: Vec<_> = format.openers().iter().filter(|marker| !self.model.markers.has_token(marker)).collect();
         let mut banned: Vec<_> = spelled.iter().map(|marker| format!("TEXT {} TEXT", literal(marker))).collect();
         banned.extend(format.syntax().bare_start.map(|start| format!("{start} TEXT")));
         let text =
@@ -180,7 +179,8 @@ impl Reply<'_> {
         // Free text takes the blank lines by itself.
         let gap = if is_constrained { r"/\n{1,4}/?" } else { "" };
         let opener = rules.marker(format.opener());
-        Ok(if self.start == Start::Fresh { format!("({opener} {rest} {gap})?") } else { format!("{rest} {gap}") })
+        let skip = if format.may_skip() { format!(" | {}", rules.marker(format.closer())) } else { String::new() };
+        Ok(if self.start == Start::Fresh { format!("({opener} {rest} {gap}{skip})?") } else { format!("{rest} {gap}") })
     }
 
     /// A reply of messages: reasoning, then a final message or a call, which a message to the user may announce.

@@ -12,6 +12,7 @@ const HIGH: usize = 4;
 const VARIABLE: &str = "reasoning_effort";
 /// What Muse-Glimmer's template calls it.
 const STRENGTH: &str = "reasoning_strength";
+const MODE: &str = "thinking_mode";
 /// Nemotron's switches, each with the highest level that it stands for.
 const SWITCHES: [(&str, usize); 2] = [("low_effort", 2), ("medium_effort", 3)];
 
@@ -25,6 +26,8 @@ pub struct Efforts {
     switches: Vec<(&'static str, usize)>,
     /// It calls its switch `thinking`, where most have `enable_thinking`.
     reads_thinking: bool,
+    /// Its switch is MiniMax-M3's.
+    reads_mode: bool,
 }
 
 impl Efforts {
@@ -43,7 +46,8 @@ impl Efforts {
             levels.extend((0..LEVELS.len()).filter(|&index| knows(LEVELS[index])));
         }
         let switches = SWITCHES.into_iter().filter(|(name, _)| template.source().contains(name)).collect();
-        Self { levels, variable, switches, reads_thinking: template.reads("thinking") }
+        let reads_mode = template.reads(MODE) && quotes("disabled");
+        Self { levels, variable, switches, reads_mode, reads_thinking: template.reads("thinking") }
     }
 
     /// Sets the variables, and says whether reasoning is wanted, if the client has said.
@@ -61,6 +65,9 @@ impl Efforts {
 
         if let Some(thinking) = thinking {
             variables.entry("enable_thinking").or_insert(thinking.into());
+            if self.reads_mode {
+                variables.entry(MODE).or_insert(if thinking { "enabled" } else { "disabled" }.into());
+            }
             if self.reads_thinking {
                 variables.entry("thinking").or_insert(thinking.into());
             }

@@ -34,6 +34,8 @@ pub enum ReasoningFormat {
     Atem,
     /// Between `<|channel>thought` and `<channel|>`.
     Gemma,
+    /// Between `<mm:think>` and `</mm:think>`.
+    MiniMax,
 }
 
 impl ReasoningFormat {
@@ -44,6 +46,7 @@ impl ReasoningFormat {
             Self::Harmony => "<|channel|>analysis<|message|>",
             Self::Atem => " to=self<|message|>",
             Self::Gemma => "<|channel>",
+            Self::MiniMax => "<mm:think>",
         }
     }
 
@@ -55,6 +58,11 @@ impl ReasoningFormat {
     /// Whether templates put line breaks around the reasoning.
     pub(super) fn is_padded(self) -> bool {
         matches!(self, Self::Think | Self::Gemma)
+    }
+
+    /// Whether a reply without reasoning may begin with the closer alone.
+    pub(super) fn may_skip(self) -> bool {
+        self == Self::MiniMax
     }
 
     pub(super) fn framing(self) -> Option<Framing> {
@@ -72,6 +80,7 @@ impl ReasoningFormat {
             Self::Harmony => Framing::Harmony.end(),
             Self::Atem => Framing::Atem.end(),
             Self::Gemma => "<channel|>",
+            Self::MiniMax => "</mm:think>",
         }
     }
 
@@ -83,6 +92,7 @@ impl ReasoningFormat {
             Self::Harmony => "<|end|><|start|>assistant",
             Self::Atem => "<|eom|><|start|>assistant",
             Self::Gemma => "\n<channel|>",
+            Self::MiniMax => "</mm:think>",
         }
     }
 }
@@ -103,6 +113,7 @@ impl FromStr for Parsing<ReasoningFormat> {
             ("minimax_m2", Think),
             ("minimax", Think),
             ("nemotron_v3", Think),
+            ("minimax_m3", MiniMax),
             ("gemma4", Gemma),
             ("muse_glimmer", Atem),
             ("mistral", Mistral),

@@ -182,7 +182,8 @@ impl ExpertRunner {
         let formats = Format::ALL.iter().filter(|&&format| has_decoder(format) || integer::takes(format));
         let probe = |&format: &Format| {
             let width = 165usize.next_multiple_of(format.block_cols());
-            let mlp = noise.mlp([format, format, if has_decoder(format) { format } else { Format::F32 }], width, 38);
+            let mlp =
+                noise.mlp([format, format, if format.block_cols() == 1 { format } else { Format::F32 }], width, 38);
             let tasks = [0..1, 1..3, 3..6, 6..10, 10..15, 15..rows].map(|rows| ExpertTask::new(&mlp, rows));
             let mut outputs = vec![0.0; rows * width];
             self.run(&tasks, &noise.values(rows * width), &mut outputs);

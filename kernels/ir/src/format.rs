@@ -9,6 +9,9 @@ use crate::{Blob, Placement, Result, ensure};
 /// Rows and columns that share one scale in [`Format::Fp8Block`].
 pub const FP8_BLOCK: usize = 128;
 
+/// With a larger one, the largest codes of [`Format::Mxfp8`] would overflow f32.
+pub const MAX_MXFP8_SCALE: u8 = 246;
+
 macro_rules! formats {
     ($($(#[$doc:meta])* $format:ident = ($name:literal, $cols:literal, $bytes:literal),)*) => {
         /// How a row's values are packed. From `Nvfp4` on, blocks are byte for byte those of the GGUF type of that
@@ -46,6 +49,8 @@ formats! {
     Fp8Block = ("fp8-block", 1, 1),
     /// E4M3 codes, multiplied by one scale per row.
     Fp8Row = ("fp8-row", 1, 1),
+    /// An E8M0 scale of at most [`MAX_MXFP8_SCALE`], and then E4M3 codes.
+    Mxfp8 = ("mxfp8", 32, 33),
     /// GPTQ's and AWQ's `(code − zero point) · scale`.
     Int4G128 = ("int4-g128", 128, 68),
     Int4G32 = ("int4-g32", 32, 20),
@@ -117,7 +122,7 @@ impl Format {
             (Self::F32, _) => 1e-5,
             (Self::F16, _) => 0.0005,
             (Self::Bf16, _) => 0.004,
-            (Self::Fp8Block | Self::Fp8Row, _) => 0.07,
+            (Self::Fp8Block | Self::Fp8Row | Self::Mxfp8, _) => 0.07,
             (_, 8..) => 0.03,
             (Self::Q6K, _) => 0.1,
             (_, 5..) if !matches!(self, Self::Q4_1 | Self::Int4G32) => 0.2,

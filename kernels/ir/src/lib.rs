@@ -37,7 +37,7 @@ pub use device::{
 };
 pub use direct_read::{DIRECT_READ_BYTES, FileNote, drop_from_file_cache, with_direct_reads};
 pub use error::{Error, Result};
-pub use format::{FP8_BLOCK, Format, Matrix, MatrixView, e4m3, to_e4m3};
+pub use format::{FP8_BLOCK, Format, MAX_MXFP8_SCALE, Matrix, MatrixView, e4m3, to_e4m3};
 pub use images::ImageSpan;
 pub use kv_cache::{CacheDtype, CacheKind, CacheSpec};
 pub use logits::{LogitAdjustment, LogitsProcessing, MAX_ADJUSTED_LOGIT};

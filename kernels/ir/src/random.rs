@@ -119,6 +119,10 @@ fn blocks(format: Format, len: usize, scale: f32, rng: &mut Rng) -> Vec<u8> {
                 Int4Group::write_header(format, scale, zero, block);
             }
             Format::Mxfp4 => block[0] = (126.0 + scale.log2() + 2.0 * rng.f32()).round() as u8,
+            Format::Mxfp8 => {
+                block.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code = 0);
+                block[0] = (126.0 + scale.log2() + 2.0 * rng.f32()).round() as u8;
+            }
             Format::Iq1M => {
                 let bits = float(1.0);
                 for (index, byte) in block[49..].iter_mut().step_by(2).enumerate() {

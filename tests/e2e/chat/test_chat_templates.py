@@ -19,7 +19,7 @@ NEMO, SMALL = "mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Ins
 MINISTRAL, GEMMA, MUSE = "mistralai-Ministral-3-14B-Reasoning-2512", "gemma4_v10", "muse_glimmer_v2"
 KIMI = "moonshotai-Kimi-K2"
 REASONERS = [*QWEN, "glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5", "MiniMax-M2", GEMMA, MUSE]
-REASONERS += ["nemotron_3_nano", "nemotron_3_5_lightning", "glm5", "glm5_3"]
+REASONERS += ["nemotron_3_nano", "nemotron_3_5_lightning", "glm5", "glm5_3", "MiniMax-M3"]
 ONE_CALL = ["gptoss", "llama3_1"]
 NAMES = [*REASONERS, "qwen2_5", "qwen3_coder", "llama3_1", NEMO, SMALL, MINISTRAL, "ibm-granite-granite-4.0"]
 
@@ -118,8 +118,10 @@ def test_calls_as_the_template_writes_them_are_parsed_and_go_back_as_they_came(l
     thought = "Hm,\n\nlet me ask." if name in REASONERS else None
     variables = {"enable_thinking": True}
     written = calling(*arguments, **({"reasoning_content": thought, "thinking": thought} if thought else {}))
-    prompt = template.expected([QUESTION], tools=TOOLS, **variables)
-    whole = template.expected([QUESTION, written], tools=TOOLS, add_generation_prompt=False, **variables)
+    # Spillway sets MiniMax-M3's own switch.
+    both = variables | {"thinking_mode": "enabled"}
+    prompt = template.expected([QUESTION], tools=TOOLS, **both)
+    whole = template.expected([QUESTION, written], tools=TOOLS, add_generation_prompt=False, **both)
     assert whole.startswith(prompt)
     # GLM ends its turn with the token that begins the next.
     whole += "<|observation|>" if name.startswith("glm") else ""

@@ -71,8 +71,8 @@ def test_sampling_defaults_and_the_reasoning_parser_can_be_turned_off():
         "--kv-cache-dtype fp8_e5m2",
         "--moe-skip-minw 0.1",
         "--anthropic-inline-system fold",
-        "--tool-call-parser minimax_m3",
-        "--reasoning-parser minimax_m3",
+        "--tool-call-parser hunyuan",
+        "--reasoning-parser hunyuan",
     ],
 )
 def test_a_flag_that_would_change_the_output_is_refused(flags):

@@ -41,6 +41,8 @@ def test_every_format_is_checked_here_and_has_the_packages_block_size(decoder):
     theirs = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]] for name in GGUF_TYPES.split()}
     # test_int4.py and test_ordinary_files.py check these, which no file holds as blocks.
     theirs |= {"int4-g128": (128, 68), "int4-g32": (32, 20), "int4-sym": (32, 18), "nvfp4-half": (32, 18)}
+    # test_architectures.py holds it to torch's values.
+    theirs |= {"mxfp8": (32, 33)}
     assert ours == theirs | {"q2_0": (64, 18), "tq3_1s": (32, 16), "fp8-block": (1, 1), "fp8-row": (1, 1)}
 
 

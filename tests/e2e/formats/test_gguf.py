@@ -69,6 +69,10 @@ CASES = {
         "Gemma4ForCausalLM", "--outtype bf16",
     ),
     "minimax-m2": (Case(settings("minimax_m2", checkpoints.AWKWARD_MINIMAX)), "MiniMaxM2ForCausalLM", "--outtype bf16"),
+    "minimax-m3": (
+        Case(checkpoints.minimax_m3(checkpoints.AWKWARD_M3)), "MiniMaxM3SparseForConditionalGeneration",
+        "--outtype bf16",
+    ),
     "ministral3": (
         Case(checkpoints.mistral3(settings("ministral3", AWKWARD, checkpoints.MINISTRAL3))),
         "Mistral3ForConditionalGeneration", "--outtype bf16",

@@ -106,12 +106,23 @@ def test_sparse_attention_matches_transformers_past_the_real_budget(tmp_path):
     assert max(errors) <= allowed and errors[0] < dense / 2
 
 
-def test_the_token_indexer_matches_transformers_past_the_real_budget(tmp_path):
-    """What follows the first 2,048 tokens is judged alone, and dense attention must fail it."""
-    torch.set_num_threads(1)
+def with_token_indexer():
     sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 4096, "rope_scaling": None}
     indexer = {"index_n_heads": 8, "index_head_dim": 32, "index_topk": 2048, "indexer_types": ["full", "shared"]}
-    config = checkpoints.settings("glm_moe_dsa", checkpoints.AWKWARD_MLA, sizes, indexer)
+    return checkpoints.settings("glm_moe_dsa", checkpoints.AWKWARD_MLA, sizes, indexer), "index_topk"
+
+
+def with_block_selection():
+    sizes = {"num_attention_heads": 2, "max_position_embeddings": 4096}
+    config = checkpoints.minimax_m3(checkpoints.AWKWARD_M3, sizes, checkpoints.block_selection(32, 128, 16))
+    return config, "topk_blocks"
+
+
+@pytest.mark.parametrize("family", [with_token_indexer, with_block_selection])
+def test_an_indexer_matches_transformers_past_the_real_budget(tmp_path, family):
+    """What follows the first 2,048 tokens is judged alone, and dense attention must fail it."""
+    torch.set_num_threads(1)
+    config, budget = family()
     references = checkpoints.build(checkpoints.Case(config), tmp_path)
     prompt = random.Random(1).choices(range(checkpoints.VOCABULARY), k=2600)
     flags = ("--served-model-name", "tiny", "--num-tokens", 4096, "--max-prefill-length", 1000)
@@ -123,7 +134,9 @@ def test_the_token_indexer_matches_transformers_past_the_real_budget(tmp_path):
         return checkpoints.logprobs(model, ids[:-1])[range(len(ids) - 1), ids[1:]][2048:]
 
     exact, rounded = beyond(references[torch.float32]), beyond(references[torch.bfloat16])
-    references[torch.float32].model.layers[0].self_attn.indexer.index_topk = 4096
+    for name, module in references[torch.float32].named_modules():
+        if name.endswith(".indexer"):
+            setattr(module, budget, 4096)
     dense = mean(distances(beyond(references[torch.float32]).tolist(), exact))
     errors = [mean(distances(echoed[2048:], exact)), mean(distances(decoded, exact[-NEW_TOKENS:]))]
     allowed = ALLOWANCE * mean(distances(rounded.tolist(), exact))

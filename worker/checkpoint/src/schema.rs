@@ -27,6 +27,7 @@ pub struct Schema {
     /// The modules that are published as one tensor.
     pub fusions: fn(&Settings) -> Result<Vec<Fusion>>,
     /// Parts of canonical names, and what safetensors have in their place. Each applies in turn, in either direction.
+    /// With a leading `*`, it applies to routed experts only.
     pub renames: &'static [(&'static str, &'static str)],
     /// The same for how names start, or with a leading dot how they go on after a layer's number. The first that fits
     /// applies.

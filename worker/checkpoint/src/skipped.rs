@@ -1,7 +1,7 @@
 //! The stored tensors that may go unread, because they cannot change the output. Any other must be used.
 
 /// How the names of vision and audio towers and their projectors start, after any `model.`. No text reaches them.
-const TOWERS: [&str; 13] = [
+const TOWERS: [&str; 14] = [
     "visual.",
     "vision_tower.",
     "vision_model.",
@@ -13,6 +13,7 @@ const TOWERS: [&str; 13] = [
     "multi_modal_projector.",
     "mm_projector.",
     "connector.",
+    "patch_merge_mlp.",
     "embed_vision.",
     "embed_audio.",
 ];

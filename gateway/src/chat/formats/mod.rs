@@ -14,6 +14,7 @@ mod hermes;
 mod kimi;
 mod llama;
 mod minimax;
+mod minimax_m3;
 mod mistral;
 mod qwen3_coder;
 
@@ -37,6 +38,7 @@ pub const FORMATS: &[CallFormat] = &[
     CallFormat(&deepseek::V3),
     CallFormat(&deepseek::V3_1),
     CallFormat(&kimi::Kimi),
+    CallFormat(&minimax_m3::MiniMaxM3),
     CallFormat(&minimax::MiniMax),
     CallFormat(&qwen3_coder::Qwen3Coder),
     CallFormat(&glm::GLM_4_5),

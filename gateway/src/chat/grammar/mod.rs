@@ -2,6 +2,7 @@
 
 mod bare_keys;
 mod conditions;
+mod elements;
 mod keywords;
 mod members;
 pub mod recursion;
@@ -10,5 +11,6 @@ mod rules;
 mod tags;
 
 pub use self::bare_keys::bare_key_arguments;
+pub use self::elements::{ITEM, element_arguments};
 pub use self::rules::{Dialect, Rules, Strictness, arguments_schema, literal};
 pub use self::tags::{ArgumentTags, tagged_arguments};

@@ -7,7 +7,7 @@ use spillway_grammar::{Error, Grammars, MAX_GRAMMAR_BYTES};
 
 use super::{conditions, keywords};
 use crate::chat::Tool;
-use crate::chat::markers::MarkerTokens;
+use crate::chat::markers::{MarkerTokens, NAMESPACE};
 use crate::chat::schema::Schema;
 
 /// What may stand between the parts of JSON: room to indent, and none to loop in.
@@ -105,6 +105,9 @@ impl<'a> Rules<'a> {
     }
 
     pub fn marker(&self, marker: &str) -> String {
+        if let Some(tag) = marker.strip_prefix(NAMESPACE).filter(|tag| !tag.is_empty()) {
+            return format!("{} {}", self.marker(NAMESPACE), self.marker(tag));
+        }
         self.dialect.markers.id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 

@@ -32,6 +32,8 @@ pub struct Lexer {
     model: Arc<Model>,
     tokens: Vec<(u32, &'static str)>,
     spelled: Vec<&'static str>,
+    /// The tokens within spelled markers, which are text even if they are special.
+    parts: Vec<u32>,
     detokenizer: Detokenizer,
     /// Text that may be the start of a spelled marker.
     held: String,
@@ -41,6 +43,7 @@ impl Lexer {
     pub fn new(model: Arc<Model>, markers: Vec<&'static str>, opens: bool) -> Self {
         Self {
             tokens: markers.iter().filter_map(|&marker| Some((model.markers.id(marker)?, marker))).collect(),
+            parts: markers.iter().flat_map(|marker| model.markers.parts(marker)).collect(),
             spelled: markers.into_iter().filter(|marker| model.markers.id(marker).is_none()).collect(),
             model,
             detokenizer: Detokenizer::new(opens),
@@ -56,7 +59,7 @@ impl Lexer {
         if let Some(&(_, marker)) = self.tokens.iter().find(|token| token.0 == id) {
             return self.flush().into_iter().chain([Lexeme::Marker(marker)]).collect();
         }
-        if self.is_stop(id) || self.model.vocabulary.is_special(id) {
+        if self.is_stop(id) || self.model.vocabulary.is_special(id) && !self.parts.contains(&id) {
             return Vec::new();
         }
         self.held += &self.detokenizer.push(&self.model.vocabulary, id);

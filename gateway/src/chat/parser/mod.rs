@@ -93,8 +93,7 @@ impl Parser {
         if let Some(syntax) = caps.calls.map(|format| format.syntax()) {
             let of_calls =
                 [syntax.openers, syntax.closer.as_slice(), syntax.inner_markers, syntax.body_openers].concat();
-            markers
-                .extend(of_calls.into_iter().filter(|marker| format.is_some() || model.markers.id(marker).is_some()));
+            markers.extend(of_calls.into_iter().filter(|marker| format.is_some() || model.markers.has_token(marker)));
         }
         let reasoning = caps.reasoning.filter(|_| caps.parses_reasoning());
         let is_free = conversation.output == Output::Text || conversation.tool_choice != ToolChoice::Auto;
@@ -209,6 +208,8 @@ impl Parser {
             self.held.clear();
             self.deltas.expect_label(format.label());
             self.state = State::Reasoning;
+        } else if self.reasoning.take_if(|it| it.may_skip() && lexeme.marker() == Some(it.closer())).is_some() {
+            self.held.clear();
         } else if may_be_bare_call {
             let text = take(&mut self.held) + lexeme.as_str();
             self.begin_call(false);

@@ -171,7 +171,7 @@ fn a_forced_or_strict_call_follows_the_whole_schema() {
 #[test]
 fn a_forced_call_keeps_its_required_arguments_when_their_values_cannot_be_enforced() {
     let schema = json!({"properties": {"x": {"type": "array", "items": {"pattern": "(?=a)"}}}, "required": ["x"]});
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, MiniMaxM3, Dsml, Atem] {
         let model = family.model();
         let prompt =
             prepare(&model, Conversation { tools: vec![tool("f", schema.clone())], ..choosing(ToolChoice::Required) });
@@ -229,7 +229,7 @@ fn no_keyword_is_dropped_in_silence() {
 #[test]
 fn the_most_optional_properties_fit_the_limits_of_a_step() {
     let properties: Value = (0..499).map(|number| (format!("p{number}"), json!({"type": "integer"}))).collect();
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, MiniMaxM3, Dsml, Gemma, Atem] {
         let model = family.model();
         let tools = vec![tool("f", json!({"properties": properties}))];
         let prompt = prepare(&model, strict(Conversation { tools, ..choosing(ToolChoice::Required) }));
@@ -251,7 +251,7 @@ fn grammars_let_markup_be_quoted_as_the_parser_reads_it() {
             assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &text)), parsed(&thought, answer, &[]));
         }
     }
-    for family in [Hermes, Tags, MiniMax, Dsml, Kimi, DeepSeekV3, Gemma, Granite, Mistral, Plain] {
+    for family in [Hermes, Tags, MiniMax, MiniMaxM3, Dsml, Kimi, DeepSeekV3, Gemma, Granite, Mistral, Plain] {
         let model = family.model();
         let prompt = prepare(&model, strict(with_tools()));
         let (call, opener) = (family.call().replace(&family.answer(""), ""), model.caps.calls.unwrap().openers()[0]);
@@ -340,7 +340,7 @@ fn recursion_needs_a_way_out() {
         (holding(json!({"type": "array", "items": root})), r#"{"a": [{"a": []}]}"#),
         (json!({"type": ["object", "null"], "properties": {"a": root}, "required": ["a"]}), r#"{"a": null}"#),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, MiniMaxM3, Dsml, Gemma, Atem] {
         let model = family.model();
         let answering = |schema: &Value| Conversation { output: Output::JsonSchema(schema.clone()), ..question() };
         let offering = |schema: &Value| Conversation { tools: vec![tool("f", schema.clone())], ..question() };
@@ -435,7 +435,7 @@ fn a_forced_call_follows_conditions_on_values_that_are_not_listed() {
         ("integer", json!({"dependentRequired": {"a": ["b"]}}), json!([]), json!([1])),
         ("integer", json!({"dependencies": {"a": both}}), json!([]), json!([1])),
     ];
-    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, Dsml, Gemma, Atem] {
+    for family in [Hermes, Tags, Glm45, Glm47, MiniMax, MiniMaxM3, Dsml, Gemma, Atem] {
         let model = family.model();
         let fits = |kind: &str, condition: &Value, arguments: Value| {
             let schema = json!({"properties": {"a": {"type": kind}, "b": {"type": "integer"}}, "allOf": [condition]});
@@ -500,4 +500,27 @@ fn a_schema_whose_references_multiply_is_refused_before_it_is_spelled_out() {
     levels["5"] = json!({"type": "integer", "minimum": 1, "description": "x".repeat(100_000)});
     let tools = vec![tool("f", json!({"additionalProperties": reference(0), "$defs": levels}))];
     assert!(refusal(&Gemma.model(), strict(Conversation { tools, ..question() })).1.contains("larger"));
+}
+
+#[test]
+fn minimax_m3_nests_elements_whose_types_come_from_the_schema() {
+    let edit = json!({"type": "object", "properties": {"old": {"type": "string"}, "line": {"type": "integer"}}});
+    let properties = json!({
+        "edits": {"type": "array", "items": edit, "maxItems": 2},
+        "none": {"anyOf": [{"type": "array"}, {"type": "null"}]},
+        "box": {"type": "object", "properties": {"item": {"type": "string"}}},
+        "any": {},
+    });
+    let model = MiniMaxM3.model();
+    let tools = vec![tool("f", json!({"properties": properties}))];
+    let prompt = prepare(&model, strict(Conversation { tools, ..choosing(ToolChoice::Required) }));
+    let edits = json!([{"old": "1", "line": 1}, {"old": "</old> <b>\n"}]);
+    let arguments = json!({"edits": edits, "none": [], "box": {"item": ""}, "any": [{"a": 1}, [true]]});
+    // It may also decline to reason.
+    let text = calling(MiniMaxM3, &arguments).replace("<mm:think>Hm.", "");
+    assert!(allows(&model, &prompt, &text), "{}", prompt.grammar);
+    assert_eq!(parse(&mut prompt.parser.clone(), &encode(&model, &text)), parsed("", "", &[("f", arguments)]));
+    for edits in [json!([{"line": "x"}]), json!([{}, {}, {}]), json!({"old": "1"})] {
+        assert!(!allows(&model, &prompt, &calling(MiniMaxM3, &json!({"edits": edits}))), "{edits}");
+    }
 }

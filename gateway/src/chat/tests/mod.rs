@@ -27,6 +27,7 @@ enum Family {
     Glm45,
     Glm47,
     MiniMax,
+    MiniMaxM3,
     Kimi,
     DeepSeekV3,
     DeepSeekV31,
@@ -44,7 +45,8 @@ enum Family {
 
 use Family::*;
 
-const FAMILIES: [Family; 17] = [
+const FAMILIES: [Family; 18] = [
+    MiniMaxM3,
     Hermes,
     Tags,
     Glm45,
@@ -88,6 +90,12 @@ impl Family {
             "<｜tool▁sep｜>",
         ];
         match self {
+            MiniMaxM3 => (
+                "<mm:think> ]<]minimax[>[ <invoke name=",
+                "",
+                &["<tool_call>", "</tool_call>"],
+                &["<mm:think>", "</mm:think>", "]<]minimax[>["],
+            ),
             Kimi => (
                 "<|tool_calls_section_begin|> <|tool_call_argument_begin|>",
                 "",
@@ -203,6 +211,9 @@ impl Family {
             MiniMax => {
                 "Hm.\n</think>\n\n<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">Oslo</parameter>\n</invoke>\n</minimax:tool_call>"
             }
+            MiniMaxM3 => {
+                "<mm:think>Hm.</mm:think>]<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name=\"weather\">]<]minimax[>[<city>Oslo]<]minimax[>[</city>]<]minimax[>[</invoke>\n]<]minimax[>[</tool_call>"
+            }
             Kimi => {
                 "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{\"city\": \"Oslo\"}<|tool_call_end|><|tool_calls_section_end|>"
             }
@@ -236,6 +247,7 @@ impl Family {
             Atem => " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>",
             Harmony => "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
             Glm45 => "<think>Hm.</think>\n",
+            MiniMaxM3 => "<mm:think>Hm.</mm:think>",
             Glm47 => "Hm.</think>",
             Dsml => "Hm.</think>\n\n",
             Mistral => "[THINK]Hm.[/THINK]",
@@ -251,7 +263,7 @@ impl Family {
 
     /// Whether its calls have their strings without escapes.
     fn has_bare_values(self) -> bool {
-        matches!(self, Tags | Glm45 | Glm47 | MiniMax | Dsml | Gemma | Atem)
+        matches!(self, Tags | Glm45 | Glm47 | MiniMax | MiniMaxM3 | Dsml | Gemma | Atem)
     }
 
     fn is_framed(self) -> bool {

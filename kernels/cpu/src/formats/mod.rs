@@ -1,10 +1,10 @@
-//! How each format without blocks becomes vectors of f32.
+//! How each format of floats becomes vectors of f32.
 
 mod float;
 mod fp8;
 
 pub use float::{Bf16, F16, F32};
-pub use fp8::{Fp8Block, Fp8Row};
+pub use fp8::{Fp8Block, Fp8Row, Mxfp8};
 use spillway_ir::{Format, MatrixView};
 
 use crate::simd::Simd;
@@ -38,13 +38,13 @@ pub trait Decoder {
 }
 
 pub fn has_decoder(format: Format) -> bool {
-    format.block_cols() == 1
+    format.block_cols() == 1 || format == Format::Mxfp8
 }
 
 /// Evaluates an expression with a format's [`Decoder`] bound to the type name given.
 macro_rules! with_decoder {
     ($format:expr, |$decoder:ident| $body:expr) => {
-        $crate::formats::with_decoder!(@ $format, $decoder, $body, F32, F16, Bf16, Fp8Block, Fp8Row)
+        $crate::formats::with_decoder!(@ $format, $decoder, $body, F32, F16, Bf16, Fp8Block, Fp8Row, Mxfp8)
     };
     (@ $format:expr, $decoder:ident, $body:expr, $($name:ident),+) => {
         match $format {
@@ -109,7 +109,7 @@ mod tests {
         let bytes: Vec<u8> =
             [0].into_iter().chain((0..=u16::MAX).cycle().flat_map(u16::to_le_bytes)).take(1 << 18).collect();
         let cols = 301;
-        for &format in Format::ALL.iter().filter(|&&format| has_decoder(format)) {
+        for &format in Format::ALL.iter().filter(|format| format.block_cols() == 1) {
             let rows = (1usize << 17).div_ceil(format.row_bytes(cols));
             let scales: Vec<f32> = (0..format.scale_count(rows, cols)).map(|index| 0.3 + index as f32).collect();
             let data = &bytes[1..][..rows * format.row_bytes(cols)];

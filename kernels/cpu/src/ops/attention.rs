@@ -95,8 +95,9 @@ fn attention(op: &Attention, step: Step<'_>, cache: &mut KvCache, input: &[f32],
     }
     let (cache, out) = (&*cache, Grid::new(out, op.output_width()));
     pool.run(op.kv.heads * parts.len(), |item, thread| {
-        let (first, sequence, queries, groups) = parts[item % parts.len()].clone();
-        let item = Item { heads: &heads, cache, sequence, first, kv_head: item / parts.len(), queries, groups };
+        let ((first, sequence, queries, choices), kv_head) = (parts[item % parts.len()].clone(), item / parts.len());
+        let groups = choices.get(kv_head * choices.len() / op.kv.heads).map_or(&[][..], |runs| &runs[..]);
+        let item = Item { heads: &heads, cache, sequence, first, kv_head, queries, groups };
         // SAFETY: a thread runs one item at a time, and each query belongs to one item.
         vectorized!(isa, |simd| unsafe { item.run(simd, scratch.row(thread), out) })
     });
@@ -122,7 +123,7 @@ struct Item<'a> {
     kv_head: usize,
     /// Counted row by row, over the query heads that share the key head.
     queries: Range<usize>,
-    /// The groups that the indexer chose, or none if the queries see every token.
+    /// The runs of the groups that the indexer chose, or none if the queries see every token.
     groups: &'a [u32],
 }
 
@@ -141,7 +142,7 @@ impl Item<'_> {
         let (queries, rest) = scratch.split_at_mut(count * query_stride(op));
         let (sums, room) = rest.split_at_mut(count * stride);
         // Chosen groups are attended to as if they were the whole sequence.
-        let size = op.indexer.as_ref().map_or(1, |indexer| indexer.group);
+        let size = op.indexer.as_ref().map_or(1, |indexer| indexer.run());
         let skipped = self.groups.last().map_or(0, |&last| (last as usize + 1 - self.groups.len()) * size);
         sums.fill(0.0);
         let softmaxes = &mut [Softmax { from: 0, to: 0, largest: f32::MIN, total: 0.0 }; ITEM_QUERIES][..count];
@@ -167,6 +168,9 @@ impl Item<'_> {
             let start = index * PAGE_TOKENS;
             let [block, next] = if self.groups.is_empty() {
                 [index, (index + 1).min(pages - 1)].map(|at| self.cache.block(op, block_table.page(at), self.kv_head))
+            } else if size == PAGE_TOKENS {
+                let page = |at: usize| block_table.page(self.groups[at] as usize);
+                [index, (index + 1).min(pages - 1)].map(|at| self.cache.block(op, page(at), self.kv_head))
             } else {
                 let groups = &self.groups[start / size..seen.div_ceil(size)];
                 [self.cache.gather(op, &self.sequence.pages, self.kv_head, groups, room); 2]

@@ -82,7 +82,7 @@ impl KvCache {
         Block { keys, values, key_scales, value_scales }
     }
 
-    /// Copies one head of some groups of a sequence's tokens into `room`, as if they made a page.
+    /// Copies one head of some runs of a sequence's tokens into `room`, as if they made a page.
     #[inline(always)]
     pub fn gather<'a>(
         &self,
@@ -92,7 +92,7 @@ impl KvCache {
         groups: &[u32],
         room: &'a mut [f32],
     ) -> Block<'a> {
-        let (size, code) = (op.indexer.as_ref().map_or(1, |indexer| indexer.group), op.kv_dtype.bytes());
+        let (size, code) = (op.indexer.as_ref().map_or(1, |indexer| indexer.run()), op.kv_dtype.bytes());
         let (row, stride) = (PAGE_TOKENS * code, value_stride(op) * code);
         let (scales, codes) = room[..gathered_len(op)].split_at_mut(SCALES);
         let (keys, values) = bytemuck::cast_slice_mut(codes).split_at_mut(key_bytes(op));

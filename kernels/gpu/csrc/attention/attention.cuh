@@ -13,7 +13,7 @@ DEVICE Cached* cached(const AttentionArgs& args, const Sequence& sequence, u32 p
 DEVICE Sequence alone_with_groups(const AttentionArgs& args, u32 index) {
     Sequence sequence = {};
     u32 position = args.rows[args.first_row + index].position;
-    u32 complete = (position + 1) / args.group;
+    u32 complete = (position + 1 - args.by_head) / args.group;
     sequence.first_row = args.first_row + index;
     sequence.position = position - (complete - min(complete, args.budget)) * args.group;
     return sequence;
@@ -21,8 +21,10 @@ DEVICE Sequence alone_with_groups(const AttentionArgs& args, u32 index) {
 // A key or a value of such a sequence. `group` is that of the arguments, as a constant where it is known.
 DEVICE const Cached* chosen_token(const AttentionArgs& args, u32 index, u32 token, u32 group, u32 kv_head,
                                   bool values) {
-    const Cached* first = (const Cached*)args.chosen[(u64)index * (args.budget + 1) + token / group];
-    return first + ((2 * kv_head + values) * PAGE_TOKENS + token % group) * args.head_dim;
+    u32 run = min(group, (u32)PAGE_TOKENS);
+    u64 list = args.by_head ? index * args.kv_heads + kv_head : index;
+    const Cached* first = (const Cached*)args.chosen[list * (args.budget + 1) * (group / run) + token / run];
+    return first + ((2 * kv_head + values) * PAGE_TOKENS + token % run) * args.head_dim;
 }
 
 // How many tokens one at this position sees, and the page of the earliest.

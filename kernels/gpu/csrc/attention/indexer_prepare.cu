@@ -15,11 +15,12 @@ KERNEL(indexer_prepare, 128, 1, IndexArgs) {
         return;
     const float* in = all.input + (u64)(blockIdx.x + 1) * all.input_width - (args.heads + 1 - head) * dims;
     bool query = head < args.heads;
-    bool pooled = !query && (row.position + 1) % all.group == 0;
+    u32 group = all.by_head ? 1 : all.group;
+    bool pooled = !query && (row.position + 1) % group == 0;
     bool turned = query || pooled;
     float* out = query ? args.queries + ((u64)blockIdx.x * args.heads + head) * dims : key_in(args, page, row.position);
     // Earlier keys of this step may not be in the page yet.
-    u32 earlier = pooled ? all.group - 1 : 0;
+    u32 earlier = pooled ? group - 1 : 0;
     u32 in_step = blockIdx.x - sequence.first_row + sequence.offset;
     auto mean = [&](u32 dim) {
         float sum = in[dim];

@@ -1,17 +1,9 @@
 // The indexer's scores for sparse attention. Scores the complete groups of rows that have more than their budget. A
 // warp takes one row and every gridDim.x-th page, and eight lanes share a group. The warps of a block have neighbouring
 // rows, so they find each other's keys in the cache.
-#include "attention/indexer.cuh"
-#include "platform/vector.cuh"
+#include "attention/indexer_queries.cuh"
 
-constexpr int PARTS = (DIM + 8 * VECTOR - 1) / (8 * VECTOR);
 constexpr int GROUPS = PAGE_TOKENS / GROUP;
-
-// A lane's i-th part of a head.
-DEVICE Values part_of(const float* head, int i) {
-    u32 dim = (8 * i + LANE % 8) * VECTOR;
-    return DIM % (8 * VECTOR) == 0 || dim < DIM ? load_f32(head + dim) : Values{};
-}
 
 KERNEL(indexer_score, 256, 1, IndexArgs) {
     const AttentionArgs& all = args.attention;
@@ -24,12 +16,7 @@ KERNEL(indexer_score, 256, 1, IndexArgs) {
         return pdl_wait();
     pdl_begin();
     Values queries[HEADS][PARTS];
-    UNROLL
-    for (int h = 0; h < HEADS; h++) {
-        UNROLL
-        for (int i = 0; i < PARTS; i++)
-            queries[h][i] = part_of(args.queries + ((u64)(all.first_row + index) * HEADS + h) * DIM, i);
-    }
+    load_queries(queries, args, index);
     for (u32 first = blockIdx.x * GROUPS; first < complete; first += gridDim.x * GROUPS) {
         u64 page = page_of(args, row, first * GROUP);
         u32 count = min(complete - first, (u32)GROUPS);
@@ -39,16 +26,7 @@ KERNEL(indexer_score, 256, 1, IndexArgs) {
             const float* key = key_in(args, page, (min(group, count - 1) + 1) * GROUP - 1);
             float sums[HEADS] = {};
             float score = 0;
-            UNROLL
-            for (int i = 0; i < PARTS; i++) {
-                Values part = part_of(key, i);
-                UNROLL
-                for (int h = 0; h < HEADS; h++) {
-                    UNROLL
-                    for (int j = 0; j < VECTOR; j++)
-                        sums[h] = fmaf(queries[h][i].at[j], part.at[j], sums[h]);
-                }
-            }
+            add_products(sums, queries, key);
             UNROLL
             for (int h = 0; h < HEADS; h++)
                 score += fmaxf(warp_sum<8>(sums[h]), 0.0f);

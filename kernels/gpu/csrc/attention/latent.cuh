@@ -41,8 +41,3 @@ DEVICE u32 held_to(float position, u32 last) {
 DEVICE u32 record_owner(const LatentArgs& args, u32 depth, u32 row) {
     return args.by_row || args.attention.decode_rows ? depth : row;
 }
-
-// An indexer's score as the 31 bits that radix_select.cuh orders.
-DEVICE u32 ranking_key(float score) {
-    return ordered(score) >> 1;
-}

@@ -2,6 +2,7 @@
 // gridDim.x-th page. A lane reads 16 bytes of a key as they lie in memory, and the same dimensions of the queries. The
 // warps of a block have neighbouring rows, so they find each other's keys in the cache.
 #include "attention/latent.cuh"
+#include "attention/ranking_key.cuh"
 
 constexpr int TILES = HEADS / 16;
 constexpr int VECTORS = DIM / 32;

@@ -1,6 +1,7 @@
 // The token indexer's scores, as in token_indexer_score.cu, for any shape. A lane takes a token, and eight heads at a
 // time.
 #include "attention/latent.cuh"
+#include "attention/ranking_key.cuh"
 
 constexpr int HEADS = 8;
 

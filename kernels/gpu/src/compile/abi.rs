@@ -239,7 +239,7 @@ shared_structs! {
         queries: Ptr<Bf16>,
         partials: Ptr<f32>,
         /// If set, the op is sparse, and a launch takes the rows from `first_row` on. For each, these are the addresses
-        /// of the first key of up to `budget` + 1 groups of `group` tokens.
+        /// of the first key of up to `budget` + 1 groups of `group` tokens, or of each page of a longer group.
         chosen: Ptr<u64>,
         out: Ptr<Bf16>,
         page_offset: u64,
@@ -269,6 +269,8 @@ shared_structs! {
         first_row: u32,
         group: u32,
         budget: u32,
+        /// 1 if each key head has its own groups.
+        by_head: u32,
         eps: f32,
         rotary_scale: f32,
         /// Includes log₂ e.
@@ -280,7 +282,7 @@ shared_structs! {
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
         queries: Ptr<f32>,
-        /// `max_groups` for each of the launch's `count` rows.
+        /// `max_groups` for each choice of the launch's `count` rows.
         scores: Ptr<f32>,
         page_offset: u64,
         heads: u32,

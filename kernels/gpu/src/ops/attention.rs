@@ -108,6 +108,7 @@ impl Attention {
             drafts: op.drafts.into(),
             group: op.indexer.as_ref().map_or(0, |indexer| indexer.group as u32),
             budget: op.indexer.as_ref().map_or(0, |indexer| indexer.budget as u32),
+            by_head: op.indexer.as_ref().is_some_and(|indexer| indexer.by_head).into(),
             queries: b.scratch_rows(op.heads * op.kv.key_dim),
             partials: b.scratch(records * (op.kv.key_dim + 2)),
             out: b.buffer(op.out),

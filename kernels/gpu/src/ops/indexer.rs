@@ -20,6 +20,7 @@ pub struct Indexer {
     choose: Kernel,
     args: IndexArgs,
     chosen: Ptr<u64>,
+    choices: usize,
     eps: f32,
     multiprocessors: usize,
     /// The most tokens that a row attends to.
@@ -28,12 +29,12 @@ pub struct Indexer {
 
 impl Indexer {
     pub fn new(b: &mut Builder, fast: bool, op: &model::Indexer) -> Self {
-        let max_groups = b.config.pages.saturating_mul(PAGE_TOKENS / op.group).min(u32::MAX as usize);
+        let max_groups = b.config.pages.saturating_mul(PAGE_TOKENS).div_ceil(op.group).min(u32::MAX as usize);
         let args = IndexArgs {
             query_norm: b.vector(&op.norm.query),
             key_norm: b.vector(&op.norm.key),
             queries: b.scratch_rows(op.heads * op.dim),
-            scores: b.scratch(ROUND * max_groups),
+            scores: b.scratch(ROUND * op.choices() * max_groups),
             page_offset: b.page_part(None, 4 * PAGE_TOKENS * op.dim),
             heads: op.heads as u32,
             dim: op.dim as u32,
@@ -41,7 +42,8 @@ impl Indexer {
             ..IndexArgs::default()
         };
         let score = if fast {
-            let spec = vectorized("attention/indexer_score.cu", fast, op.dim).define("HEADS", op.heads);
+            let file = if op.by_head { "attention/indexer_max_score.cu" } else { "attention/indexer_score.cu" };
+            let spec = vectorized(file, fast, op.dim).define("HEADS", op.heads);
             spec.define("DIM", op.dim).define("GROUP", op.group)
         } else {
             Spec::new("attention/indexer_score_portable.cu")
@@ -51,7 +53,8 @@ impl Indexer {
             score: b.kernel(score),
             choose: b.kernel(Spec::new("attention/indexer_top_k.cu")),
             args,
-            chosen: b.scratch(ROUND * (op.budget + 1)),
+            chosen: b.scratch(ROUND * op.choices() * (op.budget + 1) * op.group / op.run()),
+            choices: op.choices(),
             eps: op.norm.eps,
             multiprocessors: b.target.multiprocessors,
             reach: op.reach(),
@@ -73,7 +76,7 @@ impl Indexer {
         let pages = (args.max_groups as usize * all.group as usize).div_ceil(PAGE_TOKENS);
         let stripes = (BUSY_WARPS * self.multiprocessors / count.max(4)).clamp(1, pages.max(1));
         queue.launch(self.score, LaunchConfig::new([stripes, count.div_ceil(rows), 1], 32 * rows, 0), &args)?;
-        queue.launch(self.choose, LaunchConfig::new([count, 1, 1], 512, 0), &args)?;
+        queue.launch(self.choose, LaunchConfig::new([count, self.choices, 1], 512, 0), &args)?;
         Ok(attention)
     }
 }

@@ -30,6 +30,7 @@ const EVERY_KERNEL: &[&str] = &[
     "hip.mamba2.*/state32",
     "hip.attention.*.wave/across-heads",
     "hip.sample.bf16.wave/softcap",
+    "hip.sparse-attention.*.wave/by-head-odd",
     "hip.head-linear.fp8-block.wave/cell",
     "hip.latent-attention.*/odd-sparse",
     "hip.token-indexer.*/odd",

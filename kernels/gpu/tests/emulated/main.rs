@@ -84,6 +84,7 @@ fn every_kernel_compiles_and_agrees_with_the_reference() {
         "cuda.attention.*.tensor/across-heads",
         "cuda.attention.*.tensor/dim512-after-nan",
         "cuda.sample.bf16.tensor/softcap",
+        "cuda.sparse-attention.*.tensor/by-head-odd",
         "cuda.head-linear.fp8-block.warpgroup/cell",
         "cuda.latent-attention.*.portable/odd-sparse",
         "cuda.latent-attention.*.tensor/rank64",

@@ -49,6 +49,7 @@ impl Format {
             Self::Int4Sym => int4::symmetric,
             Self::Nvfp4Half => small::nvfp4::<1>,
             Self::Nvfp4 => small::nvfp4::<2>,
+            Self::Mxfp8 => small::mxfp8,
             Self::Mxfp4 => small::mxfp4,
             Self::Q4_0 => small::q4_0,
             Self::Q4_1 => small::q4_1,

@@ -50,6 +50,12 @@ pub fn iq4_nl(block: &[u8], _: usize) -> Group {
     columns(|col| scale * f32::from(IQ4[usize::from(codes[col])]))
 }
 
+/// `scale: E8M0, codes: [E4M3; 32]`
+pub fn mxfp8(block: &[u8], _: usize) -> Group {
+    let scale = f32::from_bits(if block[0] == 0 { 1 << 22 } else { u32::from(block[0]) << 23 });
+    columns(|col| scale * crate::e4m3(block[1 + col]))
+}
+
 /// `scale: E8M0, codes: [E2M1; 32]`
 pub fn mxfp4(block: &[u8], _: usize) -> Group {
     let (exponent, codes) = (u32::from(block[0]), planes(block, 1, 4, 16, 0));

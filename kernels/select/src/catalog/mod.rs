@@ -81,6 +81,7 @@ fn shape_ops(noise: &mut Noise) -> Vec<Op> {
         Op::TokenShift(TokenShift { input: Buf::UNSET, precision: Precision::Bf16, width: 64, out: Buf::UNSET }),
         Op::Norm(Norm { input: Buf::UNSET, weight: noise.vector(64, 1.0, 0.0), eps: 1e-6, out: Buf::UNSET }),
         Op::Attention(noise.sparse([12, 1, 256, 64], [4, 128, 4, 4])),
+        Op::Attention(noise.sparse_by_head([64, 4, 128, 64], [128, 128, 4])),
         hyper_post(FLASH[0], FLASH[1]),
     ];
     for heads in GQA_GROUPS {

@@ -191,6 +191,7 @@ fn biases(table: &mut Table, noise: &mut Noise) {
         ("clamped-odd", Mxfp4, [96, 160], CLAMPED),
         ("clamped-tiled", Mxfp4, [192, 192], CLAMPED),
         ("clamped-tiled", Bf16, [128, 128], CLAMPED),
+        ("clamped-tiled", Format::Mxfp8, [256, 256], CLAMPED),
         ("biased", Fp8Block, [128, 128], Activation::Silu),
     ] {
         let mlp = noise.mlp(format, hidden, inner);

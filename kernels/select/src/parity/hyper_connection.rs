@@ -51,7 +51,10 @@ pub fn quick(table: &mut Table, noise: &mut Noise) {
     table.add("ties", Op::Attention(noise.sparse([2, 1, 16, 4], [1, 6, 2, 20])));
     table.add("dim256-group12", Op::Attention(noise.sparse([12, 1, 256, 64], [4, 128, 4, 5])));
     table.add("within-budget", Op::Attention(noise.sparse([4, 2, 16, 4], [2, 32, 4, 18])));
-    table.coverage.long = 1200;
+    table.add("by-head-odd", Op::Attention(noise.sparse_by_head([6, 3, 16, 4], [22, 2, 5])));
+    table.coverage = Coverage { long: 300, poison: true, ..USUAL };
+    table.add("by-head-pages", Op::Attention(noise.sparse_by_head([2, 2, 16, 4], [32, 128, 1])));
+    table.coverage = Coverage { long: 1200, ..USUAL };
     table.add("long", Op::Attention(noise.sparse([2, 1, 16, 4], [4, 16, 1, 150])));
 
     table.coverage = Coverage { poison: true, ..USUAL };
@@ -73,6 +76,7 @@ pub fn full(table: &mut Table, noise: &mut Noise) {
     let [streams, width, _] = FLASH;
     table.coverage = Coverage { long: 2300, ..USUAL };
     table.add(NAME, flash_hyper_pre(noise, Bf16));
+    table.add("minimax-m3", Op::Attention(noise.sparse_by_head([64, 4, 128, 64], [128, 128, 15])));
     table.add(NAME, Op::Attention(noise.sparse([24, 2, 256, 64], [4, 128, 4, 512])));
     table.coverage = USUAL;
     table.add(NAME, Op::HyperPost(noise.hyper_post(streams, width, true)));

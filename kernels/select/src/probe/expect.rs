@@ -121,11 +121,14 @@ impl<'a> CaseBuilder<'a> {
         for _ in 0..4 {
             let rows: Vec<&[f32]> = input.chunks(op.input_width()).collect();
             let (rankings, mut settled) = (rank(op, indexer, batch, &rows, &mut self.index_keys), true);
-            for (row, ranking) in input.chunks_mut(op.input_width()).zip(rankings) {
-                let Some(&[(_, kept), (_, dropped)]) = ranking.get(indexer.budget - 1..=indexer.budget) else {
-                    continue;
-                };
-                if kept > 0.0 && kept - dropped < 2e-6 * ranking[0].1 {
+            let is_close = |ranking: &Vec<(usize, f64)>| match ranking.get(indexer.budget - 1..=indexer.budget) {
+                // Products of either sign have the rounding of their terms.
+                Some(&[(_, kept), (_, dropped)]) if indexer.by_head => kept - dropped < 2e-6 * indexer.dim as f64,
+                Some(&[(_, kept), (_, dropped)]) => kept > 0.0 && kept - dropped < 2e-6 * ranking[0].1,
+                _ => false,
+            };
+            for (row, rankings) in input.chunks_mut(op.input_width()).zip(rankings) {
+                if rankings.iter().any(is_close) {
                     row[op.index_start()..][..indexer.heads * indexer.dim].fill_with(|| self.noise.normal());
                     settled = false;
                 }

@@ -48,15 +48,21 @@ fn attention(op: &Attention, batch: &Batch, inputs: &[&[f32]], cache: &mut [f32]
         let first = results.len();
         results.par_extend(inputs.par_iter().enumerate().map(|(row, input)| {
             let position = sequence.position + row;
-            let seen = match &rankings {
-                Some((own, rankings)) => indexer::seen(own, &rankings[first + row], position),
-                None if op.images.bidirectional => (op.first_seen(position)..=sequence.last_seen(position)).collect(),
-                None => (op.first_seen(position)..=position).collect(),
+            let seen: Vec<Vec<usize>> = match &rankings {
+                Some((own, rankings)) => {
+                    rankings[first + row].iter().map(|it| indexer::seen(own, it, position)).collect()
+                }
+                None if op.images.bidirectional => {
+                    vec![(op.first_seen(position)..=sequence.last_seen(position)).collect()]
+                }
+                None => vec![(op.first_seen(position)..=position).collect()],
             };
             let queries = Vec::from_iter((0..op.heads).map(|head| &input[head * op.query_stride()..][..key_dim]));
             let queries = normalized(op, &queries.concat(), query_norm);
             let heads = queries.chunks(key_dim).enumerate();
-            heads.flat_map(|(head, query)| attend(position, &seen, head, query, input)).collect()
+            heads
+                .flat_map(|(head, query)| attend(position, &seen[head * seen.len() / op.heads], head, query, input))
+                .collect()
         }));
     }
     results

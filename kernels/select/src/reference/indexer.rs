@@ -7,12 +7,18 @@ use super::attention::rotate;
 use super::dense::{Rows, add, dot};
 use super::runs;
 
-/// A row's complete groups with their scores, best first.
+/// The groups that compete in one of a row's choices, with their scores, best first.
 pub type Ranking = Vec<(usize, f64)>;
 
-/// `keys` holds the indexer's key of each token of each page.
-pub fn rank(op: &Attention, indexer: &Indexer, batch: &Batch, inputs: &[&[f32]], keys: &mut [f32]) -> Vec<Ranking> {
-    let (dim, group, mut rankings) = (indexer.dim, indexer.group, Vec::new());
+/// Gives the rankings of each row. `keys` holds the indexer's key of each token of each page.
+pub fn rank(
+    op: &Attention,
+    indexer: &Indexer,
+    batch: &Batch,
+    inputs: &[&[f32]],
+    keys: &mut [f32],
+) -> Vec<Vec<Ranking>> {
+    let (dim, group, mut rankings) = (indexer.dim, if indexer.by_head { 1 } else { indexer.group }, Vec::new());
     for (sequence, inputs) in runs(batch, inputs) {
         let entry = |position: usize| {
             (sequence.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * dim
@@ -36,12 +42,22 @@ pub fn rank(op: &Attention, indexer: &Indexer, batch: &Batch, inputs: &[&[f32]],
                 })
                 .collect();
             let score = |key: &Vec<f32>| queries.iter().map(|query| dot(query, key).max(0.0)).sum::<f64>();
-            let mut ranking: Ranking = pooled[..(position + 1) / group].iter().map(score).enumerate().collect();
-            ranking.sort_by(|a, b| b.1.total_cmp(&a.1));
-            ranking
+            let keys = &pooled[..indexer.rivals(position) * indexer.group / group];
+            if !indexer.by_head {
+                return vec![ranked(keys.iter().map(score))];
+            }
+            let best =
+                |query: &[f32], keys: &[Vec<f32>]| keys.iter().map(|key| dot(query, key)).fold(f64::MIN, f64::max);
+            queries.iter().map(|query| ranked(keys.chunks(indexer.group).map(|keys| best(query, keys)))).collect()
         }));
     }
     rankings
+}
+
+fn ranked(scores: impl Iterator<Item = f64>) -> Ranking {
+    let mut ranking: Ranking = scores.enumerate().collect();
+    ranking.sort_by(|a, b| b.1.total_cmp(&a.1));
+    ranking
 }
 
 /// The positions that the token at `position` sees.

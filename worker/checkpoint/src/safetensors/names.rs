@@ -29,7 +29,7 @@ impl Schema {
     /// A published name with its parts as they are canonically, and without any `model.`.
     pub(crate) fn renamed(&self, name: &str) -> String {
         let name = with_module(unwrapped(name), self.modules.iter().map(|&(own, published)| (published, own)));
-        self.renames.iter().fold(name, |name, (own, published)| name.replace(published, own))
+        self.renames.iter().fold(name, |name, (own, published)| replaced(name, published, own))
     }
 
     /// The canonical name of a tensor, or `None` for one that may be skipped. An unknown name stays as it is.
@@ -50,8 +50,16 @@ impl Schema {
             }
             None => with_module(canonical, self.modules.iter().copied()),
         };
-        self.renames.iter().fold(name, |name, (own, published)| name.replace(own, published))
+        self.renames.iter().fold(name, |name, (own, published)| replaced(name, own, published))
     }
+}
+
+/// Applies one of [`Schema::renames`].
+fn replaced(name: String, from: &str, to: &str) -> String {
+    if from.starts_with('*') && !name.contains(".experts.") {
+        return name;
+    }
+    name.replace(from.trim_start_matches('*'), to.trim_start_matches('*'))
 }
 
 /// A name with the first of [`Schema::modules`] replaced that it has. Each pair is what to find, and what to put.

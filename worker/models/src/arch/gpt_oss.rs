@@ -50,7 +50,7 @@ fn slides(layer: usize) -> bool {
     layer.is_multiple_of(2)
 }
 
-fn activation(config: &Settings) -> Result<[f32; 2]> {
+pub(super) fn activation(config: &Settings) -> Result<[f32; 2]> {
     let [alpha, limit] = PUBLISHED_ACTIVATION.map(|value| Some(value.into()));
     Ok([config.positive("swiglu_alpha", alpha)? as f32, config.positive("swiglu_limit", limit)? as f32])
 }
@@ -64,10 +64,15 @@ fn read_gguf(reader: &mut Reader<'_>) -> Result<()> {
     reader.sliding_window()
 }
 
-fn write_gguf(writer: &mut Writer<'_>) -> WriteResult {
-    if activation(writer.config())? != PUBLISHED_ACTIVATION {
+pub(super) fn expect_published_activation(config: &Settings) -> WriteResult {
+    if activation(config)? != PUBLISHED_ACTIVATION {
         return inexpressible("a swiglu_alpha other than 1.702, or a swiglu_limit other than 7");
     }
+    Ok(())
+}
+
+fn write_gguf(writer: &mut Writer<'_>) -> WriteResult {
+    expect_published_activation(writer.config())?;
     writer.moe(EXPERT_WIDTH)?;
     // The key is required, and a window that spans the context is none.
     writer.keys.set_any("attention.sliding_window", writer.window().is_none().then_some(1_u32 << 24));

@@ -64,7 +64,7 @@ fn build(checkpoint: &Checkpoint) -> Result<Model> {
     })
 }
 
-fn respell_config(model: &Model, config: &mut Map<String, Value>) {
+pub(super) fn respell_config(model: &Model, config: &mut Map<String, Value>) {
     config.insert(ROTATED.into(), (2 * model.rope.frequencies.len()).into());
     config.insert("scoring_func".into(), "sigmoid".into());
 }

@@ -23,6 +23,7 @@ register! {
     flint: FLINT;
     gemma4: GEMMA4, GEMMA4_UNIFIED;
     minimax_m2: MINIMAX_M2;
+    minimax_m3: MINIMAX_M3;
     mistral: MISTRAL, MINISTRAL, MINISTRAL3;
     mixtral: MIXTRAL;
     muse_glimmer: MUSE_GLIMMER;

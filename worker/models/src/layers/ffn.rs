@@ -18,8 +18,19 @@ pub fn append_dense(layer: &mut Layer<'_>) -> Result<()> {
 
 /// The layer's `mlp`, for a block that has been opened.
 pub fn dense(layer: &Layer<'_>, input: Buf) -> Result<Ffn> {
+    dense_of(layer, input, layer.checkpoint.config().size("intermediate_size", None)?)
+}
+
+/// [`append_dense`], for a model whose dense layers have settings of their own.
+pub fn append_dense_with(layer: &mut Layer<'_>, width: usize, activation: Activation) -> Result<()> {
+    let input = begin_block(layer)?;
+    let op = dense_of(layer, input, width)?;
+    layer.end_block(Op::Ffn(Ffn { mlp: Mlp { activation, ..op.mlp }, ..op }));
+    Ok(())
+}
+
+fn dense_of(layer: &Layer<'_>, input: Buf, width: usize) -> Result<Ffn> {
     let (checkpoint, module) = (layer.checkpoint, layer.name("mlp"));
-    let width = checkpoint.config().size("intermediate_size", None)?;
     let biases = layer.style.mlp_bias.then(|| checkpoint.mlp_biases(&module, layer.hidden, width)).transpose()?;
     let mlp = Mlp { biases, ..checkpoint.mlp(&module, layer.hidden, width)? };
     Ok(Ffn { input, mlp, scale: layer.style.residual_scale, out: layer.result() })
@@ -126,7 +137,7 @@ impl MoeBlock {
         let shared = self.shared_width.map(|width| {
             let mlp = checkpoint.mlp(&layer.name("mlp.shared_expert"), hidden, width)?;
             let gate = self.shared_gate.then(|| layer.matrix("mlp.shared_expert_gate", 1, hidden));
-            Ok(SharedExpert { mlp, gate: gate.transpose()? })
+            Ok(SharedExpert { mlp: Mlp { activation: self.activation, ..mlp }, gate: gate.transpose()? })
         });
         let selection_bias =
             self.selection_bias.then(|| layer.vector("mlp.gate.e_score_correction_bias", &[self.experts]));

@@ -23,14 +23,16 @@ pub fn write(function: &Value, tags: &ArgumentTags, trust: &dyn Fn(&str) -> Stri
 
 /// The keys and their texts as a JSON object. Absent if a key has two values.
 pub fn object(fields: &[(&str, &str)], schema: &Schema<'_>, strict: bool) -> Option<String> {
-    marked_object(fields, &HashMap::new(), schema, strict)
+    marked_object(fields, &HashMap::new(), schema, schema.branches(), strict)
 }
 
 /// The same, where the call says of some keys whether each `is_string`. That decides unless the schema rules it out.
+/// The object is to fit one of the `branches`.
 pub fn marked_object<'a>(
     fields: &[(&str, &str)],
     is_string: &HashMap<&str, bool>,
     schema: &Schema<'a>,
+    branches: &[Branch<'a>],
     strict: bool,
 ) -> Option<String> {
     let (mut texts, mut distinct) = (HashMap::new(), Vec::new());
@@ -48,7 +50,6 @@ pub fn marked_object<'a>(
         let unknown = distinct.iter().filter(|(key, _)| schema.property(branch, key).is_empty());
         (missing + wrong.count(), unknown.count())
     };
-    let branches = schema.branches();
     let best = if branches.len() > 1 { branches.iter().min_by_key(misfit) } else { None };
     let members = distinct.iter().map(|&(key, text)| {
         let mut properties = best.into_iter().chain(branches).map(|branch| schema.property(branch, key));
@@ -66,7 +67,7 @@ pub fn marked_object<'a>(
 }
 
 /// The value as JSON, and whether it fits. What fits no type of the schema's is passed on, for the client to refuse.
-fn typed<'a>(text: &str, property: &[&'a Value], schema: &Schema<'a>, strict: bool) -> (String, bool) {
+pub fn typed<'a>(text: &str, property: &[&'a Value], schema: &Schema<'a>, strict: bool) -> (String, bool) {
     let alternatives = schema.alternatives(property);
     let string = Value::from(text);
     let fits_as_string = alternatives.allow(&string);

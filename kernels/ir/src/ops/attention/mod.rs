@@ -122,6 +122,7 @@ impl Operator for Attention {
         if let Some(indexer) = &self.indexer {
             ensure!(self.window.is_none() && !self.drafts, "sparse attention has no window and does not draft");
             ensure!(!self.images.bidirectional, "sparse attention is causal");
+            ensure!(!indexer.by_head || indexer.heads == kv.heads, "the indexer needs a query for each key head");
             indexer.check(&self.rope)?;
         }
         Ok(())
@@ -145,7 +146,7 @@ impl Operator for Attention {
     fn cache_read_bytes(&self) -> usize {
         match &self.indexer {
             // Beyond its budget, a longer context only gives the indexer more keys to score.
-            Some(indexer) => indexer.dim * size_of::<f32>() / indexer.group,
+            Some(indexer) => indexer.dim * size_of::<f32>() / if indexer.by_head { 1 } else { indexer.group },
             None => self.caches()[0].entry_bytes(),
         }
     }
@@ -156,7 +157,8 @@ impl Operator for Attention {
         let parts = [self.window.is_some(), self.sinks.is_some(), self.drafts, self.temperature.is_some()];
         let parts = parts.into_iter().chain([self.images.bidirectional, self.images.axes.is_empty()]);
         let layout = [self.query_stride(), self.query_width(), self.value_start(), self.kv_dtype.bytes()];
-        let indexer = self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group]);
+        let indexer =
+            self.indexer.iter().flat_map(|indexer| [indexer.heads, indexer.dim, indexer.group, indexer.by_head.into()]);
         sizes.into_iter().chain(layout).chain(norm.into_iter().chain(parts).map(usize::from)).chain(indexer).collect()
     }
 
@@ -269,8 +271,14 @@ impl Noise {
         Op::Attention(Attention { images: ImageAttention { axes, bidirectional }, ..op })
     }
 
+    pub fn sparse_by_head(&mut self, shape: [usize; 4], [dim, group, budget]: [usize; 3]) -> Attention {
+        let op = self.sparse(shape, [shape[1], dim, group, budget]);
+        Attention { indexer: op.indexer.map(|it| Indexer { by_head: true, ..it }), output_gate: None, ..op }
+    }
+
     pub fn sparse(&mut self, shape: [usize; 4], [heads, dim, group, budget]: [usize; 4]) -> Attention {
-        let indexer = Some(Indexer { heads, dim, group, budget, norm: QkNorm::seeded(self, dim, 0.3, 1e-6) });
+        let indexer =
+            Some(Indexer { heads, dim, group, budget, by_head: false, norm: QkNorm::seeded(self, dim, 0.3, 1e-6) });
         Attention { indexer, ..self.attention(shape, true, true) }
     }
 }

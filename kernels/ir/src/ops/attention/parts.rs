@@ -124,21 +124,40 @@ impl KvHeads {
 pub struct Indexer {
     pub heads: usize,
     pub dim: usize,
-    /// Tokens in a group, which divides a page.
+    /// Tokens in a group, which divides a page. Those `by_head` may also be whole pages.
     pub group: usize,
     pub budget: usize,
+    /// MiniMax's form. Each key head has one query, and a choice of its own. Every token's key is normalized and
+    /// rotated, and a group scores the largest `query · key`. A token sees its own group even if it completes that.
+    pub by_head: bool,
     pub norm: QkNorm,
 }
 
 impl Indexer {
     /// The most tokens that one sees. Up to a sequence of this length, it sees them all.
     pub fn reach(&self) -> usize {
-        (self.budget + 1) * self.group - 1
+        (self.budget + 1) * self.group - usize::from(!self.by_head)
+    }
+
+    /// The groups that compete for the budget of a token at this position.
+    pub fn rivals(&self, position: usize) -> usize {
+        (position + usize::from(!self.by_head)) / self.group
+    }
+
+    /// The choices that are made for each token.
+    pub fn choices(&self) -> usize {
+        if self.by_head { self.heads } else { 1 }
+    }
+
+    /// The tokens of a group that lie in one page.
+    pub fn run(&self) -> usize {
+        self.group.min(PAGE_TOKENS)
     }
 
     pub(super) fn check(&self, rope: &Rope) -> Result<()> {
         ensure!(self.heads > 0 && self.dim > 0 && self.budget > 0, "an indexer needs heads and a budget");
-        ensure!(PAGE_TOKENS.is_multiple_of(self.group), "groups of {} tokens do not divide a page", self.group);
+        let fits = PAGE_TOKENS.is_multiple_of(self.group) || self.by_head && self.group.is_multiple_of(PAGE_TOKENS);
+        ensure!(self.group > 0 && fits, "groups of {} tokens do not divide a page", self.group);
         ensure!(!self.norm.across_heads && !self.norm.values, "an indexer's norm is of single queries and keys");
         self.norm.check(self.dim, [1, 1])?;
         rope.check(self.dim)

@@ -12,8 +12,8 @@ use super::int4::{self, Layout};
 use crate::safetensors::tensor::Tensor;
 use crate::{Result, Settings};
 
-const SUPPORTED: &str = "safetensors may be unquantized, FP8, NVFP4, MXFP4, or the INT4 of GPTQ, AWQ, AutoRound or \
-                         compressed-tensors";
+const SUPPORTED: &str = "safetensors may be unquantized, FP8, MXFP8, NVFP4, MXFP4, or the INT4 of GPTQ, AWQ, \
+                         AutoRound or compressed-tensors";
 const MODELOPT_ALGORITHMS: [&str; 8] = [
     "FP8",
     "FP8_BLOCK_SCALES",
@@ -52,6 +52,7 @@ fn other_method(settings: &Settings) -> Result<()> {
             settings.only("fmt", &["e4m3", "float8_e4m3fn"])?;
             settings.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])
         }
+        Some("mxfp8") => settings.only("weight_block_size", &[json!([1, 32])]),
         Some("mxfp4" | "fbgemm_fp8") => Ok(()),
         Some("compressed-tensors") => compressed_tensors(settings),
         Some("modelopt") => modelopt(settings),

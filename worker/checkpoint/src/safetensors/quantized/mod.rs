@@ -72,6 +72,9 @@ impl Checkpoint {
             let format = tensor.format()?;
             tensor.expect_shape(&shape.with(&[shape.rows, shape.cols]))?;
             match (format, scales) {
+                (Format::Fp8Block, Some(scales)) if is_mxfp8(scales, shape) => {
+                    Packing::Microscaled { format: Format::Mxfp8, scales, global: Vec::new() }
+                }
                 (Format::Fp8Block, Some(scales)) => Packing::Fp8(scale_granularity(scales, shape)?, scales.scales()?),
                 (Format::Fp8Block, None) => {
                     let name = &tensor.name;
@@ -155,7 +158,7 @@ impl Checkpoint {
             );
         }
         let global = global.map(|tensor| global_scales(tensor, divides, shape)).transpose()?.unwrap_or_default();
-        Ok(Packing::Fp4 { format, scales, global })
+        Ok(Packing::Microscaled { format, scales, global })
     }
 }
 
@@ -170,6 +173,13 @@ fn global_scales(tensor: &Tensor, divides: bool, shape: Shape<'_>) -> Result<Vec
         })
     };
     tensor.scales()?.into_iter().enumerate().map(factor).collect()
+}
+
+fn is_mxfp8(scales: &Tensor, shape: Shape<'_>) -> bool {
+    let group = Format::Mxfp8.block_cols();
+    scales.is_e8m0()
+        && shape.cols.is_multiple_of(group)
+        && scales.shape == shape.with(&[shape.rows, shape.cols / group])
 }
 
 /// Producers agree on no name or setting for what an FP8 scale covers, but its shape tells.

@@ -1,6 +1,6 @@
 //! Rearranges a file's bytes into the layouts of [`spillway_ir::Format`] while they load.
 
-use spillway_ir::{Blob, Error, FP8_BLOCK, Result, e4m3};
+use spillway_ir::{Blob, Error, FP8_BLOCK, MAX_MXFP8_SCALE, Result, e4m3};
 
 use super::Rows;
 
@@ -84,6 +84,10 @@ pub fn nvfp4<const SCALES: usize, const CODES: usize>(codes: Blob, scales: Blob,
 /// The scale 0xff is NaN.
 pub fn mxfp4(codes: Blob, scales: Blob, refuse: impl Refuse) -> Blob {
     blocks::<1, 16>(codes, scales, 0xfe, refuse, halves_in_turn)
+}
+
+pub fn mxfp8(codes: Blob, scales: Blob, refuse: impl Refuse) -> Blob {
+    blocks::<1, 32>(codes, scales, MAX_MXFP8_SCALE, refuse, |_| ())
 }
 
 /// Byte j of each group of 32 nibbles takes nibbles j and j + 16.

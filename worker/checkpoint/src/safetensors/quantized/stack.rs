@@ -19,9 +19,9 @@ pub enum Packing<'a> {
     AsStored(Format),
     Transposed(Format),
     Fp8(ScaleGranularity, Vec<f32>),
-    /// Codes with even columns in the low nibbles, and block scales apart from them. `global` has NVFP4's factor for
-    /// each matrix, or one for all.
-    Fp4 {
+    /// Codes, those of 4 bits with even columns in the low nibbles, and block scales apart from them. `global` has
+    /// NVFP4's factor for each matrix, or one for all.
+    Microscaled {
         format: Format,
         scales: &'a Tensor,
         global: Vec<f32>,
@@ -104,7 +104,7 @@ impl Stack<'_> {
                     (Format::F32, repack::dequantized(select_rows(cols)?, cols, rows, grid.to_vec()), Vec::new())
                 }
             }
-            Packing::Fp4 { format, scales, global } => {
+            Packing::Microscaled { format, scales, global } => {
                 (*format, self.blocks(*format, scales, in_stack)?, repeated(*format, global))
             }
             Packing::Int4(int4) => {
@@ -115,7 +115,7 @@ impl Stack<'_> {
         Ok(Matrix::new(format, rows.count, cols, data, scales.into())?.named(&tensor.name))
     }
 
-    /// Block scales are an eighth as large as the codes, so they are checked as they load, not on opening.
+    /// Block scales are up to an eighth as large as the codes, so they are checked as they load, not on opening.
     fn blocks(&self, format: Format, scales: &Tensor, rows: Rows) -> spillway_ir::Result<Blob> {
         let across = scales.shape.last().copied().unwrap_or_default();
         let (file, name) = (scales.file.clone(), scales.name.clone());
@@ -124,11 +124,13 @@ impl Stack<'_> {
             let reason = format!("tensor {name} holds a NaN or negative scale, {code:#04x}, at index {index}");
             Error::Invalid(crate::Error::new(&file, reason).to_string())
         };
-        let codes = repack::select_rows(&self.tensor.data, self.cols / 2, rows)?;
+        let codes =
+            repack::select_rows(&self.tensor.data, self.cols / if format == Format::Mxfp8 { 1 } else { 2 }, rows)?;
         let scales = repack::select_rows(&scales.data, across, rows)?;
         Ok(match format {
             Format::Nvfp4 => repack::nvfp4::<4, 32>(codes, scales, refuse),
             Format::Nvfp4Half => repack::nvfp4::<2, 16>(codes, scales, refuse),
+            Format::Mxfp8 => repack::mxfp8(codes, scales, refuse),
             _ => repack::mxfp4(codes, scales, refuse),
         })
     }

@@ -179,7 +179,13 @@ impl Tags {
         if !head.rest.trim().is_empty() || function.parameters.iter().any(may_be_merged) {
             return None;
         }
-        let arguments = untyped::marked_object(&fields, &is_string, &schema, tool.is_some_and(|tool| tool.strict))?;
+        let arguments = untyped::marked_object(
+            &fields,
+            &is_string,
+            &schema,
+            schema.branches(),
+            tool.is_some_and(|tool| tool.strict),
+        )?;
         let is_repaired = has_typo || head.is_odd(self.quote) || !function.is_closed;
         Some(Call { name: head.name.into(), arguments, is_repaired })
     }
