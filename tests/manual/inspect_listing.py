@@ -82,7 +82,7 @@ def counts_agree(path: Path, config: dict[str, Any]) -> bool:
     with torch.device("meta"):
         model = auto.from_config(transformers.AutoConfig.for_model(**known))
     stored = {name: it for name, it in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    wanted = sum(tensor.numel() for name, tensor in stored.items() if not re.search("vision|visual|mm_projector", name))
+    wanted = sum(tensor.numel() for name, tensor in stored.items() if not re.search("vision|visual|_projector", name))
     if (listing := path.with_suffix(".tensors.txt")).exists():
         done = inspect(path.read_text(), listing.read_text(), "--json")
     else:

@@ -1,6 +1,7 @@
 """What llama.cpp's converter makes of small checkpoints of every architecture, against transformers on the source."""
 
 import copy
+import json
 import random
 import subprocess
 import sys
@@ -201,13 +202,23 @@ def within(whole, folder):
     return whole
 
 
+def nested(whole, folder):
+    """A folder's language model, whose published names transformers takes only within the multimodal one."""
+    config = whole.config.to_dict() | {"text_config": json.loads((folder / "config.json").read_text())}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(folder / "model.safetensors")
+    checkpoints.write_weights(folder, {f"language_model.{name}": tensor.clone() for name, tensor in tensors.items()})
+    return type(whole).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_transformers_loads_what_spillway_makes_of_a_gguf(converted, tmp_path, name):
     out, references = converted
     conversions.convert(out / name, tmp_path, "bf16", "--tensor-type", ".=f32")
     ids = random.Random(1).choices(range(checkpoints.VOCABULARY), k=70)
     source = references[name][torch.float32]
-    models = (within(source, tmp_path) if name == "muse-glimmer" else conversions.load(tmp_path), source)
+    wrap = {"muse-glimmer": within, "minimax-m3": nested}.get(name)
+    models = (wrap(source, tmp_path) if wrap else conversions.load(tmp_path), source)
     torch.testing.assert_close(*(checkpoints.logprobs(model, ids) for model in models), rtol=0, atol=2e-3)
 
 
