@@ -10,7 +10,10 @@ fn grouped(noise: &mut Noise, format: Format, shape: [usize; 4], [count, kept]: 
     let moe = noise.moe(format, shape, None);
     // Scores below 0 must still beat the experts of groups that lost.
     let (selection_bias, groups) = (Some(noise.vector(shape[3], -2.0, 0.2)), Some(ExpertGroups { count, kept }));
-    Op::Moe(Moe { router: Router { scoring: Scoring::Sigmoid, selection_bias, groups, ..moe.router }, ..moe })
+    Op::Moe(Moe {
+        router: Router { scoring: Scoring::Sigmoid, selection_bias, groups, scale: 2.5, ..moe.router },
+        ..moe
+    })
 }
 
 pub fn quick(table: &mut Table, noise: &mut Noise) {
