@@ -154,7 +154,7 @@ fn other_packings_are_refused_by_tensor() {
         (vec![("lm_head.weight_packed".into(), "I32", vec![2, 8], vec![0; 64])], &["INT4", "scales are missing"]),
         (vec![("lm_head.weight_packed".into(), "I8", vec![2, 32], vec![0; 64])], &["is I8", "U8 NVFP4"]),
         (vec![counting("lm_head.qweight", &[8, 2])], &["lm_head.qweight", "GPTQ or AWQ", "quantization_config"]),
-        (vec![fp8, scales_of("U8", 2)], &["has shape [2, 2]", "per row [2, 1]"]),
+        (vec![fp8, scales_of("U8", 4)], &["has shape [2, 4]", "per row [2, 1]"]),
         (vec![counting(LM_HEAD, &[2, 64]), scalar("lm_head.weight_scale", 2.0)], &["is f32", "lm_head.weight_scale"]),
         (stray("lm_head.weight.absmax"), &["bitsandbytes"]),
         (stray("lm_head.pre_quant_scale"), &["AWQ"]),
