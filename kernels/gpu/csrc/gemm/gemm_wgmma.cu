@@ -1,13 +1,14 @@
 // GEMM and grouped GEMM on Hopper, with WGMMA and warp specialization. Blocks are persistent, and take tiles of 128
-// rows of weights and up to TOKENS (128 or 256) tokens in turn, 64 columns at a step. Weights are the left operand: a
-// warp decodes its 16 rows into registers while its last step multiplies. Tokens are the right one, so a tile of few
-// tokens takes a narrow WGMMA.
+// rows of weights and up to 256 tokens in turn, 64 columns at a step. Weights are the left operand: a warp decodes its
+// 16 rows into registers while its last step multiplies. Tokens are the right one, so a tile of few tokens takes a
+// narrow WGMMA.
 #define TENSOR_CORES
 #include "gemm/gemm.cuh"
 #include "gemm/gemm_tiles.cuh"
 #include "platform/warp_specialization.cuh"
 
 constexpr int ROWS = 128;
+constexpr int TOKENS = 256;
 constexpr int COLS = 64;
 constexpr int ROW_VECTORS = COLS / VECTOR_COLS;
 // The padding spreads a warp's rows over the banks.
@@ -259,12 +260,12 @@ DEVICE void consume(const GemmArgs& args, Stages& stages, Pipeline& pipeline) {
             multiply_tile<32>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
         else if (tokens <= 64)
             multiply_tile<64>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
-        else if (tokens <= 128 || TOKENS == 128)
+        else if (tokens <= 128)
             multiply_tile<128>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
         else if (tokens <= 192)
-            multiply_tile<(TOKENS < 192 ? TOKENS : 192)>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
+            multiply_tile<192>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
         else
-            multiply_tile<TOKENS>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
+            multiply_tile<256>(sums[0], scales, args, row, n, stages, pipeline.step_ring);
         emit_tiles(args, tile.work, sums, scales, tile.outputs, tokens,
                    result_row(tile.row_block, 16 * WARP + LANE / 4));
         pipeline.tile_ring.release(turn);

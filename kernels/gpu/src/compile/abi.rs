@@ -171,7 +171,7 @@ shared_structs! {
         cubic: f32,
         /// Whether the result of one matrix passes a squared ReLU.
         squared_relu: u32,
-        /// For persistent blocks: the work items, and the most tokens of each.
+        /// For persistent blocks: the work items, and the tokens of each in a dense GEMM.
         items: u32,
         item_tokens: u32,
     }

@@ -6,7 +6,6 @@ use spillway_ir::{Activation, Format, Matrix, Mlp, Moe, Result, Vector};
 use super::gemm_tiled::TiledGemm;
 use super::gemv_simt::{self, SimtGemv};
 use super::gemv_tma::{self, TmaGemv};
-use super::work_list::ListedGemm;
 use crate::compile::abi::{GemmArgs, Part, Pdl, Store, Work};
 use crate::compile::shared::{Bf16, Ptr};
 use crate::compile::source::Spec;
@@ -244,17 +243,23 @@ impl Gemm {
 
     /// A grouped GEMM, over work items that have tokens and whose weights are on the device.
     pub fn grouped_gemm(&self, queue: &mut Queue, list: Ptr<Work>, items: usize) -> Result<()> {
-        let args = GemmArgs { list, items: items as u32, item_tokens: self.item_tokens() as u32, ..self.args };
+        let args = GemmArgs { list, items: items as u32, ..self.args };
         match self.gemm {
             Some(gemm) => gemm.launch(queue, self.row_blocks(gemm.rows), &args),
             None => self.gemv(queue, args, GEMM_TILE_TOKENS, |_| items),
         }
     }
 
-    /// Its GEMM, if that can read a list's length on the device, and is no slower than the GEMV on items of few tokens.
-    pub fn for_any_list(&self) -> Option<ListedGemm> {
-        let gemm = self.gemm.filter(|gemm| gemm.takes_any_list)?;
-        Some(ListedGemm { gemm, row_blocks: self.row_blocks(gemm.rows), args: self.args })
+    /// Whether [`Self::listed_gemm`] can run, and is no slower than the GEMV on items of few tokens.
+    pub fn takes_any_list(&self) -> bool {
+        self.gemm.is_some_and(|gemm| gemm.takes_any_list)
+    }
+
+    /// A grouped GEMM over a list whose length only the device knows.
+    pub fn listed_gemm(&self, queue: &mut Queue, list: Ptr<Work>, length: Ptr<u32>, max_items: usize) -> Result<()> {
+        let args = GemmArgs { list, list_length: length, items: max_items as u32, ..self.args };
+        let gemm = self.gemm.expect("it takes any list");
+        gemm.launch(queue, self.row_blocks(gemm.rows), &args)
     }
 
     fn dense_args(&self, tokens: usize, pdl: Pdl) -> GemmArgs {

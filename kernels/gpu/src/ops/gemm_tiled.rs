@@ -16,21 +16,17 @@ const SPARE_SHARED: usize = 4096;
 const WGMMA_WIDTHS: [usize; 4] = [256, 192, 128, 64];
 /// What a step of that kernel costs beside its tokens, counted in tokens.
 const WGMMA_OVERHEAD: usize = 48;
-/// That kernel has a second form for items up to this wide. Its stages are smaller and more, to keep more weights in
-/// flight.
-const NARROW_TOKENS: usize = 128;
 /// With smaller steps than this, which the self-test has, a dense GEMM keeps its widest items and so reaches every width.
 const MIN_NARROWED_TOKENS: usize = 512;
 
 #[derive(Clone, Copy)]
 pub struct TiledGemm {
-    /// With its shared memory.
-    kernel: (Kernel, usize),
-    narrow: Option<(Kernel, usize)>,
+    kernel: Kernel,
     /// Rows of weights in a tile, and the most tokens.
     pub rows: usize,
     pub tokens: usize,
     threads: usize,
+    shared: usize,
     /// The number of blocks, if they are persistent.
     pub persistent_blocks: Option<usize>,
     /// Whether a dense GEMM may cut its tokens into narrower items.
@@ -54,11 +50,11 @@ impl TiledGemm {
     fn of(kernel: Kernel, rows: usize, threads: usize, shared: usize) -> Self {
         let tokens = GEMM_TILE_TOKENS;
         Self {
-            kernel: (kernel, shared),
-            narrow: None,
+            kernel,
             rows,
             tokens,
             threads,
+            shared,
             persistent_blocks: None,
             narrows: false,
             is_as_exact: true,
@@ -78,21 +74,16 @@ impl TiledGemm {
 
     fn wgmma(b: &mut Builder, format: Format, spec: Spec) -> Self {
         let (rows, tokens) = (128, WGMMA_WIDTHS[0]);
-        let mut form = |tokens: usize| {
-            let (weights, inputs) = (rows * (staged_row_bytes(format, &spec) + 16), tokens * 128);
-            let stages = (b.target.shared_memory - SPARE_SHARED) / (weights + inputs);
-            // Block formats are read through L1, which gets what shared memory leaves.
-            let shared = stages * inputs + if spec.is_block_quant() { weights } else { stages * weights };
-            (b.kernel(spec.clone().define("TOKENS", tokens).define("STAGES", stages)), shared + 1024)
-        };
-        let (kernel, shared) = form(tokens);
+        let (weights, inputs) = (rows * (staged_row_bytes(format, &spec) + 16), tokens * 128);
+        let stages = (b.target.shared_memory - SPARE_SHARED) / (weights + inputs);
+        // Block formats are read through L1, which gets what shared memory leaves.
+        let shared = stages * inputs + if spec.is_block_quant() { weights } else { stages * weights };
         Self {
-            narrow: (!spec.is_block_quant()).then(|| form(NARROW_TOKENS)),
             tokens,
             persistent_blocks: Some(b.target.multiprocessors),
             takes_any_list: !spec.is_block_quant(),
             narrows: b.config.max_num_batched_tokens >= MIN_NARROWED_TOKENS,
-            ..Self::of(kernel, rows, 384, shared)
+            ..Self::of(b.kernel(spec.define("STAGES", stages)), rows, 384, shared + 1024)
         }
     }
 
@@ -117,30 +108,18 @@ impl TiledGemm {
 
     /// The tokens of a dense GEMM's work items. Narrow ones cost more for each token, but can fill the device.
     pub fn dense_item_tokens(&self, row_blocks: usize, tokens: usize) -> usize {
-        let Some(blocks) = self.persistent_blocks.filter(|_| self.narrows) else { return self.widest_for(tokens) };
+        let Some(blocks) = self.persistent_blocks.filter(|_| self.narrows) else { return self.tokens };
         let time = |&width: &usize| (row_blocks * tokens.div_ceil(width)).div_ceil(blocks) * (width + WGMMA_OVERHEAD);
         WGMMA_WIDTHS.into_iter().min_by_key(time).unwrap_or(self.tokens)
     }
 
-    /// The most tokens of a listed work item, in a step of `tokens` that gives most items no more than `usual`.
-    pub fn listed_item_tokens(&self, tokens: usize, usual: usize) -> usize {
-        self.widest_for(if self.narrows { 2 * usual } else { tokens })
-    }
-
-    fn widest_for(&self, tokens: usize) -> usize {
-        if self.narrow.is_some() && tokens <= NARROW_TOKENS { NARROW_TOKENS } else { self.tokens }
-    }
-
-    /// No item has more tokens than `args` says.
     pub fn launch(&self, queue: &mut Queue, row_blocks: usize, args: &GemmArgs) -> Result<()> {
         let items = args.items as usize;
         let grid = match self.persistent_blocks {
             Some(blocks) => [blocks.min(row_blocks * items), 1, 1],
             None => [row_blocks, items, 1],
         };
-        let (kernel, shared) =
-            self.narrow.filter(|_| args.item_tokens as usize <= NARROW_TOKENS).unwrap_or(self.kernel);
-        queue.launch(kernel, LaunchConfig::new(grid, self.threads, shared), args)
+        queue.launch(self.kernel, LaunchConfig::new(grid, self.threads, self.shared), args)
     }
 }
 

@@ -288,7 +288,7 @@ impl Moe {
         self.shared.iter().try_for_each(|shared| shared.up.dense(queue, tokens, Pdl::Independent))?;
         self.launch_route(queue, route)?;
         self.shared.iter().try_for_each(|shared| shared.down.dense(queue, tokens, Pdl::Independent))?;
-        work_list.launch(queue, tokens)
+        work_list.launch(queue, tokens, &self.routed)
     }
 
     /// Returns whether the CPU has a share.
