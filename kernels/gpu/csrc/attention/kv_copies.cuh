@@ -17,7 +17,7 @@ DEVICE void widen_copies(u8* rows) {
         u32 pairs[8];
         UNROLL
         for (int i = 0; i < 8; i++)
-            pairs[i] = multiply_bf16x2(widen_bytes(word(codes, i / 2), i % 2) << 4 & 0x87f087f0, TWO_TO_THE_120);
+            pairs[i] = fma_bf16x2(widen_bytes(word(codes, i / 2), i % 2) << 4 & 0x87f087f0, TWO_TO_THE_120, 0x80008000);
         at[0] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         at[1] = make_uint4(pairs[4], pairs[5], pairs[6], pairs[7]);
     }

@@ -27,8 +27,8 @@ DEVICE void keep_best_groups(const RouteArgs& args, RouterKeys& keys) {
             first = max(first, key);
         }
         u32 best = warp_max(first);
-        u32 holders = ballot(first == best);
-        u32 next = warp_max(first == best && !(holders & (holders - 1)) ? second : first);
+        u32 holders = warp_sum((u32)(first == best));
+        u32 next = warp_max(first == best && holders == 1 ? second : first);
         if ((u32)LANE == group)
             own = ordered(unordered(best) + unordered(next));
     }
@@ -37,7 +37,7 @@ DEVICE void keep_best_groups(const RouteArgs& args, RouterKeys& keys) {
         u32 other = shuffle(own, group);
         better += other > own || (other == own && group < (u32)LANE);
     }
-    u32 kept = ballot(better < args.kept_groups);
+    u32 kept = warp_sum((u32)(better < args.kept_groups) << LANE);
     UNROLL
     for (int i = 0; i < EXPERTS / 32; i++) {
         if (!(kept >> (32u * i + LANE) / size % 32 & 1))
