@@ -61,6 +61,7 @@ const NVIDIAS: &[&str] = &[
     "attention/flash_attention_wgmma.cu",
     "attention/flash_attention_wide.cu",
     "attention/flash_tiles.cuh",
+    "attention/kv_copies.cuh",
     "platform/warp_specialization.cuh",
     "hyper_connection/hyper_pre.cuh",
     "hyper_connection/hyper_pre_down.cu",
